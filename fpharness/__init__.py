@@ -1,0 +1,63 @@
+"""Train translation models in a chosen floating-point precision.
+
+The names in ``__all__`` are the public interface. Everything in the sub-packages is internal.
+They load on first use, so that the command line starts without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fpharness.errors import DivergenceError, MinGradScaleError, NaNError
+
+if TYPE_CHECKING:
+    from fpharness.models.base import TranslationModel
+    from fpharness.optim.adam import Adam
+    from fpharness.optim.balancer import GradBalancer
+    from fpharness.optim.lamb import LAMB
+    from fpharness.optim.sam import SAM
+    from fpharness.precision.scaler import LossScaler
+    from fpharness.precision.wrappers import AMPOptimizer, FP16Optimizer, FP32Optimizer, wrap
+    from fpharness.training.loading import Translator
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LAMB",
+    "SAM",
+    "AMPOptimizer",
+    "Adam",
+    "DivergenceError",
+    "FP16Optimizer",
+    "FP32Optimizer",
+    "GradBalancer",
+    "LossScaler",
+    "MinGradScaleError",
+    "NaNError",
+    "TranslationModel",
+    "Translator",
+    "wrap",
+]
+
+_HOMES = {
+    "AMPOptimizer": "precision.wrappers",
+    "Adam": "optim.adam",
+    "FP16Optimizer": "precision.wrappers",
+    "FP32Optimizer": "precision.wrappers",
+    "GradBalancer": "optim.balancer",
+    "LAMB": "optim.lamb",
+    "LossScaler": "precision.scaler",
+    "SAM": "optim.sam",
+    "TranslationModel": "models.base",
+    "Translator": "training.loading",
+    "wrap": "precision.wrappers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

@@ -1,0 +1,43 @@
+"""The errors that fpharness raises on purpose."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class InputError(ValueError):
+    """A mistake in the usage, the recipe or the input. The message gives the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """The machine failed the run: a full disk, too little memory, a lost process or a failed download."""
+
+
+class DivergenceError(RuntimeError):
+    """Training cannot go on. ``parameters`` names those at fault, and ``result`` is the skip that ended it."""
+
+    def __init__(self, message: str, parameters: Sequence[str] = (), result: Any = None) -> None:
+        super().__init__(message)
+        self.parameters = list(parameters)
+        self.result = result
+
+
+class MinGradScaleError(DivergenceError):
+    """The loss scale fell below its minimum."""
+
+
+class NaNError(DivergenceError):
+    """The weights themselves are infinite or NaN."""
+
+
+def abridge(items: Sequence[object], most: int = 3) -> str:
+    """List the first few items for a message, and count the rest."""
+    shown = ", ".join(map(str, items[:most]))
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+
+
+class StoppedError(KeyboardInterrupt):
+    """A signal ended the work. ``saved`` says whether a checkpoint was written on the way out."""
+
+    def __init__(self, signal_number: int, saved: bool = False) -> None:
+        super().__init__(signal_number, saved)
+        self.signal_number, self.saved = signal_number, saved

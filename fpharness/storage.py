@@ -1,0 +1,87 @@
+"""Writing files so that a crash leaves either the old content or the new, and the per-user cache."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fpharness.errors import InputError
+
+PARTIAL = ".partial"
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Give a draft path, for a file or a flat folder, that becomes ``path`` once it is whole and on the disk."""
+    draft = path.with_name(f".{path.name}{PARTIAL}")
+    remove(draft)
+    try:
+        yield draft
+        for written in (*(draft.iterdir() if draft.is_dir() else ()), draft):
+            _sync(written)
+        draft.replace(path)
+        _sync(path.parent)
+    finally:
+        remove(draft)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with atomically(path) as draft:
+        draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+def _without_infinities(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_infinities(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_infinities(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+    return json.dumps(_without_infinities(value), indent=indent, allow_nan=False)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, to_json(value, indent=2) + "\n")
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_folder(name: str) -> Path:
+    import pooch  # slow to import, and most commands never come here
+
+    folder = Path(os.environ.get("FPHARNESS_CACHE") or pooch.os_cache("fpharness")).expanduser() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+        raise InputError(
+            f"Cannot make the cache {folder}: {error.strerror}. Set FPHARNESS_CACHE to a folder."
+        ) from error
+    return folder

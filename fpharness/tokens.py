@@ -1,0 +1,3 @@
+"""The ids of the special tokens, which every model and tokenizer shares."""
+
+PAD, UNKNOWN, START, END = range(4)
