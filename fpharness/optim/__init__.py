@@ -1,0 +1,1 @@
+"""Update rules and schedules. Needs nothing but torch."""

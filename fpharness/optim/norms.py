@@ -1,0 +1,45 @@
+"""Norms of tensors that may be sharded across processes."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # Duck-typed, because importing DTensor costs a single-process run about a second.
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's part of the tensor."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of the tensor. For a sharded one, every rank must call this."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def shard_like(full: Tensor, like: Tensor) -> Tensor:
+    """``full`` on the device of ``like``, and cut as ``like`` is."""
+    if not is_sharded(like) or is_sharded(full):
+        return full.to(like.device)
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    assert isinstance(like, DTensor)
+    return distribute_tensor(full.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor itself if it has at least FP32's precision, and otherwise an FP32 copy."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def norm(tensor: Tensor) -> Tensor:
+    return whole(torch.linalg.vector_norm(widen(tensor)))
+
+
+def global_norm(tensors: Iterable[Tensor]) -> float:
+    norms = [norm(tensor.detach()).double() for tensor in tensors]
+    return float(torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]))) if norms else 0.0

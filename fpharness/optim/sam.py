@@ -1,0 +1,92 @@
+"""Sharpness-aware minimisation."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fpharness.optim.norms import global_norm, widen
+
+
+class SAM(Optimizer):
+    """SAM (Foret et al., 2021): step ``base_optimizer`` with the gradient taken a distance ``rho`` uphill.
+
+    Every ``interval``-th update does so, and the others are plain steps. The groups and the state are those of the
+    base optimizer, so a scheduler may be built on either.
+    """
+
+    def __init__(
+        self, base_optimizer: Optimizer, rho: float = 0.05, *, epsilon: float = 1e-12, interval: int = 1
+    ) -> None:
+        if not isinstance(base_optimizer, Optimizer):
+            raise TypeError("SAM takes an optimizer that is already built, as in SAM(torch.optim.SGD(params, lr=0.1))")
+        if not (rho >= 0 and epsilon >= 0 and interval >= 1):
+            raise ValueError(f"SAM needs rho >= 0, epsilon >= 0 and interval >= 1, not {rho}, {epsilon} and {interval}")
+        super().__init__([dict(group) for group in base_optimizer.param_groups], base_optimizer.defaults)
+        self.base_optimizer = base_optimizer
+        self.rho, self.epsilon, self.interval = rho, epsilon, interval
+        self.updates = 0
+        del self.param_groups, self.state  # __getattr__ now finds the base's, even after it loads a state
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("param_groups", "state"):
+            return getattr(self.base_optimizer, name)
+        raise AttributeError(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("defaults", "base_optimizer", *self._own_state())}
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"rho": self.rho, "epsilon": self.epsilon, "interval": self.interval, "updates": self.updates}
+
+    def _due(self) -> bool:
+        return (self.updates + 1) % self.interval == 0
+
+    @contextmanager
+    def _uphill(self, gradients: Mapping[Tensor, Tensor], norm: float, factor: float = 1.0) -> Iterator[None]:
+        """Hold the weights at w + rho g / |g|, where g is ``factor`` times ``gradients`` and has length ``norm``."""
+        params = [param for group in self.param_groups for param in group["params"] if param in gradients]
+        saved = [param.detach().clone() for param in params]
+        length = self.rho * factor / (norm + self.epsilon) if norm else 0.0
+        try:
+            with torch.no_grad():
+                for param in params:
+                    param.copy_(widen(param).add(widen(gradients[param]), alpha=length))
+            yield
+        finally:
+            with torch.no_grad():
+                for param, value in zip(params, saved, strict=True):
+                    param.copy_(value)  # subtracting the step again would drift
+
+    def step(  # type: ignore[override]
+        self, closure: Callable[[], Any] | None = None, *, _prepared: bool = False, **options: Any
+    ) -> Any:
+        """Take one step, and return the first loss. ``closure`` computes the loss and calls ``backward``."""
+        loss = None
+        if closure is not None:
+            loss = self._evaluate(closure)
+            if self._due():
+                gradients = {p: p.grad for group in self.param_groups for p in group["params"] if p.grad is not None}
+                with self._uphill(gradients, global_norm(gradients.values())):
+                    self._evaluate(closure)
+        elif not _prepared:
+            raise TypeError("SAM evaluates the loss twice: pass a function that computes it")
+        self.base_optimizer.step(**options)
+        self.updates += 1
+        return loss
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        self.zero_grad()
+        with torch.enable_grad():
+            return closure()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self.base_optimizer.state_dict(), "sam": self._own_state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.base_optimizer.load_state_dict({key: value for key, value in state_dict.items() if key != "sam"})
+        for key, value in state_dict.get("sam", {}).items():
+            setattr(self, key, value)
