@@ -1,0 +1,85 @@
+"""Measuring how gradients sit in FP16's range. Underflow causes no skip, so it has to be looked for."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpharness.optim.norms import local
+from fpharness.precision.nested import floats_in
+
+_BIAS = 127  # of FP32's exponent field
+_SMALLEST_NORMAL_EXPONENT = -14
+_HALF_MAX = 65504.0
+
+
+class Histogram:
+    """Counts of floor(log2 |g|) over gradients as the backward pass sees them, which is with the loss scale."""
+
+    def __init__(self) -> None:
+        self._counts: list[Tensor] = []
+        self._peaks: list[Tensor] = []
+
+    def add(self, gradient: Tensor | None) -> None:
+        if gradient is not None and (values := local(gradient.detach()).float().abs().flatten()).numel():
+            self._counts.append(torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=256))
+            self._peaks.append(values.max())
+
+    def summary(self) -> dict[str, Any] | None:
+        if not self._counts:
+            return None
+        zeros, *counts, overflowed = torch.stack(self._counts).sum(0).tolist()
+        exponents = {field - _BIAS: count for field, count in enumerate(counts, 1) if count}
+        total, peak = zeros + sum(counts) + overflowed, float(torch.stack(self._peaks).max())
+        lowest = min(exponents, default=0)
+        return {
+            "values": total,
+            "zero": zeros / total,
+            "subnormal": sum(count for e, count in exponents.items() if e < _SMALLEST_NORMAL_EXPONENT) / total,
+            "headroom": math.log2(_HALF_MAX / peak) if 0 < peak < math.inf else None,  # in doublings of the scale
+            "lowest_exponent": lowest,
+            "counts": [exponents.get(e, 0) for e in range(lowest, max(exponents, default=-1) + 1)],
+        }
+
+
+class Probe:
+    """For each layer with weights: its weight gradients, its output's gradients, and the type it computed in."""
+
+    def __init__(self) -> None:
+        self._weights: dict[str, Histogram] = {}
+        self._activations: dict[str, Histogram] = {}
+        self._types: dict[str, str] = {}
+
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in model.named_modules():
+                if params := list(module.parameters(recurse=False)):
+                    self._weights[name], self._activations[name] = Histogram(), Histogram()
+                    stack.enter_context(module.register_forward_hook(partial(self._see_output, name)))
+                    for param in params:
+                        if param.requires_grad:
+                            stack.enter_context(param.register_hook(self._weights[name].add))
+            yield
+
+    def _see_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if not (tensors := floats_in(output)):
+            return
+        # A layer that ends in an FP32 loss says itself what its products ran in.
+        self._types[name] = str(getattr(module, "computed_in", tensors[0].dtype)).removeprefix("torch.")
+        if tensors[0].requires_grad and tensors[0].dim():
+            tensors[0].register_hook(self._activations[name].add)
+
+    def layers(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                "dtype": self._types.get(name),
+                "weights": weights.summary(),
+                "activations": self._activations[name].summary(),
+            }
+            for name, weights in self._weights.items()
+        }

@@ -1,0 +1,134 @@
+"""How the processes that train one model combine their gradients and come to one decision."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fpharness.optim.norms import is_sharded, local, widen
+
+Gradients = dict[str, Tensor]
+
+
+class Ranks:
+    """One process on its own. The subclasses say what differs when there are more."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+        self.size = 1 if group is None else dist.get_world_size(group)
+
+    def combine(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
+        """Turn this process's gradients into those of the whole batch."""
+        return gradients
+
+    def copies(self, name: str, gradient: Tensor) -> int:
+        """How many ranks hold these same values, which count once in a norm."""
+        return self.size
+
+    def total_loss(self, losses: list[float]) -> float:
+        return sum(losses) / len(losses)
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's ``value``."""
+        if self.group is None:
+            return [value]
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def union(self, names: list[str]) -> list[str]:
+        return list(dict.fromkeys(name for part in self.share(names) for name in part))
+
+    def measure(self, gradients: Gradients, loss: Tensor, p: float, exact: bool = False) -> tuple[float, float]:
+        """The loss and the gradients' p-norm, equal on every rank, for one exchange and one host synchronisation.
+
+        An overflow anywhere makes the figures non-finite everywhere, so they are the overflow flag as well.
+        """
+        dtype = torch.float64 if exact or p not in (1, 2, math.inf) else None
+        parts = {name: part for name, gradient in gradients.items() if (part := local(gradient)).numel()}
+        by_copies: dict[int, list[Tensor]] = {1: [loss.new_zeros(())]}
+        for name, part in parts.items():
+            norm = torch.linalg.vector_norm(widen(part), p, dtype=dtype).to(loss.device)
+            by_copies.setdefault(self.copies(name, gradients[name]), []).append(norm)
+        shares = [torch.stack(norms).double() / copies ** (1 / p) for copies, norms in by_copies.items()]
+        figures = torch.stack([loss.double(), torch.linalg.vector_norm(torch.cat(shares), p)])
+        rows = [figures]
+        if self.group is not None:
+            rows = [torch.empty_like(figures) for _ in range(self.size)]
+            dist.all_gather(rows, figures, group=self.group)
+        table = torch.stack(rows).cpu()
+        return self.total_loss(table[:, 0].tolist()), float(torch.linalg.vector_norm(table[:, 1], p))
+
+
+def _sum_across(group: Any, gradients: Gradients, params: Mapping[str, Tensor], divisor: int) -> Gradients:
+    """Sum the gradients of ``params`` in one FP32 exchange. One that no rank has stays absent."""
+    if not params:
+        return {}
+    sizes = [param.numel() for param in params.values()]
+    first = next(iter(params.values()))
+    flat = torch.zeros(
+        sum(sizes) + len(sizes), dtype=torch.promote_types(first.dtype, torch.float32), device=first.device
+    )
+    *parts, present = flat.split([*sizes, len(sizes)])
+    views = {name: part.view(param.shape) for (name, param), part in zip(params.items(), parts, strict=True)}
+    had = [name in gradients for name in params]
+    present.copy_(torch.tensor(had), non_blocking=True)
+    for name in views.keys() & gradients.keys():
+        views[name].copy_(gradients.pop(name))
+    dist.all_reduce(flat.div_(divisor), group=group)
+    anywhere = had if all(had) else present.tolist()
+    return {name: view for (name, view), found in zip(views.items(), anywhere, strict=True) if found}
+
+
+class Replicas(Ranks):
+    """Data parallel: every rank holds the whole model, and gradients are averaged."""
+
+    def combine(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
+        return _sum_across(self.group, gradients, {n: p for n, p in params.items() if p.requires_grad}, self.size)
+
+
+class Shards(Ranks):
+    """``fully_shard`` has reduced the gradients already, and each rank holds a slice."""
+
+    def copies(self, name: str, gradient: Any) -> int:
+        if not is_sharded(gradient):
+            return self.size
+        cuts = (gradient.device_mesh.size(i) for i, place in enumerate(gradient.placements) if not place.is_replicate())
+        return self.size // math.prod(cuts)
+
+
+class Stages(Ranks):
+    """A pipeline: each rank holds other layers, except for the ``tied`` weights, which all hold."""
+
+    def __init__(self, group: Any, tied: Collection[str]) -> None:
+        super().__init__(group)
+        self.tied = tied
+
+    def combine(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
+        summed = _sum_across(self.group, gradients, {name: params[name] for name in self.tied}, 1)
+        return gradients | summed
+
+    def copies(self, name: str, gradient: Tensor) -> int:
+        return self.size if name in self.tied else 1
+
+    def total_loss(self, losses: list[float]) -> float:
+        return sum(losses)
+
+
+def find_layout(
+    group: Any, params: Mapping[str, Tensor], tied: Collection[str], saw_loss: bool, has_gradients: bool
+) -> Ranks:
+    """Tell from the first update how the ranks divide the work. Every rank must call this."""
+    if any(map(is_sharded, params.values())):
+        return Shards(group or dist.group.WORLD)
+    if group is None:
+        return Ranks()
+    shapes = [(name, tuple(param.shape)) for name, param in params.items()]
+    ranks = Ranks(group).share((shapes, saw_loss, has_gradients))
+    other_layers = any(theirs != shapes for theirs, _, _ in ranks)
+    # Only an earlier stage gets gradients without having a loss.
+    fed = any(loss for _, loss, _ in ranks) and any(gradients and not loss for _, loss, gradients in ranks)
+    return Stages(group, tied) if tied or other_layers or fed else Replicas(group)

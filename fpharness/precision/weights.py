@@ -1,0 +1,165 @@
+"""Where a model's weights live: in the model alone, or in half precision there with FP32 masters beside it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpharness.errors import abridge
+from fpharness.modes import Mode
+from fpharness.optim.norms import is_sharded, local, shard_like, whole, widen
+
+# Running statistics move by too little per batch for half precision, so these layers stay in FP32.
+_STATISTICS_LAYERS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+)
+
+
+class Weights:
+    """Casts a model in place. ``working`` is what it computes with, and ``masters`` what the optimizer updates.
+
+    Where a mode has no masters, the two hold the same objects. Tied weights appear once.
+    """
+
+    def __init__(self, model: nn.Module, mode: Mode) -> None:
+        self.model = model
+        self.working = dict(model.named_parameters())
+        self.masters = dict(self.working)
+        self.sharded = any(map(is_sharded, self.working.values()))
+        if self.sharded and mode.masterless:
+            raise ValueError(f"{mode.name} does not work on a sharded model; use fp16")
+        self._exact_buffers: dict[str, Tensor] = {}
+        if not self.sharded:  # shards stay in FP32, and fully_shard casts them as it gathers
+            self._cast(getattr(torch, mode.weights), mode.masters)
+
+    def _cast(self, dtype: torch.dtype, keep_masters: bool) -> None:
+        layers = [module for module in self.model.modules() if isinstance(module, _STATISTICS_LAYERS)]
+        exempt = {tensor for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
+        for name, tensor in (*self.working.items(), *self.model.named_buffers()):
+            if not tensor.is_floating_point():
+                continue
+            if tensor in exempt or dtype == torch.float32:
+                tensor.data = widen(tensor.data)
+            else:
+                exact = tensor.data.float()  # taken before rounding
+                if name not in self.working:
+                    self._exact_buffers[name] = exact
+                elif keep_masters:
+                    self.masters[name] = nn.Parameter(exact, tensor.requires_grad)
+                tensor.data = tensor.data.to(dtype)
+            tensor.grad = None
+        self._flatten()
+
+    def _flatten(self) -> None:
+        for module in self.model.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()  # cuDNN wants each layer's weights in one block
+
+    def _pairs(self) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
+        return (
+            (self.working[name], master) for name, master in self.masters.items() if master is not self.working[name]
+        )
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Round the masters into the working weights."""
+        for weight, master in self._pairs():
+            weight.copy_(master)
+
+    @torch.no_grad()
+    def take_up(self) -> None:
+        """Copy working weights into the masters, except where a master already rounds to them and knows more."""
+        for weight, master in self._pairs():
+            if not torch.equal(master.to(weight.dtype), weight):
+                master.copy_(weight)
+
+    def non_finite(self) -> list[str]:
+        return [
+            name
+            for name, weight in self.working.items()
+            if not all(local(tensor.detach()).isfinite().all() for tensor in {weight, self.masters[name]})
+        ]
+
+    def separate_masters(self) -> dict[str, Tensor]:
+        return {
+            name: master.detach().clone() for name, master in self.masters.items() if master is not self.working[name]
+        }
+
+    @torch.no_grad()
+    def load_masters(self, values: Mapping[str, Tensor]) -> None:
+        if unfit := [n for n, value in values.items() if n not in self.masters or self.masters[n].shape != value.shape]:
+            raise ValueError(f"These master weights do not fit the model: {abridge(unfit)}")
+        for name, value in values.items():
+            self.masters[name].copy_(shard_like(value, self.masters[name]))
+        self.refresh()
+
+    def _exact(self) -> dict[Tensor, Tensor]:
+        """The full-precision value of each of the model's tensors that has one elsewhere."""
+        exact: dict[Tensor, Tensor] = dict(self._pairs())
+        for name, value in self._exact_buffers.items():
+            buffer = self.model.get_buffer(name)
+            if buffer.shape == value.shape and torch.equal(value.to(buffer), buffer):  # the model has not changed it
+                exact[buffer] = value
+        return exact
+
+    def _entries(self) -> dict[str, Any]:
+        return self.model.state_dict(keep_vars=True)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        exact = self._exact()
+        return {
+            name: widen(whole(exact.get(value, value).detach())).clone() if isinstance(value, Tensor) else value
+            for name, value in self._entries().items()
+        }
+
+    @torch.no_grad()
+    def load_full_state_dict(self, state: Mapping[str, Any]) -> None:
+        entries = self._entries()
+        tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+        problems = [f"{name} is missing" for name in entries if name not in state]
+        problems += [f"{name} is not in the model" for name in state if name not in entries]
+        problems += [f"{name} has another shape" for name, t in tensors.items() if state.get(name, t).shape != t.shape]
+        if problems:
+            raise ValueError(f"These weights do not fit the model: {abridge(problems)}")
+        self.model.load_state_dict(
+            {name: shard_like(value, tensors[name]) if name in tensors else value for name, value in state.items()}
+        )
+        for name, master in self.masters.items():
+            if master is not self.working[name]:
+                master.copy_(state[name])
+        for name in self._exact_buffers.keys() & state.keys():
+            self._exact_buffers[name] = state[name].to(self._exact_buffers[name], copy=True)
+
+    def _widen(self) -> dict[Tensor, Tensor]:
+        """Put full-precision values into the model, and return what its tensors held before."""
+        exact = self._exact()
+        before = {tensor: tensor.data for tensor in (*self.working.values(), *self.model.buffers())}
+        for tensor in before:
+            tensor.data = widen(exact.get(tensor, tensor).data)
+        return before
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        before = self._widen()
+        try:
+            yield
+        finally:
+            for tensor, data in before.items():
+                tensor.grad = None
+                tensor.data = data
+
+    def unwrap(self) -> None:
+        """Make the masters the model's own parameters, so that an optimizer built on them goes on working."""
+        if self.sharded:
+            return
+        masters = dict(self._pairs())
+        self._widen()
+        for module in self.model.modules():
+            for name, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if param in masters:
+                    setattr(module, name, masters[param].requires_grad_(param.requires_grad))
+        self.working, self._exact_buffers = dict(self.masters), {}
+        self._flatten()
