@@ -1,0 +1,1 @@
+"""Translation models and their loss."""

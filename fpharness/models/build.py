@@ -1,0 +1,39 @@
+"""From settings to a model."""
+
+import importlib
+import inspect
+import runpy
+from pathlib import Path
+
+from fpharness.errors import InputError
+from fpharness.models.base import TranslationModel
+from fpharness.models.gnmt import GNMT
+from fpharness.models.settings import ModelSettings
+from fpharness.models.transformer import Transformer
+
+
+def build_model(settings: ModelSettings, vocab_size: int) -> TranslationModel:
+    """A new model, drawn from torch's global generator. It imports a user's class, so the caller must have consent."""
+    vocab_size += -vocab_size % 8  # tensor cores want multiples of 8
+    if not settings.is_users_class:
+        return {"gnmt": GNMT, "transformer": Transformer}[settings.arch](vocab_size, settings)
+    found = _import_class(settings.arch)
+    try:
+        inspect.signature(found).bind(vocab_size, settings.hidden_size, **settings.options)
+    except TypeError as error:
+        raise InputError(f"{settings.arch} must take (vocab_size, hidden_size, **model.options): {error}") from error
+    return found(vocab_size, settings.hidden_size, **settings.options)
+
+
+def _import_class(arch: str) -> type[TranslationModel]:
+    home, name = arch.rsplit(":", 1)
+    if home.endswith(".py") and not Path(home).is_file():
+        raise InputError(f"model.arch names {home}, and there is no such file.")
+    try:
+        names = runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
+    except ImportError as error:
+        raise InputError(f"Cannot import {home} for model.arch: {error}. Install it, or name its .py file.") from error
+    found = names.get(name)
+    if not (isinstance(found, type) and issubclass(found, TranslationModel)):
+        raise InputError(f"{home} has no class {name} that derives from fpharness.TranslationModel.")
+    return found

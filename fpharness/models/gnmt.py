@@ -1,0 +1,118 @@
+"""GNMT v2 (Wu et al., 2016, as revised by NVIDIA for MLPerf), with settings that help it learn when small."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpharness.models.attention import Attention
+from fpharness.models.base import DecoderState, TranslationModel
+from fpharness.models.dropout import Dropout
+from fpharness.models.settings import ModelSettings
+from fpharness.tokens import PAD
+
+
+def _lstm(inputs: int, size: int) -> nn.LSTM:
+    return nn.LSTM(inputs, size, batch_first=True)
+
+
+def _reversed(values: Tensor, padding: Tensor) -> Tensor:
+    """Each sentence of ``values`` [B, S, H] back to front, with its padding still at the end."""
+    batch, length = padding.shape
+    steps = torch.arange(length, device=padding.device)
+    order = torch.where(padding, steps, (~padding).sum(1, keepdim=True) - 1 - steps)
+    rows = order + length * torch.arange(batch, device=padding.device)[:, None]
+    return values.flatten(0, 1).index_select(0, rows.flatten()).view(batch, length, -1)
+
+
+class Encoder(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        size = settings.hidden_size
+        self.first_residual = settings.first_residual
+        self.dropout = Dropout(settings.dropout)
+        # Two plain LSTMs, one on reversed sentences, ignore padding as a packed one does, and use the fast kernels.
+        self.rightward, self.leftward = _lstm(size, size), _lstm(size, size)
+        self.layers = nn.ModuleList(_lstm(size if i else 2 * size, size) for i in range(settings.layers - 1))
+
+    def forward(self, embedded: Tensor, padding: Tensor) -> Tensor:
+        embedded = self.dropout(embedded)
+        right = self.rightward(embedded)[0]
+        left = _reversed(self.leftward(_reversed(embedded, padding))[0], padding)
+        values = torch.cat([right, left], 2)
+        for number, layer in enumerate(self.layers, 2):
+            output = layer(self.dropout(values))[0]
+            if number >= self.first_residual:
+                output = output + (right + left if number == 2 else values)
+            values = output
+        return values
+
+
+class Decoder(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        size = settings.hidden_size
+        self.first_residual = settings.first_residual
+        self.dropout = Dropout(settings.dropout)
+        self.layers = nn.ModuleList(_lstm(2 * size if i else size, size) for i in range(settings.layers))
+        self.attention = Attention(size, additive=settings.attention == "additive")
+        self.output = nn.Linear(2 * size, size) if settings.output_layer else None
+        self.norm = nn.LayerNorm(size) if settings.output_layer else nn.Identity()
+
+    def forward(
+        self, embedded: Tensor, keys: Tensor, memory: Tensor, padding: Tensor, cells: list[Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Decode whole sentences [B, T, H] or, given the ``cells`` to update, one step of K hypotheses [B, K, H]."""
+        values = self._recur(0, embedded, cells)
+        context, attention = self.attention(values, keys, memory, padding)
+        for index in range(1, len(self.layers)):
+            output = self._recur(index, torch.cat([values, context], 2), cells)
+            values = output + values if index + 1 >= self.first_residual else output
+        if self.output is not None:
+            values = self.norm(self.output(self.dropout(torch.cat([values, context], 2))))
+        return values, attention
+
+    def _recur(self, index: int, inputs: Tensor, cells: list[Tensor] | None) -> Tensor:
+        layer: Any = self.layers[index]
+        if cells is None:
+            return layer(self.dropout(inputs))[0]
+        own = slice(2 * index, 2 * index + 2)
+        after = torch.lstm_cell(
+            inputs.flatten(0, 1), [cell.flatten(0, 1) for cell in cells[own]], *layer.all_weights[0]
+        )
+        cells[own] = [cell.unflatten(0, inputs.shape[:2]) for cell in after]
+        return cells[2 * index]
+
+
+class GNMT(TranslationModel):
+    def __init__(self, vocab_size: int, settings: ModelSettings) -> None:
+        super().__init__(vocab_size, settings.hidden_size)
+        self.embedding_scale = settings.embedding_scale
+        self.encoder, self.decoder = Encoder(settings), Decoder(settings)
+        if settings.tie_classifier:
+            self.classifier.weight = self.embedding.weight
+        for name, param in self.named_parameters():
+            if "bias_hh" in name:
+                nn.init.zeros_(param)
+            elif not name.startswith(("decoder.norm.", "decoder.attention.gain", "decoder.attention.bias")):
+                nn.init.uniform_(param, -0.1, 0.1)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return self.embedding(ids) * self.embedding_scale
+
+    def encode(self, source: Tensor) -> Tensor:
+        return self.encoder(self._embed(source), source == PAD)
+
+    def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
+        return self.decoder(self._embed(target), self.decoder.attention.key(memory), memory, source == PAD)[0]
+
+    def _begin(self, source: Tensor) -> DecoderState:
+        memory = self.encode(source).contiguous()
+        zeros = memory.new_zeros(len(source), 1, memory.shape[2])
+        shared = [self.decoder.attention.key(memory), memory, source == PAD]
+        return DecoderState(shared, [zeros] * (2 * len(self.decoder.layers)))
+
+    def _advance(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
+        cells = list(state.own)
+        states, attention = self.decoder(self._embed(tokens), *state.shared, cells)
+        return states, attention, DecoderState(state.shared, cells)
