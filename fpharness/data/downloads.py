@@ -1,0 +1,129 @@
+"""Finding the files that a recipe names: in a data folder, in the cache, or on the network."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path, PurePosixPath
+
+from filelock import FileLock
+
+from fpharness.data.files import MEMBER, split_member
+from fpharness.data.settings import DataSettings, Download
+from fpharness.errors import InputError, RunError
+from fpharness.observer import Observer
+from fpharness.storage import cache_folder, sha256_of, write_file
+
+TEST_SET = "sacrebleu:"  # as in sacrebleu:wmt14/full:en-de:src
+_TIMEOUT_SECONDS = 30
+
+
+class _Bar:
+    """The progress bar that pooch expects."""
+
+    def __init__(self, task: str, observer: Observer) -> None:
+        self.task, self.observer, self.done, self.total = task, observer, 0, 0
+
+    def update(self, size: int) -> None:
+        self.done += size
+        if self.done < self.total or not self.total:
+            self.observer.progress(self.task, self.done, self.total or None)
+
+    def reset(self) -> None:
+        self.done = 0
+
+    def close(self) -> None:
+        self.observer.progress(self.task, 1, 1)
+
+
+class Locator:
+    """Turns the names in a recipe's file lists into paths. ``hashes`` collects those of the downloads that it used."""
+
+    def __init__(self, settings: DataSettings, observer: Observer) -> None:
+        self._observer = observer
+        self._downloads = {download.name: download for download in settings.downloads}
+        self._folders = [Path(folder) for folder in (settings.dir, os.environ.get("FPHARNESS_DATA")) if folder]
+        self._found: dict[str, Path] = {}
+        self.hashes: dict[str, str] = {}
+
+    def locate(self, name: str) -> str:
+        if name.startswith(TEST_SET):
+            return str(self._test_set(name))
+        path, member = split_member(name)
+        if path in self._downloads:
+            if path not in self._found:
+                self._found[path] = self._obtain(self._downloads[path])
+            found = self._found[path]
+        else:
+            found = Path(path) if Path(path).exists() else self._in_folders(path, moved=False) or Path(path)
+        return f"{found}{MEMBER}{member}" if member else str(found)
+
+    def _in_folders(self, name: str, moved: bool = True) -> Path | None:
+        names = (name, PurePosixPath(name).name) if moved else (name,)
+        return next((folder / each for folder in self._folders for each in names if (folder / each).is_file()), None)
+
+    def _by_hand(self, name: str) -> str:
+        place = self._folders[0] / name if self._folders else f"DIR/{name}, then add --data-dir DIR"
+        return f"To work offline, put that file at {place}."
+
+    def _obtain(self, download: Download) -> Path:
+        expected = download.sha256.lower() if download.sha256 else None
+        if path := self._in_folders(download.name):
+            self.hashes[download.name] = found = sha256_of(path)
+            if expected and found != expected:
+                raise InputError(
+                    f"{path} is not the file that the recipe pins: its SHA-256 is {found}, not {expected}. "
+                    f"Replace it with {download.url}"
+                )
+            return path
+
+        key = expected or hashlib.sha256(download.url.encode()).hexdigest()
+        path = cache_folder("downloads") / f"{key[:16]}-{PurePosixPath(download.name).name}"
+        record = path.with_name(path.name + ".sha256")  # of a file that the recipe does not pin, as first downloaded
+        with FileLock(cache_folder("locks") / path.name):
+            expected = expected or (record.read_text().strip() if record.exists() else None)
+            self._fetch(download, expected, path)
+            if expected is None:
+                expected = sha256_of(path)
+                write_file(record, expected + "\n")
+                self._observer.note(f"The recipe has no hash for {download.name}. Recorded its SHA-256: {expected}")
+        self.hashes[download.name] = expected
+        return path
+
+    def _fetch(self, download: Download, expected: str | None, path: Path) -> None:
+        import pooch
+        import requests
+
+        pooch.get_logger().setLevel(logging.ERROR)
+        bar = _Bar(f"Downloading {download.name}", self._observer)
+        downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16, timeout=_TIMEOUT_SECONDS)
+        try:
+            pooch.retrieve(
+                download.url, expected and f"sha256:{expected}", path.name, path.parent, downloader=downloader
+            )
+        except (requests.RequestException, ValueError) as error:
+            if isinstance(error, requests.HTTPError) and error.response is not None:
+                cause = f"the server answered {error.response.status_code}"
+            elif isinstance(error, requests.RequestException):
+                cause = "the connection failed or broke off"
+            else:
+                cause = f"what came does not have the SHA-256 {expected}"
+            raise RunError(f"Could not download {download.url}: {cause}. {self._by_hand(download.name)}") from None
+
+    def _test_set(self, name: str) -> Path:
+        """One side of a test set that sacrebleu knows, and downloads and checks by itself."""
+        from sacrebleu.dataset import DATASETS
+
+        test_set, pair, side = [*name.removeprefix(TEST_SET).split(":"), "", ""][:3]
+        if test_set not in DATASETS or pair not in DATASETS[test_set].langpairs or side not in ("src", "ref"):
+            raise InputError(f"sacrebleu has no {name}. Write it as in sacrebleu:wmt14/full:en-de:src, or :ref.")
+        plain = f"sacrebleu/{test_set.replace('/', '_')}.{pair}.{side}"
+        if path := self._in_folders(plain):
+            return path
+        dataset = DATASETS[test_set]
+        try:
+            return Path(dataset.get_source_file(pair) if side == "src" else dataset.get_reference_files(pair)[0])
+        except (OSError, SystemExit):  # sacrebleu exits when a download fails
+            raise RunError(
+                f"Could not download {test_set}. `sacrebleu -t {test_set} -l {pair} --echo {side}` writes it on a "
+                f"machine with a network. {self._by_hand(plain)}"
+            ) from None

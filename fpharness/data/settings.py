@@ -1,0 +1,83 @@
+"""The ``[data]`` and ``[tokenizer]`` sections of a recipe."""
+
+import io
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from fpharness.settings import Count, Settings
+
+SPLITS = ("train", "val", "test")
+FILE_KEYS = tuple(split + side for split in SPLITS for side in ("", "_src", "_tgt"))
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _comma_separated(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [int(part) if part.strip().isdecimal() else part.strip() for part in value.split(",")]
+
+
+Files = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
+class Download(Settings):
+    name: str  # what the file lists call it, and where it lies in a data folder
+    url: Annotated[str, Field(pattern="^https?://")]
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+
+
+class DataSettings(Settings):
+    synthetic: bool = False
+    train: Files = ()
+    train_src: Files = ()
+    train_tgt: Files = ()
+    val: Files = ()
+    val_src: Files = ()
+    val_tgt: Files = ()
+    test: Files = ()
+    test_src: Files = ()
+    test_tgt: Files = ()
+    dir: str | None = None
+    downloads: tuple[Download, ...] = ()
+    encoding: str | None = None
+    format: Literal["tsv", "csv", "jsonl"] | None = None
+    header: bool | None = None
+    columns: Annotated[tuple[Count | str, Count | str], BeforeValidator(_comma_separated)] | None = None
+    max_chars: Count = 2000
+    latin1_only: bool = False
+    holdout: Count = 1000
+
+    def files(self, split: str) -> tuple[tuple[str, ...], ...]:
+        """A split's files that hold both sides, its source files and its target files."""
+        return tuple(getattr(self, split + side) for side in ("", "_src", "_tgt"))
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding=name or "utf-8")
+        except LookupError:
+            raise ValueError("must be a text encoding, such as utf-8, cp1252 or latin-1") from None
+        return name
+
+    @model_validator(mode="after")
+    def _sides_match(self) -> Self:
+        for split in SPLITS:
+            _, sources, targets = self.files(split)
+            if len(sources) != len(targets):
+                raise ValueError(
+                    f"there are {len(sources)} source and {len(targets)} target files for {split}. Give --{split}-src "
+                    f"and --{split}-tgt together, or --{split} for one file that holds both sides"
+                )
+        return self
+
+
+class TokenizerSettings(Settings):
+    vocab_size: Count = 8000
+    model: str | None = None
+    lowercase: bool = False
+    sample_pairs: Count = 100_000

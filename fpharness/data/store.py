@@ -1,0 +1,67 @@
+"""A split's token ids, written once into the cache and then memory-mapped."""
+
+import hashlib
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from fpharness.data.corpus import Split
+from fpharness.data.tokenizer import Tokenizer
+from fpharness.observer import Observer
+from fpharness.storage import atomically, cache_folder, remove
+from fpharness.tokens import PAD
+
+_PAIRS_AT_ONCE = 5000
+
+
+class TokenStore:
+    """Sentences lie end to end in ``ids``: pair 0's source, its target, pair 1's source, and so on."""
+
+    def __init__(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        self._ids = ids
+        self.lengths = lengths.reshape(-1, 2)  # [pair, side]
+        self._ends = np.cumsum(self.lengths.sum(1, dtype=np.int32), dtype=np.int64)
+
+    def padded(self, pairs: np.ndarray, side: int) -> np.ndarray:
+        """One side of some pairs, as a padded matrix."""
+        lengths = self.lengths[pairs, side]
+        starts = self._ends[pairs] - self.lengths[pairs, side:].sum(1)
+        steps = np.arange(lengths.max())
+        inside = steps < lengths[:, None]
+        matrix = np.full(inside.shape, PAD, np.int64)
+        matrix[inside] = self._ids[(starts[:, None] + steps)[inside]]
+        return matrix
+
+
+def open_store(split: Split, tokenizer: Tokenizer, observer: Observer) -> TokenStore:
+    key = hashlib.sha256(f"{split.sha256} {tokenizer.lowercase} ".encode() + tokenizer.model).hexdigest()[:32]
+    folder = cache_folder("tokens") / key
+    dtype = np.dtype(np.uint16 if len(tokenizer) <= 2**16 else np.uint32)
+    with FileLock(cache_folder("locks") / key):
+        if not _is_whole(folder, len(split), dtype):
+            remove(folder)
+            with atomically(folder) as draft:
+                _write(draft, split, tokenizer, dtype, observer)
+    return TokenStore(np.memmap(folder / "ids", dtype, "r"), np.fromfile(folder / "lengths", np.int32))
+
+
+def _is_whole(folder: Path, pairs: int, dtype: np.dtype) -> bool:
+    try:
+        lengths = np.fromfile(folder / "lengths", np.int32)
+        return len(lengths) == 2 * pairs and (folder / "ids").stat().st_size == lengths.sum() * dtype.itemsize
+    except OSError:
+        return False
+
+
+def _write(folder: Path, split: Split, tokenizer: Tokenizer, dtype: np.dtype, observer: Observer) -> None:
+    folder.mkdir()
+    lines, done = chain.from_iterable(split), 0
+    with (folder / "ids").open("wb") as ids, (folder / "lengths").open("wb") as lengths:
+        while sentences := tokenizer.encode(islice(lines, 2 * _PAIRS_AT_ONCE)):
+            ids.write(np.fromiter(chain.from_iterable(sentences), dtype).tobytes())
+            lengths.write(np.fromiter(map(len, sentences), np.int32).tobytes())
+            done += len(sentences) // 2
+            if len(split) > _PAIRS_AT_ONCE:
+                observer.progress("Tokenizing", done, len(split))

@@ -1,0 +1,113 @@
+"""The sentencepiece tokenizer that both languages share."""
+
+import hashlib
+import io
+import re
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+
+import sentencepiece
+from filelock import FileLock
+
+from fpharness.data.corpus import Corpus
+from fpharness.data.settings import TokenizerSettings
+from fpharness.data.text import clean
+from fpharness.errors import InputError
+from fpharness.observer import Observer
+from fpharness.storage import cache_folder, write_file
+from fpharness.tokens import END, PAD, START, UNKNOWN
+
+# sentencepiece writes a space as U+2581, and would turn a real one into a space. Clean text never holds U+001F.
+_SPACE_MARK, _STAND_IN = "\u2581", "\x1f"
+_SAMPLE_CHARS = 1000
+
+
+class Tokenizer:
+    """Turns clean text into ids and back. The special ids are ours, whatever they are in the model file."""
+
+    def __init__(self, model: bytes, lowercase: bool = False, name: str = "the tokenizer") -> None:
+        self.model, self.lowercase = model, lowercase
+        try:
+            self._pieces = pieces = sentencepiece.SentencePieceProcessor(model_proto=model or b"\0")
+        except RuntimeError:
+            raise InputError(f"{name} is not a sentencepiece model.") from None
+        special = [pieces.pad_id(), pieces.unk_id(), pieces.bos_id(), pieces.eos_id()]
+        self._theirs = special + [i for i in range(len(pieces)) if i not in special]
+        self._ours = {theirs: ours for ours, theirs in enumerate(self._theirs)}
+        self._same_ids = special == [PAD, UNKNOWN, START, END]
+
+    @classmethod
+    def load(cls, path: Path, lowercase: bool) -> "Tokenizer":
+        try:
+            return cls(path.read_bytes(), lowercase, str(path))
+        except OSError as error:
+            raise InputError(f"Cannot read the tokenizer {path}: {error.strerror}.") from None
+
+    def __len__(self) -> int:
+        return len(self._theirs)
+
+    def encode(self, lines: Iterable[str]) -> list[list[int]]:
+        """Each line's ids, between start and end."""
+        encoded = self._pieces.encode([_prepare(line, self.lowercase) for line in lines])
+        return [[START, *(ids if self._same_ids else map(self._ours.__getitem__, ids)), END] for ids in encoded]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = self._pieces.decode([self._theirs[i] for i in ids if END < i < len(self) or i == UNKNOWN])
+        return clean(text.replace(_STAND_IN, _SPACE_MARK))  # byte pieces can spell a line break
+
+
+def _prepare(line: str, lowercase: bool) -> str:
+    return (line.lower() if lowercase else line).replace(_SPACE_MARK, _STAND_IN)
+
+
+def train_tokenizer(lines: Iterable[str], vocab_size: int, lowercase: bool = False) -> Tokenizer:
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(_prepare(line[:_SAMPLE_CHARS], lowercase) for line in lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=min(max(vocab_size, END + 1), 2**24),
+            hard_vocab_limit=False,
+            character_coverage=0.9999,
+            byte_fallback=True,  # with the identity rule, no character is ever lost
+            normalization_rule_name="identity",
+            max_sentence_length=8 * _SAMPLE_CHARS,
+            pad_id=PAD,
+            unk_id=UNKNOWN,
+            bos_id=START,
+            eos_id=END,
+            num_threads=1,  # the count changes the model
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+            raise InputError(
+                f"tokenizer.vocab_size is {vocab_size}, and this corpus needs at least {needed[1]} for its alphabet "
+                f"and the 256 bytes. Add --set tokenizer.vocab_size={needed[1]}, or more."
+            ) from None
+        raise InputError(f"sentencepiece cannot learn from this corpus: {error}") from None
+    return Tokenizer(model.getvalue(), lowercase)
+
+
+def tokenizer_for(corpus: Corpus, settings: TokenizerSettings, observer: Observer) -> Tokenizer:
+    """The user's own model, or one learnt from an even sample of the training pairs."""
+    if settings.model:
+        return Tokenizer.load(Path(settings.model), settings.lowercase)
+    identity = repr((corpus.train.sha256, int(corpus.held_out.sum()), settings, sentencepiece.__version__))
+    path = cache_folder("tokenizers") / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.model"
+    with FileLock(cache_folder("locks") / path.name):
+        if not path.exists():
+            observer.progress("Learning the vocabulary", 0, None)
+            pairs = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
+            sample = islice(pairs, 0, None, -(-len(corpus.train) // settings.sample_pairs))
+            lines = (line for pair in sample for line in pair)
+            write_file(path, train_tokenizer(lines, settings.vocab_size, settings.lowercase).model)
+            observer.progress("Learning the vocabulary", 1, 1)
+    tokenizer = Tokenizer.load(path, settings.lowercase)
+    if len(tokenizer) < settings.vocab_size:
+        observer.note(
+            f"The vocabulary shrinks from {settings.vocab_size:,} to {len(tokenizer):,} pieces: this corpus gives no more."
+        )
+    return tokenizer
