@@ -1,0 +1,99 @@
+"""Batched beam search, with GNMT's length and coverage penalties."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fpharness.models.base import TranslationModel
+from fpharness.optim.norms import widen
+from fpharness.tokens import END, PAD, START
+from fpharness.translation.settings import SearchSettings
+
+_SPARE_TOKENS = 10  # beyond the ratio, for short sources
+_GROUP = 32
+
+
+def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """``values.topk(k)``. On a CPU that is slow, so we first find the k groups of columns that can hold a winner."""
+    rows, columns = values.shape
+    groups = columns // _GROUP
+    if not values.is_cpu or groups < 8 * k:
+        return values.topk(k)
+    peaks = values[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1)  # group g is columns g, g + groups, ...
+    candidates = (peaks.topk(k, sorted=False).indices[:, :, None] + groups * torch.arange(_GROUP)).flatten(1)
+    candidates = torch.cat([candidates, torch.arange(groups * _GROUP, columns).expand(rows, -1)], 1)
+    best, places = values.gather(1, candidates).topk(k)
+    return best, candidates.gather(1, places)
+
+
+def _continuations(
+    model: TranslationModel, states: Tensor, finished: Tensor, k: int, vocab_size: int
+) -> tuple[Tensor, Tensor]:
+    """The log-probabilities and ids [B, K, k] of each hypothesis's best next tokens.
+
+    A finished hypothesis has one continuation, free of cost, so it keeps exactly one slot.
+    """
+    live = ~finished
+    log_p = widen(model.classifier(states[live])).log_softmax(1)
+    log_p[:, [PAD, START]] = -math.inf
+    best, ids = _top(log_p[:, :vocab_size], k)
+    scores = best.new_full((*finished.shape, k), -math.inf)
+    scores[:, :, 0] = 0
+    tokens = torch.full_like(scores, PAD, dtype=torch.long)
+    scores[live], tokens[live] = best, ids
+    return scores, tokens
+
+
+def _winners(
+    scores: Tensor, history: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings
+) -> list[list[int]]:
+    lengths = (history != PAD).sum(2)
+    scores = scores / ((settings.length_offset + lengths) / (settings.length_offset + 1)) ** settings.length_penalty
+    received = coverage.clamp(torch.finfo(coverage.dtype).tiny, 1).log().masked_fill(padding[:, None], 0)
+    best = (scores + settings.coverage_penalty * received.sum(2)).argmax(1)
+    return [[token for token in row if token != PAD] for row in history[torch.arange(len(best)), best].tolist()]
+
+
+def beam_search(model: TranslationModel, source: Tensor, settings: SearchSettings, vocab_size: int) -> list[list[int]]:
+    """The best translation of each row of ``source``, with its start and, unless the limit cut it off, its end.
+
+    Raises ``FloatingPointError`` if the model's output is not finite.
+    """
+    padding = source == PAD
+    limits = torch.full((len(source),), settings.max_length, device=source.device)
+    if settings.max_length_ratio:
+        limits = limits.minimum(((~padding).sum(1) * settings.max_length_ratio).long() + _SPARE_TOKENS)
+    results: list[list[int]] = [[] for _ in source]
+    rows = torch.arange(len(source), device=source.device)  # the sentences that are still being searched
+
+    state = model._begin(source)
+    history = torch.full((len(source), 1, 1), START, device=source.device)  # [B, K, steps]; K is 1 at first
+    scores = torch.zeros(len(source), 1, device=source.device)
+    finished = torch.zeros_like(scores, dtype=torch.bool)
+    coverage = torch.zeros(len(source), 1, source.shape[1], device=source.device)
+    k = min(settings.beam_size, vocab_size)
+    while len(rows):
+        states, attention, state = model._advance(history[:, :, -1], state)
+        coverage = coverage + (1 if attention is None else attention.masked_fill(finished[:, :, None], 0))
+        steps, tokens = _continuations(model, states, finished, k, vocab_size)
+        candidates = (scores[:, :, None] + steps).flatten(1)
+        scores, chosen = candidates.topk(min(settings.beam_size, candidates.shape[1]))
+        parents, tokens = chosen // k, tokens.flatten(1).gather(1, chosen)
+
+        places = torch.arange(len(rows), device=source.device)
+        history = torch.cat([history[places[:, None], parents], tokens[:, :, None]], 2)
+        coverage = coverage[places[:, None], parents]  # it belongs to the hypothesis, not to the slot
+        finished = (tokens == END) | (tokens == PAD) | ~scores.isfinite()
+        done = finished.all(1) | (history.shape[2] >= limits)
+        if done.any():
+            if scores.isnan().any():
+                raise FloatingPointError("the model's output is not finite")
+            winners = _winners(scores[done], history[done], coverage[done], padding[done], settings)
+            for row, winner in zip(rows[done].tolist(), winners, strict=True):
+                results[row] = winner
+            places = places[~done]
+            carried = (rows, limits, padding, history, scores, finished, coverage, parents)
+            rows, limits, padding, history, scores, finished, coverage, parents = (part[places] for part in carried)
+        state = state.select(places, parents)
+    return results
