@@ -1,0 +1,141 @@
+"""Checkpoints: tensors in safetensors and the rest in JSON, so that loading one never runs code."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from fpharness.errors import InputError
+from fpharness.observer import Observer
+from fpharness.storage import PARTIAL, atomically, remove, sha256_of, write_json
+from fpharness.training.folder import RunFolder
+
+Tensors = dict[str, Tensor]
+FAILURE = "failure"
+
+
+@dataclass
+class Progress:
+    """Where a run stands. With the recipe and the tensors, it fixes everything that follows."""
+
+    attempt: int = 0
+    update: int = 0
+    position: int = 0  # batches used up
+    retries: int = 0  # of the batch at that position
+    highest_scale: float = 0.0  # at which an update was applied
+    validated: list[int] = field(default_factory=list)  # the attempts after which validation ran
+    best: int | None = None  # one of those
+    best_score: float | None = None  # higher is better
+    peak_memory_bytes: int = 0
+
+
+@dataclass
+class Snapshot:
+    progress: Progress
+    scalars: dict[str, Any]  # the wrapper's and the optimizer's plain numbers
+    tensors: dict[str, Tensors]  # by file: weights, optimizer and, of a failure, batch
+
+
+def weights_sha256(weights: Tensors) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+class Checkpoints:
+    def __init__(self, run: RunFolder, observer: Observer) -> None:
+        self._run, self._folder, self._observer = run, run.checkpoints_path, observer
+        self.failure = self._folder / FAILURE
+
+    def path_of(self, attempt: int) -> Path:
+        return self._folder / f"attempt-{attempt:08d}"
+
+    def _newest_first(self) -> list[Path]:
+        return sorted(self._folder.glob("attempt-" + "[0-9]" * 8), reverse=True)
+
+    def save(self, snapshot: Snapshot, failure: bool = False) -> Path:
+        path = self.failure if failure else self.path_of(snapshot.progress.attempt)
+        self._folder.mkdir(exist_ok=True)
+        remove(path)
+        with atomically(path) as draft:
+            draft.mkdir()
+            hashes = {}
+            for name, tensors in snapshot.tensors.items():
+                file = draft / f"{name}.safetensors"
+                try:
+                    save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, file)
+                except SafetensorError as error:
+                    raise OSError(f"cannot write {path}: {error}") from error
+                file.chmod(self._run.info_path.stat().st_mode)  # safetensors makes it private, whatever the umask
+                hashes[name] = sha256_of(file)
+            state = {"progress": asdict(snapshot.progress), "scalars": snapshot.scalars, "sha256": hashes}
+            write_json(draft / "state.json", state)
+        return path
+
+    def prune(self, progress: Progress, keep: int, average: int) -> None:
+        """Remove all but the newest ``keep``, the best, and those that the average needs."""
+        needed = {self.path_of(attempt) for attempt in (progress.best or 0, *progress.validated[-average:])}
+        for path in self._newest_first()[keep:]:
+            if path not in needed:
+                remove(path)
+
+    def load(self, path: Path, only: str | None = None) -> Snapshot | None:
+        """The checkpoint or one of its files; None, with a note, if it is damaged."""
+        try:
+            state = json.loads((path / "state.json").read_bytes())
+            files = {name: path / f"{name}.safetensors" for name in ("weights", "optimizer") if only in (None, name)}
+            if all(sha256_of(file) == state["sha256"][name] for name, file in files.items()):
+                tensors = {name: load_file(file) for name, file in files.items()}
+                return Snapshot(Progress(**state["progress"]), state["scalars"], tensors)
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            pass
+        self._observer.note(f"The checkpoint {path} is damaged or incomplete, and is passed over.")
+        return None
+
+    def good(self, only: str | None = None, before: float = float("inf")) -> Iterator[Snapshot]:
+        """The whole checkpoints from before an attempt, newest first."""
+        for path in self._newest_first():
+            if path.name < self.path_of(int(min(before, 10**8 - 1))).name and (snapshot := self.load(path, only)):
+                yield snapshot
+
+    def clear_after(self, attempt: int) -> None:
+        """Make way for a run that goes on from ``attempt``. Later checkpoints are damaged ones, and are set aside."""
+        for path in (self.failure, *self._folder.glob(f".*{PARTIAL}")):
+            remove(path)
+        for path in self._newest_first():
+            if path.name > self.path_of(attempt).name:
+                remove(aside := path.with_name(f"damaged-{path.name}"))
+                path.rename(aside)
+
+    def weights(self, choice: str | None, average: int) -> tuple[Tensors, str]:
+        """The ``best`` or the ``last`` weights, or by default the recipe's, and words that say which they are."""
+        last = next(self.good("weights"), None)
+        if last is None:
+            raise InputError(f"{self._run.path} has no whole checkpoint yet. To make one: {self._run.resume_command()}")
+        progress = last.progress
+        attempts = [progress.best] if progress.best and choice != "last" else []
+        if choice is None and average > 1:
+            attempts = progress.validated[-average:]
+        total: Tensors = {}
+        updates = []
+        for attempt in attempts:
+            snapshot = last if attempt == progress.attempt else self.load(self.path_of(attempt), "weights")
+            if snapshot is not None:
+                updates.append(snapshot.progress.update)
+                for name, value in snapshot.tensors["weights"].items():
+                    total[name] = total[name] + value if name in total and value.is_floating_point() else value
+        if not updates:
+            return last.tensors["weights"], f"the last weights (update {progress.update})"
+        if len(attempts) == 1:
+            return total, f"the best weights on validation (update {updates[0]})"
+        mean = {name: value / len(updates) if value.is_floating_point() else value for name, value in total.items()}
+        return mean, f"the average of {len(updates)} checkpoints (updates {updates[0]} to {updates[-1]})"

@@ -1,0 +1,57 @@
+"""Validation and the final test. Both run on a plain copy of the model, and deal their sentences out to all ranks."""
+
+import math
+from typing import Any
+
+import torch
+
+from fpharness.data.batches import Batch
+from fpharness.data.corpus import Split
+from fpharness.observer import SILENT, Observer
+from fpharness.training.checkpoints import Tensors
+from fpharness.training.events import Validation
+from fpharness.training.loading import build_engine
+from fpharness.training.trainer import Trainer
+from fpharness.translation.engine import Engine
+from fpharness.translation.scoring import score
+
+
+def _engine(trainer: Trainer, weights: Tensors) -> Engine:
+    return build_engine(trainer.recipe, trainer.data.tokenizer, weights, trainer.device, trainer.recipe.precision.mode)
+
+
+def _translate_and_score(
+    trainer: Trainer, engine: Engine, split: Split, observer: Observer
+) -> tuple[list[str], dict[str, Any]]:
+    sources, references = map(list, zip(*split, strict=True))
+    hypotheses = trainer.strategy.world.split(lambda lines: engine.translate(lines, observer), sources)
+    return hypotheses, score(hypotheses, references, trainer.recipe.score)
+
+
+def final_test(trainer: Trainer, weights: Tensors, observer: Observer) -> tuple[list[str], dict[str, Any]]:
+    corpus = trainer.data.corpus
+    return _translate_and_score(trainer, _engine(trainer, weights), corpus.test or corpus.val, observer)
+
+
+@torch.no_grad()
+def validate(trainer: Trainer) -> Validation:
+    """Score the present weights, and note in the trainer's progress whether they are the best so far."""
+    engine, plan, progress = _engine(trainer, trainer.weights()), trainer.data.val, trainer.progress
+
+    def sums(positions: list[int]) -> list[list[float]]:
+        batches = (Batch.of(plan.store, plan.at(position)) for position in positions)
+        return [torch.stack(engine.model(*batch.on(trainer.device))).tolist() for batch in batches]
+
+    labels = int(plan.store.lengths[:, 1].sum()) - len(plan.pairs)
+    terms = trainer.strategy.world.split(sums, list(range(len(plan))))
+    nll, smoothing = (sum(column) / labels for column in zip(*terms, strict=True))
+    loss = nll + trainer.recipe.train.label_smoothing * (smoothing - nll)
+    bleu, merit = None, -loss
+    if trainer.recipe.validation.metric == "bleu" and math.isfinite(loss):
+        bleu = merit = _translate_and_score(trainer, engine, trainer.data.corpus.val, SILENT)[1]["bleu"]
+
+    progress.validated.append(progress.attempt)
+    best = math.isfinite(loss) and (progress.best_score is None or merit > progress.best_score)
+    if best:
+        progress.best, progress.best_score = progress.attempt, merit
+    return Validation(loss, nll, bleu, best, round(trainer.epoch, 4))

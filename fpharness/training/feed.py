@@ -1,0 +1,128 @@
+"""A run's data, tokenized and planned, and handed out as micro-batches one update ahead."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fpharness.data.batches import Batch, BatchPlan
+from fpharness.data.corpus import Corpus
+from fpharness.data.store import open_store
+from fpharness.data.tokenizer import Tokenizer
+from fpharness.errors import InputError, abridge
+from fpharness.observer import Observer
+from fpharness.precision.forward import device_of
+from fpharness.training.recipe import Recipe
+
+
+class TrainingData:
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, recipe: Recipe, observer: Observer) -> None:
+        self.corpus, self.tokenizer = corpus, tokenizer
+        train = recipe.train
+        store = open_store(corpus.train, tokenizer, observer)
+        too_long = (store.lengths.max(1) > train.max_length) & ~corpus.held_out
+        pairs = np.flatnonzero(~too_long & ~corpus.held_out).astype(np.int32)
+        if not len(pairs):
+            raise InputError(f"Every training pair is longer than {train.max_length} tokens. Raise train.max_length.")
+        if too_long.any():
+            name, line = corpus.train.origin(int(too_long.argmax()))
+            observer.note(
+                f"Left out {too_long.sum():,} training pairs of more than train.max_length = {train.max_length} "
+                f"tokens; the first is {name}, line {line}."
+            )
+        self.train = BatchPlan(store, pairs, recipe.seed, train.batch_sentences, train.batch_tokens)
+        self.planned_updates = train.max_updates or (train.epochs or 1) * len(self.train)
+        val_tokens = max(1, int(store.lengths[pairs].sum()) // len(self.train) // train.accumulate)
+        val_store = open_store(corpus.val, tokenizer, observer)
+        self.val = BatchPlan(val_store, np.arange(len(corpus.val)), 0, None, min(val_tokens, 8192))
+
+    def lines_of(self, pairs: np.ndarray) -> dict[str, list[int]]:
+        lines: dict[str, list[int]] = {}
+        for name, line in map(self.corpus.train.origin, sorted(pairs.tolist())):
+            lines.setdefault(name, []).append(line)
+        return lines
+
+
+def describe_corpus(corpus: Corpus, observer: Observer) -> None:
+    for name, split in corpus.splits().items():
+        for note in split.notes:
+            observer.note(note)
+        if split.dropped:
+            observer.note(f"Dropped from {name}: {abridge(split.describe_drops(), 6)}.")
+    read = corpus.train.report()["pairs"]
+    test = f"{len(corpus.test):,} test" if corpus.test else "no test"
+    kind = "synthetic pairs" if corpus.train.files[0].startswith("synthetic") else "pairs"
+    observer.note(
+        f"Read {read:,} {kind} for training and kept {(~corpus.held_out).sum():,}, with {len(corpus.val):,} "
+        f"validation and {test} pairs."
+    )
+    if corpus.overlap:
+        observer.note(f"{corpus.overlap:,} test sentences are also training sentences, which flatters the score.")
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    seed: int  # of its dropout masks
+    weights: tuple[float, float]  # of the two summed terms of its loss
+
+    def named_losses(self, terms: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        return {"likelihood": terms[0] * self.weights[0], "smoothing": terms[1] * self.weights[1]}
+
+    def losses(self, model: nn.Module) -> dict[str, Tensor]:
+        seed_generators(self.seed, device := device_of(model))
+        return self.named_losses(model(*self.batch.on(device)))
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would also queue work for devices not in use
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@dataclass(frozen=True)
+class Work:
+    """This process's share of one attempt."""
+
+    pairs: np.ndarray  # of the whole batch
+    parts: list[MicroBatch]
+    tokens: int
+    per_target_token: float  # turns the loss that was backpropagated into one per target token
+
+
+class Feed:
+    """Splits each batch among ``replicas`` processes, and then into micro-batches."""
+
+    def __init__(self, plan: BatchPlan, recipe: Recipe, replica: int, replicas: int, pinned: bool) -> None:
+        self._plan, self._recipe, self._replica, self._replicas, self._pinned = plan, recipe, replica, replicas, pinned
+        self._thread = ThreadPoolExecutor(1, "feed")
+        self._ahead: dict[int, Future[Work]] = {}
+
+    def at(self, position: int) -> Work:
+        self._ahead = {
+            p: self._ahead.get(p) or self._thread.submit(lambda p: self.work(self._plan.at(p), p), p)
+            for p in (position, position + 1)
+        }
+        return self._ahead[position].result()
+
+    def work(self, pairs: np.ndarray, position: int) -> Work:
+        train, store = self._recipe.train, self._plan.store
+        lengths = store.lengths[pairs]
+        labels = int(lengths[:, 1].sum()) - len(pairs)
+        divisor = labels if train.loss_per == "token" else len(pairs)
+        parts = []
+        for index, part in enumerate(np.array_split(pairs, train.accumulate * self._replicas)):
+            if index % self._replicas != self._replica or (
+                index >= self._replicas and index - self._replica >= len(pairs)
+            ):
+                continue
+            # A process that is left without pairs still takes part, with one that counts for nothing.
+            weight = self._replicas / divisor if len(part) else 0.0  # the wrapper averages over the replicas
+            seed = int(np.random.SeedSequence([self._recipe.seed, position, index]).generate_state(1)[0])
+            batch = Batch.of(store, part if len(part) else pairs[:1], self._pinned)
+            parts.append(
+                MicroBatch(batch, seed, (weight * (1 - train.label_smoothing), weight * train.label_smoothing))
+            )
+        return Work(pairs, parts, int(lengths.sum()), divisor / labels)

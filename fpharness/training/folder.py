@@ -1,0 +1,122 @@
+"""The run folder: its files, its format version and its lock."""
+
+import json
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fpharness.errors import InputError
+from fpharness.storage import write_file
+from fpharness.training.events import read_events
+from fpharness.training.recipe import Recipe
+from fpharness.training.recipe_files import keys_of, read_keys, to_toml, validate
+
+FORMAT_VERSION = 1
+
+
+def fresh_path(label: str) -> Path:
+    """A name under ``runs/`` that nothing has yet."""
+    stem = f"{Path(label).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    paths = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The system drops the lock when its holder dies, so it is never stale."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from None
+    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    with lock:
+        yield
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.info_path = path / "run.json"
+        self.recipe_path = path / "recipe.toml"
+        self.events_path = path / "events.jsonl"
+        self.summary_path = path / "summary.json"
+        self.tokenizer_path = path / "tokenizer.model"
+        self.checkpoints_path = path / "checkpoints"
+
+    @classmethod
+    def open(cls, path: Path | str) -> "RunFolder":
+        run = cls(Path(path))
+        if not run.info_path.is_file():
+            raise InputError(f"There is no run in {path}. Name a folder that `fpharness train` wrote.")
+        for record in (run.info(), run.summary() or {}):
+            if record.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format_version {record['format_version']}, and this fpharness reads up to "
+                    f"{FORMAT_VERSION}. A newer release wrote it: upgrade fpharness."
+                )
+        return run
+
+    def refuse_if_taken(self) -> None:
+        if self.info_path.exists():
+            raise InputError(f"{self.path} already holds a run. Add --resume to continue it, or choose another --out.")
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. --out takes a folder.")
+        ours = (self.recipe_path, self.events_path, self.summary_path, self.tokenizer_path, self.checkpoints_path)
+        texts = (self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp"))
+        if taken := [path for path in (*ours, *texts) if path.exists()]:
+            raise InputError(f"A run would overwrite {taken[0]}. Choose another --out.")
+
+    @staticmethod
+    def _read_json(path: Path) -> dict[str, Any]:
+        try:
+            record = json.loads(path.read_bytes())
+        except ValueError:
+            record = None
+        if not isinstance(record, dict):
+            raise InputError(f"{path} is damaged. Copy the run folder again.")
+        return record
+
+    def info(self) -> dict[str, Any]:
+        return self._read_json(self.info_path)
+
+    def summary(self) -> dict[str, Any] | None:
+        return self._read_json(self.summary_path) if self.summary_path.exists() else None
+
+    def recipe(self) -> Recipe:
+        return validate(read_keys(self.recipe_path))
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        write_file(self.recipe_path, to_toml(keys_of(recipe)))
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        return read_events(self.events_path)
+
+    def text_path(self, split: str, kind: str) -> Path:
+        """``val`` or ``test``; and ``src``, ``ref`` or ``hyp``."""
+        return self.path / f"{split}.{kind}"
+
+    def read_text(self, split: str, kind: str) -> list[str]:
+        return self.text_path(split, kind).read_bytes().decode().replace("\r\n", "\n").split("\n")[:-1]
+
+    def write_text(self, split: str, kind: str, lines: list[str]) -> None:
+        write_file(self.text_path(split, kind), "".join(line + "\n" for line in lines))
+
+    @property
+    def final_split(self) -> str:
+        """The split on which the run is scored at its end."""
+        return "test" if self.text_path("test", "src").exists() else "val"
+
+    @property
+    def quoted(self) -> str:
+        return shlex.quote(str(self.path))
+
+    def resume_command(self) -> str:
+        return f"fpharness train --resume --out {self.quoted}"

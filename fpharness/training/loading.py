@@ -1,0 +1,111 @@
+"""Opening a run to translate with it."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from fpharness.data.tokenizer import Tokenizer
+from fpharness.errors import InputError
+from fpharness.models.build import build_model
+from fpharness.modes import find_mode
+from fpharness.observer import Observer
+from fpharness.training.checkpoints import Checkpoints, Tensors
+from fpharness.training.folder import RunFolder
+from fpharness.training.machine import choose_device
+from fpharness.training.recipe import Recipe
+from fpharness.translation.engine import Engine
+
+
+def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
+    if recipe.model.is_users_class and not trust_code:
+        raise InputError(
+            f"{run.path} uses the model class {recipe.model.arch}, and opening it would run that code. "
+            "If you trust it, add --trust-code (in Python, trust_code=True)."
+        )
+
+
+def build_engine(
+    recipe: Recipe, tokenizer: Tokenizer, weights: Tensors, device: torch.device, precision: str
+) -> Engine:
+    with torch.random.fork_rng([]):
+        model = build_model(recipe.model, len(tokenizer))
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(
+            f"The checkpoint does not fit the model in recipe.toml. {str(error).splitlines()[1].strip()}"
+        ) from None
+    return Engine(model.to(device), tokenizer, recipe.search, precision)
+
+
+def load_engine(
+    run: RunFolder,
+    observer: Observer,
+    *,
+    checkpoint: str | None = None,
+    precision: str | None = None,
+    device: str | None = None,
+    beam_size: int | None = None,
+    batch_size: int | None = None,
+    trust_code: bool = False,
+) -> tuple[Engine, str]:
+    """The run's model as its final test used it, unless told otherwise; and words that say which weights those are."""
+    recipe, place = run.recipe(), choose_device(device)
+    require_consent(recipe, run, trust_code)
+    if checkpoint not in (None, "best", "last"):
+        raise InputError(f"checkpoint is 'best' or 'last', not {checkpoint!r}.")
+    sizes = {name: size for name, size in (("beam_size", beam_size), ("batch_size", batch_size)) if size is not None}
+    if min(sizes.values(), default=1) < 1:
+        raise InputError("beam_size and batch_size must be at least 1.")
+    if precision is None and recipe.precision.mode == "tf32" and place.type == "cpu":
+        observer.note("This run was trained in tf32, which a CPU lacks. Translating in fp32.")
+        precision = "fp32"
+    weights, which = Checkpoints(run, observer).weights(checkpoint, recipe.validation.average)
+    recipe = recipe.model_copy(update={"search": recipe.search.model_copy(update=sizes)})
+    tokenizer = Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase)
+    return build_engine(recipe, tokenizer, weights, place, find_mode(precision or recipe.precision.mode).name), which
+
+
+class _Logged(Observer):
+    def note(self, message: str) -> None:
+        logging.getLogger("fpharness").warning("%s", message)
+
+
+class Translator:
+    """A trained run, ready to translate: ``Translator.load("runs/demo").translate(["The dog sees a cat."])``."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @classmethod
+    def load(
+        cls,
+        run: Path | str,
+        *,
+        checkpoint: str | None = None,
+        precision: str | None = None,
+        device: str | None = None,
+        beam_size: int | None = None,
+        batch_size: int | None = None,
+        trust_code: bool = False,
+    ) -> "Translator":
+        """Open a run folder. The options are those of ``fpharness translate``, and have the same defaults."""
+        engine, _ = load_engine(
+            RunFolder.open(run),
+            _Logged(),
+            checkpoint=checkpoint,
+            precision=precision,
+            device=device and str(device),
+            beam_size=beam_size,
+            batch_size=batch_size,
+            trust_code=trust_code,
+        )
+        return cls(engine)
+
+    def translate(self, lines: Iterable[str]) -> list[str]:
+        """One translation for each line, in order. Warnings go to the ``fpharness`` logger."""
+        if isinstance(lines, str):
+            raise TypeError("translate takes a list of lines, not one string")
+        return self._engine.translate(lines, _Logged())

@@ -1,0 +1,55 @@
+"""The training loop: attempt, validate, save."""
+
+from fpharness.errors import DivergenceError, StoppedError
+from fpharness.training.evaluation import validate
+from fpharness.training.events import Start
+from fpharness.training.recorder import Recorder
+from fpharness.training.signals import deferred_signals
+from fpharness.training.trainer import Trainer
+
+
+def run_loop(trainer: Trainer, recorder: Recorder) -> None:
+    recipe, progress, world = trainer.recipe, trainer.progress, trainer.strategy.world
+    with deferred_signals() as stop:
+        if not trainer.finished:
+            recorder.emit(_start_of(trainer))
+        while not trainer.finished:
+            update, position = progress.update, progress.position
+            for event in trainer.attempt():
+                recorder.emit(event)
+
+            if recipe.validation.every:
+                milestone = _reached(update, progress.update, recipe.validation.every)
+            else:
+                milestone = _reached(position, progress.position, len(trainer.data.train))
+            milestone |= trainer.finished
+            signal_number = world.highest(stop.signal_number)
+            if milestone or signal_number or _reached(update, progress.update, recipe.train.checkpoint_every):
+                trainer.check_weights()
+                if milestone and recipe.train.evaluate:
+                    recorder.emit(validate(trainer))
+                recorder.save()
+                if signal_number := world.highest(stop.signal_number):
+                    raise StoppedError(signal_number, saved=True)
+    if not progress.update:
+        raise DivergenceError(f"All {progress.attempt} batches were skipped, so nothing was learnt")
+
+
+def _reached(before: int, after: int, interval: int) -> bool:
+    return after > before and after % interval == 0
+
+
+def _start_of(trainer: Trainer) -> Start:
+    progress = trainer.progress
+    return Start(
+        attempt=progress.attempt + 1,
+        update=progress.update + 1,
+        precision=trainer.recipe.precision.mode,
+        device=str(trainer.device),
+        processes=trainer.strategy.world.size,
+        accumulate=trainer.recipe.train.accumulate,
+        parameters=trainer.parameter_count,
+        planned_updates=trainer.data.planned_updates,
+        batches_per_epoch=len(trainer.data.train),
+        skipped_before=progress.attempt - progress.update,
+    )

@@ -1,0 +1,93 @@
+"""The device, its memory, and the facts about it that a summary records."""
+
+import ctypes
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fpharness import __version__
+from fpharness.errors import InputError, RunError
+from fpharness.precision.kernels import has_half_units
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(name: str | None) -> torch.device:
+    """``cpu``, ``cuda``, ``cuda:N``, or by default a GPU if there is one."""
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", str(name))):
+        raise InputError(f"--device takes cpu, cuda or cuda:N, not {name!r}.")
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"--device {name} needs a CUDA GPU, and torch {torch.__version__} finds none. Use --device cpu."
+        )
+    index = int(match[1] or 0) + int(os.environ.get("LOCAL_RANK", 0))
+    if index >= (count := torch.cuda.device_count()):
+        raise InputError(f"This needs the GPU cuda:{index}, and there are only {count}. Lower --device or --nproc.")
+    return torch.device("cuda", index)
+
+
+def keep_freed_memory() -> None:
+    """Ask glibc to reuse freed blocks. By default it hands them back, and every batch faults their pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
+
+
+def _proc_entry(file: str, key: str) -> str | None:
+    with suppress(OSError):
+        if match := re.search(rf"^{key}\s*:\s*(.+)$", Path("/proc", file).read_text(), re.MULTILINE):
+            return match[1]
+    return None
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that tensors held on a GPU, or that this process held on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if high_water := _proc_entry("self/status", "VmHWM"):  # on Linux, getrusage would count the parent's peak too
+        return int(high_water.split()[0]) * 1024
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def explaining_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        signs = ("can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
+            raise RunError(f"Out of memory. {remedy}") from None
+        raise
+
+
+def describe_hardware(device: torch.device) -> dict[str, Any]:
+    cpu = _proc_entry("cpuinfo", "model name") or platform.processor() or platform.machine()
+    return {
+        "device": device.type,
+        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "threads": torch.get_num_threads(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "half_units": {name: has_half_units(device.type, getattr(torch, name)) for name in ("float16", "bfloat16")},
+    }
+
+
+def describe_versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "numpy", "sentencepiece", "sacrebleu")}
+    return {"fpharness": __version__, "python": platform.python_version(), **libraries}

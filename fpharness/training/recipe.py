@@ -1,0 +1,161 @@
+"""Every setting of a run, with its type and its default."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from fpharness.data.settings import DataSettings, TokenizerSettings
+from fpharness.models.settings import ModelSettings
+from fpharness.modes import MODES, find_mode
+from fpharness.settings import Count, Natural, NotNegative, Positive, Settings, Share
+from fpharness.translation.settings import ScoreSettings, SearchSettings
+
+# Setting one key of a pair replaces the other. The first one, with this value, is the default.
+ALTERNATIVES = {("epochs", "max_updates"): 10, ("batch_sentences", "batch_tokens"): 128}
+
+
+class TrainSettings(Settings):
+    epochs: Count | None = None
+    max_updates: Count | None = None
+    batch_sentences: Count | None = None
+    batch_tokens: Count | None = None
+    accumulate: Count = 1
+    max_length: Count = 128
+    label_smoothing: Share = 0.1
+    loss_per: Literal["sentence", "token"] = "sentence"
+    log_every: Count = 50
+    probe_every: Natural = 100
+    checkpoint_every: Count = 1000
+    keep_checkpoints: Annotated[int, Field(ge=2)] = 2
+    evaluate: bool = True
+    tensorboard: bool = False
+    init_from: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_of_each_pair(cls, values: Any) -> Any:
+        for keys, default in ALTERNATIVES.items() if isinstance(values, dict) else ():
+            given = [key for key in keys if values.get(key) is not None]
+            if len(given) == 2:
+                raise ValueError(f"give train.{keys[0]} or train.{keys[1]}, not both")
+            values = values if given else {**values, keys[0]: default}
+        return values
+
+
+class OptimizerSettings(Settings):
+    name: Literal["adam", "adamw", "lamb", "sgd"] = "adam"
+    lr: Positive = 2e-3
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    eps: Positive | None = None
+    weight_decay: NotNegative | None = None
+    momentum: Share = 0.9
+    bias_correction: bool = True
+    eps_inside_sqrt: bool = False
+    grad_clip: Annotated[float, BeforeValidator(lambda v: math.inf if v == "none" else v), Field(gt=0)] = 5.0
+    norm_type: Annotated[float, Field(ge=1)] = 2.0
+    sam_rho: NotNegative = 0.0
+    sam_interval: Count = 1
+    balance: bool = False
+
+
+class ScheduleSettings(Settings):
+    name: Literal["gnmt", "linear", "inverse_sqrt", "constant"] = "gnmt"
+    warmup: Natural | None = None
+    updates: Count | None = None
+    final_lr: Positive | None = None
+
+
+class PrecisionSettings(Settings):
+    mode: Annotated[str, AfterValidator(lambda name: find_mode(name).name)] = "fp32"
+    policy: Literal["dynamic", "static", "hysteresis"] = "dynamic"
+    init_scale: Positive = 8192.0
+    growth_interval: Count = 128
+    growth_factor: Annotated[Positive, Field(ge=1)] = 2.0
+    backoff_factor: Annotated[Positive, Field(lt=1)] = 0.5
+    min_scale: NotNegative = 1e-4
+    max_scale: Positive | None = None
+    hysteresis: Count = 2
+    on_overflow: Literal["skip", "retry"] = "skip"
+    max_retries: Count = 30
+
+
+class ValidationSettings(Settings):
+    every: Count | None = None
+    metric: Literal["loss", "bleu"] = "loss"
+    patience: Count | None = None
+    average: Count = 1
+
+
+class ParallelSettings(Settings):
+    strategy: Literal["ddp", "fsdp", "pipeline"] = "ddp"
+    timeout: Positive = 600.0
+
+
+class Expectation(Settings):
+    """What ``reproduce`` checks, and what ``recipes`` says about the cost."""
+
+    metric: str = "bleu"
+    low: NotNegative | None = None
+    high: NotNegative | None = None
+    published: NotNegative | None = None
+    published_by: str | None = None
+    size: str | None = None
+    cost: str | None = None
+
+
+class Recipe(Settings):
+    description: str = ""
+    seed: Annotated[Natural, Field(lt=2**63)] = 1
+    data: DataSettings = DataSettings()
+    tokenizer: TokenizerSettings = TokenizerSettings()
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    precision: PrecisionSettings = PrecisionSettings()
+    validation: ValidationSettings = ValidationSettings()
+    search: SearchSettings = SearchSettings()
+    score: ScoreSettings = ScoreSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    expect: Expectation = Expectation()
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        mode, optimizer, precision, strategy = (
+            MODES[self.precision.mode],
+            self.optimizer,
+            self.precision,
+            self.parallel.strategy,
+        )
+        adam = optimizer.name in ("adam", "adamw")
+        refusals = {
+            f"{mode.name} has no master weights, which {optimizer.name} needs. Use adam or adamw, or fp16": (
+                mode.masterless and not adam
+            ),
+            "optimizer.bias_correction and optimizer.eps_inside_sqrt are for adam and adamw only": (
+                not adam and (optimizer.eps_inside_sqrt or not optimizer.bias_correction)
+            ),
+            "optimizer.balance weighs the likelihood against the smoothing term, so train.label_smoothing cannot be 0": (
+                optimizer.balance and not self.train.label_smoothing
+            ),
+            "precision.min_scale is above precision.max_scale": (
+                mode.scaled and precision.min_scale > (precision.max_scale or math.inf)
+            ),
+            f"SAM and balancing do not work with parallel.strategy = {strategy}. Use ddp": (
+                strategy != "ddp" and bool(optimizer.sam_rho or optimizer.balance)
+            ),
+            f"{mode.name} does not work with parallel.strategy = {strategy}. Use ddp, or fp16": (
+                strategy != "ddp" and mode.masterless
+            ),
+            "parallel.strategy = pipeline cannot split a model class of your own. Use ddp or fsdp": (
+                strategy == "pipeline" and self.model.is_users_class
+            ),
+            f"expect.metric is {self.expect.metric}, which is neither bleu, chrf nor in score.metrics": (
+                self.expect.metric not in ("bleu", "chrf", *self.score.metrics)
+            ),
+        }
+        for message, applies in refusals.items():
+            if applies:
+                raise ValueError(message)
+        return self

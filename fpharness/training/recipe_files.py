@@ -1,0 +1,180 @@
+"""Reading, overriding and writing recipes. In between, a recipe is a flat mapping of dotted keys."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+import tomli_w
+from pydantic import ValidationError
+
+from fpharness.data.files import MEMBER, lines_of, split_member
+from fpharness.data.settings import FILE_KEYS, SPLITS
+from fpharness.errors import InputError
+from fpharness.settings import Settings
+from fpharness.training.recipe import ALTERNATIVES, Recipe
+
+Keys = dict[str, Any]
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package in a wheel, and beside it in a checkout.
+SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+_PATH_KEYS = (*(f"data.{key}" for key in FILE_KEYS), "data.dir", "tokenizer.model", "train.init_from", "model.arch")
+
+
+def _fields() -> dict[str, Any]:
+    fields = {}
+    for name, field in Recipe.model_fields.items():
+        if isinstance(field.default, Settings):
+            fields |= {f"{name}.{key}": inner for key, inner in type(field.default).model_fields.items()}
+        else:
+            fields[name] = field
+    return fields
+
+
+FIELDS = _fields()
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def find_recipe(name: str) -> Path:
+    if name in shipped_names():
+        return SHIPPED / f"{name}.toml"
+    if not Path(name).exists() or Path(name).is_dir():
+        hint = "".join(f" Did you mean {match}?" for match in get_close_matches(name, shipped_names(), n=1))
+        raise InputError(
+            f"There is no recipe or file {name}.{hint} The shipped recipes are {', '.join(shipped_names())}."
+        )
+    return Path(name)
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Keys:
+    keys: Keys = {}
+    for name, value in table.items():
+        keys |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return keys
+
+
+def keys_of(recipe: Recipe) -> Keys:
+    return flatten(recipe.model_dump(exclude_none=True))
+
+
+def nest(keys: Keys) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in keys.items():
+        *sections, name = key.split(".")
+        inner = table
+        for section in sections:
+            inner = inner.setdefault(section, {})
+        if value is not None:
+            inner[name] = value
+    return table
+
+
+def _anchored(value: Any, key: str, folder: Path) -> Any:
+    """A path made absolute if it leads to something from ``folder``. Other names may be downloads."""
+    if isinstance(value, list | tuple):
+        return [_anchored(item, key, folder) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+    if key == "model.arch":
+        path, separator, rest = value.rpartition(":")
+    else:
+        (path, rest), separator = split_member(value), MEMBER
+    found = folder / Path(path).expanduser()
+    if not found.exists() or (key == "model.arch" and found.suffix != ".py"):
+        return value
+    return f"{found.absolute()}{separator if rest else ''}{rest}"
+
+
+def anchor_paths(keys: Keys, folder: Path) -> Keys:
+    return {key: _anchored(value, key, folder) if key in _PATH_KEYS else value for key, value in keys.items()}
+
+
+def read_keys(path: Path) -> Keys:
+    try:
+        keys = flatten(tomllib.loads("\n".join(lines_of(str(path), remedy=""))))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    return anchor_paths(keys, path.parent)
+
+
+def parse_assignments(assignments: Iterable[str]) -> Keys:
+    """The keys of ``--set KEY=VALUE``. A value is TOML or plain text, and ``none`` clears an optional key."""
+    keys: Keys = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, as in --set optimizer.lr=0.001, not {assignment!r}.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        optional = key in FIELDS and type(None) in get_args(FIELDS[key].annotation)
+        keys = override(keys, flatten({key: None if optional and text == "none" else value}), data_too=False)
+    return keys
+
+
+def names_training_files(keys: Keys) -> bool:
+    return any(keys.get(f"data.train{side}") for side in ("", "_src", "_tgt"))
+
+
+def override(keys: Keys, changes: Keys, data_too: bool = True) -> Keys:
+    """``keys`` with ``changes``, and without the keys that those stand in for."""
+    replaced = set()
+    for pair in ALTERNATIVES:
+        if any(changes.get(f"train.{key}") is not None for key in pair):
+            replaced |= {f"train.{key}" for key in pair}
+    for split in SPLITS if data_too else ():
+        table, sides = {f"data.{split}"}, {f"data.{split}_src", f"data.{split}_tgt"}
+        if changes.keys() & table:
+            replaced |= sides
+        if changes.keys() & sides:
+            replaced |= table
+    if data_too and names_training_files(changes):
+        replaced.add("data.synthetic")
+    return {key: value for key, value in keys.items() if key not in replaced} | changes
+
+
+def _unknown(key: str) -> str:
+    same_name = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = "".join(f" Did you mean {match}?" for match in (same_name or get_close_matches(key, FIELDS))[:1])
+    return f"There is no recipe key {key}.{hint} `fpharness recipes demo --all` lists the keys."
+
+
+def _explain(error: Any) -> str:
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+    if len(error["loc"]) < 2 and ".".join(error["loc"]) not in FIELDS:
+        return f"The recipe cannot run: {message}."
+    key = ".".join(map(str, error["loc"] if "downloads" in error["loc"] else error["loc"][:2]))
+    return f"{key} cannot be {error['input']!r}: {message[0].lower()}{message[1:]}."
+
+
+def validate(keys: Keys) -> Recipe:
+    for key in keys:
+        if key not in FIELDS and not key.startswith("model.options."):
+            raise InputError(_unknown(key))
+    try:
+        return Recipe.model_validate(nest(keys))
+    except ValidationError as error:
+        raise InputError(_explain(error.errors()[0])) from None
+
+
+def changed(recipe: Recipe, changes: Keys) -> Recipe:
+    return validate(override(keys_of(recipe), changes))
+
+
+def recipe_name(name: str | None, changes: Keys) -> str:
+    return name or ("small" if names_training_files(changes) else "demo")
+
+
+def load_recipe(name: str | None, changes: Keys) -> Recipe:
+    """A shipped recipe or a file, with the command line's ``changes``."""
+    return validate(override(read_keys(find_recipe(recipe_name(name, changes))), changes))
+
+
+def to_toml(keys: Keys) -> str:
+    return tomli_w.dumps(nest({key: value for key, value in keys.items() if value not in ((), [])}))

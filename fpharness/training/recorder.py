@@ -1,0 +1,58 @@
+"""Everything that a run writes while it trains. Only the leading process touches the disk."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+from fpharness.observer import Observer
+from fpharness.training.checkpoints import Checkpoints
+from fpharness.training.events import Checkpoint, Event, EventLog
+from fpharness.training.folder import RunFolder
+from fpharness.training.tensorboard import TensorBoardLog
+from fpharness.training.trainer import Trainer
+
+
+class Recorder:
+    def __init__(self, run: RunFolder, trainer: Trainer, observer: Observer, stack: ExitStack) -> None:
+        self._run, self._trainer, self._world = run, trainer, trainer.strategy.world
+        self._checkpoints = Checkpoints(run, observer)
+        self._listeners: list[Callable[[Event], None]] = [observer.event]
+        self._began = time.perf_counter()
+        self._world.on_leader(lambda: self._open(stack))
+
+    def _open(self, stack: ExitStack) -> None:
+        progress = self._trainer.progress
+        self._run.summary_path.unlink(missing_ok=True)  # it describes an earlier end
+        self._checkpoints.clear_after(progress.attempt)
+        self._log = EventLog(self._run.events_path, progress.attempt)
+        stack.callback(self._log.close)
+        self._listeners.insert(0, self._log.write)
+        self._began -= self._log.elapsed
+        if self._trainer.recipe.train.tensorboard:
+            board = TensorBoardLog(self._run.path / "tensorboard", progress.update)
+            stack.callback(board.close)
+            self._listeners.append(board.write)
+
+    def emit(self, event: Event) -> None:
+        """Stamp an event, with the last attempt unless it names its own, and tell the listeners."""
+        progress = self._trainer.progress
+        attempt, update = event.attempt or progress.attempt, event.update or max(1, progress.update)
+        event = replace(event, attempt=attempt, update=update, elapsed=round(time.perf_counter() - self._began, 4))
+        for listener in self._listeners:
+            listener(event)
+
+    def save(self) -> None:
+        snapshot, recipe = self._trainer.snapshot(), self._trainer.recipe
+
+        def write() -> None:
+            self._log.sync()  # the log must reach at least as far as the checkpoint
+            path = self._checkpoints.save(snapshot)
+            self.emit(Checkpoint(path.relative_to(self._run.path).as_posix()))
+            self._checkpoints.prune(snapshot.progress, recipe.train.keep_checkpoints, recipe.validation.average)
+
+        self._world.on_leader(write)
+
+    def save_failure(self) -> None:
+        snapshot = self._trainer.failure_snapshot()
+        self._world.on_leader(lambda: self._checkpoints.save(snapshot, failure=True))

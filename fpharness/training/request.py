@@ -1,0 +1,114 @@
+"""From what the user asked for to the recipe that will run: afresh, from another run's weights, or resumed."""
+
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fpharness.errors import InputError
+from fpharness.training.folder import RunFolder
+from fpharness.training.loading import require_consent
+from fpharness.training.recipe import Recipe
+from fpharness.training.recipe_files import (
+    Keys,
+    changed,
+    find_recipe,
+    flatten,
+    keys_of,
+    load_recipe,
+    override,
+    read_keys,
+    recipe_name,
+    to_toml,
+)
+
+# A checkpoint's tensors and its position in the data mean nothing once one of these changes.
+_FIXED = ("seed", "model.", "tokenizer.", "optimizer.name", "data.holdout", "validation.metric")
+_FIXED += ("train.batch_sentences", "train.batch_tokens", "train.max_length", "train.init_from")
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: str | None = None  # a shipped name or a file
+    changes: Keys = field(default_factory=dict)
+    out: Path | None = None
+    resume: bool = False
+    device: str | None = None
+    trust_code: bool = False
+
+    @property
+    def name(self) -> str:
+        return recipe_name(self.recipe, self.changes)
+
+    def base_text(self) -> str:
+        """The recipe before the command line's changes."""
+        return to_toml(read_keys(find_recipe(self.name)))
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, str]:
+    before, after = keys_of(old), keys_of(new)
+    return {
+        key: f"{key} from {before.get(key, 'unset')} to {after.get(key, 'unset')}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    }
+
+
+def new_recipe(request: Request) -> Recipe:
+    recipe = load_recipe(request.recipe, request.changes)
+    home = RunFolder(find_recipe(request.name).parent)
+    if home.info_path.exists() and "model.arch" not in request.changes:  # a recipe that came with someone's run
+        require_consent(recipe, home, request.trust_code)
+    if recipe.train.init_from is None:
+        return recipe
+
+    origin = RunFolder.open(recipe.train.init_from)
+    theirs = origin.recipe()
+    require_consent(theirs, origin, request.trust_code or theirs.model.arch == recipe.model.arch)
+    inherited = recipe.model_copy(update={"model": theirs.model, "tokenizer": theirs.tokenizer})
+    wanted = changed(inherited, {k: v for k, v in request.changes.items() if k.startswith(("model.", "tokenizer."))})
+    if conflicts := [text for key, text in differences(inherited, wanted).items() if key != "model.dropout"]:
+        raise InputError(
+            f"--init-from keeps the model and tokenizer of {origin.path}, so it cannot change {conflicts[0]}."
+        )
+    return wanted
+
+
+def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
+    """The run's own recipe, with the changes that a resume allows."""
+    stored, changes = run.recipe(), request.changes
+    require_consent(stored, run, request.trust_code)
+    if request.recipe is not None:  # only what differs from the recipe that the run began with counts as a change
+        began, now = (flatten(tomllib.loads(text)) for text in (run.info()["base_recipe"], request.base_text()))
+        changes = override({key: now.get(key) for key in began | now if began.get(key) != now.get(key)}, changes)
+    recipe = changed(stored, changes)
+    if fixed := [text for key, text in differences(stored, recipe).items() if key.startswith(_FIXED)]:
+        raise InputError(
+            f"A resumed run cannot change {'; '.join(fixed)}. Leave that out, or start a new run; "
+            f"--init-from {run.quoted} starts one from these weights."
+        )
+    return recipe
+
+
+def check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
+    stored = run.info()["corpus"]
+    for split in stored | found:
+        if stored.get(split) != found.get(split):
+            raise InputError(
+                f"The {split} data has changed since {run.path} began: its pairs had the SHA-256 "
+                f"{stored.get(split, 'none')[:12]}, and now have {found.get(split, 'none')[:12]}. Name the original "
+                f"files, or train on the new ones with --init-from {run.quoted}."
+            )
+
+
+def with_schedule_kept(stored: Recipe, recipe: Recipe, batches_per_epoch: int, finished: bool) -> Recipe:
+    """Pin the schedule to its first length when a resume changes the run's, so that no past rate is rewritten."""
+    old, new = (r.train.max_updates or (r.train.epochs or 1) * batches_per_epoch for r in (stored, recipe))
+    changes: Keys = {}
+    if old != new and recipe.schedule.updates is None:
+        changes["schedule.updates"] = old
+    beyond = new > (recipe.schedule.updates or old)
+    if beyond and recipe.optimizer.lr != stored.optimizer.lr:
+        changes["schedule.final_lr"] = recipe.optimizer.lr
+        if finished:
+            changes["optimizer.lr"] = stored.optimizer.lr
+    return changed(recipe, changes)

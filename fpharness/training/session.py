@@ -1,0 +1,191 @@
+"""One call of ``train``: check everything, set the run up or take it up again, loop, test, and write the summary."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from fpharness.data.corpus import Corpus, load_corpus
+from fpharness.data.tokenizer import Tokenizer, tokenizer_for
+from fpharness.errors import DivergenceError, InputError
+from fpharness.modes import MODES
+from fpharness.observer import SILENT, Observer
+from fpharness.precision.forward import check_device
+from fpharness.storage import write_file, write_json
+from fpharness.training import machine
+from fpharness.training.checkpoints import Checkpoints, Tensors, weights_sha256
+from fpharness.training.evaluation import final_test
+from fpharness.training.feed import TrainingData, describe_corpus
+from fpharness.training.folder import FORMAT_VERSION, RunFolder, fresh_path, locked
+from fpharness.training.loop import run_loop
+from fpharness.training.recipe import Recipe
+from fpharness.training.recipe_files import changed
+from fpharness.training.recorder import Recorder
+from fpharness.training.request import (
+    Request,
+    check_same_corpus,
+    differences,
+    new_recipe,
+    resumed_recipe,
+    with_schedule_kept,
+)
+from fpharness.training.strategies import choose_strategy
+from fpharness.training.summary import summarize_log
+from fpharness.training.tensorboard import require_tensorboard
+from fpharness.training.trainer import Trainer
+from fpharness.training.world import World, joined_world
+
+
+def origin_weights(recipe: Recipe, observer: Observer) -> Tensors:
+    origin = RunFolder.open(str(recipe.train.init_from))
+    weights, which = Checkpoints(origin, observer).weights(None, origin.recipe().validation.average)
+    observer.note(f"Starting from {which} of {origin.path}.")
+    return weights
+
+
+class Session:
+    """Building one checks the request and writes nothing. ``run`` is set once there is a folder to resume."""
+
+    def __init__(self, request: Request, observer: Observer, processes: int = 1) -> None:
+        self._request, self._observer = request, observer
+        self.run: RunFolder | None = None
+        if not request.resume:
+            self.recipe = new_recipe(request)
+        elif request.out is None:
+            raise InputError("--resume needs --out, the folder of the run to continue.")
+        else:
+            self.recipe = resumed_recipe(request, RunFolder.open(request.out))
+        self._device = machine.choose_device(request.device)
+        check_device(MODES[self.recipe.precision.mode], self._device)
+        if self.recipe.parallel.strategy == "pipeline" and processes > 2:
+            raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
+        if self.recipe.train.tensorboard:
+            require_tensorboard()
+
+    def train(self) -> dict[str, Any]:
+        """Train to the end, and return the summary."""
+        machine.keep_freed_memory()
+        with joined_world(self._device, self.recipe.parallel.timeout) as world, ExitStack() as stack:
+            self._observer = self._observer if world.leads else SILENT
+            if world.size == 1 and self.recipe.parallel.strategy != "ddp":
+                self._observer.note(
+                    f"With one process, parallel.strategy = {self.recipe.parallel.strategy} has no effect."
+                )
+            run, trainer = (self._resume if self._request.resume else self._begin)(world, stack)
+            self.run = run
+            recorder = Recorder(run, trainer, self._observer, stack)
+            try:
+                with machine.explaining_memory(self._smaller_batches()):
+                    run_loop(trainer, recorder)
+            except DivergenceError as error:
+                recorder.save_failure()
+                self._write_summary(run, trainer, {"status": "diverged", "error": str(error)})
+                raise
+            return self._write_summary(run, trainer, self._test(run, trainer))
+
+    def _smaller_batches(self) -> str:
+        size = "train.batch_tokens" if self.recipe.train.batch_tokens else "train.batch_sentences"
+        return (
+            f"Add --set train.accumulate={2 * self.recipe.train.accumulate}, which splits the same batch into "
+            f"smaller parts, or lower {size} or train.max_length."
+        )
+
+    def _build(self, data: TrainingData, world: World) -> Trainer:
+        with machine.explaining_memory("The model is too large: lower model.hidden_size or tokenizer.vocab_size."):
+            trainer = Trainer(self.recipe, data, choose_strategy(self.recipe.parallel.strategy, world))
+        with machine.explaining_memory(f"The largest batch does not fit. {self._smaller_batches()}"):
+            trainer.try_largest_batch()
+        return trainer
+
+    def _begin(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer]:
+        request, recipe, observer = self._request, self.recipe, self._observer
+        if request.out is not None:
+            world.on_leader(RunFolder(request.out).refuse_if_taken)
+        corpus = load_corpus(recipe.data, observer)
+        describe_corpus(corpus, observer)
+        if recipe.train.init_from:
+            tokenizer = Tokenizer.load(
+                RunFolder(Path(recipe.train.init_from)).tokenizer_path, recipe.tokenizer.lowercase
+            )
+        else:
+            tokenizer = tokenizer_for(corpus, recipe.tokenizer, observer)
+        trainer = self._build(TrainingData(corpus, tokenizer, recipe, observer), world)
+        if recipe.train.init_from:
+            trainer.load_weights(origin_weights(recipe, observer))
+        run = RunFolder(world.on_leader(lambda: self._create(corpus, tokenizer, stack)))
+        observer.note(f"The run folder is {run.path}")
+        return run, trainer
+
+    def _create(self, corpus: Corpus, tokenizer: Tokenizer, stack: ExitStack) -> Path:
+        name = Path(self._request.name).stem
+        run = RunFolder(self._request.out or fresh_path(f"{name}-{self.recipe.precision.mode}"))
+        stack.enter_context(locked(run.path))
+        run.refuse_if_taken()
+        downloads = [
+            d.model_dump() | {"sha256": corpus.download_hashes.get(d.name, d.sha256)}
+            for d in self.recipe.data.downloads
+        ]
+        run.write_recipe(changed(self.recipe, {"data.downloads": downloads}))
+        write_file(run.tokenizer_path, tokenizer.model)
+        sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
+        for kind, lines in (("src", sources), ("ref", references)):
+            run.write_text("test" if corpus.test else "val", kind, lines)
+        info = {"format_version": FORMAT_VERSION, "name": name, "corpus": corpus.hashes()}
+        write_json(run.info_path, info | {"base_recipe": self._request.base_text()})  # last: this makes it a run
+        return run.path
+
+    def _resume(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer]:
+        run, observer = RunFolder.open(str(self._request.out)), self._observer
+        world.on_leader(lambda: stack.enter_context(locked(run.path)))
+        stored, corpus = run.recipe(), load_corpus(self.recipe.data, observer)
+        check_same_corpus(run, corpus.hashes())
+        data = TrainingData(
+            corpus, Tokenizer.load(run.tokenizer_path, stored.tokenizer.lowercase), self.recipe, observer
+        )
+        snapshot = next(Checkpoints(run, observer).good(), None)
+        finished = (run.summary() or {}).get("status") == "finished"
+        self.recipe = with_schedule_kept(stored, self.recipe, len(data.train), finished)
+        trainer = self._build(data, world)
+        if snapshot is not None:
+            trainer.restore(snapshot)
+            observer.note(f"Resuming {run.path} from its last good checkpoint, at update {snapshot.progress.update}.")
+        else:
+            observer.note(f"Resuming {run.path} from the start, because it has no good checkpoint.")
+            if self.recipe.train.init_from:
+                trainer.load_weights(origin_weights(self.recipe, observer))
+        if changes := differences(stored, self.recipe):
+            observer.note(f"Changed {'; '.join(changes.values())}.")
+            if "precision.init_scale" in changes and MODES[self.recipe.precision.mode].scaled:
+                trainer.wrapper.loss_scale = self.recipe.precision.init_scale
+        if trainer.finished:
+            observer.note("It has no updates left to make. For more, raise train.max_updates or train.epochs.")
+        world.on_leader(lambda: run.write_recipe(self.recipe))
+        return run, trainer
+
+    def _test(self, run: RunFolder, trainer: Trainer) -> dict[str, Any]:
+        outcome: dict[str, Any] = {"status": "finished", "weights_sha256": weights_sha256(trainer.weights())}
+        if not self.recipe.train.evaluate:
+            return outcome
+        weights, which = Checkpoints(run, self._observer).weights(None, self.recipe.validation.average)
+        with machine.explaining_memory("Lower search.batch_size or search.beam_size."):
+            hypotheses, scores = final_test(trainer, weights, self._observer)
+        trainer.strategy.world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
+        return outcome | {run.final_split: scores, "scored_weights": which}
+
+    def _write_summary(self, run: RunFolder, trainer: Trainer, outcome: dict[str, Any]) -> dict[str, Any]:
+        def write() -> dict[str, Any]:
+            summary = {
+                "format_version": FORMAT_VERSION,
+                "recipe": run.info()["name"],
+                "precision": self.recipe.precision.mode,
+                "seed": self.recipe.seed,
+                "parameters": trainer.parameter_count,
+                **summarize_log(run.events()),
+                "peak_memory_bytes": trainer.progress.peak_memory_bytes,
+                **{"weights_sha256": None, "test": None, "val": None, **outcome},
+                "versions": machine.describe_versions(),
+                "hardware": machine.describe_hardware(trainer.device) | {"processes": trainer.strategy.world.size},
+            }
+            write_json(run.summary_path, summary)
+            return summary
+
+        return trainer.strategy.world.on_leader(write)

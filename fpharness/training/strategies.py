@@ -1,0 +1,67 @@
+"""How the processes divide a model and its batches. The loop calls a strategy, and never asks which it has."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fpharness.models.base import TranslationModel
+from fpharness.modes import MODES
+from fpharness.precision.update import StepResult, Wrapper
+from fpharness.training.feed import MicroBatch
+from fpharness.training.optimizers import build_wrapper
+from fpharness.training.recipe import Recipe
+from fpharness.training.world import World
+
+
+class DataParallel:
+    """Every process holds the whole model and takes a share of each batch. One process alone is the simplest case."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.replica, self.replicas = world.rank, world.size
+
+    def wrap(self, model: TranslationModel, recipe: Recipe) -> Wrapper:
+        return build_wrapper(model, recipe, process_group=dist.group.WORLD if self.world.size > 1 else None)
+
+    def backward(self, wrapper: Wrapper, optimizer: Optimizer, parts: list[MicroBatch]) -> None:
+        for part in parts:
+            wrapper.step(partial(part.losses, wrapper.model), optimizer, update=False)
+
+    def step(self, wrapper: Wrapper, optimizer: Optimizer, parts: list[MicroBatch]) -> StepResult:
+        self.backward(wrapper, optimizer, parts)
+        return wrapper.update(optimizer)
+
+    def assemble(self, entries: dict[str, Any]) -> dict[str, Any]:
+        """From this process's entries, by parameter or layer, to those of the whole model."""
+        return entries
+
+    def own(self, weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+        """The reverse: this process's part of the whole model's weights."""
+        return weights
+
+
+class Sharded(DataParallel):
+    """``fully_shard``: each process keeps a slice of the FP32 weights and of the optimizer's state."""
+
+    def wrap(self, model: TranslationModel, recipe: Recipe) -> Wrapper:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        dtype = getattr(torch, MODES[recipe.precision.mode].weights)
+        mesh = init_device_mesh(self.world.device.type, (self.world.size,))
+        fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32))
+        return super().wrap(model, recipe)
+
+
+def choose_strategy(name: str, world: World) -> DataParallel:
+    if world.size == 1 or name == "ddp":
+        return DataParallel(world)
+    if name == "fsdp":
+        return Sharded(world)
+    from fpharness.training.pipeline import Pipeline  # slow to import
+
+    return Pipeline(world)

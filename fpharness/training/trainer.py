@@ -1,0 +1,174 @@
+"""A model in training: it makes one attempt at a time, and can be saved and restored between any two."""
+
+import copy
+import math
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fpharness.errors import DivergenceError, NaNError, abridge
+from fpharness.models.build import build_model
+from fpharness.modes import MODES
+from fpharness.optim.norms import local, norm
+from fpharness.precision.probe import Probe
+from fpharness.precision.update import StepResult
+from fpharness.training.checkpoints import Progress, Snapshot, Tensors
+from fpharness.training.events import Alert, Event, Gradients, Scale, Skip, Step
+from fpharness.training.feed import Feed, TrainingData, Work, seed_generators
+from fpharness.training.machine import peak_memory
+from fpharness.training.optimizers import build_optimizer, export_state, import_state, learning_rate
+from fpharness.training.recipe import Recipe
+from fpharness.training.strategies import DataParallel
+
+SINKING = 64  # a scale this many times below its best gets a warning
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, data: TrainingData, strategy: DataParallel) -> None:
+        self.recipe, self.data, self.strategy = recipe, data, strategy
+        self.device = strategy.world.device
+        seed_generators(recipe.seed, self.device)
+        model = build_model(recipe.model, len(data.tokenizer))  # on the CPU, so that every device starts alike
+        self.parameter_count = sum(param.numel() for param in model.parameters())
+        self.wrapper = strategy.wrap(model.to(self.device), recipe)
+        self.optimizer = build_optimizer(self.wrapper.fp32_params, recipe)
+        self.feed = Feed(data.train, recipe, strategy.replica, strategy.replicas, self.device.type == "cuda")
+        self.progress = Progress()
+        self._before = (copy.copy(self.progress), self._scalars())
+
+    @property
+    def epoch(self) -> float:
+        return self.progress.position / len(self.data.train)
+
+    @property
+    def finished(self) -> bool:
+        train, progress = self.recipe.train, self.progress
+        stale = sum(attempt > (progress.best or 0) for attempt in progress.validated)
+        if stale >= (self.recipe.validation.patience or math.inf):
+            return True
+        return progress.update >= train.max_updates if train.max_updates else self.epoch >= (train.epochs or 0)
+
+    def try_largest_batch(self) -> None:
+        """If memory is too short for this run, find out now. It changes nothing."""
+        moments = 1 if MODES[self.recipe.precision.mode].half_moments or self.recipe.optimizer.name == "sgd" else 2
+        reserved = [torch.zeros(moments, *local(p).shape, device=self.device) for p in self.wrapper.parameters()]
+        self.strategy.backward(self.wrapper, self.optimizer, self.feed.work(self.data.train.largest(), 0).parts)
+        self.wrapper._discard()
+        del reserved
+
+    def attempt(self) -> Iterator[Event]:
+        """Try one update, and give the events that came of it."""
+        started, progress = time.perf_counter(), self.progress
+        self._before = (copy.copy(progress), self._scalars())
+        work, number = self.feed.at(progress.position), progress.update + 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate(self.recipe, number, self.data.planned_updates)
+        every = self.recipe.train.probe_every
+        probe = Probe() if every and (number == 1 or number % every == 0) else None
+        failure = None
+        try:
+            with probe.watching(self.wrapper.model) if probe else nullcontext():
+                result = self.strategy.step(self.wrapper, self.optimizer, work.parts)
+        except DivergenceError as error:
+            if error.result is None:
+                raise
+            failure, result = error, error.result
+
+        progress.attempt += 1
+        events: list[Event] = [self._count(result, work, started)]
+        if result.new_scale != result.loss_scale:
+            events += [Scale(result.loss_scale, result.new_scale), *self._warn_if_sinking(result)]
+        if probe and result.applied:
+            events.append(Gradients(result.loss_scale, self.strategy.assemble(probe.layers())))
+        yield from (replace(event, attempt=progress.attempt, update=number) for event in events)
+        if failure:
+            raise failure
+
+    def _count(self, result: StepResult, work: Work, started: float) -> Event:
+        progress, precision = self.progress, self.recipe.precision
+        scalable = MODES[precision.mode].scaled and precision.policy != "static" and result.reason == "gradient"
+        retry = scalable and precision.on_overflow == "retry" and progress.retries < precision.max_retries
+        progress.retries = progress.retries + 1 if retry else 0
+        progress.position += not retry
+        if result.skipped:
+            return Skip(
+                reason=str(result.reason),
+                parameters=result.parameters,
+                loss_scale=result.loss_scale,
+                new_scale=result.new_scale,
+                lines=self.data.lines_of(work.pairs),
+                tokens_lost=0 if retry else work.tokens,
+                retry=retry,
+                calibrating=scalable and not progress.update,
+                seconds=time.perf_counter() - started,
+            )
+        progress.update += 1
+        progress.highest_scale = max(progress.highest_scale, result.loss_scale)
+        assert result.loss is not None and result.grad_norm is not None
+        return Step(
+            loss=result.loss * work.per_target_token,
+            lr=self.optimizer.param_groups[0]["lr"],
+            grad_norm=result.grad_norm,
+            loss_scale=result.loss_scale,
+            streak=self.wrapper._scaler.streak,
+            tokens=work.tokens,
+            epoch=round(self.epoch, 4),
+            weight_norm=self._weight_norm() if progress.update % self.recipe.train.log_every == 0 else None,
+            loss_norms=result.loss_norms,
+            seconds=time.perf_counter() - started,
+        )
+
+    def _weight_norm(self) -> float:
+        norms = {name: float(norm(param.detach())) for name, param in self.wrapper.named_parameters()}
+        return math.hypot(*self.strategy.assemble(norms).values())
+
+    def _warn_if_sinking(self, result: StepResult) -> Iterator[Event]:
+        highest = self.progress.highest_scale
+        if any(result.new_scale <= level < result.loss_scale for level in (highest / SINKING, 0.5)):
+            yield Alert(
+                f"The loss scale keeps sinking: it is {result.new_scale:,.10g}"
+                + (f", down from {highest:,.10g}" if highest else "")
+                + f". Small gradients will underflow. To see why: fpharness replay RUN --attempt {self.progress.attempt}"
+            )
+
+    def weights(self) -> Tensors:
+        """The whole model in full precision. Every process must call this."""
+        return self.strategy.assemble({name: value.cpu() for name, value in self.wrapper.full_state_dict().items()})
+
+    def load_weights(self, weights: Tensors) -> None:
+        self.wrapper.load_full_state_dict(self.strategy.own(weights, self.wrapper.model))
+
+    def check_weights(self) -> None:
+        """Raise if the last update broke the weights, so that no checkpoint ever holds broken ones."""
+        if broken := sorted(
+            {name for part in self.strategy.world.share(self.wrapper._weights.non_finite()) for name in part}
+        ):
+            self._before = (copy.copy(self.progress), self._scalars())
+            raise NaNError(f"These weights are infinite or NaN: {abridge(broken)}", broken)
+
+    def _scalars(self) -> dict[str, Any]:
+        return self.wrapper._scale_state()
+
+    def snapshot(self) -> Snapshot:
+        peaks = self.strategy.world.share(peak_memory(self.device))
+        self.progress.peak_memory_bytes = max(self.progress.peak_memory_bytes, *peaks)
+        state = self.strategy.assemble(export_state(self.optimizer, dict(self.wrapper.named_parameters())))
+        return Snapshot(copy.deepcopy(self.progress), self._scalars(), {"weights": self.weights(), "optimizer": state})
+
+    def failure_snapshot(self) -> Snapshot:
+        """The state just before the attempt that diverged, which changed no tensor, and that attempt's batch."""
+        progress, scalars = self._before
+        pairs, store = self.feed.at(progress.position).pairs, self.data.train.store
+        batch = {name: torch.from_numpy(store.padded(pairs, side)) for side, name in enumerate(("source", "target"))}
+        return Snapshot(progress, scalars, self.snapshot().tensors | {"batch": batch})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.progress = snapshot.progress
+        self.load_weights(snapshot.tensors["weights"])
+        self.wrapper.load_state_dict({**snapshot.scalars, "masters": {}})
+        params = dict(self.wrapper.named_parameters())
+        import_state(self.optimizer, params, snapshot.tensors["optimizer"], self.progress.update)

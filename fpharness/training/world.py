@@ -1,0 +1,75 @@
+"""The processes of one run. All of them do the same things, and the first one also writes."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fpharness.errors import InputError, RunError
+
+RENDEZVOUS = "FPHARNESS_RENDEZVOUS"  # set by --nproc; under torchrun, torch's own variables serve
+_LOST = re.compile(r"gloo|nccl|Connection (closed|reset)|Timed out|Broken pipe", re.IGNORECASE)
+
+T = TypeVar("T")
+
+
+class World:
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        self.leads = rank == 0
+
+    def share(self, value: T) -> list[T]:
+        """Every process's ``value``, in the order of their ranks."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def highest(self, number: int) -> int:
+        if self.size == 1:
+            return number
+        tensor = torch.tensor(number)  # on the CPU, so that no GPU is made to wait
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return int(tensor)
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Do ``work`` once. Every process gets its result, or its error."""
+        outcome: Any = None
+        try:
+            outcome = work() if self.leads else None
+        except (InputError, RunError, OSError) as error:
+            outcome = error
+        if isinstance(outcome := self.share(outcome)[0], Exception):
+            raise outcome
+        return outcome
+
+    def split(self, work: Callable[[list[Any]], list[T]], items: list[Any]) -> list[T]:
+        """Deal ``items`` out, let each process map its own, and put the results back in order."""
+        parts = self.share(work(items[self.rank :: self.size]))
+        return [parts[index % self.size][index // self.size] for index in range(len(items))]
+
+
+@contextmanager
+def joined_world(device: torch.device, timeout: float) -> Iterator[World]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1:
+        yield World(device)
+        return
+    try:
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, os.environ.get(RENDEZVOUS), timedelta(seconds=timeout), size, rank)
+        yield World(device, rank, size)
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or (type(error) is RuntimeError and _LOST.search(str(error))):
+            raise RunError(f"Process {rank} lost contact with another process of the run, and stopped.") from None
+        raise
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
