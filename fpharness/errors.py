@@ -9,7 +9,11 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """The machine failed the run: a full disk, too little memory, a lost process or a failed download."""
+    """The machine failed the run: a full disk, too little memory or a failed download."""
+
+
+class LostProcessError(RunError):
+    """Another process of the same run died or stopped answering."""
 
 
 class DivergenceError(RuntimeError):

@@ -74,7 +74,7 @@ def _members(stream: Any, name: str, stack: ExitStack) -> Iterator[tuple[str, Ca
 
 
 def _open(path: str, stack: ExitStack) -> Any:
-    return _decompressed(stack.enter_context(Path(path).open("rb")), stack)  # noqa: SIM115
+    return _decompressed(stack.enter_context(Path(path).open("rb")), stack)
 
 
 def choose_member(name: str, suits: Callable[[str], bool] | None = None) -> str:

@@ -108,6 +108,6 @@ def tokenizer_for(corpus: Corpus, settings: TokenizerSettings, observer: Observe
     tokenizer = Tokenizer.load(path, settings.lowercase)
     if len(tokenizer) < settings.vocab_size:
         observer.note(
-            f"The vocabulary shrinks from {settings.vocab_size:,} to {len(tokenizer):,} pieces: this corpus gives no more."
+            f"The vocabulary shrinks from {settings.vocab_size:,} to {len(tokenizer):,} pieces to fit the corpus."
         )
     return tokenizer

@@ -189,6 +189,7 @@ class Wrapper:
         if None in closures:
             raise TypeError("This optimizer evaluates the loss again: pass step a function for every micro-batch")
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
+        self._discard()
         self._weights.refresh()
         try:
             for closure in filter(None, closures):
@@ -343,13 +344,12 @@ class Wrapper:
         return {**self._scale_state(), "masters": self._weights.separate_masters()}
 
     def _scale_state(self) -> dict[str, Any]:
-        scaler = self._scaler.state_dict() if self._mode.scaled else None
-        return {"scaler": scaler, "skips_in_a_row": self._skips_in_a_row}
+        return {"scaled": self._mode.scaled, "scaler": self._scaler.state_dict(), "skips_in_a_row": self._skips_in_a_row}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["masters"]:
             self._weights.load_masters(state["masters"])
-        if self._mode.scaled and state["scaler"] is not None:
+        if state["scaled"] == self._mode.scaled:  # FP16's scale means nothing to BF16, nor the reverse
             self._scaler.load_state_dict(state["scaler"])
         self._skips_in_a_row = state["skips_in_a_row"]
 

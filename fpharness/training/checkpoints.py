@@ -28,6 +28,7 @@ class Progress:
     attempt: int = 0
     update: int = 0
     position: int = 0  # batches used up
+    epochs_closed: int = 0  # whose end has had its validation and checkpoint
     retries: int = 0  # of the batch at that position
     highest_scale: float = 0.0  # at which an update was applied
     validated: list[int] = field(default_factory=list)  # the attempts after which validation ran

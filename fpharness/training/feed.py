@@ -93,10 +93,11 @@ class Work:
 
 
 class Feed:
-    """Splits each batch among ``replicas`` processes, and then into micro-batches."""
+    """Cuts each batch into ``pieces`` micro-batches for each of ``replicas`` processes, and keeps ``replica``'s."""
 
-    def __init__(self, plan: BatchPlan, recipe: Recipe, replica: int, replicas: int, pinned: bool) -> None:
-        self._plan, self._recipe, self._replica, self._replicas, self._pinned = plan, recipe, replica, replicas, pinned
+    def __init__(self, plan: BatchPlan, recipe: Recipe, pieces: int, replica: int, replicas: int, pinned: bool) -> None:
+        self._plan, self._recipe, self._pinned = plan, recipe, pinned
+        self._pieces, self._replica, self._replicas = pieces, replica, replicas
         self._thread = ThreadPoolExecutor(1, "feed")
         self._ahead: dict[int, Future[Work]] = {}
 
@@ -113,11 +114,8 @@ class Feed:
         labels = int(lengths[:, 1].sum()) - len(pairs)
         divisor = labels if train.loss_per == "token" else len(pairs)
         parts = []
-        for index, part in enumerate(np.array_split(pairs, train.accumulate * self._replicas)):
-            if index % self._replicas != self._replica or (
-                index >= self._replicas and index - self._replica >= len(pairs)
-            ):
-                continue
+        cuts = np.array_split(pairs, min(self._pieces, -(-len(pairs) // self._replicas)) * self._replicas)
+        for index, part in list(enumerate(cuts))[self._replica :: self._replicas]:
             # A process that is left without pairs still takes part, with one that counts for nothing.
             weight = self._replicas / divisor if len(part) else 0.0  # the wrapper averages over the replicas
             seed = int(np.random.SeedSequence([self._recipe.seed, position, index]).generate_state(1)[0])

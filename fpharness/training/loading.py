@@ -42,6 +42,7 @@ def build_engine(
 
 def load_engine(
     run: RunFolder,
+    recipe: Recipe,
     observer: Observer,
     *,
     checkpoint: str | None = None,
@@ -52,7 +53,7 @@ def load_engine(
     trust_code: bool = False,
 ) -> tuple[Engine, str]:
     """The run's model as its final test used it, unless told otherwise; and words that say which weights those are."""
-    recipe, place = run.recipe(), choose_device(device)
+    place = choose_device(device)
     require_consent(recipe, run, trust_code)
     if checkpoint not in (None, "best", "last"):
         raise InputError(f"checkpoint is 'best' or 'last', not {checkpoint!r}.")
@@ -92,8 +93,10 @@ class Translator:
         trust_code: bool = False,
     ) -> "Translator":
         """Open a run folder. The options are those of ``fpharness translate``, and have the same defaults."""
+        folder = RunFolder.open(run)
         engine, _ = load_engine(
-            RunFolder.open(run),
+            folder,
+            folder.recipe(),
             _Logged(),
             checkpoint=checkpoint,
             precision=precision,

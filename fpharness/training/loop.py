@@ -14,17 +14,15 @@ def run_loop(trainer: Trainer, recorder: Recorder) -> None:
         if not trainer.finished:
             recorder.emit(_start_of(trainer))
         while not trainer.finished:
-            update, position = progress.update, progress.position
+            update = progress.update
             for event in trainer.attempt():
                 recorder.emit(event)
 
-            if recipe.validation.every:
-                milestone = _reached(update, progress.update, recipe.validation.every)
-            else:
-                milestone = _reached(position, progress.position, len(trainer.data.train))
-            milestone |= trainer.finished
+            # Only an applied update shows that the weights are sound, so a skip puts a milestone off.
+            applied = progress.update > update
+            milestone = (applied and _pass_milestone(trainer)) or trainer.finished
             signal_number = world.highest(stop.signal_number)
-            if milestone or signal_number or _reached(update, progress.update, recipe.train.checkpoint_every):
+            if milestone or signal_number or (applied and progress.update % recipe.train.checkpoint_every == 0):
                 trainer.check_weights()
                 if milestone and recipe.train.evaluate:
                     recorder.emit(validate(trainer))
@@ -35,8 +33,11 @@ def run_loop(trainer: Trainer, recorder: Recorder) -> None:
         raise DivergenceError(f"All {progress.attempt} batches were skipped, so nothing was learnt")
 
 
-def _reached(before: int, after: int, interval: int) -> bool:
-    return after > before and after % interval == 0
+def _pass_milestone(trainer: Trainer) -> bool:
+    """Whether validation is due: every so many updates, or else after each epoch."""
+    progress, every = trainer.progress, trainer.recipe.validation.every
+    closed, progress.epochs_closed = progress.epochs_closed, int(trainer.epoch)
+    return progress.update % every == 0 if every else progress.epochs_closed > closed
 
 
 def _start_of(trainer: Trainer) -> Start:

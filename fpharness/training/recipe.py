@@ -136,7 +136,7 @@ class Recipe(Settings):
             "optimizer.bias_correction and optimizer.eps_inside_sqrt are for adam and adamw only": (
                 not adam and (optimizer.eps_inside_sqrt or not optimizer.bias_correction)
             ),
-            "optimizer.balance weighs the likelihood against the smoothing term, so train.label_smoothing cannot be 0": (
+            "optimizer.balance weighs the loss against its smoothing term, so train.label_smoothing cannot be 0": (
                 optimizer.balance and not self.train.label_smoothing
             ),
             "precision.min_scale is above precision.max_scale": (

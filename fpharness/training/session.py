@@ -32,7 +32,13 @@ from fpharness.training.strategies import choose_strategy
 from fpharness.training.summary import summarize_log
 from fpharness.training.tensorboard import require_tensorboard
 from fpharness.training.trainer import Trainer
-from fpharness.training.world import World, joined_world
+from fpharness.training.world import World, joined_world, process_count
+
+
+def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> Tokenizer:
+    if recipe.train.init_from:
+        return Tokenizer.load(RunFolder(Path(recipe.train.init_from)).tokenizer_path, recipe.tokenizer.lowercase)
+    return tokenizer_for(corpus, recipe.tokenizer, observer)
 
 
 def origin_weights(recipe: Recipe, observer: Observer) -> Tensors:
@@ -45,7 +51,7 @@ def origin_weights(recipe: Recipe, observer: Observer) -> Tensors:
 class Session:
     """Building one checks the request and writes nothing. ``run`` is set once there is a folder to resume."""
 
-    def __init__(self, request: Request, observer: Observer, processes: int = 1) -> None:
+    def __init__(self, request: Request, observer: Observer) -> None:
         self._request, self._observer = request, observer
         self.run: RunFolder | None = None
         if not request.resume:
@@ -56,7 +62,7 @@ class Session:
             self.recipe = resumed_recipe(request, RunFolder.open(request.out))
         self._device = machine.choose_device(request.device)
         check_device(MODES[self.recipe.precision.mode], self._device)
-        if self.recipe.parallel.strategy == "pipeline" and processes > 2:
+        if self.recipe.parallel.strategy == "pipeline" and (processes := process_count()) > 2:
             raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
         if self.recipe.train.tensorboard:
             require_tensorboard()
@@ -102,12 +108,7 @@ class Session:
             world.on_leader(RunFolder(request.out).refuse_if_taken)
         corpus = load_corpus(recipe.data, observer)
         describe_corpus(corpus, observer)
-        if recipe.train.init_from:
-            tokenizer = Tokenizer.load(
-                RunFolder(Path(recipe.train.init_from)).tokenizer_path, recipe.tokenizer.lowercase
-            )
-        else:
-            tokenizer = tokenizer_for(corpus, recipe.tokenizer, observer)
+        tokenizer = starting_tokenizer(corpus, recipe, observer)
         trainer = self._build(TrainingData(corpus, tokenizer, recipe, observer), world)
         if recipe.train.init_from:
             trainer.load_weights(origin_weights(recipe, observer))
@@ -181,7 +182,10 @@ class Session:
                 "parameters": trainer.parameter_count,
                 **summarize_log(run.events()),
                 "peak_memory_bytes": trainer.progress.peak_memory_bytes,
-                **{"weights_sha256": None, "test": None, "val": None, **outcome},
+                "weights_sha256": None,
+                "test": None,
+                "val": None,
+                **outcome,
                 "versions": machine.describe_versions(),
                 "hardware": machine.describe_hardware(trainer.device) | {"processes": trainer.strategy.world.size},
             }

@@ -20,6 +20,8 @@ from fpharness.training.world import World
 class DataParallel:
     """Every process holds the whole model and takes a share of each batch. One process alone is the simplest case."""
 
+    least_parts = 1  # micro-batches to an update
+
     def __init__(self, world: World) -> None:
         self.world = world
         self.replica, self.replicas = world.rank, world.size

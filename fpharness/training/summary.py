@@ -6,7 +6,7 @@ from typing import Any
 
 
 def gradient_shares(layers: dict[str, Any]) -> dict[str, float | None]:
-    """Over all layers of one probe: the shares of weight gradients that are zero and subnormal, and the least headroom."""
+    """Over one probe's layers: the zero and subnormal shares of weight gradients, and the least headroom."""
     weights = [layer["weights"] for layer in layers.values() if layer["weights"]]
     values = sum(histogram["values"] for histogram in weights) or 1
     both = weights + [layer["activations"] for layer in layers.values() if layer["activations"]]

@@ -36,7 +36,8 @@ class Trainer:
         self.parameter_count = sum(param.numel() for param in model.parameters())
         self.wrapper = strategy.wrap(model.to(self.device), recipe)
         self.optimizer = build_optimizer(self.wrapper.fp32_params, recipe)
-        self.feed = Feed(data.train, recipe, strategy.replica, strategy.replicas, self.device.type == "cuda")
+        pieces = max(recipe.train.accumulate, strategy.least_parts)
+        self.feed = Feed(data.train, recipe, pieces, strategy.replica, strategy.replicas, self.device.type == "cuda")
         self.progress = Progress()
         self._before = (copy.copy(self.progress), self._scalars())
 
@@ -132,7 +133,7 @@ class Trainer:
             yield Alert(
                 f"The loss scale keeps sinking: it is {result.new_scale:,.10g}"
                 + (f", down from {highest:,.10g}" if highest else "")
-                + f". Small gradients will underflow. To see why: fpharness replay RUN --attempt {self.progress.attempt}"
+                + f". Small gradients will underflow. A replay of attempt {self.progress.attempt} says why."
             )
 
     def weights(self) -> Tensors:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from fpharness.errors import InputError, RunError
+from fpharness.errors import InputError, LostProcessError, RunError
+from fpharness.training.launch import RENDEZVOUS
 
-RENDEZVOUS = "FPHARNESS_RENDEZVOUS"  # set by --nproc; under torchrun, torch's own variables serve
 _LOST = re.compile(r"gloo|nccl|Connection (closed|reset)|Timed out|Broken pipe", re.IGNORECASE)
 
 T = TypeVar("T")
@@ -54,11 +54,15 @@ class World:
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
 
 
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
 @contextmanager
 def joined_world(device: torch.device, timeout: float) -> Iterator[World]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank, size = int(os.environ.get("RANK", 0)), process_count()
     if size == 1:
         yield World(device)
         return
@@ -68,7 +72,9 @@ def joined_world(device: torch.device, timeout: float) -> Iterator[World]:
         yield World(device, rank, size)
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or (type(error) is RuntimeError and _LOST.search(str(error))):
-            raise RunError(f"Process {rank} lost contact with another process of the run, and stopped.") from None
+            raise LostProcessError(
+                f"Process {rank} lost contact with another process of the run, and stopped."
+            ) from None
         raise
     finally:
         if dist.is_initialized():

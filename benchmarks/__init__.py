@@ -1,0 +1,1 @@
+"""The measurements behind docs/performance.md. Run them with scripts/benchmark."""

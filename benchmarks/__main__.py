@@ -1,0 +1,44 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks import footprint, search, training
+from fpharness.cli.output import say, say_table
+from fpharness.errors import InputError, RunError
+from fpharness.training.machine import choose_device, describe_hardware, describe_versions
+
+PARTS: dict[str, Any] = {
+    "multi30k": training.multi30k,
+    "own-loop": training.own_loop,
+    "diagnostics": training.diagnostics,
+    "wmt": training.wmt,
+    "search": search.search,
+    "bytes": footprint.bytes_per_parameter,
+    "growth": footprint.growth,
+}
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True)
+@click.option("--device", help="cpu or cuda. By default, a GPU if there is one.")
+@click.option(
+    "--run", type=click.Path(path_type=Path), help="A trained multi30k-gnmt for `search`, which else trains one."
+)
+def main(parts: tuple[str, ...], rounds: int, device: str | None, run: Path | None) -> None:
+    """Run the named parts of the benchmark, or all. Keep the machine otherwise idle."""
+    try:
+        place = choose_device(device)
+        hardware = describe_hardware(place)
+        say(f"{hardware['name']}, {hardware['threads']} threads, torch {describe_versions()['torch']}.")
+        say("Figures are medians over rounds, with the least and the greatest. Ratios are taken within a round.")
+        for name in parts or PARTS:
+            say(f"\n{name}: {PARTS[name].__doc__}", "bold")
+            say_table(PARTS[name](place, rounds, *([run] if name == "search" else [])))
+    except (InputError, RunError) as error:
+        raise click.ClickException(f"{error} (Here, FPHARNESS_DATA takes the place of --data-dir.)") from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""What a run holds: bytes per parameter in each mode, and how its start grows with the corpus."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.training import Rows
+from fpharness import SAM, Adam, GradBalancer, wrap
+from fpharness.data.corpus import load_corpus
+from fpharness.data.tokenizer import tokenizer_for
+from fpharness.experiments.one_batch import observe_update
+from fpharness.modes import MODES
+from fpharness.observer import SILENT
+from fpharness.training.feed import TrainingData
+from fpharness.training.recipe_files import load_recipe
+
+_LAYERS, _WIDTH = 200, 128
+
+
+def _peak_per_parameter(mode: str, technique: str) -> float:
+    """The most that torch's allocator holds during an update, for a model whose activations are negligible."""
+    model = nn.ModuleList(nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(_LAYERS))
+
+    def losses() -> dict[str, torch.Tensor]:
+        total = torch.stack([param.mean().float() for param in model.parameters()]).sum()
+        return {"one": total, "other": total * 2}
+
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        for param in model.parameters():
+            param.data = param.data.clone()  # so that the profiler sees the weights being made
+        wrapper = wrap(model, mode, loss_scale=64, balancer=GradBalancer() if technique == "balancing" else None)
+        adam = Adam(wrapper.parameters())
+        optimizer = SAM(adam) if technique == "SAM" else adam
+        for step in range(4 if technique == "accumulation" else 2):
+            wrapper.step(losses, optimizer, update=technique != "accumulation" or step % 2 == 1)
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(trace := f"{folder}/trace.json")
+        events = json.loads(Path(trace).read_bytes())["traceEvents"]
+    totals = [
+        event["args"] for event in sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"])
+    ]
+    before = totals[0]["Total Allocated"] - totals[0]["Bytes"]
+    return (max(total["Total Allocated"] for total in totals) - before) / (_LAYERS * _WIDTH**2)
+
+
+def bytes_per_parameter(device: torch.device, rounds: int) -> Rows:
+    """Bytes per parameter as Adam steps, and what each technique adds to the peak of an update"""
+    techniques = ("accumulation", "SAM", "balancing")
+    rows = [
+        ["Mode", "Weights", "Gradients", "Masters", "Moments", "Total", "Peak", *(f"+ {name}" for name in techniques)]
+    ]
+    for mode in (name for name in MODES if name != "tf32"):
+        recipe = load_recipe("demo", {"precision.mode": mode})
+        corpus = load_corpus(recipe.data, SILENT)
+        data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)
+        seen = observe_update(recipe, data, device, None, 1024)
+        assert seen is not None
+        held, plain = list(seen[1].values()), _peak_per_parameter(mode, "none")
+        added = [_peak_per_parameter(mode, technique) - plain for technique in techniques]
+        rows.append([mode, *(f"{abs(size):.0f}" for size in (*held, sum(held), plain, *added))])
+    return rows
+
+
+def growth(device: torch.device, rounds: int) -> Rows:
+    """One update of `small` with an empty cache, on Multi30k repeated with a number on every line"""
+    pairs = list(load_corpus(load_recipe("multi30k", {}).data, SILENT).train)
+    rows = [["Pairs", "Seconds to the first update", "Peak MiB"]]
+    for copies in (5, 50):
+        with tempfile.TemporaryDirectory() as folder:
+            with (path := Path(folder, "corpus.tsv")).open("w", encoding="utf-8") as file:
+                file.writelines(
+                    f"{source} {copy}\t{target} {copy}\n" for copy in range(copies) for source, target in pairs
+                )
+            command = [sys.executable, "-m", "fpharness", "train", "--train", str(path), "--out", f"{folder}/run"]
+            command += ["--no-eval", "--device", "cpu", "--set", "train.max_updates=1"]
+            began = time.perf_counter()
+            subprocess.run(command, env=os.environ | {"FPHARNESS_CACHE": folder}, check=True, capture_output=True)
+            seconds = time.perf_counter() - began
+            peak = json.loads(Path(folder, "run/summary.json").read_bytes())["peak_memory_bytes"]
+        rows.append([f"{copies * len(pairs):,}", f"{seconds:.1f}", f"{peak / 2**20:,.0f}"])
+    return rows

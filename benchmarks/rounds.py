@@ -1,0 +1,67 @@
+"""Timing contenders in turn. Each lives in its own process, so none inherits another's memory or allocator settings."""
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+
+from fpharness.training.machine import peak_memory
+
+# Builds what it needs, then gives an iterator: each item is one piece of work done, as a count of its tokens.
+Contender = Callable[[], Iterator[int]]
+
+
+@dataclass
+class Result:
+    rates: list[float] = field(default_factory=list)  # tokens per second, for each round
+    memory: int = 0  # the peak, above the idle process
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rates)
+
+    def against(self, other: "Result") -> list[float]:
+        return [ours / theirs for ours, theirs in zip(self.rates, other.rates, strict=True)]
+
+
+def spread(values: list[float], style: str = ".2f") -> str:
+    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+def _serve(contender: Contender, device: torch.device, connection: Any) -> None:
+    torch.optim.Adam([torch.zeros(1)])  # its first use imports a good deal, which belongs to the idle process
+    idle, work = peak_memory(device), contender()
+    while pieces := connection.recv():
+        began = time.perf_counter()
+        tokens = sum(islice(work, pieces))
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        connection.send((tokens / (time.perf_counter() - began), peak_memory(device) - idle))
+
+
+def race(
+    contenders: Mapping[str, Contender], device: torch.device, rounds: int, pieces: int, warm_up: int
+) -> dict[str, Result]:
+    context, results = multiprocessing.get_context("spawn"), {name: Result() for name in contenders}
+    connections = {}
+    for name, contender in contenders.items():
+        connections[name], theirs = context.Pipe()
+        context.Process(target=_serve, args=(contender, device, theirs), daemon=True).start()
+        theirs.close()
+        connections[name].send(warm_up)
+        connections[name].recv()
+    for _ in range(rounds):
+        for name, connection in connections.items():
+            connection.send(pieces)
+            rate, results[name].memory = connection.recv()
+            results[name].rates.append(rate)
+    for connection in connections.values():
+        connection.send(0)
+    for process in context.active_children():
+        process.join()
+    return results

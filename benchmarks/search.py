@@ -1,0 +1,68 @@
+"""Beam-5 translation of the Multi30k test set: ours against a plain batched beam search with the same weights."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.rounds import Contender, race, spread
+from benchmarks.stock import StockGNMT, plain_beam_search
+from benchmarks.training import SENTENCES, Rows
+from fpharness.observer import SILENT
+from fpharness.training.folder import RunFolder
+from fpharness.training.loading import load_engine
+from fpharness.training.machine import keep_freed_memory
+from fpharness.training.request import Request
+from fpharness.training.session import Session
+
+
+def translator(path: Path, device: torch.device, plain: bool) -> Callable[[], list[str]]:
+    run = RunFolder.open(path)
+    recipe, lines = run.recipe(), run.read_text(run.final_split, "src")
+    engine, _ = load_engine(
+        run, recipe, SILENT, precision="fp32", device=str(device), beam_size=5, batch_size=SENTENCES
+    )
+    if not plain:
+        return partial(engine.translate, lines)
+    model = StockGNMT(engine.model.embedding.num_embeddings, recipe.model.hidden_size, recipe.model.layers)
+    model.load_ours(engine.model.state_dict())
+    model.to(device).eval()
+
+    def translate() -> list[str]:
+        sources, outputs = engine.tokenizer.encode(lines), {}
+        order = sorted(range(len(lines)), key=lambda row: -len(sources[row]))
+        for start in range(0, len(order), SENTENCES):
+            rows = order[start : start + SENTENCES]
+            source = pad_sequence([torch.tensor(sources[row]) for row in rows], batch_first=True).to(device)
+            outputs |= dict(zip(rows, plain_beam_search(model, source), strict=True))
+        return [engine.tokenizer.decode(outputs[row]) for row in range(len(lines))]
+
+    return translate
+
+
+def _passes(path: Path, device: torch.device, plain: bool) -> Iterator[int]:
+    if not plain:
+        keep_freed_memory()
+    translate = translator(path, device, plain)
+    while True:
+        yield len(translate())
+
+
+def search(device: torch.device, rounds: int, run: Path | None = None) -> Rows:
+    """Beam 5 on the Multi30k test set, with a trained multi30k-gnmt in fp32"""
+    if run is None:  # an untrained model would not end its sentences
+        run = Path("runs/benchmark-search")
+        if not RunFolder(run).summary():
+            Session(Request("multi30k-gnmt", {"train.epochs": 3}, run, resume=run.exists()), SILENT).train()
+    contenders: dict[str, Contender] = {
+        name: partial(_passes, run, device, name == "plain") for name in ("plain", "ours")
+    }
+    results = race(contenders, device, min(rounds, 3), 1, 1)
+    plain, ours = (translator(run, device, is_plain)() for is_plain in (True, False))
+    same = {"plain": "", "ours": f"{sum(a == b for a, b in zip(plain, ours, strict=True))} of {len(ours)}"}
+    rows = [
+        [name, spread(r.rates, ",.0f"), spread(r.against(results["plain"])), same[name]] for name, r in results.items()
+    ]
+    return [["", "Sentences/s", "Against plain", "Same output"], *rows]

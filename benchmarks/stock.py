@@ -1,0 +1,125 @@
+"""The baseline: GNMT v2, its loop and its search as one would first write them in stock PyTorch."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from fpharness.data.store import TokenStore
+from fpharness.tokens import END, PAD, START
+
+BUCKETS = 5
+
+
+class StockGNMT(nn.Module):
+    def __init__(self, vocab_size: int, size: int, layers: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocab_size, size)
+        self.bidirectional = nn.LSTM(size, size, batch_first=True, bidirectional=True)
+        self.encoder = nn.ModuleList(
+            nn.LSTM(size if i else 2 * size, size, batch_first=True) for i in range(layers - 1)
+        )
+        self.decoder = nn.ModuleList(nn.LSTM(2 * size if i else size, size, batch_first=True) for i in range(layers))
+        self.query, self.key = nn.Linear(size, size, bias=False), nn.Linear(size, size, bias=False)
+        self.v, self.bias, self.gain = (nn.Parameter(torch.empty(n)) for n in (size, size, 1))
+        self.classifier = nn.Linear(size, vocab_size)
+        self.dropout = nn.Dropout(0.2)
+        for param in self.parameters():
+            nn.init.uniform_(param, -0.1, 0.1)
+
+    def load_ours(self, weights: dict[str, Tensor]) -> None:
+        renamed = {}
+        for name, value in weights.items():
+            name += "_reverse" if "leftward" in name else ""
+            for old in ("encoder.rightward", "encoder.leftward"):
+                name = name.replace(old, "bidirectional")
+            renamed[name.replace("decoder.attention.", "").replace(".layers", "")] = value
+        self.load_state_dict(renamed)
+
+    def encode(self, source: Tensor, lengths: Tensor) -> Tensor:
+        packed = pack_padded_sequence(self.dropout(self.embedding(source)), lengths, True, enforce_sorted=False)
+        values = pad_packed_sequence(self.bidirectional(packed)[0], batch_first=True)[0]
+        for index, layer in enumerate(self.encoder):
+            output = layer(self.dropout(values))[0]
+            values = output + values if index else output
+        return values
+
+    def decode(self, target: Tensor, memory: Tensor, padding: Tensor, states: list) -> tuple[Tensor, Tensor]:
+        values, states[0] = self.decoder[0](self.dropout(self.embedding(target)), states[0])
+        hidden = torch.tanh(self.query(values)[:, :, None] + self.key(memory)[:, None] + self.bias)
+        scores = hidden @ (self.gain * self.v / self.v.norm())
+        attention = scores.masked_fill(padding[:, None], -65504).softmax(2)
+        context = attention @ memory
+        for index in range(1, len(self.decoder)):
+            output, states[index] = self.decoder[index](self.dropout(torch.cat([values, context], 2)), states[index])
+            values = output + values if index > 1 else output
+        return self.classifier(values), attention
+
+    def forward(self, source: Tensor, lengths: Tensor, target: Tensor) -> Tensor:
+        logits, _ = self.decode(target[:, :-1], self.encode(source, lengths), source == PAD, [None] * len(self.decoder))
+        labels = target[:, 1:].flatten()
+        return F.cross_entropy(logits.flatten(0, 1), labels, ignore_index=PAD, label_smoothing=0.1, reduction="sum")
+
+
+def bucketed_batches(store: TokenStore, size: int) -> list[np.ndarray]:
+    """Five buckets of equal width, up to 50 tokens on the longer side, each shuffled."""
+    rng, longer = np.random.default_rng(0), store.lengths.max(1)
+    buckets = np.minimum((longer - 1) // (50 // BUCKETS), BUCKETS - 1)
+    shuffled = (rng.permutation(np.flatnonzero(buckets == bucket)) for bucket in range(BUCKETS))
+    return [pairs[start : start + size] for pairs in shuffled for start in range(0, len(pairs) - size + 1, size)]
+
+
+def stock_updates(model: StockGNMT, store: TokenStore, batches: list[np.ndarray], amp: bool) -> Iterator[int]:
+    """Train on each batch, and give its unpadded tokens."""
+    device = model.v.device
+    optimizer, scaler = (
+        torch.optim.Adam(model.parameters(), lr=1e-4),
+        torch.amp.GradScaler(device.type, 1024, enabled=amp),
+    )
+    for pairs in batches:
+        source, target = (torch.from_numpy(store.padded(pairs, side)).to(device) for side in (0, 1))
+        with torch.autocast(device.type, torch.float16, enabled=amp):
+            loss = model(source, torch.from_numpy(store.lengths[pairs, 0]), target) / len(pairs)
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 5)
+        scaler.step(optimizer)
+        scaler.update()
+        loss.item()
+        yield int(store.lengths[pairs].sum())
+
+
+@torch.no_grad()
+def plain_beam_search(model: StockGNMT, source: Tensor, beam: int = 5) -> list[list[int]]:
+    """Every hypothesis of every sentence is decoded until the whole batch has finished."""
+    count, lengths = len(source), (source != PAD).sum(1)
+    memory = model.encode(source, lengths.cpu()).repeat_interleave(beam, 0)
+    padding, limits = (source == PAD).repeat_interleave(beam, 0), (2 * lengths + 10).repeat_interleave(beam)
+    history = source.new_full((count * beam, 1), START)
+    scores = memory.new_tensor([0] + [-torch.inf] * (beam - 1)).repeat(count)
+    finished, coverage = torch.zeros_like(scores, dtype=torch.bool), torch.zeros_like(padding, dtype=memory.dtype)
+    states: list = [None] * len(model.decoder)
+    first_rows = beam * torch.arange(count, device=source.device)
+    while not finished.all():
+        logits, attention = model.decode(history[:, -1:], memory, padding, states)
+        coverage = coverage + attention[:, 0] * ~finished[:, None]
+        log_p = logits[:, 0].log_softmax(1)
+        log_p[:, [PAD, START]] = -torch.inf
+        log_p[finished] = -torch.inf
+        log_p[finished, PAD] = 0
+        scores, chosen = (scores[:, None] + log_p).view(count, -1).topk(beam)
+        parents, tokens = (chosen // log_p.shape[1] + first_rows[:, None]).flatten(), chosen.flatten() % log_p.shape[1]
+        scores, coverage = scores.flatten(), coverage[parents]
+        history = torch.cat([history[parents], tokens[:, None]], 1)
+        finished = finished[parents] | (tokens == END) | (history.shape[1] >= limits)
+        states = [(h[:, parents], c[:, parents]) for h, c in states]
+    scores = scores / ((5 + (history != PAD).sum(1)) / 6) ** 0.6
+    scores = scores + 0.1 * coverage.clamp(1e-38, 1).log().masked_fill(padding, 0).sum(1)
+    return [
+        [token for token in row if token != PAD]
+        for row in history[scores.view(count, beam).argmax(1) + first_rows].tolist()
+    ]

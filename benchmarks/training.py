@@ -1,0 +1,186 @@
+"""Training speed and memory: ours against the stock baseline, and the half modes against our FP32."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks.rounds import Contender, Result, race, spread
+from benchmarks.stock import StockGNMT, bucketed_batches, stock_updates
+from fpharness import wrap
+from fpharness.data.batches import BatchPlan
+from fpharness.data.corpus import load_corpus
+from fpharness.data.store import TokenStore, open_store
+from fpharness.data.tokenizer import tokenizer_for
+from fpharness.observer import SILENT
+from fpharness.training.events import Step
+from fpharness.training.machine import keep_freed_memory
+from fpharness.training.recipe import Recipe
+from fpharness.training.recipe_files import changed, load_recipe
+from fpharness.training.strategies import DataParallel
+from fpharness.training.trainer import Trainer
+from fpharness.training.world import World
+
+Rows = list[list[str]]
+SENTENCES = 128
+
+
+@dataclass(frozen=True)
+class Workload:
+    recipe: Recipe
+    store: TokenStore
+    device: torch.device
+    pieces: int  # updates to a round
+
+    def typical(self, batches: list[np.ndarray]) -> list[np.ndarray]:
+        """A round's batches, spread evenly over an epoch's lengths, so that a few stand for all."""
+        ordered = sorted(batches, key=lambda pairs: self.store.lengths[pairs].mean())
+        return [ordered[int((i + 0.5) * len(ordered) / self.pieces)] for i in range(self.pieces)]
+
+    def flops_per_token(self) -> float:
+        """Of the weight products alone, forward and backward, on unpadded tokens."""
+        size, layers = self.recipe.model.hidden_size, self.recipe.model.layers
+        encoder = (16 + 12 + 8 * (layers - 2) + 1) * size**2
+        decoder = (8 + 12 * (layers - 1) + 1) * size**2 + size * self.recipe.tokenizer.vocab_size
+        source, target = self.store.lengths.mean(0)
+        return 6 * (source * encoder + (target - 1) * decoder) / (source + target)
+
+
+def multi30k_workload(device: torch.device) -> Workload:
+    recipe = load_recipe("multi30k-gnmt", {})
+    corpus = load_corpus(recipe.data, SILENT)
+    store = open_store(corpus.train, tokenizer_for(corpus, recipe.tokenizer, SILENT), SILENT)
+    return Workload(recipe, store, device, 6 if device.type == "cpu" else 50)
+
+
+def wmt_workload(device: torch.device) -> Workload:
+    """The WMT model on random ids, in sentences of 5 to 50 tokens whose two sides are about as long."""
+    rng, recipe = np.random.default_rng(0), load_recipe("wmt16-gnmt", {"train.batch_sentences": SENTENCES})
+    typical = rng.triangular(5, 22, 50, (50_000, 1))
+    lengths = np.clip(typical * rng.normal(1, 0.1, (len(typical), 2)), 5, 50).astype(np.int32)
+    ids = rng.integers(4, recipe.tokenizer.vocab_size, lengths.sum(), np.uint16)
+    return Workload(recipe, TokenStore(ids, lengths), device, 1 if device.type == "cpu" else 30)
+
+
+def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -> Iterator[int]:
+    """The real trainer, with its feed and its events."""
+    keep_freed_memory()
+    fixed = {"precision.init_scale": 256, "optimizer.lr": 1e-4, "train.probe_every": 0, "train.log_every": 10**9}
+    recipe = changed(load.recipe, fixed | changes)
+    plan: Any = BatchPlan(load.store, np.arange(len(load.store.lengths)), 0, SENTENCES, None)
+    batches, first = (
+        load.typical([plan.at(position) for position in range(len(plan))]),
+        [plan.largest()] * 2 * longest_first,
+    )
+    plan.at = lambda position: first[position] if position < len(first) else batches[position % len(batches)]
+    data: Any = SimpleNamespace(train=plan, tokenizer=range(recipe.tokenizer.vocab_size), planned_updates=10**4)
+    trainer = Trainer(recipe, data, DataParallel(World(load.device)))
+    while True:
+        yield sum(event.tokens for event in trainer.attempt() if isinstance(event, Step))
+
+
+def stock(load: Workload, amp: bool = False, longest_first: bool = False) -> Iterator[int]:
+    model = StockGNMT(load.recipe.tokenizer.vocab_size, load.recipe.model.hidden_size, load.recipe.model.layers)
+    batches = bucketed_batches(load.store, SENTENCES)
+    chosen = batches[-1:] * 2 * longest_first + load.typical(batches) * 1000
+    return stock_updates(model.to(load.device), load.store, chosen, amp)
+
+
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The best FLOP rate of a large square matrix product."""
+    size, best = 2048 if device.type == "cpu" else 8192, 0.0
+    matrix, out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(2))
+    for _ in range(6):
+        began = time.perf_counter()
+        torch.mm(matrix, matrix, out=out)[0, 0].item()
+        best = max(best, 2 * size**3 / (time.perf_counter() - began))
+    return best
+
+
+def _table(load: Workload, results: dict[str, Result]) -> Rows:
+    baseline = "stock amp" if "stock amp" in results else "stock fp32"
+    rows = [["", "Tokens/s", f"Against {baseline}", "Against our fp32", "Of product rate", "Peak MiB"]]
+    for name, result in results.items():
+        half = load.device.type == "cuda" and not name.endswith("fp32")
+        share = (
+            result.median * load.flops_per_token() / product_rate(load.device, torch.float16 if half else torch.float32)
+        )
+        ratios = (spread(result.against(results[other])) for other in (baseline, "fp32"))
+        rows.append([name, spread(result.rates, ",.0f"), *ratios, f"{share:.0%}", f"{result.memory / 2**20:,.0f}"])
+    return rows
+
+
+def _contenders(load: Workload, modes: tuple[str, ...], longest_first: bool) -> dict[str, Contender]:
+    contenders: dict[str, Contender] = {"stock fp32": partial(stock, load, False, longest_first)}
+    if load.device.type == "cuda":  # on most CPUs, stock AMP cannot run an LSTM
+        contenders["stock amp"] = partial(stock, load, True, longest_first)
+    return contenders | {mode: partial(ours, load, {"precision.mode": mode}, longest_first) for mode in modes}
+
+
+def multi30k(device: torch.device, rounds: int) -> Rows:
+    """multi30k-gnmt: H = 256, L = 2, 8,000 pieces, 128 sentences a batch"""
+    load = multi30k_workload(device)
+    return _table(
+        load, race(_contenders(load, ("fp32", "fp16", "amp"), False), device, rounds, load.pieces, load.pieces)
+    )
+
+
+def wmt(device: torch.device, rounds: int) -> Rows:
+    """The WMT model, H = 1,024 and L = 4, on 128 random sentences a batch; the peak includes the longest batch"""
+    load, on_cpu = wmt_workload(device), device.type == "cpu"
+    contenders = _contenders(load, ("fp32",) if on_cpu else ("fp32", "fp16", "amp"), longest_first=True)
+    return _table(
+        load,
+        race(contenders, device, min(rounds, 2) if on_cpu else rounds, load.pieces, 2 + (not on_cpu) * load.pieces),
+    )
+
+
+def diagnostics(device: torch.device, rounds: int) -> Rows:
+    """The default diagnostics in fp16, measured by running them 100 times as often"""
+    load, mode = multi30k_workload(device), {"precision.mode": "fp16"}
+    often = mode | {"train.probe_every": 1, "train.log_every": 1}
+    results = race({"off": partial(ours, load, mode), "on": partial(ours, load, often)}, device, rounds, load.pieces, 2)
+    costs = [ratio - 1 for ratio in results["off"].against(results["on"])]
+    return [
+        ["", "Extra time"],
+        ["On every update", spread(costs, ".1%")],
+        ["On every 100th, the default", spread([c / 100 for c in costs], ".2%")],
+    ]
+
+
+class _LanguageModel(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.output = nn.Embedding(2000, 256), nn.Linear(256, 2000)
+        self.lstm = nn.LSTM(256, 256, num_layers=2, batch_first=True)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.output(self.lstm(self.embedding(ids))[0])
+
+
+def _own_loop(mode: str, device: torch.device) -> Iterator[int]:
+    model = _LanguageModel().to(device)
+    wrapper = wrap(model, mode, grad_clip=5)
+    optimizer = torch.optim.Adam(wrapper.fp32_params)
+    for ids in cycle(torch.randint(2000, (8, 64, 33), device=device)):
+        result = wrapper.step(
+            nn.functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()), optimizer
+        )
+        yield ids[:, 1:].numel() * result.applied
+
+
+def own_loop(device: torch.device, rounds: int) -> Rows:
+    """A plain two-layer nn.LSTM language model (H = 256, 64 x 32 tokens) in a loop of one's own"""
+    results = race({mode: partial(_own_loop, mode, device) for mode in ("fp32", "fp16", "amp")}, device, rounds, 8, 3)
+    rows = [
+        [mode, spread(result.rates, ",.0f"), spread(result.against(results["fp32"]))]
+        for mode, result in results.items()
+    ]
+    return [["", "Tokens/s", "Against fp32"], *rows]

@@ -1,0 +1,3 @@
+from fpharness.cli.main import main
+
+main()

@@ -1,0 +1,110 @@
+"""Progress on standard error: live on a terminal, and plain lines elsewhere."""
+
+import time
+from collections import deque
+from typing import Any, Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from fpharness.cli.output import console, duration, inert, write
+from fpharness.errors import abridge
+from fpharness.observer import Observer
+from fpharness.training import events
+
+_PLAIN_SECONDS = 30  # between the lines of a slow task
+_RECENT_UPDATES = 50
+
+
+class Display(Observer):
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(compact=True),
+            TextColumn("left"),
+            console=self._console,
+            speed_estimate_period=120,
+        )
+        self._status = Text()
+        self._live = Live(
+            Group(self._bars, self._status),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._last_line: dict[str, float] = {}
+        self._recent: deque[events.Step] = deque(maxlen=_RECENT_UPDATES)
+        self._planned, self._skips = 0, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._live.stop()
+
+    def note(self, message: str, style: str = "") -> None:
+        write(self._console, message, style)
+
+    def progress(self, task: str, done: float, total: float | None) -> None:
+        if self._console.is_terminal:
+            self._status.plain = "" if task != "Training" else self._status.plain
+            self._draw(task, done, total)
+        elif time.monotonic() - self._last_line.setdefault(task, time.monotonic()) > _PLAIN_SECONDS:
+            self._last_line[task] = time.monotonic()
+            self.note(f"{task}: {done / total:.0%}" if total else f"{task}: {done:,.0f}")
+
+    def _draw(self, task: str, done: float, total: float | None) -> None:
+        if task not in self._tasks:
+            self._tasks[task] = self._bars.add_task(inert(task), total=total, completed=int(done))
+        self._bars.update(self._tasks[task], completed=done, total=total)
+        if total is not None and done >= total:
+            self._bars.remove_task(self._tasks.pop(task))
+        if self._tasks:
+            self._live.start()
+        else:
+            self._live.stop()
+
+    def event(self, event: Any) -> None:
+        match event:
+            case events.Start():
+                self._planned, self._skips = event.planned_updates, event.skipped_before
+                where = event.device + (f" with {event.processes} processes" if event.processes > 1 else "")
+                self.note(
+                    f"Training {event.parameters:,} parameters in {event.precision} on {where}: "
+                    f"{event.planned_updates:,} updates, {event.batches_per_epoch:,} to an epoch."
+                )
+            case events.Step():
+                self._step(event)
+            case events.Skip():
+                self._skips += 1
+                where = f" in {abridge(event.parameters, 1)}" if event.parameters and event.reason == "gradient" else ""
+                action = "retrying" if event.retry else "skipped"
+                self.note(f"attempt {event.attempt}: {action}, {event.reason} overflow{where}", "yellow")
+            case events.Scale():
+                self.note(f"attempt {event.attempt}: loss scale {event.old:,.10g} -> {event.new:,.10g}", "cyan")
+            case events.Alert():
+                self.note(f"Warning: {event.message}", "bold yellow")
+            case events.Validation():
+                bleu = "" if event.bleu is None else f", BLEU {event.bleu:.2f}"
+                figures = f"validation loss {event.loss:.4f}{bleu}{' (best so far)' * event.best}"
+                self.note(f"update {event.update} (epoch {event.epoch:.2f}): {figures}", "green")
+
+    def _step(self, step: events.Step) -> None:
+        self._recent.append(step)
+        seconds, tokens = sum(s.seconds for s in self._recent), sum(s.tokens for s in self._recent)
+        status = (
+            f"update {step.update}/{self._planned}  loss {sum(s.loss * s.tokens for s in self._recent) / tokens:.3f}  "
+            f"{tokens / seconds:,.0f} tokens/s  scale {step.loss_scale:,.10g}  skips {self._skips}"
+        )
+        if self._console.is_terminal:
+            self._status.plain = status
+            self.progress("Training", step.update, self._planned)
+        elif step.weight_norm is not None:  # measured every train.log_every updates
+            self.note(f"{status}  {duration(seconds / len(self._recent) * max(0, self._planned - step.update))} left")

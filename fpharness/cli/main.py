@@ -1,0 +1,84 @@
+"""The entry point: the command group, and the one place where errors become messages and exit statuses."""
+
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from fpharness import __version__
+from fpharness.cli import experiments, inspection, training, translation
+from fpharness.cli.output import complain
+from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
+from fpharness.training.launch import follow_parent
+
+COMMANDS = (
+    training.train,
+    translation.translate,
+    translation.evaluate,
+    inspection.check,
+    experiments.compare,
+    experiments.report,
+    experiments.replay,
+    training.reproduce,
+    inspection.recipes,
+)
+
+
+@click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="fpharness")
+def cli() -> None:
+    """Train translation models in FP32, FP16 or AMP, and see what the precision did to the run.
+
+    To begin: fpharness train --precision fp16
+    """
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise StoppedError(number)
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, KeyboardInterrupt):
+        stop = error if isinstance(error, StoppedError) else StoppedError(signal.SIGINT)
+        return (
+            128 + stop.signal_number,
+            f"Stopped by {signal.Signals(stop.signal_number).name}{' after saving' * stop.saved}.",
+        )
+    if isinstance(error, DivergenceError):
+        return 3, f"Training diverged. {error}."
+    if isinstance(error, OSError) and error.strerror:
+        return 1, f"Error: {error.strerror}{f' ({error.filename})' if error.filename else ''}."
+    return (2 if isinstance(error, InputError) else 1), f"Error: {error}"
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        with cli.make_context("fpharness", list(arguments), obj=arguments) as context:
+            return cli.invoke(context) or 0
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, RunError, DivergenceError, OSError, KeyboardInterrupt) as error:
+        status, message = _explain(error)
+        # The processes of a run fail together, so one on each machine speaks, unless it is the one that was lost.
+        if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, LostProcessError):
+            complain("\n".join([message, *getattr(error, "__notes__", ())]))
+        return status
+
+
+def main() -> NoReturn:
+    follow_parent()
+    signal.signal(signal.SIGTERM, _stop)
+    logging.getLogger("fpharness").addHandler(logging.NullHandler())  # the display shows skips itself
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(run(sys.argv[1:]))

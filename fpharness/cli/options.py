@@ -1,0 +1,94 @@
+"""The options that several commands share, and the recipe keys that they stand for."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fpharness.errors import InputError
+from fpharness.modes import MODES
+
+Decorator = Callable[[Any], Any]
+PATH = click.Path(path_type=Path, readable=False)
+COUNT = click.IntRange(min=1)
+
+_SPLITS = {"train": "training", "val": "validation", "test": "test"}
+_FLAG_KEYS = {
+    "seed": "seed",
+    "precision": "precision.mode",
+    "data_dir": "data.dir",
+    "init_from": "train.init_from",
+    **{split + side: f"data.{split}{side}" for split in _SPLITS for side in ("", "_src", "_tgt")},
+}
+
+
+def _all(*decorators: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+precision = click.option("--precision", metavar="P", help=f"One of {', '.join(MODES)}.")
+device = click.option("--device", metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
+trust_code = click.option("--trust-code", is_flag=True, help="Import the model class that a run folder names.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+margin = click.option(
+    "--margin",
+    type=click.FloatRange(0, 100, min_open=True),
+    metavar="BLEU",
+    help="The difference that matters [default: 0.5].",
+)
+
+
+def _assignments(text: str) -> Decorator:
+    return click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help=text)
+
+
+data = _all(
+    *(
+        click.option(f"--{split}{side}", metavar="FILE", multiple=True, help=text.format(name))
+        for split, name in _SPLITS.items()
+        for side, text in (
+            ("-src", "The {} sources, one to a line."),
+            ("-tgt", "Their translations."),
+            ("", "One {} file with both sides: TSV, CSV or JSON Lines."),
+        )
+    ),
+    click.option("--data-dir", metavar="DIR", help="A folder that holds the recipe's downloads, for working offline."),
+    _assignments("Set a recipe key, as in --set optimizer.lr=0.001. Repeatable."),
+)
+common = _all(
+    click.option("--seed", type=int, metavar="N", help="The seed of weights, batches and dropout."), device, data
+)
+decoding = _all(
+    click.option("--beam-size", type=COUNT, metavar="N", help="1 is greedy. By default, the run's."),
+    click.option("--batch-size", type=COUNT, metavar="N", help="Sentences to translate at once."),
+    precision,
+    device,
+    click.option("--checkpoint", type=click.Choice(["best", "last"]), help="By default, the final test's weights."),
+    _assignments("Set data.encoding, or a key of search or score."),
+    trust_code,
+)
+
+
+def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
+    """The recipe keys that the flags set, with paths made absolute."""
+    from fpharness.training.recipe_files import anchor_paths, parse_assignments
+
+    changes = parse_assignments(flags["assignments"])
+    changes |= {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}
+    if flags.get("no_eval"):
+        changes["train.evaluate"] = False
+    if flags.get("data_dir") and not Path(flags["data_dir"]).expanduser().is_dir():
+        raise InputError(f"--data-dir names {flags['data_dir']}, and there is no such folder.")
+    return anchor_paths(changes, Path())
+
+
+def check_output(path: Path) -> None:
+    """Refuse before the work, not after it."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: --output takes a file in a folder that exists.")

@@ -1,0 +1,118 @@
+"""``translate`` and ``evaluate``."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fpharness.cli import options
+from fpharness.cli.output import inert, say_json, say_scores
+from fpharness.errors import InputError
+from fpharness.observer import Observer
+
+if TYPE_CHECKING:
+    from fpharness.training.folder import RunFolder
+    from fpharness.training.recipe import Recipe
+    from fpharness.translation.engine import Engine
+
+_LINES_AT_ONCE = 10_000
+
+
+def _open(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
+    from fpharness.training.folder import RunFolder
+    from fpharness.training.recipe_files import changed, parse_assignments
+
+    run, changes = RunFolder.open(flags["run"]), parse_assignments(flags["assignments"])
+    recipe = changed(run.recipe(), {"data.encoding": None} | changes)  # the corpus's encoding says nothing of new text
+    if other := [key for key in changes if not key.startswith(("data.encoding", "search.", "score."))]:
+        raise InputError(
+            f"{other[0]} cannot change after training. Here, --set takes data.encoding, search.* and score.*."
+        )
+    return run, recipe
+
+
+def _load(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
+    from fpharness.training.loading import load_engine
+    from fpharness.training.machine import keep_freed_memory
+
+    keep_freed_memory()
+    names = ("checkpoint", "precision", "device", "beam_size", "batch_size", "trust_code")
+    return load_engine(run, recipe, observer, **{name: flags[name] for name in names})
+
+
+def _input_lines(source: str | None, encoding: str | None) -> Iterator[str]:
+    from fpharness.data.files import choose_member, lines_of
+    from fpharness.data.text import read_lines
+
+    if source in (None, "-"):
+        return read_lines(sys.stdin.buffer, "Standard input", encoding)  # type: ignore[arg-type]
+    lines = lines_of(choose_member(str(source)), encoding)
+    return chain(list(islice(lines, 1)), lines)  # a missing file shows now, before the model loads
+
+
+@click.command()
+@click.argument("run", type=options.PATH)
+@click.option("--input", "source", metavar="FILE", help="A sentence to a line. By default, standard input.")
+@click.option("--output", type=options.PATH, metavar="FILE", help="By default, standard output.")
+@options.decoding
+def translate(source: str | None, output: Path | None, **flags: Any) -> None:
+    """Translate text with a trained run, one line out for each line in."""
+    from fpharness.cli.display import Display
+    from fpharness.storage import atomically
+
+    run, recipe = _open(flags)
+    lines = _input_lines(source, recipe.data.encoding)
+    with ExitStack() as stack:
+        stream: Any = sys.stdout
+        if output is not None and str(output) != "-":
+            options.check_output(output)
+            if source and output.exists() and Path(source).exists() and output.samefile(source):
+                raise InputError(f"--output would overwrite the input, {source}. Name another file.")
+            special = output.is_symlink() or (output.exists() and not output.is_file())  # such as /dev/stdout
+            draft = output if special else stack.enter_context(atomically(output))
+            stream = stack.enter_context(draft.open("w", encoding="utf-8", newline="\n"))
+        display = stack.enter_context(Display())
+        engine, _ = _load(run, recipe, flags, display)
+        typed = source in (None, "-") and sys.stdin.isatty()
+        if typed:
+            display.note("Type a sentence and press Enter. Ctrl-D ends.")
+        done = 0
+        while window := list(islice(lines, 1 if typed else _LINES_AT_ONCE)):
+            text = "".join(line + "\n" for line in engine.translate(window, display, done + 1))
+            stream.write(inert(text) if stream.isatty() else text)
+            stream.flush()
+            done += len(window)
+
+
+@click.command()
+@click.argument("run", type=options.PATH)
+@click.option("--src", metavar="FILE", help="Source sentences. By default, the run's test set.")
+@click.option("--ref", metavar="FILE", help="Their reference translations.")
+@options.as_json
+@options.decoding
+def evaluate(src: str | None, ref: str | None, as_json: bool, **flags: Any) -> None:
+    """Score a trained run with BLEU and chrF."""
+    from fpharness.cli.display import Display
+    from fpharness.data.readers import read_aligned
+    from fpharness.translation.scoring import score
+
+    run, recipe = _open(flags)
+    if src and ref:
+        rows = list(read_aligned(src, ref, recipe.data.encoding))
+        sources, references, name = [row.source for row in rows], [row.target for row in rows], src
+    elif src or ref:
+        raise InputError("Give --src and --ref together.")
+    else:
+        sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))
+        name = "the run's test set" if run.final_split == "test" else "the validation set, as the run has no test set"
+    if not sources:
+        raise InputError(f"{src} is empty, so there is nothing to score.")
+    with Display() as display:
+        engine, which = _load(run, recipe, flags, display)
+        display.note(f"Scoring {which} in {engine.precision} on {name} ({len(sources):,} sentences).")
+        scores = score(engine.translate(sources, display), references, recipe.score)
+    (say_json if as_json else say_scores)(scores)

@@ -1,0 +1,162 @@
+"""Training a recipe in several modes with paired seeds, each run in a process of its own."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fpharness.data.corpus import load_corpus
+from fpharness.errors import InputError, RunError, StoppedError
+from fpharness.experiments.figures import compare_groups
+from fpharness.experiments.one_batch import against_fp32
+from fpharness.experiments.records import RunRecord
+from fpharness.experiments.report import COMPARISON, DEFAULT_MARGIN, render
+from fpharness.experiments.table import to_markdown
+from fpharness.modes import MODES, find_mode
+from fpharness.observer import Observer
+from fpharness.precision.forward import check_device
+from fpharness.storage import write_file, write_json
+from fpharness.training.checkpoints import Checkpoints
+from fpharness.training.feed import TrainingData, describe_corpus
+from fpharness.training.folder import RunFolder, fresh_path, locked
+from fpharness.training.launch import start_child, supervise
+from fpharness.training.loading import require_consent
+from fpharness.training.machine import choose_device
+from fpharness.training.recipe_files import changed, keys_of, read_keys, to_toml, validate
+from fpharness.training.request import Request, differences, new_recipe
+from fpharness.training.session import starting_tokenizer
+
+DEFAULTS = {"modes": ["fp32", "fp16", "amp"], "seeds": 3, "margin": DEFAULT_MARGIN}
+_DIVERGED = 3  # the exit status
+
+
+@dataclass(frozen=True)
+class _Job:
+    mode: str
+    seed: int
+    run: RunFolder
+
+    @property
+    def done(self) -> bool:
+        return self.run.summary_path.exists()
+
+    def updates_made(self) -> int:
+        with suppress(OSError, ValueError, IndexError), self.run.events_path.open("rb") as log:
+            log.seek(max(0, log.seek(0, 2) - 2**16))
+            return json.loads(log.read().split(b"\n")[-2])["update"]
+        return 0
+
+
+class Comparison:
+    """Building one checks the request. A folder that holds the same comparison is continued, with its options."""
+
+    def __init__(self, request: Request, observer: Observer, **options: Any) -> None:
+        self._request, self._observer, self._device = request, observer, choose_device(request.device)
+        plan_path = request.out and request.out / "plan.json"
+        plan = json.loads(plan_path.read_bytes()) if plan_path and plan_path.is_file() else None
+        name = plan["name"] if plan else Path(request.name).stem
+        self.folder = request.out or fresh_path(f"compare-{name}")
+        self._recipe_path = self.folder / "recipe" / f"{name}.toml"
+        self.plan = {"name": name, **DEFAULTS, **(plan or {}), **{k: v for k, v in options.items() if v is not None}}
+        self.plan["modes"] = modes = [find_mode(mode.strip()).name for mode in self.plan["modes"]]
+        if len(set(modes)) < max(2, len(modes)):
+            raise InputError("--precision needs two or more different modes, as in fp32,fp16.")
+        check_device(MODES[modes[0]], self._device)
+
+        stored = validate(read_keys(self._recipe_path)) if plan else None
+        if stored and request.recipe is None:
+            require_consent(stored, RunFolder(self.folder), request.trust_code)
+            self.recipe = changed(stored, request.changes)
+        else:  # a retried batch keeps the modes on the same data
+            self.recipe = changed(new_recipe(request), {"precision.on_overflow": "retry"} | request.changes)
+        if stored and (found := [text for key, text in differences(stored, self.recipe).items() if key != "data.dir"]):
+            raise InputError(
+                f"{self.folder} holds another comparison: this one changes {found[0]}. Choose another --out."
+            )
+        if not stored and self.folder.exists() and (self.folder.is_file() or any(self.folder.glob("[!.]*"))):
+            raise InputError(f"{self.folder} is not empty, and holds no comparison. Choose another --out.")
+        if not self.recipe.train.evaluate:
+            raise InputError("compare needs each run's score, so train.evaluate cannot be false.")
+        self.started = False
+        self._absent: dict[str, str] = {}
+        for mode in modes:
+            try:
+                check_device(MODES[mode], self._device)
+                changed(self.recipe, {"precision.mode": mode})
+            except InputError as error:
+                if mode == modes[0]:
+                    raise
+                self._absent[mode] = str(error)
+
+    def run(self) -> dict[str, Any]:
+        data = self._prepare()
+        seeds = range(self.recipe.seed, self.recipe.seed + self.plan["seeds"])
+        modes = [mode for mode in self.plan["modes"] if mode not in self._absent]
+        jobs = [_Job(mode, seed, RunFolder(self.folder / f"{mode}-seed{seed}")) for seed in seeds for mode in modes]
+        with locked(self.folder):
+            self._recipe_path.parent.mkdir(exist_ok=True)
+            write_file(self._recipe_path, to_toml(keys_of(self.recipe)))
+            write_json(self.folder / "plan.json", self.plan)
+            self.started = True
+            waiting = [job for job in jobs if not job.done]
+            self._observer.note(
+                f"{len(jobs)} runs ({', '.join(modes)}; {len(seeds)} seeds) of {data.planned_updates:,} updates each, "
+                f"in {self.folder}." + (f" {len(jobs) - len(waiting)} are done already." if waiting != jobs else "")
+            )
+            began = time.monotonic()
+            for index, job in enumerate(waiting):
+                outcome = self._train(job, index * data.planned_updates, len(waiting) * data.planned_updates)
+                left = (time.monotonic() - began) / (index + 1) * (len(waiting) - index - 1)
+                self._observer.note(
+                    f"{job.mode}, seed {job.seed}: {outcome}." + (f" About {left / 60:.1f} min left." if left else "")
+                )
+            self._observer.progress("Comparing", 1, 1)
+            return self._conclude([job for job in jobs if job.done], data)
+
+    def _prepare(self) -> TrainingData:
+        """Check the corpus, and put the tokenizer and the token store into the cache, where every run finds them."""
+        recipe, observer = self.recipe, self._observer
+        corpus = load_corpus(recipe.data, observer)
+        if self.plan.setdefault("corpus", corpus.hashes()) != corpus.hashes():
+            raise InputError(f"The data has changed since {self.folder} began. Choose another --out.")
+        describe_corpus(corpus, observer)
+        return TrainingData(corpus, starting_tokenizer(corpus, recipe, observer), recipe, observer)
+
+    def _train(self, job: _Job, updates_before: int, total: int) -> str:
+        arguments = ["train", "--out", str(job.run.path.absolute()), "--device", str(self._device), "--trust-code"]
+        if job.run.info_path.exists():
+            arguments += ["--resume", *(["--data-dir", self.recipe.data.dir] if self.recipe.data.dir else [])]
+        else:
+            arguments += [str(self._recipe_path.absolute()), "--precision", job.mode, "--seed", str(job.seed)]
+        log_path = job.run.path.with_name(f"{job.run.path.name}.log")
+
+        def tick() -> None:
+            self._observer.progress("Comparing", min(updates_before + job.updates_made(), total - 1), total)
+
+        with log_path.open("ab") as log:
+            child = start_child(arguments, {}, log)
+            if signal_number := supervise([child], tick):
+                raise StoppedError(signal_number, saved=True)
+        if child.returncode == _DIVERGED:
+            return "diverged"
+        if child.returncode:
+            self._absent[job.mode] = f"Seed {job.seed} failed with exit status {child.returncode}; see {log_path.name}."
+            return f"failed; see {log_path}"
+        return f"BLEU {(job.run.summary() or {})[job.run.final_split]['bleu']:.2f}"
+
+    def _conclude(self, jobs: list[_Job], data: TrainingData) -> dict[str, Any]:
+        if not jobs:
+            raise RunError(f"No run finished. Their logs are in {self.folder}.")
+        groups = {mode: [RunRecord(job.run) for job in jobs if job.mode == mode] for mode in self.plan["modes"]}
+        measured = {}
+        if sound := [record for record in groups[self.plan["modes"][0]] if record.scores]:
+            weights, _ = Checkpoints(sound[0].run, self._observer).weights("last", 1)
+            scales = {mode: records[0].summary["loss_scale"] or 1 for mode, records in groups.items() if records}
+            measured = against_fp32(self.recipe, data, self._device, weights, scales)
+        comparison = compare_groups(groups, self.plan["margin"], self.folder, measured, self._absent)
+        write_json(self.folder / COMPARISON, comparison)
+        write_file(self.folder / "comparison.md", to_markdown(comparison))
+        write_file(self.folder / "report.html", render(comparison, groups))
+        return comparison

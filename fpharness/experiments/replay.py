@@ -1,0 +1,118 @@
+"""Repeating one attempt of a run, to say why it overflowed."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+
+from fpharness.data.corpus import load_corpus
+from fpharness.data.tokenizer import Tokenizer
+from fpharness.errors import DivergenceError, InputError
+from fpharness.modes import MODES
+from fpharness.observer import SILENT, Observer
+from fpharness.precision.diagnosis import Diagnosis
+from fpharness.precision.update import Wrapper
+from fpharness.training.checkpoints import Checkpoints
+from fpharness.training.feed import MicroBatch, TrainingData
+from fpharness.training.folder import RunFolder
+from fpharness.training.loading import require_consent
+from fpharness.training.machine import choose_device
+from fpharness.training.recipe import Recipe
+from fpharness.training.recipe_files import Keys, changed
+from fpharness.training.request import check_same_corpus
+from fpharness.training.session import origin_weights
+from fpharness.training.strategies import DataParallel
+from fpharness.training.trainer import Trainer
+from fpharness.training.world import World
+
+
+class _Examining(DataParallel):
+    """Diagnoses each evaluation as the real attempt makes it, so that SAM's second one is covered too."""
+
+    def __init__(self, world: World, replicas: int) -> None:
+        super().__init__(world)
+        self.findings: list[Diagnosis] | None = None
+        self._replicas = replicas
+
+    def backward(self, wrapper: Wrapper, optimizer: Optimizer, parts: list[MicroBatch]) -> None:
+        for part in parts:
+            wrapper.step(partial(self._examine, wrapper, partial(part.losses, wrapper.model)), optimizer, update=False)
+
+    def _examine(self, wrapper: Wrapper, closure: Callable[[], Any]) -> Any:
+        if self.findings is not None and all(finding.cause == "none" for finding in self.findings):
+            # Each of N replicas backpropagated N times its share of the loss.
+            scaled_up = lambda: {name: loss * self._replicas for name, loss in closure().items()}  # noqa: E731
+            self.findings.append(wrapper.diagnose(scaled_up))
+        return closure()
+
+
+def _remedy(cause: str, recipe: Recipe) -> str | None:
+    """The options with which a diverged run can go on."""
+    mode = MODES[recipe.precision.mode]
+    if cause == "activation_range":
+        return "--precision " + ("fp32" if not mode.scaled else "amp-bf16" if mode.autocast else "bf16")
+    if cause == "scale_too_high":
+        return "--set precision.policy=dynamic --set precision.min_scale=1e-4"
+    return f"--set optimizer.lr={min(recipe.optimizer.lr / 4, 0.01):g}"
+
+
+def replay(
+    run: RunFolder, observer: Observer, attempt: int | None, changes: Keys, device: str | None, trust_code: bool
+) -> dict[str, Any]:
+    """Diagnose ``attempt``: by default the one that diverged, or else the last skip, or else the last of all."""
+    recipe = changed(run.recipe(), changes)
+    require_consent(recipe, run, trust_code)
+    checkpoints = Checkpoints(run, observer)
+    failure = checkpoints.load(checkpoints.failure) if checkpoints.failure.exists() else None
+    events = [event for event in run.events() if event["event"] in ("start", "step", "skip")]
+    logged = {event["attempt"]: event for event in events if event["event"] != "start"}
+    failed = failure.progress.attempt + 1 if failure else None
+    last = max(failed or 0, len(logged))
+    skips = [number for number, event in logged.items() if event["event"] == "skip"]
+    attempt = attempt or failed or max(skips, default=last)
+    if not 1 <= attempt <= last:
+        raise InputError(f"{run.path} has made {last} attempts, so there is no attempt {attempt} to replay.")
+
+    start = [event for event in events if event["event"] == "start" and event["attempt"] <= attempt][-1]
+    replicas = 1 if recipe.parallel.strategy == "pipeline" else start["processes"]
+    as_it_ran = {"precision.mode": start["precision"], "train.accumulate": start["accumulate"] * replicas}
+    recipe = changed(recipe, as_it_ran | {"parallel.strategy": "ddp", "train.probe_every": 0})
+    corpus = load_corpus(recipe.data, observer)
+    check_same_corpus(run, corpus.hashes())
+    data = TrainingData(corpus, Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase), recipe, SILENT)
+    strategy = _Examining(World(choose_device(device)), replicas)
+    trainer = Trainer(recipe, data, strategy)
+    if snapshot := failure if attempt == failed else next(checkpoints.good(before=attempt), None):
+        trainer.restore(snapshot)
+    elif recipe.train.init_from:
+        trainer.load_weights(origin_weights(recipe, observer))
+
+    begun = trainer.progress.attempt
+    for number in range(begun + 1, attempt + 1):
+        if number in logged:
+            trainer.wrapper.loss_scale = logged[number]["loss_scale"]
+        if number == attempt:
+            strategy.findings, lines = [], data.lines_of(trainer.feed.at(trainer.progress.position).pairs)
+        try:
+            outcome = next(iter(trainer.attempt())).to_dict()
+        except DivergenceError:
+            outcome = {}
+        observer.progress("Repeating the attempts", number - begun, attempt - begun)
+        if number < attempt and outcome.get("event") != logged[number]["event"]:
+            raise InputError(
+                f"The replay parts from the log at attempt {number}: the run had other settings, processes or "
+                f"hardware there. Replay attempt {number} or an earlier one, or one just after a checkpoint."
+            )
+
+    assert strategy.findings
+    finding = strategy.findings[-1]
+    return {
+        "attempt": attempt,
+        "precision": recipe.precision.mode,
+        **asdict(finding),
+        "skipped_in_run": attempt in skips,
+        "lines": lines,
+        "resume_with": _remedy(finding.cause, recipe) if attempt == failed else None,
+    }

@@ -1,0 +1,54 @@
+"""Holding a recipe's result against the range that the recipe expects."""
+
+import json
+from typing import Any
+
+from fpharness.errors import InputError
+from fpharness.storage import write_json
+from fpharness.training.folder import RunFolder
+from fpharness.training.recipe import Recipe
+from fpharness.training.recipe_files import SHIPPED, keys_of, load_recipe, shipped_names
+
+
+def check_reproducible(name: str, recipe: Recipe) -> None:
+    """Refuse, before any training, a request that could not end in a pass or a fail."""
+    expect = load_recipe(name, {}).expect
+    if expect.low is None and expect.high is None:
+        raise InputError(
+            f"{name} expects no range, so there is nothing to reproduce. Use `fpharness train`, or add expect.low."
+        )
+    if recipe.expect != expect:
+        raise InputError("Overrides leave the expected range as it is, so expect.* cannot be set here.")
+    if not recipe.train.evaluate:
+        raise InputError("reproduce needs the test score, so train.evaluate cannot be false.")
+
+
+def judge(name: str, run: RunFolder) -> dict[str, Any]:
+    """The verdict on a finished run, which is also written into its folder."""
+    base, summary = load_recipe(name, {}), run.summary() or {}
+    expect, before, after = base.expect, keys_of(base), keys_of(run.recipe())
+    scores = summary[run.final_split]
+    score = scores[expect.metric]
+    # Where the files lie, and the hashes recorded on first download, do not change the experiment.
+    compared = (key for key in before | after if key not in ("data.dir", "data.downloads"))
+    result = {
+        "recipe": name,
+        "metric": expect.metric,
+        "score": score,
+        "signature": scores["signatures"][expect.metric],
+        **expect.model_dump(include={"low", "high", "published", "published_by"}),
+        "passed": (expect.low or 0) <= round(score, 2) <= (100 if expect.high is None else expect.high),
+        "overrides": {key: after.get(key) for key in compared if before.get(key) != after.get(key)},
+    }
+    write_json(run.path / "reproduction.json", result)
+    return result
+
+
+def catalogue() -> list[dict[str, Any]]:
+    """The shipped recipes. A score of ours comes from the summary of a finished run, kept beside the recipe."""
+    entries = []
+    for name in shipped_names():
+        recipe, kept = load_recipe(name, {}), SHIPPED / f"{name}.summary.json"
+        summary = json.loads(kept.read_bytes()) if kept.exists() else None
+        entries.append({"name": name, "description": recipe.description, "expect": recipe.expect, "summary": summary})
+    return entries

@@ -1,0 +1,71 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from runs import contents, sets
+
+MISTAKES = {
+    "train --train-src nowhere.en --train-tgt three": "no file nowhere.en",
+    "train --train-src three --train-tgt two": "three has 3 lines",
+    "train --train-src three": "--train-tgt",
+    "train --train .": "is a folder",
+    "train --set optimizer.rate=1": "no recipe key optimizer.rate",
+    "train --set optimizer.lr=-1": "optimizer.lr cannot be -1",
+    "train --set optimizer.lr": "KEY=VALUE",
+    "train --precision fp61": "no precision 'fp61'",
+    "train --precision tf32 --device cpu": "needs a CUDA GPU",
+    "train --device gpu": "cpu, cuda or cuda:N",
+    "train multi3k": "Did you mean multi30k",
+    "train three": "not valid TOML",
+    "train small": "no training data",
+    "train --resume": "needs --out",
+    "train --resume --out nowhere": "no run in nowhere",
+    "train --out three": "is a file",
+    "train --data-dir nowhere": "no such folder",
+    "train --set model.arch=nowhere.py:Model": "no such file",
+    "translate nowhere": "no run in nowhere",
+    "compare --precision fp32": "two or more",
+}
+if not torch.cuda.is_available():
+    MISTAKES["train --device cuda"] = "finds none"
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_a_mistake_gets_one_message_and_writes_nothing(cli, line):
+    Path("three").write_text("a\nb\nc\n")
+    Path("two").write_text("a\nb\n")
+    before, outcome = contents("."), cli(*line.split(), status=2)
+    assert MISTAKES[line] in outcome.err.splitlines()[-1]
+    assert (outcome.out, outcome.err.count("Error"), contents(".")) == ("", 1, before)
+
+
+def test_a_folder_that_holds_a_run_or_a_recipe_is_not_overwritten(cli, trained, tiny):
+    Path("mine").mkdir()
+    Path("mine/recipe.toml").write_text("# my own")
+    before = contents(".")
+    assert "--resume" in cli("train", tiny, "--out", trained, status=2).err
+    assert "would overwrite" in cli("train", tiny, "--out", "mine", status=2).err
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["recipes"], ["check"]])
+def test_light_commands_do_not_import_torch(arguments):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "fpharness", *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and done.stdout
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE) and re.search(
+        r"\| +click$", done.stderr, re.MULTILINE
+    )
+
+
+def test_the_live_display_shows_the_run_and_takes_no_text_for_markup(cli, tiny, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    name = "[bold]run\x1b]0;title\x07"
+    outcome = cli("train", tiny, "--precision", "fp16", "--out", name, *sets("precision.init_scale=1e6"))
+    assert all(word in outcome.err for word in ("━", "left", "tokens/s", "scale", "skips", "skipped"))
+    assert "[bold]run\\x1b]0;title\\x07" in outcome.out and "\x1b]0" not in outcome.out + outcome.err

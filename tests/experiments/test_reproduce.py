@@ -1,0 +1,40 @@
+import json
+from pathlib import Path
+
+import pytest
+from runs import sets, summary
+
+from fpharness.experiments.reproduce import catalogue
+
+
+def test_the_demo_learns_its_grammar_in_fp16_through_real_skips(cli):
+    outcome = cli("reproduce", "demo", "--precision", "fp16", "--out", "run")
+    assert summary("run")["test"]["bleu"] >= 80 and summary("run")["skipped"] > 0
+    assert "PASS" in outcome.out and "synthetic" in outcome.out
+
+
+def test_a_score_outside_the_range_exits_4_and_lists_the_overrides(cli):
+    outcome = cli("reproduce", "demo", "--out", "run", *sets("train.max_updates=1", "search.max_length=4"), status=4)
+    result = json.loads(Path("run/reproduction.json").read_text())
+    assert (result["passed"], result["low"]) == (False, 95)
+    assert result["overrides"] == {"train.max_updates": 1, "search.max_length": 4}
+    assert "FAIL" in outcome.out and "train.max_updates = 1" in outcome.out
+
+
+def test_the_range_cannot_be_overridden_or_missing(cli):
+    assert "cannot be set" in cli("reproduce", "demo", *sets("expect.low=0"), status=2).err
+    assert "no range" in cli("reproduce", "small", status=2).err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("entry", catalogue(), ids=lambda entry: entry["name"])
+def test_a_score_of_ours_comes_from_a_finished_run_inside_the_range(cli, entry):
+    expect, kept = entry["expect"], entry["summary"]
+    listing = cli("recipes").out.split(f"{entry['name']}: ")[1].split("\n\n")[0]
+    assert expect.size in listing and expect.cost in listing
+    if kept is None:
+        assert "not run to the end" in listing
+    else:
+        assert (kept["status"], kept["recipe"]) == ("finished", entry["name"])
+        assert expect.low <= round(kept["test"][expect.metric], 2) <= expect.high
+        assert f"{kept['test'][expect.metric]:.2f}" in listing

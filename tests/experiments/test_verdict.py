@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import sacrebleu
+
+from fpharness.data.demo import demo_corpus
+from fpharness.experiments import verdict
+from fpharness.experiments.verdict import Difference, decide, paired_difference
+
+TRIALS, SENTENCES, SEEDS, QUALITY = 200, 300, 3, 0.35
+
+
+def simulate(rng, true_difference, seed_noise, test_noise):
+    """Counts whose n-gram precisions, and so whose BLEU, are known: each n-gram matches with a set probability."""
+    lengths = np.full((SEEDS, SENTENCES, 1), 2000)
+    difficulty = QUALITY + rng.normal(0, 0.05, (SENTENCES, 1))
+    shift = (
+        true_difference
+        + rng.normal(0, seed_noise, (SEEDS, 1, 1))
+        + rng.normal(0, test_noise * SENTENCES**0.5, (SENTENCES, 1))
+    )
+    totals = np.repeat(lengths, 4, 2)
+    return [
+        np.concatenate([lengths, lengths, rng.binomial(totals, np.clip(chance, 0, 1)), totals], 2).astype(float)
+        for chance in (difficulty, difficulty + shift / 100)
+    ]
+
+
+@pytest.mark.parametrize(("seed_noise", "test_noise"), [(0.3, 0), (0, 0.2), (0.2, 0.2)])
+def test_the_interval_covers_the_truth_and_a_real_loss_is_not_called_equivalent(seed_noise, test_noise):
+    rng = np.random.default_rng(0)
+    trials = [paired_difference(*simulate(rng, -1.0, seed_noise, test_noise), resamples=100) for _ in range(TRIALS)]
+    coverage = np.mean([trial.interval[0] <= -1.0 <= trial.interval[1] for trial in trials])
+    assert 0.91 <= coverage <= 0.995
+    assert np.mean([decide(trial, 0.5)[0] == "equivalent" for trial in trials]) < 0.05
+
+
+@pytest.mark.parametrize(("freedom", "quantile"), [(1, 12.706), (2, 4.303), (9, 2.262), (49, 2.010)])
+def test_student_quantiles_match_the_tables(freedom, quantile):
+    assert verdict.student_quantile(freedom) == pytest.approx(quantile, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("difference", "expected", "words"),
+    [
+        (Difference(0.1, 3, 0.05, 0.05), "equivalent", "within the margin"),
+        (Difference(-2, 3, 0.1, 0.1), "worse", "beyond the margin"),
+        (Difference(2, 3, 0.1, 0.1), "better", "beyond the margin"),
+        (Difference(0, 3, 0.4, 0.0), "inconclusive", "--seeds 5"),
+        (Difference(0, 3, 0.1, 0.5), "inconclusive", "test set about 15 times"),
+        (Difference(0, 1, 0, 0), "inconclusive", "One seed"),
+    ],
+)
+def test_verdicts(difference, expected, words):
+    found, reason = decide(difference, 0.5)
+    assert found == expected and words in reason
+
+
+def test_counts_give_sacrebleus_score_and_identical_outputs_differ_by_nothing():
+    references = [target for _, target in demo_corpus()["val"]]
+    hypotheses = [" ".join(line.split()[1:]).replace("die", "der") for line in references]
+    counts = verdict.sentence_counts(hypotheses, references, "13a")
+    assert verdict._bleu(counts.sum(0)) == pytest.approx(sacrebleu.corpus_bleu(hypotheses, [references]).score)
+    assert paired_difference(np.stack([counts] * 2), np.stack([counts] * 2), 20).interval == (0, 0)

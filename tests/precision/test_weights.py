@@ -1,0 +1,125 @@
+import copy
+import inspect
+import io
+import pickle
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from toys import CPU_MODES, Dot, batch, flat, mlp, mse, sgd
+
+from fpharness import SAM, Adam, FP16Optimizer, wrap
+
+
+def test_masters_are_cloned_before_rounding():
+    wrapper = FP16Optimizer(Dot(1.0001, 1e-9))
+    assert wrapper.model.w.tolist() == [1, 0]
+    assert wrapper.fp32_params[0].tolist() == pytest.approx([1.0001, 1e-9], rel=1e-6, abs=0)
+
+
+def test_updates_too_small_for_half_add_up_in_the_masters():
+    wrapper = FP16Optimizer(Dot())
+    for _ in range(100):
+        wrapper.step(wrapper.model(1, 0), sgd(wrapper, 1e-4))
+    assert wrapper.model.w[0].item() == pytest.approx(0.99, abs=3e-4)
+
+
+@pytest.mark.parametrize("mode", ["fp16", "bf16", "fp16-pure"])
+def test_batch_norm_keeps_fp32_statistics(mode):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    wrapper = wrap(model, mode, loss_scale=64)
+    assert wrapper.step(mse(model), Adam(wrapper.parameters())).applied
+    assert (model[1].running_var.dtype, model[0].weight.element_size()) == (torch.float32, 2)
+    assert model[1].running_mean.abs().min() > 0
+
+
+@pytest.mark.parametrize("sam", [False, True])
+@pytest.mark.parametrize("mode", CPU_MODES)
+def test_state_dicts_give_an_exact_resume(mode, sam):
+    def build(seed):
+        wrapper = wrap(mlp(seed), mode, loss_scale=2**17, dls_upscale_interval=3)
+        optimizer = Adam(wrapper.parameters(), lr=0.01)
+        return wrapper.model, wrapper, SAM(optimizer, interval=3) if sam else optimizer
+
+    def train(model, wrapper, optimizer, seeds):
+        return [wrapper.step(lambda seed=seed: mse(model, seed), optimizer).new_scale for seed in seeds]
+
+    first, second, file = build(0), build(1), io.BytesIO()
+    train(*first, range(8))
+    torch.save([part.state_dict() for part in first], file)
+    for part, state in zip(second, torch.load(io.BytesIO(file.getvalue())), strict=True):
+        part.load_state_dict(state)
+    assert train(*first, range(8, 16)) == train(*second, range(8, 16))
+    assert torch.equal(flat(first[1].parameters()), flat(second[1].parameters()))
+
+
+@pytest.mark.parametrize("how", ["full", "initialize"])
+def test_the_optimizer_keeps_working_after_weights_are_loaded(how):
+    wrapper = FP16Optimizer(Dot())
+    optimizer, state = sgd(wrapper), {"w": torch.tensor([5.0, 6.0])}
+    if how == "full":
+        wrapper.load_full_state_dict(state)
+    else:
+        wrapper.model.load_state_dict(state)
+        wrapper.initialize_model(wrapper.model)
+    wrapper.step(wrapper.model(1, 2), optimizer)
+    assert wrapper.model.w.tolist() == [4, 4]
+
+
+def test_weights_that_do_not_fit_are_refused_whole():
+    wrapper = FP16Optimizer(mlp())
+    with pytest.raises(ValueError, match=r"2\.bias has another shape"):
+        wrapper.load_full_state_dict(mlp(1).state_dict() | {"2.bias": torch.zeros(2)})
+    assert torch.equal(flat(wrapper.parameters()), flat(mlp().parameters()))
+
+
+@pytest.mark.parametrize("mode", ["fp16", "amp", "bf16"])
+def test_unwrap_gives_a_plain_fp32_model_that_the_optimizer_still_trains(mode):
+    model = mlp()
+    model.register_buffer("table", torch.tensor([1.0001]))
+    original = copy.deepcopy(model)
+    wrapper = wrap(model, mode)
+    optimizer = sgd(wrapper, 0.1)
+    assert wrapper.unwrap() is model
+    torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
+    assert torch.equal(mse(model), mse(original))
+    mse(model).backward()
+    optimizer.step()
+    assert mse(model) < mse(original)
+
+
+@pytest.mark.parametrize("mode", ["fp16", "amp"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_the_model_is_independent(mode, duplicate):
+    wrapper = wrap(model := mlp(), mode, loss_scale=64)
+    twin, before = duplicate(model), mse(model)
+    wrapper.step(mse(model), sgd(wrapper, 0.1))
+    assert mse(twin) == before != mse(model)
+
+
+def test_inputs_are_cast_and_outputs_come_back_in_fp32():
+    @dataclass(frozen=True)
+    class Output:
+        values: list
+        ids: torch.Tensor
+
+    class Model(nn.Linear):
+        def forward(self, inputs, *, ids):
+            assert inputs["x"].dtype == torch.float16
+            return Output([super().forward(inputs["x"])], ids)
+
+    FP16Optimizer(model := Model(4, 1))
+    output = model.forward({"x": batch()[0].double()}, ids=torch.arange(2))
+    assert (output.values[0].dtype, output.ids.dtype) == (torch.float32, torch.int64)
+    assert list(inspect.signature(model.forward).parameters) == ["inputs", "ids"]
+
+
+@pytest.mark.parametrize(("mode", "dtype"), [("fp32", torch.float32), ("amp", torch.float16), ("bf16", torch.bfloat16)])
+def test_compute_serves_other_methods_and_ends_with_its_block(mode, dtype):
+    wrapper = wrap(model := mlp(), mode)
+    with wrapper.compute():
+        assert model[0](batch()[0]).dtype == dtype
+    with pytest.raises(RuntimeError):
+        model(torch.ones(3))
+    assert (torch.ones(2) @ torch.ones(2, 2)).dtype == torch.float32

@@ -1,0 +1,76 @@
+"""The checks of scripts/gpu-check. Those that can also run on the CPU do, so that the tests themselves stay sound."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from golden_model import TENSORS, error, golden_model, renamed
+from runs import column, sets, summary
+from toys import CPU_MODES, flat, sgd
+
+from fpharness import Adam, wrap
+from fpharness.modes import MODES
+from fpharness.precision.probe import Probe
+
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+
+
+def golden_batch(device):
+    target = TENSORS["target"]
+    return [tensor.to(device) for tensor in (TENSORS["source"], target, torch.nonzero(target[:, 1:].flatten())[:, 0])]
+
+
+def loss_of(model, batch):
+    likelihood, smoothing = model(*batch)
+    return 0.9 * likelihood + 0.1 * smoothing
+
+
+@devices
+@pytest.mark.parametrize(
+    ("mode", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2), ("amp", 1e-2), ("bf16", 0.1), ("amp-bf16", 0.1)]
+)
+def test_gradients_agree_with_the_golden_ones_in_the_type_asked_for(device, mode, tolerance):
+    wrapper, probe = wrap(model := golden_model().to(device), mode, loss_scale=64), Probe()
+    before = flat(wrapper.parameters())
+    with probe.watching(model):
+        assert wrapper.step(loss_of(model, golden_batch(device)), sgd(wrapper)).applied
+    expected = flat(renamed("grad/")[name] for name, _ in wrapper.named_parameters())
+    assert error((before - flat(wrapper.parameters())).cpu(), expected) < tolerance
+    assert probe.layers()["encoder.layers.1"]["dtype"] == MODES[mode].compute
+
+
+@devices
+@pytest.mark.parametrize("mode", ["fp16", "amp", "fp16-pure"])
+def test_an_overflow_is_skipped_and_explained(device, mode):
+    wrapper, batch = wrap(model := golden_model().to(device), mode, loss_scale=2**20), golden_batch(device)
+    assert wrapper.step(loss_of(model, batch), Adam(wrapper.parameters())).reason == "gradient"
+    assert wrapper.diagnose(lambda: loss_of(model, batch)).cause == "scale_too_high"
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "amp"])
+def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):
+    wrapper, batch = wrap(model := golden_model().cuda(), mode, grad_clip=5, loss_scale=64), golden_batch("cuda")
+    optimizer = torch.optim.Adam(wrapper.parameters(), fused=True)
+    wrapper.step(loss_of(model, batch), optimizer)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            wrapper.step(loss_of(model, batch), optimizer)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    messages = [str(warning.message) for warning in caught]
+    assert sum("called a synchronizing" in message for message in messages) == 1
+    assert not any("contiguous chunk" in message for message in messages)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", [*CPU_MODES, "tf32"])
+def test_a_run_trains_on_the_gpu_resumes_there_and_opens_on_the_cpu(cli, tiny, mode):
+    cli("train", tiny, "--precision", mode, "--device", "cuda", "--out", "run", *sets("train.max_updates=70"))
+    cli("train", "--resume", "--out", "run", "--device", "cuda", *sets("train.max_updates=75"))
+    assert summary("run")["validation_loss"] < 0.65 * column("run", "loss")[0]
+    on_cpu = json.loads(cli("evaluate", "run", "--device", "cpu", "--json").out)
+    assert on_cpu["chrf"] == pytest.approx(summary("run")["test"]["chrf"], abs=3)

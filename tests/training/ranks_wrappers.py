@@ -1,0 +1,131 @@
+"""One of two ranks that use the wrappers in loops of their own, and compare them with a single process."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+sys.path.append(str(Path(__file__).parents[1]))
+from toys import Dot, batch, flat, mlp, mse, sgd
+
+from fpharness import LAMB, wrap
+
+RANK = int(os.environ["RANK"])
+OPTIONS = {"grad_clip": 0.5, "loss_scale": 256}
+PLANTED = 2
+
+
+def own_loss(model, step):
+    loss = mse(model, 2 * step + RANK)
+    if step == PLANTED and RANK == 1:
+        loss.register_hook(lambda gradient: gradient * math.inf)
+    return loss
+
+
+def replicas(mode):
+    wrapper = wrap(model := mlp(), mode, process_group=dist.group.WORLD, **OPTIONS)
+    return wrapper, lambda step, optimizer: wrapper.step(own_loss(model, step), optimizer)
+
+
+def ddp(mode):
+    wrapper = wrap(model := DistributedDataParallel(mlp(RANK)), mode, **OPTIONS)
+    return wrapper, lambda step, optimizer: wrapper.step(own_loss(model, step), optimizer)
+
+
+def sharded(mode):
+    policy = MixedPrecisionPolicy(torch.float16 if mode == "fp16" else None, reduce_dtype=torch.float32)
+    wrapper = wrap(model := fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)), mp_policy=policy), mode, **OPTIONS)
+    return wrapper, lambda step, optimizer: wrapper.step(own_loss(model, step), optimizer)
+
+
+def stages(mode):
+    wrapper = wrap(stage := mlp()[2:] if RANK else mlp()[:2], mode, process_group=dist.group.WORLD, **OPTIONS)
+
+    def attempt(step, optimizer):
+        for inputs, targets in (batch(2 * step), batch(2 * step + 1)):
+            between = torch.empty(16, 16)
+            if RANK == 0:
+                dist.send((hidden := stage(inputs)).detach(), 1)
+                dist.recv(between, 1)
+                hidden.backward(between * (math.inf if step == PLANTED else 1))
+            else:
+                dist.recv(between, 0)
+                wrapper.scale((stage(between.requires_grad_()) - targets).square().mean() / 2).backward()
+                dist.send(between.grad, 0)
+        return wrapper.update(optimizer)
+
+    return wrapper, attempt
+
+
+def follows_one_process(layout, mode):
+    (wrapper, attempt), alone = layout(mode), wrap(mlp(), mode, **OPTIONS)
+    ours, theirs = (LAMB(each.parameters(), lr=0.02, max_grad_norm=0.3) for each in (wrapper, alone))
+    tolerance = 1e-5 if mode == "fp32" else 5e-3
+    for step in range(5):
+        loss = (mse(alone.model, 2 * step) + mse(alone.model, 2 * step + 1)) / 2
+        expected, result = alone.step(loss * (math.inf if step == PLANTED else 1), theirs), attempt(step, ours)
+        assert (result.skipped, result.new_scale) == (step == PLANTED, expected.new_scale)
+        if result.applied:
+            assert (result.loss, result.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=tolerance)
+        else:
+            assert "0.weight" in result.parameters
+    weights = wrapper.full_state_dict()
+    torch.testing.assert_close(
+        weights, {name: alone.full_state_dict()[name] for name in weights}, rtol=0, atol=tolerance
+    )
+    if layout is not stages:
+        dist.all_gather(both := [flat(weights.values()) for _ in range(2)], flat(weights.values()))
+        assert torch.equal(*both)
+
+
+def a_sum_that_would_overflow_in_half_does_not():
+    wrapper = wrap(Dot(0.0, 0.0), "fp16", loss_scale=1, process_group=dist.group.WORLD)
+    assert wrapper.step(wrapper.model(60000, RANK), sgd(wrapper, 0.5)).applied
+    assert wrapper.fp32_params[0].tolist() == [-30000, -0.25]
+
+
+def a_rank_without_a_batch_takes_part():
+    wrapper = wrap(Dot(0.0, 0.0), "fp16", process_group=dist.group.WORLD)
+    result = wrapper.update(sgd(wrapper)) if RANK else wrapper.step(wrapper.model(2, 4), sgd(wrapper))
+    assert result.applied and wrapper.fp32_params[0].tolist() == [-1, -2]
+
+
+def a_tied_weight_gets_both_gradients_and_counts_once():
+    wrapper = wrap(Dot(0.0, 0.0), "fp16", process_group=dist.group.WORLD, tied=["w"])
+    assert wrapper.step(wrapper.model(3, 0) if RANK else wrapper.model(0, 4), sgd(wrapper)).grad_norm == pytest.approx(
+        5
+    )
+    assert wrapper.fp32_params[0].tolist() == [-3, -4]
+
+
+def an_earlier_stage_adds_its_micro_batches_in_fp32():
+    wrapper = wrap(Dot(0.0, 0.0), "fp16", loss_scale=1, process_group=dist.group.WORLD)
+    for value in (2048, 1, 1):
+        (wrapper.scale(wrapper.model(0, 1)) if RANK else wrapper.model(value, 0)).backward()
+    wrapper.update(sgd(wrapper))
+    assert wrapper.fp32_params[0].tolist() == ([0, -3] if RANK else [-2050, 0])
+
+
+def shards_that_would_compute_in_fp32_are_refused():
+    wrap(model := fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,))), "fp16")
+    with pytest.raises(ValueError, match="MixedPrecisionPolicy"):
+        mse(model)
+
+
+dist.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), world_size=2, rank=RANK)
+for each_layout in (replicas, ddp, sharded, stages):
+    for each_mode in ("fp32", "fp16", "amp"):
+        follows_one_process(each_layout, each_mode)
+a_sum_that_would_overflow_in_half_does_not()
+a_rank_without_a_batch_takes_part()
+a_tied_weight_gets_both_gradients_and_counts_once()
+an_earlier_stage_adds_its_micro_batches_in_fp32()
+shards_that_would_compute_in_fp32_are_refused()
+dist.destroy_process_group()
