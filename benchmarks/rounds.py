@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from fpharness.training.machine import peak_memory
@@ -41,7 +42,7 @@ def _serve(contender: Contender, device: torch.device, connection: Any) -> None:
         tokens = sum(islice(work, pieces))
         if device.type == "cuda":
             torch.cuda.synchronize()
-        connection.send((tokens / (time.perf_counter() - began), peak_memory(device) - idle))
+        connection.send((tokens, time.perf_counter() - began, peak_memory(device) - idle))
 
 
 def race(
@@ -56,10 +57,14 @@ def race(
         connections[name].send(warm_up)
         connections[name].recv()
     for _ in range(rounds):
-        for name, connection in connections.items():
-            connection.send(pieces)
-            rate, results[name].memory = connection.recv()
-            results[name].rates.append(rate)
+        totals = {name: np.zeros(2) for name in contenders}
+        for _ in range(pieces):  # turns are short, so that a drift in the machine's speed hits all alike
+            for name, connection in connections.items():
+                connection.send(1)
+                *done, results[name].memory = connection.recv()
+                totals[name] += done
+        for name, (tokens, seconds) in totals.items():
+            results[name].rates.append(tokens / seconds)
     for connection in connections.values():
         connection.send(0)
     for process in context.active_children():

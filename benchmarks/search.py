@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -10,10 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.rounds import Contender, race, spread
 from benchmarks.stock import StockGNMT, plain_beam_search
 from benchmarks.training import SENTENCES, Rows
+from fpharness import Translator
+from fpharness.data.tokenizer import Tokenizer
 from fpharness.observer import SILENT
+from fpharness.training.checkpoints import Checkpoints
 from fpharness.training.folder import RunFolder
-from fpharness.training.loading import load_engine
-from fpharness.training.machine import keep_freed_memory
 from fpharness.training.request import Request
 from fpharness.training.session import Session
 
@@ -21,30 +23,27 @@ from fpharness.training.session import Session
 def translator(path: Path, device: torch.device, plain: bool) -> Callable[[], list[str]]:
     run = RunFolder.open(path)
     recipe, lines = run.recipe(), run.read_text(run.final_split, "src")
-    engine, _ = load_engine(
-        run, recipe, SILENT, precision="fp32", device=str(device), beam_size=5, batch_size=SENTENCES
-    )
     if not plain:
-        return partial(engine.translate, lines)
-    model = StockGNMT(engine.model.embedding.num_embeddings, recipe.model.hidden_size, recipe.model.layers)
-    model.load_ours(engine.model.state_dict())
+        options: dict[str, Any] = {"precision": "fp32", "device": str(device), "beam_size": 5, "batch_size": SENTENCES}
+        return partial(Translator.load(path, **options).translate, lines)
+    tokenizer, (weights, _) = Tokenizer.load(run.tokenizer_path, False), Checkpoints(run, SILENT).weights(None, 1)
+    model = StockGNMT(len(weights["embedding.weight"]), recipe.model.hidden_size, recipe.model.layers)
+    model.load_ours(weights)
     model.to(device).eval()
 
     def translate() -> list[str]:
-        sources, outputs = engine.tokenizer.encode(lines), {}
+        sources, outputs = tokenizer.encode(lines), dict[int, list[int]]()
         order = sorted(range(len(lines)), key=lambda row: -len(sources[row]))
         for start in range(0, len(order), SENTENCES):
             rows = order[start : start + SENTENCES]
             source = pad_sequence([torch.tensor(sources[row]) for row in rows], batch_first=True).to(device)
             outputs |= dict(zip(rows, plain_beam_search(model, source), strict=True))
-        return [engine.tokenizer.decode(outputs[row]) for row in range(len(lines))]
+        return [tokenizer.decode(outputs[row]) for row in range(len(lines))]
 
     return translate
 
 
 def _passes(path: Path, device: torch.device, plain: bool) -> Iterator[int]:
-    if not plain:
-        keep_freed_memory()
     translate = translator(path, device, plain)
     while True:
         yield len(translate())

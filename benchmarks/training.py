@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +21,6 @@ from fpharness.data.store import TokenStore, open_store
 from fpharness.data.tokenizer import tokenizer_for
 from fpharness.observer import SILENT
 from fpharness.training.events import Step
-from fpharness.training.machine import keep_freed_memory
 from fpharness.training.recipe import Recipe
 from fpharness.training.recipe_files import changed, load_recipe
 from fpharness.training.strategies import DataParallel
@@ -70,14 +69,13 @@ def wmt_workload(device: torch.device) -> Workload:
 
 
 def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -> Iterator[int]:
-    """The real trainer, with its feed and its events."""
-    keep_freed_memory()
+    """The real trainer. With ``longest_first``, two sentences make Adam's state, and then comes the longest batch."""
     fixed = {"precision.init_scale": 256, "optimizer.lr": 1e-4, "train.probe_every": 0, "train.log_every": 10**9}
     recipe = changed(load.recipe, fixed | changes)
     plan: Any = BatchPlan(load.store, np.arange(len(load.store.lengths)), 0, SENTENCES, None)
     batches, first = (
         load.typical([plan.at(position) for position in range(len(plan))]),
-        [plan.largest()] * 2 * longest_first,
+        [plan.pairs[:2], plan.largest()] * longest_first,
     )
     plan.at = lambda position: first[position] if position < len(first) else batches[position % len(batches)]
     data: Any = SimpleNamespace(train=plan, tokenizer=range(recipe.tokenizer.vocab_size), planned_updates=10**4)
@@ -89,10 +87,11 @@ def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -
 def stock(load: Workload, amp: bool = False, longest_first: bool = False) -> Iterator[int]:
     model = StockGNMT(load.recipe.tokenizer.vocab_size, load.recipe.model.hidden_size, load.recipe.model.layers)
     batches = bucketed_batches(load.store, SENTENCES)
-    chosen = batches[-1:] * 2 * longest_first + load.typical(batches) * 1000
+    chosen = [batches[0][:2], batches[-1]] * longest_first + load.typical(batches) * 1000
     return stock_updates(model.to(load.device), load.store, chosen, amp)
 
 
+@cache
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """The best FLOP rate of a large square matrix product."""
     size, best = 2048 if device.type == "cpu" else 8192, 0.0

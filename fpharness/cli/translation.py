@@ -37,9 +37,7 @@ def _open(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
 
 def _load(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
     from fpharness.training.loading import load_engine
-    from fpharness.training.machine import keep_freed_memory
 
-    keep_freed_memory()
     names = ("checkpoint", "precision", "device", "beam_size", "batch_size", "trust_code")
     return load_engine(run, recipe, observer, **{name: flags[name] for name in names})
 

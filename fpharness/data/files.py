@@ -66,10 +66,10 @@ def _members(stream: Any, name: str, stack: ExitStack) -> Iterator[tuple[str, Ca
             raise InputError(f"{name} is a spreadsheet or an office document. Save it as CSV or TSV.")
         if any(info.flag_bits & 1 or info.compress_type not in (0, 8, 12, 14) for info in zipped.infolist()):
             raise InputError(f"{name} is encrypted, or packed in an unusual way. Unpack it first.")
-        return ((i.filename, lambda i=i: zipped.open(i)) for i in zipped.infolist() if not i.is_dir())  # type: ignore[misc]
+        return ((i.filename, lambda i=i: zipped.open(i)) for i in zipped.infolist() if not i.is_dir())
     if head[257:263] in (b"ustar\0", b"ustar "):
         tarred = stack.enter_context(tarfile.open(fileobj=stream, mode="r:"))  # noqa: SIM115
-        return ((i.name.removeprefix("./"), lambda i=i: tarred.extractfile(i)) for i in tarred if i.isfile())  # type: ignore[misc]
+        return ((i.name.removeprefix("./"), lambda i=i: tarred.extractfile(i)) for i in tarred if i.isfile())
     return None
 
 

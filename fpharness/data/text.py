@@ -32,7 +32,8 @@ def _encoding_of(head: bytes, named: str | None) -> str:
         return named
     # Without a mark, UTF-16 shows in its spaces and line ends: a zero byte, always on the same side.
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) >= max(3, len(head) / 16) and min(even, odd) <= max(even, odd) / 8:
+    one_sided = max(even, odd) >= max(3, len(head) / 16) and min(even, odd) <= max(even, odd) / 8
+    if one_sided and (b"\n" not in head or b"\n\0" in head or b"\0\n" in head):
         return "utf-16-be" if even > odd else "utf-16-le"
     return f"{codecs.lookup(named).name}-le" if named else "utf-8"
 

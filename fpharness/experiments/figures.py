@@ -58,7 +58,7 @@ def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin
     if not (pairs := scored_pairs(baseline, records)):
         reason = "No finished run shares its seed and its test set with a finished run of the baseline."
         return {"verdict": "inconclusive", "reason": reason}
-    difference = paired_difference(*(np.stack([record.counts for record in side]) for side in zip(*pairs, strict=True)))
+    difference = paired_difference(np.stack([a.counts for a, _ in pairs]), np.stack([b.counts for _, b in pairs]))
     verdict, reason = decide(difference, margin)
     if verdict == "equivalent" and max(a.scores["bleu"] for a, _ in pairs if a.scores) < _LOW_BLEU:
         verdict, reason = (
@@ -108,7 +108,11 @@ def compare_groups(
     name, baseline = next(iter(groups.items()))
     modes: dict[str, Any] = {}
     for label, records in groups.items():
-        figures = _figures(records, baseline) | {"difference": None, "interval": None, **measured.get(label, {})}
+        figures: dict[str, Any] = _figures(records, baseline) | {
+            "difference": None,
+            "interval": None,
+            **measured.get(label, {}),
+        }
         figures |= _quality(records, baseline, margin)
         figures["reason"] += _underflow_remark(figures, records)
         if label in absent and not records:

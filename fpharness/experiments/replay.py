@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from math import isclose
 from typing import Any
 
 from torch.optim import Optimizer
@@ -105,6 +106,13 @@ def replay(
                 f"The replay parts from the log at attempt {number}: the run had other settings, processes or "
                 f"hardware there. Replay attempt {number} or an earlier one, or one just after a checkpoint."
             )
+
+        if (
+            number == attempt - 1
+            and "loss" in outcome
+            and not isclose(outcome["loss"], logged[number]["loss"], rel_tol=1e-3)
+        ):
+            observer.note("The losses differ from the log's, so this is close to the attempt but not exactly it.")
 
     assert strategy.findings
     finding = strategy.findings[-1]

@@ -8,12 +8,9 @@ from torch import Tensor, nn
 from fpharness.models.attention import Attention
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.dropout import Dropout
+from fpharness.models.lstm import LSTM
 from fpharness.models.settings import ModelSettings
 from fpharness.tokens import PAD
-
-
-def _lstm(inputs: int, size: int) -> nn.LSTM:
-    return nn.LSTM(inputs, size, batch_first=True)
 
 
 def _reversed(values: Tensor, padding: Tensor) -> Tensor:
@@ -32,16 +29,16 @@ class Encoder(nn.Module):
         self.first_residual = settings.first_residual
         self.dropout = Dropout(settings.dropout)
         # Two plain LSTMs, one on reversed sentences, ignore padding as a packed one does, and use the fast kernels.
-        self.rightward, self.leftward = _lstm(size, size), _lstm(size, size)
-        self.layers = nn.ModuleList(_lstm(size if i else 2 * size, size) for i in range(settings.layers - 1))
+        self.rightward, self.leftward = LSTM(size, size), LSTM(size, size)
+        self.layers = nn.ModuleList(LSTM(size if i else 2 * size, size) for i in range(settings.layers - 1))
 
     def forward(self, embedded: Tensor, padding: Tensor) -> Tensor:
         embedded = self.dropout(embedded)
-        right = self.rightward(embedded)[0]
-        left = _reversed(self.leftward(_reversed(embedded, padding))[0], padding)
+        right = self.rightward(embedded)
+        left = _reversed(self.leftward(_reversed(embedded, padding)), padding)
         values = torch.cat([right, left], 2)
         for number, layer in enumerate(self.layers, 2):
-            output = layer(self.dropout(values))[0]
+            output = layer(self.dropout(values))
             if number >= self.first_residual:
                 output = output + (right + left if number == 2 else values)
             values = output
@@ -54,7 +51,7 @@ class Decoder(nn.Module):
         size = settings.hidden_size
         self.first_residual = settings.first_residual
         self.dropout = Dropout(settings.dropout)
-        self.layers = nn.ModuleList(_lstm(2 * size if i else size, size) for i in range(settings.layers))
+        self.layers = nn.ModuleList(LSTM(2 * size if i else size, size) for i in range(settings.layers))
         self.attention = Attention(size, additive=settings.attention == "additive")
         self.output = nn.Linear(2 * size, size) if settings.output_layer else None
         self.norm = nn.LayerNorm(size) if settings.output_layer else nn.Identity()
@@ -75,7 +72,7 @@ class Decoder(nn.Module):
     def _recur(self, index: int, inputs: Tensor, cells: list[Tensor] | None) -> Tensor:
         layer: Any = self.layers[index]
         if cells is None:
-            return layer(self.dropout(inputs))[0]
+            return layer(self.dropout(inputs))
         own = slice(2 * index, 2 * index + 2)
         after = torch.lstm_cell(
             inputs.flatten(0, 1), [cell.flatten(0, 1) for cell in cells[own]], *layer.all_weights[0]

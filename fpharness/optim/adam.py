@@ -73,7 +73,7 @@ class Adam(Optimizer):
         }
         super().__init__(params, defaults)
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,

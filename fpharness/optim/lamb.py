@@ -43,9 +43,7 @@ class LAMB(Optimizer):
         }
         super().__init__(params, defaults)
 
-    def step(  # type: ignore[override]
-        self, closure: Callable[[], Any] | None = None, *, global_grad_norm: float | Tensor | None = None
-    ) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, global_grad_norm: float | Tensor | None = None) -> Any:
         """Take one step. Give ``global_grad_norm`` when this optimizer sees only part of the model."""
         with torch.enable_grad():
             loss = closure() if closure is not None else None

@@ -61,9 +61,7 @@ class SAM(Optimizer):
                 for param, value in zip(params, saved, strict=True):
                     param.copy_(value)  # subtracting the step again would drift
 
-    def step(  # type: ignore[override]
-        self, closure: Callable[[], Any] | None = None, *, _prepared: bool = False, **options: Any
-    ) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, _prepared: bool = False, **options: Any) -> Any:
         """Take one step, and return the first loss. ``closure`` computes the loss and calls ``backward``."""
         loss = None
         if closure is not None:

@@ -21,6 +21,7 @@ from fpharness.optim.balancer import GradBalancer
 from fpharness.optim.lamb import LAMB
 from fpharness.optim.norms import widen
 from fpharness.optim.sam import SAM
+from fpharness.precision.allocator import keep_freed_memory
 from fpharness.precision.diagnosis import Diagnosis, diagnose
 from fpharness.precision.forward import PrecisionForward, check_device, computing_in, device_of, kernels_for
 from fpharness.precision.gradients import Accumulator, Evaluation
@@ -96,6 +97,8 @@ class Wrapper:
         if unknown := [name for name in tied if name not in names]:
             raise ValueError(f"tied names {abridge(unknown)}, which the model does not have")
         check_device(mode, device_of(model))
+        if device_of(model).type == "cpu":
+            keep_freed_memory()
         self.model = model
         self._mode, self._scaler, self._balancer, self._norm_type = mode, scaler, balancer, float(norm_type)
         self._weights = Weights(model, mode)
@@ -344,7 +347,11 @@ class Wrapper:
         return {**self._scale_state(), "masters": self._weights.separate_masters()}
 
     def _scale_state(self) -> dict[str, Any]:
-        return {"scaled": self._mode.scaled, "scaler": self._scaler.state_dict(), "skips_in_a_row": self._skips_in_a_row}
+        return {
+            "scaled": self._mode.scaled,
+            "scaler": self._scaler.state_dict(),
+            "skips_in_a_row": self._skips_in_a_row,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["masters"]:

@@ -1,6 +1,5 @@
 """The device, its memory, and the facts about it that a summary records."""
 
-import ctypes
 import os
 import platform
 import re
@@ -17,11 +16,9 @@ from fpharness import __version__
 from fpharness.errors import InputError, RunError
 from fpharness.precision.kernels import has_half_units
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-
-def choose_device(name: str | None) -> torch.device:
-    """``cpu``, ``cuda``, ``cuda:N``, or by default a GPU if there is one."""
+def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
+    """``cpu``, ``cuda``, ``cuda:N``, or by default a GPU if there is one. Further ranks take the next GPUs."""
     if name in (None, "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -32,18 +29,10 @@ def choose_device(name: str | None) -> torch.device:
         raise InputError(
             f"--device {name} needs a CUDA GPU, and torch {torch.__version__} finds none. Use --device cpu."
         )
-    index = int(match[1] or 0) + int(os.environ.get("LOCAL_RANK", 0))
+    index = int(match[1] or 0) + local_rank
     if index >= (count := torch.cuda.device_count()):
         raise InputError(f"This needs the GPU cuda:{index}, and there are only {count}. Lower --device or --nproc.")
     return torch.device("cuda", index)
-
-
-def keep_freed_memory() -> None:
-    """Ask glibc to reuse freed blocks. By default it hands them back, and every batch faults their pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 def _proc_entry(file: str, key: str) -> str | None:

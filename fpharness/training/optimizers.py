@@ -67,7 +67,7 @@ def learning_rate(recipe: Recipe, update: int, planned: int) -> float:
 
 def export_state(optimizer: Optimizer, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The state as whole tensors named ``kind/parameter``, in a form that every mode and strategy can load."""
-    exported = {}
+    exported: dict[str, Tensor] = {}
     for name, param in params.items():
         state = dict(optimizer.state.get(param, {}))
         if "exp_avg_rms" in state:  # half moments widen without loss

@@ -24,7 +24,7 @@ _PATH_KEYS = (*(f"data.{key}" for key in FILE_KEYS), "data.dir", "tokenizer.mode
 
 
 def _fields() -> dict[str, Any]:
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, field in Recipe.model_fields.items():
         if isinstance(field.default, Settings):
             fields |= {f"{name}.{key}": inner for key, inner in type(field.default).model_fields.items()}

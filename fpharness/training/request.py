@@ -22,8 +22,18 @@ from fpharness.training.recipe_files import (
 )
 
 # A checkpoint's tensors and its position in the data mean nothing once one of these changes.
-_FIXED = ("seed", "model.", "tokenizer.", "optimizer.name", "data.holdout", "validation.metric")
-_FIXED += ("train.batch_sentences", "train.batch_tokens", "train.max_length", "train.init_from")
+_FIXED = (
+    "seed",
+    "model.",
+    "tokenizer.",
+    "optimizer.name",
+    "data.holdout",
+    "validation.metric",
+    "train.batch_sentences",
+    "train.batch_tokens",
+    "train.max_length",
+    "train.init_from",
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One call of ``train``: check everything, set the run up or take it up again, loop, test, and write the summary."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ class Session:
             raise InputError("--resume needs --out, the folder of the run to continue.")
         else:
             self.recipe = resumed_recipe(request, RunFolder.open(request.out))
-        self._device = machine.choose_device(request.device)
+        self._device = machine.choose_device(request.device, int(os.environ.get("LOCAL_RANK", 0)))
         check_device(MODES[self.recipe.precision.mode], self._device)
         if self.recipe.parallel.strategy == "pipeline" and (processes := process_count()) > 2:
             raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
@@ -69,7 +70,6 @@ class Session:
 
     def train(self) -> dict[str, Any]:
         """Train to the end, and return the summary."""
-        machine.keep_freed_memory()
         with joined_world(self._device, self.recipe.parallel.timeout) as world, ExitStack() as stack:
             self._observer = self._observer if world.leads else SILENT
             if world.size == 1 and self.recipe.parallel.strategy != "ddp":
@@ -166,10 +166,11 @@ class Session:
         outcome: dict[str, Any] = {"status": "finished", "weights_sha256": weights_sha256(trainer.weights())}
         if not self.recipe.train.evaluate:
             return outcome
-        weights, which = Checkpoints(run, self._observer).weights(None, self.recipe.validation.average)
+        world, checkpoints = trainer.strategy.world, Checkpoints(run, self._observer)
+        weights, which = world.on_leader(lambda: checkpoints.weights(None, self.recipe.validation.average))
         with machine.explaining_memory("Lower search.batch_size or search.beam_size."):
             hypotheses, scores = final_test(trainer, weights, self._observer)
-        trainer.strategy.world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
+        world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
         return outcome | {run.final_split: scores, "scored_weights": which}
 
     def _write_summary(self, run: RunFolder, trainer: Trainer, outcome: dict[str, Any]) -> dict[str, Any]:

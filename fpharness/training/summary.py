@@ -19,7 +19,8 @@ def gradient_shares(layers: dict[str, Any]) -> dict[str, float | None]:
 def summarize_log(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     last: dict[str, Any] = {}
-    best, scale, precisions = None, None, []
+    precisions: list[str] = []
+    best, scale = None, None
     for event in events:
         kind = event["event"]
         last[kind] = event

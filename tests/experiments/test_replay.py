@@ -34,7 +34,7 @@ def test_an_activation_beyond_fp16(cli, tiny, monkeypatch, mode):
     monkeypatch.setattr(
         Encoder,
         "forward",
-        lambda *arguments: (real(*arguments).to(arguments[0].rightward(arguments[1])[0].dtype) + 1) * 1000 * 1000,
+        lambda *arguments: (real(*arguments).to(arguments[0].rightward(arguments[1]).dtype) + 1) * 1000 * 1000,
     )
     message = cli("train", tiny, "--precision", mode, "--out", "run", status=3).err
     assert "keeps sinking" in message and "bf16" in message

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from golden_model import error
 
 from fpharness import wrap
-from fpharness.models import attention, classifier
+from fpharness.models import attention, classifier, lstm
 from fpharness.models.build import build_model
 from fpharness.models.dropout import Dropout
 from fpharness.models.settings import ModelSettings
@@ -113,3 +113,15 @@ def test_dropout_keeps_the_mean_and_its_mask_ignores_type_and_layout():
     assert torch.equal(*masks)
     assert masks[0].unique().tolist() == [0, 1.25]
     assert masks[0].mean().item() == pytest.approx(1, abs=0.005)
+
+
+@pytest.mark.parametrize("steps", [1, 6])
+@pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3), ("amp", 2e-3)])
+def test_the_lean_lstm_equals_torchs(monkeypatch, mode, tolerance, steps):
+    wrap(layer := lstm.LSTM(5, 7), mode, fp32_outputs=False)
+    inputs, upstream, found = torch.randn(3, steps, 5, requires_grad=True), torch.randn(3, steps, 7), []
+    for width in (8, 7):
+        monkeypatch.setattr(lstm, "LEAN_FROM_WIDTH", width)
+        outputs = layer(inputs)
+        found.append((outputs, *torch.autograd.grad((outputs * upstream).sum(), [inputs, *layer.parameters()])))
+    torch.testing.assert_close(*found, rtol=tolerance, atol=tolerance / 10)

@@ -20,7 +20,9 @@ def test_matches_float64_whatever_the_scale(mode, clip):
     torch.testing.assert_close(
         flat(reference.parameters()) - flat(wrapper.parameters()), expected, rtol=0, atol=tolerance
     )
-    assert result.loss_norms == pytest.approx({"big": gradients[0].norm().item(), "small": gradients[1].norm().item()}, rel=3e-3)
+    assert result.loss_norms == pytest.approx(
+        {"big": gradients[0].norm().item(), "small": gradients[1].norm().item()}, rel=3e-3
+    )
 
 
 @pytest.mark.parametrize("mode", MAIN_MODES)

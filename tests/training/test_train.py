@@ -75,7 +75,15 @@ def test_accumulation_splits_the_same_batch(cli, tiny, option):
 
 @pytest.mark.parametrize("mode", CPU_MODES)
 def test_every_mode_learns_and_records_the_types_that_ran(cli, tiny, mode):
-    cli("train", tiny, "--precision", mode, "--out", "run", *sets("train.max_updates=70", "validation.every=70", "train.log_every=10"))
+    cli(
+        "train",
+        tiny,
+        "--precision",
+        mode,
+        "--out",
+        "run",
+        *sets("train.max_updates=70", "validation.every=70", "train.log_every=10"),
+    )
     assert summary("run")["validation_loss"] < 0.65 * column("run", "loss")[0]
     types = summary("run")["compute_types"]
     assert {types[name] for name in ("encoder.rightward", "decoder.output", "classifier")} == {MODES[mode].compute}
@@ -94,7 +102,15 @@ def test_every_mode_learns_and_records_the_types_that_ran(cli, tiny, mode):
     ids=lambda options: options[0],
 )
 def test_each_technique_learns_in_fp16(cli, tiny, options):
-    cli("train", tiny, "--precision", "fp16", "--out", "run", *sets("train.max_updates=120", "validation.every=120", *options))
+    cli(
+        "train",
+        tiny,
+        "--precision",
+        "fp16",
+        "--out",
+        "run",
+        *sets("train.max_updates=120", "validation.every=120", *options),
+    )
     assert summary("run")["validation_loss"] < 0.7 * column("run", "loss")[0]
 
 

@@ -1,0 +1,75 @@
+"""An LSTM layer that keeps little for its backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpharness.optim.norms import widen
+from fpharness.precision.kernels import compute_type
+
+# On a CPU, torch's fused layer keeps a workspace several times as large as the gates and cells that it needs. From
+# this width on, the matrix products take nearly all the time, and a loop over the steps is as fast.
+LEAN_FROM_WIDTH = 512
+
+
+class _LeanLSTM(torch.autograd.Function):
+    """From inputs [T, B, I] to outputs [T, B, H], starting from a zero state."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, w_input: Tensor, w_hidden: Tensor, bias: Tensor) -> Tensor:
+        gates = torch.addmm(bias, inputs.flatten(0, 1), w_input.T).unflatten(0, inputs.shape[:2])
+        cells, outputs = (gates.new_empty(*gates.shape[:2], w_hidden.shape[1]) for _ in range(2))
+        for t, step in enumerate(gates):
+            if t:
+                step.addmm_(outputs[t - 1], w_hidden.T)
+            admit, forget, candidate, emit = step.chunk(4, 1)
+            torch.mul(admit.sigmoid_(), candidate.tanh_(), out=cells[t])
+            forget.sigmoid_()
+            if t:
+                cells[t].addcmul_(forget, cells[t - 1])
+            torch.mul(emit.sigmoid_(), cells[t].tanh(), out=outputs[t])
+        ctx.save_for_backward(inputs, w_input, w_hidden, gates, cells, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, ...]:
+        inputs, w_input, w_hidden, gates, cells, outputs = ctx.saved_tensors
+        d_gates, d_cell = torch.empty_like(gates), torch.zeros_like(cells[0])
+        for t in reversed(range(len(gates))):
+            d_output = upstream[0][t] if t == len(gates) - 1 else upstream[0][t].addmm(d_gates[t + 1], w_hidden)
+            admit, forget, candidate, emit = gates[t].chunk(4, 1)
+            squashed, before = cells[t].tanh(), cells[t - 1] if t else 0
+            d_cell.addcmul_(d_output * emit, 1 - squashed * squashed)
+            parts = (
+                d_cell * candidate * admit * (1 - admit),
+                d_cell * before * forget * (1 - forget),
+                d_cell * admit * (1 - candidate * candidate),
+                d_output * squashed * emit * (1 - emit),
+            )
+            torch.cat(parts, 1, out=d_gates[t])
+            d_cell.mul_(forget)
+        d_w_hidden = d_gates[1:].flatten(0, 1).T @ outputs[:-1].flatten(0, 1)
+        return d_gates @ w_input, d_gates.flatten(0, 1).T @ inputs.flatten(0, 1), d_w_hidden, d_gates.sum((0, 1))
+
+
+class LSTM(nn.LSTM):
+    """One batch-first layer that starts from a zero state, and gives only its outputs."""
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__(inputs, size, batch_first=True)
+
+    def forward(self, inputs: Tensor) -> Tensor:  # type: ignore[override]
+        if not inputs.is_cpu or self.hidden_size < LEAN_FROM_WIDTH:
+            return super().forward(inputs)[0]
+        operands: Any = (
+            inputs.transpose(0, 1).contiguous(),
+            self.weight_ih_l0,
+            self.weight_hh_l0,
+            self.bias_ih_l0,
+            self.bias_hh_l0,
+        )
+        dtype = compute_type(*operands)  # as in the fused layer, the operands and the outputs are rounded to it
+        steps, w_input, w_hidden, *biases = (widen(operand.to(dtype)) for operand in operands)
+        with torch.autocast("cpu", enabled=False):
+            return _LeanLSTM.apply(steps, w_input, w_hidden, biases[0] + biases[1]).to(dtype).transpose(0, 1)
