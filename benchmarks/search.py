@@ -26,7 +26,7 @@ def translator(path: Path, device: torch.device, plain: bool) -> Callable[[], li
     if not plain:
         options: dict[str, Any] = {"precision": "fp32", "device": str(device), "beam_size": 5, "batch_size": SENTENCES}
         return partial(Translator.load(path, **options).translate, lines)
-    tokenizer, (weights, _) = Tokenizer.load(run.tokenizer_path, False), Checkpoints(run, SILENT).weights(None, 1)
+    tokenizer, (weights, _) = Tokenizer.load(run.tokenizer_path, False), Checkpoints(run, SILENT).weights(None, recipe)
     model = StockGNMT(len(weights["embedding.weight"]), recipe.model.hidden_size, recipe.model.layers)
     model.load_ours(weights)
     model.to(device).eval()

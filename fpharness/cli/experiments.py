@@ -33,11 +33,13 @@ def compare(modes: str | None, seeds: int | None, margin: float | None, **flags:
     )
     with Display() as display:
         comparison = Comparison(request, display, modes=modes and modes.split(","), seeds=seeds, margin=margin)
+        trust = " --trust-code" * comparison.recipe.model.is_users_class
+        go_on = f"To go on: fpharness compare --out {shlex.quote(str(comparison.folder))}{trust}"
         try:
             result = comparison.run()
         except (RunError, OSError, KeyboardInterrupt) as error:
             if comparison.started:
-                error.add_note(f"To go on: fpharness compare --out {shlex.quote(str(comparison.folder))}")
+                error.add_note(go_on)
             raise
     say(f"\n{title_of(result)}", "bold")
     rows, at_once = rows_of(result), max(1, (console().width - _LABEL_COLUMNS) // _MODE_COLUMNS)
@@ -51,6 +53,8 @@ def compare(modes: str | None, seeds: int | None, margin: float | None, **flags:
     if result["hardware_note"]:
         say_paragraph(result["hardware_note"])
     say(f"\nThe report is {comparison.folder / 'report.html'}")
+    if comparison.failed:
+        raise RunError(f"Some runs failed, and their logs in {comparison.folder} say why.\n{go_on}")
 
 
 @click.command()
@@ -59,11 +63,11 @@ def compare(modes: str | None, seeds: int | None, margin: float | None, **flags:
 @options.margin
 def report(runs: tuple[Path, ...], output: Path, margin: float | None) -> None:
     """Write an HTML page about finished or running runs. The first is the baseline."""
-    from fpharness.experiments.report import DEFAULT_MARGIN, report_on
+    from fpharness.experiments.report import report_on
     from fpharness.storage import write_file
 
     options.check_output(output)
-    write_file(output, report_on(runs, margin or DEFAULT_MARGIN))
+    write_file(output, report_on(runs, margin))
     say(f"The report is {output}")
 
 

@@ -83,7 +83,7 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
     changes |= {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}
     if flags.get("no_eval"):
         changes["train.evaluate"] = False
-    if flags.get("data_dir") and not Path(flags["data_dir"]).expanduser().is_dir():
+    if flags.get("data_dir") and not Path(flags["data_dir"]).is_dir():
         raise InputError(f"--data-dir names {flags['data_dir']}, and there is no such folder.")
     return anchor_paths(changes, Path())
 

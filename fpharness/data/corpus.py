@@ -15,6 +15,7 @@ import numpy as np
 
 from fpharness.data.demo import demo_corpus
 from fpharness.data.downloads import Locator
+from fpharness.data.headers import Directions
 from fpharness.data.readers import Row, read_aligned, read_table
 from fpharness.data.settings import DataSettings
 from fpharness.errors import InputError, abridge
@@ -138,22 +139,24 @@ def _reason_to_drop(row: Row, settings: DataSettings, training: bool) -> str | N
     return None
 
 
-def _rows(name: str, settings: DataSettings, locator: Locator, split: Split) -> Iterator[Row]:
+def _rows(name: str, settings: DataSettings, locator: Locator, directions: Directions, split: Split) -> Iterator[Row]:
     tables, sources, targets = settings.files(name)
     if settings.synthetic and not (tables or sources):
         split.begin_file(f"synthetic {name}")
         yield from (Row(line, *pair) for line, pair in enumerate(demo_corpus()[name], 1))
     for table in tables:
         split.begin_file(table)
-        yield from read_table(locator.locate(table), settings, split.notes.append)
+        yield from read_table(locator.locate(table), settings, split.notes.append, directions)
     for source, target in zip(sources, targets, strict=True):
         split.begin_file(source)
         yield from read_aligned(locator.locate(source), locator.locate(target), settings.encoding)
 
 
-def _read_split(name: str, settings: DataSettings, locator: Locator, observer: Observer) -> Split | None:
+def _read_split(
+    name: str, settings: DataSettings, locator: Locator, directions: Directions, observer: Observer
+) -> Split | None:
     split, count, task = Split(), 0, f"Reading the {name} pairs"
-    for count, row in enumerate(_rows(name, settings, locator, split), 1):
+    for count, row in enumerate(_rows(name, settings, locator, directions, split), 1):
         if name == "test" and row.fault:
             raise InputError(
                 f"{split.files[-1]}, line {row.line}: {row.fault.replace('_', ' ')}. "
@@ -201,8 +204,8 @@ def _overlap(train: Split, held_out: np.ndarray, test: Split) -> int:
 
 def load_corpus(settings: DataSettings, observer: Observer) -> Corpus:
     """Read and check every split. The small ones come first, so that a mistake in them shows at once."""
-    locator = Locator(settings, observer)
-    test, val, train = (_read_split(name, settings, locator, observer) for name in ("test", "val", "train"))
+    locator, directions = Locator(settings, observer), Directions()
+    test, val, train = (_read_split(name, settings, locator, directions, observer) for name in ("test", "val", "train"))
     if train is None:
         raise InputError("There is no training data. Give --train-src and --train-tgt, or --train for one file.")
     held_out, val = (np.zeros(len(train), bool), val) if val else _hold_out(train, settings.holdout)

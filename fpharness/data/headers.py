@@ -16,7 +16,7 @@ _LANGUAGES = """
     russian sk slovak sl slovenian sr serbian sv swe swedish sw swahili ta tamil th thai tr tur turkish uk ukr
     ukrainian ur urdu vi vie vietnamese zh zho cmn chinese
 """.split()  # noqa: SIM905
-_FILLERS = {"text", "sentence", "sentences", "segment", "phrase", "words", "lang", "language"}
+_FILLERS = {"text", "sentence", "sentences", "segment", "phrase", "words"}
 _TITLE_ROWS = 8
 
 Columns = Sequence[int | str] | None
@@ -24,7 +24,7 @@ Columns = Sequence[int | str] | None
 
 def _label(cell: str) -> str:
     """``Source text``, ``source_sentence`` and ``en-US`` come out as ``source``, ``source`` and ``en``."""
-    name = re.sub(r"^([a-z]{2})[-_][a-z]{2}$", r"\1", clean(cell).casefold())
+    name = re.sub(r"^([a-z]{2})[-_][a-z]{2}$", r"\1", clean(cell).strip('"').casefold())
     return " ".join(
         word for word in re.split(r"[\s_/-]+", re.sub(r"\(.*?\)", "", name)) if word and word not in _FILLERS
     )
@@ -49,7 +49,10 @@ def find_header(rows: Sequence[Sequence[str]], columns: Columns, forced: bool | 
         if _by_role(row) or (named and all(_index(row, name) is not None for name in named)):
             return index
         known = {_label(cell) for cell in row} & {*_LANGUAGES, *_SOURCE, *_TARGET}
-        if first_pair is None and len(known) >= 2:
+        only_labels = len(known) == sum(bool(clean(cell)) for cell in row)
+        if len(known) >= 2 and (
+            first_pair is None or (only_labels and index <= first_pair + 2)
+        ):  # a title has commas too
             return index
         if first_pair is None and sum(bool(clean(cell)) for cell in row) >= 2:
             first_pair = index
@@ -57,11 +60,14 @@ def find_header(rows: Sequence[Sequence[str]], columns: Columns, forced: bool | 
 
 
 def choose_columns(name: str, header: Sequence[str] | None, filled: Sequence[int], columns: Columns) -> list[int]:
-    """The source's and the target's index: those named, else those called so, else the first two that are in use."""
+    """The source's and the target's index: those named, or called so, or after languages, or else the first two."""
     if columns is None:
-        chosen = _by_role(header or ()) or list(filled[:2])
+        languages = [i for i, cell in enumerate(header or ()) if _label(cell) in _LANGUAGES]
+        chosen = _by_role(header or ()) or list((languages if len(languages) > 1 else filled)[:2])
         if len(chosen) < 2:
-            raise InputError(f"{name} has one column. For one file to a language, use --train-src and --train-tgt.")
+            raise InputError(
+                f"{name} begins with only one side. For a file to a language, use --train-src and --train-tgt."
+            )
         return chosen
     chosen = []
     for column in columns:
@@ -73,3 +79,19 @@ def choose_columns(name: str, header: Sequence[str] | None, filled: Sequence[int
     if chosen[0] == chosen[1]:
         raise InputError("data.columns names the same column twice.")
     return chosen
+
+
+class Directions:
+    """Refuses files of one corpus whose columns are the same two languages in opposite orders."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, str], str] = {}
+
+    def check(self, name: str, source: str, target: str) -> None:
+        source, target = clean(source).casefold(), clean(target).casefold()
+        if source != target and (other := self._seen.get((target, source))):
+            raise InputError(
+                f"{name} has {source} before {target}, and {other} has them the other way round. "
+                f"Say which is the source, as in --set data.columns={source},{target}."
+            )
+        self._seen[source, target] = name

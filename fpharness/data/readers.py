@@ -3,13 +3,14 @@
 import csv
 import json
 import re
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
 from fpharness.data.files import choose_member, lines_of
-from fpharness.data.headers import choose_columns, find_header
+from fpharness.data.headers import Directions, choose_columns, find_header
 from fpharness.data.settings import DataSettings
 from fpharness.data.text import MAX_LINE_CHARS, SET_ENCODING, clean
 from fpharness.errors import InputError
@@ -58,7 +59,7 @@ def _zip_sides(names: list[str], encoding: str | None, remedy: str) -> Iterator[
         )
 
 
-def read_table(name: str, settings: DataSettings, note: Note) -> Iterator[Row]:
+def read_table(name: str, settings: DataSettings, note: Note, directions: Directions | None = None) -> Iterator[Row]:
     """The pairs of one file that holds both sides."""
     chosen = choose_member(name, lambda member: _holds_pairs(member, settings))
     lines = lines_of(chosen, settings.encoding)
@@ -73,9 +74,10 @@ def read_table(name: str, settings: DataSettings, note: Note) -> Iterator[Row]:
             f"{chosen} does not look like TSV, CSV or JSON Lines. For one file to a language, use --train-src and "
             "--train-tgt (or --val-src and so on). To insist, add --set data.format=tsv, csv or jsonl."
         )
+    directions = directions or Directions()
     if separator == "jsonl":
-        return _without_blank_end(_read_json(chosen, chain(head, lines), settings, note))
-    return _without_blank_end(_read_separated(chosen, chain(head, lines), separator, settings, note))
+        return _without_blank_end(_read_json(chosen, chain(head, lines), settings, note, directions))
+    return _without_blank_end(_read_separated(chosen, chain(head, lines), separator, settings, note, directions))
 
 
 def _holds_pairs(name: str, settings: DataSettings) -> bool:
@@ -117,20 +119,18 @@ def _separator(name: str, head: Sequence[str], named: str | None) -> str | None:
 
     best = max((";", ",") if named else _SEPARATORS, key=evenness)
     # Prose has commas too, so without a telling name the columns must be very even.
-    return (
-        best if evenness(best) > (0 if kind in ("csv", "tsv") else 0.9) and (kind == "csv" or len(lines) > 1) else None
-    )
+    return best if evenness(best) > (0 if kind == "csv" else 0.9) and (kind == "csv" or len(lines) > 1) else None
 
 
-def _records(name: str, lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    if separator == "\t":  # quotation marks are literal
+def _records(name: str, lines: Iterable[str], separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    if separator == "\t" and not quoted:
         yield from ((number, line.split("\t")) for number, line in enumerate(lines, 1))
         return
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
         for line in lines:
-            taken.append(line.replace("\r", " ").strip() + "\n")
+            taken.append(line.replace("\r", " ").strip(" " if separator == "\t" else None) + "\n")
             if len(taken) > _HEAD_LINES:
                 raise csv.Error("a quoted field does not end")
             yield taken[-1]
@@ -165,9 +165,9 @@ def _width(row: Sequence[str]) -> int:
 
 
 def _read_separated(
-    name: str, lines: Iterable[str], separator: str, settings: DataSettings, note: Note
+    name: str, lines: Iterable[str], separator: str, settings: DataSettings, note: Note, directions: Directions
 ) -> Iterator[Row]:
-    records = _records(name, lines, separator)
+    records = _records(name, lines, separator, quoted=(settings.format or _suffix(name)) == "csv")
     head = list(islice((record for record in records if _width(record[1])), 1))
     head += islice(records, _HEAD_LINES)
     if head and re.fullmatch(r"sep=", "".join(head[0][1]).strip().rstrip(";,")):
@@ -181,7 +181,9 @@ def _read_separated(
         head = head[at + 1 :]
 
     rows = [row for _, row in head if _width(row)]
-    filled = sorted({i for row in (*rows, header or ()) for i, cell in enumerate(row) if clean(cell)})
+    filled = sorted({i for row in rows for i, cell in enumerate(row) if clean(cell)})
+    if len(filled) < 2 or settings.columns:
+        filled = sorted({*filled, *(i for i, cell in enumerate(header or ()) if clean(cell))})
     left, right = choose_columns(name, header, filled, settings.columns)
     if (
         settings.columns is None
@@ -192,6 +194,16 @@ def _read_separated(
         raise InputError(
             f"The first column of {name} holds numbers. Name the text columns, as in --set data.columns=2,3."
         )
+    if header and max(left, right) < len(header):
+        directions.check(name, header[left], header[right])
+    if (
+        separator == "\t"
+        and len(rows) > 1
+        and all(cell[:1] == cell[-1:] == '"' for row in rows for cell in row if cell)
+    ):
+        passed += (
+            " Every field is in quotation marks, which TSV takes literally. If they are not meant, name the file .csv."
+        )
     labels = [
         f"column {i + 1}" + (f" ({clean(header[i])})" if header and i < len(header) else "") for i in (left, right)
     ]
@@ -199,10 +211,12 @@ def _read_separated(
         f"{name}: separated by {_SEPARATORS[separator]}; the source is {labels[0]} and the target {labels[1]}.{passed}"
     )
 
-    usual = _width(header) if header else max(Counter(len(row) for row in rows).most_common(1), default=(2,))[0]
-    usual = max(usual, left + 1, right + 1)
+    cells, width = (statistics.mode([*map(size, rows)] or [2]) for size in (len, _width))
+    cells, width = (len(header), _width(header)) if header else (cells, width)
     for number, row in chain(head, records):
-        if len(row) > usual and _width(row) > usual:  # a separator inside a sentence: which one, nobody can tell
+        if len(row) > cells and _width(row) > max(
+            width, left + 1, right + 1
+        ):  # a separator inside a sentence: which one, nobody can tell
             yield Row(number, "", "", "extra_column")
         elif len(row) <= max(left, right):
             yield Row(number, "", "", "missing_column" if _width(row) else None)
@@ -212,7 +226,9 @@ def _read_separated(
             yield Row(number, clean(row[left]), clean(row[right]))
 
 
-def _read_json(name: str, lines: Iterable[str], settings: DataSettings, note: Note) -> Iterator[Row]:
+def _read_json(
+    name: str, lines: Iterable[str], settings: DataSettings, note: Note, directions: Directions
+) -> Iterator[Row]:
     keys: list[str] = []
     for number, line in enumerate(lines, 1):
         if not clean(line):
@@ -233,6 +249,7 @@ def _read_json(name: str, lines: Iterable[str], settings: DataSettings, note: No
                     f"{name}, line {number}: the keys {keys[0]!r} and {keys[1]!r} do not both hold text. "
                     f"Name two of {', '.join(names)}, as in --set data.columns=en,de."
                 )
+            directions.check(name, *keys)
             note(f"{name}: JSON Lines; the source is the key {keys[0]!r} and the target {keys[1]!r}.")
         source, target = (record.get(key) for key in keys)
         if not (isinstance(source, str) and isinstance(target, str)):

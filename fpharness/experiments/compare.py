@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fpharness.data.corpus import load_corpus
+from fpharness.data.settings import FILE_KEYS
 from fpharness.errors import InputError, RunError, StoppedError
 from fpharness.experiments.figures import compare_groups
 from fpharness.experiments.one_batch import against_fp32
 from fpharness.experiments.records import RunRecord
-from fpharness.experiments.report import COMPARISON, DEFAULT_MARGIN, render
+from fpharness.experiments.report import DEFAULT_MARGIN, PLAN, read_plan, render
 from fpharness.experiments.table import to_markdown
+from fpharness.models.build import build_model
 from fpharness.modes import MODES, find_mode
 from fpharness.observer import Observer
 from fpharness.precision.forward import check_device
@@ -29,6 +31,7 @@ from fpharness.training.request import Request, differences, new_recipe
 from fpharness.training.session import starting_tokenizer
 
 DEFAULTS = {"modes": ["fp32", "fp16", "amp"], "seeds": 3, "margin": DEFAULT_MARGIN}
+_PLACES = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))  # the corpus may move, and is checked by its hash
 _DIVERGED = 3  # the exit status
 
 
@@ -53,9 +56,9 @@ class Comparison:
     """Building one checks the request. A folder that holds the same comparison is continued, with its options."""
 
     def __init__(self, request: Request, observer: Observer, **options: Any) -> None:
-        self._request, self._observer, self._device = request, observer, choose_device(request.device)
-        plan_path = request.out and request.out / "plan.json"
-        plan = json.loads(plan_path.read_bytes()) if plan_path and plan_path.is_file() else None
+        plan = read_plan(request.out) if request.out else None
+        self._observer, self._device = observer, choose_device(request.device or (plan or {}).get("device"))
+        options["device"] = str(self._device)
         name = plan["name"] if plan else Path(request.name).stem
         self.folder = request.out or fresh_path(f"compare-{name}")
         self._recipe_path = self.folder / "recipe" / f"{name}.toml"
@@ -71,7 +74,7 @@ class Comparison:
             self.recipe = changed(stored, request.changes)
         else:  # a retried batch keeps the modes on the same data
             self.recipe = changed(new_recipe(request), {"precision.on_overflow": "retry"} | request.changes)
-        if stored and (found := [text for key, text in differences(stored, self.recipe).items() if key != "data.dir"]):
+        if stored and (found := [text for key, text in differences(stored, self.recipe).items() if key not in _PLACES]):
             raise InputError(
                 f"{self.folder} holds another comparison: this one changes {found[0]}. Choose another --out."
             )
@@ -79,7 +82,7 @@ class Comparison:
             raise InputError(f"{self.folder} is not empty, and holds no comparison. Choose another --out.")
         if not self.recipe.train.evaluate:
             raise InputError("compare needs each run's score, so train.evaluate cannot be false.")
-        self.started = False
+        self.started = self.failed = False
         self._absent: dict[str, str] = {}
         for mode in modes:
             try:
@@ -98,7 +101,7 @@ class Comparison:
         with locked(self.folder):
             self._recipe_path.parent.mkdir(exist_ok=True)
             write_file(self._recipe_path, to_toml(keys_of(self.recipe)))
-            write_json(self.folder / "plan.json", self.plan)
+            write_json(self.folder / PLAN, self.plan)
             self.started = True
             waiting = [job for job in jobs if not job.done]
             self._observer.note(
@@ -122,14 +125,14 @@ class Comparison:
         if self.plan.setdefault("corpus", corpus.hashes()) != corpus.hashes():
             raise InputError(f"The data has changed since {self.folder} began. Choose another --out.")
         describe_corpus(corpus, observer)
-        return TrainingData(corpus, starting_tokenizer(corpus, recipe, observer), recipe, observer)
+        tokenizer = starting_tokenizer(corpus, recipe, observer)
+        build_model(recipe.model, len(tokenizer))  # a mistake in it shows here, and not in every run's log
+        return TrainingData(corpus, tokenizer, recipe, observer)
 
     def _train(self, job: _Job, updates_before: int, total: int) -> str:
         arguments = ["train", "--out", str(job.run.path.absolute()), "--device", str(self._device), "--trust-code"]
-        if job.run.info_path.exists():
-            arguments += ["--resume", *(["--data-dir", self.recipe.data.dir] if self.recipe.data.dir else [])]
-        else:
-            arguments += [str(self._recipe_path.absolute()), "--precision", job.mode, "--seed", str(job.seed)]
+        arguments += ["--resume"] if job.run.info_path.exists() else []
+        arguments += [str(self._recipe_path.absolute()), "--precision", job.mode, "--seed", str(job.seed)]
         log_path = job.run.path.with_name(f"{job.run.path.name}.log")
 
         def tick() -> None:
@@ -142,6 +145,7 @@ class Comparison:
         if child.returncode == _DIVERGED:
             return "diverged"
         if child.returncode:
+            self.failed = True
             self._absent[job.mode] = f"Seed {job.seed} failed with exit status {child.returncode}; see {log_path.name}."
             return f"failed; see {log_path}"
         return f"BLEU {(job.run.summary() or {})[job.run.final_split]['bleu']:.2f}"
@@ -152,11 +156,11 @@ class Comparison:
         groups = {mode: [RunRecord(job.run) for job in jobs if job.mode == mode] for mode in self.plan["modes"]}
         measured = {}
         if sound := [record for record in groups[self.plan["modes"][0]] if record.scores]:
-            weights, _ = Checkpoints(sound[0].run, self._observer).weights("last", 1)
+            weights, _ = Checkpoints(sound[0].run, self._observer).weights("last", self.recipe)
             scales = {mode: records[0].summary["loss_scale"] or 1 for mode, records in groups.items() if records}
             measured = against_fp32(self.recipe, data, self._device, weights, scales)
         comparison = compare_groups(groups, self.plan["margin"], self.folder, measured, self._absent)
-        write_json(self.folder / COMPARISON, comparison)
+        write_json(self.folder / "comparison.json", comparison)
         write_file(self.folder / "comparison.md", to_markdown(comparison))
         write_file(self.folder / "report.html", render(comparison, groups))
         return comparison

@@ -49,13 +49,14 @@ class _Examining(DataParallel):
         return closure()
 
 
-def _remedy(cause: str, recipe: Recipe) -> str | None:
+def _remedy(finding: Diagnosis, recipe: Recipe) -> str | None:
     """The options with which a diverged run can go on."""
     mode = MODES[recipe.precision.mode]
-    if cause == "activation_range":
+    if finding.cause == "activation_range":
         return "--precision " + ("fp32" if not mode.scaled else "amp-bf16" if mode.autocast else "bf16")
-    if cause == "scale_too_high":
-        return "--set precision.policy=dynamic --set precision.min_scale=1e-4"
+    if finding.safe_scale is not None:
+        floor = " --set precision.min_scale=1e-4" * (recipe.precision.min_scale > 1e-4)
+        return f"--set precision.policy=dynamic --set precision.init_scale={finding.safe_scale:.4g}{floor}"
     return f"--set optimizer.lr={min(recipe.optimizer.lr / 4, 0.01):g}"
 
 
@@ -122,5 +123,5 @@ def replay(
         **asdict(finding),
         "skipped_in_run": attempt in skips,
         "lines": lines,
-        "resume_with": _remedy(finding.cause, recipe) if attempt == failed else None,
+        "resume_with": _remedy(finding, recipe) if attempt == failed else None,
     }

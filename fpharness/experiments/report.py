@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from fpharness.experiments.records import group_runs
 from fpharness.experiments.table import findings_of, rows_of, title_of
 from fpharness.training.folder import RunFolder
 
-COMPARISON = "comparison.json"
+PLAN = "plan.json"
 DEFAULT_MARGIN = 0.5
 _SENTENCES_SHOWN = 8
 
@@ -62,14 +63,25 @@ def render(comparison: dict[str, Any], groups: Groups) -> str:
     )
 
 
-def report_on(paths: Sequence[Path], margin: float) -> str:
+def read_plan(folder: Path) -> dict[str, Any] | None:
+    """What a comparison in that folder set out to do, or None if it holds none."""
+    with suppress(OSError, ValueError):
+        plan = json.loads((folder / PLAN).read_bytes())
+        if isinstance(plan, dict) and plan.keys() >= {"name", "modes", "seeds", "margin"}:
+            return plan
+    return None
+
+
+def report_on(paths: Sequence[Path], margin: float | None) -> str:
     """The page for run folders, or for the folders of comparisons. The first run is of the baseline."""
     folders: dict[Path, Path] = {}
     for path in paths:
         found = [path]
-        if (path / COMPARISON).is_file():
-            modes = json.loads((path / COMPARISON).read_bytes())["modes"]
-            found = [path / run for figures in modes.values() for run in figures["runs"]] or found
+        if plan := read_plan(path):
+            margin = margin or plan["margin"]
+            found = [
+                info.parent for mode in plan["modes"] for info in sorted(path.glob(f"{mode}-seed*/run.json"))
+            ] or found
         folders |= {folder.resolve(): folder for folder in found}
     groups = group_runs([RunFolder.open(folder) for folder in folders.values()])
-    return render(compare_groups(groups, margin, Path(), {}, {}), groups)
+    return render(compare_groups(groups, margin or DEFAULT_MARGIN, Path(), {}, {}), groups)

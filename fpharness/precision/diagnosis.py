@@ -16,6 +16,7 @@ from fpharness.precision.weights import Weights
 
 LOSS = "(loss)"  # computed outside the model
 MODEL = "(model)"  # computed in the model's own forward, outside every sub-module
+_LOWEST_SCALE = 1e-4  # lower still, a gradient that is clean has only underflowed
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,7 @@ def _trace(forward: PrecisionForward, closure: Callable[[], Tensor], scale: floa
     return tracer.trace
 
 
-def diagnose(
-    weights: Weights, forward: PrecisionForward, closure: Callable[[], Tensor], scale: float, min_scale: float
-) -> Diagnosis:
+def diagnose(weights: Weights, forward: PrecisionForward, closure: Callable[[], Tensor], scale: float) -> Diagnosis:
     if weights.sharded:
         raise ValueError("diagnose needs the whole model in one process: load full_state_dict() into a plain copy")
     mode = forward.mode
@@ -150,7 +149,7 @@ def diagnose(
     # A mask of -inf is non-finite in FP32 too, and is not at fault.
     out_of_range = [name for name in own.forward if name not in full.forward]
     lower = scale / 2
-    while own.loss_finite and lower >= max(min_scale, 2.0**-24):
+    while own.loss_finite and lower >= _LOWEST_SCALE:
         if _trace(forward, closure, lower).finite:
             text = (
                 f"The loss scale was too high: at {scale:,.10g} the gradient first overflows in {own.first_backward}, "
@@ -164,7 +163,7 @@ def diagnose(
         peak = full.peaks.get(module, 0.0)
         size = f" (in FP32 its output reaches {peak:.3g})" if peak > torch.finfo(torch.float16).max else ""
     else:
-        module, direction, size = own.first_backward, "backward", " at every scale down to the minimum"
+        module, direction, size = own.first_backward, "backward", " at every scale"
     remedy = "Use bf16 or amp-bf16, which have FP32's range." if mode.scaled else "Use fp32."
     text = (
         f"A value leaves the range of {mode.compute}: {module} is the first to go non-finite, in the {direction} "

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -28,14 +28,29 @@ def check_device(mode: Mode, device: torch.device) -> None:
 
 
 @contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """torch has an older and a newer set of switches, and reading the older raises unless the two agree."""
+    backends: Any = torch.backends
+    newer = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    with ExitStack() as stack:
+        for backend in newer:
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        for backend in (backends.cuda.matmul, backends.cudnn):
+            with suppress(RuntimeError):  # the user's own settings already disagree
+                if backend.allow_tf32 != allowed:
+                    stack.callback(setattr, backend, "allow_tf32", not allowed)
+                    backend.allow_tf32 = allowed
+        for backend in newer:
+            backend.fp32_precision = "tf32" if allowed else "ieee"
+        yield
+
+
+@contextmanager
 def kernels_for(mode: Mode, device: torch.device) -> Iterator[None]:
     """The kernels of a mode. The backward pass needs them too, if it recomputes part of the forward pass."""
     with ExitStack() as stack:
         if device.type == "cuda":  # cuDNN uses TF32 unless it is told not to
-            backends: Any = torch.backends
-            for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "tf32" if mode.tf32 else "ieee"
+            stack.enter_context(_tf32(mode.tf32))
         if mode.compute != "float32":
             stack.enter_context(HalfKernels())
         yield
@@ -79,6 +94,8 @@ class PrecisionForward:
         dtype = self.input_type if self.mode.weights == "float32" else getattr(torch, self.mode.weights)
         if self.sharded:
             self._check_gathered_type(dtype)
+        elif dtype.itemsize == 2 and all(param.dtype != dtype for param in self.model.parameters()):
+            return self._original(*args, **kwargs)  # cast back since, as in copy.deepcopy(model).float()
         args, kwargs = map_floats(lambda tensor: tensor.to(dtype), (args, kwargs))
         with computing_in(self.mode, device_of(self.model)):
             outputs = self._original(*args, **kwargs)

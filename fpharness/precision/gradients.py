@@ -38,8 +38,10 @@ def _add(total: Gradients, more: Mapping[str, Tensor]) -> Gradients:
 class Accumulator:
     """Takes gradients off the working weights. A lone half gradient stays half; any sum is formed in FP32."""
 
-    def __init__(self, params: Mapping[str, Any], group: Any, tied: Collection[str]) -> None:
-        self.params = dict(params)
+    def __init__(
+        self, params: Mapping[str, Any], masters: Mapping[str, Any], group: Any, tied: Collection[str]
+    ) -> None:
+        self.params, self._masters = dict(params), masters
         self._group, self._tied = group, tied
         self._ranks: Ranks | None = None
         self._plain: Gradients = {}
@@ -64,7 +66,12 @@ class Accumulator:
             raise ValueError(f"{sparse[0]} has a sparse gradient, which is not supported; build it with sparse=False")
         for name in taken:
             self.params[name].grad = None
-        return {name: gradient.detach() for name, gradient in taken.items()}
+        taken = {name: gradient.detach() for name, gradient in taken.items()}
+        for name in self._masters.keys() & names:  # a penalty may have been computed on the masters themselves
+            if (master := self._masters[name]).grad is not None:
+                _add(taken, {name: master.grad.detach()})
+                master.grad = None
+        return {name: taken[name] for name in names if name in taken}
 
     def set_aside(self, names: Collection[str] | None = None) -> None:
         """Move gradients out of the next backward pass's way: by default the half ones, which it would add in half."""
@@ -85,7 +92,7 @@ class Accumulator:
             gradients.update({name: widen(gradient) * factor for name, gradient in gradients.items()})
 
     def clear(self) -> None:
-        for param in self.params.values():
+        for param in (*self.params.values(), *self._masters.values()):
             param.grad = None
         self._plain, self._named, self._loss = {}, {}, None
 

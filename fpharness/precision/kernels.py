@@ -26,7 +26,7 @@ def _functions(names: str, *homes: object) -> frozenset[Any]:
 
 
 _PRODUCTS = _functions(
-    "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addbmm baddbmm addmv einsum tensordot inner "
+    "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addbmm baddbmm addmv einsum tensordot inner dot "
     "multi_dot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
     "scaled_dot_product_attention multi_head_attention_forward",
     torch,
@@ -37,13 +37,15 @@ _PRODUCTS = _functions(
 _STACKS = _functions("lstm gru rnn_tanh rnn_relu", torch)
 _RECURRENT = _STACKS | _functions("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", torch)
 _LOSSES = _functions(
-    "cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy_with_logits", F
+    "cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div ctc_loss "
+    "binary_cross_entropy binary_cross_entropy_with_logits",
+    F,
 )
 _SUMS = _functions("sum", torch, Tensor)
 _HANDLED = _PRODUCTS | _RECURRENT | _LOSSES | _SUMS
 # A mode is switched off inside the calls that it sees. These hold further products, so it stays on for them.
 _ENTERED = (
-    frozenset({F.multi_head_attention_forward, torch.autograd.backward})
+    frozenset({F.multi_head_attention_forward, torch.autograd.backward, torch.autograd.grad, Tensor.backward})
     if hasattr(torch.overrides, "redispatch_function")
     else frozenset()
 )

@@ -82,15 +82,18 @@ class Wrapper:
         process_group: Any = None,
         tied: Collection[str] = (),
     ) -> None:
-        self.grad_clip = math.inf if grad_clip is None else float(grad_clip)
-        if not self.grad_clip > 0:
-            raise ValueError(f"grad_clip must be positive, or None for no clipping, not {grad_clip}")
+        self.grad_clip = grad_clip
         if not norm_type >= 1:
             raise ValueError(f"norm_type must be at least 1, not {norm_type}")
-        if isinstance(model, DistributedDataParallel):
+        if any(isinstance(module, nn.DataParallel) for module in model.modules()):
+            raise ValueError("nn.DataParallel is not supported: use one process for each GPU, and process_group=")
+        self._ddp = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
+        if self._ddp is not None:
+            if len(list(self._ddp.parameters())) != len(list(model.parameters())):
+                raise ValueError("DistributedDataParallel must hold the whole model")
             # Its buckets have the type that the weights had. We reduce in its place: once per update, in FP32.
-            model.require_backward_grad_sync = False
-            process_group, model = process_group or model.process_group, model.module
+            self._ddp.require_backward_grad_sync = False
+            process_group, model = process_group or self._ddp.process_group, self._ddp.module
         names = dict(model.named_parameters())
         if not names:
             raise ValueError("The model has no parameters")
@@ -103,7 +106,7 @@ class Wrapper:
         self._mode, self._scaler, self._balancer, self._norm_type = mode, scaler, balancer, float(norm_type)
         self._weights = Weights(model, mode)
         self._forward = PrecisionForward(model, mode, fp32_outputs)
-        self._accumulator = Accumulator(self._weights.working, process_group, tied)
+        self._accumulator = Accumulator(self._weights.working, self._weights.masters, process_group, tied)
         self._closures: list[Closure | None] = []  # one for each micro-batch; None where we were given a value
         self._skips_in_a_row = 0
 
@@ -114,7 +117,11 @@ class Wrapper:
         self._check(optimizer, scheduler)
         if not callable(loss) and isinstance(optimizer, SAM | LBFGS):
             raise TypeError(f"{type(optimizer).__name__} evaluates the loss again: pass a function that computes it")
-        self._backward(loss)
+        try:
+            self._backward(loss)
+        except BaseException:
+            self.zero_grad()  # part of a backward pass cannot be taken out of the sum again
+            raise
         if callable(loss):
             self._closures[-1] = loss
         return self.update(optimizer, scheduler) if update else StepResult(self.loss_scale, self.loss_scale)
@@ -134,6 +141,10 @@ class Wrapper:
         self._check(optimizer, scheduler)
         closures, self._closures = self._closures, []
         first = last = self._settle()
+        if not first.gradients and self._accumulator.ranks.size == 1:
+            log.warning("This update has no gradients. One call of update uses up all that were gathered.")
+        if self._ddp is not None:
+            self._ddp.require_forward_param_sync = True  # it goes on sharing buffers
         if first.finite and isinstance(optimizer, SAM) and optimizer._due():
             last = self._evaluate_uphill(optimizer, first, closures)
         if last.finite and isinstance(optimizer, LBFGS):
@@ -144,6 +155,7 @@ class Wrapper:
             if scheduler is not None:
                 scheduler.step()
             self._weights.refresh()
+        self._weights.guard_statistics()
         return self._conclude(first, last)
 
     def _check(self, optimizer: Optimizer, scheduler: Any) -> None:
@@ -157,6 +169,7 @@ class Wrapper:
                 f"{self._mode.name} has no master weights, and {type(base).__name__} would compute in half "
                 "precision. Use fpharness.Adam, or the mode fp16."
             )
+        self._weights.check_not_replaced()
         masters, working = set(self._weights.masters.values()), set(self._weights.working.values())
         known = set(self._accumulator.params.values())
         for g, group in enumerate(optimizer.param_groups):
@@ -192,14 +205,14 @@ class Wrapper:
         if None in closures:
             raise TypeError("This optimizer evaluates the loss again: pass step a function for every micro-batch")
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
-        self._discard()
+        self.zero_grad()
         self._weights.refresh()
         try:
             for closure in filter(None, closures):
                 self._backward(closure)
             return self._settle()
         finally:
-            self._discard()
+            self.zero_grad()
             for buffer, value in buffers.items():
                 buffer.copy_(value)
 
@@ -231,7 +244,7 @@ class Wrapper:
             optimizer.load_state_dict(state)
             return overflow.evaluation
         finally:
-            self._discard()
+            self.zero_grad()
 
     def _by_master(self, evaluation: Evaluation) -> dict[Tensor, Tensor]:
         params = self._accumulator.params | self._weights.masters
@@ -269,14 +282,12 @@ class Wrapper:
         try:
             optimizer.step(**options)
         finally:
-            self._discard()
+            self.zero_grad()
 
-    def _discard(self) -> None:
-        """Forget the update in progress."""
+    def zero_grad(self) -> None:
+        """Forget the update in progress. The optimizer's own ``zero_grad`` does not reach half gradients."""
         self._closures = []
         self._accumulator.clear()
-        for master in self._weights.masters.values():
-            master.grad = None
 
     def _conclude(self, first: Evaluation, last: Evaluation) -> StepResult:
         old = self.loss_scale
@@ -315,22 +326,32 @@ class Wrapper:
         """
         self._accumulator.set_aside(self._accumulator.params)
         scale = self.loss_scale if loss_scale is None else loss_scale
-        return diagnose(self._weights, self._forward, lambda: total_of(closure()), scale, self._scaler.min_scale)
+        return diagnose(self._weights, self._forward, lambda: total_of(closure()), scale)
 
     def compute(self) -> AbstractContextManager[None]:
         """A context in which the model's other methods, such as a decoder step, run in this precision."""
         return computing_in(self._forward.mode, device_of(self.model))
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return iter(self._weights.masters.items())
+        return iter(self._weights.trainable_masters().items())
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """What the optimizer is built on: the masters, where the mode has them."""
-        return iter(self._weights.masters.values())
+        return iter(self._weights.trainable_masters().values())
 
     @property
     def fp32_params(self) -> list[nn.Parameter]:
         return list(self.parameters())
+
+    @property
+    def grad_clip(self) -> float:
+        return self._grad_clip
+
+    @grad_clip.setter
+    def grad_clip(self, value: float | None) -> None:
+        if value is not None and not value > 0:
+            raise ValueError(f"grad_clip must be positive, or None for no clipping, not {value}")
+        self._grad_clip = math.inf if value is None else float(value)
 
     @property
     def loss_scale(self) -> float:
@@ -371,12 +392,15 @@ class Wrapper:
         """Take up weights that were just loaded into the model."""
         if self.model not in model.modules():
             raise ValueError("initialize_model takes the model that this wrapper was built on")
+        self._weights.check_not_replaced()
         self._weights.take_up()
 
     def unwrap(self) -> nn.Module:
         """Turn the model back into a plain FP32 one, in place, and return it."""
-        self._discard()
+        self.zero_grad()
         self._forward.remove()
+        if self._ddp is not None:
+            self._ddp.require_backward_grad_sync = True
         self._weights.unwrap()
         self._accumulator.params |= self._weights.working
         self._mode = self._forward.mode = MODES["fp32"]

@@ -1,5 +1,6 @@
 """Where a model's weights live: in the model alone, or in half precision there with FP32 masters beside it."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,11 +12,14 @@ from fpharness.errors import abridge
 from fpharness.modes import Mode
 from fpharness.optim.norms import is_sharded, local, shard_like, whole, widen
 
-# Running statistics move by too little per batch for half precision, so these layers stay in FP32.
-_STATISTICS_LAYERS = (
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
-    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
-)
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    """Running statistics move by too little per batch for half precision, so such a layer stays in FP32."""
+    return hasattr(module, "track_running_stats")
+
+
+def _stay_in_place() -> None:
+    """Replaces a sharded RNN's ``flatten_parameters``, which would move its weights out of the gather's reach."""
 
 
 class Weights:
@@ -27,6 +31,8 @@ class Weights:
     def __init__(self, model: nn.Module, mode: Mode) -> None:
         self.model = model
         self.working = dict(model.named_parameters())
+        if any(isinstance(param, nn.UninitializedParameter) for param in self.working.values()):
+            raise ValueError("The model has lazy layers: run one forward pass before wrapping it")
         self.masters = dict(self.working)
         self.sharded = any(map(is_sharded, self.working.values()))
         if self.sharded and mode.masterless:
@@ -34,9 +40,36 @@ class Weights:
         self._exact_buffers: dict[str, Tensor] = {}
         if not self.sharded:  # shards stay in FP32, and fully_shard casts them as it gathers
             self._cast(getattr(torch, mode.weights), mode.masters)
+        for module in model.modules():
+            if self.sharded and isinstance(module, nn.RNNBase):
+                vars(module)["flatten_parameters"] = _stay_in_place
+                warnings.filterwarnings("ignore", "RNN module weights are not part of")  # cuDNN copies them instead
+        self._statistics: dict[Tensor, Tensor] = {}
+        self.guard_statistics()
+
+    def guard_statistics(self) -> None:
+        """Put back running statistics that an overflowed forward pass has ruined, and remember the sound ones."""
+        for layer in filter(_keeps_statistics, self.model.modules()):
+            for buffer in layer.buffers(recurse=False):
+                if buffer.is_floating_point():
+                    sound = torch.where(buffer.isfinite(), buffer, self._statistics.get(buffer, buffer))
+                    self._statistics[buffer] = sound
+                    buffer.data.copy_(sound)
+
+    def check_not_replaced(self) -> None:
+        if not self.sharded and set(self.model.parameters()) != set(self.working.values()):
+            raise ValueError(
+                "The model's parameters were replaced after it was wrapped: unwrap it first, and wrap it again"
+            )
+
+    def trainable_masters(self) -> dict[str, nn.Parameter]:
+        """The masters, frozen or not as their weights are by now."""
+        for weight, master in self._pairs():
+            master.requires_grad_(weight.requires_grad)
+        return self.masters
 
     def _cast(self, dtype: torch.dtype, keep_masters: bool) -> None:
-        layers = [module for module in self.model.modules() if isinstance(module, _STATISTICS_LAYERS)]
+        layers = [module for module in self.model.modules() if _keeps_statistics(module)]
         exempt = {tensor for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
         for name, tensor in (*self.working.items(), *self.model.named_buffers()):
             if not tensor.is_floating_point():
@@ -99,8 +132,8 @@ class Weights:
     def _exact(self) -> dict[Tensor, Tensor]:
         """The full-precision value of each of the model's tensors that has one elsewhere."""
         exact: dict[Tensor, Tensor] = dict(self._pairs())
-        for name, value in self._exact_buffers.items():
-            buffer = self.model.get_buffer(name)
+        for name, buffer in self.model.named_buffers():
+            value = self._exact_buffers.get(name, buffer)
             if buffer.shape == value.shape and torch.equal(value.to(buffer), buffer):  # the model has not changed it
                 exact[buffer] = value
         return exact

@@ -16,6 +16,7 @@ from fpharness.errors import InputError
 from fpharness.observer import Observer
 from fpharness.storage import PARTIAL, atomically, remove, sha256_of, write_json
 from fpharness.training.folder import RunFolder
+from fpharness.training.recipe import Recipe
 
 Tensors = dict[str, Tensor]
 FAILURE = "failure"
@@ -117,12 +118,13 @@ class Checkpoints:
                 remove(aside := path.with_name(f"damaged-{path.name}"))
                 path.rename(aside)
 
-    def weights(self, choice: str | None, average: int) -> tuple[Tensors, str]:
+    def weights(self, choice: str | None, recipe: Recipe) -> tuple[Tensors, str]:
         """The ``best`` or the ``last`` weights, or by default the recipe's, and words that say which they are."""
         last = next(self.good("weights"), None)
         if last is None:
             raise InputError(f"{self._run.path} has no whole checkpoint yet. To make one: {self._run.resume_command()}")
-        progress = last.progress
+        progress, average = last.progress, recipe.validation.average
+        choice = choice or (None if recipe.train.evaluate else "last")  # an earlier best knows nothing of later updates
         attempts = [progress.best] if progress.best and choice != "last" else []
         if choice is None and average > 1:
             attempts = progress.validated[-average:]

@@ -12,10 +12,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fpharness.errors import InputError
-from fpharness.storage import write_file
+from fpharness.storage import write_file, write_json
 from fpharness.training.events import read_events
 from fpharness.training.recipe import Recipe
-from fpharness.training.recipe_files import keys_of, read_keys, to_toml, validate
+from fpharness.training.recipe_files import keys_of, parse_keys, read_keys, to_toml, validate
 
 FORMAT_VERSION = 1
 
@@ -49,6 +49,7 @@ class RunFolder:
         self.events_path = path / "events.jsonl"
         self.summary_path = path / "summary.json"
         self.tokenizer_path = path / "tokenizer.model"
+        self.model_path = path / "model_class.py"
         self.checkpoints_path = path / "checkpoints"
 
     @classmethod
@@ -71,7 +72,7 @@ class RunFolder:
             raise InputError(f"{self.path} is a file. --out takes a folder.")
         ours = (self.recipe_path, self.events_path, self.summary_path, self.tokenizer_path, self.checkpoints_path)
         texts = (self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp"))
-        if taken := [path for path in (*ours, *texts) if path.exists()]:
+        if taken := [path for path in (*ours, self.model_path, *texts) if path.exists()]:
             raise InputError(f"A run would overwrite {taken[0]}. Choose another --out.")
 
     @staticmethod
@@ -93,8 +94,19 @@ class RunFolder:
     def recipe(self) -> Recipe:
         return validate(read_keys(self.recipe_path))
 
-    def write_recipe(self, recipe: Recipe) -> None:
-        write_file(self.recipe_path, to_toml(keys_of(recipe)))
+    def last_used_recipe(self) -> Recipe:
+        """The recipe as training last took it up, whatever has been done to ``recipe.toml`` since."""
+        return validate(parse_keys(self.info()["recipe"], self.path))
+
+    def write_recipe(self, recipe: Recipe, info: dict[str, Any]) -> None:
+        """Write ``recipe.toml``, and then ``run.json``, which is what makes the folder a run."""
+        keys = keys_of(recipe)
+        file, _, name = recipe.model.arch.rpartition(":")
+        if file.endswith(".py"):  # a copy keeps the folder whole wherever it goes
+            write_file(self.model_path, Path(file).read_bytes())
+            keys["model.arch"] = f"{self.model_path.name}:{name}"
+        write_file(self.recipe_path, to_toml(keys))
+        write_json(self.info_path, {"format_version": FORMAT_VERSION, **info, "recipe": to_toml(keys)})
 
     def events(self) -> Iterator[dict[str, Any]]:
         return read_events(self.events_path)

@@ -63,7 +63,7 @@ def load_engine(
     if precision is None and recipe.precision.mode == "tf32" and place.type == "cpu":
         observer.note("This run was trained in tf32, which a CPU lacks. Translating in fp32.")
         precision = "fp32"
-    weights, which = Checkpoints(run, observer).weights(checkpoint, recipe.validation.average)
+    weights, which = Checkpoints(run, observer).weights(checkpoint, recipe)
     recipe = recipe.model_copy(update={"search": recipe.search.model_copy(update=sizes)})
     tokenizer = Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase)
     return build_engine(recipe, tokenizer, weights, place, find_mode(precision or recipe.precision.mode).name), which

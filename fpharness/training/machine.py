@@ -1,6 +1,5 @@
 """The device, its memory, and the facts about it that a summary records."""
 
-import os
 import platform
 import re
 import sys

@@ -11,6 +11,8 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.optim import Optimizer
 
 from fpharness.models.base import TranslationModel
+from fpharness.modes import MODES
+from fpharness.precision.forward import kernels_for
 from fpharness.precision.update import Wrapper, total_of
 from fpharness.training.feed import MicroBatch, seed_generators
 from fpharness.training.optimizers import build_wrapper
@@ -54,6 +56,7 @@ class Pipeline(DataParallel):
         for name in ("decoder", "classifier") if self.world.leads else ("encoder",):
             delattr(model, name)
         self._stage, self._width = _Stage(model, self.world), recipe.model.hidden_size
+        self._mode = MODES[recipe.precision.mode]
         self._wrapper = build_wrapper(model, recipe, process_group=dist.group.WORLD, tied=["embedding.weight"])
         return self._wrapper
 
@@ -70,10 +73,11 @@ class Pipeline(DataParallel):
         rows, length = (-(-max(p.batch.source.shape[d] for p in parts) // _ROUND_TO) * _ROUND_TO for d in (0, 1))
         self._stage.parts, self._stage.shape = parts, (rows, length)
         schedule, indices = self._schedule((rows, length), len(parts)), torch.arange(len(parts))
-        if self.world.leads:
-            schedule.step(indices, index=indices)
-        else:
-            schedule.step(target=indices, index=indices)
+        with kernels_for(self._mode, self.world.device):  # the schedule runs the backward pass itself
+            if self.world.leads:
+                schedule.step(indices, index=indices)
+            else:
+                schedule.step(target=indices, index=indices)
 
     def assemble(self, entries: dict[str, Any]) -> dict[str, Any]:
         first, second = self.world.share(entries)

@@ -1,5 +1,6 @@
 """Reading, overriding and writing recipes. In between, a recipe is a flat mapping of dotted keys."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -21,6 +22,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, and beside it in a checkout.
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 _PATH_KEYS = (*(f"data.{key}" for key in FILE_KEYS), "data.dir", "tokenizer.model", "train.init_from", "model.arch")
+# TOML cannot hold the bytes of a file name that is not UTF-8, so private-use characters stand in for them.
+_STAND_INS = {0xDC00 + byte: 0x10FE00 + byte for byte in range(128, 256)}
 
 
 def _fields() -> dict[str, Any]:
@@ -74,32 +77,49 @@ def nest(keys: Keys) -> dict[str, Any]:
     return table
 
 
-def _anchored(value: Any, key: str, folder: Path) -> Any:
+def _anchored(value: Any, key: str, folder: Path, downloads: list[Any]) -> Any:
     """A path made absolute if it leads to something from ``folder``. Other names may be downloads."""
     if isinstance(value, list | tuple):
-        return [_anchored(item, key, folder) for item in value]
+        return [_anchored(item, key, folder, downloads) for item in value]
     if not isinstance(value, str) or not value:
         return value
     if key == "model.arch":
         path, separator, rest = value.rpartition(":")
     else:
         (path, rest), separator = split_member(value), MEMBER
-    found = folder / Path(path).expanduser()
-    if not found.exists() or (key == "model.arch" and found.suffix != ".py"):
+    found = folder / os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for an unknown user)
+    if path in downloads or not found.exists() or (key == "model.arch" and found.suffix != ".py"):
         return value
     return f"{found.absolute()}{separator if rest else ''}{rest}"
 
 
 def anchor_paths(keys: Keys, folder: Path) -> Keys:
-    return {key: _anchored(value, key, folder) if key in _PATH_KEYS else value for key, value in keys.items()}
+    listed = keys.get("data.downloads")
+    downloads = [entry.get("name") for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
+    return {
+        key: _anchored(value, key, folder, downloads) if key in _PATH_KEYS else value for key, value in keys.items()
+    }
+
+
+def parse_keys(text: str, folder: Path) -> Keys:
+    return anchor_paths(
+        _translated(flatten(tomllib.loads(text)), {new: old for old, new in _STAND_INS.items()}), folder
+    )
+
+
+def _translated(value: Any, table: dict[int, int]) -> Any:
+    if isinstance(value, dict):
+        return {key: _translated(item, table) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_translated(item, table) for item in value]
+    return value.translate(table) if isinstance(value, str) else value
 
 
 def read_keys(path: Path) -> Keys:
     try:
-        keys = flatten(tomllib.loads("\n".join(lines_of(str(path), remedy=""))))
+        return parse_keys("\n".join(lines_of(str(path), remedy="")), path.parent)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
-    return anchor_paths(keys, path.parent)
 
 
 def parse_assignments(assignments: Iterable[str]) -> Keys:
@@ -177,4 +197,6 @@ def load_recipe(name: str | None, changes: Keys) -> Recipe:
 
 
 def to_toml(keys: Keys) -> str:
-    return tomli_w.dumps(nest({key: value for key, value in keys.items() if value not in ((), [])}))
+    return tomli_w.dumps(nest({key: value for key, value in keys.items() if value not in ((), [])})).translate(
+        _STAND_INS
+    )

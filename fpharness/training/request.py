@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fpharness.errors import InputError
+from fpharness.training.checkpoints import Snapshot
 from fpharness.training.folder import RunFolder
 from fpharness.training.loading import require_consent
 from fpharness.training.recipe import Recipe
@@ -85,12 +86,14 @@ def new_recipe(request: Request) -> Recipe:
 
 def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
     """The run's own recipe, with the changes that a resume allows."""
-    stored, changes = run.recipe(), request.changes
-    require_consent(stored, run, request.trust_code)
+    present, stored, changes = run.recipe(), run.last_used_recipe(), request.changes
+    require_consent(present, run, request.trust_code)
     if request.recipe is not None:  # only what differs from the recipe that the run began with counts as a change
         began, now = (flatten(tomllib.loads(text)) for text in (run.info()["base_recipe"], request.base_text()))
         changes = override({key: now.get(key) for key in began | now if began.get(key) != now.get(key)}, changes)
-    recipe = changed(stored, changes)
+    if str(changes.get("model.arch")).rpartition(".py:")[2] == stored.model.arch.rpartition(".py:")[2]:
+        changes = {key: value for key, value in changes.items() if key != "model.arch"}  # the run has its own copy
+    recipe = changed(present, changes)
     if fixed := [text for key, text in differences(stored, recipe).items() if key.startswith(_FIXED)]:
         raise InputError(
             f"A resumed run cannot change {'; '.join(fixed)}. Leave that out, or start a new run; "
@@ -108,6 +111,15 @@ def check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
                 f"{stored.get(split, 'none')[:12]}, and now have {found.get(split, 'none')[:12]}. Name the original "
                 f"files, or train on the new ones with --init-from {run.quoted}."
             )
+
+
+def check_resumable(run: RunFolder, snapshot: Snapshot | None, finished: bool) -> None:
+    """Refuse a resume that would destroy more than it could rebuild."""
+    remedy = f"To train on from its weights, start a new run with --init-from {run.quoted}."
+    if snapshot is None and finished:
+        raise InputError(f"{run.path} has finished, and has no whole checkpoint to resume from. {remedy}")
+    if snapshot is not None and not any(event["event"] == "start" for event in run.events()):
+        raise InputError(f"The log {run.events_path} is missing or empty, so the run cannot go on. {remedy}")
 
 
 def with_schedule_kept(stored: Recipe, recipe: Recipe, batches_per_epoch: int, finished: bool) -> Recipe:

@@ -23,6 +23,7 @@ from fpharness.training.recipe_files import changed
 from fpharness.training.recorder import Recorder
 from fpharness.training.request import (
     Request,
+    check_resumable,
     check_same_corpus,
     differences,
     new_recipe,
@@ -44,7 +45,7 @@ def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> To
 
 def origin_weights(recipe: Recipe, observer: Observer) -> Tensors:
     origin = RunFolder.open(str(recipe.train.init_from))
-    weights, which = Checkpoints(origin, observer).weights(None, origin.recipe().validation.average)
+    weights, which = Checkpoints(origin, observer).weights(None, origin.recipe())
     observer.note(f"Starting from {which} of {origin.path}.")
     return weights
 
@@ -125,25 +126,25 @@ class Session:
             d.model_dump() | {"sha256": corpus.download_hashes.get(d.name, d.sha256)}
             for d in self.recipe.data.downloads
         ]
-        run.write_recipe(changed(self.recipe, {"data.downloads": downloads}))
         write_file(run.tokenizer_path, tokenizer.model)
         sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
         for kind, lines in (("src", sources), ("ref", references)):
             run.write_text("test" if corpus.test else "val", kind, lines)
-        info = {"format_version": FORMAT_VERSION, "name": name, "corpus": corpus.hashes()}
-        write_json(run.info_path, info | {"base_recipe": self._request.base_text()})  # last: this makes it a run
+        info = {"name": name, "corpus": corpus.hashes(), "base_recipe": self._request.base_text()}
+        run.write_recipe(changed(self.recipe, {"data.downloads": downloads}), info)
         return run.path
 
     def _resume(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer]:
         run, observer = RunFolder.open(str(self._request.out)), self._observer
         world.on_leader(lambda: stack.enter_context(locked(run.path)))
-        stored, corpus = run.recipe(), load_corpus(self.recipe.data, observer)
+        stored, corpus = run.last_used_recipe(), load_corpus(self.recipe.data, observer)
         check_same_corpus(run, corpus.hashes())
         data = TrainingData(
             corpus, Tokenizer.load(run.tokenizer_path, stored.tokenizer.lowercase), self.recipe, observer
         )
         snapshot = next(Checkpoints(run, observer).good(), None)
         finished = (run.summary() or {}).get("status") == "finished"
+        check_resumable(run, snapshot, finished)
         self.recipe = with_schedule_kept(stored, self.recipe, len(data.train), finished)
         trainer = self._build(data, world)
         if snapshot is not None:
@@ -153,13 +154,18 @@ class Session:
             observer.note(f"Resuming {run.path} from the start, because it has no good checkpoint.")
             if self.recipe.train.init_from:
                 trainer.load_weights(origin_weights(self.recipe, observer))
-        if changes := differences(stored, self.recipe):
+        changes = differences(stored, self.recipe)
+        if trainer.finished:
+            stop = "validation.patience" if trainer.out_of_patience else "train.max_updates or train.epochs"
+            left = f"{run.path} has no updates left to make. For more, raise {stop}."
+            if idle := [text for key, text in changes.items() if key.startswith(("precision.", "optimizer."))]:
+                raise InputError(f"{left} As it is, changing {idle[0]} would do nothing.")
+            observer.note(left)
+        if changes:
             observer.note(f"Changed {'; '.join(changes.values())}.")
             if "precision.init_scale" in changes and MODES[self.recipe.precision.mode].scaled:
                 trainer.wrapper.loss_scale = self.recipe.precision.init_scale
-        if trainer.finished:
-            observer.note("It has no updates left to make. For more, raise train.max_updates or train.epochs.")
-        world.on_leader(lambda: run.write_recipe(self.recipe))
+        world.on_leader(lambda: run.write_recipe(self.recipe, run.info()))
         return run, trainer
 
     def _test(self, run: RunFolder, trainer: Trainer) -> dict[str, Any]:
@@ -167,7 +173,7 @@ class Session:
         if not self.recipe.train.evaluate:
             return outcome
         world, checkpoints = trainer.strategy.world, Checkpoints(run, self._observer)
-        weights, which = world.on_leader(lambda: checkpoints.weights(None, self.recipe.validation.average))
+        weights, which = world.on_leader(lambda: checkpoints.weights(None, self.recipe))
         with machine.explaining_memory("Lower search.batch_size or search.beam_size."):
             hypotheses, scores = final_test(trainer, weights, self._observer)
         world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))

@@ -46,10 +46,14 @@ class Trainer:
         return self.progress.position / len(self.data.train)
 
     @property
+    def out_of_patience(self) -> bool:
+        stale = sum(attempt > (self.progress.best or 0) for attempt in self.progress.validated)
+        return stale >= (self.recipe.validation.patience or math.inf)
+
+    @property
     def finished(self) -> bool:
         train, progress = self.recipe.train, self.progress
-        stale = sum(attempt > (progress.best or 0) for attempt in progress.validated)
-        if stale >= (self.recipe.validation.patience or math.inf):
+        if self.out_of_patience:
             return True
         return progress.update >= train.max_updates if train.max_updates else self.epoch >= (train.epochs or 0)
 
@@ -58,7 +62,7 @@ class Trainer:
         moments = 1 if MODES[self.recipe.precision.mode].half_moments or self.recipe.optimizer.name == "sgd" else 2
         reserved = [torch.zeros(moments, *local(p).shape, device=self.device) for p in self.wrapper.parameters()]
         self.strategy.backward(self.wrapper, self.optimizer, self.feed.work(self.data.train.largest(), 0).parts)
-        self.wrapper._discard()
+        self.wrapper.zero_grad()
         del reserved
 
     def attempt(self) -> Iterator[Event]:

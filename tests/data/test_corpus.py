@@ -79,3 +79,9 @@ def test_the_demo_keeps_its_test_sentences_out_of_training_and_reorders():
 def test_real_corpora_are_read_whole(cli, real_data, arguments, counts):
     report = json.loads(cli("check", *arguments, "--data-dir", real_data, "--json").out)
     assert [report[split]["kept"] for split in ("train", "val", "test")[: len(counts)]] == counts
+
+
+def test_files_in_opposite_directions_are_refused(cli):
+    files = ("--train", write("a.csv", ["en,de", "Yes,Ja"]), "--val", write("b.csv", ["de,en", "Nein,No"]))
+    assert "other way round" in cli("check", *files, status=2).err
+    cli("check", *files, *sets("data.columns=en,de"))

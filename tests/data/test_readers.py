@@ -205,3 +205,22 @@ def test_the_only_member_with_pairs_is_found_and_another_can_be_named():
 def test_unreadable_files_get_their_cause(content, name, message):
     with pytest.raises(InputError, match=message):
         table(content, name)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "src_lang,tgt_lang,src_text,tgt_text\nen,de,Yes,Ja\n",
+        "id,en,de\ns1,Yes,Ja\n",
+        "en,notes,de\nYes,,Ja\n",
+        "Phrase list, May 2024\nEnglish,German\nYes,Ja\n",
+        'en\tde\n"Yes"\tJa\n',
+        '{"id": "0", "en": "Yes", "de": "Ja"}\n',
+    ],
+)
+def test_other_columns_are_not_taken_for_the_text(content):
+    assert table(content, "x.jsonl" if content.startswith("{") else "x.csv") == [("Yes", "Ja")]
+
+
+def test_a_stray_tab_shows_even_if_rows_end_in_one():
+    assert table("a\tb\t\nc\td\t\nGood\tday\tGuten Tag\t\n")[2] == "extra_column"

@@ -222,3 +222,23 @@ def test_what_cannot_work_gets_a_clear_error():
         wrap(mlp(), "tf32")
     with pytest.raises(ValueError, match="Did you mean fp16"):
         wrap(mlp(), "FP16")
+
+
+@main_modes
+def test_zero_grad_and_a_failed_backward_pass_drop_the_update_in_progress(mode):
+    wrapper = wrap(model := Dot(0.0, 0.0), mode)
+    model(5, 5).backward()
+    wrapper.zero_grad()
+    wrapper.step(model(1, 0), sgd(wrapper))
+    (failing := model(1, 1)).register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        wrapper.step(failing, sgd(wrapper))
+    assert wrapper.step(model(0, 1), sgd(wrapper)).loss == 0
+    assert model.w.tolist() == [-1, -1]
+
+
+@main_modes
+def test_a_penalty_on_the_wrappers_parameters_counts(mode):
+    wrapper = wrap(model := Dot(0.0, 0.0), mode)
+    wrapper.step(model(1, 0) + 2 * wrapper.fp32_params[0].sum(), sgd(wrapper))
+    assert model.w.tolist() == [-3, -2]

@@ -10,6 +10,8 @@ from torch import nn
 from toys import CPU_MODES, Dot, batch, flat, mlp, mse, sgd
 
 from fpharness import SAM, Adam, FP16Optimizer, wrap
+from fpharness.modes import MODES
+from fpharness.precision.forward import kernels_for
 
 
 def test_masters_are_cloned_before_rounding():
@@ -123,3 +125,41 @@ def test_compute_serves_other_methods_and_ends_with_its_block(mode, dtype):
     with pytest.raises(RuntimeError):
         model(torch.ones(3))
     assert (torch.ones(2) @ torch.ones(2, 2)).dtype == torch.float32
+
+
+def test_an_overflowed_batch_does_not_ruin_running_statistics():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    wrapper = FP16Optimizer(model, loss_scale=64)
+    wrapper.step(mse(model), sgd(wrapper, 0))
+    before = model[1].running_var.clone()
+    assert wrapper.step(model(batch()[0] * 1e6).mean(), sgd(wrapper)).skipped
+    assert torch.equal(model[1].running_var, before)
+
+
+def test_replaced_parameters_are_an_error_and_unfrozen_ones_are_seen():
+    wrapper = FP16Optimizer(model := mlp().requires_grad_(False))
+    model[2].requires_grad_(True)
+    assert [name for name, param in wrapper.named_parameters() if param.requires_grad] == ["2.weight", "2.bias"]
+    model[2] = nn.Linear(16, 1)
+    with pytest.raises(ValueError, match="replaced"):
+        wrapper.step(mse(model), sgd(wrapper))
+
+
+def test_a_copy_cast_back_to_float_computes_in_fp32():
+    FP16Optimizer(model := nn.Linear(1, 1, bias=False))
+    assert copy.deepcopy(model).float()(torch.tensor([1e9])).item() == pytest.approx(1e9 * model.weight.item())
+
+
+@pytest.mark.parametrize("mode", ["fp32", "tf32"])
+def test_both_sets_of_tf32_switches_are_set_and_put_back(mode):
+    def switches():
+        return (
+            torch.backends.cudnn.allow_tf32,
+            torch.backends.cuda.matmul.allow_tf32,
+            torch.backends.cudnn.rnn.fp32_precision == "tf32",
+        )
+
+    before = switches()
+    with kernels_for(MODES[mode], torch.device("cuda")):
+        assert switches() == (mode == "tf32",) * 3
+    assert switches() == before

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -119,6 +120,14 @@ def shards_that_would_compute_in_fp32_are_refused():
         mse(model)
 
 
+def a_sharded_lstm_never_moves_its_weights():
+    """On a GPU, flattening would cut them off from the buffer that fully_shard gathers into."""
+    wrap(model := fully_shard(torch.nn.LSTM(4, 4), mesh=init_device_mesh("cpu", (2,))), "fp32")
+    with mock.patch.object(torch.nn.RNNBase, "flatten_parameters") as flatten:
+        model(batch()[0])
+    flatten.assert_not_called()
+
+
 dist.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), world_size=2, rank=RANK)
 for each_layout in (replicas, ddp, sharded, stages):
     for each_mode in ("fp32", "fp16", "amp"):
@@ -128,4 +137,5 @@ a_rank_without_a_batch_takes_part()
 a_tied_weight_gets_both_gradients_and_counts_once()
 an_earlier_stage_adds_its_micro_batches_in_fp32()
 shards_that_would_compute_in_fp32_are_refused()
+a_sharded_lstm_never_moves_its_weights()
 dist.destroy_process_group()

@@ -96,7 +96,7 @@ def test_every_mode_learns_and_records_the_types_that_ran(cli, tiny, mode):
         ["optimizer.name=lamb", "optimizer.lr=0.05"],
         ["optimizer.name=sgd", "optimizer.lr=0.2"],
         ["optimizer.name=adamw", "optimizer.sam_rho=0.05"],
-        ["optimizer.balance=true", "precision.policy=hysteresis"],
+        ["precision.policy=hysteresis", "precision.init_scale=1e6"],
         ["model.arch=transformer", "optimizer.lr=0.01"],
     ],
     ids=lambda options: options[0],
@@ -112,6 +112,14 @@ def test_each_technique_learns_in_fp16(cli, tiny, options):
         *sets("train.max_updates=120", "validation.every=120", *options),
     )
     assert summary("run")["validation_loss"] < 0.7 * column("run", "loss")[0]
+
+
+def test_balancing_learns_in_fp16(cli, tiny):
+    """Half of its pull is toward the uniform distribution, so its progress shows in translations, not in the loss."""
+    options = sets("optimizer.balance=true", "train.max_updates=300", "validation.every=300")
+    cli("train", tiny, "--precision", "fp16", "--out", "run", *options)
+    assert summary("run")["test"]["bleu"] > 5
+    assert set(column("run", "loss_norms")[-1]) == {"likelihood", "smoothing"}
 
 
 def test_probes_and_validation_do_not_change_the_run(cli, tiny):
@@ -198,6 +206,7 @@ def test_a_model_class_of_ones_own_trains_and_needs_consent_to_be_opened(cli, ti
     assert summary("run")["validation_loss"] < 0.7 * column("run", "loss")[0]
 
     Path("imported").unlink()
+    Path("own.py").unlink()
     openers = ("translate run --input run/test.src", "evaluate run", "replay run", "train --resume --out run")
     for line in (*openers, "train run/recipe.toml", f"train {tiny} --init-from run", "compare run/recipe.toml"):
         assert "--trust-code" in cli(*line.split(), status=2).err
