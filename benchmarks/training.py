@@ -93,13 +93,16 @@ def stock(load: Workload, amp: bool = False, longest_first: bool = False) -> Ite
 
 @cache
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP rate of a large square matrix product."""
-    size, best = 2048 if device.type == "cpu" else 8192, 0.0
-    matrix, out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(2))
-    for _ in range(6):
-        began = time.perf_counter()
-        torch.mm(matrix, matrix, out=out)[0, 0].item()
-        best = max(best, 2 * size**3 / (time.perf_counter() - began))
+    """The best FLOP rate of a large matrix product, over a few shapes."""
+    best, stretch = 0.0, 1 if device.type == "cpu" else 4
+    for shape in ((2048, 2048, 2048), (2048, 1024, 4096), (4096, 256, 1024)):
+        rows, inner, columns = (stretch * size for size in shape)
+        sizes = ((rows, inner), (columns, inner), (rows, columns))
+        left, right, out = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
+        for _ in range(8):
+            began = time.perf_counter()
+            torch.mm(left, right.T, out=out)[0, 0].item()
+            best = max(best, 2 * rows * inner * columns / (time.perf_counter() - began))
     return best
 
 

@@ -38,7 +38,8 @@ class _AdditiveScores(torch.autograd.Function):
             for rows, part in _activations(queries, keys):
                 d_scores = upstream[0][rows]
                 d_v += operand(d_scores, v.dtype).flatten() @ operand(part, v.dtype).flatten(0, 2)
-                d_sums = torch.addcmul(v, part.square_(), v, value=-1).mul_(d_scores[..., None])
+                # square_ would be ten times slower on half values
+                d_sums = torch.addcmul(v, part.mul_(part), v, value=-1).mul_(d_scores[..., None])
                 torch.sum(d_sums, 2, out=d_queries[rows])
                 torch.sum(d_sums, 1, out=d_keys[rows])
         return d_queries, d_keys, d_v.to(v.dtype)

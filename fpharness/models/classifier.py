@@ -1,9 +1,9 @@
 """The output layer, and the label-smoothed loss fused with it."""
 
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpharness.optim.norms import widen
@@ -12,6 +12,12 @@ from fpharness.precision.kernels import compute_type, operand
 # Logits in one chunk. On a CPU they stay in the cache between passes; on a GPU, few launches matter more.
 CHUNK_VALUES = {"cpu": 2**21, "cuda": 2**27}
 MIN_CHUNK_ROWS = 256  # fewer rows would make a large classifier wait for its weights
+
+
+def _scratch(states: Tensor, weight: Tensor, rows: int) -> Tensor:
+    """Room for two chunks in full precision. Fresh ones, freed between the kept logits, would fragment the heap."""
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    return states.new_empty(2, min(rows, len(states)), len(weight), dtype=dtype)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -29,10 +35,12 @@ class _FusedLoss(torch.autograd.Function):
         bias = None if bias is None else operand(bias, dtype)
         ctx.dtype = dtype
         ctx.rows = max(MIN_CHUNK_ROWS, CHUNK_VALUES[states.device.type] // len(weight))
-        kept, sums = [], []
+        kept, sums, scratch = [], [], _scratch(states, weight, ctx.rows)
         for chunk, wanted in zip(states.split(ctx.rows), labels.split(ctx.rows), strict=True):
-            logits = F.linear(chunk, weight, bias).to(dtype)
-            log_p = widen(logits).log_softmax(1)
+            wide, log_p = scratch[:, : len(chunk)]
+            product = torch.mm if bias is None else partial(torch.addmm, bias)
+            logits = product(chunk, weight.T, out=wide if chunk.dtype != dtype else None).to(dtype)
+            torch.log_softmax(logits if dtype == wide.dtype else wide.copy_(logits), 1, out=log_p)
             sums.append(torch.stack([log_p.gather(1, wanted[:, None]).sum(), log_p.sum() / len(weight)]))
             if any(ctx.needs_input_grad):
                 kept.append(logits)
@@ -47,11 +55,15 @@ class _FusedLoss(torch.autograd.Function):
         d_states, d_weight = torch.empty_like(states), widen(torch.zeros_like(weight))
         d_bias = d_weight.new_zeros(len(weight))
         chunks = (states.split(ctx.rows), labels.split(ctx.rows), d_states.split(ctx.rows), kept)
+        scratch = _scratch(states, weight, ctx.rows)
         with torch.autocast(states.device.type, enabled=False):
             for chunk, wanted, d_chunk, logits in zip(*chunks, strict=True):
-                d_logits = widen(logits).softmax(1).mul_(d_likelihood + d_smoothing).sub_(d_smoothing / len(weight))
+                wide, d_logits = scratch[:, : len(chunk)]
+                torch.softmax(logits if logits.dtype == wide.dtype else wide.copy_(logits), 1, out=d_logits)
+                d_logits.mul_(d_likelihood + d_smoothing).sub_(d_smoothing / len(weight))
                 d_logits.scatter_add_(1, wanted[:, None], (-d_likelihood).expand(len(wanted), 1))
-                d_logits = operand(d_logits, ctx.dtype)
+                rounded = d_logits.to(ctx.dtype)
+                d_logits = rounded if rounded.dtype == weight.dtype else d_logits.copy_(rounded)
                 torch.mm(d_logits, weight, out=d_chunk)
                 if d_logits.dtype == d_weight.dtype:
                     d_weight.addmm_(d_logits.T, chunk)

@@ -1,13 +1,16 @@
 """Dropout with cheap masks."""
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from fpharness.optim.rounding import random_int16
 
 
 class Dropout(nn.Module):
-    """On a CPU, torch's own masks cost about 10 ns a value, and these about 2. Neither depends on the precision."""
+    """A mask depends on the seed and the shape alone, on any device, so that all precisions see the same one.
+
+    On a CPU it costs about 2 ns a value, where torch's own costs about 10.
+    """
 
     def __init__(self, p: float) -> None:
         super().__init__()
@@ -16,7 +19,5 @@ class Dropout(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if not (self.training and self.p):
             return values
-        if not values.is_cpu:
-            return F.dropout(values.contiguous(), self.p)
-        keep = random_int16(values).ge_(min(round(self.p * 2**16), 2**16 - 1) - 2**15).to(values.dtype)
+        keep = random_int16(values).ge_(min(round(self.p * 2**16), 2**16 - 1) - 2**15).to(torch.uint8)
         return (values * keep).mul_(1 / (1 - self.p))
