@@ -123,7 +123,7 @@ _PLOTS: tuple[tuple[str, str, Callable[[Axes, Groups], None]], ...] = (
     ("Training loss", "Smoothed. A line is the mean over seeds, and its band their range.", _loss),
     (
         "Difference from the baseline",
-        "The same seeds see the same batches, so this is the precision's doing.",
+        "Between runs of the same seed, which in a comparison see the same batches.",
         _difference,
     ),
     ("Loss scale", "The first seed. A cross is a skipped attempt.", _scale),

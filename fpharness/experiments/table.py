@@ -1,5 +1,6 @@
 """A comparison as rows of text, for the terminal, Markdown and HTML alike. Modes are columns, so it stays narrow."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +21,14 @@ def _plain(key: str, style: str) -> Callable[[dict[str, Any]], str]:
     return lambda figures: MISSING if figures[key] is None else f"{figures[key]:{style}}"
 
 
+def _power(scale: float) -> str:
+    mantissa, exponent = math.frexp(scale)
+    return f"2^{exponent - 1}" if mantissa == 0.5 and scale != 1 else f"{scale:.3g}"
+
+
 def _final_scales(figures: dict[str, Any]) -> str:
     values = sorted(set(figures["loss_scale"]["values"])) if figures["loss_scale"] else []
-    return " to ".join(f"{value:,.8g}" for value in dict.fromkeys(values[:1] + values[-1:])) or MISSING
+    return " to ".join(_power(value) for value in dict.fromkeys(values[:1] + values[-1:])) or MISSING
 
 
 def _time_to_loss(figures: dict[str, Any]) -> str:

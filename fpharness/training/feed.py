@@ -52,11 +52,10 @@ def describe_corpus(corpus: Corpus, observer: Observer) -> None:
         if split.dropped:
             observer.note(f"Dropped from {name}: {abridge(split.describe_drops(), 6)}.")
     read = corpus.train.report()["pairs"]
-    test = f"{len(corpus.test):,} test" if corpus.test else "no test"
-    kind = "synthetic pairs" if corpus.train.files[0].startswith("synthetic") else "pairs"
+    kind = "Synthetic training" if corpus.train.files[0].startswith("synthetic") else "Training"
     observer.note(
-        f"Read {read:,} {kind} for training and kept {(~corpus.held_out).sum():,}, with {len(corpus.val):,} "
-        f"validation and {test} pairs."
+        f"{kind} pairs: {read:,} read, {(~corpus.held_out).sum():,} used. "
+        f"Validation: {len(corpus.val):,}. Test: {len(corpus.test or ()):,}."
     )
     if corpus.overlap:
         observer.note(f"{corpus.overlap:,} test sentences are also training sentences, which flatters the score.")

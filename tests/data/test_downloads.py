@@ -108,7 +108,7 @@ def test_the_wmt_recipe_runs_whole_on_stand_in_archives(cli, server):
 
     small = sets("model.hidden_size=16", "train.epochs=2", "precision.init_scale=64")
     outcome = cli("reproduce", "wmt.toml", "--data-dir", "data", "--out", "run", *small, status=4)
-    assert "3 not latin1" in outcome.err and "6 validation and 3 test" in outcome.err
+    assert "3 not latin1" in outcome.err and "Validation: 6. Test: 3." in outcome.err
     assert "case:lc|eff:no|tok:intl" in summary("run")["test"]["signatures"]["bleu_intl_lc"]
     recorded = tomllib.loads(Path("run/recipe.toml").read_text())["data"]["downloads"]
     assert all(d["sha256"] == hashlib.sha256(server.files["/" + d["name"]]).hexdigest() for d in recorded)
