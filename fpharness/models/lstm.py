@@ -8,33 +8,51 @@ from torch import Tensor, nn
 from fpharness.optim.norms import widen
 from fpharness.precision.kernels import compute_type
 
-# On a CPU, torch's fused layer keeps a workspace several times as large as the gates and cells that it needs. From
+# On a CPU, torch's fused layer keeps a workspace several times as large as the gates that it needs. From
 # this width on, the matrix products take nearly all the time, and a loop over the steps is as fast.
 LEAN_FROM_WIDTH = 512
 
 
+def _close_step(t: int, gates: Tensor, cells: Tensor, outputs: Tensor) -> None:
+    """Fill in step ``t`` of the cells and the outputs, from its activated gates."""
+    admit, forget, candidate, emit = gates[t].chunk(4, 1)
+    torch.mul(admit, candidate, out=cells[t])
+    if t:
+        cells[t].addcmul_(forget, cells[t - 1])
+    torch.mul(emit, cells[t].tanh(), out=outputs[t])
+
+
+def _room(gates: Tensor) -> list[Tensor]:
+    return [gates.new_empty(*gates.shape[:2], gates.shape[2] // 4) for _ in range(2)]
+
+
 class _LeanLSTM(torch.autograd.Function):
-    """From inputs [T, B, I] to outputs [T, B, H], starting from a zero state."""
+    """From inputs [T, B, I] to outputs [T, B, H], starting from a zero state.
+
+    It keeps the gates alone. The cells and the outputs follow from them without a matrix product.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, w_input: Tensor, w_hidden: Tensor, bias: Tensor) -> Tensor:
         gates = torch.addmm(bias, inputs.flatten(0, 1), w_input.T).unflatten(0, inputs.shape[:2])
-        cells, outputs = (gates.new_empty(*gates.shape[:2], w_hidden.shape[1]) for _ in range(2))
+        cells, outputs = _room(gates)
         for t, step in enumerate(gates):
             if t:
                 step.addmm_(outputs[t - 1], w_hidden.T)
             admit, forget, candidate, emit = step.chunk(4, 1)
-            torch.mul(admit.sigmoid_(), candidate.tanh_(), out=cells[t])
-            forget.sigmoid_()
-            if t:
-                cells[t].addcmul_(forget, cells[t - 1])
-            torch.mul(emit.sigmoid_(), cells[t].tanh(), out=outputs[t])
-        ctx.save_for_backward(inputs, w_input, w_hidden, gates, cells, outputs)
+            candidate.tanh_()
+            for gate in (admit, forget, emit):
+                gate.sigmoid_()
+            _close_step(t, gates, cells, outputs)
+        ctx.save_for_backward(inputs, w_input, w_hidden, gates)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, ...]:
-        inputs, w_input, w_hidden, gates, cells, outputs = ctx.saved_tensors
+        inputs, w_input, w_hidden, gates = ctx.saved_tensors
+        cells, outputs = _room(gates)
+        for t in range(len(gates)):
+            _close_step(t, gates, cells, outputs)
         d_gates, d_cell = torch.empty_like(gates), torch.zeros_like(cells[0])
         for t in reversed(range(len(gates))):
             d_output = upstream[0][t] if t == len(gates) - 1 else upstream[0][t].addmm(d_gates[t + 1], w_hidden)
