@@ -164,10 +164,18 @@ def _width(row: Sequence[str]) -> int:
     return width
 
 
+def _looks_quoted(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether every field is in quotation marks, or some field is and has those inside it doubled."""
+    cells = [cell for row in rows for cell in row if cell]
+    wrapped = [cell for cell in cells if cell[0] == cell[-1] == '"']
+    return len(wrapped) == len(cells) > 2 or any('""' in cell[1:-1] for cell in wrapped)
+
+
 def _read_separated(
     name: str, lines: Iterable[str], separator: str, settings: DataSettings, note: Note, directions: Directions
 ) -> Iterator[Row]:
-    records = _records(name, lines, separator, quoted=(settings.format or _suffix(name)) == "csv")
+    quoted = (settings.format or _suffix(name)) == "csv"
+    records = _records(name, lines, separator, quoted)
     head = list(islice((record for record in records if _width(record[1])), 1))
     head += islice(records, _HEAD_LINES)
     if head and re.fullmatch(r"sep=", "".join(head[0][1]).strip().rstrip(";,")):
@@ -196,13 +204,10 @@ def _read_separated(
         )
     if header and max(left, right) < len(header):
         directions.check(name, header[left], header[right])
-    if (
-        separator == "\t"
-        and len(rows) > 1
-        and all(cell[:1] == cell[-1:] == '"' for row in rows for cell in row if cell)
-    ):
+    if separator == "\t" and not quoted and _looks_quoted(rows):
         passed += (
-            " Every field is in quotation marks, which TSV takes literally. If they are not meant, name the file .csv."
+            " Fields are in quotation marks as a spreadsheet writes them, and TSV takes those literally."
+            " To remove them, name the file .csv."
         )
     labels = [
         f"column {i + 1}" + (f" ({clean(header[i])})" if header and i < len(header) else "") for i in (left, right)

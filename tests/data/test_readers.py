@@ -224,3 +224,15 @@ def test_other_columns_are_not_taken_for_the_text(content):
 
 def test_a_stray_tab_shows_even_if_rows_end_in_one():
     assert table("a\tb\t\nc\td\t\nGood\tday\tGuten Tag\t\n")[2] == "extra_column"
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+def test_a_spreadsheets_quoting_in_tsv_gets_a_notice_whose_remedy_works(tmp_path, quoting):
+    with (path := tmp_path / "pairs.tsv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter="\t", quoting=quoting).writerows(PAIRS)
+    (plain := tmp_path / "plain.tsv").write_text(TSV, encoding="utf-8")
+    notes = []
+    assert next(read_table(str(path), DataSettings(), notes.append)).source == '"""Hi,"" she said."'
+    for same in (path.rename(tmp_path / "pairs.csv"), plain):
+        assert [row[1:3] for row in read_table(str(same), DataSettings(), notes.append)] == PAIRS
+    assert ["name the file .csv" in note for note in notes] == [True, False, False]
