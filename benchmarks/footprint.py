@@ -22,7 +22,7 @@ from fpharness.observer import SILENT
 from fpharness.training.feed import TrainingData
 from fpharness.training.recipe_files import load_recipe
 
-_LAYERS, _WIDTH = 200, 128
+_LAYERS, _WIDTH = 100, 256
 
 
 def _peak_per_parameter(mode: str, technique: str) -> float:
@@ -44,11 +44,13 @@ def _peak_per_parameter(mode: str, technique: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(trace := f"{folder}/trace.json")
         events = json.loads(Path(trace).read_bytes())["traceEvents"]
-    totals = [
-        event["args"] for event in sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"])
-    ]
-    before = totals[0]["Total Allocated"] - totals[0]["Bytes"]
-    return (max(total["Total Allocated"] for total in totals) - before) / (_LAYERS * _WIDTH**2)
+    live: dict[int, int] = {}  # by address; the profiler's own total also counts frees of older blocks
+    held = peak = 0
+    for event in sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"]):
+        address, size = event["args"]["Addr"], max(0, event["args"]["Bytes"])
+        held += size - live.get(address, 0)
+        live[address], peak = size, max(peak, held)
+    return peak / (_LAYERS * _WIDTH**2)
 
 
 def bytes_per_parameter(device: torch.device, rounds: int) -> Rows:
@@ -65,7 +67,7 @@ def bytes_per_parameter(device: torch.device, rounds: int) -> Rows:
         assert seen is not None
         held, plain = list(seen[1].values()), _peak_per_parameter(mode, "none")
         added = [_peak_per_parameter(mode, technique) - plain for technique in techniques]
-        rows.append([mode, *(f"{abs(size):.0f}" for size in (*held, sum(held), plain, *added))])
+        rows.append([mode, *(str(round(size)) for size in (*held, sum(held), plain, *added))])
     return rows
 
 
