@@ -19,6 +19,7 @@ from fpharness.data.batches import BatchPlan
 from fpharness.data.corpus import load_corpus
 from fpharness.data.store import TokenStore, open_store
 from fpharness.data.tokenizer import tokenizer_for
+from fpharness.models.products import product
 from fpharness.observer import SILENT
 from fpharness.training.events import Step
 from fpharness.training.recipe import Recipe
@@ -93,15 +94,15 @@ def stock(load: Workload, amp: bool = False, longest_first: bool = False) -> Ite
 
 @cache
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP rate of a large matrix product, over a few shapes."""
+    """The best FLOP rate of a large matrix product, over a few shapes, on the faster library."""
     best, stretch = 0.0, 1 if device.type == "cpu" else 4
-    for shape in ((2048, 2048, 2048), (2048, 1024, 4096), (4096, 256, 1024)):
+    for shape in ((1024, 2048, 2048), (1024, 1024, 4096), (4096, 256, 1024)):
         rows, inner, columns = (stretch * size for size in shape)
         sizes = ((rows, inner), (columns, inner), (rows, columns))
         left, right, out = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
         for _ in range(8):
             began = time.perf_counter()
-            torch.mm(left, right.T, out=out)[0, 0].item()
+            product(left, right.T, room=out)[0, 0].item()
             best = max(best, 2 * rows * inner * columns / (time.perf_counter() - began))
     return best
 

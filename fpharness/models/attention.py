@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fpharness.models.products import Linear
 from fpharness.optim.norms import widen
 from fpharness.precision.kernels import compute_type, operand
 
@@ -51,8 +52,8 @@ class Attention(nn.Module):
     def __init__(self, size: int, additive: bool) -> None:
         super().__init__()
         self.additive = additive
-        self.query = nn.Linear(size, size, bias=False)
-        self.key = nn.Linear(size, size, bias=False)
+        self.query = Linear(size, size, bias=False)
+        self.key = Linear(size, size, bias=False)
         if additive:
             self.v = nn.Parameter(torch.empty(size).uniform_(-0.1, 0.1))
             self.gain = nn.Parameter(torch.full((1,), size**-0.5))

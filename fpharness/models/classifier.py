@@ -1,11 +1,11 @@
 """The output layer, and the label-smoothed loss fused with it."""
 
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from fpharness.models.products import Linear, add_product, product
 from fpharness.optim.norms import widen
 from fpharness.precision.kernels import compute_type, operand
 
@@ -38,8 +38,7 @@ class _FusedLoss(torch.autograd.Function):
         kept, sums, scratch = [], [], _scratch(states, weight, ctx.rows)
         for chunk, wanted in zip(states.split(ctx.rows), labels.split(ctx.rows), strict=True):
             wide, log_p = scratch[:, : len(chunk)]
-            product = torch.mm if bias is None else partial(torch.addmm, bias)
-            logits = product(chunk, weight.T, out=wide if chunk.dtype != dtype else None).to(dtype)
+            logits = product(chunk, weight.T, bias, room=wide if chunk.dtype != dtype else None).to(dtype)
             torch.log_softmax(logits if dtype == wide.dtype else wide.copy_(logits), 1, out=log_p)
             sums.append(torch.stack([log_p.gather(1, wanted[:, None]).sum(), log_p.sum() / len(weight)]))
             if any(ctx.needs_input_grad):
@@ -64,17 +63,14 @@ class _FusedLoss(torch.autograd.Function):
                 d_logits.scatter_add_(1, wanted[:, None], (-d_likelihood).expand(len(wanted), 1))
                 rounded = d_logits.to(ctx.dtype)
                 d_logits = rounded if rounded.dtype == weight.dtype else d_logits.copy_(rounded)
-                torch.mm(d_logits, weight, out=d_chunk)
-                if d_logits.dtype == d_weight.dtype:
-                    d_weight.addmm_(d_logits.T, chunk)
-                else:
-                    d_weight.add_(d_logits.T @ chunk)
+                d_chunk.copy_(product(d_logits, weight))
+                add_product(d_weight, d_logits.T, chunk)
                 d_bias.add_(d_logits.sum(0, dtype=d_bias.dtype))
         d_inputs = [gradient.to(ctx.dtype) for gradient in (d_states, d_weight, d_bias)]
         return (*(d if needed else None for d, needed in zip(d_inputs, ctx.needs_input_grad, strict=False)), None, None)
 
 
-class Classifier(nn.Linear):
+class Classifier(Linear):
     """Maps decoder states to logits or, given the labels, straight to the two summed terms of the loss."""
 
     def forward(self, states: Tensor, labels: Tensor | None = None) -> Any:

@@ -9,6 +9,7 @@ from fpharness.models.attention import Attention
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.dropout import Dropout
 from fpharness.models.lstm import LSTM
+from fpharness.models.products import Linear
 from fpharness.models.settings import ModelSettings
 from fpharness.tokens import PAD
 
@@ -53,7 +54,7 @@ class Decoder(nn.Module):
         self.dropout = Dropout(settings.dropout)
         self.layers = nn.ModuleList(LSTM(2 * size if i else size, size) for i in range(settings.layers))
         self.attention = Attention(size, additive=settings.attention == "additive")
-        self.output = nn.Linear(2 * size, size) if settings.output_layer else None
+        self.output = Linear(2 * size, size) if settings.output_layer else None
         self.norm = nn.LayerNorm(size) if settings.output_layer else nn.Identity()
 
     def forward(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fpharness.models.products import add_product, product
 from fpharness.optim.norms import widen
 from fpharness.precision.kernels import compute_type
 
@@ -34,11 +35,11 @@ class _LeanLSTM(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, w_input: Tensor, w_hidden: Tensor, bias: Tensor) -> Tensor:
-        gates = torch.addmm(bias, inputs.flatten(0, 1), w_input.T).unflatten(0, inputs.shape[:2])
+        gates = product(inputs.flatten(0, 1), w_input.T, bias).unflatten(0, inputs.shape[:2])
         cells, outputs = _room(gates)
         for t, step in enumerate(gates):
             if t:
-                step.addmm_(outputs[t - 1], w_hidden.T)
+                add_product(step, outputs[t - 1], w_hidden.T)
             admit, forget, candidate, emit = step.chunk(4, 1)
             candidate.tanh_()
             for gate in (admit, forget, emit):
@@ -55,7 +56,7 @@ class _LeanLSTM(torch.autograd.Function):
             _close_step(t, gates, cells, outputs)
         d_gates, d_cell = torch.empty_like(gates), torch.zeros_like(cells[0])
         for t in reversed(range(len(gates))):
-            d_output = upstream[0][t] if t == len(gates) - 1 else upstream[0][t].addmm(d_gates[t + 1], w_hidden)
+            d_output = upstream[0][t] + (product(d_gates[t + 1], w_hidden) if t + 1 < len(gates) else 0)
             admit, forget, candidate, emit = gates[t].chunk(4, 1)
             squashed, before = cells[t].tanh(), cells[t - 1] if t else 0
             d_cell.addcmul_(d_output * emit, 1 - squashed * squashed)
@@ -67,8 +68,10 @@ class _LeanLSTM(torch.autograd.Function):
             )
             torch.cat(parts, 1, out=d_gates[t])
             d_cell.mul_(forget)
-        d_w_hidden = d_gates[1:].flatten(0, 1).T @ outputs[:-1].flatten(0, 1)
-        return d_gates @ w_input, d_gates.flatten(0, 1).T @ inputs.flatten(0, 1), d_w_hidden, d_gates.sum((0, 1))
+        d_w_hidden = product(d_gates[1:].flatten(0, 1).T, outputs[:-1].flatten(0, 1))
+        d_rows = d_gates.flatten(0, 1)
+        d_inputs = product(d_rows, w_input).unflatten(0, inputs.shape[:2])
+        return d_inputs, product(d_rows.T, inputs.flatten(0, 1)), d_w_hidden, d_rows.sum(0)
 
 
 class LSTM(nn.LSTM):

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.dropout import Dropout
+from fpharness.models.products import Linear
 from fpharness.models.settings import ModelSettings
 from fpharness.tokens import PAD
 
 
-def _linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
+def _linear(inputs: int, outputs: int, gain: float = 1.0) -> Linear:
+    layer = Linear(inputs, outputs)
     nn.init.xavier_uniform_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from golden_model import error
 
 from fpharness import wrap
-from fpharness.models import attention, classifier, lstm
+from fpharness.models import attention, classifier, lstm, products
 from fpharness.models.build import build_model
 from fpharness.models.dropout import Dropout
 from fpharness.models.settings import ModelSettings
@@ -125,3 +125,23 @@ def test_the_lean_lstm_equals_torchs(monkeypatch, mode, tolerance, steps):
         outputs = layer(inputs)
         found.append((outputs, *torch.autograd.grad((outputs * upstream).sum(), [inputs, *layer.parameters()])))
     torch.testing.assert_close(*found, rtol=tolerance, atol=tolerance / 10)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3), ("amp", 5e-3)])
+def test_both_product_libraries_give_the_same_loss_and_gradients(model, monkeypatch, mode, tolerance):
+    monkeypatch.setattr(products, "MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(products, "BLOCK_VALUES", 48)
+    monkeypatch.setattr(lstm, "LEAN_FROM_WIDTH", 1)
+    wrap(model, mode)
+
+    def results(onednn):
+        monkeypatch.setattr(products, "onednn_is_faster", lambda: onednn)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            loss = sum(model(SOURCE, TARGET, torch.arange(6)))
+            gradients = torch.autograd.grad(loss * 64, list(model.parameters()))
+        assert any("_linear_pointwise" in event.name for event in profile.events()) == onednn
+        return loss, torch.cat([gradient.flatten().float() for gradient in gradients])
+
+    for ours, torchs in zip(results(True), results(False), strict=True):
+        assert (ours - torchs).norm() <= tolerance * torchs.norm()
