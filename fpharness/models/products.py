@@ -4,6 +4,7 @@ torch sends FP32 products to MKL, which leaves the AVX-512 units of an AMD CPU i
 uses them, and is twice as fast there.
 """
 
+import os
 from functools import cache
 from typing import Any
 
@@ -22,6 +23,17 @@ def onednn_is_faster() -> bool:
     features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     wide_amd = "AMD" in features.get("cpu_name", "") and features.get("avx512_f", False)
     return wide_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def limit_kernel_caches() -> None:
+    """Keep 64 compiled kernels in each of oneDNN's two caches, unless the user has set their sizes.
+
+    Nearly every batch has a new shape. The default of 1,024 is no faster, and its entries pin gigabytes of freed
+    heap between them. The sizes are read once, at the process's first use of oneDNN.
+    """
+    if onednn_is_faster():
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "64")
 
 
 def _suits_onednn(inputs: Tensor, columns: int) -> bool:
