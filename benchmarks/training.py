@@ -1,9 +1,8 @@
 """Training speed and memory: ours against the stock baseline, and the half modes against our FP32."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +20,7 @@ from fpharness.data.store import TokenStore, open_store
 from fpharness.data.tokenizer import tokenizer_for
 from fpharness.models.products import product
 from fpharness.observer import SILENT
+from fpharness.precision.allocator import keep_freed_memory
 from fpharness.training.events import Step
 from fpharness.training.recipe import Recipe
 from fpharness.training.recipe_files import changed, load_recipe
@@ -92,29 +92,25 @@ def stock(load: Workload, amp: bool = False, longest_first: bool = False) -> Ite
     return stock_updates(model.to(load.device), load.store, chosen, amp)
 
 
-@cache
-def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP rate of a large matrix product, over a few shapes, on the faster library."""
-    best, stretch = 0.0, 1 if device.type == "cpu" else 4
-    for shape in ((1024, 2048, 2048), (1024, 1024, 4096), (4096, 256, 1024)):
-        rows, inner, columns = (stretch * size for size in shape)
-        sizes = ((rows, inner), (columns, inner), (rows, columns))
-        left, right, out = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
-        for _ in range(8):
-            began = time.perf_counter()
-            product(left, right.T, room=out)[0, 0].item()
-            best = max(best, 2 * rows * inner * columns / (time.perf_counter() - began))
-    return best
+def large_products(device: torch.device, dtype: torch.dtype) -> Iterator[int]:
+    """Counts FLOPs, on the faster library. It takes turns like any contender, since a machine's speed drifts."""
+    keep_freed_memory()
+    rows, inner, columns = (1024, 1024, 4096) if device.type == "cpu" else (4096, 4096, 8192)
+    sizes = ((rows, inner), (columns, inner), (rows, columns))
+    left, right, room = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
+    while True:
+        for _ in range(16):
+            product(left, right.T, room=room)
+        yield 16 * 2 * rows * inner * columns
 
 
 def _table(load: Workload, results: dict[str, Result]) -> Rows:
     baseline = "stock amp" if "stock amp" in results else "stock fp32"
+    wide = results.pop("fp32 products")
+    half = results.pop("fp16 products", wide)
     rows = [["", "Tokens/s", f"Against {baseline}", "Against our fp32", "Of product rate", "Peak MiB"]]
     for name, result in results.items():
-        half = load.device.type == "cuda" and not name.endswith("fp32")
-        share = (
-            result.median * load.flops_per_token() / product_rate(load.device, torch.float16 if half else torch.float32)
-        )
+        share = np.median(result.against(wide if name.endswith("fp32") else half)) * load.flops_per_token()
         ratios = (spread(result.against(results[other])) for other in (baseline, "fp32"))
         rows.append([name, spread(result.rates, ",.0f"), *ratios, f"{share:.0%}", f"{result.memory / 2**20:,.0f}"])
     return rows
@@ -122,8 +118,10 @@ def _table(load: Workload, results: dict[str, Result]) -> Rows:
 
 def _contenders(load: Workload, modes: tuple[str, ...], longest_first: bool) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {"stock fp32": partial(stock, load, False, longest_first)}
+    contenders["fp32 products"] = partial(large_products, load.device, torch.float32)
     if load.device.type == "cuda":  # on most CPUs, stock AMP cannot run an LSTM
         contenders["stock amp"] = partial(stock, load, True, longest_first)
+        contenders["fp16 products"] = partial(large_products, load.device, torch.float16)
     return contenders | {mode: partial(ours, load, {"precision.mode": mode}, longest_first) for mode in modes}
 
 
