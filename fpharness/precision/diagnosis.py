@@ -121,6 +121,10 @@ def _trace(forward: PrecisionForward, closure: Callable[[], Tensor], scale: floa
     return tracer.trace
 
 
+def _in_words(name: str) -> str:
+    return f"module {name}" if name.isdigit() else name  # a Sequential numbers its modules
+
+
 def diagnose(weights: Weights, forward: PrecisionForward, closure: Callable[[], Tensor], scale: float) -> Diagnosis:
     if weights.sharded:
         raise ValueError("diagnose needs the whole model in one process: load full_state_dict() into a plain copy")
@@ -141,8 +145,8 @@ def diagnose(weights: Weights, forward: PrecisionForward, closure: Callable[[], 
             ((full.forward or [LOSS])[0], "forward") if in_forward else (full.first_backward, "backward")
         )
         text = (
-            f"The run diverges in FP32 as well: {module} is the first to go non-finite, in the {direction} pass. "
-            "Precision is not the cause. Lower the learning rate, clip harder, or look at the batch."
+            f"The run diverges in FP32 as well: {_in_words(module)} is the first to go non-finite, in the {direction} "
+            "pass. Precision is not the cause. Lower the learning rate, clip harder, or look at the batch."
         )
         return Diagnosis("diverges_in_fp32", module, direction, scale, text)
 
@@ -152,8 +156,9 @@ def diagnose(weights: Weights, forward: PrecisionForward, closure: Callable[[], 
     while own.loss_finite and lower >= _LOWEST_SCALE:
         if _trace(forward, closure, lower).finite:
             text = (
-                f"The loss scale was too high: at {scale:,.10g} the gradient first overflows in {own.first_backward}, "
-                f"and at {lower:,.10g} this batch is clean. A dynamic scale recovers from this by itself."
+                f"The loss scale was too high: at {scale:,.10g} the gradient first overflows in "
+                f"{_in_words(own.first_backward)}, and at {lower:,.10g} this batch is clean. "
+                "A dynamic scale recovers from this by itself."
             )
             return Diagnosis("scale_too_high", own.first_backward, "backward", scale, text, lower)
         lower /= 2
@@ -166,7 +171,7 @@ def diagnose(weights: Weights, forward: PrecisionForward, closure: Callable[[], 
         module, direction, size = own.first_backward, "backward", " at every scale"
     remedy = "Use bf16 or amp-bf16, which have FP32's range." if mode.scaled else "Use fp32."
     text = (
-        f"A value leaves the range of {mode.compute}: {module} is the first to go non-finite, in the {direction} "
-        f"pass{size}. No loss scale helps. {remedy}"
+        f"A value leaves the range of {mode.compute}: {_in_words(module)} is the first to go non-finite, in the "
+        f"{direction} pass{size}. No loss scale helps. {remedy}"
     )
     return Diagnosis("activation_range", module, direction, scale, text)
