@@ -28,8 +28,8 @@ def onednn_is_faster() -> bool:
 def limit_kernel_caches() -> None:
     """Keep 64 compiled kernels in each of oneDNN's two caches, unless the user has set their sizes.
 
-    Nearly every batch has a new shape. The default of 1,024 is no faster, and its entries pin gigabytes of freed
-    heap between them. The sizes are read once, at the process's first use of oneDNN.
+    Nearly every batch has a new shape. The default of 1,024 is hardly faster, and its entries pin gigabytes of
+    freed heap between them. The sizes are read once, at the process's first use of oneDNN.
     """
     if onednn_is_faster():
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
