@@ -6,7 +6,7 @@ import click
 from benchmarks import footprint, search, training
 from fpharness.cli.output import say, say_table
 from fpharness.errors import InputError, RunError
-from fpharness.training.machine import choose_device, describe_hardware, describe_versions
+from fpharness.machine.devices import choose_device, describe_hardware, describe_versions
 
 PARTS: dict[str, Any] = {
     "multi30k": training.multi30k,

@@ -17,10 +17,10 @@ from fpharness import SAM, Adam, GradBalancer, wrap
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for
 from fpharness.experiments.one_batch import observe_update
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT
+from fpharness.recipe.files import load_recipe
 from fpharness.training.feed import TrainingData
-from fpharness.training.recipe_files import load_recipe
 
 _LAYERS, _WIDTH = 100, 256
 

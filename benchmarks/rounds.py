@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fpharness.training.machine import peak_memory
+from fpharness.machine.devices import peak_memory
 
 # Builds what it needs, then gives an iterator: each item is one piece of work done, as a count of its tokens.
 Contender = Callable[[], Iterator[int]]

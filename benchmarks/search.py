@@ -14,8 +14,8 @@ from benchmarks.training import SENTENCES, Rows
 from fpharness import Translator
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.observer import SILENT
-from fpharness.training.checkpoints import Checkpoints
-from fpharness.training.folder import RunFolder
+from fpharness.run.checkpoints import Checkpoints
+from fpharness.run.folder import RunFolder
 from fpharness.training.request import Request
 from fpharness.training.session import Session
 

@@ -18,15 +18,15 @@ from fpharness.data.batches import BatchPlan
 from fpharness.data.corpus import load_corpus
 from fpharness.data.store import TokenStore, open_store
 from fpharness.data.tokenizer import tokenizer_for
-from fpharness.models.products import product
+from fpharness.kernels.product import product
+from fpharness.machine.world import World
 from fpharness.observer import SILENT
 from fpharness.precision.allocator import keep_freed_memory
-from fpharness.training.events import Step
-from fpharness.training.recipe import Recipe
-from fpharness.training.recipe_files import changed, load_recipe
+from fpharness.recipe.files import changed, load_recipe
+from fpharness.recipe.schema import Recipe
+from fpharness.run.events import Step
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
-from fpharness.training.world import World
 
 Rows = list[list[str]]
 SENTENCES = 128

@@ -10,7 +10,7 @@ from runs import column, sets, summary
 from toys import CPU_MODES, flat, sgd
 
 from fpharness import Adam, wrap
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
 from fpharness.precision.probe import Probe
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

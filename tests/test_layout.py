@@ -1,22 +1,49 @@
+"""The structure that docs/architecture.md describes."""
+
 import ast
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import fpharness
 
-LAYERS = ["optim", "precision", "models", "data", "translation", "training", "experiments", "cli"]
+ROOT = Path(fpharness.__file__).parent
+PACKAGES = [
+    *("numerics", "kernels", "optim", "precision", "models", "data", "translation"),
+    *("recipe", "machine", "run", "training", "experiments", "cli"),
+]
+TREES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
+    for path in ROOT.rglob("*.py")
+    if path not in (ROOT / "__init__.py", ROOT / "__main__.py")
+}
 
 
-def test_a_package_imports_only_those_below_it():
-    root, upward = Path(fpharness.__file__).parent, []
-    for level, package in enumerate(LAYERS):
-        for path in (root / package).glob("*.py"):
-            imports = (
-                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-            )
-            upward += [
-                (path, name) for name in imports for above in LAYERS[level + 1 :] if f"fpharness.{above}" in name
-            ]
-    assert upward == []
+def imports_of(module):
+    """Our own modules that this one imports, in any spelling, and inside functions too."""
+    names = set()
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            home = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            names |= {home, *(f"{home}.{alias.name}" for alias in node.names)}
+    public = {f"fpharness.{name}": f"fpharness.{home}" for name, home in fpharness._HOMES.items()}
+    return {public.get(name, name) for name in names} & TREES.keys()
+
+
+def level(module):
+    """The modules beside the packages come before them all."""
+    package = module.split(".")[1]
+    return PACKAGES.index(package) if (ROOT / package).is_dir() else -1
+
+
+def test_a_package_imports_only_those_before_it():
+    assert [(module, other) for module in TREES for other in imports_of(module) if level(other) > level(module)] == []
+
+
+def test_no_modules_import_each_other():
+    assert set(TopologicalSorter({module: imports_of(module) for module in TREES}).static_order()) == set(TREES)
 
 
 def test_every_public_name_loads():

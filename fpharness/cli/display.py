@@ -12,7 +12,7 @@ from rich.text import Text
 from fpharness.cli.output import console, duration, inert, write
 from fpharness.errors import abridge
 from fpharness.observer import Observer
-from fpharness.training import events
+from fpharness.run import events
 
 _PLAIN_SECONDS = 30  # between the lines of a slow task
 _RECENT_UPDATES = 50

@@ -85,7 +85,7 @@ def replay(run: Path, attempt: int | None, as_json: bool, **flags: Any) -> None:
     """
     from fpharness.cli.display import Display
     from fpharness.experiments.replay import replay as replay_attempt
-    from fpharness.training.folder import RunFolder
+    from fpharness.run.folder import RunFolder
 
     folder, changes = RunFolder.open(run), options.recipe_changes(flags)
     if other := [key for key in changes if not key.startswith("data.")]:

@@ -17,7 +17,7 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     """Read a corpus as train would, and report what is kept and dropped."""
     from fpharness.cli.display import Display
     from fpharness.data.corpus import load_corpus
-    from fpharness.training.recipe_files import load_recipe
+    from fpharness.recipe.files import load_recipe
 
     with Display() as display:
         corpus = load_corpus(load_recipe(recipe, options.recipe_changes(flags)).data, display)
@@ -56,7 +56,7 @@ def recipes(recipe: str | None, everything: bool) -> None:
     """List the shipped recipes, or print one as TOML to copy and edit."""
     from fpharness.data.files import lines_of
     from fpharness.experiments.reproduce import catalogue
-    from fpharness.training.recipe_files import FIELDS, find_recipe, keys_of, load_recipe, to_toml
+    from fpharness.recipe.files import FIELDS, find_recipe, keys_of, load_recipe, to_toml
     from fpharness.translation.scoring import LABELS
 
     if recipe is not None and everything:

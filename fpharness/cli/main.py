@@ -12,7 +12,7 @@ from fpharness import __version__
 from fpharness.cli import experiments, inspection, training, translation
 from fpharness.cli.output import complain
 from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
-from fpharness.training.launch import follow_parent
+from fpharness.machine.launch import follow_parent
 
 COMMANDS = (
     training.train,

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fpharness.errors import InputError
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path, readable=False)
@@ -77,7 +77,7 @@ decoding = _all(
 
 def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
     """The recipe keys that the flags set, with paths made absolute."""
-    from fpharness.training.recipe_files import anchor_paths, parse_assignments
+    from fpharness.recipe.files import anchor_paths, parse_assignments
 
     changes = parse_assignments(flags["assignments"])
     changes |= {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}

@@ -9,11 +9,11 @@ import click
 from fpharness.cli import options
 from fpharness.cli.output import duration, say, say_scores
 from fpharness.errors import DivergenceError, InputError, RunError
+from fpharness.machine.launch import run_on_many
 from fpharness.observer import SILENT
-from fpharness.training.launch import run_on_many
 
 if TYPE_CHECKING:
-    from fpharness.training.folder import RunFolder
+    from fpharness.run.folder import RunFolder
     from fpharness.training.session import Session
 
 _out = click.option(

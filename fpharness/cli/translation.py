@@ -15,16 +15,16 @@ from fpharness.errors import InputError
 from fpharness.observer import Observer
 
 if TYPE_CHECKING:
-    from fpharness.training.folder import RunFolder
-    from fpharness.training.recipe import Recipe
+    from fpharness.recipe.schema import Recipe
+    from fpharness.run.folder import RunFolder
     from fpharness.translation.engine import Engine
 
 _LINES_AT_ONCE = 10_000
 
 
 def _open(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
-    from fpharness.training.folder import RunFolder
-    from fpharness.training.recipe_files import changed, parse_assignments
+    from fpharness.recipe.files import changed, parse_assignments
+    from fpharness.run.folder import RunFolder
 
     run, changes = RunFolder.open(flags["run"]), parse_assignments(flags["assignments"])
     recipe = changed(run.recipe(), {"data.encoding": None} | changes)  # the corpus's encoding says nothing of new text
@@ -36,7 +36,7 @@ def _open(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
 
 
 def _load(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
-    from fpharness.training.loading import load_engine
+    from fpharness.run.translator import load_engine
 
     names = ("checkpoint", "precision", "device", "beam_size", "batch_size", "trust_code")
     return load_engine(run, recipe, observer, **{name: flags[name] for name in names})

@@ -15,18 +15,18 @@ from fpharness.experiments.one_batch import against_fp32
 from fpharness.experiments.records import RunRecord
 from fpharness.experiments.report import DEFAULT_MARGIN, PLAN, read_plan, render
 from fpharness.experiments.table import to_markdown
+from fpharness.machine.devices import choose_device
+from fpharness.machine.launch import start_child, supervise
 from fpharness.models.build import build_model
-from fpharness.modes import MODES, find_mode
+from fpharness.numerics.modes import MODES, find_mode
 from fpharness.observer import Observer
 from fpharness.precision.forward import check_device
+from fpharness.recipe.files import changed, keys_of, read_keys, to_toml, validate
+from fpharness.run.checkpoints import Checkpoints
+from fpharness.run.folder import RunFolder, fresh_path, locked
+from fpharness.run.translator import require_consent
 from fpharness.storage import write_file, write_json
-from fpharness.training.checkpoints import Checkpoints
 from fpharness.training.feed import TrainingData, describe_corpus
-from fpharness.training.folder import RunFolder, fresh_path, locked
-from fpharness.training.launch import start_child, supervise
-from fpharness.training.loading import require_consent
-from fpharness.training.machine import choose_device
-from fpharness.training.recipe_files import changed, keys_of, read_keys, to_toml, validate
 from fpharness.training.request import Request, differences, new_recipe
 from fpharness.training.session import starting_tokenizer
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fpharness.experiments.records import RunRecord
 from fpharness.experiments.verdict import CONFIDENCE, decide, paired_difference
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
 
 Groups = Mapping[str, Sequence[RunRecord]]
 LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other

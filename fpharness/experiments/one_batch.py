@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fpharness.errors import DivergenceError
-from fpharness.training.checkpoints import Tensors
+from fpharness.machine.world import World
+from fpharness.recipe.files import changed
+from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Tensors
 from fpharness.training.feed import TrainingData
-from fpharness.training.recipe import Recipe
-from fpharness.training.recipe_files import changed
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
-from fpharness.training.world import World
 
 _PLAIN = {"optimizer.grad_clip": "none", "optimizer.sam_rho": 0, "optimizer.balance": False, "train.probe_every": 0}
 

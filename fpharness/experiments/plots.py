@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from fpharness.experiments.figures import Groups, paired
 from fpharness.experiments.records import RunRecord, smoothed
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
 
 _COLOURS = (
     "#444444",

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fpharness.experiments.verdict import sentence_counts
-from fpharness.training.folder import RunFolder
-from fpharness.training.recipe_files import keys_of
-from fpharness.training.summary import summarize_log
+from fpharness.recipe.files import keys_of
+from fpharness.run.folder import RunFolder
+from fpharness.run.summary import summarize_log
 
 WARM_UP_UPDATES = 10  # left out of speeds: caches and kernels are still being set up
 

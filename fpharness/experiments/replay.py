@@ -11,22 +11,22 @@ from torch.optim import Optimizer
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import DivergenceError, InputError
-from fpharness.modes import MODES
+from fpharness.machine.devices import choose_device
+from fpharness.machine.world import World
+from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.diagnosis import Diagnosis
 from fpharness.precision.update import Wrapper
-from fpharness.training.checkpoints import Checkpoints
+from fpharness.recipe.files import Keys, changed
+from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Checkpoints
+from fpharness.run.folder import RunFolder
+from fpharness.run.translator import require_consent
 from fpharness.training.feed import MicroBatch, TrainingData
-from fpharness.training.folder import RunFolder
-from fpharness.training.loading import require_consent
-from fpharness.training.machine import choose_device
-from fpharness.training.recipe import Recipe
-from fpharness.training.recipe_files import Keys, changed
 from fpharness.training.request import check_same_corpus
 from fpharness.training.session import origin_weights
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
-from fpharness.training.world import World
 
 
 class _Examining(DataParallel):

@@ -14,7 +14,7 @@ from fpharness.experiments.figures import Groups, compare_groups, scored_pairs
 from fpharness.experiments.plots import draw_plots
 from fpharness.experiments.records import group_runs
 from fpharness.experiments.table import findings_of, rows_of, title_of
-from fpharness.training.folder import RunFolder
+from fpharness.run.folder import RunFolder
 
 PLAN = "plan.json"
 DEFAULT_MARGIN = 0.5

@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from fpharness.errors import InputError
+from fpharness.recipe.files import SHIPPED, keys_of, load_recipe, shipped_names
+from fpharness.recipe.schema import Recipe
+from fpharness.run.folder import RunFolder
 from fpharness.storage import write_json
-from fpharness.training.folder import RunFolder
-from fpharness.training.recipe import Recipe
-from fpharness.training.recipe_files import SHIPPED, keys_of, load_recipe, shipped_names
 
 
 def check_reproducible(name: str, recipe: Recipe) -> None:

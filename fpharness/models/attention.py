@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpharness.models.products import Linear
-from fpharness.optim.norms import widen
-from fpharness.precision.kernels import compute_type, operand
+from fpharness.kernels.product import Linear
+from fpharness.kernels.routing import compute_type, operand
+from fpharness.numerics.tensors import widen
 
 CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**27}
 

@@ -6,9 +6,9 @@ import runpy
 from pathlib import Path
 
 from fpharness.errors import InputError
+from fpharness.kernels.product import limit_kernel_caches
 from fpharness.models.base import TranslationModel
 from fpharness.models.gnmt import GNMT
-from fpharness.models.products import limit_kernel_caches
 from fpharness.models.settings import ModelSettings
 from fpharness.models.transformer import Transformer
 

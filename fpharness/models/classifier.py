@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpharness.models.products import Linear, add_product, product
-from fpharness.optim.norms import widen
-from fpharness.precision.kernels import compute_type, operand
+from fpharness.kernels.product import Linear, add_product, product
+from fpharness.kernels.routing import compute_type, operand
+from fpharness.numerics.tensors import widen
 
 # Logits in one chunk. On a CPU they stay in the cache between passes; on a GPU, few launches matter more.
 CHUNK_VALUES = {"cpu": 2**21, "cuda": 2**27}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fpharness.optim.rounding import random_int16
+from fpharness.numerics.rounding import random_int16
 
 
 class Dropout(nn.Module):

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fpharness.kernels.product import Linear
 from fpharness.models.attention import Attention
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.dropout import Dropout
 from fpharness.models.lstm import LSTM
-from fpharness.models.products import Linear
 from fpharness.models.settings import ModelSettings
 from fpharness.tokens import PAD
 

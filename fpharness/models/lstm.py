@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.models.products import add_product, product
-from fpharness.optim.norms import widen
-from fpharness.precision.kernels import compute_type
+from fpharness.kernels.product import add_product, product
+from fpharness.kernels.routing import compute_type
+from fpharness.numerics.tensors import widen
 
 # On a CPU, torch's fused layer keeps a workspace several times as large as the gates that it needs. From
 # this width on, the matrix products take nearly all the time, and a loop over the steps is as fast.

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fpharness.kernels.product import Linear
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.dropout import Dropout
-from fpharness.models.products import Linear
 from fpharness.models.settings import ModelSettings
 from fpharness.tokens import PAD
 

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from fpharness.errors import DivergenceError
-from fpharness.optim.norms import widen
-from fpharness.optim.rounding import round_stochastically
+from fpharness.numerics.rounding import round_stochastically
+from fpharness.numerics.tensors import widen
 
 MOMENT_SCALE_CAP = 2.0**16
 MOMENT_SCALE_GROWTH_INTERVAL = 2000

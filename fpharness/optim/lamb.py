@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from fpharness.numerics.tensors import global_norm, norm
 from fpharness.optim.adam import check_settings
-from fpharness.optim.norms import global_norm, norm
 
 
 class LAMB(Optimizer):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fpharness.optim.norms import global_norm, widen
+from fpharness.numerics.tensors import global_norm, widen
 
 
 class SAM(Optimizer):

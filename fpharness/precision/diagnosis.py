@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
+from fpharness.numerics.nested import floats_in
 from fpharness.precision.forward import PrecisionForward, device_of, kernels_for
-from fpharness.precision.nested import floats_in
 from fpharness.precision.weights import Weights
 
 LOSS = "(loss)"  # computed outside the model

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from fpharness.errors import InputError
-from fpharness.modes import Mode
-from fpharness.optim.norms import is_sharded, widen
-from fpharness.precision.kernels import HalfKernels
-from fpharness.precision.nested import map_floats
+from fpharness.kernels.routing import HalfKernels
+from fpharness.numerics.modes import Mode
+from fpharness.numerics.nested import map_floats
+from fpharness.numerics.tensors import is_sharded, widen
 
 
 def device_of(model: nn.Module) -> torch.device:

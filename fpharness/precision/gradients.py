@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from fpharness.numerics.tensors import local, widen
 from fpharness.optim.balancer import GradBalancer
-from fpharness.optim.norms import local, widen
 from fpharness.precision.ranks import Gradients, Ranks, find_layout
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.optim.norms import local
-from fpharness.precision.nested import floats_in
+from fpharness.numerics.nested import floats_in
+from fpharness.numerics.tensors import local
 
 _BIAS = 127  # of FP32's exponent field
 _SMALLEST_NORMAL_EXPONENT = -14

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fpharness.optim.norms import is_sharded, local, widen
+from fpharness.numerics.tensors import is_sharded, local, widen
 
 Gradients = dict[str, Tensor]
 

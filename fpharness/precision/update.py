@@ -15,11 +15,11 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fpharness.errors import DivergenceError, MinGradScaleError, NaNError, abridge
-from fpharness.modes import MODES, Mode
+from fpharness.numerics.modes import MODES, Mode
+from fpharness.numerics.tensors import widen
 from fpharness.optim.adam import Adam
 from fpharness.optim.balancer import GradBalancer
 from fpharness.optim.lamb import LAMB
-from fpharness.optim.norms import widen
 from fpharness.optim.sam import SAM
 from fpharness.precision.allocator import keep_freed_memory
 from fpharness.precision.diagnosis import Diagnosis, diagnose

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.errors import abridge
-from fpharness.modes import Mode
-from fpharness.optim.norms import is_sharded, local, shard_like, whole, widen
+from fpharness.numerics.modes import Mode
+from fpharness.numerics.tensors import is_sharded, local, shard_like, whole, widen
 
 
 def _keeps_statistics(module: nn.Module) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fpharness.modes import MODES, Mode, find_mode
+from fpharness.numerics.modes import MODES, Mode, find_mode
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.update import Wrapper
 

@@ -1,1 +1,1 @@
-"""Recipes, the training loop and the run folder."""
+"""The loop, the trainer and the parallel strategies."""

@@ -8,9 +8,9 @@ import torch
 from fpharness.data.batches import Batch
 from fpharness.data.corpus import Split
 from fpharness.observer import SILENT, Observer
-from fpharness.training.checkpoints import Tensors
-from fpharness.training.events import Validation
-from fpharness.training.loading import build_engine
+from fpharness.run.checkpoints import Tensors
+from fpharness.run.events import Validation
+from fpharness.run.translator import build_engine
 from fpharness.training.trainer import Trainer
 from fpharness.translation.engine import Engine
 from fpharness.translation.scoring import score

@@ -14,7 +14,7 @@ from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import InputError, abridge
 from fpharness.observer import Observer
 from fpharness.precision.forward import device_of
-from fpharness.training.recipe import Recipe
+from fpharness.recipe.schema import Recipe
 
 
 class TrainingData:

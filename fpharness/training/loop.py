@@ -1,10 +1,10 @@
 """The training loop: attempt, validate, save."""
 
 from fpharness.errors import DivergenceError, StoppedError
+from fpharness.machine.signals import deferred_signals
+from fpharness.run.events import Start
 from fpharness.training.evaluation import validate
-from fpharness.training.events import Start
 from fpharness.training.recorder import Recorder
-from fpharness.training.signals import deferred_signals
 from fpharness.training.trainer import Trainer
 
 

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
+from fpharness.numerics.tensors import shard_like, whole
 from fpharness.optim.adam import Adam, full_moments
 from fpharness.optim.balancer import GradBalancer
 from fpharness.optim.lamb import LAMB
-from fpharness.optim.norms import shard_like, whole
 from fpharness.optim.sam import SAM
 from fpharness.optim.schedules import SCHEDULES, default_warmup
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import default_max_scale, wrap
-from fpharness.training.recipe import Recipe
+from fpharness.recipe.schema import Recipe
 
 
 def build_wrapper(model: nn.Module, recipe: Recipe, **options: Any) -> Wrapper:

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.optim import Optimizer
 
+from fpharness.machine.world import World
 from fpharness.models.base import TranslationModel
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
 from fpharness.precision.forward import kernels_for
 from fpharness.precision.update import Wrapper, total_of
+from fpharness.recipe.schema import Recipe
 from fpharness.training.feed import MicroBatch, seed_generators
 from fpharness.training.optimizers import build_wrapper
-from fpharness.training.recipe import Recipe
 from fpharness.training.strategies import DataParallel
-from fpharness.training.world import World
 
 _ROUND_TO = 8  # a stage serves one shape, so we round shapes up and keep the stages
 _STAGES_KEPT = 32

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from fpharness.observer import Observer
-from fpharness.training.checkpoints import Checkpoints
-from fpharness.training.events import Checkpoint, Event, EventLog
-from fpharness.training.folder import RunFolder
-from fpharness.training.tensorboard import TensorBoardLog
+from fpharness.run.checkpoints import Checkpoints
+from fpharness.run.events import Checkpoint, Event, EventLog
+from fpharness.run.folder import RunFolder
+from fpharness.run.tensorboard import TensorBoardLog
 from fpharness.training.trainer import Trainer
 
 

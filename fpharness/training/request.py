@@ -5,11 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fpharness.errors import InputError
-from fpharness.training.checkpoints import Snapshot
-from fpharness.training.folder import RunFolder
-from fpharness.training.loading import require_consent
-from fpharness.training.recipe import Recipe
-from fpharness.training.recipe_files import (
+from fpharness.recipe.files import (
     Keys,
     changed,
     find_recipe,
@@ -21,6 +17,10 @@ from fpharness.training.recipe_files import (
     recipe_name,
     to_toml,
 )
+from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Snapshot
+from fpharness.run.folder import RunFolder
+from fpharness.run.translator import require_consent
 
 # A checkpoint's tensors and its position in the data mean nothing once one of these changes.
 _FIXED = (

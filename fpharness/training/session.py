@@ -8,18 +8,21 @@ from typing import Any
 from fpharness.data.corpus import Corpus, load_corpus
 from fpharness.data.tokenizer import Tokenizer, tokenizer_for
 from fpharness.errors import DivergenceError, InputError
-from fpharness.modes import MODES
+from fpharness.machine import devices
+from fpharness.machine.world import World, joined_world, process_count
+from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.forward import check_device
+from fpharness.recipe.files import changed
+from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Checkpoints, Tensors, weights_sha256
+from fpharness.run.folder import FORMAT_VERSION, RunFolder, fresh_path, locked
+from fpharness.run.summary import summarize_log
+from fpharness.run.tensorboard import require_tensorboard
 from fpharness.storage import write_file, write_json
-from fpharness.training import machine
-from fpharness.training.checkpoints import Checkpoints, Tensors, weights_sha256
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
-from fpharness.training.folder import FORMAT_VERSION, RunFolder, fresh_path, locked
 from fpharness.training.loop import run_loop
-from fpharness.training.recipe import Recipe
-from fpharness.training.recipe_files import changed
 from fpharness.training.recorder import Recorder
 from fpharness.training.request import (
     Request,
@@ -30,11 +33,8 @@ from fpharness.training.request import (
     resumed_recipe,
     with_schedule_kept,
 )
-from fpharness.training.strategies import choose_strategy
-from fpharness.training.summary import summarize_log
-from fpharness.training.tensorboard import require_tensorboard
+from fpharness.training.strategies import DataParallel, Sharded
 from fpharness.training.trainer import Trainer
-from fpharness.training.world import World, joined_world, process_count
 
 
 def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> Tokenizer:
@@ -50,6 +50,16 @@ def origin_weights(recipe: Recipe, observer: Observer) -> Tensors:
     return weights
 
 
+def _choose_strategy(name: str, world: World) -> DataParallel:
+    if world.size == 1 or name == "ddp":
+        return DataParallel(world)
+    if name == "fsdp":
+        return Sharded(world)
+    from fpharness.training.pipeline import Pipeline  # slow to import
+
+    return Pipeline(world)
+
+
 class Session:
     """Building one checks the request and writes nothing. ``run`` is set once there is a folder to resume."""
 
@@ -62,7 +72,7 @@ class Session:
             raise InputError("--resume needs --out, the folder of the run to continue.")
         else:
             self.recipe = resumed_recipe(request, RunFolder.open(request.out))
-        self._device = machine.choose_device(request.device, int(os.environ.get("LOCAL_RANK", 0)))
+        self._device = devices.choose_device(request.device, int(os.environ.get("LOCAL_RANK", 0)))
         check_device(MODES[self.recipe.precision.mode], self._device)
         if self.recipe.parallel.strategy == "pipeline" and (processes := process_count()) > 2:
             raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
@@ -81,7 +91,7 @@ class Session:
             self.run = run
             recorder = Recorder(run, trainer, self._observer, stack)
             try:
-                with machine.explaining_memory(self._smaller_batches()):
+                with devices.explaining_memory(self._smaller_batches()):
                     run_loop(trainer, recorder)
             except DivergenceError as error:
                 recorder.save_failure()
@@ -97,9 +107,9 @@ class Session:
         )
 
     def _build(self, data: TrainingData, world: World) -> Trainer:
-        with machine.explaining_memory("The model is too large: lower model.hidden_size or tokenizer.vocab_size."):
-            trainer = Trainer(self.recipe, data, choose_strategy(self.recipe.parallel.strategy, world))
-        with machine.explaining_memory(f"The largest batch does not fit. {self._smaller_batches()}"):
+        with devices.explaining_memory("The model is too large: lower model.hidden_size or tokenizer.vocab_size."):
+            trainer = Trainer(self.recipe, data, _choose_strategy(self.recipe.parallel.strategy, world))
+        with devices.explaining_memory(f"The largest batch does not fit. {self._smaller_batches()}"):
             trainer.try_largest_batch()
         return trainer
 
@@ -174,7 +184,7 @@ class Session:
             return outcome
         world, checkpoints = trainer.strategy.world, Checkpoints(run, self._observer)
         weights, which = world.on_leader(lambda: checkpoints.weights(None, self.recipe))
-        with machine.explaining_memory("Lower search.batch_size or search.beam_size."):
+        with devices.explaining_memory("Lower search.batch_size or search.beam_size."):
             hypotheses, scores = final_test(trainer, weights, self._observer)
         world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
         return outcome | {run.final_split: scores, "scored_weights": which}
@@ -193,8 +203,8 @@ class Session:
                 "test": None,
                 "val": None,
                 **outcome,
-                "versions": machine.describe_versions(),
-                "hardware": machine.describe_hardware(trainer.device) | {"processes": trainer.strategy.world.size},
+                "versions": devices.describe_versions(),
+                "hardware": devices.describe_hardware(trainer.device) | {"processes": trainer.strategy.world.size},
             }
             write_json(run.summary_path, summary)
             return summary

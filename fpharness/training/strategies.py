@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fpharness.machine.world import World
 from fpharness.models.base import TranslationModel
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
 from fpharness.precision.update import StepResult, Wrapper
+from fpharness.recipe.schema import Recipe
 from fpharness.training.feed import MicroBatch
 from fpharness.training.optimizers import build_wrapper
-from fpharness.training.recipe import Recipe
-from fpharness.training.world import World
 
 
 class DataParallel:
@@ -57,13 +57,3 @@ class Sharded(DataParallel):
         mesh = init_device_mesh(self.world.device.type, (self.world.size,))
         fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32))
         return super().wrap(model, recipe)
-
-
-def choose_strategy(name: str, world: World) -> DataParallel:
-    if world.size == 1 or name == "ddp":
-        return DataParallel(world)
-    if name == "fsdp":
-        return Sharded(world)
-    from fpharness.training.pipeline import Pipeline  # slow to import
-
-    return Pipeline(world)

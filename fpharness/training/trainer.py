@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from fpharness.errors import DivergenceError, NaNError, abridge
+from fpharness.machine.devices import peak_memory
 from fpharness.models.build import build_model
-from fpharness.modes import MODES
-from fpharness.optim.norms import local, norm
+from fpharness.numerics.modes import MODES
+from fpharness.numerics.tensors import local, norm
 from fpharness.precision.probe import Probe
 from fpharness.precision.update import StepResult
-from fpharness.training.checkpoints import Progress, Snapshot, Tensors
-from fpharness.training.events import Alert, Event, Gradients, Scale, Skip, Step
+from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Progress, Snapshot, Tensors
+from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Step
 from fpharness.training.feed import Feed, TrainingData, Work, seed_generators
-from fpharness.training.machine import peak_memory
 from fpharness.training.optimizers import build_optimizer, export_state, import_state, learning_rate
-from fpharness.training.recipe import Recipe
 from fpharness.training.strategies import DataParallel
 
 SINKING = 64  # a scale this many times below its best gets a warning

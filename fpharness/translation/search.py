@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fpharness.models.base import TranslationModel
-from fpharness.optim.norms import widen
+from fpharness.numerics.tensors import widen
 from fpharness.tokens import END, PAD, START
 from fpharness.translation.settings import SearchSettings
 

@@ -10,8 +10,8 @@ from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for
 from fpharness.experiments.one_batch import observe_update
 from fpharness.observer import SILENT
+from fpharness.recipe.files import load_recipe
 from fpharness.training.feed import TrainingData
-from fpharness.training.recipe_files import load_recipe
 
 
 def modes_of(folder):

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from golden_model import error
 
 from fpharness import wrap
-from fpharness.models import attention, classifier, lstm, products
+from fpharness.kernels import product as products
+from fpharness.models import attention, classifier, lstm
 from fpharness.models.build import build_model
 from fpharness.models.dropout import Dropout
 from fpharness.models.settings import ModelSettings

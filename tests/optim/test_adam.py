@@ -7,8 +7,8 @@ from torch import nn
 from toys import Dot
 
 from fpharness import Adam, DivergenceError, wrap
+from fpharness.numerics.rounding import round_stochastically
 from fpharness.optim import adam
-from fpharness.optim.rounding import round_stochastically
 
 GRADIENTS = np.random.default_rng(0).normal(size=(25, 6))
 

@@ -10,7 +10,7 @@ from torch import nn
 from toys import CPU_MODES, Dot, batch, flat, mlp, mse, sgd
 
 from fpharness import SAM, Adam, FP16Optimizer, wrap
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
 from fpharness.precision.forward import kernels_for
 
 

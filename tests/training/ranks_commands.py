@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from fpharness.cli.main import run
-from fpharness.training.launch import RENDEZVOUS
+from fpharness.machine.launch import RENDEZVOUS
 
 for number, line in enumerate(sys.argv[1:]):
     os.environ[RENDEZVOUS] = Path(f"rendezvous-{number}").absolute().as_uri()

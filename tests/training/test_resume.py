@@ -89,7 +89,7 @@ def test_a_kill_in_the_middle_of_a_save_costs_only_that_checkpoint(cli, tiny, un
     script = """
 import os, signal
 from fpharness.cli.main import main
-from fpharness.training import checkpoints
+from fpharness.run import checkpoints
 real = checkpoints.save_file
 def dying(tensors, path):
     real(tensors, path)

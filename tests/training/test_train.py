@@ -11,7 +11,7 @@ from toys import CPU_MODES
 from fpharness import Translator
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.models.gnmt import GNMT
-from fpharness.modes import MODES
+from fpharness.numerics.modes import MODES
 
 TOO_HIGH = "precision.init_scale=1048576"
 

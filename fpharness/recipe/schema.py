@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fpharness.data.settings import DataSettings, TokenizerSettings
 from fpharness.models.settings import ModelSettings
-from fpharness.modes import MODES, find_mode
+from fpharness.numerics.modes import MODES, find_mode
 from fpharness.settings import Count, Natural, NotNegative, Positive, Settings, Share
 from fpharness.translation.settings import ScoreSettings, SearchSettings
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fpharness.errors import InputError
 from fpharness.observer import Observer
+from fpharness.recipe.schema import Recipe
+from fpharness.run.folder import RunFolder
 from fpharness.storage import PARTIAL, atomically, remove, sha256_of, write_json
-from fpharness.training.folder import RunFolder
-from fpharness.training.recipe import Recipe
 
 Tensors = dict[str, Tensor]
 FAILURE = "failure"

@@ -12,10 +12,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fpharness.errors import InputError
+from fpharness.recipe.files import keys_of, parse_keys, read_keys, to_toml, validate
+from fpharness.recipe.schema import Recipe
+from fpharness.run.events import read_events
 from fpharness.storage import write_file, write_json
-from fpharness.training.events import read_events
-from fpharness.training.recipe import Recipe
-from fpharness.training.recipe_files import keys_of, parse_keys, read_keys, to_toml, validate
 
 FORMAT_VERSION = 1
 

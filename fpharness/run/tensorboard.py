@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fpharness.errors import InputError
-from fpharness.training.events import Event, Skip, Step, Validation
+from fpharness.run.events import Event, Skip, Step, Validation
 
 _SCALARS = {
     Step: ("train", ("loss", "lr", "grad_norm", "weight_norm", "loss_scale")),

@@ -13,7 +13,7 @@ import torch
 
 from fpharness import __version__
 from fpharness.errors import InputError, RunError
-from fpharness.precision.kernels import has_half_units
+from fpharness.kernels.routing import has_half_units
 
 
 def choose_device(name: str | None, local_rank: int = 0) -> torch.device:

@@ -8,13 +8,13 @@ import torch
 
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import InputError
+from fpharness.machine.devices import choose_device
 from fpharness.models.build import build_model
-from fpharness.modes import find_mode
+from fpharness.numerics.modes import find_mode
 from fpharness.observer import Observer
-from fpharness.training.checkpoints import Checkpoints, Tensors
-from fpharness.training.folder import RunFolder
-from fpharness.training.machine import choose_device
-from fpharness.training.recipe import Recipe
+from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Checkpoints, Tensors
+from fpharness.run.folder import RunFolder
 from fpharness.translation.engine import Engine
 
 

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fpharness.optim.norms import widen
-from fpharness.precision.nested import floats_in, map_floats
+from fpharness.numerics.nested import floats_in, map_floats
+from fpharness.numerics.tensors import widen
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from toys import flat, sgd
 
 from fpharness import FP16Optimizer, wrap
-from fpharness.precision import kernels
+from fpharness.kernels import routing as kernels
 
 half_modes = pytest.mark.parametrize("mode", ["fp16", "amp"])
 

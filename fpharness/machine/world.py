@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fpharness.errors import InputError, LostProcessError, RunError
-from fpharness.training.launch import RENDEZVOUS
+from fpharness.machine.launch import RENDEZVOUS
 
 _LOST = re.compile(r"gloo|nccl|Connection (closed|reset)|Timed out|Broken pipe", re.IGNORECASE)
 

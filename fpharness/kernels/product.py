@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.precision.kernels import compute_type, has_half_units, operand
+from fpharness.kernels.routing import compute_type, has_half_units, operand
 
 MIN_MULTIPLICATIONS = 2**22  # below this, oneDNN's cost per call outweighs its gain
 BLOCK_VALUES = 2**21  # oneDNN cannot add in place, so a large sum takes its products a block at a time

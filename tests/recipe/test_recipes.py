@@ -5,7 +5,7 @@ import pytest
 
 from fpharness.errors import InputError
 from fpharness.models.settings import ModelSettings
-from fpharness.training.recipe_files import (
+from fpharness.recipe.files import (
     FIELDS,
     flatten,
     keys_of,

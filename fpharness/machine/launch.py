@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from fpharness.errors import RunError
-from fpharness.training.signals import deferred_signals
+from fpharness.machine.signals import deferred_signals
 
 RENDEZVOUS = "FPHARNESS_RENDEZVOUS"  # set by --nproc; under torchrun, torch's own variables serve
 _LIFELINE = "FPHARNESS_LIFELINE"

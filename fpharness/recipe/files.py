@@ -13,8 +13,8 @@ from pydantic import ValidationError
 from fpharness.data.files import MEMBER, lines_of, split_member
 from fpharness.data.settings import FILE_KEYS, SPLITS
 from fpharness.errors import InputError
+from fpharness.recipe.schema import ALTERNATIVES, Recipe
 from fpharness.settings import Settings
-from fpharness.training.recipe import ALTERNATIVES, Recipe
 
 Keys = dict[str, Any]
 

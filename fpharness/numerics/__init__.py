@@ -1,0 +1,1 @@
+"""Formats, modes and plans as data; rounding; and tensor helpers."""
