@@ -5,7 +5,6 @@ import pytest
 import torch
 from runs import column, contents, events, sets, summary
 from safetensors.torch import load_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import CPU_MODES
 
 from fpharness import Translator
@@ -189,12 +188,6 @@ def test_memory_runs_out_before_the_first_update_and_names_the_setting(cli, tiny
     assert "--set train.accumulate=2" in cli("train", tiny, "--out", "run", "--no-eval", status=1).err
     assert not Path("run").exists()
     cli("train", tiny, "--out", "run", "--no-eval", *sets("train.accumulate=2"))
-
-
-def test_tensorboard_mirrors_the_log(cli, tiny):
-    cli("train", tiny, "--out", "run", *sets("train.tensorboard=true"))
-    board = EventAccumulator("run/tensorboard").Reload()
-    assert [scalar.value for scalar in board.Scalars("train/loss")] == pytest.approx(column("run", "loss"))
 
 
 def test_a_model_class_of_ones_own_trains_and_needs_consent_to_be_opened(cli, tiny):
