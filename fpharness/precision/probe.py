@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.tensors import local
 
@@ -17,9 +18,7 @@ _SMALLEST_NORMAL_EXPONENT = -14
 _HALF_MAX = 65504.0
 
 
-class Histogram:
-    """Counts of floor(log2 |g|) over gradients as the backward pass sees them, which is with the loss scale."""
-
+class _ExponentCounter:
     def __init__(self) -> None:
         self._counts: list[Tensor] = []
         self._peaks: list[Tensor] = []
@@ -29,29 +28,29 @@ class Histogram:
             self._counts.append(torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=256))
             self._peaks.append(values.max())
 
-    def summary(self) -> dict[str, Any] | None:
+    def histogram(self) -> Histogram | None:
         if not self._counts:
             return None
         zeros, *counts, overflowed = torch.stack(self._counts).sum(0).tolist()
         exponents = {field - _BIAS: count for field, count in enumerate(counts, 1) if count}
         total, peak = zeros + sum(counts) + overflowed, float(torch.stack(self._peaks).max())
         lowest = min(exponents, default=0)
-        return {
-            "values": total,
-            "zero": zeros / total,
-            "subnormal": sum(count for e, count in exponents.items() if e < _SMALLEST_NORMAL_EXPONENT) / total,
-            "headroom": math.log2(_HALF_MAX / peak) if 0 < peak < math.inf else None,  # in doublings of the scale
-            "lowest_exponent": lowest,
-            "counts": [exponents.get(e, 0) for e in range(lowest, max(exponents, default=-1) + 1)],
-        }
+        return Histogram(
+            values=total,
+            zero=zeros / total,
+            subnormal=sum(count for e, count in exponents.items() if e < _SMALLEST_NORMAL_EXPONENT) / total,
+            headroom=math.log2(_HALF_MAX / peak) if 0 < peak < math.inf else None,
+            lowest_exponent=lowest,
+            counts=[exponents.get(e, 0) for e in range(lowest, max(exponents, default=-1) + 1)],
+        )
 
 
 class Probe:
     """For each layer with weights: its weight gradients, its output's gradients, and the type it computed in."""
 
     def __init__(self) -> None:
-        self._weights: dict[str, Histogram] = {}
-        self._activations: dict[str, Histogram] = {}
+        self._weights: dict[str, _ExponentCounter] = {}
+        self._activations: dict[str, _ExponentCounter] = {}
         self._types: dict[str, str] = {}
 
     @contextmanager
@@ -59,7 +58,7 @@ class Probe:
         with ExitStack() as stack:
             for name, module in model.named_modules():
                 if params := list(module.parameters(recurse=False)):
-                    self._weights[name], self._activations[name] = Histogram(), Histogram()
+                    self._weights[name], self._activations[name] = _ExponentCounter(), _ExponentCounter()
                     stack.enter_context(module.register_forward_hook(partial(self._see_output, name)))
                     for param in params:
                         if param.requires_grad:
@@ -74,12 +73,8 @@ class Probe:
         if tensors[0].requires_grad and tensors[0].dim():
             tensors[0].register_hook(self._activations[name].add)
 
-    def layers(self) -> dict[str, dict[str, Any]]:
+    def layers(self) -> dict[str, LayerGradients]:
         return {
-            name: {
-                "dtype": self._types.get(name),
-                "weights": weights.summary(),
-                "activations": self._activations[name].summary(),
-            }
+            name: LayerGradients(self._types.get(name), weights.histogram(), self._activations[name].histogram())
             for name, weights in self._weights.items()
         }

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from fpharness.numerics.histogram import LayerGradients
 from fpharness.storage import to_json
 
 
@@ -70,7 +71,7 @@ class Scale(Event):
 @dataclass(frozen=True)
 class Gradients(Event):
     loss_scale: float
-    layers: dict[str, dict[str, Any]]
+    layers: dict[str, LayerGradients]
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,8 @@ def test_the_probe_counts_zeros_subnormals_and_headroom(mode):
     with probe.watching(model):
         wrapper.step(model(torch.tensor([2.0**-20, 2.0**-10, 1, 1024]))[0], sgd(wrapper))
     layer = probe.layers()["0"]
-    weights = layer["weights"]
-    assert (layer["dtype"], weights["zero"], weights["subnormal"]) == ("float16", 0.25, 0.25)
-    assert weights["headroom"] == pytest.approx(16, abs=0.01)
-    assert [weights["lowest_exponent"] + i for i, count in enumerate(weights["counts"]) if count] == [-20, -10, 0]
-    assert (layer["activations"]["lowest_exponent"], layer["activations"]["counts"]) == (-10, [1])
+    weights = layer.weights
+    assert (layer.dtype, weights.zero, weights.subnormal) == ("float16", 0.25, 0.25)
+    assert weights.headroom == pytest.approx(16, abs=0.01)
+    assert [weights.lowest_exponent + i for i, count in enumerate(weights.counts) if count] == [-20, -10, 0]
+    assert (layer.activations.lowest_exponent, layer.activations.counts) == (-10, [1])
