@@ -31,7 +31,7 @@ def main(parts: tuple[str, ...], rounds: int, device: str | None, run: Path | No
     try:
         place = choose_device(device)
         hardware = describe_hardware(place)
-        say(f"{hardware['name']}, {hardware['threads']} threads, torch {describe_versions()['torch']}.")
+        say(f"{hardware.name}, {hardware.threads} threads, torch {describe_versions().torch}.")
         say("Figures are medians over rounds, with the least and the greatest. Ratios are taken within a round.")
         for name in parts or PARTS:
             say(f"\n{name}: {PARTS[name].__doc__}", "bold")

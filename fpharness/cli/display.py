@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Group
 from rich.live import Live
@@ -71,7 +71,7 @@ class Display(Observer):
         else:
             self._live.stop()
 
-    def event(self, event: Any) -> None:
+    def event(self, event: events.Event) -> None:
         match event:
             case events.Start():
                 self._planned, self._skips = event.planned_updates, event.skipped_before

@@ -5,12 +5,15 @@ import re
 import sys
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from fpharness.translation.scoring import Scores
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COMMAND = re.compile(r"\bfpharness(?= (train|translate|evaluate|check|compare|report|replay|recipes|reproduce)\b)")
@@ -46,9 +49,10 @@ def complain(message: str) -> None:
 
 
 def say_json(value: Any) -> None:
+    from fpharness.json_record import JsonRecord
     from fpharness.storage import to_json
 
-    sys.stdout.write(to_json(value, indent=2) + "\n")
+    sys.stdout.write((value.to_json() if isinstance(value, JsonRecord) else to_json(value, indent=2)) + "\n")
 
 
 def say_table(rows: Sequence[Sequence[str]], justify: Any = "right") -> None:
@@ -69,11 +73,11 @@ def say_table(rows: Sequence[Sequence[str]], justify: Any = "right") -> None:
     target.print(table)
 
 
-def say_scores(scores: dict[str, Any]) -> None:
+def say_scores(scores: "Scores") -> None:
     from fpharness.translation.scoring import LABELS
 
-    for name, signature in scores["signatures"].items():
-        say(f"{LABELS[name]}: {scores[name]:.2f}", "bold")
+    for name, signature in scores.signatures.items():
+        say(f"{LABELS[name]}: {scores.of(name):.2f}", "bold")
         say(f"  {signature}", "dim")
 
 

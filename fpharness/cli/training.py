@@ -14,6 +14,7 @@ from fpharness.observer import SILENT
 
 if TYPE_CHECKING:
     from fpharness.run.folder import RunFolder
+    from fpharness.run.summary import Summary
     from fpharness.training.session import Session
 
 _out = click.option(
@@ -90,7 +91,7 @@ def _leads() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _train(flags: dict[str, Any], reproducing: bool = False) -> tuple["RunFolder", dict[str, Any]]:
+def _train(flags: dict[str, Any], reproducing: bool = False) -> tuple["RunFolder", "Summary"]:
     from fpharness.cli.display import Display
     from fpharness.experiments.reproduce import check_reproducible
     from fpharness.training.request import Request
@@ -144,24 +145,24 @@ def _diagnosis(run: "RunFolder", flags: dict[str, Any], command: str) -> str:
     return f"{found['explanation']}\n{saved}\nTo go on: {command} {found['resume_with']}"
 
 
-def _say_summary(run: "RunFolder", summary: dict[str, Any]) -> None:
-    skips = f"{summary['skipped']:,} skipped"
-    if summary["skipped"]:
-        skips += f" ({summary['skipped_calibrating']:,} while the scale settled, {summary['skipped_later']:,} later)"
-    say(f"Trained in {summary['precision']}: {summary['updates']:,} updates, {skips}.")
+def _say_summary(run: "RunFolder", summary: "Summary") -> None:
+    skips = f"{summary.skipped:,} skipped"
+    if summary.skipped:
+        skips += f" ({summary.skipped_calibrating:,} while the scale settled, {summary.skipped_later:,} later)"
+    say(f"Trained in {summary.precision}: {summary.updates:,} updates, {skips}.")
     say(
-        f"{duration(summary['train_seconds'])} at {summary['tokens_per_second']:,.0f} tokens/s, peak memory "
-        f"{summary['peak_memory_bytes'] / 2**20:,.0f} MiB, final loss scale {summary['loss_scale']:,.10g}."
+        f"{duration(summary.train_seconds)} at {summary.tokens_per_second or 0:,.0f} tokens/s, peak memory "
+        f"{summary.peak_memory_bytes / 2**20:,.0f} MiB, final loss scale {summary.loss_scale or 1:,.10g}."
     )
-    if scores := summary[run.final_split]:
+    if scores := summary.scores_on(run.final_split):
         split = "validation set, as there is no test set" if run.final_split == "val" else "test set"
-        say(f"On the {'synthetic ' * run.recipe().data.synthetic}{split}, with {summary['scored_weights']}:")
+        say(f"On the {'synthetic ' * run.recipe().data.synthetic}{split}, with {summary.scored_weights}:")
         say_scores(scores)
 
 
-def _say_next(run: "RunFolder", summary: dict[str, Any]) -> None:
+def _say_next(run: "RunFolder", summary: "Summary") -> None:
     sources = run.read_text(run.final_split, "src")
-    if summary[run.final_split] and run.recipe().data.synthetic:
+    if summary.scores_on(run.final_split) and run.recipe().data.synthetic:
         say()
         for source, hypothesis in zip(sources[:3], run.read_text(run.final_split, "hyp"), strict=False):
             say(f"  {source}\n    {hypothesis}")

@@ -1,8 +1,6 @@
 """Training a recipe in several modes with paired seeds, each run in a process of its own."""
 
-import json
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ from fpharness.observer import Observer
 from fpharness.precision.forward import check_device
 from fpharness.recipe.files import changed, keys_of, read_keys, to_toml, validate
 from fpharness.run.checkpoints import Checkpoints
+from fpharness.run.events import last_update
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.translator import require_consent
 from fpharness.storage import write_file, write_json
@@ -44,12 +43,6 @@ class _Job:
     @property
     def done(self) -> bool:
         return self.run.summary_path.exists()
-
-    def updates_made(self) -> int:
-        with suppress(OSError, ValueError, IndexError), self.run.events_path.open("rb") as log:
-            log.seek(max(0, log.seek(0, 2) - 2**16))
-            return json.loads(log.read().split(b"\n")[-2])["update"]
-        return 0
 
 
 class Comparison:
@@ -136,7 +129,9 @@ class Comparison:
         log_path = job.run.path.with_name(f"{job.run.path.name}.log")
 
         def tick() -> None:
-            self._observer.progress("Comparing", min(updates_before + job.updates_made(), total - 1), total)
+            self._observer.progress(
+                "Comparing", min(updates_before + last_update(job.run.events_path), total - 1), total
+            )
 
         with log_path.open("ab") as log:
             child = start_child(arguments, {}, log)
@@ -148,7 +143,9 @@ class Comparison:
             self.failed = True
             self._absent[job.mode] = f"Seed {job.seed} failed with exit status {child.returncode}; see {log_path.name}."
             return f"failed; see {log_path}"
-        return f"BLEU {(job.run.summary() or {})[job.run.final_split]['bleu']:.2f}"
+        summary = job.run.summary()
+        scores = summary.scores_on(job.run.final_split) if summary else None
+        return f"BLEU {scores.bleu:.2f}" if scores else "not scored"
 
     def _conclude(self, jobs: list[_Job], data: TrainingData) -> dict[str, Any]:
         if not jobs:
@@ -157,7 +154,7 @@ class Comparison:
         measured = {}
         if sound := [record for record in groups[self.plan["modes"][0]] if record.scores]:
             weights, _ = Checkpoints(sound[0].run, self._observer).weights("last", self.recipe)
-            scales = {mode: records[0].summary["loss_scale"] or 1 for mode, records in groups.items() if records}
+            scales = {mode: records[0].figures.loss_scale or 1 for mode, records in groups.items() if records}
             measured = against_fp32(self.recipe, data, self._device, weights, scales)
         comparison = compare_groups(groups, self.plan["margin"], self.folder, measured, self._absent)
         write_json(self.folder / "comparison.json", comparison)

@@ -34,24 +34,24 @@ def scored_pairs(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) ->
 
 
 def _figures(records: Sequence[RunRecord], baseline: Sequence[RunRecord]) -> dict[str, Any]:
-    summaries = [record.summary for record in records]
     times = [b.seconds_to(a.loss_curve[-1] * LOSS_TOLERANCE) for a, b in paired(baseline, records) if len(a.loss_curve)]
     return {
         "seeds": [record.recipe.seed for record in records],
-        **{name: _spread(r.scores[name] for r in records if r.scores) for name in ("bleu", "chrf")},
+        **{name: _spread(r.scores.of(name) for r in records if r.scores) for name in ("bleu", "chrf")},
         "tokens_per_second": _spread(record.tokens_per_second for record in records),
         "seconds_to_baseline_loss": None if None in times else _spread(times),
-        **{
-            name: _spread(summary.get(name) for summary in summaries)
-            for name in ("validation_loss", "peak_memory_bytes", "skipped", "scale_changes", "loss_scale")
-        },
+        "validation_loss": _spread(record.figures.validation_loss for record in records),
+        "peak_memory_bytes": _spread(record.summary.peak_memory_bytes for record in records if record.summary),
+        "skipped": _spread(record.figures.skipped for record in records),
+        "scale_changes": _spread(record.figures.scale_changes for record in records),
+        "loss_scale": _spread(record.figures.loss_scale for record in records),
         **dict.fromkeys(("bytes_per_parameter", "gradient_error", "underflow_share")),
     }
 
 
 def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin: float) -> dict[str, Any]:
-    if diverged := [record for record in records if record.summary["status"] == "diverged"]:
-        reason = f"{len(diverged)} of {len(records)} runs diverged. {diverged[0].summary['error']}."
+    if diverged := [r.summary for r in records if r.summary and r.summary.status == "diverged"]:
+        reason = f"{len(diverged)} of {len(records)} runs diverged. {diverged[0].error}."
         return {"verdict": "diverged", "reason": reason}
     if records is baseline:
         return {"verdict": "baseline", "reason": "The other modes are measured against this one."}
@@ -60,7 +60,7 @@ def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin
         return {"verdict": "inconclusive", "reason": reason}
     difference = paired_difference(np.stack([a.counts for a, _ in pairs]), np.stack([b.counts for _, b in pairs]))
     verdict, reason = decide(difference, margin)
-    if verdict == "equivalent" and max(a.scores["bleu"] for a, _ in pairs if a.scores) < _LOW_BLEU:
+    if verdict == "equivalent" and max(a.scores.bleu for a, _ in pairs if a.scores) < _LOW_BLEU:
         verdict, reason = (
             "inconclusive",
             "The baseline has learnt next to nothing, so there is nothing to lose. Train for longer.",
@@ -92,7 +92,7 @@ def _cost(figures: dict[str, Any], baseline: dict[str, Any], name: str) -> str |
 
 def _hardware_note(records: Sequence[RunRecord]) -> str | None:
     for record in records:
-        units = record.summary.get("hardware", {}).get("half_units", {})
+        units = record.summary.hardware.half_units if record.summary else {}
         if units.get(MODES[record.recipe.precision.mode].compute) is False:
             return (
                 "This CPU has no half-precision matrix units, so half products are widened and rounded. "
@@ -126,14 +126,14 @@ def compare_groups(
     first = everything[0] if everything else None
     return {
         "format_version": 1,
-        "recipe": first and first.run.info()["name"],
+        "recipe": first and first.run.info().name,
         "synthetic": bool(first and first.recipe.data.synthetic),
         "scored_on": first and first.run.final_split,
         "baseline": name,
         "margin": margin,
         "confidence": CONFIDENCE,
         "modes": modes,
-        "signatures": next((record.scores["signatures"] for record in everything if record.scores), None),
-        "hardware": next((r.summary["hardware"] for r in everything if "hardware" in r.summary), None),
+        "signatures": next((record.scores.signatures for record in everything if record.scores), None),
+        "hardware": next((r.summary.hardware.model_dump() for r in everything if r.summary), None),
         "hardware_note": _hardware_note(everything),
     }

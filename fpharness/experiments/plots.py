@@ -42,7 +42,7 @@ _MOST_POINTS = 600
 
 def _each(groups: Groups) -> Iterator[tuple[Sequence[RunRecord], dict[str, Any]]]:
     for (label, records), colour, dash in zip(groups.items(), cycle(_COLOURS), cycle(_DASHES)):
-        if records := [record for record in records if record.events["step"] or record.events["skip"]]:
+        if records := [record for record in records if record.steps or record.skips]:
             yield records, {"label": label, "color": colour, "linestyle": dash, "linewidth": 1.6}
 
 
@@ -73,28 +73,23 @@ def _difference(axes: Axes, groups: Groups) -> None:
 
 def _scale(axes: Axes, groups: Groups) -> None:
     for (record, *_), style in _each(groups):
-        if MODES[record.recipe.precision.mode].scaled or record.events["skip"]:
-            attempts = sorted(
-                (e["attempt"], np.log2(e["loss_scale"])) for e in record.events["step"] + record.events["skip"]
-            )
+        if MODES[record.recipe.precision.mode].scaled or record.skips:
+            attempts = sorted((event.attempt, np.log2(event.loss_scale)) for event in record.attempts)
             axes.step(*zip(*attempts, strict=True), where="post", **style)
-            skips = record.events["skip"]
-            axes.plot(
-                [e["attempt"] for e in skips], np.log2([e["loss_scale"] for e in skips]), "x", color=style["color"]
-            )
+            skips = record.skips
+            axes.plot([s.attempt for s in skips], np.log2([s.loss_scale for s in skips]), "x", color=style["color"])
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="Attempt", ylabel="Loss scale, as a power of 2")
 
 
 def _exponents(axes: Axes, groups: Groups) -> None:
     for (record, *_), style in _each(groups):
-        if record.events["gradients"]:
-            layers = record.events["gradients"][-1]["layers"].values()
-            histograms = [h for layer in layers for h in (layer["weights"], layer["activations"]) if h]
+        if record.last_probe:
+            histograms = [h for layer in record.last_probe.layers.values() for h in layer.histograms()]
             counts: Counter[int] = Counter()
             for histogram in histograms:
-                counts.update(dict(enumerate(histogram["counts"], histogram["lowest_exponent"])))
-            total, span = sum(histogram["values"] for histogram in histograms), range(-44, 20)
+                counts.update(dict(enumerate(histogram.counts, histogram.lowest_exponent)))
+            total, span = sum(histogram.values for histogram in histograms), range(-44, 20)
             style["label"] += f" ({1 - counts.total() / total:.1%} zero)"
             axes.step(span, [100 * counts[exponent] / total for exponent in span], where="post", **style)
     for start, end, label, colour in (
@@ -111,10 +106,8 @@ def _exponents(axes: Axes, groups: Groups) -> None:
 
 def _speed(axes: Axes, groups: Groups) -> None:
     for records, style in _each(groups):
-        window = max(1, len(records[0].events["step"]) // 10)
-        _line(
-            axes, [smoothed(r.steps("tokens"), window) / smoothed(r.steps("seconds"), window) for r in records], style
-        )
+        window = max(1, len(records[0].steps) // 10)
+        _line(axes, [smoothed(r.step_tokens, window) / smoothed(r.step_seconds, window) for r in records], style)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set(xlabel="Update", ylabel="Tokens per second", ylim=(0, None))
 

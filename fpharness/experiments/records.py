@@ -1,14 +1,13 @@
 """A run as a report sees it, read from its folder alone, whether or not it has finished."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from fpharness.experiments.verdict import sentence_counts
-from fpharness.recipe.files import keys_of
+from fpharness.recipe.files import Keys, keys_of
+from fpharness.run.events import Gradients, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import summarize_log
 
@@ -26,34 +25,53 @@ def smoothed(values: np.ndarray, window: int) -> np.ndarray:
 class RunRecord:
     def __init__(self, run: RunFolder) -> None:
         self.run, self.recipe = run, run.recipe()
-        self.events: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        events = list(run.events())
-        for event in events:
-            self.events[event["event"]].append(event)
-        self.summary = run.summary() or {**summarize_log(events), "status": "unfinished"}
-        self.scores = self.summary.get(run.final_split)
+        self.steps: list[Step] = []
+        self.skips: list[Skip] = []
+        self.last_probe: Gradients | None = None
+        self._planned_updates = 1
+        for event in run.events():
+            match event:
+                case Step():
+                    self.steps.append(event)
+                case Skip():
+                    self.skips.append(event)
+                case Gradients():
+                    self.last_probe = event
+                case Start():
+                    self._planned_updates = max(self._planned_updates, event.planned_updates)
+        self.summary = run.summary()  # None while it is unfinished
+        self.figures = self.summary or summarize_log(run.events())
+        self.scores = self.summary.scores_on(run.final_split) if self.summary else None
 
-    def steps(self, key: str) -> np.ndarray:
-        return np.array([step[key] for step in self.events["step"]], float)
+    @property
+    def attempts(self) -> list[Step | Skip]:
+        return [*self.steps, *self.skips]
+
+    @property
+    def step_tokens(self) -> np.ndarray:
+        return np.array([step.tokens for step in self.steps], float)
+
+    @property
+    def step_seconds(self) -> np.ndarray:
+        return np.array([step.seconds for step in self.steps], float)
 
     @cached_property
     def loss_curve(self) -> np.ndarray:
-        planned = max((start["planned_updates"] for start in self.events["start"]), default=1)
-        return smoothed(self.steps("loss"), max(1, planned // 25))
+        return smoothed(np.array([step.loss for step in self.steps], float), max(1, self._planned_updates // 25))
 
     @property
     def tokens_per_second(self) -> float | None:
-        warm = slice(min(WARM_UP_UPDATES, len(self.events["step"]) // 2), None)
-        seconds = self.steps("seconds")[warm].sum()
-        return float(self.steps("tokens")[warm].sum() / seconds) if seconds else None
+        warm = slice(min(WARM_UP_UPDATES, len(self.steps) // 2), None)
+        seconds = self.step_seconds[warm].sum()
+        return float(self.step_tokens[warm].sum() / seconds) if seconds else None
 
     def seconds_to(self, loss: float) -> float | None:
         """The training time, skips included, until the smoothed loss first reaches ``loss``."""
         reached = np.flatnonzero(self.loss_curve <= loss)
         if not len(reached):
             return None
-        attempt = self.events["step"][reached[0]]["attempt"]
-        return sum(e["seconds"] for e in (*self.events["step"], *self.events["skip"]) if e["attempt"] <= attempt)
+        attempt = self.steps[reached[0]].attempt
+        return sum(event.seconds for event in self.attempts if event.attempt <= attempt)
 
     def text(self, kind: str) -> list[str]:
         return self.run.read_text(self.run.final_split, kind)
@@ -65,7 +83,7 @@ class RunRecord:
 
 def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[RunRecord]]:
     """Runs that differ only in their seed form a group. It is named after its precision if that tells it apart."""
-    groups: list[tuple[dict[str, Any], list[RunRecord]]] = []
+    groups: list[tuple[Keys, list[RunRecord]]] = []
     for record in map(RunRecord, runs):
         settings = {key: value for key, value in keys_of(record.recipe).items() if key not in ("seed", "data.dir")}
         for theirs, members in groups:

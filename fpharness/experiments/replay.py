@@ -20,6 +20,7 @@ from fpharness.precision.update import Wrapper
 from fpharness.recipe.files import Keys, changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints
+from fpharness.run.events import Event, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.run.translator import require_consent
 from fpharness.training.feed import MicroBatch, TrainingData
@@ -68,18 +69,22 @@ def replay(
     require_consent(recipe, run, trust_code)
     checkpoints = Checkpoints(run, observer)
     failure = checkpoints.load(checkpoints.failure) if checkpoints.failure.exists() else None
-    events = [event for event in run.events() if event["event"] in ("start", "step", "skip")]
-    logged = {event["attempt"]: event for event in events if event["event"] != "start"}
+    events = [event for event in run.events() if isinstance(event, Start | Step | Skip)]
+    logged = {event.attempt: event for event in events if not isinstance(event, Start)}
     failed = failure.progress.attempt + 1 if failure else None
     last = max(failed or 0, len(logged))
-    skips = [number for number, event in logged.items() if event["event"] == "skip"]
+    skips = [number for number, event in logged.items() if isinstance(event, Skip)]
     attempt = attempt or failed or max(skips, default=last)
     if not 1 <= attempt <= last:
         raise InputError(f"{run.path} has made {last} attempts, so there is no attempt {attempt} to replay.")
 
-    start = [event for event in events if event["event"] == "start" and event["attempt"] <= attempt][-1]
-    replicas = 1 if recipe.parallel.strategy == "pipeline" else start["processes"]
-    as_it_ran = {"precision.mode": start["precision"], "train.accumulate": start["accumulate"] * replicas}
+    starts = [event for event in events if isinstance(event, Start) and event.attempt <= attempt]
+    if not starts or (attempt not in logged and attempt != failed):
+        raise InputError(f"{run.events_path} is damaged, and lacks attempt {attempt}. Copy the run folder again.")
+
+    start = starts[-1]
+    replicas = 1 if recipe.parallel.strategy == "pipeline" else start.processes
+    as_it_ran = {"precision.mode": start.precision, "train.accumulate": start.accumulate * replicas}
     recipe = changed(recipe, as_it_ran | {"parallel.strategy": "ddp", "train.probe_every": 0})
     corpus = load_corpus(recipe.data, observer)
     check_same_corpus(run, corpus.hashes())
@@ -94,15 +99,15 @@ def replay(
     begun = trainer.progress.attempt
     for number in range(begun + 1, attempt + 1):
         if number in logged:
-            trainer.wrapper.loss_scale = logged[number]["loss_scale"]
+            trainer.wrapper.loss_scale = logged[number].loss_scale
         if number == attempt:
             strategy.findings, lines = [], data.lines_of(trainer.feed.at(trainer.progress.position).pairs)
         try:
-            outcome = next(iter(trainer.attempt())).to_dict()
+            outcome: Event | None = next(iter(trainer.attempt()))
         except DivergenceError:
-            outcome = {}
+            outcome = None
         observer.progress("Repeating the attempts", number - begun, attempt - begun)
-        if number < attempt and outcome.get("event") != logged[number]["event"]:
+        if number < attempt and type(outcome) is not type(logged[number]):
             raise InputError(
                 f"The replay parts from the log at attempt {number}: the run had other settings, processes or "
                 f"hardware there. Replay attempt {number} or an earlier one, or one just after a checkpoint."
@@ -110,8 +115,9 @@ def replay(
 
         if (
             number == attempt - 1
-            and "loss" in outcome
-            and not isclose(outcome["loss"], logged[number]["loss"], rel_tol=1e-3)
+            and isinstance(outcome, Step)
+            and isinstance(original := logged[number], Step)
+            and not isclose(outcome.loss, original.loss, rel_tol=1e-3)
         ):
             observer.note("The losses differ from the log's, so this is close to the attempt but not exactly it.")
 

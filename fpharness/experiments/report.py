@@ -59,7 +59,7 @@ def render(comparison: dict[str, Any], groups: Groups) -> str:
         rows=rows_of(comparison),
         plots=[plot | {"svg": base64.b64encode(plot["svg"]).decode()} for plot in draw_plots(groups)],
         disagreements=_disagreements(groups),
-        unfinished=[r.run.path.name for rs in groups.values() for r in rs if r.summary["status"] == "unfinished"],
+        unfinished=[r.run.path.name for rs in groups.values() for r in rs if r.summary is None],
     )
 
 

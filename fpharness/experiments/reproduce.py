@@ -25,17 +25,18 @@ def check_reproducible(name: str, recipe: Recipe) -> None:
 
 def judge(name: str, run: RunFolder) -> dict[str, Any]:
     """The verdict on a finished run, which is also written into its folder."""
-    base, summary = load_recipe(name, {}), run.summary() or {}
+    base, summary = load_recipe(name, {}), run.summary()
     expect, before, after = base.expect, keys_of(base), keys_of(run.recipe())
-    scores = summary[run.final_split]
-    score = scores[expect.metric]
+    scores = summary.scores_on(run.final_split) if summary else None
+    assert scores is not None  # check_reproducible has seen to that
+    score = scores.of(expect.metric)
     # Where the files lie, and the hashes recorded on first download, do not change the experiment.
     compared = (key for key in before | after if key not in ("data.dir", "data.downloads"))
     result = {
         "recipe": name,
         "metric": expect.metric,
         "score": score,
-        "signature": scores["signatures"][expect.metric],
+        "signature": scores.signatures[expect.metric],
         **expect.model_dump(include={"low", "high", "published", "published_by"}),
         "passed": (expect.low or 0) <= round(score, 2) <= (100 if expect.high is None else expect.high),
         "overrides": {key: after.get(key) for key in compared if before.get(key) != after.get(key)},

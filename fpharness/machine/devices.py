@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from fpharness import __version__
 from fpharness.errors import InputError, RunError
 from fpharness.kernels.routing import has_half_units
+from fpharness.machine.description import Hardware, Versions
 
 
 def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
@@ -65,17 +65,18 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         raise
 
 
-def describe_hardware(device: torch.device) -> dict[str, Any]:
+def describe_hardware(device: torch.device, processes: int = 1) -> Hardware:
     cpu = _proc_entry("cpuinfo", "model name") or platform.processor() or platform.machine()
-    return {
-        "device": device.type,
-        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
-        "threads": torch.get_num_threads(),
-        "system": f"{platform.system()} {platform.machine()}",
-        "half_units": {name: has_half_units(device.type, getattr(torch, name)) for name in ("float16", "bfloat16")},
-    }
+    return Hardware(
+        device=device.type,
+        name=torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        threads=torch.get_num_threads(),
+        system=f"{platform.system()} {platform.machine()}",
+        half_units={name: has_half_units(device.type, getattr(torch, name)) for name in ("float16", "bfloat16")},
+        processes=processes,
+    )
 
 
-def describe_versions() -> dict[str, str]:
+def describe_versions() -> Versions:
     libraries = {name: version(name) for name in ("torch", "numpy", "sentencepiece", "sacrebleu")}
-    return {"fpharness": __version__, "python": platform.python_version(), **libraries}
+    return Versions(fpharness=__version__, python=platform.python_version(), **libraries)

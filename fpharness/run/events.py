@@ -3,12 +3,18 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
+from pydantic import TypeAdapter
+
+from fpharness.errors import InputError
+from fpharness.json_record import Number
 from fpharness.numerics.histogram import LayerGradients
 from fpharness.storage import to_json
+
+_TAIL_BYTES = 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +23,8 @@ class Event:
     update: int = 0
     elapsed: float = 0.0
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"event": type(self).__name__.lower(), **asdict(self)}
+    def to_json(self) -> str:
+        return to_json({"event": type(self).__name__.lower(), **asdict(self)})
 
 
 @dataclass(frozen=True)
@@ -37,24 +43,24 @@ class Start(Event):
 
 @dataclass(frozen=True)
 class Step(Event):
-    loss: float  # per target token
-    lr: float
-    grad_norm: float
-    loss_scale: float
+    loss: Number  # per target token
+    lr: Number
+    grad_norm: Number
+    loss_scale: Number
     streak: int
     tokens: int
     seconds: float
     epoch: float
     weight_norm: float | None  # every train.log_every updates
-    loss_norms: dict[str, float]
+    loss_norms: dict[str, Number]
 
 
 @dataclass(frozen=True)
 class Skip(Event):
     reason: str
     parameters: list[str]
-    loss_scale: float
-    new_scale: float
+    loss_scale: Number
+    new_scale: Number
     lines: dict[str, list[int]]  # by file
     tokens_lost: int
     retry: bool
@@ -64,13 +70,13 @@ class Skip(Event):
 
 @dataclass(frozen=True)
 class Scale(Event):
-    old: float
-    new: float
+    old: Number
+    new: Number
 
 
 @dataclass(frozen=True)
 class Gradients(Event):
-    loss_scale: float
+    loss_scale: Number
     layers: dict[str, LayerGradients]
 
 
@@ -81,8 +87,8 @@ class Alert(Event):
 
 @dataclass(frozen=True)
 class Validation(Event):
-    loss: float
-    nll: float
+    loss: Number
+    nll: Number
     bleu: float | None
     best: bool
     epoch: float
@@ -93,25 +99,48 @@ class Checkpoint(Event):
     path: str
 
 
-def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+_KINDS: dict[str, TypeAdapter[Event]] = {kind.__name__.lower(): TypeAdapter(kind) for kind in Event.__subclasses__()}
+_UNKNOWN_KIND = TypeAdapter(Event)
+
+
+def _parse(line: bytes) -> Event:
+    """A kind that a later release added comes back as a bare ``Event``."""
+    match json.loads(line):  # pydantic's own JSON parser refuses the surrogates of a file name that is not UTF-8
+        case {"event": str(kind)} as fields:
+            return _KINDS.get(kind, _UNKNOWN_KIND).validate_python(fields)
+    raise ValueError("not an event")
+
+
+def _whole_lines(path: Path) -> Iterator[tuple[Event, int]]:
     """Each event and the offset of its end. A kill or a full disk can leave half a line, which ends the log."""
     if not path.exists():
         return
     offset = 0
     with path.open("rb") as file:
-        for line in file:
-            try:
-                event = json.loads(line)
-            except ValueError:
-                return
+        for number, line in enumerate(file, 1):
             if not line.endswith(b"\n"):
                 return
+            try:
+                event = _parse(line)
+            except (json.JSONDecodeError, UnicodeDecodeError):
+                return
+            except ValueError:
+                raise InputError(f"{path} is damaged at line {number}. Copy the run folder again.") from None
             offset += len(line)
             yield event, offset
 
 
-def read_events(path: Path) -> Iterator[dict[str, Any]]:
-    return (event for event, _ in _whole_lines(path))
+def read_events(path: Path) -> Iterator[Event]:
+    """The events of the kinds above, a line at a time."""
+    return (event for event, _ in _whole_lines(path) if type(event) is not Event)
+
+
+def last_update(path: Path) -> int:
+    """How far a log that is being written has come, from its tail alone; 0 if that does not tell."""
+    with suppress(OSError, ValueError, IndexError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        return _parse(file.read().split(b"\n")[-2]).update
+    return 0
 
 
 class EventLog:
@@ -120,14 +149,14 @@ class EventLog:
     def __init__(self, path: Path, attempt: int) -> None:
         end, self.elapsed = 0, 0.0
         for event, offset in _whole_lines(path):
-            if event["attempt"] > attempt:
+            if event.attempt > attempt:
                 break
-            end, self.elapsed = offset, event["elapsed"]
+            end, self.elapsed = offset, max(self.elapsed, event.elapsed)
         self._file = path.open("ab", buffering=0)
         self._file.truncate(end)
 
     def write(self, event: Event) -> None:
-        line = memoryview((to_json(event.to_dict()) + "\n").encode())
+        line = memoryview((event.to_json() + "\n").encode())
         while line:
             line = line[self._file.write(line) :]
 

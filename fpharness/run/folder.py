@@ -1,23 +1,21 @@
 """The run folder: its files, its format version and its lock."""
 
-import json
 import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from fpharness.errors import InputError
 from fpharness.recipe.files import keys_of, parse_keys, read_keys, to_toml, validate
 from fpharness.recipe.schema import Recipe
-from fpharness.run.events import read_events
-from fpharness.storage import write_file, write_json
-
-FORMAT_VERSION = 1
+from fpharness.run.events import Event, read_events
+from fpharness.run.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
+from fpharness.run.summary import Summary
+from fpharness.storage import write_file
 
 
 def fresh_path(label: str) -> Path:
@@ -57,10 +55,11 @@ class RunFolder:
         run = cls(Path(path))
         if not run.info_path.is_file():
             raise InputError(f"There is no run in {path}. Name a folder that `fpharness train` wrote.")
-        for record in (run.info(), run.summary() or {}):
-            if record.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        for file in filter(Path.exists, (run.info_path, run.summary_path)):
+            # Only the version is read, since a newer format may lack the other fields.
+            if (version := Versioned.read(file).format_version) != FORMAT_VERSION:
                 raise InputError(
-                    f"{path} has format_version {record['format_version']}, and this fpharness reads up to "
+                    f"{path} has format_version {version}, and this fpharness reads up to "
                     f"{FORMAT_VERSION}. A newer release wrote it: upgrade fpharness."
                 )
         return run
@@ -75,30 +74,21 @@ class RunFolder:
         if taken := [path for path in (*ours, self.model_path, *texts) if path.exists()]:
             raise InputError(f"A run would overwrite {taken[0]}. Choose another --out.")
 
-    @staticmethod
-    def _read_json(path: Path) -> dict[str, Any]:
-        try:
-            record = json.loads(path.read_bytes())
-        except ValueError:
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(f"{path} is damaged. Copy the run folder again.")
-        return record
+    def info(self) -> RunInfo:
+        return RunInfo.read(self.info_path)
 
-    def info(self) -> dict[str, Any]:
-        return self._read_json(self.info_path)
-
-    def summary(self) -> dict[str, Any] | None:
-        return self._read_json(self.summary_path) if self.summary_path.exists() else None
+    def summary(self) -> Summary | None:
+        """None until the run has finished or diverged."""
+        return Summary.read(self.summary_path) if self.summary_path.exists() else None
 
     def recipe(self) -> Recipe:
         return validate(read_keys(self.recipe_path))
 
     def last_used_recipe(self) -> Recipe:
         """The recipe as training last took it up, whatever has been done to ``recipe.toml`` since."""
-        return validate(parse_keys(self.info()["recipe"], self.path))
+        return validate(parse_keys(self.info().recipe, self.path))
 
-    def write_recipe(self, recipe: Recipe, info: dict[str, Any]) -> None:
+    def write_recipe(self, recipe: Recipe, origin: RunOrigin) -> None:
         """Write ``recipe.toml``, and then ``run.json``, which is what makes the folder a run."""
         keys = keys_of(recipe)
         file, _, name = recipe.model.arch.rpartition(":")
@@ -106,9 +96,9 @@ class RunFolder:
             write_file(self.model_path, Path(file).read_bytes())
             keys["model.arch"] = f"{self.model_path.name}:{name}"
         write_file(self.recipe_path, to_toml(keys))
-        write_json(self.info_path, {"format_version": FORMAT_VERSION, **info, "recipe": to_toml(keys)})
+        RunInfo.model_validate(origin.model_dump() | {"recipe": to_toml(keys)}).write(self.info_path)
 
-    def events(self) -> Iterator[dict[str, Any]]:
+    def events(self) -> Iterator[Event]:
         return read_events(self.events_path)
 
     def text_path(self, split: str, kind: str) -> Path:

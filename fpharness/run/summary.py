@@ -1,57 +1,139 @@
-"""A run's figures, computed from its log."""
+"""``summary.json``: how a run ended, and the figures computed from its log."""
 
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from fpharness.json_record import JsonRecord, Number
+from fpharness.machine.description import Hardware, Versions
+from fpharness.numerics.histogram import LayerGradients
+from fpharness.run.events import Event, Gradients, Scale, Skip, Start, Step, Validation
+from fpharness.run.info import Versioned
+from fpharness.translation.scoring import Scores
 
 
-def gradient_shares(layers: dict[str, Any]) -> dict[str, float | None]:
+class BestValidation(JsonRecord):
+    update: int
+    loss: Number
+    nll: Number
+    bleu: float | None
+
+
+class GradientShares(JsonRecord):
     """Over one probe's layers: the zero and subnormal shares of weight gradients, and the least headroom."""
-    weights = [layer["weights"] for layer in layers.values() if layer["weights"]]
-    values = sum(histogram["values"] for histogram in weights) or 1
-    both = weights + [layer["activations"] for layer in layers.values() if layer["activations"]]
-    return {
-        **{share: sum(h[share] * h["values"] for h in weights) / values for share in ("zero", "subnormal")},
-        "headroom": min((h["headroom"] for h in both if h["headroom"] is not None), default=None),
-    }
+
+    zero: float
+    subnormal: float
+    headroom: float | None
 
 
-def summarize_log(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    counts: Counter[str] = Counter()
-    last: dict[str, Any] = {}
+class LogFigures(JsonRecord):
+    """What the log alone tells, also of a run that has not ended."""
+
+    precisions_used: list[str]
+    attempts: int
+    updates: int
+    skipped: int
+    skipped_calibrating: int
+    skipped_later: int
+    tokens_lost: int
+    scale_changes: int
+    loss_scale: float | None
+    epochs: float | None
+    tokens: int
+    tokens_per_second: float | None
+    train_seconds: float
+    validation_loss: float | None  # the last, if it was finite
+    best_validation: BestValidation | None
+    gradients: GradientShares | None  # at the last probe, as are the types
+    compute_types: dict[str, str | None] | None
+
+
+class Outcome(JsonRecord):
+    status: Literal["finished", "diverged"]
+    error: str | None = None  # only if it diverged
+    weights_sha256: str | None
+    test: Scores | None
+    val: Scores | None  # only if there is no test set
+    scored_weights: str | None = None  # only if it was scored
+
+    def scores_on(self, split: str) -> Scores | None:
+        return self.test if split == "test" else self.val
+
+
+class Summary(LogFigures, Outcome, Versioned):
+    recipe: str
+    precision: str
+    seed: int
+    parameters: int
+    peak_memory_bytes: int
+    versions: Versions
+    hardware: Hardware
+
+
+def _gradient_shares(layers: Mapping[str, LayerGradients]) -> GradientShares:
+    weights = [layer.weights for layer in layers.values() if layer.weights]
+    values = sum(histogram.values for histogram in weights) or 1
+    headrooms = (h.headroom for layer in layers.values() for h in layer.histograms() if h.headroom is not None)
+    return GradientShares(
+        zero=sum(h.zero * h.values for h in weights) / values,
+        subnormal=sum(h.subnormal * h.values for h in weights) / values,
+        headroom=min(headrooms, default=None),
+    )
+
+
+def _if_finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def summarize_log(events: Iterable[Event]) -> LogFigures:
+    """In one pass, and in memory that does not grow with the log."""
+    updates = skipped = calibrating = scale_changes = tokens = tokens_lost = 0
+    step_seconds = skip_seconds = 0.0
+    scale = validation_loss = math.nan
     precisions: list[str] = []
-    best, scale = None, None
+    layers: dict[str, LayerGradients] = {}
+    epochs, best = None, None
     for event in events:
-        kind = event["event"]
-        last[kind] = event
-        counts[kind] += 1
-        if kind in ("step", "skip"):
-            scale = event["loss_scale"]
-            counts.update({f"{kind}_seconds": event["seconds"], "tokens": event.get("tokens", 0)})
-            counts.update(calibrating=int(event.get("calibrating", 0)), tokens_lost=event.get("tokens_lost", 0))
-        elif kind == "scale":
-            scale = event["new"]
-        elif kind == "validation" and event["best"]:
-            best = {key: event[key] for key in ("update", "loss", "nll", "bleu")}
-        elif kind == "start" and precisions[-1:] != [event["precision"]]:
-            precisions.append(event["precision"])
-    layers = last.get("gradients", {}).get("layers")
-    return {
-        "precisions_used": precisions,
-        "attempts": counts["step"] + counts["skip"],
-        "updates": counts["step"],
-        "skipped": counts["skip"],
-        "skipped_calibrating": counts["calibrating"],
-        "skipped_later": counts["skip"] - counts["calibrating"],
-        "tokens_lost": counts["tokens_lost"],
-        "scale_changes": counts["scale"],
-        "loss_scale": scale,
-        "epochs": last.get("step", {}).get("epoch"),
-        "tokens": counts["tokens"],
-        "tokens_per_second": counts["tokens"] / counts["step_seconds"] if counts["step"] else None,
-        "train_seconds": counts["step_seconds"] + counts["skip_seconds"],
-        "validation_loss": last.get("validation", {}).get("loss"),
-        "best_validation": best,
-        "gradients": layers and gradient_shares(layers),
-        "compute_types": layers and {name: layer["dtype"] for name, layer in layers.items()},
-    }
+        match event:
+            case Step():
+                updates += 1
+                tokens += event.tokens
+                step_seconds += event.seconds
+                scale, epochs = event.loss_scale, event.epoch
+            case Skip():
+                skipped += 1
+                calibrating += event.calibrating
+                tokens_lost += event.tokens_lost
+                skip_seconds += event.seconds
+                scale = event.loss_scale
+            case Scale():
+                scale_changes += 1
+                scale = event.new
+            case Gradients():
+                layers = event.layers
+            case Validation():
+                validation_loss = event.loss
+                if event.best:
+                    best = BestValidation(update=event.update, loss=event.loss, nll=event.nll, bleu=event.bleu)
+            case Start() if precisions[-1:] != [event.precision]:
+                precisions.append(event.precision)
+    return LogFigures(
+        precisions_used=precisions,
+        attempts=updates + skipped,
+        updates=updates,
+        skipped=skipped,
+        skipped_calibrating=calibrating,
+        skipped_later=skipped - calibrating,
+        tokens_lost=tokens_lost,
+        scale_changes=scale_changes,
+        loss_scale=_if_finite(scale),
+        epochs=epochs,
+        tokens=tokens,
+        tokens_per_second=tokens / step_seconds if step_seconds else None,
+        train_seconds=step_seconds + skip_seconds,
+        validation_loss=_if_finite(validation_loss),
+        best_validation=best,
+        gradients=_gradient_shares(layers) if layers else None,
+        compute_types={name: layer.dtype for name, layer in layers.items()} or None,
+    )

@@ -1,7 +1,6 @@
 """Validation and the final test. Both run on a plain copy of the model, and deal their sentences out to all ranks."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from fpharness.run.events import Validation
 from fpharness.run.translator import build_engine
 from fpharness.training.trainer import Trainer
 from fpharness.translation.engine import Engine
-from fpharness.translation.scoring import score
+from fpharness.translation.scoring import Scores, score
 
 
 def _engine(trainer: Trainer, weights: Tensors) -> Engine:
@@ -22,13 +21,13 @@ def _engine(trainer: Trainer, weights: Tensors) -> Engine:
 
 def _translate_and_score(
     trainer: Trainer, engine: Engine, split: Split, observer: Observer
-) -> tuple[list[str], dict[str, Any]]:
+) -> tuple[list[str], Scores]:
     sources, references = map(list, zip(*split, strict=True))
     hypotheses = trainer.strategy.world.split(lambda lines: engine.translate(lines, observer), sources)
     return hypotheses, score(hypotheses, references, trainer.recipe.score)
 
 
-def final_test(trainer: Trainer, weights: Tensors, observer: Observer) -> tuple[list[str], dict[str, Any]]:
+def final_test(trainer: Trainer, weights: Tensors, observer: Observer) -> tuple[list[str], Scores]:
     corpus = trainer.data.corpus
     return _translate_and_score(trainer, _engine(trainer, weights), corpus.test or corpus.val, observer)
 
@@ -48,7 +47,7 @@ def validate(trainer: Trainer) -> Validation:
     loss = nll + trainer.recipe.train.label_smoothing * (smoothing - nll)
     bleu, merit = None, -loss
     if trainer.recipe.validation.metric == "bleu" and math.isfinite(loss):
-        bleu = merit = _translate_and_score(trainer, engine, trainer.data.corpus.val, SILENT)[1]["bleu"]
+        bleu = merit = _translate_and_score(trainer, engine, trainer.data.corpus.val, SILENT)[1].bleu
 
     progress.validated.append(progress.attempt)
     best = math.isfinite(loss) and (progress.best_score is None or merit > progress.best_score)

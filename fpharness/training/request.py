@@ -19,6 +19,7 @@ from fpharness.recipe.files import (
 )
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Snapshot
+from fpharness.run.events import Start
 from fpharness.run.folder import RunFolder
 from fpharness.run.translator import require_consent
 
@@ -89,7 +90,7 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
     present, stored, changes = run.recipe(), run.last_used_recipe(), request.changes
     require_consent(present, run, request.trust_code)
     if request.recipe is not None:  # only what differs from the recipe that the run began with counts as a change
-        began, now = (flatten(tomllib.loads(text)) for text in (run.info()["base_recipe"], request.base_text()))
+        began, now = (flatten(tomllib.loads(text)) for text in (run.info().base_recipe, request.base_text()))
         changes = override({key: now.get(key) for key in began | now if began.get(key) != now.get(key)}, changes)
     if str(changes.get("model.arch")).rpartition(".py:")[2] == stored.model.arch.rpartition(".py:")[2]:
         changes = {key: value for key, value in changes.items() if key != "model.arch"}  # the run has its own copy
@@ -103,7 +104,7 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
 
 
 def check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
-    stored = run.info()["corpus"]
+    stored = run.info().corpus
     for split in stored | found:
         if stored.get(split) != found.get(split):
             raise InputError(
@@ -118,7 +119,8 @@ def check_resumable(run: RunFolder, snapshot: Snapshot | None, finished: bool) -
     remedy = f"To train on from its weights, start a new run with --init-from {run.quoted}."
     if snapshot is None and finished:
         raise InputError(f"{run.path} has finished, and has no whole checkpoint to resume from. {remedy}")
-    if snapshot is not None and not any(event["event"] == "start" for event in run.events()):
+    # The whole log is read, so that a damaged line is refused before the resume writes anything.
+    if snapshot is not None and not sum(isinstance(event, Start) for event in run.events()):
         raise InputError(f"The log {run.events_path} is missing or empty, so the run cannot go on. {remedy}")
 
 

@@ -3,7 +3,6 @@
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from fpharness.data.corpus import Corpus, load_corpus
 from fpharness.data.tokenizer import Tokenizer, tokenizer_for
@@ -16,10 +15,11 @@ from fpharness.precision.forward import check_device
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors, weights_sha256
-from fpharness.run.folder import FORMAT_VERSION, RunFolder, fresh_path, locked
-from fpharness.run.summary import summarize_log
+from fpharness.run.folder import RunFolder, fresh_path, locked
+from fpharness.run.info import FORMAT_VERSION, RunOrigin
+from fpharness.run.summary import Outcome, Summary, summarize_log
 from fpharness.run.tensorboard import require_tensorboard
-from fpharness.storage import write_file, write_json
+from fpharness.storage import write_file
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.loop import run_loop
@@ -79,7 +79,7 @@ class Session:
         if self.recipe.train.tensorboard:
             require_tensorboard()
 
-    def train(self) -> dict[str, Any]:
+    def train(self) -> Summary:
         """Train to the end, and return the summary."""
         with joined_world(self._device, self.recipe.parallel.timeout) as world, ExitStack() as stack:
             self._observer = self._observer if world.leads else SILENT
@@ -95,7 +95,8 @@ class Session:
                     run_loop(trainer, recorder)
             except DivergenceError as error:
                 recorder.save_failure()
-                self._write_summary(run, trainer, {"status": "diverged", "error": str(error)})
+                diverged = Outcome(status="diverged", error=str(error), weights_sha256=None, test=None, val=None)
+                self._write_summary(run, trainer, diverged)
                 raise
             return self._write_summary(run, trainer, self._test(run, trainer))
 
@@ -140,8 +141,8 @@ class Session:
         sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
         for kind, lines in (("src", sources), ("ref", references)):
             run.write_text("test" if corpus.test else "val", kind, lines)
-        info = {"name": name, "corpus": corpus.hashes(), "base_recipe": self._request.base_text()}
-        run.write_recipe(changed(self.recipe, {"data.downloads": downloads}), info)
+        origin = RunOrigin(name=name, corpus=corpus.hashes(), base_recipe=self._request.base_text())
+        run.write_recipe(changed(self.recipe, {"data.downloads": downloads}), origin)
         return run.path
 
     def _resume(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer]:
@@ -153,7 +154,7 @@ class Session:
             corpus, Tokenizer.load(run.tokenizer_path, stored.tokenizer.lowercase), self.recipe, observer
         )
         snapshot = next(Checkpoints(run, observer).good(), None)
-        finished = (run.summary() or {}).get("status") == "finished"
+        finished = (summary := run.summary()) is not None and summary.status == "finished"
         check_resumable(run, snapshot, finished)
         self.recipe = with_schedule_kept(stored, self.recipe, len(data.train), finished)
         trainer = self._build(data, world)
@@ -178,35 +179,33 @@ class Session:
         world.on_leader(lambda: run.write_recipe(self.recipe, run.info()))
         return run, trainer
 
-    def _test(self, run: RunFolder, trainer: Trainer) -> dict[str, Any]:
-        outcome: dict[str, Any] = {"status": "finished", "weights_sha256": weights_sha256(trainer.weights())}
+    def _test(self, run: RunFolder, trainer: Trainer) -> Outcome:
+        sha256 = weights_sha256(trainer.weights())
         if not self.recipe.train.evaluate:
-            return outcome
+            return Outcome(status="finished", weights_sha256=sha256, test=None, val=None)
         world, checkpoints = trainer.strategy.world, Checkpoints(run, self._observer)
         weights, which = world.on_leader(lambda: checkpoints.weights(None, self.recipe))
         with devices.explaining_memory("Lower search.batch_size or search.beam_size."):
             hypotheses, scores = final_test(trainer, weights, self._observer)
         world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
-        return outcome | {run.final_split: scores, "scored_weights": which}
+        test, val = (scores, None) if run.final_split == "test" else (None, scores)
+        return Outcome(status="finished", weights_sha256=sha256, test=test, val=val, scored_weights=which)
 
-    def _write_summary(self, run: RunFolder, trainer: Trainer, outcome: dict[str, Any]) -> dict[str, Any]:
-        def write() -> dict[str, Any]:
-            summary = {
-                "format_version": FORMAT_VERSION,
-                "recipe": run.info()["name"],
-                "precision": self.recipe.precision.mode,
-                "seed": self.recipe.seed,
-                "parameters": trainer.parameter_count,
-                **summarize_log(run.events()),
-                "peak_memory_bytes": trainer.progress.peak_memory_bytes,
-                "weights_sha256": None,
-                "test": None,
-                "val": None,
-                **outcome,
-                "versions": devices.describe_versions(),
-                "hardware": devices.describe_hardware(trainer.device) | {"processes": trainer.strategy.world.size},
-            }
-            write_json(run.summary_path, summary)
+    def _write_summary(self, run: RunFolder, trainer: Trainer, outcome: Outcome) -> Summary:
+        def write() -> Summary:
+            summary = Summary(
+                format_version=FORMAT_VERSION,
+                **outcome.model_dump(exclude_unset=True),
+                **summarize_log(run.events()).model_dump(),
+                recipe=run.info().name,
+                precision=self.recipe.precision.mode,
+                seed=self.recipe.seed,
+                parameters=trainer.parameter_count,
+                peak_memory_bytes=trainer.progress.peak_memory_bytes,
+                versions=devices.describe_versions(),
+                hardware=devices.describe_hardware(trainer.device, trainer.strategy.world.size),
+            )
+            summary.write(run.summary_path)
             return summary
 
         return trainer.strategy.world.on_leader(write)

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
+from fpharness.json_record import JsonRecord
 from fpharness.translation.settings import ScoreSettings
 
 LABELS = {
@@ -16,6 +16,18 @@ LABELS = {
 }
 
 
+class Scores(JsonRecord):
+    bleu: float
+    chrf: float
+    bleu_moses_lc: float | None = None  # these two only if score.metrics names them
+    bleu_intl_lc: float | None = None
+    signatures: dict[str, str]  # of each metric that was computed
+
+    def of(self, metric: str) -> float:
+        """The score by one of the metrics that were computed."""
+        return getattr(self, metric)
+
+
 def moses_lowercase(lines: Sequence[str], language: str) -> list[str]:
     """Lowercase, normalise, then tokenize: the order in which Multi30k's tokenized references were made."""
     from sacremoses import MosesPunctNormalizer, MosesTokenizer  # slow to import
@@ -24,7 +36,7 @@ def moses_lowercase(lines: Sequence[str], language: str) -> list[str]:
     return [tokenizer.tokenize(normalizer.normalize(line.lower()), return_str=True) for line in lines]
 
 
-def score(hypotheses: Sequence[str], references: Sequence[str], settings: ScoreSettings) -> dict[str, Any]:
+def score(hypotheses: Sequence[str], references: Sequence[str], settings: ScoreSettings) -> Scores:
     scores, signatures = {}, {}
     for name in ("bleu", "chrf", *settings.metrics):
         texts, detail = (hypotheses, references), ""
@@ -37,4 +49,4 @@ def score(hypotheses: Sequence[str], references: Sequence[str], settings: ScoreS
             detail = f"|pretok:sacremoses-{version('sacremoses')}-{settings.language}"
         scores[name] = metric.corpus_score(list(texts[0]), [list(texts[1])]).score
         signatures[name] = f"{metric.get_signature()}{detail}"
-    return {**scores, "signatures": signatures}
+    return Scores(**scores, signatures=signatures)

@@ -1,0 +1,21 @@
+"""What a summary records of the machine and the software. It can be read without torch."""
+
+from fpharness.json_record import JsonRecord
+
+
+class Hardware(JsonRecord):
+    device: str  # cpu or cuda
+    name: str
+    threads: int
+    system: str
+    half_units: dict[str, bool]  # by dtype, whether the device multiplies in it natively
+    processes: int
+
+
+class Versions(JsonRecord):
+    fpharness: str
+    python: str
+    torch: str
+    numpy: str
+    sentencepiece: str
+    sacrebleu: str

@@ -1,0 +1,23 @@
+"""``run.json``, and the format version that it shares with the summary."""
+
+from fpharness.json_record import JsonRecord
+
+FORMAT_VERSION = 1
+
+
+class Versioned(JsonRecord):
+    """All that can be read of a file of any format."""
+
+    format_version: int = FORMAT_VERSION
+
+
+class RunOrigin(Versioned):
+    """What is fixed when a run begins."""
+
+    name: str
+    corpus: dict[str, str]  # the SHA-256 of each split
+    base_recipe: str  # TOML, before the command line's changes
+
+
+class RunInfo(RunOrigin):
+    recipe: str  # TOML, as training last took it up
