@@ -32,7 +32,7 @@ def compare(modes: str | None, seeds: int | None, margin: float | None, **flags:
         flags["recipe"], options.recipe_changes(flags), flags["out"], False, flags["device"], flags["trust_code"]
     )
     with Display() as display:
-        comparison = Comparison(request, display, modes=modes and modes.split(","), seeds=seeds, margin=margin)
+        comparison = Comparison(request, display, None if modes is None else modes.split(","), seeds, margin)
         trust = " --trust-code" * comparison.recipe.model.is_users_class
         go_on = f"To go on: fpharness compare --out {shlex.quote(str(comparison.folder))}{trust}"
         try:
@@ -47,11 +47,11 @@ def compare(modes: str | None, seeds: int | None, margin: float | None, **flags:
         say_table([[row[0], *row[start : start + at_once]] for row in rows])
         say()
     for mode, figures in findings_of(result):
-        say(f"{mode}: {figures['verdict']}", "bold")
-        for sentence in filter(None, (figures["reason"], figures["cost"])):
+        say(f"{mode}: {figures.verdict}", "bold")
+        for sentence in filter(None, (figures.reason, figures.cost)):
             say_paragraph(sentence, "  ")
-    if result["hardware_note"]:
-        say_paragraph(result["hardware_note"])
+    if result.hardware_note:
+        say_paragraph(result.hardware_note)
     say(f"\nThe report is {comparison.folder / 'report.html'}")
     if comparison.failed:
         raise RunError(f"Some runs failed, and their logs in {comparison.folder} say why.\n{go_on}")
@@ -97,13 +97,13 @@ def replay(run: Path, attempt: int | None, as_json: bool, **flags: Any) -> None:
     if as_json:
         say_json(found)
         return
-    say(f"Attempt {found['attempt']}, in {found['precision']}: {found['cause']}", "bold")
-    say_paragraph(found["explanation"])
-    if found["cause"] == "none" and found["skipped_in_run"]:
+    say(f"Attempt {found.attempt}, in {found.precision}: {found.cause}", "bold")
+    say_paragraph(found.explanation)
+    if found.cause == "none" and found.skipped_in_run:
         say_paragraph(
             "The run did skip this attempt, so its settings, processes or hardware differed from this replay's."
         )
-    for name, lines in found["lines"].items():
+    for name, lines in found.lines.items():
         say(f"The batch: {name}, lines {abridge(lines, 8)}")
-    if found["resume_with"]:
-        say(f"To go on: {folder.resume_command()} {found['resume_with']}")
+    if found.resume_with:
+        say(f"To go on: {folder.resume_command()} {found.resume_with}")

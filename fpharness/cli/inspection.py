@@ -67,12 +67,12 @@ def recipes(recipe: str | None, everything: bool) -> None:
     elif recipe is not None:
         sys.stdout.writelines(line + "\n" for line in lines_of(str(find_recipe(recipe)), remedy=""))
     for entry in catalogue() if recipe is None else ():
-        expect, summary = entry["expect"], entry["summary"]
+        expect, summary = entry.expect, entry.summary
         ours = "not run to the end by us"
-        if summary:
-            score = summary["test"][expect.metric]
-            ours = f"{score:.2f} {LABELS[expect.metric]}, in {summary['precision']}, run to the end"
-        say(f"{entry['name']}: {entry['description']}", "bold")
+        if summary and summary.test:
+            score = summary.test.of(expect.metric)
+            ours = f"{score:.2f} {LABELS[expect.metric]}, in {summary.precision}, run to the end"
+        say(f"{entry.name}: {entry.description}", "bold")
         say(f"  size       {expect.size}\n  cost       {expect.cost}")
         say(
             "  published  "

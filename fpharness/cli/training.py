@@ -74,13 +74,13 @@ def reproduce(**flags: Any) -> int:
         return 0
     _say_summary(run, summary)
     result = judge(flags["recipe"], run)
-    say(f"\n{result['recipe']}, by {LABELS[result['metric']]}")
-    say(f"  this run   {result['score']:.2f}")
-    say(f"  expected   {result['low'] or 0:.2f} to {100 if result['high'] is None else result['high']:.2f}")
-    say("  published  " + (f"{result['published']:.2f}, {result['published_by']}" if result["published"] else "none"))
-    say("  overrides  " + (", ".join(f"{key} = {value}" for key, value in result["overrides"].items()) or "none"))
-    say(*(("PASS: inside the range.", "bold green") if result["passed"] else ("FAIL: outside the range.", "bold red")))
-    return 0 if result["passed"] else 4
+    say(f"\n{result.recipe}, by {LABELS[result.metric]}")
+    say(f"  this run   {result.score:.2f}")
+    say(f"  expected   {result.low or 0:.2f} to {100 if result.high is None else result.high:.2f}")
+    say("  published  " + (f"{result.published:.2f}, {result.published_by}" if result.published else "none"))
+    say("  overrides  " + (", ".join(f"{key} = {value}" for key, value in result.overrides.items()) or "none"))
+    say(*(("PASS: inside the range.", "bold green") if result.passed else ("FAIL: outside the range.", "bold red")))
+    return 0 if result.passed else 4
 
 
 def _is_launcher(flags: dict[str, Any]) -> bool:
@@ -142,7 +142,7 @@ def _diagnosis(run: "RunFolder", flags: dict[str, Any], command: str) -> str:
         found = replay(run, SILENT, None, {}, flags["device"], trust_code=True)
     except (InputError, RuntimeError):  # such as a model that fits in memory only when sharded
         return saved
-    return f"{found['explanation']}\n{saved}\nTo go on: {command} {found['resume_with']}"
+    return f"{found.explanation}\n{saved}\nTo go on: {command} {found.resume_with}"
 
 
 def _say_summary(run: "RunFolder", summary: "Summary") -> None:

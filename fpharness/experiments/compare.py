@@ -3,15 +3,23 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from fpharness.data.corpus import load_corpus
 from fpharness.data.settings import FILE_KEYS
 from fpharness.errors import InputError, RunError, StoppedError
+from fpharness.experiments.comparison_plan import (
+    DEFAULT_MARGIN,
+    DEFAULT_MODES,
+    DEFAULT_SEEDS,
+    PLAN_FILE,
+    ComparisonPlan,
+    read_plan,
+)
+from fpharness.experiments.comparison_result import BatchFigures, ComparisonResult
 from fpharness.experiments.figures import compare_groups
 from fpharness.experiments.one_batch import against_fp32
 from fpharness.experiments.records import RunRecord
-from fpharness.experiments.report import DEFAULT_MARGIN, PLAN, read_plan, render
+from fpharness.experiments.report import render
 from fpharness.experiments.table import to_markdown
 from fpharness.machine.devices import choose_device
 from fpharness.machine.launch import start_child, supervise
@@ -24,12 +32,11 @@ from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import last_update
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.translator import require_consent
-from fpharness.storage import write_file, write_json
+from fpharness.storage import write_file
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.request import Request, differences, new_recipe
 from fpharness.training.session import starting_tokenizer
 
-DEFAULTS = {"modes": ["fp32", "fp16", "amp"], "seeds": 3, "margin": DEFAULT_MARGIN}
 _PLACES = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))  # the corpus may move, and is checked by its hash
 _DIVERGED = 3  # the exit status
 
@@ -48,20 +55,29 @@ class _Job:
 class Comparison:
     """Building one checks the request. A folder that holds the same comparison is continued, with its options."""
 
-    def __init__(self, request: Request, observer: Observer, **options: Any) -> None:
-        plan = read_plan(request.out) if request.out else None
-        self._observer, self._device = observer, choose_device(request.device or (plan or {}).get("device"))
-        options["device"] = str(self._device)
-        name = plan["name"] if plan else Path(request.name).stem
-        self.folder = request.out or fresh_path(f"compare-{name}")
-        self._recipe_path = self.folder / "recipe" / f"{name}.toml"
-        self.plan = {"name": name, **DEFAULTS, **(plan or {}), **{k: v for k, v in options.items() if v is not None}}
-        self.plan["modes"] = modes = [find_mode(mode.strip()).name for mode in self.plan["modes"]]
+    def __init__(
+        self,
+        request: Request,
+        observer: Observer,
+        modes: list[str] | None = None,
+        seeds: int | None = None,
+        margin: float | None = None,
+    ) -> None:
+        earlier = read_plan(request.out) if request.out else None
+        plan = earlier or ComparisonPlan(
+            name=Path(request.name).stem, modes=list(DEFAULT_MODES), seeds=DEFAULT_SEEDS, margin=DEFAULT_MARGIN
+        )
+        self._observer, self._device = observer, choose_device(request.device or plan.device)
+        self.folder = request.out or fresh_path(f"compare-{plan.name}")
+        self._recipe_path = self.folder / "recipe" / f"{plan.name}.toml"
+        modes = [find_mode(mode.strip()).name for mode in (plan.modes if modes is None else modes)]
+        options = {"modes": modes, "seeds": seeds, "margin": margin, "device": str(self._device)}
+        self.plan = plan.model_copy(update={key: value for key, value in options.items() if value is not None})
         if len(set(modes)) < max(2, len(modes)):
             raise InputError("--precision needs two or more different modes, as in fp32,fp16.")
         check_device(MODES[modes[0]], self._device)
 
-        stored = validate(read_keys(self._recipe_path)) if plan else None
+        stored = validate(read_keys(self._recipe_path)) if earlier else None
         if stored and request.recipe is None:
             require_consent(stored, RunFolder(self.folder), request.trust_code)
             self.recipe = changed(stored, request.changes)
@@ -86,15 +102,15 @@ class Comparison:
                     raise
                 self._absent[mode] = str(error)
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> ComparisonResult:
         data = self._prepare()
-        seeds = range(self.recipe.seed, self.recipe.seed + self.plan["seeds"])
-        modes = [mode for mode in self.plan["modes"] if mode not in self._absent]
+        seeds = range(self.recipe.seed, self.recipe.seed + self.plan.seeds)
+        modes = [mode for mode in self.plan.modes if mode not in self._absent]
         jobs = [_Job(mode, seed, RunFolder(self.folder / f"{mode}-seed{seed}")) for seed in seeds for mode in modes]
         with locked(self.folder):
             self._recipe_path.parent.mkdir(exist_ok=True)
             write_file(self._recipe_path, to_toml(keys_of(self.recipe)))
-            write_json(self.folder / PLAN, self.plan)
+            self.plan.write(self.folder / PLAN_FILE)
             self.started = True
             waiting = [job for job in jobs if not job.done]
             self._observer.note(
@@ -115,8 +131,9 @@ class Comparison:
         """Check the corpus, and put the tokenizer and the token store into the cache, where every run finds them."""
         recipe, observer = self.recipe, self._observer
         corpus = load_corpus(recipe.data, observer)
-        if self.plan.setdefault("corpus", corpus.hashes()) != corpus.hashes():
+        if self.plan.corpus not in (None, corpus.hashes()):
             raise InputError(f"The data has changed since {self.folder} began. Choose another --out.")
+        self.plan = self.plan.model_copy(update={"corpus": corpus.hashes()})
         describe_corpus(corpus, observer)
         tokenizer = starting_tokenizer(corpus, recipe, observer)
         build_model(recipe.model, len(tokenizer))  # a mistake in it shows here, and not in every run's log
@@ -147,17 +164,18 @@ class Comparison:
         scores = summary.scores_on(job.run.final_split) if summary else None
         return f"BLEU {scores.bleu:.2f}" if scores else "not scored"
 
-    def _conclude(self, jobs: list[_Job], data: TrainingData) -> dict[str, Any]:
+    def _conclude(self, jobs: list[_Job], data: TrainingData) -> ComparisonResult:
         if not jobs:
             raise RunError(f"No run finished. Their logs are in {self.folder}.")
-        groups = {mode: [RunRecord(job.run) for job in jobs if job.mode == mode] for mode in self.plan["modes"]}
+        groups = {mode: [RunRecord(job.run) for job in jobs if job.mode == mode] for mode in self.plan.modes}
         measured = {}
-        if sound := [record for record in groups[self.plan["modes"][0]] if record.scores]:
+        if sound := [record for record in groups[self.plan.modes[0]] if record.scores]:
             weights, _ = Checkpoints(sound[0].run, self._observer).weights("last", self.recipe)
             scales = {mode: records[0].figures.loss_scale or 1 for mode, records in groups.items() if records}
-            measured = against_fp32(self.recipe, data, self._device, weights, scales)
-        comparison = compare_groups(groups, self.plan["margin"], self.folder, measured, self._absent)
-        write_json(self.folder / "comparison.json", comparison)
+            found = against_fp32(self.recipe, data, self._device, weights, scales)
+            measured = {mode: BatchFigures(**figures) for mode, figures in found.items()}
+        comparison = compare_groups(groups, self.plan.margin, self.folder, measured, self._absent)
+        comparison.write(self.folder / "comparison.json")
         write_file(self.folder / "comparison.md", to_markdown(comparison))
         write_file(self.folder / "report.html", render(comparison, groups))
         return comparison

@@ -4,10 +4,10 @@ import os
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from fpharness.experiments.comparison_result import BatchFigures, ComparisonResult, ModeFigures, Quality, Spread
 from fpharness.experiments.records import RunRecord
 from fpharness.experiments.verdict import CONFIDENCE, decide, paired_difference
 from fpharness.numerics.modes import MODES
@@ -15,13 +15,14 @@ from fpharness.numerics.modes import MODES
 Groups = Mapping[str, Sequence[RunRecord]]
 LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other
 _LOW_BLEU = 1.0
+_NOT_MEASURED = BatchFigures(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
 
 
-def _spread(values: Iterable[float | None]) -> dict[str, Any] | None:
+def _spread(values: Iterable[float | None]) -> Spread | None:
     found = [value for value in values if value is not None]
     if not found:
         return None
-    return {"mean": statistics.fmean(found), "sd": statistics.stdev(found) if len(found) > 1 else None, "values": found}
+    return Spread(mean=statistics.fmean(found), sd=statistics.stdev(found) if len(found) > 1 else None, values=found)
 
 
 def paired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> list[tuple[RunRecord, RunRecord]]:
@@ -33,31 +34,18 @@ def scored_pairs(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) ->
     return [(a, b) for a, b in paired(baseline, records) if a.scores and b.scores and a.text("ref") == b.text("ref")]
 
 
-def _figures(records: Sequence[RunRecord], baseline: Sequence[RunRecord]) -> dict[str, Any]:
-    times = [b.seconds_to(a.loss_curve[-1] * LOSS_TOLERANCE) for a, b in paired(baseline, records) if len(a.loss_curve)]
-    return {
-        "seeds": [record.recipe.seed for record in records],
-        **{name: _spread(r.scores.of(name) for r in records if r.scores) for name in ("bleu", "chrf")},
-        "tokens_per_second": _spread(record.tokens_per_second for record in records),
-        "seconds_to_baseline_loss": None if None in times else _spread(times),
-        "validation_loss": _spread(record.figures.validation_loss for record in records),
-        "peak_memory_bytes": _spread(record.summary.peak_memory_bytes for record in records if record.summary),
-        "skipped": _spread(record.figures.skipped for record in records),
-        "scale_changes": _spread(record.figures.scale_changes for record in records),
-        "loss_scale": _spread(record.figures.loss_scale for record in records),
-        **dict.fromkeys(("bytes_per_parameter", "gradient_error", "underflow_share")),
-    }
+def _without_difference(verdict: str, reason: str) -> Quality:
+    return Quality(verdict=verdict, reason=reason, difference=None, interval=None)
 
 
-def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin: float) -> dict[str, Any]:
+def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin: float) -> Quality:
     if diverged := [r.summary for r in records if r.summary and r.summary.status == "diverged"]:
-        reason = f"{len(diverged)} of {len(records)} runs diverged. {diverged[0].error}."
-        return {"verdict": "diverged", "reason": reason}
+        return _without_difference("diverged", f"{len(diverged)} of {len(records)} runs diverged. {diverged[0].error}.")
     if records is baseline:
-        return {"verdict": "baseline", "reason": "The other modes are measured against this one."}
+        return _without_difference("baseline", "The other modes are measured against this one.")
     if not (pairs := scored_pairs(baseline, records)):
         reason = "No finished run shares its seed and its test set with a finished run of the baseline."
-        return {"verdict": "inconclusive", "reason": reason}
+        return _without_difference("inconclusive", reason)
     difference = paired_difference(np.stack([a.counts for a, _ in pairs]), np.stack([b.counts for _, b in pairs]))
     verdict, reason = decide(difference, margin)
     if verdict == "equivalent" and max(a.scores.bleu for a, _ in pairs if a.scores) < _LOW_BLEU:
@@ -65,29 +53,74 @@ def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin
             "inconclusive",
             "The baseline has learnt next to nothing, so there is nothing to lose. Train for longer.",
         )
-    return {"verdict": verdict, "reason": reason, "difference": difference.mean, "interval": difference.interval}
+    return Quality(verdict=verdict, reason=reason, difference=difference.mean, interval=difference.interval)
 
 
-def _underflow_remark(figures: dict[str, Any], records: Sequence[RunRecord]) -> str:
-    if figures["verdict"] == "equivalent" or (figures["underflow_share"] or 0) < 0.05:
+def _loss_scale(records: Sequence[RunRecord]) -> Spread | None:
+    return _spread(record.figures.loss_scale for record in records)
+
+
+def _speed(records: Sequence[RunRecord]) -> Spread | None:
+    return _spread(record.tokens_per_second for record in records)
+
+
+def _peak_memory(records: Sequence[RunRecord]) -> Spread | None:
+    return _spread(record.summary.peak_memory_bytes for record in records if record.summary)
+
+
+def _underflow_remark(records: Sequence[RunRecord], verdict: str, share: float | None) -> str:
+    if verdict == "equivalent" or (share or 0) < 0.05 or not (scale := _loss_scale(records)):
         return ""
     return (
-        f" Its gradients underflow: at a loss scale of {figures['loss_scale']['mean']:.3g}, "
-        f"{figures['underflow_share']:.0%} of those that FP32 finds come out as zero. "
+        f" Its gradients underflow: at a loss scale of {scale.mean:.3g}, "
+        f"{share:.0%} of those that FP32 finds come out as zero. "
         + ("Use a dynamic scale." if records[0].recipe.precision.policy == "static" else "Raise precision.max_scale.")
     )
 
 
-def _cost(figures: dict[str, Any], baseline: dict[str, Any], name: str) -> str | None:
-    ratios = {
-        key: figures[key]["mean"] / baseline[key]["mean"]
-        for key in ("tokens_per_second", "peak_memory_bytes")
-        if figures[key] and baseline[key] and baseline[key]["mean"]
-    }
-    if "tokens_per_second" not in ratios:
+def _ratio(figure: Spread | None, baseline: Spread | None) -> float | None:
+    return figure.mean / baseline.mean if figure and baseline and baseline.mean else None
+
+
+def _cost(records: Sequence[RunRecord], baseline: Sequence[RunRecord], name: str) -> str | None:
+    speed, memory = (_ratio(figure(records), figure(baseline)) for figure in (_speed, _peak_memory))
+    if records is baseline or speed is None:
         return None
-    memory = f", with {ratios['peak_memory_bytes']:.2f} times its peak memory" if len(ratios) == 2 else ""
-    return f"It trained at {ratios['tokens_per_second']:.2f} times the speed of {name}{memory}."
+    with_memory = "" if memory is None else f", with {memory:.2f} times its peak memory"
+    return f"It trained at {speed:.2f} times the speed of {name}{with_memory}."
+
+
+def _mode_figures(
+    groups: Groups, label: str, margin: float, folder: Path, batch: BatchFigures, absence: str | None
+) -> ModeFigures:
+    records, (name, baseline) = groups[label], next(iter(groups.items()))
+    quality = _quality(records, baseline, margin)
+    verdict, reason = quality.verdict, quality.reason
+    reason += _underflow_remark(records, verdict, batch.underflow_share)
+    if absence and not records:
+        verdict, reason = "inconclusive", f"Not run. {absence}"
+    elif absence:
+        reason += f" Not every seed ran. {absence}"
+    times = [b.seconds_to(a.loss_curve[-1] * LOSS_TOLERANCE) for a, b in paired(baseline, records) if len(a.loss_curve)]
+    return ModeFigures(
+        verdict=verdict,
+        reason=reason,
+        difference=quality.difference,
+        interval=quality.interval,
+        **batch.model_dump(),
+        seeds=[record.recipe.seed for record in records],
+        bleu=_spread(record.scores.bleu for record in records if record.scores),
+        chrf=_spread(record.scores.chrf for record in records if record.scores),
+        tokens_per_second=_speed(records),
+        seconds_to_baseline_loss=None if None in times else _spread(times),
+        validation_loss=_spread(record.figures.validation_loss for record in records),
+        peak_memory_bytes=_peak_memory(records),
+        skipped=_spread(record.figures.skipped for record in records),
+        scale_changes=_spread(record.figures.scale_changes for record in records),
+        loss_scale=_loss_scale(records),
+        cost=_cost(records, baseline, name),
+        runs=[Path(os.path.relpath(record.run.path, folder)).as_posix() for record in records],
+    )
 
 
 def _hardware_note(records: Sequence[RunRecord]) -> str | None:
@@ -102,38 +135,24 @@ def _hardware_note(records: Sequence[RunRecord]) -> str | None:
 
 
 def compare_groups(
-    groups: Groups, margin: float, folder: Path, measured: Mapping[str, Any], absent: Mapping[str, str]
-) -> dict[str, Any]:
+    groups: Groups, margin: float, folder: Path, measured: Mapping[str, BatchFigures], absent: Mapping[str, str]
+) -> ComparisonResult:
     """The first group is the baseline. ``measured`` adds figures by mode, and ``absent`` says why a mode lacks runs."""
-    name, baseline = next(iter(groups.items()))
-    modes: dict[str, Any] = {}
-    for label, records in groups.items():
-        figures: dict[str, Any] = _figures(records, baseline) | {
-            "difference": None,
-            "interval": None,
-            **measured.get(label, {}),
-        }
-        figures |= _quality(records, baseline, margin)
-        figures["reason"] += _underflow_remark(figures, records)
-        if label in absent and not records:
-            figures |= {"verdict": "inconclusive", "reason": f"Not run. {absent[label]}"}
-        elif label in absent:
-            figures["reason"] += f" Not every seed ran. {absent[label]}"
-        figures["cost"] = None if records is baseline else _cost(figures, modes[name], name)
-        figures["runs"] = [Path(os.path.relpath(record.run.path, folder)).as_posix() for record in records]
-        modes[label] = figures
     everything = [record for records in groups.values() for record in records]
     first = everything[0] if everything else None
-    return {
-        "format_version": 1,
-        "recipe": first and first.run.info().name,
-        "synthetic": bool(first and first.recipe.data.synthetic),
-        "scored_on": first and first.run.final_split,
-        "baseline": name,
-        "margin": margin,
-        "confidence": CONFIDENCE,
-        "modes": modes,
-        "signatures": next((record.scores.signatures for record in everything if record.scores), None),
-        "hardware": next((r.summary.hardware.model_dump() for r in everything if r.summary), None),
-        "hardware_note": _hardware_note(everything),
-    }
+    return ComparisonResult(
+        format_version=1,
+        recipe=first.run.info().name if first else None,
+        synthetic=bool(first and first.recipe.data.synthetic),
+        scored_on=first.run.final_split if first else None,
+        baseline=next(iter(groups)),
+        margin=margin,
+        confidence=CONFIDENCE,
+        modes={
+            label: _mode_figures(groups, label, margin, folder, measured.get(label, _NOT_MEASURED), absent.get(label))
+            for label in groups
+        },
+        signatures=next((record.scores.signatures for record in everything if record.scores), None),
+        hardware=next((record.summary.hardware for record in everything if record.summary), None),
+        hardware_note=_hardware_note(everything),
+    )

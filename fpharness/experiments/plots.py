@@ -4,6 +4,7 @@ import io
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
@@ -38,6 +39,13 @@ _STYLE: Any = {
     "svg.hashsalt": "fpharness",
 }
 _MOST_POINTS = 600
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    svg: bytes
 
 
 def _each(groups: Groups) -> Iterator[tuple[Sequence[RunRecord], dict[str, Any]]]:
@@ -130,8 +138,8 @@ _PLOTS: tuple[tuple[str, str, Callable[[Axes, Groups], None]], ...] = (
 )
 
 
-def draw_plots(groups: Groups) -> list[dict[str, Any]]:
-    """The title, caption and SVG of each plot that has something to show."""
+def draw_plots(groups: Groups) -> list[Plot]:
+    """Each plot that has something to show."""
     plots = []
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -141,5 +149,5 @@ def draw_plots(groups: Groups) -> list[dict[str, Any]]:
             if labels := axes.get_legend_handles_labels()[1]:
                 figure.legend(loc="outside lower center", ncols=max(1, 50 // (max(map(len, labels)) + 8)))
                 figure.savefig(image, format="svg", metadata={"Date": None})
-                plots.append({"title": title, "caption": caption, "svg": image.getvalue()})
+                plots.append(Plot(title, caption, image.getvalue()))
     return plots

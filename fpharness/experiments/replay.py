@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import DivergenceError, InputError
+from fpharness.json_record import JsonRecord, Number
 from fpharness.machine.devices import choose_device
 from fpharness.machine.world import World
 from fpharness.numerics.modes import MODES
@@ -28,6 +29,20 @@ from fpharness.training.request import check_same_corpus
 from fpharness.training.session import origin_weights
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
+
+
+class ReplayResult(JsonRecord):
+    attempt: int
+    precision: str
+    cause: str  # from here to safe_scale, the fields of a Diagnosis
+    module: str | None
+    direction: str | None
+    loss_scale: Number
+    explanation: str
+    safe_scale: float | None
+    skipped_in_run: bool
+    lines: dict[str, list[int]]  # of the batch, by file
+    resume_with: str | None  # options for `train --resume`, if this attempt diverged
 
 
 class _Examining(DataParallel):
@@ -63,7 +78,7 @@ def _remedy(finding: Diagnosis, recipe: Recipe) -> str | None:
 
 def replay(
     run: RunFolder, observer: Observer, attempt: int | None, changes: Keys, device: str | None, trust_code: bool
-) -> dict[str, Any]:
+) -> ReplayResult:
     """Diagnose ``attempt``: by default the one that diverged, or else the last skip, or else the last of all."""
     recipe = changed(run.recipe(), changes)
     require_consent(recipe, run, trust_code)
@@ -123,11 +138,11 @@ def replay(
 
     assert strategy.findings
     finding = strategy.findings[-1]
-    return {
-        "attempt": attempt,
-        "precision": recipe.precision.mode,
+    return ReplayResult(
+        attempt=attempt,
+        precision=recipe.precision.mode,
         **asdict(finding),
-        "skipped_in_run": attempt in skips,
-        "lines": lines,
-        "resume_with": _remedy(finding, recipe) if attempt == failed else None,
-    }
+        skipped_in_run=attempt in skips,
+        lines=lines,
+        resume_with=_remedy(finding, recipe) if attempt == failed else None,
+    )

@@ -1,23 +1,21 @@
 """One self-contained HTML page about some runs."""
 
 import base64
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fpharness.experiments.comparison_plan import DEFAULT_MARGIN, read_plan
+from fpharness.experiments.comparison_result import ComparisonResult
 from fpharness.experiments.figures import Groups, compare_groups, scored_pairs
 from fpharness.experiments.plots import draw_plots
 from fpharness.experiments.records import group_runs
 from fpharness.experiments.table import findings_of, rows_of, title_of
 from fpharness.run.folder import RunFolder
 
-PLAN = "plan.json"
-DEFAULT_MARGIN = 0.5
 _SENTENCES_SHOWN = 8
 
 
@@ -49,7 +47,7 @@ def _disagreements(groups: Groups) -> dict[str, Any] | None:
     return {"count": len(lines), "total": len(sources), "seed": baseline[0].recipe.seed, "shown": shown}
 
 
-def render(comparison: dict[str, Any], groups: Groups) -> str:
+def render(comparison: ComparisonResult, groups: Groups) -> str:
     loader = PackageLoader("fpharness.experiments", "")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     return environment.get_template("report.html").render(
@@ -57,19 +55,10 @@ def render(comparison: dict[str, Any], groups: Groups) -> str:
         title=title_of(comparison),
         findings=findings_of(comparison),
         rows=rows_of(comparison),
-        plots=[plot | {"svg": base64.b64encode(plot["svg"]).decode()} for plot in draw_plots(groups)],
+        plots=[(plot, base64.b64encode(plot.svg).decode()) for plot in draw_plots(groups)],
         disagreements=_disagreements(groups),
         unfinished=[r.run.path.name for rs in groups.values() for r in rs if r.summary is None],
     )
-
-
-def read_plan(folder: Path) -> dict[str, Any] | None:
-    """What a comparison in that folder set out to do, or None if it holds none."""
-    with suppress(OSError, ValueError):
-        plan = json.loads((folder / PLAN).read_bytes())
-        if isinstance(plan, dict) and plan.keys() >= {"name", "modes", "seeds", "margin"}:
-            return plan
-    return None
 
 
 def report_on(paths: Sequence[Path], margin: float | None) -> str:
@@ -78,9 +67,9 @@ def report_on(paths: Sequence[Path], margin: float | None) -> str:
     for path in paths:
         found = [path]
         if plan := read_plan(path):
-            margin = margin or plan["margin"]
+            margin = margin or plan.margin
             found = [
-                info.parent for mode in plan["modes"] for info in sorted(path.glob(f"{mode}-seed*/run.json"))
+                info.parent for mode in plan.modes for info in sorted(path.glob(f"{mode}-seed*/run.json"))
             ] or found
         folders |= {folder.resolve(): folder for folder in found}
     groups = group_runs([RunFolder.open(folder) for folder in folders.values()])

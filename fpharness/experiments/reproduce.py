@@ -1,13 +1,36 @@
 """Holding a recipe's result against the range that the recipe expects."""
 
-import json
-from typing import Any
+from dataclasses import dataclass
 
 from fpharness.errors import InputError
-from fpharness.recipe.files import SHIPPED, keys_of, load_recipe, shipped_names
-from fpharness.recipe.schema import Recipe
+from fpharness.json_record import JsonRecord
+from fpharness.recipe.files import SHIPPED, Keys, keys_of, load_recipe, shipped_names
+from fpharness.recipe.schema import Expectation, Recipe
 from fpharness.run.folder import RunFolder
-from fpharness.storage import write_json
+from fpharness.run.summary import Summary
+
+
+class Reproduction(JsonRecord):
+    """``reproduction.json``."""
+
+    recipe: str
+    metric: str
+    score: float
+    signature: str
+    low: float | None
+    high: float | None
+    published: float | None
+    published_by: str | None
+    passed: bool
+    overrides: Keys
+
+
+@dataclass(frozen=True)
+class CatalogueEntry:
+    name: str
+    description: str
+    expect: Expectation
+    summary: Summary | None  # of our own run, if we have made one
 
 
 def check_reproducible(name: str, recipe: Recipe) -> None:
@@ -23,7 +46,7 @@ def check_reproducible(name: str, recipe: Recipe) -> None:
         raise InputError("reproduce needs the test score, so train.evaluate cannot be false.")
 
 
-def judge(name: str, run: RunFolder) -> dict[str, Any]:
+def judge(name: str, run: RunFolder) -> Reproduction:
     """The verdict on a finished run, which is also written into its folder."""
     base, summary = load_recipe(name, {}), run.summary()
     expect, before, after = base.expect, keys_of(base), keys_of(run.recipe())
@@ -32,24 +55,27 @@ def judge(name: str, run: RunFolder) -> dict[str, Any]:
     score = scores.of(expect.metric)
     # Where the files lie, and the hashes recorded on first download, do not change the experiment.
     compared = (key for key in before | after if key not in ("data.dir", "data.downloads"))
-    result = {
-        "recipe": name,
-        "metric": expect.metric,
-        "score": score,
-        "signature": scores.signatures[expect.metric],
-        **expect.model_dump(include={"low", "high", "published", "published_by"}),
-        "passed": (expect.low or 0) <= round(score, 2) <= (100 if expect.high is None else expect.high),
-        "overrides": {key: after.get(key) for key in compared if before.get(key) != after.get(key)},
-    }
-    write_json(run.path / "reproduction.json", result)
+    result = Reproduction(
+        recipe=name,
+        metric=expect.metric,
+        score=score,
+        signature=scores.signatures[expect.metric],
+        low=expect.low,
+        high=expect.high,
+        published=expect.published,
+        published_by=expect.published_by,
+        passed=(expect.low or 0) <= round(score, 2) <= (100 if expect.high is None else expect.high),
+        overrides={key: after.get(key) for key in compared if before.get(key) != after.get(key)},
+    )
+    result.write(run.path / "reproduction.json")
     return result
 
 
-def catalogue() -> list[dict[str, Any]]:
+def catalogue() -> list[CatalogueEntry]:
     """The shipped recipes. A score of ours comes from the summary of a finished run, kept beside the recipe."""
     entries = []
     for name in shipped_names():
         recipe, kept = load_recipe(name, {}), SHIPPED / f"{name}.summary.json"
-        summary = json.loads(kept.read_bytes()) if kept.exists() else None
-        entries.append({"name": name, "description": recipe.description, "expect": recipe.expect, "summary": summary})
+        summary = Summary.read(kept) if kept.exists() else None
+        entries.append(CatalogueEntry(name, recipe.description, recipe.expect, summary))
     return entries

@@ -8,6 +8,7 @@ from runs import column, sets, started, summary, wait_for_update
 
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for
+from fpharness.experiments.comparison_result import ComparisonResult
 from fpharness.experiments.one_batch import observe_update
 from fpharness.observer import SILENT
 from fpharness.recipe.files import load_recipe
@@ -58,6 +59,8 @@ def test_a_diverged_mode_is_a_row_and_does_not_end_the_rest(cli, tiny):
     cli("compare", tiny, "--precision", "fp16,fp32", "--seeds", 1, "--out", "c", *options)
     assert [figures["verdict"] for figures in modes_of("c").values()] == ["diverged", "inconclusive"]
     assert summary("c/fp32-seed1")["status"] == "finished"
+    stored = Path("c/comparison.json")
+    assert ComparisonResult.read(stored).to_json() + "\n" == stored.read_text()
 
 
 def test_a_report_takes_running_runs_and_keeps_text_as_text(cli, trained):

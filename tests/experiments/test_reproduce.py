@@ -27,14 +27,14 @@ def test_the_range_cannot_be_overridden_or_missing(cli):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("entry", catalogue(), ids=lambda entry: entry["name"])
+@pytest.mark.parametrize("entry", catalogue(), ids=lambda entry: entry.name)
 def test_a_score_of_ours_comes_from_a_finished_run_inside_the_range(cli, entry):
-    expect, kept = entry["expect"], entry["summary"]
-    listing = cli("recipes").out.split(f"{entry['name']}: ")[1].split("\n\n")[0]
+    expect, kept = entry.expect, entry.summary
+    listing = cli("recipes").out.split(f"{entry.name}: ")[1].split("\n\n")[0]
     assert expect.size in listing and expect.cost in listing
     if kept is None:
         assert "not run to the end" in listing
     else:
-        assert (kept["status"], kept["recipe"]) == ("finished", entry["name"])
-        assert expect.low <= round(kept["test"][expect.metric], 2) <= expect.high
-        assert f"{kept['test'][expect.metric]:.2f}" in listing
+        assert (kept.status, kept.recipe) == ("finished", entry.name)
+        assert expect.low <= round(kept.test.of(expect.metric), 2) <= expect.high
+        assert f"{kept.test.of(expect.metric):.2f}" in listing
