@@ -18,10 +18,10 @@ from fpharness.data.batches import BatchPlan
 from fpharness.data.corpus import load_corpus
 from fpharness.data.store import TokenStore, open_store
 from fpharness.data.tokenizer import tokenizer_for
-from fpharness.kernels.product import product
+from fpharness.kernels.backends import backend_for
+from fpharness.machine.tuning import tune_process
 from fpharness.machine.world import World
 from fpharness.observer import SILENT
-from fpharness.precision.allocator import keep_freed_memory
 from fpharness.recipe.files import changed, load_recipe
 from fpharness.recipe.schema import Recipe
 from fpharness.run.events import Step
@@ -71,6 +71,7 @@ def wmt_workload(device: torch.device) -> Workload:
 
 def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -> Iterator[int]:
     """The real trainer. With ``longest_first``, two sentences make Adam's state, and then comes the longest batch."""
+    tune_process()
     fixed = {"precision.init_scale": 256, "optimizer.lr": 1e-4, "train.probe_every": 0, "train.log_every": 10**9}
     recipe = changed(load.recipe, fixed | changes)
     plan: Any = BatchPlan(load.store, np.arange(len(load.store.lengths)), 0, SENTENCES, None)
@@ -94,13 +95,13 @@ def stock(load: Workload, amp: bool = False, longest_first: bool = False) -> Ite
 
 def large_products(device: torch.device, dtype: torch.dtype) -> Iterator[int]:
     """Counts FLOPs, on the faster library. It takes turns like any contender, since a machine's speed drifts."""
-    keep_freed_memory()
+    tune_process()
     rows, inner, columns = (1024, 1024, 4096) if device.type == "cpu" else (4096, 4096, 8192)
     sizes = ((rows, inner), (columns, inner), (rows, columns))
-    left, right, room = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
+    left, right, buffer = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
     while True:
         for _ in range(16):
-            product(left, right.T, room=room)
+            backend_for(left, columns, dtype).matmul(left, right.T, None, buffer)
         yield 16 * 2 * rows * inner * columns
 
 

@@ -37,7 +37,7 @@ def test_gradients_agree_with_the_golden_ones_in_the_type_asked_for(device, mode
         assert wrapper.step(loss_of(model, golden_batch(device)), sgd(wrapper)).applied
     expected = flat(renamed("grad/")[name] for name, _ in wrapper.named_parameters())
     assert error((before - flat(wrapper.parameters())).cpu(), expected) < tolerance
-    assert probe.layers()["encoder.layers.1"].dtype == MODES[mode].compute
+    assert probe.layers()["encoder.layers.1"].dtype == MODES[mode].compute.name
 
 
 @devices

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from fpharness.cli.output import console, duration, inert, write
 from fpharness.errors import abridge
+from fpharness.numerics.plans import describe_plan
 from fpharness.observer import Observer
 from fpharness.run import events
 
@@ -76,8 +77,9 @@ class Display(Observer):
             case events.Start():
                 self._planned, self._skips = event.planned_updates, event.skipped_before
                 where = event.device + (f" with {event.processes} processes" if event.processes > 1 else "")
+                plan = describe_plan(event.precision, event.layers)
                 self.note(
-                    f"Training {event.parameters:,} parameters in {event.precision} on {where}: "
+                    f"Training {event.parameters:,} parameters in {plan} on {where}: "
                     f"{event.planned_updates:,} updates, {event.batches_per_epoch:,} to an epoch."
                 )
             case events.Step():

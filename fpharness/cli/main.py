@@ -13,6 +13,7 @@ from fpharness.cli import experiments, inspection, training, translation
 from fpharness.cli.output import complain
 from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
 from fpharness.machine.launch import follow_parent
+from fpharness.machine.tuning import tune_process
 
 COMMANDS = (
     training.train,
@@ -77,6 +78,7 @@ def run(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     follow_parent()
+    tune_process()
     signal.signal(signal.SIGTERM, _stop)
     logging.getLogger("fpharness").addHandler(logging.NullHandler())  # the display shows skips itself
     for stream in (sys.stdout, sys.stderr):

@@ -33,6 +33,13 @@ def _all(*decorators: Decorator) -> Decorator:
 
 
 precision = click.option("--precision", metavar="P", help=f"One of {', '.join(MODES)}.")
+layer = click.option(
+    "--layer",
+    "layers",
+    metavar="PATTERN=MODE",
+    multiple=True,
+    help="Another precision for some modules, as in --layer decoder.attention=fp32. Repeatable; the last match wins.",
+)
 device = click.option("--device", metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
 trust_code = click.option("--trust-code", is_flag=True, help="Import the model class that a run folder names.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -62,12 +69,13 @@ data = _all(
     _assignments("Set a recipe key, as in --set optimizer.lr=0.001. Repeatable."),
 )
 common = _all(
-    click.option("--seed", type=int, metavar="N", help="The seed of weights, batches and dropout."), device, data
+    click.option("--seed", type=int, metavar="N", help="The seed of weights, batches and dropout."), layer, device, data
 )
 decoding = _all(
     click.option("--beam-size", type=COUNT, metavar="N", help="1 is greedy. By default, the run's."),
     click.option("--batch-size", type=COUNT, metavar="N", help="Sentences to translate at once."),
     precision,
+    layer,
     device,
     click.option("--checkpoint", type=click.Choice(["best", "last"]), help="By default, the final test's weights."),
     _assignments("Set data.encoding, or a key of search or score."),
@@ -77,9 +85,9 @@ decoding = _all(
 
 def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
     """The recipe keys that the flags set, with paths made absolute."""
-    from fpharness.recipe.files import anchor_paths, parse_assignments
+    from fpharness.recipe.files import anchor_paths, override, parse_assignments, parse_layers
 
-    changes = parse_assignments(flags["assignments"])
+    changes = override(parse_assignments(flags["assignments"]), parse_layers(flags.get("layers", ())))
     changes |= {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}
     if flags.get("no_eval"):
         changes["train.evaluate"] = False

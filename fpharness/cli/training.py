@@ -10,6 +10,7 @@ from fpharness.cli import options
 from fpharness.cli.output import duration, say, say_scores
 from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.machine.launch import run_on_many
+from fpharness.numerics.plans import describe_plan
 from fpharness.observer import SILENT
 
 if TYPE_CHECKING:
@@ -149,7 +150,8 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
     skips = f"{summary.skipped:,} skipped"
     if summary.skipped:
         skips += f" ({summary.skipped_calibrating:,} while the scale settled, {summary.skipped_later:,} later)"
-    say(f"Trained in {summary.precision}: {summary.updates:,} updates, {skips}.")
+    plan = describe_plan(summary.precision, run.recipe().precision.layers)
+    say(f"Trained in {plan}: {summary.updates:,} updates, {skips}.")
     say(
         f"{duration(summary.train_seconds)} at {summary.tokens_per_second or 0:,.0f} tokens/s, peak memory "
         f"{summary.peak_memory_bytes / 2**20:,.0f} MiB, final loss scale {summary.loss_scale or 1:,.10g}."

@@ -36,10 +36,13 @@ def _open(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
 
 
 def _load(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
+    from fpharness.recipe.files import parse_layers
     from fpharness.run.translator import load_engine
 
     names = ("checkpoint", "precision", "device", "beam_size", "batch_size", "trust_code")
-    return load_engine(run, recipe, observer, **{name: flags[name] for name in names})
+    return load_engine(
+        run, recipe, observer, layers=parse_layers(flags["layers"]), **{name: flags[name] for name in names}
+    )
 
 
 def _input_lines(source: str | None, encoding: str | None) -> Iterator[str]:

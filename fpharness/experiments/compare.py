@@ -15,18 +15,20 @@ from fpharness.experiments.comparison_plan import (
     ComparisonPlan,
     read_plan,
 )
-from fpharness.experiments.comparison_result import BatchFigures, ComparisonResult
+from fpharness.experiments.comparison_result import ComparisonResult
 from fpharness.experiments.figures import compare_groups
 from fpharness.experiments.one_batch import against_fp32
 from fpharness.experiments.records import RunRecord
 from fpharness.experiments.report import render
 from fpharness.experiments.table import to_markdown
+from fpharness.kernels.units import check_device
 from fpharness.machine.devices import choose_device
 from fpharness.machine.launch import start_child, supervise
 from fpharness.models.build import build_model
-from fpharness.numerics.modes import MODES, find_mode
+from fpharness.numerics.modes import find_mode
+from fpharness.numerics.plans import Plan
 from fpharness.observer import Observer
-from fpharness.precision.forward import check_device
+from fpharness.precision.forward import plan_for
 from fpharness.recipe.files import changed, keys_of, read_keys, to_toml, validate
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import last_update
@@ -75,7 +77,7 @@ class Comparison:
         self.plan = plan.model_copy(update={key: value for key, value in options.items() if value is not None})
         if len(set(modes)) < max(2, len(modes)):
             raise InputError("--precision needs two or more different modes, as in fp32,fp16.")
-        check_device(MODES[modes[0]], self._device)
+        check_device(Plan.parse(modes[0]), self._device)
 
         stored = validate(read_keys(self._recipe_path)) if earlier else None
         if stored and request.recipe is None:
@@ -95,8 +97,7 @@ class Comparison:
         self._absent: dict[str, str] = {}
         for mode in modes:
             try:
-                check_device(MODES[mode], self._device)
-                changed(self.recipe, {"precision.mode": mode})
+                check_device(changed(self.recipe, {"precision.mode": mode}).precision.plan, self._device)
             except InputError as error:
                 if mode == modes[0]:
                     raise
@@ -136,7 +137,8 @@ class Comparison:
         self.plan = self.plan.model_copy(update={"corpus": corpus.hashes()})
         describe_corpus(corpus, observer)
         tokenizer = starting_tokenizer(corpus, recipe, observer)
-        build_model(recipe.model, len(tokenizer))  # a mistake in it shows here, and not in every run's log
+        # A mistake in the model or in a pattern shows here, and not in every run's log.
+        plan_for(build_model(recipe.model, len(tokenizer)), recipe.precision.plan)
         return TrainingData(corpus, tokenizer, recipe, observer)
 
     def _train(self, job: _Job, updates_before: int, total: int) -> str:
@@ -172,8 +174,7 @@ class Comparison:
         if sound := [record for record in groups[self.plan.modes[0]] if record.scores]:
             weights, _ = Checkpoints(sound[0].run, self._observer).weights("last", self.recipe)
             scales = {mode: records[0].figures.loss_scale or 1 for mode, records in groups.items() if records}
-            found = against_fp32(self.recipe, data, self._device, weights, scales)
-            measured = {mode: BatchFigures(**figures) for mode, figures in found.items()}
+            measured = against_fp32(self.recipe, data, self._device, weights, scales)
         comparison = compare_groups(groups, self.plan.margin, self.folder, measured, self._absent)
         comparison.write(self.folder / "comparison.json")
         write_file(self.folder / "comparison.md", to_markdown(comparison))

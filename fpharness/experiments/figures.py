@@ -10,7 +10,6 @@ import numpy as np
 from fpharness.experiments.comparison_result import BatchFigures, ComparisonResult, ModeFigures, Quality, Spread
 from fpharness.experiments.records import RunRecord
 from fpharness.experiments.verdict import CONFIDENCE, decide, paired_difference
-from fpharness.numerics.modes import MODES
 
 Groups = Mapping[str, Sequence[RunRecord]]
 LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other
@@ -126,7 +125,7 @@ def _mode_figures(
 def _hardware_note(records: Sequence[RunRecord]) -> str | None:
     for record in records:
         units = record.summary.hardware.half_units if record.summary else {}
-        if units.get(MODES[record.recipe.precision.mode].compute) is False:
+        if any(units.get(mode.compute.name) is False for mode in record.recipe.precision.plan.modes):
             return (
                 "This CPU has no half-precision matrix units, so half products are widened and rounded. "
                 "The numerics carry over to a GPU. The speed and the peak memory do not."

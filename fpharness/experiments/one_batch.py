@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fpharness.errors import DivergenceError
+from fpharness.experiments.comparison_result import BatchFigures
 from fpharness.machine.world import World
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
@@ -38,7 +39,8 @@ def observe_update(
 
     def look(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> None:
         params, working = trainer.wrapper.fp32_params, set(trainer.wrapper.model.parameters())
-        gradients = [options["_gradients"].get(p) if "_gradients" in options else p.grad for p in params]
+        attempt = options.get("_attempt")  # without masters, the optimizer unscales the gradients itself
+        gradients = [attempt.gradients.get(p) if attempt else p.grad for p in params]
         held = {
             "weights": _bytes(working),
             "gradients": _bytes(gradients),
@@ -50,7 +52,7 @@ def observe_update(
             for p, g in zip(params, gradients, strict=True)
         ]
         per_parameter = {name: size / trainer.parameter_count for name, size in held.items()}
-        seen.append((torch.cat(parts) * options.get("_factor", 1.0), per_parameter))
+        seen.append((torch.cat(parts) / (attempt.loss_scale if attempt else 1), per_parameter))
 
     trainer.optimizer.register_step_post_hook(look)
     try:
@@ -63,19 +65,20 @@ def observe_update(
 
 def against_fp32(
     recipe: Recipe, data: TrainingData, device: torch.device, weights: Tensors, scales: dict[str, float]
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, BatchFigures]:
     """For each mode at its loss scale, all at the same ``weights`` and with the same dropout."""
 
     def observe(mode: str, scale: float) -> tuple[Tensor, dict[str, float]] | None:
         return observe_update(changed(recipe, {"precision.mode": mode}), data, device, weights, scale)
 
-    reference, figures = observe("fp32", 1), {}
+    all_fp32 = changed(recipe, {"precision.mode": "fp32", "precision.layers": None})
+    reference, figures = observe_update(all_fp32, data, device, weights, 1), {}
     for mode, scale in scales.items():
         if reference is not None and (seen := observe(mode, scale)) is not None:
             exact, (gradient, held) = reference[0], seen
-            figures[mode] = {
-                "gradient_error": float((gradient - exact).norm() / exact.norm()),
-                "underflow_share": float(((gradient == 0) & (exact != 0)).sum() / (exact != 0).sum()),
-                "bytes_per_parameter": sum(held.values()),
-            }
+            figures[mode] = BatchFigures(
+                gradient_error=float((gradient - exact).norm() / exact.norm()),
+                underflow_share=float(((gradient == 0) & (exact != 0)).sum() / (exact != 0).sum()),
+                bytes_per_parameter=sum(held.values()),
+            )
     return figures

@@ -16,7 +16,6 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from fpharness.experiments.figures import Groups, paired
 from fpharness.experiments.records import RunRecord, smoothed
-from fpharness.numerics.modes import MODES
 
 _COLOURS = (
     "#444444",
@@ -81,7 +80,7 @@ def _difference(axes: Axes, groups: Groups) -> None:
 
 def _scale(axes: Axes, groups: Groups) -> None:
     for (record, *_), style in _each(groups):
-        if MODES[record.recipe.precision.mode].scaled or record.skips:
+        if record.recipe.precision.plan.scaled or record.skips:
             attempts = sorted((event.attempt, np.log2(event.loss_scale)) for event in record.attempts)
             axes.step(*zip(*attempts, strict=True), where="post", **style)
             skips = record.skips

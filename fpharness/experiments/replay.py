@@ -14,11 +14,11 @@ from fpharness.errors import DivergenceError, InputError
 from fpharness.json_record import JsonRecord, Number
 from fpharness.machine.devices import choose_device
 from fpharness.machine.world import World
-from fpharness.numerics.modes import MODES
+from fpharness.numerics.plans import layer_flags
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.diagnosis import Diagnosis
 from fpharness.precision.update import Wrapper
-from fpharness.recipe.files import Keys, changed
+from fpharness.recipe.files import LAYER, Keys, changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import Event, Skip, Start, Step
@@ -34,12 +34,13 @@ from fpharness.training.trainer import Trainer
 class ReplayResult(JsonRecord):
     attempt: int
     precision: str
-    cause: str  # from here to safe_scale, the fields of a Diagnosis
+    cause: str  # from here to layers, the fields of a Diagnosis
     module: str | None
     direction: str | None
     loss_scale: Number
     explanation: str
     safe_scale: float | None
+    layers: dict[str, str]
     skipped_in_run: bool
     lines: dict[str, list[int]]  # of the batch, by file
     resume_with: str | None  # options for `train --resume`, if this attempt diverged
@@ -67,9 +68,10 @@ class _Examining(DataParallel):
 
 def _remedy(finding: Diagnosis, recipe: Recipe) -> str | None:
     """The options with which a diverged run can go on."""
-    mode = MODES[recipe.precision.mode]
+    mode = recipe.precision.plan.mode
     if finding.cause == "activation_range":
-        return "--precision " + ("fp32" if not mode.scaled else "amp-bf16" if mode.autocast else "bf16")
+        wider = "fp32" if not mode.scaled else "amp-bf16" if mode.autocast else "bf16"
+        return layer_flags(finding.layers) or f"--precision {wider}"
     if finding.safe_scale is not None:
         floor = " --set precision.min_scale=1e-4" * (recipe.precision.min_scale > 1e-4)
         return f"--set precision.policy=dynamic --set precision.init_scale={finding.safe_scale:.4g}{floor}"
@@ -99,7 +101,8 @@ def replay(
 
     start = starts[-1]
     replicas = 1 if recipe.parallel.strategy == "pipeline" else start.processes
-    as_it_ran = {"precision.mode": start.precision, "train.accumulate": start.accumulate * replicas}
+    as_it_ran: Keys = {"precision.mode": start.precision, "train.accumulate": start.accumulate * replicas}
+    as_it_ran |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layers.items()}
     recipe = changed(recipe, as_it_ran | {"parallel.strategy": "ddp", "train.probe_every": 0})
     corpus = load_corpus(recipe.data, observer)
     check_same_corpus(run, corpus.hashes())

@@ -1,91 +1,126 @@
-"""The models' large matrix products, on whichever of torch's CPU libraries is faster.
+"""The one product: round the operands, multiply on the fastest unit, round the result.
 
-torch sends FP32 products to MKL, which leaves the AVX-512 units of an AMD CPU idle. oneDNN, which torch also ships,
-uses them, and is twice as fast there.
+A tensor core reads narrow operands, accumulates in FP32 and rounds the result. Most CPUs have no such unit, and
+torch's half products are many times slower there than FP32. Widening the rounded operands, calling the FP32 kernel
+and rounding the result is the same arithmetic.
 """
 
-import os
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
-from fpharness.kernels.routing import compute_type, has_half_units, operand
-
-MIN_MULTIPLICATIONS = 2**22  # below this, oneDNN's cost per call outweighs its gain
-BLOCK_VALUES = 2**21  # oneDNN cannot add in place, so a large sum takes its products a block at a time
-
-
-@cache
-def onednn_is_faster() -> bool:
-    """It asks the CPU, because a timing would vary by run, and a resumed run must round as it did before."""
-    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    wide_amd = "AMD" in features.get("cpu_name", "") and features.get("avx512_f", False)
-    return wide_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+from fpharness.kernels import native
+from fpharness.kernels.backends import Backend, backend_for
+from fpharness.kernels.scope import as_written
+from fpharness.kernels.units import unit_type
+from fpharness.numerics.formats import Format
+from fpharness.numerics.modes import Mode
+from fpharness.numerics.nested import map_floats
+from fpharness.numerics.rounding import dtype_of, round_to
 
 
-def limit_kernel_caches() -> None:
-    """Keep 64 compiled kernels in each of oneDNN's two caches, unless the user has set their sizes.
+class Product:
+    """A mode's arithmetic on one device, for code that runs ``as_written``.
 
-    Nearly every batch has a new shape. The default of 1,024 is hardly faster, and its entries pin gigabytes of
-    freed heap between them. The sizes are read once, at the process's first use of oneDNN.
+    A kernel makes each operand once, for its role, and may multiply it many times.
     """
-    if onednn_is_faster():
-        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(name, "64")
+
+    def __init__(self, mode: Mode, device: torch.device, unit: torch.dtype | None = None) -> None:
+        self.mode = mode
+        self.unit = unit or unit_type(device.type, dtype_of(mode.compute))
+
+    def _operand(self, values: Tensor, role: Format, buffer: Tensor | None = None) -> Tensor:
+        rounded = round_to(values, role)
+        if rounded.dtype == self.unit:
+            return rounded
+        return rounded.to(self.unit) if buffer is None else buffer.copy_(rounded)
+
+    def inputs(self, values: Tensor) -> Tensor:
+        return self._operand(values, self.mode.roles.inputs)
+
+    def weights(self, values: Tensor) -> Tensor:
+        return self._operand(values, self.mode.roles.weights)
+
+    def gradients(self, values: Tensor, buffer: Tensor | None = None) -> Tensor:
+        """``buffer`` is FP32 memory that the operand may take."""
+        return self._operand(values, self.mode.roles.gradients, buffer)
+
+    def activations(self, values: Tensor) -> Tensor:
+        """An operand of no weight product, or a bias. These are never narrower than a result."""
+        return self._operand(values, self.mode.compute)
+
+    def result(self, sums: Tensor) -> Tensor:
+        return round_to(sums, self.mode.compute)
+
+    def _backend(self, left: Tensor, right: Tensor) -> Backend:
+        recorded = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)  # a gradient's gradient
+        return native if recorded else backend_for(left, right.shape[1], self.unit)
+
+    def multiply(self, left: Tensor, right: Tensor, bias: Tensor | None = None, buffer: Tensor | None = None) -> Tensor:
+        """``left @ right + bias`` for operands, rounded. ``buffer`` is FP32 memory for sums that are yet to be."""
+        out = buffer if self.unit != dtype_of(self.mode.compute) else None
+        return self.result(self._backend(left, right).matmul(left, right, bias, out))
+
+    def accumulate(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        """``total += left @ right``, for a sum that comes in chunks. It is rounded once, by ``result``."""
+        self._backend(left, right).add_matmul(total, left, right)
+
+    def through(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Let one of torch's functions do the multiplying. Autograd mirrors the casts, and so rounds the gradients."""
+        args, kwargs = map_floats(self.activations, (args, kwargs))
+        return map_floats(self.result, function(*args, **kwargs))
 
 
-def _suits_onednn(inputs: Tensor, columns: int) -> bool:
-    large = inputs.numel() * columns >= MIN_MULTIPLICATIONS
-    return large and inputs.is_cpu and onednn_is_faster() and bool(torch.backends.mkldnn.enabled)
-
-
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None, room: Tensor | None = None) -> Tensor:
-    """``left @ right + bias`` for matrices, outside autograd and autocast. The result may be put in ``room``."""
-    if left.dtype != torch.float32 or not _suits_onednn(left, right.shape[1]):
-        return torch.mm(left, right, out=room) if bias is None else torch.addmm(bias, left, right, out=room)
-    if bias is None and not left.is_contiguous() and right.numel() < left.numel():
-        return product(right.T.contiguous(), left.T).T  # the left operand must be copied, so make it the smaller
-    right = right if right.T.is_contiguous() else right.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, bias, "none", [], "")
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """``total += left @ right``, where ``total`` may have a wider type."""
-    if left.dtype != total.dtype:
-        total.add_(left @ right)
-    elif _suits_onednn(left, right.shape[1]):
-        rows = max(1, BLOCK_VALUES // right.shape[1])
-        for sums, block in zip(total.split(rows), left.split(rows), strict=True):
-            sums.add_(product(block, right))
-    else:
-        total.addmm_(left, right)
+def _outputs(product: Product, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else product.activations(bias)
+    return product.multiply(product.inputs(rows), product.weights(weight).T, bias)
 
 
 class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
-        return product(inputs, weight.T, bias)
+    """y = x W' + b, dx = dy W and dW = dy' x. It keeps x and W as it got them, not widened."""
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.mode = mode
+        return _outputs(Product(mode, rows.device), rows, weight, bias)
+
+    @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), d_outputs = ctx.saved_tensors, upstream[0].contiguous()
-        with torch.autocast("cpu", enabled=False):
-            d_bias = d_outputs.sum(0) if ctx.needs_input_grad[2] else None
-            return product(d_outputs, weight), product(d_outputs.T, inputs), d_bias
+        (rows, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        product = Product(ctx.mode, rows.device)
+        with as_written(rows.device):
+            d_outputs = product.gradients(upstream[0])
+            return (
+                product.multiply(d_outputs, product.weights(weight)) if needed[0] else None,
+                product.multiply(d_outputs.T, product.inputs(rows)) if needed[1] else None,
+                product.result(upstream[0].sum(0)) if needed[2] else None,
+                None,
+            )
 
 
-class Linear(nn.Linear):
-    def forward(self, inputs: Tensor) -> Tensor:
-        if not _suits_onednn(inputs, self.out_features):
-            return super().forward(inputs)
-        dtype = compute_type(inputs, self.weight)
-        if dtype != torch.float32 and has_half_units("cpu", dtype):
-            return super().forward(inputs)
-        rows, weight = operand(inputs, dtype).flatten(0, -2), operand(self.weight, dtype)
-        with torch.autocast("cpu", enabled=False):
-            outputs = _Linear.apply(rows, weight, None if self.bias is None else operand(self.bias, dtype))
-        return outputs.to(dtype).unflatten(0, inputs.shape[:-1])
+def _needs_torchs_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the call is more than dense rows times a matrix, or is being transformed, as by vmap."""
+    dense = all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in (inputs, weight))
+    if not dense or inputs.is_nested or weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return True
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return transformed or torch.jit.is_tracing() or inputs.shape[-1:] != weight.shape[1:] or not inputs.numel()
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> Tensor:
+    """``F.linear`` in ``mode``."""
+    product = Product(mode, inputs.device)
+    on_units = mode.operands is None and product.unit == dtype_of(mode.compute)
+    with as_written(inputs.device):
+        if (on_units and backend_for(inputs, len(weight), product.unit) is native) or _needs_torchs_linear(
+            inputs, weight, bias
+        ):
+            return product.through(F.linear, (inputs, weight, bias), {})
+        rows, weight, bias = map_floats(product.result, (inputs.reshape(-1, inputs.shape[-1]), weight, bias))
+        outputs = _Linear.apply(rows, weight, bias, mode)
+        return outputs if inputs.dim() == 2 else outputs.view(*inputs.shape[:-1], len(weight))

@@ -1,153 +1,212 @@
-"""Half-precision matrix products that are real and fast on any device.
+"""Making anyone's torch code compute in a mode: the rule for each kind of function, and the block that applies them."""
 
-A tensor core reads half operands, accumulates in FP32 and rounds the result to half. Most CPUs have no such unit,
-and torch's half products are many times slower there than FP32. Widening the operands, calling the FP32 kernel and
-rounding the result is the same arithmetic. Autograd mirrors the casts, so gradients are rounded to half as well.
-"""
-
-import warnings
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from fpharness.kernels.product import Product, linear
+from fpharness.kernels.recurrent import recurrent_product, run_stack
+from fpharness.kernels.scope import Rule, Scope, as_written, mode_for, only
+from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import HALF_TYPES, widen
 
-HALF_TYPES = (torch.float16, torch.bfloat16)
-
-
-def _functions(names: str, *homes: object) -> frozenset[Any]:
-    return frozenset(getattr(home, name) for name in names.split() for home in homes if hasattr(home, name))
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 
 
-_PRODUCTS = _functions(
-    "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addbmm baddbmm addmv einsum tensordot inner dot "
-    "multi_dot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
-    "scaled_dot_product_attention multi_head_attention_forward",
-    torch,
-    Tensor,
-    F,
-    torch.linalg,
-)
-_STACKS = _functions("lstm gru rnn_tanh rnn_relu", torch)
-_RECURRENT = _STACKS | _functions("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", torch)
-_LOSSES = _functions(
-    "cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div ctc_loss "
-    "binary_cross_entropy binary_cross_entropy_with_logits",
-    F,
-)
-_SUMS = _functions("sum", torch, Tensor)
-_HANDLED = _PRODUCTS | _RECURRENT | _LOSSES | _SUMS
-# A mode is switched off inside the calls that it sees. These hold further products, so it stays on for them.
-_ENTERED = (
-    frozenset({F.multi_head_attention_forward, torch.autograd.backward, torch.autograd.grad, Tensor.backward})
-    if hasattr(torch.overrides, "redispatch_function")
-    else frozenset()
-)
+def _autocasting(operands: list[Tensor]) -> bool:
+    return bool(operands) and torch.is_autocast_enabled(operands[0].device.type)
 
 
-@cache
-def has_half_units(device_type: str, dtype: torch.dtype) -> bool:
-    """Whether native products in ``dtype`` beat FP32 ones. It asks the CPU, because a timing would vary by run."""
-    if device_type != "cpu":
-        return True
-    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    units = ("amx_fp16",) if dtype == torch.float16 else ("amx_bf16", "avx512_bf16")
-    return any(features.get(unit) for unit in units)
+def _mixed(operands: list[Tensor]) -> bool:
+    return len({operand.dtype for operand in operands}) > 1
 
 
-def compute_type(*tensors: Tensor) -> torch.dtype:
-    """The type in which a product of these tensors runs here: autocast's, or else the narrowest among them."""
-    device_type = tensors[0].device.type
-    if torch.is_autocast_enabled(device_type) and all(tensor.dtype != torch.float64 for tensor in tensors):
-        return torch.get_autocast_dtype(device_type)
-    return min(tensors, key=Tensor.element_size).dtype
+def _linear(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+    operands = [given[name] for name in ("input", "weight", "bias") if given.get(name) is not None]
+    if not all(operand.is_floating_point() for operand in operands):
+        return func(*args, **kwargs)
+    return linear(given["input"], given["weight"], given.get("bias"), mode_for(scope.mode, operands))
 
 
-def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """``tensor`` rounded to ``dtype``, in the type that this device multiplies fastest."""
-    rounded = tensor.to(dtype)
-    return rounded if has_half_units(tensor.device.type, dtype) else widen(rounded)
+def _product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not (operands := floats_in((args, kwargs))):
+        return func(*args, **kwargs)
+    product = Product(mode_for(scope.mode, operands), operands[0].device)
+    with as_written(operands[0].device):
+        return product.through(func, args, kwargs)
 
 
-class HalfKernels(TorchFunctionMode):
-    """Inside this mode, half products run on the fastest kernel, and losses and total sums run in FP32."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _ENTERED:
-            with self:
-                return torch.overrides.redispatch_function(func, types, tuple(args), kwargs)
-        if func is F.embedding:
-            return _embedding(*args, **kwargs)
-        if func not in _HANDLED or "out" in kwargs or "out_dtype" in kwargs:
-            return func(*args, **kwargs)
-        if func in _LOSSES or (func in _SUMS and len(args) == 1 and not kwargs):
-            return func(*map_floats(widen, args), **map_floats(widen, kwargs))  # a sum soon passes 65,504
-        operands = floats_in((args, kwargs))
-        if func in _SUMS or not operands or (dtype := compute_type(*operands)) not in HALF_TYPES:
-            return func(*args, **kwargs)
-
-        device_type = operands[0].device.type
-        if device_type != "cpu":
-            return _on_accelerator(func, args, kwargs, dtype, device_type)
-        with torch.autocast("cpu", enabled=False):
-            if func in _STACKS and not kwargs:
-                return _layer_by_layer(func, args, dtype)
-            if func in _PRODUCTS and has_half_units("cpu", dtype):
-                return _rounded(func, args, kwargs, dtype)
-            return _widened(func, args, kwargs, dtype)
+def _recurrent(scope: Scope, func: Any, args: Args, kwargs: Kwargs, stack: bool = False) -> Any:
+    operands = floats_in((args, kwargs))
+    product = recurrent_product(mode_for(scope.mode, operands), operands[0].device)
+    with as_written(operands[0].device):
+        if stack and product.mode.half and not kwargs:
+            return run_stack(func, args, product)
+        return product.through(func, args, kwargs)
 
 
-def _embedding(ids: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    """Add up the gradients of a repeated token in FP32, as a GPU does."""
-    learning = weight.requires_grad and torch.is_grad_enabled()
-    if not (learning and weight.is_cpu) or options.get("sparse") or options.get("max_norm"):
-        return F.embedding(ids, weight, **options)
-    return F.embedding(ids, widen(weight), **options).to(weight.dtype)
+def _promoting_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    operands = floats_in((args, kwargs))
+    if not _autocasting(operands):
+        return _product(scope, func, args, kwargs)
+    with as_written(operands[0].device):  # without autocast, a product keeps its operands' type
+        return (_in_fp32 if _mixed(operands) else _product)(scope, func, args, kwargs)
 
 
-def _rounded(func: Callable[..., Any], args: Sequence[Any], kwargs: Any, dtype: torch.dtype) -> Any:
-    args, kwargs = map_floats(lambda tensor: tensor.to(dtype), (args, kwargs))
+def _in_fp32(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs.get("dtype") is not None:  # the caller has chosen
+        return func(*args, **kwargs)
+    return func(*map_floats(widen, args), **map_floats(widen, kwargs))
+
+
+def _wide(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    operands = floats_in((args, kwargs))
+    if _autocasting(operands) or _mixed([operand for operand in operands if operand.dim()]):
+        return _in_fp32(scope, func, args, kwargs)
     return func(*args, **kwargs)
 
 
-def _widened(func: Callable[..., Any], args: Sequence[Any], kwargs: Any, dtype: torch.dtype) -> Any:
-    args, kwargs = map_floats(lambda tensor: tensor.to(dtype).float(), (args, kwargs))
-    return map_floats(lambda tensor: tensor.to(dtype), func(*args, **kwargs))
+def _sum(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    total = len(args) == 1 and not kwargs  # it soon passes 65,504, so even a half model forms it in FP32
+    return (_in_fp32 if total else _wide)(scope, func, args, kwargs)
 
 
-def _on_accelerator(func: Any, args: Sequence[Any], kwargs: Any, dtype: torch.dtype, device_type: str) -> Any:
-    if not torch.is_autocast_enabled(device_type):
-        return _rounded(func, args, kwargs, dtype)
-    if func not in _RECURRENT or dtype == torch.float16:
+def _norm_layer(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A half norm takes in FP32 values whole, and rounds only its output."""
+    operands, outputs = floats_in((args, kwargs)), _wide(scope, func, args, kwargs)
+    if _autocasting(operands) or not _mixed(operands):
+        return outputs
+    return Product(mode_for(scope.mode, operands), outputs.device).result(outputs)
+
+
+def _promoting(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    operands = floats_in((args, kwargs))
+    if not any(operand.dtype in HALF_TYPES for operand in operands):
         return func(*args, **kwargs)
-    # Autocast runs cuDNN's recurrent layers in FP16 even when asked for BF16, and nothing would scale that loss.
-    with torch.autocast(device_type, enabled=False), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "RNN module weights are not part of")  # autocast copies them as well
-        return _rounded(func, args, kwargs, dtype)
+    with as_written(operands[0].device):
+        return _in_fp32(scope, func, args, kwargs) if _mixed(operands) else func(*args, **kwargs)
 
 
-def _layer_by_layer(func: Callable[..., Any], args: Sequence[Any], dtype: torch.dtype) -> Any:
-    """Run a stack of recurrent layers singly, so that what passes between them is rounded."""
-    packed = isinstance(args[3], list | tuple)  # a packed call has batch_sizes after the input
-    values, *batch_sizes = args[: 1 + packed]
-    state, weights, has_bias, layers, dropout, training, bidirectional, *layout = args[1 + packed :]
-    if layers == 1:
-        return _widened(func, args, {}, dtype)
-    count, directions = len(weights) // layers, 1 + bidirectional
-    finals = []
-    for layer in range(layers):
-        rows = slice(layer * directions, (layer + 1) * directions)
-        own_state = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
-        own_weights = weights[layer * count : (layer + 1) * count]
-        values = F.dropout(values, dropout, training) if layer else values
-        call = (values, *batch_sizes, own_state, own_weights, has_bias, 1, 0.0, training, bidirectional, *layout)
-        values, *final = _widened(func, call, {}, dtype)
-        finals.append(final)
-    return (values, *(torch.cat(parts) for parts in zip(*finals, strict=True)))
+def _as_given(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Computed in FP32, since a CPU may have no half kernel, and rounded as a GPU's result is."""
+    operands = floats_in((args, kwargs))
+    if not operands or not operands[0].is_cpu or operands[0].dtype not in HALF_TYPES:
+        return func(*args, **kwargs)
+    return map_floats(lambda tensor: tensor.to(operands[0].dtype), _in_fp32(scope, func, args, kwargs))
+
+
+def _write(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if args and args[0].is_floating_point():
+        args, kwargs = map_floats(lambda tensor: tensor.to(args[0].dtype), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _add_in_place(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """``x += y`` with a half x and an FP32 y is a residual sum. x is still written, and the name gets the FP32 sum."""
+    total, other = args[0], args[1] if len(args) > 1 else None
+    if (
+        total.dtype not in HALF_TYPES
+        or not isinstance(other, Tensor)
+        or other.dtype != torch.float32
+        or not other.dim()
+    ):
+        return func(*args, **kwargs)
+    wide = torch.add(*args, **kwargs)
+    func(*args, **kwargs)
+    return wide
+
+
+def _embedding(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Add up the gradients of a repeated token in FP32, as a GPU does."""
+    if len(args) < 2 or not (args[1].requires_grad and args[1].is_cpu and torch.is_grad_enabled()):
+        return func(*args, **kwargs)
+    options = dict(zip(("padding_idx", "max_norm", "norm_type", "scale", "sparse"), args[2:], strict=False)) | kwargs
+    if options.get("sparse") or options.get("max_norm"):
+        return func(*args, **kwargs)
+    return func(args[0], widen(args[1]), *args[2:], **kwargs).to(args[1].dtype)
+
+
+def _interpolate(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return (_as_given if kwargs.get("mode") == "area" else _wide)(scope, func, args, kwargs)  # that is only a pooling
+
+
+# A scope is switched off inside the calls that it sees, and this one holds products and a softmax. Its twin does not
+# announce itself, so the scope can stay on. redispatch_function would do the same, but cannot be compiled.
+_unannounced_attention = FunctionType(
+    F.multi_head_attention_forward.__code__,
+    vars(F) | {"has_torch_function": lambda operands: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+
+
+def _multi_head_attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    with scope:
+        return _unannounced_attention(*args, **kwargs)
+
+
+def _backward(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The scope stays on, for the parts of the forward pass that a checkpoint repeats."""
+    if not hasattr(torch.overrides, "redispatch_function"):
+        return func(*args, **kwargs)
+    with scope:
+        return torch.overrides.redispatch_function(func, (), tuple(args), kwargs)
+
+
+_RULES: dict[str, Rule] = {
+    "linear": _linear,
+    "product": _product,
+    "recurrent cell": _recurrent,
+    "recurrent stack": partial(_recurrent, stack=True),
+    "multi-head attention": _multi_head_attention,
+    "loss": _in_fp32,
+    "norm layer": _norm_layer,
+    "sum": _sum,
+    "interpolation": _interpolate,
+    "wide": _wide,
+    "promoting product": _promoting_product,
+    "promoting": _promoting,
+    "unlisted": _as_given,
+    "join": _promoting,
+    "fourier": _in_fp32,
+    "one type": _promoting,
+    "write": _write,
+    "embedding": _embedding,
+    "backward": _backward,
+}
+_RULES_BESIDE_OTHER_MODES = _RULES | {"add in place": _add_in_place}
+# What a half module inside it returns is widened by the first arithmetic that it meets.
+_RULES_OF_AN_FP32_LAYER = _RULES_BESIDE_OTHER_MODES | dict.fromkeys(
+    ("arithmetic", "wide", "sum", "norm layer"), _in_fp32
+)
+
+
+def scope_for(mode: Mode, mixed: bool) -> Scope | None:
+    """``mixed`` says that the model has other modes too. A model that is all FP32 needs no rules."""
+    if mixed:
+        return Scope(mode, _RULES_BESIDE_OTHER_MODES if mode.half else _RULES_OF_AN_FP32_LAYER)
+    return Scope(mode, _RULES) if mode.half else None
+
+
+@contextmanager
+def computing_in(mode: Mode, device: torch.device, mixed: bool = False) -> Iterator[None]:
+    """Autocast is on in its modes, so that a model can turn it off, and for the functions that have no half kernel."""
+    dtype = getattr(torch, mode.compute.dtype) if mode.autocast else None
+    # Cached casts would outlive an update made inside the block.
+    with only(scope_for(mode, mixed)), torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False):
+        yield
+
+
+@contextmanager
+def recomputing_in(mode: Mode, mixed: bool) -> Iterator[None]:
+    """For a backward pass, in which a checkpoint may repeat a part of any layer. It restores autocast by itself."""
+    with only(Scope(None, _RULES_BESIDE_OTHER_MODES) if mixed else scope_for(mode, mixed)):
+        yield

@@ -12,7 +12,7 @@ import torch
 
 from fpharness import __version__
 from fpharness.errors import InputError, RunError
-from fpharness.kernels.routing import has_half_units
+from fpharness.kernels.units import has_half_units
 from fpharness.machine.description import Hardware, Versions
 
 

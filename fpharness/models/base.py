@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fpharness.models.classifier import Classifier
+from fpharness.models.layers import Classifier
 
 
 @dataclass

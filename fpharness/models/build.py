@@ -6,7 +6,6 @@ import runpy
 from pathlib import Path
 
 from fpharness.errors import InputError
-from fpharness.kernels.product import limit_kernel_caches
 from fpharness.models.base import TranslationModel
 from fpharness.models.gnmt import GNMT
 from fpharness.models.settings import ModelSettings
@@ -15,7 +14,6 @@ from fpharness.models.transformer import Transformer
 
 def build_model(settings: ModelSettings, vocab_size: int) -> TranslationModel:
     """A new model, drawn from torch's global generator. It imports a user's class, so the caller must have consent."""
-    limit_kernel_caches()
     vocab_size += -vocab_size % 8  # tensor cores want multiples of 8
     if not settings.is_users_class:
         return {"gnmt": GNMT, "transformer": Transformer}[settings.arch](vocab_size, settings)

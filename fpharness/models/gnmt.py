@@ -1,15 +1,11 @@
 """GNMT v2 (Wu et al., 2016, as revised by NVIDIA for MLPerf), with settings that help it learn when small."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.product import Linear
-from fpharness.models.attention import Attention
+from fpharness.kernels.attention import attend
 from fpharness.models.base import DecoderState, TranslationModel
-from fpharness.models.dropout import Dropout
-from fpharness.models.lstm import LSTM
+from fpharness.models.layers import LSTM, Dropout, Linear
 from fpharness.models.settings import ModelSettings
 from fpharness.tokens import PAD
 
@@ -46,6 +42,25 @@ class Encoder(nn.Module):
         return values
 
 
+class Attention(nn.Module):
+    """Normalised additive attention, as in GNMT v2, or scaled dot-product attention."""
+
+    def __init__(self, size: int, additive: bool) -> None:
+        super().__init__()
+        self.additive = additive
+        self.query = Linear(size, size, bias=False)
+        self.key = Linear(size, size, bias=False)
+        if additive:
+            self.v = nn.Parameter(torch.empty(size).uniform_(-0.1, 0.1))
+            self.gain = nn.Parameter(torch.full((1,), size**-0.5))
+            self.bias = nn.Parameter(torch.zeros(size))
+
+    def forward(self, queries: Tensor, keys: Tensor, memory: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
+        """The contexts [B, T, H] and the weights [B, T, S]. ``keys`` is ``self.key(memory)``, computed once."""
+        additive = (self.v, self.gain, self.bias) if self.additive else ()
+        return attend(self.query(queries), keys, memory, padding, additive)
+
+
 class Decoder(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
@@ -59,8 +74,12 @@ class Decoder(nn.Module):
 
     def forward(
         self, embedded: Tensor, keys: Tensor, memory: Tensor, padding: Tensor, cells: list[Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Decode whole sentences [B, T, H] or, given the ``cells`` to update, one step of K hypotheses [B, K, H]."""
+    ) -> tuple[Tensor, Tensor, list[Tensor] | None]:
+        """Decode whole sentences [B, T, H] or, from the LSTMs' ``cells``, one step of K hypotheses [B, K, H].
+
+        Return the states, the attention and the next cells.
+        """
+        cells = cells and list(cells)
         values = self._recur(0, embedded, cells)
         context, attention = self.attention(values, keys, memory, padding)
         for index in range(1, len(self.layers)):
@@ -68,16 +87,14 @@ class Decoder(nn.Module):
             values = output + values if index + 1 >= self.first_residual else output
         if self.output is not None:
             values = self.norm(self.output(self.dropout(torch.cat([values, context], 2))))
-        return values, attention
+        return values, attention, cells
 
     def _recur(self, index: int, inputs: Tensor, cells: list[Tensor] | None) -> Tensor:
-        layer: Any = self.layers[index]
+        layer = self.layers[index]
         if cells is None:
             return layer(self.dropout(inputs))
         own = slice(2 * index, 2 * index + 2)
-        after = torch.lstm_cell(
-            inputs.flatten(0, 1), [cell.flatten(0, 1) for cell in cells[own]], *layer.all_weights[0]
-        )
+        after = layer(inputs.flatten(0, 1), [cell.flatten(0, 1) for cell in cells[own]])
         cells[own] = [cell.unflatten(0, inputs.shape[:2]) for cell in after]
         return cells[2 * index]
 
@@ -111,6 +128,5 @@ class GNMT(TranslationModel):
         return DecoderState(shared, [zeros] * (2 * len(self.decoder.layers)))
 
     def _advance(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
-        cells = list(state.own)
-        states, attention = self.decoder(self._embed(tokens), *state.shared, cells)
+        states, attention, cells = self.decoder(self._embed(tokens), *state.shared, state.own)
         return states, attention, DecoderState(state.shared, cells)

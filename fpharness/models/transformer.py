@@ -1,15 +1,14 @@
 """The Transformer (Vaswani et al., 2017): normalised after each residual, with one embedding for everything."""
 
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpharness.kernels.product import Linear
+from fpharness.kernels.positions import add_positions
 from fpharness.models.base import DecoderState, TranslationModel
-from fpharness.models.dropout import Dropout
+from fpharness.models.layers import Dropout, Linear
 from fpharness.models.settings import ModelSettings
 from fpharness.tokens import PAD
 
@@ -19,12 +18,6 @@ def _linear(inputs: int, outputs: int, gain: float = 1.0) -> Linear:
     nn.init.xavier_uniform_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
-
-
-def _sinusoids(steps: Tensor, size: int) -> Tensor:
-    half = (size + 1) // 2
-    angles = steps[:, None] * torch.exp(torch.arange(half, device=steps.device) * -math.log(10000) / max(1, half - 1))
-    return torch.cat([angles.sin(), angles.cos()], 1)[:, :size]
 
 
 class MultiHeadAttention(nn.Module):
@@ -64,13 +57,17 @@ class Layer(nn.Module):
 
     def forward(
         self, values: Tensor, visible: Tensor, memory: list[Tensor] | None = None, past: list[Tensor] | None = None
-    ) -> Tensor:
-        """``values`` is whole sentences [B, T, H] or, given the ``past`` to extend, one step of K hypotheses."""
+    ) -> tuple[Tensor, list[Tensor] | None]:
+        """``values`` is whole sentences [B, T, H] or, given the ``past`` keys and values, one step of K hypotheses.
+
+        Return the outputs, and the past with this step added.
+        """
         if past is not None:
             single = values.flatten(0, 1)[:, None]
-            new = self.attention.project(single)
-            seen = [torch.cat([old.flatten(0, 1).to(n.dtype), n], 2) for old, n in zip(past, new, strict=True)]
-            past[:] = [part.unflatten(0, values.shape[:2]) for part in seen]
+            seen = self.attention.project(single)
+            if past:
+                seen = [torch.cat([old.flatten(0, 1), new], 2) for old, new in zip(past, seen, strict=True)]
+            past = [part.unflatten(0, values.shape[:2]) for part in seen]
             attended = self.attention(single, seen).view(values.shape)
         elif self.cross is not None:
             attended = self.attention(values, self.attention.project(values), causal=True)
@@ -79,13 +76,12 @@ class Layer(nn.Module):
         values = self.norms[0](values + self.dropout(attended))
         if self.cross is not None:
             values = self.norms[1](values + self.dropout(self.cross(values, memory, visible)))
-        return self.norms[-1](values + self.dropout(self.contract(self.expand(values).relu())))
+        return self.norms[-1](values + self.dropout(self.contract(self.expand(values).relu()))), past
 
 
 class Transformer(TranslationModel):
     def __init__(self, vocab_size: int, settings: ModelSettings) -> None:
         super().__init__(vocab_size, settings.hidden_size)
-        self.heads = settings.heads
         self.dropout = Dropout(settings.dropout)
         self.encoder: Any = nn.ModuleList(Layer(settings, cross=False) for _ in range(settings.layers))
         self.decoder: Any = nn.ModuleList(Layer(settings, cross=True) for _ in range(settings.layers))
@@ -94,34 +90,30 @@ class Transformer(TranslationModel):
         self.classifier.register_parameter("bias", None)
 
     def _embed(self, ids: Tensor, step: int | None = None) -> Tensor:
-        embedded = self.embedding(ids)
-        size = embedded.shape[2]
         steps = torch.arange(*((ids.shape[1],) if step is None else (step, step + 1)), device=ids.device)
-        return self.dropout(embedded * size**0.5 + _sinusoids(steps, size).to(embedded.dtype))
+        return self.dropout(add_positions(self.embedding(ids) * self.embedding.embedding_dim**0.5, steps))
 
     def encode(self, source: Tensor) -> Tensor:
         values, visible = self._embed(source), (source != PAD)[:, None, None]
         for layer in self.encoder:
-            values = layer(values, visible)
+            values, _ = layer(values, visible)
         return values
 
     def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
         values, visible = self._embed(target), (source != PAD)[:, None, None]
         for layer in self.decoder:
-            values = layer(values, visible, layer.cross.project(memory))
+            values, _ = layer(values, visible, layer.cross.project(memory))
         return values
 
     def _begin(self, source: Tensor) -> DecoderState:
         memory = self.encode(source)
         projected = [part for layer in self.decoder for part in layer.cross.project(memory)]
-        empty = memory.new_empty(len(source), 1, self.heads, 0, memory.shape[2] // self.heads)
-        return DecoderState([*projected, (source != PAD)[:, None, None]], [empty] * len(projected))
+        return DecoderState([*projected, (source != PAD)[:, None, None]], [])
 
     def _advance(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
-        values, extended = self._embed(tokens, step=state.own[0].shape[3]), []
+        values, extended = self._embed(tokens, step=state.own[0].shape[3] if state.own else 0), []
         for index, layer in enumerate(self.decoder):
             own = slice(2 * index, 2 * index + 2)
-            past = state.own[own]
-            values = layer(values, state.shared[-1], state.shared[own], past)
+            values, past = layer(values, state.shared[-1], state.shared[own], state.own[own])
             extended += past
         return values, None, DecoderState(state.shared, extended)

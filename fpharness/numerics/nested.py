@@ -1,4 +1,4 @@
-"""Reaching the tensors inside a module's arguments and results."""
+"""Reaching the tensors inside a module's arguments and results. ``torch.compile`` must be able to trace all of it."""
 
 import copy
 import dataclasses
@@ -7,41 +7,60 @@ from typing import Any
 
 from torch import Tensor
 
+Change = Callable[[Tensor], Tensor]
+_PLAIN = (int, float, str, type(None))
 
-def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+
+def map_floats(change: Change, value: Any) -> Any:
     """``value`` with every floating tensor changed. A container in which nothing changes is returned as it is."""
+    return _mapped(change, value)[0]
+
+
+def _mapped(change: Change, value: Any) -> tuple[Any, bool]:
+    """The new value, and whether it is another object."""
     if isinstance(value, Tensor):
-        return change(value) if value.is_floating_point() else value
+        new = change(value) if value.is_floating_point() else value
+        return new, new is not value
+    if isinstance(value, _PLAIN):
+        return value, False
     if isinstance(value, tuple | list):
-        items = [map_floats(change, item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        items, changed = [], False
+        for item in value:
+            new, other = _mapped(change, item)
+            items.append(new)
+            changed = changed or other
+        if not changed:
+            return value, False
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items), True
+    parts = [(key, *_mapped(change, part)) for key, part in _parts(value).items()]
+    changes = {key: new for key, new, other in parts if other}
+    return (_with_changes(value, changes), True) if changes else (value, False)
+
+
+def _parts(value: Any) -> dict[Any, Any]:
     if isinstance(value, MutableMapping):
-        return _with_changes(change, value, dict(value), type(value).__setitem__)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        return _with_changes(change, value, fields, object.__setattr__)
-    return value
+        return dict(value.items())
+    if hasattr(type(value), "__dataclass_fields__"):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return {}
 
 
-def _with_changes(
-    change: Callable[[Tensor], Tensor], value: Any, parts: dict[Any, Any], assign: Callable[[Any, Any, Any], None]
-) -> Any:
-    result = value
-    for key, old in parts.items():
-        if (new := map_floats(change, old)) is not old:
-            result = copy.copy(value) if result is value else result
-            assign(result, key, new)
+def _with_changes(value: Any, changes: dict[Any, Any]) -> Any:
+    if type(value) is dict:
+        return {**value, **changes}
+    result = copy.copy(value)
+    for key, new in changes.items():
+        if isinstance(value, MutableMapping):
+            result[key] = new
+        else:
+            object.__setattr__(result, key, new)  # it may be frozen
     return result
 
 
 def floats_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_floats(note, value)
-    return found
+    if isinstance(value, Tensor):
+        return [value] if value.is_floating_point() else []
+    if isinstance(value, _PLAIN):
+        return []
+    parts = value if isinstance(value, tuple | list) else _parts(value).values()
+    return [tensor for part in parts for tensor in floats_in(part)]

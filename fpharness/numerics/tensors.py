@@ -1,9 +1,11 @@
-"""Norms of tensors that may be sharded across processes."""
+"""Widening and measuring tensors, which may be sharded across processes."""
 
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -33,7 +35,7 @@ def shard_like(full: Tensor, like: Tensor) -> Tensor:
 
 def widen(tensor: Tensor) -> Tensor:
     """The tensor itself if it has at least FP32's precision, and otherwise an FP32 copy."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in HALF_TYPES else tensor
 
 
 def norm(tensor: Tensor) -> Tensor:
@@ -43,3 +45,14 @@ def norm(tensor: Tensor) -> Tensor:
 def global_norm(tensors: Iterable[Tensor]) -> float:
     norms = [norm(tensor.detach()).double() for tensor in tensors]
     return float(torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]))) if norms else 0.0
+
+
+def device_of(module: nn.Module) -> torch.device:
+    for param in module.parameters():
+        return param.device
+    return torch.device("cpu")
+
+
+def non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
+    """The names under which this process holds an infinity or a NaN."""
+    return list(dict.fromkeys(name for name, tensor in named if not local(tensor.detach()).isfinite().all()))

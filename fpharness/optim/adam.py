@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from fpharness.errors import DivergenceError
 from fpharness.numerics.rounding import round_stochastically
 from fpharness.numerics.tensors import widen
+from fpharness.optim.rules import Attempt, Rule, rule_for
 
 MOMENT_SCALE_CAP = 2.0**16
 MOMENT_SCALE_GROWTH_INTERVAL = 2000
@@ -40,7 +41,7 @@ def full_moments(state: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015) for FP32 or half weights. With FP32 weights it equals torch's Adam or AdamW.
 
-    Half weights are rounded stochastically. With ``half_moments``, which the ``fp16-pure`` wrapper turns on, m and
+    Half weights are rounded stochastically. With ``half_moments``, or under the ``fp16-pure`` wrapper, m and
     the root of v are stored in FP16, times a scale that each tensor keeps for itself. The random bits depend only on
     ``seed``, the parameter's position and its step count, so they are equal on all ranks and after a resume.
     """
@@ -73,27 +74,25 @@ class Adam(Optimizer):
         }
         super().__init__(params, defaults)
 
-    def step(
-        self,
-        closure: Callable[[], Any] | None = None,
-        *,
-        _gradients: Mapping[Tensor, Tensor] | None = None,
-        _factor: float = 1.0,
-    ) -> Any:
-        """Take one step. A wrapper without masters hands over gradients still scaled, and the factor that unscales."""
+    def step(self, closure: Callable[[], Any] | None = None, *, _attempt: Attempt | None = None) -> Any:
+        """Take one step. Given a wrapper's attempt, it unscales the gradients itself, in FP32."""
         with torch.enable_grad():
             loss = closure() if closure is not None else None
+        scaled = None if _attempt is None else _attempt.gradients
+        factor = 1.0 if _attempt is None else _attempt.clip_factor / _attempt.loss_scale
         work = []
         for index, (group, param) in enumerate((g, p) for g in self.param_groups for p in g["params"]):
-            gradient = param.grad if _gradients is None else _gradients.get(param)
+            gradient = param.grad if scaled is None else scaled.get(param)
             if gradient is not None and gradient.is_sparse:
                 raise ValueError("Adam does not take sparse gradients; build the embedding with sparse=False")
             if gradient is not None and param.numel():
                 work.append((index, group, param, gradient))
+        by_mode = () if _attempt is None else _attempt.half_moments
         with torch.no_grad():
-            scales = self._choose_moment_scales([job for job in work if job[1]["half_moments"]], _factor)
+            half = [job for job in work if job[1]["half_moments"] or (by_mode and job[2] in by_mode)]
+            scales = self._choose_moment_scales(half, factor)
             for index, group, param, gradient in work:
-                self._step_one(index, group, param, widen(gradient) * _factor, scales.get(index))
+                self._step_one(index, group, param, widen(gradient) * factor, scales.get(index))
         return loss
 
     def _choose_moment_scales(
@@ -174,6 +173,18 @@ class Adam(Optimizer):
             for key, value in self.defaults.items():  # a state from torch's Adam lacks our further settings
                 group.setdefault(key, value)
         restore_state_types(self, state_dict)
+
+
+@rule_for.register(Adam)
+class _AdamRule(Rule):
+    updates_half_weights = True
+    optimizer: Adam
+
+    def step(self, attempt: Attempt) -> None:
+        if all(param.element_size() >= 4 for param in attempt.gradients) and not attempt.half_moments:
+            super().step(attempt)
+        else:  # unscaled in a half ``grad``, small gradients would vanish after all
+            self.optimizer.step(_attempt=attempt)
 
 
 def restore_state_types(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:

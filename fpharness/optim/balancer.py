@@ -16,6 +16,7 @@ class GradBalancer:
             raise ValueError(f"target_norm and epsilon must be positive, not {target_norm} and {epsilon}")
         self.target_norm, self.epsilon = target_norm, epsilon
 
-    def _weights(self, norms: Mapping[str, float], grad_clip: float) -> dict[str, float]:
-        total = self.target_norm or (grad_clip if math.isfinite(grad_clip) else 1.0)
-        return {name: total / len(norms) / (norm + self.epsilon) for name, norm in norms.items()}
+
+def loss_weights(balancer: GradBalancer, norms: Mapping[str, float], grad_clip: float) -> dict[str, float]:
+    total = balancer.target_norm or (grad_clip if math.isfinite(grad_clip) else 1.0)
+    return {name: total / len(norms) / (norm + balancer.epsilon) for name, norm in norms.items()}

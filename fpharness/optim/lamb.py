@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from fpharness.numerics.tensors import global_norm, norm
 from fpharness.optim.adam import check_settings
+from fpharness.optim.rules import Attempt, Rule, rule_for
 
 
 class LAMB(Optimizer):
@@ -76,3 +77,13 @@ class LAMB(Optimizer):
             weight_norm, update_norm = norm(param), norm(update)
             update.mul_(torch.where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1.0))
         param.add_(update, alpha=-float(group["lr"]))
+
+
+@rule_for.register(LAMB)
+class _LAMBRule(Rule):
+    optimizer: LAMB
+
+    def step(self, attempt: Attempt) -> None:
+        clipped_norm = attempt.global_norm() * attempt.clip_factor
+        attempt.hand_over()
+        self.optimizer.step(global_grad_norm=clipped_norm)

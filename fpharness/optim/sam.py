@@ -1,7 +1,7 @@
 """Sharpness-aware minimisation."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fpharness.numerics.tensors import global_norm, widen
+from fpharness.optim.rules import Attempt, Rule, rule_for
 
 
 class SAM(Optimizer):
@@ -55,14 +56,20 @@ class SAM(Optimizer):
             with torch.no_grad():
                 for param in params:
                     param.copy_(widen(param).add(widen(gradients[param]), alpha=length))
+            del gradients  # the next evaluation needs their memory
             yield
         finally:
             with torch.no_grad():
                 for param, value in zip(params, saved, strict=True):
                     param.copy_(value)  # subtracting the step again would drift
 
-    def step(self, closure: Callable[[], Any] | None = None, *, _prepared: bool = False, **options: Any) -> Any:
-        """Take one step, and return the first loss. ``closure`` computes the loss and calls ``backward``."""
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, _step: Callable[[], None] | None = None, **options: Any
+    ) -> Any:
+        """Take one step, and return the first loss. ``closure`` computes the loss and calls ``backward``.
+
+        Under a wrapper, the gradients have been taken already, and ``_step`` steps the base optimizer.
+        """
         loss = None
         if closure is not None:
             loss = self._evaluate(closure)
@@ -70,9 +77,12 @@ class SAM(Optimizer):
                 gradients = {p: p.grad for group in self.param_groups for p in group["params"] if p.grad is not None}
                 with self._uphill(gradients, global_norm(gradients.values())):
                     self._evaluate(closure)
-        elif not _prepared:
+        elif _step is None:
             raise TypeError("SAM evaluates the loss twice: pass a function that computes it")
-        self.base_optimizer.step(**options)
+        if _step is None:
+            self.base_optimizer.step(**options)
+        else:
+            _step()
         self.updates += 1
         return loss
 
@@ -88,3 +98,30 @@ class SAM(Optimizer):
         self.base_optimizer.load_state_dict({key: value for key, value in state_dict.items() if key != "sam"})
         for key, value in state_dict.get("sam", {}).items():
             setattr(self, key, value)
+
+
+@rule_for.register(SAM)
+class _SAMRule(Rule):
+    evaluates_again = True
+    optimizer: SAM
+
+    def __init__(self, optimizer: SAM) -> None:
+        super().__init__(optimizer)
+        self._base = rule_for(optimizer.base_optimizer)
+        if self._base.searches:
+            raise ValueError(
+                f"{self._base.name} evaluates the loss in a search of its own, so it cannot work under SAM"
+            )
+        self.updates_half_weights = self._base.updates_half_weights
+
+    @property
+    def name(self) -> str:
+        return f"SAM around {self._base.name}"
+
+    def displaced(self, attempt: Attempt) -> AbstractContextManager[None] | None:
+        if not self.optimizer._due():
+            return None
+        return self.optimizer._uphill(attempt.gradients, attempt.global_norm(), 1 / attempt.loss_scale)
+
+    def step(self, attempt: Attempt) -> None:
+        self.optimizer.step(_step=lambda: self._base.step(attempt))

@@ -1,5 +1,7 @@
 """Finding where an overflow starts, and why, by repeating it in half precision and in FP32."""
 
+import json
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,14 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.numerics.modes import MODES
+from fpharness.errors import abridge
+from fpharness.numerics.formats import FLOAT16
+from fpharness.numerics.modes import FP32
 from fpharness.numerics.nested import floats_in
-from fpharness.precision.forward import PrecisionForward, device_of, kernels_for
+from fpharness.numerics.plans import Plan, layer_flags, pattern_for
+from fpharness.numerics.tensors import device_of
+from fpharness.precision.forward import Passes
 from fpharness.precision.weights import Weights
 
 LOSS = "(loss)"  # computed outside the model
 MODEL = "(model)"  # computed in the model's own forward, outside every sub-module
 _LOWEST_SCALE = 1e-4  # lower still, a gradient that is clean has only underflowed
+_MOST_FOR_A_SCALE = 3  # FP32 layers. A scale that needs more is better lowered
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Diagnosis:
     loss_scale: float
     explanation: str
     safe_scale: float | None = None  # the largest halving of the scale that does not overflow
+    layers: dict[str, str] = field(default_factory=dict)  # added to the plan, these were seen to cure it
 
     def __str__(self) -> str:
         return self.explanation
@@ -96,8 +104,8 @@ def _check_gradients(trace: _Trace, name: str, made: Any, received: Any) -> None
         trace.backward.append(name)
 
 
-def _trace(forward: PrecisionForward, closure: Callable[[], Tensor], scale: float) -> _Trace:
-    model, tracer = forward.model, _Tracer()
+def _trace(passes: Passes, closure: Callable[[], Tensor], scale: float) -> _Trace:
+    model, tracer = passes.model, _Tracer()
     device = device_of(model)
     params = [param for param in model.parameters() if param.requires_grad]
     with ExitStack() as stack:
@@ -114,7 +122,7 @@ def _trace(forward: PrecisionForward, closure: Callable[[], Tensor], scale: floa
         stack.enter_context(torch.enable_grad())
         loss = closure()
         tracer.claim(loss)
-        with kernels_for(forward.mode, device):
+        with passes.backward():
             torch.autograd.backward(loss * scale, inputs=params)
         tracer.trace.loss_finite = _finite(loss)
         tracer.trace.gradients_finite = _finite([param.grad for param in params])
@@ -125,21 +133,56 @@ def _in_words(name: str) -> str:
     return f"module {name}" if name.isdigit() else name  # a Sequential numbers its modules
 
 
-def diagnose(weights: Weights, forward: PrecisionForward, closure: Callable[[], Tensor], scale: float) -> Diagnosis:
+class _Examination:
+    """One batch, evaluated under the model's plan and under others."""
+
+    def __init__(self, weights: Weights, passes: Passes, closure: Callable[[], Tensor]) -> None:
+        self._weights, self._passes, self._closure = weights, passes, closure
+        self.full = self.under(Plan(FP32), 1.0)
+
+    def under(self, plan: Plan, scale: float) -> _Trace:
+        with self._weights.in_fp32(), self._passes.following(plan) as passes:
+            return _trace(passes, self._closure, scale)
+
+    def out_of_range(self, trace: _Trace) -> list[str]:
+        return [name for name in trace.forward if name not in self.full.forward]  # a mask of -inf is not at fault
+
+    def cure(self, module: str, scale: float, most: float = math.inf) -> dict[str, str]:
+        """FP32 layers, from ``module`` on, with which the batch is clean at ``scale``; none if that takes too many.
+
+        The first is seldom enough, because the next product would round the same large values.
+        """
+        plan, kept = self._passes.plan, list[str]()
+        while module not in (LOSS, MODEL) and not plan.tf32:
+            trial = plan.with_layers((pattern_for(name), FP32) for name in kept)
+            if trial.mode_of(module) == FP32:  # then its caller rounds what goes in or what comes out
+                module = module.rpartition(".")[0] or MODEL
+                continue
+            kept = [*(name for name in kept if not name.startswith(f"{module}.")), module]
+            if len(kept) > most:
+                break
+            trace = self.under(trial.with_layers([(pattern_for(module), FP32)]), scale)
+            if trace.finite:
+                return {pattern_for(name): FP32.name for name in kept}
+            module = (self.out_of_range(trace) or [trace.first_backward])[0]
+        return {}
+
+
+def _how_to_keep(layers: dict[str, str]) -> str:
+    names = abridge([*map(_in_words, layers)])
+    return f"{names} in FP32, with layers={json.dumps(layers)} in Python, or {layer_flags(layers)}"
+
+
+def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], scale: float) -> Diagnosis:
     if weights.sharded:
         raise ValueError("diagnose needs the whole model in one process: load full_state_dict() into a plain copy")
-    mode = forward.mode
-    own = _trace(forward, closure, scale)
+    plan, own = passes.plan, _trace(passes, closure, scale)
     if own.finite:
-        return Diagnosis("none", None, None, scale, f"Nothing overflows in {mode.name} at loss scale {scale:,.10g}.")
+        text = f"Nothing overflows in {plan.mode.name} at loss scale {scale:,.10g}."
+        return Diagnosis("none", None, None, scale, text)
 
-    try:
-        forward.mode = MODES["fp32"]
-        with weights.in_fp32():
-            full = _trace(forward, closure, 1.0)
-    finally:
-        forward.mode = mode
-    if not full.finite:
+    examination = _Examination(weights, passes, closure)
+    if not (full := examination.full).finite:
         in_forward = not full.loss_finite or bool(full.forward)
         module, direction = (
             ((full.forward or [LOSS])[0], "forward") if in_forward else (full.first_backward, "backward")
@@ -150,28 +193,31 @@ def diagnose(weights: Weights, forward: PrecisionForward, closure: Callable[[], 
         )
         return Diagnosis("diverges_in_fp32", module, direction, scale, text)
 
-    # A mask of -inf is non-finite in FP32 too, and is not at fault.
-    out_of_range = [name for name in own.forward if name not in full.forward]
     lower = scale / 2
     while own.loss_finite and lower >= _LOWEST_SCALE:
-        if _trace(forward, closure, lower).finite:
+        if _trace(passes, closure, lower).finite:
             text = (
                 f"The loss scale was too high: at {scale:,.10g} the gradient first overflows in "
                 f"{_in_words(own.first_backward)}, and at {lower:,.10g} this batch is clean. "
                 "A dynamic scale recovers from this by itself."
             )
-            return Diagnosis("scale_too_high", own.first_backward, "backward", scale, text, lower)
+            if layers := examination.cure(own.first_backward, scale, _MOST_FOR_A_SCALE):
+                text += f" To keep the scale, keep {_how_to_keep(layers)}"
+            return Diagnosis("scale_too_high", own.first_backward, "backward", scale, text, lower, layers)
         lower /= 2
 
-    if out_of_range or not own.loss_finite:
+    if (out_of_range := examination.out_of_range(own)) or not own.loss_finite:
         module, direction = (out_of_range or [LOSS])[0], "forward"
         peak = full.peaks.get(module, 0.0)
-        size = f" (in FP32 its output reaches {peak:.3g})" if peak > torch.finfo(torch.float16).max else ""
+        size = f" (in FP32 its output reaches {peak:.3g})" if peak > FLOAT16.largest else ""
     else:
         module, direction, size = own.first_backward, "backward", " at every scale"
-    remedy = "Use bf16 or amp-bf16, which have FP32's range." if mode.scaled else "Use fp32."
+    mode = plan.mode if module in (LOSS, MODEL) else plan.mode_of(module)
     text = (
-        f"A value leaves the range of {mode.compute}: {_in_words(module)} is the first to go non-finite, in the "
-        f"{direction} pass{size}. No loss scale helps. {remedy}"
+        f"A value leaves the range of {mode.compute.name}: {_in_words(module)} is the first to go non-finite, in the "
+        f"{direction} pass{size}. No loss scale helps. "
+        + ("Use bf16 or amp-bf16, which have FP32's range." if mode.scaled else "Use fp32.")
     )
-    return Diagnosis("activation_range", module, direction, scale, text)
+    if layers := examination.cure(module, min(scale, 1.0)) or examination.cure(module, _LOWEST_SCALE):
+        text += f" Or keep {_how_to_keep(layers)}"
+    return Diagnosis("activation_range", module, direction, scale, text, layers=layers)

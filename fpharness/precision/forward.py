@@ -1,110 +1,194 @@
-"""Making a model's forward pass run in a mode's precision."""
+"""Making a model's forward pass follow a plan."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fpharness.errors import InputError
-from fpharness.kernels.routing import HalfKernels
+from fpharness.kernels.routing import computing_in, recomputing_in
+from fpharness.kernels.scope import current_mode
+from fpharness.kernels.tf32 import tf32
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
-from fpharness.numerics.tensors import is_sharded, widen
+from fpharness.numerics.plans import Plan
+from fpharness.numerics.rounding import dtype_of
+from fpharness.numerics.tensors import device_of, is_sharded, widen
+from fpharness.precision.weights import keeps_statistics
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next((param.device for param in model.parameters()), torch.device("cpu"))
+def plan_for(model: nn.Module, plan: Plan) -> Plan:
+    return plan.fitted_to([name for name, _ in model.named_modules(remove_duplicate=False)])
 
 
-def check_device(mode: Mode, device: torch.device) -> None:
-    ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    if mode.tf32 and not ampere:
-        raise InputError(f"tf32 needs a CUDA GPU of the Ampere generation or later, not {device}. Use fp32 here.")
-    if mode.compute == "bfloat16" and device.type == "cuda" and not ampere:
-        raise InputError(f"{mode.name} needs a GPU of the Ampere generation or later. Use fp16 or amp on this one.")
+def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
+    modes = {module: plan.mode_of(*own) for module, own in names.items()}
+    for module, (name, *_) in names.items():
+        if isinstance(module, nn.MultiheadAttention) and modes[module.out_proj] != modes[module]:
+            raise InputError(
+                f"{name or 'The model'} multiplies by the weights of its out_proj without calling it, so the two "
+                "need the same mode. Let the pattern match the whole attention module."
+            )
+    return modes
 
 
-@contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
-    """torch has an older and a newer set of switches, and reading the older raises unless the two agree."""
-    backends: Any = torch.backends
-    newer = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    with ExitStack() as stack:
-        for backend in newer:
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-        for backend in (backends.cuda.matmul, backends.cudnn):
-            with suppress(RuntimeError):  # the user's own settings already disagree
-                if backend.allow_tf32 != allowed:
-                    stack.callback(setattr, backend, "allow_tf32", not allowed)
-                    backend.allow_tf32 = allowed
-        for backend in newer:
-            backend.fp32_precision = "tf32" if allowed else "ieee"
-        yield
+def _widen_unless(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == dtype else widen(tensor)
 
 
-@contextmanager
-def kernels_for(mode: Mode, device: torch.device) -> Iterator[None]:
-    """The kernels of a mode. The backward pass needs them too, if it recomputes part of the forward pass."""
-    with ExitStack() as stack:
-        if device.type == "cuda":  # cuDNN uses TF32 unless it is told not to
-            stack.enter_context(_tf32(mode.tf32))
-        if mode.compute != "float32":
-            stack.enter_context(HalfKernels())
-        yield
+def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype)
 
 
-@contextmanager
-def computing_in(mode: Mode, device: torch.device) -> Iterator[None]:
-    dtype = getattr(torch, mode.autocast) if mode.autocast else None
-    # Cached casts would outlive an update made inside the block.
-    with kernels_for(mode, device), torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False):
-        yield
+class _Forward:
+    """Stands in for one module's ``forward``. It is an object, not a closure, so a copied module gets its own."""
 
-
-class PrecisionForward:
-    """Stands in for one model's ``forward``. It is an object, not a closure, so a copied model gets its own."""
-
-    def __init__(self, model: nn.Module, mode: Mode, fp32_outputs: bool) -> None:
-        if isinstance(earlier := vars(model).get("forward"), PrecisionForward):
-            earlier.remove()
-        self.model, self.mode, self.fp32_outputs = model, mode, fp32_outputs
-        self.replaced = vars(model).get("forward")
-        self.input_type = next((p.dtype for p in model.parameters() if p.dtype == torch.float64), torch.float32)
-        self.sharded = any(map(is_sharded, model.parameters()))
-        vars(model)["forward"] = self
+    def __init__(self, module: nn.Module, mode: Mode, mixed: bool) -> None:
+        self.module, self.mode, self.mixed = module, mode, mixed
+        self.replaced = vars(module).get("forward")
+        self.storage = dtype_of(mode.storage)
+        own = () if keeps_statistics(module) or not mixed else module.named_parameters(recurse=False)
+        # Tied to a wider layer, or gathered from FP32 shards.
+        self.stored_wider = [
+            name
+            for name, param in own
+            if self.storage.itemsize == 2 and param.is_floating_point() and param.dtype != self.storage
+        ]
 
     def remove(self) -> None:
-        if vars(self.model).get("forward") is self:
-            del vars(self.model)["forward"]
+        if vars(self.module).get("forward") is self:
+            del vars(self.module)["forward"]
             if self.replaced is not None:
-                vars(self.model)["forward"] = self.replaced
-
-    @property
-    def _original(self) -> Any:
-        return self.replaced or type(self.model).forward.__get__(self.model)
+                vars(self.module)["forward"] = self.replaced
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._original)
+        return inspect.signature(self.replaced or type(self.module).forward.__get__(self.module))
+
+    def _original(self, args: Any, kwargs: Any) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if isinstance(self.module, nn.RNNBase) and self.storage.itemsize == 2:  # it checks its input's type itself
+            dtype = self.storage if self.stored_wider else next(self.module.parameters()).dtype
+            args, kwargs = map_floats(partial(_cast, dtype), (args, kwargs))
+        if not self.stored_wider:
+            return self._original(args, kwargs)
+        params: Any = self.module._parameters
+        stored = {name: params[name] for name in self.stored_wider}
+        for name, param in stored.items():
+            params[name] = param.to(self.storage)
+        try:
+            return self._original(args, kwargs)
+        finally:
+            for name, param in stored.items():
+                params[name] = param
+
+
+class _LayerForward(_Forward):
+    """Where a model has several modes, each module knows its own, whoever calls it."""
+
+    def __init__(self, module: nn.Module, mode: Mode, device: torch.device) -> None:
+        super().__init__(module, mode, mixed=True)
+        self.device = device
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        dtype = self.input_type if self.mode.weights == "float32" else getattr(torch, self.mode.weights)
+        if not self.mode.half:
+            args, kwargs = map_floats(widen, (args, kwargs))
+        current = current_mode()
+        if current is not None and current.name == self.mode.name:
+            return self._run(args, kwargs)
+        args, kwargs = map_floats(partial(_widen_unless, dtype_of(self.mode.compute)), (args, kwargs))
+        with computing_in(self.mode, self.device, mixed=True):
+            return self._run(args, kwargs)
+
+
+class _ModelForward(_Forward):
+    def __init__(self, model: nn.Module, mode: Mode, mixed: bool, plan: Plan, fp32_outputs: bool) -> None:
+        super().__init__(model, mode, mixed)
+        self.plan, self.fp32_outputs = plan, fp32_outputs
+        self.sharded = any(map(is_sharded, model.parameters()))
+        self.input_type = self.storage
+        if mixed or self.storage == torch.float32:  # an FP32 layer must get its inputs whole
+            self.input_type = next((p.dtype for p in model.parameters() if p.dtype == torch.float64), torch.float32)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.sharded:
-            self._check_gathered_type(dtype)
-        elif dtype.itemsize == 2 and all(param.dtype != dtype for param in self.model.parameters()):
-            return self._original(*args, **kwargs)  # cast back since, as in copy.deepcopy(model).float()
-        args, kwargs = map_floats(lambda tensor: tensor.to(dtype), (args, kwargs))
-        with computing_in(self.mode, device_of(self.model)):
-            outputs = self._original(*args, **kwargs)
+            self._check_gathered_type()
+        elif self.input_type.itemsize == 2 and not self._has_half_weights():
+            return self._original(args, kwargs)  # cast back since, as in copy.deepcopy(model).float()
+        args, kwargs = map_floats(partial(_cast, self.input_type), (args, kwargs))
+        device = device_of(self.module)
+        with tf32(self.plan.tf32, device), computing_in(self.mode, device, self.mixed):
+            outputs = self._run(args, kwargs)
         return map_floats(widen, outputs) if self.fp32_outputs else outputs
 
-    def _check_gathered_type(self, dtype: torch.dtype) -> None:
-        gathered = {param.dtype for param in self.model.parameters() if not is_sharded(param)}
+    def _has_half_weights(self) -> bool:
+        return any(param.dtype == self.input_type for param in self.module.parameters())
+
+    def _check_gathered_type(self) -> None:
+        gathered, dtype = {p.dtype for p in self.module.parameters() if not is_sharded(p)}, self.input_type
         if gathered and dtype not in gathered:
             raise ValueError(
-                f"In {self.mode.name}, a sharded model keeps its FP32 shards as the masters and must gather them in "
-                f"{dtype}: pass fully_shard mp_policy=MixedPrecisionPolicy({dtype}, reduce_dtype=torch.float32)"
+                f"In {'several modes' if self.mixed else self.mode.name}, a sharded model keeps its FP32 shards as the "
+                f"masters and must gather them in {dtype}: pass fully_shard "
+                f"mp_policy=MixedPrecisionPolicy({dtype}, reduce_dtype=torch.float32)"
             )
+
+
+class Passes:
+    """Takes over the forward pass of ``model``, and gives the contexts for its other methods and its backward pass."""
+
+    def __init__(self, model: nn.Module, plan: Plan, modes: Mapping[nn.Module, Mode], fp32_outputs: bool) -> None:
+        self.model, self.plan, self.modes, self._fp32_outputs = model, plan, modes, fp32_outputs
+        self.mixed = len({*modes.values()}) > 1
+        _restore_forwards(model)
+        self._forwards: list[_Forward] = [_ModelForward(model, modes[model], self.mixed, plan, fp32_outputs)]
+        if self.mixed:
+            self._forwards += [_LayerForward(m, mode, device_of(model)) for m, mode in modes.items() if m is not model]
+        self._install()
+
+    def _install(self) -> None:
+        for forward in self._forwards:
+            vars(forward.module)["forward"] = forward
+
+    def remove(self) -> None:
+        for forward in self._forwards:
+            forward.remove()
+
+    @contextmanager
+    def following(self, plan: Plan) -> Iterator["Passes"]:
+        """Another plan, for a while. The weights must be in FP32, and half layers then round them as they run."""
+        other = Passes(self.model, plan, modes_by_module(self.model, plan), self._fp32_outputs)
+        try:
+            yield other
+        finally:
+            other.remove()
+            self._install()
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        device = device_of(self.model)
+        with tf32(self.plan.tf32, device), computing_in(self.modes[self.model], device, self.mixed):
+            yield
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        with tf32(self.plan.tf32, device_of(self.model)), recomputing_in(self.modes[self.model], self.mixed):
+            yield
+
+
+def _restore_forwards(model: nn.Module) -> None:
+    for module in model.modules():
+        earlier = vars(module).get("forward")
+        if isinstance(earlier, _LayerForward) or (module is model and isinstance(earlier, _Forward)):
+            earlier.remove()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from fpharness.numerics.tensors import local, widen
-from fpharness.optim.balancer import GradBalancer
+from fpharness.optim.balancer import GradBalancer, loss_weights
 from fpharness.precision.ranks import Gradients, Ranks, find_layout
 
 
@@ -39,10 +39,10 @@ class Accumulator:
     """Takes gradients off the working weights. A lone half gradient stays half; any sum is formed in FP32."""
 
     def __init__(
-        self, params: Mapping[str, Any], masters: Mapping[str, Any], group: Any, tied: Collection[str]
+        self, params: Mapping[str, Any], masters: Mapping[str, Any], group: Any, tied: Collection[str], norm_type: float
     ) -> None:
         self.params, self._masters = dict(params), masters
-        self._group, self._tied = group, tied
+        self._group, self._tied, self._norm_type = group, tied, norm_type
         self._ranks: Ranks | None = None
         self._plain: Gradients = {}
         self._named: dict[str, Gradients] = {}
@@ -54,10 +54,23 @@ class Accumulator:
 
     @property
     def ranks(self) -> Ranks:
-        if self._ranks is None:
-            has_gradients = bool(self._plain) or any(param.grad is not None for param in self.params.values())
-            self._ranks = find_layout(self._group, self.params, self._tied, self._loss is not None, has_gradients)
+        """Known from the first ``settle`` on."""
+        assert self._ranks is not None
         return self._ranks
+
+    def _meet_ranks(self, scale: float) -> None:
+        has_gradients = bool(self._plain) or any(param.grad is not None for param in self.params.values())
+        ranks = find_layout(self._group, self.params, self._tied, self._loss is not None, has_gradients)
+        if len(scales := set(ranks.share(scale))) > 1:
+            raise ValueError(
+                f"The ranks have the loss scales {sorted(scales)}, and must all have the same. Give them the same "
+                "options, and if one has a layer in FP16, give all of them one."
+            )
+        self._ranks = ranks
+
+    def master(self, name: str) -> Tensor:
+        """What the optimizer holds for that gradient."""
+        return self._masters.get(name, self.params[name])
 
     def _take(self, names: Collection[str]) -> Gradients:
         taken = {name: self.params[name].grad for name in names if self.params[name].grad is not None}
@@ -96,34 +109,39 @@ class Accumulator:
             param.grad = None
         self._plain, self._named, self._loss = {}, {}, None
 
-    def settle(self, scale: float, p: float, balancer: GradBalancer | None, grad_clip: float) -> Evaluation:
+    def settle(self, scale: float, balancer: GradBalancer | None, grad_clip: float) -> Evaluation:
         """Combine what has been gathered across ranks, measure it, and start afresh."""
-        ranks = self.ranks
+        if self._ranks is None:
+            self._meet_ranks(scale)
+        ranks, p = self.ranks, self._norm_type
         self.set_aside(self.params)
         gradients, named = self._plain, self._named
         loss = self._zero() if self._loss is None else self._loss.to(self._zero().device)
         self.clear()
         gradients = ranks.combine(gradients, self.params)
         if balancer is None:
-            return self.measure(gradients, scale, p, loss)
+            return self._measure(gradients, scale, p, loss)
 
         parts = {
-            name: self.measure(ranks.combine(named.get(name, {}), self.params), scale, p, loss)
+            name: self._measure(ranks.combine(named.get(name, {}), self.params), scale, p, loss)
             for name in ranks.union(list(named))
         }
         norms = {name: part.norm for name, part in parts.items()}
-        for name, weight in balancer._weights(norms, grad_clip).items():
+        for name, weight in loss_weights(balancer, norms, grad_clip).items():
             # An overflowed part is added as it is, so that the sum shows the overflow and names the right parameters.
             weight = weight if math.isfinite(norms[name]) else 1.0
             _add(gradients, {key: widen(gradient).mul_(weight) for key, gradient in parts.pop(name).gradients.items()})
-        evaluation = self.measure(gradients, scale, p, loss)
+        evaluation = self._measure(gradients, scale, p, loss)
         evaluation.loss_norms = norms
         return evaluation
 
     def _zero(self) -> Tensor:
         return torch.zeros((), device=next(iter(self.params.values())).device)
 
-    def measure(self, gradients: Gradients, scale: float, p: float, loss: Tensor | None = None) -> Evaluation:
+    def euclidean_norm(self, evaluation: Evaluation, scale: float) -> float:
+        return evaluation.norm if self._norm_type == 2 else self._measure(evaluation.gradients, scale, 2).norm
+
+    def _measure(self, gradients: Gradients, scale: float, p: float, loss: Tensor | None = None) -> Evaluation:
         loss = self._zero() if loss is None else loss
         total_loss, norm = self.ranks.measure(gradients, loss, p)
         overflowed = []

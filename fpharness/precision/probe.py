@@ -68,8 +68,9 @@ class Probe:
     def _see_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if not (tensors := floats_in(output)):
             return
-        # A layer that ends in an FP32 loss says itself what its products ran in.
-        self._types[name] = str(getattr(module, "computed_in", tensors[0].dtype)).removeprefix("torch.")
+        # A fused loss comes out in FP32, and its autograd node knows what its products ran in.
+        mode = getattr(tensors[0].grad_fn, "mode", None)
+        self._types[name] = mode.compute.name if mode else str(tensors[0].dtype).removeprefix("torch.")
         if tensors[0].requires_grad and tensors[0].dim():
             tensors[0].register_hook(self._activations[name].add)
 

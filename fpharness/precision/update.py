@@ -1,61 +1,36 @@
 """The one update procedure: scale, backpropagate, gather, agree across ranks, unscale, clip, then apply or skip."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from fpharness.errors import DivergenceError, MinGradScaleError, NaNError, abridge
-from fpharness.numerics.modes import MODES, Mode
-from fpharness.numerics.tensors import widen
-from fpharness.optim.adam import Adam
+from fpharness.errors import abridge
+from fpharness.kernels.units import check_device
+from fpharness.numerics.modes import FP32
+from fpharness.numerics.plans import Plan
+from fpharness.numerics.tensors import device_of, widen
 from fpharness.optim.balancer import GradBalancer
-from fpharness.optim.lamb import LAMB
-from fpharness.optim.sam import SAM
-from fpharness.precision.allocator import keep_freed_memory
+from fpharness.optim.rules import Rule, rule_for
+from fpharness.precision.attempt import Attempt
 from fpharness.precision.diagnosis import Diagnosis, diagnose
-from fpharness.precision.forward import PrecisionForward, check_device, computing_in, device_of, kernels_for
+from fpharness.precision.forward import Passes, modes_by_module
 from fpharness.precision.gradients import Accumulator, Evaluation
-from fpharness.precision.scaler import LossScaler
+from fpharness.precision.skips import SkipRecord, StepResult
 from fpharness.precision.weights import Weights
 
 log = logging.getLogger("fpharness")
 
-MAX_SKIPS_IN_A_ROW = 50
-
 Losses = Tensor | Mapping[str, Tensor]
 Closure = Callable[[], Losses]
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """What one call did. After ``update=False``, it is neither ``applied`` nor ``skipped``."""
-
-    loss_scale: float
-    new_scale: float
-    applied: bool = False
-    skipped: bool = False
-    reason: str | None = None  # "loss" or "gradient"
-    parameters: list[str] = field(default_factory=list)  # those whose gradients overflowed
-    grad_norm: float | None = None  # unscaled, before clipping
-    loss: float | None = None  # summed over micro-batches, averaged over ranks
-    loss_norms: dict[str, float] = field(default_factory=dict)  # each named loss's gradient norm, under a balancer
-
-
-class _SearchOverflowError(Exception):
-    """Carries an overflow out of LBFGS's line search."""
-
-    def __init__(self, evaluation: Evaluation) -> None:
-        self.evaluation = evaluation
 
 
 def total_of(loss: Losses) -> Tensor:
@@ -72,9 +47,9 @@ class Wrapper:
     def __init__(
         self,
         model: nn.Module,
-        mode: Mode,
+        plan: Plan,
         grad_clip: float | None,
-        scaler: LossScaler,
+        skips: SkipRecord,
         *,
         norm_type: float = 2.0,
         balancer: GradBalancer | None = None,
@@ -99,24 +74,22 @@ class Wrapper:
             raise ValueError("The model has no parameters")
         if unknown := [name for name in tied if name not in names]:
             raise ValueError(f"tied names {abridge(unknown)}, which the model does not have")
-        check_device(mode, device_of(model))
-        if device_of(model).type == "cpu":
-            keep_freed_memory()
+        check_device(plan, device_of(model))
+        modes = modes_by_module(model, plan)
         self.model = model
-        self._mode, self._scaler, self._balancer, self._norm_type = mode, scaler, balancer, float(norm_type)
-        self._weights = Weights(model, mode)
-        self._forward = PrecisionForward(model, mode, fp32_outputs)
-        self._accumulator = Accumulator(self._weights.working, self._weights.masters, process_group, tied)
+        self._skips, self._balancer = skips, balancer
+        self._weights = weights = Weights(model, modes)
+        self._passes = Passes(model, plan, modes, fp32_outputs)
+        self._accumulator = Accumulator(weights.working, weights.masters, process_group, tied, float(norm_type))
         self._closures: list[Closure | None] = []  # one for each micro-batch; None where we were given a value
-        self._skips_in_a_row = 0
 
     def step(
         self, loss: Losses | Closure, optimizer: Optimizer, scheduler: Any = None, update: bool = True
     ) -> StepResult:
         """Backpropagate ``loss``, then apply the update or skip it. With ``update=False``, only accumulate."""
-        self._check(optimizer, scheduler)
-        if not callable(loss) and isinstance(optimizer, SAM | LBFGS):
-            raise TypeError(f"{type(optimizer).__name__} evaluates the loss again: pass a function that computes it")
+        rule = self._rule_for(optimizer, scheduler)
+        if rule.evaluates_again and not callable(loss):
+            raise TypeError(f"{rule.name} evaluates the loss again: pass a function that computes it")
         try:
             self._backward(loss)
         except BaseException:
@@ -124,7 +97,7 @@ class Wrapper:
             raise
         if callable(loss):
             self._closures[-1] = loss
-        return self.update(optimizer, scheduler) if update else StepResult(self.loss_scale, self.loss_scale)
+        return self._update(rule, scheduler) if update else StepResult(self.loss_scale, self.loss_scale)
 
     def scale(self, loss: Losses) -> Tensor:
         """The loss times the scale, in FP32, for a caller who runs the backward pass and then calls ``update``."""
@@ -138,35 +111,39 @@ class Wrapper:
 
     def update(self, optimizer: Optimizer, scheduler: Any = None) -> StepResult:
         """Apply the gradients gathered since the last update, or skip them if anything overflowed on any rank."""
-        self._check(optimizer, scheduler)
-        closures, self._closures = self._closures, []
-        first = last = self._settle()
+        return self._update(self._rule_for(optimizer, scheduler), scheduler)
+
+    def _update(self, rule: Rule, scheduler: Any) -> StepResult:
+        again, first, weights = partial(self._evaluate_again, self._closures), self._settle(), self._weights
+        self._closures = []
         if not first.gradients and self._accumulator.ranks.size == 1:
             log.warning("This update has no gradients. One call of update uses up all that were gathered.")
         if self._ddp is not None:
             self._ddp.require_forward_param_sync = True  # it goes on sharing buffers
-        if first.finite and isinstance(optimizer, SAM) and optimizer._due():
-            last = self._evaluate_uphill(optimizer, first, closures)
-        if last.finite and isinstance(optimizer, LBFGS):
-            last = self._search(optimizer, first, closures)
-        elif last.finite:
-            self._apply(optimizer, last)
-        if last.finite:
-            if scheduler is not None:
-                scheduler.step()
-            self._weights.refresh()
-        self._weights.guard_statistics()
-        return self._conclude(first, last)
+        attempt = Attempt(first, again, self._accumulator, self.loss_scale, self.grad_clip, weights.half_moments)
+        try:
+            attempt.apply(rule)
+        finally:
+            self.zero_grad()
+            weights.refresh()
+        if attempt.evaluation.finite and scheduler is not None:
+            scheduler.step()
+        weights.guard_statistics()
+        result = self._skips.conclude(first, attempt.evaluation)
+        if result.skipped:
+            self._skips.stop_if_hopeless(result, self._accumulator.ranks.union(weights.non_finite()))
+        return result
 
-    def _check(self, optimizer: Optimizer, scheduler: Any) -> None:
+    def _rule_for(self, optimizer: Optimizer, scheduler: Any) -> Rule:
+        """How to step this optimizer, if its needs can be met."""
         if isinstance(scheduler, ReduceLROnPlateau):
             raise ValueError("ReduceLROnPlateau needs a metric: step it yourself after validation, and pass None here")
-        base = optimizer.base_optimizer if isinstance(optimizer, SAM) else optimizer
-        if isinstance(base, LBFGS) and (self._mode.scaled or base is not optimizer):
-            raise ValueError("LBFGS cannot skip a step of its search, so it works with neither loss scaling nor SAM")
-        if self._mode.masterless and not isinstance(base, Adam):
+        rule, plan = rule_for(optimizer), self._passes.plan
+        if rule.searches and plan.scaled:
+            raise ValueError(f"{rule.name} cannot skip a step of its search, so it does not work with loss scaling")
+        if plan.masterless and not rule.updates_half_weights:
             raise ValueError(
-                f"{self._mode.name} has no master weights, and {type(base).__name__} would compute in half "
+                f"{plan.masterless.name} has no master weights, and {rule.name} would compute in half "
                 "precision. Use fpharness.Adam, or the mode fp16."
             )
         self._weights.check_not_replaced()
@@ -178,6 +155,7 @@ class Wrapper:
                     raise ValueError("The optimizer holds the half weights: build it on wrapper.parameters()")
                 if param not in masters and param not in known:  # such as a criterion's own; its gradient is scaled too
                     self._accumulator.params[f"param_groups[{g}][{i}]"] = param
+        return rule
 
     def _backward(self, loss: Losses | Closure) -> None:
         if callable(loss):
@@ -194,11 +172,11 @@ class Wrapper:
             self._accumulator.set_aside_as(name)
 
     def _backpropagate(self, scaled: Tensor, retain_graph: bool = False) -> None:
-        with kernels_for(self._mode, scaled.device):
+        with self._passes.backward():
             torch.autograd.backward(scaled, retain_graph=retain_graph)
 
     def _settle(self) -> Evaluation:
-        return self._accumulator.settle(self.loss_scale, self._norm_type, self._balancer, self.grad_clip)
+        return self._accumulator.settle(self.loss_scale, self._balancer, self.grad_clip)
 
     def _evaluate_again(self, closures: list[Closure | None]) -> Evaluation:
         """Evaluate the same batch at the masters' present values. Running statistics count it only once."""
@@ -216,108 +194,10 @@ class Wrapper:
             for buffer, value in buffers.items():
                 buffer.copy_(value)
 
-    def _evaluate_uphill(self, optimizer: SAM, first: Evaluation, closures: list[Closure | None]) -> Evaluation:
-        try:
-            with optimizer._uphill(self._by_master(first), self._euclidean_norm(first), 1 / self.loss_scale):
-                first.gradients.clear()
-                return self._evaluate_again(closures)
-        finally:
-            self._weights.refresh()
-
-    def _search(self, optimizer: LBFGS, first: Evaluation, closures: list[Closure | None]) -> Evaluation:
-        """Let LBFGS evaluate as often as it likes, and undo its work if any evaluation overflows."""
-        weights, state = self.full_state_dict(), copy.deepcopy(optimizer.state_dict())
-        waiting = [first]
-
-        def evaluate() -> float:
-            evaluation = waiting.pop() if waiting else self._evaluate_again(closures)
-            if not evaluation.finite:
-                raise _SearchOverflowError(evaluation)
-            self._hand_over(evaluation)
-            return evaluation.loss
-
-        try:
-            optimizer.step(evaluate)
-            return first
-        except _SearchOverflowError as overflow:
-            self.load_full_state_dict(weights)
-            optimizer.load_state_dict(state)
-            return overflow.evaluation
-        finally:
-            self.zero_grad()
-
-    def _by_master(self, evaluation: Evaluation) -> dict[Tensor, Tensor]:
-        params = self._accumulator.params | self._weights.masters
-        return {params[name]: gradient for name, gradient in evaluation.gradients.items()}
-
-    def _euclidean_norm(self, evaluation: Evaluation) -> float:
-        if self._norm_type == 2:
-            return evaluation.norm
-        return self._accumulator.measure(evaluation.gradients, self.loss_scale, 2).norm
-
-    def _clip_factor(self, evaluation: Evaluation) -> float:
-        return min(1.0, self.grad_clip / (evaluation.norm + 1e-6))
-
-    def _hand_over(self, evaluation: Evaluation) -> None:
-        """Unscale and clip in one product, and leave the result where the optimizer looks for it."""
-        factor = self._clip_factor(evaluation) / self.loss_scale
-        gradients = self._by_master(evaluation)
-        evaluation.gradients.clear()
-        while gradients:  # each half gradient is freed as soon as it is widened
-            master, gradient = gradients.popitem()
-            master.grad = (widen(gradient).mul_(factor) if factor != 1 else gradient).to(master.dtype)
-
-    def _apply(self, optimizer: Optimizer, evaluation: Evaluation) -> None:
-        base = optimizer.base_optimizer if isinstance(optimizer, SAM) else optimizer
-        options: dict[str, Any] = {} if base is optimizer else {"_prepared": True}
-        if isinstance(base, LAMB):
-            options["global_grad_norm"] = self._euclidean_norm(evaluation) * self._clip_factor(evaluation)
-        if self._mode.masterless:  # unscaled in half precision, small gradients would vanish after all
-            options["_gradients"] = self._by_master(evaluation)
-            options["_factor"] = self._clip_factor(evaluation) / self.loss_scale
-            for group in base.param_groups:
-                group["half_moments"] |= self._mode.half_moments
-        else:
-            self._hand_over(evaluation)
-        try:
-            optimizer.step(**options)
-        finally:
-            self.zero_grad()
-
     def zero_grad(self) -> None:
         """Forget the update in progress. The optimizer's own ``zero_grad`` does not reach half gradients."""
         self._closures = []
         self._accumulator.clear()
-
-    def _conclude(self, first: Evaluation, last: Evaluation) -> StepResult:
-        old = self.loss_scale
-        self._scaler.update(overflow=not last.finite)
-        self._skips_in_a_row = 0 if last.finite else self._skips_in_a_row + 1
-        result = StepResult(
-            old, self.loss_scale, True, grad_norm=last.norm, loss=first.loss, loss_norms=last.loss_norms
-        )
-        if not last.finite:
-            reason = "gradient" if math.isfinite(last.loss) else "loss"
-            result = replace(result, applied=False, skipped=True, reason=reason, parameters=last.overflowed)
-            where = abridge(last.overflowed) or "no parameter"
-            log.warning("Skipped a batch at loss scale %g: non-finite %s (%s)", old, reason, where)
-        if self.loss_scale != old:
-            log.info("Loss scale changed from %g to %g", old, self.loss_scale)
-        if result.skipped:
-            self._stop_if_hopeless(result)
-        return result
-
-    def _stop_if_hopeless(self, skip: StepResult) -> None:
-        if broken := self._accumulator.ranks.union(self._weights.non_finite()):
-            raise NaNError(f"These weights are infinite or NaN: {abridge(broken)}", broken, skip)
-        fault = f"the {skip.reason} is not finite" + (f" ({abridge(skip.parameters)})" if skip.parameters else "")
-        if skip.new_scale < min(skip.loss_scale, self._scaler.min_scale):
-            message = f"The loss scale fell below its minimum of {self._scaler.min_scale:g}, and {fault}"
-            raise MinGradScaleError(message, skip.parameters, skip)
-        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise DivergenceError(
-                f"{self._skips_in_a_row} batches in a row were skipped: {fault}", skip.parameters, skip
-            )
 
     def diagnose(self, closure: Closure, *, loss_scale: float | None = None) -> Diagnosis:
         """Explain an overflow: run ``closure`` in this precision and in FP32, and change nothing.
@@ -326,11 +206,11 @@ class Wrapper:
         """
         self._accumulator.set_aside(self._accumulator.params)
         scale = self.loss_scale if loss_scale is None else loss_scale
-        return diagnose(self._weights, self._forward, lambda: total_of(closure()), scale)
+        return diagnose(self._weights, self._passes, lambda: total_of(closure()), scale)
 
     def compute(self) -> AbstractContextManager[None]:
         """A context in which the model's other methods, such as a decoder step, run in this precision."""
-        return computing_in(self._forward.mode, device_of(self.model))
+        return self._passes.forward()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return iter(self._weights.trainable_masters().items())
@@ -355,31 +235,22 @@ class Wrapper:
 
     @property
     def loss_scale(self) -> float:
-        return self._scaler.scale
+        return self._skips.scaler.scale
 
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
-        old, self._scaler.scale = self.loss_scale, value
+        old, self._skips.scaler.scale = self.loss_scale, value
         if self._closures:
             self._accumulator.rescale(self.loss_scale / old)
 
     def state_dict(self) -> dict[str, Any]:
         """The scale, its streaks and the masters: with the model's and the optimizer's state, an exact resume."""
-        return {**self._scale_state(), "masters": self._weights.separate_masters()}
-
-    def _scale_state(self) -> dict[str, Any]:
-        return {
-            "scaled": self._mode.scaled,
-            "scaler": self._scaler.state_dict(),
-            "skips_in_a_row": self._skips_in_a_row,
-        }
+        return {**self._skips.state_dict(), "masters": self._weights.separate_masters()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["masters"]:
             self._weights.load_masters(state["masters"])
-        if state["scaled"] == self._mode.scaled:  # FP16's scale means nothing to BF16, nor the reverse
-            self._scaler.load_state_dict(state["scaler"])
-        self._skips_in_a_row = state["skips_in_a_row"]
+        self._skips.load_state_dict(state)
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the model's ``state_dict`` in full precision. For a sharded model, every rank must call this."""
@@ -398,10 +269,11 @@ class Wrapper:
     def unwrap(self) -> nn.Module:
         """Turn the model back into a plain FP32 one, in place, and return it."""
         self.zero_grad()
-        self._forward.remove()
+        self._passes.remove()
         if self._ddp is not None:
             self._ddp.require_backward_grad_sync = True
         self._weights.unwrap()
         self._accumulator.params |= self._weights.working
-        self._mode = self._forward.mode = MODES["fp32"]
+        self._passes = Passes(self.model, Plan(FP32), modes_by_module(self.model, Plan(FP32)), fp32_outputs=True)
+        self._passes.remove()
         return self.model

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 
 from fpharness.errors import abridge
 from fpharness.numerics.modes import Mode
-from fpharness.numerics.tensors import is_sharded, local, shard_like, whole, widen
+from fpharness.numerics.rounding import dtype_of
+from fpharness.numerics.tensors import is_sharded, non_finite, shard_like, whole, widen
 
 
-def _keeps_statistics(module: nn.Module) -> bool:
+def keeps_statistics(module: nn.Module) -> bool:
     """Running statistics move by too little per batch for half precision, so such a layer stays in FP32."""
     return hasattr(module, "track_running_stats")
 
@@ -22,24 +24,36 @@ def _stay_in_place() -> None:
     """Replaces a sharded RNN's ``flatten_parameters``, which would move its weights out of the gather's reach."""
 
 
+def _modes_by_tensor(modes: Mapping[nn.Module, Mode]) -> dict[Tensor, list[Mode]]:
+    """A tied weight has those of several layers."""
+    users: dict[Tensor, list[Mode]] = {}
+    for module, mode in modes.items():
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            users.setdefault(tensor, []).append(mode)
+    return users
+
+
 class Weights:
     """Casts a model in place. ``working`` is what it computes with, and ``masters`` what the optimizer updates.
 
-    Where a mode has no masters, the two hold the same objects. Tied weights appear once.
+    Where a mode has no masters, the two hold the same objects. Tied weights appear once, in the wider of their
+    layers' types.
     """
 
-    def __init__(self, model: nn.Module, mode: Mode) -> None:
+    def __init__(self, model: nn.Module, modes: Mapping[nn.Module, Mode]) -> None:
         self.model = model
         self.working = dict(model.named_parameters())
         if any(isinstance(param, nn.UninitializedParameter) for param in self.working.values()):
             raise ValueError("The model has lazy layers: run one forward pass before wrapping it")
         self.masters = dict(self.working)
         self.sharded = any(map(is_sharded, self.working.values()))
-        if self.sharded and mode.masterless:
+        if self.sharded and (mode := next((mode for mode in modes.values() if mode.masterless), None)):
             raise ValueError(f"{mode.name} does not work on a sharded model; use fp16")
         self._exact_buffers: dict[str, Tensor] = {}
+        users = _modes_by_tensor(modes)
+        self.half_moments = {p for p in self.working.values() if all(mode.half_moments for mode in users[p])}
         if not self.sharded:  # shards stay in FP32, and fully_shard casts them as it gathers
-            self._cast(getattr(torch, mode.weights), mode.masters)
+            self._cast(users)
         for module in model.modules():
             if self.sharded and isinstance(module, nn.RNNBase):
                 vars(module)["flatten_parameters"] = _stay_in_place
@@ -49,7 +63,7 @@ class Weights:
 
     def guard_statistics(self) -> None:
         """Put back running statistics that an overflowed forward pass has ruined, and remember the sound ones."""
-        for layer in filter(_keeps_statistics, self.model.modules()):
+        for layer in filter(keeps_statistics, self.model.modules()):
             for buffer in layer.buffers(recurse=False):
                 if buffer.is_floating_point():
                     sound = torch.where(buffer.isfinite(), buffer, self._statistics.get(buffer, buffer))
@@ -68,19 +82,20 @@ class Weights:
             master.requires_grad_(weight.requires_grad)
         return self.masters
 
-    def _cast(self, dtype: torch.dtype, keep_masters: bool) -> None:
-        layers = [module for module in self.model.modules() if _keeps_statistics(module)]
+    def _cast(self, users: Mapping[Tensor, list[Mode]]) -> None:
+        layers = [module for module in self.model.modules() if keeps_statistics(module)]
         exempt = {tensor for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
         for name, tensor in (*self.working.items(), *self.model.named_buffers()):
             if not tensor.is_floating_point():
                 continue
+            dtype = reduce(torch.promote_types, (dtype_of(mode.storage) for mode in users[tensor]))
             if tensor in exempt or dtype == torch.float32:
                 tensor.data = widen(tensor.data)
             else:
                 exact = tensor.data.float()  # taken before rounding
                 if name not in self.working:
                     self._exact_buffers[name] = exact
-                elif keep_masters:
+                elif any(mode.masters for mode in users[tensor]):
                     self.masters[name] = nn.Parameter(exact, tensor.requires_grad)
                 tensor.data = tensor.data.to(dtype)
             tensor.grad = None
@@ -110,11 +125,7 @@ class Weights:
                 master.copy_(weight)
 
     def non_finite(self) -> list[str]:
-        return [
-            name
-            for name, weight in self.working.items()
-            if not all(local(tensor.detach()).isfinite().all() for tensor in {weight, self.masters[name]})
-        ]
+        return non_finite([*self.working.items(), *self.masters.items()])
 
     def separate_masters(self) -> dict[str, Tensor]:
         return {
@@ -194,5 +205,5 @@ class Weights:
             for name, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if param in masters:
                     setattr(module, name, masters[param].requires_grad_(param.requires_grad))
-        self.working, self._exact_buffers = dict(self.masters), {}
+        self.working, self._exact_buffers, self.half_moments = dict(self.masters), {}, set()
         self._flatten()

@@ -1,51 +1,64 @@
 """The public wrappers. Their positional arguments are those of the classes of the same names in NVIDIA's GNMT."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from fpharness.numerics.modes import MODES, Mode, find_mode
+from fpharness.numerics.modes import find_mode
+from fpharness.numerics.plans import Plan
+from fpharness.precision.forward import plan_for
 from fpharness.precision.scaler import LossScaler
+from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper
 
-_SCALE_OPTIONS = ("loss_scale", "dls_downscale", "dls_upscale", "dls_upscale_interval", "scaler")
+
+def default_max_scale(plan: Plan, init_scale: float) -> float:
+    return 2.0**24 if all(mode.autocast for mode in plan.modes if mode.scaled) else max(8192.0, init_scale)
 
 
-def default_max_scale(mode: Mode, init_scale: float) -> float:
-    return 2.0**24 if mode.autocast else max(8192.0, init_scale)
+class _NamedWrapper(Wrapper):
+    """A wrapper from the names of its modes, and the scale arguments of NVIDIA's classes."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        precision: str,
+        grad_clip: float | None = None,
+        loss_scale: float = 8192,
+        dls_downscale: float = 2,
+        dls_upscale: float = 2,
+        dls_upscale_interval: int = 128,
+        *,
+        scaler: LossScaler | None = None,
+        layers: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        inner = next((m.module for m in model.modules() if isinstance(m, DistributedDataParallel)), model)
+        plan = plan_for(inner, Plan.parse(precision, layers))
+        if plan.scaled and not dls_downscale >= 1:
+            raise ValueError(f"dls_downscale divides the scale, so it must be at least 1, not {dls_downscale}")
+        if plan.scaled and scaler is None:
+            scaler = LossScaler(
+                init_scale=loss_scale,
+                backoff_factor=1 / dls_downscale,
+                growth_factor=dls_upscale,
+                growth_interval=dls_upscale_interval,
+                max_scale=default_max_scale(plan, loss_scale),
+            )
+        super().__init__(model, plan, grad_clip, SkipRecord(scaler if plan.scaled else None), **options)
 
 
-def _scaler(
-    mode: Mode,
-    loss_scale: float = 8192,
-    dls_downscale: float = 2,
-    dls_upscale: float = 2,
-    dls_upscale_interval: int = 128,
-    scaler: LossScaler | None = None,
-) -> LossScaler:
-    if not mode.scaled:
-        return LossScaler(init_scale=1, policy="static")
-    if not dls_downscale >= 1:
-        raise ValueError(f"dls_downscale divides the scale, so it must be at least 1, not {dls_downscale}")
-    return scaler or LossScaler(
-        init_scale=loss_scale,
-        backoff_factor=1 / dls_downscale,
-        growth_factor=dls_upscale,
-        growth_interval=dls_upscale_interval,
-        max_scale=default_max_scale(mode, loss_scale),
-    )
-
-
-class FP32Optimizer(Wrapper):
+class FP32Optimizer(_NamedWrapper):
     """FP32 throughout, with TF32 off. It still skips a batch whose loss or gradients are not finite."""
 
     def __init__(self, model: nn.Module, grad_clip: float | None = None, **options: Any) -> None:
-        mode = MODES["fp32"]
-        super().__init__(model, mode, grad_clip, _scaler(mode, scaler=options.pop("scaler", None)), **options)
+        super().__init__(model, "fp32", grad_clip, **options)
 
 
-class FP16Optimizer(Wrapper):
+class FP16Optimizer(_NamedWrapper):
     """FP16 weights and arithmetic, FP32 master weights, and a dynamic loss scale."""
 
     def __init__(
@@ -56,16 +69,13 @@ class FP16Optimizer(Wrapper):
         dls_downscale: float = 2,
         dls_upscale: float = 2,
         dls_upscale_interval: int = 128,
-        *,
-        scaler: LossScaler | None = None,
         **options: Any,
     ) -> None:
-        mode = MODES["fp16"]
-        scaler = _scaler(mode, loss_scale, dls_downscale, dls_upscale, dls_upscale_interval, scaler)
-        super().__init__(model, mode, grad_clip, scaler, **options)
+        scaling = (loss_scale, dls_downscale, dls_upscale, dls_upscale_interval)
+        super().__init__(model, "fp16", grad_clip, *scaling, **options)
 
 
-class AMPOptimizer(Wrapper):
+class AMPOptimizer(_NamedWrapper):
     """FP32 weights, autocast to FP16, and a dynamic loss scale."""
 
     def __init__(
@@ -77,12 +87,10 @@ class AMPOptimizer(Wrapper):
         *,
         dls_downscale: float = 2,
         dls_upscale: float = 2,
-        scaler: LossScaler | None = None,
         **options: Any,
     ) -> None:
-        mode = MODES["amp"]
-        scaler = _scaler(mode, loss_scale, dls_downscale, dls_upscale, dls_upscale_interval, scaler)
-        super().__init__(model, mode, grad_clip, scaler, **options)
+        scaling = (loss_scale, dls_downscale, dls_upscale, dls_upscale_interval)
+        super().__init__(model, "amp", grad_clip, *scaling, **options)
 
 
 _CLASSES: dict[str, Any] = {"fp32": FP32Optimizer, "fp16": FP16Optimizer, "amp": AMPOptimizer}
@@ -90,9 +98,5 @@ _CLASSES: dict[str, Any] = {"fp32": FP32Optimizer, "fp16": FP16Optimizer, "amp":
 
 def wrap(model: nn.Module, precision: str, **options: Any) -> Wrapper:
     """The wrapper for any ``--precision`` name. Modes without loss scaling ignore the scale options."""
-    mode = find_mode(precision)
-    scaler = _scaler(mode, **{name: options.pop(name) for name in _SCALE_OPTIONS if name in options})
-    grad_clip = options.pop("grad_clip", None)
-    if mode.name in _CLASSES:
-        return _CLASSES[mode.name](model, grad_clip, scaler=scaler, **options)
-    return Wrapper(model, mode, grad_clip, scaler, **options)
+    name = find_mode(precision).name
+    return _CLASSES[name](model, **options) if name in _CLASSES else _NamedWrapper(model, name, **options)

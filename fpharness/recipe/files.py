@@ -13,10 +13,13 @@ from pydantic import ValidationError
 from fpharness.data.files import MEMBER, lines_of, split_member
 from fpharness.data.settings import FILE_KEYS, SPLITS
 from fpharness.errors import InputError
+from fpharness.numerics.modes import find_mode
 from fpharness.recipe.schema import ALTERNATIVES, Recipe
 from fpharness.settings import Settings
 
 Keys = dict[str, Any]
+
+LAYER = "precision.layers."  # a pattern follows, which may have dots of its own
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, and beside it in a checkout.
@@ -68,7 +71,7 @@ def keys_of(recipe: Recipe) -> Keys:
 def nest(keys: Keys) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in keys.items():
-        *sections, name = key.split(".")
+        *sections, name = key.split(".", 2 if key.startswith(LAYER) else -1)
         inner = table
         for section in sections:
             inner = inner.setdefault(section, {})
@@ -134,7 +137,23 @@ def parse_assignments(assignments: Iterable[str]) -> Keys:
         except tomllib.TOMLDecodeError:
             value = text
         optional = key in FIELDS and type(None) in get_args(FIELDS[key].annotation)
+        if key.startswith(LAYER):
+            key, value = LAYER + key.removeprefix(LAYER).strip("\"'"), None if text == "none" else value
+        elif key == LAYER[:-1]:  # a whole table replaces the recipe's
+            keys = override(keys, {key: None})
+            value = {} if text == "none" else value
         keys = override(keys, flatten({key: None if optional and text == "none" else value}), data_too=False)
+    return keys
+
+
+def parse_layers(assignments: Iterable[str]) -> Keys:
+    """The keys of ``--layer PATTERN=MODE``. The mode ``none`` takes a pattern out of the recipe."""
+    keys: Keys = {}
+    for assignment in assignments:
+        pattern, _, mode = (part.strip() for part in assignment.rpartition("="))
+        if not (pattern and mode):
+            raise InputError(f"--layer takes PATTERN=MODE, as in --layer decoder.attention=fp32, not {assignment!r}.")
+        keys = override(keys, {LAYER + pattern: None if mode == "none" else find_mode(mode).name})
     return keys
 
 
@@ -144,7 +163,8 @@ def names_training_files(keys: Keys) -> bool:
 
 def override(keys: Keys, changes: Keys, data_too: bool = True) -> Keys:
     """``keys`` with ``changes``, and without the keys that those stand in for."""
-    replaced = set()
+    # The last pattern wins, so one that is given again goes to the end.
+    replaced = {key for key in keys if key.startswith(LAYER) and (key in changes or LAYER[:-1] in changes)}
     for pair in ALTERNATIVES:
         if any(changes.get(f"train.{key}") is not None for key in pair):
             replaced |= {f"train.{key}" for key in pair}
@@ -169,13 +189,13 @@ def _explain(error: Any) -> str:
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
     if len(error["loc"]) < 2 and ".".join(error["loc"]) not in FIELDS:
         return f"The recipe cannot run: {message}."
-    key = ".".join(map(str, error["loc"] if "downloads" in error["loc"] else error["loc"][:2]))
+    key = ".".join(map(str, error["loc"] if {"downloads", "layers"} & {*error["loc"]} else error["loc"][:2]))
     return f"{key} cannot be {error['input']!r}: {message[0].lower()}{message[1:]}."
 
 
 def validate(keys: Keys) -> Recipe:
     for key in keys:
-        if key not in FIELDS and not key.startswith("model.options."):
+        if key not in FIELDS and not key.startswith(("model.options.", LAYER)):
             raise InputError(_unknown(key))
     try:
         return Recipe.model_validate(nest(keys))

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fpharness.data.settings import DataSettings, TokenizerSettings
 from fpharness.models.settings import ModelSettings
-from fpharness.numerics.modes import MODES, find_mode
+from fpharness.numerics.modes import find_mode
+from fpharness.numerics.plans import Plan
 from fpharness.settings import Count, Natural, NotNegative, Positive, Settings, Share
 from fpharness.translation.settings import ScoreSettings, SearchSettings
 
@@ -66,8 +67,12 @@ class ScheduleSettings(Settings):
     final_lr: Positive | None = None
 
 
+ModeName = Annotated[str, AfterValidator(lambda name: find_mode(name).name)]
+
+
 class PrecisionSettings(Settings):
-    mode: Annotated[str, AfterValidator(lambda name: find_mode(name).name)] = "fp32"
+    mode: ModeName = "fp32"
+    layers: dict[str, ModeName] = {}  # noqa: RUF012 (pydantic copies it)
     policy: Literal["dynamic", "static", "hysteresis"] = "dynamic"
     init_scale: Positive = 8192.0
     growth_interval: Count = 128
@@ -78,6 +83,10 @@ class PrecisionSettings(Settings):
     hysteresis: Count = 2
     on_overflow: Literal["skip", "retry"] = "skip"
     max_retries: Count = 30
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.parse(self.mode, self.layers)
 
 
 class ValidationSettings(Settings):
@@ -122,12 +131,9 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        mode, optimizer, precision, strategy = (
-            MODES[self.precision.mode],
-            self.optimizer,
-            self.precision,
-            self.parallel.strategy,
-        )
+        optimizer, precision, strategy = self.optimizer, self.precision, self.parallel.strategy
+        plan = precision.plan
+        mode = plan.masterless or plan.mode
         adam = optimizer.name in ("adam", "adamw")
         refusals = {
             f"{mode.name} has no master weights, which {optimizer.name} needs. Use adam or adamw, or fp16": (
@@ -140,7 +146,7 @@ class Recipe(Settings):
                 optimizer.balance and not self.train.label_smoothing
             ),
             "precision.min_scale is above precision.max_scale": (
-                mode.scaled and precision.min_scale > (precision.max_scale or math.inf)
+                plan.scaled and precision.min_scale > (precision.max_scale or math.inf)
             ),
             f"SAM and balancing do not work with parallel.strategy = {strategy}. Use ddp": (
                 strategy != "ddp" and bool(optimizer.sam_rho or optimizer.balance)

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -39,6 +39,7 @@ class Start(Event):
     planned_updates: int
     batches_per_epoch: int
     skipped_before: int
+    layers: dict[str, str] = field(default_factory=dict)  # the patterns that have another mode
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from fpharness.machine.devices import choose_device
 from fpharness.models.build import build_model
 from fpharness.numerics.modes import find_mode
 from fpharness.observer import Observer
+from fpharness.recipe.files import LAYER, Keys, keys_of, override, validate
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors
 from fpharness.run.folder import RunFolder
@@ -26,9 +27,7 @@ def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
         )
 
 
-def build_engine(
-    recipe: Recipe, tokenizer: Tokenizer, weights: Tensors, device: torch.device, precision: str
-) -> Engine:
+def build_engine(recipe: Recipe, tokenizer: Tokenizer, weights: Tensors, device: torch.device) -> Engine:
     with torch.random.fork_rng([]):
         model = build_model(recipe.model, len(tokenizer))
     try:
@@ -37,7 +36,19 @@ def build_engine(
         raise InputError(
             f"The checkpoint does not fit the model in recipe.toml. {str(error).splitlines()[1].strip()}"
         ) from None
-    return Engine(model.to(device), tokenizer, recipe.search, precision)
+    return Engine(model.to(device), tokenizer, recipe.search, recipe.precision.mode, recipe.precision.layers)
+
+
+def _precision_changes(recipe: Recipe, precision: str | None, device: torch.device, observer: Observer) -> Keys:
+    """A precision that is asked for holds for the whole model, unless it is the run's own half one."""
+    trained = recipe.precision
+    if precision is None and trained.plan.tf32 and device.type == "cpu":
+        observer.note("This run was trained in tf32, which a CPU lacks. Using fp32 in its place.")
+        keys = {"precision.mode": trained.mode} | {LAYER + pattern: mode for pattern, mode in trained.layers.items()}
+        return {key: "fp32" if mode == "tf32" else mode for key, mode in keys.items()}
+    if precision is None or ((mode := find_mode(precision)).name == trained.mode and mode.half):
+        return {}
+    return {"precision.mode": mode.name, "precision.layers": None}
 
 
 def load_engine(
@@ -47,6 +58,7 @@ def load_engine(
     *,
     checkpoint: str | None = None,
     precision: str | None = None,
+    layers: Keys | None = None,
     device: str | None = None,
     beam_size: int | None = None,
     batch_size: int | None = None,
@@ -60,13 +72,14 @@ def load_engine(
     sizes = {name: size for name, size in (("beam_size", beam_size), ("batch_size", batch_size)) if size is not None}
     if min(sizes.values(), default=1) < 1:
         raise InputError("beam_size and batch_size must be at least 1.")
-    if precision is None and recipe.precision.mode == "tf32" and place.type == "cpu":
-        observer.note("This run was trained in tf32, which a CPU lacks. Translating in fp32.")
-        precision = "fp32"
+    # Only the mode and the layers are taken: what training would refuse, such as fp16-lean with LAMB, is no matter.
+    keys = {key: value for key, value in keys_of(recipe).items() if key == "precision.mode" or key.startswith(LAYER)}
+    keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})
+    recipe = recipe.model_copy(update={"precision": validate(keys).precision})
     weights, which = Checkpoints(run, observer).weights(checkpoint, recipe)
     recipe = recipe.model_copy(update={"search": recipe.search.model_copy(update=sizes)})
     tokenizer = Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase)
-    return build_engine(recipe, tokenizer, weights, place, find_mode(precision or recipe.precision.mode).name), which
+    return build_engine(recipe, tokenizer, weights, place), which
 
 
 class _Logged(Observer):

@@ -16,7 +16,7 @@ from fpharness.translation.scoring import Scores, score
 
 
 def _engine(trainer: Trainer, weights: Tensors) -> Engine:
-    return build_engine(trainer.recipe, trainer.data.tokenizer, weights, trainer.device, trainer.recipe.precision.mode)
+    return build_engine(trainer.recipe, trainer.data.tokenizer, weights, trainer.device)
 
 
 def _translate_and_score(

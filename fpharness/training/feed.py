@@ -12,8 +12,8 @@ from fpharness.data.corpus import Corpus
 from fpharness.data.store import open_store
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import InputError, abridge
+from fpharness.numerics.tensors import device_of
 from fpharness.observer import Observer
-from fpharness.precision.forward import device_of
 from fpharness.recipe.schema import Recipe
 
 

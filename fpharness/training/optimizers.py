@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fpharness.numerics.modes import MODES
+from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import shard_like, whole
 from fpharness.optim.adam import Adam, full_moments
 from fpharness.optim.balancer import GradBalancer
@@ -15,21 +15,23 @@ from fpharness.optim.lamb import LAMB
 from fpharness.optim.sam import SAM
 from fpharness.optim.schedules import SCHEDULES, default_warmup
 from fpharness.precision.scaler import LossScaler
+from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper
-from fpharness.precision.wrappers import default_max_scale, wrap
+from fpharness.precision.wrappers import default_max_scale
 from fpharness.recipe.schema import Recipe
 
 
-def build_wrapper(model: nn.Module, recipe: Recipe, **options: Any) -> Wrapper:
-    precision, optimizer = recipe.precision, recipe.optimizer
-    cap = precision.max_scale or default_max_scale(MODES[precision.mode], precision.init_scale)
-    scaler = LossScaler(
-        **precision.model_dump(exclude={"mode", "max_scale", "on_overflow", "max_retries"}),
-        max_scale=max(cap, precision.min_scale),
-    )
-    balancer = GradBalancer() if optimizer.balance else None
-    options |= {"grad_clip": optimizer.grad_clip, "norm_type": optimizer.norm_type}
-    return wrap(model, precision.mode, scaler=scaler, balancer=balancer, **options)
+def build_skip_record(recipe: Recipe, plan: Plan) -> SkipRecord:
+    precision = recipe.precision
+    cap = precision.max_scale or default_max_scale(plan, precision.init_scale)
+    settings = precision.model_dump(exclude={"mode", "layers", "max_scale", "on_overflow", "max_retries"})
+    return SkipRecord(LossScaler(**settings, max_scale=max(cap, precision.min_scale)) if plan.scaled else None)
+
+
+def build_wrapper(model: nn.Module, recipe: Recipe, plan: Plan, skips: SkipRecord, **options: Any) -> Wrapper:
+    settings = recipe.optimizer
+    balancer = GradBalancer() if settings.balance else None
+    return Wrapper(model, plan, settings.grad_clip, skips, norm_type=settings.norm_type, balancer=balancer, **options)
 
 
 def build_optimizer(params: list[nn.Parameter], recipe: Recipe) -> Optimizer:
@@ -47,7 +49,7 @@ def build_optimizer(params: list[nn.Parameter], recipe: Recipe) -> Optimizer:
         optimizer = torch.optim.SGD(params, settings.lr, settings.momentum, weight_decay=decay)
     elif settings.name == "lamb":
         optimizer = LAMB(params, **adam)
-    elif MODES[recipe.precision.mode].masterless or settings.eps_inside_sqrt or not settings.bias_correction:
+    elif recipe.precision.plan.masterless or settings.eps_inside_sqrt or not settings.bias_correction:
         adam |= settings.model_dump(include={"bias_correction", "eps_inside_sqrt"})
         optimizer = Adam(params, **adam, decoupled_weight_decay=settings.name == "adamw", seed=recipe.seed)
     else:

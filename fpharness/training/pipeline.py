@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.optim import Optimizer
 
+from fpharness.kernels.tf32 import tf32
 from fpharness.machine.world import World
 from fpharness.models.base import TranslationModel
-from fpharness.numerics.modes import MODES
-from fpharness.precision.forward import kernels_for
+from fpharness.numerics.plans import Plan
+from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper, total_of
 from fpharness.recipe.schema import Recipe
 from fpharness.training.feed import MicroBatch, seed_generators
@@ -52,12 +53,14 @@ class Pipeline(DataParallel):
         self.replica, self.replicas = 0, 1
         self._schedule = lru_cache(_STAGES_KEPT)(self._build_schedule)
 
-    def wrap(self, model: TranslationModel, recipe: Recipe) -> Wrapper:
+    def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan, skips: SkipRecord) -> Wrapper:
         for name in ("decoder", "classifier") if self.world.leads else ("encoder",):
             delattr(model, name)
         self._stage, self._width = _Stage(model, self.world), recipe.model.hidden_size
-        self._mode = MODES[recipe.precision.mode]
-        self._wrapper = build_wrapper(model, recipe, process_group=dist.group.WORLD, tied=["embedding.weight"])
+        self._plan = plan
+        self._wrapper = build_wrapper(
+            model, recipe, plan, skips, process_group=dist.group.WORLD, tied=["embedding.weight"]
+        )
         return self._wrapper
 
     def _build_schedule(self, shape: tuple[int, int], parts: int) -> ScheduleGPipe:
@@ -73,7 +76,7 @@ class Pipeline(DataParallel):
         rows, length = (-(-max(p.batch.source.shape[d] for p in parts) // _ROUND_TO) * _ROUND_TO for d in (0, 1))
         self._stage.parts, self._stage.shape = parts, (rows, length)
         schedule, indices = self._schedule((rows, length), len(parts)), torch.arange(len(parts))
-        with kernels_for(self._mode, self.world.device):  # the schedule runs the backward pass itself
+        with tf32(self._plan.tf32, self.world.device):  # the schedule runs the backward pass itself
             if self.world.leads:
                 schedule.step(indices, index=indices)
             else:

@@ -7,11 +7,10 @@ from pathlib import Path
 from fpharness.data.corpus import Corpus, load_corpus
 from fpharness.data.tokenizer import Tokenizer, tokenizer_for
 from fpharness.errors import DivergenceError, InputError
+from fpharness.kernels.units import check_device
 from fpharness.machine import devices
 from fpharness.machine.world import World, joined_world, process_count
-from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT, Observer
-from fpharness.precision.forward import check_device
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors, weights_sha256
@@ -73,7 +72,7 @@ class Session:
         else:
             self.recipe = resumed_recipe(request, RunFolder.open(request.out))
         self._device = devices.choose_device(request.device, int(os.environ.get("LOCAL_RANK", 0)))
-        check_device(MODES[self.recipe.precision.mode], self._device)
+        check_device(self.recipe.precision.plan, self._device)
         if self.recipe.parallel.strategy == "pipeline" and (processes := process_count()) > 2:
             raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
         if self.recipe.train.tensorboard:
@@ -174,7 +173,7 @@ class Session:
             observer.note(left)
         if changes:
             observer.note(f"Changed {'; '.join(changes.values())}.")
-            if "precision.init_scale" in changes and MODES[self.recipe.precision.mode].scaled:
+            if "precision.init_scale" in changes and trainer.plan.scaled:
                 trainer.wrapper.loss_scale = self.recipe.precision.init_scale
         world.on_leader(lambda: run.write_recipe(self.recipe, run.info()))
         return run, trainer

@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 
 from fpharness.machine.world import World
 from fpharness.models.base import TranslationModel
-from fpharness.numerics.modes import MODES
-from fpharness.precision.update import StepResult, Wrapper
+from fpharness.numerics.plans import Plan
+from fpharness.numerics.rounding import dtype_of
+from fpharness.precision.skips import SkipRecord, StepResult
+from fpharness.precision.update import Wrapper
 from fpharness.recipe.schema import Recipe
 from fpharness.training.feed import MicroBatch
 from fpharness.training.optimizers import build_wrapper
@@ -26,8 +28,10 @@ class DataParallel:
         self.world = world
         self.replica, self.replicas = world.rank, world.size
 
-    def wrap(self, model: TranslationModel, recipe: Recipe) -> Wrapper:
-        return build_wrapper(model, recipe, process_group=dist.group.WORLD if self.world.size > 1 else None)
+    def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan, skips: SkipRecord) -> Wrapper:
+        return build_wrapper(
+            model, recipe, plan, skips, process_group=dist.group.WORLD if self.world.size > 1 else None
+        )
 
     def backward(self, wrapper: Wrapper, optimizer: Optimizer, parts: list[MicroBatch]) -> None:
         for part in parts:
@@ -49,11 +53,12 @@ class DataParallel:
 class Sharded(DataParallel):
     """``fully_shard``: each process keeps a slice of the FP32 weights and of the optimizer's state."""
 
-    def wrap(self, model: TranslationModel, recipe: Recipe) -> Wrapper:
+    def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan, skips: SkipRecord) -> Wrapper:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        dtype = getattr(torch, MODES[recipe.precision.mode].weights)
+        # With several modes it gathers in FP32, and each half layer rounds its own weights.
+        dtype = dtype_of(plan.mode.storage) if len(plan.modes) == 1 else torch.float32
         mesh = init_device_mesh(self.world.device.type, (self.world.size,))
         fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32))
-        return super().wrap(model, recipe)
+        return super().wrap(model, recipe, plan, skips)

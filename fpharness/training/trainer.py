@@ -6,22 +6,21 @@ import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
 from fpharness.models.build import build_model
-from fpharness.numerics.modes import MODES
-from fpharness.numerics.tensors import local, norm
+from fpharness.numerics.tensors import local, non_finite, norm
+from fpharness.precision.forward import plan_for
 from fpharness.precision.probe import Probe
-from fpharness.precision.update import StepResult
+from fpharness.precision.skips import StepResult
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Progress, Snapshot, Tensors
 from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Step
 from fpharness.training.feed import Feed, TrainingData, Work, seed_generators
-from fpharness.training.optimizers import build_optimizer, export_state, import_state, learning_rate
+from fpharness.training.optimizers import build_optimizer, build_skip_record, export_state, import_state, learning_rate
 from fpharness.training.strategies import DataParallel
 
 SINKING = 64  # a scale this many times below its best gets a warning
@@ -34,12 +33,14 @@ class Trainer:
         seed_generators(recipe.seed, self.device)
         model = build_model(recipe.model, len(data.tokenizer))  # on the CPU, so that every device starts alike
         self.parameter_count = sum(param.numel() for param in model.parameters())
-        self.wrapper = strategy.wrap(model.to(self.device), recipe)
+        self.plan = plan_for(model, recipe.precision.plan)  # for the whole model, before a strategy divides it
+        self.skips = build_skip_record(recipe, self.plan)
+        self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan, self.skips)
         self.optimizer = build_optimizer(self.wrapper.fp32_params, recipe)
         pieces = max(recipe.train.accumulate, strategy.least_parts)
         self.feed = Feed(data.train, recipe, pieces, strategy.replica, strategy.replicas, self.device.type == "cuda")
         self.progress = Progress()
-        self._before = (copy.copy(self.progress), self._scalars())
+        self._before = (copy.copy(self.progress), self.skips.state_dict())
 
     @property
     def epoch(self) -> float:
@@ -59,7 +60,7 @@ class Trainer:
 
     def try_largest_batch(self) -> None:
         """If memory is too short for this run, find out now. It changes nothing."""
-        moments = 1 if MODES[self.recipe.precision.mode].half_moments or self.recipe.optimizer.name == "sgd" else 2
+        moments = 1 if self.plan.mode.half_moments or self.recipe.optimizer.name == "sgd" else 2
         reserved = [torch.zeros(moments, *local(p).shape, device=self.device) for p in self.wrapper.parameters()]
         self.strategy.backward(self.wrapper, self.optimizer, self.feed.work(self.data.train.largest(), 0).parts)
         self.wrapper.zero_grad()
@@ -68,7 +69,7 @@ class Trainer:
     def attempt(self) -> Iterator[Event]:
         """Try one update, and give the events that came of it."""
         started, progress = time.perf_counter(), self.progress
-        self._before = (copy.copy(progress), self._scalars())
+        self._before = (copy.copy(progress), self.skips.state_dict())
         work, number = self.feed.at(progress.position), progress.update + 1
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(self.recipe, number, self.data.planned_updates)
@@ -95,7 +96,7 @@ class Trainer:
 
     def _count(self, result: StepResult, work: Work, started: float) -> Event:
         progress, precision = self.progress, self.recipe.precision
-        scalable = MODES[precision.mode].scaled and precision.policy != "static" and result.reason == "gradient"
+        scalable = self.plan.scaled and precision.policy != "static" and result.reason == "gradient"
         retry = scalable and precision.on_overflow == "retry" and progress.retries < precision.max_retries
         progress.retries = progress.retries + 1 if retry else 0
         progress.position += not retry
@@ -119,7 +120,7 @@ class Trainer:
             lr=self.optimizer.param_groups[0]["lr"],
             grad_norm=result.grad_norm,
             loss_scale=result.loss_scale,
-            streak=self.wrapper._scaler.streak,
+            streak=self.skips.scaler.streak,
             tokens=work.tokens,
             epoch=round(self.epoch, 4),
             weight_norm=self._weight_norm() if progress.update % self.recipe.train.log_every == 0 else None,
@@ -149,20 +150,18 @@ class Trainer:
 
     def check_weights(self) -> None:
         """Raise if the last update broke the weights, so that no checkpoint ever holds broken ones."""
-        if broken := sorted(
-            {name for part in self.strategy.world.share(self.wrapper._weights.non_finite()) for name in part}
-        ):
-            self._before = (copy.copy(self.progress), self._scalars())
+        own = non_finite([*self.wrapper.named_parameters(), *self.wrapper.model.named_parameters()])
+        if broken := sorted({name for part in self.strategy.world.share(own) for name in part}):
+            self._before = (copy.copy(self.progress), self.skips.state_dict())
             raise NaNError(f"These weights are infinite or NaN: {abridge(broken)}", broken)
-
-    def _scalars(self) -> dict[str, Any]:
-        return self.wrapper._scale_state()
 
     def snapshot(self) -> Snapshot:
         peaks = self.strategy.world.share(peak_memory(self.device))
         self.progress.peak_memory_bytes = max(self.progress.peak_memory_bytes, *peaks)
         state = self.strategy.assemble(export_state(self.optimizer, dict(self.wrapper.named_parameters())))
-        return Snapshot(copy.deepcopy(self.progress), self._scalars(), {"weights": self.weights(), "optimizer": state})
+        return Snapshot(
+            copy.deepcopy(self.progress), self.skips.state_dict(), {"weights": self.weights(), "optimizer": state}
+        )
 
     def failure_snapshot(self) -> Snapshot:
         """The state just before the attempt that diverged, which changed no tensor, and that attempt's batch."""
@@ -174,6 +173,6 @@ class Trainer:
     def restore(self, snapshot: Snapshot) -> None:
         self.progress = snapshot.progress
         self.load_weights(snapshot.tensors["weights"])
-        self.wrapper.load_state_dict({**snapshot.scalars, "masters": {}})
+        self.skips.load_state_dict(snapshot.scalars)
         params = dict(self.wrapper.named_parameters())
         import_state(self.optimizer, params, snapshot.tensors["optimizer"], self.progress.update)

@@ -1,6 +1,6 @@
 """From lines of text to their translations, with a model that is already in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -9,8 +9,9 @@ from fpharness.data.text import clean
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import RunError
 from fpharness.models.base import TranslationModel
+from fpharness.numerics.plans import describe_plan
+from fpharness.numerics.tensors import device_of
 from fpharness.observer import SILENT, Observer
-from fpharness.precision.forward import device_of
 from fpharness.precision.wrappers import wrap
 from fpharness.tokens import END, PAD
 from fpharness.translation.search import beam_search
@@ -20,10 +21,19 @@ from fpharness.translation.settings import SearchSettings
 class Engine:
     """Takes over ``model``, which it casts to ``precision`` and puts into evaluation mode."""
 
-    def __init__(self, model: TranslationModel, tokenizer: Tokenizer, search: SearchSettings, precision: str) -> None:
-        self.model, self.tokenizer, self.search, self.precision = model.eval(), tokenizer, search, precision
+    def __init__(
+        self,
+        model: TranslationModel,
+        tokenizer: Tokenizer,
+        search: SearchSettings,
+        precision: str,
+        layers: Mapping[str, str],
+    ) -> None:
+        self.model, self.tokenizer, self.search = model.eval(), tokenizer, search
+        self.precision = describe_plan(precision, layers)
+        self._all_fp32 = {precision, *layers.values()} == {"fp32"}
         # Inference has no use for master weights, and fp16-lean is fp16 without them.
-        self._wrapper = wrap(model, "fp16-lean" if precision == "fp16" else precision)
+        self._wrapper = wrap(model, "fp16-lean" if precision == "fp16" else precision, layers=layers)
 
     def translate(self, lines: Iterable[str], observer: Observer = SILENT, first_line: int = 1) -> list[str]:
         """One translation for each line, in order. A blank line stays blank, and an overlong one is cut."""
@@ -48,5 +58,5 @@ class Engine:
             with torch.no_grad(), self._wrapper.compute():
                 return beam_search(self.model, source.to(device_of(self.model)), self.search, len(self.tokenizer))
         except FloatingPointError:
-            remedy = "Its weights are broken." if self.precision == "fp32" else "Translate with --precision fp32."
+            remedy = "Its weights are broken." if self._all_fp32 else "Translate with --precision fp32."
             raise RunError(f"The model's output is not finite in {self.precision}. {remedy}") from None

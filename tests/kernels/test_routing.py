@@ -13,14 +13,15 @@ from torch.utils.checkpoint import checkpoint
 from toys import flat, sgd
 
 from fpharness import FP16Optimizer, wrap
-from fpharness.kernels import routing as kernels
+from fpharness.kernels import units
+from fpharness.numerics.tensors import HALF_TYPES
 
 half_modes = pytest.mark.parametrize("mode", ["fp16", "amp"])
 
 
 @pytest.fixture(autouse=True)
 def _no_half_units(monkeypatch):
-    monkeypatch.setattr(kernels, "has_half_units", lambda device, dtype: False)
+    monkeypatch.setattr(units, "CPU_HALF_UNITS", dict.fromkeys(HALF_TYPES, False))
 
 
 class Calling(nn.Module):
@@ -61,7 +62,7 @@ class SlowKernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         product = any(word in str(func) for word in ("mm.", "convolution", "rnn", "attention"))
-        if product and any(isinstance(arg, torch.Tensor) and arg.dtype in kernels.HALF_TYPES for arg in args):
+        if product and any(isinstance(arg, torch.Tensor) and arg.dtype in HALF_TYPES for arg in args):
             self.seen.add(str(func))
         return func(*args, **(kwargs or {}))
 
@@ -179,7 +180,7 @@ def test_gnmt_underflows_at_a_small_scale(mode):
 
 
 def test_a_cpu_with_half_units_uses_them(monkeypatch):
-    monkeypatch.setattr(kernels, "has_half_units", lambda device, dtype: True)
+    monkeypatch.setattr(units, "CPU_HALF_UNITS", dict.fromkeys(HALF_TYPES, True))
     expected = golden_loss(golden_model()).item()
     wrapper = wrap(model := golden_model(), "bf16")
     with SlowKernels() as native:

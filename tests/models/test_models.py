@@ -4,11 +4,12 @@ import torch.nn.functional as F
 from golden_model import error
 
 from fpharness import wrap
-from fpharness.kernels import product as products
-from fpharness.models import attention, classifier, lstm
+from fpharness.kernels import attention, loss, lstm, onednn
 from fpharness.models.build import build_model
-from fpharness.models.dropout import Dropout
+from fpharness.models.gnmt import Attention
+from fpharness.models.layers import LSTM, Classifier, Dropout
 from fpharness.models.settings import ModelSettings
+from fpharness.numerics.modes import FP64
 
 COMPACT = {"attention": "dot", "tie_classifier": True, "embedding_scale": 8, "first_residual": 2, "output_layer": True}
 KINDS = {"gnmt": {}, "compact": COMPACT, "transformer": {"arch": "transformer"}}
@@ -62,7 +63,7 @@ def test_transformer_tiny_has_the_published_size():
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "amp"])
 @pytest.mark.parametrize("additive", [False, True])
 def test_a_fully_masked_row_stays_finite(mode, additive):
-    wrap(layer := attention.Attention(8, additive), mode)
+    wrap(layer := Attention(8, additive), mode)
     values = torch.randn(2, 3, 8)
     context, weights = layer(values, values, values, torch.tensor([[False, True, True], [True] * 3]))
     assert context.isfinite().all()
@@ -72,12 +73,12 @@ def test_a_fully_masked_row_stays_finite(mode, additive):
 def test_chunked_attention_has_the_right_gradients(monkeypatch):
     monkeypatch.setitem(attention.CHUNK_VALUES, "cpu", 50)
     inputs = [torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in ((5, 2, 4), (5, 3, 4), (4,))]
-    assert torch.autograd.gradcheck(attention._AdditiveScores.apply, inputs)
+    assert torch.autograd.gradcheck(attention._AdditiveScores.apply, [*inputs, FP64])
 
 
 def test_the_fused_loss_equals_cross_entropy_across_chunks(monkeypatch):
-    monkeypatch.setitem(classifier.CHUNK_VALUES, "cpu", 1)
-    layer, labels = classifier.Classifier(8, 40), torch.randint(40, (600,))
+    monkeypatch.setitem(loss.CHUNK_VALUES, "cpu", 1)
+    layer, labels = Classifier(8, 40), torch.randint(40, (600,))
     inputs = [torch.randn(600, 8, requires_grad=True), *layer.parameters()]
     likelihood, smoothing = layer(inputs[0], labels)
     losses = (
@@ -90,7 +91,7 @@ def test_the_fused_loss_equals_cross_entropy_across_chunks(monkeypatch):
 
 @pytest.mark.parametrize("mode", ["fp16", "amp"])
 def test_the_fused_loss_rounds_the_logit_gradient_after_scaling(mode):
-    wrap(layer := classifier.Classifier(1, 8), mode)
+    wrap(layer := Classifier(1, 8), mode)
     torch.nn.init.constant_(layer.weight, 1e-5)
     found = {}
     for scale in (1, 8192):
@@ -102,7 +103,7 @@ def test_the_fused_loss_rounds_the_logit_gradient_after_scaling(mode):
 
 @pytest.mark.parametrize("mode", ["fp16", "amp"])
 def test_a_summed_loss_may_pass_65504(mode):
-    wrap(layer := classifier.Classifier(1, 16), mode)
+    wrap(layer := Classifier(1, 16), mode)
     assert 65504 < layer(torch.zeros(50_000, 1), torch.arange(50_000) % 16)[0] < 1e6
 
 
@@ -119,7 +120,7 @@ def test_dropout_keeps_the_mean_and_its_mask_ignores_type_and_layout():
 @pytest.mark.parametrize("steps", [1, 6])
 @pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3), ("amp", 2e-3)])
 def test_the_lean_lstm_equals_torchs(monkeypatch, mode, tolerance, steps):
-    wrap(layer := lstm.LSTM(5, 7), mode, fp32_outputs=False)
+    wrap(layer := LSTM(5, 7), mode, fp32_outputs=False)
     inputs, upstream, found = torch.randn(3, steps, 5, requires_grad=True), torch.randn(3, steps, 7), []
     for width in (8, 7):
         monkeypatch.setattr(lstm, "LEAN_FROM_WIDTH", width)
@@ -131,17 +132,17 @@ def test_the_lean_lstm_equals_torchs(monkeypatch, mode, tolerance, steps):
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
 @pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3), ("amp", 5e-3)])
 def test_both_product_libraries_give_the_same_loss_and_gradients(model, monkeypatch, mode, tolerance):
-    monkeypatch.setattr(products, "MIN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(products, "BLOCK_VALUES", 48)
+    monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(onednn, "BLOCK_VALUES", 48)
     monkeypatch.setattr(lstm, "LEAN_FROM_WIDTH", 1)
     wrap(model, mode)
 
-    def results(onednn):
-        monkeypatch.setattr(products, "onednn_is_faster", lambda: onednn)
+    def results(use_onednn):
+        monkeypatch.setattr(onednn, "IS_FASTER", use_onednn)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             loss = sum(model(SOURCE, TARGET, torch.arange(6)))
             gradients = torch.autograd.grad(loss * 64, list(model.parameters()))
-        assert any("_linear_pointwise" in event.name for event in profile.events()) == onednn
+        assert any("_linear_pointwise" in event.name for event in profile.events()) == use_onednn
         return loss, torch.cat([gradient.flatten().float() for gradient in gradients])
 
     for ours, torchs in zip(results(True), results(False), strict=True):

@@ -10,8 +10,7 @@ from torch import nn
 from toys import CPU_MODES, Dot, batch, flat, mlp, mse, sgd
 
 from fpharness import SAM, Adam, FP16Optimizer, wrap
-from fpharness.numerics.modes import MODES
-from fpharness.precision.forward import kernels_for
+from fpharness.kernels.tf32 import tf32
 
 
 def test_masters_are_cloned_before_rounding():
@@ -160,6 +159,6 @@ def test_both_sets_of_tf32_switches_are_set_and_put_back(mode):
         )
 
     before = switches()
-    with kernels_for(MODES[mode], torch.device("cuda")):
+    with tf32(mode == "tf32", torch.device("cuda")):
         assert switches() == (mode == "tf32",) * 3
     assert switches() == before

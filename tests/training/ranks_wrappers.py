@@ -114,6 +114,12 @@ def an_earlier_stage_adds_its_micro_batches_in_fp32():
     assert wrapper.fp32_params[0].tolist() == ([0, -3] if RANK else [-2050, 0])
 
 
+def stages_of_which_only_one_would_scale_are_refused():
+    wrapper = wrap(model := mlp(), "fp32", layers={"0": "fp16"} if RANK else None, process_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="must all have the same"):
+        wrapper.step(mse(model), sgd(wrapper))
+
+
 def shards_that_would_compute_in_fp32_are_refused():
     wrap(model := fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,))), "fp16")
     with pytest.raises(ValueError, match="MixedPrecisionPolicy"):
@@ -136,6 +142,7 @@ a_sum_that_would_overflow_in_half_does_not()
 a_rank_without_a_batch_takes_part()
 a_tied_weight_gets_both_gradients_and_counts_once()
 an_earlier_stage_adds_its_micro_batches_in_fp32()
+stages_of_which_only_one_would_scale_are_refused()
 shards_that_would_compute_in_fp32_are_refused()
 a_sharded_lstm_never_moves_its_weights()
 dist.destroy_process_group()

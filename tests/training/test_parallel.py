@@ -48,6 +48,7 @@ CASES = {
     "amp": ["optimizer.name=lamb"],
     "bf16": ["optimizer.name=lamb", "train.accumulate=3"],
     "amp-bf16": ["model.arch=transformer"],
+    "manual_fp16": ["precision.layers.classifier=fp32", "precision.layers.encoder.layers=bf16"],
 }
 DDP_CASES = {"fp16-pure": ["optimizer.sam_rho=0.05"], "fp16-lean": ["optimizer.balance=true"]}
 
@@ -74,6 +75,7 @@ def test_each_strategy_follows_one_process(cli, tiny, strategy, count):
     )
     for mode, line in lines.items():
         cli(*line, "--out", mode)
+        assert summary(f"many-{mode}")["compute_types"] == summary(mode)["compute_types"]
         tolerance = 1e-3 if mode == "fp32" else 2e-2
         for key, kind in (("loss", "step"), ("grad_norm", "step"), ("tokens", "step"), ("loss", "validation")):
             assert column(f"many-{mode}", key, kind) == pytest.approx(column(mode, key, kind), rel=tolerance), (

@@ -85,7 +85,7 @@ def test_every_mode_learns_and_records_the_types_that_ran(cli, tiny, mode):
     )
     assert summary("run")["validation_loss"] < 0.65 * column("run", "loss")[0]
     types = summary("run")["compute_types"]
-    assert {types[name] for name in ("encoder.rightward", "decoder.output", "classifier")} == {MODES[mode].compute}
+    assert {types[name] for name in ("encoder.rightward", "decoder.output", "classifier")} == {MODES[mode].compute.name}
     assert [bool(norm) for norm in column("run", "weight_norm")] == ([False] * 9 + [True]) * 7
 
 

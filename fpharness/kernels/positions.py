@@ -1,0 +1,14 @@
+"""Sinusoidal positions (Vaswani et al., 2017)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def add_positions(embedded: Tensor, steps: Tensor) -> Tensor:
+    """``embedded`` [B, T, H] plus the sinusoids of ``steps``. Half angles would blur, so only the table is rounded."""
+    size = embedded.shape[2]
+    half = (size + 1) // 2
+    angles = steps[:, None] * torch.exp(torch.arange(half, device=steps.device) * -math.log(10000) / max(1, half - 1))
+    return embedded + torch.cat([angles.sin(), angles.cos()], 1)[:, :size].to(embedded.dtype)

@@ -1,0 +1,50 @@
+"""torch's recurrent layers and cells, through the one product."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.kernels.product import Product
+from fpharness.numerics.modes import Mode
+
+
+def recurrent_product(mode: Mode, device: torch.device) -> Product:
+    """On a CPU, torch's half recurrent kernels are slow or missing, whatever its units."""
+    return Product(mode, device, torch.float32 if device.type == "cpu" and mode.half else None)
+
+
+def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:
+    """Call ``torch.lstm`` or one of its kin. A CPU runs the layers singly, so that what passes between is rounded."""
+    if not args[0].is_cpu:
+        return _on_accelerator(function, args, product)
+    packed = isinstance(args[3], list | tuple)  # a packed call has batch_sizes after the input
+    values, *batch_sizes = args[: 1 + packed]
+    state, weights, has_bias, layers, dropout, training, bidirectional, *layout = args[1 + packed :]
+    if layers == 1:
+        return product.through(function, args, {})
+    count, directions = len(weights) // layers, 1 + bidirectional
+    finals = []
+    for layer in range(layers):
+        rows = slice(layer * directions, (layer + 1) * directions)
+        own_state = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
+        own_weights = weights[layer * count : (layer + 1) * count]
+        values = F.dropout(values, dropout, training) if layer else values
+        call = (values, *batch_sizes, own_state, own_weights, has_bias, 1, 0.0, training, bidirectional, *layout)
+        values, *final = product.through(function, call, {})
+        finals.append(final)
+    return (values, *(torch.cat(parts) for parts in zip(*finals, strict=True)))
+
+
+def _on_accelerator(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:
+    if product.mode.autocast and product.mode.scaled:  # autocast's own copy of the weights is in cuDNN's layout
+        with torch.autocast(args[0].device.type, torch.float16, cache_enabled=False):
+            return function(*args)
+    # Autocast runs cuDNN's recurrent layers in FP16 even when asked for BF16, and nothing would scale that loss.
+    with warnings.catch_warnings():
+        if product.mode.autocast:
+            warnings.filterwarnings("ignore", "RNN module weights are not part of")  # autocast copies them as well
+        return product.through(function, args, {})

@@ -1,0 +1,96 @@
+"""The mode in force, and how a kernel learns it.
+
+It lives on torch's stack of function modes, which is per thread, follows the backward pass, and is traced by
+``torch.compile``.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+
+from fpharness.kernels.compiling import keep_casts, traceable, traced_only_inline
+from fpharness.kernels.operations import kind_of
+from fpharness.numerics.modes import FP32, FP64, MODES, Mode
+from fpharness.numerics.rounding import dtype_of
+
+Rule = Callable[["Scope", Any, Sequence[Any], dict[str, Any]], Any]
+_PLAIN_MODES = {dtype_of(mode.compute): mode for mode in (FP64, FP32, MODES["fp16"], MODES["bf16"])}
+
+
+class Scope(TorchFunctionMode):
+    """While it is in force, each torch function whose kind has a rule is run by that rule."""
+
+    def __init__(self, mode: Mode | None, rules: Mapping[str, Rule]) -> None:
+        self.mode, self.rules = mode, rules
+
+    @traced_only_inline
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kind, kwargs = kind_of(func), kwargs or {}
+        if is_dynamo_compiling():
+            keep_casts()
+            func = traceable(func)
+        if not kind or kind not in self.rules or kwargs.get("out") is not None or "out_dtype" in kwargs:
+            return func(*args, **kwargs)
+        return self.rules[kind](self, func, args, kwargs)
+
+
+def current_mode() -> Mode | None:
+    for entry in _get_current_function_mode_stack():
+        if isinstance(entry, Scope):
+            return entry.mode
+    return None
+
+
+@contextmanager
+def only(scope: Scope | None) -> Iterator[None]:
+    """Put ``scope`` in place of the one in force. Other people's function modes stay."""
+    outer = _get_current_function_mode_stack()
+    inner = [entry for entry in outer if not isinstance(entry, Scope)] + ([] if scope is None else [scope])
+    _replace(outer, inner)
+    try:
+        yield
+    finally:
+        _replace(inner, outer)
+
+
+def _replace(old: list[Any], new: list[Any]) -> None:
+    for _ in old:
+        _pop_mode()
+    for entry in new:
+        _push_mode(entry)
+
+
+@contextmanager
+def as_written(device: torch.device) -> Iterator[None]:
+    """For a kernel's own arithmetic, whose types neither a scope nor autocast may change."""
+    with only(None):
+        if torch.is_autocast_enabled(device.type):
+            with torch.autocast(device.type, enabled=False):
+                yield
+        else:
+            yield
+
+
+def mode_for(mode: Mode | None, operands: Sequence[Tensor]) -> Mode:
+    """The mode of a product: ``mode``, the layer's, unless the model's own code has chosen a type.
+
+    It chooses by opening an autocast block of its own or, in a half model, by casting every operand. Such a product,
+    and any in a model that has no wrapper, runs in the type that torch would give it.
+    """
+    dtypes, device_type = [operand.dtype for operand in operands], operands[0].device.type
+    if all(dtype == torch.float64 for dtype in dtypes):
+        return FP64
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        return mode if mode is not None and dtype_of(mode.compute) == dtype else _PLAIN_MODES[dtype]
+    if mode is not None and not mode.autocast and (not mode.half or dtype_of(mode.compute) in dtypes):
+        return mode
+    for dtype in (torch.float16, torch.bfloat16):
+        if dtype in dtypes:
+            return _PLAIN_MODES[dtype]
+    return FP32

@@ -1,0 +1,47 @@
+"""The layers that our models are built from. Each holds weights, and leaves the arithmetic to a kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpharness.kernels.dropout import dropout
+from fpharness.kernels.loss import loss_terms
+from fpharness.kernels.lstm import lean_lstm, lean_lstm_suits
+from fpharness.kernels.product import linear
+from fpharness.kernels.scope import current_mode, mode_for
+
+
+class Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight, self.bias, mode_for(current_mode(), (inputs, self.weight)))
+
+
+class Classifier(Linear):
+    """Maps decoder states to logits or, given the labels, straight to the two summed terms of the loss."""
+
+    def forward(self, states: Tensor, labels: Tensor | None = None) -> Any:
+        return super().forward(states) if labels is None else loss_terms(states, self.weight, self.bias, labels)
+
+
+class LSTM(nn.LSTM):
+    """One batch-first layer."""
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__(inputs, size, batch_first=True)
+
+    def forward(self, inputs: Tensor, state: list[Tensor] | None = None) -> Any:  # type: ignore[override]
+        """The outputs for whole sentences [B, T, I] or, given the ``state`` [h, c], the next one for a step [N, I]."""
+        weights: Any = self.all_weights[0]
+        if state is not None:
+            return torch.lstm_cell(inputs, state, *weights)
+        return lean_lstm(inputs, weights) if lean_lstm_suits(inputs, self.hidden_size) else super().forward(inputs)[0]
+
+
+class Dropout(nn.Module):
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, values: Tensor) -> Tensor:
+        return dropout(values, self.p) if self.training and self.p else values

@@ -1,0 +1,25 @@
+"""Number formats, as rows of a table. It is free of torch, so that recipes and ``--help`` can read it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Format:
+    """A set of numbers, with subnormals."""
+
+    name: str
+    mantissa_bits: int
+    smallest_normal: float
+    largest: float
+    dtype: str  # the torch type that carries it; a format that torch lacks travels in a wider one
+
+    @property
+    def native(self) -> bool:
+        """Whether a cast rounds to it."""
+        return self.name == self.dtype
+
+
+FLOAT64 = Format("float64", 52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023, "float64")
+FLOAT32 = Format("float32", 23, 2.0**-126, (2 - 2.0**-23) * 2.0**127, "float32")
+FLOAT16 = Format("float16", 10, 2.0**-14, 65504.0, "float16")
+BFLOAT16 = Format("bfloat16", 7, 2.0**-126, (2 - 2.0**-7) * 2.0**127, "bfloat16")

@@ -1,0 +1,74 @@
+"""How an attempt ends: as an update or a skip, what that does to the loss scale, and when to give up."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fpharness.errors import DivergenceError, MinGradScaleError, NaNError, abridge
+from fpharness.precision.gradients import Evaluation
+from fpharness.precision.scaler import LossScaler
+
+log = logging.getLogger("fpharness")
+
+MAX_SKIPS_IN_A_ROW = 50
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What one call did. After ``update=False``, it is neither ``applied`` nor ``skipped``."""
+
+    loss_scale: float
+    new_scale: float
+    applied: bool = False
+    skipped: bool = False
+    reason: str | None = None  # "loss" or "gradient"
+    parameters: list[str] = field(default_factory=list)  # those whose gradients overflowed
+    grad_norm: float | None = None  # unscaled, before clipping
+    loss: float | None = None  # summed over micro-batches, averaged over ranks
+    loss_norms: dict[str, float] = field(default_factory=dict)  # each named loss's gradient norm, under a balancer
+
+
+class SkipRecord:
+    """The scaler, and the skips in a row. Without a scaler, the scale is 1."""
+
+    def __init__(self, scaler: LossScaler | None) -> None:
+        self.scaler = scaler or LossScaler(init_scale=1, policy="static")
+        self.scaled, self.skips_in_a_row = scaler is not None, 0
+
+    def conclude(self, first: Evaluation, last: Evaluation) -> StepResult:
+        """Take in an attempt, from its first and its last evaluation."""
+        old = self.scaler.scale
+        self.scaler.update(overflow=not last.finite)
+        self.skips_in_a_row = 0 if last.finite else self.skips_in_a_row + 1
+        new = self.scaler.scale
+        result = StepResult(old, new, True, grad_norm=last.norm, loss=first.loss, loss_norms=last.loss_norms)
+        if not last.finite:
+            reason = "gradient" if math.isfinite(last.loss) else "loss"
+            result = replace(result, applied=False, skipped=True, reason=reason, parameters=last.overflowed)
+            where = abridge(last.overflowed) or "no parameter"
+            log.warning("Skipped a batch at loss scale %g: non-finite %s (%s)", old, reason, where)
+        if new != old:
+            log.info("Loss scale changed from %g to %g", old, new)
+        return result
+
+    def stop_if_hopeless(self, skip: StepResult, broken_weights: list[str]) -> None:
+        if broken_weights:
+            raise NaNError(f"These weights are infinite or NaN: {abridge(broken_weights)}", broken_weights, skip)
+        fault = f"the {skip.reason} is not finite" + (f" ({abridge(skip.parameters)})" if skip.parameters else "")
+        if skip.new_scale < min(skip.loss_scale, self.scaler.min_scale):
+            message = f"The loss scale fell below its minimum of {self.scaler.min_scale:g}, and {fault}"
+            raise MinGradScaleError(message, skip.parameters, skip)
+        if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise DivergenceError(
+                f"{self.skips_in_a_row} batches in a row were skipped: {fault}", skip.parameters, skip
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaled": self.scaled, "scaler": self.scaler.state_dict(), "skips_in_a_row": self.skips_in_a_row}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["scaled"] == self.scaled:  # FP16's scale means nothing to BF16, nor the reverse
+            self.scaler.load_state_dict(state["scaler"])
+        self.skips_in_a_row = state["skips_in_a_row"]

@@ -1,0 +1,109 @@
+"""What torch.compile takes whole before wrapping, it takes whole afterwards, and rounds alike."""
+
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from toys import flat, sgd
+
+from fpharness import wrap
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class Varied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.first, self.norm = nn.Embedding(9, 8), nn.Linear(8, 8), nn.LayerNorm(8)
+        self.convolution, self.attention = nn.Conv1d(5, 5, 3, padding=1), nn.MultiheadAttention(8, 2)
+        self.cell, self.output = nn.GRUCell(8, 8), nn.Linear(8, 9)
+        self.output.weight = self.embedding.weight
+
+    def forward(self, inputs, ids):
+        hidden = self.embedding(ids) * 2
+        hidden += self.first(inputs)
+        hidden = self.convolution(self.norm(hidden)).relu_()
+        hidden = hidden * torch.rsqrt((hidden**2).mean(-1, keepdim=True) + 1)
+        hidden = torch.cat([self.attention(hidden, hidden, hidden)[0], (hidden @ hidden.mT).softmax(-1) @ hidden])
+        logits = self.output(self.cell(hidden.flatten(0, 1)))
+        return {"logits": logits, "loss": F.cross_entropy(logits, ids.flatten().repeat(2))}
+
+
+class Checkpointed(Varied):
+    def forward(self, inputs, ids):
+        logits = self.output(checkpoint(lambda x: self.norm(self.first(x)), inputs, use_reentrant=False))
+        return {"logits": logits, "loss": logits.square().mean()}
+
+
+class Broken(Varied):
+    def __init__(self):
+        super().__init__()
+        self.norm.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+
+
+def one_update(kind, mode, layers, compiled=lambda model: model):
+    torch.manual_seed(0)
+    model, batch = kind(), (torch.randn(3, 5, 8), torch.randint(9, (3, 5)))
+    wrapper = wrap(model, mode, layers=layers, loss_scale=64)
+    before, outputs = flat(wrapper.parameters()), compiled(model)(*batch)
+    assert wrapper.step(outputs["loss"], sgd(wrapper)).applied
+    return outputs["logits"], before - flat(wrapper.parameters())
+
+
+PLANS = [
+    ("fp32", {}),
+    ("fp16", {}),
+    ("amp", {}),
+    ("fp16", {"first": "fp32", "embedding": "fp32", "cell": "bf16"}),
+    ("amp-bf16", {"norm": "fp32", "output": "fp16"}),
+]
+
+
+@pytest.mark.parametrize(("mode", "layers"), PLANS, ids=str)
+@pytest.mark.parametrize("kind", [Varied, Checkpointed])
+def test_one_graph_gives_the_same_outputs_and_gradients(kind, mode, layers):
+    outputs, gradients = one_update(kind, mode, layers)
+    found = one_update(kind, mode, layers, lambda model: torch.compile(model, backend="aot_eager", fullgraph=True))
+    torch.testing.assert_close(found[0], outputs, rtol=0, atol=1e-6)
+    assert (found[1] - gradients).norm() < (1e-2 if "bf16" in mode else 1e-3) * gradients.norm()
+
+
+@pytest.mark.parametrize(("mode", "layers"), PLANS[2:4], ids=str)
+def test_a_model_with_a_graph_break_keeps_its_precision(mode, layers):
+    found = one_update(Broken, mode, layers, lambda model: torch.compile(model, backend="aot_eager"))
+    assert torch.equal(found[0], one_update(Varied, mode, layers)[0])
+
+
+class Extremes(nn.Module):
+    """Each output passes through a value that FP16 cannot hold, on the way forward or back."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (nn.Linear(8, 8, bias=False) for _ in range(2))
+        with torch.no_grad():
+            self.up.weight.copy_(torch.eye(8) * 300)
+            self.down.weight.copy_(torch.eye(8) / 1024)
+
+    def forward(self, large, small):
+        raised = self.up(large)
+        return self.down(raised), self.down(large) * 2**12 * 2**12 / 2**12, self.up(self.down(self.down(small)))
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.parametrize("mode", ["fp16", "amp"])
+def test_inductor_keeps_every_rounding(mode):
+    wrap(model := Extremes(), mode)
+    large, small = torch.full((2, 8), 300.0), torch.full((2, 8), 0.01, requires_grad=True)
+    found = []
+    for call in (model, torch.compile(model, fullgraph=True)):
+        outputs = call(large, small)
+        found.append((*outputs, *torch.autograd.grad(outputs[2].sum() * 1000, small)))
+    assert [value.unique().tolist() for value in found[0][1:3]] == [[torch.inf], [0]]
+    assert not found[0][0].isfinite().any() and not found[0][3].isfinite().any()
+    torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
