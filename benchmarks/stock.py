@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from fpharness.data.store import TokenStore
-from fpharness.tokens import END, PAD, START
 
+PAD, START, END = 0, 2, 3
 BUCKETS = 5
 
 

@@ -18,6 +18,7 @@ from fpharness.data.batches import BatchPlan
 from fpharness.data.corpus import load_corpus
 from fpharness.data.store import TokenStore, open_store
 from fpharness.data.tokenizer import tokenizer_for
+from fpharness.data.vocabulary import Vocabulary
 from fpharness.kernels.backends import backend_for
 from fpharness.machine.tuning import tune_process
 from fpharness.machine.world import World
@@ -66,7 +67,7 @@ def wmt_workload(device: torch.device) -> Workload:
     typical = rng.triangular(5, 22, 50, (50_000, 1))
     lengths = np.clip(typical * rng.normal(1, 0.1, (len(typical), 2)), 5, 50).astype(np.int32)
     ids = rng.integers(4, recipe.tokenizer.vocab_size, lengths.sum(), np.uint16)
-    return Workload(recipe, TokenStore(ids, lengths), device, 1 if device.type == "cpu" else 30)
+    return Workload(recipe, TokenStore(ids, lengths, 0), device, 1 if device.type == "cpu" else 30)
 
 
 def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -> Iterator[int]:
@@ -80,7 +81,8 @@ def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -
         [plan.pairs[:2], plan.largest()] * longest_first,
     )
     plan.at = lambda position: first[position] if position < len(first) else batches[position % len(batches)]
-    data: Any = SimpleNamespace(train=plan, tokenizer=range(recipe.tokenizer.vocab_size), planned_updates=10**4)
+    tokenizer = SimpleNamespace(vocabulary=Vocabulary(recipe.tokenizer.vocab_size))
+    data: Any = SimpleNamespace(train=plan, tokenizer=tokenizer, planned_updates=10**4)
     trainer = Trainer(recipe, data, DataParallel(World(load.device)))
     while True:
         yield sum(event.tokens for event in trainer.attempt() if isinstance(event, Step))

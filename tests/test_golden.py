@@ -6,6 +6,7 @@ from golden_model import FACTS, TENSORS, error, golden_loss, golden_model, renam
 from torch.nn.utils.rnn import pad_sequence
 
 from fpharness import FP16Optimizer, FP32Optimizer, wrap
+from fpharness.data.vocabulary import Vocabulary
 from fpharness.optim import schedules
 from fpharness.translation.search import beam_search
 from fpharness.translation.settings import SearchSettings
@@ -64,4 +65,4 @@ def test_search_matches(name, beam_size):
     )
     source = pad_sequence([torch.tensor(ids) for ids in facts["sources"]], batch_first=True)
     with torch.no_grad(), FP32Optimizer(model).compute():
-        assert beam_search(model, source, settings, 24) == facts[name]
+        assert beam_search(model, source, settings, Vocabulary(24)) == facts[name]

@@ -48,3 +48,28 @@ def test_no_modules_import_each_other():
 
 def test_every_public_name_loads():
     assert all(getattr(fpharness, name).__name__ == name for name in fpharness.__all__)
+
+
+def test_models_neither_cast_nor_ask_about_autocast_nor_define_autograd_functions():
+    forbidden = {
+        "to",
+        "type",
+        "type_as",
+        "float",
+        "half",
+        "bfloat16",
+        "double",
+        "dtype",
+        "autograd",
+        "widen",
+        "round_to",
+    }
+    for module, tree in TREES.items():
+        if module.startswith("fpharness.models."):
+            names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+            names |= {node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
+            assert not {name for name in names if name in forbidden or "autocast" in name}, module
+
+
+def test_process_wide_settings_are_no_side_effect_of_the_library():
+    assert [module for module in TREES if "fpharness.machine.tuning" in imports_of(module)] == ["fpharness.cli.main"]

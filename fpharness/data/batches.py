@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fpharness.data.store import TokenStore
-from fpharness.tokens import PAD
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Batch:
     @classmethod
     def of(cls, store: TokenStore, pairs: np.ndarray, pinned: bool = False) -> "Batch":
         source, target = store.padded(pairs, 0), store.padded(pairs, 1)
-        tensors = map(torch.from_numpy, (source, target, np.flatnonzero(target[:, 1:] != PAD)))
+        tensors = map(torch.from_numpy, (source, target, np.flatnonzero(target[:, 1:] != store.pad)))
         return cls(*(tensor.pin_memory() if pinned else tensor for tensor in tensors))
 
     def on(self, device: torch.device) -> list[Tensor]:

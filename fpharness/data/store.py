@@ -11,7 +11,6 @@ from fpharness.data.corpus import Split
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.observer import Observer
 from fpharness.storage import atomically, cache_folder, remove
-from fpharness.tokens import PAD
 
 _PAIRS_AT_ONCE = 5000
 
@@ -19,8 +18,8 @@ _PAIRS_AT_ONCE = 5000
 class TokenStore:
     """Sentences lie end to end in ``ids``: pair 0's source, its target, pair 1's source, and so on."""
 
-    def __init__(self, ids: np.ndarray, lengths: np.ndarray) -> None:
-        self._ids = ids
+    def __init__(self, ids: np.ndarray, lengths: np.ndarray, pad: int) -> None:
+        self._ids, self.pad = ids, pad
         self.lengths = lengths.reshape(-1, 2)  # [pair, side]
         self._ends = np.cumsum(self.lengths.sum(1, dtype=np.int32), dtype=np.int64)
 
@@ -30,7 +29,7 @@ class TokenStore:
         starts = self._ends[pairs] - self.lengths[pairs, side:].sum(1)
         steps = np.arange(lengths.max())
         inside = steps < lengths[:, None]
-        matrix = np.full(inside.shape, PAD, np.int64)
+        matrix = np.full(inside.shape, self.pad, np.int64)
         matrix[inside] = self._ids[(starts[:, None] + steps)[inside]]
         return matrix
 
@@ -44,7 +43,8 @@ def open_store(split: Split, tokenizer: Tokenizer, observer: Observer) -> TokenS
             remove(folder)
             with atomically(folder) as draft:
                 _write(draft, split, tokenizer, dtype, observer)
-    return TokenStore(np.memmap(folder / "ids", dtype, "r"), np.fromfile(folder / "lengths", np.int32))
+    lengths = np.fromfile(folder / "lengths", np.int32)
+    return TokenStore(np.memmap(folder / "ids", dtype, "r"), lengths, tokenizer.vocabulary.pad)
 
 
 def _is_whole(folder: Path, pairs: int, dtype: np.dtype) -> bool:

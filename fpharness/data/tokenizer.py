@@ -13,14 +13,15 @@ from filelock import FileLock
 from fpharness.data.corpus import Corpus
 from fpharness.data.settings import TokenizerSettings
 from fpharness.data.text import clean
+from fpharness.data.vocabulary import Vocabulary
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 from fpharness.storage import cache_folder, write_file
-from fpharness.tokens import END, PAD, START, UNKNOWN
 
 # sentencepiece writes a space as U+2581, and would turn a real one into a space. Clean text never holds U+001F.
 _SPACE_MARK, _STAND_IN = "\u2581", "\x1f"
 _SAMPLE_CHARS = 1000
+_SPECIAL_IDS = 4  # they come first
 
 
 class Tokenizer:
@@ -35,7 +36,8 @@ class Tokenizer:
         special = [pieces.pad_id(), pieces.unk_id(), pieces.bos_id(), pieces.eos_id()]
         self._theirs = special + [i for i in range(len(pieces)) if i not in special]
         self._ours = {theirs: ours for ours, theirs in enumerate(self._theirs)}
-        self._same_ids = special == [PAD, UNKNOWN, START, END]
+        self._same_ids = special == list(range(_SPECIAL_IDS))
+        self.vocabulary = Vocabulary(len(self._theirs))
 
     @classmethod
     def load(cls, path: Path, lowercase: bool) -> "Tokenizer":
@@ -50,10 +52,12 @@ class Tokenizer:
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
         """Each line's ids, between start and end."""
         encoded = self._pieces.encode([_prepare(line, self.lowercase) for line in lines])
-        return [[START, *(ids if self._same_ids else map(self._ours.__getitem__, ids)), END] for ids in encoded]
+        start, end = self.vocabulary.start, self.vocabulary.end
+        return [[start, *(ids if self._same_ids else map(self._ours.__getitem__, ids)), end] for ids in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = self._pieces.decode([self._theirs[i] for i in ids if END < i < len(self) or i == UNKNOWN])
+        spelt = (i for i in ids if _SPECIAL_IDS <= i < len(self) or i == self.vocabulary.unknown)
+        text = self._pieces.decode([self._theirs[i] for i in spelt])
         return clean(text.replace(_STAND_IN, _SPACE_MARK))  # byte pieces can spell a line break
 
 
@@ -62,22 +66,22 @@ def _prepare(line: str, lowercase: bool) -> str:
 
 
 def train_tokenizer(lines: Iterable[str], vocab_size: int, lowercase: bool = False) -> Tokenizer:
-    model = io.BytesIO()
+    model, wanted = io.BytesIO(), Vocabulary(min(max(vocab_size, _SPECIAL_IDS), 2**24))
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=(_prepare(line[:_SAMPLE_CHARS], lowercase) for line in lines),
             model_writer=model,
             model_type="bpe",
-            vocab_size=min(max(vocab_size, END + 1), 2**24),
+            vocab_size=wanted.size,
             hard_vocab_limit=False,
             character_coverage=0.9999,
             byte_fallback=True,  # with the identity rule, no character is ever lost
             normalization_rule_name="identity",
             max_sentence_length=8 * _SAMPLE_CHARS,
-            pad_id=PAD,
-            unk_id=UNKNOWN,
-            bos_id=START,
-            eos_id=END,
+            pad_id=wanted.pad,
+            unk_id=wanted.unknown,
+            bos_id=wanted.start,
+            eos_id=wanted.end,
             num_threads=1,  # the count changes the model
             minloglevel=2,
         )

@@ -27,8 +27,11 @@ class DecoderState:
 class TranslationModel(nn.Module):
     """The base of every model: ``embedding`` and ``classifier``, around a subclass's ``encode`` and ``decode``.
 
-    Ids are batch first and padded with 0 on the right. Both sides begin with the start token and close with the end.
+    Ids are batch first, and padded on the right with ``pad_id``. Both sides begin with the start token and close
+    with the end. The loop needs ``forward``, and the search ``start_search``, ``search_step`` and ``classifier``.
     """
+
+    pad_id = 0
 
     def __init__(self, vocab_size: int, hidden_size: int) -> None:
         super().__init__()
@@ -60,10 +63,11 @@ class TranslationModel(nn.Module):
         states = self.decode(memory, source, target[:, :-1]).flatten(0, 1).index_select(0, positions)
         return self.classifier(states, target[:, 1:].flatten()[positions])
 
-    def _begin(self, source: Tensor) -> DecoderState:
+    def start_search(self, source: Tensor) -> DecoderState:
+        """Encode ``source``, and give the state of one empty hypothesis for each sentence."""
         return DecoderState([self.encode(source), source], [source.new_empty(len(source), 1, 0)])
 
-    def _advance(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
+    def search_step(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
         """Feed ``tokens`` [B, K]. Return the states [B, K, H], any attention [B, K, S], and the next search state.
 
         This default decodes each whole prefix again. The built-in models keep their state instead.

@@ -4,6 +4,9 @@ import importlib
 import inspect
 import runpy
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from fpharness.errors import InputError
 from fpharness.models.base import TranslationModel
@@ -11,10 +14,17 @@ from fpharness.models.gnmt import GNMT
 from fpharness.models.settings import ModelSettings
 from fpharness.models.transformer import Transformer
 
+LOADED_FILES: dict[bytes, dict[str, Any]] = {}  # by content, since a run holds its own copy of the file
 
-def build_model(settings: ModelSettings, vocab_size: int) -> TranslationModel:
+
+def build_model(settings: ModelSettings, vocab_size: int, pad_id: int = TranslationModel.pad_id) -> TranslationModel:
     """A new model, drawn from torch's global generator. It imports a user's class, so the caller must have consent."""
-    vocab_size += -vocab_size % 8  # tensor cores want multiples of 8
+    model = _construct(settings, vocab_size + -vocab_size % 8)  # tensor cores want multiples of 8
+    model.pad_id = pad_id
+    return model
+
+
+def _construct(settings: ModelSettings, vocab_size: int) -> TranslationModel:
     if not settings.is_users_class:
         return {"gnmt": GNMT, "transformer": Transformer}[settings.arch](vocab_size, settings)
     found = _import_class(settings.arch)
@@ -25,12 +35,21 @@ def build_model(settings: ModelSettings, vocab_size: int) -> TranslationModel:
     return found(vocab_size, settings.hidden_size, **settings.options)
 
 
+def _run_once(path: Path) -> dict[str, Any]:
+    """Every validation builds a model, and the file's own top-level code must not run again each time."""
+    code = path.read_bytes()
+    if code not in LOADED_FILES:
+        with torch.random.fork_rng([]):  # else the first model could start from other weights than a later one
+            LOADED_FILES[code] = runpy.run_path(str(path))
+    return LOADED_FILES[code]
+
+
 def _import_class(arch: str) -> type[TranslationModel]:
     home, name = arch.rsplit(":", 1)
     if home.endswith(".py") and not Path(home).is_file():
         raise InputError(f"model.arch names {home}, and there is no such file.")
     try:
-        names = runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
+        names = _run_once(Path(home)) if home.endswith(".py") else vars(importlib.import_module(home))
     except ImportError as error:
         raise InputError(f"Cannot import {home} for model.arch: {error}. Install it, or name its .py file.") from error
     found = names.get(name)

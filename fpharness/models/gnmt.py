@@ -7,7 +7,6 @@ from fpharness.kernels.attention import attend
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.layers import LSTM, Dropout, Linear
 from fpharness.models.settings import ModelSettings
-from fpharness.tokens import PAD
 
 
 def _reversed(values: Tensor, padding: Tensor) -> Tensor:
@@ -116,17 +115,17 @@ class GNMT(TranslationModel):
         return self.embedding(ids) * self.embedding_scale
 
     def encode(self, source: Tensor) -> Tensor:
-        return self.encoder(self._embed(source), source == PAD)
+        return self.encoder(self._embed(source), source == self.pad_id)
 
     def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        return self.decoder(self._embed(target), self.decoder.attention.key(memory), memory, source == PAD)[0]
+        return self.decoder(self._embed(target), self.decoder.attention.key(memory), memory, source == self.pad_id)[0]
 
-    def _begin(self, source: Tensor) -> DecoderState:
+    def start_search(self, source: Tensor) -> DecoderState:
         memory = self.encode(source).contiguous()
         zeros = memory.new_zeros(len(source), 1, memory.shape[2])
-        shared = [self.decoder.attention.key(memory), memory, source == PAD]
+        shared = [self.decoder.attention.key(memory), memory, source == self.pad_id]
         return DecoderState(shared, [zeros] * (2 * len(self.decoder.layers)))
 
-    def _advance(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
+    def search_step(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
         states, attention, cells = self.decoder(self._embed(tokens), *state.shared, state.own)
         return states, attention, DecoderState(state.shared, cells)

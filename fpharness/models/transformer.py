@@ -10,7 +10,6 @@ from fpharness.kernels.positions import add_positions
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.layers import Dropout, Linear
 from fpharness.models.settings import ModelSettings
-from fpharness.tokens import PAD
 
 
 def _linear(inputs: int, outputs: int, gain: float = 1.0) -> Linear:
@@ -94,23 +93,23 @@ class Transformer(TranslationModel):
         return self.dropout(add_positions(self.embedding(ids) * self.embedding.embedding_dim**0.5, steps))
 
     def encode(self, source: Tensor) -> Tensor:
-        values, visible = self._embed(source), (source != PAD)[:, None, None]
+        values, visible = self._embed(source), (source != self.pad_id)[:, None, None]
         for layer in self.encoder:
             values, _ = layer(values, visible)
         return values
 
     def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        values, visible = self._embed(target), (source != PAD)[:, None, None]
+        values, visible = self._embed(target), (source != self.pad_id)[:, None, None]
         for layer in self.decoder:
             values, _ = layer(values, visible, layer.cross.project(memory))
         return values
 
-    def _begin(self, source: Tensor) -> DecoderState:
+    def start_search(self, source: Tensor) -> DecoderState:
         memory = self.encode(source)
         projected = [part for layer in self.decoder for part in layer.cross.project(memory)]
-        return DecoderState([*projected, (source != PAD)[:, None, None]], [])
+        return DecoderState([*projected, (source != self.pad_id)[:, None, None]], [])
 
-    def _advance(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
+    def search_step(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
         values, extended = self._embed(tokens, step=state.own[0].shape[3] if state.own else 0), []
         for index, layer in enumerate(self.decoder):
             own = slice(2 * index, 2 * index + 2)

@@ -29,7 +29,7 @@ def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
 
 def build_engine(recipe: Recipe, tokenizer: Tokenizer, weights: Tensors, device: torch.device) -> Engine:
     with torch.random.fork_rng([]):
-        model = build_model(recipe.model, len(tokenizer))
+        model = build_model(recipe.model, tokenizer.vocabulary.size, tokenizer.vocabulary.pad)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

@@ -31,7 +31,8 @@ class Trainer:
         self.recipe, self.data, self.strategy = recipe, data, strategy
         self.device = strategy.world.device
         seed_generators(recipe.seed, self.device)
-        model = build_model(recipe.model, len(data.tokenizer))  # on the CPU, so that every device starts alike
+        vocabulary = data.tokenizer.vocabulary
+        model = build_model(recipe.model, vocabulary.size, vocabulary.pad)  # on the CPU: every device starts alike
         self.parameter_count = sum(param.numel() for param in model.parameters())
         self.plan = plan_for(model, recipe.precision.plan)  # for the whole model, before a strategy divides it
         self.skips = build_skip_record(recipe, self.plan)

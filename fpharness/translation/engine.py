@@ -13,7 +13,6 @@ from fpharness.numerics.plans import describe_plan
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.wrappers import wrap
-from fpharness.tokens import END, PAD
 from fpharness.translation.search import beam_search
 from fpharness.translation.settings import SearchSettings
 
@@ -42,7 +41,7 @@ class Engine:
         for index, ids in enumerate(sources):
             if len(ids) - 2 > most:
                 observer.note(f"Line {first_line + index} has {len(ids) - 2:,} tokens. It is cut to its first {most}.")
-                sources[index] = [*ids[: most + 1], END]
+                sources[index] = [*ids[: most + 1], self.tokenizer.vocabulary.end]
         order = sorted((i for i, ids in enumerate(sources) if len(ids) > 2), key=lambda i: -len(sources[i]))
         translations = [""] * len(sources)
         for start in range(0, len(order), self.search.batch_size):
@@ -53,10 +52,11 @@ class Engine:
         return translations
 
     def _search(self, sources: list[list[int]]) -> list[list[int]]:
-        source = pad_sequence([torch.tensor(ids) for ids in sources], batch_first=True, padding_value=PAD)
+        vocabulary = self.tokenizer.vocabulary
+        source = pad_sequence([torch.tensor(ids) for ids in sources], batch_first=True, padding_value=vocabulary.pad)
         try:
             with torch.no_grad(), self._wrapper.compute():
-                return beam_search(self.model, source.to(device_of(self.model)), self.search, len(self.tokenizer))
+                return beam_search(self.model, source.to(device_of(self.model)), self.search, vocabulary)
         except FloatingPointError:
             remedy = "Its weights are broken." if self._all_fp32 else "Translate with --precision fp32."
             raise RunError(f"The model's output is not finite in {self.precision}. {remedy}") from None

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from fpharness.data.vocabulary import Vocabulary
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.tensors import widen
-from fpharness.tokens import END, PAD, START
 from fpharness.translation.settings import SearchSettings
 
 _SPARE_TOKENS = 10  # beyond the ratio, for short sources
@@ -28,7 +28,7 @@ def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _continuations(
-    model: TranslationModel, states: Tensor, finished: Tensor, k: int, vocab_size: int
+    model: TranslationModel, states: Tensor, finished: Tensor, k: int, vocabulary: Vocabulary
 ) -> tuple[Tensor, Tensor]:
     """The log-probabilities and ids [B, K, k] of each hypothesis's best next tokens.
 
@@ -36,47 +36,49 @@ def _continuations(
     """
     live = ~finished
     log_p = widen(model.classifier(states[live])).log_softmax(1)
-    log_p[:, [PAD, START]] = -math.inf
-    best, ids = _top(log_p[:, :vocab_size], k)
+    log_p[:, [vocabulary.pad, vocabulary.start]] = -math.inf
+    best, ids = _top(log_p[:, : vocabulary.size], k)
     scores = best.new_full((*finished.shape, k), -math.inf)
     scores[:, :, 0] = 0
-    tokens = torch.full_like(scores, PAD, dtype=torch.long)
+    tokens = torch.full_like(scores, vocabulary.pad, dtype=torch.long)
     scores[live], tokens[live] = best, ids
     return scores, tokens
 
 
 def _winners(
-    scores: Tensor, history: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings
+    scores: Tensor, history: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings, pad: int
 ) -> list[list[int]]:
-    lengths = (history != PAD).sum(2)
+    lengths = (history != pad).sum(2)
     scores = scores / ((settings.length_offset + lengths) / (settings.length_offset + 1)) ** settings.length_penalty
     received = coverage.clamp(torch.finfo(coverage.dtype).tiny, 1).log().masked_fill(padding[:, None], 0)
     best = (scores + settings.coverage_penalty * received.sum(2)).argmax(1)
-    return [[token for token in row if token != PAD] for row in history[torch.arange(len(best)), best].tolist()]
+    return [[token for token in row if token != pad] for row in history[torch.arange(len(best)), best].tolist()]
 
 
-def beam_search(model: TranslationModel, source: Tensor, settings: SearchSettings, vocab_size: int) -> list[list[int]]:
+def beam_search(
+    model: TranslationModel, source: Tensor, settings: SearchSettings, vocabulary: Vocabulary
+) -> list[list[int]]:
     """The best translation of each row of ``source``, with its start and, unless the limit cut it off, its end.
 
     Raises ``FloatingPointError`` if the model's output is not finite.
     """
-    padding = source == PAD
+    padding = source == vocabulary.pad
     limits = torch.full((len(source),), settings.max_length, device=source.device)
     if settings.max_length_ratio:
         limits = limits.minimum(((~padding).sum(1) * settings.max_length_ratio).long() + _SPARE_TOKENS)
     results: list[list[int]] = [[] for _ in source]
     rows = torch.arange(len(source), device=source.device)  # the sentences that are still being searched
 
-    state = model._begin(source)
-    history = torch.full((len(source), 1, 1), START, device=source.device)  # [B, K, steps]; K is 1 at first
+    state = model.start_search(source)
+    history = torch.full((len(source), 1, 1), vocabulary.start, device=source.device)  # [B, K, steps]; K is 1 at first
     scores = torch.zeros(len(source), 1, device=source.device)
     finished = torch.zeros_like(scores, dtype=torch.bool)
     coverage = torch.zeros(len(source), 1, source.shape[1], device=source.device)
-    k = min(settings.beam_size, vocab_size)
+    k = min(settings.beam_size, vocabulary.size)
     while len(rows):
-        states, attention, state = model._advance(history[:, :, -1], state)
+        states, attention, state = model.search_step(history[:, :, -1], state)
         coverage = coverage + (1 if attention is None else attention.masked_fill(finished[:, :, None], 0))
-        steps, tokens = _continuations(model, states, finished, k, vocab_size)
+        steps, tokens = _continuations(model, states, finished, k, vocabulary)
         candidates = (scores[:, :, None] + steps).flatten(1)
         scores, chosen = candidates.topk(min(settings.beam_size, candidates.shape[1]))
         parents, tokens = chosen // k, tokens.flatten(1).gather(1, chosen)
@@ -84,12 +86,12 @@ def beam_search(model: TranslationModel, source: Tensor, settings: SearchSetting
         places = torch.arange(len(rows), device=source.device)
         history = torch.cat([history[places[:, None], parents], tokens[:, :, None]], 2)
         coverage = coverage[places[:, None], parents]  # it belongs to the hypothesis, not to the slot
-        finished = (tokens == END) | (tokens == PAD) | ~scores.isfinite()
+        finished = (tokens == vocabulary.end) | (tokens == vocabulary.pad) | ~scores.isfinite()
         done = finished.all(1) | (history.shape[2] >= limits)
         if done.any():
             if scores.isnan().any():
                 raise FloatingPointError("the model's output is not finite")
-            winners = _winners(scores[done], history[done], coverage[done], padding[done], settings)
+            winners = _winners(scores[done], history[done], coverage[done], padding[done], settings, vocabulary.pad)
             for row, winner in zip(rows[done].tolist(), winners, strict=True):
                 results[row] = winner
             places = places[~done]

@@ -13,7 +13,7 @@ from fpharness.observer import SILENT
 def store():
     rng = np.random.default_rng(0)
     lengths = (rng.integers(5, 25, (5000, 1)) + rng.integers(0, 4, (5000, 2))).astype(np.int32)
-    return stores.TokenStore(np.ones(lengths.sum(), np.uint16), lengths)
+    return stores.TokenStore(np.ones(lengths.sum(), np.uint16), lengths, 0)
 
 
 def epoch(plan, number):

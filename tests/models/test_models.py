@@ -31,9 +31,9 @@ def test_padding_changes_nothing(model):
 
 
 def test_decoding_step_by_step_equals_decoding_at_once(model):
-    state, steps = model._begin(SOURCE), []
+    state, steps = model.start_search(SOURCE), []
     for tokens in TARGET.T:
-        step, _, state = model._advance(tokens[:, None], state)
+        step, _, state = model.search_step(tokens[:, None], state)
         steps.append(step)
     torch.testing.assert_close(torch.cat(steps, 1), states(model, SOURCE, TARGET))
 

@@ -9,6 +9,7 @@ from toys import CPU_MODES
 
 from fpharness import Translator
 from fpharness.data.tokenizer import Tokenizer
+from fpharness.models.build import LOADED_FILES
 from fpharness.models.gnmt import GNMT
 from fpharness.numerics.modes import MODES
 
@@ -193,11 +194,13 @@ def test_memory_runs_out_before_the_first_update_and_names_the_setting(cli, tiny
 def test_a_model_class_of_ones_own_trains_and_needs_consent_to_be_opened(cli, tiny):
     shutil.copy(Path(__file__).parents[2] / "docs/gru_model.py", "own.py")
     with Path("own.py").open("a") as file:
-        file.write("\nopen('imported', 'w').close()\n")
+        file.write("\nfrom pathlib import Path\nPath('imported').open('a').write('once')\n")
     options = sets("model.arch=own.py:GRUModel", "model.options.dropout=0.1", "train.max_updates=40")
     cli("train", tiny, "--precision", "fp16", "--out", "run", *options)
     assert summary("run")["validation_loss"] < 0.7 * column("run", "loss")[0]
+    assert Path("imported").read_text() == "once"
 
+    LOADED_FILES.clear()
     Path("imported").unlink()
     Path("own.py").unlink()
     openers = ("translate run --input run/test.src", "evaluate run", "replay run", "train --resume --out run")

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.stock import StockGNMT, plain_beam_search
 from fpharness import TranslationModel
+from fpharness.data.vocabulary import Vocabulary
 from fpharness.models.base import DecoderState
 from fpharness.translation.search import _top, beam_search
 from fpharness.translation.settings import SearchSettings
@@ -27,7 +28,7 @@ class Scripted(TranslationModel):
     def encode(self, source):
         return source
 
-    def _advance(self, tokens, state):
+    def search_step(self, tokens, state):
         prefixes = torch.cat([state.own[0], tokens[:, :, None]], 2)
         logits, attention = torch.full((*tokens.shape, 8), -50.0), torch.zeros(*tokens.shape, state.shared[0].shape[1])
         for b, hypotheses in enumerate(prefixes.tolist()):
@@ -41,7 +42,7 @@ class Scripted(TranslationModel):
 
 def search(model, sources=((START, END),), **settings):
     settings = SearchSettings(**{"beam_size": 2, "coverage_penalty": 0, **settings})
-    return beam_search(model, torch.tensor(sources), settings, 7)
+    return beam_search(model, torch.tensor(sources), settings, Vocabulary(7))
 
 
 @pytest.mark.parametrize(("short", "winner"), [(0.510, [START, A, END]), (0.517, [START, END])])
@@ -100,4 +101,17 @@ def test_agrees_with_the_benchmarks_plain_search_with_coverage_on():
     plain.load_ours(model.state_dict())
     source = pad_sequence([torch.tensor(ids) for ids in FACTS["search"]["sources"]], batch_first=True)
     with torch.no_grad():
-        assert beam_search(model, source, SearchSettings(), 24) == plain_beam_search(plain, source)
+        assert beam_search(model, source, SearchSettings(), Vocabulary(24)) == plain_beam_search(plain, source)
+
+
+def test_the_special_ids_are_the_vocabularys_own():
+    """With every id mirrored, and the weights with them, the translations are mirrored too."""
+    model, sources = golden_model().eval(), [torch.tensor(ids) for ids in FACTS["search"]["sources"]]
+    source = pad_sequence(sources, batch_first=True)
+    with torch.no_grad():
+        expected = beam_search(model, source, SearchSettings(), Vocabulary(24))
+        for weight in (model.embedding.weight, *model.classifier.parameters()):
+            weight.copy_(weight.flip(0))
+        model.pad_id = 23
+        found = beam_search(model, 23 - source, SearchSettings(), Vocabulary(24, 23, 22, 21, 20))
+    assert [[23 - token for token in ids] for ids in found] == expected
