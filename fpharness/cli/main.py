@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from fpharness import __version__
-from fpharness.cli import experiments, inspection, training, translation
+from fpharness.cli import evaluation, experiments, inspection, training, translation
 from fpharness.cli.output import complain
 from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
 from fpharness.machine.launch import follow_parent
@@ -18,7 +18,7 @@ from fpharness.machine.tuning import tune_process
 COMMANDS = (
     training.train,
     translation.translate,
-    translation.evaluate,
+    evaluation.evaluate,
     inspection.check,
     experiments.compare,
     experiments.report,

@@ -1,4 +1,4 @@
-"""``translate`` and ``evaluate``."""
+"""``translate``."""
 
 import sys
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fpharness.cli import options
-from fpharness.cli.output import inert, say_json, say_scores
+from fpharness.cli.output import inert
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _LINES_AT_ONCE = 10_000
 
 
-def _open(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
+def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
     from fpharness.recipe.files import changed, parse_assignments
     from fpharness.run.folder import RunFolder
 
@@ -35,7 +35,7 @@ def _open(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
     return run, recipe
 
 
-def _load(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
+def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
     from fpharness.recipe.files import parse_layers
     from fpharness.run.translator import load_engine
 
@@ -65,7 +65,7 @@ def translate(source: str | None, output: Path | None, **flags: Any) -> None:
     from fpharness.cli.display import Display
     from fpharness.storage import atomically
 
-    run, recipe = _open(flags)
+    run, recipe = open_run(flags)
     lines = _input_lines(source, recipe.data.encoding)
     with ExitStack() as stack:
         stream: Any = sys.stdout
@@ -77,7 +77,7 @@ def translate(source: str | None, output: Path | None, **flags: Any) -> None:
             draft = output if special else stack.enter_context(atomically(output))
             stream = stack.enter_context(draft.open("w", encoding="utf-8", newline="\n"))
         display = stack.enter_context(Display())
-        engine, _ = _load(run, recipe, flags, display)
+        engine, _ = load_model(run, recipe, flags, display)
         typed = source in (None, "-") and sys.stdin.isatty()
         if typed:
             display.note("Type a sentence and press Enter. Ctrl-D ends.")
@@ -87,33 +87,3 @@ def translate(source: str | None, output: Path | None, **flags: Any) -> None:
             stream.write(inert(text) if stream.isatty() else text)
             stream.flush()
             done += len(window)
-
-
-@click.command()
-@click.argument("run", type=options.PATH)
-@click.option("--src", metavar="FILE", help="Source sentences. By default, the run's test set.")
-@click.option("--ref", metavar="FILE", help="Their reference translations.")
-@options.as_json
-@options.decoding
-def evaluate(src: str | None, ref: str | None, as_json: bool, **flags: Any) -> None:
-    """Score a trained run with BLEU and chrF."""
-    from fpharness.cli.display import Display
-    from fpharness.data.readers import read_aligned
-    from fpharness.translation.scoring import score
-
-    run, recipe = _open(flags)
-    if src and ref:
-        rows = list(read_aligned(src, ref, recipe.data.encoding))
-        sources, references, name = [row.source for row in rows], [row.target for row in rows], src
-    elif src or ref:
-        raise InputError("Give --src and --ref together.")
-    else:
-        sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))
-        name = "the run's test set" if run.final_split == "test" else "the validation set, as the run has no test set"
-    if not sources:
-        raise InputError(f"{src} is empty, so there is nothing to score.")
-    with Display() as display:
-        engine, which = _load(run, recipe, flags, display)
-        display.note(f"Scoring {which} in {engine.precision} on {name} ({len(sources):,} sentences).")
-        scores = score(engine.translate(sources, display), references, recipe.score)
-    (say_json if as_json else say_scores)(scores)
