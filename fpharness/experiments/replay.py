@@ -112,7 +112,7 @@ def replay(
     if snapshot := failure if attempt == failed else next(checkpoints.good(before=attempt), None):
         trainer.restore(snapshot)
     elif recipe.train.init_from:
-        trainer.load_weights(origin_weights(recipe, observer))
+        trainer.start_from(origin_weights(recipe, observer))
 
     begun = trainer.progress.attempt
     for number in range(begun + 1, attempt + 1):

@@ -32,6 +32,7 @@ class TrainSettings(Settings):
     evaluate: bool = True
     tensorboard: bool = False
     init_from: str | None = None
+    nudge: Share | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -94,6 +95,7 @@ class ValidationSettings(Settings):
     metric: Literal["loss", "bleu"] = "loss"
     patience: Count | None = None
     average: Count = 1
+    sentence_losses_every: Count | None = None
 
 
 class ParallelSettings(Settings):

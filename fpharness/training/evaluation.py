@@ -6,13 +6,22 @@ import torch
 
 from fpharness.data.batches import Batch
 from fpharness.data.corpus import Split
+from fpharness.machine.world import World
+from fpharness.numerics.modes import FP32
 from fpharness.observer import SILENT, Observer
+from fpharness.recipe.files import changed
+from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Tensors
 from fpharness.run.events import Validation
+from fpharness.run.sentence_losses import SentenceLosses
 from fpharness.run.translator import build_engine
+from fpharness.training.feed import TrainingData
 from fpharness.training.trainer import Trainer
 from fpharness.translation.engine import Engine
+from fpharness.translation.likelihood import batch_losses, in_order, label_counts
 from fpharness.translation.scoring import Scores, score
+
+ALL_FP32 = {"precision.mode": "fp32", "precision.layers": None}
 
 
 def _engine(trainer: Trainer, weights: Tensors) -> Engine:
@@ -30,6 +39,24 @@ def _translate_and_score(
 def final_test(trainer: Trainer, weights: Tensors, observer: Observer) -> tuple[list[str], Scores]:
     corpus = trainer.data.corpus
     return _translate_and_score(trainer, _engine(trainer, weights), corpus.test or corpus.val, observer)
+
+
+def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world: World) -> SentenceLosses:
+    """Of the validation set: in the recipe's precision, and with every layer in FP32."""
+
+    def losses(recipe: Recipe) -> list[float]:
+        engine = build_engine(recipe, data.tokenizer, weights, world.device)
+        by_batch = world.split(lambda own: [batch_losses(engine, data.val, p) for p in own], [*range(len(data.val))])
+        return in_order(data.val, by_batch).tolist()
+
+    own = losses(recipe)
+    wide = own if recipe.precision.plan.modes == [FP32] else losses(changed(recipe, ALL_FP32))
+    return SentenceLosses(tokens=label_counts(data.val).tolist(), own_precision=own, in_fp32=wide)
+
+
+def sentence_losses_due(trainer: Trainer, milestone: bool) -> bool:
+    every, update = trainer.recipe.validation.sentence_losses_every, trainer.progress.update
+    return bool(every and update and (milestone or update % every == 0))
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 from fpharness.errors import DivergenceError, StoppedError
 from fpharness.machine.signals import deferred_signals
 from fpharness.run.events import Start
-from fpharness.training.evaluation import validate
+from fpharness.training.evaluation import sentence_losses_due, validate
 from fpharness.training.recorder import Recorder
 from fpharness.training.trainer import Trainer
 
@@ -21,6 +21,8 @@ def run_loop(trainer: Trainer, recorder: Recorder) -> None:
             # Only an applied update shows that the weights are sound, so a skip puts a milestone off.
             applied = progress.update > update
             milestone = (applied and _pass_milestone(trainer)) or trainer.finished
+            if (applied or milestone) and sentence_losses_due(trainer, milestone):
+                recorder.keep_sentence_losses()
             signal_number = world.highest(stop.signal_number)
             if milestone or signal_number or (applied and progress.update % recipe.train.checkpoint_every == 0):
                 trainer.check_weights()

@@ -9,7 +9,9 @@ from fpharness.observer import Observer
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import Checkpoint, Event, EventLog
 from fpharness.run.folder import RunFolder
+from fpharness.run.sentence_losses import FOLDER
 from fpharness.run.tensorboard import TensorBoardLog
+from fpharness.training.evaluation import sentence_losses
 from fpharness.training.trainer import Trainer
 
 
@@ -52,6 +54,11 @@ class Recorder:
             self._checkpoints.prune(snapshot.progress, recipe.train.keep_checkpoints, recipe.validation.average)
 
         self._world.on_leader(write)
+
+    def keep_sentence_losses(self) -> None:
+        trainer = self._trainer
+        losses = sentence_losses(trainer.recipe, trainer.data, trainer.weights(), self._world)
+        self._world.on_leader(lambda: losses.keep(self._run.path / FOLDER, trainer.progress.update))
 
     def save_failure(self) -> None:
         snapshot = self._trainer.failure_snapshot()

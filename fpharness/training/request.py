@@ -35,6 +35,7 @@ _FIXED = (
     "train.batch_tokens",
     "train.max_length",
     "train.init_from",
+    "train.nudge",
 )
 
 

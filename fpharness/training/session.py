@@ -122,7 +122,7 @@ class Session:
         tokenizer = starting_tokenizer(corpus, recipe, observer)
         trainer = self._build(TrainingData(corpus, tokenizer, recipe, observer), world)
         if recipe.train.init_from:
-            trainer.load_weights(origin_weights(recipe, observer))
+            trainer.start_from(origin_weights(recipe, observer))
         run = RunFolder(world.on_leader(lambda: self._create(corpus, tokenizer, stack)))
         observer.note(f"The run folder is {run.path}")
         return run, trainer
@@ -163,7 +163,7 @@ class Session:
         else:
             observer.note(f"Resuming {run.path} from the start, because it has no good checkpoint.")
             if self.recipe.train.init_from:
-                trainer.load_weights(origin_weights(self.recipe, observer))
+                trainer.start_from(origin_weights(self.recipe, observer))
         changes = differences(stored, self.recipe)
         if trainer.finished:
             stop = "validation.patience" if trainer.out_of_patience else "train.max_updates or train.epochs"

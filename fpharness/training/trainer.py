@@ -33,6 +33,9 @@ class Trainer:
         seed_generators(recipe.seed, self.device)
         vocabulary = data.tokenizer.vocabulary
         model = build_model(recipe.model, vocabulary.size, vocabulary.pad)  # on the CPU: every device starts alike
+        self._parameter_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+        if recipe.train.nudge:
+            model.load_state_dict(self._nudged(model.state_dict()))
         self.parameter_count = sum(param.numel() for param in model.parameters())
         self.plan = plan_for(model, recipe.precision.plan)  # for the whole model, before a strategy divides it
         self.skips = build_skip_record(recipe, self.plan)
@@ -148,6 +151,18 @@ class Trainer:
 
     def load_weights(self, weights: Tensors) -> None:
         self.wrapper.load_full_state_dict(self.strategy.own(weights, self.wrapper.model))
+
+    def start_from(self, weights: Tensors) -> None:
+        """Take another run's weights as the initial ones."""
+        self.load_weights(self._nudged(weights) if self.recipe.train.nudge else weights)
+
+    def _nudged(self, weights: Tensors) -> Tensors:
+        def nudge(weight: torch.Tensor) -> torch.Tensor:
+            # A fresh generator leaves every other draw as it was, and moves a tied weight alike under both its names.
+            signs = torch.randint(2, weight.shape, generator=torch.Generator().manual_seed(self.recipe.seed)) * 2 - 1
+            return weight + weight * signs * (self.recipe.train.nudge or 0)
+
+        return {name: nudge(value) if name in self._parameter_names else value for name, value in weights.items()}
 
     def check_weights(self) -> None:
         """Raise if the last update broke the weights, so that no checkpoint ever holds broken ones."""

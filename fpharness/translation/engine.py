@@ -1,6 +1,7 @@
 """From lines of text to their translations, with a model that is already in memory."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -33,6 +34,10 @@ class Engine:
         self._all_fp32 = {precision, *layers.values()} == {"fp32"}
         # Inference has no use for master weights, and fp16-lean is fp16 without them.
         self._wrapper = wrap(model, "fp16-lean" if precision == "fp16" else precision, layers=layers)
+
+    def compute(self) -> AbstractContextManager[None]:
+        """The context in which the model's methods run in the engine's precision."""
+        return self._wrapper.compute()
 
     def translate(self, lines: Iterable[str], observer: Observer = SILENT, first_line: int = 1) -> list[str]:
         """One translation for each line, in order. A blank line stays blank, and an overlong one is cut."""
