@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -13,6 +13,7 @@ from fpharness.errors import InputError
 from fpharness.recipe.files import keys_of, parse_keys, read_keys, to_toml, validate
 from fpharness.recipe.schema import Recipe
 from fpharness.run.events import Event, read_events
+from fpharness.run.fingerprints import count_known
 from fpharness.run.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
 from fpharness.run.summary import Summary
 from fpharness.storage import write_file
@@ -49,6 +50,7 @@ class RunFolder:
         self.tokenizer_path = path / "tokenizer.model"
         self.model_path = path / "model_class.py"
         self.checkpoints_path = path / "checkpoints"
+        self.fingerprints_path = path / "train.fingerprints"
 
     @classmethod
     def open(cls, path: Path | str) -> "RunFolder":
@@ -110,6 +112,10 @@ class RunFolder:
 
     def write_text(self, split: str, kind: str, lines: list[str]) -> None:
         write_file(self.text_path(split, kind), "".join(line + "\n" for line in lines))
+
+    def overlap(self, sources: Sequence[str]) -> int:
+        """How many of ``sources`` the run was trained on; 0 if its folder does not tell."""
+        return count_known(self.fingerprints_path, sources)
 
     @property
     def final_split(self) -> str:

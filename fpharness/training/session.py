@@ -1,6 +1,7 @@
 """One call of ``train``: check everything, set the run up or take it up again, loop, test, and write the summary."""
 
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fpharness.observer import SILENT, Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors, weights_sha256
+from fpharness.run.fingerprints import write_fingerprints
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
 from fpharness.run.summary import Outcome, Summary, summarize_log
@@ -47,6 +49,10 @@ def origin_weights(recipe: Recipe, observer: Observer) -> Tensors:
     weights, which = Checkpoints(origin, observer).weights(None, origin.recipe())
     observer.note(f"Starting from {which} of {origin.path}.")
     return weights
+
+
+def _training_sources(corpus: Corpus) -> Iterator[str]:
+    return (source for (source, _), held in zip(corpus.train, corpus.held_out, strict=True) if not held)
 
 
 def _choose_strategy(name: str, world: World) -> DataParallel:
@@ -137,6 +143,7 @@ class Session:
             for d in self.recipe.data.downloads
         ]
         write_file(run.tokenizer_path, tokenizer.model)
+        write_fingerprints(run.fingerprints_path, _training_sources(corpus))
         sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
         for kind, lines in (("src", sources), ("ref", references)):
             run.write_text("test" if corpus.test else "val", kind, lines)

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import cast
 
 from sacrebleu.metrics import BLEU, CHRF
 
 from fpharness.json_record import JsonRecord
 from fpharness.translation.settings import ScoreSettings
+
+# One reference for each hypothesis, or several such lists, as sacrebleu takes them.
+References = Sequence[str] | Sequence[Sequence[str]]
 
 LABELS = {
     "bleu": "BLEU (sacreBLEU, cased)",
@@ -36,17 +40,24 @@ def moses_lowercase(lines: Sequence[str], language: str) -> list[str]:
     return [tokenizer.tokenize(normalizer.normalize(line.lower()), return_str=True) for line in lines]
 
 
-def score(hypotheses: Sequence[str], references: Sequence[str], settings: ScoreSettings) -> Scores:
+def reference_sets(references: References) -> list[Sequence[str]]:
+    return [cast(Sequence[str], references)] if all(isinstance(item, str) for item in references) else [*references]
+
+
+def score(hypotheses: Sequence[str], references: References, settings: ScoreSettings) -> Scores:
+    texts = [hypotheses, *reference_sets(references)]
+    if len({len(lines) for lines in texts}) > 1:  # sacrebleu would stop at the end of the shortest
+        raise ValueError("every list of references needs one line for each hypothesis")
     scores, signatures = {}, {}
     for name in ("bleu", "chrf", *settings.metrics):
-        texts, detail = (hypotheses, references), ""
+        prepared, detail = texts, ""
         metric: BLEU | CHRF = CHRF() if name == "chrf" else BLEU(tokenize=settings.tokenize, force=True)
         if name == "bleu_intl_lc":
             metric = BLEU(lowercase=True, tokenize="intl", force=True)
         elif name == "bleu_moses_lc":
             metric = BLEU(lowercase=True, tokenize="none", force=True)
-            texts = moses_lowercase(hypotheses, settings.language), moses_lowercase(references, settings.language)
+            prepared = [moses_lowercase(lines, settings.language) for lines in texts]
             detail = f"|pretok:sacremoses-{version('sacremoses')}-{settings.language}"
-        scores[name] = metric.corpus_score(list(texts[0]), [list(texts[1])]).score
+        scores[name] = metric.corpus_score(prepared[0], prepared[1:]).score
         signatures[name] = f"{metric.get_signature()}{detail}"
     return Scores(**scores, signatures=signatures)

@@ -58,3 +58,9 @@ def test_a_damaged_file_gets_one_message_and_is_left_alone(cli, trained, name, t
     for arguments in (("report",), ("train", "--resume", "--out")):
         assert f"{name} is damaged" in cli(*arguments, trained, status=2).err
     assert contents(trained) == before
+
+
+def test_the_folder_alone_knows_its_training_sentences_in_any_case_and_spacing(trained, tiny):
+    run, known = RunFolder.open(trained), (tiny.parent / "train.en").read_text().splitlines()
+    assert run.overlap([*known, known[0].lower().replace(".", " ."), "A new sentence.", ""]) == len(known) + 1
+    assert RunFolder.open(FIXTURE / "run").overlap(known) == 0
