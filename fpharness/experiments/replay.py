@@ -102,7 +102,7 @@ def replay(
     start = starts[-1]
     replicas = 1 if recipe.parallel.strategy == "pipeline" else start.processes
     as_it_ran: Keys = {"precision.mode": start.precision, "train.accumulate": start.accumulate * replicas}
-    as_it_ran |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layers.items()}
+    as_it_ran |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layer_modes.items()}
     recipe = changed(recipe, as_it_ran | {"parallel.strategy": "ddp", "train.probe_every": 0})
     corpus = load_corpus(recipe.data, observer)
     check_same_corpus(run, corpus.hashes())

@@ -39,7 +39,7 @@ class Start(Event):
     planned_updates: int
     batches_per_epoch: int
     skipped_before: int
-    layers: dict[str, str] = field(default_factory=dict)  # the patterns that have another mode
+    layer_modes: dict[str, str] = field(default_factory=dict)  # by pattern
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def _start_of(trainer: Trainer) -> Start:
         attempt=progress.attempt + 1,
         update=progress.update + 1,
         precision=trainer.recipe.precision.mode,
-        layers=trainer.recipe.precision.layers,
+        layer_modes=trainer.recipe.precision.layers,
         device=str(trainer.device),
         processes=trainer.strategy.world.size,
         accumulate=trainer.recipe.train.accumulate,

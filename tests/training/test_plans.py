@@ -54,7 +54,7 @@ def test_a_plan_resumes_exactly_and_can_change_on_the_way(cli, tiny, monkeypatch
     assert summary("run")["weights_sha256"] == summary("unbroken")["weights_sha256"]
     more = sets("train.max_updates=14", "train.probe_every=1")
     cli("train", "--resume", "--out", "run", "--layer", "classifier=none", "--layer", "encoder=fp32", *more)
-    assert events("run", "start")[-1]["layers"] == {"decoder.attention": "fp32", "encoder": "fp32"}
+    assert events("run", "start")[-1]["layer_modes"] == {"decoder.attention": "fp32", "encoder": "fp32"}
     assert [summary("run")["compute_types"][name] for name in ("classifier", "encoder.leftward")] == [
         "float16",
         "float32",
