@@ -20,7 +20,7 @@ from fpharness.data.store import TokenStore, open_store
 from fpharness.data.tokenizer import tokenizer_for
 from fpharness.data.vocabulary import Vocabulary
 from fpharness.kernels.backends import backend_for
-from fpharness.machine.tuning import tune_process
+from fpharness.kernels.process_settings import tune_process
 from fpharness.machine.world import World
 from fpharness.observer import SILENT
 from fpharness.recipe.files import changed, load_recipe

@@ -1,6 +1,8 @@
 """The structure that docs/architecture.md describes."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -71,5 +73,14 @@ def test_models_neither_cast_nor_ask_about_autocast_nor_define_autograd_function
             assert not {name for name in names if name in forbidden or "autocast" in name}, module
 
 
-def test_process_wide_settings_are_no_side_effect_of_the_library():
-    assert [module for module in TREES if "fpharness.machine.tuning" in imports_of(module)] == ["fpharness.cli.main"]
+def test_building_a_wrapper_or_a_model_changes_no_setting_of_the_process():
+    script = """
+import os, fpharness
+from fpharness.kernels.process_settings import keep_freed_memory
+from fpharness.models.build import build_model
+from fpharness.models.settings import ModelSettings
+before = dict(os.environ)
+fpharness.wrap(build_model(ModelSettings(hidden_size=8), 8), "fp16")
+assert dict(os.environ) == before and not keep_freed_memory.cache_info().misses
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

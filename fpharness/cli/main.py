@@ -12,8 +12,8 @@ from fpharness import __version__
 from fpharness.cli import evaluation, experiments, inspection, training, translation
 from fpharness.cli.output import complain
 from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
+from fpharness.kernels.process_settings import tune_process
 from fpharness.machine.launch import follow_parent
-from fpharness.machine.tuning import tune_process
 
 COMMANDS = (
     training.train,

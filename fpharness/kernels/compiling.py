@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 
+from fpharness.kernels.process_settings import emulate_casts_in_inductor
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -29,13 +31,7 @@ def traced_only_inline(function: Function) -> Function:
 
 @constant_when_compiled
 def keep_casts() -> None:
-    """Inductor keeps half values in FP32 between the operations that it fuses, and so would hide their overflow.
-
-    The setting stays, because the backward pass is compiled later.
-    """
-    from torch._inductor import config
-
-    config.emulate_precision_casts = True
+    emulate_casts_in_inductor()
 
 
 @constant_when_compiled

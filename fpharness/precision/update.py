@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fpharness.errors import abridge
+from fpharness.kernels.process_settings import keep_freed_memory
 from fpharness.kernels.units import check_device
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
@@ -116,6 +117,8 @@ class Wrapper:
     def _update(self, rule: Rule, scheduler: Any) -> StepResult:
         again, first, weights = partial(self._evaluate_again, self._closures), self._settle(), self._weights
         self._closures = []
+        if device_of(self.model).type == "cpu":
+            keep_freed_memory()
         if not first.gradients and self._accumulator.ranks.size == 1:
             log.warning("This update has no gradients. One call of update uses up all that were gathered.")
         if self._ddp is not None:

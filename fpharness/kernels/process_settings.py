@@ -1,19 +1,21 @@
-"""The settings that hold for a whole process. The command line applies them as it starts; the library never does."""
+"""Every setting of ours that holds for a whole process. docs/performance.md says when each is applied."""
 
 import ctypes
 import os
 import platform
+from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_process() -> None:
-    """Call it before torch first multiplies. Each setting yields to the user's own."""
-    _keep_freed_memory()
+    """For a process that is ours, before torch first multiplies. Each setting yields to the user's own."""
+    keep_freed_memory()
     _limit_kernel_caches()
 
 
-def _keep_freed_memory() -> None:
+@cache
+def keep_freed_memory() -> None:
     """Ask glibc to keep up to 512 MiB of freed blocks.
 
     By default it hands large blocks back to the system, and every batch faults their pages in again. That costs
@@ -34,3 +36,13 @@ def _limit_kernel_caches() -> None:
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
+
+
+def emulate_casts_in_inductor() -> None:
+    """Inductor keeps half values in FP32 between the operations that it fuses, and so would hide their overflow.
+
+    The setting stays, because a backward pass is compiled later than its forward pass.
+    """
+    from torch._inductor import config
+
+    config.emulate_precision_casts = True
