@@ -74,6 +74,7 @@ common = _all(
 decoding = _all(
     click.option("--beam-size", type=COUNT, metavar="N", help="1 is greedy. By default, the run's."),
     click.option("--batch-size", type=COUNT, metavar="N", help="Sentences to translate at once."),
+    click.option("--split-sentences", is_flag=True, help="Translate each sentence of a line by itself."),
     precision,
     layer,
     device,

@@ -48,6 +48,10 @@ def complain(message: str) -> None:
     write(console(stderr=True), message)
 
 
+def warn(message: str) -> None:
+    write(console(stderr=True), f"Warning: {message}", "bold yellow")
+
+
 def say_json(value: Any) -> None:
     from fpharness.json_record import JsonRecord
     from fpharness.storage import to_json

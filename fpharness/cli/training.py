@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fpharness.cli import options
-from fpharness.cli.output import duration, say, say_scores
+from fpharness.cli.output import duration, say, say_scores, warn
 from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.machine.launch import run_on_many
 from fpharness.numerics.plans import describe_plan
@@ -160,6 +160,8 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
         split = "validation set, as there is no test set" if run.final_split == "val" else "test set"
         say(f"On the {'synthetic ' * run.recipe().data.synthetic}{split}, with {summary.scored_weights}:")
         say_scores(scores)
+        for warning in run.score_warnings():
+            warn(warning)
 
 
 def _say_next(run: "RunFolder", summary: "Summary") -> None:

@@ -1,5 +1,6 @@
 """``translate``."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ import click
 
 from fpharness.cli import options
 from fpharness.cli.output import inert
+from fpharness.cli.windows import full_windows, ready_windows
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 
@@ -18,8 +20,6 @@ if TYPE_CHECKING:
     from fpharness.recipe.schema import Recipe
     from fpharness.run.folder import RunFolder
     from fpharness.translation.engine import Engine
-
-_LINES_AT_ONCE = 10_000
 
 
 def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
@@ -39,20 +39,29 @@ def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observ
     from fpharness.recipe.files import parse_layers
     from fpharness.run.translator import load_engine
 
-    names = ("checkpoint", "precision", "device", "beam_size", "batch_size", "trust_code")
+    names = ("checkpoint", "precision", "device", "beam_size", "batch_size", "split_sentences", "trust_code")
     return load_engine(
         run, recipe, observer, layers=parse_layers(flags["layers"]), **{name: flags[name] for name in names}
     )
 
 
-def _input_lines(source: str | None, encoding: str | None) -> Iterator[str]:
+def _input_windows(source: str | None, encoding: str | None) -> Iterator[list[str]]:
     from fpharness.data.files import choose_member, lines_of
     from fpharness.data.text import read_lines
 
     if source in (None, "-"):
-        return read_lines(sys.stdin.buffer, "Standard input", encoding)  # type: ignore[arg-type]
-    lines = lines_of(choose_member(str(source)), encoding)
-    return chain(list(islice(lines, 1)), lines)  # a missing file shows now, before the model loads
+        if sys.stdin is None:
+            raise InputError("Standard input is closed. Name a file with --input.")
+        stream: Any = sys.stdin.buffer
+        if stream.seekable():
+            return full_windows(read_lines(stream, "Standard input", encoding))
+        # A reader of its own, since Python aborts at exit if a thread is waiting on sys.stdin.
+        stream = io.BufferedReader(io.FileIO(stream.fileno(), closefd=False))
+        return ready_windows(read_lines(stream, "Standard input", encoding))
+    lines, path = lines_of(choose_member(str(source)), encoding), Path(str(source))
+    if path.is_fifo() or path.is_char_device():
+        return ready_windows(lines)
+    return full_windows(chain(list(islice(lines, 1)), lines))  # a missing file shows now, before the model loads
 
 
 @click.command()
@@ -66,7 +75,7 @@ def translate(source: str | None, output: Path | None, **flags: Any) -> None:
     from fpharness.storage import atomically
 
     run, recipe = open_run(flags)
-    lines = _input_lines(source, recipe.data.encoding)
+    windows = _input_windows(source, recipe.data.encoding)
     with ExitStack() as stack:
         stream: Any = sys.stdout
         if output is not None and str(output) != "-":
@@ -78,11 +87,10 @@ def translate(source: str | None, output: Path | None, **flags: Any) -> None:
             stream = stack.enter_context(draft.open("w", encoding="utf-8", newline="\n"))
         display = stack.enter_context(Display())
         engine, _ = load_model(run, recipe, flags, display)
-        typed = source in (None, "-") and sys.stdin.isatty()
-        if typed:
+        if source in (None, "-") and sys.stdin.isatty():
             display.note("Type a sentence and press Enter. Ctrl-D ends.")
         done = 0
-        while window := list(islice(lines, 1 if typed else _LINES_AT_ONCE)):
+        for window in windows:
             text = "".join(line + "\n" for line in engine.translate(window, display, done + 1))
             stream.write(inert(text) if stream.isatty() else text)
             stream.flush()

@@ -17,6 +17,7 @@ from fpharness.run.fingerprints import count_known
 from fpharness.run.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
 from fpharness.run.summary import Summary
 from fpharness.storage import write_file
+from fpharness.translation.score_warnings import score_warnings
 
 
 def fresh_path(label: str) -> Path:
@@ -116,6 +117,11 @@ class RunFolder:
     def overlap(self, sources: Sequence[str]) -> int:
         """How many of ``sources`` the run was trained on; 0 if its folder does not tell."""
         return count_known(self.fingerprints_path, sources)
+
+    def score_warnings(self) -> list[str]:
+        """Why the score of the final test cannot be trusted."""
+        sources, references, hypotheses = (self.read_text(self.final_split, kind) for kind in ("src", "ref", "hyp"))
+        return score_warnings(hypotheses, references, self.recipe().score, self.overlap(sources))
 
     @property
     def final_split(self) -> str:

@@ -12,7 +12,7 @@ from fpharness.machine.devices import choose_device
 from fpharness.models.build import build_model
 from fpharness.numerics.modes import find_mode
 from fpharness.observer import Observer
-from fpharness.recipe.files import LAYER, Keys, keys_of, override, validate
+from fpharness.recipe.files import LAYER, Keys, changed, keys_of, override, validate
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors
 from fpharness.run.folder import RunFolder
@@ -62,6 +62,7 @@ def load_engine(
     device: str | None = None,
     beam_size: int | None = None,
     batch_size: int | None = None,
+    split_sentences: bool = False,
     trust_code: bool = False,
 ) -> tuple[Engine, str]:
     """The run's model as its final test used it, unless told otherwise; and words that say which weights those are."""
@@ -69,15 +70,13 @@ def load_engine(
     require_consent(recipe, run, trust_code)
     if checkpoint not in (None, "best", "last"):
         raise InputError(f"checkpoint is 'best' or 'last', not {checkpoint!r}.")
-    sizes = {name: size for name, size in (("beam_size", beam_size), ("batch_size", batch_size)) if size is not None}
-    if min(sizes.values(), default=1) < 1:
-        raise InputError("beam_size and batch_size must be at least 1.")
+    search = {"beam_size": beam_size, "batch_size": batch_size, "split_sentences": split_sentences or None}
+    recipe = changed(recipe, {f"search.{key}": value for key, value in search.items() if value is not None})
     # Only the mode and the layers are taken: what training would refuse, such as fp16-lean with LAMB, is no matter.
     keys = {key: value for key, value in keys_of(recipe).items() if key == "precision.mode" or key.startswith(LAYER)}
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})
     recipe = recipe.model_copy(update={"precision": validate(keys).precision})
     weights, which = Checkpoints(run, observer).weights(checkpoint, recipe)
-    recipe = recipe.model_copy(update={"search": recipe.search.model_copy(update=sizes)})
     tokenizer = Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase)
     return build_engine(recipe, tokenizer, weights, place), which
 
@@ -103,6 +102,7 @@ class Translator:
         device: str | None = None,
         beam_size: int | None = None,
         batch_size: int | None = None,
+        split_sentences: bool = False,
         trust_code: bool = False,
     ) -> "Translator":
         """Open a run folder. The options are those of ``fpharness translate``, and have the same defaults."""
@@ -116,6 +116,7 @@ class Translator:
             device=device and str(device),
             beam_size=beam_size,
             batch_size=batch_size,
+            split_sentences=split_sentences,
             trust_code=trust_code,
         )
         return cls(engine)

@@ -36,6 +36,7 @@ from fpharness.training.request import (
 )
 from fpharness.training.strategies import DataParallel, Sharded
 from fpharness.training.trainer import Trainer
+from fpharness.translation.score_warnings import score_warnings
 
 
 def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> Tokenizer:
@@ -125,6 +126,9 @@ class Session:
             world.on_leader(RunFolder(request.out).refuse_if_taken)
         corpus = load_corpus(recipe.data, observer)
         describe_corpus(corpus, observer)
+        if recipe.validation.metric == "bleu":  # that chooses the best weights, so a warning at the end is too late
+            for warning in score_warnings([], [target for _, target in corpus.val], recipe.score):
+                observer.note(f"Warning about validation: {warning}")
         tokenizer = starting_tokenizer(corpus, recipe, observer)
         trainer = self._build(TrainingData(corpus, tokenizer, recipe, observer), world)
         if recipe.train.init_from:

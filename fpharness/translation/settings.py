@@ -14,6 +14,8 @@ class SearchSettings(Settings):
     max_length: Count = 300
     max_length_ratio: NotNegative = 2.0  # 0 leaves only the fixed limit
     max_source_length: Count = 250
+    split_sentences: bool | None = None  # unset, these two stay out of recipe.toml, which release 0.1 can then read
+    source_language: str | None = None
 
 
 class ScoreSettings(Settings):

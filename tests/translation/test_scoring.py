@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 import sacrebleu
+from runs import sets
 
 from fpharness.data.files import lines_of
 from fpharness.translation.score_warnings import score_warnings
@@ -76,3 +79,15 @@ def test_a_real_test_set_gets_no_warning_unless_much_of_it_was_trained_on(real_d
     lines = list(lines_of(str(real_data / "multi30k/test_2016_flickr.de.gz")))
     assert score_warnings(lines, lines, ScoreSettings(), overlap=3) == []
     assert "50 of the 1,000" in score_warnings(lines, lines, ScoreSettings(), overlap=50)[0]
+
+
+def test_train_warns_beside_its_score_and_at_the_start_if_bleu_chooses_the_weights(cli, tiny):
+    Path("zh.tsv").write_text("".join(f"Dog {i} sleeps.\t{CHINESE}\n" for i in range(9)), encoding="utf-8")
+    quick, files = sets("train.max_updates=1", "validation.metric=bleu"), ("--train", "zh.tsv", "--test", "zh.tsv")
+    told = cli("train", tiny, *files, "--val", "zh.tsv", "--out", "zh", *quick).err
+    assert all("score.tokenize=zh" in part for part in told.split("The run folder is"))
+    assert "Warning: 9 of the 9 scored sentences" in told
+
+
+def test_an_ordinary_run_gets_no_warning(cli, trained):
+    assert "Warning" not in cli("train", "--resume", "--out", trained).err

@@ -1,0 +1,21 @@
+"""The sentences of a line, by sentencex, which would rather miss a boundary than cut a sentence in two."""
+
+from collections.abc import Iterable
+
+import sentencex
+
+_FULL_WIDTH_ENDS = tuple("。！？」』）")
+
+
+def split_sentences(line: str, language: str | None) -> list[str]:
+    """Every script's sentence ends are known in any language, which only chooses the abbreviations."""
+    return [sentence.strip() for sentence in sentencex.segment(language or "en", line) if sentence.strip()]
+
+
+def count_sentences(line: str, language: str | None) -> int:
+    """If the language is not known, German rules must agree too: many languages write "3. Mai"."""
+    return min(len(split_sentences(line, rules)) for rules in ([language] if language else ["en", "de"]))
+
+
+def join_sentences(sentences: Iterable[str]) -> str:
+    return "".join(text if text.endswith(_FULL_WIDTH_ENDS) else f"{text} " for text in sentences if text).rstrip()
