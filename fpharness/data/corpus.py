@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from fpharness.data import legacy
 from fpharness.data.demo import demo_corpus
 from fpharness.data.downloads import Locator
-from fpharness.data.headers import Directions
-from fpharness.data.readers import Row, read_aligned, read_table
+from fpharness.data.readers import read_aligned, read_table
+from fpharness.data.rows import Directions, Row
 from fpharness.data.settings import DataSettings
 from fpharness.errors import InputError, abridge
 from fpharness.observer import Observer
@@ -139,24 +140,36 @@ def _reason_to_drop(row: Row, settings: DataSettings, training: bool) -> str | N
     return None
 
 
-def _rows(name: str, settings: DataSettings, locator: Locator, directions: Directions, split: Split) -> Iterator[Row]:
-    tables, sources, targets = settings.files(name)
-    if settings.synthetic and not (tables or sources):
-        split.begin_file(f"synthetic {name}")
-        yield from (Row(line, *pair) for line, pair in enumerate(demo_corpus()[name], 1))
-    for table in tables:
-        split.begin_file(table)
-        yield from read_table(locator.locate(table), settings, split.notes.append, directions)
-    for source, target in zip(sources, targets, strict=True):
-        split.begin_file(source)
-        yield from read_aligned(locator.locate(source), locator.locate(target), settings.encoding)
+class _Sources:
+    """Reads the files that a recipe names."""
+
+    def __init__(self, settings: DataSettings, observer: Observer, as_first_release: bool) -> None:
+        self.locator = Locator(settings, observer)
+        self._settings, self._directions, self._as_first_release = settings, Directions(), as_first_release
+
+    def rows(self, name: str, split: Split) -> Iterator[Row]:
+        settings, locate, note = self._settings, self.locator.locate, split.notes.append
+        tables, sources, targets = settings.files(name)
+        if settings.synthetic and not (tables or sources):
+            split.begin_file(f"synthetic {name}")
+            yield from (Row(line, *pair) for line, pair in enumerate(demo_corpus()[name], 1))
+        for table in tables:
+            split.begin_file(table)
+            if self._as_first_release:
+                yield from legacy.read_table(locate(table), settings)
+            else:
+                yield from read_table(locate(table), settings, note, self._directions)
+        for source, target in zip(sources, targets, strict=True):
+            split.begin_file(source)
+            if self._as_first_release:
+                yield from legacy.read_aligned(locate(source), locate(target), settings.encoding)
+            else:
+                yield from read_aligned(locate(source), locate(target), settings.encoding, note=note)
 
 
-def _read_split(
-    name: str, settings: DataSettings, locator: Locator, directions: Directions, observer: Observer
-) -> Split | None:
+def _read_split(name: str, settings: DataSettings, sources: _Sources, observer: Observer) -> Split | None:
     split, count, task = Split(), 0, f"Reading the {name} pairs"
-    for count, row in enumerate(_rows(name, settings, locator, directions, split), 1):
+    for count, row in enumerate(sources.rows(name, split), 1):
         if name == "test" and row.fault:
             raise InputError(
                 f"{split.files[-1]}, line {row.line}: {row.fault.replace('_', ' ')}. "
@@ -202,11 +215,11 @@ def _overlap(train: Split, held_out: np.ndarray, test: Split) -> int:
     return sum(source in seen for source, _ in test)
 
 
-def load_corpus(settings: DataSettings, observer: Observer) -> Corpus:
+def load_corpus(settings: DataSettings, observer: Observer, as_first_release: bool = False) -> Corpus:
     """Read and check every split. The small ones come first, so that a mistake in them shows at once."""
-    locator, directions = Locator(settings, observer), Directions()
-    test, val, train = (_read_split(name, settings, locator, directions, observer) for name in ("test", "val", "train"))
+    sources = _Sources(settings, observer, as_first_release)
+    test, val, train = (_read_split(name, settings, sources, observer) for name in ("test", "val", "train"))
     if train is None:
         raise InputError("There is no training data. Give --train-src and --train-tgt, or --train for one file.")
     held_out, val = (np.zeros(len(train), bool), val) if val else _hold_out(train, settings.holdout)
-    return Corpus(train, val, test, held_out, _overlap(train, held_out, test) if test else 0, locator.hashes)
+    return Corpus(train, val, test, held_out, _overlap(train, held_out, test) if test else 0, sources.locator.hashes)

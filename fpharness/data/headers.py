@@ -1,97 +1,90 @@
-"""Recognising a table's header row, and choosing its source and target columns."""
+"""Telling a table's header from its first pair."""
 
-import re
 from collections.abc import Sequence
 
+from fpharness.data.contents import CODES, CONSTANT, NOTHING, Contents, contents_of, kind_of
+from fpharness.data.labels import Label, label_of
 from fpharness.data.text import clean
-from fpharness.errors import InputError
 
-_SOURCE = ("source", "src", "input", "original", "quelle")
-_TARGET = ("target", "tgt", "trg", "output", "translation", "reference", "ziel", "übersetzung")
-_LANGUAGES = """
-    ar ara arabic bg bulgarian bn bengali ca catalan cs ces czech da dan danish de deu ger german deutsch el greek
-    en eng english englisch es spa spanish español et estonian fa persian fi fin finnish fr fra fre french français
-    he heb hebrew hi hin hindi hr croatian hu hun hungarian indonesian it ita italian ja jpn japanese ko kor korean
-    lt lithuanian lv latvian nl nld dutch nb nor norwegian pl pol polish pt por portuguese ro ron romanian ru rus
-    russian sk slovak sl slovenian sr serbian sv swe swedish sw swahili ta tamil th thai tr tur turkish uk ukr
-    ukrainian ur urdu vi vie vietnamese zh zho cmn chinese
-""".split()  # noqa: SIM905
-_FILLERS = {"text", "sentence", "sentences", "segment", "phrase", "words"}
 _TITLE_ROWS = 8
+_BODY_ROWS = 100
+_NEEDED, _NEEDED_IN_GLOSSARY = 2, 4  # the weight of two labels together
 
-Columns = Sequence[int | str] | None
-
-
-def _label(cell: str) -> str:
-    """``Source text``, ``source_sentence`` and ``en-US`` come out as ``source``, ``source`` and ``en``."""
-    name = re.sub(r"^([a-z]{2})[-_][a-z]{2}$", r"\1", clean(cell).strip('"').casefold())
-    return " ".join(
-        word for word in re.split(r"[\s_/-]+", re.sub(r"\(.*?\)", "", name)) if word and word not in _FILLERS
-    )
+Rows = Sequence[Sequence[str]]
 
 
-def _by_role(names: Sequence[str]) -> list[int] | None:
-    found = [[i for i, name in enumerate(names) if _label(name) in role] for role in (_SOURCE, _TARGET)]
-    return [found[0][0], found[1][0]] if all(found) else None
+def _filled(row: Sequence[str]) -> int:
+    return sum(bool(clean(cell)) for cell in row)
 
 
-def _index(names: Sequence[str], wanted: str) -> int | None:
-    return next((i for i, name in enumerate(names) if clean(name).casefold() == clean(wanted).casefold()), None)
+def _holds_names(row: Sequence[str], below: Rows, alone: bool) -> bool:
+    """Whether two cells name different languages or sides. With ``alone``, every cell above text must be a name."""
+    labels = {i: label for i, label in enumerate(map(label_of, row)) if label}
+    if len(labels) < 2:
+        return False
+    body = contents_of(below, len(row))
+    for cell, column in zip(map(clean, row), body, strict=False):
+        if column.kind in ("numbers", "URLs") and kind_of(cell) == column.kind:
+            return False
+    labels = {i: label for i, label in labels.items() if body[i].kind != CODES}
+    if alone and any(body[i].kind is None and clean(cell) and i not in labels for i, cell in enumerate(row)):
+        return False
+    glossary = all(body[i].terse for i in labels) and any(body[i].cells for i in labels)
+
+    def weight(i: int, label: Label) -> int:
+        """``it`` is a pronoun above other small words, and otherwise Italian."""
+        small = sum(len(cell) <= 3 and cell.isascii() for cell in body[i].cells) * 5 > len(body[i].cells)
+        return label.weight + (glossary and label.everyday and label.weight == 1 and not small)
+
+    weights = sorted({label[:3]: weight(i, label) for i, label in labels.items()}.values())
+    return len(weights) > 1 and sum(weights[-2:]) >= (_NEEDED_IN_GLOSSARY if glossary or alone else _NEEDED)
 
 
-def find_header(rows: Sequence[Sequence[str]], columns: Columns, forced: bool | None) -> int | None:
-    """The index of the header among a table's first rows. Whatever stands above it is a title."""
-    if forced is False:
-        return None
-    named = [column for column in columns or () if isinstance(column, str)]
+def _stands_out(cell: str, column: Contents) -> bool:
+    """Whether this is a word above a column that has none."""
+    if column.kind in (None, NOTHING) or not any(char.isalpha() for char in cell) or cell in column.cells:
+        return False
+    if column.kind in (CODES, CONSTANT):
+        return (label := label_of(cell)) is None or label.language is None
+    if column.kind == "ids" and all(any(map(str.isdigit, other)) for other in column.cells):
+        return not any(map(str.isdigit, cell))
+    return kind_of(cell) != column.kind and all(kind_of(other) == column.kind for other in column.cells)
+
+
+def _unlike_the_rest(row: Sequence[str], below: Rows) -> bool:
+    """A header whose names mean nothing to us still differs from what is below it."""
+    cells, body = [*map(clean, row)], contents_of(below)
+    if len(cells) != len(body) or any(cell.count(" ") > 3 or cell.endswith((".", "!", "?")) for cell in cells):
+        return False
+    if [cell for cell in cells if cell] == [*map(str, range(_filled(row)))]:  # as pandas names columns
+        return body[-1].kind is None and not body[-1].terse
+    if len(body) < 3 or any(kind_of(c) == b.kind == "numbers" for c, b in zip(cells, body, strict=True)):
+        return False
+    unnamed_index = not cells[0] and body[0].cells[:3] in (["0", "1", "2"], ["1", "2", "3"])
+    return unnamed_index or any(map(_stands_out, cells, body))
+
+
+def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int | None:
+    """The index of the row that names the languages, the sides or ``columns``. Whatever is above it is a title."""
+    wanted = {clean(column).casefold() for column in columns or () if isinstance(column, str)}
     first_pair = None
     for index, row in enumerate(rows[:_TITLE_ROWS]):
-        if _by_role(row) or (named and all(_index(row, name) is not None for name in named)):
+        roles = {label.role for label in map(label_of, row) if label}
+        if roles >= {"source", "target"} or (wanted and wanted <= {clean(cell).casefold() for cell in row}):
             return index
-        known = {_label(cell) for cell in row} & {*_LANGUAGES, *_SOURCE, *_TARGET}
-        only_labels = len(known) == sum(bool(clean(cell)) for cell in row)
-        if len(known) >= 2 and (
-            first_pair is None or (only_labels and index <= first_pair + 2)
-        ):  # a title has commas too
+        near = first_pair is None or index <= first_pair + 2  # a title has commas too
+        if near and _holds_names(row, rows[index + 1 :][:_BODY_ROWS], alone=first_pair is not None):
             return index
-        if first_pair is None and sum(bool(clean(cell)) for cell in row) >= 2:
+        if first_pair is None and _filled(row) > 1:
             first_pair = index
-    return first_pair if forced else None
+    return None
 
 
-def choose_columns(name: str, header: Sequence[str] | None, filled: Sequence[int], columns: Columns) -> list[int]:
-    """The source's and the target's index: those named, or called so, or after languages, or else the first two."""
-    if columns is None:
-        languages = [i for i, cell in enumerate(header or ()) if _label(cell) in _LANGUAGES]
-        chosen = _by_role(header or ()) or list((languages if len(languages) > 1 else filled)[:2])
-        if len(chosen) < 2:
-            raise InputError(
-                f"{name} begins with only one side. For a file to a language, use --train-src and --train-tgt."
-            )
-        return chosen
-    chosen = []
-    for column in columns:
-        index = column - 1 if isinstance(column, int) else _index(header or (), column)
-        if index is None or index > max(filled, default=0):
-            there = ", ".join(map(clean, header)) if header else f"{max(filled, default=0) + 1} columns and no header"
-            raise InputError(f"data.columns names {column!r}, but {name} has {there}.")
-        chosen.append(index)
-    if chosen[0] == chosen[1]:
-        raise InputError("data.columns names the same column twice.")
-    return chosen
-
-
-class Directions:
-    """Refuses files of one corpus whose columns are the same two languages in opposite orders."""
-
-    def __init__(self) -> None:
-        self._seen: dict[tuple[str, str], str] = {}
-
-    def check(self, name: str, source: str, target: str) -> None:
-        source, target = clean(source).casefold(), clean(target).casefold()
-        if source != target and (other := self._seen.get((target, source))):
-            raise InputError(
-                f"{name} has {source} before {target}, and {other} has them the other way round. "
-                f"Say which is the source, as in --set data.columns={source},{target}."
-            )
-        self._seen[source, target] = name
+def find_header(rows: Rows, columns: Sequence[int | str] | None, forced: bool | None) -> int | None:
+    """The index of the header among a table's first rows, if it has one."""
+    if forced is False:
+        return None
+    if (index := named_header(rows, columns)) is not None:
+        return index
+    first = next((i for i, row in enumerate(rows[:_TITLE_ROWS]) if _filled(row) > 1), None)
+    return first if first is not None and (forced or _unlike_the_rest(rows[first], rows[first + 1 :])) else None

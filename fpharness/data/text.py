@@ -3,13 +3,13 @@
 import codecs
 import unicodedata
 from collections.abc import Iterator
-from io import BufferedIOBase
+from io import BufferedIOBase, BufferedReader
 
 from fpharness.errors import InputError
 
 MAX_LINE_CHARS = 2**20
 SET_ENCODING = "--set data.encoding=cp1252"
-_BLOCK_BYTES = 2**16
+BLOCK_BYTES = 2**16
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -24,7 +24,8 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.replace("\0", " ").replace("\ufeff", "").split()))
 
 
-def _encoding_of(head: bytes, named: str | None) -> str:
+def encoding_of(head: bytes, named: str | None) -> str:
+    """Ours, because charset-normalizer and json.detect_encoding each misread some UTF-16, and UTF-8 with a NUL."""
     for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
@@ -38,14 +39,20 @@ def _encoding_of(head: bytes, named: str | None) -> str:
     return f"{codecs.lookup(named).name}-le" if named else "utf-8"
 
 
+def preview(stream: BufferedReader, encoding: str | None) -> str:
+    """How the text begins, without consuming it."""
+    head = stream.peek()
+    return head.decode(encoding_of(head, encoding), "ignore").lstrip("\ufeff").lstrip()
+
+
 def read_lines(
     stream: BufferedIOBase, name: str, encoding: str | None = None, remedy: str = SET_ENCODING
 ) -> Iterator[str]:
     """The lines of ``stream``, not yet cleaned. LF ends a line; CR does only in a file that has no LF."""
-    block = stream.read1(_BLOCK_BYTES)
-    while 0 < len(block) < 4 and b"\n" not in block and (more := stream.read1(_BLOCK_BYTES)):
+    block = stream.read1(BLOCK_BYTES)
+    while 0 < len(block) < 4 and b"\n" not in block and (more := stream.read1(BLOCK_BYTES)):
         block += more
-    encoding = _encoding_of(block, encoding)
+    encoding = encoding_of(block, encoding)
     decoder = codecs.getincrementaldecoder(encoding)()
     pending, count, line_end = "", 0, None
     while True:
@@ -70,7 +77,7 @@ def read_lines(
         if not block:
             return
         _check_length(pending, name, count + 1)
-        block = stream.read1(_BLOCK_BYTES)
+        block = stream.read1(BLOCK_BYTES)
 
 
 def _check_length(line: str, name: str, number: int) -> None:

@@ -3,8 +3,12 @@
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
+from textwrap import shorten
 
+from fpharness.data.corpus import Corpus, load_corpus
+from fpharness.data.settings import DataSettings
 from fpharness.errors import InputError
+from fpharness.observer import Observer
 from fpharness.recipe.files import (
     Keys,
     changed,
@@ -102,6 +106,27 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
             f"--init-from {run.quoted} starts one from these weights."
         )
     return recipe
+
+
+def corpus_of(run: RunFolder, settings: DataSettings, observer: Observer) -> Corpus:
+    """The pairs that a run began with, even if the release that began it misread their files."""
+    try:
+        corpus = load_corpus(settings, observer)
+        check_same_corpus(run, corpus.hashes())
+        return corpus
+    except InputError as refusal:
+        try:
+            corpus = load_corpus(settings, observer, as_first_release=True)
+            check_same_corpus(run, corpus.hashes())
+        except InputError:
+            raise refusal from None
+    source, target = (shorten(side, 60, placeholder="...") for side in next(iter(corpus.train)))
+    observer.note(
+        f"Warning: {run.path} began under an earlier release, which read its files differently and may have misread "
+        f"them. It keeps the pairs that it began with; the first is {source!r} and {target!r}. "
+        "`fpharness check` shows what a new run would read."
+    )
+    return corpus
 
 
 def check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:

@@ -4,15 +4,16 @@ import gzip
 import io
 import json
 import lzma
-import tarfile
+import os
 import tempfile
 import unicodedata
-import zipfile
 from pathlib import Path
 
 import pytest
+from corpora import table, tarred, zipped
 from hypothesis import given
 from hypothesis import strategies as st
+from xopen import zstd
 
 from fpharness.data.readers import read_aligned, read_table
 from fpharness.data.settings import DataSettings
@@ -27,29 +28,12 @@ sentences = st.lists(words, min_size=1, max_size=5).map(" ".join)
 corpora = st.lists(st.tuples(sentences, sentences), min_size=2, max_size=8)
 
 
-def zipped(files):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
-
-
-def tarred(files):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
-        for name, content in files.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return buffer.getvalue()
-
-
 PACKINGS = {
     "": lambda name, data: data,
     ".gz": lambda name, data: gzip.compress(data),
     ".bz2": lambda name, data: bz2.compress(data),
     ".xz": lambda name, data: lzma.compress(data),
+    ".zst": lambda name, data: zstd.compress(data),
     ".zip": lambda name, data: zipped({name: data, "__MACOSX/._x": b"\0"}),
     ".tgz": lambda name, data: tarred({f"../{name}": data}),
 }
@@ -86,12 +70,6 @@ FORMATS = {
     "e.jsonl": lambda s, t: json.dumps({"id": 1, "target": t, "source": s}),
     "f.txt": lambda s, t: json.dumps({"translation": {"en": s, "de": t}}, ensure_ascii=False),
 }
-
-
-def table(content, name="corpus.tsv", notes=None, **settings):
-    Path(name.split("::")[0]).write_bytes(content.encode() if isinstance(content, str) else content)
-    rows = read_table(name, DataSettings(**settings), ([] if notes is None else notes).append)
-    return [row.fault or (row.source, row.target) for row in rows]
 
 
 @given(corpora, st.sampled_from(list(FORMATS)), spellings())
@@ -164,8 +142,6 @@ def test_columns_and_keys_can_be_named():
     assert table(numbered, columns="2,3") == PAIRS
     assert table(f"id\tfoo\tbar\n{numbered}", columns="bar,foo") == [(target, source) for source, target in PAIRS]
     assert table('{"translation": {"de": "Ja", "en": "Yes"}}', "x.jsonl", columns="en,de") == [("Yes", "Ja")]
-    with pytest.raises(InputError, match=r"holds numbers.*data\.columns=2,3"):
-        table(numbered)
     with pytest.raises(InputError, match="names 'fr', but"):
         table(f"en\tde\n{TSV}", columns="en,fr")
 
@@ -193,6 +169,8 @@ def test_the_only_member_with_pairs_is_found_and_another_can_be_named():
     ("content", "name", "message"),
     [
         (gzip.compress(TSV.encode() * 50)[:-20], "x.tsv.gz", "damaged or cut short"),
+        (zstd.compress(TSV.encode() * 50)[:-9], "x.tsv.zst", "damaged or cut short"),
+        (gzip.compress(TSV.encode())[:12] + bytes(range(255, 0, -1)), "x.tsv.gz", "damaged or cut short"),
         (zipped({"a": TSV})[:-30], "x.zip", "damaged or cut short"),
         (zipped({"a": TSV}), "x.zip::b", "no member b"),
         (zipped({"[Content_Types].xml": ""}), "x.xlsx", "Save it as CSV"),
@@ -226,13 +204,45 @@ def test_a_stray_tab_shows_even_if_rows_end_in_one():
     assert table("a\tb\t\nc\td\t\nGood\tday\tGuten Tag\t\n")[2] == "extra_column"
 
 
+def saved(pairs, **options):
+    csv.writer(buffer := io.StringIO(), delimiter="\t", **options).writerows(pairs)
+    return buffer.getvalue()
+
+
 @pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
-def test_a_spreadsheets_quoting_in_tsv_gets_a_notice_whose_remedy_works(tmp_path, quoting):
-    with (path := tmp_path / "pairs.tsv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, delimiter="\t", quoting=quoting).writerows(PAIRS)
-    (plain := tmp_path / "plain.tsv").write_text(TSV, encoding="utf-8")
-    notes = []
-    assert next(read_table(str(path), DataSettings(), notes.append)).source == '"""Hi,"" she said."'
-    for same in (path.rename(tmp_path / "pairs.csv"), plain):
-        assert [row[1:3] for row in read_table(str(same), DataSettings(), notes.append)] == PAIRS
-    assert ["name the file .csv" in note for note in notes] == [True, False, False]
+@pytest.mark.parametrize("late", [('He said "stop".', 'Er sagte "halt".'), ("Two\nlines", "Zwei Zeilen")])
+def test_a_spreadsheets_quoting_in_tsv_is_removed_however_late_it_comes(quoting, late):
+    pairs = [*PAIRS[1:] * 700, late]
+    assert table(saved(pairs, quoting=quoting), notes=(notes := [])) == [(clean(s), t) for s, t in pairs]
+    assert any("removed the quotation marks" in note for note in notes)
+
+
+def test_excels_quoting_of_commas_in_tsv_is_removed():
+    assert table("Yes\tJa\n" + '"Yes, do"\t"Ja, bitte"\n' * 3) == [("Yes", "Ja"), *[("Yes, do", "Ja, bitte")] * 3]
+
+
+def test_quotation_marks_that_may_be_text_are_kept_and_named_and_the_user_decides():
+    content = 'One\tEins\n"Go."\t"Geh."\n'
+    assert table(content, notes=(notes := []))[1] == ('"Go."', '"Geh."')
+    assert "line 2 has a field in quotation marks" in notes[0] and "data.quoting=true" in notes[0]
+    assert table(content, quoting=True)[1] == ("Go.", "Geh.")
+    assert table(saved(PAIRS), quoting=False)[0][0] == '"""Hi,"" she said."'
+    speech = [('"Go on,', "„Weiter,"), ('and on."', "immer weiter.“"), *PAIRS]
+    assert table("".join(f"{s}\t{t}\n" for s, t in speech), notes=(notes := [])) == speech
+    assert len(notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"), [("plain.tsv.gz", bytes), ("gzipped.tsv", gzip.compress), ("xz.tsv.bz2", lzma.compress)]
+)
+def test_compression_is_told_by_content_and_never_by_name(name, pack):
+    content = pack(f"BZh is Brittany\tBZh ist die Bretagne\n{TSV}".encode())
+    assert table(content, name)[1:] == table(zipped({name: content}), "x.zip")[1:] == PAIRS
+
+
+def test_a_table_can_come_through_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, gzip.compress(TSV.encode()))
+    os.close(writer)
+    assert [row[1:3] for row in read_table(f"/dev/fd/{reader}", DataSettings(), [].append)] == PAIRS
+    os.close(reader)

@@ -1,0 +1,100 @@
+"""JSON Lines, and JSON documents that hold a list of records."""
+
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import ijson
+
+from fpharness.data.tables import Keyed
+from fpharness.data.text import SET_ENCODING, clean, encoding_of
+from fpharness.errors import InputError
+
+SUFFIXES = ("jsonl", "ndjson", "json")
+OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+ARRAY = re.compile(r'\[\s*(\{\s*"[^"]*"\s*:|\[\s*")')
+_OPENINGS = ("start_map", "start_array")
+_DEPTH = 3
+
+
+def fields_of(record: Any, depth: int = 0) -> dict[str, Any]:
+    """A record's fields, with the nested ones after them under names such as ``source.text``."""
+    if isinstance(record, list):
+        return {str(number): value for number, value in enumerate(record, 1)}
+    sides = record.get("translation")
+    if isinstance(sides, dict):  # Hugging Face's features Translation and TranslationVariableLanguages
+        if sides.keys() == {"language", "translation"} and all(isinstance(side, list) for side in sides.values()):
+            return dict(zip(map(str, sides["language"]), sides["translation"], strict=False))
+        return sides
+    nested = [(key, value) for key, value in record.items() if isinstance(value, dict) and depth < _DEPTH]
+    return record | {
+        f"{key}.{name}": item for key, value in nested for name, item in fields_of(value, depth + 1).items()
+    }
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line.strip(), strict=False)
+    except (ValueError, RecursionError):
+        return None
+
+
+def line_records(name: str, lines: Iterable[str]) -> Iterator[Keyed]:
+    for number, line in enumerate(lines, 1):
+        if isinstance(record := _parsed(line), dict | list):
+            yield number, fields_of(record)
+        elif clean(line):
+            raise InputError(f"{name}, line {number}: this is not a whole JSON object. JSON Lines has one to a line.")
+        else:
+            yield number, None
+
+
+def _opens_record(prefix: str, event: str) -> bool:
+    return event in _OPENINGS and prefix.rpartition(".")[2] == "item"
+
+
+def place_of_records(start: str) -> str | None:
+    """Where the document that begins so has its records, as ijson's prefix; None for JSON Lines."""
+    first, *others = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
+    if others and (_parsed(first) is not None or (first.rstrip().endswith("}") and first.startswith("{"))):
+        return None
+    with suppress(ijson.JSONError, UnicodeError):
+        for prefix, event, _ in ijson.parse(io.BytesIO(start.encode())):
+            if _opens_record(prefix, event):
+                return prefix
+    return "" if first.strip() in ("{", "[", "[]") else None  # objects one after another, as jq prints them
+
+
+def _only_list(name: str, events: Iterable[tuple[str, str, Any]], place: str) -> Iterator[tuple[str, str, Any]]:
+    for prefix, event, value in events:
+        if not prefix.startswith(place) and _opens_record(prefix, event):
+            lists = " and ".join(repr(each.removesuffix(".item")) for each in (place, prefix))
+            raise InputError(f"{name} holds several lists, {lists}. Save the one with the pairs as a file of its own.")
+        yield prefix, event, value
+
+
+def document_records(name: str, stream: io.BufferedReader, place: str, named: str | None) -> Iterator[Keyed]:
+    """The records of a document, numbered from 1. It may be one line of any length."""
+    encoding, number = encoding_of(stream.peek(), named), 0
+    mark = "\ufeff".encode(encoding, "ignore")
+    stream.read(len(mark) if stream.peek().startswith(mark) else 0)
+    text = io.TextIOWrapper(stream, encoding)
+    utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())
+    source = _only_list(name, ijson.parse(utf8), place) if "." in place else utf8
+    try:
+        for number, record in enumerate(ijson.items(source, place, use_float=True, multiple_values=True), 1):
+            yield number, fields_of(record) if isinstance(record, dict | list) else {}
+    except ijson.JSONError as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise InputError(
+            f"{name} is not valid JSON after item {number} ({cause}). Mend it, or fetch it again."
+        ) from None
+    except UnicodeError:
+        raise InputError(
+            f"{name} is not {encoding.upper()} text after item {number}. Name its encoding, as in {SET_ENCODING}, "
+            "or save it as UTF-8."
+        ) from None

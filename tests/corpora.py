@@ -1,0 +1,42 @@
+"""Saving small corpora, and reading them back."""
+
+import io
+import tarfile
+import zipfile
+from pathlib import Path
+
+from fpharness.data.readers import read_table
+from fpharness.data.settings import DataSettings
+
+ANIMALS = {"dog": "Hund", "bird": "Vogel", "bear": "Bär", "wolf": "Wolf", "fox": "Fuchs", "tiger": "Tiger"}
+ACTS = {"sleeps": "schläft", "eats": "frisst", "waits": "wartet", "plays": "spielt", "drinks": "trinkt"}
+SENTENCES = [(f"The {a} {v} here.", f"Der {b} {w} hier.") for a, b in ANIMALS.items() for v, w in ACTS.items()]
+
+
+def each(layout, pairs=SENTENCES):
+    """A line for each pair, in which {s} and {t} are its sides, {i} its number and {k} that number modulo 3."""
+    return "".join(layout.format(i=i, k=i % 3, s=s, t=t) + "\n" for i, (s, t) in enumerate(pairs, 1))
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def tarred(files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        for name, content in files.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def table(content, name="corpus.tsv", notes=None, **settings):
+    Path(name.split("::")[0]).write_bytes(content.encode() if isinstance(content, str) else content)
+    rows = read_table(name, DataSettings(**settings), ([] if notes is None else notes).append)
+    return [row.fault or (row.source, row.target) for row in rows]

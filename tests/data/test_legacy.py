@@ -1,0 +1,54 @@
+import hashlib
+import re
+from pathlib import Path
+
+import pytest
+from corpora import SENTENCES, each
+from runs import column, sets
+
+from fpharness.data import corpus, legacy
+from fpharness.data.settings import DataSettings
+from fpharness.observer import SILENT
+
+PLAIN = each("{s}\t{t}")
+# A file, and the pairs that the first release took from it.
+MISREAD = {
+    "scores.tsv": (each("1.{i}\t{s}\t{t}"), each("1.{i}\t{s}")),
+    "three.tsv": (each("{s}\t{t}\tLe numéro {i} dort."), PLAIN),
+    "header.tsv": ("en\tyor\n" + PLAIN, "en\tyor\n" + PLAIN),
+    "glossary.tsv": ("English\tEnglisch\n" + PLAIN, PLAIN),
+    "quoted.tsv": (PLAIN + '"A ""b"""\tc\n', PLAIN + '"A ""b"""\tc\n'),
+    "ids.jsonl": (each('{{"id": "{i}", "en": "{s}", "yo": "{t}"}}'), each("{i}\t{s}")),
+}
+
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_the_first_releases_pairs_can_still_be_had(name):
+    content, pairs = MISREAD[name]
+    Path(name).write_text(content, encoding="utf-8")
+    found = corpus.load_corpus(DataSettings(train=name), SILENT, as_first_release=True)
+    assert found.train.sha256 == hashlib.sha256(pairs.encode()).hexdigest()
+
+
+def test_tags_were_text_to_the_first_release():
+    Path("side").write_text('<srcset>\n<seg id="1">a</seg>\n')
+    assert [row.source for row in legacy.read_aligned("side", "side", None)] == ["<srcset>", '<seg id="1">a</seg>']
+
+
+@pytest.mark.parametrize("name", ["scores.tsv", "three.tsv"], ids=["now read otherwise", "now refused"])
+def test_a_run_that_began_on_misread_pairs_resumes_and_replays_on_them_with_a_warning(cli, tiny, name):
+    content, pairs = MISREAD[name]
+    start = ("train", tiny, "--train", name, "--no-eval")
+    Path(name).write_text(pairs, encoding="utf-8")
+    for out, updates in (("whole", 4), ("run", 2)):
+        cli(*start, "--out", out, *sets(f"train.max_updates={updates}", "schedule.updates=4", "data.columns=1,2"))
+    for file in Path("run").glob("r*.*"):  # as if nobody had named the columns
+        file.write_text(re.sub(r"columns = \[[^\]]*\]", "", file.read_text()))
+    Path(name).write_text(content, encoding="utf-8")
+
+    assert "keeps the pairs that it began with" in cli("replay", "run").err
+    resume = ("train", "--resume", "--out", "run")
+    assert "keeps the pairs that it began with" in cli(*resume, *sets("train.max_updates=4")).err
+    assert column("run", "loss") == column("whole", "loss")
+    Path(name).write_text(each("1.{i}\t{s}\t{t}", SENTENCES[1:]), encoding="utf-8")
+    assert "has changed" in cli(*resume, *sets("train.max_updates=5"), status=2).err
