@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import DivergenceError, InputError
 from fpharness.json_record import JsonRecord, Number
@@ -25,7 +24,7 @@ from fpharness.run.events import Event, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.run.translator import require_consent
 from fpharness.training.feed import MicroBatch, TrainingData
-from fpharness.training.request import check_same_corpus
+from fpharness.training.request import corpus_of
 from fpharness.training.session import origin_weights
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
@@ -104,8 +103,7 @@ def replay(
     as_it_ran: Keys = {"precision.mode": start.precision, "train.accumulate": start.accumulate * replicas}
     as_it_ran |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layer_modes.items()}
     recipe = changed(recipe, as_it_ran | {"parallel.strategy": "ddp", "train.probe_every": 0})
-    corpus = load_corpus(recipe.data, observer)
-    check_same_corpus(run, corpus.hashes())
+    corpus = corpus_of(run, recipe.data, observer)
     data = TrainingData(corpus, Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase), recipe, SILENT)
     strategy = _Examining(World(choose_device(device)), replicas)
     trainer = Trainer(recipe, data, strategy)

@@ -28,7 +28,7 @@ from fpharness.training.recorder import Recorder
 from fpharness.training.request import (
     Request,
     check_resumable,
-    check_same_corpus,
+    corpus_of,
     differences,
     new_recipe,
     resumed_recipe,
@@ -158,8 +158,7 @@ class Session:
     def _resume(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer]:
         run, observer = RunFolder.open(str(self._request.out)), self._observer
         world.on_leader(lambda: stack.enter_context(locked(run.path)))
-        stored, corpus = run.last_used_recipe(), load_corpus(self.recipe.data, observer)
-        check_same_corpus(run, corpus.hashes())
+        stored, corpus = run.last_used_recipe(), corpus_of(run, self.recipe.data, observer)
         data = TrainingData(
             corpus, Tokenizer.load(run.tokenizer_path, stored.tokenizer.lowercase), self.recipe, observer
         )
