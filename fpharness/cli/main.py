@@ -10,10 +10,11 @@ import click
 
 from fpharness import __version__
 from fpharness.cli import evaluation, experiments, inspection, training, translation
-from fpharness.cli.output import complain
+from fpharness.cli.output import complain, prepare_streams
 from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
 from fpharness.kernels.process_settings import tune_process
 from fpharness.machine.launch import follow_parent
+from fpharness.machine.signals import stop_signals
 
 COMMANDS = (
     training.train,
@@ -79,8 +80,11 @@ def run(arguments: list[str]) -> int:
 def main() -> NoReturn:
     follow_parent()
     tune_process()
-    signal.signal(signal.SIGTERM, _stop)
+    for number in set(stop_signals()) - {signal.SIGINT}:  # Python raises for that one itself
+        signal.signal(number, _stop)
     logging.getLogger("fpharness").addHandler(logging.NullHandler())  # the display shows skips itself
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(run(sys.argv[1:]))
+    prepare_streams()
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except StoppedError as stop:  # a closing terminal hangs up twice, and the second may come as we report the first
+        sys.exit(128 + stop.signal_number)

@@ -1,5 +1,6 @@
 """Printing. Results go to standard output and the rest to standard error, and no text is ever taken for markup."""
 
+import io
 import os
 import re
 import sys
@@ -17,6 +18,25 @@ if TYPE_CHECKING:
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COMMAND = re.compile(r"\bfpharness(?= (train|translate|evaluate|check|compare|report|replay|recipes|reproduce)\b)")
+
+
+class _Expendable(io.FileIO):
+    """Drops what it cannot write. A run must not die of its progress lines, before it saves, when a terminal closes."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def prepare_streams() -> None:
+    text: Any = {"encoding": "utf-8", "errors": "backslashreplace"}
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(**text)  # type: ignore[union-attr]
+    if os.name == "posix":  # a Windows console is no plain file
+        raw = _Expendable(sys.stderr.fileno(), "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(io.BufferedWriter(raw), line_buffering=True, **text)
 
 
 def inert(text: str) -> str:

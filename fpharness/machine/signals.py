@@ -1,4 +1,4 @@
-"""Holding back SIGINT and SIGTERM until the run can save."""
+"""Holding back the signals that ask us to stop, until the run can save."""
 
 import signal
 import threading
@@ -8,6 +8,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from fpharness.errors import StoppedError
+
+
+def stop_signals() -> list[int]:
+    """SIGINT, SIGTERM and SIGHUP; the last only where it exists and is not ignored, as it is under nohup."""
+    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
 
 @dataclass
@@ -28,6 +34,6 @@ def deferred_signals() -> Iterator[StopRequest]:
     request = StopRequest()
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in stop_signals():
                 stack.callback(signal.signal, number, signal.signal(number, request.hear))
         yield request

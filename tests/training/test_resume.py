@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import column, contents, events, interrupt_at, sets, started, summary, wait_for_update
+from runs import column, command, contents, events, interrupt_at, sets, started, summary, wait_for_update
 from safetensors.torch import load_file
 from toys import CPU_MODES, MAIN_MODES
 
+from fpharness.machine.signals import deferred_signals
 from fpharness.observer import SILENT
 from fpharness.training.request import Request
 from fpharness.training.session import Session
@@ -57,6 +58,33 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(cli, tiny, number):
     cli(*shlex.split(message.split("To go on: fpharness ")[1]))
     cli("train", tiny, "--precision", "fp16", "--out", "unbroken", *LONG)
     assert_same_run("my run", "unbroken")
+
+
+def test_a_closed_terminal_saves_though_nothing_can_be_printed(tiny):
+    ours, theirs = os.openpty()
+    arguments = command("train", tiny, "--out", "run", *LONG, *sets("train.max_updates=100000", "validation.every=1"))
+    with subprocess.Popen(arguments, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        try:
+            wait_for_update(process, "run", 2)
+            os.close(ours)
+            os.close(theirs)
+            wait_for_update(process, "run", Path("run/events.jsonl").read_text().count('"step"') + 3)
+            process.send_signal(signal.SIGHUP)
+            assert process.wait(120) == 128 + signal.SIGHUP
+        finally:
+            process.kill()
+    assert events("run")[-1]["event"] == "checkpoint"
+
+
+@pytest.mark.parametrize(("handler", "heard"), [(signal.SIG_IGN, 0), (signal.SIG_DFL, signal.SIGHUP)])
+def test_a_hang_up_that_nohup_ignores_stays_ignored(handler, heard):
+    before = signal.signal(signal.SIGHUP, handler)
+    try:
+        with deferred_signals() as stop:
+            signal.raise_signal(signal.SIGHUP)
+        assert (stop.signal_number, signal.getsignal(signal.SIGHUP)) == (heard, handler)
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 @pytest.mark.parametrize("technique", ["optimizer.sam_rho=0.05", "optimizer.balance=true"])
