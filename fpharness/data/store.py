@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from fpharness.data.corpus import Split
+from fpharness.data.split import Split
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.observer import Observer
 from fpharness.storage import atomically, cache_folder, remove

@@ -5,7 +5,7 @@ import math
 import torch
 
 from fpharness.data.batches import Batch
-from fpharness.data.corpus import Split
+from fpharness.data.split import Split
 from fpharness.machine.world import World
 from fpharness.numerics.modes import FP32
 from fpharness.observer import SILENT, Observer
