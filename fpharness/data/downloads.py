@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
@@ -11,7 +12,7 @@ from fpharness.data.files import MEMBER, split_member
 from fpharness.data.settings import DataSettings, Download
 from fpharness.errors import InputError, RunError
 from fpharness.observer import Observer
-from fpharness.storage import cache_folder, sha256_of, write_file
+from fpharness.storage import atomically, cache_folder, remove, sha256_of, write_file
 
 TEST_SET = "sacrebleu:"  # as in sacrebleu:wmt14/full:en-de:src
 _TIMEOUT_SECONDS = 30
@@ -33,6 +34,16 @@ class _Bar:
 
     def close(self) -> None:
         self.observer.progress(self.task, 1, 1)
+
+
+def _record_of(path: Path) -> Path:
+    return path.with_name(path.name + ".sha256")
+
+
+def _recorded(path: Path) -> str | None:
+    """The hash that a file which the recipe does not pin had when it was first downloaded."""
+    text = _record_of(path).read_text("latin-1").strip() if _record_of(path).is_file() else ""
+    return text if re.fullmatch("[0-9a-f]{64}", text) else None
 
 
 class Locator:
@@ -78,16 +89,32 @@ class Locator:
 
         key = expected or hashlib.sha256(download.url.encode()).hexdigest()
         path = cache_folder("downloads") / f"{key[:16]}-{PurePosixPath(download.name).name}"
-        record = path.with_name(path.name + ".sha256")  # of a file that the recipe does not pin, as first downloaded
         with FileLock(cache_folder("locks") / path.name):
-            expected = expected or (record.read_text().strip() if record.exists() else None)
-            self._fetch(download, expected, path)
-            if expected is None:
-                expected = sha256_of(path)
-                write_file(record, expected + "\n")
-                self._observer.note(f"The recipe has no hash for {download.name}. Recorded its SHA-256: {expected}")
-        self.hashes[download.name] = expected
+            held = sha256_of(path) if path.is_file() else None
+            if held is None or held != (expected or _recorded(path)):
+                held = self._renew(download, path, held)
+        self.hashes[download.name] = held
         return path
+
+    def _renew(self, download: Download, path: Path, held: str | None) -> str:
+        """Download a file that the cache lacks, or holds with a hash that nothing vouches for. Returns its hash."""
+        recorded = None if download.sha256 else _recorded(path)
+        if held:
+            self._observer.note(f"{path} may be damaged, so it is being downloaded again.")
+        with atomically(path) as draft:
+            self._fetch(download, download.sha256 and download.sha256.lower(), draft)
+            found = sha256_of(draft)
+            if recorded and found not in (recorded, held):  # if it is the one held, the damage was to the record
+                raise RunError(
+                    f"{download.url} has changed: its first download had the SHA-256 {recorded}, and this one has "
+                    f"{found}. To accept it, delete {_record_of(path)}"
+                )
+            remove(path)
+        if not download.sha256 and found != recorded:
+            remove(_record_of(path))
+            write_file(_record_of(path), found + "\n")
+            self._observer.note(f"The recipe has no hash for {download.name}. Recorded its SHA-256: {found}")
+        return found
 
     def _fetch(self, download: Download, expected: str | None, path: Path) -> None:
         import pooch

@@ -5,12 +5,11 @@ from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
+from fpharness.data.cache import cached
 from fpharness.data.split import Split
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.observer import Observer
-from fpharness.storage import atomically, cache_folder, remove
 
 _PAIRS_AT_ONCE = 5000
 
@@ -36,23 +35,10 @@ class TokenStore:
 
 def open_store(split: Split, tokenizer: Tokenizer, observer: Observer) -> TokenStore:
     key = hashlib.sha256(f"{split.sha256} {tokenizer.lowercase} ".encode() + tokenizer.model).hexdigest()[:32]
-    folder = cache_folder("tokens") / key
     dtype = np.dtype(np.uint16 if len(tokenizer) <= 2**16 else np.uint32)
-    with FileLock(cache_folder("locks") / key):
-        if not _is_whole(folder, len(split), dtype):
-            remove(folder)
-            with atomically(folder) as draft:
-                _write(draft, split, tokenizer, dtype, observer)
+    folder = cached("tokens", key, lambda draft: _write(draft, split, tokenizer, dtype, observer), observer)
     lengths = np.fromfile(folder / "lengths", np.int32)
     return TokenStore(np.memmap(folder / "ids", dtype, "r"), lengths, tokenizer.vocabulary.pad)
-
-
-def _is_whole(folder: Path, pairs: int, dtype: np.dtype) -> bool:
-    try:
-        lengths = np.fromfile(folder / "lengths", np.int32)
-        return len(lengths) == 2 * pairs and (folder / "ids").stat().st_size == lengths.sum() * dtype.itemsize
-    except OSError:
-        return False
 
 
 def _write(folder: Path, split: Split, tokenizer: Tokenizer, dtype: np.dtype, observer: Observer) -> None:

@@ -8,15 +8,14 @@ from itertools import islice
 from pathlib import Path
 
 import sentencepiece
-from filelock import FileLock
 
+from fpharness.data.cache import cached
 from fpharness.data.corpus import Corpus
 from fpharness.data.settings import TokenizerSettings
 from fpharness.data.text import clean
 from fpharness.data.vocabulary import Vocabulary
 from fpharness.errors import InputError
 from fpharness.observer import Observer
-from fpharness.storage import cache_folder, write_file
 
 # sentencepiece writes a space as U+2581, and would turn a real one into a space. Clean text never holds U+001F.
 _SPACE_MARK, _STAND_IN = "\u2581", "\x1f"
@@ -100,15 +99,16 @@ def tokenizer_for(corpus: Corpus, settings: TokenizerSettings, observer: Observe
     if settings.model:
         return Tokenizer.load(Path(settings.model), settings.lowercase)
     identity = repr((corpus.train.sha256, int(corpus.held_out.sum()), settings, sentencepiece.__version__))
-    path = cache_folder("tokenizers") / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.model"
-    with FileLock(cache_folder("locks") / path.name):
-        if not path.exists():
-            observer.progress("Learning the vocabulary", 0, None)
-            pairs = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
-            sample = islice(pairs, 0, None, -(-len(corpus.train) // settings.sample_pairs))
-            lines = (line for pair in sample for line in pair)
-            write_file(path, train_tokenizer(lines, settings.vocab_size, settings.lowercase).model)
-            observer.progress("Learning the vocabulary", 1, 1)
+
+    def learn(draft: Path) -> None:
+        observer.progress("Learning the vocabulary", 0, None)
+        pairs = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
+        sample = islice(pairs, 0, None, -(-len(corpus.train) // settings.sample_pairs))
+        lines = (line for pair in sample for line in pair)
+        draft.write_bytes(train_tokenizer(lines, settings.vocab_size, settings.lowercase).model)
+        observer.progress("Learning the vocabulary", 1, 1)
+
+    path = cached("tokenizers", f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.model", learn, observer)
     tokenizer = Tokenizer.load(path, settings.lowercase)
     if len(tokenizer) < settings.vocab_size:
         observer.note(

@@ -13,6 +13,7 @@ from runs import sets, summary
 from fpharness.data.demo import demo_corpus
 from fpharness.data.downloads import Locator
 from fpharness.data.settings import DataSettings
+from fpharness.errors import RunError
 from fpharness.observer import Observer
 
 CONTENT = "".join(f"sentence {i}\tSatz {i}\n" for i in range(9000)).encode()
@@ -112,3 +113,32 @@ def test_the_wmt_recipe_runs_whole_on_stand_in_archives(cli, server):
     assert "case:lc|eff:no|tok:intl" in summary("run")["test"]["signatures"]["bleu_intl_lc"]
     recorded = tomllib.loads(Path("run/recipe.toml").read_text())["data"]["downloads"]
     assert all(d["sha256"] == hashlib.sha256(server.files["/" + d["name"]]).hexdigest() for d in recorded)
+
+
+def locate(server, **more):
+    settings = DataSettings(downloads=[{"name": "c", "url": f"{server.url}/good", **more}])
+    return Path(Locator(settings, Observer()).locate("c"))
+
+
+@pytest.mark.parametrize(
+    ("pinned", "content", "record"),
+    [(True, b"a\tb\n", None), (False, b"a\tb\n", None), (False, b"a\tb\n", b""), (False, None, b"0" * 64)],
+    ids=["pinned", "recorded", "both damaged", "the record damaged"],
+)
+def test_a_damaged_download_is_fetched_again(server, pinned, content, record):
+    pin = {"sha256": SHA256} if pinned else {}
+    path = locate(server, **pin)
+    for file, damaged in ((path, content), (Path(f"{path}.sha256"), record)):
+        if damaged is not None:
+            file.write_bytes(damaged)
+    assert locate(server, **pin).read_bytes() == locate(server, **pin).read_bytes() == CONTENT
+    assert server.requests == 2
+
+
+def test_a_file_that_has_changed_since_its_first_download_is_refused_until_accepted(server):
+    (path := locate(server)).unlink()
+    server.files["/good"] = b"a\tb\n"
+    with pytest.raises(RunError, match=r"has changed.*delete .*c\.sha256"):
+        locate(server)
+    Path(f"{path}.sha256").unlink()
+    assert locate(server).read_bytes() == b"a\tb\n"
