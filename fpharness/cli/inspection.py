@@ -1,12 +1,18 @@
 """``check`` and ``recipes``, which look at data and recipes without training."""
 
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fpharness.cli import options
 from fpharness.cli.output import say, say_json, say_table
+
+if TYPE_CHECKING:
+    from fpharness.data.report import CorpusReport
+
+_SAMPLE_CHARS = 300
 
 
 @click.command()
@@ -14,39 +20,55 @@ from fpharness.cli.output import say, say_json, say_table
 @options.as_json
 @options.common
 def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
-    """Read a corpus as train would, and report what is kept and dropped."""
+    """Read a corpus as train would: show some pairs, what is dropped, and what would harm a model."""
     from fpharness.cli.display import Display
     from fpharness.data.corpus import load_corpus
+    from fpharness.data.report import report_of
     from fpharness.recipe.files import load_recipe
 
+    settings = load_recipe(recipe, options.recipe_changes(flags))
     with Display() as display:
-        corpus = load_corpus(load_recipe(recipe, options.recipe_changes(flags)).data, display)
-    report, splits = corpus.report(), corpus.splits()
+        corpus = load_corpus(settings.data, display)
+    report = report_of(corpus, settings.tokenizer.lowercase)
     if as_json:
         say_json(report)
         return
-    columns = [report[name] for name in splits]
-    rows = [
-        ["", *splits],
-        ["Pairs read", *(f"{c['pairs']:,}" for c in columns)],
-        ["Kept", *(f"{c['kept']:,}" for c in columns)],
-    ]
-    rows.append(["Dropped", *(f"{c['pairs'] - c['kept']:,}" for c in columns)])
-    for side in ("source", "target"):
-        rows.append(
-            [
-                f"{side.title()} words: median, 99%, most",
-                *("{median}, {p99}, {max}".format(**c["words"][side]) for c in columns),
-            ]
-        )
-    say_table([*rows, ["SHA-256 of the kept pairs", *(c["sha256"][:12] for c in columns)]])
+    say_table(list(_counts(report)))
+    for name, split in report.splits().items():
+        say()
+        for sample in split.samples[: None if name == "train" else 1]:
+            say(f"{name}, line {sample.line}" + f" of {sample.file}" * (len(split.files) > 1), "dim")
+            for side, text in (("source", sample.source), ("target", sample.target)):
+                say(f"  {side}  {text[:_SAMPLE_CHARS]}{'...' * (len(text) > _SAMPLE_CHARS)}")
     say()
-    if corpus.train.files[0].startswith("synthetic"):
+    if corpus.train.synthetic:
         say("This is the synthetic demo corpus.")
-    for name, split in splits.items():
-        for line in (*split.notes, *(f"Dropped from {name}: {drop}" for drop in split.describe_drops())):
-            say(line)
+    for name, split in report.splits().items():
+        for line in (
+            *split.notes,
+            *(f"Dropped from {name}: {drop}" for drop in corpus.splits()[name].describe_drops()),
+        ):
+            say(line, "bold yellow" * line.startswith("Warning"))
+        for finding in split.findings.values():
+            say("Warning: " * finding.serious + finding.message, "bold yellow" * finding.serious)
     say(f"{corpus.overlap:,} test sentences are also training sentences." if corpus.test else "There is no test set.")
+
+
+def _counts(report: "CorpusReport") -> Iterator[list[str]]:
+    from fpharness.data.findings import HARMS
+
+    splits = report.splits().values()
+    yield ["", *report.splits()]
+    yield ["Pairs read", *(f"{split.pairs:,}" for split in splits)]
+    yield ["Kept", *(f"{split.kept:,}" for split in splits)]
+    yield ["Dropped", *(f"{split.pairs - split.kept:,}" for split in splits)]
+    for side in ("source", "target"):
+        lengths = (split.words[side] for split in splits)
+        yield [f"{side.title()} words: median, 99%, most", *(f"{n.median}, {n.p99}, {n.max}" for n in lengths)]
+    for kind, harm in HARMS.items():
+        if any(found := [split.findings.get(kind) for split in splits]):
+            yield [harm.title, *(f"{finding.count:,}" if finding else "" for finding in found)]
+    yield ["SHA-256 of the kept pairs", *(split.sha256[:12] for split in splits)]
 
 
 @click.command()

@@ -2,13 +2,13 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fpharness.data import legacy
 from fpharness.data.demo import demo_corpus
 from fpharness.data.downloads import Locator
+from fpharness.data.findings import BITS, HARMS, marks_of
 from fpharness.data.readers import read_aligned, read_table
 from fpharness.data.rows import Directions, Row
 from fpharness.data.settings import DataSettings
@@ -34,12 +34,6 @@ class Corpus:
     def hashes(self) -> dict[str, str]:
         return {name: split.sha256 for name, split in self.splits().items()}
 
-    def report(self) -> dict[str, Any]:
-        report: dict[str, Any] = {"train": None, "val": None, "test": None}
-        report |= {name: split.report() for name, split in self.splits().items()}
-        report["train"]["held_out"] = int(self.held_out.sum())
-        return report | {"overlap": self.overlap}
-
 
 def _reason_to_drop(row: Row, settings: DataSettings, training: bool) -> str | None:
     if row.fault or not (row.source and row.target):
@@ -49,6 +43,14 @@ def _reason_to_drop(row: Row, settings: DataSettings, training: bool) -> str | N
     if training and settings.latin1_only and max(row.source + row.target) > "\xff":
         return "not_latin1"
     return None
+
+
+def _without_harms(split: Split, settings: DataSettings) -> Split:
+    unwanted = [name for name in HARMS if getattr(settings, f"drop_{name}")]
+    if not unwanted:
+        return split
+    reasons = [next((name for name in unwanted if marks & BITS[name]), None) for marks in range(2 ** len(HARMS))]
+    return split.without(reasons[marks] for marks in marks_of(split).data)
 
 
 class _Sources:
@@ -94,6 +96,8 @@ def _read_split(name: str, settings: DataSettings, sources: _Sources, observer: 
             observer.progress(task, count, None)
     if count >= _PROGRESS_EVERY:
         observer.progress(task, count, count)
+    if name == "train" and split:
+        split = _without_harms(split, settings)
     if split.files and not split:
         dropped = f" Dropped: {'; '.join(split.describe_drops())}." if split.dropped else ""
         raise InputError(f"{abridge(split.files)} gave no usable {name} pair.{dropped}")

@@ -52,6 +52,14 @@ class DataSettings(Settings):
     columns: Annotated[tuple[Column, Column], BeforeValidator(_comma_separated)] | None = None
     max_chars: Size = 2000
     latin1_only: bool = False
+    drop_duplicates: bool = False
+    drop_copies: bool = False
+    drop_length_ratios: bool = False
+    drop_markup: bool = False
+    drop_mojibake: bool = False
+    drop_tokenized: bool = False
+    drop_subwords: bool = False
+    drop_misaligned: bool = False
     holdout: Size = 1000
 
     def files(self, split: str) -> tuple[tuple[str, ...], ...]:

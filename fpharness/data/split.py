@@ -7,14 +7,21 @@ import zlib
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise
 
-import numpy as np
-
+from fpharness.data.settings import SPLITS
 from fpharness.storage import cache_folder
 
 LINES_SHOWN = 20  # for each reason and file
+_LINES_IN_A_MESSAGE = 5
+
+Lines = dict[str, list[int]]  # by file
+
+
+def describe_lines(lines: Lines) -> str:
+    shown = (f"{name}, line {', '.join(map(str, numbers[:_LINES_IN_A_MESSAGE]))}" for name, numbers in lines.items())
+    return "; ".join(shown) + ", ..." * any(len(numbers) > _LINES_IN_A_MESSAGE for numbers in lines.values())
 
 
 class Split:
@@ -24,13 +31,13 @@ class Split:
         self._spool = tempfile.TemporaryFile(dir=cache_folder("spool"))  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         self._hash = hashlib.sha256()
-        self._words = (Counter[int](), Counter[int]())
+        self.words = (Counter[int](), Counter[int]())  # for each side, the pairs of each length
         self._starts: list[int] = []  # the index of each file's first pair
         self._lines = array("I")
         self.files: list[str] = []
         self.source_keys = array("I")  # equal for equal source sentences
         self.dropped: Counter[str] = Counter()
-        self.dropped_lines: dict[str, dict[str, list[int]]] = {}
+        self.dropped_lines: dict[str, Lines] = {}
         self.notes: list[str] = []
 
     def begin_file(self, name: str) -> None:
@@ -43,8 +50,8 @@ class Split:
         self._hash.update(record)
         self._lines.append(line)
         self.source_keys.append(zlib.crc32(source.casefold().encode()))
-        self._words[0][source.count(" ") + bool(source)] += 1
-        self._words[1][target.count(" ") + bool(target)] += 1
+        self.words[0][source.count(" ") + bool(source)] += 1
+        self.words[1][target.count(" ") + bool(target)] += 1
 
     def drop(self, line: int, reason: str) -> None:
         self.dropped[reason] += 1
@@ -69,30 +76,26 @@ class Split:
         """The file and the line of a kept pair."""
         return self.files[bisect_right(self._starts, index) - 1], self._lines[index]
 
+    @property
+    def synthetic(self) -> bool:
+        return self.files[0] in (f"synthetic {name}" for name in SPLITS)
+
     def describe_drops(self) -> list[str]:
         return [
-            f"{self.dropped[reason]:,} {reason.replace('_', ' ')} ("
-            + "; ".join(f"{name}, line {', '.join(map(str, lines[:5]))}" for name, lines in files.items())
-            + (", ...)" if any(len(lines) > 5 for lines in files.values()) else ")")
-            for reason, files in self.dropped_lines.items()
+            f"{self.dropped[reason]:,} {reason.replace('_', ' ')} ({describe_lines(lines)})"
+            for reason, lines in self.dropped_lines.items()
         ]
 
-    def report(self) -> dict[str, Any]:
-        return {
-            "files": self.files,
-            "pairs": len(self) + self.dropped.total(),
-            "kept": len(self),
-            "dropped": dict(self.dropped),
-            "dropped_lines": self.dropped_lines,
-            "sha256": self.sha256,
-            "words": dict(zip(("source", "target"), map(_statistics, self._words), strict=True)),
-            "notes": self.notes,
-        }
-
-
-def _statistics(counts: Counter[int]) -> dict[str, float]:
-    lengths = sorted(counts)
-    running = np.cumsum([counts[length] for length in lengths])
-    median, p99 = (lengths[int(np.searchsorted(running, share * running[-1]))] for share in (0.5, 0.99))
-    mean = sum(length * count for length, count in counts.items()) / counts.total()
-    return {"min": lengths[0], "mean": round(mean, 2), "median": median, "p99": p99, "max": lengths[-1]}
+    def without(self, reasons: Iterable[str | None]) -> "Split":
+        """A copy that has dropped each pair with a reason."""
+        rest = Split()
+        rest.dropped, rest.dropped_lines, rest.notes = self.dropped, self.dropped_lines, self.notes
+        pairs = zip(self._lines, self, reasons, strict=True)
+        for name, (start, end) in zip(self.files, pairwise([*self._starts, len(self)]), strict=True):
+            rest.begin_file(name)
+            for line, pair, reason in islice(pairs, end - start):
+                if reason:
+                    rest.drop(line, reason)
+                else:
+                    rest.keep(line, *pair)
+        return rest

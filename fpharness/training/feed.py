@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fpharness.data.batches import Batch, BatchPlan
 from fpharness.data.corpus import Corpus
+from fpharness.data.report import report_of
 from fpharness.data.store import open_store
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import InputError, abridge
@@ -46,15 +47,18 @@ class TrainingData:
 
 
 def describe_corpus(corpus: Corpus, observer: Observer) -> None:
+    report = report_of(corpus)
     for name, split in corpus.splits().items():
         for note in split.notes:
             observer.note(note)
         if split.dropped:
             observer.note(f"Dropped from {name}: {abridge(split.describe_drops(), 6)}.")
-    read = corpus.train.report()["pairs"]
-    kind = "Synthetic training" if corpus.train.files[0].startswith("synthetic") else "Training"
+        for finding in report.splits()[name].findings.values():
+            if finding.serious:
+                observer.note(f"Warning: {finding.message}")
+    kind = "Synthetic training" if corpus.train.synthetic else "Training"
     observer.note(
-        f"{kind} pairs: {read:,} read, {(~corpus.held_out).sum():,} used. "
+        f"{kind} pairs: {report.train.pairs:,} read, {(~corpus.held_out).sum():,} used. "
         f"Validation: {len(corpus.val):,}. Test: {len(corpus.test or ()):,}."
     )
     if corpus.overlap:

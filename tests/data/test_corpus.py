@@ -76,12 +76,26 @@ def test_the_demo_keeps_its_test_sentences_out_of_training_and_reorders():
     [(["multi30k"], [29_000, 1014, 1000]), (["--train", "tatoeba/deu-eng.zip"], [169_197])],
     ids=["multi30k", "tatoeba"],
 )
-def test_real_corpora_are_read_whole(cli, real_data, arguments, counts):
+def test_real_corpora_are_read_whole_and_raise_no_alarm(cli, real_data, arguments, counts):
     report = json.loads(cli("check", *arguments, "--data-dir", real_data, "--json").out)
     assert [report[split]["kept"] for split in ("train", "val", "test")[: len(counts)]] == counts
+    assert '"serious": true' not in json.dumps(report) and "Warning" not in json.dumps(report)
 
 
 def test_files_in_opposite_directions_are_refused(cli):
     files = ("--train", write("a.csv", ["en,de", "Yes,Ja"]), "--val", write("b.csv", ["de,en", "Nein,No"]))
     assert "other way round" in cli("check", *files, status=2).err
     cli("check", *files, *sets("data.columns=en,de"))
+
+
+@pytest.mark.parametrize(
+    ("key", "limit"),
+    [
+        *((key, 10**12) for key in ("data.max_chars", "data.holdout", "tokenizer.sample_pairs")),
+        ("tokenizer.vocab_size", 2**24),
+    ],
+)
+def test_a_size_has_a_limit_and_its_refusal_states_it(cli, key, limit):
+    files = ("--train", write("t.tsv", ["a b\tc", "d\te f"]))
+    cli("check", *files, *sets(f"{key}={limit}"))
+    assert str(limit) in cli("check", *files, *sets(f"{key}={limit + 1}"), status=2).err.replace(",", "")
