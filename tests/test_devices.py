@@ -11,6 +11,7 @@ from toys import CPU_MODES, flat, sgd
 
 from fpharness import Adam, wrap
 from fpharness.numerics.modes import MODES
+from fpharness.precision.overflow import FIRST_WATCHED
 from fpharness.precision.probe import Probe
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -53,7 +54,8 @@ def test_an_overflow_is_skipped_and_explained(device, mode):
 def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):
     wrapper, batch = wrap(model := golden_model().cuda(), mode, grad_clip=5, loss_scale=64), golden_batch("cuda")
     optimizer = torch.optim.Adam(wrapper.parameters(), fused=True)
-    wrapper.step(loss_of(model, batch), optimizer)
+    for _ in range(FIRST_WATCHED):
+        wrapper.step(loss_of(model, batch), optimizer)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

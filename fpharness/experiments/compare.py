@@ -28,7 +28,7 @@ from fpharness.models.build import build_model
 from fpharness.numerics.modes import find_mode
 from fpharness.numerics.plans import Plan
 from fpharness.observer import Observer
-from fpharness.precision.forward import plan_for
+from fpharness.precision.planning import plan_for
 from fpharness.recipe.files import changed, keys_of, read_keys, to_toml, validate
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import last_update

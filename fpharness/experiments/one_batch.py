@@ -39,8 +39,9 @@ def observe_update(
 
     def look(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> None:
         params, working = trainer.wrapper.fp32_params, set(trainer.wrapper.model.parameters())
-        attempt = options.get("_attempt")  # without masters, the optimizer unscales the gradients itself
-        gradients = [attempt.gradients.get(p) if attempt else p.grad for p in params]
+        attempt: Any = options.get("_attempt")  # the optimizer unscales the gradients of half weights itself
+        scaled = attempt.gradients if attempt else {}
+        gradients = [scaled.get(p, p.grad) for p in params]
         held = {
             "weights": _bytes(working),
             "gradients": _bytes(gradients),
@@ -49,10 +50,11 @@ def observe_update(
         }
         parts = [
             (torch.zeros_like(p) if g is None else g).float().flatten().cpu()
+            / (attempt.loss_scale if p in scaled else 1)
             for p, g in zip(params, gradients, strict=True)
         ]
         per_parameter = {name: size / trainer.parameter_count for name, size in held.items()}
-        seen.append((torch.cat(parts) / (attempt.loss_scale if attempt else 1), per_parameter))
+        seen.append((torch.cat(parts), per_parameter))
 
     trainer.optimizer.register_step_post_hook(look)
     try:

@@ -1,5 +1,6 @@
 """The classifier's product, fused with the label-smoothed loss."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,18 @@ def _buffers(states: Tensor, weight: Tensor, rows: int) -> Tensor:
     """Memory for two chunks in full precision. Fresh ones, freed between the kept logits, would fragment the heap."""
     dtype = torch.promote_types(weight.dtype, torch.float32)
     return states.new_empty(2, min(rows, len(states)), len(weight), dtype=dtype)
+
+
+def _logit_gradients(ctx: Any, saved: Sequence[Tensor], upstream: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Each chunk's, as an operand. The next one takes its memory."""
+    (states, weight, labels, *kept), (d_likelihood, d_smoothing) = saved, upstream
+    product, buffers = Product(ctx.mode, states.device), _buffers(states, weight, ctx.rows)
+    for wanted, logits in zip(labels.split(ctx.rows), kept, strict=True):
+        wide, d_logits = buffers[:, : len(wanted)]
+        torch.softmax(logits if logits.dtype == wide.dtype else wide.copy_(logits), 1, out=d_logits)
+        d_logits.mul_(d_likelihood + d_smoothing).sub_(d_smoothing / len(weight))
+        d_logits.scatter_add_(1, wanted[:, None], (-d_likelihood).expand(len(wanted), 1))
+        yield product.gradients(d_logits, d_logits)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -51,18 +64,12 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, labels, *kept = ctx.saved_tensors
-        d_likelihood, d_smoothing = upstream
+        states, weight, *_ = saved = ctx.saved_tensors
         product = Product(ctx.mode, states.device)
         with as_written(states.device):
             d_states, d_weight = [], widen(torch.zeros_like(weight))
-            d_bias, buffers = d_weight.new_zeros(len(weight)), _buffers(states, weight, ctx.rows)
-            for chunk, wanted, logits in zip(states.split(ctx.rows), labels.split(ctx.rows), kept, strict=True):
-                wide, d_logits = buffers[:, : len(chunk)]
-                torch.softmax(logits if logits.dtype == wide.dtype else wide.copy_(logits), 1, out=d_logits)
-                d_logits.mul_(d_likelihood + d_smoothing).sub_(d_smoothing / len(weight))
-                d_logits.scatter_add_(1, wanted[:, None], (-d_likelihood).expand(len(wanted), 1))
-                d_logits = product.gradients(d_logits, d_logits)
+            d_bias = d_weight.new_zeros(len(weight))
+            for chunk, d_logits in zip(states.split(ctx.rows), _logit_gradients(ctx, saved, upstream), strict=True):
                 d_states.append(product.multiply(d_logits, weight))
                 product.accumulate(d_weight, d_logits.T, chunk)
                 d_bias.add_(d_logits.sum(0, dtype=d_bias.dtype))
@@ -75,3 +82,13 @@ def loss_terms(states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tens
     mode = mode_for(current_mode(), (states, weight))
     with as_written(states.device):
         return _FusedLoss.apply(states, weight, bias, labels, mode)
+
+
+def logit_gradient_overflows(node: Any, upstream: Sequence[Tensor | None]) -> bool:
+    """For a diagnosis: whether this autograd node is the fused loss, and is about to overflow in the logit gradient."""
+    if getattr(node, "_forward_cls", None) is not _FusedLoss:
+        return False
+    saved = node.saved_tensors
+    terms = [saved[0].new_zeros((), dtype=torch.float32) if term is None else term for term in upstream]
+    with as_written(saved[0].device):
+        return not all(chunk.isfinite().all() for chunk in _logit_gradients(node, saved, terms))

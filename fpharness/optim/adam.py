@@ -75,39 +75,39 @@ class Adam(Optimizer):
         super().__init__(params, defaults)
 
     def step(self, closure: Callable[[], Any] | None = None, *, _attempt: Attempt | None = None) -> Any:
-        """Take one step. Given a wrapper's attempt, it unscales the gradients itself, in FP32."""
+        """Take one step. Given a wrapper's attempt, it unscales half weights' gradients itself, in FP32."""
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        scaled = None if _attempt is None else _attempt.gradients
+        scaled = {} if _attempt is None else _attempt.gradients
         factor = 1.0 if _attempt is None else _attempt.clip_factor / _attempt.loss_scale
         work = []
         for index, (group, param) in enumerate((g, p) for g in self.param_groups for p in g["params"]):
-            gradient = param.grad if scaled is None else scaled.get(param)
+            gradient = scaled.get(param, param.grad)
             if gradient is not None and gradient.is_sparse:
                 raise ValueError("Adam does not take sparse gradients; build the embedding with sparse=False")
             if gradient is not None and param.numel():
-                work.append((index, group, param, gradient))
+                work.append((index, group, param, gradient, factor if param in scaled else 1.0))
         by_mode = () if _attempt is None else _attempt.half_moments
         with torch.no_grad():
             half = [job for job in work if job[1]["half_moments"] or (by_mode and job[2] in by_mode)]
-            scales = self._choose_moment_scales(half, factor)
-            for index, group, param, gradient in work:
+            scales = self._choose_moment_scales(half)
+            for index, group, param, gradient, factor in work:
                 self._step_one(index, group, param, widen(gradient) * factor, scales.get(index))
         return loss
 
     def _choose_moment_scales(
-        self, work: list[tuple[int, Group, Tensor, Tensor]], factor: float
+        self, work: list[tuple[int, Group, Tensor, Tensor, float]]
     ) -> dict[int, tuple[float, int]]:
         """Each tensor's next scale and streak, from a bound on its next moments, before anything is written."""
         if not work:
             return {}
         peaks = []
-        for _, _, param, gradient in work:
+        for _, _, param, gradient, _ in work:
             state = self.state.get(param, {})
             m, v = full_moments(state) if "exp_avg" in state else (param.new_zeros(1), param.new_zeros(1))
             peaks.append(torch.stack([t.abs().max().float() for t in (gradient, param, m, v)]).to(work[0][2].device))
         scales = {}
-        for (index, group, param, _), (g_peak, p_peak, m_peak, v_peak) in zip(
+        for (index, group, param, _, factor), (g_peak, p_peak, m_peak, v_peak) in zip(
             work, torch.stack(peaks).tolist(), strict=True
         ):
             beta1, beta2 = group["betas"]
@@ -181,10 +181,16 @@ class _AdamRule(Rule):
     optimizer: Adam
 
     def step(self, attempt: Attempt) -> None:
-        if all(param.element_size() >= 4 for param in attempt.gradients) and not attempt.half_moments:
-            super().step(attempt)
-        else:  # unscaled in a half ``grad``, small gradients would vanish after all
-            self.optimizer.step(_attempt=attempt)
+        attempt.hand_over()
+        self.optimizer.step(_attempt=attempt)
+
+    def leave_mode(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["half_moments"] = self.optimizer.defaults["half_moments"]  # a stored state may have turned it on
+            for state in (self.optimizer.state.get(param, {}) for param in group["params"]):
+                if "exp_avg_rms" in state and not group["half_moments"]:
+                    state["exp_avg"], state["exp_avg_sq"] = full_moments(state)
+                    del state["exp_avg_rms"], state["moment_scale"], state["moment_streak"]
 
 
 def restore_state_types(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:

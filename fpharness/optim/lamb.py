@@ -81,6 +81,7 @@ class LAMB(Optimizer):
 
 @rule_for.register(LAMB)
 class _LAMBRule(Rule):
+    needs_global_norm = True
     optimizer: LAMB
 
     def step(self, attempt: Attempt) -> None:

@@ -19,7 +19,7 @@ class Attempt(Protocol):
 
     @property
     def gradients(self) -> Mapping[Tensor, Tensor]:
-        """By parameter, still times the loss scale, and not yet clipped."""
+        """Those not yet handed over, by parameter: still times the loss scale, and not clipped."""
 
     @property
     def loss_scale(self) -> float: ...
@@ -35,7 +35,7 @@ class Attempt(Protocol):
         """The 2-norm of the unscaled gradient, over all ranks, before clipping."""
 
     def hand_over(self) -> None:
-        """Leave the unscaled and clipped gradients in ``grad``."""
+        """Leave the unscaled and clipped gradients in ``grad``, but for half parameters, where they would vanish."""
 
     def evaluate_again(self) -> None:
         """Evaluate the same batch at the parameters' present values. An overflow raises, and ends as a skip."""
@@ -46,6 +46,7 @@ class Rule:
 
     evaluates_again = False  # so it must be given a function
     searches = False  # it evaluates in the middle of its step, where no overflow can be skipped over
+    needs_global_norm = False
     updates_half_weights = False
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -62,6 +63,9 @@ class Rule:
     def step(self, attempt: Attempt) -> None:
         attempt.hand_over()
         self.optimizer.step()
+
+    def leave_mode(self) -> None:
+        """Undo what a mode has done to the optimizer's state."""
 
 
 @singledispatch

@@ -112,7 +112,10 @@ class _SAMRule(Rule):
             raise ValueError(
                 f"{self._base.name} evaluates the loss in a search of its own, so it cannot work under SAM"
             )
-        self.updates_half_weights = self._base.updates_half_weights
+        self.needs_global_norm, self.updates_half_weights = (
+            self._base.needs_global_norm,
+            self._base.updates_half_weights,
+        )
 
     @property
     def name(self) -> str:
@@ -125,3 +128,6 @@ class _SAMRule(Rule):
 
     def step(self, attempt: Attempt) -> None:
         self.optimizer.step(_step=lambda: self._base.step(attempt))
+
+    def leave_mode(self) -> None:
+        self._base.leave_mode()

@@ -1,13 +1,14 @@
 """One try at an update: from gathered gradients to the optimizer's step, or to an overflow."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
 
 from torch import Tensor
 
 from fpharness.numerics.tensors import widen
 from fpharness.optim.rules import Rule
-from fpharness.precision.gradients import Accumulator, Evaluation
+from fpharness.precision.evaluation import Evaluation
+from fpharness.precision.gradients import Accumulator
 
 
 class _OverflowError(Exception):
@@ -28,15 +29,19 @@ class Attempt:
     ) -> None:
         self.evaluation, self._evaluate, self._accumulator = evaluation, evaluate, accumulator
         self.loss_scale, self._grad_clip, self.half_moments = loss_scale, grad_clip, half_moments
+        self._global_norm: float | None = None
 
-    def apply(self, rule: Rule) -> None:
-        """Step, unless an evaluation overflows."""
+    def apply(self, rules: Sequence[Rule]) -> None:
+        """Step every optimizer or, if any evaluation overflows, none."""
         with suppress(_OverflowError):
             self._raise_on_overflow()
-            if displaced := rule.displaced(self):
-                with displaced:
+            with ExitStack() as stack:
+                if [stack.enter_context(move) for rule in rules if (move := rule.displaced(self))]:
                     self.evaluate_again()
-            rule.step(self)
+            if any(rule.needs_global_norm for rule in rules):
+                self.global_norm()  # while all the gradients are still here
+            for rule in rules:
+                rule.step(self)
 
     def _raise_on_overflow(self) -> None:
         if not self.evaluation.finite:
@@ -44,7 +49,7 @@ class Attempt:
 
     def evaluate_again(self) -> None:
         self.evaluation.gradients.clear()
-        self.evaluation = self._evaluate()
+        self.evaluation, self._global_norm = self._evaluate(), None
         self._raise_on_overflow()
 
     @property
@@ -53,19 +58,21 @@ class Attempt:
 
     @property
     def gradients(self) -> Mapping[Tensor, Tensor]:
-        return {self._accumulator.master(name): gradient for name, gradient in self.evaluation.gradients.items()}
+        return self._accumulator.by_master(self.evaluation.gradients)
 
     @property
     def clip_factor(self) -> float:
         return min(1.0, self._grad_clip / (self.evaluation.norm + 1e-6))
 
     def global_norm(self) -> float:
-        return self._accumulator.euclidean_norm(self.evaluation, self.loss_scale)
+        if self._global_norm is None:
+            self._global_norm = self._accumulator.euclidean_norm(self.evaluation, self.loss_scale)
+        return self._global_norm
 
     def hand_over(self) -> None:
         """It unscales and clips in one product, and frees each half gradient as soon as that is widened."""
         factor = self.clip_factor / self.loss_scale
-        while self.evaluation.gradients:
-            name, gradient = self.evaluation.gradients.popitem()
-            master = self._accumulator.master(name)
-            master.grad = (widen(gradient).mul_(factor) if factor != 1 else gradient).to(master.dtype)
+        for name in list(self.evaluation.gradients):
+            if (master := self._accumulator.slots[name].master).element_size() >= 4:
+                gradient = self.evaluation.gradients.pop(name)
+                master.grad = (widen(gradient).mul_(factor) if factor != 1 else gradient).to(master.dtype)

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.errors import abridge
+from fpharness.kernels.loss import logit_gradient_overflows
 from fpharness.numerics.formats import FLOAT16
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import Plan, layer_flags, pattern_for
 from fpharness.numerics.tensors import device_of
 from fpharness.precision.forward import Passes
+from fpharness.precision.overflow import MODEL, OverflowWatch
 from fpharness.precision.weights import Weights
 
 LOSS = "(loss)"  # computed outside the model
-MODEL = "(model)"  # computed in the model's own forward, outside every sub-module
 _LOWEST_SCALE = 1e-4  # lower still, a gradient that is clean has only underflowed
 _MOST_FOR_A_SCALE = 3  # FP32 layers. A scale that needs more is better lowered
 
@@ -46,6 +47,8 @@ class _Trace:
 
     forward: list[str] = field(default_factory=list)
     backward: list[str] = field(default_factory=list)
+    overflowed: list[str] = field(default_factory=list)  # in the forward pass, even if a clamp then hid it
+    logit_gradient: bool = False  # overflowed inside the fused loss
     peaks: dict[str, float] = field(default_factory=dict)
     loss_finite: bool = True
     gradients_finite: bool = True
@@ -53,6 +56,10 @@ class _Trace:
     @property
     def finite(self) -> bool:
         return self.loss_finite and self.gradients_finite
+
+    @property
+    def clean(self) -> bool:
+        return self.finite and not self.overflowed
 
     @property
     def first_backward(self) -> str:
@@ -96,7 +103,12 @@ class _Tracer:
             if node is not None and node not in self._claimed and node.next_functions:
                 self._claimed.add(node)
                 node.register_hook(partial(_check_gradients, self.trace, self._open[-1]))
+                node.register_prehook(partial(_check_logits, self.trace, node))
                 waiting.extend(earlier for earlier, _ in node.next_functions)
+
+
+def _check_logits(trace: _Trace, node: Any, received: Any) -> None:
+    trace.logit_gradient |= not trace.backward and logit_gradient_overflows(node, received)
 
 
 def _check_gradients(trace: _Trace, name: str, made: Any, received: Any) -> None:
@@ -118,15 +130,20 @@ def _trace(passes: Passes, closure: Callable[[], Tensor], scale: float) -> _Trac
                 module.register_forward_pre_hook(partial(tracer.enter, name or MODEL), with_kwargs=True)
             )
             stack.enter_context(module.register_forward_hook(partial(tracer.leave, name or MODEL)))
-        stack.callback(model.zero_grad)
         stack.enter_context(torch.enable_grad())
-        loss = closure()
+        with OverflowWatch.over(model) as watch:
+            loss = closure()
+        tracer.trace.overflowed = watch.modules
         tracer.claim(loss)
         with passes.backward():
-            torch.autograd.backward(loss * scale, inputs=params)
+            gradients = torch.autograd.grad(loss * scale, params, allow_unused=True)
         tracer.trace.loss_finite = _finite(loss)
-        tracer.trace.gradients_finite = _finite([param.grad for param in params])
+        tracer.trace.gradients_finite = _finite(gradients)
     return tracer.trace
+
+
+def _with_weights(model: nn.Module) -> set[str]:
+    return {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
 
 
 def _in_words(name: str) -> str:
@@ -145,7 +162,8 @@ class _Examination:
             return _trace(passes, self._closure, scale)
 
     def out_of_range(self, trace: _Trace) -> list[str]:
-        return [name for name in trace.forward if name not in self.full.forward]  # a mask of -inf is not at fault
+        spread = [name for name in trace.forward if name not in self.full.forward]  # a mask of -inf is not at fault
+        return trace.overflowed or ([] if trace.finite else spread)
 
     def cure(self, module: str, scale: float, most: float = math.inf) -> dict[str, str]:
         """FP32 layers, from ``module`` on, with which the batch is clean at ``scale``; none if that takes too many.
@@ -162,7 +180,7 @@ class _Examination:
             if len(kept) > most:
                 break
             trace = self.under(trial.with_layers([(pattern_for(module), FP32)]), scale)
-            if trace.finite:
+            if trace.clean:
                 return {pattern_for(name): FP32.name for name in kept}
             module = (self.out_of_range(trace) or [trace.first_backward])[0]
         return {}
@@ -177,7 +195,7 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
     if weights.sharded:
         raise ValueError("diagnose needs the whole model in one process: load full_state_dict() into a plain copy")
     plan, own = passes.plan, _trace(passes, closure, scale)
-    if own.finite:
+    if own.clean:
         text = f"Nothing overflows in {plan.mode.name} at loss scale {scale:,.10g}."
         return Diagnosis("none", None, None, scale, text)
 
@@ -194,10 +212,11 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
         return Diagnosis("diverges_in_fp32", module, direction, scale, text)
 
     lower = scale / 2
-    while own.loss_finite and lower >= _LOWEST_SCALE:
-        if _trace(passes, closure, lower).finite:
+    while own.loss_finite and not own.overflowed and lower >= _LOWEST_SCALE:
+        if _trace(passes, closure, lower).clean:
+            what = "logit gradient" if own.logit_gradient else "gradient"
             text = (
-                f"The loss scale was too high: at {scale:,.10g} the gradient first overflows in "
+                f"The loss scale was too high: at {scale:,.10g} the {what} first overflows in "
                 f"{_in_words(own.first_backward)}, and at {lower:,.10g} this batch is clean. "
                 "A dynamic scale recovers from this by itself."
             )
@@ -207,15 +226,19 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
         lower /= 2
 
     if (out_of_range := examination.out_of_range(own)) or not own.loss_finite:
-        module, direction = (out_of_range or [LOSS])[0], "forward"
+        # Hidden overflows do not cause one another, so a layer with weights says more than a sum that came earlier.
+        layers_first = [name for name in out_of_range if own.finite and name in _with_weights(passes.model)]
+        module, direction = (layers_first or out_of_range or [LOSS])[0], "forward"
         peak = full.peaks.get(module, 0.0)
         size = f" (in FP32 its output reaches {peak:.3g})" if peak > FLOAT16.largest else ""
     else:
         module, direction, size = own.first_backward, "backward", " at every scale"
     mode = plan.mode if module in (LOSS, MODEL) else plan.mode_of(module)
     text = (
-        f"A value leaves the range of {mode.compute.name}: {_in_words(module)} is the first to go non-finite, in the "
-        f"{direction} pass{size}. No loss scale helps. "
+        f"A value leaves the range of {mode.compute.name}: {_in_words(module)} "
+        f"{'goes' if own.finite else 'is the first to go'} non-finite, in the {direction} pass{size}. "
+        + "The model hides it, so no batch is skipped. " * own.finite
+        + "No loss scale helps. "
         + ("Use bf16 or amp-bf16, which have FP32's range." if mode.scaled else "Use fp32.")
     )
     if layers := examination.cure(module, min(scale, 1.0)) or examination.cure(module, _LOWEST_SCALE):

@@ -1,15 +1,14 @@
 """Making a model's forward pass follow a plan."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fpharness.errors import InputError
 from fpharness.kernels.routing import computing_in, recomputing_in
 from fpharness.kernels.scope import current_mode
 from fpharness.kernels.tf32 import tf32
@@ -17,26 +16,9 @@ from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import dtype_of
-from fpharness.numerics.tensors import device_of, is_sharded, widen
+from fpharness.numerics.tensors import HALF_TYPES, device_of, is_sharded, widen
+from fpharness.precision.planning import modes_by_module
 from fpharness.precision.weights import keeps_statistics
-
-
-def plan_for(model: nn.Module, plan: Plan) -> Plan:
-    return plan.fitted_to([name for name, _ in model.named_modules(remove_duplicate=False)])
-
-
-def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
-    names: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        names.setdefault(module, []).append(name)
-    modes = {module: plan.mode_of(*own) for module, own in names.items()}
-    for module, (name, *_) in names.items():
-        if isinstance(module, nn.MultiheadAttention) and modes[module.out_proj] != modes[module]:
-            raise InputError(
-                f"{name or 'The model'} multiplies by the weights of its out_proj without calling it, so the two "
-                "need the same mode. Let the pattern match the whole attention module."
-            )
-    return modes
 
 
 def _widen_unless(dtype: torch.dtype, tensor: Tensor) -> Tensor:
@@ -54,9 +36,9 @@ class _Forward:
         self.module, self.mode, self.mixed = module, mode, mixed
         self.replaced = vars(module).get("forward")
         self.storage = dtype_of(mode.storage)
-        own = () if keeps_statistics(module) or not mixed else module.named_parameters(recurse=False)
-        # Tied to a wider layer, or gathered from FP32 shards.
-        self.stored_wider = [
+        own = () if keeps_statistics(module) else module.named_parameters(recurse=False)
+        # Tied to a wider layer, gathered from FP32 shards, or frozen in the other half type.
+        self.stored_otherwise = [
             name
             for name, param in own
             if self.storage.itemsize == 2 and param.is_floating_point() and param.dtype != self.storage
@@ -79,12 +61,12 @@ class _Forward:
 
     def _run(self, args: Any, kwargs: Any) -> Any:
         if isinstance(self.module, nn.RNNBase) and self.storage.itemsize == 2:  # it checks its input's type itself
-            dtype = self.storage if self.stored_wider else next(self.module.parameters()).dtype
+            dtype = self.storage if self.stored_otherwise else next(self.module.parameters()).dtype
             args, kwargs = map_floats(partial(_cast, dtype), (args, kwargs))
-        if not self.stored_wider:
+        if not self.stored_otherwise:
             return self._original(args, kwargs)
         params: Any = self.module._parameters
-        stored = {name: params[name] for name in self.stored_wider}
+        stored = {name: params[name] for name in self.stored_otherwise}
         for name, param in stored.items():
             params[name] = param.to(self.storage)
         try:
@@ -95,10 +77,10 @@ class _Forward:
 
 
 class _LayerForward(_Forward):
-    """Where a model has several modes, each module knows its own, whoever calls it."""
+    """Where a model holds several types, each module knows its own, whoever calls it."""
 
-    def __init__(self, module: nn.Module, mode: Mode, device: torch.device) -> None:
-        super().__init__(module, mode, mixed=True)
+    def __init__(self, module: nn.Module, mode: Mode, mixed: bool, device: torch.device) -> None:
+        super().__init__(module, mode, mixed)
         self.device = device
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +90,7 @@ class _LayerForward(_Forward):
         if current is not None and current.name == self.mode.name:
             return self._run(args, kwargs)
         args, kwargs = map_floats(partial(_widen_unless, dtype_of(self.mode.compute)), (args, kwargs))
-        with computing_in(self.mode, self.device, mixed=True):
+        with computing_in(self.mode, self.device, self.mixed):
             return self._run(args, kwargs)
 
 
@@ -117,23 +99,29 @@ class _ModelForward(_Forward):
         super().__init__(model, mode, mixed)
         self.plan, self.fp32_outputs = plan, fp32_outputs
         self.sharded = any(map(is_sharded, model.parameters()))
+        self.around: Callable[[], AbstractContextManager[Any]] | None = None
         self.input_type = self.storage
+        self.had_half_weights = self._has_half_weights()
         if mixed or self.storage == torch.float32:  # an FP32 layer must get its inputs whole
             self.input_type = next((p.dtype for p in model.parameters() if p.dtype == torch.float64), torch.float32)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.sharded:
             self._check_gathered_type()
-        elif self.input_type.itemsize == 2 and not self._has_half_weights():
+        elif self.had_half_weights and not self.mixed and not self._has_half_weights():
             return self._original(args, kwargs)  # cast back since, as in copy.deepcopy(model).float()
         args, kwargs = map_floats(partial(_cast, self.input_type), (args, kwargs))
         device = device_of(self.module)
-        with tf32(self.plan.tf32, device), computing_in(self.mode, device, self.mixed):
+        around = nullcontext() if torch.compiler.is_compiling() or self.around is None else self.around()
+        with around, tf32(self.plan.tf32, device), computing_in(self.mode, device, self.mixed):
             outputs = self._run(args, kwargs)
         return map_floats(widen, outputs) if self.fp32_outputs else outputs
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"around": None}  # a copy of the model has no wrapper
+
     def _has_half_weights(self) -> bool:
-        return any(param.dtype == self.input_type for param in self.module.parameters())
+        return self.storage in HALF_TYPES and any(param.dtype == self.storage for param in self.module.parameters())
 
     def _check_gathered_type(self) -> None:
         gathered, dtype = {p.dtype for p in self.module.parameters() if not is_sharded(p)}, self.input_type
@@ -152,18 +140,30 @@ class Passes:
         self.model, self.plan, self.modes, self._fp32_outputs = model, plan, modes, fp32_outputs
         self.mixed = len({*modes.values()}) > 1
         _restore_forwards(model)
-        self._forwards: list[_Forward] = [_ModelForward(model, modes[model], self.mixed, plan, fp32_outputs)]
-        if self.mixed:
-            self._forwards += [_LayerForward(m, mode, device_of(model)) for m, mode in modes.items() if m is not model]
+        self._root = _ModelForward(model, modes[model], self.mixed, plan, fp32_outputs)
+        self._forwards: list[_Forward] = [self._root]
+        if self.mixed or _holds_other_types(model, modes[model]):
+            self._forwards += [
+                _LayerForward(m, mode, self.mixed, device_of(model)) for m, mode in modes.items() if m is not model
+            ]
         self._install()
+
+    def surround(self, around: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Run each forward pass that is not compiled inside ``around()``."""
+        self._root.around = around
+
+    @property
+    def superseded(self) -> bool:
+        """Whether the model has since been wrapped with another plan."""
+        present = vars(self.model).get("forward")
+        return isinstance(present, _ModelForward) and present.plan != self.plan
 
     def _install(self) -> None:
         for forward in self._forwards:
             vars(forward.module)["forward"] = forward
 
     def remove(self) -> None:
-        for forward in self._forwards:
-            forward.remove()
+        _restore_forwards(self.model)
 
     @contextmanager
     def following(self, plan: Plan) -> Iterator["Passes"]:
@@ -185,6 +185,14 @@ class Passes:
     def backward(self) -> Iterator[None]:
         with tf32(self.plan.tf32, device_of(self.model)), recomputing_in(self.modes[self.model], self.mixed):
             yield
+
+
+def _holds_other_types(model: nn.Module, mode: Mode) -> bool:
+    """Whether a module that is called on its own would meet an FP32 buffer, or a frozen weight of another type."""
+    layers = [module for module in model.modules() if not keeps_statistics(module)]
+    tensors = [t for layer in layers for t in (*layer.parameters(recurse=False), *layer.buffers(recurse=False))]
+    types = {tensor.dtype for tensor in tensors if tensor.is_floating_point() and not is_sharded(tensor)}
+    return mode.half and bool(types - {dtype_of(mode.storage), torch.float64})
 
 
 def _restore_forwards(model: nn.Module) -> None:

@@ -1,56 +1,55 @@
-"""The gradients of the update in progress: adding them up in FP32, and finding out whether they are finite."""
+"""The update in progress: its micro-batches, and their gradients."""
 
-import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import unserializable_hook
 
 from fpharness.numerics.tensors import local, widen
-from fpharness.optim.balancer import GradBalancer, loss_weights
-from fpharness.precision.ranks import Gradients, Ranks, find_layout
+from fpharness.optim.balancer import GradBalancer
+from fpharness.precision.evaluation import Evaluation, add_balanced, add_gradients, measure
+from fpharness.precision.ranks import Gradients, ProcessLayout, Ranks
+from fpharness.precision.slots import ScaledPass, Slot
 
 
-@dataclass
-class Evaluation:
-    """One evaluation of a whole batch. ``gradients`` still carry the loss scale, and the norms do not."""
-
-    gradients: Gradients
-    loss: float
-    norm: float
-    overflowed: list[str]
-    loss_norms: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.norm)
-
-
-def _add(total: Gradients, more: Mapping[str, Tensor]) -> Gradients:
-    for name, gradient in more.items():
-        total[name] = widen(total[name]).add_(gradient) if name in total else gradient
-    return total
+@dataclass(eq=False)
+class MicroBatch:
+    loss: Tensor
+    closure: Callable[[], Any] | None  # None where we were given a value
+    backpropagated: bool = False
 
 
 class Accumulator:
-    """Takes gradients off the working weights. A lone half gradient stays half; any sum is formed in FP32."""
+    """Gathers gradients, and notices when the user's ``zero_grad`` has dropped them."""
 
-    def __init__(
-        self, params: Mapping[str, Any], masters: Mapping[str, Any], group: Any, tied: Collection[str], norm_type: float
-    ) -> None:
-        self.params, self._masters = dict(params), masters
-        self._group, self._tied, self._norm_type = group, tied, norm_type
+    def __init__(self, layout: ProcessLayout, norm_type: float) -> None:
+        self._layout, self._norm_type = layout, norm_type
         self._ranks: Ranks | None = None
-        self._plain: Gradients = {}
-        self._named: dict[str, Gradients] = {}
-        self._loss: Tensor | None = None
-        if group is not None:  # an earlier pipeline stage runs its backward passes without calling us in between
-            for name, param in self.params.items():
-                if param.requires_grad and param.element_size() < 4:
-                    param.register_hook(unserializable_hook(lambda _, name=name: self.set_aside([name])))
+        self.slots: dict[str, Slot] = {}
+        self.optimized: set[str] = set()  # the names that some optimizer holds
+        self.scale_told: float | None = None  # a user who has read the scale may be applying it by hand
+        self._drops: dict[str, int] = {}
+        self._batches: list[MicroBatch] = []
+        self._named: dict[str, Gradients] = {}  # by loss, under a balancer
+        self._named_scale = 1.0
+
+    def include(self, name: str, weight: Tensor, master: Tensor) -> None:
+        if name not in self.slots:
+            self.slots[name] = Slot.of(weight, self)
+            self._drops[name] = self.slots[name].drops
+        self.slots[name].link(master)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(Accumulator(self._layout, self._norm_type))  # a copy starts afresh, on the copied weights
+
+    def release(self) -> None:
+        self.clear()
+        for slot in self.slots.values():
+            slot.leave(self)
+        self.slots, self._drops = {}, {}
 
     @property
     def ranks(self) -> Ranks:
@@ -58,96 +57,104 @@ class Accumulator:
         assert self._ranks is not None
         return self._ranks
 
-    def _meet_ranks(self, scale: float) -> None:
-        has_gradients = bool(self._plain) or any(param.grad is not None for param in self.params.values())
-        ranks = find_layout(self._group, self.params, self._tied, self._loss is not None, has_gradients)
-        if len(scales := set(ranks.share(scale))) > 1:
-            raise ValueError(
-                f"The ranks have the loss scales {sorted(scales)}, and must all have the same. Give them the same "
-                "options, and if one has a layer in FP16, give all of them one."
-            )
-        self._ranks = ranks
+    def scaled(self, loss: Tensor, scale: float, batch: MicroBatch | None, exposed: bool) -> Tensor:
+        """``loss`` times ``scale``. It counts from its backward pass on, since a ``zero_grad`` may come first."""
 
-    def master(self, name: str) -> Tensor:
-        """What the optimizer holds for that gradient."""
-        return self._masters.get(name, self.params[name])
+        def begin(gradient: Tensor) -> None:
+            self.catch_up(scale)
+            if batch is not None:
+                batch.backpropagated = True
+            ScaledPass(self, scale, exposed).announce()
 
-    def _take(self, names: Collection[str]) -> Gradients:
-        taken = {name: self.params[name].grad for name in names if self.params[name].grad is not None}
-        if sparse := [name for name, gradient in taken.items() if gradient.layout != torch.strided]:
-            self.clear()
-            raise ValueError(f"{sparse[0]} has a sparse gradient, which is not supported; build it with sparse=False")
-        for name in taken:
-            self.params[name].grad = None
-        taken = {name: gradient.detach() for name, gradient in taken.items()}
-        for name in self._masters.keys() & names:  # a penalty may have been computed on the masters themselves
-            if (master := self._masters[name]).grad is not None:
-                _add(taken, {name: master.grad.detach()})
-                master.grad = None
-        return {name: taken[name] for name in names if name in taken}
+        scaled = loss * scale
+        if scaled.requires_grad:
+            scaled.register_hook(begin)
+        if batch is not None:
+            self._batches.append(batch)
+        return scaled
 
-    def set_aside(self, names: Collection[str] | None = None) -> None:
-        """Move gradients out of the next backward pass's way: by default the half ones, which it would add in half."""
-        if names is None:
-            names = [name for name, param in self.params.items() if param.element_size() < 4]
-        _add(self._plain, self._take(names))
+    def catch_up(self, scale: float) -> None:
+        """Take in what has been done to the gradients since we last looked, and make them all carry ``scale``."""
+        held = {name: gradient for name, slot in self.slots.items() if (gradient := slot.look()) is not None}
+        if dropped := {name for name, slot in self.slots.items() if slot.drops != self._drops[name]}:
+            self._drops = {name: slot.drops for name, slot in self.slots.items()}
+            self._named = {
+                loss: {n: g for n, g in part.items() if n not in dropped} for loss, part in self._named.items()
+            }
+            if not (held.keys() - dropped) & (self.optimized or held.keys()):
+                self._batches = [batch for batch in self._batches if not batch.backpropagated]
+                self._named = {}
+        vouched = self._layout.joined or scale in (1, self.scale_told) or any(b.backpropagated for b in self._batches)
+        for name, gradient in held.items():
+            if gradient.layout != torch.strided:
+                self.clear()
+                raise ValueError(f"{name} has a sparse gradient, which is not supported; build it with sparse=False")
+            if not vouched and self.slots[name].scale is None and local(gradient).any():
+                self.clear()
+                raise ValueError(
+                    f"{name} has a gradient from a backward pass without the loss scale. Call "
+                    "wrapper.scale(loss).backward() in place of loss.backward(), or drop it with zero_grad()."
+                )
+            self.slots[name].convert(scale)
+        if self._named_scale != scale:
+            for part in self._named.values():
+                part.update({name: widen(gradient) * (scale / self._named_scale) for name, gradient in part.items()})
+            self._named_scale = scale
 
-    def set_aside_as(self, loss_name: str) -> None:
-        _add(self._named.setdefault(loss_name, {}), self._take(self.params))
+    def _take(self) -> Gradients:
+        return {name: gradient for name, slot in self.slots.items() if (gradient := slot.take()) is not None}
 
-    def note_loss(self, loss: Tensor) -> None:
-        loss = loss.detach().sum()
-        self._loss = loss if self._loss is None else self._loss + loss
+    @contextmanager
+    def naming(self, scale: float, exposed: bool) -> Iterator[Callable[[str], None]]:
+        """Gives a function that files what the last backward pass made under the name of its loss."""
+        self.catch_up(scale)
+        plain = self._take()
 
-    def rescale(self, factor: float) -> None:
-        self.set_aside(self.params)
-        for gradients in (self._plain, *self._named.values()):
-            gradients.update({name: widen(gradient) * factor for name, gradient in gradients.items()})
+        def file_as(loss_name: str) -> None:
+            self.catch_up(scale)
+            add_gradients(self._named.setdefault(loss_name, {}), self._take())
+
+        yield file_as
+        for name in {name for part in self._named.values() for name in part} - plain.keys() if exposed else ():
+            plain[name] = torch.zeros_like(self.slots[name].weight)  # for a zero_grad to leave its mark on
+        for name, gradient in plain.items():
+            self.slots[name].put(gradient, scale)
 
     def clear(self) -> None:
-        for param in (*self.params.values(), *self._masters.values()):
-            param.grad = None
-        self._plain, self._named, self._loss = {}, {}, None
+        self._take()
+        self._drops = {name: slot.drops for name, slot in self.slots.items()}
+        self._batches, self._named = [], {}
 
-    def settle(self, scale: float, balancer: GradBalancer | None, grad_clip: float) -> Evaluation:
+    def settle(
+        self, scale: float, balancer: GradBalancer | None, grad_clip: float
+    ) -> tuple[Evaluation, list[MicroBatch]]:
         """Combine what has been gathered across ranks, measure it, and start afresh."""
-        if self._ranks is None:
-            self._meet_ranks(scale)
-        ranks, p = self.ranks, self._norm_type
-        self.set_aside(self.params)
-        gradients, named = self._plain, self._named
-        loss = self._zero() if self._loss is None else self._loss.to(self._zero().device)
+        self.catch_up(scale)
+        gradients, named, batches = self._take(), self._named, self._batches
         self.clear()
-        gradients = ranks.combine(gradients, self.params)
-        if balancer is None:
-            return self._measure(gradients, scale, p, loss)
+        params = {name: slot.weight for name, slot in self.slots.items()}
+        if self._ranks is None:
+            self._ranks = self._layout.meet(params, scale, bool(batches), bool(gradients))
+        loss = sum((batch.loss.to(self._zero().device) for batch in batches), self._zero())
 
-        parts = {
-            name: self._measure(ranks.combine(named.get(name, {}), self.params), scale, p, loss)
-            for name in ranks.union(list(named))
-        }
-        norms = {name: part.norm for name, part in parts.items()}
-        for name, weight in loss_weights(balancer, norms, grad_clip).items():
-            # An overflowed part is added as it is, so that the sum shows the overflow and names the right parameters.
-            weight = weight if math.isfinite(norms[name]) else 1.0
-            _add(gradients, {key: widen(gradient).mul_(weight) for key, gradient in parts.pop(name).gradients.items()})
-        evaluation = self._measure(gradients, scale, p, loss)
+        def measured(own: Gradients) -> Evaluation:
+            return measure(self.ranks, own, loss, scale, self._norm_type)
+
+        gradients, norms = self.ranks.combine(gradients, params), {}
+        if balancer is not None:
+            parts = {n: measured(self.ranks.combine(named.pop(n, {}), params)) for n in self.ranks.union(list(named))}
+            norms = add_balanced(gradients, parts, balancer, grad_clip)
+        evaluation = measured(gradients)
         evaluation.loss_norms = norms
-        return evaluation
+        return evaluation, batches
 
     def _zero(self) -> Tensor:
-        return torch.zeros((), device=next(iter(self.params.values())).device)
+        return torch.zeros((), device=next(iter(self.slots.values())).weight.device)
 
     def euclidean_norm(self, evaluation: Evaluation, scale: float) -> float:
-        return evaluation.norm if self._norm_type == 2 else self._measure(evaluation.gradients, scale, 2).norm
+        if self._norm_type == 2:
+            return evaluation.norm
+        return measure(self.ranks, evaluation.gradients, self._zero(), scale, 2).norm
 
-    def _measure(self, gradients: Gradients, scale: float, p: float, loss: Tensor | None = None) -> Evaluation:
-        loss = self._zero() if loss is None else loss
-        total_loss, norm = self.ranks.measure(gradients, loss, p)
-        overflowed = []
-        if not math.isfinite(norm):
-            own = [name for name in self.params if name in gradients and not local(gradients[name]).isfinite().all()]
-            overflowed = self.ranks.union(own)
-            if not overflowed:  # every value is finite, and only their squares were too large
-                _, norm = self.ranks.measure(gradients, loss, p, exact=True)
-        return Evaluation(gradients, total_loss, norm / scale, overflowed)
+    def by_master(self, gradients: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
+        return {self.slots[name].master: gradient for name, gradient in gradients.items()}

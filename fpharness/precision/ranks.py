@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fpharness.numerics.tensors import is_sharded, local, widen
 
@@ -118,17 +120,60 @@ class Stages(Ranks):
         return sum(losses)
 
 
-def find_layout(
-    group: Any, params: Mapping[str, Tensor], tied: Collection[str], saw_loss: bool, has_gradients: bool
-) -> Ranks:
-    """Tell from the first update how the ranks divide the work. Every rank must call this."""
-    if any(map(is_sharded, params.values())):
-        return Shards(group or dist.group.WORLD)
-    if group is None:
-        return Ranks()
-    shapes = [(name, tuple(param.shape)) for name, param in params.items()]
-    ranks = Ranks(group).share((shapes, saw_loss, has_gradients))
-    other_layers = any(theirs != shapes for theirs, _, _ in ranks)
-    # Only an earlier stage gets gradients without having a loss.
-    fed = any(loss for _, loss, _ in ranks) and any(gradients and not loss for _, loss, gradients in ranks)
-    return Stages(group, tied) if tied or other_layers or fed else Replicas(group)
+def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
+    if any(isinstance(module, nn.DataParallel) for module in model.modules()):
+        raise ValueError("nn.DataParallel is not supported: use one process for each GPU, and process_group=")
+    ddp = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
+    if ddp is not None and len(list(ddp.parameters())) != len(list(model.parameters())):
+        raise ValueError("DistributedDataParallel must hold the whole model")
+    return ddp
+
+
+@dataclass(frozen=True)
+class ProcessLayout:
+    """How a group divides the model. With no ``name``, the first update tells."""
+
+    group: Any = None
+    name: str | None = None
+    tied: Collection[str] = ()
+    sharded: bool = False
+
+    def __post_init__(self) -> None:
+        if self.name not in (None, "replicas", "shards", "stages"):
+            raise ValueError(f"layout is replicas, shards or stages, not {self.name!r}")
+        if self.name is not None and self.sharded != (self.name == "shards"):
+            raise ValueError(
+                f"layout is {self.name}, but the model is {'' if self.sharded else 'not '}sharded by fully_shard"
+            )
+        if self.name == "replicas" and self.tied:
+            raise ValueError("tied is for stages: replicas share all their weights already")
+        if self.name is not None and self.group is None and not dist.is_initialized():
+            raise ValueError("layout says how a process group divides the model: pass process_group= too")
+
+    @property
+    def joined(self) -> bool:
+        return self.group is not None or self.name is not None or self.sharded
+
+    def meet(self, params: Mapping[str, Tensor], scale: float, saw_loss: bool, has_gradients: bool) -> Ranks:
+        """Every rank must call this, at its first update."""
+        if not self.joined:
+            return Ranks()
+        group = self.group or dist.group.WORLD
+        shapes = [(name, tuple(param.shape)) for name, param in params.items()]
+        all_shapes, names, scales, losses, gradients = zip(
+            *Ranks(group).share((shapes, self.name, scale, saw_loss, has_gradients)), strict=True
+        )
+        if len(set(scales)) > 1 or len(set(names)) > 1:
+            raise ValueError(
+                f"The ranks have the loss scales {scales} and the layouts {names}, and must all have the same. Give "
+                "them the same options, and if one has a layer in FP16, give all of them one."
+            )
+        other_layers = any(theirs != shapes for theirs in all_shapes)
+        if self.name == "replicas" and other_layers:
+            raise ValueError("layout is replicas, but the ranks hold different parameters")
+        if self.sharded:
+            return Shards(group)
+        # Only an earlier stage gets gradients without having a loss.
+        fed = any(losses) and any(got and not loss for loss, got in zip(losses, gradients, strict=True))
+        staged = self.name == "stages" if self.name else self.tied or other_layers or fed
+        return Stages(group, self.tied) if staged else Replicas(group)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fpharness.errors import DivergenceError, MinGradScaleError, NaNError, abridge
-from fpharness.precision.gradients import Evaluation
+from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.scaler import LossScaler
 
 log = logging.getLogger("fpharness")

@@ -1,7 +1,7 @@
 """Where a model's weights live: in the model alone, or in half precision there with FP32 masters beside it."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from fpharness.errors import abridge
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.rounding import dtype_of
-from fpharness.numerics.tensors import is_sharded, non_finite, shard_like, whole, widen
+from fpharness.numerics.tensors import HALF_TYPES, is_sharded, non_finite, shard_like, whole, widen
+from fpharness.precision.masters import Master
 
 
 def keeps_statistics(module: nn.Module) -> bool:
@@ -24,42 +25,132 @@ def _stay_in_place() -> None:
     """Replaces a sharded RNN's ``flatten_parameters``, which would move its weights out of the gather's reach."""
 
 
-def _modes_by_tensor(modes: Mapping[nn.Module, Mode]) -> dict[Tensor, list[Mode]]:
+def _modes_by_weight(modes: Mapping[nn.Module, Mode]) -> dict[Tensor, list[Mode]]:
     """A tied weight has those of several layers."""
     users: dict[Tensor, list[Mode]] = {}
     for module, mode in modes.items():
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            users.setdefault(tensor, []).append(mode)
+        for param in module.parameters(recurse=False):
+            users.setdefault(param, []).append(mode)
     return users
 
 
 class Weights:
-    """Casts a model in place. ``working`` is what it computes with, and ``masters`` what the optimizer updates.
+    """Casts a model in place. ``working`` is what it computes with, and ``masters`` holds a master for some of those.
 
-    Where a mode has no masters, the two hold the same objects. Tied weights appear once, in the wider of their
-    layers' types.
+    A tied weight appears once, in the wider of its layers' types. A weight that comes frozen and in half precision is
+    left as it is, and gets its master if it is ever unfrozen. Buffers are never narrowed: we cannot tell a table from
+    a counter or a rotary frequency.
     """
 
-    def __init__(self, model: nn.Module, modes: Mapping[nn.Module, Mode]) -> None:
-        self.model = model
-        self.working = dict(model.named_parameters())
-        if any(isinstance(param, nn.UninitializedParameter) for param in self.working.values()):
+    def __init__(self, model: nn.Module, modes: Mapping[nn.Module, Mode], watched: bool) -> None:
+        self.model, self._watched = model, watched
+        if any(isinstance(param, nn.UninitializedParameter) for param in model.parameters()):
             raise ValueError("The model has lazy layers: run one forward pass before wrapping it")
-        self.masters = dict(self.working)
-        self.sharded = any(map(is_sharded, self.working.values()))
+        self.sharded = any(map(is_sharded, model.parameters()))
         if self.sharded and (mode := next((mode for mode in modes.values() if mode.masterless), None)):
             raise ValueError(f"{mode.name} does not work on a sharded model; use fp16")
-        self._exact_buffers: dict[str, Tensor] = {}
-        users = _modes_by_tensor(modes)
-        self.half_moments = {p for p in self.working.values() if all(mode.half_moments for mode in users[p])}
+        self.masters: dict[Tensor, Master] = {}
+        self.frozen_half: dict[Tensor, torch.dtype] = {}  # with the type that each will have once it learns
         if not self.sharded:  # shards stay in FP32, and fully_shard casts them as it gathers
-            self._cast(users)
+            self._cast_weights(modes)
+            self._cast_buffers(modes)
+            self._flatten()
+        self.working, users = dict(model.named_parameters()), _modes_by_weight(modes)
+        self.half_moments = {p for p in self.working.values() if all(mode.half_moments for mode in users[p])}
         for module in model.modules():
             if self.sharded and isinstance(module, nn.RNNBase):
                 vars(module)["flatten_parameters"] = _stay_in_place
                 warnings.filterwarnings("ignore", "RNN module weights are not part of")  # cuDNN copies them instead
         self._statistics: dict[Tensor, Tensor] = {}
         self.guard_statistics()
+
+    def _cast_weights(self, modes: Mapping[nn.Module, Mode]) -> None:
+        exempt = {param for module in modes if keeps_statistics(module) for param in module.parameters()}
+        released = {}
+        for weight, users in _modes_by_weight(modes).items():
+            assert isinstance(weight, nn.Parameter)
+            if not weight.is_floating_point():
+                continue
+            storage = reduce(torch.promote_types, (dtype_of(mode.storage) for mode in users))
+            storage = torch.float32 if weight in exempt else storage
+            masterless = storage in HALF_TYPES and not any(mode.masters for mode in users)
+            weight.grad = None
+            if master := Master.of(weight):  # the model is being wrapped again
+                master.take_up_writes()
+                master.share_freezing()
+                if storage in HALF_TYPES and not masterless:
+                    master.round_to(storage, self._watched)
+                    self.masters[weight] = master
+                else:
+                    master.value.data = master.value.data.to(storage)
+                    released[weight] = master
+            elif masterless:
+                weight.data = weight.data.to(storage)
+            elif _is_frozen_half(weight) and weight not in exempt and all(mode.half for mode in users):
+                self.frozen_half[weight] = dtype_of(users[0].compute)
+            elif storage in HALF_TYPES:
+                self.masters[weight] = Master(weight, storage, self._watched)
+            else:
+                weight.data = widen(weight.data)
+        self._put_into_model(released)
+
+    def _cast_buffers(self, modes: Mapping[nn.Module, Mode]) -> None:
+        for module, mode in modes.items():
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer.is_floating_point() and name.endswith(("_u", "_v")) and _has_spectral_norm(module):
+                    buffer.data = buffer.data.to(dtype_of(mode.storage))  # it meets the weight outside any scope
+                elif not mode.half or keeps_statistics(module):
+                    buffer.data = widen(buffer.data)
+
+    def _put_into_model(self, masters: Mapping[Any, Master]) -> None:
+        """Make these masters the model's own parameters, so that an optimizer built on them goes on working."""
+        for module in self.model.modules():
+            for name, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if param in masters:
+                    masters[param].forget()
+                    setattr(module, name, masters[param].value)
+
+    def _flatten(self) -> None:
+        for module in self.model.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()  # cuDNN wants each layer's weights in one block
+
+    def optimized(self, weight: Tensor) -> Any:
+        """What an optimizer holds for this weight."""
+        return self.masters[weight].value if weight in self.masters else weight
+
+    def named_masters(self) -> dict[str, nn.Parameter]:
+        """Under their present names, which pruning changes."""
+        self.take_up_writes()
+        named = self.working if self.sharded else dict(self.model.named_parameters())
+        return {name: self.optimized(weight) for name, weight in named.items()}
+
+    def share_freezing(self) -> None:
+        for master in self.masters.values():
+            master.share_freezing()
+
+    def pass_on_writes(self) -> None:
+        """Before a forward pass: let the model see what was done to the masters."""
+        for master in self.masters.values():
+            master.share_freezing()
+            master.pass_on_writes()
+
+    def take_up_writes(self) -> None:
+        """Before the masters are used: let them see what was done to the model."""
+        for weight in [weight for weight in self.frozen_half if weight.requires_grad and weight not in self.masters]:
+            assert isinstance(weight, nn.Parameter)
+            self.masters[weight] = Master.of(weight) or Master(weight, weight.dtype, self._watched)
+            self.masters[weight].dtype = self.frozen_half[weight]  # from the next refresh on
+        for master in self.masters.values():
+            master.share_freezing()
+            if self._watched:
+                master.take_up_writes()
+
+    def refresh(self, values: Collection[Tensor] | None = None) -> None:
+        """Round the masters, or those among ``values``, into the working weights."""
+        for master in self.masters.values():
+            if values is None or master.value in values:
+                master.refresh()
 
     def guard_statistics(self) -> None:
         """Put back running statistics that an overflowed forward pass has ruined, and remember the sound ones."""
@@ -76,113 +167,53 @@ class Weights:
                 "The model's parameters were replaced after it was wrapped: unwrap it first, and wrap it again"
             )
 
-    def trainable_masters(self) -> dict[str, nn.Parameter]:
-        """The masters, frozen or not as their weights are by now."""
-        for weight, master in self._pairs():
-            master.requires_grad_(weight.requires_grad)
-        return self.masters
-
-    def _cast(self, users: Mapping[Tensor, list[Mode]]) -> None:
-        layers = [module for module in self.model.modules() if keeps_statistics(module)]
-        exempt = {tensor for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
-        for name, tensor in (*self.working.items(), *self.model.named_buffers()):
-            if not tensor.is_floating_point():
-                continue
-            dtype = reduce(torch.promote_types, (dtype_of(mode.storage) for mode in users[tensor]))
-            if tensor in exempt or dtype == torch.float32:
-                tensor.data = widen(tensor.data)
-            else:
-                exact = tensor.data.float()  # taken before rounding
-                if name not in self.working:
-                    self._exact_buffers[name] = exact
-                elif any(mode.masters for mode in users[tensor]):
-                    self.masters[name] = nn.Parameter(exact, tensor.requires_grad)
-                tensor.data = tensor.data.to(dtype)
-            tensor.grad = None
-        self._flatten()
-
-    def _flatten(self) -> None:
-        for module in self.model.modules():
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()  # cuDNN wants each layer's weights in one block
-
-    def _pairs(self) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
-        return (
-            (self.working[name], master) for name, master in self.masters.items() if master is not self.working[name]
-        )
-
-    @torch.no_grad()
-    def refresh(self) -> None:
-        """Round the masters into the working weights."""
-        for weight, master in self._pairs():
-            weight.copy_(master)
-
-    @torch.no_grad()
-    def take_up(self) -> None:
-        """Copy working weights into the masters, except where a master already rounds to them and knows more."""
-        for weight, master in self._pairs():
-            if not torch.equal(master.to(weight.dtype), weight):
-                master.copy_(weight)
-
     def non_finite(self) -> list[str]:
-        return non_finite([*self.working.items(), *self.masters.items()])
+        return non_finite((name, t) for name, weight in self.working.items() for t in (weight, self.optimized(weight)))
 
     def separate_masters(self) -> dict[str, Tensor]:
-        return {
-            name: master.detach().clone() for name, master in self.masters.items() if master is not self.working[name]
-        }
+        values = {master.value for master in self.masters.values()}
+        return {name: value.detach().clone() for name, value in self.named_masters().items() if value in values}
 
     @torch.no_grad()
     def load_masters(self, values: Mapping[str, Tensor]) -> None:
-        if unfit := [n for n, value in values.items() if n not in self.masters or self.masters[n].shape != value.shape]:
+        masters = self.named_masters()
+        if unfit := [name for name, value in values.items() if masters.get(name, value[None]).shape != value.shape]:
             raise ValueError(f"These master weights do not fit the model: {abridge(unfit)}")
         for name, value in values.items():
-            self.masters[name].copy_(shard_like(value, self.masters[name]))
+            masters[name].copy_(shard_like(value, masters[name]))
         self.refresh()
 
-    def _exact(self) -> dict[Tensor, Tensor]:
-        """The full-precision value of each of the model's tensors that has one elsewhere."""
-        exact: dict[Tensor, Tensor] = dict(self._pairs())
-        for name, buffer in self.model.named_buffers():
-            value = self._exact_buffers.get(name, buffer)
-            if buffer.shape == value.shape and torch.equal(value.to(buffer), buffer):  # the model has not changed it
-                exact[buffer] = value
-        return exact
-
-    def _entries(self) -> dict[str, Any]:
-        return self.model.state_dict(keep_vars=True)
-
     def full_state_dict(self) -> dict[str, Any]:
-        exact = self._exact()
+        self.take_up_writes()
         return {
-            name: widen(whole(exact.get(value, value).detach())).clone() if isinstance(value, Tensor) else value
-            for name, value in self._entries().items()
+            name: widen(whole(self.optimized(value).detach())).clone() if isinstance(value, Tensor) else value
+            for name, value in self.model.state_dict(keep_vars=True).items()
         }
 
     @torch.no_grad()
     def load_full_state_dict(self, state: Mapping[str, Any]) -> None:
-        entries = self._entries()
+        entries = self.model.state_dict(keep_vars=True)
         tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
         problems = [f"{name} is missing" for name in entries if name not in state]
         problems += [f"{name} is not in the model" for name in state if name not in entries]
         problems += [f"{name} has another shape" for name, t in tensors.items() if state.get(name, t).shape != t.shape]
         if problems:
             raise ValueError(f"These weights do not fit the model: {abridge(problems)}")
+        self.take_up_writes()
         self.model.load_state_dict(
             {name: shard_like(value, tensors[name]) if name in tensors else value for name, value in state.items()}
         )
-        for name, master in self.masters.items():
-            if master is not self.working[name]:
-                master.copy_(state[name])
-        for name in self._exact_buffers.keys() & state.keys():
-            self._exact_buffers[name] = state[name].to(self._exact_buffers[name], copy=True)
+        for name, weight in tensors.items():
+            if weight in self.masters:
+                self.masters[weight].value.copy_(state[name])
+        self.refresh()
 
     def _widen(self) -> dict[Tensor, Tensor]:
         """Put full-precision values into the model, and return what its tensors held before."""
-        exact = self._exact()
-        before = {tensor: tensor.data for tensor in (*self.working.values(), *self.model.buffers())}
+        self.take_up_writes()
+        before = {tensor: tensor.data for tensor in (*self.model.parameters(), *self.model.buffers())}
         for tensor in before:
-            tensor.data = widen(exact.get(tensor, tensor).data)
+            tensor.data = widen(self.optimized(tensor).data)
         return before
 
     @contextmanager
@@ -192,18 +223,24 @@ class Weights:
             yield
         finally:
             for tensor, data in before.items():
-                tensor.grad = None
                 tensor.data = data
 
     def unwrap(self) -> None:
-        """Make the masters the model's own parameters, so that an optimizer built on them goes on working."""
-        if self.sharded:
-            return
-        masters = dict(self._pairs())
-        self._widen()
         for module in self.model.modules():
-            for name, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                if param in masters:
-                    setattr(module, name, masters[param].requires_grad_(param.requires_grad))
-        self.working, self._exact_buffers, self.half_moments = dict(self.masters), {}, set()
-        self._flatten()
+            if vars(module).get("flatten_parameters") is _stay_in_place:
+                del vars(module)["flatten_parameters"]
+        if not self.sharded:
+            self._widen()
+            self._put_into_model(self.masters)
+            self._flatten()
+            self.working = dict(self.model.named_parameters())
+        self.masters, self.frozen_half, self.half_moments = {}, {}, set()
+
+
+def _is_frozen_half(weight: Tensor) -> bool:
+    return weight.dtype in HALF_TYPES and not weight.requires_grad
+
+
+def _has_spectral_norm(module: nn.Module) -> bool:
+    """torch has it as a hook, and as a parametrization."""
+    return any("SpectralNorm" in type(part).__name__ for part in (module, *module._forward_pre_hooks.values()))

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from fpharness.numerics.modes import find_mode
 from fpharness.numerics.plans import Plan
-from fpharness.precision.forward import plan_for
+from fpharness.precision.planning import plan_for
+from fpharness.precision.ranks import find_ddp
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper
@@ -36,8 +36,8 @@ class _NamedWrapper(Wrapper):
         layers: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        inner = next((m.module for m in model.modules() if isinstance(m, DistributedDataParallel)), model)
-        plan = plan_for(inner, Plan.parse(precision, layers))
+        ddp = find_ddp(model)
+        plan = plan_for(model if ddp is None else ddp.module, Plan.parse(precision, layers))
         if plan.scaled and not dls_downscale >= 1:
             raise ValueError(f"dls_downscale divides the scale, so it must be at least 1, not {dls_downscale}")
         if plan.scaled and scaler is None:
@@ -48,7 +48,7 @@ class _NamedWrapper(Wrapper):
                 growth_interval=dls_upscale_interval,
                 max_scale=default_max_scale(plan, loss_scale),
             )
-        super().__init__(model, plan, grad_clip, SkipRecord(scaler if plan.scaled else None), **options)
+        super().__init__(model, plan, grad_clip, SkipRecord(scaler if plan.scaled else None), watched=True, **options)
 
 
 class FP32Optimizer(_NamedWrapper):

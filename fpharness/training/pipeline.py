@@ -59,7 +59,7 @@ class Pipeline(DataParallel):
         self._stage, self._width = _Stage(model, self.world), recipe.model.hidden_size
         self._plan = plan
         self._wrapper = build_wrapper(
-            model, recipe, plan, skips, process_group=dist.group.WORLD, tied=["embedding.weight"]
+            model, recipe, plan, skips, process_group=dist.group.WORLD, layout="stages", tied=["embedding.weight"]
         )
         return self._wrapper
 

@@ -13,7 +13,7 @@ from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
 from fpharness.models.build import build_model
 from fpharness.numerics.tensors import local, non_finite, norm
-from fpharness.precision.forward import plan_for
+from fpharness.precision.planning import plan_for
 from fpharness.precision.probe import Probe
 from fpharness.precision.skips import StepResult
 from fpharness.recipe.schema import Recipe

@@ -21,7 +21,7 @@ def go_on(cli, message):
 def test_a_static_scale_that_is_too_high(cli, tiny, arch):
     options = sets("precision.policy=static", "precision.init_scale=1e9", f"model.arch={arch}")
     message = cli("train", tiny, "--precision", "fp16", "--out", "run", *options, status=3).err
-    assert "50 batches in a row" in message and "scale was too high" in message
+    assert "50 batches in a row" in message and "scale was too high" in message and "logit gradient" in message
     assert Path("run/checkpoints/failure/batch.safetensors").exists() and summary("run")["status"] == "diverged"
     found = replay(cli)
     assert (found["attempt"], found["cause"], found["module"]) == (50, "scale_too_high", "classifier")

@@ -120,6 +120,19 @@ def stages_of_which_only_one_would_scale_are_refused():
         wrapper.step(mse(model), sgd(wrapper))
 
 
+def a_layout_that_is_named_is_not_guessed():
+    """Alike stages that each have a loss would pass for replicas."""
+    for layout, expected in (("stages", [-2 - RANK, 0]), ("replicas", [-2.5, 0])):
+        wrapper = wrap(Dot(0.0, 0.0), "fp16", layout=layout)
+        wrapper.step(wrapper.model(2 + RANK, 0), sgd(wrapper))
+        assert wrapper.fp32_params[0].tolist() == expected
+    wrapper = wrap(Dot(*[0.0] * (2 + RANK)), "fp16", layout="replicas")
+    with pytest.raises(ValueError, match="different parameters"):
+        wrapper.update(sgd(wrapper))
+    with pytest.raises(ValueError, match="not sharded"):
+        wrap(Dot(), "fp16", layout="shards")
+
+
 def shards_that_would_compute_in_fp32_are_refused():
     wrap(model := fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,))), "fp16")
     with pytest.raises(ValueError, match="MixedPrecisionPolicy"):
@@ -143,6 +156,7 @@ a_rank_without_a_batch_takes_part()
 a_tied_weight_gets_both_gradients_and_counts_once()
 an_earlier_stage_adds_its_micro_batches_in_fp32()
 stages_of_which_only_one_would_scale_are_refused()
+a_layout_that_is_named_is_not_guessed()
 shards_that_would_compute_in_fp32_are_refused()
 a_sharded_lstm_never_moves_its_weights()
 dist.destroy_process_group()

@@ -1,0 +1,51 @@
+"""Fitting a plan to a model."""
+
+import logging
+from collections.abc import Iterator
+
+from torch import nn
+
+from fpharness.errors import InputError, abridge
+from fpharness.numerics.modes import FP32, Mode
+from fpharness.numerics.plans import Plan, pattern_for
+
+log = logging.getLogger("fpharness")
+
+_OWN_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")  # as Hugging Face's models name them
+
+
+def _listed_by(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """Each entry of such a list, with each module that it names. A parameter stands for its module."""
+    for prefix, holder in model.named_modules():
+        for entry in sorted({entry for name in _OWN_LISTS for entry in getattr(holder, name, None) or ()}):
+            for name, module in holder.named_modules(prefix=prefix):
+                own = (f"{name}.{param}" for param, _ in module.named_parameters(recurse=False))
+                if any(f".{full}".endswith(f".{entry}") for full in (name, *own)):
+                    yield entry, name
+
+
+def plan_for(model: nn.Module, plan: Plan) -> Plan:
+    """``plan``, checked against the model's modules. Under it lies the model's own list of modules to keep in FP32."""
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    listed = {name: entry for entry, name in _listed_by(model)} if plan.mode.half else {}
+    whole = Plan(plan.mode, (*((pattern_for(name), FP32) for name in listed), *plan.layers)).fitted_to(names)
+    if kept := [name for name in listed if whole.mode_of(name) == FP32 != plan.mode_of(name)]:
+        entries = abridge(sorted({listed[name] for name in kept}))
+        log.warning(
+            "Keeping %s in FP32 (%d in all), by the model's own list. layers= overrides it.", entries, len(kept)
+        )
+    return whole
+
+
+def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
+    modes = {module: plan.mode_of(*own) for module, own in names.items()}
+    for module, (name, *_) in names.items():
+        if isinstance(module, nn.MultiheadAttention) and modes[module.out_proj] != modes[module]:
+            raise InputError(
+                f"{name or 'The model'} multiplies by the weights of its out_proj without calling it, so the two "
+                "need the same mode. Let the pattern match the whole attention module."
+            )
+    return modes
