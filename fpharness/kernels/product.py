@@ -94,11 +94,12 @@ class _Linear(torch.autograd.Function):
         (rows, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
         product = Product(ctx.mode, rows.device)
         with as_written(rows.device):
-            d_outputs = product.gradients(upstream[0])
+            wide = product.activations(upstream[0])
+            d_outputs = wide if ctx.mode.operands is None else product.gradients(upstream[0])
             return (
                 product.multiply(d_outputs, product.weights(weight)) if needed[0] else None,
                 product.multiply(d_outputs.T, product.inputs(rows)) if needed[1] else None,
-                product.result(upstream[0].sum(0)) if needed[2] else None,
+                product.result(wide.sum(0)) if needed[2] else None,
                 None,
             )
 

@@ -5,7 +5,7 @@ It lives on torch's stack of function modes, which is per thread, follows the ba
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -66,14 +66,17 @@ def _replace(old: list[Any], new: list[Any]) -> None:
 
 
 @contextmanager
-def as_written(device: torch.device) -> Iterator[None]:
+def _without_scope_or_autocast(device: torch.device) -> Iterator[None]:
+    with only(None), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def as_written(device: torch.device) -> AbstractContextManager[Any]:
     """For a kernel's own arithmetic, whose types neither a scope nor autocast may change."""
-    with only(None):
-        if torch.is_autocast_enabled(device.type):
-            with torch.autocast(device.type, enabled=False):
-                yield
-        else:
-            yield
+    autocasting = torch.is_autocast_enabled(device.type)
+    if torch._C._len_torch_function_stack():
+        return _without_scope_or_autocast(device) if autocasting else only(None)
+    return torch.autocast(device.type, enabled=False) if autocasting else nullcontext()
 
 
 def mode_for(mode: Mode | None, operands: Sequence[Tensor]) -> Mode:
