@@ -26,7 +26,7 @@ class JsonRecord(BaseModel):
     def read(cls, path: Path) -> Self:
         try:  # pydantic's own JSON parser refuses the surrogates of a file name that is not UTF-8
             return cls.model_validate(json.loads(path.read_bytes()))
-        except ValueError:
+        except (ValueError, RecursionError):
             raise InputError(f"{path} is damaged. Copy the run folder again.") from None
 
     def to_json(self) -> str:

@@ -26,7 +26,8 @@ def _sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    """A link is removed itself, and never what it leads to."""
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from fpharness.errors import DivergenceError, InputError, LostProcessError, RunE
 from fpharness.kernels.process_settings import tune_process
 from fpharness.machine.launch import follow_parent
 from fpharness.machine.signals import stop_signals
+from fpharness.memory import explaining_memory
 
 COMMANDS = (
     training.train,
@@ -27,6 +28,8 @@ COMMANDS = (
     training.reproduce,
     inspection.recipes,
 )
+
+_MORE_MEMORY = "Close other programs, or use a machine with more, a smaller model or less input."
 
 
 @click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -59,7 +62,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
     try:
-        with cli.make_context("fpharness", list(arguments), obj=arguments) as context:
+        with cli.make_context("fpharness", list(arguments), obj=arguments) as context, explaining_memory(_MORE_MEMORY):
             return cli.invoke(context) or 0
     except click.exceptions.Exit as stop:
         return stop.exit_code

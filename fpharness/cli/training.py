@@ -10,6 +10,7 @@ from fpharness.cli import options
 from fpharness.cli.output import duration, say, say_scores, warn
 from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.machine.launch import run_on_many
+from fpharness.memory import require_memory
 from fpharness.numerics.plans import describe_plan
 from fpharness.observer import SILENT
 
@@ -18,12 +19,19 @@ if TYPE_CHECKING:
     from fpharness.run.summary import Summary
     from fpharness.training.session import Session
 
+_MOST_PROCESSES = 256
+_PROCESS_BYTES = 2**27  # less than torch alone takes
+
 _out = click.option(
     "--out", type=options.PATH, metavar="DIR", help="The run folder. By default, a new one under runs/."
 )
 _resume = click.option("--resume", is_flag=True, help="Continue the run in --out.")
 _nproc = click.option(
-    "--nproc", type=options.COUNT, default=1, metavar="N", help="Train on N processes of this machine."
+    "--nproc",
+    type=click.IntRange(1, _MOST_PROCESSES),
+    default=1,
+    metavar="N",
+    help="Train on N processes of this machine.",
 )
 
 
@@ -44,7 +52,7 @@ def train(**flags: Any) -> int:
     training files.
     """
     if _is_launcher(flags):
-        return run_on_many(click.get_current_context().obj, flags["nproc"])
+        return _launch(flags["nproc"])
     run, summary = _train(flags)
     if _leads():
         _say_summary(run, summary)
@@ -66,7 +74,7 @@ def reproduce(**flags: Any) -> int:
     The exit status is 4 if the score is outside it.
     """
     if _is_launcher(flags):
-        return run_on_many(click.get_current_context().obj, flags["nproc"])
+        return _launch(flags["nproc"])
     from fpharness.experiments.reproduce import judge
     from fpharness.translation.scoring import LABELS
 
@@ -86,6 +94,11 @@ def reproduce(**flags: Any) -> int:
 
 def _is_launcher(flags: dict[str, Any]) -> bool:
     return flags["nproc"] > 1 and "RANK" not in os.environ
+
+
+def _launch(count: int) -> int:
+    require_memory(count * _PROCESS_BYTES, f"Running {count} processes", "Lower --nproc.")
+    return run_on_many(click.get_current_context().obj, count)
 
 
 def _leads() -> bool:
@@ -112,7 +125,7 @@ def _train(flags: dict[str, Any], reproducing: bool = False) -> tuple["RunFolder
             check_reproducible(request.name, session.recipe)
         try:
             summary = session.train()
-        except (RunError, DivergenceError, OSError, KeyboardInterrupt) as error:
+        except (RunError, DivergenceError, OSError, MemoryError, KeyboardInterrupt) as error:
             if session.run is not None:
                 command = _resume_command(session, session.run, flags, reproducing)
                 diverged = isinstance(error, DivergenceError) and _leads()
@@ -141,7 +154,7 @@ def _diagnosis(run: "RunFolder", flags: dict[str, Any], command: str) -> str:
     saved = f"The failing state and batch are saved. To look again: fpharness replay {run.quoted}"
     try:
         found = replay(run, SILENT, None, {}, flags["device"], trust_code=True)
-    except (InputError, RuntimeError):  # such as a model that fits in memory only when sharded
+    except (InputError, RuntimeError, MemoryError):  # such as a model that fits in memory only when sharded
         return saved
     return f"{found.explanation}\n{saved}\nTo go on: {command} {found.resume_with}"
 

@@ -19,10 +19,10 @@ from fpharness.precision.diagnosis import Diagnosis
 from fpharness.precision.update import Wrapper
 from fpharness.recipe.files import LAYER, Keys, changed
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints
+from fpharness.run.checkpoints import Checkpoints, fitting
 from fpharness.run.events import Event, Skip, Start, Step
 from fpharness.run.folder import RunFolder
-from fpharness.run.translator import require_consent
+from fpharness.run.trust import check_model_size, kept_inside, require_consent
 from fpharness.training.feed import MicroBatch, TrainingData
 from fpharness.training.request import corpus_of
 from fpharness.training.session import origin_weights
@@ -83,6 +83,7 @@ def replay(
     """Diagnose ``attempt``: by default the one that diverged, or else the last skip, or else the last of all."""
     recipe = changed(run.recipe(), changes)
     require_consent(recipe, run, trust_code)
+    check_model_size(recipe, run)
     checkpoints = Checkpoints(run, observer)
     failure = checkpoints.load(checkpoints.failure) if checkpoints.failure.exists() else None
     events = [event for event in run.events() if isinstance(event, Start | Step | Skip)]
@@ -108,9 +109,10 @@ def replay(
     strategy = _Examining(World(choose_device(device)), replicas)
     trainer = Trainer(recipe, data, strategy)
     if snapshot := failure if attempt == failed else next(checkpoints.good(before=attempt), None):
-        trainer.restore(snapshot)
+        with fitting(run.path):
+            trainer.restore(snapshot)
     elif recipe.train.init_from:
-        trainer.start_from(origin_weights(recipe, observer))
+        trainer.start_from(origin_weights(kept_inside(recipe, run, "train.init_from", trust_code), observer))
 
     begun = trainer.progress.attempt
     for number in range(begun + 1, attempt + 1):

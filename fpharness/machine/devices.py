@@ -3,15 +3,14 @@
 import platform
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
 from fpharness import __version__
-from fpharness.errors import InputError, RunError
+from fpharness.errors import InputError
 from fpharness.kernels.units import has_half_units
 from fpharness.machine.description import Hardware, Versions
 
@@ -52,17 +51,6 @@ def peak_memory(device: torch.device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-@contextmanager
-def explaining_memory(remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        signs = ("can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
-            raise RunError(f"Out of memory. {remedy}") from None
-        raise
 
 
 def describe_hardware(device: torch.device, processes: int = 1) -> Hardware:

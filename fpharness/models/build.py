@@ -9,16 +9,20 @@ from typing import Any
 import torch
 
 from fpharness.errors import InputError
+from fpharness.memory import require_memory
 from fpharness.models.base import TranslationModel
 from fpharness.models.gnmt import GNMT
 from fpharness.models.settings import ModelSettings
 from fpharness.models.transformer import Transformer
 
+SMALLER_MODEL = "Lower model.hidden_size, model.layers or tokenizer.vocab_size."
 LOADED_FILES: dict[bytes, dict[str, Any]] = {}  # by content, since a run holds its own copy of the file
 
 
 def build_model(settings: ModelSettings, vocab_size: int, pad_id: int = TranslationModel.pad_id) -> TranslationModel:
     """A new model, drawn from torch's global generator. It imports a user's class, so the caller must have consent."""
+    count = settings.parameter_count(vocab_size)
+    require_memory(4 * count, f"A model of {count:,} parameters", SMALLER_MODEL)
     model = _construct(settings, vocab_size + -vocab_size % 8)  # tensor cores want multiples of 8
     model.pad_id = pad_id
     return model

@@ -28,6 +28,21 @@ class ModelSettings(Settings):
     def is_users_class(self) -> bool:
         return self.arch not in ("gnmt", "transformer")
 
+    def parameter_count(self, vocab_size: int) -> int:
+        """Without building the model. Of a user's class, only the embedding is known."""
+        size, layers = self.hidden_size, self.layers
+        count = vocab_size * size
+        if self.arch == "transformer":
+            inner = self.feed_forward or 4 * size
+            attention, feed_forward, norm = 4 * size * (size + 1), (2 * size + 1) * inner + size, 2 * size
+            count += layers * (3 * attention + 2 * feed_forward + 5 * norm)
+        elif self.arch == "gnmt":
+            narrow, wide = (4 * size * (inputs + size + 2) for inputs in (size, 2 * size))  # LSTMs
+            count += (layers + 1) * narrow + layers * wide
+            count += 2 * size * size + (2 * size + 1) * (self.attention == "additive")
+            count += size * (2 * size + 3) * self.output_layer + vocab_size * (1 + size * (not self.tie_classifier))
+        return count
+
     @model_validator(mode="after")
     def _fits_the_architecture(self) -> Self:
         if self.is_users_class and not re.fullmatch(r".+:\w+", self.arch):

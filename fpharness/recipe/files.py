@@ -14,6 +14,7 @@ from fpharness.data.files import MEMBER, lines_of, split_member
 from fpharness.data.settings import FILE_KEYS, SPLITS
 from fpharness.errors import InputError
 from fpharness.numerics.modes import find_mode
+from fpharness.recipe.limits import check_limits
 from fpharness.recipe.schema import ALTERNATIVES, Recipe
 from fpharness.settings import Settings
 
@@ -104,10 +105,17 @@ def anchor_paths(keys: Keys, folder: Path) -> Keys:
     }
 
 
-def parse_keys(text: str, folder: Path) -> Keys:
-    return anchor_paths(
-        _translated(flatten(tomllib.loads(text)), {new: old for old, new in _STAND_INS.items()}), folder
-    )
+def parse_toml(text: str, name: str) -> Keys:
+    try:
+        return flatten(tomllib.loads(text))
+    except (ValueError, RecursionError) as error:  # also a number of thousands of digits, or as many brackets
+        raise InputError(f"{name} is not valid TOML: {error}.") from None
+
+
+def parse_keys(text: str, folder: Path, name: str | None = None) -> Keys:
+    """The keys of a recipe that was found in ``folder``, with its paths made absolute."""
+    keys = parse_toml(text, name or f"A recipe that is stored in {folder}")
+    return anchor_paths(_translated(keys, {new: old for old, new in _STAND_INS.items()}), folder)
 
 
 def _translated(value: Any, table: dict[int, int]) -> Any:
@@ -119,10 +127,7 @@ def _translated(value: Any, table: dict[int, int]) -> Any:
 
 
 def read_keys(path: Path) -> Keys:
-    try:
-        return parse_keys("\n".join(lines_of(str(path), remedy="")), path.parent)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    return parse_keys("\n".join(lines_of(str(path), remedy="")), path.parent, str(path))
 
 
 def parse_assignments(assignments: Iterable[str]) -> Keys:
@@ -134,7 +139,7 @@ def parse_assignments(assignments: Iterable[str]) -> Keys:
             raise InputError(f"--set takes KEY=VALUE, as in --set optimizer.lr=0.001, not {assignment!r}.")
         try:
             value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+        except (ValueError, RecursionError):
             value = text
         optional = key in FIELDS and type(None) in get_args(FIELDS[key].annotation)
         if key.startswith(LAYER):
@@ -204,7 +209,11 @@ def validate(keys: Keys) -> Recipe:
 
 
 def changed(recipe: Recipe, changes: Keys) -> Recipe:
-    return validate(override(keys_of(recipe), changes))
+    """The limits hold for the values that change. The others may be a stored run's."""
+    before = keys_of(recipe)
+    result = validate(override(before, changes))
+    check_limits(result, {key for key, value in keys_of(result).items() if value != before.get(key)})
+    return result
 
 
 def recipe_name(name: str | None, changes: Keys) -> str:
@@ -213,7 +222,9 @@ def recipe_name(name: str | None, changes: Keys) -> str:
 
 def load_recipe(name: str | None, changes: Keys) -> Recipe:
     """A shipped recipe or a file, with the command line's ``changes``."""
-    return validate(override(read_keys(find_recipe(recipe_name(name, changes))), changes))
+    recipe = validate(override(read_keys(find_recipe(recipe_name(name, changes))), changes))
+    check_limits(recipe, FIELDS)
+    return recipe
 
 
 def to_toml(keys: Keys) -> str:

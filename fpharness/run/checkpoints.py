@@ -3,16 +3,19 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fpharness.errors import InputError
+from fpharness.memory import is_out_of_memory
 from fpharness.observer import Observer
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder
@@ -20,6 +23,7 @@ from fpharness.storage import PARTIAL, atomically, remove, sha256_of, write_json
 
 Tensors = dict[str, Tensor]
 FAILURE = "failure"
+_DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
 
 
 @dataclass
@@ -38,6 +42,9 @@ class Progress:
     peak_memory_bytes: int = 0
 
 
+_PROGRESS = TypeAdapter(Progress)  # its numbers become the names of folders
+
+
 @dataclass
 class Snapshot:
     progress: Progress
@@ -51,6 +58,15 @@ def weights_sha256(weights: Tensors) -> str:
         digest.update(name.encode())
         digest.update(weights[name].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+@contextmanager
+def fitting(run: Path) -> Iterator[None]:
+    """Around taking up a checkpoint whose files are whole, but may be another model's."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"The checkpoint in {run} does not fit its recipe. Copy the run folder again.") from error
 
 
 class Checkpoints:
@@ -97,9 +113,10 @@ class Checkpoints:
             files = {name: path / f"{name}.safetensors" for name in ("weights", "optimizer") if only in (None, name)}
             if all(sha256_of(file) == state["sha256"][name] for name, file in files.items()):
                 tensors = {name: load_file(file) for name, file in files.items()}
-                return Snapshot(Progress(**state["progress"]), state["scalars"], tensors)
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            pass
+                return Snapshot(_PROGRESS.validate_python(state["progress"]), state["scalars"], tensors)
+        except _DAMAGE as error:
+            if is_out_of_memory(error):
+                raise
         self._observer.note(f"The checkpoint {path} is damaged or incomplete, and is passed over.")
         return None
 

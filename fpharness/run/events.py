@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -12,7 +13,7 @@ from pydantic import TypeAdapter
 from fpharness.errors import InputError
 from fpharness.json_record import Number
 from fpharness.numerics.histogram import LayerGradients
-from fpharness.storage import to_json
+from fpharness.storage import atomically, to_json
 
 _TAIL_BYTES = 2**16
 
@@ -125,7 +126,7 @@ def _whole_lines(path: Path) -> Iterator[tuple[Event, int]]:
                 event = _parse(line)
             except (json.JSONDecodeError, UnicodeDecodeError):
                 return
-            except ValueError:
+            except (ValueError, RecursionError):
                 raise InputError(f"{path} is damaged at line {number}. Copy the run folder again.") from None
             offset += len(line)
             yield event, offset
@@ -153,6 +154,9 @@ class EventLog:
             if event.attempt > attempt:
                 break
             end, self.elapsed = offset, max(self.elapsed, event.elapsed)
+        if path.exists() and path.stat().st_nlink > 1:  # as after `cp -al`: the other names keep their content
+            with atomically(path) as draft:
+                shutil.copyfile(path, draft)
         self._file = path.open("ab", buffering=0)
         self._file.truncate(end)
 

@@ -1,10 +1,11 @@
 """The run folder: its files, its format version and its lock."""
 
+import os
 import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,11 +13,12 @@ from filelock import FileLock, Timeout
 from fpharness.errors import InputError
 from fpharness.recipe.files import keys_of, parse_keys, read_keys, to_toml, validate
 from fpharness.recipe.schema import Recipe
+from fpharness.run import sentence_losses
 from fpharness.run.events import Event, read_events
 from fpharness.run.fingerprints import count_known
 from fpharness.run.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
 from fpharness.run.summary import Summary
-from fpharness.storage import write_file
+from fpharness.storage import remove, write_file
 from fpharness.translation.score_warnings import score_warnings
 
 
@@ -27,12 +29,19 @@ def fresh_path(label: str) -> Path:
     return next(path for path in paths if not path.exists())
 
 
+def is_inside(path: Path, folder: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Be the folder's only writer. The system drops the lock when its holder dies, so it is never stale."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock", timeout=0).acquire()
+        path = folder / ".lock"
+        if os.path.lexists(path) and (path.is_symlink() or not path.is_file() or path.stat().st_nlink > 1):
+            remove(path)  # it is not one that we made, and locking may empty the file that it stands for
+        lock = FileLock(path, timeout=0).acquire()
     except Timeout:
         raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from None
     except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
@@ -52,10 +61,29 @@ class RunFolder:
         self.model_path = path / "model_class.py"
         self.checkpoints_path = path / "checkpoints"
         self.fingerprints_path = path / "train.fingerprints"
+        self.initial_path = path / "initial-weights"  # a run with just the weights that --init-from gave
+        self.tensorboard_path = path / "tensorboard"
+        self._unfinished_mark = path / ".being-made"
+        texts = [self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp")]
+        self._first_files = (
+            self.recipe_path,
+            self.tokenizer_path,
+            self.model_path,
+            self.fingerprints_path,
+            self.initial_path,
+            *texts,
+        )
+        self._later_files = (self.events_path, self.summary_path, self.checkpoints_path, path / sentence_losses.FOLDER)
 
     @classmethod
     def open(cls, path: Path | str) -> "RunFolder":
         run = cls(Path(path))
+        run.check_entries()
+        if not run.info_path.is_file() and run._unfinished_mark.exists():
+            raise InputError(
+                f"The run in {path} was stopped while its folder was being made, before any training. "
+                "Give the command that began it again, without --resume."
+            )
         if not run.info_path.is_file():
             raise InputError(f"There is no run in {path}. Name a folder that `fpharness train` wrote.")
         for file in filter(Path.exists, (run.info_path, run.summary_path)):
@@ -72,10 +100,39 @@ class RunFolder:
             raise InputError(f"{self.path} already holds a run. Add --resume to continue it, or choose another --out.")
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. --out takes a folder.")
-        ours = (self.recipe_path, self.events_path, self.summary_path, self.tokenizer_path, self.checkpoints_path)
-        texts = (self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp"))
-        if taken := [path for path in (*ours, self.model_path, *texts) if path.exists()]:
+        self.check_entries()
+        ours = self._later_files if self._unfinished_mark.exists() else (*self._first_files, *self._later_files)
+        if taken := [path for path in ours if os.path.lexists(path)]:
             raise InputError(f"A run would overwrite {taken[0]}. Choose another --out.")
+
+    @contextmanager
+    def being_made(self) -> Iterator[None]:
+        """Until the block ends, a mark says that the files here are ours, so that a new start may replace them."""
+        self.refuse_if_taken()
+        write_file(self._unfinished_mark, "")
+        for path in self._first_files:
+            remove(path)
+        yield
+        remove(self._unfinished_mark)
+
+    def _entries(self) -> Iterator[Path]:
+        """What we may read or write. A folder comes before its contents, which are not listed until it has passed."""
+        yield from (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)
+        checkpoints = (*self.checkpoints_path.glob("attempt-*"), self.checkpoints_path / "failure")
+        for folder in (*checkpoints, self.tensorboard_path, self.path / sentence_losses.FOLDER):
+            yield folder
+            yield from folder.glob("*")
+
+    def check_entries(self, *more: Path) -> None:
+        """The folder may be someone else's. Links under names that we never use are no matter."""
+        for path in chain(self._entries(), more):
+            if path.is_symlink() and not is_inside(path, self.path):
+                raise InputError(
+                    f"{path} is a link that leads out of {self.path}, and fpharness follows no such link. "
+                    "If you trust it, put a copy in its place: `cp -RL` does that for a whole folder."
+                )
+            if path.is_fifo() or path.is_socket() or path.is_char_device() or path.is_block_device():
+                raise InputError(f"{path} is a device, a pipe or a socket, and not a file of a run. Remove it.")
 
     def info(self) -> RunInfo:
         return RunInfo.read(self.info_path)
@@ -109,7 +166,11 @@ class RunFolder:
         return self.path / f"{split}.{kind}"
 
     def read_text(self, split: str, kind: str) -> list[str]:
-        return self.text_path(split, kind).read_bytes().decode().replace("\r\n", "\n").split("\n")[:-1]
+        path = self.text_path(split, kind)
+        try:
+            return path.read_bytes().decode().replace("\r\n", "\n").split("\n")[:-1]
+        except (FileNotFoundError, UnicodeDecodeError):
+            raise InputError(f"{path} is missing or damaged. Copy the run folder again.") from None
 
     def write_text(self, split: str, kind: str, lines: list[str]) -> None:
         write_file(self.text_path(split, kind), "".join(line + "\n" for line in lines))

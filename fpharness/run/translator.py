@@ -16,18 +16,13 @@ from fpharness.recipe.files import LAYER, Keys, changed, keys_of, override, vali
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors
 from fpharness.run.folder import RunFolder
+from fpharness.run.trust import require_consent
 from fpharness.translation.engine import Engine
 
 
-def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
-    if recipe.model.is_users_class and not trust_code:
-        raise InputError(
-            f"{run.path} uses the model class {recipe.model.arch}, and opening it would run that code. "
-            "If you trust it, add --trust-code (in Python, trust_code=True)."
-        )
-
-
 def build_engine(recipe: Recipe, tokenizer: Tokenizer, weights: Tensors, device: torch.device) -> Engine:
+    if recipe.model.parameter_count(0) > sum(weight.numel() for weight in weights.values()):
+        raise InputError("The checkpoint does not fit the model in recipe.toml, which is larger. Restore that file.")
     with torch.random.fork_rng([]):
         model = build_model(recipe.model, tokenizer.vocabulary.size, tokenizer.vocabulary.pad)
     try:

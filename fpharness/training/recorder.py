@@ -32,7 +32,7 @@ class Recorder:
         self._listeners.insert(0, self._log.write)
         self._began -= self._log.elapsed
         if self._trainer.recipe.train.tensorboard:
-            board = TensorBoardLog(self._run.path / "tensorboard", progress.update)
+            board = TensorBoardLog(self._run.tensorboard_path, progress.update)
             stack.callback(board.close)
             self._listeners.append(board.write)
 

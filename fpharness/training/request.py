@@ -1,6 +1,5 @@
 """From what the user asked for to the recipe that will run: afresh, from another run's weights, or resumed."""
 
-import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from textwrap import shorten
@@ -13,19 +12,20 @@ from fpharness.recipe.files import (
     Keys,
     changed,
     find_recipe,
-    flatten,
     keys_of,
     load_recipe,
     override,
+    parse_toml,
     read_keys,
     recipe_name,
     to_toml,
+    validate,
 )
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Snapshot
 from fpharness.run.events import Start
 from fpharness.run.folder import RunFolder
-from fpharness.run.translator import require_consent
+from fpharness.run.trust import check_model_size, home_of, kept_inside, require_consent
 
 # A checkpoint's tensors and its position in the data mean nothing once one of these changes.
 _FIXED = (
@@ -71,16 +71,19 @@ def differences(old: Recipe, new: Recipe) -> dict[str, str]:
 
 
 def new_recipe(request: Request) -> Recipe:
+    home = home_of(find_recipe(request.name))
     recipe = load_recipe(request.recipe, request.changes)
-    home = RunFolder(find_recipe(request.name).parent)
-    if home.info_path.exists() and "model.arch" not in request.changes:  # a recipe that came with someone's run
-        require_consent(recipe, home, request.trust_code)
+    if home is not None:  # what the command line names is the user's own choice
+        require_consent(recipe, home, request.trust_code or "model.arch" in request.changes)
+        if (key := "train.init_from" if recipe.train.init_from else "tokenizer.model") not in request.changes:
+            recipe = kept_inside(recipe, home, key, request.trust_code)
     if recipe.train.init_from is None:
         return recipe
 
     origin = RunFolder.open(recipe.train.init_from)
     theirs = origin.recipe()
     require_consent(theirs, origin, request.trust_code or theirs.model.arch == recipe.model.arch)
+    check_model_size(theirs, origin)
     inherited = recipe.model_copy(update={"model": theirs.model, "tokenizer": theirs.tokenizer})
     wanted = changed(inherited, {k: v for k, v in request.changes.items() if k.startswith(("model.", "tokenizer."))})
     if conflicts := [text for key, text in differences(inherited, wanted).items() if key != "model.dropout"]:
@@ -94,8 +97,11 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
     """The run's own recipe, with the changes that a resume allows."""
     present, stored, changes = run.recipe(), run.last_used_recipe(), request.changes
     require_consent(present, run, request.trust_code)
+    check_model_size(present, run)
     if request.recipe is not None:  # only what differs from the recipe that the run began with counts as a change
-        began, now = (flatten(tomllib.loads(text)) for text in (run.info().base_recipe, request.base_text()))
+        began, now = (
+            parse_toml(text, f"The recipe in {run.info_path}") for text in (run.info().base_recipe, request.base_text())
+        )
         changes = override({key: now.get(key) for key in began | now if began.get(key) != now.get(key)}, changes)
     if str(changes.get("model.arch")).rpartition(".py:")[2] == stored.model.arch.rpartition(".py:")[2]:
         changes = {key: value for key, value in changes.items() if key != "model.arch"}  # the run has its own copy
@@ -161,4 +167,4 @@ def with_schedule_kept(stored: Recipe, recipe: Recipe, batches_per_epoch: int, f
         changes["schedule.final_lr"] = recipe.optimizer.lr
         if finished:
             changes["optimizer.lr"] = stored.optimizer.lr
-    return changed(recipe, changes)
+    return validate(override(keys_of(recipe), changes))  # the run's own values, to which the limits do not apply

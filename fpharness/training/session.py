@@ -1,7 +1,6 @@
 """One call of ``train``: check everything, set the run up or take it up again, loop, test, and write the summary."""
 
 import os
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,16 +10,18 @@ from fpharness.errors import DivergenceError, InputError
 from fpharness.kernels.units import check_device
 from fpharness.machine import devices
 from fpharness.machine.world import World, joined_world, process_count
+from fpharness.memory import explaining_memory, require_memory
+from fpharness.models.build import SMALLER_MODEL
 from fpharness.observer import SILENT, Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints, Tensors, weights_sha256
-from fpharness.run.fingerprints import write_fingerprints
+from fpharness.run.checkpoints import Checkpoints, Tensors, fitting, weights_sha256
+from fpharness.run.creation import create_run
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
 from fpharness.run.summary import Outcome, Summary, summarize_log
 from fpharness.run.tensorboard import require_tensorboard
-from fpharness.storage import write_file
+from fpharness.run.trust import kept_inside
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.loop import run_loop
@@ -41,7 +42,7 @@ from fpharness.translation.score_warnings import score_warnings
 
 def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> Tokenizer:
     if recipe.train.init_from:
-        return Tokenizer.load(RunFolder(Path(recipe.train.init_from)).tokenizer_path, recipe.tokenizer.lowercase)
+        return Tokenizer.load(RunFolder.open(recipe.train.init_from).tokenizer_path, recipe.tokenizer.lowercase)
     return tokenizer_for(corpus, recipe.tokenizer, observer)
 
 
@@ -50,10 +51,6 @@ def origin_weights(recipe: Recipe, observer: Observer) -> Tensors:
     weights, which = Checkpoints(origin, observer).weights(None, origin.recipe())
     observer.note(f"Starting from {which} of {origin.path}.")
     return weights
-
-
-def _training_sources(corpus: Corpus) -> Iterator[str]:
-    return (source for (source, _), held in zip(corpus.train, corpus.held_out, strict=True) if not held)
 
 
 def _choose_strategy(name: str, world: World) -> DataParallel:
@@ -84,6 +81,13 @@ class Session:
             raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
         if self.recipe.train.tensorboard:
             require_tensorboard()
+        self._require_memory(vocab_size=0)  # before the corpus is read, and again once the vocabulary is known
+
+    def _require_memory(self, vocab_size: int) -> None:
+        count, lean = self.recipe.model.parameter_count(vocab_size), self.recipe.precision.plan.masterless
+        # Weights, gradients and the optimizer's state. For a GPU, just the model as it is built.
+        each = 4 if self._device.type == "cuda" else 8 if lean else 12 if self.recipe.optimizer.name == "sgd" else 16
+        require_memory(each * count, f"Training {count:,} parameters", SMALLER_MODEL)
 
     def train(self) -> Summary:
         """Train to the end, and return the summary."""
@@ -97,7 +101,7 @@ class Session:
             self.run = run
             recorder = Recorder(run, trainer, self._observer, stack)
             try:
-                with devices.explaining_memory(self._smaller_batches()):
+                with explaining_memory(self._smaller_batches()):
                     run_loop(trainer, recorder)
             except DivergenceError as error:
                 recorder.save_failure()
@@ -114,9 +118,10 @@ class Session:
         )
 
     def _build(self, data: TrainingData, world: World) -> Trainer:
-        with devices.explaining_memory("The model is too large: lower model.hidden_size or tokenizer.vocab_size."):
+        self._require_memory(data.tokenizer.vocabulary.size)
+        with explaining_memory(f"The model is too large. {SMALLER_MODEL}"):
             trainer = Trainer(self.recipe, data, _choose_strategy(self.recipe.parallel.strategy, world))
-        with devices.explaining_memory(f"The largest batch does not fit. {self._smaller_batches()}"):
+        with explaining_memory(f"The largest batch does not fit. {self._smaller_batches()}"):
             trainer.try_largest_batch()
         return trainer
 
@@ -131,28 +136,25 @@ class Session:
                 observer.note(f"Warning about validation: {warning}")
         tokenizer = starting_tokenizer(corpus, recipe, observer)
         trainer = self._build(TrainingData(corpus, tokenizer, recipe, observer), world)
-        if recipe.train.init_from:
-            trainer.start_from(origin_weights(recipe, observer))
-        run = RunFolder(world.on_leader(lambda: self._create(corpus, tokenizer, stack)))
+        initial = origin_weights(recipe, observer) if recipe.train.init_from else None
+        if initial is not None:
+            with fitting(Path(str(recipe.train.init_from))):
+                trainer.start_from(initial)
+        run = RunFolder(world.on_leader(lambda: self._create(corpus, tokenizer, initial, stack)))
         observer.note(f"The run folder is {run.path}")
         return run, trainer
 
-    def _create(self, corpus: Corpus, tokenizer: Tokenizer, stack: ExitStack) -> Path:
+    def _create(self, corpus: Corpus, tokenizer: Tokenizer, initial: Tensors | None, stack: ExitStack) -> Path:
         name = Path(self._request.name).stem
         run = RunFolder(self._request.out or fresh_path(f"{name}-{self.recipe.precision.mode}"))
         stack.enter_context(locked(run.path))
-        run.refuse_if_taken()
         downloads = [
             d.model_dump() | {"sha256": corpus.download_hashes.get(d.name, d.sha256)}
             for d in self.recipe.data.downloads
         ]
-        write_file(run.tokenizer_path, tokenizer.model)
-        write_fingerprints(run.fingerprints_path, _training_sources(corpus))
-        sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
-        for kind, lines in (("src", sources), ("ref", references)):
-            run.write_text("test" if corpus.test else "val", kind, lines)
+        recipe = changed(self.recipe, {"data.downloads": downloads})
         origin = RunOrigin(name=name, corpus=corpus.hashes(), base_recipe=self._request.base_text())
-        run.write_recipe(changed(self.recipe, {"data.downloads": downloads}), origin)
+        create_run(run, recipe, origin, corpus, tokenizer, initial)
         return run.path
 
     def _resume(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer]:
@@ -168,12 +170,14 @@ class Session:
         self.recipe = with_schedule_kept(stored, self.recipe, len(data.train), finished)
         trainer = self._build(data, world)
         if snapshot is not None:
-            trainer.restore(snapshot)
+            with fitting(run.path):
+                trainer.restore(snapshot)
             observer.note(f"Resuming {run.path} from its last good checkpoint, at update {snapshot.progress.update}.")
         else:
             observer.note(f"Resuming {run.path} from the start, because it has no good checkpoint.")
             if self.recipe.train.init_from:
-                trainer.start_from(origin_weights(self.recipe, observer))
+                trusted = self._request.trust_code or "train.init_from" in self._request.changes
+                trainer.start_from(origin_weights(kept_inside(self.recipe, run, "train.init_from", trusted), observer))
         changes = differences(stored, self.recipe)
         if trainer.finished:
             stop = "validation.patience" if trainer.out_of_patience else "train.max_updates or train.epochs"
@@ -194,8 +198,7 @@ class Session:
             return Outcome(status="finished", weights_sha256=sha256, test=None, val=None)
         world, checkpoints = trainer.strategy.world, Checkpoints(run, self._observer)
         weights, which = world.on_leader(lambda: checkpoints.weights(None, self.recipe))
-        with devices.explaining_memory("Lower search.batch_size or search.beam_size."):
-            hypotheses, scores = final_test(trainer, weights, self._observer)
+        hypotheses, scores = final_test(trainer, weights, self._observer)
         world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
         test, val = (scores, None) if run.final_split == "test" else (None, scores)
         return Outcome(status="finished", weights_sha256=sha256, test=test, val=val, scored_weights=which)

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fpharness.data.text import clean
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import RunError, abridge
+from fpharness.memory import explaining_memory, require_memory
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.plans import describe_plan
 from fpharness.numerics.tensors import device_of
@@ -19,6 +20,7 @@ from fpharness.translation.search import beam_search
 from fpharness.translation.sentences import count_sentences, join_sentences, split_sentences
 from fpharness.translation.settings import SearchSettings
 
+_SMALLER_SEARCH = "Lower search.batch_size or search.beam_size (to translate, --batch-size or --beam-size)."
 _HYPOTHESES_AT_ONCE = 2**14  # a wide beam gets smaller batches, so that memory does not grow with the product
 
 
@@ -112,9 +114,13 @@ class Engine:
     def _search(self, sources: list[list[int]]) -> list[list[int]]:
         vocabulary = self.tokenizer.vocabulary
         source = pad_sequence([torch.tensor(ids) for ids in sources], batch_first=True, padding_value=vocabulary.pad)
+        device, beam = device_of(self.model), self.search.beam_size
+        if device.type == "cpu":  # each hypothesis has its logits, their softmax, and its best scores and ids twice
+            each = 8 * vocabulary.size + 28 * min(beam, vocabulary.size)
+            require_memory(len(sources) * beam * each, f"A beam of {beam:,}", _SMALLER_SEARCH)
         try:
-            with torch.no_grad(), self._wrapper.compute():
-                return beam_search(self.model, source.to(device_of(self.model)), self.search, vocabulary)
+            with explaining_memory(_SMALLER_SEARCH), torch.no_grad(), self._wrapper.compute():
+                return beam_search(self.model, source.to(device), self.search, vocabulary)
         except FloatingPointError:
             remedy = "Its weights are broken." if self._all_fp32 else "Translate with --precision fp32."
             raise RunError(f"The model's output is not finite in {self.precision}. {remedy}") from None

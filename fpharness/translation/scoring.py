@@ -6,6 +6,7 @@ from typing import cast
 
 from sacrebleu.metrics import BLEU, CHRF
 
+from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
 from fpharness.translation.settings import ScoreSettings
 
@@ -47,7 +48,9 @@ def reference_sets(references: References) -> list[Sequence[str]]:
 def score(hypotheses: Sequence[str], references: References, settings: ScoreSettings) -> Scores:
     texts = [hypotheses, *reference_sets(references)]
     if len({len(lines) for lines in texts}) > 1:  # sacrebleu would stop at the end of the shortest
-        raise ValueError("every list of references needs one line for each hypothesis")
+        raise InputError(
+            f"There are {len(hypotheses):,} translations, and a list of references needs one line for each."
+        )
     scores, signatures = {}, {}
     for name in ("bleu", "chrf", *settings.metrics):
         prepared, detail = texts, ""

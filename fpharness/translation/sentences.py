@@ -13,7 +13,7 @@ def split_sentences(line: str, language: str | None) -> list[str]:
 
 
 def count_sentences(line: str, language: str | None) -> int:
-    """If the language is not known, German rules must agree too, as many languages write "3. Mai". They need capitals."""
+    """Without a language, German rules must agree too, as many languages write "3. Mai". Those need capitals."""
     languages = [language] if language or line.islower() else ["en", "de"]
     return min(len(split_sentences(line, rules)) for rules in languages)
 

@@ -1,0 +1,32 @@
+"""Making a run folder, with all that later commands need from it but the corpus."""
+
+from fpharness.data.corpus import Corpus
+from fpharness.data.tokenizer import Tokenizer
+from fpharness.observer import SILENT
+from fpharness.recipe.files import changed
+from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Checkpoints, Progress, Snapshot, Tensors
+from fpharness.run.fingerprints import write_fingerprints
+from fpharness.run.folder import RunFolder
+from fpharness.run.info import RunOrigin
+from fpharness.storage import write_file
+
+
+def create_run(
+    run: RunFolder, recipe: Recipe, origin: RunOrigin, corpus: Corpus, tokenizer: Tokenizer, initial: Tensors | None
+) -> None:
+    """``initial`` holds the weights of ``--init-from``. Killed at any point, this can be called again."""
+    with run.being_made():
+        write_file(run.tokenizer_path, tokenizer.model)
+        used = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
+        write_fingerprints(run.fingerprints_path, (source for source, _ in used))
+        sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
+        for kind, lines in (("src", sources), ("ref", references)):
+            run.write_text("test" if corpus.test else "val", kind, lines)
+        if initial is not None:  # for a replay, or a resume from the start
+            copy = RunFolder(run.initial_path)
+            copy.path.mkdir()
+            write_file(copy.tokenizer_path, tokenizer.model)
+            copy.write_recipe(changed(recipe, {"train.init_from": None}), origin)
+            Checkpoints(copy, SILENT).save(Snapshot(Progress(), {}, {"weights": initial}))
+        run.write_recipe(recipe, origin)
