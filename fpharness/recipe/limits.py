@@ -33,7 +33,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "train.checkpoint_every": (0, _UPDATES),
     "train.keep_checkpoints": (0, 10**9),
     "optimizer.lr": (0, 1e30),
-    "optimizer.eps": (0, 1e6),
+    "optimizer.eps": (1e-30, 1e6),
     "optimizer.weight_decay": (0, 1e6),
     "optimizer.grad_clip": (0, 1e30),
     "optimizer.norm_type": (0, 100),

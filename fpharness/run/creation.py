@@ -12,14 +12,20 @@ from fpharness.run.info import RunOrigin
 from fpharness.storage import write_file
 
 
+def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
+    """A run that lacks them gets them when it is resumed."""
+    if not run.fingerprints_path.exists():
+        used = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
+        write_fingerprints(run.fingerprints_path, (source for source, _ in used))
+
+
 def create_run(
     run: RunFolder, recipe: Recipe, origin: RunOrigin, corpus: Corpus, tokenizer: Tokenizer, initial: Tensors | None
 ) -> None:
     """``initial`` holds the weights of ``--init-from``. Killed at any point, this can be called again."""
     with run.being_made():
         write_file(run.tokenizer_path, tokenizer.model)
-        used = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
-        write_fingerprints(run.fingerprints_path, (source for source, _ in used))
+        keep_fingerprints(run, corpus)
         sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
         for kind, lines in (("src", sources), ("ref", references)):
             run.write_text("test" if corpus.test else "val", kind, lines)

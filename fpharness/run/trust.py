@@ -22,6 +22,15 @@ def home_of(file: Path) -> RunFolder | None:
     return None
 
 
+def comparison_of(file: Path) -> Path | None:
+    """The comparison that keeps this recipe, as ``recipe/NAME.toml`` or as ``arms/LABEL/NAME.toml``, if any."""
+    for path in (file.absolute(), Path(os.path.realpath(file))):
+        for folder in path.parents[:2]:
+            if folder.name in ("recipe", "arms") and os.path.lexists(folder.with_name("plan.json")):
+                return folder.parent
+    return None
+
+
 def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
     if recipe.model.is_users_class and not trust_code:
         raise InputError(

@@ -25,7 +25,7 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Snapshot
 from fpharness.run.events import Start
 from fpharness.run.folder import RunFolder
-from fpharness.run.trust import check_model_size, home_of, kept_inside, require_consent
+from fpharness.run.trust import check_model_size, comparison_of, home_of, kept_inside, require_consent
 
 # A checkpoint's tensors and its position in the data mean nothing once one of these changes.
 _FIXED = (
@@ -71,10 +71,13 @@ def differences(old: Recipe, new: Recipe) -> dict[str, str]:
 
 
 def new_recipe(request: Request) -> Recipe:
-    home = home_of(find_recipe(request.name))
+    home = home_of(file := find_recipe(request.name))
     recipe = load_recipe(request.recipe, request.changes)
-    if home is not None:  # what the command line names is the user's own choice
-        require_consent(recipe, home, request.trust_code or "model.arch" in request.changes)
+    may_run = request.trust_code or "model.arch" in request.changes  # what the command line names is the user's choice
+    if comparison := comparison_of(file):
+        require_consent(recipe, RunFolder(comparison), may_run)
+    if home is not None:
+        require_consent(recipe, home, may_run)
         if (key := "train.init_from" if recipe.train.init_from else "tokenizer.model") not in request.changes:
             recipe = kept_inside(recipe, home, key, request.trust_code)
     if recipe.train.init_from is None:

@@ -16,7 +16,7 @@ from fpharness.observer import SILENT, Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors, fitting, weights_sha256
-from fpharness.run.creation import create_run
+from fpharness.run.creation import create_run, keep_fingerprints
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
 from fpharness.run.summary import Outcome, Summary, summarize_log
@@ -190,6 +190,7 @@ class Session:
             if "precision.init_scale" in changes and trainer.plan.scaled:
                 trainer.wrapper.loss_scale = self.recipe.precision.init_scale
         world.on_leader(lambda: run.write_recipe(self.recipe, run.info()))
+        world.on_leader(lambda: keep_fingerprints(run, corpus))
         return run, trainer
 
     def _test(self, run: RunFolder, trainer: Trainer) -> Outcome:

@@ -29,6 +29,7 @@ def test_a_run_of_format_1_opens_whole_and_resumes(cli):
     cli("report", "run")
     cli("train", "--resume", "--out", "run")
     assert summary("run")["weights_sha256"] == stored["weights_sha256"]
+    assert RunFolder.open("run").overlap(Path("data/train.en").read_text().splitlines()[:3]) == 3
     cli("train", "--resume", "--out", "run", *sets(f"train.max_updates={stored['updates'] + 5}"))
     assert summary("run")["validation_loss"] == pytest.approx(stored["validation_loss"], rel=0.02)
 

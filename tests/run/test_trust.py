@@ -137,6 +137,10 @@ def test_no_command_runs_a_folders_code_even_by_a_link_or_without_its_run_json(c
     ):
         assert "--trust-code" in cli(*arguments, status=2).err
     cli("report", trained)
+    for place in ("theirs/recipe", "theirs/arms/fp16"):
+        Path(place).mkdir(parents=True)
+        Path("theirs/plan.json").touch()
+        assert "--trust-code" in cli("train", shutil.copy(trained / "recipe.toml", place), status=2).err
     (trained / "run.json").unlink()
     assert "--trust-code" in cli("train", trained / "recipe.toml", status=2).err
     assert not Path("code-ran").exists()
