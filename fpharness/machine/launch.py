@@ -23,13 +23,18 @@ def start_child(
 ) -> subprocess.Popen[bytes]:
     """The child is in a session of its own, so it hears a Ctrl-C once: when ``supervise`` passes it on."""
     return subprocess.Popen(
-        [sys.executable, "-m", "fpharness", *arguments],
+        [sys.executable, *_path_flags(), "-m", "fpharness", *arguments],
         stdin=subprocess.PIPE,
         stdout=log,
         stderr=log,
         env={**os.environ, **environment, _LIFELINE: "1"},
         start_new_session=True,
     )
+
+
+def _path_flags() -> list[str]:
+    """``-m`` imports from the working directory, which may be someone's run. A child does so only if we do."""
+    return [] if {"", str(Path.cwd())} & set(sys.path) else ["-P"]
 
 
 def follow_parent() -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from runs import contents, sets, summary
 from safetensors.torch import save_file
 from torch import zeros
 
+from fpharness.machine.launch import run_on_many
 from fpharness.storage import sha256_of
 
 MORE = sets("train.max_updates=151")
@@ -144,3 +146,9 @@ def test_no_command_runs_a_folders_code_even_by_a_link_or_without_its_run_json(c
     (trained / "run.json").unlink()
     assert "--trust-code" in cli("train", trained / "recipe.toml", status=2).err
     assert not Path("code-ran").exists()
+
+
+def test_a_child_process_imports_nothing_from_the_working_directory(monkeypatch):
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])  # as under the installed command
+    Path("click.py").write_text("open('code-ran', 'w')")
+    assert run_on_many(["--version"], 1) == 0 and not Path("code-ran").exists()
