@@ -2,72 +2,119 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fpharness.cli import options
-from fpharness.cli.output import console, say, say_json, say_paragraph, say_table
+from fpharness.cli.output import complain, console, say, say_json, say_paragraph, say_table
 from fpharness.errors import InputError, RunError, abridge
+from fpharness.experiments import limits
 
-_LABEL_COLUMNS, _MODE_COLUMNS = 25, 17  # of the terminal, for a table that needs no wrapping
+if TYPE_CHECKING:
+    from fpharness.experiments.comparison_result import ComparisonResult
+
+loss_margin = click.option(
+    "--loss-margin",
+    type=float,
+    metavar="X",
+    help=f"The rise in held-out loss that matters, in nats a token [default: {limits.DEFAULT_LOSS_MARGIN}].",
+)
 
 
 @click.command()
 @click.argument("recipe", required=False)
-@click.option("--precision", "modes", metavar="P,P,...", help="The modes, baseline first [default: fp32,fp16,amp].")
-@click.option("--seeds", type=options.COUNT, metavar="N", help="Runs of each mode [default: 3].")
+@click.option(
+    "--precision",
+    "modes",
+    metavar="ARM,ARM,...",
+    help="The arms, baseline first. Each is a mode, control, or a TOML file of recipe keys [default: fp32,fp16,amp].",
+)
+@click.option("--seeds", type=int, metavar="N", help=f"Runs of each arm, at most {limits.MOST_SEEDS} [default: 3].")
+@loss_margin
 @options.margin
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder. One that holds a comparison is continued.")
+@click.option(
+    "--jobs",
+    type=int,
+    default=1,
+    metavar="N",
+    help=f"Runs side by side, at most {limits.MOST_JOBS}. They spread over the GPUs; on a CPU they spoil the timings.",
+)
+@click.option("--nproc", type=int, metavar="N", help=f"Processes for each run, at most {limits.MOST_PROCESSES}.")
+@options.as_json
 @options.common
 @options.trust_code
-def compare(modes: str | None, seeds: int | None, margin: float | None, **flags: Any) -> None:
-    """Train in several precisions, and say whether each is safe and what it costs."""
+def compare(modes: str | None, as_json: bool, **flags: Any) -> None:
+    """Train in several precisions, and say whether each is safe and what it costs.
+
+    On real text: fpharness compare multi30k-quick --precision fp32,control,fp16,amp
+    """
     from fpharness.cli.display import Display
     from fpharness.experiments.compare import Comparison
-    from fpharness.experiments.table import findings_of, rows_of, title_of
     from fpharness.training.request import Request
 
     request = Request(
         flags["recipe"], options.recipe_changes(flags), flags["out"], False, flags["device"], flags["trust_code"]
     )
+    settings = {name: flags[name] for name in ("seeds", "margin", "loss_margin", "jobs", "nproc")}
     with Display() as display:
-        comparison = Comparison(request, display, None if modes is None else modes.split(","), seeds, margin)
-        trust = " --trust-code" * comparison.recipe.model.is_users_class
-        go_on = f"To go on: fpharness compare --out {shlex.quote(str(comparison.folder))}{trust}"
+        comparison = Comparison(request, display, None if modes is None else modes.split(","), **settings)
+        words = ["--out", str(comparison.folder), *["--jobs", str(flags["jobs"])] * (flags["jobs"] > 1)]
+        go_on = f"To go on: fpharness compare {shlex.join(words)}{' --trust-code' * comparison.runs_users_code}"
         try:
             result = comparison.run()
         except (RunError, OSError, KeyboardInterrupt) as error:
             if comparison.started:
                 error.add_note(go_on)
             raise
-    say(f"\n{title_of(result)}", "bold")
-    rows, at_once = rows_of(result), max(1, (console().width - _LABEL_COLUMNS) // _MODE_COLUMNS)
+    if as_json:
+        say_json(result)
+    else:
+        _say_comparison(result)
+    (complain if as_json else say)(f"\nThe report is {comparison.folder / 'report.html'}")
+    if comparison.failed:
+        raise RunError(f"Some runs failed, and their logs in {comparison.folder} say why.\n{go_on}")
+
+
+def say_columns(rows: list[list[str]]) -> None:
+    """A table with a column for each arm, in as many parts as a terminal needs."""
+    first, *widths = (max(map(len, column)) + 2 for column in zip(*rows, strict=True))
+    at_once = max(1, (console().width - first) // max(widths)) if console().is_terminal else len(widths)
     for start in range(1, len(rows[0]), at_once):
         say_table([[row[0], *row[start : start + at_once]] for row in rows])
         say()
-    for mode, figures in findings_of(result):
-        say(f"{mode}: {figures.verdict}", "bold")
-        for sentence in filter(None, (figures.reason, figures.cost)):
+
+
+def _say_comparison(result: "ComparisonResult") -> None:
+    from fpharness.experiments.table import findings_of, notes_of, rows_of, title_of
+
+    say(f"\n{title_of(result)}", "bold")
+    say_columns(rows_of(result))
+    for finding in findings_of(result):
+        say(f"{finding.label}: {finding.verdict}", "bold")
+        for sentence in finding.sentences:
             say_paragraph(sentence, "  ")
-    if result.hardware_note:
-        say_paragraph(result.hardware_note)
-    say(f"\nThe report is {comparison.folder / 'report.html'}")
-    if comparison.failed:
-        raise RunError(f"Some runs failed, and their logs in {comparison.folder} say why.\n{go_on}")
+    for note in notes_of(result):
+        say_paragraph(note)
+    say()
+    for text in (result.answer, result.scope, *(f"Warning: {warning}" for warning in result.warnings or ())):
+        if text:
+            say_paragraph(text)
 
 
 @click.command()
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=options.PATH)
 @click.option("--output", type=options.PATH, default="report.html", metavar="FILE", show_default=True, help="The page.")
+@loss_margin
 @options.margin
-def report(runs: tuple[Path, ...], output: Path, margin: float | None) -> None:
-    """Write an HTML page about finished or running runs. The first is the baseline."""
+def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_margin: float | None) -> None:
+    """Write an HTML page about a comparison, or about finished or running runs. The first is the baseline."""
     from fpharness.experiments.report import report_on
     from fpharness.storage import write_file
 
     options.check_output(output)
-    write_file(output, report_on(runs, margin))
+    write_file(output, report_on(runs, margin, loss_margin))
     say(f"The report is {output}")
 
 

@@ -1,57 +1,39 @@
-"""Training a recipe in several modes with paired seeds, each run in a process of its own."""
+"""Training a recipe in several arms with paired seeds, and concluding from their runs."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
-from fpharness.data.corpus import load_corpus
+import torch
+
 from fpharness.data.settings import FILE_KEYS
-from fpharness.errors import InputError, RunError, StoppedError
-from fpharness.experiments.comparison_plan import (
-    DEFAULT_MARGIN,
-    DEFAULT_MODES,
-    DEFAULT_SEEDS,
-    PLAN_FILE,
-    ComparisonPlan,
-    read_plan,
-)
+from fpharness.errors import InputError, RunError
+from fpharness.experiments import limits
+from fpharness.experiments.arms import Arm, changes_from, choose_arms, explain_unpaired, why_unpaired, with_arms
+from fpharness.experiments.comparison_folder import ComparisonFolder
+from fpharness.experiments.comparison_plan import ComparisonPlan
 from fpharness.experiments.comparison_result import ComparisonResult
-from fpharness.experiments.figures import compare_groups
-from fpharness.experiments.one_batch import against_fp32
+from fpharness.experiments.consent import Consent
+from fpharness.experiments.estimate import expected_cost, rough_time
+from fpharness.experiments.figures import Evidence, compare_groups
+from fpharness.experiments.jobs import Job, Pool
+from fpharness.experiments.one_batch import measure_arms
+from fpharness.experiments.preparation import Prepared, as_it_will_run, prepare
 from fpharness.experiments.records import RunRecord
 from fpharness.experiments.report import render
+from fpharness.experiments.rescoring import Rescorer
 from fpharness.experiments.table import to_markdown
 from fpharness.kernels.units import check_device
 from fpharness.machine.devices import choose_device
-from fpharness.machine.launch import start_child, supervise
-from fpharness.models.build import build_model
-from fpharness.numerics.modes import find_mode
-from fpharness.numerics.plans import Plan
 from fpharness.observer import Observer
-from fpharness.precision.planning import plan_for
-from fpharness.recipe.files import changed, keys_of, read_keys, to_toml, validate
-from fpharness.run.checkpoints import Checkpoints
-from fpharness.run.events import last_update
+from fpharness.recipe.files import changed, find_recipe, keys_of, to_toml
+from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, fresh_path, locked
-from fpharness.run.translator import require_consent
 from fpharness.storage import write_file
-from fpharness.training.feed import TrainingData, describe_corpus
-from fpharness.training.request import Request, differences, new_recipe
-from fpharness.training.session import starting_tokenizer
+from fpharness.training.request import Request, came_with_a_folder, differences, new_recipe
 
 _PLACES = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))  # the corpus may move, and is checked by its hash
 _DIVERGED = 3  # the exit status
-
-
-@dataclass(frozen=True)
-class _Job:
-    mode: str
-    seed: int
-    run: RunFolder
-
-    @property
-    def done(self) -> bool:
-        return self.run.summary_path.exists()
 
 
 class Comparison:
@@ -64,119 +46,171 @@ class Comparison:
         modes: list[str] | None = None,
         seeds: int | None = None,
         margin: float | None = None,
+        loss_margin: float | None = None,
+        jobs: int = 1,
+        nproc: int | None = None,
     ) -> None:
-        earlier = read_plan(request.out) if request.out else None
+        name = Path(request.name).stem
+        self._folder = ComparisonFolder(request.out or fresh_path(f"compare-{name}"))
+        self._observer, self._jobs = observer, limits.check_count("--jobs", jobs, limits.MOST_JOBS)
+        earlier = self._folder.plan()
         plan = earlier or ComparisonPlan(
-            name=Path(request.name).stem, modes=list(DEFAULT_MODES), seeds=DEFAULT_SEEDS, margin=DEFAULT_MARGIN
+            name=name,
+            modes=list(limits.DEFAULT_MODES),
+            seeds=limits.DEFAULT_SEEDS,
+            margin=limits.DEFAULT_MARGIN,
+            loss_margin=limits.DEFAULT_LOSS_MARGIN,
         )
-        self._observer, self._device = observer, choose_device(request.device or plan.device)
-        self.folder = request.out or fresh_path(f"compare-{plan.name}")
-        self._recipe_path = self.folder / "recipe" / f"{plan.name}.toml"
-        modes = [find_mode(mode.strip()).name for mode in (plan.modes if modes is None else modes)]
-        options = {"modes": modes, "seeds": seeds, "margin": margin, "device": str(self._device)}
-        self.plan = plan.model_copy(update={key: value for key, value in options.items() if value is not None})
-        if len(set(modes)) < max(2, len(modes)):
-            raise InputError("--precision needs two or more different modes, as in fp32,fp16.")
-        check_device(Plan.parse(modes[0]), self._device)
+        self._arms = choose_arms(modes, plan, self._folder)
+        asked = request.device or plan.device
+        self._device = choose_device(asked)
+        device = str(self._device) if ":" in (asked or "") else self._device.type  # plain cuda may use every GPU
+        options = {"seeds": seeds, "margin": margin, "loss_margin": loss_margin, "nproc": nproc, "device": device}
+        self.plan = with_arms(plan, self._arms).model_copy(update={k: v for k, v in options.items() if v is not None})
+        self.plan.check()
+        choose_device(device, self.plan.nproc - 1)
 
-        stored = validate(read_keys(self._recipe_path)) if earlier else None
+        self.recipe = self._base_recipe(request, earlier)
+        self._recipes = {arm.label: as_it_will_run(arm, self.recipe) for arm in self._arms}
+        self._check_consent(request)
+        self.started = self.failed = False
+        self._absent: dict[str, str] = {}
+        for label, recipe in self._recipes.items():
+            if recipe.parallel.strategy == "pipeline" and self.plan.nproc > 2:
+                raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {self.plan.nproc}.")
+            try:
+                check_device(recipe.precision.plan, self._device)
+            except InputError as error:
+                if label == self.plan.modes[0]:
+                    raise
+                self._absent[label] = str(error)
+
+    @property
+    def folder(self) -> Path:
+        return self._folder.path
+
+    @property
+    def runs_users_code(self) -> bool:
+        return any(recipe.model.is_users_class for recipe in self._recipes.values())
+
+    def _base_recipe(self, request: Request, earlier: ComparisonPlan | None) -> Recipe:
+        stored = self._folder.recipe(earlier) if earlier else None
         if stored and request.recipe is None:
-            require_consent(stored, RunFolder(self.folder), request.trust_code)
-            self.recipe = changed(stored, request.changes)
-        else:  # a retried batch keeps the modes on the same data
-            self.recipe = changed(new_recipe(request), {"precision.on_overflow": "retry"} | request.changes)
-        if stored and (found := [text for key, text in differences(stored, self.recipe).items() if key not in _PLACES]):
+            recipe = changed(stored, request.changes)
+        else:  # a retried batch keeps the arms on the same data
+            recipe = changed(new_recipe(request), {"precision.on_overflow": "retry"} | request.changes)
+        if not stored:
+            self._folder.refuse_if_taken(self.plan.name, to_toml(keys_of(recipe)))
+        elif found := [text for key, text in differences(stored, recipe).items() if key not in _PLACES]:
             raise InputError(
                 f"{self.folder} holds another comparison: this one changes {found[0]}. Choose another --out."
             )
-        if not stored and self.folder.exists() and (self.folder.is_file() or any(self.folder.glob("[!.]*"))):
-            raise InputError(f"{self.folder} is not empty, and holds no comparison. Choose another --out.")
-        if not self.recipe.train.evaluate:
-            raise InputError("compare needs each run's score, so train.evaluate cannot be false.")
-        self.started = self.failed = False
-        self._absent: dict[str, str] = {}
-        for mode in modes:
-            try:
-                check_device(changed(self.recipe, {"precision.mode": mode}).precision.plan, self._device)
-            except InputError as error:
-                if mode == modes[0]:
-                    raise
-                self._absent[mode] = str(error)
+        return recipe
+
+    def _check_consent(self, request: Request) -> None:
+        """After this, every model class that the arms and their runs name may be run."""
+        source = find_recipe(request.name)
+        from_folder = came_with_a_folder(source) or (request.recipe is None and self._folder.plan_path.exists())
+        named = [self.recipe] * (not from_folder or "model.arch" in request.changes)
+        own_arms = (arm for arm in self._arms if arm.file and not came_with_a_folder(arm.file))
+        named += [changed(self.recipe, arm.keys) for arm in own_arms if "model.arch" in arm.keys]
+        consent = Consent(request.trust_code, named)
+        consent.require(self.recipe, source if request.recipe else self.folder)
+        for arm in self._arms:
+            consent.require(self._recipes[arm.label], arm.file or self.folder)
+            for run in self._folder.runs_of(arm.label):
+                consent.require(RunFolder.open(run.path).recipe(), run.path)
 
     def run(self) -> ComparisonResult:
-        data = self._prepare()
+        arms = [arm for arm in self._arms if arm.label not in self._absent]
+        prepared = prepare(arms, self._recipes, self.plan, self._folder, self._observer)
+        baseline = prepared[arms[0].label]
+        self.plan = self.plan.model_copy(update={"corpus": self.plan.corpus or baseline.data.corpus.hashes()})
+        self._describe_arms(arms, prepared)
         seeds = range(self.recipe.seed, self.recipe.seed + self.plan.seeds)
-        modes = [mode for mode in self.plan.modes if mode not in self._absent]
-        jobs = [_Job(mode, seed, RunFolder(self.folder / f"{mode}-seed{seed}")) for seed in seeds for mode in modes]
+        jobs = [self._job(label, seed, own) for seed in seeds for label, own in prepared.items()]
         with locked(self.folder):
-            self._recipe_path.parent.mkdir(exist_ok=True)
-            write_file(self._recipe_path, to_toml(keys_of(self.recipe)))
-            self.plan.write(self.folder / PLAN_FILE)
+            self._write_recipe(self._folder.recipe_path(self.plan.name), self.recipe)
+            self.plan.write(self._folder.plan_path)
+            for label, own in prepared.items():
+                self._write_recipe(self._folder.arm_recipe_path(self.plan.name, label), own.recipe)
             self.started = True
             waiting = [job for job in jobs if not job.done]
+            lengths = " or ".join(f"{n:,}" for n in sorted({job.updates for job in jobs}))
             self._observer.note(
-                f"{len(jobs)} runs ({', '.join(modes)}; {len(seeds)} seeds) of {data.planned_updates:,} updates each, "
+                f"{len(jobs)} runs ({', '.join(prepared)}; {len(seeds)} seeds) of {lengths} updates each, "
                 f"in {self.folder}." + (f" {len(jobs) - len(waiting)} are done already." if waiting != jobs else "")
             )
-            began = time.monotonic()
-            for index, job in enumerate(waiting):
-                outcome = self._train(job, index * data.planned_updates, len(waiting) * data.planned_updates)
-                left = (time.monotonic() - began) / (index + 1) * (len(waiting) - index - 1)
-                self._observer.note(
-                    f"{job.mode}, seed {job.seed}: {outcome}." + (f" About {left / 60:.1f} min left." if left else "")
-                )
-            self._observer.progress("Comparing", 1, 1)
-            return self._conclude([job for job in jobs if job.done], data)
+            if waiting:
+                self._train(waiting, baseline)
+            return self._conclude([job for job in jobs if job.done], prepared)
 
-    def _prepare(self) -> TrainingData:
-        """Check the corpus, and put the tokenizer and the token store into the cache, where every run finds them."""
-        recipe, observer = self.recipe, self._observer
-        corpus = load_corpus(recipe.data, observer)
-        if self.plan.corpus not in (None, corpus.hashes()):
-            raise InputError(f"The data has changed since {self.folder} began. Choose another --out.")
-        self.plan = self.plan.model_copy(update={"corpus": corpus.hashes()})
-        describe_corpus(corpus, observer)
-        tokenizer = starting_tokenizer(corpus, recipe, observer)
-        # A mistake in the model or in a pattern shows here, and not in every run's log.
-        plan_for(build_model(recipe.model, len(tokenizer)), recipe.precision.plan)
-        return TrainingData(corpus, tokenizer, recipe, observer)
+    def _describe_arms(self, arms: Sequence[Arm], prepared: dict[str, Prepared]) -> None:
+        first, *others = (prepared[arm.label] for arm in arms)
+        for arm, own in zip(arms[1:], others, strict=True):
+            same_pairs = own.data.corpus.train.sha256 == first.data.corpus.train.sha256
+            if cause := why_unpaired(first.recipe, own.recipe, same_pairs):
+                self._observer.note(f"{arm.label}: {explain_unpaired(cause)}")
+            elif not changes_from(first.recipe, own.recipe):
+                self._observer.note(f"{arm.label} has the baseline's settings, so it will only repeat its runs.")
 
-    def _train(self, job: _Job, updates_before: int, total: int) -> str:
-        arguments = ["train", "--out", str(job.run.path.absolute()), "--device", str(self._device), "--trust-code"]
-        arguments += ["--resume"] if job.run.info_path.exists() else []
-        arguments += [str(self._recipe_path.absolute()), "--precision", job.mode, "--seed", str(job.seed)]
-        log_path = job.run.path.with_name(f"{job.run.path.name}.log")
+    @staticmethod
+    def _write_recipe(path: Path, recipe: Recipe) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, to_toml(keys_of(recipe)))
 
-        def tick() -> None:
-            self._observer.progress(
-                "Comparing", min(updates_before + last_update(job.run.events_path), total - 1), total
-            )
+    def _job(self, label: str, seed: int, own: Prepared) -> Job:
+        arguments = [str(self._folder.arm_recipe_path(self.plan.name, label).absolute()), "--seed", str(seed)]
+        arguments += ["--set", f"model.dropout={own.recipe.model.dropout}"]  # else init_from would bring its own
+        arguments += ["--trust-code"] * self.runs_users_code
+        return Job(label, seed, self._folder.run(label, seed), arguments, own.data.planned_updates)
 
-        with log_path.open("ab") as log:
-            child = start_child(arguments, {}, log)
-            if signal_number := supervise([child], tick):
-                raise StoppedError(signal_number, saved=True)
-        if child.returncode == _DIVERGED:
+    def _train(self, jobs: Sequence[Job], baseline: Prepared) -> None:
+        pool = Pool(self._folder, str(self.plan.device), self._jobs, self.plan.nproc, self._observer)
+        devices = len({*pool.places[: len(jobs)]}) * (self.plan.nproc if self._device.type == "cuda" else 1)
+        self._observer.note(expected_cost(baseline.recipe, baseline.data, self._device, jobs, devices))
+        torch.cuda.empty_cache()
+        began, at_once, left = time.monotonic(), len(pool.places), len(jobs)
+
+        def ended(job: Job, status: int) -> None:
+            nonlocal left
+            left -= 1
+            rounds_done, rounds_left = -(-(len(jobs) - left) // at_once), left // at_once
+            seconds = (time.monotonic() - began) / rounds_done * rounds_left
+            remainder = f" About {rough_time(seconds)} left." if seconds else ""
+            self._observer.note(f"{job.label}, seed {job.seed}: {self._outcome(job, status)}.{remainder}")
+
+        pool.train(jobs, ended)
+
+    def _outcome(self, job: Job, status: int) -> str:
+        if status == _DIVERGED:
             return "diverged"
-        if child.returncode:
+        if status:
             self.failed = True
-            self._absent[job.mode] = f"Seed {job.seed} failed with exit status {child.returncode}; see {log_path.name}."
-            return f"failed; see {log_path}"
+            self._absent[job.label] = f"Seed {job.seed} failed with exit status {status}; see {job.log_path.name}."
+            return f"failed; see {job.log_path}"
         summary = job.run.summary()
         scores = summary.scores_on(job.run.final_split) if summary else None
         return f"BLEU {scores.bleu:.2f}" if scores else "not scored"
 
-    def _conclude(self, jobs: list[_Job], data: TrainingData) -> ComparisonResult:
+    def _conclude(self, jobs: Sequence[Job], prepared: dict[str, Prepared]) -> ComparisonResult:
         if not jobs:
             raise RunError(f"No run finished. Their logs are in {self.folder}.")
-        groups = {mode: [RunRecord(job.run) for job in jobs if job.mode == mode] for mode in self.plan.modes}
-        measured = {}
-        if sound := [record for record in groups[self.plan.modes[0]] if record.scores]:
-            weights, _ = Checkpoints(sound[0].run, self._observer).weights("last", self.recipe)
-            scales = {mode: records[0].figures.loss_scale or 1 for mode, records in groups.items() if records}
-            measured = against_fp32(self.recipe, data, self._device, weights, scales)
-        comparison = compare_groups(groups, self.plan.margin, self.folder, measured, self._absent)
-        comparison.write(self.folder / "comparison.json")
-        write_file(self.folder / "comparison.md", to_markdown(comparison))
-        write_file(self.folder / "report.html", render(comparison, groups))
+        groups = {label: [RunRecord(job.run) for job in jobs if job.label == label] for label in self.plan.modes}
+        rescorer = Rescorer(groups, self._folder, self._observer)
+        rescorer.rescore({label: own.data for label, own in prepared.items()}, self._device)
+        evidence = Evidence(
+            groups,
+            self.plan.margin,
+            self.plan.loss_margin,
+            self._folder.sharing(),
+            self._folder,
+            rescorer.in_store,
+            measure_arms(groups, prepared, self._device, self._observer),
+            self._absent,
+        )
+        comparison = compare_groups(evidence)
+        comparison.write(self._folder.result_path)
+        write_file(self._folder.table_path, to_markdown(comparison))
+        write_file(self._folder.report_path, render(comparison, evidence))
         return comparison

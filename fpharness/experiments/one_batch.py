@@ -1,18 +1,24 @@
 """What a mode does to one batch: how far its gradient is from FP32's, and what it holds for each parameter."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fpharness.errors import DivergenceError
+from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.experiments.comparison_result import BatchFigures
+from fpharness.experiments.preparation import Prepared
+from fpharness.experiments.records import Groups
+from fpharness.machine.devices import explaining_memory
 from fpharness.machine.world import World
+from fpharness.observer import Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Tensors
+from fpharness.run.checkpoints import Checkpoints, Tensors
+from fpharness.training.evaluation import ALL_FP32
 from fpharness.training.feed import TrainingData
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
@@ -66,21 +72,39 @@ def observe_update(
 
 
 def against_fp32(
-    recipe: Recipe, data: TrainingData, device: torch.device, weights: Tensors, scales: dict[str, float]
+    recipe: Recipe, data: TrainingData, device: torch.device, weights: Tensors, scale: float
+) -> BatchFigures | None:
+    """A recipe's precision at a loss scale against FP32, at the same ``weights`` and with the same dropout."""
+    reference = observe_update(changed(recipe, ALL_FP32), data, device, weights, 1)
+    if reference is None or (seen := observe_update(recipe, data, device, weights, scale)) is None:
+        return None
+    exact, (gradient, held) = reference[0], seen
+    return BatchFigures(
+        gradient_error=float((gradient - exact).norm() / exact.norm()),
+        underflow_share=float(((gradient == 0) & (exact != 0)).sum() / (exact != 0).sum()),
+        bytes_per_parameter=sum(held.values()),
+    )
+
+
+def _shape_of(recipe: Recipe) -> tuple[str, dict[str, Any]]:
+    """A run has its own copy of a model's file, so only the class's name counts."""
+    return recipe.model.arch.rpartition(":")[2], recipe.model.model_dump(exclude={"arch", "dropout"})
+
+
+def measure_arms(
+    groups: Groups, prepared: Mapping[str, Prepared], device: torch.device, observer: Observer
 ) -> dict[str, BatchFigures]:
-    """For each mode at its loss scale, all at the same ``weights`` and with the same dropout."""
-
-    def observe(mode: str, scale: float) -> tuple[Tensor, dict[str, float]] | None:
-        return observe_update(changed(recipe, {"precision.mode": mode}), data, device, weights, scale)
-
-    all_fp32 = changed(recipe, {"precision.mode": "fp32", "precision.layers": None})
-    reference, figures = observe_update(all_fp32, data, device, weights, 1), {}
-    for mode, scale in scales.items():
-        if reference is not None and (seen := observe(mode, scale)) is not None:
-            exact, (gradient, held) = reference[0], seen
-            figures[mode] = BatchFigures(
-                gradient_error=float((gradient - exact).norm() / exact.norm()),
-                underflow_share=float(((gradient == 0) & (exact != 0)).sum() / (exact != 0).sum()),
-                bytes_per_parameter=sum(held.values()),
-            )
-    return figures
+    """Each arm at its final scale, and at the baseline's last weights, or at its own if its model is another."""
+    baseline, measured = [record for record in next(iter(groups.values())) if record.scores][:1], {}
+    for label, own in prepared.items() if baseline else ():
+        fitting = [
+            record for record in (*baseline, *groups[label]) if _shape_of(record.recipe) == _shape_of(own.recipe)
+        ]
+        if not (groups[label] and fitting):
+            continue
+        # The weights may be gone, or the model may fit only when it is sharded.
+        with suppress(InputError, RunError), explaining_memory(""):
+            weights, _ = Checkpoints(fitting[0].run, observer).weights("last", own.recipe)
+            if figures := against_fp32(own.recipe, own.data, device, weights, groups[label][0].figures.loss_scale or 1):
+                measured[label] = figures
+    return measured

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
@@ -14,8 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from fpharness.experiments.figures import Groups, paired
-from fpharness.experiments.records import RunRecord, smoothed
+from fpharness.experiments.records import Groups, RunRecord, paired
 
 _COLOURS = (
     "#444444",
@@ -39,54 +38,98 @@ _STYLE: Any = {
 }
 _MOST_POINTS = 600
 
+Curve = tuple[np.ndarray, np.ndarray]  # updates, and a value at each
+
 
 @dataclass(frozen=True)
 class Plot:
     title: str
     caption: str
     svg: bytes
+    wide: bool
+
+
+def colours_of(labels: Iterable[str]) -> dict[str, str]:
+    return dict(zip(labels, cycle(_COLOURS)))
 
 
 def _each(groups: Groups) -> Iterator[tuple[Sequence[RunRecord], dict[str, Any]]]:
-    for (label, records), colour, dash in zip(groups.items(), cycle(_COLOURS), cycle(_DASHES)):
-        if records := [record for record in records if record.steps or record.skips]:
-            yield records, {"label": label, "color": colour, "linestyle": dash, "linewidth": 1.6}
+    for (label, colour), dash in zip(colours_of(groups).items(), cycle(_DASHES)):
+        if records := [record for record in groups[label] if record.figures.attempts]:
+            # matplotlib leaves a label out of the legend if it begins with an underscore
+            yield records, {"label": f" {label}", "color": colour, "linestyle": dash, "linewidth": 1.6}
 
 
-def _line(axes: Axes, curves: Sequence[np.ndarray], style: dict[str, Any]) -> None:
-    """The mean over seeds, inside a band from the least to the greatest."""
-    if length := min(map(len, curves), default=0):
-        at = np.unique(np.linspace(0, length - 1, _MOST_POINTS).astype(int))
-        values = np.stack([curve[at] for curve in curves])
-        axes.plot(at + 1, values.mean(0), **style)
-        axes.fill_between(at + 1, values.min(0), values.max(0), color=style["color"], alpha=0.12, linewidth=0)
+def _line(axes: Axes, curves: Sequence[Curve], style: dict[str, Any]) -> None:
+    """The mean over seeds, inside a band from the least to the greatest. Each seed counts as far as it has come."""
+    if curves := [(updates, values) for updates, values in curves if len(updates)]:
+        first, last = min(updates[0] for updates, _ in curves), max(updates[-1] for updates, _ in curves)
+        at = np.unique(np.linspace(first, last, _MOST_POINTS).round())
+        values = np.ma.masked_invalid([np.interp(at, *curve, right=np.nan) for curve in curves])
+        axes.plot(at, values.mean(0), **style)
+        axes.fill_between(at, values.min(0), values.max(0), color=style["color"], alpha=0.12, linewidth=0)
+
+
+def extremes(updates: np.ndarray, values: np.ndarray, highest: bool = True) -> Curve:
+    """Few enough points to draw, each the extreme of its stretch, so that thinning drops no spike."""
+    stretches = np.array_split(np.arange(len(values)), min(_MOST_POINTS, len(values))) if len(values) else []
+    ranked = np.nan_to_num(values if highest else -values, nan=-np.inf)
+    chosen = np.array([stretch[ranked[stretch].argmax()] for stretch in stretches], int)
+    return updates[chosen], values[chosen]
 
 
 def _loss(axes: Axes, groups: Groups) -> None:
     for records, style in _each(groups):
-        _line(axes, [record.loss_curve for record in records], style)
+        for trace in (record.trace for record in records):
+            axes.plot(*extremes(trace.ends, trace.highest_loss), color=style["color"], linewidth=0.5, alpha=0.35)
+        _line(axes, [(record.trace.ends, record.loss_curve) for record in records], style | {"zorder": 3})
     axes.set(xlabel="Update", ylabel="Loss per target token")
 
 
+def _minus(baseline: RunRecord, record: RunRecord) -> Curve:
+    if not len(baseline.loss_curve):
+        return np.empty(0), np.empty(0)
+    shared = record.trace.ends <= baseline.trace.ends[-1]
+    updates = record.trace.ends[shared]
+    return updates, record.loss_curve[shared] - np.interp(updates, baseline.trace.ends, baseline.loss_curve)
+
+
 def _difference(axes: Axes, groups: Groups) -> None:
-    name, baseline = next(iter(groups.items()))
+    baseline, reach = next(iter(groups.values())), []
     for records, style in _each(groups):
-        if style["label"] != name:
-            pairs = [(a.loss_curve, b.loss_curve) for a, b in paired(baseline, records)]
-            _line(axes, [b[: len(a)] - a[: len(b)] for a, b in pairs], style)
+        if records[0] not in baseline:
+            curves = [_minus(a, b) for a, b in paired(baseline, records)]
+            reach += [max((np.nanmax(np.abs(values), initial=0) for _, values in curves), default=0)]
+            _line(axes, curves, style)
+    if (reach := [each for each in reach if each]) and max(reach) > 10 * min(reach):  # else a bad arm flattens the rest
+        axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(min(reach))))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.axhline(0, color=_COLOURS[0], linewidth=0.8)
     axes.set(xlabel="Update", ylabel="Loss minus the baseline's")
 
 
+def skip_marks(records: Sequence[RunRecord]) -> np.ndarray:
+    """[mark, 2]: an update and a power of 2 for every skip. Only those that would print as one mark are merged."""
+    updates = np.concatenate([record.tracer.skip_updates for record in records])
+    powers = np.log2(np.concatenate([record.tracer.skip_scales for record in records]))
+    places = np.stack([updates * _MOST_POINTS // updates.max(initial=1), (powers * 8).round()], 1)
+    return np.stack([updates, powers], 1)[np.unique(places, axis=0, return_index=True)[1]]
+
+
 def _scale(axes: Axes, groups: Groups) -> None:
-    for (record, *_), style in _each(groups):
-        if record.recipe.precision.plan.scaled or record.skips:
-            attempts = sorted((event.attempt, np.log2(event.loss_scale)) for event in record.attempts)
-            axes.step(*zip(*attempts, strict=True), where="post", **style)
-            skips = record.skips
-            axes.plot([s.attempt for s in skips], np.log2([s.loss_scale for s in skips]), "x", color=style["color"])
+    for records, style in _each(groups):
+        if records[0].recipe.precision.plan.scaled or any(record.figures.skipped for record in records):
+            trace = records[0].trace
+            (lows, low), (highs, high) = (
+                extremes(trace.ends, trace.lowest_scale, highest=False),
+                extremes(trace.ends, trace.highest_scale),
+            )
+            updates, scales = np.concatenate([lows, highs]), np.concatenate([low, high])
+            order = np.argsort(updates, kind="stable")
+            axes.step(updates[order], np.log2(scales[order]), where="post", **style)
+            axes.plot(*skip_marks(records).T, "x", color=style["color"], markersize=5)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel="Attempt", ylabel="Loss scale, as a power of 2")
+    axes.set(xlabel="Update", ylabel="Loss scale, as a power of 2")
 
 
 def _exponents(axes: Axes, groups: Groups) -> None:
@@ -113,40 +156,49 @@ def _exponents(axes: Axes, groups: Groups) -> None:
 
 def _speed(axes: Axes, groups: Groups) -> None:
     for records, style in _each(groups):
-        window = max(1, len(records[0].steps) // 10)
-        _line(axes, [smoothed(r.step_tokens, window) / smoothed(r.step_seconds, window) for r in records], style)
+        window = int(records[0].trace.updates.sum()) // 10
+        traces = [record.trace for record in records]
+        _line(axes, [(t.ends, t.smoothed(t.tokens, window) / t.smoothed(t.seconds, window)) for t in traces], style)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set(xlabel="Update", ylabel="Tokens per second", ylim=(0, None))
 
 
 _PLOTS: tuple[tuple[str, str, Callable[[Axes, Groups], None]], ...] = (
-    ("Training loss", "Smoothed. A line is the mean over seeds, and its band their range.", _loss),
     (
-        "Difference from the baseline",
-        "Between runs of the same seed, which in a comparison see the same batches.",
+        "Paired difference over training",
+        "The smoothed training loss minus that of the baseline's run with the same seed. A line is the mean over "
+        "seeds, and its band their range.",
         _difference,
     ),
-    ("Loss scale", "The first seed. A cross is a skipped attempt.", _scale),
+    ("Training loss", "Thick lines are smoothed. Thin ones follow the highest single updates of each run.", _loss),
+    ("Skips and the loss scale", "The scale of the first seed. A cross is a skipped attempt, in any seed.", _scale),
     (
         "Gradients against FP16's range",
         "Weight and activation gradients at the first seed's last probe. In FP16, a value left of the subnormal band "
-        "becomes zero. A mode without loss scaling shows where gradients lie unscaled.",
+        "becomes zero. An arm without loss scaling shows where gradients lie unscaled.",
         _exponents,
     ),
     ("Speed", "Unpadded source and target tokens, smoothed.", _speed),
 )
 
 
-def draw_plots(groups: Groups) -> list[Plot]:
+def draw_plots(groups: Groups, shared_cores: bool) -> list[Plot]:
     """Each plot that has something to show."""
     plots = []
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for title, caption, draw in _PLOTS:
-            figure, image = Figure(figsize=(5, 3.3), layout="constrained"), io.BytesIO()
+            wide = draw is _difference
+            figure, image = Figure(figsize=(10.3, 3.2) if wide else (5, 3.3), layout="constrained"), io.BytesIO()
             draw(axes := figure.subplots(), groups)
+            if draw is not _exponents:
+                axes.xaxis.set_major_locator(MaxNLocator(10 if wide else 5, integer=True, steps=[1, 2, 5, 10]))
+                axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+            if draw is _speed and shared_cores:
+                caption += " Some of these runs shared the cores, so this does not compare the arms."
             if labels := axes.get_legend_handles_labels()[1]:
-                figure.legend(loc="outside lower center", ncols=max(1, 50 // (max(map(len, labels)) + 8)))
+                columns = (110 if wide else 55) // (max(map(len, labels)) + 6)
+                figure.legend(loc="outside lower center", ncols=max(1, columns))
                 figure.savefig(image, format="svg", metadata={"Date": None})
-                plots.append(Plot(title, caption, image.getvalue()))
+                plots.append(Plot(title, caption, image.getvalue(), wide))
     return plots

@@ -2,75 +2,96 @@
 
 import base64
 from collections.abc import Sequence
-from difflib import SequenceMatcher
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fpharness.experiments.comparison_plan import DEFAULT_MARGIN, read_plan
-from fpharness.experiments.comparison_result import ComparisonResult
-from fpharness.experiments.figures import Groups, compare_groups, scored_pairs
-from fpharness.experiments.plots import draw_plots
-from fpharness.experiments.records import group_runs
-from fpharness.experiments.table import findings_of, rows_of, title_of
+from fpharness.errors import InputError
+from fpharness.experiments import limits
+from fpharness.experiments.changed_translations import changed_translations
+from fpharness.experiments.comparison_folder import ComparisonFolder, Sharing
+from fpharness.experiments.comparison_plan import ComparisonPlan
+from fpharness.experiments.comparison_result import BatchFigures, ComparisonResult
+from fpharness.experiments.figures import Evidence, compare_groups
+from fpharness.experiments.health import health_of, layers_of
+from fpharness.experiments.intervals import intervals_of
+from fpharness.experiments.plots import colours_of, draw_plots
+from fpharness.experiments.provenance import provenance_of
+from fpharness.experiments.records import Groups, RunRecord, group_runs
+from fpharness.experiments.table import findings_of, notes_of, rows_of, title_of, verdict_shown
 from fpharness.run.folder import RunFolder
 
-_SENTENCES_SHOWN = 8
 
-
-def _marked(text: str, baseline: str) -> list[tuple[str, bool]]:
-    """Each word, and whether it differs from the baseline's translation."""
-    words = text.split()
-    blocks = SequenceMatcher(None, baseline.split(), words, autojunk=False).get_matching_blocks()
-    same = {block.b + offset for block in blocks for offset in range(block.size)}
-    return [(word, index not in same) for index, word in enumerate(words)]
-
-
-def _disagreements(groups: Groups) -> dict[str, Any] | None:
-    """Sentences that the modes translate differently, on the baseline's first scored seed."""
-    baseline = [record for record in next(iter(groups.values())) if record.scores][:1]
-    outputs = {label: pairs[0][1].text("hyp") for label, rs in groups.items() if (pairs := scored_pairs(baseline, rs))}
-    if len(outputs) < 2:
-        return None
-    sources, references, first = (baseline[0].text(kind) for kind in ("src", "ref", "hyp"))
-    lines = [i for i in range(len(sources)) if len({output[i] for output in outputs.values()}) > 1]
-    shown = [
-        {
-            "line": i + 1,
-            "source": sources[i],
-            "reference": references[i],
-            "outputs": {label: _marked(output[i], first[i]) for label, output in outputs.items()},
-        }
-        for i in lines[:: max(1, len(lines) // _SENTENCES_SHOWN)][:_SENTENCES_SHOWN]
-    ]
-    return {"count": len(lines), "total": len(sources), "seed": baseline[0].recipe.seed, "shown": shown}
-
-
-def render(comparison: ComparisonResult, groups: Groups) -> str:
+def render(comparison: ComparisonResult, evidence: Evidence) -> str:
     loader = PackageLoader("fpharness.experiments", "")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    groups, arms = evidence.groups, comparison.modes
+    records = [record for records in groups.values() for record in records]
+    plots = draw_plots(groups, any(figures.shared_cores for figures in arms.values()))
     return environment.get_template("report.html").render(
         comparison=comparison,
         title=title_of(comparison),
+        verdicts={label: verdict_shown(figures) for label, figures in arms.items()},
+        colours=colours_of(groups),
+        intervals=intervals_of(comparison),
+        levels=sorted({f.held_out_loss.level for f in arms.values() if f.held_out_loss and f.held_out_loss.level}),
         findings=findings_of(comparison),
+        notes=notes_of(comparison),
         rows=rows_of(comparison),
-        plots=[(plot, base64.b64encode(plot.svg).decode()) for plot in draw_plots(groups)],
-        disagreements=_disagreements(groups),
-        unfinished=[r.run.path.name for rs in groups.values() for r in rs if r.summary is None],
+        plots=[(plot, base64.b64encode(plot.svg).decode()) for plot in plots],
+        health=[health_of(record) for record in records],
+        layers=layers_of(groups),
+        translations=changed_translations(groups),
+        provenance=provenance_of(evidence),
+        unfinished=[record.run.path.name for record in records if record.summary is None],
     )
 
 
-def report_on(paths: Sequence[Path], margin: float | None) -> str:
+def _measured_earlier(folder: ComparisonFolder) -> dict[str, BatchFigures]:
+    with suppress(OSError, InputError):
+        arms = ComparisonResult.read(folder.result_path).modes
+        return {label: BatchFigures(**f.model_dump(include={*BatchFigures.model_fields})) for label, f in arms.items()}
+    return {}
+
+
+def _sharing_of(runs: Sequence[Path]) -> Sharing:
+    """What their comparisons noted, for runs that are named one by one."""
+    noted = [(path.name, ComparisonFolder(path.parent).sharing()) for path in runs]
+    return Sharing(
+        side_by_side=[name for name, sharing in noted if name in sharing.side_by_side],
+        other_work={name: sharing.other_work[name] for name, sharing in noted if name in sharing.other_work},
+    )
+
+
+def _groups_of(folder: ComparisonFolder, plan: ComparisonPlan) -> Groups:
+    groups = {label: [RunRecord(RunFolder.open(run.path)) for run in folder.runs_of(label)] for label in plan.modes}
+    if not any(groups.values()):
+        raise InputError(f"{folder.path} has no run yet. To go on: fpharness compare --out {folder.quoted}")
+    return groups
+
+
+def report_on(paths: Sequence[Path], margin: float | None, loss_margin: float | None = None) -> str:
     """The page for run folders, or for the folders of comparisons. The first run is of the baseline."""
-    folders: dict[Path, Path] = {}
-    for path in paths:
-        found = [path]
-        if plan := read_plan(path):
-            margin = margin or plan.margin
-            found = [
-                info.parent for mode in plan.modes for info in sorted(path.glob(f"{mode}-seed*/run.json"))
-            ] or found
-        folders |= {folder.resolve(): folder for folder in found}
-    groups = group_runs([RunFolder.open(folder) for folder in folders.values()])
-    return render(compare_groups(groups, margin or DEFAULT_MARGIN, Path(), {}, {}), groups)
+    comparisons = {path: (folder, plan) for path in paths if (plan := (folder := ComparisonFolder(path)).plan())}
+    plans = [plan for _, plan in comparisons.values()]
+    if margin is None:
+        margin = plans[0].margin if plans else limits.DEFAULT_MARGIN
+    if loss_margin is None:
+        loss_margin = plans[0].loss_margin if plans else limits.DEFAULT_LOSS_MARGIN
+    margins = limits.check_margin(margin), limits.check_loss_margin(loss_margin)
+
+    if len(paths) == 1 and comparisons:
+        folder, plan = comparisons[paths[0]]
+        groups = _groups_of(folder, plan)
+        evidence = Evidence(groups, *margins, folder.sharing(), folder, measured=_measured_earlier(folder))
+    else:
+        runs: dict[Path, Path] = {}
+        for path in paths:
+            found = [path]
+            if path in comparisons:
+                folder, plan = comparisons[path]
+                found = [run.path for label in plan.modes for run in folder.runs_of(label)] or found
+            runs |= {each.resolve(): each for each in found}
+        evidence = Evidence(group_runs([*map(RunFolder.open, runs.values())]), *margins, _sharing_of([*runs]))
+    return render(compare_groups(evidence), evidence)

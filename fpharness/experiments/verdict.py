@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from sacrebleu.metrics import BLEU
+from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
 RESAMPLES = 1000
@@ -28,10 +29,8 @@ def _bleu(totals: np.ndarray) -> np.ndarray:
 
 
 def student_quantile(freedom: int) -> float:
-    """The two-sided quantile of Student's t. With t = sqrt(n) tan(a), its density is cos(a) ** (n - 1)."""
-    edges = np.linspace(0, math.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
+    """For a two-sided interval."""
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 from fpharness.errors import RunError
+from fpharness.machine.load import core_count
 from fpharness.machine.signals import deferred_signals
 
 RENDEZVOUS = "FPHARNESS_RENDEZVOUS"  # set by --nproc; under torchrun, torch's own variables serve
@@ -21,7 +22,7 @@ _GRACE_SECONDS = 20  # for the others to stop by themselves, once one process ha
 def start_child(
     arguments: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None = None
 ) -> subprocess.Popen[bytes]:
-    """The child is in a session of its own, so it hears a Ctrl-C once: when ``supervise`` passes it on."""
+    """The child is in a session of its own, so it hears a Ctrl-C once: when its parent passes it on."""
     return subprocess.Popen(
         [sys.executable, *_path_flags(), "-m", "fpharness", *arguments],
         stdin=subprocess.PIPE,
@@ -48,7 +49,7 @@ def follow_parent() -> None:
         threading.Thread(target=wait, daemon=True).start()
 
 
-def supervise(children: Sequence[subprocess.Popen[bytes]], tick: Callable[[], None] = lambda: None) -> int:
+def supervise(children: Sequence[subprocess.Popen[bytes]]) -> int:
     """Wait for the children, pass a signal on to them, and return its number, or 0."""
     passed_on, deadline = False, float("inf")
     try:
@@ -60,7 +61,6 @@ def supervise(children: Sequence[subprocess.Popen[bytes]], tick: Callable[[], No
                         child.send_signal(stop.signal_number)
                 if any(code is not None and (code < 0 or code == 1) for code in codes):
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-                tick()
                 time.sleep(0.1)
             return stop.signal_number
     finally:
@@ -71,12 +71,11 @@ def supervise(children: Sequence[subprocess.Popen[bytes]], tick: Callable[[], No
 
 def run_on_many(arguments: Sequence[str], count: int) -> int:
     """Run the command line as ``count`` ranks on this machine, and return the exit status."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with tempfile.TemporaryDirectory() as folder:
         shared = {
             "WORLD_SIZE": str(count),
             RENDEZVOUS: Path(folder, "rendezvous").as_uri(),
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // count))),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, core_count() // count))),
             "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"),
         }
         children = [start_child(arguments, shared | {"RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(count)]

@@ -2,9 +2,11 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from runs import column, sets, started, summary, wait_for_update
+from comparisons import in_this_process, losses_of, modes_of, result_of
+from runs import column, contents, sets, started, summary, wait_for_update
 
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for
@@ -13,10 +15,6 @@ from fpharness.experiments.one_batch import observe_update
 from fpharness.observer import SILENT
 from fpharness.recipe.files import load_recipe
 from fpharness.training.feed import TrainingData
-
-
-def modes_of(folder):
-    return json.loads(Path(folder, "comparison.json").read_text())["modes"]
 
 
 def test_a_broken_off_comparison_continues_and_keeps_its_modes_paired(cli, tiny):
@@ -31,7 +29,8 @@ def test_a_broken_off_comparison_continues_and_keeps_its_modes_paired(cli, tiny)
     finished = Path("c/fp32-seed1/summary.json").stat().st_mtime_ns
     assert "another comparison" in cli("compare", tiny, "--out", "c", status=2).err
 
-    outcome, modes = cli("compare", "--out", "c", "--device", "cpu"), modes_of("c")
+    with in_this_process():
+        outcome, modes = cli("compare", "--out", "c", "--device", "cpu"), modes_of("c")
     assert Path("c/fp32-seed1/summary.json").stat().st_mtime_ns == finished
     assert column("c/fp16-seed1", "tokens") == column("c/fp32-seed1", "tokens")
     assert [figures["verdict"] for figures in modes.values()] == ["baseline", "inconclusive", "inconclusive"]
@@ -41,24 +40,61 @@ def test_a_broken_off_comparison_continues_and_keeps_its_modes_paired(cli, tiny)
     assert "| Verdict | baseline | inconclusive | not run |" in Path("c/comparison.md").read_text()
 
 
-def test_a_crippled_mode_is_worse_and_the_report_says_why(cli, tiny):
-    options = sets(
-        "precision.policy=static", "precision.init_scale=1e-7", "train.max_updates=200", "validation.every=200"
-    )
-    cli("compare", tiny, "--precision", "fp32,fp16", "--seeds", 3, "--out", "c", *options)
-    crippled, page = modes_of("c")["fp16"], Path("c/report.html").read_text()
+def test_a_crippled_mode_is_worse_and_the_report_says_why(cli, compared):
+    crippled, page = modes_of("c")["crippled"], Path("c/report.html").read_text()
     assert crippled["verdict"] == "worse" and crippled["underflow_share"] > 0.9
+    assert [loss["verdict"] for loss in losses_of("c").values()] == ["baseline", "no_worse", "worse"]
     assert "gradients underflow" in page and "Where the translations differ" in page
     assert page.count('src="data:image/svg+xml') == page.count("src=") == 5
     cli("report", "c")
-    assert 'class="verdict worse"' in Path("report.html").read_text()
+    assert 'class="verdict worse"' in page and Path("report.html").read_text() == page
 
 
-def test_a_diverged_mode_is_a_row_and_does_not_end_the_rest(cli, tiny):
+def test_the_difference_is_that_of_the_runs_own_validations(compared):
+    losses = losses_of("c")
+    nll = {arm: [column(f"c/{arm}-seed{seed}", "nll", "validation")[-1] for seed in (1, 2, 3)] for arm in losses}
+    for arm in ("control", "crippled"):
+        assert losses[arm]["by_seed"] == pytest.approx(np.subtract(nll[arm], nll["fp32"]), abs=1e-5)
+        assert losses[arm]["low"] < losses[arm]["difference"] < losses[arm]["high"]
+    assert summary("c/control-seed1")["weights_sha256"] != summary("c/fp32-seed1")["weights_sha256"]
+
+
+def test_continuing_needs_no_arm_file_and_json_is_all_that_is_printed(cli, compared):
+    before = contents("c/crippled-seed1")
+    printed = json.loads(cli("compare", "--out", "c", "--json", "--loss-margin", 50).out)
+    assert printed == result_of("c") and printed["modes"]["crippled"]["held_out_loss"]["verdict"] == "no_worse"
+    assert contents("c/crippled-seed1") == before
+
+
+def test_arms_that_stop_early_or_lose_batches_meet_at_one_update(cli, tiny, here):
+    Path("short.toml").write_text("train.max_updates = 7")
+    Path("lossy.toml").write_text('precision = {mode = "fp16", on_overflow = "skip", init_scale = 1e7}')
+    options = sets("train.epochs=4", "schedule.name=constant", "search.max_length=4")
+    cli("compare", tiny, "--precision", "fp32,lossy.toml", "--seeds", 1, "--out", "c", *options)
+    assert result_of("c")["scored_update"] == 44 and summary("c/lossy-seed1")["tokens_lost"] > 0
+    assert "batches were skipped" in modes_of("c")["lossy"]["unpaired"]
+
+    out = cli("compare", tiny, "--precision", "fp32,short.toml", "--seeds", 1, "--out", "d", *options).out
+    assert not list(Path("d/fp32-seed1").glob("checkpoints/*07"))
+    assert losses_of("d")["short"]["difference"] == 0 and "update 7, the last that all arms share" in out
+
+
+def test_an_arm_of_another_shape_is_said_to_be_unpaired(cli, tiny, here):
+    Path("wide.toml").write_text("model.hidden_size = 32")
+    outcome = cli("compare", tiny, "--precision", "fp32,wide.toml", "--seeds", 1, "--out", "c")
+    for text in outcome:
+        assert "not paired with the baseline, because it changes model.hidden_size" in text
+    assert "Expect about" in outcome.err and "baseline has failed to learn" in outcome.out
+    assert modes_of("c")["wide"]["bytes_per_parameter"] == 16
+
+
+def test_a_diverged_mode_is_a_row_and_does_not_end_the_rest(cli, tiny, here):
     options = sets("precision.policy=static", "precision.init_scale=1e12")
     cli("compare", tiny, "--precision", "fp16,fp32", "--seeds", 1, "--out", "c", *options)
     assert [figures["verdict"] for figures in modes_of("c").values()] == ["diverged", "inconclusive"]
     assert summary("c/fp32-seed1")["status"] == "finished"
+    assert [loss["verdict"] for loss in losses_of("c").values()] == ["diverged", "inconclusive"]
+    assert "The baseline fp16 failed" in result_of("c")["warnings"][0]
     stored = Path("c/comparison.json")
     assert ComparisonResult.read(stored).to_json() + "\n" == stored.read_text()
 

@@ -1,0 +1,125 @@
+"""One trained model in several precisions: the paired answer for inference alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from fpharness.data.batches import BatchPlan
+from fpharness.data.store import TokenStore
+from fpharness.data.text import clean
+from fpharness.errors import RunError
+from fpharness.experiments.answer import answer_of
+from fpharness.experiments.comparison_result import HeldOutLoss
+from fpharness.experiments.held_out import undecided
+from fpharness.experiments.loss_verdict import (
+    ERROR_BUDGET,
+    describe_interval,
+    loss_difference,
+    perplexity_of,
+    verdict_of,
+)
+from fpharness.json_record import JsonRecord, Number
+from fpharness.observer import Observer
+from fpharness.translation.engine import Engine
+from fpharness.translation.likelihood import batch_losses, in_order, label_counts
+from fpharness.translation.scoring import score
+from fpharness.translation.settings import ScoreSettings
+
+_BATCH_TOKENS = 2048
+
+
+class InferenceFigures(JsonRecord):
+    held_out_loss: HeldOutLoss
+    bleu: float | None  # these three are None if its output was not finite
+    chrf: float | None
+    changed: int | None  # the sentences that it translates unlike the baseline
+
+
+class InferenceResult(JsonRecord):
+    baseline: str
+    loss_margin: Number
+    sentences: int
+    modes: dict[str, InferenceFigures]
+    signatures: dict[str, str] | None
+    answer: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What one precision made of the sentences."""
+
+    losses: np.ndarray  # for each source, summed over its references, as are the tokens
+    tokens: np.ndarray
+    hypotheses: list[str] | None
+
+
+def try_engine(
+    engine: Engine, sources: Sequence[str], references: Sequence[Sequence[str]], observer: Observer
+) -> Trial:
+    pairs = (pair for lines in references for pair in zip(sources, lines, strict=True))
+    vocabulary, most = engine.tokenizer.vocabulary, max(engine.search.max_source_length, engine.search.max_length)
+    sentences = engine.tokenizer.encode(map(clean, chain.from_iterable(pairs)))
+    sentences = [ids if len(ids) - 2 <= most else [*ids[: most + 1], vocabulary.end] for ids in sentences]
+    store = TokenStore(np.concatenate(sentences), np.array([*map(len, sentences)], np.int32), vocabulary.pad)
+    plan = BatchPlan(store, np.arange(len(store.lengths)), 0, None, _BATCH_TOKENS)
+    losses = in_order(plan, [batch_losses(engine, plan, position) for position in range(len(plan))])
+    try:
+        hypotheses = engine.translate(sources, observer)
+    except RunError:  # its output is not finite
+        hypotheses = None
+    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in (losses, label_counts(plan)))
+    return Trial(losses, tokens, hypotheses)
+
+
+def _judged(baseline: Trial, trial: Trial, margin: float) -> HeldOutLoss:
+    loss = float(trial.losses.sum() / trial.tokens.sum())
+    if trial.hypotheses is None or not np.isfinite(loss):
+        return undecided("diverged", "Its output is not finite. Use a wider precision, or --layer for some modules.")
+    if trial is baseline:
+        return undecided("baseline", "The other modes are measured against this one.", loss)
+    if not np.isfinite(baseline.losses).all():
+        return undecided("inconclusive", "The baseline's loss is not finite. Name another mode first.", loss)
+    # The weights are given, so only the choice of sentences is uncertain, and there is only this one look.
+    difference = loss_difference((trial.losses - baseline.losses)[None], trial.tokens)
+    mean = float(difference.mean)
+    found = {"difference": mean, "perplexity_ratio": perplexity_of(mean)}
+    if difference.sentences < 2:
+        reason = "One sentence cannot show how much sentences vary. Give more with --src and --ref."
+        return undecided("inconclusive", reason, loss).model_copy(update=found)
+    half = float(difference.sentence_part(ERROR_BUDGET))
+    low, high = mean - half, mean + half
+    verdict, reason = verdict_of(low, high, margin), describe_interval(mean, low, high, margin)
+    reason += " More sentences would narrow it." * (verdict == "inconclusive")
+    found |= {"low": low, "high": high, "level": 1 - ERROR_BUDGET}
+    return undecided(verdict, reason, loss).model_copy(update=found)
+
+
+def compare_trials(
+    trials: dict[str, Trial], references: Sequence[Sequence[str]], settings: ScoreSettings, margin: float
+) -> InferenceResult:
+    """The first is the baseline."""
+    (name, baseline), modes, signatures = next(iter(trials.items())), {}, None
+    for label, trial in trials.items():
+        scores = score(trial.hypotheses, references, settings) if trial.hypotheses else None
+        signatures = signatures or (scores.signatures if scores else None)
+        both = (
+            zip(trial.hypotheses, baseline.hypotheses, strict=True)
+            if trial.hypotheses and baseline.hypotheses
+            else None
+        )
+        modes[label] = InferenceFigures(
+            held_out_loss=_judged(baseline, trial, margin),
+            bleu=scores.bleu if scores else None,
+            chrf=scores.chrf if scores else None,
+            changed=None if both is None else sum(ours != theirs for ours, theirs in both),
+        )
+    return InferenceResult(
+        baseline=name,
+        loss_margin=margin,
+        sentences=len(baseline.tokens),
+        modes=modes,
+        signatures=signatures,
+        answer=answer_of({label: figures.held_out_loss for label, figures in modes.items()}, margin),
+    )

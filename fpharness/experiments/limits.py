@@ -1,0 +1,34 @@
+"""The defaults and the limits of a comparison's options. ``--help`` reads them."""
+
+import math
+
+from fpharness.errors import InputError
+
+DEFAULT_MODES = ("fp32", "fp16", "amp")
+DEFAULT_SEEDS = 3
+DEFAULT_MARGIN = 0.5
+DEFAULT_LOSS_MARGIN = 0.01
+MOST_SEEDS = 100
+MOST_JOBS = 64
+MOST_PROCESSES = 64
+
+
+def check_loss_margin(margin: float) -> float:
+    if not 0 < margin < math.inf:
+        raise InputError(
+            f"--loss-margin takes a number above 0, not {margin:g}. It is in nats a token: "
+            f"the default of {DEFAULT_LOSS_MARGIN} allows 1% in perplexity."
+        )
+    return margin
+
+
+def check_margin(margin: float) -> float:
+    if not 0 < margin <= 100:
+        raise InputError(f"--margin takes a number of BLEU points above 0 and up to 100, not {margin:g}.")
+    return margin
+
+
+def check_count(flag: str, count: int, most: int) -> int:
+    if not 1 <= count <= most:
+        raise InputError(f"{flag} takes a number from 1 to {most}, not {count}.")
+    return count

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from fpharness.experiments.held_out import judge_losses
+from fpharness.experiments.limits import MOST_SEEDS
+from fpharness.experiments.loss_verdict import error_at, loss_difference
+from fpharness.run.sentence_losses import SentenceLosses
+
+MARGIN = 0.01
+
+
+def simulate(trials, seeds, truth, seed_noise, sentence_noise, own_noise, sentences=60):
+    """Differences [trial, seed, sentence]. Each noise is the deviation that it adds to one seed's loss per token."""
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(5, 30, sentences)
+    spread = np.sqrt(tokens * tokens.sum())
+    shared = sentence_noise * spread * rng.standard_t(5, (trials, 1, sentences)) / (5 / 3) ** 0.5
+    own = own_noise * spread * rng.normal(size=(trials, seeds, sentences))
+    return (truth + seed_noise * rng.normal(size=(trials, seeds, 1))) * tokens + shared + own, tokens
+
+
+def ever_settled(differences, tokens):
+    """The shares of trials that stop at no_worse, and at worse, for someone who adds seeds until that comes."""
+    bounds = [loss_difference(differences[:, :n], tokens).bounds() for n in range(3, differences.shape[1] + 1)]
+    low, high = np.array(bounds).transpose(1, 0, 2)
+    return (high <= MARGIN).any(0).mean(), (low > MARGIN).any(0).mean()
+
+
+@pytest.mark.parametrize(
+    "noise", [(1e-5, 0, 0), (0.003, 0, 0), (0.1, 0, 0), (0, 0.003, 0), (0, 0, 0.003), (0.002, 0.002, 0.002)]
+)
+def test_an_arm_at_the_margin_seldom_gets_a_verdict_even_if_seeds_are_added_until_it_does(noise):
+    assert max(ever_settled(*simulate(4000, 12, MARGIN, *noise))) <= 0.05
+
+
+def test_three_seeds_spend_their_whole_share_of_the_error():
+    assert ever_settled(*simulate(10_000, 3, MARGIN, 0.003, 0, 0))[0] == pytest.approx(0.035, abs=0.005)
+
+
+@pytest.mark.parametrize("noise", [(0.0001, 0.0001, 0.0001), (0.0025, 0, 0), (0.0015, 0.001, 0.0015)])
+def test_three_seeds_call_an_equal_arm_no_worse(noise):
+    assert ever_settled(*simulate(2000, 3, 0, *noise))[0] >= 0.9
+
+
+def test_all_looks_together_stay_within_the_budget():
+    assert [error_at(3), error_at(4)] == pytest.approx([0.035, 0.003])
+    assert sum(map(error_at, range(3, 100 * MOST_SEEDS))) <= 0.05
+
+
+def test_the_sentences_part_agrees_with_a_bootstrap():
+    (differences,), tokens = simulate(1, 1, 0.02, 0, 0.003, 0, sentences=500)
+    drawn = np.random.default_rng(1).integers(0, 500, (2000, 500))
+    resampled = differences[0, drawn].sum(1) / tokens[drawn].sum(1)
+    for seeds in (1, 3):
+        found = loss_difference(np.repeat(differences, seeds, 0), tokens)
+        assert found.sentence_deviation == pytest.approx(resampled.std(), rel=0.05)
+
+
+def arm(own, wide=None, sentences=20):
+    """Runs whose every token costs the same."""
+    return [
+        SentenceLosses(tokens=[10] * sentences, own_precision=[10 * a] * sentences, in_fp32=[10 * b] * sentences)
+        for a, b in zip(own, wide or own, strict=True)
+    ]
+
+
+def test_without_sentence_noise_the_bounds_are_those_of_the_paired_t_test():
+    theirs, ours = [2.0, 2.1, 1.9, 2.05], [2.001, 2.103, 1.9, 2.052]
+    found = judge_losses(arm(theirs), arm(ours), MARGIN)
+    assert found.level == pytest.approx(0.997) and found.perplexity_ratio == pytest.approx(np.exp(0.0015))
+    assert found.high == pytest.approx(
+        stats.ttest_rel(ours, theirs, alternative="less").confidence_interval(0.997).high
+    )
+    assert found.low + found.high == pytest.approx(2 * 0.0015)
+
+
+@pytest.mark.parametrize(
+    ("losses", "verdict", "words"),
+    [
+        (arm([1.5, 1.6, 1.55]), "no_worse", "within the margin"),  # far better is no worse
+        (arm([2.1, 2.11, 2.12]), "worse", "harm was done in training"),
+        (arm([2.1, 2.11, 2.12], [2, 2, 2]), "worse", "about inference"),
+        (arm([1.994, 2, 2.006]), "inconclusive", "--seeds 9 would settle it"),
+        (arm([2.009, 2.01, 2.011]), "inconclusive", "even 100 seeds"),
+        (arm([2, 2]), "inconclusive", "no verdict below three"),
+        (arm([3]), "inconclusive", "One seed"),
+        (arm([2, 2, 2], sentences=1), "inconclusive", "One validation sentence"),
+        (arm([2, np.nan, 2], [2, 2, 2]), "diverged", "overflows at inference"),
+    ],
+)
+def test_verdicts(losses, verdict, words):
+    found = judge_losses(arm([2] * len(losses), sentences=len(losses[0].tokens)), losses, MARGIN)
+    assert found.verdict == verdict and words in found.reason
+    assert (found.high is None) == (verdict == "diverged" or len(losses) < 3 or len(losses[0].tokens) == 1)

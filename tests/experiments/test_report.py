@@ -1,0 +1,58 @@
+import html
+import re
+import shlex
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from fpharness.experiments import trace
+from fpharness.experiments.plots import extremes, skip_marks
+from fpharness.experiments.records import RunRecord
+from fpharness.run.events import Skip, Step
+from fpharness.run.folder import RunFolder
+
+STEP = Step(2.0, 1e-3, 1.0, 1024.0, 0, 100, 0.5, 0.1, None, {})
+SKIP = Skip("gradient", ["w"], 2048.0, 1024.0, {}, 0, True, False, 0.25)
+
+
+def test_a_long_log_keeps_its_sums_its_spike_and_its_skips(monkeypatch):
+    monkeypatch.setattr(trace, "MOST_BINS", 1024)
+    tracer = trace.Tracer()
+    for update in range(1, 10_002):
+        if update in (17, 5003):
+            tracer.skip(replace(SKIP, attempt=update, update=update))
+        tracer.step(replace(STEP, update=update, loss=50.0 if update == 7777 else 2.0))
+    found = tracer.trace()
+    assert len(found.updates) <= 1024 and found.ends[-1] == 10_001
+    assert (found.tokens.sum(), found.skip_seconds.sum(), found.loss.sum()) == (1_000_100, 0.5, 20_050)
+    updates, losses = extremes(found.ends, found.highest_loss)
+    assert losses.max() == 50 and 0 <= updates[losses.argmax()] - 7777 < found.width
+    assert (tracer.loss_jump.value, tracer.loss_jump.update) == (pytest.approx(48), 7777)
+    assert skip_marks([SimpleNamespace(tracer=tracer)]).tolist() == [[17, 11], [5003, 11]]
+    assert np.allclose(found.smoothed(found.seconds, 400), 0.5)
+
+
+def test_a_records_memory_does_not_grow_with_the_log(trained, monkeypatch):
+    monkeypatch.setattr(trace, "MOST_BINS", 128)
+    held = []
+    for steps in (50, 500, 5000):  # the first warms the caches
+        (trained / "events.jsonl").write_text((STEP.to_json() + "\n") * steps)
+        tracemalloc.start()
+        record = RunRecord(RunFolder(trained))
+        held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert record.trace.ends[-1] == 5000 and held[2] - held[1] < 4500 * 4
+
+
+def test_the_page_opens_with_the_answer_and_its_command_and_files_are_the_comparisons(cli, compared):
+    page = (compared / "report.html").read_text()
+    assert re.search(r"<h1>Against fp32, .* control is no worse; crippled \(.*\) is worse\.</h1>", page)
+    assert RunFolder(compared / "fp32-seed1").info().corpus["val"] in page
+    command, arm, settings = map(html.unescape, re.findall(r"<pre[^>]*>(.*?)</pre>", page, re.DOTALL))
+    Path("crippled.toml").write_text(arm)
+    Path("tiny.toml").write_text(settings)
+    assert "9 are done already" in cli(*shlex.split(command)[1:], "--out", compared).err
