@@ -1,40 +1,131 @@
 """``evaluate``."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fpharness.cli import options
-from fpharness.cli.output import say_json, say_scores
+from fpharness.cli.experiments import loss_margin, say_columns
+from fpharness.cli.output import say_json, say_paragraph, say_scores, warn
 from fpharness.cli.translation import load_model, open_run
 from fpharness.errors import InputError
+from fpharness.experiments.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
+from fpharness.numerics.modes import find_mode
+from fpharness.observer import Observer
+
+if TYPE_CHECKING:
+    from fpharness.experiments.inference import InferenceResult
+    from fpharness.recipe.schema import Recipe
+    from fpharness.run.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class _TestSet:
+    name: str
+    sources: list[str]
+    references: list[list[str]]  # a list of lines for each file
+
+    def __str__(self) -> str:
+        several = f", each with {len(self.references)} references" * (len(self.references) > 1)
+        return f"{self.name} ({len(self.sources):,} sentences{several})"
 
 
 @click.command()
 @click.argument("run", type=options.PATH)
 @click.option("--src", metavar="FILE", help="Source sentences. By default, the run's test set.")
-@click.option("--ref", metavar="FILE", help="Their reference translations.")
+@click.option("--ref", "refs", metavar="FILE", multiple=True, help="Their reference translations. Repeatable.")
+@loss_margin
 @options.as_json
 @options.decoding
-def evaluate(src: str | None, ref: str | None, as_json: bool, **flags: Any) -> None:
-    """Score a trained run with BLEU and chrF."""
+def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, as_json: bool, **flags: Any) -> None:
+    """Score a trained run with BLEU and chrF.
+
+    With several modes, as in --precision fp32,fp16,bf16, say whether each is as good as the first at inference.
+    """
     from fpharness.cli.display import Display
-    from fpharness.data.readers import read_aligned
+    from fpharness.translation.score_warnings import score_warnings
     from fpharness.translation.scoring import score
 
+    modes = _modes(flags["precision"], loss_margin)
+    margin = check_loss_margin(DEFAULT_LOSS_MARGIN if loss_margin is None else loss_margin)
     run, recipe = open_run(flags)
-    if src and ref:
-        rows = list(read_aligned(src, ref, recipe.data.encoding))
-        sources, references, name = [row.source for row in rows], [row.target for row in rows], src
-    elif src or ref:
-        raise InputError("Give --src and --ref together.")
-    else:
-        sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))
-        name = "the run's test set" if run.final_split == "test" else "the validation set, as the run has no test set"
-    if not sources:
-        raise InputError(f"{src} is empty, so there is nothing to score.")
     with Display() as display:
-        engine, which = load_model(run, recipe, flags, display)
-        display.note(f"Scoring {which} in {engine.precision} on {name} ({len(sources):,} sentences).")
-        scores = score(engine.translate(sources, display), references, recipe.score)
-    (say_json if as_json else say_scores)(scores)
+        test = _test_set(run, recipe, src, refs, display)
+        if modes:
+            result, hypotheses = _compare(run, recipe, test, modes, margin, flags, display)
+        else:
+            engine, which = load_model(run, recipe, flags, display)
+            display.note(f"Scoring {which} in {engine.precision} on {test}.")
+            hypotheses = engine.translate(test.sources, display)
+    if modes:
+        (say_json if as_json else _say_result)(result)
+    else:
+        (say_json if as_json else say_scores)(score(hypotheses, test.references, recipe.score))
+    for warning in score_warnings(hypotheses, test.references, recipe.score, run.overlap(test.sources)):
+        warn(warning)
+
+
+def _modes(precision: str | None, loss_margin: float | None) -> list[str]:
+    """The modes to compare; none if there is just one to score."""
+    if "," not in (precision or ""):
+        if loss_margin is not None:
+            raise InputError("--loss-margin is for comparing modes. Name two or more, as in --precision fp32,fp16.")
+        return []
+    modes = [find_mode(mode.strip()).name for mode in str(precision).split(",")]
+    if len(set(modes)) < len(modes):
+        raise InputError("--precision names a mode twice. Name each once, as in fp32,fp16,bf16.")
+    return modes
+
+
+def _test_set(
+    run: "RunFolder", recipe: "Recipe", src: str | None, refs: tuple[str, ...], observer: Observer
+) -> _TestSet:
+    from fpharness.data.readers import read_aligned
+
+    if bool(src) != bool(refs):
+        raise InputError("Give --src and --ref together.")
+    if not src:
+        name = "the run's test set" if run.final_split == "test" else "the validation set, as the run has no test set"
+        return _TestSet(name, run.read_text(run.final_split, "src"), [run.read_text(run.final_split, "ref")])
+    tables = [list(read_aligned(src, ref, recipe.data.encoding, note=observer.note)) for ref in refs]
+    longest = max(tables, key=len)  # blank pairs at the end are left out, and another file may have a reference there
+    if not longest:
+        raise InputError(f"{src} is empty, so there is nothing to score.")
+    references = [[row.target for row in rows] + [""] * (len(longest) - len(rows)) for rows in tables]
+    return _TestSet(src, [row.source for row in longest], references)
+
+
+def _compare(
+    run: "RunFolder",
+    recipe: "Recipe",
+    test: _TestSet,
+    modes: list[str],
+    margin: float,
+    flags: dict[str, Any],
+    observer: Observer,
+) -> tuple["InferenceResult", list[str]]:
+    """Also the baseline's translations."""
+    from fpharness.experiments.inference import compare_trials, try_engine
+    from fpharness.kernels.units import check_device
+    from fpharness.machine.devices import choose_device
+    from fpharness.numerics.plans import Plan
+
+    for mode in modes:
+        check_device(Plan.parse(mode), choose_device(flags["device"]))
+    trials = {}
+    for mode in modes:
+        engine, which = load_model(run, recipe, flags | {"precision": mode}, observer)
+        observer.note(f"Scoring {which} in {engine.precision} on {test}.")
+        trials[mode] = try_engine(engine, test.sources, test.references, observer)
+    return compare_trials(trials, test.references, recipe.score, margin), trials[modes[0]].hypotheses or []
+
+
+def _say_result(result: "InferenceResult") -> None:
+    from fpharness.experiments.table import inference_rows
+
+    say_columns(inference_rows(result))
+    for label, figures in result.modes.items():
+        if (loss := figures.held_out_loss).verdict not in ("baseline", "no_worse"):
+            say_paragraph(f"{label}: {loss.reason}")
+    say_paragraph(f"{result.answer} That covers inference with these weights, on text like this.")
