@@ -61,7 +61,7 @@ def compare(modes: str | None, as_json: bool, **flags: Any) -> None:
     with Display() as display:
         comparison = Comparison(request, display, None if modes is None else modes.split(","), **settings)
         words = ["--out", str(comparison.folder), *["--jobs", str(flags["jobs"])] * (flags["jobs"] > 1)]
-        go_on = f"To go on: fpharness compare {shlex.join(words)}{' --trust-code' * comparison.runs_users_code}"
+        go_on = f"To go on: fpharness compare {shlex.join(words)}{' --trust-code' * comparison.needs_trust}"
         try:
             result = comparison.run()
         except (RunError, OSError, KeyboardInterrupt) as error:

@@ -1,6 +1,5 @@
 """The arms of a comparison: what each entry of ``--precision`` means, and whether two arms can be compared."""
 
-import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from fpharness.experiments.comparison_plan import ComparisonPlan, check_name
 from fpharness.numerics.modes import find_mode
 from fpharness.recipe.files import Keys, changed, keys_of, parse_keys, read_keys, to_toml
 from fpharness.recipe.schema import Recipe
+from fpharness.run.trust import home_of
 from fpharness.training.request import differences
 
 CONTROL = "control"
@@ -55,13 +55,11 @@ class Arm:
 def stored_arm(label: str, plan: ComparisonPlan, folder: ComparisonFolder) -> Arm:
     if label not in plan.arms:
         return Arm(label, {"precision.mode": label})
-    try:
-        return Arm(label, parse_keys(plan.arms[label], folder.path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{folder.plan_path} is damaged: the arm {label} is not valid TOML ({error}).") from None
+    return Arm(label, parse_keys(plan.arms[label], folder.path, f"The arm {label} in {folder.plan_path}"))
 
 
 def _from_file(path: Path) -> Arm:
+    home_of(path)  # it refuses a link out of someone's folder
     if path.stem.casefold() == CONTROL:
         raise InputError(f"{path} would be labelled {CONTROL}, which is the nudged baseline's label. Rename the file.")
     return Arm(check_name(path.stem, "the label of an arm"), read_keys(path), path)

@@ -13,7 +13,7 @@ from fpharness.experiments.arms import Arm, changes_from, choose_arms, explain_u
 from fpharness.experiments.comparison_folder import ComparisonFolder
 from fpharness.experiments.comparison_plan import ComparisonPlan
 from fpharness.experiments.comparison_result import ComparisonResult
-from fpharness.experiments.consent import Consent
+from fpharness.experiments.consent import Consent, needs_trust
 from fpharness.experiments.estimate import expected_cost, rough_time
 from fpharness.experiments.figures import Evidence, compare_groups
 from fpharness.experiments.jobs import Job, Pool
@@ -26,11 +26,12 @@ from fpharness.experiments.table import to_markdown
 from fpharness.kernels.units import check_device
 from fpharness.machine.devices import choose_device
 from fpharness.observer import Observer
-from fpharness.recipe.files import changed, find_recipe, keys_of, to_toml
+from fpharness.recipe.files import changed, keys_of, to_toml
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, fresh_path, locked
+from fpharness.run.trust import check_model_size, home_of
 from fpharness.storage import write_file
-from fpharness.training.request import Request, came_with_a_folder, differences, new_recipe
+from fpharness.training.request import Request, differences, new_recipe
 
 _PLACES = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))  # the corpus may move, and is checked by its hash
 _DIVERGED = 3  # the exit status
@@ -71,8 +72,8 @@ class Comparison:
         choose_device(device, self.plan.nproc - 1)
 
         self.recipe = self._base_recipe(request, earlier)
+        self._check_consent(request, earlier is not None)
         self._recipes = {arm.label: as_it_will_run(arm, self.recipe) for arm in self._arms}
-        self._check_consent(request)
         self.started = self.failed = False
         self._absent: dict[str, str] = {}
         for label, recipe in self._recipes.items():
@@ -90,8 +91,9 @@ class Comparison:
         return self._folder.path
 
     @property
-    def runs_users_code(self) -> bool:
-        return any(recipe.model.is_users_class for recipe in self._recipes.values())
+    def needs_trust(self) -> bool:
+        """Whether going on from the folder alone takes ``--trust-code``."""
+        return any(map(needs_trust, self._recipes.values()))
 
     def _base_recipe(self, request: Request, earlier: ComparisonPlan | None) -> Recipe:
         stored = self._folder.recipe(earlier) if earlier else None
@@ -107,19 +109,17 @@ class Comparison:
             )
         return recipe
 
-    def _check_consent(self, request: Request) -> None:
-        """After this, every model class that the arms and their runs name may be run."""
-        source = find_recipe(request.name)
-        from_folder = came_with_a_folder(source) or (request.recipe is None and self._folder.plan_path.exists())
-        named = [self.recipe] * (not from_folder or "model.arch" in request.changes)
-        own_arms = (arm for arm in self._arms if arm.file and not came_with_a_folder(arm.file))
-        named += [changed(self.recipe, arm.keys) for arm in own_arms if "model.arch" in arm.keys]
-        consent = Consent(request.trust_code, named)
-        consent.require(self.recipe, source if request.recipe else self.folder)
+    def _check_consent(self, request: Request, continued: bool) -> None:
+        """After this, the runs may use every model class and file that their recipes name."""
+        named = [request.changes if continued and request.recipe is None else keys_of(self.recipe)]
+        named += [arm.keys for arm in self._arms if arm.file and not home_of(arm.file)]
+        consent, home = Consent(request.trust_code, self.folder, named), RunFolder(self.folder)
+        check_model_size(self.recipe, self._folder.run(self.plan.modes[0], self.recipe.seed))
         for arm in self._arms:
-            consent.require(self._recipes[arm.label], arm.file or self.folder)
+            consent.require_for_training(arm.applied_to(self.recipe), (arm.file and home_of(arm.file)) or home)
             for run in self._folder.runs_of(arm.label):
-                consent.require(RunFolder.open(run.path).recipe(), run.path)
+                recipe, done = RunFolder.open(run.path).recipe(), run.summary_path.exists()
+                (consent.require_for_model if done else consent.require_for_training)(recipe, run)
 
     def run(self) -> ComparisonResult:
         arms = [arm for arm in self._arms if arm.label not in self._absent]
@@ -162,7 +162,7 @@ class Comparison:
     def _job(self, label: str, seed: int, own: Prepared) -> Job:
         arguments = [str(self._folder.arm_recipe_path(self.plan.name, label).absolute()), "--seed", str(seed)]
         arguments += ["--set", f"model.dropout={own.recipe.model.dropout}"]  # else init_from would bring its own
-        arguments += ["--trust-code"] * self.runs_users_code
+        arguments += ["--trust-code"] * self.needs_trust
         return Job(label, seed, self._folder.run(label, seed), arguments, own.data.planned_updates)
 
     def _train(self, jobs: Sequence[Job], baseline: Prepared) -> None:

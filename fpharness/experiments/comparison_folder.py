@@ -11,7 +11,7 @@ from fpharness.experiments.comparison_plan import ComparisonPlan
 from fpharness.json_record import JsonRecord
 from fpharness.recipe.files import read_keys, validate
 from fpharness.recipe.schema import Recipe
-from fpharness.run.folder import RunFolder
+from fpharness.run.folder import RunFolder, is_inside
 
 
 class Sharing(JsonRecord):
@@ -82,7 +82,7 @@ class ComparisonFolder:
                 self._check_entry(Path(parent, name))
 
     def _check_entry(self, path: Path) -> None:
-        if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path)):
+        if path.is_symlink() and not is_inside(path, self.path):
             raise InputError(
                 f"{path} is a link that leads out of {self.path}, and a comparison follows no such link. "
                 "Remove it, or put a copy in its place."

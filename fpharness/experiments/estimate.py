@@ -8,8 +8,8 @@ import torch
 
 from fpharness.errors import DivergenceError, RunError
 from fpharness.experiments.jobs import Job
-from fpharness.machine.devices import explaining_memory
 from fpharness.machine.world import World
+from fpharness.memory import explaining_memory
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.events import Skip, Step, last_update

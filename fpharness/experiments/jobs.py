@@ -19,6 +19,7 @@ from fpharness.machine.signals import deferred_signals
 from fpharness.observer import Observer
 from fpharness.run.events import last_update
 from fpharness.run.folder import RunFolder
+from fpharness.storage import write_file
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ class Pool:
 
         arguments = ["train", "--out", str(job.run.path.absolute()), "--device", place, "--nproc", str(self._nproc)]
         load = LoadWatch() if place == "cpu" else None
+        if job.log_path.exists():  # a fresh copy, in case the file has another name elsewhere
+            write_file(job.log_path, job.log_path.read_bytes())
         with job.log_path.open("ab") as log:
             child = start_child([*arguments, *["--resume"] * resuming, *job.arguments], environment, log)
         self._running.append(_Running(job, place, child, load))

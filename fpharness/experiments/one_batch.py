@@ -12,8 +12,8 @@ from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.experiments.comparison_result import BatchFigures
 from fpharness.experiments.preparation import Prepared
 from fpharness.experiments.records import Groups
-from fpharness.machine.devices import explaining_memory
 from fpharness.machine.world import World
+from fpharness.memory import explaining_memory
 from fpharness.observer import Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe

@@ -12,8 +12,13 @@ from fpharness.run.folder import RunFolder, is_inside
 
 
 def home_of(file: Path) -> RunFolder | None:
-    """The run that a recipe file came with, if any. One that has lost its ``run.json`` still counts."""
+    """The run or the comparison that a recipe came with, if any. A run that has lost its ``run.json`` still counts."""
     for path in (file, Path(os.path.realpath(file))):
+        for depth, name in ((1, "recipe"), (2, "arms")):  # where a comparison keeps its recipes
+            above = path.absolute().parents
+            if len(above) > depth and above[depth - 1].name == name and os.path.lexists(above[depth] / "plan.json"):
+                (comparison := RunFolder(above[depth])).check_entries(path)
+                return comparison
         run = RunFolder(path.parent)
         signs = (run.info_path, *([run.events_path, run.summary_path] if path == run.recipe_path else []))
         if any(map(os.path.lexists, signs)):

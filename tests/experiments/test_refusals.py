@@ -91,6 +91,12 @@ def test_no_link_out_of_the_folder_is_followed(cli, compared, name):
     assert contents(".") == before
 
 
+@pytest.mark.parametrize("key", ["train.init_from", "tokenizer.model"])
+def test_a_stored_arm_reads_nothing_outside_without_consent(cli, compared, key):
+    edit_json("c/plan.json", modes=["fp32", "x"], arms={"x": f'{key} = "{Path("mine").absolute()}"'})
+    assert "outside the comparison's folder" in cli("compare", "--out", "c", status=2).err
+
+
 def test_a_pipe_in_the_folder_does_not_hang(cli, compared):
     os.mkfifo("c/fp32-seed4.log")
     assert "a pipe" in cli("compare", "--out", "c", "--seeds", 4, status=2).err
