@@ -106,11 +106,12 @@ class _Linear(torch.autograd.Function):
 
 def _needs_torchs_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether the call is more than dense rows times a matrix, or is being transformed, as by vmap."""
+    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
     dense = all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in (inputs, weight))
     if not dense or inputs.is_nested or weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return True
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return transformed or torch.jit.is_tracing() or inputs.shape[-1:] != weight.shape[1:] or not inputs.numel()
+    return inputs.shape[-1:] != weight.shape[1:] or not inputs.numel()
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from fpharness.kernels.routing import computing_in, recomputing_in
 from fpharness.kernels.scope import current_mode
@@ -43,6 +44,9 @@ class _Forward:
             for name, param in own
             if self.storage.itemsize == 2 and param.is_floating_point() and param.dtype != self.storage
         ]
+
+    def install(self) -> None:
+        vars(self.module)["forward"] = self
 
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:
@@ -99,7 +103,9 @@ class _ModelForward(_Forward):
         super().__init__(model, mode, mixed)
         self.plan, self.fp32_outputs = plan, fp32_outputs
         self.sharded = any(map(is_sharded, model.parameters()))
-        self.around: Callable[[], AbstractContextManager[Any]] | None = None
+        self.catch_up: Callable[[], None] | None = None
+        self.watching: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._hook: RemovableHandle | None = None
         self.input_type = self.storage
         self.had_half_weights = self._has_half_weights()
         if mixed or self.storage == torch.float32:  # an FP32 layer must get its inputs whole
@@ -112,13 +118,32 @@ class _ModelForward(_Forward):
             return self._original(args, kwargs)  # cast back since, as in copy.deepcopy(model).float()
         args, kwargs = map_floats(partial(_cast, self.input_type), (args, kwargs))
         device = device_of(self.module)
-        around = nullcontext() if torch.compiler.is_compiling() or self.around is None else self.around()
-        with around, tf32(self.plan.tf32, device), computing_in(self.mode, device, self.mixed):
+        eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        if eager:
+            self._catch_up()
+        with (
+            self.watching() if eager else nullcontext(),
+            tf32(self.plan.tf32, device),
+            computing_in(self.mode, device, self.mixed),
+        ):
             outputs = self._run(args, kwargs)
         return map_floats(widen, outputs) if self.fp32_outputs else outputs
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"around": None}  # a copy of the model has no wrapper
+        return vars(self) | {"catch_up": None, "watching": nullcontext}  # a copy of the model has no wrapper
+
+    def _catch_up(self, *hook_arguments: Any) -> None:
+        if self.catch_up is not None:
+            self.catch_up()
+
+    def install(self) -> None:
+        super().install()
+        self._hook = self.module.register_state_dict_pre_hook(partial(self._catch_up))
+
+    def remove(self) -> None:
+        super().remove()
+        if self._hook is not None:
+            self._hook.remove()
 
     def _has_half_weights(self) -> bool:
         return self.storage in HALF_TYPES and any(param.dtype == self.storage for param in self.module.parameters())
@@ -148,9 +173,9 @@ class Passes:
             ]
         self._install()
 
-    def surround(self, around: Callable[[], AbstractContextManager[Any]]) -> None:
-        """Run each forward pass that is not compiled inside ``around()``."""
-        self._root.around = around
+    def attach(self, catch_up: Callable[[], None], watching: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Call ``catch_up`` before the model's weights are used or saved, and run its forward pass in ``watching``."""
+        self._root.catch_up, self._root.watching = catch_up, watching
 
     @property
     def superseded(self) -> bool:
@@ -160,7 +185,7 @@ class Passes:
 
     def _install(self) -> None:
         for forward in self._forwards:
-            vars(forward.module)["forward"] = forward
+            forward.install()
 
     def remove(self) -> None:
         _restore_forwards(self.model)

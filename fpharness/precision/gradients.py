@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fpharness.numerics.tensors import local, widen
 from fpharness.optim.balancer import GradBalancer
 from fpharness.precision.evaluation import Evaluation, add_balanced, add_gradients, measure
+from fpharness.precision.masters import Master
 from fpharness.precision.ranks import Gradients, ProcessLayout, Ranks
 from fpharness.precision.slots import ScaledPass, Slot
+
+_SEARCHES = 4  # of the first losses' graphs
 
 
 @dataclass(eq=False)
@@ -22,10 +25,19 @@ class MicroBatch:
     backpropagated: bool = False
 
 
+def _parameters_behind(loss: Tensor) -> list[Tensor]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(earlier for earlier, _ in node.next_functions)
+    return [leaf for node in seen if isinstance(leaf := getattr(node, "variable", None), nn.Parameter)]
+
+
 class Accumulator:
     """Gathers gradients, and notices when the user's ``zero_grad`` has dropped them."""
 
-    def __init__(self, layout: ProcessLayout, norm_type: float) -> None:
+    def __init__(self, layout: ProcessLayout, norm_type: float, watched: bool) -> None:
         self._layout, self._norm_type = layout, norm_type
         self._ranks: Ranks | None = None
         self.slots: dict[str, Slot] = {}
@@ -35,21 +47,24 @@ class Accumulator:
         self._batches: list[MicroBatch] = []
         self._named: dict[str, Gradients] = {}  # by loss, under a balancer
         self._named_scale = 1.0
+        self._strangers: list[Slot] = []
+        self._searches_left = _SEARCHES if watched else 0
 
     def include(self, name: str, weight: Tensor, master: Tensor) -> None:
         if name not in self.slots:
-            self.slots[name] = Slot.of(weight, self)
+            self.slots[name] = Slot.of(weight)
+            self.slots[name].owners.add(self)
             self._drops[name] = self.slots[name].drops
         self.slots[name].link(master)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(Accumulator(self._layout, self._norm_type))  # a copy starts afresh, on the copied weights
+        return vars(Accumulator(self._layout, self._norm_type, True))  # a copy starts afresh, on the copied weights
 
     def release(self) -> None:
         self.clear()
         for slot in self.slots.values():
             slot.leave(self)
-        self.slots, self._drops = {}, {}
+        self.slots, self._drops, self._strangers, self._searches_left = {}, {}, [], 0
 
     @property
     def ranks(self) -> Ranks:
@@ -66,6 +81,12 @@ class Accumulator:
                 batch.backpropagated = True
             ScaledPass(self, scale, exposed).announce()
 
+        if self._searches_left and scale != 1:
+            # A parameter outside the model gets a scaled gradient too. A slot stops a plain optimizer from using it.
+            self._searches_left -= 1
+            own = {side for slot in self.slots.values() for side in (slot.weight, slot.master)}
+            outside = (p for p in _parameters_behind(loss) if p not in own and not Master.holding(p))
+            self._strangers += [] if self._layout.sharded else map(Slot.of, outside)
         scaled = loss * scale
         if scaled.requires_grad:
             scaled.register_hook(begin)

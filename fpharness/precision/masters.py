@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 _BY_WEIGHT: WeakValueDictionary[int, "Master"] = WeakValueDictionary()
+_BY_VALUE: WeakValueDictionary[int, "Master"] = WeakValueDictionary()
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
@@ -34,7 +35,7 @@ class Master:
         self.dtype = dtype
         self.weight.data = self.value.data.to(dtype)
         self._rounded = self.weight.data.clone() if watched else None
-        _BY_WEIGHT[id(self.weight)] = self
+        _BY_WEIGHT[id(self.weight)] = _BY_VALUE[id(self.value)] = self
 
     @staticmethod
     def of(weight: Tensor) -> "Master | None":
@@ -43,14 +44,15 @@ class Master:
 
     @staticmethod
     def holding(value: Tensor) -> "Master | None":
-        return next((master for master in _BY_WEIGHT.values() if master.value is value), None)
+        return _BY_VALUE.get(id(value))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _BY_WEIGHT[id(self.weight)] = self
+        _BY_WEIGHT[id(self.weight)] = _BY_VALUE[id(self.value)] = self
 
     def forget(self) -> None:
         _BY_WEIGHT.pop(id(self.weight), None)
+        _BY_VALUE.pop(id(self.value), None)
 
     def share_freezing(self) -> None:
         """Either side may have been frozen or unfrozen."""

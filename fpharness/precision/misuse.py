@@ -48,7 +48,7 @@ class _GuardedGradient(Tensor):
                 if self.has_master or not self._scale_is_known():
                     raise ValueError(
                         "optimizer.step() would use gradients that are still scaled or in half precision. Call "
-                        "wrapper.step(loss, optimizer), or wrapper.update(optimizer), in its place."
+                        "wrapper.step(loss, optimizer), or wrapper.update(optimizer), in its place. Both take a list."
                     )
             elif frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad" and name in ("mul_", "_foreach_mul_"):
                 clips = bool(args[1] < 1)

@@ -60,10 +60,8 @@ class Slot:
         self._watch(weight)
 
     @staticmethod
-    def of(weight: Tensor, owner: Any) -> "Slot":
-        slot = _BY_WEIGHT.get(id(weight)) or _BY_WEIGHT.setdefault(id(weight), Slot(weight))
-        slot.owners.add(owner)
-        return slot
+    def of(weight: Tensor) -> "Slot":
+        return _BY_WEIGHT.get(id(weight)) or _BY_WEIGHT.setdefault(id(weight), Slot(weight))
 
     @property
     def master(self) -> Tensor:
@@ -86,7 +84,9 @@ class Slot:
     def _watch(self, param: Tensor) -> None:
         if param.is_floating_point() and param.is_leaf and not param.is_inference():
             trainable, param.requires_grad = param.requires_grad, True  # a frozen one takes no hook, and may thaw
-            self._hooks.append(param.register_hook(_hook(self._before)))
+            self._hooks.append(
+                param.register_hook(_hook(self._before_weight if param is self.weight else self._before))
+            )
             self._hooks.append(param.register_post_accumulate_grad_hook(_hook(self._after)))
             param.requires_grad = trainable
 
@@ -123,6 +123,15 @@ class Slot:
                 self.scale = self.scale or 1
                 self.convert(self._arriving.scale)
 
+    def _before_weight(self, arriving: Tensor) -> Tensor:
+        """Autograd never reaches the master, so we call the hooks that the user has put on it."""
+        self._before(arriving)
+        theirs = self.master._backward_hooks if self.master is not self.weight else None
+        for key, hook in (theirs or {}).items():
+            if all(key != ours.id for ours in self._hooks) and (changed := hook(widen(arriving))) is not None:
+                arriving = changed.to(arriving.dtype)
+        return arriving
+
     def _after(self, param: Tensor) -> None:
         self._hold(param.grad)
         if (arrived := self._arriving) is not None:
@@ -140,7 +149,7 @@ class Slot:
         self.scale = scale
 
 
-def _hook(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+def _hook(method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     """The garbage collector cannot see through a tensor's hooks, so a strong reference would keep the model forever."""
     reference = WeakMethod(method)
     return unserializable_hook(lambda tensor: found(tensor) if (found := reference()) else None)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,11 +39,6 @@ def total_of(loss: Losses) -> Tensor:
     if not parts or not all(isinstance(part, Tensor) for part in parts):
         raise TypeError(f"The loss must be a tensor or a mapping of named tensors, not {loss!r}")
     return sum(map(widen, parts[1:]), widen(parts[0]))
-
-
-def _forward_pass(weights: Weights, overflows: HiddenOverflows) -> AbstractContextManager[Any]:
-    weights.pass_on_writes()
-    return overflows.watching()
 
 
 class Wrapper:
@@ -83,7 +78,7 @@ class Wrapper:
         self.model, self._ddp, self._skips, self._balancer = model, ddp, skips, balancer
         self._weights = Weights(model, modes, watched)
         self._passes = Passes(model, plan, modes, fp32_outputs)
-        self._accumulator = Accumulator(processes, float(norm_type))
+        self._accumulator = Accumulator(processes, float(norm_type), watched)
         self._optimizers = KnownOptimizers(self._weights, self._accumulator)
         self._overflows = HiddenOverflows(model, watched and plan.scaled)
         self._attach()
@@ -92,7 +87,7 @@ class Wrapper:
             ddp.require_backward_grad_sync = False
 
     def _attach(self) -> None:
-        self._passes.surround(partial(_forward_pass, self._weights, self._overflows))
+        self._passes.attach(self._weights.pass_on_writes, self._overflows.watching)
         for name, weight in self._weights.working.items():
             self._accumulator.include(name, weight, self._weights.optimized(weight))
 

@@ -128,6 +128,20 @@ def test_a_write_to_one_element_leaves_the_others_exact_and_the_model_wins_a_tie
     assert wrapper.full_state_dict()["w"].tolist() == pytest.approx([2, 2, 3.0001, 1.0001], rel=1e-7)
 
 
+def test_the_model_is_saved_and_traced_with_what_was_written_to_the_masters():
+    wrapper = FP16Optimizer(model := nn.Linear(1, 1, bias=False))
+    wrapper.fp32_params[0].data.fill_(3)
+    assert model.state_dict()["weight"] == 3 == torch.jit.trace(model, torch.ones(1))(torch.ones(1))
+    assert not wrapper.unwrap()._state_dict_pre_hooks
+
+
+@main_modes
+def test_a_hook_on_the_wrappers_parameters_is_called(mode):
+    wrapper = wrap(model := Dot(), mode)
+    wrapper.fp32_params[0].register_hook(lambda gradient: gradient * torch.tensor([1, 0]))
+    assert wrapper.step(model(3, 4), sgd(wrapper)).grad_norm == 3
+
+
 def test_weights_swapped_out_for_an_evaluation_come_back_exact():
     wrapper = FP16Optimizer(model := Dot(1.0001, 2.0001))
     kept = model.w.data.clone()
@@ -357,6 +371,18 @@ def test_what_would_be_wrong_stops_and_says_why(mode, message):
     with pytest.raises(ValueError, match=message):
         MISUSES[message](wrapper, sgd(wrapper))
     assert wrapper.fp32_params[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("mode", ["fp16", "amp"])
+def test_a_plain_optimizer_may_not_use_a_scaled_gradient_but_may_use_its_own(mode):
+    wrapper, optimizer = wrap(Dot(), mode), sgd(unwrapped := Dot(0.0))
+    wrapper.step(wrapper.model(1, 1) + unwrapped(1), sgd(wrapper))
+    with pytest.raises(ValueError, match="take a list"):
+        optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    unwrapped(2).backward()
+    optimizer.step()
+    assert unwrapped.w == -2
 
 
 def test_a_model_cast_or_resized_behind_the_wrappers_back_stops_it():
