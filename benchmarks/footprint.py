@@ -59,7 +59,7 @@ def bytes_per_parameter(device: torch.device, rounds: int) -> Rows:
     rows = [
         ["Mode", "Weights", "Gradients", "Masters", "Moments", "Total", "Peak", *(f"+ {name}" for name in techniques)]
     ]
-    for mode in (name for name in MODES if name != "tf32"):
+    for mode in (name for name, mode in MODES.items() if not (mode.tf32 or mode.operands)):
         recipe = load_recipe("demo", {"precision.mode": mode})
         corpus = load_corpus(recipe.data, SILENT)
         data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+NOTICES = "fpharness.notices"  # the logger for what would be wrong in silence, where no observer is at hand
+
 
 class Observer:
     """Hears about work as it goes. This one ignores everything; the command line shows it."""

@@ -1,5 +1,6 @@
 """Progress on standard error: live on a terminal, and plain lines elsewhere."""
 
+import logging
 import time
 from collections import deque
 from typing import Self
@@ -11,12 +12,25 @@ from rich.text import Text
 
 from fpharness.cli.output import console, duration, inert, write
 from fpharness.errors import abridge
-from fpharness.numerics.plans import describe_plan
-from fpharness.observer import Observer
+from fpharness.numerics.plans import Plan, describe_plan
+from fpharness.observer import NOTICES, Observer
 from fpharness.run import events
 
 _PLAIN_SECONDS = 30  # between the lines of a slow task
 _RECENT_UPDATES = 50
+
+
+class _NoticeHandler(logging.Handler):
+    """Shows what the wrappers log. Each validation wraps a model anew, so a notice that comes again is dropped."""
+
+    def __init__(self, display: "Display") -> None:
+        super().__init__()
+        self._display, self._shown = display, set[str]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            self._display.note(f"Warning: {message}", "bold yellow")
 
 
 class Display(Observer):
@@ -43,11 +57,14 @@ class Display(Observer):
         self._last_line: dict[str, float] = {}
         self._recent: deque[events.Step] = deque(maxlen=_RECENT_UPDATES)
         self._planned, self._skips = 0, 0
+        self._notices = _NoticeHandler(self)
 
     def __enter__(self) -> Self:
+        logging.getLogger(NOTICES).addHandler(self._notices)
         return self
 
     def __exit__(self, *error: object) -> None:
+        logging.getLogger(NOTICES).removeHandler(self._notices)
         self._live.stop()
 
     def note(self, message: str, style: str = "") -> None:
@@ -82,6 +99,10 @@ class Display(Observer):
                     f"Training {event.parameters:,} parameters in {plan} on {where}: "
                     f"{event.planned_updates:,} updates, {event.batches_per_epoch:,} to an epoch."
                 )
+                if any(mode.operands for mode in Plan.parse(event.precision, event.layer_modes).modes):
+                    self.note(
+                        "Narrow formats are emulated: the numerics carry over to hardware, and the speed does not."
+                    )
             case events.Step():
                 self._step(event)
             case events.Skip():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpharness.kernels.product import Product
+from fpharness.kernels.product import Product, linear
 from fpharness.kernels.scope import as_written, current_mode, mode_for
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.tensors import widen
@@ -31,7 +31,7 @@ def _logit_gradients(ctx: Any, saved: Sequence[Tensor], upstream: Sequence[Tenso
         torch.softmax(logits if logits.dtype == wide.dtype else wide.copy_(logits), 1, out=d_logits)
         d_logits.mul_(d_likelihood + d_smoothing).sub_(d_smoothing / len(weight))
         d_logits.scatter_add_(1, wanted[:, None], (-d_likelihood).expand(len(wanted), 1))
-        yield product.gradients(d_logits, d_logits)
+        yield product.gradients(d_logits, buffer=d_logits)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -81,7 +81,11 @@ def loss_terms(states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tens
     """Over the rows of ``states``, the sums of -log p(label) and of the mean -log p. Both are FP32."""
     mode = mode_for(current_mode(), (states, weight))
     with as_written(states.device):
-        return _FusedLoss.apply(states, weight, bias, labels, mode)
+        if mode.operands is None:
+            return _FusedLoss.apply(states, weight, bias, labels, mode)
+        # A narrow format's scales span the rows, so chunks would change the result.
+        log_p = linear(states, weight, bias, mode).float().log_softmax(1)
+        return -log_p.gather(1, labels[:, None]).sum(), -log_p.sum() / len(weight)
 
 
 def logit_gradient_overflows(node: Any, upstream: Sequence[Tensor | None]) -> bool:

@@ -1,11 +1,12 @@
-"""An LSTM layer that keeps little for its backward pass."""
+"""Our models' LSTM layer: the choice of its kernel, and a kernel that keeps little for its backward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fpharness.kernels.narrow_lstm import narrow_layer
 from fpharness.kernels.product import Product
 from fpharness.kernels.recurrent import recurrent_product
 from fpharness.kernels.scope import as_written, current_mode, mode_for
@@ -81,12 +82,19 @@ def _layer(inputs: Tensor, w_input: Tensor, w_hidden: Tensor, b_input: Tensor, b
     return _LeanLSTM.apply(inputs, w_input, w_hidden, b_input + b_hidden)
 
 
-def lean_lstm_suits(inputs: Tensor, width: int) -> bool:
-    return inputs.is_cpu and width >= LEAN_FROM_WIDTH
+def lstm_outputs(
+    inputs: Tensor, weights: Sequence[Tensor], padding: Tensor | None, fused: Callable[[Tensor], Any]
+) -> Tensor:
+    """The outputs [B, T, H] for ``inputs`` [B, T, I], from the four weights of one layer, on the kernel that suits.
 
-
-def lean_lstm(inputs: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """The outputs [B, T, H] for ``inputs`` [B, T, I], from the four weights of one ``nn.LSTM`` layer."""
-    product = recurrent_product(mode_for(current_mode(), (inputs, *weights)), inputs.device)
+    ``fused`` is torch's. The outputs at ``padding`` [B, T], which comes last, mean nothing.
+    """
+    mode, width = mode_for(current_mode(), (inputs, *weights)), weights[1].shape[1]
+    if mode.operands is None and not (inputs.is_cpu and width >= LEAN_FROM_WIDTH):
+        return fused(inputs)[0]
     with as_written(inputs.device):
-        return product.through(_layer, (inputs.transpose(0, 1).contiguous(), *weights), {}).transpose(0, 1)
+        steps = inputs.transpose(0, 1).contiguous()
+        if mode.operands is None:
+            return recurrent_product(mode, inputs.device).through(_layer, (steps, *weights), {}).transpose(0, 1)
+        zeros, padding = inputs.new_zeros(len(inputs), width), None if padding is None else padding.T[:, :, None]
+        return narrow_layer(steps, (zeros, zeros), weights, padding, mode)[0].transpose(0, 1)

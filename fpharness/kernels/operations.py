@@ -17,10 +17,13 @@ _NAMES = {
     "linear": "linear",
     "product": """
         _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu
-        addmm addmv addr matmul einsum mm mv vecdot linalg_vecdot addbmm baddbmm bmm chain_matmul multi_dot
-        linalg_multi_dot scaled_dot_product_attention | __matmul__ __rmatmul__""",
-    "recurrent cell": "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell",
-    "recurrent stack": "lstm gru rnn_tanh rnn_relu",
+        addmv addr einsum mv vecdot linalg_vecdot addbmm baddbmm bmm chain_matmul multi_dot linalg_multi_dot
+        scaled_dot_product_attention | __rmatmul__""",
+    "matrix product": "addmm matmul mm | __matmul__",
+    "recurrent cell": "gru_cell rnn_tanh_cell rnn_relu_cell",
+    "lstm cell": "lstm_cell",
+    "lstm stack": "lstm",
+    "recurrent stack": "gru rnn_tanh rnn_relu",
     "multi-head attention": "multi_head_attention_forward",
     # In FP32.
     "loss": """

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from fpharness.kernels.narrow_lstm import narrow_cell, narrow_stack
 from fpharness.kernels.product import Product, linear
 from fpharness.kernels.recurrent import recurrent_product, run_stack
 from fpharness.kernels.scope import Rule, Scope, as_written, mode_for, only
+from fpharness.kernels.surroundings import note_wide_product
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.tensors import HALF_TYPES, widen
@@ -37,17 +39,57 @@ def _linear(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return linear(given["input"], given["weight"], given.get("bias"), mode_for(scope.mode, operands))
 
 
+def _is_weight(tensor: Tensor) -> bool:
+    return tensor.dim() > 1 and (isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter))
+
+
+def _wide_mode(scope: Scope, operands: list[Tensor]) -> Mode:
+    """The mode of a product that we cannot narrow."""
+    mode = mode_for(scope.mode, operands)
+    if mode.operands is not None and not torch.compiler.is_compiling() and any(map(_is_weight, operands)):
+        note_wide_product()
+    return mode
+
+
+def _narrow_mode(scope: Scope, args: Args, kwargs: Kwargs) -> Mode | None:
+    if scope.mode is None or scope.mode.operands is None or kwargs or not (operands := floats_in(args)):
+        return None
+    return mode if (mode := mode_for(scope.mode, operands)).operands is not None else None
+
+
+def _matrix_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """``x @ W`` and ``addmm(b, x, W)`` are linear layers written out."""
+    if (mode := _narrow_mode(scope, args, kwargs)) and args[-1].dim() == 2 and _is_weight(args[-1]):
+        return linear(args[-2], args[-1].T, args[0] if len(args) == 3 else None, mode)
+    return _product(scope, func, args, kwargs)
+
+
+def _lstm_cell(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not (mode := _narrow_mode(scope, args, kwargs)):
+        return _recurrent(scope, func, args, kwargs)
+    with as_written(args[0].device):
+        return narrow_cell(args[0], args[1], args[2:], mode)
+
+
+def _lstm_stack(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    state = next((arg for arg in args if isinstance(arg, list | tuple)), ())
+    if not (mode := _narrow_mode(scope, args, kwargs)) or state[0].shape != state[1].shape:  # it has projections
+        return _recurrent(scope, func, args, kwargs, stack=True)
+    with as_written(args[0].device):
+        return narrow_stack(args, mode)
+
+
 def _product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not (operands := floats_in((args, kwargs))):
         return func(*args, **kwargs)
-    product = Product(mode_for(scope.mode, operands), operands[0].device)
+    product = Product(_wide_mode(scope, operands), operands[0].device)
     with as_written(operands[0].device):
         return product.through(func, args, kwargs)
 
 
 def _recurrent(scope: Scope, func: Any, args: Args, kwargs: Kwargs, stack: bool = False) -> Any:
     operands = floats_in((args, kwargs))
-    product = recurrent_product(mode_for(scope.mode, operands), operands[0].device)
+    product = recurrent_product(_wide_mode(scope, operands), operands[0].device)
     with as_written(operands[0].device):
         if stack and product.mode.half and not kwargs:
             return run_stack(func, args, product)
@@ -58,6 +100,7 @@ def _promoting_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> A
     operands = floats_in((args, kwargs))
     if not _autocasting(operands):
         return _product(scope, func, args, kwargs)
+    _wide_mode(scope, operands)
     with as_written(operands[0].device):  # without autocast, a product keeps its operands' type
         return (_in_fp32 if _mixed(operands) else _product)(scope, func, args, kwargs)
 
@@ -164,6 +207,9 @@ def _backward(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 _RULES: dict[str, Rule] = {
     "linear": _linear,
     "product": _product,
+    "matrix product": _matrix_product,
+    "lstm cell": _lstm_cell,
+    "lstm stack": _lstm_stack,
     "recurrent cell": _recurrent,
     "recurrent stack": partial(_recurrent, stack=True),
     "multi-head attention": _multi_head_attention,

@@ -30,11 +30,11 @@ class Encoder(nn.Module):
 
     def forward(self, embedded: Tensor, padding: Tensor) -> Tensor:
         embedded = self.dropout(embedded)
-        right = self.rightward(embedded)
-        left = _reversed(self.leftward(_reversed(embedded, padding)), padding)
+        right = self.rightward(embedded, padding)
+        left = _reversed(self.leftward(_reversed(embedded, padding), padding), padding)
         values = torch.cat([right, left], 2)
         for number, layer in enumerate(self.layers, 2):
-            output = layer(self.dropout(values))
+            output = layer(self.dropout(values), padding)
             if number >= self.first_residual:
                 output = output + (right + left if number == 2 else values)
             values = output
@@ -72,28 +72,34 @@ class Decoder(nn.Module):
         self.norm = nn.LayerNorm(size) if settings.output_layer else nn.Identity()
 
     def forward(
-        self, embedded: Tensor, keys: Tensor, memory: Tensor, padding: Tensor, cells: list[Tensor] | None = None
+        self,
+        embedded: Tensor,
+        keys: Tensor,
+        memory: Tensor,
+        padding: Tensor,
+        cells: list[Tensor] | None = None,
+        target_padding: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, list[Tensor] | None]:
         """Decode whole sentences [B, T, H] or, from the LSTMs' ``cells``, one step of K hypotheses [B, K, H].
 
         Return the states, the attention and the next cells.
         """
         cells = cells and list(cells)
-        values = self._recur(0, embedded, cells)
+        values = self._recur(0, embedded, cells, target_padding)
         context, attention = self.attention(values, keys, memory, padding)
         for index in range(1, len(self.layers)):
-            output = self._recur(index, torch.cat([values, context], 2), cells)
+            output = self._recur(index, torch.cat([values, context], 2), cells, target_padding)
             values = output + values if index + 1 >= self.first_residual else output
         if self.output is not None:
             values = self.norm(self.output(self.dropout(torch.cat([values, context], 2))))
         return values, attention, cells
 
-    def _recur(self, index: int, inputs: Tensor, cells: list[Tensor] | None) -> Tensor:
+    def _recur(self, index: int, inputs: Tensor, cells: list[Tensor] | None, padding: Tensor | None) -> Tensor:
         layer = self.layers[index]
         if cells is None:
-            return layer(self.dropout(inputs))
+            return layer(self.dropout(inputs), padding)
         own = slice(2 * index, 2 * index + 2)
-        after = layer(inputs.flatten(0, 1), [cell.flatten(0, 1) for cell in cells[own]])
+        after = layer(inputs.flatten(0, 1), state=[cell.flatten(0, 1) for cell in cells[own]])
         cells[own] = [cell.unflatten(0, inputs.shape[:2]) for cell in after]
         return cells[2 * index]
 
@@ -118,7 +124,8 @@ class GNMT(TranslationModel):
         return self.encoder(self._embed(source), source == self.pad_id)
 
     def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        return self.decoder(self._embed(target), self.decoder.attention.key(memory), memory, source == self.pad_id)[0]
+        embedded, keys = self._embed(target), self.decoder.attention.key(memory)
+        return self.decoder(embedded, keys, memory, source == self.pad_id, None, target == self.pad_id)[0]
 
     def start_search(self, source: Tensor) -> DecoderState:
         memory = self.encode(source).contiguous()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fpharness.kernels.dropout import dropout
 from fpharness.kernels.loss import loss_terms
-from fpharness.kernels.lstm import lean_lstm, lean_lstm_suits
+from fpharness.kernels.lstm import lstm_outputs
 from fpharness.kernels.product import linear
 from fpharness.kernels.scope import current_mode, mode_for
 
@@ -30,12 +30,12 @@ class LSTM(nn.LSTM):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__(inputs, size, batch_first=True)
 
-    def forward(self, inputs: Tensor, state: list[Tensor] | None = None) -> Any:  # type: ignore[override]
+    def forward(self, inputs: Tensor, padding: Tensor | None = None, state: list[Tensor] | None = None) -> Any:  # type: ignore[override]
         """The outputs for whole sentences [B, T, I] or, given the ``state`` [h, c], the next one for a step [N, I]."""
         weights: Any = self.all_weights[0]
         if state is not None:
             return torch.lstm_cell(inputs, state, *weights)
-        return lean_lstm(inputs, weights) if lean_lstm_suits(inputs, self.hidden_size) else super().forward(inputs)[0]
+        return lstm_outputs(inputs, weights, padding, super().forward)
 
 
 class Dropout(nn.Module):

@@ -1,5 +1,6 @@
 """Number formats, as rows of a table. It is free of torch, so that recipes and ``--help`` can read it."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -18,8 +19,17 @@ class Format:
         """Whether a cast rounds to it."""
         return self.name == self.dtype
 
+    @property
+    def largest_exponent(self) -> int:
+        return math.frexp(self.largest)[1] - 1
+
 
 FLOAT64 = Format("float64", 52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023, "float64")
 FLOAT32 = Format("float32", 23, 2.0**-126, (2 - 2.0**-23) * 2.0**127, "float32")
 FLOAT16 = Format("float16", 10, 2.0**-14, 65504.0, "float16")
 BFLOAT16 = Format("bfloat16", 7, 2.0**-126, (2 - 2.0**-7) * 2.0**127, "bfloat16")
+E4M3 = Format("e4m3", 3, 2.0**-6, 448.0, "bfloat16")
+E5M2 = Format("e5m2", 2, 2.0**-14, 57344.0, "bfloat16")
+E3M2 = Format("e3m2", 2, 2.0**-2, 28.0, "bfloat16")
+E2M1 = Format("e2m1", 1, 1.0, 6.0, "bfloat16")
+INT8 = Format("int8", 7, 128.0, 127.0, "bfloat16")  # all its values are subnormal, and so evenly spaced

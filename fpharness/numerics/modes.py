@@ -1,10 +1,20 @@
 """The table of precision modes. A mode gives each role a format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from typing import Literal
 
 from fpharness.errors import InputError
-from fpharness.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from fpharness.numerics.formats import BFLOAT16, E2M1, E3M2, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, INT8, Format
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Which values share a scale, and how it follows from their largest magnitude a and the format's largest L."""
+
+    group: Literal["tensor", "axis"] | int  # all, all along the summed axis, or that many along it
+    # a / L in FP32; that rounded up; 2^(floor(log2 a) - floor(log2 L)); or a / L in E4M3, under a scale for the tensor
+    rule: Literal["exact", "power of two", "ocp", "e4m3"]
 
 
 @dataclass(frozen=True)
@@ -14,6 +24,11 @@ class Roles:
     inputs: Format
     weights: Format
     gradients: Format
+    scaling: Scaling | None = None
+    square_weights: bool = False  # W's groups span both axes, so that y and dx see the same W
+    stochastic_gradients: bool = False
+    rotated: bool = False  # the operands of dW go through a Hadamard transform
+    by_row: bool = False  # no scale spans two rows of x, so that no sentence depends on its batch
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,9 @@ class Mode:
     @property
     def roles(self) -> Roles:
         return self.operands or Roles(self.compute, self.compute, self.compute)
+
+    def for_inference(self) -> "Mode":
+        return self if self.operands is None else replace(self, operands=replace(self.operands, by_row=True))
 
     @property
     def autocast(self) -> bool:
@@ -49,6 +67,16 @@ class Mode:
         return self.half and not self.autocast and not self.masters
 
 
+def _narrow(name: str, operands: Roles) -> Mode:
+    """amp-bf16, but for the operands of its weight products."""
+    return Mode(name, FLOAT32, BFLOAT16, operands)
+
+
+def _alike(element: Format, scaling: Scaling) -> Roles:
+    return Roles(element, element, element, scaling)
+
+
+_MX = {"mxfp8": E4M3, "mxfp6": E3M2, "mxfp4": E2M1}
 MODES = {
     mode.name: mode
     for mode in (
@@ -60,6 +88,15 @@ MODES = {
         Mode("amp-bf16", FLOAT32, BFLOAT16),
         Mode("fp16-lean", FLOAT16, FLOAT16),
         Mode("fp16-pure", FLOAT16, FLOAT16, half_moments=True),
+        _narrow("fp8", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact"))),  # Micikevicius et al. (2022)
+        _narrow("fp8-rowwise", _alike(E4M3, Scaling("axis", "power of two"))),
+        *(_narrow(name, _alike(element, Scaling(32, "power of two"))) for name, element in _MX.items()),
+        *(_narrow(f"{name}-ocp", _alike(element, Scaling(32, "ocp"))) for name, element in _MX.items()),
+        _narrow(  # NVIDIA (2025), arXiv 2509.25149
+            "nvfp4",
+            Roles(E2M1, E2M1, E2M1, Scaling(16, "e4m3"), square_weights=True, stochastic_gradients=True, rotated=True),
+        ),
+        _narrow("int8", _alike(INT8, Scaling("axis", "exact"))),
     )
 }
 FP32 = MODES["fp32"]

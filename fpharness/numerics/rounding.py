@@ -1,9 +1,13 @@
 """Rounding to a format: to the nearest value, or stochastically, which keeps small updates right on average."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from fpharness.numerics.formats import Format
+
+Noise = Callable[[Tensor], Tensor]  # uniform between 0 and 1, in the shape of a tensor
 
 _EXPONENT_BITS = 0x7F800000
 _DROPPED_BITS = 13  # FP32 has this many more mantissa bits than FP16
@@ -13,23 +17,45 @@ def dtype_of(number_format: Format) -> torch.dtype:
     return getattr(torch, number_format.dtype)
 
 
+def power_at_most(values: Tensor) -> Tensor:
+    """The largest power of two that is at most each FP32 magnitude."""
+    return (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+
+
 def _spacing(values: Tensor, smallest_normal: float, eps: float) -> Tensor:
     """The distance between a format's neighbours around each of the FP32 ``values``."""
-    power = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
-    return power.clamp_(min=smallest_normal).mul_(eps)
+    return power_at_most(values).clamp_(min=smallest_normal).mul_(eps)
+
+
+def round_in_place(values: Tensor, number_format: Format, noise: Noise | None = None) -> Tensor:
+    """FP32 ``values`` to a format that torch lacks: to the nearest, ties to even, or stochastically. It saturates."""
+    values.clamp_(-number_format.largest, number_format.largest)
+    spacing = _spacing(values, number_format.smallest_normal, 2.0**-number_format.mantissa_bits)
+    steps = values.div_(spacing)
+    return (steps.round_() if noise is None else steps.add_(noise(steps)).floor_()).mul_(spacing)
 
 
 def round_to(values: Tensor, number_format: Format) -> Tensor:
-    """The nearest values of the format, with ties to even, in the type that carries it.
-
-    A format that torch lacks has no infinity, so it saturates. What was not finite stays so, for the skip check.
-    """
+    """The nearest values of the format, in the type that carries it. What was not finite stays so, for the skip."""
     if not number_format.native:
-        wide, largest = values.float(), number_format.largest
-        spacing = _spacing(wide, number_format.smallest_normal, 2.0**-number_format.mantissa_bits)
-        values = torch.where(wide.isfinite(), (wide / spacing).round_().mul_(spacing).clamp_(-largest, largest), wide)
+        values = torch.where(values.isfinite(), round_in_place(values.float().clone(), number_format), values)
     dtype = dtype_of(number_format)
     return values if values.dtype == dtype else values.to(dtype)
+
+
+class Dice:
+    """Random bits that depend on the seed, the attempt and the draws within it, and leave torch's generator alone."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.begin(seed, 0)
+
+    def begin(self, seed: int, attempt: int) -> None:
+        self.seed, self.attempt, self._draws = seed, attempt, 0
+
+    def noise(self, like: Tensor) -> Tensor:
+        self._draws += 1
+        generator = torch.Generator(like.device).manual_seed(hash((self.seed, self.attempt, self._draws)) % 2**63)
+        return random_int16(like, generator).float().add_(2**15 + 0.5).mul_(2.0**-16)
 
 
 def random_int16(like: Tensor, generator: torch.Generator | None = None) -> Tensor:

@@ -19,7 +19,8 @@ from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import Plan, layer_flags, pattern_for
 from fpharness.numerics.tensors import device_of
 from fpharness.precision.forward import Passes
-from fpharness.precision.overflow import MODEL, OverflowWatch
+from fpharness.precision.notices import MODEL
+from fpharness.precision.overflow import OverflowWatch
 from fpharness.precision.weights import Weights
 
 LOSS = "(loss)"  # computed outside the model
@@ -131,7 +132,7 @@ def _trace(passes: Passes, closure: Callable[[], Tensor], scale: float) -> _Trac
             )
             stack.enter_context(module.register_forward_hook(partial(tracer.leave, name or MODEL)))
         stack.enter_context(torch.enable_grad())
-        with OverflowWatch.over(model) as watch:
+        with OverflowWatch(model) as watch:
             loss = closure()
         tracer.trace.overflowed = watch.modules
         tracer.claim(loss)

@@ -35,6 +35,7 @@ class _Forward:
 
     def __init__(self, module: nn.Module, mode: Mode, mixed: bool) -> None:
         self.module, self.mode, self.mixed = module, mode, mixed
+        self.inference_mode = mode.for_inference()
         self.replaced = vars(module).get("forward")
         self.storage = dtype_of(mode.storage)
         own = () if keeps_statistics(module) else module.named_parameters(recurse=False)
@@ -44,6 +45,9 @@ class _Forward:
             for name, param in own
             if self.storage.itemsize == 2 and param.is_floating_point() and param.dtype != self.storage
         ]
+
+    def mode_now(self) -> Mode:
+        return self.mode if self.module.training or torch.is_grad_enabled() else self.inference_mode
 
     def install(self) -> None:
         vars(self.module)["forward"] = self
@@ -94,7 +98,7 @@ class _LayerForward(_Forward):
         if current is not None and current.name == self.mode.name:
             return self._run(args, kwargs)
         args, kwargs = map_floats(partial(_widen_unless, dtype_of(self.mode.compute)), (args, kwargs))
-        with computing_in(self.mode, self.device, self.mixed):
+        with computing_in(self.mode_now(), self.device, self.mixed):
             return self._run(args, kwargs)
 
 
@@ -124,7 +128,7 @@ class _ModelForward(_Forward):
         with (
             self.watching() if eager else nullcontext(),
             tf32(self.plan.tf32, device),
-            computing_in(self.mode, device, self.mixed),
+            computing_in(self.mode_now(), device, self.mixed),
         ):
             outputs = self._run(args, kwargs)
         return map_floats(widen, outputs) if self.fp32_outputs else outputs
@@ -203,7 +207,7 @@ class Passes:
     @contextmanager
     def forward(self) -> Iterator[None]:
         device = device_of(self.model)
-        with tf32(self.plan.tf32, device), computing_in(self.modes[self.model], device, self.mixed):
+        with tf32(self.plan.tf32, device), computing_in(self._root.mode_now(), device, self.mixed):
             yield
 
     @contextmanager

@@ -1,12 +1,9 @@
 """Seeing a value leave FP16's range, even where the model then clamps it and nothing is skipped."""
 
 import json
-import logging
 import math
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,14 +17,12 @@ from fpharness.kernels.operations import kind_of
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import pattern_for
 from fpharness.numerics.tensors import device_of
+from fpharness.precision.notices import MODEL, notices, running_module
 
-log = logging.getLogger("fpharness")
-
-MODEL = "(model)"  # computed in the model's own forward, outside every sub-module
 FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # updates; on a GPU, each look makes the host wait
 _MASK = 1e8  # a negative value this large is a mask, which does the same work as -inf
 _HALF_MASK = 6e4
-_GROWING_KINDS = ("linear", "product", "promoting product", "sum", "add in place")
+_GROWING_KINDS = ("linear", "product", "matrix product", "promoting product", "sum", "add in place")
 _GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
 
 
@@ -45,13 +40,8 @@ class OverflowWatch(TorchFunctionMode):
     It lies beneath the scope, and so sees what the rules really call.
     """
 
-    def __init__(self, names: Mapping[int, str]) -> None:
-        self._names = names  # of the modules, by id
-        self.modules: list[str] = []
-
-    @staticmethod
-    def over(model: nn.Module) -> "OverflowWatch":
-        return OverflowWatch({id(module): name or MODEL for name, module in model.named_modules()})
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self.modules = model, list[str]()
 
     @traced_only_inline
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -63,7 +53,7 @@ class OverflowWatch(TorchFunctionMode):
             growing = kind in _GROWING_KINDS or getattr(func, "__name__", "") in _GROWING
             readable = not result.is_meta and not torch._C._are_functorch_transforms_active()
             if growing and readable and self._overflowed(result, args, "product" in kind or kind == "linear"):
-                self._note(sys._getframe())
+                self.modules = list(dict.fromkeys([*self.modules, running_module(self._model)]))
         return result
 
     @staticmethod
@@ -84,14 +74,6 @@ class OverflowWatch(TorchFunctionMode):
         )
         return low == -math.inf and result is not args[0] and not any(masked) and max(numbers, default=0) < _HALF_MASK
 
-    def _note(self, frame: FrameType | None) -> None:
-        """The innermost module on the call stack. Hooks would cost every watched pass, where this costs only a find."""
-        while frame is not None and id(frame.f_locals.get("self")) not in self._names:
-            frame = frame.f_back
-        name = MODEL if frame is None else self._names[id(frame.f_locals["self"])]
-        if name not in self.modules:
-            self.modules.append(name)
-
 
 class HiddenOverflows:
     """Watches the first updates, and some of the later ones. It warns, once for each module, if one is applied."""
@@ -107,7 +89,7 @@ class HiddenOverflows:
             self._updates >= FIRST_WATCHED and self._updates % every
         ):
             return nullcontext()
-        self._watch = self._watch or OverflowWatch.over(self._model)
+        self._watch = self._watch or OverflowWatch(self._model)
         return self._watch
 
     @contextmanager
@@ -123,7 +105,7 @@ class HiddenOverflows:
         if applied and watch and (names := [name for name in watch.modules if name not in self._warned]):
             self._warned.update(names)
             layers = {pattern_for(name): "fp32" for name in names if name != MODEL}
-            log.warning(
+            notices.warning(
                 "A value overflows FP16 in %s, and the model hides it, so no batch is skipped and the results are "
                 "wrong. %s; wrapper.diagnose(closure) finds every layer that needs FP32.",
                 abridge(names),

@@ -1,6 +1,5 @@
 """Fitting a plan to a model."""
 
-import logging
 from collections.abc import Iterator
 
 from torch import nn
@@ -8,8 +7,7 @@ from torch import nn
 from fpharness.errors import InputError, abridge
 from fpharness.numerics.modes import FP32, Mode
 from fpharness.numerics.plans import Plan, pattern_for
-
-log = logging.getLogger("fpharness")
+from fpharness.precision.notices import notices
 
 _OWN_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")  # as Hugging Face's models name them
 
@@ -31,7 +29,7 @@ def plan_for(model: nn.Module, plan: Plan) -> Plan:
     whole = Plan(plan.mode, (*((pattern_for(name), FP32) for name in listed), *plan.layers)).fitted_to(names)
     if kept := [name for name in listed if whole.mode_of(name) == FP32 != plan.mode_of(name)]:
         entries = abridge(sorted({listed[name] for name in kept}))
-        log.warning(
+        notices.warning(
             "Keeping %s in FP32 (%d in all), by the model's own list. layers= overrides it.", entries, len(kept)
         )
     return whole

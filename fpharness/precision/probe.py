@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fpharness.kernels.surroundings import Tally, surrounded_by
 from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.tensors import local
@@ -52,6 +53,8 @@ class Probe:
         self._weights: dict[str, _ExponentCounter] = {}
         self._activations: dict[str, _ExponentCounter] = {}
         self._types: dict[str, str] = {}
+        self._tallies: dict[str, Tally] = {}
+        self._running: list[AbstractContextManager[None]] = []
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
@@ -59,23 +62,37 @@ class Probe:
             for name, module in model.named_modules():
                 if params := list(module.parameters(recurse=False)):
                     self._weights[name], self._activations[name] = _ExponentCounter(), _ExponentCounter()
-                    stack.enter_context(module.register_forward_hook(partial(self._see_output, name)))
+                    self._tallies[name] = Tally()
+                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                    stack.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
                     for param in params:
                         if param.requires_grad:
                             stack.enter_context(param.register_hook(self._weights[name].add))
             yield
 
-    def _see_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
+        self._running.append(surrounded_by(tally=self._tallies[name]))
+        self._running[-1].__enter__()
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        self._running.pop().__exit__(None, None, None)
         if not (tensors := floats_in(output)):
             return
         # A fused loss comes out in FP32, and its autograd node knows what its products ran in.
         mode = getattr(tensors[0].grad_fn, "mode", None)
         self._types[name] = mode.compute.name if mode else str(tensors[0].dtype).removeprefix("torch.")
+        if narrow := self._tallies[name].mode:
+            self._types[name] = narrow.name
         if tensors[0].requires_grad and tensors[0].dim():
             tensors[0].register_hook(self._activations[name].add)
 
     def layers(self) -> dict[str, LayerGradients]:
         return {
-            name: LayerGradients(self._types.get(name), weights.histogram(), self._activations[name].histogram())
+            name: LayerGradients(
+                self._types.get(name),
+                weights.histogram(),
+                self._activations[name].histogram(),
+                self._tallies[name].by_role(),
+            )
             for name, weights in self._weights.items()
         }

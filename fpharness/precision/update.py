@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from fpharness.errors import abridge
 from fpharness.kernels.process_settings import keep_freed_memory
+from fpharness.kernels.surroundings import surrounded_by
 from fpharness.kernels.units import check_device
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
+from fpharness.numerics.rounding import Dice
 from fpharness.numerics.tensors import device_of, is_sharded, widen
 from fpharness.optim.balancer import GradBalancer
 from fpharness.optim.rules import Rule
@@ -22,6 +24,7 @@ from fpharness.precision.diagnosis import Diagnosis, diagnose
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.forward import Passes
 from fpharness.precision.gradients import Accumulator, MicroBatch
+from fpharness.precision.notices import WideProducts
 from fpharness.precision.optimizers import KnownOptimizers, Optimizers, held_by, schedulers_of
 from fpharness.precision.overflow import HiddenOverflows
 from fpharness.precision.planning import modes_by_module
@@ -39,6 +42,16 @@ def total_of(loss: Losses) -> Tensor:
     if not parts or not all(isinstance(part, Tensor) for part in parts):
         raise TypeError(f"The loss must be a tensor or a mapping of named tensors, not {loss!r}")
     return sum(map(widen, parts[1:]), widen(parts[0]))
+
+
+def _surrounded(dice: Dice, wide: WideProducts) -> AbstractContextManager[None]:
+    return surrounded_by(dice=dice, ran_wide=wide.note_running_module, rounded_weights={})
+
+
+@contextmanager
+def _watching(overflows: HiddenOverflows, dice: Dice, wide: WideProducts) -> Iterator[None]:
+    with overflows.watching(), _surrounded(dice, wide):
+        yield
 
 
 class Wrapper:
@@ -81,13 +94,16 @@ class Wrapper:
         self._accumulator = Accumulator(processes, float(norm_type), watched)
         self._optimizers = KnownOptimizers(self._weights, self._accumulator)
         self._overflows = HiddenOverflows(model, watched and plan.scaled)
+        self._wide = WideProducts(model, {module for module, mode in modes.items() if mode.operands})
         self._attach()
         if ddp is not None:
             # Its buckets have the type that the weights had. We reduce in its place: once per update, in FP32.
             ddp.require_backward_grad_sync = False
 
     def _attach(self) -> None:
-        self._passes.attach(self._weights.pass_on_writes, self._overflows.watching)
+        self._passes.attach(
+            self._weights.pass_on_writes, partial(_watching, self._overflows, self._skips.dice, self._wide)
+        )
         for name, weight in self._weights.working.items():
             self._accumulator.include(name, weight, self._weights.optimized(weight))
 
@@ -145,7 +161,7 @@ class Wrapper:
                 file_as(name)
 
     def _backpropagate(self, scaled: Tensor, retain_graph: bool = False) -> None:
-        with self._passes.backward():
+        with surrounded_by(dice=self._skips.dice), self._passes.backward():
             torch.autograd.backward(scaled, retain_graph=retain_graph)
 
     def _settle(self) -> tuple[Evaluation, list[MicroBatch]]:
@@ -212,7 +228,7 @@ class Wrapper:
     def compute(self) -> Iterator[None]:
         """A context in which the model's other methods, such as a decoder step, run in this precision."""
         self._weights.pass_on_writes()
-        with self._passes.forward():
+        with _surrounded(self._skips.dice, self._wide), self._passes.forward():
             yield
 
     def _named_masters(self) -> dict[str, nn.Parameter]:

@@ -9,11 +9,10 @@ from fpharness.kernels.loss import loss_terms
 from fpharness.kernels.product import linear
 from fpharness.kernels.routing import computing_in
 from fpharness.models.layers import Linear
-from fpharness.numerics.formats import BFLOAT16, FLOAT32, Format
+from fpharness.numerics.formats import BFLOAT16, E4M3, E5M2, FLOAT32
 from fpharness.numerics.modes import MODES, Mode, Roles
 from fpharness.numerics.rounding import round_to
 
-E4M3, E5M2 = Format("e4m3", 3, 2**-6, 448, "bfloat16"), Format("e5m2", 2, 2**-14, 57344, "bfloat16")
 NARROW = Mode("narrow", FLOAT32, BFLOAT16, Roles(E4M3, E4M3, E5M2))
 TYPES = {  # of x and W, of dy, and of the results
     MODES["fp32"]: [torch.float32] * 3,

@@ -1,0 +1,232 @@
+"""The narrow modes' three products, against torchao and against a float64 reference with plain loops."""
+
+import copy
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from toys import flat, mlp, mse, sgd
+
+from fpharness import wrap
+from fpharness.kernels import units
+from fpharness.models.layers import LSTM
+from fpharness.precision.probe import Probe
+
+E4M3, E5M2, E3M2, E2M1 = (
+    getattr(ml_dtypes, name) for name in ("float8_e4m3fn", "float8_e5m2", "float6_e3m2fn", "float4_e2m1fn")
+)
+SPECIFIED = {  # x and W, dy, the group, and whether the scale is a power of two
+    "fp8": (E4M3, E5M2, "tensor", False),
+    "fp8-rowwise": (E4M3, E4M3, "axis", True),
+    "mxfp8": (E4M3, E4M3, 32, True),
+    "mxfp6": (E3M2, E3M2, 32, True),
+    "mxfp4": (E2M1, E2M1, 32, True),
+    "int8": (None, None, "axis", False),
+}
+ALL = [*SPECIFIED, "nvfp4"]
+
+
+def rounded(matrix, element, group, power):
+    """Along the last axis."""
+    matrix = matrix.detach().double().numpy()
+    largest, result = 127 if element is None else float(ml_dtypes.finfo(element).max), np.zeros_like(matrix)
+    size = matrix.shape[1] if isinstance(group, str) else group
+    for row in range(len(matrix)):
+        for start in range(0, matrix.shape[1], size):
+            part = matrix[row, start : start + size]
+            if scale := np.abs(matrix if group == "tensor" else part).max() / largest:
+                scale = 2 ** np.ceil(np.log2(scale)) if power else scale
+                steps = np.rint(part / scale) if element is None else (part / scale).astype(element).astype(float)
+                result[row, start : start + size] = scale * steps
+    return torch.from_numpy(result)
+
+
+def product(mode, left, right, gradient=False, bias=0):
+    """``left @ right.T``, rounded to BF16."""
+    forward, backward, *scaling = SPECIFIED[mode]
+    sums = rounded(left, backward if gradient else forward, *scaling) @ rounded(right, forward, *scaling).T
+    return (sums + bias).bfloat16().double()
+
+
+def error(ours, theirs):
+    return float((ours.detach().double() - theirs.detach()).norm() / theirs.detach().norm())
+
+
+def three_products(layer, x, dy):
+    y = layer(x.requires_grad_())
+    return y, *torch.autograd.grad(y, (x, layer.weight), dy.to(y.dtype))
+
+
+@pytest.mark.parametrize("mode", SPECIFIED)
+@pytest.mark.parametrize("half_units", [False, True])
+def test_a_linear_layer_whose_shapes_are_no_multiple_of_the_group(mode, half_units, monkeypatch):
+    monkeypatch.setitem(units.CPU_HALF_UNITS, torch.bfloat16, half_units)
+    layer, x, dy = nn.Linear(45, 37), torch.randn(70, 45) ** 3, (torch.randn(70, 37) ** 3).bfloat16().float()
+    w, bias = layer.weight.detach().clone(), layer.bias.detach().bfloat16().double()
+    wrap(layer, mode)
+    expected = product(mode, x, w, bias=bias), product(mode, dy, w.T, True), product(mode, dy.T, x.T, True)
+    assert max(map(error, three_products(layer, x, dy), expected)) < 2e-3
+
+
+@pytest.mark.parametrize(("mode", "recipe"), [("fp8", "tensorwise"), ("fp8-rowwise", "rowwise")])
+def test_fp8_agrees_with_torchao(mode, recipe):
+    ours, x, dy = nn.Linear(48, 32, bias=False), torch.randn(64, 48), torch.randn(64, 32).bfloat16().float()
+    config = Float8LinearConfig.from_recipe_name(recipe)
+    object.__setattr__(config, "emulate", True)
+    theirs = convert_to_float8_training(copy.deepcopy(ours), config=config)
+    wrap(ours, mode)
+    assert max(map(error, three_products(ours, x, dy), three_products(theirs, x, dy))) < 3e-3
+
+
+def test_nvfp4_sees_one_weight_both_ways_and_its_gradients_are_right_on_average():
+    layer, x, dy = nn.Linear(40, 24, bias=False), torch.randn(50, 40), torch.randn(50, 24)
+    exact = three_products(layer, x, dy)
+    wrap(layer, "nvfp4")
+    seen = layer(torch.eye(40)).detach().T
+    draws = [three_products(layer, x, dy) for _ in range(150)]
+    d_x, d_w = (torch.stack(part).mean(0) for part in list(zip(*draws, strict=True))[1:])
+    assert error(draws[0][1], dy @ seen) > 0.1 and error(d_x, dy @ seen) < 0.03
+    assert error(draws[0][2], exact[2]) > 0.15 and error(d_w, exact[2]) < 0.11  # x's own rounding stays
+
+
+def reference_lstm(mode, layer, x, d_outputs):
+    """One layer over x [T, B, I], forward and backward by hand."""
+    w_input, w_hidden, *biases = (param.detach() for param in layer.parameters())
+    steps, batch, width = len(x), x.shape[1], layer.hidden_size
+    from_input = product(mode, x.flatten(0, 1), w_input, bias=sum(biases).bfloat16()).view(steps, batch, -1)
+    hidden, cells, tape = [torch.zeros(batch, width).double()], [torch.zeros(batch, width).double()], []
+    for t in range(steps):
+        gates, before = (
+            (from_input[t] + product(mode, hidden[-1], w_hidden)).requires_grad_(),
+            cells[-1].requires_grad_(),
+        )
+        i, f, g, o = gates.chunk(4, 1)
+        cell = f.sigmoid() * before + i.sigmoid() * g.tanh()
+        tape.append(((o.sigmoid() * cell.tanh(), cell), (gates, before)))
+        hidden.append(tape[-1][0][0].detach().bfloat16().double())
+        cells.append(cell.detach())
+    d_gates, d_hidden, d_cell = [], 0, torch.zeros_like(cells[0])
+    for t in reversed(range(steps)):
+        d_step, d_cell = torch.autograd.grad(*tape[t], ((d_outputs[t] + d_hidden).bfloat16().double(), d_cell))
+        d_gates.insert(0, d_step.bfloat16())
+        d_hidden = product(mode, d_gates[0], w_hidden.T, True)
+    dy = torch.cat(d_gates)
+    d_x = product(mode, dy, w_input.T, True).view(x.shape)
+    d_weights = (product(mode, dy.T, rows.T, True) for rows in (x.flatten(0, 1), torch.cat(hidden[:-1])))
+    return torch.stack(hidden[1:]), d_x, *d_weights
+
+
+@pytest.mark.parametrize("mode", SPECIFIED)
+@pytest.mark.parametrize("kind", ["torch's", "ours"])
+def test_an_lstm_agrees_with_a_plain_loop(mode, kind):
+    layer = nn.LSTM(35, 10) if kind == "torch's" else LSTM(35, 10)
+    x, d_outputs = torch.randn(5, 9, 35, requires_grad=True), torch.randn(5, 9, 10).bfloat16().float()
+    expected = reference_lstm(mode, layer, x, d_outputs)
+    wrap(layer, mode)
+    outputs = layer(x)[0] if kind == "torch's" else layer(x.transpose(0, 1)).transpose(0, 1)
+    found = outputs, *torch.autograd.grad(outputs, (x, layer.weight_ih_l0, layer.weight_hh_l0), d_outputs)
+    assert max(map(error, found, expected)) < 5e-3
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_stacked_and_bidirectional_lstms_keep_torchs_meaning(packed):
+    layer, x = nn.LSTM(6, 8, 2, batch_first=True, bidirectional=True), torch.randn(3, 5, 6)
+    state = torch.randn(4, 3, 8), torch.randn(4, 3, 8)
+
+    def results():
+        outputs, finals = layer(pack_padded_sequence(x, [2, 5, 3], True, False) if packed else x, state)
+        parts = (pad_packed_sequence(outputs)[0] if packed else outputs, *finals)
+        return *parts, flat(torch.autograd.grad(sum(part.sum() for part in parts), list(layer.parameters())))
+
+    expected = results()
+    wrap(layer, "int8")
+    assert max(map(error, results(), expected)) < 0.03
+
+
+@pytest.mark.parametrize("mode", ["fp8", "mxfp4"])
+def test_what_lies_in_the_padding_changes_no_scale(mode):
+    wrap(layer := LSTM(4, 4), mode)
+    x, padding = torch.randn(2, 3, 4), torch.tensor([[False] * 3, [False, True, True]])
+    found = []
+    for junk in (0, 1000):
+        outputs = layer(x.masked_fill(padding[:, :, None], junk), padding)[~padding]
+        found.append(flat([outputs, *torch.autograd.grad(outputs.sum(), list(layer.parameters()))]))
+    assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("mode", ALL)
+def test_in_inference_no_row_depends_on_its_batch(mode):
+    wrap(model := mlp().eval(), mode)
+    x = torch.randn(3, 4) * torch.tensor([[1], [1e3], [1e-3]])
+    with torch.no_grad():
+        assert torch.equal(model(x), torch.cat([model(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("mode", ALL)
+def test_an_infinite_gradient_is_skipped_and_no_loss_is_scaled(mode):
+    wrapper = wrap(model := mlp(), mode)
+    (loss := mse(model)).register_hook(lambda gradient: gradient * torch.inf)
+    result = wrapper.step(loss, sgd(wrapper))
+    assert (result.reason, result.loss_scale) == ("gradient", 1) and "0.weight" in result.parameters
+
+
+def test_stochastic_rounding_resumes_exactly_and_leaves_torchs_generator_alone():
+    first, second = wrap(mlp(), "nvfp4"), wrap(mlp(1), "nvfp4")
+    before = torch.get_rng_state()
+    first.step(mse(first.model), sgd(first, 0.1))
+    second.model.load_state_dict(first.model.state_dict())
+    second.load_state_dict(first.state_dict())
+    norms = [[each.step(mse(each.model), sgd(each, 0)).grad_norm for _ in range(2)] for each in (first, second)]
+    assert norms[0] == norms[1] and norms[0][0] != norms[0][1] and torch.equal(before, torch.get_rng_state())
+
+
+class WrittenOut(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.weight, self.call = nn.Parameter(torch.randn(4, 4)), call
+
+    def forward(self, x):
+        return self.call(x, self.weight)
+
+
+def test_every_product_is_narrowed_or_named(caplog):
+    model = nn.Sequential(
+        WrittenOut(lambda x, w: x @ w.T),
+        WrittenOut(lambda x, w: torch.addmm(torch.ones(4), x, w)),
+        WrittenOut(lambda x, w: torch.einsum("bi,io->bo", x, w)),
+        nn.GRUCell(4, 4),
+        nn.TransformerEncoderLayer(4, 1, 4),
+        nn.LSTMCell(4, 4),
+    )
+    wrap(model, "mxfp8")
+    with (probe := Probe()).watching(model):
+        model(torch.randn(3, 4))
+        model(torch.randn(3, 4))
+    types = {name: layer.dtype for name, layer in probe.layers().items()}
+    assert [types[name] for name in ("0", "1", "2", "3", "4.self_attn", "5")] == [
+        *("mxfp8", "mxfp8", "bfloat16", "bfloat16", "mxfp8", "mxfp8")
+    ]
+    assert [message.split(" run in BF16")[0] for message in caplog.messages] == [f"The products of {n}" for n in "32"]
+
+
+def test_the_probe_counts_what_saturates_and_what_is_flushed():
+    model = nn.Sequential(nn.Linear(4, 1, bias=False))
+    wrap(model, "mxfp4-ocp")
+    with (probe := Probe()).watching(model), torch.no_grad():
+        model(torch.tensor([[7, 2, 0.1, 0]]))  # the scale is 1, so these become 6, 2, 0 and 0
+    found = probe.layers()["0"].rounding["inputs"]
+    assert (found.saturated, found.flushed, found.error) == pytest.approx((0.25, 0.25, (1.01 / 53.01) ** 0.5))
+
+
+@pytest.mark.parametrize("mode", ["fp8", "mxfp4"])
+def test_a_narrow_model_compiles_to_one_graph(mode):
+    torch.compiler.reset()
+    wrap(model := mlp(), mode)
+    x, found = torch.randn(5, 4), []
+    for call in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
+        found.append(flat([outputs := call(x), *torch.autograd.grad(outputs.sum(), list(model.parameters()))]))
+    assert torch.equal(*found)
