@@ -72,7 +72,8 @@ class _FusedLoss(torch.autograd.Function):
             for chunk, d_logits in zip(states.split(ctx.rows), _logit_gradients(ctx, saved, upstream), strict=True):
                 d_states.append(product.multiply(d_logits, weight))
                 product.accumulate(d_weight, d_logits.T, chunk)
-                d_bias.add_(d_logits.sum(0, dtype=d_bias.dtype))
+                if ctx.needs_input_grad[2]:
+                    d_bias.add_(d_logits.sum(0, dtype=d_bias.dtype))
             d_inputs = (torch.cat(d_states), product.result(d_weight), product.result(d_bias))
         return (*(d if needed else None for d, needed in zip(d_inputs, ctx.needs_input_grad, strict=False)), None, None)
 

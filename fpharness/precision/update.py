@@ -75,7 +75,7 @@ class Wrapper:
         tied: Collection[str] = (),
         watched: bool = True,
     ) -> None:
-        self.grad_clip = grad_clip
+        self.grad_clip, self._watched = grad_clip, watched
         if not norm_type >= 1:
             raise ValueError(f"norm_type must be at least 1, not {norm_type}")
         if (ddp := find_ddp(model)) is not None:
@@ -122,7 +122,7 @@ class Wrapper:
         if not callable(loss) and (rule := next((rule for rule in rules if rule.evaluates_again), None)):
             raise TypeError(f"{rule.name} evaluates the loss again: pass a function that computes it")
         try:
-            self._backward(loss, exposed=not update)
+            self._backward(loss, exposed=self._watched and not update)
         except BaseException:
             self.zero_grad()  # part of a backward pass cannot be taken out of the sum again
             raise
