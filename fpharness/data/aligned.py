@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
+from fpharness.data.contents import CONSTANT, NOTHING, Contents
 from fpharness.data.files import open_bytes, require_text
 from fpharness.data.parsers import tagged
 from fpharness.data.parsers.bitext_xml import BITEXTS, wmt_side
 from fpharness.data.parsers.tagged import Sentence
 from fpharness.data.parsers.xml_stream import root_of
 from fpharness.data.rows import Note, Row
+from fpharness.data.tables import HEAD_ROWS
 from fpharness.data.text import clean, preview, read_lines
 from fpharness.errors import InputError
 
@@ -17,6 +19,16 @@ Side = Iterator[tuple[int, str, str, str]]  # as Sentence; a plain tuple is quic
 
 def plain_side(lines: Iterator[str]) -> Side:
     return ((number, line, "", "") for number, line in enumerate(lines, 1))
+
+
+def _doubt(lines: list[str]) -> str | None:
+    """Why the first lines of a side do not look like sentences."""
+    if len(lines) < 5:
+        return None
+    if all("\t" in line.strip() for line in lines):
+        return "it has columns. A file with both sides is given as --train, --val or --test"
+    kind = Contents.of(lines, crowded=False).kind
+    return f"it begins with {kind}" if kind not in (None, NOTHING, CONSTANT) else None
 
 
 def read_side(name: str, is_target: bool, encoding: str | None, remedy: str, note: Note) -> Side:
@@ -40,6 +52,8 @@ def read_side(name: str, is_target: bool, encoding: str | None, remedy: str, not
         elif start.startswith("<?xml"):
             raise unknown_xml(name, root)
         else:
+            if doubt := _doubt(start.splitlines()[:HEAD_ROWS][:-1]):
+                note(f"Warning: {name} is read as a sentence to a line, but {doubt}.")
             yield from plain_side(lines)
 
 

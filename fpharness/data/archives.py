@@ -9,7 +9,7 @@ from fpharness.data.files import MEMBER, uncompressed_name
 from fpharness.data.labels import find_named, label_of
 from fpharness.errors import InputError, abridge
 
-ABOUT = re.compile(r"(?i)(^|/)_?(readme|licen[cs]e|copying|citation|about)[^/]*$|\.(ids|scores)(\.\w+)?$")
+ABOUT = re.compile(r"(?i)(^|/)_?(readme|licen[cs]e|copying|citation|about)(\.txt|\.md)?$|\.(ids|scores)(\.gz)?$")
 
 Sides = dict[str, str]  # members, by the language or the role in their names
 

@@ -1,5 +1,6 @@
 """Choosing a table's source and target by what its columns hold."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Columns:
     def holding(self, index: int) -> str:
         column = self.contents[index]
         if column.kind == CODES and column.distinct > 1:
-            return "the codes of several languages"
+            return "several languages"
         return column.kind or "other text"
 
     def listing(self) -> str:
@@ -85,6 +86,7 @@ class Columns:
         texts = varied if len(varied) > 1 else texts
         if named := self._by_name(texts):
             return named
+        texts = self._without_keys(texts)
         untranslated = [i for i, column in enumerate(self.contents) if column.kind == NOTHING and self._is_side(i)]
         if all(self._is_remark(i, texts[:2]) for i in texts[2:]) and not untranslated:
             return texts[:2]
@@ -113,6 +115,17 @@ class Columns:
         column = self.contents[index]
         most = max(self.contents[i].distinct for i in texts)
         return column.terse and 4 * column.distinct <= min(len(column.cells), most)
+
+    def _without_keys(self, texts: list[int]) -> list[int]:
+        """Leave out such as ``Genesis 1:3`` or a user's name, if two columns of sentences then remain."""
+
+        def keys(pattern: str) -> set[int]:
+            short = (i for i in texts if self.contents[i].terse and not self._is_side(i))
+            return {i for i in short if all(re.fullmatch(pattern, cell) for cell in self.contents[i].cells)}
+
+        words = keys(r"[!-~]+")  # two such columns may be a glossary with examples
+        rest = [i for i in texts if i not in keys(r".*\d.*") | (words if len(words) == 1 else set())]
+        return rest if len(rest) == 2 and not any(self.contents[i].terse for i in rest) else texts
 
     def _is_remark(self, index: int, pair: Sequence[int]) -> bool:
         """Whether text after the first two columns is too sparse, repetitive or short to be a third translation."""

@@ -9,7 +9,7 @@ from statistics import fmean, mode
 from fpharness.data.labels import label_of
 from fpharness.data.text import clean
 
-NOTHING, CODES, CONSTANT = "nothing", "language codes", "a constant"
+NOTHING, CODES, CONSTANT = "nothing", "languages", "a constant"
 _MISSING = {"", "-", "_", "\\N", "NA", "N/A", "n/a", "NaN", "nan", "None", "null", "NULL"}
 _NUMBER = r"[^\w\s]*\d(?:[^\w\s]|\d|[eET](?=[-+\d]))*Z?|[Tt]rue|[Ff]alse|TRUE|FALSE"
 _URL = r"<?(?:[a-z][a-z0-9]*://|www\.)\S+"
@@ -34,7 +34,7 @@ def kind_of(cell: str, lists: bool = False) -> str | None:
 
 
 def _is_code(cell: str, repeated: bool) -> bool:
-    label = label_of(cell) if re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", cell) else None
+    label = label_of(cell) if repeated or re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", cell) else None
     return label is not None and label.language is not None and (repeated or (label.weight > 1 and not cell.istitle()))
 
 

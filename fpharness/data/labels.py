@@ -11,8 +11,11 @@ _ROLES = {
     **dict.fromkeys(("target", "tgt", "trg", "output", "translation", "translated", "reference", "ref"), "target"),
     **dict.fromkeys(("ziel", "zieltext", "übersetzung"), "target"),
 }
-_FILLER = re.compile(r"(text|sentence|sent|segment|phrase|word|term|string|lang|language|column|col|side)s?(\d*)")
+_FILLER = re.compile(
+    r"(text|sentence|sent|segment|phrase|word|term|string|lang|language|column|col|side|l(?=\d))s?(\d*)"
+)
 _TAG = re.compile(r"[a-z]{2,3}(-([a-z]{2}|[a-z]{4}|\d{3})){0,2}")
+_COUNTRIES = {"cn": "zh", "cz": "cs", "gr": "el", "jp": "ja", "ua": "uk", "vn": "vi"}  # often written for the language
 # Nearly any three letters are the code of some language, so a code counts for more if the language is a common one,
 # and for less if it is also an everyday word.
 _COMMON = """
@@ -35,18 +38,23 @@ class Label(NamedTuple):
 
 
 @cache
-def _names(kind: str) -> Any:
-    """CLDR's names in every language. langcodes.find would also take any phrase that merely begins with one."""
+def _names(kind: str, language: str) -> Any:
     from language_data.names import load_trie
     from language_data.util import data_filename
 
-    return load_trie(data_filename(f"trie/und/name_to_{kind}.marisa"))
+    return load_trie(data_filename(f"trie/{language}/name_to_{kind}.marisa"))
+
+
+def _code_of(kind: str, name: str) -> str | None:
+    """By CLDR's names in English, or else in any language. langcodes.find also takes a phrase that begins with one."""
+    found = (_names(kind, language).get(name.casefold().replace("’", "'")) for language in ("en", "und"))
+    return next((codes[0].decode() for codes in found if codes), None)
 
 
 def _by_code(spelling: str) -> Label | None:
     import langcodes
 
-    tag = spelling.casefold()
+    tag = _COUNTRIES.get(spelling.casefold(), spelling.casefold())
     if not _TAG.fullmatch(tag) or not langcodes.tag_is_valid(tag) or tag == "in":  # Indonesian until 1989
         return None
     language, variety = langcodes.Language.get(tag).language, tag.partition("-")[2]
@@ -62,9 +70,9 @@ def _by_code(spelling: str) -> Label | None:
 def _by_name(words: list[str]) -> Label | None:
     for end in range(len(words), 0, -1):
         name, rest = (" ".join(part).casefold() for part in (words[:end], words[end:]))
-        found = _names("language").get(name) if len(name) > 3 or not name.isascii() else None
-        if found and (not rest or rest in _names("territory") or rest in _names("script") or len(rest) == 2):
-            language, _, variety = found[0].decode().partition("-")
+        found = _code_of("language", name) if len(name) > 3 or not name.isascii() else None
+        if found and (not rest or _code_of("territory", rest) or _code_of("script", rest) or len(rest) == 2):
+            language, _, variety = found.partition("-")
             return Label(None, language, variety or rest, 3 if len(language) == 2 else 1)
     return None
 
@@ -81,7 +89,7 @@ def _language(text: str, words: list[str]) -> Label | None:
 @lru_cache(4096)
 def label_of(name: str) -> Label | None:
     """The meaning of ``Source text``, ``eng_Latn``, ``Français (Canada)`` or ``sentence2``; None for anything else."""
-    name = clean(name).strip('"#* ')
+    name = clean(name).strip('"#*<> ')
     if len(name) > 60 or name.endswith((".", ",")):
         return None
     aside = " ".join(map("".join, re.findall(r"[(\[](.*?)[)\]]|:(.*)", name)))

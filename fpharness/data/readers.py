@@ -100,7 +100,7 @@ def _read_file(name: str, reading: Reading, commas: bool = True) -> Iterator[Row
             yield from rows_of_keys(name, description, parse(name, stream), reading)
         elif root in tagged.SGML_ROOTS:
             raise InputError(f"{name} is SGML, which holds one side. {_ONE_SIDE}")
-        elif start.startswith(("<?xml", "<!DOCTYPE")):
+        elif start.startswith(("<?xml", "<!DOCTYPE")) or (root and kind in ("xml", "html", "htm")):
             raise unknown_xml(name, root)
         elif not (start and (kind in json_records.SUFFIXES or looks_like_json)):
             yield from _read_delimited(name, lines, reading, commas)
@@ -125,6 +125,8 @@ def _read_delimited(name: str, lines: Iterator[str], reading: Reading, commas: b
     settings, head = reading.settings, first_lines(name, lines)
     kind, lines = settings.format or suffix_of(name), chain(head, lines)
     candidates = [";", ",", "|"] if settings.format else [delimited.FAST_ALIGN, *"\t;,|"] if commas else ["\t"]
+    if head[0].startswith("|"):  # a table in Markdown, whose rule would pass for a pair
+        candidates = [candidate for candidate in candidates if candidate != "|"]
     separator = "\t" if settings.format == "tsv" else delimited.separator_of(head, kind, candidates, named_header)
     if separator is None:
         raise InputError(

@@ -16,7 +16,7 @@ HEAD_ROWS = 200  # decide how a table is laid out
 _SAMPLE_ROWS = 1000  # decide what its columns hold
 
 Cells = tuple[int, list[str]]  # a line and its cells
-Keyed = tuple[int, Mapping[str, Any] | None]  # a line and its record, if it is not blank
+Keyed = tuple[int, Mapping[Any, Any] | None]  # a line and its record, if it is not blank; a list has numbers for keys
 
 
 def _width(row: Sequence[str]) -> int:
@@ -106,20 +106,27 @@ def rows_of_cells(name: str, description: str, records: Iterator[Cells], reading
         title = f", and the title above it ({clean(' '.join(head[0][1]))[:60]!r})" if at else ""
         header, remark, head = head[at][1], f" Passed over the header on line {head[at][0]}{title}.", head[at + 1 :]
     body = [row for _, row in head if row != header]
+    if not any(map(_width, body)):
+        raise InputError(f"{name} has a header and no pairs. If that line is a pair, add --set data.header=false.")
     columns = Columns(name, header or [], contents_of(body, len(header or ())))
     pair = _choose(columns, description, remark, reading)
     return _watched(pick_cells(head, records, header, pair), columns, pair, reading)
 
 
 def _as_cell(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else "0" if isinstance(value, int | float) else "[]"
+    return "" if value is None else str(value) if isinstance(value, str | int | float) else "[...]"
 
 
 def rows_of_keys(name: str, description: str, records: Iterator[Keyed], reading: Reading) -> Iterator[Row]:
     """The pairs of records that name their fields. Their keys are the columns, in the order in which they appear."""
     head = list(islice(records, _SAMPLE_ROWS))
     sample = [record for _, record in head if record]
-    keys = list(dict.fromkeys(chain.from_iterable(sample)))
+    if sample and all(isinstance(key, int) for key in sample[0]):  # lists, the first of which may be a header
+        cells = ((line, [*map(_as_cell, (record or {}).values())]) for line, record in chain(head, records))
+        return rows_of_cells(name, description, cells, reading)
+    usual = mode([frozenset(record) for record in sample] or [frozenset[str]()])
+    whole_first = sorted(sample, key=lambda record: not usual <= record.keys())  # a gap must not turn the order round
+    keys = [key for key in dict.fromkeys(chain.from_iterable(whole_first)) if isinstance(key, str)]
     if not keys:
         raise InputError(f"{name} is {description}, but holds no pairs.")
     if len(keys) > _SAMPLE_ROWS:

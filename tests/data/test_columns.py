@@ -5,6 +5,8 @@ import shlex
 import pytest
 from corpora import SENTENCES, each, table
 
+from fpharness.data import legacy
+from fpharness.data.headers import named_header
 from fpharness.errors import InputError
 
 GLOSSARY = [("dog", "Hund"), ("cat", "Katze"), ("we", "wir"), ("house", "Haus"), ("tree", "Baum")]
@@ -18,6 +20,8 @@ LAYOUTS = {
     "a constant": "The Book of Beasts\t{s}\t{t}",
     "alignments": "0-0 1-{k} 2-{i}\t{s}\t{t}",
     "dates and keys": "2024-01-{i:02} 10:00:00\tmenu.item_{k}\t{s}\t{t}",
+    "verses": "Genesis 1:{i}\t{s}\t{t}",
+    "a phrasebook": "English\tGerman\t{s}\t{t}",
     "fast_align": "{s} ||| {t}",
 }
 
@@ -82,7 +86,7 @@ def test_a_sorted_corpus_may_begin_with_numbers():
 HEADERS = [
     *("en\tyor", "eng_Latn\tace_Arab", "en-US\ten-GB", "zh-Hans\tpt_BR", "EN\tKAB", "English\tYoruba", "ger\tfre"),
     *("Englisch\tFranzösisch", "英语\t日本語", "Español\tРусский", "English (US)\tBrazilian Portuguese"),
-    *("text_en\ttext_is", "sourceString\ttargetString", "Term\tTranslation", "de\tfr"),
+    *("text_en\ttext_is", "sourceString\ttargetString", "Term\tTranslation", "english\thindi", "en\tjp", "de\tfr"),
 ]
 
 
@@ -114,3 +118,13 @@ def test_a_language_can_be_asked_for_in_another_spelling_unless_that_is_ambiguou
     assert table(content, columns="en_GB,German") == SENTENCES
     with pytest.raises(InputError, match="several of that language"):
         table(content, columns="en,de")
+
+
+def test_a_first_record_that_lacks_a_side_does_not_turn_the_direction_round():
+    content = '{"de": "Allein."}\n' + each('{{"en": "{s}", "de": "{t}"}}')
+    assert table(content, "x.jsonl") == ["missing_column", *SENTENCES]
+
+
+def test_every_language_that_the_first_release_knew_still_makes_a_header():
+    others = [name for name in legacy._LANGUAGES if not name.startswith("en")]
+    assert [name for name in others if named_header([["English", name], *GLOSSARY]) != 0] == []

@@ -44,7 +44,10 @@ def hugging_face(pairs):
 
 
 def parquet(pairs):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(hugging_face(pairs)), buffer := io.BytesIO())
+    times = pyarrow.array(range(len(pairs)), pyarrow.timestamp("ns"))
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist(hugging_face(pairs)).append_column("at", times), buffer := io.BytesIO()
+    )
     return buffer.getvalue()
 
 
@@ -76,7 +79,7 @@ FILES = {
     "line.json": lambda pairs: json.dumps(hugging_face(pairs)),
     "utf16.json": lambda pairs: json.dumps(hugging_face(pairs), indent=2, ensure_ascii=False).encode("utf-16"),
     "wrapped.json": lambda pairs: json.dumps({"version": 1, "data": hugging_face(pairs)}),
-    "lists.json": json.dumps,
+    "lists.json": lambda pairs: json.dumps([["en", "de"], *pairs]),
     "jq.json": lambda pairs: "\n".join(json.dumps(record, indent=2) for record in hugging_face(pairs)),
     "nested.jsonl": lambda pairs: each('{{"source": {{"text": "{s}"}}, "target": {{"text": "{t}"}}}}', pairs),
     "train.parquet": parquet,
@@ -250,3 +253,10 @@ def test_sgml_keeps_bare_signs_and_resolves_entities():
 def test_sides_that_cannot_be_paired_are_refused(target, message):
     with pytest.raises(InputError, match=message):
         aligned('<srcset><doc docid="a"><seg id="1">v</seg><doc docid="b"><seg id="1">w</seg>', target)
+
+
+@pytest.mark.parametrize(("layout", "doubt"), [("0.{i}", "begins with numbers"), ("{s}\t{t}", "has columns")])
+def test_a_side_that_is_not_sentences_gets_a_warning(layout, doubt):
+    Path("odd").write_text(each(layout), encoding="utf-8"), Path("good").write_text(each("{t}"), encoding="utf-8")
+    assert len(list(read_aligned("odd", "good", None, note=(notes := []).append))) == len(SENTENCES)
+    assert len(notes) == 1 and notes[0].startswith("Warning: odd") and doubt in notes[0]

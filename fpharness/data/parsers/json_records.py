@@ -21,15 +21,15 @@ _OPENINGS = ("start_map", "start_array")
 _DEPTH = 3
 
 
-def fields_of(record: Any, depth: int = 0) -> dict[str, Any]:
+def fields_of(record: Any, depth: int = 0) -> dict[Any, Any]:
     """A record's fields, with the nested ones after them under names such as ``source.text``."""
     if isinstance(record, list):
-        return {str(number): value for number, value in enumerate(record, 1)}
-    sides = record.get("translation")
-    if isinstance(sides, dict):  # Hugging Face's features Translation and TranslationVariableLanguages
-        if sides.keys() == {"language", "translation"} and all(isinstance(side, list) for side in sides.values()):
-            return dict(zip(map(str, sides["language"]), sides["translation"], strict=False))
-        return sides
+        return dict(enumerate(record))
+    match record.get("translation") or record.get("translations"):
+        case {"language": list(languages), "translation": list(texts)}:  # Hugging Face's TranslationVariableLanguages
+            return dict(zip(map(str, languages), texts, strict=False))
+        case dict(sides) if "translation" in record:  # and its Translation
+            return sides
     nested = [(key, value) for key, value in record.items() if isinstance(value, dict) and depth < _DEPTH]
     return record | {
         f"{key}.{name}": item for key, value in nested for name, item in fields_of(value, depth + 1).items()
