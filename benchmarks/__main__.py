@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from benchmarks import footprint, search, training
+from benchmarks import footprint, formats, search, training
 from fpharness.cli.output import say, say_table
 from fpharness.errors import InputError, RunError
 from fpharness.machine.devices import choose_device, describe_hardware, describe_versions
@@ -16,6 +16,7 @@ PARTS: dict[str, Any] = {
     "search": search.search,
     "bytes": footprint.bytes_per_parameter,
     "growth": footprint.growth,
+    "formats": formats.formats,
 }
 
 
