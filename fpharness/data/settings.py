@@ -21,8 +21,6 @@ def _comma_separated(value: Any) -> Any:
     return [int(part) if part.strip().isdecimal() else part.strip() for part in value.split(",")]
 
 
-Column = Annotated[Count, Field(le=100_000)] | str
-Size = Annotated[Count, Field(le=10**12)]
 Files = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
@@ -49,8 +47,8 @@ class DataSettings(Settings):
     format: Literal["tsv", "csv", "jsonl"] | None = None
     header: bool | None = None
     quoting: bool | None = None
-    columns: Annotated[tuple[Column, Column], BeforeValidator(_comma_separated)] | None = None
-    max_chars: Size = 2000
+    columns: Annotated[tuple[Count | str, Count | str], BeforeValidator(_comma_separated)] | None = None
+    max_chars: Count = 2000
     latin1_only: bool = False
     drop_duplicates: bool = False
     drop_copies: bool = False
@@ -60,7 +58,7 @@ class DataSettings(Settings):
     drop_tokenized: bool = False
     drop_subwords: bool = False
     drop_misaligned: bool = False
-    holdout: Size = 1000
+    holdout: Count = 1000
 
     def files(self, split: str) -> tuple[tuple[str, ...], ...]:
         """A split's files that hold both sides, its source files and its target files."""
@@ -88,7 +86,7 @@ class DataSettings(Settings):
 
 
 class TokenizerSettings(Settings):
-    vocab_size: Annotated[Count, Field(le=2**24)] = 8000
+    vocab_size: Count = 8000
     model: str | None = None
     lowercase: bool = False
-    sample_pairs: Size = 100_000
+    sample_pairs: Count = 100_000

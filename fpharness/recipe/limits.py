@@ -17,6 +17,10 @@ MODEL_SIZES = ("model.arch", "model.hidden_size", "model.layers", "model.feed_fo
 
 # The least and the most. A least of 0 leaves the lower end to the schema.
 LIMITS: dict[str, tuple[float, float]] = {
+    "data.max_chars": (0, 10**12),
+    "data.holdout": (0, 10**12),
+    "tokenizer.vocab_size": (0, 2**24),
+    "tokenizer.sample_pairs": (0, 10**12),
     "model.hidden_size": (0, 65_536),
     "model.layers": (0, 1000),
     "model.heads": (0, 1024),
