@@ -92,8 +92,8 @@ def label_of(name: str) -> Label | None:
     name = clean(name).strip('"#*<> ')
     if len(name) > 60 or name.endswith((".", ",")):
         return None
-    aside = " ".join(map("".join, re.findall(r"[(\[](.*?)[)\]]|:(.*)", name)))
-    text = re.sub(r"[(\[].*?[)\]]|:.*", "", name)
+    aside = " ".join(map("".join, re.findall(r"[(\[](.*?)[)\]]|:(?! )(.*)", name)))
+    text = re.sub(r"[(\[].*?[)\]]|:(?! ).*", "", name)
     words = _words(text)
     role = next((_ROLES[word.casefold()] for word in words if word.casefold() in _ROLES), None)
     rest = [word for word in words if word.casefold() not in _ROLES and not _FILLER.fullmatch(word.casefold())]

@@ -121,12 +121,12 @@ def corpus_of(run: RunFolder, settings: DataSettings, observer: Observer) -> Cor
     """The pairs that a run began with, even if the release that began it misread their files."""
     try:
         corpus = load_corpus(settings, observer)
-        check_same_corpus(run, corpus.hashes())
+        _check_same_corpus(run, corpus.hashes())
         return corpus
     except InputError as refusal:
         try:
             corpus = load_corpus(settings, observer, as_first_release=True)
-            check_same_corpus(run, corpus.hashes())
+            _check_same_corpus(run, corpus.hashes())
         except InputError:
             raise refusal from None
     source, target = (shorten(side, 60, placeholder="...") for side in next(iter(corpus.train)))
@@ -138,7 +138,7 @@ def corpus_of(run: RunFolder, settings: DataSettings, observer: Observer) -> Cor
     return corpus
 
 
-def check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
+def _check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
     stored = run.info().corpus
     for split in stored | found:
         if stored.get(split) != found.get(split):

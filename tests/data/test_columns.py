@@ -108,7 +108,9 @@ def test_a_glossarys_first_row_is_no_header(first):
     assert table(first + "\n" + each("{s}\t{t}", GLOSSARY)) == [tuple(first.split("\t")), *GLOSSARY]
 
 
-@pytest.mark.parametrize("first", ["Yes\tJa", "yes\tja", "No\tNon", "Hi\tHej", "Hi.\tDa.", "it is\tes ist"])
+@pytest.mark.parametrize(
+    "first", ["Yes\tJa", "yes\tja", "No\tNon", "Hi\tHej", "Hi.\tDa.", "it is\tes ist", "English: Go\tGerman: Geh"]
+)
 def test_a_short_first_pair_is_no_header(first):
     assert table(first + "\n" + each("{s}\t{t}")) == [tuple(first.split("\t")), *SENTENCES]
 
