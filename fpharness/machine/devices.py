@@ -1,8 +1,10 @@
 """The device, its memory, and the facts about it that a summary records."""
 
+import logging
 import platform
 import re
 import sys
+import warnings
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -13,20 +15,38 @@ from fpharness import __version__
 from fpharness.errors import InputError
 from fpharness.kernels.units import has_half_units
 from fpharness.machine.description import Hardware, Versions
+from fpharness.observer import NOTICES
+
+
+def _why_no_gpu() -> str | None:
+    """None if torch can use a GPU; empty if there is none to use."""
+    with warnings.catch_warnings(record=True) as caught:  # torch only warns of a driver that it cannot use
+        warnings.simplefilter("always")
+        if not torch.cuda.is_available():
+            return " ".join(str(warning.message).splitlines()[0] for warning in caught)
+    built = [int(match[1]) for arch in torch.cuda.get_arch_list() if (match := re.match(r"sm_(\d+)", arch))]
+    major, minor = torch.cuda.get_device_capability(0)
+    if built and 10 * major + minor < min(built):
+        return f"It has no kernels for the {torch.cuda.get_device_name(0)}: install a torch for an older CUDA."
+    return None
 
 
 def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
     """``cpu``, ``cuda``, ``cuda:N``, or by default a GPU if there is one. Further ranks take the next GPUs."""
-    if name in (None, "auto"):
-        name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", str(name))):
+    automatic = name in (None, "auto")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", "cuda" if automatic else str(name))):
         raise InputError(f"--device takes cpu, cuda or cuda:N, not {name!r}.")
-    if not torch.cuda.is_available():
-        raise InputError(
-            f"--device {name} needs a CUDA GPU, and torch {torch.__version__} finds none. Use --device cpu."
-        )
+    if (why := _why_no_gpu()) is not None:
+        if not automatic:
+            found = f"--device {name} needs a CUDA GPU, and torch {torch.__version__} finds none that it can use."
+            raise InputError(" ".join(filter(None, (found, why, "Use --device cpu."))))
+        if why:
+            logging.getLogger(NOTICES).warning(
+                "Using the CPU, since torch %s cannot use the GPU. %s", torch.__version__, why
+            )
+        return torch.device("cpu")
     index = int(match[1] or 0) + local_rank
     if index >= (count := torch.cuda.device_count()):
         raise InputError(f"This needs the GPU cuda:{index}, and there are only {count}. Lower --device or --nproc.")

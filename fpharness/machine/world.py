@@ -44,9 +44,12 @@ class World:
             outcome = work() if self.leads else None
         except (InputError, RunError, OSError) as error:
             outcome = error
-        if isinstance(outcome := self.share(outcome)[0], Exception):
-            raise outcome
-        return outcome
+        outcomes = [outcome]
+        if self.size > 1:
+            dist.broadcast_object_list(outcomes, 0)
+        if isinstance(outcomes[0], Exception):
+            raise outcomes[0]
+        return outcomes[0]
 
     def split(self, work: Callable[[list[Any]], list[T]], items: list[Any]) -> list[T]:
         """Deal ``items`` out, let each process map its own, and put the results back in order."""
@@ -69,6 +72,9 @@ def joined_world(device: torch.device, timeout: float) -> Iterator[World]:
     try:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, os.environ.get(RENDEZVOUS), timedelta(seconds=timeout), size, rank)
+    except (RuntimeError, ValueError) as error:
+        raise LostProcessError(f"Process {rank} could not join the others: {str(error).splitlines()[0]}") from None
+    try:
         yield World(device, rank, size)
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or (type(error) is RuntimeError and _LOST.search(str(error))):

@@ -1,0 +1,44 @@
+"""What goes wrong as a GPU or a group of processes starts, on mocks."""
+
+import warnings
+
+import pytest
+import torch
+
+from fpharness.errors import InputError, LostProcessError
+from fpharness.machine.devices import choose_device
+from fpharness.machine.world import joined_world
+
+
+def old_driver(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(warnings.warn("The driver is too old", stacklevel=1)))
+
+
+def old_card(monkeypatch):
+    answers = {"is_available": True, "get_arch_list": ["sm_75", "sm_90a"], "get_device_capability": (7, 0)}
+    for name, answer in (answers | {"get_device_name": "V100"}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+
+@pytest.mark.parametrize(("fault", "words"), [(old_driver, "driver is too old"), (old_card, "no kernels for the V100")])
+def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence(monkeypatch, caplog, fault, words):
+    fault(monkeypatch)
+    assert choose_device(None).type == "cpu" and words in caplog.text
+    with pytest.raises(InputError, match=words):
+        choose_device("cuda")
+
+
+def test_a_machine_without_a_gpu_gets_no_warning(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert choose_device(None).type == "cpu" and not caplog.text
+
+
+def test_a_failure_to_start_is_reported_as_what_it_is(monkeypatch):
+    def without_nccl(*arguments):
+        raise RuntimeError("Distributed package doesn't have NCCL built in")
+
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.distributed, "init_process_group", without_nccl)
+    with pytest.raises(LostProcessError, match="have NCCL built in"), joined_world(torch.device("cpu"), 1):
+        pass
