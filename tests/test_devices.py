@@ -50,7 +50,7 @@ def test_an_overflow_is_skipped_and_explained(device, mode):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "amp"])
+@pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "amp", "bf16"])
 def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):
     wrapper, batch = wrap(model := golden_model().cuda(), mode, grad_clip=5, loss_scale=64), golden_batch("cuda")
     optimizer = torch.optim.Adam(wrapper.parameters(), fused=True)
@@ -69,9 +69,11 @@ def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("mode", [*CPU_MODES, "tf32"])
-def test_a_run_trains_on_the_gpu_resumes_there_and_opens_on_the_cpu(cli, tiny, mode):
-    cli("train", tiny, "--precision", mode, "--device", "cuda", "--out", "run", *sets("train.max_updates=70"))
+@pytest.mark.parametrize("mode", [*CPU_MODES, "tf32", "mxfp8"])
+@pytest.mark.parametrize("arch", ["gnmt", "transformer"])
+def test_a_run_trains_on_the_gpu_resumes_there_and_opens_on_the_cpu(cli, tiny, arch, mode):
+    options = sets("train.max_updates=70", f"model.arch={arch}")
+    cli("train", tiny, "--precision", mode, "--device", "cuda", "--out", "run", *options)
     cli("train", "--resume", "--out", "run", "--device", "cuda", *sets("train.max_updates=75"))
     assert summary("run")["validation_loss"] < 0.65 * column("run", "loss")[0]
     on_cpu = json.loads(cli("evaluate", "run", "--device", "cpu", "--json").out)

@@ -1,11 +1,13 @@
-"""Attention that gives its weights too, which the coverage penalty needs. The softmax runs in FP32."""
+"""GNMT's attention, which gives its weights for the coverage penalty, and the Transformer's. Softmax is in FP32."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fpharness.kernels.product import Product
 from fpharness.kernels.scope import as_written, current_mode, mode_for
@@ -13,6 +15,7 @@ from fpharness.numerics.modes import Mode
 from fpharness.numerics.tensors import widen
 
 CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**27}
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _activations(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -68,3 +71,9 @@ def attend(
         # A finite constant keeps even a row that is all padding finite.
         weights = scores.masked_fill(padding[:, None], torch.finfo(scores.dtype).min).softmax(2)
         return product.through(torch.matmul, (weights, values), {}), weights
+
+
+def multi_head_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, causal: bool) -> Tensor:
+    """``scaled_dot_product_attention``. cuDNN's, which Hopper prefers, builds a graph for each of our many shapes."""
+    with sdpa_kernel(_WITHOUT_CUDNN) if queries.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=causal)

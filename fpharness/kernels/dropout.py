@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fpharness.kernels.units import is_accelerator
 from fpharness.numerics.rounding import random_int16
 
 
@@ -11,5 +12,7 @@ def dropout(values: Tensor, p: float) -> Tensor:
 
     On a CPU it costs about 2 ns a value, where torch's own costs about 10.
     """
-    keep = random_int16(values).ge_(min(round(p * 2**16), 2**16 - 1) - 2**15).to(torch.uint8)
-    return (values * keep).mul_(1 / (1 - p))
+    bits, threshold = random_int16(values), min(round(p * 2**16), 2**16 - 1) - 2**15
+    if is_accelerator(values.device):  # torch's kernel for a masked product: one launch each way
+        return torch.ops.aten.native_dropout_backward(values, bits >= threshold, 1 / (1 - p))
+    return (values * bits.ge_(threshold).to(torch.uint8)).mul_(1 / (1 - p))

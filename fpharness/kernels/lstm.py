@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.narrow_lstm import narrow_layer
-from fpharness.kernels.product import Product
-from fpharness.kernels.recurrent import recurrent_product
+from fpharness.kernels.product import Product, compound_product
 from fpharness.kernels.scope import as_written, current_mode, mode_for
 
 # On a CPU, torch's fused layer keeps a workspace several times as large as the gates that it needs. From
@@ -95,6 +94,6 @@ def lstm_outputs(
     with as_written(inputs.device):
         steps = inputs.transpose(0, 1).contiguous()
         if mode.operands is None:
-            return recurrent_product(mode, inputs.device).through(_layer, (steps, *weights), {}).transpose(0, 1)
+            return compound_product(mode, inputs.device).through(_layer, (steps, *weights), {}).transpose(0, 1)
         zeros, padding = inputs.new_zeros(len(inputs), width), None if padding is None else padding.T[:, :, None]
         return narrow_layer(steps, (zeros, zeros), weights, padding, mode)[0].transpose(0, 1)

@@ -18,7 +18,8 @@ _NAMES = {
     "product": """
         _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu
         addmv addr einsum mv vecdot linalg_vecdot addbmm baddbmm bmm chain_matmul multi_dot linalg_multi_dot
-        scaled_dot_product_attention | __rmatmul__""",
+        | __rmatmul__""",
+    "attention": "scaled_dot_product_attention",
     "matrix product": "addmm matmul mm | __matmul__",
     "recurrent cell": "gru_cell rnn_tanh_cell rnn_relu_cell",
     "lstm cell": "lstm_cell",

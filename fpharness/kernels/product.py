@@ -114,6 +114,11 @@ class Product:
         return map_floats(self.result, function(*args, **kwargs))
 
 
+def compound_product(mode: Mode, device: torch.device) -> Product:
+    """For torch's recurrent and attention kernels. On a CPU, the half ones are slow or missing, whatever its units."""
+    return Product(mode, device, torch.float32 if device.type == "cpu" and mode.half else None)
+
+
 class _Linear(torch.autograd.Function):
     """y = x W' + b, dx = dy W and dW = dy' x. It keeps x and W as it got them, not widened."""
 

@@ -2,19 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fpharness.kernels.product import Product
-from fpharness.numerics.modes import Mode
-
-
-def recurrent_product(mode: Mode, device: torch.device) -> Product:
-    """On a CPU, torch's half recurrent kernels are slow or missing, whatever its units."""
-    return Product(mode, device, torch.float32 if device.type == "cpu" and mode.half else None)
 
 
 def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:
@@ -48,3 +43,17 @@ def _on_accelerator(function: Callable[..., Any], args: Sequence[Any], product: 
         if product.mode.autocast:
             warnings.filterwarnings("ignore", "RNN module weights are not part of")  # autocast copies them as well
         return product.through(function, args, {})
+
+
+def flatten_weights(layer: nn.RNNBase) -> None:
+    """cuDNN wants a layer's weights in one block, or it copies them at each call. torch passes over BF16 ones."""
+    accepted = torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+    if torch.bfloat16 in accepted or next(layer.parameters()).dtype != torch.bfloat16:
+        layer.flatten_parameters()
+        return
+    accepted.add(torch.bfloat16)
+    try:
+        with suppress(RuntimeError):  # this cuDNN has no BF16 layers, and torch will not use it
+            layer.flatten_parameters()
+    finally:
+        accepted.remove(torch.bfloat16)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpharness.kernels.narrow_lstm import narrow_cell, narrow_stack
-from fpharness.kernels.product import Product, linear
-from fpharness.kernels.recurrent import recurrent_product, run_stack
+from fpharness.kernels.product import Product, compound_product, linear
+from fpharness.kernels.recurrent import run_stack
 from fpharness.kernels.scope import Rule, Scope, as_written, mode_for, only
 from fpharness.kernels.surroundings import note_wide_product
 from fpharness.numerics.modes import Mode
@@ -66,7 +66,7 @@ def _matrix_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _lstm_cell(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not (mode := _narrow_mode(scope, args, kwargs)):
-        return _recurrent(scope, func, args, kwargs)
+        return _compound(scope, func, args, kwargs)
     with as_written(args[0].device):
         return narrow_cell(args[0], args[1], args[2:], mode)
 
@@ -74,7 +74,7 @@ def _lstm_cell(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _lstm_stack(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     state = next((arg for arg in args if isinstance(arg, list | tuple)), ())
     if not (mode := _narrow_mode(scope, args, kwargs)) or state[0].shape != state[1].shape:  # it has projections
-        return _recurrent(scope, func, args, kwargs, stack=True)
+        return _compound(scope, func, args, kwargs, stack=True)
     with as_written(args[0].device):
         return narrow_stack(args, mode)
 
@@ -87,9 +87,9 @@ def _product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
         return product.through(func, args, kwargs)
 
 
-def _recurrent(scope: Scope, func: Any, args: Args, kwargs: Kwargs, stack: bool = False) -> Any:
+def _compound(scope: Scope, func: Any, args: Args, kwargs: Kwargs, stack: bool = False) -> Any:
     operands = floats_in((args, kwargs))
-    product = recurrent_product(_wide_mode(scope, operands), operands[0].device)
+    product = compound_product(_wide_mode(scope, operands), operands[0].device)
     with as_written(operands[0].device):
         if stack and product.mode.half and not kwargs:
             return run_stack(func, args, product)
@@ -210,8 +210,9 @@ _RULES: dict[str, Rule] = {
     "matrix product": _matrix_product,
     "lstm cell": _lstm_cell,
     "lstm stack": _lstm_stack,
-    "recurrent cell": _recurrent,
-    "recurrent stack": partial(_recurrent, stack=True),
+    "attention": _compound,
+    "recurrent cell": _compound,
+    "recurrent stack": partial(_compound, stack=True),
     "multi-head attention": _multi_head_attention,
     "loss": _in_fp32,
     "norm layer": _norm_layer,

@@ -6,24 +6,36 @@ from typing import Any
 
 import torch
 
+from fpharness.numerics.plans import Plan
+
 
 @contextmanager
-def tf32(allowed: bool, device: torch.device) -> Iterator[None]:
+def tf32(plan: Plan, device: torch.device) -> Iterator[None]:
     """cuDNN uses TF32 unless it is told not to. Compiled code cannot set the switches, and takes them as they are."""
     if device.type != "cuda" or torch.compiler.is_compiling():
         yield
         return
+    # With TF32 off, torch forbids cuDNN's recurrent layers the tensor cores in BF16 too (ATen/cudnn/Descriptors.h).
+    in_cudnn = plan.tf32 or (all(mode.half for mode in plan.modes) and not all(mode.scaled for mode in plan.modes))
     # torch has an older and a newer set of switches, and reading the older raises unless the two agree.
     backends: Any = torch.backends
-    newer = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    older = {backends.cuda.matmul: plan.tf32, backends.cudnn: in_cudnn}
+    newer = {backends.cuda.matmul: plan.tf32, backends.cudnn.conv: in_cudnn, backends.cudnn.rnn: in_cudnn}
     with ExitStack() as stack:
         for backend in newer:
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-        for backend in (backends.cuda.matmul, backends.cudnn):
+        for backend, allowed in older.items():
             with suppress(RuntimeError):  # the user's own settings already disagree
                 if backend.allow_tf32 != allowed:
                     stack.callback(setattr, backend, "allow_tf32", not allowed)
                     backend.allow_tf32 = allowed
-        for backend in newer:
+        for backend, allowed in newer.items():
             backend.fp32_precision = "tf32" if allowed else "ieee"
         yield
+
+
+def tf32_for_this_backward_pass(plan: Plan, device: torch.device) -> None:
+    """For a hook in a backward pass that someone else has started."""
+    stack = ExitStack()
+    stack.enter_context(tf32(plan, device))
+    torch.autograd.Variable._execution_engine.queue_callback(stack.close)

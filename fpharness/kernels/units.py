@@ -17,6 +17,12 @@ CPU_HALF_UNITS = {
     torch.float16: bool(CPU_FEATURES.get("amx_fp16")),
     torch.bfloat16: bool(CPU_FEATURES.get("amx_bf16") or CPU_FEATURES.get("avx512_bf16")),
 }
+CPU_TYPES = {"cpu"}
+
+
+def is_accelerator(device: torch.device) -> bool:
+    """There, each operation costs a launch, so few large ones beat many that fit a cache."""
+    return device.type not in CPU_TYPES
 
 
 def has_half_units(device_type: str, dtype: torch.dtype) -> bool:

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fpharness.kernels.attention import multi_head_attention
 from fpharness.kernels.positions import add_positions
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.layers import Dropout, Linear
@@ -36,9 +36,7 @@ class MultiHeadAttention(nn.Module):
         self, queries: Tensor, projected: list[Tensor], visible: Tensor | None = None, causal: bool = False
     ) -> Tensor:
         keys, values = projected
-        mixed = F.scaled_dot_product_attention(
-            self._split(self.query(queries)), keys, values, visible, is_causal=causal
-        )
+        mixed = multi_head_attention(self._split(self.query(queries)), keys, values, visible, causal)
         return self.output(mixed.transpose(1, 2).flatten(2))
 
 

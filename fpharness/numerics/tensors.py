@@ -43,8 +43,12 @@ def norm(tensor: Tensor) -> Tensor:
 
 
 def global_norm(tensors: Iterable[Tensor]) -> float:
-    norms = [norm(tensor.detach()).double() for tensor in tensors]
-    return float(torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]))) if norms else 0.0
+    norms = [norm(tensor.detach()) for tensor in tensors]
+    return (
+        float(torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]).cpu().double()))
+        if norms
+        else 0.0
+    )
 
 
 def device_of(module: nn.Module) -> torch.device:

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
+import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from fpharness.numerics.tensors import widen
+from fpharness.kernels.units import is_accelerator
+from fpharness.numerics.tensors import HALF_TYPES, local, widen
 from fpharness.optim.rules import Rule
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.gradients import Accumulator
@@ -70,9 +73,21 @@ class Attempt:
         return self._global_norm
 
     def hand_over(self) -> None:
-        """It unscales and clips in one product, and frees each half gradient as soon as that is widened."""
-        factor = self.clip_factor / self.loss_scale
-        for name in list(self.evaluation.gradients):
-            if (master := self._accumulator.slots[name].master).element_size() >= 4:
-                gradient = self.evaluation.gradients.pop(name)
-                master.grad = (widen(gradient).mul_(factor) if factor != 1 else gradient).to(master.dtype)
+        """It unscales and clips in one product."""
+        gradients, factor = self.evaluation.gradients, self.clip_factor / self.loss_scale
+        masters = {name: self._accumulator.slots[name].master for name in gradients}
+        masters = {name: master for name, master in masters.items() if master.element_size() >= 4}
+        _widen_together(gradients, [name for name, master in masters.items() if master.is_contiguous()])
+        for name, master in masters.items():  # each half gradient is freed as soon as it is widened
+            master.grad = widen(gradients.pop(name)).to(master.dtype)
+        if masters and factor != 1:
+            torch._foreach_mul_([local(master.grad) for master in masters.values()], factor)  # type: ignore[arg-type]
+
+
+def _widen_together(gradients: dict[str, Tensor], names: list[str]) -> None:
+    """On an accelerator, widen the half ones among these in a few launches, however many they are."""
+    half = [name for name in names if gradients[name].dtype in HALF_TYPES and is_accelerator(gradients[name].device)]
+    if half and len({gradients[name].device for name in half}) == 1:
+        tensors = [gradients[name] for name in half]
+        flat = _flatten_dense_tensors(tensors).float()
+        gradients.update(zip(half, _unflatten_dense_tensors(flat, tensors), strict=True))

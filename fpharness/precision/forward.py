@@ -123,11 +123,11 @@ class _ModelForward(_Forward):
         args, kwargs = map_floats(partial(_cast, self.input_type), (args, kwargs))
         device = device_of(self.module)
         eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        if eager:
+        if eager and (torch.is_grad_enabled() or current_mode() is None):  # else compute() has just caught up
             self._catch_up()
         with (
             self.watching() if eager else nullcontext(),
-            tf32(self.plan.tf32, device),
+            tf32(self.plan, device),
             computing_in(self.mode_now(), device, self.mixed),
         ):
             outputs = self._run(args, kwargs)
@@ -207,12 +207,12 @@ class Passes:
     @contextmanager
     def forward(self) -> Iterator[None]:
         device = device_of(self.model)
-        with tf32(self.plan.tf32, device), computing_in(self._root.mode_now(), device, self.mixed):
+        with tf32(self.plan, device), computing_in(self._root.mode_now(), device, self.mixed):
             yield
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        with tf32(self.plan.tf32, device_of(self.model)), recomputing_in(self.modes[self.model], self.mixed):
+        with tf32(self.plan, device_of(self.model)), recomputing_in(self.modes[self.model], self.mixed):
             yield
 
 

@@ -1,5 +1,6 @@
 """The FP32 master of one half weight, and keeping the two in step whichever of them is written to."""
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -89,11 +90,14 @@ class Master:
     def _fits(self) -> bool:
         return self.weight.shape == self.value.shape and self.weight.device == self.value.device
 
-    @torch.no_grad()
-    def refresh(self) -> None:
-        """Round the master into the weight."""
-        if self.weight.dtype != self.dtype:  # as after ``weight.data = values``
-            self.round_to(self.dtype, self._rounded is not None)
-        self.weight.copy_(self.value)
-        if self._rounded is not None:
-            self._rounded.copy_(self.weight)
+
+@torch.no_grad()
+def refresh(masters: Sequence[Master]) -> None:
+    """Round each master into its weight."""
+    for master in masters:
+        if master.weight.dtype != master.dtype:  # as after ``weight.data = values``
+            master.round_to(master.dtype, master._rounded is not None)
+    if masters:
+        torch._foreach_copy_([master.weight for master in masters], [master.value for master in masters])
+    if copies := {master.weight: master._rounded for master in masters if master._rounded is not None}:
+        torch._foreach_copy_(list(copies.values()), list(copies))

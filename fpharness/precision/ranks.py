@@ -1,7 +1,7 @@
 """How the processes that train one model combine their gradients and come to one decision."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fpharness.kernels.units import is_accelerator
 from fpharness.numerics.tensors import is_sharded, local, widen
 
 Gradients = dict[str, Tensor]
+
+
+def _norms(tensors: list[Tensor], p: float, exact: bool) -> Sequence[Tensor]:
+    if exact or p not in (1, 2, math.inf):
+        return [torch.linalg.vector_norm(widen(t), p, dtype=None if t.is_mps else torch.float64) for t in tensors]
+    if (
+        tensors
+        and is_accelerator(tensors[0].device)
+        and not any(t.element_size() > 4 or t.is_complex() for t in tensors)
+    ):
+        return torch._foreach_norm(tensors, p, dtype=torch.float32)
+    return [torch.linalg.vector_norm(widen(tensor), p) for tensor in tensors]
 
 
 class Ranks:
@@ -49,14 +62,13 @@ class Ranks:
 
         An overflow anywhere makes the figures non-finite everywhere, so they are the overflow flag as well.
         """
-        dtype = torch.float64 if exact or p not in (1, 2, math.inf) else None
         parts = {name: part for name, gradient in gradients.items() if (part := local(gradient)).numel()}
         by_copies: dict[int, list[Tensor]] = {1: [loss.new_zeros(())]}
-        for name, part in parts.items():
-            norm = torch.linalg.vector_norm(widen(part), p, dtype=dtype).to(loss.device)
-            by_copies.setdefault(self.copies(name, gradients[name]), []).append(norm)
-        shares = [torch.stack(norms).double() / copies ** (1 / p) for copies, norms in by_copies.items()]
-        figures = torch.stack([loss.double(), torch.linalg.vector_norm(torch.cat(shares), p)])
+        for name, norm in zip(parts, _norms(list(parts.values()), p, exact), strict=True):
+            by_copies.setdefault(self.copies(name, gradients[name]), []).append(norm.to(loss.device))
+        widest = torch.float32 if loss.is_mps else torch.float64  # Apple's GPUs have no float64
+        shares = [torch.stack(norms).to(widest) / copies ** (1 / p) for copies, norms in by_copies.items()]
+        figures = torch.stack([loss.to(widest), torch.linalg.vector_norm(torch.cat(shares), p)])
         rows = [figures]
         if self.group is not None:
             rows = [torch.empty_like(figures) for _ in range(self.size)]

@@ -142,7 +142,7 @@ class Slot:
     def take(self) -> Tensor | None:
         gradient, self.scale = self.look(), None
         self._hold(None)
-        return None if gradient is None else gradient.detach()
+        return gradient.detach() if gradient is not None and gradient.requires_grad else gradient
 
     def put(self, gradient: Tensor, scale: float) -> None:
         self._hold(gradient)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fpharness.errors import abridge
 from fpharness.kernels.process_settings import keep_freed_memory
 from fpharness.kernels.surroundings import surrounded_by
+from fpharness.kernels.tf32 import tf32_for_this_backward_pass
 from fpharness.kernels.units import check_device
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
@@ -133,7 +134,11 @@ class Wrapper:
         if self._balancer is not None and isinstance(loss, Mapping):
             raise TypeError("A balancer needs each loss's gradient on its own: pass named losses to step, not to scale")
         total = total_of(loss)
-        return self._accumulator.scaled(total, self._scale, MicroBatch(total.detach().sum(), None), exposed=True)
+        scaled = self._accumulator.scaled(total, self._scale, MicroBatch(total.detach().sum(), None), exposed=True)
+        if scaled.is_cuda and scaled.requires_grad:
+            plan, device = self._passes.plan, scaled.device
+            scaled.register_hook(lambda _: tf32_for_this_backward_pass(plan, device))
+        return scaled
 
     def update(self, optimizer: Optimizers, scheduler: Any = None) -> StepResult:
         """Apply the gradients gathered since the last update, or skip them if anything overflowed on any rank."""

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.errors import abridge
+from fpharness.kernels.recurrent import flatten_weights
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import HALF_TYPES, is_sharded, non_finite, shard_like, whole, widen
-from fpharness.precision.masters import Master
+from fpharness.precision.masters import Master, refresh
 
 
 def keeps_statistics(module: nn.Module) -> bool:
@@ -113,7 +114,7 @@ class Weights:
     def _flatten(self) -> None:
         for module in self.model.modules():
             if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()  # cuDNN wants each layer's weights in one block
+                flatten_weights(module)
 
     def optimized(self, weight: Tensor) -> Any:
         """What an optimizer holds for this weight."""
@@ -148,9 +149,7 @@ class Weights:
 
     def refresh(self, values: Collection[Tensor] | None = None) -> None:
         """Round the masters, or those among ``values``, into the working weights."""
-        for master in self.masters.values():
-            if values is None or master.value in values:
-                master.refresh()
+        refresh([master for master in self.masters.values() if values is None or master.value in values])
 
     def guard_statistics(self) -> None:
         """Put back running statistics that an overflowed forward pass has ruined, and remember the sound ones."""

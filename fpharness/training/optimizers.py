@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import shard_like, whole
-from fpharness.optim.adam import Adam, full_moments
+from fpharness.optim.adam import Adam
+from fpharness.optim.adam_step import full_moments
 from fpharness.optim.balancer import GradBalancer
 from fpharness.optim.lamb import LAMB
 from fpharness.optim.sam import SAM

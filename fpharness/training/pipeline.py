@@ -76,7 +76,7 @@ class Pipeline(DataParallel):
         rows, length = (-(-max(p.batch.source.shape[d] for p in parts) // _ROUND_TO) * _ROUND_TO for d in (0, 1))
         self._stage.parts, self._stage.shape = parts, (rows, length)
         schedule, indices = self._schedule((rows, length), len(parts)), torch.arange(len(parts))
-        with tf32(self._plan.tf32, self.world.device):  # the schedule runs the backward pass itself
+        with tf32(self._plan, self.world.device):  # the schedule runs the backward pass itself
             if self.world.leads:
                 schedule.step(indices, index=indices)
             else:

@@ -8,7 +8,7 @@ from toys import Dot
 
 from fpharness import Adam, DivergenceError, wrap
 from fpharness.numerics.rounding import round_stochastically
-from fpharness.optim import adam
+from fpharness.optim import adam_step
 
 GRADIENTS = np.random.default_rng(0).normal(size=(25, 6))
 
@@ -61,7 +61,7 @@ def test_the_root_of_v_does_not_stall():
         param.grad = torch.full((2000,), 0.6)
         optimizer.step()
     expected = 0.36 + (0.75**2 - 0.36) * 0.999**300
-    assert adam.full_moments(optimizer.state[param])[1].mean().item() == pytest.approx(expected, rel=2e-3)
+    assert adam_step.full_moments(optimizer.state[param])[1].mean().item() == pytest.approx(expected, rel=2e-3)
 
 
 def test_tiny_gradients_keep_their_v():
@@ -70,14 +70,14 @@ def test_tiny_gradients_keep_their_v():
 
 
 def test_moments_are_encoded_anew_when_their_scale_halves_and_doubles(monkeypatch):
-    monkeypatch.setattr(adam, "MOMENT_SCALE_GROWTH_INTERVAL", 10)
+    monkeypatch.setattr(adam_step, "MOMENT_SCALE_GROWTH_INTERVAL", 10)
     gradients = np.concatenate([GRADIENTS * 0.01] * 3)
     gradients[5, 0] = 100
     scales = []
     for steps in (5, 6, 75):
         (ours, half), (theirs, full) = (run(Adam, gradients[:steps], half_moments=h) for h in (True, False))
         scales.append(half.state[ours]["moment_scale"])
-        for found, expected in zip(*map(adam.full_moments, (half.state[ours], full.state[theirs])), strict=True):
+        for found, expected in zip(*map(adam_step.full_moments, (half.state[ours], full.state[theirs])), strict=True):
             torch.testing.assert_close(found, expected, rtol=2e-2, atol=1e-3 * float(expected.abs().median()))
     assert scales == [2**16, 2**12, 2**14]
 

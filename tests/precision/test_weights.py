@@ -10,7 +10,6 @@ from torch import nn
 from toys import CPU_MODES, Dot, batch, flat, mlp, mse, sgd
 
 from fpharness import SAM, Adam, FP16Optimizer, wrap
-from fpharness.kernels.tf32 import tf32
 
 
 def test_masters_are_cloned_before_rounding():
@@ -147,18 +146,3 @@ def test_replaced_parameters_are_an_error_and_unfrozen_ones_are_seen():
 def test_a_copy_cast_back_to_float_computes_in_fp32():
     FP16Optimizer(model := nn.Linear(1, 1, bias=False))
     assert copy.deepcopy(model).float()(torch.tensor([1e9])).item() == pytest.approx(1e9 * model.weight.item())
-
-
-@pytest.mark.parametrize("mode", ["fp32", "tf32"])
-def test_both_sets_of_tf32_switches_are_set_and_put_back(mode):
-    def switches():
-        return (
-            torch.backends.cudnn.allow_tf32,
-            torch.backends.cuda.matmul.allow_tf32,
-            torch.backends.cudnn.rnn.fp32_precision == "tf32",
-        )
-
-    before = switches()
-    with tf32(mode == "tf32", torch.device("cuda")):
-        assert switches() == (mode == "tf32",) * 3
-    assert switches() == before

@@ -1,0 +1,122 @@
+"""What a GPU would run, as far as a CPU can run it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from toys import flat, mlp, mse, sgd
+
+from fpharness import Adam, wrap
+from fpharness.kernels import units
+from fpharness.kernels.dropout import dropout
+from fpharness.kernels.tf32 import tf32, tf32_for_this_backward_pass
+from fpharness.numerics.plans import Plan
+from fpharness.precision.scaler import LossScaler
+from fpharness.precision.skips import SkipRecord
+from fpharness.precision.update import Wrapper
+
+GPU = torch.device("cuda")
+
+
+def on_both_branches(monkeypatch, work):
+    found = []
+    for cpu_types in ({"cpu"}, set()):
+        monkeypatch.setattr(units, "CPU_TYPES", cpu_types)
+        torch.manual_seed(0)
+        found.append(work())
+    return found
+
+
+def switches():
+    backends = torch.backends
+    return backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, backends.cudnn.rnn.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize(
+    ("mode", "layers", "expected"),
+    [
+        ("fp32", {}, (False, False, False)),
+        ("tf32", {}, (True, True, True)),
+        ("amp", {}, (False, False, False)),
+        ("bf16", {}, (False, True, True)),
+        ("bf16", {"0": "fp32"}, (False, False, False)),
+    ],
+)
+def test_both_sets_of_tf32_switches_are_set_and_put_back(mode, layers, expected):
+    before = switches()
+    with tf32(Plan.parse(mode, layers), GPU):
+        assert switches() == expected
+    assert switches() == before
+
+
+def test_a_callers_own_backward_pass_gets_the_switches_too():
+    before, seen, leaf = switches(), [], torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda _: seen.append(switches()))
+    (loss := leaf * 2).register_hook(lambda _: tf32_for_this_backward_pass(Plan.parse("tf32"), GPU))
+    loss.backward()
+    assert seen == [(True, True, True)] and switches() == before != seen[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_dropout_gives_the_same_values_and_gradients(monkeypatch, dtype):
+    def work():
+        values = torch.randn(30, 7).to(dtype).requires_grad_()
+        return flat([outputs := dropout(values, 0.3), *torch.autograd.grad(outputs.sum(), values)])
+
+    assert torch.equal(*on_both_branches(monkeypatch, work))
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16", "amp", "bf16"])
+def test_the_update_is_the_same(monkeypatch, mode):
+    def work():
+        wrapper = wrap(model := mlp(), mode, grad_clip=0.1, loss_scale=64)
+        assert wrapper.step(mse(model), sgd(wrapper)).applied
+        return flat(wrapper.parameters())
+
+    torch.testing.assert_close(*on_both_branches(monkeypatch, work), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "half_moments"), [(torch.float32, False), (torch.float32, True), (torch.float16, True)]
+)
+def test_adam_steps_many_tensors_as_it_steps_each(monkeypatch, dtype, half_moments):
+    def work():
+        params = [nn.Parameter(torch.ones(shape, dtype=dtype)) for shape in ((3, 2), (5,), (2, 2))]
+        optimizer = Adam(params, lr=0.05, weight_decay=0.01, half_moments=half_moments)
+        for step in range(6):
+            for param, size in zip(params, (0.01, 100, 1), strict=True):
+                param.grad = (size * torch.randn(param.shape)).to(dtype) if step or size != 1 else None
+            optimizer.step()
+        return flat(params), torch.tensor([optimizer.state[param].get("moment_scale", 0) for param in params])
+
+    torch.testing.assert_close(*on_both_branches(monkeypatch, work), rtol=0, atol=4e-3 if half_moments else 1e-6)
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operations that do arithmetic or move data. Views launch nothing."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += not func.is_view and "shallow_copy" not in str(func)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16", "amp", "bf16", "amp-bf16", "fp16-lean", "fp16-pure"])
+def test_the_trainers_update_makes_as_many_launches_for_12_layers_as_for_2(monkeypatch, mode):
+    monkeypatch.setattr(units, "CPU_TYPES", set())
+    counts, plan = [], Plan.parse(mode)
+    for layers in (2, 12):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+        wrapper = Wrapper(
+            model, plan, 1e-3, SkipRecord(LossScaler(init_scale=8) if plan.scaled else None), watched=False
+        )
+        optimizer = (
+            Adam(wrapper.parameters()) if plan.masterless else torch.optim.Adam(wrapper.parameters(), fused=True)
+        )
+        for _ in range(2):
+            wrapper.step(mse(model), optimizer, update=False)
+            with Launches() as launches:
+                assert wrapper.update(optimizer).applied
+        counts.append(launches.count)
+    assert counts[0] == counts[1] > 0
