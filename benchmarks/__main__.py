@@ -13,6 +13,7 @@ PARTS: dict[str, Any] = {
     "own-loop": training.own_loop,
     "diagnostics": training.diagnostics,
     "wmt": training.wmt,
+    "transformer": training.transformer,
     "search": search.search,
     "bytes": footprint.bytes_per_parameter,
     "growth": footprint.growth,

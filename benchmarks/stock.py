@@ -1,4 +1,4 @@
-"""The baseline: GNMT v2, its loop and its search as one would first write them in stock PyTorch."""
+"""The baselines: both models, their loop and a search, as one would first write them in stock PyTorch."""
 
 from collections.abc import Iterator
 
@@ -64,6 +64,26 @@ class StockGNMT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), labels, ignore_index=PAD, label_smoothing=0.1, reduction="sum")
 
 
+class StockTransformer(nn.Module):
+    def __init__(self, vocab_size: int, size: int, layers: int, heads: int) -> None:
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(vocab_size, size), nn.Embedding(64, size)
+        self.body = nn.Transformer(size, heads, layers, layers, 4 * size, batch_first=True)
+        nn.init.normal_(self.embedding.weight, std=size**-0.5)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return self.embedding(ids) * self.embedding.embedding_dim**0.5 + self.positions.weight[: ids.shape[1]]
+
+    def forward(self, source: Tensor, lengths: Tensor, target: Tensor) -> Tensor:
+        causal = self.body.generate_square_subsequent_mask(target.shape[1] - 1, source.device)
+        masks = {"src_key_padding_mask": source == PAD, "memory_key_padding_mask": source == PAD}
+        states = self.body(
+            self._embed(source), self._embed(target[:, :-1]), tgt_mask=causal, tgt_is_causal=True, **masks
+        )
+        logits, labels = F.linear(states, self.embedding.weight).flatten(0, 1), target[:, 1:].flatten()
+        return F.cross_entropy(logits, labels, ignore_index=PAD, label_smoothing=0.1, reduction="sum")
+
+
 def bucketed_batches(store: TokenStore, size: int) -> list[np.ndarray]:
     """Five buckets of equal width, up to 50 tokens on the longer side, each shuffled."""
     rng, longer = np.random.default_rng(0), store.lengths.max(1)
@@ -72,16 +92,19 @@ def bucketed_batches(store: TokenStore, size: int) -> list[np.ndarray]:
     return [pairs[start : start + size] for pairs in shuffled for start in range(0, len(pairs) - size + 1, size)]
 
 
-def stock_updates(model: StockGNMT, store: TokenStore, batches: list[np.ndarray], amp: bool) -> Iterator[int]:
+def stock_updates(
+    model: nn.Module, store: TokenStore, batches: list[np.ndarray], amp: torch.dtype | None
+) -> Iterator[int]:
     """Train on each batch, and give its unpadded tokens."""
-    device = model.v.device
+    device = next(model.parameters()).device
+    torch.backends.cudnn.allow_tf32 = False  # as in our fp32
     optimizer, scaler = (
         torch.optim.Adam(model.parameters(), lr=1e-4),
-        torch.amp.GradScaler(device.type, 1024, enabled=amp),
+        torch.amp.GradScaler(device.type, 1024, enabled=amp == torch.float16),
     )
     for pairs in batches:
         source, target = (torch.from_numpy(store.padded(pairs, side)).to(device) for side in (0, 1))
-        with torch.autocast(device.type, torch.float16, enabled=amp):
+        with torch.autocast(device.type, amp, enabled=amp is not None):
             loss = model(source, torch.from_numpy(store.lengths[pairs, 0]), target) / len(pairs)
         optimizer.zero_grad()
         scaler.scale(loss).backward()

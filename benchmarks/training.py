@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from benchmarks.rounds import Contender, Result, race, spread
-from benchmarks.stock import StockGNMT, bucketed_batches, stock_updates
+from benchmarks.stock import StockGNMT, StockTransformer, bucketed_batches, stock_updates
 from fpharness import wrap
 from fpharness.data.batches import BatchPlan
 from fpharness.data.corpus import load_corpus
@@ -50,6 +50,8 @@ class Workload:
         size, layers = self.recipe.model.hidden_size, self.recipe.model.layers
         encoder = (16 + 12 + 8 * (layers - 2) + 1) * size**2
         decoder = (8 + 12 * (layers - 1) + 1) * size**2 + size * self.recipe.tokenizer.vocab_size
+        if self.recipe.model.arch == "transformer":  # the memory's keys and values count for the source
+            encoder, decoder = 14 * layers * size**2, 14 * layers * size**2 + size * self.recipe.tokenizer.vocab_size
         source, target = self.store.lengths.mean(0)
         return 6 * (source * encoder + (target - 1) * decoder) / (source + target)
 
@@ -61,9 +63,10 @@ def multi30k_workload(device: torch.device) -> Workload:
     return Workload(recipe, store, device, 6 if device.type == "cpu" else 50)
 
 
-def wmt_workload(device: torch.device) -> Workload:
+def wmt_workload(device: torch.device, changes: dict[str, Any] | None = None) -> Workload:
     """The WMT model on random ids, in sentences of 5 to 50 tokens whose two sides are about as long."""
-    rng, recipe = np.random.default_rng(0), load_recipe("wmt16-gnmt", {"train.batch_sentences": SENTENCES})
+    rng = np.random.default_rng(0)
+    recipe = load_recipe("wmt16-gnmt", {"train.batch_sentences": SENTENCES, **(changes or {})})
     typical = rng.triangular(5, 22, 50, (50_000, 1))
     lengths = np.clip(typical * rng.normal(1, 0.1, (len(typical), 2)), 5, 50).astype(np.int32)
     ids = rng.integers(4, recipe.tokenizer.vocab_size, lengths.sum(), np.uint16)
@@ -88,8 +91,10 @@ def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -
         yield sum(event.tokens for event in trainer.attempt() if isinstance(event, Step))
 
 
-def stock(load: Workload, amp: bool = False, longest_first: bool = False) -> Iterator[int]:
-    model = StockGNMT(load.recipe.tokenizer.vocab_size, load.recipe.model.hidden_size, load.recipe.model.layers)
+def stock(load: Workload, amp: torch.dtype | None = None, longest_first: bool = False) -> Iterator[int]:
+    settings = load.recipe.model
+    sizes = (load.recipe.tokenizer.vocab_size, settings.hidden_size, settings.layers)
+    model = StockGNMT(*sizes) if settings.arch == "gnmt" else StockTransformer(*sizes, settings.heads)
     batches = bucketed_batches(load.store, SENTENCES)
     chosen = [batches[0][:2], batches[-1]] * longest_first + load.typical(batches) * 1000
     return stock_updates(model.to(load.device), load.store, chosen, amp)
@@ -120,10 +125,11 @@ def _table(load: Workload, results: dict[str, Result]) -> Rows:
 
 
 def _contenders(load: Workload, modes: tuple[str, ...], longest_first: bool) -> dict[str, Contender]:
-    contenders: dict[str, Contender] = {"stock fp32": partial(stock, load, False, longest_first)}
+    contenders: dict[str, Contender] = {"stock fp32": partial(stock, load, None, longest_first)}
     contenders["fp32 products"] = partial(large_products, load.device, torch.float32)
     if load.device.type == "cuda":  # on most CPUs, stock AMP cannot run an LSTM
-        contenders["stock amp"] = partial(stock, load, True, longest_first)
+        contenders["stock amp"] = partial(stock, load, torch.float16, longest_first)
+        contenders["stock amp-bf16"] = partial(stock, load, torch.bfloat16, longest_first)
         contenders["fp16 products"] = partial(large_products, load.device, torch.float16)
     return contenders | {mode: partial(ours, load, {"precision.mode": mode}, longest_first) for mode in modes}
 
@@ -138,8 +144,18 @@ def multi30k(device: torch.device, rounds: int) -> Rows:
 
 def wmt(device: torch.device, rounds: int) -> Rows:
     """The WMT model, H = 1,024 and L = 4, on 128 random sentences a batch; the peak includes the longest batch"""
-    load, on_cpu = wmt_workload(device), device.type == "cpu"
-    contenders = _contenders(load, ("fp32",) if on_cpu else ("fp32", "fp16", "amp"), longest_first=True)
+    return _at_full_size(wmt_workload(device), rounds)
+
+
+def transformer(device: torch.device, rounds: int) -> Rows:
+    """Transformer base, H = 512 with 6 + 6 layers, on the same random sentences"""
+    base = {"arch": "transformer", "hidden_size": 512, "layers": 6, "heads": 8, "dropout": 0.1}
+    return _at_full_size(wmt_workload(device, {f"model.{key}": value for key, value in base.items()}), rounds)
+
+
+def _at_full_size(load: Workload, rounds: int) -> Rows:
+    device, on_cpu = load.device, load.device.type == "cpu"
+    contenders = _contenders(load, ("fp32",) if on_cpu else ("fp32", "fp16", "amp", "bf16", "amp-bf16"), True)
     return _table(
         load,
         race(contenders, device, min(rounds, 2) if on_cpu else rounds, load.pieces, 2 + (not on_cpu) * load.pieces),
