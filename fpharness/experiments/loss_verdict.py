@@ -95,7 +95,7 @@ def what_would_settle(difference: LossDifference, margin: float) -> str:
 def nats(value: float) -> str:
     """With two significant digits or more, down to a millionth."""
     digits = 1 - math.floor(math.log10(abs(value))) if value else 0
-    return f"{value:+.{min(6, max(3, digits))}f}"
+    return f"{value:+z.{min(6, max(3, digits))}f}"
 
 
 def perplexity_of(loss: float) -> float:
@@ -105,5 +105,5 @@ def perplexity_of(loss: float) -> float:
 def in_perplexity(difference: float) -> str:
     ratio = perplexity_of(difference)
     return (
-        f"{ratio - 1:+.{3 if abs(difference) < 1e-3 else 2 if ratio < 1.1 else 0}%}" if ratio < 10 else f"×{ratio:.3g}"
+        f"{ratio - 1:+z.{3 if abs(difference) < 1e-3 else 2 if ratio < 1.1 else 0}%}" if ratio < 10 else f"×{ratio:.3g}"
     )

@@ -37,6 +37,7 @@ _STYLE: Any = {
     "svg.hashsalt": "fpharness",
 }
 _MOST_POINTS = 600
+_LINEAR_UP_TO = 0.01  # in nats a token
 
 Curve = tuple[np.ndarray, np.ndarray]  # updates, and a value at each
 
@@ -95,14 +96,12 @@ def _minus(baseline: RunRecord, record: RunRecord) -> Curve:
 
 
 def _difference(axes: Axes, groups: Groups) -> None:
-    baseline, reach = next(iter(groups.values())), []
+    baseline = next(iter(groups.values()))
     for records, style in _each(groups):
         if records[0] not in baseline:
-            curves = [_minus(a, b) for a, b in paired(baseline, records)]
-            reach += [max((np.nanmax(np.abs(values), initial=0) for _, values in curves), default=0)]
-            _line(axes, curves, style)
-    if (reach := [each for each in reach if each]) and max(reach) > 10 * min(reach):  # else a bad arm flattens the rest
-        axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(min(reach))))
+            _line(axes, [_minus(a, b) for a, b in paired(baseline, records)], style)
+    if np.abs(axes.get_ylim()).max() > 10 * _LINEAR_UP_TO:  # else a bad arm would flatten the rest
+        axes.set_yscale("symlog", linthresh=_LINEAR_UP_TO)
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.axhline(0, color=_COLOURS[0], linewidth=0.8)
     axes.set(xlabel="Update", ylabel="Loss minus the baseline's")
@@ -197,7 +196,7 @@ def draw_plots(groups: Groups, shared_cores: bool) -> list[Plot]:
             if draw is _speed and shared_cores:
                 caption += " Some of these runs shared the cores, so this does not compare the arms."
             if labels := axes.get_legend_handles_labels()[1]:
-                columns = (110 if wide else 55) // (max(map(len, labels)) + 6)
+                columns = (120 if wide else 56) // (max(map(len, labels)) + 6)
                 figure.legend(loc="outside lower center", ncols=max(1, columns))
                 figure.savefig(image, format="svg", metadata={"Date": None})
                 plots.append(Plot(title, caption, image.getvalue(), wide))

@@ -38,8 +38,9 @@ def test_three_seeds_spend_their_whole_share_of_the_error():
     assert ever_settled(*simulate(10_000, 3, MARGIN, 0.003, 0, 0))[0] == pytest.approx(0.035, abs=0.005)
 
 
-@pytest.mark.parametrize("noise", [(0.0001, 0.0001, 0.0001), (0.0025, 0, 0), (0.0015, 0.001, 0.0015)])
+@pytest.mark.parametrize("noise", [(0.0005, 0.0001, 0), (0.0025, 0, 0), (0.0015, 0.001, 0.0015)])
 def test_three_seeds_call_an_equal_arm_no_worse(noise):
+    """The first noise is the most that multi30k-quick has shown."""
     assert ever_settled(*simulate(2000, 3, 0, *noise))[0] >= 0.9
 
 
