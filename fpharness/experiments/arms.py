@@ -1,5 +1,6 @@
 """The arms of a comparison: what each entry of ``--precision`` means, and whether two arms can be compared."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ def _arm(entry: str, earlier: Sequence[Arm], plan: ComparisonPlan, folder: Compa
             raise InputError(f"{CONTROL} repeats the baseline, so it cannot come first. Write fp32,{CONTROL}.")
         return Arm(CONTROL, earlier[0].keys | {"train.nudge": NUDGE}, earlier[0].file)
     if entry.casefold().endswith(".toml"):
-        return _from_file(Path(entry).expanduser())
+        return _from_file(Path(os.path.expanduser(entry)))  # noqa: PTH111 (pathlib raises for an unknown user)
     try:
         mode = find_mode(entry).name
     except InputError as error:

@@ -138,7 +138,8 @@ class Comparison:
             waiting = [job for job in jobs if not job.done]
             lengths = " or ".join(f"{n:,}" for n in sorted({job.updates for job in jobs}))
             self._observer.note(
-                f"{len(jobs)} runs ({', '.join(prepared)}; {len(seeds)} seeds) of {lengths} updates each, "
+                f"{len(jobs)} runs ({', '.join(prepared)}; {len(seeds)} seed{'s' * (len(seeds) > 1)}) "
+                f"of {lengths} updates each, "
                 f"in {self.folder}." + (f" {len(jobs) - len(waiting)} are done already." if waiting != jobs else "")
             )
             if waiting:

@@ -47,6 +47,6 @@ def expected_cost(recipe: Recipe, data: TrainingData, device: torch.device, jobs
         disk = len(jobs) * recipe.train.keep_checkpoints * _CHECKPOINT_BYTES * trainer.parameter_count
         return (
             f"Expect about {rough_time(updates * _pace(trainer) / devices)} of training, plus each run's start and "
-            f"scoring, and about {disk / 2**20:,.0f} MiB of checkpoints."
+            f"scoring, and about {max(1, disk / 2**20):,.0f} MiB of checkpoints."
         )
     return f"Expect {updates:,} updates in all. Their time will show after the first run."

@@ -103,7 +103,6 @@ def perplexity_of(loss: float) -> float:
 
 
 def in_perplexity(difference: float) -> str:
-    ratio = perplexity_of(difference)
-    return (
-        f"{ratio - 1:+z.{3 if abs(difference) < 1e-3 else 2 if ratio < 1.1 else 0}%}" if ratio < 10 else f"×{ratio:.3g}"
-    )
+    if (ratio := perplexity_of(difference)) >= 10:
+        return f"×{float(f'{ratio:.3g}'):,.0f}" if ratio < 1e9 else f"×{ratio:.3g}"
+    return f"{ratio - 1:+z.{3 if abs(difference) < 1e-3 else 2 if ratio < 1.1 else 0}%}"

@@ -17,7 +17,7 @@ from fpharness.memory import explaining_memory
 from fpharness.observer import Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints, Tensors
+from fpharness.run.checkpoints import Checkpoints, Tensors, fitting
 from fpharness.training.evaluation import ALL_FP32
 from fpharness.training.feed import TrainingData
 from fpharness.training.strategies import DataParallel
@@ -97,14 +97,14 @@ def measure_arms(
     """Each arm at its final scale, and at the baseline's last weights, or at its own if its model is another."""
     baseline, measured = [record for record in next(iter(groups.values())) if record.scores][:1], {}
     for label, own in prepared.items() if baseline else ():
-        fitting = [
+        sources = [
             record for record in (*baseline, *groups[label]) if _shape_of(record.recipe) == _shape_of(own.recipe)
         ]
-        if not (groups[label] and fitting):
+        if not (groups[label] and sources):
             continue
         # The weights may be gone, or the model may fit only when it is sharded.
-        with suppress(InputError, RunError), explaining_memory(""):
-            weights, _ = Checkpoints(fitting[0].run, observer).weights("last", own.recipe)
+        with suppress(InputError, RunError), explaining_memory(""), fitting(sources[0].run.path):
+            weights, _ = Checkpoints(sources[0].run, observer).weights("last", own.recipe)
             if figures := against_fp32(own.recipe, own.data, device, weights, groups[label][0].figures.loss_scale or 1):
                 measured[label] = figures
     return measured

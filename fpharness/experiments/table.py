@@ -137,7 +137,7 @@ def findings_of(comparison: ComparisonResult) -> list[Finding]:
     for label, figures in comparison.modes.items():
         if (verdict := verdict_shown(figures)) == "baseline" or not (loss := figures.held_out_loss):
             continue
-        by_bleu = loss.difference is None or figures.verdict in ("worse", "better")  # else it adds nothing
+        by_bleu = loss.difference is None or figures.verdict in {"worse", "better"} - {verdict}  # else it adds nothing
         bleu = (
             f"By BLEU alone: {figures.verdict}. {figures.reason}" if by_bleu and figures.difference is not None else ""
         )
