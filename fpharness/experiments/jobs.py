@@ -13,7 +13,7 @@ import torch
 
 from fpharness.errors import StoppedError
 from fpharness.experiments.comparison_folder import ComparisonFolder, Sharing
-from fpharness.machine.launch import start_child
+from fpharness.machine.launch import pass_on, start_child
 from fpharness.machine.load import LoadWatch, core_count
 from fpharness.machine.signals import deferred_signals
 from fpharness.observer import Observer
@@ -80,7 +80,7 @@ class Pool:
                     if stop.signal_number and not passed_on:
                         passed_on = True
                         for running in self._running:
-                            running.child.send_signal(stop.signal_number)
+                            pass_on(running.child, stop.signal_number)
                     time.sleep(0.1)
                     for running in [running for running in self._running if running.child.poll() is not None]:
                         self._end(running)

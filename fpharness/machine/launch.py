@@ -1,6 +1,7 @@
 """Starting copies of the command line as child processes that never outlive their parent."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -49,6 +50,12 @@ def follow_parent() -> None:
         threading.Thread(target=wait, daemon=True).start()
 
 
+def pass_on(child: subprocess.Popen[bytes], signal_number: int) -> None:
+    """Windows cannot send SIGINT. It has no sessions either, so the child has heard the Ctrl-C itself."""
+    if not (sys.platform == "win32" and signal_number == signal.SIGINT):
+        child.send_signal(signal_number)
+
+
 def supervise(children: Sequence[subprocess.Popen[bytes]]) -> int:
     """Wait for the children, pass a signal on to them, and return its number, or 0."""
     passed_on, deadline = False, float("inf")
@@ -58,7 +65,7 @@ def supervise(children: Sequence[subprocess.Popen[bytes]]) -> int:
                 if stop.signal_number and not passed_on:
                     passed_on = True
                     for child in children:
-                        child.send_signal(stop.signal_number)
+                        pass_on(child, stop.signal_number)
                 if any(code is not None and (code < 0 or code == 1) for code in codes):
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
                 time.sleep(0.1)

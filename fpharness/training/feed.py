@@ -82,7 +82,8 @@ class MicroBatch:
 def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would also queue work for devices not in use
     if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+        with torch.cuda.device(device):  # it seeds the current GPU, which need not be ours
+            torch.cuda.manual_seed(seed)
 
 
 @dataclass(frozen=True)
