@@ -35,7 +35,7 @@ _MORE_MEMORY = "Close other programs, or use a machine with more, a smaller mode
 @click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="fpharness")
 def cli() -> None:
-    """Train translation models in FP32, FP16 or AMP, and see what the precision did to the run.
+    """Train translation models in any precision from FP32 to FP4, and see what the precision did to the run.
 
     To begin: fpharness train --precision fp16
     """

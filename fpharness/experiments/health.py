@@ -8,6 +8,7 @@ from fpharness.errors import abridge
 from fpharness.experiments.arms import CONTROL
 from fpharness.experiments.records import Groups, RunRecord
 from fpharness.experiments.trace import Peak
+from fpharness.numerics.histogram import Rounding
 from fpharness.run.events import Skip
 
 _TIGHT_HEADROOM = 2  # in doublings
@@ -53,6 +54,17 @@ def layers_of(groups: Groups) -> dict[str, list[Layer]]:
     scaled = {label: records for label, records in arms.items() if records[0].recipe.precision.plan.scaled}
     tables = {label: list(_layers(records, baseline)) for label, records in (scaled or arms).items()}
     return {label: layers for label, layers in tables.items() if layers}
+
+
+def rounding_of(groups: Groups) -> dict[str, dict[str, dict[str, Rounding]]]:
+    """By arm, layer and role: what a narrow mode did at the first seed's last probe."""
+    probes = {label: records[0].last_probe for label, records in groups.items() if records}
+    tables = {
+        label: {name: layer.rounding for name, layer in probe.layers.items() if layer.rounding}
+        for label, probe in probes.items()
+        if probe
+    }
+    return {label: table for label, table in tables.items() if table}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from fpharness.experiments.comparison_folder import ComparisonFolder, Sharing
 from fpharness.experiments.comparison_plan import ComparisonPlan
 from fpharness.experiments.comparison_result import BatchFigures, ComparisonResult
 from fpharness.experiments.figures import Evidence, compare_groups
-from fpharness.experiments.health import health_of, layers_of
+from fpharness.experiments.health import health_of, layers_of, rounding_of
 from fpharness.experiments.intervals import intervals_of
 from fpharness.experiments.plots import colours_of, draw_plots
 from fpharness.experiments.provenance import provenance_of
@@ -42,6 +42,7 @@ def render(comparison: ComparisonResult, evidence: Evidence) -> str:
         plots=[(plot, base64.b64encode(plot.svg).decode()) for plot in plots],
         health=[health_of(record) for record in records],
         layers=layers_of(groups),
+        rounding=rounding_of(groups),
         translations=changed_translations(groups),
         provenance=provenance_of(evidence),
         unfinished=[record.run.path.name for record in records if record.summary is None],

@@ -33,6 +33,14 @@ def test_stochastic_rounding_resumes_exactly_in_a_plan_with_accumulation(cli, ti
     assert summary("run")["weights_sha256"] == summary("unbroken")["weights_sha256"]
 
 
+def test_the_report_shows_what_rounding_did(cli, tiny):
+    cli("train", tiny, "--layer", "classifier=mxfp4", "--out", "run", "--no-eval", *sets("train.max_updates=1"))
+    cli("report", "run")
+    table = Path("report.html").read_text().split("What rounding did to each layer")[1].split("</table>")[0]
+    error = events("run", "gradients")[0]["layers"]["classifier"]["rounding"]["weights"]["error"]
+    assert 0.05 < error < 0.3 and f"<td>{error:.1%}</td>" in table and table.count('scope="row"') == 1
+
+
 def test_a_layer_that_cannot_be_narrowed_is_named_once(cli, tiny):
     options = sets(f"model.arch={GRU}:GRUModel", "train.max_updates=2", "search.max_length=3")
     assert cli("train", tiny, "--precision", "mxfp8", *options).err.count("products of encoder, decoder run in") == 1
