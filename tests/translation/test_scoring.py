@@ -82,7 +82,8 @@ def test_a_real_test_set_gets_no_warning_unless_much_of_it_was_trained_on(real_d
 
 
 def test_train_warns_beside_its_score_and_at_the_start_if_bleu_chooses_the_weights(cli, tiny):
-    Path("zh.tsv").write_text("".join(f"Dog {i} sleeps.\t{CHINESE}\n" for i in range(9)), encoding="utf-8")
+    lines = (f"Dog {i} sleeps.\t第{number}，{CHINESE}\n" for i, number in enumerate("一二三四五六七八九"))
+    Path("zh.tsv").write_text("".join(lines), encoding="utf-8")
     quick, files = sets("train.max_updates=1", "validation.metric=bleu"), ("--train", "zh.tsv", "--test", "zh.tsv")
     told = cli("train", tiny, *files, "--val", "zh.tsv", "--out", "zh", *quick).err
     assert all("score.tokenize=zh" in part for part in told.split("The run folder is"))
