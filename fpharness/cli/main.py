@@ -20,6 +20,7 @@ from fpharness.memory import explaining_memory
 COMMANDS = (
     training.train,
     translation.translate,
+    translation.score,
     evaluation.evaluate,
     inspection.check,
     experiments.compare,

@@ -71,16 +71,26 @@ data = _all(
 common = _all(
     click.option("--seed", type=int, metavar="N", help="The seed of weights, batches and dropout."), layer, device, data
 )
-decoding = _all(
-    click.option("--beam-size", type=COUNT, metavar="N", help="1 is greedy. By default, the run's."),
-    click.option("--batch-size", type=COUNT, metavar="N", help="Sentences to translate at once."),
-    click.option("--split-sentences", is_flag=True, help="Translate each sentence of a line by itself."),
+inference = _all(
+    click.option(
+        "--ensemble",
+        type=PATH,
+        metavar="RUN",
+        multiple=True,
+        help="Average the probabilities with those of another run, of the same tokenizer. Repeatable.",
+    ),
     precision,
     layer,
     device,
     click.option("--checkpoint", type=click.Choice(["best", "last"]), help="By default, the final test's weights."),
     _assignments("Set data.encoding, or a key of search or score."),
     trust_code,
+)
+decoding = _all(
+    click.option("--beam-size", type=COUNT, metavar="N", help="1 is greedy. By default, the run's."),
+    click.option("--batch-size", type=COUNT, metavar="N", help="Sentences to translate at once."),
+    click.option("--split-sentences", is_flag=True, help="Translate each sentence of a line by itself."),
+    inference,
 )
 
 

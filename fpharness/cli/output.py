@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from fpharness.translation.scoring import Scores
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_COMMAND = re.compile(r"\bfpharness(?= (train|translate|evaluate|check|compare|report|replay|recipes|reproduce)\b)")
+_COMMAND = re.compile(
+    r"\bfpharness(?= (train|translate|score|evaluate|check|compare|report|replay|recipes|reproduce)\b)"
+)
 
 
 class _Expendable(io.FileIO):

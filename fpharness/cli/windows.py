@@ -5,11 +5,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import TypeVar
 
+Line = TypeVar("Line")
 _LINES_AT_ONCE = 10_000
 
 
-def full_windows(lines: Iterator[str]) -> Iterator[list[str]]:
+def full_windows(lines: Iterator[Line]) -> Iterator[list[Line]]:
     """For a file, whose next line never keeps us waiting."""
     return iter(lambda: list(islice(lines, _LINES_AT_ONCE)), [])
 

@@ -34,9 +34,18 @@ def read_aligned(
     source: str, target: str, encoding: str | None, remedy: str = SET_ENCODING, note: Note = SILENT.note
 ) -> Iterator[Row]:
     """The pairs of two files that hold a side each."""
+    return without_blank_end(_all_rows(source, target, encoding, remedy, note))
+
+
+def read_every_pair(source: str, target: str, encoding: str | None, note: Note) -> Iterator[tuple[str, str]]:
+    """The same with the blank pairs at the end, for output that must have a line for each."""
+    return ((row.source, row.target) for row in _all_rows(source, target, encoding, SET_ENCODING, note))
+
+
+def _all_rows(source: str, target: str, encoding: str | None, remedy: str, note: Note) -> Iterator[Row]:
     names = [choose_member(source), choose_member(target)]
     sides = (read_side(name, bool(side), encoding, remedy, note) for side, name in enumerate(names))
-    return without_blank_end(zip_sides(names, *sides))
+    return zip_sides(names, *sides)
 
 
 def read_table(name: str, settings: DataSettings, note: Note, directions: Directions | None = None) -> Iterator[Row]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import sentencepiece
 
+from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.cache import cached
 from fpharness.data.corpus import Corpus
 from fpharness.data.settings import TokenizerSettings
@@ -23,8 +24,8 @@ _SAMPLE_CHARS = 1000
 _SPECIAL_IDS = 4  # they come first
 
 
-class Tokenizer:
-    """Turns clean text into ids and back. The special ids are ours, whatever they are in the model file."""
+class Tokenizer(BaseTokenizer):
+    """The special ids are ours, whatever they are in the model file."""
 
     def __init__(self, model: bytes, lowercase: bool = False, name: str = "the tokenizer") -> None:
         self.model, self.lowercase = model, lowercase
@@ -48,8 +49,11 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._theirs)
 
+    @property
+    def identity(self) -> bytes:
+        return f"{self.lowercase} ".encode() + self.model
+
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
-        """Each line's ids, between start and end."""
         encoded = self._pieces.encode([_prepare(line, self.lowercase) for line in lines])
         start, end = self.vocabulary.start, self.vocabulary.end
         return [[start, *(ids if self._same_ids else map(self._ours.__getitem__, ids)), end] for ids in encoded]
@@ -58,6 +62,9 @@ class Tokenizer:
         spelt = (i for i in ids if _SPECIAL_IDS <= i < len(self) or i == self.vocabulary.unknown)
         text = self._pieces.decode([self._theirs[i] for i in spelt])
         return clean(text.replace(_STAND_IN, _SPACE_MARK))  # byte pieces can spell a line break
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return self._pieces.id_to_piece([self._theirs[i] for i in ids])
 
 
 def _prepare(line: str, lowercase: bool) -> str:

@@ -2,13 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
-from fpharness.data.batches import BatchPlan
-from fpharness.data.store import TokenStore
-from fpharness.data.text import clean
 from fpharness.errors import RunError
 from fpharness.experiments.answer import answer_of
 from fpharness.experiments.comparison_result import HeldOutLoss
@@ -21,13 +17,11 @@ from fpharness.experiments.loss_verdict import (
     verdict_of,
 )
 from fpharness.json_record import JsonRecord, Number
-from fpharness.observer import Observer
+from fpharness.observer import SILENT, Observer
 from fpharness.translation.engine import Engine
-from fpharness.translation.likelihood import batch_losses, in_order, label_counts
+from fpharness.translation.likelihood import pair_losses
 from fpharness.translation.scoring import score
 from fpharness.translation.settings import ScoreSettings
-
-_BATCH_TOKENS = 2048
 
 
 class InferenceFigures(JsonRecord):
@@ -58,18 +52,13 @@ class Trial:
 def try_engine(
     engine: Engine, sources: Sequence[str], references: Sequence[Sequence[str]], observer: Observer
 ) -> Trial:
-    pairs = (pair for lines in references for pair in zip(sources, lines, strict=True))
-    vocabulary, most = engine.tokenizer.vocabulary, max(engine.search.max_source_length, engine.search.max_length)
-    sentences = engine.tokenizer.encode(map(clean, chain.from_iterable(pairs)))
-    sentences = [ids if len(ids) - 2 <= most else [*ids[: most + 1], vocabulary.end] for ids in sentences]
-    store = TokenStore(np.concatenate(sentences), np.array([*map(len, sentences)], np.int32), vocabulary.pad)
-    plan = BatchPlan(store, np.arange(len(store.lengths)), 0, None, _BATCH_TOKENS)
-    losses = in_order(plan, [batch_losses(engine, plan, position) for position in range(len(plan))])
+    pairs = [pair for lines in references for pair in zip(sources, lines, strict=True)]
+    losses, labels = pair_losses(engine, pairs, SILENT)
     try:
         hypotheses = engine.translate(sources, observer)
     except RunError:  # its output is not finite
         hypotheses = None
-    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in (losses, label_counts(plan)))
+    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in (losses, labels))
     return Trial(losses, tokens, hypotheses)
 
 

@@ -1,11 +1,12 @@
 """Opening a run to translate with it."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 
+from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import InputError
 from fpharness.machine.devices import choose_device
@@ -18,6 +19,9 @@ from fpharness.run.checkpoints import Checkpoints, Tensors
 from fpharness.run.folder import RunFolder
 from fpharness.run.trust import require_consent
 from fpharness.translation.engine import Engine
+from fpharness.translation.likelihood import log_probabilities
+from fpharness.translation.results import Translation
+from fpharness.translation.settings import Sampling
 
 
 def build_engine(recipe: Recipe, tokenizer: Tokenizer, weights: Tensors, device: torch.device) -> Engine:
@@ -58,6 +62,7 @@ def load_engine(
     beam_size: int | None = None,
     batch_size: int | None = None,
     split_sentences: bool = False,
+    ensemble: Sequence[Path | str] = (),
     trust_code: bool = False,
 ) -> tuple[Engine, str]:
     """The run's model as its final test used it, unless told otherwise; and words that say which weights those are."""
@@ -73,7 +78,33 @@ def load_engine(
     recipe = recipe.model_copy(update={"precision": validate(keys).precision})
     weights, which = Checkpoints(run, observer).weights(checkpoint, recipe)
     tokenizer = Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase)
-    return build_engine(recipe, tokenizer, weights, place), which
+    engine = build_engine(recipe, tokenizer, weights, place)
+    if not ensemble:
+        return engine, which
+    options: Keys = {"checkpoint": checkpoint, "precision": precision, "layers": layers, "device": device}
+    others = []
+    for folder in map(RunFolder.open, ensemble):
+        others.append(load_engine(folder, folder.recipe(), observer, **options, trust_code=trust_code)[0])
+        _require_same_tokenizer(run, tokenizer, folder, others[-1].tokenizer)
+    engine.join(others)
+    return engine, f"an ensemble of {1 + len(others)} runs"
+
+
+def _require_same_tokenizer(run: RunFolder, ours: BaseTokenizer, other: RunFolder, theirs: BaseTokenizer) -> None:
+    if (ours.identity, ours.vocabulary) != (theirs.identity, theirs.vocabulary):
+        remedy = f"with --set tokenizer.model={run.tokenizer_path}" if isinstance(ours, Tokenizer) else "from one model"
+        raise InputError(
+            f"{other.path} has another tokenizer than {run.path}, and an ensemble needs one for all. "
+            f"Train its runs {remedy}."
+        )
+    if ours.source_prefix != theirs.source_prefix:
+        raise InputError(f"{other.path} has another data.source_prefix than {run.path}, so they cannot be an ensemble.")
+
+
+def _listed(lines: Iterable[str], taker: str) -> list[str]:
+    if isinstance(lines, str):
+        raise TypeError(f"{taker} takes a list of lines, not one string")
+    return [*lines]
 
 
 class _Logged(Observer):
@@ -98,6 +129,7 @@ class Translator:
         beam_size: int | None = None,
         batch_size: int | None = None,
         split_sentences: bool = False,
+        ensemble: Path | str | Sequence[Path | str] = (),
         trust_code: bool = False,
     ) -> "Translator":
         """Open a run folder. The options are those of ``fpharness translate``, and have the same defaults."""
@@ -112,12 +144,44 @@ class Translator:
             beam_size=beam_size,
             batch_size=batch_size,
             split_sentences=split_sentences,
+            ensemble=[ensemble] if isinstance(ensemble, Path | str) else ensemble,
             trust_code=trust_code,
         )
         return cls(engine)
 
-    def translate(self, lines: Iterable[str]) -> list[str]:
-        """One translation for each line, in order. Warnings go to the ``fpharness`` logger."""
-        if isinstance(lines, str):
-            raise TypeError("translate takes a list of lines, not one string")
-        return self._engine.translate(lines, _Logged())
+    def translate(
+        self,
+        lines: Iterable[str],
+        *,
+        sample: bool = False,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+    ) -> list[str]:
+        """One translation for each line, in order. Warnings go to the ``fpharness`` logger.
+
+        A sample depends on the seed, on the line and on its place in ``lines``.
+        """
+        sampling = Sampling.chosen(sample, temperature, top_k, seed)
+        return self._engine.translate(_listed(lines, "translate"), _Logged(), sampling=sampling)
+
+    def n_best(
+        self,
+        lines: Iterable[str],
+        n: int,
+        *,
+        sample: bool = False,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+    ) -> list[list[Translation]]:
+        """For each line, its ``n`` best translations with their scores, or ``n`` samples. A blank line has none."""
+        sampling = Sampling.chosen(sample, temperature, top_k, seed)
+        return self._engine.n_best(_listed(lines, "n_best"), n, _Logged(), sampling=sampling)
+
+    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
+        """The log-probability of each target as the translation of its source."""
+        sources, targets = _listed(sources, "score"), _listed(targets, "score")
+        if len(sources) != len(targets):
+            raise InputError(f"There are {len(sources):,} sources and {len(targets):,} targets. Give one for each.")
+        return [value for value, _ in log_probabilities(self._engine, [*zip(sources, targets, strict=True)], _Logged())]

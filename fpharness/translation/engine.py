@@ -1,25 +1,29 @@
 """From lines of text to their translations, with a model that is already in memory."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import chain, islice
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.text import clean
-from fpharness.data.tokenizer import Tokenizer
-from fpharness.errors import RunError, abridge
+from fpharness.errors import InputError, RunError, abridge
 from fpharness.memory import explaining_memory, require_memory
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.plans import describe_plan
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.wrappers import wrap
-from fpharness.translation.search import beam_search
-from fpharness.translation.sentences import count_sentences, join_sentences, split_sentences
-from fpharness.translation.settings import SearchSettings
+from fpharness.translation.ensemble import Compute, Ensemble
+from fpharness.translation.results import Translation, best_of_line, samples_of_line
+from fpharness.translation.sampling import sample
+from fpharness.translation.search import Hypothesis, best_hypotheses
+from fpharness.translation.sentences import count_sentences, split_sentences
+from fpharness.translation.settings import Sampling, SearchSettings
 
+MOST_TRANSLATIONS = 1024  # of one line, as for the beam
 _SMALLER_SEARCH = "Lower search.batch_size or search.beam_size (to translate, --batch-size or --beam-size)."
 _HYPOTHESES_AT_ONCE = 2**14  # a wide beam gets smaller batches, so that memory does not grow with the product
 
@@ -28,56 +32,104 @@ def _name_lines(numbers: list[int]) -> str:
     return f"Line{'s' * (len(numbers) > 1)} {abridge(numbers)}"
 
 
+def _within_positions(search: SearchSettings, tokenizer: BaseTokenizer) -> SearchSettings:
+    if tokenizer.longest is None:
+        return search
+    limits = {"max_length": tokenizer.longest, "max_source_length": tokenizer.longest - sum(tokenizer.source_marks)}
+    return search.model_copy(update={key: min(getattr(search, key), most) for key, most in limits.items()})
+
+
 class Engine:
-    """Takes over ``model``, which it casts to ``precision`` and puts into evaluation mode."""
+    """Takes over ``model``, which it casts to ``precision`` and puts into evaluation mode.
+
+    ``compute()`` is the context in which the model's methods run in that precision.
+    """
 
     def __init__(
         self,
         model: TranslationModel,
-        tokenizer: Tokenizer,
+        tokenizer: BaseTokenizer,
         search: SearchSettings,
         precision: str,
         layers: Mapping[str, str],
     ) -> None:
-        self.model, self.tokenizer, self.search = model.eval(), tokenizer, search
+        self.model, self.tokenizer, self.search = model.eval(), tokenizer, _within_positions(search, tokenizer)
         self.precision = describe_plan(precision, layers)
         self._all_fp32 = {precision, *layers.values()} == {"fp32"}
         # Inference has no use for master weights, and fp16-lean is fp16 without them.
-        self._wrapper = wrap(model, "fp16-lean" if precision == "fp16" else precision, layers=layers)
+        self.compute: Compute = wrap(model, "fp16-lean" if precision == "fp16" else precision, layers=layers).compute
 
-    def compute(self) -> AbstractContextManager[None]:
-        """The context in which the model's methods run in the engine's precision."""
-        return self._wrapper.compute()
+    def join(self, others: Sequence["Engine"]) -> None:
+        """Become an ensemble with engines of the same tokenizer. Each model keeps its precision."""
+        engines = [self, *others]
+        self.model, self.compute = Ensemble([(each.model, each.compute) for each in engines]), nullcontext
+        self.precision = " and ".join(dict.fromkeys(each.precision for each in engines))
+        self._all_fp32 = all(each._all_fp32 for each in engines)
+        for other in others:
+            self.search = _within_positions(self.search, other.tokenizer)
 
-    def translate(self, lines: Iterable[str], observer: Observer = SILENT, first_line: int = 1) -> list[str]:
+    def translate(
+        self, lines: Iterable[str], observer: Observer = SILENT, first_line: int = 1, sampling: Sampling | None = None
+    ) -> list[str]:
         """One translation for each line, in order. A blank line stays blank, and a note says if text may be lost."""
+        return [found[0].text if found else "" for found in self.n_best(lines, 1, observer, first_line, sampling)]
+
+    def n_best(
+        self,
+        lines: Iterable[str],
+        count: int,
+        observer: Observer = SILENT,
+        first_line: int = 1,
+        sampling: Sampling | None = None,
+    ) -> list[list[Translation]]:
+        """For each line, its ``count`` best translations, or that many samples. A blank line has none."""
+        if not (isinstance(count, int) and 1 <= count <= MOST_TRANSLATIONS):
+            raise InputError(f"A line can have from 1 to {MOST_TRANSLATIONS:,} translations, not {count}.")
         lines, language, split = [*map(clean, lines)], self.search.source_language, self.search.split_sentences
         parts = [split_sentences(line, language) if split else [line] for line in lines]
-        numbers = [number for number, sentences in enumerate(parts, first_line) for _ in sentences]
-        sources = self.tokenizer.encode(chain.from_iterable(parts))
-        sources = [self._shortened(ids, number, observer) for ids, number in zip(sources, numbers, strict=True)]
-        outputs = self._search_all(sources, observer)
+        places = [(number, i) for number, sentences in enumerate(parts, first_line) for i in range(len(sentences))]
+        numbers = [number for number, _ in places]
+        sources = self.encode_sources(chain.from_iterable(parts), numbers, observer)
+        if sampling is None:
+            outputs = self._search_all(sources, count, observer)
+        else:
+            outputs = self._sample_all(sources, places, count, sampling, observer)
         self._note_cut_outputs(outputs, numbers, observer)
-        texts = map(self.tokenizer.decode, outputs)
-        translations = [join_sentences(islice(texts, len(sentences))) for sentences in parts]
+        each = ([*map(self._translation, hypotheses)] for hypotheses in outputs)
+        by_line = ([found for found in islice(each, len(sentences)) if found] for sentences in parts)
+        translations = [samples_of_line(found) if sampling else best_of_line(found, count) for found in by_line]
         if not split:
-            self._note_paragraphs(lines, translations, first_line, observer)
+            self._note_paragraphs(
+                lines, [found[0].text if found else "" for found in translations], first_line, observer
+            )
         return translations
 
-    def _shortened(self, ids: list[int], line: int, observer: Observer) -> list[int]:
-        most = self.search.max_source_length
-        if len(ids) - 2 <= most:
-            return ids
-        observer.note(
-            f"Line {line} has {'a sentence of ' * bool(self.search.split_sentences)}{len(ids) - 2:,} tokens. "
-            f"It is cut to its first {most}. To keep more, raise search.max_source_length."
-        )
-        return [*ids[: most + 1], self.tokenizer.vocabulary.end]
+    def encode_sources(self, sentences: Iterable[str], numbers: Iterable[int], observer: Observer) -> list[list[int]]:
+        """Of clean sentences on these lines, as the model gets them. A note names each one that is cut."""
+        most, sources = self.search.max_source_length, []
+        for ids, line in zip(self.tokenizer.encode_sources(sentences), numbers, strict=True):
+            if (length := len(ids) - sum(self.tokenizer.source_marks)) > most:
+                observer.note(
+                    f"Line {line} has {'a sentence of ' * bool(self.search.split_sentences)}{length:,} tokens. "
+                    f"It is cut to its first {most}. To keep more, raise search.max_source_length."
+                )
+            sources.append(self.tokenizer.shortened_source(ids, most))
+        return sources
 
-    def _note_cut_outputs(self, outputs: list[list[int]], numbers: list[int], observer: Observer) -> None:
+    def not_finite(self) -> RunError:
+        remedy = "Its weights are broken." if self._all_fp32 else "Translate with --precision fp32."
+        return RunError(f"The model's output is not finite in {self.precision}. {remedy}")
+
+    def _translation(self, hypothesis: Hypothesis) -> Translation:
+        ids, log_probability, score = hypothesis
+        finished = ids[-1] == self.tokenizer.vocabulary.end
+        pieces = tuple(self.tokenizer.pieces(ids[1 : len(ids) - finished]))
+        return Translation(self.tokenizer.decode(ids), log_probability, score, pieces, finished)
+
+    def _note_cut_outputs(self, outputs: list[list[Hypothesis]], numbers: list[int], observer: Observer) -> None:
         cut: dict[str, set[int]] = {}  # the lines, by the limit that they met
-        for ids, number in zip(outputs, numbers, strict=True):
-            if ids and ids[-1] != self.tokenizer.vocabulary.end:
+        for hypotheses, number in zip(outputs, numbers, strict=True):
+            if hypotheses and (ids := hypotheses[0].ids)[-1] != self.tokenizer.vocabulary.end:
                 key = "max_length" if len(ids) >= self.search.max_length else "max_length_ratio"
                 cut.setdefault(key, set()).add(number)
         for key, lines in cut.items():
@@ -99,28 +151,58 @@ class Engine:
                 "some. Translate with --split-sentences (in Python, split_sentences=True)."
             )
 
-    def _search_all(self, sources: list[list[int]], observer: Observer) -> list[list[int]]:
-        """In batches of like length. An empty source gives no ids."""
-        order = sorted((i for i, ids in enumerate(sources) if len(ids) > 2), key=lambda i: -len(sources[i]))
-        size = max(1, min(self.search.batch_size, _HYPOTHESES_AT_ONCE // self.search.beam_size))
-        outputs: list[list[int]] = [[] for _ in sources]
-        for start in range(0, len(order), size):
-            rows = order[start : start + size]
-            for row, ids in zip(rows, self._search([sources[row] for row in rows]), strict=True):
-                outputs[row] = ids
-            observer.progress("Translating", start + len(rows), len(order))
-        return outputs
+    def _search_all(self, sources: list[list[int]], count: int, observer: Observer) -> list[list[Hypothesis]]:
+        settings = self.search.model_copy(update={"beam_size": max(count, self.search.beam_size)})
 
-    def _search(self, sources: list[list[int]]) -> list[list[int]]:
-        vocabulary = self.tokenizer.vocabulary
-        source = pad_sequence([torch.tensor(ids) for ids in sources], batch_first=True, padding_value=vocabulary.pad)
-        device, beam = device_of(self.model), self.search.beam_size
+        def search(source: torch.Tensor, rows: list[int]) -> list[list[Hypothesis]]:
+            return best_hypotheses(self.model, source, settings, self.tokenizer.vocabulary, count)
+
+        return self._in_batches(search, sources, settings.beam_size, observer)
+
+    def _sample_all(
+        self,
+        sources: list[list[int]],
+        places: list[tuple[int, int]],
+        count: int,
+        sampling: Sampling,
+        observer: Observer,
+    ) -> list[list[Hypothesis]]:
+        def draw(source: torch.Tensor, rows: list[int]) -> list[list[Hypothesis]]:
+            keys = [(*places[row], index) for row in rows for index in range(count)]
+            source = source.repeat_interleave(count, 0)
+            drawn = sample(self.model, source, keys, sampling, self.search, self.tokenizer.vocabulary)
+            return [drawn[start : start + count] for start in range(0, len(drawn), count)]
+
+        return self._in_batches(draw, sources, count, observer)
+
+    def _in_batches(
+        self,
+        search: Callable[[torch.Tensor, list[int]], list[list[Hypothesis]]],
+        sources: list[list[int]],
+        beam: int,
+        observer: Observer,
+    ) -> list[list[Hypothesis]]:
+        """In batches of like length. An empty source gives no hypotheses."""
+        vocabulary, device, (empty,) = (
+            self.tokenizer.vocabulary,
+            device_of(self.model),
+            self.tokenizer.encode_sources([""]),
+        )
+        order = sorted((i for i, ids in enumerate(sources) if ids != empty), key=lambda i: -len(sources[i]))
+        size = max(1, min(self.search.batch_size, _HYPOTHESES_AT_ONCE // beam))
         if device.type == "cpu":  # each hypothesis has its logits, their softmax, and its best scores and ids twice
             each = 8 * vocabulary.size + 28 * min(beam, vocabulary.size)
-            require_memory(len(sources) * beam * each, f"A beam of {beam:,}", _SMALLER_SEARCH)
-        try:
-            with explaining_memory(_SMALLER_SEARCH), torch.no_grad(), self._wrapper.compute():
-                return beam_search(self.model, source.to(device), self.search, vocabulary)
-        except FloatingPointError:
-            remedy = "Its weights are broken." if self._all_fp32 else "Translate with --precision fp32."
-            raise RunError(f"The model's output is not finite in {self.precision}. {remedy}") from None
+            require_memory(min(size, len(order)) * beam * each, f"A beam of {beam:,}", _SMALLER_SEARCH)
+        outputs: list[list[Hypothesis]] = [[] for _ in sources]
+        for start in range(0, len(order), size):
+            rows = order[start : start + size]
+            source = pad_sequence([torch.tensor(sources[row]) for row in rows], True, vocabulary.pad)
+            try:
+                with explaining_memory(_SMALLER_SEARCH), torch.no_grad(), self.compute():
+                    found = search(source.to(device), rows)
+            except FloatingPointError:
+                raise self.not_finite() from None
+            for row, hypotheses in zip(rows, found, strict=True):
+                outputs[row] = hypotheses
+            observer.progress("Translating", start + len(rows), len(order))
+        return outputs

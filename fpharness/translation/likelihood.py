@@ -1,12 +1,18 @@
 """How likely a model finds given translations, sentence by sentence."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from fpharness.data.batches import Batch, BatchPlan
+from fpharness.data.store import TokenStore
+from fpharness.data.text import clean
 from fpharness.numerics.tensors import device_of
+from fpharness.observer import Observer
 from fpharness.translation.engine import Engine
 
+_BATCH_TOKENS = 2048
 _ROWS_AT_ONCE = 256  # of logits that are widened, so that a half model needs no FP32 copy of them all
 
 
@@ -33,3 +39,39 @@ def in_order(plan: BatchPlan, by_batch: list[np.ndarray]) -> np.ndarray:
 def label_counts(plan: BatchPlan) -> np.ndarray:
     """The tokens that are predicted in each target: all but the start."""
     return plan.store.lengths[:, 1] - 1
+
+
+def pair_losses(
+    engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """-log p of each pair's target, and its number of labels. A note names each side that is too long, and is cut."""
+    if not pairs:
+        return np.zeros(0), np.zeros(0, np.int32)
+    tokenizer, numbers = engine.tokenizer, range(first_line, first_line + len(pairs))
+    sources = engine.encode_sources((clean(source) for source, _ in pairs), numbers, observer)
+    most = max(engine.search.max_source_length, engine.search.max_length)
+    most = min(most, tokenizer.longest - 2) if tokenizer.longest else most
+    sentences = []
+    for line, source, target in zip(numbers, sources, tokenizer.encode(clean(text) for _, text in pairs), strict=True):
+        if len(target) - 2 > most:
+            observer.note(
+                f"The target on line {line} has {len(target) - 2:,} tokens. Only its first {most} are scored. "
+                "To score more, raise search.max_length."
+            )
+        sentences += [source, tokenizer.shortened_target(target, most)]
+    store = TokenStore(np.concatenate(sentences), np.array([*map(len, sentences)], np.int32), tokenizer.vocabulary.pad)
+    plan, losses = BatchPlan(store, np.arange(len(pairs)), 0, None, _BATCH_TOKENS), []
+    for position in range(len(plan)):
+        losses.append(batch_losses(engine, plan, position))
+        observer.progress("Scoring", position + 1, len(plan))
+    return in_order(plan, losses), label_counts(plan)
+
+
+def log_probabilities(
+    engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
+) -> list[tuple[float, int]]:
+    """log p of each pair's target, and the number of tokens that it is summed over: the pieces and the end."""
+    losses, tokens = pair_losses(engine, pairs, observer, first_line)
+    if not np.isfinite(losses).all():
+        raise engine.not_finite()
+    return [*zip((-losses).tolist(), tokens.tolist(), strict=True)]

@@ -1,6 +1,7 @@
 """Batched beam search, with GNMT's length and coverage penalties."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,20 @@ from fpharness.translation.settings import SearchSettings
 
 _SPARE_TOKENS = 10  # beyond the ratio, for short sources
 _GROUP = 32
+
+
+class Hypothesis(NamedTuple):
+    ids: list[int]  # with the start and, unless the limit cut it off, the end
+    log_probability: float
+    score: float  # after the penalties
+
+
+def length_limits(source: Tensor, settings: SearchSettings, vocabulary: Vocabulary) -> Tensor:
+    """The most ids that each row's translation may have."""
+    limits = torch.full((len(source),), settings.max_length, device=source.device)
+    if not settings.max_length_ratio:
+        return limits
+    return limits.minimum(((source != vocabulary.pad).sum(1) * settings.max_length_ratio).long() + _SPARE_TOKENS)
 
 
 def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -36,7 +51,7 @@ def _continuations(
     """
     live = ~finished
     log_p = widen(model.classifier(states[live])).log_softmax(1)
-    log_p[:, [vocabulary.pad, vocabulary.start]] = -math.inf
+    log_p[:, vocabulary.never_generated] = -math.inf
     best, ids = _top(log_p[:, : vocabulary.size], k)
     scores = best.new_full((*finished.shape, k), -math.inf)
     scores[:, :, 0] = 0
@@ -46,27 +61,36 @@ def _continuations(
 
 
 def _winners(
-    scores: Tensor, history: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings, pad: int
-) -> list[list[int]]:
-    lengths = (history != pad).sum(2)
-    scores = scores / ((settings.length_offset + lengths) / (settings.length_offset + 1)) ** settings.length_penalty
+    log_p: Tensor, history: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings, pad: int, count: int
+) -> list[list[Hypothesis]]:
+    lengths = 1 + (history[:, :, 1:] != pad).sum(2)  # the start may be the same id as the padding
+    scores = log_p / ((settings.length_offset + lengths) / (settings.length_offset + 1)) ** settings.length_penalty
     received = coverage.clamp(torch.finfo(coverage.dtype).tiny, 1).log().masked_fill(padding[:, None], 0)
-    best = (scores + settings.coverage_penalty * received.sum(2)).argmax(1)
-    return [[token for token in row if token != pad] for row in history[torch.arange(len(best)), best].tolist()]
+    scores, order = (scores + settings.coverage_penalty * received.sum(2)).sort(dim=1, descending=True, stable=True)
+    best = torch.arange(len(order), device=order.device)[:, None], order[:, :count]
+    columns = (part.tolist() for part in (history[best], lengths[best], log_p[best], scores[:, :count]))
+    return [
+        [Hypothesis(ids[:length], own, score) for ids, length, own, score in zip(*row, strict=True) if own > -math.inf]
+        for row in zip(*columns, strict=True)
+    ]
 
 
 def beam_search(
     model: TranslationModel, source: Tensor, settings: SearchSettings, vocabulary: Vocabulary
 ) -> list[list[int]]:
-    """The best translation of each row of ``source``, with its start and, unless the limit cut it off, its end.
+    """The ids of the best translation of each row of ``source``."""
+    return [best.ids for (best,) in best_hypotheses(model, source, settings, vocabulary, 1)]
+
+
+def best_hypotheses(
+    model: TranslationModel, source: Tensor, settings: SearchSettings, vocabulary: Vocabulary, count: int
+) -> list[list[Hypothesis]]:
+    """For each row of ``source``, the ``count`` best of its final beam, best first.
 
     Raises ``FloatingPointError`` if the model's output is not finite.
     """
-    padding = source == vocabulary.pad
-    limits = torch.full((len(source),), settings.max_length, device=source.device)
-    if settings.max_length_ratio:
-        limits = limits.minimum(((~padding).sum(1) * settings.max_length_ratio).long() + _SPARE_TOKENS)
-    results: list[list[int]] = [[] for _ in source]
+    padding, limits = source == vocabulary.pad, length_limits(source, settings, vocabulary)
+    results: list[list[Hypothesis]] = [[] for _ in source]
     rows = torch.arange(len(source), device=source.device)  # the sentences that are still being searched
 
     state = model.start_search(source)
@@ -91,9 +115,9 @@ def beam_search(
         if done.any():
             if scores.isnan().any():
                 raise FloatingPointError("the model's output is not finite")
-            winners = _winners(scores[done], history[done], coverage[done], padding[done], settings, vocabulary.pad)
-            for row, winner in zip(rows[done].tolist(), winners, strict=True):
-                results[row] = winner
+            ended = (scores[done], history[done], coverage[done], padding[done])
+            for row, best in zip(rows[done].tolist(), _winners(*ended, settings, vocabulary.pad, count), strict=True):
+                results[row] = best
             places = places[~done]
             carried = (rows, limits, padding, history, scores, finished, coverage, parents)
             rows, limits, padding, history, scores, finished, coverage, parents = (part[places] for part in carried)

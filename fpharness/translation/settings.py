@@ -1,7 +1,9 @@
-"""The ``[search]`` and ``[score]`` sections of a recipe."""
+"""The ``[search]`` and ``[score]`` sections of a recipe, and the options of sampling."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
+from fpharness.errors import InputError
 from fpharness.settings import Count, NotNegative, Settings
 
 
@@ -16,6 +18,33 @@ class SearchSettings(Settings):
     max_source_length: Count = 250
     split_sentences: bool | None = None  # unset, these two stay out of recipe.toml, which release 0.1 can then read
     source_language: str | None = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_k: int | None = None
+    seed: int = 1
+
+    def __post_init__(self) -> None:
+        if not 1e-6 <= self.temperature <= 1e6:
+            raise InputError(
+                f"The temperature must be from 1e-6 to 1e6, not {self.temperature}. For greedy search, use a beam of 1."
+            )
+        if self.top_k is not None and not (isinstance(self.top_k, int) and self.top_k >= 1):
+            raise InputError(f"Top-k must be a whole number from 1, not {self.top_k}. Leave it out for all tokens.")
+        if not (isinstance(self.seed, int) and self.seed >= 0):
+            raise InputError(f"The seed must be a whole number from 0, not {self.seed}.")
+
+    @classmethod
+    def chosen(cls, sample: bool, temperature: float | None, top_k: int | None, seed: int | None) -> "Sampling | None":
+        """From options that are None if they were left out. Without ``sample``, the search is a beam."""
+        options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "seed": seed}
+        given = {name: value for name, value in options.items() if value is not None}
+        if given and not sample:
+            flag = f"--{next(iter(given)).replace('_', '-')}"
+            raise InputError(f"{flag} has no effect on a beam search. Add --sample (in Python, sample=True).")
+        return cls(**given) if sample else None
 
 
 class ScoreSettings(Settings):
