@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from fpharness import __version__
-from fpharness.cli import evaluation, experiments, inspection, training, translation
+from fpharness.cli import evaluation, experiments, export, inspection, training, translation
 from fpharness.cli.output import complain, prepare_streams
 from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
 from fpharness.kernels.process_settings import tune_process
@@ -22,6 +22,7 @@ COMMANDS = (
     translation.translate,
     translation.score,
     evaluation.evaluate,
+    export.export,
     inspection.check,
     experiments.compare,
     experiments.report,

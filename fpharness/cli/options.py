@@ -41,6 +41,9 @@ layer = click.option(
     help="Another precision for some modules, as in --layer decoder.attention=fp32. Repeatable; the last match wins.",
 )
 device = click.option("--device", metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
+checkpoint = click.option(
+    "--checkpoint", type=click.Choice(["best", "last"]), help="By default, the final test's weights."
+)
 trust_code = click.option("--trust-code", is_flag=True, help="Import the model class that a run folder names.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 margin = click.option(
@@ -82,7 +85,7 @@ inference = _all(
     precision,
     layer,
     device,
-    click.option("--checkpoint", type=click.Choice(["best", "last"]), help="By default, the final test's weights."),
+    checkpoint,
     _assignments("Set data.encoding, or a key of search or score."),
     trust_code,
 )

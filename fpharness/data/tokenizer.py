@@ -19,7 +19,7 @@ from fpharness.errors import InputError
 from fpharness.observer import Observer
 
 # sentencepiece writes a space as U+2581, and would turn a real one into a space. Clean text never holds U+001F.
-_SPACE_MARK, _STAND_IN = "\u2581", "\x1f"
+SPACE_MARK, STAND_IN = "\u2581", "\x1f"
 _SAMPLE_CHARS = 1000
 _SPECIAL_IDS = 4  # they come first
 
@@ -53,6 +53,11 @@ class Tokenizer(BaseTokenizer):
     def identity(self) -> bytes:
         return f"{self.lowercase} ".encode() + self.model
 
+    @property
+    def file_ids(self) -> list[int]:
+        """For each of our ids, the one in the model file; -1 for a special token that the file lacks."""
+        return self._theirs
+
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
         encoded = self._pieces.encode([_prepare(line, self.lowercase) for line in lines])
         start, end = self.vocabulary.start, self.vocabulary.end
@@ -61,14 +66,14 @@ class Tokenizer(BaseTokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         spelt = (i for i in ids if _SPECIAL_IDS <= i < len(self) or i == self.vocabulary.unknown)
         text = self._pieces.decode([self._theirs[i] for i in spelt])
-        return clean(text.replace(_STAND_IN, _SPACE_MARK))  # byte pieces can spell a line break
+        return clean(text.replace(STAND_IN, SPACE_MARK))  # byte pieces can spell a line break
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self._pieces.id_to_piece([self._theirs[i] for i in ids])
 
 
 def _prepare(line: str, lowercase: bool) -> str:
-    return (line.lower() if lowercase else line).replace(_SPACE_MARK, _STAND_IN)
+    return (line.lower() if lowercase else line).replace(SPACE_MARK, STAND_IN)
 
 
 def train_tokenizer(lines: Iterable[str], vocab_size: int, lowercase: bool = False) -> Tokenizer:
