@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from fpharness import __version__
-from fpharness.cli import evaluation, experiments, export, inspection, training, translation
+from fpharness.cli import advice, evaluation, experiments, export, inspection, training, translation
 from fpharness.cli.output import complain, prepare_streams
 from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
 from fpharness.kernels.process_settings import tune_process
@@ -25,6 +25,7 @@ COMMANDS = (
     export.export,
     inspection.check,
     experiments.compare,
+    advice.advise,
     experiments.report,
     experiments.replay,
     training.reproduce,

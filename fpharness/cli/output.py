@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COMMAND = re.compile(
-    r"\bfpharness(?= (train|translate|score|evaluate|export|check|compare|report|replay|recipes|reproduce)\b)"
+    r"\bfpharness(?= (train|translate|score|evaluate|export|check|compare|advise|report|replay|recipes|reproduce)\b)"
 )
 
 

@@ -1,10 +1,13 @@
-"""The defaults and the limits of a comparison's options. ``--help`` reads them."""
+"""The defaults and the limits of the options of ``compare`` and ``advise``. ``--help`` reads them."""
 
 import math
+from collections.abc import Iterable
 
 from fpharness.errors import InputError
+from fpharness.numerics.modes import find_mode
 
 DEFAULT_MODES = ("fp32", "fp16", "amp")
+ADVISED_MODES = ("int8", "fp8", "fp8-rowwise", "mxfp8", "mxfp6", "nvfp4", "mxfp4")
 DEFAULT_SEEDS = 3
 DEFAULT_MARGIN = 0.5
 DEFAULT_LOSS_MARGIN = 0.01
@@ -32,3 +35,13 @@ def check_count(flag: str, count: int, most: int) -> int:
     if not 1 <= count <= most:
         raise InputError(f"{flag} takes a number from 1 to {most}, not {count}.")
     return count
+
+
+def check_narrow_modes(names: Iterable[str]) -> list[str]:
+    modes = [find_mode(name.strip()) for name in names]
+    if wide := [mode.name for mode in modes if mode.operands is None]:
+        raise InputError(
+            f"Here, --precision takes modes narrower than 16 bits, as in fp8,mxfp4, and {wide[0]} is none. "
+            "A layer that bears none of them stays in amp-bf16."
+        )
+    return list(dict.fromkeys(mode.name for mode in modes))

@@ -1,0 +1,74 @@
+"""``advise``."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fpharness.cli import options
+from fpharness.cli.experiments import loss_margin
+from fpharness.cli.output import say, say_json, say_paragraph, say_table
+from fpharness.errors import InputError
+from fpharness.experiments import limits
+
+if TYPE_CHECKING:
+    from fpharness.experiments.advice import Advice
+
+
+@click.command()
+@click.argument("run", type=options.PATH)
+@loss_margin
+@click.option(
+    "--output", type=options.PATH, default="advised.toml", metavar="FILE", show_default=True, help="The plan."
+)
+@click.option(
+    "--precision",
+    "modes",
+    metavar="MODE,MODE,...",
+    help=f"The narrow modes to choose from [default: {','.join(limits.ADVISED_MODES)}].",
+)
+@options.as_json
+@options.device
+@options.data
+@options.trust_code
+def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None, as_json: bool, **flags: Any) -> None:
+    """Predict how few bits each layer of a trained run needs, and write that plan for `compare` to test.
+
+    The data options say where the corpus is, if it has moved.
+    """
+    margin = limits.check_loss_margin(limits.DEFAULT_LOSS_MARGIN if loss_margin is None else loss_margin)
+    narrow = limits.check_narrow_modes(limits.ADVISED_MODES if modes is None else modes.split(","))
+    options.check_output(output)
+
+    from fpharness.cli.display import Display
+    from fpharness.experiments.advice import plan_text
+    from fpharness.experiments.advise import advise as advise_on
+    from fpharness.experiments.proof import check_plan_file, proving_command
+    from fpharness.run.folder import RunFolder
+    from fpharness.storage import write_file
+
+    folder, changes = RunFolder.open(run), options.recipe_changes(flags)
+    if other := [key for key in changes if not key.startswith("data.")]:
+        raise InputError(
+            f"advise measures the run as it is, so it cannot set {other[0]}. Here, --set takes data.* only."
+        )
+    check_plan_file(output, folder)
+    with Display() as display:
+        advice = advise_on(folder, display, margin, narrow, changes, flags["device"], flags["trust_code"])
+    write_file(output, plan_text(advice))
+    command = proving_command(folder, output, margin, changes, flags["trust_code"])
+    advice = advice.model_copy(update={"output": str(output), "command": command})
+    (say_json if as_json else _say_advice)(advice)
+
+
+def _say_advice(advice: "Advice") -> None:
+    from fpharness.experiments.advice import plan_rows, prediction_rows
+
+    say("\nThe predicted rise in held-out loss, in nats a token, from training one layer in each mode", "bold")
+    say_table(prediction_rows(advice))
+    say("\nWhat the plan's modes do at the run's last weights", "bold")
+    say_table(plan_rows(advice))
+    say()
+    say_paragraph(advice.answer)
+    say_paragraph(advice.caveat)
+    say(f"\nThe plan is {advice.output}. To put it to the test:\n  {advice.command}")
