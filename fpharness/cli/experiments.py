@@ -42,6 +42,7 @@ loss_margin = click.option(
     help=f"Runs side by side, at most {limits.MOST_JOBS}. They spread over the GPUs; on a CPU they spoil the timings.",
 )
 @click.option("--nproc", type=int, metavar="N", help=f"Processes for each run, at most {limits.MOST_PROCESSES}.")
+@options.pretrained
 @options.as_json
 @options.common
 @options.trust_code

@@ -17,6 +17,7 @@ _SAMPLE_CHARS = 300
 
 @click.command()
 @click.argument("recipe", required=False)
+@options.pretrained
 @options.as_json
 @options.common
 def check(recipe: str | None, as_json: bool, **flags: Any) -> None:

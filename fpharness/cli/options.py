@@ -19,6 +19,7 @@ _FLAG_KEYS = {
     "precision": "precision.mode",
     "data_dir": "data.dir",
     "init_from": "train.init_from",
+    "pretrained": "model.pretrained",
     **{split + side: f"data.{split}{side}" for split in _SPLITS for side in ("", "_src", "_tgt")},
 }
 
@@ -39,6 +40,11 @@ layer = click.option(
     metavar="PATTERN=MODE",
     multiple=True,
     help="Another precision for some modules, as in --layer decoder.attention=fp32. Repeatable; the last match wins.",
+)
+pretrained = click.option(
+    "--pretrained",
+    metavar="NAME_OR_FOLDER",
+    help="Fine-tune a Hugging Face encoder-decoder, such as google-t5/t5-small.",
 )
 device = click.option("--device", metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
 checkpoint = click.option(

@@ -41,6 +41,7 @@ _nproc = click.option(
 @_out
 @_resume
 @click.option("--init-from", metavar="RUN", help="Fine-tune from that run's weights and tokenizer.")
+@options.pretrained
 @click.option("--no-eval", is_flag=True, help="Leave out validation and the test.")
 @_nproc
 @options.common
@@ -173,6 +174,12 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
         split = "validation set, as there is no test set" if run.final_split == "val" else "test set"
         say(f"On the {'synthetic ' * run.recipe().data.synthetic}{split}, with {summary.scored_weights}:")
         say_scores(scores)
+        if before := summary.before_training and summary.before_training.scores:
+            say(
+                f"Before training: BLEU {before.bleu:.2f}, chrF {before.chrf:.2f}. Training changed them by "
+                f"{scores.bleu - before.bleu:+.2f} and {scores.chrf - before.chrf:+.2f}.",
+                "bold",
+            )
         for warning in run.score_warnings():
             warn(warning)
 

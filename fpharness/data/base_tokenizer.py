@@ -1,8 +1,11 @@
 """What training and translation need of a tokenizer, whether it is ours or a pretrained model's."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Self
 
+from fpharness.data.text import clean
 from fpharness.data.vocabulary import Vocabulary
 
 
@@ -13,6 +16,10 @@ class BaseTokenizer(ABC):
     source_prefix = ""
     source_marks = (1, 1)  # how many special ids come before a source's pieces, and how many after
     longest: int | None = None  # the ids of one side, special ones included, for which the model has positions
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of ids."""
 
     @property
     @abstractmethod
@@ -34,9 +41,21 @@ class BaseTokenizer(ABC):
         return self.encode(self.prefixed(lines))
 
     def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[list[int]]:
-        """The first pair's source, its target, the second pair's source, and so on."""
-        sides = self.encode_sources(source for source, _ in pairs), self.encode(target for _, target in pairs)
-        return [ids for both in zip(*sides, strict=True) for ids in both]
+        """The first pair's source, its target, the second pair's source, and so on. None is beyond ``longest``."""
+        sources, targets = (
+            self.encode_sources(source for source, _ in pairs),
+            self.encode(target for _, target in pairs),
+        )
+        if self.longest is not None:
+            sources = [self.shortened_source(ids, self.longest - sum(self.source_marks)) for ids in sources]
+            targets = [self.shortened_target(ids, self.longest - 2) for ids in targets]
+        return [ids for both in zip(sources, targets, strict=True) for ids in both]
+
+    def with_prefix(self, prefix: str | None) -> Self:
+        """A copy that puts ``prefix`` and one space before each source."""
+        other = copy.copy(self)
+        other.source_prefix = clean(prefix or "")
+        return other
 
     def prefixed(self, lines: Iterable[str]) -> Iterable[str]:
         return (f"{self.source_prefix} {line}".rstrip() for line in lines) if self.source_prefix else lines

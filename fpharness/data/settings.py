@@ -59,6 +59,7 @@ class DataSettings(Settings):
     drop_subwords: bool = False
     drop_misaligned: bool = False
     holdout: Count = 1000
+    source_prefix: str | None = None
 
     def files(self, split: str) -> tuple[tuple[str, ...], ...]:
         """A split's files that hold both sides, its source files and its target files."""
@@ -90,3 +91,5 @@ class TokenizerSettings(Settings):
     model: str | None = None
     lowercase: bool = False
     sample_pairs: Count = 100_000
+    source_language: str | None = None
+    target_language: str | None = None

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.cache import cached
 from fpharness.data.split import Split
-from fpharness.data.tokenizer import Tokenizer
 from fpharness.observer import Observer
 
 _PAIRS_AT_ONCE = 5000
@@ -33,19 +33,19 @@ class TokenStore:
         return matrix
 
 
-def open_store(split: Split, tokenizer: Tokenizer, observer: Observer) -> TokenStore:
-    key = hashlib.sha256(f"{split.sha256} {tokenizer.lowercase} ".encode() + tokenizer.model).hexdigest()[:32]
+def open_store(split: Split, tokenizer: BaseTokenizer, observer: Observer) -> TokenStore:
+    key = hashlib.sha256(f"{split.sha256} {tokenizer.source_prefix!r} ".encode() + tokenizer.identity).hexdigest()[:32]
     dtype = np.dtype(np.uint16 if len(tokenizer) <= 2**16 else np.uint32)
     folder = cached("tokens", key, lambda draft: _write(draft, split, tokenizer, dtype, observer), observer)
     lengths = np.fromfile(folder / "lengths", np.int32)
     return TokenStore(np.memmap(folder / "ids", dtype, "r"), lengths, tokenizer.vocabulary.pad)
 
 
-def _write(folder: Path, split: Split, tokenizer: Tokenizer, dtype: np.dtype, observer: Observer) -> None:
+def _write(folder: Path, split: Split, tokenizer: BaseTokenizer, dtype: np.dtype, observer: Observer) -> None:
     folder.mkdir()
-    lines, done = chain.from_iterable(split), 0
+    pairs, done = iter(split), 0
     with (folder / "ids").open("wb") as ids, (folder / "lengths").open("wb") as lengths:
-        while sentences := tokenizer.encode(islice(lines, 2 * _PAIRS_AT_ONCE)):
+        while sentences := tokenizer.encode_pairs([*islice(pairs, _PAIRS_AT_ONCE)]):
             ids.write(np.fromiter(chain.from_iterable(sentences), dtype).tobytes())
             lengths.write(np.fromiter(map(len, sentences), np.int32).tobytes())
             done += len(sentences) // 2

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from fpharness.data.batches import Batch
-from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import InputError
 from fpharness.experiments.advice import Advice, AdvisedPlan, Forecast, LayerAdvice
 from fpharness.experiments.damage import Gauge, narrowed_work
@@ -26,6 +25,7 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import Step
 from fpharness.run.folder import RunFolder
+from fpharness.run.tokenizers import open_tokenizer
 from fpharness.run.translator import build_engine
 from fpharness.run.trust import check_model_size, require_consent
 from fpharness.training.evaluation import ALL_FP32
@@ -68,7 +68,7 @@ class _Subject:
         self.update = snapshot.progress.update
         steps = (event for event in run.events() if isinstance(event, Step) and event.update <= self.update)
         self.slope = learning_slope([step.loss for step in steps])
-        tokenizer = Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase)
+        tokenizer = open_tokenizer(run, recipe)
         data = TrainingData(corpus_of(run, recipe.data, observer), tokenizer, recipe, SILENT)
         self.pairs, self._store, self.vocab_size = measurable_pairs(data), data.train.store, tokenizer.vocabulary.size
         self.length = float(self._store.lengths[self.pairs, 1].mean())

@@ -19,7 +19,15 @@ CONTROL = "control"
 NUDGE = 1e-6
 
 # These change the initial weights, the batches or the dropout masks.
-_UNPAIRING = ("model.", "train.batch_", "train.accumulate", "train.max_length", "train.init_from", "parallel.strategy")
+_UNPAIRING = (
+    "model.",
+    "data.source_prefix",
+    "train.batch_",
+    "train.accumulate",
+    "train.max_length",
+    "train.init_from",
+    "parallel.strategy",
+)
 _NO_EFFECT = ("description", "expect.", "seed", "data.dir", "data.downloads", "validation.sentence_losses_every")
 
 

@@ -5,21 +5,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fpharness.data.corpus import Corpus, load_corpus
-from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import InputError
 from fpharness.experiments.arms import Arm, changes_from
 from fpharness.experiments.comparison_folder import ComparisonFolder
 from fpharness.experiments.comparison_plan import ComparisonPlan
-from fpharness.models.build import build_model
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.planning import plan_for
 from fpharness.recipe.files import Keys, changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder
+from fpharness.run.pretrained import model_for
+from fpharness.run.tokenizers import open_tokenizer
+from fpharness.training.beginning import starting_tokenizer
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.request import corpus_of
-from fpharness.training.session import starting_tokenizer
 
+_ORIGIN = ("train.init_from", "model.pretrained", "model.revision")
 _SPLIT_NAMES = {"val": "validation", "test": "test"}
 
 
@@ -52,7 +53,7 @@ def _refuse(what: str, baseline: Recipe, recipe: Recipe, prefixes: tuple[str, ..
 
 def _data_beside(baseline: Recipe, theirs: TrainingData, recipe: Recipe) -> TrainingData:
     changes = changes_from(baseline, recipe)
-    if not any(key.startswith(("data.", "tokenizer.", "train.")) and key != "train.nudge" for key in changes):
+    if not any(key.startswith(("data.", "tokenizer.", "train.", *_ORIGIN)) and key != "train.nudge" for key in changes):
         return theirs
     if any(key.startswith("tokenizer.") for key in changes):  # refused before one is learnt
         raise _refuse("tokenizer", baseline, recipe, ("tokenizer.",))
@@ -60,10 +61,12 @@ def _data_beside(baseline: Recipe, theirs: TrainingData, recipe: Recipe) -> Trai
     for split, name in _SPLIT_NAMES.items():
         if corpus.hashes().get(split) != theirs.corpus.hashes().get(split):
             raise _refuse(f"held-out {name} set", baseline, recipe, ("data.",))
-    same_origin = corpus is theirs.corpus and recipe.train.init_from == baseline.train.init_from
-    if not same_origin and starting_tokenizer(corpus, recipe, SILENT).model != theirs.tokenizer.model:
-        raise _refuse("tokenizer", baseline, recipe, ("data.", "train.init_from"), " tokenizer.model=FILE")
-    return TrainingData(corpus, theirs.tokenizer, recipe, SILENT)
+    same_origin = corpus is theirs.corpus and not any(key in changes for key in _ORIGIN)
+    tokenizer = theirs.tokenizer if same_origin else starting_tokenizer(corpus, recipe, SILENT)
+    if tokenizer.identity != theirs.tokenizer.identity:
+        remedy = "" if baseline.model.pretrained else " tokenizer.model=FILE"
+        raise _refuse("tokenizer", baseline, recipe, ("data.", *_ORIGIN), remedy)
+    return TrainingData(corpus, tokenizer.with_prefix(recipe.data.source_prefix), recipe, SILENT)
 
 
 def _in_step(recipe: Recipe, data: TrainingData, shortest: int) -> Recipe:
@@ -105,7 +108,7 @@ def prepare(
     corpus = _corpus(baseline, plan, folder, observer)
     describe_corpus(corpus, observer)
     if begun := folder.runs_of(arms[0].label):  # stored weights need the tokenizer that they were trained with
-        tokenizer = Tokenizer.load(begun[0].tokenizer_path, baseline.tokenizer.lowercase)
+        tokenizer = open_tokenizer(begun[0], baseline)
     else:  # this puts it into the cache, with the token store, where every run finds them
         tokenizer = starting_tokenizer(corpus, baseline, observer)
     first = TrainingData(corpus, tokenizer, baseline, observer)
@@ -113,6 +116,6 @@ def prepare(
         with arm.blamed():
             recipe = recipes[arm.label]
             data[arm.label] = _data_beside(baseline, first, recipe)
-            plan_for(build_model(recipe.model, len(tokenizer)), recipe.precision.plan)
+            plan_for(model_for(recipe.model, data[arm.label].tokenizer), recipe.precision.plan)
     shortest = min(own.planned_updates for own in data.values())
     return {label: Prepared(_in_step(recipes[label], own, shortest), own) for label, own in data.items()}

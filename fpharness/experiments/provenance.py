@@ -37,11 +37,13 @@ def _recipe_words(name: str, recipe: Recipe) -> list[str]:
     """A shipped recipe and the changes to it, if those give this recipe; or else the file."""
     with suppress(InputError):
         if name in shipped_names():
-            shipped, keys = load_recipe(name, {"precision.on_overflow": "retry"}), keys_of(recipe)
+            start = {"model.pretrained": recipe.model.pretrained} if recipe.model.pretrained else {}
+            shipped, keys = load_recipe(name, {"precision.on_overflow": "retry"} | start), keys_of(recipe)
             changes = {key: keys.get(key) for key in differences(shipped, recipe)}
             if changed(shipped, changes) == recipe and "data.downloads" not in changes:
                 return [
                     name,
+                    *(word for model in start.values() for word in ("--pretrained", model)),
                     *(word for key, value in changes.items() for word in ("--set", f"{key}={_literal(value)}")),
                 ]
     return [f"{name}.toml"]

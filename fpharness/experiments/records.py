@@ -16,7 +16,7 @@ from fpharness.run.events import Event, Gradients, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.run.sentence_losses import FOLDER, kept_in
 from fpharness.run.summary import summarize_log
-from fpharness.storage import sha256_of
+from fpharness.run.tokenizers import tokenizer_hashes
 
 WARM_UP_UPDATES = 10  # left out of speeds: caches and kernels are still being set up
 SKIPS_DETAILED = 10
@@ -104,7 +104,8 @@ class RunRecord:
     @cached_property
     def yardstick(self) -> tuple[object, ...]:
         """Two runs' losses can be compared if this is equal: the same sentences, in the same tokens."""
-        return self.corpus.get("val"), sha256_of(self.run.tokenizer_path), self.recipe.tokenizer.lowercase
+        settings = self.recipe.tokenizer
+        return self.corpus.get("val"), *tokenizer_hashes(self.run), settings.lowercase, settings.target_language
 
 
 Groups = Mapping[str, Sequence[RunRecord]]  # by label, the baseline first

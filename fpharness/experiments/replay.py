@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import DivergenceError, InputError
 from fpharness.json_record import JsonRecord, Number
 from fpharness.machine.devices import choose_device
@@ -22,10 +21,11 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, fitting
 from fpharness.run.events import Event, Skip, Start, Step
 from fpharness.run.folder import RunFolder
-from fpharness.run.trust import check_model_size, kept_inside, require_consent
+from fpharness.run.tokenizers import open_tokenizer
+from fpharness.run.trust import check_model_size, require_consent
+from fpharness.training.beginning import initial_weights
 from fpharness.training.feed import MicroBatch, TrainingData
 from fpharness.training.request import corpus_of
-from fpharness.training.session import origin_weights
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
 
@@ -105,14 +105,14 @@ def replay(
     as_it_ran |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layer_modes.items()}
     recipe = changed(recipe, as_it_ran | {"parallel.strategy": "ddp", "train.probe_every": 0})
     corpus = corpus_of(run, recipe.data, observer)
-    data = TrainingData(corpus, Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase), recipe, SILENT)
+    data = TrainingData(corpus, open_tokenizer(run, recipe), recipe, SILENT)
     strategy = _Examining(World(choose_device(device)), replicas)
     trainer = Trainer(recipe, data, strategy)
     if snapshot := failure if attempt == failed else next(checkpoints.good(before=attempt), None):
         with fitting(run.path):
             trainer.restore(snapshot)
-    elif recipe.train.init_from:
-        trainer.start_from(origin_weights(kept_inside(recipe, run, "train.init_from", trust_code), observer))
+    elif initial := initial_weights(run, recipe, trust_code, observer):
+        trainer.start_from(initial)
 
     begun = trainer.progress.attempt
     for number in range(begun + 1, attempt + 1):

@@ -3,15 +3,19 @@
 import re
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import model_serializer, model_validator
 
 from fpharness.settings import Count, Positive, Settings, Share
+
+_OF_PRETRAINED = ("arch", "pretrained", "revision", "dropout")
 
 
 class ModelSettings(Settings):
     """The defaults are GNMT v2, faithfully."""
 
     arch: str = "gnmt"
+    pretrained: str | None = None
+    revision: str | None = None
     hidden_size: Count = 1024
     layers: Count = 4
     dropout: Share = 0.2
@@ -26,10 +30,12 @@ class ModelSettings(Settings):
 
     @property
     def is_users_class(self) -> bool:
-        return self.arch not in ("gnmt", "transformer")
+        return self.arch not in ("gnmt", "transformer", "pretrained")
 
     def parameter_count(self, vocab_size: int) -> int:
-        """Without building the model. Of a user's class, only the embedding is known."""
+        """Without building the model. Of a user's class, only the embedding is known; of a pretrained model, none."""
+        if self.pretrained:
+            return 0
         size, layers = self.hidden_size, self.layers
         count = vocab_size * size
         if self.arch == "transformer":
@@ -42,6 +48,26 @@ class ModelSettings(Settings):
             count += 2 * size * size + (2 * size + 1) * (self.attention == "additive")
             count += size * (2 * size + 3) * self.output_layer + vocab_size * (1 + size * (not self.tie_classifier))
         return count
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pretrained_has_its_own_shape(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        if values.get("pretrained") is None:
+            if values.get("arch") == "pretrained" or values.get("revision"):
+                raise ValueError("it names no pretrained model. Add --pretrained NAME_OR_FOLDER")
+            return values
+        if not values["pretrained"]:
+            raise ValueError("--pretrained is empty. Give a model's name on the Hugging Face Hub, or its folder")
+        values = {"arch": "pretrained"} | values
+        if other := ["arch"] * (values["arch"] != "pretrained") + [key for key in values if key not in _OF_PRETRAINED]:
+            raise ValueError(f"a pretrained model has its own shape, so model.{other[0]} cannot be set with it")
+        return values
+
+    @model_serializer(mode="wrap")
+    def _only_what_applies(self, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in _OF_PRETRAINED or not self.pretrained}
 
     @model_validator(mode="after")
     def _fits_the_architecture(self) -> Self:

@@ -14,6 +14,7 @@ from fpharness.data.files import MEMBER, lines_of, split_member
 from fpharness.data.settings import FILE_KEYS, SPLITS
 from fpharness.errors import InputError
 from fpharness.numerics.modes import find_mode
+from fpharness.recipe import fine_tuning
 from fpharness.recipe.limits import check_limits
 from fpharness.recipe.schema import ALTERNATIVES, Recipe
 from fpharness.settings import Settings
@@ -25,7 +26,14 @@ LAYER = "precision.layers."  # a pattern follows, which may have dots of its own
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, and beside it in a checkout.
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
-_PATH_KEYS = (*(f"data.{key}" for key in FILE_KEYS), "data.dir", "tokenizer.model", "train.init_from", "model.arch")
+_PATH_KEYS = (
+    *(f"data.{key}" for key in FILE_KEYS),
+    "data.dir",
+    "tokenizer.model",
+    "train.init_from",
+    "model.arch",
+    "model.pretrained",
+)
 # TOML cannot hold the bytes of a file name that is not UTF-8, so private-use characters stand in for them.
 _STAND_INS = {0xDC00 + byte: 0x10FE00 + byte for byte in range(128, 256)}
 
@@ -222,7 +230,12 @@ def recipe_name(name: str | None, changes: Keys) -> str:
 
 def load_recipe(name: str | None, changes: Keys) -> Recipe:
     """A shipped recipe or a file, with the command line's ``changes``."""
-    recipe = validate(override(read_keys(find_recipe(recipe_name(name, changes))), changes))
+    name = recipe_name(name, changes)
+    keys = read_keys(find_recipe(name))
+    if (keys | changes).get("model.pretrained") is not None:
+        keys = fine_tuning.keys_that_carry_over(keys, shipped=name in shipped_names())
+        keys = override(fine_tuning.DEFAULTS, keys)
+    recipe = validate(override(keys, changes))
     check_limits(recipe, FIELDS)
     return recipe
 

@@ -137,6 +137,7 @@ class Recipe(Settings):
         plan = precision.plan
         mode = plan.masterless or plan.mode
         adam = optimizer.name in ("adam", "adamw")
+        languages = self.tokenizer.model_dump(include={"source_language", "target_language"})
         refusals = {
             f"{mode.name} has no master weights, which {optimizer.name} needs. Use adam or adamw, or fp16": (
                 mode.masterless and not adam
@@ -158,6 +159,15 @@ class Recipe(Settings):
             ),
             "parallel.strategy = pipeline cannot split a model class of your own. Use ddp or fsdp": (
                 strategy == "pipeline" and self.model.is_users_class
+            ),
+            "parallel.strategy = pipeline cannot split a pretrained model. Use ddp or fsdp": (
+                strategy == "pipeline" and bool(self.model.pretrained)
+            ),
+            "a pretrained model has its own tokenizer, so of tokenizer.*, only the two languages can be set": (
+                bool(self.model.pretrained) and self.tokenizer != TokenizerSettings(**languages)
+            ),
+            "tokenizer.source_language and tokenizer.target_language are for a multilingual --pretrained model": (
+                not self.model.pretrained and any(languages.values())
             ),
             f"expect.metric is {self.expect.metric}, which is neither bleu, chrf nor in score.metrics": (
                 self.expect.metric not in ("bleu", "chrf", *self.score.metrics)

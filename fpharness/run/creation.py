@@ -1,7 +1,7 @@
 """Making a run folder, with all that later commands need from it but the corpus."""
 
+from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.corpus import Corpus
-from fpharness.data.tokenizer import Tokenizer
 from fpharness.observer import SILENT
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
@@ -9,7 +9,7 @@ from fpharness.run.checkpoints import Checkpoints, Progress, Snapshot, Tensors
 from fpharness.run.fingerprints import write_fingerprints
 from fpharness.run.folder import RunFolder
 from fpharness.run.info import RunOrigin
-from fpharness.storage import write_file
+from fpharness.run.tokenizers import keep_tokenizer
 
 
 def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
@@ -20,11 +20,11 @@ def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
 
 
 def create_run(
-    run: RunFolder, recipe: Recipe, origin: RunOrigin, corpus: Corpus, tokenizer: Tokenizer, initial: Tensors | None
+    run: RunFolder, recipe: Recipe, origin: RunOrigin, corpus: Corpus, tokenizer: BaseTokenizer, initial: Tensors | None
 ) -> None:
-    """``initial`` holds the weights of ``--init-from``. Killed at any point, this can be called again."""
+    """``initial`` holds the first weights, unless they are drawn. Killed at any point, this can be called again."""
     with run.being_made():
-        write_file(run.tokenizer_path, tokenizer.model)
+        keep_tokenizer(run, tokenizer, recipe)
         keep_fingerprints(run, corpus)
         sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
         for kind, lines in (("src", sources), ("ref", references)):
@@ -32,7 +32,7 @@ def create_run(
         if initial is not None:  # for a replay, or a resume from the start
             copy = RunFolder(run.initial_path)
             copy.path.mkdir()
-            write_file(copy.tokenizer_path, tokenizer.model)
+            keep_tokenizer(copy, tokenizer, recipe)
             copy.write_recipe(changed(recipe, {"train.init_from": None}), origin)
             Checkpoints(copy, SILENT).save(Snapshot(Progress(), {}, {"weights": initial}))
         run.write_recipe(recipe, origin)

@@ -58,16 +58,22 @@ class RunFolder:
         self.events_path = path / "events.jsonl"
         self.summary_path = path / "summary.json"
         self.tokenizer_path = path / "tokenizer.model"
+        self.pretrained_path = path / "pretrained"  # in its place: a pretrained model's config and tokenizer
+        self.untouched_path = path / "before-training.json"
         self.model_path = path / "model_class.py"
         self.checkpoints_path = path / "checkpoints"
         self.fingerprints_path = path / "train.fingerprints"
-        self.initial_path = path / "initial-weights"  # a run with just the weights that --init-from gave
+        self.initial_path = (
+            path / "initial-weights"
+        )  # a run with just the weights that --init-from or --pretrained gave
         self.tensorboard_path = path / "tensorboard"
         self._unfinished_mark = path / ".being-made"
         texts = [self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp")]
         self._first_files = (
             self.recipe_path,
             self.tokenizer_path,
+            self.pretrained_path,
+            self.untouched_path,
             self.model_path,
             self.fingerprints_path,
             self.initial_path,
@@ -119,7 +125,7 @@ class RunFolder:
         """What we may read or write. A folder comes before its contents, which are not listed until it has passed."""
         yield from (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)
         checkpoints = (*self.checkpoints_path.glob("attempt-*"), self.checkpoints_path / "failure")
-        for folder in (*checkpoints, self.tensorboard_path, self.path / sentence_losses.FOLDER):
+        for folder in (*checkpoints, self.pretrained_path, self.tensorboard_path, self.path / sentence_losses.FOLDER):
             yield folder
             yield from folder.glob("*")
 

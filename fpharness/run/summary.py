@@ -49,6 +49,13 @@ class LogFigures(JsonRecord):
     compute_types: dict[str, str | None] | None
 
 
+class Untouched(JsonRecord):
+    """A pretrained model before the first update."""
+
+    validation_loss: Number
+    scores: Scores | None  # on the set of the final test; None if its output was not finite
+
+
 class Outcome(JsonRecord):
     status: Literal["finished", "diverged"]
     error: str | None = None  # only if it diverged
@@ -67,6 +74,7 @@ class Summary(LogFigures, Outcome, Versioned):
     seed: int
     parameters: int
     peak_memory_bytes: int
+    before_training: Untouched | None = None  # only of a pretrained model
     versions: Versions
     hardware: Hardware
 

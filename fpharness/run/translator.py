@@ -10,13 +10,14 @@ from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import InputError
 from fpharness.machine.devices import choose_device
-from fpharness.models.build import build_model
 from fpharness.numerics.modes import find_mode
 from fpharness.observer import Observer
 from fpharness.recipe.files import LAYER, Keys, changed, keys_of, override, validate
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors
 from fpharness.run.folder import RunFolder
+from fpharness.run.pretrained import model_for
+from fpharness.run.tokenizers import open_tokenizer
 from fpharness.run.trust import require_consent
 from fpharness.translation.engine import Engine
 from fpharness.translation.likelihood import log_probabilities
@@ -24,11 +25,11 @@ from fpharness.translation.results import Translation
 from fpharness.translation.settings import Sampling
 
 
-def build_engine(recipe: Recipe, tokenizer: Tokenizer, weights: Tensors, device: torch.device) -> Engine:
+def build_engine(recipe: Recipe, tokenizer: BaseTokenizer, weights: Tensors, device: torch.device) -> Engine:
     if recipe.model.parameter_count(0) > sum(weight.numel() for weight in weights.values()):
         raise InputError("The checkpoint does not fit the model in recipe.toml, which is larger. Restore that file.")
     with torch.random.fork_rng([]):
-        model = build_model(recipe.model, tokenizer.vocabulary.size, tokenizer.vocabulary.pad)
+        model = model_for(recipe.model, tokenizer)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
@@ -77,7 +78,7 @@ def load_engine(
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})
     recipe = recipe.model_copy(update={"precision": validate(keys).precision})
     weights, which = Checkpoints(run, observer).weights(checkpoint, recipe)
-    tokenizer = Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase)
+    tokenizer = open_tokenizer(run, recipe)
     engine = build_engine(recipe, tokenizer, weights, place)
     if not ensemble:
         return engine, which

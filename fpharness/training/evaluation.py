@@ -28,9 +28,7 @@ def _engine(trainer: Trainer, weights: Tensors) -> Engine:
     return build_engine(trainer.recipe, trainer.data.tokenizer, weights, trainer.device)
 
 
-def _translate_and_score(
-    trainer: Trainer, engine: Engine, split: Split, observer: Observer
-) -> tuple[list[str], Scores]:
+def translate_and_score(trainer: Trainer, engine: Engine, split: Split, observer: Observer) -> tuple[list[str], Scores]:
     sources, references = map(list, zip(*split, strict=True))
     hypotheses = trainer.strategy.world.split(lambda lines: engine.translate(lines, observer), sources)
     return hypotheses, score(hypotheses, references, trainer.recipe.score)
@@ -38,7 +36,7 @@ def _translate_and_score(
 
 def final_test(trainer: Trainer, weights: Tensors, observer: Observer) -> tuple[list[str], Scores]:
     corpus = trainer.data.corpus
-    return _translate_and_score(trainer, _engine(trainer, weights), corpus.test or corpus.val, observer)
+    return translate_and_score(trainer, _engine(trainer, weights), corpus.test or corpus.val, observer)
 
 
 def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world: World) -> SentenceLosses:
@@ -60,9 +58,9 @@ def sentence_losses_due(trainer: Trainer, milestone: bool) -> bool:
 
 
 @torch.no_grad()
-def validate(trainer: Trainer) -> Validation:
-    """Score the present weights, and note in the trainer's progress whether they are the best so far."""
-    engine, plan, progress = _engine(trainer, trainer.weights()), trainer.data.val, trainer.progress
+def validation_loss(trainer: Trainer, engine: Engine) -> tuple[float, float]:
+    """For a target token: the smoothed loss, and the negative log-likelihood."""
+    plan = trainer.data.val
 
     def sums(positions: list[int]) -> list[list[float]]:
         batches = (Batch.of(plan.store, plan.at(position)) for position in positions)
@@ -71,10 +69,16 @@ def validate(trainer: Trainer) -> Validation:
     labels = int(plan.store.lengths[:, 1].sum()) - len(plan.pairs)
     terms = trainer.strategy.world.split(sums, list(range(len(plan))))
     nll, smoothing = (sum(column) / labels for column in zip(*terms, strict=True))
-    loss = nll + trainer.recipe.train.label_smoothing * (smoothing - nll)
+    return nll + trainer.recipe.train.label_smoothing * (smoothing - nll), nll
+
+
+def validate(trainer: Trainer) -> Validation:
+    """Score the present weights, and note in the trainer's progress whether they are the best so far."""
+    engine, progress = _engine(trainer, trainer.weights()), trainer.progress
+    loss, nll = validation_loss(trainer, engine)
     bleu, merit = None, -loss
     if trainer.recipe.validation.metric == "bleu" and math.isfinite(loss):
-        bleu = merit = _translate_and_score(trainer, engine, trainer.data.corpus.val, SILENT)[1].bleu
+        bleu = merit = translate_and_score(trainer, engine, trainer.data.corpus.val, SILENT)[1].bleu
 
     progress.validated.append(progress.attempt)
     best = math.isfinite(loss) and (progress.best_score is None or merit > progress.best_score)

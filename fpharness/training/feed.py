@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.batches import Batch, BatchPlan
 from fpharness.data.corpus import Corpus
 from fpharness.data.report import report_of
 from fpharness.data.store import open_store
-from fpharness.data.tokenizer import Tokenizer
 from fpharness.errors import InputError, abridge
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import Observer
@@ -19,18 +19,21 @@ from fpharness.recipe.schema import Recipe
 
 
 class TrainingData:
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, recipe: Recipe, observer: Observer) -> None:
+    def __init__(self, corpus: Corpus, tokenizer: BaseTokenizer, recipe: Recipe, observer: Observer) -> None:
         self.corpus, self.tokenizer = corpus, tokenizer
         train = recipe.train
         store = open_store(corpus.train, tokenizer, observer)
-        too_long = (store.lengths.max(1) > train.max_length) & ~corpus.held_out
+        most, limit, remedy = train.max_length, "train.max_length", "Raise train.max_length."
+        if tokenizer.longest is not None and tokenizer.longest <= most:  # a side of just that length may have been cut
+            most, limit, remedy = tokenizer.longest - 1, "the model's limit", "Split them, or choose another model."
+        too_long = (store.lengths.max(1) > most) & ~corpus.held_out
         pairs = np.flatnonzero(~too_long & ~corpus.held_out).astype(np.int32)
         if not len(pairs):
-            raise InputError(f"Every training pair is longer than {train.max_length} tokens. Raise train.max_length.")
+            raise InputError(f"Every training pair is longer than {most} tokens. {remedy}")
         if too_long.any():
             name, line = corpus.train.origin(int(too_long.argmax()))
             observer.note(
-                f"Left out {too_long.sum():,} training pairs of more than train.max_length = {train.max_length} "
+                f"Left out {too_long.sum():,} training pairs of more than {limit} = {most} "
                 f"tokens; the first is {name}, line {line}."
             )
         self.train = BatchPlan(store, pairs, recipe.seed, train.batch_sentences, train.batch_tokens)

@@ -25,6 +25,7 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Snapshot
 from fpharness.run.events import Start
 from fpharness.run.folder import RunFolder
+from fpharness.run.pretrained import pinned
 from fpharness.run.trust import check_model_size, comparison_of, home_of, kept_inside, require_consent
 
 # A checkpoint's tensors and its position in the data mean nothing once one of these changes.
@@ -34,6 +35,7 @@ _FIXED = (
     "tokenizer.",
     "optimizer.name",
     "data.holdout",
+    "data.source_prefix",
     "validation.metric",
     "train.batch_sentences",
     "train.batch_tokens",
@@ -81,12 +83,19 @@ def new_recipe(request: Request) -> Recipe:
         if (key := "train.init_from" if recipe.train.init_from else "tokenizer.model") not in request.changes:
             recipe = kept_inside(recipe, home, key, request.trust_code)
     if recipe.train.init_from is None:
-        return recipe
+        return pinned(recipe) if recipe.model.pretrained else recipe
 
     origin = RunFolder.open(recipe.train.init_from)
     theirs = origin.recipe()
     require_consent(theirs, origin, request.trust_code or theirs.model.arch == recipe.model.arch)
     check_model_size(theirs, origin)
+    if request.changes.get("model.pretrained", theirs.model.pretrained) != theirs.model.pretrained:
+        raise InputError("--init-from and --pretrained each name the model to start from. Give one of them.")
+    if theirs.model.pretrained:  # the defaults of fine-tuning hold for it too
+        start = {"model.pretrained": theirs.model.pretrained, "train.init_from": recipe.train.init_from}
+        recipe = load_recipe(request.recipe, request.changes | start)
+    if recipe.data.source_prefix is None and "data.source_prefix" not in request.changes:
+        recipe = changed(recipe, {"data.source_prefix": theirs.data.source_prefix})
     inherited = recipe.model_copy(update={"model": theirs.model, "tokenizer": theirs.tokenizer})
     wanted = changed(inherited, {k: v for k, v in request.changes.items() if k.startswith(("model.", "tokenizer."))})
     if conflicts := [text for key, text in differences(inherited, wanted).items() if key != "model.dropout"]:

@@ -4,24 +4,25 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
+from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.corpus import Corpus, load_corpus
-from fpharness.data.tokenizer import Tokenizer, tokenizer_for
 from fpharness.errors import DivergenceError, InputError
 from fpharness.kernels.units import check_device
 from fpharness.machine import devices
 from fpharness.machine.world import World, joined_world, process_count
 from fpharness.memory import explaining_memory, require_memory
+from fpharness.models import pretrained
 from fpharness.models.build import SMALLER_MODEL
 from fpharness.observer import SILENT, Observer
 from fpharness.recipe.files import changed
-from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors, fitting, weights_sha256
 from fpharness.run.creation import create_run, keep_fingerprints
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
-from fpharness.run.summary import Outcome, Summary, summarize_log
+from fpharness.run.summary import Outcome, Summary, Untouched, summarize_log
 from fpharness.run.tensorboard import require_tensorboard
-from fpharness.run.trust import kept_inside
+from fpharness.run.tokenizers import open_tokenizer
+from fpharness.training.beginning import initial_weights, starting_point
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.loop import run_loop
@@ -37,20 +38,10 @@ from fpharness.training.request import (
 )
 from fpharness.training.strategies import DataParallel, Sharded
 from fpharness.training.trainer import Trainer
+from fpharness.training.untouched import score_untouched
 from fpharness.translation.score_warnings import score_warnings
 
-
-def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> Tokenizer:
-    if recipe.train.init_from:
-        return Tokenizer.load(RunFolder.open(recipe.train.init_from).tokenizer_path, recipe.tokenizer.lowercase)
-    return tokenizer_for(corpus, recipe.tokenizer, observer)
-
-
-def origin_weights(recipe: Recipe, observer: Observer) -> Tensors:
-    origin = RunFolder.open(str(recipe.train.init_from))
-    weights, which = Checkpoints(origin, observer).weights(None, origin.recipe())
-    observer.note(f"Starting from {which} of {origin.path}.")
-    return weights
+_SCORING_KEYS = ("search.", "score.", "precision.mode", "precision.layers.", "train.label_smoothing")
 
 
 def _choose_strategy(name: str, world: World) -> DataParallel:
@@ -69,6 +60,8 @@ class Session:
     def __init__(self, request: Request, observer: Observer) -> None:
         self._request, self._observer = request, observer
         self.run: RunFolder | None = None
+        self._untouched: Untouched | None = None
+        self._trusts_origin = request.trust_code or "train.init_from" in request.changes
         if not request.resume:
             self.recipe = new_recipe(request)
         elif request.out is None:
@@ -81,13 +74,15 @@ class Session:
             raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
         if self.recipe.train.tensorboard:
             require_tensorboard()
-        self._require_memory(vocab_size=0)  # before the corpus is read, and again once the vocabulary is known
+        self._smaller_model = pretrained.SMALLER_MODEL if self.recipe.model.pretrained else SMALLER_MODEL
+        # Before the corpus is read, and again once the vocabulary is known.
+        self._require_memory(self.recipe.model.parameter_count(0))
 
-    def _require_memory(self, vocab_size: int) -> None:
-        count, lean = self.recipe.model.parameter_count(vocab_size), self.recipe.precision.plan.masterless
+    def _require_memory(self, count: int) -> None:
+        lean = self.recipe.precision.plan.masterless
         # Weights, gradients and the optimizer's state. For a GPU, just the model as it is built.
         each = 4 if self._device.type == "cuda" else 8 if lean else 12 if self.recipe.optimizer.name == "sgd" else 16
-        require_memory(each * count, f"Training {count:,} parameters", SMALLER_MODEL)
+        require_memory(each * count, f"Training {count:,} parameters", self._smaller_model)
 
     def train(self) -> Summary:
         """Train to the end, and return the summary."""
@@ -102,6 +97,8 @@ class Session:
             recorder = Recorder(run, trainer, self._observer, stack)
             try:
                 with explaining_memory(self._smaller_batches()):
+                    if self.recipe.model.pretrained and self.recipe.train.evaluate:
+                        self._untouched = score_untouched(run, trainer, self._trusts_origin, self._observer)
                     run_loop(trainer, recorder)
             except DivergenceError as error:
                 recorder.save_failure()
@@ -118,8 +115,8 @@ class Session:
         )
 
     def _build(self, data: TrainingData, world: World) -> Trainer:
-        self._require_memory(data.tokenizer.vocabulary.size)
-        with explaining_memory(f"The model is too large. {SMALLER_MODEL}"):
+        self._require_memory(self.recipe.model.parameter_count(data.tokenizer.vocabulary.size))
+        with explaining_memory(f"The model is too large. {self._smaller_model}"):
             trainer = Trainer(self.recipe, data, _choose_strategy(self.recipe.parallel.strategy, world))
         with explaining_memory(f"The largest batch does not fit. {self._smaller_batches()}"):
             trainer.try_largest_batch()
@@ -134,19 +131,22 @@ class Session:
         if recipe.validation.metric == "bleu":  # that chooses the best weights, so a warning at the end is too late
             for warning in score_warnings([], [target for _, target in corpus.val], recipe.score):
                 observer.note(f"Warning about validation: {warning}")
-        tokenizer = starting_tokenizer(corpus, recipe, observer)
+        tokenizer, initial = starting_point(corpus, recipe, observer)
+        self._require_memory(
+            sum(weight.numel() for weight in initial.values()) if initial and recipe.model.pretrained else 0
+        )
         trainer = self._build(TrainingData(corpus, tokenizer, recipe, observer), world)
-        initial = origin_weights(recipe, observer) if recipe.train.init_from else None
         if initial is not None:
-            with fitting(Path(str(recipe.train.init_from))):
+            with fitting(Path(str(recipe.train.init_from or recipe.model.pretrained))):
                 trainer.start_from(initial)
         run = RunFolder(world.on_leader(lambda: self._create(corpus, tokenizer, initial, stack)))
         observer.note(f"The run folder is {run.path}")
         return run, trainer
 
-    def _create(self, corpus: Corpus, tokenizer: Tokenizer, initial: Tensors | None, stack: ExitStack) -> Path:
+    def _create(self, corpus: Corpus, tokenizer: BaseTokenizer, initial: Tensors | None, stack: ExitStack) -> Path:
         name = Path(self._request.name).stem
-        run = RunFolder(self._request.out or fresh_path(f"{name}-{self.recipe.precision.mode}"))
+        label = Path(self.recipe.model.pretrained or name).name.replace(".", "_")
+        run = RunFolder(self._request.out or fresh_path(f"{label}-{self.recipe.precision.mode}"))
         stack.enter_context(locked(run.path))
         downloads = [
             d.model_dump() | {"sha256": corpus.download_hashes.get(d.name, d.sha256)}
@@ -161,9 +161,7 @@ class Session:
         run, observer = RunFolder.open(str(self._request.out)), self._observer
         world.on_leader(lambda: stack.enter_context(locked(run.path)))
         stored, corpus = run.last_used_recipe(), corpus_of(run, self.recipe.data, observer)
-        data = TrainingData(
-            corpus, Tokenizer.load(run.tokenizer_path, stored.tokenizer.lowercase), self.recipe, observer
-        )
+        data = TrainingData(corpus, open_tokenizer(run, stored), self.recipe, observer)
         snapshot = next(Checkpoints(run, observer).good(), None)
         finished = (summary := run.summary()) is not None and summary.status == "finished"
         check_resumable(run, snapshot, finished)
@@ -175,9 +173,9 @@ class Session:
             observer.note(f"Resuming {run.path} from its last good checkpoint, at update {snapshot.progress.update}.")
         else:
             observer.note(f"Resuming {run.path} from the start, because it has no good checkpoint.")
-            if self.recipe.train.init_from:
-                trusted = self._request.trust_code or "train.init_from" in self._request.changes
-                trainer.start_from(origin_weights(kept_inside(self.recipe, run, "train.init_from", trusted), observer))
+            if initial := initial_weights(run, self.recipe, self._trusts_origin, observer):
+                with fitting(run.path):
+                    trainer.start_from(initial)
         changes = differences(stored, self.recipe)
         if trainer.finished:
             stop = "validation.patience" if trainer.out_of_patience else "train.max_updates or train.epochs"
@@ -189,6 +187,8 @@ class Session:
             observer.note(f"Changed {'; '.join(changes.values())}.")
             if "precision.init_scale" in changes and trainer.plan.scaled:
                 trainer.wrapper.loss_scale = self.recipe.precision.init_scale
+        if any(key.startswith(_SCORING_KEYS) for key in changes):
+            world.on_leader(lambda: run.untouched_path.unlink(missing_ok=True))
         world.on_leader(lambda: run.write_recipe(self.recipe, run.info()))
         world.on_leader(lambda: keep_fingerprints(run, corpus))
         return run, trainer
@@ -218,6 +218,8 @@ class Session:
                 versions=devices.describe_versions(),
                 hardware=devices.describe_hardware(trainer.device, trainer.strategy.world.size),
             )
+            if self._untouched:
+                summary = summary.model_copy(update={"before_training": self._untouched})
             summary.write(run.summary_path)
             return summary
 

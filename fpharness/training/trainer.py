@@ -11,7 +11,6 @@ import torch
 
 from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
-from fpharness.models.build import build_model
 from fpharness.numerics.tensors import local, non_finite, norm
 from fpharness.precision.planning import plan_for
 from fpharness.precision.probe import Probe
@@ -19,6 +18,7 @@ from fpharness.precision.skips import StepResult
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Progress, Snapshot, Tensors
 from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Step
+from fpharness.run.pretrained import model_for
 from fpharness.training.feed import Feed, TrainingData, Work, seed_generators
 from fpharness.training.optimizers import build_optimizer, build_skip_record, export_state, import_state, learning_rate
 from fpharness.training.strategies import DataParallel
@@ -31,8 +31,7 @@ class Trainer:
         self.recipe, self.data, self.strategy = recipe, data, strategy
         self.device = strategy.world.device
         seed_generators(recipe.seed, self.device)
-        vocabulary = data.tokenizer.vocabulary
-        model = build_model(recipe.model, vocabulary.size, vocabulary.pad)  # on the CPU: every device starts alike
+        model = model_for(recipe.model, data.tokenizer)  # on the CPU: every device starts alike
         self._parameter_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
         if recipe.train.nudge:
             model.load_state_dict(self._nudged(model.state_dict()))
