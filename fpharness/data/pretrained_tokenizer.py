@@ -64,7 +64,9 @@ class PretrainedTokenizer(BaseTokenizer):
             self.files = {path.name: path.read_bytes() for path in found if path.is_file()}
             if not vocabularies & self.files.keys():  # transformers then makes up one without pieces
                 raise InputError(f"{name} has no tokenizer. Save one there, with its save_pretrained.")
-            generation = self.config.to_dict() | json.loads(self.files.get("generation_config.json", "{}"))
+            # Older models have their settings for generation in config.json, and a config object drops those.
+            tables = [self.config.to_dict(), *(json.loads(self.files.get(file, "{}")) for file in _MODEL_FILES)]
+            generation = {key: value for table in tables for key, value in table.items() if value is not None}
             self.languages = self._choose_languages(settings, generation)
             self._source_frame = self._frame("text")
             self.opening = self._opening(generation)

@@ -31,7 +31,7 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.trust import check_model_size, home_of
 from fpharness.storage import write_file
-from fpharness.training.request import Request, differences, new_recipe
+from fpharness.training.request import Request, differences, new_recipe, note_unused_keys
 
 _PLACES = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))  # the corpus may move, and is checked by its hash
 _DIVERGED = 3  # the exit status
@@ -73,6 +73,7 @@ class Comparison:
 
         self.recipe = self._base_recipe(request, earlier)
         self._check_consent(request, earlier is not None)
+        note_unused_keys(request, self.recipe, observer)
         self._recipes = {arm.label: as_it_will_run(arm, self.recipe) for arm in self._arms}
         self.started = self.failed = False
         self._absent: dict[str, str] = {}
@@ -192,7 +193,9 @@ class Comparison:
             return f"failed; see {job.log_path}"
         summary = job.run.summary()
         scores = summary.scores_on(job.run.final_split) if summary else None
-        return f"BLEU {scores.bleu:.2f}" if scores else "not scored"
+        before = summary and summary.before_training and summary.before_training.scores
+        start = f", from {before.bleu:.2f} before training" if before else ""
+        return f"BLEU {scores.bleu:.2f}{start}" if scores else "not scored"
 
     def _conclude(self, jobs: Sequence[Job], prepared: dict[str, Prepared]) -> ComparisonResult:
         if not jobs:

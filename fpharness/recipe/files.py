@@ -235,6 +235,8 @@ def load_recipe(name: str | None, changes: Keys) -> Recipe:
     if (keys | changes).get("model.pretrained") is not None:
         keys = fine_tuning.keys_that_carry_over(keys, shipped=name in shipped_names())
         keys = override(fine_tuning.DEFAULTS, keys)
+        if changes.get("model.pretrained") not in (None, keys.get("model.pretrained")):
+            keys.pop("model.revision", None)  # it is another model's
     recipe = validate(override(keys, changes))
     check_limits(recipe, FIELDS)
     return recipe

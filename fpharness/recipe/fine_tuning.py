@@ -15,7 +15,7 @@ DEFAULTS: dict[str, Any] = {
 }
 _CORPUS = ("data.", "score.")
 _ITS_OWN_MODEL = ("model.", "tokenizer.", "expect.")
-_STILL_OF_USE = ("model.dropout", "model.revision", "tokenizer.source_language", "tokenizer.target_language")
+_STILL_OF_USE = ("model.dropout", "tokenizer.source_language", "tokenizer.target_language")
 
 
 def keys_that_carry_over(keys: dict[str, Any], shipped: bool) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def fetch(recipe: Recipe, observer: Observer) -> tuple[PretrainedTokenizer, Tens
         observer.note("The model is told to translate from {} to {}.".format(*tokenizer.languages))
     for doubt in tokenizer.doubts():
         observer.note(f"Warning: {doubt}")
-    return tokenizer, dict(model.state_dict())
+    return tokenizer, {key: value.clone() for key, value in model.state_dict().items()}  # no longer views of a file
 
 
 def _load(folder: Path, name: str, config: Any) -> Any:

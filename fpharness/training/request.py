@@ -18,6 +18,7 @@ from fpharness.recipe.files import (
     parse_toml,
     read_keys,
     recipe_name,
+    shipped_names,
     to_toml,
     validate,
 )
@@ -61,6 +62,14 @@ class Request:
     def base_text(self) -> str:
         """The recipe before the command line's changes."""
         return to_toml(read_keys(find_recipe(self.name)))
+
+
+def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> None:
+    if recipe.model.pretrained and request.recipe in shipped_names():
+        observer.note(
+            f"The recipe {request.recipe} is tuned for a model of its own, so only its corpus and scoring are used. "
+            f"Fine-tuning is by {recipe.optimizer.name} at a rate of {recipe.optimizer.lr:g}."
+        )
 
 
 def differences(old: Recipe, new: Recipe) -> dict[str, str]:

@@ -33,6 +33,7 @@ from fpharness.training.request import (
     corpus_of,
     differences,
     new_recipe,
+    note_unused_keys,
     resumed_recipe,
     with_schedule_kept,
 )
@@ -126,6 +127,7 @@ class Session:
         request, recipe, observer = self._request, self.recipe, self._observer
         if request.out is not None:
             world.on_leader(RunFolder(request.out).refuse_if_taken)
+        note_unused_keys(request, recipe, observer)
         corpus = load_corpus(recipe.data, observer)
         describe_corpus(corpus, observer)
         if recipe.validation.metric == "bleu":  # that chooses the best weights, so a warning at the end is too late

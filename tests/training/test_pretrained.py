@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from comparisons import in_this_process
 from pretrained_models import FAMILIES, PAIRS, language_keys, load_original, save_tiny
 from runs import column, interrupt_at, sets, summary
 from safetensors.torch import load_file
@@ -121,6 +122,21 @@ def test_the_models_own_list_keeps_it_finite_and_the_diagnosis_has_its_names(tun
     assert "Keeping wo in FP32" in tune("model", *options).err
     forced = tune("model", *options, "--layer", "*.wo=fp16", *sets("precision.min_scale=0.5"), out="forced", status=3)
     assert "--layer encoder.block.1.layer.1.DenseReluDense.wo=fp32" in forced.err
+
+
+def test_compare_and_advise_take_a_pretrained_model(cli, tiny, models):
+    arguments = ("--pretrained", models("marian"), "--precision", "fp32,bf16", "--seeds", 1, "--out", "c", "--json")
+    Path("few.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in PAIRS[:10]))
+    with in_this_process():
+        outcome = cli("compare", tiny, "--train", "few.tsv", *arguments, *SHORT, *sets("optimizer.lr=1e-4"))
+    assert abs(json.loads(outcome.out)["modes"]["bf16"]["held_out_loss"]["difference"]) < 0.05
+    assert "before training" in outcome.err
+    advice = json.loads(
+        cli("advise", next(Path("c").glob("**/fp32*/run.json")).parent, "--precision", "int8", "--json").out
+    )
+    assert {"lm_head", "model.encoder.layers.0.fc1"} <= {
+        name for each in advice["layers"].values() for name in each["modules"]
+    }
 
 
 def test_sentences_beyond_the_models_positions_are_left_out_or_cut(tune, models):
