@@ -42,10 +42,10 @@ class Check:
         sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))
         if recipe.tokenizer.lowercase:
             references = [line.lower() for line in references]
-        lengths = map(len, engine.tokenizer.encode(sources))
+        lengths = (len(ids) - sum(engine.tokenizer.source_marks) for ids in engine.tokenizer.encode_sources(sources))
         every = zip(lengths, sources, references, strict=False)
         # We would cut a longer source, and the lines of the README do not.
-        rows = sorted([row for row in every if row[0] - 2 <= engine.search.max_source_length][:SENTENCES])
+        rows = sorted([row for row in every if row[0] <= engine.search.max_source_length][:SENTENCES])
         if not rows:
             raise RunError(
                 f"{run.text_path(run.final_split, 'src')} has no sentence within search.max_source_length, so there is "
@@ -76,7 +76,12 @@ class Check:
 def _judge(agreement: Agreement, different: list[tuple[str, str]], precision: str) -> list[str]:
     if precision != "fp32":
         lost = agreement.our_bleu - agreement.bleu
-        return [f"{precision} costs this model {lost:.1f} BLEU. Export it in fp32 to keep that."] * (lost > 1)
+        if lost > 1 or len(different) > agreement.identical:
+            return [
+                f"{precision} changes {len(different)} of {agreement.sentences} translations, and BLEU by "
+                f"{-lost:+.1f}. Read some before you serve it, or choose a wider --precision."
+            ]
+        return []
     if agreement.identical >= _EXPECTED * agreement.sentences:
         return []
     # An untrained model writes bytes that are not UTF-8, and each library marks those in its own way.

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from fpharness.errors import InputError
 from fpharness.models.settings import ModelSettings
 
-_MODELS = {"gnmt": "GNMT", "transformer": "the Transformer"}
+_MODELS = {"gnmt": "GNMT", "transformer": "the Transformer", "pretrained": "a pretrained model"}
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ FORMATS = {
         ExportFormat(
             "ctranslate2",
             "ctranslate2",
-            ("transformer",),
+            ("transformer", "pretrained"),
             ("fp32", "fp16", "bf16", "int8"),
             {"ctranslate2": "ctranslate2"},
         ),
         ExportFormat(
             "transformers",
             "transformers",
-            ("transformer",),
+            ("transformer", "pretrained"),
             ("fp32", "fp16", "bf16"),
             {"transformers": "transformers", "google.protobuf": "protobuf"},
         ),

@@ -25,6 +25,10 @@ def write_ctranslate2(model: PortableModel, folder: Path, precision: str = "fp32
     config.unk_token, config.bos_token, config.eos_token = (model.pieces[i] for i in (ids.unknown, ids.start, ids.end))
     config.decoder_start_token = config.bos_token
     config.add_source_bos = config.add_source_eos = True
+    save_spec(spec, folder, precision)
+
+
+def save_spec(spec: TransformerSpec, folder: Path, precision: str) -> None:
     spec.validate()
     spec.optimize(QUANTIZATION[precision])
     spec.save(str(folder))

@@ -1,5 +1,6 @@
 """Our Transformer as a stock model of the transformers library."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import transformers
 
 from fpharness.run.export.portable import PortableModel
 from fpharness.run.export.tokenizer_json import convert_tokenizer
+from fpharness.storage import write_json
 from fpharness.translation.settings import SearchSettings
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -16,7 +18,6 @@ _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output":
 
 def write_transformers(model: PortableModel, search: SearchSettings, folder: Path, precision: str = "fp32") -> None:
     """As Marian or, with pre-norm layers, as Pegasus: the classes that compute just what ours does."""
-    transformers.logging.disable_progress_bar()
     tokenizer, ids = convert_tokenizer(model), model.vocabulary
     special: Any = {
         "pad_token_id": ids.pad,
@@ -40,12 +41,18 @@ def write_transformers(model: PortableModel, search: SearchSettings, folder: Pat
         stock = transformers.AutoModelForSeq2SeqLM.from_config(config)
     stock.load_state_dict(_state_dict(model))
     stock._keys_to_ignore_on_save = None  # Marian would drop the position table, and compute another when loaded
-    beam: Any = {"num_beams": search.beam_size, "length_penalty": search.length_penalty} if search.beam_size > 1 else {}
     stock.generation_config = transformers.GenerationConfig(
-        max_length=search.max_length, suppress_tokens=[ids.pad, ids.start], **beam, **special
+        max_length=search.max_length, suppress_tokens=[ids.pad, ids.start], **search_defaults(search), **special
     )
     stock.to(DTYPES[precision]).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"  # the class's older name is one that transformers 4 knows too
+    write_json(path, json.loads(path.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
+def search_defaults(search: SearchSettings) -> dict[str, Any]:
+    """For a generation config, which may not have a length penalty without a beam."""
+    return {"num_beams": search.beam_size, "length_penalty": search.length_penalty} if search.beam_size > 1 else {}
 
 
 def _sizes(model: PortableModel, stack: str) -> dict[str, Any]:

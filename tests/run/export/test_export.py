@@ -1,7 +1,6 @@
 """The ``export`` command."""
 
 import json
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import torch
+from exports import readme_translate
 from runs import contents, sets
 from safetensors.torch import load_file
 
@@ -22,7 +22,7 @@ OLD_GNMT = Path(__file__).parents[2] / "fixtures/format-1/run"
 
 @pytest.fixture(scope="module")
 def transformer(tiny, tmp_path_factory):
-    """Trained in FP16, on lowercased text, with a user's tokenizer whose special ids are not ours."""
+    """Trained in FP16, on lowercased text with a prefix, and with a user's tokenizer whose special ids are not ours."""
     folder = tmp_path_factory.mktemp("transformer")
     sentencepiece.SentencePieceTrainer.train(
         input=[tiny.with_name("train.en"), tiny.with_name("train.de")],
@@ -33,17 +33,9 @@ def transformer(tiny, tmp_path_factory):
         minloglevel=2,
     )
     keys = ("model.arch=transformer", "model.layers=1", "model.dropout=0", "train.max_updates=60", "optimizer.lr=0.01")
-    keys += ("tokenizer.lowercase=true", f"tokenizer.model={folder / 'own.model'}")
+    keys += ("tokenizer.lowercase=true", f"tokenizer.model={folder / 'own.model'}", "data.source_prefix=The:")
     assert run(["train", str(tiny), "--out", str(folder / "run"), "--precision", "fp16", *sets(*keys)]) == 0
     return folder / "run"
-
-
-def readme_translate(folder, monkeypatch):
-    [code] = re.findall(r"```python\n(.*?)```", Path(folder, "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    monkeypatch.chdir(folder)
-    exec(code, names := {})
-    assert "fpharness" not in code
-    return names["translate"]
 
 
 @pytest.mark.parametrize("name", ["ctranslate2", "transformers", "onnx", "onnx of gnmt"])
@@ -52,6 +44,7 @@ def test_the_lines_of_the_readme_translate_as_we_do(cli, transformer, name, monk
     outcome = cli("export", source, "--format", name, "--output", "new/out")
     assert "25 of 25 held-out sentences (100.0%)" in outcome.out and outcome.err == ""
     assert Path("new/out/tokenizer.model").read_bytes() == (source / "tokenizer.model").read_bytes()
+    assert len({file.stat().st_mode for file in Path("new/out").iterdir()}) == 1  # none is private
     lines = [*(source / "test.src").read_text(encoding="utf-8").splitlines(), "", " THE\tDog  sees a cat. "]
     expected = Translator.load(source, precision="fp32", beam_size=1).translate(lines)
     translate = readme_translate("new/out", monkeypatch)
@@ -113,6 +106,12 @@ def test_an_export_that_translates_otherwise_is_not_kept(cli, transformer, monke
     monkeypatch.setattr(PortableModel, "position_table", lambda model: right(model)[::-1].copy())
     outcome = cli("export", transformer, "--format", "ctranslate2", "--output", "out", status=1)
     assert "failed its check" in outcome.err and not any(Path().iterdir())
+
+
+def test_a_narrow_export_that_changes_most_translations_is_kept_with_a_warning(cli, transformer, monkeypatch):
+    monkeypatch.setattr(Instructions, "load_greedy", lambda *_: list)  # a runtime that gives each source back
+    outcome = cli("export", transformer, "--format", "ctranslate2", "--output", "out", "--precision", "int8")
+    assert all("int8 changes 25 of 25" in text for text in (outcome.err, Path("out/README.md").read_text("utf-8")))
 
 
 def test_an_interrupted_export_leaves_nothing(cli, monkeypatch):

@@ -1,0 +1,77 @@
+"""A fine-tuned model of each family translates in the other runtimes as it does here."""
+
+import json
+from pathlib import Path
+
+import ctranslate2
+import pytest
+import torch
+from exports import readme_translate
+from pretrained_models import FAMILIES, LANGUAGES, language_keys, save_tiny
+from runs import sets
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, MarianTokenizer
+
+from fpharness import Translator
+
+# After these updates, Marian's start is no longer a zero embedding.
+KEYS = ("train.max_updates=2", "optimizer.lr=0.01", "train.evaluate=false", "search.max_length=8")
+
+
+def fine_tune(cli, tiny, family, *keys):
+    original = save_tiny(family, Path(family))
+    cli("train", tiny, "--pretrained", original, "--out", "run", *sets(*KEYS, *language_keys(family), *keys))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_translates_and_scores_as_we_do(cli, tiny, family, monkeypatch, tmp_path):
+    prefix = "Der Hund: " * (family in ("t5", "marian"))
+    fine_tune(cli, tiny, family, *[f"data.source_prefix={prefix}"] * bool(prefix))
+    lines = [*Path("run/test.src").read_text(encoding="utf-8").splitlines()[:8], "", " The\tdog. "]
+    expected = Translator.load("run", beam_size=1).translate(lines)
+    for name in ("ctranslate2", "transformers"):
+        outcome = cli("export", tmp_path / "run", "--format", name, "--output", tmp_path / name)
+        assert "25 of 25" in outcome.out and outcome.err == ""
+        assert readme_translate(tmp_path / name, monkeypatch)(lines, beam_size=1) == expected
+
+    # A random model may write the same for any source, and its scores tell more.
+    [ours] = Translator.load(tmp_path / "run").score(["The dog sees a cat."], ["Der Hund"])
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "transformers")
+    model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "transformers")
+    source = tokenizer(prefix + "The dog sees a cat.").input_ids
+    start, forced = model.generation_config.decoder_start_token_id, model.generation_config.forced_bos_token_id
+    assert (forced is not None) == (family in LANGUAGES and family != "mbart")
+    target = [*tokenizer(text_target="Der Hund", add_special_tokens=False).input_ids, tokenizer.eos_token_id]
+    given = [start, *[forced] * (forced is not None), *target[:-1]]
+    logits = model(torch.tensor([source]), decoder_input_ids=torch.tensor([given])).logits[0, -len(target) :]
+    assert logits.log_softmax(1)[range(len(target)), target].sum().item() == pytest.approx(ours, abs=2e-3)
+    pieces = ([tokenizer.convert_ids_to_tokens(ids)] for ids in (source, given[1:]))
+    [result] = ctranslate2.Translator(str(tmp_path / "ctranslate2")).score_batch(*pieces)
+    assert sum(result.log_probs[-len(target) :]) == pytest.approx(ours, abs=2e-3)
+
+
+def test_a_marian_model_with_a_vocabulary_for_each_side(cli, tiny):
+    folder = save_tiny("marian", Path("marian"))
+    *pieces, pad = json.loads((folder / "vocab.json").read_bytes())
+    targets = [*pieces[:2], *reversed(pieces[2:]), pad]
+    Path("targets.json").write_text(json.dumps({piece: i for i, piece in enumerate(targets)}))
+    files = (str(folder / name) for name in ("source.spm", "target.spm", "vocab.json"))
+    MarianTokenizer(*files, target_vocab_file="targets.json", separate_vocabs=True).save_pretrained("two")
+    config = AutoConfig.from_pretrained(folder, share_encoder_decoder_embeddings=False)
+    AutoModelForSeq2SeqLM.from_config(config).save_pretrained("two")
+    cli("train", tiny, "--pretrained", "two", "--out", "run", *sets(*KEYS))
+    for name in ("ctranslate2", "transformers"):
+        assert "25 of 25" in cli("export", "run", "--format", name, "--output", name).out
+
+
+def test_t5_in_fp16_keeps_its_own_list_in_fp32_or_warns_that_it_cannot(cli, tiny):
+    fine_tune(cli, tiny, "flan")
+    cli("export", "run", "--format", "transformers", "--output", "half", "--precision", "fp16")
+    for name, weight in load_file("half/model.safetensors").items():
+        assert weight.dtype == (torch.float32 if ".wo." in name else torch.float16)
+    assert (
+        "needs wo in FP32"
+        in cli("export", "run", "--format", "ctranslate2", "--output", "out", "--precision", "fp16").err
+    )
+    refusal = cli("export", "run", "--format", "onnx", "--output", "other", status=2).err
+    assert "Use --format ctranslate2 or --format transformers." in refusal
