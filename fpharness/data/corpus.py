@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from fpharness.data.readers import read_aligned, read_table
 from fpharness.data.rows import Directions, Row
 from fpharness.data.settings import DataSettings
 from fpharness.data.split import Split
+from fpharness.data.text import clean
 from fpharness.errors import InputError, abridge
 from fpharness.observer import Observer
 
@@ -96,6 +98,7 @@ def _read_split(name: str, settings: DataSettings, sources: _Sources, observer: 
             observer.progress(task, count, None)
     if count >= _PROGRESS_EVERY:
         observer.progress(task, count, count)
+    split.tags = [clean(tag) for tag in getattr(settings, f"{name}_tags")]
     if name == "train" and split:
         split = _without_harms(split, settings)
     if split.files and not split:
@@ -111,23 +114,24 @@ def _hold_out(train: Split, most: int) -> tuple[np.ndarray, Split]:
     if len(distinct) < 2:
         raise InputError("The training pairs have only one source sentence, so none can be held out. Give --val files.")
     held = keys <= distinct[min(most, max(1, len(distinct) // 20)) - 1]
-    val = Split()
-    for index, (pair, chosen) in enumerate(zip(train, held, strict=True)):
-        if chosen:
-            name, line = train.origin(index)
-            if val.files[-1:] != [name]:
-                val.begin_file(name)
-            val.keep(line, *pair)
+    val, pairs = Split(), enumerate(train.untagged())
+    for file, size in enumerate(train.sizes):
+        if chosen := [(index, pair) for index, pair in islice(pairs, size) if held[index]]:
+            val.begin_file(train.files[file])
+            val.tags += train.tags[file : file + 1]
+            for index, pair in chosen:
+                val.keep(train.origin(index)[1], *pair)
     val.notes.append(f"No validation files: held out {len(val):,} pairs that share no source sentence with the rest.")
     return held, val
 
 
 def _overlap(train: Split, held_out: np.ndarray, test: Split) -> int:
-    suspects: Container[str] = {source for source, _ in test}
+    suspects: Container[str] = {source for source, _ in test.untagged()}
     if not np.isin(np.frombuffer(test.source_keys, np.uint32), np.frombuffer(train.source_keys, np.uint32)).any():
         return 0
-    seen = {source for (source, _), held in zip(train, held_out, strict=True) if source in suspects and not held}
-    return sum(source in seen for source, _ in test)
+    pairs = zip(train.untagged(), held_out, strict=True)
+    seen = {source for (source, _), held in pairs if source in suspects and not held}
+    return sum(source in seen for source, _ in test.untagged())
 
 
 def load_corpus(settings: DataSettings, observer: Observer, as_first_release: bool = False) -> Corpus:

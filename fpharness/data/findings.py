@@ -76,7 +76,7 @@ def _mark_ratios(lengths: np.ndarray, marks: np.ndarray) -> None:
 def marks_of(split: Split) -> np.ndarray:
     """For each pair, the ``BITS`` of its harms."""
     flags, keys, questions, sizes = bytearray(), bytearray(), bytearray(), array("H")
-    for source, target in split:
+    for source, target in split.untagged():
         both = f"{source}\t{target}"
         flag = BITS["copies"] if source.casefold() == target.casefold() and any(map(str.isalpha, source)) else 0
         for clue, bit, pattern in _CLUES:

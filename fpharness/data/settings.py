@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from fpharness.settings import Count, Settings
+from fpharness.settings import Count, Positive, Settings
 
 SPLITS = ("train", "val", "test")
 FILE_KEYS = tuple(split + side for split in SPLITS for side in ("", "_src", "_tgt"))
@@ -22,6 +22,8 @@ def _comma_separated(value: Any) -> Any:
 
 
 Files = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Tags = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Weight = Annotated[Positive, Field(le=1000)]
 
 
 class Download(Settings):
@@ -41,6 +43,10 @@ class DataSettings(Settings):
     test: Files = ()
     test_src: Files = ()
     test_tgt: Files = ()
+    train_weights: tuple[Weight, ...] = ()  # these have an entry for each corpus of the split, or none
+    train_tags: Tags = ()
+    val_tags: Tags = ()
+    test_tags: Tags = ()
     dir: str | None = None
     downloads: tuple[Download, ...] = ()
     encoding: str | None = None
@@ -82,6 +88,18 @@ class DataSettings(Settings):
                 raise ValueError(
                     f"there are {len(sources)} source and {len(targets)} target files for {split}. Give --{split}-src "
                     f"and --{split}-tgt together, or --{split} for one file that holds both sides"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _one_for_each_corpus(self) -> Self:
+        for key in ("train_weights", *(f"{split}_tags" for split in SPLITS)):
+            split, entries = key.partition("_")[0], getattr(self, key)
+            corpora = sum(map(len, self.files(split)[:2])) or int(self.synthetic)
+            if entries and len(entries) != corpora:
+                raise ValueError(
+                    f"data.{key} needs one entry for each {split} corpus. It has {len(entries)}, and the recipe names "
+                    f"{corpora}. Those of data.{split} come first, and then those of data.{split}_src"
                 )
         return self
 

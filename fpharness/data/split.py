@@ -35,6 +35,7 @@ class Split:
         self._starts: list[int] = []  # the index of each file's first pair
         self._lines = array("I")
         self.files: list[str] = []
+        self.tags: list[str] = []  # for each file, what goes before its sources; empty if none has a tag
         self.source_keys = array("I")  # equal for equal source sentences
         self.dropped: Counter[str] = Counter()
         self.dropped_lines: dict[str, Lines] = {}
@@ -63,6 +64,14 @@ class Split:
         return len(self._lines)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
+        """The pairs as a model gets them."""
+        pairs = self.untagged()
+        if not any(self.tags):
+            return pairs
+        sized = zip(self.tags, self.sizes, strict=True)
+        return ((f"{tag} {source}".strip(), target) for tag, size in sized for source, target in islice(pairs, size))
+
+    def untagged(self) -> Iterator[tuple[str, str]]:
         self._spool.seek(0)
         for record in self._spool:
             source, target = record[:-1].decode().split("\t")
@@ -70,7 +79,15 @@ class Split:
 
     @property
     def sha256(self) -> str:
-        return self._hash.hexdigest()
+        digest = self._hash.copy()
+        if any(self.tags):
+            digest.update(repr([*zip(self.tags, self.sizes, strict=True)]).encode())
+        return digest.hexdigest()
+
+    @property
+    def sizes(self) -> list[int]:
+        """The kept pairs of each file."""
+        return [end - start for start, end in pairwise([*self._starts, len(self)])]
 
     def origin(self, index: int) -> tuple[str, int]:
         """The file and the line of a kept pair."""
@@ -90,10 +107,10 @@ class Split:
         """A copy that has dropped each pair with a reason."""
         rest = Split()
         rest.dropped, rest.dropped_lines, rest.notes = self.dropped, self.dropped_lines, self.notes
-        pairs = zip(self._lines, self, reasons, strict=True)
-        for name, (start, end) in zip(self.files, pairwise([*self._starts, len(self)]), strict=True):
+        rest.tags, pairs = self.tags, zip(self._lines, self.untagged(), reasons, strict=True)
+        for name, size in zip(self.files, self.sizes, strict=True):
             rest.begin_file(name)
-            for line, pair, reason in islice(pairs, end - start):
+            for line, pair, reason in islice(pairs, size):
                 if reason:
                     rest.drop(line, reason)
                 else:

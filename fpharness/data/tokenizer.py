@@ -71,6 +71,14 @@ class Tokenizer(BaseTokenizer):
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self._pieces.id_to_piece([self._theirs[i] for i in ids])
 
+    def merged_pieces(self) -> dict[int, float] | None:
+        """The rank of each id that takes part in merges. None unless the model is BPE, whose scores are ranks."""
+        model, ranks = self._pieces, {}
+        for ours, theirs in enumerate(self._theirs[_SPECIAL_IDS:], _SPECIAL_IDS):
+            if not (model.is_byte(theirs) or model.is_control(theirs) or model.is_unused(theirs)):
+                ranks[ours] = -model.get_score(theirs)
+        return ranks if all(rank.is_integer() for rank in ranks.values()) else None
+
 
 def _prepare(line: str, lowercase: bool) -> str:
     return (line.lower() if lowercase else line).replace(SPACE_MARK, STAND_IN)

@@ -27,6 +27,9 @@ _UNPAIRING = (
     "train.max_length",
     "train.init_from",
     "parallel.strategy",
+    "train.r_drop",
+    "train.subword_dropout",
+    "data.train_weights",
 )
 _NO_EFFECT = ("description", "expect.", "seed", "data.dir", "data.downloads", "validation.sentence_losses_every")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from fpharness.kernels.twin_loss import twin_loss_terms
 from fpharness.models.layers import Classifier
 
 
@@ -52,16 +53,19 @@ class TranslationModel(nn.Module):
         target: Tensor | None = None,
         positions: Tensor | None = None,
         memory: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
+        twins: bool = False,
+    ) -> Tensor | tuple[Tensor, ...]:
         """The summed likelihood and smoothing terms at ``positions``, the flat indices of unpadded labels.
 
-        A pipeline's first stage gives no ``target`` and gets the memory, which its second stage passes in.
+        A pipeline's first stage gives no ``target`` and gets the memory, which its second stage passes in. With
+        ``twins``, the batch's second half repeats its first, and a third term is the divergence between them.
         """
         memory = self.encode(source) if memory is None else memory
         if target is None or positions is None:
             return memory
         states = self.decode(memory, source, target[:, :-1]).flatten(0, 1).index_select(0, positions)
-        return self.classifier(states, target[:, 1:].flatten()[positions])
+        labels = target[:, 1:].flatten()[positions]
+        return twin_loss_terms(self.classifier(states), labels) if twins else self.classifier(states, labels)
 
     def start_search(self, source: Tensor) -> DecoderState:
         """Encode ``source``, and give the state of one empty hypothesis for each sentence."""

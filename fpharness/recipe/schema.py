@@ -33,6 +33,9 @@ class TrainSettings(Settings):
     tensorboard: bool = False
     init_from: str | None = None
     nudge: Share | None = None
+    ema_decay: Share | None = None
+    r_drop: NotNegative | None = None
+    subword_dropout: Share | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -147,6 +150,11 @@ class Recipe(Settings):
             ),
             "optimizer.balance weighs the loss against its smoothing term, so train.label_smoothing cannot be 0": (
                 optimizer.balance and not self.train.label_smoothing
+            ),
+            "train.r_drop compares two passes with different dropout masks, so model.dropout cannot be 0": (
+                bool(self.train.r_drop)
+                and not self.model.is_users_class
+                and not any(value for key, value in self.model if key.endswith("dropout"))
             ),
             "precision.min_scale is above precision.max_scale": (
                 plan.scaled and precision.min_scale > (precision.max_scale or math.inf)

@@ -11,7 +11,9 @@ from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.batches import Batch, BatchPlan
 from fpharness.data.corpus import Corpus
 from fpharness.data.report import report_of
-from fpharness.data.store import open_store
+from fpharness.data.store import TokenStore, open_store
+from fpharness.data.subword_dropout import SubwordDropout
+from fpharness.data.weighted_batches import WeightedPlan
 from fpharness.errors import InputError, abridge
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import Observer
@@ -36,9 +38,16 @@ class TrainingData:
                 f"Left out {too_long.sum():,} training pairs of more than {limit} = {most} "
                 f"tokens; the first is {name}, line {line}."
             )
-        self.train = BatchPlan(store, pairs, recipe.seed, train.batch_sentences, train.batch_tokens)
+        batching = (recipe.seed, train.batch_sentences, train.batch_tokens)
+        if weights := recipe.data.train_weights:
+            self.train: BatchPlan = WeightedPlan(store, pairs, np.repeat(weights, corpus.train.sizes), *batching)
+        else:
+            self.train = BatchPlan(store, pairs, *batching)
+        self.subword_dropout = None
+        if train.subword_dropout:
+            self.subword_dropout = SubwordDropout(tokenizer, train.subword_dropout, corpus.train.tags, train.max_length)
         self.planned_updates = train.max_updates or (train.epochs or 1) * len(self.train)
-        val_tokens = max(1, int(store.lengths[pairs].sum()) // len(self.train) // train.accumulate)
+        val_tokens = max(1, int(store.lengths[self.train.pairs].sum()) // len(self.train) // train.accumulate)
         val_store = open_store(corpus.val, tokenizer, observer)
         self.val = BatchPlan(val_store, np.arange(len(corpus.val)), 0, None, min(val_tokens, 8192))
 
@@ -72,14 +81,20 @@ def describe_corpus(corpus: Corpus, observer: Observer) -> None:
 class MicroBatch:
     batch: Batch
     seed: int  # of its dropout masks
-    weights: tuple[float, float]  # of the two summed terms of its loss
+    weights: tuple[float, ...]  # of the summed terms of its loss: two, or with R-Drop three
 
-    def named_losses(self, terms: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-        return {"likelihood": terms[0] * self.weights[0], "smoothing": terms[1] * self.weights[1]}
+    @property
+    def options(self) -> dict[str, bool]:
+        """Of the model's ``forward``."""
+        return {"twins": True} if len(self.weights) == 3 else {}
+
+    def named_losses(self, terms: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        likelihood, smoothing, *divergence = (term * weight for term, weight in zip(terms, self.weights, strict=True))
+        return {"likelihood": sum(divergence, likelihood), "smoothing": smoothing}
 
     def losses(self, model: nn.Module) -> dict[str, Tensor]:
         seed_generators(self.seed, device := device_of(model))
-        return self.named_losses(model(*self.batch.on(device)))
+        return self.named_losses(model(*self.batch.on(device), **self.options))
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
@@ -102,8 +117,10 @@ class Work:
 class Feed:
     """Cuts each batch into ``pieces`` micro-batches for each of ``replicas`` processes, and keeps ``replica``'s."""
 
-    def __init__(self, plan: BatchPlan, recipe: Recipe, pieces: int, replica: int, replicas: int, pinned: bool) -> None:
-        self._plan, self._recipe, self._pinned = plan, recipe, pinned
+    def __init__(
+        self, data: TrainingData, recipe: Recipe, pieces: int, replica: int, replicas: int, pinned: bool
+    ) -> None:
+        self._plan, self._recipe, self._pinned, self._dropout = data.train, recipe, pinned, data.subword_dropout
         self._pieces, self._replica, self._replicas = pieces, replica, replicas
         self._thread = ThreadPoolExecutor(1, "feed")
         self._ahead: dict[int, Future[Work]] = {}
@@ -115,19 +132,24 @@ class Feed:
         }
         return self._ahead[position].result()
 
+    def tokens(self, pairs: np.ndarray, position: int) -> tuple[TokenStore, np.ndarray]:
+        """A store with the ids that the batch at ``position`` has for its pairs, and their places in it."""
+        if self._dropout is None:
+            return self._plan.store, pairs
+        return self._dropout.store_of(self._plan.store, pairs, self._recipe.seed, position), np.arange(len(pairs))
+
     def work(self, pairs: np.ndarray, position: int) -> Work:
-        train, store = self._recipe.train, self._plan.store
-        lengths = store.lengths[pairs]
+        train, (store, rows) = self._recipe.train, self.tokens(pairs, position)
+        lengths, passes = store.lengths[rows], 2 if train.r_drop else 1
+        shares = (1 - train.label_smoothing, train.label_smoothing, *([train.r_drop] if train.r_drop else []))
         labels = int(lengths[:, 1].sum()) - len(pairs)
         divisor = labels if train.loss_per == "token" else len(pairs)
         parts = []
-        cuts = np.array_split(pairs, min(self._pieces, -(-len(pairs) // self._replicas)) * self._replicas)
+        cuts = np.array_split(rows, min(self._pieces, -(-len(pairs) // self._replicas)) * self._replicas)
         for index, part in list(enumerate(cuts))[self._replica :: self._replicas]:
             # A process that is left without pairs still takes part, with one that counts for nothing.
-            weight = self._replicas / divisor if len(part) else 0.0  # the wrapper averages over the replicas
+            weight = self._replicas / divisor / passes if len(part) else 0.0  # the wrapper averages over the replicas
             seed = int(np.random.SeedSequence([self._recipe.seed, position, index]).generate_state(1)[0])
-            batch = Batch.of(store, part if len(part) else pairs[:1], self._pinned)
-            parts.append(
-                MicroBatch(batch, seed, (weight * (1 - train.label_smoothing), weight * train.label_smoothing))
-            )
+            batch = Batch.of(store, np.tile(part if len(part) else rows[:1], passes), self._pinned)
+            parts.append(MicroBatch(batch, seed, tuple(weight * share for share in shares)))
         return Work(pairs, parts, int(lengths.sum()), divisor / labels)

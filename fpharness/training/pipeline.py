@@ -41,7 +41,7 @@ class _Stage(nn.Module):
         rows, length = source.shape
         if self.world.leads:
             return F.pad(self.model(source), (0, 0, 0, self.shape[1] - length, 0, self.shape[0] - rows)).contiguous()
-        terms = self.model(source, target, positions, received[:rows, :length])
+        terms = self.model(source, target, positions, received[:rows, :length], **part.options)
         return total_of(part.named_losses(terms))[None]
 
 

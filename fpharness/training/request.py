@@ -43,6 +43,11 @@ _FIXED = (
     "train.max_length",
     "train.init_from",
     "train.nudge",
+    "train.ema_decay",
+    "data.train_weights",
+    "data.train_tags",
+    "data.val_tags",
+    "data.test_tags",
 )
 
 

@@ -19,11 +19,13 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Progress, Snapshot, Tensors
 from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Step
 from fpharness.run.pretrained import model_for
+from fpharness.training.average import MovingAverage
 from fpharness.training.feed import Feed, TrainingData, Work, seed_generators
 from fpharness.training.optimizers import build_optimizer, build_skip_record, export_state, import_state, learning_rate
 from fpharness.training.strategies import DataParallel
 
 SINKING = 64  # a scale this many times below its best gets a warning
+_TRAINED = "trained/"  # where a checkpoint's weights are a moving average, those in training lie with the optimizer
 
 
 class Trainer:
@@ -40,8 +42,9 @@ class Trainer:
         self.skips = build_skip_record(recipe, self.plan)
         self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan, self.skips)
         self.optimizer = build_optimizer(self.wrapper.fp32_params, recipe)
+        self._average = MovingAverage(self.wrapper, recipe.train.ema_decay) if recipe.train.ema_decay else None
         pieces = max(recipe.train.accumulate, strategy.least_parts)
-        self.feed = Feed(data.train, recipe, pieces, strategy.replica, strategy.replicas, self.device.type == "cuda")
+        self.feed = Feed(data, recipe, pieces, strategy.replica, strategy.replicas, self.device.type == "cuda")
         self.progress = Progress()
         self._before = (copy.copy(self.progress), self.skips.state_dict())
 
@@ -116,6 +119,8 @@ class Trainer:
                 seconds=time.perf_counter() - started,
             )
         progress.update += 1
+        if self._average:
+            self._average.add(progress.update)
         progress.highest_scale = max(progress.highest_scale, result.loss_scale)
         assert result.loss is not None and result.grad_norm is not None
         return Step(
@@ -144,9 +149,12 @@ class Trainer:
                 + f". Small gradients will underflow. A replay of attempt {self.progress.attempt} says why."
             )
 
-    def weights(self) -> Tensors:
-        """The whole model in full precision. Every process must call this."""
-        return self.strategy.assemble({name: value.cpu() for name, value in self.wrapper.full_state_dict().items()})
+    def weights(self, averaged: bool = True) -> Tensors:
+        """The whole model in full precision, or its moving average if it has one. Every process must call this."""
+        state = self.wrapper.full_state_dict()
+        if self._average and averaged and self.progress.update:
+            state = self._average.in_place_of(state)
+        return self.strategy.assemble({name: value.cpu() for name, value in state.items()})
 
     def load_weights(self, weights: Tensors) -> None:
         self.wrapper.load_full_state_dict(self.strategy.own(weights, self.wrapper.model))
@@ -174,6 +182,8 @@ class Trainer:
         peaks = self.strategy.world.share(peak_memory(self.device))
         self.progress.peak_memory_bytes = max(self.progress.peak_memory_bytes, *peaks)
         state = self.strategy.assemble(export_state(self.optimizer, dict(self.wrapper.named_parameters())))
+        if self._average:
+            state |= {_TRAINED + name: value for name, value in self.weights(averaged=False).items()}
         return Snapshot(
             copy.deepcopy(self.progress), self.skips.state_dict(), {"weights": self.weights(), "optimizer": state}
         )
@@ -181,13 +191,17 @@ class Trainer:
     def failure_snapshot(self) -> Snapshot:
         """The state just before the attempt that diverged, which changed no tensor, and that attempt's batch."""
         progress, scalars = self._before
-        pairs, store = self.feed.at(progress.position).pairs, self.data.train.store
+        store, pairs = self.feed.tokens(self.feed.at(progress.position).pairs, progress.position)
         batch = {name: torch.from_numpy(store.padded(pairs, side)) for side, name in enumerate(("source", "target"))}
         return Snapshot(progress, scalars, self.snapshot().tensors | {"batch": batch})
 
     def restore(self, snapshot: Snapshot) -> None:
         self.progress = snapshot.progress
-        self.load_weights(snapshot.tensors["weights"])
+        weights, state = snapshot.tensors["weights"], dict(snapshot.tensors["optimizer"])
+        if self._average:
+            self._average.load(weights)
+            weights = {name: state.pop(_TRAINED + name) for name in weights}
+        self.load_weights(weights)
         self.skips.load_state_dict(snapshot.scalars)
         params = dict(self.wrapper.named_parameters())
-        import_state(self.optimizer, params, snapshot.tensors["optimizer"], self.progress.update)
+        import_state(self.optimizer, params, state, self.progress.update)
