@@ -12,7 +12,7 @@ from fpharness.numerics.modes import Mode
 Choice = TypeVar("Choice")
 
 # Both were fitted to runs of multi30k-quick under plans, scored on training pairs that those runs never reach.
-NOISE_COST = 0.6
+NOISE_COST = 0.75
 BIAS_COST = 4000.0
 _LEAST_SLOPE = 0.1  # a flat curve may be a plateau, and does not make noise free
 _PRICE_STEPS = 1000  # to a bit

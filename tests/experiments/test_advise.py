@@ -198,3 +198,14 @@ def test_mistakes_are_refused_before_any_work(cli, trained, options, message):
 def test_a_run_without_weights_is_refused(cli, trained):
     (trained / "checkpoints").rename("elsewhere")
     assert "no whole checkpoint" in cli("advise", trained, status=2).err
+
+
+def test_a_hugging_face_model_is_advised_by_its_own_names_after_training_with_r_drop(cli, tiny):
+    from pretrained_models import save_tiny
+
+    options = sets("train.max_updates=2", "train.r_drop=1", "train.ema_decay=0.5")
+    cli("train", tiny, "--pretrained", save_tiny("flan", Path("flan")), "--out", "run", "--no-eval", *options)
+    found = advice(cli, "run", "--loss-margin", "1e6", modes="mxfp8")
+    assert found["layers"]["lm_head"]["modes"]["mxfp8"]["forward_loss"] > 0 and found["plan"]["average_bits"] == 8
+    assert sum(len(layer["modules"]) for layer in found["layers"].values()) == 2 * 7 + 2 * 11 + 1
+    assert "decoder.block.*.layer.*.EncDecAttention.q" in found["plan"]["layers"]
