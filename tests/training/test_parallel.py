@@ -44,7 +44,7 @@ def run_ranks(count, script, *arguments):
 
 CASES = {
     "fp32": [],
-    "fp16": ["train.accumulate=2"],
+    "fp16": ["train.accumulate=2", "train.ema_decay=0.8", "train.subword_dropout=0.1"],
     "amp": ["optimizer.name=lamb"],
     "bf16": ["optimizer.name=lamb", "train.accumulate=3"],
     "amp-bf16": ["model.arch=transformer"],
