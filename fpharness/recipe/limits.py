@@ -66,6 +66,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "search.coverage_penalty": (0, 10**6),
     "search.max_length": (0, 100_000),
     "search.max_length_ratio": (0, 100_000),
+    "search.spare_tokens": (0, 100_000),
     "search.max_source_length": (0, 100_000),
     "parallel.timeout": (0, 10**7),
 }

@@ -1,5 +1,6 @@
 """BLEU and chrF, by sacrebleu, each with the signature that says how it was computed."""
 
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import cast
@@ -18,14 +19,16 @@ LABELS = {
     "chrf": "chrF",
     "bleu_moses_lc": "BLEU (lowercased, Moses-tokenized)",
     "bleu_intl_lc": "BLEU (lowercased, intl tokenizer)",
+    "bleu_moses_split": "BLEU (cased, Moses-tokenized, compounds split)",
 }
 
 
 class Scores(JsonRecord):
     bleu: float
     chrf: float
-    bleu_moses_lc: float | None = None  # these two only if score.metrics names them
+    bleu_moses_lc: float | None = None  # these three only if score.metrics names them
     bleu_intl_lc: float | None = None
+    bleu_moses_split: float | None = None
     signatures: dict[str, str]  # of each metric that was computed
 
     def of(self, metric: str) -> float:
@@ -39,6 +42,14 @@ def moses_lowercase(lines: Sequence[str], language: str) -> list[str]:
 
     normalizer, tokenizer = MosesPunctNormalizer(language), MosesTokenizer(language)
     return [tokenizer.tokenize(normalizer.normalize(line.lower()), return_str=True) for line in lines]
+
+
+def moses_split(lines: Sequence[str], language: str) -> list[str]:
+    """Tokenize, then make a token of each hyphen inside a word, as Vaswani et al. (2017) scored WMT14."""
+    from sacremoses import MosesTokenizer
+
+    tokenize = MosesTokenizer(language).tokenize
+    return [re.sub(r"(\S)-(\S)", r"\1 @-@ \2", tokenize(line, return_str=True)) for line in lines]
 
 
 def reference_sets(references: References) -> list[Sequence[str]]:
@@ -57,10 +68,11 @@ def score(hypotheses: Sequence[str], references: References, settings: ScoreSett
         metric: BLEU | CHRF = CHRF() if name == "chrf" else BLEU(tokenize=settings.tokenize, force=True)
         if name == "bleu_intl_lc":
             metric = BLEU(lowercase=True, tokenize="intl", force=True)
-        elif name == "bleu_moses_lc":
-            metric = BLEU(lowercase=True, tokenize="none", force=True)
-            prepared = [moses_lowercase(lines, settings.language) for lines in texts]
-            detail = f"|pretok:sacremoses-{version('sacremoses')}-{settings.language}"
+        elif name.startswith("bleu_moses"):
+            split = name == "bleu_moses_split"
+            metric = BLEU(lowercase=not split, tokenize="none", force=True)
+            prepared = [(moses_split if split else moses_lowercase)(lines, settings.language) for lines in texts]
+            detail = f"|pretok:sacremoses-{version('sacremoses')}-{settings.language}{'-split' * split}"
         scores[name] = metric.corpus_score(prepared[0], prepared[1:]).score
         signatures[name] = f"{metric.get_signature()}{detail}"
     return Scores(**scores, signatures=signatures)

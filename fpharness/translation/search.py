@@ -11,7 +11,6 @@ from fpharness.models.base import TranslationModel
 from fpharness.numerics.tensors import widen
 from fpharness.translation.settings import SearchSettings
 
-SPARE_TOKENS = 10  # beyond the ratio, for short sources
 _GROUP = 32
 
 
@@ -26,7 +25,7 @@ def length_limits(source: Tensor, settings: SearchSettings, vocabulary: Vocabula
     limits = torch.full((len(source),), settings.max_length, device=source.device)
     if not settings.max_length_ratio:
         return limits
-    return limits.minimum(((source != vocabulary.pad).sum(1) * settings.max_length_ratio).long() + SPARE_TOKENS)
+    return limits.minimum(((source != vocabulary.pad).sum(1) * settings.max_length_ratio).long() + settings.spare)
 
 
 def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,14 @@ class SearchSettings(Settings):
     max_length: Count = 300
     max_length_ratio: NotNegative = 2.0  # 0 leaves only the fixed limit
     max_source_length: Count = 250
-    split_sentences: bool | None = None  # unset, these two stay out of recipe.toml, which release 0.1 can then read
+    split_sentences: bool | None = None  # unset, these three stay out of recipe.toml, which release 0.1 can then read
     source_language: str | None = None
+    spare_tokens: Count | None = None
+
+    @property
+    def spare(self) -> int:
+        """The tokens that an output may have beyond the ratio, which short sources need."""
+        return self.spare_tokens or 10
 
 
 @dataclass(frozen=True)
@@ -49,5 +55,5 @@ class Sampling:
 
 class ScoreSettings(Settings):
     tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
-    metrics: tuple[Literal["bleu_moses_lc", "bleu_intl_lc"], ...] = ()
+    metrics: tuple[Literal["bleu_moses_lc", "bleu_intl_lc", "bleu_moses_split"], ...] = ()
     language: str = "de"

@@ -89,8 +89,8 @@ def test_a_data_folder_supplies_the_file_offline_and_is_checked(cli, server, mon
     assert server.requests == 0
 
 
-def test_the_wmt_recipe_runs_whole_on_stand_in_archives(cli, server):
-    text, pairs = cli("recipes", "wmt16-gnmt").out, [*demo_corpus()["val"][:40], ("Not in Latin-1: €", "Nicht: €")]
+def reproduce_on_stand_ins(cli, server, recipe, *assignments):
+    text, pairs = cli("recipes", recipe).out, [*demo_corpus()["val"][:40], ("Not in Latin-1: €", "Nicht: €")]
     data = tomllib.loads(text)["data"]
     for download, source in zip(data["downloads"], data["train_src"], strict=True):
         with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
@@ -103,12 +103,24 @@ def test_the_wmt_recipe_runs_whole_on_stand_in_archives(cli, server):
         text = text.replace(download["url"], f"{server.url}/{download['name']}")
     Path("wmt.toml").write_text(text)
     Path("data/sacrebleu").mkdir(parents=True)
-    for name in ("wmt15", "wmt16", "wmt14_full"):
+    for name in ("wmt13", "wmt15", "wmt16", "wmt14_full"):
         for side, kind in enumerate(("src", "ref")):
             Path(f"data/sacrebleu/{name}.en-de.{kind}").write_text("".join(pair[side] + "\n" for pair in pairs[:3]))
 
-    small = sets("model.hidden_size=16", "train.epochs=2", "precision.init_scale=64")
-    outcome = cli("reproduce", "wmt.toml", "--data-dir", "data", "--out", "run", *small, status=4)
+    small = sets("model.hidden_size=16", "precision.init_scale=64", *assignments)
+    return cli("reproduce", "wmt.toml", "--data-dir", "data", "--out", "run", *small, status=4)
+
+
+def test_the_base_transformer_runs_whole_on_stand_in_archives(cli, server):
+    small = ("model.layers=1", "model.feed_forward=16", "train.max_updates=6", "validation.every=1")
+    outcome = reproduce_on_stand_ins(cli, server, "transformer-base", *small)
+    assert "123 read, 123 used. Validation: 3. Test: 3." in outcome.err and "27.3" in outcome.out
+    assert "average of 5 checkpoints" in summary("run")["scored_weights"]
+    assert summary("run")["test"]["signatures"]["bleu_moses_split"].endswith("-de-split")
+
+
+def test_the_wmt_recipe_runs_whole_on_stand_in_archives(cli, server):
+    outcome = reproduce_on_stand_ins(cli, server, "wmt16-gnmt", "train.epochs=2")
     assert "3 not latin1" in outcome.err and "Validation: 6. Test: 3." in outcome.err
     assert "case:lc|eff:no|tok:intl" in summary("run")["test"]["signatures"]["bleu_intl_lc"]
     recorded = tomllib.loads(Path("run/recipe.toml").read_text())["data"]["downloads"]

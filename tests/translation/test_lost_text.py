@@ -44,9 +44,8 @@ def test_an_output_that_meets_the_length_limit_names_its_line_and_that_limit(cli
     assert outcome.err.startswith("Line 2: ") and "search.max_length = 3" in outcome.err
 
 
-def test_the_ratio_is_named_when_it_is_the_limit(cli, trained, sentences, monkeypatch):
-    monkeypatch.setattr("fpharness.translation.search._SPARE_TOKENS", 0)
-    outcome = translate(cli, trained, sentences[:5], *sets("search.max_length_ratio=0.3"))
+def test_the_ratio_is_named_when_it_is_the_limit(cli, trained, sentences):
+    outcome = translate(cli, trained, sentences[:5], *sets("search.max_length_ratio=0.3", "search.spare_tokens=1"))
     assert "Lines 1, 2, 3 and 2 more: " in outcome.err and "search.max_length_ratio = 0.3" in outcome.err
 
 

@@ -6,7 +6,7 @@ from runs import sets
 
 from fpharness.data.files import lines_of
 from fpharness.translation.score_warnings import score_warnings
-from fpharness.translation.scoring import score
+from fpharness.translation.scoring import moses_split, score
 from fpharness.translation.settings import ScoreSettings
 
 HYPOTHESES = ["Der Hund schläft heute hier im Haus.", "Ein Vogel singt am frühen Morgen."]
@@ -92,3 +92,11 @@ def test_train_warns_beside_its_score_and_at_the_start_if_bleu_chooses_the_weigh
 
 def test_an_ordinary_run_gets_no_warning(cli, trained):
     assert "Warning" not in cli("train", "--resume", "--out", trained).err
+
+
+def test_split_bleu_is_cased_and_credits_the_parts_of_a_compound():
+    assert moses_split(["Die US-Wahl endet - heute, um fünf."], "de") == ["Die US @-@ Wahl endet - heute , um fünf ."]
+    settings, reference = ScoreSettings(metrics=["bleu_moses_split"]), ["Ein Mann trägt heute ein rotes T-Shirt"]
+    found = score(["Ein Mann trägt heute ein rotes T-Hemd"], reference, settings)
+    assert found.bleu_moses_split == pytest.approx(100 * (8 / 9 * 7 / 8 * 6 / 7 * 5 / 6) ** 0.25)
+    assert score([reference[0].lower()], reference, settings).bleu_moses_split < 50

@@ -12,7 +12,7 @@ from benchmarks.stock import StockGNMT, plain_beam_search
 from fpharness import TranslationModel
 from fpharness.data.vocabulary import Vocabulary
 from fpharness.models.base import DecoderState
-from fpharness.translation.search import _top, beam_search
+from fpharness.translation.search import _top, beam_search, length_limits
 from fpharness.translation.settings import SearchSettings
 
 START, END, A, B, C = 2, 3, 4, 5, 6
@@ -115,3 +115,9 @@ def test_the_special_ids_are_the_vocabularys_own():
         model.pad_id = 23
         found = beam_search(model, 23 - source, SearchSettings(), Vocabulary(24, 23, 22, 21, 20))
     assert [[23 - token for token in ids] for ids in found] == expected
+
+
+@pytest.mark.parametrize(("spare", "limits"), [(None, [13, 12]), (50, [53, 52])])
+def test_an_output_may_outgrow_its_source_by_the_spare_tokens(spare, limits):
+    settings = SearchSettings(max_length_ratio=1, spare_tokens=spare)
+    assert length_limits(torch.tensor([[2, 5, 3], [2, 3, 0]]), settings, Vocabulary(9)).tolist() == limits

@@ -9,7 +9,6 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.export.instructions import Instructions
 from fpharness.run.export.portable import PortableModel
 from fpharness.translation.engine import Engine
-from fpharness.translation.search import SPARE_TOKENS
 from fpharness.translation.settings import SearchSettings
 
 
@@ -26,7 +25,7 @@ def write_export(engine: Engine, recipe: Recipe, format_name: str, folder: Path,
         precision=precision,
         search=search,
         beam_size=search.beam_size,
-        spare=SPARE_TOKENS,
+        spare=search.spare,
         prefix=tokenizer.source_prefix,
         blank=len(tokenizer.encode_sources([""])[0]),
         lowercase=recipe.tokenizer.lowercase,
