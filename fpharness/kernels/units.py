@@ -8,16 +8,22 @@ from typing import Any
 import torch
 
 from fpharness.errors import InputError
-from fpharness.numerics.formats import BFLOAT16
+from fpharness.numerics.formats import BFLOAT16, E4M3, E5M2, INT8, Format
+from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import HALF_TYPES
 
 CPU_FEATURES: dict[str, Any] = dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
+CPU_VECTORS = torch.backends.cpu.get_cpu_capability()
+if CPU_VECTORS != "AVX512":  # as after ATEN_CPU_CAPABILITY=avx2
+    CPU_FEATURES = {name: value for name, value in CPU_FEATURES.items() if not name.startswith(("avx512", "amx"))}
 CPU_HALF_UNITS = {
     torch.float16: bool(CPU_FEATURES.get("amx_fp16")),
     torch.bfloat16: bool(CPU_FEATURES.get("amx_bf16") or CPU_FEATURES.get("avx512_bf16")),
 }
+CPU_IS_AMD = "AMD" in CPU_FEATURES.get("cpu_name", "")
 CPU_TYPES = {"cpu"}
+_NARROW_UNITS_FROM: dict[Format | None, tuple[int, int]] = {E4M3: (8, 9), E5M2: (8, 9), INT8: (8, 0)}
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -28,6 +34,24 @@ def is_accelerator(device: torch.device) -> bool:
 def has_half_units(device_type: str, dtype: torch.dtype) -> bool:
     """Whether native products in the half type ``dtype`` beat FP32 ones."""
     return device_type != "cpu" or CPU_HALF_UNITS[dtype]
+
+
+def has_narrow_units(device: torch.device, element: Format | None) -> bool:
+    """Whether a GPU multiplies ``element`` itself. AMD's FP8 is another format, so there we emulate."""
+    if device.type != "cuda" or torch.version.hip or element not in _NARROW_UNITS_FROM:
+        return False
+    return torch.cuda.get_device_capability(device) >= _NARROW_UNITS_FROM[element]
+
+
+def narrow_modes_on(device: torch.device) -> list[str]:
+    """Those that a GPU multiplies on its own units. A scale for each few values needs newer units than we use."""
+    return [
+        name
+        for name, mode in MODES.items()
+        if (scaling := mode.roles.scaling)
+        and isinstance(scaling.group, str)
+        and has_narrow_units(device, mode.roles.inputs)
+    ]
 
 
 def unit_type(device_type: str, dtype: torch.dtype) -> torch.dtype:
