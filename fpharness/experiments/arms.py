@@ -22,6 +22,7 @@ NUDGE = 1e-6
 _UNPAIRING = (
     "model.",
     "data.source_prefix",
+    "train.dropout_masks",
     "train.batch_",
     "train.accumulate",
     "train.max_length",

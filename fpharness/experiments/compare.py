@@ -26,7 +26,7 @@ from fpharness.experiments.table import to_markdown
 from fpharness.kernels.units import check_device
 from fpharness.machine.devices import choose_device
 from fpharness.observer import Observer
-from fpharness.recipe.files import changed, keys_of, to_toml
+from fpharness.recipe.files import MASKS, changed, keys_of, to_toml
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.trust import check_model_size, home_of
@@ -101,7 +101,8 @@ class Comparison:
         if stored and request.recipe is None:
             recipe = changed(stored, request.changes)
         else:  # a retried batch keeps the arms on the same data
-            recipe = changed(new_recipe(request), {"precision.on_overflow": "retry"} | request.changes)
+            kept = {MASKS: stored.train.dropout_masks} if stored else {}
+            recipe = changed(new_recipe(request), {"precision.on_overflow": "retry"} | kept | request.changes)
         if not stored:
             self._folder.refuse_if_taken(self.plan.name, to_toml(keys_of(recipe)))
         elif found := [text for key, text in differences(stored, recipe).items() if key not in _PLACES]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from fpharness.errors import InputError
 from fpharness.experiments.comparison_plan import ComparisonPlan
 from fpharness.json_record import JsonRecord
-from fpharness.recipe.files import read_keys, validate
+from fpharness.recipe.files import as_stored, read_keys, validate
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, is_inside
 
@@ -54,7 +54,7 @@ class ComparisonFolder:
         return [self.run(label, seed) for seed in sorted(int(match[1]) for match in matches if match)]
 
     def recipe(self, plan: ComparisonPlan) -> Recipe:
-        return validate(read_keys(self.recipe_path(plan.name)))
+        return validate(as_stored(read_keys(self.recipe_path(plan.name))))
 
     def plan(self) -> ComparisonPlan | None:
         """None if the folder holds no comparison, since a file of that name may be someone else's."""

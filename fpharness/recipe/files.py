@@ -21,6 +21,7 @@ from fpharness.settings import Settings
 
 Keys = dict[str, Any]
 
+MASKS = "train.dropout_masks"
 LAYER = "precision.layers."  # a pattern follows, which may have dots of its own
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -136,6 +137,11 @@ def _translated(value: Any, table: dict[int, int]) -> Any:
 
 def read_keys(path: Path) -> Keys:
     return parse_keys("\n".join(lines_of(str(path), remedy="")), path.parent, str(path))
+
+
+def as_stored(keys: Keys) -> Keys:
+    """A run or a comparison that does not say how its dropout masks are drawn is from before the choice."""
+    return {MASKS: "torch"} | keys
 
 
 def parse_assignments(assignments: Iterable[str]) -> Keys:

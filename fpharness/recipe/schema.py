@@ -36,6 +36,7 @@ class TrainSettings(Settings):
     ema_decay: Share | None = None
     r_drop: NotNegative | None = None
     subword_dropout: Share | None = None
+    dropout_masks: Literal["hashed", "torch"] = "hashed"
 
     @model_validator(mode="before")
     @classmethod

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fpharness.errors import InputError
-from fpharness.recipe.files import keys_of, parse_keys, read_keys, to_toml, validate
+from fpharness.recipe.files import as_stored, keys_of, parse_keys, read_keys, to_toml, validate
 from fpharness.recipe.schema import Recipe
 from fpharness.run import sentence_losses
 from fpharness.run.events import Event, read_events
@@ -148,11 +148,11 @@ class RunFolder:
         return Summary.read(self.summary_path) if self.summary_path.exists() else None
 
     def recipe(self) -> Recipe:
-        return validate(read_keys(self.recipe_path))
+        return validate(as_stored(read_keys(self.recipe_path)))
 
     def last_used_recipe(self) -> Recipe:
         """The recipe as training last took it up, whatever has been done to ``recipe.toml`` since."""
-        return validate(parse_keys(self.info().recipe, self.path))
+        return validate(as_stored(parse_keys(self.info().recipe, self.path)))
 
     def write_recipe(self, recipe: Recipe, origin: RunOrigin) -> None:
         """Write ``recipe.toml``, and then ``run.json``, which is what makes the folder a run."""

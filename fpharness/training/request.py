@@ -9,7 +9,9 @@ from fpharness.data.settings import DataSettings
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 from fpharness.recipe.files import (
+    MASKS,
     Keys,
+    as_stored,
     changed,
     find_recipe,
     keys_of,
@@ -48,6 +50,7 @@ _FIXED = (
     "data.train_tags",
     "data.val_tags",
     "data.test_tags",
+    MASKS,
 )
 
 
@@ -93,6 +96,7 @@ def new_recipe(request: Request) -> Recipe:
     if comparison := comparison_of(file):
         require_consent(recipe, RunFolder(comparison), may_run)
     if home is not None:
+        recipe = changed(recipe, {MASKS: (as_stored(read_keys(file)) | request.changes)[MASKS]})
         require_consent(recipe, home, may_run)
         if (key := "train.init_from" if recipe.train.init_from else "tokenizer.model") not in request.changes:
             recipe = kept_inside(recipe, home, key, request.trust_code)

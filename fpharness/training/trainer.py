@@ -11,6 +11,7 @@ import torch
 
 from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
+from fpharness.models.layers import Dropout
 from fpharness.numerics.tensors import local, non_finite, norm
 from fpharness.precision.planning import plan_for
 from fpharness.precision.probe import Probe
@@ -34,6 +35,9 @@ class Trainer:
         self.device = strategy.world.device
         seed_generators(recipe.seed, self.device)
         model = model_for(recipe.model, data.tokenizer)  # on the CPU: every device starts alike
+        for module in model.modules():
+            if isinstance(module, Dropout):
+                module.hashed = recipe.train.dropout_masks == "hashed"
         self._parameter_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
         if recipe.train.nudge:
             model.load_state_dict(self._nudged(model.state_dict()))

@@ -61,7 +61,7 @@ def test_a_callers_own_backward_pass_gets_the_switches_too():
 def test_dropout_gives_the_same_values_and_gradients(monkeypatch, dtype):
     def work():
         values = torch.randn(30, 7).to(dtype).requires_grad_()
-        return flat([outputs := dropout(values, 0.3), *torch.autograd.grad(outputs.sum(), values)])
+        return flat([outputs := dropout(values, 0.3, hashed=False), *torch.autograd.grad(outputs.sum(), values)])
 
     assert torch.equal(*on_both_branches(monkeypatch, work))
 
