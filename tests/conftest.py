@@ -10,6 +10,7 @@ import torch
 from runs import Outcome, write_tiny_recipe
 
 from fpharness.cli.main import run
+from fpharness.kernels.cpu import target
 
 try:
     from hypothesis import settings
@@ -34,6 +35,12 @@ def _private_cache(tmp_path_factory):
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """As on a machine that has only the fused kernels' twins."""
+    monkeypatch.setattr(target, "available", lambda: False)
 
 
 @pytest.fixture(scope="session")

@@ -1,21 +1,18 @@
-"""GNMT's attention, which gives its weights for the coverage penalty, and the Transformer's. Softmax is in FP32."""
+"""GNMT's attention, which gives its weights for the coverage penalty. Its softmax is in FP32."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fpharness.kernels.product import Product
+from fpharness.kernels.product import compound_product
 from fpharness.kernels.scope import as_written, current_mode, mode_for
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.tensors import widen
 
 CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**27}
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _activations(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -32,13 +29,13 @@ class _AdditiveScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, v: Tensor, mode: Mode) -> Tensor:
         ctx.save_for_backward(queries, keys, v)
-        ctx.mode, product = mode, Product(mode, v.device)
+        ctx.mode, product = mode, compound_product(mode, v.device)
         return torch.cat([product.through(torch.matmul, (part, v), {}) for _, part in _activations(queries, keys)])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, v = ctx.saved_tensors
-        product = Product(ctx.mode, v.device)
+        product = compound_product(ctx.mode, v.device)
         with as_written(v.device):
             d_queries, d_keys, d_v = torch.empty_like(queries), torch.empty_like(keys), widen(torch.zeros_like(v))
             for rows, part in _activations(queries, keys):
@@ -59,7 +56,7 @@ def attend(
     The score is the scaled dot product or, given ``additive`` = (v, gain, bias), gain v / |v| . tanh(q + k + bias).
     """
     mode = mode_for(current_mode(), (queries, keys, values, *additive))
-    product = Product(mode, queries.device)
+    product = compound_product(mode, queries.device)
     with as_written(queries.device):
         if additive:
             v, gain, bias = additive
@@ -71,9 +68,3 @@ def attend(
         # A finite constant keeps even a row that is all padding finite.
         weights = scores.masked_fill(padding[:, None], torch.finfo(scores.dtype).min).softmax(2)
         return product.through(torch.matmul, (weights, values), {}), weights
-
-
-def multi_head_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, causal: bool) -> Tensor:
-    """``scaled_dot_product_attention``. cuDNN's, which Hopper prefers, builds a graph for each of our many shapes."""
-    with sdpa_kernel(_WITHOUT_CUDNN) if queries.is_cuda else nullcontext():
-        return F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=causal)

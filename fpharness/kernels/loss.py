@@ -6,32 +6,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpharness.kernels.product import Product, linear
+from fpharness.kernels.cpu import softmax as kernel
+from fpharness.kernels.cpu.target import fusable
+from fpharness.kernels.product import Product, column_sums
 from fpharness.kernels.scope import as_written, current_mode, mode_for
-from fpharness.numerics.modes import Mode
+from fpharness.numerics.nested import map_floats
 from fpharness.numerics.tensors import widen
 
 # Logits in one chunk. On a CPU they stay in the cache between passes; on a GPU, few launches matter more.
-CHUNK_VALUES = {"cpu": 2**21, "cuda": 2**27}
+CHUNK_VALUES = {"cpu": 2**22, "cuda": 2**27}
 MIN_CHUNK_ROWS = 256  # fewer rows would make a large classifier wait for its weights
 
 
-def _buffers(states: Tensor, weight: Tensor, rows: int) -> Tensor:
-    """Memory for two chunks in full precision. Fresh ones, freed between the kept logits, would fragment the heap."""
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    return states.new_empty(2, min(rows, len(states)), len(weight), dtype=dtype)
+def _terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A chunk's two sums of -log p, and whatever else the kernel wants back for their gradient."""
+    if not fusable(logits):
+        log_p = widen(logits).log_softmax(1)
+        return -torch.stack([log_p.gather(1, labels[:, None]).sum(), log_p.sum() / logits.shape[1]]), None
+    peaks, masses, sums = (statistics := kernel.statistics(logits)).unbind(1)
+    chosen = torch.stack([logits.gather(1, labels[:, None])[:, 0].float(), sums / logits.shape[1]])
+    return (peaks - chosen + masses.log()).sum(1), statistics
+
+
+def _gradient(logits: Tensor, statistics: Tensor | None, labels: Tensor, upstream: Tensor) -> Tensor:
+    if statistics is not None and fusable(logits, upstream):
+        return kernel.gradient(logits, statistics, labels, upstream)
+    d_logits = widen(logits).softmax(1).mul_(upstream.sum()).sub_(upstream[1] / logits.shape[1])
+    return d_logits.scatter_add_(1, labels[:, None], (-upstream[0]).expand(len(labels), 1)).to(logits.dtype)
 
 
 def _logit_gradients(ctx: Any, saved: Sequence[Tensor], upstream: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Each chunk's, as an operand. The next one takes its memory."""
-    (states, weight, labels, *kept), (d_likelihood, d_smoothing) = saved, upstream
-    product, buffers = Product(ctx.mode, states.device), _buffers(states, weight, ctx.rows)
-    for wanted, logits in zip(labels.split(ctx.rows), kept, strict=True):
-        wide, d_logits = buffers[:, : len(wanted)]
-        torch.softmax(logits if logits.dtype == wide.dtype else wide.copy_(logits), 1, out=d_logits)
-        d_logits.mul_(d_likelihood + d_smoothing).sub_(d_smoothing / len(weight))
-        d_logits.scatter_add_(1, wanted[:, None], (-d_likelihood).expand(len(wanted), 1))
-        yield product.gradients(d_logits, buffer=d_logits)
+    (_, _, labels, *kept), both = saved, torch.stack(list(upstream))
+    for wanted, logits, statistics in zip(labels.split(ctx.rows), kept[::2], kept[1::2], strict=True):
+        yield _gradient(logits, statistics, wanted, both)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -43,50 +50,54 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, mode: Mode
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, product: Product
     ) -> tuple[Tensor, Tensor]:
-        product = Product(mode, states.device)
-        states, weight = product.inputs(states), product.weights(weight)
-        bias = None if bias is None else product.activations(bias)
-        ctx.mode = mode
+        ctx.product, ctx.mode = product, product.mode
         ctx.rows = max(MIN_CHUNK_ROWS, CHUNK_VALUES[states.device.type] // len(weight))
-        kept, sums, buffers = [], [], _buffers(states, weight, ctx.rows)
+        if product.mode.roles.scaling is not None:  # its scales span the rows, so chunks would change the result
+            ctx.rows = max(1, len(states))
+        kept, sums, columns = [], [], product.weights(weight).T
+        bias = None if bias is None else product.result(bias)
         for chunk, wanted in zip(states.split(ctx.rows), labels.split(ctx.rows), strict=True):
-            wide, log_p = buffers[:, : len(chunk)]
-            logits = product.multiply(chunk, weight.T, bias, wide)
-            torch.log_softmax(logits if logits.dtype == wide.dtype else wide.copy_(logits), 1, out=log_p)
-            sums.append(torch.stack([log_p.gather(1, wanted[:, None]).sum(), log_p.sum() / len(weight)]))
+            logits = product.multiply(product.inputs(chunk), columns, bias)
+            terms, statistics = _terms(logits, wanted)
+            sums.append(terms)
             if any(ctx.needs_input_grad):
-                kept.append(logits)
+                kept += [logits, statistics]
         ctx.save_for_backward(states, weight, labels, *kept)
-        likelihood, smoothing = -torch.stack(sums).sum(0)
+        likelihood, smoothing = torch.stack(sums).sum(0)
         return likelihood.clone(), smoothing.clone()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, *_ = saved = ctx.saved_tensors
-        product = Product(ctx.mode, states.device)
-        with as_written(states.device):
-            d_states, d_weight = [], widen(torch.zeros_like(weight))
-            d_bias = d_weight.new_zeros(len(weight))
+        product, needed = ctx.product, ctx.needs_input_grad
+        with as_written(states.device), torch.no_grad():
+            wide = torch.promote_types(weight.dtype, torch.float32)
+            d_states, d_weight, d_bias = (
+                [],
+                weight.new_zeros(weight.shape, dtype=wide),
+                weight.new_zeros(len(weight), dtype=wide),
+            )
             for chunk, d_logits in zip(states.split(ctx.rows), _logit_gradients(ctx, saved, upstream), strict=True):
-                d_states.append(product.multiply(d_logits, weight))
-                product.accumulate(d_weight, d_logits.T, chunk)
-                if ctx.needs_input_grad[2]:
-                    d_bias.add_(d_logits.sum(0, dtype=d_bias.dtype))
+                d_states.append(product.input_gradient(d_logits, weight))
+                if needed[1]:
+                    product.add_weight_gradient(d_weight, d_logits, chunk)
+                if needed[2]:
+                    d_bias.add_(column_sums(d_logits, wide))
             d_inputs = (torch.cat(d_states), product.result(d_weight), product.result(d_bias))
-        return (*(d if needed else None for d, needed in zip(d_inputs, ctx.needs_input_grad, strict=False)), None, None)
+        return (*(d if need else None for d, need in zip(d_inputs, needed, strict=False)), None, None)
 
 
 def loss_terms(states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Over the rows of ``states``, the sums of -log p(label) and of the mean -log p. Both are FP32."""
-    mode = mode_for(current_mode(), (states, weight))
+    product = Product(mode_for(current_mode(), (states, weight)), states.device)
     with as_written(states.device):
-        if mode.operands is None:
-            return _FusedLoss.apply(states, weight, bias, labels, mode)
-        # A narrow format's scales span the rows, so chunks would change the result.
-        log_p = linear(states, weight, bias, mode).float().log_softmax(1)
-        return -log_p.gather(1, labels[:, None]).sum(), -log_p.sum() / len(weight)
+        if len(labels) != len(states):
+            raise ValueError(f"There are {len(states)} states and {len(labels)} labels")
+        if product.mode.operands is None:
+            states, weight = map_floats(product.result, (states, weight))
+        return _FusedLoss.apply(states, weight, bias, labels, product)
 
 
 def logit_gradient_overflows(node: Any, upstream: Sequence[Tensor | None]) -> bool:

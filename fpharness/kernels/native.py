@@ -3,17 +3,28 @@
 import torch
 from torch import Tensor
 
+from fpharness.kernels.units import unit_type
+from fpharness.numerics.operands import Operand
 
-def suits(left: Tensor, columns: int, dtype: torch.dtype) -> bool:
+
+def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
     return True
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+def on_units(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
+    """Whether the device multiplies these as they are, and gives ``dtype``."""
+    if left.scales is not None or right.scales is not None:
+        return False
+    return left.elements.dtype == right.elements.dtype == dtype == unit_type(left.elements.device.type, dtype)
 
 
-def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
+def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    first, second = (left.elements, right.elements) if on_units(left, right, dtype) else (left.values(), right.values())
+    return (first @ second if bias is None else torch.addmm(bias.to(first.dtype), first, second)).to(dtype)
+
+
+def add_matmul(total: Tensor, left: Operand, right: Operand) -> None:
+    if left.elements.dtype != total.dtype and on_units(left, right, left.elements.dtype):
+        total.add_(left.elements @ right.elements)
     else:
-        total.add_(left @ right)
+        total.addmm_(left.values(), right.values())

@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fpharness.kernels.cpu.target import fusable
+from fpharness.kernels.lstm import lstm_stack
 from fpharness.kernels.product import Product
+from fpharness.numerics.nested import floats_in
 
 
 def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:
@@ -20,7 +23,7 @@ def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Produc
     values, *batch_sizes = args[: 1 + packed]
     state, weights, has_bias, layers, dropout, training, bidirectional, *layout = args[1 + packed :]
     if layers == 1:
-        return product.through(function, args, {})
+        return _one_layer(function, args, product)
     count, directions = len(weights) // layers, 1 + bidirectional
     finals = []
     for layer in range(layers):
@@ -29,9 +32,16 @@ def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Produc
         own_weights = weights[layer * count : (layer + 1) * count]
         values = F.dropout(values, dropout, training) if layer else values
         call = (values, *batch_sizes, own_state, own_weights, has_bias, 1, 0.0, training, bidirectional, *layout)
-        values, *final = product.through(function, call, {})
+        values, *final = _one_layer(function, call, product)
         finals.append(final)
     return (values, *(torch.cat(parts) for parts in zip(*finals, strict=True)))
+
+
+def _one_layer(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:
+    state = next(arg for arg in args if isinstance(arg, list | tuple))
+    if function is torch.lstm and state[0].shape == state[1].shape and fusable(*floats_in(args)):  # no projection
+        return lstm_stack(args, product.mode)
+    return product.through(function, args, {})
 
 
 def _on_accelerator(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:

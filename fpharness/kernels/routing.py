@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpharness.kernels.narrow_lstm import narrow_cell, narrow_stack
+from fpharness.kernels.lstm import lstm_stack, narrow_cell
 from fpharness.kernels.product import Product, compound_product, linear
 from fpharness.kernels.recurrent import run_stack
 from fpharness.kernels.scope import Rule, Scope, as_written, mode_for, only
@@ -76,7 +76,7 @@ def _lstm_stack(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not (mode := _narrow_mode(scope, args, kwargs)) or state[0].shape != state[1].shape:  # it has projections
         return _compound(scope, func, args, kwargs, stack=True)
     with as_written(args[0].device):
-        return narrow_stack(args, mode)
+        return lstm_stack(args, mode)
 
 
 def _product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fpharness.numerics.histogram import Rounding
 from fpharness.numerics.modes import Mode
+from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import Dice
 
 
@@ -40,7 +41,8 @@ class Tally:
 @dataclass(frozen=True)
 class Surroundings:
     dice: Dice | None = field(default_factory=Dice)  # None in compiled code, which draws from torch's own generator
-    rounded_weights: dict[Any, tuple[Tensor, Tensor]] | None = None  # for as long as no weight changes
+    rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # for as long as no weight changes
+    searching: bool = False  # we run the model ourselves, and so know that no weight changes
     tally: Tally | None = None
     ran_wide: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
 

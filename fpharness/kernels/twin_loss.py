@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpharness.kernels.cpu import softmax
+from fpharness.kernels.cpu import twin_loss as kernel
+from fpharness.kernels.cpu.target import fusable
 from fpharness.kernels.scope import as_written
 from fpharness.numerics.tensors import widen
 
@@ -47,7 +50,26 @@ class _TwinLoss(torch.autograd.Function):
         return d_logits, None
 
 
+class _FusedTwinLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        peaks, masses, sums = softmax.statistics(logits).unbind(1)
+        normalisers, chosen = peaks + masses.log(), logits.gather(1, labels[:, None])[:, 0]
+        divergences = kernel.divergences(logits, normalisers)
+        ctx.save_for_backward(logits, normalisers, divergences, labels)
+        return (normalisers - chosen).sum(), (normalisers - sums / logits.shape[1]).sum(), divergences.sum() / 2
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None]:
+        logits, normalisers, divergences, labels = ctx.saved_tensors
+        with as_written(logits.device):
+            return kernel.gradient(logits, normalisers, divergences, labels, torch.stack(upstream)), None
+
+
 def twin_loss_terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
     """The two sums of ``loss_terms``, and over the pairs of rows, that of the mean of their two KL divergences."""
     with as_written(logits.device):
+        if fusable(logits):
+            return _FusedTwinLoss.apply(logits.contiguous(), labels.contiguous())
         return _TwinLoss.apply(logits.unflatten(0, (2, -1)), labels.view(2, -1, 1))

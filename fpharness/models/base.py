@@ -1,10 +1,11 @@
 """What the loop and the search need of a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from fpharness.kernels.past import Past
 from fpharness.kernels.twin_loss import twin_loss_terms
 from fpharness.models.layers import Classifier
 
@@ -15,14 +16,14 @@ class DecoderState:
 
     shared: list[Tensor]  # each [B, ...]: the same for all of a sentence's hypotheses
     own: list[Tensor]  # each [B, K, ...]
+    pasts: list[Past] = field(default_factory=list)  # of all hypotheses together
 
     def select(self, sentences: Tensor, parents: Tensor) -> "DecoderState":
         """Keep ``sentences`` [b] and, for each, continue its hypotheses ``parents`` [b, k]."""
         shared = self.shared if len(sentences) == len(self.shared[0]) else [part[sentences] for part in self.shared]
         rows = [(sentences[:, None] * part.shape[1] + parents).flatten() for part in self.own[:1]]
-        return DecoderState(
-            shared, [p.flatten(0, 1).index_select(0, rows[0]).unflatten(0, parents.shape) for p in self.own]
-        )
+        own = [part.flatten(0, 1).index_select(0, rows[0]).unflatten(0, parents.shape) for part in self.own]
+        return DecoderState(shared, own, self.pasts)
 
 
 class TranslationModel(nn.Module):

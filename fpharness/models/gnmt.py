@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fpharness.kernels.attention import attend
 from fpharness.models.base import DecoderState, TranslationModel
-from fpharness.models.layers import LSTM, Dropout, Linear
+from fpharness.models.layers import LSTM, Dropout, LayerNorm, Linear
 from fpharness.models.settings import ModelSettings
 
 
@@ -69,7 +69,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(LSTM(2 * size if i else size, size) for i in range(settings.layers))
         self.attention = Attention(size, additive=settings.attention == "additive")
         self.output = Linear(2 * size, size) if settings.output_layer else None
-        self.norm = nn.LayerNorm(size) if settings.output_layer else nn.Identity()
+        self.norm = LayerNorm(size) if settings.output_layer else nn.Identity()
 
     def forward(
         self,

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fpharness.kernels.dropout import dropout
 from fpharness.kernels.loss import loss_terms
-from fpharness.kernels.lstm import lstm_outputs
+from fpharness.kernels.lstm import lstm_outputs, lstm_step
+from fpharness.kernels.norm import layer_norm
 from fpharness.kernels.product import linear
 from fpharness.kernels.scope import current_mode, mode_for
 
@@ -34,14 +34,21 @@ class LSTM(nn.LSTM):
         """The outputs for whole sentences [B, T, I] or, given the ``state`` [h, c], the next one for a step [N, I]."""
         weights: Any = self.all_weights[0]
         if state is not None:
-            return torch.lstm_cell(inputs, state, *weights)
+            return lstm_step(inputs, state, weights)
         return lstm_outputs(inputs, weights, padding, super().forward)
 
 
+class LayerNorm(nn.LayerNorm):
+    def forward(self, values: Tensor) -> Tensor:
+        return layer_norm(values, self.weight, self.bias, self.eps)
+
+
 class Dropout(nn.Module):
+    hashed = True  # see the recipe key train.dropout_masks
+
     def __init__(self, p: float) -> None:
         super().__init__()
         self.p = p
 
     def forward(self, values: Tensor) -> Tensor:
-        return dropout(values, self.p) if self.training and self.p else values
+        return dropout(values, self.p, self.hashed) if self.training and self.p else values

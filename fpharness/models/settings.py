@@ -8,6 +8,7 @@ from pydantic import model_serializer, model_validator
 from fpharness.settings import Count, Positive, Settings, Share
 
 _OF_PRETRAINED = ("arch", "pretrained", "revision", "dropout")
+_TRANSFORMER_ONLY = ("decoder_layers", "pre_norm", "attention_dropout", "activation_dropout")
 
 
 class ModelSettings(Settings):
@@ -26,11 +27,19 @@ class ModelSettings(Settings):
     output_layer: bool = False
     heads: Count = 4
     feed_forward: Count | None = None
+    decoder_layers: Count | None = None
+    pre_norm: bool = False
+    attention_dropout: Share = 0.0
+    activation_dropout: Share = 0.0
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
 
     @property
     def is_users_class(self) -> bool:
         return self.arch not in ("gnmt", "transformer", "pretrained")
+
+    @property
+    def decoder_depth(self) -> int:
+        return self.decoder_layers or self.layers
 
     def parameter_count(self, vocab_size: int) -> int:
         """Without building the model. Of a user's class, only the embedding is known; of a pretrained model, none."""
@@ -41,7 +50,8 @@ class ModelSettings(Settings):
         if self.arch == "transformer":
             inner = self.feed_forward or 4 * size
             attention, feed_forward, norm = 4 * size * (size + 1), (2 * size + 1) * inner + size, 2 * size
-            count += layers * (3 * attention + 2 * feed_forward + 5 * norm)
+            count += layers * (attention + feed_forward + 2 * norm) + 2 * norm * self.pre_norm
+            count += self.decoder_depth * (2 * attention + feed_forward + 3 * norm)
         elif self.arch == "gnmt":
             narrow, wide = (4 * size * (inputs + size + 2) for inputs in (size, 2 * size))  # LSTMs
             count += (layers + 1) * narrow + layers * wide
@@ -79,6 +89,9 @@ class ModelSettings(Settings):
             raise ValueError("GNMT needs model.layers of at least 2")
         if self.arch == "transformer" and self.hidden_size % self.heads:
             raise ValueError(f"model.hidden_size must be a multiple of model.heads, which is {self.heads}")
+        chosen = [key for key in _TRANSFORMER_ONLY if getattr(self, key)]
+        if chosen and self.arch != "transformer":
+            raise ValueError(f'model.{chosen[0]} is only for model.arch = "transformer"')
         if self.options and not self.is_users_class:
             raise ValueError("model.options is only for a model class of your own")
         return self

@@ -1,14 +1,17 @@
-"""The Transformer (Vaswani et al., 2017): normalised after each residual, with one embedding for everything."""
+"""The Transformer (Vaswani et al., 2017), with one embedding for everything."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.attention import multi_head_attention
+from fpharness.kernels.multi_head import multi_head_attention
+from fpharness.kernels.past import Past
 from fpharness.kernels.positions import add_positions
 from fpharness.models.base import DecoderState, TranslationModel
-from fpharness.models.layers import Dropout, Linear
+from fpharness.models.layers import Dropout, LayerNorm, Linear
 from fpharness.models.settings import ModelSettings
 
 
@@ -20,24 +23,29 @@ def _linear(inputs: int, outputs: int, gain: float = 1.0) -> Linear:
 
 
 class MultiHeadAttention(nn.Module):
-    def __init__(self, size: int, heads: int) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        self.heads = heads
+        size, self.heads, self.dropout = settings.hidden_size, settings.heads, settings.attention_dropout
         self.query, self.key, self.value = (_linear(size, size, gain=0.5**0.5) for _ in range(3))
         self.output = _linear(size, size)
 
-    def _split(self, values: Tensor) -> Tensor:
-        return values.unflatten(2, (self.heads, -1)).transpose(1, 2)  # [B, heads, T, H / heads]
-
     def project(self, values: Tensor) -> list[Tensor]:
-        return [self._split(self.key(values)), self._split(self.value(values))]
+        return [self.key(values), self.value(values)]
 
     def forward(
-        self, queries: Tensor, projected: list[Tensor], visible: Tensor | None = None, causal: bool = False
+        self,
+        values: Tensor,
+        memory: list[Tensor] | None = None,
+        padding: Tensor | None = None,
+        causal: bool = False,
+        past: tuple[Past, Tensor] | None = None,
     ) -> Tensor:
-        keys, values = projected
-        mixed = multi_head_attention(self._split(self.query(queries)), keys, values, visible, causal)
-        return self.output(mixed.transpose(1, 2).flatten(2))
+        """Attend from ``values`` to a projected ``memory``, or else to themselves and, in a search, to their past."""
+        (keys, contents), queries = memory or self.project(values), self.query(values)
+        if past is None:
+            dropout = self.dropout * self.training
+            return self.output(multi_head_attention(queries, keys, contents, self.heads, padding, causal, dropout))
+        return self.output(past[0].attend(queries, keys, contents, self.heads, past[1]))
 
 
 class Layer(nn.Module):
@@ -46,34 +54,36 @@ class Layer(nn.Module):
     def __init__(self, settings: ModelSettings, cross: bool) -> None:
         super().__init__()
         size, inner = settings.hidden_size, settings.feed_forward or 4 * settings.hidden_size
-        self.attention = MultiHeadAttention(size, settings.heads)
-        self.cross = MultiHeadAttention(size, settings.heads) if cross else None
+        self.pre_norm = settings.pre_norm
+        self.attention = MultiHeadAttention(settings)
+        self.cross = MultiHeadAttention(settings) if cross else None
         self.expand, self.contract = _linear(size, inner), _linear(inner, size)
-        self.norms = nn.ModuleList(nn.LayerNorm(size) for _ in range(2 + cross))
-        self.dropout = Dropout(settings.dropout)
+        self.norms = nn.ModuleList(LayerNorm(size) for _ in range(2 + cross))
+        self.dropout, self.activation_dropout = Dropout(settings.dropout), Dropout(settings.activation_dropout)
+
+    def _residual(self, values: Tensor, branch: Callable[[Tensor], Tensor], norm: nn.Module) -> Tensor:
+        if self.pre_norm:
+            return values + self.dropout(branch(norm(values)))
+        return norm(values + self.dropout(branch(values)))
+
+    def _feed_forward(self, values: Tensor) -> Tensor:
+        return self.contract(self.activation_dropout(self.expand(values).relu()))
 
     def forward(
-        self, values: Tensor, visible: Tensor, memory: list[Tensor] | None = None, past: list[Tensor] | None = None
-    ) -> tuple[Tensor, list[Tensor] | None]:
-        """``values`` is whole sentences [B, T, H] or, given the ``past`` keys and values, one step of K hypotheses.
-
-        Return the outputs, and the past with this step added.
-        """
-        if past is not None:
-            single = values.flatten(0, 1)[:, None]
-            seen = self.attention.project(single)
-            if past:
-                seen = [torch.cat([old.flatten(0, 1), new], 2) for old, new in zip(past, seen, strict=True)]
-            past = [part.unflatten(0, values.shape[:2]) for part in seen]
-            attended = self.attention(single, seen).view(values.shape)
-        elif self.cross is not None:
-            attended = self.attention(values, self.attention.project(values), causal=True)
+        self,
+        values: Tensor,
+        padding: Tensor,
+        memory: list[Tensor] | None = None,
+        past: tuple[Past, Tensor] | None = None,
+    ) -> Tensor:
+        """``values`` is whole sentences [B, T, H] or, given the ``past``, one step of K hypotheses [B, K, H]."""
+        first, *middle, last = self.norms
+        if self.cross is None:
+            values = self._residual(values, partial(self.attention, padding=padding), first)
         else:
-            attended = self.attention(values, self.attention.project(values), visible)
-        values = self.norms[0](values + self.dropout(attended))
-        if self.cross is not None:
-            values = self.norms[1](values + self.dropout(self.cross(values, memory, visible)))
-        return self.norms[-1](values + self.dropout(self.contract(self.expand(values).relu()))), past
+            values = self._residual(values, partial(self.attention, causal=True, past=past), first)
+            values = self._residual(values, partial(self.cross, memory=memory, padding=padding), middle[0])
+        return self._residual(values, self._feed_forward, last)
 
 
 class Transformer(TranslationModel):
@@ -81,7 +91,9 @@ class Transformer(TranslationModel):
         super().__init__(vocab_size, settings.hidden_size)
         self.dropout = Dropout(settings.dropout)
         self.encoder: Any = nn.ModuleList(Layer(settings, cross=False) for _ in range(settings.layers))
-        self.decoder: Any = nn.ModuleList(Layer(settings, cross=True) for _ in range(settings.layers))
+        self.decoder: Any = nn.ModuleList(Layer(settings, cross=True) for _ in range(settings.decoder_depth))
+        self.encoder_norm = LayerNorm(settings.hidden_size) if settings.pre_norm else None
+        self.decoder_norm = LayerNorm(settings.hidden_size) if settings.pre_norm else None
         nn.init.normal_(self.embedding.weight, std=settings.hidden_size**-0.5)
         self.classifier.weight = self.embedding.weight
         self.classifier.register_parameter("bias", None)
@@ -91,26 +103,28 @@ class Transformer(TranslationModel):
         return self.dropout(add_positions(self.embedding(ids) * self.embedding.embedding_dim**0.5, steps))
 
     def encode(self, source: Tensor) -> Tensor:
-        values, visible = self._embed(source), (source != self.pad_id)[:, None, None]
+        values, padding = self._embed(source), source == self.pad_id
         for layer in self.encoder:
-            values, _ = layer(values, visible)
-        return values
+            values = layer(values, padding)
+        return values if self.encoder_norm is None else self.encoder_norm(values)
 
     def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        values, visible = self._embed(target), (source != self.pad_id)[:, None, None]
+        values, padding = self._embed(target), source == self.pad_id
         for layer in self.decoder:
-            values, _ = layer(values, visible, layer.cross.project(memory))
-        return values
+            values = layer(values, padding, layer.cross.project(memory))
+        return values if self.decoder_norm is None else self.decoder_norm(values)
 
     def start_search(self, source: Tensor) -> DecoderState:
         memory = self.encode(source)
         projected = [part for layer in self.decoder for part in layer.cross.project(memory)]
-        return DecoderState([*projected, (source != self.pad_id)[:, None, None]], [])
+        lineage = source.new_empty(len(source), 1, 0)
+        return DecoderState([*projected, source == self.pad_id], [lineage], [Past() for _ in self.decoder])
 
     def search_step(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
-        values, extended = self._embed(tokens, step=state.own[0].shape[3] if state.own else 0), []
-        for index, layer in enumerate(self.decoder):
-            own = slice(2 * index, 2 * index + 2)
-            values, past = layer(values, state.shared[-1], state.shared[own], state.own[own])
-            extended += past
-        return values, None, DecoderState(state.shared, extended)
+        values, first = self._embed(tokens, step=state.own[0].shape[2]), state.pasts[0].count
+        rows = torch.arange(first, first + tokens.numel(), device=tokens.device).view(*tokens.shape, 1)
+        lineage = torch.cat([state.own[0], rows], 2)
+        for index, (layer, past) in enumerate(zip(self.decoder, state.pasts, strict=True)):
+            values = layer(values, state.shared[-1], state.shared[2 * index : 2 * index + 2], (past, lineage))
+        values = values if self.decoder_norm is None else self.decoder_norm(values)
+        return values, None, DecoderState(state.shared, [lineage], state.pasts)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fpharness.numerics.formats import Format
+from fpharness.numerics.hashing import hashed_int16
 
 Noise = Callable[[Tensor], Tensor]  # uniform between 0 and 1, in the shape of a tensor
 
@@ -52,10 +53,14 @@ class Dice:
     def begin(self, seed: int, attempt: int) -> None:
         self.seed, self.attempt, self._draws = seed, attempt, 0
 
-    def noise(self, like: Tensor) -> Tensor:
+    def key(self) -> Tensor:
+        """For the next draw."""
         self._draws += 1
-        generator = torch.Generator(like.device).manual_seed(hash((self.seed, self.attempt, self._draws)) % 2**63)
-        return random_int16(like, generator).float().add_(2**15 + 0.5).mul_(2.0**-16)
+        return torch.tensor([hash((self.seed, self.attempt, self._draws))], device="cpu").view(torch.int32)
+
+
+def uniform_noise(key: Tensor, like: Tensor) -> Tensor:
+    return hashed_int16(like, key).float().add_(2**15 + 0.5).mul_(2.0**-16)
 
 
 def random_int16(like: Tensor, generator: torch.Generator | None = None) -> Tensor:

@@ -1,14 +1,21 @@
 """Scaling a matrix in groups, and rounding it to a narrow format. A value v becomes s * round(v / s)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.numerics.formats import E4M3, FLOAT32, Format
+from fpharness.numerics.formats import E4M3, FLOAT32, INT8, Format
 from fpharness.numerics.modes import Scaling
+from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import Noise, power_at_most, round_in_place
 
-_ROTATION_SIGNS = (1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, -1)  # drawn once: any choice serves
+ROTATION_SIGNS = (1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, -1)  # drawn once: any choice serves
+
+
+def carrier_of(element: Format, scaling: Scaling) -> torch.dtype:
+    return torch.int8 if element == INT8 and not isinstance(scaling.group, int) else torch.bfloat16
 
 
 def _power_at_least(values: Tensor) -> Tensor:
@@ -22,21 +29,22 @@ def _padded(values: Tensor, rows: int, columns: int) -> Tensor:
     return F.pad(values, more) if any(more) else values
 
 
-def _scales(peaks: Tensor, element: Format, scaling: Scaling, by_row: bool) -> Tensor:
+def _scales(peaks: Tensor, element: Format, scaling: Scaling) -> Tensor:
     """From each group's largest magnitude. Zeros get a scale above zero, and an infinity an infinite one."""
     scales = peaks / element.largest
     if scaling.rule == "power of two":
         scales = _power_at_least(scales)
     elif scaling.rule == "ocp":
         scales = power_at_most(peaks) / 2.0**element.largest_exponent
-    elif scaling.rule == "e4m3":
-        outer = (scales.amax((1, 2, 3), keepdim=True) if by_row else scales.amax()) / E4M3.largest
-        outer = outer.clamp(min=FLOAT32.smallest_normal / E4M3.smallest_normal)
-        scales = round_in_place((scales / outer).clamp_(min=E4M3.smallest_normal), E4M3) * outer
     return scales.clamp(min=FLOAT32.smallest_normal)
 
 
-def narrow(
+def _outer_scales(largest_scales: Tensor) -> Tensor:
+    """Under which the groups' own scales fit E4M3."""
+    return (largest_scales / E4M3.largest).clamp(min=FLOAT32.smallest_normal / E4M3.smallest_normal)
+
+
+def scaled(
     values: Tensor,
     element: Format,
     scaling: Scaling,
@@ -46,8 +54,8 @@ def narrow(
     by_row: bool = False,
     noise: Noise | None = None,
     saturated: list[Tensor] | None = None,
-) -> Tensor:
-    """The matrix ``values``, rounded in groups along ``axis``, in FP32. What is not finite comes out as NaN.
+) -> Operand:
+    """The matrix ``values``, rounded in groups along ``axis``. What is not finite comes out as NaN.
 
     With ``square``, a group spans both axes. With ``by_row``, no scale spans two rows. ``noise`` makes the rounding
     stochastic, and ``saturated`` gets the count of values that were clipped.
@@ -60,11 +68,28 @@ def narrow(
         rows, columns = size if square or axis == 0 else 1, size if square or axis == 1 else 1
     whole = _padded(values.float(), rows, columns).contiguous()
     groups = whole.view(len(whole) // rows, rows, whole.shape[1] // columns, columns)
-    scales = _scales(groups.abs().amax((1, 3), keepdim=True), element, scaling, by_row)
-    scaled = groups / scales
+    peaks = groups.abs().amax((1, 3), keepdim=True)
+    scales = _scales(peaks, element, scaling)
+    inner, outer = (scales, None) if isinstance(scaling.group, int) else (None, scales)
+    if scaling.rule == "e4m3":
+        outer = _outer_scales(peaks.amax((1, 2, 3) if by_row else (0, 1, 2, 3), keepdim=True) / element.largest)
+        inner = round_in_place((peaks / element.largest / outer).clamp_(min=E4M3.smallest_normal), E4M3)
+        scales = (inner * outer).clamp(min=FLOAT32.smallest_normal)
+    elements = groups / scales
     if saturated is not None:
-        saturated.append((scaled.abs() > element.largest * (1 + 2**-20)).sum())
-    return round_in_place(scaled, element, noise).mul_(scales).view(whole.shape)[:height, :width]
+        saturated.append((elements.abs() > element.largest * (1 + 2**-20)).sum())
+    round_in_place(elements, element, noise)
+    if (carrier := carrier_of(element, scaling)) == torch.int8:
+        elements.nan_to_num_(0)  # the scale still says so
+    elements = (elements if inner is None else elements.mul_(inner)).view(whole.shape)[:height, :width]
+    return Operand(
+        elements.to(carrier), None if outer is None else outer[:, 0, :, 0], element if inner is None else None
+    )
+
+
+def narrow(values: Tensor, element: Format, scaling: Scaling, axis: int, **options: Any) -> Tensor:
+    """The FP32 values of ``scaled``."""
+    return scaled(values, element, scaling, axis, **options).values()
 
 
 def rotate(values: Tensor) -> Tensor:
@@ -72,8 +97,10 @@ def rotate(values: Tensor) -> Tensor:
 
     It spreads a large value over its group. It is orthogonal, so a sum over two rotated operands' rows is unchanged.
     """
-    matrix = torch.ones(1, 1, device=values.device)
-    while len(matrix) < len(_ROTATION_SIGNS):
-        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    matrix = matrix * torch.tensor(_ROTATION_SIGNS, device=values.device) / len(matrix) ** 0.5
-    return (matrix @ _padded(values.float(), len(matrix), 1).unflatten(0, (-1, len(matrix)))).flatten(0, 1)
+    size = len(ROTATION_SIGNS)
+    signs = torch.tensor(ROTATION_SIGNS, device=values.device)[:, None] / size**0.5
+    rows = _padded(values.float(), size, 1).unflatten(0, (-1, size)) * signs
+    for power in range(size.bit_length() - 1):
+        first, second = rows.reshape(-1, 2, 2**power, values.shape[1]).unbind(1)
+        rows = torch.stack([first + second, first - second], 1)
+    return rows.flatten(0, 2)

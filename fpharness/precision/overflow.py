@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from fpharness.errors import abridge
+from fpharness.kernels import blocked
 from fpharness.kernels.compiling import traceable, traced_only_inline
 from fpharness.kernels.operations import kind_of
 from fpharness.numerics.nested import floats_in
@@ -49,7 +50,7 @@ class OverflowWatch(TorchFunctionMode):
             return traceable(func)(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         if _is_dense(result) and result.dtype == torch.float16 and result.numel():
-            kind = kind_of(func)
+            kind = "product" if func is blocked.matmul else kind_of(func)
             growing = kind in _GROWING_KINDS or getattr(func, "__name__", "") in _GROWING
             readable = not result.is_meta and not torch._C._are_functorch_transforms_active()
             if growing and readable and self._overflowed(result, args, "product" in kind or kind == "linear"):

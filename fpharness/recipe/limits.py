@@ -13,7 +13,7 @@ from fpharness.recipe.schema import Recipe
 _UPDATES = 10**12
 _SCALES = (1e-30, 3.4e38)  # multiplied in FP32, whose range ends there
 MOST_PARAMETERS = 20 * 10**9  # every process builds the whole model, in FP32 on the CPU
-MODEL_SIZES = ("model.arch", "model.hidden_size", "model.layers", "model.feed_forward")
+MODEL_SIZES = ("model.arch", "model.hidden_size", "model.layers", "model.decoder_layers", "model.feed_forward")
 
 # The least and the most. A least of 0 leaves the lower end to the schema.
 LIMITS: dict[str, tuple[float, float]] = {
@@ -23,6 +23,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "tokenizer.sample_pairs": (0, 10**12),
     "model.hidden_size": (0, 65_536),
     "model.layers": (0, 1000),
+    "model.decoder_layers": (0, 1000),
     "model.heads": (0, 1024),
     "model.feed_forward": (0, 2**20),
     "model.embedding_scale": (1e-30, 1e30),

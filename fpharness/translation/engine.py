@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.text import clean
 from fpharness.errors import InputError, RunError, abridge
+from fpharness.kernels.surroundings import surrounded_by
 from fpharness.memory import explaining_memory, require_memory
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.plans import describe_plan
@@ -198,7 +199,7 @@ class Engine:
             rows = order[start : start + size]
             source = pad_sequence([torch.tensor(sources[row]) for row in rows], True, vocabulary.pad)
             try:
-                with explaining_memory(_SMALLER_SEARCH), torch.no_grad(), self.compute():
+                with explaining_memory(_SMALLER_SEARCH), torch.no_grad(), self.compute(), surrounded_by(searching=True):
                     found = search(source.to(device), rows)
             except FloatingPointError:
                 raise self.not_finite() from None

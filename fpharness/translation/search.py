@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from fpharness.data.vocabulary import Vocabulary
+from fpharness.kernels.likeliest import likeliest
 from fpharness.models.base import TranslationModel
-from fpharness.numerics.tensors import widen
 from fpharness.translation.settings import SearchSettings
-
-_GROUP = 32
 
 
 class Hypothesis(NamedTuple):
@@ -28,33 +26,18 @@ def length_limits(source: Tensor, settings: SearchSettings, vocabulary: Vocabula
     return limits.minimum(((source != vocabulary.pad).sum(1) * settings.max_length_ratio).long() + settings.spare)
 
 
-def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """``values.topk(k)``. On a CPU that is slow, so we first find the k groups of columns that can hold a winner."""
-    rows, columns = values.shape
-    groups = columns // _GROUP
-    if not values.is_cpu or groups < 8 * k:
-        return values.topk(k)
-    peaks = values[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1)  # group g is columns g, g + groups, ...
-    candidates = (peaks.topk(k, sorted=False).indices[:, :, None] + groups * torch.arange(_GROUP)).flatten(1)
-    candidates = torch.cat([candidates, torch.arange(groups * _GROUP, columns).expand(rows, -1)], 1)
-    best, places = values.gather(1, candidates).topk(k)
-    return best, candidates.gather(1, places)
-
-
 def _continuations(
-    model: TranslationModel, states: Tensor, finished: Tensor, k: int, vocabulary: Vocabulary
+    model: TranslationModel, states: Tensor, finished: Tensor, k: int, banned: Tensor, pad: int
 ) -> tuple[Tensor, Tensor]:
     """The log-probabilities and ids [B, K, k] of each hypothesis's best next tokens.
 
     A finished hypothesis has one continuation, free of cost, so it keeps exactly one slot.
     """
     live = ~finished
-    log_p = widen(model.classifier(states[live])).log_softmax(1)
-    log_p[:, vocabulary.never_generated] = -math.inf
-    best, ids = _top(log_p[:, : vocabulary.size], k)
+    best, ids = likeliest(model.classifier(states[live]), banned, k)
     scores = best.new_full((*finished.shape, k), -math.inf)
     scores[:, :, 0] = 0
-    tokens = torch.full_like(scores, vocabulary.pad, dtype=torch.long)
+    tokens = torch.full_like(scores, pad, dtype=torch.long)
     scores[live], tokens[live] = best, ids
     return scores, tokens
 
@@ -98,10 +81,12 @@ def best_hypotheses(
     finished = torch.zeros_like(scores, dtype=torch.bool)
     coverage = torch.zeros(len(source), 1, source.shape[1], device=source.device)
     k = min(settings.beam_size, vocabulary.size)
+    banned = torch.zeros(vocabulary.size, dtype=torch.bool, device=source.device)
+    banned[vocabulary.never_generated] = True
     while len(rows):
         states, attention, state = model.search_step(history[:, :, -1], state)
         coverage = coverage + (1 if attention is None else attention.masked_fill(finished[:, :, None], 0))
-        steps, tokens = _continuations(model, states, finished, k, vocabulary)
+        steps, tokens = _continuations(model, states, finished, k, banned, vocabulary.pad)
         candidates = (scores[:, :, None] + steps).flatten(1)
         scores, chosen = candidates.topk(min(settings.beam_size, candidates.shape[1]))
         parents, tokens = chosen // k, tokens.flatten(1).gather(1, chosen)

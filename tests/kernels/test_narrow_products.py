@@ -1,11 +1,14 @@
 """The narrow modes' three products, against torchao and against a float64 reference with plain loops."""
 
 import copy
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from scipy.linalg import hadamard
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
@@ -14,6 +17,8 @@ from toys import flat, mlp, mse, sgd
 from fpharness import wrap
 from fpharness.kernels import units
 from fpharness.models.layers import LSTM
+from fpharness.numerics.modes import MODES
+from fpharness.numerics.scaling import ROTATION_SIGNS
 from fpharness.precision.probe import Probe
 
 E4M3, E5M2, E3M2, E2M1 = (
@@ -45,10 +50,41 @@ def rounded(matrix, element, group, power):
     return torch.from_numpy(result)
 
 
-def product(mode, left, right, gradient=False, bias=0):
-    """``left @ right.T``, rounded to BF16."""
-    forward, backward, *scaling = SPECIFIED[mode]
-    sums = rounded(left, backward if gradient else forward, *scaling) @ rounded(right, forward, *scaling).T
+def rounded_to_nvfp4(matrix, rows=1):
+    """Its scales and quotients are FP32, as specified: in float64, ties would fall otherwise."""
+    matrix = matrix.detach().float().numpy()
+    outer, result = np.abs(matrix).max() / 6 / 448 or np.float32(1), np.zeros(matrix.shape)
+    for top in range(0, len(matrix), rows):
+        for start in range(0, matrix.shape[1], 16):
+            part = matrix[place := np.s_[top : top + rows, start : start + 16]]
+            scale = outer * np.float32(E4M3(np.clip(np.abs(part).max() / 6 / outer, 2**-6, 448)))
+            result[place] = scale * (part / scale).clip(-6, 6).astype(E2M1).astype(float)
+    return torch.from_numpy(result)
+
+
+def turned(matrix):
+    """Along the last axis."""
+    rotation = torch.from_numpy(hadamard(16) * ROTATION_SIGNS / 4)
+    groups = F.pad(matrix.detach().double(), (0, -matrix.shape[1] % 16)).unflatten(1, (-1, 16))
+    return (groups @ rotation.T).flatten(1)
+
+
+@pytest.fixture
+def _to_nearest(monkeypatch):
+    """nvfp4 without its stochastic rounding, which a reference cannot follow, and which has tests of its own."""
+    mode = MODES["nvfp4"]
+    monkeypatch.setitem(MODES, "nvfp4", replace(mode, operands=replace(mode.roles, stochastic_gradients=False)))
+
+
+def product(mode, left, right, gradient=False, bias=0, of_weight=False):
+    """``left @ right.T``, rounded to BF16. ``right`` is the weight, unless this is the gradient ``of_weight``."""
+    if mode == "nvfp4" and of_weight:
+        sums = rounded_to_nvfp4(turned(left)) @ rounded_to_nvfp4(turned(right)).T
+    elif mode == "nvfp4":
+        sums = rounded_to_nvfp4(left) @ rounded_to_nvfp4(right, 16).T
+    else:
+        forward, backward, *scaling = SPECIFIED[mode]
+        sums = rounded(left, backward if gradient else forward, *scaling) @ rounded(right, forward, *scaling).T
     return (sums + bias).bfloat16().double()
 
 
@@ -61,14 +97,19 @@ def three_products(layer, x, dy):
     return y, *torch.autograd.grad(y, (x, layer.weight), dy.to(y.dtype))
 
 
-@pytest.mark.parametrize("mode", SPECIFIED)
+@pytest.mark.usefixtures("_to_nearest")
+@pytest.mark.parametrize("mode", ALL)
 @pytest.mark.parametrize("half_units", [False, True])
 def test_a_linear_layer_whose_shapes_are_no_multiple_of_the_group(mode, half_units, monkeypatch):
     monkeypatch.setitem(units.CPU_HALF_UNITS, torch.bfloat16, half_units)
     layer, x, dy = nn.Linear(45, 37), torch.randn(70, 45) ** 3, (torch.randn(70, 37) ** 3).bfloat16().float()
     w, bias = layer.weight.detach().clone(), layer.bias.detach().bfloat16().double()
     wrap(layer, mode)
-    expected = product(mode, x, w, bias=bias), product(mode, dy, w.T, True), product(mode, dy.T, x.T, True)
+    expected = (
+        product(mode, x, w, bias=bias),
+        product(mode, dy, w.T, True),
+        product(mode, dy.T, x.T, True, of_weight=True),
+    )
     assert max(map(error, three_products(layer, x, dy), expected)) < 2e-3
 
 
@@ -116,11 +157,14 @@ def reference_lstm(mode, layer, x, d_outputs):
         d_hidden = product(mode, d_gates[0], w_hidden.T, True)
     dy = torch.cat(d_gates)
     d_x = product(mode, dy, w_input.T, True).view(x.shape)
-    d_weights = (product(mode, dy.T, rows.T, True) for rows in (x.flatten(0, 1), torch.cat(hidden[:-1])))
+    d_weights = (
+        product(mode, dy.T, rows.T, True, of_weight=True) for rows in (x.flatten(0, 1), torch.cat(hidden[:-1]))
+    )
     return torch.stack(hidden[1:]), d_x, *d_weights
 
 
-@pytest.mark.parametrize("mode", SPECIFIED)
+@pytest.mark.usefixtures("_to_nearest")
+@pytest.mark.parametrize("mode", ALL)
 @pytest.mark.parametrize("kind", ["torch's", "ours"])
 def test_an_lstm_agrees_with_a_plain_loop(mode, kind):
     layer = nn.LSTM(35, 10) if kind == "torch's" else LSTM(35, 10)

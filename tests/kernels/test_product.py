@@ -22,8 +22,10 @@ TYPES = {  # of x and W, of dy, and of the results
 }
 
 
-@pytest.fixture(params=["native", "onednn"])
+@pytest.fixture(params=["native", "onednn", "blocked"])
 def backend(request, monkeypatch):
+    if request.param != "blocked":
+        request.getfixturevalue("without_kernels")
     if request.param == "onednn" and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(onednn, "IS_FASTER", request.param == "onednn")

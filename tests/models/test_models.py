@@ -7,7 +7,8 @@ from fpharness.models.build import build_model
 from fpharness.models.settings import ModelSettings
 
 COMPACT = {"attention": "dot", "tie_classifier": True, "embedding_scale": 8, "first_residual": 2, "output_layer": True}
-KINDS = {"gnmt": {}, "compact": COMPACT, "transformer": {"arch": "transformer"}}
+PRE_NORM = {"arch": "transformer", "pre_norm": True, "decoder_layers": 2}
+KINDS = {"gnmt": {}, "compact": COMPACT, "transformer": {"arch": "transformer"}, "pre-norm": PRE_NORM}
 SOURCE = torch.tensor([[2, 5, 6, 7, 8, 3], [2, 9, 3, 0, 0, 0]])
 TARGET = torch.tensor([[2, 4, 5, 6], [2, 7, 8, 9]])
 
@@ -40,6 +41,23 @@ def test_half_modes_stay_near_fp32(model, mode):
     torch.testing.assert_close(model(SOURCE, TARGET, torch.arange(6)), expected, rtol=2e-2, atol=0)
 
 
+@pytest.mark.parametrize("pre_norm", [False, True])
+def test_an_encoder_layer_is_torchs(pre_norm):
+    ours = build_model(ModelSettings(arch="transformer", hidden_size=16, pre_norm=pre_norm), 13).encoder[0].eval()
+    theirs = torch.nn.TransformerEncoderLayer(16, 4, 64, 0, batch_first=True, norm_first=pre_norm)
+    theirs.linear1, theirs.linear2, theirs.self_attn.out_proj = ours.expand, ours.contract, ours.attention.output
+    theirs.self_attn.in_proj_weight.data = torch.cat([part.weight for part in ours.attention.children()][:3])
+    values = 3 * torch.randn(2, 6, 16)
+    torch.testing.assert_close(ours(values, SOURCE == 0), theirs(values, src_key_padding_mask=SOURCE == 0))
+
+
+@pytest.mark.parametrize("key", ["attention_dropout", "activation_dropout"])
+def test_the_inner_dropouts_act_in_training_alone(key):
+    model = build_model(ModelSettings(arch="transformer", hidden_size=16, layers=1, dropout=0, **{key: 0.5}), 13)
+    for training in (True, False):
+        assert torch.equal(*(states(model.train(training), SOURCE, TARGET) for _ in range(2))) != training
+
+
 def test_gnmt_starts_as_published():
     model = build_model(ModelSettings(hidden_size=64, layers=2), 100)
     params = dict(model.named_parameters())
@@ -57,7 +75,7 @@ def test_transformer_tiny_has_the_published_size():
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
 @pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3), ("amp", 5e-3)])
-def test_both_product_libraries_give_the_same_loss_and_gradients(model, monkeypatch, mode, tolerance):
+def test_both_product_libraries_give_the_same_loss_and_gradients(model, without_kernels, monkeypatch, mode, tolerance):
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
     monkeypatch.setattr(onednn, "BLOCK_VALUES", 48)
     monkeypatch.setattr(lstm, "LEAN_FROM_WIDTH", 1)

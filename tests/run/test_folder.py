@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from runs import contents, sets, summary
 
+from fpharness.models import layers
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import summarize_log
 
@@ -32,6 +33,18 @@ def test_a_run_of_format_1_opens_whole_and_resumes(cli):
     assert RunFolder.open("run").overlap(Path("data/train.en").read_text().splitlines()[:3]) == 3
     cli("train", "--resume", "--out", "run", *sets(f"train.max_updates={stored['updates'] + 5}"))
     assert summary("run")["validation_loss"] == pytest.approx(stored["validation_loss"], rel=0.02)
+
+
+def test_a_run_from_before_hashed_masks_keeps_torchs(cli, monkeypatch, trained):
+    shutil.copytree(FIXTURE, ".", dirs_exist_ok=True)
+    monkeypatch.setattr(layers, "dropout", lambda values, p, hashed: asked.append(hashed) or values)
+    for run, hashed in (("run", False), (trained, True)):
+        asked = []
+        cli("train", "--resume", "--out", run, *sets(f"train.max_updates={summary(run)['updates'] + 1}"))
+        assert set(asked) == {hashed}
+    assert (
+        "dropout_masks" in cli("train", "--resume", "--out", "run", *sets("train.dropout_masks=hashed"), status=2).err
+    )
 
 
 def test_stored_records_come_back_typed_and_with_the_same_keys():

@@ -22,7 +22,7 @@ class _Stack:
     """The encoder or the decoder, which carries ``values`` [B, T, H] through its blocks."""
 
     def __init__(self, graph: Graph, model: PortableModel, ids: str, steps: str) -> None:
-        self._graph, self._pre_norm = graph, model.pre_norm
+        self._graph, self._pre_norm = graph, model.settings.pre_norm
         self._size, self._heads = size, _ = model.settings.hidden_size, model.settings.heads
         half = (size + 1) // 2
         frequencies = np.exp(np.arange(half) * -math.log(10000) / max(1, half - 1))

@@ -46,10 +46,6 @@ class PortableModel:
         vocabulary = Vocabulary(len(pieces), *map(order.index, (old.pad, old.unknown, old.start, old.end)))
         return cls(weights, settings, tokenizer, pieces, vocabulary, max(longest, _POSITIONS))
 
-    @property
-    def pre_norm(self) -> bool:
-        return "encoder_norm.weight" in self.weights
-
     def layers(self, stack: str) -> list[str]:
         """The names of the numbered modules under ``stack``, in order."""
         numbers = {

@@ -14,7 +14,7 @@ QUANTIZATION = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8"
 def write_ctranslate2(model: PortableModel, folder: Path, precision: str = "fp32") -> None:
     """Into a folder that exists. The model takes sentencepiece's pieces, and adds the start and the end itself."""
     depths = (len(model.layers("encoder")), len(model.layers("decoder")))
-    spec = TransformerSpec.from_config(depths, model.settings.heads, pre_norm=model.pre_norm)
+    spec = TransformerSpec.from_config(depths, model.settings.heads, pre_norm=model.settings.pre_norm)
     for stack in ("encoder", "decoder"):
         _fill_stack(getattr(spec, stack), model, stack)
     for table in (spec.encoder.embeddings[0], spec.decoder.embeddings, spec.decoder.projection):
@@ -43,7 +43,7 @@ def _fill_stack(spec: Any, model: PortableModel, stack: str) -> None:
         target.gamma, target.beta = model.weights[f"{name}.weight"], model.weights[f"{name}.bias"]
 
     spec.position_encodings.encodings = model.position_table()
-    if model.pre_norm:
+    if model.settings.pre_norm:
         norm(spec.layer_norm, f"{stack}_norm")
     for layer, name in zip(spec.layer, model.layers(stack), strict=True):
         blocks = [layer.self_attention, layer.ffn]

@@ -25,7 +25,7 @@ def write_transformers(model: PortableModel, search: SearchSettings, folder: Pat
         "eos_token_id": ids.end,
         "decoder_start_token_id": ids.start,
     }
-    config = (transformers.PegasusConfig if model.pre_norm else transformers.MarianConfig)(
+    config = (transformers.PegasusConfig if model.settings.pre_norm else transformers.MarianConfig)(
         vocab_size=ids.size,
         d_model=model.settings.hidden_size,
         max_position_embeddings=model.positions,
@@ -70,7 +70,7 @@ def _module_names(model: PortableModel, stack: str) -> dict[str, str]:
     for number, (ours, theirs) in enumerate(attentions.items()):
         layer[f"norms.{number}"] = f"{theirs}_layer_norm"
         layer |= {f"{ours}.{part}": f"{theirs}.{name}" for part, name in _PROJECTIONS.items()}
-    names = {f"{stack}_norm": f"model.{stack}.layer_norm"} if model.pre_norm else {}
+    names = {f"{stack}_norm": f"model.{stack}.layer_norm"} if model.settings.pre_norm else {}
     for number, prefix in enumerate(model.layers(stack)):
         names |= {f"{prefix}.{ours}": f"model.{stack}.layers.{number}.{theirs}" for ours, theirs in layer.items()}
     return names

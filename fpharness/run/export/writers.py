@@ -50,7 +50,7 @@ def _write_ours(engine: Engine, recipe: Recipe, format_name: str, folder: Path, 
 
         write_onnx(model, folder)
     (folder / "tokenizer.model").write_bytes(model.tokenizer.model)
-    return {"pre_norm": model.pre_norm, "pieces": model.pieces, "ids": model.vocabulary}
+    return {"pre_norm": model.settings.pre_norm, "pieces": model.pieces, "ids": model.vocabulary}
 
 
 def _write_pretrained(

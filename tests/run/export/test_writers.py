@@ -20,6 +20,7 @@ from fpharness.translation.settings import SearchSettings
 
 TRANSFORMERS = {
     "post-norm": {"arch": "transformer", "hidden_size": 16, "layers": 2, "heads": 2, "feed_forward": 24},
+    "pre-norm": {"arch": "transformer", "hidden_size": 16, "layers": 3, "decoder_layers": 1, "pre_norm": True},
     "odd-size": {"arch": "transformer", "hidden_size": 15, "layers": 1, "heads": 3},
 }
 GNMTS = {

@@ -1,0 +1,150 @@
+"""Multi-head attention for sentences, which are so short that one head's whole work stays in the nearest cache.
+
+Everything between the operands and the results is FP32. The backward pass computes the weights again.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fpharness.kernels.cpu.arithmetic import across, at_least, at_most, exp, fma, total, transposed
+from fpharness.kernels.cpu.arrays import Array, within
+from fpharness.kernels.cpu.compiler import Kernel, Routine
+from fpharness.kernels.cpu.language import Value, Variable, counting, loop, vectors, where
+from fpharness.kernels.cpu.target import LANES
+
+LONGEST = 128  # the most queries, keys, or values in a head
+_ROWS = 8
+
+
+def _pitch(count: Value) -> Value:
+    return (count + LANES - 1) // LANES * LANES
+
+
+def _matrix() -> Array:
+    """Its rows are a whole number of vectors apart. What lies past its edges is computed with, and never used."""
+    return Array.scratch(LONGEST * LONGEST)
+
+
+@Routine
+def _copy(out: Array, out_stride: Value, source: Array, stride: Value, rows: Value, width: Value, scale: Value) -> None:
+    for row in loop(0, rows):
+        for column, left in vectors(width):
+            out.store(row * out_stride + column, source.load(row * stride + column, left) * scale, left)
+
+
+@Routine
+def _transpose(out: Array, source: Array, stride: Value, rows: Value, width: Value) -> None:
+    for row in loop(0, rows, LANES):
+        for column, left in vectors(width):
+            square = [source.load(at_most(row + i, rows - 1) * stride + column, left) for i in range(LANES)]
+            for i, vector in enumerate(transposed(square)):
+                out.store((column + i) * _pitch(rows) + row, vector)
+
+
+@Routine
+def _product(
+    out: Array, left: Array, row_stride: Value, step: Value, right: Array, rows: Value, depth: Value, width: Value
+) -> None:
+    pitch = _pitch(width)
+    for row in loop(0, rows, _ROWS):
+        for column in loop(0, width, LANES):
+            sums, lines = [Variable(0) for _ in range(_ROWS)], [left + (row + i) * row_stride for i in range(_ROWS)]
+            for k in loop(0, depth):
+                vector = right.load(k * pitch + column)
+                for line, part in zip(lines, sums, strict=True):
+                    part.value = fma(line[k * step], vector, part.value)
+            for i, part in enumerate(sums):
+                out.store((row + i) * pitch + column, part.value)
+
+
+def softmax(scores: Array, count: Value) -> None:
+    """In place, for whole vectors."""
+    peaks, masses = Variable(-math.inf), Variable(0)
+    for column in loop(0, count, LANES):
+        peaks.value = at_least(peaks.value, scores.load(column))
+    peak = across(at_least, peaks.value)
+    for column in loop(0, count, LANES):
+        scores.store(column, mass := exp(scores.load(column) - peak))
+        masses.value += mass
+    factor = 1 / total(masses.value)
+    for column in loop(0, count, LANES):
+        scores.store(column, scores.load(column) * factor)
+
+
+@Routine
+def _weights(scores: Array, padding: Array | None, length: Value, span: Value, causal: bool) -> None:
+    for query in loop(0, length):
+        row = scores + query * _pitch(span)
+        for key, left in vectors(span):
+            visible = within(left) if padding is None else within(left) & padding.load(key, left).equals(0)
+            visible = visible & (counting() + key <= query) if causal else visible
+            row.store(key, where(visible, row.load(key), -math.inf))
+        softmax(row, span)
+
+
+@Kernel
+def _attend(
+    item: Value,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    padding: Array | None,
+    outputs: Array,  # or, in the backward pass, their gradient
+    d_queries: Array | None,
+    d_keys: Array | None,
+    d_values: Array | None,
+    heads: Value,
+    size: Value,
+    length: Value,
+    span: Value,
+    scale: Value,
+    causal: bool,
+) -> None:
+    sentence, stride, wide, long = item // heads, heads * size, _pitch(size), _pitch(span)
+    at_queries, at_keys = (sentence * count * stride + item % heads * size for count in (length, span))
+    one, scaled, other, weights, result = scale / scale, *(_matrix() for _ in range(4))
+    _copy(scaled, wide, queries + at_queries, stride, length, size, scale)
+    _transpose(other, keys + at_keys, stride, span, size)
+    _product(weights, scaled, wide, 1, other, length, size, span)
+    _weights(weights, padding and padding + sentence * span, length, span, causal)
+    if d_queries is None or d_keys is None or d_values is None:
+        _copy(other, wide, values + at_keys, stride, span, size, one)
+        _product(result, weights, long, 1, other, length, span, size)
+        _copy(outputs + at_queries, stride, result, wide, length, size, one)
+        return
+
+    upstream, d_scores = _matrix(), _matrix()
+    _copy(upstream, wide, outputs + at_queries, stride, length, size, one)
+    _product(result, weights, 1, long, upstream, span, length, size)
+    _copy(d_values + at_keys, stride, result, wide, span, size, one)
+    _transpose(other, values + at_keys, stride, span, size)
+    _product(d_scores, upstream, wide, 1, other, length, size, span)
+    for row in loop(0, length * long, long):
+        mean = Variable(0)
+        for place in loop(row, row + span, LANES):
+            mean.value = fma(weights.load(place), d_scores.load(place), mean.value)
+        centre = total(mean.value)
+        for place in loop(row, row + span, LANES):
+            d_scores.store(place, weights.load(place) * (d_scores.load(place) - centre))
+    _product(result, d_scores, 1, long, scaled, span, length, size)
+    _copy(d_keys + at_keys, stride, result, wide, span, size, one)
+    _copy(other, wide, keys + at_keys, stride, span, size, one)
+    _product(result, d_scores, long, 1, other, length, span, size)
+    _copy(d_queries + at_queries, stride, result, wide, length, size, scale)
+
+
+def attend(
+    operands: tuple[Tensor, ...], padding: Tensor | None, heads: int, causal: bool, upstream: Tensor | None = None
+) -> list[Tensor]:
+    """The outputs for contiguous queries, keys and values or, given their gradient, the gradients of those three."""
+    (batch, length, width), span = operands[0].shape, operands[1].shape[1]
+    results = [torch.empty_like(operand) for operand in (operands[:1] if upstream is None else operands)]
+    arrays = [*results, None, None, None] if upstream is None else [upstream.contiguous(), *results]
+    size, padding = width // heads, None if padding is None else padding.bool().expand(batch, span).contiguous()
+    if any(operand.shape != (batch, span, heads * size) for operand in operands[1:]):
+        raise ValueError(f"Attention cannot take the shapes {[tuple(operand.shape) for operand in operands]}")
+    sizes = (heads, size, length, span, size**-0.5)
+    _attend(batch * heads, 4 * (length + span) * size, *operands, padding, *arrays, *sizes, causal)
+    return results

@@ -1,0 +1,56 @@
+"""The softmax of a large vocabulary, which is never written out: a row's statistics, and the loss's gradient."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fpharness.kernels.cpu.arithmetic import across, at_least, exp, total
+from fpharness.kernels.cpu.arrays import Array, within
+from fpharness.kernels.cpu.compiler import Kernel
+from fpharness.kernels.cpu.language import Value, Variable, vectors, where
+
+
+def peak_and_mass(row: Array, width: Value) -> tuple[Value, Value, Value]:
+    """The largest logit, the sum of e^(logit - that), and the sum of the logits."""
+    peaks, masses, sums = Variable(-math.inf), Variable(0), Variable(0)
+    for column, left in vectors(width):
+        values = row.load(column, left)
+        peaks.value, sums.value = at_least(peaks.value, where(within(left), values, -math.inf)), sums.value + values
+    peak = across(at_least, peaks.value)
+    for column, left in vectors(width):
+        masses.value += where(within(left), exp(row.load(column, left) - peak), 0)
+    return peak, total(masses.value), total(sums.value)
+
+
+@Kernel
+def _statistics(row: Value, out: Array, logits: Array, width: Value) -> None:
+    for place, value in enumerate(peak_and_mass(logits + row * width, width)):
+        out[row * 3 + place] = value
+
+
+@Kernel
+def _gradient(
+    row: Value, out: Array, logits: Array, statistics: Array, labels: Array, upstream: Array, width: Value
+) -> None:
+    peak, d_likelihood, d_smoothing = statistics[row * 3], upstream[0], upstream[1]
+    factor, share = (d_likelihood + d_smoothing) / statistics[row * 3 + 1], d_smoothing / width.to("float")
+    out, logits = out + row * width, logits + row * width
+    for column, left in vectors(width):
+        out.store(column, exp(logits.load(column, left) - peak) * factor - share, left)
+    out[labels[row]] = exp(logits[labels[row]] - peak) * factor - share - d_likelihood
+
+
+def statistics(logits: Tensor) -> Tensor:
+    """``peak_and_mass`` for each row."""
+    out = logits.new_empty(len(logits), 3, dtype=torch.float32)
+    _statistics(len(logits), logits.shape[1], out, logits.contiguous(), logits.shape[1])
+    return out
+
+
+def gradient(logits: Tensor, statistics: Tensor, labels: Tensor, upstream: Tensor) -> Tensor:
+    """The labels must be known to lie within the rows."""
+    arrays = [tensor.contiguous() for tensor in (logits, statistics, labels.long(), upstream)]
+    out = torch.empty_like(arrays[0])
+    _gradient(len(logits), logits.shape[1], out, *arrays, logits.shape[1])
+    return out

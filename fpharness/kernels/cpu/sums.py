@@ -1,0 +1,33 @@
+"""Sums over a matrix's rows, as for a bias's gradient."""
+
+import torch
+from torch import Tensor
+
+from fpharness.kernels.cpu.arithmetic import at_most
+from fpharness.kernels.cpu.arrays import Array
+from fpharness.kernels.cpu.compiler import Kernel
+from fpharness.kernels.cpu.language import Value, Variable, loop
+from fpharness.kernels.cpu.target import LANES
+
+_COLUMNS, _ROWS = 4 * LANES, 128
+
+
+@Kernel
+def _add_up(item: Value, out: Array, values: Array, height: Value, width: Value) -> None:
+    strips = (width + _COLUMNS - 1) // _COLUMNS
+    band = item // strips
+    sums = [(item % strips * _COLUMNS + start, Variable(0)) for start in range(0, _COLUMNS, LANES)]
+    for row in loop(band * _ROWS, at_most((band + 1) * _ROWS, height)):
+        for column, total in sums:
+            total.value += values.load(row * width + column, width - column)
+    for column, total in sums:
+        out.store(band * width + column, total.value, width - column)
+
+
+def column_sums(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """In bands of rows first, so that each thread reads the rows that it wrote."""
+    height, width = values.shape
+    bands = -(-height // _ROWS)
+    out = values.new_empty((bands, width), dtype=torch.float32) if bands > 1 else values.new_empty(width, dtype=dtype)
+    _add_up(bands * -(-width // _COLUMNS), min(height, _ROWS) * _COLUMNS, out, values.contiguous(), height, width)
+    return column_sums(out, dtype) if bands > 1 else out

@@ -1,0 +1,33 @@
+"""Layer normalisation."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.kernels.cpu import norm as kernel
+from fpharness.kernels.cpu.target import fusable
+from fpharness.kernels.scope import as_written
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        outputs, moments = kernel.normalise(values, weight, bias, eps, weight.dtype)
+        ctx.save_for_backward(moments, values, weight)
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        with as_written(upstream[0].device):
+            return *kernel.normalise_back(upstream[0], *ctx.saved_tensors), None
+
+
+def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Over the last axis. The result has the weight's type, as it has by a scope's rule for torch's own."""
+    with as_written(values.device):
+        if fusable(values, weight, bias) and values.shape[-1:] == weight.shape == bias.shape:
+            return _LayerNorm.apply(values.contiguous(), weight.contiguous(), bias.contiguous(), float(eps))
+    return F.layer_norm(values, weight.shape, weight, bias, eps)

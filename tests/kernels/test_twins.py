@@ -1,0 +1,229 @@
+"""Each fused kernel against its plain torch twin, on shapes that end in the middle of a vector, a tile and a block."""
+
+import logging
+import os
+import subprocess
+import sys
+from functools import partial
+from itertools import product as combinations
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from fpharness import wrap
+from fpharness.kernels.cpu import matmul, target
+from fpharness.kernels.dropout import dropout
+from fpharness.kernels.likeliest import likeliest
+from fpharness.kernels.loss import loss_terms
+from fpharness.kernels.multi_head import multi_head_attention
+from fpharness.kernels.narrowing import narrowed, rotated
+from fpharness.kernels.norm import layer_norm
+from fpharness.kernels.past import Past
+from fpharness.kernels.routing import computing_in
+from fpharness.kernels.surroundings import Surroundings
+from fpharness.kernels.twin_loss import twin_loss_terms
+from fpharness.kernels.units import CPU_FEATURES
+from fpharness.numerics.modes import MODES
+
+pytestmark = pytest.mark.skipif(not target.available(), reason="the fused kernels are off on this machine")
+TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+in_each_type = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+
+@pytest.fixture
+def both(monkeypatch):
+    """What ``work`` gives through the kernels, and through their twins."""
+
+    def run(work):
+        torch.manual_seed(0)
+        fused = work()
+        with monkeypatch.context() as patch:
+            patch.setattr(target, "available", lambda: False)
+            torch.manual_seed(0)
+            return fused, work()
+
+    return run
+
+
+def with_gradients(function, *shapes, dtype):
+    inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    outputs = function(*inputs)
+    return outputs, *torch.autograd.grad(outputs, inputs, torch.randn(outputs.shape).to(outputs.dtype))
+
+
+def assert_near(found, expected, tolerance):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.shape == theirs.shape and ours.dtype == theirs.dtype
+        assert (ours.double() - theirs.double()).norm() <= tolerance * theirs.double().norm() + 1e-6
+
+
+def units():
+    names = {torch.bfloat16: "avx512_bf16", torch.int8: "avx512_vnni"}
+    return [torch.float32, *(unit for unit, name in names.items() if CPU_FEATURES.get(name))]
+
+
+@pytest.mark.parametrize("unit", units(), ids=str)
+def test_the_product_of_small_integers_is_exact_in_every_layout(unit):
+    for height, width, depth in [(1, 1, 1), (7, 65, 33), (50, 300, 2100), (5, 3, 4099)]:
+        left, right = torch.randint(-9, 10, (height, depth)), torch.randint(-9, 10, (depth, width))
+        expected = (left.double() @ right.double()).float()
+        for first, second in combinations(*((x.to(unit), x.to(unit).T.contiguous().T) for x in (left, right))):
+            assert torch.equal(matmul.matmul(first, second, unit, torch.float32), expected)
+        assert torch.equal(matmul.matmul(left.to(unit), matmul.pack(second, unit), unit, torch.float32), expected)
+
+
+def test_the_product_scales_adds_and_rounds_once():
+    left, right = torch.randint(-9, 10, (9, 1100)).half(), torch.randint(-9, 10, (1100, 70)).half()
+    rows, columns, bias = 2.0 ** torch.arange(9)[:, None], 0.5 ** (torch.arange(70) % 4), torch.arange(70.0)
+    exact = left.float() @ right.float()
+    found = matmul.matmul(left, right, torch.float32, torch.float16, bias, rows, columns)
+    assert found.isinf().any() and torch.equal(found, (exact * rows * columns + bias).half())
+    assert torch.equal(matmul.matmul(left, right, torch.float32, torch.ones(9, 70)), exact + 1)
+
+
+def test_no_result_depends_on_the_number_of_threads():
+    wrap(layer := nn.LSTM(40, 96), "bf16")
+    inputs, found = torch.randn(9, 90, 40), []
+    try:
+        for threads in (3, 1):
+            torch.set_num_threads(threads)
+            found.append([outputs := layer(inputs)[0], *torch.autograd.grad(outputs.sum(), [*layer.parameters()])])
+    finally:
+        torch.set_num_threads(1)
+    assert all(map(torch.equal, *found))
+
+
+@in_each_type
+def test_dropout_draws_the_same_mask(both, dtype):
+    found, expected = both(lambda: with_gradients(partial(dropout, p=0.3), (37, 59), dtype=dtype))
+    assert all(torch.equal(ours == 0, theirs == 0) for ours, theirs in zip(found, expected, strict=True))
+    assert_near(found, expected, TOLERANCES[dtype])
+
+
+@in_each_type
+def test_the_loss(both, dtype):
+    def loss(*operands):
+        return torch.stack(loss_terms(*operands, torch.arange(13) * 2))
+
+    assert_near(*both(lambda: with_gradients(loss, (13, 7), (37, 7), (37,), dtype=dtype)), TOLERANCES[dtype])
+
+
+@in_each_type
+def test_the_loss_of_r_drop(both, dtype):
+    def loss(logits):
+        return torch.stack(twin_loss_terms(logits * 3, torch.tensor([0, 36, 17]).repeat(2)))
+
+    assert_near(*both(lambda: with_gradients(loss, (6, 37), dtype=dtype)), TOLERANCES[dtype])
+
+
+@in_each_type
+def test_the_norm(both, dtype):
+    def work():
+        with computing_in(
+            MODES[{torch.float32: "fp32", torch.float16: "fp16"}.get(dtype, "bf16")], torch.device("cpu")
+        ):
+            return with_gradients(partial(layer_norm, eps=1e-5), (3, 70, 21), (21,), (21,), dtype=dtype)
+
+    assert_near(*both(work), 3 * TOLERANCES[dtype])
+
+
+@in_each_type
+@pytest.mark.parametrize(
+    ("length", "span", "causal"), [(1, 1, False), (19, 19, True), (9, 35, False), (128, 128, True)]
+)
+def test_attention(both, dtype, length, span, causal):
+    padding = None if causal else torch.arange(span) > torch.tensor([[span], [span // 2]])
+    attend = partial(multi_head_attention, heads=3, padding=padding, causal=causal)
+    shapes = [(2, count, 3 * 17) for count in (length, span, span)]
+    assert_near(*both(lambda: with_gradients(attend, *shapes, dtype=dtype)), 2 * TOLERANCES[dtype])
+
+
+@torch.no_grad()
+def test_attention_to_the_past(both):
+    def work():
+        past, lineage, outputs = Past(), torch.empty(2, 3, 0, dtype=torch.long), []
+        for _ in range(20):
+            rows = past.count + torch.arange(6).view(2, 3, 1)
+            lineage = torch.cat([lineage[:, torch.randint(3, (3,))], rows], 2)
+            outputs.append(past.attend(*torch.randn(3, 2, 3, 34), 2, lineage))
+        return outputs
+
+    assert_near(*both(work), 2e-6)
+
+
+def test_the_likeliest_tokens(both):
+    banned = torch.arange(333) % 3 == 0
+    (found, ids), (expected, expected_ids) = both(lambda: likeliest(torch.randn(9, 337), banned, 5))
+    assert torch.equal(ids, expected_ids) and torch.allclose(found, expected)
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16", "bf16", "fp8", "mxfp4", "nvfp4", "int8"])
+def test_an_lstm_of_uneven_sentences_in_both_directions(both, mode):
+    def work():
+        wrap(layer := nn.LSTM(5, 19, bidirectional=True), mode)
+        inputs = torch.randn(6, 3, 5, requires_grad=True)
+        outputs, state = layer(pack_padded_sequence(inputs, [6, 4, 1]), tuple(torch.randn(2, 2, 3, 19)))
+        total = sum((part * torch.randn(part.shape)).sum() for part in (outputs.data, *state))
+        return outputs.data, *state, *torch.autograd.grad(total, [inputs, *layer.parameters()])
+
+    assert_near(*both(work), {"fp32": 2e-6, "fp16": 1e-3}.get(mode, 1e-2))
+
+
+@pytest.mark.parametrize("name", [name for name, mode in MODES.items() if mode.operands])
+def test_narrowing_gives_the_same_bits(both, name):
+    values = torch.randn(37, 70) ** 5
+    values[3], values[:, 40] = 0, 1e-40
+    for role, axis in combinations(("weights", "gradients"), (0, 1)):
+        work = partial(narrowed, values, MODES[name], role, axis)
+        assert torch.equal(*both(lambda work=work: work(Surroundings()).values()))
+
+
+def test_the_rotation(both):
+    assert torch.equal(*both(lambda: rotated(torch.randn(37, 21))))
+
+
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_no_kernel_hides_a_value_that_is_not_finite(bad):
+    values, ones = torch.randn(2, 3, 20), torch.ones(20)
+    values[1, 2, 19], rows = bad, values.view(6, 20)
+    results = [
+        layer_norm(values, ones, ones, 1e-5),
+        multi_head_attention(values, values, values, 2),
+        likeliest(rows, ones == 0, 2)[0],
+        *twin_loss_terms(rows, torch.zeros(6, dtype=torch.long)),
+        *loss_terms(rows, torch.ones(3, 20), None, torch.zeros(6, dtype=torch.long)),
+        *(narrowed(rows, MODES[name], "inputs", 1, Surroundings()).values() for name in ("int8", "mxfp4", "nvfp4")),
+    ]
+    assert not any(result.isfinite().all() for result in results)
+
+
+def test_losing_the_kernels_is_said_once_unless_it_was_asked_for(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    try:
+        with caplog.at_level(logging.WARNING):
+            for switch in ("torch", ""):
+                monkeypatch.setenv(target.SWITCH, switch)
+                target.available.cache_clear()
+                assert not any(target.fusable(torch.ones(1)) for _ in range(2))
+    finally:
+        target.available.cache_clear()
+    assert len(caplog.messages) == 1 and "pip install llvmlite" in caplog.text
+
+
+@pytest.mark.skipif(target.LANES == 8, reason="this CPU has run them with AVX2 already")
+def test_all_of_these_hold_with_avx2():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        "not float16 and not ocp",
+    ]
+    done = subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, capture_output=True, text=True)
+    assert done.returncode == 0 and "with AVX2 already" in done.stdout, done.stdout[-3000:]
