@@ -10,6 +10,8 @@ from runs import column, sets, summary
 from toys import CPU_MODES, flat, sgd
 
 from fpharness import Adam, wrap
+from fpharness.kernels import backends, narrow_units, native
+from fpharness.kernels.units import narrow_modes_on
 from fpharness.numerics.modes import MODES
 from fpharness.precision.overflow import FIRST_WATCHED
 from fpharness.precision.probe import Probe
@@ -49,6 +51,23 @@ def test_an_overflow_is_skipped_and_explained(device, mode):
     assert wrapper.diagnose(lambda: loss_of(model, batch)).cause == "scale_too_high"
 
 
+@devices
+@pytest.mark.parametrize("mode", ["fp8", "fp8-rowwise", "int8"])
+def test_narrow_units_are_used_where_there_are_any_and_give_what_the_emulation_gives(monkeypatch, device, mode):
+    wrap(layer := torch.nn.Linear(45, 7).to(device), mode)
+    x, dy, calls = torch.randn(5, 45, device=device, requires_grad=True), torch.randn(5, 7, device=device), []
+    claimed, matmul = mode in narrow_modes_on(torch.device(device)), narrow_units.matmul
+    monkeypatch.setattr(narrow_units, "matmul", lambda *operands: calls.append(1) or matmul(*operands))
+    if device == "cpu":  # torch has the same two products there
+        monkeypatch.setattr(narrow_units, "has_narrow_units", lambda *_: True)
+    found = []
+    for chosen in ((narrow_units, native), (native,)):
+        monkeypatch.setattr(backends, "BACKENDS", chosen)
+        found.append((y := layer(x), *torch.autograd.grad(y, (x, layer.weight), dy)))
+    assert len(calls) == 3 * (claimed or device == "cpu")
+    torch.testing.assert_close(*found, rtol=2**-6, atol=1e-2)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "amp", "bf16"])
 def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):
@@ -69,7 +88,7 @@ def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("mode", [*CPU_MODES, "tf32", "mxfp8"])
+@pytest.mark.parametrize("mode", [*CPU_MODES, "tf32", "fp8", "mxfp8", "int8"])
 @pytest.mark.parametrize("arch", ["gnmt", "transformer"])
 def test_a_run_trains_on_the_gpu_resumes_there_and_opens_on_the_cpu(cli, tiny, arch, mode):
     options = sets("train.max_updates=70", f"model.arch={arch}")

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from fpharness.cli.output import console, duration, inert, write
 from fpharness.errors import abridge
-from fpharness.numerics.plans import Plan, describe_plan
+from fpharness.numerics.plans import describe_plan
 from fpharness.observer import NOTICES, Observer
 from fpharness.run import events
 
@@ -99,10 +99,9 @@ class Display(Observer):
                     f"Training {event.parameters:,} parameters in {plan} on {where}: "
                     f"{event.planned_updates:,} updates, {event.batches_per_epoch:,} to an epoch."
                 )
-                if any(mode.operands for mode in Plan.parse(event.precision, event.layer_modes).modes):
-                    self.note(
-                        "Narrow formats are emulated: the numerics carry over to hardware, and the speed does not."
-                    )
+                if event.emulated:
+                    modes = abridge(event.emulated)
+                    self.note(f"{modes} will be emulated: the numerics carry over to hardware, the speed does not.")
             case events.Step():
                 self._step(event)
             case events.Skip():

@@ -18,16 +18,21 @@ def shared_cores(record: RunRecord, sharing: Sharing) -> bool:
     return name in sharing.side_by_side or sharing.other_work.get(name, 0) > MOST_OTHER_WORK
 
 
+def _emulates_narrow(record: RunRecord) -> bool:
+    real = record.summary.hardware.narrow_units if record.summary else []
+    return any(mode.operands and mode.name not in real for mode in record.recipe.precision.plan.modes)
+
+
 def is_emulated(record: RunRecord) -> bool:
     """Whether some product was rounded to its format in software, and multiplied in a wider one."""
-    units = record.summary.hardware.half_units if record.summary else {}
-    return any(mode.operands or units.get(mode.compute.name) is False for mode in record.recipe.precision.plan.modes)
+    units, modes = record.summary.hardware.half_units if record.summary else {}, record.recipe.precision.plan.modes
+    return _emulates_narrow(record) or any(units.get(mode.compute.name) is False for mode in modes)
 
 
 def hardware_note(records: Sequence[RunRecord]) -> str | None:
     if not (emulated := [record for record in records if is_emulated(record)]):
         return None
-    if any(mode.operands for record in emulated for mode in record.recipe.precision.plan.modes):
+    if any(map(_emulates_narrow, emulated)):
         return (
             "An emulated format is rounded in software, and multiplied in a wider one. "
             "The numerics carry over to hardware that has it. The speed and the peak memory do not."

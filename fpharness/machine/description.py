@@ -1,5 +1,7 @@
 """What a summary records of the machine and the software. It can be read without torch."""
 
+from pydantic import Field
+
 from fpharness.json_record import JsonRecord
 
 
@@ -9,6 +11,7 @@ class Hardware(JsonRecord):
     threads: int
     system: str
     half_units: dict[str, bool]  # by dtype, whether the device multiplies in it natively
+    narrow_units: list[str] = Field(default_factory=list)  # the narrow modes that it multiplies natively
     processes: int
 
 

@@ -13,7 +13,7 @@ import torch
 
 from fpharness import __version__
 from fpharness.errors import InputError
-from fpharness.kernels.units import has_half_units
+from fpharness.kernels.units import has_half_units, narrow_modes_on
 from fpharness.machine.description import Hardware, Versions
 from fpharness.observer import NOTICES
 
@@ -81,6 +81,7 @@ def describe_hardware(device: torch.device, processes: int = 1) -> Hardware:
         threads=torch.get_num_threads(),
         system=f"{platform.system()} {platform.machine()}",
         half_units={name: has_half_units(device.type, getattr(torch, name)) for name in ("float16", "bfloat16")},
+        narrow_units=narrow_modes_on(device),
         processes=processes,
     )
 

@@ -41,6 +41,7 @@ class Start(Event):
     batches_per_epoch: int
     skipped_before: int
     layer_modes: dict[str, str] = field(default_factory=dict)  # by pattern
+    emulated: list[str] = field(default_factory=list)  # those of its narrow modes for which the device has no units
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The training loop: attempt, validate, save."""
 
 from fpharness.errors import DivergenceError, StoppedError
+from fpharness.kernels.units import narrow_modes_on
 from fpharness.machine.signals import deferred_signals
 from fpharness.run.events import Start
 from fpharness.training.evaluation import sentence_losses_due, validate
@@ -44,11 +45,13 @@ def _pass_milestone(trainer: Trainer) -> bool:
 
 def _start_of(trainer: Trainer) -> Start:
     progress = trainer.progress
+    narrow = {mode.name for mode in trainer.plan.modes if mode.operands}
     return Start(
         attempt=progress.attempt + 1,
         update=progress.update + 1,
         precision=trainer.recipe.precision.mode,
         layer_modes=trainer.recipe.precision.layers,
+        emulated=sorted(narrow.difference(narrow_modes_on(trainer.device))),
         device=str(trainer.device),
         processes=trainer.strategy.world.size,
         accumulate=trainer.recipe.train.accumulate,
