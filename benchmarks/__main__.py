@@ -3,12 +3,15 @@ from typing import Any
 
 import click
 
-from benchmarks import footprint, formats, search, training
+from benchmarks import footprint, formats, real_runs, search, training
 from fpharness.cli.output import say, say_table
 from fpharness.errors import InputError, RunError
 from fpharness.machine.devices import choose_device, describe_hardware, describe_versions
 
 PARTS: dict[str, Any] = {
+    "release": real_runs.release,
+    "activations": real_runs.activations,
+    "narrow": real_runs.narrow,
     "multi30k": training.multi30k,
     "own-loop": training.own_loop,
     "diagnostics": training.diagnostics,

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.training import Rows
+from benchmarks.rounds import Rows
 from fpharness import SAM, Adam, GradBalancer, wrap
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for

@@ -15,6 +15,7 @@ from fpharness.machine.devices import peak_memory
 
 # Builds what it needs, then gives an iterator: each item is one piece of work done, as a count of its tokens.
 Contender = Callable[[], Iterator[int]]
+Rows = list[list[str]]
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.rounds import Contender, race, spread
+from benchmarks.rounds import Contender, Rows, race, spread
 from benchmarks.stock import StockGNMT, plain_beam_search
-from benchmarks.training import SENTENCES, Rows
+from benchmarks.training import SENTENCES
 from fpharness import Translator
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.observer import SILENT

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.rounds import Contender, Result, race, spread
+from benchmarks.rounds import Contender, Result, Rows, race, spread
 from benchmarks.stock import StockGNMT, StockTransformer, bucketed_batches, stock_updates
 from fpharness import wrap
 from fpharness.data.batches import BatchPlan
@@ -19,9 +19,10 @@ from fpharness.data.corpus import load_corpus
 from fpharness.data.store import TokenStore, open_store
 from fpharness.data.tokenizer import tokenizer_for
 from fpharness.data.vocabulary import Vocabulary
-from fpharness.kernels.backends import backend_for
 from fpharness.kernels.process_settings import tune_process
+from fpharness.kernels.product import Product
 from fpharness.machine.world import World
+from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT
 from fpharness.recipe.files import changed, load_recipe
 from fpharness.recipe.schema import Recipe
@@ -29,7 +30,6 @@ from fpharness.run.events import Step
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
 
-Rows = list[list[str]]
 SENTENCES = 128
 
 
@@ -85,7 +85,7 @@ def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -
     )
     plan.at = lambda position: first[position] if position < len(first) else batches[position % len(batches)]
     tokenizer = SimpleNamespace(vocabulary=Vocabulary(recipe.tokenizer.vocab_size))
-    data: Any = SimpleNamespace(train=plan, tokenizer=tokenizer, planned_updates=10**4)
+    data: Any = SimpleNamespace(train=plan, tokenizer=tokenizer, subword_dropout=None, planned_updates=10**4)
     trainer = Trainer(recipe, data, DataParallel(World(load.device)))
     while True:
         yield sum(event.tokens for event in trainer.attempt() if isinstance(event, Step))
@@ -100,15 +100,15 @@ def stock(load: Workload, amp: torch.dtype | None = None, longest_first: bool = 
     return stock_updates(model.to(load.device), load.store, chosen, amp)
 
 
-def large_products(device: torch.device, dtype: torch.dtype) -> Iterator[int]:
-    """Counts FLOPs, on the faster library. It takes turns like any contender, since a machine's speed drifts."""
+def large_products(device: torch.device, mode: str) -> Iterator[int]:
+    """Counts FLOPs. It takes turns like any contender, since a machine's speed drifts."""
     tune_process()
     rows, inner, columns = (1024, 1024, 4096) if device.type == "cpu" else (4096, 4096, 8192)
-    sizes = ((rows, inner), (columns, inner), (rows, columns))
-    left, right, buffer = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
+    product = Product(MODES[mode], device)
+    left, right = (product.inputs(torch.randn(size, inner, device=device)) for size in (rows, columns))
     while True:
         for _ in range(16):
-            backend_for(left, columns, dtype).matmul(left, right.T, None, buffer)
+            product.multiply(left, right.T)
         yield 16 * 2 * rows * inner * columns
 
 
@@ -126,11 +126,11 @@ def _table(load: Workload, results: dict[str, Result]) -> Rows:
 
 def _contenders(load: Workload, modes: tuple[str, ...], longest_first: bool) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {"stock fp32": partial(stock, load, None, longest_first)}
-    contenders["fp32 products"] = partial(large_products, load.device, torch.float32)
+    contenders["fp32 products"] = partial(large_products, load.device, "fp32")
     if load.device.type == "cuda":  # on most CPUs, stock AMP cannot run an LSTM
         contenders["stock amp"] = partial(stock, load, torch.float16, longest_first)
         contenders["stock amp-bf16"] = partial(stock, load, torch.bfloat16, longest_first)
-        contenders["fp16 products"] = partial(large_products, load.device, torch.float16)
+        contenders["fp16 products"] = partial(large_products, load.device, "fp16")
     return contenders | {mode: partial(ours, load, {"precision.mode": mode}, longest_first) for mode in modes}
 
 
@@ -138,7 +138,7 @@ def multi30k(device: torch.device, rounds: int) -> Rows:
     """multi30k-gnmt: H = 256, L = 2, 8,000 pieces, 128 sentences a batch"""
     load = multi30k_workload(device)
     return _table(
-        load, race(_contenders(load, ("fp32", "fp16", "amp"), False), device, rounds, load.pieces, load.pieces)
+        load, race(_contenders(load, ("fp32", "fp16", "amp", "bf16"), False), device, rounds, load.pieces, load.pieces)
     )
 
 
@@ -198,7 +198,9 @@ def _own_loop(mode: str, device: torch.device) -> Iterator[int]:
 
 def own_loop(device: torch.device, rounds: int) -> Rows:
     """A plain two-layer nn.LSTM language model (H = 256, 64 x 32 tokens) in a loop of one's own"""
-    results = race({mode: partial(_own_loop, mode, device) for mode in ("fp32", "fp16", "amp")}, device, rounds, 8, 3)
+    results = race(
+        {mode: partial(_own_loop, mode, device) for mode in ("fp32", "fp16", "amp", "bf16")}, device, rounds, 8, 3
+    )
     rows = [
         [mode, spread(result.rates, ",.0f"), spread(result.against(results["fp32"]))]
         for mode, result in results.items()

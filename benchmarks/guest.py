@@ -1,0 +1,26 @@
+"""A contender that is one of the scripts in ``guests/``."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fpharness.errors import RunError
+
+ROOT = Path(__file__).parents[1]
+
+
+def guest(python: Path | str, script: str, *arguments: object, tree: Path | None = None) -> Iterator[Any]:
+    """Its answers, each as it is asked for. ``tree`` holds the fpharness that it is to import."""
+    command = [str(python), "-P", str(ROOT / "benchmarks/guests" / script), *map(str, arguments)]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    environment = os.environ | {"PYTHONPATH": str(tree or "")}
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log, env=environment, **pipes) as child:
+        assert child.stdin is not None and child.stdout is not None
+        while child.stdin.write("\n") and (answer := child.stdout.readline()):
+            yield json.loads(answer)
+        log.seek(0)
+        raise RunError(f"{script} ended early:\n{log.read()[-2000:]}")

@@ -1,0 +1,46 @@
+"""``train.py tokens|saved ARGUMENTS``: a real ``fpharness train``, of whichever version is on the path."""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+TURN_TOKENS = 25_000
+measure, answers = sys.argv[1], os.fdopen(os.dup(1), "w", buffering=1)
+os.dup2(2, 1)
+total = 0
+
+
+def take_turns(self: Any) -> Iterator[Any]:
+    global total
+    saved = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    if not total and not sys.stdin.readline():
+        os._exit(0)
+    if measure == "saved":
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            yield from attempt(self)
+        weights = {weight.untyped_storage().data_ptr() for weight in self.wrapper.model.parameters()}
+        answers.write(f"{sum(storage.nbytes() for place, storage in saved.items() if place not in weights)}\n")
+        return
+    for event in attempt(self):
+        total += getattr(event, "tokens", 0)
+        yield event
+    if total >= TURN_TOKENS:
+        answers.write(f"{total}\n")
+        total = 0
+
+
+if __name__ == "__main__":
+    from fpharness.cli.main import main
+    from fpharness.training.trainer import Trainer
+
+    attempt, Trainer.attempt = Trainer.attempt, take_turns  # type: ignore[method-assign]
+    sys.argv[1] = "train"
+    main()

@@ -1,0 +1,91 @@
+"""Real ``train`` runs of the shipped recipes, with their changing shapes: against the first release, and by mode."""
+
+import io
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from benchmarks.guest import ROOT, guest
+from benchmarks.rounds import Contender, Result, Rows, race, spread
+from fpharness.errors import InputError
+
+RELEASE = "c47e134"
+RECIPES = ("multi30k", "multi30k-tiny")
+NARROW = ("fp8", "fp8-rowwise", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8")
+TURNS = 3  # to a round
+
+
+def real_run(tree: Path, recipe: Path, mode: str, device: torch.device, measure: str = "tokens") -> Iterator[int]:
+    with tempfile.TemporaryDirectory() as folder:
+        options = (
+            "--precision",
+            mode,
+            "--device",
+            device,
+            "--out",
+            Path(folder, "run"),
+            "--set",
+            "train.max_updates=9999",
+        )
+        yield from guest(sys.executable, "train.py", measure, recipe, *options, tree=tree)
+
+
+@contextmanager
+def _release() -> Iterator[Path]:
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True, check=False)
+    if archive.returncode:
+        raise InputError(f"This part needs commit {RELEASE}: run it in a whole clone of the repository.")
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+        yield Path(folder)
+
+
+def _runs(old: Path, name: str, device: torch.device, measure: str) -> dict[str, Contender]:
+    recipe = old / "recipes" / f"{name}.toml"
+    trees = {f"{RELEASE} fp32": old, "fp32": ROOT, "fp16": ROOT, "bf16": ROOT}
+    return {label: partial(real_run, tree, recipe, label[-4:], device, measure) for label, tree in trees.items()}
+
+
+def against_first(results: Mapping[str, Result]) -> Rows:
+    first = next(iter(results.values()))
+    return [[name, spread(result.rates, ",.0f"), spread(result.against(first))] for name, result in results.items()]
+
+
+def release(device: torch.device, rounds: int) -> Rows:
+    """Real runs of the first release's recipe files, against that release in fp32"""
+    rows = [["", "", "Tokens/s", "Against the release"]]
+    with _release() as old:
+        for name in RECIPES:
+            rows += [
+                [name, *row]
+                for row in against_first(race(_runs(old, name, device, "tokens"), device, rounds, TURNS, 1))
+            ]
+    return rows
+
+
+def activations(device: torch.device, rounds: int) -> Rows:
+    """What an update saves for its backward pass, besides the weights, over the first batches of the same runs"""
+    rows = [["", "", "MiB", "Against the release"]]
+    with _release() as old:
+        for name in RECIPES:
+            sizes = {label: sum(islice(run(), rounds)) for label, run in _runs(old, name, device, "saved").items()}
+            first = next(iter(sizes.values()))
+            rows += [
+                [name, label, f"{size / rounds / 2**20:,.1f}", f"{size / first:.2f}"] for label, size in sizes.items()
+            ]
+    return rows
+
+
+def narrow(device: torch.device, rounds: int) -> Rows:
+    """Real runs of multi30k-quick in each narrow mode, against amp-bf16"""
+    recipe = ROOT / "recipes/multi30k-quick.toml"
+    runs = {mode: partial(real_run, ROOT, recipe, mode, device) for mode in ("amp-bf16", *NARROW)}
+    return [["", "Tokens/s", "Against amp-bf16"], *against_first(race(runs, device, rounds, TURNS, 1))]
