@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def export_run(
         agreement, warnings = check.compare(instructions.load_greedy(draft), chosen.runtime, precision)
         warnings += risks
         readme = instructions.readme(
-            name=run.info().name,
+            name=run.path.resolve().name,
             format=chosen.name,
             version=__version__,
             weights=which,
@@ -86,5 +87,6 @@ def _refuse_if_taken(output: Path) -> None:
 def _make_parent(output: Path) -> None:
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output.parent).close()
     except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
         raise InputError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
