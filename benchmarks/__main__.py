@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from benchmarks import footprint, formats, real_runs, search, training
+from benchmarks import footprint, formats, peers, real_runs, search, training
 from fpharness.cli.output import say, say_table
 from fpharness.errors import InputError, RunError
 from fpharness.machine.devices import choose_device, describe_hardware, describe_versions
@@ -12,6 +12,8 @@ PARTS: dict[str, Any] = {
     "release": real_runs.release,
     "activations": real_runs.activations,
     "narrow": real_runs.narrow,
+    "eole": peers.eole,
+    "decoding": peers.decoding,
     "multi30k": training.multi30k,
     "own-loop": training.own_loop,
     "diagnostics": training.diagnostics,
@@ -29,7 +31,7 @@ PARTS: dict[str, Any] = {
 @click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True)
 @click.option("--device", help="cpu or cuda. By default, a GPU if there is one.")
 @click.option(
-    "--run", type=click.Path(path_type=Path), help="A trained multi30k-gnmt for `search`, which else trains one."
+    "--run", type=click.Path(path_type=Path), help="A trained run for `search` or `decoding`, which else train one."
 )
 def main(parts: tuple[str, ...], rounds: int, device: str | None, run: Path | None) -> None:
     """Run the named parts of the benchmark, or all. Keep the machine otherwise idle."""
@@ -40,7 +42,7 @@ def main(parts: tuple[str, ...], rounds: int, device: str | None, run: Path | No
         say("Figures are medians over rounds, with the least and the greatest. Ratios are taken within a round.")
         for name in parts or PARTS:
             say(f"\n{name}: {PARTS[name].__doc__}", "bold")
-            say_table(PARTS[name](place, rounds, *([run] if name == "search" else [])))
+            say_table(PARTS[name](place, rounds, *([run] if name in ("search", "decoding") else [])))
     except (InputError, RunError) as error:
         raise click.ClickException(f"{error} (Here, FPHARNESS_DATA takes the place of --data-dir.)") from None
 

@@ -49,12 +49,17 @@ def _passes(path: Path, device: torch.device, plain: bool) -> Iterator[int]:
         yield len(translate())
 
 
+def trained_run(recipe: str, changes: dict[str, Any]) -> Path:
+    """An untrained model would not end its sentences. The run is kept for the next time."""
+    run = Path(f"runs/benchmark-{recipe}")
+    if not RunFolder(run).summary():
+        Session(Request(recipe, changes, run, resume=run.exists()), SILENT).train()
+    return run
+
+
 def search(device: torch.device, rounds: int, run: Path | None = None) -> Rows:
     """Beam 5 on the Multi30k test set, with a trained multi30k-gnmt in fp32"""
-    if run is None:  # an untrained model would not end its sentences
-        run = Path("runs/benchmark-search")
-        if not RunFolder(run).summary():
-            Session(Request("multi30k-gnmt", {"train.epochs": 3}, run, resume=run.exists()), SILENT).train()
+    run = run or trained_run("multi30k-gnmt", {"train.epochs": 3})
     contenders: dict[str, Contender] = {
         name: partial(_passes, run, device, name == "plain") for name in ("plain", "ours")
     }

@@ -1,0 +1,141 @@
+"""Against other programs: eole training our Transformer on our batches, and CTranslate2 decoding with our weights."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.guest import ROOT, guest
+from benchmarks.real_runs import TURNS, against_first, real_run
+from benchmarks.rounds import Contender, Rows, race
+from benchmarks.search import trained_run
+from fpharness import Translator
+from fpharness.data.corpus import load_corpus
+from fpharness.data.tokenizer import tokenizer_for
+from fpharness.kernels.process_settings import tune_process
+from fpharness.observer import SILENT
+from fpharness.recipe.files import load_recipe
+from fpharness.recipe.schema import Recipe
+from fpharness.run.export.procedure import export_run
+from fpharness.run.folder import RunFolder
+from fpharness.training.feed import Feed, TrainingData
+
+Translations = Callable[[], Iterator[list[str]]]  # of the same lines, again and again
+_RECIPE = ROOT / "recipes/multi30k-tiny.toml"
+_BEAM, _SENTENCES = 5, 128
+
+
+def _peer(name: str) -> tuple[Path | None, Rows]:
+    """Its Python, or else a row that says it is missing."""
+    python = Path(os.environ.get("FPHARNESS_PEERS", ROOT / ".peers"), name, "bin/python").absolute()
+    if not python.exists():
+        return None, [[f"{name} is missing", "Run scripts/install-peers"]]
+    ask = f"from importlib.metadata import version; print(version({name!r}))"
+    return python, [[f"{name} is version {subprocess.check_output([python, '-c', ask], text=True).strip()}"]]
+
+
+def _eole_settings(recipe: Recipe, folder: Path, mode: str) -> dict[str, Any]:
+    model, size, files = recipe.model, recipe.model.hidden_size, str(folder / "vocabulary")
+    shape = {"layers": model.layers, "hidden_size": size, "heads": model.heads, "transformer_ff": model.feed_forward}
+    shared = {"share_embeddings": True, "share_decoder_embeddings": True, "add_qkvbias": True, "add_ffnbias": True}
+    return {
+        "data": {"corpus": {"path_src": files, "path_tgt": files}},
+        "src_vocab": files,
+        "share_vocab": True,
+        "src_vocab_size": recipe.tokenizer.vocab_size,
+        "model": {
+            "architecture": "transformer",
+            **shape,
+            **shared,
+            "embeddings": {"word_vec_size": size, "position_encoding_type": "SinusoidalInterleaved"},
+        },
+        "training": {
+            "model_path": str(folder / mode),
+            "train_steps": 10**6,
+            "save_checkpoint_steps": 0,
+            "num_workers": 0,
+            "compute_dtype": mode[-4:],
+            "use_amp": mode != "bf16",
+            "self_attn_backend": "pytorch",
+            "optim": "adam",
+            "learning_rate": 1e-4,
+            "max_grad_norm": 0,
+            "param_init_method": "xavier_uniform",
+            "accum_count": [recipe.train.accumulate],
+            "normalization": "tokens",
+            "dropout": [model.dropout],
+            "attention_dropout": [0],
+            "label_smoothing": recipe.train.label_smoothing,
+        },
+    }
+
+
+def _write_batches(recipe: Recipe, folder: Path) -> None:
+    corpus = load_corpus(recipe.data, SILENT)
+    data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)
+    feed = Feed(data, recipe, recipe.train.accumulate, 0, 1, False)
+    updates = (feed.at(position).parts for position in range(len(data.train)))
+    torch.save([[(p.batch.source, p.batch.target) for p in parts] for parts in updates], folder / "batches.pt")
+    pieces = ["<blank>", "<unk>", "<s>", "</s>", *map(str, range(4, recipe.tokenizer.vocab_size))]  # in our order
+    (folder / "vocabulary").write_text("".join(f"{piece}\t1\n" for piece in pieces), encoding="ascii")
+
+
+def eole(device: torch.device, rounds: int) -> Rows:
+    """Real runs of multi30k-tiny, against eole's trainer with a model of the same shape, on the same batches"""
+    (python, remarks), recipe, runs = _peer("eole"), load_recipe(str(_RECIPE), {}), dict[str, Contender]()
+    with tempfile.TemporaryDirectory() as name:
+        _write_batches(recipe, folder := Path(name))
+        for mode in ("fp32", "amp-bf16", "bf16") if python and device.type == "cpu" else ():
+            settings = json.dumps(_eole_settings(recipe, folder, mode))
+            runs[f"eole {mode}"] = partial(guest, str(python), "with_eole.py", folder / "batches.pt", settings)
+        runs |= {mode: partial(real_run, ROOT, _RECIPE, mode, device) for mode in ("fp32", "bf16")}
+        rows = against_first(race(runs, device, min(rounds, 3), TURNS - 1, 1))
+    return [["", "Tokens/s", "Against the first"], *rows, *remarks]
+
+
+def _ours(run: Path, lines: list[str], mode: str) -> Iterator[list[str]]:
+    tune_process()
+    translator = Translator.load(run, precision=mode, device="cpu", beam_size=_BEAM, batch_size=_SENTENCES)
+    while True:
+        yield translator.translate(lines)
+
+
+def _theirs(python: Path, run: RunFolder, lines: list[str], folder: Path) -> dict[str, Translations]:
+    export_run(run, "ctranslate2", folder / "model", "fp32", None, SILENT)
+    recipe, ways = run.recipe(), dict[str, Translations]()
+    (folder / "lines").write_text(json.dumps([line.lower() if recipe.tokenizer.lowercase else line for line in lines]))
+    search = {"beam_size": _BEAM, "max_batch_size": _SENTENCES, "length_penalty": recipe.search.length_penalty}
+    for mode, name in (("fp32", "float32"), ("int8", "int8")):
+        settings = json.dumps(
+            {"model": {"compute_type": name, "intra_threads": torch.get_num_threads()}, "search": search}
+        )
+        ways[f"CTranslate2 {mode}"] = partial(
+            guest, python, "with_ctranslate2.py", folder / "model", folder / "lines", settings
+        )
+    return ways
+
+
+def _counted(translations: Translations) -> Iterator[int]:
+    return map(len, translations())
+
+
+def decoding(device: torch.device, rounds: int, run: Path | None = None) -> Rows:
+    """Beam 5 on the CPU over a trained run's validation set, in each mode and, for a Transformer, in CTranslate2"""
+    folder = RunFolder.open(run or trained_run("multi30k-tiny", {"train.max_updates": 1500}))
+    lines, (python, remarks) = folder.read_text("val", "src"), _peer("ctranslate2")
+    with tempfile.TemporaryDirectory() as name:
+        ways = _theirs(python, folder, lines, Path(name)) if python and folder.recipe().model.arch != "gnmt" else {}
+        ways |= {mode: partial(_ours, folder.path, lines, mode) for mode in ("fp32", "bf16", "int8")}
+        results = race(
+            {label: partial(_counted, way) for label, way in ways.items()}, torch.device("cpu"), rounds, 1, 1
+        )
+        outputs = [next(way()) for way in ways.values()]
+    same = [f"{sum(map(str.__eq__, outputs[0], each)) / len(lines):.1%}" for each in outputs]
+    rows = [[*row, share] for row, share in zip(against_first(results), same, strict=True)]
+    return [["", "Sentences/s", "Against the first", "Same output"], *rows, *remarks]
