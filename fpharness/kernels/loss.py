@@ -14,7 +14,7 @@ from fpharness.numerics.nested import map_floats
 from fpharness.numerics.tensors import widen
 
 # Logits in one chunk. On a CPU they stay in the cache between passes; on a GPU, few launches matter more.
-CHUNK_VALUES = {"cpu": 2**22, "cuda": 2**27}
+CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**27}
 MIN_CHUNK_ROWS = 256  # fewer rows would make a large classifier wait for its weights
 
 
@@ -73,19 +73,19 @@ class _FusedLoss(torch.autograd.Function):
         states, weight, *_ = saved = ctx.saved_tensors
         product, needed = ctx.product, ctx.needs_input_grad
         with as_written(states.device), torch.no_grad():
-            wide = torch.promote_types(weight.dtype, torch.float32)
-            d_states, d_weight, d_bias = (
-                [],
-                weight.new_zeros(weight.shape, dtype=wide),
-                weight.new_zeros(len(weight), dtype=wide),
-            )
-            for chunk, d_logits in zip(states.split(ctx.rows), _logit_gradients(ctx, saved, upstream), strict=True):
+            gradients = zip(states.split(ctx.rows), _logit_gradients(ctx, saved, upstream), strict=True)
+            wide, several = torch.promote_types(weight.dtype, torch.float32), len(states) > ctx.rows
+            d_states, d_bias = [], weight.new_zeros(len(weight), dtype=wide)
+            d_weight = weight.new_zeros(weight.shape, dtype=wide) if several and needed[1] else None
+            for chunk, d_logits in gradients:
                 d_states.append(product.input_gradient(d_logits, weight))
-                if needed[1]:
+                if d_weight is not None:
                     product.add_weight_gradient(d_weight, d_logits, chunk)
+                elif needed[1]:
+                    d_weight = product.weight_gradient(d_logits, chunk)
                 if needed[2]:
                     d_bias.add_(column_sums(d_logits, wide))
-            d_inputs = (torch.cat(d_states), product.result(d_weight), product.result(d_bias))
+            d_inputs = map_floats(product.result, (torch.cat(d_states) if several else d_states[0], d_weight, d_bias))
         return (*(d if need else None for d, need in zip(d_inputs, needed, strict=False)), None, None)
 
 

@@ -79,13 +79,15 @@ class _Layer(torch.autograd.Function):
             d_cell, weight = _copy(upstream[1], gates.dtype), product.reused_weights(w_hidden, 0)
             tensors = d_outputs, d_cell, _copy(hidden, product.dtype), _copy(cell, gates.dtype)
             d_gates, previous, d_hidden = _runner(product, weight, *tensors).backward(steps, *tensors, weight)
-            d_rows = as_rows(d_gates, batch_first)
+            d_rows, rows = as_rows(d_gates, batch_first), as_rows(inputs, batch_first)
+            dtype = None if product.mode.operands else inputs.dtype
+            d_inputs = product.input_gradient(d_rows, w_input, dtype) if needed[0] else None
             return (
-                from_rows(product.input_gradient(d_rows, w_input), len(inputs), batch_first) if needed[0] else None,
+                None if d_inputs is None else from_rows(d_inputs, len(inputs), batch_first),
                 d_hidden if needed[1] else None,
                 d_cell if needed[2] else None,
-                product.weight_gradient(d_rows, as_rows(inputs, batch_first)) if needed[3] else None,
-                product.weight_gradient(d_rows, as_rows(previous, batch_first)) if needed[4] else None,
+                product.weight_gradient(d_rows, rows, dtype) if needed[3] else None,
+                product.weight_gradient(d_rows, as_rows(previous, batch_first), dtype) if needed[4] else None,
                 column_sums(d_rows, product.dtype) if needed[5] else None,
                 *[None] * 4,
             )

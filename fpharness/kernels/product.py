@@ -41,6 +41,8 @@ class Product:
         self.unit = unit or unit_type(device.type, self.dtype)  # in which torch's own functions are to multiply
 
     def _operand(self, values: Tensor, role: str, axis: int) -> Operand:
+        if self.dtype == torch.float32 and values.dtype == torch.float16 and self.mode.operands is None:
+            return Operand(values)  # a back end widens it as it reads
         if self._roles.scaling is None:
             return Operand(round_to(values, getattr(self._roles, role)))
         return narrowed(values, self.mode, role, axis, self.surroundings)
@@ -87,18 +89,18 @@ class Product:
         dtype = dtype or self.dtype
         return backend_for(left, right, dtype).matmul(left, right, bias, dtype)
 
-    def input_gradient(self, d_outputs: Tensor, weight: Tensor) -> Tensor:
+    def input_gradient(self, d_outputs: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """dx = dy W, from values that are no operands yet."""
-        return self.multiply(self.gradients(d_outputs), self.weights(weight, 0))
+        return self.multiply(self.gradients(d_outputs), self.weights(weight, 0), None, dtype)
 
     def _weight_gradient_operands(self, d_outputs: Tensor, rows: Tensor) -> tuple[Operand, Operand]:
         if self._roles.rotated:
             d_outputs, rows = rotated(d_outputs), rotated(rows)
         return self.gradients(d_outputs, 0).T, self.inputs(rows, 0)
 
-    def weight_gradient(self, d_outputs: Tensor, rows: Tensor) -> Tensor:
+    def weight_gradient(self, d_outputs: Tensor, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """dW = dy' x, likewise."""
-        return self.multiply(*self._weight_gradient_operands(d_outputs, rows))
+        return self.multiply(*self._weight_gradient_operands(d_outputs, rows), None, dtype)
 
     def add_weight_gradient(self, total: Tensor, d_outputs: Tensor, rows: Tensor) -> None:
         """For a sum that comes in chunks. It is rounded once, by ``result``."""

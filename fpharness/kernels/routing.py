@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fpharness.kernels.cpu.target import fusable
+from fpharness.kernels.embedding import look_up
 from fpharness.kernels.lstm import lstm_stack, narrow_cell
 from fpharness.kernels.product import Product, compound_product, linear
 from fpharness.kernels.recurrent import run_stack
@@ -175,6 +177,9 @@ def _embedding(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     options = dict(zip(("padding_idx", "max_norm", "norm_type", "scale", "sparse"), args[2:], strict=False)) | kwargs
     if options.get("sparse") or options.get("max_norm"):
         return func(*args, **kwargs)
+    plain = options.get("padding_idx") is None and not (options.get("scale") or options.get("scale_grad_by_freq"))
+    if plain and args[1].dtype in HALF_TYPES and fusable(args[1]) and not args[0].is_nested:
+        return look_up(args[0], args[1])
     return func(args[0], widen(args[1]), *args[2:], **kwargs).to(args[1].dtype)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from fpharness.kernels.gradients import is_fused, unscaled
 from fpharness.kernels.units import is_accelerator
 from fpharness.numerics.tensors import HALF_TYPES, local, widen
 from fpharness.optim.rules import Rule
@@ -77,6 +78,9 @@ class Attempt:
         gradients, factor = self.evaluation.gradients, self.clip_factor / self.loss_scale
         masters = {name: self._accumulator.slots[name].master for name in gradients}
         masters = {name: master for name, master in masters.items() if master.element_size() >= 4}
+        for name in [name for name, master in masters.items() if master.dtype == torch.float32]:
+            if is_fused(gradients[name]):
+                masters.pop(name).grad = unscaled(gradients.pop(name), factor)
         _widen_together(gradients, [name for name, master in masters.items() if master.is_contiguous()])
         for name, master in masters.items():  # each half gradient is freed as soon as it is widened
             master.grad = widen(gradients.pop(name)).to(master.dtype)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fpharness.kernels.gradients import vector_norm
 from fpharness.kernels.units import is_accelerator
 from fpharness.numerics.tensors import is_sharded, local, widen
 
@@ -25,7 +26,7 @@ def _norms(tensors: list[Tensor], p: float, exact: bool) -> Sequence[Tensor]:
         and not any(t.element_size() > 4 or t.is_complex() for t in tensors)
     ):
         return torch._foreach_norm(tensors, p, dtype=torch.float32)
-    return [torch.linalg.vector_norm(widen(tensor), p) for tensor in tensors]
+    return [vector_norm(tensor, p) for tensor in tensors]
 
 
 class Ranks:

@@ -102,6 +102,17 @@ def test_dropout_draws_the_same_mask(both, dtype):
     assert_near(found, expected, TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("mode", ["fp16", "bf16"])
+def test_an_embedding_and_the_update_of_its_large_gradient(both, mode):
+    def work():
+        wrapper = wrap(table := nn.Embedding(300, 59), mode, grad_clip=0.5, loss_scale=8)
+        loss = (table(torch.randint(40, (7, 90))) * torch.randn(7, 90, 59)).sum()
+        result = wrapper.step(loss, torch.optim.SGD(wrapper.parameters(), 100))
+        return torch.tensor(result.grad_norm), *wrapper.parameters()
+
+    assert_near(*both(work), 2e-6)
+
+
 @in_each_type
 def test_the_loss(both, dtype):
     def loss(*operands):

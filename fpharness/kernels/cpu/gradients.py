@@ -1,0 +1,39 @@
+"""What an update does to a half gradient, without a widened copy: measure it, and unscale it into FP32."""
+
+import torch
+from torch import Tensor
+
+from fpharness.kernels.cpu.arithmetic import at_most, fma, total
+from fpharness.kernels.cpu.arrays import Array
+from fpharness.kernels.cpu.compiler import Kernel
+from fpharness.kernels.cpu.language import Value, Variable, vectors
+
+_PIECE = 4096
+
+
+@Kernel
+def _squares(piece: Value, out: Array, values: Array, count: Value) -> None:
+    sums = Variable(0)
+    for index, left in vectors(at_most(count - piece * _PIECE, _PIECE)):
+        vector = values.load(piece * _PIECE + index, left)
+        sums.value = fma(vector, vector, sums.value)
+    out[piece] = total(sums.value)
+
+
+@Kernel
+def _scale(piece: Value, out: Array, values: Array, count: Value, factor: Value) -> None:
+    for index, left in vectors(at_most(count - piece * _PIECE, _PIECE)):
+        out.store(piece * _PIECE + index, values.load(piece * _PIECE + index, left) * factor, left)
+
+
+def euclidean_norm(values: Tensor) -> Tensor:
+    squares = values.new_empty(-(-values.numel() // _PIECE), dtype=torch.float32)
+    _squares(len(squares), _PIECE, squares, values.contiguous(), values.numel())
+    return squares.sum().sqrt_()
+
+
+def widened(values: Tensor, factor: float) -> Tensor:
+    """``values`` must be contiguous."""
+    out = torch.empty_like(values, dtype=torch.float32)
+    _scale(-(-values.numel() // _PIECE), _PIECE, out, values, values.numel(), float(factor))
+    return out
