@@ -126,9 +126,9 @@ def _counted(translations: Translations) -> Iterator[int]:
 
 
 def decoding(device: torch.device, rounds: int, run: Path | None = None) -> Rows:
-    """Beam 5 on the CPU over a trained run's validation set, in each mode and, for a Transformer, in CTranslate2"""
+    """Beam 5 on the CPU over a trained run's test set, in each mode and, for a Transformer, in CTranslate2"""
     folder = RunFolder.open(run or trained_run("multi30k-tiny", {"train.max_updates": 1500}))
-    lines, (python, remarks) = folder.read_text("val", "src"), _peer("ctranslate2")
+    lines, (python, remarks) = folder.read_text(folder.final_split, "src"), _peer("ctranslate2")
     with tempfile.TemporaryDirectory() as name:
         ways = _theirs(python, folder, lines, Path(name)) if python and folder.recipe().model.arch != "gnmt" else {}
         ways |= {mode: partial(_ours, folder.path, lines, mode) for mode in ("fp32", "bf16", "int8")}

@@ -70,7 +70,9 @@ class Product:
 
     def kept_weights(self, weight: Tensor) -> dict[Any, tuple[Tensor, Operand]] | None:
         """Where to keep this one, if a search will meet it at every step."""
-        worth_it = self._roles.by_row or (self.surroundings.searching and weight.numel() <= _LARGEST_KEPT)
+        worth_it = self._roles.by_row or (
+            self.surroundings.ready_layers is not None and weight.numel() <= _LARGEST_KEPT
+        )
         lasting = worth_it and isinstance(weight, nn.Parameter) and not weight.is_inference()
         return self.surroundings.rounded_weights if lasting else None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _get_function_stack_at
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
@@ -71,10 +72,31 @@ def _without_scope_or_autocast(device: torch.device) -> Iterator[None]:
         yield
 
 
+class _Unscoped:
+    """The same, where no function mode is someone else's, at a fraction of the cost."""
+
+    def __init__(self, scoped: bool, autocasting_on: str | None) -> None:
+        self._scoped, self._device_type = scoped, autocasting_on
+
+    def __enter__(self) -> None:
+        self._scope = _pop_mode() if self._scoped else None
+        if self._device_type:
+            torch.set_autocast_enabled(self._device_type, False)
+
+    def __exit__(self, *_: object) -> None:
+        if self._device_type:
+            torch.set_autocast_enabled(self._device_type, True)
+        if self._scoped:
+            _push_mode(self._scope)
+
+
 def as_written(device: torch.device) -> AbstractContextManager[Any]:
     """For a kernel's own arithmetic, whose types neither a scope nor autocast may change."""
     autocasting = torch.is_autocast_enabled(device.type)
-    if torch._C._len_torch_function_stack():
+    depth = torch._C._len_torch_function_stack()
+    if not torch.compiler.is_compiling() and (not depth or (depth == 1 and type(_get_function_stack_at(0)) is Scope)):
+        return _Unscoped(bool(depth), device.type if autocasting else None)
+    if depth:
         return _without_scope_or_autocast(device) if autocasting else only(None)
     return torch.autocast(device.type, enabled=False) if autocasting else nullcontext()
 

@@ -42,7 +42,7 @@ class Tally:
 class Surroundings:
     dice: Dice | None = field(default_factory=Dice)  # None in compiled code, which draws from torch's own generator
     rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # for as long as no weight changes
-    searching: bool = False  # we run the model ourselves, and so know that no weight changes
+    ready_layers: dict[Any, Any] | None = None  # in a search of ours, during which no weight changes
     tally: Tally | None = None
     ran_wide: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
 

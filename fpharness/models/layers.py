@@ -8,13 +8,12 @@ from fpharness.kernels.dropout import dropout
 from fpharness.kernels.loss import loss_terms
 from fpharness.kernels.lstm import lstm_outputs, lstm_step
 from fpharness.kernels.norm import layer_norm
-from fpharness.kernels.product import linear
-from fpharness.kernels.scope import current_mode, mode_for
+from fpharness.kernels.searching import linear_layer
 
 
 class Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        return linear(inputs, self.weight, self.bias, mode_for(current_mode(), (inputs, self.weight)))
+        return linear_layer(inputs, self.weight, self.bias)
 
 
 class Classifier(Linear):

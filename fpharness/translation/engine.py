@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain, islice
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -195,11 +196,12 @@ class Engine:
             each = 8 * vocabulary.size + 28 * min(beam, vocabulary.size)
             require_memory(min(size, len(order)) * beam * each, f"A beam of {beam:,}", _SMALLER_SEARCH)
         outputs: list[list[Hypothesis]] = [[] for _ in sources]
+        kept: dict[str, Any] = {"ready_layers": {}, "rounded_weights": {}}
         for start in range(0, len(order), size):
             rows = order[start : start + size]
             source = pad_sequence([torch.tensor(sources[row]) for row in rows], True, vocabulary.pad)
             try:
-                with explaining_memory(_SMALLER_SEARCH), torch.no_grad(), self.compute(), surrounded_by(searching=True):
+                with explaining_memory(_SMALLER_SEARCH), torch.no_grad(), self.compute(), surrounded_by(**kept):
                     found = search(source.to(device), rows)
             except FloatingPointError:
                 raise self.not_finite() from None

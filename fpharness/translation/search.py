@@ -42,13 +42,31 @@ def _continuations(
     return scores, tokens
 
 
+def _lengths(history: Tensor, pad: int) -> Tensor:
+    return 1 + (history[:, :, 1:] != pad).sum(2)  # the start may be the same id as the padding
+
+
+def _length_penalty(lengths: Tensor, settings: SearchSettings) -> Tensor:
+    return ((settings.length_offset + lengths) / (settings.length_offset + 1)) ** settings.length_penalty
+
+
+def _penalised(log_p: Tensor, lengths: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings) -> Tensor:
+    received = coverage.clamp(torch.finfo(coverage.dtype).tiny, 1).log().masked_fill(padding[:, None], 0)
+    return log_p / _length_penalty(lengths, settings) + settings.coverage_penalty * received.sum(2)
+
+
+def _is_decided(log_p: Tensor, scores: Tensor, finished: Tensor, limits: Tensor, settings: SearchSettings) -> Tensor:
+    """Whether a finished hypothesis must win: no other can push it off the beam, or outscore it even at the limit."""
+    rival = log_p.masked_fill(finished, -math.inf).amax(1, keepdim=True)
+    best, place = scores.masked_fill(~finished, -math.inf).max(1, keepdim=True)
+    return ((log_p.gather(1, place) > rival) & (best > rival / _length_penalty(limits[:, None], settings)))[:, 0]
+
+
 def _winners(
     log_p: Tensor, history: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings, pad: int, count: int
 ) -> list[list[Hypothesis]]:
-    lengths = 1 + (history[:, :, 1:] != pad).sum(2)  # the start may be the same id as the padding
-    scores = log_p / ((settings.length_offset + lengths) / (settings.length_offset + 1)) ** settings.length_penalty
-    received = coverage.clamp(torch.finfo(coverage.dtype).tiny, 1).log().masked_fill(padding[:, None], 0)
-    scores, order = (scores + settings.coverage_penalty * received.sum(2)).sort(dim=1, descending=True, stable=True)
+    lengths = _lengths(history, pad)
+    scores, order = _penalised(log_p, lengths, coverage, padding, settings).sort(dim=1, descending=True, stable=True)
     best = torch.arange(len(order), device=order.device)[:, None], order[:, :count]
     columns = (part.tolist() for part in (history[best], lengths[best], log_p[best], scores[:, :count]))
     return [
@@ -96,6 +114,9 @@ def best_hypotheses(
         coverage = coverage[places[:, None], parents]  # it belongs to the hypothesis, not to the slot
         finished = (tokens == vocabulary.end) | (tokens == vocabulary.pad) | ~scores.isfinite()
         done = finished.all(1) | (history.shape[2] >= limits)
+        if count == 1 and finished.any():
+            penalised = _penalised(scores, _lengths(history, vocabulary.pad), coverage, padding, settings)
+            done |= _is_decided(scores, penalised, finished, limits, settings)
         if done.any():
             if scores.isnan().any():
                 raise FloatingPointError("the model's output is not finite")

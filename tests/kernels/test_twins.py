@@ -22,9 +22,10 @@ from fpharness.kernels.narrowing import narrowed, rotated
 from fpharness.kernels.norm import layer_norm
 from fpharness.kernels.past import Past
 from fpharness.kernels.routing import computing_in
-from fpharness.kernels.surroundings import Surroundings
+from fpharness.kernels.surroundings import Surroundings, surrounded_by
 from fpharness.kernels.twin_loss import twin_loss_terms
 from fpharness.kernels.units import CPU_FEATURES
+from fpharness.models.layers import Linear
 from fpharness.numerics.modes import MODES
 
 pytestmark = pytest.mark.skipif(not target.available(), reason="the fused kernels are off on this machine")
@@ -162,6 +163,18 @@ def test_attention_to_the_past(both):
         return outputs
 
     assert_near(*both(work), 2e-6)
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16", "amp-bf16", "fp8", "mxfp4", "nvfp4", "int8"])
+@torch.no_grad()
+def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(mode):
+    wrapper, ready = wrap(model := nn.Sequential(Linear(2100, 70), Linear(70, 3, bias=False)).eval(), mode), {}
+    for inputs in (torch.randn(2, 5, 2100), torch.randn(2100, 7).T):
+        with wrapper.compute():
+            expected = model[1](model[0](inputs))
+            with surrounded_by(ready_layers=ready):
+                assert torch.equal(model[1](model[0](inputs)), expected)
+    assert len(ready) == 2 and all(layer for layer, _ in ready.values())
 
 
 def test_the_likeliest_tokens(both):

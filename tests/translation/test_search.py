@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.stock import StockGNMT, plain_beam_search
 from fpharness import TranslationModel
 from fpharness.data.vocabulary import Vocabulary
+from fpharness.kernels.likeliest import _top
 from fpharness.models.base import DecoderState
-from fpharness.translation.search import _top, beam_search, length_limits
+from fpharness.translation.search import beam_search, best_hypotheses, length_limits
 from fpharness.translation.settings import SearchSettings
 
 START, END, A, B, C = 2, 3, 4, 5, 6
@@ -121,3 +122,21 @@ def test_the_special_ids_are_the_vocabularys_own():
 def test_an_output_may_outgrow_its_source_by_the_spare_tokens(spare, limits):
     settings = SearchSettings(max_length_ratio=1, spare_tokens=spare)
     assert length_limits(torch.tensor([[2, 5, 3], [2, 3, 0]]), settings, Vocabulary(9)).tolist() == limits
+
+
+@pytest.mark.parametrize("penalties", [(0, 0), (0.6, 0.1), (3, 1)])
+@torch.no_grad()
+def test_stopping_once_the_winner_is_certain_changes_no_winner(penalties):
+    settings = SearchSettings(length_penalty=penalties[0], coverage_penalty=penalties[1], max_length=9)
+    source, model, steps = torch.randint(4, 24, (60, 7)), golden_model().eval(), []
+    model.classifier.bias[END] += 5  # so that hypotheses end at many lengths
+    source[:, 0], source[:, -1] = START, END
+    model.decoder.register_forward_hook(lambda _, args, __: steps.append(len(args[0])))
+    found = {}
+    for count in (1, 2):  # a list must wait for the whole beam
+        steps.clear()
+        found[count] = (
+            [best[0].ids for best in best_hypotheses(model, source, settings, Vocabulary(24), count)],
+            sum(steps),
+        )
+    assert found[1][0] == found[2][0] and (found[1][1] < found[2][1] or penalties[0] == 3)

@@ -122,6 +122,8 @@ def _gather(arguments: Sequence[Any], key: list[Any], numbers: list[Any]) -> Non
         if kind is int or kind is float:
             key.append(kind)
             numbers.append(argument)
+        elif argument is None or kind is bool:
+            key.append(argument)
         elif isinstance(argument, Tensor):
             key.append((Tensor, argument.dtype))
             numbers.append(argument.data_ptr())
@@ -141,14 +143,25 @@ class Program:
         self.function, self._versions = function, dict[tuple[Any, ...], tuple[int, Callable[..., bytes]]]()
 
     def __call__(self, cost: int, *arguments: Any) -> None:
-        key: list[Any] = []
-        numbers: list[Any] = []
-        _gather(arguments, key, numbers)
-        address, pack = self._versions.get(tuple(key)) or self._versions.setdefault(
-            tuple(key), self._compile(arguments)
-        )
+        address, pack, numbers = self._version_for(arguments)
         # A team of another size than torch's would make OpenMP end threads, and start them again.
         openmp().run(address, pack(*numbers), torch.get_num_threads() if cost >= 2 * TASK_COST else 1, 0)
+
+    def bound(self, varying: Sequence[Any], fixed: Sequence[Any]) -> Callable[..., None]:
+        """``run(in_parallel, *numbers)``, with numbers and addresses for arguments like ``varying``.
+
+        The caller keeps the tensors in ``fixed`` alive.
+        """
+        (address, pack, _), run = self._version_for((*varying, *fixed)), openmp().run
+        _gather(fixed, [], rest := list[Any]())
+        return lambda many, *numbers: run(address, pack(*numbers, *rest), torch.get_num_threads() if many else 1, 0)
+
+    def _version_for(self, arguments: Sequence[Any]) -> tuple[int, Callable[..., bytes], list[Any]]:
+        types: list[Any] = []
+        numbers: list[Any] = []
+        _gather(arguments, types, numbers)
+        key = tuple(types)
+        return *(self._versions.get(key) or self._versions.setdefault(key, self._compile(arguments))), numbers
 
     def _write(self, team: Team, *arguments: Any) -> None:
         self.function(team, *arguments)
