@@ -13,6 +13,7 @@ from fpharness.numerics.operands import Operand
 
 _BF16_UNIT, _INT8_UNIT = (bool(units.CPU_FEATURES.get(name)) for name in ("avx512_bf16", "avx512_vnni"))
 _AMX = bool(units.CPU_FEATURES.get("amx_bf16"))
+_FEWEST_IN_FP32 = 2**20  # multiplications. With fewer, torch is done before we have begun
 
 
 def _unit(left: torch.dtype, right: torch.dtype) -> torch.dtype:
@@ -23,7 +24,8 @@ def _unit(left: torch.dtype, right: torch.dtype) -> torch.dtype:
 
 def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
     for_intel = not units.CPU_IS_AMD and (dtype == torch.float32 or _AMX)  # its libraries serve its CPUs well
-    if for_intel and right.packed is None and native.on_units(left, right, dtype):
+    small = dtype == torch.float32 and left.elements.numel() * right.elements.shape[1] < _FEWEST_IN_FP32
+    if (for_intel or small) and right.packed is None and native.on_units(left, right, dtype):
         return False
     return dtype != torch.float64 and fusable(left.elements, right.elements)
 

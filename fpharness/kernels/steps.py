@@ -3,13 +3,15 @@
 The cell is FP32. A row that is padding keeps its state, and counts as zeros in the recurrent product.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from fpharness.kernels.narrowing import narrowed
 from fpharness.kernels.product import Product
 from fpharness.numerics.operands import Operand
+from fpharness.numerics.rounding import Dice
 
 
 @dataclass
@@ -26,6 +28,14 @@ class Steps:
     @property
     def order(self) -> range:
         return range(len(self.gates))[:: -1 if self.reverse else 1]
+
+    @property
+    def is_tallied(self) -> bool:
+        return self.product.surroundings.tally is not None and self.product.mode.roles.scaling is not None
+
+    def tally(self, role: str, values: Tensor) -> None:
+        """Round a step's operand again, for the statistics alone. A kernel counts nothing as it rounds."""
+        narrowed(values, self.product.mode, role, 1, replace(self.product.surroundings, dice=Dice()))
 
     def new(self, width: int, dtype: torch.dtype) -> Tensor:
         length, batch = self.gates.shape[:2]

@@ -27,6 +27,7 @@ from fpharness.kernels.twin_loss import twin_loss_terms
 from fpharness.kernels.units import CPU_FEATURES
 from fpharness.models.layers import Linear
 from fpharness.numerics.modes import MODES
+from fpharness.precision.probe import Probe
 
 pytestmark = pytest.mark.skipif(not target.available(), reason="the fused kernels are off on this machine")
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -167,9 +168,10 @@ def test_attention_to_the_past(both):
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "amp-bf16", "fp8", "mxfp4", "nvfp4", "int8"])
 @torch.no_grad()
-def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(mode):
-    wrapper, ready = wrap(model := nn.Sequential(Linear(2100, 70), Linear(70, 3, bias=False)).eval(), mode), {}
-    for inputs in (torch.randn(2, 5, 2100), torch.randn(2100, 7).T):
+def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(monkeypatch, mode):
+    monkeypatch.setattr("fpharness.kernels.units.CPU_IS_AMD", True)  # or else a library would take some products
+    wrapper, ready = wrap(model := nn.Sequential(Linear(2100, 70), Linear(70, 2300, bias=False)).eval(), mode), {}
+    for inputs in (torch.randn(2, 5, 2100), torch.randn(2100, 9).T):
         with wrapper.compute():
             expected = model[1](model[0](inputs))
             with surrounded_by(ready_layers=ready):
@@ -202,6 +204,16 @@ def test_narrowing_gives_the_same_bits(both, name):
     for role, axis in combinations(("weights", "gradients"), (0, 1)):
         work = partial(narrowed, values, MODES[name], role, axis)
         assert torch.equal(*both(lambda work=work: work(Surroundings()).values()))
+
+
+def test_an_lstms_rounding_is_tallied_at_every_step(both):
+    def work():
+        wrap(model := nn.Sequential(nn.LSTM(5, 19, bidirectional=True)), "mxfp4")
+        with (probe := Probe()).watching(model):
+            model(pack_padded_sequence(torch.randn(6, 3, 5), [6, 4, 1]))[0].data.square().sum().backward()
+        return torch.tensor([[role.flushed, role.error] for role in probe.layers()["0"].rounding.values()])
+
+    torch.testing.assert_close(*both(work), rtol=1e-3, atol=0)
 
 
 def test_the_rotation(both):

@@ -167,7 +167,12 @@ def _backward(
 def forward(steps: Steps, from_inputs: Tensor, hidden: Tensor, cell: Tensor, weight: Operand) -> Tensor:
     outputs, product = steps.new(hidden.shape[1], hidden.dtype), _recurrent(steps, weight, "inputs")
     arrays = (outputs, steps.gates, from_inputs, hidden, cell, steps.padding)
+    first = hidden.clone() if steps.is_tallied else hidden
     _forward(4 * product.out.numel(), *arrays, _layout(steps), product)
+    for t in steps.order if steps.is_tallied else ():
+        steps.tally(
+            "inputs", steps.unless_padded(t, first if t == steps.order[0] else outputs[t - steps.order.step], 0)
+        )
     return outputs
 
 
@@ -182,4 +187,6 @@ def backward(
     d_gates, previous = steps.new(4 * width, hidden.dtype), steps.new(width, hidden.dtype)
     arrays = (d_gates, previous, steps.new(width, cell.dtype), d_hidden, d_cell, d_outputs, steps.gates, hidden, cell)
     _backward(16 * product.out.numel(), *arrays, steps.padding, _layout(steps), product)
+    for t in steps.order if steps.is_tallied else ():
+        steps.tally("gradients", d_gates[t])
     return d_gates, previous, d_hidden + product.out
