@@ -12,6 +12,7 @@ from fpharness.kernels.cpu import attention as kernel
 from fpharness.kernels.cpu.target import fusable
 from fpharness.kernels.product import Product
 from fpharness.kernels.scope import as_written, current_mode, mode_for
+from fpharness.kernels.units import is_accelerator
 
 # cuDNN's, which Hopper prefers, builds a graph for each of our many shapes.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -52,6 +53,6 @@ def multi_head_attention(
                 )
     queries, keys, values = (operand.unflatten(2, (heads, -1)).transpose(1, 2) for operand in operands)
     visible = None if padding is None else ~padding[:, None, None]
-    with sdpa_kernel(_WITHOUT_CUDNN) if queries.is_cuda else nullcontext():
+    with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else nullcontext():
         mixed = F.scaled_dot_product_attention(queries, keys, values, visible, dropout, is_causal=causal)
     return mixed.transpose(1, 2).flatten(2)

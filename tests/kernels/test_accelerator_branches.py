@@ -1,7 +1,10 @@
 """What a GPU would run, as far as a CPU can run it."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import flat, mlp, mse, sgd
@@ -9,11 +12,13 @@ from toys import flat, mlp, mse, sgd
 from fpharness import Adam, wrap
 from fpharness.kernels import units
 from fpharness.kernels.dropout import dropout
+from fpharness.kernels.multi_head import multi_head_attention
 from fpharness.kernels.tf32 import tf32, tf32_for_this_backward_pass
 from fpharness.numerics.plans import Plan
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper
+from fpharness.training.feed import seed_generators
 
 GPU = torch.device("cuda")
 
@@ -120,3 +125,31 @@ def test_the_trainers_update_makes_as_many_launches_for_12_layers_as_for_2(monke
                 assert wrapper.update(optimizer).applied
         counts.append(launches.count)
     assert counts[0] == counts[1] > 0
+
+
+def test_bf16_lstm_weights_are_offered_to_cudnn_for_that_one_call(monkeypatch):
+    accepted, seen = torch.backends.cudnn.CUDNN_TENSOR_DTYPES, []
+    before, layer = set(accepted), nn.LSTM(2, 2)
+    monkeypatch.setattr(layer, "flatten_parameters", lambda: seen.append(layer.weight_ih_l0.dtype in accepted))
+    wrap(layer, "bf16")
+    assert seen[-1] and accepted == before
+
+
+def test_attention_on_a_gpu_is_kept_from_cudnn(monkeypatch, without_kernels):
+    seen, attention = [], F.scaled_dot_product_attention
+
+    def watched(*args, **kwargs):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attention(*args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    on_both_branches(monkeypatch, lambda: multi_head_attention(*torch.randn(3, 1, 2, 4), 2))
+    assert seen == [True, False]
+
+
+def test_the_runs_own_gpu_is_seeded_and_not_the_current_one(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "device", lambda device: calls.append(device) or nullcontext())
+    monkeypatch.setattr(torch.cuda, "manual_seed", calls.append)
+    seed_generators(7, second := torch.device("cuda:1"))
+    assert calls == [second, 7]

@@ -1,11 +1,14 @@
 """What goes wrong as a GPU or a group of processes starts, on mocks."""
 
+import signal
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fpharness.errors import InputError, LostProcessError
+from fpharness.machine import launch
 from fpharness.machine.devices import choose_device
 from fpharness.machine.world import joined_world
 
@@ -42,3 +45,12 @@ def test_a_failure_to_start_is_reported_as_what_it_is(monkeypatch):
     monkeypatch.setattr(torch.distributed, "init_process_group", without_nccl)
     with pytest.raises(LostProcessError, match="have NCCL built in"), joined_world(torch.device("cpu"), 1):
         pass
+
+
+@pytest.mark.parametrize(("system", "sent"), [("linux", [signal.SIGINT, signal.SIGTERM]), ("win32", [signal.SIGTERM])])
+def test_a_child_is_sent_only_the_signals_that_its_system_has(monkeypatch, system, sent):
+    monkeypatch.setattr(launch, "sys", SimpleNamespace(platform=system))
+    found = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        launch.pass_on(SimpleNamespace(send_signal=found.append), number)
+    assert found == sent
