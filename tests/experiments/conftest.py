@@ -22,6 +22,7 @@ def _compared(tiny, tmp_path_factory):
     (folder / "crippled.toml").write_text('[precision]\nmode = "fp16"\npolicy = "static"\ninit_scale = 1e-7\n')
     arguments = ["compare", str(tiny), "--precision", f"fp32,control,{folder / 'crippled.toml'}", "--device", "cpu"]
     options = sets("train.max_updates=100", "validation.every=100", "search.max_length=20")
+    options += sets("train.dropout_masks=torch")  # the masks with which BLEU, too, tells these short runs apart
     with in_this_process():
         assert run([*arguments, "--out", str(folder / "c"), *options]) == 0
     (folder / "crippled.toml").unlink()  # a comparison needs it no more
