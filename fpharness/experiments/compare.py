@@ -14,7 +14,7 @@ from fpharness.experiments.comparison_folder import ComparisonFolder
 from fpharness.experiments.comparison_plan import ComparisonPlan
 from fpharness.experiments.comparison_result import ComparisonResult
 from fpharness.experiments.consent import Consent, needs_trust
-from fpharness.experiments.estimate import expected_cost, rough_time
+from fpharness.experiments.estimate import expected_cost
 from fpharness.experiments.figures import Evidence, compare_groups
 from fpharness.experiments.jobs import Job, Pool
 from fpharness.experiments.one_batch import measure_arms
@@ -31,6 +31,7 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.trust import check_model_size, home_of
 from fpharness.storage import write_file
+from fpharness.training.forecast import rough_time
 from fpharness.training.request import Request, differences, new_recipe, note_unused_keys
 
 _PLACES = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))  # the corpus may move, and is checked by its hash

@@ -14,17 +14,12 @@ from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.events import Skip, Step, last_update
 from fpharness.training.feed import TrainingData
+from fpharness.training.forecast import rough_time
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
 
 _MOST_ATTEMPTS, _MOST_SECONDS = 10, 3
 _CHECKPOINT_BYTES = 12  # for a parameter: its weight and two moments
-
-
-def rough_time(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(1, round(seconds))} s"
-    return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:,.1f} hours"
 
 
 def _pace(trainer: Trainer) -> float:

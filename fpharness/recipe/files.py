@@ -187,6 +187,8 @@ def override(keys: Keys, changes: Keys, data_too: bool = True) -> Keys:
     for pair in ALTERNATIVES:
         if any(changes.get(f"train.{key}") is not None for key in pair):
             replaced |= {f"train.{key}" for key in pair}
+    if "train.epochs" in replaced:  # a length that is asked for holds, however short
+        replaced.add("train.min_updates")
     for split in SPLITS if data_too else ():
         table, sides = {f"data.{split}"}, {f"data.{split}_src", f"data.{split}_tgt"}
         if changes.keys() & table:

@@ -28,6 +28,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "model.feed_forward": (0, 2**20),
     "model.embedding_scale": (1e-30, 1e30),
     "train.epochs": (0, 10**9),
+    "train.min_updates": (0, 10**12),
     "train.max_updates": (0, _UPDATES),
     "train.batch_sentences": (0, 10**7),
     "train.batch_tokens": (0, 10**9),

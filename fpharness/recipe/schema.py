@@ -19,6 +19,7 @@ ALTERNATIVES = {("epochs", "max_updates"): 10, ("batch_sentences", "batch_tokens
 class TrainSettings(Settings):
     epochs: Count | None = None
     max_updates: Count | None = None
+    min_updates: Count | None = None
     batch_sentences: Count | None = None
     batch_tokens: Count | None = None
     accumulate: Count = 1
@@ -37,6 +38,10 @@ class TrainSettings(Settings):
     r_drop: NotNegative | None = None
     subword_dropout: Share | None = None
     dropout_masks: Literal["hashed", "torch"] = "hashed"
+
+    def planned_updates(self, batches_per_epoch: int) -> int:
+        epochs = max(self.epochs or 1, -(-(self.min_updates or 0) // batches_per_epoch))
+        return self.max_updates or epochs * batches_per_epoch
 
     @model_validator(mode="before")
     @classmethod

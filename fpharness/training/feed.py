@@ -46,7 +46,7 @@ class TrainingData:
         self.subword_dropout = None
         if train.subword_dropout:
             self.subword_dropout = SubwordDropout(tokenizer, train.subword_dropout, corpus.train.tags, train.max_length)
-        self.planned_updates = train.max_updates or (train.epochs or 1) * len(self.train)
+        self.planned_updates = train.planned_updates(len(self.train))
         val_tokens = max(1, int(store.lengths[self.train.pairs].sum()) // len(self.train) // train.accumulate)
         val_store = open_store(corpus.val, tokenizer, observer)
         self.val = BatchPlan(val_store, np.arange(len(corpus.val)), 0, None, min(val_tokens, 8192))

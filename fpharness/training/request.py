@@ -188,7 +188,7 @@ def check_resumable(run: RunFolder, snapshot: Snapshot | None, finished: bool) -
 
 def with_schedule_kept(stored: Recipe, recipe: Recipe, batches_per_epoch: int, finished: bool) -> Recipe:
     """Pin the schedule to its first length when a resume changes the run's, so that no past rate is rewritten."""
-    old, new = (r.train.max_updates or (r.train.epochs or 1) * batches_per_epoch for r in (stored, recipe))
+    old, new = (r.train.planned_updates(batches_per_epoch) for r in (stored, recipe))
     changes: Keys = {}
     if old != new and recipe.schedule.updates is None:
         changes["schedule.updates"] = old

@@ -25,6 +25,7 @@ from fpharness.run.tokenizers import open_tokenizer
 from fpharness.training.beginning import initial_weights, starting_point
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
+from fpharness.training.forecast import forecast
 from fpharness.training.loop import run_loop
 from fpharness.training.recorder import Recorder
 from fpharness.training.request import (
@@ -100,6 +101,8 @@ class Session:
                 with explaining_memory(self._smaller_batches()):
                     if self.recipe.model.pretrained and self.recipe.train.evaluate:
                         self._untouched = score_untouched(run, trainer, self._trusts_origin, self._observer)
+                    if not trainer.finished and (expected := forecast(trainer)):
+                        self._observer.note(expected)
                     run_loop(trainer, recorder)
             except DivergenceError as error:
                 recorder.save_failure()

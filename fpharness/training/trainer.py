@@ -66,15 +66,23 @@ class Trainer:
         train, progress = self.recipe.train, self.progress
         if self.out_of_patience:
             return True
-        return progress.update >= train.max_updates if train.max_updates else self.epoch >= (train.epochs or 0)
+        return (progress.update if train.max_updates else progress.position) >= self.data.planned_updates
 
     def try_largest_batch(self) -> None:
         """If memory is too short for this run, find out now. It changes nothing."""
         moments = 1 if self.plan.mode.half_moments or self.recipe.optimizer.name == "sgd" else 2
         reserved = [torch.zeros(moments, *local(p).shape, device=self.device) for p in self.wrapper.parameters()]
-        self.strategy.backward(self.wrapper, self.optimizer, self.feed.work(self.data.train.largest(), 0).parts)
-        self.wrapper.zero_grad()
+        self.rehearse(self.feed.work(self.data.train.largest(), 0))
         del reserved
+
+    def rehearse(self, work: Work) -> None:
+        """The forward and backward passes of an attempt, without a trace."""
+        buffers, dice = {buffer: buffer.clone() for buffer in self.wrapper.model.buffers()}, self.skips.dice
+        self.strategy.backward(self.wrapper, self.optimizer, work.parts)
+        self.wrapper.zero_grad()
+        dice.begin(dice.seed, dice.attempt)
+        for buffer, value in buffers.items():
+            buffer.data.copy_(value)
 
     def attempt(self) -> Iterator[Event]:
         """Try one update, and give the events that came of it."""

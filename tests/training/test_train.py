@@ -12,6 +12,8 @@ from fpharness.data.tokenizer import Tokenizer
 from fpharness.models.build import LOADED_FILES
 from fpharness.models.gnmt import GNMT
 from fpharness.numerics.modes import MODES
+from fpharness.recipe.files import changed, load_recipe
+from fpharness.training import forecast
 
 TOO_HIGH = "precision.init_scale=1048576"
 
@@ -122,9 +124,10 @@ def test_balancing_learns_in_fp16(cli, tiny):
     assert set(column("run", "loss_norms")[-1]) == {"likelihood", "smoothing"}
 
 
-def test_probes_and_validation_do_not_change_the_run(cli, tiny):
-    cli("train", tiny, "--precision", "fp16", "--out", "a", *sets("train.probe_every=1", "validation.every=5"))
-    cli("train", tiny, "--precision", "fp16", "--out", "b", "--no-eval", *sets("train.probe_every=0"))
+@pytest.mark.parametrize("mode", ["fp16", "bf16", "nvfp4"])
+def test_probes_and_validation_do_not_change_the_run(cli, tiny, mode):
+    cli("train", tiny, "--precision", mode, "--out", "a", *sets("train.probe_every=1", "validation.every=5"))
+    cli("train", tiny, "--precision", mode, "--out", "b", "--no-eval", *sets("train.probe_every=0"))
     assert summary("a")["weights_sha256"] == summary("b")["weights_sha256"]
     assert summary("b")["test"] is None and not events("b", "validation")
 
@@ -211,3 +214,19 @@ def test_a_model_class_of_ones_own_trains_and_needs_consent_to_be_opened(cli, ti
     cli("report", "run")
     assert not Path("imported").exists()
     assert cli("translate", "run", "--input", "run/test.src", "--trust-code").out == Path("run/test.hyp").read_text()
+
+
+def test_min_updates_adds_whole_epochs_unless_a_length_is_asked_for():
+    small = load_recipe("small", {"train.min_updates": 100})
+    assert [small.train.planned_updates(batches) for batches in (7, 1000)] == [105, 1000 * small.train.epochs]
+    for key, planned in (("train.epochs", 14), ("train.max_updates", 2)):
+        assert changed(small, {key: 2}).train.planned_updates(7) == planned
+
+
+def test_a_long_run_says_how_long_it_will_take_and_is_not_changed_by_that(cli, tiny, monkeypatch):
+    options = ("--precision", "nvfp4", "--no-eval", *sets("train.max_updates=4"))
+    assert "will take" not in cli("train", tiny, "--out", "short", *options).err
+    monkeypatch.setattr(forecast, "_FEWEST_UPDATES", 4)
+    said = cli("train", tiny, "--out", "long", *options).err
+    assert said.index("Training will take about ") < said.index("parameters in nvfp4")
+    assert summary("long")["weights_sha256"] == summary("short")["weights_sha256"]
