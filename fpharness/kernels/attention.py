@@ -16,11 +16,12 @@ CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**27}
 
 
 def _activations(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """tanh(q + k) [b, T, S, H], for a few sentences at a time."""
+    """tanh(q + k) [b, T, S, H], for a few sentences at a time. They share one buffer, or the heap would fragment."""
     size = max(1, CHUNK_VALUES[queries.device.type] // (queries.shape[1] * keys[0].numel()))
+    buffer = queries.new_empty(min(size, len(queries)), queries.shape[1], *keys.shape[1:])
     for start in range(0, len(queries), size):
         rows = slice(start, start + size)
-        yield rows, (queries[rows, :, None] + keys[rows, None]).tanh_()
+        yield rows, torch.add(queries[rows, :, None], keys[rows, None], out=buffer[: len(queries) - start]).tanh_()
 
 
 class _AdditiveScores(torch.autograd.Function):

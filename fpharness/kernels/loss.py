@@ -28,17 +28,20 @@ def _terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
     return (peaks - chosen + masses.log()).sum(1), statistics
 
 
-def _gradient(logits: Tensor, statistics: Tensor | None, labels: Tensor, upstream: Tensor) -> Tensor:
+def _gradient(
+    logits: Tensor, statistics: Tensor | None, labels: Tensor, upstream: Tensor, spare: Tensor | None
+) -> Tensor:
     if statistics is not None and fusable(logits, upstream):
-        return kernel.gradient(logits, statistics, labels, upstream)
+        return kernel.gradient(logits, statistics, labels, upstream, spare)
     d_logits = widen(logits).softmax(1).mul_(upstream.sum()).sub_(upstream[1] / logits.shape[1])
     return d_logits.scatter_add_(1, labels[:, None], (-upstream[0]).expand(len(labels), 1)).to(logits.dtype)
 
 
 def _logit_gradients(ctx: Any, saved: Sequence[Tensor], upstream: Sequence[Tensor]) -> Iterator[Tensor]:
-    (_, _, labels, *kept), both = saved, torch.stack(list(upstream))
+    """Each may overwrite the last, or the heap would fragment."""
+    (_, _, labels, *kept), both, last = saved, torch.stack(list(upstream)), None
     for wanted, logits, statistics in zip(labels.split(ctx.rows), kept[::2], kept[1::2], strict=True):
-        yield _gradient(logits, statistics, wanted, both)
+        yield (last := _gradient(logits, statistics, wanted, both, last))
 
 
 class _FusedLoss(torch.autograd.Function):

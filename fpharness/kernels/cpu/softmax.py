@@ -48,9 +48,9 @@ def statistics(logits: Tensor) -> Tensor:
     return out
 
 
-def gradient(logits: Tensor, statistics: Tensor, labels: Tensor, upstream: Tensor) -> Tensor:
-    """The labels must be known to lie within the rows."""
+def gradient(logits: Tensor, statistics: Tensor, labels: Tensor, upstream: Tensor, spare: Tensor | None) -> Tensor:
+    """The labels must be known to lie within the rows. ``spare`` is an earlier result, no smaller, to write over."""
     arrays = [tensor.contiguous() for tensor in (logits, statistics, labels.long(), upstream)]
-    out = torch.empty_like(arrays[0])
+    out = torch.empty_like(arrays[0]) if spare is None else spare[: len(logits)]
     _gradient(len(logits), logits.shape[1], out, *arrays, logits.shape[1])
     return out
