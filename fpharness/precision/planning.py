@@ -30,7 +30,9 @@ def plan_for(model: nn.Module, plan: Plan) -> Plan:
     if kept := [name for name in listed if whole.mode_of(name) == FP32 != plan.mode_of(name)]:
         entries = abridge(sorted({listed[name] for name in kept}))
         notices.warning(
-            "Keeping %s in FP32 (%d in all), by the model's own list. layers= overrides it.", entries, len(kept)
+            "Keeping %s in FP32 (%d in all), by the model's own list. --layer or layers= overrides it.",
+            entries,
+            len(kept),
         )
     return whole
 

@@ -27,7 +27,9 @@ def wo_types(model):
 def test_a_models_own_list_is_a_default_and_is_said_when_used(caplog):
     wrap(torch.nn.Sequential(model := t5()), "fp16")
     assert wo_types(model) == {torch.float32} and model.shared.weight.dtype == torch.float16
-    assert caplog.messages == ["Keeping wo in FP32 (4 in all), by the model's own list. layers= overrides it."]
+    assert caplog.messages == [
+        "Keeping wo in FP32 (4 in all), by the model's own list. --layer or layers= overrides it."
+    ]
     wrap(model := t5(), "fp16", layers={"*.wo": "fp16"})
     wrap(t5(), "fp32")
     assert wo_types(model) == {torch.float16} and len(caplog.messages) == 1
