@@ -19,6 +19,7 @@ from fpharness import Translator
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for
 from fpharness.kernels.process_settings import tune_process
+from fpharness.kernels.units import CPU_HALF_UNITS
 from fpharness.observer import SILENT
 from fpharness.recipe.files import load_recipe
 from fpharness.recipe.schema import Recipe
@@ -91,7 +92,8 @@ def eole(device: torch.device, rounds: int) -> Rows:
     (python, remarks), recipe, runs = _peer("eole"), load_recipe(str(_RECIPE), {}), dict[str, Contender]()
     with tempfile.TemporaryDirectory() as name:
         _write_batches(recipe, folder := Path(name))
-        for mode in ("fp32", "amp-bf16", "bf16") if python and device.type == "cpu" else ():
+        halves = ("amp-bf16", "bf16") * CPU_HALF_UNITS[torch.bfloat16]  # without units, they take it minutes a turn
+        for mode in ("fp32", *halves) if python and device.type == "cpu" else ():
             settings = json.dumps(_eole_settings(recipe, folder, mode))
             runs[f"eole {mode}"] = partial(guest, str(python), "with_eole.py", folder / "batches.pt", settings)
         runs |= {mode: partial(real_run, ROOT, _RECIPE, mode, device) for mode in ("fp32", "bf16")}
