@@ -16,7 +16,16 @@ from fpharness.kernels.cpu.arithmetic import at_most
 from fpharness.kernels.cpu.arrays import Array
 from fpharness.kernels.cpu.compiler import TASK_COST, Kernel, Routine
 from fpharness.kernels.cpu.language import INDEX, WORDS, Value, Variable, as_type, loop, vectors, when
-from fpharness.kernels.cpu.panels import BLOCK_ROWS, BLOCK_WORDS, PANEL, multiply_add, pack_left, pack_right, words_in
+from fpharness.kernels.cpu.panels import (
+    BLOCK_ROWS,
+    BLOCK_WORDS,
+    PANEL,
+    left_strides,
+    multiply_add,
+    pack_left,
+    pack_right,
+    words_in,
+)
 from fpharness.kernels.cpu.sums import column_sums
 from fpharness.kernels.cpu.target import LANES
 
@@ -32,8 +41,7 @@ def _strip(
     destination: Array,
     destination_stride: Value,
     left: Array,
-    row_stride: Value,
-    word_stride: Value,
+    along: bool,
     panels: Array,
     panel_stride: Value,
     columns: Value,
@@ -42,7 +50,7 @@ def _strip(
     unit: torch.dtype,
 ) -> None:
     """A few ``rows`` of a packed block times some panels, into ``sums`` [rows, _BLOCK_COLUMNS]."""
-    starts = range(0, PANEL, LANES)
+    starts, (row_stride, word_stride) = range(0, PANEL, LANES), left_strides(along)
     for column in loop(0, columns, PANEL):
         panel = panels + column // PANEL * panel_stride
         for row in rows:
@@ -115,7 +123,6 @@ def multiply_part(
     bottom, end = at_most(top + part_height, height), at_most(edge + part_width, width)
     panel_size, blocks = (block_words + 1) * PANEL, (depth + block_depth - 1) // block_depth
     block, sums = Array.scratch(BLOCK_ROWS * BLOCK_WORDS, torch.int32), Array.scratch(_TILE_ROWS * _BLOCK_COLUMNS)
-    row_stride, word_stride = (BLOCK_WORDS, 1) if left_along else (1, BLOCK_ROWS)
     for column in loop(edge, end, _BLOCK_COLUMNS):
         columns = at_most(end - column, _BLOCK_COLUMNS)
         for start in loop(0, depth, block_depth):
@@ -135,7 +142,7 @@ def multiply_part(
                 for offset in loop(0, block_rows, _TILE_ROWS):
                     rows, row = at_most(block_rows - offset, _TILE_ROWS), block_top + offset
                     place, area = row * width + column, (sums, width, rows, columns)
-                    operands = (block + offset * row_stride, row_stride, word_stride, panels, panel_size * spacing)
+                    operands = (block + offset * left_strides(left_along)[0], left_along, panels, panel_size * spacing)
                     for size in range(2, _TILE_ROWS + 1, 2):
                         with when((rows + (rows & 1)).equals(size)):
                             _strip(

@@ -58,6 +58,11 @@ def words_in(depth: Any, unit: torch.dtype) -> Any:
     return (depth + values_a_word(unit) - 1) // values_a_word(unit)
 
 
+def left_strides(along: bool) -> tuple[int, int]:
+    """Between the rows, and between the words, of a packed block of the left operand."""
+    return (BLOCK_WORDS, 1) if along else (1, BLOCK_ROWS)
+
+
 @Routine
 def pack_left(
     block: Array, left: Array, stride: Value, rows: Value, depth: Value, along: bool, unit: torch.dtype
