@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 from ctranslate2.specs import TransformerSpec
+from ctranslate2.specs.model_spec import NumpyVariable, Variable, visit_spec
 
 from fpharness.run.export.portable import PortableModel
 
-QUANTIZATION = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
+_FLOAT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "float32"}
+# An x86 CPU without VNNI adds each pair of INT8 products in 16 bits, and saturates. 2 * 255 * 64 is the most that fits.
+_LARGEST_WEIGHT = 64
 
 
 def write_ctranslate2(model: PortableModel, folder: Path, precision: str = "fp32") -> None:
@@ -18,7 +21,7 @@ def write_ctranslate2(model: PortableModel, folder: Path, precision: str = "fp32
     for stack in ("encoder", "decoder"):
         _fill_stack(getattr(spec, stack), model, stack)
     for table in (spec.encoder.embeddings[0], spec.decoder.embeddings, spec.decoder.projection):
-        table.weight = model.weights["embedding.weight"].copy()  # quantizing works in place
+        table.weight = model.weights["embedding.weight"]
     spec.register_source_vocabulary(model.pieces)
     spec.register_target_vocabulary(model.pieces)
     config, ids = spec.config, model.vocabulary
@@ -30,8 +33,20 @@ def write_ctranslate2(model: PortableModel, folder: Path, precision: str = "fp32
 
 def save_spec(spec: TransformerSpec, folder: Path, precision: str) -> None:
     spec.validate()
-    spec.optimize(QUANTIZATION[precision])
+    spec.optimize(_FLOAT_TYPES[precision])
+    if precision == "int8":
+        visit_spec(spec, _quantize)
     spec.save(str(folder))
+
+
+def _quantize(layer: Any, name: str, value: Any) -> None:
+    """Row by row, as the library would, but to a range in which every CPU gives the same sums."""
+    key = name.rpartition("/")[2]
+    if isinstance(value, Variable) and hasattr(layer, f"{key}_scale"):
+        rows = value.numpy()
+        scales = _LARGEST_WEIGHT / np.abs(rows).max(axis=1).clip(min=1e-30)
+        setattr(layer, key, NumpyVariable(np.rint(rows * scales[:, None]).astype(np.int8)))
+        setattr(layer, f"{key}_scale", NumpyVariable(scales))
 
 
 def _fill_stack(spec: Any, model: PortableModel, stack: str) -> None:

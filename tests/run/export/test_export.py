@@ -1,7 +1,9 @@
 """The ``export`` command."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -69,6 +71,21 @@ def test_a_narrow_export_is_smaller_and_reports_its_agreement(cli, transformer, 
     )
     assert narrow["bytes"] < wide["bytes"] - 20_000 and narrow["precision"] == precision
     assert narrow["agreement"]["sentences"] == 25 and narrow["agreement"]["identical"] >= 15
+
+
+def test_an_int8_export_translates_alike_on_a_cpu_without_vnni(cli, transformer):
+    """There, weights of the full range overflow the 16 bits in which pairs of products are added."""
+    cli("export", transformer, "--format", "ctranslate2", "--output", "out", "--precision", "int8")
+    script = """
+import ctranslate2, sentencepiece
+pieces = sentencepiece.SentencePieceProcessor(model_file="out/tokenizer.model").encode("the dog sees", out_type=str)
+for kind in ("int8", "float32"):
+    print(*ctranslate2.Translator("out", compute_type=kind).score_batch([pieces], [pieces])[0].log_probs)
+"""
+    older = os.environ | {"CT2_USE_MKL": "0", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    lines = subprocess.check_output([sys.executable, "-c", script], env=older, text=True).splitlines()
+    integers, floats = ([*map(float, line.split())] for line in lines)
+    assert integers != floats and integers == pytest.approx(floats, abs=0.1)
 
 
 @pytest.mark.parametrize(
