@@ -3,6 +3,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and tiny models gain nothing from threads
 
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["FPHARNESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _signals_are_heard():
+    """Under nohup or in the background, a child would inherit that these are ignored. It inherits no handler."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
