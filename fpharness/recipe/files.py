@@ -155,7 +155,7 @@ def parse_assignments(assignments: Iterable[str]) -> Keys:
             value = tomllib.loads(f"value = {text}")["value"]
         except (ValueError, RecursionError):
             value = text
-        optional = key in FIELDS and type(None) in get_args(FIELDS[key].annotation)
+        optional = key in FIELDS and (FIELDS[key].default == () or type(None) in get_args(FIELDS[key].annotation))
         if key.startswith(LAYER):
             key, value = LAYER + key.removeprefix(LAYER).strip("\"'"), None if text == "none" else value
         elif key == LAYER[:-1]:  # a whole table replaces the recipe's

@@ -46,6 +46,12 @@ def test_values_are_toml_or_text_and_none_clears():
     assert found.optimizer.grad_clip == float("inf")
 
 
+def test_none_clears_files_and_lists_too():
+    cleared = parse_assignments(["data.test_src=none", "data.test_tgt=none", "score.metrics=none"])
+    found = load_recipe("multi30k", cleared)
+    assert (found.data.test_src, found.data.test_tgt, found.score.metrics) == ((), (), ())
+
+
 def test_a_recipe_file_may_be_saved_by_any_editor_and_finds_files_beside_itself():
     Path("folder").mkdir()
     Path("folder/ü.tsv").touch()
