@@ -15,6 +15,7 @@ from fpharness.experiments.records import Groups
 from fpharness.machine.world import World
 from fpharness.memory import explaining_memory
 from fpharness.observer import Observer
+from fpharness.precision.overflow import overflows_named
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors, fitting
@@ -103,7 +104,12 @@ def measure_arms(
         if not (groups[label] and sources):
             continue
         # The weights may be gone, or the model may fit only when it is sharded.
-        with suppress(InputError, RunError), explaining_memory(""), fitting(sources[0].run.path):
+        with (
+            suppress(InputError, RunError),
+            explaining_memory(""),
+            fitting(sources[0].run.path),
+            overflows_named(f"{label}, on one batch at the weights of {sources[0].run.path.name}"),
+        ):
             weights, _ = Checkpoints(sources[0].run, observer).weights("last", own.recipe)
             if figures := against_fp32(own.recipe, own.data, device, weights, groups[label][0].figures.loss_scale or 1):
                 measured[label] = figures

@@ -1,6 +1,7 @@
 """Seeing a value leave FP16's range, even where the model then clamps it and nothing is skipped."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,6 +26,22 @@ _MASK = 1e8  # a negative value this large is a mask, which does the same work a
 _HALF_MASK = 6e4
 _GROWING_KINDS = ("linear", "product", "matrix product", "promoting product", "sum", "add in place")
 _GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
+_notices = notices.getChild("overflow")
+
+
+@contextmanager
+def overflows_named(subject: str) -> Iterator[None]:
+    """Where several models run in one process, a warning has to say whose overflow it is."""
+
+    def name(record: logging.LogRecord) -> bool:
+        record.msg, record.args = f"{subject}: {record.getMessage()}", ()
+        return True
+
+    _notices.addFilter(name)
+    try:
+        yield
+    finally:
+        _notices.removeFilter(name)
 
 
 def _range(tensor: Tensor) -> list[float]:
@@ -106,7 +123,7 @@ class HiddenOverflows:
         if applied and watch and (names := [name for name in watch.modules if name not in self._warned]):
             self._warned.update(names)
             layers = {pattern_for(name): "fp32" for name in names if name != MODEL}
-            notices.warning(
+            _notices.warning(
                 "A value overflows FP16 in %s, and the model hides it, so no batch is skipped and the results are "
                 "wrong. %s; wrapper.diagnose(closure) finds every layer that needs FP32.",
                 abridge(names),

@@ -119,3 +119,23 @@ def test_bytes_per_parameter(tiny, mode, held):
     corpus = load_corpus(recipe.data, SILENT)
     data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)
     assert sum(observe_update(recipe, data, torch.device("cpu"), None, 256)[1].values()) == held
+
+
+CLAMPING_MODEL = """
+from fpharness import TranslationModel
+
+class Clamping(TranslationModel):
+    def encode(self, source):
+        return self.embedding(source)
+
+    def decode(self, memory, source, target):
+        return self.embedding(target) + ((memory.mean(1, keepdim=True).detach().abs() + 2) * 6e4).clamp(max=1)
+"""
+
+
+def test_a_hidden_overflow_is_told_with_its_arm(cli, tiny):
+    Path("own.py").write_text(CLAMPING_MODEL)
+    options = sets("model.arch=own.py:Clamping", "train.max_updates=2")
+    with in_this_process():
+        said = cli("compare", tiny, "--precision", "fp32,fp16", "--seeds", 1, "--out", "c", *options).err
+    assert "fp16, on one batch at the weights of fp32-seed1: A value overflows FP16" in " ".join(said.split())
