@@ -1,6 +1,7 @@
 """Against other programs: eole training our Transformer on our batches, and CTranslate2 decoding with our weights."""
 
 import json
+import logging
 import os
 import subprocess
 import tempfile
@@ -103,6 +104,7 @@ def eole(device: torch.device, rounds: int) -> Rows:
 
 def _ours(run: Path, lines: list[str], mode: str) -> Iterator[list[str]]:
     tune_process()
+    logging.getLogger("fpharness").setLevel(logging.ERROR)  # or each round names the same cut lines again
     translator = Translator.load(run, precision=mode, device="cpu", beam_size=_BEAM, batch_size=_SENTENCES)
     while True:
         yield translator.translate(lines)
