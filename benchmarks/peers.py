@@ -104,7 +104,8 @@ def eole(device: torch.device, rounds: int) -> Rows:
 
 def _ours(run: Path, lines: list[str], mode: str) -> Iterator[list[str]]:
     tune_process()
-    logging.getLogger("fpharness").setLevel(logging.ERROR)  # or each round names the same cut lines again
+    # Each round would name the same cut lines again.
+    logging.getLogger("fpharness").addFilter(lambda record: "length limit" not in record.getMessage())
     translator = Translator.load(run, precision=mode, device="cpu", beam_size=_BEAM, batch_size=_SENTENCES)
     while True:
         yield translator.translate(lines)
