@@ -57,6 +57,8 @@ class Locator:
         self.hashes: dict[str, str] = {}
 
     def locate(self, name: str) -> str:
+        if not name:
+            raise InputError("A data file's name is empty. Give a path, or clear the key, as in --set data.test=none.")
         if name.startswith(TEST_SET):
             return str(self._test_set(name))
         path, member = split_member(name)

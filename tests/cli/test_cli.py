@@ -12,6 +12,8 @@ MISTAKES = {
     "train --train-src three --train-tgt two": "three has 3 lines",
     "train --train-src three": "--train-tgt",
     "train --train .": "is a folder",
+    "train --train-src= --train-tgt three": "name is empty",
+    "check --train-src three --train-tgt three --set data.test=": "name is empty",
     "train --set optimizer.rate=1": "no recipe key optimizer.rate",
     "train --set optimizer.lr=-1": "optimizer.lr cannot be -1",
     "train --set optimizer.lr": "KEY=VALUE",
