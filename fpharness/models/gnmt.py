@@ -22,7 +22,7 @@ class Encoder(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         size = settings.hidden_size
-        self.first_residual = settings.first_residual
+        self.first_residual, self.shortcuts = settings.first_residual, settings.shortcuts
         self.dropout = Dropout(settings.dropout)
         # Two plain LSTMs, one on reversed sentences, ignore padding as a packed one does, and use the fast kernels.
         self.rightward, self.leftward = LSTM(size, size), LSTM(size, size)
@@ -38,24 +38,25 @@ class Encoder(nn.Module):
             if number >= self.first_residual:
                 output = output + (right + left if number == 2 else values)
             values = output
-        return values
+        return values + embedded if self.shortcuts else values
 
 
 class Attention(nn.Module):
     """Normalised additive attention, as in GNMT v2, or scaled dot-product attention."""
 
-    def __init__(self, size: int, additive: bool) -> None:
+    def __init__(self, size: int, additive: bool, own_keys: bool = True) -> None:
         super().__init__()
         self.additive = additive
         self.query = Linear(size, size, bias=False)
-        self.key = Linear(size, size, bias=False)
+        if own_keys:
+            self.key = Linear(size, size, bias=False)
         if additive:
             self.v = nn.Parameter(torch.empty(size).uniform_(-0.1, 0.1))
             self.gain = nn.Parameter(torch.full((1,), size**-0.5))
             self.bias = nn.Parameter(torch.zeros(size))
 
     def forward(self, queries: Tensor, keys: Tensor, memory: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
-        """The contexts [B, T, H] and the weights [B, T, S]. ``keys`` is ``self.key(memory)``, computed once."""
+        """The contexts [B, T, H] and the weights [B, T, S]. ``keys`` is ``key(memory)``, computed once."""
         additive = (self.v, self.gain, self.bias) if self.additive else ()
         return attend(self.query(queries), keys, memory, padding, additive)
 
@@ -68,6 +69,7 @@ class Decoder(nn.Module):
         self.dropout = Dropout(settings.dropout)
         self.layers = nn.ModuleList(LSTM(2 * size if i else size, size) for i in range(settings.layers))
         self.attention = Attention(size, additive=settings.attention == "additive")
+        self.second_attention = Attention(size, additive=False, own_keys=False) if settings.shortcuts else None
         self.output = Linear(2 * size, size) if settings.output_layer else None
         self.norm = LayerNorm(size) if settings.output_layer else nn.Identity()
 
@@ -86,13 +88,19 @@ class Decoder(nn.Module):
         """
         cells = cells and list(cells)
         values = self._recur(0, embedded, cells, target_padding)
+        if self.second_attention is not None:
+            values = values + embedded
         context, attention = self.attention(values, keys, memory, padding)
         for index in range(1, len(self.layers)):
             output = self._recur(index, torch.cat([values, context], 2), cells, target_padding)
             values = output + values if index + 1 >= self.first_residual else output
+        if self.second_attention is not None:
+            context, attention = self.second_attention(values, keys, memory, padding)
         if self.output is not None:
-            values = self.norm(self.output(self.dropout(torch.cat([values, context], 2))))
-        return values, attention, cells
+            values = self.output(self.dropout(torch.cat([values, context], 2)))
+        if self.second_attention is not None:
+            values = values + context
+        return self.norm(values), attention, cells
 
     def _recur(self, index: int, inputs: Tensor, cells: list[Tensor] | None, padding: Tensor | None) -> Tensor:
         layer = self.layers[index]

@@ -25,6 +25,7 @@ class ModelSettings(Settings):
     embedding_scale: Positive = 1.0
     first_residual: Literal[2, 3] = 3
     output_layer: bool = False
+    shortcuts: bool = False
     heads: Count = 4
     feed_forward: Count | None = None
     decoder_layers: Count | None = None
@@ -55,7 +56,7 @@ class ModelSettings(Settings):
         elif self.arch == "gnmt":
             narrow, wide = (4 * size * (inputs + size + 2) for inputs in (size, 2 * size))  # LSTMs
             count += (layers + 1) * narrow + layers * wide
-            count += 2 * size * size + (2 * size + 1) * (self.attention == "additive")
+            count += (2 + self.shortcuts) * size * size + (2 * size + 1) * (self.attention == "additive")
             count += size * (2 * size + 3) * self.output_layer + vocab_size * (1 + size * (not self.tie_classifier))
         return count
 

@@ -9,6 +9,7 @@ from fpharness.models.settings import ModelSettings
 COMPACT = {"attention": "dot", "tie_classifier": True, "embedding_scale": 8, "first_residual": 2, "output_layer": True}
 PRE_NORM = {"arch": "transformer", "pre_norm": True, "decoder_layers": 2}
 KINDS = {"gnmt": {}, "compact": COMPACT, "transformer": {"arch": "transformer"}, "pre-norm": PRE_NORM}
+KINDS["shortcuts"] = COMPACT | {"shortcuts": True}
 SOURCE = torch.tensor([[2, 5, 6, 7, 8, 3], [2, 9, 3, 0, 0, 0]])
 TARGET = torch.tensor([[2, 4, 5, 6], [2, 7, 8, 9]])
 
@@ -56,6 +57,16 @@ def test_the_inner_dropouts_act_in_training_alone(key):
     model = build_model(ModelSettings(arch="transformer", hidden_size=16, layers=1, dropout=0, **{key: 0.5}), 13)
     for training in (True, False):
         assert torch.equal(*(states(model.train(training), SOURCE, TARGET) for _ in range(2))) != training
+
+
+def test_shortcuts_carry_the_words_past_silent_lstms():
+    model = build_model(ModelSettings(hidden_size=16, layers=2, first_residual=2, shortcuts=True), 13).eval()
+    for name, param in model.named_parameters():
+        param.data.mul_(0 if "_l0" in name else 10)
+    source, target = model.embedding(SOURCE[:1]), model.embedding(TARGET[:1])
+    queries, keys = model.decoder.second_attention.query(target), model.decoder.attention.key(source)
+    context = torch.nn.functional.scaled_dot_product_attention(queries, keys, source)
+    torch.testing.assert_close(states(model, SOURCE[:1], TARGET[:1]), target + context)
 
 
 def test_gnmt_starts_as_published():

@@ -80,6 +80,7 @@ def test_large_real_settings_are_within_the_limits():
     "options",
     [
         {},
+        {"attention": "dot", "tie_classifier": True, "output_layer": True, "shortcuts": True},
         {"attention": "dot", "tie_classifier": True, "output_layer": True},
         {"arch": "transformer"},
         {"arch": "transformer", "feed_forward": 7},

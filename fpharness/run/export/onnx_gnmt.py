@@ -40,6 +40,8 @@ def encoder(model: PortableModel) -> Graph:
         if number >= settings.first_residual:
             output = graph("Add", output, graph("Add", right, left) if number == 2 else values)
         values = output
+    if settings.shortcuts:
+        values = graph("Add", values, embedded)
     memory = graph("Transpose", values, perm=[1, 0, 2])
     graph.output(_MASK, graph.mask(SOURCE.name))
     for port, value in zip(_source_ports(model), (memory, graph.linear(memory, "decoder.attention.key")), strict=True):
@@ -50,12 +52,12 @@ def encoder(model: PortableModel) -> Graph:
     return graph
 
 
-def _attend(graph: Graph, model: PortableModel, states: str) -> tuple[str, str]:
+def _attend(graph: Graph, model: PortableModel, name: str, states: str) -> tuple[str, str]:
     """The context [B, H] and the weights [B, S]."""
     memory, keys = (port.name for port in _source_ports(model))
-    query = graph.linear(states, "decoder.attention.query")
-    if model.settings.attention == "additive":
-        v, gain, bias = (model.weights[f"decoder.attention.{name}"] for name in ("v", "gain", "bias"))
+    query = graph.linear(states, f"{name}.query")
+    if f"{name}.v" in model.weights:
+        v, gain, bias = (model.weights[f"{name}.{part}"] for part in ("v", "gain", "bias"))
         sums = graph("Add", keys, graph("Unsqueeze", graph("Add", query, bias), [1]))
         scores = graph("MatMul", graph("Tanh", sums), (gain * v / np.linalg.norm(v))[:, None])
     else:
@@ -76,13 +78,22 @@ def decoder(model: PortableModel) -> Graph:
         after.extend(graph("Squeeze", value, [0]) for value in results[1:])
         return after[-2]
 
-    values = recur(0, graph.embed(TOKENS.name, settings.embedding_scale))
-    context, attention = _attend(graph, model, values)
+    embedded = graph.embed(TOKENS.name, settings.embedding_scale)
+    values = recur(0, embedded)
+    if settings.shortcuts:
+        values = graph("Add", values, embedded)
+    context, attention = _attend(graph, model, "decoder.attention", values)
     for number in range(1, len(before) // 2):
         output = recur(number, graph("Concat", values, context, axis=1))
         values = graph("Add", output, values) if number + 1 >= settings.first_residual else output
+    if settings.shortcuts:
+        context, attention = _attend(graph, model, "decoder.second_attention", values)
     if settings.output_layer:
-        values = graph.norm(graph.linear(graph("Concat", values, context, axis=1), "decoder.output"), "decoder.norm")
+        values = graph.linear(graph("Concat", values, context, axis=1), "decoder.output")
+    if settings.shortcuts:
+        values = graph("Add", values, context)
+    if settings.output_layer:
+        values = graph.norm(values, "decoder.norm")
     graph.predict(values, settings.tie_classifier)
     graph.output(Port("attention", _MASK.shape), attention)
     for port, value in zip(_state_ports(model, "next_"), after, strict=True):

@@ -27,6 +27,8 @@ GNMTS = {
     "additive": {"hidden_size": 12, "layers": 4},
     "dot": {"hidden_size": 12, "layers": 3, "attention": "dot", "tie_classifier": True, "embedding_scale": 8}
     | {"first_residual": 2, "output_layer": True},
+    "shortcuts": {"hidden_size": 12, "layers": 2, "attention": "dot", "output_layer": True, "shortcuts": True},
+    "additive-shortcuts": {"hidden_size": 12, "layers": 3, "shortcuts": True},
 }
 SOURCES = ["a dog sees the cat", "cats", "the old dog " * 30]
 TARGET = "der Hund sieht " * 8
