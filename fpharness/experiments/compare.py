@@ -108,7 +108,8 @@ class Comparison:
             self._folder.refuse_if_taken(self.plan.name, to_toml(keys_of(recipe)))
         elif found := [text for key, text in differences(stored, recipe).items() if key not in _PLACES]:
             raise InputError(
-                f"{self.folder} holds another comparison: this one changes {found[0]}. Choose another --out."
+                f"{self.folder} holds another comparison: this one changes {found[0]}. Choose another --out. "
+                "To go on with that one, give its folder and no recipe."
             )
         return recipe
 

@@ -128,7 +128,8 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
     present, stored, changes = run.recipe(), run.last_used_recipe(), request.changes
     require_consent(present, run, request.trust_code)
     check_model_size(present, run)
-    if request.recipe is not None:  # only what differs from the recipe that the run began with counts as a change
+    # Only an edit of the recipe that the run began with counts as a change, and a later release's edit does not.
+    if request.recipe is not None and not (request.recipe == run.info().name and request.recipe in shipped_names()):
         began, now = (
             parse_toml(text, f"The recipe in {run.info_path}") for text in (run.info().base_recipe, request.base_text())
         )

@@ -15,6 +15,7 @@ from toys import CPU_MODES, MAIN_MODES
 
 from fpharness.machine.signals import deferred_signals
 from fpharness.observer import SILENT
+from fpharness.recipe import files
 from fpharness.training.request import Request
 from fpharness.training.session import Session
 
@@ -234,3 +235,15 @@ def test_a_corpus_whose_path_is_not_utf8_resumes(tiny):
     ):
         Session(request, SILENT).train()
     assert summary("run")["updates"] == 13
+
+
+def test_a_run_resumes_by_its_shipped_name_after_an_upgrade_changed_that_recipe(cli, tiny, monkeypatch):
+    shutil.copytree(tiny.parent, "shipped")
+    monkeypatch.setattr(files, "SHIPPED", Path("shipped").resolve())
+    cli("train", "tiny", "--out", "run", "--no-eval")
+    recipe = Path("shipped/tiny.toml")
+    recipe.write_text(recipe.read_text().replace("hidden_size = 24", "hidden_size = 32"))
+    longer = ("--out", "run", "--resume", *sets("train.max_updates=14"))
+    assert "model.hidden_size from 24 to 32" in cli("train", recipe, *longer, status=2).err
+    cli("train", "tiny", *longer)
+    assert summary("run")["updates"] == 14
