@@ -161,7 +161,7 @@ def parse_assignments(assignments: Iterable[str]) -> Keys:
         elif key == LAYER[:-1]:  # a whole table replaces the recipe's
             keys = override(keys, {key: None})
             value = {} if text == "none" else value
-        keys = override(keys, flatten({key: None if optional and text == "none" else value}), data_too=False)
+        keys = override(keys, flatten({key: None if optional and text == "none" else value}), of_recipe=False)
     return keys
 
 
@@ -180,22 +180,24 @@ def names_training_files(keys: Keys) -> bool:
     return any(keys.get(f"data.train{side}") for side in ("", "_src", "_tgt"))
 
 
-def override(keys: Keys, changes: Keys, data_too: bool = True) -> Keys:
-    """``keys`` with ``changes``, and without the keys that those stand in for."""
+def override(keys: Keys, changes: Keys, of_recipe: bool = True) -> Keys:
+    """``keys`` with ``changes``, and without the keys that those stand in for. A recipe gives up more than flags do."""
     # The last pattern wins, so one that is given again goes to the end.
     replaced = {key for key in keys if key.startswith(LAYER) and (key in changes or LAYER[:-1] in changes)}
     for pair in ALTERNATIVES:
         if any(changes.get(f"train.{key}") is not None for key in pair):
             replaced |= {f"train.{key}" for key in pair}
-    if "train.epochs" in replaced:  # a length that is asked for holds, however short
+    if of_recipe and "train.epochs" in replaced:  # a length that is asked for holds, however short
         replaced.add("train.min_updates")
-    for split in SPLITS if data_too else ():
+    if of_recipe and any(changes.get(f"validation.{key}") is not None for key in ("metric", "patience", "average")):
+        replaced.add("validation.use_last")  # each of those asks for weights that validation chooses
+    for split in SPLITS if of_recipe else ():
         table, sides = {f"data.{split}"}, {f"data.{split}_src", f"data.{split}_tgt"}
         if changes.keys() & table:
             replaced |= sides
         if changes.keys() & sides:
             replaced |= table
-    if data_too and names_training_files(changes):
+    if of_recipe and names_training_files(changes):
         replaced.add("data.synthetic")
     return {key: value for key, value in keys.items() if key not in replaced} | changes
 

@@ -104,7 +104,14 @@ class ValidationSettings(Settings):
     metric: Literal["loss", "bleu"] = "loss"
     patience: Count | None = None
     average: Count = 1
+    use_last: bool | None = None
     sentence_losses_every: Count | None = None
+
+    @model_validator(mode="after")
+    def _one_choice_of_weights(self) -> Self:
+        if self.use_last and self.average > 1:
+            raise ValueError("give validation.use_last or validation.average, not both")
+        return self
 
 
 class ParallelSettings(Settings):

@@ -142,6 +142,8 @@ class Checkpoints:
             raise InputError(f"{self._run.path} has no whole checkpoint yet. To make one: {self._run.resume_command()}")
         progress, average = last.progress, recipe.validation.average
         choice = choice or (None if recipe.train.evaluate else "last")  # an earlier best knows nothing of later updates
+        if choice is None and recipe.validation.use_last and not self.failure.exists():
+            choice = "last"
         attempts = [progress.best] if progress.best and choice != "last" else []
         if choice is None and average > 1:
             attempts = progress.validated[-average:]

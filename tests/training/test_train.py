@@ -1,3 +1,4 @@
+import itertools
 import shutil
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from fpharness.data.tokenizer import Tokenizer
 from fpharness.models.build import LOADED_FILES
 from fpharness.models.gnmt import GNMT
 from fpharness.numerics.modes import MODES
-from fpharness.recipe.files import changed, load_recipe
-from fpharness.training import forecast
+from fpharness.recipe.files import changed, load_recipe, parse_assignments
+from fpharness.training import evaluation, forecast
 
 TOO_HIGH = "precision.init_scale=1048576"
 
@@ -158,6 +159,35 @@ def test_the_last_checkpoints_can_be_averaged(cli, tiny):
     mean = torch.stack([weights["embedding.weight"] for weights in saved]).mean(0)
     torch.testing.assert_close(Translator.load("run")._engine.model.embedding.weight, mean)
     assert "average of 4" in summary("run")["scored_weights"]
+
+
+def test_use_last_passes_over_the_best_weights_unless_the_run_diverged(cli, tiny, monkeypatch):
+    losses = itertools.count(1.0)
+    monkeypatch.setattr(evaluation, "validation_loss", lambda *_: (next(losses), 1.0))
+    cli("train", tiny, "--out", "run", *sets("validation.every=4", "validation.use_last=true"))
+    assert summary("run")["scored_weights"] == "the last weights (update 12)"
+    assert "the last weights (update 12)" in cli("evaluate", "run").err
+    assert "validation (update 4)" in cli("evaluate", "run", "--checkpoint", "best").err
+    cli("train", "--resume", "--out", "run", *sets("train.max_updates=99", "optimizer.lr=1e30"), status=3)
+    assert "validation (update 4)" in cli("evaluate", "run").err
+
+
+@pytest.mark.parametrize(
+    "change", [{"validation.metric": "loss"}, {"validation.patience": 2}, {"validation.average": 3}]
+)
+def test_small_uses_its_last_weights_until_an_override_has_validation_choose(change):
+    assert load_recipe("small", {"validation.every": 5}).validation.use_last
+    assert not load_recipe("small", change).validation.use_last
+
+
+def test_an_override_clears_only_the_recipes_keys_and_not_an_earlier_override():
+    given = ["train.min_updates=50", "validation.use_last=true", "train.epochs=2", "validation.patience=3"]
+    recipe = load_recipe("small", parse_assignments(given))
+    assert (recipe.train.min_updates, recipe.validation.use_last) == (50, True)
+
+
+def test_the_last_weights_and_an_average_exclude_each_other(cli, tiny):
+    assert "not both" in cli("train", tiny, *sets("validation.use_last=true", "validation.average=2"), status=2).err
 
 
 def test_a_run_without_a_test_set_is_scored_on_validation_and_can_be_moved(cli, tiny):
