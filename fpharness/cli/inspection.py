@@ -91,7 +91,7 @@ def recipes(recipe: str | None, everything: bool) -> None:
         sys.stdout.writelines(line + "\n" for line in lines_of(str(find_recipe(recipe)), remedy=""))
     for entry in catalogue() if recipe is None else ():
         expect, summary = entry.expect, entry.summary
-        ours = "not run to the end by us"
+        ours = "not run to the end by us" if expect.low is not None else "no one score, since the corpus is yours"
         if summary and summary.test:
             score = summary.test.of(expect.metric)
             ours = f"{score:.2f} {LABELS[expect.metric]}, in {summary.precision}, run to the end"

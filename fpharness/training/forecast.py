@@ -32,4 +32,5 @@ def forecast(trainer: Trainer) -> str | None:
     tokens = updates * int(plan.store.lengths[plan.pairs].sum()) / len(plan)
     sam = trainer.recipe.optimizer
     seconds = sorted(paces)[1] * tokens * _BESIDES_THE_PASSES * (1 + bool(sam.sam_rho) / sam.sam_interval)
-    return f"Training will take about {rough_time(seconds)}{', or less' * bool(trainer.recipe.validation.patience)}."
+    may_stop = bool(trainer.recipe.validation.patience) and trainer.recipe.train.evaluate
+    return f"Training will take about {rough_time(seconds)}{', or less' * may_stop}."

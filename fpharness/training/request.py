@@ -78,6 +78,9 @@ def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> No
             f"The recipe {request.recipe} is tuned for a model of its own, so only its corpus and scoring are used. "
             f"Fine-tuning is by {recipe.optimizer.name} at a rate of {recipe.optimizer.lr:g}."
         )
+    idle = [key for key, value in request.changes.items() if key.startswith("validation.") and value is not None]
+    if idle and not recipe.train.evaluate:
+        observer.note(f"Warning: --no-eval leaves out validation too, so {idle[0]} has no effect.")
 
 
 def differences(old: Recipe, new: Recipe) -> dict[str, str]:

@@ -260,3 +260,12 @@ def test_a_long_run_says_how_long_it_will_take_and_is_not_changed_by_that(cli, t
     said = cli("train", tiny, "--out", "long", *options).err
     assert said.index("Training will take about ") < said.index("parameters in nvfp4")
     assert summary("long")["weights_sha256"] == summary("short")["weights_sha256"]
+
+
+def test_a_patience_without_validation_is_said_to_do_nothing(cli, tiny, monkeypatch):
+    monkeypatch.setattr(forecast, "_FEWEST_UPDATES", 4)
+    options = sets("validation.patience=2", "train.max_updates=4")
+    said = cli("train", tiny, "--out", "blind", "--no-eval", *options).err
+    assert "validation.patience has no effect" in said and ", or less" not in said
+    said = cli("train", tiny, "--out", "watched", *options).err
+    assert "no effect" not in said and ", or less" in said
