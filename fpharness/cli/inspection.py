@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -90,11 +91,11 @@ def recipes(recipe: str | None, everything: bool) -> None:
     elif recipe is not None:
         sys.stdout.writelines(line + "\n" for line in lines_of(str(find_recipe(recipe)), remedy=""))
     for entry in catalogue() if recipe is None else ():
-        expect, summary = entry.expect, entry.summary
+        expect = entry.expect
         ours = "not run to the end by us" if expect.low is not None else "no one score, since the corpus is yours"
-        if summary and summary.test:
-            score = summary.test.of(expect.metric)
-            ours = f"{score:.2f} {LABELS[expect.metric]}, in {summary.precision}, run to the end"
+        if scores := [summary.test.of(expect.metric) for summary in entry.summaries if summary.test]:
+            seeds = "one seed" if len(scores) == 1 else f"the mean of {len(scores)} seeds"
+            ours = f"{fmean(scores):.2f} {LABELS[expect.metric]}, in {entry.summaries[0].precision}; {seeds}"
         say(f"{entry.name}: {entry.description}", "bold")
         say(f"  size       {expect.size}\n  cost       {expect.cost}")
         say(

@@ -30,7 +30,7 @@ class CatalogueEntry:
     name: str
     description: str
     expect: Expectation
-    summary: Summary | None  # of our own run, if we have made one
+    summaries: list[Summary]  # of our own runs, one for each seed
 
 
 def check_reproducible(name: str, recipe: Recipe) -> None:
@@ -75,7 +75,7 @@ def catalogue() -> list[CatalogueEntry]:
     """The shipped recipes. A score of ours comes from the summary of a finished run, kept beside the recipe."""
     entries = []
     for name in shipped_names():
-        recipe, kept = load_recipe(name, {}), SHIPPED / f"{name}.summary.json"
-        summary = Summary.read(kept) if kept.exists() else None
-        entries.append(CatalogueEntry(name, recipe.description, recipe.expect, summary))
+        recipe = load_recipe(name, {})
+        kept = [*SHIPPED.glob(f"{name}.summary.json"), *sorted(SHIPPED.glob(f"{name}.seed*.summary.json"))]
+        entries.append(CatalogueEntry(name, recipe.description, recipe.expect, [Summary.read(path) for path in kept]))
     return entries

@@ -29,12 +29,18 @@ def test_the_range_cannot_be_overridden_or_missing(cli):
 
 @pytest.mark.parametrize("entry", catalogue(), ids=lambda entry: entry.name)
 def test_a_score_of_ours_comes_from_a_finished_run_inside_the_range(cli, entry):
-    expect, kept = entry.expect, entry.summary
+    expect = entry.expect
     listing = cli("recipes").out.split(f"{entry.name}: ")[1].split("\n\n")[0]
     assert expect.size in listing and expect.cost in listing
-    if kept is None:
+    if not entry.summaries:
         assert ("the corpus is yours" if entry.name == "small" else "not run to the end") in listing
-    else:
+    for kept in entry.summaries:
         assert (kept.status, kept.recipe) == ("finished", entry.name)
         assert expect.low <= round(kept.test.of(expect.metric), 2) <= expect.high
-        assert f"{kept.test.of(expect.metric):.2f}" in listing
+    if len(entry.summaries) == 1:
+        assert f"{kept.test.of(expect.metric):.2f}" in listing and "one seed" in listing
+
+
+def test_a_recipe_that_ran_with_several_seeds_is_listed_by_their_mean(cli):
+    listing = cli("recipes").out.split("multi30k-best: ")[1].split("\n\n")[0]
+    assert "40.61 BLEU (lowercased, Moses-tokenized), in bf16; the mean of 3 seeds" in listing
