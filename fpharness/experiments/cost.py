@@ -23,10 +23,14 @@ def _emulates_narrow(record: RunRecord) -> bool:
     return any(mode.operands and mode.name not in real for mode in record.recipe.precision.plan.modes)
 
 
+def _emulated_halves(record: RunRecord) -> set[str]:
+    units, modes = record.summary.hardware.half_units if record.summary else {}, record.recipe.precision.plan.modes
+    return {mode.compute.name for mode in modes if units.get(mode.compute.name) is False}
+
+
 def is_emulated(record: RunRecord) -> bool:
     """Whether some product was rounded to its format in software, and multiplied in a wider one."""
-    units, modes = record.summary.hardware.half_units if record.summary else {}, record.recipe.precision.plan.modes
-    return _emulates_narrow(record) or any(units.get(mode.compute.name) is False for mode in modes)
+    return _emulates_narrow(record) or bool(_emulated_halves(record))
 
 
 def hardware_note(records: Sequence[RunRecord]) -> str | None:
@@ -37,9 +41,10 @@ def hardware_note(records: Sequence[RunRecord]) -> str | None:
             "An emulated format is rounded in software, and multiplied in a wider one. "
             "The numerics carry over to hardware that has it. The speed and the peak memory do not."
         )
+    lacking = " or ".join(sorted({name for record in emulated for name in _emulated_halves(record)}))
     return (
-        "This CPU has no half-precision matrix units, so half products are widened and rounded. "
-        "The numerics carry over to a GPU. The speed and the peak memory do not."
+        f"This hardware has no matrix units for {lacking}, so those products are widened and rounded. "
+        "The numerics carry over to hardware that has them. The speed and the peak memory do not."
     )
 
 

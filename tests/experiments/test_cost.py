@@ -12,7 +12,7 @@ from runs import events, sets, summary
 from scipy import stats
 
 from fpharness.experiments.comparison_folder import ComparisonFolder, Sharing
-from fpharness.experiments.cost import cost_of, is_emulated
+from fpharness.experiments.cost import cost_of, hardware_note, is_emulated
 from fpharness.experiments.jobs import places_for
 from fpharness.experiments.records import RunRecord
 from fpharness.machine.load import LoadWatch, core_count
@@ -45,6 +45,20 @@ def test_a_mode_with_narrow_operands_is_emulated_even_on_half_units(compared, mo
     assert not is_emulated(record)
     monkeypatch.setitem(MODES, "fp32", replace(MODES["fp32"], operands=Roles(BFLOAT16, BFLOAT16, BFLOAT16)))
     assert is_emulated(record)
+
+
+@pytest.mark.parametrize(("has_bfloat16", "lacking"), [(True, "float16"), (False, "bfloat16 or float16")])
+def test_the_note_names_only_the_units_that_were_lacking(compared, has_bfloat16, lacking):
+    records = []
+    for seed, mode in enumerate(["fp16", "bf16"], 1):
+        run = ComparisonFolder(compared).run("fp32", seed)
+        kept = summary(run.path)
+        kept["hardware"]["half_units"] = {"float16": False, "bfloat16": has_bfloat16}
+        (run.path / "summary.json").write_text(json.dumps(kept))
+        recipe = run.path / "recipe.toml"
+        recipe.write_text(recipe.read_text().replace('mode = "fp32"', f'mode = "{mode}"'))
+        records.append(RunRecord(run))
+    assert f"no matrix units for {lacking}, so" in hardware_note(records)
 
 
 def test_runs_side_by_side_give_no_speed_and_import_nothing_from_the_working_folder(cli, tiny, monkeypatch):
