@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +61,11 @@ class _Forward:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.replaced or type(self.module).forward.__get__(self.module))
+
+    @property
+    def __code__(self) -> NoReturn:
+        """torch.export asks for this first. If it went on, its graph would lack a narrow mode's rounding."""
+        raise AttributeError("A wrapped model's forward has no __code__. For torch.export, first call unwrap().")
 
     def _original(self, args: Any, kwargs: Any) -> Any:
         if self.replaced is not None:

@@ -107,3 +107,13 @@ def test_inductor_keeps_every_rounding(mode):
     assert [value.unique().tolist() for value in found[0][1:3]] == [[torch.inf], [0]]
     assert not found[0][0].isfinite().any() and not found[0][3].isfinite().any()
     torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16", "mxfp4"])
+def test_torch_export_is_told_to_unwrap_first(mode):
+    model, inputs = nn.Linear(8, 8), torch.randn(2, 8)
+    expected = model(inputs)
+    wrapper = wrap(model, mode)
+    with pytest.raises(AttributeError, match=r"first call unwrap\(\)"):
+        torch.export.export(model, (inputs,))
+    assert torch.equal(torch.export.export(wrapper.unwrap(), (inputs,)).module()(inputs), expected)
