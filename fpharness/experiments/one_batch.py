@@ -12,6 +12,7 @@ from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.experiments.comparison_result import BatchFigures
 from fpharness.experiments.preparation import Prepared
 from fpharness.experiments.records import Groups
+from fpharness.kernels.stand_ins import copy_types
 from fpharness.machine.world import World
 from fpharness.memory import explaining_memory
 from fpharness.observer import Observer
@@ -45,14 +46,14 @@ def observe_update(
     seen = []
 
     def look(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> None:
-        params, working = trainer.wrapper.fp32_params, set(trainer.wrapper.model.parameters())
+        params, copies = trainer.wrapper.fp32_params, copy_types(trainer.wrapper.model)
         attempt: Any = options.get("_attempt")  # the optimizer unscales the gradients of half weights itself
         scaled = attempt.gradients if attempt else {}
         gradients = [scaled.get(p, p.grad) for p in params]
         held = {
-            "weights": _bytes(working),
+            "weights": sum(param.numel() * copies.get(param, param.dtype).itemsize for param in params),
             "gradients": _bytes(gradients),
-            "masters": _bytes(set(params) - working),
+            "masters": _bytes(copies),
             "moments": _bytes(value for state in optimizer.state.values() for value in state.values()),
         }
         parts = [

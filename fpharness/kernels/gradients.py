@@ -1,25 +1,30 @@
-"""Measuring and unscaling one gradient, in at least FP32."""
+"""Measuring gradients, in at least FP32."""
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fpharness.kernels.cpu import gradients as kernel
 from fpharness.kernels.cpu.target import fusable
-from fpharness.numerics.tensors import HALF_TYPES, widen
+from fpharness.kernels.units import is_accelerator
+from fpharness.numerics.tensors import widen
 
 _SMALLEST_FUSED = 2**14  # values. Below it, torch's calls take less time than ours
 
 
-def is_fused(gradient: Tensor) -> bool:
-    large = gradient.dtype in HALF_TYPES and gradient.numel() >= _SMALLEST_FUSED
-    return large and gradient.is_contiguous() and fusable(gradient)
-
-
-def vector_norm(gradient: Tensor, p: float) -> Tensor:
-    if p == 2 and is_fused(gradient):
+def _norm(gradient: Tensor, p: float) -> Tensor:
+    if p == 2 and gradient.numel() >= _SMALLEST_FUSED and gradient.is_contiguous() and fusable(gradient):
         return kernel.euclidean_norm(gradient)
     return torch.linalg.vector_norm(widen(gradient), p)
 
 
-def unscaled(gradient: Tensor, factor: float) -> Tensor:
-    return kernel.widened(gradient, factor) if is_fused(gradient) else widen(gradient) * factor
+def norms(gradients: list[Tensor], p: float, exact: bool = False) -> Sequence[Tensor]:
+    """Each one's p-norm. With ``exact``, the squares cannot overflow."""
+    if exact or p not in (1, 2, math.inf):
+        return [torch.linalg.vector_norm(widen(g), p, dtype=None if g.is_mps else torch.float64) for g in gradients]
+    ordinary = not any(gradient.element_size() > 4 or gradient.is_complex() for gradient in gradients)
+    if gradients and ordinary and is_accelerator(gradients[0].device):
+        return torch._foreach_norm(gradients, p, dtype=torch.float32)
+    return [_norm(gradient, p) for gradient in gradients]

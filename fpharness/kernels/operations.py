@@ -17,10 +17,10 @@ _NAMES = {
     "linear": "linear",
     "product": """
         _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu
-        addmv addr einsum mv vecdot linalg_vecdot addbmm baddbmm bmm chain_matmul multi_dot linalg_multi_dot
-        | __rmatmul__""",
+        addmm addmv addr matmul einsum mm mv vecdot linalg_vecdot addbmm baddbmm bmm chain_matmul multi_dot
+        linalg_multi_dot | __matmul__ __rmatmul__""",
+    "grouped product": "_grouped_mm",
     "attention": "scaled_dot_product_attention",
-    "matrix product": "addmm matmul mm | __matmul__",
     "recurrent cell": "gru_cell rnn_tanh_cell rnn_relu_cell",
     "lstm cell": "lstm_cell",
     "lstm stack": "lstm",
@@ -63,6 +63,11 @@ _NAMES = {
         masked_scatter_ lerp_ addmm_ addmv_ addbmm_ baddbmm_""",
     "arithmetic": "add sub mul div mean var std __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__",
     "add in place": "add_ __iadd__",
+    "fill": "masked_fill masked_fill_ index_fill index_fill_ fill_ where full_like new_full",
+    # These have no rule, and matter to where a tensor comes from.
+    "cast": "to float type type_as",
+    "indexing": "__getitem__",
+    "running statistics": "batch_norm instance_norm",
 }
 _HOMES = (torch, Tensor, F, torch._VF, torch._C._nn, torch.linalg, torch.special, torch.fft, torch.ops.aten)
 _KINDS = {
@@ -76,7 +81,30 @@ _KINDS |= {F.embedding: "embedding"}
 _KINDS |= dict.fromkeys((torch.autograd.backward, torch.autograd.grad, Tensor.backward), "backward")
 
 
+# Other packages register these with torch as they are imported.
+_KINDS_BY_NAME = {"grouped_mm_fallback": "grouped product", "tag_activation_checkpoint": "compiled checkpoint"}
+_ON_THE_PARAMETER = {
+    *("data", "detach", "grad", "grad_fn", "is_leaf", "register_hook", "__setitem__"),
+    *("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"),
+}
+
+
+@constant_when_compiled
+def name_of(function: Any) -> str:
+    """Reading or assigning a tensor's attribute has the attribute's name."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
 @constant_when_compiled
 def kind_of(function: Any) -> str:
     """For any spelling of an operation, as a function or a method. Most are of no kind, which is ``""``."""
-    return _KINDS.get(function, "")
+    return _KINDS.get(function) or _KINDS_BY_NAME.get(getattr(function, "__name__", ""), "")
+
+
+@constant_when_compiled
+def concerns_the_parameter(function: Any) -> bool:
+    """Whether it writes to its first argument, gives a way to, or asks about its gradient."""
+    name = name_of(function)
+    in_place = name.endswith("_") and not name.endswith("__")
+    return in_place or name in _ON_THE_PARAMETER or getattr(function, "__name__", "") == "__set__"

@@ -2,12 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fpharness.kernels.cpu.target import fusable
 from fpharness.kernels.lstm import lstm_stack
@@ -50,20 +49,5 @@ def _on_accelerator(function: Callable[..., Any], args: Sequence[Any], product: 
             return function(*args)
     # Autocast runs cuDNN's recurrent layers in FP16 even when asked for BF16, and nothing would scale that loss.
     with warnings.catch_warnings():
-        if product.mode.autocast:
-            warnings.filterwarnings("ignore", "RNN module weights are not part of")  # autocast copies them as well
+        warnings.filterwarnings("ignore", "RNN module weights are not part of")  # they are copies, made for this pass
         return product.through(function, args, {})
-
-
-def flatten_weights(layer: nn.RNNBase) -> None:
-    """cuDNN wants a layer's weights in one block, or it copies them at each call. torch passes over BF16 ones."""
-    accepted = torch.backends.cudnn.CUDNN_TENSOR_DTYPES
-    if torch.bfloat16 in accepted or next(layer.parameters()).dtype != torch.bfloat16:
-        layer.flatten_parameters()
-        return
-    accepted.add(torch.bfloat16)
-    try:
-        with suppress(RuntimeError):  # this cuDNN has no BF16 layers, and torch will not use it
-            layer.flatten_parameters()
-    finally:
-        accepted.remove(torch.bfloat16)

@@ -8,11 +8,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from fpharness.kernels.contraction import as_linear_layers, grouped_linear
 from fpharness.kernels.cpu.target import fusable
 from fpharness.kernels.embedding import look_up
+from fpharness.kernels.lineage import as_inputs, is_weight
 from fpharness.kernels.lstm import lstm_stack, narrow_cell
+from fpharness.kernels.masks import any_out_of_range, fitted_to_fp16
+from fpharness.kernels.operations import name_of
 from fpharness.kernels.product import Product, compound_product, linear
 from fpharness.kernels.recurrent import run_stack
 from fpharness.kernels.scope import Rule, Scope, as_written, mode_for, only
@@ -41,14 +45,10 @@ def _linear(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return linear(given["input"], given["weight"], given.get("bias"), mode_for(scope.mode, operands))
 
 
-def _is_weight(tensor: Tensor) -> bool:
-    return tensor.dim() > 1 and (isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter))
-
-
 def _wide_mode(scope: Scope, operands: list[Tensor]) -> Mode:
     """The mode of a product that we cannot narrow."""
     mode = mode_for(scope.mode, operands)
-    if mode.operands is not None and not torch.compiler.is_compiling() and any(map(_is_weight, operands)):
+    if mode.operands is not None and not torch.compiler.is_compiling() and any(map(is_weight, operands)):
         note_wide_product()
     return mode
 
@@ -57,13 +57,6 @@ def _narrow_mode(scope: Scope, args: Args, kwargs: Kwargs) -> Mode | None:
     if scope.mode is None or scope.mode.operands is None or kwargs or not (operands := floats_in(args)):
         return None
     return mode if (mode := mode_for(scope.mode, operands)).operands is not None else None
-
-
-def _matrix_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """``x @ W`` and ``addmm(b, x, W)`` are linear layers written out."""
-    if (mode := _narrow_mode(scope, args, kwargs)) and args[-1].dim() == 2 and _is_weight(args[-1]):
-        return linear(args[-2], args[-1].T, args[0] if len(args) == 3 else None, mode)
-    return _product(scope, func, args, kwargs)
 
 
 def _lstm_cell(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -81,12 +74,45 @@ def _lstm_stack(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
         return lstm_stack(args, mode)
 
 
+def _narrowed(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    mode = _narrow_mode(scope, args, {})
+    return None if mode is None else as_linear_layers(func, args, kwargs, mode)
+
+
 def _product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not (operands := floats_in((args, kwargs))):
         return func(*args, **kwargs)
+    if (result := _narrowed(scope, func, args, kwargs)) is not None:
+        return result
     product = Product(_wide_mode(scope, operands), operands[0].device)
+    if product.dtype == torch.float16 and name_of(func) == "baddbmm" and args:  # attention's mask is added so
+        args = fitted_to_fp16(args[0]), *args[1:]
     with as_written(operands[0].device):
         return product.through(func, args, kwargs)
+
+
+def _grouped_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    given = dict(zip(("inputs", "weights", "offs", "bias"), args, strict=False)) | kwargs
+    inputs, weights = args[:2]
+    product = Product(mode_for(scope.mode, (inputs, weights)), inputs.device)
+    on_units = product.mode.operands is None and not inputs.is_cpu
+    experts = (inputs.dim(), weights.dim()) == (2, 3) and given.get("bias") is None
+    if on_units or not experts or torch.compiler.is_compiling():
+        return _product(scope, func, args, kwargs)
+    return grouped_linear(inputs, weights, given["offs"], product.mode)
+
+
+def _attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A CPU forms the scores in FP32, and adds the mask as it is."""
+    given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
+    mask, device = given.get("attn_mask"), given["query"].device
+    if mask is None or not mask.is_floating_point():
+        return _compound(scope, func, args, kwargs)
+    product = compound_product(mode_for(scope.mode, floats_in(given)), device)
+    mask = (fitted_to_fp16(mask) if product.unit == torch.float16 else mask).to(product.unit)
+    del given["attn_mask"]
+    with as_written(device):
+        return product.through(partial(func, attn_mask=mask), (), given)
 
 
 def _compound(scope: Scope, func: Any, args: Args, kwargs: Kwargs, stack: bool = False) -> Any:
@@ -102,6 +128,8 @@ def _promoting_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> A
     operands = floats_in((args, kwargs))
     if not _autocasting(operands):
         return _product(scope, func, args, kwargs)
+    if (result := _narrowed(scope, func, args, kwargs)) is not None:
+        return result
     _wide_mode(scope, operands)
     with as_written(operands[0].device):  # without autocast, a product keeps its operands' type
         return (_in_fp32 if _mixed(operands) else _product)(scope, func, args, kwargs)
@@ -149,7 +177,24 @@ def _as_given(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return map_floats(lambda tensor: tensor.to(operands[0].dtype), _in_fp32(scope, func, args, kwargs))
 
 
+def _fill(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """What is put into an FP16 tensor, or added to one in place, may be a mask."""
+    operands = [operand for operand in floats_in(args) if operand.dim()]
+    promoted = name_of(func) == "where" and _mixed(operands)
+    if operands and operands[0].dtype == torch.float16 and not promoted and kwargs.get("dtype") is None:
+        args = [fitted_to_fp16(arg) for arg in args]
+        kwargs = {name: fitted_to_fp16(value) for name, value in kwargs.items()}
+    return func(*args, **kwargs)
+
+
+def _arithmetic(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """With a constant that FP16 cannot hold, as in ``(1 - mask) * -1e9``, it runs in FP32."""
+    return _in_fp32(scope, func, args, kwargs) if any_out_of_range(args) else func(*args, **kwargs)
+
+
 def _write(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if args and args[0].dtype == torch.float16:
+        args = *args[:2], *map(fitted_to_fp16, args[2:])
     if args and args[0].is_floating_point():
         args, kwargs = map_floats(lambda tensor: tensor.to(args[0].dtype), (args, kwargs))
     return func(*args, **kwargs)
@@ -164,7 +209,7 @@ def _add_in_place(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
         or other.dtype != torch.float32
         or not other.dim()
     ):
-        return func(*args, **kwargs)
+        return _fill(scope, func, args, kwargs)
     wide = torch.add(*args, **kwargs)
     func(*args, **kwargs)
     return wide
@@ -202,20 +247,28 @@ def _multi_head_attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -
 
 
 def _backward(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The scope stays on, for the parts of the forward pass that a checkpoint repeats."""
+    """The scope stays on, for an autograd function of the model's own that repeats a part of the forward pass."""
     if not hasattr(torch.overrides, "redispatch_function"):
         return func(*args, **kwargs)
     with scope:
         return torch.overrides.redispatch_function(func, (), tuple(args), kwargs)
 
 
+def _compiled_checkpoint(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def in_scope(*own: Any, **options: Any) -> Any:
+        with scope:
+            return args[0](*own, **options)
+
+    return func(in_scope, *args[1:], **kwargs)
+
+
 _RULES: dict[str, Rule] = {
     "linear": _linear,
     "product": _product,
-    "matrix product": _matrix_product,
+    "grouped product": _grouped_product,
     "lstm cell": _lstm_cell,
     "lstm stack": _lstm_stack,
-    "attention": _compound,
+    "attention": _attention,
     "recurrent cell": _compound,
     "recurrent stack": partial(_compound, stack=True),
     "multi-head attention": _multi_head_attention,
@@ -233,32 +286,37 @@ _RULES: dict[str, Rule] = {
     "write": _write,
     "embedding": _embedding,
     "backward": _backward,
+    "compiled checkpoint": _compiled_checkpoint,
 }
-_RULES_BESIDE_OTHER_MODES = _RULES | {"add in place": _add_in_place}
+_MASK_RULES: dict[str, Rule] = {"fill": _fill, "add in place": _fill, "arithmetic": _arithmetic}
+_BESIDE_OTHER_MODES: dict[str, Rule] = {"add in place": _add_in_place}
 # What a half module inside it returns is widened by the first arithmetic that it meets.
-_RULES_OF_AN_FP32_LAYER = _RULES_BESIDE_OTHER_MODES | dict.fromkeys(
-    ("arithmetic", "wide", "sum", "norm layer"), _in_fp32
-)
+_IN_AN_FP32_LAYER: dict[str, Rule] = dict.fromkeys(("arithmetic", "wide", "sum", "norm layer"), _in_fp32)
 
 
-def scope_for(mode: Mode, mixed: bool) -> Scope | None:
-    """``mixed`` says that the model has other modes too. A model that is all FP32 needs no rules."""
-    if mixed:
-        return Scope(mode, _RULES_BESIDE_OTHER_MODES if mode.half else _RULES_OF_AN_FP32_LAYER)
-    return Scope(mode, _RULES) if mode.half else None
+def _rules_for(mode: Mode, mixed: bool) -> dict[str, Rule]:
+    rules = _RULES | _MASK_RULES if mode.scaled else _RULES
+    rules = rules | _BESIDE_OTHER_MODES if mixed else rules
+    return rules if mode.half else rules | _IN_AN_FP32_LAYER
 
 
 @contextmanager
-def computing_in(mode: Mode, device: torch.device, mixed: bool = False) -> Iterator[None]:
-    """Autocast is on in its modes, so that a model can turn it off, and for the functions that have no half kernel."""
+def computing_in(mode: Mode, device: torch.device, mixed: bool = False, inputs: Any = ()) -> Iterator[None]:
+    """``mixed`` says that the model has other modes too. A model that is all FP32 needs no rules.
+
+    Autocast is on in its modes, so that a model can turn it off, and for the functions that have no half kernel.
+    """
+    wide_inputs = [tensor for tensor in floats_in(inputs) if mode.half_weights and tensor.dtype == torch.float32]
+    scope = Scope(mode, _rules_for(mode, mixed), wide_inputs) if mode.half or mixed else None
     dtype = getattr(torch, mode.compute.dtype) if mode.autocast else None
     # Cached casts would outlive an update made inside the block.
-    with only(scope_for(mode, mixed)), torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False):
+    with as_inputs(wide_inputs), only(scope), torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False):
         yield
 
 
 @contextmanager
 def recomputing_in(mode: Mode, mixed: bool) -> Iterator[None]:
-    """For a backward pass, in which a checkpoint may repeat a part of any layer. It restores autocast by itself."""
-    with only(Scope(None, _RULES_BESIDE_OTHER_MODES) if mixed else scope_for(mode, mixed)):
+    """For a backward pass, in which the model's own code may repeat a part of any layer, and restores autocast."""
+    scope = Scope(None, _RULES | _BESIDE_OTHER_MODES) if mixed else Scope(mode, _rules_for(mode, mixed))
+    with only(scope if mode.half or mixed else None):
         yield

@@ -15,7 +15,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from fpharness.kernels.compiling import keep_casts, traceable, traced_only_inline
+from fpharness.kernels.lineage import following_inputs, following_weights, is_from_input
 from fpharness.kernels.operations import kind_of
+from fpharness.kernels.stand_ins import with_stand_ins
+from fpharness.kernels.surroundings import surroundings
 from fpharness.numerics.modes import FP32, FP64, MODES, Mode
 from fpharness.numerics.rounding import dtype_of
 
@@ -24,27 +27,46 @@ _PLAIN_MODES = {dtype_of(mode.compute): mode for mode in (FP64, FP32, MODES["fp1
 
 
 class Scope(TorchFunctionMode):
-    """While it is in force, each torch function whose kind has a rule is run by that rule."""
+    """While it is in force, each torch function whose kind has a rule is run by that rule.
 
-    def __init__(self, mode: Mode | None, rules: Mapping[str, Rule]) -> None:
-        self.mode, self.rules = mode, rules
+    ``inputs`` are the FP32 tensors with which a half model was entered.
+    """
+
+    def __init__(self, mode: Mode | None, rules: Mapping[str, Rule], inputs: Sequence[Tensor] = ()) -> None:
+        self.mode, self.rules, self.inputs = mode, rules, inputs
+        self._narrow = mode is not None and mode.operands is not None
 
     @traced_only_inline
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kind, kwargs = kind_of(func), kwargs or {}
+        kwargs = kwargs or {}
         if is_dynamo_compiling():
             keep_casts()
+            if self.mode is not None and self.mode.half_weights:
+                args = with_stand_ins(func, args, kwargs, dtype_of(self.mode.storage))
+        elif (copies := surroundings().copies) is not None:
+            args = copies.redirected(func, args)
+        if self._narrow:
+            return following_weights(self._call, func, args, kwargs)
+        return following_inputs(self._call, func, args, kwargs) if self.inputs else self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        kind = kind_of(func)
+        if is_dynamo_compiling():
             func = traceable(func)
-        if not kind or kind not in self.rules or kwargs.get("out") is not None or "out_dtype" in kwargs:
+        if kind not in self.rules or kwargs.get("out") is not None or kwargs.get("out_dtype") is not None:
             return func(*args, **kwargs)
         return self.rules[kind](self, func, args, kwargs)
 
 
-def current_mode() -> Mode | None:
-    for entry in _get_current_function_mode_stack():
-        if isinstance(entry, Scope):
-            return entry.mode
+def current_scope() -> Scope | None:
+    for place in range(torch._C._len_torch_function_stack()):
+        if isinstance(entry := _get_function_stack_at(place), Scope):
+            return entry
     return None
+
+
+def current_mode() -> Mode | None:
+    return None if (scope := current_scope()) is None else scope.mode
 
 
 @contextmanager
@@ -113,7 +135,13 @@ def mode_for(mode: Mode | None, operands: Sequence[Tensor]) -> Mode:
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         return mode if mode is not None and dtype_of(mode.compute) == dtype else _PLAIN_MODES[dtype]
-    if mode is not None and not mode.autocast and (not mode.half or dtype_of(mode.compute) in dtypes):
+    if mode is not None and not mode.half:
+        return mode
+    if (
+        mode is not None
+        and mode.half_weights
+        and (dtype_of(mode.compute) in dtypes or any(map(is_from_input, operands)))
+    ):
         return mode
     for dtype in (torch.float16, torch.bfloat16):
         if dtype in dtypes:

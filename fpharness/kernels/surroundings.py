@@ -1,4 +1,4 @@
-"""What narrow products need beyond their mode: random bits, somewhere to keep weights, and who is listening."""
+"""What a pass needs beyond its mode: random bits, somewhere to keep weights, and who is listening."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpharness.kernels.copies import Copies
 from fpharness.numerics.histogram import Rounding
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.operands import Operand
@@ -21,6 +22,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.mode: Mode | None = None
+        self.ran_wide = False  # a product with one of its weights could not be narrowed
         self._sums: dict[str, Tensor] = {}
 
     def add(self, mode: Mode, role: str, values: Tensor, rounded: Tensor, saturated: Tensor) -> None:
@@ -41,6 +43,7 @@ class Tally:
 @dataclass(frozen=True)
 class Surroundings:
     dice: Dice | None = field(default_factory=Dice)  # None in compiled code, which draws from torch's own generator
+    copies: Copies | None = None  # of the master weights, during a pass
     rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # for as long as no weight changes
     ready_layers: dict[Any, Any] | None = None  # in a search of ours, during which no weight changes
     tally: Tally | None = None
@@ -65,5 +68,8 @@ def surrounded_by(**changes: Any) -> Iterator[None]:
 
 
 def note_wide_product() -> None:
-    if (listener := surroundings().ran_wide) is not None:
-        listener()
+    around = surroundings()
+    if around.tally is not None:
+        around.tally.ran_wide = True
+    if around.ran_wide is not None:
+        around.ran_wide()

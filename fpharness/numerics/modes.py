@@ -34,7 +34,7 @@ class Roles:
 @dataclass(frozen=True)
 class Mode:
     name: str
-    storage: Format = FLOAT32  # of the model's own weights
+    storage: Format = FLOAT32  # of the weights that the passes use
     compute: Format = FLOAT32  # of a product's result, and by default of its operands
     operands: Roles | None = None  # where they are narrower than that
     masters: bool = False
@@ -62,9 +62,14 @@ class Mode:
         return self.compute == FLOAT16
 
     @property
+    def half_weights(self) -> bool:
+        """Whether the passes see the weights in half precision."""
+        return self.half and not self.autocast
+
+    @property
     def masterless(self) -> bool:
         """Whether the optimizer updates half weights directly."""
-        return self.half and not self.autocast and not self.masters
+        return self.half_weights and not self.masters
 
 
 def _narrow(name: str, operands: Roles) -> Mode:

@@ -51,10 +51,11 @@ def global_norm(tensors: Iterable[Tensor]) -> float:
     )
 
 
-def device_of(module: nn.Module) -> torch.device:
+def device_of(module: nn.Module, *inputs: Tensor) -> torch.device:
+    """That of its parameters or, if it has none, of its inputs."""
     for param in module.parameters():
         return param.device
-    return torch.device("cpu")
+    return inputs[0].device if inputs else torch.device("cpu")
 
 
 def non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:

@@ -19,7 +19,7 @@ class Attempt(Protocol):
 
     @property
     def gradients(self) -> Mapping[Tensor, Tensor]:
-        """Those not yet handed over, by parameter: still times the loss scale, and not clipped."""
+        """Those not yet handed over, by parameter: still times ``loss_scale``, and not clipped."""
 
     @property
     def loss_scale(self) -> float: ...

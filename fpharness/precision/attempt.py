@@ -5,11 +5,8 @@ from contextlib import ExitStack, suppress
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from fpharness.kernels.gradients import is_fused, unscaled
-from fpharness.kernels.units import is_accelerator
-from fpharness.numerics.tensors import HALF_TYPES, local, widen
+from fpharness.numerics.tensors import local
 from fpharness.optim.rules import Rule
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.gradients import Accumulator
@@ -27,12 +24,11 @@ class Attempt:
         evaluation: Evaluation,
         evaluate: Callable[[], Evaluation],
         accumulator: Accumulator,
-        loss_scale: float,
         grad_clip: float,
         half_moments: Collection[Tensor],
     ) -> None:
         self.evaluation, self._evaluate, self._accumulator = evaluation, evaluate, accumulator
-        self.loss_scale, self._grad_clip, self.half_moments = loss_scale, grad_clip, half_moments
+        self._grad_clip, self.half_moments = grad_clip, half_moments
         self._global_norm: float | None = None
 
     def apply(self, rules: Sequence[Rule]) -> None:
@@ -61,8 +57,12 @@ class Attempt:
         return self.evaluation.loss
 
     @property
+    def loss_scale(self) -> float:
+        return self.evaluation.scale
+
+    @property
     def gradients(self) -> Mapping[Tensor, Tensor]:
-        return self._accumulator.by_master(self.evaluation.gradients)
+        return self._accumulator.by_parameter(self.evaluation.gradients)
 
     @property
     def clip_factor(self) -> float:
@@ -70,28 +70,16 @@ class Attempt:
 
     def global_norm(self) -> float:
         if self._global_norm is None:
-            self._global_norm = self._accumulator.euclidean_norm(self.evaluation, self.loss_scale)
+            self._global_norm = self._accumulator.euclidean_norm(self.evaluation)
         return self._global_norm
 
     def hand_over(self) -> None:
         """It unscales and clips in one product."""
         gradients, factor = self.evaluation.gradients, self.clip_factor / self.loss_scale
-        masters = {name: self._accumulator.slots[name].master for name in gradients}
-        masters = {name: master for name, master in masters.items() if master.element_size() >= 4}
-        for name in [name for name, master in masters.items() if master.dtype == torch.float32]:
-            if is_fused(gradients[name]):
-                masters.pop(name).grad = unscaled(gradients.pop(name), factor)
-        _widen_together(gradients, [name for name, master in masters.items() if master.is_contiguous()])
-        for name, master in masters.items():  # each half gradient is freed as soon as it is widened
-            master.grad = widen(gradients.pop(name)).to(master.dtype)
-        if masters and factor != 1:
-            torch._foreach_mul_([local(master.grad) for master in masters.values()], factor)  # type: ignore[arg-type]
-
-
-def _widen_together(gradients: dict[str, Tensor], names: list[str]) -> None:
-    """On an accelerator, widen the half ones among these in a few launches, however many they are."""
-    half = [name for name in names if gradients[name].dtype in HALF_TYPES and is_accelerator(gradients[name].device)]
-    if half and len({gradients[name].device for name in half}) == 1:
-        tensors = [gradients[name] for name in half]
-        flat = _flatten_dense_tensors(tensors).float()
-        gradients.update(zip(half, _unflatten_dense_tensors(flat, tensors), strict=True))
+        handed = []
+        for name in list(gradients):
+            if (param := self._accumulator.leaves[name].param).element_size() >= 4:
+                param.grad = gradients.pop(name).to(param.dtype)
+                handed.append(local(param.grad))
+        if handed and factor != 1:
+            torch._foreach_mul_(handed, factor)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from fpharness.numerics.tensors import non_finite, widen
@@ -13,9 +14,10 @@ from fpharness.precision.ranks import Gradients, Ranks
 
 @dataclass
 class Evaluation:
-    """One evaluation of a whole batch. ``gradients`` still carry the loss scale, and the norms do not."""
+    """One evaluation of a whole batch. ``gradients`` are still times ``scale``, and the norms are not."""
 
     gradients: Gradients
+    scale: float
     loss: float
     norm: float
     overflowed: list[str]
@@ -32,14 +34,18 @@ def add_gradients(total: Gradients, more: Mapping[str, Tensor]) -> Gradients:
     return total
 
 
-def measure(ranks: Ranks, gradients: Gradients, loss: Tensor, scale: float, p: float) -> Evaluation:
-    total_loss, norm = ranks.measure(gradients, loss, p)
+def measure(
+    ranks: Ranks, gradients: Gradients, loss: Tensor, scale: float, p: float, arrived: Gradients | None = None
+) -> Evaluation:
+    """``arrived`` has their norms from before the user's code could change them. An overflow there counts too."""
+    flag = {"": 0 * torch.stack([norm.to(loss.device) for norm in arrived.values()]).sum()} if arrived else {}
+    total_loss, norm = ranks.measure(gradients | flag, loss, p)
     overflowed = []
     if not math.isfinite(norm):
-        overflowed = ranks.union(non_finite(gradients.items()))
+        overflowed = ranks.union(non_finite([*gradients.items(), *(arrived or {}).items()]))
         if not overflowed:  # every value is finite, and only their squares were too large
             _, norm = ranks.measure(gradients, loss, p, exact=True)
-    return Evaluation(gradients, total_loss, norm / scale, overflowed)
+    return Evaluation(gradients, scale, total_loss, norm / scale, overflowed)
 
 
 def add_balanced(

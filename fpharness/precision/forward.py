@@ -1,62 +1,92 @@
-"""Making a model's forward pass follow a plan."""
+"""Making a model's forward pass follow a plan, at whichever module it is entered."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.jit import ScriptModule
+from torch.nn.utils.parametrize import ParametrizationList
 
+from fpharness.kernels.lineage import markable
+from fpharness.kernels.recompute import extend_checkpoints
 from fpharness.kernels.routing import computing_in, recomputing_in
 from fpharness.kernels.scope import current_mode
+from fpharness.kernels.stand_ins import StandIns, standing_in
+from fpharness.kernels.surroundings import surroundings
 from fpharness.kernels.tf32 import tf32
 from fpharness.numerics.modes import Mode
-from fpharness.numerics.nested import map_floats
+from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import dtype_of
-from fpharness.numerics.tensors import HALF_TYPES, device_of, is_sharded, widen
+from fpharness.numerics.tensors import device_of, widen
 from fpharness.precision.planning import modes_by_module
-from fpharness.precision.weights import keeps_statistics
+from fpharness.precision.weights import frozen_half, keeps_statistics, thaw
+
+_OURS = "_fpharness_forward"  # also kept under this name, since other libraries put their own forward around ours
 
 
-def _widen_unless(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == dtype else widen(tensor)
+def _entering(mode: Mode, tensor: Tensor) -> Tensor:
+    """An input loses nothing: it is first rounded by a product."""
+    whole = tensor if tensor.dtype == dtype_of(mode.compute) else widen(tensor)
+    return markable(whole) if mode.half_weights else whole
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor.to(dtype)
 
 
+@dataclass
+class _Setting:
+    """What the modules of one model share."""
+
+    plan: Plan
+    mixed: bool
+    fp32_outputs: bool
+    watching: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"watching": nullcontext}  # a copy of the model has no wrapper
+
+
 class _Forward:
     """Stands in for one module's ``forward``. It is an object, not a closure, so a copied module gets its own."""
 
-    def __init__(self, module: nn.Module, mode: Mode, mixed: bool) -> None:
-        self.module, self.mode, self.mixed = module, mode, mixed
+    def __init__(self, module: nn.Module, mode: Mode, setting: _Setting, is_root: bool, makes_weight: bool) -> None:
+        self.module, self.mode, self.setting = module, mode, setting
+        self.is_root = is_root
+        self.makes_weight = makes_weight  # outside a pass, a parametrized weight is formed from the masters
         self.inference_mode = mode.for_inference()
-        self.replaced = vars(module).get("forward")
-        self.storage = dtype_of(mode.storage)
-        own = () if keeps_statistics(module) else module.named_parameters(recurse=False)
-        # Tied to a wider layer, gathered from FP32 shards, or frozen in the other half type.
-        self.stored_otherwise = [
-            name
-            for name, param in own
-            if self.storage.itemsize == 2 and param.is_floating_point() and param.dtype != self.storage
-        ]
-
-    def mode_now(self) -> Mode:
-        return self.mode if self.module.training or torch.is_grad_enabled() else self.inference_mode
+        self.scope_name = mode.name if mode.half or setting.mixed else None
+        self.frozen = [] if mode.masterless else frozen_half(module)
+        own = [param.dtype for param in module.parameters(recurse=False)]
+        self.refuses_float64 = type(module).__module__.startswith("torch.nn") and bool(own) and torch.float64 not in own
+        self.replaced: Any = None
+        self.installed = False
 
     def install(self) -> None:
-        vars(self.module)["forward"] = self
+        module, attributes = self.module, vars(self.module)
+        if _OURS in attributes:
+            attributes[_OURS].remove()
+        self.replaced, self.installed = attributes.get("forward"), True
+        attributes["forward"] = attributes[_OURS] = self
+        sparse = getattr(module, "sparse", False) is True  # such a gradient cannot pass through a cast
+        if self.mode.half_weights and not (keeps_statistics(module) or sparse or isinstance(module, ScriptModule)):
+            module._parameters = StandIns(module._parameters, dtype_of(self.mode.storage))
 
     def remove(self) -> None:
-        if vars(self.module).get("forward") is self:
-            del vars(self.module)["forward"]
+        attributes, self.installed = vars(self.module), False
+        del attributes[_OURS]
+        if isinstance(self.module._parameters, StandIns):
+            self.module._parameters = dict(self.module._parameters)
+        if attributes.get("forward") is self:
+            del attributes["forward"]
             if self.replaced is not None:
-                vars(self.module)["forward"] = self.replaced
+                attributes["forward"] = self.replaced
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -67,170 +97,101 @@ class _Forward:
         """torch.export asks for this first. If it went on, its graph would lack a narrow mode's rounding."""
         raise AttributeError("A wrapped model's forward has no __code__. For torch.export, first call unwrap().")
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        current, in_pass = current_mode(), torch.compiler.is_compiling() or surroundings().copies is not None
+        if not self.installed or (self.makes_weight and current is None):
+            return self._original(args, kwargs)
+        if in_pass and not self.is_root and self.scope_name == (None if current is None else current.name):
+            return self._run(args, kwargs)
+        args, kwargs = map_floats(partial(_entering, self.mode), (args, kwargs))
+        with self.beginning() if self.is_root or not in_pass else nullcontext(), self.computing((args, kwargs)):
+            outputs = self._run(args, kwargs)
+        leaves_the_plan = self.is_root or current is None
+        return map_floats(widen, outputs) if leaves_the_plan and self.setting.fp32_outputs else outputs
+
+    @contextmanager
+    def beginning(self) -> Iterator[None]:
+        """What a whole pass needs. Compiled code can have none of it."""
+        if torch.compiler.is_compiling():
+            yield
+            return
+        plan = self.setting.plan
+        if torch.jit.is_tracing() and any(mode.operands for mode in plan.modes):
+            raise ValueError("A trace would lack a narrow mode's rounding. For torch.jit.trace, first call unwrap().")
+        thaw(self.frozen)
+        with self.setting.watching(), standing_in(), tf32(plan, device_of(self.module)):
+            yield
+
+    def computing(self, inputs: Any = ()) -> AbstractContextManager[None]:
+        mode = self.mode if self.module.training or torch.is_grad_enabled() else self.inference_mode
+        device = device_of(self.module, *floats_in(inputs))
+        return computing_in(mode, device, self.setting.mixed, inputs)
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if isinstance(self.module, nn.RNNBase) and self.mode.half_weights:  # it checks its input's type itself
+            args, kwargs = map_floats(partial(_cast, dtype_of(self.mode.storage)), (args, kwargs))
+        elif self.refuses_float64 and args and getattr(args[0], "dtype", None) == torch.float64:
+            args, kwargs = map_floats(partial(_cast, torch.float32), (args, kwargs))
+        elif self.setting.mixed and not self.mode.half:
+            args, kwargs = map_floats(widen, (args, kwargs))
+        return self._original(args, kwargs)
+
     def _original(self, args: Any, kwargs: Any) -> Any:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
-
-    def _run(self, args: Any, kwargs: Any) -> Any:
-        if isinstance(self.module, nn.RNNBase) and self.storage.itemsize == 2:  # it checks its input's type itself
-            dtype = self.storage if self.stored_otherwise else next(self.module.parameters()).dtype
-            args, kwargs = map_floats(partial(_cast, dtype), (args, kwargs))
-        if not self.stored_otherwise:
-            return self._original(args, kwargs)
-        params: Any = self.module._parameters
-        stored = {name: params[name] for name in self.stored_otherwise}
-        for name, param in stored.items():
-            params[name] = param.to(self.storage)
-        try:
-            return self._original(args, kwargs)
-        finally:
-            for name, param in stored.items():
-                params[name] = param
-
-
-class _LayerForward(_Forward):
-    """Where a model holds several types, each module knows its own, whoever calls it."""
-
-    def __init__(self, module: nn.Module, mode: Mode, mixed: bool, device: torch.device) -> None:
-        super().__init__(module, mode, mixed)
-        self.device = device
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.mode.half:
-            args, kwargs = map_floats(widen, (args, kwargs))
-        current = current_mode()
-        if current is not None and current.name == self.mode.name:
-            return self._run(args, kwargs)
-        args, kwargs = map_floats(partial(_widen_unless, dtype_of(self.mode.compute)), (args, kwargs))
-        with computing_in(self.mode_now(), self.device, self.mixed):
-            return self._run(args, kwargs)
-
-
-class _ModelForward(_Forward):
-    def __init__(self, model: nn.Module, mode: Mode, mixed: bool, plan: Plan, fp32_outputs: bool) -> None:
-        super().__init__(model, mode, mixed)
-        self.plan, self.fp32_outputs = plan, fp32_outputs
-        self.sharded = any(map(is_sharded, model.parameters()))
-        self.catch_up: Callable[[], None] | None = None
-        self.watching: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self._hook: RemovableHandle | None = None
-        self.input_type = self.storage
-        self.had_half_weights = self._has_half_weights()
-        if mixed or self.storage == torch.float32:  # an FP32 layer must get its inputs whole
-            self.input_type = next((p.dtype for p in model.parameters() if p.dtype == torch.float64), torch.float32)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.sharded:
-            self._check_gathered_type()
-        elif self.had_half_weights and not self.mixed and not self._has_half_weights():
-            return self._original(args, kwargs)  # cast back since, as in copy.deepcopy(model).float()
-        args, kwargs = map_floats(partial(_cast, self.input_type), (args, kwargs))
-        device = device_of(self.module)
-        eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        if eager and (torch.is_grad_enabled() or current_mode() is None):  # else compute() has just caught up
-            self._catch_up()
-        with (
-            self.watching() if eager else nullcontext(),
-            tf32(self.plan, device),
-            computing_in(self.mode_now(), device, self.mixed),
-        ):
-            outputs = self._run(args, kwargs)
-        return map_floats(widen, outputs) if self.fp32_outputs else outputs
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"catch_up": None, "watching": nullcontext}  # a copy of the model has no wrapper
-
-    def _catch_up(self, *hook_arguments: Any) -> None:
-        if self.catch_up is not None:
-            self.catch_up()
-
-    def install(self) -> None:
-        super().install()
-        self._hook = self.module.register_state_dict_pre_hook(partial(self._catch_up))
-
-    def remove(self) -> None:
-        super().remove()
-        if self._hook is not None:
-            self._hook.remove()
-
-    def _has_half_weights(self) -> bool:
-        return self.storage in HALF_TYPES and any(param.dtype == self.storage for param in self.module.parameters())
-
-    def _check_gathered_type(self) -> None:
-        gathered, dtype = {p.dtype for p in self.module.parameters() if not is_sharded(p)}, self.input_type
-        if gathered and dtype not in gathered:
-            raise ValueError(
-                f"In {'several modes' if self.mixed else self.mode.name}, a sharded model keeps its FP32 shards as the "
-                f"masters and must gather them in {dtype}: pass fully_shard "
-                f"mp_policy=MixedPrecisionPolicy({dtype}, reduce_dtype=torch.float32)"
-            )
 
 
 class Passes:
     """Takes over the forward pass of ``model``, and gives the contexts for its other methods and its backward pass."""
 
     def __init__(self, model: nn.Module, plan: Plan, modes: Mapping[nn.Module, Mode], fp32_outputs: bool) -> None:
-        self.model, self.plan, self.modes, self._fp32_outputs = model, plan, modes, fp32_outputs
-        self.mixed = len({*modes.values()}) > 1
-        _restore_forwards(model)
-        self._root = _ModelForward(model, modes[model], self.mixed, plan, fp32_outputs)
-        self._forwards: list[_Forward] = [self._root]
-        if self.mixed or _holds_other_types(model, modes[model]):
-            self._forwards += [
-                _LayerForward(m, mode, self.mixed, device_of(model)) for m, mode in modes.items() if m is not model
-            ]
+        self.model, self.plan = model, plan
+        self.setting = _Setting(plan, len({*modes.values()}) > 1, fp32_outputs)
+        making = {part for module in modes if isinstance(module, ParametrizationList) for part in module.modules()}
+        self._forwards = {
+            module: _Forward(module, mode, self.setting, module is model, module in making)
+            for module, mode in modes.items()
+        }
         self._install()
 
-    def attach(self, catch_up: Callable[[], None], watching: Callable[[], AbstractContextManager[Any]]) -> None:
-        """Call ``catch_up`` before the model's weights are used or saved, and run its forward pass in ``watching``."""
-        self._root.catch_up, self._root.watching = catch_up, watching
+    def _install(self) -> None:
+        extend_checkpoints()
+        for forward in self._forwards.values():
+            forward.install()
+
+    def remove(self) -> None:
+        for module in self._forwards:
+            if _OURS in vars(module):
+                vars(module)[_OURS].remove()
 
     @property
     def superseded(self) -> bool:
         """Whether the model has since been wrapped with another plan."""
-        present = vars(self.model).get("forward")
-        return isinstance(present, _ModelForward) and present.plan != self.plan
+        return _OURS in vars(self.model) and vars(self.model)[_OURS].setting.plan != self.plan
 
-    def _install(self) -> None:
-        for forward in self._forwards:
-            forward.install()
-
-    def remove(self) -> None:
-        _restore_forwards(self.model)
+    @property
+    def frozen(self) -> list[Tensor]:
+        """The weights that came frozen and in half precision."""
+        return self._forwards[self.model].frozen
 
     @contextmanager
     def following(self, plan: Plan) -> Iterator["Passes"]:
-        """Another plan, for a while. The weights must be in FP32, and half layers then round them as they run."""
-        other = Passes(self.model, plan, modes_by_module(self.model, plan), self._fp32_outputs)
+        """Another plan, for a while. The weights must be in FP32."""
+        other = Passes(self.model, plan, modes_by_module(self.model, plan), self.setting.fp32_outputs)
         try:
             yield other
         finally:
-            other.remove()
             self._install()
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        device = device_of(self.model)
-        with tf32(self.plan, device), computing_in(self._root.mode_now(), device, self.mixed):
+        root = self._forwards[self.model]
+        with root.beginning(), root.computing():
             yield
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        with tf32(self.plan, device_of(self.model)), recomputing_in(self.modes[self.model], self.mixed):
+        mode = self._forwards[self.model].mode
+        with tf32(self.plan, device_of(self.model)), recomputing_in(mode, self.setting.mixed):
             yield
-
-
-def _holds_other_types(model: nn.Module, mode: Mode) -> bool:
-    """Whether a module that is called on its own would meet an FP32 buffer, or a frozen weight of another type."""
-    layers = [module for module in model.modules() if not keeps_statistics(module)]
-    tensors = [t for layer in layers for t in (*layer.parameters(recurse=False), *layer.buffers(recurse=False))]
-    types = {tensor.dtype for tensor in tensors if tensor.is_floating_point() and not is_sharded(tensor)}
-    return mode.half and bool(types - {dtype_of(mode.storage), torch.float64})
-
-
-def _restore_forwards(model: nn.Module) -> None:
-    for module in model.modules():
-        earlier = vars(module).get("forward")
-        if isinstance(earlier, _LayerForward) or (module is model and isinstance(earlier, _Forward)):
-            earlier.remove()

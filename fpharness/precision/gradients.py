@@ -1,21 +1,21 @@
 """The update in progress: its micro-batches, and their gradients."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from fpharness.numerics.tensors import local, widen
+from fpharness.numerics.tensors import HALF_TYPES, local, widen
 from fpharness.optim.balancer import GradBalancer
 from fpharness.precision.evaluation import Evaluation, add_balanced, add_gradients, measure
-from fpharness.precision.masters import Master
-from fpharness.precision.ranks import Gradients, ProcessLayout, Ranks
-from fpharness.precision.slots import ScaledPass, Slot
-
-_SEARCHES = 4  # of the first losses' graphs
+from fpharness.precision.leaves import BackwardPass, Leaf, carry, reveal
+from fpharness.precision.ranks import Gradients, ProcessLayout, Ranks, Stages
+from fpharness.precision.skips import SkipRecord
 
 
 @dataclass(eq=False)
@@ -25,46 +25,35 @@ class MicroBatch:
     backpropagated: bool = False
 
 
-def _parameters_behind(loss: Tensor) -> list[Tensor]:
-    seen, waiting = set(), [loss.grad_fn]
+def _leaf_tensors_behind(loss: Tensor) -> list[Tensor]:
+    seen: set[Any] = set()
+    waiting = [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            waiting.extend(earlier for earlier, _ in node.next_functions)
-    return [leaf for node in seen if isinstance(leaf := getattr(node, "variable", None), nn.Parameter)]
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node.variable for node in seen if type(node).__name__ == "AccumulateGrad"]
 
 
 class Accumulator:
-    """Gathers gradients, and notices when the user's ``zero_grad`` has dropped them."""
+    """Gathers gradients in ``grad``, and notices when the user's ``zero_grad`` has dropped them.
 
-    def __init__(self, layout: ProcessLayout, norm_type: float, watched: bool) -> None:
-        self._layout, self._norm_type = layout, norm_type
+    With ``exposed``, code that is not ours may see them, and may send them to parameters outside the model.
+    """
+
+    def __init__(self, layout: ProcessLayout, skips: SkipRecord, norm_type: float, exposed: bool) -> None:
+        self._layout, self._skips, self._norm_type, self._exposed = layout, skips, norm_type, exposed
         self._ranks: Ranks | None = None
-        self.slots: dict[str, Slot] = {}
-        self.optimized: set[str] = set()  # the names that some optimizer holds
-        self.scale_told: float | None = None  # a user who has read the scale may be applying it by hand
-        self._drops: dict[str, int] = {}
+        self.leaves: dict[str, Leaf] = {}
+        self.optimized: set[Tensor] = set()  # the parameters that some optimizer holds
         self._batches: list[MicroBatch] = []
+        self._fed: dict[Leaf, int] = {}  # the generation of each gradient that those have added to
         self._named: dict[str, Gradients] = {}  # by loss, under a balancer
         self._named_scale = 1.0
-        self._strangers: list[Slot] = []
-        self._searches_left = _SEARCHES if watched else 0
-
-    def include(self, name: str, weight: Tensor, master: Tensor) -> None:
-        if name not in self.slots:
-            self.slots[name] = Slot.of(weight)
-            self.slots[name].owners.add(self)
-            self._drops[name] = self.slots[name].drops
-        self.slots[name].link(master)
+        self._before_cut: set[Leaf] = set()  # the caller may carry the last backward pass on to these
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(Accumulator(self._layout, self._norm_type, True))  # a copy starts afresh, on the copied weights
-
-    def release(self) -> None:
-        self.clear()
-        for slot in self.slots.values():
-            slot.leave(self)
-        self.slots, self._drops, self._strangers, self._searches_left = {}, {}, [], 0
+        return vars(Accumulator(self._layout, self._skips, self._norm_type, self._exposed))  # a copy starts afresh
 
     @property
     def ranks(self) -> Ranks:
@@ -72,110 +61,188 @@ class Accumulator:
         assert self._ranks is not None
         return self._ranks
 
-    def scaled(self, loss: Tensor, scale: float, batch: MicroBatch | None, exposed: bool) -> Tensor:
-        """``loss`` times ``scale``. It counts from its backward pass on, since a ``zero_grad`` may come first."""
+    @property
+    def in_progress(self) -> bool:
+        return any(batch.backpropagated for batch in self._batches)
 
-        def begin(gradient: Tensor) -> None:
-            self.catch_up(scale)
-            if batch is not None:
-                batch.backpropagated = True
-            ScaledPass(self, scale, exposed).announce()
+    @property
+    def _scale(self) -> float:
+        return self._skips.scaler.scale
 
-        if self._searches_left and scale != 1:
-            # A parameter outside the model gets a scaled gradient too. A slot stops a plain optimizer from using it.
-            self._searches_left -= 1
-            own = {side for slot in self.slots.values() for side in (slot.weight, slot.master)}
-            outside = (p for p in _parameters_behind(loss) if p not in own and not Master.holding(p))
-            self._strangers += [] if self._layout.sharded else map(Slot.of, outside)
-        scaled = loss * scale
+    @property
+    def _scaling(self) -> bool:
+        return self._skips.scaled or self._scale != 1  # a scale can be assigned in any mode
+
+    @property
+    def _staged(self) -> bool:
+        """Whether the gradients may come from a later stage of a pipeline, which has scaled them."""
+        return self._layout.may_be_stages if self._ranks is None else isinstance(self._ranks, Stages)
+
+    def include(self, name: str, param: Tensor, own: bool) -> None:
+        if not (param.is_floating_point() or param.is_complex()) or param.is_inference():
+            return
+        reached_unseen = Leaf.on(param) is None and param.grad is not None and (self.in_progress or self._staged)
+        leaf = self.leaves[name] = Leaf.of(param)
+        leaf.owners.add(self)
+        leaf.chained_to = self._skips.scaler if self._staged and self._scaling else None
+        if own:
+            leaf.needs_scale = self._skips.scaled
+            leaf.clear()
+        elif reached_unseen:
+            leaf.carried = self._scale
+
+    def _expect_chained(self, before_cut: set[Leaf]) -> None:
+        self._before_cut, everywhere = before_cut, self._staged
+        for leaf in self.leaves.values():
+            leaf.chained_to = self._skips.scaler if (everywhere or leaf in before_cut) and self._scaling else None
+
+    def release(self) -> None:
+        self.clear()
+        for leaf in self.leaves.values():
+            leaf.leave(self)
+        self.leaves = {}
+
+    def scaled(self, loss: Tensor, batch: MicroBatch | None, visible: bool) -> Tensor:
+        """``loss`` times the scale. It counts from its backward pass on, since a ``zero_grad`` may come first.
+
+        With ``visible``, the caller gets control between that pass and the update.
+        """
+        behind = _leaf_tensors_behind(loss) if self._exposed and self._scaling and not self._layout.sharded else []
+        scaled = loss * self._scale
         if scaled.requires_grad:
-            scaled.register_hook(begin)
+            scaled.register_hook(partial(self._begin, self._scale, batch, behind, visible and self._exposed))
         if batch is not None:
             self._batches.append(batch)
         return scaled
 
-    def catch_up(self, scale: float) -> None:
-        """Take in what has been done to the gradients since we last looked, and make them all carry ``scale``."""
-        held = {name: gradient for name, slot in self.slots.items() if (gradient := slot.look()) is not None}
-        if dropped := {name for name, slot in self.slots.items() if slot.drops != self._drops[name]}:
-            self._drops = {name: slot.drops for name, slot in self.slots.items()}
-            self._named = {
-                loss: {n: g for n, g in part.items() if n not in dropped} for loss, part in self._named.items()
-            }
-            if not (held.keys() - dropped) & (self.optimized or held.keys()):
-                self._batches = [batch for batch in self._batches if not batch.backpropagated]
-                self._named = {}
-        vouched = self._layout.joined or scale in (1, self.scale_told) or any(b.backpropagated for b in self._batches)
-        for name, gradient in held.items():
-            if gradient.layout != torch.strided:
-                self.clear()
-                raise ValueError(f"{name} has a sparse gradient, which is not supported; build it with sparse=False")
-            if not vouched and self.slots[name].scale is None and local(gradient).any():
-                self.clear()
-                raise ValueError(
+    def _begin(self, scale: float, batch: MicroBatch | None, behind: list[Tensor], visible: bool, _: Tensor) -> None:
+        self._catch_up()
+        if batch is not None:
+            batch.backpropagated = True
+        own = [leaf for leaf in self.leaves.values() if leaf.param.requires_grad]
+        reached = {Leaf.of(tensor) for tensor in behind if isinstance(tensor, nn.Parameter) or Leaf.on(tensor)}
+        others = list(reached.difference(own))
+        self._expect_chained(set(own) - reached if len(reached) < len(behind) else set())
+        for leaf in own + others:
+            leaf.notice_drop()
+        # DDP adds up the ranks' gradients during the pass, and only some of the ranks may have hooks.
+        watched = any(leaf.watched for leaf in own + others) or (self._exposed and dist.is_initialized())
+        in_bulk = self._scaling and (self._layout.sharded or not watched)
+        if in_bulk:
+            carry(own + others, scale)
+            _choose_gradient_types(own, visible)
+        end = partial(self._end, (own + others if visible else others) if in_bulk else [])
+        BackwardPass(scale if self._scaling else None, in_bulk, end).begin(own + others)
+
+    def _end(self, shown: list[Leaf]) -> None:
+        reveal(shown)
+        for leaf in self.leaves.values():
+            if leaf.param.grad is not None:
+                leaf.look()
+                self._fed[leaf] = leaf.generation
+
+    def _dropped(self, leaf: Leaf) -> bool:
+        return leaf.generation != self._fed.get(leaf, leaf.generation) or leaf.dropped
+
+    def _catch_up(self) -> None:
+        """Take in what the user has done to the gradients since we last looked."""
+        fed = [leaf for leaf in self._fed if leaf.param in self.optimized] or list(self._fed)
+        if fed and all(map(self._dropped, fed)):
+            self._batches = [batch for batch in self._batches if not batch.backpropagated]
+            self._fed, self._named = {}, {}
+        for name, leaf in self.leaves.items():
+            parts, gradient = [part for part in self._named.values() if name in part], leaf.param.grad
+            if parts and self._dropped(leaf):
+                for part in parts:
+                    del part[name]
+            elif parts and leaf.touched:
+                self._refuse("A balancer forms the gradient only at the update: use grad_clip=, and leave grad alone")
+            if gradient is not None and gradient.layout != torch.strided:
+                self._refuse(f"{name} has a sparse gradient, which is not supported; build it with sparse=False")
+            leaf.unannounced &= leaf not in self._before_cut
+            if leaf.unannounced and not self._staged and gradient is not None and local(gradient).any():
+                self._refuse(
                     f"{name} has a gradient from a backward pass without the loss scale. Call "
                     "wrapper.scale(loss).backward() in place of loss.backward(), or drop it with zero_grad()."
                 )
-            self.slots[name].convert(scale)
-        if self._named_scale != scale:
-            for part in self._named.values():
-                part.update({name: widen(gradient) * (scale / self._named_scale) for name, gradient in part.items()})
-            self._named_scale = scale
 
-    def _take(self) -> Gradients:
-        return {name: gradient for name, slot in self.slots.items() if (gradient := slot.take()) is not None}
+    def _refuse(self, message: str) -> NoReturn:
+        self.clear()
+        raise ValueError(message)
+
+    def _lift(self, scale: float) -> Gradients:
+        """Empty every ``grad``, and give what they held. They and the named parts then carry ``scale``."""
+        for part in self._named.values() if self._named_scale != scale else ():
+            part.update({name: widen(gradient) * (scale / self._named_scale) for name, gradient in part.items()})
+        self._named_scale, lifted = scale, {}
+        carry(self.leaves.values(), scale)
+        for name, leaf in self.leaves.items():
+            if (gradient := leaf.param.grad) is not None:
+                lifted[name] = gradient.detach() if gradient.requires_grad else gradient
+                leaf.hold(None)
+        return lifted
 
     @contextmanager
-    def naming(self, scale: float, exposed: bool) -> Iterator[Callable[[str], None]]:
+    def naming(self, visible: bool) -> Iterator[Callable[[str], Any]]:
         """Gives a function that files what the last backward pass made under the name of its loss."""
-        self.catch_up(scale)
-        plain = self._take()
-
-        def file_as(loss_name: str) -> None:
-            self.catch_up(scale)
-            add_gradients(self._named.setdefault(loss_name, {}), self._take())
-
-        yield file_as
-        for name in {name for part in self._named.values() for name in part} - plain.keys() if exposed else ():
-            plain[name] = torch.zeros_like(self.slots[name].weight)  # for a zero_grad to leave its mark on
+        self._catch_up()
+        for leaf in self.leaves.values():
+            leaf.notice_drop()
+        plain, visible = self._lift(self._scale), visible and self._exposed
+        yield lambda loss_name: add_gradients(self._named.setdefault(loss_name, {}), self._lift(self._scale))
+        for name in {name for part in self._named.values() for name in part} - plain.keys() if visible else ():
+            plain[name] = torch.full_like(self.leaves[name].param, -0.0)  # for a zero_grad to leave its mark on
         for name, gradient in plain.items():
-            self.slots[name].put(gradient, scale)
+            self.leaves[name].hold(gradient)
+        reveal(self.leaves.values() if visible else ())
 
     def clear(self) -> None:
-        self._take()
-        self._drops = {name: slot.drops for name, slot in self.slots.items()}
-        self._batches, self._named = [], {}
+        for leaf in self.leaves.values():
+            leaf.clear()
+        self._batches, self._fed, self._named = [], {}, {}
+        self._expect_chained(set())
 
     def settle(
-        self, scale: float, balancer: GradBalancer | None, grad_clip: float
+        self, balancer: GradBalancer | None, grad_clip: float, reduced: Collection[Tensor]
     ) -> tuple[Evaluation, list[MicroBatch]]:
-        """Combine what has been gathered across ranks, measure it, and start afresh."""
-        self.catch_up(scale)
-        gradients, named, batches = self._take(), self._named, self._batches
+        """Combine what has been gathered across ranks, unless it is ``reduced``, measure it, and start afresh."""
+        params = {name: leaf.param for name, leaf in self.leaves.items()}
+        held = [leaf for leaf in self.leaves.values() if leaf.param.grad is not None]
+        self._ranks = self._ranks or self._layout.meet(params, self._scale, bool(self._batches), bool(held))
+        self._catch_up()
+        # Whichever needs no conversion, except that all ranks must choose alike.
+        scale = self._scale if self._layout.joined or self._named or any(leaf.carried != 1 for leaf in held) else 1.0
+        arrived = {name: leaf.norm for name, leaf in self.leaves.items() if leaf.norm is not None}
+        gradients, named, batches = self._lift(scale), self._named, self._batches
         self.clear()
-        params = {name: slot.weight for name, slot in self.slots.items()}
-        if self._ranks is None:
-            self._ranks = self._layout.meet(params, scale, bool(batches), bool(gradients))
         loss = sum((batch.loss.to(self._zero().device) for batch in batches), self._zero())
-
-        def measured(own: Gradients) -> Evaluation:
-            return measure(self.ranks, own, loss, scale, self._norm_type)
-
-        gradients, norms = self.ranks.combine(gradients, params), {}
+        measured = partial(measure, self.ranks, loss=loss, scale=scale, p=self._norm_type)
+        combined = partial(self.ranks.combine, params={n: p for n, p in params.items() if p not in reduced})
+        gradients = {name: gradients[name] for name in gradients if params[name] in reduced} | combined(gradients)
+        norms = {}
         if balancer is not None:
-            parts = {n: measured(self.ranks.combine(named.pop(n, {}), params)) for n in self.ranks.union(list(named))}
+            parts = {name: measured(combined(named.pop(name, {}))) for name in self.ranks.union(list(named))}
             norms = add_balanced(gradients, parts, balancer, grad_clip)
-        evaluation = measured(gradients)
+        evaluation = measured(gradients, arrived=arrived)
         evaluation.loss_norms = norms
         return evaluation, batches
 
     def _zero(self) -> Tensor:
-        return torch.zeros((), device=next(iter(self.slots.values())).weight.device)
+        return torch.zeros((), device=next(iter(self.leaves.values())).param.device)
 
-    def euclidean_norm(self, evaluation: Evaluation, scale: float) -> float:
+    def euclidean_norm(self, evaluation: Evaluation) -> float:
         if self._norm_type == 2:
             return evaluation.norm
-        return measure(self.ranks, evaluation.gradients, self._zero(), scale, 2).norm
+        return measure(self.ranks, evaluation.gradients, self._zero(), evaluation.scale, 2).norm
 
-    def by_master(self, gradients: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
-        return {self.slots[name].master: gradient for name, gradient in gradients.items()}
+    def by_parameter(self, gradients: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
+        return {self.leaves[name].param: gradient for name, gradient in gradients.items()}
+
+
+def _choose_gradient_types(leaves: list[Leaf], visible: bool) -> None:
+    """A half weight's gradient stays half if it is the only one, and nobody sees it. A sum is formed in FP32."""
+    for leaf in (leaf for leaf in leaves if leaf.needs_scale and leaf.param.dtype in HALF_TYPES):
+        if leaf.param.grad is not None:
+            leaf.hold(widen(leaf.param.grad))
+        elif not visible:
+            leaf.param.grad_dtype = leaf.param.dtype

@@ -12,8 +12,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from fpharness.numerics.plans import Plan
 from fpharness.optim.rules import Rule, rule_for
 from fpharness.precision.gradients import Accumulator
-from fpharness.precision.masters import Master
-from fpharness.precision.weights import Weights
 
 log = logging.getLogger("fpharness")
 
@@ -42,49 +40,43 @@ def held_by(rules: Sequence[Rule]) -> set[Tensor]:
 class KnownOptimizers:
     """Admits optimizers for one model, and remembers them until the mode is left."""
 
-    def __init__(self, weights: Weights, accumulator: Accumulator) -> None:
-        self._weights, self._accumulator = weights, accumulator
+    def __init__(self, accumulator: Accumulator) -> None:
+        self._accumulator = accumulator
         self._seen: WeakSet[Optimizer] = WeakSet()
         self._passed_over: set[Tensor] = set()  # had gradients at the last update, and were in none of its optimizers
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_weights": self._weights, "_accumulator": self._accumulator}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KnownOptimizers, (self._accumulator,)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        KnownOptimizers.__init__(self, state["_weights"], state["_accumulator"])
-
-    def admit(self, given: Optimizers, plan: Plan) -> list[Rule]:
-        """How to step each, if its needs can be met."""
+    def admit(self, given: Optimizers, plan: Plan, frozen: Collection[Tensor]) -> list[Rule]:
+        """How to step each, if its needs can be met. The ``frozen`` half weights get masters if they thaw."""
         rules = [rule_for(optimizer) for optimizer in _as_list(given)]
         if not rules:
             raise ValueError("There is no optimizer to step")
-        self._weights.check_not_replaced()
-        self._weights.share_freezing()
-        for name, weight in self._weights.working.items() if not self._accumulator.slots else ():  # since unwrap
-            self._accumulator.include(name, weight, weight)
         for rule in rules:
             if rule.searches and (plan.scaled or len(rules) > 1):
                 raise ValueError(
                     f"{rule.name} cannot skip a step of its search, so it works with neither loss scaling nor "
                     "another optimizer"
                 )
-            self._check_parameters(rule, plan)
+            self._check_parameters(rule, plan, set(frozen))
             self._seen.add(rule.optimizer)
         return rules
 
-    def _check_parameters(self, rule: Rule, plan: Plan) -> None:
-        weights, accumulator = self._weights, self._accumulator
-        names = {side: name for name, slot in accumulator.slots.items() for side in (slot.weight, slot.master)}
+    def _check_parameters(self, rule: Rule, plan: Plan, frozen: set[Tensor]) -> None:
+        accumulator = self._accumulator
+        names = {leaf.param: name for name, leaf in accumulator.leaves.items()}
         for g, group in enumerate(rule.optimizer.param_groups):
             for i, param in enumerate(group["params"]):
-                if param not in names:  # such as a criterion's own, or another model's; its gradient is scaled too
+                if param not in names:  # such as a criterion's own, or another model's
                     names[param] = self._include_outsider(f"param_groups[{g}][{i}]", param)
-                accumulator.optimized.add(names[param])
-                if param in weights.frozen_half or param.element_size() >= 4 or not param.requires_grad:
-                    continue
-                if Master.of(param):
-                    raise ValueError("The optimizer holds the half weights: build it on wrapper.parameters()")
-                if not rule.updates_half_weights:
+                accumulator.optimized.add(param)
+                if (
+                    param.element_size() < 4
+                    and param.requires_grad
+                    and param not in frozen
+                    and not rule.updates_half_weights
+                ):
                     cause = (
                         f"{plan.masterless.name} has no master weights"
                         if plan.masterless
@@ -96,10 +88,9 @@ class KnownOptimizers:
                     )
 
     def _include_outsider(self, name: str, param: Tensor) -> str:
-        while name in self._accumulator.slots:  # another optimizer has one in the same place
+        while name in self._accumulator.leaves:  # another optimizer has one in the same place
             name += "'"
-        master = Master.holding(param)  # of another wrapper's model
-        self._accumulator.include(name, master.weight if master else param, param)
+        self._accumulator.include(name, param, own=False)
         return name
 
     def check_turn(self, held: set[Tensor], with_gradients: Collection[Tensor]) -> None:
@@ -112,15 +103,6 @@ class KnownOptimizers:
                     "wrapper.step(loss, [first, second])."
                 )
             log.warning("This update has no gradients. One call of update uses up all that were gathered.")
-
-    def follow_unfrozen(self) -> None:
-        """A weight that was frozen in half precision has a master now, which takes its place in the optimizers."""
-        weights = self._weights
-        if thawed := weights.frozen_half.keys() & weights.masters.keys():
-            for name, weight in weights.working.items():
-                self._accumulator.include(name, weight, weights.optimized(weight))
-            for group in (group for optimizer in self._seen for group in optimizer.param_groups):
-                group["params"][:] = [weights.optimized(p) if p in thawed else p for p in group["params"]]
 
     def leave_mode(self) -> None:
         for optimizer in self._seen:

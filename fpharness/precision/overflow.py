@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from fpharness.errors import abridge
 from fpharness.kernels import blocked
 from fpharness.kernels.compiling import traceable, traced_only_inline
+from fpharness.kernels.masks import MASK
 from fpharness.kernels.operations import kind_of
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import pattern_for
@@ -22,9 +23,8 @@ from fpharness.numerics.tensors import device_of
 from fpharness.precision.notices import MODEL, notices, running_module
 
 FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # updates; on a GPU, each look makes the host wait
-_MASK = 1e8  # a negative value this large is a mask, which does the same work as -inf
-_HALF_MASK = 6e4
-_GROWING_KINDS = ("linear", "product", "matrix product", "promoting product", "sum", "add in place")
+_HALF_MASK = 4e4
+_GROWING_KINDS = ("linear", "product", "promoting product", "sum", "add in place")
 _GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
 _notices = notices.getChild("overflow")
 
@@ -87,7 +87,7 @@ class OverflowWatch(TorchFunctionMode):
         if high == math.inf or product:
             return True
         masked = (
-            lowest < -(_HALF_MASK if t.element_size() < 4 else _MASK)
+            lowest < (-_HALF_MASK if t.element_size() < 4 else MASK)
             for t, (lowest, _) in zip(operands, ranges, strict=True)
         )
         return low == -math.inf and result is not args[0] and not any(masked) and max(numbers, default=0) < _HALF_MASK
@@ -103,9 +103,8 @@ class HiddenOverflows:
 
     def watching(self) -> AbstractContextManager[Any]:
         every = WATCH_EVERY.get(device_of(self._model).type, WATCH_EVERY["cuda"])
-        if not (self._enabled and torch.is_grad_enabled()) or (
-            self._updates >= FIRST_WATCHED and self._updates % every
-        ):
+        due = self._updates < FIRST_WATCHED or not self._updates % every
+        if not (self._enabled and due and torch.is_grad_enabled()) or torch.jit.is_tracing():
             return nullcontext()
         self._watch = self._watch or OverflowWatch(self._model)
         return self._watch

@@ -13,6 +13,7 @@ from fpharness.kernels.surroundings import Tally, surrounded_by
 from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.tensors import local
+from fpharness.precision.leaves import Leaf
 
 _BIAS = 127  # of FP32's exponent field
 _SMALLEST_NORMAL_EXPONENT = -14
@@ -67,8 +68,13 @@ class Probe:
                     stack.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
                     for param in params:
                         if param.requires_grad:
-                            stack.enter_context(param.register_hook(self._weights[name].add))
+                            stack.enter_context(param.register_hook(partial(self._add_scaled, name, param)))
             yield
+
+    def _add_scaled(self, name: str, param: Tensor, gradient: Tensor) -> None:
+        """As it was in the backward pass, before the wrapper's own hook unscaled it."""
+        leaf = Leaf.on(param)
+        self._weights[name].add(gradient * leaf.arrived_with if leaf else gradient)
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
         self._running.append(surrounded_by(tally=self._tallies[name]))
@@ -81,8 +87,11 @@ class Probe:
         # A fused loss comes out in FP32, and its autograd node knows what its products ran in.
         mode = getattr(tensors[0].grad_fn, "mode", None)
         self._types[name] = mode.compute.name if mode else str(tensors[0].dtype).removeprefix("torch.")
-        if narrow := self._tallies[name].mode:
-            self._types[name] = narrow.name
+        tally = self._tallies[name]
+        if tally.mode is not None:
+            self._types[name] = f"{tally.mode.name} and bfloat16" if tally.ran_wide else tally.mode.name
+        elif tally.ran_wide:
+            self._types[name] = "bfloat16"
         if tensors[0].requires_grad and tensors[0].dim():
             tensors[0].register_hook(self._activations[name].add)
 

@@ -1,7 +1,7 @@
 """How the processes that train one model combine their gradients and come to one decision."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,23 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fpharness.kernels.gradients import vector_norm
-from fpharness.kernels.units import is_accelerator
-from fpharness.numerics.tensors import is_sharded, local, widen
+from fpharness.kernels.gradients import norms
+from fpharness.numerics.tensors import is_sharded, local
 
 Gradients = dict[str, Tensor]
-
-
-def _norms(tensors: list[Tensor], p: float, exact: bool) -> Sequence[Tensor]:
-    if exact or p not in (1, 2, math.inf):
-        return [torch.linalg.vector_norm(widen(t), p, dtype=None if t.is_mps else torch.float64) for t in tensors]
-    if (
-        tensors
-        and is_accelerator(tensors[0].device)
-        and not any(t.element_size() > 4 or t.is_complex() for t in tensors)
-    ):
-        return torch._foreach_norm(tensors, p, dtype=torch.float32)
-    return [vector_norm(tensor, p) for tensor in tensors]
 
 
 class Ranks:
@@ -65,10 +52,10 @@ class Ranks:
         """
         parts = {name: part for name, gradient in gradients.items() if (part := local(gradient)).numel()}
         by_copies: dict[int, list[Tensor]] = {1: [loss.new_zeros(())]}
-        for name, norm in zip(parts, _norms(list(parts.values()), p, exact), strict=True):
+        for name, norm in zip(parts, norms(list(parts.values()), p, exact), strict=True):
             by_copies.setdefault(self.copies(name, gradients[name]), []).append(norm.to(loss.device))
         widest = torch.float32 if loss.is_mps else torch.float64  # Apple's GPUs have no float64
-        shares = [torch.stack(norms).to(widest) / copies ** (1 / p) for copies, norms in by_copies.items()]
+        shares = [torch.stack(own).to(widest) / copies ** (1 / p) for copies, own in by_copies.items()]
         figures = torch.stack([loss.to(widest), torch.linalg.vector_norm(torch.cat(shares), p)])
         rows = [figures]
         if self.group is not None:
@@ -142,6 +129,35 @@ def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
     return ddp
 
 
+class DDPReduction:
+    """Lets the user's DDP average the gradients, which overlaps the backward pass, and knows when it has not.
+
+    It cannot serve half weights, since its buckets are FP32, nor a balancer, which keeps each loss's gradient apart.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, serves: bool) -> None:
+        self._ddp, ddp.require_backward_grad_sync = ddp, serves
+        self._params = {param for param in ddp.parameters() if param.requires_grad}
+        self._hook = ddp.register_forward_hook(self._note_forward)
+        self._prepared = self._reduced = False
+
+    def _note_forward(self, *_: Any) -> None:
+        self._prepared = self._ddp.require_backward_grad_sync if torch.is_grad_enabled() else self._prepared
+
+    def note_backward(self) -> None:
+        self._reduced, self._prepared = self._prepared, False
+
+    def take_reduced(self) -> Collection[Tensor]:
+        """The parameters whose gradients are averaged already. After ``no_sync``, there are none."""
+        reduced, self._reduced = self._reduced, False
+        self._ddp.require_forward_param_sync = True  # it goes on sharing buffers
+        return self._params if reduced else ()
+
+    def release(self) -> None:
+        self._ddp.require_backward_grad_sync = True
+        self._hook.remove()
+
+
 @dataclass(frozen=True)
 class ProcessLayout:
     """How a group divides the model. With no ``name``, the first update tells."""
@@ -166,6 +182,10 @@ class ProcessLayout:
     @property
     def joined(self) -> bool:
         return self.group is not None or self.name is not None or self.sharded
+
+    @property
+    def may_be_stages(self) -> bool:
+        return self.joined and not self.sharded and self.name != "replicas"
 
     def meet(self, params: Mapping[str, Tensor], scale: float, saw_loss: bool, has_gradients: bool) -> Ranks:
         """Every rank must call this, at its first update."""

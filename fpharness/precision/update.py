@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,13 +25,13 @@ from fpharness.precision.diagnosis import Diagnosis, diagnose
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.forward import Passes
 from fpharness.precision.gradients import Accumulator, MicroBatch
-from fpharness.precision.notices import WideProducts
+from fpharness.precision.notices import ScaledLimits, WideProducts
 from fpharness.precision.optimizers import KnownOptimizers, Optimizers, held_by, schedulers_of
 from fpharness.precision.overflow import HiddenOverflows
 from fpharness.precision.planning import modes_by_module
-from fpharness.precision.ranks import ProcessLayout, find_ddp
+from fpharness.precision.ranks import DDPReduction, ProcessLayout, find_ddp
 from fpharness.precision.skips import SkipRecord, StepResult
-from fpharness.precision.weights import Weights
+from fpharness.precision.weights import Weights, non_finite_weights, thaw
 
 Losses = Tensor | Mapping[str, Tensor]
 Closure = Callable[[], Losses]
@@ -45,20 +45,17 @@ def total_of(loss: Losses) -> Tensor:
     return sum(map(widen, parts[1:]), widen(parts[0]))
 
 
-def _surrounded(dice: Dice, wide: WideProducts) -> AbstractContextManager[None]:
-    return surrounded_by(dice=dice, ran_wide=wide.note_running_module, rounded_weights={})
-
-
 @contextmanager
 def _watching(overflows: HiddenOverflows, dice: Dice, wide: WideProducts) -> Iterator[None]:
-    with overflows.watching(), _surrounded(dice, wide):
+    with overflows.watching(), surrounded_by(dice=dice, ran_wide=wide.note_running_module, rounded_weights={}):
         yield
 
 
 class Wrapper:
     """Owns a model's precision. The modes differ only in where the weights live and how the forward pass runs.
 
-    ``watched`` is for code that is not ours, which may write to its weights, or hide an overflow.
+    ``watched`` is for a model that is not ours, which may hide an overflow. ``exposed`` is for a loop that is not
+    ours, which may look at ``grad``.
     """
 
     def __init__(
@@ -75,12 +72,13 @@ class Wrapper:
         layout: str | None = None,
         tied: Collection[str] = (),
         watched: bool = True,
+        exposed: bool = True,
     ) -> None:
-        self.grad_clip, self._watched = grad_clip, watched
+        self.grad_clip = grad_clip
         if not norm_type >= 1:
             raise ValueError(f"norm_type must be at least 1, not {norm_type}")
         if (ddp := find_ddp(model)) is not None:
-            process_group, model = process_group or ddp.process_group, ddp.module
+            process_group, model, layout = process_group or ddp.process_group, ddp.module, layout or "replicas"
         names = dict(model.named_parameters())
         if not names:
             raise ValueError("The model has no parameters")
@@ -89,24 +87,21 @@ class Wrapper:
         check_device(plan, device_of(model))
         processes = ProcessLayout(process_group, layout, tied, any(map(is_sharded, names.values())))
         modes = modes_by_module(model, plan)
-        self.model, self._ddp, self._skips, self._balancer = model, ddp, skips, balancer
-        self._weights = Weights(model, modes, watched)
+        self.model, self._skips, self._balancer = model, skips, balancer
+        self._weights = Weights(model, modes)
         self._passes = Passes(model, plan, modes, fp32_outputs)
-        self._accumulator = Accumulator(processes, float(norm_type), watched)
-        self._optimizers = KnownOptimizers(self._weights, self._accumulator)
+        self._accumulator = Accumulator(processes, skips, float(norm_type), exposed)
+        self._optimizers = KnownOptimizers(self._accumulator)
+        self._ddp = None if ddp is None else DDPReduction(ddp, not plan.masterless and balancer is None)
         self._overflows = HiddenOverflows(model, watched and plan.scaled)
         self._wide = WideProducts(model, {module for module, mode in modes.items() if mode.operands})
+        self._limits = ScaledLimits()
         self._attach()
-        if ddp is not None:
-            # Its buckets have the type that the weights had. We reduce in its place: once per update, in FP32.
-            ddp.require_backward_grad_sync = False
 
     def _attach(self) -> None:
-        self._passes.attach(
-            self._weights.pass_on_writes, partial(_watching, self._overflows, self._skips.dice, self._wide)
-        )
-        for name, weight in self._weights.working.items():
-            self._accumulator.include(name, weight, self._weights.optimized(weight))
+        self._passes.setting.watching = partial(_watching, self._overflows, self._skips.dice, self._wide)
+        for name, param in self.model.named_parameters():
+            self._accumulator.include(name, param, own=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -123,7 +118,7 @@ class Wrapper:
         if not callable(loss) and (rule := next((rule for rule in rules if rule.evaluates_again), None)):
             raise TypeError(f"{rule.name} evaluates the loss again: pass a function that computes it")
         try:
-            self._backward(loss, exposed=self._watched and not update)
+            self._backward(loss, visible=not update)
         except BaseException:
             self.zero_grad()  # part of a backward pass cannot be taken out of the sum again
             raise
@@ -134,7 +129,7 @@ class Wrapper:
         if self._balancer is not None and isinstance(loss, Mapping):
             raise TypeError("A balancer needs each loss's gradient on its own: pass named losses to step, not to scale")
         total = total_of(loss)
-        scaled = self._accumulator.scaled(total, self._scale, MicroBatch(total.detach().sum(), None), exposed=True)
+        scaled = self._scaled(total, MicroBatch(total.detach().sum(), None), visible=True)
         if scaled.is_cuda and scaled.requires_grad:
             plan, device = self._passes.plan, scaled.device
             scaled.register_hook(lambda _: tf32_for_this_backward_pass(plan, device))
@@ -147,21 +142,29 @@ class Wrapper:
     def _admit(self, optimizer: Optimizers) -> list[Rule]:
         if self._passes.superseded:
             raise ValueError("The model has since been wrapped in another precision: use the newer wrapper")
-        return self._optimizers.admit(optimizer, self._passes.plan)
+        self._weights.check_not_replaced()
+        if not self._accumulator.leaves:  # since unwrap
+            self._attach()
+        return self._optimizers.admit(optimizer, self._passes.plan, self._passes.frozen)
 
-    def _backward(self, loss: Losses | Closure, exposed: bool = False) -> None:
+    def _scaled(self, loss: Tensor, batch: MicroBatch | None, visible: bool) -> Tensor:
+        if self._ddp is not None:
+            self._ddp.note_backward()
+        return self._accumulator.scaled(loss, batch, visible)
+
+    def _backward(self, loss: Losses | Closure, visible: bool = False) -> None:
         closure = loss if callable(loss) else None
         with torch.enable_grad():
             losses = loss() if callable(loss) else loss
-        total, scale, accumulator = total_of(losses), self._scale, self._accumulator
+        total = total_of(losses)
         batch: MicroBatch | None = MicroBatch(total.detach().sum(), closure)
         if self._balancer is None or not isinstance(losses, Mapping):
-            self._backpropagate(accumulator.scaled(total, scale, batch, exposed))
+            self._backpropagate(self._scaled(total, batch, visible))
             return
-        with accumulator.naming(scale, exposed) as file_as:
+        with self._accumulator.naming(visible) as file_as:
             for count, (name, part) in enumerate(losses.items(), 1):
                 if part.requires_grad:
-                    self._backpropagate(accumulator.scaled(widen(part), scale, batch, False), count < len(losses))
+                    self._backpropagate(self._scaled(widen(part), batch, False), count < len(losses))
                     batch = None
                 file_as(name)
 
@@ -170,42 +173,38 @@ class Wrapper:
             torch.autograd.backward(scaled, retain_graph=retain_graph)
 
     def _settle(self) -> tuple[Evaluation, list[MicroBatch]]:
-        return self._accumulator.settle(self._scale, self._balancer, self.grad_clip)
+        reduced = () if self._ddp is None else self._ddp.take_reduced()
+        return self._accumulator.settle(self._balancer, self.grad_clip, reduced)
 
     def _update(self, rules: list[Rule], schedulers: list[Any]) -> StepResult:
+        self._limits.check(self._accumulator.leaves.values(), self._scale)
         (first, batches), weights = self._settle(), self._weights
         if device_of(self.model).type == "cpu":
             keep_freed_memory()
-        if self._ddp is not None:
-            self._ddp.require_forward_param_sync = True  # it goes on sharing buffers
-        weights.take_up_writes()
-        self._optimizers.follow_unfrozen()
-        held = held_by(rules)
-        self._optimizers.check_turn(held, self._accumulator.by_master(first.gradients).keys())
-        again = partial(self._evaluate_again, batches, held)
-        attempt = Attempt(first, again, self._accumulator, self._scale, self.grad_clip, weights.half_moments)
+        thaw(self._passes.frozen)  # if the model is compiled, its forward pass could not
+        self._optimizers.check_turn(held_by(rules), self._accumulator.by_parameter(first.gradients).keys())
+        again = partial(self._evaluate_again, batches)
+        attempt = Attempt(first, again, self._accumulator, self.grad_clip, weights.half_moments)
         try:
             attempt.apply(rules)
         finally:
             self.zero_grad()
-            weights.refresh(held)
         for scheduler in schedulers if attempt.evaluation.finite else ():
             scheduler.step()
         weights.guard_statistics()
         result = self._skips.conclude(first, attempt.evaluation)
         self._overflows.conclude(result.applied)
         if result.skipped:
-            self._skips.stop_if_hopeless(result, self._accumulator.ranks.union(weights.non_finite()))
+            self._skips.stop_if_hopeless(result, self._accumulator.ranks.union(non_finite_weights(self.model)))
         return result
 
-    def _evaluate_again(self, batches: list[MicroBatch], moved: Collection[Tensor]) -> Evaluation:
+    def _evaluate_again(self, batches: list[MicroBatch]) -> Evaluation:
         """Evaluate the same batch at the masters' present values. Running statistics count it only once."""
         closures = [batch.closure for batch in batches]
         if None in closures:
             raise TypeError("This optimizer evaluates the loss again: pass step a function for every micro-batch")
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         self.zero_grad()
-        self._weights.refresh(moved)
         try:
             for closure in filter(None, closures):
                 self._backward(closure)
@@ -224,7 +223,6 @@ class Wrapper:
 
         Pass a skip's ``loss_scale``, because the present scale has already backed off.
         """
-        self._weights.pass_on_writes()
         scale = self._scale if loss_scale is None else loss_scale
         with self._overflows.paused():
             return diagnose(self._weights, self._passes, lambda: total_of(closure()), scale)
@@ -232,21 +230,14 @@ class Wrapper:
     @contextmanager
     def compute(self) -> Iterator[None]:
         """A context in which the model's other methods, such as a decoder step, run in this precision."""
-        self._weights.pass_on_writes()
-        with _surrounded(self._skips.dice, self._wide), self._passes.forward():
+        with self._passes.forward():
             yield
 
-    def _named_masters(self) -> dict[str, nn.Parameter]:
-        masters = self._weights.named_masters()
-        self._optimizers.follow_unfrozen()
-        return masters
-
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return iter(self._named_masters().items())
+        return self.model.named_parameters()
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """What the optimizer is built on: the masters, where the mode has them."""
-        return iter(self._named_masters().values())
+        return self.model.parameters()
 
     @property
     def fp32_params(self) -> list[nn.Parameter]:
@@ -268,21 +259,19 @@ class Wrapper:
 
     @property
     def loss_scale(self) -> float:
-        self._accumulator.scale_told = self._scale
+        self._limits.note_read(self._skips.scaled and self._accumulator.in_progress)
         return self._scale
 
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
-        self._accumulator.catch_up(self._scale)  # so that gradients which did not say their scale keep the old one
         self._skips.scaler.scale = value
 
     def state_dict(self) -> dict[str, Any]:
         """The scale, its streaks and the masters: with the model's and the optimizer's state, an exact resume."""
-        return {**self._skips.state_dict(), "masters": self._weights.separate_masters()}
+        return {**self._skips.state_dict(), "masters": self._weights.masters()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["masters"]:
-            self._weights.load_masters(state["masters"])
+        self._weights.load_masters(state["masters"])
         self._skips.load_state_dict(state)
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -293,20 +282,17 @@ class Wrapper:
         self._weights.load_full_state_dict(state)
 
     def initialize_model(self, model: nn.Module) -> None:
-        """Take up weights that were just loaded into the model. The next update would do so by itself."""
+        """NVIDIA's classes need it after weights are loaded. Ours have no second set to update, so it only checks."""
         if self.model not in model.modules():
             raise ValueError("initialize_model takes the model that this wrapper was built on")
         self._weights.check_not_replaced()
-        self._weights.take_up_writes()
 
     def unwrap(self) -> nn.Module:
         """Turn the model back into a plain FP32 one, in place, and return it."""
-        self._weights.take_up_writes()
-        self._optimizers.follow_unfrozen()
         self._optimizers.leave_mode()
         self._accumulator.release()
         if self._ddp is not None:
-            self._ddp.require_backward_grad_sync = True
+            self._ddp.release()
         self._weights.unwrap()
         self._passes = Passes(self.model, Plan(FP32), modes_by_module(self.model, Plan(FP32)), fp32_outputs=True)
         self._passes.remove()

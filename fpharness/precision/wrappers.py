@@ -48,7 +48,7 @@ class _NamedWrapper(Wrapper):
                 growth_interval=dls_upscale_interval,
                 max_scale=default_max_scale(plan, loss_scale),
             )
-        super().__init__(model, plan, grad_clip, SkipRecord(scaler if plan.scaled else None), watched=True, **options)
+        super().__init__(model, plan, grad_clip, SkipRecord(scaler if plan.scaled else None), **options)
 
 
 class FP32Optimizer(_NamedWrapper):

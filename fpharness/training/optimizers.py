@@ -32,9 +32,8 @@ def build_skip_record(recipe: Recipe, plan: Plan) -> SkipRecord:
 def build_wrapper(model: nn.Module, recipe: Recipe, plan: Plan, skips: SkipRecord, **options: Any) -> Wrapper:
     settings = recipe.optimizer
     balancer = GradBalancer() if settings.balance else None
-    options |= {
-        "watched": recipe.model.is_users_class or bool(recipe.model.pretrained)
-    }  # our models neither write to their weights nor clamp
+    options["watched"] = recipe.model.is_users_class or bool(recipe.model.pretrained)  # our own models never clamp
+    options["exposed"] = False
     return Wrapper(model, plan, settings.grad_clip, skips, norm_type=settings.norm_type, balancer=balancer, **options)
 
 

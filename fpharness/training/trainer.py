@@ -12,10 +12,11 @@ import torch
 from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
 from fpharness.models.layers import Dropout
-from fpharness.numerics.tensors import local, non_finite, norm
+from fpharness.numerics.tensors import local, norm
 from fpharness.precision.planning import plan_for
 from fpharness.precision.probe import Probe
 from fpharness.precision.skips import StepResult
+from fpharness.precision.weights import non_finite_weights
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Progress, Snapshot, Tensors
 from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Step
@@ -185,7 +186,7 @@ class Trainer:
 
     def check_weights(self) -> None:
         """Raise if the last update broke the weights, so that no checkpoint ever holds broken ones."""
-        own = non_finite([*self.wrapper.named_parameters(), *self.wrapper.model.named_parameters()])
+        own = non_finite_weights(self.wrapper.model)
         if broken := sorted({name for part in self.strategy.world.share(own) for name in part}):
             self._before = (copy.copy(self.progress), self.skips.state_dict())
             raise NaNError(f"These weights are infinite or NaN: {abridge(broken)}", broken)

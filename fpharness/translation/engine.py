@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.text import clean
 from fpharness.errors import InputError, RunError, abridge
+from fpharness.kernels.copies import Copies
 from fpharness.kernels.surroundings import surrounded_by
 from fpharness.memory import explaining_memory, require_memory
 from fpharness.models.base import TranslationModel
@@ -197,11 +198,18 @@ class Engine:
             require_memory(min(size, len(order)) * beam * each, f"A beam of {beam:,}", _SMALLER_SEARCH)
         outputs: list[list[Hypothesis]] = [[] for _ in sources]
         kept: dict[str, Any] = {"ready_layers": {}, "rounded_weights": {}}
+        copies = Copies()  # one set for all the batches, and all the steps of an ensemble
         for start in range(0, len(order), size):
             rows = order[start : start + size]
             source = pad_sequence([torch.tensor(sources[row]) for row in rows], True, vocabulary.pad)
             try:
-                with explaining_memory(_SMALLER_SEARCH), torch.no_grad(), self.compute(), surrounded_by(**kept):
+                with (
+                    explaining_memory(_SMALLER_SEARCH),
+                    torch.no_grad(),
+                    surrounded_by(copies=copies),
+                    self.compute(),
+                    surrounded_by(**kept),
+                ):
                     found = search(source.to(device), rows)
             except FloatingPointError:
                 raise self.not_finite() from None

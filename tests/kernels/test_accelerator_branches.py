@@ -114,7 +114,12 @@ def test_the_trainers_update_makes_as_many_launches_for_12_layers_as_for_2(monke
     for layers in (2, 12):
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
         wrapper = Wrapper(
-            model, plan, 1e-3, SkipRecord(LossScaler(init_scale=8) if plan.scaled else None), watched=False
+            model,
+            plan,
+            1e-3,
+            SkipRecord(LossScaler(init_scale=8) if plan.scaled else None),
+            watched=False,
+            exposed=False,
         )
         optimizer = (
             Adam(wrapper.parameters()) if plan.masterless else torch.optim.Adam(wrapper.parameters(), fused=True)
@@ -125,14 +130,6 @@ def test_the_trainers_update_makes_as_many_launches_for_12_layers_as_for_2(monke
                 assert wrapper.update(optimizer).applied
         counts.append(launches.count)
     assert counts[0] == counts[1] > 0
-
-
-def test_bf16_lstm_weights_are_offered_to_cudnn_for_that_one_call(monkeypatch):
-    accepted, seen = torch.backends.cudnn.CUDNN_TENSOR_DTYPES, []
-    before, layer = set(accepted), nn.LSTM(2, 2)
-    monkeypatch.setattr(layer, "flatten_parameters", lambda: seen.append(layer.weight_ih_l0.dtype in accepted))
-    wrap(layer, "bf16")
-    assert seen[-1] and accepted == before
 
 
 def test_attention_on_a_gpu_is_kept_from_cudnn(monkeypatch, without_kernels):

@@ -241,7 +241,7 @@ def test_every_product_is_narrowed_or_named(caplog):
     model = nn.Sequential(
         WrittenOut(lambda x, w: x @ w.T),
         WrittenOut(lambda x, w: torch.addmm(torch.ones(4), x, w)),
-        WrittenOut(lambda x, w: torch.einsum("bi,io->bo", x, w)),
+        WrittenOut(lambda x, w: torch.einsum("bi,io,bo->bo", x, w, x)),
         nn.GRUCell(4, 4),
         nn.TransformerEncoderLayer(4, 1, 4),
         nn.LSTMCell(4, 4),

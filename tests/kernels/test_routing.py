@@ -70,8 +70,6 @@ class SlowKernels(TorchDispatchMode):
 @pytest.mark.parametrize("mode", ["fp16", "amp", "amp-bf16"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_give_half_results_near_float64_without_a_slow_kernel(name, mode):
-    if name == "checkpoint" and not hasattr(torch.overrides, "redispatch_function"):
-        pytest.skip("this torch cannot keep a function mode on during the backward pass")
     model, x = LAYERS[name](), torch.randn(3, 5, 8)
     reference = copy.deepcopy(model).double()
     (expected := reference(x.double())).square().mean().backward()

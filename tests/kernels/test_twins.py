@@ -171,8 +171,8 @@ def test_attention_to_the_past(both):
 def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(monkeypatch, mode):
     monkeypatch.setattr("fpharness.kernels.units.CPU_IS_AMD", True)  # or else a library would take some products
     wrapper, ready = wrap(model := nn.Sequential(Linear(2100, 70), Linear(70, 2300, bias=False)).eval(), mode), {}
-    for inputs in (torch.randn(2, 5, 2100), torch.randn(2100, 9).T):
-        with wrapper.compute():
+    with wrapper.compute():
+        for inputs in (torch.randn(2, 5, 2100), torch.randn(2100, 9).T):
             expected = model[1](model[0](inputs))
             with surrounded_by(ready_layers=ready):
                 assert torch.equal(model[1](model[0](inputs)), expected)

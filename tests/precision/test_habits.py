@@ -64,13 +64,18 @@ class Plain:
         self.model[2].weight.data = torch.full((1, 16), n / 64).to(self.model[2].weight)
 
     def write_master(self, n):
-        self.weights()  # as after any update, the masters have seen the model's writes
         self.masters[n % 4].data.view(-1)[0] = n / 32
 
     def freeze(self, n):
         self.model.zero_grad()
-        self.weights()
         (self.masters if n % 2 else list(self.model.parameters()))[n % 3].requires_grad_(n > 4)
+
+    def clip(self, n):
+        nn.utils.clip_grad_norm_(self.model.parameters(), (n + 1) / 8)
+
+    def decay(self, n):
+        for param in self.model.parameters():
+            param.data.mul_(1 - n * 1e-4)
 
     def wrap_again(self, n):
         self.model.zero_grad()
@@ -106,7 +111,7 @@ class Wrapped(Plain):
 
 
 HABITS = """accumulate by_hand step step zero_optimizer zero_model zero_layer load clamp prune replace_data
-write_master freeze wrap_again"""
+write_master freeze clip decay wrap_again"""
 
 
 @pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-6), ("fp16", 2e-3), ("amp", 2e-3), ("bf16", 2e-2)])
@@ -119,20 +124,10 @@ def test_a_wrapped_model_follows_its_plain_twin_through_any_habits(mode, toleran
     torch.testing.assert_close(twins[1].weights(), twins[0].weights(), rtol=0, atol=tolerance)
 
 
-def test_a_write_to_one_element_leaves_the_others_exact_and_the_model_wins_a_tie():
-    wrapper = FP16Optimizer(model := Dot(1.0001, 1.0001, 1.0001, 1.0001))
-    (master,) = wrapper.fp32_params
-    model.w.data[:2] = 2
-    master.data[1:3] = 3.0001
-    assert model(0, 1, 1, 0) == 5
-    assert wrapper.full_state_dict()["w"].tolist() == pytest.approx([2, 2, 3.0001, 1.0001], rel=1e-7)
-
-
 def test_the_model_is_saved_and_traced_with_what_was_written_to_the_masters():
     wrapper = FP16Optimizer(model := nn.Linear(1, 1, bias=False))
     wrapper.fp32_params[0].data.fill_(3)
     assert model.state_dict()["weight"] == 3 == torch.jit.trace(model, torch.ones(1))(torch.ones(1))
-    assert not wrapper.unwrap()._state_dict_pre_hooks
 
 
 @main_modes
@@ -354,8 +349,8 @@ MISUSES = {
     r"wrapper.scale\(loss\).backward\(\)": lambda w, o: (w.model(1, 1).backward(), w.update(o)),
     "without the loss scale": lambda w, o: (w.model(1, 1).backward(), w.step(w.model(1, 1), o)),
     r"wrapper.update\(optimizer\)": lambda w, o: (w.scale(w.model(1, 1)).backward(), o.step()),
-    "grad_clip=": lambda w, o: (w.scale(w.model(1, 1)).backward(), nn.utils.clip_grad_norm_(w.parameters(), 5)),
-    "too large": lambda w, o: (w.step(w.model(1, 1), o, update=False), w.model.w.grad.data.clamp_(-5, 5)),
+    "bypasses the loss scale": lambda w, o: (w.model(1, 1).backward(), o.step()),
+    "or drop it": lambda w, o: (w.scale(w.model(1, 1)).backward(), w.model(1, 1).backward(), w.update(o)),
     r"\[first, second\]": lambda w, o: (w.step(w.model(1, 1), sgd(nn.Linear(1, 1))), w.update(o)),
     "twice": lambda w, o: w.step(w.model(1, 1), [o, o]),
     "no optimizer": lambda w, o: w.step(w.model(1, 1), []),
@@ -385,26 +380,25 @@ def test_a_plain_optimizer_may_not_use_a_scaled_gradient_but_may_use_its_own(mod
     assert unwrapped.w == -2
 
 
-def test_a_model_cast_or_resized_behind_the_wrappers_back_stops_it():
+def test_a_model_cast_behind_the_wrappers_back_stops_it():
     wrapper = wrap(model := mlp(), "amp")
     with pytest.raises(ValueError, match="cast to half"):
         wrapper.step(mse(model.half()), sgd(wrapper))
+
+
+def test_a_table_that_is_resized_in_place_trains_on():
     wrapper = FP16Optimizer(model := nn.Embedding(2, 2))
-    optimizer, model.weight.data = sgd(wrapper), torch.zeros(3, 2).half()
-    with pytest.raises(ValueError, match="resized"):
-        wrapper.step(model(torch.tensor(2)).sum(), optimizer)
+    optimizer, model.weight.data = sgd(wrapper), torch.zeros(3, 2)
+    wrapper.step(model(torch.tensor(2)).sum(), optimizer)
+    assert model.weight.tolist() == [[0, 0], [0, 0], [-1, -1]]
 
 
 @pytest.mark.parametrize("mode", ["fp16", "amp"])
-def test_gradients_may_be_scaled_chained_masked_and_clipped_by_hand(mode):
-    wrapper = wrap(model := Dot(0.0, 0.0), mode, loss_scale=64)
-    (model(3, 4) * wrapper.loss_scale).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 2.5 * wrapper.loss_scale)
-    assert wrapper.update(sgd(wrapper)).grad_norm == pytest.approx(2.5)
-
+def test_a_backward_pass_may_be_cut_in_two_and_its_gradient_masked(mode):
     wrapper = wrap(model := Dot(0.0, 0.0), mode, loss_scale=64)
     first = model(3, 4)
     wrapper.scale(F.relu((cut := first.detach().requires_grad_()) + 1)).backward()
     first.backward(cut.grad)
+    assert model.w.grad.tolist() == [3, 4]
     model.w.grad.mul_(torch.tensor([1, 0]))
     assert wrapper.update(sgd(wrapper)).grad_norm == 3

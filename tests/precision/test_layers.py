@@ -100,8 +100,8 @@ def test_an_fp32_layer_has_fp32_weights_buffers_inputs_and_outputs(mode):
 
 def test_a_match_covers_children_and_the_last_match_wins():
     def stored(layers):
-        wrap(model := Loud(), "fp16", layers=layers)
-        return [layer.weight.dtype for layer in (model.first, *model.block.values())]
+        with wrap(model := Loud(), "fp16", layers=layers).compute():
+            return [layer.weight.dtype for layer in (model.first, *model.block.values())]
 
     assert stored({"block": "fp32", "*.wi": "bf16"}) == [torch.float16, torch.bfloat16, torch.float32]
     assert stored({"*.wi": "bf16", "block": "fp32"}) == [torch.float16, torch.float32, torch.float32]
@@ -134,7 +134,7 @@ def test_an_fp32_model_widens_what_its_half_layer_gives_it():
 
 
 @pytest.mark.parametrize("wide", ["0", "1"])
-def test_a_tied_weight_is_stored_in_the_wider_mode_and_each_layer_rounds_it(wide):
+def test_a_tied_weight_is_rounded_by_each_layer_for_itself(wide):
     model = nn.Sequential(nn.Embedding(1, 1), nn.Linear(1, 1, bias=False))
     model[1].weight = nn.init.constant_(model[0].weight, 1.0003)  # which FP16 rounds to 1
     wrapper = wrap(model, "fp16", layers={wide: "fp32"}, loss_scale=1)

@@ -210,8 +210,6 @@ def test_what_cannot_work_gets_a_clear_error():
         wrapper.step(lambda: mse(model), torch.optim.LBFGS(wrapper.parameters()))
     with pytest.raises(ValueError, match="ReduceLROnPlateau"):
         wrapper.step(mse(model), optimizer := sgd(wrapper), torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer))
-    with pytest.raises(ValueError, match=r"wrapper\.parameters"):
-        wrapper.step(mse(model), torch.optim.SGD(model.parameters()))
     lean = wrap(model := mlp(), "fp16-lean")
     with pytest.raises(ValueError, match=r"fpharness\.Adam"):
         lean.step(mse(model), torch.optim.Adam(lean.parameters()))

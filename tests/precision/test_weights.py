@@ -7,15 +7,76 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from toys import CPU_MODES, Dot, batch, flat, mlp, mse, sgd
 
 from fpharness import SAM, Adam, FP16Optimizer, wrap
 
 
-def test_masters_are_cloned_before_rounding():
-    wrapper = FP16Optimizer(Dot(1.0001, 1e-9))
-    assert wrapper.model.w.tolist() == [1, 0]
-    assert wrapper.fp32_params[0].tolist() == pytest.approx([1.0001, 1e-9], rel=1e-6, abs=0)
+def test_the_models_parameters_are_the_masters_and_a_pass_uses_their_roundings():
+    model = Dot(1.0001, 1e-9)
+    optimizer, wrapper = sgd(model), FP16Optimizer(model)
+    assert [model(1, 0), model(0, 1)] == [1, 0]
+    assert wrapper.fp32_params[0] is model.w and torch.equal(model.state_dict()["w"], torch.tensor([1.0001, 1e-9]))
+    wrapper.step(model(1, 0), optimizer)
+    assert model.w[0].item() == pytest.approx(1e-4, rel=1e-3)
+
+
+def test_torchs_moving_average_takes_steps_that_bf16_could_not():
+    wrap(model := Dot(1.0), "bf16")
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
+    for value in (1.0, *[2.0] * 100):
+        model.w.data.fill_(value)
+        average.update_parameters(model)
+    assert average.module.w.item() == pytest.approx(2 - 0.999**100, rel=1e-5)
+
+
+WRITES = {
+    "in place": lambda layer: layer.weight.mul_(1 - 1e-4),
+    "data": lambda layer: layer.weight.data.mul_(1 - 1e-4),
+    "detach": lambda layer: layer.weight.detach().mul_(1 - 1e-4),
+    "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data * 0.5),
+    "listed": lambda layer: [param.data.mul_(0.5) for param in layer.parameters()],
+    "item": lambda layer: layer.weight.__setitem__(0, 3.0001),
+    "view": lambda layer: layer.weight[0].zero_(),
+    "init": lambda layer: nn.init.constant_(layer.bias, 2),
+    "tied again": lambda layer: setattr(layer, "weight", layer.weight),
+    "attribute": lambda layer: layer.weight.data.add_(
+        vars(layer.weight).setdefault("calls", []).append(0) or len(layer.weight.calls)
+    ),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_what_a_forward_pass_writes_to_a_weight_reaches_the_master_and_the_next_product(write):
+    class Writing(nn.Linear):
+        def forward(self, inputs):
+            weight = self.weight
+            with torch.no_grad():
+                WRITES[write](self)
+            return nn.functional.linear(inputs, weight, self.bias)
+
+    model, inputs = Writing(4, 2), batch()[0]
+    plain, params = copy.deepcopy(model), list(model.parameters())
+    wrap(model, "bf16")
+    for _ in range(3):
+        torch.testing.assert_close(model(inputs), plain(inputs), rtol=0.02, atol=0.1)
+    assert torch.equal(flat(params), flat(plain.parameters())) and model.weight is params[0]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_inside_compute_is_seen_by_the_next_pass(fused):
+    wrapper = wrap(model := Dot(), "bf16")
+    optimizer = torch.optim.SGD(model.parameters(), 1, fused=fused)
+    with wrapper.compute():
+        assert [wrapper.step(model(1, 0), optimizer).loss for _ in range(3)] == [1, 0, -1]
+
+
+def test_a_checkpoint_with_rounded_weights_beside_the_masters_resumes_exactly():
+    wrapper, masters = FP16Optimizer(model := mlp(1)), mlp().state_dict()
+    model.load_state_dict(mlp().half().state_dict())
+    wrapper.load_state_dict(wrapper.state_dict() | {"masters": masters})
+    torch.testing.assert_close(model.state_dict(), masters, rtol=0, atol=0)
 
 
 def test_updates_too_small_for_half_add_up_in_the_masters():
@@ -30,7 +91,8 @@ def test_batch_norm_keeps_fp32_statistics(mode):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
     wrapper = wrap(model, mode, loss_scale=64)
     assert wrapper.step(mse(model), Adam(wrapper.parameters())).applied
-    assert (model[1].running_var.dtype, model[0].weight.element_size()) == (torch.float32, 2)
+    with wrapper.compute():
+        assert [t.element_size() for t in (model[1].running_var, model[1].weight, model[0].weight)] == [4, 4, 2]
     assert model[1].running_mean.abs().min() > 0
 
 
@@ -98,7 +160,7 @@ def test_a_copy_of_the_model_is_independent(mode, duplicate):
     assert mse(twin) == before != mse(model)
 
 
-def test_inputs_are_cast_and_outputs_come_back_in_fp32():
+def test_inputs_come_whole_and_outputs_come_back_in_fp32():
     @dataclass(frozen=True)
     class Output:
         values: list
@@ -106,7 +168,7 @@ def test_inputs_are_cast_and_outputs_come_back_in_fp32():
 
     class Model(nn.Linear):
         def forward(self, inputs, *, ids):
-            assert inputs["x"].dtype == torch.float16
+            assert inputs["x"].dtype == torch.float64
             return Output([super().forward(inputs["x"])], ids)
 
     FP16Optimizer(model := Model(4, 1))
@@ -143,6 +205,8 @@ def test_replaced_parameters_are_an_error_and_unfrozen_ones_are_seen():
         wrapper.step(mse(model), sgd(wrapper))
 
 
-def test_a_copy_cast_back_to_float_computes_in_fp32():
-    FP16Optimizer(model := nn.Linear(1, 1, bias=False))
-    assert copy.deepcopy(model).float()(torch.tensor([1e9])).item() == pytest.approx(1e9 * model.weight.item())
+def test_a_copy_keeps_the_mode_until_it_is_unwrapped():
+    FP16Optimizer(model := Dot(1.0001))
+    twin = copy.deepcopy(model)
+    assert twin(1) == 1 != wrap(twin, "fp32").unwrap()(1)
+    assert model(1) == 1

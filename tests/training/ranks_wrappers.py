@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 sys.path.append(str(Path(__file__).parents[1]))
 from toys import Dot, batch, flat, mlp, mse, sgd
 
-from fpharness import LAMB, wrap
+from fpharness import LAMB, Adam, wrap
+from fpharness.numerics.tensors import whole
 
 RANK = int(os.environ["RANK"])
 OPTIONS = {"grad_clip": 0.5, "loss_scale": 256}
@@ -40,8 +42,9 @@ def ddp(mode):
     return wrapper, lambda step, optimizer: wrapper.step(own_loss(model, step), optimizer)
 
 
-def sharded(mode):
-    policy = MixedPrecisionPolicy(torch.float16 if mode == "fp16" else None, reduce_dtype=torch.float32)
+def sharded(mode, gathered_in_half=True):
+    half = mode == "fp16" and gathered_in_half
+    policy = MixedPrecisionPolicy(torch.float16 if half else None, reduce_dtype=torch.float32)
     wrapper = wrap(model := fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)), mp_policy=policy), mode, **OPTIONS)
     return wrapper, lambda step, optimizer: wrapper.step(own_loss(model, step), optimizer)
 
@@ -133,10 +136,34 @@ def a_layout_that_is_named_is_not_guessed():
         wrap(Dot(), "fp16", layout="shards")
 
 
-def shards_that_would_compute_in_fp32_are_refused():
-    wrap(model := fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,))), "fp16")
-    with pytest.raises(ValueError, match="MixedPrecisionPolicy"):
-        mse(model)
+def shards_that_are_gathered_in_fp32_compute_in_the_mode():
+    follows_one_process(lambda mode: sharded(mode, gathered_in_half=False), "fp16")
+    wrap(model := fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,))), "fp16", fp32_outputs=False)
+    assert model(batch()[0]).dtype == torch.float16
+
+
+def grad_is_true_and_averaged_before_the_update(layout):
+    model = DistributedDataParallel(mlp()) if layout is ddp else fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
+    wrapper, alone = wrap(model, "fp16", **OPTIONS), mlp()
+    ((mse(alone, 0) + mse(alone, 1)) / 2).backward()
+    for param in wrapper.parameters() if RANK == 0 and layout is ddp else ():  # as a logger on one rank does
+        param.register_hook(lambda gradient: None)
+    for _ in range(2):
+        wrapper.scale(mse(model, RANK) / 2).backward()
+    found = [whole(param.grad) for param in wrapper.parameters()]
+    torch.testing.assert_close(found, [param.grad for param in alone.parameters()], rtol=0, atol=3e-3)
+    wrapper.zero_grad()
+    mse(model, RANK).backward()
+    with pytest.raises(ValueError, match="without the loss scale"):
+        wrapper.update(sgd(wrapper))
+
+
+def what_ddp_has_not_averaged_the_wrapper_does():
+    for mode, syncing in (("fp16", True), ("fp16", False), ("fp16-lean", True)):
+        wrapper, outside = wrap(model := DistributedDataParallel(Dot(0.0, 0.0)), mode), Dot(0.0)
+        with nullcontext() if syncing else model.no_sync():
+            loss = model(6 * RANK, 0) + outside(8 * RANK)
+        assert wrapper.step(loss, Adam([*model.parameters(), outside.w])).grad_norm == pytest.approx(5)
 
 
 def a_sharded_lstm_never_moves_its_weights():
@@ -157,6 +184,9 @@ a_tied_weight_gets_both_gradients_and_counts_once()
 an_earlier_stage_adds_its_micro_batches_in_fp32()
 stages_of_which_only_one_would_scale_are_refused()
 a_layout_that_is_named_is_not_guessed()
-shards_that_would_compute_in_fp32_are_refused()
+shards_that_are_gathered_in_fp32_compute_in_the_mode()
+grad_is_true_and_averaged_before_the_update(ddp)
+grad_is_true_and_averaged_before_the_update(sharded)
+what_ddp_has_not_averaged_the_wrapper_does()
 a_sharded_lstm_never_moves_its_weights()
 dist.destroy_process_group()

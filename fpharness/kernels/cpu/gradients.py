@@ -1,4 +1,4 @@
-"""What an update does to a half gradient, without a widened copy: measure it, and unscale it into FP32."""
+"""The norm of a gradient, without a widened copy."""
 
 import torch
 from torch import Tensor
@@ -20,20 +20,7 @@ def _squares(piece: Value, out: Array, values: Array, count: Value) -> None:
     out[piece] = total(sums.value)
 
 
-@Kernel
-def _scale(piece: Value, out: Array, values: Array, count: Value, factor: Value) -> None:
-    for index, left in vectors(at_most(count - piece * _PIECE, _PIECE)):
-        out.store(piece * _PIECE + index, values.load(piece * _PIECE + index, left) * factor, left)
-
-
 def euclidean_norm(values: Tensor) -> Tensor:
     squares = values.new_empty(-(-values.numel() // _PIECE), dtype=torch.float32)
     _squares(len(squares), _PIECE, squares, values.contiguous(), values.numel())
     return squares.sum().sqrt_()
-
-
-def widened(values: Tensor, factor: float) -> Tensor:
-    """``values`` must be contiguous."""
-    out = torch.empty_like(values, dtype=torch.float32)
-    _scale(-(-values.numel() // _PIECE), _PIECE, out, values, values.numel(), float(factor))
-    return out

@@ -1,0 +1,206 @@
+"""Keeping the loss scale out of ``grad``, whoever runs the backward pass.
+
+A ``Leaf`` is the first hook of a parameter, and unscales each gradient as it arrives. While no hook of the user's can
+look, the gradients stay scaled until the pass ends, and are then unscaled together.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from typing import Any
+from weakref import WeakSet, ref
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from fpharness.kernels.gradients import norms
+from fpharness.numerics.tensors import HALF_TYPES, is_sharded, local, widen
+from fpharness.precision.scaler import LossScaler
+
+_THREAD = threading.local()
+
+
+class BackwardPass:
+    """One that starts from ``wrapper.scale``. Its ``scale`` is None in a mode without loss scaling."""
+
+    def __init__(self, scale: float | None, in_bulk: bool, end: Callable[[], None]) -> None:
+        self.scale, self.in_bulk, self._end = scale, in_bulk, end
+
+    def begin(self, leaves: Iterable["Leaf"]) -> None:
+        """Call it from inside the pass. Only autograd keeps this object, so a pass that fails leaves nothing behind."""
+        _THREAD.backward_pass = ref(self)  # for parameters that a reentrant checkpoint hides
+        for leaf in leaves:
+            leaf.claim = ref(self)
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(lambda: queue(lambda: self._end()))  # last of all, when DDP and fully_shard have reduced
+
+
+def _no_pass() -> BackwardPass | None:
+    return None
+
+
+def _is_accumulating() -> bool:
+    """In a parameter's hook: whether this is ``backward``, and not ``autograd.grad``, which leaves ``grad`` alone."""
+    try:
+        return torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+    except RuntimeError:
+        return False
+
+
+def _identity(gradient: Tensor | None) -> tuple[int, int] | None:
+    return None if gradient is None else (id(gradient), gradient._version)
+
+
+class Leaf:
+    """What is known of one parameter's ``grad``. All the wrappers that meet the parameter share it."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, param: Any) -> None:
+        self.param = param
+        self.owners: WeakSet[Any] = WeakSet()
+        self.needs_scale = False  # its mode has loss scaling
+        self.chained_to: LossScaler | None = None  # a plain backward pass brings this scale along, as in a pipeline
+        self.claim: Callable[[], BackwardPass | None] = _no_pass
+        self.arrived_with = 1.0  # the scale that was taken out of the gradient that is arriving
+        self.generation = 0
+        self._forget()
+        _guard_optimizers()
+        trainable, param.requires_grad = param.requires_grad, True  # a frozen one takes no hook, and may thaw
+        self._handles = param.register_hook(self), param.register_post_accumulate_grad_hook(_after_accumulating)
+        param.requires_grad = trainable
+        for hooks in (param._backward_hooks, param._post_accumulate_grad_hooks):
+            for key in list(hooks)[:-1]:  # the user's come after ours
+                hooks[key] = hooks.pop(key)
+
+    def _forget(self) -> None:
+        self.generation += 1
+        self.carried = 1.0  # the scale that is in grad now
+        self.unchecked = False  # it may have overflowed, so only a wrapper may apply it
+        self.unannounced = False  # it needs the scale, and came from a plain backward pass
+        self.norm: Tensor | None = None  # before the user's code could change it; not finite after any overflow
+        self._seen: tuple[int, int] | None = None
+
+    @staticmethod
+    def on(param: Tensor) -> "Leaf | None":
+        first = next(iter((param._backward_hooks or {}).values()), None)
+        return first if isinstance(first, Leaf) else None
+
+    @staticmethod
+    def of(param: Tensor) -> "Leaf":
+        return Leaf.on(param) or Leaf(param)
+
+    def leave(self, owner: Any) -> None:
+        self.owners.discard(owner)
+        self.needs_scale, self.chained_to = False, None
+        for handle in () if self.owners else self._handles:
+            handle.remove()
+
+    @property
+    def watched(self) -> bool:
+        """Whether the user has a hook on the parameter."""
+        return len(self.param._backward_hooks) + len(self.param._post_accumulate_grad_hooks) > len(self._handles)
+
+    def _running(self) -> BackwardPass | None:
+        return self.claim() or getattr(_THREAD, "backward_pass", _no_pass)()
+
+    def __call__(self, arriving: Tensor | None) -> Tensor | None:
+        self.arrived_with, claim = 1.0, self.claim()
+        if (claim is not None and claim.in_bulk) or arriving is None or not _is_accumulating():
+            return None
+        self.notice_drop()
+        carry([self], 1.0)
+        source = self._running() or self.chained_to
+        if source is None or source.scale is None:
+            return None
+        self.arrived_with, true = source.scale, arriving / source.scale
+        if true.layout == torch.strided:
+            self.note(norms([true.detach()], 2)[0])
+        return true
+
+    def accumulated(self) -> None:
+        running = self._running()
+        scaled = running is not None and running.scale is not None
+        foreign_shard = is_sharded(self.param) and self.claim() is None  # fully_shard calls only the later hook
+        self.unannounced |= (self.needs_scale and running is None) or (scaled and foreign_shard)
+        self.unchecked |= scaled or self.unannounced
+        if running or self.unchecked or self._seen:  # a plain loop without loss scaling is none of our business
+            self.look()
+
+    def note(self, norm: Tensor) -> None:
+        self.norm = norm if self.norm is None else norm + 0 * self.norm
+
+    def look(self) -> None:
+        self._seen = _identity(self.param.grad)
+
+    @property
+    def touched(self) -> bool:
+        """Whether the user has changed ``grad`` since we looked."""
+        return self._seen is not None and self._seen != _identity(self.param.grad)
+
+    @property
+    def dropped(self) -> bool:
+        """Whether that was a ``zero_grad``, which never leaves a negative zero."""
+        gradient = self.param.grad
+        if gradient is None or not self.touched:
+            return self.touched
+        return gradient.layout == torch.strided and not (local(gradient).any() or local(gradient).signbit().any())
+
+    def notice_drop(self) -> None:
+        if self.dropped:
+            self._forget()
+
+    def hold(self, gradient: Tensor | None) -> None:
+        """A half weight's ``grad`` is FP32, since it would underflow without the scale. Only a scaled one is half."""
+        self.param.grad = None
+        if self.needs_scale and self.param.dtype in HALF_TYPES:
+            self.param.grad_dtype = torch.float32 if gradient is None else gradient.dtype
+        self.param.grad = gradient
+        self.look()
+
+    def clear(self) -> None:
+        self.hold(None)
+        self._forget()
+
+
+def _after_accumulating(param: Tensor) -> None:
+    """No method, since the garbage collector cannot see through this kind of hook."""
+    Leaf.of(param).accumulated()
+
+
+def carry(leaves: Iterable[Leaf], scale: float) -> None:
+    """Make each ``grad`` carry ``scale``, in a few launches however many they are."""
+    by_factor: dict[float, list[Leaf]] = {}
+    for leaf in leaves:
+        if leaf.carried != scale and leaf.param.grad is not None:
+            if leaf.needs_scale and leaf.param.grad.dtype in HALF_TYPES:
+                leaf.hold(widen(leaf.param.grad))
+            by_factor.setdefault(scale / leaf.carried, []).append(leaf)
+        leaf.carried = scale
+    for factor, group in by_factor.items():
+        torch._foreach_mul_([local(leaf.param.grad) for leaf in group], factor)
+        for leaf in group:
+            leaf.look()
+
+
+def reveal(leaves: Collection[Leaf]) -> None:
+    """Unscale them for the user's code, and note any overflow before that can clamp it away."""
+    carry(leaves, 1.0)
+    dense = [leaf for leaf in leaves if leaf.param.grad is not None and leaf.param.grad.layout == torch.strided]
+    for leaf, norm in zip(dense, norms([local(leaf.param.grad).detach() for leaf in dense], 2), strict=True):
+        leaf.note(norm)
+
+
+def _refuse_unchecked(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        if (leaf := Leaf.on(param)) and leaf.unchecked and not leaf.dropped:
+            raise ValueError(
+                "optimizer.step() bypasses the loss scale, and would apply an overflow. Call "
+                "wrapper.step(loss, optimizer), or wrapper.update(optimizer), in its place. Both take a list."
+            )
+
+
+@cache
+def _guard_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_unchecked)
