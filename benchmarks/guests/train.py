@@ -18,7 +18,8 @@ def take_turns(self: Any) -> Iterator[Any]:
     saved = {}
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):  # or its half copy
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
     if not total and not sys.stdin.readline():
@@ -26,8 +27,7 @@ def take_turns(self: Any) -> Iterator[Any]:
     if measure == "saved":
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             yield from attempt(self)
-        weights = {weight.untyped_storage().data_ptr() for weight in self.wrapper.model.parameters()}
-        answers.write(f"{sum(storage.nbytes() for place, storage in saved.items() if place not in weights)}\n")
+        answers.write(f"{sum(storage.nbytes() for storage in saved.values())}\n")
         return
     for event in attempt(self):
         total += getattr(event, "tokens", 0)

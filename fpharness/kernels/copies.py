@@ -1,6 +1,6 @@
 """The half copies that stand in for master weights during one pass. A write to a copy reaches its master."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,28 @@ def _state(master: Tensor) -> tuple[int, bool]:
     return 0 if master.is_inference() else master._version, master.requires_grad
 
 
+def _cast_together(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    cast = [torch.empty_like(tensor, dtype=dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)]
+    torch._foreach_copy_(cast, list(tensors))
+    return cast
+
+
+class _RoundTogether(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtypes: list[torch.dtype], *masters: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(_cast_together(masters, dtypes))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        present = [gradient for gradient in gradients if gradient is not None]
+        widened = iter(_cast_together(present, [torch.float32] * len(present)) if present else ())
+        return None, *(None if gradient is None else next(widened) for gradient in gradients)
+
+
 class _Copy:
-    def __init__(self, master: Tensor, dtype: torch.dtype) -> None:
-        with torch.inference_mode(False), torch.enable_grad():  # so that one copy serves in every grad mode
-            self.value = master.to(dtype)
+    def __init__(self, master: Tensor, value: Tensor) -> None:
+        self.value = value
         self.value.__class__ = type(master)
         self.value.__dict__ = master.__dict__  # models keep flags and tensors of their own on a parameter
         self.master = master
@@ -46,13 +64,28 @@ class Copies:
 
     def of(self, master: Tensor, dtype: torch.dtype) -> Tensor:
         with torch._C.DisableTorchFunction():
-            copy = self._latest.get(key := (id(master), dtype))
+            copy = self._latest.get((id(master), dtype))
             if copy is not None and id(master) in self._lent:
                 copy.refresh()
             if copy is None or copy.made_from != _state(master):
-                copy = self._latest[key] = _Copy(master, dtype)
-                self._by_id[id(copy.value)] = copy
+                with torch.inference_mode(False), torch.enable_grad():  # so that one copy serves in every grad mode
+                    copy = self._add(master, master.to(dtype))
             return copy.value
+
+    def make_together(self, types: Mapping[Tensor, torch.dtype]) -> None:
+        """In a few launches, however many they are. Their gradients then reach the masters together, at the end."""
+        if masters := [
+            master
+            for master, dtype in types.items()
+            if master.requires_grad and (id(master), dtype) not in self._latest
+        ]:
+            values = _RoundTogether.apply([types[master] for master in masters], *masters)
+            for master, value in zip(masters, values, strict=True):
+                self._add(master, value)
+
+    def _add(self, master: Tensor, value: Tensor) -> _Copy:
+        copy = self._latest[id(master), value.dtype] = self._by_id[id(value)] = _Copy(master, value)
+        return copy
 
     def master_of(self, tensor: Any) -> Any:
         copy = self._by_id.get(id(tensor))

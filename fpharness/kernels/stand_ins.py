@@ -57,14 +57,14 @@ def _follow_optimizers() -> None:
 
 
 @contextmanager
-def standing_in() -> Iterator[None]:
+def standing_in() -> Iterator[Copies]:
     """A pass. One inside another shares its copies."""
     _follow_optimizers()
     outer = surroundings().copies
     copies = outer or Copies()
     try:
         with surrounded_by(copies=copies):
-            yield
+            yield copies
     finally:
         copies.take_up_writes()
         if outer is None:

@@ -16,9 +16,10 @@ from fpharness.kernels.lineage import markable
 from fpharness.kernels.recompute import extend_checkpoints
 from fpharness.kernels.routing import computing_in, recomputing_in
 from fpharness.kernels.scope import current_mode
-from fpharness.kernels.stand_ins import StandIns, standing_in
+from fpharness.kernels.stand_ins import StandIns, copy_types, standing_in
 from fpharness.kernels.surroundings import surroundings
 from fpharness.kernels.tf32 import tf32
+from fpharness.kernels.units import is_accelerator
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.plans import Plan
@@ -47,6 +48,7 @@ class _Setting:
     plan: Plan
     mixed: bool
     fp32_outputs: bool
+    in_bulk: bool = False  # nobody waits for a gradient before the backward pass has ended
     watching: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def __getstate__(self) -> dict[str, Any]:
@@ -119,7 +121,10 @@ class _Forward:
         if torch.jit.is_tracing() and any(mode.operands for mode in plan.modes):
             raise ValueError("A trace would lack a narrow mode's rounding. For torch.jit.trace, first call unwrap().")
         thaw(self.frozen)
-        with self.setting.watching(), standing_in(), tf32(plan, device_of(self.module)):
+        device = device_of(self.module)
+        with self.setting.watching(), standing_in() as copies, tf32(plan, device):
+            if self.setting.in_bulk and is_accelerator(device) and torch.is_grad_enabled():
+                copies.make_together(copy_types(self.module))
             yield
 
     def computing(self, inputs: Any = ()) -> AbstractContextManager[None]:

@@ -90,6 +90,7 @@ class Wrapper:
         self.model, self._skips, self._balancer = model, skips, balancer
         self._weights = Weights(model, modes)
         self._passes = Passes(model, plan, modes, fp32_outputs)
+        self._passes.setting.in_bulk = not exposed
         self._accumulator = Accumulator(processes, skips, float(norm_type), exposed)
         self._optimizers = KnownOptimizers(self._accumulator)
         self._ddp = None if ddp is None else DDPReduction(ddp, not plan.masterless and balancer is None)

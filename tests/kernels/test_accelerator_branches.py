@@ -103,7 +103,7 @@ class Launches(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += not func.is_view and "shallow_copy" not in str(func)
+        self.count += not func.is_view and "shallow_copy" not in str(func) and "empty" not in str(func)
         return func(*args, **(kwargs or {}))
 
 
@@ -130,6 +130,19 @@ def test_the_trainers_update_makes_as_many_launches_for_12_layers_as_for_2(monke
                 assert wrapper.update(optimizer).applied
         counts.append(launches.count)
     assert counts[0] == counts[1] > 0
+
+
+def test_the_trainers_copies_are_made_together_and_give_the_same_update(monkeypatch):
+    def work():
+        (model := mlp()).unused = nn.Parameter(torch.ones(1))
+        wrapper = Wrapper(model, Plan.parse("bf16"), None, SkipRecord(None), watched=False, exposed=False)
+        with Launches() as launches, wrapper.compute():
+            assert {tensor.dtype for layer in model[::2] for tensor in (layer.weight, layer.bias)} == {torch.bfloat16}
+        assert wrapper.step(mse(model), sgd(wrapper)).applied
+        return launches.count, flat(model.parameters()).tolist()
+
+    singly, together = on_both_branches(monkeypatch, work)
+    assert (singly[0], together[0]) == (4, 1) and singly[1] == pytest.approx(together[1], abs=2e-3)
 
 
 def test_attention_on_a_gpu_is_kept_from_cudnn(monkeypatch, without_kernels):
