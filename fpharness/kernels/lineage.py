@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.operations import kind_of
+from fpharness.kernels.operations import kind_of, name_of
 from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.tensors import HALF_TYPES
 
@@ -39,14 +39,13 @@ def marks_of(tensor: Tensor) -> dict[str, bool]:
 
 def markable(tensor: Tensor) -> Tensor:
     """Compiled code cannot take a mark off again, so there an input is marked on an alias."""
-    aliased = torch.compiler.is_compiling() and tensor.dtype == torch.float32
-    return tensor.view_as(tensor) if aliased else tensor
+    return tensor.view_as(tensor) if torch.compiler.is_compiling() else tensor
 
 
 @contextmanager
 def as_inputs(tensors: Sequence[Tensor]) -> Iterator[None]:
     """They are the caller's, so they are left as they came."""
-    marked = [tensor for tensor in tensors if not is_from_input(tensor)]
+    marked = [tensor for tensor in tensors if not (is_from_input(tensor) or is_from_weight(tensor))]
     for tensor in marked:
         setattr(tensor, _FROM_INPUT, True)
     try:
@@ -83,23 +82,21 @@ def following_inputs(call: Call, func: Any, args: Sequence[Any], kwargs: dict[st
 
 def following_weights(call: Call, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result, operands = call(func, args, kwargs), floats_in(args)
-    weights = [operand for operand in operands if is_from_weight(operand)]
-    if weights and not _looks_up_rows(func, args, result):
-        for tensor in _new_floats(result, operands):
-            if _is_still_a_weight(tensor, kind_of(func), operands, weights):
-                setattr(tensor, _FROM_WEIGHT, True)
+    for tensor in _new_floats(result, operands) if operands else ():
+        if mark := _mark_for(tensor, func, args, operands):
+            setattr(tensor, mark, True)
     return result
 
 
-def _looks_up_rows(func: Any, args: Sequence[Any], result: Tensor) -> bool:
-    by_ids = kind_of(func) == "indexing" and isinstance(args[1], Tensor) and result.dim() > args[0].dim() == 2
-    return by_ids or kind_of(func) == "embedding"
-
-
-def _is_still_a_weight(result: Tensor, kind: str, operands: list[Tensor], weights: list[Tensor]) -> bool:
-    if kind == "linear" or "product" in kind or kind == "attention":  # of two factors, as in LoRA
-        return all(isinstance(operand, nn.Parameter) for operand in operands)
-    if kind == "cast":
-        return operands[0] is weights[0]
-    masked = any(weight.dim() > 1 and weight.shape == result.shape for weight in weights)
-    return masked or len(weights) == len(operands)
+def _mark_for(result: Tensor, func: Any, args: Sequence[Any], operands: list[Tensor]) -> str | None:
+    """An activation, a weight, or else neither, as a mask or noise is."""
+    kind, name = kind_of(func), name_of(func)
+    if name.startswith("new") or name.endswith("_like"):
+        return None
+    operands = operands[:1] if kind == "cast" else operands
+    by_ids = kind == "indexing" and isinstance(args[1], Tensor) and result.dim() > args[0].dim() == 2
+    if by_ids or kind == "embedding" or any(map(is_from_input, operands)):
+        return _FROM_INPUT
+    weights = [operand for operand in operands if is_from_weight(operand)]
+    masked = "product" not in kind and any(is_weight(weight) and weight.shape == result.shape for weight in weights)
+    return _FROM_WEIGHT if len(weights) == len(operands) or (masked and kind != "linear") else None

@@ -108,7 +108,7 @@ def _attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     mask, device = given.get("attn_mask"), given["query"].device
     if mask is None or not mask.is_floating_point():
         return _compound(scope, func, args, kwargs)
-    product = compound_product(mode_for(scope.mode, floats_in(given)), device)
+    product = compound_product(_wide_mode(scope, [given[name] for name in ("query", "key", "value")]), device)
     mask = (fitted_to_fp16(mask) if product.unit == torch.float16 else mask).to(product.unit)
     del given["attn_mask"]
     with as_written(device):
@@ -306,11 +306,11 @@ def computing_in(mode: Mode, device: torch.device, mixed: bool = False, inputs: 
 
     Autocast is on in its modes, so that a model can turn it off, and for the functions that have no half kernel.
     """
-    wide_inputs = [tensor for tensor in floats_in(inputs) if mode.half_weights and tensor.dtype == torch.float32]
-    scope = Scope(mode, _rules_for(mode, mixed), wide_inputs) if mode.half or mixed else None
+    followed = [t for t in floats_in(inputs) if mode.operands or (mode.half_weights and t.dtype == torch.float32)]
+    scope = Scope(mode, _rules_for(mode, mixed), followed) if mode.half or mixed else None
     dtype = getattr(torch, mode.compute.dtype) if mode.autocast else None
     # Cached casts would outlive an update made inside the block.
-    with as_inputs(wide_inputs), only(scope), torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False):
+    with as_inputs(followed), only(scope), torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False):
         yield
 
 

@@ -29,7 +29,7 @@ _PLAIN_MODES = {dtype_of(mode.compute): mode for mode in (FP64, FP32, MODES["fp1
 class Scope(TorchFunctionMode):
     """While it is in force, each torch function whose kind has a rule is run by that rule.
 
-    ``inputs`` are the FP32 tensors with which a half model was entered.
+    ``inputs`` are those of the model whose lineage it follows.
     """
 
     def __init__(self, mode: Mode | None, rules: Mapping[str, Rule], inputs: Sequence[Tensor] = ()) -> None:

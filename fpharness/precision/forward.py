@@ -34,7 +34,7 @@ _OURS = "_fpharness_forward"  # also kept under this name, since other libraries
 def _entering(mode: Mode, tensor: Tensor) -> Tensor:
     """An input loses nothing: it is first rounded by a product."""
     whole = tensor if tensor.dtype == dtype_of(mode.compute) else widen(tensor)
-    return markable(whole) if mode.half_weights else whole
+    return markable(whole) if mode.half_weights or mode.operands else whole
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

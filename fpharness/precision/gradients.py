@@ -108,14 +108,20 @@ class Accumulator:
         With ``visible``, the caller gets control between that pass and the update.
         """
         behind = _leaf_tensors_behind(loss) if self._exposed and self._scaling and not self._layout.sharded else []
-        scaled = loss * self._scale
+        scale = self._scale
+
+        def begin(_: Tensor) -> None:
+            with torch._C.DisableTorchFunction():
+                self._begin(scale, batch, behind, visible and self._exposed)
+
+        scaled = loss * scale
         if scaled.requires_grad:
-            scaled.register_hook(partial(self._begin, self._scale, batch, behind, visible and self._exposed))
+            scaled.register_hook(begin)
         if batch is not None:
             self._batches.append(batch)
         return scaled
 
-    def _begin(self, scale: float, batch: MicroBatch | None, behind: list[Tensor], visible: bool, _: Tensor) -> None:
+    def _begin(self, scale: float, batch: MicroBatch | None, behind: list[Tensor], visible: bool) -> None:
         self._catch_up()
         if batch is not None:
             batch.backpropagated = True

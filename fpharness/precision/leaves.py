@@ -33,7 +33,11 @@ class BackwardPass:
         for leaf in leaves:
             leaf.claim = ref(self)
         queue = torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(lambda: self._end()))  # last of all, when DDP and fully_shard have reduced
+        queue(lambda: queue(self._finish))  # last of all, when DDP and fully_shard have reduced
+
+    def _finish(self) -> None:
+        with torch._C.DisableTorchFunction():
+            self._end()
 
 
 def _no_pass() -> BackwardPass | None:
@@ -166,7 +170,8 @@ class Leaf:
 
 def _after_accumulating(param: Tensor) -> None:
     """No method, since the garbage collector cannot see through this kind of hook."""
-    Leaf.of(param).accumulated()
+    with torch._C.DisableTorchFunction():  # a scope would cost more than the work
+        Leaf.of(param).accumulated()
 
 
 def carry(leaves: Iterable[Leaf], scale: float) -> None:

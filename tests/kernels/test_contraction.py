@@ -79,9 +79,18 @@ def ran_in(call):
 IDS = torch.arange(8).view(2, 4)
 
 
-@pytest.mark.parametrize("rows", [lambda m: F.embedding(IDS, m.weight), lambda m: m.weight[IDS]])
-def test_rows_that_were_looked_up_are_activations(rows, caplog):
-    assert ran_in(lambda m, x: rows(m) @ rows(m).mT) == "bfloat16" and not caplog.messages
+ACTIVATIONS = {
+    "embedded": lambda m, x: F.embedding(IDS, m.weight),
+    "indexed": lambda m, x: m.weight[IDS],
+    "a first state": lambda m, x: m.weight.new_ones(8, 32),
+    "with positions": lambda m, x: x.tanh() + m.weight[:8],
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_that_has_met_a_weight_is_no_weight(name, caplog):
+    rows = ACTIVATIONS[name]
+    assert ran_in(lambda m, x: rows(m, x) @ rows(m, x).mT) == "bfloat16" and not caplog.messages
 
 
 @pytest.mark.parametrize(

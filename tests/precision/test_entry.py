@@ -170,3 +170,19 @@ def test_a_scripted_submodule_is_said_to_stay_in_fp32(mode, caplog):
     torch.testing.assert_close(model(inputs), expected, rtol=0, atol=0.05)
     assert wrapper.step(model(inputs).mean(), sgd(wrapper)).applied
     assert caplog.messages == ["Keeping 1, 1.0, 1.1 and 1 more in FP32, since TorchScript runs there."]
+
+
+def test_each_examples_gradient_can_be_taken_with_vmap():
+    model, inputs = mlp(), torch.randn(3, 4)
+    wrap(model, "bf16")
+    slope = torch.func.grad(lambda params, row: torch.func.functional_call(model, params, row)[0])
+    found = torch.vmap(slope, (None, 0))(dict(model.named_parameters()), inputs)["0.weight"]
+    expected = torch.stack([torch.autograd.grad(model(row), model[0].weight)[0] for row in inputs])
+    assert (found - expected).norm() < torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
+def test_inference_mode_gives_what_no_grad_gives():
+    wrapper, inputs = wrap(model := mlp(), "bf16"), torch.randn(3, 4)
+    with torch.inference_mode(), wrapper.compute():
+        found = model(inputs)
+    assert torch.equal(found, model(inputs))
