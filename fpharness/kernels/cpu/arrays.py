@@ -14,12 +14,13 @@ from fpharness.kernels.cpu.language import (
     Type,
     Value,
     Variable,
-    allocate,
     as_type,
     counting,
     emit,
+    in_scratch,
     intrinsic,
     loop,
+    on_stack,
     vectors,
     when,
     where,
@@ -68,8 +69,8 @@ class Array:
 
     @staticmethod
     def scratch(count: int, dtype: torch.dtype = torch.float32) -> "Array":
-        """On the stack of the thread, and not cleared."""
-        return Array(allocate(_ELEMENTS[dtype], count), dtype)
+        """The thread's own, and not cleared."""
+        return Array(in_scratch(count * dtype.itemsize), dtype)
 
     def __add__(self, offset: Any) -> "Array":
         place = emit(POINTER, f"getelementptr {self._element}, {self.start}, {as_type(offset, INDEX)}")
@@ -98,7 +99,7 @@ class Array:
         if LANES == 16:
             name, zeros = f"masked.load.{kind.suffix}.p0", as_type(0, kind)
             return intrinsic(name, kind, place.start, _ALIGNMENT, within(left, lanes), zeros)
-        result, spare = Variable(0, kind), Array.scratch(lanes, self.dtype)  # AVX2 masks no narrow element
+        result, spare = Variable(0, kind), Array(on_stack(kind), self.dtype)  # AVX2 masks no narrow element
         with when(left >= lanes):
             result.value = place.load_bits(0, None, lanes)
         with when(left < lanes):
@@ -119,7 +120,7 @@ class Array:
             with when(left >= lanes):
                 place.store_bits(0, bits)
             with when(left < lanes):
-                (spare := Array.scratch(lanes, self.dtype)).store_bits(0, bits)
+                (spare := Array(on_stack(bits.type), self.dtype)).store_bits(0, bits)
                 for lane in loop(0, left):
                     place.store_bits(lane, spare.load_bits(lane, None, 0))
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,16 +25,24 @@ from fpharness.kernels.cpu.language import (
     Value,
     as_type,
     emit,
+    in_scratch,
     listings,
     loop,
     write,
 )
+from fpharness.kernels.cpu.scratch import Scratch
 from fpharness.kernels.cpu.target import LANES, openmp
 from fpharness.kernels.units import CPU_FEATURES
 
 TASK_COST = 2**15  # in values that are read: less work than this does not repay waking a thread
 _LOCK = threading.RLock()
 _NUMBERS = count()
+_SCRATCH = Scratch()
+
+
+class _Code(NamedTuple):
+    address: int
+    scratch_size: int  # in bytes, for each thread
 
 
 @cache
@@ -51,8 +59,8 @@ def _engine() -> Any:
     return llvm, machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
-def _compiled(name: str, parameters: Sequence[Value], body: Callable[[], None]) -> int:
-    """The address of a function whose code ``body`` writes."""
+def _compiled(name: str, parameters: Sequence[Value], body: Callable[[], None]) -> _Code:
+    """A function whose code ``body`` writes. It finds its scratch at ``%scratch``."""
     with _LOCK:
         listings.append(listing := Listing())
         try:
@@ -72,14 +80,14 @@ def _compiled(name: str, parameters: Sequence[Value], body: Callable[[], None]) 
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         engine.add_module(module)
         engine.finalize_object()
-        return engine.get_function_address(name)
+        return _Code(engine.get_function_address(name), listing.scratch_size)
 
 
 class Routine:
     """Decorates a part that kernels share, so that it is compiled once."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._function, self._addresses = function, dict[tuple[Any, ...], int]()
+        self._function, self._versions = function, dict[tuple[Any, ...], _Code]()
 
     def __call__(self, *arguments: Any) -> None:
         given: list[Any] = [as_type(each, INDEX) if type(each) is int else each for each in arguments]
@@ -87,23 +95,27 @@ class Routine:
         passed = {
             i: a.start if isinstance(a, Array) else a for i, a in enumerate(given) if isinstance(a, Array | Value)
         }
-        if key not in self._addresses:
+        if key not in self._versions:
             parameters = {i: Value(value.type, f"%a{i}") for i, value in passed.items()}
             for i, parameter in parameters.items():
                 given[i] = Array(parameter, given[i].dtype) if isinstance(given[i], Array) else parameter
-            name = self._function.__name__
-            self._addresses[key] = _compiled(name, [*parameters.values()], lambda: self._function(*given))
-        write(f"call void inttoptr (i64 {self._addresses[key]} to ptr)({', '.join(map(str, passed.values()))})")
+            head = [Value(POINTER, "%scratch"), *parameters.values()]
+            self._versions[key] = _compiled(self._function.__name__, head, lambda: self._function(*given))
+        code = self._versions[key]
+        values = [in_scratch(code.scratch_size), *passed.values()]
+        write(f"call void inttoptr (i64 {code.address} to ptr)({', '.join(map(str, values))})")
 
 
 class Team:
     """The threads that run a program."""
 
-    def __init__(self) -> None:
+    def __init__(self, scratch: Value, scratch_size: Value) -> None:
+        """At the address ``scratch``, there are ``scratch_size`` bytes for each of them."""
         self._own, self._size = (
             emit(Type("i32"), f"call i32 inttoptr (i64 {openmp().addresses[name]} to ptr)()").to("i64")
             for name in ("omp_get_thread_num", "omp_get_num_threads")
         )
+        write(f"%scratch = inttoptr {scratch + self._own * scratch_size} to ptr")
 
     def share(self, items: Value, wait: bool = True) -> Iterator[Value]:
         """Go through this thread's items, and wait for the others. Items must not depend on one another.
@@ -133,6 +145,13 @@ def _gather(arguments: Sequence[Any], key: list[Any], numbers: list[Any]) -> Non
             key.append(argument)
 
 
+def _run(code: _Code, pack: Callable[..., bytes], in_parallel: bool, numbers: Sequence[Any]) -> None:
+    # A team of another size than torch's would make OpenMP end threads, and start them again.
+    threads = torch.get_num_threads() if in_parallel else 1
+    address, size = code
+    openmp().run(address, pack(size and _SCRATCH.reserve(threads * size), size, *numbers), threads, 0)
+
+
 class Program:
     """Decorates ``function(team, *arguments)``, which ``program(cost, *arguments)`` runs on every thread.
 
@@ -140,23 +159,22 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.function, self._versions = function, dict[tuple[Any, ...], tuple[int, Callable[..., bytes]]]()
+        self.function, self._versions = function, dict[tuple[Any, ...], tuple[_Code, Callable[..., bytes]]]()
 
     def __call__(self, cost: int, *arguments: Any) -> None:
-        address, pack, numbers = self._version_for(arguments)
-        # A team of another size than torch's would make OpenMP end threads, and start them again.
-        openmp().run(address, pack(*numbers), torch.get_num_threads() if cost >= 2 * TASK_COST else 1, 0)
+        code, pack, numbers = self._version_for(arguments)
+        _run(code, pack, cost >= 2 * TASK_COST, numbers)
 
     def bound(self, varying: Sequence[Any], fixed: Sequence[Any]) -> Callable[..., None]:
         """``run(in_parallel, *numbers)``, with numbers and addresses for arguments like ``varying``.
 
         The caller keeps the tensors in ``fixed`` alive.
         """
-        (address, pack, _), run = self._version_for((*varying, *fixed)), openmp().run
+        code, pack, _ = self._version_for((*varying, *fixed))
         _gather(fixed, [], rest := list[Any]())
-        return lambda many, *numbers: run(address, pack(*numbers, *rest), torch.get_num_threads() if many else 1, 0)
+        return lambda many, *numbers: _run(code, pack, many, (*numbers, *rest))
 
-    def _version_for(self, arguments: Sequence[Any]) -> tuple[int, Callable[..., bytes], list[Any]]:
+    def _version_for(self, arguments: Sequence[Any]) -> tuple[_Code, Callable[..., bytes], list[Any]]:
         types: list[Any] = []
         numbers: list[Any] = []
         _gather(arguments, types, numbers)
@@ -166,7 +184,7 @@ class Program:
     def _write(self, team: Team, *arguments: Any) -> None:
         self.function(team, *arguments)
 
-    def _compile(self, arguments: Sequence[Any]) -> tuple[int, Callable[..., bytes]]:
+    def _compile(self, arguments: Sequence[Any]) -> tuple[_Code, Callable[..., bytes]]:
         block, codes = Value(POINTER, "%block"), list[str]()
 
         def stand_in(example: Any) -> Any:
@@ -179,8 +197,11 @@ class Program:
             codes.append("f4x" if kind == FLOAT else "q")
             return Array(value, example.dtype) if isinstance(example, Tensor) else value
 
-        address = _compiled(self.function.__name__, [block], lambda: self._write(Team(), *map(stand_in, arguments)))
-        return address, struct.Struct("".join(codes)).pack
+        def body() -> None:
+            team = Team(scratch=stand_in(0), scratch_size=stand_in(0))
+            self._write(team, *map(stand_in, arguments))
+
+        return _compiled(self.function.__name__, [block], body), struct.Struct("".join(codes)).pack
 
 
 class Kernel(Program):

@@ -28,6 +28,7 @@ class Type(NamedTuple):
 
 INDEX, FLOAT, POINTER = Type("i64"), Type("float"), Type("ptr")
 FLOATS, WORDS = Type("float", LANES), Type("i32", LANES)
+_CACHE_LINE = 64
 
 
 class Listing:
@@ -37,6 +38,7 @@ class Listing:
         self.entry: list[str] = []
         self.body: list[str] = []
         self.declarations: dict[str, str] = {}
+        self.scratch_size = 0  # in bytes, from %scratch on
         self._names = 0
 
     def name(self) -> str:
@@ -57,10 +59,18 @@ def emit(kind: Type, instruction: str) -> "Value":
     return value
 
 
-def allocate(element: str, count: int = 1) -> "Value":
+def on_stack(kind: Type) -> "Value":
+    """Room for one scalar or vector."""
     value = Value(POINTER, f"%{listings[-1].name()}")
-    listings[-1].entry.append(f"{value.name} = alloca {element}, i32 {count}, align 64")
+    listings[-1].entry.append(f"{value.name} = alloca {kind}, align {_CACHE_LINE}")
     return value
+
+
+def in_scratch(size: int) -> "Value":
+    """Room for ``size`` bytes that no other thread uses."""
+    start = emit(POINTER, f"getelementptr i8, ptr %scratch, i64 {listings[-1].scratch_size}")
+    listings[-1].scratch_size += -(-size // _CACHE_LINE) * _CACHE_LINE
+    return start
 
 
 def intrinsic(name: str, kind: Type, *arguments: "Value") -> "Value":
@@ -167,7 +177,7 @@ class Variable:
     """A value that changes as a loop goes round."""
 
     def __init__(self, value: Any, kind: Type = FLOATS) -> None:
-        self._type, self._place = kind, allocate(str(kind))
+        self._type, self._place = kind, on_stack(kind)
         self.value = value
 
     @property
