@@ -29,7 +29,7 @@ def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tens
     """Over the last axis. The result has the weight's type, as it has by a scope's rule for torch's own."""
     with as_written(values.device):
         if fusable(values, weight, bias) and values.shape[-1:] == weight.shape == bias.shape:
-            operands = values.contiguous(), weight.contiguous(), bias.contiguous(), float(eps)
+            operands = values.contiguous(), weight, bias, float(eps)
             if torch.is_grad_enabled():
                 return _LayerNorm.apply(*operands)
             return kernel.normalise(*operands, weight.dtype)[0]

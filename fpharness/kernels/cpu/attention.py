@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import across, at_least, at_most, exp, fma, total, transposed
 from fpharness.kernels.cpu.arrays import Array, within
+from fpharness.kernels.cpu.buffers import shaped
 from fpharness.kernels.cpu.compiler import Kernel, Routine
 from fpharness.kernels.cpu.language import Value, Variable, counting, loop, vectors, where
 from fpharness.kernels.cpu.target import LANES
@@ -60,15 +61,15 @@ def _product(
 
 
 def softmax(scores: Array, count: Value) -> None:
-    """In place, for whole vectors."""
-    peaks, masses = Variable(-math.inf), Variable(0)
+    """In place, for whole vectors. As in torch's attention, a row that is all masked gets zeros."""
+    peaks, masses = Variable(torch.finfo(torch.float32).min), Variable(0)
     for column in loop(0, count, LANES):
         peaks.value = at_least(peaks.value, scores.load(column))
     peak = across(at_least, peaks.value)
     for column in loop(0, count, LANES):
         scores.store(column, mass := exp(scores.load(column) - peak))
         masses.value += mass
-    factor = 1 / total(masses.value)
+    factor = 1 / at_least(total(masses.value), 1)
     for column in loop(0, count, LANES):
         scores.store(column, scores.load(column) * factor)
 
@@ -135,16 +136,24 @@ def _attend(
     _copy(d_queries + at_queries, stride, result, wide, length, size, scale)
 
 
+def head_size(width: int, heads: int) -> int:
+    if heads < 1 or width % heads:
+        raise ValueError(f"A width of {width} cannot be split into {heads} heads")
+    return width // heads
+
+
 def attend(
     operands: tuple[Tensor, ...], padding: Tensor | None, heads: int, causal: bool, upstream: Tensor | None = None
 ) -> list[Tensor]:
-    """The outputs for contiguous queries, keys and values or, given their gradient, the gradients of those three."""
+    """The outputs for queries, keys and values or, given their gradient, the gradients of those three."""
     (batch, length, width), span = operands[0].shape, operands[1].shape[1]
+    size = head_size(width, heads)
+    if max(length, span, size) > LONGEST:
+        raise ValueError(f"The kernel takes at most {LONGEST} queries, keys, or values in a head")
+    operands = operands[0].contiguous(), *(shaped(operand, batch, span, width) for operand in operands[1:])
     results = [torch.empty_like(operand) for operand in (operands[:1] if upstream is None else operands)]
-    arrays = [*results, None, None, None] if upstream is None else [upstream.contiguous(), *results]
-    size, padding = width // heads, None if padding is None else padding.bool().expand(batch, span).contiguous()
-    if any(operand.shape != (batch, span, heads * size) for operand in operands[1:]):
-        raise ValueError(f"Attention cannot take the shapes {[tuple(operand.shape) for operand in operands]}")
+    arrays = [*results, None, None, None] if upstream is None else [shaped(upstream, batch, length, width), *results]
+    padding = None if padding is None else padding.bool().expand(batch, span).contiguous()
     sizes = (heads, size, length, span, size**-0.5)
     _attend(batch * heads, 4 * (length + span) * size, *operands, padding, *arrays, *sizes, causal)
     return results

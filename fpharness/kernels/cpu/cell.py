@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import sigmoid, tanh
 from fpharness.kernels.cpu.arrays import Array
+from fpharness.kernels.cpu.buffers import shaped
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import Value, vectors
 
@@ -56,8 +57,7 @@ def _step(row: Value, hidden: Array, cell: Array, gates: Array, first: Array, se
 def step(from_inputs: Tensor, from_hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """The next hidden state and cell, from the two products."""
     (rows, width), cell = cell.shape, cell.clone(memory_format=torch.contiguous_format)
-    if not from_inputs.shape == from_hidden.shape == (rows, 4 * width):
-        raise ValueError(f"A cell of shape {tuple(cell.shape)} does not fit gates of shape {tuple(from_inputs.shape)}")
+    from_inputs, from_hidden = shaped(from_inputs, rows, 4 * width), shaped(from_hidden, rows, 4 * width)
     hidden, gates = torch.empty_like(cell), cell.new_empty(rows, 4 * width, dtype=torch.float32)
-    _step(rows, 16 * width, hidden, cell, gates, from_inputs.contiguous(), from_hidden.contiguous(), width)
+    _step(rows, 16 * width, hidden, cell, gates, from_inputs, from_hidden, width)
     return hidden, cell

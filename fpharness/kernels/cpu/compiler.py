@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import at_most
 from fpharness.kernels.cpu.arrays import Array
+from fpharness.kernels.cpu.buffers import buffer
 from fpharness.kernels.cpu.language import (
     FLOAT,
     INDEX,
@@ -128,7 +129,8 @@ class Team:
             write(f"call void inttoptr (i64 {openmp().addresses['GOMP_barrier']} to ptr)()")
 
 
-def _gather(arguments: Sequence[Any], key: list[Any], numbers: list[Any]) -> None:
+def _gather(arguments: Sequence[Any], key: list[Any], numbers: list[Any], buffers: list[Tensor]) -> None:
+    """Add what the code depends on to ``key``, and what it is passed to ``numbers``, which point into ``buffers``."""
     for argument in arguments:
         kind = type(argument)
         if kind is int or kind is float:
@@ -137,19 +139,26 @@ def _gather(arguments: Sequence[Any], key: list[Any], numbers: list[Any]) -> Non
         elif argument is None or kind is bool:
             key.append(argument)
         elif isinstance(argument, Tensor):
-            key.append((Tensor, argument.dtype))
-            numbers.append(argument.data_ptr())
+            buffers.append(tensor := buffer(argument))
+            key.append((Tensor, tensor.dtype))
+            numbers.append(tensor.data_ptr())
         elif isinstance(argument, tuple):
-            _gather(argument, key, numbers)
+            _gather(argument, key, numbers, buffers)
         else:
             key.append(argument)
 
 
-def _run(code: _Code, pack: Callable[..., bytes], in_parallel: bool, numbers: Sequence[Any]) -> None:
-    # A team of another size than torch's would make OpenMP end threads, and start them again.
-    threads = torch.get_num_threads() if in_parallel else 1
-    address, size = code
-    openmp().run(address, pack(size and _SCRATCH.reserve(threads * size), size, *numbers), threads, 0)
+class _Version(NamedTuple):
+    """A program, compiled for one combination of types."""
+
+    code: _Code
+    pack: Callable[..., bytes]
+
+    def run(self, in_parallel: bool, numbers: Sequence[Any]) -> None:
+        # A team of another size than torch's would make OpenMP end threads, and start them again.
+        threads = torch.get_num_threads() if in_parallel else 1
+        address, size = self.code
+        openmp().run(address, self.pack(size and _SCRATCH.reserve(threads * size), size, *numbers), threads, 0)
 
 
 class Program:
@@ -159,32 +168,33 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.function, self._versions = function, dict[tuple[Any, ...], tuple[_Code, Callable[..., bytes]]]()
+        self.function, self._versions = function, dict[tuple[Any, ...], _Version]()
 
     def __call__(self, cost: int, *arguments: Any) -> None:
-        code, pack, numbers = self._version_for(arguments)
-        _run(code, pack, cost >= 2 * TASK_COST, numbers)
+        version, numbers, _buffers = self._prepared(arguments)
+        version.run(cost >= 2 * TASK_COST, numbers)
 
     def bound(self, varying: Sequence[Any], fixed: Sequence[Any]) -> Callable[..., None]:
-        """``run(in_parallel, *numbers)``, with numbers and addresses for arguments like ``varying``.
+        """``run(in_parallel, *numbers)``, with numbers and the addresses of buffers for arguments like ``varying``.
 
-        The caller keeps the tensors in ``fixed`` alive.
+        The tensors in ``fixed`` are checked only now, so they must be buffers that nobody else can free.
         """
-        code, pack, _ = self._version_for((*varying, *fixed))
-        _gather(fixed, [], rest := list[Any]())
-        return lambda many, *numbers: _run(code, pack, many, (*numbers, *rest))
+        version = self._prepared((*varying, *fixed))[0]
+        _gather(fixed, [], rest := list[Any](), [])
+        return lambda in_parallel, *numbers: version.run(in_parallel, (*numbers, *rest))
 
-    def _version_for(self, arguments: Sequence[Any]) -> tuple[_Code, Callable[..., bytes], list[Any]]:
+    def _prepared(self, arguments: Sequence[Any]) -> tuple[_Version, list[Any], list[Tensor]]:
         types: list[Any] = []
         numbers: list[Any] = []
-        _gather(arguments, types, numbers)
+        buffers: list[Tensor] = []
+        _gather(arguments, types, numbers, buffers)
         key = tuple(types)
-        return *(self._versions.get(key) or self._versions.setdefault(key, self._compile(arguments))), numbers
+        return self._versions.get(key) or self._versions.setdefault(key, self._compile(arguments)), numbers, buffers
 
     def _write(self, team: Team, *arguments: Any) -> None:
         self.function(team, *arguments)
 
-    def _compile(self, arguments: Sequence[Any]) -> tuple[_Code, Callable[..., bytes]]:
+    def _compile(self, arguments: Sequence[Any]) -> _Version:
         block, codes = Value(POINTER, "%block"), list[str]()
 
         def stand_in(example: Any) -> Any:
@@ -201,7 +211,7 @@ class Program:
             team = Team(scratch=stand_in(0), scratch_size=stand_in(0))
             self._write(team, *map(stand_in, arguments))
 
-        return _compiled(self.function.__name__, [block], body), struct.Struct("".join(codes)).pack
+        return _Version(_compiled(self.function.__name__, [block], body), struct.Struct("".join(codes)).pack)
 
 
 class Kernel(Program):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import at_most
 from fpharness.kernels.cpu.arrays import Array
+from fpharness.kernels.cpu.buffers import span
 from fpharness.kernels.cpu.compiler import TASK_COST, Kernel, Routine
 from fpharness.kernels.cpu.language import INDEX, WORDS, Value, Variable, as_type, loop, vectors, when
 from fpharness.kernels.cpu.panels import (
@@ -234,12 +235,12 @@ def division(height: int, width: int, depth: int, unit: torch.dtype, threads: in
 
 
 def _lines(matrix: Tensor, summed_axis: int) -> tuple[Tensor, int, bool]:
-    """The matrix, copied if neither axis is contiguous; the stride of its other axis; and whether it lies along."""
+    """Its memory, copied if neither axis is contiguous; the stride of its other axis; and whether it lies along."""
     strides = matrix.stride()
     if strides[summed_axis] == 1:
-        return matrix, strides[1 - summed_axis], True
+        return span(matrix), strides[1 - summed_axis], True
     if strides[1 - summed_axis] == 1:
-        return matrix, strides[summed_axis], False
+        return span(matrix), strides[summed_axis], False
     return _lines(matrix.clone(memory_format=torch.contiguous_format), summed_axis)
 
 
@@ -250,11 +251,11 @@ def _spread(values: Tensor | None, count: int) -> Tensor | None:
 
 
 def pack(right: Tensor, unit: torch.dtype) -> Packed:
-    (depth, width), (right, stride, along) = right.shape, _lines(right, 0)
+    (depth, width), (source, stride, along) = right.shape, _lines(right, 0)
     words = _block_words(depth, unit)
     count = _ceiling(width, PANEL) * _ceiling(words_in(depth, unit), words)
     panels = torch.empty(count, words + 1, PANEL, dtype=torch.int32, device="cpu")
-    _pack(count, words * PANEL, panels, right, stride, width, depth, words, along, unit)
+    _pack(count, words * PANEL, panels, source, stride, width, depth, words, along, unit)
     return Packed(panels, right.shape, unit)
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import at_most, fma, sqrt, total
 from fpharness.kernels.cpu.arrays import Array, within
+from fpharness.kernels.cpu.buffers import shaped
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import Value, Variable, loop, vectors, where
 
@@ -63,18 +64,19 @@ def _normalise_back(
 
 
 def normalise(values: Tensor, weight: Tensor, bias: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The outputs, and each row's mean and factor. The tensors are contiguous."""
-    width = len(weight)
+    """The outputs, and each row's mean and factor."""
+    values, width = values.contiguous(), values.shape[-1]
     height = values.numel() // width
     out, moments = torch.empty_like(values, dtype=dtype), values.new_empty(height, 2, dtype=torch.float32)
-    _normalise(height, 2 * width, out, moments, values, weight, bias, width, eps)
+    _normalise(height, 2 * width, out, moments, values, shaped(weight, width), shaped(bias, width), width, eps)
     return out, moments
 
 
 def normalise_back(upstream: Tensor, moments: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     """The gradients of the values, the weight and the bias."""
-    height, width, d_values = len(moments), len(weight), torch.empty_like(values)
-    parts = moments.new_zeros(-(-height // _ROWS), 2, width)
-    arrays = (d_values, parts, upstream.contiguous(), moments, values, weight)
-    _normalise_back(len(parts), 4 * _ROWS * width, *arrays, height, width)
+    values, width = values.contiguous(), values.shape[-1]
+    height = values.numel() // width
+    d_values, parts = torch.empty_like(values), moments.new_zeros(-(-height // _ROWS), 2, width)
+    given = shaped(upstream, *values.shape), shaped(moments, height, 2), values, shaped(weight, width)
+    _normalise_back(len(parts), 4 * _ROWS * width, d_values, parts, *given, height, width)
     return d_values, *parts.sum(0)

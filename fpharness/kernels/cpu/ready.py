@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.cpu.arrays import Array
+from fpharness.kernels.cpu.buffers import buffer, shaped
 from fpharness.kernels.cpu.compiler import Program, Team
 from fpharness.kernels.cpu.language import Value
 from fpharness.kernels.cpu.matmul import Packed, division, multiply_part
@@ -48,9 +49,10 @@ class ReadyLinear:
         packed = weight.packed
         assert isinstance(packed, Packed) and not (narrowing and narrowing.spans_rows)
         (self.depth, self._width), self._unit, self._result = packed.shape, packed.unit, result
+        self._given = given
         self._carrier = weight.elements.dtype if narrowing else None
         scales = None if weight.scales is None else weight.scales.flatten().expand(self._width).contiguous()
-        self._weights = packed.panels, scales, None if bias is None else bias.contiguous()
+        self._weights = packed.panels, scales, None if bias is None else buffer(shaped(bias, self._width)).clone()
         self._one_block = division(1, self._width, self.depth, self._unit, 1, True)[-1] * 4 >= (
             self.depth * self._unit.itemsize
         )
@@ -59,8 +61,12 @@ class ReadyLinear:
         self._run = _apply.bound(varying, (self._weights, self._width, self.depth, self._unit, narrowing))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        height = inputs.numel() // self.depth
-        out = partial = inputs.new_empty((*inputs.shape[:-1], self._width), dtype=self._result)
+        inputs = buffer(inputs)
+        *leading, depth = inputs.shape
+        if depth != self.depth or inputs.dtype != self._given:
+            raise ValueError(f"This layer takes {self.depth} values of {self._given}, not {depth} of {inputs.dtype}")
+        height = inputs.numel() // depth
+        out = partial = inputs.new_empty((*leading, self._width), dtype=self._result)
         if not self._one_block and self._result != torch.float32:
             partial = torch.empty_like(out, dtype=torch.float32)
         elements = scales = inputs

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import fma, total
 from fpharness.kernels.cpu.arrays import Array
-from fpharness.kernels.cpu.attention import softmax
+from fpharness.kernels.cpu.attention import head_size, softmax
+from fpharness.kernels.cpu.buffers import indices, shaped
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import FLOAT, FLOATS, Value, Variable, as_type, loop, vectors, when, where
 from fpharness.kernels.cpu.softmax import peak_and_mass
@@ -48,11 +49,12 @@ def _attend(
 
 def attend(queries: Tensor, rows: Tensor, heads: int, lineage: Tensor) -> Tensor:
     """``rows`` is the keys and the values, [2, count, H]."""
-    (count, width), steps, (lowest, highest) = queries.shape, lineage.shape[1], map(int, lineage.aminmax())
-    if lowest < 0 or highest >= rows.shape[1] or len(lineage) != count or rows.shape[2] != width or width % heads:
-        raise ValueError("These hypotheses are not of this search")
-    out, size = queries.new_empty(count, width), width // heads
-    arrays = (out, queries.contiguous(), *rows.unbind(), lineage.long().contiguous())
+    (count, width), steps, known = queries.shape, lineage.shape[1], rows.shape[1]
+    if steps > MOST_STEPS:
+        raise ValueError(f"The kernel takes at most {MOST_STEPS} steps")
+    out, size = queries.new_empty(count, width), head_size(width, heads)
+    keys, values = (shaped(part, known, width) for part in rows.unbind())
+    arrays = (out, queries.contiguous(), keys, values, indices(lineage, known, count, steps))
     _attend(count, 4 * steps * width, *arrays, steps, width, size, size**-0.5)
     return out
 
@@ -87,11 +89,13 @@ def _likeliest(
 
 
 def likeliest(logits: Tensor, banned: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    (rows, width), size = logits.shape, min(len(banned), logits.shape[1])
+    if k < 1:
+        raise ValueError(f"The kernel finds at least one token, not {k}")
+    (rows, width), banned = logits.shape, shaped(banned, covered := banned.numel())
     best, masses = (
         logits.new_full((rows, k), -math.inf, dtype=torch.float32),
         logits.new_empty(rows, 1, dtype=torch.float32),
     )
     ids = torch.zeros_like(best, dtype=torch.long)
-    _likeliest(rows, 2 * width, best, ids, masses, logits.contiguous(), banned.contiguous(), width, size, k)
+    _likeliest(rows, 2 * width, best, ids, masses, logits.contiguous(), banned, width, min(covered, width), k)
     return best.sub_(masses.log_()), ids

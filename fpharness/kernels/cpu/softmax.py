@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import across, at_least, exp, total
 from fpharness.kernels.cpu.arrays import Array, within
+from fpharness.kernels.cpu.buffers import indices, shaped
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import Value, Variable, vectors, where
 
@@ -43,14 +44,16 @@ def _gradient(
 
 def statistics(logits: Tensor) -> Tensor:
     """``peak_and_mass`` for each row."""
-    out = logits.new_empty(len(logits), 3, dtype=torch.float32)
-    _statistics(len(logits), logits.shape[1], out, logits.contiguous(), logits.shape[1])
+    height, width = logits.shape
+    out = logits.new_empty(height, 3, dtype=torch.float32)
+    _statistics(height, width, out, logits.contiguous(), width)
     return out
 
 
 def gradient(logits: Tensor, statistics: Tensor, labels: Tensor, upstream: Tensor, spare: Tensor | None) -> Tensor:
-    """The labels must be known to lie within the rows. ``spare`` is an earlier result, no smaller, to write over."""
-    arrays = [tensor.contiguous() for tensor in (logits, statistics, labels.long(), upstream)]
-    out = torch.empty_like(arrays[0]) if spare is None else spare[: len(logits)]
-    _gradient(len(logits), logits.shape[1], out, *arrays, logits.shape[1])
+    """``spare`` is an earlier result, no smaller, to write over."""
+    logits, (height, width) = logits.contiguous(), logits.shape
+    out = torch.empty_like(logits) if spare is None else shaped(spare[:height], height, width)
+    given = logits, shaped(statistics, height, 3), indices(labels, width, height), shaped(upstream, 2)
+    _gradient(height, width, out, *given, width)
     return out

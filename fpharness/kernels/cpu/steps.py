@@ -82,10 +82,18 @@ class _Layout(NamedTuple):
             yield sentence, self.time(step) * self.time_stride + sentence * self.sentence_stride
 
 
-def _layout(steps: Steps) -> _Layout:
+def _layout(steps: Steps, hidden: Tensor, cell: Tensor, weight: Operand) -> _Layout:
     length, batch, size = steps.gates.shape
+    width = size // 4
+    if not hidden.shape == cell.shape == (batch, width) or sorted(weight.packed.shape) != [width, size]:
+        raise ValueError(f"The state or the recurrent weight does not fit gates of shape {tuple(steps.gates.shape)}")
     strides = (1, length) if steps.batch_first else (batch, 1)
-    return _Layout(length, batch, size // 4, steps.order[0], steps.order.step, *strides)
+    return _Layout(length, batch, width, steps.order[0], steps.order.step, *strides)
+
+
+def _memory(steps: Steps, *tensors: Tensor) -> list[Tensor]:
+    """Each of these [T, B, ...], with its axes in the order in which they lie."""
+    return [tensor.transpose(0, 1) if steps.batch_first else tensor for tensor in tensors]
 
 
 def _is_real(padding: Array | None, sentence: Value) -> Value:
@@ -127,10 +135,10 @@ def _backward(
     d_gates: Array,
     previous: Array,
     earlier_cells: Array,
-    d_hidden: Array,
-    d_cell: Array,
     d_outputs: Array,
     gates: Array,
+    d_hidden: Array,
+    d_cell: Array,
     hidden: Array,
     cell: Array,
     paddings: Array | None,
@@ -166,9 +174,9 @@ def _backward(
 
 def forward(steps: Steps, from_inputs: Tensor, hidden: Tensor, cell: Tensor, weight: Operand) -> Tensor:
     outputs, product = steps.new(hidden.shape[1], hidden.dtype), _recurrent(steps, weight, "inputs")
-    arrays = (outputs, steps.gates, from_inputs, hidden, cell, steps.padding)
+    arrays = (*_memory(steps, outputs, steps.gates, from_inputs), hidden, cell, steps.padding)
     first = hidden.clone() if steps.is_tallied else hidden
-    _forward(4 * product.out.numel(), *arrays, _layout(steps), product)
+    _forward(4 * product.out.numel(), *arrays, _layout(steps, hidden, cell, weight), product)
     for t in steps.order if steps.is_tallied else ():
         steps.tally(
             "inputs", steps.unless_padded(t, first if t == steps.order[0] else outputs[t - steps.order.step], 0)
@@ -185,8 +193,9 @@ def backward(
         _recurrent(steps, weight, "gradients"),
     )
     d_gates, previous = steps.new(4 * width, hidden.dtype), steps.new(width, hidden.dtype)
-    arrays = (d_gates, previous, steps.new(width, cell.dtype), d_hidden, d_cell, d_outputs, steps.gates, hidden, cell)
-    _backward(16 * product.out.numel(), *arrays, steps.padding, _layout(steps), product)
+    sequences = _memory(steps, d_gates, previous, steps.new(width, cell.dtype), d_outputs, steps.gates)
+    arrays = (*sequences, d_hidden, d_cell, hidden, cell)
+    _backward(16 * product.out.numel(), *arrays, steps.padding, _layout(steps, hidden, cell, weight), product)
     for t in steps.order if steps.is_tallied else ():
         steps.tally("gradients", d_gates[t])
     return d_gates, previous, d_hidden + product.out

@@ -9,6 +9,7 @@ from importlib import import_module
 
 import torch
 from torch import Tensor, nn
+from torch._C import _has_storage
 from torch.autograd import forward_ad
 
 from fpharness.kernels.units import CPU_VECTORS
@@ -16,6 +17,7 @@ from fpharness.observer import NOTICES
 
 LANES = 16 if CPU_VECTORS == "AVX512" else 8  # FP32 values in a vector
 SWITCH = "FPHARNESS_KERNELS"
+_CLASSES = (Tensor, nn.Parameter)
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 
 
@@ -65,17 +67,16 @@ def is_transformed() -> bool:
     return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is an array in the CPU's memory. A sparse tensor has no storage, and nor has one of vmap's."""
+    return type(tensor) in _CLASSES and tensor.is_cpu and _has_storage(tensor) and not tensor.is_nested
+
+
 def fusable(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read these tensors' memory, out of torch's sight."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or is_transformed():
         return False
     for tensor in tensors:
-        if tensor is not None and not (
-            type(tensor) in (Tensor, nn.Parameter)
-            and tensor.is_cpu
-            and tensor.dtype in _TYPES
-            and tensor.layout == torch.strided
-            and tensor.numel()
-        ):
+        if tensor is not None and not (is_plain(tensor) and tensor.dtype in _TYPES and tensor.numel()):
             return False
     return available()

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import exp, total
 from fpharness.kernels.cpu.arrays import Array, within
+from fpharness.kernels.cpu.buffers import indices, shaped
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import Value, Variable, counting, vectors, where
 
@@ -51,13 +51,16 @@ def _gradient(
 
 def divergences(logits: Tensor, normalisers: Tensor) -> Tensor:
     """KL(p || q) for each row of the first half of ``logits``, and KL(q || p) for each of the second."""
-    (height, width), out = logits.shape, torch.empty_like(normalisers)
-    _divergences(height // 2, 2 * width, out, logits, normalisers, height // 2, width)
+    height, width = logits.shape
+    out = normalisers.new_empty(height)
+    _divergences(height // 2, 2 * width, out, logits.contiguous(), shaped(normalisers, height), height // 2, width)
     return out
 
 
 def gradient(logits: Tensor, normalisers: Tensor, divergences: Tensor, labels: Tensor, upstream: Tensor) -> Tensor:
-    """``normalisers`` is the log of each row's sum of exponentials. Every tensor must be contiguous."""
-    (height, width), out = logits.shape, torch.empty_like(logits)
-    _gradient(height // 2, 2 * width, out, logits, normalisers, divergences, labels, upstream, height // 2, width)
+    """``normalisers`` is the log of each row's sum of exponentials."""
+    height, width = logits.shape
+    out = logits.new_empty(height, width)
+    by_row = shaped(normalisers, height), shaped(divergences, height), indices(labels, width, height)
+    _gradient(height // 2, 2 * width, out, logits.contiguous(), *by_row, shaped(upstream, 3), height // 2, width)
     return out
