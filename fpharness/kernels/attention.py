@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.product import compound_product
 from fpharness.kernels.scope import as_written, current_mode, mode_for
 from fpharness.numerics.modes import Mode
@@ -24,6 +25,10 @@ def _activations(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, Tensor]
         yield rows, torch.add(queries[rows, :, None], keys[rows, None], out=buffer[: len(queries) - start]).tanh_()
 
 
+def _reference(queries: Tensor, keys: Tensor, v: Tensor) -> Tensor:
+    return (queries[:, :, None] + keys[:, None]).tanh() @ v
+
+
 class _AdditiveScores(torch.autograd.Function):
     """v . tanh(q + k) for every pair, recomputed in the backward pass so that [B, T, S, H] never exists whole."""
 
@@ -38,6 +43,8 @@ class _AdditiveScores(torch.autograd.Function):
         queries, keys, v = ctx.saved_tensors
         product = compound_product(ctx.mode, v.device)
         with as_written(v.device):
+            if needs_reference(upstream):
+                return reference_gradients(ctx, _reference, (queries, keys, v), upstream)
             d_queries, d_keys, d_v = torch.empty_like(queries), torch.empty_like(keys), widen(torch.zeros_like(v))
             for rows, part in _activations(queries, keys):
                 d_scores = upstream[0][rows]

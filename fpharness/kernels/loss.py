@@ -8,8 +8,10 @@ from torch import Tensor
 
 from fpharness.kernels.cpu import softmax as kernel
 from fpharness.kernels.cpu.target import fusable
-from fpharness.kernels.product import Product, column_sums
+from fpharness.kernels.derivatives import needs_reference, reference_gradients
+from fpharness.kernels.product import Product, column_sums, linear
 from fpharness.kernels.scope import as_written, current_mode, mode_for
+from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.tensors import widen
 
@@ -18,11 +20,21 @@ CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**27}
 MIN_CHUNK_ROWS = 256  # fewer rows would make a large classifier wait for its weights
 
 
+def plain_terms(log_p: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Over the rows, the sums of -log p(label) and of the mean -log p."""
+    return -log_p.gather(1, labels[:, None]).sum(), -log_p.sum() / log_p.shape[1]
+
+
+def _reference(
+    states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, mode: Mode
+) -> tuple[Tensor, Tensor]:
+    return plain_terms(widen(linear(states, weight, bias, mode)).log_softmax(1), labels)
+
+
 def _terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
     """A chunk's two sums of -log p, and whatever else the kernel wants back for their gradient."""
     if not fusable(logits):
-        log_p = widen(logits).log_softmax(1)
-        return -torch.stack([log_p.gather(1, labels[:, None]).sum(), log_p.sum() / logits.shape[1]]), None
+        return torch.stack(plain_terms(widen(logits).log_softmax(1), labels)), None
     peaks, masses, sums = (statistics := kernel.statistics(logits)).unbind(1)
     chosen = torch.stack([logits.gather(1, labels[:, None])[:, 0].float(), sums / logits.shape[1]])
     return (peaks - chosen + masses.log()).sum(1), statistics
@@ -39,7 +51,7 @@ def _gradient(
 
 def _logit_gradients(ctx: Any, saved: Sequence[Tensor], upstream: Sequence[Tensor]) -> Iterator[Tensor]:
     """Each may overwrite the last, or the heap would fragment."""
-    (_, _, labels, *kept), both, last = saved, torch.stack(list(upstream)), None
+    (_, _, _, labels, *kept), both, last = saved, torch.stack(list(upstream)), None
     for wanted, logits, statistics in zip(labels.split(ctx.rows), kept[::2], kept[1::2], strict=True):
         yield (last := _gradient(logits, statistics, wanted, both, last))
 
@@ -60,22 +72,24 @@ class _FusedLoss(torch.autograd.Function):
         if product.mode.roles.scaling is not None:  # its scales span the rows, so chunks would change the result
             ctx.rows = max(1, len(states))
         kept, sums, columns = [], [], product.weights(weight).T
-        bias = None if bias is None else product.result(bias)
+        rounded_bias = None if bias is None else product.result(bias)
         for chunk, wanted in zip(states.split(ctx.rows), labels.split(ctx.rows), strict=True):
-            logits = product.multiply(product.inputs(chunk), columns, bias)
+            logits = product.multiply(product.inputs(chunk), columns, rounded_bias)
             terms, statistics = _terms(logits, wanted)
             sums.append(terms)
             if any(ctx.needs_input_grad):
                 kept += [logits, statistics]
-        ctx.save_for_backward(states, weight, labels, *kept)
+        ctx.save_for_backward(states, weight, bias, labels, *kept)
         likelihood, smoothing = torch.stack(sums).sum(0)
         return likelihood.clone(), smoothing.clone()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, *_ = saved = ctx.saved_tensors
+        states, weight, bias, labels, *_ = saved = ctx.saved_tensors
         product, needed = ctx.product, ctx.needs_input_grad
-        with as_written(states.device), torch.no_grad():
+        with as_written(states.device):
+            if needs_reference(upstream):
+                return reference_gradients(ctx, _reference, (states, weight, bias, labels, ctx.mode), upstream)
             gradients = zip(states.split(ctx.rows), _logit_gradients(ctx, saved, upstream), strict=True)
             wide, several = torch.promote_types(weight.dtype, torch.float32), len(states) > ctx.rows
             d_states, d_bias = [], weight.new_zeros(len(weight), dtype=wide)

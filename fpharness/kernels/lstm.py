@@ -10,10 +10,11 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from fpharness.kernels.cpu import cell as kernel
 from fpharness.kernels.cpu.target import fusable
-from fpharness.kernels.lstm_layer import State, lstm_layer
+from fpharness.kernels.lstm_layer import State, lstm_layer, next_state
 from fpharness.kernels.product import Product, linear
 from fpharness.kernels.scope import as_written, current_mode, mode_for
 from fpharness.numerics.modes import Mode
+from fpharness.numerics.nested import map_floats
 
 # Without the fused cell, torch's own layer is the faster on a CPU. But it keeps a workspace several times as large as
 # the gates, and from this width on the matrix products take nearly all the time.
@@ -55,9 +56,7 @@ def narrow_cell(inputs: Tensor, state: Sequence[Tensor], weights: Sequence[Any],
     """``torch.lstm_cell``, with both products narrowed."""
     (w_input, w_hidden), (b_input, b_hidden) = weights[:2], weights[2:] or (None, None)
     gates = linear(inputs, w_input, b_input, mode).float() + linear(state[0], w_hidden, b_hidden, mode)
-    product, (input_gate, forget_gate, candidate, output_gate) = Product(mode, inputs.device), gates.chunk(4, -1)
-    cell = torch.addcmul(forget_gate.sigmoid() * state[1], input_gate.sigmoid(), candidate.tanh())
-    return product.result(output_gate.sigmoid() * cell.tanh()), product.result(cell)
+    return map_floats(Product(mode, inputs.device).result, next_state(gates, state[1]))
 
 
 def lstm_stack(args: Sequence[Any], mode: Mode) -> tuple[Tensor, Tensor, Tensor]:

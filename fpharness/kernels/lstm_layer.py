@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fpharness.kernels import steps as twin
 from fpharness.kernels.cpu import steps as kernel
 from fpharness.kernels.cpu.target import fusable
+from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.product import Product, column_sums
 from fpharness.kernels.scope import as_written
 from fpharness.kernels.steps import Steps, as_rows, from_rows
@@ -71,9 +73,9 @@ class _Layer(torch.autograd.Function):
         inputs, hidden, cell, w_input, w_hidden, bias, padding, gates = ctx.saved_tensors
         (product, sum_type, batch_first, reverse), needed = ctx.settings, ctx.needs_input_grad
         with as_written(inputs.device):
-            if torch.is_grad_enabled():
-                operands = (inputs, hidden, cell, w_input, w_hidden, bias)
-                return (*_differentiable_gradients(operands, needed, upstream, padding, reverse), *[None] * 4)
+            if needs_reference(upstream):
+                operands = (inputs, hidden, cell, w_input, w_hidden, bias, padding, reverse)
+                return reference_gradients(ctx, _reference, operands, upstream)
             steps = Steps(product, sum_type, from_rows(gates, len(inputs), batch_first), padding, batch_first, reverse)
             d_outputs = from_rows(as_rows(upstream[0], batch_first), len(inputs), batch_first)
             d_cell, weight = _copy(upstream[1], gates.dtype), product.reused_weights(w_hidden, 0)
@@ -93,21 +95,31 @@ class _Layer(torch.autograd.Function):
             )
 
 
-def _differentiable_gradients(
-    operands: Sequence[Any], needed: Sequence[bool], upstream: Sequence[Tensor], padding: Tensor | None, reverse: bool
-) -> list[Tensor | None]:
-    """For a gradient's gradient: the layer again, in full precision and in operations that autograd can follow."""
-    inputs, hidden, cell, w_input, w_hidden, bias = map_floats(widen, operands)
+def next_state(sums: Tensor, cell: Tensor) -> State:
+    """From the sums of the four gates, which lie side by side."""
+    input_gate, forget_gate, candidate, output_gate = sums.chunk(4, -1)
+    cell = torch.addcmul(forget_gate.sigmoid() * cell, input_gate.sigmoid(), candidate.tanh())
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+def _reference(
+    inputs: Tensor,
+    hidden: Tensor,
+    cell: Tensor,
+    w_input: Tensor,
+    w_hidden: Tensor,
+    bias: Tensor | None,
+    padding: Tensor | None,
+    reverse: bool,
+) -> State:
+    """The layer without any rounding, in operations that autograd can follow."""
     outputs = {}
     for t in range(len(inputs))[:: -1 if reverse else 1]:
-        after = torch.lstm_cell(inputs[t], (hidden, cell), w_input, w_hidden, bias, None if bias is None else 0 * bias)
+        after = next_state(F.linear(inputs[t], w_input, bias) + F.linear(hidden, w_hidden), cell)
         if padding is not None:
             after = (torch.where(padding[t], hidden, after[0]), torch.where(padding[t], cell, after[1]))
         outputs[t], (hidden, cell) = after[0], after
-    results = (torch.stack([outputs[t] for t in range(len(inputs))]), cell)
-    wanted = [operand for operand, need in zip(operands, needed, strict=False) if need]
-    found = iter(torch.autograd.grad(results, wanted, map_floats(widen, upstream), create_graph=True))
-    return [next(found) if need else None for need in needed[: len(operands)]]
+    return torch.stack([outputs[t] for t in range(len(inputs))]), cell
 
 
 def lstm_layer(
@@ -115,6 +127,8 @@ def lstm_layer(
 ) -> tuple[Tensor, State]:
     """From ``inputs`` [T, B, I] and ``padding`` [T, B, 1] to the outputs and the last state."""
     product, width = Product(mode, inputs.device), weights[1].shape[1]
+    if not inputs.shape[0]:
+        raise RuntimeError("An LSTM needs a sequence of at least one step")
     if any(part.shape != (inputs.shape[1], width) for part in state) or {len(w) for w in weights} != {4 * width}:
         raise RuntimeError(f"An LSTM of width {width} cannot take a state of shape {tuple(state[0].shape)}")
     if mode.operands is None:  # a narrow format is rounded to straight from the wider values

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fpharness.kernels.cpu import attention as kernel
 from fpharness.kernels.cpu.target import fusable
+from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.product import Product
 from fpharness.kernels.scope import as_written, current_mode, mode_for
 from fpharness.kernels.units import is_accelerator
@@ -18,19 +19,39 @@ from fpharness.kernels.units import is_accelerator
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def _by_head(operand: Tensor, heads: int) -> Tensor:
+    return operand.unflatten(2, (heads, operand.shape[2] // heads)).transpose(1, 2)
+
+
+def _reference(
+    queries: Tensor, keys: Tensor, values: Tensor, padding: Tensor | None, heads: int, causal: bool
+) -> Tensor:
+    """Written out, since torch's fused attention has no second derivative."""
+    queries, keys, values = (_by_head(operand, heads) for operand in (queries, keys, values))
+    scores = queries @ keys.mT * queries.shape[3] ** -0.5  # [B, heads, T, S]
+    masked = torch.full(scores.shape[2:], causal, device=scores.device).triu(1)
+    if padding is not None:
+        masked = masked | padding.bool()[..., None, None, :]
+    weights = scores.masked_fill(masked, torch.finfo(scores.dtype).min).softmax(3).masked_fill(masked, 0)
+    return (weights @ values).transpose(1, 2).flatten(2)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, *settings: Any) -> Tensor:
-        ctx.save_for_backward(queries, keys, values)
+    def forward(
+        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, padding: Tensor | None, *settings: Any
+    ) -> Tensor:
+        ctx.save_for_backward(queries, keys, values, padding)
         ctx.settings = settings
-        return kernel.attend((queries, keys, values), *settings)[0]
+        return kernel.attend((queries, keys, values), padding, *settings)[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        padding, heads, causal = ctx.settings
+        (*operands, padding), (heads, causal) = ctx.saved_tensors, ctx.settings
         with as_written(upstream[0].device):
-            return *kernel.attend(ctx.saved_tensors, padding, heads, causal, upstream[0]), None, None, None
+            if needs_reference(upstream):
+                return reference_gradients(ctx, _reference, (*operands, padding, heads, causal), upstream)
+            return *kernel.attend(operands, padding, heads, causal, upstream[0]), None, None, None
 
 
 def multi_head_attention(
@@ -51,7 +72,7 @@ def multi_head_attention(
                 return _Attention.apply(
                     *(product.result(each).contiguous() for each in operands), padding, heads, causal
                 )
-    queries, keys, values = (operand.unflatten(2, (heads, -1)).transpose(1, 2) for operand in operands)
+    queries, keys, values = (_by_head(operand, heads) for operand in operands)
     visible = None if padding is None else ~padding[:, None, None]
     with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else nullcontext():
         mixed = F.scaled_dot_product_attention(queries, keys, values, visible, dropout, is_causal=causal)

@@ -8,21 +8,29 @@ from torch import Tensor
 
 from fpharness.kernels.cpu import norm as kernel
 from fpharness.kernels.cpu.target import fusable
+from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.scope import as_written
+
+
+def _reference(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return F.layer_norm(values, weight.shape, weight, bias, eps)
 
 
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         outputs, moments = kernel.normalise(values, weight, bias, eps, weight.dtype)
-        ctx.save_for_backward(moments, values, weight)
+        ctx.save_for_backward(moments, values, weight, bias)
+        ctx.eps = eps
         return outputs
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        with as_written(upstream[0].device):
-            return *kernel.normalise_back(upstream[0], *ctx.saved_tensors), None
+        moments, values, weight, bias = ctx.saved_tensors
+        with as_written(values.device):
+            if needs_reference(upstream):
+                return reference_gradients(ctx, _reference, (values, weight, bias, ctx.eps), upstream)
+            return *kernel.normalise_back(upstream[0], moments, values, weight), None
 
 
 def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -33,4 +41,4 @@ def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tens
             if torch.is_grad_enabled():
                 return _LayerNorm.apply(*operands)
             return kernel.normalise(*operands, weight.dtype)[0]
-    return F.layer_norm(values, weight.shape, weight, bias, eps)
+    return _reference(values, weight, bias, eps)

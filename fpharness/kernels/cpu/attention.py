@@ -4,6 +4,7 @@ Everything between the operands and the results is FP32. The backward pass compu
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -143,7 +144,7 @@ def head_size(width: int, heads: int) -> int:
 
 
 def attend(
-    operands: tuple[Tensor, ...], padding: Tensor | None, heads: int, causal: bool, upstream: Tensor | None = None
+    operands: Sequence[Tensor], padding: Tensor | None, heads: int, causal: bool, upstream: Tensor | None = None
 ) -> list[Tensor]:
     """The outputs for queries, keys and values or, given their gradient, the gradients of those three."""
     (batch, length, width), span = operands[0].shape, operands[1].shape[1]

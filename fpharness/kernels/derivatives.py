@@ -1,0 +1,39 @@
+"""Gradients that a hand-written backward pass cannot give: those that torch goes on to differentiate, or to batch.
+
+For these, an autograd function runs its plain reference again, and autograd takes the gradients of that.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
+
+from fpharness.kernels.cpu.target import is_transformed
+from fpharness.numerics.nested import map_floats
+from fpharness.numerics.tensors import widen
+
+
+def is_batched(upstream: Sequence[Tensor]) -> bool:
+    """Whether a backward pass is one of many at once, as for ``is_grads_batched``, or is otherwise transformed."""
+    return not torch.compiler.is_compiling() and (is_transformed() or any(map(is_legacy_batchedtensor, upstream)))
+
+
+def needs_reference(upstream: Sequence[Tensor]) -> bool:
+    """In a backward pass, gradients are enabled only by ``create_graph``."""
+    return torch.is_grad_enabled() or is_batched(upstream)
+
+
+def reference_gradients(
+    ctx: Any, reference: Callable[..., Any], operands: Sequence[Any], upstream: Sequence[Tensor]
+) -> tuple[Tensor | None, ...]:
+    """What ``backward`` returns, given the first arguments of ``forward``. ``reference`` gets them in at least FP32."""
+    with torch.enable_grad():
+        # One operand may descend from another, as an LSTM's state does from its weight. Autograd would follow that path
+        # here, and again once we return. No path leads from one of these views to another.
+        views = map_floats(lambda operand: operand.view_as(operand), operands)
+        results = reference(*map_floats(widen, views))
+    wanted = [view for view, needed in zip(views, ctx.needs_input_grad, strict=False) if needed]
+    found = iter(torch.autograd.grad(results, wanted, upstream, create_graph=torch.is_grad_enabled()))
+    return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
