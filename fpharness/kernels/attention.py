@@ -11,6 +11,7 @@ from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.product import compound_product
 from fpharness.kernels.scope import as_written, current_mode, mode_for
 from fpharness.numerics.modes import Mode
+from fpharness.numerics.nested import map_floats
 from fpharness.numerics.tensors import widen
 
 CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**27}
@@ -69,7 +70,10 @@ def attend(
         if additive:
             v, gain, bias = additive
             operands = (queries + bias, keys, gain * F.normalize(widen(v), dim=0))
-            scores = _AdditiveScores.apply(*map(product.result, operands), mode)
+            operands = map_floats(product.result, operands)
+            scores = (
+                _AdditiveScores.apply(*operands, mode) if queries.numel() and keys.numel() else _reference(*operands)
+            )
         else:
             scores = product.through(torch.matmul, (queries * queries.shape[-1] ** -0.5, keys.transpose(1, 2)), {})
         scores = widen(scores)

@@ -15,14 +15,16 @@ from fpharness.numerics.nested import map_floats
 from fpharness.numerics.tensors import widen
 
 
-def is_batched(upstream: Sequence[Tensor]) -> bool:
-    """Whether a backward pass is one of many at once, as for ``is_grads_batched``, or is otherwise transformed."""
-    return not torch.compiler.is_compiling() and (is_transformed() or any(map(is_legacy_batchedtensor, upstream)))
+def is_batched(gradient: Tensor) -> bool:
+    """Whether it stands for many, as under ``is_grads_batched`` or in a vectorized Jacobian."""
+    return not torch.compiler.is_compiling() and is_legacy_batchedtensor(gradient)
 
 
 def needs_reference(upstream: Sequence[Tensor]) -> bool:
-    """In a backward pass, gradients are enabled only by ``create_graph``."""
-    return torch.is_grad_enabled() or is_batched(upstream)
+    """For a backward pass, in which only ``create_graph`` enables gradients."""
+    if torch.is_grad_enabled():
+        return True
+    return not torch.compiler.is_compiling() and (is_transformed() or any(map(is_batched, upstream)))
 
 
 def reference_gradients(

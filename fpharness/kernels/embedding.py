@@ -21,7 +21,8 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[None, Tensor]:
-        (ids,), rows = ctx.saved_tensors, upstream[0].reshape(-1, ctx.shape[1])
+        (ids,) = ctx.saved_tensors
+        rows = upstream[0].reshape(ids.numel(), ctx.shape[1])
         with as_written(rows.device):
             used, places = ids.flatten().long().unique(return_inverse=True)
             sums = torch.ops.aten.embedding_dense_backward(widen(rows), places, len(used), -1, False)

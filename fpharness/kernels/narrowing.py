@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fpharness.kernels.cpu import scaling as kernel
@@ -12,11 +13,13 @@ from fpharness.numerics import scaling as twin
 from fpharness.numerics.formats import Format
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.rounding import Noise, uniform_noise
+from fpharness.numerics.rounding import Noise, round_to, uniform_noise
 
 
 def narrowed(values: Tensor, mode: Mode, role: str, axis: int, around: Surroundings) -> Operand:
     """``role`` is inputs, weights or gradients, and ``axis`` the one that the product sums over."""
+    if not values.numel():  # it has no largest value to be scaled by
+        return Operand(values)
     roles, plain = mode.roles, values.detach()
     element: Format = getattr(roles, role)
     assert roles.scaling is not None
@@ -34,11 +37,25 @@ def narrowed(values: Tensor, mode: Mode, role: str, axis: int, around: Surroundi
         operand = twin.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
         if around.tally is not None and saturated:
             around.tally.add(mode, role, values, operand.values(), saturated[0])
-    if torch.is_grad_enabled() and values.requires_grad:  # a gradient's gradient passes straight through
-        return Operand(operand.values() + (values - plain))
+    return _passing_gradients(operand, values)
+
+
+def rounded(values: Tensor, element: Format) -> Operand:
+    """For a format without scales."""
+    if element.native:
+        return Operand(round_to(values, element))
+    return _passing_gradients(Operand(round_to(values.detach(), element)), values)
+
+
+def _passing_gradients(operand: Operand, values: Tensor) -> Operand:
+    """A gradient's gradient passes straight through a rounding."""
+    if torch.is_grad_enabled() and values.requires_grad:
+        return Operand(operand.values() + (values - values.detach()))
     return operand
 
 
 def rotated(values: Tensor) -> Tensor:
+    if not values.numel():
+        return F.pad(values.float(), (0, 0, 0, -len(values) % len(twin.ROTATION_SIGNS)))
     followed = torch.is_grad_enabled() and values.requires_grad
     return kernel.rotate(values) if fusable(values) and not followed else twin.rotate(values)

@@ -23,7 +23,7 @@ class Past:
 
     def _add(self, keys: Tensor, values: Tensor) -> None:
         first, self.count = self.count, self.count + len(keys)
-        if self.count > self._rows.shape[1]:
+        if not first or self.count > self._rows.shape[1]:
             old, self._rows = self._rows, keys.new_empty(2, 2 * first + _FIRST_STEPS * len(keys), keys.shape[1])
             if first:
                 self._rows[:, :first] = old[:, :first]
@@ -37,7 +37,11 @@ class Past:
             queries, keys, values = (product.result(part).flatten(0, 1) for part in (queries, keys, values))
             self._add(keys, values)
             lineage = lineage.flatten(0, 1)
-            if not torch.is_grad_enabled() and fusable(queries, self._rows) and lineage.shape[1] <= kernel.MOST_STEPS:
+            if (
+                not torch.is_grad_enabled()
+                and fusable(queries, self._rows)
+                and 0 < lineage.shape[1] <= kernel.MOST_STEPS
+            ):
                 return kernel.attend(queries, self._rows[:, : self.count], heads, lineage).view(shape)
         keys, values = self._rows[:, lineage]
         return multi_head_attention(queries[:, None], keys, values, heads).reshape(shape)

@@ -6,6 +6,7 @@ and rounding the result is the same arithmetic.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,14 +17,15 @@ from fpharness.kernels import blocked
 from fpharness.kernels.backends import backend_for
 from fpharness.kernels.cpu import sums
 from fpharness.kernels.cpu.target import fusable, is_transformed
-from fpharness.kernels.narrowing import narrowed, rotated
+from fpharness.kernels.derivatives import is_batched
+from fpharness.kernels.narrowing import narrowed, rotated, rounded
 from fpharness.kernels.scope import as_written
 from fpharness.kernels.surroundings import note_wide_product, surroundings
 from fpharness.kernels.units import unit_type
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.rounding import dtype_of, round_to
+from fpharness.numerics.rounding import dtype_of
 
 _DENSE = (Tensor, nn.Parameter)
 _LARGEST_KEPT = 2**22  # values. Packing a larger weight costs little more than reading it, and a copy costs memory
@@ -44,7 +46,7 @@ class Product:
         if self.dtype == torch.float32 and values.dtype == torch.float16 and self.mode.operands is None:
             return Operand(values)  # a back end widens it as it reads
         if self._roles.scaling is None:
-            return Operand(round_to(values, getattr(self._roles, role)))
+            return rounded(values, getattr(self._roles, role))
         return narrowed(values, self.mode, role, axis, self.surroundings)
 
     def inputs(self, values: Tensor, axis: int = 1) -> Operand:
@@ -139,6 +141,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), needed, product = ctx.saved_tensors, ctx.needs_input_grad, ctx.product
+        if product.mode.operands is not None and is_batched(upstream[0]):  # torch hides the bits that we would round
+            product = Product(replace(product.mode, operands=None), rows.device)
         with as_written(rows.device):
             return (
                 product.input_gradient(upstream[0], weight) if needed[0] else None,
@@ -177,4 +181,4 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> T
             if mode.operands is None:  # a narrow format is rounded to straight from the wider values
                 rows, weight = product.result(rows), product.result(weight)
             outputs = _Linear.apply(rows, weight, bias, product)
-        return outputs if inputs.dim() == 2 else outputs.view(*inputs.shape[:-1], -1)
+        return outputs if inputs.dim() == 2 else outputs.view(*inputs.shape[:-1], outputs.shape[1])

@@ -90,4 +90,4 @@ def twin_loss_terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
             raise ValueError(f"{len(logits)} rows of logits and {len(labels)} labels are not two passes")
         if fusable(logits):
             return _FusedTwinLoss.apply(logits.contiguous(), labels)
-        return _TwinLoss.apply(logits, labels)
+        return _TwinLoss.apply(logits, labels) if logits.numel() else _reference(logits, labels)
