@@ -1,0 +1,185 @@
+"""A kernel touches only memory that it may: what it is given is checked, and its scratch is not on the stack."""
+
+import faulthandler
+import multiprocessing
+import resource
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from guard_pages import guarded
+from torch import nn
+
+from fpharness.kernels.cpu import attention, matmul, search, softmax, target, twin_loss
+from fpharness.kernels.cpu.compiler import Kernel
+from fpharness.kernels.loss import loss_terms
+from fpharness.kernels.lstm_layer import lstm_layer
+from fpharness.kernels.multi_head import multi_head_attention
+from fpharness.kernels.norm import layer_norm
+from fpharness.kernels.product import linear
+from fpharness.kernels.searching import linear_layer
+from fpharness.kernels.surroundings import surrounded_by
+from fpharness.kernels.twin_loss import twin_loss_terms
+from fpharness.numerics.modes import MODES
+
+pytestmark = pytest.mark.skipif(not target.available(), reason="the fused kernels are off on this machine")
+
+
+@Kernel
+def _move(item, out, values, to, source):
+    out[item + to] = values[item + source]
+
+
+def copied(values, to=0, source=0):
+    out = torch.ones(4)
+    _move(4, 1, out, values, to, source)
+    return out.tolist()
+
+
+def with_storage_of(size, tensor):
+    tensor.untyped_storage().resize_(size)
+    return tensor
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(("to", "source"), [(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])
+def test_the_guard_catches_a_kernel_that_is_one_value_off(to, source):
+    def child():
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with guarded():
+            copied(torch.zeros(4), to, source)
+
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join()
+    assert process.exitcode == (-signal.SIGSEGV if to or source else 0)
+
+
+def test_a_tensor_whose_memory_does_not_hold_its_values_is_read_right():
+    assert copied(torch._efficientzerotensor((4,))) == copied(torch._efficientzerotensor((6,))[2:]) == [0, 0, 0, 0]
+    assert copied(torch._neg_view(torch.arange(4.0))) == [0, -1, -2, -3]
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+REFUSED = {
+    "freed": (lambda: with_storage_of(0, torch.ones(4)), "Was it freed"),
+    "too small": (lambda: with_storage_of(20, torch.ones(6)[2:]), "storage of 20 bytes"),
+    "strided": (lambda: torch.ones(8)[::2], "strides"),
+    "expanded": (lambda: torch.ones(1).expand(4), "strides"),
+    "float64": (lambda: torch.ones(4, dtype=torch.float64), "float64"),
+    "meta": (lambda: torch.ones(4, device="meta"), "on meta"),
+    "sparse": (lambda: torch.ones(4).to_sparse(), "dense"),
+    "subclass": (lambda: torch.ones(4).as_subclass(Subclass), "Subclass"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_a_kernel_cannot_read_is_refused(name):
+    make, message = REFUSED[name]
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        copied(make())
+
+
+def test_one_of_vmaps_tensors_is_refused():
+    with pytest.raises(TypeError, match="dense"):
+        torch.vmap(copied)(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("size", [0, 16])
+def test_a_layer_refuses_a_weight_that_was_freed(size):
+    with pytest.raises(RuntimeError, match="storage"):
+        linear(torch.ones(2, 8).half(), with_storage_of(size, torch.ones(3, 8).half()), None, MODES["fp16"])
+
+
+@torch.no_grad()
+def test_a_layer_that_is_ready_for_a_search_checks_its_tensors_too():
+    weight, bias = nn.Parameter(torch.ones(3, 8)), torch.ones(3)
+    with surrounded_by(ready_layers={}, rounded_weights={}):
+        with pytest.raises(ValueError, match="shape"):
+            linear_layer(torch.ones(2, 8), weight, bias[:2])
+        assert linear_layer(torch._efficientzerotensor((2, 8)), weight, bias).tolist() == [[1, 1, 1]] * 2
+        with pytest.raises(RuntimeError, match="freed"):
+            linear_layer(with_storage_of(0, torch.ones(2, 8)), weight, bias)
+
+
+@pytest.mark.parametrize("label", [-100, -1, 5, 2**40])
+def test_an_index_out_of_range_is_refused(label):
+    logits, labels, rows = torch.randn(2, 5), torch.tensor([0, label]), torch.ones(2)
+    for call in (
+        lambda: loss_terms(logits, torch.eye(5), None, labels),
+        lambda: twin_loss_terms(logits, labels),
+        lambda: softmax.gradient(logits, softmax.statistics(logits), labels, torch.ones(2), None),
+        lambda: twin_loss.gradient(logits, rows, rows, labels, torch.ones(3)),
+        lambda: search.attend(torch.ones(1, 4), torch.ones(2, 5, 4), 1, labels[None]),
+    ):
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            call()
+
+
+def test_shapes_that_do_not_fit_are_refused():
+    labels, sentences, long = torch.zeros(3, dtype=torch.long), torch.ones(2, 3, 4), torch.ones(1, 129, 4)
+    for call, message in [
+        (lambda: twin_loss_terms(torch.ones(4, 5), labels[:1]), "two passes"),
+        (lambda: twin_loss_terms(torch.ones(3, 5), labels), "two passes"),
+        (lambda: multi_head_attention(sentences, sentences, sentences[:1], 2), "shape"),
+        (lambda: multi_head_attention(sentences, sentences, sentences, 3), "3 heads"),
+        (lambda: attention.attend((long, long, long), None, 1, False), "at most 128"),
+        (lambda: search.likeliest(torch.ones(2, 5), torch.zeros(5, dtype=torch.bool), 0), "at least one"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_a_weight_that_has_shrunk_since_the_forward_pass_is_refused():
+    inputs, state = torch.ones(3, 2, 4, requires_grad=True), torch.zeros(2, 4)
+    gain, recurrent = torch.ones(4), torch.ones(16, 4)
+    normalised = layer_norm(inputs, gain, torch.ones(4), 1e-5)
+    outputs = lstm_layer(inputs, (state, state), (torch.ones(16, 4), recurrent), None, MODES["fp32"])[0]
+    gain.data, recurrent.data = torch.ones(2), torch.ones(8, 2)
+    for result in (normalised, outputs):
+        with pytest.raises(ValueError, match="shape"):
+            result.sum().backward()
+
+
+def test_threads_that_run_kernels_at_once_do_not_share_their_scratch():
+    pairs = [torch.randint(-9, 10, (2, 300, 300)).float() for _ in range(4)]
+
+    def products(pair):
+        return [matmul.matmul(*pair, torch.float32, torch.float32) for _ in range(20)]
+
+    with ThreadPoolExecutor(len(pairs)) as pool:
+        for (left, right), found in zip(pairs, pool.map(products, pairs), strict=True):
+            assert torch.equal(torch.stack(found), (left @ right).expand(20, -1, -1))
+
+
+def test_threads_with_small_stacks_can_compile_and_run_the_kernels():
+    script = """
+import os
+os.environ["OMP_STACKSIZE"] = "128K"
+import threading, torch
+from concurrent.futures import ThreadPoolExecutor
+from fpharness.kernels.lstm_layer import lstm_layer
+from fpharness.kernels.multi_head import multi_head_attention
+from fpharness.numerics.modes import MODES
+
+inputs, state, weights = torch.randn(9, 70, 64, requires_grad=True), torch.randn(2, 70, 64), torch.randn(2, 256, 64)
+
+def work(threads):
+    torch.set_num_threads(threads)
+    outputs = lstm_layer(inputs, tuple(state), tuple(weights / 8), None, MODES["mxfp4"])[0]
+    return torch.autograd.grad(multi_head_attention(outputs, outputs, outputs, 2).sum(), inputs)[0]
+
+for kibibytes in (128, 512):
+    threading.stack_size(kibibytes * 1024)
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(work, (2, 2)))
+    assert all(torch.equal(each, work(1)) for each in found)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

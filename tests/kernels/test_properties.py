@@ -1,0 +1,406 @@
+"""Every kernel against a reference, between guard pages, on empty, odd and strided tensors.
+
+Where torch has the function, the reference is torch's own in FP64, and so are its derivatives.
+"""
+
+import math
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+from guard_pages import fenced, guarded, guarded_when_bound
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fpharness.kernels import units
+from fpharness.kernels.attention import attend
+from fpharness.kernels.cpu import gradients, matmul, target
+from fpharness.kernels.dropout import dropout
+from fpharness.kernels.embedding import look_up
+from fpharness.kernels.likeliest import likeliest
+from fpharness.kernels.loss import loss_terms
+from fpharness.kernels.lstm import lstm_step
+from fpharness.kernels.lstm_layer import lstm_layer
+from fpharness.kernels.multi_head import multi_head_attention
+from fpharness.kernels.narrowing import narrowed, rotated
+from fpharness.kernels.norm import layer_norm
+from fpharness.kernels.past import Past
+from fpharness.kernels.product import column_sums, linear
+from fpharness.kernels.routing import computing_in
+from fpharness.kernels.searching import linear_layer
+from fpharness.kernels.surroundings import Surroundings, surrounded_by
+from fpharness.kernels.twin_loss import twin_loss_terms
+from fpharness.numerics.modes import MODES
+from fpharness.numerics.rounding import Dice
+
+pytestmark = pytest.mark.skipif(not target.available(), reason="the fused kernels are off on this machine")
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+PLAIN_MODES = {torch.float32: MODES["fp32"], torch.float16: MODES["fp16"], torch.bfloat16: MODES["bf16"]}
+NARROW_MODES = [name for name, mode in MODES.items() if mode.operands]
+NO_KERNEL = set()
+
+
+def _with_gaps(values, step):
+    """What lies between the values would spoil any result that read it."""
+    room = values.new_full(
+        (*values.shape[:-1], step * values.shape[-1] + 3), math.nan if values.is_floating_point() else 99
+    )
+    return room[..., 3::step].copy_(values)
+
+
+LAYOUTS = {
+    "contiguous": lambda values: values,
+    "transposed": lambda values: values.transpose(0, -1).contiguous().transpose(0, -1),
+    "rows apart": partial(_with_gaps, step=1),
+    "values apart": partial(_with_gaps, step=2),
+    "expanded": lambda values: values[:1].expand(values.shape),
+    "negative view": lambda values: torch._neg_view(-values),
+    "zero tensor": lambda values: torch._efficientzerotensor(values.shape, dtype=values.dtype),
+}
+layouts = st.sampled_from(list(LAYOUTS))
+types = st.sampled_from(list(TOLERANCES))
+
+
+def sizes(most, least=0):
+    """Mostly just around the edge of a vector, a tile or a block."""
+    edges = [0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 47, 49, 63, 65, 127, 128, 129, 257, 513, 1025, 2100, 4099]
+    return st.sampled_from([size for size in edges if least <= size <= most])
+
+
+def for_examples(count, /, **strategies):
+    """A failing example is not shrunk, since each step of that may compile a kernel."""
+    return lambda test: settings(max_examples=count, phases=[Phase.generate])(given(data=st.data(), **strategies)(test))
+
+
+def laid_out(data, values):
+    return LAYOUTS[data.draw(layouts)](values) if values.dim() and values.numel() else values
+
+
+def tensors(data, dtype, *shapes):
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    return [laid_out(data, torch.randn(shape).to(dtype)) for shape in shapes]
+
+
+def leaf(values):
+    """Autograd's zero tensor only ever arrives as a gradient, and torch's own functions take it as nothing else."""
+    return (values.clone() if values._is_zerotensor() else values).detach().requires_grad_()
+
+
+def exact(values):
+    return values.detach().clone().double()
+
+
+def assert_near(found, expected, tolerance):
+    """The values are of the order of one, and a sum of them may cancel."""
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.shape == theirs.shape
+        assert (exact(ours) - exact(theirs)).norm() <= tolerance * (exact(theirs).norm() + theirs.numel() ** 0.5)
+
+
+@contextmanager
+def running(kernels, *operands):
+    """Between guard pages. These kernels must run, unless an operand is empty."""
+    with guarded() as ran, patch.object(units, "CPU_IS_AMD", True):  # or else a library would take some products
+        yield
+    assert ran >= kernels or not all(operand.numel() for operand in operands)
+
+
+def without_kernels():
+    return patch.object(target, "available", lambda: False)
+
+
+def derivatives(outputs, inputs, upstream, directions):
+    """The gradients: alone, two in a batch, and with a graph. Then the derivatives of those along ``directions``."""
+    grad = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
+    upstream = [each.detach().requires_grad_() for each in upstream]
+    pairs = [torch.stack([each, each * -2]).detach() for each in upstream]
+    first = grad(outputs, inputs, upstream, create_graph=True)
+    second = grad(first, [*inputs, *upstream], directions, materialize_grads=True)
+    return *grad(outputs, inputs, upstream), *grad(outputs, inputs, pairs, is_grads_batched=True), *first, *second
+
+
+def assert_agree(data, function, reference, inputs, kernels, tolerance=None):
+    """In their outputs, and in their first and second derivatives. Both functions return a tuple."""
+    dtype = inputs[0].dtype
+    ours, theirs = (
+        [leaf(each) for each in inputs],
+        [exact(each).requires_grad_() for each in inputs],
+    )
+    directions = [torch.randn(each.shape).to(dtype) for each in inputs]
+    with running(kernels, *inputs):
+        with computing_in(PLAIN_MODES[dtype], torch.device("cpu")):
+            outputs = function(*ours)
+        upstream = [tensors(data, each.dtype, each.shape)[0] for each in outputs]
+        found = *outputs, *derivatives(outputs, ours, upstream, directions)
+    outputs = reference(*theirs)
+    expected = *outputs, *derivatives(outputs, theirs, [*map(exact, upstream)], [*map(exact, directions)])
+    assert_near(found, expected, tolerance or TOLERANCES[dtype])
+
+
+def in_a_tuple(function, **options):
+    return lambda *arguments: (function(*arguments, **options),)
+
+
+def product_units():
+    names = {torch.bfloat16: "avx512_bf16", torch.int8: "avx512_vnni"}
+    return [torch.float32, *(unit for unit, name in names.items() if units.CPU_FEATURES.get(name))]
+
+
+def integers(data, dtype, *shapes):
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    return [laid_out(data, torch.randint(-9, 10, shape).to(dtype)) for shape in shapes]
+
+
+@pytest.mark.parametrize("unit", product_units(), ids=str)
+@for_examples(25, height=sizes(65, 1), width=sizes(257, 1), depth=sizes(2100, 1))
+def test_the_product_of_small_integers_is_exact(data, unit, height, width, depth):
+    left, right = integers(data, unit, (height, depth), (depth, width))
+    bias, rows, columns = integers(data, torch.float32, (width,), (height, 1), (1, width))
+    expected = exact(left) @ exact(right)
+    with running({"matmul._pack", "matmul._multiply"}):
+        plain = matmul.matmul(left, right, unit, torch.float32)
+        added = matmul.matmul(left, right, unit, torch.ones(height, width))
+        scaled = matmul.matmul(left, matmul.pack(right, unit), unit, torch.bfloat16, bias, rows, columns)
+    assert torch.equal(plain.double(), expected) and torch.equal(added.double(), expected + 1)
+    assert torch.equal(scaled, (expected * exact(rows) * exact(columns) + exact(bias)).float().bfloat16())
+
+
+@for_examples(15, height=sizes(17, 2), width=sizes(17, 2), depth=sizes(2100, 257))
+def test_a_small_weights_gradient_is_exact(data, height, width, depth):
+    left, right = (torch.randint(-9, 10, (depth, size)).half() for size in (height, width))
+    left, right = (LAYOUTS[data.draw(st.sampled_from(["contiguous", "rows apart"]))](each) for each in (left, right))
+    with running({"matmul._multiply_slices"}):
+        assert torch.equal(matmul.matmul(left.T, right, torch.float32, torch.float32), left.T.float() @ right.float())
+
+
+@for_examples(20, dtype=types, height=sizes(257), width=sizes(129))
+def test_the_sums_of_columns_are_exact(data, dtype, height, width):
+    (values,) = integers(data, dtype, (height, width))
+    with running({"sums._add_up"}, values):
+        assert torch.equal(column_sums(values, torch.float32).double(), exact(values).sum(0))
+
+
+@for_examples(20, dtype=types, size=sizes(4099, 1))
+def test_measuring_and_unscaling_a_gradient(data, dtype, size):
+    values = tensors(data, dtype, (size,))[0].contiguous()
+    with running({"gradients._squares", "gradients._scale"}):
+        found = gradients.euclidean_norm(values), gradients.widened(values, 0.25)
+    assert_near(found, (exact(values).norm(), exact(values) / 4), 1e-6)
+
+
+@for_examples(25, dtype=types, batch=sizes(3), rows=sizes(9), depth=sizes(33), width=sizes(33))
+def test_a_linear_layer(data, dtype, batch, rows, depth, width):
+    inputs = tensors(data, dtype, (batch, rows, depth), (width, depth), (width,))
+    assert_agree(data, in_a_tuple(linear, mode=PLAIN_MODES[dtype]), in_a_tuple(F.linear), inputs, {"sums._add_up"})
+
+
+@for_examples(25, dtype=types, rows=sizes(129), width=sizes(65))
+def test_the_norm(data, dtype, rows, width):
+    def reference(values, weight, bias):
+        centred = values - values.mean(1, keepdim=True)
+        return (centred * (centred.square().mean(1, keepdim=True) + 0.5).rsqrt() * weight + bias,)
+
+    inputs = tensors(data, dtype, (rows, width), (width,), (width,))
+    assert_agree(data, in_a_tuple(layer_norm, eps=0.5), reference, inputs, {"norm._normalise", "norm._normalise_back"})
+
+
+@for_examples(30, dtype=types, batch=sizes(2), length=sizes(128), span=sizes(128), size=sizes(33, 1))
+def test_attention(data, dtype, batch, length, span, size):
+    heads, causal = data.draw(st.integers(1, 3)), data.draw(st.booleans())
+    inputs = tensors(data, dtype, *((batch, count, heads * size) for count in (length, span, span)))
+    padding = None if causal else data.draw(st.sampled_from([0.3, 1])) > torch.rand(span, batch).T
+
+    def reference(*operands):
+        operands = (operand.unflatten(2, (heads, size)).transpose(1, 2) for operand in operands)
+        with sdpa_kernel(SDPBackend.MATH):
+            mixed = F.scaled_dot_product_attention(*operands, None if causal else ~padding[:, None, None], 0, causal)
+        return (mixed.transpose(1, 2).flatten(2),)
+
+    function = in_a_tuple(multi_head_attention, heads=heads, padding=padding, causal=causal)
+    assert_agree(data, function, reference, inputs, {"attention._attend"})
+
+
+@for_examples(20, batch=sizes(3), length=sizes(7), span=sizes(9), width=sizes(17, 1))
+def test_additive_attention(data, batch, length, span, width):
+    def function(queries, keys, values, *additive):
+        return attend(queries, keys, values, torch.zeros(batch, span, dtype=torch.bool), additive)
+
+    def reference(queries, keys, values, v, gain, bias):
+        weights = (gain * (queries[:, :, None] + keys[:, None] + bias).tanh() @ (v / v.norm())).softmax(2)
+        return weights @ values, weights
+
+    sequences = tensors(data, torch.float32, *((batch, count, width) for count in (length, span, span)))
+    assert_agree(
+        data, function, reference, [*sequences, torch.rand(width) + 1, *map(torch.randn, [(), width])], NO_KERNEL
+    )
+
+
+def cross_entropies(logits, labels):
+    return tuple(F.cross_entropy(logits, labels, reduction="sum", label_smoothing=share) for share in (0.0, 1.0))
+
+
+@for_examples(25, dtype=types, rows=sizes(17), depth=sizes(7), vocabulary=sizes(65, 1))
+def test_the_loss(data, dtype, rows, depth, vocabulary):
+    inputs = tensors(data, dtype, (rows, depth), (vocabulary, depth), (vocabulary,))
+    labels = laid_out(data, torch.randint(vocabulary, (rows,)))
+    function = partial(loss_terms, labels=labels)
+    kernels = {"softmax._statistics", "softmax._gradient"}
+    assert_agree(
+        data, function, lambda *operands: cross_entropies(F.linear(*operands), labels.clone()), inputs, kernels
+    )
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@for_examples(20, dtype=types, pairs=sizes(9), vocabulary=sizes(65, 1))
+def test_the_loss_of_r_drop(data, fused, dtype, pairs, vocabulary):
+    def reference(logits):
+        p, q = logits.log_softmax(1).tensor_split(2)
+        both_ways = sum(F.kl_div(a, b, reduction="sum", log_target=True) for a, b in ((p, q), (q, p)))
+        return *cross_entropies(logits, labels.clone()), both_ways / 2
+
+    inputs = tensors(data, dtype, (2 * pairs, vocabulary))
+    labels = laid_out(data, torch.randint(vocabulary, (2 * pairs,)))
+    kernels = {"twin_loss._divergences", "twin_loss._gradient"} if fused else NO_KERNEL
+    with patch.object(target, "available", lambda: fused):
+        assert_agree(data, partial(twin_loss_terms, labels=labels), reference, inputs, kernels)
+
+
+@for_examples(20, dtype=types, rows=sizes(65), width=sizes(65))
+def test_dropout(data, dtype, rows, width):
+    def dropped(values):
+        torch.manual_seed(rows)
+        return (dropout(values, 0.5),)
+
+    with without_kernels():
+        (mask,) = dropped(torch.ones(rows, width))
+    assert_agree(data, dropped, lambda values: (values * mask,), tensors(data, dtype, (rows, width)), {"dropout._drop"})
+
+
+@for_examples(15, dtype=types, count=sizes(33, 1), rows=sizes(9, 1), width=sizes(17, 1))
+def test_looking_up_rows(data, dtype, count, rows, width):
+    inputs, ids = tensors(data, dtype, (rows, width)), torch.randint(rows, (2, count))
+    assert_agree(data, in_a_tuple(partial(look_up, ids)), lambda table: (table[ids],), inputs, NO_KERNEL)
+
+
+def lstm_operands(data, dtype, length, batch, depth, width):
+    """The inputs, the state and the weights."""
+    weights = [
+        laid_out(data, torch.randn(4 * width, size).div(max(size, 1) ** 0.5).to(dtype)) for size in (depth, width)
+    ]
+    inputs, hidden, cell, *biases = tensors(
+        data, dtype, (length, batch, depth), *[(batch, width)] * 2, *[(4 * width,)] * 2
+    )
+    return [inputs, hidden, cell, *weights, *biases]
+
+
+@for_examples(25, dtype=types, length=sizes(3, 1), batch=sizes(7), depth=sizes(9, 1), width=sizes(33, 1))
+def test_an_lstm_that_is_called_twice(data, dtype, length, batch, depth, width):
+    """The second call's state descends from its weights."""
+    operands, reverse = lstm_operands(data, dtype, length, batch, depth, width), data.draw(st.booleans())
+
+    def function(inputs, hidden, cell, *weights):
+        _, state = lstm_layer(inputs, (hidden, cell), weights, None, PLAIN_MODES[dtype], reverse)
+        outputs, (_, cell) = lstm_layer(inputs, state, weights, None, PLAIN_MODES[dtype], reverse)
+        return outputs, cell
+
+    def reference(inputs, hidden, cell, *weights):
+        twice = (inputs.flip(0) if reverse else inputs).repeat(2, 1, 1)
+        outputs, _, cell = torch.lstm(twice, (hidden[None], cell[None]), weights, True, 1, 0.0, False, False, False)
+        return outputs[length:].flip(0) if reverse else outputs[length:], cell[0]
+
+    assert_agree(data, function, reference, operands, {"steps._forward", "steps._backward"})
+
+
+@pytest.mark.parametrize("mode", ["fp8", "mxfp4", "nvfp4", "int8"])
+@for_examples(8, length=sizes(3, 1), batch=sizes(17), depth=sizes(9, 1), width=sizes(33, 1))
+def test_a_narrow_lstm_with_padding(data, mode, length, batch, depth, width):
+    operands = [leaf(each) for each in lstm_operands(data, torch.float32, length, batch, depth, width)]
+    padding = torch.rand(length, batch, 1) < 0.3
+    upstream = tensors(data, torch.bfloat16, (length, batch, width), (batch, width))
+
+    def work():
+        with surrounded_by(dice=Dice()):
+            outputs, (_, cell) = lstm_layer(operands[0], tuple(operands[1:3]), operands[3:], padding, MODES[mode])
+            return outputs, cell, *torch.autograd.grad((outputs, cell), operands, upstream)
+
+    with running({"steps._forward", "steps._backward"}, *operands):
+        found = work()
+    with without_kernels():
+        assert_near(found, work(), 1e-2)
+
+
+@for_examples(15, dtype=types, batch=sizes(9), depth=sizes(9, 1), width=sizes(33, 1))
+def test_one_step_of_an_lstm(data, dtype, batch, depth, width):
+    (inputs,), hidden, cell, *weights = lstm_operands(data, dtype, 1, batch, depth, width)
+    with torch.no_grad(), running({"cell._step"}, inputs):
+        found = lstm_step(inputs, (hidden, cell), weights)
+    assert_near(
+        found, torch.lstm_cell(exact(inputs), [exact(hidden), exact(cell)], *map(exact, weights)), TOLERANCES[dtype]
+    )
+
+
+@pytest.mark.parametrize("mode", NARROW_MODES)
+@for_examples(10, height=sizes(33), width=sizes(65), role=st.sampled_from(["inputs", "weights", "gradients"]))
+def test_narrowing_gives_the_same_bits(data, mode, height, width, role):
+    (values,), axis = tensors(data, torch.float32, (height, width)), data.draw(st.integers(0, 1))
+    by_columns = MODES[mode].roles.scaling.group == "axis" and not axis
+    with running({"scaling._narrow_columns" if by_columns else "scaling._narrow"}, values):
+        found = narrowed(values, MODES[mode], role, axis, Surroundings()).values()
+    with without_kernels():
+        assert torch.equal(found, narrowed(values.clone(), MODES[mode], role, axis, Surroundings()).values())
+    assert found.shape == values.shape
+
+
+@for_examples(15, dtype=types, height=sizes(33), width=sizes(33))
+def test_the_rotation_gives_the_same_bits(data, dtype, height, width):
+    (values,) = tensors(data, dtype, (height, width))
+    with running({"scaling._rotate"}, values):
+        found = rotated(values)
+    with without_kernels():
+        assert torch.equal(found, rotated(values))
+    assert_near([found.T @ found], [exact(values).T @ exact(values)], 1e-5)
+
+
+@pytest.mark.parametrize("mode", ["fp16", "nvfp4", "int8"])
+@for_examples(8, rows=sizes(9, 1), depth=sizes(2100, 1), width=sizes(65, 1), at_end=st.booleans())
+def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(data, mode, rows, depth, width, at_end):
+    mode, ready = MODES[mode].for_inference(), {}
+    inputs, *weights = tensors(data, getattr(torch, mode.storage.dtype), (rows, depth), (width, depth), (width,))
+    weights = [nn.Parameter(each.clone()) for each in weights]
+    with torch.no_grad(), computing_in(mode, inputs.device):
+        with running(NO_KERNEL):
+            expected = linear_layer(inputs, *weights)
+        with surrounded_by(ready_layers=ready, rounded_weights={}), guarded_when_bound(at_end):
+            assert torch.equal(linear_layer(inputs, *weights), expected)
+            assert torch.equal(linear_layer(fenced(inputs.clone().contiguous(), at_end), *weights), expected)
+    assert [layer is not None for layer, _ in ready.values()] == [True]
+
+
+@for_examples(20, dtype=types, beam=sizes(3), steps=sizes(17, 1), size=sizes(33, 1), heads=st.integers(1, 3))
+def test_attention_to_the_past(data, dtype, beam, steps, size, heads):
+    queries, keys, values = tensors(data, dtype, *[(2, beam, heads * size)] * 3)
+    lineage = laid_out(data, torch.randint(max(2 * beam, 1), (2, beam, steps)))
+    with torch.no_grad(), running({"search._attend"}, queries):
+        found = Past().attend(queries, keys, values, heads, lineage)
+    seen = (
+        exact(each).flatten(0, 1)[lineage.clone()].unflatten(3, (heads, size)).transpose(2, 3)
+        for each in (keys, values)
+    )
+    expected = F.scaled_dot_product_attention(exact(queries).unflatten(2, (heads, 1, size)), *seen)
+    assert_near([found], [expected.flatten(2)], TOLERANCES[dtype])
+
+
+@for_examples(25, dtype=types, rows=sizes(3), width=sizes(257, 1), spare=sizes(3), k=sizes(17))
+def test_the_likeliest_tokens(data, dtype, rows, width, spare, k):
+    (logits,), k = tensors(data, dtype, (rows, width + spare)), min(k, width)
+    banned = torch.rand(2 * width)[::2] < 0.3
+    with running({"search._likeliest"} if k else NO_KERNEL, logits):
+        found, ids = likeliest(logits, banned, k)
+    allowed = exact(logits).log_softmax(1)[:, :width].masked_fill(banned, -math.inf)
+    torch.testing.assert_close(found, allowed.topk(k).values.float())
+    torch.testing.assert_close(found, allowed.gather(1, ids).float().where(found.isfinite(), -math.inf))
