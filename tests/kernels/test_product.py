@@ -1,10 +1,13 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from fpharness import wrap
-from fpharness.kernels import onednn
+from fpharness.kernels import blocked, native, onednn, units
+from fpharness.kernels.cpu import target
 from fpharness.kernels.loss import loss_terms
 from fpharness.kernels.product import linear
 from fpharness.kernels.routing import computing_in
@@ -24,12 +27,22 @@ TYPES = {  # of x and W, of dy, and of the results
 
 @pytest.fixture(params=["native", "onednn", "blocked"])
 def backend(request, monkeypatch):
+    """A back end's ``matmul``, which counts its calls. It gets even the smallest products, on any make of CPU."""
     if request.param != "blocked":
         request.getfixturevalue("without_kernels")
+    elif not target.available():
+        pytest.skip("the fused kernels are off on this machine")
     if request.param == "onednn" and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(onednn, "IS_FASTER", request.param == "onednn")
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(blocked, "_FEWEST_IN_FP32", 1)
+    monkeypatch.setattr(units, "CPU_IS_AMD", True)
+    if request.param == "onednn":  # it leaves half products to a CPU that has units for them
+        monkeypatch.setattr(units, "CPU_HALF_UNITS", dict.fromkeys(units.CPU_HALF_UNITS, False))
+    module = {"native": native, "onednn": onednn, "blocked": blocked}[request.param]
+    monkeypatch.setattr(module, "matmul", matmul := Mock(wraps=module.matmul))
+    return matmul
 
 
 @pytest.mark.parametrize(("row", "dtype"), [(E4M3, torch.float8_e4m3fn), (E5M2, torch.float8_e5m2)])
@@ -54,6 +67,7 @@ def test_each_of_the_three_products_rounds_its_operands_by_role(backend, mode, r
     x, w, dy = x.detach().to(forward_type).double(), w.detach().to(forward_type).double(), dy.to(gradient_type).double()
     for ours, exact in zip(found, (x @ w.T, dy @ w, dy.T @ x), strict=True):
         torch.testing.assert_close(ours.to(result_type), exact.to(result_type))
+    assert backend.call_count == (0 if (mode.name, reach) == ("fp32", "routed") else 3)  # FP32 has no scope
 
 
 def test_the_fused_loss_is_told_its_formats_too(backend):
@@ -62,6 +76,7 @@ def test_the_fused_loss_is_told_its_formats_too(backend):
         fused = loss_terms(states, weight, None, torch.arange(6))[0]
         plain = F.cross_entropy(F.linear(states, weight), torch.arange(6), reduction="sum")
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (states, weight))) for loss in (fused, plain)))
+    assert backend.call_count == 6
 
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "amp"])

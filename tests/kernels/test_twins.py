@@ -6,9 +6,11 @@ import subprocess
 import sys
 from functools import partial
 from itertools import product as combinations
+from pathlib import Path
 
 import pytest
 import torch
+from guard_pages import guarded
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -17,6 +19,7 @@ from fpharness.kernels.cpu import matmul, target
 from fpharness.kernels.dropout import dropout
 from fpharness.kernels.likeliest import likeliest
 from fpharness.kernels.loss import loss_terms
+from fpharness.kernels.lstm import lstm_stack
 from fpharness.kernels.multi_head import multi_head_attention
 from fpharness.kernels.narrowing import narrowed, rotated
 from fpharness.kernels.norm import layer_norm
@@ -36,15 +39,19 @@ in_each_type = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 @pytest.fixture
 def both(monkeypatch):
-    """What ``work`` gives through the kernels, and through their twins."""
+    """What ``work`` gives through the kernels, of which those named must run, and through their twins."""
 
-    def run(work):
+    def run(work, *kernels):
         torch.manual_seed(0)
-        fused = work()
-        with monkeypatch.context() as patch:
+        with guarded() as ran:
+            fused = work()
+        assert kernels and ran >= set(kernels)
+        with monkeypatch.context() as patch, guarded() as ran:
             patch.setattr(target, "available", lambda: False)
             torch.manual_seed(0)
-            return fused, work()
+            plain = work()
+        assert not ran
+        return fused, plain
 
     return run
 
@@ -99,7 +106,7 @@ def test_no_result_depends_on_the_number_of_threads():
 
 @in_each_type
 def test_dropout_draws_the_same_mask(both, dtype):
-    found, expected = both(lambda: with_gradients(partial(dropout, p=0.3), (37, 59), dtype=dtype))
+    found, expected = both(lambda: with_gradients(partial(dropout, p=0.3), (37, 59), dtype=dtype), "dropout._drop")
     assert all(torch.equal(ours == 0, theirs == 0) for ours, theirs in zip(found, expected, strict=True))
     assert_near(found, expected, TOLERANCES[dtype])
 
@@ -112,7 +119,7 @@ def test_an_embedding_and_the_update_of_its_large_gradient(both, mode):
         result = wrapper.step(loss, torch.optim.SGD(wrapper.parameters(), 100))
         return torch.tensor(result.grad_norm), *wrapper.parameters()
 
-    assert_near(*both(work), 2e-6)
+    assert_near(*both(work, "gradients._squares", "gradients._scale"), 2e-6)
 
 
 @in_each_type
@@ -120,7 +127,8 @@ def test_the_loss(both, dtype):
     def loss(*operands):
         return torch.stack(loss_terms(*operands, torch.arange(13) * 2))
 
-    assert_near(*both(lambda: with_gradients(loss, (13, 7), (37, 7), (37,), dtype=dtype)), TOLERANCES[dtype])
+    work = partial(with_gradients, loss, (13, 7), (37, 7), (37,), dtype=dtype)
+    assert_near(*both(work, "softmax._statistics", "softmax._gradient"), TOLERANCES[dtype])
 
 
 @in_each_type
@@ -128,7 +136,8 @@ def test_the_loss_of_r_drop(both, dtype):
     def loss(logits):
         return torch.stack(twin_loss_terms(logits * 3, torch.tensor([0, 36, 17]).repeat(2)))
 
-    assert_near(*both(lambda: with_gradients(loss, (6, 37), dtype=dtype)), TOLERANCES[dtype])
+    work = partial(with_gradients, loss, (6, 37), dtype=dtype)
+    assert_near(*both(work, "twin_loss._divergences", "twin_loss._gradient"), TOLERANCES[dtype])
 
 
 @in_each_type
@@ -139,7 +148,7 @@ def test_the_norm(both, dtype):
         ):
             return with_gradients(partial(layer_norm, eps=1e-5), (3, 70, 21), (21,), (21,), dtype=dtype)
 
-    assert_near(*both(work), 3 * TOLERANCES[dtype])
+    assert_near(*both(work, "norm._normalise", "norm._normalise_back"), 3 * TOLERANCES[dtype])
 
 
 @in_each_type
@@ -150,7 +159,7 @@ def test_attention(both, dtype, length, span, causal):
     padding = None if causal else torch.arange(span) > torch.tensor([[span], [span // 2]])
     attend = partial(multi_head_attention, heads=3, padding=padding, causal=causal)
     shapes = [(2, count, 3 * 17) for count in (length, span, span)]
-    assert_near(*both(lambda: with_gradients(attend, *shapes, dtype=dtype)), 2 * TOLERANCES[dtype])
+    assert_near(*both(lambda: with_gradients(attend, *shapes, dtype=dtype), "attention._attend"), 2 * TOLERANCES[dtype])
 
 
 @torch.no_grad()
@@ -163,7 +172,7 @@ def test_attention_to_the_past(both):
             outputs.append(past.attend(*torch.randn(3, 2, 3, 34), 2, lineage))
         return outputs
 
-    assert_near(*both(work), 2e-6)
+    assert_near(*both(work, "search._attend"), 2e-6)
 
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "amp-bf16", "fp8", "mxfp4", "nvfp4", "int8"])
@@ -181,12 +190,17 @@ def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(monkeypatch, mod
 
 def test_the_likeliest_tokens(both):
     banned = torch.arange(333) % 3 == 0
-    (found, ids), (expected, expected_ids) = both(lambda: likeliest(torch.randn(9, 337), banned, 5))
+    (found, ids), (expected, expected_ids) = both(
+        lambda: likeliest(torch.randn(9, 337), banned, 5), "search._likeliest"
+    )
     assert torch.equal(ids, expected_ids) and torch.allclose(found, expected)
 
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "bf16", "fp8", "mxfp4", "nvfp4", "int8"])
-def test_an_lstm_of_uneven_sentences_in_both_directions(both, mode):
+def test_an_lstm_of_uneven_sentences_in_both_directions(both, monkeypatch, mode):
+    if mode == "fp32":  # it has no scope, which would lead torch's layer to ours
+        monkeypatch.setattr(torch._VF, "lstm", lambda *args: lstm_stack(args, MODES[mode]))
+
     def work():
         wrap(layer := nn.LSTM(5, 19, bidirectional=True), mode)
         inputs = torch.randn(6, 3, 5, requires_grad=True)
@@ -194,7 +208,7 @@ def test_an_lstm_of_uneven_sentences_in_both_directions(both, mode):
         total = sum((part * torch.randn(part.shape)).sum() for part in (outputs.data, *state))
         return outputs.data, *state, *torch.autograd.grad(total, [inputs, *layer.parameters()])
 
-    assert_near(*both(work), {"fp32": 2e-6, "fp16": 1e-3}.get(mode, 1e-2))
+    assert_near(*both(work, "steps._forward", "steps._backward"), {"fp32": 2e-6, "fp16": 1e-3}.get(mode, 1e-2))
 
 
 @pytest.mark.parametrize("name", [name for name, mode in MODES.items() if mode.operands])
@@ -203,7 +217,10 @@ def test_narrowing_gives_the_same_bits(both, name):
     values[3], values[:, 40] = 0, 1e-40
     for role, axis in combinations(("weights", "gradients"), (0, 1)):
         work = partial(narrowed, values, MODES[name], role, axis)
-        assert torch.equal(*both(lambda work=work: work(Surroundings()).values()))
+        kernel = (
+            "scaling._narrow_columns" if MODES[name].roles.scaling.group == "axis" and not axis else "scaling._narrow"
+        )
+        assert torch.equal(*both(lambda work=work: work(Surroundings()).values(), kernel))
 
 
 def test_an_lstms_rounding_is_tallied_at_every_step(both):
@@ -213,11 +230,11 @@ def test_an_lstms_rounding_is_tallied_at_every_step(both):
             model(pack_padded_sequence(torch.randn(6, 3, 5), [6, 4, 1]))[0].data.square().sum().backward()
         return torch.tensor([[role.flushed, role.error] for role in probe.layers()["0"].rounding.values()])
 
-    torch.testing.assert_close(*both(work), rtol=1e-3, atol=0)
+    torch.testing.assert_close(*both(work, "steps._forward", "steps._backward"), rtol=1e-3, atol=0)
 
 
 def test_the_rotation(both):
-    assert torch.equal(*both(lambda: rotated(torch.randn(37, 21))))
+    assert torch.equal(*both(lambda: rotated(torch.randn(37, 21)), "scaling._rotate"))
 
 
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
@@ -249,17 +266,8 @@ def test_losing_the_kernels_is_said_once_unless_it_was_asked_for(monkeypatch, ca
 
 
 @pytest.mark.skipif(target.LANES == 8, reason="this CPU has run them with AVX2 already")
-def test_all_of_these_hold_with_avx2():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        "not float16 and not ocp",
-    ]
+def test_all_of_these_and_the_properties_hold_with_avx2():
+    files = __file__, Path(__file__).with_name("test_properties.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, capture_output=True, text=True)
     assert done.returncode == 0 and "with AVX2 already" in done.stdout, done.stdout[-3000:]
