@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from fpharness.kernels.cpu import compiler
-from fpharness.kernels.cpu.buffers import buffer
+from fpharness.kernels.cpu.buffers import Checked, buffer
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -36,6 +36,10 @@ def _fence_all(argument, at_end, copies):
     """``copies`` gets each tensor and its copy. A tensor that is passed twice has one."""
     if isinstance(argument, tuple):
         return getattr(argument, "_make", tuple)([_fence_all(each, at_end, copies) for each in argument])
+    if isinstance(argument, Checked):  # it may be strided, so take its memory from the first value to the last
+        shape, strides = argument.tensor.shape, argument.tensor.stride()
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        argument = argument.tensor.as_strided((last + 1,), (1,))
     if not isinstance(argument, torch.Tensor):
         return argument
     tensor = buffer(argument)

@@ -66,12 +66,13 @@ def multi_head_attention(
     """From ``queries`` [B, T, H], and ``keys`` and ``values`` [B, S, H] with their ``padding`` [B, S], to [B, T, H]."""
     operands, mode = (queries, keys, values), current_mode()
     if not dropout and fusable(*operands):
-        product = Product(mode_for(mode, operands), queries.device)
-        with as_written(queries.device):
+        product = Product(mode_for(mode, operands), device := queries.device)
+        with as_written(device):
             if max(queries.shape[1], keys.shape[1], queries.shape[2] // heads) <= kernel.LONGEST:
-                return _Attention.apply(
-                    *(product.result(each).contiguous() for each in operands), padding, heads, causal
-                )
+                rounded = [product.result(each).contiguous() for each in operands]
+                if torch.is_grad_enabled():
+                    return _Attention.apply(*rounded, padding, heads, causal)
+                return kernel.attend(rounded, padding, heads, causal)[0]
     queries, keys, values = (_by_head(operand, heads) for operand in operands)
     visible = None if padding is None else ~padding[:, None, None]
     with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else nullcontext():

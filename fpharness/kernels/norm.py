@@ -35,10 +35,10 @@ class _LayerNorm(torch.autograd.Function):
 
 def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Over the last axis. The result has the weight's type, as it has by a scope's rule for torch's own."""
-    with as_written(values.device):
-        if fusable(values, weight, bias) and values.shape[-1:] == weight.shape == bias.shape:
-            operands = values.contiguous(), weight, bias, float(eps)
-            if torch.is_grad_enabled():
-                return _LayerNorm.apply(*operands)
-            return kernel.normalise(*operands, weight.dtype)[0]
+    if fusable(values, weight, bias):
+        with torch._C.DisableTorchFunction():  # cheaper than as_written, and autocast has nothing to change here
+            if values.shape[-1:] == weight.shape == bias.shape:
+                if torch.is_grad_enabled():
+                    return _LayerNorm.apply(values.contiguous(), weight, bias, float(eps))
+                return kernel.normalise(values, weight, bias, float(eps), weight.dtype)[0]
     return _reference(values, weight, bias, eps)

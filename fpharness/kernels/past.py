@@ -22,7 +22,7 @@ class Past:
         self.count, self._rows = 0, torch.empty(2, 0, 0)
 
     def _add(self, keys: Tensor, values: Tensor) -> None:
-        first, self.count = self.count, self.count + len(keys)
+        first, self.count = self.count, self.count + keys.shape[0]
         if not first or self.count > self._rows.shape[1]:
             old, self._rows = self._rows, keys.new_empty(2, 2 * first + _FIRST_STEPS * len(keys), keys.shape[1])
             if first:

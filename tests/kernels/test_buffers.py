@@ -69,7 +69,7 @@ class Subclass(torch.Tensor):
 
 REFUSED = {
     "freed": (lambda: with_storage_of(0, torch.ones(4)), "Was it freed"),
-    "too small": (lambda: with_storage_of(20, torch.ones(6)[2:]), "storage of 20 bytes"),
+    "too small": (lambda: with_storage_of(20, torch.ones(6)[2:]), "outgrows its storage"),
     "strided": (lambda: torch.ones(8)[::2], "strides"),
     "expanded": (lambda: torch.ones(1).expand(4), "strides"),
     "float64": (lambda: torch.ones(4, dtype=torch.float64), "float64"),
@@ -84,6 +84,14 @@ def test_what_a_kernel_cannot_read_is_refused(name):
     make, message = REFUSED[name]
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         copied(make())
+
+
+def test_the_checks_leave_autograd_free_to_add_to_a_result_in_place():
+    inputs, ones, addresses = torch.randn(3, 4, requires_grad=True) * 1, torch.ones(4), []
+    branches = [layer_norm(inputs, ones, ones, 1e-5) for _ in range(2)]
+    for branch in branches:
+        branch.grad_fn.register_hook(lambda gradients, _: addresses.append(gradients[0].data_ptr()))
+    assert torch.autograd.grad(sum(branches).sum(), inputs)[0].data_ptr() in addresses
 
 
 def test_one_of_vmaps_tensors_is_refused():

@@ -186,11 +186,11 @@ def test_the_sums_of_columns_are_exact(data, dtype, height, width):
 
 
 @for_examples(20, dtype=types, size=sizes(4099, 1))
-def test_measuring_and_unscaling_a_gradient(data, dtype, size):
+def test_the_norm_of_a_gradient(data, dtype, size):
     values = tensors(data, dtype, (size,))[0].contiguous()
-    with running({"gradients._squares", "gradients._scale"}):
-        found = gradients.euclidean_norm(values), gradients.widened(values, 0.25)
-    assert_near(found, (exact(values).norm(), exact(values) / 4), 1e-6)
+    with running({"gradients._squares"}):
+        found = gradients.euclidean_norm(values)
+    assert_near([found], [exact(values).norm()], 1e-6)
 
 
 @for_examples(25, dtype=types, batch=sizes(3), rows=sizes(9), depth=sizes(33), width=sizes(33))

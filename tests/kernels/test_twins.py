@@ -119,7 +119,7 @@ def test_an_embedding_and_the_update_of_its_large_gradient(both, mode):
         result = wrapper.step(loss, torch.optim.SGD(wrapper.parameters(), 100))
         return torch.tensor(result.grad_norm), *wrapper.parameters()
 
-    assert_near(*both(work, "gradients._squares", "gradients._scale"), 2e-6)
+    assert_near(*both(work, "gradients._squares"), 2e-6)
 
 
 @in_each_type

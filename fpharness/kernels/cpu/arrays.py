@@ -28,7 +28,7 @@ from fpharness.kernels.cpu.language import (
 )
 from fpharness.kernels.cpu.target import LANES
 
-ELEMENTS = {
+_ELEMENTS = {
     torch.float32: "float",
     torch.float16: "i16",
     torch.bfloat16: "i16",
@@ -58,14 +58,16 @@ def _encoded(value: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.bfloat16:  # the CPU's own instruction would flush subnormals
         bits = value.bits_as("i32")
         return where(value.equals(value), (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16, 0x7FC0).to("i16")
-    return value.to("half").bits_as("i16") if dtype == torch.float16 else value.to(ELEMENTS[dtype])
+    return value.to("half").bits_as("i16") if dtype == torch.float16 else value.to(_ELEMENTS[dtype])
 
 
 class Array:
     """With ``left``, a vector ends after that many values: the rest is read as zeros, and is not written."""
 
     def __init__(self, start: Value, dtype: torch.dtype) -> None:
-        self.start, self.dtype, self._element = start, dtype, ELEMENTS[dtype]
+        if dtype not in _ELEMENTS:
+            raise TypeError(f"A CPU kernel cannot take a tensor of {dtype}")
+        self.start, self.dtype, self._element = start, dtype, _ELEMENTS[dtype]
 
     @staticmethod
     def scratch(count: int, dtype: torch.dtype = torch.float32) -> "Array":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import across, at_least, at_most, exp, fma, total, transposed
 from fpharness.kernels.cpu.arrays import Array, within
-from fpharness.kernels.cpu.buffers import shaped
+from fpharness.kernels.cpu.buffers import Checked, shaped
 from fpharness.kernels.cpu.compiler import Kernel, Routine
 from fpharness.kernels.cpu.language import Value, Variable, counting, loop, vectors, where
 from fpharness.kernels.cpu.target import LANES
@@ -153,7 +153,8 @@ def attend(
         raise ValueError(f"The kernel takes at most {LONGEST} queries, keys, or values in a head")
     operands = operands[0].contiguous(), *(shaped(operand, batch, span, width) for operand in operands[1:])
     results = [torch.empty_like(operand) for operand in (operands[:1] if upstream is None else operands)]
-    arrays = [*results, None, None, None] if upstream is None else [shaped(upstream, batch, length, width), *results]
+    made = map(Checked, results)
+    arrays = [*made, None, None, None] if upstream is None else [shaped(upstream, batch, length, width), *made]
     padding = None if padding is None else padding.bool().expand(batch, span).contiguous()
     sizes = (heads, size, length, span, size**-0.5)
     _attend(batch * heads, 4 * (length + span) * size, *operands, padding, *arrays, *sizes, causal)

@@ -1,31 +1,51 @@
 """What a kernel may be given. It trusts its addresses, so a mistake that got past these checks would be a crash.
 
-Every tensor goes through ``buffer``, in ``compiler.py``. The function that starts a kernel ties the tensors to the
-sizes that it passes, with ``shaped`` and ``indices``.
+``compiler.py`` puts every tensor through ``buffer``. The function that starts a kernel ties the tensors to the sizes
+that it passes, with ``shaped`` and ``indices``.
 """
 
 import torch
 from torch import Tensor
+from torch._C import _storage_address, _storage_Use_Count
 
-from fpharness.kernels.cpu.arrays import ELEMENTS
 from fpharness.kernels.cpu.target import is_plain
 
 
-def buffer(tensor: Tensor) -> Tensor:
-    """The tensor, with its values one after another in memory that exists. Keep it until the kernel has run."""
-    if not (is_plain(tensor) and tensor.dtype in ELEMENTS):
+class Checked:
+    """A tensor that ``buffer`` need not see: one from ``readable``, or one that was just made for the kernel."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The tensor or a copy, whose values are in memory where its strides say. Keep it until the kernel has run."""
+    if not is_plain(tensor):
         raise TypeError(
-            f"A CPU kernel needs a plain, dense tensor of its own types, and cannot take this "
-            f"{type(tensor).__name__} of {tensor.dtype} on {tensor.device}"
+            f"A CPU kernel needs a dense tensor, and cannot take this {type(tensor).__name__} on {tensor.device}"
         )
-    if not tensor.is_contiguous():
-        raise ValueError(f"A CPU kernel needs contiguous memory, and cannot take the strides {tensor.stride()}")
     if tensor._is_zerotensor():  # autograd's, which has no memory
         return tensor.clone()
-    size, held = tensor.nbytes, tensor.untyped_storage().nbytes()
-    if size and tensor.storage_offset() * tensor.itemsize + size > held:
-        raise RuntimeError(f"A tensor of shape {tuple(tensor.shape)} has a storage of {held} bytes. Was it freed?")
+    # Only someone else who holds the storage can have shrunk it. We must not ask for it ourselves, since autograd would
+    # then no longer add gradients to this tensor in place.
+    if _storage_Use_Count(_storage_address(tensor)) > 1 or not tensor.data_ptr():
+        try:
+            tensor.as_strided(tensor.shape, tensor.stride())
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"A tensor of shape {tuple(tensor.shape)} outgrows its storage. Was it freed?"
+            ) from error
     return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def buffer(tensor: Tensor) -> Tensor:
+    """Likewise, for a kernel that is told no strides."""
+    tensor = readable(tensor)
+    if not tensor.is_contiguous():
+        raise ValueError(f"A CPU kernel needs contiguous memory, and cannot take the strides {tensor.stride()}")
+    return tensor
 
 
 def shaped(tensor: Tensor, *shape: int) -> Tensor:
@@ -36,7 +56,7 @@ def shaped(tensor: Tensor, *shape: int) -> Tensor:
 
 
 def indices(tensor: Tensor, limit: int, *shape: int) -> Tensor:
-    """Likewise, if each of its values is an index into ``limit`` things."""
+    """The tensor, contiguous, if it has this shape and each value is an index into ``limit`` things."""
     if tensor.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"Indices must be integers of 32 or 64 bits, and these are {tensor.dtype}")
     tensor = shaped(tensor, *shape).long()
@@ -44,11 +64,3 @@ def indices(tensor: Tensor, limit: int, *shape: int) -> Tensor:
         if not 0 <= index < limit:
             raise IndexError(f"Index {index} is out of bounds for a size of {limit}")
     return tensor
-
-
-def span(matrix: Tensor) -> Tensor:
-    """Its memory from the first value to the last, for a kernel that is told the strides."""
-    if matrix.is_contiguous():
-        return matrix
-    (height, width), (down, across) = matrix.shape, matrix.stride()
-    return matrix.as_strided(((height - 1) * down + (width - 1) * across + 1,), (1,))

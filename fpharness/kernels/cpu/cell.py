@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import sigmoid, tanh
 from fpharness.kernels.cpu.arrays import Array
-from fpharness.kernels.cpu.buffers import shaped
+from fpharness.kernels.cpu.buffers import Checked, shaped
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import Value, vectors
 
@@ -59,5 +59,5 @@ def step(from_inputs: Tensor, from_hidden: Tensor, cell: Tensor) -> tuple[Tensor
     (rows, width), cell = cell.shape, cell.clone(memory_format=torch.contiguous_format)
     from_inputs, from_hidden = shaped(from_inputs, rows, 4 * width), shaped(from_hidden, rows, 4 * width)
     hidden, gates = torch.empty_like(cell), cell.new_empty(rows, 4 * width, dtype=torch.float32)
-    _step(rows, 16 * width, hidden, cell, gates, from_inputs, from_hidden, width)
+    _step(rows, 16 * width, Checked(hidden), cell, Checked(gates), from_inputs, from_hidden, width)
     return hidden, cell

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import at_most
 from fpharness.kernels.cpu.arrays import Array
-from fpharness.kernels.cpu.buffers import buffer
+from fpharness.kernels.cpu.buffers import Checked, buffer
 from fpharness.kernels.cpu.language import (
     FLOAT,
     INDEX,
@@ -138,8 +138,8 @@ def _gather(arguments: Sequence[Any], key: list[Any], numbers: list[Any], buffer
             numbers.append(argument)
         elif argument is None or kind is bool:
             key.append(argument)
-        elif isinstance(argument, Tensor):
-            buffers.append(tensor := buffer(argument))
+        elif kind is Checked or isinstance(argument, Tensor):
+            buffers.append(tensor := argument.tensor if kind is Checked else buffer(argument))
             key.append((Tensor, tensor.dtype))
             numbers.append(tensor.data_ptr())
         elif isinstance(argument, tuple):
@@ -187,7 +187,8 @@ class Program:
         types: list[Any] = []
         numbers: list[Any] = []
         buffers: list[Tensor] = []
-        _gather(arguments, types, numbers, buffers)
+        with torch._C.DisableTorchFunction():  # a function mode would be called for each check
+            _gather(arguments, types, numbers, buffers)
         key = tuple(types)
         return self._versions.get(key) or self._versions.setdefault(key, self._compile(arguments)), numbers, buffers
 
@@ -200,6 +201,7 @@ class Program:
         def stand_in(example: Any) -> Any:
             if isinstance(example, tuple):
                 return getattr(example, "_make", tuple)([*map(stand_in, example)])
+            example = example.tensor if isinstance(example, Checked) else example
             kind = POINTER if isinstance(example, Tensor) else {int: INDEX, float: FLOAT}.get(type(example))
             if kind is None:
                 return example

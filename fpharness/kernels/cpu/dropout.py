@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import at_most, hashed_int16
 from fpharness.kernels.cpu.arrays import Array
-from fpharness.kernels.cpu.buffers import shaped
+from fpharness.kernels.cpu.buffers import Checked, shaped
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import FLOATS, Value, as_type, loop, where
 from fpharness.kernels.cpu.target import LANES
@@ -24,5 +24,5 @@ def _drop(piece: Value, out: Array, values: Array, key: Array, count: Value, thr
 def drop(values: Tensor, key: Tensor, threshold: int, scale: float) -> Tensor:
     values, count = values.contiguous(), values.numel()
     out = torch.empty_like(values)
-    _drop(-(-count // _PIECE), _PIECE, out, values, shaped(key, 2), count, threshold, scale)
+    _drop(-(-count // _PIECE), _PIECE, Checked(out), values, shaped(key, 2), count, threshold, scale)
     return out

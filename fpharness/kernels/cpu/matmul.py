@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import at_most
 from fpharness.kernels.cpu.arrays import Array
-from fpharness.kernels.cpu.buffers import span
+from fpharness.kernels.cpu.buffers import Checked, readable
 from fpharness.kernels.cpu.compiler import TASK_COST, Kernel, Routine
 from fpharness.kernels.cpu.language import INDEX, WORDS, Value, Variable, as_type, loop, vectors, when
 from fpharness.kernels.cpu.panels import (
@@ -234,13 +234,14 @@ def division(height: int, width: int, depth: int, unit: torch.dtype, threads: in
     return _ceiling(height, rows) * _ceiling(width, columns), rows, columns, _block_words(depth, unit)
 
 
-def _lines(matrix: Tensor, summed_axis: int) -> tuple[Tensor, int, bool]:
-    """Its memory, copied if neither axis is contiguous; the stride of its other axis; and whether it lies along."""
+def _lines(matrix: Tensor, summed_axis: int) -> tuple[Checked, int, bool]:
+    """The matrix, copied if neither axis is contiguous; the stride of its other axis; and whether it lies along."""
+    matrix = readable(matrix)
     strides = matrix.stride()
     if strides[summed_axis] == 1:
-        return span(matrix), strides[1 - summed_axis], True
+        return Checked(matrix), strides[1 - summed_axis], True
     if strides[1 - summed_axis] == 1:
-        return span(matrix), strides[summed_axis], False
+        return Checked(matrix), strides[summed_axis], False
     return _lines(matrix.clone(memory_format=torch.contiguous_format), summed_axis)
 
 
@@ -255,7 +256,7 @@ def pack(right: Tensor, unit: torch.dtype) -> Packed:
     words = _block_words(depth, unit)
     count = _ceiling(width, PANEL) * _ceiling(words_in(depth, unit), words)
     panels = torch.empty(count, words + 1, PANEL, dtype=torch.int32, device="cpu")
-    _pack(count, words * PANEL, panels, source, stride, width, depth, words, along, unit)
+    _pack(count, words * PANEL, Checked(panels), source, stride, width, depth, words, along, unit)
     return Packed(panels, right.shape, unit)
 
 
@@ -281,7 +282,7 @@ def matmul(
     out = result if isinstance(result, Tensor) else left.new_empty((height, width), dtype=result)
     if right.shape[0] != depth or (adding and (out.shape != (height, width) or not out.is_contiguous())):
         raise RuntimeError(f"Shapes {tuple(left.shape)} and {tuple(right.shape)} cannot be multiplied")
-    left, left_stride, left_along = _lines(left, 1)
+    lines, left_stride, left_along = _lines(left, 1)
     source, right_stride, right_along = (right.panels, 0, None) if isinstance(right, Packed) else _lines(right, 0)
     strides, layout = (left_stride, right_stride), (left_along, right_along, adding, unit)
     plain = bias is None and row_scales is None and column_scales is None
@@ -292,12 +293,13 @@ def matmul(
         parts, *cut = division(height, width, slice_depth, unit, _ceiling(threads, _MOST_SLICES), False)
         slices = (strides, (height, width, depth, slice_depth), tuple(cut), parts)
         cost = height * width * slice_depth // (_PRODUCTS_A_VALUE * parts)
-        _multiply_slices(len(sums) * parts, cost, sums, left, source, *slices, *layout)
+        _multiply_slices(len(sums) * parts, cost, Checked(sums), lines, source, *slices, *layout)
         return column_sums(sums, out.dtype).view(height, width)
     parts, rows, columns, words = division(height, width, depth, unit, threads, right_along is None)
     one_block = words_in(depth, unit) <= words
     partial = out if one_block or out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
     extras = (_spread(row_scales, height), _spread(column_scales, width), _spread(bias, width))
     sizes = (height, width, depth, rows, columns, words)
-    _multiply(parts, TASK_COST, out, partial, left, source, *extras, *strides, *sizes, *layout)
+    results = (out, partial) if adding else (Checked(out), Checked(partial))
+    _multiply(parts, TASK_COST, *results, lines, source, *extras, *strides, *sizes, *layout)
     return out

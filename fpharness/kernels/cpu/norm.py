@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import at_most, fma, sqrt, total
 from fpharness.kernels.cpu.arrays import Array, within
-from fpharness.kernels.cpu.buffers import shaped
+from fpharness.kernels.cpu.buffers import Checked, shaped
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import Value, Variable, loop, vectors, where
 
@@ -68,7 +68,8 @@ def normalise(values: Tensor, weight: Tensor, bias: Tensor, eps: float, dtype: t
     values, width = values.contiguous(), values.shape[-1]
     height = values.numel() // width
     out, moments = torch.empty_like(values, dtype=dtype), values.new_empty(height, 2, dtype=torch.float32)
-    _normalise(height, 2 * width, out, moments, values, shaped(weight, width), shaped(bias, width), width, eps)
+    given = values, shaped(weight, width), shaped(bias, width)
+    _normalise(height, 2 * width, Checked(out), Checked(moments), *given, width, eps)
     return out, moments
 
 
@@ -78,5 +79,5 @@ def normalise_back(upstream: Tensor, moments: Tensor, values: Tensor, weight: Te
     height = values.numel() // width
     d_values, parts = torch.empty_like(values), moments.new_zeros(-(-height // _ROWS), 2, width)
     given = shaped(upstream, *values.shape), shaped(moments, height, 2), values, shaped(weight, width)
-    _normalise_back(len(parts), 4 * _ROWS * width, d_values, parts, *given, height, width)
+    _normalise_back(parts.shape[0], 4 * _ROWS * width, Checked(d_values), Checked(parts), *given, height, width)
     return d_values, *parts.sum(0)

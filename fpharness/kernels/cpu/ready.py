@@ -61,12 +61,13 @@ class ReadyLinear:
         self._run = _apply.bound(varying, (self._weights, self._width, self.depth, self._unit, narrowing))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        inputs = buffer(inputs)
-        *leading, depth = inputs.shape
-        if depth != self.depth or inputs.dtype != self._given:
-            raise ValueError(f"This layer takes {self.depth} values of {self._given}, not {depth} of {inputs.dtype}")
-        height = inputs.numel() // depth
-        out = partial = inputs.new_empty((*leading, self._width), dtype=self._result)
+        inputs, shape = buffer(inputs), inputs.shape
+        if shape[-1] != self.depth or inputs.dtype != self._given:
+            raise ValueError(
+                f"This layer takes {self.depth} values of {self._given}, not {shape[-1]} of {inputs.dtype}"
+            )
+        height = inputs.numel() // self.depth
+        out = partial = inputs.new_empty(*shape[:-1], self._width, dtype=self._result)
         if not self._one_block and self._result != torch.float32:
             partial = torch.empty_like(out, dtype=torch.float32)
         elements = scales = inputs

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import across, at_least, at_most, floor, hashed_int16
 from fpharness.kernels.cpu.arrays import Array
+from fpharness.kernels.cpu.buffers import Checked
 from fpharness.kernels.cpu.compiler import Kernel, Program, Team
 from fpharness.kernels.cpu.language import FLOATS, WORDS, Value, Variable, as_type, loop, vectors, where
 from fpharness.kernels.cpu.target import LANES
@@ -189,16 +190,16 @@ def _narrow_columns(
 def scaled(values: Tensor, how: Narrowing, key: Tensor | None) -> Operand:
     """``key`` draws the noise of a stochastic rounding, in groups of a fixed size."""
     values, (height, width), cost = values.contiguous(), values.shape, 4 * values.numel()
-    out, new = (
-        torch.empty_like(values, dtype=carrier_of(how.element, how.scaling)),
-        partial(values.new_empty, dtype=torch.float32),
-    )
+    out = torch.empty_like(values, dtype=carrier_of(how.element, how.scaling))
+    new = partial(values.new_empty, dtype=torch.float32)
     if how.scaling.group == "axis" and not how.axis:
         scales = new((1, width))
-        _narrow_columns(cost, out, scales, new(-(-height // _BAND) * width), values, height, width, how)
+        peaks = new(-(-height // _BAND) * width)
+        _narrow_columns(cost, *map(Checked, (out, scales, peaks)), values, height, width, how)
     else:
         scales = new((height, 1))
-        _narrow(cost, out, scales, new(height), values, width, None, key, height, width, how)
+        peaks = new(height) if how.spans_rows else scales
+        _narrow(cost, *map(Checked, (out, scales, peaks)), values, width, None, key, height, width, how)
         scales = scales[:1] if how.spans_rows else scales
     return Operand(out, scales if how.has_scales else None, None if how.block else how.element)
 
@@ -221,5 +222,5 @@ def _rotate(band: Value, out: Array, values: Array, height: Value, width: Value)
 def rotate(values: Tensor) -> Tensor:
     (height, width), size = values.shape, len(ROTATION_SIGNS)
     out = values.new_empty(-(-height // size) * size, width, dtype=torch.float32)
-    _rotate(len(out) // size, 2 * size * width, out, values.contiguous(), height, width)
+    _rotate(len(out) // size, 2 * size * width, Checked(out), values.contiguous(), height, width)
     return out

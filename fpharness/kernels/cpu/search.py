@@ -8,7 +8,7 @@ from torch import Tensor
 from fpharness.kernels.cpu.arithmetic import fma, total
 from fpharness.kernels.cpu.arrays import Array
 from fpharness.kernels.cpu.attention import head_size, softmax
-from fpharness.kernels.cpu.buffers import indices, shaped
+from fpharness.kernels.cpu.buffers import Checked, indices, shaped
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import FLOAT, FLOATS, Value, Variable, as_type, loop, vectors, when, where
 from fpharness.kernels.cpu.softmax import peak_and_mass
@@ -54,7 +54,7 @@ def attend(queries: Tensor, rows: Tensor, heads: int, lineage: Tensor) -> Tensor
         raise ValueError(f"The kernel takes at most {MOST_STEPS} steps")
     out, size = queries.new_empty(count, width), head_size(width, heads)
     keys, values = (shaped(part, known, width) for part in rows.unbind())
-    arrays = (out, queries.contiguous(), keys, values, indices(lineage, known, count, steps))
+    arrays = (Checked(out), queries.contiguous(), keys, values, indices(lineage, known, count, steps))
     _attend(count, 4 * steps * width, *arrays, steps, width, size, size**-0.5)
     return out
 
@@ -97,5 +97,6 @@ def likeliest(logits: Tensor, banned: Tensor, k: int) -> tuple[Tensor, Tensor]:
         logits.new_empty(rows, 1, dtype=torch.float32),
     )
     ids = torch.zeros_like(best, dtype=torch.long)
-    _likeliest(rows, 2 * width, best, ids, masses, logits.contiguous(), banned, width, min(covered, width), k)
+    results = map(Checked, (best, ids, masses))
+    _likeliest(rows, 2 * width, *results, logits.contiguous(), banned, width, min(covered, width), k)
     return best.sub_(masses.log_()), ids

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.arithmetic import at_most
 from fpharness.kernels.cpu.arrays import Array
+from fpharness.kernels.cpu.buffers import Checked
 from fpharness.kernels.cpu.compiler import Kernel
 from fpharness.kernels.cpu.language import Value, Variable, loop
 from fpharness.kernels.cpu.target import LANES
@@ -29,5 +30,6 @@ def column_sums(values: Tensor, dtype: torch.dtype) -> Tensor:
     height, width = values.shape
     bands = -(-height // _ROWS)
     out = values.new_empty((bands, width), dtype=torch.float32) if bands > 1 else values.new_empty(width, dtype=dtype)
-    _add_up(bands * -(-width // _COLUMNS), min(height, _ROWS) * _COLUMNS, out, values.contiguous(), height, width)
+    strips = -(-width // _COLUMNS)
+    _add_up(bands * strips, min(height, _ROWS) * _COLUMNS, Checked(out), values.contiguous(), height, width)
     return column_sums(out, dtype) if bands > 1 else out

@@ -9,7 +9,7 @@ from importlib import import_module
 
 import torch
 from torch import Tensor, nn
-from torch._C import _has_storage
+from torch._C import DisableTorchFunction, _has_storage
 from torch.autograd import forward_ad
 
 from fpharness.kernels.units import CPU_VECTORS
@@ -69,14 +69,15 @@ def is_transformed() -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is an array in the CPU's memory. A sparse tensor has no storage, and nor has one of vmap's."""
-    return type(tensor) in _CLASSES and tensor.is_cpu and _has_storage(tensor) and not tensor.is_nested
+    return type(tensor) in _CLASSES and tensor.is_cpu and _has_storage(tensor)
 
 
 def fusable(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read these tensors' memory, out of torch's sight."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or is_transformed():
         return False
-    for tensor in tensors:
-        if tensor is not None and not (is_plain(tensor) and tensor.dtype in _TYPES and tensor.numel()):
-            return False
+    with DisableTorchFunction():  # a scope would be called for each of these questions
+        for tensor in tensors:
+            if tensor is not None and not (is_plain(tensor) and tensor.dtype in _TYPES and tensor.numel()):
+                return False
     return available()
