@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 
 from fpharness.kernels.cpu.target import is_transformed
 from fpharness.numerics.nested import map_floats
@@ -16,8 +16,8 @@ from fpharness.numerics.tensors import widen
 
 
 def is_batched(gradient: Tensor) -> bool:
-    """Whether it stands for many, as under ``is_grads_batched`` or in a vectorized Jacobian."""
-    return not torch.compiler.is_compiling() and is_legacy_batchedtensor(gradient)
+    """Whether it stands for many, as under ``is_grads_batched`` or vmap."""
+    return not torch.compiler.is_compiling() and (is_legacy_batchedtensor(gradient) or is_batchedtensor(gradient))
 
 
 def needs_reference(upstream: Sequence[Tensor]) -> bool:

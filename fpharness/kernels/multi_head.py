@@ -73,6 +73,8 @@ def multi_head_attention(
                 if torch.is_grad_enabled():
                     return _Attention.apply(*rounded, padding, heads, causal)
                 return kernel.attend(rounded, padding, heads, causal)[0]
+    if not (queries.numel() and keys.numel()):
+        return _reference(queries, keys, values, padding, heads, causal)
     queries, keys, values = (_by_head(operand, heads) for operand in operands)
     visible = None if padding is None else ~padding[:, None, None]
     with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else nullcontext():

@@ -13,7 +13,9 @@ from fpharness.kernels.scope import as_written
 
 
 def _reference(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return F.layer_norm(values, weight.shape, weight, bias, eps)
+    """Written out, since the second derivative of torch's own fails on autograd's zero tensor."""
+    centred = values - values.mean(-1, keepdim=True)
+    return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
 
 
 class _LayerNorm(torch.autograd.Function):
@@ -41,4 +43,4 @@ def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tens
                 if torch.is_grad_enabled():
                     return _LayerNorm.apply(values.contiguous(), weight, bias, float(eps))
                 return kernel.normalise(values, weight, bias, float(eps), weight.dtype)[0]
-    return _reference(values, weight, bias, eps)
+    return F.layer_norm(values, weight.shape, weight, bias, eps)

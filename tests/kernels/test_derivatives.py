@@ -4,9 +4,11 @@ import pytest
 import torch
 from golden_model import error
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from fpharness.kernels.cpu import target
 from fpharness.kernels.embedding import look_up
+from fpharness.kernels.norm import layer_norm
 from fpharness.kernels.product import linear
 from fpharness.kernels.routing import computing_in
 from fpharness.numerics.formats import BFLOAT16, E4M3, FLOAT32
@@ -117,6 +119,18 @@ def test_a_linear_layer_without_inputs_or_without_outputs(mode, depth, width):
     assert flat(torch.autograd.grad(outputs.sum(), operands)).tolist() == [0] * 6 * depth + [6] * width
 
 
+@pytest.mark.parametrize("mode", ["amp", "int8"])
+def test_second_derivatives_pass_over_the_padding_of_a_stack_in_both_directions(mode):
+    layer, inputs = nn.LSTM(8, 8, 2, bidirectional=True), torch.randn(5, 3, 8, requires_grad=True)
+
+    def derivatives(mode):
+        outputs, (_, cell) = in_mode(mode, layer, pack_padded_sequence(inputs, [5, 3, 1]))
+        (first,) = torch.autograd.grad(outputs.data.square().sum() + cell.sum(), inputs, create_graph=True)
+        return first.detach(), flat(torch.autograd.grad(first.square().sum(), list(layer.parameters())))
+
+    assert max(map(error, derivatives(mode), derivatives("fp32"))) < TOLERANCES[mode]
+
+
 @pytest.mark.parametrize(("count", "width"), [(0, 4), (3, 0)])
 def test_looking_up_nothing(count, width):
     table = torch.ones(5, width, dtype=torch.float16, requires_grad=True)
@@ -129,6 +143,15 @@ def test_looking_up_nothing(count, width):
 def test_an_lstm_refuses_a_sequence_of_no_steps_as_torchs_does(mode):
     with pytest.raises(RuntimeError, match="sequence"):
         in_mode(mode, nn.LSTM(4, 4), torch.randn(0, 2, 4))
+
+
+@pytest.mark.skipif(not target.available(), reason="torch's own norm fails here")
+def test_the_norms_second_derivative_takes_autograds_zero_tensor(monkeypatch):
+    monkeypatch.setattr(target, "available", lambda: True)
+    operands = [torch.randn(shape, requires_grad=True) for shape in ((3, 4), (4,), (4,))]
+    zeros = torch._efficientzerotensor((3, 4))
+    first = torch.autograd.grad(layer_norm(*operands, 1e-5), operands, zeros, create_graph=True)
+    assert not flat(torch.autograd.grad(flat(first).sum(), operands, materialize_grads=True)).any()
 
 
 def test_a_format_without_scales_has_a_second_derivative():

@@ -202,8 +202,7 @@ def test_a_linear_layer(data, dtype, batch, rows, depth, width):
 @for_examples(25, dtype=types, rows=sizes(129), width=sizes(65))
 def test_the_norm(data, dtype, rows, width):
     def reference(values, weight, bias):
-        centred = values - values.mean(1, keepdim=True)
-        return (centred * (centred.square().mean(1, keepdim=True) + 0.5).rsqrt() * weight + bias,)
+        return (F.layer_norm(values, [width], eps=0.5) * weight + bias,)
 
     inputs = tensors(data, dtype, (rows, width), (width,), (width,))
     assert_agree(data, in_a_tuple(layer_norm, eps=0.5), reference, inputs, {"norm._normalise", "norm._normalise_back"})

@@ -6,7 +6,7 @@ that it passes, with ``shaped`` and ``indices``.
 
 import torch
 from torch import Tensor
-from torch._C import _storage_address, _storage_Use_Count
+from torch._C import _storage_address, _storage_Use_Count  # type: ignore[attr-defined]
 
 from fpharness.kernels.cpu.target import is_plain
 
