@@ -15,7 +15,7 @@ def _reversed(values: Tensor, padding: Tensor) -> Tensor:
     steps = torch.arange(length, device=padding.device)
     order = torch.where(padding, steps, (~padding).sum(1, keepdim=True) - 1 - steps)
     rows = order + length * torch.arange(batch, device=padding.device)[:, None]
-    return values.flatten(0, 1).index_select(0, rows.flatten()).view(batch, length, -1)
+    return values.flatten(0, 1).index_select(0, rows.flatten()).view(values.shape)
 
 
 class Encoder(nn.Module):
