@@ -81,7 +81,10 @@ def following_inputs(call: Call, func: Any, args: Sequence[Any], kwargs: dict[st
 
 
 def following_weights(call: Call, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    result, operands = call(func, args, kwargs), floats_in(args)
+    result = call(func, args, kwargs)
+    if not isinstance(result, Tensor | tuple | list) or isinstance(result, torch.Size):
+        return result
+    operands = floats_in(args)
     for tensor in _new_floats(result, operands) if operands else ():
         if mark := _mark_for(tensor, func, args, operands):
             setattr(tensor, mark, True)
