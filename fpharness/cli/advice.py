@@ -52,7 +52,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
         raise InputError(
             f"advise measures the run as it is, so it cannot set {other[0]}. Here, --set takes data.* only."
         )
-    check_plan_file(output, folder)
+    check_plan_file(output)
     with Display() as display:
         advice = advise_on(folder, display, margin, narrow, changes, flags["device"], flags["trust_code"])
     write_file(output, plan_text(advice))

@@ -32,6 +32,7 @@ def export(run: Path, format_name: str, output: Path, precision: str, checkpoint
     from fpharness.run.export.procedure import export_run
     from fpharness.run.folder import RunFolder
 
+    options.refuse_if_in_use(output)
     with Display() as display:
         result = export_run(RunFolder.open(run), format_name, output, precision, checkpoint, display)
     for warning in result.warnings:

@@ -116,7 +116,17 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
     return anchor_paths(changes, Path())
 
 
+def refuse_if_in_use(path: Path) -> None:
+    """No output may take the place of a file of a run or a comparison."""
+    from fpharness.experiments.comparison_folder import refuse_if_in_a_comparison
+    from fpharness.run.folder import refuse_if_in_a_run
+
+    refuse_if_in_a_run(path)
+    refuse_if_in_a_comparison(path)
+
+
 def check_output(path: Path) -> None:
     """Refuse before the work, not after it."""
+    refuse_if_in_use(path)
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"Cannot write {path}: --output takes a file in a folder that exists.")

@@ -2,9 +2,10 @@
 
 import io
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
@@ -66,6 +67,16 @@ def _input_windows(source: str | None, encoding: str | None) -> Iterator[list[st
     return full_windows(chain(list(islice(lines, 1)), lines))  # a missing file shows now, before the model loads
 
 
+def _is_read_from(file: Path, name: str | None) -> bool:
+    """``name`` may be an archive's member, or standard input."""
+    from fpharness.data.files import split_member
+
+    with suppress(OSError):
+        source = os.fstat(sys.stdin.fileno()) if name in (None, "-") else Path(split_member(str(name))[0]).stat()
+        return os.path.samestat(file.stat(), source)
+    return False
+
+
 @contextmanager
 def _writer(output: Path | None, *inputs: str | None) -> Iterator[Callable[[Iterable[str]], None]]:
     """Gives a function that writes lines. A file appears only once it is whole."""
@@ -80,9 +91,9 @@ def _writer(output: Path | None, *inputs: str | None) -> Iterator[Callable[[Iter
         yield lambda lines: write(sys.stdout, lines)
         return
     options.check_output(output)
-    for name in inputs:
-        if name and output.exists() and Path(name).exists() and output.samefile(name):
-            raise InputError(f"--output would overwrite the input, {name}. Name another file.")
+    for name in inputs if output.is_file() else ():
+        if _is_read_from(output, name):
+            raise InputError(f"--output would overwrite the input, {name or output}. Name another file.")
     special = output.is_symlink() or (output.exists() and not output.is_file())  # such as /dev/stdout
     with (
         nullcontext(output) if special else atomically(output) as draft,

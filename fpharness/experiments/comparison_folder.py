@@ -11,7 +11,7 @@ from fpharness.experiments.comparison_plan import ComparisonPlan
 from fpharness.json_record import JsonRecord
 from fpharness.recipe.files import as_stored, read_keys, validate
 from fpharness.recipe.schema import Recipe
-from fpharness.run.folder import RunFolder, is_inside
+from fpharness.run.folder import RunFolder, is_inside, places_of
 
 
 class Sharing(JsonRecord):
@@ -100,3 +100,18 @@ class ComparisonFolder:
         if self.path.is_file() or found - ours:
             raise InputError(f"{self.path} is not empty, and holds no comparison. Choose another --out.")
         self.check_links()
+
+
+def refuse_if_in_a_comparison(path: Path) -> None:
+    for parent, name in places_of(path):
+        folder = ComparisonFolder(parent)
+        files = (folder.plan_path, folder.result_path, folder.table_path, folder.report_path, folder.sharing_path)
+        ours = name in {".lock", "recipe", "arms", "rescored", *(file.name for file in files)}
+        if (
+            (ours or re.fullmatch(r".+-seed[0-9]+\.log", name))
+            and folder.plan_path.exists()
+            and (parent / "recipe").is_dir()
+        ):
+            raise InputError(
+                f"Cannot write {path}: {parent} holds a comparison, and that is its own {name}. Choose another name."
+            )

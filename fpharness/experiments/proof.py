@@ -14,16 +14,14 @@ from fpharness.run.folder import RunFolder
 BASELINE = "fp32"
 
 
-def check_plan_file(path: Path, run: RunFolder) -> None:
-    """It must be fit to name as an arm, and must not take the place of the run's recipe."""
+def check_plan_file(path: Path) -> None:
+    """It must be fit to name as an arm."""
     if path.suffix.casefold() != ".toml" or "," in str(path) or path.stem.casefold() in (BASELINE, CONTROL):
         raise InputError(
             f"compare could not take {path} as an arm. Give --output a path without commas that ends in .toml, and a "
             f"name other than {BASELINE} or {CONTROL}."
         )
     check_name(path.stem, "the label of an arm")
-    if path.resolve() == run.recipe_path.resolve():
-        raise InputError(f"{path} is the run's own recipe. Give --output another name.")
 
 
 def proving_command(run: RunFolder, plan: Path, margin: float, changes: Keys, trust_code: bool) -> str:

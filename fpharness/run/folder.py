@@ -18,7 +18,7 @@ from fpharness.run.events import Event, read_events
 from fpharness.run.fingerprints import count_known
 from fpharness.run.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
 from fpharness.run.summary import Summary
-from fpharness.storage import remove, write_file
+from fpharness.storage import remove, sha256_of, write_file
 from fpharness.translation.score_warnings import score_warnings
 
 
@@ -33,9 +33,25 @@ def is_inside(path: Path, folder: Path) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
+def places_of(path: Path) -> Iterator[tuple[Path, str]]:
+    """Each folder above ``path``, with the name in it that leads there. A link counts at both of its ends."""
+    for spelling in (Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))):
+        yield from ((entry.parent, entry.name.casefold()) for entry in (spelling, *spelling.parents))
+
+
+def refuse_if_in_a_run(path: Path) -> None:
+    """A run keeps its files' names even while it has not written them yet. Other names in its folder are free."""
+    for folder, name in places_of(path):
+        if (run := RunFolder(folder)).info_path.exists() and name in run.own_names:
+            raise InputError(
+                f"Cannot write {path}: {folder} holds a run, and that is the run's own {name}. Choose another name."
+            )
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Be the folder's only writer. The system drops the lock when its holder dies, so it is never stale."""
+    refuse_if_in_a_run(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / ".lock"
@@ -80,6 +96,13 @@ class RunFolder:
             *texts,
         )
         self._later_files = (self.events_path, self.summary_path, self.checkpoints_path, path / sentence_losses.FOLDER)
+
+    @property
+    def own_names(self) -> set[str]:
+        return {
+            ".lock",
+            *(path.name for path in (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)),
+        }
 
     @classmethod
     def open(cls, path: Path | str) -> "RunFolder":
@@ -162,7 +185,28 @@ class RunFolder:
             write_file(self.model_path, Path(file).read_bytes())
             keys["model.arch"] = f"{self.model_path.name}:{name}"
         write_file(self.recipe_path, to_toml(keys))
-        RunInfo.model_validate(origin.model_dump() | {"recipe": to_toml(keys)}).write(self.info_path)
+        info = origin.model_dump(exclude_none=True) | {"recipe": to_toml(keys)}
+        if not self.info_path.exists():  # a resume must not vouch for what may have changed since
+            texts = (self.text_path(self.final_split, kind) for kind in ("src", "ref"))
+            fixed = (self.tokenizer_path, self.pretrained_path, self.model_path, self.fingerprints_path, *texts)
+            info["files"] = {name: sha256 for path in fixed for name, sha256 in self._hashes(path).items()}
+        RunInfo.model_validate(info).write(self.info_path)
+
+    def _hashes(self, path: Path) -> dict[str, str]:
+        """Of a file, or of those in a folder. Hidden ones are a file manager's."""
+        files = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
+        return {file.relative_to(self.path).as_posix(): sha256_of(file) for file in files if file.is_file()}
+
+    def intact(self, path: Path) -> Path:
+        """One of the run's files or folders, unless it differs from the one with which the run began."""
+        hashes = self.info().files or {} if self.info_path.exists() and path.exists() else {}
+        recorded = {name: sha256 for name, sha256 in hashes.items() if name.partition("/")[0] == path.name}
+        if recorded and (changed := recorded.items() ^ self._hashes(path).items()):
+            raise InputError(
+                f"{self.path / min(changed)[0]} is not as it was when the run began, and the run's results rest on it. "
+                "Restore it, or copy the run folder again."
+            )
+        return path
 
     def events(self) -> Iterator[Event]:
         return read_events(self.events_path)
@@ -172,7 +216,7 @@ class RunFolder:
         return self.path / f"{split}.{kind}"
 
     def read_text(self, split: str, kind: str) -> list[str]:
-        path = self.text_path(split, kind)
+        path = self.intact(self.text_path(split, kind))
         try:
             return path.read_bytes().decode().replace("\r\n", "\n").split("\n")[:-1]
         except (FileNotFoundError, UnicodeDecodeError):
@@ -183,7 +227,7 @@ class RunFolder:
 
     def overlap(self, sources: Sequence[str]) -> int:
         """How many of ``sources`` the run was trained on; 0 if its folder does not tell."""
-        return count_known(self.fingerprints_path, sources)
+        return count_known(self.intact(self.fingerprints_path), sources)
 
     def score_warnings(self) -> list[str]:
         """Why the score of the final test cannot be trusted."""

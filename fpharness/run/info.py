@@ -21,3 +21,4 @@ class RunOrigin(Versioned):
 
 class RunInfo(RunOrigin):
     recipe: str  # TOML, as training last took it up
+    files: dict[str, str] | None = None  # the SHA-256 of each that the results rest on, by its path in the folder

@@ -34,6 +34,7 @@ def keep_tokenizer(run: RunFolder, tokenizer: BaseTokenizer, recipe: Recipe) -> 
 def open_tokenizer(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
     """With the recipe's case, languages and source prefix."""
     tokenizer: BaseTokenizer
+    run.intact(run.pretrained_path if recipe.model.pretrained else run.tokenizer_path)
     if recipe.model.pretrained:
         if not (run.pretrained_path / _ORIGIN).is_file():
             raise InputError(f"{run.pretrained_path / _ORIGIN} is missing. Copy the run folder again.")

@@ -42,6 +42,7 @@ def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
             f"{run.path} uses the model class {recipe.model.arch}, and opening it would run that code. "
             "If you trust it, add --trust-code (in Python, trust_code=True)."
         )
+    run.intact(run.model_path)
 
 
 def check_model_size(recipe: Recipe, run: RunFolder) -> None:
@@ -58,7 +59,7 @@ def kept_inside(recipe: Recipe, run: RunFolder, key: str, trusted: bool) -> Reci
         return recipe
     copy = run.initial_path if key == "train.init_from" else run.tokenizer_path
     if run.info_path.exists() and copy.exists() and named == attrgetter(key)(run.last_used_recipe()):
-        return changed(recipe, {key: str(copy.absolute())})
+        return changed(recipe, {key: str(run.intact(copy).absolute())})
     if not (trusted or is_inside(Path(named), run.path)):
         raise InputError(
             f"The recipe in {run.path} sets {key} to {named}, which is outside that folder. "
