@@ -19,8 +19,8 @@ from benchmarks.search import trained_run
 from fpharness import Translator
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for
+from fpharness.kernels.backends.hardware import CPU_HALF_UNITS
 from fpharness.kernels.process_settings import tune_process
-from fpharness.kernels.units import CPU_HALF_UNITS
 from fpharness.observer import SILENT
 from fpharness.recipe.files import load_recipe
 from fpharness.recipe.schema import Recipe

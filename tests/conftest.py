@@ -11,7 +11,7 @@ import torch
 from runs import Outcome, write_tiny_recipe
 
 from fpharness.cli.main import run
-from fpharness.kernels.cpu import target
+from fpharness.kernels.cpu import availability
 
 try:
     from hypothesis import settings
@@ -49,7 +49,7 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def without_kernels(monkeypatch):
     """As on a machine that has only the fused kernels' twins."""
-    monkeypatch.setattr(target, "available", lambda: False)
+    monkeypatch.setattr(availability, "available", lambda: False)
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import torch
 
-from fpharness.kernels.cpu import compiler
-from fpharness.kernels.cpu.buffers import Checked, buffer
+from fpharness.kernels.cpu.jit import compiler
+from fpharness.kernels.cpu.jit.buffers import Checked, buffer
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

@@ -10,11 +10,11 @@ from runs import column, sets, summary
 from toys import CPU_MODES, flat, sgd
 
 from fpharness import Adam, wrap
-from fpharness.kernels import backends, narrow_units, native
-from fpharness.kernels.units import narrow_modes_on
+from fpharness.kernels.backends import choice, native, tensor_cores
+from fpharness.kernels.backends.hardware import narrow_modes_on
 from fpharness.numerics.modes import MODES
-from fpharness.precision.overflow import FIRST_WATCHED
-from fpharness.precision.probe import Probe
+from fpharness.precision.diagnostics.overflow import FIRST_WATCHED
+from fpharness.precision.diagnostics.probe import Probe
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
@@ -56,13 +56,13 @@ def test_an_overflow_is_skipped_and_explained(device, mode):
 def test_narrow_units_are_used_where_there_are_any_and_give_what_the_emulation_gives(monkeypatch, device, mode):
     wrap(layer := torch.nn.Linear(45, 7).to(device), mode)
     x, dy, calls = torch.randn(5, 45, device=device, requires_grad=True), torch.randn(5, 7, device=device), []
-    claimed, matmul = mode in narrow_modes_on(torch.device(device)), narrow_units.matmul
-    monkeypatch.setattr(narrow_units, "matmul", lambda *operands: calls.append(1) or matmul(*operands))
+    claimed, matmul = mode in narrow_modes_on(torch.device(device)), tensor_cores.matmul
+    monkeypatch.setattr(tensor_cores, "matmul", lambda *operands: calls.append(1) or matmul(*operands))
     if device == "cpu":  # torch has the same two products there
-        monkeypatch.setattr(narrow_units, "has_narrow_units", lambda *_: True)
+        monkeypatch.setattr(tensor_cores, "has_narrow_units", lambda *_: True)
     found = []
-    for chosen in ((narrow_units, native), (native,)):
-        monkeypatch.setattr(backends, "BACKENDS", chosen)
+    for chosen in ((tensor_cores, native), (native,)):
+        monkeypatch.setattr(choice, "BACKENDS", chosen)
         found.append((y := layer(x), *torch.autograd.grad(y, (x, layer.weight), dy)))
     assert len(calls) == 3 * (claimed or device == "cpu")
     torch.testing.assert_close(*found, rtol=2**-6, atol=1e-2)

@@ -107,7 +107,7 @@ def _compare(
 ) -> tuple["InferenceResult", list[str]]:
     """Also the baseline's translations."""
     from fpharness.experiments.inference import compare_trials, try_engine
-    from fpharness.kernels.units import check_device
+    from fpharness.kernels.backends.hardware import check_device
     from fpharness.machine.devices import choose_device
     from fpharness.numerics.plans import Plan
 

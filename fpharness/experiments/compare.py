@@ -23,7 +23,7 @@ from fpharness.experiments.records import RunRecord
 from fpharness.experiments.report import render
 from fpharness.experiments.rescoring import Rescorer
 from fpharness.experiments.table import to_markdown
-from fpharness.kernels.units import check_device
+from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine.devices import choose_device
 from fpharness.observer import Observer
 from fpharness.recipe.files import MASKS, changed, keys_of, to_toml

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from fpharness.data.batches import Batch
 from fpharness.experiments.product_layers import multiplications
-from fpharness.kernels.surroundings import surrounded_by
+from fpharness.kernels.context import surrounded_by
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.modes import FP32, MODES
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import Dice
 from fpharness.numerics.tensors import device_of
+from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.forward import Passes
 from fpharness.precision.planning import modes_by_module
-from fpharness.precision.probe import Probe
 from fpharness.training.feed import seed_generators
 
 _COORDINATES = 2**20  # of the gradient that are kept, so that memory does not grow with the model

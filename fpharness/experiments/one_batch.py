@@ -12,11 +12,11 @@ from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.experiments.comparison_result import BatchFigures
 from fpharness.experiments.preparation import Prepared
 from fpharness.experiments.records import Groups
-from fpharness.kernels.stand_ins import copy_types
+from fpharness.kernels.dispatch.stand_ins import copy_types
 from fpharness.machine.world import World
 from fpharness.memory import explaining_memory
 from fpharness.observer import Observer
-from fpharness.precision.overflow import overflows_named
+from fpharness.precision.diagnostics.overflow import overflows_named
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Tensors, fitting

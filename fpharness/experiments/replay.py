@@ -14,7 +14,7 @@ from fpharness.machine.devices import choose_device
 from fpharness.machine.world import World
 from fpharness.numerics.plans import layer_flags
 from fpharness.observer import SILENT, Observer
-from fpharness.precision.diagnosis import Diagnosis
+from fpharness.precision.diagnostics.diagnosis import Diagnosis
 from fpharness.precision.update import Wrapper
 from fpharness.recipe.files import LAYER, Keys, changed
 from fpharness.recipe.schema import Recipe

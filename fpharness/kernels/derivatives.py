@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 
-from fpharness.kernels.cpu.target import is_transformed
+from fpharness.kernels.cpu.availability import is_transformed
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.tensors import widen
 

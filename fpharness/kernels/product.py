@@ -13,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpharness.kernels import blocked
-from fpharness.kernels.backends import backend_for
+from fpharness.kernels.backends import cpu_gemm
+from fpharness.kernels.backends.choice import backend_for
+from fpharness.kernels.backends.hardware import unit_type
+from fpharness.kernels.context import note_wide_product, surroundings
 from fpharness.kernels.cpu import sums
-from fpharness.kernels.cpu.target import fusable, is_transformed
+from fpharness.kernels.cpu.availability import fusable, is_transformed
 from fpharness.kernels.derivatives import is_batched
-from fpharness.kernels.narrowing import narrowed, rotated, rounded
-from fpharness.kernels.scope import as_written
-from fpharness.kernels.surroundings import note_wide_product, surroundings
-from fpharness.kernels.units import unit_type
+from fpharness.kernels.dispatch.scope import as_written
+from fpharness.kernels.quantization import narrowed, rotated, rounded
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
@@ -65,7 +65,7 @@ class Product:
         if kept is not None and (key := (id(values), values._version, self.mode.name, axis)) in kept:
             return kept[key][1]
         operand = self.weights(values.detach(), axis)
-        operand = blocked.prepared(operand.T if axis else operand)
+        operand = cpu_gemm.prepared(operand.T if axis else operand)
         if kept is not None:
             kept[key] = values, operand
         return operand

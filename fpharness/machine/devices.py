@@ -13,7 +13,7 @@ import torch
 
 from fpharness import __version__
 from fpharness.errors import InputError
-from fpharness.kernels.units import has_half_units, narrow_modes_on
+from fpharness.kernels.backends.hardware import has_half_units, narrow_modes_on
 from fpharness.machine.description import Hardware, Versions
 from fpharness.observer import NOTICES
 

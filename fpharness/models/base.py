@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.past import Past
-from fpharness.kernels.twin_loss import twin_loss_terms
+from fpharness.kernels.ops.kv_cache import Past
+from fpharness.kernels.ops.r_drop import twin_loss_terms
 from fpharness.models.layers import Classifier
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.attention import attend
+from fpharness.kernels.ops.gnmt_attention import attend
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.layers import LSTM, Dropout, LayerNorm, Linear
 from fpharness.models.settings import ModelSettings

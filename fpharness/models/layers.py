@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fpharness.kernels.dropout import dropout
-from fpharness.kernels.loss import loss_terms
-from fpharness.kernels.lstm import lstm_outputs, lstm_step
-from fpharness.kernels.norm import layer_norm
-from fpharness.kernels.searching import linear_layer
+from fpharness.kernels.ops.cross_entropy import loss_terms
+from fpharness.kernels.ops.dropout import dropout
+from fpharness.kernels.ops.linear import linear_layer
+from fpharness.kernels.ops.lstm import lstm_outputs, lstm_step
+from fpharness.kernels.ops.norm import layer_norm
 
 
 class Linear(nn.Linear):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpharness.kernels.loss import loss_terms
+from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.memory import require_memory
 from fpharness.models.base import DecoderState, TranslationModel
 

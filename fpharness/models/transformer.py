@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.multi_head import multi_head_attention
-from fpharness.kernels.past import Past
-from fpharness.kernels.positions import add_positions
+from fpharness.kernels.ops.kv_cache import Past
+from fpharness.kernels.ops.multi_head_attention import multi_head_attention
+from fpharness.kernels.ops.positions import add_positions
 from fpharness.models.base import DecoderState, TranslationModel
 from fpharness.models.layers import Dropout, LayerNorm, Linear
 from fpharness.models.settings import ModelSettings

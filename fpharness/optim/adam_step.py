@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from fpharness.errors import DivergenceError
-from fpharness.kernels.units import is_accelerator
+from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.numerics.rounding import round_stochastically
 from fpharness.numerics.tensors import is_sharded, widen
 

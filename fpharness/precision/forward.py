@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.utils.parametrize import ParametrizationList
 
-from fpharness.kernels.lineage import markable
-from fpharness.kernels.recompute import extend_checkpoints
-from fpharness.kernels.routing import computing_in, recomputing_in
-from fpharness.kernels.scope import current_mode
-from fpharness.kernels.stand_ins import StandIns, copy_types, standing_in
-from fpharness.kernels.surroundings import surroundings
-from fpharness.kernels.tf32 import tf32
-from fpharness.kernels.units import is_accelerator
+from fpharness.kernels.backends.hardware import is_accelerator
+from fpharness.kernels.backends.tf32 import tf32
+from fpharness.kernels.context import surroundings
+from fpharness.kernels.dispatch.checkpointing import extend_checkpoints
+from fpharness.kernels.dispatch.lineage import markable
+from fpharness.kernels.dispatch.rules import computing_in, recomputing_in
+from fpharness.kernels.dispatch.scope import current_mode
+from fpharness.kernels.dispatch.stand_ins import StandIns, copy_types, standing_in
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.plans import Plan

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from fpharness.kernels.gradients import norms
+from fpharness.kernels.ops.gradient_norm import norms
 from fpharness.numerics.tensors import HALF_TYPES, is_sharded, local, widen
 from fpharness.precision.scaler import LossScaler
 

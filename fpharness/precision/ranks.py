@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fpharness.kernels.gradients import norms
+from fpharness.kernels.ops.gradient_norm import norms
 from fpharness.numerics.tensors import is_sharded, local
 
 Gradients = dict[str, Tensor]

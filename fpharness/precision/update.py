@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.errors import abridge
+from fpharness.kernels.backends.hardware import check_device
+from fpharness.kernels.backends.tf32 import tf32_for_this_backward_pass
+from fpharness.kernels.context import surrounded_by
 from fpharness.kernels.process_settings import keep_freed_memory
-from fpharness.kernels.surroundings import surrounded_by
-from fpharness.kernels.tf32 import tf32_for_this_backward_pass
-from fpharness.kernels.units import check_device
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import Dice
@@ -21,13 +21,13 @@ from fpharness.numerics.tensors import device_of, is_sharded, widen
 from fpharness.optim.balancer import GradBalancer
 from fpharness.optim.rules import Rule
 from fpharness.precision.attempt import Attempt
-from fpharness.precision.diagnosis import Diagnosis, diagnose
+from fpharness.precision.diagnostics.diagnosis import Diagnosis, diagnose
+from fpharness.precision.diagnostics.overflow import HiddenOverflows
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.forward import Passes
 from fpharness.precision.gradients import Accumulator, MicroBatch
 from fpharness.precision.notices import ScaledLimits, WideProducts
 from fpharness.precision.optimizers import KnownOptimizers, Optimizers, held_by, schedulers_of
-from fpharness.precision.overflow import HiddenOverflows
 from fpharness.precision.planning import modes_by_module
 from fpharness.precision.ranks import DDPReduction, ProcessLayout, find_ddp
 from fpharness.precision.skips import SkipRecord, StepResult

@@ -1,7 +1,7 @@
 """The training loop: attempt, validate, save."""
 
 from fpharness.errors import DivergenceError, StoppedError
-from fpharness.kernels.units import narrow_modes_on
+from fpharness.kernels.backends.hardware import narrow_modes_on
 from fpharness.machine.signals import deferred_signals
 from fpharness.run.events import Start
 from fpharness.training.evaluation import sentence_losses_due, validate

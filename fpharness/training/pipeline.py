@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.optim import Optimizer
 
-from fpharness.kernels.tf32 import tf32
+from fpharness.kernels.backends.tf32 import tf32
 from fpharness.machine.world import World
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.plans import Plan

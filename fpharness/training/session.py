@@ -7,7 +7,7 @@ from pathlib import Path
 from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.corpus import Corpus, load_corpus
 from fpharness.errors import DivergenceError, InputError
-from fpharness.kernels.units import check_device
+from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine import devices
 from fpharness.machine.world import World, joined_world, process_count
 from fpharness.memory import explaining_memory, require_memory

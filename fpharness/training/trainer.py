@@ -13,8 +13,8 @@ from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
 from fpharness.models.layers import Dropout
 from fpharness.numerics.tensors import local, norm
+from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.planning import plan_for
-from fpharness.precision.probe import Probe
 from fpharness.precision.skips import StepResult
 from fpharness.precision.weights import non_finite_weights
 from fpharness.recipe.schema import Recipe

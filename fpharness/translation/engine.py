@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.text import clean
 from fpharness.errors import InputError, RunError, abridge
-from fpharness.kernels.copies import Copies
-from fpharness.kernels.surroundings import surrounded_by
+from fpharness.kernels.context import surrounded_by
+from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.memory import explaining_memory, require_memory
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.plans import describe_plan

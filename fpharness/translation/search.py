@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fpharness.data.vocabulary import Vocabulary
-from fpharness.kernels.likeliest import likeliest
+from fpharness.kernels.ops.top_k import likeliest
 from fpharness.models.base import TranslationModel
 from fpharness.translation.settings import SearchSettings
 

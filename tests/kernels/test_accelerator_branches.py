@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import flat, mlp, mse, sgd
 
 from fpharness import Adam, wrap
-from fpharness.kernels import units
-from fpharness.kernels.dropout import dropout
-from fpharness.kernels.multi_head import multi_head_attention
-from fpharness.kernels.tf32 import tf32, tf32_for_this_backward_pass
+from fpharness.kernels.backends import hardware
+from fpharness.kernels.backends.tf32 import tf32, tf32_for_this_backward_pass
+from fpharness.kernels.ops.dropout import dropout
+from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.numerics.plans import Plan
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.skips import SkipRecord
@@ -26,7 +26,7 @@ GPU = torch.device("cuda")
 def on_both_branches(monkeypatch, work):
     found = []
     for cpu_types in ({"cpu"}, set()):
-        monkeypatch.setattr(units, "CPU_TYPES", cpu_types)
+        monkeypatch.setattr(hardware, "CPU_TYPES", cpu_types)
         torch.manual_seed(0)
         found.append(work())
     return found
@@ -109,7 +109,7 @@ class Launches(TorchDispatchMode):
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "amp", "bf16", "amp-bf16", "fp16-lean", "fp16-pure"])
 def test_the_trainers_update_makes_as_many_launches_for_12_layers_as_for_2(monkeypatch, mode):
-    monkeypatch.setattr(units, "CPU_TYPES", set())
+    monkeypatch.setattr(hardware, "CPU_TYPES", set())
     counts, plan = [], Plan.parse(mode)
     for layers in (2, 12):
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))

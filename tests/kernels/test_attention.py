@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fpharness import wrap
-from fpharness.kernels import attention
+from fpharness.kernels.ops import gnmt_attention
 from fpharness.models.gnmt import Attention
 from fpharness.numerics.modes import FP64
 
@@ -18,6 +18,6 @@ def test_a_fully_masked_row_stays_finite(mode, additive):
 
 
 def test_chunked_attention_has_the_right_gradients(monkeypatch):
-    monkeypatch.setitem(attention.CHUNK_VALUES, "cpu", 50)
+    monkeypatch.setitem(gnmt_attention.CHUNK_VALUES, "cpu", 50)
     inputs = [torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in ((5, 2, 4), (5, 3, 4), (4,))]
-    assert torch.autograd.gradcheck(attention._AdditiveScores.apply, [*inputs, FP64])
+    assert torch.autograd.gradcheck(gnmt_attention._AdditiveScores.apply, [*inputs, FP64])

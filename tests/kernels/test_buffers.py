@@ -13,19 +13,19 @@ import torch
 from guard_pages import guarded
 from torch import nn
 
-from fpharness.kernels.cpu import attention, matmul, search, softmax, target, twin_loss
-from fpharness.kernels.cpu.compiler import Kernel
-from fpharness.kernels.loss import loss_terms
-from fpharness.kernels.lstm_layer import lstm_layer
-from fpharness.kernels.multi_head import multi_head_attention
-from fpharness.kernels.norm import layer_norm
+from fpharness.kernels.context import surrounded_by
+from fpharness.kernels.cpu import attention, availability, gemm, r_drop, search, softmax
+from fpharness.kernels.cpu.jit.compiler import Kernel
+from fpharness.kernels.ops.cross_entropy import loss_terms
+from fpharness.kernels.ops.linear import linear_layer
+from fpharness.kernels.ops.lstm_layer import lstm_layer
+from fpharness.kernels.ops.multi_head_attention import multi_head_attention
+from fpharness.kernels.ops.norm import layer_norm
+from fpharness.kernels.ops.r_drop import twin_loss_terms
 from fpharness.kernels.product import linear
-from fpharness.kernels.searching import linear_layer
-from fpharness.kernels.surroundings import surrounded_by
-from fpharness.kernels.twin_loss import twin_loss_terms
 from fpharness.numerics.modes import MODES
 
-pytestmark = pytest.mark.skipif(not target.available(), reason="the fused kernels are off on this machine")
+pytestmark = pytest.mark.skipif(not availability.available(), reason="the fused kernels are off on this machine")
 
 
 @Kernel
@@ -123,7 +123,7 @@ def test_an_index_out_of_range_is_refused(label):
         lambda: loss_terms(logits, torch.eye(5), None, labels),
         lambda: twin_loss_terms(logits, labels),
         lambda: softmax.gradient(logits, softmax.statistics(logits), labels, torch.ones(2), None),
-        lambda: twin_loss.gradient(logits, rows, rows, labels, torch.ones(3)),
+        lambda: r_drop.gradient(logits, rows, rows, labels, torch.ones(3)),
         lambda: search.attend(torch.ones(1, 4), torch.ones(2, 5, 4), 1, labels[None]),
     ):
         with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
@@ -159,7 +159,7 @@ def test_threads_that_run_kernels_at_once_do_not_share_their_scratch():
     pairs = [torch.randint(-9, 10, (2, 300, 300)).float() for _ in range(4)]
 
     def products(pair):
-        return [matmul.matmul(*pair, torch.float32, torch.float32) for _ in range(20)]
+        return [gemm.matmul(*pair, torch.float32, torch.float32) for _ in range(20)]
 
     with ThreadPoolExecutor(len(pairs)) as pool:
         for (left, right), found in zip(pairs, pool.map(products, pairs), strict=True):
@@ -172,8 +172,8 @@ import os
 os.environ["OMP_STACKSIZE"] = "128K"
 import threading, torch
 from concurrent.futures import ThreadPoolExecutor
-from fpharness.kernels.lstm_layer import lstm_layer
-from fpharness.kernels.multi_head import multi_head_attention
+from fpharness.kernels.ops.lstm_layer import lstm_layer
+from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.numerics.modes import MODES
 
 inputs, state, weights = torch.randn(9, 70, 64, requires_grad=True), torch.randn(2, 70, 64), torch.randn(2, 256, 64)

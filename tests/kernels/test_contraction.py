@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fpharness import wrap
-from fpharness.precision.probe import Probe
+from fpharness.precision.diagnostics.probe import Probe
 
 
 class Spelt(nn.Module):

@@ -6,11 +6,11 @@ from golden_model import error
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from fpharness.kernels.cpu import target
-from fpharness.kernels.embedding import look_up
-from fpharness.kernels.norm import layer_norm
+from fpharness.kernels.cpu import availability
+from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.ops.embedding import look_up
+from fpharness.kernels.ops.norm import layer_norm
 from fpharness.kernels.product import linear
-from fpharness.kernels.routing import computing_in
 from fpharness.numerics.formats import BFLOAT16, E4M3, FLOAT32
 from fpharness.numerics.modes import MODES, Mode, Roles
 
@@ -54,7 +54,7 @@ def layer(request):
 @pytest.fixture(params=["kernels", "twins"], autouse=True)
 def _with_and_without_kernels(request, monkeypatch):
     if request.param == "twins":
-        monkeypatch.setattr(target, "available", lambda: False)
+        monkeypatch.setattr(availability, "available", lambda: False)
 
 
 def in_mode(mode, layer, inputs):
@@ -145,9 +145,9 @@ def test_an_lstm_refuses_a_sequence_of_no_steps_as_torchs_does(mode):
         in_mode(mode, nn.LSTM(4, 4), torch.randn(0, 2, 4))
 
 
-@pytest.mark.skipif(not target.available(), reason="torch's own norm fails here")
+@pytest.mark.skipif(not availability.available(), reason="torch's own norm fails here")
 def test_the_norms_second_derivative_takes_autograds_zero_tensor(monkeypatch):
-    monkeypatch.setattr(target, "available", lambda: True)
+    monkeypatch.setattr(availability, "available", lambda: True)
     operands = [torch.randn(shape, requires_grad=True) for shape in ((3, 4), (4,), (4,))]
     zeros = torch._efficientzerotensor((3, 4))
     first = torch.autograd.grad(layer_norm(*operands, 1e-5), operands, zeros, create_graph=True)

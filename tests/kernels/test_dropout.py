@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fpharness.kernels.dropout import dropout
+from fpharness.kernels.ops.dropout import dropout
 from fpharness.models.layers import Dropout
 
 

@@ -4,12 +4,12 @@ import torch.nn.functional as F
 from golden_model import error
 
 from fpharness import wrap
-from fpharness.kernels import loss
+from fpharness.kernels.ops import cross_entropy
 from fpharness.models.layers import Classifier
 
 
 def test_the_fused_loss_equals_cross_entropy_across_chunks(monkeypatch):
-    monkeypatch.setitem(loss.CHUNK_VALUES, "cpu", 1)
+    monkeypatch.setitem(cross_entropy.CHUNK_VALUES, "cpu", 1)
     layer, labels = Classifier(8, 40), torch.randint(40, (600,))
     inputs = [torch.randn(600, 8, requires_grad=True), *layer.parameters()]
     likelihood, smoothing = layer(inputs[0], labels)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fpharness import wrap
-from fpharness.kernels import lstm
+from fpharness.kernels.ops import lstm
 from fpharness.models.layers import LSTM
 
 

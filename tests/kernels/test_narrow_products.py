@@ -15,11 +15,11 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from toys import flat, mlp, mse, sgd
 
 from fpharness import wrap
-from fpharness.kernels import units
+from fpharness.kernels.backends import hardware
 from fpharness.models.layers import LSTM
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.scaling import ROTATION_SIGNS
-from fpharness.precision.probe import Probe
+from fpharness.precision.diagnostics.probe import Probe
 
 E4M3, E5M2, E3M2, E2M1 = (
     getattr(ml_dtypes, name) for name in ("float8_e4m3fn", "float8_e5m2", "float6_e3m2fn", "float4_e2m1fn")
@@ -101,7 +101,7 @@ def three_products(layer, x, dy):
 @pytest.mark.parametrize("mode", ALL)
 @pytest.mark.parametrize("half_units", [False, True])
 def test_a_linear_layer_whose_shapes_are_no_multiple_of_the_group(mode, half_units, monkeypatch):
-    monkeypatch.setitem(units.CPU_HALF_UNITS, torch.bfloat16, half_units)
+    monkeypatch.setitem(hardware.CPU_HALF_UNITS, torch.bfloat16, half_units)
     layer, x, dy = nn.Linear(45, 37), torch.randn(70, 45) ** 3, (torch.randn(70, 37) ** 3).bfloat16().float()
     w, bias = layer.weight.detach().clone(), layer.bias.detach().bfloat16().double()
     wrap(layer, mode)

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from fpharness import wrap
-from fpharness.kernels import blocked, native, onednn, units
-from fpharness.kernels.cpu import target
-from fpharness.kernels.loss import loss_terms
+from fpharness.kernels.backends import cpu_gemm, hardware, native, onednn
+from fpharness.kernels.cpu import availability
+from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.product import linear
-from fpharness.kernels.routing import computing_in
 from fpharness.models.layers import Linear
 from fpharness.numerics.formats import BFLOAT16, E4M3, E5M2, FLOAT32
 from fpharness.numerics.modes import MODES, Mode, Roles
@@ -30,17 +30,17 @@ def backend(request, monkeypatch):
     """A back end's ``matmul``, which counts its calls. It gets even the smallest products, on any make of CPU."""
     if request.param != "blocked":
         request.getfixturevalue("without_kernels")
-    elif not target.available():
+    elif not availability.available():
         pytest.skip("the fused kernels are off on this machine")
     if request.param == "onednn" and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(onednn, "IS_FASTER", request.param == "onednn")
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(blocked, "_FEWEST_IN_FP32", 1)
-    monkeypatch.setattr(units, "CPU_IS_AMD", True)
+    monkeypatch.setattr(cpu_gemm, "_FEWEST_IN_FP32", 1)
+    monkeypatch.setattr(hardware, "CPU_IS_AMD", True)
     if request.param == "onednn":  # it leaves half products to a CPU that has units for them
-        monkeypatch.setattr(units, "CPU_HALF_UNITS", dict.fromkeys(units.CPU_HALF_UNITS, False))
-    module = {"native": native, "onednn": onednn, "blocked": blocked}[request.param]
+        monkeypatch.setattr(hardware, "CPU_HALF_UNITS", dict.fromkeys(hardware.CPU_HALF_UNITS, False))
+    module = {"native": native, "onednn": onednn, "blocked": cpu_gemm}[request.param]
     monkeypatch.setattr(module, "matmul", matmul := Mock(wraps=module.matmul))
     return matmul
 

@@ -17,28 +17,28 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fpharness.kernels import units
-from fpharness.kernels.attention import attend
-from fpharness.kernels.cpu import gradients, matmul, target
-from fpharness.kernels.dropout import dropout
-from fpharness.kernels.embedding import look_up
-from fpharness.kernels.likeliest import likeliest
-from fpharness.kernels.loss import loss_terms
-from fpharness.kernels.lstm import lstm_step
-from fpharness.kernels.lstm_layer import lstm_layer
-from fpharness.kernels.multi_head import multi_head_attention
-from fpharness.kernels.narrowing import narrowed, rotated
-from fpharness.kernels.norm import layer_norm
-from fpharness.kernels.past import Past
+from fpharness.kernels.backends import hardware
+from fpharness.kernels.context import Surroundings, surrounded_by
+from fpharness.kernels.cpu import availability, gemm, gradient_norm
+from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.ops.cross_entropy import loss_terms
+from fpharness.kernels.ops.dropout import dropout
+from fpharness.kernels.ops.embedding import look_up
+from fpharness.kernels.ops.gnmt_attention import attend
+from fpharness.kernels.ops.kv_cache import Past
+from fpharness.kernels.ops.linear import linear_layer
+from fpharness.kernels.ops.lstm import lstm_step
+from fpharness.kernels.ops.lstm_layer import lstm_layer
+from fpharness.kernels.ops.multi_head_attention import multi_head_attention
+from fpharness.kernels.ops.norm import layer_norm
+from fpharness.kernels.ops.r_drop import twin_loss_terms
+from fpharness.kernels.ops.top_k import likeliest
 from fpharness.kernels.product import column_sums, linear
-from fpharness.kernels.routing import computing_in
-from fpharness.kernels.searching import linear_layer
-from fpharness.kernels.surroundings import Surroundings, surrounded_by
-from fpharness.kernels.twin_loss import twin_loss_terms
+from fpharness.kernels.quantization import narrowed, rotated
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.rounding import Dice
 
-pytestmark = pytest.mark.skipif(not target.available(), reason="the fused kernels are off on this machine")
+pytestmark = pytest.mark.skipif(not availability.available(), reason="the fused kernels are off on this machine")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 PLAIN_MODES = {torch.float32: MODES["fp32"], torch.float16: MODES["fp16"], torch.bfloat16: MODES["bf16"]}
 NARROW_MODES = [name for name, mode in MODES.items() if mode.operands]
@@ -105,13 +105,13 @@ def assert_near(found, expected, tolerance):
 @contextmanager
 def running(kernels, *operands):
     """Between guard pages. These kernels must run, unless an operand is empty."""
-    with guarded() as ran, patch.object(units, "CPU_IS_AMD", True):  # or else a library would take some products
+    with guarded() as ran, patch.object(hardware, "CPU_IS_AMD", True):  # or else a library would take some products
         yield
     assert ran >= kernels or not all(operand.numel() for operand in operands)
 
 
 def without_kernels():
-    return patch.object(target, "available", lambda: False)
+    return patch.object(availability, "available", lambda: False)
 
 
 def derivatives(outputs, inputs, upstream, directions):
@@ -148,7 +148,7 @@ def in_a_tuple(function, **options):
 
 def product_units():
     names = {torch.bfloat16: "avx512_bf16", torch.int8: "avx512_vnni"}
-    return [torch.float32, *(unit for unit, name in names.items() if units.CPU_FEATURES.get(name))]
+    return [torch.float32, *(unit for unit, name in names.items() if hardware.CPU_FEATURES.get(name))]
 
 
 def integers(data, dtype, *shapes):
@@ -163,9 +163,9 @@ def test_the_product_of_small_integers_is_exact(data, unit, height, width, depth
     bias, rows, columns = integers(data, torch.float32, (width,), (height, 1), (1, width))
     expected = exact(left) @ exact(right)
     with running({"matmul._pack", "matmul._multiply"}):
-        plain = matmul.matmul(left, right, unit, torch.float32)
-        added = matmul.matmul(left, right, unit, torch.ones(height, width))
-        scaled = matmul.matmul(left, matmul.pack(right, unit), unit, torch.bfloat16, bias, rows, columns)
+        plain = gemm.matmul(left, right, unit, torch.float32)
+        added = gemm.matmul(left, right, unit, torch.ones(height, width))
+        scaled = gemm.matmul(left, gemm.pack(right, unit), unit, torch.bfloat16, bias, rows, columns)
     assert torch.equal(plain.double(), expected) and torch.equal(added.double(), expected + 1)
     assert torch.equal(scaled, (expected * exact(rows) * exact(columns) + exact(bias)).float().bfloat16())
 
@@ -175,7 +175,7 @@ def test_a_small_weights_gradient_is_exact(data, height, width, depth):
     left, right = (torch.randint(-9, 10, (depth, size)).half() for size in (height, width))
     left, right = (LAYOUTS[data.draw(st.sampled_from(["contiguous", "rows apart"]))](each) for each in (left, right))
     with running({"matmul._multiply_slices"}):
-        assert torch.equal(matmul.matmul(left.T, right, torch.float32, torch.float32), left.T.float() @ right.float())
+        assert torch.equal(gemm.matmul(left.T, right, torch.float32, torch.float32), left.T.float() @ right.float())
 
 
 @for_examples(20, dtype=types, height=sizes(257), width=sizes(129))
@@ -189,7 +189,7 @@ def test_the_sums_of_columns_are_exact(data, dtype, height, width):
 def test_the_norm_of_a_gradient(data, dtype, size):
     values = tensors(data, dtype, (size,))[0].contiguous()
     with running({"gradients._squares"}):
-        found = gradients.euclidean_norm(values)
+        found = gradient_norm.euclidean_norm(values)
     assert_near([found], [exact(values).norm()], 1e-6)
 
 
@@ -265,7 +265,7 @@ def test_the_loss_of_r_drop(data, fused, dtype, pairs, vocabulary):
     inputs = tensors(data, dtype, (2 * pairs, vocabulary))
     labels = laid_out(data, torch.randint(vocabulary, (2 * pairs,)))
     kernels = {"twin_loss._divergences", "twin_loss._gradient"} if fused else NO_KERNEL
-    with patch.object(target, "available", lambda: fused):
+    with patch.object(availability, "available", lambda: fused):
         assert_agree(data, partial(twin_loss_terms, labels=labels), reference, inputs, kernels)
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from fpharness import wrap
-from fpharness.kernels import lstm, onednn
+from fpharness.kernels.backends import onednn
+from fpharness.kernels.ops import lstm
 from fpharness.models.build import build_model
 from fpharness.models.settings import ModelSettings
 

@@ -4,7 +4,7 @@ from torch import nn
 from toys import flat, sgd
 
 from fpharness import wrap
-from fpharness.precision.probe import Probe
+from fpharness.precision.diagnostics.probe import Probe
 
 half_modes = pytest.mark.parametrize("mode", ["fp16", "amp"])
 

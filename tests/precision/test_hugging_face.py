@@ -6,7 +6,7 @@ import transformers
 from toys import flat
 
 from fpharness import wrap
-from fpharness.precision.probe import Probe
+from fpharness.precision.diagnostics.probe import Probe
 
 IDS = torch.tensor([[5, 6, 7, 8, 1], [9, 4, 1, 0, 0]])
 BATCH = {"input_ids": IDS, "attention_mask": IDS != 0, "labels": IDS}

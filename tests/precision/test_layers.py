@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from toys import flat, mlp, mse, sgd
 
 from fpharness import Adam, FP32Optimizer, wrap
-from fpharness.precision.probe import Probe
+from fpharness.precision.diagnostics.probe import Probe
 
 half_modes = pytest.mark.parametrize("mode", ["fp16", "amp", "bf16", "amp-bf16", "fp16-pure"])
 

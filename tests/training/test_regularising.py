@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for
-from fpharness.kernels import twin_loss
+from fpharness.kernels.ops import r_drop
 from fpharness.machine.world import World
 from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT
@@ -30,12 +30,12 @@ def trainer_of(tiny, *assignments):
 
 
 def test_the_twin_loss_and_its_gradient_are_torchs_in_any_chunks(monkeypatch):
-    monkeypatch.setitem(twin_loss._CHUNK_VALUES, "cpu", 30)
+    monkeypatch.setitem(r_drop._CHUNK_VALUES, "cpu", 30)
     logits, labels = torch.randn(14, 10, dtype=torch.float64).mul(3).requires_grad_(), torch.randint(10, (7,)).repeat(2)
     p, q = logits.log_softmax(1).chunk(2)
     both_ways = sum(F.kl_div(a, b, reduction="sum", log_target=True) for a, b in ((p, q), (q, p)))
     plain = [F.cross_entropy(logits, labels, reduction="sum", label_smoothing=share) for share in (0.0, 1.0)]
-    expected, found = torch.stack([*plain, both_ways / 2]), torch.stack(twin_loss.twin_loss_terms(logits, labels))
+    expected, found = torch.stack([*plain, both_ways / 2]), torch.stack(r_drop.twin_loss_terms(logits, labels))
     upstream = torch.tensor([0.9, 0.1, 5.0], dtype=torch.float64)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(terms, logits, upstream) for terms in (found, expected)))

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.arithmetic import at_most, fma, sqrt, total
-from fpharness.kernels.cpu.arrays import Array, within
-from fpharness.kernels.cpu.buffers import Checked, shaped
-from fpharness.kernels.cpu.compiler import Kernel
-from fpharness.kernels.cpu.language import Value, Variable, loop, vectors, where
+from fpharness.kernels.cpu.jit.arithmetic import at_most, fma, sqrt, total
+from fpharness.kernels.cpu.jit.arrays import Array, within
+from fpharness.kernels.cpu.jit.buffers import Checked, shaped
+from fpharness.kernels.cpu.jit.compiler import Kernel
+from fpharness.kernels.cpu.jit.language import Value, Variable, loop, vectors, where
 
 _ROWS = 64  # that add up their weights' gradients together
 

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.arithmetic import fma, total
-from fpharness.kernels.cpu.arrays import Array
 from fpharness.kernels.cpu.attention import head_size, softmax
-from fpharness.kernels.cpu.buffers import Checked, indices, shaped
-from fpharness.kernels.cpu.compiler import Kernel
-from fpharness.kernels.cpu.language import FLOAT, FLOATS, Value, Variable, as_type, loop, vectors, when, where
+from fpharness.kernels.cpu.availability import LANES
+from fpharness.kernels.cpu.jit.arithmetic import fma, total
+from fpharness.kernels.cpu.jit.arrays import Array
+from fpharness.kernels.cpu.jit.buffers import Checked, indices, shaped
+from fpharness.kernels.cpu.jit.compiler import Kernel
+from fpharness.kernels.cpu.jit.language import FLOAT, FLOATS, Value, Variable, as_type, loop, vectors, when, where
 from fpharness.kernels.cpu.softmax import peak_and_mass
-from fpharness.kernels.cpu.target import LANES
 
 MOST_STEPS = 4096
 

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.arithmetic import across, at_least, exp, total
-from fpharness.kernels.cpu.arrays import Array, within
-from fpharness.kernels.cpu.buffers import indices, shaped
-from fpharness.kernels.cpu.compiler import Kernel
-from fpharness.kernels.cpu.language import Value, Variable, vectors, where
+from fpharness.kernels.cpu.jit.arithmetic import across, at_least, exp, total
+from fpharness.kernels.cpu.jit.arrays import Array, within
+from fpharness.kernels.cpu.jit.buffers import indices, shaped
+from fpharness.kernels.cpu.jit.compiler import Kernel
+from fpharness.kernels.cpu.jit.language import Value, Variable, vectors, where
 
 
 def peak_and_mass(row: Array, width: Value) -> tuple[Value, Value, Value]:

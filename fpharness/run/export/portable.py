@@ -8,7 +8,7 @@ import torch
 
 from fpharness.data.tokenizer import Tokenizer
 from fpharness.data.vocabulary import Vocabulary
-from fpharness.kernels.positions import add_positions
+from fpharness.kernels.ops.positions import add_positions
 from fpharness.models.base import TranslationModel
 from fpharness.models.settings import ModelSettings
 

@@ -1,0 +1,1 @@
+"""The ways to multiply, one in each file, and what the hardware has."""

@@ -1,0 +1,43 @@
+"""The back end for a GPU's FP8 and INT8 units. It takes operands whose scales span the whole summed axis."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.kernels.backends.hardware import has_narrow_units
+from fpharness.numerics.formats import E4M3, E5M2, INT8, Format
+from fpharness.numerics.operands import Operand
+
+_TYPES: dict[Format | None, torch.dtype] = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2, INT8: torch.int8}
+_MULTIPLE = 32  # FP8 wants multiples of 16, and INT8 more than 16 rows
+_DEEPEST_INT8 = 2**31 // 127**2  # beyond it, a sum could leave 32 bits
+
+
+def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
+    if left.format not in _TYPES or right.format not in _TYPES or torch.compiler.is_compiling():
+        return False
+    fits = left.format != INT8 or left.elements.shape[1] <= _DEEPEST_INT8
+    return fits and all(has_narrow_units(side.elements.device, side.format) for side in (left, right))
+
+
+def _padded(operand: Operand) -> Tensor:
+    height, width = operand.elements.shape
+    padded = F.pad(operand.elements, (0, -width % _MULTIPLE, 0, -height % _MULTIPLE))
+    return padded.to(_TYPES[operand.format]).contiguous()
+
+
+def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The scales are applied afterwards, since each generation of GPU takes other shapes of them."""
+    assert left.scales is not None and right.scales is not None
+    first, second = _padded(left), _padded(right.T).T  # the units read both along the summed axis
+    if left.format == INT8:
+        sums = torch._int_mm(first, second).float()
+    else:
+        one = left.scales.new_ones(())
+        sums = torch._scaled_mm(first, second, one, one, out_dtype=torch.float32)
+    sums = sums[: len(left.elements), : right.elements.shape[1]] * left.scales * right.scales
+    return (sums if bias is None else sums.add_(bias)).to(dtype)
+
+
+def add_matmul(total: Tensor, left: Operand, right: Operand) -> None:
+    total.add_(matmul(left, right, None, total.dtype))

@@ -1,0 +1,75 @@
+"""What a pass needs beyond its mode: random bits, somewhere to keep weights, and who is listening."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpharness.kernels.dispatch.half_copies import Copies
+from fpharness.numerics.histogram import Rounding
+from fpharness.numerics.modes import Mode
+from fpharness.numerics.operands import Operand
+from fpharness.numerics.rounding import Dice
+
+
+class Tally:
+    """What a narrow mode did to one layer's operands."""
+
+    def __init__(self) -> None:
+        self.mode: Mode | None = None
+        self.ran_wide = False  # a product with one of its weights could not be narrowed
+        self._sums: dict[str, Tensor] = {}
+
+    def add(self, mode: Mode, role: str, values: Tensor, rounded: Tensor, saturated: Tensor) -> None:
+        values = values.detach().float()
+        counts = (values.new_tensor(values.numel()), saturated, ((rounded == 0) & (values != 0)).sum())
+        squares = ((rounded - values).square().sum(), values.square().sum())
+        self.mode = mode
+        self._sums[role] = self._sums.get(role, 0) + torch.stack([part.double() for part in (*counts, *squares)])
+
+    def by_role(self) -> dict[str, Rounding] | None:
+        roles = {}
+        for role, sums in self._sums.items():
+            count, saturated, flushed, error, size = sums.tolist()
+            roles[role] = Rounding(saturated / count, flushed / count, math.sqrt(error / size) if size else None)
+        return roles or None
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    dice: Dice | None = field(default_factory=Dice)  # None in compiled code, which draws from torch's own generator
+    copies: Copies | None = None  # of the master weights, during a pass
+    rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # for as long as no weight changes
+    ready_layers: dict[Any, Any] | None = None  # in a search of ours, during which no weight changes
+    tally: Tally | None = None
+    ran_wide: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
+
+
+_OUTERMOST = Surroundings()
+_CURRENT = ContextVar("surroundings", default=_OUTERMOST)
+
+
+def surroundings() -> Surroundings:
+    return Surroundings(None) if torch.compiler.is_compiling() else _CURRENT.get()
+
+
+@contextmanager
+def surrounded_by(**changes: Any) -> Iterator[None]:
+    token = _CURRENT.set(replace(_CURRENT.get(), **changes))
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def note_wide_product() -> None:
+    around = surroundings()
+    if around.tally is not None:
+        around.tally.ran_wide = True
+    if around.ran_wide is not None:
+        around.ran_wide()

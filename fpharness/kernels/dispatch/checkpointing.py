@@ -1,0 +1,51 @@
+"""Activation checkpointing: what torch repeats in the backward pass runs as it ran the first time.
+
+torch restores autocast and the generators, and has no hook for anything else. So we extend both of its kinds of
+checkpoint, which works whoever calls ``backward``, and whether or not the repeated function is a module.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.utils import checkpoint
+
+from fpharness.kernels.context import surrounded_by, surroundings
+from fpharness.kernels.dispatch.lineage import as_inputs, marks_of
+from fpharness.kernels.dispatch.scope import current_scope, only
+from fpharness.kernels.dispatch.stand_ins import standing_in
+
+
+def _as_now(function: Callable[..., Any], first_args: Sequence[Any] = ()) -> Callable[..., Any]:
+    scope, around = current_scope(), surroundings()
+    marks = {place: marks_of(arg) for place, arg in enumerate(first_args) if isinstance(arg, Tensor)}
+
+    def again(*args: Any) -> Any:
+        for place, own in marks.items():  # the arguments are detached copies now
+            vars(args[place]).update(own)
+        with only(scope), as_inputs(scope.inputs if scope else ()), surrounded_by(**vars(around) | {"copies": None}):
+            if around.copies is None:
+                return function(*args)
+            with standing_in():
+                return function(*args)
+
+    return again
+
+
+@cache
+def extend_checkpoints() -> None:
+    reentrant: Any = checkpoint.CheckpointFunction
+    frame: Any = checkpoint._CheckpointFrame
+    torchs_forward, torchs_init = reentrant.forward, frame.__init__
+
+    def forward(ctx: Any, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        outputs = torchs_forward(ctx, function, preserve_rng_state, *args)
+        ctx.run_function = _as_now(function, args)
+        return outputs
+
+    def init(self: Any, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        torchs_init(self, _as_now(recompute_fn), *args, **kwargs)
+
+    reentrant.forward = staticmethod(forward)
+    frame.__init__ = init

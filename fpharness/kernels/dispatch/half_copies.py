@@ -1,0 +1,115 @@
+"""The half copies that stand in for master weights during one pass. A write to a copy reaches its master."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpharness.kernels.dispatch.kinds import concerns_the_parameter
+from fpharness.numerics.nested import floats_in
+
+
+def _state(master: Tensor) -> tuple[int, bool]:
+    return 0 if master.is_inference() else master._version, master.requires_grad
+
+
+def _cast_together(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    cast = [torch.empty_like(tensor, dtype=dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)]
+    torch._foreach_copy_(cast, list(tensors))
+    return cast
+
+
+class _RoundTogether(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtypes: list[torch.dtype], *masters: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(_cast_together(masters, dtypes))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        present = [gradient for gradient in gradients if gradient is not None]
+        widened = iter(_cast_together(present, [torch.float32] * len(present)) if present else ())
+        return None, *(None if gradient is None else next(widened) for gradient in gradients)
+
+
+class _Copy:
+    def __init__(self, master: Tensor, value: Tensor) -> None:
+        self.value = value
+        self.value.__class__ = type(master)
+        self.value.__dict__ = master.__dict__  # models keep flags and tensors of their own on a parameter
+        self.master = master
+        self.made_from = _state(master)
+        self._version = self.value._version
+
+    def take_up_writes(self) -> None:
+        """Those through a view, or inside one of torch's functions. The master's other elements stay exact."""
+        if self.value._version != self._version:
+            self._version = self.value._version
+            value, master = self.value.data, self.master.data
+            master.copy_(torch.where(value == master.to(value.dtype), master, value))
+
+    def refresh(self) -> None:
+        self.take_up_writes()
+        self.value.data.copy_(self.master.data)
+
+
+class Copies:
+    """A copy is made when its weight is first used, and autograd carries its gradient to the master."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[int, torch.dtype], _Copy] = {}  # by the master's id
+        self._by_id: dict[int, _Copy] = {}
+        self._lent: set[int] = set()  # masters that the model has got hold of, and can change without a trace
+
+    def of(self, master: Tensor, dtype: torch.dtype) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            copy = self._latest.get((id(master), dtype))
+            if copy is not None and id(master) in self._lent:
+                copy.refresh()
+            if copy is None or copy.made_from != _state(master):
+                with torch.inference_mode(False), torch.enable_grad():  # so that one copy serves in every grad mode
+                    copy = self._add(master, master.to(dtype))
+            return copy.value
+
+    def make_together(self, types: Mapping[Tensor, torch.dtype]) -> None:
+        """In a few launches, however many they are. Their gradients then reach the masters together, at the end."""
+        if masters := [
+            master
+            for master, dtype in types.items()
+            if master.requires_grad and (id(master), dtype) not in self._latest
+        ]:
+            values = _RoundTogether.apply([types[master] for master in masters], *masters)
+            for master, value in zip(masters, values, strict=True):
+                self._add(master, value)
+
+    def _add(self, master: Tensor, value: Tensor) -> _Copy:
+        copy = self._latest[id(master), value.dtype] = self._by_id[id(value)] = _Copy(master, value)
+        return copy
+
+    def master_of(self, tensor: Any) -> Any:
+        copy = self._by_id.get(id(tensor))
+        return tensor if copy is None else copy.master
+
+    def redirected(self, function: Any, args: Sequence[Any]) -> Sequence[Any]:
+        """The arguments for a torch function: a write, or a question about the parameter itself, gets the master."""
+        for tensor in floats_in(args) if self._lent else ():
+            if (copy := self._by_id.get(id(tensor))) is not None and id(copy.master) in self._lent:
+                copy.refresh()
+        if not (args and isinstance(args[0], torch.nn.Parameter) and concerns_the_parameter(function)):
+            return args
+        self.take_up_writes()
+        master = self.master_of(args[0])
+        self._lent.add(id(master))
+        return master, *args[1:]
+
+    def take_up_writes(self) -> None:
+        with torch._C.DisableTorchFunction():
+            for copy in self._by_id.values():
+                copy.take_up_writes()
+
+    def forget(self) -> None:
+        """After a pass or an update. What the backward pass needs of the copies, autograd keeps."""
+        self._latest.clear()
+        self._by_id.clear()
+        self._lent.clear()

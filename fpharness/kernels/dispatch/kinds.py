@@ -1,0 +1,110 @@
+"""torch's functions, sorted into kinds by the type in which they run under autocast.
+
+A CPU run stands for a GPU's, so these are CUDA's lists, from ``ATen/autocast_mode.h``. After a bar come the
+functions that torch builds from a list's members, since a function mode sees only the outermost call.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.kernels.dispatch.compiling import constant_when_compiled
+
+_NAMES = {
+    # In half precision.
+    "linear": "linear",
+    "product": """
+        _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu
+        addmm addmv addr matmul einsum mm mv vecdot linalg_vecdot addbmm baddbmm bmm chain_matmul multi_dot
+        linalg_multi_dot | __matmul__ __rmatmul__""",
+    "grouped product": "_grouped_mm",
+    "attention": "scaled_dot_product_attention",
+    "recurrent cell": "gru_cell rnn_tanh_cell rnn_relu_cell",
+    "lstm cell": "lstm_cell",
+    "lstm stack": "lstm",
+    "recurrent stack": "gru rnn_tanh rnn_relu",
+    "multi-head attention": "multi_head_attention_forward",
+    # In FP32.
+    "loss": """
+        poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss
+        huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss triplet_margin_loss
+        multi_margin_loss binary_cross_entropy_with_logits | cross_entropy ctc_loss binary_cross_entropy
+        multilabel_soft_margin_loss gaussian_nll_loss triplet_margin_with_distance_loss""",
+    "norm layer": "layer_norm rms_norm group_norm",
+    "sum": "sum",
+    "interpolation": "interpolate",
+    "wide": """
+        acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus native_layer_norm
+        frobenius_norm nuclear_norm cosine_similarity dist pdist cdist renorm logsumexp upsample_nearest1d
+        _upsample_nearest_exact1d upsample_nearest2d _upsample_nearest_exact2d upsample_nearest3d
+        _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d
+        upsample_bicubic2d _upsample_bicubic2d_aa prod softmax log_softmax cumprod cumsum vector_norm
+        linalg_vector_norm matrix_norm linalg_matrix_norm norm | __pow__ __rpow__ __rdiv__ square arccos arcsin softmin
+        normalize pairwise_distance local_response_norm sum_to_size ldexp matrix_exp mvlgamma multigammaln trapz
+        trapezoid cumulative_trapezoid""",
+    # In the widest type among their operands.
+    "promoting product": "bilinear dot vdot tensordot | inner",
+    "promoting": "addcdiv addcmul atan2 cross grid_sampler index_put scatter_add | grid_sample arctan2",
+    # On no list, so in the type that they are given. The CPU's own autocast would widen or refuse them.
+    "unlisted": """
+        avg_pool3d adaptive_avg_pool3d max_pool3d max_pool3d_with_indices adaptive_max_pool3d
+        adaptive_max_pool3d_with_indices fractional_max_pool2d fractional_max_pool2d_with_indices fractional_max_pool3d
+        fractional_max_pool3d_with_indices max_unpool1d max_unpool2d max_unpool3d pad rrelu trace grid_sampler_2d
+        grid_sampler_3d""",
+    "join": "cat concat concatenate stack hstack vstack dstack row_stack column_stack",
+    # A CPU has no Fourier transform in half precision, and its own autocast widens all but these.
+    "fourier": "hfft2 hfftn ihfft2 ihfftn",
+    # These refuse operands of two types, which they meet after an FP32 layer, or after a function that runs in FP32.
+    "one type": "lerp scatter scatter_reduce index_add index_copy index_reduce masked_scatter",
+    "write": """
+        __setitem__ index_put_ index_add_ index_copy_ index_reduce_ scatter_ scatter_add_ scatter_reduce_
+        masked_scatter_ lerp_ addmm_ addmv_ addbmm_ baddbmm_""",
+    "arithmetic": "add sub mul div mean var std __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__",
+    "add in place": "add_ __iadd__",
+    "fill": "masked_fill masked_fill_ index_fill index_fill_ fill_ where full_like new_full",
+    # These have no rule, and matter to where a tensor comes from.
+    "cast": "to float type type_as",
+    "indexing": "__getitem__",
+    "running statistics": "batch_norm instance_norm",
+}
+_HOMES = (torch, Tensor, F, torch._VF, torch._C._nn, torch.linalg, torch.special, torch.fft, torch.ops.aten)
+_KINDS = {
+    function: kind
+    for kind, names in _NAMES.items()
+    for name in names.replace("|", "").split()
+    for home in _HOMES
+    if callable(function := getattr(home, name, None))
+}
+_KINDS |= {F.embedding: "embedding"}
+_KINDS |= dict.fromkeys((torch.autograd.backward, torch.autograd.grad, Tensor.backward), "backward")
+
+
+# Other packages register these with torch as they are imported.
+_KINDS_BY_NAME = {"grouped_mm_fallback": "grouped product", "tag_activation_checkpoint": "compiled checkpoint"}
+_ON_THE_PARAMETER = {
+    *("data", "detach", "grad", "grad_fn", "is_leaf", "register_hook", "__setitem__"),
+    *("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"),
+}
+
+
+@constant_when_compiled
+def name_of(function: Any) -> str:
+    """Reading or assigning a tensor's attribute has the attribute's name."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+@constant_when_compiled
+def kind_of(function: Any) -> str:
+    """For any spelling of an operation, as a function or a method. Most are of no kind, which is ``""``."""
+    return _KINDS.get(function) or _KINDS_BY_NAME.get(getattr(function, "__name__", ""), "")
+
+
+@constant_when_compiled
+def concerns_the_parameter(function: Any) -> bool:
+    """Whether it writes to its first argument, gives a way to, or asks about its gradient."""
+    name = name_of(function)
+    in_place = name.endswith("_") and not name.endswith("__")
+    return in_place or name in _ON_THE_PARAMETER or getattr(function, "__name__", "") == "__set__"

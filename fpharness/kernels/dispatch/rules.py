@@ -1,0 +1,322 @@
+"""Making anyone's torch code compute in a mode: the rule for each kind of function, and the block that applies them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.kernels.context import note_wide_product
+from fpharness.kernels.cpu.availability import fusable
+from fpharness.kernels.dispatch.contraction import as_linear_layers, grouped_linear
+from fpharness.kernels.dispatch.kinds import name_of
+from fpharness.kernels.dispatch.lineage import as_inputs, is_weight
+from fpharness.kernels.dispatch.masks import any_out_of_range, fitted_to_fp16
+from fpharness.kernels.dispatch.recurrent import run_stack
+from fpharness.kernels.dispatch.scope import Rule, Scope, as_written, mode_for, only
+from fpharness.kernels.ops.embedding import look_up
+from fpharness.kernels.ops.lstm import lstm_stack, narrow_cell
+from fpharness.kernels.product import Product, compound_product, linear
+from fpharness.numerics.modes import Mode
+from fpharness.numerics.nested import floats_in, map_floats
+from fpharness.numerics.tensors import HALF_TYPES, widen
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+
+def _autocasting(operands: list[Tensor]) -> bool:
+    return bool(operands) and torch.is_autocast_enabled(operands[0].device.type)
+
+
+def _mixed(operands: list[Tensor]) -> bool:
+    return len({operand.dtype for operand in operands}) > 1
+
+
+def _linear(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+    operands = [given[name] for name in ("input", "weight", "bias") if given.get(name) is not None]
+    if not all(operand.is_floating_point() for operand in operands):
+        return func(*args, **kwargs)
+    return linear(given["input"], given["weight"], given.get("bias"), mode_for(scope.mode, operands))
+
+
+def _wide_mode(scope: Scope, operands: list[Tensor]) -> Mode:
+    """The mode of a product that we cannot narrow."""
+    mode = mode_for(scope.mode, operands)
+    if mode.operands is not None and not torch.compiler.is_compiling() and any(map(is_weight, operands)):
+        note_wide_product()
+    return mode
+
+
+def _narrow_mode(scope: Scope, args: Args, kwargs: Kwargs) -> Mode | None:
+    if scope.mode is None or scope.mode.operands is None or kwargs or not (operands := floats_in(args)):
+        return None
+    return mode if (mode := mode_for(scope.mode, operands)).operands is not None else None
+
+
+def _lstm_cell(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not (mode := _narrow_mode(scope, args, kwargs)):
+        return _compound(scope, func, args, kwargs)
+    with as_written(args[0].device):
+        return narrow_cell(args[0], args[1], args[2:], mode)
+
+
+def _lstm_stack(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    state = next((arg for arg in args if isinstance(arg, list | tuple)), ())
+    if not (mode := _narrow_mode(scope, args, kwargs)) or state[0].shape != state[1].shape:  # it has projections
+        return _compound(scope, func, args, kwargs, stack=True)
+    with as_written(args[0].device):
+        return lstm_stack(args, mode)
+
+
+def _narrowed(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+    mode = _narrow_mode(scope, args, {})
+    return None if mode is None else as_linear_layers(func, args, kwargs, mode)
+
+
+def _product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not (operands := floats_in((args, kwargs))):
+        return func(*args, **kwargs)
+    if (result := _narrowed(scope, func, args, kwargs)) is not None:
+        return result
+    product = Product(_wide_mode(scope, operands), operands[0].device)
+    if product.dtype == torch.float16 and name_of(func) == "baddbmm" and args:  # attention's mask is added so
+        args = fitted_to_fp16(args[0]), *args[1:]
+    with as_written(operands[0].device):
+        return product.through(func, args, kwargs)
+
+
+def _grouped_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    given = dict(zip(("inputs", "weights", "offs", "bias"), args, strict=False)) | kwargs
+    inputs, weights = args[:2]
+    product = Product(mode_for(scope.mode, (inputs, weights)), inputs.device)
+    on_units = product.mode.operands is None and not inputs.is_cpu
+    experts = (inputs.dim(), weights.dim()) == (2, 3) and given.get("bias") is None
+    if on_units or not experts or torch.compiler.is_compiling():
+        return _product(scope, func, args, kwargs)
+    return grouped_linear(inputs, weights, given["offs"], product.mode)
+
+
+def _attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A CPU forms the scores in FP32, and adds the mask as it is."""
+    given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
+    mask, device = given.get("attn_mask"), given["query"].device
+    if mask is None or not mask.is_floating_point():
+        return _compound(scope, func, args, kwargs)
+    product = compound_product(_wide_mode(scope, [given[name] for name in ("query", "key", "value")]), device)
+    mask = (fitted_to_fp16(mask) if product.unit == torch.float16 else mask).to(product.unit)
+    del given["attn_mask"]
+    with as_written(device):
+        return product.through(partial(func, attn_mask=mask), (), given)
+
+
+def _compound(scope: Scope, func: Any, args: Args, kwargs: Kwargs, stack: bool = False) -> Any:
+    operands = floats_in((args, kwargs))
+    product = compound_product(_wide_mode(scope, operands), operands[0].device)
+    with as_written(operands[0].device):
+        if stack and product.mode.half and not kwargs:
+            return run_stack(func, args, product)
+        return product.through(func, args, kwargs)
+
+
+def _promoting_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    operands = floats_in((args, kwargs))
+    if not _autocasting(operands):
+        return _product(scope, func, args, kwargs)
+    if (result := _narrowed(scope, func, args, kwargs)) is not None:
+        return result
+    _wide_mode(scope, operands)
+    with as_written(operands[0].device):  # without autocast, a product keeps its operands' type
+        return (_in_fp32 if _mixed(operands) else _product)(scope, func, args, kwargs)
+
+
+def _in_fp32(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs.get("dtype") is not None:  # the caller has chosen
+        return func(*args, **kwargs)
+    return func(*map_floats(widen, args), **map_floats(widen, kwargs))
+
+
+def _wide(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    operands = floats_in((args, kwargs))
+    if _autocasting(operands) or _mixed([operand for operand in operands if operand.dim()]):
+        return _in_fp32(scope, func, args, kwargs)
+    return func(*args, **kwargs)
+
+
+def _sum(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    total = len(args) == 1 and not kwargs  # it soon passes 65,504, so even a half model forms it in FP32
+    return (_in_fp32 if total else _wide)(scope, func, args, kwargs)
+
+
+def _norm_layer(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A half norm takes in FP32 values whole, and rounds only its output."""
+    operands, outputs = floats_in((args, kwargs)), _wide(scope, func, args, kwargs)
+    if _autocasting(operands) or not _mixed(operands):
+        return outputs
+    return Product(mode_for(scope.mode, operands), outputs.device).result(outputs)
+
+
+def _promoting(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    operands = floats_in((args, kwargs))
+    if not any(operand.dtype in HALF_TYPES for operand in operands):
+        return func(*args, **kwargs)
+    with as_written(operands[0].device):
+        return _in_fp32(scope, func, args, kwargs) if _mixed(operands) else func(*args, **kwargs)
+
+
+def _as_given(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Computed in FP32, since a CPU may have no half kernel, and rounded as a GPU's result is."""
+    operands = floats_in((args, kwargs))
+    if not operands or not operands[0].is_cpu or operands[0].dtype not in HALF_TYPES:
+        return func(*args, **kwargs)
+    return map_floats(lambda tensor: tensor.to(operands[0].dtype), _in_fp32(scope, func, args, kwargs))
+
+
+def _fill(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """What is put into an FP16 tensor, or added to one in place, may be a mask."""
+    operands = [operand for operand in floats_in(args) if operand.dim()]
+    promoted = name_of(func) == "where" and _mixed(operands)
+    if operands and operands[0].dtype == torch.float16 and not promoted and kwargs.get("dtype") is None:
+        args = [fitted_to_fp16(arg) for arg in args]
+        kwargs = {name: fitted_to_fp16(value) for name, value in kwargs.items()}
+    return func(*args, **kwargs)
+
+
+def _arithmetic(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """With a constant that FP16 cannot hold, as in ``(1 - mask) * -1e9``, it runs in FP32."""
+    return _in_fp32(scope, func, args, kwargs) if any_out_of_range(args) else func(*args, **kwargs)
+
+
+def _write(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if args and args[0].dtype == torch.float16:
+        args = *args[:2], *map(fitted_to_fp16, args[2:])
+    if args and args[0].is_floating_point():
+        args, kwargs = map_floats(lambda tensor: tensor.to(args[0].dtype), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _add_in_place(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """``x += y`` with a half x and an FP32 y is a residual sum. x is still written, and the name gets the FP32 sum."""
+    total, other = args[0], args[1] if len(args) > 1 else None
+    if (
+        total.dtype not in HALF_TYPES
+        or not isinstance(other, Tensor)
+        or other.dtype != torch.float32
+        or not other.dim()
+    ):
+        return _fill(scope, func, args, kwargs)
+    wide = torch.add(*args, **kwargs)
+    func(*args, **kwargs)
+    return wide
+
+
+def _embedding(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Add up the gradients of a repeated token in FP32, as a GPU does."""
+    if len(args) < 2 or not (args[1].requires_grad and args[1].is_cpu and torch.is_grad_enabled()):
+        return func(*args, **kwargs)
+    options = dict(zip(("padding_idx", "max_norm", "norm_type", "scale", "sparse"), args[2:], strict=False)) | kwargs
+    if options.get("sparse") or options.get("max_norm"):
+        return func(*args, **kwargs)
+    plain = options.get("padding_idx") is None and not (options.get("scale") or options.get("scale_grad_by_freq"))
+    if plain and args[1].dtype in HALF_TYPES and fusable(args[1]) and not args[0].is_nested:
+        return look_up(args[0], args[1])
+    return func(args[0], widen(args[1]), *args[2:], **kwargs).to(args[1].dtype)
+
+
+def _interpolate(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return (_as_given if kwargs.get("mode") == "area" else _wide)(scope, func, args, kwargs)  # that is only a pooling
+
+
+# A scope is switched off inside the calls that it sees, and this one holds products and a softmax. Its twin does not
+# announce itself, so the scope can stay on. redispatch_function would do the same, but cannot be compiled.
+_unannounced_attention = FunctionType(
+    F.multi_head_attention_forward.__code__,
+    vars(F) | {"has_torch_function": lambda operands: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+
+
+def _multi_head_attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    with scope:
+        return _unannounced_attention(*args, **kwargs)
+
+
+def _backward(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The scope stays on, for an autograd function of the model's own that repeats a part of the forward pass."""
+    if not hasattr(torch.overrides, "redispatch_function"):
+        return func(*args, **kwargs)
+    with scope:
+        return torch.overrides.redispatch_function(func, (), tuple(args), kwargs)
+
+
+def _compiled_checkpoint(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def in_scope(*own: Any, **options: Any) -> Any:
+        with scope:
+            return args[0](*own, **options)
+
+    return func(in_scope, *args[1:], **kwargs)
+
+
+_RULES: dict[str, Rule] = {
+    "linear": _linear,
+    "product": _product,
+    "grouped product": _grouped_product,
+    "lstm cell": _lstm_cell,
+    "lstm stack": _lstm_stack,
+    "attention": _attention,
+    "recurrent cell": _compound,
+    "recurrent stack": partial(_compound, stack=True),
+    "multi-head attention": _multi_head_attention,
+    "loss": _in_fp32,
+    "norm layer": _norm_layer,
+    "sum": _sum,
+    "interpolation": _interpolate,
+    "wide": _wide,
+    "promoting product": _promoting_product,
+    "promoting": _promoting,
+    "unlisted": _as_given,
+    "join": _promoting,
+    "fourier": _in_fp32,
+    "one type": _promoting,
+    "write": _write,
+    "embedding": _embedding,
+    "backward": _backward,
+    "compiled checkpoint": _compiled_checkpoint,
+}
+_MASK_RULES: dict[str, Rule] = {"fill": _fill, "add in place": _fill, "arithmetic": _arithmetic}
+_BESIDE_OTHER_MODES: dict[str, Rule] = {"add in place": _add_in_place}
+# What a half module inside it returns is widened by the first arithmetic that it meets.
+_IN_AN_FP32_LAYER: dict[str, Rule] = dict.fromkeys(("arithmetic", "wide", "sum", "norm layer"), _in_fp32)
+
+
+def _rules_for(mode: Mode, mixed: bool) -> dict[str, Rule]:
+    rules = _RULES | _MASK_RULES if mode.scaled else _RULES
+    rules = rules | _BESIDE_OTHER_MODES if mixed else rules
+    return rules if mode.half else rules | _IN_AN_FP32_LAYER
+
+
+@contextmanager
+def computing_in(mode: Mode, device: torch.device, mixed: bool = False, inputs: Any = ()) -> Iterator[None]:
+    """``mixed`` says that the model has other modes too. A model that is all FP32 needs no rules.
+
+    Autocast is on in its modes, so that a model can turn it off, and for the functions that have no half kernel.
+    """
+    followed = [t for t in floats_in(inputs) if mode.operands or (mode.half_weights and t.dtype == torch.float32)]
+    scope = Scope(mode, _rules_for(mode, mixed), followed) if mode.half or mixed else None
+    dtype = getattr(torch, mode.compute.dtype) if mode.autocast else None
+    # Cached casts would outlive an update made inside the block.
+    with as_inputs(followed), only(scope), torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False):
+        yield
+
+
+@contextmanager
+def recomputing_in(mode: Mode, mixed: bool) -> Iterator[None]:
+    """For a backward pass, in which the model's own code may repeat a part of any layer, and restores autocast."""
+    scope = Scope(None, _RULES | _BESIDE_OTHER_MODES) if mixed else Scope(mode, _rules_for(mode, mixed))
+    with only(scope if mode.half or mixed else None):
+        yield

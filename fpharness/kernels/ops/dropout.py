@@ -1,0 +1,48 @@
+"""Dropout with cheap masks. A mask depends on the seed and the shape alone, so all precisions see the same one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpharness.kernels.backends.hardware import is_accelerator
+from fpharness.kernels.cpu.availability import fusable
+from fpharness.kernels.cpu.dropout import drop
+from fpharness.kernels.dispatch.scope import as_written
+from fpharness.numerics.hashing import hashed_int16
+from fpharness.numerics.rounding import random_int16
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, *mask: Any) -> Tensor:
+        ctx.mask = mask
+        return drop(values, *mask)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        with as_written(upstream[0].device):
+            return _hashed(upstream[0], *ctx.mask), None, None, None
+
+
+def _masked(values: Tensor, bits: Tensor, threshold: int, scale: float) -> Tensor:
+    return (values * bits.ge_(threshold).to(torch.uint8)).mul_(scale)
+
+
+def _hashed(values: Tensor, key: Tensor, threshold: int, scale: float) -> Tensor:
+    if fusable(values):
+        return _Dropout.apply(values, key, threshold, scale)
+    return _masked(values, hashed_int16(values, key), threshold, scale)
+
+
+def dropout(values: Tensor, p: float, hashed: bool = True) -> Tensor:
+    """With ``hashed``, a CPU draws only a key from torch's generator, which is slow and has one thread."""
+    device, threshold, scale = values.device, min(round(p * 2**16), 2**16 - 1) - 2**15, 1 / (1 - p)
+    with as_written(device):
+        if is_accelerator(device):  # torch's kernel for a masked product: one launch each way
+            return torch.ops.aten.native_dropout_backward(values, random_int16(values) >= threshold, scale)
+        if not hashed:
+            return _masked(values, random_int16(values), threshold, scale)
+        return _hashed(
+            values, torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device), threshold, scale
+        )

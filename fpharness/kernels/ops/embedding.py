@@ -1,0 +1,32 @@
+"""Looking up rows of a half table. A repeated token's gradients are added up in FP32, as a GPU adds them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.kernels.dispatch.scope import as_written
+from fpharness.numerics.tensors import widen
+
+
+class _LookUp(torch.autograd.Function):
+    """Only the rows in use are ever widened."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape = table.shape
+        return F.embedding(ids, table)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[None, Tensor]:
+        (ids,) = ctx.saved_tensors
+        rows = upstream[0].reshape(ids.numel(), ctx.shape[1])
+        with as_written(rows.device):
+            used, places = ids.flatten().long().unique(return_inverse=True)
+            sums = torch.ops.aten.embedding_dense_backward(widen(rows), places, len(used), -1, False)
+            return None, rows.new_zeros(ctx.shape).index_copy_(0, used, sums.to(rows.dtype))
+
+
+look_up = _LookUp.apply

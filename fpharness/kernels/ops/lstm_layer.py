@@ -1,0 +1,146 @@
+"""One direction of one LSTM layer, in any mode.
+
+The input product and both weight gradients are each one product over the whole sequence, and only the recurrent y
+and dx are taken step by step. For a narrow format, whose groups span rows, the rows are ordered time first.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.kernels.cpu import recurrence as kernel
+from fpharness.kernels.cpu.availability import fusable
+from fpharness.kernels.derivatives import needs_reference, reference_gradients
+from fpharness.kernels.dispatch.scope import as_written
+from fpharness.kernels.ops import recurrence as twin
+from fpharness.kernels.ops.recurrence import Steps, as_rows, from_rows
+from fpharness.kernels.product import Product, column_sums
+from fpharness.numerics.modes import FP32, Mode
+from fpharness.numerics.nested import map_floats
+from fpharness.numerics.operands import Operand
+from fpharness.numerics.tensors import widen
+
+State = tuple[Tensor, Tensor]
+
+
+def _runner(weight: Operand, *tensors: Tensor) -> Any:
+    return kernel if weight.packed is not None and fusable(*tensors) else twin
+
+
+def _copy(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+class _Layer(torch.autograd.Function):
+    """It keeps the gates alone. The cells and the outputs follow from them without a matrix product."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        hidden: Tensor,
+        cell: Tensor,
+        w_input: Tensor,
+        w_hidden: Tensor,
+        bias: Tensor | None,
+        padding: Tensor | None,
+        product: Product,
+        batch_first: bool,
+        reverse: bool,
+    ) -> State:
+        wide = torch.promote_types(product.dtype, torch.float32)
+        sum_type, operand = (
+            product.dtype if product.mode.operands else wide,
+            product.inputs(as_rows(inputs, batch_first)),
+        )
+        sums = product.multiply(operand, product.weights(w_input).T, bias, sum_type).contiguous()
+        gates = sums if sums.dtype == wide else torch.zeros_like(sums, dtype=wide)
+        ctx.save_for_backward(inputs, hidden, cell, w_input, w_hidden, bias, padding, gates)
+        ctx.settings = product, sum_type, batch_first, reverse
+        sums, gates = (from_rows(rows, len(inputs), batch_first) for rows in (sums, gates))
+        steps, weight = (
+            Steps(product, sum_type, gates, padding, batch_first, reverse),
+            product.reused_weights(w_hidden, 1),
+        )
+        hidden, cell = _copy(hidden, product.dtype), _copy(cell, wide)
+        return _runner(weight, sums, hidden, cell).forward(steps, sums, hidden, cell, weight), cell
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, hidden, cell, w_input, w_hidden, bias, padding, gates = ctx.saved_tensors
+        (product, sum_type, batch_first, reverse), needed = ctx.settings, ctx.needs_input_grad
+        with as_written(inputs.device):
+            if needs_reference(upstream):
+                operands = (inputs, hidden, cell, w_input, w_hidden, bias, padding, reverse)
+                return reference_gradients(ctx, _reference, operands, upstream)
+            steps = Steps(product, sum_type, from_rows(gates, len(inputs), batch_first), padding, batch_first, reverse)
+            d_outputs = from_rows(as_rows(upstream[0], batch_first), len(inputs), batch_first)
+            d_cell, weight = _copy(upstream[1], gates.dtype), product.reused_weights(w_hidden, 0)
+            tensors = d_outputs, d_cell, _copy(hidden, product.dtype), _copy(cell, gates.dtype)
+            d_gates, previous, d_hidden = _runner(weight, *tensors).backward(steps, *tensors, weight)
+            d_rows, rows = as_rows(d_gates, batch_first), as_rows(inputs, batch_first)
+            dtype = None if product.mode.operands else inputs.dtype
+            d_inputs = product.input_gradient(d_rows, w_input, dtype) if needed[0] else None
+            return (
+                None if d_inputs is None else from_rows(d_inputs, len(inputs), batch_first),
+                d_hidden if needed[1] else None,
+                d_cell if needed[2] else None,
+                product.weight_gradient(d_rows, rows, dtype) if needed[3] else None,
+                product.weight_gradient(d_rows, as_rows(previous, batch_first), dtype) if needed[4] else None,
+                column_sums(d_rows, product.dtype) if needed[5] else None,
+                *[None] * 4,
+            )
+
+
+def next_state(sums: Tensor, cell: Tensor) -> State:
+    """From the sums of the four gates, which lie side by side."""
+    input_gate, forget_gate, candidate, output_gate = sums.chunk(4, -1)
+    cell = torch.addcmul(forget_gate.sigmoid() * cell, input_gate.sigmoid(), candidate.tanh())
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+def _reference(
+    inputs: Tensor,
+    hidden: Tensor,
+    cell: Tensor,
+    w_input: Tensor,
+    w_hidden: Tensor,
+    bias: Tensor | None,
+    padding: Tensor | None,
+    reverse: bool,
+) -> State:
+    """The layer without any rounding, in operations that autograd can follow."""
+    outputs = {}
+    for t in range(len(inputs))[:: -1 if reverse else 1]:
+        after = next_state(F.linear(inputs[t], w_input, bias) + F.linear(hidden, w_hidden), cell)
+        if padding is not None:
+            after = (torch.where(padding[t], hidden, after[0]), torch.where(padding[t], cell, after[1]))
+        outputs[t], (hidden, cell) = after[0], after
+    return torch.stack([outputs[t] for t in range(len(inputs))]), cell
+
+
+def lstm_layer(
+    inputs: Tensor, state: State, weights: Sequence[Tensor], padding: Tensor | None, mode: Mode, reverse: bool = False
+) -> tuple[Tensor, State]:
+    """From ``inputs`` [T, B, I] and ``padding`` [T, B, 1] to the outputs and the last state."""
+    product, width = Product(mode, inputs.device), weights[1].shape[1]
+    if not inputs.shape[0]:
+        raise RuntimeError("An LSTM needs a sequence of at least one step")
+    if any(part.shape != (inputs.shape[1], width) for part in state) or {len(w) for w in weights} != {4 * width}:
+        raise RuntimeError(f"An LSTM of width {width} cannot take a state of shape {tuple(state[0].shape)}")
+    if mode.operands is None:  # a narrow format is rounded to straight from the wider values
+        inputs, state, weights = map_floats(product.result, (inputs, state, weights))
+    w_input, w_hidden, *biases = weights
+    bias = widen(biases[0]) + biases[1] if biases else None
+    bias = bias if bias is None or mode.operands is None else product.result(bias)
+    if padding is not None:
+        inputs, padding = inputs.masked_fill(padding, 0), padding.expand(*inputs.shape[:2], 1).contiguous()
+    batch_first = mode.operands is None and inputs.stride(1) > inputs.stride(0)
+    # In FP16 nothing inside is rounded, so nothing there can overflow. BF16 has FP32's range, and rounds the operands.
+    inside = Product(FP32, inputs.device) if mode.scaled else product
+    outputs, cell = _Layer.apply(inputs, *state, w_input, w_hidden, bias, padding, inside, batch_first, reverse)
+    outputs = product.result(outputs)
+    return outputs if padding is None else outputs.masked_fill(padding, 0), (outputs[reverse - 1], product.result(cell))

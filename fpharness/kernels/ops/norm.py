@@ -1,0 +1,46 @@
+"""Layer normalisation."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.kernels.cpu import norm as kernel
+from fpharness.kernels.cpu.availability import fusable
+from fpharness.kernels.derivatives import needs_reference, reference_gradients
+from fpharness.kernels.dispatch.scope import as_written
+
+
+def _reference(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Written out, since the second derivative of torch's own fails on autograd's zero tensor."""
+    centred = values - values.mean(-1, keepdim=True)
+    return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        outputs, moments = kernel.normalise(values, weight, bias, eps, weight.dtype)
+        ctx.save_for_backward(moments, values, weight, bias)
+        ctx.eps = eps
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        moments, values, weight, bias = ctx.saved_tensors
+        with as_written(values.device):
+            if needs_reference(upstream):
+                return reference_gradients(ctx, _reference, (values, weight, bias, ctx.eps), upstream)
+            return *kernel.normalise_back(upstream[0], moments, values, weight), None
+
+
+def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Over the last axis. The result has the weight's type, as it has by a scope's rule for torch's own."""
+    if fusable(values, weight, bias):
+        with torch._C.DisableTorchFunction():  # cheaper than as_written, and autocast has nothing to change here
+            if values.shape[-1:] == weight.shape == bias.shape:
+                if torch.is_grad_enabled():
+                    return _LayerNorm.apply(values.contiguous(), weight, bias, float(eps))
+                return kernel.normalise(values, weight, bias, float(eps), weight.dtype)[0]
+    return F.layer_norm(values, weight.shape, weight, bias, eps)

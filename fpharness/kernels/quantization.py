@@ -1,0 +1,61 @@
+"""Rounding an operand to a narrow format, by the fused kernel or by its twin."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.kernels.context import Surroundings
+from fpharness.kernels.cpu import quantization as kernel
+from fpharness.kernels.cpu.availability import fusable
+from fpharness.numerics import scaling as twin
+from fpharness.numerics.formats import Format
+from fpharness.numerics.modes import Mode
+from fpharness.numerics.operands import Operand
+from fpharness.numerics.rounding import Noise, round_to, uniform_noise
+
+
+def narrowed(values: Tensor, mode: Mode, role: str, axis: int, around: Surroundings) -> Operand:
+    """``role`` is inputs, weights or gradients, and ``axis`` the one that the product sums over."""
+    if not values.numel():  # it has no largest value to be scaled by
+        return Operand(values)
+    roles, plain = mode.roles, values.detach()
+    element: Format = getattr(roles, role)
+    assert roles.scaling is not None
+    square, by_row = role == "weights" and roles.square_weights, role == "inputs" and roles.by_row
+    stochastic = role == "gradients" and roles.stochastic_gradients
+    key = around.dice.key() if stochastic and around.dice is not None else None
+    if around.tally is None and fusable(values):
+        operand = kernel.scaled(plain, kernel.Narrowing(element, roles.scaling, by_row, square, axis), key)
+    else:
+        noise: Noise | None = (
+            None if not stochastic else torch.rand_like if key is None else partial(uniform_noise, key)
+        )
+        saturated: list[Tensor] | None = None if around.tally is None else []
+        options = {"square": square, "by_row": by_row}
+        operand = twin.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
+        if around.tally is not None and saturated:
+            around.tally.add(mode, role, values, operand.values(), saturated[0])
+    return _passing_gradients(operand, values)
+
+
+def rounded(values: Tensor, element: Format) -> Operand:
+    """For a format without scales."""
+    if element.native:
+        return Operand(round_to(values, element))
+    return _passing_gradients(Operand(round_to(values.detach(), element)), values)
+
+
+def _passing_gradients(operand: Operand, values: Tensor) -> Operand:
+    """A gradient's gradient passes straight through a rounding."""
+    if torch.is_grad_enabled() and values.requires_grad:
+        return Operand(operand.values() + (values - values.detach()))
+    return operand
+
+
+def rotated(values: Tensor) -> Tensor:
+    if not values.numel():
+        return F.pad(values.float(), (0, 0, 0, -len(values) % len(twin.ROTATION_SIGNS)))
+    followed = torch.is_grad_enabled() and values.requires_grad
+    return kernel.rotate(values) if fusable(values) and not followed else twin.rotate(values)

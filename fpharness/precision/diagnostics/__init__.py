@@ -1,0 +1,1 @@
+"""Explaining an overflow, finding a hidden one, and measuring gradients."""

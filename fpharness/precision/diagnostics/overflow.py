@@ -1,0 +1,130 @@
+"""Seeing a value leave FP16's range, even where the model then clamps it and nothing is skipped."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from fpharness.errors import abridge
+from fpharness.kernels.backends import cpu_gemm
+from fpharness.kernels.dispatch.compiling import traceable, traced_only_inline
+from fpharness.kernels.dispatch.kinds import kind_of
+from fpharness.kernels.dispatch.masks import MASK
+from fpharness.numerics.nested import floats_in
+from fpharness.numerics.plans import pattern_for
+from fpharness.numerics.tensors import device_of
+from fpharness.precision.notices import MODEL, notices, running_module
+
+FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # updates; on a GPU, each look makes the host wait
+_HALF_MASK = 4e4
+_GROWING_KINDS = ("linear", "product", "promoting product", "sum", "add in place")
+_GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
+_notices = notices.getChild("overflow")
+
+
+@contextmanager
+def overflows_named(subject: str) -> Iterator[None]:
+    """Where several models run in one process, a warning has to say whose overflow it is."""
+
+    def name(record: logging.LogRecord) -> bool:
+        record.msg, record.args = f"{subject}: {record.getMessage()}", ()
+        return True
+
+    _notices.addFilter(name)
+    try:
+        yield
+    finally:
+        _notices.removeFilter(name)
+
+
+def _range(tensor: Tensor) -> list[float]:
+    return torch.stack(tensor.detach().aminmax()).tolist()
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
+class OverflowWatch(TorchFunctionMode):
+    """Notes the modules in which finite operands gave an infinite FP16 result.
+
+    It lies beneath the scope, and so sees what the rules really call.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self.modules = model, list[str]()
+
+    @traced_only_inline
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return traceable(func)(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if _is_dense(result) and result.dtype == torch.float16 and result.numel():
+            kind = "product" if func is cpu_gemm.matmul else kind_of(func)
+            growing = kind in _GROWING_KINDS or getattr(func, "__name__", "") in _GROWING
+            readable = not result.is_meta and not torch._C._are_functorch_transforms_active()
+            if growing and readable and self._overflowed(result, args, "product" in kind or kind == "linear"):
+                self.modules = list(dict.fromkeys([*self.modules, running_module(self._model)]))
+        return result
+
+    @staticmethod
+    def _overflowed(result: Tensor, args: Sequence[Any], product: bool) -> bool:
+        low, high = _range(result)
+        if -math.inf < low and high < math.inf:
+            return False
+        operands = [tensor for tensor in floats_in(args) if tensor is not result and tensor.numel()]
+        numbers = [abs(arg) for arg in args if isinstance(arg, int | float)]
+        ranges = [_range(tensor) for tensor in operands]
+        if not (operands or numbers) or not all(map(math.isfinite, [*numbers, *(e for ends in ranges for e in ends)])):
+            return False  # it came in from elsewhere
+        if high == math.inf or product:
+            return True
+        masked = (
+            lowest < (-_HALF_MASK if t.element_size() < 4 else MASK)
+            for t, (lowest, _) in zip(operands, ranges, strict=True)
+        )
+        return low == -math.inf and result is not args[0] and not any(masked) and max(numbers, default=0) < _HALF_MASK
+
+
+class HiddenOverflows:
+    """Watches the first updates, and some of the later ones. It warns, once for each module, if one is applied."""
+
+    def __init__(self, model: nn.Module, enabled: bool) -> None:
+        self._model, self._enabled = model, enabled
+        self._updates, self._warned = 0, set[str]()
+        self._watch: OverflowWatch | None = None
+
+    def watching(self) -> AbstractContextManager[Any]:
+        every = WATCH_EVERY.get(device_of(self._model).type, WATCH_EVERY["cuda"])
+        due = self._updates < FIRST_WATCHED or not self._updates % every
+        if not (self._enabled and due and torch.is_grad_enabled()) or torch.jit.is_tracing():
+            return nullcontext()
+        self._watch = self._watch or OverflowWatch(self._model)
+        return self._watch
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        enabled, self._enabled = self._enabled, False
+        try:
+            yield
+        finally:
+            self._enabled = enabled
+
+    def conclude(self, applied: bool) -> None:
+        watch, self._watch, self._updates = self._watch, None, self._updates + applied
+        if applied and watch and (names := [name for name in watch.modules if name not in self._warned]):
+            self._warned.update(names)
+            layers = {pattern_for(name): "fp32" for name in names if name != MODEL}
+            _notices.warning(
+                "A value overflows FP16 in %s, and the model hides it, so no batch is skipped and the results are "
+                "wrong. %s; wrapper.diagnose(closure) finds every layer that needs FP32.",
+                abridge(names),
+                f"Use bf16, or layers={json.dumps(layers)}" if layers else "Use bf16",
+            )

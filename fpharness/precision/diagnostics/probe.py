@@ -1,0 +1,107 @@
+"""Measuring how gradients sit in FP16's range. Underflow causes no skip, so it has to be looked for."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpharness.kernels.context import Tally, surrounded_by
+from fpharness.numerics.histogram import Histogram, LayerGradients
+from fpharness.numerics.nested import floats_in
+from fpharness.numerics.tensors import local
+from fpharness.precision.leaves import Leaf
+
+_BIAS = 127  # of FP32's exponent field
+_SMALLEST_NORMAL_EXPONENT = -14
+_HALF_MAX = 65504.0
+
+
+class _ExponentCounter:
+    def __init__(self) -> None:
+        self._counts: list[Tensor] = []
+        self._peaks: list[Tensor] = []
+
+    def add(self, gradient: Tensor | None) -> None:
+        if gradient is not None and (values := local(gradient.detach()).float().abs().flatten()).numel():
+            self._counts.append(torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=256))
+            self._peaks.append(values.max())
+
+    def histogram(self) -> Histogram | None:
+        if not self._counts:
+            return None
+        zeros, *counts, overflowed = torch.stack(self._counts).sum(0).tolist()
+        exponents = {field - _BIAS: count for field, count in enumerate(counts, 1) if count}
+        total, peak = zeros + sum(counts) + overflowed, float(torch.stack(self._peaks).max())
+        lowest = min(exponents, default=0)
+        return Histogram(
+            values=total,
+            zero=zeros / total,
+            subnormal=sum(count for e, count in exponents.items() if e < _SMALLEST_NORMAL_EXPONENT) / total,
+            headroom=math.log2(_HALF_MAX / peak) if 0 < peak < math.inf else None,
+            lowest_exponent=lowest,
+            counts=[exponents.get(e, 0) for e in range(lowest, max(exponents, default=-1) + 1)],
+        )
+
+
+class Probe:
+    """For each layer with weights: its weight gradients, its output's gradients, and the type it computed in."""
+
+    def __init__(self) -> None:
+        self._weights: dict[str, _ExponentCounter] = {}
+        self._activations: dict[str, _ExponentCounter] = {}
+        self._types: dict[str, str] = {}
+        self._tallies: dict[str, Tally] = {}
+        self._running: list[AbstractContextManager[None]] = []
+
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in model.named_modules():
+                if params := list(module.parameters(recurse=False)):
+                    self._weights[name], self._activations[name] = _ExponentCounter(), _ExponentCounter()
+                    self._tallies[name] = Tally()
+                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                    stack.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
+                    for param in params:
+                        if param.requires_grad:
+                            stack.enter_context(param.register_hook(partial(self._add_scaled, name, param)))
+            yield
+
+    def _add_scaled(self, name: str, param: Tensor, gradient: Tensor) -> None:
+        """As it was in the backward pass, before the wrapper's own hook unscaled it."""
+        leaf = Leaf.on(param)
+        self._weights[name].add(gradient * leaf.arrived_with if leaf else gradient)
+
+    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
+        self._running.append(surrounded_by(tally=self._tallies[name]))
+        self._running[-1].__enter__()
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        self._running.pop().__exit__(None, None, None)
+        if not (tensors := floats_in(output)):
+            return
+        # A fused loss comes out in FP32, and its autograd node knows what its products ran in.
+        mode = getattr(tensors[0].grad_fn, "mode", None)
+        self._types[name] = mode.compute.name if mode else str(tensors[0].dtype).removeprefix("torch.")
+        tally = self._tallies[name]
+        if tally.mode is not None:
+            self._types[name] = f"{tally.mode.name} and bfloat16" if tally.ran_wide else tally.mode.name
+        elif tally.ran_wide:
+            self._types[name] = "bfloat16"
+        if tensors[0].requires_grad and tensors[0].dim():
+            tensors[0].register_hook(self._activations[name].add)
+
+    def layers(self) -> dict[str, LayerGradients]:
+        return {
+            name: LayerGradients(
+                self._types.get(name),
+                weights.histogram(),
+                self._activations[name].histogram(),
+                self._tallies[name].by_role(),
+            )
+            for name, weights in self._weights.items()
+        }
