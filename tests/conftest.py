@@ -48,7 +48,7 @@ def _isolated(tmp_path, monkeypatch):
 
 @pytest.fixture
 def without_kernels(monkeypatch):
-    """As on a machine that has only the fused kernels' twins."""
+    """As on a machine that has only the fused kernels' references."""
     monkeypatch.setattr(availability, "available", lambda: False)
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from fpharness.data.batches import Batch
 from fpharness.experiments.product_layers import multiplications
-from fpharness.kernels.context import surrounded_by
+from fpharness.kernels.context import context_with
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.modes import FP32, MODES
 from fpharness.numerics.plans import Plan
-from fpharness.numerics.rounding import Dice
+from fpharness.numerics.rounding import RoundingGenerator
 from fpharness.numerics.tensors import device_of
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.forward import Passes
@@ -40,7 +40,7 @@ def _following(model: TranslationModel, plan: Plan) -> Iterator[Passes]:
     """The weights stay in FP32, as they do in every narrow mode."""
     passes = Passes(model, plan, modes_by_module(model, plan), fp32_outputs=True)
     try:
-        with surrounded_by(dice=Dice(), rounded_weights={}):
+        with context_with(generator=RoundingGenerator(), rounded_weights={}):
             yield passes
     finally:
         passes.remove()

@@ -14,10 +14,10 @@ from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.numerics.histogram import Rounding
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.rounding import Dice
+from fpharness.numerics.rounding import RoundingGenerator
 
 
-class Tally:
+class RoundingStatistics:
     """What a narrow mode did to one layer's operands."""
 
     def __init__(self) -> None:
@@ -41,25 +41,27 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    dice: Dice | None = field(default_factory=Dice)  # None in compiled code, which draws from torch's own generator
+class Context:
+    generator: RoundingGenerator | None = field(
+        default_factory=RoundingGenerator
+    )  # None in compiled code, which draws from torch's own generator
     copies: Copies | None = None  # of the master weights, during a pass
     rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # for as long as no weight changes
-    ready_layers: dict[Any, Any] | None = None  # in a search of ours, during which no weight changes
-    tally: Tally | None = None
+    prepacked_layers: dict[Any, Any] | None = None  # in a search of ours, during which no weight changes
+    statistics: RoundingStatistics | None = None
     ran_wide: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
 
 
-_OUTERMOST = Surroundings()
+_OUTERMOST = Context()
 _CURRENT = ContextVar("surroundings", default=_OUTERMOST)
 
 
-def surroundings() -> Surroundings:
-    return Surroundings(None) if torch.compiler.is_compiling() else _CURRENT.get()
+def current_context() -> Context:
+    return Context(None) if torch.compiler.is_compiling() else _CURRENT.get()
 
 
 @contextmanager
-def surrounded_by(**changes: Any) -> Iterator[None]:
+def context_with(**changes: Any) -> Iterator[None]:
     token = _CURRENT.set(replace(_CURRENT.get(), **changes))
     try:
         yield
@@ -68,8 +70,8 @@ def surrounded_by(**changes: Any) -> Iterator[None]:
 
 
 def note_wide_product() -> None:
-    around = surroundings()
-    if around.tally is not None:
-        around.tally.ran_wide = True
-    if around.ran_wide is not None:
-        around.ran_wide()
+    context = current_context()
+    if context.statistics is not None:
+        context.statistics.ran_wide = True
+    if context.ran_wide is not None:
+        context.ran_wide()

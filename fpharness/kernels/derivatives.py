@@ -20,15 +20,15 @@ def is_batched(gradient: Tensor) -> bool:
     return not torch.compiler.is_compiling() and (is_legacy_batchedtensor(gradient) or is_batchedtensor(gradient))
 
 
-def needs_reference(upstream: Sequence[Tensor]) -> bool:
+def needs_reference(grad_outputs: Sequence[Tensor]) -> bool:
     """For a backward pass, in which only ``create_graph`` enables gradients."""
     if torch.is_grad_enabled():
         return True
-    return not torch.compiler.is_compiling() and (is_transformed() or any(map(is_batched, upstream)))
+    return not torch.compiler.is_compiling() and (is_transformed() or any(map(is_batched, grad_outputs)))
 
 
 def reference_gradients(
-    ctx: Any, reference: Callable[..., Any], operands: Sequence[Any], upstream: Sequence[Tensor]
+    ctx: Any, reference: Callable[..., Any], operands: Sequence[Any], grad_outputs: Sequence[Tensor]
 ) -> tuple[Tensor | None, ...]:
     """What ``backward`` returns, given the first arguments of ``forward``. ``reference`` gets them in at least FP32."""
     with torch.enable_grad():
@@ -37,5 +37,5 @@ def reference_gradients(
         views = map_floats(lambda operand: operand.view_as(operand), operands)
         results = reference(*map_floats(widen, views))
     wanted = [view for view, needed in zip(views, ctx.needs_input_grad, strict=False) if needed]
-    found = iter(torch.autograd.grad(results, wanted, upstream, create_graph=torch.is_grad_enabled()))
+    found = iter(torch.autograd.grad(results, wanted, grad_outputs, create_graph=torch.is_grad_enabled()))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from fpharness.kernels.backends import cpu_gemm
 from fpharness.kernels.backends.choice import backend_for
 from fpharness.kernels.backends.hardware import unit_type
-from fpharness.kernels.context import note_wide_product, surroundings
+from fpharness.kernels.context import current_context, note_wide_product
 from fpharness.kernels.cpu import sums
 from fpharness.kernels.cpu.availability import fusable, is_transformed
 from fpharness.kernels.derivatives import is_batched
 from fpharness.kernels.dispatch.scope import as_written
-from fpharness.kernels.quantization import narrowed, rotated, rounded
+from fpharness.kernels.quantization import quantized, rotated, rounded
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
@@ -38,7 +38,7 @@ class Product:
     """
 
     def __init__(self, mode: Mode, device: torch.device, unit: torch.dtype | None = None) -> None:
-        self.mode, self._roles, self.surroundings = mode, mode.roles, surroundings()
+        self.mode, self._roles, self.context = mode, mode.roles, current_context()
         self.dtype = dtype_of(mode.compute)
         self.unit = unit or unit_type(device.type, self.dtype)  # in which torch's own functions are to multiply
 
@@ -47,7 +47,7 @@ class Product:
             return Operand(values)  # a back end widens it as it reads
         if self._roles.scaling is None:
             return rounded(values, getattr(self._roles, role))
-        return narrowed(values, self.mode, role, axis, self.surroundings)
+        return quantized(values, self.mode, role, axis, self.context)
 
     def inputs(self, values: Tensor, axis: int = 1) -> Operand:
         """``axis`` is the one that the product sums over, along which a narrow format's groups lie."""
@@ -72,11 +72,9 @@ class Product:
 
     def kept_weights(self, weight: Tensor) -> dict[Any, tuple[Tensor, Operand]] | None:
         """Where to keep this one, if a search will meet it at every step."""
-        worth_it = self._roles.by_row or (
-            self.surroundings.ready_layers is not None and weight.numel() <= _LARGEST_KEPT
-        )
+        worth_it = self._roles.by_row or (self.context.prepacked_layers is not None and weight.numel() <= _LARGEST_KEPT)
         lasting = worth_it and isinstance(weight, nn.Parameter) and not weight.is_inference()
-        return self.surroundings.rounded_weights if lasting else None
+        return self.context.rounded_weights if lasting else None
 
     def activations(self, values: Tensor) -> Tensor:
         """For one of torch's functions: rounded as a result is, and in the unit's type."""
@@ -139,15 +137,17 @@ class _Linear(torch.autograd.Function):
         return product.multiply(product.inputs(inputs), product.weights(weight).T, bias)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), needed, product = ctx.saved_tensors, ctx.needs_input_grad, ctx.product
-        if product.mode.operands is not None and is_batched(upstream[0]):  # torch hides the bits that we would round
+        if product.mode.operands is not None and is_batched(
+            grad_outputs[0]
+        ):  # torch hides the bits that we would round
             product = Product(replace(product.mode, operands=None), rows.device)
         with as_written(rows.device):
             return (
-                product.input_gradient(upstream[0], weight) if needed[0] else None,
-                product.weight_gradient(upstream[0], rows) if needed[1] else None,
-                column_sums(upstream[0], product.dtype) if needed[2] else None,
+                product.input_gradient(grad_outputs[0], weight) if needed[0] else None,
+                product.weight_gradient(grad_outputs[0], rows) if needed[1] else None,
+                column_sums(grad_outputs[0], product.dtype) if needed[2] else None,
                 None,
             )
 

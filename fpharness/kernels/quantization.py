@@ -1,4 +1,4 @@
-"""Rounding an operand to a narrow format, by the fused kernel or by its twin."""
+"""Rounding an operand to a narrow format, by the fused kernel or by its reference."""
 
 from functools import partial
 
@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.kernels.context import Surroundings
+from fpharness.kernels.context import Context
 from fpharness.kernels.cpu import quantization as kernel
 from fpharness.kernels.cpu.availability import fusable
-from fpharness.numerics import scaling as twin
+from fpharness.numerics import scaling as reference
 from fpharness.numerics.formats import Format
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import Noise, round_to, uniform_noise
 
 
-def narrowed(values: Tensor, mode: Mode, role: str, axis: int, around: Surroundings) -> Operand:
+def quantized(values: Tensor, mode: Mode, role: str, axis: int, context: Context) -> Operand:
     """``role`` is inputs, weights or gradients, and ``axis`` the one that the product sums over."""
     if not values.numel():  # it has no largest value to be scaled by
         return Operand(values)
@@ -25,18 +25,18 @@ def narrowed(values: Tensor, mode: Mode, role: str, axis: int, around: Surroundi
     assert roles.scaling is not None
     square, by_row = role == "weights" and roles.square_weights, role == "inputs" and roles.by_row
     stochastic = role == "gradients" and roles.stochastic_gradients
-    key = around.dice.key() if stochastic and around.dice is not None else None
-    if around.tally is None and fusable(values):
-        operand = kernel.scaled(plain, kernel.Narrowing(element, roles.scaling, by_row, square, axis), key)
+    key = context.generator.key() if stochastic and context.generator is not None else None
+    if context.statistics is None and fusable(values):
+        operand = kernel.scaled(plain, kernel.Quantizer(element, roles.scaling, by_row, square, axis), key)
     else:
         noise: Noise | None = (
             None if not stochastic else torch.rand_like if key is None else partial(uniform_noise, key)
         )
-        saturated: list[Tensor] | None = None if around.tally is None else []
+        saturated: list[Tensor] | None = None if context.statistics is None else []
         options = {"square": square, "by_row": by_row}
-        operand = twin.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
-        if around.tally is not None and saturated:
-            around.tally.add(mode, role, values, operand.values(), saturated[0])
+        operand = reference.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
+        if context.statistics is not None and saturated:
+            context.statistics.add(mode, role, values, operand.values(), saturated[0])
     return _passing_gradients(operand, values)
 
 
@@ -56,6 +56,6 @@ def _passing_gradients(operand: Operand, values: Tensor) -> Operand:
 
 def rotated(values: Tensor) -> Tensor:
     if not values.numel():
-        return F.pad(values.float(), (0, 0, 0, -len(values) % len(twin.ROTATION_SIGNS)))
+        return F.pad(values.float(), (0, 0, 0, -len(values) % len(reference.ROTATION_SIGNS)))
     followed = torch.is_grad_enabled() and values.requires_grad
-    return kernel.rotate(values) if fusable(values) and not followed else twin.rotate(values)
+    return kernel.rotate(values) if fusable(values) and not followed else reference.rotate(values)

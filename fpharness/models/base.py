@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.ops.kv_cache import Past
-from fpharness.kernels.ops.r_drop import twin_loss_terms
+from fpharness.kernels.ops.kv_cache import KVCache
+from fpharness.kernels.ops.r_drop import r_drop_terms
 from fpharness.models.layers import Classifier
 
 
@@ -16,14 +16,14 @@ class DecoderState:
 
     shared: list[Tensor]  # each [B, ...]: the same for all of a sentence's hypotheses
     own: list[Tensor]  # each [B, K, ...]
-    pasts: list[Past] = field(default_factory=list)  # of all hypotheses together
+    caches: list[KVCache] = field(default_factory=list)  # of all hypotheses together
 
     def select(self, sentences: Tensor, parents: Tensor) -> "DecoderState":
         """Keep ``sentences`` [b] and, for each, continue its hypotheses ``parents`` [b, k]."""
         shared = self.shared if len(sentences) == len(self.shared[0]) else [part[sentences] for part in self.shared]
         rows = [(sentences[:, None] * part.shape[1] + parents).flatten() for part in self.own[:1]]
         own = [part.flatten(0, 1).index_select(0, rows[0]).unflatten(0, parents.shape) for part in self.own]
-        return DecoderState(shared, own, self.pasts)
+        return DecoderState(shared, own, self.caches)
 
 
 class TranslationModel(nn.Module):
@@ -54,19 +54,19 @@ class TranslationModel(nn.Module):
         target: Tensor | None = None,
         positions: Tensor | None = None,
         memory: Tensor | None = None,
-        twins: bool = False,
+        r_drop: bool = False,
     ) -> Tensor | tuple[Tensor, ...]:
         """The summed likelihood and smoothing terms at ``positions``, the flat indices of unpadded labels.
 
         A pipeline's first stage gives no ``target`` and gets the memory, which its second stage passes in. With
-        ``twins``, the batch's second half repeats its first, and a third term is the divergence between them.
+        ``r_drop``, the batch's second half repeats its first, and a third term is the divergence between them.
         """
         memory = self.encode(source) if memory is None else memory
         if target is None or positions is None:
             return memory
         states = self.decode(memory, source, target[:, :-1]).flatten(0, 1).index_select(0, positions)
         labels = target[:, 1:].flatten()[positions]
-        return twin_loss_terms(self.classifier(states), labels) if twins else self.classifier(states, labels)
+        return r_drop_terms(self.classifier(states), labels) if r_drop else self.classifier(states, labels)
 
     def start_search(self, source: Tensor) -> DecoderState:
         """Encode ``source``, and give the state of one empty hypothesis for each sentence."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.ops.kv_cache import Past
+from fpharness.kernels.ops.kv_cache import KVCache
 from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.kernels.ops.positions import add_positions
 from fpharness.models.base import DecoderState, TranslationModel
@@ -38,14 +38,14 @@ class MultiHeadAttention(nn.Module):
         memory: list[Tensor] | None = None,
         padding: Tensor | None = None,
         causal: bool = False,
-        past: tuple[Past, Tensor] | None = None,
+        cache: tuple[KVCache, Tensor] | None = None,
     ) -> Tensor:
         """Attend from ``values`` to a projected ``memory``, or else to themselves and, in a search, to their past."""
         (keys, contents), queries = memory or self.project(values), self.query(values)
-        if past is None:
+        if cache is None:
             dropout = self.dropout * self.training
             return self.output(multi_head_attention(queries, keys, contents, self.heads, padding, causal, dropout))
-        return self.output(past[0].attend(queries, keys, contents, self.heads, past[1]))
+        return self.output(cache[0].attend(queries, keys, contents, self.heads, cache[1]))
 
 
 class Layer(nn.Module):
@@ -74,14 +74,14 @@ class Layer(nn.Module):
         values: Tensor,
         padding: Tensor,
         memory: list[Tensor] | None = None,
-        past: tuple[Past, Tensor] | None = None,
+        cache: tuple[KVCache, Tensor] | None = None,
     ) -> Tensor:
-        """``values`` is whole sentences [B, T, H] or, given the ``past``, one step of K hypotheses [B, K, H]."""
+        """``values`` is whole sentences [B, T, H] or, given the ``cache``, one step of K hypotheses [B, K, H]."""
         first, *middle, last = self.norms
         if self.cross is None:
             values = self._residual(values, partial(self.attention, padding=padding), first)
         else:
-            values = self._residual(values, partial(self.attention, causal=True, past=past), first)
+            values = self._residual(values, partial(self.attention, causal=True, cache=cache), first)
             values = self._residual(values, partial(self.cross, memory=memory, padding=padding), middle[0])
         return self._residual(values, self._feed_forward, last)
 
@@ -117,14 +117,14 @@ class Transformer(TranslationModel):
     def start_search(self, source: Tensor) -> DecoderState:
         memory = self.encode(source)
         projected = [part for layer in self.decoder for part in layer.cross.project(memory)]
-        lineage = source.new_empty(len(source), 1, 0)
-        return DecoderState([*projected, source == self.pad_id], [lineage], [Past() for _ in self.decoder])
+        cache_indices = source.new_empty(len(source), 1, 0)
+        return DecoderState([*projected, source == self.pad_id], [cache_indices], [KVCache() for _ in self.decoder])
 
     def search_step(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
-        values, first = self._embed(tokens, step=state.own[0].shape[2]), state.pasts[0].count
+        values, first = self._embed(tokens, step=state.own[0].shape[2]), state.caches[0].count
         rows = torch.arange(first, first + tokens.numel(), device=tokens.device).view(*tokens.shape, 1)
-        lineage = torch.cat([state.own[0], rows], 2)
-        for index, (layer, past) in enumerate(zip(self.decoder, state.pasts, strict=True)):
-            values = layer(values, state.shared[-1], state.shared[2 * index : 2 * index + 2], (past, lineage))
+        cache_indices = torch.cat([state.own[0], rows], 2)
+        for index, (layer, cache) in enumerate(zip(self.decoder, state.caches, strict=True)):
+            values = layer(values, state.shared[-1], state.shared[2 * index : 2 * index + 2], (cache, cache_indices))
         values = values if self.decoder_norm is None else self.decoder_norm(values)
-        return values, None, DecoderState(state.shared, [lineage], state.pasts)
+        return values, None, DecoderState(state.shared, [cache_indices], state.caches)

@@ -44,7 +44,7 @@ def round_to(values: Tensor, number_format: Format) -> Tensor:
     return values if values.dtype == dtype else values.to(dtype)
 
 
-class Dice:
+class RoundingGenerator:
     """Random bits that depend on the seed, the attempt and the draws within it, and leave torch's generator alone."""
 
     def __init__(self, seed: int = 0) -> None:

@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.kernels.backends.tf32 import tf32
-from fpharness.kernels.context import surroundings
+from fpharness.kernels.context import current_context
 from fpharness.kernels.dispatch.checkpointing import extend_checkpoints
 from fpharness.kernels.dispatch.lineage import markable
 from fpharness.kernels.dispatch.rules import computing_in, recomputing_in
@@ -100,7 +100,7 @@ class _Forward:
         raise AttributeError("A wrapped model's forward has no __code__. For torch.export, first call unwrap().")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        current, in_pass = current_mode(), torch.compiler.is_compiling() or surroundings().copies is not None
+        current, in_pass = current_mode(), torch.compiler.is_compiling() or current_context().copies is not None
         if not self.installed or (self.makes_weight and current is None):
             return self._original(args, kwargs)
         if in_pass and not self.is_root and self.scope_name == (None if current is None else current.name):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fpharness.errors import DivergenceError, MinGradScaleError, NaNError, abridge
-from fpharness.numerics.rounding import Dice
+from fpharness.numerics.rounding import RoundingGenerator
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.scaler import LossScaler
 
@@ -39,12 +39,14 @@ class SkipRecord:
     def __init__(self, scaler: LossScaler | None) -> None:
         self.scaler = scaler or LossScaler(init_scale=1, policy="static")
         self.scaled, self.skips_in_a_row = scaler is not None, 0
-        self.dice = Dice(torch.initial_seed())  # for stochastic rounding, which follows the count of attempts
+        self.generator = RoundingGenerator(
+            torch.initial_seed()
+        )  # for stochastic rounding, which follows the count of attempts
 
     def conclude(self, first: Evaluation, last: Evaluation) -> StepResult:
         """Take in an attempt, from its first and its last evaluation."""
         old = self.scaler.scale
-        self.dice.begin(self.dice.seed, self.dice.attempt + 1)
+        self.generator.begin(self.generator.seed, self.generator.attempt + 1)
         self.scaler.update(overflow=not last.finite)
         self.skips_in_a_row = 0 if last.finite else self.skips_in_a_row + 1
         new = self.scaler.scale
@@ -75,11 +77,11 @@ class SkipRecord:
             "scaled": self.scaled,
             "scaler": self.scaler.state_dict(),
             "skips_in_a_row": self.skips_in_a_row,
-            "dice": [self.dice.seed, self.dice.attempt],
+            "dice": [self.generator.seed, self.generator.attempt],  # as checkpoints name it
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["scaled"] == self.scaled:  # FP16's scale means nothing to BF16, nor the reverse
             self.scaler.load_state_dict(state["scaler"])
         self.skips_in_a_row = state["skips_in_a_row"]
-        self.dice.begin(*state.get("dice", (self.dice.seed, 0)))
+        self.generator.begin(*state.get("dice", (self.generator.seed, 0)))

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from fpharness.errors import abridge
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.kernels.backends.tf32 import tf32_for_this_backward_pass
-from fpharness.kernels.context import surrounded_by
+from fpharness.kernels.context import context_with
 from fpharness.kernels.process_settings import keep_freed_memory
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
-from fpharness.numerics.rounding import Dice
+from fpharness.numerics.rounding import RoundingGenerator
 from fpharness.numerics.tensors import device_of, is_sharded, widen
 from fpharness.optim.balancer import GradBalancer
 from fpharness.optim.rules import Rule
@@ -46,8 +46,8 @@ def total_of(loss: Losses) -> Tensor:
 
 
 @contextmanager
-def _watching(overflows: HiddenOverflows, dice: Dice, wide: WideProducts) -> Iterator[None]:
-    with overflows.watching(), surrounded_by(dice=dice, ran_wide=wide.note_running_module, rounded_weights={}):
+def _watching(overflows: HiddenOverflows, generator: RoundingGenerator, wide: WideProducts) -> Iterator[None]:
+    with overflows.watching(), context_with(generator=generator, ran_wide=wide.note_running_module, rounded_weights={}):
         yield
 
 
@@ -100,7 +100,7 @@ class Wrapper:
         self._attach()
 
     def _attach(self) -> None:
-        self._passes.setting.watching = partial(_watching, self._overflows, self._skips.dice, self._wide)
+        self._passes.setting.watching = partial(_watching, self._overflows, self._skips.generator, self._wide)
         for name, param in self.model.named_parameters():
             self._accumulator.include(name, param, own=True)
 
@@ -170,7 +170,7 @@ class Wrapper:
                 file_as(name)
 
     def _backpropagate(self, scaled: Tensor, retain_graph: bool = False) -> None:
-        with surrounded_by(dice=self._skips.dice), self._passes.backward():
+        with context_with(generator=self._skips.generator), self._passes.backward():
             torch.autograd.backward(scaled, retain_graph=retain_graph)
 
     def _settle(self) -> tuple[Evaluation, list[MicroBatch]]:

@@ -86,7 +86,7 @@ class MicroBatch:
     @property
     def options(self) -> dict[str, bool]:
         """Of the model's ``forward``."""
-        return {"twins": True} if len(self.weights) == 3 else {}
+        return {"r_drop": True} if len(self.weights) == 3 else {}
 
     def named_losses(self, terms: tuple[Tensor, ...]) -> dict[str, Tensor]:
         likelihood, smoothing, *divergence = (term * weight for term, weight in zip(terms, self.weights, strict=True))

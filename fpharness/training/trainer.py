@@ -78,10 +78,10 @@ class Trainer:
 
     def rehearse(self, work: Work) -> None:
         """The forward and backward passes of an attempt, without a trace."""
-        buffers, dice = {buffer: buffer.clone() for buffer in self.wrapper.model.buffers()}, self.skips.dice
+        buffers, generator = {buffer: buffer.clone() for buffer in self.wrapper.model.buffers()}, self.skips.generator
         self.strategy.backward(self.wrapper, self.optimizer, work.parts)
         self.wrapper.zero_grad()
-        dice.begin(dice.seed, dice.attempt)
+        generator.begin(generator.seed, generator.attempt)
         for buffer, value in buffers.items():
             buffer.data.copy_(value)
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.text import clean
 from fpharness.errors import InputError, RunError, abridge
-from fpharness.kernels.context import surrounded_by
+from fpharness.kernels.context import context_with
 from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.memory import explaining_memory, require_memory
 from fpharness.models.base import TranslationModel
@@ -197,7 +197,7 @@ class Engine:
             each = 8 * vocabulary.size + 28 * min(beam, vocabulary.size)
             require_memory(min(size, len(order)) * beam * each, f"A beam of {beam:,}", _SMALLER_SEARCH)
         outputs: list[list[Hypothesis]] = [[] for _ in sources]
-        kept: dict[str, Any] = {"ready_layers": {}, "rounded_weights": {}}
+        kept: dict[str, Any] = {"prepacked_layers": {}, "rounded_weights": {}}
         copies = Copies()  # one set for all the batches, and all the steps of an ensemble
         for start in range(0, len(order), size):
             rows = order[start : start + size]
@@ -206,9 +206,9 @@ class Engine:
                 with (
                     explaining_memory(_SMALLER_SEARCH),
                     torch.no_grad(),
-                    surrounded_by(copies=copies),
+                    context_with(copies=copies),
                     self.compute(),
-                    surrounded_by(**kept),
+                    context_with(**kept),
                 ):
                     found = search(source.to(device), rows)
             except FloatingPointError:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fpharness.data.vocabulary import Vocabulary
-from fpharness.kernels.ops.top_k import likeliest
+from fpharness.kernels.ops.top_k import top_k_tokens
 from fpharness.models.base import TranslationModel
 from fpharness.translation.settings import SearchSettings
 
@@ -34,7 +34,7 @@ def _continuations(
     A finished hypothesis has one continuation, free of cost, so it keeps exactly one slot.
     """
     live = ~finished
-    best, ids = likeliest(model.classifier(states[live]), banned, k)
+    best, ids = top_k_tokens(model.classifier(states[live]), banned, k)
     scores = best.new_full((*finished.shape, k), -math.inf)
     scores[:, :, 0] = 0
     tokens = torch.full_like(scores, pad, dtype=torch.long)

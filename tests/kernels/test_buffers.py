@@ -13,7 +13,7 @@ import torch
 from guard_pages import guarded
 from torch import nn
 
-from fpharness.kernels.context import surrounded_by
+from fpharness.kernels.context import context_with
 from fpharness.kernels.cpu import attention, availability, gemm, r_drop, search, softmax
 from fpharness.kernels.cpu.jit.compiler import Kernel
 from fpharness.kernels.ops.cross_entropy import loss_terms
@@ -21,7 +21,7 @@ from fpharness.kernels.ops.linear import linear_layer
 from fpharness.kernels.ops.lstm_layer import lstm_layer
 from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.kernels.ops.norm import layer_norm
-from fpharness.kernels.ops.r_drop import twin_loss_terms
+from fpharness.kernels.ops.r_drop import r_drop_terms
 from fpharness.kernels.product import linear
 from fpharness.numerics.modes import MODES
 
@@ -108,7 +108,7 @@ def test_a_layer_refuses_a_weight_that_was_freed(size):
 @torch.no_grad()
 def test_a_layer_that_is_ready_for_a_search_checks_its_tensors_too():
     weight, bias = nn.Parameter(torch.ones(3, 8)), torch.ones(3)
-    with surrounded_by(ready_layers={}, rounded_weights={}):
+    with context_with(prepacked_layers={}, rounded_weights={}):
         with pytest.raises(ValueError, match="shape"):
             linear_layer(torch.ones(2, 8), weight, bias[:2])
         assert linear_layer(torch._efficientzerotensor((2, 8)), weight, bias).tolist() == [[1, 1, 1]] * 2
@@ -121,7 +121,7 @@ def test_an_index_out_of_range_is_refused(label):
     logits, labels, rows = torch.randn(2, 5), torch.tensor([0, label]), torch.ones(2)
     for call in (
         lambda: loss_terms(logits, torch.eye(5), None, labels),
-        lambda: twin_loss_terms(logits, labels),
+        lambda: r_drop_terms(logits, labels),
         lambda: softmax.gradient(logits, softmax.statistics(logits), labels, torch.ones(2), None),
         lambda: r_drop.gradient(logits, rows, rows, labels, torch.ones(3)),
         lambda: search.attend(torch.ones(1, 4), torch.ones(2, 5, 4), 1, labels[None]),
@@ -133,12 +133,12 @@ def test_an_index_out_of_range_is_refused(label):
 def test_shapes_that_do_not_fit_are_refused():
     labels, sentences, long = torch.zeros(3, dtype=torch.long), torch.ones(2, 3, 4), torch.ones(1, 129, 4)
     for call, message in [
-        (lambda: twin_loss_terms(torch.ones(4, 5), labels[:1]), "two passes"),
-        (lambda: twin_loss_terms(torch.ones(3, 5), labels), "two passes"),
+        (lambda: r_drop_terms(torch.ones(4, 5), labels[:1]), "two passes"),
+        (lambda: r_drop_terms(torch.ones(3, 5), labels), "two passes"),
         (lambda: multi_head_attention(sentences, sentences, sentences[:1], 2), "shape"),
         (lambda: multi_head_attention(sentences, sentences, sentences, 3), "3 heads"),
         (lambda: attention.attend((long, long, long), None, 1, False), "at most 128"),
-        (lambda: search.likeliest(torch.ones(2, 5), torch.zeros(5, dtype=torch.bool), 0), "at least one"),
+        (lambda: search.top_k_tokens(torch.ones(2, 5), torch.zeros(5, dtype=torch.bool), 0), "at least one"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

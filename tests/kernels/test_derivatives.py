@@ -51,9 +51,9 @@ def layer(request):
     return LAYERS[request.param]()
 
 
-@pytest.fixture(params=["kernels", "twins"], autouse=True)
+@pytest.fixture(params=["kernels", "references"], autouse=True)
 def _with_and_without_kernels(request, monkeypatch):
-    if request.param == "twins":
+    if request.param == "references":
         monkeypatch.setattr(availability, "available", lambda: False)
 
 
@@ -85,7 +85,7 @@ def test_a_batch_of_upstream_gradients(layer, mode, batching):
     outputs, wanted = in_mode(mode, layer, inputs), [inputs, *layer.parameters()]
     batch = torch.randn(2, *outputs.shape).to(outputs.dtype)
     if batching == "vmap":
-        found = torch.vmap(lambda upstream: torch.autograd.grad(outputs, wanted, upstream))(batch)
+        found = torch.vmap(lambda grad_outputs: torch.autograd.grad(outputs, wanted, grad_outputs))(batch)
     else:
         found = torch.autograd.grad(outputs, wanted, batch, is_grads_batched=True)
     expected = torch.autograd.grad(layer(inputs), wanted, batch.float(), is_grads_batched=True)

@@ -18,25 +18,25 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fpharness.kernels.backends import hardware
-from fpharness.kernels.context import Surroundings, surrounded_by
+from fpharness.kernels.context import Context, context_with
 from fpharness.kernels.cpu import availability, gemm, gradient_norm
 from fpharness.kernels.dispatch.rules import computing_in
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.ops.dropout import dropout
 from fpharness.kernels.ops.embedding import look_up
 from fpharness.kernels.ops.gnmt_attention import attend
-from fpharness.kernels.ops.kv_cache import Past
+from fpharness.kernels.ops.kv_cache import KVCache
 from fpharness.kernels.ops.linear import linear_layer
 from fpharness.kernels.ops.lstm import lstm_step
 from fpharness.kernels.ops.lstm_layer import lstm_layer
 from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.kernels.ops.norm import layer_norm
-from fpharness.kernels.ops.r_drop import twin_loss_terms
-from fpharness.kernels.ops.top_k import likeliest
+from fpharness.kernels.ops.r_drop import r_drop_terms
+from fpharness.kernels.ops.top_k import top_k_tokens
 from fpharness.kernels.product import column_sums, linear
-from fpharness.kernels.quantization import narrowed, rotated
+from fpharness.kernels.quantization import quantized, rotated
 from fpharness.numerics.modes import MODES
-from fpharness.numerics.rounding import Dice
+from fpharness.numerics.rounding import RoundingGenerator
 
 pytestmark = pytest.mark.skipif(not availability.available(), reason="the fused kernels are off on this machine")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -114,14 +114,14 @@ def without_kernels():
     return patch.object(availability, "available", lambda: False)
 
 
-def derivatives(outputs, inputs, upstream, directions):
+def derivatives(outputs, inputs, grad_outputs, directions):
     """The gradients: alone, two in a batch, and with a graph. Then the derivatives of those along ``directions``."""
     grad = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
-    upstream = [each.detach().requires_grad_() for each in upstream]
-    pairs = [torch.stack([each, each * -2]).detach() for each in upstream]
-    first = grad(outputs, inputs, upstream, create_graph=True)
-    second = grad(first, [*inputs, *upstream], directions, materialize_grads=True)
-    return *grad(outputs, inputs, upstream), *grad(outputs, inputs, pairs, is_grads_batched=True), *first, *second
+    grad_outputs = [each.detach().requires_grad_() for each in grad_outputs]
+    pairs = [torch.stack([each, each * -2]).detach() for each in grad_outputs]
+    first = grad(outputs, inputs, grad_outputs, create_graph=True)
+    second = grad(first, [*inputs, *grad_outputs], directions, materialize_grads=True)
+    return *grad(outputs, inputs, grad_outputs), *grad(outputs, inputs, pairs, is_grads_batched=True), *first, *second
 
 
 def assert_agree(data, function, reference, inputs, kernels, tolerance=None):
@@ -135,10 +135,10 @@ def assert_agree(data, function, reference, inputs, kernels, tolerance=None):
     with running(kernels, *inputs):
         with computing_in(PLAIN_MODES[dtype], torch.device("cpu")):
             outputs = function(*ours)
-        upstream = [tensors(data, each.dtype, each.shape)[0] for each in outputs]
-        found = *outputs, *derivatives(outputs, ours, upstream, directions)
+        grad_outputs = [tensors(data, each.dtype, each.shape)[0] for each in outputs]
+        found = *outputs, *derivatives(outputs, ours, grad_outputs, directions)
     outputs = reference(*theirs)
-    expected = *outputs, *derivatives(outputs, theirs, [*map(exact, upstream)], [*map(exact, directions)])
+    expected = *outputs, *derivatives(outputs, theirs, [*map(exact, grad_outputs)], [*map(exact, directions)])
     assert_near(found, expected, tolerance or TOLERANCES[dtype])
 
 
@@ -266,7 +266,7 @@ def test_the_loss_of_r_drop(data, fused, dtype, pairs, vocabulary):
     labels = laid_out(data, torch.randint(vocabulary, (2 * pairs,)))
     kernels = {"twin_loss._divergences", "twin_loss._gradient"} if fused else NO_KERNEL
     with patch.object(availability, "available", lambda: fused):
-        assert_agree(data, partial(twin_loss_terms, labels=labels), reference, inputs, kernels)
+        assert_agree(data, partial(r_drop_terms, labels=labels), reference, inputs, kernels)
 
 
 @for_examples(20, dtype=types, rows=sizes(65), width=sizes(65))
@@ -320,12 +320,12 @@ def test_an_lstm_that_is_called_twice(data, dtype, length, batch, depth, width):
 def test_a_narrow_lstm_with_padding(data, mode, length, batch, depth, width):
     operands = [leaf(each) for each in lstm_operands(data, torch.float32, length, batch, depth, width)]
     padding = torch.rand(length, batch, 1) < 0.3
-    upstream = tensors(data, torch.bfloat16, (length, batch, width), (batch, width))
+    grad_outputs = tensors(data, torch.bfloat16, (length, batch, width), (batch, width))
 
     def work():
-        with surrounded_by(dice=Dice()):
+        with context_with(generator=RoundingGenerator()):
             outputs, (_, cell) = lstm_layer(operands[0], tuple(operands[1:3]), operands[3:], padding, MODES[mode])
-            return outputs, cell, *torch.autograd.grad((outputs, cell), operands, upstream)
+            return outputs, cell, *torch.autograd.grad((outputs, cell), operands, grad_outputs)
 
     with running({"steps._forward", "steps._backward"}, *operands):
         found = work()
@@ -349,9 +349,9 @@ def test_narrowing_gives_the_same_bits(data, mode, height, width, role):
     (values,), axis = tensors(data, torch.float32, (height, width)), data.draw(st.integers(0, 1))
     by_columns = MODES[mode].roles.scaling.group == "axis" and not axis
     with running({"scaling._narrow_columns" if by_columns else "scaling._narrow"}, values):
-        found = narrowed(values, MODES[mode], role, axis, Surroundings()).values()
+        found = quantized(values, MODES[mode], role, axis, Context()).values()
     with without_kernels():
-        assert torch.equal(found, narrowed(values.clone(), MODES[mode], role, axis, Surroundings()).values())
+        assert torch.equal(found, quantized(values.clone(), MODES[mode], role, axis, Context()).values())
     assert found.shape == values.shape
 
 
@@ -368,26 +368,26 @@ def test_the_rotation_gives_the_same_bits(data, dtype, height, width):
 @pytest.mark.parametrize("mode", ["fp16", "nvfp4", "int8"])
 @for_examples(8, rows=sizes(9, 1), depth=sizes(2100, 1), width=sizes(65, 1), at_end=st.booleans())
 def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(data, mode, rows, depth, width, at_end):
-    mode, ready = MODES[mode].for_inference(), {}
+    mode, prepacked = MODES[mode].for_inference(), {}
     inputs, *weights = tensors(data, getattr(torch, mode.storage.dtype), (rows, depth), (width, depth), (width,))
     weights = [nn.Parameter(each.clone()) for each in weights]
     with torch.no_grad(), computing_in(mode, inputs.device):
         with running(NO_KERNEL):
             expected = linear_layer(inputs, *weights)
-        with surrounded_by(ready_layers=ready, rounded_weights={}), guarded_when_bound(at_end):
+        with context_with(prepacked_layers=prepacked, rounded_weights={}), guarded_when_bound(at_end):
             assert torch.equal(linear_layer(inputs, *weights), expected)
             assert torch.equal(linear_layer(fenced(inputs.clone().contiguous(), at_end), *weights), expected)
-    assert [layer is not None for layer, _ in ready.values()] == [True]
+    assert [layer is not None for layer, _ in prepacked.values()] == [True]
 
 
 @for_examples(20, dtype=types, beam=sizes(3), steps=sizes(17, 1), size=sizes(33, 1), heads=st.integers(1, 3))
 def test_attention_to_the_past(data, dtype, beam, steps, size, heads):
     queries, keys, values = tensors(data, dtype, *[(2, beam, heads * size)] * 3)
-    lineage = laid_out(data, torch.randint(max(2 * beam, 1), (2, beam, steps)))
+    cache_indices = laid_out(data, torch.randint(max(2 * beam, 1), (2, beam, steps)))
     with torch.no_grad(), running({"search._attend"}, queries):
-        found = Past().attend(queries, keys, values, heads, lineage)
+        found = KVCache().attend(queries, keys, values, heads, cache_indices)
     seen = (
-        exact(each).flatten(0, 1)[lineage.clone()].unflatten(3, (heads, size)).transpose(2, 3)
+        exact(each).flatten(0, 1)[cache_indices.clone()].unflatten(3, (heads, size)).transpose(2, 3)
         for each in (keys, values)
     )
     expected = F.scaled_dot_product_attention(exact(queries).unflatten(2, (heads, 1, size)), *seen)
@@ -398,8 +398,8 @@ def test_attention_to_the_past(data, dtype, beam, steps, size, heads):
 def test_the_likeliest_tokens(data, dtype, rows, width, spare, k):
     (logits,), k = tensors(data, dtype, (rows, width + spare)), min(k, width)
     banned = torch.rand(2 * width)[::2] < 0.3
-    with running({"search._likeliest"} if k else NO_KERNEL, logits):
-        found, ids = likeliest(logits, banned, k)
+    with running({"search._top_k"} if k else NO_KERNEL, logits):
+        found, ids = top_k_tokens(logits, banned, k)
     allowed = exact(logits).log_softmax(1)[:, :width].masked_fill(banned, -math.inf)
     torch.testing.assert_close(found, allowed.topk(k).values.float())
     torch.testing.assert_close(found, allowed.gather(1, ids).float().where(found.isfinite(), -math.inf))

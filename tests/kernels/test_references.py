@@ -1,4 +1,4 @@
-"""Each fused kernel against its plain torch twin, on shapes that end in the middle of a vector, a tile and a block."""
+"""Each fused kernel against its reference, on shapes that end in the middle of a vector, a tile and a block."""
 
 import logging
 import os
@@ -16,18 +16,18 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from fpharness import wrap
 from fpharness.kernels.backends.hardware import CPU_FEATURES
-from fpharness.kernels.context import Surroundings, surrounded_by
+from fpharness.kernels.context import Context, context_with
 from fpharness.kernels.cpu import availability, gemm
 from fpharness.kernels.dispatch.rules import computing_in
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.ops.dropout import dropout
-from fpharness.kernels.ops.kv_cache import Past
+from fpharness.kernels.ops.kv_cache import KVCache
 from fpharness.kernels.ops.lstm import lstm_stack
 from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.kernels.ops.norm import layer_norm
-from fpharness.kernels.ops.r_drop import twin_loss_terms
-from fpharness.kernels.ops.top_k import likeliest
-from fpharness.kernels.quantization import narrowed, rotated
+from fpharness.kernels.ops.r_drop import r_drop_terms
+from fpharness.kernels.ops.top_k import top_k_tokens
+from fpharness.kernels.quantization import quantized, rotated
 from fpharness.models.layers import Linear
 from fpharness.numerics.modes import MODES
 from fpharness.precision.diagnostics.probe import Probe
@@ -39,7 +39,7 @@ in_each_type = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 @pytest.fixture
 def both(monkeypatch):
-    """What ``work`` gives through the kernels, of which those named must run, and through their twins."""
+    """What ``work`` gives through the kernels, of which those named must run, and through their references."""
 
     def run(work, *kernels):
         torch.manual_seed(0)
@@ -134,7 +134,7 @@ def test_the_loss(both, dtype):
 @in_each_type
 def test_the_loss_of_r_drop(both, dtype):
     def loss(logits):
-        return torch.stack(twin_loss_terms(logits * 3, torch.tensor([0, 36, 17]).repeat(2)))
+        return torch.stack(r_drop_terms(logits * 3, torch.tensor([0, 36, 17]).repeat(2)))
 
     work = partial(with_gradients, loss, (6, 37), dtype=dtype)
     assert_near(*both(work, "twin_loss._divergences", "twin_loss._gradient"), TOLERANCES[dtype])
@@ -165,11 +165,11 @@ def test_attention(both, dtype, length, span, causal):
 @torch.no_grad()
 def test_attention_to_the_past(both):
     def work():
-        past, lineage, outputs = Past(), torch.empty(2, 3, 0, dtype=torch.long), []
+        cache, cache_indices, outputs = KVCache(), torch.empty(2, 3, 0, dtype=torch.long), []
         for _ in range(20):
-            rows = past.count + torch.arange(6).view(2, 3, 1)
-            lineage = torch.cat([lineage[:, torch.randint(3, (3,))], rows], 2)
-            outputs.append(past.attend(*torch.randn(3, 2, 3, 34), 2, lineage))
+            rows = cache.count + torch.arange(6).view(2, 3, 1)
+            cache_indices = torch.cat([cache_indices[:, torch.randint(3, (3,))], rows], 2)
+            outputs.append(cache.attend(*torch.randn(3, 2, 3, 34), 2, cache_indices))
         return outputs
 
     assert_near(*both(work, "search._attend"), 2e-6)
@@ -181,20 +181,18 @@ def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(monkeypatch, mod
     monkeypatch.setattr(
         "fpharness.kernels.backends.hardware.CPU_IS_AMD", True
     )  # or else a library would take some products
-    wrapper, ready = wrap(model := nn.Sequential(Linear(2100, 70), Linear(70, 2300, bias=False)).eval(), mode), {}
+    wrapper, prepacked = wrap(model := nn.Sequential(Linear(2100, 70), Linear(70, 2300, bias=False)).eval(), mode), {}
     with wrapper.compute():
         for inputs in (torch.randn(2, 5, 2100), torch.randn(2100, 9).T):
             expected = model[1](model[0](inputs))
-            with surrounded_by(ready_layers=ready):
+            with context_with(prepacked_layers=prepacked):
                 assert torch.equal(model[1](model[0](inputs)), expected)
-    assert len(ready) == 2 and all(layer for layer, _ in ready.values())
+    assert len(prepacked) == 2 and all(layer for layer, _ in prepacked.values())
 
 
 def test_the_likeliest_tokens(both):
     banned = torch.arange(333) % 3 == 0
-    (found, ids), (expected, expected_ids) = both(
-        lambda: likeliest(torch.randn(9, 337), banned, 5), "search._likeliest"
-    )
+    (found, ids), (expected, expected_ids) = both(lambda: top_k_tokens(torch.randn(9, 337), banned, 5), "search._top_k")
     assert torch.equal(ids, expected_ids) and torch.allclose(found, expected)
 
 
@@ -218,11 +216,11 @@ def test_narrowing_gives_the_same_bits(both, name):
     values = torch.randn(37, 70) ** 5
     values[3], values[:, 40] = 0, 1e-40
     for role, axis in combinations(("weights", "gradients"), (0, 1)):
-        work = partial(narrowed, values, MODES[name], role, axis)
+        work = partial(quantized, values, MODES[name], role, axis)
         kernel = (
             "scaling._narrow_columns" if MODES[name].roles.scaling.group == "axis" and not axis else "scaling._narrow"
         )
-        assert torch.equal(*both(lambda work=work: work(Surroundings()).values(), kernel))
+        assert torch.equal(*both(lambda work=work: work(Context()).values(), kernel))
 
 
 def test_an_lstms_rounding_is_tallied_at_every_step(both):
@@ -246,10 +244,10 @@ def test_no_kernel_hides_a_value_that_is_not_finite(bad):
     results = [
         layer_norm(values, ones, ones, 1e-5),
         multi_head_attention(values, values, values, 2),
-        likeliest(rows, ones == 0, 2)[0],
-        *twin_loss_terms(rows, torch.zeros(6, dtype=torch.long)),
+        top_k_tokens(rows, ones == 0, 2)[0],
+        *r_drop_terms(rows, torch.zeros(6, dtype=torch.long)),
         *loss_terms(rows, torch.ones(3, 20), None, torch.zeros(6, dtype=torch.long)),
-        *(narrowed(rows, MODES[name], "inputs", 1, Surroundings()).values() for name in ("int8", "mxfp4", "nvfp4")),
+        *(quantized(rows, MODES[name], "inputs", 1, Context()).values() for name in ("int8", "mxfp4", "nvfp4")),
     ]
     assert not any(result.isfinite().all() for result in results)
 

@@ -12,7 +12,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 
 from fpharness.numerics.formats import E2M1, E3M2, E4M3, E5M2, INT8
 from fpharness.numerics.modes import MODES
-from fpharness.numerics.rounding import Dice, round_in_place, round_to, uniform_noise
+from fpharness.numerics.rounding import RoundingGenerator, round_in_place, round_to, uniform_noise
 from fpharness.numerics.scaling import narrow, rotate
 
 ELEMENTS = {
@@ -81,7 +81,7 @@ def test_a_group_of_zeros_stays_zero(roles, size):
 
 @pytest.mark.parametrize("value", [0.1, -0.7, 2.2, 5.9])
 def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(value):
-    rounded = round_in_place(torch.full((200_000,), value), E2M1, partial(uniform_noise, Dice().key()))
+    rounded = round_in_place(torch.full((200_000,), value), E2M1, partial(uniform_noise, RoundingGenerator().key()))
     low, high = rounded.unique().tolist()
     assert low < value < high and high - low == (0.5 if abs(value) < 2 else 1 if value < 4 else 2)
     assert rounded.double().mean().item() == pytest.approx(value, abs=0.004 * (high - low))

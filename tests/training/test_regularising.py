@@ -35,7 +35,7 @@ def test_the_twin_loss_and_its_gradient_are_torchs_in_any_chunks(monkeypatch):
     p, q = logits.log_softmax(1).chunk(2)
     both_ways = sum(F.kl_div(a, b, reduction="sum", log_target=True) for a, b in ((p, q), (q, p)))
     plain = [F.cross_entropy(logits, labels, reduction="sum", label_smoothing=share) for share in (0.0, 1.0)]
-    expected, found = torch.stack([*plain, both_ways / 2]), torch.stack(r_drop.twin_loss_terms(logits, labels))
+    expected, found = torch.stack([*plain, both_ways / 2]), torch.stack(r_drop.r_drop_terms(logits, labels))
     upstream = torch.tensor([0.9, 0.1, 5.0], dtype=torch.float64)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(terms, logits, upstream) for terms in (found, expected)))

@@ -1,1 +1,1 @@
-"""Fused kernels for a CPU, compiled as they are first used. Each has a plain torch twin in the package above."""
+"""Fused kernels for a CPU, compiled as they are first used. Each has a plain torch reference in the package above."""

@@ -117,12 +117,12 @@ def _attend(
         _copy(outputs + at_queries, stride, result, wide, length, size, one)
         return
 
-    upstream, d_scores = _matrix(), _matrix()
-    _copy(upstream, wide, outputs + at_queries, stride, length, size, one)
-    _product(result, weights, 1, long, upstream, span, length, size)
+    grad_output, d_scores = _matrix(), _matrix()
+    _copy(grad_output, wide, outputs + at_queries, stride, length, size, one)
+    _product(result, weights, 1, long, grad_output, span, length, size)
     _copy(d_values + at_keys, stride, result, wide, span, size, one)
     _transpose(other, values + at_keys, stride, span, size)
-    _product(d_scores, upstream, wide, 1, other, length, size, span)
+    _product(d_scores, grad_output, wide, 1, other, length, size, span)
     for row in loop(0, length * long, long):
         mean = Variable(0)
         for place in loop(row, row + span, LANES):
@@ -144,7 +144,7 @@ def head_size(width: int, heads: int) -> int:
 
 
 def attend(
-    operands: Sequence[Tensor], padding: Tensor | None, heads: int, causal: bool, upstream: Tensor | None = None
+    operands: Sequence[Tensor], padding: Tensor | None, heads: int, causal: bool, grad_output: Tensor | None = None
 ) -> list[Tensor]:
     """The outputs for queries, keys and values or, given their gradient, the gradients of those three."""
     (batch, length, width), span = operands[0].shape, operands[1].shape[1]
@@ -152,9 +152,9 @@ def attend(
     if max(length, span, size) > LONGEST:
         raise ValueError(f"The kernel takes at most {LONGEST} queries, keys, or values in a head")
     operands = operands[0].contiguous(), *(shaped(operand, batch, span, width) for operand in operands[1:])
-    results = [torch.empty_like(operand) for operand in (operands[:1] if upstream is None else operands)]
+    results = [torch.empty_like(operand) for operand in (operands[:1] if grad_output is None else operands)]
     made = map(Checked, results)
-    arrays = [*made, None, None, None] if upstream is None else [shaped(upstream, batch, length, width), *made]
+    arrays = [*made, None, None, None] if grad_output is None else [shaped(grad_output, batch, length, width), *made]
     padding = None if padding is None else padding.bool().expand(batch, span).contiguous()
     sizes = (heads, size, length, span, size**-0.5)
     _attend(batch * heads, 4 * (length + span) * size, *operands, padding, *arrays, *sizes, causal)

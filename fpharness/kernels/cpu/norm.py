@@ -35,7 +35,7 @@ def _normalise_back(
     block: Value,
     d_values: Array,
     parts: Array,
-    upstream: Array,
+    grad_output: Array,
     moments: Array,
     values: Array,
     weight: Array,
@@ -52,14 +52,14 @@ def _normalise_back(
             Variable(0),
         )
         for column, left in vectors(width):
-            normal, d_out = (values.load(start + column, left) - mean) * factor, upstream.load(start + column, left)
+            normal, d_out = (values.load(start + column, left) - mean) * factor, grad_output.load(start + column, left)
             d_normal = d_out * weight.load(column, left)
             plain.value, aligned.value = plain.value + d_normal, fma(d_normal, normal, aligned.value)
             d_weight.store(column, fma(d_out, normal, d_weight.load(column, left)), left)
             d_bias.store(column, d_out + d_bias.load(column, left), left)
         shift, slope = (total(part.value) / width.to("float") for part in (plain, aligned))
         for column, left in vectors(width):
-            normal, d_out = (values.load(start + column, left) - mean) * factor, upstream.load(start + column, left)
+            normal, d_out = (values.load(start + column, left) - mean) * factor, grad_output.load(start + column, left)
             d_values.store(start + column, (d_out * weight.load(column, left) - shift - normal * slope) * factor, left)
 
 
@@ -73,11 +73,11 @@ def normalise(values: Tensor, weight: Tensor, bias: Tensor, eps: float, dtype: t
     return out, moments
 
 
-def normalise_back(upstream: Tensor, moments: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+def normalise_back(grad_output: Tensor, moments: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     """The gradients of the values, the weight and the bias."""
     values, width = values.contiguous(), values.shape[-1]
     height = values.numel() // width
     d_values, parts = torch.empty_like(values), moments.new_zeros(-(-height // _ROWS), 2, width)
-    given = shaped(upstream, *values.shape), shaped(moments, height, 2), values, shaped(weight, width)
+    given = shaped(grad_output, *values.shape), shaped(moments, height, 2), values, shaped(weight, width)
     _normalise_back(parts.shape[0], 4 * _ROWS * width, Checked(d_values), Checked(parts), *given, height, width)
     return d_values, *parts.sum(0)

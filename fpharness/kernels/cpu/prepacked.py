@@ -10,7 +10,7 @@ from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import buffer, shaped
 from fpharness.kernels.cpu.jit.compiler import Program, Team
 from fpharness.kernels.cpu.jit.language import Value
-from fpharness.kernels.cpu.quantization import Narrowing, narrow_rows
+from fpharness.kernels.cpu.quantization import Quantizer, narrow_rows
 from fpharness.numerics.operands import Operand
 
 
@@ -29,28 +29,28 @@ def _apply(
     width: Value,
     depth: Value,
     unit: torch.dtype,
-    narrowing: Narrowing | None,
+    quantizer: Quantizer | None,
 ) -> None:
     (panels, weight_scales, bias), row_scales = weights, None
-    if narrowing is not None:  # no scale spans rows, so there are no peaks to keep
-        row_scales = narrow_rows(team, elements, scales, scales, rows, depth, None, None, height, depth, narrowing)
+    if quantizer is not None:  # no scale spans rows, so there are no peaks to keep
+        row_scales = narrow_rows(team, elements, scales, scales, rows, depth, None, None, height, depth, quantizer)
         rows = elements
     for part in team.share(parts, wait=False):
         arrays = (out, partial, rows, panels, row_scales, weight_scales, bias)
         multiply_part(part, *arrays, depth, depth, height, width, depth, *cut, True, None, False, unit)
 
 
-class ReadyLinear:
-    """For contiguous inputs of the type ``given``. With a ``narrowing``, it rounds each of their rows by itself."""
+class PrepackedLinear:
+    """For contiguous inputs of the type ``given``. With a ``quantizer``, it rounds each of their rows by itself."""
 
     def __init__(
-        self, weight: Operand, bias: Tensor | None, given: torch.dtype, result: torch.dtype, narrowing: Narrowing | None
+        self, weight: Operand, bias: Tensor | None, given: torch.dtype, result: torch.dtype, quantizer: Quantizer | None
     ) -> None:
         packed = weight.packed
-        assert isinstance(packed, Packed) and not (narrowing and narrowing.spans_rows)
+        assert isinstance(packed, Packed) and not (quantizer and quantizer.spans_rows)
         (self.depth, self._width), self._unit, self._result = packed.shape, packed.unit, result
         self._given = given
-        self._carrier = weight.elements.dtype if narrowing else None
+        self._carrier = weight.elements.dtype if quantizer else None
         scales = None if weight.scales is None else weight.scales.flatten().expand(self._width).contiguous()
         self._weights = packed.panels, scales, None if bias is None else buffer(shaped(bias, self._width)).clone()
         self._one_block = division(1, self._width, self.depth, self._unit, 1, True)[-1] * 4 >= (
@@ -58,7 +58,7 @@ class ReadyLinear:
         )
         types = (result, result if self._one_block else torch.float32, given, self._carrier or given, torch.float32)
         varying = (*(torch.empty(0, dtype=dtype) for dtype in types), 0, 0, (0, 0, 0))
-        self._run = _apply.bound(varying, (self._weights, self._width, self.depth, self._unit, narrowing))
+        self._run = _apply.bound(varying, (self._weights, self._width, self.depth, self._unit, quantizer))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         inputs, shape = buffer(inputs), inputs.shape

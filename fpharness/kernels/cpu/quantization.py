@@ -22,7 +22,7 @@ _BAND = 16  # rows whose peaks are found together
 
 
 @dataclass(frozen=True)
-class Narrowing:
+class Quantizer:
     element: Format
     scaling: Scaling
     by_row: bool = False
@@ -85,7 +85,7 @@ def _row_peak(row: Array, width: Value) -> Value:
     return across(at_least, peaks.value).bits_as("float")
 
 
-def _outer_scale(peak: Value, how: Narrowing) -> Value:
+def _outer_scale(peak: Value, how: Quantizer) -> Value:
     if how.block is None:
         return _scale(peak, how.element, how.scaling.rule)
     return at_least(peak / how.element.largest / E4M3.largest, FLOAT32.smallest_normal / E4M3.smallest_normal)
@@ -106,7 +106,7 @@ def _round_band(
     key: Array | None,
     rows: Any,
     width: Value,
-    how: Narrowing,
+    how: Quantizer,
 ) -> None:
     """The blocks in one band of ``rows``. With a single column to a block, each lane has a scale of its own."""
     assert how.block is not None
@@ -141,7 +141,7 @@ def narrow_rows(
     key: Array | None,
     height: Value,
     width: Value,
-    how: Narrowing,
+    how: Quantizer,
 ) -> Array | None:
     """For any scale but a column's. It gives ``scales``, one for each band, if there are any."""
     rows, scale = how.block[0] if how.block else 1, None
@@ -169,7 +169,7 @@ def _narrow(team: Team, *arguments: Any) -> None:
 
 @Program
 def _narrow_columns(
-    team: Team, out: Array, scales: Array, peaks: Array, values: Array, height: Value, width: Value, how: Narrowing
+    team: Team, out: Array, scales: Array, peaks: Array, values: Array, height: Value, width: Value, how: Quantizer
 ) -> None:
     bands = (height + _BAND - 1) // _BAND
     for band in team.share(bands):
@@ -187,7 +187,7 @@ def _narrow_columns(
         _round_line(out + row * width, values + row * width, scales, width, how.element)
 
 
-def scaled(values: Tensor, how: Narrowing, key: Tensor | None) -> Operand:
+def scaled(values: Tensor, how: Quantizer, key: Tensor | None) -> Operand:
     """``key`` draws the noise of a stochastic rounding, in groups of a fixed size."""
     values, (height, width), cost = values.contiguous(), values.shape, 4 * values.numel()
     out = torch.empty_like(values, dtype=carrier_of(how.element, how.scaling))

@@ -36,11 +36,11 @@ def _gradient(
     normalisers: Array,
     divergences: Array,
     labels: Array,
-    upstream: Array,
+    grad_output: Array,
     count: Value,
     width: Value,
 ) -> None:
-    rows, d_likelihood, d_smoothing, half = (row, row + count), upstream[0], upstream[1], upstream[2] * 0.5
+    rows, d_likelihood, d_smoothing, half = (row, row + count), grad_output[0], grad_output[1], grad_output[2] * 0.5
     share = d_smoothing / width.to("float")
     for column, left, gap, (p, q) in _both(logits, normalisers, rows, width):
         for own, mine, other, excess in zip(rows, (p, q), (q, p), (gap, 0 - gap), strict=True):
@@ -57,10 +57,10 @@ def divergences(logits: Tensor, normalisers: Tensor) -> Tensor:
     return out
 
 
-def gradient(logits: Tensor, normalisers: Tensor, divergences: Tensor, labels: Tensor, upstream: Tensor) -> Tensor:
+def gradient(logits: Tensor, normalisers: Tensor, divergences: Tensor, labels: Tensor, grad_output: Tensor) -> Tensor:
     """``normalisers`` is the log of each row's sum of exponentials."""
     height, width = logits.shape
     out = logits.new_empty(height, width)
     by_row = shaped(normalisers, height), shaped(divergences, height), indices(labels, width, height)
-    _gradient(height // 2, 2 * width, out, logits.contiguous(), *by_row, shaped(upstream, 3), height // 2, width)
+    _gradient(height // 2, 2 * width, out, logits.contiguous(), *by_row, shaped(grad_output, 3), height // 2, width)
     return out

@@ -11,7 +11,7 @@ from fpharness.kernels.cpu.gemm import Packed, division, multiply_part
 from fpharness.kernels.cpu.jit.arrays import Array, copy
 from fpharness.kernels.cpu.jit.compiler import Program, Team
 from fpharness.kernels.cpu.jit.language import FLOATS, Value, as_type, loop, vectors, when
-from fpharness.kernels.cpu.quantization import Narrowing, narrow_rows
+from fpharness.kernels.cpu.quantization import Quantizer, narrow_rows
 from fpharness.kernels.ops.recurrence import Steps
 from fpharness.numerics.operands import Operand
 
@@ -31,13 +31,13 @@ class _Recurrent(NamedTuple):
     shape: Any  # height, width and depth
     cut: Any
     unit: torch.dtype
-    narrowing: Narrowing | None
+    quantizer: Quantizer | None
 
     def run(self, team: Team, left: Array, stride: Value, padding: Array | None, step: Value) -> None:
         (height, _, depth), scales = self.shape, None
-        if self.narrowing is not None:
+        if self.quantizer is not None:
             buffers, key = (self.elements, self.scales, self.peaks), self.keys and self.keys + step * 2
-            scales = narrow_rows(team, *buffers, left, stride, padding, key, height, depth, self.narrowing)
+            scales = narrow_rows(team, *buffers, left, stride, padding, key, height, depth, self.quantizer)
             left, stride = self.elements, depth
         for part in team.share(self.parts):
             arrays = (self.out, self.partial, left, self.panels, scales, self.weight_scales, None)
@@ -50,17 +50,17 @@ def _recurrent(steps: Steps, weight: Operand, role: str) -> _Recurrent:
     (depth, width), new = packed.shape, steps.gates.new_empty
     parts, *cut = division(batch, width, depth, packed.unit, torch.get_num_threads(), True)
     scales = None if weight.scales is None else weight.scales.flatten().expand(width).contiguous()
-    narrowing, keys = None, None
+    quantizer, keys = None, None
     buffers: tuple[Tensor | None, ...] = (None, None, None)
     if roles.scaling is not None:
-        narrowing = Narrowing(getattr(roles, role), roles.scaling, role == "inputs" and roles.by_row)
+        quantizer = Quantizer(getattr(roles, role), roles.scaling, role == "inputs" and roles.by_row)
         buffers = new(batch, depth, dtype=weight.elements.dtype), new(batch), new(batch)
-        if role == "gradients" and roles.stochastic_gradients and (dice := steps.product.surroundings.dice):
-            keys = torch.stack([dice.key() for _ in range(length)])
+        if role == "gradients" and roles.stochastic_gradients and (generator := steps.product.context.generator):
+            keys = torch.stack([generator.key() for _ in range(length)])
     out = steps.gates.new_zeros(batch, width, dtype=steps.sum_type)
     partial = out if out.dtype == torch.float32 else new(batch, width)
     sizes = (parts, (batch, width, depth), tuple(cut))
-    return _Recurrent._make((out, partial, packed.panels, scales, *buffers, keys, *sizes, packed.unit, narrowing))
+    return _Recurrent._make((out, partial, packed.panels, scales, *buffers, keys, *sizes, packed.unit, quantizer))
 
 
 class _Layout(NamedTuple):
@@ -178,7 +178,7 @@ def forward(steps: Steps, from_inputs: Tensor, hidden: Tensor, cell: Tensor, wei
     first = hidden.clone() if steps.is_tallied else hidden
     _forward(4 * product.out.numel(), *arrays, _layout(steps, hidden, cell, weight), product)
     for t in steps.order if steps.is_tallied else ():
-        steps.tally(
+        steps.statistics(
             "inputs", steps.unless_padded(t, first if t == steps.order[0] else outputs[t - steps.order.step], 0)
         )
     return outputs
@@ -197,5 +197,5 @@ def backward(
     arrays = (*sequences, d_hidden, d_cell, hidden, cell)
     _backward(16 * product.out.numel(), *arrays, steps.padding, _layout(steps, hidden, cell, weight), product)
     for t in steps.order if steps.is_tallied else ():
-        steps.tally("gradients", d_gates[t])
+        steps.statistics("gradients", d_gates[t])
     return d_gates, previous, d_hidden + product.out

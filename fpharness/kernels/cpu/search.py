@@ -24,17 +24,17 @@ def _attend(
     queries: Array,
     keys: Array,
     values: Array,
-    lineage: Array,
+    cache_indices: Array,
     steps: Value,
     width: Value,
     size: Value,
     scale: Value,
 ) -> None:
-    scores, lineage = Array.scratch(MOST_STEPS + LANES), lineage + hypothesis * steps
+    scores, cache_indices = Array.scratch(MOST_STEPS + LANES), cache_indices + hypothesis * steps
     for head in loop(0, width, size):
         here = hypothesis * width + head
         for step in loop(0, steps):
-            key, sums = keys + (lineage[step] * width + head), Variable(0)
+            key, sums = keys + (cache_indices[step] * width + head), Variable(0)
             for column, left in vectors(size):
                 sums.value = fma(queries.load(here + column, left), key.load(column, left), sums.value)
             scores[step] = total(sums.value) * scale
@@ -43,24 +43,26 @@ def _attend(
         for column, left in vectors(size):
             sums = Variable(0)
             for step in loop(0, steps):
-                sums.value = fma(scores[step], values.load(lineage[step] * width + head + column, left), sums.value)
+                sums.value = fma(
+                    scores[step], values.load(cache_indices[step] * width + head + column, left), sums.value
+                )
             out.store(here + column, sums.value, left)
 
 
-def attend(queries: Tensor, rows: Tensor, heads: int, lineage: Tensor) -> Tensor:
+def attend(queries: Tensor, rows: Tensor, heads: int, cache_indices: Tensor) -> Tensor:
     """``rows`` is the keys and the values, [2, count, H]."""
-    (count, width), steps, known = queries.shape, lineage.shape[1], rows.shape[1]
+    (count, width), steps, known = queries.shape, cache_indices.shape[1], rows.shape[1]
     if steps > MOST_STEPS:
         raise ValueError(f"The kernel takes at most {MOST_STEPS} steps")
     out, size = queries.new_empty(count, width), head_size(width, heads)
     keys, values = (shaped(part, known, width) for part in rows.unbind())
-    arrays = (Checked(out), queries.contiguous(), keys, values, indices(lineage, known, count, steps))
+    arrays = (Checked(out), queries.contiguous(), keys, values, indices(cache_indices, known, count, steps))
     _attend(count, 4 * steps * width, *arrays, steps, width, size, size**-0.5)
     return out
 
 
 @Kernel
-def _likeliest(
+def _top_k(
     row: Value,
     best: Array,
     ids: Array,
@@ -88,7 +90,7 @@ def _likeliest(
         best[rank] = best[rank] - peak
 
 
-def likeliest(logits: Tensor, banned: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def top_k_tokens(logits: Tensor, banned: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if k < 1:
         raise ValueError(f"The kernel finds at least one token, not {k}")
     (rows, width), banned = logits.shape, shaped(banned, covered := banned.numel())
@@ -98,5 +100,5 @@ def likeliest(logits: Tensor, banned: Tensor, k: int) -> tuple[Tensor, Tensor]:
     )
     ids = torch.zeros_like(best, dtype=torch.long)
     results = map(Checked, (best, ids, masses))
-    _likeliest(rows, 2 * width, *results, logits.contiguous(), banned, width, min(covered, width), k)
+    _top_k(rows, 2 * width, *results, logits.contiguous(), banned, width, min(covered, width), k)
     return best.sub_(masses.log_()), ids

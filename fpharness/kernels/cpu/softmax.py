@@ -32,9 +32,9 @@ def _statistics(row: Value, out: Array, logits: Array, width: Value) -> None:
 
 @Kernel
 def _gradient(
-    row: Value, out: Array, logits: Array, statistics: Array, labels: Array, upstream: Array, width: Value
+    row: Value, out: Array, logits: Array, statistics: Array, labels: Array, grad_output: Array, width: Value
 ) -> None:
-    peak, d_likelihood, d_smoothing = statistics[row * 3], upstream[0], upstream[1]
+    peak, d_likelihood, d_smoothing = statistics[row * 3], grad_output[0], grad_output[1]
     factor, share = (d_likelihood + d_smoothing) / statistics[row * 3 + 1], d_smoothing / width.to("float")
     out, logits = out + row * width, logits + row * width
     for column, left in vectors(width):
@@ -50,10 +50,10 @@ def statistics(logits: Tensor) -> Tensor:
     return out
 
 
-def gradient(logits: Tensor, statistics: Tensor, labels: Tensor, upstream: Tensor, spare: Tensor | None) -> Tensor:
+def gradient(logits: Tensor, statistics: Tensor, labels: Tensor, grad_output: Tensor, spare: Tensor | None) -> Tensor:
     """``spare`` is an earlier result, no smaller, to write over."""
     logits, (height, width) = logits.contiguous(), logits.shape
     out = torch.empty_like(logits) if spare is None else shaped(spare[:height], height, width)
-    given = logits, shaped(statistics, height, 3), indices(labels, width, height), shaped(upstream, 2)
+    given = logits, shaped(statistics, height, 3), indices(labels, width, height), shaped(grad_output, 2)
     _gradient(height, width, out, *given, width)
     return out

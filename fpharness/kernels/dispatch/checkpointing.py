@@ -11,21 +11,21 @@ from typing import Any
 from torch import Tensor
 from torch.utils import checkpoint
 
-from fpharness.kernels.context import surrounded_by, surroundings
+from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.lineage import as_inputs, marks_of
 from fpharness.kernels.dispatch.scope import current_scope, only
 from fpharness.kernels.dispatch.stand_ins import standing_in
 
 
 def _as_now(function: Callable[..., Any], first_args: Sequence[Any] = ()) -> Callable[..., Any]:
-    scope, around = current_scope(), surroundings()
+    scope, context = current_scope(), current_context()
     marks = {place: marks_of(arg) for place, arg in enumerate(first_args) if isinstance(arg, Tensor)}
 
     def again(*args: Any) -> Any:
         for place, own in marks.items():  # the arguments are detached copies now
             vars(args[place]).update(own)
-        with only(scope), as_inputs(scope.inputs if scope else ()), surrounded_by(**vars(around) | {"copies": None}):
-            if around.copies is None:
+        with only(scope), as_inputs(scope.inputs if scope else ()), context_with(**vars(context) | {"copies": None}):
+            if context.copies is None:
                 return function(*args)
             with standing_in():
                 return function(*args)

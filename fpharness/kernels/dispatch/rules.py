@@ -232,7 +232,7 @@ def _interpolate(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return (_as_given if kwargs.get("mode") == "area" else _wide)(scope, func, args, kwargs)  # that is only a pooling
 
 
-# A scope is switched off inside the calls that it sees, and this one holds products and a softmax. Its twin does not
+# A scope is switched off inside the calls that it sees, and this one holds products and a softmax. This copy does not
 # announce itself, so the scope can stay on. redispatch_function would do the same, but cannot be compiled.
 _unannounced_attention = FunctionType(
     F.multi_head_attention_forward.__code__,

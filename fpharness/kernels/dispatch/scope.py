@@ -14,7 +14,7 @@ from torch._C import _get_function_stack_at
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
-from fpharness.kernels.context import surroundings
+from fpharness.kernels.context import current_context
 from fpharness.kernels.dispatch.compiling import keep_casts, traceable, traced_only_inline
 from fpharness.kernels.dispatch.kinds import kind_of
 from fpharness.kernels.dispatch.lineage import following_inputs, following_weights, is_from_input
@@ -43,7 +43,7 @@ class Scope(TorchFunctionMode):
             keep_casts()
             if self.mode is not None and self.mode.half_weights:
                 args = with_stand_ins(func, args, kwargs, dtype_of(self.mode.storage))
-        elif (copies := surroundings().copies) is not None:
+        elif (copies := current_context().copies) is not None:
             args = copies.redirected(func, args)
         if self._narrow:
             return following_weights(self._call, func, args, kwargs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fpharness.kernels.context import surrounded_by, surroundings
+from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.kernels.dispatch.kinds import concerns_the_parameter, kind_of
 from fpharness.numerics.tensors import is_sharded
@@ -31,11 +31,11 @@ class StandIns(dict[str, Any]):
         self.dtype = dtype
 
     def __getitem__(self, name: str) -> Any:
-        param, copies = super().__getitem__(name), surroundings().copies
+        param, copies = super().__getitem__(name), current_context().copies
         return copies.of(param, self.dtype) if copies is not None and _needs_copy(param, self.dtype) else param
 
     def __setitem__(self, name: str, param: Any) -> None:
-        copies = surroundings().copies
+        copies = current_context().copies
         super().__setitem__(name, param if copies is None else copies.master_of(param))
 
 
@@ -46,7 +46,7 @@ def copy_types(model: nn.Module) -> dict[Tensor, torch.dtype]:
 
 
 def _forget_copies(*_: Any) -> None:
-    if (copies := surroundings().copies) is not None:
+    if (copies := current_context().copies) is not None:
         copies.forget()
 
 
@@ -60,10 +60,10 @@ def _follow_optimizers() -> None:
 def standing_in() -> Iterator[Copies]:
     """A pass. One inside another shares its copies."""
     _follow_optimizers()
-    outer = surroundings().copies
+    outer = current_context().copies
     copies = outer or Copies()
     try:
-        with surrounded_by(copies=copies):
+        with context_with(copies=copies):
             yield copies
     finally:
         copies.take_up_writes()

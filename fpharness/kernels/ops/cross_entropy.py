@@ -41,17 +41,17 @@ def _terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def _gradient(
-    logits: Tensor, statistics: Tensor | None, labels: Tensor, upstream: Tensor, spare: Tensor | None
+    logits: Tensor, statistics: Tensor | None, labels: Tensor, grad_outputs: Tensor, spare: Tensor | None
 ) -> Tensor:
-    if statistics is not None and fusable(logits, upstream):
-        return kernel.gradient(logits, statistics, labels, upstream, spare)
-    d_logits = widen(logits).softmax(1).mul_(upstream.sum()).sub_(upstream[1] / logits.shape[1])
-    return d_logits.scatter_add_(1, labels[:, None], (-upstream[0]).expand(len(labels), 1)).to(logits.dtype)
+    if statistics is not None and fusable(logits, grad_outputs):
+        return kernel.gradient(logits, statistics, labels, grad_outputs, spare)
+    d_logits = widen(logits).softmax(1).mul_(grad_outputs.sum()).sub_(grad_outputs[1] / logits.shape[1])
+    return d_logits.scatter_add_(1, labels[:, None], (-grad_outputs[0]).expand(len(labels), 1)).to(logits.dtype)
 
 
-def _logit_gradients(ctx: Any, saved: Sequence[Tensor], upstream: Sequence[Tensor]) -> Iterator[Tensor]:
+def _logit_gradients(ctx: Any, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Iterator[Tensor]:
     """Each may overwrite the last, or the heap would fragment."""
-    (_, _, _, labels, *kept), both, last = saved, torch.stack(list(upstream)), None
+    (_, _, _, labels, *kept), both, last = saved, torch.stack(list(grad_outputs)), None
     for wanted, logits, statistics in zip(labels.split(ctx.rows), kept[::2], kept[1::2], strict=True):
         yield (last := _gradient(logits, statistics, wanted, both, last))
 
@@ -84,13 +84,13 @@ class _FusedLoss(torch.autograd.Function):
         return likelihood.clone(), smoothing.clone()
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias, labels, *_ = saved = ctx.saved_tensors
         product, needed = ctx.product, ctx.needs_input_grad
         with as_written(states.device):
-            if needs_reference(upstream):
-                return reference_gradients(ctx, _reference, (states, weight, bias, labels, ctx.mode), upstream)
-            gradients = zip(states.split(ctx.rows), _logit_gradients(ctx, saved, upstream), strict=True)
+            if needs_reference(grad_outputs):
+                return reference_gradients(ctx, _reference, (states, weight, bias, labels, ctx.mode), grad_outputs)
+            gradients = zip(states.split(ctx.rows), _logit_gradients(ctx, saved, grad_outputs), strict=True)
             wide, several = torch.promote_types(weight.dtype, torch.float32), len(states) > ctx.rows
             d_states, d_bias = [], weight.new_zeros(len(weight), dtype=wide)
             d_weight = weight.new_zeros(weight.shape, dtype=wide) if several and needed[1] else None
@@ -117,11 +117,11 @@ def loss_terms(states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tens
         return _FusedLoss.apply(states, weight, bias, labels, product)
 
 
-def logit_gradient_overflows(node: Any, upstream: Sequence[Tensor | None]) -> bool:
+def logit_gradient_overflows(node: Any, grad_outputs: Sequence[Tensor | None]) -> bool:
     """For a diagnosis: whether this autograd node is the fused loss, and is about to overflow in the logit gradient."""
     if getattr(node, "_forward_cls", None) is not _FusedLoss:
         return False
     saved = node.saved_tensors
-    terms = [saved[0].new_zeros((), dtype=torch.float32) if term is None else term for term in upstream]
+    terms = [saved[0].new_zeros((), dtype=torch.float32) if term is None else term for term in grad_outputs]
     with as_written(saved[0].device):
         return not all(chunk.isfinite().all() for chunk in _logit_gradients(node, saved, terms))

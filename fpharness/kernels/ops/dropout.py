@@ -20,9 +20,9 @@ class _Dropout(torch.autograd.Function):
         return drop(values, *mask)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        with as_written(upstream[0].device):
-            return _hashed(upstream[0], *ctx.mask), None, None, None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        with as_written(grad_outputs[0].device):
+            return _hashed(grad_outputs[0], *ctx.mask), None, None, None
 
 
 def _masked(values: Tensor, bits: Tensor, threshold: int, scale: float) -> Tensor:

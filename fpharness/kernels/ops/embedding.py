@@ -20,9 +20,9 @@ class _LookUp(torch.autograd.Function):
         return F.embedding(ids, table)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[None, Tensor]:
         (ids,) = ctx.saved_tensors
-        rows = upstream[0].reshape(ids.numel(), ctx.shape[1])
+        rows = grad_outputs[0].reshape(ids.numel(), ctx.shape[1])
         with as_written(rows.device):
             used, places = ids.flatten().long().unique(return_inverse=True)
             sums = torch.ops.aten.embedding_dense_backward(widen(rows), places, len(used), -1, False)

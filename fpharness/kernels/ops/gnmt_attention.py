@@ -40,15 +40,15 @@ class _AdditiveScores(torch.autograd.Function):
         return torch.cat([product.through(torch.matmul, (part, v), {}) for _, part in _activations(queries, keys)])
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, v = ctx.saved_tensors
         product = compound_product(ctx.mode, v.device)
         with as_written(v.device):
-            if needs_reference(upstream):
-                return reference_gradients(ctx, _reference, (queries, keys, v), upstream)
+            if needs_reference(grad_outputs):
+                return reference_gradients(ctx, _reference, (queries, keys, v), grad_outputs)
             d_queries, d_keys, d_v = torch.empty_like(queries), torch.empty_like(keys), widen(torch.zeros_like(v))
             for rows, part in _activations(queries, keys):
-                d_scores = upstream[0][rows]
+                d_scores = grad_outputs[0][rows]
                 d_v += product.activations(d_scores).flatten() @ product.activations(part).flatten(0, 2)
                 # square_ would be ten times slower on half values
                 d_sums = torch.addcmul(v, part.mul_(part), v, value=-1).mul_(d_scores[..., None])

@@ -12,7 +12,7 @@ from fpharness.kernels.product import Product
 _FIRST_STEPS = 16  # that there is room for
 
 
-class Past:
+class KVCache:
     """The keys and values of every hypothesis that there has been, a row for each.
 
     Rows are only ever added. A hypothesis is the numbers of its rows, so a beam is reordered without moving any.
@@ -29,19 +29,19 @@ class Past:
                 self._rows[:, :first] = old[:, :first]
         self._rows[0, first : self.count], self._rows[1, first : self.count] = keys, values
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, heads: int, lineage: Tensor) -> Tensor:
-        """Add a step's ``keys`` and ``values`` [B, K, H]. Each query sees the rows in its ``lineage`` [B, K, steps]."""
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, heads: int, cache_indices: Tensor) -> Tensor:
+        """Add a step's ``keys`` and ``values`` [B, K, H]. A query sees its ``cache_indices`` [B, K, steps]."""
         mode = mode_for(current_mode(), (queries, keys, values))
         with as_written(queries.device):
             product, shape = Product(mode, queries.device), queries.shape
             queries, keys, values = (product.result(part).flatten(0, 1) for part in (queries, keys, values))
             self._add(keys, values)
-            lineage = lineage.flatten(0, 1)
+            cache_indices = cache_indices.flatten(0, 1)
             if (
                 not torch.is_grad_enabled()
                 and fusable(queries, self._rows)
-                and 0 < lineage.shape[1] <= kernel.MOST_STEPS
+                and 0 < cache_indices.shape[1] <= kernel.MOST_STEPS
             ):
-                return kernel.attend(queries, self._rows[:, : self.count], heads, lineage).view(shape)
-        keys, values = self._rows[:, lineage]
+                return kernel.attend(queries, self._rows[:, : self.count], heads, cache_indices).view(shape)
+        keys, values = self._rows[:, cache_indices]
         return multi_head_attention(queries[:, None], keys, values, heads).reshape(shape)

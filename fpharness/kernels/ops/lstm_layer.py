@@ -15,7 +15,7 @@ from fpharness.kernels.cpu import recurrence as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written
-from fpharness.kernels.ops import recurrence as twin
+from fpharness.kernels.ops import recurrence as reference
 from fpharness.kernels.ops.recurrence import Steps, as_rows, from_rows
 from fpharness.kernels.product import Product, column_sums
 from fpharness.numerics.modes import FP32, Mode
@@ -27,7 +27,7 @@ State = tuple[Tensor, Tensor]
 
 
 def _runner(weight: Operand, *tensors: Tensor) -> Any:
-    return kernel if weight.packed is not None and fusable(*tensors) else twin
+    return kernel if weight.packed is not None and fusable(*tensors) else reference
 
 
 def _copy(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -69,16 +69,16 @@ class _Layer(torch.autograd.Function):
         return _runner(weight, sums, hidden, cell).forward(steps, sums, hidden, cell, weight), cell
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, hidden, cell, w_input, w_hidden, bias, padding, gates = ctx.saved_tensors
         (product, sum_type, batch_first, reverse), needed = ctx.settings, ctx.needs_input_grad
         with as_written(inputs.device):
-            if needs_reference(upstream):
+            if needs_reference(grad_outputs):
                 operands = (inputs, hidden, cell, w_input, w_hidden, bias, padding, reverse)
-                return reference_gradients(ctx, _reference, operands, upstream)
+                return reference_gradients(ctx, _reference, operands, grad_outputs)
             steps = Steps(product, sum_type, from_rows(gates, len(inputs), batch_first), padding, batch_first, reverse)
-            d_outputs = from_rows(as_rows(upstream[0], batch_first), len(inputs), batch_first)
-            d_cell, weight = _copy(upstream[1], gates.dtype), product.reused_weights(w_hidden, 0)
+            d_outputs = from_rows(as_rows(grad_outputs[0], batch_first), len(inputs), batch_first)
+            d_cell, weight = _copy(grad_outputs[1], gates.dtype), product.reused_weights(w_hidden, 0)
             tensors = d_outputs, d_cell, _copy(hidden, product.dtype), _copy(cell, gates.dtype)
             d_gates, previous, d_hidden = _runner(weight, *tensors).backward(steps, *tensors, weight)
             d_rows, rows = as_rows(d_gates, batch_first), as_rows(inputs, batch_first)

@@ -46,12 +46,12 @@ class _Attention(torch.autograd.Function):
         return kernel.attend((queries, keys, values), padding, *settings)[0]
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (*operands, padding), (heads, causal) = ctx.saved_tensors, ctx.settings
-        with as_written(upstream[0].device):
-            if needs_reference(upstream):
-                return reference_gradients(ctx, _reference, (*operands, padding, heads, causal), upstream)
-            return *kernel.attend(operands, padding, heads, causal, upstream[0]), None, None, None
+        with as_written(grad_outputs[0].device):
+            if needs_reference(grad_outputs):
+                return reference_gradients(ctx, _reference, (*operands, padding, heads, causal), grad_outputs)
+            return *kernel.attend(operands, padding, heads, causal, grad_outputs[0]), None, None, None
 
 
 def multi_head_attention(

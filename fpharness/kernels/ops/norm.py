@@ -27,12 +27,12 @@ class _LayerNorm(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         moments, values, weight, bias = ctx.saved_tensors
         with as_written(values.device):
-            if needs_reference(upstream):
-                return reference_gradients(ctx, _reference, (values, weight, bias, ctx.eps), upstream)
-            return *kernel.normalise_back(upstream[0], moments, values, weight), None
+            if needs_reference(grad_outputs):
+                return reference_gradients(ctx, _reference, (values, weight, bias, ctx.eps), grad_outputs)
+            return *kernel.normalise_back(grad_outputs[0], moments, values, weight), None
 
 
 def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

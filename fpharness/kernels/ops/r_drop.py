@@ -49,11 +49,11 @@ class _TwinLoss(torch.autograd.Function):
         return tuple(term.clone() for term in torch.stack(sums).sum(0))
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (logits, labels), (d_likelihood, d_smoothing, d_divergence) = ctx.saved_tensors, upstream
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (logits, labels), (d_likelihood, d_smoothing, d_divergence) = ctx.saved_tensors, grad_outputs
         with as_written(logits.device):
-            if needs_reference(upstream):
-                return reference_gradients(ctx, _reference, (logits, labels), upstream)
+            if needs_reference(grad_outputs):
+                return reference_gradients(ctx, _reference, (logits, labels), grad_outputs)
             logits, labels = _by_pass(logits), _by_pass(labels[:, None])
             d_logits = torch.empty_like(logits)
             for rows, log_p in _chunks(logits):
@@ -75,15 +75,15 @@ class _FusedTwinLoss(torch.autograd.Function):
         return (normalisers - chosen).sum(), (normalisers - sums / logits.shape[1]).sum(), divergences.sum() / 2
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         logits, normalisers, divergences, labels = ctx.saved_tensors
         with as_written(logits.device):
-            if needs_reference(upstream):
-                return reference_gradients(ctx, _reference, (logits, labels), upstream)
-            return kernel.gradient(logits, normalisers, divergences, labels, torch.stack(upstream)), None
+            if needs_reference(grad_outputs):
+                return reference_gradients(ctx, _reference, (logits, labels), grad_outputs)
+            return kernel.gradient(logits, normalisers, divergences, labels, torch.stack(grad_outputs)), None
 
 
-def twin_loss_terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+def r_drop_terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
     """The two sums of ``loss_terms``, and over the pairs of rows, that of the mean of their two KL divergences."""
     with as_written(logits.device):
         if len(logits) % 2 or labels.shape != logits.shape[:1]:

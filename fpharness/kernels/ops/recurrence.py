@@ -1,4 +1,4 @@
-"""The steps of an LSTM layer, forward and backward, in plain torch: the twin of ``cpu/recurrence.py``.
+"""The steps of an LSTM layer, forward and backward, in plain torch: the reference of ``cpu/recurrence.py``.
 
 The cell is FP32. A row that is padding keeps its state, and counts as zeros in the recurrent product.
 """
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.product import Product
-from fpharness.kernels.quantization import narrowed
+from fpharness.kernels.quantization import quantized
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.rounding import Dice
+from fpharness.numerics.rounding import RoundingGenerator
 
 
 @dataclass
@@ -31,11 +31,11 @@ class Steps:
 
     @property
     def is_tallied(self) -> bool:
-        return self.product.surroundings.tally is not None and self.product.mode.roles.scaling is not None
+        return self.product.context.statistics is not None and self.product.mode.roles.scaling is not None
 
-    def tally(self, role: str, values: Tensor) -> None:
+    def statistics(self, role: str, values: Tensor) -> None:
         """Round a step's operand again, for the statistics alone. A kernel counts nothing as it rounds."""
-        narrowed(values, self.product.mode, role, 1, replace(self.product.surroundings, dice=Dice()))
+        quantized(values, self.product.mode, role, 1, replace(self.product.context, generator=RoundingGenerator()))
 
     def new(self, width: int, dtype: torch.dtype) -> Tensor:
         length, batch = self.gates.shape[:2]

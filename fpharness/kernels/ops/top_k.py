@@ -27,9 +27,9 @@ def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return best, candidates.gather(1, places)
 
 
-def likeliest(logits: Tensor, banned: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def top_k_tokens(logits: Tensor, banned: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k best log-probabilities and their ids, best first, among the ids that ``banned`` covers and spares."""
     with as_written(logits.device):
         if fusable(logits) and 0 < k <= _MOST_BY_INSERTION and not logits.requires_grad:
-            return kernel.likeliest(logits, banned, k)
+            return kernel.top_k_tokens(logits, banned, k)
         return _top(widen(logits).log_softmax(1)[:, : len(banned)].masked_fill_(banned, -math.inf), k)

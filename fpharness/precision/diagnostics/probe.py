@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.context import Tally, surrounded_by
+from fpharness.kernels.context import RoundingStatistics, context_with
 from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.tensors import local
@@ -54,7 +54,7 @@ class Probe:
         self._weights: dict[str, _ExponentCounter] = {}
         self._activations: dict[str, _ExponentCounter] = {}
         self._types: dict[str, str] = {}
-        self._tallies: dict[str, Tally] = {}
+        self._rounding: dict[str, RoundingStatistics] = {}
         self._running: list[AbstractContextManager[None]] = []
 
     @contextmanager
@@ -63,7 +63,7 @@ class Probe:
             for name, module in model.named_modules():
                 if params := list(module.parameters(recurse=False)):
                     self._weights[name], self._activations[name] = _ExponentCounter(), _ExponentCounter()
-                    self._tallies[name] = Tally()
+                    self._rounding[name] = RoundingStatistics()
                     stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                     stack.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
                     for param in params:
@@ -77,7 +77,7 @@ class Probe:
         self._weights[name].add(gradient * leaf.arrived_with if leaf else gradient)
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
-        self._running.append(surrounded_by(tally=self._tallies[name]))
+        self._running.append(context_with(statistics=self._rounding[name]))
         self._running[-1].__enter__()
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -87,10 +87,10 @@ class Probe:
         # A fused loss comes out in FP32, and its autograd node knows what its products ran in.
         mode = getattr(tensors[0].grad_fn, "mode", None)
         self._types[name] = mode.compute.name if mode else str(tensors[0].dtype).removeprefix("torch.")
-        tally = self._tallies[name]
-        if tally.mode is not None:
-            self._types[name] = f"{tally.mode.name} and bfloat16" if tally.ran_wide else tally.mode.name
-        elif tally.ran_wide:
+        statistics = self._rounding[name]
+        if statistics.mode is not None:
+            self._types[name] = f"{statistics.mode.name} and bfloat16" if statistics.ran_wide else statistics.mode.name
+        elif statistics.ran_wide:
             self._types[name] = "bfloat16"
         if tensors[0].requires_grad and tensors[0].dim():
             tensors[0].register_hook(self._activations[name].add)
@@ -101,7 +101,7 @@ class Probe:
                 self._types.get(name),
                 weights.histogram(),
                 self._activations[name].histogram(),
-                self._tallies[name].by_role(),
+                self._rounding[name].by_role(),
             )
             for name, weights in self._weights.items()
         }
