@@ -1,6 +1,7 @@
 """The structure that docs/architecture.md describes."""
 
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -84,3 +85,29 @@ fpharness.wrap(build_model(ModelSettings(hidden_size=8), 8), "fp16")
 assert dict(os.environ) == before and not keep_freed_memory.cache_info().misses
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_small_compiler_imports_nothing_else_of_ours():
+    inside = "fpharness.kernels.cpu.jit."
+    used = {other for module in TREES if module.startswith(inside) for other in imports_of(module)}
+    assert {other for other in used if not other.startswith(inside)} == {"fpharness.torch_compat"}
+
+
+def test_private_names_of_torch_are_in_one_module():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|^from torch[\w.]* import .*\b_|\._(parameters|\w+_hooks)\b", re.M)
+    assert [path.name for path in ROOT.rglob("*.py") if private.search(path.read_text("utf-8"))] == ["torch_compat.py"]
+
+
+def test_a_torch_that_lacks_some_of_them_still_trains_in_fp32():
+    script = """
+import torch, torch._dynamo
+del torch._C._has_storage, torch._C._storage_Use_Count, torch.overrides._push_mode, torch._C._dynamo.eval_frame
+import fpharness
+model = torch.nn.Linear(2, 2)
+wrapper = fpharness.wrap(model, "fp32")
+assert wrapper.step(model(torch.ones(2)).sum(), torch.optim.SGD(model.parameters())).applied
+fpharness.wrap(model, "bf16")
+model(torch.ones(2))
+"""
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "line 9" in said and "This needs torch.overrides._push_mode" in said, said

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 
 from fpharness.kernels.cpu.availability import is_transformed
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.tensors import widen
+from fpharness.torch_compat import is_batched_by_autograd, is_batched_by_vmap
 
 
 def is_batched(gradient: Tensor) -> bool:
     """Whether it stands for many, as under ``is_grads_batched`` or vmap."""
-    return not torch.compiler.is_compiling() and (is_legacy_batchedtensor(gradient) or is_batchedtensor(gradient))
+    return not torch.compiler.is_compiling() and (is_batched_by_autograd(gradient) or is_batched_by_vmap(gradient))
 
 
 def needs_reference(grad_outputs: Sequence[Tensor]) -> bool:

@@ -43,6 +43,6 @@ def emulate_casts_in_inductor() -> None:
 
     The setting stays, because a backward pass is compiled later than its forward pass.
     """
-    from torch._inductor import config
+    from fpharness.torch_compat import inductor_config  # this module is read before torch is imported
 
-    config.emulate_precision_casts = True
+    inductor_config().emulate_precision_casts = True

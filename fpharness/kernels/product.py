@@ -26,6 +26,7 @@ from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import dtype_of
+from fpharness.torch_compat import version_of
 
 _DENSE = (Tensor, nn.Parameter)
 _LARGEST_KEPT = 2**22  # values. Packing a larger weight costs little more than reading it, and a copy costs memory
@@ -62,7 +63,7 @@ class Product:
     def reused_weights(self, values: Tensor, axis: int) -> Operand:
         """As the right operand of many products."""
         kept = self.kept_weights(values)
-        if kept is not None and (key := (id(values), values._version, self.mode.name, axis)) in kept:
+        if kept is not None and (key := (id(values), version_of(values), self.mode.name, axis)) in kept:
             return kept[key][1]
         operand = self.weights(values.detach(), axis)
         operand = cpu_gemm.prepared(operand.T if axis else operand)

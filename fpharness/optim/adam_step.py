@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from fpharness.errors import DivergenceError
 from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.numerics.rounding import round_stochastically
 from fpharness.numerics.tensors import is_sharded, widen
+from fpharness.torch_compat import flatten_together, foreach_copy_, foreach_norm, unflatten_like
 
 MOMENT_SCALE_CAP = 2.0**16
 MOMENT_SCALE_GROWTH_INTERVAL = 2000
@@ -51,11 +51,7 @@ class Job:
 
 def _peaks(tensors: list[Tensor]) -> list[float]:
     """The largest magnitude of each, for one wait on the device."""
-    peaks = (
-        torch._foreach_norm(tensors, math.inf)
-        if is_accelerator(tensors[0].device)
-        else [t.abs().max() for t in tensors]
-    )
+    peaks = foreach_norm(tensors, math.inf) if is_accelerator(tensors[0].device) else [t.abs().max() for t in tensors]
     return torch.stack([peak.to(tensors[0].device) for peak in peaks]).tolist()
 
 
@@ -117,10 +113,10 @@ def _step_bucket(jobs: list[Job]) -> None:
     group, step = first.group, first.step
 
     def joined(tensors: list[Tensor]) -> Tensor:
-        return tensors[0] if len(jobs) == 1 else _flatten_dense_tensors(tensors)
+        return tensors[0] if len(jobs) == 1 else flatten_together(tensors)
 
     def parts(whole: Tensor) -> list[Tensor]:
-        return [whole] if len(jobs) == 1 else list(_unflatten_dense_tensors(whole, params))
+        return [whole] if len(jobs) == 1 else list(unflatten_like(whole, params))
 
     def by_value(scales: list[float]) -> float | Tensor:
         if len(set(scales)) == 1:
@@ -139,7 +135,7 @@ def _step_bucket(jobs: list[Job]) -> None:
 
     generator = torch.Generator(weight.device).manual_seed(hash((group["seed"], first.index, step)) % 2**63)
     if weight is not first.param:
-        torch._foreach_copy_(
+        foreach_copy_(
             params, parts(weight if weight is stored else round_stochastically(weight, stored.dtype, generator))
         )
     moments = {"exp_avg": m, "exp_avg_sq": v}

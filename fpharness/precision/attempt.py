@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-import torch
 from torch import Tensor
 
 from fpharness.numerics.tensors import local
 from fpharness.optim.rules import Rule
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.gradients import Accumulator
+from fpharness.torch_compat import foreach_mul_
 
 
 class _OverflowError(Exception):
@@ -82,4 +82,4 @@ class Attempt:
                 param.grad = gradients.pop(name).to(param.dtype)
                 handed.append(local(param.grad))
         if handed and factor != 1:
-            torch._foreach_mul_(handed, factor)
+            foreach_mul_(handed, factor)

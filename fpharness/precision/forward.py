@@ -27,6 +27,7 @@ from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import device_of, widen
 from fpharness.precision.planning import modes_by_module
 from fpharness.precision.weights import frozen_half, keeps_statistics, thaw
+from fpharness.torch_compat import parameter_table, set_parameter_table
 
 _OURS = "_fpharness_forward"  # also kept under this name, since other libraries put their own forward around ours
 
@@ -78,13 +79,13 @@ class _Forward:
         attributes["forward"] = attributes[_OURS] = self
         sparse = getattr(module, "sparse", False) is True  # such a gradient cannot pass through a cast
         if self.mode.half_weights and not (keeps_statistics(module) or sparse or isinstance(module, ScriptModule)):
-            module._parameters = StandIns(module._parameters, dtype_of(self.mode.storage))
+            set_parameter_table(module, StandIns(parameter_table(module), dtype_of(self.mode.storage)))
 
     def remove(self) -> None:
         attributes, self.installed = vars(self.module), False
         del attributes[_OURS]
-        if isinstance(self.module._parameters, StandIns):
-            self.module._parameters = dict(self.module._parameters)
+        if isinstance(table := parameter_table(self.module), StandIns):
+            set_parameter_table(self.module, dict(table))
         if attributes.get("forward") is self:
             del attributes["forward"]
             if self.replaced is not None:

@@ -16,6 +16,7 @@ from fpharness.precision.evaluation import Evaluation, add_balanced, add_gradien
 from fpharness.precision.leaves import BackwardPass, Leaf, carry, reveal
 from fpharness.precision.ranks import Gradients, ProcessLayout, Ranks, Stages
 from fpharness.precision.skips import SkipRecord
+from fpharness.torch_compat import without_function_modes
 
 
 @dataclass(eq=False)
@@ -111,7 +112,7 @@ class Accumulator:
         scale = self._scale
 
         def begin(_: Tensor) -> None:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 self._begin(scale, batch, behind, visible and self._exposed)
 
         scaled = loss * scale

@@ -17,6 +17,14 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from fpharness.kernels.ops.gradient_norm import norms
 from fpharness.numerics.tensors import HALF_TYPES, is_sharded, local, widen
 from fpharness.precision.scaler import LossScaler
+from fpharness.torch_compat import (
+    at_end_of_backward,
+    foreach_mul_,
+    gradient_hooks,
+    is_accumulating,
+    version_of,
+    without_function_modes,
+)
 
 _THREAD = threading.local()
 
@@ -32,11 +40,12 @@ class BackwardPass:
         _THREAD.backward_pass = ref(self)  # for parameters that a reentrant checkpoint hides
         for leaf in leaves:
             leaf.claim = ref(self)
-        queue = torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(self._finish))  # last of all, when DDP and fully_shard have reduced
+        at_end_of_backward(
+            lambda: at_end_of_backward(self._finish)
+        )  # last of all, when DDP and fully_shard have reduced
 
     def _finish(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             self._end()
 
 
@@ -44,16 +53,8 @@ def _no_pass() -> BackwardPass | None:
     return None
 
 
-def _is_accumulating() -> bool:
-    """In a parameter's hook: whether this is ``backward``, and not ``autograd.grad``, which leaves ``grad`` alone."""
-    try:
-        return torch._C._will_engine_execute_node(torch._C._current_autograd_node())
-    except RuntimeError:
-        return False
-
-
 def _identity(gradient: Tensor | None) -> tuple[int, int] | None:
-    return None if gradient is None else (id(gradient), gradient._version)
+    return None if gradient is None else (id(gradient), version_of(gradient))
 
 
 class Leaf:
@@ -74,7 +75,7 @@ class Leaf:
         trainable, param.requires_grad = param.requires_grad, True  # a frozen one takes no hook, and may thaw
         self._handles = param.register_hook(self), param.register_post_accumulate_grad_hook(_after_accumulating)
         param.requires_grad = trainable
-        for hooks in (param._backward_hooks, param._post_accumulate_grad_hooks):
+        for hooks in gradient_hooks(param):
             for key in list(hooks)[:-1]:  # the user's come after ours
                 hooks[key] = hooks.pop(key)
 
@@ -88,7 +89,7 @@ class Leaf:
 
     @staticmethod
     def on(param: Tensor) -> "Leaf | None":
-        first = next(iter((param._backward_hooks or {}).values()), None)
+        first = next(iter(gradient_hooks(param)[0].values()), None)
         return first if isinstance(first, Leaf) else None
 
     @staticmethod
@@ -104,14 +105,14 @@ class Leaf:
     @property
     def watched(self) -> bool:
         """Whether the user has a hook on the parameter."""
-        return len(self.param._backward_hooks) + len(self.param._post_accumulate_grad_hooks) > len(self._handles)
+        return sum(map(len, gradient_hooks(self.param))) > len(self._handles)
 
     def _running(self) -> BackwardPass | None:
         return self.claim() or getattr(_THREAD, "backward_pass", _no_pass)()
 
     def __call__(self, arriving: Tensor | None) -> Tensor | None:
         self.arrived_with, claim = 1.0, self.claim()
-        if (claim is not None and claim.in_bulk) or arriving is None or not _is_accumulating():
+        if (claim is not None and claim.in_bulk) or arriving is None or not is_accumulating():
             return None
         self.notice_drop()
         carry([self], 1.0)
@@ -170,7 +171,7 @@ class Leaf:
 
 def _after_accumulating(param: Tensor) -> None:
     """No method, since the garbage collector cannot see through this kind of hook."""
-    with torch._C.DisableTorchFunction():  # a scope would cost more than the work
+    with without_function_modes():  # a scope would cost more than the work
         Leaf.of(param).accumulated()
 
 
@@ -184,7 +185,7 @@ def carry(leaves: Iterable[Leaf], scale: float) -> None:
             by_factor.setdefault(scale / leaf.carried, []).append(leaf)
         leaf.carried = scale
     for factor, group in by_factor.items():
-        torch._foreach_mul_([local(leaf.param.grad) for leaf in group], factor)
+        foreach_mul_([local(leaf.param.grad) for leaf in group], factor)
         for leaf in group:
             leaf.look()
 

@@ -12,6 +12,7 @@ from fpharness.kernels.dispatch.stand_ins import copy_types
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import HALF_TYPES, is_sharded, non_finite, shard_like, whole, widen
+from fpharness.torch_compat import forward_pre_hooks, without_function_modes
 
 
 def keeps_statistics(module: nn.Module) -> bool:
@@ -25,7 +26,7 @@ def frozen_half(module: nn.Module) -> list[Tensor]:
 
 def thaw(frozen: Iterable[Tensor]) -> None:
     """A weight that came frozen and in half precision becomes a master when it is to learn."""
-    with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+    with without_function_modes(), torch.inference_mode(False):
         for param in frozen:
             if param.requires_grad and param.dtype in HALF_TYPES:
                 param.data = param.data.float()
@@ -43,7 +44,7 @@ def _stay_in_place() -> None:
 
 def _has_spectral_norm(module: nn.Module) -> bool:
     """torch has it as a hook, and as a parametrization."""
-    return any("SpectralNorm" in type(part).__name__ for part in (module, *module._forward_pre_hooks.values()))
+    return any("SpectralNorm" in type(part).__name__ for part in (module, *forward_pre_hooks(module)))
 
 
 class Weights:

@@ -162,7 +162,7 @@ def test_the_product_of_small_integers_is_exact(data, unit, height, width, depth
     left, right = integers(data, unit, (height, depth), (depth, width))
     bias, rows, columns = integers(data, torch.float32, (width,), (height, 1), (1, width))
     expected = exact(left) @ exact(right)
-    with running({"matmul._pack", "matmul._multiply"}):
+    with running({"gemm._pack", "gemm._multiply"}):
         plain = gemm.matmul(left, right, unit, torch.float32)
         added = gemm.matmul(left, right, unit, torch.ones(height, width))
         scaled = gemm.matmul(left, gemm.pack(right, unit), unit, torch.bfloat16, bias, rows, columns)
@@ -174,7 +174,7 @@ def test_the_product_of_small_integers_is_exact(data, unit, height, width, depth
 def test_a_small_weights_gradient_is_exact(data, height, width, depth):
     left, right = (torch.randint(-9, 10, (depth, size)).half() for size in (height, width))
     left, right = (LAYOUTS[data.draw(st.sampled_from(["contiguous", "rows apart"]))](each) for each in (left, right))
-    with running({"matmul._multiply_slices"}):
+    with running({"gemm._multiply_slices"}):
         assert torch.equal(gemm.matmul(left.T, right, torch.float32, torch.float32), left.T.float() @ right.float())
 
 
@@ -188,7 +188,7 @@ def test_the_sums_of_columns_are_exact(data, dtype, height, width):
 @for_examples(20, dtype=types, size=sizes(4099, 1))
 def test_the_norm_of_a_gradient(data, dtype, size):
     values = tensors(data, dtype, (size,))[0].contiguous()
-    with running({"gradients._squares"}):
+    with running({"gradient_norm._squares"}):
         found = gradient_norm.euclidean_norm(values)
     assert_near([found], [exact(values).norm()], 1e-6)
 
@@ -264,7 +264,7 @@ def test_the_loss_of_r_drop(data, fused, dtype, pairs, vocabulary):
 
     inputs = tensors(data, dtype, (2 * pairs, vocabulary))
     labels = laid_out(data, torch.randint(vocabulary, (2 * pairs,)))
-    kernels = {"twin_loss._divergences", "twin_loss._gradient"} if fused else NO_KERNEL
+    kernels = {"r_drop._divergences", "r_drop._gradient"} if fused else NO_KERNEL
     with patch.object(availability, "available", lambda: fused):
         assert_agree(data, partial(r_drop_terms, labels=labels), reference, inputs, kernels)
 
@@ -312,7 +312,7 @@ def test_an_lstm_that_is_called_twice(data, dtype, length, batch, depth, width):
         outputs, _, cell = torch.lstm(twice, (hidden[None], cell[None]), weights, True, 1, 0.0, False, False, False)
         return outputs[length:].flip(0) if reverse else outputs[length:], cell[0]
 
-    assert_agree(data, function, reference, operands, {"steps._forward", "steps._backward"})
+    assert_agree(data, function, reference, operands, {"recurrence._forward", "recurrence._backward"})
 
 
 @pytest.mark.parametrize("mode", ["fp8", "mxfp4", "nvfp4", "int8"])
@@ -327,7 +327,7 @@ def test_a_narrow_lstm_with_padding(data, mode, length, batch, depth, width):
             outputs, (_, cell) = lstm_layer(operands[0], tuple(operands[1:3]), operands[3:], padding, MODES[mode])
             return outputs, cell, *torch.autograd.grad((outputs, cell), operands, grad_outputs)
 
-    with running({"steps._forward", "steps._backward"}, *operands):
+    with running({"recurrence._forward", "recurrence._backward"}, *operands):
         found = work()
     with without_kernels():
         assert_near(found, work(), 1e-2)
@@ -336,7 +336,7 @@ def test_a_narrow_lstm_with_padding(data, mode, length, batch, depth, width):
 @for_examples(15, dtype=types, batch=sizes(9), depth=sizes(9, 1), width=sizes(33, 1))
 def test_one_step_of_an_lstm(data, dtype, batch, depth, width):
     (inputs,), hidden, cell, *weights = lstm_operands(data, dtype, 1, batch, depth, width)
-    with torch.no_grad(), running({"cell._step"}, inputs):
+    with torch.no_grad(), running({"lstm_cell._step"}, inputs):
         found = lstm_step(inputs, (hidden, cell), weights)
     assert_near(
         found, torch.lstm_cell(exact(inputs), [exact(hidden), exact(cell)], *map(exact, weights)), TOLERANCES[dtype]
@@ -348,7 +348,7 @@ def test_one_step_of_an_lstm(data, dtype, batch, depth, width):
 def test_narrowing_gives_the_same_bits(data, mode, height, width, role):
     (values,), axis = tensors(data, torch.float32, (height, width)), data.draw(st.integers(0, 1))
     by_columns = MODES[mode].roles.scaling.group == "axis" and not axis
-    with running({"scaling._narrow_columns" if by_columns else "scaling._narrow"}, values):
+    with running({"quantization._narrow_columns" if by_columns else "quantization._narrow"}, values):
         found = quantized(values, MODES[mode], role, axis, Context()).values()
     with without_kernels():
         assert torch.equal(found, quantized(values.clone(), MODES[mode], role, axis, Context()).values())
@@ -358,7 +358,7 @@ def test_narrowing_gives_the_same_bits(data, mode, height, width, role):
 @for_examples(15, dtype=types, height=sizes(33), width=sizes(33))
 def test_the_rotation_gives_the_same_bits(data, dtype, height, width):
     (values,) = tensors(data, dtype, (height, width))
-    with running({"scaling._rotate"}, values):
+    with running({"quantization._rotate"}, values):
         found = rotated(values)
     with without_kernels():
         assert torch.equal(found, rotated(values))

@@ -15,9 +15,9 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from fpharness import wrap
-from fpharness.kernels.backends.hardware import CPU_FEATURES
 from fpharness.kernels.context import Context, context_with
 from fpharness.kernels.cpu import availability, gemm
+from fpharness.kernels.cpu.jit.target import CPU_FEATURES, LANES
 from fpharness.kernels.dispatch.rules import computing_in
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.ops.dropout import dropout
@@ -119,7 +119,7 @@ def test_an_embedding_and_the_update_of_its_large_gradient(both, mode):
         result = wrapper.step(loss, torch.optim.SGD(wrapper.parameters(), 100))
         return torch.tensor(result.grad_norm), *wrapper.parameters()
 
-    assert_near(*both(work, "gradients._squares"), 2e-6)
+    assert_near(*both(work, "gradient_norm._squares"), 2e-6)
 
 
 @in_each_type
@@ -137,7 +137,7 @@ def test_the_loss_of_r_drop(both, dtype):
         return torch.stack(r_drop_terms(logits * 3, torch.tensor([0, 36, 17]).repeat(2)))
 
     work = partial(with_gradients, loss, (6, 37), dtype=dtype)
-    assert_near(*both(work, "twin_loss._divergences", "twin_loss._gradient"), TOLERANCES[dtype])
+    assert_near(*both(work, "r_drop._divergences", "r_drop._gradient"), TOLERANCES[dtype])
 
 
 @in_each_type
@@ -208,7 +208,9 @@ def test_an_lstm_of_uneven_sentences_in_both_directions(both, monkeypatch, mode)
         total = sum((part * torch.randn(part.shape)).sum() for part in (outputs.data, *state))
         return outputs.data, *state, *torch.autograd.grad(total, [inputs, *layer.parameters()])
 
-    assert_near(*both(work, "steps._forward", "steps._backward"), {"fp32": 2e-6, "fp16": 1e-3}.get(mode, 1e-2))
+    assert_near(
+        *both(work, "recurrence._forward", "recurrence._backward"), {"fp32": 2e-6, "fp16": 1e-3}.get(mode, 1e-2)
+    )
 
 
 @pytest.mark.parametrize("name", [name for name, mode in MODES.items() if mode.operands])
@@ -218,7 +220,9 @@ def test_narrowing_gives_the_same_bits(both, name):
     for role, axis in combinations(("weights", "gradients"), (0, 1)):
         work = partial(quantized, values, MODES[name], role, axis)
         kernel = (
-            "scaling._narrow_columns" if MODES[name].roles.scaling.group == "axis" and not axis else "scaling._narrow"
+            "quantization._narrow_columns"
+            if MODES[name].roles.scaling.group == "axis" and not axis
+            else "quantization._narrow"
         )
         assert torch.equal(*both(lambda work=work: work(Context()).values(), kernel))
 
@@ -230,11 +234,11 @@ def test_an_lstms_rounding_is_tallied_at_every_step(both):
             model(pack_padded_sequence(torch.randn(6, 3, 5), [6, 4, 1]))[0].data.square().sum().backward()
         return torch.tensor([[role.flushed, role.error] for role in probe.layers()["0"].rounding.values()])
 
-    torch.testing.assert_close(*both(work, "steps._forward", "steps._backward"), rtol=1e-3, atol=0)
+    torch.testing.assert_close(*both(work, "recurrence._forward", "recurrence._backward"), rtol=1e-3, atol=0)
 
 
 def test_the_rotation(both):
-    assert torch.equal(*both(lambda: rotated(torch.randn(37, 21)), "scaling._rotate"))
+    assert torch.equal(*both(lambda: rotated(torch.randn(37, 21)), "quantization._rotate"))
 
 
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
@@ -265,7 +269,7 @@ def test_losing_the_kernels_is_said_once_unless_it_was_asked_for(monkeypatch, ca
     assert len(caplog.messages) == 1 and "pip install llvmlite" in caplog.text
 
 
-@pytest.mark.skipif(availability.LANES == 8, reason="this CPU has run them with AVX2 already")
+@pytest.mark.skipif(LANES == 8, reason="this CPU has run them with AVX2 already")
 def test_all_of_these_and_the_properties_hold_with_avx2():
     files = __file__, Path(__file__).with_name("test_properties.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]

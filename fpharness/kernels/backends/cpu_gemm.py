@@ -10,6 +10,7 @@ from fpharness.kernels.backends import hardware, native
 from fpharness.kernels.cpu import gemm as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.numerics.operands import Operand
+from fpharness.torch_compat import function_modes_enabled
 
 _BF16_UNIT, _INT8_UNIT = (bool(hardware.CPU_FEATURES.get(name)) for name in ("avx512_bf16", "avx512_vnni"))
 _AMX = bool(hardware.CPU_FEATURES.get("amx_bf16"))
@@ -44,7 +45,7 @@ def _product(left: Operand, right: Operand, bias: Tensor | None, result: torch.d
 
 
 def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if torch._C._is_torch_function_mode_enabled():  # as torch's own functions do, so that a watch sees the result
+    if function_modes_enabled():  # as torch's own functions do, so that a watch sees the result
         return handle_torch_function(matmul, (left.elements,), left, right, bias, dtype)
     return _product(left, right, bias, dtype)
 

@@ -3,20 +3,15 @@
 We ask the device and never time it: a timing would vary by run, and a resumed run must round as it did before.
 """
 
-from typing import Any
-
 import torch
 
 from fpharness.errors import InputError
+from fpharness.kernels.cpu.jit.target import CPU_FEATURES
 from fpharness.numerics.formats import BFLOAT16, E4M3, E5M2, INT8, Format
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import HALF_TYPES
 
-CPU_FEATURES: dict[str, Any] = dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
-CPU_VECTORS = torch.backends.cpu.get_cpu_capability()
-if CPU_VECTORS != "AVX512":  # as after ATEN_CPU_CAPABILITY=avx2
-    CPU_FEATURES = {name: value for name, value in CPU_FEATURES.items() if not name.startswith(("avx512", "amx"))}
 CPU_HALF_UNITS = {
     torch.float16: bool(CPU_FEATURES.get("amx_fp16")),
     torch.bfloat16: bool(CPU_FEATURES.get("amx_bf16") or CPU_FEATURES.get("avx512_bf16")),

@@ -9,10 +9,11 @@ from torch import Tensor
 from fpharness.kernels.backends import native
 from fpharness.kernels.backends.hardware import CPU_FEATURES, CPU_IS_AMD
 from fpharness.numerics.operands import Operand
+from fpharness.torch_compat import onednn_linear
 
 MIN_MULTIPLICATIONS = 2**22  # below this, oneDNN's cost per call outweighs its gain
 BLOCK_VALUES = 2**21  # oneDNN cannot add in place, so a large sum takes its products a block at a time
-IS_FASTER = bool(CPU_IS_AMD and CPU_FEATURES.get("avx512_f") and hasattr(torch.ops.mkldnn, "_linear_pointwise"))
+IS_FASTER = bool(CPU_IS_AMD and CPU_FEATURES.get("avx512_f") and onednn_linear is not None)
 
 
 def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
@@ -27,7 +28,7 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None and not left.is_contiguous() and right.numel() < left.numel():
         return _product(right.T.contiguous(), left.T, None).T  # the left one must be copied, so make it the smaller
     right = right if right.T.is_contiguous() else right.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, bias, "none", [], "")
+    return onednn_linear(left.contiguous(), right.T, bias, "none", [], "")
 
 
 def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 from fpharness.kernels.backends.hardware import has_narrow_units
 from fpharness.numerics.formats import E4M3, E5M2, INT8, Format
 from fpharness.numerics.operands import Operand
+from fpharness.torch_compat import int8_matmul, scaled_matmul
 
 _TYPES: dict[Format | None, torch.dtype] = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2, INT8: torch.int8}
 _MULTIPLE = 32  # FP8 wants multiples of 16, and INT8 more than 16 rows
@@ -31,10 +32,10 @@ def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtyp
     assert left.scales is not None and right.scales is not None
     first, second = _padded(left), _padded(right.T).T  # the units read both along the summed axis
     if left.format == INT8:
-        sums = torch._int_mm(first, second).float()
+        sums = int8_matmul(first, second).float()
     else:
         one = left.scales.new_ones(())
-        sums = torch._scaled_mm(first, second, one, one, out_dtype=torch.float32)
+        sums = scaled_matmul(first, second, one, one, out_dtype=torch.float32)
     sums = sums[: len(left.elements), : right.elements.shape[1]] * left.scales * right.scales
     return (sums if bias is None else sums.add_(bias)).to(dtype)
 

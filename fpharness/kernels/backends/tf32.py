@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fpharness.numerics.plans import Plan
+from fpharness.torch_compat import at_end_of_backward
 
 
 @contextmanager
@@ -38,4 +39,4 @@ def tf32_for_this_backward_pass(plan: Plan, device: torch.device) -> None:
     """For a hook in a backward pass that someone else has started."""
     stack = ExitStack()
     stack.enter_context(tf32(plan, device))
-    torch.autograd.Variable._execution_engine.queue_callback(stack.close)
+    at_end_of_backward(stack.close)

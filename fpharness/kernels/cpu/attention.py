@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.availability import LANES
 from fpharness.kernels.cpu.jit.arithmetic import across, at_least, at_most, exp, fma, total, transposed
 from fpharness.kernels.cpu.jit.arrays import Array, within
 from fpharness.kernels.cpu.jit.buffers import Checked, shaped
 from fpharness.kernels.cpu.jit.compiler import Kernel, Routine
 from fpharness.kernels.cpu.jit.language import Value, Variable, counting, loop, vectors, where
+from fpharness.kernels.cpu.jit.target import LANES
 
 LONGEST = 128  # the most queries, keys, or values in a head
 _ROWS = 8

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.availability import LANES
-from fpharness.kernels.cpu.jit.arithmetic import at_most, hashed_int16
+from fpharness.kernels.cpu.hashing import hashed_int16
+from fpharness.kernels.cpu.jit.arithmetic import at_most
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import Checked, shaped
 from fpharness.kernels.cpu.jit.compiler import Kernel
 from fpharness.kernels.cpu.jit.language import FLOATS, Value, as_type, loop, where
+from fpharness.kernels.cpu.jit.target import LANES
 
 _PIECE = 1024
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from fpharness.kernels.cpu.availability import LANES
 from fpharness.kernels.cpu.jit.arithmetic import fma, transposed
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.compiler import Routine
 from fpharness.kernels.cpu.jit.language import FLOATS, WORDS, Value, Variable, as_type, intrinsic, loop, where
+from fpharness.kernels.cpu.jit.target import LANES
 
 PANEL = 64 if LANES == 16 else 16
 BLOCK_ROWS, BLOCK_WORDS = 48, 32 * LANES  # a CPU with wider vectors has a larger cache
@@ -58,7 +58,7 @@ def words_in(depth: Any, unit: torch.dtype) -> Any:
     return (depth + values_a_word(unit) - 1) // values_a_word(unit)
 
 
-def left_strides(along: bool) -> tuple[int, int]:
+def left_strides(along: bool | None) -> tuple[int, int]:
     """Between the rows, and between the words, of a packed block of the left operand."""
     return (BLOCK_WORDS, 1) if along else (1, BLOCK_ROWS)
 

@@ -1,11 +1,9 @@
 """A linear layer that a search calls at every step, with all worked out beforehand but the number of rows."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.gemm import Packed, division, multiply_part
+from fpharness.kernels.cpu.gemm import Cut, Epilogue, Factor, Packed, division, multiply_part
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import buffer, shaped
 from fpharness.kernels.cpu.jit.compiler import Program, Team
@@ -22,22 +20,19 @@ def _apply(
     rows: Array,
     elements: Array,
     scales: Array,
-    height: Value,
     parts: Value,
-    cut: Any,
-    weights: Any,
-    width: Value,
-    depth: Value,
+    cut: Cut,
+    weight: Factor,
+    epilogue: Epilogue,
     unit: torch.dtype,
     quantizer: Quantizer | None,
 ) -> None:
-    (panels, weight_scales, bias), row_scales = weights, None
+    height, _, depth, *_ = cut
     if quantizer is not None:  # no scale spans rows, so there are no peaks to keep
         row_scales = narrow_rows(team, elements, scales, scales, rows, depth, None, None, height, depth, quantizer)
-        rows = elements
+        rows, epilogue = elements, epilogue._replace(row_scales=row_scales)
     for part in team.share(parts, wait=False):
-        arrays = (out, partial, rows, panels, row_scales, weight_scales, bias)
-        multiply_part(part, *arrays, depth, depth, height, width, depth, *cut, True, None, False, unit)
+        multiply_part(part, out, partial, Factor(rows, depth, True), weight, epilogue, cut, False, unit)
 
 
 class PrepackedLinear:
@@ -52,13 +47,13 @@ class PrepackedLinear:
         self._given = given
         self._carrier = weight.elements.dtype if quantizer else None
         scales = None if weight.scales is None else weight.scales.flatten().expand(self._width).contiguous()
-        self._weights = packed.panels, scales, None if bias is None else buffer(shaped(bias, self._width)).clone()
-        self._one_block = division(1, self._width, self.depth, self._unit, 1, True)[-1] * 4 >= (
-            self.depth * self._unit.itemsize
-        )
+        self._weight = Factor(packed.panels, 0, None)
+        self._epilogue = Epilogue(None, scales, None if bias is None else buffer(shaped(bias, self._width)).clone())
+        parts, cut = division(1, self._width, self.depth, self._unit, 1, True)
+        self._one_block = cut.block_words * 4 >= self.depth * self._unit.itemsize
         types = (result, result if self._one_block else torch.float32, given, self._carrier or given, torch.float32)
-        varying = (*(torch.empty(0, dtype=dtype) for dtype in types), 0, 0, (0, 0, 0))
-        self._run = _apply.bound(varying, (self._weights, self._width, self.depth, self._unit, quantizer))
+        varying = (*(torch.empty(0, dtype=dtype) for dtype in types), parts, cut)
+        self._run = _apply.bound(varying, (self._weight, self._epilogue, self._unit, quantizer))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         inputs, shape = buffer(inputs), inputs.shape
@@ -73,7 +68,7 @@ class PrepackedLinear:
         elements = scales = inputs
         if self._carrier is not None:
             elements, scales = torch.empty_like(inputs, dtype=self._carrier), out.new_empty(height, dtype=torch.float32)
-        cut = division(height, self._width, self.depth, self._unit, torch.get_num_threads(), True)
+        parts, cut = division(height, self._width, self.depth, self._unit, torch.get_num_threads(), True)
         places = (out.data_ptr(), partial.data_ptr(), inputs.data_ptr(), elements.data_ptr(), scales.data_ptr())
-        self._run(cut[0] > 1, *places, height, *cut)
+        self._run(parts > 1, *places, parts, *cut)
         return out

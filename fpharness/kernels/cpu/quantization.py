@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.availability import LANES
-from fpharness.kernels.cpu.jit.arithmetic import across, at_least, at_most, floor, hashed_int16
+from fpharness.kernels.cpu.hashing import hashed_int16
+from fpharness.kernels.cpu.jit.arithmetic import across, at_least, at_most, floor
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import Checked
 from fpharness.kernels.cpu.jit.compiler import Kernel, Program, Team
 from fpharness.kernels.cpu.jit.language import FLOATS, WORDS, Value, Variable, as_type, loop, vectors, where
+from fpharness.kernels.cpu.jit.target import LANES
 from fpharness.numerics.formats import E4M3, FLOAT32, Format
 from fpharness.numerics.modes import Scaling
 from fpharness.numerics.operands import Operand

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.cpu import lstm_cell as cells
-from fpharness.kernels.cpu.gemm import Packed, division, multiply_part
+from fpharness.kernels.cpu.gemm import Cut, Epilogue, Factor, Packed, division, multiply_part
 from fpharness.kernels.cpu.jit.arrays import Array, copy
 from fpharness.kernels.cpu.jit.compiler import Program, Team
 from fpharness.kernels.cpu.jit.language import FLOATS, Value, as_type, loop, vectors, when
@@ -28,27 +28,27 @@ class _Recurrent(NamedTuple):
     peaks: Any
     keys: Any  # for each step's stochastic rounding
     parts: Any
-    shape: Any  # height, width and depth
-    cut: Any
+    cut: Cut
     unit: torch.dtype
     quantizer: Quantizer | None
 
     def run(self, team: Team, left: Array, stride: Value, padding: Array | None, step: Value) -> None:
-        (height, _, depth), scales = self.shape, None
+        (height, _, depth, *_), scales = self.cut, None
         if self.quantizer is not None:
             buffers, key = (self.elements, self.scales, self.peaks), self.keys and self.keys + step * 2
             scales = narrow_rows(team, *buffers, left, stride, padding, key, height, depth, self.quantizer)
             left, stride = self.elements, depth
         for part in team.share(self.parts):
-            arrays = (self.out, self.partial, left, self.panels, scales, self.weight_scales, None)
-            multiply_part(part, *arrays, stride, stride, *self.shape, *self.cut, True, None, False, self.unit)
+            factors = Factor(left, stride, True), Factor(self.panels, 0, None)
+            epilogue = Epilogue(scales, self.weight_scales)
+            multiply_part(part, self.out, self.partial, *factors, epilogue, self.cut, False, self.unit)
 
 
 def _recurrent(steps: Steps, weight: Operand, role: str) -> _Recurrent:
     packed, roles, (length, batch) = weight.packed, steps.product.mode.roles, steps.gates.shape[:2]
     assert isinstance(packed, Packed)
     (depth, width), new = packed.shape, steps.gates.new_empty
-    parts, *cut = division(batch, width, depth, packed.unit, torch.get_num_threads(), True)
+    parts, cut = division(batch, width, depth, packed.unit, torch.get_num_threads(), True)
     scales = None if weight.scales is None else weight.scales.flatten().expand(width).contiguous()
     quantizer, keys = None, None
     buffers: tuple[Tensor | None, ...] = (None, None, None)
@@ -59,8 +59,7 @@ def _recurrent(steps: Steps, weight: Operand, role: str) -> _Recurrent:
             keys = torch.stack([generator.key() for _ in range(length)])
     out = steps.gates.new_zeros(batch, width, dtype=steps.sum_type)
     partial = out if out.dtype == torch.float32 else new(batch, width)
-    sizes = (parts, (batch, width, depth), tuple(cut))
-    return _Recurrent._make((out, partial, packed.panels, scales, *buffers, keys, *sizes, packed.unit, quantizer))
+    return _Recurrent._make((out, partial, packed.panels, scales, *buffers, keys, parts, cut, packed.unit, quantizer))
 
 
 class _Layout(NamedTuple):

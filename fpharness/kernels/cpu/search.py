@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.cpu.attention import head_size, softmax
-from fpharness.kernels.cpu.availability import LANES
 from fpharness.kernels.cpu.jit.arithmetic import fma, total
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import Checked, indices, shaped
 from fpharness.kernels.cpu.jit.compiler import Kernel
 from fpharness.kernels.cpu.jit.language import FLOAT, FLOATS, Value, Variable, as_type, loop, vectors, when, where
+from fpharness.kernels.cpu.jit.target import LANES
 from fpharness.kernels.cpu.softmax import peak_and_mass
 
 MOST_STEPS = 4096

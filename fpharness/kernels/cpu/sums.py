@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.availability import LANES
 from fpharness.kernels.cpu.jit.arithmetic import at_most
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import Checked
 from fpharness.kernels.cpu.jit.compiler import Kernel
 from fpharness.kernels.cpu.jit.language import Value, Variable, loop
+from fpharness.kernels.cpu.jit.target import LANES
 
 _COLUMNS, _ROWS = 4 * LANES, 128
 

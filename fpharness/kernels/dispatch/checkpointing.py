@@ -15,6 +15,7 @@ from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.lineage import as_inputs, marks_of
 from fpharness.kernels.dispatch.scope import current_scope, only
 from fpharness.kernels.dispatch.stand_ins import standing_in
+from fpharness.torch_compat import checkpoint_frame
 
 
 def _as_now(function: Callable[..., Any], first_args: Sequence[Any] = ()) -> Callable[..., Any]:
@@ -36,7 +37,7 @@ def _as_now(function: Callable[..., Any], first_args: Sequence[Any] = ()) -> Cal
 @cache
 def extend_checkpoints() -> None:
     reentrant: Any = checkpoint.CheckpointFunction
-    frame: Any = checkpoint._CheckpointFrame
+    frame: Any = checkpoint_frame()
     torchs_forward, torchs_init = reentrant.forward, frame.__init__
 
     def forward(ctx: Any, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:

@@ -1,7 +1,4 @@
-"""What ``torch.compile`` must be told for it to trace a scope, and to round as eager code does.
-
-torch's public decorators for this would import the compiler, and cost every command a second or two.
-"""
+"""What ``torch.compile`` must be told for it to trace a scope, and to round as eager code does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,23 +6,22 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 
 from fpharness.kernels.process_settings import emulate_casts_in_inductor
+from fpharness.torch_compat import mark_as_constant, never_compile_alone
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def constant_when_compiled(function: Function) -> Function:
     """``torch.compiler.assume_constant_result``: it is really run, once, as the model is traced."""
-    vars(function)["_dynamo_marked_constant"] = True
+    mark_as_constant(function)
     return function
 
 
 def traced_only_inline(function: Function) -> Function:
     """After a graph break, a function mode would be compiled on its own, and one call's code reused for another."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    never_compile_alone(function)
     return function
 
 

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from fpharness.kernels.dispatch.kinds import concerns_the_parameter
 from fpharness.numerics.nested import floats_in
+from fpharness.torch_compat import foreach_copy_, version_of, without_function_modes
 
 
 def _state(master: Tensor) -> tuple[int, bool]:
-    return 0 if master.is_inference() else master._version, master.requires_grad
+    return version_of(master), master.requires_grad
 
 
 def _cast_together(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
     cast = [torch.empty_like(tensor, dtype=dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)]
-    torch._foreach_copy_(cast, list(tensors))
+    foreach_copy_(cast, list(tensors))
     return cast
 
 
@@ -40,12 +41,12 @@ class _Copy:
         self.value.__dict__ = master.__dict__  # models keep flags and tensors of their own on a parameter
         self.master = master
         self.made_from = _state(master)
-        self._version = self.value._version
+        self._version = version_of(self.value)
 
     def take_up_writes(self) -> None:
         """Those through a view, or inside one of torch's functions. The master's other elements stay exact."""
-        if self.value._version != self._version:
-            self._version = self.value._version
+        if version_of(self.value) != self._version:
+            self._version = version_of(self.value)
             value, master = self.value.data, self.master.data
             master.copy_(torch.where(value == master.to(value.dtype), master, value))
 
@@ -63,7 +64,7 @@ class Copies:
         self._lent: set[int] = set()  # masters that the model has got hold of, and can change without a trace
 
     def of(self, master: Tensor, dtype: torch.dtype) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             copy = self._latest.get((id(master), dtype))
             if copy is not None and id(master) in self._lent:
                 copy.refresh()
@@ -104,7 +105,7 @@ class Copies:
         return master, *args[1:]
 
     def take_up_writes(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             for copy in self._by_id.values():
                 copy.take_up_writes()
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fpharness.kernels.dispatch.compiling import constant_when_compiled
+from fpharness.torch_compat import OPERATOR_HOMES
 
 _NAMES = {
     # In half precision.
@@ -69,7 +70,7 @@ _NAMES = {
     "indexing": "__getitem__",
     "running statistics": "batch_norm instance_norm",
 }
-_HOMES = (torch, Tensor, F, torch._VF, torch._C._nn, torch.linalg, torch.special, torch.fft, torch.ops.aten)
+_HOMES = (torch, Tensor, F, *OPERATOR_HOMES, torch.linalg, torch.special, torch.fft, torch.ops.aten)
 _KINDS = {
     function: kind
     for kind, names in _NAMES.items()

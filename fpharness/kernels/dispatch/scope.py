@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_function_stack_at
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
 from fpharness.kernels.context import current_context
 from fpharness.kernels.dispatch.compiling import keep_casts, traceable, traced_only_inline
@@ -21,6 +20,7 @@ from fpharness.kernels.dispatch.lineage import following_inputs, following_weigh
 from fpharness.kernels.dispatch.stand_ins import with_stand_ins
 from fpharness.numerics.modes import FP32, FP64, MODES, Mode
 from fpharness.numerics.rounding import dtype_of
+from fpharness.torch_compat import function_mode_at, function_mode_count, pop_function_mode, push_function_mode
 
 Rule = Callable[["Scope", Any, Sequence[Any], dict[str, Any]], Any]
 _PLAIN_MODES = {dtype_of(mode.compute): mode for mode in (FP64, FP32, MODES["fp16"], MODES["bf16"])}
@@ -59,8 +59,8 @@ class Scope(TorchFunctionMode):
 
 
 def current_scope() -> Scope | None:
-    for place in range(torch._C._len_torch_function_stack()):
-        if isinstance(entry := _get_function_stack_at(place), Scope):
+    for place in range(function_mode_count()):
+        if isinstance(entry := function_mode_at(place), Scope):
             return entry
     return None
 
@@ -72,7 +72,7 @@ def current_mode() -> Mode | None:
 @contextmanager
 def only(scope: Scope | None) -> Iterator[None]:
     """Put ``scope`` in place of the one in force. Other people's function modes stay."""
-    outer = _get_current_function_mode_stack()
+    outer = [function_mode_at(place) for place in range(function_mode_count())]
     inner = [entry for entry in outer if not isinstance(entry, Scope)] + ([] if scope is None else [scope])
     _replace(outer, inner)
     try:
@@ -83,9 +83,9 @@ def only(scope: Scope | None) -> Iterator[None]:
 
 def _replace(old: list[Any], new: list[Any]) -> None:
     for _ in old:
-        _pop_mode()
+        pop_function_mode()
     for entry in new:
-        _push_mode(entry)
+        push_function_mode(entry)
 
 
 @contextmanager
@@ -101,7 +101,7 @@ class _Unscoped:
         self._scoped, self._device_type = scoped, autocasting_on
 
     def __enter__(self) -> None:
-        self._scope = _pop_mode() if self._scoped else None
+        self._scope = pop_function_mode() if self._scoped else None
         if self._device_type:
             torch.set_autocast_enabled(self._device_type, False)
 
@@ -109,14 +109,14 @@ class _Unscoped:
         if self._device_type:
             torch.set_autocast_enabled(self._device_type, True)
         if self._scoped:
-            _push_mode(self._scope)
+            push_function_mode(self._scope)
 
 
 def as_written(device: torch.device) -> AbstractContextManager[Any]:
     """For a kernel's own arithmetic, whose types neither a scope nor autocast may change."""
     autocasting = torch.is_autocast_enabled(device.type)
-    depth = torch._C._len_torch_function_stack()
-    if not torch.compiler.is_compiling() and (not depth or (depth == 1 and type(_get_function_stack_at(0)) is Scope)):
+    depth = function_mode_count()
+    if not torch.compiler.is_compiling() and (not depth or (depth == 1 and type(function_mode_at(0)) is Scope)):
         return _Unscoped(bool(depth), device.type if autocasting else None)
     if depth:
         return _without_scope_or_autocast(device) if autocasting else only(None)

@@ -13,10 +13,11 @@ from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.kernels.dispatch.kinds import concerns_the_parameter, kind_of
 from fpharness.numerics.tensors import is_sharded
+from fpharness.torch_compat import parameter_table, without_function_modes
 
 
 def _needs_copy(param: Tensor | None, dtype: torch.dtype) -> bool:
-    with torch._C.DisableTorchFunction():
+    with without_function_modes():
         return param is not None and param.dtype != dtype and param.is_floating_point() and not is_sharded(param)
 
 
@@ -41,7 +42,7 @@ class StandIns(dict[str, Any]):
 
 def copy_types(model: nn.Module) -> dict[Tensor, torch.dtype]:
     """Each parameter that has a stand-in, with the type of that."""
-    held = (params for module in model.modules() if isinstance(params := module._parameters, StandIns))
+    held = (params for module in model.modules() if isinstance(params := parameter_table(module), StandIns))
     return {param: params.dtype for params in held for param in params.values() if _needs_copy(param, params.dtype)}
 
 

@@ -10,6 +10,7 @@ from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.kernels.cpu import gradient_norm as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.numerics.tensors import widen
+from fpharness.torch_compat import foreach_norm
 
 _SMALLEST_FUSED = 2**14  # values. Below it, torch's calls take less time than ours
 
@@ -26,5 +27,5 @@ def norms(gradients: list[Tensor], p: float, exact: bool = False) -> Sequence[Te
         return [torch.linalg.vector_norm(widen(g), p, dtype=None if g.is_mps else torch.float64) for g in gradients]
     ordinary = not any(gradient.element_size() > 4 or gradient.is_complex() for gradient in gradients)
     if gradients and ordinary and is_accelerator(gradients[0].device):
-        return torch._foreach_norm(gradients, p, dtype=torch.float32)
+        return foreach_norm(gradients, p, dtype=torch.float32)
     return [_norm(gradient, p) for gradient in gradients]

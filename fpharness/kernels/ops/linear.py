@@ -12,6 +12,7 @@ from fpharness.kernels.cpu.quantization import Quantizer
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
 from fpharness.kernels.product import Product, linear
 from fpharness.numerics.modes import Mode
+from fpharness.torch_compat import without_function_modes
 
 
 def _prepacked(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> Callable[[Tensor], Tensor] | None:
@@ -29,7 +30,7 @@ def linear_layer(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``F.linear`` in the mode in force."""
     layers, mode = current_context().prepacked_layers, current_mode()
     if layers is not None and isinstance(weight, nn.Parameter) and not torch.is_grad_enabled():
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             key = id(weight), mode and mode.name, inputs.dtype, torch.is_autocast_enabled("cpu"), inputs.shape[-1:]
             if key not in layers and inputs.shape[-1:] == weight.shape[1:]:
                 chosen = mode_for(mode, (inputs, weight))

@@ -10,6 +10,7 @@ from fpharness.kernels.cpu import norm as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written
+from fpharness.torch_compat import without_function_modes
 
 
 def _reference(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -38,7 +39,7 @@ class _LayerNorm(torch.autograd.Function):
 def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Over the last axis. The result has the weight's type, as it has by a scope's rule for torch's own."""
     if fusable(values, weight, bias):
-        with torch._C.DisableTorchFunction():  # cheaper than as_written, and autocast has nothing to change here
+        with without_function_modes():  # cheaper than as_written, and autocast has nothing to change here
             if values.shape[-1:] == weight.shape == bias.shape:
                 if torch.is_grad_enabled():
                     return _LayerNorm.apply(values.contiguous(), weight, bias, float(eps))

@@ -21,6 +21,7 @@ from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import pattern_for
 from fpharness.numerics.tensors import device_of
 from fpharness.precision.notices import MODEL, notices, running_module
+from fpharness.torch_compat import functorch_is_active
 
 FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # updates; on a GPU, each look makes the host wait
 _HALF_MASK = 4e4
@@ -69,7 +70,7 @@ class OverflowWatch(TorchFunctionMode):
         if _is_dense(result) and result.dtype == torch.float16 and result.numel():
             kind = "product" if func is cpu_gemm.matmul else kind_of(func)
             growing = kind in _GROWING_KINDS or getattr(func, "__name__", "") in _GROWING
-            readable = not result.is_meta and not torch._C._are_functorch_transforms_active()
+            readable = not result.is_meta and not functorch_is_active()
             if growing and readable and self._overflowed(result, args, "product" in kind or kind == "linear"):
                 self.modules = list(dict.fromkeys([*self.modules, running_module(self._model)]))
         return result

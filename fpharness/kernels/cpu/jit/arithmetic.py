@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fpharness.kernels.cpu.availability import LANES
-from fpharness.kernels.cpu.jit.language import Type, Value, alike, counting, emit, intrinsic, shuffle, where
-from fpharness.numerics.hashing import MIXING
+from fpharness.kernels.cpu.jit.language import Type, Value, alike, emit, intrinsic, shuffle, where
 
 _ROUNDER = 1.5 * 2**23  # a sum with it has no fraction, and holds its integer in the low bits
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
@@ -77,12 +75,3 @@ def transposed(rows: list[Value]) -> list[Value]:
     for _ in range(size.bit_length() - 1):
         rows = [shuffle(rows[row], rows[row + half], order) for row in range(half) for order in (low, high)]
     return rows
-
-
-def hashed_int16(first: Value, stride: Value, offset: Value, maybe_odd: bool = False) -> Value:
-    """A vector of ``numerics.hashing.hashed_int16``'s values, from position ``first`` on."""
-    positions = counting() + first if maybe_odd else counting(LANES // 2) * 2 + first
-    words = (positions >> 1) * (stride | 1) + offset
-    for shift, factor in MIXING:
-        words = (words ^ (words >> shift)) * factor
-    return (words >> (positions & 1) * 16).to("i16") if maybe_odd else words.bits_as("i16", LANES)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from fpharness.kernels.cpu.availability import LANES
 from fpharness.kernels.cpu.jit.arithmetic import at_most
 from fpharness.kernels.cpu.jit.language import (
     INDEX,
@@ -27,6 +26,7 @@ from fpharness.kernels.cpu.jit.language import (
     where,
     write,
 )
+from fpharness.kernels.cpu.jit.target import LANES
 
 _ELEMENTS = {
     torch.float32: "float",

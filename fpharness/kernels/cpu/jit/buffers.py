@@ -6,9 +6,9 @@ that it passes, with ``shaped`` and ``indices``.
 
 import torch
 from torch import Tensor
-from torch._C import _storage_address, _storage_Use_Count  # type: ignore[attr-defined]
 
-from fpharness.kernels.cpu.availability import is_plain
+from fpharness.kernels.cpu.jit.target import is_plain
+from fpharness.torch_compat import is_zero_tensor, shares_its_storage
 
 
 class Checked:
@@ -26,11 +26,9 @@ def readable(tensor: Tensor) -> Tensor:
         raise TypeError(
             f"A CPU kernel needs a dense tensor, and cannot take this {type(tensor).__name__} on {tensor.device}"
         )
-    if tensor._is_zerotensor():  # autograd's, which has no memory
+    if is_zero_tensor(tensor):  # autograd's, which has no memory
         return tensor.clone()
-    # Only someone else who holds the storage can have shrunk it. We must not ask for it ourselves, since autograd would
-    # then no longer add gradients to this tensor in place.
-    if _storage_Use_Count(_storage_address(tensor)) > 1 or not tensor.data_ptr():
+    if shares_its_storage(tensor) or not tensor.data_ptr():  # only someone else who holds it can have shrunk it
         try:
             tensor.as_strided(tensor.shape, tensor.stride())
         except RuntimeError as error:

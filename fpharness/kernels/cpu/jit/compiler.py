@@ -8,14 +8,12 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fpharness.kernels.backends.hardware import CPU_FEATURES
-from fpharness.kernels.cpu.availability import LANES, openmp
 from fpharness.kernels.cpu.jit.arithmetic import at_most
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import Checked, buffer
@@ -34,6 +32,8 @@ from fpharness.kernels.cpu.jit.language import (
     write,
 )
 from fpharness.kernels.cpu.jit.scratch import Scratch
+from fpharness.kernels.cpu.jit.target import CPU_FEATURES, LANES, openmp
+from fpharness.torch_compat import without_function_modes
 
 TASK_COST = 2**15  # in values that are read: less work than this does not repay waking a thread
 _LOCK = threading.RLock()
@@ -84,14 +84,22 @@ def _compiled(name: str, parameters: Sequence[Value], body: Callable[[], None]) 
         return _Code(engine.get_function_address(name), listing.scratch_size)
 
 
+def _fields_of(arguments: Sequence[Any]) -> list[Any]:
+    return [field for each in arguments for field in (each if hasattr(each, "_fields") else [each])]
+
+
+def _grouped_like(arguments: Sequence[Any], fields: Iterator[Any]) -> list[Any]:
+    return [each._make(islice(fields, len(each))) if hasattr(each, "_fields") else next(fields) for each in arguments]
+
+
 class Routine:
-    """Decorates a part that kernels share, so that it is compiled once."""
+    """Decorates a part that kernels share, so that it is compiled once. A named tuple is passed field by field."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function, self._versions = function, dict[tuple[Any, ...], _Code]()
 
     def __call__(self, *arguments: Any) -> None:
-        given: list[Any] = [as_type(each, INDEX) if type(each) is int else each for each in arguments]
+        given: list[Any] = [as_type(each, INDEX) if type(each) is int else each for each in _fields_of(arguments)]
         key = tuple((Array, a.dtype) if isinstance(a, Array) else a.type if isinstance(a, Value) else a for a in given)
         passed = {
             i: a.start if isinstance(a, Array) else a for i, a in enumerate(given) if isinstance(a, Array | Value)
@@ -101,7 +109,8 @@ class Routine:
             for i, parameter in parameters.items():
                 given[i] = Array(parameter, given[i].dtype) if isinstance(given[i], Array) else parameter
             head = [Value(POINTER, "%scratch"), *parameters.values()]
-            self._versions[key] = _compiled(self._function.__name__, head, lambda: self._function(*given))
+            own = _grouped_like(arguments, iter(given))
+            self._versions[key] = _compiled(self._function.__name__, head, lambda: self._function(*own))
         code = self._versions[key]
         values = [in_scratch(code.scratch_size), *passed.values()]
         write(f"call void inttoptr (i64 {code.address} to ptr)({', '.join(map(str, values))})")
@@ -187,7 +196,7 @@ class Program:
         types: list[Any] = []
         numbers: list[Any] = []
         buffers: list[Tensor] = []
-        with torch._C.DisableTorchFunction():  # a function mode would be called for each check
+        with without_function_modes():  # a function mode would be called for each check
             _gather(arguments, types, numbers, buffers)
         key = tuple(types)
         return self._versions.get(key) or self._versions.setdefault(key, self._compile(arguments)), numbers, buffers

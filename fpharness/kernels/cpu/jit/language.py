@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from fpharness.kernels.cpu.availability import LANES
+from fpharness.kernels.cpu.jit.target import LANES
 
 
 class Type(NamedTuple):

@@ -1,0 +1,138 @@
+"""Every private name of torch's that we use.
+
+Each is looked up here, once. One that a release of torch lacks gets a fallback or, when it is called, a clear error, so
+that whatever does not need it goes on working.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpharness.errors import RunError
+
+missing: list[str] = []  # the names that this torch lacks
+
+
+def _find(name: str, fallback: Any = None) -> Any:
+    """``name`` is a module, a colon and an attribute."""
+    module, _, attribute = name.partition(":")
+    try:
+        return attrgetter(attribute)(import_module(module))
+    except (ImportError, AttributeError):
+        missing.append(name)
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise RunError(f"This needs {module}.{attribute}, which torch {torch.__version__} lacks. Install torch 2.13.")
+
+    return refuse if fallback is None else fallback
+
+
+# Function modes, on whose stack the scope lives.
+function_mode_count = _find("torch._C:_len_torch_function_stack", lambda: 0)
+function_mode_at = _find("torch._C:_get_function_stack_at")
+function_modes_enabled = _find("torch._C:_is_torch_function_mode_enabled", lambda: False)
+push_function_mode = _find("torch.overrides:_push_mode")
+pop_function_mode = _find("torch.overrides:_pop_mode")
+without_function_modes = _find("torch._C:DisableTorchFunction", nullcontext)
+OPERATOR_HOMES = _find("torch:_VF"), _find("torch._C:_nn")
+
+# Whether torch is following the arithmetic for a purpose of its own.
+dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack", lambda: 0)
+functorch_is_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
+is_batched_by_vmap = _find("torch._C._functorch:is_batchedtensor", lambda tensor: False)
+is_batched_by_autograd = _find("torch._C._functorch:is_legacy_batchedtensor", lambda tensor: False)
+
+
+def forward_ad_is_active() -> bool:
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+# A tensor's memory. The CPU kernels are off if any name is missing.
+has_storage = _find("torch._C:_has_storage", lambda tensor: False)
+is_zero_tensor = _find("torch:Tensor._is_zerotensor")
+_storage_address = _find("torch._C:_storage_address")
+_storage_use_count = _find("torch._C:_storage_Use_Count")
+LIBRARY_PATH = torch._C.__file__
+
+
+def shares_its_storage(tensor: Tensor) -> bool:
+    """Unlike ``untyped_storage()``, this does not itself keep autograd from adding gradients to the tensor in place."""
+    return _storage_use_count(_storage_address(tensor)) > 1
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each write that autograd sees."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# Inside a backward pass.
+at_end_of_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
+_current_node = _find("torch._C:_current_autograd_node")
+_will_execute = _find("torch._C:_will_engine_execute_node")
+
+
+def is_accumulating() -> bool:
+    """In a parameter's hook: whether this is ``backward``, and not ``autograd.grad``, which leaves ``grad`` alone."""
+    node = _current_node()
+    try:
+        return _will_execute(node)
+    except RuntimeError:
+        return False
+
+
+def gradient_hooks(param: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those before its gradient is accumulated, and those after, each in the order in which they are called."""
+    return param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
+
+
+def checkpoint_frame() -> Any:
+    """The class that holds what a non-reentrant checkpoint will repeat."""
+    return _find("torch.utils.checkpoint:_CheckpointFrame")
+
+
+# Modules.
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Where ``module.weight`` is looked up."""
+    return module._parameters
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    module._parameters = table
+
+
+def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
+    return module._forward_pre_hooks.values()
+
+
+# Many tensors in one launch, and a GPU's narrow products.
+foreach_copy_ = _find("torch:_foreach_copy_")
+foreach_mul_ = _find("torch:_foreach_mul_")
+foreach_norm = _find("torch:_foreach_norm")
+flatten_together = _find("torch._utils:_flatten_dense_tensors")
+unflatten_like = _find("torch._utils:_unflatten_dense_tensors")
+int8_matmul = _find("torch:_int_mm")
+scaled_matmul = _find("torch:_scaled_mm")
+onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+
+# torch.compile. Its public decorators would import the compiler, and cost every command a second or two.
+_set_strategy = _find("torch._C._dynamo:eval_frame.set_code_exec_strategy", lambda code, strategy: None)
+_strategy = _find("torch._C._dynamo:eval_frame._FrameExecStrategy", lambda *actions: None)
+_SKIP = _find("torch._C._dynamo:eval_frame._FrameAction.SKIP")
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    _set_strategy(function.__code__, _strategy(_SKIP, _SKIP))
+
+
+def mark_as_constant(function: Callable[..., Any]) -> None:
+    """As ``torch.compiler.assume_constant_result`` does."""
+    vars(function)["_dynamo_marked_constant"] = True
+
+
+def inductor_config() -> Any:
+    return import_module("torch._inductor.config")
