@@ -16,7 +16,7 @@ from benchmarks.rounds import Rows
 from fpharness import SAM, Adam, GradBalancer, wrap
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for
-from fpharness.experiments.one_batch import observe_update
+from fpharness.experiments.compare.one_batch import observe_update
 from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT
 from fpharness.recipe.files import load_recipe

@@ -18,7 +18,7 @@ def _train_here(arguments, environment, log):
 
 def in_this_process():
     """A comparison's runs then spare the seconds that a new process takes to import torch."""
-    return patch("fpharness.experiments.jobs.start_child", _train_here)
+    return patch("fpharness.experiments.compare.jobs.start_child", _train_here)
 
 
 def result_of(folder):

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fpharness.analysis import limits
 from fpharness.cli import options
 from fpharness.cli.experiments import loss_margin
 from fpharness.cli.output import say, say_json, say_paragraph, say_table
 from fpharness.errors import InputError
-from fpharness.experiments import limits
 
 if TYPE_CHECKING:
-    from fpharness.experiments.advice import Advice
+    from fpharness.experiments.advise.result import Advice
 
 
 @click.command()
@@ -41,9 +41,9 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     options.check_output(output)
 
     from fpharness.cli.display import Display
-    from fpharness.experiments.advice import plan_text
-    from fpharness.experiments.advise import advise as advise_on
-    from fpharness.experiments.proof import check_plan_file, proving_command
+    from fpharness.experiments.advise.procedure import advise as advise_on
+    from fpharness.experiments.advise.proof import check_plan_file, proving_command
+    from fpharness.experiments.advise.result import plan_text
     from fpharness.run.folder import RunFolder
     from fpharness.storage import write_file
 
@@ -62,7 +62,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
 
 
 def _say_advice(advice: "Advice") -> None:
-    from fpharness.experiments.advice import plan_rows, prediction_rows
+    from fpharness.experiments.advise.result import plan_rows, prediction_rows
 
     say("\nThe predicted rise in held-out loss, in nats a token, from training one layer in each mode", "bold")
     say_table(prediction_rows(advice))

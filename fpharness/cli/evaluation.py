@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fpharness.analysis.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 from fpharness.cli import options
 from fpharness.cli.experiments import loss_margin, say_columns
 from fpharness.cli.output import say_json, say_paragraph, say_scores, warn
 from fpharness.cli.translation import load_model, open_run
 from fpharness.errors import InputError
-from fpharness.experiments.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 from fpharness.numerics.modes import find_mode
 from fpharness.observer import Observer
 
@@ -122,7 +122,7 @@ def _compare(
 
 
 def _say_result(result: "InferenceResult") -> None:
-    from fpharness.experiments.table import inference_rows
+    from fpharness.analysis.report.table import inference_rows
 
     say_columns(inference_rows(result))
     for label, figures in result.modes.items():

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fpharness.analysis import limits
 from fpharness.cli import options
 from fpharness.cli.output import complain, console, say, say_json, say_paragraph, say_table
 from fpharness.errors import InputError, RunError, abridge
-from fpharness.experiments import limits
 
 if TYPE_CHECKING:
-    from fpharness.experiments.comparison_result import ComparisonResult
+    from fpharness.analysis.comparison_result import ComparisonResult
 
 loss_margin = click.option(
     "--loss-margin",
@@ -52,7 +52,7 @@ def compare(modes: str | None, as_json: bool, **flags: Any) -> None:
     On real text: fpharness compare multi30k-quick --precision fp32,control,fp16,amp
     """
     from fpharness.cli.display import Display
-    from fpharness.experiments.compare import Comparison
+    from fpharness.experiments.compare.comparison import Comparison
     from fpharness.training.request import Request
 
     request = Request(
@@ -88,7 +88,7 @@ def say_columns(rows: list[list[str]]) -> None:
 
 
 def _say_comparison(result: "ComparisonResult") -> None:
-    from fpharness.experiments.table import findings_of, notes_of, rows_of, title_of
+    from fpharness.analysis.report.table import findings_of, notes_of, rows_of, title_of
 
     say(f"\n{title_of(result)}", "bold")
     say_columns(rows_of(result))
@@ -111,7 +111,7 @@ def _say_comparison(result: "ComparisonResult") -> None:
 @options.margin
 def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_margin: float | None) -> None:
     """Write an HTML page about a comparison, or about finished or running runs. The first is the baseline."""
-    from fpharness.experiments.report import report_on
+    from fpharness.analysis.report.page import report_on
     from fpharness.storage import write_file
 
     options.check_output(output)

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fpharness.errors import RunError
-from fpharness.experiments.answer import answer_of
-from fpharness.experiments.comparison_result import HeldOutLoss
-from fpharness.experiments.held_out import undecided
-from fpharness.experiments.loss_verdict import (
+from fpharness.analysis.answer import answer_of
+from fpharness.analysis.comparison_result import HeldOutLoss
+from fpharness.analysis.held_out import undecided
+from fpharness.analysis.statistics import (
     ERROR_BUDGET,
     describe_interval,
     loss_difference,
     perplexity_of,
     verdict_of,
 )
+from fpharness.errors import RunError
 from fpharness.json_record import JsonRecord, Number
 from fpharness.observer import SILENT, Observer
 from fpharness.translation.engine import Engine

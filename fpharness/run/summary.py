@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from fpharness.json_record import JsonRecord, Number
-from fpharness.machine.description import Hardware, Versions
 from fpharness.numerics.histogram import LayerGradients
 from fpharness.run.events import Event, Gradients, Scale, Skip, Start, Step, Validation
+from fpharness.run.hardware import Hardware, Versions
 from fpharness.run.info import Versioned
 from fpharness.translation.scoring import Scores
 

@@ -14,12 +14,12 @@ from runs import contents, sets
 from torch import nn
 
 from fpharness import TranslationModel, wrap
+from fpharness.analysis.cost_model import bits_of, cheapest, learning_slope, predicted_rise
 from fpharness.data.batches import Batch
-from fpharness.experiments import advise
-from fpharness.experiments.damage import Damage, Gauge, narrowed_work
-from fpharness.experiments.prediction import bits_of, cheapest, learning_slope, predicted_rise
-from fpharness.experiments.product_layers import grouped, layer_modes
-from fpharness.experiments.sample import GROUPS, SENTENCES, affordable
+from fpharness.experiments.advise import procedure
+from fpharness.experiments.advise.product_layers import grouped, layer_modes
+from fpharness.experiments.advise.sample import GROUPS, SENTENCES, affordable
+from fpharness.experiments.advise.sensitivity import Damage, Gauge, narrowed_work
 from fpharness.models.build import build_model
 from fpharness.models.settings import ModelSettings
 from fpharness.numerics.modes import MODES
@@ -165,8 +165,8 @@ def test_a_transformer_is_advised_on_no_sentence_that_a_comparison_judges_by(cli
         Path(f"val.{language}").write_text("".join((tiny.parent / f"train.{language}").open().readlines()[:140]))
     options = sets("model.arch=transformer", "train.max_updates=2", "train.evaluate=false")
     cli("train", tiny, "--out", "run", "--val-src", "val.en", "--val-tgt", "val.de", *options)
-    used, real = [], advise.batches_of
-    monkeypatch.setattr(advise, "batches_of", lambda store, pairs: used.append(set(pairs)) or real(store, pairs))
+    used, real = [], procedure.batches_of
+    monkeypatch.setattr(procedure, "batches_of", lambda store, pairs: used.append(set(pairs)) or real(store, pairs))
     found = advice(cli, "run", modes="mxfp6")
     assert min(used[0] | used[1]) >= 140 and not used[0] & used[1]
     assert found["layers"]["decoder.*.cross.key"]["modules"] == ["decoder.0.cross.key", "decoder.1.cross.key"]

@@ -8,10 +8,10 @@ import torch
 from comparisons import in_this_process, losses_of, modes_of, result_of
 from runs import column, contents, sets, started, summary, wait_for_update
 
+from fpharness.analysis.comparison_result import ComparisonResult
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizer import tokenizer_for
-from fpharness.experiments.comparison_result import ComparisonResult
-from fpharness.experiments.one_batch import observe_update
+from fpharness.experiments.compare.one_batch import observe_update
 from fpharness.observer import SILENT
 from fpharness.recipe.files import load_recipe
 from fpharness.training.feed import TrainingData

@@ -11,10 +11,10 @@ from comparisons import modes_of
 from runs import events, sets, summary
 from scipy import stats
 
-from fpharness.experiments.comparison_folder import ComparisonFolder, Sharing
-from fpharness.experiments.cost import cost_of, hardware_note, is_emulated
-from fpharness.experiments.jobs import places_for
-from fpharness.experiments.records import RunRecord
+from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
+from fpharness.analysis.records import RunRecord
+from fpharness.analysis.speed_and_memory import cost_of, hardware_note, is_emulated
+from fpharness.experiments.compare.jobs import places_for
 from fpharness.machine.load import LoadWatch, core_count
 from fpharness.numerics.formats import BFLOAT16
 from fpharness.numerics.modes import MODES, Roles

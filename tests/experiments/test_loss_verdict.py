@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fpharness.experiments.held_out import judge_losses
-from fpharness.experiments.limits import MOST_SEEDS
-from fpharness.experiments.loss_verdict import error_at, loss_difference
+from fpharness.analysis.held_out import judge_losses
+from fpharness.analysis.limits import MOST_SEEDS
+from fpharness.analysis.statistics import error_at, loss_difference
 from fpharness.run.sentence_losses import SentenceLosses
 
 MARGIN = 0.01

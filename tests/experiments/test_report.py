@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fpharness.experiments import trace
-from fpharness.experiments.plots import extremes, skip_marks
-from fpharness.experiments.records import RunRecord
+from fpharness.analysis import history
+from fpharness.analysis.records import RunRecord
+from fpharness.analysis.report.plots import extremes, skip_marks
 from fpharness.run.events import Skip, Step
 from fpharness.run.folder import RunFolder
 
@@ -20,8 +20,8 @@ SKIP = Skip("gradient", ["w"], 2048.0, 1024.0, {}, 0, True, False, 0.25)
 
 
 def test_a_long_log_keeps_its_sums_its_spike_and_its_skips(monkeypatch):
-    monkeypatch.setattr(trace, "MOST_BINS", 1024)
-    tracer = trace.Tracer()
+    monkeypatch.setattr(history, "MOST_BINS", 1024)
+    tracer = history.Tracer()
     for update in range(1, 10_002):
         if update in (17, 5003):
             tracer.skip(replace(SKIP, attempt=update, update=update))
@@ -37,7 +37,7 @@ def test_a_long_log_keeps_its_sums_its_spike_and_its_skips(monkeypatch):
 
 
 def test_a_records_memory_does_not_grow_with_the_log(trained, monkeypatch):
-    monkeypatch.setattr(trace, "MOST_BINS", 128)
+    monkeypatch.setattr(history, "MOST_BINS", 128)
     held = []
     for steps in (50, 500, 5000):  # the first warms the caches
         (trained / "events.jsonl").write_text((STEP.to_json() + "\n") * steps)

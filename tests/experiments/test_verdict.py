@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import sacrebleu
 
+from fpharness.analysis import bleu
+from fpharness.analysis.bleu import Difference, decide, paired_difference
 from fpharness.data.demo import demo_corpus
-from fpharness.experiments import verdict
-from fpharness.experiments.verdict import Difference, decide, paired_difference
 
 TRIALS, SENTENCES, SEEDS, QUALITY = 200, 300, 3, 0.35
 
@@ -36,7 +36,7 @@ def test_the_interval_covers_the_truth_and_a_real_loss_is_not_called_equivalent(
 
 @pytest.mark.parametrize(("freedom", "quantile"), [(1, 12.706), (2, 4.303), (9, 2.262), (49, 2.010)])
 def test_student_quantiles_match_the_tables(freedom, quantile):
-    assert verdict.student_quantile(freedom) == pytest.approx(quantile, abs=1e-3)
+    assert bleu.student_quantile(freedom) == pytest.approx(quantile, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,6 @@ def test_verdicts(difference, expected, words):
 def test_counts_give_sacrebleus_score_and_identical_outputs_differ_by_nothing():
     references = [target for _, target in demo_corpus()["val"]]
     hypotheses = [" ".join(line.split()[1:]).replace("die", "der") for line in references]
-    counts = verdict.sentence_counts(hypotheses, references, "13a")
-    assert verdict._bleu(counts.sum(0)) == pytest.approx(sacrebleu.corpus_bleu(hypotheses, [references]).score)
+    counts = bleu.sentence_counts(hypotheses, references, "13a")
+    assert bleu._bleu(counts.sum(0)) == pytest.approx(sacrebleu.corpus_bleu(hypotheses, [references]).score)
     assert paired_difference(np.stack([counts] * 2), np.stack([counts] * 2), 20).interval == (0, 0)

@@ -1,0 +1,99 @@
+"""What a comparison comes to in words: the answer, what it covers, and what to beware of."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+
+from fpharness.analysis.comparison_result import HeldOutLoss
+from fpharness.analysis.held_out import comparable
+from fpharness.analysis.records import Groups, RunRecord
+from fpharness.analysis.statistics import in_perplexity
+from fpharness.experiments.compare.arms import CONTROL
+
+LOW_BLEU = 1.0
+_SATURATED_BLEU = 90.0
+_SATURATED_LOSS = 0.1  # in nats a token
+
+
+def _listed(items: Sequence[str]) -> str:
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else items[0]
+
+
+def answer_of(losses: Mapping[str, HeldOutLoss], margin: float) -> str:
+    """One sentence. The first arm is the baseline."""
+    name, *others = losses
+    by_verdict = {
+        verdict: [label for label in others if losses[label].verdict == verdict]
+        for verdict in ("no_worse", "worse", "diverged", "inconclusive")
+    }
+    by_verdict["worse"] = [
+        f"{label} ({in_perplexity(losses[label].difference or 0)} in perplexity)" for label in by_verdict["worse"]
+    ]
+    phrases = {
+        "no_worse": "{} {} no worse",
+        "worse": "{} {} worse",
+        "diverged": "{} diverged",
+        "inconclusive": "{} {} not settled",
+    }
+    clauses = [
+        phrases[verdict].format(_listed(labels), "is" if len(labels) == 1 else "are")
+        for verdict, labels in by_verdict.items()
+        if labels
+    ]
+    if not clauses:
+        return f"There is only {name}, and nothing to compare it with."
+    perplexity = in_perplexity(margin).removeprefix("+")
+    return f"Against {name}, at a margin of {margin:g} nats a token ({perplexity} in perplexity), {'; '.join(clauses)}."
+
+
+def scope_of(recipe: str | None, update: int | None, sentences: int | None) -> str | None:
+    if update is None or sentences is None:
+        return None
+    return (
+        f"The verdict covers {recipe} at update {update:,}, on {sentences:,} validation sentences. "
+        "A longer run or another model can come out differently."
+    )
+
+
+def _about_baseline(name: str, records: Sequence[RunRecord], loss: HeldOutLoss) -> Iterator[str]:
+    if diverged := sum(record.diverged for record in records):
+        yield f"The baseline {name} failed: {diverged} of {len(records)} runs diverged. Those seeds are left out."
+    elif not any(record.finished for record in records):
+        yield f"The baseline {name} has no finished run, so nothing can be measured against it."
+    if loss.loss is not None and not math.isfinite(loss.loss):
+        yield f"The baseline {name} failed: its loss on the validation set is not finite."
+    if not (scores := [record.scores.bleu for record in records if record.scores]):
+        return
+    if (bleu := statistics.fmean(scores)) < LOW_BLEU:
+        yield (
+            f"The baseline has failed to learn: its BLEU is {bleu:.1f}. There is next to nothing for a precision to "
+            "lose, so no_worse means little. Train for longer."
+        )
+    elif bleu >= _SATURATED_BLEU or (loss.loss is not None and loss.loss < _SATURATED_LOSS):
+        yield (
+            f"The baseline is saturated, at a BLEU of {bleu:.1f}. The task is too easy to show what a precision "
+            "costs, so no_worse means little. Compare on real text, as with multi30k-quick."
+        )
+
+
+def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int | None) -> Iterator[str]:
+    name, baseline = next(iter(groups.items()))
+    yield from _about_baseline(name, baseline, losses[name])
+    ends = {label: [r.figures.updates for r in records if r.finished] for label, records in groups.items()}
+    scored = [label for label in groups if losses[label].loss is not None]
+    if update and (longer := [f"{label} to {max(ends[label]):,}" for label in scored if max(ends[label]) > update]):
+        yield (
+            f"The losses are of update {update:,}, the last that all arms share. Some trained on: {_listed(longer)}. "
+            "BLEU and chrF are from each run's end."
+        )
+    sound = comparable(groups)
+    if odd := [r.run.path.name for label in scored for r in groups[label] if r.finished and r not in sound[label]]:
+        yield f"Left out of the loss, for another tokenizer or validation set than the baseline's: {_listed(odd)}."
+    for record in [record for record in baseline if record.scores][:1]:
+        yield from record.run.score_warnings()
+    control = losses.get(CONTROL)
+    if control and name != CONTROL and control.high is not None and control.verdict != "no_worse":
+        yield (
+            "Even the control is not no_worse: by rounding alone, runs drift too far apart for this margin. "
+            "Add seeds, or widen --loss-margin."
+        )

@@ -1,0 +1,65 @@
+"""From the damage that a plan does to a trained model, to the loss that training under it would cost."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import TypeVar
+
+from fpharness.experiments.advise.sensitivity import Damage
+from fpharness.numerics.formats import Format
+from fpharness.numerics.modes import Mode
+
+Choice = TypeVar("Choice")
+
+# Both were fitted to runs of multi30k-quick under plans, scored on training pairs that those runs never reach.
+NOISE_COST = 0.75
+BIAS_COST = 4000.0
+_LEAST_SLOPE = 0.1  # a flat curve may be a plateau, and does not make noise free
+_PRICE_STEPS = 1000  # to a bit
+
+
+def learning_slope(losses: Sequence[float]) -> float:
+    """How far the training loss falls when the run grows e times as long: its second quarter against its last half."""
+    quarter, half = len(losses) // 4, len(losses) // 2
+    return max(_LEAST_SLOPE, (fmean(losses[quarter:half]) - fmean(losses[half:])) / math.log(2) if half else 0)
+
+
+def predicted_rise(damage: Damage, slope: float) -> float:
+    """In nats a token, and infinite if anything overflowed.
+
+    The divergence stays, since the plan also scores the model. Noise adds to that of the batches, so the run learns as
+    if from fewer tokens, which costs by its ``slope``. A bias moves the weights at which training settles.
+    """
+    rise = damage.divergence + NOISE_COST * slope * math.log1p(damage.noise) + BIAS_COST * damage.bias
+    return rise if math.isfinite(rise) else math.inf
+
+
+def _width(number_format: Format) -> int:
+    binades = number_format.largest_exponent - math.log2(number_format.smallest_normal) + 1
+    return 1 + math.ceil(math.log2(binades + 1)) + number_format.mantissa_bits  # one more exponent is for subnormals
+
+
+def bits_of(mode: Mode) -> int:
+    """Of an operand's values, without their scales."""
+    return _width(mode.roles.weights)
+
+
+def cheapest(options: Sequence[Mapping[Choice, tuple[float, float]]], budget: float) -> list[Choice]:
+    """One choice from each mapping to (price, harm), with the least total price whose total harm is within ``budget``.
+
+    Each mapping needs a harmless choice. Of equal prices, the least harm wins. It keeps only the partial plans that no
+    other beats in both.
+    """
+    front: list[tuple[int, float, list[Choice]]] = [(0, 0.0, [])]
+    for choices in options:
+        longer = [
+            (paid + round(price * _PRICE_STEPS), suffered + harm, [*chosen, choice])
+            for paid, suffered, chosen in front
+            for choice, (price, harm) in choices.items()
+            if suffered + harm <= budget
+        ]
+        front = []
+        for entry in sorted(longer, key=lambda entry: entry[:2]):
+            if not front or entry[1] < front[-1][1]:
+                front.append(entry)
+    return front[0][2]

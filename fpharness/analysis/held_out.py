@@ -1,0 +1,181 @@
+"""Each arm's loss on the validation set against the baseline's: at one update, on the same sentences."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from fpharness.analysis.comparison_folder import ComparisonFolder
+from fpharness.analysis.comparison_result import HeldOutLoss, LossFigures
+from fpharness.analysis.records import Groups, RunRecord, paired
+from fpharness.analysis.statistics import (
+    LEAST_SEEDS,
+    LossDifference,
+    describe_interval,
+    error_at,
+    loss_difference,
+    nats,
+    perplexity_of,
+    verdict_of,
+    what_would_settle,
+)
+from fpharness.errors import InputError, abridge
+from fpharness.run.sentence_losses import SentenceLosses
+
+Available = Callable[[RunRecord], Collection[int]]  # the updates at which a run can be scored
+
+
+def comparable(groups: Groups) -> dict[str, list[RunRecord]]:
+    """The finished runs that were validated on the baseline's sentences and tokens, in arms that did not diverge."""
+    name, baseline = next(iter(groups.items()))
+    yardstick = next((record.yardstick for record in baseline if record.finished), None)
+    return {
+        label: [record for record in records if record.finished and record.yardstick == yardstick]
+        for label, records in groups.items()
+        if label == name or not any(record.diverged for record in records)
+    }
+
+
+def _common(records: Sequence[RunRecord], available: Available) -> set[int]:
+    return set.intersection(*(set(available(record)) for record in records)) if records else set()
+
+
+def shared_update(groups: Groups, available: Available) -> int | None:
+    """The last update that all arms share. An arm that shares none with those before it does not spoil the rest."""
+    baseline, *others = (_common(records, available) for records in comparable(groups).values())
+    for updates in others:
+        baseline = baseline & updates or baseline
+    return max(baseline, default=None)
+
+
+def undecided(verdict: str, reason: str, loss: float | None = None) -> HeldOutLoss:
+    perplexity = None if loss is None else perplexity_of(loss)
+    nothing = dict.fromkeys(("difference", "low", "high", "level", "perplexity_ratio"))
+    return HeldOutLoss(verdict=verdict, reason=reason, loss=loss, perplexity=perplexity, **nothing)
+
+
+def divergence_of(records: Sequence[RunRecord]) -> str | None:
+    errors = [record.summary.error for record in records if record.summary and record.diverged]
+    return f"{len(errors)} of {len(records)} runs diverged. {errors[0]}." if errors else None
+
+
+def _mean_loss(losses: Sequence[SentenceLosses], kind: str) -> float:
+    return float(np.mean([np.sum(getattr(each, kind)) / sum(each.tokens) for each in losses]))
+
+
+def _against(
+    baseline: Sequence[SentenceLosses], losses: Sequence[SentenceLosses], kind: str
+) -> tuple[LossFigures, LossDifference] | None:
+    """None if a loss is not finite."""
+    theirs, ours = (np.array([getattr(each, kind) for each in side]) for side in (baseline, losses))
+    if not (np.isfinite(theirs).all() and np.isfinite(ours).all()):
+        return None
+    difference = loss_difference(ours - theirs, np.array(losses[0].tokens))
+    enough = difference.seeds >= LEAST_SEEDS and difference.sentences > 1
+    low, high = map(float, difference.bounds()) if enough else (None, None)
+    return LossFigures(loss=_mean_loss(losses, kind), difference=float(difference.mean), low=low, high=high), difference
+
+
+def _too_few(difference: LossDifference) -> str:
+    found = f"Its loss differs by {nats(float(difference.mean))} nats a token."
+    if difference.seeds >= LEAST_SEEDS:
+        return f"{found} One validation sentence cannot show how much sentences vary. Give more with --val."
+    seeds = "One seed" if difference.seeds == 1 else "Two seeds"
+    return f"{found} {seeds} cannot show how much runs vary, and there is no verdict below three: use --seeds 3."
+
+
+def _where_the_harm_is(wide: LossFigures | None, margin: float) -> str:
+    if wide is None or wide.difference is None or wide.high is None or wide.low is None:
+        return ""
+    found = f" With its weights run in FP32 the difference is {nats(wide.difference)}"
+    return {
+        "no_worse": f"{found}, within the margin, so training was sound and the doubt is about inference.",
+        "worse": f"{found}, so the harm was done in training.",
+        "inconclusive": f"{found}.",
+    }[verdict_of(wide.low, wide.high, margin)]
+
+
+def judge_losses(baseline: Sequence[SentenceLosses], losses: Sequence[SentenceLosses], margin: float) -> HeldOutLoss:
+    """From the losses of two arms, with the same seeds in the same order."""
+    wide = found[0] if (found := _against(baseline, losses, "in_fp32")) else None
+    if not (found := _against(baseline, losses, "own_precision")):
+        if math.isfinite(_mean_loss(losses, "own_precision")):
+            return undecided("inconclusive", "The baseline's loss on the validation set is not finite.")
+        sound = " With its weights run in FP32 it is finite, so it overflows at inference." if wide else ""
+        broken = undecided("diverged", f"Its loss on the validation set is not finite.{sound}")
+        return broken.model_copy(update={"in_fp32": wide})
+    own, difference = found
+    mean, verdict, reason = float(difference.mean), "inconclusive", _too_few(difference)
+    if own.low is not None and own.high is not None:
+        verdict, reason = verdict_of(own.low, own.high, margin), describe_interval(mean, own.low, own.high, margin)
+        reason += _where_the_harm_is(wide, margin) * (verdict != "no_worse")
+        reason += f" {what_would_settle(difference, margin)}" if verdict == "inconclusive" else ""
+    return HeldOutLoss(
+        **own.model_dump(),
+        verdict=verdict,
+        reason=reason,
+        level=None if own.low is None else 1 - error_at(difference.seeds),
+        perplexity=perplexity_of(_mean_loss(losses, "own_precision")),
+        perplexity_ratio=perplexity_of(mean),
+        by_seed=difference.by_seed.tolist(),
+        in_fp32=wide,
+    )
+
+
+class HeldOut:
+    """Judges the arms from the losses that their folders hold. ``in_store`` also knows of weights not yet scored."""
+
+    def __init__(self, groups: Groups, folder: ComparisonFolder | None, in_store: Available | None = None) -> None:
+        self._groups, self._folder, self._in_store = groups, folder, in_store
+        self._name, self._sound = next(iter(groups)), comparable(groups)
+        self.update = shared_update(groups, lambda record: record.loss_files(folder))
+        self.sentences: int | None = None
+
+    def _losses(self, records: Sequence[RunRecord]) -> list[SentenceLosses] | None:
+        paths = [record.loss_files(self._folder).get(self.update or 0) for record in records]
+        if not paths or None in paths:
+            return None
+        losses = [SentenceLosses.read(path) for path in paths if path]
+        self.sentences = self.sentences or len(losses[0].tokens)
+        if odd := [path for path, each in zip(paths, losses, strict=True) if len(each.tokens) != self.sentences]:
+            raise InputError(f"{odd[0]} is of other sentences than the other runs' losses. Remove it.")
+        return losses
+
+    def of(self, label: str, margin: float) -> HeldOutLoss:
+        if divergence := divergence_of(self._groups[label]):
+            return undecided("diverged", divergence)
+        if label == self._name:
+            return self._of_baseline()
+        if not (pairs := paired(self._sound[self._name], self._sound[label])):
+            finished = any(a.finished and b.finished for a, b in paired(self._groups[self._name], self._groups[label]))
+            return undecided(
+                "inconclusive",
+                "Its tokenizer or its validation set is not the baseline's, so their losses cannot be compared."
+                if finished
+                else "No finished run shares its seed with a finished run of the baseline.",
+            )
+        baseline, losses = (self._losses(side) for side in zip(*pairs, strict=True))
+        if baseline is None or losses is None:
+            return undecided("inconclusive", self._why_unscored(label))
+        return judge_losses(baseline, losses, margin)
+
+    def _of_baseline(self) -> HeldOutLoss:
+        reason = "The other arms are measured against this one."
+        if (losses := self._losses(self._sound[self._name])) is None:
+            return undecided("baseline", reason)
+        wide = LossFigures(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
+        return undecided("baseline", reason, _mean_loss(losses, "own_precision")).model_copy(update={"in_fp32": wide})
+
+    def _why_unscored(self, label: str) -> str:
+        records = [*self._sound[self._name], *self._sound[label]]
+        if self._in_store is None and not all(record.loss_files(self._folder) for record in records):
+            if self._folder:
+                return f"Its weights are not scored yet. To score them: fpharness compare --out {self._folder.quoted}"
+            return "These runs kept no loss for each validation sentence, as those of `fpharness compare` do."
+        available = self._in_store or (lambda record: record.loss_files(self._folder))
+        first_of_each = {tuple(sorted(available(record))): record.run.path.name for record in reversed(records)}
+        held = (f"{name} has {abridge(updates[::-1]) or 'none'}" for updates, name in reversed(first_of_each.items()))
+        return (
+            f"The runs kept no weights of a common update ({'; '.join(list(held)[:4])}), and losses of different "
+            "updates cannot be compared. Train them again, with another --out."
+        )

@@ -1,0 +1,182 @@
+"""The content of ``comparison.json``: each arm's figures and verdicts, from the records of its runs."""
+
+import os
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fpharness.analysis.answer import LOW_BLEU, answer_of, scope_of, warnings_of
+from fpharness.analysis.bleu import CONFIDENCE, decide, paired_difference
+from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
+from fpharness.analysis.comparison_result import (
+    BatchFigures,
+    ComparisonResult,
+    HeldOutLoss,
+    ModeFigures,
+    Quality,
+    Spread,
+)
+from fpharness.analysis.held_out import Available, HeldOut, divergence_of, undecided
+from fpharness.analysis.records import Groups, RunRecord, paired, scored_pairs
+from fpharness.analysis.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
+from fpharness.experiments.compare.arms import changes_from, explain_unpaired, why_unpaired
+
+LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other
+_NOT_MEASURED = BatchFigures(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The runs, and what is known beyond their folders."""
+
+    groups: Groups
+    margin: float  # in BLEU
+    loss_margin: float
+    sharing: Sharing
+    folder: ComparisonFolder | None = None
+    in_store: Available | None = None  # set once stored weights have been rescored
+    measured: Mapping[str, BatchFigures] = field(default_factory=dict)
+    absent: Mapping[str, str] = field(default_factory=dict)  # why an arm lacks runs
+
+
+def _spread(values: Iterable[float | None]) -> Spread | None:
+    found = [value for value in values if value is not None]
+    if not found:
+        return None
+    return Spread(mean=statistics.fmean(found), sd=statistics.stdev(found) if len(found) > 1 else None, values=found)
+
+
+def _without_difference(verdict: str, reason: str) -> Quality:
+    return Quality(verdict=verdict, reason=reason, difference=None, interval=None)
+
+
+def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin: float) -> Quality:
+    if divergence := divergence_of(records):
+        return _without_difference("diverged", divergence)
+    if records is baseline:
+        return _without_difference("baseline", "The other modes are measured against this one.")
+    if not (pairs := scored_pairs(baseline, records)):
+        reason = "No finished run shares its seed and its test set with a finished run of the baseline."
+        return _without_difference("inconclusive", reason)
+    difference = paired_difference(np.stack([a.counts for a, _ in pairs]), np.stack([b.counts for _, b in pairs]))
+    verdict, reason = decide(difference, margin)
+    if verdict == "equivalent" and max(a.scores.bleu for a, _ in pairs if a.scores) < LOW_BLEU:
+        verdict, reason = (
+            "inconclusive",
+            "The baseline has learnt next to nothing, so there is nothing to lose. Train for longer.",
+        )
+    return Quality(verdict=verdict, reason=reason, difference=difference.mean, interval=difference.interval)
+
+
+def _loss_scale(records: Sequence[RunRecord]) -> Spread | None:
+    return _spread(record.figures.loss_scale for record in records)
+
+
+def _underflow_remark(records: Sequence[RunRecord], share: float | None) -> str:
+    if (share or 0) < 0.05 or not (scale := _loss_scale(records)):
+        return ""
+    precision = records[0].recipe.precision
+    lost = f"{share:.0%} of those that FP32 finds come out as zero."
+    if not precision.plan.scaled:
+        return f" Its gradients underflow: {lost}"
+    remedy = "Use a dynamic scale." if precision.policy == "static" else "Raise precision.max_scale."
+    return f" Its gradients underflow: at a loss scale of {scale.mean:.3g}, {lost} {remedy}"
+
+
+def _unpaired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> str | None:
+    for a, b in paired(baseline, records) if records is not baseline else ():
+        cause = why_unpaired(a.recipe, b.recipe, a.corpus.get("train") == b.corpus.get("train"))
+        if not cause and a.processes != b.processes:
+            cause = "they ran on different numbers of processes"
+        if not cause and a.finished and b.finished and a.figures.tokens_lost != b.figures.tokens_lost:
+            cause = "batches were skipped and not retried, so the later updates saw different ones"
+        if cause:
+            return explain_unpaired(cause)
+    return None
+
+
+def _mode_figures(evidence: Evidence, label: str, loss: HeldOutLoss) -> ModeFigures:
+    records, (name, baseline) = evidence.groups[label], next(iter(evidence.groups.items()))
+    batch, absence = evidence.measured.get(label, _NOT_MEASURED), evidence.absent.get(label)
+    quality = _quality(records, baseline, evidence.margin)
+    underflow, missing = _underflow_remark(records, batch.underflow_share), f" Not every seed ran. {absence}"
+    verdict, reason = quality.verdict, quality.reason + underflow * (quality.verdict != "equivalent")
+    loss_reason = loss.reason + underflow * (loss.verdict != "no_worse")
+    if absence and not records:
+        verdict, reason = "inconclusive", f"Not run. {absence}"
+        loss, loss_reason = undecided(verdict, reason), reason
+    elif absence:
+        reason, loss_reason = reason + missing, loss_reason + missing
+    times = [b.seconds_to(a.loss_curve[-1] * LOSS_TOLERANCE) for a, b in paired(baseline, records) if len(a.loss_curve)]
+    cost = Cost() if records is baseline else cost_of(baseline, records, name, evidence.sharing)
+    home = evidence.folder.path if evidence.folder else Path()
+    return ModeFigures(
+        verdict=verdict,
+        reason=reason,
+        difference=quality.difference,
+        interval=quality.interval,
+        **batch.model_dump(),
+        seeds=[record.recipe.seed for record in records],
+        bleu=_spread(record.scores.bleu for record in records if record.scores),
+        chrf=_spread(record.scores.chrf for record in records if record.scores),
+        tokens_per_second=_spread(record.tokens_per_second for record in records),
+        seconds_to_baseline_loss=None if None in times else _spread(times),
+        validation_loss=_spread(record.figures.validation_loss for record in records),
+        peak_memory_bytes=_spread(record.summary.peak_memory_bytes for record in records if record.summary),
+        skipped=_spread(record.figures.skipped for record in records),
+        scale_changes=_spread(record.figures.scale_changes for record in records),
+        loss_scale=_loss_scale(records),
+        cost=cost.sentence,
+        runs=[Path(os.path.relpath(record.run.path, home)).as_posix() for record in records],
+        held_out_loss=loss.model_copy(update={"reason": loss_reason}),
+        speed_ratio=cost.speed,
+        memory_ratio=cost.memory,
+        shared_cores=[record.recipe.seed for record in records if shared_cores(record, evidence.sharing)],
+        emulated=any(map(is_emulated, records)) if records else None,
+        changes=changes_from(baseline[0].recipe, records[0].recipe) if baseline and records else None,
+        unpaired=_unpaired(baseline, records),
+    )
+
+
+def _mixed_settings(groups: Groups) -> Iterable[str]:
+    """A run of a comparison can be resumed by hand, with other settings."""
+    for label, records in groups.items():
+        for record in records[1:]:
+            if changes := [
+                key for key in changes_from(records[0].recipe, record.recipe) if not key.startswith("data.")
+            ]:
+                first, other = records[0].run.path.name, record.run.path.name
+                yield f"The runs of {label} are not alike: {first} and {other} differ in {', '.join(changes)}."
+                break
+
+
+def compare_groups(evidence: Evidence) -> ComparisonResult:
+    groups = evidence.groups
+    everything = [record for records in groups.values() for record in records]
+    first = everything[0] if everything else None
+    name = first.run.info().name if first else None
+    held_out = HeldOut(groups, evidence.folder, evidence.in_store)
+    modes = {label: _mode_figures(evidence, label, held_out.of(label, evidence.loss_margin)) for label in groups}
+    losses = {label: figures.held_out_loss for label, figures in modes.items() if figures.held_out_loss}
+    update = held_out.update if any(loss.difference is not None for loss in losses.values()) else None
+    return ComparisonResult(
+        format_version=1,
+        recipe=name,
+        synthetic=bool(first and first.recipe.data.synthetic),
+        scored_on=first.run.final_split if first else None,
+        baseline=next(iter(groups)),
+        margin=evidence.margin,
+        confidence=CONFIDENCE,
+        modes=modes,
+        signatures=next((record.scores.signatures for record in everything if record.scores), None),
+        hardware=next((record.summary.hardware for record in everything if record.summary), None),
+        hardware_note=hardware_note(everything),
+        loss_margin=evidence.loss_margin,
+        scored_update=update,
+        answer=answer_of(losses, evidence.loss_margin),
+        scope=scope_of(name, update, held_out.sentences),
+        warnings=[*warnings_of(groups, losses, update), *_mixed_settings(groups)],
+    )

@@ -1,0 +1,140 @@
+"""A run as a report sees it, read from its folder alone, whether or not it has finished."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from fpharness.analysis.bleu import sentence_counts
+from fpharness.analysis.comparison_folder import ComparisonFolder
+from fpharness.analysis.history import Tracer
+from fpharness.experiments.compare.arms import CONTROL
+from fpharness.recipe.files import Keys, keys_of
+from fpharness.run.events import Event, Gradients, Skip, Start, Step
+from fpharness.run.folder import RunFolder
+from fpharness.run.sentence_losses import FOLDER, kept_in
+from fpharness.run.summary import summarize_log
+from fpharness.run.tokenizers import tokenizer_hashes
+
+WARM_UP_UPDATES = 10  # left out of speeds: caches and kernels are still being set up
+SKIPS_DETAILED = 10
+
+
+class RunRecord:
+    """It reads the log once, and keeps three numbers for each skip and nothing else that grows with it."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run, self.recipe = run, run.recipe()
+        self.tracer = Tracer()
+        self.first_skips: list[Skip] = []
+        self.last_probe: Gradients | None = None
+        self.least_headroom: dict[str, float] = {}  # by layer, over all probes
+        self.planned_updates, self.processes = 1, 1
+        self._first_steps: list[Step] = []
+        self.summary = run.summary()  # None while it is unfinished
+        logged = summarize_log(self._noted(run.events()))
+        self.figures = self.summary or logged
+        self.trace = self.tracer.trace()
+        self.scores = self.summary.scores_on(run.final_split) if self.summary else None
+
+    def _noted(self, events: Iterator[Event]) -> Iterator[Event]:
+        for event in events:
+            match event:
+                case Step():
+                    self.tracer.step(event)
+                    self._first_steps += [event] * (len(self._first_steps) < WARM_UP_UPDATES)
+                case Skip():
+                    self.tracer.skip(event)
+                    self.first_skips += [event] * (len(self.first_skips) < SKIPS_DETAILED)
+                case Gradients():
+                    self._note_probe(event)
+                case Start():
+                    self.planned_updates = max(self.planned_updates, event.planned_updates)
+                    self.processes = event.processes
+            yield event
+
+    def _note_probe(self, probe: Gradients) -> None:
+        self.last_probe = probe
+        for name, layer in probe.layers.items():
+            for headroom in (h.headroom for h in layer.histograms() if h.headroom is not None):
+                self.least_headroom[name] = min(headroom, self.least_headroom.get(name, math.inf))
+
+    @property
+    def finished(self) -> bool:
+        return self.summary is not None and self.summary.status == "finished"
+
+    @property
+    def diverged(self) -> bool:
+        return self.summary is not None and self.summary.status == "diverged"
+
+    @cached_property
+    def loss_curve(self) -> np.ndarray:
+        """The smoothed training loss at each of the trace's ends."""
+        return self.trace.smoothed(self.trace.loss, self.planned_updates // 25)
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        cold = self._first_steps[: int(self.trace.updates.sum()) // 2]
+        seconds = self.trace.seconds.sum() - sum(step.seconds for step in cold)
+        return float((self.trace.tokens.sum() - sum(step.tokens for step in cold)) / seconds) if seconds > 0 else None
+
+    def seconds_to(self, loss: float) -> float | None:
+        """The training time, skips included, until the smoothed loss first reaches ``loss``."""
+        reached = np.flatnonzero(self.loss_curve <= loss)
+        return float((self.trace.seconds + self.trace.skip_seconds)[: reached[0] + 1].sum()) if len(reached) else None
+
+    def loss_files(self, folder: ComparisonFolder | None) -> dict[int, Path]:
+        """By update, the sentence losses that the run kept, or that its comparison has computed since."""
+        files = (kept_in(folder.rescored_path(self.run)) if folder else {}) | kept_in(self.run.path / FOLDER)
+        return {update: path for update, path in files.items() if update <= self.figures.updates}
+
+    def text(self, kind: str) -> list[str]:
+        return self.run.read_text(self.run.final_split, kind)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return sentence_counts(self.text("hyp"), self.text("ref"), self.recipe.score.tokenize)
+
+    @cached_property
+    def corpus(self) -> dict[str, str]:
+        return self.run.info().corpus
+
+    @cached_property
+    def yardstick(self) -> tuple[object, ...]:
+        """Two runs' losses can be compared if this is equal: the same sentences, in the same tokens."""
+        settings = self.recipe.tokenizer
+        return self.corpus.get("val"), *tokenizer_hashes(self.run), settings.lowercase, settings.target_language
+
+
+Groups = Mapping[str, Sequence[RunRecord]]  # by label, the baseline first
+Pairs = list[tuple[RunRecord, RunRecord]]
+
+
+def paired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> Pairs:
+    by_seed = {record.recipe.seed: record for record in baseline}
+    return [(by_seed[record.recipe.seed], record) for record in records if record.recipe.seed in by_seed]
+
+
+def scored_pairs(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> Pairs:
+    return [(a, b) for a, b in paired(baseline, records) if a.scores and b.scores and a.text("ref") == b.text("ref")]
+
+
+def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[RunRecord]]:
+    """Runs that differ only in their seed form a group. It is named after its precision if that tells it apart."""
+    groups: list[tuple[Keys, list[RunRecord]]] = []
+    for record in map(RunRecord, runs):
+        settings = {key: value for key, value in keys_of(record.recipe).items() if key not in ("seed", "data.dir")}
+        for theirs, members in groups:
+            if theirs == settings and all(member.recipe.seed != record.recipe.seed for member in members):
+                members.append(record)
+                break
+        else:
+            groups.append((settings, [record]))
+    labels = [CONTROL if m[0].recipe.train.nudge else m[0].recipe.precision.mode for _, m in groups]
+    plain = labels
+    for rename in (lambda path: path.resolve().name, str):
+        if len(set(labels)) < len(labels):
+            labels = [f"{label} ({rename(m[0].run.path)})" for label, (_, m) in zip(plain, groups, strict=True)]
+    return {label: members for label, (_, members) in zip(labels, groups, strict=True)}

@@ -1,0 +1,1 @@
+"""Showing a comparison: as a table, and as one HTML page."""

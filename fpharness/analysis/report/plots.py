@@ -1,0 +1,203 @@
+"""The report's plots, each an SVG image."""
+
+import io
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from fpharness.analysis.records import Groups, RunRecord, paired
+
+_COLOURS = (
+    "#444444",
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#7b3294",
+)  # after Okabe and Ito
+_DASHES = ("-", "--", ":", "-.")  # modes often lie on top of each other
+_STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "text.parse_math": False,  # labels can be folder names
+    "svg.hashsalt": "fpharness",
+}
+_MOST_POINTS = 600
+_LINEAR_UP_TO = 0.01  # in nats a token
+
+Curve = tuple[np.ndarray, np.ndarray]  # updates, and a value at each
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    svg: bytes
+    wide: bool
+
+
+def colours_of(labels: Iterable[str]) -> dict[str, str]:
+    return dict(zip(labels, cycle(_COLOURS)))
+
+
+def _each(groups: Groups) -> Iterator[tuple[Sequence[RunRecord], dict[str, Any]]]:
+    for (label, colour), dash in zip(colours_of(groups).items(), cycle(_DASHES)):
+        if records := [record for record in groups[label] if record.figures.attempts]:
+            # matplotlib leaves a label out of the legend if it begins with an underscore
+            yield records, {"label": f" {label}", "color": colour, "linestyle": dash, "linewidth": 1.6}
+
+
+def _line(axes: Axes, curves: Sequence[Curve], style: dict[str, Any]) -> None:
+    """The mean over seeds, inside a band from the least to the greatest. Each seed counts as far as it has come."""
+    if curves := [(updates, values) for updates, values in curves if len(updates)]:
+        first, last = min(updates[0] for updates, _ in curves), max(updates[-1] for updates, _ in curves)
+        at = np.unique(np.linspace(first, last, _MOST_POINTS).round())
+        values = np.ma.masked_invalid([np.interp(at, *curve, right=np.nan) for curve in curves])
+        axes.plot(at, values.mean(0), **style)
+        axes.fill_between(at, values.min(0), values.max(0), color=style["color"], alpha=0.12, linewidth=0)
+
+
+def extremes(updates: np.ndarray, values: np.ndarray, highest: bool = True) -> Curve:
+    """Few enough points to draw, each the extreme of its stretch, so that thinning drops no spike."""
+    stretches = np.array_split(np.arange(len(values)), min(_MOST_POINTS, len(values))) if len(values) else []
+    ranked = np.nan_to_num(values if highest else -values, nan=-np.inf)
+    chosen = np.array([stretch[ranked[stretch].argmax()] for stretch in stretches], int)
+    return updates[chosen], values[chosen]
+
+
+def _loss(axes: Axes, groups: Groups) -> None:
+    for records, style in _each(groups):
+        for trace in (record.trace for record in records):
+            axes.plot(*extremes(trace.ends, trace.highest_loss), color=style["color"], linewidth=0.5, alpha=0.35)
+        _line(axes, [(record.trace.ends, record.loss_curve) for record in records], style | {"zorder": 3})
+    axes.set(xlabel="Update", ylabel="Loss per target token")
+
+
+def _minus(baseline: RunRecord, record: RunRecord) -> Curve:
+    if not len(baseline.loss_curve):
+        return np.empty(0), np.empty(0)
+    shared = record.trace.ends <= baseline.trace.ends[-1]
+    updates = record.trace.ends[shared]
+    return updates, record.loss_curve[shared] - np.interp(updates, baseline.trace.ends, baseline.loss_curve)
+
+
+def _difference(axes: Axes, groups: Groups) -> None:
+    baseline = next(iter(groups.values()))
+    for records, style in _each(groups):
+        if records[0] not in baseline:
+            _line(axes, [_minus(a, b) for a, b in paired(baseline, records)], style)
+    if np.abs(axes.get_ylim()).max() > 10 * _LINEAR_UP_TO:  # else a bad arm would flatten the rest
+        axes.set_yscale("symlog", linthresh=_LINEAR_UP_TO)
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.axhline(0, color=_COLOURS[0], linewidth=0.8)
+    axes.set(xlabel="Update", ylabel="Loss minus the baseline's")
+
+
+def skip_marks(records: Sequence[RunRecord]) -> np.ndarray:
+    """[mark, 2]: an update and a power of 2 for every skip. Only those that would print as one mark are merged."""
+    updates = np.concatenate([record.tracer.skip_updates for record in records])
+    powers = np.log2(np.concatenate([record.tracer.skip_scales for record in records]))
+    places = np.stack([updates * _MOST_POINTS // updates.max(initial=1), (powers * 8).round()], 1)
+    return np.stack([updates, powers], 1)[np.unique(places, axis=0, return_index=True)[1]]
+
+
+def _scale(axes: Axes, groups: Groups) -> None:
+    for records, style in _each(groups):
+        if records[0].recipe.precision.plan.scaled or any(record.figures.skipped for record in records):
+            trace = records[0].trace
+            (lows, low), (highs, high) = (
+                extremes(trace.ends, trace.lowest_scale, highest=False),
+                extremes(trace.ends, trace.highest_scale),
+            )
+            updates, scales = np.concatenate([lows, highs]), np.concatenate([low, high])
+            order = np.argsort(updates, kind="stable")
+            axes.step(updates[order], np.log2(scales[order]), where="post", **style)
+            axes.plot(*skip_marks(records).T, "x", color=style["color"], markersize=5)
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="Update", ylabel="Loss scale, as a power of 2")
+
+
+def _exponents(axes: Axes, groups: Groups) -> None:
+    for (record, *_), style in _each(groups):
+        if record.last_probe:
+            histograms = [h for layer in record.last_probe.layers.values() for h in layer.histograms()]
+            counts: Counter[int] = Counter()
+            for histogram in histograms:
+                counts.update(dict(enumerate(histogram.counts, histogram.lowest_exponent)))
+            total, span = sum(histogram.values for histogram in histograms), range(-44, 20)
+            style["label"] += f" ({1 - counts.total() / total:.1%} zero)"
+            axes.step(span, [100 * counts[exponent] / total for exponent in span], where="post", **style)
+    for start, end, label, colour in (
+        (-44, -24, "lost", "#d55e00"),
+        (-24, -14, "subnormal", "#e69f00"),
+        (16, 20, "inf", "#d55e00"),
+    ):
+        axes.axvspan(start, end, color=colour, alpha=0.1, linewidth=0)
+        axes.text(
+            (start + end) / 2, 1.01, label, transform=axes.get_xaxis_transform(), ha="center", va="bottom", size=8
+        )
+    axes.set(xlabel="Scaled gradient, as a power of 2", ylabel="Share of values (%)", xlim=(-44, 20))
+
+
+def _speed(axes: Axes, groups: Groups) -> None:
+    for records, style in _each(groups):
+        window = int(records[0].trace.updates.sum()) // 10
+        traces = [record.trace for record in records]
+        _line(axes, [(t.ends, t.smoothed(t.tokens, window) / t.smoothed(t.seconds, window)) for t in traces], style)
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.set(xlabel="Update", ylabel="Tokens per second", ylim=(0, None))
+
+
+_PLOTS: tuple[tuple[str, str, Callable[[Axes, Groups], None]], ...] = (
+    (
+        "Paired difference over training",
+        "The smoothed training loss minus that of the baseline's run with the same seed. A line is the mean over "
+        "seeds, and its band their range.",
+        _difference,
+    ),
+    ("Training loss", "Thick lines are smoothed. Thin ones follow the highest single updates of each run.", _loss),
+    ("Skips and the loss scale", "The scale of the first seed. A cross is a skipped attempt, in any seed.", _scale),
+    (
+        "Gradients against FP16's range",
+        "Weight and activation gradients at the first seed's last probe. In FP16, a value left of the subnormal band "
+        "becomes zero. An arm without loss scaling shows where gradients lie unscaled.",
+        _exponents,
+    ),
+    ("Speed", "Unpadded source and target tokens, smoothed.", _speed),
+)
+
+
+def draw_plots(groups: Groups, shared_cores: bool) -> list[Plot]:
+    """Each plot that has something to show."""
+    plots = []
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        for title, caption, draw in _PLOTS:
+            wide = draw is _difference
+            figure, image = Figure(figsize=(10.3, 3.2) if wide else (5, 3.3), layout="constrained"), io.BytesIO()
+            draw(axes := figure.subplots(), groups)
+            if draw is not _exponents:
+                axes.xaxis.set_major_locator(MaxNLocator(10 if wide else 5, integer=True, steps=[1, 2, 5, 10]))
+                axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+            if draw is _speed and shared_cores:
+                caption += " Some of these runs shared the cores, so this does not compare the arms."
+            if labels := axes.get_legend_handles_labels()[1]:
+                columns = (120 if wide else 56) // (max(map(len, labels)) + 6)
+                figure.legend(loc="outside lower center", ncols=max(1, columns))
+                figure.savefig(image, format="svg", metadata={"Date": None})
+                plots.append(Plot(title, caption, image.getvalue(), wide))
+    return plots

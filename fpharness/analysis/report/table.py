@@ -1,0 +1,177 @@
+"""A comparison as rows of text, for the terminal, Markdown and HTML alike. Modes are columns, so it stays narrow."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fpharness.analysis.comparison_result import (
+    ComparisonResult,
+    HeldOutLoss,
+    LossFigures,
+    ModeFigures,
+    Ratio,
+    Spread,
+)
+from fpharness.analysis.speed_and_memory import describe_ratio
+from fpharness.analysis.statistics import nats
+from fpharness.experiments.compare.arms import CONTROL
+from fpharness.experiments.inference import InferenceFigures, InferenceResult
+
+MISSING = "-"
+
+
+def _mean(figure: Spread | None, style: str, unit: float = 1, spread: bool = False) -> str:
+    if figure is None:
+        return MISSING
+    deviation = f" ± {figure.sd / unit:{style}}" if spread and figure.sd is not None else ""
+    return f"{figure.mean / unit:{style}}{deviation}"
+
+
+def _plain(figure: float | None, style: str) -> str:
+    return MISSING if figure is None else f"{figure:{style}}"
+
+
+def _power(scale: float) -> str:
+    mantissa, exponent = math.frexp(scale)
+    return f"2^{exponent - 1}" if mantissa == 0.5 and scale != 1 else f"{scale:.3g}"
+
+
+def _final_scales(figures: ModeFigures) -> str:
+    values = sorted(set(figures.loss_scale.values)) if figures.loss_scale else []
+    return " to ".join(_power(value) for value in dict.fromkeys(values[:1] + values[-1:])) or MISSING
+
+
+def _time_to_loss(figures: ModeFigures) -> str:
+    reached = figures.seconds_to_baseline_loss or not figures.bleu
+    return _mean(figures.seconds_to_baseline_loss, ",.1f") if reached else "not reached"
+
+
+def _held_out(cell: Callable[[HeldOutLoss], str]) -> Callable[[ModeFigures | InferenceFigures], str]:
+    return lambda figures: cell(figures.held_out_loss) if figures.held_out_loss else MISSING
+
+
+def _difference(figures: LossFigures | None) -> str:
+    return MISSING if figures is None or figures.difference is None else nats(figures.difference)
+
+
+def _bounds(figures: LossFigures | None) -> str:
+    if figures is None or figures.low is None or figures.high is None:
+        return MISSING
+    return f"{nats(figures.low)} to {nats(figures.high)}"
+
+
+def _timed(cell: Callable[[ModeFigures], str]) -> Callable[[ModeFigures], str]:
+    return lambda figures: cell(figures) + " (shared)" * bool(figures.shared_cores and cell(figures)[0].isdigit())
+
+
+def _ratio(ratio: Ratio | None) -> str:
+    return describe_ratio(ratio) if ratio else MISSING
+
+
+def verdict_shown(figures: ModeFigures) -> str:
+    return "not run" if not figures.runs else figures.held_out_loss.verdict if figures.held_out_loss else MISSING
+
+
+_LOSS_ROWS: dict[str, Callable[[HeldOutLoss], str]] = {
+    "Held-out loss": lambda loss: _plain(loss.loss, ".4f"),
+    "Loss difference": _difference,
+    "Its interval": _bounds,
+    "Perplexity": lambda loss: _plain(loss.perplexity, ".5g"),
+}
+_ROWS: dict[str, Callable[[ModeFigures], str]] = {
+    "Verdict": verdict_shown,
+    **{label: _held_out(cell) for label, cell in _LOSS_ROWS.items()},
+    "Difference, run in FP32": _held_out(lambda loss: _difference(loss.in_fp32)),
+    "BLEU": lambda f: _mean(f.bleu, ".2f", spread=True),
+    "BLEU difference": lambda f: _plain(f.difference, "+z.2f"),
+    "Its 95% interval": lambda f: "{:+z.2f} to {:+z.2f}".format(*f.interval) if f.interval else MISSING,
+    "By BLEU alone": lambda f: f.verdict if f.difference is not None else MISSING,
+    "chrF": lambda f: _mean(f.chrf, ".2f", spread=True),
+    "Speed ratio": lambda f: _ratio(f.speed_ratio),
+    "Memory ratio": lambda f: _ratio(f.memory_ratio),
+    "Tokens per second": _timed(lambda f: _mean(f.tokens_per_second, ",.0f", spread=not f.shared_cores)),
+    "Seconds to baseline loss": _timed(_time_to_loss),
+    "Peak memory (MiB)": lambda f: _mean(f.peak_memory_bytes, ",.0f", 2**20),
+    "Bytes per parameter": lambda f: _plain(f.bytes_per_parameter, ".3g"),
+    "Skips per run": lambda f: _mean(f.skipped, ".1f"),
+    "Scale changes per run": lambda f: _mean(f.scale_changes, ".1f"),
+    "Final loss scale": _final_scales,
+    "Gradient error": lambda f: _plain(f.gradient_error, ".3%"),
+    "Underflow share": lambda f: _plain(f.underflow_share, ".3%"),
+}
+
+
+def rows_of(comparison: ComparisonResult) -> list[list[str]]:
+    """The header, then each row that has any figure."""
+    rows = [[label, *map(cell, comparison.modes.values())] for label, cell in _ROWS.items()]
+    return [["", *comparison.modes], *(row for row in rows if set(row[1:]) != {MISSING})]
+
+
+def inference_rows(result: InferenceResult) -> list[list[str]]:
+    cells: dict[str, Callable[[InferenceFigures], str]] = {
+        "Verdict": lambda f: f.held_out_loss.verdict,
+        **{label: _held_out(cell) for label, cell in _LOSS_ROWS.items()},
+        "BLEU": lambda f: _plain(f.bleu, ".2f"),
+        "chrF": lambda f: _plain(f.chrf, ".2f"),
+        "Translations changed": lambda f: _plain(f.changed, ","),
+    }
+    return [["", *result.modes], *([label, *map(cell, result.modes.values())] for label, cell in cells.items())]
+
+
+def title_of(comparison: ComparisonResult) -> str:
+    seeds = max(len(figures.seeds) for figures in comparison.modes.values())
+    corpus = " (synthetic corpus)" if comparison.synthetic else ""
+    split = "validation" if comparison.scored_on == "val" else "test"
+    return f"{comparison.recipe}{corpus}, {seeds} seed{'s' * (seeds != 1)}, with BLEU and chrF on the {split} set"
+
+
+@dataclass(frozen=True)
+class Finding:
+    label: str
+    verdict: str
+    sentences: list[str]
+
+
+def findings_of(comparison: ComparisonResult) -> list[Finding]:
+    findings = []
+    for label, figures in comparison.modes.items():
+        if (verdict := verdict_shown(figures)) == "baseline" or not (loss := figures.held_out_loss):
+            continue
+        by_bleu = loss.difference is None or figures.verdict in {"worse", "better"} - {verdict}  # else it adds nothing
+        bleu = (
+            f"By BLEU alone: {figures.verdict}. {figures.reason}" if by_bleu and figures.difference is not None else ""
+        )
+        if label == CONTROL:  # its speed is the baseline's
+            sentences = ["It is the baseline with its initial weights nudged, so it shows what rounding alone does."]
+            sentences += [loss.reason, bleu]
+        else:
+            sentences = [loss.reason, figures.unpaired or "", bleu, figures.cost or ""]
+        findings.append(Finding(label, verdict, [sentence for sentence in sentences if sentence]))
+    return findings
+
+
+def notes_of(comparison: ComparisonResult) -> list[str]:
+    """What goes under the findings."""
+    shared = any(figures.shared_cores for figures in comparison.modes.values())
+    timings = "Timings marked (shared) include runs that did not have the machine to themselves." * shared
+    return [note for note in (comparison.hardware_note, timings) if note]
+
+
+def to_markdown(comparison: ComparisonResult) -> str:
+    def escaped(text: str) -> str:
+        return "".join(f"\\{char}" if char in "\\|<>[]*`&" else char for char in " ".join(text.split()))
+
+    header, *rows = rows_of(comparison)
+    lines = [f"| {' | '.join(map(escaped, row))} |" for row in (header, ["---", *["---:"] * (len(header) - 1)], *rows)]
+    findings = [
+        f"- **{escaped(f.label)}**: {f.verdict}. {escaped(' '.join(f.sentences))}" for f in findings_of(comparison)
+    ]
+    parts = (
+        f"# {escaped(title_of(comparison))}",
+        escaped(f"{comparison.answer or ''} {comparison.scope or ''}"),
+        *(f"**Warning:** {escaped(warning)}" for warning in comparison.warnings or ()),
+        "\n".join(lines),
+        "\n".join(findings),
+        *notes_of(comparison),
+    )
+    return "\n\n".join(filter(None, parts)) + "\n"

@@ -1,0 +1,114 @@
+"""Whether an arm is worth it: its speed and its memory against the baseline's, and how far those can be trusted."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fpharness.analysis.bleu import student_quantile
+from fpharness.analysis.comparison_folder import Sharing
+from fpharness.analysis.comparison_result import Ratio
+from fpharness.analysis.records import Pairs, RunRecord, paired
+
+MOST_OTHER_WORK = 0.05  # of the cores; above this, a run has shared them
+
+
+def shared_cores(record: RunRecord, sharing: Sharing) -> bool:
+    name = record.run.path.name
+    return name in sharing.side_by_side or sharing.other_work.get(name, 0) > MOST_OTHER_WORK
+
+
+def _emulates_narrow(record: RunRecord) -> bool:
+    real = record.summary.hardware.narrow_units if record.summary else []
+    return any(mode.operands and mode.name not in real for mode in record.recipe.precision.plan.modes)
+
+
+def _emulated_halves(record: RunRecord) -> set[str]:
+    units, modes = record.summary.hardware.half_units if record.summary else {}, record.recipe.precision.plan.modes
+    return {mode.compute.name for mode in modes if units.get(mode.compute.name) is False}
+
+
+def is_emulated(record: RunRecord) -> bool:
+    """Whether some product was rounded to its format in software, and multiplied in a wider one."""
+    return _emulates_narrow(record) or bool(_emulated_halves(record))
+
+
+def hardware_note(records: Sequence[RunRecord]) -> str | None:
+    if not (emulated := [record for record in records if is_emulated(record)]):
+        return None
+    if any(map(_emulates_narrow, emulated)):
+        return (
+            "An emulated format is rounded in software, and multiplied in a wider one. "
+            "The numerics carry over to hardware that has it. The speed and the peak memory do not."
+        )
+    lacking = " or ".join(sorted({name for record in emulated for name in _emulated_halves(record)}))
+    return (
+        f"This hardware has no matrix units for {lacking}, so those products are widened and rounded. "
+        "The numerics carry over to hardware that has them. The speed and the peak memory do not."
+    )
+
+
+def _ratio(pairs: Pairs, figure: Callable[[RunRecord], float | None]) -> Ratio | None:
+    logs = {b.recipe.seed: math.log(y / x) for a, b in pairs if (x := figure(a)) and (y := figure(b))}
+    if not logs:
+        return None
+    mean, low, high = statistics.fmean(logs.values()), None, None
+    if len(logs) > 1:
+        half = student_quantile(len(logs) - 1) * statistics.stdev(logs.values()) / math.sqrt(len(logs))
+        low, high = math.exp(mean - half), math.exp(mean + half)
+    return Ratio(ratio=math.exp(mean), low=low, high=high, seeds=list(logs))
+
+
+def describe_ratio(ratio: Ratio) -> str:
+    return f"{ratio.ratio:.2f}" + ("" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})")
+
+
+def _direction(ratio: Ratio, above: str, below: str, neither: str) -> str:
+    if ratio.low is None or ratio.high is None:
+        return "one seed gives no interval"
+    return above if ratio.low > 1 else below if ratio.high < 1 else neither
+
+
+@dataclass(frozen=True)
+class Cost:
+    speed: Ratio | None = None  # of the pairs that had the machine to themselves; None if none had
+    memory: Ratio | None = None
+    sentence: str | None = None
+
+
+def _why_untimed(pairs: Pairs, sharing: Sharing) -> str:
+    names = {record.run.path.name for pair in pairs for record in pair}
+    if names & {*sharing.side_by_side}:
+        return "the runs shared the cores or a GPU with each other (--jobs)"
+    if any(shared_cores(record, sharing) for pair in pairs for record in pair):
+        most = max(sharing.other_work.get(name, 0) for name in names)
+        return f"the runs shared the cores with other work, which took up to {most:.0%} of them"
+    return "the runs had different hardware, or different numbers of threads or processes"
+
+
+def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: str, sharing: Sharing) -> Cost:
+    pairs = [(a, b) for a, b in paired(baseline, records) if not (a.diverged or b.diverged)]
+    alike = [(a, b) for a, b in pairs if not (a.summary and b.summary) or a.summary.hardware == b.summary.hardware]
+    alone = [pair for pair in alike if not any(shared_cores(record, sharing) for record in pair)]
+    speed = _ratio(alone, lambda record: record.tokens_per_second)
+    memory = _ratio(alike, lambda record: record.summary.peak_memory_bytes if record.summary else None)
+    if not pairs or (speed is None and alone == pairs):
+        return Cost()
+
+    if speed is None:
+        sentences = [f"Its speed is not known, because {_why_untimed(pairs, sharing)}."]
+    else:
+        direction = _direction(speed, "faster", "slower", "no clear difference")
+        sentences = [f"It trained at {describe_ratio(speed)} times the speed of {name}: {direction}."]
+        if left_out := [pair for pair in pairs if pair not in alone]:
+            why = _why_untimed(left_out, sharing)
+            sentences += [f"That leaves out {len(left_out)} of {len(pairs)} seeds, in which {why}."]
+        elif not all(record.run.path.name in sharing.other_work for pair in alone for record in pair):
+            sentences += ["Whether other work shared the machine was not recorded."]
+    if memory:
+        sentences += [f"Its peak memory was {describe_ratio(memory)} times that of {name}."]
+    if any(is_emulated(record) for pair in pairs for record in pair):
+        sentences += ["The precision is only emulated here, so this says nothing of its worth on real units."]
+    elif speed or memory:
+        sentences += ["This was measured on real units."]
+    return Cost(speed, memory, " ".join(sentences))

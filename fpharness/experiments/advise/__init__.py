@@ -1,0 +1,1 @@
+"""``advise``: how few bits each layer of a trained run needs."""

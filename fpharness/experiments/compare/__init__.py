@@ -1,0 +1,1 @@
+"""``compare``: training a recipe in several arms."""

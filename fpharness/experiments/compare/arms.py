@@ -1,0 +1,149 @@
+"""The arms of a comparison: what each entry of ``--precision`` means, and whether two arms can be compared."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fpharness.analysis.comparison_folder import ComparisonFolder
+from fpharness.analysis.comparison_plan import ComparisonPlan, check_name
+from fpharness.errors import InputError, abridge
+from fpharness.numerics.modes import find_mode
+from fpharness.recipe.files import Keys, changed, keys_of, parse_keys, read_keys, to_toml
+from fpharness.recipe.schema import Recipe
+from fpharness.run.trust import home_of
+from fpharness.training.request import differences
+
+CONTROL = "control"
+NUDGE = 1e-6
+
+# These change the initial weights, the batches or the dropout masks.
+_UNPAIRING = (
+    "model.",
+    "data.source_prefix",
+    "train.dropout_masks",
+    "train.batch_",
+    "train.accumulate",
+    "train.max_length",
+    "train.init_from",
+    "parallel.strategy",
+    "train.r_drop",
+    "train.subword_dropout",
+    "data.train_weights",
+)
+_NO_EFFECT = ("description", "expect.", "seed", "data.dir", "data.downloads", "validation.sentence_losses_every")
+
+
+@dataclass(frozen=True)
+class Arm:
+    label: str
+    keys: Keys  # its changes to the comparison's recipe
+    file: Path | None = None  # if the user has just named one
+
+    @property
+    def is_mode(self) -> bool:
+        return self.keys == {"precision.mode": self.label}
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """A mistake in an arm's keys says which arm it is in."""
+        try:
+            yield
+        except InputError as error:
+            if self.is_mode:
+                raise
+            raise InputError(f"{self.file or f'The arm {self.label}'}: {error}") from None
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        with self.blamed():
+            result = changed(recipe, self.keys)
+            if result.seed != recipe.seed:
+                raise InputError("An arm cannot set seed, because all arms share their seeds. Use --seed.")
+            if not result.train.evaluate:
+                raise InputError("compare needs each run's score, so train.evaluate cannot be false.")
+        return result
+
+
+def stored_arm(label: str, plan: ComparisonPlan, folder: ComparisonFolder) -> Arm:
+    if label not in plan.arms:
+        return Arm(label, {"precision.mode": label})
+    return Arm(label, parse_keys(plan.arms[label], folder.path, f"The arm {label} in {folder.plan_path}"))
+
+
+def _from_file(path: Path) -> Arm:
+    home_of(path)  # it refuses a link out of someone's folder
+    if path.stem.casefold() == CONTROL:
+        raise InputError(f"{path} would be labelled {CONTROL}, which is the nudged baseline's label. Rename the file.")
+    return Arm(check_name(path.stem, "the label of an arm"), read_keys(path), path)
+
+
+def _arm(entry: str, earlier: Sequence[Arm], plan: ComparisonPlan, folder: ComparisonFolder) -> Arm:
+    if entry == CONTROL:
+        if not earlier:
+            raise InputError(f"{CONTROL} repeats the baseline, so it cannot come first. Write fp32,{CONTROL}.")
+        return Arm(CONTROL, earlier[0].keys | {"train.nudge": NUDGE}, earlier[0].file)
+    if entry.casefold().endswith(".toml"):
+        return _from_file(Path(os.path.expanduser(entry)))  # noqa: PTH111 (pathlib raises for an unknown user)
+    try:
+        mode = find_mode(entry).name
+    except InputError as error:
+        if entry in plan.arms:
+            return stored_arm(entry, plan, folder)
+        if Path(entry).is_file():
+            return _from_file(Path(entry))
+        raise InputError(f"{error} An arm can also be {CONTROL}, or a .toml file of recipe keys.") from None
+    return Arm(mode, {"precision.mode": mode})
+
+
+def choose_arms(entries: Iterable[str] | None, plan: ComparisonPlan, folder: ComparisonFolder) -> list[Arm]:
+    """The arms that ``--precision`` names, or else the plan's."""
+    arms = [stored_arm(label, plan, folder) for label in plan.modes] if entries is None else []
+    for entry in entries or ():
+        arms.append(_arm(entry.strip(), arms, plan, folder))
+    labels = [arm.label.casefold() for arm in arms]  # some file systems ignore case
+    for index, arm in enumerate(arms):
+        if labels[index] in labels[:index]:
+            raise InputError(
+                f"Two arms have the label {arm.label}, and --precision needs two or more different ones. "
+                "A file is labelled by its name without .toml, so rename or drop one."
+            )
+        if folder.runs_of(arm.label) and to_toml(stored_arm(arm.label, plan, folder).keys) != to_toml(arm.keys):
+            remedy = "Keep the baseline" if arm.label == CONTROL else "Give this one another file name"
+            raise InputError(
+                f"{folder.path} has runs of an arm {arm.label} with other keys. {remedy}, or choose another --out."
+            )
+    if len(arms) < 2:
+        raise InputError("--precision needs two or more different modes, as in fp32,fp16.")
+    return arms
+
+
+def with_arms(plan: ComparisonPlan, arms: Sequence[Arm]) -> ComparisonPlan:
+    """The plan remembers an arm that is left out, since its runs stay."""
+    labels = [arm.label for arm in arms]
+    kept = {label: text for label, text in plan.arms.items() if label not in labels}
+    texts = {arm.label: to_toml(arm.keys) for arm in arms if not arm.is_mode}
+    return plan.model_copy(update={"modes": labels, "arms": kept | texts})
+
+
+def changes_from(baseline: Recipe, recipe: Recipe) -> Keys:
+    """The keys in which a recipe trains differently, with its values. None is a key that it leaves unset."""
+    keys = keys_of(recipe)
+    changes = {key: keys.get(key) for key in differences(baseline, recipe) if not key.startswith(_NO_EFFECT)}
+    if len({Path(each.model.arch).name for each in (baseline, recipe)}) == 1 and "model_class.py:" in recipe.model.arch:
+        changes.pop("model.arch", None)  # each run has its own copy
+    return changes
+
+
+def why_unpaired(baseline: Recipe, recipe: Recipe, same_training_pairs: bool) -> str | None:
+    """What gives an arm other initial weights, batches or dropout masks than the baseline, if anything does."""
+    causes = [key for key in changes_from(baseline, recipe) if key.startswith(_UNPAIRING) and key != "model.dropout"]
+    causes += [] if same_training_pairs else ["the training data"]
+    return f"it changes {abridge(causes)}" if causes else None
+
+
+def explain_unpaired(cause: str) -> str:
+    return (
+        f"It is not paired with the baseline, because {cause}. The interval holds, but it includes the noise of "
+        "different seeds, and is wider."
+    )

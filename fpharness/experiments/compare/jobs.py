@@ -1,0 +1,124 @@
+"""Training a comparison's runs, each in a process of its own, and noting which of them shared the machine."""
+
+import os
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
+from fpharness.errors import StoppedError
+from fpharness.machine.launch import pass_on, start_child
+from fpharness.machine.load import LoadWatch, core_count
+from fpharness.machine.signals import deferred_signals
+from fpharness.observer import Observer
+from fpharness.run.events import last_update
+from fpharness.run.folder import RunFolder
+from fpharness.storage import write_file
+
+
+@dataclass(frozen=True)
+class Job:
+    label: str
+    seed: int
+    run: RunFolder
+    arguments: Sequence[str]  # of `train`
+    updates: int
+
+    @property
+    def done(self) -> bool:
+        return self.run.summary_path.exists()
+
+    @property
+    def log_path(self) -> Path:
+        return self.run.path.with_name(f"{self.run.path.name}.log")
+
+
+def places_for(device: str, gpus: int, jobs: int, nproc: int) -> list[str]:
+    """The device of each run that goes on at once. Plain ``cuda`` spreads them, and each takes ``nproc`` GPUs."""
+    if device != "cuda":
+        return [device] * jobs
+    return [f"cuda:{slot % max(1, gpus // nproc) * nproc}" for slot in range(jobs)]
+
+
+def _environment(processes: int) -> dict[str, str]:
+    """A child imports from where we do, and not from the working directory, which may be someone's comparison."""
+    paths = filter(None, (str(Path(sys.path[0]).absolute()), os.environ.get("PYTHONPATH")))
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, core_count() // processes)))}
+    return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)} | (threads if processes > 1 else {})
+
+
+@dataclass
+class _Running:
+    job: Job
+    place: str
+    child: subprocess.Popen[bytes]
+    load: LoadWatch | None  # if it is the only run on a CPU
+
+
+class Pool:
+    def __init__(self, folder: ComparisonFolder, device: str, jobs: int, nproc: int, observer: Observer) -> None:
+        self._folder, self._nproc, self._observer = folder, nproc, observer
+        self.places = places_for(device, torch.cuda.device_count() if device == "cuda" else 0, jobs, nproc)
+        self._running: list[_Running] = []
+
+    def train(self, jobs: Sequence[Job], ended: Callable[[Job, int], None]) -> None:
+        """``ended`` hears of each job and its exit status. A signal is passed on, and the runs save."""
+        waiting, free, passed_on = deque(jobs), self.places[: len(jobs)], False
+        environment = _environment(len(free) * self._nproc)
+        total, done = sum(job.updates for job in jobs), 0
+        try:
+            with deferred_signals() as stop:
+                while self._running or (waiting and not stop.signal_number):
+                    while waiting and free and not stop.signal_number:
+                        self._start(waiting.popleft(), free.pop(0), environment)
+                    if stop.signal_number and not passed_on:
+                        passed_on = True
+                        for running in self._running:
+                            pass_on(running.child, stop.signal_number)
+                    time.sleep(0.1)
+                    for running in [running for running in self._running if running.child.poll() is not None]:
+                        self._end(running)
+                        free.append(running.place)
+                        done += running.job.updates
+                        if not stop.signal_number:
+                            ended(running.job, running.child.returncode)
+                    under_way = sum(min(last_update(r.job.run.events_path), r.job.updates) for r in self._running)
+                    self._observer.progress("Comparing", min(done + under_way, total - 1), total)
+                if stop.signal_number:
+                    raise StoppedError(stop.signal_number, saved=True)
+        finally:
+            for running in self._running:
+                running.child.kill()
+                running.child.communicate()
+        self._observer.progress("Comparing", 1, 1)
+
+    def _start(self, job: Job, place: str, environment: dict[str, str]) -> None:
+        resuming, neighbours = job.run.info_path.exists(), [r.job for r in self._running if r.place == place]
+        sharing, name = self._folder.sharing(), job.run.path.name
+        side_by_side = [other for other in sharing.side_by_side if resuming or other != name]
+        side_by_side += [each.run.path.name for each in (*neighbours, job) if neighbours]
+        other_work = {other: share for other, share in sharing.other_work.items() if resuming or other != name}
+        # Written first, so that a kill cannot leave a run that shared its cores looking as if it had not.
+        Sharing(side_by_side=sorted({*side_by_side}), other_work=other_work).write(self._folder.sharing_path)
+
+        arguments = ["train", "--out", str(job.run.path.absolute()), "--device", place, "--nproc", str(self._nproc)]
+        load = LoadWatch() if place == "cpu" else None
+        if job.log_path.exists():  # a fresh copy, in case the file has another name elsewhere
+            write_file(job.log_path, job.log_path.read_bytes())
+        with job.log_path.open("ab") as log:
+            child = start_child([*arguments, *["--resume"] * resuming, *job.arguments], environment, log)
+        self._running.append(_Running(job, place, child, load))
+
+    def _end(self, running: _Running) -> None:
+        running.child.communicate()
+        self._running.remove(running)
+        sharing, name = self._folder.sharing(), running.job.run.path.name
+        if running.load and name not in sharing.side_by_side and (share := running.load.share_of_others()) is not None:
+            other_work = sharing.other_work | {name: round(max(share, sharing.other_work.get(name, 0)), 3)}
+            sharing.model_copy(update={"other_work": other_work}).write(self._folder.sharing_path)

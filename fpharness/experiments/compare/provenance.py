@@ -1,0 +1,91 @@
+"""What it takes to repeat a comparison: the command, the settings, the data, the software and the machine."""
+
+import json
+import math
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fpharness.analysis import limits
+from fpharness.analysis.comparison_plan import ComparisonPlan
+from fpharness.analysis.metrics import Evidence
+from fpharness.errors import InputError
+from fpharness.experiments.compare.arms import CONTROL
+from fpharness.recipe.files import changed, keys_of, load_recipe, shipped_names, to_toml
+from fpharness.recipe.schema import Recipe
+from fpharness.run.hardware import Hardware
+from fpharness.training.request import differences
+
+
+@dataclass(frozen=True)
+class Provenance:
+    commands: list[str]
+    files: dict[str, str]  # the arms' TOML, by the name that the command gives it
+    recipe_name: str
+    settings: str  # the whole recipe, as TOML
+    hashes: dict[str, str]  # of each split's pairs
+    versions: list[str]  # more than one if the runs differ, as with the hardware
+    hardware: list[str]
+
+
+def _literal(value: Any) -> str:
+    return "none" if value is None else "inf" if value == math.inf else json.dumps(value, ensure_ascii=False)
+
+
+def _recipe_words(name: str, recipe: Recipe) -> list[str]:
+    """A shipped recipe and the changes to it, if those give this recipe; or else the file."""
+    with suppress(InputError):
+        if name in shipped_names():
+            start = {"model.pretrained": recipe.model.pretrained} if recipe.model.pretrained else {}
+            shipped, keys = load_recipe(name, {"precision.on_overflow": "retry"} | start), keys_of(recipe)
+            changes = {key: keys.get(key) for key in differences(shipped, recipe)}
+            if changed(shipped, changes) == recipe and "data.downloads" not in changes:
+                return [
+                    name,
+                    *(word for model in start.values() for word in ("--pretrained", model)),
+                    *(word for key, value in changes.items() for word in ("--set", f"{key}={_literal(value)}")),
+                ]
+    return [f"{name}.toml"]
+
+
+def _command(plan: ComparisonPlan, recipe: Recipe, evidence: Evidence) -> str:
+    entries = [f"{label}.toml" if label in plan.arms and label != CONTROL else label for label in plan.modes]
+    words = ["fpharness", "compare", *_recipe_words(plan.name, recipe), "--precision", ",".join(entries)]
+    for flag, value, default in (
+        ("--seeds", max(plan.seeds, *map(len, evidence.groups.values())), limits.DEFAULT_SEEDS),
+        ("--loss-margin", evidence.loss_margin, limits.DEFAULT_LOSS_MARGIN),
+        ("--margin", evidence.margin, limits.DEFAULT_MARGIN),
+        ("--nproc", plan.nproc, 1),
+    ):
+        words += [flag, str(value)] * (value != default)
+    return shlex.join(words)
+
+
+def _describe(hardware: Hardware) -> str:
+    units = " and ".join(name for name, native in hardware.half_units.items() if native) or "no half-precision"
+    threads = f"{hardware.threads} thread{'s' * (hardware.threads != 1)}"
+    processes = f" in each of {hardware.processes} processes" * (hardware.processes > 1)
+    return f"{hardware.name} ({hardware.device}), {threads}{processes}, with {units} units; {hardware.system}"
+
+
+def provenance_of(evidence: Evidence) -> Provenance:
+    records = [record for records in evidence.groups.values() for record in records]
+    summaries = [record.summary for record in records if record.summary]
+    if evidence.folder and (plan := evidence.folder.plan()):
+        name, recipe = plan.name, evidence.folder.recipe(plan)
+        commands = [_command(plan, recipe, evidence)]
+        files = {f"{label}.toml": plan.arms[label] for label in plan.modes if label in plan.arms and label != CONTROL}
+    else:
+        name, recipe, files = "recipe", records[0].recipe, {}
+        commands = [shlex.join(["fpharness", "train", str(record.run.recipe_path)]) for record in records]
+    versions = (", ".join(f"{name} {number}" for name, number in summary.versions) for summary in summaries)
+    return Provenance(
+        commands=commands,
+        files=files,
+        recipe_name=f"{name}.toml",
+        settings=to_toml(keys_of(recipe)),
+        hashes=records[0].corpus,
+        versions=list(dict.fromkeys(versions)),
+        hardware=list(dict.fromkeys(_describe(summary.hardware) for summary in summaries)),
+    )
