@@ -54,6 +54,7 @@ def forward_ad_is_active() -> bool:
 
 # A tensor's memory. The CPU kernels are off if any name is missing.
 has_storage = _find("torch._C:_has_storage", lambda tensor: False)
+is_view = _find("torch:Tensor._is_view")
 is_zero_tensor = _find("torch:Tensor._is_zerotensor")
 _storage_address = _find("torch._C:_storage_address")
 _storage_use_count = _find("torch._C:_storage_Use_Count")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpharness.kernels.dispatch.compiling import traced_only_inline
 from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.numerics.histogram import Rounding
 from fpharness.numerics.modes import Mode
@@ -56,6 +57,7 @@ _OUTERMOST = Context()
 _CURRENT = ContextVar("surroundings", default=_OUTERMOST)
 
 
+@traced_only_inline
 def current_context() -> Context:
     return Context(None) if torch.compiler.is_compiling() else _CURRENT.get()
 

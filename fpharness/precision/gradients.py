@@ -16,7 +16,7 @@ from fpharness.precision.evaluation import Evaluation, add_balanced, add_gradien
 from fpharness.precision.leaves import BackwardPass, Leaf, carry, reveal
 from fpharness.precision.ranks import Gradients, ProcessLayout, Ranks, Stages
 from fpharness.precision.skips import SkipRecord
-from fpharness.torch_compat import without_function_modes
+from fpharness.torch_compat import has_storage, is_view, shares_its_storage, without_function_modes
 
 
 @dataclass(eq=False)
@@ -51,6 +51,7 @@ class Accumulator:
         self._fed: dict[Leaf, int] = {}  # the generation of each gradient that those have added to
         self._named: dict[str, Gradients] = {}  # by loss, under a balancer
         self._named_scale = 1.0
+        self._inputs: set[Leaf] = set()  # plain tensors that the passes have reached, watched until the update
         self._before_cut: set[Leaf] = set()  # the caller may carry the last backward pass on to these
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,6 +92,7 @@ class Accumulator:
             leaf.clear()
         elif reached_unseen:
             leaf.carried = self._scale
+            leaf.look()
 
     def _expect_chained(self, before_cut: set[Leaf]) -> None:
         self._before_cut, everywhere = before_cut, self._staged
@@ -127,8 +129,9 @@ class Accumulator:
         if batch is not None:
             batch.backpropagated = True
         own = [leaf for leaf in self.leaves.values() if leaf.param.requires_grad]
-        reached = {Leaf.of(tensor) for tensor in behind if isinstance(tensor, nn.Parameter) or Leaf.on(tensor)}
+        reached = {Leaf.of(tensor) for tensor in behind if not self._is_cut(tensor)}
         others = list(reached.difference(own))
+        self._inputs |= {leaf for leaf in others if not isinstance(leaf.param, nn.Parameter)}
         self._expect_chained(set(own) - reached if len(reached) < len(behind) else set())
         for leaf in own + others:
             leaf.notice_drop()
@@ -140,6 +143,12 @@ class Accumulator:
             _choose_gradient_types(own, visible)
         end = partial(self._end, (own + others if visible else others) if in_bulk else [])
         BackwardPass(scale if self._scaling else None, in_bulk, end).begin(own + others)
+
+    def _is_cut(self, tensor: Tensor) -> bool:
+        """A stage's input or a detached activation keeps the scale, for the backward pass that goes on from it."""
+        if isinstance(tensor, nn.Parameter) or Leaf.on(tensor):
+            return False
+        return self._staged or (has_storage(tensor) and shares_its_storage(tensor) and not is_view(tensor))
 
     def _end(self, shown: list[Leaf]) -> None:
         reveal(shown)
@@ -206,7 +215,9 @@ class Accumulator:
     def clear(self) -> None:
         for leaf in self.leaves.values():
             leaf.clear()
-        self._batches, self._fed, self._named = [], {}, {}
+        for leaf in (leaf for leaf in self._inputs if not leaf.owners):
+            leaf.leave(self)
+        self._batches, self._fed, self._named, self._inputs = [], {}, {}, set()
         self._expect_chained(set())
 
     def settle(
@@ -217,6 +228,11 @@ class Accumulator:
         held = [leaf for leaf in self.leaves.values() if leaf.param.grad is not None]
         self._ranks = self._ranks or self._layout.meet(params, self._scale, bool(self._batches), bool(held))
         self._catch_up()
+        if self._skips.scaled and held and not any(leaf.accumulating for leaf in held):
+            self._refuse(
+                "These gradients were assigned, so the wrapper cannot tell whether they carry the loss scale. "
+                "Call wrapper.scale(loss).backward(), after which grad may be changed."
+            )
         # Whichever needs no conversion, except that all ranks must choose alike.
         scale = self._scale if self._layout.joined or self._named or any(leaf.carried != 1 for leaf in held) else 1.0
         arrived = {name: leaf.norm for name, leaf in self.leaves.items() if leaf.norm is not None}
@@ -224,8 +240,9 @@ class Accumulator:
         self.clear()
         loss = sum((batch.loss.to(self._zero().device) for batch in batches), self._zero())
         measured = partial(measure, self.ranks, loss=loss, scale=scale, p=self._norm_type)
-        combined = partial(self.ranks.combine, params={n: p for n, p in params.items() if p not in reduced})
-        gradients = {name: gradients[name] for name in gradients if params[name] in reduced} | combined(gradients)
+        averaged = self.ranks.alike(gradients, {name: param for name, param in params.items() if param in reduced})
+        combined = partial(self.ranks.combine, params={name: params[name] for name in params if name not in averaged})
+        gradients = {name: gradients[name] for name in gradients if name in averaged} | combined(gradients)
         norms = {}
         if balancer is not None:
             parts = {name: measured(combined(named.pop(name, {}))) for name in self.ranks.union(list(named))}

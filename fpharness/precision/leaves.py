@@ -66,6 +66,7 @@ class Leaf:
         self.param = param
         self.owners: WeakSet[Any] = WeakSet()
         self.needs_scale = False  # its mode has loss scaling
+        self.needs_wrapper = False  # which combines the ranks' gradients
         self.chained_to: LossScaler | None = None  # a plain backward pass brings this scale along, as in a pipeline
         self.claim: Callable[[], BackwardPass | None] = _no_pass
         self.arrived_with = 1.0  # the scale that was taken out of the gradient that is arriving
@@ -82,7 +83,7 @@ class Leaf:
     def _forget(self) -> None:
         self.generation += 1
         self.carried = 1.0  # the scale that is in grad now
-        self.unchecked = False  # it may have overflowed, so only a wrapper may apply it
+        self.unchecked = False  # it may have overflowed, or be one rank's, so only a wrapper may apply it
         self.unannounced = False  # it needs the scale, and came from a plain backward pass
         self.norm: Tensor | None = None  # before the user's code could change it; not finite after any overflow
         self._seen: tuple[int, int] | None = None
@@ -98,7 +99,8 @@ class Leaf:
 
     def leave(self, owner: Any) -> None:
         self.owners.discard(owner)
-        self.needs_scale, self.chained_to = False, None
+        self.needs_scale = self.needs_wrapper = False
+        self.chained_to = None
         for handle in () if self.owners else self._handles:
             handle.remove()
 
@@ -129,7 +131,7 @@ class Leaf:
         scaled = running is not None and running.scale is not None
         foreign_shard = is_sharded(self.param) and self.claim() is None  # fully_shard calls only the later hook
         self.unannounced |= (self.needs_scale and running is None) or (scaled and foreign_shard)
-        self.unchecked |= scaled or self.unannounced
+        self.unchecked |= scaled or self.unannounced or self.needs_wrapper
         if running or self.unchecked or self._seen:  # a plain loop without loss scaling is none of our business
             self.look()
 
@@ -138,6 +140,11 @@ class Leaf:
 
     def look(self) -> None:
         self._seen = _identity(self.param.grad)
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether a backward pass has added to ``grad`` since the last update."""
+        return self._seen is not None
 
     @property
     def touched(self) -> bool:
@@ -202,7 +209,7 @@ def _refuse_unchecked(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for param in (param for group in optimizer.param_groups for param in group["params"]):
         if (leaf := Leaf.on(param)) and leaf.unchecked and not leaf.dropped:
             raise ValueError(
-                "optimizer.step() bypasses the loss scale, and would apply an overflow. Call "
+                "optimizer.step() bypasses the loss scale's check for overflow, or the exchange between ranks. Call "
                 "wrapper.step(loss, optimizer), or wrapper.update(optimizer), in its place. Both take a list."
             )
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -44,6 +45,16 @@ class Ranks:
 
     def union(self, names: list[str]) -> list[str]:
         return list(dict.fromkeys(name for part in self.share(names) for name in part))
+
+    def alike(self, gradients: Gradients, params: Mapping[str, Tensor]) -> set[str]:
+        """Those of ``params`` whose gradient has the same norm on every rank."""
+        if not params:
+            return set()
+        found = dict(zip(gradients, norms(list(gradients.values()), 2), strict=True))
+        own = torch.stack([found.get(name, param.new_tensor(-1)).float() for name, param in params.items()])
+        rows = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(rows, own, group=self.group)
+        return set(compress(params, (torch.stack(rows) == own).all(0).tolist()))
 
     def measure(self, gradients: Gradients, loss: Tensor, p: float, exact: bool = False) -> tuple[float, float]:
         """The loss and the gradients' p-norm, equal on every rank, for one exchange and one host synchronisation.
@@ -132,7 +143,7 @@ def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
 class DDPReduction:
     """Lets the user's DDP average the gradients, which overlaps the backward pass, and knows when it has not.
 
-    It cannot serve half weights, since its buckets are FP32, nor a balancer, which keeps each loss's gradient apart.
+    It cannot serve weights whose type has changed since it hooked them, nor a balancer, which keeps gradients apart.
     """
 
     def __init__(self, ddp: DistributedDataParallel, serves: bool) -> None:
@@ -148,7 +159,7 @@ class DDPReduction:
         self._reduced, self._prepared = self._prepared, False
 
     def take_reduced(self) -> Collection[Tensor]:
-        """The parameters whose gradients are averaged already. After ``no_sync``, there are none."""
+        """The parameters whose gradients it should have averaged. After ``no_sync``, there are none."""
         reduced, self._reduced = self._reduced, False
         self._ddp.require_forward_param_sync = True  # it goes on sharing buffers
         return self._params if reduced else ()

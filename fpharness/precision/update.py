@@ -88,12 +88,15 @@ class Wrapper:
         processes = ProcessLayout(process_group, layout, tied, any(map(is_sharded, names.values())))
         modes = modes_by_module(model, plan)
         self.model, self._skips, self._balancer = model, skips, balancer
+        types = [param.dtype for param in names.values()]
         self._weights = Weights(model, modes)
         self._passes = Passes(model, plan, modes, fp32_outputs)
         self._passes.setting.in_bulk = not exposed
         self._accumulator = Accumulator(processes, skips, float(norm_type), exposed)
         self._optimizers = KnownOptimizers(self._accumulator)
-        self._ddp = None if ddp is None else DDPReduction(ddp, not plan.masterless and balancer is None)
+        served = ddp is not None and balancer is None and types == [param.dtype for param in names.values()]
+        self._ddp = None if ddp is None else DDPReduction(ddp, served and not plan.masterless)
+        self._combines = processes.joined and not (processes.sharded or served)
         self._overflows = HiddenOverflows(model, watched and plan.scaled)
         self._wide = WideProducts(model, {module for module, mode in modes.items() if mode.operands})
         self._limits = ScaledLimits()
@@ -103,6 +106,8 @@ class Wrapper:
         self._passes.setting.watching = partial(_watching, self._overflows, self._skips.generator, self._wide)
         for name, param in self.model.named_parameters():
             self._accumulator.include(name, param, own=True)
+        for leaf in self._accumulator.leaves.values():
+            leaf.needs_wrapper = self._combines
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -34,6 +34,8 @@ SPELLINGS = {
     "cast": lambda m, x: x.matmul(m.weight.to(x).T),
     "masked": lambda m, x: torch.mm(x, (m.weight * m.ones).T),
     "joined": lambda m, x: x @ torch.cat(m.weight.chunk(2)).T,
+    "padded": lambda m, x: (x @ torch.cat([m.weight, torch.zeros(8, 32)]).T)[:, :24],
+    "copied into": lambda m, x: x @ torch.empty(24, 32).copy_(m.weight).T,
     "rescaled": lambda m, x: x @ (m.weight * (m.weight.norm() / m.weight.norm()).detach()).T,
     "on the left": lambda m, x: (m.weight @ x.T).T,
     "addmm": lambda m, x: torch.addmm(x.new_zeros(24), x, m.weight.T, beta=2, alpha=4) / 4,
@@ -97,6 +99,8 @@ def test_an_activation_that_has_met_a_weight_is_no_weight(name, caplog):
     ("call", "expected"),
     [
         (lambda m, x: torch.einsum("ai,bi,ai->ab", x, m.weight.clone(), x).float(), "bfloat16"),
+        (lambda m, x: torch.zeros(8, 24).addmm_(x, m.weight.T), "bfloat16"),
+        (lambda m, x: torch.sparse.mm(x.to_sparse(), m.weight.T), "bfloat16"),
         (
             lambda m, x: F.conv1d(F.linear(x, m.weight)[:, None], F.normalize(m.weight)[:, None, :3]),
             "mxfp4 and bfloat16",

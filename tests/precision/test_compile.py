@@ -117,3 +117,10 @@ def test_torch_export_is_told_to_unwrap_first(mode):
     with pytest.raises(AttributeError, match=r"first call unwrap\(\)"):
         torch.export.export(model, (inputs,))
     assert torch.equal(torch.export.export(wrapper.unwrap(), (inputs,)).module()(inputs), expected)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_runs_beside_the_compiled_parts(kind):
+    wrap(model := nn.Sequential(nn.Linear(4, 4), kind(4, 4)), "bf16")
+    inputs = torch.randn(3, 2, 4)
+    assert torch.equal(torch.compile(model, backend="aot_eager")(inputs)[0], model(inputs)[0])

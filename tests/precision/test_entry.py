@@ -117,6 +117,9 @@ MASKINGS = {
     "where, with a tensor": lambda scores, masked: torch.where(masked, torch.tensor(-1e9), scores),
     "added": lambda scores, masked: scores + masked.to(scores.dtype) * -1e9,
     "subtracted": lambda scores, masked: scores - 1e9 * masked.type_as(scores),
+    "divided after": lambda scores, masked: scores.masked_fill(masked, -1e9) / 0.5,
+    "subtracted in place": lambda scores, masked: scores.sub_(masked * 1e9),
+    "made like the scores": lambda scores, masked: scores + masked * scores.new_tensor(-1e9),
     "added in place": added_in_place,
     "assigned": assigned,
 }
@@ -137,8 +140,9 @@ def test_a_row_that_is_all_masked_is_as_in_fp32(mode, name, caplog):
     assert wrapper.step(found.square().mean(), sgd(wrapper)).applied and not caplog.messages
 
 
-def test_a_parametrized_weight_is_exact_outside_a_pass():
-    model = parametrizations.weight_norm(nn.Linear(8, 8))
+@pytest.mark.parametrize("kind", [parametrizations.weight_norm, parametrizations.orthogonal])
+def test_a_parametrized_weight_is_exact_outside_a_pass(kind):
+    model = kind(nn.Linear(8, 4))
     exact = model.weight
     wrap(model, "bf16")
     model(torch.ones(8))

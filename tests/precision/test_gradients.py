@@ -52,6 +52,7 @@ def test_a_plain_tensor_in_the_optimizer_is_unscaled():
     optimizer = torch.optim.SGD([model.w, temperature], 1)
     for _ in range(2):
         wrapper.scale(model(1, 0) + 3 * temperature).backward()
+        assert temperature.grad == 3
         wrapper.update(optimizer)
     assert temperature == -6
 
@@ -137,9 +138,18 @@ def test_a_plain_loop_is_refused_even_if_the_wrapper_was_not_kept():
 
 def test_an_input_that_needs_a_gradient_does_not_excuse_a_plain_backward_pass():
     wrapper, inputs = wrap(model := mlp(), "fp16", loss_scale=64), torch.ones(4, requires_grad=True)
-    wrapper.scale(model(inputs).sum()).backward()
-    mse(model).backward()
+    wrapper.scale(model[0](inputs).sum()).backward()
+    torch.testing.assert_close(inputs.grad, model[0].weight.sum(0), rtol=0, atol=5e-3)
+    model[2](torch.ones(16)).backward()
     with pytest.raises(ValueError, match="without the loss scale"):
+        wrapper.update(sgd(wrapper))
+    assert not inputs._backward_hooks
+
+
+def test_gradients_that_were_only_assigned_are_refused_under_loss_scaling():
+    wrapper = wrap(model := Dot(), "fp16")
+    (model.w.grad,) = torch.autograd.grad(wrapper.scale(model(1, 2)), model.w)
+    with pytest.raises(ValueError, match="were assigned"):
         wrapper.update(sgd(wrapper))
 
 

@@ -166,6 +166,23 @@ def what_ddp_has_not_averaged_the_wrapper_does():
         assert wrapper.step(loss, Adam([*model.parameters(), outside.w])).grad_norm == pytest.approx(5)
 
 
+def ranks_stay_together_where_ddp_only_seems_to_average():
+    wrapper = wrap(model := DistributedDataParallel(Dot(0.0, 0.0).bfloat16()), "bf16")
+    wrapper.step(model(6 * RANK, 0), sgd(wrapper))
+    assert model.module.w.tolist() == [-3, 0]
+    wrapper = wrap(model := DistributedDataParallel(Dot(0.0, 0.0)), "bf16")
+    (model.module.w.grad,) = torch.autograd.grad(wrapper.scale(model(6 * RANK, 0)), model.module.w)
+    wrapper.update(sgd(wrapper))
+    assert model.module.w.tolist() == [-3, 0]
+
+
+def a_plain_loop_that_would_not_average_is_refused():
+    wrap(model := Dot(), "bf16", layout="replicas")
+    model(RANK, 1).backward()
+    with pytest.raises(ValueError, match="between ranks"):
+        sgd(model).step()
+
+
 def a_sharded_lstm_never_moves_its_weights():
     """On a GPU, flattening would cut them off from the buffer that fully_shard gathers into."""
     wrap(model := fully_shard(torch.nn.LSTM(4, 4), mesh=init_device_mesh("cpu", (2,))), "fp32")
@@ -188,5 +205,7 @@ shards_that_are_gathered_in_fp32_compute_in_the_mode()
 grad_is_true_and_averaged_before_the_update(ddp)
 grad_is_true_and_averaged_before_the_update(sharded)
 what_ddp_has_not_averaged_the_wrapper_does()
+ranks_stay_together_where_ddp_only_seems_to_average()
+a_plain_loop_that_would_not_average_is_refused()
 a_sharded_lstm_never_moves_its_weights()
 dist.destroy_process_group()

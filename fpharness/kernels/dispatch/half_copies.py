@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpharness.kernels.dispatch.kinds import concerns_the_parameter
+from fpharness.kernels.dispatch.kinds import concerns_the_parameter, name_of
 from fpharness.numerics.nested import floats_in
+from fpharness.numerics.tensors import HALF_TYPES
 from fpharness.torch_compat import foreach_copy_, version_of, without_function_modes
 
 
@@ -34,6 +35,10 @@ class _RoundTogether(torch.autograd.Function):
         return None, *(None if gradient is None else next(widened) for gradient in gradients)
 
 
+def _changed_to(values: Tensor, master: Tensor) -> Tensor:
+    return torch.where(values == master.to(values.dtype), master, values)
+
+
 class _Copy:
     def __init__(self, master: Tensor, value: Tensor) -> None:
         self.value = value
@@ -47,8 +52,7 @@ class _Copy:
         """Those through a view, or inside one of torch's functions. The master's other elements stay exact."""
         if version_of(self.value) != self._version:
             self._version = version_of(self.value)
-            value, master = self.value.data, self.master.data
-            master.copy_(torch.where(value == master.to(value.dtype), master, value))
+            self.master.data.copy_(_changed_to(self.value.data, self.master.data))
 
     def refresh(self) -> None:
         self.take_up_writes()
@@ -97,12 +101,21 @@ class Copies:
         for tensor in floats_in(args) if self._lent else ():
             if (copy := self._by_id.get(id(tensor))) is not None and id(copy.master) in self._lent:
                 copy.refresh()
+        if len(args) > 1 and getattr(args[1], "dtype", None) in HALF_TYPES and name_of(function) in ("copy_", "data"):
+            args = args[0], self._merged(self.master_of(args[0]), args[1]), *args[2:]
         if not (args and isinstance(args[0], torch.nn.Parameter) and concerns_the_parameter(function)):
             return args
         self.take_up_writes()
         master = self.master_of(args[0])
         self._lent.add(id(master))
         return master, *args[1:]
+
+    def _merged(self, target: Tensor, values: Tensor) -> Tensor:
+        """Half values for a master, as in ``weight.copy_(weight.clamp(-1, 1))``, leave the unchanged ones exact."""
+        masters = (copy.master for copy in self._by_id.values())
+        if target.dtype != torch.float32 or not any(target.is_set_to(master) for master in masters):
+            return values
+        return _changed_to(values.detach(), target.detach()) if values.shape == target.shape else values.float()
 
     def take_up_writes(self) -> None:
         with without_function_modes():

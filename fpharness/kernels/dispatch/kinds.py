@@ -55,8 +55,8 @@ _NAMES = {
         fractional_max_pool3d_with_indices max_unpool1d max_unpool2d max_unpool3d pad rrelu trace grid_sampler_2d
         grid_sampler_3d""",
     "join": "cat concat concatenate stack hstack vstack dstack row_stack column_stack",
-    # A CPU has no Fourier transform in half precision, and its own autocast widens all but these.
-    "fourier": "hfft2 hfftn ihfft2 ihfftn",
+    # These have no half kernel, and torch's parametrizations call the last three. Autocast widens the other transforms.
+    "fp32 only": "hfft2 hfftn ihfft2 ihfftn householder_product solve linalg_solve",
     # These refuse operands of two types, which they meet after an FP32 layer, or after a function that runs in FP32.
     "one type": "lerp scatter scatter_reduce index_add index_copy index_reduce masked_scatter",
     "write": """
@@ -64,7 +64,7 @@ _NAMES = {
         masked_scatter_ lerp_ addmm_ addmv_ addbmm_ baddbmm_""",
     "arithmetic": "add sub mul div mean var std __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__",
     "add in place": "add_ __iadd__",
-    "fill": "masked_fill masked_fill_ index_fill index_fill_ fill_ where full_like new_full",
+    "fill": "masked_fill masked_fill_ index_fill index_fill_ fill_ where full_like new_full new_tensor sub_ __isub__",
     # These have no rule, and matter to where a tensor comes from.
     "cast": "to float type type_as",
     "indexing": "__getitem__",

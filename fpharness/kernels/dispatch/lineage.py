@@ -12,12 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fpharness.kernels.context import note_wide_product
 from fpharness.kernels.dispatch.kinds import kind_of, name_of
 from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.tensors import HALF_TYPES
 
 Call = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 _FROM_INPUT, _FROM_WEIGHT = "_fpharness_from_input", "_fpharness_from_weight"
+_COPIES_IN = ("copy_", "__setitem__")
+_OTHER_PRODUCTS = ("addmm_", "addmv_", "addbmm_", "baddbmm_", "_sparse_mm", "_sparse_addmm", "spmm")  # with no rule
 
 
 def is_from_input(tensor: Tensor) -> bool:
@@ -81,10 +84,15 @@ def following_inputs(call: Call, func: Any, args: Sequence[Any], kwargs: dict[st
 
 
 def following_weights(call: Call, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    result = call(func, args, kwargs)
+    result, name = call(func, args, kwargs), name_of(func)
+    if name in _COPIES_IN and isinstance(args[-1], Tensor) and is_weight(args[-1]) and not is_from_input(args[0]):
+        setattr(args[0], _FROM_WEIGHT, True)
     if not isinstance(result, Tensor | tuple | list) or isinstance(result, torch.Size):
         return result
     operands = floats_in(args)
+    into_place = kwargs.get("out") is not None and "product" in kind_of(func)
+    if (into_place or name in _OTHER_PRODUCTS) and any(map(is_weight, operands)) and not torch.compiler.is_compiling():
+        note_wide_product()
     for tensor in _new_floats(result, operands) if operands else ():
         if mark := _mark_for(tensor, func, args, operands):
             setattr(tensor, mark, True)
@@ -101,5 +109,6 @@ def _mark_for(result: Tensor, func: Any, args: Sequence[Any], operands: list[Ten
     if by_ids or kind == "embedding" or any(map(is_from_input, operands)):
         return _FROM_INPUT
     weights = [operand for operand in operands if is_from_weight(operand)]
-    masked = "product" not in kind and any(is_weight(weight) and weight.shape == result.shape for weight in weights)
-    return _FROM_WEIGHT if len(weights) == len(operands) or (masked and kind != "linear") else None
+    masked = any(is_weight(weight) and weight.shape == result.shape for weight in weights)
+    edited = (masked and "product" not in kind and kind != "linear") or (bool(weights) and kind == "join")
+    return _FROM_WEIGHT if edited or len(weights) == len(operands) else None

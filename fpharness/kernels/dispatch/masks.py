@@ -21,9 +21,9 @@ def any_out_of_range(values: Iterable[Any]) -> bool:
     return any(map(_out_of_range, values))
 
 
-def fitted_to_fp16(value: Any) -> Any:
-    """A constant or a wider tensor, with its finite masks raised to one that FP16 holds."""
+def fitted_to_fp16(value: Any, sign: int = 1) -> Any:
+    """A constant or a wider tensor, with its finite masks in FP16's range. ``sign`` is -1 if it is to be subtracted."""
     if isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64, torch.bfloat16):
         limit = MASK if value.dim() else -FLOAT16.largest
-        return value.masked_fill((value < limit) & (value > -math.inf), _HALF_MASK)
-    return _HALF_MASK if _out_of_range(value) and value < 0 else value
+        return value.masked_fill((sign * value < limit) & value.isfinite(), sign * _HALF_MASK)
+    return sign * _HALF_MASK if _out_of_range(value) and sign * value < 0 else value

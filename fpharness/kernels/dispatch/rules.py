@@ -178,13 +178,15 @@ def _as_given(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _fill(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """What is put into an FP16 tensor, or added to one in place, may be a mask."""
-    operands = [operand for operand in floats_in(args) if operand.dim()]
-    promoted = name_of(func) == "where" and _mixed(operands)
-    if operands and operands[0].dtype == torch.float16 and not promoted and kwargs.get("dtype") is None:
-        args = [fitted_to_fp16(arg) for arg in args]
-        kwargs = {name: fitted_to_fp16(value) for name, value in kwargs.items()}
-    return func(*args, **kwargs)
+    """What is put into an FP16 tensor, or added to one in place, may be a mask. A new tensor takes it in FP32."""
+    operands, name = [operand for operand in floats_in(args) if operand.dim()], name_of(func)
+    if not operands or operands[0].dtype != torch.float16 or (name == "where" and _mixed(operands)):
+        return func(*args, **kwargs)
+    if not name.endswith("_") and any_out_of_range([*args, *kwargs.values()]):
+        return _in_fp32(scope, func, args, kwargs)
+    fitted = partial(fitted_to_fp16, sign=-1 if "sub" in name else 1)
+    kwargs = {key: fitted(value) if key in ("value", "other") else value for key, value in kwargs.items()}
+    return func(args[0], *map(fitted, args[1:]), **kwargs)
 
 
 def _arithmetic(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -281,7 +283,7 @@ _RULES: dict[str, Rule] = {
     "promoting": _promoting,
     "unlisted": _as_given,
     "join": _promoting,
-    "fourier": _in_fp32,
+    "fp32 only": _in_fp32,
     "one type": _promoting,
     "write": _write,
     "embedding": _embedding,

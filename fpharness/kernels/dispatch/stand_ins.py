@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fpharness.kernels.context import context_with, current_context
+from fpharness.kernels.dispatch.compiling import traced_only_inline
 from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.kernels.dispatch.kinds import concerns_the_parameter, kind_of
 from fpharness.numerics.tensors import is_sharded
@@ -31,10 +32,12 @@ class StandIns(dict[str, Any]):
         super().__init__(params)
         self.dtype = dtype
 
+    @traced_only_inline
     def __getitem__(self, name: str) -> Any:
         param, copies = super().__getitem__(name), current_context().copies
         return copies.of(param, self.dtype) if copies is not None and _needs_copy(param, self.dtype) else param
 
+    @traced_only_inline
     def __setitem__(self, name: str, param: Any) -> None:
         copies = current_context().copies
         super().__setitem__(name, param if copies is None else copies.master_of(param))
