@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fpharness.analysis.comparison_result import HeldOutLoss
 from fpharness.analysis.held_out import comparable
 from fpharness.analysis.records import Groups, RunRecord
-from fpharness.analysis.statistics import in_perplexity
+from fpharness.analysis.wording import in_perplexity
 from fpharness.experiments.compare.arms import CONTROL
 
 LOW_BLEU = 1.0
@@ -79,7 +79,7 @@ def _about_baseline(name: str, records: Sequence[RunRecord], loss: HeldOutLoss) 
 def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int | None) -> Iterator[str]:
     name, baseline = next(iter(groups.items()))
     yield from _about_baseline(name, baseline, losses[name])
-    ends = {label: [r.figures.updates for r in records if r.finished] for label, records in groups.items()}
+    ends = {label: [r.metrics.updates for r in records if r.finished] for label, records in groups.items()}
     scored = [label for label in groups if losses[label].loss is not None]
     if update and (longer := [f"{label} to {max(ends[label]):,}" for label in scored if max(ends[label]) > update]):
         yield (

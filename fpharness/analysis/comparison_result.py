@@ -14,7 +14,7 @@ class Spread(JsonRecord):
     values: list[int | Number]
 
 
-class BatchFigures(JsonRecord):
+class BatchMetrics(JsonRecord):
     """What a mode does to one batch, against FP32. All are None where that was not measured."""
 
     bytes_per_parameter: float | None
@@ -31,7 +31,7 @@ class Quality(JsonRecord):
     interval: tuple[Number, Number] | None
 
 
-class LossFigures(JsonRecord):
+class LossMetrics(JsonRecord):
     """The likelihood loss of held-out text, in nats a token."""
 
     loss: float | None
@@ -40,7 +40,7 @@ class LossFigures(JsonRecord):
     high: float | None
 
 
-class HeldOutLoss(LossFigures):
+class HeldOutLoss(LossMetrics):
     """In the arm's own precision."""
 
     verdict: str  # baseline, no_worse, worse, inconclusive or diverged
@@ -49,7 +49,7 @@ class HeldOutLoss(LossFigures):
     perplexity: float | None
     perplexity_ratio: float | None  # to the baseline's
     by_seed: list[Number] | None = None  # the differences
-    in_fp32: LossFigures | None = None  # with the weights of both arms run in FP32
+    in_fp32: LossMetrics | None = None  # with the weights of both arms run in FP32
 
 
 class Ratio(JsonRecord):
@@ -61,7 +61,7 @@ class Ratio(JsonRecord):
     seeds: list[int]
 
 
-class ModeFigures(BatchFigures, Quality):
+class ArmMetrics(BatchMetrics, Quality):
     seeds: list[int]
     bleu: Spread | None
     chrf: Spread | None
@@ -91,7 +91,7 @@ class ComparisonResult(JsonRecord):
     baseline: str
     margin: Number
     confidence: float
-    modes: dict[str, ModeFigures]  # by label, the baseline first
+    modes: dict[str, ArmMetrics]  # by label, the baseline first
     signatures: dict[str, str] | None
     hardware: Hardware | None
     hardware_note: str | None

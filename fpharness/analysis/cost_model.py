@@ -1,11 +1,11 @@
-"""From the damage that a plan does to a trained model, to the loss that training under it would cost."""
+"""From a trained model's sensitivity to a plan, to the loss that training under it would cost."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import TypeVar
 
-from fpharness.experiments.advise.sensitivity import Damage
 from fpharness.numerics.formats import Format
 from fpharness.numerics.modes import Mode
 
@@ -18,19 +18,28 @@ _LEAST_SLOPE = 0.1  # a flat curve may be a plateau, and does not make noise fre
 _PRICE_STEPS = 1000  # to a bit
 
 
+@dataclass(frozen=True)
+class Sensitivity:
+    """The last two are squared norms, over that of FP32's gradient, with each coordinate weighted as Adam steps."""
+
+    divergence: float  # Kullback-Leibler, of the predictions from FP32's, in nats a token
+    noise: float  # the gradient's error
+    bias: float  # the part of it that all batches share, against the gradient of one token
+
+
 def learning_slope(losses: Sequence[float]) -> float:
     """How far the training loss falls when the run grows e times as long: its second quarter against its last half."""
     quarter, half = len(losses) // 4, len(losses) // 2
     return max(_LEAST_SLOPE, (fmean(losses[quarter:half]) - fmean(losses[half:])) / math.log(2) if half else 0)
 
 
-def predicted_rise(damage: Damage, slope: float) -> float:
+def predicted_rise(sensitivity: Sensitivity, slope: float) -> float:
     """In nats a token, and infinite if anything overflowed.
 
     The divergence stays, since the plan also scores the model. Noise adds to that of the batches, so the run learns as
     if from fewer tokens, which costs by its ``slope``. A bias moves the weights at which training settles.
     """
-    rise = damage.divergence + NOISE_COST * slope * math.log1p(damage.noise) + BIAS_COST * damage.bias
+    rise = sensitivity.divergence + NOISE_COST * slope * math.log1p(sensitivity.noise) + BIAS_COST * sensitivity.bias
     return rise if math.isfinite(rise) else math.inf
 
 

@@ -6,19 +6,17 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from fpharness.analysis.comparison_folder import ComparisonFolder
-from fpharness.analysis.comparison_result import HeldOutLoss, LossFigures
+from fpharness.analysis.comparison_result import HeldOutLoss, LossMetrics
 from fpharness.analysis.records import Groups, RunRecord, paired
 from fpharness.analysis.statistics import (
     LEAST_SEEDS,
     LossDifference,
-    describe_interval,
     error_at,
     loss_difference,
-    nats,
     perplexity_of,
     verdict_of,
-    what_would_settle,
 )
+from fpharness.analysis.wording import describe_interval, nats, what_would_settle
 from fpharness.errors import InputError, abridge
 from fpharness.run.sentence_losses import SentenceLosses
 
@@ -28,9 +26,9 @@ Available = Callable[[RunRecord], Collection[int]]  # the updates at which a run
 def comparable(groups: Groups) -> dict[str, list[RunRecord]]:
     """The finished runs that were validated on the baseline's sentences and tokens, in arms that did not diverge."""
     name, baseline = next(iter(groups.items()))
-    yardstick = next((record.yardstick for record in baseline if record.finished), None)
+    validation_identity = next((record.validation_identity for record in baseline if record.finished), None)
     return {
-        label: [record for record in records if record.finished and record.yardstick == yardstick]
+        label: [record for record in records if record.finished and record.validation_identity == validation_identity]
         for label, records in groups.items()
         if label == name or not any(record.diverged for record in records)
     }
@@ -65,7 +63,7 @@ def _mean_loss(losses: Sequence[SentenceLosses], kind: str) -> float:
 
 def _against(
     baseline: Sequence[SentenceLosses], losses: Sequence[SentenceLosses], kind: str
-) -> tuple[LossFigures, LossDifference] | None:
+) -> tuple[LossMetrics, LossDifference] | None:
     """None if a loss is not finite."""
     theirs, ours = (np.array([getattr(each, kind) for each in side]) for side in (baseline, losses))
     if not (np.isfinite(theirs).all() and np.isfinite(ours).all()):
@@ -73,7 +71,7 @@ def _against(
     difference = loss_difference(ours - theirs, np.array(losses[0].tokens))
     enough = difference.seeds >= LEAST_SEEDS and difference.sentences > 1
     low, high = map(float, difference.bounds()) if enough else (None, None)
-    return LossFigures(loss=_mean_loss(losses, kind), difference=float(difference.mean), low=low, high=high), difference
+    return LossMetrics(loss=_mean_loss(losses, kind), difference=float(difference.mean), low=low, high=high), difference
 
 
 def _too_few(difference: LossDifference) -> str:
@@ -84,7 +82,7 @@ def _too_few(difference: LossDifference) -> str:
     return f"{found} {seeds} cannot show how much runs vary, and there is no verdict below three: use --seeds 3."
 
 
-def _where_the_harm_is(wide: LossFigures | None, margin: float) -> str:
+def _where_the_harm_is(wide: LossMetrics | None, margin: float) -> str:
     if wide is None or wide.difference is None or wide.high is None or wide.low is None:
         return ""
     found = f" With its weights run in FP32 the difference is {nats(wide.difference)}"
@@ -163,7 +161,7 @@ class HeldOut:
         reason = "The other arms are measured against this one."
         if (losses := self._losses(self._sound[self._name])) is None:
             return undecided("baseline", reason)
-        wide = LossFigures(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
+        wide = LossMetrics(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
         return undecided("baseline", reason, _mean_loss(losses, "own_precision")).model_copy(update={"in_fp32": wide})
 
     def _why_unscored(self, label: str) -> str:

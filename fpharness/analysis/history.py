@@ -13,7 +13,7 @@ _SUMS, _PEAKS = 5, 4  # columns
 
 
 @dataclass(frozen=True)
-class Trace:
+class History:
     """Each array has a value for each bin of ``width`` updates. The last bin may hold fewer."""
 
     width: int
@@ -46,7 +46,7 @@ class Peak:
     update: int = 0
 
 
-class Tracer:
+class HistoryBuilder:
     """Takes a log's steps and skips in their order. When its bins are used up, it merges them in pairs."""
 
     def __init__(self) -> None:
@@ -83,10 +83,10 @@ class Tracer:
             self._full, self._width = MOST_BINS // 2, self._width * 2
             self._bins[: self._full] = _merged(self._bins.reshape(self._full, 2, -1))
 
-    def trace(self) -> Trace:
+    def history(self) -> History:
         last = [_merged(np.array(self._pending))] if self._pending else []
         *columns, negated_lowest = np.vstack([self._bins[: self._full], *last]).T
-        return Trace(self._width, *columns, lowest_scale=-negated_lowest)  # type: ignore[misc]
+        return History(self._width, *columns, lowest_scale=-negated_lowest)  # type: ignore[misc]
 
 
 def _merged(rows: np.ndarray) -> np.ndarray:

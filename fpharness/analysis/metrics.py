@@ -9,23 +9,25 @@ from pathlib import Path
 import numpy as np
 
 from fpharness.analysis.answer import LOW_BLEU, answer_of, scope_of, warnings_of
-from fpharness.analysis.bleu import CONFIDENCE, decide, paired_difference
+from fpharness.analysis.bleu import bleu_verdict, paired_difference
 from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
 from fpharness.analysis.comparison_result import (
-    BatchFigures,
+    ArmMetrics,
+    BatchMetrics,
     ComparisonResult,
     HeldOutLoss,
-    ModeFigures,
     Quality,
     Spread,
 )
 from fpharness.analysis.held_out import Available, HeldOut, divergence_of, undecided
 from fpharness.analysis.records import Groups, RunRecord, paired, scored_pairs
 from fpharness.analysis.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
+from fpharness.analysis.statistics import CONFIDENCE
+from fpharness.analysis.wording import describe_bleu
 from fpharness.experiments.compare.arms import changes_from, explain_unpaired, why_unpaired
 
 LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other
-_NOT_MEASURED = BatchFigures(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
+_NOT_MEASURED = BatchMetrics(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Evidence:
     sharing: Sharing
     folder: ComparisonFolder | None = None
     in_store: Available | None = None  # set once stored weights have been rescored
-    measured: Mapping[str, BatchFigures] = field(default_factory=dict)
+    measured: Mapping[str, BatchMetrics] = field(default_factory=dict)
     absent: Mapping[str, str] = field(default_factory=dict)  # why an arm lacks runs
 
 
@@ -62,7 +64,7 @@ def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin
         reason = "No finished run shares its seed and its test set with a finished run of the baseline."
         return _without_difference("inconclusive", reason)
     difference = paired_difference(np.stack([a.counts for a, _ in pairs]), np.stack([b.counts for _, b in pairs]))
-    verdict, reason = decide(difference, margin)
+    verdict, reason = bleu_verdict(difference, margin), describe_bleu(difference, margin)
     if verdict == "equivalent" and max(a.scores.bleu for a, _ in pairs if a.scores) < LOW_BLEU:
         verdict, reason = (
             "inconclusive",
@@ -72,7 +74,7 @@ def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin
 
 
 def _loss_scale(records: Sequence[RunRecord]) -> Spread | None:
-    return _spread(record.figures.loss_scale for record in records)
+    return _spread(record.metrics.loss_scale for record in records)
 
 
 def _underflow_remark(records: Sequence[RunRecord], share: float | None) -> str:
@@ -91,14 +93,14 @@ def _unpaired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> st
         cause = why_unpaired(a.recipe, b.recipe, a.corpus.get("train") == b.corpus.get("train"))
         if not cause and a.processes != b.processes:
             cause = "they ran on different numbers of processes"
-        if not cause and a.finished and b.finished and a.figures.tokens_lost != b.figures.tokens_lost:
+        if not cause and a.finished and b.finished and a.metrics.tokens_lost != b.metrics.tokens_lost:
             cause = "batches were skipped and not retried, so the later updates saw different ones"
         if cause:
             return explain_unpaired(cause)
     return None
 
 
-def _mode_figures(evidence: Evidence, label: str, loss: HeldOutLoss) -> ModeFigures:
+def _arm_metrics(evidence: Evidence, label: str, loss: HeldOutLoss) -> ArmMetrics:
     records, (name, baseline) = evidence.groups[label], next(iter(evidence.groups.items()))
     batch, absence = evidence.measured.get(label, _NOT_MEASURED), evidence.absent.get(label)
     quality = _quality(records, baseline, evidence.margin)
@@ -113,7 +115,7 @@ def _mode_figures(evidence: Evidence, label: str, loss: HeldOutLoss) -> ModeFigu
     times = [b.seconds_to(a.loss_curve[-1] * LOSS_TOLERANCE) for a, b in paired(baseline, records) if len(a.loss_curve)]
     cost = Cost() if records is baseline else cost_of(baseline, records, name, evidence.sharing)
     home = evidence.folder.path if evidence.folder else Path()
-    return ModeFigures(
+    return ArmMetrics(
         verdict=verdict,
         reason=reason,
         difference=quality.difference,
@@ -124,10 +126,10 @@ def _mode_figures(evidence: Evidence, label: str, loss: HeldOutLoss) -> ModeFigu
         chrf=_spread(record.scores.chrf for record in records if record.scores),
         tokens_per_second=_spread(record.tokens_per_second for record in records),
         seconds_to_baseline_loss=None if None in times else _spread(times),
-        validation_loss=_spread(record.figures.validation_loss for record in records),
+        validation_loss=_spread(record.metrics.validation_loss for record in records),
         peak_memory_bytes=_spread(record.summary.peak_memory_bytes for record in records if record.summary),
-        skipped=_spread(record.figures.skipped for record in records),
-        scale_changes=_spread(record.figures.scale_changes for record in records),
+        skipped=_spread(record.metrics.skipped for record in records),
+        scale_changes=_spread(record.metrics.scale_changes for record in records),
         loss_scale=_loss_scale(records),
         cost=cost.sentence,
         runs=[Path(os.path.relpath(record.run.path, home)).as_posix() for record in records],
@@ -159,8 +161,8 @@ def compare_groups(evidence: Evidence) -> ComparisonResult:
     first = everything[0] if everything else None
     name = first.run.info().name if first else None
     held_out = HeldOut(groups, evidence.folder, evidence.in_store)
-    modes = {label: _mode_figures(evidence, label, held_out.of(label, evidence.loss_margin)) for label in groups}
-    losses = {label: figures.held_out_loss for label, figures in modes.items() if figures.held_out_loss}
+    modes = {label: _arm_metrics(evidence, label, held_out.of(label, evidence.loss_margin)) for label in groups}
+    losses = {label: metrics.held_out_loss for label, metrics in modes.items() if metrics.held_out_loss}
     update = held_out.update if any(loss.difference is not None for loss in losses.values()) else None
     return ComparisonResult(
         format_version=1,

@@ -9,7 +9,7 @@ import numpy as np
 
 from fpharness.analysis.bleu import sentence_counts
 from fpharness.analysis.comparison_folder import ComparisonFolder
-from fpharness.analysis.history import Tracer
+from fpharness.analysis.history import HistoryBuilder
 from fpharness.experiments.compare.arms import CONTROL
 from fpharness.recipe.files import Keys, keys_of
 from fpharness.run.events import Event, Gradients, Skip, Start, Step
@@ -27,7 +27,7 @@ class RunRecord:
 
     def __init__(self, run: RunFolder) -> None:
         self.run, self.recipe = run, run.recipe()
-        self.tracer = Tracer()
+        self.builder = HistoryBuilder()
         self.first_skips: list[Skip] = []
         self.last_probe: Gradients | None = None
         self.least_headroom: dict[str, float] = {}  # by layer, over all probes
@@ -35,18 +35,18 @@ class RunRecord:
         self._first_steps: list[Step] = []
         self.summary = run.summary()  # None while it is unfinished
         logged = summarize_log(self._noted(run.events()))
-        self.figures = self.summary or logged
-        self.trace = self.tracer.trace()
+        self.metrics = self.summary or logged
+        self.history = self.builder.history()
         self.scores = self.summary.scores_on(run.final_split) if self.summary else None
 
     def _noted(self, events: Iterator[Event]) -> Iterator[Event]:
         for event in events:
             match event:
                 case Step():
-                    self.tracer.step(event)
+                    self.builder.step(event)
                     self._first_steps += [event] * (len(self._first_steps) < WARM_UP_UPDATES)
                 case Skip():
-                    self.tracer.skip(event)
+                    self.builder.skip(event)
                     self.first_skips += [event] * (len(self.first_skips) < SKIPS_DETAILED)
                 case Gradients():
                     self._note_probe(event)
@@ -72,23 +72,25 @@ class RunRecord:
     @cached_property
     def loss_curve(self) -> np.ndarray:
         """The smoothed training loss at each of the trace's ends."""
-        return self.trace.smoothed(self.trace.loss, self.planned_updates // 25)
+        return self.history.smoothed(self.history.loss, self.planned_updates // 25)
 
     @property
     def tokens_per_second(self) -> float | None:
-        cold = self._first_steps[: int(self.trace.updates.sum()) // 2]
-        seconds = self.trace.seconds.sum() - sum(step.seconds for step in cold)
-        return float((self.trace.tokens.sum() - sum(step.tokens for step in cold)) / seconds) if seconds > 0 else None
+        cold = self._first_steps[: int(self.history.updates.sum()) // 2]
+        seconds = self.history.seconds.sum() - sum(step.seconds for step in cold)
+        return float((self.history.tokens.sum() - sum(step.tokens for step in cold)) / seconds) if seconds > 0 else None
 
     def seconds_to(self, loss: float) -> float | None:
         """The training time, skips included, until the smoothed loss first reaches ``loss``."""
         reached = np.flatnonzero(self.loss_curve <= loss)
-        return float((self.trace.seconds + self.trace.skip_seconds)[: reached[0] + 1].sum()) if len(reached) else None
+        return (
+            float((self.history.seconds + self.history.skip_seconds)[: reached[0] + 1].sum()) if len(reached) else None
+        )
 
     def loss_files(self, folder: ComparisonFolder | None) -> dict[int, Path]:
         """By update, the sentence losses that the run kept, or that its comparison has computed since."""
         files = (kept_in(folder.rescored_path(self.run)) if folder else {}) | kept_in(self.run.path / FOLDER)
-        return {update: path for update, path in files.items() if update <= self.figures.updates}
+        return {update: path for update, path in files.items() if update <= self.metrics.updates}
 
     def text(self, kind: str) -> list[str]:
         return self.run.read_text(self.run.final_split, kind)
@@ -102,7 +104,7 @@ class RunRecord:
         return self.run.info().corpus
 
     @cached_property
-    def yardstick(self) -> tuple[object, ...]:
+    def validation_identity(self) -> tuple[object, ...]:
         """Two runs' losses can be compared if this is equal: the same sentences, in the same tokens."""
         settings = self.recipe.tokenizer
         return self.corpus.get("val"), *tokenizer_hashes(self.run), settings.lowercase, settings.target_language

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fpharness.analysis.bleu import student_quantile
 from fpharness.analysis.comparison_folder import Sharing
 from fpharness.analysis.comparison_result import Ratio
 from fpharness.analysis.records import Pairs, RunRecord, paired
+from fpharness.analysis.statistics import half_width
 
 MOST_OTHER_WORK = 0.05  # of the cores; above this, a run has shared them
 
@@ -54,7 +54,7 @@ def _ratio(pairs: Pairs, figure: Callable[[RunRecord], float | None]) -> Ratio |
         return None
     mean, low, high = statistics.fmean(logs.values()), None, None
     if len(logs) > 1:
-        half = student_quantile(len(logs) - 1) * statistics.stdev(logs.values()) / math.sqrt(len(logs))
+        half = half_width(statistics.stdev(logs.values()), len(logs))
         low, high = math.exp(mean - half), math.exp(mean + half)
     return Ratio(ratio=math.exp(mean), low=low, high=high, seeds=list(logs))
 

@@ -1,16 +1,36 @@
-"""Whether an arm's held-out loss is within a margin of the baseline's, given the noise of seeds and of sentences."""
+"""Every interval: for a mean over seeds, and for a held-out loss, given the noise of seeds and of sentences."""
 
 import math
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from scipy.special import stdtrit
 
-from fpharness.analysis.limits import MOST_SEEDS
-
 ERROR_BUDGET = 0.05
+CONFIDENCE = 0.95  # of the two-sided intervals, for BLEU and for speed
 LEAST_SEEDS = 3
 _FIRST_LOOK = 0.035
+
+
+def half_width(seed_deviation: Any, seeds: int, error: float = (1 - CONFIDENCE) / 2, sample_part: Any = 0.0) -> Any:
+    """Of a mean over seeds, with ``error`` beyond each end. ``sample_part`` is the same for the choice of sentences.
+
+    Banerjee's (1961) sum of the two keeps its level however they compare.
+    """
+    return np.hypot(stdtrit(seeds - 1, 1 - error) * seed_deviation / math.sqrt(seeds), sample_part)
+
+
+class Difference(Protocol):
+    @property
+    def seeds(self) -> int: ...
+
+    def half_width(self, seeds: int) -> Any: ...
+
+
+def seeds_to_settle(difference: Difference, room: float, most: int) -> int | None:
+    """The fewest with which its half width would be under ``room``, if the figures held."""
+    return next((seeds for seeds in range(difference.seeds + 1, most + 1) if difference.half_width(seeds) < room), None)
 
 
 def error_at(seeds: int) -> float:
@@ -44,10 +64,9 @@ class LossDifference:
         return stdtrit(self.sentences - 1, 1 - error) * self.sentence_deviation
 
     def half_width(self, seeds: int) -> np.ndarray:
-        """At a look with that many seeds. Banerjee's (1961) sum keeps its level however the two noises compare."""
+        """At a look with that many seeds."""
         error = error_at(seeds)
-        seed_part = stdtrit(seeds - 1, 1 - error) * self.by_seed.std(-1, ddof=1) / math.sqrt(seeds)
-        return np.hypot(seed_part, self.sentence_part(error))
+        return half_width(self.by_seed.std(-1, ddof=1), seeds, error, self.sentence_part(error))
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         return self.mean - self.half_width(self.seeds), self.mean + self.half_width(self.seeds)
@@ -69,40 +88,5 @@ def verdict_of(low: float, high: float, margin: float) -> str:
     return "no_worse" if high <= margin else "worse" if low > margin else "inconclusive"
 
 
-def describe_interval(mean: float, low: float, high: float, margin: float) -> str:
-    found = (
-        f"Its loss differs by {nats(mean)} nats a token ({nats(low)} to {nats(high)}), "
-        f"or {in_perplexity(mean)} in perplexity."
-    )
-    place = {
-        "no_worse": "The upper end is within",
-        "worse": "Even the lower end is beyond",
-        "inconclusive": "The interval crosses",
-    }[verdict_of(low, high, margin)]
-    return f"{found} {place} the margin of {margin:g}."
-
-
-def what_would_settle(difference: LossDifference, margin: float) -> str:
-    room = abs(margin - float(difference.mean))
-    for seeds in range(difference.seeds + 1, MOST_SEEDS + 1):
-        if difference.half_width(seeds) < room:
-            return f"If the figures hold, --seeds {seeds} would settle it."
-    if difference.sentence_part(error_at(MOST_SEEDS)) > room / 2:
-        return "More seeds alone would not settle it: that takes a larger validation set."
-    return f"It lies so near the margin that even {MOST_SEEDS} seeds would not settle it."
-
-
-def nats(value: float) -> str:
-    """With two significant digits or more, down to a millionth."""
-    digits = 1 - math.floor(math.log10(abs(value))) if value else 0
-    return f"{value:+z.{min(6, max(3, digits))}f}"
-
-
 def perplexity_of(loss: float) -> float:
     return math.exp(loss) if loss < 700 else math.inf
-
-
-def in_perplexity(difference: float) -> str:
-    if (ratio := perplexity_of(difference)) >= 10:
-        return f"×{float(f'{ratio:.3g}'):,.0f}" if ratio < 1e9 else f"×{ratio:.3g}"
-    return f"{ratio - 1:+z.{3 if abs(difference) < 1e-3 else 2 if ratio < 1.1 else 0}%}"

@@ -122,10 +122,10 @@ def _compare(
 
 
 def _say_result(result: "InferenceResult") -> None:
-    from fpharness.analysis.report.table import inference_rows
+    from fpharness.experiments.inference import inference_rows
 
     say_columns(inference_rows(result))
-    for label, figures in result.modes.items():
-        if (loss := figures.held_out_loss).verdict not in ("baseline", "no_worse"):
+    for label, metrics in result.modes.items():
+        if (loss := metrics.held_out_loss).verdict not in ("baseline", "no_worse"):
             say_paragraph(f"{label}: {loss.reason}")
     say_paragraph(f"{result.answer} That covers inference with these weights, on text like this.")

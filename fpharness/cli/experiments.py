@@ -88,11 +88,11 @@ def say_columns(rows: list[list[str]]) -> None:
 
 
 def _say_comparison(result: "ComparisonResult") -> None:
-    from fpharness.analysis.report.table import findings_of, notes_of, rows_of, title_of
+    from fpharness.analysis.report.table import notes_of, rows_of, summaries_of, title_of
 
     say(f"\n{title_of(result)}", "bold")
     say_columns(rows_of(result))
-    for finding in findings_of(result):
+    for finding in summaries_of(result):
         say(f"{finding.label}: {finding.verdict}", "bold")
         for sentence in finding.sentences:
             say_paragraph(sentence, "  ")

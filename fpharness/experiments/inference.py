@@ -1,6 +1,6 @@
 """One trained model in several precisions: the paired answer for inference alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,13 +8,9 @@ import numpy as np
 from fpharness.analysis.answer import answer_of
 from fpharness.analysis.comparison_result import HeldOutLoss
 from fpharness.analysis.held_out import undecided
-from fpharness.analysis.statistics import (
-    ERROR_BUDGET,
-    describe_interval,
-    loss_difference,
-    perplexity_of,
-    verdict_of,
-)
+from fpharness.analysis.report.table import LOSS_ROWS, held_out_cell, number_cell
+from fpharness.analysis.statistics import ERROR_BUDGET, loss_difference, perplexity_of, verdict_of
+from fpharness.analysis.wording import describe_interval
 from fpharness.errors import RunError
 from fpharness.json_record import JsonRecord, Number
 from fpharness.observer import SILENT, Observer
@@ -24,7 +20,7 @@ from fpharness.translation.scoring import score
 from fpharness.translation.settings import ScoreSettings
 
 
-class InferenceFigures(JsonRecord):
+class InferenceMetrics(JsonRecord):
     held_out_loss: HeldOutLoss
     bleu: float | None  # these three are None if its output was not finite
     chrf: float | None
@@ -35,7 +31,7 @@ class InferenceResult(JsonRecord):
     baseline: str
     loss_margin: Number
     sentences: int
-    modes: dict[str, InferenceFigures]
+    modes: dict[str, InferenceMetrics]
     signatures: dict[str, str] | None
     answer: str
 
@@ -98,7 +94,7 @@ def compare_trials(
             if trial.hypotheses and baseline.hypotheses
             else None
         )
-        modes[label] = InferenceFigures(
+        modes[label] = InferenceMetrics(
             held_out_loss=_judged(baseline, trial, margin),
             bleu=scores.bleu if scores else None,
             chrf=scores.chrf if scores else None,
@@ -110,5 +106,16 @@ def compare_trials(
         sentences=len(baseline.tokens),
         modes=modes,
         signatures=signatures,
-        answer=answer_of({label: figures.held_out_loss for label, figures in modes.items()}, margin),
+        answer=answer_of({label: metrics.held_out_loss for label, metrics in modes.items()}, margin),
     )
+
+
+def inference_rows(result: InferenceResult) -> list[list[str]]:
+    cells: dict[str, Callable[[InferenceMetrics], str]] = {
+        "Verdict": lambda f: f.held_out_loss.verdict,
+        **{label: held_out_cell(cell) for label, cell in LOSS_ROWS.items()},
+        "BLEU": lambda f: number_cell(f.bleu, ".2f"),
+        "chrF": lambda f: number_cell(f.chrf, ".2f"),
+        "Translations changed": lambda f: number_cell(f.changed, ","),
+    }
+    return [["", *result.modes], *([label, *map(cell, result.modes.values())] for label, cell in cells.items())]

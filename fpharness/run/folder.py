@@ -101,6 +101,7 @@ class RunFolder:
     def own_names(self) -> set[str]:
         return {
             ".lock",
+            "reproduction.json",
             *(path.name for path in (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)),
         }
 

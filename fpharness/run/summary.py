@@ -27,7 +27,7 @@ class GradientShares(JsonRecord):
     headroom: float | None
 
 
-class LogFigures(JsonRecord):
+class LogMetrics(JsonRecord):
     """What the log alone tells, also of a run that has not ended."""
 
     precisions_used: list[str]
@@ -68,7 +68,7 @@ class Outcome(JsonRecord):
         return self.test if split == "test" else self.val
 
 
-class Summary(LogFigures, Outcome, Versioned):
+class Summary(LogMetrics, Outcome, Versioned):
     recipe: str
     precision: str
     seed: int
@@ -94,7 +94,7 @@ def _if_finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def summarize_log(events: Iterable[Event]) -> LogFigures:
+def summarize_log(events: Iterable[Event]) -> LogMetrics:
     """In one pass, and in memory that does not grow with the log."""
     updates = skipped = calibrating = scale_changes = tokens = tokens_lost = 0
     step_seconds = skip_seconds = 0.0
@@ -126,7 +126,7 @@ def summarize_log(events: Iterable[Event]) -> LogFigures:
                     best = BestValidation(update=event.update, loss=event.loss, nll=event.nll, bleu=event.bleu)
             case Start() if precisions[-1:] != [event.precision]:
                 precisions.append(event.precision)
-    return LogFigures(
+    return LogMetrics(
         precisions_used=precisions,
         attempts=updates + skipped,
         updates=updates,

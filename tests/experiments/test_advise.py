@@ -14,12 +14,12 @@ from runs import contents, sets
 from torch import nn
 
 from fpharness import TranslationModel, wrap
-from fpharness.analysis.cost_model import bits_of, cheapest, learning_slope, predicted_rise
+from fpharness.analysis.cost_model import Sensitivity, bits_of, cheapest, learning_slope, predicted_rise
 from fpharness.data.batches import Batch
 from fpharness.experiments.advise import procedure
 from fpharness.experiments.advise.product_layers import grouped, layer_modes
 from fpharness.experiments.advise.sample import GROUPS, SENTENCES, affordable
-from fpharness.experiments.advise.sensitivity import Damage, Gauge, narrowed_work
+from fpharness.experiments.advise.sensitivity import SensitivityMeter, narrowed_work
 from fpharness.models.build import build_model
 from fpharness.models.settings import ModelSettings
 from fpharness.numerics.modes import MODES
@@ -66,7 +66,7 @@ def test_the_cheapest_plan_is_the_one_that_trying_all_finds():
 def test_the_slope_is_that_of_a_logarithmic_curve_and_an_overflow_is_never_cheap():
     assert learning_slope([9 - 0.7 * math.log(update) for update in range(1, 1001)]) == pytest.approx(0.7, abs=0.01)
     assert learning_slope([]) == learning_slope([1.0, 2.0, 3.0]) > 0
-    assert predicted_rise(Damage(0, math.nan, 0), 1) == math.inf
+    assert predicted_rise(Sensitivity(0, math.nan, 0), 1) == math.inf
 
 
 def test_the_work_of_each_layer_is_its_multiplications_for_a_target_token():
@@ -102,15 +102,15 @@ def test_a_larger_model_is_measured_in_fewer_groups_and_on_fewer_sentences():
 
 
 def test_fp32_does_no_damage_whatever_was_measured_before_and_fewer_bits_do_more():
-    gauge = Gauge(Unusual(), [batch(6), batch(5)], 0.1, {})
-    found = [gauge.measure(Plan.parse(mode)) for mode in ("mxfp4", "mxfp6", "mxfp8", "fp32")]
+    meter = SensitivityMeter(Unusual(), [batch(6), batch(5)], 0.1, {})
+    found = [meter.measure(Plan.parse(mode)) for mode in ("mxfp4", "mxfp6", "mxfp8", "fp32")]
     assert found[0].divergence > found[1].divergence > found[2].divergence
-    assert found[0].noise > found[1].noise > found[2].noise and found[3] == Damage(0, 0, 0)
+    assert found[0].noise > found[1].noise > found[2].noise and found[3] == Sensitivity(0, 0, 0)
 
 
 def test_the_damage_is_what_torch_computes_from_a_wrapped_model():
     model, batches = build_model(ModelSettings(hidden_size=8, layers=2, dropout=0), 40), [batch(4), batch(4)]
-    damage = Gauge(model, batches, 0.0, {}).measure(Plan.parse("mxfp4"))
+    sensitivity = SensitivityMeter(model, batches, 0.0, {}).measure(Plan.parse("mxfp4"))
 
     def seen(mode):
         wrapper, gradients, log_p = wrap(model, mode), [], []
@@ -126,9 +126,9 @@ def test_the_damage_is_what_torch_computes_from_a_wrapped_model():
 
     (exact, exact_p), (narrow, narrow_p) = seen("fp32"), seen("mxfp4")
     errors, size = narrow - exact, exact.square().sum() / 2
-    assert damage.noise == pytest.approx(float(errors.square().sum() / 2 / size), rel=1e-3)
-    assert damage.bias == pytest.approx(float(errors[0] @ errors[1] / size / 20), rel=1e-3)
-    assert damage.divergence == pytest.approx(
+    assert sensitivity.noise == pytest.approx(float(errors.square().sum() / 2 / size), rel=1e-3)
+    assert sensitivity.bias == pytest.approx(float(errors[0] @ errors[1] / size / 20), rel=1e-3)
+    assert sensitivity.divergence == pytest.approx(
         float(F.kl_div(narrow_p, exact_p, reduction="batchmean", log_target=True)), rel=0.02
     )
 

@@ -21,18 +21,18 @@ SKIP = Skip("gradient", ["w"], 2048.0, 1024.0, {}, 0, True, False, 0.25)
 
 def test_a_long_log_keeps_its_sums_its_spike_and_its_skips(monkeypatch):
     monkeypatch.setattr(history, "MOST_BINS", 1024)
-    tracer = history.Tracer()
+    builder = history.HistoryBuilder()
     for update in range(1, 10_002):
         if update in (17, 5003):
-            tracer.skip(replace(SKIP, attempt=update, update=update))
-        tracer.step(replace(STEP, update=update, loss=50.0 if update == 7777 else 2.0))
-    found = tracer.trace()
+            builder.skip(replace(SKIP, attempt=update, update=update))
+        builder.step(replace(STEP, update=update, loss=50.0 if update == 7777 else 2.0))
+    found = builder.history()
     assert len(found.updates) <= 1024 and found.ends[-1] == 10_001
     assert (found.tokens.sum(), found.skip_seconds.sum(), found.loss.sum()) == (1_000_100, 0.5, 20_050)
     updates, losses = extremes(found.ends, found.highest_loss)
     assert losses.max() == 50 and 0 <= updates[losses.argmax()] - 7777 < found.width
-    assert (tracer.loss_jump.value, tracer.loss_jump.update) == (pytest.approx(48), 7777)
-    assert skip_marks([SimpleNamespace(tracer=tracer)]).tolist() == [[17, 11], [5003, 11]]
+    assert (builder.loss_jump.value, builder.loss_jump.update) == (pytest.approx(48), 7777)
+    assert skip_marks([SimpleNamespace(builder=builder)]).tolist() == [[17, 11], [5003, 11]]
     assert np.allclose(found.smoothed(found.seconds, 400), 0.5)
 
 
@@ -45,7 +45,7 @@ def test_a_records_memory_does_not_grow_with_the_log(trained, monkeypatch):
         record = RunRecord(RunFolder(trained))
         held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert record.trace.ends[-1] == 5000 and held[2] - held[1] < 4500 * 4
+    assert record.history.ends[-1] == 5000 and held[2] - held[1] < 4500 * 4
 
 
 def test_the_page_opens_with_the_answer_and_its_command_and_files_are_the_comparisons(cli, compared):

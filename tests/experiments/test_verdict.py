@@ -3,7 +3,9 @@ import pytest
 import sacrebleu
 
 from fpharness.analysis import bleu
-from fpharness.analysis.bleu import Difference, decide, paired_difference
+from fpharness.analysis.bleu import BleuDifference, bleu_verdict, paired_difference
+from fpharness.analysis.statistics import half_width
+from fpharness.analysis.wording import describe_bleu
 from fpharness.data.demo import demo_corpus
 
 TRIALS, SENTENCES, SEEDS, QUALITY = 200, 300, 3, 0.35
@@ -31,28 +33,27 @@ def test_the_interval_covers_the_truth_and_a_real_loss_is_not_called_equivalent(
     trials = [paired_difference(*simulate(rng, -1.0, seed_noise, test_noise), resamples=100) for _ in range(TRIALS)]
     coverage = np.mean([trial.interval[0] <= -1.0 <= trial.interval[1] for trial in trials])
     assert 0.91 <= coverage <= 0.995
-    assert np.mean([decide(trial, 0.5)[0] == "equivalent" for trial in trials]) < 0.05
+    assert np.mean([bleu_verdict(trial, 0.5) == "equivalent" for trial in trials]) < 0.05
 
 
 @pytest.mark.parametrize(("freedom", "quantile"), [(1, 12.706), (2, 4.303), (9, 2.262), (49, 2.010)])
 def test_student_quantiles_match_the_tables(freedom, quantile):
-    assert bleu.student_quantile(freedom) == pytest.approx(quantile, abs=1e-3)
+    assert half_width((freedom + 1) ** 0.5, freedom + 1) == pytest.approx(quantile, abs=1e-3)
 
 
 @pytest.mark.parametrize(
     ("difference", "expected", "words"),
     [
-        (Difference(0.1, 3, 0.05, 0.05), "equivalent", "within the margin"),
-        (Difference(-2, 3, 0.1, 0.1), "worse", "beyond the margin"),
-        (Difference(2, 3, 0.1, 0.1), "better", "beyond the margin"),
-        (Difference(0, 3, 0.4, 0.0), "inconclusive", "--seeds 5"),
-        (Difference(0, 3, 0.1, 0.5), "inconclusive", "test set about 15 times"),
-        (Difference(0, 1, 0, 0), "inconclusive", "One seed"),
+        (BleuDifference(0.1, 3, 0.05, 0.05), "equivalent", "within the margin"),
+        (BleuDifference(-2, 3, 0.1, 0.1), "worse", "beyond the margin"),
+        (BleuDifference(2, 3, 0.1, 0.1), "better", "beyond the margin"),
+        (BleuDifference(0, 3, 0.4, 0.0), "inconclusive", "--seeds 5"),
+        (BleuDifference(0, 3, 0.1, 0.5), "inconclusive", "test set about 15 times"),
+        (BleuDifference(0, 1, 0, 0), "inconclusive", "One seed"),
     ],
 )
 def test_verdicts(difference, expected, words):
-    found, reason = decide(difference, 0.5)
-    assert found == expected and words in reason
+    assert bleu_verdict(difference, 0.5) == expected and words in describe_bleu(difference, 0.5)
 
 
 def test_counts_give_sacrebleus_score_and_identical_outputs_differ_by_nothing():

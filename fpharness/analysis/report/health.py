@@ -89,6 +89,6 @@ def _describe(skip: Skip) -> str:
 
 
 def health_of(record: RunRecord) -> RunHealth:
-    tracer, name = record.tracer, record.run.path.resolve().name
-    skips, firsts = tracer.skip_attempts, [_describe(skip) for skip in record.first_skips]
-    return RunHealth(name, len(skips), tracer.loss_jump, tracer.norm_peak, _spans(skips), firsts)
+    builder, name = record.builder, record.run.path.resolve().name
+    skips, firsts = builder.skip_attempts, [_describe(skip) for skip in record.first_skips]
+    return RunHealth(name, len(skips), builder.loss_jump, builder.norm_peak, _spans(skips), firsts)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from matplotlib.ticker import MaxNLocator
 
-from fpharness.analysis.comparison_result import ComparisonResult, LossFigures
-from fpharness.analysis.statistics import nats
+from fpharness.analysis.comparison_result import ComparisonResult, LossMetrics
+from fpharness.analysis.wording import nats
 from fpharness.experiments.compare.arms import CONTROL
 
 _FARTHEST = 4  # in margins; an arm beyond gets an arrow, so that the rest stay legible
@@ -44,11 +44,11 @@ def intervals_of(comparison: ComparisonResult) -> Intervals | None:
     def place(value: float) -> float:
         return round(100 * min(1, max(0, (value - left) / (right - left))), 2)
 
-    def bar(figures: LossFigures | None) -> Bar | None:
-        if figures is None or (mean := figures.difference) is None:
+    def bar(metrics: LossMetrics | None) -> Bar | None:
+        if metrics is None or (mean := metrics.difference) is None:
             return None
-        low, high = (mean if bound is None else bound for bound in (figures.low, figures.high))
-        bounds = None if figures.low is None else f"{nats(low)} to {nats(high)}"
+        low, high = (mean if bound is None else bound for bound in (metrics.low, metrics.high))
+        bounds = None if metrics.low is None else f"{nats(low)} to {nats(high)}"
         return Bar(place(low), place(mean), place(high), (mean > right) - (mean < left), nats(mean), bounds)
 
     bars = {label: (bar(loss), bar(loss.in_fp32)) for label, loss in losses.items() if loss}

@@ -10,14 +10,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fpharness.analysis import limits
 from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
 from fpharness.analysis.comparison_plan import ComparisonPlan
-from fpharness.analysis.comparison_result import BatchFigures, ComparisonResult
+from fpharness.analysis.comparison_result import BatchMetrics, ComparisonResult
 from fpharness.analysis.metrics import Evidence, compare_groups
 from fpharness.analysis.records import Groups, RunRecord, group_runs
 from fpharness.analysis.report.changed_translations import changed_translations
 from fpharness.analysis.report.health import health_of, layers_of, rounding_of
 from fpharness.analysis.report.interval_bars import intervals_of
 from fpharness.analysis.report.plots import colours_of, draw_plots
-from fpharness.analysis.report.table import findings_of, notes_of, rows_of, title_of, verdict_shown
+from fpharness.analysis.report.table import notes_of, rows_of, summaries_of, title_of, verdict_shown
 from fpharness.errors import InputError
 from fpharness.experiments.compare.provenance import provenance_of
 from fpharness.run.folder import RunFolder
@@ -28,15 +28,15 @@ def render(comparison: ComparisonResult, evidence: Evidence) -> str:
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     groups, arms = evidence.groups, comparison.modes
     records = [record for records in groups.values() for record in records]
-    plots = draw_plots(groups, any(figures.shared_cores for figures in arms.values()))
+    plots = draw_plots(groups, any(metrics.shared_cores for metrics in arms.values()))
     return environment.get_template("page.html").render(
         comparison=comparison,
         title=title_of(comparison),
-        verdicts={label: verdict_shown(figures) for label, figures in arms.items()},
+        verdicts={label: verdict_shown(metrics) for label, metrics in arms.items()},
         colours=colours_of(groups),
         intervals=intervals_of(comparison),
         levels=sorted({f.held_out_loss.level for f in arms.values() if f.held_out_loss and f.held_out_loss.level}),
-        findings=findings_of(comparison),
+        findings=summaries_of(comparison),
         notes=notes_of(comparison),
         rows=rows_of(comparison),
         plots=[(plot, base64.b64encode(plot.svg).decode()) for plot in plots],
@@ -49,10 +49,10 @@ def render(comparison: ComparisonResult, evidence: Evidence) -> str:
     )
 
 
-def _measured_earlier(folder: ComparisonFolder) -> dict[str, BatchFigures]:
+def _measured_earlier(folder: ComparisonFolder) -> dict[str, BatchMetrics]:
     with suppress(OSError, InputError):
         arms = ComparisonResult.read(folder.result_path).modes
-        return {label: BatchFigures(**f.model_dump(include={*BatchFigures.model_fields})) for label, f in arms.items()}
+        return {label: BatchMetrics(**f.model_dump(include={*BatchMetrics.model_fields})) for label, f in arms.items()}
     return {}
 
 

@@ -56,7 +56,7 @@ def colours_of(labels: Iterable[str]) -> dict[str, str]:
 
 def _each(groups: Groups) -> Iterator[tuple[Sequence[RunRecord], dict[str, Any]]]:
     for (label, colour), dash in zip(colours_of(groups).items(), cycle(_DASHES)):
-        if records := [record for record in groups[label] if record.figures.attempts]:
+        if records := [record for record in groups[label] if record.metrics.attempts]:
             # matplotlib leaves a label out of the legend if it begins with an underscore
             yield records, {"label": f" {label}", "color": colour, "linestyle": dash, "linewidth": 1.6}
 
@@ -81,18 +81,18 @@ def extremes(updates: np.ndarray, values: np.ndarray, highest: bool = True) -> C
 
 def _loss(axes: Axes, groups: Groups) -> None:
     for records, style in _each(groups):
-        for trace in (record.trace for record in records):
-            axes.plot(*extremes(trace.ends, trace.highest_loss), color=style["color"], linewidth=0.5, alpha=0.35)
-        _line(axes, [(record.trace.ends, record.loss_curve) for record in records], style | {"zorder": 3})
+        for history in (record.history for record in records):
+            axes.plot(*extremes(history.ends, history.highest_loss), color=style["color"], linewidth=0.5, alpha=0.35)
+        _line(axes, [(record.history.ends, record.loss_curve) for record in records], style | {"zorder": 3})
     axes.set(xlabel="Update", ylabel="Loss per target token")
 
 
 def _minus(baseline: RunRecord, record: RunRecord) -> Curve:
     if not len(baseline.loss_curve):
         return np.empty(0), np.empty(0)
-    shared = record.trace.ends <= baseline.trace.ends[-1]
-    updates = record.trace.ends[shared]
-    return updates, record.loss_curve[shared] - np.interp(updates, baseline.trace.ends, baseline.loss_curve)
+    shared = record.history.ends <= baseline.history.ends[-1]
+    updates = record.history.ends[shared]
+    return updates, record.loss_curve[shared] - np.interp(updates, baseline.history.ends, baseline.loss_curve)
 
 
 def _difference(axes: Axes, groups: Groups) -> None:
@@ -109,19 +109,19 @@ def _difference(axes: Axes, groups: Groups) -> None:
 
 def skip_marks(records: Sequence[RunRecord]) -> np.ndarray:
     """[mark, 2]: an update and a power of 2 for every skip. Only those that would print as one mark are merged."""
-    updates = np.concatenate([record.tracer.skip_updates for record in records])
-    powers = np.log2(np.concatenate([record.tracer.skip_scales for record in records]))
+    updates = np.concatenate([record.builder.skip_updates for record in records])
+    powers = np.log2(np.concatenate([record.builder.skip_scales for record in records]))
     places = np.stack([updates * _MOST_POINTS // updates.max(initial=1), (powers * 8).round()], 1)
     return np.stack([updates, powers], 1)[np.unique(places, axis=0, return_index=True)[1]]
 
 
 def _scale(axes: Axes, groups: Groups) -> None:
     for records, style in _each(groups):
-        if records[0].recipe.precision.plan.scaled or any(record.figures.skipped for record in records):
-            trace = records[0].trace
+        if records[0].recipe.precision.plan.scaled or any(record.metrics.skipped for record in records):
+            history = records[0].history
             (lows, low), (highs, high) = (
-                extremes(trace.ends, trace.lowest_scale, highest=False),
-                extremes(trace.ends, trace.highest_scale),
+                extremes(history.ends, history.lowest_scale, highest=False),
+                extremes(history.ends, history.highest_scale),
             )
             updates, scales = np.concatenate([lows, highs]), np.concatenate([low, high])
             order = np.argsort(updates, kind="stable")
@@ -155,9 +155,9 @@ def _exponents(axes: Axes, groups: Groups) -> None:
 
 def _speed(axes: Axes, groups: Groups) -> None:
     for records, style in _each(groups):
-        window = int(records[0].trace.updates.sum()) // 10
-        traces = [record.trace for record in records]
-        _line(axes, [(t.ends, t.smoothed(t.tokens, window) / t.smoothed(t.seconds, window)) for t in traces], style)
+        window = int(records[0].history.updates.sum()) // 10
+        histories = [record.history for record in records]
+        _line(axes, [(t.ends, t.smoothed(t.tokens, window) / t.smoothed(t.seconds, window)) for t in histories], style)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set(xlabel="Update", ylabel="Tokens per second", ylim=(0, None))
 

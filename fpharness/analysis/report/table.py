@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from fpharness.analysis.comparison_result import (
+    ArmMetrics,
     ComparisonResult,
     HeldOutLoss,
-    LossFigures,
-    ModeFigures,
+    LossMetrics,
     Ratio,
     Spread,
 )
 from fpharness.analysis.speed_and_memory import describe_ratio
-from fpharness.analysis.statistics import nats
+from fpharness.analysis.wording import nats
 from fpharness.experiments.compare.arms import CONTROL
-from fpharness.experiments.inference import InferenceFigures, InferenceResult
 
 MISSING = "-"
 
@@ -27,7 +27,7 @@ def _mean(figure: Spread | None, style: str, unit: float = 1, spread: bool = Fal
     return f"{figure.mean / unit:{style}}{deviation}"
 
 
-def _plain(figure: float | None, style: str) -> str:
+def number_cell(figure: float | None, style: str) -> str:
     return MISSING if figure is None else f"{figure:{style}}"
 
 
@@ -36,54 +36,54 @@ def _power(scale: float) -> str:
     return f"2^{exponent - 1}" if mantissa == 0.5 and scale != 1 else f"{scale:.3g}"
 
 
-def _final_scales(figures: ModeFigures) -> str:
-    values = sorted(set(figures.loss_scale.values)) if figures.loss_scale else []
+def _final_scales(metrics: ArmMetrics) -> str:
+    values = sorted(set(metrics.loss_scale.values)) if metrics.loss_scale else []
     return " to ".join(_power(value) for value in dict.fromkeys(values[:1] + values[-1:])) or MISSING
 
 
-def _time_to_loss(figures: ModeFigures) -> str:
-    reached = figures.seconds_to_baseline_loss or not figures.bleu
-    return _mean(figures.seconds_to_baseline_loss, ",.1f") if reached else "not reached"
+def _time_to_loss(metrics: ArmMetrics) -> str:
+    reached = metrics.seconds_to_baseline_loss or not metrics.bleu
+    return _mean(metrics.seconds_to_baseline_loss, ",.1f") if reached else "not reached"
 
 
-def _held_out(cell: Callable[[HeldOutLoss], str]) -> Callable[[ModeFigures | InferenceFigures], str]:
-    return lambda figures: cell(figures.held_out_loss) if figures.held_out_loss else MISSING
+def held_out_cell(cell: Callable[[HeldOutLoss], str]) -> Callable[[Any], str]:
+    return lambda metrics: cell(metrics.held_out_loss) if metrics.held_out_loss else MISSING
 
 
-def _difference(figures: LossFigures | None) -> str:
-    return MISSING if figures is None or figures.difference is None else nats(figures.difference)
+def _difference(metrics: LossMetrics | None) -> str:
+    return MISSING if metrics is None or metrics.difference is None else nats(metrics.difference)
 
 
-def _bounds(figures: LossFigures | None) -> str:
-    if figures is None or figures.low is None or figures.high is None:
+def _bounds(metrics: LossMetrics | None) -> str:
+    if metrics is None or metrics.low is None or metrics.high is None:
         return MISSING
-    return f"{nats(figures.low)} to {nats(figures.high)}"
+    return f"{nats(metrics.low)} to {nats(metrics.high)}"
 
 
-def _timed(cell: Callable[[ModeFigures], str]) -> Callable[[ModeFigures], str]:
-    return lambda figures: cell(figures) + " (shared)" * bool(figures.shared_cores and cell(figures)[0].isdigit())
+def _timed(cell: Callable[[ArmMetrics], str]) -> Callable[[ArmMetrics], str]:
+    return lambda metrics: cell(metrics) + " (shared)" * bool(metrics.shared_cores and cell(metrics)[0].isdigit())
 
 
 def _ratio(ratio: Ratio | None) -> str:
     return describe_ratio(ratio) if ratio else MISSING
 
 
-def verdict_shown(figures: ModeFigures) -> str:
-    return "not run" if not figures.runs else figures.held_out_loss.verdict if figures.held_out_loss else MISSING
+def verdict_shown(metrics: ArmMetrics) -> str:
+    return "not run" if not metrics.runs else metrics.held_out_loss.verdict if metrics.held_out_loss else MISSING
 
 
-_LOSS_ROWS: dict[str, Callable[[HeldOutLoss], str]] = {
-    "Held-out loss": lambda loss: _plain(loss.loss, ".4f"),
+LOSS_ROWS: dict[str, Callable[[HeldOutLoss], str]] = {
+    "Held-out loss": lambda loss: number_cell(loss.loss, ".4f"),
     "Loss difference": _difference,
     "Its interval": _bounds,
-    "Perplexity": lambda loss: _plain(loss.perplexity, ".5g"),
+    "Perplexity": lambda loss: number_cell(loss.perplexity, ".5g"),
 }
-_ROWS: dict[str, Callable[[ModeFigures], str]] = {
+_ROWS: dict[str, Callable[[ArmMetrics], str]] = {
     "Verdict": verdict_shown,
-    **{label: _held_out(cell) for label, cell in _LOSS_ROWS.items()},
-    "Difference, run in FP32": _held_out(lambda loss: _difference(loss.in_fp32)),
+    **{label: held_out_cell(cell) for label, cell in LOSS_ROWS.items()},
+    "Difference, run in FP32": held_out_cell(lambda loss: _difference(loss.in_fp32)),
     "BLEU": lambda f: _mean(f.bleu, ".2f", spread=True),
-    "BLEU difference": lambda f: _plain(f.difference, "+z.2f"),
+    "BLEU difference": lambda f: number_cell(f.difference, "+z.2f"),
     "Its 95% interval": lambda f: "{:+z.2f} to {:+z.2f}".format(*f.interval) if f.interval else MISSING,
     "By BLEU alone": lambda f: f.verdict if f.difference is not None else MISSING,
     "chrF": lambda f: _mean(f.chrf, ".2f", spread=True),
@@ -92,12 +92,12 @@ _ROWS: dict[str, Callable[[ModeFigures], str]] = {
     "Tokens per second": _timed(lambda f: _mean(f.tokens_per_second, ",.0f", spread=not f.shared_cores)),
     "Seconds to baseline loss": _timed(_time_to_loss),
     "Peak memory (MiB)": lambda f: _mean(f.peak_memory_bytes, ",.0f", 2**20),
-    "Bytes per parameter": lambda f: _plain(f.bytes_per_parameter, ".3g"),
+    "Bytes per parameter": lambda f: number_cell(f.bytes_per_parameter, ".3g"),
     "Skips per run": lambda f: _mean(f.skipped, ".1f"),
     "Scale changes per run": lambda f: _mean(f.scale_changes, ".1f"),
     "Final loss scale": _final_scales,
-    "Gradient error": lambda f: _plain(f.gradient_error, ".3%"),
-    "Underflow share": lambda f: _plain(f.underflow_share, ".3%"),
+    "Gradient error": lambda f: number_cell(f.gradient_error, ".3%"),
+    "Underflow share": lambda f: number_cell(f.underflow_share, ".3%"),
 }
 
 
@@ -107,52 +107,41 @@ def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     return [["", *comparison.modes], *(row for row in rows if set(row[1:]) != {MISSING})]
 
 
-def inference_rows(result: InferenceResult) -> list[list[str]]:
-    cells: dict[str, Callable[[InferenceFigures], str]] = {
-        "Verdict": lambda f: f.held_out_loss.verdict,
-        **{label: _held_out(cell) for label, cell in _LOSS_ROWS.items()},
-        "BLEU": lambda f: _plain(f.bleu, ".2f"),
-        "chrF": lambda f: _plain(f.chrf, ".2f"),
-        "Translations changed": lambda f: _plain(f.changed, ","),
-    }
-    return [["", *result.modes], *([label, *map(cell, result.modes.values())] for label, cell in cells.items())]
-
-
 def title_of(comparison: ComparisonResult) -> str:
-    seeds = max(len(figures.seeds) for figures in comparison.modes.values())
+    seeds = max(len(metrics.seeds) for metrics in comparison.modes.values())
     corpus = " (synthetic corpus)" if comparison.synthetic else ""
     split = "validation" if comparison.scored_on == "val" else "test"
     return f"{comparison.recipe}{corpus}, {seeds} seed{'s' * (seeds != 1)}, with BLEU and chrF on the {split} set"
 
 
 @dataclass(frozen=True)
-class Finding:
+class ArmSummary:
     label: str
     verdict: str
     sentences: list[str]
 
 
-def findings_of(comparison: ComparisonResult) -> list[Finding]:
+def summaries_of(comparison: ComparisonResult) -> list[ArmSummary]:
     findings = []
-    for label, figures in comparison.modes.items():
-        if (verdict := verdict_shown(figures)) == "baseline" or not (loss := figures.held_out_loss):
+    for label, metrics in comparison.modes.items():
+        if (verdict := verdict_shown(metrics)) == "baseline" or not (loss := metrics.held_out_loss):
             continue
-        by_bleu = loss.difference is None or figures.verdict in {"worse", "better"} - {verdict}  # else it adds nothing
+        by_bleu = loss.difference is None or metrics.verdict in {"worse", "better"} - {verdict}  # else it adds nothing
         bleu = (
-            f"By BLEU alone: {figures.verdict}. {figures.reason}" if by_bleu and figures.difference is not None else ""
+            f"By BLEU alone: {metrics.verdict}. {metrics.reason}" if by_bleu and metrics.difference is not None else ""
         )
         if label == CONTROL:  # its speed is the baseline's
             sentences = ["It is the baseline with its initial weights nudged, so it shows what rounding alone does."]
             sentences += [loss.reason, bleu]
         else:
-            sentences = [loss.reason, figures.unpaired or "", bleu, figures.cost or ""]
-        findings.append(Finding(label, verdict, [sentence for sentence in sentences if sentence]))
+            sentences = [loss.reason, metrics.unpaired or "", bleu, metrics.cost or ""]
+        findings.append(ArmSummary(label, verdict, [sentence for sentence in sentences if sentence]))
     return findings
 
 
 def notes_of(comparison: ComparisonResult) -> list[str]:
     """What goes under the findings."""
-    shared = any(figures.shared_cores for figures in comparison.modes.values())
+    shared = any(metrics.shared_cores for metrics in comparison.modes.values())
     timings = "Timings marked (shared) include runs that did not have the machine to themselves." * shared
     return [note for note in (comparison.hardware_note, timings) if note]
 
@@ -164,7 +153,7 @@ def to_markdown(comparison: ComparisonResult) -> str:
     header, *rows = rows_of(comparison)
     lines = [f"| {' | '.join(map(escaped, row))} |" for row in (header, ["---", *["---:"] * (len(header) - 1)], *rows)]
     findings = [
-        f"- **{escaped(f.label)}**: {f.verdict}. {escaped(' '.join(f.sentences))}" for f in findings_of(comparison)
+        f"- **{escaped(f.label)}**: {f.verdict}. {escaped(' '.join(f.sentences))}" for f in summaries_of(comparison)
     ]
     parts = (
         f"# {escaped(title_of(comparison))}",

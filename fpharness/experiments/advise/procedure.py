@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from fpharness.analysis.cost_model import bits_of, cheapest, learning_slope, predicted_rise
-from fpharness.analysis.statistics import nats
+from fpharness.analysis.wording import nats
 from fpharness.data.batches import Batch
 from fpharness.errors import InputError
 from fpharness.experiments.advise.product_layers import Group, layer_modes
 from fpharness.experiments.advise.result import Advice, AdvisedPlan, Forecast, LayerAdvice
 from fpharness.experiments.advise.sample import affordable, batches_of, measurable_pairs
-from fpharness.experiments.advise.sensitivity import Gauge, narrowed_work
+from fpharness.experiments.advise.sensitivity import SensitivityMeter, narrowed_work
 from fpharness.machine.devices import choose_device
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
@@ -43,16 +43,16 @@ Table = dict[Group | None, dict[str, Forecast]]  # by mode; None is the whole mo
 
 @dataclass(frozen=True)
 class _Forecaster:
-    gauge: Gauge
+    meter: SensitivityMeter
     slope: float
 
     def __call__(self, choice: Choice, rest: str) -> Forecast:
-        damage = self.gauge.measure(Plan.parse(rest, layer_modes(choice)))
+        sensitivity = self.meter.measure(Plan.parse(rest, layer_modes(choice)))
         return Forecast(
-            predicted_difference=predicted_rise(damage, self.slope),
-            forward_loss=damage.divergence,
-            gradient_error=math.sqrt(damage.noise),
-            gradient_bias=math.sqrt(damage.bias),
+            predicted_difference=predicted_rise(sensitivity, self.slope),
+            forward_loss=sensitivity.divergence,
+            gradient_error=math.sqrt(sensitivity.noise),
+            gradient_bias=math.sqrt(sensitivity.bias),
         )
 
 
@@ -80,12 +80,12 @@ class _Subject:
         return narrowed_work(self._model, [Batch.of(self._store, pair[None]) for pair in self.pairs[:_COUNTED_PAIRS]])
 
     def forecaster(self, pairs: np.ndarray) -> _Forecaster:
-        gauge = Gauge(self._model, batches_of(self._store, pairs), self._smoothing, self._moments)
-        if not gauge.sound:
+        meter = SensitivityMeter(self._model, batches_of(self._store, pairs), self._smoothing, self._moments)
+        if not meter.sound:
             raise InputError(
                 f"The gradients of {self._run.path} are zero or not finite, even in fp32. Name a sound run."
             )
-        return _Forecaster(gauge, self.slope)
+        return _Forecaster(meter, self.slope)
 
 
 def _measure(groups: Sequence[Group], modes: Sequence[str], forecast: _Forecaster, observer: Observer) -> Table:

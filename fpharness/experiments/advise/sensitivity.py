@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fpharness.analysis.cost_model import Sensitivity
 from fpharness.data.batches import Batch
 from fpharness.experiments.advise.product_layers import multiplications
 from fpharness.kernels.context import context_with
@@ -24,15 +24,6 @@ from fpharness.training.feed import seed_generators
 _COORDINATES = 2**20  # of the gradient that are kept, so that memory does not grow with the model
 _NEW_GRADIENTS = 0.02  # their part in the second moment, which may be zero for a rare token
 _LEAST_MOMENT = 1e-8  # of the mean one
-
-
-@dataclass(frozen=True)
-class Damage:
-    """The last two are squared norms, over that of FP32's gradient, with each coordinate weighted as Adam steps."""
-
-    divergence: float  # Kullback-Leibler, of the predictions from FP32's, in nats a token
-    noise: float  # the gradient's error
-    bias: float  # the part of it that all batches share, against the gradient of one token
 
 
 @contextmanager
@@ -61,7 +52,7 @@ def narrowed_work(model: TranslationModel, sentences: Sequence[Batch]) -> dict[s
         return multiplications(model, [name for name, layer in probe.layers().items() if layer.rounding], run)
 
 
-class Gauge:
+class SensitivityMeter:
     """Measures plans on two or more ``batches``. ``moments`` are Adam's second ones by parameter, if there are any."""
 
     def __init__(
@@ -118,7 +109,7 @@ class Gauge:
                 logits = model.classifier(states.flatten(0, 1).index_select(0, positions))
             yield logits.float().log_softmax(1).clamp_(min=-1e4)  # a model may rule tokens out
 
-    def measure(self, plan: Plan) -> Damage:
+    def measure(self, plan: Plan) -> Sensitivity:
         with _following(self._model, plan) as passes:
             errors = self._gradients_in(passes) - self._gradients
             # Unlike a difference of losses, this has no term that depends on the luck of the labels.
@@ -127,7 +118,7 @@ class Gauge:
         # Products of two batches' errors have the squared bias as their mean, times the roots of their token counts.
         tokens, squares = [len(log_p) for log_p in self._log_p], errors.square().sum(0)
         shared = (errors.sum(0).square() - squares) / (sum(map(math.sqrt, tokens)) ** 2 - sum(tokens))
-        return Damage(
+        return Sensitivity(
             max(divergence / sum(tokens), 0.0),  # a NaN stays
             float(self._weights @ squares) / len(tokens),
             max(float(self._weights @ shared), 0.0),

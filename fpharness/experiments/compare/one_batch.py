@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fpharness.analysis.comparison_result import BatchFigures
+from fpharness.analysis.comparison_result import BatchMetrics
 from fpharness.analysis.records import Groups
 from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.experiments.compare.preparation import Prepared
@@ -75,13 +75,13 @@ def observe_update(
 
 def against_fp32(
     recipe: Recipe, data: TrainingData, device: torch.device, weights: Tensors, scale: float
-) -> BatchFigures | None:
+) -> BatchMetrics | None:
     """A recipe's precision at a loss scale against FP32, at the same ``weights`` and with the same dropout."""
     reference = observe_update(changed(recipe, ALL_FP32), data, device, weights, 1)
     if reference is None or (seen := observe_update(recipe, data, device, weights, scale)) is None:
         return None
     exact, (gradient, held) = reference[0], seen
-    return BatchFigures(
+    return BatchMetrics(
         gradient_error=float((gradient - exact).norm() / exact.norm()),
         underflow_share=float(((gradient == 0) & (exact != 0)).sum() / (exact != 0).sum()),
         bytes_per_parameter=sum(held.values()),
@@ -95,7 +95,7 @@ def _shape_of(recipe: Recipe) -> tuple[str, dict[str, Any]]:
 
 def measure_arms(
     groups: Groups, prepared: Mapping[str, Prepared], device: torch.device, observer: Observer
-) -> dict[str, BatchFigures]:
+) -> dict[str, BatchMetrics]:
     """Each arm at its final scale, and at the baseline's last weights, or at its own if its model is another."""
     baseline, measured = [record for record in next(iter(groups.values())) if record.scores][:1], {}
     for label, own in prepared.items() if baseline else ():
@@ -112,6 +112,6 @@ def measure_arms(
             overflows_named(f"{label}, on one batch at the weights of {sources[0].run.path.name}"),
         ):
             weights, _ = Checkpoints(sources[0].run, observer).weights("last", own.recipe)
-            if figures := against_fp32(own.recipe, own.data, device, weights, groups[label][0].figures.loss_scale or 1):
-                measured[label] = figures
+            if metrics := against_fp32(own.recipe, own.data, device, weights, groups[label][0].metrics.loss_scale or 1):
+                measured[label] = metrics
     return measured
