@@ -69,7 +69,7 @@ class Leaf:
         self.needs_wrapper = False  # which combines the ranks' gradients
         self.chained_to: LossScaler | None = None  # a plain backward pass brings this scale along, as in a pipeline
         self.claim: Callable[[], BackwardPass | None] = _no_pass
-        self.arrived_with = 1.0  # the scale that was taken out of the gradient that is arriving
+        self.probes: list[Callable[[Tensor | None], None]] = []  # they see each gradient as it arrives, with the scale
         self.generation = 0
         self._forget()
         _guard_optimizers()
@@ -113,7 +113,9 @@ class Leaf:
         return self.claim() or getattr(_THREAD, "backward_pass", _no_pass)()
 
     def __call__(self, arriving: Tensor | None) -> Tensor | None:
-        self.arrived_with, claim = 1.0, self.claim()
+        for probe in self.probes:
+            probe(arriving)
+        claim = self.claim()
         if (claim is not None and claim.in_bulk) or arriving is None or not is_accumulating():
             return None
         self.notice_drop()
@@ -121,7 +123,7 @@ class Leaf:
         source = self._running() or self.chained_to
         if source is None or source.scale is None:
             return None
-        self.arrived_with, true = source.scale, arriving / source.scale
+        true = arriving / source.scale
         if true.layout == torch.strided:
             self.note(norms([true.detach()], 2)[0])
         return true

@@ -1,9 +1,11 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
-from toys import flat, sgd
+from toys import flat, mse, sgd
 
-from fpharness import wrap
+from fpharness import Adam, wrap
 from fpharness.precision.diagnostics.probe import Probe
 
 half_modes = pytest.mark.parametrize("mode", ["fp16", "amp"])
@@ -77,3 +79,15 @@ def test_the_probe_counts_zeros_subnormals_and_headroom(mode):
     assert weights.headroom == pytest.approx(16, abs=0.01)
     assert [weights.lowest_exponent + i for i, count in enumerate(weights.counts) if count] == [-20, -10, 0]
     assert (layer.activations.lowest_exponent, layer.activations.counts) == (-10, [1])
+
+
+@pytest.mark.parametrize("mode", ["fp16", "fp16-lean"])
+def test_probing_changes_no_bit_of_an_update(mode):
+    ends = []
+    for probing in (False, True):
+        torch.manual_seed(0)
+        layer = nn.Linear(4, 4)
+        wrapper = wrap(model := nn.Sequential(layer, layer, layer), mode, loss_scale=100)
+        with Probe().watching(model) if probing else nullcontext():
+            ends.append(wrapper.step(mse(model), Adam(model.parameters())).grad_norm)
+    assert ends[0] == ends[1]

@@ -66,15 +66,10 @@ class Probe:
                     self._rounding[name] = RoundingStatistics()
                     stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                     stack.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
-                    for param in params:
-                        if param.requires_grad:
-                            stack.enter_context(param.register_hook(partial(self._add_scaled, name, param)))
+                    for leaf in filter(None, map(Leaf.on, params)):
+                        leaf.probes.append(self._weights[name].add)
+                        stack.callback(leaf.probes.pop)
             yield
-
-    def _add_scaled(self, name: str, param: Tensor, gradient: Tensor) -> None:
-        """As it was in the backward pass, before the wrapper's own hook unscaled it."""
-        leaf = Leaf.on(param)
-        self._weights[name].add(gradient * leaf.arrived_with if leaf else gradient)
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
         self._running.append(context_with(statistics=self._rounding[name]))
