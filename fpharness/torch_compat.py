@@ -135,5 +135,9 @@ def mark_as_constant(function: Callable[..., Any]) -> None:
     vars(function)["_dynamo_marked_constant"] = True
 
 
-def inductor_config() -> Any:
-    return import_module("torch._inductor.config")
+def emulate_precision_casts() -> None:
+    config: Any = import_module("torch._inductor.config")
+    config.emulate_precision_casts = True
+    if torch.__version__ < "2.13":  # two optimisations still drop a cast to half and back
+        config.pattern_matcher = False
+        _find("torch._inductor.codegen.cpp:CppKernel").cache_dtype_convert = lambda *arguments: None

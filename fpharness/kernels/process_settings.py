@@ -43,6 +43,6 @@ def emulate_casts_in_inductor() -> None:
 
     The setting stays, because a backward pass is compiled later than its forward pass.
     """
-    from fpharness.torch_compat import inductor_config  # this module is read before torch is imported
+    from fpharness.torch_compat import emulate_precision_casts  # this module is read before torch is imported
 
-    inductor_config().emulate_precision_casts = True
+    emulate_precision_casts()

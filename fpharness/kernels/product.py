@@ -135,7 +135,9 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.product = product
-        return product.multiply(product.inputs(inputs), product.weights(weight).T, bias)
+        outputs = product.multiply(product.inputs(inputs), product.weights(weight).T, bias)
+        # Compiled by torch 2.11, an output that is also an intermediate value would get a gradient of zeros.
+        return outputs.clone() if torch.compiler.is_compiling() else outputs
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:

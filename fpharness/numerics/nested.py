@@ -3,12 +3,25 @@
 import copy
 import dataclasses
 from collections.abc import Callable, MutableMapping
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Change = Callable[[Tensor], Tensor]
-_PLAIN = (int, float, str, type(None))
+_PLAIN = (
+    int,
+    float,
+    str,
+    slice,
+    type(None),
+    FunctionType,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
 
 
 def map_floats(change: Change, value: Any) -> Any:

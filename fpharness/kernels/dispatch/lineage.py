@@ -110,5 +110,5 @@ def _mark_for(result: Tensor, func: Any, args: Sequence[Any], operands: list[Ten
         return _FROM_INPUT
     weights = [operand for operand in operands if is_from_weight(operand)]
     masked = any(is_weight(weight) and weight.shape == result.shape for weight in weights)
-    edited = (masked and "product" not in kind and kind != "linear") or (bool(weights) and kind == "join")
+    edited = (masked and "product" not in kind and kind != "linear") or (len(weights) > 0 and kind == "join")
     return _FROM_WEIGHT if edited or len(weights) == len(operands) else None

@@ -30,7 +30,7 @@ Kwargs = dict[str, Any]
 
 
 def _autocasting(operands: list[Tensor]) -> bool:
-    return bool(operands) and torch.is_autocast_enabled(operands[0].device.type)
+    return len(operands) > 0 and torch.is_autocast_enabled(operands[0].device.type)
 
 
 def _mixed(operands: list[Tensor]) -> bool:
