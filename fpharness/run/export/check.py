@@ -42,15 +42,11 @@ class Check:
         sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))
         if recipe.tokenizer.lowercase:
             references = [line.lower() for line in references]
-        lengths = (len(ids) - sum(engine.tokenizer.source_marks) for ids in engine.tokenizer.encode_sources(sources))
-        every = zip(lengths, sources, references, strict=False)
-        # We would cut a longer source, and the lines of the README do not.
-        rows = sorted([row for row in every if row[0] <= engine.search.max_source_length][:SENTENCES])
+        sources = sources[:SENTENCES]
+        lengths = map(len, engine.tokenizer.encode_sources(sources))
+        rows = sorted(zip(lengths, sources, references, strict=False))
         if not rows:
-            raise RunError(
-                f"{run.text_path(run.final_split, 'src')} has no sentence within search.max_source_length, so there is "
-                "nothing to check an export on. Raise that key in the run's recipe.toml."
-            )
+            raise RunError(f"{run.path} has no held-out text to check an export on. Copy the run folder again.")
         _, self._sources, self._references = map(list, zip(*rows, strict=True))
         self._scoring, self._observer = ScoreSettings(tokenize=recipe.score.tokenize), observer
         self._ours = engine.translate(self._sources)

@@ -28,6 +28,7 @@ def write_export(engine: Engine, recipe: Recipe, format_name: str, folder: Path,
         spare=search.spare,
         prefix=tokenizer.source_prefix,
         blank=len(tokenizer.encode_sources([""])[0]),
+        longest_source=search.max_source_length + sum(tokenizer.source_marks),
         lowercase=recipe.tokenizer.lowercase,
         **facts,
     )

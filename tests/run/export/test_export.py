@@ -48,10 +48,12 @@ def test_the_lines_of_the_readme_translate_as_we_do(cli, transformer, name, monk
     assert Path("new/out/tokenizer.model").read_bytes() == (source / "tokenizer.model").read_bytes()
     assert len({file.stat().st_mode for file in Path("new/out").iterdir()}) == 1  # none is private
     lines = [*(source / "test.src").read_text(encoding="utf-8").splitlines(), "", " THE\tDog  sees a cat. "]
+    lines.append("The dog sees a cat. " * 60 + "A bird sleeps. " * 300)
     expected = Translator.load(source, precision="fp32", beam_size=1).translate(lines)
     translate = readme_translate("new/out", monkeypatch)
     assert (translate(lines) if name == "onnx" else translate(lines, beam_size=1)) == expected
     assert len(set(expected)) > 3
+    assert translate([]) == []
 
 
 def test_an_export_holds_the_master_weights_and_not_their_rounding(cli, transformer):

@@ -27,12 +27,14 @@ def fine_tune(cli, tiny, family, *keys):
 def test_each_family_translates_and_scores_as_we_do(cli, tiny, family, monkeypatch, tmp_path):
     prefix = "Der Hund: " * (family in ("t5", "marian"))
     fine_tune(cli, tiny, family, *[f"data.source_prefix={prefix}"] * bool(prefix))
-    lines = [*Path("run/test.src").read_text(encoding="utf-8").splitlines()[:8], "", " The\tdog. "]
+    lines = [*Path("run/test.src").read_text(encoding="utf-8").splitlines()[:8], "", " The\tdog. ", "The dog sees a cat. " * 80]
     expected = Translator.load("run", beam_size=1).translate(lines)
     for name in ("ctranslate2", "transformers"):
         outcome = cli("export", tmp_path / "run", "--format", name, "--output", tmp_path / name)
         assert "25 of 25" in outcome.out and outcome.err == ""
-        assert readme_translate(tmp_path / name, monkeypatch)(lines, beam_size=1) == expected
+        translate = readme_translate(tmp_path / name, monkeypatch)
+        assert translate(lines, beam_size=1) == expected
+        assert translate([]) == []
 
     # A random model may write the same for any source, and its scores tell more.
     [ours] = Translator.load(tmp_path / "run").score(["The dog sees a cat."], ["Der Hund"])
