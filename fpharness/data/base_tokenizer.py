@@ -1,12 +1,20 @@
 """What training and translation need of a tokenizer, whether it is ours or a pretrained model's."""
 
 import copy
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Self
 
 from fpharness.data.text import clean
 from fpharness.data.vocabulary import Vocabulary
+from fpharness.errors import abridge
+
+
+def name_characters(characters: Sequence[str], most: int) -> str:
+    """For a message. One that cannot be seen by itself, such as a combining accent, is given by its code point."""
+    names = [f"U+{ord(each[0]):04X}" if unicodedata.category(each[0])[0] in "CMZ" else each for each in characters]
+    return abridge(names, most)
 
 
 class BaseTokenizer(ABC):
@@ -36,6 +44,10 @@ class BaseTokenizer(ABC):
     @abstractmethod
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The vocabulary's entry for each id of a target."""
+
+    def missing_characters(self, lines: Iterable[str], target: bool = False) -> list[list[str]]:
+        """For each line, those of its characters that become the unknown token. Ours fall back on bytes."""
+        return [[] for _ in lines]
 
     def encode_sources(self, lines: Iterable[str]) -> list[list[int]]:
         return self.encode(self.prefixed(lines))

@@ -9,8 +9,10 @@ The decoder is given its *opening* before it predicts anything. The last token o
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,13 @@ def _language(side: str, code: str | None, codes: Iterable[str], name: str) -> s
     )
 
 
+def _unnumbered(text: str, model: Any, numbers: dict[str, int]) -> Iterator[str]:
+    """sentencepiece makes one piece of unknown characters in a row. Marian's vocabulary may also lack a real piece."""
+    for piece in model.encode(text, out_type=str):
+        if piece not in numbers:
+            yield from piece if model.piece_to_id(piece) == model.unk_id() else [piece]
+
+
 class PretrainedTokenizer(BaseTokenizer):
     """``files`` holds what it was read from, with the model's configs: all of ``folder`` that a run must keep.
 
@@ -52,7 +61,7 @@ class PretrainedTokenizer(BaseTokenizer):
     """
 
     def __init__(self, folder: Path, name: str, settings: TokenizerSettings) -> None:
-        self.name, self.config = name, read_config(folder, name)
+        self.name, self.config, self._settings = name, read_config(folder, name), settings
         self.ties: dict[str, str] = {}
         with using_transformers(f"Cannot read the tokenizer of {name}"):
             from transformers import AutoTokenizer
@@ -62,7 +71,8 @@ class PretrainedTokenizer(BaseTokenizer):
             vocabularies = {"tokenizer.json", *backend.vocab_files_names.values()} - {*_SETTINGS_FILES}
             found = (folder / file for file in sorted({*_MODEL_FILES, *_SETTINGS_FILES, *vocabularies}))
             self.files = {path.name: path.read_bytes() for path in found if path.is_file()}
-            if not vocabularies & self.files.keys():  # transformers then makes up one without pieces
+            # transformers then makes up one without pieces. ByT5 reads bytes, and names no such file.
+            if backend.vocab_files_names and not vocabularies & self.files.keys():
                 raise InputError(f"{name} has no tokenizer. Save one there, with its save_pretrained.")
             # Older models have their settings for generation in config.json, and a config object drops those.
             tables = [self.config.to_dict(), *(json.loads(self.files.get(file, "{}")) for file in _MODEL_FILES)]
@@ -80,6 +90,15 @@ class PretrainedTokenizer(BaseTokenizer):
         self.source_marks = (len(self._source_frame[0]), len(self._source_frame[1]))
         if positions := getattr(self.config, "max_position_embeddings", None):
             self.longest = positions - (len(self.opening) - 1)
+
+    def with_files(self, files: Mapping[str, bytes]) -> "PretrainedTokenizer":
+        """The same tokenizer, read from other files."""
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            other = PretrainedTokenizer(Path(folder), self.name, self._settings)
+        other.ties = self.ties
+        return other.with_prefix(self.source_prefix)
 
     def _choose_languages(self, settings: TokenizerSettings, generation: dict[str, Any]) -> tuple[str, str] | None:
         """Those of the recipe, or else those that the model was saved with."""
@@ -135,11 +154,38 @@ class PretrainedTokenizer(BaseTokenizer):
                 "--set 'data.source_prefix=translate English to German:', with your languages."
             )
 
+    def sentencepiece_of(self, target: bool) -> tuple[Any, dict[str, int]] | None:
+        """Of Marian and M2M-100: the model that splits one side's text, and the vocabulary that numbers its pieces."""
+        backend = self.backend
+        if hasattr(backend, "spm_target"):
+            numbers = backend.target_encoder if target and backend.separate_vocabs else backend.encoder
+            return backend.spm_target if target else backend.spm_source, numbers
+        return (backend.sp_model, backend.encoder) if hasattr(backend, "lang_token_to_id") else None
+
+    def missing_characters(self, lines: Iterable[str], target: bool = False) -> list[list[str]]:
+        """As the tokenizer's own normalization leaves them, which may make three characters of "½"."""
+        lines = [*lines]
+        texts = [line if unread else "" for line, unread in zip(lines, self._have_unknown(lines, target), strict=True)]
+        if found := self.sentencepiece_of(target):
+            return [[*_unnumbered(text, *found)] for text in texts]
+        if self.backend.is_fast and (normalizer := self.backend.backend_tokenizer.normalizer):
+            texts = [*map(normalizer.normalize_str, texts)]
+        alphabet = [*{*"".join(texts)}]
+        missing = {*compress(alphabet, self._have_unknown(alphabet, target))}
+        return [[character for character in text if character in missing] for text in texts]
+
+    def _have_unknown(self, lines: list[str], target: bool) -> list[bool]:
+        unknown = self.backend.unk_token_id
+        return [unknown in ids for ids in self._ids("text_target" if target else "text", lines)]
+
+    def _ids(self, side: str, lines: list[str]) -> list[list[int]]:
+        return self.backend(**{side: lines}, add_special_tokens=False, verbose=False).input_ids if lines else []
+
     def _pieces_of(self, side: str, lines: Iterable[str], size: int) -> Iterator[list[int]]:
         """Text that spells the padding or a target's end gives the unknown token."""
-        vocabulary, lines = self.vocabulary, [*lines]
+        vocabulary = self.vocabulary
         banned = {vocabulary.pad, vocabulary.end} if side == "text_target" else {vocabulary.pad}
-        for ids in self.backend(**{side: lines}, add_special_tokens=False, verbose=False).input_ids if lines else ():
+        for ids in self._ids(side, [*lines]):
             if max(ids, default=0) >= size:
                 raise InputError(
                     f"The tokenizer of {self.name} gives the id {max(ids):,}, and the model has only {size:,} "

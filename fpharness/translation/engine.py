@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fpharness.data.base_tokenizer import BaseTokenizer
+from fpharness.data.base_tokenizer import BaseTokenizer, name_characters
 from fpharness.data.text import clean
 from fpharness.errors import InputError, RunError, abridge
 from fpharness.kernels.context import context_with
@@ -107,8 +107,10 @@ class Engine:
             )
         return translations
 
-    def encode_sources(self, sentences: Iterable[str], numbers: Iterable[int], observer: Observer) -> list[list[int]]:
-        """Of clean sentences on these lines, as the model gets them. A note names each one that is cut."""
+    def encode_sources(self, sentences: Iterable[str], numbers: Sequence[int], observer: Observer) -> list[list[int]]:
+        """Of clean sentences on these lines, as the model gets them. A note names each one that loses text."""
+        sentences = [*sentences]
+        self.note_missing_characters(sentences, numbers, observer)
         most, sources = self.search.max_source_length, []
         for ids, line in zip(self.tokenizer.encode_sources(sentences), numbers, strict=True):
             if (length := len(ids) - sum(self.tokenizer.source_marks)) > most:
@@ -118,6 +120,17 @@ class Engine:
                 )
             sources.append(self.tokenizer.shortened_source(ids, most))
         return sources
+
+    def note_missing_characters(
+        self, sentences: Iterable[str], numbers: Sequence[int], observer: Observer, target: bool = False
+    ) -> None:
+        missing = self.tokenizer.missing_characters(sentences, target)
+        if lines := sorted({*compress(numbers, missing)}):
+            characters = name_characters([*dict.fromkeys(chain.from_iterable(missing))], 10)
+            observer.note(
+                f"{_name_lines(lines)}: the {'target' if target else 'source'} has characters that the model's "
+                f"tokenizer lacks, and reads as unknown: {characters}"
+            )
 
     def not_finite(self) -> RunError:
         remedy = "Its weights are broken." if self._all_fp32 else "Translate with --precision fp32."
