@@ -49,6 +49,7 @@ def pair_losses(
         return np.zeros(0), np.zeros(0, np.int32)
     tokenizer, numbers = engine.tokenizer, range(first_line, first_line + len(pairs))
     sources = engine.encode_sources((clean(source) for source, _ in pairs), numbers, observer)
+    engine.note_missing_characters((clean(target) for _, target in pairs), numbers, observer, target=True)
     most = max(engine.search.max_source_length, engine.search.max_length)
     most = min(most, tokenizer.longest - 2) if tokenizer.longest else most
     sentences = []
