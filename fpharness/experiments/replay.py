@@ -23,7 +23,7 @@ from fpharness.run.events import Event, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.run.tokenizers import open_tokenizer
 from fpharness.run.trust import check_model_size, require_consent
-from fpharness.training.beginning import initial_weights
+from fpharness.training.beginning import initial_model
 from fpharness.training.feed import MicroBatch, TrainingData
 from fpharness.training.request import corpus_of
 from fpharness.training.strategies import DataParallel
@@ -111,8 +111,8 @@ def replay(
     if snapshot := failure if attempt == failed else next(checkpoints.good(before=attempt), None):
         with fitting(run.path):
             trainer.restore(snapshot)
-    elif initial := initial_weights(run, recipe, trust_code, observer):
-        trainer.start_from(initial)
+    elif initial := initial_model(run, recipe, trust_code, observer):
+        trainer.start_from(initial.weights_for(data.tokenizer))
 
     begun = trainer.progress.attempt
     for number in range(begun + 1, attempt + 1):

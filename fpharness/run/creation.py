@@ -5,10 +5,11 @@ from fpharness.data.corpus import Corpus
 from fpharness.observer import SILENT
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints, Progress, Snapshot, Tensors
+from fpharness.run.checkpoints import Checkpoints, Progress, Snapshot
 from fpharness.run.fingerprints import write_fingerprints
 from fpharness.run.folder import RunFolder
 from fpharness.run.info import RunOrigin
+from fpharness.run.initial_model import InitialModel
 from fpharness.run.tokenizers import keep_tokenizer
 
 
@@ -20,9 +21,14 @@ def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
 
 
 def create_run(
-    run: RunFolder, recipe: Recipe, origin: RunOrigin, corpus: Corpus, tokenizer: BaseTokenizer, initial: Tensors | None
+    run: RunFolder,
+    recipe: Recipe,
+    origin: RunOrigin,
+    corpus: Corpus,
+    tokenizer: BaseTokenizer,
+    initial: InitialModel | None,
 ) -> None:
-    """``initial`` holds the first weights, unless they are drawn. Killed at any point, this can be called again."""
+    """``initial`` is None if the first weights are drawn. Killed at any point, this can be called again."""
     with run.being_made():
         keep_tokenizer(run, tokenizer, recipe)
         keep_fingerprints(run, corpus)
@@ -32,7 +38,7 @@ def create_run(
         if initial is not None:  # for a replay, or a resume from the start
             copy = RunFolder(run.initial_path)
             copy.path.mkdir()
-            keep_tokenizer(copy, tokenizer, recipe)
+            keep_tokenizer(copy, initial.tokenizer, recipe)
             copy.write_recipe(changed(recipe, {"train.init_from": None}), origin)
-            Checkpoints(copy, SILENT).save(Snapshot(Progress(), {}, {"weights": initial}))
+            Checkpoints(copy, SILENT).save(Snapshot(Progress(), {}, {"weights": initial.weights}))
         run.write_recipe(recipe, origin)

@@ -17,7 +17,7 @@ from fpharness.models.settings import ModelSettings
 from fpharness.observer import Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Tensors
+from fpharness.run.initial_model import InitialModel
 
 
 def _blueprint(tokenizer: PretrainedTokenizer) -> Blueprint:
@@ -43,7 +43,7 @@ def pinned(recipe: Recipe) -> Recipe:
     return changed(recipe, {"model.revision": commit, **own})
 
 
-def fetch(recipe: Recipe, observer: Observer) -> tuple[PretrainedTokenizer, Tensors]:
+def fetch(recipe: Recipe, observer: Observer) -> InitialModel:
     name = str(recipe.model.pretrained)
     folder = locate_model(name, recipe.model.revision, observer)
     tokenizer = PretrainedTokenizer(folder, name, recipe.tokenizer).with_prefix(recipe.data.source_prefix)
@@ -56,7 +56,8 @@ def fetch(recipe: Recipe, observer: Observer) -> tuple[PretrainedTokenizer, Tens
         observer.note("The model is told to translate from {} to {}.".format(*tokenizer.languages))
     for doubt in tokenizer.doubts():
         observer.note(f"Warning: {doubt}")
-    return tokenizer, {key: value.clone() for key, value in model.state_dict().items()}  # no longer views of a file
+    weights = {key: value.clone() for key, value in model.state_dict().items()}  # no longer views of a file
+    return InitialModel(tokenizer, weights)
 
 
 def _load(folder: Path, name: str, config: Any) -> Any:

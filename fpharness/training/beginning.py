@@ -2,12 +2,15 @@
 
 from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.corpus import Corpus
+from fpharness.data.missing_characters import with_missing_characters
+from fpharness.data.pretrained_tokenizer import PretrainedTokenizer
 from fpharness.data.tokenizer import tokenizer_for
 from fpharness.errors import InputError
 from fpharness.observer import SILENT, Observer
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints, Tensors
+from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.folder import RunFolder
+from fpharness.run.initial_model import InitialModel
 from fpharness.run.pretrained import fetch
 from fpharness.run.tokenizers import open_tokenizer
 from fpharness.run.trust import kept_inside
@@ -15,35 +18,46 @@ from fpharness.run.trust import kept_inside
 
 def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> BaseTokenizer:
     if recipe.train.init_from:
-        return open_tokenizer(RunFolder.open(recipe.train.init_from), recipe)
+        return _fitted(open_tokenizer(RunFolder.open(recipe.train.init_from), recipe), corpus, observer)
     if recipe.model.pretrained:
-        return fetch(recipe, observer)[0]
+        return _fitted(fetch(recipe, observer).tokenizer, corpus, observer)
     return tokenizer_for(corpus, recipe.tokenizer, observer).with_prefix(recipe.data.source_prefix)
 
 
-def starting_point(corpus: Corpus, recipe: Recipe, observer: Observer) -> tuple[BaseTokenizer, Tensors | None]:
-    """The tokenizer, and the weights unless they are to be drawn."""
-    if recipe.model.pretrained and not recipe.train.init_from:
+def starting_point(corpus: Corpus, recipe: Recipe, observer: Observer) -> tuple[BaseTokenizer, InitialModel | None]:
+    """The run's tokenizer, and the model that it begins with unless its weights are to be drawn."""
+    if recipe.train.init_from:
+        initial = _origin(recipe, observer)
+    elif recipe.model.pretrained:
         revision = f", revision {recipe.model.revision[:12]}" if recipe.model.revision else ""
         observer.note(f"Starting from {recipe.model.pretrained}{revision}.")
-        return fetch(recipe, observer)
-    tokenizer = starting_tokenizer(corpus, recipe, observer)
-    return tokenizer, _origin_weights(recipe, observer) if recipe.train.init_from else None
+        initial = fetch(recipe, observer)
+    else:
+        return starting_tokenizer(corpus, recipe, observer), None
+    return _fitted(initial.tokenizer, corpus, observer), initial
 
 
-def initial_weights(run: RunFolder, recipe: Recipe, trusted: bool, observer: Observer) -> Tensors | None:
-    """Those that ``run`` began with, unless they were drawn."""
+def initial_model(run: RunFolder, recipe: Recipe, trusted: bool, observer: Observer) -> InitialModel | None:
+    """The one that ``run`` began with, unless its weights were drawn."""
     if recipe.train.init_from:
-        return _origin_weights(kept_inside(recipe, run, "train.init_from", trusted), observer)
+        return _origin(kept_inside(recipe, run, "train.init_from", trusted), observer)
     if not recipe.model.pretrained:
         return None
     if not run.initial_path.exists():
         raise InputError(f"{run.initial_path} is missing. Copy the run folder again, or start a new run.")
-    return Checkpoints(RunFolder.open(run.initial_path), SILENT).weights("last", recipe)[0]
+    copy = RunFolder.open(run.initial_path)
+    return InitialModel(open_tokenizer(copy, recipe), Checkpoints(copy, SILENT).weights("last", recipe)[0])
 
 
-def _origin_weights(recipe: Recipe, observer: Observer) -> Tensors:
+def _origin(recipe: Recipe, observer: Observer) -> InitialModel:
     origin = RunFolder.open(str(recipe.train.init_from))
+    tokenizer = open_tokenizer(origin, recipe)
     weights, which = Checkpoints(origin, observer).weights(None, origin.recipe())
     observer.note(f"Starting from {which} of {origin.path}.")
-    return weights
+    return InitialModel(tokenizer, weights)
+
+
+def _fitted(tokenizer: BaseTokenizer, corpus: Corpus, observer: Observer) -> BaseTokenizer:
+    if isinstance(tokenizer, PretrainedTokenizer):
+        return with_missing_characters(tokenizer, corpus.train, observer)
+    return tokenizer

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fpharness.data.batches import Batch
+from fpharness.data.batches import Batch, BatchPlan
 from fpharness.data.split import Split
 from fpharness.machine.world import World
 from fpharness.numerics.modes import FP32
@@ -58,9 +58,8 @@ def sentence_losses_due(trainer: Trainer, milestone: bool) -> bool:
 
 
 @torch.no_grad()
-def validation_loss(trainer: Trainer, engine: Engine) -> tuple[float, float]:
+def validation_loss(trainer: Trainer, engine: Engine, plan: BatchPlan) -> tuple[float, float]:
     """For a target token: the smoothed loss, and the negative log-likelihood."""
-    plan = trainer.data.val
 
     def sums(positions: list[int]) -> list[list[float]]:
         batches = (Batch.of(plan.store, plan.at(position)) for position in positions)
@@ -75,7 +74,7 @@ def validation_loss(trainer: Trainer, engine: Engine) -> tuple[float, float]:
 def validate(trainer: Trainer) -> Validation:
     """Score the present weights, and note in the trainer's progress whether they are the best so far."""
     engine, progress = _engine(trainer, trainer.weights()), trainer.progress
-    loss, nll = validation_loss(trainer, engine)
+    loss, nll = validation_loss(trainer, engine, trainer.data.val)
     bleu, merit = None, -loss
     if trainer.recipe.validation.metric == "bleu" and math.isfinite(loss):
         bleu = merit = translate_and_score(trainer, engine, trainer.data.corpus.val, SILENT)[1].bleu

@@ -47,9 +47,12 @@ class TrainingData:
         if train.subword_dropout:
             self.subword_dropout = SubwordDropout(tokenizer, train.subword_dropout, corpus.train.tags, train.max_length)
         self.planned_updates = train.planned_updates(len(self.train))
-        val_tokens = max(1, int(store.lengths[self.train.pairs].sum()) // len(self.train) // train.accumulate)
-        val_store = open_store(corpus.val, tokenizer, observer)
-        self.val = BatchPlan(val_store, np.arange(len(corpus.val)), 0, None, min(val_tokens, 8192))
+        self._val_tokens = max(1, int(store.lengths[self.train.pairs].sum()) // len(self.train) // train.accumulate)
+        self.val = self.val_for(tokenizer, observer)
+
+    def val_for(self, tokenizer: BaseTokenizer, observer: Observer) -> BatchPlan:
+        store = open_store(self.corpus.val, tokenizer, observer)
+        return BatchPlan(store, np.arange(len(self.corpus.val)), 0, None, min(self._val_tokens, 8192))
 
     def lines_of(self, pairs: np.ndarray) -> dict[str, list[int]]:
         lines: dict[str, list[int]] = {}

@@ -15,14 +15,15 @@ from fpharness.models import pretrained
 from fpharness.models.build import SMALLER_MODEL
 from fpharness.observer import SILENT, Observer
 from fpharness.recipe.files import changed
-from fpharness.run.checkpoints import Checkpoints, Tensors, fitting, weights_sha256
+from fpharness.run.checkpoints import Checkpoints, fitting, weights_sha256
 from fpharness.run.creation import create_run, keep_fingerprints
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
+from fpharness.run.initial_model import InitialModel
 from fpharness.run.summary import Outcome, Summary, Untouched, summarize_log
 from fpharness.run.tensorboard import require_tensorboard
 from fpharness.run.tokenizers import open_tokenizer
-from fpharness.training.beginning import initial_weights, starting_point
+from fpharness.training.beginning import initial_model, starting_point
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.forecast import forecast
@@ -138,17 +139,17 @@ class Session:
                 observer.note(f"Warning about validation: {warning}")
         tokenizer, initial = starting_point(corpus, recipe, observer)
         self._require_memory(
-            sum(weight.numel() for weight in initial.values()) if initial and recipe.model.pretrained else 0
+            sum(weight.numel() for weight in initial.weights.values()) if initial and recipe.model.pretrained else 0
         )
         trainer = self._build(TrainingData(corpus, tokenizer, recipe, observer), world)
         if initial is not None:
             with fitting(Path(str(recipe.train.init_from or recipe.model.pretrained))):
-                trainer.start_from(initial)
+                trainer.start_from(initial.weights_for(tokenizer))
         run = RunFolder(world.on_leader(lambda: self._create(corpus, tokenizer, initial, stack)))
         observer.note(f"The run folder is {run.path}")
         return run, trainer
 
-    def _create(self, corpus: Corpus, tokenizer: BaseTokenizer, initial: Tensors | None, stack: ExitStack) -> Path:
+    def _create(self, corpus: Corpus, tokenizer: BaseTokenizer, initial: InitialModel | None, stack: ExitStack) -> Path:
         name = Path(self._request.name).stem
         label = Path(self.recipe.model.pretrained or name).name.replace(".", "_")
         run = RunFolder(self._request.out or fresh_path(f"{label}-{self.recipe.precision.mode}"))
@@ -178,9 +179,9 @@ class Session:
             observer.note(f"Resuming {run.path} from its last good checkpoint, at update {snapshot.progress.update}.")
         else:
             observer.note(f"Resuming {run.path} from the start, because it has no good checkpoint.")
-            if initial := initial_weights(run, self.recipe, self._trusts_origin, observer):
+            if initial := initial_model(run, self.recipe, self._trusts_origin, observer):
                 with fitting(run.path):
-                    trainer.start_from(initial)
+                    trainer.start_from(initial.weights_for(data.tokenizer))
         changes = differences(stored, self.recipe)
         if trainer.finished:
             stop = "validation.patience" if trainer.out_of_patience else "train.max_updates or train.epochs"

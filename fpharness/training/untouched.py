@@ -2,11 +2,11 @@
 
 import math
 
-from fpharness.observer import Observer
+from fpharness.observer import SILENT, Observer
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import Untouched
 from fpharness.run.translator import build_engine
-from fpharness.training.beginning import initial_weights
+from fpharness.training.beginning import initial_model
 from fpharness.training.evaluation import translate_and_score, validation_loss
 from fpharness.training.trainer import Trainer
 
@@ -16,12 +16,15 @@ def score_untouched(run: RunFolder, trainer: Trainer, trusted: bool, observer: O
     world, corpus = trainer.strategy.world, trainer.data.corpus
     if world.on_leader(run.untouched_path.exists):
         return world.on_leader(lambda: Untouched.read(run.untouched_path))
-    weights = (
-        trainer.weights() if not trainer.progress.attempt else initial_weights(run, trainer.recipe, trusted, observer)
-    )
-    assert weights is not None
-    engine = build_engine(trainer.recipe, trainer.data.tokenizer, weights, trainer.device)
-    loss, _ = validation_loss(trainer, engine)
+    initial = initial_model(run, trainer.recipe, trusted, SILENT)
+    assert initial is not None
+    if initial.tokenizer.identity != trainer.data.tokenizer.identity:
+        observer.note(
+            "The untouched model is scored without the added characters. Its BLEU can be compared with later ones, "
+            "and its loss, which is over other tokens, cannot."
+        )
+    engine = build_engine(trainer.recipe, initial.tokenizer, initial.weights, trainer.device)
+    loss, _ = validation_loss(trainer, engine, trainer.data.val_for(initial.tokenizer, observer))
     scores, found = None, f"so the model overflows in {engine.precision}."  # training will diverge, and say where
     if math.isfinite(loss):
         _, scores = translate_and_score(trainer, engine, corpus.test or corpus.val, observer)

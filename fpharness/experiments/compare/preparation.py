@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_plan import ComparisonPlan
+from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.corpus import Corpus, load_corpus
+from fpharness.data.missing_characters import count_missing
 from fpharness.errors import InputError
 from fpharness.experiments.compare.arms import Arm, changes_from
 from fpharness.observer import SILENT, Observer
@@ -21,6 +23,10 @@ from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.request import corpus_of
 
 _ORIGIN = ("train.init_from", "model.pretrained", "model.revision")
+_SAME_CHARACTERS = (
+    ". If only the characters that are added to it differ, start all arms with --init-from, "
+    "from a run of one update on all of their text"
+)
 _SPLIT_NAMES = {"val": "validation", "test": "test"}
 
 
@@ -64,7 +70,7 @@ def _data_beside(baseline: Recipe, theirs: TrainingData, recipe: Recipe) -> Trai
     same_origin = corpus is theirs.corpus and not any(key in changes for key in _ORIGIN)
     tokenizer = theirs.tokenizer if same_origin else starting_tokenizer(corpus, recipe, SILENT)
     if tokenizer.identity != theirs.tokenizer.identity:
-        remedy = "" if baseline.model.pretrained else " tokenizer.model=FILE"
+        remedy = _SAME_CHARACTERS if baseline.model.pretrained else " tokenizer.model=FILE"
         raise _refuse("tokenizer", baseline, recipe, ("data.", *_ORIGIN), remedy)
     return TrainingData(corpus, tokenizer.with_prefix(recipe.data.source_prefix), recipe, SILENT)
 
@@ -84,13 +90,27 @@ def _in_step(recipe: Recipe, data: TrainingData, shortest: int) -> Recipe:
     return changed(recipe, keys)
 
 
+def _all_begun(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder) -> bool:
+    seeds = range(recipe.seed, recipe.seed + plan.seeds)
+    return all(folder.run(label, seed).info_path.exists() for label in plan.modes for seed in seeds)
+
+
+def _refuse_if_incomplete(
+    tokenizer: BaseTokenizer, corpus: Corpus, folder: ComparisonFolder, observer: Observer
+) -> None:
+    """A new run would add the missing characters, and its losses would be over other tokens than the stored runs'."""
+    if (missing := count_missing(tokenizer, corpus.train, observer)).counts:
+        raise InputError(
+            f"{folder.path} began under an earlier release, which trained these characters as unknown: "
+            f"{missing.describe()}. New runs learn them, and cannot be compared with those. Choose another --out."
+        )
+
+
 def _corpus(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder, observer: Observer) -> Corpus:
     """If no run is left to begin, it can also be as an earlier release read it."""
-    seeds = range(recipe.seed, recipe.seed + plan.seeds)
-    runs = [folder.run(label, seed) for label in plan.modes for seed in seeds]
-    if all(run.info_path.exists() for run in runs):
+    if _all_begun(recipe, plan, folder):
         with suppress(InputError):
-            return corpus_of(runs[0], recipe.data, observer)
+            return corpus_of(folder.run(next(iter(plan.modes)), recipe.seed), recipe.data, observer)
     corpus = load_corpus(recipe.data, observer)
     if plan.corpus not in (None, corpus.hashes()):
         raise InputError(f"The data has changed since {folder.path} began. Choose another --out.")
@@ -109,6 +129,8 @@ def prepare(
     describe_corpus(corpus, observer)
     if begun := folder.runs_of(arms[0].label):  # stored weights need the tokenizer that they were trained with
         tokenizer = open_tokenizer(begun[0], baseline)
+        if baseline.model.pretrained and not _all_begun(baseline, plan, folder):
+            _refuse_if_incomplete(tokenizer, corpus, folder, observer)
     else:  # this puts it into the cache, with the token store, where every run finds them
         tokenizer = starting_tokenizer(corpus, baseline, observer)
     first = TrainingData(corpus, tokenizer, baseline, observer)
