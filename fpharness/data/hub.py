@@ -1,7 +1,7 @@
 """Finding a pretrained model's files, in a folder or on the Hugging Face Hub, and reading its config."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +13,8 @@ from fpharness.observer import Observer
 
 FAMILIES = "T5, Flan-T5, Marian (OPUS-MT), M2M-100, NLLB or mBART"
 _SMALL_FILES = ["*.json", "*.model", "*.spm", "*.txt"]
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the second only if there is none of the first
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the second only if there is none of the first
 
 
 @contextmanager
@@ -69,7 +70,7 @@ def _asking_the_hub(name: str, revision: str | None) -> Iterator[None]:
 
 
 def locate_config(name: str, revision: str | None) -> tuple[Path, str | None]:
-    """The folder that holds the model's config and, of a model on the Hub, its commit."""
+    """The folder that holds the config of the model or adapter and, of one on the Hub, its commit."""
     if Path(name).is_dir():
         if revision:
             raise InputError(f"model.revision is for a model on the Hub, and {name} is a folder. Leave it out.")
@@ -77,27 +78,38 @@ def locate_config(name: str, revision: str | None) -> tuple[Path, str | None]:
     if Path(name).exists():
         raise InputError(f"{name} is a file. --pretrained takes the folder that holds a model, or its name on the Hub.")
     with _asking_the_hub(name, revision):
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
-        folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        try:
+            folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        except errors.EntryNotFoundError:
+            folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
     return folder, folder.name
 
 
-def locate_model(name: str, revision: str | None, observer: Observer) -> Path:
-    """A folder with the config, the tokenizer and the weights. Given a name, transformers would have the Hub convert
-    weights that are not safetensors; given a folder, it asks no one."""
-    folder, commit = locate_config(name, revision)
-    for weights in _WEIGHTS:
-        if commit is not None:
-            observer.progress(f"Downloading {name}", 0, None)
-            with _asking_the_hub(name, revision):
-                from huggingface_hub import snapshot_download
+def locate_model(name: str, revision: str | None, observer: Observer, weights: Sequence[str] = WEIGHTS) -> Path:
+    """A folder with the configs, the tokenizer, and the first kind of ``weights`` that there is, if any.
 
-                snapshot_download(name, revision=commit, allow_patterns=[*_SMALL_FILES, weights], ignore_patterns="*/*")
-            observer.progress(f"Downloading {name}", 1, 1)
-        if any(folder.glob(weights)):
-            return folder
-    raise InputError(f"{name} has no weights for PyTorch: neither model.safetensors nor pytorch_model.bin.")
+    Given a name, transformers would have the Hub convert weights that are not safetensors. Given a folder, it asks
+    no one.
+    """
+    folder, commit = locate_config(name, revision)
+    if commit is None:
+        return folder
+    observer.progress(f"Downloading {name}", 0, None)
+    with _asking_the_hub(name, revision):
+        from huggingface_hub import snapshot_download
+
+        for patterns in [[*_SMALL_FILES, kind] for kind in weights] or [_SMALL_FILES]:
+            snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*")
+            if has_any(folder, weights):
+                break
+    observer.progress(f"Downloading {name}", 1, 1)
+    return folder
+
+
+def has_any(folder: Path, patterns: Sequence[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def read_config(folder: Path, name: str) -> Any:

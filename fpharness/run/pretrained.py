@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from fpharness.data.base_tokenizer import BaseTokenizer
-from fpharness.data.hub import FAMILIES, locate_config, locate_model, read_config, using_transformers
+from fpharness.data.hub import FAMILIES, locate_config, read_config, using_transformers
+from fpharness.data.model_folder import config_folder, model_folder
 from fpharness.data.pretrained_tokenizer import PretrainedTokenizer
 from fpharness.errors import InputError, abridge
 from fpharness.models.base import TranslationModel
@@ -18,6 +19,7 @@ from fpharness.observer import Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.initial_model import InitialModel
+from fpharness.run.lora import merge_adapter
 
 
 def _blueprint(tokenizer: PretrainedTokenizer) -> Blueprint:
@@ -36,18 +38,30 @@ def pinned(recipe: Recipe) -> Recipe:
     """With the model's present commit, and with its own dropout unless the recipe names one."""
     name = str(recipe.model.pretrained)
     folder, commit = locate_config(name, recipe.model.revision)
-    config = read_config(folder, name)
+    config = read_config(config_folder(folder, commit, name), name)
     own = (
         {} if "dropout" in recipe.model.model_fields_set else {"model.dropout": getattr(config, dropout_key(config), 0)}
     )
     return changed(recipe, {"model.revision": commit, **own})
 
 
+def fetch_tokenizer(recipe: Recipe, observer: Observer) -> PretrainedTokenizer:
+    """Without downloading the weights."""
+    name = str(recipe.model.pretrained)
+    with model_folder(name, recipe.model.revision, observer, with_weights=False) as (folder, _):
+        return PretrainedTokenizer(folder, name, recipe.tokenizer).with_prefix(recipe.data.source_prefix)
+
+
 def fetch(recipe: Recipe, observer: Observer) -> InitialModel:
     name = str(recipe.model.pretrained)
-    folder = locate_model(name, recipe.model.revision, observer)
-    tokenizer = PretrainedTokenizer(folder, name, recipe.tokenizer).with_prefix(recipe.data.source_prefix)
-    original = _load(folder, name, tokenizer.config)
+    with model_folder(name, recipe.model.revision, observer) as (folder, adapter):
+        tokenizer = PretrainedTokenizer(folder, name, recipe.tokenizer).with_prefix(recipe.data.source_prefix)
+        original = _load(folder, name, tokenizer.config)
+    if adapter:
+        original = merge_adapter(original, adapter, name)
+        if original.config.vocab_size != tokenizer.config.vocab_size:
+            config = original.config.to_json_string().encode()
+            tokenizer = tokenizer.with_files(tokenizer.files | {"config.json": config})
     tokenizer.ties = ties_of(original)
     with using_transformers(f"{name} is not built like {FAMILIES}, and cannot be used"):
         model = Pretrained(original, _blueprint(tokenizer))
