@@ -95,6 +95,21 @@ def save_tiny(family, folder):
     return folder
 
 
+def save_two_vocabularies(folder):
+    """A Marian model with a vocabulary and embeddings for each side. Returns ``folder``."""
+    joint = save_tiny("marian", folder.with_name("joint"))
+    *pieces, pad = json.loads((joint / "vocab.json").read_bytes())
+    targets = {piece: i for i, piece in enumerate([*pieces[:2], *reversed(pieces[2:]), pad, "č"])}
+    files = (str(joint / name) for name in ("source.spm", "target.spm", "vocab.json"))
+    targets_file = _write(joint / "targets.json", targets)
+    hf.MarianTokenizer(*files, target_vocab_file=targets_file, separate_vocabs=True).save_pretrained(folder)
+    config = hf.AutoConfig.from_pretrained(
+        joint, share_encoder_decoder_embeddings=False, decoder_vocab_size=len(targets)
+    )
+    hf.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
 def language_keys(family):
     sides = zip(("source", "target"), LANGUAGES.get(family, ()), strict=False)
     return [f"tokenizer.{side}_language={code}" for side, code in sides]

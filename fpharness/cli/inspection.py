@@ -9,9 +9,13 @@ import click
 
 from fpharness.cli import options
 from fpharness.cli.output import say, say_json, say_table
+from fpharness.observer import Observer
 
 if TYPE_CHECKING:
+    from fpharness.data.corpus import Corpus
+    from fpharness.data.missing_characters import MissingCharacters
     from fpharness.data.report import CorpusReport
+    from fpharness.recipe.schema import Recipe
 
 _SAMPLE_CHARS = 300
 
@@ -31,9 +35,10 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     settings = load_recipe(recipe, options.recipe_changes(flags))
     with Display() as display:
         corpus = load_corpus(settings.data, display)
+        missing = _missing_characters(settings, corpus, display) if settings.model.pretrained else {}
     report = report_of(corpus, settings.tokenizer.lowercase)
     if as_json:
-        say_json(report)
+        say_json(report.model_copy(update={"missing_characters": missing}) if missing else report)
         return
     say_table(list(_counts(report)))
     for name, split in report.splits().items():
@@ -53,7 +58,20 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
             say(line, "bold yellow" * line.startswith("Warning"))
         for finding in split.findings.values():
             say("Warning: " * finding.serious + finding.message, "bold yellow" * finding.serious)
+    for name, found in missing.items():
+        if found.counts:
+            say(f"The model's tokenizer lacks these characters of the {name} pairs: {found.describe()}.")
+    if any(found.counts for found in missing.values()):
+        say("train adds those of the training pairs, and reads any other as unknown.")
     say(f"{corpus.overlap:,} test sentences are also training sentences." if corpus.test else "There is no test set.")
+
+
+def _missing_characters(recipe: "Recipe", corpus: "Corpus", observer: Observer) -> dict[str, "MissingCharacters"]:
+    from fpharness.data.missing_characters import count_missing
+    from fpharness.run.pretrained import fetch_tokenizer
+
+    tokenizer = fetch_tokenizer(recipe, observer)
+    return {name: count_missing(tokenizer, split, observer) for name, split in corpus.splits().items()}
 
 
 def _counts(report: "CorpusReport") -> Iterator[list[str]]:

@@ -1,16 +1,15 @@
 """A fine-tuned model of each family translates in the other runtimes as it does here."""
 
-import json
 from pathlib import Path
 
 import ctranslate2
 import pytest
 import torch
 from exports import readme_translate
-from pretrained_models import FAMILIES, LANGUAGES, language_keys, save_tiny
+from pretrained_models import FAMILIES, LANGUAGES, language_keys, save_tiny, save_two_vocabularies
 from runs import sets
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, MarianTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from fpharness import Translator
 
@@ -27,7 +26,12 @@ def fine_tune(cli, tiny, family, *keys):
 def test_each_family_translates_and_scores_as_we_do(cli, tiny, family, monkeypatch, tmp_path):
     prefix = "Der Hund: " * (family in ("t5", "marian"))
     fine_tune(cli, tiny, family, *[f"data.source_prefix={prefix}"] * bool(prefix))
-    lines = [*Path("run/test.src").read_text(encoding="utf-8").splitlines()[:8], "", " The\tdog. ", "The dog sees a cat. " * 80]
+    lines = [
+        *Path("run/test.src").read_text(encoding="utf-8").splitlines()[:8],
+        "",
+        " The\tdog. ",
+        "The dog sees a cat. " * 80,
+    ]
     expected = Translator.load("run", beam_size=1).translate(lines)
     for name in ("ctranslate2", "transformers"):
         outcome = cli("export", tmp_path / "run", "--format", name, "--output", tmp_path / name)
@@ -53,15 +57,7 @@ def test_each_family_translates_and_scores_as_we_do(cli, tiny, family, monkeypat
 
 
 def test_a_marian_model_with_a_vocabulary_for_each_side(cli, tiny):
-    folder = save_tiny("marian", Path("marian"))
-    *pieces, pad = json.loads((folder / "vocab.json").read_bytes())
-    targets = [*pieces[:2], *reversed(pieces[2:]), pad]
-    Path("targets.json").write_text(json.dumps({piece: i for i, piece in enumerate(targets)}))
-    files = (str(folder / name) for name in ("source.spm", "target.spm", "vocab.json"))
-    MarianTokenizer(*files, target_vocab_file="targets.json", separate_vocabs=True).save_pretrained("two")
-    config = AutoConfig.from_pretrained(folder, share_encoder_decoder_embeddings=False)
-    AutoModelForSeq2SeqLM.from_config(config).save_pretrained("two")
-    cli("train", tiny, "--pretrained", "two", "--out", "run", *sets(*KEYS))
+    cli("train", tiny, "--pretrained", save_two_vocabularies(Path("two")), "--out", "run", *sets(*KEYS))
     for name in ("ctranslate2", "transformers"):
         assert "25 of 25" in cli("export", "run", "--format", name, "--output", name).out
 
