@@ -85,7 +85,8 @@ def _base_of(folder: Path, commit: str | None, name: str) -> Iterator[tuple[str,
         if not base:
             raise InputError("It does not name one.")
         # A relative path was written from wherever the adapter was trained, which is often the folder above it.
-        local = next((path for path in (Path(base), folder.parent / base, folder / base) if path.is_dir()), None)
+        places = (Path(base), folder.resolve().parent / base, folder / base)
+        local = next(filter(Path.is_dir, places), None)
         if local and commit:
             raise InputError("That is a folder here, which an adapter from the Hub may not name.")
         yield (str(local), None) if local else (base, config.get("revision"))
