@@ -95,13 +95,17 @@ class Session:
                 self._observer.note(
                     f"With one process, parallel.strategy = {self.recipe.parallel.strategy} has no effect."
                 )
-            run, trainer = (self._resume if self._request.resume else self._begin)(world, stack)
+            if self._request.resume:
+                (run, trainer), initial = self._resume(world, stack), None
+            else:
+                run, trainer, initial = self._begin(world, stack)
             self.run = run
             recorder = Recorder(run, trainer, self._observer, stack)
             try:
                 with explaining_memory(self._smaller_batches()):
                     if self.recipe.model.pretrained and self.recipe.train.evaluate:
-                        self._untouched = score_untouched(run, trainer, self._trusts_origin, self._observer)
+                        self._untouched = score_untouched(run, trainer, initial, self._trusts_origin, self._observer)
+                    del initial  # as large as the model
                     if not trainer.finished and (expected := forecast(trainer)):
                         self._observer.note(expected)
                     run_loop(trainer, recorder)
@@ -127,7 +131,7 @@ class Session:
             trainer.try_largest_batch()
         return trainer
 
-    def _begin(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer]:
+    def _begin(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer, InitialModel | None]:
         request, recipe, observer = self._request, self.recipe, self._observer
         if request.out is not None:
             world.on_leader(RunFolder(request.out).refuse_if_taken)
@@ -147,7 +151,7 @@ class Session:
                 trainer.start_from(initial.weights_for(tokenizer))
         run = RunFolder(world.on_leader(lambda: self._create(corpus, tokenizer, initial, stack)))
         observer.note(f"The run folder is {run.path}")
-        return run, trainer
+        return run, trainer, initial
 
     def _create(self, corpus: Corpus, tokenizer: BaseTokenizer, initial: InitialModel | None, stack: ExitStack) -> Path:
         name = Path(self._request.name).stem

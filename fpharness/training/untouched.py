@@ -4,6 +4,7 @@ import math
 
 from fpharness.observer import SILENT, Observer
 from fpharness.run.folder import RunFolder
+from fpharness.run.initial_model import InitialModel
 from fpharness.run.summary import Untouched
 from fpharness.run.translator import build_engine
 from fpharness.training.beginning import initial_model
@@ -11,12 +12,17 @@ from fpharness.training.evaluation import translate_and_score, validation_loss
 from fpharness.training.trainer import Trainer
 
 
-def score_untouched(run: RunFolder, trainer: Trainer, trusted: bool, observer: Observer) -> Untouched:
-    """In the run's precision and with its search, as the final test will be. The folder keeps the result."""
+def score_untouched(
+    run: RunFolder, trainer: Trainer, initial: InitialModel | None, trusted: bool, observer: Observer
+) -> Untouched:
+    """In the run's precision and with its search, as the final test will be. The folder keeps the result.
+
+    A new run passes its ``initial`` model, since only the first machine need have the folder.
+    """
     world, corpus = trainer.strategy.world, trainer.data.corpus
     if world.on_leader(run.untouched_path.exists):
         return world.on_leader(lambda: Untouched.read(run.untouched_path))
-    initial = initial_model(run, trainer.recipe, trusted, SILENT)
+    initial = initial or initial_model(run, trainer.recipe, trusted, SILENT)
     assert initial is not None
     if initial.tokenizer.identity != trainer.data.tokenizer.identity:
         observer.note(
