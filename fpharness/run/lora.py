@@ -11,7 +11,7 @@ import torch
 from fpharness.data.hub import using_transformers
 from fpharness.errors import InputError, abridge
 
-_EMBEDDING = re.compile(r"\.(shared|embed_tokens|lm_head)(\.base_layer)?\.weight$")
+_EMBEDDING = re.compile(r"\.(shared|embed_tokens|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
 
 
 def merge_adapter(model: Any, folder: Path, name: str) -> Any:
@@ -32,13 +32,24 @@ def merge_adapter(model: Any, folder: Path, name: str) -> Any:
         weights = peft.load_peft_weights(str(folder), device="cpu")
         rows = max((len(weight) for key, weight in weights.items() if _EMBEDDING.search(key)), default=None)
         if rows not in (None, model.config.vocab_size):  # it was trained with added tokens
-            model.resize_token_embeddings(rows, mean_resizing=False)
+            _resize(model, rows)
         adapted = peft.PeftModel(model, config).eval()
         report: Any = peft.set_peft_model_state_dict(adapted, weights)
-        if unfit := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
+        spare = [key for key in report.unexpected_keys if ".modules_to_save." not in key]  # those are saved twice
+        if unfit := spare + [key for key in report.missing_keys if ".lora_" in key]:
             raise InputError(f"The LoRA adapter {name} does not fit its base or its config, at {abridge(unfit)}.")
         for layer in adapted.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer):  # merging must not change a weight that is tied to this
                 base: Any = layer.get_base_layer()
                 base.weight = torch.nn.Parameter(base.weight.clone())
         return adapted.merge_and_unload(safe_merge=True).requires_grad_()
+
+
+def _resize(model: Any, rows: int) -> None:
+    """transformers would tie Flan-T5's output layer to its embedding, as that family's config wrongly asks."""
+    head = model.get_output_embeddings().weight
+    tied = head is model.get_input_embeddings().weight
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    if not tied:
+        added = model.get_output_embeddings().weight[len(head) :]
+        model.get_output_embeddings().weight = torch.nn.Parameter(torch.cat([head[:rows], added]))

@@ -35,6 +35,7 @@ def save_adapter(family="t5", new_tokens=(), **options):
     if new_tokens:
         tokenizer.add_tokens([*new_tokens])
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) / 4)  # resizing tied it
         tokenizer.save_pretrained("tuned")
     model = peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": ["q", "v"], "r": 2} | options)).eval()
     with torch.no_grad():
@@ -57,7 +58,7 @@ def edit_adapter(**keys):
         {"use_dora": True, "use_rslora": True},
         {"target_modules": ["q", "lm_head"]},
         {"family": "marian", "target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
-        {"new_tokens": ["Hund", "sees"]},
+        {"family": "flan", "new_tokens": ["Hund", "sees"]},
     ],
     ids=["dora", "tied head", "saved head", "added tokens"],
 )
