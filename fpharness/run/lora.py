@@ -12,6 +12,7 @@ from fpharness.data.hub import using_transformers
 from fpharness.errors import InputError, abridge
 
 _EMBEDDING = re.compile(r"\.(shared|embed_tokens|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
+_SAVED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")  # peft writes these under a second name
 
 
 def merge_adapter(model: Any, folder: Path, name: str) -> Any:
@@ -35,7 +36,7 @@ def merge_adapter(model: Any, folder: Path, name: str) -> Any:
             _resize(model, rows)
         adapted = peft.PeftModel(model, config).eval()
         report: Any = peft.set_peft_model_state_dict(adapted, weights)
-        spare = [key for key in report.unexpected_keys if ".modules_to_save." not in key]  # those are saved twice
+        spare = [key for key in report.unexpected_keys if not _SAVED_TWICE.search(key)]
         if unfit := spare + [key for key in report.missing_keys if ".lora_" in key]:
             raise InputError(f"The LoRA adapter {name} does not fit its base or its config, at {abridge(unfit)}.")
         for layer in adapted.modules():
