@@ -16,6 +16,7 @@ from fpharness.errors import InputError, abridge
 
 MEMBER = "::"  # as in corpus.zip::folder/train.tsv
 ZIP, PARQUET, ARROW = b"PK\x03\x04", b"PAR1", b"\xff\xff\xff\xff"
+_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # zstd's other beginning, which xopen does not know
 _NOT_TEXT = {
     PARQUET: "is a Parquet file. Give it as --train, --val or --test, or convert it to text",
     ZIP: "is a workbook or an archive. Give a workbook as --train, --val or --test, and unpack an inner archive",
@@ -56,7 +57,8 @@ def _decompressed(source: Any, stack: ExitStack) -> io.BufferedReader:
     stream: io.BufferedReader = io.BufferedReader(_Content(stack.enter_context(source)), BLOCK_BYTES)
     if re.match(rb"BZh(?!\d(1AY&SY|\x17))", stream.peek()):  # a sentence, which xopen would take for bzip2
         return stream
-    return io.BufferedReader(_Content(stack.enter_context(xopen(stream, "rb", threads=0))), BLOCK_BYTES)
+    unpacked = xopen(stream, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(stream.peek()) else None)
+    return io.BufferedReader(_Content(stack.enter_context(unpacked)), BLOCK_BYTES)
 
 
 def split_member(name: str) -> tuple[str, str]:

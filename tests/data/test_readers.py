@@ -34,6 +34,7 @@ PACKINGS = {
     ".bz2": lambda name, data: bz2.compress(data),
     ".xz": lambda name, data: lzma.compress(data),
     ".zst": lambda name, data: zstd.compress(data),
+    ".zstd": lambda name, data: b"\x5e\x2a\x4d\x18\x02\0\0\0ab" + zstd.compress(data),  # after a skippable frame
     ".zip": lambda name, data: zipped({name: data, "__MACOSX/._x": b"\0"}),
     ".tgz": lambda name, data: tarred({f"../{name}": data}),
 }
