@@ -14,6 +14,7 @@ from fpharness.data.archives import ABOUT, aligned_sets, choose_sides
 from fpharness.data.columns import SeveralChoicesError
 from fpharness.data.files import MEMBER, choose_member, lines_of, members_of, open_bytes, split_member, suffix_of
 from fpharness.data.headers import named_header
+from fpharness.data.limits import MAX_RECORD_SIZE
 from fpharness.data.parsers import delimited, json_records, tagged
 from fpharness.data.parsers.bitext_xml import BITEXTS
 from fpharness.data.parsers.parquet import arrow_records
@@ -113,7 +114,7 @@ def _read_file(name: str, reading: Reading, commas: bool = True) -> Iterator[Row
             raise unknown_xml(name, root)
         elif not (start and (kind in json_records.SUFFIXES or looks_like_json)):
             yield from _read_delimited(name, lines, reading, commas)
-        elif (place := json_records.place_of_records(start)) is None or (kind == "jsonl" and "." in place):
+        elif (place := json_records.place_of_records(name, start)) is None or (kind == "jsonl" and "." in place):
             yield from rows_of_keys(name, "JSON Lines", json_records.line_records(name, lines), reading)
         else:
             records = json_records.document_records(name, stream, place, settings.encoding)
@@ -122,11 +123,15 @@ def _read_file(name: str, reading: Reading, commas: bool = True) -> Iterator[Row
 
 def first_lines(name: str, lines: Iterator[str]) -> list[str]:
     """The lines that decide a table's separator: the first 200, and more until one is not blank."""
-    head = list(islice(lines, HEAD_ROWS))
-    while not any(map(clean, head[-HEAD_ROWS:])):
-        if not (more := list(islice(lines, HEAD_ROWS))):
-            raise InputError(f"{name} is empty.")
-        head += more
+    head, size, filled = [], 0, False
+    for line in lines:
+        head.append(line)
+        size += len(line) + 1
+        filled = filled or bool(clean(line))
+        if size > MAX_RECORD_SIZE or (filled and len(head) % HEAD_ROWS == 0):
+            break
+    if not filled:
+        raise InputError(f"{name} is empty.")
     return head
 
 

@@ -5,11 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
 
+from fpharness.data.limits import MAX_RECORD_SIZE, too_large
 from fpharness.data.rows import Note
 from fpharness.data.tables import HEAD_ROWS, Cells
-from fpharness.data.text import MAX_LINE_CHARS, clean
+from fpharness.data.text import clean
 from fpharness.errors import InputError
 
 FAST_ALIGN = "|||"
@@ -19,6 +19,18 @@ _FIELD = re.compile(rf'\t({_QUOTED.pattern}|[^"\t\n]*+)')
 _COMMAS_NEEDED = 5
 
 HeaderFinder = Callable[[Sequence[Sequence[str]]], int | None]
+
+
+def _csv_reader(lines: Iterable[str], separator: str, strict: bool) -> Iterator[list[str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_SIZE))  # so that our own limit comes first
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def trial_rows(lines: Sequence[str], separator: str) -> list[list[str]]:
+    """The cells that a file's first lines would have with this separator."""
+    if separator in ("\t", FAST_ALIGN):
+        return [line.split(separator) for line in lines]
+    return list(_csv_reader(lines, separator, strict=False))
 
 
 def separator_of(head: Sequence[str], kind: str, candidates: Iterable[str], header_of: HeaderFinder) -> str | None:
@@ -31,12 +43,7 @@ def separator_of(head: Sequence[str], kind: str, candidates: Iterable[str], head
         return "\t"
 
     def evenness(separator: str) -> float:
-        csv.field_size_limit(max(csv.field_size_limit(), HEAD_ROWS * MAX_LINE_CHARS))
-        rows = (
-            [line.split(separator) for line in lines]
-            if separator in ("\t", FAST_ALIGN)
-            else list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
-        )
+        rows = trial_rows(lines, separator)
         if (header := header_of(rows)) is not None:
             return 1 + sum(len(row) == len(rows[header]) for row in rows[header:]) / len(rows[header:])
         return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0) / len(rows)
@@ -58,19 +65,18 @@ def quoted_records(name: str, lines: Iterable[str], separator: str, number: int 
             taken.append(line.replace("\r", " ").strip(" " if separator == "\t" else None) + "\n")
             if len(taken) > HEAD_ROWS:
                 raise csv.Error("a quoted field does not end")
+            if len(taken) > 1 and sum(map(len, taken)) > MAX_RECORD_SIZE:
+                raise too_large(f"{name}, line {number}")
             yield taken[-1]
 
-    def parser(text: Iterable[str]) -> Any:
-        return csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
-
-    csv.field_size_limit(max(csv.field_size_limit(), HEAD_ROWS * MAX_LINE_CHARS))
-    reader = parser(feed())
+    reader = _csv_reader(feed(), separator, strict=True)
     while True:
         try:
             row = next(reader, None)
         except csv.Error:
             try:  # spaces after a closing quotation mark are harmless
-                row = next(parser([re.sub(rf'"\s+(?={re.escape(separator)})', '"', line) for line in taken]))
+                mended = [re.sub(rf'"\s+(?={re.escape(separator)})', '"', line) for line in taken]
+                row = next(_csv_reader(mended, separator, strict=True))
             except csv.Error:
                 raise InputError(
                     f"{name}, line {number}: the quotation marks are not valid CSV. Put the field in quotation marks "
@@ -96,6 +102,8 @@ def saved_by_spreadsheet(lines: Iterator[str]) -> bool:
         while open_field:
             if (more := next(lines, None)) is None or (spanned := spanned + 1) > HEAD_ROWS:
                 return False
+            if len(record) > MAX_RECORD_SIZE:
+                return True  # to be refused for its size, rather than read as lines
             record, open_field = f"{record}\n{more}", (1 + more.count('"')) % 2
         cells = _FIELD.findall("\t" + record) if '"' in record else [record]
         if "\t".join(cells) != record or any("\n" in cell and "\t" in cell for cell in cells):

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import ijson
+import numpy as np
 
+from fpharness.data.limits import MAX_DEPTH, Meter, too_deep
 from fpharness.data.tables import Keyed
 from fpharness.data.text import SET_ENCODING, clean, encoding_of
 from fpharness.errors import InputError
@@ -18,7 +20,30 @@ SUFFIXES = ("jsonl", "ndjson", "json")
 OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 ARRAY = re.compile(r'\[\s*(\{\s*"[^"]*"\s*:|\[\s*")')
 _OPENINGS = ("start_map", "start_array")
-_DEPTH = 3
+_DEPTH = 3  # of the objects whose fields are columns
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NO_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+class _Nesting:
+    """Follows the brackets of a text, piece by piece. ijson has no limit, and its memory is quadratic in the depth."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self._depth = 0
+        self._in_string = 0
+        self._escape = b""
+
+    def check(self, piece: bytes) -> None:
+        plain = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts = plain.split(b'"')
+        steps = b"".join(parts[self._in_string :: 2]).translate(_STEPS, _NO_BRACKETS)
+        depths = self._depth + np.frombuffer(b"\0" + steps, np.int8).cumsum()
+        if depths.max() > MAX_DEPTH:
+            raise too_deep(self._where)
+        self._depth = max(0, depths[-1])
+        self._in_string = (self._in_string + len(parts) - 1) % 2
+        self._escape = b"\\" if plain.endswith(b"\\") else b""
 
 
 def fields_of(record: Any, depth: int = 0) -> dict[Any, Any]:
@@ -45,6 +70,8 @@ def _parsed(line: str) -> Any:
 
 def line_records(name: str, lines: Iterable[str]) -> Iterator[Keyed]:
     for number, line in enumerate(lines, 1):
+        if len(line) > MAX_DEPTH and line.count("[") + line.count("{") > MAX_DEPTH:
+            _Nesting(f"{name}, line {number}").check(line.encode())
         if isinstance(record := _parsed(line), dict | list):
             yield number, fields_of(record)
         elif clean(line):
@@ -57,12 +84,13 @@ def _opens_record(prefix: str, event: str) -> bool:
     return event in _OPENINGS and prefix.rpartition(".")[2] == "item"
 
 
-def place_of_records(start: str) -> str | None:
+def place_of_records(name: str, start: str) -> str | None:
     """Where the document that begins so has its records, as ijson's prefix; None for JSON Lines."""
     first, *others = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
     if others and (_parsed(first) is not None or (first.rstrip().endswith("}") and first.startswith("{"))):
         return None
     with suppress(ijson.JSONError, UnicodeError):
+        _Nesting(name).check(start.encode())
         for prefix, event, _ in ijson.parse(io.BytesIO(start.encode())):
             if _opens_record(prefix, event):
                 return prefix
@@ -83,10 +111,19 @@ def document_records(name: str, stream: io.BufferedReader, place: str, named: st
     mark = "\ufeff".encode(encoding, "ignore")
     stream.read(len(mark) if stream.peek().startswith(mark) else 0)
     text = io.TextIOWrapper(stream, encoding)
-    utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())
+    nesting, meter = _Nesting(name), Meter(f"{name}, item 1")
+
+    def read(size: int) -> bytes:
+        piece = text.read(size).encode()
+        meter.add(len(piece))
+        nesting.check(piece)
+        return piece
+
+    utf8 = SimpleNamespace(read=read)
     source = _only_list(name, ijson.parse(utf8), place) if "." in place else utf8
     try:
         for number, record in enumerate(ijson.items(source, place, use_float=True, multiple_values=True), 1):
+            meter.restart(f"{name}, item {number + 1}")
             yield number, fields_of(record) if isinstance(record, dict | list) else {}
     except ijson.JSONError as error:
         cause = str(error).splitlines()[0].rstrip(".")

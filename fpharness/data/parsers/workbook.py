@@ -1,5 +1,6 @@
 """xlsx. openpyxl's own read-only mode keeps every string of a workbook in memory, so we feed its parsers by the row."""
 
+import re
 import tempfile
 import warnings
 import zlib
@@ -9,25 +10,32 @@ from contextlib import ExitStack, contextmanager
 from io import BufferedReader
 from typing import IO, Any
 
+from fpharness.data.limits import MAX_RECORD_SIZE, Meter, too_large
 from fpharness.data.parsers.extras import require
 from fpharness.data.parsers.xml_stream import elements
 from fpharness.data.tables import Cells
 from fpharness.errors import InputError
 from fpharness.storage import cache_folder
 
+_READ_WHOLE = re.compile(r"\[Content_Types\]\.xml|workbook[^/]*$")  # the parts that openpyxl does not stream
+
 
 class _SharedStrings:
     """The workbook's table of strings, in a temporary file."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._ends = file, array("Q", [0])
+    def __init__(self, file: IO[bytes], meter: Meter) -> None:
+        self._file = file
+        self._meter = meter  # a row may name one long string thousands of times
+        self._ends = array("Q", [0])
 
     def append(self, text: str) -> None:
         self._ends.append(self._ends[-1] + self._file.write(text.encode()))
 
     def __getitem__(self, index: int) -> str:
+        size = self._ends[index + 1] - self._ends[index]
+        self._meter.add(size)
         self._file.seek(self._ends[index])
-        return self._file.read(self._ends[index + 1] - self._ends[index]).decode()
+        return self._file.read(size).decode()
 
 
 class Workbook:
@@ -37,10 +45,15 @@ class Workbook:
         from openpyxl.xml.constants import SHARED_STRINGS
 
         self._name = name
-        self._strings = _SharedStrings(stack.enter_context(tempfile.TemporaryFile(dir=cache_folder("spool"))))  # noqa: SIM115
+        self._meter = Meter(name)
+        spool = stack.enter_context(tempfile.TemporaryFile(dir=cache_folder("spool")))  # noqa: SIM115
+        self._strings = _SharedStrings(spool, self._meter)
         with self._explaining(), warnings.catch_warnings(action="ignore"):
             reader = ExcelReader(stream, read_only=True, keep_links=False)
             self._archive = stack.enter_context(reader.archive)
+            for info in self._archive.infolist():
+                if _READ_WHOLE.search(info.filename) and info.file_size > MAX_RECORD_SIZE:
+                    raise too_large(f"{name}, in {info.filename}")
             reader.read_manifest()
             reader.read_workbook()
             sheets = [(sheet, link) for sheet, link in reader.parser.find_sheets() if link.Type.endswith("/worksheet")]
@@ -74,6 +87,7 @@ class Workbook:
         parser = WorkSheetParser(None, self._strings, data_only=True)
         with self._explaining():
             for element in self._elements(self.sheets[sheet], "row"):
+                self._meter.restart(f"{self._name}, line {element.get('r')}")
                 number, cells = parser.parse_row(element)
                 parser.row_dimensions.clear()
                 values = {c["column"]: c["value"] for c in cells if c["value"] is not None and c["data_type"] != "e"}

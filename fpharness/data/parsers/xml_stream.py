@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import IO, Any
 
 from lxml import etree
 
+from fpharness.data.limits import Meter, too_deep, too_large
 from fpharness.errors import InputError
 
 _ROOT = re.compile(r"(?:<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*+(?:\[.*?\]\s*)?>|\s)*+<(?:\w+:)?([\w.-]+)[\s>/]", re.S)
@@ -23,11 +25,27 @@ def tag_of(element: Any) -> str:
 
 def elements(name: str, stream: IO[bytes], *tags: str) -> Iterator[Any]:
     """The elements with these names. Each is forgotten, with all before it, once the next is asked for."""
+    meter, inside = Meter(name), False
+
+    def read(size: int) -> bytes:
+        piece = stream.read(size)
+        if inside:
+            meter.add(len(piece))
+        return piece
+
     found = etree.iterparse(
-        stream, tag=[f"{{*}}{tag}" for tag in tags], resolve_entities="internal", no_network=True, remove_comments=True
+        SimpleNamespace(read=read),
+        events=("start", "end"),
+        tag=[f"{{*}}{tag}" for tag in tags],
+        resolve_entities="internal",
+        no_network=True,
+        remove_comments=True,
     )
     try:
-        for _, element in found:
+        for event, element in found:
+            if inside := event == "start":
+                meter.restart(f"{name}, line {element.sourceline}")
+                continue
             yield element
             element.clear()
             for node in (element, *element.iterancestors()):
@@ -36,6 +54,10 @@ def elements(name: str, stream: IO[bytes], *tags: str) -> Iterator[Any]:
     except etree.XMLSyntaxError as error:
         cause = found.error_log[0] if len(found.error_log) else None
         line, message = (cause.line, cause.message) if cause else (error.lineno, error.msg)
+        if "Excessive depth" in message:
+            raise too_deep(f"{name}, line {line}") from None
+        if re.search("too (long|big)|huge|size limit", message, re.I):
+            raise too_large(f"{name}, line {line}") from None
         remedy = (
             "Write its text out: external entities are never read"
             if "Entity '" in message

@@ -1,0 +1,45 @@
+"""The limits that keep a damaged or hostile file from taking all time and memory. Both are libxml2's own."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from fpharness.errors import InputError
+
+MAX_DEPTH = 256
+MAX_RECORD_SIZE = 10_000_000  # bytes, or characters where the text is already decoded
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(f"{where}: values may be nested at most {MAX_DEPTH} deep. Check that this file holds a corpus.")
+
+
+def too_large(where: str) -> InputError:
+    return InputError(
+        f"{where}: a value or a record may hold at most {MAX_RECORD_SIZE:,} bytes. "
+        "Check that this file is whole, and save it with a record for each sentence."
+    )
+
+
+class Meter:
+    """Counts what a parser takes for one record, and stops it at the limit."""
+
+    def __init__(self, where: str) -> None:
+        self.restart(where)
+
+    def restart(self, where: str) -> None:
+        self._where = where
+        self._size = 0
+
+    def add(self, size: int) -> None:
+        self._size += size
+        if self._size > MAX_RECORD_SIZE:
+            raise too_large(self._where)
+
+
+def metered(name: str, lines: Iterable[str], begins_record: Callable[[str], object]) -> Iterator[str]:
+    """The lines of a format whose records span several."""
+    meter = Meter(name)
+    for number, line in enumerate(lines, 1):
+        if begins_record(line):
+            meter.restart(f"{name}, line {number}")
+        meter.add(len(line) + 1)
+        yield line
