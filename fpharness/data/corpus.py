@@ -40,7 +40,7 @@ class Corpus:
 def _reason_to_drop(row: Row, settings: DataSettings, training: bool) -> str | None:
     if row.fault or not (row.source and row.target):
         return row.fault or "empty"
-    if max(len(row.source), len(row.target)) > settings.max_chars:
+    if len(row.source) > settings.max_chars or len(row.target) > settings.max_chars:
         return "too_long"
     if training and settings.latin1_only and max(row.source + row.target) > "\xff":
         return "not_latin1"

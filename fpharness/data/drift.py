@@ -3,7 +3,7 @@
 Each clue is an array [pair, side]. A stretch has drifted if the targets of other lines fit it far better than its own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,6 +15,7 @@ _ALIGNED, _UNRELATED, _MARGIN = 0.6, 0.3, 0.35  # correlations; that of 50 unrel
 _UNRELATED_WINDOWS = 4  # in a row
 _SENTENCE = np.log(20)  # the lengths of shorter texts, as in a glossary, agree too loosely
 _MISMATCHES = 8  # questions that are answered by a statement
+_BLOCK = 2**14  # pairs
 
 # From a window's sources, its targets [shift, pair] and the row of those in place: the row that fits, or None.
 Judge = Callable[[np.ndarray, np.ndarray, int], int | None]
@@ -55,10 +56,23 @@ def _onset(clue: np.ndarray, start: int, end: int, shift: int) -> int:
     return start + int(np.cumsum([0, *((source - here) ** 2 - (source - there) ** 2)])[:-1].argmin())
 
 
-def _mark(found: np.ndarray, clue: np.ndarray, window: int, judge: Judge) -> None:
+def _correlations(clue: np.ndarray, starts: np.ndarray, size: int) -> Iterator[float]:
+    """That of the two sides in each window. Most windows need no other judge, and this is far quicker."""
+    for some in np.array_split(starts, 1 + len(starts) * size // _BLOCK):
+        windows = some[:, None] + np.arange(size)
+        source, target = (_standard(np.log1p(clue[windows, side], dtype=np.float64)) for side in (0, 1))
+        yield from (source * target).mean(-1)
+
+
+def _mark(found: np.ndarray, clue: np.ndarray, window: int, judge: Judge, enough: float = np.inf) -> None:
+    """A window whose sides correlate by ``enough`` is in place."""
     size, unrelated = min(window, max(_FEWEST, len(clue) // 2)), 0
     reach = min(_MOST_SHIFT, size // 4)
-    for start in (*range(0, len(clue) - size, size), len(clue) - size):
+    starts = [*range(0, len(clue) - size, size), len(clue) - size]
+    for start, correlation in zip(starts, _correlations(clue, np.array(starts), size), strict=True):
+        if correlation >= enough:
+            unrelated = 0
+            continue
         before, end = max(0, start - size), start + size
         targets = sliding_window_view(_logs(clue, start - reach, end + reach, 1), size)
         best, goes_on = judge(_logs(clue, start, end, 0), targets, reach), found[before:start].any()
@@ -73,6 +87,6 @@ def misaligned(lengths: np.ndarray, questions: np.ndarray) -> np.ndarray:
     """For each pair, whether it lies in a stretch whose sides do not belong together."""
     found = np.zeros(len(lengths), bool)
     if len(lengths) >= _FEWEST:
-        _mark(found, lengths, _LENGTH_WINDOW, _by_length)
+        _mark(found, lengths, _LENGTH_WINDOW, _by_length, _ALIGNED)
         _mark(found, questions, _QUESTION_WINDOW, _by_questions)
     return found

@@ -2,13 +2,14 @@
 
 import re
 from array import array
-from hashlib import blake2b
+from itertools import compress, count
+from operator import eq
 from typing import NamedTuple
 
 import numpy as np
 
 from fpharness.data.drift import misaligned
-from fpharness.data.split import Split
+from fpharness.data.split import Split, sides_of
 
 
 class Harm(NamedTuple):
@@ -50,7 +51,7 @@ _PATTERNS = {
 _CLUES = [(clue, BITS[name], re.compile(pattern)) for name, (clues, pattern) in _PATTERNS.items() for clue in clues]
 _RATIO, _GAP = 3, 20  # one side is that many times as long as the other, and longer by that many characters
 _MOST_USUAL_RATIO = 4  # about that of English to Chinese
-_ASKING = ("?", "？", "؟")
+_ASKING = [ord(mark) for mark in "?？؟"]
 _BLOCK = 2**14
 
 
@@ -73,19 +74,30 @@ def _mark_ratios(lengths: np.ndarray, marks: np.ndarray) -> None:
         marks[start : start + _BLOCK][(long > _RATIO * short) & (long - short > _GAP)] |= BITS["length_ratios"]
 
 
+def _marks_in(block: str, lines: list[str]) -> bytearray:
+    """The harms that show in a pair by itself."""
+    flags = bytearray(len(lines))
+    for index in compress(count(), map(eq, *sides_of(block.casefold()))):
+        if any(map(str.isalpha, lines[index].partition("\t")[0])):
+            flags[index] |= BITS["copies"]
+    for clue, bit, pattern in _CLUES:
+        if clue in block:
+            for index in [index for index, line in enumerate(lines) if clue in line and pattern.search(line)]:
+                flags[index] |= bit
+    return flags
+
+
 def marks_of(split: Split) -> np.ndarray:
     """For each pair, the ``BITS`` of its harms."""
-    flags, keys, questions, sizes = bytearray(), bytearray(), bytearray(), array("H")
-    for source, target in split.untagged():
-        both = f"{source}\t{target}"
-        flag = BITS["copies"] if source.casefold() == target.casefold() and any(map(str.isalpha, source)) else 0
-        for clue, bit, pattern in _CLUES:
-            if clue in both and pattern.search(both):
-                flag |= bit
-        flags.append(flag)
-        keys += blake2b(both.encode(), digest_size=8).digest()
-        sizes.extend((min(len(source), 0xFFFF), min(len(target), 0xFFFF)))
-        questions.extend((source.endswith(_ASKING), target.endswith(_ASKING)))
+    flags, keys, questions, sizes = bytearray(), array("q"), bytearray(), bytearray()
+    for block in split.blocks():
+        lines = block.split("\n")[:-1]
+        flags += _marks_in(block, lines)
+        keys.extend(map(hash, lines))
+        characters = np.frombuffer(block.encode("utf-32-le"), "<u4")
+        ends = np.flatnonzero((characters == ord("\t")) | (characters == ord("\n")))
+        sizes += (np.diff(ends, prepend=-1) - 1).clip(max=0xFFFF).astype(np.uint16).tobytes()
+        questions += np.isin(characters[ends - 1], _ASKING).tobytes()
     marks, lengths = np.frombuffer(flags, np.uint8), np.frombuffer(sizes, np.uint16).reshape(-1, 2)
     _mark_duplicates(np.frombuffer(keys, np.uint64), marks)
     _mark_ratios(lengths, marks)

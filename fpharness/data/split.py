@@ -8,9 +8,10 @@ from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 
 from fpharness.data.settings import SPLITS
+from fpharness.data.text import BLOCK_BYTES
 from fpharness.storage import cache_folder
 
 LINES_SHOWN = 20  # for each reason and file
@@ -22,6 +23,12 @@ Lines = dict[str, list[int]]  # by file
 def describe_lines(lines: Lines) -> str:
     shown = (f"{name}, line {', '.join(map(str, numbers[:_LINES_IN_A_MESSAGE]))}" for name, numbers in lines.items())
     return "; ".join(shown) + ", ..." * any(len(numbers) > _LINES_IN_A_MESSAGE for numbers in lines.values())
+
+
+def sides_of(block: str) -> tuple[list[str], list[str]]:
+    """The sources and the targets in one of a split's blocks."""
+    cells = block.replace("\t", "\n").split("\n")
+    return cells[:-1:2], cells[1::2]
 
 
 class Split:
@@ -71,11 +78,14 @@ class Split:
         sized = zip(self.tags, self.sizes, strict=True)
         return ((f"{tag} {source}".strip(), target) for tag, size in sized for source, target in islice(pairs, size))
 
-    def untagged(self) -> Iterator[tuple[str, str]]:
+    def blocks(self) -> Iterator[str]:
+        """The pairs without their tags, many at a time, as whole lines with a tab between the sides."""
         self._spool.seek(0)
-        for record in self._spool:
-            source, target = record[:-1].decode().split("\t")
-            yield source, target
+        while block := self._spool.read(BLOCK_BYTES):
+            yield (block + self._spool.readline()).decode()
+
+    def untagged(self) -> Iterator[tuple[str, str]]:
+        return chain.from_iterable(zip(*sides_of(block), strict=True) for block in self.blocks())
 
     @property
     def sha256(self) -> str:

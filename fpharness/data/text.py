@@ -21,6 +21,8 @@ _BYTE_ORDER_MARKS = (
 
 def clean(text: str) -> str:
     """One spelling for a sentence: composed accents, and single spaces for white space of every kind."""
+    if text.isprintable() and "  " not in text:  # so it has no white space but single spaces
+        return unicodedata.normalize("NFC", text.strip())
     return unicodedata.normalize("NFC", " ".join(text.replace("\0", " ").replace("\ufeff", "").split()))
 
 
@@ -72,17 +74,18 @@ def read_lines(
             lines.append(pending)
         for line_text in lines:
             count += 1
-            _check_length(line_text, name, count)
+            if len(line_text) > MAX_LINE_CHARS:
+                raise _too_long(name, count)
             yield line_text.removeprefix("\ufeff").removesuffix("\r")
         if not block:
             return
-        _check_length(pending, name, count + 1)
+        if len(pending) > MAX_LINE_CHARS:
+            raise _too_long(name, count + 1)
         block = stream.read1(BLOCK_BYTES)
 
 
-def _check_length(line: str, name: str, number: int) -> None:
-    if len(line) > MAX_LINE_CHARS:
-        raise InputError(
-            f"{name}, line {number}: a line may hold at most {MAX_LINE_CHARS:,} characters. "
-            "Check that this is a text file with one sentence to a line."
-        )
+def _too_long(name: str, number: int) -> InputError:
+    return InputError(
+        f"{name}, line {number}: a line may hold at most {MAX_LINE_CHARS:,} characters. "
+        "Check that this is a text file with one sentence to a line."
+    )
