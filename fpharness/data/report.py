@@ -108,7 +108,7 @@ def report_of(corpus: Corpus, lowercase: bool = False) -> CorpusReport:
             dropped=split.dropped,
             dropped_lines=split.dropped_lines,
             sha256=split.sha256,
-            words=dict(zip(("source", "target"), map(Lengths.of, split.words), strict=True)),
+            words=dict(zip(("source", "target"), map(Lengths.of, split.words()), strict=True)),
             notes=split.notes,
             samples=list(_samples(split, lowercase)),
             findings={} if counted_in_training or split.synthetic else dict(_findings(name, split)),

@@ -8,7 +8,9 @@ from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain, islice, pairwise
+from typing import Any
 
 from fpharness.data.settings import SPLITS
 from fpharness.data.text import BLOCK_BYTES
@@ -32,18 +34,15 @@ def sides_of(block: str) -> tuple[list[str], list[str]]:
 
 
 class Split:
-    """The kept pairs of one split, where each came from, and what was dropped."""
+    """The kept pairs of one split, where each came from, and what was dropped. Keep all before reading any."""
 
     def __init__(self) -> None:
         self._spool = tempfile.TemporaryFile(dir=cache_folder("spool"))  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
-        self._hash = hashlib.sha256()
-        self.words = (Counter[int](), Counter[int]())  # for each side, the pairs of each length
         self._starts: list[int] = []  # the index of each file's first pair
         self._lines = array("I")
         self.files: list[str] = []
         self.tags: list[str] = []  # for each file, what goes before its sources; empty if none has a tag
-        self.source_keys = array("I")  # equal for equal source sentences
         self.dropped: Counter[str] = Counter()
         self.dropped_lines: dict[str, Lines] = {}
         self.notes: list[str] = []
@@ -53,13 +52,8 @@ class Split:
         self._starts.append(len(self))
 
     def keep(self, line: int, source: str, target: str) -> None:
-        record = f"{source}\t{target}\n".encode()
-        self._spool.write(record)
-        self._hash.update(record)
+        self._spool.write(f"{source}\t{target}\n".encode())
         self._lines.append(line)
-        self.source_keys.append(zlib.crc32(source.casefold().encode()))
-        self.words[0][source.count(" ") + bool(source)] += 1
-        self.words[1][target.count(" ") + bool(target)] += 1
 
     def drop(self, line: int, reason: str) -> None:
         self.dropped[reason] += 1
@@ -80,12 +74,37 @@ class Split:
 
     def blocks(self) -> Iterator[str]:
         """The pairs without their tags, many at a time, as whole lines with a tab between the sides."""
-        self._spool.seek(0)
-        while block := self._spool.read(BLOCK_BYTES):
-            yield (block + self._spool.readline()).decode()
+        position = self._spool.seek(0)
+        while block := self._spool.read(BLOCK_BYTES) + self._spool.readline():
+            position += len(block)
+            yield block.decode()
+            self._spool.seek(position)  # another reader may have moved it
 
     def untagged(self) -> Iterator[tuple[str, str]]:
         return chain.from_iterable(zip(*sides_of(block), strict=True) for block in self.blocks())
+
+    @cached_property
+    def source_keys(self) -> array:
+        """A number for each pair, equal for equal source sentences."""
+        keys = array("I")
+        for block in self.blocks():
+            keys.extend(map(zlib.crc32, map(str.encode, sides_of(block.casefold())[0])))
+        return keys
+
+    def words(self) -> tuple[Counter[int], Counter[int]]:
+        """For each side, the pairs of each length."""
+        counts = Counter[int](), Counter[int]()
+        for block in self.blocks():
+            for count, side in zip(counts, sides_of(block), strict=True):
+                count.update([text.count(" ") + 1 if text else 0 for text in side])
+        return counts
+
+    @cached_property
+    def _hash(self) -> Any:
+        digest = hashlib.sha256()
+        for block in self.blocks():
+            digest.update(block.encode())
+        return digest
 
     @property
     def sha256(self) -> str:
