@@ -5,7 +5,8 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from fpharness.data.readers import read_table
+from fpharness.data.readers import read_sides, read_table
+from fpharness.data.rows import Reading
 from fpharness.data.settings import DataSettings
 
 ANIMALS = {"dog": "Hund", "bird": "Vogel", "bear": "Bär", "wolf": "Wolf", "fox": "Fuchs", "tiger": "Tiger"}
@@ -38,5 +39,32 @@ def tarred(files):
 
 def table(content, name="corpus.tsv", notes=None, **settings):
     Path(name.split("::")[0]).write_bytes(content.encode() if isinstance(content, str) else content)
-    rows = read_table(name, DataSettings(**settings), ([] if notes is None else notes).append)
+    rows = read_table(name, Reading(DataSettings(**settings), ([] if notes is None else notes).append))
     return [row.fault or (row.source, row.target) for row in rows]
+
+
+def sides(source, target, suffix, **settings):
+    """The pairs of a file for each side."""
+    for name, content in (("source", source), ("target", target)):
+        Path(name + suffix).write_bytes(content.encode() if isinstance(content, str) else content)
+    rows = read_sides("source" + suffix, "target" + suffix, Reading(DataSettings(**settings), [].append))
+    return [(row.source, row.target) for row in rows]
+
+
+def as_parquet(records):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), buffer := io.BytesIO(), compression="zstd")
+    return buffer.getvalue()
+
+
+def xlsx(**sheets):
+    import openpyxl
+
+    book = openpyxl.Workbook(write_only=True)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(buffer := io.BytesIO())
+    return buffer.getvalue()

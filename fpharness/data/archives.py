@@ -18,7 +18,7 @@ def aligned_sets(members: Sequence[str]) -> list[Sides]:
     """The groups of members whose names differ only in a language, as Books.de-en.de and Books.de-en.en do."""
     groups: dict[str, Sides] = defaultdict(dict)
     for member in members:
-        name = re.sub(r"(?i)\.(txt|sgml?|xml)$", "", uncompressed_name(member))
+        name = re.sub(r"(?i)\.(txt|sgml?|xml|srt|vtt|jsonl?|[ct]sv)$", "", uncompressed_name(member))
         for start in (mark.end() for mark in re.finditer(r"^|[./_-]", name)):
             label = label_of(name[start:]) if not re.search(r"[./]", name[start:]) else None
             if label and (label.language or label.role):

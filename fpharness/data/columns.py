@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from textwrap import shorten
 
 from fpharness.data.contents import CODES, CONSTANT, NOTHING, Contents
-from fpharness.data.labels import find_named, label_of
+from fpharness.data.labels import find_named, label_of, names_text
 from fpharness.data.text import clean
 from fpharness.errors import InputError
 
@@ -51,10 +51,10 @@ class Columns:
         usable = all(name and "," not in name and not name.isdecimal() for name in names) and len(set(names)) > 1
         return "--set " + shlex.quote("data.columns=" + ",".join(names if usable else (str(i + 1) for i in pair)))
 
-    def too_few(self, pair: Sequence[int]) -> InputError:
+    def too_few(self, pair: Sequence[int], place: str = "") -> InputError:
         insist = f" To take two columns as they are, add {self.option(pair)}." if len(pair) == 2 else ""
         return InputError(
-            f"{self.file} does not have two columns of sentences:{self.listing()}\n"
+            f"{self.file} does not have two columns of sentences{place}:{self.listing()}\n"
             f"For a file to a language, use --train-src and --train-tgt.{insist}"
         )
 
@@ -69,7 +69,7 @@ class Columns:
                 )
                 raise InputError(f"data.columns names {column!r}, but {self.file} has {trouble}:{self.listing()}")
             chosen.append(found[0])
-        if chosen[0] == chosen[1]:
+        if len(set(chosen)) < len(chosen):
             raise InputError("data.columns names the same column twice.")
         return chosen
 
@@ -78,13 +78,13 @@ class Columns:
         texts = [i for i, column in enumerate(self.contents) if column.kind is None]
         if len(texts) < 2:
             filled = [i for i, column in enumerate(self.contents) if column.kind != NOTHING]
-            pair = self._by_name(range(len(self.names))) or filled
+            pair = self.by_name(range(len(self.names))) or filled
             if len(pair) != 2:
                 raise self.too_few(filled[:2])
             return pair
         varied = [i for i in texts if not self._categories(i, texts)]
         texts = varied if len(varied) > 1 else texts
-        if named := self._by_name(texts):
+        if named := self.by_name(texts):
             return named
         texts = self._without_keys(texts)
         untranslated = [i for i, column in enumerate(self.contents) if column.kind == NOTHING and self._is_side(i)]
@@ -99,7 +99,7 @@ class Columns:
         label = label_of(self.name(index))
         return bool(label and (label.language or label.role == "target")) and self.name(index).lower() != "id"
 
-    def _by_name(self, candidates: Sequence[int]) -> list[int] | None:
+    def by_name(self, candidates: Sequence[int]) -> list[int] | None:
         """Those called source and target, or else the only two that are called after languages."""
         labels = {i: label for i in candidates if (label := label_of(self.name(i)))}
         sources, targets = ([i for i in labels if labels[i].role == role] for role in ("source", "target"))
@@ -109,6 +109,9 @@ class Columns:
         if len(languages) != 2:
             return None
         return languages[::-1] if languages[1] in sources or targets == languages[:1] else languages
+
+    def named_texts(self, candidates: Sequence[int]) -> list[int]:
+        return [i for i in candidates if names_text(self.name(i))]
 
     def _categories(self, index: int, texts: Sequence[int]) -> bool:
         """A few names, over and over, as of domains or speakers."""

@@ -10,6 +10,8 @@ from fpharness.data.labels import label_of
 from fpharness.data.text import clean
 
 NOTHING, CODES, CONSTANT = "nothing", "languages", "a constant"
+NESTED = "[...]"  # the cell for a list or an object
+_ENDINGS = {*".!?…。？！؟।۔።"}
 _MISSING = {"", "-", "_", "\\N", "NA", "N/A", "n/a", "NaN", "nan", "None", "null", "NULL"}
 _NUMBER = r"[^\w\s]*\d(?:[^\w\s]|\d|[eET](?=[-+\d]))*Z?|[Tt]rue|[Ff]alse|TRUE|FALSE"
 _URL = r"<?(?:[a-z][a-z0-9]*://|www\.)\S+"
@@ -76,6 +78,20 @@ class Contents:
             self.size < 30
             and fmean([cell.count(" ") + 3 * (cell[-1] in ".!?。？！") for cell in self.cells] or [0]) < 2
         )
+
+    @property
+    def punctuated(self) -> bool:
+        """Whether many cells end as a sentence does."""
+        return 3 * sum(cell.rstrip("\"'”“»」)")[-1:] in _ENDINGS for cell in self.cells) > len(self.cells)
+
+    @property
+    def numbered(self) -> bool:
+        """Whether these are short references, such as ``Genesis 1:3``."""
+        return self.terse and not self.punctuated and all(any(map(str.isdigit, cell)) for cell in self.cells)
+
+    @property
+    def nested(self) -> bool:
+        return 2 * self.cells.count(NESTED) > len(self.cells)
 
     @property
     def formulaic(self) -> bool:

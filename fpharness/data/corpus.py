@@ -10,14 +10,15 @@ from fpharness.data import legacy
 from fpharness.data.demo import demo_corpus
 from fpharness.data.downloads import Locator
 from fpharness.data.findings import BITS, HARMS, marks_of
-from fpharness.data.readers import read_aligned, read_table
-from fpharness.data.rows import Directions, Row
+from fpharness.data.readers import read_sides, read_table
+from fpharness.data.rows import Directions, Reading, Row
 from fpharness.data.settings import DataSettings
 from fpharness.data.split import Split
 from fpharness.data.text import clean
 from fpharness.errors import InputError, abridge
 from fpharness.observer import Observer
 
+EARLIER_RELEASES = (2, 1)  # that read some files otherwise
 _PROGRESS_EVERY = 50_000
 
 
@@ -58,28 +59,31 @@ def _without_harms(split: Split, settings: DataSettings) -> Split:
 class _Sources:
     """Reads the files that a recipe names."""
 
-    def __init__(self, settings: DataSettings, observer: Observer, as_first_release: bool) -> None:
+    def __init__(self, settings: DataSettings, observer: Observer, release: int | None) -> None:
         self.locator = Locator(settings, observer)
-        self._settings, self._directions, self._as_first_release = settings, Directions(), as_first_release
+        self._settings = settings
+        self._directions = Directions()
+        self._release = release
 
     def rows(self, name: str, split: Split) -> Iterator[Row]:
-        settings, locate, note = self._settings, self.locator.locate, split.notes.append
+        settings, locate = self._settings, self.locator.locate
+        reading = Reading(settings, split.notes.append, self._directions, as_second_release=self._release == 2)
         tables, sources, targets = settings.files(name)
         if settings.synthetic and not (tables or sources):
             split.begin_file(f"synthetic {name}")
             yield from (Row(line, *pair) for line, pair in enumerate(demo_corpus()[name], 1))
         for table in tables:
             split.begin_file(table)
-            if self._as_first_release:
+            if self._release == 1:
                 yield from legacy.read_table(locate(table), settings)
             else:
-                yield from read_table(locate(table), settings, note, self._directions)
+                yield from read_table(locate(table), reading)
         for source, target in zip(sources, targets, strict=True):
             split.begin_file(source)
-            if self._as_first_release:
+            if self._release == 1:
                 yield from legacy.read_aligned(locate(source), locate(target), settings.encoding)
             else:
-                yield from read_aligned(locate(source), locate(target), settings.encoding, note=note)
+                yield from read_sides(locate(source), locate(target), reading)
 
 
 def _read_split(name: str, settings: DataSettings, sources: _Sources, observer: Observer) -> Split | None:
@@ -134,9 +138,12 @@ def _overlap(train: Split, held_out: np.ndarray, test: Split) -> int:
     return sum(source in seen for source, _ in test.untagged())
 
 
-def load_corpus(settings: DataSettings, observer: Observer, as_first_release: bool = False) -> Corpus:
-    """Read and check every split. The small ones come first, so that a mistake in them shows at once."""
-    sources = _Sources(settings, observer, as_first_release)
+def load_corpus(settings: DataSettings, observer: Observer, release: int | None = None) -> Corpus:
+    """Read and check every split. The small ones come first, so that a mistake in them shows at once.
+
+    With one of ``EARLIER_RELEASES``, the files are read, or misread, as that release did.
+    """
+    sources = _Sources(settings, observer, release)
     test, val, train = (_read_split(name, settings, sources, observer) for name in ("test", "val", "train"))
     if train is None:
         raise InputError("There is no training data. Give --train-src and --train-tgt, or --train for one file.")

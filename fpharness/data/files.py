@@ -18,8 +18,8 @@ MEMBER = "::"  # as in corpus.zip::folder/train.tsv
 ZIP, PARQUET, ARROW = b"PK\x03\x04", b"PAR1", b"\xff\xff\xff\xff"
 _SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # zstd's other beginning, which xopen does not know
 _NOT_TEXT = {
-    PARQUET: "is a Parquet file. Give it as --train, --val or --test, or convert it to text",
-    ZIP: "is a workbook or an archive. Give a workbook as --train, --val or --test, and unpack an inner archive",
+    PARQUET: "is a Parquet file. Convert it to text",
+    ZIP: "is a workbook or an archive. Save a workbook as text, and unpack an inner archive",
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Office document. Save it as xlsx or CSV",
     b"%PDF-": "is a PDF. Convert it to text",
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fpharness.data.contents import CODES, CONSTANT, NOTHING, Contents, contents_of, kind_of
-from fpharness.data.labels import Label, label_of
+from fpharness.data.labels import Label, label_of, names_id, names_text
 from fpharness.data.text import clean
 
 _TITLE_ROWS = 8
@@ -88,3 +88,33 @@ def find_header(rows: Rows, columns: Sequence[int | str] | None, forced: bool | 
         return index
     first = next((i for i, row in enumerate(rows[:_TITLE_ROWS]) if _filled(row) > 1), None)
     return first if first is not None and (forced or _unlike_the_rest(rows[first], rows[first + 1 :])) else None
+
+
+def _heads_a_side(cells: Sequence[str], below: Rows) -> bool:
+    body = contents_of([row[: len(cells)] for row in below if _filled(row)], len(cells))
+    texts = [i for i, column in enumerate(body) if column.kind is None]
+    if not all(cells[i] and cells[i].count(" ") < 3 and not cells[i].endswith((".", "!", "?")) for i in texts):
+        return False
+    if all(cell in ("", "0") for cell in cells):  # as pandas names a column
+        return bool(texts)
+    if any(kind_of(cell) == column.kind == "numbers" for cell, column in zip(cells, body, strict=True)):
+        return False
+    if any(names_id(cell) for cell in cells) and any(map(names_text, cells)):
+        return True
+    if len(cells) > 1 and (not cells[0] or any(map(_stands_out, cells, body))):
+        return bool(texts)
+    if len(cells) > 1 and body[0].cells and body[0].numbered and not any(map(str.isdigit, cells[0])):
+        return bool(texts)
+    return any(names_text(cells[i]) and (body[i].punctuated or not body[i].terse or cells[i].islower()) for i in texts)
+
+
+def find_side_header(rows: Rows, forced: bool | None) -> int | None:
+    """The same for a table that holds one side, and may have a single column."""
+    if forced is False:
+        return None
+    filled = [index for index, row in enumerate(rows[:_TITLE_ROWS]) if _filled(row)]
+    first_full = [index for index in filled if _filled(rows[index]) > 1][:1]
+    for index in [*filled[:1], *first_full]:
+        if _heads_a_side([*map(clean, rows[index])], rows[index + 1 :][:_BODY_ROWS]):
+            return index
+    return next(iter(first_full or filled), None) if forced else None

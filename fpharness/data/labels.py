@@ -14,6 +14,8 @@ _ROLES = {
 _FILLER = re.compile(
     r"(text|sentence|sent|segment|phrase|word|term|string|lang|language|column|col|side|l(?=\d))s?(\d*)"
 )
+_ID = re.compile(r"(?i:(.*[\s_.-]|doc|line|seg|sent)?(id|idx|index|key|no|nr|num|number|g?uu?id|#)\.?)|.*[a-z]I[dD]")
+_TEXT = re.compile(r"(?i)(.*\.)?(text|sentence|segment|content|caption|utterance|message|string|translation|value)s?")
 _TAG = re.compile(r"[a-z]{2,3}(-([a-z]{2}|[a-z]{4}|\d{3})){0,2}")
 _COUNTRIES = {"cn": "zh", "cz": "cs", "gr": "el", "jp": "ja", "ua": "uk", "vn": "vi"}  # often written for the language
 # Nearly any three letters are the code of some language, so a code counts for more if the language is a common one,
@@ -51,13 +53,19 @@ def _code_of(kind: str, name: str) -> str | None:
     return next((codes[0].decode() for codes in found if codes), None)
 
 
-def _by_code(spelling: str) -> Label | None:
+def _language_of(tag: str) -> str | None:
+    if len(tag) == 2 and tag in _COMMON:  # langcodes takes longer to import than a small corpus to read
+        return tag
     import langcodes
 
+    return langcodes.Language.get(tag).language if langcodes.tag_is_valid(tag) else None
+
+
+def _by_code(spelling: str) -> Label | None:
     tag = _COUNTRIES.get(spelling.casefold(), spelling.casefold())
-    if not _TAG.fullmatch(tag) or not langcodes.tag_is_valid(tag) or tag == "in":  # Indonesian until 1989
+    if not _TAG.fullmatch(tag) or tag == "in":  # Indonesian until 1989
         return None
-    language, variety = langcodes.Language.get(tag).language, tag.partition("-")[2]
+    language, variety = _language_of(tag), tag.partition("-")[2]
     everyday = tag in _EVERYDAY
     if language is None or (everyday and len(language) > 2):
         return None
@@ -105,6 +113,15 @@ def label_of(name: str) -> Label | None:
         return label._replace(role=role, weight=4)
     numbered = bool(rest) or text.strip()[-1].isdigit()
     return Label(role, None, "" if role and not numbered else text.casefold(), 4 if role else int(numbered))
+
+
+def names_id(name: str) -> bool:
+    return bool(_ID.fullmatch(clean(name)))
+
+
+def names_text(name: str) -> bool:
+    """Whether this is a usual name for a column of sentences: ``text``, a side's role, or plainly a language."""
+    return bool(_TEXT.fullmatch(clean(name)) or ((label := label_of(name)) and label.weight >= 2))
 
 
 def find_named(names: list[str], wanted: str) -> list[int]:

@@ -10,7 +10,6 @@ from itertools import chain
 from fpharness.data.aligned import plain_side, zip_sides
 from fpharness.data.files import MEMBER, choose_member, lines_of, members_of, split_member, suffix_of
 from fpharness.data.parsers import delimited, json_records
-from fpharness.data.readers import first_lines
 from fpharness.data.rows import Row, without_blank_end
 from fpharness.data.settings import DataSettings
 from fpharness.data.tables import HEAD_ROWS, head_of, pick_cells, pick_keys
@@ -89,9 +88,15 @@ def _separator(name: str, head: Sequence[str], named: str | None) -> str | None:
     return delimited.separator_of(head, kind, ";," if named else "\t;,", _find_header)
 
 
+def _first_lines(name: str, lines: Iterator[str]) -> list[str]:
+    if not any(map(clean, head := delimited.first_lines(lines))):
+        raise InputError(f"{name} is empty.")
+    return head
+
+
 def _holds_pairs(name: str, encoding: str | None) -> bool:
     try:
-        return _separator(name, first_lines(name, lines_of(name, encoding)), None) is not None
+        return _separator(name, _first_lines(name, lines_of(name, encoding)), None) is not None
     except InputError:
         return False
 
@@ -105,7 +110,7 @@ def read_table(name: str, settings: DataSettings) -> Iterator[Row]:
     if members := [split_member(name)[0] + MEMBER + member for member in members_of(name) or ()]:
         name = next((member for member in members if _holds_pairs(member, settings.encoding)), members[0])
     lines = lines_of(name, settings.encoding)
-    start = first_lines(name, lines)
+    start = _first_lines(name, lines)
     separator, lines = _separator(name, start, settings.format), chain(start, lines)
     if separator is None:
         raise InputError(f"{name} is no table.")

@@ -22,16 +22,16 @@ def too_large(where: str) -> InputError:
 class Meter:
     """Counts what a parser takes for one record, and stops it at the limit."""
 
-    def __init__(self, where: str) -> None:
-        self.restart(where)
+    def __init__(self, where: str, limit: int = MAX_RECORD_SIZE) -> None:
+        self.restart(where, limit)
 
-    def restart(self, where: str) -> None:
+    def restart(self, where: str, limit: int = MAX_RECORD_SIZE) -> None:
         self._where = where
-        self._size = 0
+        self._left = limit
 
     def add(self, size: int) -> None:
-        self._size += size
-        if self._size > MAX_RECORD_SIZE:
+        self._left -= size
+        if self._left < 0:
             raise too_large(self._where)
 
 

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from io import BufferedReader
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from fpharness.data import files
 from fpharness.data.aligned import read_side, unknown_xml, zip_sides
 from fpharness.data.archives import ABOUT, aligned_sets, choose_sides
 from fpharness.data.columns import SeveralChoicesError
-from fpharness.data.files import MEMBER, choose_member, lines_of, members_of, open_bytes, split_member, suffix_of
+from fpharness.data.files import MEMBER, choose_member, members_of, open_bytes, split_member, suffix_of
 from fpharness.data.headers import named_header
-from fpharness.data.limits import MAX_RECORD_SIZE
-from fpharness.data.parsers import delimited, json_records, tagged
+from fpharness.data.nested import level_of_pairs, unnest
+from fpharness.data.parsers import delimited, json_records, po, subtitles, tagged
 from fpharness.data.parsers.bitext_xml import BITEXTS
 from fpharness.data.parsers.parquet import arrow_records
 from fpharness.data.parsers.workbook import Workbook
@@ -23,7 +23,7 @@ from fpharness.data.parsers.xml_stream import root_of
 from fpharness.data.rows import Directions, Note, Reading, Row, without_blank_end
 from fpharness.data.settings import DataSettings
 from fpharness.data.tables import HEAD_ROWS, rows_of_cells, rows_of_keys
-from fpharness.data.text import SET_ENCODING, clean, preview, read_lines
+from fpharness.data.text import clean, preview, read_lines
 from fpharness.errors import InputError, abridge
 from fpharness.observer import SILENT
 
@@ -31,52 +31,54 @@ _FOR_TOOLS = ("tmx", "xlf", "xliff", "sdlxliff", "xlsx", "parquet", "arrow")
 _ONE_SIDE = "For a file to a language, use --train-src and --train-tgt (or --val-src and so on)."
 
 
-def read_aligned(
-    source: str, target: str, encoding: str | None, remedy: str = SET_ENCODING, note: Note = SILENT.note
-) -> Iterator[Row]:
-    """The pairs of two files that hold a side each."""
-    return without_blank_end(_all_rows(source, target, encoding, remedy, note))
+def read_aligned(source: str, target: str, encoding: str | None, note: Note = SILENT.note) -> Iterator[Row]:
+    """The pairs of two files that hold a side each, where no recipe says how to read them."""
+    return read_sides(source, target, Reading(DataSettings(encoding=encoding), note))
 
 
 def read_every_pair(source: str, target: str, encoding: str | None, note: Note) -> Iterator[tuple[str, str]]:
     """The same with the blank pairs at the end, for output that must have a line for each."""
-    return ((row.source, row.target) for row in _all_rows(source, target, encoding, SET_ENCODING, note))
+    rows = _all_rows(source, target, Reading(DataSettings(encoding=encoding), note))
+    return ((row.source, row.target) for row in rows)
 
 
-def _all_rows(source: str, target: str, encoding: str | None, remedy: str, note: Note) -> Iterator[Row]:
+def read_sides(source: str, target: str, reading: Reading) -> Iterator[Row]:
+    return without_blank_end(_all_rows(source, target, reading))
+
+
+def _all_rows(source: str, target: str, reading: Reading) -> Iterator[Row]:
     names = [choose_member(source), choose_member(target)]
-    sides = (read_side(name, bool(side), encoding, remedy, note) for side, name in enumerate(names))
-    return zip_sides(names, *sides)
+    return zip_sides(names, *(read_side(name, bool(side), reading) for side, name in enumerate(names)))
 
 
-def read_table(name: str, settings: DataSettings, note: Note, directions: Directions | None = None) -> Iterator[Row]:
+def read_table(name: str, reading: Reading) -> Iterator[Row]:
     """The pairs of one file or archive that holds both sides."""
-    reading, members = Reading(settings, note, directions or Directions()), members_of(name)
+    members = members_of(name)
     rows = _read_file(name, reading) if members is None else _read_archive(split_member(name)[0], members, reading)
     return without_blank_end(rows)
 
 
-def _holds_pairs(read: Callable[[Reading], Any], settings: DataSettings) -> bool:
+def _holds_pairs(read: Callable[[Reading], Any], reading: Reading) -> bool:
     try:
-        with closing(read(Reading(settings.model_copy(update={"format": None}), SILENT.note))) as rows:
+        with closing(read(replace(reading.changed(format=None), note=SILENT.note, directions=Directions()))) as rows:
             return any([*islice(rows, 2 * HEAD_ROWS)])
     except InputError as error:
         return isinstance(error, SeveralChoicesError)
 
 
 def _read_archive(path: str, members: list[str], reading: Reading) -> Iterator[Row]:
-    settings = reading.settings
     members = [member for member in members if not ABOUT.search(member)] or members
     one_sided = {member for sides in aligned_sets(members) for member in sides.values()}
 
     def is_table(member: str) -> bool:
-        if len(members) == 1 or suffix_of(member) in ("tsv", "csv", "jsonl", *_FOR_TOOLS):
+        suffix = suffix_of(member)
+        if len(members) == 1 or (suffix in ("tsv", "csv", "jsonl", *_FOR_TOOLS) and member not in one_sided):
             return True  # even if it is broken: reading it then reports the real trouble
-        any_columns = settings.model_copy(update={"columns": None})
-        return _holds_pairs(partial(_read_file, path + MEMBER + member, commas=member not in one_sided), any_columns)
+        read = partial(_read_file, path + MEMBER + member, commas=suffix == "csv" or member not in one_sided)
+        return _holds_pairs(read, reading.changed(columns=None))
 
     tables = [member for member in members if is_table(member)]
-    plain = [member for member in tables if suffix_of(member) not in _FOR_TOOLS]
+    plain = [member for member in tables if suffix_of(member) not in (*_FOR_TOOLS, "po")]
     if len(plain or tables) > 1:
         raise InputError(f"The archive {path} holds {abridge(tables, 8)}. Name one, as in {path}{MEMBER}{tables[0]}")
     if tables:
@@ -84,19 +86,19 @@ def _read_archive(path: str, members: list[str], reading: Reading) -> Iterator[R
         if others := [member for member in members if member != chosen and (member in tables or member in one_sided)]:
             reading.note(f"Warning: read only {chosen} of {path}. It also holds {abridge(others)}.")
         return _read_file(path + MEMBER + chosen, reading)
-    sides = choose_sides(path, members, settings.columns)
+    sides = choose_sides(path, members, reading.settings.columns)
     reading.directions.check(path, *sides)
     source, target = sides.values()
     reading.note(f"{path}: aligned files; the source is {source} and the target {target}.")
-    return read_aligned(path + MEMBER + source, path + MEMBER + target, settings.encoding, note=reading.note)
+    return read_sides(path + MEMBER + source, path + MEMBER + target, reading)
 
 
 def _read_file(name: str, reading: Reading, commas: bool = True) -> Iterator[Row]:
+    reading = reading.changed(format=None) if reading.settings.format == "text" else reading
     settings = reading.settings
     with open_bytes(name) as stream:
         if stream.peek().startswith((files.PARQUET, files.ARROW)):
-            kind = "Parquet" if stream.peek().startswith(files.PARQUET) else "Arrow"
-            yield from rows_of_keys(name, kind, arrow_records(name, stream), reading)
+            yield from _read_records(name, arrow_records(name, stream), reading)
             return
         if stream.peek().startswith(files.ZIP):
             yield from _read_workbook(name, stream, reading)
@@ -112,31 +114,27 @@ def _read_file(name: str, reading: Reading, commas: bool = True) -> Iterator[Row
             raise InputError(f"{name} is SGML, which holds one side. {_ONE_SIDE}")
         elif start.startswith(("<?xml", "<!DOCTYPE")) or (root and kind in ("xml", "html", "htm")):
             raise unknown_xml(name, root)
-        elif not (start and (kind in json_records.SUFFIXES or looks_like_json)):
-            yield from _read_delimited(name, lines, reading, commas)
-        elif (place := json_records.place_of_records(name, start)) is None or (kind == "jsonl" and "." in place):
-            yield from rows_of_keys(name, "JSON Lines", json_records.line_records(name, lines), reading)
+        elif subtitles.is_subtitles(start, kind) and not reading.as_second_release:
+            raise InputError(f"{name} is a subtitle file, which holds one side. {_ONE_SIDE}")
+        elif po.is_po(start, kind) and not reading.as_second_release:
+            yield from rows_of_keys(name, "a gettext catalogue", po.po_records(name, stream, start, reading), reading)
+        elif start and (kind in json_records.SUFFIXES or looks_like_json):
+            yield from _read_records(
+                name, json_records.records_of(name, stream, start, kind, settings.encoding), reading
+            )
         else:
-            records = json_records.document_records(name, stream, place, settings.encoding)
-            yield from rows_of_keys(name, "JSON, with items for lines", records, reading)
+            yield from _read_delimited(name, lines, reading, commas)
 
 
-def first_lines(name: str, lines: Iterator[str]) -> list[str]:
-    """The lines that decide a table's separator: the first 200, and more until one is not blank."""
-    head, size, filled = [], 0, False
-    for line in lines:
-        head.append(line)
-        size += len(line) + 1
-        filled = filled or bool(clean(line))
-        if size > MAX_RECORD_SIZE or (filled and len(head) % HEAD_ROWS == 0):
-            break
-    if not filled:
-        raise InputError(f"{name} is empty.")
-    return head
+def _read_records(name: str, found: json_records.Records, reading: Reading) -> Iterator[Row]:
+    found, reading = unnest(name, found, reading, level_of_pairs)
+    return rows_of_keys(name, found.description, found.records, reading)
 
 
 def _read_delimited(name: str, lines: Iterator[str], reading: Reading, commas: bool) -> Iterator[Row]:
-    settings, head = reading.settings, first_lines(name, lines)
+    settings, head = reading.settings, delimited.first_lines(lines)
+    if not any(map(clean, head)):
+        raise InputError(f"{name} is empty.")
     kind, lines = settings.format or suffix_of(name), chain(head, lines)
     candidates = [";", ",", "|"] if settings.format else [delimited.FAST_ALIGN, *"\t;,|"] if commas else ["\t"]
     if head[0].startswith("|"):  # a table in Markdown, whose rule would pass for a pair
@@ -147,23 +145,13 @@ def _read_delimited(name: str, lines: Iterator[str], reading: Reading, commas: b
             f"{name} does not look like a table of pairs. {_ONE_SIDE} "
             "To insist, add --set data.format=tsv, csv or jsonl."
         )
-
-    def is_quoted() -> bool:
-        twice = Path(split_member(name)[0]).is_file()  # a pipe can be read only once
-        return twice and delimited.saved_by_spreadsheet(lines_of(name, settings.encoding))
-
-    if settings.quoting is False or separator == delimited.FAST_ALIGN:
-        records = delimited.literal_records(lines, separator)
-    elif settings.quoting or separator != "\t" or kind == "csv":
-        records = delimited.quoted_records(name, lines, separator)
-    else:
-        records = delimited.tsv_records(name, lines, is_quoted, reading.note)
+    records = delimited.records_of(name, lines, separator, kind == "csv", reading)
     return rows_of_cells(name, f"separated by {delimited.SEPARATORS[separator]}", records, reading)
 
 
 def _read_workbook(name: str, stream: BufferedReader, reading: Reading) -> Iterator[Row]:
     with ExitStack() as stack:
-        book, (path, member) = Workbook(name, stream, stack), split_member(name)
+        book, path = Workbook(name, stream, stack), split_member(name)[0]
 
         def read(sheet: str, reading: Reading) -> Iterator[Row]:
             records = book.records(sheet)
@@ -174,12 +162,10 @@ def _read_workbook(name: str, stream: BufferedReader, reading: Reading) -> Itera
             even = ((number, (cells + [""] * width)[:width]) for number, cells in chain(head, records))
             yield from rows_of_cells(name, f"the sheet {sheet!r}{of_all}", even, reading)
 
-        if member and suffix_of(member) != "xlsx":
-            if member not in book.sheets:
-                raise InputError(f"{path} has no sheet {member}. It has {abridge(list(book.sheets), 8)}.")
-            sheets = [member]
+        if named := book.named_sheet():
+            sheets = [named]
         else:
-            sheets = [sheet for sheet in book.visible if _holds_pairs(partial(read, sheet), reading.settings)]
+            sheets = [sheet for sheet in book.visible if _holds_pairs(partial(read, sheet), reading)]
         if len(sheets) > 1:
             raise SeveralChoicesError(
                 f"{name} has pairs in the sheets {abridge(sheets, 8)}. Name one, as in '{path}{MEMBER}{sheets[0]}'"

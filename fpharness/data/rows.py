@@ -1,8 +1,8 @@
 """What every reader yields, and what it is given."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from fpharness.data.labels import label_of
 from fpharness.data.settings import DataSettings
@@ -10,6 +10,15 @@ from fpharness.data.text import clean
 from fpharness.errors import InputError
 
 Note = Callable[[str], None]
+Span = tuple[int, int]  # when a cue comes and goes, in milliseconds
+
+
+class Sentence(NamedTuple):
+    line: int
+    text: str
+    document: str = ""
+    id: str = ""
+    span: Span | None = None
 
 
 class Row(NamedTuple):
@@ -57,3 +66,7 @@ class Reading:
     settings: DataSettings
     note: Note
     directions: Directions = field(default_factory=Directions)
+    as_second_release: bool = False  # which knew no nested pairs or catalogues, and took a structured side for lines
+
+    def changed(self, **settings: Any) -> "Reading":
+        return replace(self, settings=self.settings.model_copy(update=settings))

@@ -50,7 +50,7 @@ class DataSettings(Settings):
     dir: str | None = None
     downloads: tuple[Download, ...] = ()
     encoding: str | None = None
-    format: Literal["tsv", "csv", "jsonl"] | None = None
+    format: Literal["tsv", "csv", "jsonl", "text"] | None = None  # "text" is for sides, and the others for tables
     header: bool | None = None
     quoting: bool | None = None
     columns: Annotated[tuple[Count | str, Count | str], BeforeValidator(_comma_separated)] | None = None

@@ -88,7 +88,7 @@ class Split:
         """A number for each pair, equal for equal source sentences."""
         keys = array("I")
         for block in self.blocks():
-            keys.extend(map(zlib.crc32, map(str.encode, sides_of(block.casefold())[0])))
+            keys.extend([zlib.crc32(source.casefold().encode()) for source in sides_of(block)[0]])
         return keys
 
     def words(self) -> tuple[Counter[int], Counter[int]]:

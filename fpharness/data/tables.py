@@ -6,14 +6,14 @@ from statistics import mode
 from typing import Any
 
 from fpharness.data.columns import Columns
-from fpharness.data.contents import NOTHING, Contents, contents_of
+from fpharness.data.contents import NESTED, NOTHING, Contents, contents_of
 from fpharness.data.headers import find_header
 from fpharness.data.rows import Reading, Row
 from fpharness.data.text import clean
 from fpharness.errors import InputError, abridge
 
 HEAD_ROWS = 200  # decide how a table is laid out
-_SAMPLE_ROWS = 1000  # decide what its columns hold
+SAMPLE_ROWS = 1000  # decide what its columns hold
 
 Cells = tuple[int, list[str]]  # a line and its cells
 Keyed = tuple[int, Mapping[Any, Any] | None]  # a line and its record, if it is not blank; a list has numbers for keys
@@ -82,7 +82,7 @@ def _choose(columns: Columns, description: str, remark: str, reading: Reading) -
 def _watched(rows: Iterator[Row], columns: Columns, pair: list[int], reading: Reading) -> Iterator[Row]:
     """Refuse columns that never come to hold sentences. A sorted corpus can begin with thousands of numbers."""
     doubts = columns.doubts(pair)
-    while doubts and (block := list(islice(rows, _SAMPLE_ROWS))):
+    while doubts and (block := list(islice(rows, SAMPLE_ROWS))):
         yield from block
         sides = dict(zip(pair, ([row.source for row in block], [row.target for row in block]), strict=True))
         enough = len(block) >= 10
@@ -98,7 +98,7 @@ def _watched(rows: Iterator[Row], columns: Columns, pair: list[int], reading: Re
 
 def rows_of_cells(name: str, description: str, records: Iterator[Cells], reading: Reading) -> Iterator[Row]:
     """The pairs of a grid, which may begin with a title and a header."""
-    head, header, remark = head_of(records, _SAMPLE_ROWS), None, " There is no header."
+    head, header, remark = head_of(records, SAMPLE_ROWS), None, " There is no header."
     if not head:
         raise InputError(f"{name} is empty.")
     at = find_header([row for _, row in head[:HEAD_ROWS]], reading.settings.columns, reading.settings.header)
@@ -113,25 +113,36 @@ def rows_of_cells(name: str, description: str, records: Iterator[Cells], reading
     return _watched(pick_cells(head, records, header, pair), columns, pair, reading)
 
 
-def _as_cell(value: Any) -> str:
-    return "" if value is None else str(value) if isinstance(value, str | int | float) else "[...]"
+def as_cell(value: Any) -> str:
+    return "" if value is None else str(value) if isinstance(value, str | int | float) else NESTED
+
+
+def keys_of(sample: Sequence[Mapping[Any, Any]]) -> list[Any]:
+    """The keys of some records, in the order in which they appear."""
+    usual = mode([frozenset(record) for record in sample] or [frozenset[str]()])
+    whole_first = sorted(sample, key=lambda record: not usual <= record.keys())  # a gap must not turn the order round
+    keys = list(dict.fromkeys(chain.from_iterable(whole_first)))
+    return [key for key in keys if isinstance(key, str)] or keys
+
+
+def columns_of(name: str, sample: Sequence[Mapping[Any, Any]]) -> Columns:
+    keys = keys_of(sample)[: SAMPLE_ROWS + 1]
+    contents = [Contents.of([as_cell(record.get(key)) for record in sample], len(keys) > 2) for key in keys]
+    return Columns(name, [key for key in keys if isinstance(key, str)], contents)
 
 
 def rows_of_keys(name: str, description: str, records: Iterator[Keyed], reading: Reading) -> Iterator[Row]:
-    """The pairs of records that name their fields. Their keys are the columns, in the order in which they appear."""
-    head = list(islice(records, _SAMPLE_ROWS))
+    """The pairs of records that name their fields. Their keys are the columns."""
+    head = list(islice(records, SAMPLE_ROWS))
     sample = [record for _, record in head if record]
     if sample and all(isinstance(key, int) for key in sample[0]):  # lists, the first of which may be a header
-        cells = ((line, [*map(_as_cell, (record or {}).values())]) for line, record in chain(head, records))
+        cells = ((line, [*map(as_cell, (record or {}).values())]) for line, record in chain(head, records))
         return rows_of_cells(name, description, cells, reading)
-    usual = mode([frozenset(record) for record in sample] or [frozenset[str]()])
-    whole_first = sorted(sample, key=lambda record: not usual <= record.keys())  # a gap must not turn the order round
-    keys = [key for key in dict.fromkeys(chain.from_iterable(whole_first)) if isinstance(key, str)]
+    keys = keys_of(sample)
     if not keys:
         raise InputError(f"{name} is {description}, but holds no pairs.")
-    if len(keys) > _SAMPLE_ROWS:
+    if len(keys) > SAMPLE_ROWS:
         raise InputError(f"{name} has {len(keys):,} different keys. Save it with a record for each pair.")
-    contents = [Contents.of([_as_cell(record.get(key)) for record in sample], len(keys) > 2) for key in keys]
-    columns = Columns(name, keys, contents)
+    columns = columns_of(name, sample)
     pair = _choose(columns, description, "", reading)
     return _watched(pick_keys(chain(head, records), [keys[i] for i in pair]), columns, pair, reading)

@@ -1,4 +1,5 @@
 import hashlib
+import json
 import re
 from pathlib import Path
 
@@ -26,8 +27,38 @@ MISREAD = {
 def test_the_first_releases_pairs_can_still_be_had(name):
     content, pairs = MISREAD[name]
     Path(name).write_text(content, encoding="utf-8")
-    found = corpus.load_corpus(DataSettings(train=name), SILENT, as_first_release=True)
+    found = corpus.load_corpus(DataSettings(train=name), SILENT, release=1)
     assert found.train.sha256 == hashlib.sha256(pairs.encode()).hexdigest()
+
+
+DIALOGUES = [
+    {"title": f"About {source[:-6]}", "tag": target[:-6], "lines": [{"en": source, "de": target}]}
+    for source, target in SENTENCES
+]
+
+
+def test_the_second_releases_pairs_can_still_be_had():
+    Path("talks.json").write_text(json.dumps(DIALOGUES))
+    Path("side.jsonl").write_text(each('"{s}"'))
+    Path("side.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\nHello\n")
+    settings = DataSettings(
+        train="talks.json", val_src="side.jsonl", val_tgt="side.jsonl", test_src="side.srt", test_tgt="side.srt"
+    )
+    found = corpus.load_corpus(settings, SILENT, release=2)
+    assert list(found.train) == [(talk["title"], talk["tag"]) for talk in DIALOGUES]
+    assert [source for source, _ in found.val] == [f'"{source}"' for source, _ in SENTENCES]
+    assert [source for source, _ in found.test] == ["1", "00:00:01,000 --> 00:00:02,000", "Hello"]
+
+
+def test_a_run_that_began_on_the_titles_of_documents_resumes_on_them(cli, tiny):
+    Path("talks.json").write_text(json.dumps([talk | {"lines": None} for talk in DIALOGUES]))
+    for out, updates in (("whole", 4), ("run", 2)):
+        limits = sets(f"train.max_updates={updates}", "schedule.updates=4")
+        cli("train", tiny, "--train", "talks.json", "--no-eval", "--out", out, *limits)
+    Path("talks.json").write_text(json.dumps(DIALOGUES))
+    resumed = cli("train", "--resume", "--out", "run", *sets("train.max_updates=4"))
+    assert "keeps the pairs that it began with" in resumed.err
+    assert column("run", "loss") == column("whole", "loss")
 
 
 def test_tags_were_text_to_the_first_release():

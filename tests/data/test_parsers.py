@@ -5,13 +5,13 @@ import tracemalloc
 import zipfile
 from pathlib import Path
 
-import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-from corpora import SENTENCES, each, table, tarred, zipped
+from corpora import SENTENCES, each, table, tarred, xlsx, zipped
 
 from fpharness.data.readers import read_aligned, read_table
+from fpharness.data.rows import Reading
 from fpharness.data.settings import DataSettings
 from fpharness.errors import InputError
 
@@ -58,16 +58,6 @@ def arrow(pairs):
     return buffer.getvalue()
 
 
-def xlsx(**sheets):
-    book = openpyxl.Workbook(write_only=True)
-    for name, rows in sheets.items():
-        sheet = book.create_sheet(name)
-        for row in rows:
-            sheet.append(row)
-    book.save(buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
 FILES = {
     "memory.tmx": lambda pairs: tmx(each(UNIT, pairs)),
     "utf16.tmx": lambda pairs: tmx(each(UNIT, pairs)).encode("utf-16"),
@@ -107,7 +97,7 @@ def test_no_more_of_a_longer_json_array_is_held_at_once():
         content = json.dumps([(f"{i} {'words ' * 100}", f"{i} {'Worte ' * 100}") for i in range(count)])
         Path("x.json").write_text(content)
         tracemalloc.start()
-        rows = read_table("x.json", DataSettings(), [].append)
+        rows = read_table("x.json", Reading(DataSettings(), [].append))
         assert sum(1 for _ in rows) == count
         held = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

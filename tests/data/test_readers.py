@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from xopen import zstd
 
 from fpharness.data.readers import read_aligned, read_table
+from fpharness.data.rows import Reading
 from fpharness.data.settings import DataSettings
 from fpharness.data.text import MAX_LINE_CHARS, clean, read_lines
 from fpharness.errors import InputError
@@ -78,7 +79,7 @@ def test_every_spelling_of_a_table_gives_the_same_pairs(pairs, name, save):
     header = [FORMATS[name]("source", "target")] if name.endswith("csv") else []  # else the separator can be ambiguous
     with tempfile.TemporaryDirectory() as folder:
         path = save(folder, name, header + [FORMATS[name](*pair) for pair in pairs])
-        assert [(row.source, row.target) for row in read_table(path, DataSettings(), [].append)] == pairs
+        assert [(row.source, row.target) for row in read_table(path, Reading(DataSettings(), [].append))] == pairs
 
 
 @given(corpora, spellings(), spellings())
@@ -245,5 +246,5 @@ def test_a_table_can_come_through_a_pipe():
     reader, writer = os.pipe()
     os.write(writer, gzip.compress(TSV.encode()))
     os.close(writer)
-    assert [row[1:3] for row in read_table(f"/dev/fd/{reader}", DataSettings(), [].append)] == PAIRS
+    assert [row[1:3] for row in read_table(f"/dev/fd/{reader}", Reading(DataSettings(), [].append))] == PAIRS
     os.close(reader)

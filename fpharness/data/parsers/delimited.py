@@ -5,9 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 
+from fpharness.data.files import lines_of, split_member
 from fpharness.data.limits import MAX_RECORD_SIZE, too_large
-from fpharness.data.rows import Note
+from fpharness.data.rows import Note, Reading
 from fpharness.data.tables import HEAD_ROWS, Cells
 from fpharness.data.text import clean
 from fpharness.errors import InputError
@@ -16,9 +18,20 @@ FAST_ALIGN = "|||"
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", FAST_ALIGN: FAST_ALIGN}
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _FIELD = re.compile(rf'\t({_QUOTED.pattern}|[^"\t\n]*+)')
-_COMMAS_NEEDED = 5
 
 HeaderFinder = Callable[[Sequence[Sequence[str]]], int | None]
+
+
+def first_lines(lines: Iterator[str]) -> list[str]:
+    """The lines that decide a table's separator: the first 200, and more until one is not blank."""
+    head, size, filled = [], 0, False
+    for line in lines:
+        head.append(line)
+        size += len(line) + 1
+        filled = filled or bool(clean(line))
+        if size > MAX_RECORD_SIZE or (filled and len(head) % HEAD_ROWS == 0):
+            break
+    return head
 
 
 def _csv_reader(lines: Iterable[str], separator: str, strict: bool) -> Iterator[list[str]]:
@@ -59,14 +72,15 @@ def literal_records(lines: Iterable[str], separator: str) -> Iterator[Cells]:
 
 def quoted_records(name: str, lines: Iterable[str], separator: str, number: int = 1) -> Iterator[Cells]:
     taken: list[str] = []
+    blanks = " " if separator == "\t" else None
 
     def feed() -> Iterator[str]:
         for line in lines:
-            taken.append(line.replace("\r", " ").strip(" " if separator == "\t" else None) + "\n")
-            if len(taken) > HEAD_ROWS:
+            if taken and len(taken) >= HEAD_ROWS:
                 raise csv.Error("a quoted field does not end")
-            if len(taken) > 1 and sum(map(len, taken)) > MAX_RECORD_SIZE:
+            if taken and len(line) + sum(map(len, taken)) > MAX_RECORD_SIZE:
                 raise too_large(f"{name}, line {number}")
+            taken.append(line.replace("\r", " ").strip(blanks) + "\n")
             yield taken[-1]
 
     reader = _csv_reader(feed(), separator, strict=True)
@@ -94,7 +108,7 @@ def _is_escaped(cell: str) -> bool:
     return bool(_QUOTED.fullmatch(cell)) and ('""' in cell[1:-1] or "\n" in cell) and any(map(str.isalnum, cell))
 
 
-def saved_by_spreadsheet(lines: Iterator[str]) -> bool:
+def _saved_by_spreadsheet(lines: Iterator[str], commas_needed: int) -> bool:
     """Whether every quotation mark in a TSV follows a spreadsheet's rules, and some can have no other origin."""
     escaped, bare_text, bare_comma, quoted, quoted_commas = False, False, False, 0, 0
     for record in lines:
@@ -113,17 +127,31 @@ def saved_by_spreadsheet(lines: Iterator[str]) -> bool:
                 escaped, quoted, quoted_commas = escaped or _is_escaped(cell), quoted + 1, quoted_commas + ("," in cell)
             else:
                 bare_text, bare_comma = bare_text or any(map(str.isalpha, cell)), bare_comma or "," in cell
-    for_commas = quoted == quoted_commas >= _COMMAS_NEEDED and not bare_comma  # as Excel does, even between tabs
+    for_commas = quoted == quoted_commas >= commas_needed and not bare_comma  # as Excel does, even between tabs
     return escaped or for_commas or (quoted > 2 and not bare_text)
 
 
-def tsv_records(name: str, lines: Iterator[str], is_quoted: Callable[[], bool], note: Note) -> Iterator[Cells]:
+def is_quoted(name: str, encoding: str | None, commas_needed: int = 5) -> bool:
+    twice = Path(split_member(name)[0]).is_file()  # a pipe can be read only once
+    return twice and _saved_by_spreadsheet(lines_of(name, encoding), commas_needed)
+
+
+def records_of(name: str, lines: Iterator[str], separator: str, is_csv: bool, reading: Reading) -> Iterator[Cells]:
+    quoting = reading.settings.quoting
+    if quoting is False or separator == FAST_ALIGN:
+        return literal_records(lines, separator)
+    if quoting or separator != "\t" or is_csv:
+        return quoted_records(name, lines, separator)
+    return _tsv_records(name, lines, reading.settings.encoding, reading.note)
+
+
+def _tsv_records(name: str, lines: Iterator[str], encoding: str | None, note: Note) -> Iterator[Cells]:
     """Up to the first quotation mark both readings agree, so only then is ``is_quoted`` asked."""
     asked, bare, wrapped, escaped = False, False, 0, 0  # the last two are the first lines that have such a cell
     for number, line in enumerate(lines, 1):
         cells = line.split("\t")
         if '"' in line:
-            if not asked and is_quoted():
+            if not asked and is_quoted(name, encoding):
                 note(f"{name}: removed the quotation marks that a spreadsheet put around fields, from line {number}.")
                 yield from quoted_records(name, chain([line], lines), "\t", number)
                 return

@@ -5,6 +5,6 @@ from importlib.util import find_spec
 from fpharness.errors import InputError
 
 
-def require(library: str, name: str) -> None:
+def require(library: str, name: str, package: str | None = None) -> None:
     if find_spec(library) is None:
-        raise InputError(f"Reading {name} needs {library}. Install it with: pip install {library}")
+        raise InputError(f"Reading {name} needs {library}. Install it with: pip install {package or library}")

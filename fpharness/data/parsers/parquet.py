@@ -1,5 +1,6 @@
 """Parquet, as Hugging Face serves a data set, and Arrow, as it saves one."""
 
+import re
 from collections.abc import Iterator
 from io import BufferedReader
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from fpharness.data.files import PARQUET
 from fpharness.data.limits import MAX_RECORD_SIZE, too_large
 from fpharness.data.parsers.extras import require
-from fpharness.data.parsers.json_records import fields_of
+from fpharness.data.parsers.json_records import Records, fields_of
 from fpharness.data.tables import Keyed
 from fpharness.data.text import BLOCK_BYTES
 from fpharness.errors import InputError
@@ -40,12 +41,16 @@ def _rows(name: str, batch: Any) -> Iterator[dict[str, Any]]:
     return (dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True))
 
 
-def arrow_records(name: str, stream: BufferedReader) -> Iterator[Keyed]:
+def arrow_records(name: str, stream: BufferedReader) -> Records:
+    is_parquet = stream.peek().startswith(PARQUET)
+    return Records("Parquet" if is_parquet else "Arrow", _records(name, stream, is_parquet))
+
+
+def _records(name: str, stream: BufferedReader, is_parquet: bool) -> Iterator[Keyed]:
     require("pyarrow", name)
     import pyarrow
     import pyarrow.parquet
 
-    is_parquet = stream.peek().startswith(PARQUET)
     if is_parquet and not stream.seekable():
         raise InputError(f"{name} is Parquet, which cannot be read from a pipe. Name the file itself.")
     try:
@@ -59,5 +64,7 @@ def arrow_records(name: str, stream: BufferedReader) -> Iterator[Keyed]:
         yield from enumerate((fields_of(row) for batch in batches for row in _rows(name, batch)), 1)
     except InputError:
         raise
-    except (pyarrow.ArrowException, ValueError) as error:
+    except (pyarrow.ArrowException, ValueError, OSError) as error:
+        if re.search("too deeply nested|recursion depth", str(error)):
+            raise InputError(f"{name} is nested more deeply than pyarrow allows. Save it with flat columns.") from None
         raise OSError(str(error).rstrip(".")) from None

@@ -6,8 +6,8 @@ Neither is XML. A bare ``&`` or ``<`` is common in both, and a parser that recov
 import html
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
+from fpharness.data.rows import Sentence
 from fpharness.data.text import MAX_LINE_CHARS
 from fpharness.errors import InputError
 
@@ -20,18 +20,11 @@ _ESCAPE = re.compile(r"<!\[CDATA\[(.*?)\]\]>|&#?\w+;")
 _ABOUT_TALK = re.compile(r"</?(doc|url|keywords|speaker|talkid|title|description|reviewer|translator)[\s>/]")
 
 
-class Sentence(NamedTuple):
-    line: int
-    text: str
-    document: str = ""
-    id: str = ""
-
-
 def _id_of(attributes: str | None) -> str:
     return "".join(match.groups("")) if (match := _ID.search(attributes or "")) else ""
 
 
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     return _ESCAPE.sub(lambda match: html.unescape(match[0]) if match[1] is None else match[1], text)
 
 
@@ -43,7 +36,7 @@ def segments(name: str, lines: Iterable[str]) -> Iterator[Sentence]:
             if opened and tag[1]:
                 raise _unclosed(name, opened)
             if opened:
-                yield opened._replace(text=_unescaped(text + line[position : tag.start()]))
+                yield opened._replace(text=unescaped(text + line[position : tag.start()]))
                 opened = None
             elif (tag[1] or "").lower() == "doc":
                 document = _id_of(tag[2])

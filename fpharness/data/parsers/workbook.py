@@ -10,11 +10,12 @@ from contextlib import ExitStack, contextmanager
 from io import BufferedReader
 from typing import IO, Any
 
+from fpharness.data.files import split_member, suffix_of
 from fpharness.data.limits import MAX_RECORD_SIZE, Meter, too_large
 from fpharness.data.parsers.extras import require
 from fpharness.data.parsers.xml_stream import elements
 from fpharness.data.tables import Cells
-from fpharness.errors import InputError
+from fpharness.errors import InputError, abridge
 from fpharness.storage import cache_folder
 
 _READ_WHOLE = re.compile(r"\[Content_Types\]\.xml|workbook[^/]*$")  # the parts that openpyxl does not stream
@@ -39,6 +40,8 @@ class _SharedStrings:
 
 
 class Workbook:
+    MOST_ROWS = 2**20
+
     def __init__(self, name: str, stream: BufferedReader, stack: ExitStack) -> None:
         require("openpyxl", name)
         from openpyxl.reader.excel import ExcelReader
@@ -78,6 +81,15 @@ class Workbook:
     def _elements(self, part: str, tag: str) -> Iterator[Any]:
         with self._archive.open(part) as stream:
             yield from elements(self._name, stream, tag)
+
+    def named_sheet(self) -> str | None:
+        """The sheet that the file's name asks for, as in ``book.xlsx::Sheet2``."""
+        path, member = split_member(self._name)
+        if not member or suffix_of(member) == "xlsx":
+            return None
+        if member not in self.sheets:
+            raise InputError(f"{path} has no sheet {member}. It has {abridge(list(self.sheets), 8)}.")
+        return member
 
     def records(self, sheet: str) -> Iterator[Cells]:
         """A sheet's rows, each to its last value. A formula gives its last result, and an error nothing."""

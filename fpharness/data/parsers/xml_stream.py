@@ -7,9 +7,10 @@ from typing import IO, Any
 
 from lxml import etree
 
-from fpharness.data.limits import Meter, too_deep, too_large
+from fpharness.data.limits import MAX_RECORD_SIZE, Meter, too_deep, too_large
 from fpharness.errors import InputError
 
+_BETWEEN_RECORDS = 5 * MAX_RECORD_SIZE  # XLIFF may embed its document, and a sheet ends with all its links
 _ROOT = re.compile(r"(?:<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*+(?:\[.*?\]\s*)?>|\s)*+<(?:\w+:)?([\w.-]+)[\s>/]", re.S)
 
 
@@ -25,12 +26,11 @@ def tag_of(element: Any) -> str:
 
 def elements(name: str, stream: IO[bytes], *tags: str) -> Iterator[Any]:
     """The elements with these names. Each is forgotten, with all before it, once the next is asked for."""
-    meter, inside = Meter(name), False
+    meter = Meter(name, _BETWEEN_RECORDS)
 
     def read(size: int) -> bytes:
         piece = stream.read(size)
-        if inside:
-            meter.add(len(piece))
+        meter.add(len(piece))
         return piece
 
     found = etree.iterparse(
@@ -43,9 +43,10 @@ def elements(name: str, stream: IO[bytes], *tags: str) -> Iterator[Any]:
     )
     try:
         for event, element in found:
-            if inside := event == "start":
+            if event == "start":
                 meter.restart(f"{name}, line {element.sourceline}")
                 continue
+            meter.restart(name, _BETWEEN_RECORDS)
             yield element
             element.clear()
             for node in (element, *element.iterancestors()):
