@@ -1,10 +1,11 @@
 """From what the user asked for to the recipe that will run: afresh, from another run's weights, or resumed."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from textwrap import shorten
 
-from fpharness.data.corpus import Corpus, load_corpus
+from fpharness.data.corpus import EARLIER_RELEASES, Corpus, load_corpus
 from fpharness.data.settings import DataSettings
 from fpharness.errors import InputError
 from fpharness.observer import Observer
@@ -155,10 +156,12 @@ def corpus_of(run: RunFolder, settings: DataSettings, observer: Observer) -> Cor
         _check_same_corpus(run, corpus.hashes())
         return corpus
     except InputError as refusal:
-        try:
-            corpus = load_corpus(settings, observer, as_first_release=True)
-            _check_same_corpus(run, corpus.hashes())
-        except InputError:
+        for release in EARLIER_RELEASES:
+            with suppress(InputError):
+                corpus = load_corpus(settings, observer, release)
+                _check_same_corpus(run, corpus.hashes())
+                break
+        else:
             raise refusal from None
     source, target = (shorten(side, 60, placeholder="...") for side in next(iter(corpus.train)))
     observer.note(
