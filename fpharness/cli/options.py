@@ -71,7 +71,7 @@ data = _all(
         for side, text in (
             ("-src", "The {} sources, one to a line."),
             ("-tgt", "Their translations."),
-            ("", "One {} file with both sides: TSV, CSV, JSON, TMX, XLIFF, Parquet, xlsx or a zip."),
+            ("", "One {} file with both sides: TSV, CSV, JSON, TMX, XLIFF, PO, Parquet, xlsx or a zip."),
         )
     ),
     click.option("--data-dir", metavar="DIR", help="A folder that holds the recipe's downloads, for working offline."),
