@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.rounds import Rows
 from fpharness import SAM, Adam, GradBalancer, wrap
 from fpharness.data.corpus import load_corpus
-from fpharness.data.tokenizer import tokenizer_for
+from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.experiments.compare.one_batch import observe_update
 from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT

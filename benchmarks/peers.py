@@ -18,13 +18,13 @@ from benchmarks.rounds import Contender, Rows, race
 from benchmarks.search import trained_run
 from fpharness import Translator
 from fpharness.data.corpus import load_corpus
-from fpharness.data.tokenizer import tokenizer_for
+from fpharness.data.tokenizers.learnt import tokenizer_for
+from fpharness.export.procedure import export_run
 from fpharness.kernels.backends.hardware import CPU_HALF_UNITS
 from fpharness.kernels.process_settings import tune_process
 from fpharness.observer import SILENT
 from fpharness.recipe.files import load_recipe
 from fpharness.recipe.schema import Recipe
-from fpharness.run.export.procedure import export_run
 from fpharness.run.folder import RunFolder
 from fpharness.training.feed import Feed, TrainingData
 

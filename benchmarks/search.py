@@ -12,7 +12,7 @@ from benchmarks.rounds import Contender, Rows, race, spread
 from benchmarks.stock import StockGNMT, plain_beam_search
 from benchmarks.training import SENTENCES
 from fpharness import Translator
-from fpharness.data.tokenizer import Tokenizer
+from fpharness.data.tokenizers.learnt import Tokenizer
 from fpharness.observer import SILENT
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.folder import RunFolder

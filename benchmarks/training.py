@@ -17,8 +17,8 @@ from fpharness import wrap
 from fpharness.data.batches import BatchPlan
 from fpharness.data.corpus import load_corpus
 from fpharness.data.store import TokenStore, open_store
-from fpharness.data.tokenizer import tokenizer_for
-from fpharness.data.vocabulary import Vocabulary
+from fpharness.data.tokenizers.learnt import tokenizer_for
+from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.kernels.process_settings import tune_process
 from fpharness.kernels.product import Product
 from fpharness.machine.world import World

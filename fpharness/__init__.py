@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fpharness.optim.sam import SAM
     from fpharness.precision.scaler import LossScaler
     from fpharness.precision.wrappers import AMPOptimizer, FP16Optimizer, FP32Optimizer, wrap
-    from fpharness.run.translator import Translator
+    from fpharness.training.stored.translator import Translator
 
 __version__ = "0.1.0"
 
@@ -48,7 +48,7 @@ _HOMES = {
     "LossScaler": "precision.scaler",
     "SAM": "optim.sam",
     "TranslationModel": "models.base",
-    "Translator": "run.translator",
+    "Translator": "training.stored.translator",
     "wrap": "precision.wrappers",
 }
 

@@ -5,8 +5,8 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from fpharness.data.readers import read_sides, read_table
-from fpharness.data.rows import Reading
+from fpharness.data.formats.readers import read_sides, read_table
+from fpharness.data.formats.rows import Reading
 from fpharness.data.settings import DataSettings
 
 ANIMALS = {"dog": "Hund", "bird": "Vogel", "bear": "Bär", "wolf": "Wolf", "fox": "Fuchs", "tiger": "Tiger"}

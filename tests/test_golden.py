@@ -6,7 +6,7 @@ from golden_model import FACTS, TENSORS, error, golden_loss, golden_model, renam
 from torch.nn.utils.rnn import pad_sequence
 
 from fpharness import FP16Optimizer, FP32Optimizer, wrap
-from fpharness.data.vocabulary import Vocabulary
+from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.optim import schedules
 from fpharness.translation.search import beam_search
 from fpharness.translation.settings import SearchSettings

@@ -16,7 +16,7 @@ from fpharness.run.events import Event, Gradients, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.run.sentence_losses import FOLDER, kept_in
 from fpharness.run.summary import summarize_log
-from fpharness.run.tokenizers import tokenizer_hashes
+from fpharness.training.stored.tokenizers import tokenizer_hashes
 
 WARM_UP_UPDATES = 10  # left out of speeds: caches and kernels are still being set up
 SKIPS_DETAILED = 10

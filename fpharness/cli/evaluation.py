@@ -81,7 +81,7 @@ def _modes(precision: str | None, loss_margin: float | None) -> list[str]:
 def _test_set(
     run: "RunFolder", recipe: "Recipe", src: str | None, refs: tuple[str, ...], observer: Observer
 ) -> _TestSet:
-    from fpharness.data.readers import read_aligned
+    from fpharness.data.formats.readers import read_aligned
 
     if bool(src) != bool(refs):
         raise InputError("Give --src and --ref together.")

@@ -29,7 +29,7 @@ from fpharness.cli.output import say, say_json, say_paragraph, warn
 def export(run: Path, format_name: str, output: Path, precision: str, checkpoint: str | None, as_json: bool) -> None:
     """Write a run's model for another runtime, and check there that it translates as ours does."""
     from fpharness.cli.display import Display
-    from fpharness.run.export.procedure import export_run
+    from fpharness.export.procedure import export_run
     from fpharness.run.folder import RunFolder
 
     options.refuse_if_in_use(output)

@@ -41,7 +41,7 @@ def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
 
 def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
     from fpharness.recipe.files import parse_layers
-    from fpharness.run.translator import load_engine
+    from fpharness.training.stored.translator import load_engine
 
     names = ("checkpoint", "precision", "device", "beam_size", "batch_size", "split_sentences", "trust_code")
     given = {name: flags[name] for name in (*names, "ensemble") if name in flags}
@@ -49,8 +49,8 @@ def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observ
 
 
 def _input_windows(source: str | None, encoding: str | None) -> Iterator[list[str]]:
-    from fpharness.data.files import choose_member, lines_of
-    from fpharness.data.text import read_lines
+    from fpharness.data.formats.files import choose_member, lines_of
+    from fpharness.data.formats.text import read_lines
 
     if source in (None, "-"):
         if sys.stdin is None:
@@ -69,7 +69,7 @@ def _input_windows(source: str | None, encoding: str | None) -> Iterator[list[st
 
 def _is_read_from(file: Path, name: str | None) -> bool:
     """``name`` may be an archive's member, or standard input."""
-    from fpharness.data.files import split_member
+    from fpharness.data.formats.files import split_member
 
     with suppress(OSError):
         source = os.fstat(sys.stdin.fileno()) if name in (None, "-") else Path(split_member(str(name))[0]).stat()
@@ -134,7 +134,7 @@ _output = click.option("--output", type=options.PATH, metavar="FILE", help="By d
 def translate(source: str | None, output: Path | None, n_best: int | None, as_json: bool, **flags: Any) -> None:
     """Translate text with a trained run, one line out for each line in."""
     from fpharness.cli.display import Display
-    from fpharness.data.text import clean
+    from fpharness.data.formats.text import clean
     from fpharness.translation.settings import Sampling
 
     sampling = Sampling.chosen(*(flags[name] for name in ("sample", "temperature", "top_k", "seed")))
@@ -169,7 +169,7 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
 def score(src: str, tgt: str, output: Path | None, as_json: bool, **flags: Any) -> None:
     """Give the log-probability of each translation, one line out for each pair in. It serves to filter a corpus."""
     from fpharness.cli.display import Display
-    from fpharness.data.readers import read_every_pair
+    from fpharness.data.formats.readers import read_every_pair
     from fpharness.translation.likelihood import log_probabilities
 
     run, recipe = open_run(flags)

@@ -6,15 +6,15 @@ from itertools import islice
 
 import numpy as np
 
-from fpharness.data import legacy
+from fpharness.data.checks.findings import BITS, HARMS, marks_of
 from fpharness.data.demo import demo_corpus
 from fpharness.data.downloads import Locator
-from fpharness.data.findings import BITS, HARMS, marks_of
-from fpharness.data.readers import read_sides, read_table
-from fpharness.data.rows import Directions, Reading, Row
+from fpharness.data.formats import legacy
+from fpharness.data.formats.readers import read_sides, read_table
+from fpharness.data.formats.rows import Directions, Reading, Row
+from fpharness.data.formats.text import clean
 from fpharness.data.settings import DataSettings
 from fpharness.data.split import Split
-from fpharness.data.text import clean
 from fpharness.errors import InputError, abridge
 from fpharness.observer import Observer
 

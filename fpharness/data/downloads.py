@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
-from fpharness.data.files import MEMBER, split_member
+from fpharness.data.formats.files import MEMBER, split_member
 from fpharness.data.settings import DataSettings, Download
 from fpharness.errors import InputError, RunError
 from fpharness.observer import Observer

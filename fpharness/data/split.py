@@ -12,8 +12,8 @@ from functools import cached_property
 from itertools import chain, islice, pairwise
 from typing import Any
 
+from fpharness.data.formats.text import BLOCK_BYTES
 from fpharness.data.settings import SPLITS
-from fpharness.data.text import BLOCK_BYTES
 from fpharness.storage import cache_folder
 
 LINES_SHOWN = 20  # for each reason and file

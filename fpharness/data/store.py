@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.cache import cached
 from fpharness.data.split import Split
+from fpharness.data.tokenizers.base import BaseTokenizer
 from fpharness.observer import Observer
 
 _PAIRS_AT_ONCE = 5000

@@ -21,11 +21,11 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, fitting
 from fpharness.run.events import Event, Skip, Start, Step
 from fpharness.run.folder import RunFolder
-from fpharness.run.tokenizers import open_tokenizer
-from fpharness.run.trust import check_model_size, require_consent
-from fpharness.training.beginning import initial_model
 from fpharness.training.feed import MicroBatch, TrainingData
+from fpharness.training.initial_weights import initial_model
 from fpharness.training.request import corpus_of
+from fpharness.training.stored.tokenizers import open_tokenizer
+from fpharness.training.stored.trust import check_model_size, require_consent
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
 

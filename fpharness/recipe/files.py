@@ -10,7 +10,7 @@ from typing import Any, get_args
 import tomli_w
 from pydantic import ValidationError
 
-from fpharness.data.files import MEMBER, lines_of, split_member
+from fpharness.data.formats.files import MEMBER, lines_of, split_member
 from fpharness.data.settings import FILE_KEYS, SPLITS
 from fpharness.errors import InputError
 from fpharness.numerics.modes import find_mode

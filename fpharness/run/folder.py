@@ -10,12 +10,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fpharness.data.checks.fingerprints import count_known
 from fpharness.errors import InputError
 from fpharness.recipe.files import as_stored, keys_of, parse_keys, read_keys, to_toml, validate
 from fpharness.recipe.schema import Recipe
 from fpharness.run import sentence_losses
 from fpharness.run.events import Event, read_events
-from fpharness.run.fingerprints import count_known
 from fpharness.run.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
 from fpharness.run.summary import Summary
 from fpharness.storage import remove, sha256_of, write_file

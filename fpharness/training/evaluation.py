@@ -14,8 +14,8 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Tensors
 from fpharness.run.events import Validation
 from fpharness.run.sentence_losses import SentenceLosses
-from fpharness.run.translator import build_engine
 from fpharness.training.feed import TrainingData
+from fpharness.training.stored.translator import build_engine
 from fpharness.training.trainer import Trainer
 from fpharness.translation.engine import Engine
 from fpharness.translation.likelihood import batch_losses, in_order, label_counts

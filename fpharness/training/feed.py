@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.batches import Batch, BatchPlan
+from fpharness.data.checks.report import report_of
 from fpharness.data.corpus import Corpus
-from fpharness.data.report import report_of
 from fpharness.data.store import TokenStore, open_store
-from fpharness.data.subword_dropout import SubwordDropout
+from fpharness.data.tokenizers.base import BaseTokenizer
+from fpharness.data.tokenizers.subword_dropout import SubwordDropout
 from fpharness.data.weighted_batches import WeightedPlan
 from fpharness.errors import InputError, abridge
 from fpharness.numerics.tensors import device_of

@@ -29,8 +29,8 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Snapshot
 from fpharness.run.events import Start
 from fpharness.run.folder import RunFolder
-from fpharness.run.pretrained import pinned
-from fpharness.run.trust import check_model_size, comparison_of, home_of, kept_inside, require_consent
+from fpharness.training.pretrained.loading import pinned
+from fpharness.training.stored.trust import check_model_size, comparison_of, home_of, kept_inside, require_consent
 
 # A checkpoint's tensors and its position in the data mean nothing once one of these changes.
 _FIXED = (

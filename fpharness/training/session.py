@@ -4,8 +4,8 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-from fpharness.data.base_tokenizer import BaseTokenizer
 from fpharness.data.corpus import Corpus, load_corpus
+from fpharness.data.tokenizers.base import BaseTokenizer
 from fpharness.errors import DivergenceError, InputError
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine import devices
@@ -16,18 +16,17 @@ from fpharness.models.build import SMALLER_MODEL
 from fpharness.observer import SILENT, Observer
 from fpharness.recipe.files import changed
 from fpharness.run.checkpoints import Checkpoints, fitting, weights_sha256
-from fpharness.run.creation import create_run, keep_fingerprints
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
-from fpharness.run.initial_model import InitialModel
 from fpharness.run.summary import Outcome, Summary, Untouched, summarize_log
 from fpharness.run.tensorboard import require_tensorboard
-from fpharness.run.tokenizers import open_tokenizer
-from fpharness.training.beginning import initial_model, starting_point
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.forecast import forecast
+from fpharness.training.initial_weights import initial_model, starting_point
 from fpharness.training.loop import run_loop
+from fpharness.training.pretrained.before_training import score_untouched
+from fpharness.training.pretrained.initial_model import InitialModel
 from fpharness.training.recorder import Recorder
 from fpharness.training.request import (
     Request,
@@ -39,9 +38,10 @@ from fpharness.training.request import (
     resumed_recipe,
     with_schedule_kept,
 )
+from fpharness.training.stored.creation import create_run, keep_fingerprints
+from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.strategies import DataParallel, Sharded
 from fpharness.training.trainer import Trainer
-from fpharness.training.untouched import score_untouched
 from fpharness.translation.score_warnings import score_warnings
 
 _SCORING_KEYS = ("search.", "score.", "precision.mode", "precision.layers.", "train.label_smoothing")

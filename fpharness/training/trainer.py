@@ -20,10 +20,10 @@ from fpharness.precision.weights import non_finite_weights
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Progress, Snapshot, Tensors
 from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Step
-from fpharness.run.pretrained import model_for
 from fpharness.training.average import MovingAverage
 from fpharness.training.feed import Feed, TrainingData, Work, seed_generators
 from fpharness.training.optimizers import build_optimizer, build_skip_record, export_state, import_state, learning_rate
+from fpharness.training.pretrained.loading import model_for
 from fpharness.training.strategies import DataParallel
 
 SINKING = 64  # a scale this many times below its best gets a warning

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fpharness.data.base_tokenizer import BaseTokenizer, name_characters
-from fpharness.data.text import clean
+from fpharness.data.formats.text import clean
+from fpharness.data.tokenizers.base import BaseTokenizer, name_characters
 from fpharness.errors import InputError, RunError, abridge
 from fpharness.kernels.context import context_with
 from fpharness.kernels.dispatch.half_copies import Copies

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from fpharness.data.batches import Batch, BatchPlan
+from fpharness.data.formats.text import clean
 from fpharness.data.store import TokenStore
-from fpharness.data.text import clean
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import Observer
 from fpharness.translation.engine import Engine

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.data.vocabulary import Vocabulary
+from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.tensors import widen
 from fpharness.translation.search import Hypothesis, length_limits

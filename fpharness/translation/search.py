@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fpharness.data.vocabulary import Vocabulary
+from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.kernels.ops.top_k import top_k_tokens
 from fpharness.models.base import TranslationModel
 from fpharness.translation.settings import SearchSettings

@@ -5,7 +5,7 @@ from fpharness.data import store as stores
 from fpharness.data.batches import BatchPlan
 from fpharness.data.corpus import load_corpus
 from fpharness.data.settings import DataSettings
-from fpharness.data.tokenizer import train_tokenizer
+from fpharness.data.tokenizers.learnt import train_tokenizer
 from fpharness.observer import SILENT
 
 

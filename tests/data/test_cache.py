@@ -7,7 +7,7 @@ from corpora import each
 from fpharness.data.corpus import load_corpus
 from fpharness.data.settings import DataSettings, TokenizerSettings
 from fpharness.data.store import open_store
-from fpharness.data.tokenizer import tokenizer_for
+from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.observer import Observer
 
 DAMAGE = {

@@ -5,8 +5,8 @@ import shlex
 import pytest
 from corpora import SENTENCES, each, table
 
-from fpharness.data import legacy
-from fpharness.data.headers import named_header
+from fpharness.data.columns.headers import named_header
+from fpharness.data.formats import legacy
 from fpharness.errors import InputError
 
 GLOSSARY = [("dog", "Hund"), ("cat", "Katze"), ("we", "wir"), ("house", "Haus"), ("tree", "Baum")]

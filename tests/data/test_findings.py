@@ -6,8 +6,8 @@ import pytest
 from corpora import SENTENCES, each
 from runs import sets
 
+from fpharness.data.checks.report import report_of
 from fpharness.data.corpus import load_corpus
-from fpharness.data.report import report_of
 from fpharness.data.settings import DataSettings
 from fpharness.observer import SILENT
 

@@ -11,8 +11,8 @@ from fpharness.data.hub import locate_config, locate_model
 from fpharness.errors import InputError, RunError
 from fpharness.observer import SILENT
 from fpharness.recipe.files import load_recipe
-from fpharness.run.pretrained import fetch, pinned
-from fpharness.run.translator import build_engine
+from fpharness.training.pretrained.loading import fetch, pinned
+from fpharness.training.stored.translator import build_engine
 
 REFUSALS = {
     "gated": (401, "GatedRepo"),

@@ -7,7 +7,8 @@ import pytest
 from corpora import SENTENCES, each
 from runs import column, sets
 
-from fpharness.data import corpus, legacy
+from fpharness.data import corpus
+from fpharness.data.formats import legacy
 from fpharness.data.settings import DataSettings
 from fpharness.observer import SILENT
 

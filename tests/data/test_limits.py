@@ -5,7 +5,7 @@ import zipfile
 import pytest
 from corpora import SENTENCES, as_parquet, sides, table, xlsx, zipped
 
-from fpharness.data.limits import MAX_DEPTH, MAX_RECORD_SIZE
+from fpharness.data.formats.limits import MAX_DEPTH, MAX_RECORD_SIZE
 from fpharness.errors import InputError
 
 LINE = "x" * (MAX_RECORD_SIZE // 20)

@@ -10,8 +10,8 @@ import pyarrow.parquet
 import pytest
 from corpora import SENTENCES, each, table, tarred, xlsx, zipped
 
-from fpharness.data.readers import read_aligned, read_table
-from fpharness.data.rows import Reading
+from fpharness.data.formats.readers import read_aligned, read_table
+from fpharness.data.formats.rows import Reading
 from fpharness.data.settings import DataSettings
 from fpharness.errors import InputError
 

@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xopen import zstd
 
-from fpharness.data.readers import read_aligned, read_table
-from fpharness.data.rows import Reading
+from fpharness.data.formats.readers import read_aligned, read_table
+from fpharness.data.formats.rows import Reading
+from fpharness.data.formats.text import MAX_LINE_CHARS, clean, read_lines
 from fpharness.data.settings import DataSettings
-from fpharness.data.text import MAX_LINE_CHARS, clean, read_lines
 from fpharness.errors import InputError
 
 PAIRS = [('"Hi," she said.', "„Hallo“, sagte sie."), ("Cheese; coffee", "Käse; Kaffee"), ("No", "Nein")]

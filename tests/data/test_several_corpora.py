@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fpharness.data.checks.report import report_of
 from fpharness.data.corpus import load_corpus
 from fpharness.data.demo import demo_corpus
-from fpharness.data.report import report_of
 from fpharness.data.settings import DataSettings
 from fpharness.data.store import TokenStore
 from fpharness.data.weighted_batches import WeightedPlan

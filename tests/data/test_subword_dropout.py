@@ -8,8 +8,8 @@ import sentencepiece
 
 from fpharness.data.demo import demo_corpus
 from fpharness.data.store import TokenStore
-from fpharness.data.subword_dropout import SubwordDropout
-from fpharness.data.tokenizer import Tokenizer, train_tokenizer
+from fpharness.data.tokenizers.learnt import Tokenizer, train_tokenizer
+from fpharness.data.tokenizers.subword_dropout import SubwordDropout
 from fpharness.errors import InputError
 
 LINES = [line for pair in demo_corpus()["train"][:200] for line in pair]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from runs import sets
 
 from fpharness.data.demo import demo_corpus
-from fpharness.data.text import clean
-from fpharness.data.tokenizer import Tokenizer, train_tokenizer
+from fpharness.data.formats.text import clean
+from fpharness.data.tokenizers.learnt import Tokenizer, train_tokenizer
 
 LINES = [line for pair in demo_corpus()["val"] for line in pair]
 

@@ -10,7 +10,7 @@ from runs import column, contents, sets, started, summary, wait_for_update
 
 from fpharness.analysis.comparison_result import ComparisonResult
 from fpharness.data.corpus import load_corpus
-from fpharness.data.tokenizer import tokenizer_for
+from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.experiments.compare.one_batch import observe_update
 from fpharness.observer import SILENT
 from fpharness.recipe.files import load_recipe

@@ -7,15 +7,15 @@ import torch
 from runs import events, sets
 
 from fpharness.data.corpus import load_corpus
-from fpharness.data.tokenizer import tokenizer_for
+from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.machine.world import World
 from fpharness.observer import SILENT
 from fpharness.recipe.files import changed, load_recipe
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.folder import RunFolder
 from fpharness.run.sentence_losses import FOLDER, SentenceLosses, kept_in
-from fpharness.run.translator import load_engine
 from fpharness.training.feed import TrainingData
+from fpharness.training.stored.translator import load_engine
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
 

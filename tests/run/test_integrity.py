@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from runs import command, contents
 
-from fpharness.data.files import MEMBER
+from fpharness.data.formats.files import MEMBER
 from fpharness.errors import InputError
 from fpharness.run.folder import RunFolder
 

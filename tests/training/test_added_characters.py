@@ -12,8 +12,8 @@ from runs import interrupt_at, sets, summary
 
 from fpharness import Translator
 from fpharness.run.folder import RunFolder
-from fpharness.run.tokenizers import open_tokenizer
-from fpharness.training import beginning
+from fpharness.training import initial_weights
+from fpharness.training.stored.tokenizers import open_tokenizer
 
 # At the start, in the middle and at the end of a word, alone, in a row, and before a space and a full stop.
 NEW = [("Žena čte ř .", "Kočka řčí u dveř."), ("a 猫猫 a", "č ěř ž")]
@@ -90,7 +90,7 @@ def test_the_score_before_training_is_the_untouched_models_and_a_resume_agrees(c
 
 def test_a_run_without_them_keeps_its_tokenizer_and_names_lines_and_a_new_one_from_it_adds_them(cli, tune, monkeypatch):
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(beginning, "with_missing_characters", lambda tokenizer, *unused: tokenizer)
+        earlier_release.setattr(initial_weights, "with_missing_characters", lambda tokenizer, *unused: tokenizer)
         tune("--pretrained", save_tiny("t5", Path("model")), "--no-eval")
     cli("train", "--resume", "--out", "run", *sets("train.max_updates=3"))
     assert Path("run/pretrained/tokenizer.json").read_bytes() == Path("model/tokenizer.json").read_bytes()

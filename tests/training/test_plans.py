@@ -8,7 +8,7 @@ import torch
 from runs import column, events, interrupt_at, sets, summary
 
 from fpharness import Translator, wrap
-from fpharness.data.vocabulary import Vocabulary
+from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.models.build import build_model
 from fpharness.recipe.files import load_recipe
 from fpharness.translation.search import beam_search

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from fpharness import Translator
 from fpharness.data import hub
-from fpharness.data.text import clean
+from fpharness.data.formats.text import clean
 from fpharness.recipe.files import load_recipe
 from fpharness.run.folder import RunFolder
 

@@ -9,7 +9,7 @@ from runs import column, interrupt_at, sets, summary
 from safetensors.torch import load_file
 
 from fpharness.data.corpus import load_corpus
-from fpharness.data.tokenizer import tokenizer_for
+from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.kernels.ops import r_drop
 from fpharness.machine.world import World
 from fpharness.numerics.modes import MODES

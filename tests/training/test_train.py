@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from toys import CPU_MODES
 
 from fpharness import Translator
-from fpharness.data.tokenizer import Tokenizer
+from fpharness.data.tokenizers.learnt import Tokenizer
 from fpharness.models.build import LOADED_FILES
 from fpharness.models.gnmt import GNMT
 from fpharness.numerics.modes import MODES

@@ -11,7 +11,7 @@ from runs import sets
 from torch import nn
 
 from fpharness import TranslationModel, Translator
-from fpharness.data.vocabulary import Vocabulary
+from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.errors import InputError
 from fpharness.translation.sampling import sample
 from fpharness.translation.search import best_hypotheses

@@ -4,7 +4,7 @@ import pytest
 import sacrebleu
 from runs import sets
 
-from fpharness.data.files import lines_of
+from fpharness.data.formats.files import lines_of
 from fpharness.translation.score_warnings import score_warnings
 from fpharness.translation.scoring import moses_split, score
 from fpharness.translation.settings import ScoreSettings

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.stock import StockGNMT, plain_beam_search
 from fpharness import TranslationModel
-from fpharness.data.vocabulary import Vocabulary
+from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.kernels.ops.top_k import _top
 from fpharness.models.base import DecoderState
 from fpharness.translation.search import beam_search, best_hypotheses, length_limits

@@ -8,7 +8,7 @@ import pytest
 from runs import command, summary
 
 from fpharness import Translator
-from fpharness.data.files import lines_of
+from fpharness.data.formats.files import lines_of
 from fpharness.translation.scoring import moses_lowercase
 
 LINES = ["The dog sees a cat.", "", "Some men\u2028can\rbuy\0 books.", "   ", "A girl " * 400, "😀", ""]

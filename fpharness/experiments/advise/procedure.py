@@ -25,12 +25,12 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import Step
 from fpharness.run.folder import RunFolder
-from fpharness.run.tokenizers import open_tokenizer
-from fpharness.run.translator import build_engine
-from fpharness.run.trust import check_model_size, require_consent
 from fpharness.training.evaluation import ALL_FP32
 from fpharness.training.feed import TrainingData
 from fpharness.training.request import corpus_of
+from fpharness.training.stored.tokenizers import open_tokenizer
+from fpharness.training.stored.translator import build_engine
+from fpharness.training.stored.trust import check_model_size, require_consent
 
 WIDE = "amp-bf16"  # what a narrow mode is, but for its products
 AIM = 0.5  # of the margin. The rest is left for the error of the prediction, and for the interval of a comparison.

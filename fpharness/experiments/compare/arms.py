@@ -12,8 +12,8 @@ from fpharness.errors import InputError, abridge
 from fpharness.numerics.modes import find_mode
 from fpharness.recipe.files import Keys, changed, keys_of, parse_keys, read_keys, to_toml
 from fpharness.recipe.schema import Recipe
-from fpharness.run.trust import home_of
 from fpharness.training.request import differences
+from fpharness.training.stored.trust import home_of
 
 CONTROL = "control"
 NUDGE = 1e-6

@@ -29,10 +29,10 @@ from fpharness.observer import Observer
 from fpharness.recipe.files import MASKS, changed, keys_of, to_toml
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, fresh_path, locked
-from fpharness.run.trust import check_model_size, home_of
 from fpharness.storage import write_file
 from fpharness.training.forecast import rough_time
 from fpharness.training.request import Request, differences, new_recipe, note_unused_keys
+from fpharness.training.stored.trust import check_model_size, home_of
 
 _PLACES = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))  # the corpus may move, and is checked by its hash
 _DIVERGED = 3  # the exit status

@@ -7,7 +7,7 @@ from fpharness.errors import InputError
 from fpharness.recipe.files import Keys
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, is_inside
-from fpharness.run.trust import check_model_size, require_consent
+from fpharness.training.stored.trust import check_model_size, require_consent
 
 
 def _code_of(arch: str) -> tuple[bytes | str, str]:

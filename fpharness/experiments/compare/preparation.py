@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_plan import ComparisonPlan
-from fpharness.data.base_tokenizer import BaseTokenizer
+from fpharness.data.checks.missing_characters import count_missing
 from fpharness.data.corpus import Corpus, load_corpus
-from fpharness.data.missing_characters import count_missing
+from fpharness.data.tokenizers.base import BaseTokenizer
 from fpharness.errors import InputError
 from fpharness.experiments.compare.arms import Arm, changes_from
 from fpharness.observer import SILENT, Observer
@@ -16,11 +16,11 @@ from fpharness.precision.planning import plan_for
 from fpharness.recipe.files import Keys, changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder
-from fpharness.run.pretrained import model_for
-from fpharness.run.tokenizers import open_tokenizer
-from fpharness.training.beginning import starting_tokenizer
 from fpharness.training.feed import TrainingData, describe_corpus
+from fpharness.training.initial_weights import starting_tokenizer
+from fpharness.training.pretrained.loading import model_for
 from fpharness.training.request import corpus_of
+from fpharness.training.stored.tokenizers import open_tokenizer
 
 _ORIGIN = ("train.init_from", "model.pretrained", "model.revision")
 _SAME_CHARACTERS = (

@@ -1,0 +1,1 @@
+"""Our own tokenizer, and those of pretrained models."""

@@ -1,0 +1,1 @@
+"""Beginning a run from a pretrained model."""

@@ -1,0 +1,44 @@
+"""Making a run folder, with all that later commands need from it but the corpus."""
+
+from fpharness.data.checks.fingerprints import write_fingerprints
+from fpharness.data.corpus import Corpus
+from fpharness.data.tokenizers.base import BaseTokenizer
+from fpharness.observer import SILENT
+from fpharness.recipe.files import changed
+from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Checkpoints, Progress, Snapshot
+from fpharness.run.folder import RunFolder
+from fpharness.run.info import RunOrigin
+from fpharness.training.pretrained.initial_model import InitialModel
+from fpharness.training.stored.tokenizers import keep_tokenizer
+
+
+def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
+    """A run that lacks them gets them when it is resumed."""
+    if not run.fingerprints_path.exists():
+        used = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
+        write_fingerprints(run.fingerprints_path, (source for source, _ in used))
+
+
+def create_run(
+    run: RunFolder,
+    recipe: Recipe,
+    origin: RunOrigin,
+    corpus: Corpus,
+    tokenizer: BaseTokenizer,
+    initial: InitialModel | None,
+) -> None:
+    """``initial`` is None if the first weights are drawn. Killed at any point, this can be called again."""
+    with run.being_made():
+        keep_tokenizer(run, tokenizer, recipe)
+        keep_fingerprints(run, corpus)
+        sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
+        for kind, lines in (("src", sources), ("ref", references)):
+            run.write_text("test" if corpus.test else "val", kind, lines)
+        if initial is not None:  # for a replay, or a resume from the start
+            copy = RunFolder(run.initial_path)
+            copy.path.mkdir()
+            keep_tokenizer(copy, initial.tokenizer, recipe)
+            copy.write_recipe(changed(recipe, {"train.init_from": None}), origin)
+            Checkpoints(copy, SILENT).save(Snapshot(Progress(), {}, {"weights": initial.weights}))
+        run.write_recipe(recipe, origin)
