@@ -27,6 +27,7 @@ from fpharness.recipe.files import load_recipe
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder
 from fpharness.training.feed import Feed, TrainingData
+from fpharness.training.stored.opening import recipe_of
 
 Translations = Callable[[], Iterator[list[str]]]  # of the same lines, again and again
 _RECIPE = ROOT / "recipes/multi30k-tiny.toml"
@@ -113,7 +114,7 @@ def _ours(run: Path, lines: list[str], mode: str) -> Iterator[list[str]]:
 
 def _theirs(python: Path, run: RunFolder, lines: list[str], folder: Path) -> dict[str, Translations]:
     export_run(run, "ctranslate2", folder / "model", "fp32", None, SILENT)
-    recipe, ways = run.recipe(), dict[str, Translations]()
+    recipe, ways = recipe_of(run), dict[str, Translations]()
     (folder / "lines").write_text(json.dumps([line.lower() if recipe.tokenizer.lowercase else line for line in lines]))
     search = {"beam_size": _BEAM, "max_batch_size": _SENTENCES, "length_penalty": recipe.search.length_penalty}
     for mode, name in (("fp32", "float32"), ("int8", "int8")):
@@ -135,7 +136,7 @@ def decoding(device: torch.device, rounds: int, run: Path | None = None) -> Rows
     folder = RunFolder.open(run or trained_run("multi30k-tiny", {"train.max_updates": 1500}))
     lines, (python, remarks) = folder.read_text(folder.final_split, "src"), _peer("ctranslate2")
     with tempfile.TemporaryDirectory() as name:
-        ways = _theirs(python, folder, lines, Path(name)) if python and folder.recipe().model.arch != "gnmt" else {}
+        ways = _theirs(python, folder, lines, Path(name)) if python and recipe_of(folder).model.arch != "gnmt" else {}
         ways |= {mode: partial(_ours, folder.path, lines, mode) for mode in ("fp32", "bf16", "int8")}
         results = race(
             {label: partial(_counted, way) for label, way in ways.items()}, torch.device("cpu"), rounds, 1, 1

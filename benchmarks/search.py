@@ -14,19 +14,19 @@ from benchmarks.training import SENTENCES
 from fpharness import Translator
 from fpharness.data.tokenizers.learnt import Tokenizer
 from fpharness.observer import SILENT
-from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.folder import RunFolder
 from fpharness.training.request import Request
 from fpharness.training.session import Session
+from fpharness.training.stored.opening import recipe_of, weights_of
 
 
 def translator(path: Path, device: torch.device, plain: bool) -> Callable[[], list[str]]:
     run = RunFolder.open(path)
-    recipe, lines = run.recipe(), run.read_text(run.final_split, "src")
+    recipe, lines = recipe_of(run), run.read_text(run.final_split, "src")
     if not plain:
         options: dict[str, Any] = {"precision": "fp32", "device": str(device), "beam_size": 5, "batch_size": SENTENCES}
         return partial(Translator.load(path, **options).translate, lines)
-    tokenizer, (weights, _) = Tokenizer.load(run.tokenizer_path, False), Checkpoints(run, SILENT).weights(None, recipe)
+    tokenizer, (weights, _) = Tokenizer.load(run.tokenizer_path, False), weights_of(run, None, recipe, SILENT)
     model = StockGNMT(len(weights["embedding.weight"]), recipe.model.hidden_size, recipe.model.layers)
     model.load_ours(weights)
     model.to(device).eval()

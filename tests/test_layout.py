@@ -4,16 +4,23 @@ import ast
 import re
 import subprocess
 import sys
+import tomllib
 from graphlib import TopologicalSorter
+from importlib.metadata import packages_distributions
 from importlib.util import resolve_name
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 import fpharness
+from fpharness.recipe.files import FIELDS, effects_of
+from fpharness.settings import Effect
 
 ROOT = Path(fpharness.__file__).parent
 PACKAGES = [
-    *("numerics", "kernels", "optim", "precision", "models", "data", "translation"),
-    *("recipe", "machine", "run", "training", "experiments", "cli"),
+    *("numerics", "kernels", "optim", "precision", "run", "analysis"),  # these know nothing of translation
+    *("models", "data", "translation", "recipe", "machine", "training", "export", "experiments", "cli"),
 ]
 TREES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
@@ -111,3 +118,23 @@ model(torch.ones(2))
 """
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "line 9" in said and "This needs torch.overrides._push_mode" in said, said
+
+
+def test_every_package_that_we_import_is_declared():
+    project = tomllib.loads((ROOT.parent / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = [line for name, lines in project["optional-dependencies"].items() if name != "test" for line in lines]
+    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + extras}
+    nodes = [node for tree in TREES.values() for node in ast.walk(tree)]
+    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    outside, homes = (
+        {name.partition(".")[0] for name in names} - {"fpharness", *sys.stdlib_module_names},
+        packages_distributions(),
+    )
+    assert [name for name in outside if not declared & {*map(canonicalize_name, homes.get(name, [name]))}] == []
+
+
+def test_every_recipe_key_says_what_it_affects():
+    assert [key for key in FIELDS if not effects_of(key)] == []
+    assert effects_of("precision.layers.decoder.0") == {Effect.SCORING}
+    assert effects_of("model.layers") - effects_of("model.dropout") == {Effect.PAIRING}

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from fpharness.analysis.comparison_result import HeldOutLoss
 from fpharness.analysis.held_out import comparable
+from fpharness.analysis.pairing import CONTROL
 from fpharness.analysis.records import Groups, RunRecord
 from fpharness.analysis.wording import in_perplexity
-from fpharness.experiments.compare.arms import CONTROL
 
 LOW_BLEU = 1.0
 _SATURATED_BLEU = 90.0
@@ -90,7 +90,7 @@ def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int |
     if odd := [r.run.path.name for label in scored for r in groups[label] if r.finished and r not in sound[label]]:
         yield f"Left out of the loss, for another tokenizer or validation set than the baseline's: {_listed(odd)}."
     for record in [record for record in baseline if record.scores][:1]:
-        yield from record.run.score_warnings()
+        yield from record.scoring.doubts() if record.scoring else ()
     control = losses.get(CONTROL)
     if control and name != CONTROL and control.high is not None and control.verdict != "no_worse":
         yield (

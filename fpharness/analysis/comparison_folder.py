@@ -9,8 +9,6 @@ from pathlib import Path
 from fpharness.analysis.comparison_plan import ComparisonPlan
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
-from fpharness.recipe.files import as_stored, read_keys, validate
-from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, is_inside, places_of
 
 
@@ -52,9 +50,6 @@ class ComparisonFolder:
         names = (path.parent.name for path in self.path.glob("*/run.json"))
         matches = (re.fullmatch(rf"{re.escape(label)}-seed([0-9]+)", name) for name in names)
         return [self.run(label, seed) for seed in sorted(int(match[1]) for match in matches if match)]
-
-    def recipe(self, plan: ComparisonPlan) -> Recipe:
-        return validate(as_stored(read_keys(self.recipe_path(plan.name))))
 
     def plan(self) -> ComparisonPlan | None:
         """None if the folder holds no comparison, since a file of that name may be someone else's."""

@@ -20,11 +20,11 @@ from fpharness.analysis.comparison_result import (
     Spread,
 )
 from fpharness.analysis.held_out import Available, HeldOut, divergence_of, undecided
+from fpharness.analysis.pairing import changes_from, explain_unpaired, why_unpaired
 from fpharness.analysis.records import Groups, RunRecord, paired, scored_pairs
 from fpharness.analysis.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
 from fpharness.analysis.statistics import CONFIDENCE
 from fpharness.analysis.wording import describe_bleu
-from fpharness.experiments.compare.arms import changes_from, explain_unpaired, why_unpaired
 
 LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other
 _NOT_MEASURED = BatchMetrics(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
@@ -80,17 +80,17 @@ def _loss_scale(records: Sequence[RunRecord]) -> Spread | None:
 def _underflow_remark(records: Sequence[RunRecord], share: float | None) -> str:
     if (share or 0) < 0.05 or not (scale := _loss_scale(records)):
         return ""
-    precision = records[0].recipe.precision
+    setup = records[0].setup
     lost = f"{share:.0%} of those that FP32 finds come out as zero."
-    if not precision.plan.scaled:
+    if not setup.plan.scaled:
         return f" Its gradients underflow: {lost}"
-    remedy = "Use a dynamic scale." if precision.policy == "static" else "Raise precision.max_scale."
+    remedy = "Use a dynamic scale." if setup.static_scale else "Raise precision.max_scale."
     return f" Its gradients underflow: at a loss scale of {scale.mean:.3g}, {lost} {remedy}"
 
 
 def _unpaired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> str | None:
     for a, b in paired(baseline, records) if records is not baseline else ():
-        cause = why_unpaired(a.recipe, b.recipe, a.corpus.get("train") == b.corpus.get("train"))
+        cause = why_unpaired(a.setup, b.setup, a.corpus.get("train") == b.corpus.get("train"))
         if not cause and a.processes != b.processes:
             cause = "they ran on different numbers of processes"
         if not cause and a.finished and b.finished and a.metrics.tokens_lost != b.metrics.tokens_lost:
@@ -121,7 +121,7 @@ def _arm_metrics(evidence: Evidence, label: str, loss: HeldOutLoss) -> ArmMetric
         difference=quality.difference,
         interval=quality.interval,
         **batch.model_dump(),
-        seeds=[record.recipe.seed for record in records],
+        seeds=[record.setup.seed for record in records],
         bleu=_spread(record.scores.bleu for record in records if record.scores),
         chrf=_spread(record.scores.chrf for record in records if record.scores),
         tokens_per_second=_spread(record.tokens_per_second for record in records),
@@ -136,9 +136,9 @@ def _arm_metrics(evidence: Evidence, label: str, loss: HeldOutLoss) -> ArmMetric
         held_out_loss=loss.model_copy(update={"reason": loss_reason}),
         speed_ratio=cost.speed,
         memory_ratio=cost.memory,
-        shared_cores=[record.recipe.seed for record in records if shared_cores(record, evidence.sharing)],
+        shared_cores=[record.setup.seed for record in records if shared_cores(record, evidence.sharing)],
         emulated=any(map(is_emulated, records)) if records else None,
-        changes=changes_from(baseline[0].recipe, records[0].recipe) if baseline and records else None,
+        changes=changes_from(baseline[0].setup, records[0].setup) if baseline and records else None,
         unpaired=_unpaired(baseline, records),
     )
 
@@ -147,9 +147,7 @@ def _mixed_settings(groups: Groups) -> Iterable[str]:
     """A run of a comparison can be resumed by hand, with other settings."""
     for label, records in groups.items():
         for record in records[1:]:
-            if changes := [
-                key for key in changes_from(records[0].recipe, record.recipe) if not key.startswith("data.")
-            ]:
+            if changes := [key for key in changes_from(records[0].setup, record.setup) if not key.startswith("data.")]:
                 first, other = records[0].run.path.name, record.run.path.name
                 yield f"The runs of {label} are not alike: {first} and {other} differ in {', '.join(changes)}."
                 break
@@ -167,7 +165,7 @@ def compare_groups(evidence: Evidence) -> ComparisonResult:
     return ComparisonResult(
         format_version=1,
         recipe=name,
-        synthetic=bool(first and first.recipe.data.synthetic),
+        synthetic=bool(first and first.setup.synthetic),
         scored_on=first.run.final_split if first else None,
         baseline=next(iter(groups)),
         margin=evidence.margin,

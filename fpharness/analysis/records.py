@@ -1,7 +1,8 @@
 """A run as a report sees it, read from its folder alone, whether or not it has finished."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -10,23 +11,30 @@ import numpy as np
 from fpharness.analysis.bleu import sentence_counts
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.history import HistoryBuilder
-from fpharness.experiments.compare.arms import CONTROL
-from fpharness.recipe.files import Keys, keys_of
+from fpharness.analysis.pairing import CONTROL, Setup
 from fpharness.run.events import Event, Gradients, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.run.sentence_losses import FOLDER, kept_in
 from fpharness.run.summary import summarize_log
-from fpharness.training.stored.tokenizers import tokenizer_hashes
 
 WARM_UP_UPDATES = 10  # left out of speeds: caches and kernels are still being set up
 SKIPS_DETAILED = 10
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """How a run that translates was scored. Its files are read only on demand."""
+
+    bleu_tokenizer: str
+    tokenization: Callable[[], object]  # equal for two runs whose losses are over the same tokens
+    doubts: Callable[[], list[str]]
+
+
 class RunRecord:
     """It reads the log once, and keeps three numbers for each skip and nothing else that grows with it."""
 
-    def __init__(self, run: RunFolder) -> None:
-        self.run, self.recipe = run, run.recipe()
+    def __init__(self, run: RunFolder, setup: Setup, scoring: Scoring | None = None) -> None:
+        self.run, self.setup, self.scoring = run, setup, scoring
         self.builder = HistoryBuilder()
         self.first_skips: list[Skip] = []
         self.last_probe: Gradients | None = None
@@ -97,7 +105,8 @@ class RunRecord:
 
     @cached_property
     def counts(self) -> np.ndarray:
-        return sentence_counts(self.text("hyp"), self.text("ref"), self.recipe.score.tokenize)
+        assert self.scoring is not None  # it has scores
+        return sentence_counts(self.text("hyp"), self.text("ref"), self.scoring.bleu_tokenizer)
 
     @cached_property
     def corpus(self) -> dict[str, str]:
@@ -106,8 +115,7 @@ class RunRecord:
     @cached_property
     def validation_identity(self) -> tuple[object, ...]:
         """Two runs' losses can be compared if this is equal: the same sentences, in the same tokens."""
-        settings = self.recipe.tokenizer
-        return self.corpus.get("val"), *tokenizer_hashes(self.run), settings.lowercase, settings.target_language
+        return self.corpus.get("val"), self.scoring and self.scoring.tokenization()
 
 
 Groups = Mapping[str, Sequence[RunRecord]]  # by label, the baseline first
@@ -115,26 +123,26 @@ Pairs = list[tuple[RunRecord, RunRecord]]
 
 
 def paired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> Pairs:
-    by_seed = {record.recipe.seed: record for record in baseline}
-    return [(by_seed[record.recipe.seed], record) for record in records if record.recipe.seed in by_seed]
+    by_seed = {record.setup.seed: record for record in baseline}
+    return [(by_seed[record.setup.seed], record) for record in records if record.setup.seed in by_seed]
 
 
 def scored_pairs(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> Pairs:
     return [(a, b) for a, b in paired(baseline, records) if a.scores and b.scores and a.text("ref") == b.text("ref")]
 
 
-def group_runs(runs: Sequence[RunFolder]) -> dict[str, list[RunRecord]]:
+def group_runs(records: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
     """Runs that differ only in their seed form a group. It is named after its precision if that tells it apart."""
-    groups: list[tuple[Keys, list[RunRecord]]] = []
-    for record in map(RunRecord, runs):
-        settings = {key: value for key, value in keys_of(record.recipe).items() if key not in ("seed", "data.dir")}
+    groups: list[tuple[Mapping[str, object], list[RunRecord]]] = []
+    for record in records:
+        settings = record.setup.settings
         for theirs, members in groups:
-            if theirs == settings and all(member.recipe.seed != record.recipe.seed for member in members):
+            if theirs == settings and all(member.setup.seed != record.setup.seed for member in members):
                 members.append(record)
                 break
         else:
             groups.append((settings, [record]))
-    labels = [CONTROL if m[0].recipe.train.nudge else m[0].recipe.precision.mode for _, m in groups]
+    labels = [CONTROL if m[0].setup.is_control else m[0].setup.plan.mode.name for _, m in groups]
     plain = labels
     for rename in (lambda path: path.resolve().name, str):
         if len(set(labels)) < len(labels):

@@ -20,11 +20,11 @@ def shared_cores(record: RunRecord, sharing: Sharing) -> bool:
 
 def _emulates_narrow(record: RunRecord) -> bool:
     real = record.summary.hardware.narrow_units if record.summary else []
-    return any(mode.operands and mode.name not in real for mode in record.recipe.precision.plan.modes)
+    return any(mode.operands and mode.name not in real for mode in record.setup.plan.modes)
 
 
 def _emulated_halves(record: RunRecord) -> set[str]:
-    units, modes = record.summary.hardware.half_units if record.summary else {}, record.recipe.precision.plan.modes
+    units, modes = record.summary.hardware.half_units if record.summary else {}, record.setup.plan.modes
     return {mode.compute.name for mode in modes if units.get(mode.compute.name) is False}
 
 
@@ -49,7 +49,7 @@ def hardware_note(records: Sequence[RunRecord]) -> str | None:
 
 
 def _ratio(pairs: Pairs, figure: Callable[[RunRecord], float | None]) -> Ratio | None:
-    logs = {b.recipe.seed: math.log(y / x) for a, b in pairs if (x := figure(a)) and (y := figure(b))}
+    logs = {b.setup.seed: math.log(y / x) for a, b in pairs if (x := figure(a)) and (y := figure(b))}
     if not logs:
         return None
     mean, low, high = statistics.fmean(logs.values()), None, None

@@ -44,6 +44,7 @@ def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, 
     With several modes, as in --precision fp32,fp16,bf16, say whether each is as good as the first at inference.
     """
     from fpharness.cli.display import Display
+    from fpharness.training.stored.opening import overlap_with
     from fpharness.translation.score_warnings import score_warnings
     from fpharness.translation.scoring import score
 
@@ -62,7 +63,7 @@ def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, 
         (say_json if as_json else _say_result)(result)
     else:
         (say_json if as_json else say_scores)(score(hypotheses, test.references, recipe.score))
-    for warning in score_warnings(hypotheses, test.references, recipe.score, run.overlap(test.sources)):
+    for warning in score_warnings(hypotheses, test.references, recipe.score, overlap_with(run, test.sources)):
         warn(warning)
 
 

@@ -111,7 +111,7 @@ def _say_comparison(result: "ComparisonResult") -> None:
 @options.margin
 def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_margin: float | None) -> None:
     """Write an HTML page about a comparison, or about finished or running runs. The first is the baseline."""
-    from fpharness.analysis.report.page import report_on
+    from fpharness.experiments.report import report_on
     from fpharness.storage import write_file
 
     options.check_output(output)

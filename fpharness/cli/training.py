@@ -161,10 +161,12 @@ def _diagnosis(run: "RunFolder", flags: dict[str, Any], command: str) -> str:
 
 
 def _say_summary(run: "RunFolder", summary: "Summary") -> None:
+    from fpharness.training.stored.opening import doubts_about_score, recipe_of
+
     skips = f"{summary.skipped:,} skipped"
     if summary.skipped:
         skips += f" ({summary.skipped_calibrating:,} while the scale settled, {summary.skipped_later:,} later)"
-    plan = describe_plan(summary.precision, run.recipe().precision.layers)
+    plan = describe_plan(summary.precision, recipe_of(run).precision.layers)
     say(f"Trained in {plan}: {summary.updates:,} updates, {skips}.")
     say(
         f"{duration(summary.train_seconds)} at {summary.tokens_per_second or 0:,.0f} tokens/s, peak memory "
@@ -172,7 +174,7 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
     )
     if scores := summary.scores_on(run.final_split):
         split = "validation set, as there is no test set" if run.final_split == "val" else "test set"
-        say(f"On the {'synthetic ' * run.recipe().data.synthetic}{split}, with {summary.scored_weights}:")
+        say(f"On the {'synthetic ' * recipe_of(run).data.synthetic}{split}, with {summary.scored_weights}:")
         say_scores(scores)
         if before := summary.before_training and summary.before_training.scores:
             say(
@@ -180,16 +182,18 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
                 f"{scores.bleu - before.bleu:+.2f} and {scores.chrf - before.chrf:+.2f}.",
                 "bold",
             )
-        for warning in run.score_warnings():
+        for warning in doubts_about_score(run):
             warn(warning)
 
 
 def _say_next(run: "RunFolder", summary: "Summary") -> None:
+    from fpharness.training.stored.opening import recipe_of
+
     sources = run.read_text(run.final_split, "src")
-    if summary.scores_on(run.final_split) and run.recipe().data.synthetic:
+    if summary.scores_on(run.final_split) and recipe_of(run).data.synthetic:
         say()
         for source, hypothesis in zip(sources[:3], run.read_text(run.final_split, "hyp"), strict=False):
             say(f"  {source}\n    {hypothesis}")
-    trust = " --trust-code" * run.recipe().model.is_users_class
+    trust = " --trust-code" * recipe_of(run).model.is_users_class
     example = shlex.quote(min(sources[:10], key=lambda source: abs(len(source) - 30)))
     say(f"\nThe run is in {run.path}. Next:\n  echo {example} | fpharness translate {run.quoted}{trust}")

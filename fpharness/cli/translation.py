@@ -29,9 +29,12 @@ if TYPE_CHECKING:
 def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
     from fpharness.recipe.files import changed, parse_assignments
     from fpharness.run.folder import RunFolder
+    from fpharness.training.stored.opening import recipe_of
 
     run, changes = RunFolder.open(flags["run"]), parse_assignments(flags["assignments"])
-    recipe = changed(run.recipe(), {"data.encoding": None} | changes)  # the corpus's encoding says nothing of new text
+    recipe = changed(
+        recipe_of(run), {"data.encoding": None} | changes
+    )  # the corpus's encoding says nothing of new text
     if other := [key for key in changes if not key.startswith(("data.encoding", "search.", "score."))]:
         raise InputError(
             f"{other[0]} cannot change after training. Here, --set takes data.encoding, search.* and score.*."

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from fpharness.settings import Count, Positive, Settings
+from fpharness.settings import Count, Fixed, Free, Inert, Positive, Settings, Unpairs
 
 SPLITS = ("train", "val", "test")
 FILE_KEYS = tuple(split + side for split in SPLITS for side in ("", "_src", "_tgt"))
@@ -33,39 +33,41 @@ class Download(Settings):
 
 
 class DataSettings(Settings):
-    synthetic: bool = False
-    train: Files = ()
-    train_src: Files = ()
-    train_tgt: Files = ()
-    val: Files = ()
-    val_src: Files = ()
-    val_tgt: Files = ()
-    test: Files = ()
-    test_src: Files = ()
-    test_tgt: Files = ()
-    train_weights: tuple[Weight, ...] = ()  # these have an entry for each corpus of the split, or none
-    train_tags: Tags = ()
-    val_tags: Tags = ()
-    test_tags: Tags = ()
-    dir: str | None = None
-    downloads: tuple[Download, ...] = ()
-    encoding: str | None = None
-    format: Literal["tsv", "csv", "jsonl", "text"] | None = None  # "text" is for sides, and the others for tables
-    header: bool | None = None
-    quoting: bool | None = None
-    columns: Annotated[tuple[Count | str, Count | str], BeforeValidator(_comma_separated)] | None = None
-    max_chars: Count = 2000
-    latin1_only: bool = False
-    drop_duplicates: bool = False
-    drop_copies: bool = False
-    drop_length_ratios: bool = False
-    drop_markup: bool = False
-    drop_mojibake: bool = False
-    drop_tokenized: bool = False
-    drop_subwords: bool = False
-    drop_misaligned: bool = False
-    holdout: Count = 1000
-    source_prefix: str | None = None
+    """The keys that find and read the files are free, since the pairs that they give are checked by their hash."""
+
+    synthetic: Free[bool] = False
+    train: Free[Files] = ()
+    train_src: Free[Files] = ()
+    train_tgt: Free[Files] = ()
+    val: Free[Files] = ()
+    val_src: Free[Files] = ()
+    val_tgt: Free[Files] = ()
+    test: Free[Files] = ()
+    test_src: Free[Files] = ()
+    test_tgt: Free[Files] = ()
+    train_weights: Fixed[Unpairs[tuple[Weight, ...]]] = ()  # these have an entry for each corpus of the split, or none
+    train_tags: Fixed[Tags] = ()
+    val_tags: Fixed[Tags] = ()
+    test_tags: Fixed[Tags] = ()
+    dir: Inert[str | None] = None
+    downloads: Inert[tuple[Download, ...]] = ()
+    encoding: Free[str | None] = None
+    format: Free[Literal["tsv", "csv", "jsonl", "text"] | None] = None  # "text" is for sides, and the others for tables
+    header: Free[bool | None] = None
+    quoting: Free[bool | None] = None
+    columns: Free[Annotated[tuple[Count | str, Count | str], BeforeValidator(_comma_separated)] | None] = None
+    max_chars: Free[Count] = 2000
+    latin1_only: Free[bool] = False
+    drop_duplicates: Free[bool] = False
+    drop_copies: Free[bool] = False
+    drop_length_ratios: Free[bool] = False
+    drop_markup: Free[bool] = False
+    drop_mojibake: Free[bool] = False
+    drop_tokenized: Free[bool] = False
+    drop_subwords: Free[bool] = False
+    drop_misaligned: Free[bool] = False
+    holdout: Fixed[Count] = 1000
+    source_prefix: Fixed[Unpairs[str | None]] = None
 
     def files(self, split: str) -> tuple[tuple[str, ...], ...]:
         """A split's files that hold both sides, its source files and its target files."""

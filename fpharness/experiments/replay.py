@@ -18,14 +18,14 @@ from fpharness.precision.diagnostics.diagnosis import Diagnosis
 from fpharness.precision.update import Wrapper
 from fpharness.recipe.files import LAYER, Keys, changed
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints, fitting
+from fpharness.run.checkpoints import Checkpoints, Snapshot, fitting
 from fpharness.run.events import Event, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.training.feed import MicroBatch, TrainingData
 from fpharness.training.initial_weights import initial_model
-from fpharness.training.request import corpus_of
+from fpharness.training.stored.opening import corpus_of
 from fpharness.training.stored.tokenizers import open_tokenizer
-from fpharness.training.stored.trust import check_model_size, require_consent
+from fpharness.training.stored.trust import trusted_recipe
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
 
@@ -77,75 +77,98 @@ def _remedy(finding: Diagnosis, recipe: Recipe) -> str | None:
     return f"--set optimizer.lr={min(recipe.optimizer.lr / 4, 0.01):g}"
 
 
-def replay(
-    run: RunFolder, observer: Observer, attempt: int | None, changes: Keys, device: str | None, trust_code: bool
-) -> ReplayResult:
-    """Diagnose ``attempt``: by default the one that diverged, or else the last skip, or else the last of all."""
-    recipe = changed(run.recipe(), changes)
-    require_consent(recipe, run, trust_code)
-    check_model_size(recipe, run)
-    checkpoints = Checkpoints(run, observer)
-    failure = checkpoints.load(checkpoints.failure) if checkpoints.failure.exists() else None
-    events = [event for event in run.events() if isinstance(event, Start | Step | Skip)]
-    logged = {event.attempt: event for event in events if not isinstance(event, Start)}
-    failed = failure.progress.attempt + 1 if failure else None
-    last = max(failed or 0, len(logged))
-    skips = [number for number, event in logged.items() if isinstance(event, Skip)]
-    attempt = attempt or failed or max(skips, default=last)
-    if not 1 <= attempt <= last:
-        raise InputError(f"{run.path} has made {last} attempts, so there is no attempt {attempt} to replay.")
+class _Log:
+    """A run's attempts. The one that diverged has a checkpoint from just before it, and may have no event."""
 
-    starts = [event for event in events if isinstance(event, Start) and event.attempt <= attempt]
-    if not starts or (attempt not in logged and attempt != failed):
-        raise InputError(f"{run.events_path} is damaged, and lacks attempt {attempt}. Copy the run folder again.")
+    def __init__(self, run: RunFolder, failure: Snapshot | None) -> None:
+        self._run = run
+        events = [event for event in run.events() if isinstance(event, Start | Step | Skip)]
+        self._starts = [event for event in events if isinstance(event, Start)]
+        self.attempts = {event.attempt: event for event in events if not isinstance(event, Start)}
+        self.skips = [number for number, event in self.attempts.items() if isinstance(event, Skip)]
+        self.failed = failure.progress.attempt + 1 if failure else None
 
-    start = starts[-1]
-    replicas = 1 if recipe.parallel.strategy == "pipeline" else start.processes
-    as_it_ran: Keys = {"precision.mode": start.precision, "train.accumulate": start.accumulate * replicas}
-    as_it_ran |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layer_modes.items()}
-    recipe = changed(recipe, as_it_ran | {"parallel.strategy": "ddp", "train.probe_every": 0})
-    corpus = corpus_of(run, recipe.data, observer)
-    data = TrainingData(corpus, open_tokenizer(run, recipe), recipe, SILENT)
-    strategy = _Examining(World(choose_device(device)), replicas)
-    trainer = Trainer(recipe, data, strategy)
-    if snapshot := failure if attempt == failed else next(checkpoints.good(before=attempt), None):
-        with fitting(run.path):
-            trainer.restore(snapshot)
-    elif initial := initial_model(run, recipe, trust_code, observer):
-        trainer.start_from(initial.weights_for(data.tokenizer))
+    def choose(self, attempt: int | None) -> int:
+        last = max(self.failed or 0, len(self.attempts))
+        attempt = attempt or self.failed or max(self.skips, default=last)
+        if not 1 <= attempt <= last:
+            raise InputError(f"{self._run.path} has made {last} attempts, so there is no attempt {attempt} to replay.")
+        return attempt
 
+    def start_before(self, attempt: int) -> Start:
+        starts = [event for event in self._starts if event.attempt <= attempt]
+        if not starts or (attempt not in self.attempts and attempt != self.failed):
+            raise InputError(
+                f"{self._run.events_path} is damaged, and lacks attempt {attempt}. Copy the run folder again."
+            )
+        return starts[-1]
+
+
+def _as_it_ran(recipe: Recipe, start: Start, replicas: int) -> Recipe:
+    """In one process, whose micro-batches stand for the replicas."""
+    keys: Keys = {"precision.mode": start.precision, "train.accumulate": start.accumulate * replicas}
+    keys |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layer_modes.items()}
+    return changed(recipe, keys | {"parallel.strategy": "ddp", "train.probe_every": 0})
+
+
+def _attempt(trainer: Trainer, logged: Step | Skip | None) -> Event | None:
+    if logged is not None:
+        trainer.wrapper.loss_scale = logged.loss_scale
+    try:
+        return next(iter(trainer.attempt()))
+    except DivergenceError:
+        return None
+
+
+def _repeat_until(attempt: int, trainer: Trainer, log: _Log, observer: Observer) -> None:
+    """The attempts between the trainer's checkpoint and this one."""
     begun = trainer.progress.attempt
-    for number in range(begun + 1, attempt + 1):
-        if number in logged:
-            trainer.wrapper.loss_scale = logged[number].loss_scale
-        if number == attempt:
-            strategy.findings, lines = [], data.lines_of(trainer.feed.at(trainer.progress.position).pairs)
-        try:
-            outcome: Event | None = next(iter(trainer.attempt()))
-        except DivergenceError:
-            outcome = None
-        observer.progress("Repeating the attempts", number - begun, attempt - begun)
-        if number < attempt and type(outcome) is not type(logged[number]):
+    outcome = logged = None
+    for number in range(begun + 1, attempt):
+        logged = log.attempts[number]
+        outcome = _attempt(trainer, logged)
+        observer.progress("Repeating the attempts", number - begun, attempt - 1 - begun)
+        if type(outcome) is not type(logged):
             raise InputError(
                 f"The replay parts from the log at attempt {number}: the run had other settings, processes or "
                 f"hardware there. Replay attempt {number} or an earlier one, or one just after a checkpoint."
             )
+    if isinstance(outcome, Step) and isinstance(logged, Step) and not isclose(outcome.loss, logged.loss, rel_tol=1e-3):
+        observer.note("The losses differ from the log's, so this is close to the attempt but not exactly it.")
 
-        if (
-            number == attempt - 1
-            and isinstance(outcome, Step)
-            and isinstance(original := logged[number], Step)
-            and not isclose(outcome.loss, original.loss, rel_tol=1e-3)
-        ):
-            observer.note("The losses differ from the log's, so this is close to the attempt but not exactly it.")
 
-    assert strategy.findings
+def replay(
+    run: RunFolder, observer: Observer, attempt: int | None, changes: Keys, device: str | None, trust_code: bool
+) -> ReplayResult:
+    """Diagnose ``attempt``: by default the one that diverged, or else the last skip, or else the last of all."""
+    recipe = trusted_recipe(run, changes, trust_code)
+    checkpoints = Checkpoints(run, observer)
+    failure = checkpoints.load(checkpoints.failure) if checkpoints.failure.exists() else None
+    log = _Log(run, failure)
+    attempt = log.choose(attempt)
+    start = log.start_before(attempt)
+    replicas = 1 if recipe.parallel.strategy == "pipeline" else start.processes
+    recipe = _as_it_ran(recipe, start, replicas)
+
+    data = TrainingData(corpus_of(run, recipe.data, observer), open_tokenizer(run, recipe), recipe, SILENT)
+    strategy = _Examining(World(choose_device(device)), replicas)
+    trainer = Trainer(recipe, data, strategy)
+    if snapshot := failure if attempt == log.failed else next(checkpoints.good(before=attempt), None):
+        with fitting(run.path):
+            trainer.restore(snapshot)
+    elif initial := initial_model(run, recipe, trust_code, observer):
+        trainer.start_from(initial.weights_for(data.tokenizer))
+    _repeat_until(attempt, trainer, log, observer)
+
+    lines = data.lines_of(trainer.feed.at(trainer.progress.position).pairs)
+    strategy.findings = []
+    _attempt(trainer, log.attempts.get(attempt))
     finding = strategy.findings[-1]
     return ReplayResult(
         attempt=attempt,
         precision=recipe.precision.mode,
         **asdict(finding),
-        skipped_in_run=attempt in skips,
+        skipped_in_run=attempt in log.skips,
         lines=lines,
-        resume_with=_remedy(finding, recipe) if attempt == failed else None,
+        resume_with=_remedy(finding, recipe) if attempt == log.failed else None,
     )

@@ -8,6 +8,7 @@ from fpharness.recipe.files import SHIPPED, Keys, keys_of, load_recipe, shipped_
 from fpharness.recipe.schema import Expectation, Recipe
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import Summary
+from fpharness.training.stored.opening import recipe_of
 
 
 class Reproduction(JsonRecord):
@@ -49,7 +50,7 @@ def check_reproducible(name: str, recipe: Recipe) -> None:
 def judge(name: str, run: RunFolder) -> Reproduction:
     """The verdict on a finished run, which is also written into its folder."""
     base, summary = load_recipe(name, {}), run.summary()
-    expect, before, after = base.expect, keys_of(base), keys_of(run.recipe())
+    expect, before, after = base.expect, keys_of(base), keys_of(recipe_of(run))
     scores = summary.scores_on(run.final_split) if summary else None
     assert scores is not None  # check_reproducible has seen to that
     score = scores.of(expect.metric)

@@ -17,6 +17,7 @@ from fpharness.observer import Observer
 from fpharness.recipe.files import changed
 from fpharness.run.folder import RunFolder
 from fpharness.storage import atomically
+from fpharness.training.stored.opening import recipe_of
 from fpharness.training.stored.translator import load_engine
 from fpharness.translation.engine import Engine
 
@@ -33,7 +34,7 @@ class ExportResult(JsonRecord):
 def export_run(
     run: RunFolder, format_name: str, output: Path, precision: str, checkpoint: str | None, observer: Observer
 ) -> ExportResult:
-    recipe = changed(run.recipe(), {"search.split_sentences": None})
+    recipe = changed(recipe_of(run), {"search.split_sentences": None})
     chosen = choose_format(format_name, precision, recipe.model)
     _refuse_if_taken(output)
     # A checkpoint holds the master weights, so FP32 has them exactly, whatever the run was trained in.

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_serializer, model_validator
 
-from fpharness.settings import Count, Positive, Settings, Share
+from fpharness.settings import Count, Fixed, Positive, Settings, Share
 
 _OF_PRETRAINED = ("arch", "pretrained", "revision", "dropout")
 _TRANSFORMER_ONLY = ("decoder_layers", "pre_norm", "attention_dropout", "activation_dropout")
@@ -19,7 +19,7 @@ class ModelSettings(Settings):
     revision: str | None = None
     hidden_size: Count = 1024
     layers: Count = 4
-    dropout: Share = 0.2
+    dropout: Fixed[Share] = 0.2  # another rate draws the same random numbers
     attention: Literal["additive", "dot"] = "additive"
     tie_classifier: bool = False
     embedding_scale: Positive = 1.0

@@ -17,7 +17,7 @@ from fpharness.numerics.modes import find_mode
 from fpharness.recipe import fine_tuning
 from fpharness.recipe.limits import check_limits
 from fpharness.recipe.schema import ALTERNATIVES, Recipe
-from fpharness.settings import Settings
+from fpharness.settings import Effect, Settings
 
 Keys = dict[str, Any]
 
@@ -52,6 +52,14 @@ def _fields() -> dict[str, Any]:
 FIELDS = _fields()
 
 
+def effects_of(key: str) -> set[Effect]:
+    """As the key declares them, or else its section. A pattern under ``precision.layers`` has those of the table."""
+    section, *rest = key.split(".")
+    fields = FIELDS[".".join([section, *rest[:1]])], Recipe.model_fields[section]
+    own, shared = ({item for item in field.metadata if isinstance(item, Effect)} for field in fields)
+    return own or shared
+
+
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.toml"))
 
@@ -76,6 +84,15 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Keys:
 
 def keys_of(recipe: Recipe) -> Keys:
     return flatten(recipe.model_dump(exclude_none=True))
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, str]:
+    before, after = keys_of(old), keys_of(new)
+    return {
+        key: f"{key} from {before.get(key, 'unset')} to {after.get(key, 'unset')}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    }
 
 
 def nest(keys: Keys) -> dict[str, Any]:

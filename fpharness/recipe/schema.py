@@ -9,7 +9,19 @@ from fpharness.data.settings import DataSettings, TokenizerSettings
 from fpharness.models.settings import ModelSettings
 from fpharness.numerics.modes import find_mode
 from fpharness.numerics.plans import Plan
-from fpharness.settings import Count, Natural, NotNegative, Positive, Settings, Share
+from fpharness.settings import (
+    Count,
+    Fixed,
+    Free,
+    Inert,
+    Natural,
+    NotNegative,
+    Positive,
+    Rescores,
+    Settings,
+    Share,
+    Unpairs,
+)
 from fpharness.translation.settings import ScoreSettings, SearchSettings
 
 # Setting one key of a pair replaces the other. The first one, with this value, is the default.
@@ -17,27 +29,27 @@ ALTERNATIVES = {("epochs", "max_updates"): 10, ("batch_sentences", "batch_tokens
 
 
 class TrainSettings(Settings):
-    epochs: Count | None = None
-    max_updates: Count | None = None
-    min_updates: Count | None = None
-    batch_sentences: Count | None = None
-    batch_tokens: Count | None = None
-    accumulate: Count = 1
-    max_length: Count = 128
-    label_smoothing: Share = 0.1
-    loss_per: Literal["sentence", "token"] = "sentence"
-    log_every: Count = 50
-    probe_every: Natural = 100
-    checkpoint_every: Count = 1000
-    keep_checkpoints: Annotated[int, Field(ge=2)] = 2
-    evaluate: bool = True
-    tensorboard: bool = False
-    init_from: str | None = None
-    nudge: Share | None = None
-    ema_decay: Share | None = None
-    r_drop: NotNegative | None = None
-    subword_dropout: Share | None = None
-    dropout_masks: Literal["hashed", "torch"] = "hashed"
+    epochs: Free[Count | None] = None
+    max_updates: Free[Count | None] = None
+    min_updates: Free[Count | None] = None
+    batch_sentences: Fixed[Unpairs[Count | None]] = None
+    batch_tokens: Fixed[Unpairs[Count | None]] = None
+    accumulate: Unpairs[Count] = 1
+    max_length: Fixed[Unpairs[Count]] = 128
+    label_smoothing: Rescores[Share] = 0.1
+    loss_per: Free[Literal["sentence", "token"]] = "sentence"
+    log_every: Free[Count] = 50
+    probe_every: Free[Natural] = 100
+    checkpoint_every: Free[Count] = 1000
+    keep_checkpoints: Free[Annotated[int, Field(ge=2)]] = 2
+    evaluate: Free[bool] = True
+    tensorboard: Free[bool] = False
+    init_from: Fixed[Unpairs[str | None]] = None
+    nudge: Fixed[Share | None] = None
+    ema_decay: Fixed[Share | None] = None
+    r_drop: Unpairs[NotNegative | None] = None
+    subword_dropout: Unpairs[Share | None] = None
+    dropout_masks: Fixed[Unpairs[Literal["hashed", "torch"]]] = "hashed"
 
     def planned_updates(self, batches_per_epoch: int) -> int:
         epochs = max(self.epochs or 1, -(-(self.min_updates or 0) // batches_per_epoch))
@@ -55,44 +67,44 @@ class TrainSettings(Settings):
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adam", "adamw", "lamb", "sgd"] = "adam"
-    lr: Positive = 2e-3
-    betas: tuple[Share, Share] = (0.9, 0.999)
-    eps: Positive | None = None
-    weight_decay: NotNegative | None = None
-    momentum: Share = 0.9
-    bias_correction: bool = True
-    eps_inside_sqrt: bool = False
-    grad_clip: Annotated[float, BeforeValidator(lambda v: math.inf if v == "none" else v), Field(gt=0)] = 5.0
-    norm_type: Annotated[float, Field(ge=1)] = 2.0
-    sam_rho: NotNegative = 0.0
-    sam_interval: Count = 1
-    balance: bool = False
+    name: Fixed[Literal["adam", "adamw", "lamb", "sgd"]] = "adam"
+    lr: Free[Positive] = 2e-3
+    betas: Free[tuple[Share, Share]] = (0.9, 0.999)
+    eps: Free[Positive | None] = None
+    weight_decay: Free[NotNegative | None] = None
+    momentum: Free[Share] = 0.9
+    bias_correction: Free[bool] = True
+    eps_inside_sqrt: Free[bool] = False
+    grad_clip: Free[Annotated[float, BeforeValidator(lambda v: math.inf if v == "none" else v), Field(gt=0)]] = 5.0
+    norm_type: Free[Annotated[float, Field(ge=1)]] = 2.0
+    sam_rho: Free[NotNegative] = 0.0
+    sam_interval: Free[Count] = 1
+    balance: Free[bool] = False
 
 
 class ScheduleSettings(Settings):
-    name: Literal["gnmt", "linear", "inverse_sqrt", "constant"] = "gnmt"
-    warmup: Natural | None = None
-    updates: Count | None = None
-    final_lr: Positive | None = None
+    name: Free[Literal["gnmt", "linear", "inverse_sqrt", "constant"]] = "gnmt"
+    warmup: Free[Natural | None] = None
+    updates: Free[Count | None] = None
+    final_lr: Free[Positive | None] = None
 
 
 ModeName = Annotated[str, AfterValidator(lambda name: find_mode(name).name)]
 
 
 class PrecisionSettings(Settings):
-    mode: ModeName = "fp32"
-    layers: dict[str, ModeName] = {}  # noqa: RUF012 (pydantic copies it)
-    policy: Literal["dynamic", "static", "hysteresis"] = "dynamic"
-    init_scale: Positive = 8192.0
-    growth_interval: Count = 128
-    growth_factor: Annotated[Positive, Field(ge=1)] = 2.0
-    backoff_factor: Annotated[Positive, Field(lt=1)] = 0.5
-    min_scale: NotNegative = 1e-4
-    max_scale: Positive | None = None
-    hysteresis: Count = 2
-    on_overflow: Literal["skip", "retry"] = "skip"
-    max_retries: Count = 30
+    mode: Rescores[ModeName] = "fp32"
+    layers: Rescores[dict[str, ModeName]] = {}  # noqa: RUF012 (pydantic copies it)
+    policy: Free[Literal["dynamic", "static", "hysteresis"]] = "dynamic"
+    init_scale: Free[Positive] = 8192.0
+    growth_interval: Free[Count] = 128
+    growth_factor: Free[Annotated[Positive, Field(ge=1)]] = 2.0
+    backoff_factor: Free[Annotated[Positive, Field(lt=1)]] = 0.5
+    min_scale: Free[NotNegative] = 1e-4
+    max_scale: Free[Positive | None] = None
+    hysteresis: Free[Count] = 2
+    on_overflow: Free[Literal["skip", "retry"]] = "skip"
+    max_retries: Free[Count] = 30
 
     @property
     def plan(self) -> Plan:
@@ -100,12 +112,12 @@ class PrecisionSettings(Settings):
 
 
 class ValidationSettings(Settings):
-    every: Count | None = None
-    metric: Literal["loss", "bleu"] = "loss"
-    patience: Count | None = None
-    average: Count = 1
-    use_last: bool | None = None
-    sentence_losses_every: Count | None = None
+    every: Free[Count | None] = None
+    metric: Fixed[Literal["loss", "bleu"]] = "loss"
+    patience: Free[Count | None] = None
+    average: Free[Count] = 1
+    use_last: Free[bool | None] = None
+    sentence_losses_every: Inert[Count | None] = None
 
     @model_validator(mode="after")
     def _one_choice_of_weights(self) -> Self:
@@ -115,8 +127,8 @@ class ValidationSettings(Settings):
 
 
 class ParallelSettings(Settings):
-    strategy: Literal["ddp", "fsdp", "pipeline"] = "ddp"
-    timeout: Positive = 600.0
+    strategy: Unpairs[Literal["ddp", "fsdp", "pipeline"]] = "ddp"
+    timeout: Free[Positive] = 600.0
 
 
 class Expectation(Settings):
@@ -132,20 +144,20 @@ class Expectation(Settings):
 
 
 class Recipe(Settings):
-    description: str = ""
-    seed: Annotated[Natural, Field(lt=2**63)] = 1
+    description: Inert[str] = ""
+    seed: Fixed[Inert[Annotated[Natural, Field(lt=2**63)]]] = 1  # a comparison pairs the runs that share it
     data: DataSettings = DataSettings()
-    tokenizer: TokenizerSettings = TokenizerSettings()
-    model: ModelSettings = ModelSettings()
+    tokenizer: Fixed[TokenizerSettings] = TokenizerSettings()
+    model: Fixed[Unpairs[ModelSettings]] = ModelSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     precision: PrecisionSettings = PrecisionSettings()
     validation: ValidationSettings = ValidationSettings()
-    search: SearchSettings = SearchSettings()
-    score: ScoreSettings = ScoreSettings()
+    search: Rescores[SearchSettings] = SearchSettings()
+    score: Rescores[ScoreSettings] = ScoreSettings()
     parallel: ParallelSettings = ParallelSettings()
-    expect: Expectation = Expectation()
+    expect: Inert[Expectation] = Expectation()
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:

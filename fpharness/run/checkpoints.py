@@ -17,7 +17,6 @@ from torch import Tensor
 from fpharness.errors import InputError
 from fpharness.memory import is_out_of_memory
 from fpharness.observer import Observer
-from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder
 from fpharness.storage import PARTIAL, atomically, remove, sha256_of, write_json
 
@@ -134,30 +133,3 @@ class Checkpoints:
             if path.name > self.path_of(attempt).name:
                 remove(aside := path.with_name(f"damaged-{path.name}"))
                 path.rename(aside)
-
-    def weights(self, choice: str | None, recipe: Recipe) -> tuple[Tensors, str]:
-        """The ``best`` or the ``last`` weights, or by default the recipe's, and words that say which they are."""
-        last = next(self.good("weights"), None)
-        if last is None:
-            raise InputError(f"{self._run.path} has no whole checkpoint yet. To make one: {self._run.resume_command()}")
-        progress, average = last.progress, recipe.validation.average
-        choice = choice or (None if recipe.train.evaluate else "last")  # an earlier best knows nothing of later updates
-        if choice is None and recipe.validation.use_last and not self.failure.exists():
-            choice = "last"
-        attempts = [progress.best] if progress.best and choice != "last" else []
-        if choice is None and average > 1:
-            attempts = progress.validated[-average:]
-        total: Tensors = {}
-        updates = []
-        for attempt in attempts:
-            snapshot = last if attempt == progress.attempt else self.load(self.path_of(attempt), "weights")
-            if snapshot is not None:
-                updates.append(snapshot.progress.update)
-                for name, value in snapshot.tensors["weights"].items():
-                    total[name] = total[name] + value if name in total and value.is_floating_point() else value
-        if not updates:
-            return last.tensors["weights"], f"the last weights (update {progress.update})"
-        if len(attempts) == 1:
-            return total, f"the best weights on validation (update {updates[0]})"
-        mean = {name: value / len(updates) if value.is_floating_point() else value for name, value in total.items()}
-        return mean, f"the average of {len(updates)} checkpoints (updates {updates[0]} to {updates[-1]})"

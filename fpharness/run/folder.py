@@ -3,23 +3,19 @@
 import os
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fpharness.data.checks.fingerprints import count_known
 from fpharness.errors import InputError
-from fpharness.recipe.files import as_stored, keys_of, parse_keys, read_keys, to_toml, validate
-from fpharness.recipe.schema import Recipe
 from fpharness.run import sentence_losses
 from fpharness.run.events import Event, read_events
 from fpharness.run.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
 from fpharness.run.summary import Summary
 from fpharness.storage import remove, sha256_of, write_file
-from fpharness.translation.score_warnings import score_warnings
 
 
 def fresh_path(label: str) -> Path:
@@ -79,9 +75,7 @@ class RunFolder:
         self.model_path = path / "model_class.py"
         self.checkpoints_path = path / "checkpoints"
         self.fingerprints_path = path / "train.fingerprints"
-        self.initial_path = (
-            path / "initial-weights"
-        )  # a run with just the weights that --init-from or --pretrained gave
+        self.initial_path = path / "initial-weights"  # a run with just the model that this one began with
         self.tensorboard_path = path / "tensorboard"
         self._unfinished_mark = path / ".being-made"
         texts = [self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp")]
@@ -171,22 +165,9 @@ class RunFolder:
         """None until the run has finished or diverged."""
         return Summary.read(self.summary_path) if self.summary_path.exists() else None
 
-    def recipe(self) -> Recipe:
-        return validate(as_stored(read_keys(self.recipe_path)))
-
-    def last_used_recipe(self) -> Recipe:
-        """The recipe as training last took it up, whatever has been done to ``recipe.toml`` since."""
-        return validate(as_stored(parse_keys(self.info().recipe, self.path)))
-
-    def write_recipe(self, recipe: Recipe, origin: RunOrigin) -> None:
-        """Write ``recipe.toml``, and then ``run.json``, which is what makes the folder a run."""
-        keys = keys_of(recipe)
-        file, _, name = recipe.model.arch.rpartition(":")
-        if file.endswith(".py"):  # a copy keeps the folder whole wherever it goes
-            write_file(self.model_path, Path(file).read_bytes())
-            keys["model.arch"] = f"{self.model_path.name}:{name}"
-        write_file(self.recipe_path, to_toml(keys))
-        info = origin.model_dump(exclude_none=True) | {"recipe": to_toml(keys)}
+    def write_info(self, origin: RunOrigin, recipe: str) -> None:
+        """``run.json`` is what makes the folder a run, so it comes last."""
+        info = origin.model_dump(exclude_none=True) | {"recipe": recipe}
         if not self.info_path.exists():  # a resume must not vouch for what may have changed since
             texts = (self.text_path(self.final_split, kind) for kind in ("src", "ref"))
             fixed = (self.tokenizer_path, self.pretrained_path, self.model_path, self.fingerprints_path, *texts)
@@ -225,15 +206,6 @@ class RunFolder:
 
     def write_text(self, split: str, kind: str, lines: list[str]) -> None:
         write_file(self.text_path(split, kind), "".join(line + "\n" for line in lines))
-
-    def overlap(self, sources: Sequence[str]) -> int:
-        """How many of ``sources`` the run was trained on; 0 if its folder does not tell."""
-        return count_known(self.intact(self.fingerprints_path), sources)
-
-    def score_warnings(self) -> list[str]:
-        """Why the score of the final test cannot be trusted."""
-        sources, references, hypotheses = (self.read_text(self.final_split, kind) for kind in ("src", "ref", "hyp"))
-        return score_warnings(hypotheses, references, self.recipe().score, self.overlap(sources))
 
     @property
     def final_split(self) -> str:

@@ -9,7 +9,21 @@ from fpharness.numerics.histogram import LayerGradients
 from fpharness.run.events import Event, Gradients, Scale, Skip, Start, Step, Validation
 from fpharness.run.hardware import Hardware, Versions
 from fpharness.run.info import Versioned
-from fpharness.translation.scoring import Scores
+
+
+class Scores(JsonRecord):
+    """Of a model that translates."""
+
+    bleu: float
+    chrf: float
+    bleu_moses_lc: float | None = None  # these three only if score.metrics names them
+    bleu_intl_lc: float | None = None
+    bleu_moses_split: float | None = None
+    signatures: dict[str, str]  # of each metric that was computed
+
+    def of(self, metric: str) -> float:
+        """The score by one of the metrics that were computed."""
+        return getattr(self, metric)
 
 
 class BestValidation(JsonRecord):

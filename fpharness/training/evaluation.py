@@ -14,12 +14,13 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Tensors
 from fpharness.run.events import Validation
 from fpharness.run.sentence_losses import SentenceLosses
+from fpharness.run.summary import Scores
 from fpharness.training.feed import TrainingData
 from fpharness.training.stored.translator import build_engine
 from fpharness.training.trainer import Trainer
 from fpharness.translation.engine import Engine
 from fpharness.translation.likelihood import batch_losses, in_order, label_counts
-from fpharness.translation.scoring import Scores, score
+from fpharness.translation.scoring import score
 
 ALL_FP32 = {"precision.mode": "fp32", "precision.layers": None}
 

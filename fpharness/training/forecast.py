@@ -17,20 +17,24 @@ def rough_time(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:,.1f} hours"
 
 
-def forecast(trainer: Trainer) -> str | None:
+def seconds_per_update(trainer: Trainer) -> float:
     """From forward and backward passes over the next few batches, which change nothing. Every process must call it."""
-    plan, updates = trainer.data.train, trainer.data.planned_updates - trainer.progress.update
-    if updates < _FEWEST_UPDATES:
-        return None
-    paces = []
+    plan, paces = trainer.data.train, []
     for position in range(trainer.progress.position, trainer.progress.position + _PASSES):
         work, began = trainer.feed.work(plan.at(position), position), time.perf_counter()
         trainer.rehearse(work)
         if trainer.device.type == "cuda":
             torch.cuda.synchronize(trainer.device)
         paces.append((time.perf_counter() - began) / work.tokens)
-    tokens = updates * int(plan.store.lengths[plan.pairs].sum()) / len(plan)
+    tokens = int(plan.store.lengths[plan.pairs].sum()) / len(plan)
     sam = trainer.recipe.optimizer
-    seconds = sorted(paces)[1] * tokens * _BESIDES_THE_PASSES * (1 + bool(sam.sam_rho) / sam.sam_interval)
-    may_stop = bool(trainer.recipe.validation.patience) and trainer.recipe.train.evaluate
-    return f"Training will take about {rough_time(seconds)}{', or less' * may_stop}."
+    return sorted(paces)[1] * tokens * _BESIDES_THE_PASSES * (1 + bool(sam.sam_rho) / sam.sam_interval)
+
+
+def forecast(trainer: Trainer) -> str | None:
+    updates = trainer.data.planned_updates - trainer.progress.update
+    if updates < _FEWEST_UPDATES:
+        return None
+    may_stop = trainer.recipe.validation.patience and trainer.recipe.train.evaluate
+    expected = rough_time(updates * seconds_per_update(trainer))
+    return f"Training will take about {expected}{', or less' if may_stop else ''}."

@@ -8,10 +8,10 @@ from fpharness.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.errors import InputError
 from fpharness.observer import SILENT, Observer
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.folder import RunFolder
 from fpharness.training.pretrained.initial_model import InitialModel
 from fpharness.training.pretrained.loading import fetch
+from fpharness.training.stored.opening import recipe_of, weights_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.stored.trust import kept_inside
 
@@ -46,13 +46,13 @@ def initial_model(run: RunFolder, recipe: Recipe, trusted: bool, observer: Obser
     if not run.initial_path.exists():
         raise InputError(f"{run.initial_path} is missing. Copy the run folder again, or start a new run.")
     copy = RunFolder.open(run.initial_path)
-    return InitialModel(open_tokenizer(copy, recipe), Checkpoints(copy, SILENT).weights("last", recipe)[0])
+    return InitialModel(open_tokenizer(copy, recipe), weights_of(copy, "last", recipe, SILENT)[0])
 
 
 def _origin(recipe: Recipe, observer: Observer) -> InitialModel:
     origin = RunFolder.open(str(recipe.train.init_from))
     tokenizer = open_tokenizer(origin, recipe)
-    weights, which = Checkpoints(origin, observer).weights(None, origin.recipe())
+    weights, which = weights_of(origin, None, recipe_of(origin), observer)
     observer.note(f"Starting from {which} of {origin.path}.")
     return InitialModel(tokenizer, weights)
 

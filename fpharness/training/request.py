@@ -1,12 +1,8 @@
 """From what the user asked for to the recipe that will run: afresh, from another run's weights, or resumed."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from textwrap import shorten
 
-from fpharness.data.corpus import EARLIER_RELEASES, Corpus, load_corpus
-from fpharness.data.settings import DataSettings
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 from fpharness.recipe.files import (
@@ -14,6 +10,8 @@ from fpharness.recipe.files import (
     Keys,
     as_stored,
     changed,
+    differences,
+    effects_of,
     find_recipe,
     keys_of,
     load_recipe,
@@ -29,30 +27,10 @@ from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Snapshot
 from fpharness.run.events import Start
 from fpharness.run.folder import RunFolder
+from fpharness.settings import Effect
 from fpharness.training.pretrained.loading import pinned
+from fpharness.training.stored.opening import last_used_recipe, recipe_of
 from fpharness.training.stored.trust import check_model_size, comparison_of, home_of, kept_inside, require_consent
-
-# A checkpoint's tensors and its position in the data mean nothing once one of these changes.
-_FIXED = (
-    "seed",
-    "model.",
-    "tokenizer.",
-    "optimizer.name",
-    "data.holdout",
-    "data.source_prefix",
-    "validation.metric",
-    "train.batch_sentences",
-    "train.batch_tokens",
-    "train.max_length",
-    "train.init_from",
-    "train.nudge",
-    "train.ema_decay",
-    "data.train_weights",
-    "data.train_tags",
-    "data.val_tags",
-    "data.test_tags",
-    MASKS,
-)
 
 
 @dataclass(frozen=True)
@@ -84,15 +62,6 @@ def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> No
         observer.note(f"Warning: --no-eval leaves out validation too, so {idle[0]} has no effect.")
 
 
-def differences(old: Recipe, new: Recipe) -> dict[str, str]:
-    before, after = keys_of(old), keys_of(new)
-    return {
-        key: f"{key} from {before.get(key, 'unset')} to {after.get(key, 'unset')}"
-        for key in before | after
-        if before.get(key) != after.get(key)
-    }
-
-
 def new_recipe(request: Request) -> Recipe:
     home = home_of(file := find_recipe(request.name))
     recipe = load_recipe(request.recipe, request.changes)
@@ -108,7 +77,7 @@ def new_recipe(request: Request) -> Recipe:
         return pinned(recipe) if recipe.model.pretrained else recipe
 
     origin = RunFolder.open(recipe.train.init_from)
-    theirs = origin.recipe()
+    theirs = recipe_of(origin)
     require_consent(theirs, origin, request.trust_code or theirs.model.arch == recipe.model.arch)
     check_model_size(theirs, origin)
     if request.changes.get("model.pretrained", theirs.model.pretrained) != theirs.model.pretrained:
@@ -129,7 +98,7 @@ def new_recipe(request: Request) -> Recipe:
 
 def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
     """The run's own recipe, with the changes that a resume allows."""
-    present, stored, changes = run.recipe(), run.last_used_recipe(), request.changes
+    present, stored, changes = recipe_of(run), last_used_recipe(run), request.changes
     require_consent(present, run, request.trust_code)
     check_model_size(present, run)
     # Only an edit of the recipe that the run began with counts as a change, and a later release's edit does not.
@@ -141,46 +110,12 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
     if str(changes.get("model.arch")).rpartition(".py:")[2] == stored.model.arch.rpartition(".py:")[2]:
         changes = {key: value for key, value in changes.items() if key != "model.arch"}  # the run has its own copy
     recipe = changed(present, changes)
-    if fixed := [text for key, text in differences(stored, recipe).items() if key.startswith(_FIXED)]:
+    if fixed := [text for key, text in differences(stored, recipe).items() if Effect.CHECKPOINT in effects_of(key)]:
         raise InputError(
             f"A resumed run cannot change {'; '.join(fixed)}. Leave that out, or start a new run; "
             f"--init-from {run.quoted} starts one from these weights."
         )
     return recipe
-
-
-def corpus_of(run: RunFolder, settings: DataSettings, observer: Observer) -> Corpus:
-    """The pairs that a run began with, even if the release that began it misread their files."""
-    try:
-        corpus = load_corpus(settings, observer)
-        _check_same_corpus(run, corpus.hashes())
-        return corpus
-    except InputError as refusal:
-        for release in EARLIER_RELEASES:
-            with suppress(InputError):
-                corpus = load_corpus(settings, observer, release)
-                _check_same_corpus(run, corpus.hashes())
-                break
-        else:
-            raise refusal from None
-    source, target = (shorten(side, 60, placeholder="...") for side in next(iter(corpus.train)))
-    observer.note(
-        f"Warning: {run.path} began under an earlier release, which read its files differently and may have misread "
-        f"them. It keeps the pairs that it began with; the first is {source!r} and {target!r}. "
-        "`fpharness check` shows what a new run would read."
-    )
-    return corpus
-
-
-def _check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
-    stored = run.info().corpus
-    for split in stored | found:
-        if stored.get(split) != found.get(split):
-            raise InputError(
-                f"The {split} data has changed since {run.path} began: its pairs had the SHA-256 "
-                f"{stored.get(split, 'none')[:12]}, and now have {found.get(split, 'none')[:12]}. Name the original "
-                f"files, or train on the new ones with --init-from {run.quoted}."
-            )
 
 
 def check_resumable(run: RunFolder, snapshot: Snapshot | None, finished: bool) -> None:

@@ -14,12 +14,13 @@ from fpharness.memory import explaining_memory, require_memory
 from fpharness.models import pretrained
 from fpharness.models.build import SMALLER_MODEL
 from fpharness.observer import SILENT, Observer
-from fpharness.recipe.files import changed
+from fpharness.recipe.files import changed, differences, effects_of
 from fpharness.run.checkpoints import Checkpoints, fitting, weights_sha256
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
 from fpharness.run.summary import Outcome, Summary, Untouched, summarize_log
 from fpharness.run.tensorboard import require_tensorboard
+from fpharness.settings import Effect
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.forecast import forecast
@@ -31,20 +32,17 @@ from fpharness.training.recorder import Recorder
 from fpharness.training.request import (
     Request,
     check_resumable,
-    corpus_of,
-    differences,
     new_recipe,
     note_unused_keys,
     resumed_recipe,
     with_schedule_kept,
 )
-from fpharness.training.stored.creation import create_run, keep_fingerprints
+from fpharness.training.stored.creation import create_run, keep_fingerprints, write_recipe
+from fpharness.training.stored.opening import corpus_of, last_used_recipe, weights_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.strategies import DataParallel, Sharded
 from fpharness.training.trainer import Trainer
 from fpharness.translation.score_warnings import score_warnings
-
-_SCORING_KEYS = ("search.", "score.", "precision.mode", "precision.layers.", "train.label_smoothing")
 
 
 def _choose_strategy(name: str, world: World) -> DataParallel:
@@ -170,7 +168,7 @@ class Session:
     def _resume(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer]:
         run, observer = RunFolder.open(str(self._request.out)), self._observer
         world.on_leader(lambda: stack.enter_context(locked(run.path)))
-        stored, corpus = run.last_used_recipe(), corpus_of(run, self.recipe.data, observer)
+        stored, corpus = last_used_recipe(run), corpus_of(run, self.recipe.data, observer)
         data = TrainingData(corpus, open_tokenizer(run, stored), self.recipe, observer)
         snapshot = next(Checkpoints(run, observer).good(), None)
         finished = (summary := run.summary()) is not None and summary.status == "finished"
@@ -197,9 +195,9 @@ class Session:
             observer.note(f"Changed {'; '.join(changes.values())}.")
             if "precision.init_scale" in changes and trainer.plan.scaled:
                 trainer.wrapper.loss_scale = self.recipe.precision.init_scale
-        if any(key.startswith(_SCORING_KEYS) for key in changes):
+        if any(Effect.SCORING in effects_of(key) for key in changes):
             world.on_leader(lambda: run.untouched_path.unlink(missing_ok=True))
-        world.on_leader(lambda: run.write_recipe(self.recipe, run.info()))
+        world.on_leader(lambda: write_recipe(run, self.recipe, run.info()))
         world.on_leader(lambda: keep_fingerprints(run, corpus))
         return run, trainer
 
@@ -207,8 +205,8 @@ class Session:
         sha256 = weights_sha256(trainer.weights())
         if not self.recipe.train.evaluate:
             return Outcome(status="finished", weights_sha256=sha256, test=None, val=None)
-        world, checkpoints = trainer.strategy.world, Checkpoints(run, self._observer)
-        weights, which = world.on_leader(lambda: checkpoints.weights(None, self.recipe))
+        world = trainer.strategy.world
+        weights, which = world.on_leader(lambda: weights_of(run, None, self.recipe, self._observer))
         hypotheses, scores = final_test(trainer, weights, self._observer)
         world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
         test, val = (scores, None) if run.final_split == "test" else (None, scores)

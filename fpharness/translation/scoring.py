@@ -8,7 +8,7 @@ from typing import cast
 from sacrebleu.metrics import BLEU, CHRF
 
 from fpharness.errors import InputError
-from fpharness.json_record import JsonRecord
+from fpharness.run.summary import Scores
 from fpharness.translation.settings import ScoreSettings
 
 # One reference for each hypothesis, or several such lists, as sacrebleu takes them.
@@ -21,19 +21,6 @@ LABELS = {
     "bleu_intl_lc": "BLEU (lowercased, intl tokenizer)",
     "bleu_moses_split": "BLEU (cased, Moses-tokenized, compounds split)",
 }
-
-
-class Scores(JsonRecord):
-    bleu: float
-    chrf: float
-    bleu_moses_lc: float | None = None  # these three only if score.metrics names them
-    bleu_intl_lc: float | None = None
-    bleu_moses_split: float | None = None
-    signatures: dict[str, str]  # of each metric that was computed
-
-    def of(self, metric: str) -> float:
-        """The score by one of the metrics that were computed."""
-        return getattr(self, metric)
 
 
 def moses_lowercase(lines: Sequence[str], language: str) -> list[str]:

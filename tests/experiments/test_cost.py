@@ -12,9 +12,9 @@ from runs import events, sets, summary
 from scipy import stats
 
 from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
-from fpharness.analysis.records import RunRecord
 from fpharness.analysis.speed_and_memory import cost_of, hardware_note, is_emulated
 from fpharness.experiments.compare.jobs import places_for
+from fpharness.experiments.records import record_of
 from fpharness.machine.load import LoadWatch, core_count
 from fpharness.numerics.formats import BFLOAT16
 from fpharness.numerics.modes import MODES, Roles
@@ -26,7 +26,7 @@ def timed(arm, seconds):
     for run, each in zip(runs, seconds, strict=True):
         lines = (event | {"seconds": each} if event["event"] == "step" else event for event in events(run.path))
         run.events_path.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return [RunRecord(run) for run in runs]
+    return [record_of(run) for run in runs]
 
 
 def test_a_slowed_run_widens_the_interval_or_if_it_was_seen_is_left_out(compared):
@@ -41,7 +41,7 @@ def test_a_slowed_run_widens_the_interval_or_if_it_was_seen_is_left_out(compared
 
 
 def test_a_mode_with_narrow_operands_is_emulated_even_on_half_units(compared, monkeypatch):
-    record = RunRecord(ComparisonFolder(compared).run("fp32", 1))
+    record = record_of(ComparisonFolder(compared).run("fp32", 1))
     assert not is_emulated(record)
     monkeypatch.setitem(MODES, "fp32", replace(MODES["fp32"], operands=Roles(BFLOAT16, BFLOAT16, BFLOAT16)))
     assert is_emulated(record)
@@ -57,7 +57,7 @@ def test_the_note_names_only_the_units_that_were_lacking(compared, has_bfloat16,
         (run.path / "summary.json").write_text(json.dumps(kept))
         recipe = run.path / "recipe.toml"
         recipe.write_text(recipe.read_text().replace('mode = "fp32"', f'mode = "{mode}"'))
-        records.append(RunRecord(run))
+        records.append(record_of(run))
     assert f"no matrix units for {lacking}, so" in hardware_note(records)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from fpharness.analysis import history
-from fpharness.analysis.records import RunRecord
 from fpharness.analysis.report.plots import extremes, skip_marks
+from fpharness.experiments.records import record_of
 from fpharness.run.events import Skip, Step
 from fpharness.run.folder import RunFolder
 
@@ -42,7 +42,7 @@ def test_a_records_memory_does_not_grow_with_the_log(trained, monkeypatch):
     for steps in (50, 500, 5000):  # the first warms the caches
         (trained / "events.jsonl").write_text((STEP.to_json() + "\n") * steps)
         tracemalloc.start()
-        record = RunRecord(RunFolder(trained))
+        record = record_of(RunFolder(trained))
         held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert record.history.ends[-1] == 5000 and held[2] - held[1] < 4500 * 4

@@ -11,10 +11,10 @@ from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.machine.world import World
 from fpharness.observer import SILENT
 from fpharness.recipe.files import changed, load_recipe
-from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.folder import RunFolder
 from fpharness.run.sentence_losses import FOLDER, SentenceLosses, kept_in
 from fpharness.training.feed import TrainingData
+from fpharness.training.stored.opening import recipe_of, weights_of
 from fpharness.training.stored.translator import load_engine
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
@@ -29,7 +29,7 @@ def test_the_nudge_moves_every_initial_weight_by_a_millionth(tiny, trained, fine
     for nudge in (None, 1e-6):
         trainer = Trainer(changed(recipe, {"train.nudge": nudge}), data, DataParallel(World(torch.device("cpu"))))
         if fine_tuning:
-            trainer.start_from(Checkpoints(RunFolder(trained), SILENT).weights("last", recipe)[0])
+            trainer.start_from(weights_of(RunFolder(trained), "last", recipe, SILENT)[0])
         found.append(torch.cat([weight.double().flatten() for weight in trainer.weights().values()]))
     shares = (found[1] / found[0] - 1)[found[0].abs() > 1e-20]
     assert shares.abs().min() > 0.9e-6 and shares.abs().max() < 1.1e-6 and abs(shares.mean()) < 1e-7
@@ -45,9 +45,9 @@ def test_kept_losses_are_those_of_each_sentence_alone_and_fp32_drops_the_layers(
     assert sum(losses.own_precision) / sum(losses.tokens) == pytest.approx(validation["nll"], abs=1e-5)
 
     run = RunFolder(Path("run"))
-    engine, _ = load_engine(run, run.recipe(), SILENT, checkpoint="last", precision="fp32")
+    engine, _ = load_engine(run, recipe_of(run), SILENT, checkpoint="last", precision="fp32")
     expected = []
-    for pair in load_corpus(run.recipe().data, SILENT).val:
+    for pair in load_corpus(recipe_of(run).data, SILENT).val:
         source, target = (torch.tensor([ids]) for ids in engine.tokenizer.encode(pair))
         expected.append(engine.model(source, target, torch.arange(target.shape[1] - 1))[0].item())
     assert losses.in_fp32 == pytest.approx(expected, rel=1e-5)

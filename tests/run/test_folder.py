@@ -8,6 +8,7 @@ from runs import contents, sets, summary
 from fpharness.models import layers
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import summarize_log
+from fpharness.training.stored.opening import overlap_with
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -30,7 +31,7 @@ def test_a_run_of_format_1_opens_whole_and_resumes(cli):
     cli("report", "run")
     cli("train", "--resume", "--out", "run")
     assert summary("run")["weights_sha256"] == stored["weights_sha256"]
-    assert RunFolder.open("run").overlap(Path("data/train.en").read_text().splitlines()[:3]) == 3
+    assert overlap_with(RunFolder.open("run"), Path("data/train.en").read_text().splitlines()[:3]) == 3
     cli("train", "--resume", "--out", "run", *sets(f"train.max_updates={stored['updates'] + 5}"))
     assert summary("run")["validation_loss"] == pytest.approx(stored["validation_loss"], rel=0.02)
 
@@ -76,5 +77,5 @@ def test_a_damaged_file_gets_one_message_and_is_left_alone(cli, trained, name, t
 
 def test_the_folder_alone_knows_its_training_sentences_in_any_case_and_spacing(trained, tiny):
     run, known = RunFolder.open(trained), (tiny.parent / "train.en").read_text().splitlines()
-    assert run.overlap([*known, known[0].lower().replace(".", " ."), "A new sentence.", ""]) == len(known) + 1
-    assert RunFolder.open(FIXTURE / "run").overlap(known) == 0
+    assert overlap_with(run, [*known, known[0].lower().replace(".", " ."), "A new sentence.", ""]) == len(known) + 1
+    assert overlap_with(RunFolder.open(FIXTURE / "run"), known) == 0

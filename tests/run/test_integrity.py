@@ -12,6 +12,8 @@ from runs import command, contents
 from fpharness.data.formats.files import MEMBER
 from fpharness.errors import InputError
 from fpharness.run.folder import RunFolder
+from fpharness.training.stored.creation import write_recipe
+from fpharness.training.stored.opening import recipe_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 WRITERS = {
@@ -88,7 +90,7 @@ def test_a_file_that_is_added_to_or_taken_from_a_pretrained_tokenizer_counts(tra
     run.pretrained_path.mkdir(parents=True)
     for name in ("config.json", "tokenizer.json"):
         (run.pretrained_path / name).write_text("{}")
-    run.write_recipe(old.recipe(), old.info())
+    write_recipe(run, recipe_of(old), old.info())
     (run.pretrained_path / ".DS_Store").touch()
     assert run.intact(run.pretrained_path) == run.pretrained_path
     change(run.pretrained_path / "tokenizer.json")

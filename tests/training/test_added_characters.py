@@ -13,6 +13,7 @@ from runs import interrupt_at, sets, summary
 from fpharness import Translator
 from fpharness.run.folder import RunFolder
 from fpharness.training import initial_weights
+from fpharness.training.stored.opening import recipe_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 
 # At the start, in the middle and at the end of a word, alone, in a row, and before a space and a full stop.
@@ -38,7 +39,7 @@ def tune(cli):
 
 def tokenizer_of(path):
     run = RunFolder.open(path)
-    return open_tokenizer(run, run.recipe())
+    return open_tokenizer(run, recipe_of(run))
 
 
 @pytest.mark.parametrize("family", ["flan", "marian", "m2m100", "nllb", "mbart50", "two vocabularies"])

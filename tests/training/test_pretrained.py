@@ -18,6 +18,7 @@ from fpharness.data import hub
 from fpharness.data.formats.text import clean
 from fpharness.recipe.files import load_recipe
 from fpharness.run.folder import RunFolder
+from fpharness.training.stored.opening import recipe_of
 
 SOURCES, TARGETS = map(list, zip(*PAIRS[:6], strict=True))
 PREFIX = "to German:"
@@ -109,7 +110,7 @@ def test_the_run_stands_alone_and_resumes_exactly(cli, tune, models, monkeypatch
     assert "source_prefix" in cli("train", "--resume", "--out", "moved", *sets("data.source_prefix=x"), status=2).err
 
     cli("train", "--init-from", "moved", "--out", "next", "--no-eval", *sets("train.max_updates=1"))
-    recipe = RunFolder.open("next").recipe()
+    recipe = recipe_of(RunFolder.open("next"))
     assert (recipe.optimizer.lr, recipe.data.source_prefix, recipe.model.dropout) == (1e-4, PREFIX, 0.1)
 
 

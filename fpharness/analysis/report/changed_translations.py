@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+from fpharness.analysis.pairing import CONTROL
 from fpharness.analysis.records import Groups, scored_pairs
-from fpharness.experiments.compare.arms import CONTROL
 
 _SENTENCES_SHOWN = 5
 
@@ -60,4 +60,4 @@ def changed_translations(groups: Groups) -> ChangedTranslations | None:
         for i in list(dict.fromkeys(turns))[:_SENTENCES_SHOWN]
     ]
     counts = {label: len(lines) for label, lines in ranked.items()}
-    return ChangedTranslations(baseline[0].recipe.seed, len(sources), counts, shown)
+    return ChangedTranslations(baseline[0].setup.seed, len(sources), counts, shown)

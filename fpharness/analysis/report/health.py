@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from fpharness.analysis.history import Peak
+from fpharness.analysis.pairing import CONTROL
 from fpharness.analysis.records import Groups, RunRecord
 from fpharness.errors import abridge
-from fpharness.experiments.compare.arms import CONTROL
 from fpharness.numerics.histogram import Rounding
 from fpharness.run.events import Skip
 
@@ -51,7 +51,7 @@ def _layers(records: Sequence[RunRecord], baseline: Sequence[RunRecord]) -> Iter
 def layers_of(groups: Groups) -> dict[str, list[Layer]]:
     """For the arms that compute in FP16, whose range is the one that binds; or for all, if none does."""
     baseline, arms = next(iter(groups.values())), {label: rs for label, rs in groups.items() if rs and label != CONTROL}
-    scaled = {label: records for label, records in arms.items() if records[0].recipe.precision.plan.scaled}
+    scaled = {label: records for label, records in arms.items() if records[0].setup.plan.scaled}
     tables = {label: list(_layers(records, baseline)) for label, records in (scaled or arms).items()}
     return {label: layers for label, layers in tables.items() if layers}
 

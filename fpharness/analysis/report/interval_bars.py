@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from matplotlib.ticker import MaxNLocator
 
 from fpharness.analysis.comparison_result import ComparisonResult, LossMetrics
+from fpharness.analysis.pairing import CONTROL
 from fpharness.analysis.wording import nats
-from fpharness.experiments.compare.arms import CONTROL
 
 _FARTHEST = 4  # in margins; an arm beyond gets an arrow, so that the rest stay legible
 

@@ -117,7 +117,7 @@ def skip_marks(records: Sequence[RunRecord]) -> np.ndarray:
 
 def _scale(axes: Axes, groups: Groups) -> None:
     for records, style in _each(groups):
-        if records[0].recipe.precision.plan.scaled or any(record.metrics.skipped for record in records):
+        if records[0].setup.plan.scaled or any(record.metrics.skipped for record in records):
             history = records[0].history
             (lows, low), (highs, high) = (
                 extremes(history.ends, history.lowest_scale, highest=False),

@@ -13,9 +13,9 @@ from fpharness.analysis.comparison_result import (
     Ratio,
     Spread,
 )
+from fpharness.analysis.pairing import CONTROL
 from fpharness.analysis.speed_and_memory import describe_ratio
 from fpharness.analysis.wording import nats
-from fpharness.experiments.compare.arms import CONTROL
 
 MISSING = "-"
 

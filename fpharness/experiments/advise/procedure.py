@@ -27,10 +27,10 @@ from fpharness.run.events import Step
 from fpharness.run.folder import RunFolder
 from fpharness.training.evaluation import ALL_FP32
 from fpharness.training.feed import TrainingData
-from fpharness.training.request import corpus_of
+from fpharness.training.stored.opening import corpus_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.stored.translator import build_engine
-from fpharness.training.stored.trust import check_model_size, require_consent
+from fpharness.training.stored.trust import trusted_recipe
 
 WIDE = "amp-bf16"  # what a narrow mode is, but for its products
 AIM = 0.5  # of the margin. The rest is left for the error of the prediction, and for the interval of a comparison.
@@ -150,9 +150,7 @@ def advise(
     trust_code: bool,
 ) -> Advice:
     """The cheapest plan of ``modes`` that is expected to stay within ``margin``. ``changes`` say where the data is."""
-    recipe, place = changed(run.recipe(), changes), choose_device(device)
-    require_consent(recipe, run, trust_code)
-    check_model_size(recipe, run)
+    recipe, place = trusted_recipe(run, changes, trust_code), choose_device(device)
     subject = _Subject(run, recipe, place, observer)
     work = subject.work()
     groups, count = affordable(work, len(modes), subject.length, subject.vocab_size, place)

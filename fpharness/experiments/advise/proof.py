@@ -10,6 +10,7 @@ from fpharness.errors import InputError
 from fpharness.experiments.compare.arms import CONTROL
 from fpharness.recipe.files import Keys
 from fpharness.run.folder import RunFolder
+from fpharness.training.stored.opening import recipe_of
 
 BASELINE = "fp32"
 
@@ -26,7 +27,7 @@ def check_plan_file(path: Path) -> None:
 
 def proving_command(run: RunFolder, plan: Path, margin: float, changes: Keys, trust_code: bool) -> str:
     """``changes`` say where the data is."""
-    recipe = run.recipe()
+    recipe = recipe_of(run)
     words = ["fpharness", "compare", str(run.recipe_path), "--precision", f"{BASELINE},{plan}"]
     words += ["--loss-margin", repr(margin)] * (margin != DEFAULT_LOSS_MARGIN)
     keys = {key: "none" if value is None else json.dumps(value, ensure_ascii=False) for key, value in changes.items()}

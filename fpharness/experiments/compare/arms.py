@@ -8,31 +8,14 @@ from pathlib import Path
 
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_plan import ComparisonPlan, check_name
-from fpharness.errors import InputError, abridge
+from fpharness.analysis.pairing import CONTROL
+from fpharness.errors import InputError
 from fpharness.numerics.modes import find_mode
-from fpharness.recipe.files import Keys, changed, keys_of, parse_keys, read_keys, to_toml
+from fpharness.recipe.files import Keys, changed, parse_keys, read_keys, to_toml
 from fpharness.recipe.schema import Recipe
-from fpharness.training.request import differences
 from fpharness.training.stored.trust import home_of
 
-CONTROL = "control"
 NUDGE = 1e-6
-
-# These change the initial weights, the batches or the dropout masks.
-_UNPAIRING = (
-    "model.",
-    "data.source_prefix",
-    "train.dropout_masks",
-    "train.batch_",
-    "train.accumulate",
-    "train.max_length",
-    "train.init_from",
-    "parallel.strategy",
-    "train.r_drop",
-    "train.subword_dropout",
-    "data.train_weights",
-)
-_NO_EFFECT = ("description", "expect.", "seed", "data.dir", "data.downloads", "validation.sentence_losses_every")
 
 
 @dataclass(frozen=True)
@@ -124,26 +107,3 @@ def with_arms(plan: ComparisonPlan, arms: Sequence[Arm]) -> ComparisonPlan:
     kept = {label: text for label, text in plan.arms.items() if label not in labels}
     texts = {arm.label: to_toml(arm.keys) for arm in arms if not arm.is_mode}
     return plan.model_copy(update={"modes": labels, "arms": kept | texts})
-
-
-def changes_from(baseline: Recipe, recipe: Recipe) -> Keys:
-    """The keys in which a recipe trains differently, with its values. None is a key that it leaves unset."""
-    keys = keys_of(recipe)
-    changes = {key: keys.get(key) for key in differences(baseline, recipe) if not key.startswith(_NO_EFFECT)}
-    if len({Path(each.model.arch).name for each in (baseline, recipe)}) == 1 and "model_class.py:" in recipe.model.arch:
-        changes.pop("model.arch", None)  # each run has its own copy
-    return changes
-
-
-def why_unpaired(baseline: Recipe, recipe: Recipe, same_training_pairs: bool) -> str | None:
-    """What gives an arm other initial weights, batches or dropout masks than the baseline, if anything does."""
-    causes = [key for key in changes_from(baseline, recipe) if key.startswith(_UNPAIRING) and key != "model.dropout"]
-    causes += [] if same_training_pairs else ["the training data"]
-    return f"it changes {abridge(causes)}" if causes else None
-
-
-def explain_unpaired(cause: str) -> str:
-    return (
-        f"It is not paired with the baseline, because {cause}. The interval holds, but it includes the noise of "
-        "different seeds, and is wider."
-    )

@@ -11,28 +11,30 @@ from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_plan import ComparisonPlan
 from fpharness.analysis.comparison_result import ComparisonResult
 from fpharness.analysis.metrics import Evidence, compare_groups
-from fpharness.analysis.records import RunRecord
+from fpharness.analysis.pairing import changes_from, explain_unpaired, why_unpaired
 from fpharness.analysis.report.page import render
 from fpharness.analysis.report.table import to_markdown
 from fpharness.data.settings import FILE_KEYS
 from fpharness.errors import InputError, RunError
-from fpharness.experiments.compare.arms import Arm, changes_from, choose_arms, explain_unpaired, why_unpaired, with_arms
-from fpharness.experiments.compare.consent import Consent, needs_trust
+from fpharness.experiments.compare.arms import Arm, choose_arms, with_arms
 from fpharness.experiments.compare.estimate import expected_cost
 from fpharness.experiments.compare.jobs import Job, Pool
 from fpharness.experiments.compare.one_batch import measure_arms
 from fpharness.experiments.compare.preparation import Prepared, as_it_will_run, prepare
+from fpharness.experiments.compare.provenance import provenance_of
 from fpharness.experiments.compare.rescoring import Rescorer
+from fpharness.experiments.records import comparison_recipe, record_of, setup_of
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine.devices import choose_device
 from fpharness.observer import Observer
-from fpharness.recipe.files import MASKS, changed, keys_of, to_toml
+from fpharness.recipe.files import MASKS, changed, differences, keys_of, to_toml
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.storage import write_file
 from fpharness.training.forecast import rough_time
-from fpharness.training.request import Request, differences, new_recipe, note_unused_keys
-from fpharness.training.stored.trust import check_model_size, home_of
+from fpharness.training.request import Request, new_recipe, note_unused_keys
+from fpharness.training.stored.opening import recipe_of
+from fpharness.training.stored.trust import Consent, check_model_size, home_of, needs_trust
 
 _PLACES = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))  # the corpus may move, and is checked by its hash
 _DIVERGED = 3  # the exit status
@@ -98,7 +100,7 @@ class Comparison:
         return any(map(needs_trust, self._recipes.values()))
 
     def _base_recipe(self, request: Request, earlier: ComparisonPlan | None) -> Recipe:
-        stored = self._folder.recipe(earlier) if earlier else None
+        stored = comparison_recipe(self._folder, earlier) if earlier else None
         if stored and request.recipe is None:
             recipe = changed(stored, request.changes)
         else:  # a retried batch keeps the arms on the same data
@@ -122,7 +124,7 @@ class Comparison:
         for arm in self._arms:
             consent.require_for_training(arm.applied_to(self.recipe), (arm.file and home_of(arm.file)) or home)
             for run in self._folder.runs_of(arm.label):
-                recipe, done = RunFolder.open(run.path).recipe(), run.summary_path.exists()
+                recipe, done = recipe_of(RunFolder.open(run.path)), run.summary_path.exists()
                 (consent.require_for_model if done else consent.require_for_training)(recipe, run)
 
     def run(self) -> ComparisonResult:
@@ -154,9 +156,9 @@ class Comparison:
         first, *others = (prepared[arm.label] for arm in arms)
         for arm, own in zip(arms[1:], others, strict=True):
             same_pairs = own.data.corpus.train.sha256 == first.data.corpus.train.sha256
-            if cause := why_unpaired(first.recipe, own.recipe, same_pairs):
+            if cause := why_unpaired(setup_of(first.recipe), setup_of(own.recipe), same_pairs):
                 self._observer.note(f"{arm.label}: {explain_unpaired(cause)}")
-            elif not changes_from(first.recipe, own.recipe):
+            elif not changes_from(setup_of(first.recipe), setup_of(own.recipe)):
                 self._observer.note(f"{arm.label} has the baseline's settings, so it will only repeat its runs.")
 
     @staticmethod
@@ -203,7 +205,7 @@ class Comparison:
     def _conclude(self, jobs: Sequence[Job], prepared: dict[str, Prepared]) -> ComparisonResult:
         if not jobs:
             raise RunError(f"No run finished. Their logs are in {self.folder}.")
-        groups = {label: [RunRecord(job.run) for job in jobs if job.label == label] for label in self.plan.modes}
+        groups = {label: [record_of(job.run) for job in jobs if job.label == label] for label in self.plan.modes}
         rescorer = Rescorer(groups, self._folder, self._observer)
         rescorer.rescore({label: own.data for label, own in prepared.items()}, self._device)
         evidence = Evidence(
@@ -219,5 +221,5 @@ class Comparison:
         comparison = compare_groups(evidence)
         comparison.write(self._folder.result_path)
         write_file(self._folder.table_path, to_markdown(comparison))
-        write_file(self._folder.report_path, render(comparison, evidence))
+        write_file(self._folder.report_path, render(comparison, evidence, provenance_of(evidence)))
         return comparison

@@ -19,9 +19,10 @@ from fpharness.observer import Observer
 from fpharness.precision.diagnostics.overflow import overflows_named
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints, Tensors, fitting
+from fpharness.run.checkpoints import Tensors, fitting
 from fpharness.training.evaluation import ALL_FP32
 from fpharness.training.feed import TrainingData
+from fpharness.training.stored.opening import recipe_of, weights_of
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
 
@@ -100,7 +101,9 @@ def measure_arms(
     baseline, measured = [record for record in next(iter(groups.values())) if record.scores][:1], {}
     for label, own in prepared.items() if baseline else ():
         sources = [
-            record for record in (*baseline, *groups[label]) if _shape_of(record.recipe) == _shape_of(own.recipe)
+            record
+            for record in (*baseline, *groups[label])
+            if _shape_of(recipe_of(record.run)) == _shape_of(own.recipe)
         ]
         if not (groups[label] and sources):
             continue
@@ -111,7 +114,7 @@ def measure_arms(
             fitting(sources[0].run.path),
             overflows_named(f"{label}, on one batch at the weights of {sources[0].run.path.name}"),
         ):
-            weights, _ = Checkpoints(sources[0].run, observer).weights("last", own.recipe)
+            weights, _ = weights_of(sources[0].run, "last", own.recipe, observer)
             if metrics := against_fp32(own.recipe, own.data, device, weights, groups[label][0].metrics.loss_scale or 1):
                 measured[label] = metrics
     return measured

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_plan import ComparisonPlan
+from fpharness.analysis.pairing import changes_from
 from fpharness.data.checks.missing_characters import count_missing
 from fpharness.data.corpus import Corpus, load_corpus
 from fpharness.data.tokenizers.base import BaseTokenizer
 from fpharness.errors import InputError
-from fpharness.experiments.compare.arms import Arm, changes_from
+from fpharness.experiments.compare.arms import Arm
+from fpharness.experiments.records import setup_of
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.planning import plan_for
 from fpharness.recipe.files import Keys, changed
@@ -19,7 +21,7 @@ from fpharness.run.folder import RunFolder
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.initial_weights import starting_tokenizer
 from fpharness.training.pretrained.loading import model_for
-from fpharness.training.request import corpus_of
+from fpharness.training.stored.opening import corpus_of, recipe_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 
 _ORIGIN = ("train.init_from", "model.pretrained", "model.revision")
@@ -42,7 +44,7 @@ def as_it_will_run(arm: Arm, base: Recipe) -> Recipe:
     if not recipe.train.init_from or not any(key.startswith(("model.", "train.init_from")) for key in arm.keys):
         return recipe
     with arm.blamed():
-        theirs = RunFolder.open(recipe.train.init_from).recipe()
+        theirs = recipe_of(RunFolder.open(recipe.train.init_from))
         if fixed := [key for key in arm.keys if key.startswith("model.") and key != "model.dropout"]:
             raise InputError(f"train.init_from keeps that run's model, so the arm cannot set {fixed[0]}.")
     model = theirs.model.model_copy(update={"dropout": recipe.model.dropout})
@@ -50,7 +52,7 @@ def as_it_will_run(arm: Arm, base: Recipe) -> Recipe:
 
 
 def _refuse(what: str, baseline: Recipe, recipe: Recipe, prefixes: tuple[str, ...], remedy: str = "") -> InputError:
-    keys = ", ".join(key for key in changes_from(baseline, recipe) if key.startswith(prefixes))
+    keys = ", ".join(key for key in changes_from(setup_of(baseline), setup_of(recipe)) if key.startswith(prefixes))
     return InputError(
         f"It has another {what} than the baseline (it changes {keys}), so their losses cannot be compared. "
         f"Give all arms the same one, with --set{remedy}."
@@ -58,7 +60,7 @@ def _refuse(what: str, baseline: Recipe, recipe: Recipe, prefixes: tuple[str, ..
 
 
 def _data_beside(baseline: Recipe, theirs: TrainingData, recipe: Recipe) -> TrainingData:
-    changes = changes_from(baseline, recipe)
+    changes = changes_from(setup_of(baseline), setup_of(recipe))
     if not any(key.startswith(("data.", "tokenizer.", "train.", *_ORIGIN)) and key != "train.nudge" for key in changes):
         return theirs
     if any(key.startswith("tokenizer.") for key in changes):  # refused before one is learnt

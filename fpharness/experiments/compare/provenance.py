@@ -4,29 +4,19 @@ import json
 import math
 import shlex
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from fpharness.analysis import limits
 from fpharness.analysis.comparison_plan import ComparisonPlan
 from fpharness.analysis.metrics import Evidence
+from fpharness.analysis.report.page import Provenance
 from fpharness.errors import InputError
 from fpharness.experiments.compare.arms import CONTROL
-from fpharness.recipe.files import changed, keys_of, load_recipe, shipped_names, to_toml
+from fpharness.experiments.records import comparison_recipe
+from fpharness.recipe.files import changed, differences, keys_of, load_recipe, shipped_names, to_toml
 from fpharness.recipe.schema import Recipe
 from fpharness.run.hardware import Hardware
-from fpharness.training.request import differences
-
-
-@dataclass(frozen=True)
-class Provenance:
-    commands: list[str]
-    files: dict[str, str]  # the arms' TOML, by the name that the command gives it
-    recipe_name: str
-    settings: str  # the whole recipe, as TOML
-    hashes: dict[str, str]  # of each split's pairs
-    versions: list[str]  # more than one if the runs differ, as with the hardware
-    hardware: list[str]
+from fpharness.training.stored.opening import recipe_of
 
 
 def _literal(value: Any) -> str:
@@ -73,11 +63,11 @@ def provenance_of(evidence: Evidence) -> Provenance:
     records = [record for records in evidence.groups.values() for record in records]
     summaries = [record.summary for record in records if record.summary]
     if evidence.folder and (plan := evidence.folder.plan()):
-        name, recipe = plan.name, evidence.folder.recipe(plan)
+        name, recipe = plan.name, comparison_recipe(evidence.folder, plan)
         commands = [_command(plan, recipe, evidence)]
         files = {f"{label}.toml": plan.arms[label] for label in plan.modes if label in plan.arms and label != CONTROL}
     else:
-        name, recipe, files = "recipe", records[0].recipe, {}
+        name, recipe, files = "recipe", recipe_of(records[0].run), {}
         commands = [shlex.join(["fpharness", "train", str(record.run.recipe_path)]) for record in records]
     versions = (", ".join(f"{name} {number}" for name, number in summary.versions) for summary in summaries)
     return Provenance(

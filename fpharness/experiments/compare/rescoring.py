@@ -17,6 +17,7 @@ from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.sentence_losses import SentenceLosses
 from fpharness.training.evaluation import sentence_losses
 from fpharness.training.feed import TrainingData
+from fpharness.training.stored.opening import recipe_of
 
 
 def _checkpoints_of(record: RunRecord) -> dict[int, Path]:
@@ -65,6 +66,6 @@ class Rescorer:
         if snapshot is None:
             self._checkpoints[record].pop(update, None)
             return False
-        losses = sentence_losses(record.recipe, data, snapshot.tensors["weights"], World(device))
+        losses = sentence_losses(recipe_of(record.run), data, snapshot.tensors["weights"], World(device))
         losses.keep(self._folder.rescored_path(record.run), update)
         return True

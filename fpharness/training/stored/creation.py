@@ -1,14 +1,17 @@
 """Making a run folder, with all that later commands need from it but the corpus."""
 
+from pathlib import Path
+
 from fpharness.data.checks.fingerprints import write_fingerprints
 from fpharness.data.corpus import Corpus
 from fpharness.data.tokenizers.base import BaseTokenizer
 from fpharness.observer import SILENT
-from fpharness.recipe.files import changed
+from fpharness.recipe.files import changed, keys_of, to_toml
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Progress, Snapshot
 from fpharness.run.folder import RunFolder
 from fpharness.run.info import RunOrigin
+from fpharness.storage import write_file
 from fpharness.training.pretrained.initial_model import InitialModel
 from fpharness.training.stored.tokenizers import keep_tokenizer
 
@@ -18,6 +21,16 @@ def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
     if not run.fingerprints_path.exists():
         used = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
         write_fingerprints(run.fingerprints_path, (source for source, _ in used))
+
+
+def write_recipe(run: RunFolder, recipe: Recipe, origin: RunOrigin) -> None:
+    keys = keys_of(recipe)
+    file, _, name = recipe.model.arch.rpartition(":")
+    if file.endswith(".py"):  # a copy keeps the folder whole wherever it goes
+        write_file(run.model_path, Path(file).read_bytes())
+        keys["model.arch"] = f"{run.model_path.name}:{name}"
+    write_file(run.recipe_path, to_toml(keys))
+    run.write_info(origin, to_toml(keys))
 
 
 def create_run(
@@ -39,6 +52,6 @@ def create_run(
             copy = RunFolder(run.initial_path)
             copy.path.mkdir()
             keep_tokenizer(copy, initial.tokenizer, recipe)
-            copy.write_recipe(changed(recipe, {"train.init_from": None}), origin)
+            write_recipe(copy, changed(recipe, {"train.init_from": None}), origin)
             Checkpoints(copy, SILENT).save(Snapshot(Progress(), {}, {"weights": initial.weights}))
-        run.write_recipe(recipe, origin)
+        write_recipe(run, recipe, origin)

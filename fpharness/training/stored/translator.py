@@ -14,9 +14,10 @@ from fpharness.numerics.modes import find_mode
 from fpharness.observer import Observer
 from fpharness.recipe.files import LAYER, Keys, changed, keys_of, override, validate
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints, Tensors
+from fpharness.run.checkpoints import Tensors
 from fpharness.run.folder import RunFolder
 from fpharness.training.pretrained.loading import model_for
+from fpharness.training.stored.opening import recipe_of, weights_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.stored.trust import require_consent
 from fpharness.translation.engine import Engine
@@ -77,7 +78,7 @@ def load_engine(
     keys = {key: value for key, value in keys_of(recipe).items() if key == "precision.mode" or key.startswith(LAYER)}
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})
     recipe = recipe.model_copy(update={"precision": validate(keys).precision})
-    weights, which = Checkpoints(run, observer).weights(checkpoint, recipe)
+    weights, which = weights_of(run, checkpoint, recipe, observer)
     tokenizer = open_tokenizer(run, recipe)
     engine = build_engine(recipe, tokenizer, weights, place)
     if not ensemble:
@@ -85,7 +86,7 @@ def load_engine(
     options: Keys = {"checkpoint": checkpoint, "precision": precision, "layers": layers, "device": device}
     others = []
     for folder in map(RunFolder.open, ensemble):
-        others.append(load_engine(folder, folder.recipe(), observer, **options, trust_code=trust_code)[0])
+        others.append(load_engine(folder, recipe_of(folder), observer, **options, trust_code=trust_code)[0])
         _require_same_tokenizer(run, tokenizer, folder, others[-1].tokenizer)
     engine.join(others)
     return engine, f"an ensemble of {1 + len(others)} runs"
@@ -137,7 +138,7 @@ class Translator:
         folder = RunFolder.open(run)
         engine, _ = load_engine(
             folder,
-            folder.recipe(),
+            recipe_of(folder),
             _Logged(),
             checkpoint=checkpoint,
             precision=precision,

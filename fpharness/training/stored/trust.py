@@ -1,14 +1,16 @@
 """What the recipe in a run folder may ask for. The folder may be someone else's, and then so is the recipe."""
 
 import os
+from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
 
 from fpharness.errors import InputError
-from fpharness.recipe.files import changed
+from fpharness.recipe.files import Keys, changed
 from fpharness.recipe.limits import MODEL_SIZES, check_limits
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder, is_inside
+from fpharness.training.stored.opening import last_used_recipe, recipe_of
 
 
 def home_of(file: Path) -> RunFolder | None:
@@ -52,13 +54,21 @@ def check_model_size(recipe: Recipe, run: RunFolder) -> None:
         check_limits(recipe, MODEL_SIZES)
 
 
+def trusted_recipe(run: RunFolder, changes: Keys, trust_code: bool) -> Recipe:
+    """The run's recipe with ``changes``, if its model may be built."""
+    recipe = changed(recipe_of(run), changes)
+    require_consent(recipe, run, trust_code)
+    check_model_size(recipe, run)
+    return recipe
+
+
 def kept_inside(recipe: Recipe, run: RunFolder, key: str, trusted: bool) -> Recipe:
     """``recipe``, with the run's own copy in place of the path at ``train.init_from`` or ``tokenizer.model``."""
     named = attrgetter(key)(recipe)
     if named is None:
         return recipe
     copy = run.initial_path if key == "train.init_from" else run.tokenizer_path
-    if run.info_path.exists() and copy.exists() and named == attrgetter(key)(run.last_used_recipe()):
+    if run.info_path.exists() and copy.exists() and named == attrgetter(key)(last_used_recipe(run)):
         return changed(recipe, {key: str(run.intact(copy).absolute())})
     if not (trusted or is_inside(Path(named), run.path)):
         raise InputError(
@@ -66,3 +76,47 @@ def kept_inside(recipe: Recipe, run: RunFolder, key: str, trusted: bool) -> Reci
             "To let it be read, add --trust-code."
         )
     return recipe
+
+
+def _code_of(arch: str) -> tuple[bytes | str, str]:
+    """A file counts by its content, since each run holds a copy."""
+    home, _, name = arch.rpartition(":")
+    return Path(home).read_bytes() if home.endswith(".py") and Path(home).is_file() else home, name
+
+
+def file_read_by(recipe: Recipe) -> str | None:
+    """What a new run reads besides its corpus."""
+    return recipe.train.init_from or recipe.tokenizer.model
+
+
+def needs_trust(recipe: Recipe) -> bool:
+    return recipe.model.is_users_class or file_read_by(recipe) is not None
+
+
+class Consent:
+    """What a comparison may run, and read outside its folder: what the user has just named, or all if trusted."""
+
+    def __init__(self, trust_code: bool, folder: Path, named: Iterable[Keys]) -> None:
+        self._trust_code, self._folder = trust_code, folder
+        self._code, self._files = set(), set()
+        for keys in named:
+            self._code |= {_code_of(arch)} if ":" in (arch := str(keys.get("model.arch"))) else set()
+            self._files |= {keys.get("train.init_from"), keys.get("tokenizer.model")}
+
+    def require_for_model(self, recipe: Recipe, home: RunFolder) -> None:
+        named = bool(self._code) and _code_of(recipe.model.arch) in self._code
+        require_consent(recipe, home, self._trust_code or named)
+
+    def require_for_training(self, recipe: Recipe, home: RunFolder) -> None:
+        """This also covers the run that it starts from."""
+        self.require_for_model(recipe, home)
+        file = file_read_by(recipe)
+        if file and not (self._trust_code or file in self._files or is_inside(Path(file), self._folder)):
+            raise InputError(
+                f"A recipe in {home.path} names {file}, which is outside the comparison's folder. "
+                "To let it be read, add --trust-code."
+            )
+        if recipe.train.init_from:
+            origin = RunFolder.open(recipe.train.init_from)
+            self.require_for_model(recipe_of(origin), origin)
+            check_model_size(recipe_of(origin), origin)

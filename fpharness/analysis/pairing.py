@@ -1,0 +1,40 @@
+"""How a run was set up, as far as an analysis needs to know, and whether two runs are paired."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fpharness.errors import abridge
+from fpharness.numerics.plans import Plan
+
+CONTROL = "control"
+
+
+@dataclass(frozen=True)
+class Setup:
+    seed: int
+    plan: Plan
+    settings: Mapping[str, Any]  # all that can change a result, but the seed
+    unpairing: Collection[str]  # the keys of those that change the initial weights, the batches or the dropout masks
+    static_scale: bool = False
+    is_control: bool = False  # its initial weights were nudged
+    synthetic: bool = False
+
+
+def changes_from(baseline: Setup, setup: Setup) -> dict[str, Any]:
+    """The keys in which it trains differently, with its values. None is a key that it leaves unset."""
+    before, after = baseline.settings, setup.settings
+    return {key: after.get(key) for key in {**before, **after} if before.get(key) != after.get(key)}
+
+
+def why_unpaired(baseline: Setup, setup: Setup, same_training_data: bool) -> str | None:
+    causes = [key for key in changes_from(baseline, setup) if key in baseline.unpairing or key in setup.unpairing]
+    causes += [] if same_training_data else ["the training data"]
+    return f"it changes {abridge(causes)}" if causes else None
+
+
+def explain_unpaired(cause: str) -> str:
+    return (
+        f"It is not paired with the baseline, because {cause}. The interval holds, but it includes the noise of "
+        "different seeds, and is wider."
+    )

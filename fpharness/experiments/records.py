@@ -1,0 +1,44 @@
+"""Telling the analysis what it needs of our trainer's runs, whose recipes it cannot read."""
+
+from functools import partial
+from pathlib import Path
+
+from fpharness.analysis.comparison_folder import ComparisonFolder
+from fpharness.analysis.comparison_plan import ComparisonPlan
+from fpharness.analysis.pairing import Setup
+from fpharness.analysis.records import RunRecord, Scoring
+from fpharness.recipe.files import as_stored, effects_of, keys_of, read_keys, validate
+from fpharness.recipe.schema import Recipe
+from fpharness.run.folder import RunFolder
+from fpharness.settings import Effect
+from fpharness.training.stored.opening import doubts_about_score, recipe_of
+from fpharness.training.stored.tokenizers import tokenizer_hashes
+
+
+def setup_of(recipe: Recipe) -> Setup:
+    settings = {key: value for key, value in keys_of(recipe).items() if Effect.NONE not in effects_of(key)}
+    if "model_class.py:" in recipe.model.arch:  # each run has its own copy
+        settings["model.arch"] = Path(recipe.model.arch).name
+    return Setup(
+        seed=recipe.seed,
+        plan=recipe.precision.plan,
+        settings=settings,
+        unpairing={key for key in settings if Effect.PAIRING in effects_of(key)},
+        static_scale=recipe.precision.policy == "static",
+        is_control=bool(recipe.train.nudge),
+        synthetic=recipe.data.synthetic,
+    )
+
+
+def record_of(run: RunFolder) -> RunRecord:
+    recipe = recipe_of(run)
+
+    def tokenization() -> object:
+        return tokenizer_hashes(run), recipe.tokenizer.lowercase, recipe.tokenizer.target_language
+
+    scoring = Scoring(recipe.score.tokenize, tokenization, partial(doubts_about_score, run))
+    return RunRecord(run, setup_of(recipe), scoring)
+
+
+def comparison_recipe(folder: ComparisonFolder, plan: ComparisonPlan) -> Recipe:
+    return validate(as_stored(read_keys(folder.recipe_path(plan.name))))

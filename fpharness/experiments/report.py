@@ -1,0 +1,68 @@
+"""``report``: the page for runs or comparisons that are already there."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fpharness.analysis import limits
+from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
+from fpharness.analysis.comparison_plan import ComparisonPlan
+from fpharness.analysis.comparison_result import BatchMetrics, ComparisonResult
+from fpharness.analysis.metrics import Evidence, compare_groups
+from fpharness.analysis.records import Groups, group_runs
+from fpharness.analysis.report.page import render
+from fpharness.errors import InputError
+from fpharness.experiments.compare.provenance import provenance_of
+from fpharness.experiments.records import record_of
+from fpharness.run.folder import RunFolder
+
+
+def _measured_earlier(folder: ComparisonFolder) -> dict[str, BatchMetrics]:
+    with suppress(OSError, InputError):
+        arms = ComparisonResult.read(folder.result_path).modes
+        return {label: BatchMetrics(**f.model_dump(include={*BatchMetrics.model_fields})) for label, f in arms.items()}
+    return {}
+
+
+def _sharing_of(runs: Sequence[Path]) -> Sharing:
+    """What their comparisons noted, for runs that are named one by one."""
+    noted = [(path.name, ComparisonFolder(path.parent).sharing()) for path in runs]
+    return Sharing(
+        side_by_side=[name for name, sharing in noted if name in sharing.side_by_side],
+        other_work={name: sharing.other_work[name] for name, sharing in noted if name in sharing.other_work},
+    )
+
+
+def _groups_of(folder: ComparisonFolder, plan: ComparisonPlan) -> Groups:
+    groups = {label: [record_of(RunFolder.open(run.path)) for run in folder.runs_of(label)] for label in plan.modes}
+    if not any(groups.values()):
+        raise InputError(f"{folder.path} has no run yet. To go on: fpharness compare --out {folder.quoted}")
+    return groups
+
+
+def report_on(paths: Sequence[Path], margin: float | None, loss_margin: float | None = None) -> str:
+    """The page for run folders, or for the folders of comparisons. The first run is of the baseline."""
+    comparisons = {path: (folder, plan) for path in paths if (plan := (folder := ComparisonFolder(path)).plan())}
+    plans = [plan for _, plan in comparisons.values()]
+    if margin is None:
+        margin = plans[0].margin if plans else limits.DEFAULT_MARGIN
+    if loss_margin is None:
+        loss_margin = plans[0].loss_margin if plans else limits.DEFAULT_LOSS_MARGIN
+    margins = limits.check_margin(margin), limits.check_loss_margin(loss_margin)
+
+    if len(paths) == 1 and comparisons:
+        folder, plan = comparisons[paths[0]]
+        groups = _groups_of(folder, plan)
+        evidence = Evidence(groups, *margins, folder.sharing(), folder, measured=_measured_earlier(folder))
+    else:
+        runs: dict[Path, Path] = {}
+        for path in paths:
+            found = [path]
+            if path in comparisons:
+                folder, plan = comparisons[path]
+                found = [run.path for label in plan.modes for run in folder.runs_of(label)] or found
+            runs |= {each.resolve(): each for each in found}
+        evidence = Evidence(
+            group_runs([record_of(RunFolder.open(path)) for path in runs.values()]), *margins, _sharing_of([*runs])
+        )
+    return render(compare_groups(evidence), evidence, provenance_of(evidence))

@@ -1,0 +1,99 @@
+"""The one way to open a trained run: its recipe, its corpus and its weights. ``tokenizers.py`` has its tokenizer."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from textwrap import shorten
+
+from fpharness.data.checks.fingerprints import count_known
+from fpharness.data.corpus import EARLIER_RELEASES, Corpus, load_corpus
+from fpharness.data.settings import DataSettings
+from fpharness.errors import InputError
+from fpharness.observer import Observer
+from fpharness.recipe.files import as_stored, parse_keys, read_keys, validate
+from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Checkpoints, Tensors
+from fpharness.run.folder import RunFolder
+from fpharness.translation.score_warnings import score_warnings
+
+
+def recipe_of(run: RunFolder) -> Recipe:
+    return validate(as_stored(read_keys(run.recipe_path)))
+
+
+def last_used_recipe(run: RunFolder) -> Recipe:
+    """The recipe as training last took it up, whatever has been done to ``recipe.toml`` since."""
+    return validate(as_stored(parse_keys(run.info().recipe, run.path)))
+
+
+def corpus_of(run: RunFolder, settings: DataSettings, observer: Observer) -> Corpus:
+    """The pairs that a run began with, even if the release that began it misread their files."""
+    try:
+        corpus = load_corpus(settings, observer)
+        _check_same_corpus(run, corpus.hashes())
+        return corpus
+    except InputError as refusal:
+        for release in EARLIER_RELEASES:
+            with suppress(InputError):
+                corpus = load_corpus(settings, observer, release)
+                _check_same_corpus(run, corpus.hashes())
+                break
+        else:
+            raise refusal from None
+    source, target = (shorten(side, 60, placeholder="...") for side in next(iter(corpus.train)))
+    observer.note(
+        f"Warning: {run.path} began under an earlier release, which read its files differently and may have misread "
+        f"them. It keeps the pairs that it began with; the first is {source!r} and {target!r}. "
+        "`fpharness check` shows what a new run would read."
+    )
+    return corpus
+
+
+def _check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
+    stored = run.info().corpus
+    for split in stored | found:
+        if stored.get(split) != found.get(split):
+            raise InputError(
+                f"The {split} data has changed since {run.path} began: its pairs had the SHA-256 "
+                f"{stored.get(split, 'none')[:12]}, and now have {found.get(split, 'none')[:12]}. Name the original "
+                f"files, or train on the new ones with --init-from {run.quoted}."
+            )
+
+
+def weights_of(run: RunFolder, choice: str | None, recipe: Recipe, observer: Observer) -> tuple[Tensors, str]:
+    """The ``best`` or the ``last`` weights, or by default the recipe's, and words that say which they are."""
+    checkpoints = Checkpoints(run, observer)
+    last = next(checkpoints.good("weights"), None)
+    if last is None:
+        raise InputError(f"{run.path} has no whole checkpoint yet. To make one: {run.resume_command()}")
+    progress, average = last.progress, recipe.validation.average
+    choice = choice or (None if recipe.train.evaluate else "last")  # an earlier best knows nothing of later updates
+    if choice is None and recipe.validation.use_last and not checkpoints.failure.exists():
+        choice = "last"
+    attempts = [progress.best] if progress.best and choice != "last" else []
+    if choice is None and average > 1:
+        attempts = progress.validated[-average:]
+    total: Tensors = {}
+    updates = []
+    for attempt in attempts:
+        snapshot = last if attempt == progress.attempt else checkpoints.load(checkpoints.path_of(attempt), "weights")
+        if snapshot is not None:
+            updates.append(snapshot.progress.update)
+            for name, value in snapshot.tensors["weights"].items():
+                total[name] = total[name] + value if name in total and value.is_floating_point() else value
+    if not updates:
+        return last.tensors["weights"], f"the last weights (update {progress.update})"
+    if len(attempts) == 1:
+        return total, f"the best weights on validation (update {updates[0]})"
+    mean = {name: value / len(updates) if value.is_floating_point() else value for name, value in total.items()}
+    return mean, f"the average of {len(updates)} checkpoints (updates {updates[0]} to {updates[-1]})"
+
+
+def overlap_with(run: RunFolder, sources: Sequence[str]) -> int:
+    """How many of ``sources`` the run was trained on; 0 if its folder does not tell."""
+    return count_known(run.intact(run.fingerprints_path), sources)
+
+
+def doubts_about_score(run: RunFolder) -> list[str]:
+    """Why the score of the final test cannot be trusted."""
+    sources, references, hypotheses = (run.read_text(run.final_split, kind) for kind in ("src", "ref", "hyp"))
+    return score_warnings(hypotheses, references, recipe_of(run).score, overlap_with(run, sources))
