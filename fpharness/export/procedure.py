@@ -34,7 +34,7 @@ class ExportResult(JsonRecord):
 def export_run(
     run: RunFolder, format_name: str, output: Path, precision: str, checkpoint: str | None, observer: Observer
 ) -> ExportResult:
-    recipe = changed(recipe_of(run), {"search.split_sentences": None})
+    recipe = changed(recipe_of(run), {"search.split_sentences": False})
     chosen = choose_format(format_name, precision, recipe.model)
     _refuse_if_taken(output)
     # A checkpoint holds the master weights, so FP32 has them exactly, whatever the run was trained in.

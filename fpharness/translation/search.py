@@ -23,7 +23,9 @@ def length_limits(source: Tensor, settings: SearchSettings, vocabulary: Vocabula
     limits = torch.full((len(source),), settings.max_length, device=source.device)
     if not settings.max_length_ratio:
         return limits
-    return limits.minimum(((source != vocabulary.pad).sum(1) * settings.max_length_ratio).long() + settings.spare)
+    return limits.minimum(
+        ((source != vocabulary.pad).sum(1) * settings.max_length_ratio).long() + settings.spare_tokens
+    )
 
 
 def _continuations(

@@ -16,14 +16,9 @@ class SearchSettings(Settings):
     max_length: Count = 300
     max_length_ratio: NotNegative = 2.0  # 0 leaves only the fixed limit
     max_source_length: Count = 250
-    split_sentences: bool | None = None  # unset, these three stay out of recipe.toml, which release 0.1 can then read
+    split_sentences: bool = False
     source_language: str | None = None
-    spare_tokens: Count | None = None
-
-    @property
-    def spare(self) -> int:
-        """The tokens that an output may have beyond the ratio, which short sources need."""
-        return self.spare_tokens or 10
+    spare_tokens: Count = 10  # that an output may have beyond the ratio, which short sources need
 
 
 @dataclass(frozen=True)
