@@ -97,7 +97,7 @@ def _counts(report: "CorpusReport") -> Iterator[list[str]]:
 def recipes(recipe: str | None, everything: bool) -> None:
     """List the shipped recipes, or print one as TOML to copy and edit."""
     from fpharness.data.formats.files import lines_of
-    from fpharness.experiments.reproduce import catalogue
+    from fpharness.recipe.catalogue import catalogue
     from fpharness.recipe.files import FIELDS, find_recipe, keys_of, load_recipe, to_toml
     from fpharness.translation.scoring import LABELS
 

@@ -1,13 +1,10 @@
 """Holding a recipe's result against the range that the recipe expects."""
 
-from dataclasses import dataclass
-
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
-from fpharness.recipe.files import SHIPPED, Keys, keys_of, load_recipe, shipped_names
-from fpharness.recipe.schema import Expectation, Recipe
+from fpharness.recipe.files import Keys, keys_of, load_recipe
+from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder
-from fpharness.run.summary import Summary
 from fpharness.training.stored.opening import recipe_of
 
 
@@ -24,14 +21,6 @@ class Reproduction(JsonRecord):
     published_by: str | None
     passed: bool
     overrides: Keys
-
-
-@dataclass(frozen=True)
-class CatalogueEntry:
-    name: str
-    description: str
-    expect: Expectation
-    summaries: list[Summary]  # of our own runs, one for each seed
 
 
 def check_reproducible(name: str, recipe: Recipe) -> None:
@@ -70,13 +59,3 @@ def judge(name: str, run: RunFolder) -> Reproduction:
     )
     result.write(run.path / "reproduction.json")
     return result
-
-
-def catalogue() -> list[CatalogueEntry]:
-    """The shipped recipes. A score of ours comes from the summary of a finished run, kept beside the recipe."""
-    entries = []
-    for name in shipped_names():
-        recipe = load_recipe(name, {})
-        kept = [*SHIPPED.glob(f"{name}.summary.json"), *sorted(SHIPPED.glob(f"{name}.seed*.summary.json"))]
-        entries.append(CatalogueEntry(name, recipe.description, recipe.expect, [Summary.read(path) for path in kept]))
-    return entries

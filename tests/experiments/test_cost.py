@@ -44,7 +44,7 @@ def test_a_mode_with_narrow_operands_is_emulated_even_on_half_units(compared, mo
     record = record_of(ComparisonFolder(compared).run("fp32", 1))
     assert not is_emulated(record)
     monkeypatch.setitem(MODES, "fp32", replace(MODES["fp32"], operands=Roles(BFLOAT16, BFLOAT16, BFLOAT16)))
-    assert is_emulated(record)
+    assert is_emulated(record_of(record.run))
 
 
 @pytest.mark.parametrize(("has_bfloat16", "lacking"), [(True, "float16"), (False, "bfloat16 or float16")])

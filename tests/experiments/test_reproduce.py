@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from runs import sets, summary
 
-from fpharness.experiments.reproduce import catalogue
+from fpharness.recipe.catalogue import catalogue
 
 
 def test_the_demo_learns_its_grammar_in_fp16_through_real_skips(cli):

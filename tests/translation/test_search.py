@@ -118,9 +118,9 @@ def test_the_special_ids_are_the_vocabularys_own():
     assert [[23 - token for token in ids] for ids in found] == expected
 
 
-@pytest.mark.parametrize(("spare", "limits"), [(None, [13, 12]), (50, [53, 52])])
+@pytest.mark.parametrize(("spare", "limits"), [({}, [13, 12]), ({"spare_tokens": 50}, [53, 52])])
 def test_an_output_may_outgrow_its_source_by_the_spare_tokens(spare, limits):
-    settings = SearchSettings(max_length_ratio=1, spare_tokens=spare)
+    settings = SearchSettings(max_length_ratio=1, **spare)
     assert length_limits(torch.tensor([[2, 5, 3], [2, 3, 0]]), settings, Vocabulary(9)).tolist() == limits
 
 
