@@ -18,7 +18,7 @@ from fpharness.analysis.statistics import (
 )
 from fpharness.analysis.wording import describe_interval, nats, what_would_settle
 from fpharness.errors import InputError, abridge
-from fpharness.run.sentence_losses import SentenceLosses
+from fpharness.run.example_losses import ExampleLosses
 
 Available = Callable[[RunRecord], Collection[int]]  # the updates at which a run can be scored
 
@@ -57,12 +57,12 @@ def divergence_of(records: Sequence[RunRecord]) -> str | None:
     return f"{len(errors)} of {len(records)} runs diverged. {errors[0]}." if errors else None
 
 
-def _mean_loss(losses: Sequence[SentenceLosses], kind: str) -> float:
+def _mean_loss(losses: Sequence[ExampleLosses], kind: str) -> float:
     return float(np.mean([np.sum(getattr(each, kind)) / sum(each.tokens) for each in losses]))
 
 
 def _against(
-    baseline: Sequence[SentenceLosses], losses: Sequence[SentenceLosses], kind: str
+    baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses], kind: str
 ) -> tuple[LossMetrics, LossDifference] | None:
     """None if a loss is not finite."""
     theirs, ours = (np.array([getattr(each, kind) for each in side]) for side in (baseline, losses))
@@ -93,7 +93,7 @@ def _where_the_harm_is(wide: LossMetrics | None, margin: float) -> str:
     }[verdict_of(wide.low, wide.high, margin)]
 
 
-def judge_losses(baseline: Sequence[SentenceLosses], losses: Sequence[SentenceLosses], margin: float) -> HeldOutLoss:
+def judge_losses(baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses], margin: float) -> HeldOutLoss:
     """From the losses of two arms, with the same seeds in the same order."""
     wide = found[0] if (found := _against(baseline, losses, "in_fp32")) else None
     if not (found := _against(baseline, losses, "own_precision")):
@@ -129,11 +129,11 @@ class HeldOut:
         self.update = shared_update(groups, lambda record: record.loss_files(folder))
         self.sentences: int | None = None
 
-    def _losses(self, records: Sequence[RunRecord]) -> list[SentenceLosses] | None:
+    def _losses(self, records: Sequence[RunRecord]) -> list[ExampleLosses] | None:
         paths = [record.loss_files(self._folder).get(self.update or 0) for record in records]
         if not paths or None in paths:
             return None
-        losses = [SentenceLosses.read(path) for path in paths if path]
+        losses = [ExampleLosses.read(path) for path in paths if path]
         self.sentences = self.sentences or len(losses[0].tokens)
         if odd := [path for path, each in zip(paths, losses, strict=True) if len(each.tokens) != self.sentences]:
             raise InputError(f"{odd[0]} is of other sentences than the other runs' losses. Remove it.")

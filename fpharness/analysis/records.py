@@ -13,8 +13,8 @@ from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.history import HistoryBuilder
 from fpharness.analysis.pairing import CONTROL, Setup
 from fpharness.run.events import Event, Gradients, Skip, Start, Step
+from fpharness.run.example_losses import FOLDER, kept_in
 from fpharness.run.folder import RunFolder
-from fpharness.run.sentence_losses import FOLDER, kept_in
 from fpharness.run.summary import summarize_log
 
 WARM_UP_UPDATES = 10  # left out of speeds: caches and kernels are still being set up

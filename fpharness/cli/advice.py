@@ -12,7 +12,7 @@ from fpharness.cli.output import say, say_json, say_paragraph, say_table
 from fpharness.errors import InputError
 
 if TYPE_CHECKING:
-    from fpharness.experiments.advise.result import Advice
+    from fpharness.advice.result import Advice
 
 
 @click.command()
@@ -40,10 +40,10 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     narrow = limits.check_narrow_modes(limits.ADVISED_MODES if modes is None else modes.split(","))
     options.check_output(output)
 
+    from fpharness.advice.result import plan_text
     from fpharness.cli.display import Display
     from fpharness.experiments.advise.procedure import advise as advise_on
     from fpharness.experiments.advise.proof import check_plan_file, proving_command
-    from fpharness.experiments.advise.result import plan_text
     from fpharness.run.folder import RunFolder
     from fpharness.storage import write_file
 
@@ -62,7 +62,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
 
 
 def _say_advice(advice: "Advice") -> None:
-    from fpharness.experiments.advise.result import plan_rows, prediction_rows
+    from fpharness.advice.result import plan_rows, prediction_rows
 
     say("\nThe predicted rise in held-out loss, in nats a token, from training one layer in each mode", "bold")
     say_table(prediction_rows(advice))

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fpharness.errors import InputError
-from fpharness.run import sentence_losses
+from fpharness.run import example_losses
 from fpharness.run.events import Event, read_events
 from fpharness.run.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
 from fpharness.run.summary import Summary
@@ -89,7 +89,7 @@ class RunFolder:
             self.initial_path,
             *texts,
         )
-        self._later_files = (self.events_path, self.summary_path, self.checkpoints_path, path / sentence_losses.FOLDER)
+        self._later_files = (self.events_path, self.summary_path, self.checkpoints_path, path / example_losses.FOLDER)
 
     @property
     def own_names(self) -> set[str]:
@@ -143,7 +143,7 @@ class RunFolder:
         """What we may read or write. A folder comes before its contents, which are not listed until it has passed."""
         yield from (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)
         checkpoints = (*self.checkpoints_path.glob("attempt-*"), self.checkpoints_path / "failure")
-        for folder in (*checkpoints, self.pretrained_path, self.tensorboard_path, self.path / sentence_losses.FOLDER):
+        for folder in (*checkpoints, self.pretrained_path, self.tensorboard_path, self.path / example_losses.FOLDER):
             yield folder
             yield from folder.glob("*")
 

@@ -13,7 +13,7 @@ from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Tensors
 from fpharness.run.events import Validation
-from fpharness.run.sentence_losses import SentenceLosses
+from fpharness.run.example_losses import ExampleLosses
 from fpharness.run.summary import Scores
 from fpharness.training.feed import TrainingData
 from fpharness.training.stored.translator import build_engine
@@ -40,7 +40,7 @@ def final_test(trainer: Trainer, weights: Tensors, observer: Observer) -> tuple[
     return translate_and_score(trainer, _engine(trainer, weights), corpus.test or corpus.val, observer)
 
 
-def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world: World) -> SentenceLosses:
+def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world: World) -> ExampleLosses:
     """Of the validation set: in the recipe's precision, and with every layer in FP32."""
 
     def losses(recipe: Recipe) -> list[float]:
@@ -50,7 +50,7 @@ def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world:
 
     own = losses(recipe)
     wide = own if recipe.precision.plan.modes == [FP32] else losses(changed(recipe, ALL_FP32))
-    return SentenceLosses(tokens=label_counts(data.val).tolist(), own_precision=own, in_fp32=wide)
+    return ExampleLosses(tokens=label_counts(data.val).tolist(), own_precision=own, in_fp32=wide)
 
 
 def sentence_losses_due(trainer: Trainer, milestone: bool) -> bool:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from fpharness.observer import Observer
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import Checkpoint, Event, EventLog
+from fpharness.run.example_losses import FOLDER
 from fpharness.run.folder import RunFolder
-from fpharness.run.sentence_losses import FOLDER
 from fpharness.run.tensorboard import TensorBoardLog
 from fpharness.training.evaluation import sentence_losses
 from fpharness.training.trainer import Trainer

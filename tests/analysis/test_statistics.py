@@ -5,7 +5,7 @@ from scipy import stats
 from fpharness.analysis.held_out import judge_losses
 from fpharness.analysis.limits import MOST_SEEDS
 from fpharness.analysis.statistics import error_at, loss_difference
-from fpharness.run.sentence_losses import SentenceLosses
+from fpharness.run.example_losses import ExampleLosses
 
 MARGIN = 0.01
 
@@ -61,7 +61,7 @@ def test_the_sentences_part_agrees_with_a_bootstrap():
 def arm(own, wide=None, sentences=20):
     """Runs whose every token costs the same."""
     return [
-        SentenceLosses(tokens=[10] * sentences, own_precision=[10 * a] * sentences, in_fp32=[10 * b] * sentences)
+        ExampleLosses(tokens=[10] * sentences, own_precision=[10 * a] * sentences, in_fp32=[10 * b] * sentences)
         for a, b in zip(own, wide or own, strict=True)
     ]
 

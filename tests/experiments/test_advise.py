@@ -14,12 +14,12 @@ from runs import contents, sets
 from torch import nn
 
 from fpharness import TranslationModel, wrap
+from fpharness.advice.layers import grouped, layer_modes
+from fpharness.advice.sensitivity import SensitivityMeter, narrowed_work
 from fpharness.analysis.cost_model import Sensitivity, bits_of, cheapest, learning_slope, predicted_rise
 from fpharness.data.batches import Batch
 from fpharness.experiments.advise import procedure
-from fpharness.experiments.advise.product_layers import grouped, layer_modes
 from fpharness.experiments.advise.sample import GROUPS, SENTENCES, affordable
-from fpharness.experiments.advise.sensitivity import SensitivityMeter, narrowed_work
 from fpharness.models.build import build_model
 from fpharness.models.settings import ModelSettings
 from fpharness.numerics.modes import MODES

@@ -11,8 +11,8 @@ from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.machine.world import World
 from fpharness.observer import SILENT
 from fpharness.recipe.files import changed, load_recipe
+from fpharness.run.example_losses import FOLDER, ExampleLosses, kept_in
 from fpharness.run.folder import RunFolder
-from fpharness.run.sentence_losses import FOLDER, SentenceLosses, kept_in
 from fpharness.training.feed import TrainingData
 from fpharness.training.stored.opening import recipe_of, weights_of
 from fpharness.training.stored.translator import load_engine
@@ -40,7 +40,7 @@ def test_kept_losses_are_those_of_each_sentence_alone_and_fp32_drops_the_layers(
     cli("train", tiny, "--precision", "fp16", "--layer", "decoder=bf16", "--out", "run", *options)
     kept = kept_in(Path("run", FOLDER))
     assert sorted(kept) == [5, 10, 11, 12]  # an epoch ends at 11, and the run at 12
-    losses = SentenceLosses.read(kept[12])
+    losses = ExampleLosses.read(kept[12])
     validation = events("run", "validation")[-1]
     assert sum(losses.own_precision) / sum(losses.tokens) == pytest.approx(validation["nll"], abs=1e-5)
 

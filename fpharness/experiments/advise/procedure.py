@@ -8,14 +8,14 @@ from itertools import product
 import numpy as np
 import torch
 
+from fpharness.advice.layers import Group, layer_modes
+from fpharness.advice.result import Advice, AdvisedPlan, Forecast, LayerAdvice
+from fpharness.advice.sensitivity import SensitivityMeter, narrowed_work
 from fpharness.analysis.cost_model import bits_of, cheapest, learning_slope, predicted_rise
 from fpharness.analysis.wording import nats
 from fpharness.data.batches import Batch
 from fpharness.errors import InputError
-from fpharness.experiments.advise.product_layers import Group, layer_modes
-from fpharness.experiments.advise.result import Advice, AdvisedPlan, Forecast, LayerAdvice
 from fpharness.experiments.advise.sample import affordable, batches_of, measurable_pairs
-from fpharness.experiments.advise.sensitivity import SensitivityMeter, narrowed_work
 from fpharness.machine.devices import choose_device
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from fpharness.advice.layers import Group, grouped
 from fpharness.data.batches import Batch
 from fpharness.data.store import TokenStore
 from fpharness.errors import InputError
-from fpharness.experiments.advise.product_layers import Group, grouped
 from fpharness.training.feed import TrainingData
 
 BATCHES = 4

@@ -14,7 +14,7 @@ from fpharness.errors import InputError
 from fpharness.machine.world import World
 from fpharness.observer import Observer
 from fpharness.run.checkpoints import Checkpoints
-from fpharness.run.sentence_losses import SentenceLosses
+from fpharness.run.example_losses import ExampleLosses
 from fpharness.training.evaluation import sentence_losses
 from fpharness.training.feed import TrainingData
 from fpharness.training.stored.opening import recipe_of
@@ -53,7 +53,7 @@ class Rescorer:
         if (path := record.loss_files(self._folder).get(update)) is None:
             return False
         try:
-            SentenceLosses.read(path)
+            ExampleLosses.read(path)
         except InputError:
             self._observer.note(f"{path} is damaged, and is set aside.")
             path.replace(path.with_suffix(".damaged"))

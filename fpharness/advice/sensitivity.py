@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from fpharness.advice.layers import multiplications
 from fpharness.analysis.cost_model import Sensitivity
 from fpharness.data.batches import Batch
-from fpharness.experiments.advise.product_layers import multiplications
 from fpharness.kernels.context import context_with
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.modes import FP32, MODES

@@ -11,7 +11,7 @@ from fpharness.json_record import JsonRecord, Number
 FOLDER = "sentence-losses"  # in a run
 
 
-class SentenceLosses(JsonRecord):
+class ExampleLosses(JsonRecord):
     """-log p of each target sentence, in nats and without smoothing."""
 
     tokens: list[int]
