@@ -1,7 +1,4 @@
-"""Building an ONNX graph over a model's weights, one operator at a time.
-
-Our layers call fused kernels that no exporter can trace, and a graph written out has no size baked into it.
-"""
+"""Building an ONNX graph over a model's weights, one operator at a time."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,6 +1,9 @@
 """One of our models as ``encoder.onnx`` and ``decoder.onnx``.
 
 The encoder's outputs are the decoder's first inputs, by name. The decoder gives ``next_NAME`` for each that changes.
+
+The graphs are written out because ``torch.onnx.export(dynamo=True)`` cannot keep GNMT's source length free in
+torch 2.11. In 2.13 it can, but it takes 7 to 11 seconds for even a tiny model, which is written here in 0.1.
 """
 
 from pathlib import Path
