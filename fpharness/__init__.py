@@ -1,4 +1,4 @@
-"""Train translation models in a chosen floating-point precision.
+"""Train a model in a chosen floating-point precision, and learn how few bits it needs.
 
 The names in ``__all__`` are the public interface. Everything in the sub-packages is internal.
 They load on first use, so that the command line starts without importing torch.
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fpharness.optim.sam import SAM
     from fpharness.precision.scaler import LossScaler
     from fpharness.precision.wrappers import AMPOptimizer, FP16Optimizer, FP32Optimizer, wrap
+    from fpharness.tracking.run import Run
     from fpharness.training.stored.translator import Translator
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "LossScaler",
     "MinGradScaleError",
     "NaNError",
+    "Run",
     "TranslationModel",
     "Translator",
     "wrap",
@@ -46,6 +48,7 @@ _HOMES = {
     "GradBalancer": "optim.balancer",
     "LAMB": "optim.lamb",
     "LossScaler": "precision.scaler",
+    "Run": "tracking.run",
     "SAM": "optim.sam",
     "TranslationModel": "models.base",
     "Translator": "training.stored.translator",

@@ -19,8 +19,9 @@ from fpharness.settings import Effect
 
 ROOT = Path(fpharness.__file__).parent
 PACKAGES = [
-    *("numerics", "kernels", "optim", "precision", "run", "analysis"),  # these know nothing of translation
-    *("models", "data", "translation", "recipe", "machine", "training", "export", "experiments", "cli"),
+    *("numerics", "kernels", "optim", "precision", "run", "analysis", "machine", "advice", "tracking"),
+    # Those above know nothing of translation.
+    *("models", "data", "translation", "recipe", "training", "export", "experiments", "cli"),
 ]
 TREES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))

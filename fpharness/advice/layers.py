@@ -1,19 +1,24 @@
 """The layers of a model whose products a narrow mode reaches, how much each multiplies, and groups of them."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
+from fpharness.advice.sensitivity import Subject
+from fpharness.errors import InputError
 from fpharness.numerics.modes import FP32, MODES
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import Plan, pattern_for
+from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.notices import MODEL
 
+GROUPS = (6, 24)  # the least and the most that are measured, if there are that many layers
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a name that is a place in a list
 
 
@@ -23,7 +28,7 @@ class Group:
 
     names: tuple[str, ...]
     patterns: tuple[str, ...]  # among the layers, they match just these and what is inside them
-    work: float  # multiplications for each target token, in the forward pass
+    work: float  # multiplications, in the forward pass
 
     @property
     def label(self) -> str:
@@ -34,28 +39,43 @@ class Group:
         return Group(self.names + other.names, self.patterns + other.patterns, self.work + other.work)
 
 
-def multiplications(model: nn.Module, names: Sequence[str], run: Callable[[], int]) -> dict[str, float]:
-    """Of each named layer, for each of the target tokens that ``run`` feeds the model and counts.
+def affordable_work(device: torch.device) -> float:
+    """Multiplications of the forward pass, over all measurements: a few minutes of a GPU, or of a laptop."""
+    return 1e14 if device.type == "cuda" else 2e12
+
+
+def narrowed_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float]:
+    """The multiplications for these batches in each layer that a narrow mode changes, by name.
 
     Each row that enters a layer is taken to meet each of its matrices once.
     """
-    rows = Counter[nn.Module]()
+    rows, probes = Counter[nn.Module](), {wrapper.model: Probe() for wrapper in subject.wrappers}
 
     def count(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         values = [tensor for tensor in floats_in((args, kwargs, output)) if tensor.dim() > 1]
         rows[module] += values[0].shape[:-1].numel() if values else 0
 
     with ExitStack() as stack:
-        for name in names:
-            stack.enter_context(model.get_submodule(name).register_forward_hook(count, with_kwargs=True))
-        tokens = run()
-
-    def work(layer: nn.Module) -> float:
-        inside_too = isinstance(layer, nn.MultiheadAttention)  # it never calls its out_proj
-        values = sum(param.numel() for param in layer.parameters(inside_too) if param.dim() == 2)
-        return values * (rows[layer] or tokens) / tokens
-
-    return {name: work(model.get_submodule(name)) for name in names}
+        stack.enter_context(subject.following(Plan(MODES["mxfp8"])))
+        stack.enter_context(torch.no_grad())
+        for model, probe in probes.items():
+            stack.enter_context(probe.watching(model))
+            for module in model.modules():
+                stack.enter_context(module.register_forward_hook(count, with_kwargs=True))
+        list(subject.scores(batches))
+    work: dict[str, float] = defaultdict(float)
+    for model, probe in probes.items():
+        for name in (name for name, layer in probe.layers().items() if layer.rounding):
+            layer = model.get_submodule(name)
+            inside_too = isinstance(layer, nn.MultiheadAttention)  # it never calls its out_proj
+            values = sum(param.numel() for param in layer.parameters(inside_too) if param.dim() > 1)
+            work[name] += values * (rows[layer] or max(rows.values(), default=1))
+    if not any(work.values()):
+        raise InputError(
+            "No product of the wrapped model can be narrowed, so there is nothing to advise on. Linear layers, LSTMs "
+            "and attention's projections can; convolutions cannot."
+        )
+    return dict(work)
 
 
 def _covered(pattern: str, names: Sequence[str]) -> list[str]:

@@ -2,17 +2,18 @@
 
 import math
 
+import tomli_w
+
 from fpharness.json_record import JsonRecord, Number
-from fpharness.recipe.files import LAYER, to_toml
 
 
 class Forecast(JsonRecord):
     """Of one mode in one place, or of a whole plan. A figure is not finite if the mode overflowed."""
 
-    predicted_difference: Number  # in held-out loss after training, in nats a token above FP32
-    forward_loss: Number  # the divergence of the predictions from FP32's, likewise
+    predicted_difference: Number  # in held-out loss after training, above FP32
+    forward_loss: Number  # the rise in loss with the weights as they are
     gradient_error: Number  # a share of the whole gradient's norm
-    gradient_bias: Number  # likewise, but of one token's gradient
+    gradient_bias: Number  # likewise: the part that all batches share
 
 
 class LayerAdvice(JsonRecord):
@@ -27,7 +28,7 @@ class AdvisedPlan(JsonRecord):
     layers: dict[str, str]  # by pattern
     average_bits: float
     share_by_bits: dict[int, float]
-    forecast: Forecast  # from the whole plan, on other sentences than it was chosen by
+    forecast: Forecast  # from the whole plan, on other batches than it was chosen by
 
 
 class Advice(JsonRecord):
@@ -35,7 +36,7 @@ class Advice(JsonRecord):
     update: int
     loss_margin: float
     aim: float  # the most that the plan's predicted difference may be
-    sentences: int  # training pairs in each of the two samples
+    sentences: int | None = None  # training pairs in each of the two samples, of a run of our trainer
     learning_slope: float
     layers: dict[str, LayerAdvice]  # by label
     modes: dict[str, Forecast]  # each in all layers
@@ -46,13 +47,14 @@ class Advice(JsonRecord):
     command: str | None = None
 
 
-def figure(value: float) -> str:
-    return f"{value:.4f}" if math.isfinite(value) else "overflow"
+def figure(value: float, margin: float) -> str:
+    """To a hundredth of the margin."""
+    return f"{value:.{max(0, 2 - math.floor(math.log10(margin)))}f}" if math.isfinite(value) else "overflow"
 
 
 def prediction_rows(advice: Advice) -> list[list[str]]:
     def cells(forecasts: dict[str, Forecast]) -> list[str]:
-        return [figure(forecast.predicted_difference) for forecast in forecasts.values()]
+        return [figure(forecast.predicted_difference, advice.loss_margin) for forecast in forecasts.values()]
 
     rows = [[label, f"{own.share:.1%}", *cells(own.modes), own.mode] for label, own in advice.layers.items()]
     return [["Layer", "Products", *advice.modes, "Plan"], *rows, ["All layers", "100.0%", *cells(advice.modes), ""]]
@@ -60,8 +62,12 @@ def prediction_rows(advice: Advice) -> list[list[str]]:
 
 def plan_rows(advice: Advice) -> list[list[str]]:
     def cells(forecast: Forecast) -> list[str]:
-        shares = (f"{forecast.gradient_error:.1%}", f"{forecast.gradient_bias:.3%}")
-        return [figure(forecast.forward_loss), *shares, figure(forecast.predicted_difference)]
+        shares = (f"{forecast.gradient_error:.1%}", f"{forecast.gradient_bias:.1%}")
+        return [
+            figure(forecast.forward_loss, advice.loss_margin),
+            *shares,
+            figure(forecast.predicted_difference, advice.loss_margin),
+        ]
 
     rows = [
         [label, own.mode, *cells(own.modes[own.mode])] for label, own in advice.layers.items() if own.mode in own.modes
@@ -72,9 +78,8 @@ def plan_rows(advice: Advice) -> list[list[str]]:
 
 def plan_text(advice: Advice) -> str:
     plan = advice.plan
-    keys = {"precision.mode": plan.mode} | {LAYER + pattern: mode for pattern, mode in plan.layers.items()}
     return (
-        f"# From `fpharness advise`: {plan.average_bits:.2f} bits on average, for a margin of {advice.loss_margin:g} "
-        f"nats a token.\n# It is a prediction. To test it, name this file as an arm of `fpharness compare`.\n\n"
-        f"{to_toml(keys)}"
+        f"# Advised by fpharness: {plan.average_bits:.2f} bits on average, for a margin of {advice.loss_margin:g}.\n"
+        "# It is a prediction. To test it, name this file as an arm of `fpharness compare`.\n\n"
+        + tomli_w.dumps({"precision": {"mode": plan.mode} | ({"layers": plan.layers} if plan.layers else {})})
     )

@@ -1,125 +1,136 @@
-"""What a plan does to a trained model's predictions and gradients, against FP32 on the same batches."""
+"""What a plan does to a trained model's losses and gradients, against FP32 on the same batches."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fpharness.advice.layers import multiplications
+from fpharness.advice.losses import LossFunction, own_copy, sums_and_counts
 from fpharness.analysis.cost_model import Sensitivity
-from fpharness.data.batches import Batch
+from fpharness.errors import InputError
 from fpharness.kernels.context import context_with
-from fpharness.models.base import TranslationModel
-from fpharness.numerics.modes import FP32, MODES
+from fpharness.machine.generators import generators_kept, seed_all
+from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import RoundingGenerator
-from fpharness.numerics.tensors import device_of
-from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.forward import Passes
-from fpharness.precision.planning import modes_by_module
-from fpharness.training.feed import seed_generators
+from fpharness.precision.update import Wrapper
 
 _COORDINATES = 2**20  # of the gradient that are kept, so that memory does not grow with the model
 _NEW_GRADIENTS = 0.02  # their part in the second moment, which may be zero for a rare token
 _LEAST_MOMENT = 1e-8  # of the mean one
+_JITTER, _JITTERS = 0.02, 4  # a share of each weight, about what FP8 moves it by; and how often
 
 
-@contextmanager
-def _following(model: TranslationModel, plan: Plan) -> Iterator[Passes]:
-    """The weights stay in FP32, as they do in every narrow mode."""
-    passes = Passes(model, plan, modes_by_module(model, plan), fp32_outputs=True)
-    try:
-        with context_with(generator=RoundingGenerator(), rounded_weights={}):
-            yield passes
-    finally:
-        passes.remove()
+@dataclass(frozen=True)
+class Subject:
+    """One or more trained models, and their loss."""
 
+    wrappers: Sequence[Wrapper]
+    losses: LossFunction
+    moments: Mapping[Any, Tensor]  # Adam's second ones, by parameter, if there are any
 
-def narrowed_work(model: TranslationModel, sentences: Sequence[Batch]) -> dict[str, float]:
-    """The multiplications for a target token in each layer that a narrow mode changes. Single pairs have no padding."""
-    device, probe = device_of(model), Probe()
+    @property
+    def params(self) -> list[Tensor]:
+        return list({p: None for wrapper in self.wrappers for p in wrapper.parameters() if p.requires_grad})
 
-    def run() -> int:
-        for batch in sentences:
-            model(*batch.on(device))
-        return sum(len(batch.positions) for batch in sentences)
+    @contextmanager
+    def following(self, plan: Plan) -> Iterator[list[Passes]]:
+        """It leaves the generators and the running statistics as they were."""
+        with ExitStack() as stack:
+            stack.enter_context(generators_kept())
+            for buffer in (buffer for wrapper in self.wrappers for buffer in wrapper.model.buffers()):
+                stack.callback(buffer.data.copy_, buffer.clone())
+            stack.enter_context(context_with(generator=RoundingGenerator(), rounded_weights={}))
+            yield [stack.enter_context(wrapper.following(plan)) for wrapper in self.wrappers]
 
-    with torch.no_grad():
-        with _following(model.eval(), Plan(MODES["mxfp8"])), probe.watching(model):
-            model(*sentences[0].on(device))
-        return multiplications(model, [name for name, layer in probe.layers().items() if layer.rounding], run)
+    def scores(self, batches: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each batch's sums and counts, with the same dropout whenever it is asked."""
+        for seed, batch in enumerate(batches):
+            seed_all(seed)
+            yield sums_and_counts(self.losses(own_copy(batch)))
 
 
 class SensitivityMeter:
-    """Measures plans on two or more ``batches``. ``moments`` are Adam's second ones by parameter, if there are any."""
+    """Measures plans on two or more ``batches``."""
 
-    def __init__(
-        self, model: TranslationModel, batches: Sequence[Batch], smoothing: float, moments: Mapping[str, Tensor]
-    ) -> None:
-        self._model, self._smoothing, self._device = model, smoothing, device_of(model)
-        self._batches = [batch.on(self._device) for batch in batches]
-        self._params = {name: param for name, param in model.named_parameters() if param.requires_grad}
-        share = min(1.0, _COORDINATES / sum(param.numel() for param in self._params.values()))
+    def __init__(self, subject: Subject, batches: Sequence[Any]) -> None:
+        self._subject, self._batches, self._params = subject, batches, subject.params
+        share = min(1.0, _COORDINATES / sum(param.numel() for param in self._params))
         generator = torch.Generator().manual_seed(0)
         self._kept = [
-            torch.randint(size, (round(share * size),), generator=generator) if share < 1 else torch.arange(size)
-            for size in (param.numel() for param in self._params.values())
+            torch.randint(size, (math.ceil(share * size),), generator=generator) if share < 1 else torch.arange(size)
+            for size in (param.numel() for param in self._params)
         ]
-        with _following(model, Plan(FP32)) as passes:
-            self._gradients, self._log_p = self._gradients_in(passes), list(self._predictions_in(passes))
+        self._sums, self._counts, self._gradients = self._passes_in(Plan(FP32))
         squares = self._gradients.square().mean(0)
         weights = torch.ones_like(squares)
-        if moments:
-            stored = self._sampled([moments.get(name, torch.zeros_like(p)) for name, p in self._params.items()])
+        if subject.moments:
+            stored = self._sampled([subject.moments.get(p, torch.zeros_like(p)) for p in self._params])
             second = stored / stored.mean() + _NEW_GRADIENTS * squares / squares.mean()
             weights = (second + _LEAST_MOMENT).rsqrt()
         self._weights = weights / (weights @ squares)
-
-    @property
-    def sound(self) -> bool:
-        """Whether FP32's own gradients are finite, and not all zero."""
-        return bool(self._weights.isfinite().all())
+        if not self._weights.isfinite().all():
+            raise InputError("The model's gradients are zero or not finite, even in fp32. Advice needs a sound run.")
+        self.loss = float(self._sums.sum() / self._counts.sum())
+        self.temperature = self._temperature()
 
     def _sampled(self, tensors: Sequence[Tensor]) -> Tensor:
         parts = (tensor.to_dense().flatten()[kept].cpu() for tensor, kept in zip(tensors, self._kept, strict=True))
         return torch.cat(list(parts)).double()
 
-    def _gradients_in(self, passes: Passes) -> Tensor:
-        """[batch, coordinate], with the same dropout in every plan. Each has about the same norm."""
-        model, rows = self._model.train(), []
-        buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-        for seed, (source, target, positions) in enumerate(self._batches):
-            seed_generators(seed, self._device)
-            likelihood, uniform = model(source, target, positions)
-            loss = torch.lerp(likelihood, uniform, self._smoothing) / math.sqrt(len(positions))
-            with passes.backward():
-                rows.append(self._sampled(torch.autograd.grad(loss, [*self._params.values()], materialize_grads=True)))
-        for buffer, value in buffers.items():  # running statistics
-            buffer.copy_(value)
-        return torch.stack(rows)
+    def _passes_in(self, plan: Plan) -> tuple[Tensor, Tensor, Tensor]:
+        """Each example's sum and count, and the gradients [batch, coordinate], which have about one norm."""
+        found = []
+        with self._subject.following(plan) as (passes, *_), torch.enable_grad():
+            for sums, counts in self._subject.scores(self._batches):
+                if not sums.requires_grad:
+                    raise InputError("advise needs the gradients of losses(batch), so that cannot run under no_grad.")
+                with passes.backward():
+                    loss = sums.sum() / counts.sum().sqrt()
+                    gradients = self._sampled(torch.autograd.grad(loss, self._params, materialize_grads=True))
+                found.append((sums.detach().double().cpu(), counts.double().cpu(), gradients[None]))
+        sums, counts, gradients = map(torch.cat, zip(*found, strict=True))
+        return sums, counts, gradients
+
+    def _variance(self, changes: Tensor) -> float:
+        """Of the change in the loss of one count, from that of each example's sum."""
+        return float(changes.square().sum() / self._counts.sum())
 
     @torch.no_grad()
-    def _predictions_in(self, passes: Passes) -> Iterator[Tensor]:
-        model = self._model.eval()
-        for source, target, positions in self._batches:
-            with passes.forward():
-                states = model.decode(model.encode(source), source, target[:, :-1])
-                logits = model.classifier(states.flatten(0, 1).index_select(0, positions))
-            yield logits.float().log_softmax(1).clamp_(min=-1e4)  # a model may rule tokens out
+    def _jittered_sums(self, size: float, seed: int) -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        with self._subject.following(Plan(FP32)):  # which also puts the weights back
+            for param in (param for param in self._params if param.dim() > 1):
+                param.data = param * (1 + size * torch.randn(param.shape, generator=generator).to(param))
+            return torch.cat([sums.double().cpu() for sums, _ in self._subject.scores(self._batches)])
+
+    def _temperature(self) -> float:
+        """The T with which noise that scatters the losses with a variance V raises their mean by V / 2T.
+
+        It is 1 for a well calibrated log-likelihood, and twice the loss for a squared error. The rise itself would
+        drown in that scatter, but for noise that is tried with both signs, whose scatter then cancels.
+        """
+        rise, variance, still = 0.0, 0.0, self._jittered_sums(0, 0)
+        for seed in range(_JITTERS):
+            up, down = self._jittered_sums(_JITTER, seed), self._jittered_sums(-_JITTER, seed)
+            rise += float(((up + down) / 2 - still).sum() / self._counts.sum())
+            variance += self._variance((up - down) / 2)
+        return variance / (2 * rise) if rise > 0 and variance > 0 else abs(self.loss) or 1.0
 
     def measure(self, plan: Plan) -> Sensitivity:
-        with _following(self._model, plan) as passes:
-            errors = self._gradients_in(passes) - self._gradients
-            # Unlike a difference of losses, this has no term that depends on the luck of the labels.
-            pairs = zip(self._log_p, self._predictions_in(passes), strict=True)
-            divergence = sum(float((exact - found).mul_(exact.exp()).sum()) for exact, found in pairs)
-        # Products of two batches' errors have the squared bias as their mean, times the roots of their token counts.
-        tokens, squares = [len(log_p) for log_p in self._log_p], errors.square().sum(0)
-        shared = (errors.sum(0).square() - squares) / (sum(map(math.sqrt, tokens)) ** 2 - sum(tokens))
+        sums, _, gradients = self._passes_in(plan)
+        errors, batches = gradients - self._gradients, len(gradients)
+        squares = errors.square().sum(0)
+        shared = (errors.sum(0).square() - squares) / (batches * (batches - 1))  # the mean product of two batches'
+        per_batch = float(self._counts.sum()) / batches
         return Sensitivity(
-            max(divergence / sum(tokens), 0.0),  # a NaN stays
-            float(self._weights @ squares) / len(tokens),
-            max(float(self._weights @ shared), 0.0),
+            forward=self._variance(sums - self._sums) / (2 * self.temperature),
+            noise=float(self._weights @ squares) / batches,
+            bias=max(float(self._weights @ shared), 0.0),
+            temperature=self.temperature / per_batch,
         )

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from fpharness.analysis.comparison_result import HeldOutLoss
 from fpharness.analysis.held_out import comparable
 from fpharness.analysis.pairing import CONTROL
-from fpharness.analysis.records import Groups, RunRecord
-from fpharness.analysis.wording import in_perplexity
+from fpharness.analysis.records import Groups, RunRecord, are_scripts
+from fpharness.analysis.wording import NATS, Terms
 
 LOW_BLEU = 1.0
 _SATURATED_BLEU = 90.0
+_FITTING_MARGINS = (1e-4, 0.1)  # shares of a script's loss
 _SATURATED_LOSS = 0.1  # in nats a token
 
 
@@ -19,16 +20,14 @@ def _listed(items: Sequence[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else items[0]
 
 
-def answer_of(losses: Mapping[str, HeldOutLoss], margin: float) -> str:
+def answer_of(losses: Mapping[str, HeldOutLoss], margin: float, terms: Terms = NATS) -> str:
     """One sentence. The first arm is the baseline."""
     name, *others = losses
     by_verdict = {
         verdict: [label for label in others if losses[label].verdict == verdict]
         for verdict in ("no_worse", "worse", "diverged", "inconclusive")
     }
-    by_verdict["worse"] = [
-        f"{label} ({in_perplexity(losses[label].difference or 0)} in perplexity)" for label in by_verdict["worse"]
-    ]
+    by_verdict["worse"] = [f"{label} ({terms.gist(losses[label].difference or 0)})" for label in by_verdict["worse"]]
     phrases = {
         "no_worse": "{} {} no worse",
         "worse": "{} {} worse",
@@ -42,16 +41,17 @@ def answer_of(losses: Mapping[str, HeldOutLoss], margin: float) -> str:
     ]
     if not clauses:
         return f"There is only {name}, and nothing to compare it with."
-    perplexity = in_perplexity(margin).removeprefix("+")
-    return f"Against {name}, at a margin of {margin:g} nats a token ({perplexity} in perplexity), {'; '.join(clauses)}."
+    gist = f" ({terms.gist(margin).removeprefix('+')})" if terms.is_nats else " in the loss"
+    return f"Against {name}, at a margin of {margin:g}{terms.unit}{gist}, {'; '.join(clauses)}."
 
 
-def scope_of(recipe: str | None, update: int | None, sentences: int | None) -> str | None:
-    if update is None or sentences is None:
+def scope_of(name: str | None, update: int | None, examples: int | None, terms: Terms) -> str | None:
+    if update is None or examples is None:
         return None
+    sample = f"{examples:,} validation {terms.example}s" if examples > 1 else "these very held-out data, as one mean"
     return (
-        f"The verdict covers {recipe} at update {update:,}, on {sentences:,} validation sentences. "
-        "A longer run or another model can come out differently."
+        f"The verdict covers {name} at update {update:,}, on {sample}. "
+        "A longer run, another learning rate or another model can come out differently."
     )
 
 
@@ -76,9 +76,27 @@ def _about_baseline(name: str, records: Sequence[RunRecord], loss: HeldOutLoss) 
         )
 
 
-def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int | None) -> Iterator[str]:
-    name, baseline = next(iter(groups.items()))
-    yield from _about_baseline(name, baseline, losses[name])
+def _about_health(groups: Groups) -> Iterator[str]:
+    for records in groups.values():
+        firsts = {kind: (record, alert) for record in reversed(records) for kind, alert in record.alerts.items()}
+        for record, alert in firsts.values():
+            yield f"{record.run.path.resolve().name}, at update {alert.update:,}: {alert.message}"
+        for record in records:
+            if record.summary and not record.finished and (not record.diverged or len(groups) == 1):
+                yield f"{record.run.path.resolve().name} {record.summary.status}. {record.summary.error}."
+
+
+def _about_margin(loss: float | None, margin: float) -> Iterator[str]:
+    if loss and math.isfinite(loss) and not _FITTING_MARGINS[0] <= margin / abs(loss) <= _FITTING_MARGINS[1]:
+        verdict = "no_worse" if margin > abs(loss) * _FITTING_MARGINS[1] else "worse"
+        yield (
+            f"The margin is {margin:g}, and the baseline's loss {loss:.3g}, so {verdict} means little. "
+            f"For 1% of that loss, give --loss-margin {abs(loss) / 100:.1g}."
+        )
+
+
+def _about_scoring(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int | None) -> Iterator[str]:
+    baseline = next(iter(groups.values()))
     ends = {label: [r.metrics.updates for r in records if r.finished] for label, records in groups.items()}
     scored = [label for label in groups if losses[label].loss is not None]
     if update and (longer := [f"{label} to {max(ends[label]):,}" for label in scored if max(ends[label]) > update]):
@@ -91,6 +109,16 @@ def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int |
         yield f"Left out of the loss, for another tokenizer or validation set than the baseline's: {_listed(odd)}."
     for record in [record for record in baseline if record.scores][:1]:
         yield from record.scoring.doubts() if record.scoring else ()
+
+
+def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int | None, margin: float) -> Iterator[str]:
+    name, baseline = next(iter(groups.items()))
+    yield from _about_baseline(name, baseline, losses[name])
+    yield from _about_health(groups)
+    if not are_scripts(groups):
+        yield from _about_scoring(groups, losses, update)
+    elif len(groups) > 1:
+        yield from _about_margin(losses[name].loss, margin)
     control = losses.get(CONTROL)
     if control and name != CONTROL and control.high is not None and control.verdict != "no_worse":
         yield (

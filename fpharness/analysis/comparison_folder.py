@@ -85,7 +85,7 @@ class ComparisonFolder:
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise InputError(f"{path} is a device, a pipe or a socket, which has no place in a comparison. Remove it.")
 
-    def refuse_if_taken(self, name: str, recipe_text: str) -> None:
+    def refuse_if_taken(self, name: str, recipe_text: str = "") -> None:
         """For a new comparison. One that was killed before it wrote its plan has left just its recipe."""
         recipe = self.recipe_path(name)
         found = {*self.path.glob("[!.]*"), *recipe.parent.glob("[!.]*")}
@@ -105,7 +105,7 @@ def refuse_if_in_a_comparison(path: Path) -> None:
         if (
             (ours or re.fullmatch(r".+-seed[0-9]+\.log", name))
             and folder.plan_path.exists()
-            and (parent / "recipe").is_dir()
+            and ((parent / "recipe").is_dir() or folder.sharing_path.exists())
         ):
             raise InputError(
                 f"Cannot write {path}: {parent} holds a comparison, and that is its own {name}. Choose another name."

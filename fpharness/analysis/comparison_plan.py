@@ -15,8 +15,16 @@ def check_name(name: str, kind: str) -> str:
     return name
 
 
+class ScriptPlan(JsonRecord):
+    command: list[str]
+    directory: str  # in which it was typed
+    sources: dict[str, str]  # the SHA-256 of each script that it names
+    seed: int  # the first
+    keys: str  # TOML, which all arms share
+
+
 class ComparisonPlan(JsonRecord):
-    name: str  # of the recipe
+    name: str  # of the recipe or the script
     modes: list[str]  # the labels of the arms, the baseline first
     seeds: int
     margin: Number  # in BLEU
@@ -25,6 +33,7 @@ class ComparisonPlan(JsonRecord):
     arms: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it) TOML, for each label that is not just a mode
     device: str | None = None
     corpus: dict[str, str] | None = None  # the SHA-256 of each split, once it has been read
+    script: ScriptPlan | None = None  # in place of a recipe
 
     def check(self) -> None:
         check_name(self.name, "the name of a recipe")

@@ -32,7 +32,7 @@ class Quality(JsonRecord):
 
 
 class LossMetrics(JsonRecord):
-    """The likelihood loss of held-out text, in nats a token."""
+    """The likelihood loss of held-out text, in nats a token, or a script's own."""
 
     loss: float | None
     difference: float | None  # above the baseline
@@ -75,6 +75,8 @@ class ArmMetrics(BatchMetrics, Quality):
     cost: str | None  # a sentence on its speed and memory
     runs: list[str]  # their folders, relative to the comparison's
     held_out_loss: HeldOutLoss | None = None
+    updates_per_second: Spread | None = None  # only of a script, as are its figures
+    figures: dict[str, Spread | None] | None = None
     speed_ratio: Ratio | None = None
     memory_ratio: Ratio | None = None
     shared_cores: list[int] | None = None  # the seeds whose runs did not have the machine to themselves
@@ -95,6 +97,7 @@ class ComparisonResult(JsonRecord):
     signatures: dict[str, str] | None
     hardware: Hardware | None
     hardware_note: str | None
+    script: bool = False  # its runs are a script's, and `recipe` is that file's name
     loss_margin: Number | None = None
     scored_update: int | None = None  # at which every arm's held-out loss was taken
     answer: str | None = None

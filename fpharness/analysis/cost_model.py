@@ -11,35 +11,35 @@ from fpharness.numerics.modes import Mode
 
 Choice = TypeVar("Choice")
 
-# Both were fitted to runs of multi30k-quick under plans, scored on training pairs that those runs never reach.
 NOISE_COST = 0.75
 BIAS_COST = 4000.0
-_LEAST_SLOPE = 0.1  # a flat curve may be a plateau, and does not make noise free
+_LEAST_SLOPE = 0.03  # of the loss. A flat curve may be a plateau, and does not make noise free
 _PRICE_STEPS = 1000  # to a bit
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """The last two are squared norms, over that of FP32's gradient, with each coordinate weighted as Adam steps."""
+    """Noise and bias are squared norms, over that of FP32's gradient, with each coordinate weighted as Adam steps."""
 
-    divergence: float  # Kullback-Leibler, of the predictions from FP32's, in nats a token
+    forward: float  # the rise in loss, with the weights as they are
     noise: float  # the gradient's error
-    bias: float  # the part of it that all batches share, against the gradient of one token
+    bias: float  # the part of it that all batches share
+    temperature: float
 
 
-def learning_slope(losses: Sequence[float]) -> float:
+def learning_slope(losses: Sequence[float], loss: float) -> float:
     """How far the training loss falls when the run grows e times as long: its second quarter against its last half."""
     quarter, half = len(losses) // 4, len(losses) // 2
-    return max(_LEAST_SLOPE, (fmean(losses[quarter:half]) - fmean(losses[half:])) / math.log(2) if half else 0)
+    slope = (fmean(losses[quarter:half]) - fmean(losses[half:])) / math.log(2) if half else 0
+    return max(_LEAST_SLOPE * abs(loss), slope)  # a script's may be unknown, and a NaN loses here
 
 
 def predicted_rise(sensitivity: Sensitivity, slope: float) -> float:
-    """In nats a token, and infinite if anything overflowed.
-
-    The divergence stays, since the plan also scores the model. Noise adds to that of the batches, so the run learns as
-    if from fewer tokens, which costs by its ``slope``. A bias moves the weights at which training settles.
-    """
-    rise = sensitivity.divergence + NOISE_COST * slope * math.log1p(sensitivity.noise) + BIAS_COST * sensitivity.bias
+    rise = (
+        sensitivity.forward
+        + NOISE_COST * slope * math.log1p(sensitivity.noise)
+        + BIAS_COST * sensitivity.bias * sensitivity.temperature
+    )
     return rise if math.isfinite(rise) else math.inf
 
 

@@ -7,16 +7,18 @@ import numpy as np
 
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_result import HeldOutLoss, LossMetrics
-from fpharness.analysis.records import Groups, RunRecord, paired
+from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired
+from fpharness.analysis.script_pairing import why_no_verdict
 from fpharness.analysis.statistics import (
     LEAST_SEEDS,
     LossDifference,
+    across_samples,
     error_at,
     loss_difference,
     perplexity_of,
     verdict_of,
 )
-from fpharness.analysis.wording import describe_interval, nats, what_would_settle
+from fpharness.analysis.wording import NATS, Terms, describe_interval, terms_for, what_would_settle
 from fpharness.errors import InputError, abridge
 from fpharness.run.example_losses import ExampleLosses
 
@@ -46,8 +48,8 @@ def shared_update(groups: Groups, available: Available) -> int | None:
     return max(baseline, default=None)
 
 
-def undecided(verdict: str, reason: str, loss: float | None = None) -> HeldOutLoss:
-    perplexity = None if loss is None else perplexity_of(loss)
+def undecided(verdict: str, reason: str, loss: float | None = None, terms: Terms = NATS) -> HeldOutLoss:
+    perplexity = perplexity_of(loss) if loss is not None and terms.is_nats else None
     nothing = dict.fromkeys(("difference", "low", "high", "level", "perplexity_ratio"))
     return HeldOutLoss(verdict=verdict, reason=reason, loss=loss, perplexity=perplexity, **nothing)
 
@@ -58,34 +60,41 @@ def divergence_of(records: Sequence[RunRecord]) -> str | None:
 
 
 def _mean_loss(losses: Sequence[ExampleLosses], kind: str) -> float:
-    return float(np.mean([np.sum(getattr(each, kind)) / sum(each.tokens) for each in losses]))
+    """NaN if it is unknown."""
+    return float(np.mean([np.sum(getattr(each, kind) or math.nan) / sum(each.tokens) for each in losses]))
 
 
 def _against(
-    baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses], kind: str
+    baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses], kind: str, terms: Terms
 ) -> tuple[LossMetrics, LossDifference] | None:
-    """None if a loss is not finite."""
-    theirs, ours = (np.array([getattr(each, kind) for each in side]) for side in (baseline, losses))
-    if not (np.isfinite(theirs).all() and np.isfinite(ours).all()):
+    """None if a loss is unknown, or not finite."""
+    if not (math.isfinite(_mean_loss(baseline, kind)) and math.isfinite(loss := _mean_loss(losses, kind))):
         return None
-    difference = loss_difference(ours - theirs, np.array(losses[0].tokens))
-    enough = difference.seeds >= LEAST_SEEDS and difference.sentences > 1
+    rises = [
+        np.subtract(getattr(ours, kind), getattr(theirs, kind)) for theirs, ours in zip(baseline, losses, strict=True)
+    ]
+    if len({each.examples for each in losses}) == 1:
+        difference = loss_difference(np.array(rises), np.array(losses[0].tokens))
+    else:
+        parts = zip(rises, losses, strict=True)
+        difference = across_samples([loss_difference(own[None], np.array(each.tokens)) for own, each in parts])
+    enough = difference.seeds >= LEAST_SEEDS and (difference.sentences > 1 or not terms.is_nats)  # a script's one mean
     low, high = map(float, difference.bounds()) if enough else (None, None)
-    return LossMetrics(loss=_mean_loss(losses, kind), difference=float(difference.mean), low=low, high=high), difference
+    return LossMetrics(loss=loss, difference=float(difference.mean), low=low, high=high), difference
 
 
-def _too_few(difference: LossDifference) -> str:
-    found = f"Its loss differs by {nats(float(difference.mean))} nats a token."
+def _too_few(difference: LossDifference, terms: Terms) -> str:
+    found = f"Its loss differs by {terms.amount(float(difference.mean))}."
     if difference.seeds >= LEAST_SEEDS:
         return f"{found} One validation sentence cannot show how much sentences vary. Give more with --val."
     seeds = "One seed" if difference.seeds == 1 else "Two seeds"
     return f"{found} {seeds} cannot show how much runs vary, and there is no verdict below three: use --seeds 3."
 
 
-def _where_the_harm_is(wide: LossMetrics | None, margin: float) -> str:
+def _where_the_harm_is(wide: LossMetrics | None, margin: float, terms: Terms) -> str:
     if wide is None or wide.difference is None or wide.high is None or wide.low is None:
         return ""
-    found = f" With its weights run in FP32 the difference is {nats(wide.difference)}"
+    found = f" With its weights run in FP32 the difference is {terms.number(wide.difference)}"
     return {
         "no_worse": f"{found}, within the margin, so training was sound and the doubt is about inference.",
         "worse": f"{found}, so the harm was done in training.",
@@ -93,28 +102,31 @@ def _where_the_harm_is(wide: LossMetrics | None, margin: float) -> str:
     }[verdict_of(wide.low, wide.high, margin)]
 
 
-def judge_losses(baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses], margin: float) -> HeldOutLoss:
+def judge_losses(
+    baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses], margin: float, terms: Terms = NATS
+) -> HeldOutLoss:
     """From the losses of two arms, with the same seeds in the same order."""
-    wide = found[0] if (found := _against(baseline, losses, "in_fp32")) else None
-    if not (found := _against(baseline, losses, "own_precision")):
+    wide = found[0] if (found := _against(baseline, losses, "in_fp32", terms)) else None
+    if not (found := _against(baseline, losses, "own_precision", terms)):
         if math.isfinite(_mean_loss(losses, "own_precision")):
             return undecided("inconclusive", "The baseline's loss on the validation set is not finite.")
         sound = " With its weights run in FP32 it is finite, so it overflows at inference." if wide else ""
         broken = undecided("diverged", f"Its loss on the validation set is not finite.{sound}")
         return broken.model_copy(update={"in_fp32": wide})
     own, difference = found
-    mean, verdict, reason = float(difference.mean), "inconclusive", _too_few(difference)
+    mean, verdict, reason = float(difference.mean), "inconclusive", _too_few(difference, terms)
     if own.low is not None and own.high is not None:
-        verdict, reason = verdict_of(own.low, own.high, margin), describe_interval(mean, own.low, own.high, margin)
-        reason += _where_the_harm_is(wide, margin) * (verdict != "no_worse")
+        verdict = verdict_of(own.low, own.high, margin)
+        reason = describe_interval(mean, own.low, own.high, margin, terms)
+        reason += "" if verdict == "no_worse" else _where_the_harm_is(wide, margin, terms)
         reason += f" {what_would_settle(difference, margin)}" if verdict == "inconclusive" else ""
     return HeldOutLoss(
         **own.model_dump(),
         verdict=verdict,
         reason=reason,
         level=None if own.low is None else 1 - error_at(difference.seeds),
-        perplexity=perplexity_of(_mean_loss(losses, "own_precision")),
-        perplexity_ratio=perplexity_of(mean),
+        perplexity=perplexity_of(_mean_loss(losses, "own_precision")) if terms.is_nats else None,
+        perplexity_ratio=perplexity_of(mean) if terms.is_nats else None,
         by_seed=difference.by_seed.tolist(),
         in_fp32=wide,
     )
@@ -127,15 +139,17 @@ class HeldOut:
         self._groups, self._folder, self._in_store = groups, folder, in_store
         self._name, self._sound = next(iter(groups)), comparable(groups)
         self.update = shared_update(groups, lambda record: record.loss_files(folder))
-        self.sentences: int | None = None
+        self.examples: int | None = None
+        self._terms = terms_for(are_scripts(groups))
 
     def _losses(self, records: Sequence[RunRecord]) -> list[ExampleLosses] | None:
         paths = [record.loss_files(self._folder).get(self.update or 0) for record in records]
         if not paths or None in paths:
             return None
         losses = [ExampleLosses.read(path) for path in paths if path]
-        self.sentences = self.sentences or len(losses[0].tokens)
-        if odd := [path for path, each in zip(paths, losses, strict=True) if len(each.tokens) != self.sentences]:
+        self.examples = self.examples or len(losses[0].tokens)
+        sizes = {path: len(each.tokens) for path, each in zip(paths, losses, strict=True) if each.examples is None}
+        if odd := [path for path, size in sizes.items() if size != self.examples]:
             raise InputError(f"{odd[0]} is of other sentences than the other runs' losses. Remove it.")
         return losses
 
@@ -155,17 +169,22 @@ class HeldOut:
         baseline, losses = (self._losses(side) for side in zip(*pairs, strict=True))
         if baseline is None or losses is None:
             return undecided("inconclusive", self._why_unscored(label))
-        return judge_losses(baseline, losses, margin)
+        if refusal := why_no_verdict(pairs, baseline, losses):
+            return undecided("inconclusive", refusal, _mean_loss(losses, "own_precision"), self._terms)
+        return judge_losses(baseline, losses, margin, self._terms)
 
     def _of_baseline(self) -> HeldOutLoss:
         reason = "The other arms are measured against this one."
         if (losses := self._losses(self._sound[self._name])) is None:
             return undecided("baseline", reason)
         wide = LossMetrics(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
-        return undecided("baseline", reason, _mean_loss(losses, "own_precision")).model_copy(update={"in_fp32": wide})
+        own = undecided("baseline", reason, _mean_loss(losses, "own_precision"), self._terms)
+        return own.model_copy(update={"in_fp32": wide})
 
     def _why_unscored(self, label: str) -> str:
         records = [*self._sound[self._name], *self._sound[label]]
+        if are_scripts(self._groups):
+            return "A run never called run.validate, whose last call gives the verdict."
         if self._in_store is None and not all(record.loss_files(self._folder) for record in records):
             if self._folder:
                 return f"Its weights are not scored yet. To score them: fpharness compare --out {self._folder.quoted}"

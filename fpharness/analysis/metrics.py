@@ -1,7 +1,6 @@
 """The content of ``comparison.json``: each arm's figures and verdicts, from the records of its runs."""
 
 import os
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,10 +20,11 @@ from fpharness.analysis.comparison_result import (
 )
 from fpharness.analysis.held_out import Available, HeldOut, divergence_of, undecided
 from fpharness.analysis.pairing import changes_from, explain_unpaired, why_unpaired
-from fpharness.analysis.records import Groups, RunRecord, paired, scored_pairs
+from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired, scored_pairs
+from fpharness.analysis.script_pairing import how_unpaired
 from fpharness.analysis.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
 from fpharness.analysis.statistics import CONFIDENCE
-from fpharness.analysis.wording import describe_bleu
+from fpharness.analysis.wording import describe_bleu, terms_for
 
 LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other
 _NOT_MEASURED = BatchMetrics(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
@@ -48,7 +48,7 @@ def _spread(values: Iterable[float | None]) -> Spread | None:
     found = [value for value in values if value is not None]
     if not found:
         return None
-    return Spread(mean=statistics.fmean(found), sd=statistics.stdev(found) if len(found) > 1 else None, values=found)
+    return Spread(mean=float(np.mean(found)), sd=float(np.std(found, ddof=1)) if len(found) > 1 else None, values=found)
 
 
 def _without_difference(verdict: str, reason: str) -> Quality:
@@ -60,6 +60,8 @@ def _quality(records: Sequence[RunRecord], baseline: Sequence[RunRecord], margin
         return _without_difference("diverged", divergence)
     if records is baseline:
         return _without_difference("baseline", "The other modes are measured against this one.")
+    if any(record.setup.is_script for record in baseline):
+        return _without_difference("inconclusive", "A script has only the verdict in held_out_loss.")
     if not (pairs := scored_pairs(baseline, records)):
         reason = "No finished run shares its seed and its test set with a finished run of the baseline."
         return _without_difference("inconclusive", reason)
@@ -97,6 +99,8 @@ def _unpaired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> st
             cause = "batches were skipped and not retried, so the later updates saw different ones"
         if cause:
             return explain_unpaired(cause)
+        if remark := how_unpaired(a, b):
+            return remark
     return None
 
 
@@ -115,6 +119,8 @@ def _arm_metrics(evidence: Evidence, label: str, loss: HeldOutLoss) -> ArmMetric
     times = [b.seconds_to(a.loss_curve[-1] * LOSS_TOLERANCE) for a, b in paired(baseline, records) if len(a.loss_curve)]
     cost = Cost() if records is baseline else cost_of(baseline, records, name, evidence.sharing)
     home = evidence.folder.path if evidence.folder else Path()
+    speed, script = _spread(record.speed for record in records), are_scripts(evidence.groups)
+    figures = dict.fromkeys(name for record in records for name in record.figures)
     return ArmMetrics(
         verdict=verdict,
         reason=reason,
@@ -124,7 +130,9 @@ def _arm_metrics(evidence: Evidence, label: str, loss: HeldOutLoss) -> ArmMetric
         seeds=[record.setup.seed for record in records],
         bleu=_spread(record.scores.bleu for record in records if record.scores),
         chrf=_spread(record.scores.chrf for record in records if record.scores),
-        tokens_per_second=_spread(record.tokens_per_second for record in records),
+        tokens_per_second=None if script else speed,
+        updates_per_second=speed if script else None,
+        figures={name: _spread(record.figures.get(name) for record in records) for name in figures},
         seconds_to_baseline_loss=None if None in times else _spread(times),
         validation_loss=_spread(record.metrics.validation_loss for record in records),
         peak_memory_bytes=_spread(record.summary.peak_memory_bytes for record in records if record.summary),
@@ -162,11 +170,15 @@ def compare_groups(evidence: Evidence) -> ComparisonResult:
     modes = {label: _arm_metrics(evidence, label, held_out.of(label, evidence.loss_margin)) for label in groups}
     losses = {label: metrics.held_out_loss for label, metrics in modes.items() if metrics.held_out_loss}
     update = held_out.update if any(loss.difference is not None for loss in losses.values()) else None
+    if (script := are_scripts(groups)) and update is not None:
+        update = next((record.validations[-1][0] for record in everything if record.finished and record.validations), 0)
+    terms = terms_for(script)
     return ComparisonResult(
         format_version=1,
         recipe=name,
         synthetic=bool(first and first.setup.synthetic),
-        scored_on=first.run.final_split if first else None,
+        script=script,
+        scored_on=first.run.final_split if first and not script else None,
         baseline=next(iter(groups)),
         margin=evidence.margin,
         confidence=CONFIDENCE,
@@ -176,7 +188,7 @@ def compare_groups(evidence: Evidence) -> ComparisonResult:
         hardware_note=hardware_note(everything),
         loss_margin=evidence.loss_margin,
         scored_update=update,
-        answer=answer_of(losses, evidence.loss_margin),
-        scope=scope_of(name, update, held_out.sentences),
-        warnings=[*warnings_of(groups, losses, update), *_mixed_settings(groups)],
+        answer=answer_of(losses, evidence.loss_margin, terms),
+        scope=scope_of(name, update, held_out.examples, terms),
+        warnings=[*warnings_of(groups, losses, update, evidence.loss_margin), *_mixed_settings(groups)],
     )

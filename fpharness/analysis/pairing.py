@@ -6,6 +6,7 @@ from typing import Any
 
 from fpharness.errors import abridge
 from fpharness.numerics.plans import Plan
+from fpharness.run.info import ScriptSettings
 
 CONTROL = "control"
 
@@ -19,6 +20,16 @@ class Setup:
     static_scale: bool = False
     is_control: bool = False  # its initial weights were nudged
     synthetic: bool = False
+    is_script: bool = False
+
+
+def script_setup(settings: ScriptSettings, name: str) -> Setup:
+    """Its settings have the names of the recipe keys that an arm would set."""
+    keys: dict[str, Any] = {"script": name, "precision.mode": settings.precision, "train.nudge": settings.nudge}
+    keys |= {f"precision.layers.{pattern}": mode for pattern, mode in settings.layers.items()}
+    keys |= {f"precision.{name}": value for name, value in settings.scaler.items()}
+    plan = Plan.parse(settings.precision, settings.layers)
+    return Setup(settings.seed, plan, keys, {"script"}, is_control=bool(settings.nudge), is_script=True)
 
 
 def changes_from(baseline: Setup, setup: Setup) -> dict[str, Any]:

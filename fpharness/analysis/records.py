@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from fpharness.analysis.bleu import sentence_counts
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.history import HistoryBuilder
 from fpharness.analysis.pairing import CONTROL, Setup
-from fpharness.run.events import Event, Gradients, Skip, Start, Step
+from fpharness.numerics.histogram import LayerGradients
+from fpharness.run.events import Alert, Event, Figures, Gradients, Skip, Start, Step, Validation
 from fpharness.run.example_losses import FOLDER, kept_in
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import summarize_log
@@ -37,10 +38,14 @@ class RunRecord:
         self.run, self.setup, self.scoring = run, setup, scoring
         self.builder = HistoryBuilder()
         self.first_skips: list[Skip] = []
-        self.last_probe: Gradients | None = None
+        self.probed_layers: dict[str, LayerGradients] = {}  # at the last probe
+        self.alerts: dict[str, Alert] = {}  # the first of each kind
+        self.validations: list[tuple[int, float]] = []  # updates, and losses
+        self.figures: dict[str, float] = {}
         self.least_headroom: dict[str, float] = {}  # by layer, over all probes
         self.planned_updates, self.processes = 1, 1
         self._first_steps: list[Step] = []
+        self._others_seconds = 0.0
         self.summary = run.summary()  # None while it is unfinished
         logged = summarize_log(self._noted(run.events()))
         self.metrics = self.summary or logged
@@ -50,22 +55,37 @@ class RunRecord:
     def _noted(self, events: Iterator[Event]) -> Iterator[Event]:
         for event in events:
             match event:
+                case Step() if event.model:  # the curves are the first model's
+                    self._others_seconds += event.seconds
                 case Step():
-                    self.builder.step(event)
-                    self._first_steps += [event] * (len(self._first_steps) < WARM_UP_UPDATES)
+                    self._note_step(event)
                 case Skip():
                     self.builder.skip(event)
                     self.first_skips += [event] * (len(self.first_skips) < SKIPS_DETAILED)
                 case Gradients():
                     self._note_probe(event)
                 case Start():
-                    self.planned_updates = max(self.planned_updates, event.planned_updates)
+                    self.planned_updates = max(self.planned_updates, event.planned_updates or 0)
                     self.processes = event.processes
+                case Alert():
+                    self.alerts.setdefault(event.kind, event)
+                case Validation():
+                    self.validations.append((event.update, event.loss))
+                case Figures():
+                    self.figures |= event.values
             yield event
 
+    def _note_step(self, step: Step) -> None:
+        if self.setup.is_script:  # its unit of work is the update
+            step, self._others_seconds = replace(step, tokens=1, seconds=step.seconds + self._others_seconds), 0.0
+            self.planned_updates = step.update
+        self.builder.step(step)
+        if len(self._first_steps) < WARM_UP_UPDATES:
+            self._first_steps.append(step)
+
     def _note_probe(self, probe: Gradients) -> None:
-        self.last_probe = probe
-        for name, layer in probe.layers.items():
+        self.probed_layers |= probe.named_layers()
+        for name, layer in probe.named_layers().items():
             for headroom in (h.headroom for h in layer.histograms() if h.headroom is not None):
                 self.least_headroom[name] = min(headroom, self.least_headroom.get(name, math.inf))
 
@@ -83,7 +103,8 @@ class RunRecord:
         return self.history.smoothed(self.history.loss, self.planned_updates // 25)
 
     @property
-    def tokens_per_second(self) -> float | None:
+    def speed(self) -> float | None:
+        """In tokens a second or, of a script, updates."""
         cold = self._first_steps[: int(self.history.updates.sum()) // 2]
         seconds = self.history.seconds.sum() - sum(step.seconds for step in cold)
         return float((self.history.tokens.sum() - sum(step.tokens for step in cold)) / seconds) if seconds > 0 else None
@@ -97,6 +118,8 @@ class RunRecord:
 
     def loss_files(self, folder: ComparisonFolder | None) -> dict[int, Path]:
         """By update, the sentence losses that the run kept, or that its comparison has computed since."""
+        if self.setup.is_script:  # its last validation counts, whenever that was
+            return {0: self.run.losses_path} if self.run.losses_path.exists() else {}
         files = (kept_in(folder.rescored_path(self.run)) if folder else {}) | kept_in(self.run.path / FOLDER)
         return {update: path for update, path in files.items() if update <= self.metrics.updates}
 
@@ -120,6 +143,10 @@ class RunRecord:
 
 Groups = Mapping[str, Sequence[RunRecord]]  # by label, the baseline first
 Pairs = list[tuple[RunRecord, RunRecord]]
+
+
+def are_scripts(groups: Groups) -> bool:
+    return any(record.setup.is_script for records in groups.values() for record in records)
 
 
 def paired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> Pairs:

@@ -90,7 +90,7 @@ def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: s
     pairs = [(a, b) for a, b in paired(baseline, records) if not (a.diverged or b.diverged)]
     alike = [(a, b) for a, b in pairs if not (a.summary and b.summary) or a.summary.hardware == b.summary.hardware]
     alone = [pair for pair in alike if not any(shared_cores(record, sharing) for record in pair)]
-    speed = _ratio(alone, lambda record: record.tokens_per_second)
+    speed = _ratio(alone, lambda record: record.speed)
     memory = _ratio(alike, lambda record: record.summary.peak_memory_bytes if record.summary else None)
     if not pairs or (speed is None and alone == pairs):
         return Cost()

@@ -1,6 +1,7 @@
 """Every interval: for a mean over seeds, and for a held-out loss, given the noise of seeds and of sentences."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -46,7 +47,7 @@ def error_at(seeds: int) -> float:
 
 @dataclass(frozen=True)
 class LossDifference:
-    """An arm's loss minus the baseline's, in nats a token. Leading axes hold separate comparisons."""
+    """An arm's loss minus the baseline's. Leading axes hold separate comparisons."""
 
     by_seed: np.ndarray  # [..., seed]
     sentence_deviation: np.ndarray  # [...]: of the mean, from the choice of sentences
@@ -61,7 +62,7 @@ class LossDifference:
         return self.by_seed.mean(-1)
 
     def sentence_part(self, error: float) -> np.ndarray:
-        return stdtrit(self.sentences - 1, 1 - error) * self.sentence_deviation
+        return stdtrit(max(1, self.sentences - 1), 1 - error) * self.sentence_deviation
 
     def half_width(self, seeds: int) -> np.ndarray:
         """At a look with that many seeds."""
@@ -82,6 +83,13 @@ def loss_difference(differences: np.ndarray, tokens: np.ndarray) -> LossDifferen
     if seeds > 1:  # only what the seeds share counts, since the rest is already in their spread
         variance = (np.square(residuals.sum(-2)).sum(-1) - variance) / (seeds * (seeds - 1))
     return LossDifference(by_seed, np.sqrt(variance.clip(0) * sentences / max(1, sentences - 1)), sentences)
+
+
+def across_samples(by_seed: Sequence[LossDifference]) -> LossDifference:
+    """Of seeds that were scored on different examples. We cannot tell how far those overlap, so all of them count."""
+    deviation = np.sqrt(np.mean([np.square(each.sentence_deviation) for each in by_seed]))
+    least = min(each.sentences for each in by_seed)
+    return LossDifference(np.concatenate([each.by_seed for each in by_seed]), deviation, least)
 
 
 def verdict_of(low: float, high: float, margin: float) -> str:

@@ -1,6 +1,7 @@
 """The sentences that explain a verdict's numbers."""
 
 import math
+from dataclasses import dataclass
 
 from fpharness.analysis.bleu import BleuDifference, bleu_verdict
 from fpharness.analysis.limits import MOST_SEEDS
@@ -16,23 +17,49 @@ from fpharness.analysis.statistics import (
 _MOST_BLEU_SEEDS = 50
 
 
-def nats(value: float) -> str:
+def _nats(value: float) -> str:
     """With two significant digits or more, down to a millionth."""
     digits = 1 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:+z.{min(6, max(3, digits))}f}"
 
 
-def in_perplexity(difference: float) -> str:
+def _in_perplexity(difference: float) -> str:
     if (ratio := perplexity_of(difference)) >= 10:
         return f"×{float(f'{ratio:.3g}'):,.0f}" if ratio < 1e9 else f"×{ratio:.3g}"
     return f"{ratio - 1:+z.{3 if abs(difference) < 1e-3 else 2 if ratio < 1.1 else 0}%}"
 
 
-def describe_interval(mean: float, low: float, high: float, margin: float) -> str:
-    found = (
-        f"Its loss differs by {nats(mean)} nats a token ({nats(low)} to {nats(high)}), "
-        f"or {in_perplexity(mean)} in perplexity."
-    )
+@dataclass(frozen=True)
+class Terms:
+    """How to speak of a loss. Of a script's, we know neither the unit nor the size."""
+
+    unit: str
+    example: str
+    is_nats: bool
+
+    def number(self, difference: float) -> str:
+        if self.is_nats:
+            return _nats(difference)
+        return f"{difference:+z,.0f}" if 1000 <= abs(difference) < 1e9 else f"{difference:+z.3g}"
+
+    def amount(self, difference: float) -> str:
+        return self.number(difference) + self.unit
+
+    def gist(self, difference: float) -> str:
+        return f"{_in_perplexity(difference)} in perplexity" if self.is_nats else self.number(difference)
+
+
+NATS = Terms(" nats a token", "sentence", is_nats=True)
+OWN_UNIT = Terms("", "example", is_nats=False)
+
+
+def terms_for(script: bool | None) -> Terms:
+    return OWN_UNIT if script else NATS
+
+
+def describe_interval(mean: float, low: float, high: float, margin: float, terms: Terms = NATS) -> str:
+    found = f"Its loss differs by {terms.amount(mean)} ({terms.number(low)} to {terms.number(high)})"
+    found += f", or {terms.gist(mean)}." if terms.is_nats else "."
     place = {
         "no_worse": "The upper end is within",
         "worse": "Even the lower end is beyond",

@@ -92,7 +92,7 @@ class Display(Observer):
     def event(self, event: events.Event) -> None:
         match event:
             case events.Start():
-                self._planned, self._skips = event.planned_updates, event.skipped_before
+                self._planned, self._skips = event.planned_updates or 0, event.skipped_before
                 where = event.device + (f" with {event.processes} processes" if event.processes > 1 else "")
                 plan = describe_plan(event.precision, event.layer_modes)
                 self.note(

@@ -18,11 +18,24 @@ loss_margin = click.option(
     "--loss-margin",
     type=float,
     metavar="X",
-    help=f"The rise in held-out loss that matters, in nats a token [default: {limits.DEFAULT_LOSS_MARGIN}].",
+    help=f"The rise in loss that matters: in nats a token, or a script's unit [default: {limits.DEFAULT_LOSS_MARGIN}].",
 )
 
 
-@click.command()
+class _WithCommand(click.Command):
+    """What follows ``--`` is a command of the user's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:cut])
+        ctx.params["command"] = args[cut + 1 :] if cut < len(args) else None
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", "[RECIPE | -- COMMAND...]"]
+
+
+@click.command(cls=_WithCommand)
 @click.argument("recipe", required=False)
 @click.option(
     "--precision",
@@ -46,13 +59,16 @@ loss_margin = click.option(
 @options.as_json
 @options.common
 @options.trust_code
-def compare(modes: str | None, as_json: bool, **flags: Any) -> None:
+def compare(modes: str | None, command: list[str] | None, as_json: bool, **flags: Any) -> None:
     """Train in several precisions, and say whether each is safe and what it costs.
 
-    On real text: fpharness compare multi30k-quick --precision fp32,control,fp16,amp
+    \b
+    A recipe:     fpharness compare multi30k-quick --precision fp32,control,fp16,amp
+    Your script:  fpharness compare --precision fp32,bf16,fp8 -- python train.py
     """
     from fpharness.cli.display import Display
-    from fpharness.experiments.compare.comparison import Comparison
+    from fpharness.experiments.compare.comparison import Options
+    from fpharness.experiments.compare.of_script import comparison_for
     from fpharness.training.request import Request
 
     request = Request(
@@ -60,7 +76,8 @@ def compare(modes: str | None, as_json: bool, **flags: Any) -> None:
     )
     settings = {name: flags[name] for name in ("seeds", "margin", "loss_margin", "jobs", "nproc")}
     with Display() as display:
-        comparison = Comparison(request, display, None if modes is None else modes.split(","), **settings)
+        chosen = Options(None if modes is None else modes.split(","), **settings)
+        comparison = comparison_for(request, command, chosen, display)
         words = ["--out", str(comparison.folder), *["--jobs", str(flags["jobs"])] * (flags["jobs"] > 1)]
         go_on = f"To go on: fpharness compare {shlex.join(words)}{' --trust-code' * comparison.needs_trust}"
         try:

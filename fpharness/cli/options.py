@@ -50,7 +50,7 @@ device = click.option("--device", metavar="D", help="cpu, cuda or cuda:N. By def
 checkpoint = click.option(
     "--checkpoint", type=click.Choice(["best", "last"]), help="By default, the final test's weights."
 )
-trust_code = click.option("--trust-code", is_flag=True, help="Import the model class that a run folder names.")
+trust_code = click.option("--trust-code", is_flag=True, help="Run the model class or the command that a folder names.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 margin = click.option(
     "--margin",

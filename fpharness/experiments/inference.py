@@ -8,7 +8,7 @@ import numpy as np
 from fpharness.analysis.answer import answer_of
 from fpharness.analysis.comparison_result import HeldOutLoss
 from fpharness.analysis.held_out import undecided
-from fpharness.analysis.report.table import LOSS_ROWS, held_out_cell, number_cell
+from fpharness.analysis.report.table import loss_rows, number_cell
 from fpharness.analysis.statistics import ERROR_BUDGET, loss_difference, perplexity_of, verdict_of
 from fpharness.analysis.wording import describe_interval
 from fpharness.errors import RunError
@@ -113,7 +113,7 @@ def compare_trials(
 def inference_rows(result: InferenceResult) -> list[list[str]]:
     cells: dict[str, Callable[[InferenceMetrics], str]] = {
         "Verdict": lambda f: f.held_out_loss.verdict,
-        **{label: held_out_cell(cell) for label, cell in LOSS_ROWS.items()},
+        **{label: cell for label, cell in loss_rows().items() if "FP32" not in label},
         "BLEU": lambda f: number_cell(f.bleu, ".2f"),
         "chrF": lambda f: number_cell(f.chrf, ".2f"),
         "Translations changed": lambda f: number_cell(f.changed, ","),

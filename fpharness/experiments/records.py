@@ -1,11 +1,11 @@
-"""Telling the analysis what it needs of our trainer's runs, whose recipes it cannot read."""
+"""Telling the analysis what it needs of a run. It cannot read a recipe itself."""
 
 from functools import partial
 from pathlib import Path
 
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_plan import ComparisonPlan
-from fpharness.analysis.pairing import Setup
+from fpharness.analysis.pairing import Setup, script_setup
 from fpharness.analysis.records import RunRecord, Scoring
 from fpharness.recipe.files import as_stored, effects_of, keys_of, read_keys, validate
 from fpharness.recipe.schema import Recipe
@@ -31,6 +31,8 @@ def setup_of(recipe: Recipe) -> Setup:
 
 
 def record_of(run: RunFolder) -> RunRecord:
+    if script := (info := run.info()).script:
+        return RunRecord(run, script_setup(script, info.name))
     recipe = recipe_of(run)
 
     def tokenization() -> object:

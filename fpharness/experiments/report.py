@@ -34,7 +34,7 @@ def _sharing_of(runs: Sequence[Path]) -> Sharing:
 
 
 def _groups_of(folder: ComparisonFolder, plan: ComparisonPlan) -> Groups:
-    groups = {label: [record_of(RunFolder.open(run.path)) for run in folder.runs_of(label)] for label in plan.modes}
+    groups = {label: [record_of(RunFolder.open_any(run.path)) for run in folder.runs_of(label)] for label in plan.modes}
     if not any(groups.values()):
         raise InputError(f"{folder.path} has no run yet. To go on: fpharness compare --out {folder.quoted}")
     return groups
@@ -62,7 +62,8 @@ def report_on(paths: Sequence[Path], margin: float | None, loss_margin: float | 
                 folder, plan = comparisons[path]
                 found = [run.path for label in plan.modes for run in folder.runs_of(label)] or found
             runs |= {each.resolve(): each for each in found}
-        evidence = Evidence(
-            group_runs([record_of(RunFolder.open(path)) for path in runs.values()]), *margins, _sharing_of([*runs])
-        )
+        records = [record_of(RunFolder.open_any(path)) for path in runs.values()]
+        if len({record.setup.is_script for record in records}) > 1:
+            raise InputError("Some of these runs are a script's, and some are of `fpharness train`. Name one kind.")
+        evidence = Evidence(group_runs(records), *margins, _sharing_of([*runs]))
     return render(compare_groups(evidence), evidence, provenance_of(evidence))

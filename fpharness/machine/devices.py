@@ -86,6 +86,6 @@ def describe_hardware(device: torch.device, processes: int = 1) -> Hardware:
     )
 
 
-def describe_versions() -> Versions:
-    libraries = {name: version(name) for name in ("torch", "numpy", "sentencepiece", "sacrebleu")}
+def describe_versions(*more: str) -> Versions:
+    libraries = {name: version(name) for name in ("torch", "numpy", *more)}
     return Versions(fpharness=__version__, python=platform.python_version(), **libraries)

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +18,7 @@ from fpharness.machine.signals import deferred_signals
 
 RENDEZVOUS = "FPHARNESS_RENDEZVOUS"  # set by --nproc; under torchrun, torch's own variables serve
 _LIFELINE = "FPHARNESS_LIFELINE"
+_ENDING_SECONDS = 3
 _GRACE_SECONDS = 20  # for the others to stop by themselves, once one process has ended
 
 
@@ -52,8 +54,20 @@ def follow_parent() -> None:
 
 def pass_on(child: subprocess.Popen[bytes], signal_number: int) -> None:
     """Windows cannot send SIGINT. It has no sessions either, so the child has heard the Ctrl-C itself."""
-    if not (sys.platform == "win32" and signal_number == signal.SIGINT):
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal_number)  # a user's command may be a shell script around the real one
+    elif signal_number != signal.SIGINT:
         child.send_signal(signal_number)
+
+
+def end(child: subprocess.Popen[bytes]) -> None:
+    """It is asked first, so that a launcher can take its own children along."""
+    pass_on(child, signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(_ENDING_SECONDS)
+    child.kill()
+    child.communicate()
 
 
 def supervise(children: Sequence[subprocess.Popen[bytes]]) -> int:

@@ -68,6 +68,10 @@ class Plan:
         used = {self.mode_of(name) for name in names}
         return Plan(self.mode_of(""), tuple((pattern, mode) for pattern, mode in self.layers if mode in used))
 
+    def within(self, names: Collection[str]) -> "Plan":
+        """Without the patterns that match none of these modules, and so are for another model."""
+        return Plan(self.mode, tuple((pattern, mode) for pattern, mode in self.layers if _matches_any(pattern, names)))
+
     def with_layers(self, layers: Iterable[tuple[str, Mode]]) -> "Plan":
         return Plan(self.mode, (*self.layers, *layers))
 

@@ -61,3 +61,10 @@ def device_of(module: nn.Module, *inputs: Tensor) -> torch.device:
 def non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
     """The names under which this process holds an infinity or a NaN."""
     return list(dict.fromkeys(name for name, tensor in named if not local(tensor.detach()).isfinite().all()))
+
+
+def nudged(weight: Tensor, size: float, seed: int) -> Tensor:
+    """Each value moved up or down by that share of itself."""
+    # A fresh generator leaves every other draw as it was, and moves a tied weight alike under both its names.
+    signs = torch.randint(2, weight.shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
+    return weight + weight * shard_like(signs, weight) * size

@@ -50,7 +50,7 @@ class _Setting:
     mixed: bool
     fp32_outputs: bool
     in_bulk: bool = False  # nobody waits for a gradient before the backward pass has ended
-    watching: Callable[[], AbstractContextManager[Any]] = nullcontext
+    watching: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # around a pass, given its inputs
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"watching": nullcontext}  # a copy of the model has no wrapper
@@ -107,13 +107,14 @@ class _Forward:
         if in_pass and not self.is_root and self.scope_name == (None if current is None else current.name):
             return self._run(args, kwargs)
         args, kwargs = map_floats(partial(_entering, self.mode), (args, kwargs))
-        with self.beginning() if self.is_root or not in_pass else nullcontext(), self.computing((args, kwargs)):
+        inputs = args, kwargs
+        with self.beginning(inputs) if self.is_root or not in_pass else nullcontext(), self.computing(inputs):
             outputs = self._run(args, kwargs)
         leaves_the_plan = self.is_root or current is None
         return map_floats(widen, outputs) if leaves_the_plan and self.setting.fp32_outputs else outputs
 
     @contextmanager
-    def beginning(self) -> Iterator[None]:
+    def beginning(self, inputs: Any = None) -> Iterator[None]:
         """What a whole pass needs. Compiled code can have none of it."""
         if torch.compiler.is_compiling():
             yield
@@ -123,7 +124,7 @@ class _Forward:
             raise ValueError("A trace would lack a narrow mode's rounding. For torch.jit.trace, first call unwrap().")
         thaw(self.frozen)
         device = device_of(self.module)
-        with self.setting.watching(), standing_in() as copies, tf32(plan, device):
+        with self.setting.watching(inputs), standing_in() as copies, tf32(plan, device):
             if self.setting.in_bulk and is_accelerator(device) and torch.is_grad_enabled():
                 copies.make_together(copy_types(self.module))
             yield

@@ -1,7 +1,8 @@
 """How the processes that train one model combine their gradients and come to one decision."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -163,6 +164,17 @@ class DDPReduction:
         reduced, self._reduced = self._reduced, False
         self._ddp.require_forward_param_sync = True  # it goes on sharing buffers
         return self._params if reduced else ()
+
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """For passes that are no part of training, and that other ranks may not make."""
+        prepared = self._prepared
+        vars(self._ddp)["forward"] = self._ddp.module
+        try:
+            yield
+        finally:
+            del vars(self._ddp)["forward"]
+            self._prepared = prepared
 
     def release(self) -> None:
         self._ddp.require_backward_grad_sync = True

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fpharness.errors import abridge
 from fpharness.kernels.backends.hardware import check_device
@@ -30,6 +31,7 @@ from fpharness.precision.notices import ScaledLimits, WideProducts
 from fpharness.precision.optimizers import KnownOptimizers, Optimizers, held_by, schedulers_of
 from fpharness.precision.planning import modes_by_module
 from fpharness.precision.ranks import DDPReduction, ProcessLayout, find_ddp
+from fpharness.precision.scaler import LossScaler
 from fpharness.precision.skips import SkipRecord, StepResult
 from fpharness.precision.weights import Weights, non_finite_weights, thaw
 
@@ -45,9 +47,28 @@ def total_of(loss: Losses) -> Tensor:
     return sum(map(widen, parts[1:]), widen(parts[0]))
 
 
+class Listener:
+    """Stands around a wrapper's work. This one only lets it happen, and so does a copy of any."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Listener, ()
+
+    def around_pass(self, inputs: Any) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def attempt(self, make: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
+        return make()
+
+
 @contextmanager
-def _watching(overflows: HiddenOverflows, generator: RoundingGenerator, wide: WideProducts) -> Iterator[None]:
-    with overflows.watching(), context_with(generator=generator, ran_wide=wide.note_running_module, rounded_weights={}):
+def _watching(
+    overflows: HiddenOverflows, generator: RoundingGenerator, wide: WideProducts, listener: Listener, inputs: Any
+) -> Iterator[None]:
+    with (
+        overflows.watching(),
+        context_with(generator=generator, ran_wide=wide.note_running_module, rounded_weights={}),
+        listener.around_pass(inputs),
+    ):
         yield
 
 
@@ -73,6 +94,7 @@ class Wrapper:
         tied: Collection[str] = (),
         watched: bool = True,
         exposed: bool = True,
+        listener: Listener | None = None,
     ) -> None:
         self.grad_clip = grad_clip
         if not norm_type >= 1:
@@ -100,10 +122,13 @@ class Wrapper:
         self._overflows = HiddenOverflows(model, watched and plan.scaled)
         self._wide = WideProducts(model, {module for module, mode in modes.items() if mode.operands})
         self._limits = ScaledLimits()
+        self._listener = listener or Listener()
         self._attach()
 
     def _attach(self) -> None:
-        self._passes.setting.watching = partial(_watching, self._overflows, self._skips.generator, self._wide)
+        self._passes.setting.watching = partial(
+            _watching, self._overflows, self._skips.generator, self._wide, self._listener
+        )
         for name, param in self.model.named_parameters():
             self._accumulator.include(name, param, own=True)
         for leaf in self._accumulator.leaves.values():
@@ -183,6 +208,9 @@ class Wrapper:
         return self._accumulator.settle(self._balancer, self.grad_clip, reduced)
 
     def _update(self, rules: list[Rule], schedulers: list[Any]) -> StepResult:
+        return self._listener.attempt(partial(self._attempt, rules, schedulers), [rule.optimizer for rule in rules])
+
+    def _attempt(self, rules: list[Rule], schedulers: list[Any]) -> StepResult:
         self._limits.check(self._accumulator.leaves.values(), self._scale)
         (first, batches), weights = self._settle(), self._weights
         if device_of(self.model).type == "cpu":
@@ -239,6 +267,21 @@ class Wrapper:
         with self._passes.forward():
             yield
 
+    @contextmanager
+    def following(self, plan: Plan) -> Iterator[Passes]:
+        """The same weights under another plan for a while, without compiled code or an exchange by DDP."""
+        with (
+            self._weights.in_fp32(),
+            self._passes.following(plan) as passes,
+            torch.compiler.set_stance("force_eager"),
+            nullcontext() if self._ddp is None else self._ddp.bypassed(),
+        ):
+            own, self._passes = self._passes, passes
+            try:
+                yield passes
+            finally:
+                self._passes = own
+
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return self.model.named_parameters()
 
@@ -258,6 +301,10 @@ class Wrapper:
         if value is not None and not value > 0:
             raise ValueError(f"grad_clip must be positive, or None for no clipping, not {value}")
         self._grad_clip = math.inf if value is None else float(value)
+
+    @property
+    def scaler(self) -> LossScaler:
+        return self._skips.scaler
 
     @property
     def _scale(self) -> float:

@@ -34,7 +34,6 @@ class Progress:
     position: int = 0  # batches used up
     epochs_closed: int = 0  # whose end has had its validation and checkpoint
     retries: int = 0  # of the batch at that position
-    highest_scale: float = 0.0  # at which an update was applied
     validated: list[int] = field(default_factory=list)  # the attempts after which validation ran
     best: int | None = None  # one of those
     best_score: float | None = None  # higher is better

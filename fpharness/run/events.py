@@ -5,7 +5,8 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -23,22 +24,26 @@ class Event:
     attempt: int = 0
     update: int = 0
     elapsed: float = 0.0
+    model: int = 0  # of a script's several, in the order of their first attempts. Each counts its own attempts
 
     def to_json(self) -> str:
-        return to_json({"event": type(self).__name__.lower(), **asdict(self)})
+        fields = {"event": type(self).__name__.lower(), **vars(self)}
+        if not self.model:
+            del fields["model"]
+        return to_json(fields)
 
 
 @dataclass(frozen=True)
 class Start(Event):
-    """A process took up the run, at its beginning or at a checkpoint."""
+    """A process took up the run, at its beginning or at a checkpoint. A script does not tell its plans."""
 
     precision: str
     device: str
     processes: int
-    accumulate: int
+    accumulate: int | None
     parameters: int
-    planned_updates: int
-    batches_per_epoch: int
+    planned_updates: int | None
+    batches_per_epoch: int | None
     skipped_before: int
     layer_modes: dict[str, str] = field(default_factory=dict)  # by pattern
     emulated: list[str] = field(default_factory=list)  # those of its narrow modes for which the device has no units
@@ -46,14 +51,14 @@ class Start(Event):
 
 @dataclass(frozen=True)
 class Step(Event):
-    loss: Number  # per target token
+    loss: Number  # per target token, or a script's own. NaN if the script's loop bypasses the wrapper
     lr: Number
     grad_norm: Number
     loss_scale: Number
     streak: int
-    tokens: int
+    tokens: int  # 0 in a script
     seconds: float
-    epoch: float
+    epoch: float | None
     weight_norm: float | None  # every train.log_every updates
     loss_norms: dict[str, Number]
 
@@ -82,10 +87,15 @@ class Gradients(Event):
     loss_scale: Number
     layers: dict[str, LayerGradients]
 
+    def named_layers(self) -> dict[str, LayerGradients]:
+        """Under names that no other model of the run has."""
+        return {f"model {self.model + 1}: {name}" if self.model else name: layer for name, layer in self.layers.items()}
+
 
 @dataclass(frozen=True)
 class Alert(Event):
     message: str
+    kind: str = "sinking"
 
 
 @dataclass(frozen=True)
@@ -94,7 +104,14 @@ class Validation(Event):
     nll: Number
     bleu: float | None
     best: bool
-    epoch: float
+    epoch: float | None
+
+
+@dataclass(frozen=True)
+class Figures(Event):
+    """A script's own, from ``run.log``."""
+
+    values: dict[str, Number]
 
 
 @dataclass(frozen=True)
@@ -102,15 +119,19 @@ class Checkpoint(Event):
     path: str
 
 
-_KINDS: dict[str, TypeAdapter[Event]] = {kind.__name__.lower(): TypeAdapter(kind) for kind in Event.__subclasses__()}
-_UNKNOWN_KIND = TypeAdapter(Event)
+_KINDS = {kind.__name__.lower(): kind for kind in Event.__subclasses__()}
+
+
+@cache
+def _adapter(kind: str | None) -> TypeAdapter[Event]:
+    return TypeAdapter(_KINDS[kind] if kind else Event)
 
 
 def _parse(line: bytes) -> Event:
     """A kind that a later release added comes back as a bare ``Event``."""
     match json.loads(line):  # pydantic's own JSON parser refuses the surrogates of a file name that is not UTF-8
         case {"event": str(kind)} as fields:
-            return _KINDS.get(kind, _UNKNOWN_KIND).validate_python(fields)
+            return _adapter(kind if kind in _KINDS else None).validate_python(fields)
     raise ValueError("not an event")
 
 

@@ -1,4 +1,4 @@
-"""The loss of each validation sentence at one update, which is what ``compare`` pairs."""
+"""The loss of each held-out example at one update, which is what ``compare`` pairs."""
 
 import re
 from pathlib import Path
@@ -12,16 +12,18 @@ FOLDER = "sentence-losses"  # in a run
 
 
 class ExampleLosses(JsonRecord):
-    """-log p of each target sentence, in nats and without smoothing."""
+    """Of our trainer, -log p of each target sentence, in nats and without smoothing. A script has its own loss."""
 
-    tokens: list[int]
+    tokens: list[int | float]  # what each loss is a sum over
     own_precision: list[Number]
-    in_fp32: list[Number]  # of the same weights
+    in_fp32: list[Number] | None  # of the same weights. None if a script scored a model that it had not wrapped
+    examples: str | None = None  # a fingerprint of a script's batches
 
     @model_validator(mode="after")
     def _aligned(self) -> Self:
-        if not len(self.tokens) == len(self.own_precision) == len(self.in_fp32) or min(self.tokens, default=0) < 1:
-            raise ValueError("the sentences do not line up")
+        lengths = {len(self.tokens), len(self.own_precision), len(self.in_fp32 or self.tokens)}
+        if len(lengths) > 1 or not min(self.tokens, default=0) > 0:
+            raise ValueError("the examples do not line up")
         return self
 
     def keep(self, folder: Path, update: int) -> None:

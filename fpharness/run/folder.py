@@ -77,6 +77,7 @@ class RunFolder:
         self.fingerprints_path = path / "train.fingerprints"
         self.initial_path = path / "initial-weights"  # a run with just the model that this one began with
         self.tensorboard_path = path / "tensorboard"
+        self.losses_path = path / "held-out-losses.json"  # of a script's last validation
         self._unfinished_mark = path / ".being-made"
         texts = [self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp")]
         self._first_files = (
@@ -89,7 +90,13 @@ class RunFolder:
             self.initial_path,
             *texts,
         )
-        self._later_files = (self.events_path, self.summary_path, self.checkpoints_path, path / example_losses.FOLDER)
+        self._later_files = (
+            self.events_path,
+            self.summary_path,
+            self.checkpoints_path,
+            self.losses_path,
+            path / example_losses.FOLDER,
+        )
 
     @property
     def own_names(self) -> set[str]:
@@ -101,6 +108,16 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path | str) -> "RunFolder":
+        """A run of our trainer."""
+        if (run := cls.open_any(path)).info().script:
+            raise InputError(
+                f"{path} is the run of a script, and this needs a model that `fpharness train` made. "
+                "`fpharness report` reads it, and in the script, run.advise gives the advice."
+            )
+        return run
+
+    @classmethod
+    def open_any(cls, path: Path | str) -> "RunFolder":
         run = cls(Path(path))
         run.check_entries()
         if not run.info_path.is_file() and run._unfinished_mark.exists():
@@ -162,7 +179,7 @@ class RunFolder:
         return RunInfo.read(self.info_path)
 
     def summary(self) -> Summary | None:
-        """None until the run has finished or diverged."""
+        """None until the run has ended."""
         return Summary.read(self.summary_path) if self.summary_path.exists() else None
 
     def write_info(self, origin: RunOrigin, recipe: str) -> None:

@@ -20,5 +20,5 @@ class Versions(JsonRecord):
     python: str
     torch: str
     numpy: str
-    sentencepiece: str
-    sacrebleu: str
+    sentencepiece: str | None = None  # these two only of our trainer
+    sacrebleu: str | None = None

@@ -1,8 +1,11 @@
 """``run.json``, and the format version that it shares with the summary."""
 
+from typing import Any
+
 from fpharness.json_record import JsonRecord
 
 FORMAT_VERSION = 1
+ARM_VARIABLE = "FPHARNESS_ARM"
 
 
 class Versioned(JsonRecord):
@@ -19,6 +22,24 @@ class RunOrigin(Versioned):
     base_recipe: str  # TOML, before the command line's changes
 
 
+class ScriptSettings(JsonRecord):
+    """How a user's script is to run: as it told ``Run``, or as ``compare`` did."""
+
+    seed: int
+    precision: str
+    layers: dict[str, str]  # modes, by pattern
+    scaler: dict[str, Any]  # arguments of LossScaler, in place of the script's own
+    nudge: float | None = None
+
+
+class ScriptArm(JsonRecord):
+    """What ``compare`` puts into a script's environment, under ``ARM_VARIABLE``."""
+
+    out: str
+    settings: ScriptSettings
+
+
 class RunInfo(RunOrigin):
     recipe: str  # TOML, as training last took it up
     files: dict[str, str] | None = None  # the SHA-256 of each that the results rest on, by its path in the folder
+    script: ScriptSettings | None = None  # only of a script's run, whose recipes and corpus are empty

@@ -71,8 +71,8 @@ class Untouched(JsonRecord):
 
 
 class Outcome(JsonRecord):
-    status: Literal["finished", "diverged"]
-    error: str | None = None  # only if it diverged
+    status: Literal["finished", "diverged", "failed", "stopped"]  # the last two only of a script
+    error: str | None = None  # only if it did not finish
     weights_sha256: str | None
     test: Scores | None
     val: Scores | None  # only if there is no test set
@@ -82,6 +82,13 @@ class Outcome(JsonRecord):
         return self.test if split == "test" else self.val
 
 
+class Fingerprints(JsonRecord):
+    """Of how a script began, so that a comparison can check that its runs are paired."""
+
+    initial_weights: str
+    first_batch: str | None  # the model's inputs. None if it was compiled
+
+
 class Summary(LogMetrics, Outcome, Versioned):
     recipe: str
     precision: str
@@ -89,6 +96,8 @@ class Summary(LogMetrics, Outcome, Versioned):
     parameters: int
     peak_memory_bytes: int
     before_training: Untouched | None = None  # only of a pretrained model
+    fingerprints: Fingerprints | None = None  # only of a script, as are the next
+    figures: dict[str, Number] | None = None  # the last value of each that it logged
     versions: Versions
     hardware: Hardware
 
@@ -133,7 +142,7 @@ def summarize_log(events: Iterable[Event]) -> LogMetrics:
                 scale_changes += 1
                 scale = event.new
             case Gradients():
-                layers = event.layers
+                layers = layers | event.named_layers()
             case Validation():
                 validation_loss = event.loss
                 if event.best:
@@ -152,7 +161,7 @@ def summarize_log(events: Iterable[Event]) -> LogMetrics:
         loss_scale=_if_finite(scale),
         epochs=epochs,
         tokens=tokens,
-        tokens_per_second=tokens / step_seconds if step_seconds else None,
+        tokens_per_second=tokens / step_seconds if tokens and step_seconds else None,
         train_seconds=step_seconds + skip_seconds,
         validation_loss=_if_finite(validation_loss),
         best_validation=best,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
+from fpharness.analysis.alerts import RECIPE_REMEDIES, Watch
 from fpharness.observer import Observer
 from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import Checkpoint, Event, EventLog
@@ -21,6 +22,7 @@ class Recorder:
         self._checkpoints = Checkpoints(run, observer)
         self._listeners: list[Callable[[Event], None]] = [observer.event]
         self._began = time.perf_counter()
+        self._watch = Watch(RECIPE_REMEDIES)
         self._world.on_leader(lambda: self._open(stack))
 
     def _open(self, stack: ExitStack) -> None:
@@ -31,6 +33,8 @@ class Recorder:
         stack.callback(self._log.close)
         self._listeners.insert(0, self._log.write)
         self._began -= self._log.elapsed
+        for event in self._run.events():
+            self._watch.alerts_after(event)
         if self._trainer.recipe.train.tensorboard:
             board = TensorBoardLog(self._run.tensorboard_path, progress.update)
             stack.callback(board.close)
@@ -43,6 +47,8 @@ class Recorder:
         event = replace(event, attempt=attempt, update=update, elapsed=round(time.perf_counter() - self._began, 4))
         for listener in self._listeners:
             listener(event)
+        for alert in self._watch.alerts_after(event):
+            self.emit(alert)
 
     def save(self) -> None:
         snapshot, recipe = self._trainer.snapshot(), self._trainer.recipe

@@ -223,7 +223,7 @@ class Session:
                 seed=self.recipe.seed,
                 parameters=trainer.parameter_count,
                 peak_memory_bytes=trainer.progress.peak_memory_bytes,
-                versions=devices.describe_versions(),
+                versions=devices.describe_versions("sentencepiece", "sacrebleu"),
                 hardware=devices.describe_hardware(trainer.device, trainer.strategy.world.size),
             )
             if self._untouched:

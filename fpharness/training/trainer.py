@@ -12,21 +12,20 @@ import torch
 from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
 from fpharness.models.layers import Dropout
-from fpharness.numerics.tensors import local, norm
+from fpharness.numerics.tensors import local, norm, nudged
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.planning import plan_for
 from fpharness.precision.skips import StepResult
 from fpharness.precision.weights import non_finite_weights
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Progress, Snapshot, Tensors
-from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Step
+from fpharness.run.events import Event, Gradients, Scale, Skip, Step
 from fpharness.training.average import MovingAverage
 from fpharness.training.feed import Feed, TrainingData, Work, seed_generators
 from fpharness.training.optimizers import build_optimizer, build_skip_record, export_state, import_state, learning_rate
 from fpharness.training.pretrained.loading import model_for
 from fpharness.training.strategies import DataParallel
 
-SINKING = 64  # a scale this many times below its best gets a warning
 _TRAINED = "trained/"  # where a checkpoint's weights are a moving average, those in training lie with the optimizer
 
 
@@ -106,7 +105,7 @@ class Trainer:
         progress.attempt += 1
         events: list[Event] = [self._count(result, work, started)]
         if result.new_scale != result.loss_scale:
-            events += [Scale(result.loss_scale, result.new_scale), *self._warn_if_sinking(result)]
+            events.append(Scale(result.loss_scale, result.new_scale))
         if probe and result.applied:
             events.append(Gradients(result.loss_scale, self.strategy.assemble(probe.layers())))
         yield from (replace(event, attempt=progress.attempt, update=number) for event in events)
@@ -134,7 +133,6 @@ class Trainer:
         progress.update += 1
         if self._average:
             self._average.add(progress.update)
-        progress.highest_scale = max(progress.highest_scale, result.loss_scale)
         assert result.loss is not None and result.grad_norm is not None
         return Step(
             loss=result.loss * work.per_target_token,
@@ -153,15 +151,6 @@ class Trainer:
         norms = {name: float(norm(param.detach())) for name, param in self.wrapper.named_parameters()}
         return math.hypot(*self.strategy.assemble(norms).values())
 
-    def _warn_if_sinking(self, result: StepResult) -> Iterator[Event]:
-        highest = self.progress.highest_scale
-        if any(result.new_scale <= level < result.loss_scale for level in (highest / SINKING, 0.5)):
-            yield Alert(
-                f"The loss scale keeps sinking: it is {result.new_scale:,.10g}"
-                + (f", down from {highest:,.10g}" if highest else "")
-                + f". Small gradients will underflow. A replay of attempt {self.progress.attempt} says why."
-            )
-
     def weights(self, averaged: bool = True) -> Tensors:
         """The whole model in full precision, or its moving average if it has one. Every process must call this."""
         state = self.wrapper.full_state_dict()
@@ -177,12 +166,11 @@ class Trainer:
         self.load_weights(self._nudged(weights) if self.recipe.train.nudge else weights)
 
     def _nudged(self, weights: Tensors) -> Tensors:
-        def nudge(weight: torch.Tensor) -> torch.Tensor:
-            # A fresh generator leaves every other draw as it was, and moves a tied weight alike under both its names.
-            signs = torch.randint(2, weight.shape, generator=torch.Generator().manual_seed(self.recipe.seed)) * 2 - 1
-            return weight + weight * signs * (self.recipe.train.nudge or 0)
-
-        return {name: nudge(value) if name in self._parameter_names else value for name, value in weights.items()}
+        size, seed = self.recipe.train.nudge or 0, self.recipe.seed
+        return {
+            name: nudged(value, size, seed) if name in self._parameter_names else value
+            for name, value in weights.items()
+        }
 
     def check_weights(self) -> None:
         """Raise if the last update broke the weights, so that no checkpoint ever holds broken ones."""

@@ -33,7 +33,7 @@ class Layer:
 
 
 def _shares(records: Sequence[RunRecord], name: str) -> tuple[float, float] | None:
-    layers = (record.last_probe.layers.get(name) for record in records if record.last_probe)
+    layers = (record.probed_layers.get(name) for record in records)
     histograms = [histogram for layer in layers if layer for histogram in layer.histograms()]
     if not (total := sum(h.values for h in histograms)):
         return None
@@ -41,7 +41,7 @@ def _shares(records: Sequence[RunRecord], name: str) -> tuple[float, float] | No
 
 
 def _layers(records: Sequence[RunRecord], baseline: Sequence[RunRecord]) -> Iterator[Layer]:
-    for name in dict.fromkeys(name for record in records if record.last_probe for name in record.last_probe.layers):
+    for name in dict.fromkeys(name for record in records for name in record.probed_layers):
         if shares := _shares(records, name):
             headroom = min((r.least_headroom[name] for r in records if name in r.least_headroom), default=None)
             theirs = None if records is baseline else _shares(baseline, name)
@@ -49,20 +49,19 @@ def _layers(records: Sequence[RunRecord], baseline: Sequence[RunRecord]) -> Iter
 
 
 def layers_of(groups: Groups) -> dict[str, list[Layer]]:
-    """For the arms that compute in FP16, whose range is the one that binds; or for all, if none does."""
+    """For the arms that compute in FP16, whose range is the one that binds."""
     baseline, arms = next(iter(groups.values())), {label: rs for label, rs in groups.items() if rs and label != CONTROL}
     scaled = {label: records for label, records in arms.items() if records[0].setup.plan.scaled}
-    tables = {label: list(_layers(records, baseline)) for label, records in (scaled or arms).items()}
+    tables = {label: list(_layers(records, baseline)) for label, records in scaled.items()}
     return {label: layers for label, layers in tables.items() if layers}
 
 
 def rounding_of(groups: Groups) -> dict[str, dict[str, dict[str, Rounding]]]:
     """By arm, layer and role: what a narrow mode did at the first seed's last probe."""
-    probes = {label: records[0].last_probe for label, records in groups.items() if records}
     tables = {
-        label: {name: layer.rounding for name, layer in probe.layers.items() if layer.rounding}
-        for label, probe in probes.items()
-        if probe
+        label: {name: layer.rounding for name, layer in records[0].probed_layers.items() if layer.rounding}
+        for label, records in groups.items()
+        if records
     }
     return {label: table for label, table in tables.items() if table}
 

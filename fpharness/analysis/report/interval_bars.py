@@ -6,7 +6,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fpharness.analysis.comparison_result import ComparisonResult, LossMetrics
 from fpharness.analysis.pairing import CONTROL
-from fpharness.analysis.wording import nats
+from fpharness.analysis.wording import terms_for
 
 _FARTHEST = 4  # in margins; an arm beyond gets an arrow, so that the rest stay legible
 
@@ -32,6 +32,7 @@ class Intervals:
 
 def intervals_of(comparison: ComparisonResult) -> Intervals | None:
     margin = comparison.loss_margin
+    number = terms_for(comparison.script).number
     losses = {label: f.held_out_loss for label, f in comparison.modes.items() if label != comparison.baseline}
     drawn = [each for loss in losses.values() if loss for each in (loss, loss.in_fp32) if each]
     values = [value for each in drawn for value in (each.low, each.difference, each.high) if value is not None]
@@ -48,8 +49,8 @@ def intervals_of(comparison: ComparisonResult) -> Intervals | None:
         if metrics is None or (mean := metrics.difference) is None:
             return None
         low, high = (mean if bound is None else bound for bound in (metrics.low, metrics.high))
-        bounds = None if metrics.low is None else f"{nats(low)} to {nats(high)}"
-        return Bar(place(low), place(mean), place(high), (mean > right) - (mean < left), nats(mean), bounds)
+        bounds = None if metrics.low is None else f"{number(low)} to {number(high)}"
+        return Bar(place(low), place(mean), place(high), (mean > right) - (mean < left), number(mean), bounds)
 
     bars = {label: (bar(loss), bar(loss.in_fp32)) for label, loss in losses.items() if loss}
     ticks = [tick for tick in MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(left, right) if left <= tick <= right]

@@ -12,6 +12,7 @@ from fpharness.analysis.report.health import health_of, layers_of, rounding_of
 from fpharness.analysis.report.interval_bars import intervals_of
 from fpharness.analysis.report.plots import colours_of, draw_plots
 from fpharness.analysis.report.table import notes_of, rows_of, summaries_of, title_of, verdict_shown
+from fpharness.analysis.wording import terms_for
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Provenance:
     commands: list[str]
     files: dict[str, str]  # the arms' TOML, by the name that the command gives it
     recipe_name: str
-    settings: str  # the whole recipe, as TOML
+    settings: str  # the whole recipe, as TOML. A script has none
     hashes: dict[str, str]  # of each split's pairs
     versions: list[str]  # more than one if the runs differ, as with the hardware
     hardware: list[str]
@@ -32,9 +33,10 @@ def render(comparison: ComparisonResult, evidence: Evidence, provenance: Provena
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     groups, arms = evidence.groups, comparison.modes
     records = [record for records in groups.values() for record in records]
-    plots = draw_plots(groups, any(metrics.shared_cores for metrics in arms.values()))
+    plots = draw_plots(groups, evidence.loss_margin, any(metrics.shared_cores for metrics in arms.values()))
     return environment.get_template("page.html").render(
         comparison=comparison,
+        terms=terms_for(comparison.script),
         title=title_of(comparison),
         verdicts={label: verdict_shown(metrics) for label, metrics in arms.items()},
         colours=colours_of(groups),

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from fpharness.analysis.records import Groups, RunRecord, paired
+from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired
 
 _COLOURS = (
     "#444444",
@@ -37,7 +37,6 @@ _STYLE: Any = {
     "svg.hashsalt": "fpharness",
 }
 _MOST_POINTS = 600
-_LINEAR_UP_TO = 0.01  # in nats a token
 
 Curve = tuple[np.ndarray, np.ndarray]  # updates, and a value at each
 
@@ -84,7 +83,9 @@ def _loss(axes: Axes, groups: Groups) -> None:
         for history in (record.history for record in records):
             axes.plot(*extremes(history.ends, history.highest_loss), color=style["color"], linewidth=0.5, alpha=0.35)
         _line(axes, [(record.history.ends, record.loss_curve) for record in records], style | {"zorder": 3})
-    axes.set(xlabel="Update", ylabel="Loss per target token")
+        if points := [point for record in records for point in record.validations]:
+            axes.plot(*np.transpose(points), "o", color=style["color"], markersize=3, zorder=4)
+    axes.set(xlabel="Update", ylabel="Loss" if are_scripts(groups) else "Loss per target token")
 
 
 def _minus(baseline: RunRecord, record: RunRecord) -> Curve:
@@ -95,13 +96,13 @@ def _minus(baseline: RunRecord, record: RunRecord) -> Curve:
     return updates, record.loss_curve[shared] - np.interp(updates, baseline.history.ends, baseline.loss_curve)
 
 
-def _difference(axes: Axes, groups: Groups) -> None:
+def _difference(axes: Axes, groups: Groups, margin: float) -> None:
     baseline = next(iter(groups.values()))
     for records, style in _each(groups):
-        if records[0] not in baseline:
+        if records[0] not in baseline and np.isfinite(records[0].loss_curve).any():
             _line(axes, [_minus(a, b) for a, b in paired(baseline, records)], style)
-    if np.abs(axes.get_ylim()).max() > 10 * _LINEAR_UP_TO:  # else a bad arm would flatten the rest
-        axes.set_yscale("symlog", linthresh=_LINEAR_UP_TO)
+    if np.abs(axes.get_ylim()).max() > 10 * margin:  # else a bad arm would flatten the rest
+        axes.set_yscale("symlog", linthresh=margin)
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.axhline(0, color=_COLOURS[0], linewidth=0.8)
     axes.set(xlabel="Update", ylabel="Loss minus the baseline's")
@@ -132,9 +133,9 @@ def _scale(axes: Axes, groups: Groups) -> None:
 
 
 def _exponents(axes: Axes, groups: Groups) -> None:
-    for (record, *_), style in _each(groups):
-        if record.last_probe:
-            histograms = [h for layer in record.last_probe.layers.values() for h in layer.histograms()]
+    any_in_fp16 = any(records[0].setup.plan.scaled for records, _ in _each(groups))
+    for (record, *_), style in _each(groups) if any_in_fp16 else ():
+        if histograms := [h for layer in record.probed_layers.values() for h in layer.histograms()]:
             counts: Counter[int] = Counter()
             for histogram in histograms:
                 counts.update(dict(enumerate(histogram.counts, histogram.lowest_exponent)))
@@ -158,18 +159,18 @@ def _speed(axes: Axes, groups: Groups) -> None:
         window = int(records[0].history.updates.sum()) // 10
         histories = [record.history for record in records]
         _line(axes, [(t.ends, t.smoothed(t.tokens, window) / t.smoothed(t.seconds, window)) for t in histories], style)
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.set(xlabel="Update", ylabel="Tokens per second", ylim=(0, None))
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.6g}"))
+    axes.set(xlabel="Update", ylabel=f"{'Updates' if are_scripts(groups) else 'Tokens'} per second", ylim=(0, None))
 
 
-_PLOTS: tuple[tuple[str, str, Callable[[Axes, Groups], None]], ...] = (
+_PLOTS: tuple[tuple[str, str, Callable[..., None]], ...] = (
     (
         "Paired difference over training",
         "The smoothed training loss minus that of the baseline's run with the same seed. A line is the mean over "
         "seeds, and its band their range.",
         _difference,
     ),
-    ("Training loss", "Thick lines are smoothed. Thin ones follow the highest single updates of each run.", _loss),
+    ("Loss", "Thick lines are smoothed, and thin ones follow each run's highest updates. Dots are validations.", _loss),
     ("Skips and the loss scale", "The scale of the first seed. A cross is a skipped attempt, in any seed.", _scale),
     (
         "Gradients against FP16's range",
@@ -177,11 +178,11 @@ _PLOTS: tuple[tuple[str, str, Callable[[Axes, Groups], None]], ...] = (
         "becomes zero. An arm without loss scaling shows where gradients lie unscaled.",
         _exponents,
     ),
-    ("Speed", "Unpadded source and target tokens, smoothed.", _speed),
+    ("Speed", "Smoothed, and without the time of validation.", _speed),
 )
 
 
-def draw_plots(groups: Groups, shared_cores: bool) -> list[Plot]:
+def draw_plots(groups: Groups, margin: float, shared_cores: bool) -> list[Plot]:
     """Each plot that has something to show."""
     plots = []
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -189,7 +190,7 @@ def draw_plots(groups: Groups, shared_cores: bool) -> list[Plot]:
         for title, caption, draw in _PLOTS:
             wide = draw is _difference
             figure, image = Figure(figsize=(10.3, 3.2) if wide else (5, 3.3), layout="constrained"), io.BytesIO()
-            draw(axes := figure.subplots(), groups)
+            draw(axes := figure.subplots(), groups, *([margin] if draw is _difference else []))
             if draw is not _exponents:
                 axes.xaxis.set_major_locator(MaxNLocator(10 if wide else 5, integer=True, steps=[1, 2, 5, 10]))
                 axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

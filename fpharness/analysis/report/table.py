@@ -15,7 +15,7 @@ from fpharness.analysis.comparison_result import (
 )
 from fpharness.analysis.pairing import CONTROL
 from fpharness.analysis.speed_and_memory import describe_ratio
-from fpharness.analysis.wording import nats
+from fpharness.analysis.wording import NATS, Terms, terms_for
 
 MISSING = "-"
 
@@ -42,22 +42,22 @@ def _final_scales(metrics: ArmMetrics) -> str:
 
 
 def _time_to_loss(metrics: ArmMetrics) -> str:
-    reached = metrics.seconds_to_baseline_loss or not metrics.bleu
+    reached = metrics.seconds_to_baseline_loss or not (metrics.bleu or metrics.updates_per_second)
     return _mean(metrics.seconds_to_baseline_loss, ",.1f") if reached else "not reached"
 
 
-def held_out_cell(cell: Callable[[HeldOutLoss], str]) -> Callable[[Any], str]:
+def _held_out_cell(cell: Callable[[HeldOutLoss], str]) -> Callable[[Any], str]:
     return lambda metrics: cell(metrics.held_out_loss) if metrics.held_out_loss else MISSING
 
 
-def _difference(metrics: LossMetrics | None) -> str:
-    return MISSING if metrics is None or metrics.difference is None else nats(metrics.difference)
+def _difference(metrics: LossMetrics | None, terms: Terms) -> str:
+    return MISSING if metrics is None or metrics.difference is None else terms.number(metrics.difference)
 
 
-def _bounds(metrics: LossMetrics | None) -> str:
+def _bounds(metrics: LossMetrics | None, terms: Terms) -> str:
     if metrics is None or metrics.low is None or metrics.high is None:
         return MISSING
-    return f"{nats(metrics.low)} to {nats(metrics.high)}"
+    return f"{terms.number(metrics.low)} to {terms.number(metrics.high)}"
 
 
 def _timed(cell: Callable[[ArmMetrics], str]) -> Callable[[ArmMetrics], str]:
@@ -72,16 +72,22 @@ def verdict_shown(metrics: ArmMetrics) -> str:
     return "not run" if not metrics.runs else metrics.held_out_loss.verdict if metrics.held_out_loss else MISSING
 
 
-LOSS_ROWS: dict[str, Callable[[HeldOutLoss], str]] = {
-    "Held-out loss": lambda loss: number_cell(loss.loss, ".4f"),
-    "Loss difference": _difference,
-    "Its interval": _bounds,
-    "Perplexity": lambda loss: number_cell(loss.perplexity, ".5g"),
-}
+def loss_rows(terms: Terms = NATS) -> dict[str, Callable[[Any], str]]:
+    cells: dict[str, Callable[[HeldOutLoss], str]] = {
+        "Held-out loss": lambda loss: number_cell(loss.loss, ".4f" if terms.is_nats else ".5g"),
+        "Loss difference": lambda loss: _difference(loss, terms),
+        "Its interval": lambda loss: _bounds(loss, terms),
+        "Perplexity": lambda loss: number_cell(loss.perplexity, ".5g"),
+        "Difference, run in FP32": lambda loss: _difference(loss.in_fp32, terms),
+    }
+    return {label: _held_out_cell(cell) for label, cell in cells.items()}
+
+
+def _figure_cell(name: str) -> Callable[[ArmMetrics], str]:
+    return lambda metrics: _mean((metrics.figures or {}).get(name), ".4g", spread=True)
+
+
 _ROWS: dict[str, Callable[[ArmMetrics], str]] = {
-    "Verdict": verdict_shown,
-    **{label: held_out_cell(cell) for label, cell in LOSS_ROWS.items()},
-    "Difference, run in FP32": held_out_cell(lambda loss: _difference(loss.in_fp32)),
     "BLEU": lambda f: _mean(f.bleu, ".2f", spread=True),
     "BLEU difference": lambda f: number_cell(f.difference, "+z.2f"),
     "Its 95% interval": lambda f: "{:+z.2f} to {:+z.2f}".format(*f.interval) if f.interval else MISSING,
@@ -90,6 +96,7 @@ _ROWS: dict[str, Callable[[ArmMetrics], str]] = {
     "Speed ratio": lambda f: _ratio(f.speed_ratio),
     "Memory ratio": lambda f: _ratio(f.memory_ratio),
     "Tokens per second": _timed(lambda f: _mean(f.tokens_per_second, ",.0f", spread=not f.shared_cores)),
+    "Updates per second": _timed(lambda f: _mean(f.updates_per_second, ",.1f", spread=not f.shared_cores)),
     "Seconds to baseline loss": _timed(_time_to_loss),
     "Peak memory (MiB)": lambda f: _mean(f.peak_memory_bytes, ",.0f", 2**20),
     "Bytes per parameter": lambda f: number_cell(f.bytes_per_parameter, ".3g"),
@@ -103,7 +110,14 @@ _ROWS: dict[str, Callable[[ArmMetrics], str]] = {
 
 def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     """The header, then each row that has any figure."""
-    rows = [[label, *map(cell, comparison.modes.values())] for label, cell in _ROWS.items()]
+    figures = {name: _figure_cell(name) for metrics in comparison.modes.values() for name in metrics.figures or ()}
+    cells = [
+        ("Verdict", verdict_shown),
+        *loss_rows(terms_for(comparison.script)).items(),
+        *figures.items(),
+        *_ROWS.items(),
+    ]
+    rows = [[label, *map(cell, comparison.modes.values())] for label, cell in cells]
     return [["", *comparison.modes], *(row for row in rows if set(row[1:]) != {MISSING})]
 
 
@@ -111,7 +125,8 @@ def title_of(comparison: ComparisonResult) -> str:
     seeds = max(len(metrics.seeds) for metrics in comparison.modes.values())
     corpus = " (synthetic corpus)" if comparison.synthetic else ""
     split = "validation" if comparison.scored_on == "val" else "test"
-    return f"{comparison.recipe}{corpus}, {seeds} seed{'s' * (seeds != 1)}, with BLEU and chrF on the {split} set"
+    scores = "" if comparison.script else f", with BLEU and chrF on the {split} set"
+    return f"{comparison.recipe}{corpus}, {seeds} seed{'s' * (seeds != 1)}{scores}"
 
 
 @dataclass(frozen=True)

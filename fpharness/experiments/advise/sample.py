@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from fpharness.advice.layers import Group, grouped
+from fpharness.advice.layers import GROUPS, Group, affordable_work, grouped
 from fpharness.data.batches import Batch
 from fpharness.data.store import TokenStore
 from fpharness.errors import InputError
@@ -13,9 +13,6 @@ from fpharness.training.feed import TrainingData
 
 BATCHES = 4
 SENTENCES = (16, 192)  # the least and the most in a sample
-GROUPS = (6, 24)  # likewise
-# Of the forward pass, over all measurements: a few minutes of a laptop, or of a GPU.
-MULTIPLICATIONS = {"cpu": 2e12, "cuda": 1e14}
 _LOGITS = 2**27  # the most that a sample keeps
 _FIXED_TOKENS = 150  # a batch costs as much as this many more tokens, for rounding the weights and for their gradients
 
@@ -43,7 +40,7 @@ def affordable(
     work: Mapping[str, float], modes: int, length: float, vocab_size: int, device: torch.device
 ) -> tuple[list[Group], int]:
     """The groups, and the sentences of ``length`` tokens in a sample. A large model gets fewer of both."""
-    tokens = MULTIPLICATIONS[device.type] / sum(work.values()) / modes  # for all groups together
+    tokens = affordable_work(device) / sum(work.values()) / modes  # for all groups together
     fixed = BATCHES * _FIXED_TOKENS
     groups = grouped(work, int(np.clip(tokens / (SENTENCES[0] * length + fixed), *GROUPS)))
     sentences = np.clip((tokens / (len(groups) + 1) - fixed) / length, *SENTENCES)

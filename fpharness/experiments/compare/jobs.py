@@ -4,16 +4,18 @@ import os
 import subprocess
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import torch
 
 from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
 from fpharness.errors import StoppedError
-from fpharness.machine.launch import pass_on, start_child
+from fpharness.machine.launch import end, pass_on, start_child
 from fpharness.machine.load import LoadWatch, core_count
 from fpharness.machine.signals import deferred_signals
 from fpharness.observer import Observer
@@ -23,20 +25,42 @@ from fpharness.storage import write_file
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(ABC):
     label: str
     seed: int
     run: RunFolder
-    arguments: Sequence[str]  # of `train`
-    updates: int
+    updates: int  # 0 if that is not known
 
     @property
     def done(self) -> bool:
         return self.run.summary_path.exists()
 
     @property
+    def resumes(self) -> bool:
+        return False
+
+    @property
     def log_path(self) -> Path:
         return self.run.path.with_name(f"{self.run.path.name}.log")
+
+    @abstractmethod
+    def start(self, place: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]: ...
+
+
+@dataclass(frozen=True)
+class TrainingJob(Job):
+    arguments: Sequence[str]  # of `train`
+
+    @property
+    def resumes(self) -> bool:
+        return self.run.info_path.exists()
+
+    def start(self, place: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+        """It imports from where we do, and not from the working directory, which may be someone's comparison."""
+        paths = filter(None, (str(Path(sys.path[0]).absolute()), os.environ.get("PYTHONPATH")))
+        environment = environment | {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)}
+        arguments = ["train", "--out", str(self.run.path.absolute()), "--device", place, *["--resume"] * self.resumes]
+        return start_child([*arguments, *self.arguments], environment, log)
 
 
 def places_for(device: str, gpus: int, jobs: int, nproc: int) -> list[str]:
@@ -47,10 +71,8 @@ def places_for(device: str, gpus: int, jobs: int, nproc: int) -> list[str]:
 
 
 def _environment(processes: int) -> dict[str, str]:
-    """A child imports from where we do, and not from the working directory, which may be someone's comparison."""
-    paths = filter(None, (str(Path(sys.path[0]).absolute()), os.environ.get("PYTHONPATH")))
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, core_count() // processes)))}
-    return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)} | (threads if processes > 1 else {})
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, core_count() // processes)))
+    return {"OMP_NUM_THREADS": threads} if processes > 1 else {}
 
 
 @dataclass
@@ -71,7 +93,7 @@ class Pool:
         """``ended`` hears of each job and its exit status. A signal is passed on, and the runs save."""
         waiting, free, passed_on = deque(jobs), self.places[: len(jobs)], False
         environment = _environment(len(free) * self._nproc)
-        total, done = sum(job.updates for job in jobs), 0
+        total, done = sum(job.updates or 1 for job in jobs), 0
         try:
             with deferred_signals() as stop:
                 while self._running or (waiting and not stop.signal_number):
@@ -85,21 +107,20 @@ class Pool:
                     for running in [running for running in self._running if running.child.poll() is not None]:
                         self._end(running)
                         free.append(running.place)
-                        done += running.job.updates
+                        done += running.job.updates or 1
                         if not stop.signal_number:
                             ended(running.job, running.child.returncode)
                     under_way = sum(min(last_update(r.job.run.events_path), r.job.updates) for r in self._running)
                     self._observer.progress("Comparing", min(done + under_way, total - 1), total)
                 if stop.signal_number:
-                    raise StoppedError(stop.signal_number, saved=True)
+                    raise StoppedError(stop.signal_number, saved=all(job.updates for job in jobs))
         finally:
             for running in self._running:
-                running.child.kill()
-                running.child.communicate()
+                end(running.child)
         self._observer.progress("Comparing", 1, 1)
 
     def _start(self, job: Job, place: str, environment: dict[str, str]) -> None:
-        resuming, neighbours = job.run.info_path.exists(), [r.job for r in self._running if r.place == place]
+        resuming, neighbours = job.resumes, [r.job for r in self._running if r.place == place]
         sharing, name = self._folder.sharing(), job.run.path.name
         side_by_side = [other for other in sharing.side_by_side if resuming or other != name]
         side_by_side += [each.run.path.name for each in (*neighbours, job) if neighbours]
@@ -107,12 +128,11 @@ class Pool:
         # Written first, so that a kill cannot leave a run that shared its cores looking as if it had not.
         Sharing(side_by_side=sorted({*side_by_side}), other_work=other_work).write(self._folder.sharing_path)
 
-        arguments = ["train", "--out", str(job.run.path.absolute()), "--device", place, "--nproc", str(self._nproc)]
         load = LoadWatch() if place == "cpu" else None
         if job.log_path.exists():  # a fresh copy, in case the file has another name elsewhere
             write_file(job.log_path, job.log_path.read_bytes())
         with job.log_path.open("ab") as log:
-            child = start_child([*arguments, *["--resume"] * resuming, *job.arguments], environment, log)
+            child = job.start(place, environment, log)
         self._running.append(_Running(job, place, child, load))
 
     def _end(self, running: _Running) -> None:

@@ -4,16 +4,17 @@ import json
 import math
 import shlex
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from fpharness.analysis import limits
-from fpharness.analysis.comparison_plan import ComparisonPlan
+from fpharness.analysis.comparison_plan import ComparisonPlan, ScriptPlan
 from fpharness.analysis.metrics import Evidence
 from fpharness.analysis.report.page import Provenance
 from fpharness.errors import InputError
 from fpharness.experiments.compare.arms import CONTROL
 from fpharness.experiments.records import comparison_recipe
-from fpharness.recipe.files import changed, differences, keys_of, load_recipe, shipped_names, to_toml
+from fpharness.recipe.files import changed, differences, keys_of, load_recipe, parse_keys, shipped_names, to_toml
 from fpharness.recipe.schema import Recipe
 from fpharness.run.hardware import Hardware
 from fpharness.training.stored.opening import recipe_of
@@ -39,9 +40,15 @@ def _recipe_words(name: str, recipe: Recipe) -> list[str]:
     return [f"{name}.toml"]
 
 
-def _command(plan: ComparisonPlan, recipe: Recipe, evidence: Evidence) -> str:
+def _script_words(script: ScriptPlan) -> list[str]:
+    keys = {"seed": script.seed} if script.seed != 1 else {}
+    keys |= parse_keys(script.keys, Path())
+    return [word for key, value in keys.items() for word in ("--set", f"{key}={_literal(value)}")]
+
+
+def _command(plan: ComparisonPlan, subject: list[str], evidence: Evidence) -> str:
     entries = [f"{label}.toml" if label in plan.arms and label != CONTROL else label for label in plan.modes]
-    words = ["fpharness", "compare", *_recipe_words(plan.name, recipe), "--precision", ",".join(entries)]
+    words = ["fpharness", "compare", *subject, "--precision", ",".join(entries)]
     for flag, value, default in (
         ("--seeds", max(plan.seeds, *map(len, evidence.groups.values())), limits.DEFAULT_SEEDS),
         ("--loss-margin", evidence.loss_margin, limits.DEFAULT_LOSS_MARGIN),
@@ -49,7 +56,7 @@ def _command(plan: ComparisonPlan, recipe: Recipe, evidence: Evidence) -> str:
         ("--nproc", plan.nproc, 1),
     ):
         words += [flag, str(value)] * (value != default)
-    return shlex.join(words)
+    return shlex.join([*words, "--", *plan.script.command] if plan.script else words)
 
 
 def _describe(hardware: Hardware) -> str:
@@ -62,20 +69,26 @@ def _describe(hardware: Hardware) -> str:
 def provenance_of(evidence: Evidence) -> Provenance:
     records = [record for records in evidence.groups.values() for record in records]
     summaries = [record.summary for record in records if record.summary]
-    if evidence.folder and (plan := evidence.folder.plan()):
-        name, recipe = plan.name, comparison_recipe(evidence.folder, plan)
-        commands = [_command(plan, recipe, evidence)]
-        files = {f"{label}.toml": plan.arms[label] for label in plan.modes if label in plan.arms and label != CONTROL}
-    else:
-        name, recipe, files = "recipe", recipe_of(records[0].run), {}
+    plan = evidence.folder.plan() if evidence.folder else None
+    recipe, commands, hashes = None, [], records[0].corpus
+    if plan and plan.script:
+        commands, hashes = [_command(plan, _script_words(plan.script), evidence)], plan.script.sources
+    elif plan and evidence.folder:
+        recipe = comparison_recipe(evidence.folder, plan)
+        commands = [_command(plan, _recipe_words(plan.name, recipe), evidence)]
+    elif not records[0].setup.is_script:
+        recipe = recipe_of(records[0].run)
         commands = [shlex.join(["fpharness", "train", str(record.run.recipe_path)]) for record in records]
-    versions = (", ".join(f"{name} {number}" for name, number in summary.versions) for summary in summaries)
+    arms = (
+        {label: text for label, text in plan.arms.items() if label in plan.modes and label != CONTROL} if plan else {}
+    )
+    versions = (", ".join(f"{name} {number}" for name, number in each.versions if number) for each in summaries)
     return Provenance(
         commands=commands,
-        files=files,
-        recipe_name=f"{name}.toml",
-        settings=to_toml(keys_of(recipe)),
-        hashes=records[0].corpus,
+        files={f"{label}.toml": text for label, text in arms.items()},
+        recipe_name=f"{plan.name if plan else 'recipe'}.toml",
+        settings=to_toml(keys_of(recipe)) if recipe else "",
+        hashes=hashes,
         versions=list(dict.fromkeys(versions)),
         hardware=list(dict.fromkeys(_describe(summary.hardware) for summary in summaries)),
     )

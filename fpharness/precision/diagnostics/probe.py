@@ -1,6 +1,7 @@
 """Measuring how gradients sit in FP16's range. Underflow causes no skip, so it has to be looked for."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -47,28 +48,45 @@ class _ExponentCounter:
         )
 
 
+def _layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((name, module) for name, module in model.named_modules() if list(module.parameters(recurse=False)))
+
+
 class Probe:
     """For each layer with weights: its weight gradients, its output's gradients, and the type it computed in."""
 
     def __init__(self) -> None:
-        self._weights: dict[str, _ExponentCounter] = {}
-        self._activations: dict[str, _ExponentCounter] = {}
+        self._weights: dict[str, _ExponentCounter] = defaultdict(_ExponentCounter)
+        self._activations: dict[str, _ExponentCounter] = defaultdict(_ExponentCounter)
         self._types: dict[str, str] = {}
-        self._rounding: dict[str, RoundingStatistics] = {}
+        self._rounding: dict[str, RoundingStatistics] = defaultdict(RoundingStatistics)
         self._running: list[AbstractContextManager[None]] = []
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
+        """Around both passes."""
+        with self.watching_weights(model), self.watching_outputs(model):
+            yield
+
+    @contextmanager
+    def watching_weights(self, model: nn.Module) -> Iterator[None]:
+        """Around the backward pass. It leaves nothing on the model that a copy would take along."""
         with ExitStack() as stack:
-            for name, module in model.named_modules():
-                if params := list(module.parameters(recurse=False)):
-                    self._weights[name], self._activations[name] = _ExponentCounter(), _ExponentCounter()
-                    self._rounding[name] = RoundingStatistics()
-                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
-                    stack.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
-                    for leaf in filter(None, map(Leaf.on, params)):
-                        leaf.probes.append(self._weights[name].add)
-                        stack.callback(leaf.probes.pop)
+            for name, module in _layers_of(model):
+                counter = self._weights[name]
+                for leaf in filter(None, map(Leaf.on, module.parameters(recurse=False))):
+                    leaf.probes.append(counter.add)
+                    stack.callback(leaf.probes.remove, counter.add)
+            yield
+
+    @contextmanager
+    def watching_outputs(self, model: nn.Module) -> Iterator[None]:
+        """Around the forward pass, or just inside the model's own ``forward``."""
+        with ExitStack() as stack:
+            stack.enter_context(context_with(statistics=self._rounding[""]))
+            for name, module in _layers_of(model):
+                stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                stack.enter_context(module.register_forward_hook(partial(self._leave, name), always_call=True))
             yield
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:

@@ -1,0 +1,134 @@
+"""Measure each layer in each mode, choose the cheapest plan, and measure that whole."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from fpharness.advice.layers import Group, layer_modes
+from fpharness.advice.result import Advice, AdvisedPlan, Forecast, LayerAdvice
+from fpharness.advice.sensitivity import SensitivityMeter, Subject
+from fpharness.analysis.cost_model import bits_of, cheapest, learning_slope, predicted_rise
+from fpharness.analysis.wording import Terms
+from fpharness.numerics.modes import MODES
+from fpharness.numerics.plans import Plan
+from fpharness.observer import Observer
+
+WIDE = "amp-bf16"  # what a narrow mode is, but for its products
+AIM = 0.5  # of the margin. The rest is left for the error of the prediction, and for the interval of a comparison.
+_CAVEAT = "This is a prediction, from a few batches at the run's last weights. Only training under the plan proves it."
+
+Choice = dict[Group, str]
+Table = dict[Group | None, dict[str, Forecast]]  # by mode; None is the whole model
+
+
+@dataclass(frozen=True)
+class Question:
+    run: str
+    subject: Subject
+    training_losses: Sequence[float]
+    groups: Sequence[Group]
+    samples: tuple[Sequence[Any], Sequence[Any]]  # batches: those that choose the plan, and those that check it
+    modes: Sequence[str]
+    margin: float
+    terms: Terms
+
+
+class Forecaster:
+    def __init__(self, subject: Subject, batches: Sequence[Any], training_losses: Sequence[float]) -> None:
+        self.meter = SensitivityMeter(subject, batches)
+        self.slope = learning_slope(training_losses, self.meter.loss)
+
+    def __call__(self, plan: Plan) -> Forecast:
+        sensitivity = self.meter.measure(plan)
+        return Forecast(
+            predicted_difference=predicted_rise(sensitivity, self.slope),
+            forward_loss=sensitivity.forward,
+            gradient_error=math.sqrt(sensitivity.noise),
+            gradient_bias=math.sqrt(sensitivity.bias),
+        )
+
+
+def _plan(choice: Choice, rest: str) -> Plan:
+    return Plan.parse(rest, layer_modes(choice))
+
+
+def _measure(groups: Sequence[Group], modes: Sequence[str], forecast: Forecaster, observer: Observer) -> Table:
+    """The other layers run in FP32, or BF16's rounding would be counted again in every row."""
+    table: Table = {group: {} for group in (*groups, None)}
+    for done, (group, mode) in enumerate(product(table, modes), 1):
+        choice = {each: mode if group in (each, None) else "fp32" for each in groups}
+        table[group][mode] = forecast(_plan(choice, "fp32" if group else WIDE))
+        observer.progress("Measuring", done, len(table) * len(modes))
+    return table
+
+
+def _choose(table: Table, shares: Mapping[Group, float], aim: float, check: Forecaster) -> tuple[Choice, Forecast]:
+    """Layers can do more harm together than in sum, so the budget shrinks until the whole plan is within the aim."""
+    options = []
+    for group, share in shares.items():
+        harms = {WIDE: 0.0} | {mode: own.predicted_difference for mode, own in table[group].items()}
+        options.append({mode: (share * bits_of(MODES[mode]), harm) for mode, harm in harms.items()})
+    budget = aim
+    while True:
+        choice = dict(zip(shares, cheapest(options, budget), strict=True))
+        if (whole := check(_plan(choice, WIDE))).predicted_difference <= aim:
+            return choice, whole
+        if not (spent := sum(own[mode][1] for own, mode in zip(options, choice.values(), strict=True))):
+            return dict.fromkeys(shares, "fp32"), check(Plan.parse("fp32"))
+        budget = spent * float(np.clip(aim / whole.predicted_difference, 0.5, 0.95))
+
+
+def _advised(choice: Choice, forecast: Forecast, shares: Mapping[Group, float]) -> AdvisedPlan:
+    widths, layers = {group: bits_of(MODES[mode]) for group, mode in choice.items()}, layer_modes(choice)
+    by_bits = {
+        bits: sum(share for group, share in shares.items() if widths[group] == bits)
+        for bits in sorted(set(widths.values()), reverse=True)
+    }
+    return AdvisedPlan(
+        mode=layers.pop("", "fp32" if "fp32" in choice.values() else WIDE),
+        layers=layers,
+        average_bits=round(sum(bits * share for bits, share in by_bits.items()), 6),
+        share_by_bits=by_bits,
+        forecast=forecast,
+    )
+
+
+def _answer(plan: AdvisedPlan, margin: float, terms: Terms) -> str:
+    if plan.mode == "fp32":
+        return f"Not even {WIDE} is expected to stay safely within a margin of {margin:g}{terms.unit}. Keep fp32."
+    shares = ", ".join(f"{share:.1%} at {bits} bits" for bits, share in plan.share_by_bits.items())
+    return (
+        f"The plan's products average {plan.average_bits:.2f} bits: {shares}. Training under it is expected to change "
+        f"the held-out loss by {terms.amount(plan.forecast.predicted_difference)} against fp32. It aims at half "
+        f"the margin of {margin:g}, to leave room for error and for a comparison's interval."
+    )
+
+
+def advice_for(question: Question, observer: Observer) -> Advice:
+    """The cheapest plan of the modes that is expected to stay within the margin."""
+    groups, aim = question.groups, AIM * question.margin
+    shares = {group: group.work / sum(each.work for each in groups) for group in groups}
+    # The choice favours figures that were lucky, so other batches check it.
+    forecast, check = (Forecaster(question.subject, batches, question.training_losses) for batches in question.samples)
+    table = _measure(groups, question.modes, forecast, observer)
+    choice, whole = _choose(table, shares, aim, check)
+    plan = _advised(choice, whole, shares)
+    return Advice(
+        run=question.run,
+        update=len(question.training_losses),
+        loss_margin=question.margin,
+        aim=aim,
+        learning_slope=forecast.slope,
+        layers={
+            group.label: LayerAdvice(modules=list(group.names), share=share, mode=choice[group], modes=table[group])
+            for group, share in shares.items()
+        },
+        modes=table[None],
+        plan=plan,
+        answer=_answer(plan, question.margin, question.terms),
+        caveat=_CAVEAT,
+    )

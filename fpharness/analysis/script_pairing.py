@@ -1,0 +1,61 @@
+"""A script's runs are paired only if the script lets them be. These checks say when it has not, and what to change."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+
+from fpharness.analysis.records import Pairs, RunRecord
+from fpharness.run.example_losses import ExampleLosses
+
+_WIDER = "The interval holds, but is wider than it need be."
+_FIRST_UPDATES = 20
+
+
+def _are_one_run(a: RunRecord, b: RunRecord) -> bool:
+    """A GPU may round a repeated run differently, so the same beginning counts too."""
+    if not (a.summary and b.summary and a.summary.fingerprints and a.summary.fingerprints == b.summary.fingerprints):
+        return False
+    first, second = a.history.loss[:_FIRST_UPDATES], b.history.loss[:_FIRST_UPDATES]
+    began_alike = len(first) == len(second) == _FIRST_UPDATES and np.allclose(first, second, rtol=1e-4, atol=0)
+    return began_alike or a.summary.weights_sha256 == b.summary.weights_sha256
+
+
+def why_no_verdict(pairs: Pairs, baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses]) -> str | None:
+    for (record, _), theirs, ours in zip(pairs, baseline, losses, strict=True):
+        if theirs.examples != ours.examples:
+            return (
+                f"With seed {record.setup.seed}, it was scored on different examples than the baseline, so there is no "
+                "verdict. Give run.validate the same batches in every run: choose them by a fixed seed, or by run.seed."
+            )
+    for (a, _), (b, _) in combinations(pairs, 2):
+        if _are_one_run(a, b):
+            return (
+                f"Seeds {a.setup.seed} and {b.setup.seed} gave the same run, so an interval would be falsely narrow, "
+                "and there is no verdict. If the script seeds itself, take that out, or use run.seed. If it draws "
+                "nothing at random, shuffle its batches."
+            )
+    return None
+
+
+def how_unpaired(baseline: RunRecord, record: RunRecord) -> str | None:
+    """Of two runs with one seed."""
+    if not (baseline.finished and record.finished and baseline.summary and record.summary):
+        return None
+    if not ((theirs := baseline.summary.fingerprints) and (ours := record.summary.fingerprints)):
+        return None
+    start = f"It is not paired with the baseline: with seed {record.setup.seed},"
+    if theirs.initial_weights != ours.initial_weights:
+        return (
+            f"{start} they start from different weights. {_WIDER} Build the model inside `with Run(...)`, which seeds "
+            "torch, and seed nothing by the clock."
+        )
+    if theirs.first_batch and ours.first_batch and theirs.first_batch != ours.first_batch:
+        return f"{start} they train on different batches. {_WIDER} Seed the generator of the batches with run.seed."
+    if not (baseline.validations and record.validations):
+        return None
+    before, after = baseline.validations[-1][0], record.validations[-1][0]
+    if before != after:
+        cause = "skipped batches" if baseline.metrics.skipped != record.metrics.skipped else "the script's own choice"
+        return f"It was scored after {after:,} updates, and the baseline after {before:,}, by {cause}."
+    return None

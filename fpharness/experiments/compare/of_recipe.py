@@ -1,0 +1,151 @@
+"""A comparison whose runs are our trainer's, from one recipe."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from fpharness.analysis.comparison_plan import ComparisonPlan
+from fpharness.analysis.metrics import Evidence
+from fpharness.analysis.pairing import changes_from, explain_unpaired, why_unpaired
+from fpharness.analysis.records import Groups
+from fpharness.data.settings import FILE_KEYS
+from fpharness.errors import InputError
+from fpharness.experiments.compare.arms import Arm
+from fpharness.experiments.compare.comparison import Comparison, Options
+from fpharness.experiments.compare.estimate import expected_cost
+from fpharness.experiments.compare.jobs import Job, TrainingJob
+from fpharness.experiments.compare.one_batch import measure_arms
+from fpharness.experiments.compare.preparation import Prepared, as_it_will_run, prepare
+from fpharness.experiments.compare.rescoring import Rescorer
+from fpharness.experiments.records import comparison_recipe, setup_of
+from fpharness.kernels.backends.hardware import check_device
+from fpharness.machine.devices import choose_device
+from fpharness.observer import Observer
+from fpharness.recipe.files import MASKS, changed, differences, keys_of, to_toml
+from fpharness.recipe.schema import Recipe
+from fpharness.run.folder import RunFolder
+from fpharness.storage import write_file
+from fpharness.training.request import Request, new_recipe, note_unused_keys
+from fpharness.training.stored.opening import recipe_of
+from fpharness.training.stored.trust import Consent, check_model_size, home_of, needs_trust
+
+_PLACES = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))  # the corpus may move, and is checked by its hash
+_DIVERGED = 3  # the exit status
+
+
+class RecipeComparison(Comparison):
+    def __init__(self, request: Request, options: Options, observer: Observer) -> None:
+        super().__init__(Path(request.name).stem, request.out, options, observer)
+        earlier, plan = self._earlier, self.plan
+        asked = request.device or plan.device
+        self._device = choose_device(asked)
+        device = str(self._device) if ":" in (asked or "") else self._device.type  # plain cuda may use every GPU
+        self.plan = plan.model_copy(update={"device": device})
+        choose_device(device, self.plan.nproc - 1)
+
+        self.recipe = self._base_recipe(request, earlier)
+        self._check_consent(request, earlier is not None)
+        note_unused_keys(request, self.recipe, observer)
+        self._recipes = {arm.label: as_it_will_run(arm, self.recipe) for arm in self._arms}
+        self._prepared: dict[str, Prepared] = {}
+        for label, recipe in self._recipes.items():
+            if recipe.parallel.strategy == "pipeline" and self.plan.nproc > 2:
+                raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {self.plan.nproc}.")
+            try:
+                check_device(recipe.precision.plan, self._device)
+            except InputError as error:
+                if label == self.plan.modes[0]:
+                    raise
+                self._absent[label] = str(error)
+
+    @property
+    def needs_trust(self) -> bool:
+        return any(map(needs_trust, self._recipes.values()))
+
+    def _base_recipe(self, request: Request, earlier: ComparisonPlan | None) -> Recipe:
+        stored = comparison_recipe(self._folder, earlier) if earlier else None
+        if stored and request.recipe is None:
+            recipe = changed(stored, request.changes)
+        else:  # a retried batch keeps the arms on the same data
+            kept = {MASKS: stored.train.dropout_masks} if stored else {}
+            recipe = changed(new_recipe(request), {"precision.on_overflow": "retry"} | kept | request.changes)
+        if not stored:
+            self._folder.refuse_if_taken(self.plan.name, to_toml(keys_of(recipe)))
+        elif found := [text for key, text in differences(stored, recipe).items() if key not in _PLACES]:
+            raise InputError(
+                f"{self.folder} holds another comparison: this one changes {found[0]}. Choose another --out. "
+                "To go on with that one, give its folder and no recipe."
+            )
+        return recipe
+
+    def _check_consent(self, request: Request, continued: bool) -> None:
+        """After this, the runs may use every model class and file that their recipes name."""
+        named = [request.changes if continued and request.recipe is None else keys_of(self.recipe)]
+        named += [arm.keys for arm in self._arms if arm.file and not home_of(arm.file)]
+        consent, home = Consent(request.trust_code, self.folder, named), RunFolder(self.folder)
+        check_model_size(self.recipe, self._folder.run(self.plan.modes[0], self.recipe.seed))
+        for arm in self._arms:
+            consent.require_for_training(arm.applied_to(self.recipe), (arm.file and home_of(arm.file)) or home)
+            for run in self._folder.runs_of(arm.label):
+                recipe, done = recipe_of(RunFolder.open(run.path)), run.summary_path.exists()
+                (consent.require_for_model if done else consent.require_for_training)(recipe, run)
+
+    def _prepare(self) -> int:
+        arms = [arm for arm in self._arms if arm.label not in self._absent]
+        self._prepared = prepare(arms, self._recipes, self.plan, self._folder, self._observer)
+        corpus = self._prepared[arms[0].label].data.corpus
+        self.plan = self.plan.model_copy(update={"corpus": self.plan.corpus or corpus.hashes()})
+        self._describe_arms(arms, self._prepared)
+        return self.recipe.seed
+
+    def _write_plan(self) -> None:
+        self._write_recipe(self._folder.recipe_path(self.plan.name), self.recipe)
+        super()._write_plan()
+        for label, own in self._prepared.items():
+            self._write_recipe(self._folder.arm_recipe_path(self.plan.name, label), own.recipe)
+
+    def _describe_arms(self, arms: Sequence[Arm], prepared: dict[str, Prepared]) -> None:
+        first, *others = (prepared[arm.label] for arm in arms)
+        for arm, own in zip(arms[1:], others, strict=True):
+            same_pairs = own.data.corpus.train.sha256 == first.data.corpus.train.sha256
+            if cause := why_unpaired(setup_of(first.recipe), setup_of(own.recipe), same_pairs):
+                self._observer.note(f"{arm.label}: {explain_unpaired(cause)}")
+            elif not changes_from(setup_of(first.recipe), setup_of(own.recipe)):
+                self._observer.note(f"{arm.label} has the baseline's settings, so it will only repeat its runs.")
+
+    @staticmethod
+    def _write_recipe(path: Path, recipe: Recipe) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, to_toml(keys_of(recipe)))
+
+    def _job(self, label: str, seed: int) -> Job:
+        own = self._prepared[label]
+        arguments = [str(self._folder.arm_recipe_path(self.plan.name, label).absolute()), "--seed", str(seed)]
+        arguments += ["--set", f"model.dropout={own.recipe.model.dropout}"]  # else init_from would bring its own
+        arguments += ["--nproc", str(self.plan.nproc), *["--trust-code"] * self.needs_trust]
+        return TrainingJob(label, seed, self._folder.run(label, seed), own.data.planned_updates, arguments)
+
+    def _forecast(self, jobs: Sequence[Job], places: Sequence[str]) -> None:
+        baseline = self._prepared[self.plan.modes[0]]
+        devices = len({*places[: len(jobs)]}) * (self.plan.nproc if self._device.type == "cuda" else 1)
+        self._observer.note(expected_cost(baseline.recipe, baseline.data, self._device, jobs, devices))
+        torch.cuda.empty_cache()
+
+    def _outcome(self, job: Job, status: int) -> str:
+        if status == _DIVERGED:
+            return "diverged"
+        if status:
+            return self._failure(job, f"failed with exit status {status}")
+        summary = job.run.summary()
+        scores = summary.scores_on(job.run.final_split) if summary else None
+        before = summary and summary.before_training and summary.before_training.scores
+        start = f", from {before.bleu:.2f} before training" if before else ""
+        return f"BLEU {scores.bleu:.2f}{start}" if scores else "not scored"
+
+    def _evidence(self, groups: Groups) -> Evidence:
+        rescorer = Rescorer(groups, self._folder, self._observer)
+        rescorer.rescore({label: own.data for label, own in self._prepared.items()}, self._device)
+        measured = measure_arms(groups, self._prepared, self._device, self._observer)
+        return replace(super()._evidence(groups), in_store=rescorer.in_store, measured=measured)

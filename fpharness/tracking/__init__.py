@@ -1,0 +1,1 @@
+"""``Run``: the run folder, the verdict and the advice for a loop of one's own."""

@@ -1,0 +1,60 @@
+"""A script's log and its clock, which all of its models share. Only the leading process writes."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from fpharness.machine.world import World
+from fpharness.run.events import Event, EventLog
+
+
+def current_world() -> World:
+    """A script joins its processes itself, perhaps after it has opened the run."""
+    if dist.is_available() and dist.is_initialized():
+        return World(torch.device("cpu"), dist.get_rank(), dist.get_world_size())
+    return World(torch.device("cpu"), int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0)
+
+
+class Journal:
+    def __init__(self, log: EventLog | None, before_training: Callable[[], None]) -> None:
+        self._before_training = before_training
+        self._log, self.leads = log, log is not None
+        self._began = self._last_lap = time.perf_counter()
+        self._models = 0
+        self.first_batch: str | None = None
+        self.paused = self.in_attempt = self.closed = False
+
+    def enrol(self) -> int:
+        """The number of a model that makes its first attempt."""
+        self._before_training()
+        self._models += 1
+        return self._models - 1
+
+    def write(self, event: Event) -> None:
+        if self._log is not None:
+            self._log.write(replace(event, elapsed=round(time.perf_counter() - self._began, 4)))
+
+    def lap(self) -> float:
+        """The seconds of training since the last call."""
+        before, self._last_lap = self._last_lap, time.perf_counter()
+        return self._last_lap - before
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Around passes that are not training."""
+        began, self.paused = time.perf_counter(), True
+        try:
+            yield
+        finally:
+            self.paused = False
+            self._last_lap += time.perf_counter() - began
+
+    def close(self) -> None:
+        self.closed = True
+        if self._log is not None:
+            self._log.close()

@@ -1,0 +1,245 @@
+"""``Run``: what a user's script sees."""
+
+import json
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fpharness.advice.losses import LossFunction
+from fpharness.analysis import limits
+from fpharness.errors import DivergenceError, InputError
+from fpharness.machine import devices
+from fpharness.machine.generators import seed_all
+from fpharness.machine.signals import stop_signals
+from fpharness.numerics.modes import FP32
+from fpharness.numerics.plans import Plan
+from fpharness.numerics.tensors import device_of, nudged
+from fpharness.precision.ranks import find_ddp
+from fpharness.precision.scaler import LossScaler
+from fpharness.precision.update import Wrapper
+from fpharness.precision.wrappers import default_max_scale, wrap
+from fpharness.run.events import EventLog, Figures, Validation
+from fpharness.run.folder import RunFolder, fresh_path, locked
+from fpharness.run.info import ARM_VARIABLE, FORMAT_VERSION, RunInfo, ScriptArm, ScriptSettings
+from fpharness.run.summary import Fingerprints, Summary, summarize_log
+from fpharness.tracking.advice import PlanAdvice, advise_on
+from fpharness.tracking.fingerprints import fingerprint
+from fpharness.tracking.journal import Journal, current_world
+from fpharness.tracking.tracker import Tracker
+from fpharness.tracking.validation import example_losses
+
+
+class _Signalled(SystemExit):
+    """Unwinds the script, which then ends with the status that a shell gives the signal."""
+
+
+def _leave(number: int, frame: object) -> NoReturn:
+    raise _Signalled(128 + number)
+
+
+def _ending(error: BaseException | None) -> dict[str, Any]:
+    """The summary's status, and its reason."""
+    match error:
+        case None | SystemExit(code=None | 0):
+            return {"status": "finished"}
+        case DivergenceError():
+            return {"status": "diverged", "error": str(error)}
+        case _Signalled(code=int(code)):
+            return {"status": "stopped", "error": f"Stopped by {signal.Signals(code - 128).name}"}
+        case KeyboardInterrupt():
+            return {"status": "stopped", "error": "Stopped by SIGINT"}
+    return {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+
+
+class Run:
+    """A context manager that writes a run folder for a loop of one's own. It seeds Python, NumPy and torch.
+
+    Under ``fpharness compare``, the comparison's folder, precision, layers and seed take the place of these.
+    """
+
+    def __init__(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        precision: str = "fp32",
+        layers: Mapping[str, str] | None = None,
+        seed: int = 1,
+    ) -> None:
+        self._name = Path(getattr(sys.modules["__main__"], "__file__", None) or "script").name
+        self._compared = ARM_VARIABLE in os.environ
+        if self._compared:
+            arm = ScriptArm.model_validate(json.loads(os.environ[ARM_VARIABLE]))
+            out, self._settings = arm.out, arm.settings
+        else:
+            if not (isinstance(seed, int) and 0 <= seed < 2**63):
+                raise InputError(f"seed takes a whole number from 0 up, not {seed!r}.")
+            plan = Plan.parse(precision, layers)
+            modes = {pattern: mode.name for pattern, mode in plan.layers}
+            self._settings = ScriptSettings(seed=seed, precision=plan.mode.name, layers=modes, scaler={})
+        self._plan = Plan.parse(self._settings.precision, self._settings.layers)
+        self._named_folder = out is not None
+        self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self._plan.mode.name}")).absolute())
+        self._trackers: list[Tracker] = []
+        self._initial_weights: list[str] = []
+        self._figures: dict[str, float] = {}
+        self._best, self._processes = math.inf, 1
+        self._opened: Journal | None = None
+        self._stack = ExitStack()
+
+    @property
+    def seed(self) -> int:
+        return self._settings.seed
+
+    @property
+    def folder(self) -> Path:
+        return self._run.path
+
+    @property
+    def _journal(self) -> Journal:
+        if self._opened is None or self._opened.closed:
+            raise InputError("This run is not open. Use it inside `with fpharness.Run(...) as run:`.")
+        return self._opened
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._opened = Journal(self._create(stack) if current_world().leads else None, self._check_layers)
+            stack.callback(self._opened.close)
+            stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+            for number in stop_signals() if threading.current_thread() is threading.main_thread() else ():
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    stack.callback(signal.signal, number, signal.signal(number, _leave))
+            self._stack = stack.pop_all()
+        seed_all(self.seed)
+        return self
+
+    def _create(self, stack: ExitStack) -> EventLog:
+        if self._run.info_path.exists():
+            remedy = "Under compare, a script opens one Run." if self._compared else "Name another folder, or none."
+            raise InputError(f"{self.folder} already holds a run. {remedy}")
+        self._run.refuse_if_taken()
+        stack.enter_context(locked(self.folder))
+        nothing: dict[str, Any] = {"corpus": {}, "base_recipe": "", "recipe": ""}
+        info = RunInfo(format_version=FORMAT_VERSION, name=self._name, script=self._settings, **nothing)
+        info.write(self._run.info_path)
+        return EventLog(self._run.events_path, 0)
+
+    def wrap(self, model: nn.Module, **options: Any) -> Wrapper:
+        """As ``fpharness.wrap``, in the run's plan, once the model has its initial weights. Every attempt is logged."""
+        journal, settings, world = self._journal, self._settings, current_world()
+        if taken := options.keys() & {"precision", "layers"}:
+            raise InputError(f"Give {min(taken)} to Run, and not to run.wrap, so that compare can choose it.")
+        inner = model if (ddp := find_ddp(model)) is None else ddp.module
+        inner = getattr(inner, "_orig_mod", inner)  # torch.compile's shell would prefix every name
+        plan = self._plan.within([name for name, _ in inner.named_modules(remove_duplicate=False)])
+        weights = [param.detach() for param in inner.parameters() if not nn.parameter.is_lazy(param)]
+        self._initial_weights.append(fingerprint(weights))
+        for weight in weights if settings.nudge else ():
+            weight.copy_(nudged(weight, settings.nudge or 0, self.seed))
+        if settings.scaler:
+            cap = default_max_scale(plan, settings.scaler.get("init_scale", 0))
+            options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
+        tracker = Tracker(journal, inner, plan)
+        layers = {pattern: mode.name for pattern, mode in plan.layers}
+        tracker.wrapper = wrap(ddp or inner, plan.mode.name, layers=layers, listener=tracker, **options)
+        self._stack.callback(tracker.stop_probing)
+        self._trackers.append(tracker)
+        self._processes = world.size
+        if not self._named_folder:  # each process has named it by its own clock
+            self._run = RunFolder(world.on_leader(lambda: self.folder))
+        journal.lap()
+        return tracker.wrapper
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        for tracker in () if self._journal.in_attempt else self._trackers:
+            tracker.note_plain_step(optimizer)
+
+    def _check_layers(self) -> None:
+        """A pattern may be for any of the models, so this waits until they are all there."""
+        modules = (tracker.wrapper.model.named_modules(remove_duplicate=False) for tracker in self._trackers)
+        if names := [name for each in modules for name, _ in each]:
+            self._plan.fitted_to(names)
+
+    def _place(self) -> dict[str, Any]:
+        attempts, updates = max(((tracker.attempts, tracker.updates) for tracker in self._trackers), default=(0, 0))
+        return {"attempt": attempts, "update": updates}
+
+    def validate(self, losses: LossFunction, batches: Iterable[Any]) -> float:
+        """The mean held-out loss, in ``eval()`` mode and without gradients. The last call gives the verdict.
+
+        ``losses(batch)`` gives each example's loss, or a pair of sums and counts, or one mean.
+        """
+        journal, wrappers = self._journal, [tracker.wrapper for tracker in self._trackers]
+        if not wrappers:
+            raise InputError("No model is in the run's precision yet. Call run.wrap(model) before run.validate.")
+        self._check_layers()
+        with journal.pause():
+            found = example_losses(losses, batches, wrappers, self._plan.modes == [FP32], current_world())
+            if journal.leads:
+                found.write(self._run.losses_path)
+        mean = sum(found.own_precision) / sum(found.tokens)
+        journal.write(Validation(mean, nll=math.nan, bleu=None, best=mean < self._best, epoch=None, **self._place()))
+        self._best = min(self._best, mean)
+        return mean
+
+    def log(self, **figures: Any) -> None:
+        """Further figures, such as an accuracy. The last value of each stands beside the loss in a report."""
+        try:
+            values = {name: float(v.detach() if isinstance(v, torch.Tensor) else v) for name, v in figures.items()}
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"run.log takes single numbers, and {' or '.join(figures)} is none.") from None
+        self._journal.write(Figures(values, **self._place()))
+        self._figures |= values
+
+    def advise(
+        self,
+        losses: LossFunction,
+        batches: Iterable[Any],
+        *,
+        loss_margin: float = limits.DEFAULT_LOSS_MARGIN,
+        modes: Iterable[str] | None = None,
+    ) -> PlanAdvice:
+        """The plan with the fewest bits that is expected to train as well as FP32, from a few training batches."""
+        margin = limits.check_loss_margin(loss_margin)
+        names = limits.ADVISED_MODES if modes is None else modes.split(",") if isinstance(modes, str) else modes
+        with self._journal.pause():
+            return advise_on(self._run, self._trackers, losses, batches, margin, limits.check_narrow_modes(names))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._stack:
+            caught = next((tracker.divergence for tracker in self._trackers if tracker.divergence), None)
+            if self._journal.leads:
+                self._write_summary(_ending(caught if error is None else error))
+
+    def _write_summary(self, ending: dict[str, Any]) -> None:
+        models = [tracker.wrapper.model for tracker in self._trackers]
+        params = [param for model in models for param in model.parameters()]
+        device = device_of(models[0]) if models else torch.device("cpu")
+        beginning = fingerprint(self._initial_weights)
+        Summary(
+            format_version=FORMAT_VERSION,
+            **ending,
+            weights_sha256=fingerprint(params) if ending["status"] == "finished" else None,
+            test=None,
+            val=None,
+            **summarize_log(self._run.events()).model_dump(),
+            recipe=self._name,
+            precision=self._settings.precision,
+            seed=self.seed,
+            parameters=sum(param.numel() for param in params),
+            peak_memory_bytes=devices.peak_memory(device),
+            fingerprints=Fingerprints(initial_weights=beginning, first_batch=self._journal.first_batch),
+            figures=self._figures,
+            versions=devices.describe_versions(),
+            hardware=devices.describe_hardware(device, self._processes),
+        ).write(self._run.summary_path)

@@ -1,0 +1,152 @@
+"""Turning one wrapped model's attempts into events."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fpharness.analysis.alerts import SCRIPT_REMEDIES, Watch
+from fpharness.errors import DivergenceError
+from fpharness.kernels.backends.hardware import narrow_modes_on
+from fpharness.numerics.plans import Plan
+from fpharness.numerics.tensors import device_of, global_norm
+from fpharness.precision.diagnostics.probe import Probe
+from fpharness.precision.notices import notices
+from fpharness.precision.skips import StepResult
+from fpharness.precision.update import Listener, Wrapper
+from fpharness.run.events import Event, Gradients, Scale, Skip, Start, Step
+from fpharness.tracking.fingerprints import fingerprint
+from fpharness.tracking.journal import Journal, current_world
+
+PROBE_EVERY = 200  # updates
+
+
+class Tracker(Listener):
+    wrapper: Wrapper  # which is built around it
+
+    def __init__(self, journal: Journal, model: nn.Module, plan: Plan) -> None:
+        self._journal, self._model, self.plan = journal, model, plan
+        self.attempts = self.updates = 0
+        self.divergence: DivergenceError | None = None  # if the last attempt ended so
+        self.optimizers: list[Optimizer] = []  # of the last attempt
+        self._watch = Watch(SCRIPT_REMEDIES)
+        self._probe: Probe | None = None
+        self._probing = ExitStack()
+        self._number = 0
+
+    def around_pass(self, inputs: Any) -> AbstractContextManager[Any]:
+        journal = self._journal
+        if journal.paused or not torch.is_grad_enabled():
+            return nullcontext()
+        if journal.first_batch is None and inputs is not None:
+            journal.first_batch = fingerprint(inputs)
+        if not journal.leads or (self.updates and (self.updates + 1) % PROBE_EVERY):
+            return nullcontext()
+        if self._probe is None:
+            self._probe = Probe()
+            self._probing.enter_context(self._probe.watching_weights(self._model))
+        return self._probe.watching_outputs(self._model)
+
+    def attempt(self, make: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
+        self.optimizers, self.divergence = optimizers, None
+        rate = optimizers[0].param_groups[0].get("lr")  # a scheduler is about to move it
+        self._journal.in_attempt = True
+        try:
+            result = make()
+        except DivergenceError as error:
+            self.divergence = error
+            if error.result is not None:
+                self._log(error.result, rate)
+            raise
+        finally:
+            self._journal.in_attempt = False
+        self._log(result, rate)
+        return result
+
+    def note_plain_step(self, optimizer: Optimizer) -> None:
+        """Of ``optimizer.step()``, without the wrapper, which then never sees the loss. One optimizer counts."""
+        params = [param for param in self._model.parameters() if param.grad is not None]
+        if params and any(param is params[0] for group in optimizer.param_groups for param in group["params"]):
+            self.optimizers = [optimizer]
+            size = global_norm(param.grad for param in params if param.grad is not None)
+            self._log(StepResult(1.0, 1.0, applied=True, grad_norm=size), optimizer.param_groups[0].get("lr"))
+
+    def second_moments(self) -> dict[Tensor, Tensor]:
+        states = (item for optimizer in self.optimizers for item in optimizer.state.items())
+        return {param: state["exp_avg_sq"] for param, state in states if "exp_avg_sq" in state}
+
+    def stop_probing(self) -> None:
+        self._probing.close()
+        self._probe = None
+
+    def _log(self, result: StepResult, rate: Any) -> None:
+        if self._journal.closed:
+            return
+        if not self.attempts:
+            self._number = self._journal.enrol()
+        self.attempts += 1
+        place = {"attempt": self.attempts, "update": self.updates + 1, "model": self._number}
+        for event in self._events_of(result, math.nan if rate is None else float(rate), place):
+            self._journal.write(event)
+            for alert in self._watch.alerts_after(event) if self._journal.leads else ():
+                self._journal.write(replace(alert, model=self._number))
+                notices.warning("%s", alert.message)
+        self.updates += result.applied
+        self.stop_probing()
+
+    def _events_of(self, result: StepResult, rate: float, place: dict[str, Any]) -> Iterator[Event]:
+        seconds = self._journal.lap()
+        if self.attempts == 1:
+            yield self._start(place)
+        if result.applied:
+            yield Step(
+                loss=math.nan if result.loss is None else result.loss,
+                lr=rate,
+                grad_norm=math.nan if result.grad_norm is None else result.grad_norm,
+                loss_scale=result.loss_scale,
+                streak=self.wrapper.scaler.streak,
+                tokens=0,
+                seconds=seconds,
+                epoch=None,
+                weight_norm=None,
+                loss_norms=result.loss_norms,
+                **place,
+            )
+        else:
+            yield Skip(
+                reason=str(result.reason),
+                parameters=result.parameters,
+                loss_scale=result.loss_scale,
+                new_scale=result.new_scale,
+                lines={},
+                tokens_lost=0,
+                retry=False,
+                calibrating=self.plan.scaled and result.reason == "gradient" and not self.updates,
+                seconds=seconds,
+                **place,
+            )
+        if result.new_scale != result.loss_scale:
+            yield Scale(result.loss_scale, result.new_scale, **place)
+        if self._probe and result.applied:
+            yield Gradients(result.loss_scale, self._probe.layers(), **place)
+
+    def _start(self, place: dict[str, Any]) -> Start:
+        device, narrow = device_of(self._model), {mode.name for mode in self.plan.modes if mode.operands}
+        return Start(
+            precision=self.plan.mode.name,
+            layer_modes={pattern: mode.name for pattern, mode in self.plan.layers},
+            emulated=sorted(narrow.difference(narrow_modes_on(device))),
+            device=str(device),
+            processes=current_world().size,
+            accumulate=None,
+            parameters=sum(param.numel() for param in self._model.parameters()),
+            planned_updates=None,
+            batches_per_epoch=None,
+            skipped_before=0,
+            **place,
+        )
