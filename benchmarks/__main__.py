@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from benchmarks import footprint, formats, peers, real_runs, search, training
+from benchmarks import footprint, formats, kernels, peers, prediction, real_runs, search, training
 from fpharness.cli.output import say, say_table
 from fpharness.errors import InputError, RunError
 from fpharness.machine.devices import choose_device, describe_hardware, describe_versions
@@ -12,6 +12,7 @@ PARTS: dict[str, Any] = {
     "release": real_runs.release,
     "activations": real_runs.activations,
     "narrow": real_runs.narrow,
+    "kernels": kernels.kernels,
     "eole": peers.eole,
     "decoding": peers.decoding,
     "multi30k": training.multi30k,
@@ -20,6 +21,8 @@ PARTS: dict[str, Any] = {
     "wmt": training.wmt,
     "transformer": training.transformer,
     "search": search.search,
+    "prediction": prediction.prediction,
+    "tracking": training.tracking,
     "bytes": footprint.bytes_per_parameter,
     "growth": footprint.growth,
     "formats": formats.formats,

@@ -1,9 +1,12 @@
 """Training speed and memory: ours against the stock baseline, and the half modes against our FP32."""
 
+import runpy
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,9 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarks.guest import ROOT
 from benchmarks.rounds import Contender, Result, Rows, race, spread
 from benchmarks.stock import StockGNMT, StockTransformer, bucketed_batches, stock_updates
-from fpharness import wrap
+from fpharness import Run, wrap
 from fpharness.data.batches import BatchPlan
 from fpharness.data.corpus import load_corpus
 from fpharness.data.store import TokenStore, open_store
@@ -27,6 +31,7 @@ from fpharness.observer import SILENT
 from fpharness.recipe.files import changed, load_recipe
 from fpharness.recipe.schema import Recipe
 from fpharness.run.events import Step
+from fpharness.tracking.tracker import PROBE_EVERY
 from fpharness.training.strategies import DataParallel
 from fpharness.training.trainer import Trainer
 
@@ -206,3 +211,23 @@ def own_loop(device: torch.device, rounds: int) -> Rows:
         for mode, result in results.items()
     ]
     return [["", "Tokens/s", "Against fp32"], *rows]
+
+
+def _gpt_loop(mode: str, tracked: bool) -> Iterator[int]:
+    with tempfile.TemporaryDirectory() as folder, Run(Path(folder, "run"), precision=mode) as run:
+        model = runpy.run_path(str(ROOT / "examples/gpt.py"))["GPT"]()
+        wrapper = run.wrap(model) if tracked else wrap(model, mode)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for ids in cycle(torch.randint(256, (8, 8, 65))):
+            loss = nn.functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+            yield wrapper.step(loss, optimizer).applied
+
+
+def tracking(device: torch.device, rounds: int) -> Rows:
+    """What fpharness.Run adds to an update of the example's GPT, on a CPU. A round has one probe of the gradients"""
+    rows = [["", "Extra time"]]
+    for mode in ("fp32", "bf16", "mxfp4"):
+        loops: dict[str, Contender] = {str(tracked): partial(_gpt_loop, mode, tracked) for tracked in (False, True)}
+        plain, tracked = race(loops, device, min(rounds, 3), PROBE_EVERY, 5).values()
+        rows.append([mode, spread([ratio - 1 for ratio in plain.against(tracked)], ".1%")])
+    return rows

@@ -2,6 +2,9 @@
 
 import io
 import json
+import os
+import runpy
+import traceback
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest.mock import Mock, patch
@@ -19,6 +22,23 @@ def _train_here(arguments, environment, log):
 def in_this_process():
     """A comparison's runs then spare the seconds that a new process takes to import torch."""
     return patch("fpharness.experiments.compare.jobs.start_child", _train_here)
+
+
+def _script_here(command, env, stdout, **_):
+    text, status = io.StringIO(), 0
+    with patch.dict(os.environ, env), patch("sys.argv", command[1:]), redirect_stdout(text), redirect_stderr(text):
+        try:
+            runpy.run_path(command[1], run_name="__main__")
+        except Exception:
+            traceback.print_exc()
+            status = 1
+    stdout.write(text.getvalue().encode())
+    return Mock(returncode=status, poll=lambda: status)
+
+
+def scripts_in_this_process():
+    """Likewise for a command of the form ``python SCRIPT ARGUMENTS``."""
+    return patch("fpharness.experiments.compare.script_job.subprocess", Mock(Popen=_script_here))
 
 
 def result_of(folder):

@@ -69,7 +69,7 @@ def narrowed_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float]:
             layer = model.get_submodule(name)
             inside_too = isinstance(layer, nn.MultiheadAttention)  # it never calls its out_proj
             values = sum(param.numel() for param in layer.parameters(inside_too) if param.dim() > 1)
-            work[name] += values * (rows[layer] or max(rows.values(), default=1))
+            work[name] += values * (rows[layer] or min(filter(None, rows.values()), default=1))
     if not any(work.values()):
         raise InputError(
             "No product of the wrapped model can be narrowed, so there is nothing to advise on. Linear layers, LSTMs "

@@ -36,7 +36,9 @@ class Subject:
 
     @property
     def params(self) -> list[Tensor]:
-        return list({p: None for wrapper in self.wrappers for p in wrapper.parameters() if p.requires_grad})
+        return list(
+            {p: None for wrapper in self.wrappers for p in wrapper.parameters() if p.requires_grad and p.numel()}
+        )
 
     @contextmanager
     def following(self, plan: Plan) -> Iterator[list[Passes]]:
@@ -68,16 +70,18 @@ class SensitivityMeter:
         ]
         self._sums, self._counts, self._gradients = self._passes_in(Plan(FP32))
         squares = self._gradients.square().mean(0)
-        weights = torch.ones_like(squares)
+        second = torch.ones_like(squares)
         if subject.moments:
             stored = self._sampled([subject.moments.get(p, torch.zeros_like(p)) for p in self._params])
-            second = stored / stored.mean() + _NEW_GRADIENTS * squares / squares.mean()
-            weights = (second + _LEAST_MOMENT).rsqrt()
-        self._weights = weights / (weights @ squares)
+            second = stored / stored.mean() + _NEW_GRADIENTS * squares / squares.mean() + _LEAST_MOMENT
+        self._second_moments = second * squares.mean()
+        self._weights = second.rsqrt() / (second.rsqrt() @ squares)
+        rows = [len(p) / len(kept) if p.dim() > 1 else 0.0 for p, kept in zip(self._params, self._kept, strict=True)]
+        self._rows = torch.tensor(rows).double().repeat_interleave(torch.tensor([*map(len, self._kept)]))
         if not self._weights.isfinite().all():
             raise InputError("The model's gradients are zero or not finite, even in fp32. Advice needs a sound run.")
         self.loss = float(self._sums.sum() / self._counts.sum())
-        self.temperature = self._temperature()
+        self._temperature = self._measure_temperature()
 
     def _sampled(self, tensors: Sequence[Tensor]) -> Tensor:
         parts = (tensor.to_dense().flatten()[kept].cpu() for tensor, kept in zip(tensors, self._kept, strict=True))
@@ -99,7 +103,8 @@ class SensitivityMeter:
 
     def _variance(self, changes: Tensor) -> float:
         """Of the change in the loss of one count, from that of each example's sum."""
-        return float(changes.square().sum() / self._counts.sum())
+        scatter = changes - self._counts * changes.sum() / self._counts.sum()
+        return float(scatter.square().sum() / self._counts.sum()) * len(changes) / (len(changes) - 1)
 
     @torch.no_grad()
     def _jittered_sums(self, size: float, seed: int) -> Tensor:
@@ -109,7 +114,7 @@ class SensitivityMeter:
                 param.data = param * (1 + size * torch.randn(param.shape, generator=generator).to(param))
             return torch.cat([sums.double().cpu() for sums, _ in self._subject.scores(self._batches)])
 
-    def _temperature(self) -> float:
+    def _measure_temperature(self) -> float:
         """The T with which noise that scatters the losses with a variance V raises their mean by V / 2T.
 
         It is 1 for a well calibrated log-likelihood, and twice the loss for a squared error. The rise itself would
@@ -125,12 +130,14 @@ class SensitivityMeter:
     def measure(self, plan: Plan) -> Sensitivity:
         sums, _, gradients = self._passes_in(plan)
         errors, batches = gradients - self._gradients, len(gradients)
-        squares = errors.square().sum(0)
-        shared = (errors.sum(0).square() - squares) / (batches * (batches - 1))  # the mean product of two batches'
-        per_batch = float(self._counts.sum()) / batches
+        squares = errors.square().mean(0)
+        shared = (errors.sum(0).square() / batches - squares) / (batches - 1)  # the mean product of two batches'
+        # A shared error b moves a matrix's row until the true gradient cancels it, which costs b^2 / 2H. The
+        # curvature H is the second moment of one count's gradient, over the temperature.
+        shifts = float(self._rows @ (shared / (self._second_moments + squares)))
         return Sensitivity(
-            forward=self._variance(sums - self._sums) / (2 * self.temperature),
-            noise=float(self._weights @ squares) / batches,
+            forward=self._variance(sums - self._sums) / (2 * self._temperature),
+            noise=float(self._weights @ squares),
             bias=max(float(self._weights @ shared), 0.0),
-            temperature=self.temperature / per_batch,
+            drift=max(shifts, 0.0) * self._temperature / 2 / (float(self._counts.sum()) / batches),
         )

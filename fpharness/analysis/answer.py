@@ -4,13 +4,13 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
+from fpharness.analysis.alerts import LOW_BLEU
 from fpharness.analysis.comparison_result import HeldOutLoss
 from fpharness.analysis.held_out import comparable
 from fpharness.analysis.pairing import CONTROL
 from fpharness.analysis.records import Groups, RunRecord, are_scripts
 from fpharness.analysis.wording import NATS, Terms
 
-LOW_BLEU = 1.0
 _SATURATED_BLEU = 90.0
 _FITTING_MARGINS = (1e-4, 0.1)  # shares of a script's loss
 _SATURATED_LOSS = 0.1  # in nats a token
@@ -51,7 +51,7 @@ def scope_of(name: str | None, update: int | None, examples: int | None, terms: 
     sample = f"{examples:,} validation {terms.example}s" if examples > 1 else "these very held-out data, as one mean"
     return (
         f"The verdict covers {name} at update {update:,}, on {sample}. "
-        "A longer run, another learning rate or another model can come out differently."
+        "It holds for this learning rate and length: others can come out differently."
     )
 
 
@@ -95,6 +95,22 @@ def _about_margin(loss: float | None, margin: float) -> Iterator[str]:
         )
 
 
+def about_chaos(losses: Mapping[str, HeldOutLoss], margin: float) -> str | None:
+    """Whether an arm's difference is mostly luck, and as large as the margin. It can tell before any verdict."""
+    for label, loss in losses.items():
+        if not (seeds := loss.by_seed) or loss.verdict != "inconclusive":
+            continue
+        mean, deviation = statistics.fmean(seeds), statistics.stdev(seeds) if len(seeds) > 1 else 0
+        moved = math.hypot(mean, deviation) if label == CONTROL else deviation if abs(mean) < 2 * deviation else 0
+        if moved > margin:
+            return (
+                f"This training is chaotic: rounding alone, in {label}, moves the loss by about {moved:.2g}, "
+                f"against a margin of {margin:g}. Seeds will settle little. A lower learning rate helps most, then a "
+                "longer warm-up and a rate that decays to zero. Or widen --loss-margin."
+            )
+    return None
+
+
 def _about_scoring(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int | None) -> Iterator[str]:
     baseline = next(iter(groups.values()))
     ends = {label: [r.metrics.updates for r in records if r.finished] for label, records in groups.items()}
@@ -120,7 +136,9 @@ def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int |
     elif len(groups) > 1:
         yield from _about_margin(losses[name].loss, margin)
     control = losses.get(CONTROL)
-    if control and name != CONTROL and control.high is not None and control.verdict != "no_worse":
+    if chaos := about_chaos(losses, margin):
+        yield chaos
+    elif control and name != CONTROL and control.high is not None and control.verdict != "no_worse":
         yield (
             "Even the control is not no_worse: by rounding alone, runs drift too far apart for this margin. "
             "Add seeds, or widen --loss-margin."

@@ -1,6 +1,7 @@
 """``plan.json``: what a comparison set out to do, so that it can be continued."""
 
 from fpharness.analysis import limits
+from fpharness.analysis.sweep import Sweep, parse_sweep
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord, Number
 
@@ -34,12 +35,24 @@ class ComparisonPlan(JsonRecord):
     device: str | None = None
     corpus: dict[str, str] | None = None  # the SHA-256 of each split, once it has been read
     script: ScriptPlan | None = None  # in place of a recipe
+    settled: dict[str, int] = {}  # noqa: RUF012 the seeds of each arm to which --settle has added some
+    sweep: Sweep | None = None
+
+    def seeds_of(self, label: str) -> int:
+        """The baseline has as many as any arm."""
+        labels = self.modes if label == self.modes[0] else [label]
+        return max(self.seeds, *(self.settled.get(each, 0) for each in labels))
 
     def check(self) -> None:
         check_name(self.name, "the name of a recipe")
         for label in (*self.modes, *self.arms):
             check_name(label, "the label of an arm")
-        limits.check_count("--seeds", self.seeds, limits.MOST_SEEDS)
+        for seeds in (self.seeds, *self.settled.values()):
+            limits.check_count("--seeds", seeds, limits.MOST_SEEDS)
+        if self.sweep:
+            parse_sweep(f"{self.sweep.key}={','.join(self.sweep.values)}")
+            if any(len(losses) != len(self.sweep.values) for losses in self.sweep.losses.values()):
+                raise InputError("Its sweep has losses of other values.")
         limits.check_count("--nproc", self.nproc, limits.MOST_PROCESSES)
         limits.check_margin(self.margin)
         limits.check_loss_margin(self.loss_margin)

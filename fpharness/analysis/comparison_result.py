@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fpharness.analysis.sweep import Sweep
 from fpharness.json_record import JsonRecord, Number
 from fpharness.run.hardware import Hardware
 
@@ -48,6 +49,7 @@ class HeldOutLoss(LossMetrics):
     level: float | None  # of each bound alone
     perplexity: float | None
     perplexity_ratio: float | None  # to the baseline's
+    seeds_needed: int | None = None  # to settle it, if the figures hold
     by_seed: list[Number] | None = None  # the differences
     in_fp32: LossMetrics | None = None  # with the weights of both arms run in FP32
 
@@ -103,3 +105,4 @@ class ComparisonResult(JsonRecord):
     answer: str | None = None
     scope: str | None = None  # what the answer covers
     warnings: list[str] | None = None
+    sweep: Sweep | None = None

@@ -11,8 +11,7 @@ from fpharness.numerics.modes import Mode
 
 Choice = TypeVar("Choice")
 
-NOISE_COST = 0.75
-BIAS_COST = 4000.0
+NOISE_COST, DRIFT_COST = 0.15, 0.7  # `scripts/benchmark prediction` fits them, and judges them on other models
 _LEAST_SLOPE = 0.03  # of the loss. A flat curve may be a plateau, and does not make noise free
 _PRICE_STEPS = 1000  # to a bit
 
@@ -24,7 +23,7 @@ class Sensitivity:
     forward: float  # the rise in loss, with the weights as they are
     noise: float  # the gradient's error
     bias: float  # the part of it that all batches share
-    temperature: float
+    drift: float  # the rise in loss once that part has moved the weights
 
 
 def learning_slope(losses: Sequence[float], loss: float) -> float:
@@ -34,12 +33,15 @@ def learning_slope(losses: Sequence[float], loss: float) -> float:
     return max(_LEAST_SLOPE * abs(loss), slope)  # a script's may be unknown, and a NaN loses here
 
 
-def predicted_rise(sensitivity: Sensitivity, slope: float) -> float:
-    rise = (
-        sensitivity.forward
-        + NOISE_COST * slope * math.log1p(sensitivity.noise)
-        + BIAS_COST * sensitivity.bias * sensitivity.temperature
-    )
+def predicted_rise(
+    sensitivity: Sensitivity, slope: float, noise_cost: float = NOISE_COST, drift_cost: float = DRIFT_COST
+) -> float:
+    """In the loss's own unit, and infinite if anything overflowed.
+
+    The forward part stays, since the plan also scores the model. Noise adds to that of the batches, so the run learns
+    as if from fewer examples, which costs by its ``slope``.
+    """
+    rise = sensitivity.forward + noise_cost * slope * math.log1p(sensitivity.noise) + drift_cost * sensitivity.drift
     return rise if math.isfinite(rise) else math.inf
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_result import HeldOutLoss, LossMetrics
+from fpharness.analysis.limits import MOST_SEEDS
 from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired
 from fpharness.analysis.script_pairing import why_no_verdict
 from fpharness.analysis.statistics import (
@@ -16,12 +17,14 @@ from fpharness.analysis.statistics import (
     error_at,
     loss_difference,
     perplexity_of,
+    seeds_to_settle,
     verdict_of,
 )
 from fpharness.analysis.wording import NATS, Terms, describe_interval, terms_for, what_would_settle
 from fpharness.errors import InputError, abridge
 from fpharness.run.example_losses import ExampleLosses
 
+_SEEDS_TO_GIVE_UP = 20
 Available = Callable[[RunRecord], Collection[int]]  # the updates at which a run can be scored
 
 
@@ -115,11 +118,14 @@ def judge_losses(
         return broken.model_copy(update={"in_fp32": wide})
     own, difference = found
     mean, verdict, reason = float(difference.mean), "inconclusive", _too_few(difference, terms)
+    needed = None
     if own.low is not None and own.high is not None:
         verdict = verdict_of(own.low, own.high, margin)
         reason = describe_interval(mean, own.low, own.high, margin, terms)
         reason += "" if verdict == "no_worse" else _where_the_harm_is(wide, margin, terms)
-        reason += f" {what_would_settle(difference, margin)}" if verdict == "inconclusive" else ""
+        if verdict == "inconclusive":
+            needed = seeds_to_settle(difference, abs(margin - mean), MOST_SEEDS)
+            reason += f" {what_would_settle(difference, margin, needed)}"
     return HeldOutLoss(
         **own.model_dump(),
         verdict=verdict,
@@ -127,9 +133,23 @@ def judge_losses(
         level=None if own.low is None else 1 - error_at(difference.seeds),
         perplexity=perplexity_of(_mean_loss(losses, "own_precision")) if terms.is_nats else None,
         perplexity_ratio=perplexity_of(mean) if terms.is_nats else None,
+        seeds_needed=needed,
         by_seed=difference.by_seed.tolist(),
         in_fp32=wide,
     )
+
+
+def more_seeds_help(loss: HeldOutLoss, seeds: int) -> bool:
+    """Not if the arm could not be measured at all, or if many seeds have put it right at the margin."""
+    measured = loss.difference is not None and (loss.low is not None or seeds < LEAST_SEEDS)
+    hopeless = seeds >= (MOST_SEEDS if loss.seeds_needed else _SEEDS_TO_GIVE_UP)
+    return loss.verdict == "inconclusive" and measured and not hopeless
+
+
+def last_loss(record: RunRecord) -> float:
+    """NaN if the run diverged."""
+    files = record.loss_files(None)
+    return _mean_loss([ExampleLosses.read(files[max(files)])], "own_precision") if record.finished else math.nan
 
 
 class HeldOut:

@@ -19,8 +19,8 @@ MOST_PROCESSES = 64
 def check_loss_margin(margin: float) -> float:
     if not 0 < margin < math.inf:
         raise InputError(
-            f"--loss-margin takes a number above 0, not {margin:g}. It is in nats a token: "
-            f"the default of {DEFAULT_LOSS_MARGIN} allows 1% in perplexity."
+            f"--loss-margin takes a number above 0, not {margin:g}. It is the rise in held-out loss that matters, "
+            f"and by default {DEFAULT_LOSS_MARGIN}."
         )
     return margin
 
@@ -29,6 +29,12 @@ def check_margin(margin: float) -> float:
     if not 0 < margin <= 100:
         raise InputError(f"--margin takes a number of BLEU points above 0 and up to 100, not {margin:g}.")
     return margin
+
+
+def check_minutes(minutes: float | None) -> float:
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise InputError(f"--settle takes a number of minutes above 0, not {minutes:g}.")
+    return minutes or 0
 
 
 def check_count(flag: str, count: int, most: int) -> int:

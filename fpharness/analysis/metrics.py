@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fpharness.analysis.answer import LOW_BLEU, answer_of, scope_of, warnings_of
+from fpharness.analysis.alerts import LOW_BLEU
+from fpharness.analysis.answer import answer_of, scope_of, warnings_of
 from fpharness.analysis.bleu import bleu_verdict, paired_difference
+from fpharness.analysis.bleu_wording import describe_bleu
 from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
 from fpharness.analysis.comparison_result import (
     ArmMetrics,
@@ -24,7 +26,8 @@ from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired, s
 from fpharness.analysis.script_pairing import how_unpaired
 from fpharness.analysis.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
 from fpharness.analysis.statistics import CONFIDENCE
-from fpharness.analysis.wording import describe_bleu, terms_for
+from fpharness.analysis.sweep import Sweep, doubts_about
+from fpharness.analysis.wording import terms_for
 
 LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other
 _NOT_MEASURED = BatchMetrics(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
@@ -42,6 +45,7 @@ class Evidence:
     in_store: Available | None = None  # set once stored weights have been rescored
     measured: Mapping[str, BatchMetrics] = field(default_factory=dict)
     absent: Mapping[str, str] = field(default_factory=dict)  # why an arm lacks runs
+    sweep: Sweep | None = None
 
 
 def _spread(values: Iterable[float | None]) -> Spread | None:
@@ -172,7 +176,10 @@ def compare_groups(evidence: Evidence) -> ComparisonResult:
     update = held_out.update if any(loss.difference is not None for loss in losses.values()) else None
     if (script := are_scripts(groups)) and update is not None:
         update = next((record.validations[-1][0] for record in everything if record.finished and record.validations), 0)
-    terms = terms_for(script)
+    terms, sweep = terms_for(script), evidence.sweep
+    scope = scope_of(name, update, held_out.examples, terms)
+    if scope and sweep:
+        scope += f" Each arm ran at its own best {sweep.key}, which was chosen on a seed that the verdict does not use."
     return ComparisonResult(
         format_version=1,
         recipe=name,
@@ -189,6 +196,11 @@ def compare_groups(evidence: Evidence) -> ComparisonResult:
         loss_margin=evidence.loss_margin,
         scored_update=update,
         answer=answer_of(losses, evidence.loss_margin, terms),
-        scope=scope_of(name, update, held_out.examples, terms),
-        warnings=[*warnings_of(groups, losses, update, evidence.loss_margin), *_mixed_settings(groups)],
+        scope=scope,
+        warnings=[
+            *warnings_of(groups, losses, update, evidence.loss_margin),
+            *_mixed_settings(groups),
+            *(doubts_about(sweep) if sweep else ()),
+        ],
+        sweep=sweep,
     )

@@ -45,7 +45,7 @@ class RunRecord:
         self.least_headroom: dict[str, float] = {}  # by layer, over all probes
         self.planned_updates, self.processes = 1, 1
         self._first_steps: list[Step] = []
-        self._others_seconds = 0.0
+        self.elapsed = self._others_seconds = 0.0
         self.summary = run.summary()  # None while it is unfinished
         logged = summarize_log(self._noted(run.events()))
         self.metrics = self.summary or logged
@@ -73,6 +73,7 @@ class RunRecord:
                     self.validations.append((event.update, event.loss))
                 case Figures():
                     self.figures |= event.values
+            self.elapsed = event.elapsed
             yield event
 
     def _note_step(self, step: Step) -> None:

@@ -3,18 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from fpharness.analysis.bleu import BleuDifference, bleu_verdict
 from fpharness.analysis.limits import MOST_SEEDS
 from fpharness.analysis.statistics import (
-    CONFIDENCE,
     LossDifference,
-    error_at,
     perplexity_of,
-    seeds_to_settle,
     verdict_of,
 )
-
-_MOST_BLEU_SEEDS = 50
 
 
 def _nats(value: float) -> str:
@@ -68,35 +62,9 @@ def describe_interval(mean: float, low: float, high: float, margin: float, terms
     return f"{found} {place} the margin of {margin:g}."
 
 
-def what_would_settle(difference: LossDifference, margin: float) -> str:
-    room = abs(margin - float(difference.mean))
-    if seeds := seeds_to_settle(difference, room, MOST_SEEDS):
-        return f"If the figures hold, --seeds {seeds} would settle it."
-    if difference.sentence_part(error_at(MOST_SEEDS)) > room / 2:
+def what_would_settle(difference: LossDifference, margin: float, seeds: int | None) -> str:
+    if seeds:
+        return f"If the figures hold, --seeds {seeds} would settle it. --settle MINUTES adds just what is needed."
+    if difference.sentence_part() > abs(margin - float(difference.mean)) / 2:
         return "More seeds alone would not settle it: that takes a larger validation set."
     return f"It lies so near the margin that even {MOST_SEEDS} seeds would not settle it."
-
-
-def describe_bleu(difference: BleuDifference, margin: float) -> str:
-    if difference.interval is None:
-        return "One seed cannot show how much runs vary. Use at least three: --seeds 3."
-    low, high = difference.interval
-    found = (
-        f"The difference is {difference.mean:+.2f} BLEU, and its {CONFIDENCE:.0%} interval, {low:+.2f} to {high:+.2f},"
-    )
-    match bleu_verdict(difference, margin):
-        case "equivalent":
-            return f"{found} lies within the margin of {margin:g}."
-        case "inconclusive":
-            return f"{found} crosses the margin of {margin:g}. {_what_would_settle_bleu(difference, margin)}"
-    return f"{found} lies wholly beyond the margin of {margin:g}."
-
-
-def _what_would_settle_bleu(difference: BleuDifference, margin: float) -> str:
-    room = abs(margin - abs(difference.mean))
-    if seeds := seeds_to_settle(difference, room, _MOST_BLEU_SEEDS):
-        return f"If the figures hold, --seeds {seeds} would settle it."
-    if room and difference.test_part > room / 2:
-        times = (2 * difference.test_part / room) ** 2
-        return f"It would take more seeds and a test set about {times:,.0f} times as large, or another --margin."
-    return f"At this margin, even {_MOST_BLEU_SEEDS} seeds would not settle it. Choose another --margin."

@@ -13,6 +13,7 @@ from fpharness.errors import InputError, RunError, abridge
 
 if TYPE_CHECKING:
     from fpharness.analysis.comparison_result import ComparisonResult
+    from fpharness.experiments.compare.comparison import Comparison, Options
 
 loss_margin = click.option(
     "--loss-margin",
@@ -44,6 +45,12 @@ class _WithCommand(click.Command):
     help="The arms, baseline first. Each is a mode, control, or a TOML file of recipe keys [default: fp32,fp16,amp].",
 )
 @click.option("--seeds", type=int, metavar="N", help=f"Runs of each arm, at most {limits.MOST_SEEDS} [default: 3].")
+@click.option("--settle", type=float, metavar="MINUTES", help="Add seeds to the unsettled arms, for at most that long.")
+@click.option(
+    "--sweep",
+    metavar="KEY=V1,V2,...",
+    help="Try every arm at every value, and judge each at its best. KEY is a recipe key, or {KEY} in the command.",
+)
 @loss_margin
 @options.margin
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder. One that holds a comparison is continued.")
@@ -74,17 +81,15 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, **flags
     request = Request(
         flags["recipe"], options.recipe_changes(flags), flags["out"], False, flags["device"], flags["trust_code"]
     )
-    settings = {name: flags[name] for name in ("seeds", "margin", "loss_margin", "jobs", "nproc")}
+    settings = {name: flags[name] for name in ("seeds", "margin", "loss_margin", "jobs", "nproc", "settle", "sweep")}
     with Display() as display:
         chosen = Options(None if modes is None else modes.split(","), **settings)
         comparison = comparison_for(request, command, chosen, display)
-        words = ["--out", str(comparison.folder), *["--jobs", str(flags["jobs"])] * (flags["jobs"] > 1)]
-        go_on = f"To go on: fpharness compare {shlex.join(words)}{' --trust-code' * comparison.needs_trust}"
         try:
             result = comparison.run()
         except (RunError, OSError, KeyboardInterrupt) as error:
             if comparison.started:
-                error.add_note(go_on)
+                error.add_note(_how_to_go_on(comparison, chosen))
             raise
     if as_json:
         say_json(result)
@@ -92,7 +97,17 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, **flags
         _say_comparison(result)
     (complain if as_json else say)(f"\nThe report is {comparison.folder / 'report.html'}")
     if comparison.failed:
-        raise RunError(f"Some runs failed, and their logs in {comparison.folder} say why.\n{go_on}")
+        raise RunError(
+            f"Some runs failed, and their logs in {comparison.folder} say why.\n{_how_to_go_on(comparison, chosen)}"
+        )
+
+
+def _how_to_go_on(comparison: "Comparison", chosen: "Options") -> str:
+    words = ["fpharness", "compare", "--out", str(comparison.folder)]
+    words += ["--jobs", str(chosen.jobs)] if chosen.jobs > 1 else []
+    words += ["--settle", f"{chosen.settle:g}"] if chosen.settle else []
+    words += ["--trust-code"] if comparison.needs_trust else []
+    return f"To go on: {shlex.join(words)}"
 
 
 def say_columns(rows: list[list[str]]) -> None:
@@ -105,8 +120,11 @@ def say_columns(rows: list[list[str]]) -> None:
 
 
 def _say_comparison(result: "ComparisonResult") -> None:
-    from fpharness.analysis.report.table import notes_of, rows_of, summaries_of, title_of
+    from fpharness.analysis.report.table import notes_of, rows_of, summaries_of, sweep_rows, title_of
 
+    if swept := sweep_rows(result):
+        say("\nHeld-out loss in the sweep", "bold")
+        say_table(swept)
     say(f"\n{title_of(result)}", "bold")
     say_columns(rows_of(result))
     for finding in summaries_of(result):
@@ -123,16 +141,24 @@ def _say_comparison(result: "ComparisonResult") -> None:
 
 @click.command()
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=options.PATH)
-@click.option("--output", type=options.PATH, default="report.html", metavar="FILE", show_default=True, help="The page.")
+@click.option(
+    "--output",
+    type=options.PATH,
+    default="report.html",
+    metavar="FILE",
+    show_default=True,
+    help="The page (.html), the table (.md, .csv, .tex) or the main figure (.svg, .pdf, .png).",
+)
 @loss_margin
 @options.margin
 def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_margin: float | None) -> None:
-    """Write an HTML page about a comparison, or about finished or running runs. The first is the baseline."""
+    """Write a report on a comparison, or on finished or running runs. The first is the baseline."""
+    from fpharness.analysis.report.formats import suffix_of
     from fpharness.experiments.report import report_on
     from fpharness.storage import write_file
 
     options.check_output(output)
-    write_file(output, report_on(runs, margin, loss_margin))
+    write_file(output, report_on(runs, suffix_of(output), margin, loss_margin))
     say(f"The report is {output}")
 
 

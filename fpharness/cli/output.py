@@ -99,10 +99,10 @@ def say_table(rows: Sequence[Sequence[str]], justify: Any = "right") -> None:
     target.print(table)
 
 
-def say_scores(scores: "Scores") -> None:
+def say_scores(scores: "Scores", first: str = "bleu") -> None:
     from fpharness.translation.scoring import LABELS
 
-    for name, signature in scores.signatures.items():
+    for name, signature in sorted(scores.signatures.items(), key=lambda item: item[0] != first):
         say(f"{LABELS[name]}: {scores.of(name):.2f}", "bold")
         say(f"  {signature}", "dim")
 

@@ -157,6 +157,8 @@ def _diagnosis(run: "RunFolder", flags: dict[str, Any], command: str) -> str:
         found = replay(run, SILENT, None, {}, flags["device"], trust_code=True)
     except (InputError, RuntimeError, MemoryError):  # such as a model that fits in memory only when sharded
         return saved
+    if found.cause == "loss_exploded":  # its checkpoints may be of the wreck
+        return f"{found.explanation}\n{saved}\nStart again, with {found.resume_with}"
     return f"{found.explanation}\n{saved}\nTo go on: {command} {found.resume_with}"
 
 
@@ -175,7 +177,7 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
     if scores := summary.scores_on(run.final_split):
         split = "validation set, as there is no test set" if run.final_split == "val" else "test set"
         say(f"On the {'synthetic ' * recipe_of(run).data.synthetic}{split}, with {summary.scored_weights}:")
-        say_scores(scores)
+        say_scores(scores, first=recipe_of(run).expect.metric)
         if before := summary.before_training and summary.before_training.scores:
             say(
                 f"Before training: BLEU {before.bleu:.2f}, chrF {before.chrf:.2f}. Training changed them by "

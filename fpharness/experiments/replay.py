@@ -1,25 +1,30 @@
-"""Repeating one attempt of a run, to say why it overflowed."""
+"""Repeating one attempt of a run, to say why it overflowed or underflowed."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from functools import partial
 from math import isclose
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
+from fpharness.analysis.alerts import RECIPE_REMEDIES, LossCurve, describe_underflow
 from fpharness.errors import DivergenceError, InputError
 from fpharness.json_record import JsonRecord, Number
 from fpharness.machine.devices import choose_device
+from fpharness.machine.generators import generators_kept
 from fpharness.machine.world import World
-from fpharness.numerics.plans import layer_flags
+from fpharness.numerics.modes import FP32
+from fpharness.numerics.plans import Plan, layer_flags
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.diagnostics.diagnosis import Diagnosis
-from fpharness.precision.update import Wrapper
+from fpharness.precision.update import Wrapper, total_of
 from fpharness.recipe.files import LAYER, Keys, changed
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Checkpoints, Snapshot, fitting
-from fpharness.run.events import Event, Skip, Start, Step
+from fpharness.run.events import Event, Gradients, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.training.feed import MicroBatch, TrainingData
 from fpharness.training.initial_weights import initial_model
@@ -51,6 +56,7 @@ class _Examining(DataParallel):
     def __init__(self, world: World, replicas: int) -> None:
         super().__init__(world)
         self.findings: list[Diagnosis] | None = None
+        self.loss_in_fp32 = 0.0
         self._replicas = replicas
 
     def backward(self, wrapper: Wrapper, optimizer: Optimizer, parts: list[MicroBatch]) -> None:
@@ -62,6 +68,9 @@ class _Examining(DataParallel):
             # Each of N replicas backpropagated N times its share of the loss.
             scaled_up = lambda: {name: loss * self._replicas for name, loss in closure().items()}  # noqa: E731
             self.findings.append(wrapper.diagnose(scaled_up))
+        if self.findings is not None:
+            with torch.no_grad(), generators_kept(), wrapper.following(Plan(FP32)):
+                self.loss_in_fp32 += float(total_of(closure()))
         return closure()
 
 
@@ -95,6 +104,13 @@ class _Log:
             raise InputError(f"{self._run.path} has made {last} attempts, so there is no attempt {attempt} to replay.")
         return attempt
 
+    def curve_before(self, attempt: int) -> LossCurve:
+        curve = LossCurve()
+        for number, event in self.attempts.items():
+            if number < attempt and isinstance(event, Step):
+                curve.add(event.loss)
+        return curve
+
     def start_before(self, attempt: int) -> Start:
         starts = [event for event in self._starts if event.attempt <= attempt]
         if not starts or (attempt not in self.attempts and attempt != self.failed):
@@ -111,13 +127,14 @@ def _as_it_ran(recipe: Recipe, start: Start, replicas: int) -> Recipe:
     return changed(recipe, keys | {"parallel.strategy": "ddp", "train.probe_every": 0})
 
 
-def _attempt(trainer: Trainer, logged: Step | Skip | None) -> Event | None:
+def _attempt(trainer: Trainer, logged: Step | Skip | None) -> list[Event]:
     if logged is not None:
         trainer.wrapper.loss_scale = logged.loss_scale
-    try:
-        return next(iter(trainer.attempt()))
-    except DivergenceError:
-        return None
+    events: list[Event] = []
+    with suppress(DivergenceError):
+        for event in trainer.attempt():
+            events += [event]
+    return events
 
 
 def _repeat_until(attempt: int, trainer: Trainer, log: _Log, observer: Observer) -> None:
@@ -126,7 +143,7 @@ def _repeat_until(attempt: int, trainer: Trainer, log: _Log, observer: Observer)
     outcome = logged = None
     for number in range(begun + 1, attempt):
         logged = log.attempts[number]
-        outcome = _attempt(trainer, logged)
+        outcome = next(iter(_attempt(trainer, logged)), None)
         observer.progress("Repeating the attempts", number - begun, attempt - 1 - begun)
         if type(outcome) is not type(logged):
             raise InputError(
@@ -135,6 +152,19 @@ def _repeat_until(attempt: int, trainer: Trainer, log: _Log, observer: Observer)
             )
     if isinstance(outcome, Step) and isinstance(logged, Step) and not isclose(outcome.loss, logged.loss, rel_tol=1e-3):
         observer.note("The losses differ from the log's, so this is close to the attempt but not exactly it.")
+
+
+def _in_its_history(finding: Diagnosis, curve: LossCurve, loss_in_fp32: float, probe: Gradients | None) -> Diagnosis:
+    """One batch shows where a value overflows, and not that the run had gone wrong before."""
+    if finding.cause == "activation_range" and curve.was_exploding(loss_in_fp32):
+        text = (
+            f"The loss had exploded before anything overflowed: in FP32 too it is {loss_in_fp32:.3g} here, up from "
+            f"{curve.lowest:.3g}. Precision is not the cause. {RECIPE_REMEDIES.exploded}"
+        )
+        return replace(finding, cause="loss_exploded", explanation=text, layers={})
+    if finding.cause == "none" and probe and (found := describe_underflow(probe)):
+        return replace(finding, cause="underflow", explanation=f"{found} {RECIPE_REMEDIES.underflow}")
+    return finding
 
 
 def replay(
@@ -160,15 +190,18 @@ def replay(
         trainer.start_from(initial.weights_for(data.tokenizer))
     _repeat_until(attempt, trainer, log, observer)
 
-    lines = data.lines_of(trainer.feed.at(trainer.progress.position).pairs)
-    strategy.findings = []
-    _attempt(trainer, log.attempts.get(attempt))
-    finding = strategy.findings[-1]
+    work, strategy.findings = trainer.feed.at(trainer.progress.position), []
+    trainer.recipe = changed(recipe, {"train.probe_every": 1})
+    probe = next(
+        (event for event in _attempt(trainer, log.attempts.get(attempt)) if isinstance(event, Gradients)), None
+    )
+    loss = strategy.loss_in_fp32 * work.per_target_token / (2 if recipe.optimizer.sam_rho else 1)
+    finding = _in_its_history(strategy.findings[-1], log.curve_before(attempt), loss, probe)
     return ReplayResult(
         attempt=attempt,
         precision=recipe.precision.mode,
         **asdict(finding),
         skipped_in_run=attempt in log.skips,
-        lines=lines,
+        lines=data.lines_of(work.pairs),
         resume_with=_remedy(finding, recipe) if attempt == log.failed else None,
     )

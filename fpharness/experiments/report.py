@@ -10,6 +10,7 @@ from fpharness.analysis.comparison_plan import ComparisonPlan
 from fpharness.analysis.comparison_result import BatchMetrics, ComparisonResult
 from fpharness.analysis.metrics import Evidence, compare_groups
 from fpharness.analysis.records import Groups, group_runs
+from fpharness.analysis.report.formats import PAGES, table_or_figure
 from fpharness.analysis.report.page import render
 from fpharness.errors import InputError
 from fpharness.experiments.compare.provenance import provenance_of
@@ -40,8 +41,8 @@ def _groups_of(folder: ComparisonFolder, plan: ComparisonPlan) -> Groups:
     return groups
 
 
-def report_on(paths: Sequence[Path], margin: float | None, loss_margin: float | None = None) -> str:
-    """The page for run folders, or for the folders of comparisons. The first run is of the baseline."""
+def report_on(paths: Sequence[Path], suffix: str, margin: float | None, loss_margin: float | None) -> str | bytes:
+    """The report for run folders, or for the folders of comparisons. The first run is of the baseline."""
     comparisons = {path: (folder, plan) for path in paths if (plan := (folder := ComparisonFolder(path)).plan())}
     plans = [plan for _, plan in comparisons.values()]
     if margin is None:
@@ -53,7 +54,9 @@ def report_on(paths: Sequence[Path], margin: float | None, loss_margin: float | 
     if len(paths) == 1 and comparisons:
         folder, plan = comparisons[paths[0]]
         groups = _groups_of(folder, plan)
-        evidence = Evidence(groups, *margins, folder.sharing(), folder, measured=_measured_earlier(folder))
+        evidence = Evidence(
+            groups, *margins, folder.sharing(), folder, measured=_measured_earlier(folder), sweep=plan.sweep
+        )
     else:
         runs: dict[Path, Path] = {}
         for path in paths:
@@ -66,4 +69,7 @@ def report_on(paths: Sequence[Path], margin: float | None, loss_margin: float | 
         if len({record.setup.is_script for record in records}) > 1:
             raise InputError("Some of these runs are a script's, and some are of `fpharness train`. Name one kind.")
         evidence = Evidence(group_runs(records), *margins, _sharing_of([*runs]))
-    return render(compare_groups(evidence), evidence, provenance_of(evidence))
+    comparison = compare_groups(evidence)
+    if suffix in PAGES:
+        return render(comparison, evidence, provenance_of(evidence))
+    return table_or_figure(comparison, suffix)

@@ -32,8 +32,8 @@ def check_reproducible(name: str, recipe: Recipe) -> None:
         )
     if recipe.expect != expect:
         raise InputError("Overrides leave the expected range as it is, so expect.* cannot be set here.")
-    if not recipe.train.evaluate:
-        raise InputError("reproduce needs the test score, so train.evaluate cannot be false.")
+    if not (recipe.train.evaluate and recipe.train.final_test):
+        raise InputError("reproduce needs the test score, so train.evaluate cannot be false, nor train.final_test.")
 
 
 def judge(name: str, run: RunFolder) -> Reproduction:

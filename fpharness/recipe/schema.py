@@ -43,6 +43,7 @@ class TrainSettings(Settings):
     checkpoint_every: Free[Count] = 1000
     keep_checkpoints: Free[Annotated[int, Field(ge=2)]] = 2
     evaluate: Free[bool] = True
+    final_test: Inert[bool] = True
     tensorboard: Free[bool] = False
     init_from: Fixed[Unpairs[str | None]] = None
     nudge: Fixed[Share | None] = None

@@ -218,6 +218,9 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._stack:
             caught = next((tracker.divergence for tracker in self._trackers if tracker.divergence), None)
+            learners = [tracker for tracker in self._trackers if tracker.attempts]
+            if error is None and len(learners) == 1:  # the losses of adversaries need not fall
+                learners[0].conclude()
             if self._journal.leads:
                 self._write_summary(_ending(caught if error is None else error))
 

@@ -1,7 +1,7 @@
 """Turning one wrapped model's attempts into events."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.notices import notices
 from fpharness.precision.skips import StepResult
 from fpharness.precision.update import Listener, Wrapper
-from fpharness.run.events import Event, Gradients, Scale, Skip, Start, Step
+from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Start, Step
 from fpharness.tracking.fingerprints import fingerprint
 from fpharness.tracking.journal import Journal, current_world
 
@@ -93,11 +93,17 @@ class Tracker(Listener):
         place = {"attempt": self.attempts, "update": self.updates + 1, "model": self._number}
         for event in self._events_of(result, math.nan if rate is None else float(rate), place):
             self._journal.write(event)
-            for alert in self._watch.alerts_after(event) if self._journal.leads else ():
-                self._journal.write(replace(alert, model=self._number))
-                notices.warning("%s", alert.message)
+            self._raise(self._watch.alerts_after(event))
         self.updates += result.applied
         self.stop_probing()
+
+    def conclude(self) -> None:
+        self._raise(replace(alert, attempt=self.attempts, update=self.updates) for alert in self._watch.alerts_at_end())
+
+    def _raise(self, alerts: Iterable[Alert]) -> None:
+        for alert in alerts if self._journal.leads else ():
+            self._journal.write(replace(alert, model=self._number))
+            notices.warning("%s", alert.message)
 
     def _events_of(self, result: StepResult, rate: float, place: dict[str, Any]) -> Iterator[Event]:
         seconds = self._journal.lap()

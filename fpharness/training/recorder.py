@@ -11,6 +11,7 @@ from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import Checkpoint, Event, EventLog
 from fpharness.run.example_losses import FOLDER
 from fpharness.run.folder import RunFolder
+from fpharness.run.summary import Scores
 from fpharness.run.tensorboard import TensorBoardLog
 from fpharness.training.evaluation import sentence_losses
 from fpharness.training.trainer import Trainer
@@ -23,6 +24,7 @@ class Recorder:
         self._listeners: list[Callable[[Event], None]] = [observer.event]
         self._began = time.perf_counter()
         self._watch = Watch(RECIPE_REMEDIES)
+        self._board: TensorBoardLog | None = None
         self._world.on_leader(lambda: self._open(stack))
 
     def _open(self, stack: ExitStack) -> None:
@@ -36,7 +38,7 @@ class Recorder:
         for event in self._run.events():
             self._watch.alerts_after(event)
         if self._trainer.recipe.train.tensorboard:
-            board = TensorBoardLog(self._run.tensorboard_path, progress.update)
+            board = self._board = TensorBoardLog(self._run.tensorboard_path, progress.update)
             stack.callback(board.close)
             self._listeners.append(board.write)
 
@@ -49,6 +51,13 @@ class Recorder:
             listener(event)
         for alert in self._watch.alerts_after(event):
             self.emit(alert)
+
+    def conclude(self, scores: Scores | None) -> None:
+        """Once the run has been scored, if it is."""
+        for alert in self._watch.alerts_at_end(scores):
+            self.emit(alert)
+        if self._board and scores:
+            self._board.write_scores(scores, self._trainer.progress.update)
 
     def save(self) -> None:
         snapshot, recipe = self._trainer.snapshot(), self._trainer.recipe

@@ -101,7 +101,7 @@ class Session:
             recorder = Recorder(run, trainer, self._observer, stack)
             try:
                 with explaining_memory(self._smaller_batches()):
-                    if self.recipe.model.pretrained and self.recipe.train.evaluate:
+                    if self.recipe.model.pretrained and self._is_scored:
                         self._untouched = score_untouched(run, trainer, initial, self._trusts_origin, self._observer)
                     del initial  # as large as the model
                     if not trainer.finished and (expected := forecast(trainer)):
@@ -112,7 +112,13 @@ class Session:
                 diverged = Outcome(status="diverged", error=str(error), weights_sha256=None, test=None, val=None)
                 self._write_summary(run, trainer, diverged)
                 raise
-            return self._write_summary(run, trainer, self._test(run, trainer))
+            outcome = self._test(run, trainer)
+            recorder.conclude(outcome.scores_on(run.final_split))
+            return self._write_summary(run, trainer, outcome)
+
+    @property
+    def _is_scored(self) -> bool:
+        return self.recipe.train.evaluate and self.recipe.train.final_test
 
     def _smaller_batches(self) -> str:
         size = "train.batch_tokens" if self.recipe.train.batch_tokens else "train.batch_sentences"
@@ -203,7 +209,7 @@ class Session:
 
     def _test(self, run: RunFolder, trainer: Trainer) -> Outcome:
         sha256 = weights_sha256(trainer.weights())
-        if not self.recipe.train.evaluate:
+        if not self._is_scored:
             return Outcome(status="finished", weights_sha256=sha256, test=None, val=None)
         world = trainer.strategy.world
         weights, which = world.on_leader(lambda: weights_of(run, None, self.recipe, self._observer))

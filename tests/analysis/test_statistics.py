@@ -4,7 +4,7 @@ from scipy import stats
 
 from fpharness.analysis.held_out import judge_losses
 from fpharness.analysis.limits import MOST_SEEDS
-from fpharness.analysis.statistics import error_at, loss_difference
+from fpharness.analysis.statistics import error_at, half_width, loss_difference
 from fpharness.run.example_losses import ExampleLosses
 
 MARGIN = 0.01
@@ -44,9 +44,32 @@ def test_three_seeds_call_an_equal_arm_no_worse(noise):
     assert ever_settled(*simulate(2000, 3, 0, *noise))[0] >= 0.9
 
 
+def seeds_until_no_worse(truth, deviation, error=error_at, trials=100_000):
+    """For each trial, of someone who looks after every seed; infinite if that never comes."""
+    differences = np.random.default_rng(0).normal(truth, deviation, (trials, MOST_SEEDS))
+    counts = np.arange(1, MOST_SEEDS + 1)
+    means, squares = (differences.cumsum(1) / counts)[:, 2:], (differences**2).cumsum(1)[:, 2:]
+    counts = counts[2:]
+    factors = stats.t.isf([error(count) for count in counts], counts - 1)
+    settled = means + factors * np.sqrt((squares / counts - means**2).clip(0) / (counts - 1)) <= MARGIN
+    return np.where(settled.any(1), counts[settled.argmax(1)], np.inf)
+
+
 def test_all_looks_together_stay_within_the_budget():
-    assert [error_at(3), error_at(4)] == pytest.approx([0.035, 0.003])
-    assert sum(map(error_at, range(3, 100 * MOST_SEEDS))) <= 0.05
+    assert np.isfinite(seeds_until_no_worse(MARGIN, 0.004)).mean() <= 0.05
+
+
+def test_they_need_fewer_seeds_than_shares_that_add_up_to_the_budget():
+    def share(seeds):
+        return 0.035 if seeds == 3 else 0.06 / (seeds * (seeds + 1))
+
+    ours, added_up = (seeds_until_no_worse(0.005, 0.004, error, 5000) for error in (error_at, share))
+    assert np.median(ours) <= 6 and np.median(added_up) >= 10 and ours.mean() < 0.8 * added_up.mean()
+
+
+def test_each_further_seed_narrows_the_interval():
+    widths = [half_width(1.0, seeds, error_at(seeds)) for seeds in range(3, MOST_SEEDS + 1)]
+    assert widths == sorted(widths, reverse=True)
 
 
 def test_the_sentences_part_agrees_with_a_bootstrap():
@@ -69,9 +92,9 @@ def arm(own, wide=None, sentences=20):
 def test_without_sentence_noise_the_bounds_are_those_of_the_paired_t_test():
     theirs, ours = [2.0, 2.1, 1.9, 2.05], [2.001, 2.103, 1.9, 2.052]
     found = judge_losses(arm(theirs), arm(ours), MARGIN)
-    assert found.level == pytest.approx(0.997) and found.perplexity_ratio == pytest.approx(np.exp(0.0015))
+    assert found.level == pytest.approx(0.98245, abs=1e-5) and found.perplexity_ratio == pytest.approx(np.exp(0.0015))
     assert found.high == pytest.approx(
-        stats.ttest_rel(ours, theirs, alternative="less").confidence_interval(0.997).high
+        stats.ttest_rel(ours, theirs, alternative="less").confidence_interval(found.level).high
     )
     assert found.low + found.high == pytest.approx(2 * 0.0015)
 
@@ -82,7 +105,7 @@ def test_without_sentence_noise_the_bounds_are_those_of_the_paired_t_test():
         (arm([1.5, 1.6, 1.55]), "no_worse", "within the margin"),  # far better is no worse
         (arm([2.1, 2.11, 2.12]), "worse", "harm was done in training"),
         (arm([2.1, 2.11, 2.12], [2, 2, 2]), "worse", "about inference"),
-        (arm([1.994, 2, 2.006]), "inconclusive", "--seeds 9 would settle it"),
+        (arm([1.994, 2, 2.006]), "inconclusive", "--seeds 5 would settle it"),
         (arm([2.009, 2.01, 2.011]), "inconclusive", "even 100 seeds"),
         (arm([2, 2]), "inconclusive", "no verdict below three"),
         (arm([3]), "inconclusive", "One seed"),

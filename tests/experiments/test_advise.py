@@ -3,6 +3,7 @@ import math
 import random
 import shlex
 import tomllib
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -12,10 +13,11 @@ import torch.nn.functional as F
 from comparisons import modes_of
 from runs import contents, sets
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 from fpharness import TranslationModel, wrap
-from fpharness.advice.layers import grouped, layer_modes
-from fpharness.advice.sensitivity import SensitivityMeter, narrowed_work
+from fpharness.advice.layers import grouped, layer_modes, narrowed_work
+from fpharness.advice.sensitivity import SensitivityMeter, Subject
 from fpharness.analysis.cost_model import Sensitivity, bits_of, cheapest, learning_slope, predicted_rise
 from fpharness.data.batches import Batch
 from fpharness.experiments.advise import procedure
@@ -31,6 +33,15 @@ GRU = Path(__file__).parents[2] / "docs/gru_model.py"
 def batch(rows, source=7, target=6, vocabulary=40):
     ids = [torch.randint(4, vocabulary, (rows, length)) for length in (source, target)]
     return Batch(*ids, torch.arange(rows * (target - 1)))
+
+
+def subject_of(model):
+    wrapper = wrap(model, "fp32")
+    return Subject([wrapper], partial(procedure.token_losses, wrapper, 0.0), {})
+
+
+def work_for_a_token(model, pair):
+    return {name: work / len(pair.positions) for name, work in narrowed_work(subject_of(model), [pair]).items()}
 
 
 class Unusual(TranslationModel):
@@ -64,21 +75,21 @@ def test_the_cheapest_plan_is_the_one_that_trying_all_finds():
 
 
 def test_the_slope_is_that_of_a_logarithmic_curve_and_an_overflow_is_never_cheap():
-    assert learning_slope([9 - 0.7 * math.log(update) for update in range(1, 1001)]) == pytest.approx(0.7, abs=0.01)
-    assert learning_slope([]) == learning_slope([1.0, 2.0, 3.0]) > 0
-    assert predicted_rise(Sensitivity(0, math.nan, 0), 1) == math.inf
+    assert learning_slope([9 - 0.7 * math.log(update) for update in range(1, 1001)], 4) == pytest.approx(0.7, abs=0.01)
+    assert learning_slope([], 3) == learning_slope([1.0, 2.0, 3.0], 3) == learning_slope([math.nan] * 9, 3) > 0
+    assert predicted_rise(Sensitivity(0, math.nan, 0, 0), 1) == math.inf
 
 
 def test_the_work_of_each_layer_is_its_multiplications_for_a_target_token():
     model = build_model(ModelSettings(hidden_size=8, layers=2, attention="dot"), 40)
-    work = narrowed_work(model, [batch(1, source=10, target=6)])
+    work = work_for_a_token(model, batch(1, source=10, target=6))
     assert work["classifier"] == 40 * 8 and work["decoder.layers.1"] == 32 * (16 + 8)
     assert work["encoder.leftward"] == 2 * 32 * (8 + 8) and work["decoder.attention.key"] == 2 * 64
     assert "embedding" not in work and len(work) == 8
 
 
 def test_in_a_users_class_only_what_a_narrow_mode_reaches_is_a_layer():
-    assert narrowed_work(Unusual(), [batch(1, 6, 7)]) == {"": 64, "classifier": 320, "attention": 4 * 64}
+    assert work_for_a_token(Unusual(), batch(1, 6, 7)) == {"": 64, "classifier": 320, "attention": 4 * 64}
 
 
 @pytest.mark.parametrize("most", [1, 3, 6, 1000])
@@ -102,35 +113,42 @@ def test_a_larger_model_is_measured_in_fewer_groups_and_on_fewer_sentences():
 
 
 def test_fp32_does_no_damage_whatever_was_measured_before_and_fewer_bits_do_more():
-    meter = SensitivityMeter(Unusual(), [batch(6), batch(5)], 0.1, {})
+    meter = SensitivityMeter(subject_of(Unusual()), [batch(6), batch(5)])
     found = [meter.measure(Plan.parse(mode)) for mode in ("mxfp4", "mxfp6", "mxfp8", "fp32")]
-    assert found[0].divergence > found[1].divergence > found[2].divergence
-    assert found[0].noise > found[1].noise > found[2].noise and found[3] == Sensitivity(0, 0, 0)
+    assert found[0].forward > found[1].forward > found[2].forward
+    assert found[0].noise > found[1].noise > found[2].noise and found[3] == Sensitivity(0, 0, 0, 0)
 
 
-def test_the_damage_is_what_torch_computes_from_a_wrapped_model():
+def test_the_gradients_error_is_what_torch_computes_from_a_wrapped_model():
     model, batches = build_model(ModelSettings(hidden_size=8, layers=2, dropout=0), 40), [batch(4), batch(4)]
-    sensitivity = SensitivityMeter(model, batches, 0.0, {}).measure(Plan.parse("mxfp4"))
+    sensitivity = SensitivityMeter(subject_of(model), batches).measure(Plan.parse("mxfp4"))
 
-    def seen(mode):
-        wrapper, gradients, log_p = wrap(model, mode), [], []
-        for each in batches:
-            loss = model.train()(each.source, each.target, each.positions)[0] / math.sqrt(
-                20
-            )  # any scale moves the rounding
-            gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(loss, [*model.parameters()])]))
-            with torch.no_grad(), wrapper.compute():
-                states = model.eval().decode(model.encode(each.source), each.source, each.target[:, :-1])
-                log_p.append(model.classifier(states).flatten(0, 1).float().log_softmax(1))
-        return torch.stack(gradients), torch.cat(log_p)
+    def gradients(mode):
+        wrap(model, mode)
+        losses = (model(each.source, each.target, each.positions)[0] / math.sqrt(20) for each in batches)
+        return torch.stack([parameters_to_vector(torch.autograd.grad(loss, [*model.parameters()])) for loss in losses])
 
-    (exact, exact_p), (narrow, narrow_p) = seen("fp32"), seen("mxfp4")
-    errors, size = narrow - exact, exact.square().sum() / 2
+    exact = gradients("fp32")
+    errors, size = gradients("mxfp4") - exact, exact.square().sum() / 2
     assert sensitivity.noise == pytest.approx(float(errors.square().sum() / 2 / size), rel=1e-3)
-    assert sensitivity.bias == pytest.approx(float(errors[0] @ errors[1] / size / 20), rel=1e-3)
-    assert sensitivity.divergence == pytest.approx(
-        float(F.kl_div(narrow_p, exact_p, reduction="batchmean", log_target=True)), rel=0.02
-    )
+    assert sensitivity.bias == pytest.approx(float(errors[0] @ errors[1] / size), rel=1e-3)
+
+
+@pytest.mark.parametrize("unit", [1, 1000])
+@pytest.mark.parametrize("kind", ["likelihood", "squared error"])
+def test_the_forward_loss_is_the_rise_that_endless_labels_would_show(kind, unit):
+    model, inputs = nn.Linear(32, 10), 3 * torch.randn(8000, 32)
+    exact = model(inputs).detach()
+    wrap(model, "mxfp6")
+    narrow, wrapper = model(inputs).detach(), wrap(model, "fp32")
+    if kind == "likelihood":
+        labels, loss = exact.softmax(1).multinomial(1)[:, 0], F.cross_entropy
+        truth = F.kl_div(narrow.log_softmax(1), exact.softmax(1), reduction="batchmean")
+    else:
+        labels, loss, truth = exact + torch.randn_like(exact) / 3, F.mse_loss, F.mse_loss(narrow, exact)
+    subject = Subject([wrapper], lambda rows: unit * loss(model(inputs[rows]), labels[rows], reduction="none"), {})
+    found = SensitivityMeter(subject, torch.arange(8000).split(4000)).measure(Plan.parse("mxfp6"))
+    assert found.forward == pytest.approx(unit * float(truth), rel=0.15)
 
 
 def advice(cli, run, *options, modes="mxfp8,mxfp4"):

@@ -139,3 +139,21 @@ def test_a_hidden_overflow_is_told_with_its_arm(cli, tiny):
     with in_this_process():
         said = cli("compare", tiny, "--precision", "fp32,fp16", "--seeds", 1, "--out", "c", *options).err
     assert "fp16, on one batch at the weights of fp32-seed1: A value overflows FP16" in " ".join(said.split())
+
+
+def test_added_seeds_are_not_translated_and_keep_no_weights(cli, tiny, here):
+    options = sets("train.max_updates=3", "search.max_length=5")
+    cli("compare", tiny, "--precision", "fp32,bf16", "--seeds", "1", "--settle", "5", "--out", "c", *options)
+    assert losses_of("c")["bf16"]["verdict"] == "no_worse" and len(modes_of("c")["bf16"]["bleu"]["values"]) == 1
+    kept = [[(Path(f"c/bf16-seed{n}") / name).exists() for name in ("checkpoints", "test.hyp")] for n in "13"]
+    assert kept == [[True, True], [False, False]] and not any(
+        "not alike" in text for text in result_of("c")["warnings"]
+    )
+
+
+def test_a_recipe_key_is_swept(cli, tiny, here):
+    options = ["--sweep", "optimizer.lr=1e-6,0.01", *sets("train.max_updates=20", "search.max_length=5")]
+    cli("compare", tiny, "--precision", "fp32,bf16", "--seeds", "1", "--out", "c", *options)
+    assert "lr = 0.01\n" in Path("c/bf16-seed1/recipe.toml").read_text()
+    assert any("is the highest tried" in text for text in result_of("c")["warnings"])
+    assert "2 are done already" in cli("compare", "--out", "c").err

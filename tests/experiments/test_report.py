@@ -1,3 +1,4 @@
+import csv
 import html
 import re
 import shlex
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from comparisons import edit_json, losses_of
 
 from fpharness.analysis import history
 from fpharness.analysis.report.plots import extremes, skip_marks
@@ -50,9 +52,34 @@ def test_a_records_memory_does_not_grow_with_the_log(trained, monkeypatch):
 
 def test_the_page_opens_with_the_answer_and_its_command_and_files_are_the_comparisons(cli, compared):
     page = (compared / "report.html").read_text()
-    assert re.search(r"<h1>Against fp32, .* control is no worse; crippled \(.*\) is worse\.</h1>", page)
+    assert re.search(r"<h1>.*No worse than fp32</small> control<.*Worse</small> crippled</span></h1>", page)
+    assert re.search(r"<p>Against fp32, .* control is no worse; crippled \(.*\) is worse\.", page)
     assert RunFolder(compared / "fp32-seed1").info().corpus["val"] in page
     command, arm, settings = map(html.unescape, re.findall(r"<pre[^>]*>(.*?)</pre>", page, re.DOTALL))
     Path("crippled.toml").write_text(arm)
     Path("tiny.toml").write_text(settings)
     assert "9 are done already" in cli(*shlex.split(command)[1:], "--out", compared).err
+
+
+def test_the_output_follows_its_suffix_and_labels_stay_text(cli, compared):
+    label = "=1+1&50%_{x}"
+    for path in compared.glob("crippled-seed*"):
+        path.rename(path.with_name(path.name.replace("crippled", label)))
+    edit_json(compared / "plan.json", modes=["fp32", "control", label])
+    for name in ("t.csv", "t.md", "t.tex", "f.svg", "f.pdf", "f.PNG"):
+        cli("report", compared, "--output", name)
+    rows = list(csv.DictReader(Path("t.csv").read_text().splitlines()))
+    assert [(row["arm"], row["verdict"]) for row in rows[1:]] == [("control", "no_worse"), (f"'{label}", "worse")]
+    assert float(rows[2]["low"]) == losses_of(compared)["crippled"]["low"]
+    assert r" & fp32 & control & =1+1\&50\%\_\{x\} \\" in Path("t.tex").read_text()
+    assert "| Verdict | baseline | no_worse | worse |" in Path("t.md").read_text()
+    assert [Path(name).read_bytes()[:4] for name in ("f.svg", "f.pdf", "f.PNG")] == [b"<?xm", b"%PDF", b"\x89PNG"]
+    assert "follows its suffix" in cli("report", compared, "--output", "t.xlsx", status=2).err
+    assert "against a baseline" in cli("report", compared / "fp32-seed1", "--output", "one.png", status=2).err
+    assert not Path("t.xlsx").exists() and not Path("one.png").exists()
+
+
+def test_fp16s_range_is_shown_only_where_an_arm_has_fp16(cli, compared):
+    cli("report", compared / "fp32-seed1", compared / "control-seed1")
+    for words in ("eadroom", "ubnormal"):
+        assert words in (compared / "report.html").read_text() and words not in Path("report.html").read_text()

@@ -9,9 +9,9 @@ from fpharness.analysis.comparison_result import ComparisonResult
 from fpharness.analysis.metrics import Evidence
 from fpharness.analysis.report.changed_translations import changed_translations
 from fpharness.analysis.report.health import health_of, layers_of, rounding_of
-from fpharness.analysis.report.interval_bars import intervals_of
-from fpharness.analysis.report.plots import colours_of, draw_plots
-from fpharness.analysis.report.table import notes_of, rows_of, summaries_of, title_of, verdict_shown
+from fpharness.analysis.report.ladder import ladder_of
+from fpharness.analysis.report.plots import draw_plots, draw_sweep, drawing, image_of
+from fpharness.analysis.report.table import headline_of, notes_of, rows_of, summaries_of, sweep_rows, title_of
 from fpharness.analysis.wording import terms_for
 
 
@@ -33,19 +33,23 @@ def render(comparison: ComparisonResult, evidence: Evidence, provenance: Provena
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     groups, arms = evidence.groups, comparison.modes
     records = [record for records in groups.values() for record in records]
-    plots = draw_plots(groups, evidence.loss_margin, any(metrics.shared_cores for metrics in arms.values()))
+    environment.filters["as_url"] = lambda svg: f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    with drawing():
+        plots = list(draw_plots(groups, evidence.loss_margin, any(metrics.shared_cores for metrics in arms.values())))
+        swept = list(draw_sweep(comparison.sweep, groups)) if comparison.sweep else []
+        ladder = image_of(figure) if (figure := ladder_of(comparison)) else None
     return environment.get_template("page.html").render(
         comparison=comparison,
         terms=terms_for(comparison.script),
         title=title_of(comparison),
-        verdicts={label: verdict_shown(metrics) for label, metrics in arms.items()},
-        colours=colours_of(groups),
-        intervals=intervals_of(comparison),
-        levels=sorted({f.held_out_loss.level for f in arms.values() if f.held_out_loss and f.held_out_loss.level}),
+        headline=headline_of(comparison),
+        ladder=ladder,
+        swept=swept,
+        sweep_rows=sweep_rows(comparison),
         findings=summaries_of(comparison),
         notes=notes_of(comparison),
         rows=rows_of(comparison),
-        plots=[(plot, base64.b64encode(plot.svg).decode()) for plot in plots],
+        plots=plots,
         health=[health_of(record) for record in records],
         layers=layers_of(groups),
         rounding=rounding_of(groups),

@@ -4,7 +4,9 @@ import io
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -12,20 +14,13 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, NullLocator, StrMethodFormatter
 
 from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired
+from fpharness.analysis.sweep import Sweep
 
-_COLOURS = (
-    "#444444",
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#7b3294",
-)  # after Okabe and Ito
+# After Okabe and Ito.
+_COLOURS = ("#444444", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294")
 _DASHES = ("-", "--", ":", "-.")  # modes often lie on top of each other
 _STYLE: Any = {
     "axes.spines.top": False,
@@ -163,42 +158,73 @@ def _speed(axes: Axes, groups: Groups) -> None:
     axes.set(xlabel="Update", ylabel=f"{'Updates' if are_scripts(groups) else 'Tokens'} per second", ylim=(0, None))
 
 
-_PLOTS: tuple[tuple[str, str, Callable[..., None]], ...] = (
-    (
+@contextmanager
+def drawing() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def image_of(figure: Figure, kind: str = "svg") -> bytes:
+    """The same figure gives the same bytes."""
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    figure.savefig(image := io.BytesIO(), format=kind, dpi=150, metadata=undated)
+    return image.getvalue()
+
+
+def _plot(title: str, caption: str, draw: Callable[[Axes], None], wide: bool = False) -> Iterator[Plot]:
+    """Nothing, if there is nothing to show."""
+    figure = Figure(figsize=(10.3, 3.2) if wide else (5, 3.3), layout="constrained")
+    draw(axes := figure.subplots())
+    if axes.get_xlabel() == "Update":
+        axes.xaxis.set_major_locator(MaxNLocator(10 if wide else 5, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    if labels := axes.get_legend_handles_labels()[1]:
+        columns = (120 if wide else 56) // (max(map(len, labels)) + 6)
+        figure.legend(loc="outside lower center", ncols=max(1, columns))
+        yield Plot(title, caption, image_of(figure), wide)
+
+
+def draw_sweep(sweep: Sweep, groups: Groups) -> Iterator[Plot]:
+    def draw(axes: Axes) -> None:
+        numbers = sweep.numbers()
+        places = np.array(numbers or range(len(sweep.values)))
+        for label, losses in sweep.losses.items():
+            order, colour = places.argsort(), colours_of(groups).get(label)
+            axes.plot(places[order], np.array(losses)[order], "o-", label=f" {label}", color=colour)
+        if numbers and min(numbers) > 0:
+            axes.set_xscale("log")
+        axes.set_xticks(places, sweep.values)
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.set(xlabel=sweep.key, ylabel="Held-out loss")
+
+    caption = "On the seed that chose each arm's value. A run that diverged has no point."
+    return _plot(f"Loss against {sweep.key}", caption, draw, wide=True)
+
+
+def draw_plots(groups: Groups, margin: float, shared_cores: bool) -> Iterator[Plot]:
+    yield from _plot(
         "Paired difference over training",
         "The smoothed training loss minus that of the baseline's run with the same seed. A line is the mean over "
         "seeds, and its band their range.",
-        _difference,
-    ),
-    ("Loss", "Thick lines are smoothed, and thin ones follow each run's highest updates. Dots are validations.", _loss),
-    ("Skips and the loss scale", "The scale of the first seed. A cross is a skipped attempt, in any seed.", _scale),
-    (
+        partial(_difference, groups=groups, margin=margin),
+        wide=True,
+    )
+    yield from _plot(
+        "Loss",
+        "Thick lines are smoothed, and thin ones follow each run's highest updates. Dots are validations.",
+        partial(_loss, groups=groups),
+    )
+    yield from _plot(
+        "Skips and the loss scale",
+        "The scale of the first seed. A cross is a skipped attempt, in any seed.",
+        partial(_scale, groups=groups),
+    )
+    yield from _plot(
         "Gradients against FP16's range",
         "Weight and activation gradients at the first seed's last probe. In FP16, a value left of the subnormal band "
         "becomes zero. An arm without loss scaling shows where gradients lie unscaled.",
-        _exponents,
-    ),
-    ("Speed", "Smoothed, and without the time of validation.", _speed),
-)
-
-
-def draw_plots(groups: Groups, margin: float, shared_cores: bool) -> list[Plot]:
-    """Each plot that has something to show."""
-    plots = []
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        for title, caption, draw in _PLOTS:
-            wide = draw is _difference
-            figure, image = Figure(figsize=(10.3, 3.2) if wide else (5, 3.3), layout="constrained"), io.BytesIO()
-            draw(axes := figure.subplots(), groups, *([margin] if draw is _difference else []))
-            if draw is not _exponents:
-                axes.xaxis.set_major_locator(MaxNLocator(10 if wide else 5, integer=True, steps=[1, 2, 5, 10]))
-                axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-            if draw is _speed and shared_cores:
-                caption += " Some of these runs shared the cores, so this does not compare the arms."
-            if labels := axes.get_legend_handles_labels()[1]:
-                columns = (120 if wide else 56) // (max(map(len, labels)) + 6)
-                figure.legend(loc="outside lower center", ncols=max(1, columns))
-                figure.savefig(image, format="svg", metadata={"Date": None})
-                plots.append(Plot(title, caption, image.getvalue(), wide))
-    return plots
+        partial(_exponents, groups=groups),
+    )
+    doubt = " Some of these runs shared the cores, so this does not compare the arms." if shared_cores else ""
+    yield from _plot("Speed", f"Smoothed, and without the time of validation.{doubt}", partial(_speed, groups=groups))

@@ -121,12 +121,31 @@ def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     return [["", *comparison.modes], *(row for row in rows if set(row[1:]) != {MISSING})]
 
 
+def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
+    """The held-out loss of each arm at each value, on the seed that chose."""
+    if not (sweep := comparison.sweep) or not sweep.losses:
+        return []
+    rows = [[sweep.key, *sweep.losses]]
+    for value, losses in zip(sweep.values, zip(*sweep.losses.values(), strict=True), strict=True):
+        rows.append([value, *(f"{loss:.5g}" if math.isfinite(loss) else "diverged" for loss in losses)])
+    return [*rows, ["Best", *map(sweep.best, sweep.losses)]]
+
+
+def headline_of(comparison: ComparisonResult) -> dict[str, list[str]]:
+    """The arms, by verdict."""
+    verdicts = {label: verdict_shown(metrics) for label, metrics in comparison.modes.items()}
+    order = ("no_worse", "inconclusive", "worse", "diverged", "not run")
+    found = {verdict: [label for label in verdicts if verdicts[label] == verdict] for verdict in order}
+    return {verdict: labels for verdict, labels in found.items() if labels}
+
+
 def title_of(comparison: ComparisonResult) -> str:
-    seeds = max(len(metrics.seeds) for metrics in comparison.modes.values())
+    counts = sorted({len(metrics.seeds) for metrics in comparison.modes.values() if metrics.seeds}) or [0]
+    seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
     corpus = " (synthetic corpus)" if comparison.synthetic else ""
     split = "validation" if comparison.scored_on == "val" else "test"
     scores = "" if comparison.script else f", with BLEU and chrF on the {split} set"
-    return f"{comparison.recipe}{corpus}, {seeds} seed{'s' * (seeds != 1)}{scores}"
+    return f"{comparison.recipe}{corpus}, {seeds} seed{'' if seeds == '1' else 's'}{scores}"
 
 
 @dataclass(frozen=True)
@@ -165,8 +184,10 @@ def to_markdown(comparison: ComparisonResult) -> str:
     def escaped(text: str) -> str:
         return "".join(f"\\{char}" if char in "\\|<>[]*`&" else char for char in " ".join(text.split()))
 
-    header, *rows = rows_of(comparison)
-    lines = [f"| {' | '.join(map(escaped, row))} |" for row in (header, ["---", *["---:"] * (len(header) - 1)], *rows)]
+    def table(header: list[str], *rows: list[str]) -> str:
+        rule = ["---", *["---:"] * (len(header) - 1)]
+        return "\n".join(f"| {' | '.join(map(escaped, row))} |" for row in (header, rule, *rows))
+
     findings = [
         f"- **{escaped(f.label)}**: {f.verdict}. {escaped(' '.join(f.sentences))}" for f in summaries_of(comparison)
     ]
@@ -174,7 +195,7 @@ def to_markdown(comparison: ComparisonResult) -> str:
         f"# {escaped(title_of(comparison))}",
         escaped(f"{comparison.answer or ''} {comparison.scope or ''}"),
         *(f"**Warning:** {escaped(warning)}" for warning in comparison.warnings or ()),
-        "\n".join(lines),
+        *(table(*rows) for rows in (rows_of(comparison), sweep_rows(comparison)) if rows),
         "\n".join(findings),
         *notes_of(comparison),
     )

@@ -3,15 +3,26 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import quote
 
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_plan import ComparisonPlan, check_name
 from fpharness.analysis.pairing import CONTROL
+from fpharness.analysis.sweep import Sweep
 from fpharness.errors import InputError
 from fpharness.numerics.modes import find_mode
-from fpharness.recipe.files import Keys, changed, parse_keys, read_keys, to_toml
+from fpharness.recipe.files import (
+    Keys,
+    anchor_paths,
+    changed,
+    override,
+    parse_assignments,
+    parse_keys,
+    read_keys,
+    to_toml,
+)
 from fpharness.recipe.schema import Recipe
 from fpharness.training.stored.trust import home_of
 
@@ -23,6 +34,7 @@ class Arm:
     label: str
     keys: Keys  # its changes to the comparison's recipe
     file: Path | None = None  # if the user has just named one
+    value: str | None = None  # of the key that is swept
 
     @property
     def is_mode(self) -> bool:
@@ -107,3 +119,20 @@ def with_arms(plan: ComparisonPlan, arms: Sequence[Arm]) -> ComparisonPlan:
     kept = {label: text for label, text in plan.arms.items() if label not in labels}
     texts = {arm.label: to_toml(arm.keys) for arm in arms if not arm.is_mode}
     return plan.model_copy(update={"modes": labels, "arms": kept | texts})
+
+
+def trial_arms(arm: Arm, sweep: Sweep) -> list[Arm]:
+    """The arm at each value, for the seed that chooses among them."""
+    if sweep.key in arm.keys or sweep.key == "seed":
+        raise InputError(f"{sweep.key} cannot be swept, since the arm {arm.label} or the comparison sets it.")
+    labels = (
+        check_name(f"{arm.label}@{quote(value, safe='')}", "the label of a sweep's run") for value in sweep.values
+    )
+    return [replace(arm, label=label, value=value) for label, value in zip(labels, sweep.values, strict=True)]
+
+
+def with_value(arm: Arm, sweep: Sweep | None) -> Arm:
+    """With its value of a swept recipe key among its keys."""
+    if sweep is None or arm.value is None:
+        return arm
+    return replace(arm, keys=override(arm.keys, anchor_paths(parse_assignments([f"{sweep.key}={arm.value}"]), Path())))

@@ -1,21 +1,28 @@
 """Training in several arms with paired seeds, and concluding from their runs."""
 
+import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fpharness.analysis import limits
+from fpharness.analysis.answer import about_chaos
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_plan import ComparisonPlan
-from fpharness.analysis.comparison_result import ComparisonResult
+from fpharness.analysis.comparison_result import ComparisonResult, HeldOutLoss
+from fpharness.analysis.held_out import HeldOut, last_loss, more_seeds_help
 from fpharness.analysis.metrics import Evidence, compare_groups
-from fpharness.analysis.records import Groups
+from fpharness.analysis.pairing import CONTROL
+from fpharness.analysis.records import Groups, RunRecord
 from fpharness.analysis.report.page import render
 from fpharness.analysis.report.table import to_markdown
-from fpharness.errors import RunError
-from fpharness.experiments.compare.arms import choose_arms, with_arms
+from fpharness.analysis.statistics import LEAST_SEEDS
+from fpharness.analysis.sweep import Sweep, parse_sweep
+from fpharness.errors import InputError, RunError
+from fpharness.experiments.compare.arms import Arm, choose_arms, trial_arms, with_arms
 from fpharness.experiments.compare.jobs import Job, Pool
 from fpharness.experiments.compare.provenance import provenance_of
 from fpharness.experiments.records import record_of
@@ -23,6 +30,8 @@ from fpharness.observer import Observer
 from fpharness.run.folder import fresh_path, locked
 from fpharness.storage import write_file
 from fpharness.training.forecast import rough_time
+
+_START_SECONDS = 10  # of a process, before its log begins
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,9 @@ class Options:
     margin: float | None = None
     loss_margin: float | None = None
     nproc: int | None = None
+    sweep: str | None = None
     jobs: int = 1
+    settle: float | None = None  # in minutes
 
 
 class Comparison(ABC):
@@ -55,9 +66,25 @@ class Comparison(ABC):
         self._arms = choose_arms(options.modes, plan, self._folder)
         given = {name: getattr(options, name) for name in ("seeds", "margin", "loss_margin", "nproc")}
         self.plan = with_arms(plan, self._arms).model_copy(update={k: v for k, v in given.items() if v is not None})
+        if options.sweep is not None:
+            self._take_sweep(parse_sweep(options.sweep))
         self.plan.check()
+        self._settling_seconds = 60 * limits.check_minutes(options.settle)
         self.started = self.failed = False
         self._absent: dict[str, str] = {}  # why an arm lacks runs
+        self._unfit: set[str] = set()  # the arms that this machine cannot run
+        self._seconds: dict[str, float] = {}  # that each arm's last run took
+        self._first_seed = 1
+        self._records: dict[Path, RunRecord] = {}
+        self._said_chaos = False
+
+    def _take_sweep(self, sweep: Sweep) -> None:
+        stored = self.plan.sweep
+        if stored and (stored.key, stored.values) == (sweep.key, sweep.values):
+            return
+        if self._earlier and self._has_results():
+            raise InputError(f"{self.folder} has runs without this --sweep. Choose another --out.")
+        self.plan = self.plan.model_copy(update={"sweep": sweep})
 
     @property
     def folder(self) -> Path:
@@ -69,11 +96,16 @@ class Comparison(ABC):
         """Whether going on from the folder alone takes ``--trust-code``."""
 
     @abstractmethod
-    def _prepare(self) -> int:
-        """Refuse what cannot run, and give the first seed."""
+    def _has_results(self) -> bool:
+        """Until it has, a request that failed can be mended in the same folder."""
 
     @abstractmethod
-    def _job(self, label: str, seed: int) -> Job: ...
+    def _prepare(self, arms: Sequence[Arm]) -> None:
+        """Refuse what cannot run."""
+
+    @abstractmethod
+    def _job(self, label: str, seed: int, loss_only: bool) -> Job:
+        """Of an arm that was last prepared. With ``loss_only``, nothing but its held-out loss will be read."""
 
     @abstractmethod
     def _forecast(self, jobs: Sequence[Job], places: Sequence[str]) -> None: ...
@@ -87,52 +119,136 @@ class Comparison(ABC):
 
     def _evidence(self, groups: Groups) -> Evidence:
         margins = self.plan.margin, self.plan.loss_margin
-        return Evidence(groups, *margins, self._folder.sharing(), self._folder, absent=self._absent)
+        return Evidence(
+            groups, *margins, self._folder.sharing(), self._folder, absent=self._absent, sweep=self.plan.sweep
+        )
 
     def run(self) -> ComparisonResult:
-        first_seed = self._prepare()
-        labels = [label for label in self.plan.modes if label not in self._absent]
-        jobs = [self._job(label, first_seed + n) for n in range(self.plan.seeds) for label in labels]
+        sweep = self.plan.sweep
+        trials = {arm.label: trial_arms(arm, sweep) for arm in self._arms if arm.label != CONTROL} if sweep else {}
+        self._prepare([trial for own in trials.values() for trial in own] or self._arms)
         with locked(self.folder):
             self._write_plan()
             self.started = True
-            waiting = [job for job in jobs if not job.done]
-            self._announce(labels, jobs, len(jobs) - len(waiting))
-            if waiting:
-                self._train(waiting)
-            return self._conclude([job for job in jobs if job.done])
+            if sweep:
+                self._prepare(self._tuned_arms(sweep, trials))
+                self._write_plan()
+            self._complete(self._jobs())
+            self._settle()
+            return self._conclude()
 
-    def _announce(self, labels: Sequence[str], jobs: Sequence[Job], done: int) -> None:
-        seeds = f"{self.plan.seeds} seeds" if self.plan.seeds > 1 else "1 seed"
+    def _jobs(self) -> list[Job]:
+        """Seed by seed, so that the arms advance together."""
+        plan, labels = self.plan, [label for label in self.plan.modes if label not in self._unfit]
+        return [
+            self._job(label, self._first_seed + index, loss_only=index >= plan.seeds)
+            for index in range(plan.seeds_of(plan.modes[0]))
+            for label in labels
+            if index < plan.seeds_of(label)
+        ]
+
+    def _groups(self) -> Groups:
+        groups: dict[str, list[RunRecord]] = {label: [] for label in self.plan.modes}
+        for job in (job for job in self._jobs() if job.done):
+            if job.run.path not in self._records:
+                self._records[job.run.path] = record_of(job.run)
+            groups[job.label].append(self._records[job.run.path])
+        return groups
+
+    def _verdicts(self) -> dict[str, HeldOutLoss]:
+        held_out = HeldOut(self._groups(), self._folder)
+        return {label: held_out.of(label, self.plan.loss_margin) for label in self.plan.modes}
+
+    def _tuned_arms(self, sweep: Sweep, trials: Mapping[str, Sequence[Arm]]) -> list[Arm]:
+        """Run every arm at every value, with a seed that no verdict uses, and give each arm its best."""
+        seed = self._first_seed + limits.MOST_SEEDS
+        fit = {label: own for label, own in trials.items() if not any(trial.label in self._unfit for trial in own)}
+        jobs = {label: [self._job(trial.label, seed, loss_only=True) for trial in own] for label, own in fit.items()}
+        self._complete([job for own in jobs.values() for job in own])
+        if self.failed:
+            raise RunError(f"A run of the sweep failed, so no best value can be chosen. Its log is in {self.folder}.")
+        losses = {label: [last_loss(record_of(job.run)) for job in own] for label, own in jobs.items()}
+        sweep = sweep.model_copy(update={"losses": losses})
+        self.plan = self.plan.model_copy(update={"sweep": sweep})
+        best = {label: sweep.best(label) for label in losses}
+        self._observer.note(f"The best {sweep.key}: {', '.join(f'{best[label]} for {label}' for label in best)}.")
+        return [replace(arm, value=best.get(arm.label, best[self.plan.modes[0]])) for arm in self._arms]
+
+    def _settle(self) -> None:
+        """Add rounds of seeds. None begins that would end after the time is up, by the runs so far."""
+        deadline = time.monotonic() + self._settling_seconds
+        while self._settling_seconds and not self.failed:
+            plan, verdicts = self.plan, self._verdicts()
+            labels = [label for label in plan.modes if more_seeds_help(verdicts[label], plan.seeds_of(label))]
+            if not labels:
+                return
+            step = self._at_once // math.gcd(self._at_once, len(labels) + 1)  # so that no place stays empty
+            for added in range(step, 0, -1):
+                counts = {label: min(plan.seeds_of(label) + added, limits.MOST_SEEDS) for label in labels}
+                self.plan = plan.model_copy(update={"settled": plan.settled | counts})
+                waiting = [job for job in self._jobs() if not job.done]
+                if time.monotonic() + self._expected_seconds(waiting) <= deadline:
+                    break
+            else:
+                self.plan = plan
+                self._observer.note(f"The time is up, with {', '.join(labels)} not settled.")
+                return
+            self._write_plan()
+            self._observer.note(f"Not settled yet: {', '.join(labels)}. Adding {len(waiting)} runs.")
+            self._train(waiting)
+
+    def _expected_seconds(self, jobs: Sequence[Job]) -> float:
+        groups = self._groups()
+        seconds = [self._seconds.get(job.label) or groups[job.label][-1].elapsed + _START_SECONDS for job in jobs]
+        return max(seconds, default=0) * math.ceil(len(jobs) / self._at_once)
+
+    def _complete(self, jobs: Sequence[Job]) -> None:
+        waiting = [job for job in jobs if not job.done]
+        labels, seeds = dict.fromkeys(job.label for job in jobs), len({job.seed for job in jobs})
         lengths = " or ".join(f"{updates:,}" for updates in sorted({job.updates for job in jobs}) if updates)
-        each = f" of {lengths} updates each" if lengths else ""
-        already = f" {done} are done already." if done else ""
-        self._observer.note(f"{len(jobs)} runs ({', '.join(labels)}; {seeds}){each}, in {self.folder}.{already}")
+        self._observer.note(
+            f"{len(jobs)} runs ({', '.join(labels)}; {seeds} seed{'s' if seeds > 1 else ''})"
+            + (f" of {lengths} updates each" if lengths else "")
+            + f", in {self.folder}."
+            + (f" {len(jobs) - len(waiting)} are done already." if len(waiting) < len(jobs) else "")
+        )
+        if waiting:
+            self._forecast(waiting, self._pool().places)
+            self._train(waiting)
+
+    def _pool(self) -> Pool:
+        return Pool(self._folder, self.plan.device or "cpu", self._at_once, self.plan.nproc, self._observer)
 
     def _train(self, jobs: Sequence[Job]) -> None:
-        pool = Pool(self._folder, self.plan.device or "cpu", self._at_once, self.plan.nproc, self._observer)
-        self._forecast(jobs, pool.places)
-        began, at_once, left = time.monotonic(), len(pool.places), len(jobs)
+        began, left = time.monotonic(), len(jobs)
 
-        def ended(job: Job, status: int) -> None:
+        def ended(job: Job, status: int, seconds: float) -> None:
             nonlocal left
             left -= 1
-            rounds_done, rounds_left = -(-(len(jobs) - left) // at_once), left // at_once
-            seconds = (time.monotonic() - began) / rounds_done * rounds_left
-            remainder = f" About {rough_time(seconds)} left." if seconds else ""
+            self._seconds[job.label] = seconds
+            rounds_done, rounds_left = math.ceil((len(jobs) - left) / self._at_once), left // self._at_once
+            to_come = (time.monotonic() - began) / rounds_done * rounds_left
+            remainder = f" About {rough_time(to_come)} left." if to_come else ""
             self._observer.note(f"{job.label}, seed {job.seed}: {self._outcome(job, status)}.{remainder}")
+            if job.seed - self._first_seed < LEAST_SEEDS and not self._said_chaos:
+                self._warn_of_chaos()
 
-        pool.train(jobs, ended)
+        self._pool().train(jobs, ended)
+
+    def _warn_of_chaos(self) -> None:
+        with suppress(InputError):  # a damaged file is set aside at the end
+            if warning := about_chaos(self._verdicts(), self.plan.loss_margin):
+                self._said_chaos = True
+                self._observer.note(f"Warning: {warning}")
 
     def _failure(self, job: Job, what: str) -> str:
         self.failed = True
         self._absent[job.label] = f"Seed {job.seed} {what}; see {job.log_path.name}."
         return f"failed; see {job.log_path}"
 
-    def _conclude(self, jobs: Sequence[Job]) -> ComparisonResult:
-        if not jobs:
+    def _conclude(self) -> ComparisonResult:
+        if not any((groups := self._groups()).values()):
             raise RunError(f"No run finished. Their logs are in {self.folder}.")
-        groups = {label: [record_of(job.run) for job in jobs if job.label == label] for label in self.plan.modes}
         evidence = self._evidence(groups)
         comparison = compare_groups(evidence)
         comparison.write(self._folder.result_path)

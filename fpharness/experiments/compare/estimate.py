@@ -24,7 +24,12 @@ def expected_cost(recipe: Recipe, data: TrainingData, device: torch.device, jobs
     updates = sum(max(0, job.updates - last_update(job.run.events_path)) for job in jobs)
     with suppress(RunError), explaining_memory(""):  # a model may fit only when it is sharded
         trainer = Trainer(recipe, data, DataParallel(World(device)))
-        disk = len(jobs) * recipe.train.keep_checkpoints * _CHECKPOINT_BYTES * trainer.parameter_count
+        disk = (
+            sum(getattr(job, "keeps_weights", True) for job in jobs)
+            * recipe.train.keep_checkpoints
+            * _CHECKPOINT_BYTES
+            * trainer.parameter_count
+        )
         expected = rough_time(updates * seconds_per_update(trainer) / devices)
         return (
             f"Expect about {expected} of training, plus each run's start and "

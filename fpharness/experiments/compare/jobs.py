@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -50,6 +50,7 @@ class Job(ABC):
 @dataclass(frozen=True)
 class TrainingJob(Job):
     arguments: Sequence[str]  # of `train`
+    keeps_weights: bool
 
     @property
     def resumes(self) -> bool:
@@ -81,6 +82,7 @@ class _Running:
     place: str
     child: subprocess.Popen[bytes]
     load: LoadWatch | None  # if it is the only run on a CPU
+    began: float = field(default_factory=time.monotonic)
 
 
 class Pool:
@@ -89,8 +91,8 @@ class Pool:
         self.places = places_for(device, torch.cuda.device_count() if device == "cuda" else 0, jobs, nproc)
         self._running: list[_Running] = []
 
-    def train(self, jobs: Sequence[Job], ended: Callable[[Job, int], None]) -> None:
-        """``ended`` hears of each job and its exit status. A signal is passed on, and the runs save."""
+    def train(self, jobs: Sequence[Job], ended: Callable[[Job, int, float], None]) -> None:
+        """``ended`` hears of each job, its exit status and its seconds. A signal is passed on, and the runs save."""
         waiting, free, passed_on = deque(jobs), self.places[: len(jobs)], False
         environment = _environment(len(free) * self._nproc)
         total, done = sum(job.updates or 1 for job in jobs), 0
@@ -109,7 +111,7 @@ class Pool:
                         free.append(running.place)
                         done += running.job.updates or 1
                         if not stop.signal_number:
-                            ended(running.job, running.child.returncode)
+                            ended(running.job, running.child.returncode, time.monotonic() - running.began)
                     under_way = sum(min(last_update(r.job.run.events_path), r.job.updates) for r in self._running)
                     self._observer.progress("Comparing", min(done + under_way, total - 1), total)
                 if stop.signal_number:

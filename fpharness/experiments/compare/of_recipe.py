@@ -7,26 +7,27 @@ from pathlib import Path
 import torch
 
 from fpharness.analysis.comparison_plan import ComparisonPlan
+from fpharness.analysis.held_out import last_loss
 from fpharness.analysis.metrics import Evidence
 from fpharness.analysis.pairing import changes_from, explain_unpaired, why_unpaired
 from fpharness.analysis.records import Groups
 from fpharness.data.settings import FILE_KEYS
 from fpharness.errors import InputError
-from fpharness.experiments.compare.arms import Arm
+from fpharness.experiments.compare.arms import Arm, with_value
 from fpharness.experiments.compare.comparison import Comparison, Options
 from fpharness.experiments.compare.estimate import expected_cost
 from fpharness.experiments.compare.jobs import Job, TrainingJob
 from fpharness.experiments.compare.one_batch import measure_arms
 from fpharness.experiments.compare.preparation import Prepared, as_it_will_run, prepare
 from fpharness.experiments.compare.rescoring import Rescorer
-from fpharness.experiments.records import comparison_recipe, setup_of
+from fpharness.experiments.records import comparison_recipe, record_of, setup_of
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine.devices import choose_device
 from fpharness.observer import Observer
 from fpharness.recipe.files import MASKS, changed, differences, keys_of, to_toml
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder
-from fpharness.storage import write_file
+from fpharness.storage import remove, write_file
 from fpharness.training.request import Request, new_recipe, note_unused_keys
 from fpharness.training.stored.opening import recipe_of
 from fpharness.training.stored.trust import Consent, check_model_size, home_of, needs_trust
@@ -46,19 +47,13 @@ class RecipeComparison(Comparison):
         choose_device(device, self.plan.nproc - 1)
 
         self.recipe = self._base_recipe(request, earlier)
-        self._check_consent(request, earlier is not None)
+        self._request, self._first_seed = request, self.recipe.seed
         note_unused_keys(request, self.recipe, observer)
-        self._recipes = {arm.label: as_it_will_run(arm, self.recipe) for arm in self._arms}
+        self._recipes: dict[str, Recipe] = {}
         self._prepared: dict[str, Prepared] = {}
-        for label, recipe in self._recipes.items():
-            if recipe.parallel.strategy == "pipeline" and self.plan.nproc > 2:
-                raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {self.plan.nproc}.")
-            try:
-                check_device(recipe.precision.plan, self._device)
-            except InputError as error:
-                if label == self.plan.modes[0]:
-                    raise
-                self._absent[label] = str(error)
+
+    def _has_results(self) -> bool:
+        return any(self.folder.glob("*-seed*/run.json"))
 
     @property
     def needs_trust(self) -> bool:
@@ -80,25 +75,41 @@ class RecipeComparison(Comparison):
             )
         return recipe
 
-    def _check_consent(self, request: Request, continued: bool) -> None:
+    def _check_consent(self, arms: Sequence[Arm]) -> None:
         """After this, the runs may use every model class and file that their recipes name."""
-        named = [request.changes if continued and request.recipe is None else keys_of(self.recipe)]
+        request = self._request
+        named = [request.changes if self._earlier and request.recipe is None else keys_of(self.recipe)]
         named += [arm.keys for arm in self._arms if arm.file and not home_of(arm.file)]
         consent, home = Consent(request.trust_code, self.folder, named), RunFolder(self.folder)
         check_model_size(self.recipe, self._folder.run(self.plan.modes[0], self.recipe.seed))
-        for arm in self._arms:
+        for arm in arms:
             consent.require_for_training(arm.applied_to(self.recipe), (arm.file and home_of(arm.file)) or home)
             for run in self._folder.runs_of(arm.label):
                 recipe, done = recipe_of(RunFolder.open(run.path)), run.summary_path.exists()
                 (consent.require_for_model if done else consent.require_for_training)(recipe, run)
 
-    def _prepare(self) -> int:
-        arms = [arm for arm in self._arms if arm.label not in self._absent]
+    def _check_machine(self, label: str, recipe: Recipe, is_baseline: bool) -> None:
+        if recipe.parallel.strategy == "pipeline" and self.plan.nproc > 2:
+            raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {self.plan.nproc}.")
+        try:
+            check_device(recipe.precision.plan, self._device)
+        except InputError as error:
+            if is_baseline:
+                raise
+            self._unfit.add(label)
+            self._absent[label] = str(error)
+
+    def _prepare(self, arms: Sequence[Arm]) -> None:
+        arms = [with_value(arm, self.plan.sweep) for arm in arms]
+        self._check_consent(arms)
+        self._recipes = {arm.label: as_it_will_run(arm, self.recipe) for arm in arms}
+        for label, recipe in self._recipes.items():
+            self._check_machine(label, recipe, is_baseline=label == arms[0].label)
+        arms = [arm for arm in arms if arm.label not in self._unfit]
         self._prepared = prepare(arms, self._recipes, self.plan, self._folder, self._observer)
         corpus = self._prepared[arms[0].label].data.corpus
         self.plan = self.plan.model_copy(update={"corpus": self.plan.corpus or corpus.hashes()})
         self._describe_arms(arms, self._prepared)
-        return self.recipe.seed
 
     def _write_plan(self) -> None:
         self._write_recipe(self._folder.recipe_path(self.plan.name), self.recipe)
@@ -120,20 +131,26 @@ class RecipeComparison(Comparison):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, to_toml(keys_of(recipe)))
 
-    def _job(self, label: str, seed: int) -> Job:
+    def _job(self, label: str, seed: int, loss_only: bool) -> Job:
         own = self._prepared[label]
         arguments = [str(self._folder.arm_recipe_path(self.plan.name, label).absolute()), "--seed", str(seed)]
         arguments += ["--set", f"model.dropout={own.recipe.model.dropout}"]  # else init_from would bring its own
         arguments += ["--nproc", str(self.plan.nproc), *["--trust-code"] * self.needs_trust]
-        return TrainingJob(label, seed, self._folder.run(label, seed), own.data.planned_updates, arguments)
+        arguments += ["--set", "train.final_test=false"] if loss_only else []
+        return TrainingJob(
+            label, seed, self._folder.run(label, seed), own.data.planned_updates, arguments, not loss_only
+        )
 
     def _forecast(self, jobs: Sequence[Job], places: Sequence[str]) -> None:
-        baseline = self._prepared[self.plan.modes[0]]
+        baseline = next(iter(self._prepared.values()))
         devices = len({*places[: len(jobs)]}) * (self.plan.nproc if self._device.type == "cuda" else 1)
         self._observer.note(expected_cost(baseline.recipe, baseline.data, self._device, jobs, devices))
         torch.cuda.empty_cache()
 
     def _outcome(self, job: Job, status: int) -> str:
+        if isinstance(job, TrainingJob) and not job.keeps_weights and not status:
+            remove(job.run.checkpoints_path)
+            return f"held-out loss {last_loss(record_of(job.run)):.4f}"
         if status == _DIVERGED:
             return "diverged"
         if status:

@@ -7,7 +7,7 @@ from pathlib import Path
 from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.comparison_plan import ScriptPlan
 from fpharness.errors import InputError
-from fpharness.experiments.compare.arms import Arm
+from fpharness.experiments.compare.arms import Arm, with_value
 from fpharness.experiments.compare.comparison import Comparison, Options
 from fpharness.experiments.compare.jobs import Job
 from fpharness.experiments.compare.of_recipe import RecipeComparison
@@ -72,6 +72,8 @@ class ScriptComparison(Comparison):
         self._may_run = command is not None or request.trust_code
         self._script = self._choose_script(request.changes, command)
         self.plan = self.plan.model_copy(update={"script": self._script})
+        self._first_seed = self._script.seed
+        self._prepared: dict[str, Arm] = {}
         self._reported: set[str] = set()
 
     def _choose_script(self, changes: Keys, command: list[str] | None) -> ScriptPlan:
@@ -91,7 +93,6 @@ class ScriptComparison(Comparison):
         return script
 
     def _has_results(self) -> bool:
-        """Until it has, a command that failed can be mended."""
         runs = (RunFolder.open_any(path.parent) for path in self.folder.glob("*-seed*/summary.json"))
         return any(".unfinished-" not in run.path.name and not fault_of(run) for run in runs)
 
@@ -99,25 +100,46 @@ class ScriptComparison(Comparison):
     def needs_trust(self) -> bool:
         return True
 
+    def _command_for(self, arm: Arm) -> list[str]:
+        sweep, command = self.plan.sweep, self._script.command
+        return [word.replace(f"{{{sweep.key}}}", arm.value) for word in command] if sweep and arm.value else command
+
     def _settings_of(self, arm: Arm, seed: int) -> ScriptSettings:
+        sweep = self.plan.sweep
+        if sweep and self._command_for(arm) == self._script.command:
+            if sweep.key not in _KEYS:
+                raise InputError(
+                    f"To sweep {sweep.key}, put {{{sweep.key}}} into the command, where its value belongs."
+                )
+            arm = with_value(arm, sweep)
         with arm.blamed():
             return _settings(override(parse_keys(self._script.keys, self.folder), arm.keys), seed)
 
-    def _prepare(self) -> int:
-        for arm in self._arms:
-            self._settings_of(arm, self._script.seed)
-        return self._script.seed
+    def _prepare(self, arms: Sequence[Arm]) -> None:
+        self._prepared = {arm.label: arm for arm in arms}
+        for arm in arms:
+            self._settings_of(arm, self._first_seed)
+        if not self._may_run and self._asks_for_more():
+            raise self._untrusted()
 
-    def _job(self, label: str, seed: int) -> Job:
-        script, arm = self._script, next(arm for arm in self._arms if arm.label == label)
+    def _asks_for_more(self) -> bool:
+        """Before the plan is written, so that a refusal changes nothing."""
+        stored = self._earlier
+        return not stored or self.plan.seeds > stored.seeds or not set(self.plan.modes) <= set(stored.modes)
+
+    def _job(self, label: str, seed: int, loss_only: bool) -> Job:
+        script, arm = self._script, self._prepared[label]
         run, settings = self._folder.run(label, seed), self._settings_of(arm, seed)
-        job = ScriptJob(label, seed, run, 0, script.command, script.directory, settings)
+        job = ScriptJob(label, seed, run, 0, self._command_for(arm), script.directory, settings)
         if not (job.done or self._may_run):
-            raise InputError(
-                f"Going on would run the command that {self.folder} names: {shlex.join(script.command)}\n"
-                "If you trust it, type it again after --, or add --trust-code."
-            )
+            raise self._untrusted()
         return job
+
+    def _untrusted(self) -> InputError:
+        return InputError(
+            f"Going on would run the command that {self.folder} names: {shlex.join(self._script.command)}\n"
+            "If you trust it, type it again after --, or add --trust-code."
+        )
 
     def _forecast(self, jobs: Sequence[Job], places: Sequence[str]) -> None:
         self._observer.note(
@@ -135,7 +157,7 @@ class ScriptComparison(Comparison):
         message = f"In {job.label}, the script {fault}." + (
             f" Its last lines, from {job.log_path}:{lines}" if lines else ""
         )
-        if job.label == self.plan.modes[0] and job.seed == self._script.seed:
+        if job.label == next(iter(self._prepared)) and not self._folder.runs_of(job.label):
             raise InputError(message)
         if job.label not in self._reported:
             self._reported.add(job.label)

@@ -46,16 +46,23 @@ def _script_words(script: ScriptPlan) -> list[str]:
     return [word for key, value in keys.items() for word in ("--set", f"{key}={_literal(value)}")]
 
 
+def _added_minutes(plan: ComparisonPlan, evidence: Evidence) -> float:
+    """Ample for the seeds that ``--settle`` added."""
+    return 1 + sum(record.elapsed for records in evidence.groups.values() for record in records[plan.seeds :]) / 30
+
+
 def _command(plan: ComparisonPlan, subject: list[str], evidence: Evidence) -> str:
     entries = [f"{label}.toml" if label in plan.arms and label != CONTROL else label for label in plan.modes]
     words = ["fpharness", "compare", *subject, "--precision", ",".join(entries)]
     for flag, value, default in (
-        ("--seeds", max(plan.seeds, *map(len, evidence.groups.values())), limits.DEFAULT_SEEDS),
+        ("--seeds", max(plan.seeds, min(map(len, evidence.groups.values()))), limits.DEFAULT_SEEDS),
         ("--loss-margin", evidence.loss_margin, limits.DEFAULT_LOSS_MARGIN),
         ("--margin", evidence.margin, limits.DEFAULT_MARGIN),
         ("--nproc", plan.nproc, 1),
     ):
         words += [flag, str(value)] * (value != default)
+    words += ["--sweep", f"{plan.sweep.key}={','.join(plan.sweep.values)}"] if plan.sweep else []
+    words += ["--settle", str(math.ceil(_added_minutes(plan, evidence)))] if plan.settled else []
     return shlex.join([*words, "--", *plan.script.command] if plan.script else words)
 
 

@@ -1,0 +1,87 @@
+"""What each fused kernel and back end gains: the same work with it and without, in turns in one process."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.rounds import Rows, spread
+from fpharness.data.corpus import load_corpus
+from fpharness.data.tokenizers.learnt import tokenizer_for
+from fpharness.kernels.backends import onednn
+from fpharness.kernels.cpu import availability
+from fpharness.kernels.process_settings import tune_process
+from fpharness.machine.world import World
+from fpharness.observer import SILENT
+from fpharness.recipe.files import Keys, load_recipe
+from fpharness.training.feed import TrainingData
+from fpharness.training.stored.translator import build_engine
+from fpharness.training.strategies import DataParallel
+from fpharness.training.trainer import Trainer
+
+_GNMT: Keys = {"precision.mode": "bf16"}
+_TRANSFORMER = _GNMT | {"train.batch_tokens": 3500}
+_SEARCH: Keys = {"search.max_length": 16}
+# Each piece of work, and the modules whose kernels it is the best case for.
+_CASES: list[tuple[str, str, Keys, tuple[str, ...]]] = [
+    ("train", "multi30k", _GNMT, ("backends.cpu_gemm", "ops.lstm_layer", "ops.cross_entropy", "ops.gradient_norm")),
+    ("train", "multi30k", {"precision.mode": "mxfp4"}, ("quantization",)),
+    ("train", "multi30k", _GNMT | {"train.r_drop": 3}, ("ops.r_drop",)),
+    ("train", "multi30k-tiny", _TRANSFORMER, ("ops.multi_head_attention", "ops.norm", "ops.dropout", "product")),
+    ("translate", "multi30k", _GNMT | _SEARCH, ("ops.top_k", "ops.lstm")),
+    ("translate", "multi30k-tiny", _GNMT | _SEARCH, ("ops.linear", "ops.kv_cache")),
+]
+_TURNS = 2  # to a round
+
+
+def _work(task: str, name: str, changes: Keys, device: torch.device) -> Callable[[int], object]:
+    """A function that does the numbered piece of work, however often it is asked to."""
+    recipe = load_recipe(name, changes | {"train.probe_every": 0})
+    corpus = load_corpus(recipe.data, SILENT)
+    data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)
+    trainer = Trainer(recipe, data, DataParallel(World(device)))
+
+    def train(piece: int) -> object:
+        trainer.progress.position = piece
+        return list(trainer.attempt())
+
+    if task == "train":
+        return train
+    engine, sources = build_engine(recipe, data.tokenizer, trainer.weights(), device), [s for s, _ in corpus.val][:64]
+    return lambda piece: engine.translate(sources, SILENT)
+
+
+def _gains(work: Callable[[int], object], absent: AbstractContextManager[Any], rounds: int) -> Iterator[float]:
+    def seconds(piece: int) -> float:
+        began = time.perf_counter()
+        work(piece)
+        return time.perf_counter() - began
+
+    for number in range(rounds + 1):
+        with_it = without = 0.0
+        for piece in range(number * _TURNS, (number + 1) * _TURNS):
+            with_it += seconds(piece)
+            with absent:
+                without += seconds(piece)
+        if number:  # the first round compiles
+            yield without / with_it
+
+
+def kernels(device: torch.device, rounds: int) -> Rows:
+    """The speed with a fused kernel or a back end, over the speed without it"""
+    tune_process()
+    rows = [["Work", "Kernel", "Gain"]]
+    for task, name, changes, modules in _CASES:
+        work, label = _work(task, name, changes, device), f"{task} {name} in {changes['precision.mode']}"
+        switches = {"all": patch.object(availability, "available", lambda: False)}
+        for module in modules:
+            switches[module] = patch.object(import_module(f"fpharness.kernels.{module}"), "fusable", lambda *_: False)
+        rows += [[label, kernel, spread([*_gains(work, absent, rounds)])] for kernel, absent in switches.items()]
+    with patch.object(availability, "available", lambda: False):  # only then has oneDNN any work
+        work = _work("train", "multi30k", {"precision.mode": "fp32"}, device)
+        gains = [*_gains(work, patch.object(onednn, "IS_FASTER", False), rounds)]
+    return [*rows, ["train multi30k in fp32, without our kernels", "backends.onednn", spread(gains)]]

@@ -1,0 +1,31 @@
+"""The sentences that explain a verdict by BLEU."""
+
+from fpharness.analysis.bleu import BleuDifference, bleu_verdict
+from fpharness.analysis.statistics import CONFIDENCE, seeds_to_settle
+
+_MOST_BLEU_SEEDS = 50
+
+
+def describe_bleu(difference: BleuDifference, margin: float) -> str:
+    if difference.interval is None:
+        return "One seed cannot show how much runs vary. Use at least three: --seeds 3."
+    low, high = difference.interval
+    found = (
+        f"The difference is {difference.mean:+.2f} BLEU, and its {CONFIDENCE:.0%} interval, {low:+.2f} to {high:+.2f},"
+    )
+    match bleu_verdict(difference, margin):
+        case "equivalent":
+            return f"{found} lies within the margin of {margin:g}."
+        case "inconclusive":
+            return f"{found} crosses the margin of {margin:g}. {_what_would_settle_bleu(difference, margin)}"
+    return f"{found} lies wholly beyond the margin of {margin:g}."
+
+
+def _what_would_settle_bleu(difference: BleuDifference, margin: float) -> str:
+    room = abs(margin - abs(difference.mean))
+    if seeds := seeds_to_settle(difference, room, _MOST_BLEU_SEEDS):
+        return f"If the figures hold, --seeds {seeds} would settle it."
+    if room and difference.test_part > room / 2:
+        times = (2 * difference.test_part / room) ** 2
+        return f"It would take more seeds and a test set about {times:,.0f} times as large, or another --margin."
+    return f"At this margin, even {_MOST_BLEU_SEEDS} seeds would not settle it. Choose another --margin."

@@ -1,0 +1,42 @@
+"""A sweep gives each arm its own best value of one key. A seed of its own chooses, and other seeds judge."""
+
+import math
+from collections.abc import Iterator
+
+from fpharness.errors import InputError
+from fpharness.json_record import JsonRecord, Number
+
+MOST_VALUES = 20
+
+
+class Sweep(JsonRecord):
+    key: str
+    values: list[str]  # as they were typed
+    losses: dict[str, list[Number]] = {}  # noqa: RUF012 (pydantic copies it) by arm, at each value. NaN has diverged
+
+    def best(self, label: str) -> str:
+        losses = [loss if math.isfinite(loss) else math.inf for loss in self.losses[label]]
+        return self.values[losses.index(min(losses))]
+
+    def numbers(self) -> list[float] | None:
+        try:
+            return [float(value) for value in self.values]
+        except ValueError:
+            return None
+
+
+def parse_sweep(text: str) -> Sweep:
+    key, _, values = text.partition("=")
+    sweep = Sweep(key=key.strip(), values=list(dict.fromkeys(value.strip() for value in values.split(","))))
+    if not (sweep.key and all(sweep.values) and 2 <= len(sweep.values) <= MOST_VALUES):
+        raise InputError(
+            f"--sweep takes a key and 2 to {MOST_VALUES} different values, as in --sweep optimizer.lr=0.002,0.004."
+        )
+    return sweep
+
+
+def doubts_about(sweep: Sweep) -> Iterator[str]:
+    if numbers := sweep.numbers():
+        for end, name, beyond in ((min(numbers), "lowest", "lower"), (max(numbers), "highest", "higher")):
+            if arms := [label for label in sweep.losses if float(sweep.best(label)) == end]:
+                yield f"The best {sweep.key} of {', '.join(arms)} is the {name} tried, so a {beyond} one may be better."
