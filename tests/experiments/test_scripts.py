@@ -130,7 +130,7 @@ def test_a_run_that_was_stopped_is_set_aside_and_made_again(compare):
 
 
 def test_settling_adds_seeds_to_the_open_arms_and_the_baseline_alone(compare):
-    compare("--precision fp32,bf16,mxfp6 --loss-margin 0.004 --seeds 3")
+    compare("--precision fp32,bf16,mxfp6 --loss-margin 0.003 --seeds 3")
     assert [loss["verdict"] for loss in losses_of("c").values()] == ["baseline", "no_worse", "inconclusive"]
     assert "The time is up" in compare("--settle 0.0001").err and not Path("c/fp32-seed4").exists()
     compare("--settle 5")
