@@ -29,11 +29,15 @@ else:
             )
             model = nn.parallel.DistributedDataParallel(model)
         wrapper = fpharness.wrap(model, "fp32") if "no-wrap" in habits else run.wrap(model)
+        if "loads" in habits:
+            model.load_state_dict({name: torch.randn_like(value) / 6 for name, value in model.state_dict().items()})
         optimizer = torch.optim.Adam(model.parameters(), float(habits.get("lr", 0.01)))
 
         def losses(rows):
             return (model(x[rows])[:, 0] - y[rows]).square()
 
+        if "validates-first" in habits:
+            run.validate(losses, [[0]])
         for update in range(int(habits.get("updates", 40))):
             draw = unseeded if "loose-batches" in habits else random.Random(int(torch.randint(999, ())))
             wrapper.step(losses(draw.sample(range(400), 32)).mean(), optimizer)
@@ -47,7 +51,8 @@ else:
         if "shards" in habits:
             held_out = held_out[int(os.environ["RANK"]) :: 2]
         if "no-validate" not in habits and "no-wrap" not in habits:
-            print(run.validate(losses, held_out))
+            noise = 0.004 * (run.seed % 3) if "noisy" in habits and habits["noisy"] in run.folder.name else 0
+            print(run.validate(lambda rows: losses(rows) + noise, held_out))
         if "advise" in habits:
             print(run.advise(losses, torch.arange(128).split(32), modes=["fp8"]).predicted_rise)
             wrapper.step(losses([0, 1]).mean(), optimizer)

@@ -19,7 +19,7 @@ _LEAST_UPDATES = 50  # in which a loss can be expected to fall
 _WINDOW = 10  # updates, all of whose losses must be high
 _HALF_MAX = math.log2(65504)
 _SUBNORMAL, _FEW_BITS = -14, -20  # powers of 2. Under the second, an FP16 value has four bits or fewer
-_MOST_FLUSHED, _MOST_SATURATED = 0.9, 0.1  # shares of an operand's values
+_MOST_FLUSHED, _MOST_SATURATED = 0.5, 0.1  # shares of an operand's values
 
 
 @dataclass(frozen=True)
@@ -82,19 +82,22 @@ class LossCurve:
     def __init__(self) -> None:
         self._losses = array("d")
         self.best = self.ceiling = math.inf
+        self.tolerance = 1.0  # it stretches the room under the ceiling
 
     def add(self, loss: float) -> None:
         """Above the ceiling, a loss has doubled since the start; or has given back half its gain, and grown by half."""
         self._losses.append(loss)
         first = self._losses[0]
         if len(self._losses) == 1:
-            self.best, self.ceiling = first, 2 * first if first > 0 else math.inf
+            self.best, self.ceiling = first, 2 * first if first > 0 else 10 * max(1, -first)
         elif len(self._losses) >= _WINDOW and (level := max(self._losses[-_WINDOW:])) < self.best:
             self.best, self.ceiling = level, level + max(first - level, abs(level)) / 2
 
     @property
     def has_exploded(self) -> bool:
-        return len(self._losses) >= _WINDOW and min(self._losses[-_WINDOW:]) > self.ceiling
+        return len(self._losses) >= _WINDOW and min(self._losses[-_WINDOW:]) > self.best + self.tolerance * (
+            self.ceiling - self.best
+        )
 
     def was_exploding(self, next_loss: float) -> bool:
         """Before an overflow. That leaves little time, so it is enough to be well up, and above the first loss."""
@@ -113,13 +116,13 @@ class LossCurve:
 
     @property
     def never_fell(self) -> bool:
-        """Neither from its first few updates nor from its first quarter, by more than its noise or by 1%."""
+        """Neither from its first few updates nor from its first quarter, by more than its noise or by 0.1%."""
         if len(losses := np.array(self._losses)) < _LEAST_UPDATES:
             return False
         end = losses[-len(losses) // 4 :]
         for start in (losses[: _WINDOW // 2], losses[: len(end)]):
             noise = end.std() * math.sqrt(1 / len(start) + 1 / len(end))
-            if not start.mean() - end.mean() <= max(2 * noise, abs(start.mean()) / 100):  # a NaN is unknown
+            if not start.mean() - end.mean() <= max(2 * noise, abs(start.mean()) / 1000):  # a NaN is unknown
                 return False
         return True
 

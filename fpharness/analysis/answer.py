@@ -77,6 +77,9 @@ def _about_baseline(name: str, records: Sequence[RunRecord], loss: HeldOutLoss) 
 
 
 def _about_health(groups: Groups) -> Iterator[str]:
+    notices = {label: {text for record in records for text in record.notices} for label, records in groups.items()}
+    for text in sorted({text for own in notices.values() for text in own}):
+        yield f"In {_listed([label for label in groups if text in notices[label]])}: {text}"
     for records in groups.values():
         firsts = {kind: (record, alert) for record in reversed(records) for kind, alert in record.alerts.items()}
         for record, alert in firsts.values():
@@ -135,6 +138,9 @@ def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int |
         yield from _about_scoring(groups, losses, update)
     elif len(groups) > 1:
         yield from _about_margin(losses[name].loss, margin)
+        for summary in [record.summary for record in baseline if record.summary and record.finished][:1]:
+            if 0 < (summary.validated_update or 0) < 0.9 * summary.updates / max(1, baseline[0].models):
+                yield f"The script trains on after its last validation, at update {summary.validated_update:,}."
     control = losses.get(CONTROL)
     if chaos := about_chaos(losses, margin):
         yield chaos

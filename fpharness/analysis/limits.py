@@ -45,6 +45,8 @@ def check_count(flag: str, count: int, most: int) -> int:
 
 def check_narrow_modes(names: Iterable[str]) -> list[str]:
     modes = [find_mode(name.strip()) for name in names]
+    if not modes:
+        raise InputError("Name at least one narrow mode to choose from, such as fp8.")
     if wide := [mode.name for mode in modes if mode.operands is None]:
         raise InputError(
             f"Here, --precision takes modes narrower than 16 bits, as in fp8,mxfp4, and {wide[0]} is none. "

@@ -13,7 +13,7 @@ from fpharness.analysis.comparison_folder import ComparisonFolder
 from fpharness.analysis.history import HistoryBuilder
 from fpharness.analysis.pairing import CONTROL, Setup
 from fpharness.numerics.histogram import LayerGradients
-from fpharness.run.events import Alert, Event, Figures, Gradients, Skip, Start, Step, Validation
+from fpharness.run.events import Alert, Event, Figures, Gradients, Notice, Skip, Start, Step, Validation
 from fpharness.run.example_losses import FOLDER, kept_in
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import summarize_log
@@ -41,9 +41,10 @@ class RunRecord:
         self.probed_layers: dict[str, LayerGradients] = {}  # at the last probe
         self.alerts: dict[str, Alert] = {}  # the first of each kind
         self.validations: list[tuple[int, float]] = []  # updates, and losses
+        self.notices: dict[str, None] = {}
         self.figures: dict[str, float] = {}
         self.least_headroom: dict[str, float] = {}  # by layer, over all probes
-        self.planned_updates, self.processes = 1, 1
+        self.planned_updates = self.processes = self.models = 1
         self._first_steps: list[Step] = []
         self.elapsed = self._others_seconds = 0.0
         self.summary = run.summary()  # None while it is unfinished
@@ -66,11 +67,13 @@ class RunRecord:
                     self._note_probe(event)
                 case Start():
                     self.planned_updates = max(self.planned_updates, event.planned_updates or 0)
-                    self.processes = event.processes
+                    self.processes, self.models = event.processes, max(self.models, event.model + 1)
                 case Alert():
                     self.alerts.setdefault(event.kind, event)
                 case Validation():
                     self.validations.append((event.update, event.loss))
+                case Notice():
+                    self.notices[event.message] = None
                 case Figures():
                     self.figures |= event.values
             self.elapsed = event.elapsed

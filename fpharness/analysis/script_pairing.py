@@ -22,6 +22,9 @@ def _are_one_run(a: RunRecord, b: RunRecord) -> bool:
 
 
 def why_no_verdict(pairs: Pairs, baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses]) -> str | None:
+    first, arm = pairs[0]
+    if not arm.setup.is_script:
+        return None
     for (record, _), theirs, ours in zip(pairs, baseline, losses, strict=True):
         if theirs.examples != ours.examples:
             return (
@@ -35,6 +38,15 @@ def why_no_verdict(pairs: Pairs, baseline: Sequence[ExampleLosses], losses: Sequ
                 "and there is no verdict. If the script seeds itself, take that out, or use run.seed. If it draws "
                 "nothing at random, shuffle its batches."
             )
+    alike = all(theirs.own_precision == ours.own_precision for theirs, ours in zip(baseline, losses, strict=True))
+    if alike and (arm.setup.plan != first.setup.plan or arm.setup.is_control):
+        return (
+            "Its losses are the baseline's to the last bit, so the arm changed nothing, and there is no verdict. "
+            "Train and validate the model that run.wrap got, by calling it or its modules."
+        )
+    narrowed = any(layer.rounding for layer in arm.probed_layers.values())
+    if any(mode.operands for mode in arm.setup.plan.modes) and arm.probed_layers and not narrowed:
+        return "None of its products could be narrowed, so it ran in BF16, and there is no verdict on its format."
     return None
 
 
@@ -48,7 +60,7 @@ def how_unpaired(baseline: RunRecord, record: RunRecord) -> str | None:
     if theirs.initial_weights != ours.initial_weights:
         return (
             f"{start} they start from different weights. {_WIDER} Build the model inside `with Run(...)`, which seeds "
-            "torch, and seed nothing by the clock."
+            "torch, seed nothing by the clock, and load no checkpoint that another run wrote."
         )
     if theirs.first_batch and ours.first_batch and theirs.first_batch != ours.first_batch:
         return f"{start} they train on different batches. {_WIDER} Seed the generator of the batches with run.seed."

@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 ERROR_BUDGET = 0.05
 CONFIDENCE = 0.95  # of the two-sided intervals, for BLEU and for speed
 LEAST_SEEDS = 3
-_FIRST_LOOK, _DECAY = 0.035, 2.4
+_FIRST_LOOK, _DECAY = 0.03, 2.1
 
 
 def half_width(seed_deviation: Any, seeds: int, error: float = (1 - CONFIDENCE) / 2, sample_part: Any = 0.0) -> Any:
@@ -38,7 +38,7 @@ def error_at(seeds: int) -> float:
     """The chance that a bound is wrong, at a look with this many seeds.
 
     These add up to more than the budget. But looks share their seeds, and so tend to err together: the chance that
-    any errs is 4.8%, by simulation, whatever the deviation. The power is about the least that keeps it under 5%.
+    any errs is 4.6%, by simulation, whatever the deviation.
     """
     return _FIRST_LOOK * (LEAST_SEEDS / max(seeds, LEAST_SEEDS)) ** _DECAY
 

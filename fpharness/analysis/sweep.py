@@ -12,7 +12,7 @@ MOST_VALUES = 20
 class Sweep(JsonRecord):
     key: str
     values: list[str]  # as they were typed
-    losses: dict[str, list[Number]] = {}  # noqa: RUF012 (pydantic copies it) by arm, at each value. NaN has diverged
+    losses: dict[str, list[Number]] = {}  # noqa: RUF012 by arm, at each value. NaN if it diverged or failed
 
     def best(self, label: str) -> str:
         losses = [loss if math.isfinite(loss) else math.inf for loss in self.losses[label]]

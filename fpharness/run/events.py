@@ -108,6 +108,13 @@ class Validation(Event):
 
 
 @dataclass(frozen=True)
+class Notice(Event):
+    """What a wrapper said of a script's model."""
+
+    message: str
+
+
+@dataclass(frozen=True)
 class Figures(Event):
     """A script's own, from ``run.log``."""
 

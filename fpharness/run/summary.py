@@ -85,7 +85,7 @@ class Outcome(JsonRecord):
 class Fingerprints(JsonRecord):
     """Of how a script began, so that a comparison can check that its runs are paired."""
 
-    initial_weights: str
+    initial_weights: str  # their signs, which no rounding changes
     first_batch: str | None  # the model's inputs. None if it was compiled
 
 
@@ -96,8 +96,9 @@ class Summary(LogMetrics, Outcome, Versioned):
     parameters: int
     peak_memory_bytes: int
     before_training: Untouched | None = None  # only of a pretrained model
-    fingerprints: Fingerprints | None = None  # only of a script, as are the next
+    fingerprints: Fingerprints | None = None  # only of a script, as are the next two
     figures: dict[str, Number] | None = None  # the last value of each that it logged
+    validated_update: int | None = None  # of its last validation
     versions: Versions
     hardware: Hardware
 

@@ -7,7 +7,6 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fpharness.numerics.tensors import local, widen
@@ -19,7 +18,7 @@ _DEEPEST = 6  # objects may refer to each other
 def _contents(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, Tensor):
         parts = value.unbind() if value.is_nested else [local(value.detach()).to_dense()]
-        yield from (widen(part).cpu().contiguous().flatten().view(torch.uint8).numpy() for part in parts)
+        yield from (widen(part).numpy(force=True).tobytes() for part in parts)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.tobytes()
     elif isinstance(value, str | bytes | Number | np.generic | range | slice | PurePath):

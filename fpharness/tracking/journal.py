@@ -25,15 +25,15 @@ class Journal:
         self._before_training = before_training
         self._log, self.leads = log, log is not None
         self._began = self._last_lap = time.perf_counter()
-        self._models = 0
+        self.models = 0
         self.first_batch: str | None = None
         self.paused = self.in_attempt = self.closed = False
 
     def enrol(self) -> int:
         """The number of a model that makes its first attempt."""
         self._before_training()
-        self._models += 1
-        return self._models - 1
+        self.models += 1
+        return self.models - 1
 
     def write(self, event: Event) -> None:
         if self._log is not None:

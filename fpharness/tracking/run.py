@@ -1,6 +1,7 @@
 """``Run``: what a user's script sees."""
 
 import json
+import logging
 import math
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -24,12 +26,13 @@ from fpharness.machine.generators import seed_all
 from fpharness.machine.signals import stop_signals
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
-from fpharness.numerics.tensors import device_of, nudged
+from fpharness.numerics.tensors import device_of
+from fpharness.precision.notices import notices
 from fpharness.precision.ranks import find_ddp
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import default_max_scale, wrap
-from fpharness.run.events import EventLog, Figures, Validation
+from fpharness.run.events import EventLog, Figures, Notice, Validation
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import ARM_VARIABLE, FORMAT_VERSION, RunInfo, ScriptArm, ScriptSettings
 from fpharness.run.summary import Fingerprints, Summary, summarize_log
@@ -82,18 +85,18 @@ class Run:
             arm = ScriptArm.model_validate(json.loads(os.environ[ARM_VARIABLE]))
             out, self._settings = arm.out, arm.settings
         else:
-            if not (isinstance(seed, int) and 0 <= seed < 2**63):
+            if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
                 raise InputError(f"seed takes a whole number from 0 up, not {seed!r}.")
             plan = Plan.parse(precision, layers)
             modes = {pattern: mode.name for pattern, mode in plan.layers}
-            self._settings = ScriptSettings(seed=seed, precision=plan.mode.name, layers=modes, scaler={})
+            self._settings = ScriptSettings(seed=int(seed), precision=plan.mode.name, layers=modes, scaler={})
         self._plan = Plan.parse(self._settings.precision, self._settings.layers)
         self._named_folder = out is not None
         self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self._plan.mode.name}")).absolute())
         self._trackers: list[Tracker] = []
-        self._initial_weights: list[str] = []
         self._figures: dict[str, float] = {}
         self._best, self._processes = math.inf, 1
+        self._validated: int | None = None  # the update of the last validation
         self._opened: Journal | None = None
         self._stack = ExitStack()
 
@@ -116,6 +119,8 @@ class Run:
             self._opened = Journal(self._create(stack) if current_world().leads else None, self._check_layers)
             stack.callback(self._opened.close)
             stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+            notices.addFilter(self._keep_notice)
+            stack.callback(notices.removeFilter, self._keep_notice)
             for number in stop_signals() if threading.current_thread() is threading.main_thread() else ():
                 if signal.getsignal(number) == signal.SIG_DFL:
                     stack.callback(signal.signal, number, signal.signal(number, _leave))
@@ -135,21 +140,17 @@ class Run:
         return EventLog(self._run.events_path, 0)
 
     def wrap(self, model: nn.Module, **options: Any) -> Wrapper:
-        """As ``fpharness.wrap``, in the run's plan, once the model has its initial weights. Every attempt is logged."""
+        """As ``fpharness.wrap``, in the run's plan. Every attempt is logged."""
         journal, settings, world = self._journal, self._settings, current_world()
         if taken := options.keys() & {"precision", "layers"}:
             raise InputError(f"Give {min(taken)} to Run, and not to run.wrap, so that compare can choose it.")
         inner = model if (ddp := find_ddp(model)) is None else ddp.module
         inner = getattr(inner, "_orig_mod", inner)  # torch.compile's shell would prefix every name
         plan = self._plan.within([name for name, _ in inner.named_modules(remove_duplicate=False)])
-        weights = [param.detach() for param in inner.parameters() if not nn.parameter.is_lazy(param)]
-        self._initial_weights.append(fingerprint(weights))
-        for weight in weights if settings.nudge else ():
-            weight.copy_(nudged(weight, settings.nudge or 0, self.seed))
         if settings.scaler:
             cap = default_max_scale(plan, settings.scaler.get("init_scale", 0))
             options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
-        tracker = Tracker(journal, inner, plan)
+        tracker = Tracker(journal, inner, plan, settings)
         layers = {pattern: mode.name for pattern, mode in plan.layers}
         tracker.wrapper = wrap(ddp or inner, plan.mode.name, layers=layers, listener=tracker, **options)
         self._stack.callback(tracker.stop_probing)
@@ -159,6 +160,12 @@ class Run:
             self._run = RunFolder(world.on_leader(lambda: self.folder))
         journal.lap()
         return tracker.wrapper
+
+    def _keep_notice(self, record: logging.LogRecord) -> bool:
+        """What the wrappers say of the model bears on the verdict, and under ``compare`` nobody sees the output."""
+        if record.module not in ("availability", "tracker") and not self._journal.paused:
+            self._journal.write(Notice(record.getMessage(), **self._place()))
+        return True
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for tracker in () if self._journal.in_attempt else self._trackers:
@@ -183,13 +190,14 @@ class Run:
         if not wrappers:
             raise InputError("No model is in the run's precision yet. Call run.wrap(model) before run.validate.")
         self._check_layers()
+        twice = self._compared or self._plan.modes != [FP32]  # a comparison treats all of its arms alike
         with journal.pause():
-            found = example_losses(losses, batches, wrappers, self._plan.modes == [FP32], current_world())
+            found = example_losses(losses, batches, wrappers, twice, current_world())
             if journal.leads:
                 found.write(self._run.losses_path)
         mean = sum(found.own_precision) / sum(found.tokens)
         journal.write(Validation(mean, nll=math.nan, bleu=None, best=mean < self._best, epoch=None, **self._place()))
-        self._best = min(self._best, mean)
+        self._best, self._validated = min(self._best, mean), self._place()["update"]
         return mean
 
     def log(self, **figures: Any) -> None:
@@ -228,7 +236,7 @@ class Run:
         models = [tracker.wrapper.model for tracker in self._trackers]
         params = [param for model in models for param in model.parameters()]
         device = device_of(models[0]) if models else torch.device("cpu")
-        beginning = fingerprint(self._initial_weights)
+        beginning = fingerprint([tracker.initial_weights for tracker in self._trackers])
         Summary(
             format_version=FORMAT_VERSION,
             **ending,
@@ -243,6 +251,7 @@ class Run:
             peak_memory_bytes=devices.peak_memory(device),
             fingerprints=Fingerprints(initial_weights=beginning, first_batch=self._journal.first_batch),
             figures=self._figures,
+            validated_update=self._validated,
             versions=devices.describe_versions(),
             hardware=devices.describe_hardware(device, self._processes),
         ).write(self._run.summary_path)

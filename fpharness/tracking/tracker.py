@@ -14,22 +14,31 @@ from fpharness.analysis.alerts import SCRIPT_REMEDIES, Watch
 from fpharness.errors import DivergenceError
 from fpharness.kernels.backends.hardware import narrow_modes_on
 from fpharness.numerics.plans import Plan
-from fpharness.numerics.tensors import device_of, global_norm
+from fpharness.numerics.tensors import device_of, global_norm, local, nudged
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.notices import notices
 from fpharness.precision.skips import StepResult
 from fpharness.precision.update import Listener, Wrapper
-from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Start, Step
+from fpharness.run.events import Alert, Event, Gradients, Notice, Scale, Skip, Start, Step
+from fpharness.run.info import ScriptSettings
 from fpharness.tracking.fingerprints import fingerprint
 from fpharness.tracking.journal import Journal, current_world
 
 PROBE_EVERY = 200  # updates
+_ADVERSARIES = 10  # times the room for a loss to rise in, where several models learn
+_UNSEEN = (
+    "No pass of the wrapped model was seen, so its gradients are not probed. That is so if it is compiled. If the "
+    "script calls another method than forward, put that call inside `with wrapper.compute():`, or it runs in FP32."
+)
 
 
 class Tracker(Listener):
     wrapper: Wrapper  # which is built around it
 
-    def __init__(self, journal: Journal, model: nn.Module, plan: Plan) -> None:
+    def __init__(self, journal: Journal, model: nn.Module, plan: Plan, settings: ScriptSettings) -> None:
+        self._settings = settings
+        self.initial_weights: str | None = None
+        self._stepped: set[int] = set()  # the optimizers of the last update that bypassed the wrapper
         self._journal, self._model, self.plan = journal, model, plan
         self.attempts = self.updates = 0
         self.divergence: DivergenceError | None = None  # if the last attempt ended so
@@ -39,10 +48,19 @@ class Tracker(Listener):
         self._probing = ExitStack()
         self._number = 0
 
+    def _begin(self) -> None:
+        """As training does, since a script may load its weights after wrapping."""
+        if self.initial_weights is None:
+            weights = [param.data for param in self._model.parameters()]
+            self.initial_weights = fingerprint([fingerprint(local(weight).signbit()) for weight in weights])
+            for weight in weights if (size := self._settings.nudge) else ():
+                weight.copy_(nudged(weight, size or 0, self._settings.seed))
+
     def around_pass(self, inputs: Any) -> AbstractContextManager[Any]:
         journal = self._journal
-        if journal.paused or not torch.is_grad_enabled():
+        if journal.paused or journal.closed or not torch.is_grad_enabled():
             return nullcontext()
+        self._begin()
         if journal.first_batch is None and inputs is not None:
             journal.first_batch = fingerprint(inputs)
         if not journal.leads or (self.updates and (self.updates + 1) % PROBE_EVERY):
@@ -53,6 +71,7 @@ class Tracker(Listener):
         return self._probe.watching_outputs(self._model)
 
     def attempt(self, make: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
+        self._begin()
         self.optimizers, self.divergence = optimizers, None
         rate = optimizers[0].param_groups[0].get("lr")  # a scheduler is about to move it
         self._journal.in_attempt = True
@@ -69,12 +88,17 @@ class Tracker(Listener):
         return result
 
     def note_plain_step(self, optimizer: Optimizer) -> None:
-        """Of ``optimizer.step()``, without the wrapper, which then never sees the loss. One optimizer counts."""
-        params = [param for param in self._model.parameters() if param.grad is not None]
-        if params and any(param is params[0] for group in optimizer.param_groups for param in group["params"]):
-            self.optimizers = [optimizer]
-            size = global_norm(param.grad for param in params if param.grad is not None)
-            self._log(StepResult(1.0, 1.0, applied=True, grad_norm=size), optimizer.param_groups[0].get("lr"))
+        """Of ``optimizer.step()``, without the wrapper. Several optimizers that take turns make one update."""
+        params = {param for param in self._model.parameters() if param.grad is not None}
+        if not any(param in params for group in optimizer.param_groups for param in group["params"]):
+            return
+        if self._stepped and id(optimizer) not in self._stepped:
+            self._stepped.add(id(optimizer))
+            return
+        self._begin()
+        self._stepped, self.optimizers = {id(optimizer)}, [optimizer]
+        size = global_norm(param.grad for param in self._model.parameters() if param.grad is not None)
+        self._log(StepResult(1.0, 1.0, applied=True, grad_norm=size), optimizer.param_groups[0].get("lr"))
 
     def second_moments(self) -> dict[Tensor, Tensor]:
         states = (item for optimizer in self.optimizers for item in optimizer.state.items())
@@ -89,6 +113,10 @@ class Tracker(Listener):
             return
         if not self.attempts:
             self._number = self._journal.enrol()
+            if self._probe is None and self._journal.leads:
+                self._journal.write(Notice(_UNSEEN))
+                notices.warning(_UNSEEN)
+        self._watch.curve.tolerance = _ADVERSARIES if self._journal.models > 1 else 1
         self.attempts += 1
         place = {"attempt": self.attempts, "update": self.updates + 1, "model": self._number}
         for event in self._events_of(result, math.nan if rate is None else float(rate), place):

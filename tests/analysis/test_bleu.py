@@ -4,8 +4,8 @@ import sacrebleu
 
 from fpharness.analysis import bleu
 from fpharness.analysis.bleu import BleuDifference, bleu_verdict, paired_difference
+from fpharness.analysis.bleu_wording import describe_bleu
 from fpharness.analysis.statistics import half_width
-from fpharness.analysis.wording import describe_bleu
 from fpharness.data.demo import demo_corpus
 
 TRIALS, SENTENCES, SEEDS, QUALITY = 200, 300, 3, 0.35

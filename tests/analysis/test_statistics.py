@@ -31,11 +31,11 @@ def ever_settled(differences, tokens):
     "noise", [(1e-5, 0, 0), (0.003, 0, 0), (0.1, 0, 0), (0, 0.003, 0), (0, 0, 0.003), (0.002, 0.002, 0.002)]
 )
 def test_an_arm_at_the_margin_seldom_gets_a_verdict_even_if_seeds_are_added_until_it_does(noise):
-    assert max(ever_settled(*simulate(4000, 12, MARGIN, *noise))) <= 0.05
+    assert max(ever_settled(*simulate(12_000, 12, MARGIN, *noise, sentences=30))) <= 0.05
 
 
 def test_three_seeds_spend_their_whole_share_of_the_error():
-    assert ever_settled(*simulate(10_000, 3, MARGIN, 0.003, 0, 0))[0] == pytest.approx(0.035, abs=0.005)
+    assert ever_settled(*simulate(10_000, 3, MARGIN, 0.003, 0, 0))[0] == pytest.approx(0.03, abs=0.005)
 
 
 @pytest.mark.parametrize("noise", [(0.0005, 0.0001, 0), (0.0025, 0, 0), (0.0015, 0.001, 0.0015)])
@@ -92,7 +92,7 @@ def arm(own, wide=None, sentences=20):
 def test_without_sentence_noise_the_bounds_are_those_of_the_paired_t_test():
     theirs, ours = [2.0, 2.1, 1.9, 2.05], [2.001, 2.103, 1.9, 2.052]
     found = judge_losses(arm(theirs), arm(ours), MARGIN)
-    assert found.level == pytest.approx(0.98245, abs=1e-5) and found.perplexity_ratio == pytest.approx(np.exp(0.0015))
+    assert found.level == pytest.approx(0.98360, abs=1e-5) and found.perplexity_ratio == pytest.approx(np.exp(0.0015))
     assert found.high == pytest.approx(
         stats.ttest_rel(ours, theirs, alternative="less").confidence_interval(found.level).high
     )

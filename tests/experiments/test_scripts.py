@@ -1,11 +1,13 @@
 import re
 import shutil
+import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from comparisons import edit_json, losses_of, modes_of, result_of, scripts_in_this_process
-from runs import contents, summary
+from runs import contents, started, summary
 
 from fpharness.data.hub import locate_model
 from fpharness.errors import InputError, RunError
@@ -30,7 +32,7 @@ def compare(cli):
 
 def test_a_regression_gets_verdicts_in_its_own_unit(compare):
     Path("tiny.toml").write_text('[precision]\nmode = "fp16"\npolicy = "static"\ninit_scale = 1e-8\n')
-    out = compare("--precision fp32,control,bf16,tiny.toml").out
+    out = compare("--precision fp32,control,bf16,tiny.toml", "loads").out
     found = losses_of("c")
     assert [loss["verdict"] for loss in found.values()] == ["baseline", "no_worse", "no_worse", "worse"]
     assert 0 < abs(found["control"]["difference"]) < 1e-5 and "harm was done in training" in found["tiny"]["reason"]
@@ -73,6 +75,7 @@ def test_the_pairing_is_checked(compare, habit, field, words, judged):
         ("no-run", "my last line"),
         ("no-validate", "never called run.validate"),
         ("no-wrap", "never called run.wrap"),
+        ("no-validate validates-first", "only before training"),
         ("updates=0", "made no update"),
     ],
 )
@@ -130,15 +133,15 @@ def test_a_run_that_was_stopped_is_set_aside_and_made_again(compare):
 
 
 def test_settling_adds_seeds_to_the_open_arms_and_the_baseline_alone(compare):
-    compare("--precision fp32,bf16,mxfp6 --loss-margin 0.003 --seeds 3")
+    compare("--precision fp32,bf16,amp-bf16", "noisy=amp")
     assert [loss["verdict"] for loss in losses_of("c").values()] == ["baseline", "no_worse", "inconclusive"]
-    assert "The time is up" in compare("--settle 0.0001").err and not Path("c/fp32-seed4").exists()
-    compare("--settle 5")
+    assert "The time is up" in compare("--settle 0.0001", "noisy=amp").err and not Path("c/fp32-seed4").exists()
+    compare("--settle 5", "noisy=amp")
     seeds = {label: arm["seeds"] for label, arm in modes_of("c").items()}
-    assert seeds["bf16"] == [1, 2, 3] and seeds["fp32"] == seeds["mxfp6"] and len(seeds["mxfp6"]) > 3
+    assert seeds["bf16"] == [1, 2, 3] and seeds["fp32"] == seeds["amp-bf16"] and len(seeds["amp-bf16"]) > 3
     settled = result_of("c")
-    assert losses_of("c")["mxfp6"]["verdict"] != "inconclusive"
-    compare("")
+    assert losses_of("c")["amp-bf16"]["verdict"] == "no_worse"
+    compare("", "noisy=amp")
     assert result_of("c") == settled
 
 
@@ -190,3 +193,41 @@ def test_the_fine_tuning_example_runs(cli):
             "--held-out=4",
         )
     assert 0 < abs(losses_of("c")["bf16"]["difference"]) < 0.1 and summary("c/bf16-seed1")["updates"] == 1
+
+
+ODD = """
+import sys, torch, fpharness
+from torch import nn
+x = torch.randn(64, 4, 8, generator=torch.Generator().manual_seed(0))
+with fpharness.Run() as run:
+    model = nn.Conv1d(4, 4, 1)
+    wrapper, optimizer = run.wrap(model), torch.optim.SGD(model.parameters(), 0.1)
+    through = model if sys.argv[1] == "forward" else lambda x: model.weight[..., 0] @ x
+    for _ in range(3):
+        wrapper.step((through(x) - x).square().mean(), optimizer)
+    run.validate(lambda x: (through(x) - x).square(), x.split(16))
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "reason", "warning"), [("forward", "could be narrowed", "in BF16"), ("by-hand", "last bit", "compute()")]
+)
+def test_a_format_that_never_ran_gets_no_verdict(compare, call, reason, warning):
+    Path("train.py").write_text(ODD)
+    compare("--precision fp32,mxfp4", call)
+    assert losses_of("c")["mxfp4"]["verdict"] == "inconclusive" and reason in losses_of("c")["mxfp4"]["reason"]
+    assert any(warning in text for text in result_of("c")["warnings"])
+
+
+def test_a_script_that_catches_the_interruption_does_not_count_as_done():
+    text = SCRIPT.read_text().replace(
+        "time.sleep(60)", "with __import__('contextlib').suppress(BaseException): time.sleep(60)"
+    )
+    Path("train.py").write_text(text)
+    with started("compare", "--out", "c", "--", sys.executable, "train.py", "hang") as process:
+        log = Path("c/fp32-seed1.log")
+        while not (log.exists() and "waiting" in log.read_text()) and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    assert summary("c/fp32-seed1.unfinished-1")["status"] == "finished" and not Path("c/fp32-seed1").exists()

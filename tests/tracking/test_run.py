@@ -241,3 +241,28 @@ def test_a_script_gets_the_alerts(mode, options, rate, kinds, caplog, cli):
     assert [event["kind"] for event in events("run", "alert")] == kinds
     for event in events("run", "alert"):
         assert event["message"] in caplog.messages and event["message"][:30] in Path("report.html").read_text()
+
+
+def test_a_loss_that_carries_a_state_or_changes_its_batch_is_scored_as_in_fp32():
+    def mean_in(mode):
+        with Run(mode, precision=mode) as run:
+            run.wrap(model := network())
+            seen = []
+
+            def losses(batch):
+                seen.append(batch)
+                batch[0] *= 2
+                return len(seen) + model(torch.from_numpy(batch[0])).sum(1) / 1000 + float(batch[0].sum())
+
+            return run.validate(losses, [[np.ones((1, 32), "f")], [np.ones((1, 32), "f")]])
+
+    assert mean_in("bf16") == pytest.approx(mean_in("fp32"), abs=1e-3)
+
+
+def test_a_moving_average_is_validated_in_eval_mode_and_a_batch_may_be_one_strided_row():
+    with Run("run") as run:
+        average = torch.optim.swa_utils.AveragedModel(model := network())
+        run.wrap(model)
+        batches = [(rows[:, :-1], rows[:, -1]) for rows in torch.randn(9, 33).split(8)]
+        found = [run.validate(lambda batch, net=net: net(batch[0]).sum(1), batches) for net in (average, model)]
+    assert found[0] == found[1] and average.module[2].training

@@ -108,6 +108,10 @@ _ROWS: dict[str, Callable[[ArmMetrics], str]] = {
 }
 
 
+def _seeds_differ(comparison: ComparisonResult) -> bool:
+    return len({len(metrics.seeds) for metrics in comparison.modes.values() if metrics.seeds}) > 1
+
+
 def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     """The header, then each row that has any figure."""
     figures = {name: _figure_cell(name) for metrics in comparison.modes.values() for name in metrics.figures or ()}
@@ -117,6 +121,8 @@ def rows_of(comparison: ComparisonResult) -> list[list[str]]:
         *figures.items(),
         *_ROWS.items(),
     ]
+    if _seeds_differ(comparison):
+        cells.insert(1, ("Seeds", lambda metrics: str(len(metrics.seeds))))
     rows = [[label, *map(cell, comparison.modes.values())] for label, cell in cells]
     return [["", *comparison.modes], *(row for row in rows if set(row[1:]) != {MISSING})]
 
@@ -127,7 +133,7 @@ def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
         return []
     rows = [[sweep.key, *sweep.losses]]
     for value, losses in zip(sweep.values, zip(*sweep.losses.values(), strict=True), strict=True):
-        rows.append([value, *(f"{loss:.5g}" if math.isfinite(loss) else "diverged" for loss in losses)])
+        rows.append([value, *(f"{loss:.5g}" if math.isfinite(loss) else "no result" for loss in losses)])
     return [*rows, ["Best", *map(sweep.best, sweep.losses)]]
 
 
@@ -177,7 +183,8 @@ def notes_of(comparison: ComparisonResult) -> list[str]:
     """What goes under the findings."""
     shared = any(metrics.shared_cores for metrics in comparison.modes.values())
     timings = "Timings marked (shared) include runs that did not have the machine to themselves." * shared
-    return [note for note in (comparison.hardware_note, timings) if note]
+    seeds = "Each loss is a mean over that arm's own seeds, and each difference over those it shares with the baseline."
+    return [note for note in (_seeds_differ(comparison) and seeds, comparison.hardware_note, timings) if note]
 
 
 def to_markdown(comparison: ComparisonResult) -> str:

@@ -26,6 +26,7 @@ from fpharness.experiments.compare.arms import Arm, choose_arms, trial_arms, wit
 from fpharness.experiments.compare.jobs import Job, Pool
 from fpharness.experiments.compare.provenance import provenance_of
 from fpharness.experiments.records import record_of
+from fpharness.numerics.modes import MODES
 from fpharness.observer import Observer
 from fpharness.run.folder import fresh_path, locked
 from fpharness.storage import write_file
@@ -82,7 +83,9 @@ class Comparison(ABC):
         stored = self.plan.sweep
         if stored and (stored.key, stored.values) == (sweep.key, sweep.values):
             return
-        if self._earlier and self._has_results():
+        if stored and stored.key != sweep.key and any(self.folder.glob("*@*/run.json")):
+            raise InputError(f"{self.folder} has runs of a sweep of {stored.key}. Choose another --out.")
+        if self._earlier and any(map(self._folder.runs_of, [*self._earlier.modes, *self._earlier.arms, *MODES])):
             raise InputError(f"{self.folder} has runs without this --sweep. Choose another --out.")
         self.plan = self.plan.model_copy(update={"sweep": sweep})
 
@@ -94,10 +97,6 @@ class Comparison(ABC):
     @abstractmethod
     def needs_trust(self) -> bool:
         """Whether going on from the folder alone takes ``--trust-code``."""
-
-    @abstractmethod
-    def _has_results(self) -> bool:
-        """Until it has, a request that failed can be mended in the same folder."""
 
     @abstractmethod
     def _prepare(self, arms: Sequence[Arm]) -> None:
@@ -162,12 +161,18 @@ class Comparison(ABC):
     def _tuned_arms(self, sweep: Sweep, trials: Mapping[str, Sequence[Arm]]) -> list[Arm]:
         """Run every arm at every value, with a seed that no verdict uses, and give each arm its best."""
         seed = self._first_seed + limits.MOST_SEEDS
-        fit = {label: own for label, own in trials.items() if not any(trial.label in self._unfit for trial in own)}
-        jobs = {label: [self._job(trial.label, seed, loss_only=True) for trial in own] for label, own in fit.items()}
-        self._complete([job for own in jobs.values() for job in own])
-        if self.failed:
-            raise RunError(f"A run of the sweep failed, so no best value can be chosen. Its log is in {self.folder}.")
-        losses = {label: [last_loss(record_of(job.run)) for job in own] for label, own in jobs.items()}
+        losses = {label: own for label, own in sweep.losses.items() if self._folder.runs_of(label)}  # a choice stands
+        jobs = {
+            label: [self._job(trial.label, seed, loss_only=True) for trial in own]
+            for label, own in trials.items()
+            if label not in losses and not any(trial.label in self._unfit for trial in own)
+        }
+        if jobs:
+            self._complete([job for own in jobs.values() for job in own])
+        for label, own in jobs.items():
+            losses[label] = [last_loss(record_of(job.run)) if job.done else math.nan for job in own]
+        self.failed = False  # a value at which a run fails has lost
+        losses = {label: losses[label] for label in trials if label in losses}
         sweep = sweep.model_copy(update={"losses": losses})
         self.plan = self.plan.model_copy(update={"sweep": sweep})
         best = {label: sweep.best(label) for label in losses}

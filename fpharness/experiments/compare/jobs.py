@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -14,7 +15,7 @@ from typing import IO
 import torch
 
 from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
-from fpharness.errors import StoppedError
+from fpharness.errors import InputError, StoppedError
 from fpharness.machine.launch import end, pass_on, start_child
 from fpharness.machine.load import LoadWatch, core_count
 from fpharness.machine.signals import deferred_signals
@@ -42,6 +43,9 @@ class Job(ABC):
     @property
     def log_path(self) -> Path:
         return self.run.path.with_name(f"{self.run.path.name}.log")
+
+    def note_interruption(self) -> None:  # noqa: B027 (our trainer has saved, and will resume)
+        """A signal was passed on to it, and it has ended."""
 
     @abstractmethod
     def start(self, place: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]: ...
@@ -110,7 +114,9 @@ class Pool:
                         self._end(running)
                         free.append(running.place)
                         done += running.job.updates or 1
-                        if not stop.signal_number:
+                        if stop.signal_number:
+                            running.job.note_interruption()
+                        else:
                             ended(running.job, running.child.returncode, time.monotonic() - running.began)
                     under_way = sum(min(last_update(r.job.run.events_path), r.job.updates) for r in self._running)
                     self._observer.progress("Comparing", min(done + under_way, total - 1), total)
@@ -119,6 +125,8 @@ class Pool:
         finally:
             for running in self._running:
                 end(running.child)
+                with suppress(InputError):
+                    running.job.note_interruption()
         self._observer.progress("Comparing", 1, 1)
 
     def _start(self, job: Job, place: str, environment: dict[str, str]) -> None:

@@ -52,9 +52,6 @@ class RecipeComparison(Comparison):
         self._recipes: dict[str, Recipe] = {}
         self._prepared: dict[str, Prepared] = {}
 
-    def _has_results(self) -> bool:
-        return any(self.folder.glob("*-seed*/run.json"))
-
     @property
     def needs_trust(self) -> bool:
         return any(map(needs_trust, self._recipes.values()))

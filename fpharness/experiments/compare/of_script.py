@@ -93,6 +93,7 @@ class ScriptComparison(Comparison):
         return script
 
     def _has_results(self) -> bool:
+        """Until it has, a command that failed can be mended."""
         runs = (RunFolder.open_any(path.parent) for path in self.folder.glob("*-seed*/summary.json"))
         return any(".unfinished-" not in run.path.name and not fault_of(run) for run in runs)
 

@@ -33,6 +33,8 @@ def fault_of(run: RunFolder, status: int = 0) -> str | None:
         return "never called run.validate(losses, batches), whose last call gives the verdict"
     if not summary.updates:
         return "made no update of a model that run.wrap had wrapped"
+    if not summary.validated_update:
+        return "called run.validate only before training. Call it at the end, since the last call gives the verdict"
     return None
 
 
@@ -58,6 +60,10 @@ class ScriptJob(Job):
                 paths = (self.run.path.with_name(f"{self.run.path.name}.unfinished-{n}") for n in count(1))
                 aside = next(path for path in paths if not path.exists())
             self.run.path.rename(aside)
+
+    def note_interruption(self) -> None:
+        """It may have caught the signal, and finished early."""
+        self.set_aside()
 
     def start(self, place: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
         self.set_aside()
