@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -56,19 +56,16 @@ def _work(task: str, name: str, changes: Keys, device: torch.device) -> Callable
 
 
 def _gains(work: Callable[[int], object], absent: AbstractContextManager[Any], rounds: int) -> Iterator[float]:
-    def seconds(piece: int) -> float:
-        began = time.perf_counter()
-        work(piece)
-        return time.perf_counter() - began
-
     for number in range(rounds + 1):
-        with_it = without = 0.0
+        seconds = {True: 0.0, False: 0.0}
         for piece in range(number * _TURNS, (number + 1) * _TURNS):
-            with_it += seconds(piece)
-            with absent:
-                without += seconds(piece)
+            for present in (True, False) if piece % 2 else (False, True):  # a piece is faster the second time
+                with nullcontext() if present else absent:
+                    began = time.perf_counter()
+                    work(piece)
+                    seconds[present] += time.perf_counter() - began
         if number:  # the first round compiles
-            yield without / with_it
+            yield seconds[False] / seconds[True]
 
 
 def kernels(device: torch.device, rounds: int) -> Rows:
