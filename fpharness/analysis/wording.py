@@ -32,9 +32,9 @@ class Terms:
     is_nats: bool
 
     def number(self, difference: float) -> str:
-        if self.is_nats:
+        if self.is_nats or 1e-5 <= abs(difference) < 100:
             return _nats(difference)
-        return f"{difference:+z,.0f}" if 1000 <= abs(difference) < 1e9 else f"{difference:+z.3g}"
+        return f"{difference:+z,.0f}" if 100 <= abs(difference) < 1e9 else f"{difference:+z.2g}"
 
     def amount(self, difference: float) -> str:
         return self.number(difference) + self.unit

@@ -153,7 +153,9 @@ def _speed(axes: Axes, groups: Groups) -> None:
     for records, style in _each(groups):
         window = int(records[0].history.updates.sum()) // 10
         histories = [record.history for record in records]
-        _line(axes, [(t.ends, t.smoothed(t.tokens, window) / t.smoothed(t.seconds, window)) for t in histories], style)
+        curves = [(t.ends, t.smoothed(t.tokens, window) / t.smoothed(t.seconds, window)) for t in histories]
+        warm = [(ends[ends > window], speeds[ends > window]) for ends, speeds in curves]  # the first update sets up
+        _line(axes, warm, style)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.6g}"))
     axes.set(xlabel="Update", ylabel=f"{'Updates' if are_scripts(groups) else 'Tokens'} per second", ylim=(0, None))
 
