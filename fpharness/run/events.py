@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
 
@@ -27,10 +27,8 @@ class Event:
     model: int = 0  # of a script's several, in the order of their first attempts. Each counts its own attempts
 
     def to_json(self) -> str:
-        fields = {"event": type(self).__name__.lower(), **vars(self)}
-        if not self.model:
-            del fields["model"]
-        return to_json(fields)
+        values = {own.name: getattr(self, own.name) for own in fields(self) if own.name != "model" or self.model}
+        return to_json({"event": type(self).__name__.lower(), **values})
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def test_a_crippled_mode_is_worse_and_the_report_says_why(cli, compared):
     assert crippled["verdict"] == "worse" and crippled["underflow_share"] > 0.9
     assert [loss["verdict"] for loss in losses_of("c").values()] == ["baseline", "no_worse", "worse"]
     assert "gradients underflow" in page and "Where the translations differ" in page
-    assert page.count('src="data:image/svg+xml') == page.count("src=") == 5
+    assert page.count('src="data:image/svg+xml') == page.count("src=") == 6  # the ladder and five plots
     cli("report", "c")
     assert 'class="verdict worse"' in page and Path("report.html").read_text() == page
 

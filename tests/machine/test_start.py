@@ -51,6 +51,7 @@ def test_a_failure_to_start_is_reported_as_what_it_is(monkeypatch):
 def test_a_child_is_sent_only_the_signals_that_its_system_has(monkeypatch, system, sent):
     monkeypatch.setattr(launch, "sys", SimpleNamespace(platform=system))
     found = []
+    monkeypatch.setattr(launch, "os", SimpleNamespace(killpg=lambda group, number: found.append(number)))
     for number in (signal.SIGINT, signal.SIGTERM):
-        launch.pass_on(SimpleNamespace(send_signal=found.append), number)
+        launch.pass_on(SimpleNamespace(send_signal=found.append, pid=None), number)
     assert found == sent
