@@ -61,7 +61,7 @@ def build_optimizer(params: list[nn.Parameter], recipe: Recipe) -> Optimizer:
 
 
 def learning_rate(recipe: Recipe, update: int, planned: int) -> float:
-    """The rate of an applied update. KVCache the end of the schedule, it stays at the final one."""
+    """The rate of an applied update. Past the end of the schedule, it stays at the final one."""
     schedule = recipe.schedule
     planned = schedule.updates or planned
     if update > planned and schedule.final_lr:
