@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.utils.parametrize import ParametrizationList
 
+from fpharness.kernels.backends.cuda_switches import cuda_switches
 from fpharness.kernels.backends.hardware import is_accelerator
-from fpharness.kernels.backends.tf32 import tf32
 from fpharness.kernels.context import current_context
 from fpharness.kernels.dispatch.checkpointing import extend_checkpoints
 from fpharness.kernels.dispatch.lineage import markable
@@ -124,7 +124,7 @@ class _Forward:
             raise ValueError("A trace would lack a narrow mode's rounding. For torch.jit.trace, first call unwrap().")
         thaw(self.frozen)
         device = device_of(self.module)
-        with self.setting.watching(inputs), standing_in() as copies, tf32(plan, device):
+        with self.setting.watching(inputs), standing_in() as copies, cuda_switches(plan, device):
             if self.setting.in_bulk and is_accelerator(device) and torch.is_grad_enabled():
                 copies.make_together(copy_types(self.module))
             yield
@@ -200,5 +200,5 @@ class Passes:
     @contextmanager
     def backward(self) -> Iterator[None]:
         mode = self._forwards[self.model].mode
-        with tf32(self.plan, device_of(self.model)), recomputing_in(mode, self.setting.mixed):
+        with cuda_switches(self.plan, device_of(self.model)), recomputing_in(mode, self.setting.mixed):
             yield

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fpharness.errors import abridge
+from fpharness.kernels.backends.cuda_switches import switch_for_this_backward_pass
 from fpharness.kernels.backends.hardware import check_device
-from fpharness.kernels.backends.tf32 import tf32_for_this_backward_pass
 from fpharness.kernels.context import context_with
 from fpharness.kernels.process_settings import keep_freed_memory
 from fpharness.numerics.modes import FP32
@@ -163,7 +163,7 @@ class Wrapper:
         scaled = self._scaled(total, MicroBatch(total.detach().sum(), None), visible=True)
         if scaled.is_cuda and scaled.requires_grad:
             plan, device = self._passes.plan, scaled.device
-            scaled.register_hook(lambda _: tf32_for_this_backward_pass(plan, device))
+            scaled.register_hook(lambda _: switch_for_this_backward_pass(plan, device))
         return scaled
 
     def update(self, optimizer: Optimizers, scheduler: Any = None) -> StepResult:

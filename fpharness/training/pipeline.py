@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.optim import Optimizer
 
-from fpharness.kernels.backends.tf32 import tf32
+from fpharness.kernels.backends.cuda_switches import cuda_switches
 from fpharness.machine.world import World
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.plans import Plan
@@ -76,7 +76,7 @@ class Pipeline(DataParallel):
         rows, length = (-(-max(p.batch.source.shape[d] for p in parts) // _ROUND_TO) * _ROUND_TO for d in (0, 1))
         self._stage.parts, self._stage.shape = parts, (rows, length)
         schedule, indices = self._schedule((rows, length), len(parts)), torch.arange(len(parts))
-        with tf32(self._plan, self.world.device):  # the schedule runs the backward pass itself
+        with cuda_switches(self._plan, self.world.device):  # the schedule runs the backward pass itself
             if self.world.leads:
                 schedule.step(indices, index=indices)
             else:

@@ -11,7 +11,7 @@ from toys import flat, mlp, mse, sgd
 
 from fpharness import Adam, wrap
 from fpharness.kernels.backends import hardware
-from fpharness.kernels.backends.tf32 import tf32, tf32_for_this_backward_pass
+from fpharness.kernels.backends.cuda_switches import cuda_switches, switch_for_this_backward_pass
 from fpharness.kernels.ops.dropout import dropout
 from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.numerics.plans import Plan
@@ -49,7 +49,7 @@ def switches():
 )
 def test_both_sets_of_tf32_switches_are_set_and_put_back(mode, layers, expected):
     before = switches()
-    with tf32(Plan.parse(mode, layers), GPU):
+    with cuda_switches(Plan.parse(mode, layers), GPU):
         assert switches() == expected
     assert switches() == before
 
@@ -57,7 +57,7 @@ def test_both_sets_of_tf32_switches_are_set_and_put_back(mode, layers, expected)
 def test_a_callers_own_backward_pass_gets_the_switches_too():
     before, seen, leaf = switches(), [], torch.ones((), requires_grad=True)
     leaf.register_hook(lambda _: seen.append(switches()))
-    (loss := leaf * 2).register_hook(lambda _: tf32_for_this_backward_pass(Plan.parse("tf32"), GPU))
+    (loss := leaf * 2).register_hook(lambda _: switch_for_this_backward_pass(Plan.parse("tf32"), GPU))
     loss.backward()
     assert seen == [(True, True, True)] and switches() == before != seen[0]
 

@@ -11,7 +11,7 @@ from fpharness.torch_compat import at_end_of_backward
 
 
 @contextmanager
-def tf32(plan: Plan, device: torch.device) -> Iterator[None]:
+def cuda_switches(plan: Plan, device: torch.device) -> Iterator[None]:
     """cuDNN uses TF32 unless it is told not to. Compiled code cannot set the switches, and takes them as they are."""
     if device.type != "cuda" or torch.compiler.is_compiling():
         yield
@@ -35,8 +35,8 @@ def tf32(plan: Plan, device: torch.device) -> Iterator[None]:
         yield
 
 
-def tf32_for_this_backward_pass(plan: Plan, device: torch.device) -> None:
+def switch_for_this_backward_pass(plan: Plan, device: torch.device) -> None:
     """For a hook in a backward pass that someone else has started."""
     stack = ExitStack()
-    stack.enter_context(tf32(plan, device))
+    stack.enter_context(cuda_switches(plan, device))
     at_end_of_backward(stack.close)
