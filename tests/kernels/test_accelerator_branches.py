@@ -54,6 +54,16 @@ def test_both_sets_of_tf32_switches_are_set_and_put_back(mode, layers, expected)
     assert switches() == before
 
 
+def test_cublas_sums_in_fp32_within_a_pass():
+    def half_sums():
+        matmul = torch.backends.cuda.matmul
+        return matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
+
+    with cuda_switches(Plan.parse("amp"), GPU):
+        assert half_sums() == (False, False)
+    assert half_sums() == (True, True)
+
+
 def test_a_callers_own_backward_pass_gets_the_switches_too():
     before, seen, leaf = switches(), [], torch.ones((), requires_grad=True)
     leaf.register_hook(lambda _: seen.append(switches()))

@@ -1,4 +1,4 @@
-"""torch's switches for TF32 products."""
+"""torch's switches for a GPU's products: TF32, and sums in half precision."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,6 +8,13 @@ import torch
 
 from fpharness.numerics.plans import Plan
 from fpharness.torch_compat import at_end_of_backward
+
+# With these, cuBLAS may form partial sums in half precision, and FP16 can overflow on a GPU alone.
+_HALF_SUMS = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 
 
 @contextmanager
@@ -32,6 +39,9 @@ def cuda_switches(plan: Plan, device: torch.device) -> Iterator[None]:
                     backend.allow_tf32 = allowed
         for backend, allowed in newer.items():
             backend.fp32_precision = "tf32" if allowed else "ieee"
+        for switch in (switch for switch in _HALF_SUMS if getattr(backends.cuda.matmul, switch)):
+            stack.callback(setattr, backends.cuda.matmul, switch, True)
+            setattr(backends.cuda.matmul, switch, False)
         yield
 
 
