@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.kernels.cpu.availability import fusable
-from fpharness.kernels.ops.lstm import lstm_stack
+from fpharness.kernels.ops.lstm import lstm_stack, prefers_our_layer
 from fpharness.kernels.product import Product
 from fpharness.numerics.nested import floats_in
 
@@ -38,7 +37,8 @@ def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Produc
 
 def _one_layer(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:
     state = next(arg for arg in args if isinstance(arg, list | tuple))
-    if function is torch.lstm and state[0].shape == state[1].shape and fusable(*floats_in(args)):  # no projection
+    plain_lstm = function is torch.lstm and state[0].shape == state[1].shape  # without a projection
+    if plain_lstm and prefers_our_layer(product.mode, *floats_in(args)):
         return lstm_stack(args, product.mode)
     return product.through(function, args, {})
 

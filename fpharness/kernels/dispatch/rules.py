@@ -19,7 +19,7 @@ from fpharness.kernels.dispatch.masks import any_out_of_range, fitted_to_fp16
 from fpharness.kernels.dispatch.recurrent import run_stack
 from fpharness.kernels.dispatch.scope import Rule, Scope, as_written, mode_for, only
 from fpharness.kernels.ops.embedding import look_up
-from fpharness.kernels.ops.lstm import lstm_stack, narrow_cell
+from fpharness.kernels.ops.lstm import lstm_cell, lstm_stack
 from fpharness.kernels.product import Product, compound_product, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
@@ -60,10 +60,11 @@ def _narrow_mode(scope: Scope, args: Args, kwargs: Kwargs) -> Mode | None:
 
 
 def _lstm_cell(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    if not (mode := _narrow_mode(scope, args, kwargs)):
+    mode = mode_for(scope.mode, floats_in((args, kwargs)))
+    if kwargs or not (mode.operands or (mode.scaled and args[0].is_cpu)):
         return _compound(scope, func, args, kwargs)
     with as_written(args[0].device):
-        return narrow_cell(args[0], args[1], args[2:], mode)
+        return lstm_cell(args[0], args[1], args[2:], mode)
 
 
 def _lstm_stack(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:

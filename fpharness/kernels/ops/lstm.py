@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from fpharness.kernels.cpu import lstm_cell as kernel
-from fpharness.kernels.cpu.availability import fusable
+from fpharness.kernels.cpu.availability import fusable, is_transformed
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
 from fpharness.kernels.ops.lstm_layer import State, lstm_layer, next_state
 from fpharness.kernels.product import Product, linear
@@ -21,6 +22,13 @@ from fpharness.numerics.nested import map_floats
 LEAN_FROM_WIDTH = 512
 
 
+def prefers_our_layer(mode: Mode, inputs: Tensor, *others: Tensor) -> bool:
+    """Where it is faster, and where torch's would round less: on a CPU, that runs in FP32, and cannot underflow."""
+    if mode.operands is not None or fusable(inputs, *others):
+        return True
+    return mode.scaled and inputs.is_cpu and inputs.numel() > 0 and not (is_compiling() or is_transformed())
+
+
 def lstm_outputs(
     inputs: Tensor, weights: Sequence[Tensor], padding: Tensor | None, torchs: Callable[[Tensor], Any]
 ) -> Tensor:
@@ -29,7 +37,7 @@ def lstm_outputs(
     The outputs at ``padding`` [B, T], which comes last, mean nothing.
     """
     mode, width = mode_for(current_mode(), (inputs, *weights)), weights[1].shape[1]
-    if mode.operands is None and not fusable(inputs, *weights) and not (inputs.is_cpu and width >= LEAN_FROM_WIDTH):
+    if not (prefers_our_layer(mode, inputs, *weights) or (inputs.is_cpu and width >= LEAN_FROM_WIDTH)):
         return torchs(inputs)[0]
     with as_written(inputs.device):
         zeros = inputs.new_zeros(len(inputs), width)
@@ -52,8 +60,8 @@ def lstm_step(inputs: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]
         return kernel.step(sums[0], sums[1], product.result(state[1]))
 
 
-def narrow_cell(inputs: Tensor, state: Sequence[Tensor], weights: Sequence[Any], mode: Mode) -> State:
-    """``torch.lstm_cell``, with both products narrowed."""
+def lstm_cell(inputs: Tensor, state: Sequence[Tensor], weights: Sequence[Any], mode: Mode) -> State:
+    """``torch.lstm_cell``, as two products of the mode, whose results and gradients are rounded."""
     (w_input, w_hidden), (b_input, b_hidden) = weights[:2], weights[2:] or (None, None)
     gates = linear(inputs, w_input, b_input, mode).float() + linear(state[0], w_hidden, b_hidden, mode)
     return map_floats(Product(mode, inputs.device).result, next_state(gates, state[1]))

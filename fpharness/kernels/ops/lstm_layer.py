@@ -18,7 +18,7 @@ from fpharness.kernels.dispatch.scope import as_written
 from fpharness.kernels.ops import recurrence as reference
 from fpharness.kernels.ops.recurrence import Steps, as_rows, from_rows
 from fpharness.kernels.product import Product, column_sums
-from fpharness.numerics.modes import FP32, Mode
+from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.tensors import widen
@@ -139,8 +139,5 @@ def lstm_layer(
     if padding is not None:
         inputs, padding = inputs.masked_fill(padding, 0), padding.expand(*inputs.shape[:2], 1).contiguous()
     batch_first = mode.operands is None and inputs.stride(1) > inputs.stride(0)
-    # In FP16 nothing inside is rounded, so nothing there can overflow. BF16 has FP32's range, and rounds the operands.
-    inside = Product(FP32, inputs.device) if mode.scaled else product
-    outputs, cell = _Layer.apply(inputs, *state, w_input, w_hidden, bias, padding, inside, batch_first, reverse)
-    outputs = product.result(outputs)
+    outputs, cell = _Layer.apply(inputs, *state, w_input, w_hidden, bias, padding, product, batch_first, reverse)
     return outputs if padding is None else outputs.masked_fill(padding, 0), (outputs[reverse - 1], product.result(cell))
