@@ -16,9 +16,10 @@ import torch
 from benchmarks.prediction_tasks import FITTED, TASKS, Task
 from benchmarks.rounds import Rows
 from fpharness import Run
-from fpharness.advice.search import WIDE, Forecaster
+from fpharness.advice.search import Forecaster
 from fpharness.advice.sensitivity import Subject
 from fpharness.analysis.cost_model import DRIFT_COST, NOISE_COST, Sensitivity, predicted_rise
+from fpharness.numerics.modes import WIDE
 from fpharness.numerics.plans import Plan
 from fpharness.precision.update import Wrapper
 
@@ -59,7 +60,7 @@ def _trained(name: str, plan: Choice, seed: int) -> Iterator[Trained]:
 
 def _plans(task: Task) -> dict[str, Choice]:
     whole: dict[str, Choice] = {mode: (mode, {}) for mode in MODES}
-    return whole | {f"{mode}, last layer wide": (mode, {task.last_layer: WIDE}) for mode in BUT_LAST}
+    return whole | {f"{mode}, last layer wide": (mode, {task.last_layer: WIDE.name}) for mode in BUT_LAST}
 
 
 @dataclass(frozen=True)

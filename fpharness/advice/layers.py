@@ -4,7 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -15,7 +17,9 @@ from fpharness.errors import InputError
 from fpharness.numerics.modes import FP32, MODES
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import Plan, pattern_for
+from fpharness.numerics.targets import Target
 from fpharness.precision.diagnostics.probe import Probe
+from fpharness.precision.linear_layers import obstacle, output_layers
 from fpharness.precision.notices import MODEL
 
 GROUPS = (6, 24)  # the least and the most that are measured, if there are that many layers
@@ -29,6 +33,7 @@ class Group:
     names: tuple[str, ...]
     patterns: tuple[str, ...]  # among the layers, they match just these and what is inside them
     work: float  # multiplications, in the forward pass
+    modes: frozenset[str]  # the narrow ones that all of them can have
 
     @property
     def label(self) -> str:
@@ -36,7 +41,8 @@ class Group:
         return first if len(self.patterns) == 1 else f"{first} and {len(self.patterns) - 1} more"
 
     def __add__(self, other: "Group") -> "Group":
-        return Group(self.names + other.names, self.patterns + other.patterns, self.work + other.work)
+        names, patterns = self.names + other.names, self.patterns + other.patterns
+        return Group(names, patterns, self.work + other.work, self.modes & other.modes)
 
 
 def affordable_work(device: torch.device) -> float:
@@ -44,7 +50,7 @@ def affordable_work(device: torch.device) -> float:
     return 1e14 if device.type == "cuda" else 2e12
 
 
-def narrowed_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float]:
+def _narrowed_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float]:
     """The multiplications for these batches in each layer that a narrow mode changes, by name.
 
     Each row that enters a layer is taken to meet each of its matrices once.
@@ -70,12 +76,39 @@ def narrowed_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float]:
             inside_too = isinstance(layer, nn.MultiheadAttention)  # it never calls its out_proj
             values = sum(param.numel() for param in layer.parameters(inside_too) if param.dim() > 1)
             work[name] += values * (rows[layer] or min(filter(None, rows.values()), default=1))
-    if not any(work.values()):
-        raise InputError(
-            "No product of the wrapped model can be narrowed, so there is nothing to advise on. Linear layers, LSTMs "
-            "and attention's projections can; convolutions cannot."
+    return work
+
+
+def _deployable(subject: Subject, name: str, modes: Sequence[str], outputs: set[nn.Module]) -> frozenset[str]:
+    layers = [
+        found for wrapper in subject.wrappers if (found := dict(wrapper.model.named_modules()).get(name)) is not None
+    ]
+    return frozenset(mode for mode in modes if not any(own in outputs or obstacle(own, mode) for own in layers))
+
+
+def layers_of(subject: Subject, batches: Sequence[Any], modes: Sequence[str], target: Target | None) -> list[Group]:
+    """Each layer that has narrow products, with its work on these batches and those of ``modes`` that it can have."""
+    outputs = {layer for wrapper in subject.wrappers if target for layer in output_layers(wrapper.model)}
+    layers = [
+        Group(
+            (name,),
+            (pattern_for(name),),
+            work,
+            _deployable(subject, name, modes, outputs) if target else frozenset(modes),
         )
-    return dict(work)
+        for name, work in _narrowed_work(subject, batches).items()
+        if work
+    ]
+    if not any(layer.modes for layer in layers):
+        raise InputError(
+            "No product of the wrapped model can be narrowed, so there is nothing to advise on. "
+            + (
+                f"For {target.name}, only linear layers of fitting sizes can, and not the output layer."
+                if target
+                else "Linear layers, LSTMs and attention's projections can; convolutions cannot."
+            )
+        )
+    return layers
 
 
 def _covered(pattern: str, names: Sequence[str]) -> list[str]:
@@ -83,28 +116,30 @@ def _covered(pattern: str, names: Sequence[str]) -> list[str]:
     return [name for name in names if plan.mode_of(name) != FP32]
 
 
-def _by_kind(work: Mapping[str, float]) -> list[Group]:
+def _by_kind(layers: Sequence[Group]) -> list[Group]:
     """Layers whose names differ only in their numbers have the same job in different blocks."""
-    kinds: dict[str, list[str]] = {}
-    for name in work:
-        kinds.setdefault(_INDEX.sub("*", pattern_for(name)), []).append(name)
-    groups = []
-    for pattern, names in kinds.items():
-        short = len(names) > 1 and _covered(pattern, list(work)) == names
-        patterns = (pattern,) if short else tuple(map(pattern_for, names))
-        groups.append(Group(tuple(names), patterns, sum(work[name] for name in names)))
+    kinds: dict[str, list[Group]] = {}
+    for layer in layers:
+        kinds.setdefault(_INDEX.sub("*", layer.patterns[0]), []).append(layer)
+    names, groups = [layer.names[0] for layer in layers], []
+    for pattern, members in kinds.items():
+        group = reduce(add, members)
+        short = len(members) > 1 and _covered(pattern, names) == list(group.names)
+        groups.append(replace(group, patterns=(pattern,)) if short else group)
     return groups
 
 
-def grouped(work: Mapping[str, float], most: int) -> list[Group]:
-    """Each layer alone, if there are at most ``most``. Otherwise by kind, and then the lightest neighbours together."""
-    if len(work) <= most:
-        return [Group((name,), (pattern_for(name),), amount) for name, amount in work.items()]
-    groups = _by_kind(work)
+def grouped(layers: Sequence[Group], most: int) -> list[Group]:
+    """Each layer alone, if there are at most ``most``. Otherwise by kind, and then the lightest neighbours together.
+
+    Those that must stay wide come last, as one.
+    """
+    groups, wide = [layer for layer in layers if layer.modes], [layer for layer in layers if not layer.modes]
+    groups = groups if len(groups) <= most else _by_kind(groups)
     while len(groups) > most:
         first = min(range(len(groups) - 1), key=lambda index: groups[index].work + groups[index + 1].work)
         groups[first : first + 2] = [groups[first] + groups[first + 1]]
-    return groups
+    return [*groups, reduce(add, wide)] if wide else groups
 
 
 def layer_modes(modes: Mapping[Group, str]) -> dict[str, str]:

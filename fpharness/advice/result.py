@@ -26,6 +26,7 @@ class LayerAdvice(JsonRecord):
 class AdvisedPlan(JsonRecord):
     mode: str
     layers: dict[str, str]  # by pattern
+    target: str | None = None
     average_bits: float
     share_by_bits: dict[int, float]
     forecast: Forecast  # from the whole plan, on other batches than it was chosen by
@@ -54,7 +55,8 @@ def figure(value: float, margin: float) -> str:
 
 def prediction_rows(advice: Advice) -> list[list[str]]:
     def cells(forecasts: dict[str, Forecast]) -> list[str]:
-        return [figure(forecast.predicted_difference, advice.loss_margin) for forecast in forecasts.values()]
+        found = {mode: figure(own.predicted_difference, advice.loss_margin) for mode, own in forecasts.items()}
+        return [found.get(mode, "-") for mode in advice.modes]
 
     rows = [[label, f"{own.share:.1%}", *cells(own.modes), own.mode] for label, own in advice.layers.items()]
     return [["Layer", "Products", *advice.modes, "Plan"], *rows, ["All layers", "100.0%", *cells(advice.modes), ""]]
@@ -78,8 +80,9 @@ def plan_rows(advice: Advice) -> list[list[str]]:
 
 def plan_text(advice: Advice) -> str:
     plan = advice.plan
+    keys = {"mode": plan.mode, "target": plan.target, "layers": plan.layers}
     return (
         f"# Advised by fpharness: {plan.average_bits:.2f} bits on average, for a margin of {advice.loss_margin:g}.\n"
         "# It is a prediction. To test it, name this file as an arm of `fpharness compare`.\n\n"
-        + tomli_w.dumps({"precision": {"mode": plan.mode} | ({"layers": plan.layers} if plan.layers else {})})
+        + tomli_w.dumps({"precision": {key: value for key, value in keys.items() if value}})
     )

@@ -11,13 +11,14 @@ import numpy as np
 from fpharness.advice.layers import Group, layer_modes
 from fpharness.advice.result import Advice, AdvisedPlan, Forecast, LayerAdvice
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
-from fpharness.analysis.cost_model import bits_of, cheapest, learning_slope, predicted_rise
+from fpharness.analysis.cost_model import bits_of, cheapest, cheapest_of_few_kinds, learning_slope, predicted_rise
 from fpharness.analysis.wording import Terms
-from fpharness.numerics.modes import MODES
+from fpharness.numerics.modes import MODES, WIDE
 from fpharness.numerics.plans import Plan
+from fpharness.numerics.targets import SMALL_LAYER, Target
 from fpharness.observer import Observer
+from fpharness.precision.linear_layers import linear_shape
 
-WIDE = "amp-bf16"  # what a narrow mode is, but for its products
 AIM = 0.5  # of the margin. The rest is left for the error of the prediction, and for the interval of a comparison.
 _CAVEAT = "This is a prediction, from a few batches at the run's last weights. Only training under the plan proves it."
 
@@ -35,6 +36,7 @@ class Question:
     modes: Sequence[str]
     margin: float
     terms: Terms
+    target: Target | None
 
 
 class Forecaster:
@@ -59,38 +61,42 @@ def _plan(choice: Choice, rest: str) -> Plan:
 def _measure(groups: Sequence[Group], modes: Sequence[str], forecast: Forecaster, observer: Observer) -> Table:
     """The other layers run in FP32, or BF16's rounding would be counted again in every row."""
     table: Table = {group: {} for group in (*groups, None)}
-    for done, (group, mode) in enumerate(product(table, modes), 1):
-        choice = {each: mode if group in (each, None) else "fp32" for each in groups}
-        table[group][mode] = forecast(_plan(choice, "fp32" if group else WIDE))
-        observer.progress("Measuring", done, len(table) * len(modes))
+    cells = [(group, mode) for group, mode in product(table, modes) if group is None or mode in group.modes]
+    for done, (group, mode) in enumerate(cells, 1):
+        choice = {each: mode if group in (each, None) and mode in each.modes else "fp32" for each in groups}
+        table[group][mode] = forecast(_plan(choice, "fp32" if group else WIDE.name))
+        observer.progress("Measuring", done, len(cells))
     return table
 
 
-def _choose(table: Table, shares: Mapping[Group, float], aim: float, check: Forecaster) -> tuple[Choice, Forecast]:
+def _choose(
+    table: Table, shares: Mapping[Group, float], aim: float, check: Forecaster, target: Target | None
+) -> tuple[Choice, Forecast]:
     """Layers can do more harm together than in sum, so the budget shrinks until the whole plan is within the aim."""
     options = []
     for group, share in shares.items():
-        harms = {WIDE: 0.0} | {mode: own.predicted_difference for mode, own in table[group].items()}
+        harms = {WIDE.name: 0.0} | {mode: own.predicted_difference for mode, own in table[group].items()}
         options.append({mode: (share * bits_of(MODES[mode]), harm) for mode, harm in harms.items()})
-    budget = aim
+    budget, search = aim, cheapest_of_few_kinds if target else cheapest  # each further mode is more to deploy
     while True:
-        choice = dict(zip(shares, cheapest(options, budget), strict=True))
-        if (whole := check(_plan(choice, WIDE))).predicted_difference <= aim:
+        choice = dict(zip(shares, search(options, budget), strict=True))
+        if (whole := check(_plan(choice, WIDE.name))).predicted_difference <= aim:
             return choice, whole
         if not (spent := sum(own[mode][1] for own, mode in zip(options, choice.values(), strict=True))):
             return dict.fromkeys(shares, "fp32"), check(Plan.parse("fp32"))
         budget = spent * float(np.clip(aim / whole.predicted_difference, 0.5, 0.95))
 
 
-def _advised(choice: Choice, forecast: Forecast, shares: Mapping[Group, float]) -> AdvisedPlan:
+def _advised(choice: Choice, forecast: Forecast, shares: Mapping[Group, float], target: Target | None) -> AdvisedPlan:
     widths, layers = {group: bits_of(MODES[mode]) for group, mode in choice.items()}, layer_modes(choice)
     by_bits = {
         bits: sum(share for group, share in shares.items() if widths[group] == bits)
         for bits in sorted(set(widths.values()), reverse=True)
     }
     return AdvisedPlan(
-        mode=layers.pop("", "fp32" if "fp32" in choice.values() else WIDE),
+        mode=layers.pop("", "fp32" if "fp32" in choice.values() else WIDE.name),
         layers=layers,
+        target=target.name if target else None,
         average_bits=round(sum(bits * share for bits, share in by_bits.items()), 6),
         share_by_bits=by_bits,
         forecast=forecast,
@@ -99,12 +105,26 @@ def _advised(choice: Choice, forecast: Forecast, shares: Mapping[Group, float]) 
 
 def _answer(plan: AdvisedPlan, margin: float, terms: Terms) -> str:
     if plan.mode == "fp32":
-        return f"Not even {WIDE} is expected to stay safely within a margin of {margin:g}{terms.unit}. Keep fp32."
+        return f"Not even {WIDE.name} is expected to stay safely within a margin of {margin:g}{terms.unit}. Keep fp32."
     shares = ", ".join(f"{share:.1%} at {bits} bits" for bits, share in plan.share_by_bits.items())
     return (
         f"The plan's products average {plan.average_bits:.2f} bits: {shares}. Training under it is expected to change "
         f"the held-out loss by {terms.amount(plan.forecast.predicted_difference)} against fp32. It aims at half "
         f"the margin of {margin:g}, to leave room for error and for a comparison's interval."
+    )
+
+
+def _about_speed(question: Question, choice: Choice) -> str:
+    narrow = {name for group, mode in choice.items() if MODES[mode].operands for name in group.names}
+    modules = (item for wrapper in question.subject.wrappers for item in wrapper.model.named_modules())
+    shapes = [shape for name, module in modules if name in narrow and (shape := linear_shape(module))]
+    small = sum(outputs <= SMALL_LAYER[0] or inputs <= SMALL_LAYER[1] for outputs, inputs in shapes)
+    if not (question.target and small):
+        return ""
+    return (
+        f" {small} of its {len(shapes)} narrow layers are too small to gain speed on {question.target.name}: on an "
+        f"H100, torchao finds FP8 no faster unless a layer has over {SMALL_LAYER[0]:,} outputs and "
+        f"{SMALL_LAYER[1]:,} inputs."
     )
 
 
@@ -115,8 +135,8 @@ def advice_for(question: Question, observer: Observer) -> Advice:
     # The choice favours figures that were lucky, so other batches check it.
     forecast, check = (Forecaster(question.subject, batches, question.training_losses) for batches in question.samples)
     table = _measure(groups, question.modes, forecast, observer)
-    choice, whole = _choose(table, shares, aim, check)
-    plan = _advised(choice, whole, shares)
+    choice, whole = _choose(table, shares, aim, check, question.target)
+    plan = _advised(choice, whole, shares, question.target)
     return Advice(
         run=question.run,
         update=len(question.training_losses),
@@ -129,6 +149,6 @@ def advice_for(question: Question, observer: Observer) -> Advice:
         },
         modes=table[None],
         plan=plan,
-        answer=_answer(plan, question.margin, question.terms),
+        answer=_answer(plan, question.margin, question.terms) + _about_speed(question, choice),
         caveat=_CAVEAT,
     )

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from fpharness.analysis.alerts import LOW_BLEU
@@ -53,6 +54,19 @@ def scope_of(name: str | None, update: int | None, examples: int | None, terms: 
         f"The verdict covers {name} at update {update:,}, on {sample}. "
         "It holds for this learning rate and length: others can come out differently."
     )
+
+
+def about_targets(groups: Groups) -> Iterator[str]:
+    """How much of the model a verdict is about."""
+    arms = defaultdict[str, list[str]](list)
+    for label, (record, *_) in ((label, records) for label, records in groups.items() if records):
+        start = record.start
+        if start and start.target and (shapes := [own.shape for own in start.layer_plans.values() if own.shape]):
+            share = sum(map(math.prod, shapes)) / start.parameters
+            arms[f"for {start.target}, {len(shapes)} layers are narrow, with {share:.0%} of the parameters"].append(
+                label
+            )
+    return (f"In {_listed(labels)} {finding}." for finding, labels in arms.items())
 
 
 def _about_baseline(name: str, records: Sequence[RunRecord], loss: HeldOutLoss) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean
 from typing import TypeVar
 
@@ -58,8 +59,8 @@ def bits_of(mode: Mode) -> int:
 def cheapest(options: Sequence[Mapping[Choice, tuple[float, float]]], budget: float) -> list[Choice]:
     """One choice from each mapping to (price, harm), with the least total price whose total harm is within ``budget``.
 
-    Each mapping needs a harmless choice. Of equal prices, the least harm wins. It keeps only the partial plans that no
-    other beats in both.
+    There may be none. Of equal prices, the least harm wins. It keeps only the partial plans that no other beats
+    in both.
     """
     front: list[tuple[int, float, list[Choice]]] = [(0, 0.0, [])]
     for choices in options:
@@ -73,4 +74,20 @@ def cheapest(options: Sequence[Mapping[Choice, tuple[float, float]]], budget: fl
         for entry in sorted(longer, key=lambda entry: entry[:2]):
             if not front or entry[1] < front[-1][1]:
                 front.append(entry)
-    return front[0][2]
+    return front[0][2] if front else []
+
+
+def cheapest_of_few_kinds(options: Sequence[Mapping[Choice, tuple[float, float]]], budget: float) -> list[Choice]:
+    """The same price, from as few different choices as can reach it."""
+
+    def totals(chosen: Sequence[Choice]) -> tuple[int, float]:
+        own = [choices[choice] for choices, choice in zip(options, chosen, strict=True)]
+        return sum(round(price * _PRICE_STEPS) for price, _ in own), sum(harm for _, harm in own)
+
+    best, kinds = cheapest(options, budget), list({choice: None for choices in options for choice in choices})
+    for count in range(1, len(set(best))):
+        menus = ([{c: own[c] for c in some if c in own} for own in options] for some in combinations(kinds, count))
+        plans = filter(None, (cheapest(menu, budget) for menu in menus))
+        if as_cheap := [plan for plan in plans if totals(plan)[0] <= totals(best)[0]]:
+            return min(as_cheap, key=totals)
+    return best

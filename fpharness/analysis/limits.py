@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from fpharness.errors import InputError
 from fpharness.numerics.modes import find_mode
+from fpharness.numerics.targets import Target
 
 DEFAULT_MODES = ("fp32", "fp16", "amp")
 ADVISED_MODES = ("int8", "fp8", "fp8-rowwise", "mxfp8", "mxfp6", "nvfp4", "mxfp4")
@@ -43,8 +44,12 @@ def check_count(flag: str, count: int, most: int) -> int:
     return count
 
 
-def check_narrow_modes(names: Iterable[str]) -> list[str]:
-    modes = [find_mode(name.strip()) for name in names]
+def modes_to_advise(names: Iterable[str] | None, target: Target | None) -> list[str]:
+    """A history of scales cannot be measured on a few batches, so by default a target's delayed mode is left out."""
+    usual = ADVISED_MODES if target is None else [name for name in target.modes if not find_mode(name).delayed]
+    modes = [find_mode(name.strip()) for name in (usual if names is None else names)]
+    if target:
+        target.check(modes)
     if not modes:
         raise InputError("Name at least one narrow mode to choose from, such as fp8.")
     if wide := [mode.name for mode in modes if mode.operands is None]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fpharness.analysis.alerts import LOW_BLEU
-from fpharness.analysis.answer import answer_of, scope_of, warnings_of
+from fpharness.analysis.answer import about_targets, answer_of, scope_of, warnings_of
 from fpharness.analysis.bleu import bleu_verdict, paired_difference
 from fpharness.analysis.bleu_wording import describe_bleu
 from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
@@ -178,6 +178,7 @@ def compare_groups(evidence: Evidence) -> ComparisonResult:
         update = next((record.validations[-1][0] for record in everything if record.finished and record.validations), 0)
     terms, sweep = terms_for(script), evidence.sweep
     scope = scope_of(name, update, held_out.examples, terms)
+    scope = scope and " ".join([scope, *about_targets(groups)])
     if scope and sweep:
         scope += f" Each arm ran at its own best {sweep.key}, which was chosen on a seed that the verdict does not use."
     return ComparisonResult(

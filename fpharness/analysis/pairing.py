@@ -28,8 +28,8 @@ def script_setup(settings: ScriptSettings, name: str) -> Setup:
     keys: dict[str, Any] = {"script": name, "precision.mode": settings.precision, "train.nudge": settings.nudge}
     keys |= {f"precision.layers.{pattern}": mode for pattern, mode in settings.layers.items()}
     keys |= {f"precision.{name}": value for name, value in settings.scaler.items()}
-    plan = Plan.parse(settings.precision, settings.layers)
-    return Setup(settings.seed, plan, keys, {"script"}, is_control=bool(settings.nudge), is_script=True)
+    keys["precision.target"] = settings.target
+    return Setup(settings.seed, settings.plan, keys, {"script"}, is_control=bool(settings.nudge), is_script=True)
 
 
 def changes_from(baseline: Setup, setup: Setup) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class RunRecord:
         self.probed_layers: dict[str, LayerGradients] = {}  # at the last probe
         self.alerts: dict[str, Alert] = {}  # the first of each kind
         self.validations: list[tuple[int, float]] = []  # updates, and losses
+        self.start: Start | None = None  # the last, of its first model
         self.notices: dict[str, None] = {}
         self.figures: dict[str, float] = {}
         self.least_headroom: dict[str, float] = {}  # by layer, over all probes
@@ -67,6 +68,7 @@ class RunRecord:
                     self._note_probe(event)
                 case Start():
                     self.planned_updates = max(self.planned_updates, event.planned_updates or 0)
+                    self.start = self.start if event.model else event
                     self.processes, self.models = event.processes, max(self.models, event.model + 1)
                 case Alert():
                     self.alerts.setdefault(event.kind, event)

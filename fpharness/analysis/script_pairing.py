@@ -23,6 +23,9 @@ def _are_one_run(a: RunRecord, b: RunRecord) -> bool:
 
 def why_no_verdict(pairs: Pairs, baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses]) -> str | None:
     first, arm = pairs[0]
+    narrowed = any(layer.rounding for layer in arm.probed_layers.values())
+    if any(mode.operands for mode in arm.setup.plan.modes) and arm.probed_layers and not narrowed:
+        return "None of its products could be narrowed, so it ran in BF16, and there is no verdict on its format."
     if not arm.setup.is_script:
         return None
     for (record, _), theirs, ours in zip(pairs, baseline, losses, strict=True):
@@ -44,9 +47,6 @@ def why_no_verdict(pairs: Pairs, baseline: Sequence[ExampleLosses], losses: Sequ
             "Its losses are the baseline's to the last bit, so the arm changed nothing, and there is no verdict. "
             "Train and validate the model that run.wrap got, by calling it or its modules."
         )
-    narrowed = any(layer.rounding for layer in arm.probed_layers.values())
-    if any(mode.operands for mode in arm.setup.plan.modes) and arm.probed_layers and not narrowed:
-        return "None of its products could be narrowed, so it ran in BF16, and there is no verdict on its format."
     return None
 
 

@@ -10,6 +10,7 @@ from fpharness.cli import options
 from fpharness.cli.experiments import loss_margin
 from fpharness.cli.output import say, say_json, say_paragraph, say_table
 from fpharness.errors import InputError
+from fpharness.numerics.targets import find_target
 
 if TYPE_CHECKING:
     from fpharness.advice.result import Advice
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
     "--precision",
     "modes",
     metavar="MODE,MODE,...",
-    help=f"The narrow modes to choose from [default: {','.join(limits.ADVISED_MODES)}].",
+    help=f"The narrow modes to choose from [default: {','.join(limits.ADVISED_MODES)}, or the target's].",
 )
+@options.target
 @options.as_json
 @options.device
 @options.data
@@ -37,7 +39,8 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     The data options say where the corpus is, if it has moved.
     """
     margin = limits.check_loss_margin(limits.DEFAULT_LOSS_MARGIN if loss_margin is None else loss_margin)
-    narrow = limits.check_narrow_modes(limits.ADVISED_MODES if modes is None else modes.split(","))
+    target = None if (name := flags.pop("target")) is None else find_target(name)
+    narrow = None if modes is None else limits.modes_to_advise(modes.split(","), target)
     options.check_output(output)
 
     from fpharness.advice.result import plan_text
@@ -54,7 +57,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
         )
     check_plan_file(output)
     with Display() as display:
-        advice = advise_on(folder, display, margin, narrow, changes, flags["device"], flags["trust_code"])
+        advice = advise_on(folder, display, margin, narrow, target, changes, flags["device"], flags["trust_code"])
     write_file(output, plan_text(advice))
     command = proving_command(folder, output, margin, changes, flags["trust_code"])
     advice = advice.model_copy(update={"output": str(output), "command": command})

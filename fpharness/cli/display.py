@@ -94,7 +94,7 @@ class Display(Observer):
             case events.Start():
                 self._planned, self._skips = event.planned_updates or 0, event.skipped_before
                 where = event.device + (f" with {event.processes} processes" if event.processes > 1 else "")
-                plan = describe_plan(event.precision, event.layer_modes)
+                plan = describe_plan(event.precision, event.layer_modes, event.target)
                 self.note(
                     f"Training {event.parameters:,} parameters in {plan} on {where}: "
                     f"{event.planned_updates:,} updates, {event.batches_per_epoch:,} to an epoch."

@@ -8,6 +8,7 @@ import click
 
 from fpharness.errors import InputError
 from fpharness.numerics.modes import MODES
+from fpharness.numerics.targets import TARGETS
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path, readable=False)
@@ -17,6 +18,7 @@ _SPLITS = {"train": "training", "val": "validation", "test": "test"}
 _FLAG_KEYS = {
     "seed": "seed",
     "precision": "precision.mode",
+    "target": "precision.target",
     "data_dir": "data.dir",
     "init_from": "train.init_from",
     "pretrained": "model.pretrained",
@@ -40,6 +42,9 @@ layer = click.option(
     metavar="PATTERN=MODE",
     multiple=True,
     help="Another precision for some modules, as in --layer decoder.attention=fp32. Repeatable; the last match wins.",
+)
+target = click.option(
+    "--target", metavar="GPU", help=f"Narrow only what a training library can there: one of {', '.join(TARGETS)}."
 )
 pretrained = click.option(
     "--pretrained",
@@ -78,7 +83,11 @@ data = _all(
     _assignments("Set a recipe key, as in --set optimizer.lr=0.001. Repeatable."),
 )
 common = _all(
-    click.option("--seed", type=int, metavar="N", help="The seed of weights, batches and dropout."), layer, device, data
+    click.option("--seed", type=int, metavar="N", help="The seed of weights, batches and dropout."),
+    layer,
+    target,
+    device,
+    data,
 )
 inference = _all(
     click.option(

@@ -168,7 +168,8 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
     skips = f"{summary.skipped:,} skipped"
     if summary.skipped:
         skips += f" ({summary.skipped_calibrating:,} while the scale settled, {summary.skipped_later:,} later)"
-    plan = describe_plan(summary.precision, recipe_of(run).precision.layers)
+    precision = recipe_of(run).precision
+    plan = describe_plan(summary.precision, precision.layers, precision.target)
     say(f"Trained in {plan}: {summary.updates:,} updates, {skips}.")
     say(
         f"{duration(summary.train_seconds)} at {summary.tokens_per_second or 0:,.0f} tokens/s, peak memory "

@@ -123,6 +123,7 @@ class _Log:
 def _as_it_ran(recipe: Recipe, start: Start, replicas: int) -> Recipe:
     """In one process, whose micro-batches stand for the replicas."""
     keys: Keys = {"precision.mode": start.precision, "train.accumulate": (start.accumulate or 1) * replicas}
+    keys["precision.target"] = start.target
     keys |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layer_modes.items()}
     return changed(recipe, keys | {"parallel.strategy": "ddp", "train.probe_every": 0})
 

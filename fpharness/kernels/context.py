@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fpharness.kernels.dispatch.compiling import traced_only_inline
 from fpharness.kernels.dispatch.half_copies import Copies
+from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.histogram import Rounding
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.operands import Operand
@@ -43,18 +44,18 @@ class RoundingStatistics:
 
 @dataclass(frozen=True)
 class Context:
-    generator: RoundingGenerator | None = field(
-        default_factory=RoundingGenerator
-    )  # None in compiled code, which draws from torch's own generator
+    # None in compiled code, which draws from torch's own generator
+    generator: RoundingGenerator | None = field(default_factory=RoundingGenerator)
     copies: Copies | None = None  # of the master weights, during a pass
     rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # for as long as no weight changes
     prepacked_layers: dict[Any, Any] | None = None  # in a search of ours, during which no weight changes
+    delayed_layer: tuple[AmaxHistory, str] | None = None  # the running one, by name, if its scales are delayed
     statistics: RoundingStatistics | None = None
     ran_wide: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
 
 
 _OUTERMOST = Context()
-_CURRENT = ContextVar("surroundings", default=_OUTERMOST)
+_CURRENT = ContextVar("context", default=_OUTERMOST)
 
 
 @traced_only_inline

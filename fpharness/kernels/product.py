@@ -22,6 +22,7 @@ from fpharness.kernels.cpu.availability import fusable, is_transformed
 from fpharness.kernels.derivatives import is_batched
 from fpharness.kernels.dispatch.scope import as_written
 from fpharness.kernels.quantization import quantized, rotated, rounded
+from fpharness.numerics.delayed_scaling import DelayedScales
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
@@ -42,13 +43,15 @@ class Product:
         self.mode, self._roles, self.context = mode, mode.roles, current_context()
         self.dtype = dtype_of(mode.compute)
         self.unit = unit or unit_type(device.type, self.dtype)  # in which torch's own functions are to multiply
+        layer = self.context.delayed_layer
+        self._delayed = DelayedScales(*layer) if layer and mode.delayed else None
 
     def _operand(self, values: Tensor, role: str, axis: int) -> Operand:
         if self.dtype == torch.float32 and values.dtype == torch.float16 and self.mode.operands is None:
             return Operand(values)  # a back end widens it as it reads
         if self._roles.scaling is None:
             return rounded(values, getattr(self._roles, role))
-        return quantized(values, self.mode, role, axis, self.context)
+        return quantized(values, self.mode, role, axis, self.context, self._delayed)
 
     def inputs(self, values: Tensor, axis: int = 1) -> Operand:
         """``axis`` is the one that the product sums over, along which a narrow format's groups lie."""
@@ -142,9 +145,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), needed, product = ctx.saved_tensors, ctx.needs_input_grad, ctx.product
-        if product.mode.operands is not None and is_batched(
-            grad_outputs[0]
-        ):  # torch hides the bits that we would round
+        if product.mode.operands and is_batched(grad_outputs[0]):  # torch hides the bits that we would round
             product = Product(replace(product.mode, operands=None), rows.device)
         with as_written(rows.device):
             return (

@@ -1,6 +1,7 @@
 """Rounding an operand to a narrow format, by the fused kernel or by its reference."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +11,16 @@ from fpharness.kernels.context import Context
 from fpharness.kernels.cpu import quantization as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.numerics import scaling as reference
+from fpharness.numerics.delayed_scaling import DelayedScales
 from fpharness.numerics.formats import Format
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import Noise, round_to, uniform_noise
 
 
-def quantized(values: Tensor, mode: Mode, role: str, axis: int, context: Context) -> Operand:
+def quantized(
+    values: Tensor, mode: Mode, role: str, axis: int, context: Context, delayed: DelayedScales | None = None
+) -> Operand:
     """``role`` is inputs, weights or gradients, and ``axis`` the one that the product sums over."""
     if not values.numel():  # it has no largest value to be scaled by
         return Operand(values)
@@ -26,14 +30,16 @@ def quantized(values: Tensor, mode: Mode, role: str, axis: int, context: Context
     square, by_row = role == "weights" and roles.square_weights, role == "inputs" and roles.by_row
     stochastic = role == "gradients" and roles.stochastic_gradients
     key = context.generator.key() if stochastic and context.generator is not None else None
+    amax = None if delayed is None else delayed.amax_for(role, plain)
     if context.statistics is None and fusable(values):
-        operand = kernel.scaled(plain, kernel.Quantizer(element, roles.scaling, by_row, square, axis), key)
+        how = kernel.Quantizer(element, roles.scaling, by_row, square, axis)
+        operand = kernel.scaled(plain, how, key) if amax is None else kernel.scaled_by(amax, plain, element)
     else:
         noise: Noise | None = (
             None if not stochastic else torch.rand_like if key is None else partial(uniform_noise, key)
         )
         saturated: list[Tensor] | None = None if context.statistics is None else []
-        options = {"square": square, "by_row": by_row}
+        options: dict[str, Any] = {"square": square, "by_row": by_row, "amax": amax}
         operand = reference.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
         if context.statistics is not None and saturated:
             context.statistics.add(mode, role, values, operand.values(), saturated[0])

@@ -40,6 +40,10 @@ class TranslationModel(nn.Module):
         self.embedding = nn.Embedding(vocab_size, hidden_size)
         self.classifier = Classifier(hidden_size, vocab_size)
 
+    def get_output_embeddings(self) -> nn.Module:
+        """The output layer, by Hugging Face's name for it."""
+        return self.classifier
+
     def encode(self, source: Tensor) -> Tensor:
         """From source ids [B, S] to the memory [B, S, hidden_size]."""
         raise NotImplementedError

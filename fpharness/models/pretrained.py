@@ -127,7 +127,10 @@ class Pretrained(TranslationModel):
         self.register_load_state_dict_pre_hook(_restore_ties)
 
     def classifier(self, states: Tensor, labels: Tensor | None = None) -> Any:  # type: ignore[override]
-        return self.get_submodule(self._head_name)(states, labels, self.final_logits_bias)
+        return self.get_output_embeddings()(states, labels, self.final_logits_bias)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.get_submodule(self._head_name)
 
     def encode(self, source: Tensor) -> Tensor:
         encoder = self.get_submodule(self._encoder_name)

@@ -15,6 +15,7 @@ class Scaling:
     group: Literal["tensor", "axis"] | int  # all, all along the summed axis, or that many along it
     # a / L in FP32; that rounded up; 2^(floor(log2 a) - floor(log2 L)); or a / L in E4M3, under a scale for the tensor
     rule: Literal["exact", "power of two", "ocp", "e4m3"]
+    delayed: bool = False  # a is the largest of the last updates
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Mode:
         return self.compute == FLOAT16
 
     @property
+    def delayed(self) -> bool:
+        """Whether its scales have a history. Inference has none."""
+        return self.roles.scaling is not None and self.roles.scaling.delayed and not self.roles.by_row
+
+    @property
     def half_weights(self) -> bool:
         """Whether the passes see the weights in half precision."""
         return self.half and not self.autocast
@@ -95,6 +101,8 @@ MODES = {
         Mode("fp16-pure", FLOAT16, FLOAT16, half_moments=True),
         _narrow("fp8", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact"))),  # Micikevicius et al. (2022)
         _narrow("fp8-rowwise", _alike(E4M3, Scaling("axis", "power of two"))),
+        _narrow("fp8-delayed", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact", delayed=True))),
+        _narrow("fp8-blockwise", Roles(E4M3, E4M3, E4M3, Scaling(128, "power of two"), square_weights=True)),
         *(_narrow(name, _alike(element, Scaling(32, "power of two"))) for name, element in _MX.items()),
         *(_narrow(f"{name}-ocp", _alike(element, Scaling(32, "ocp"))) for name, element in _MX.items()),
         _narrow(  # NVIDIA (2025), arXiv 2509.25149
@@ -105,6 +113,7 @@ MODES = {
     )
 }
 FP32 = MODES["fp32"]
+WIDE = MODES["amp-bf16"]  # what a narrow mode is, but for its products
 FP64 = Mode("fp64", FLOAT64, FLOAT64)  # not a choice: a float64 model is left as it is
 _ALIASES = {"manual_fp16": "fp16"}
 

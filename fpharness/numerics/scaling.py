@@ -52,13 +52,14 @@ def scaled(
     *,
     square: bool = False,
     by_row: bool = False,
+    amax: Tensor | None = None,
     noise: Noise | None = None,
     saturated: list[Tensor] | None = None,
 ) -> Operand:
     """The matrix ``values``, rounded in groups along ``axis``. What is not finite comes out as NaN.
 
-    With ``square``, a group spans both axes. With ``by_row``, no scale spans two rows. ``noise`` makes the rounding
-    stochastic, and ``saturated`` gets the count of values that were clipped.
+    With ``square``, a group spans both axes. With ``by_row``, no scale spans two rows. ``amax`` stands in for
+    the largest magnitude. ``noise`` makes the rounding stochastic, and ``saturated`` gets the count of clipped values.
     """
     height, width = values.shape
     if scaling.group == "tensor":
@@ -68,7 +69,7 @@ def scaled(
         rows, columns = size if square or axis == 0 else 1, size if square or axis == 1 else 1
     whole = _padded(values.float(), rows, columns).contiguous()
     groups = whole.view(len(whole) // rows, rows, whole.shape[1] // columns, columns)
-    peaks = groups.abs().amax((1, 3), keepdim=True)
+    peaks = groups.abs().amax((1, 3), keepdim=True) if amax is None else amax.view(1, 1, 1, 1)
     scales = _scales(peaks, element, scaling)
     inner, outer = (scales, None) if isinstance(scaling.group, int) else (None, scales)
     if scaling.rule == "e4m3":

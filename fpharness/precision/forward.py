@@ -14,12 +14,13 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from fpharness.kernels.backends.cuda_switches import cuda_switches
 from fpharness.kernels.backends.hardware import is_accelerator
-from fpharness.kernels.context import current_context
+from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.checkpointing import extend_checkpoints
 from fpharness.kernels.dispatch.lineage import markable
 from fpharness.kernels.dispatch.rules import computing_in, recomputing_in
 from fpharness.kernels.dispatch.scope import current_mode
 from fpharness.kernels.dispatch.stand_ins import StandIns, copy_types, standing_in
+from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.plans import Plan
@@ -51,6 +52,7 @@ class _Setting:
     fp32_outputs: bool
     in_bulk: bool = False  # nobody waits for a gradient before the backward pass has ended
     watching: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # around a pass, given its inputs
+    history: AmaxHistory | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"watching": nullcontext}  # a copy of the model has no wrapper
@@ -59,9 +61,9 @@ class _Setting:
 class _Forward:
     """Stands in for one module's ``forward``. It is an object, not a closure, so a copied module gets its own."""
 
-    def __init__(self, module: nn.Module, mode: Mode, setting: _Setting, is_root: bool, makes_weight: bool) -> None:
-        self.module, self.mode, self.setting = module, mode, setting
-        self.is_root = is_root
+    def __init__(self, module: nn.Module, name: str, mode: Mode, setting: _Setting, makes_weight: bool) -> None:
+        self.module, self.name, self.mode, self.setting = module, name, mode, setting
+        self.is_root, self.delayed = not name, mode.delayed
         self.makes_weight = makes_weight  # outside a pass, a parametrized weight is formed from the masters
         self.inference_mode = mode.for_inference()
         self.scope_name = mode.name if mode.half or setting.mixed else None
@@ -141,7 +143,14 @@ class _Forward:
             args, kwargs = map_floats(partial(_cast, torch.float32), (args, kwargs))
         elif self.setting.mixed and not self.mode.half:
             args, kwargs = map_floats(widen, (args, kwargs))
-        return self._original(args, kwargs)
+        if self.delayed and torch.compiler.is_compiling():
+            return torch.compiler.disable(self._with_history)(args, kwargs)
+        return (self._with_history if self.delayed else self._original)(args, kwargs)
+
+    def _with_history(self, args: Any, kwargs: Any) -> Any:
+        """Compiled code cannot read the history."""
+        with context_with(delayed_layer=self.setting.history and (self.setting.history, self.name)):
+            return self._original(args, kwargs)
 
     def _original(self, args: Any, kwargs: Any) -> Any:
         if self.replaced is not None:
@@ -157,8 +166,8 @@ class Passes:
         self.setting = _Setting(plan, len({*modes.values()}) > 1, fp32_outputs)
         making = {part for module in modes if isinstance(module, ParametrizationList) for part in module.modules()}
         self._forwards = {
-            module: _Forward(module, mode, self.setting, module is model, module in making)
-            for module, mode in modes.items()
+            module: _Forward(module, name, modes[module], self.setting, module in making)
+            for name, module in model.named_modules()
         }
         self._install()
 

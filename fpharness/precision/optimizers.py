@@ -1,17 +1,21 @@
 """The optimizers that a wrapper is handed: checking that it can serve them, and what they hold."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.plans import Plan
 from fpharness.optim.rules import Rule, rule_for
 from fpharness.precision.gradients import Accumulator
+from fpharness.precision.ranks import Ranks
 
 log = logging.getLogger("fpharness")
 
@@ -35,6 +39,26 @@ def schedulers_of(given: Any) -> list[Any]:
 
 def held_by(rules: Sequence[Rule]) -> set[Tensor]:
     return {param for rule in rules for group in rule.optimizer.param_groups for param in group["params"]}
+
+
+_HISTORIES: WeakKeyDictionary[AmaxHistory, tuple[set[int], Ranks]] = WeakKeyDictionary()
+
+
+def _end_updates(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for history, (params, ranks) in list(_HISTORIES.items()):
+        if any(id(param) in params for group in optimizer.param_groups for param in group["params"]):
+            history.end_update(ranks.share)
+
+
+@cache
+def _hook_steps() -> None:
+    register_optimizer_step_post_hook(_end_updates)
+
+
+def move_at_each_step(history: AmaxHistory, params: Iterable[Tensor], ranks: Ranks) -> None:
+    """Of any optimizer of these parameters, since a plain loop steps without the wrapper."""
+    _HISTORIES[history] = set(map(id, params)), ranks
+    _hook_steps()
 
 
 class KnownOptimizers:

@@ -1,13 +1,16 @@
 """Fitting a plan to a model."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import nn
 from torch.jit import ScriptModule
 
 from fpharness.errors import InputError, abridge
-from fpharness.numerics.modes import FP32, Mode
-from fpharness.numerics.plans import Plan, pattern_for
+from fpharness.numerics.modes import FP32, WIDE, Mode
+from fpharness.numerics.plans import LayerPlan, Plan, pattern_for
+from fpharness.numerics.targets import Target
+from fpharness.precision.linear_layers import linear_shape, multiplies_by_weights, obstacle, output_layers
 from fpharness.precision.notices import MODEL, notices
 
 _OWN_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")  # as Hugging Face's models name them
@@ -35,9 +38,27 @@ def _scripted_beyond_reach(model: nn.Module, plan: Plan) -> list[str]:
     return names
 
 
+def _for_target(model: nn.Module, plan: Plan, asked: Plan, target: Target) -> Plan:
+    """Narrow only the layers that a library would, and name each of those exactly."""
+    outputs, narrow, wide = output_layers(model), [], defaultdict[str, list[str]](list)
+    for module, names in _names_by_module(model).items():
+        if (mode := plan.mode_of(*names)).operands and multiplies_by_weights(module):
+            spared = module in outputs and not asked.named_mode(*names)
+            if reason := "the output layer, which no pattern names" if spared else obstacle(module, mode.name):
+                wide[reason].append(names[0] or MODEL)
+            else:
+                narrow.append((pattern_for(names[0]), mode))
+    if wide or (not narrow and any(mode.operands for mode in plan.modes)):
+        reasons = [f"{abridge(names, 10)} ({reason})" for reason, names in wide.items()]
+        outcome = "" if narrow else " So no layer is narrowed."
+        notices.warning("For %s, these stay in %s: %s.%s", target.name, WIDE.name, "; ".join(reasons) or MODEL, outcome)
+    widened = [(pattern, WIDE if mode.operands else mode) for pattern, mode in plan.layers]
+    return Plan(WIDE if plan.mode.operands else plan.mode, (*widened, *narrow))
+
+
 def plan_for(model: nn.Module, plan: Plan) -> Plan:
     """``plan``, checked against the model's modules. Under it lies the model's own list of modules to keep in FP32."""
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    names = dict(model.named_modules(remove_duplicate=False)).keys()
     listed = {name: entry for entry, name in _listed_by(model)} if plan.mode.half else {}
     scripted = [(pattern_for(name), FP32) for name in _scripted_beyond_reach(model, plan)]
     whole = Plan(plan.mode, (*((pattern_for(name), FP32) for name in listed), *plan.layers, *scripted)).fitted_to(names)
@@ -48,13 +69,18 @@ def plan_for(model: nn.Module, plan: Plan) -> Plan:
             entries,
             len(kept),
         )
-    return whole
+    return _for_target(model, whole, plan, plan.target).fitted_to(names) if plan.target else whole
 
 
-def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
+def _names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
     names: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         names.setdefault(module, []).append(name)
+    return names
+
+
+def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
+    names = _names_by_module(model)
     modes = {module: plan.mode_of(*own) for module, own in names.items()}
     for module, (name, *_) in names.items():
         if isinstance(module, nn.MultiheadAttention) and modes[module.out_proj] != modes[module]:
@@ -63,3 +89,15 @@ def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
                 "need the same mode. Let the pattern match the whole attention module."
             )
     return modes
+
+
+def layer_plans(model: nn.Module, plan: Plan) -> dict[str, LayerPlan]:
+    """Of a fitted plan that narrows anything: each narrow layer, and each module at which a wider mode begins."""
+    modes, found = modes_by_module(model, plan), {}
+    for name, module in model.named_modules() if any(mode.operands for mode in plan.modes) else ():
+        mode, around = modes[module], modes[model.get_submodule(name.rpartition(".")[0])]
+        if mode.operands and multiplies_by_weights(module):
+            found[name] = LayerPlan(mode.name, linear_shape(module), obstacle(module, mode.name))
+        elif not name or (WIDE if mode.operands else mode) != (WIDE if around.operands else around):
+            found[name] = LayerPlan((WIDE if mode.operands else mode).name)
+    return found

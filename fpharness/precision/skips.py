@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fpharness.errors import DivergenceError, MinGradScaleError, NaNError, abridge
+from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.rounding import RoundingGenerator
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.scaler import LossScaler
@@ -34,14 +35,13 @@ class StepResult:
 
 
 class SkipRecord:
-    """The scaler, and the skips in a row. Without a scaler, the scale is 1."""
+    """What passes from one attempt to the next. Without a scaler, the scale is 1."""
 
     def __init__(self, scaler: LossScaler | None) -> None:
         self.scaler = scaler or LossScaler(init_scale=1, policy="static")
         self.scaled, self.skips_in_a_row = scaler is not None, 0
-        self.generator = RoundingGenerator(
-            torch.initial_seed()
-        )  # for stochastic rounding, which follows the count of attempts
+        self.generator = RoundingGenerator(torch.initial_seed())  # stochastic rounding follows the count of attempts
+        self.history = AmaxHistory()
 
     def conclude(self, first: Evaluation, last: Evaluation) -> StepResult:
         """Take in an attempt, from its first and its last evaluation."""
@@ -78,6 +78,7 @@ class SkipRecord:
             "scaler": self.scaler.state_dict(),
             "skips_in_a_row": self.skips_in_a_row,
             "dice": [self.generator.seed, self.generator.attempt],  # as checkpoints name it
+            "amax_history": self.history.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -85,3 +86,4 @@ class SkipRecord:
             self.scaler.load_state_dict(state["scaler"])
         self.skips_in_a_row = state["skips_in_a_row"]
         self.generator.begin(*state.get("dice", (self.generator.seed, 0)))
+        self.history.load_state_dict(state.get("amax_history", AmaxHistory().state_dict()))

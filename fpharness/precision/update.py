@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -28,9 +29,9 @@ from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.forward import Passes
 from fpharness.precision.gradients import Accumulator, MicroBatch
 from fpharness.precision.notices import ScaledLimits, WideProducts
-from fpharness.precision.optimizers import KnownOptimizers, Optimizers, held_by, schedulers_of
+from fpharness.precision.optimizers import KnownOptimizers, Optimizers, held_by, move_at_each_step, schedulers_of
 from fpharness.precision.planning import modes_by_module
-from fpharness.precision.ranks import DDPReduction, ProcessLayout, find_ddp
+from fpharness.precision.ranks import DDPReduction, ProcessLayout, Ranks, find_ddp
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.skips import SkipRecord, StepResult
 from fpharness.precision.weights import Weights, non_finite_weights, thaw
@@ -123,12 +124,16 @@ class Wrapper:
         self._wide = WideProducts(model, {module for module, mode in modes.items() if mode.operands})
         self._limits = ScaledLimits()
         self._listener = listener or Listener()
+        self._all_ranks = Ranks((process_group or dist.group.WORLD) if processes.joined else None)
         self._attach()
 
     def _attach(self) -> None:
         self._passes.setting.watching = partial(
             _watching, self._overflows, self._skips.generator, self._wide, self._listener
         )
+        if any(mode.delayed for mode in self.plan.modes):
+            self._passes.setting.history = self._skips.history
+            move_at_each_step(self._skips.history, self.model.parameters(), self._all_ranks)
         for name, param in self.model.named_parameters():
             self._accumulator.include(name, param, own=True)
         for leaf in self._accumulator.leaves.values():
@@ -162,7 +167,7 @@ class Wrapper:
         total = total_of(loss)
         scaled = self._scaled(total, MicroBatch(total.detach().sum(), None), visible=True)
         if scaled.is_cuda and scaled.requires_grad:
-            plan, device = self._passes.plan, scaled.device
+            plan, device = self.plan, scaled.device
             scaled.register_hook(lambda _: switch_for_this_backward_pass(plan, device))
         return scaled
 
@@ -176,7 +181,7 @@ class Wrapper:
         self._weights.check_not_replaced()
         if not self._accumulator.leaves:  # since unwrap
             self._attach()
-        return self._optimizers.admit(optimizer, self._passes.plan, self._passes.frozen)
+        return self._optimizers.admit(optimizer, self.plan, self._passes.frozen)
 
     def _scaled(self, loss: Tensor, batch: MicroBatch | None, visible: bool) -> Tensor:
         if self._ddp is not None:
@@ -251,6 +256,7 @@ class Wrapper:
     def zero_grad(self) -> None:
         """Forget the update in progress, as the optimizer's and the model's own ``zero_grad`` do."""
         self._accumulator.clear()
+        self._skips.history.forget_update()
 
     def diagnose(self, closure: Closure, *, loss_scale: float | None = None) -> Diagnosis:
         """Explain an overflow: run ``closure`` in this precision and in FP32, and change nothing.
@@ -258,7 +264,7 @@ class Wrapper:
         Pass a skip's ``loss_scale``, because the present scale has already backed off.
         """
         scale = self._scale if loss_scale is None else loss_scale
-        with self._overflows.paused():
+        with self._overflows.paused(), self._skips.history.unmoved():
             return diagnose(self._weights, self._passes, lambda: total_of(closure()), scale)
 
     @contextmanager
@@ -287,6 +293,11 @@ class Wrapper:
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return self.model.parameters()
+
+    @property
+    def plan(self) -> Plan:
+        """As it was fitted to the model."""
+        return self._passes.plan
 
     @property
     def fp32_params(self) -> list[nn.Parameter]:

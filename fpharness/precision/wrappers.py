@@ -34,10 +34,11 @@ class _NamedWrapper(Wrapper):
         *,
         scaler: LossScaler | None = None,
         layers: Mapping[str, str] | None = None,
+        target: str | None = None,
         **options: Any,
     ) -> None:
         ddp = find_ddp(model)
-        plan = plan_for(model if ddp is None else ddp.module, Plan.parse(precision, layers))
+        plan = plan_for(model if ddp is None else ddp.module, Plan.parse(precision, layers, target))
         if plan.scaled and not dls_downscale >= 1:
             raise ValueError(f"dls_downscale divides the scale, so it must be at least 1, not {dls_downscale}")
         if plan.scaled and scaler is None:

@@ -9,6 +9,7 @@ from fpharness.data.settings import DataSettings, TokenizerSettings
 from fpharness.models.settings import ModelSettings
 from fpharness.numerics.modes import find_mode
 from fpharness.numerics.plans import Plan
+from fpharness.numerics.targets import find_target
 from fpharness.settings import (
     Count,
     Fixed,
@@ -96,6 +97,7 @@ ModeName = Annotated[str, AfterValidator(lambda name: find_mode(name).name)]
 class PrecisionSettings(Settings):
     mode: Rescores[ModeName] = "fp32"
     layers: Rescores[dict[str, ModeName]] = {}  # noqa: RUF012 (pydantic copies it)
+    target: Rescores[Annotated[str, AfterValidator(lambda name: find_target(name).name)] | None] = None
     policy: Free[Literal["dynamic", "static", "hysteresis"]] = "dynamic"
     init_scale: Free[Positive] = 8192.0
     growth_interval: Free[Count] = 128
@@ -109,7 +111,14 @@ class PrecisionSettings(Settings):
 
     @property
     def plan(self) -> Plan:
-        return Plan.parse(self.mode, self.layers)
+        return Plan.parse(self.mode, self.layers, self.target)
+
+
+SCALER_KEYS = [
+    name
+    for name in PrecisionSettings.model_fields
+    if name not in ("mode", "layers", "target", "on_overflow", "max_retries")
+]
 
 
 class ValidationSettings(Settings):

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from fpharness.errors import InputError
 from fpharness.json_record import Number
 from fpharness.numerics.histogram import LayerGradients
+from fpharness.numerics.plans import LayerPlan
 from fpharness.storage import atomically, to_json
 
 _TAIL_BYTES = 2**16
@@ -45,6 +46,8 @@ class Start(Event):
     skipped_before: int
     layer_modes: dict[str, str] = field(default_factory=dict)  # by pattern
     emulated: list[str] = field(default_factory=list)  # those of its narrow modes for which the device has no units
+    target: str | None = None
+    layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # by module, if any is narrow
 
 
 @dataclass(frozen=True)

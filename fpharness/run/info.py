@@ -3,6 +3,7 @@
 from typing import Any
 
 from fpharness.json_record import JsonRecord
+from fpharness.numerics.plans import Plan
 
 FORMAT_VERSION = 1
 ARM_VARIABLE = "FPHARNESS_ARM"
@@ -30,6 +31,11 @@ class ScriptSettings(JsonRecord):
     layers: dict[str, str]  # modes, by pattern
     scaler: dict[str, Any]  # arguments of LossScaler, in place of the script's own
     nudge: float | None = None
+    target: str | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.parse(self.precision, self.layers, self.target)
 
 
 class ScriptArm(JsonRecord):

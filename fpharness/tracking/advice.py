@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fpharness.advice.layers import GROUPS, affordable_work, grouped, narrowed_work
+from fpharness.advice.layers import GROUPS, affordable_work, grouped, layers_of
 from fpharness.advice.losses import LossFunction
 from fpharness.advice.result import Advice, plan_text, prediction_rows
 from fpharness.advice.search import Question, advice_for
@@ -16,6 +16,7 @@ from fpharness.advice.sensitivity import Subject
 from fpharness.analysis.comparison_folder import refuse_if_in_a_comparison
 from fpharness.analysis.wording import OWN_UNIT
 from fpharness.errors import InputError
+from fpharness.numerics.targets import Target
 from fpharness.numerics.tensors import device_of, is_sharded
 from fpharness.observer import SILENT
 from fpharness.run.events import Step
@@ -68,6 +69,7 @@ def advise_on(
     batches: Iterable[Any],
     margin: float,
     modes: Sequence[str],
+    target: Target | None,
 ) -> PlanAdvice:
     """With several processes, the first measures alone, and all get its advice."""
     moments = {param: moment for tracker in trackers for param, moment in tracker.second_moments().items()}
@@ -81,11 +83,12 @@ def advise_on(
     steps = [event.loss for event in run.events() if isinstance(event, Step) and not event.model]
 
     def measure() -> Advice:
-        work = narrowed_work(subject, taken[:1])
-        passes = affordable_work(device_of(trackers[0].wrapper.model)) / sum(work.values()) / len(modes)
-        groups = grouped(work, int(min(max(passes / BATCHES[1], GROUPS[0]), GROUPS[1])))
+        layers = layers_of(subject, taken[:1], modes, target)
+        passes = affordable_work(device_of(trackers[0].wrapper.model)) / sum(own.work for own in layers) / len(modes)
+        groups = grouped(layers, int(min(max(passes / BATCHES[1], GROUPS[0]), GROUPS[1])))
         count = int(min(max(passes / len(groups), BATCHES[0]), BATCHES[1]))
         samples = taken[:count], taken[-count:]
-        return advice_for(Question(str(run.path), subject, steps, groups, samples, modes, margin, OWN_UNIT), SILENT)
+        question = Question(str(run.path), subject, steps, groups, samples, modes, margin, OWN_UNIT, target)
+        return advice_for(question, SILENT)
 
     return PlanAdvice(current_world().on_leader(measure))

@@ -68,7 +68,7 @@ def _ending(error: BaseException | None) -> dict[str, Any]:
 class Run:
     """A context manager that writes a run folder for a loop of one's own. It seeds Python, NumPy and torch.
 
-    Under ``fpharness compare``, the comparison's folder, precision, layers and seed take the place of these.
+    Under ``fpharness compare``, the comparison's folder, plan and seed take the place of these.
     """
 
     def __init__(
@@ -77,6 +77,7 @@ class Run:
         *,
         precision: str = "fp32",
         layers: Mapping[str, str] | None = None,
+        target: str | None = None,
         seed: int = 1,
     ) -> None:
         self._name = Path(getattr(sys.modules["__main__"], "__file__", None) or "script").name
@@ -87,10 +88,16 @@ class Run:
         else:
             if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
                 raise InputError(f"seed takes a whole number from 0 up, not {seed!r}.")
-            plan = Plan.parse(precision, layers)
+            plan = Plan.parse(precision, layers, target)
             modes = {pattern: mode.name for pattern, mode in plan.layers}
-            self._settings = ScriptSettings(seed=int(seed), precision=plan.mode.name, layers=modes, scaler={})
-        self._plan = Plan.parse(self._settings.precision, self._settings.layers)
+            self._settings = ScriptSettings(
+                seed=int(seed),
+                precision=plan.mode.name,
+                layers=modes,
+                target=plan.target.name if plan.target else None,
+                scaler={},
+            )
+        self._plan = self._settings.plan
         self._named_folder = out is not None
         self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self._plan.mode.name}")).absolute())
         self._trackers: list[Tracker] = []
@@ -142,7 +149,7 @@ class Run:
     def wrap(self, model: nn.Module, **options: Any) -> Wrapper:
         """As ``fpharness.wrap``, in the run's plan. Every attempt is logged."""
         journal, settings, world = self._journal, self._settings, current_world()
-        if taken := options.keys() & {"precision", "layers"}:
+        if taken := options.keys() & {"precision", "layers", "target"}:
             raise InputError(f"Give {min(taken)} to Run, and not to run.wrap, so that compare can choose it.")
         inner = model if (ddp := find_ddp(model)) is None else ddp.module
         inner = getattr(inner, "_orig_mod", inner)  # torch.compile's shell would prefix every name
@@ -152,7 +159,8 @@ class Run:
             options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
         tracker = Tracker(journal, inner, plan, settings)
         layers = {pattern: mode.name for pattern, mode in plan.layers}
-        tracker.wrapper = wrap(ddp or inner, plan.mode.name, layers=layers, listener=tracker, **options)
+        options |= {"layers": layers, "target": settings.target, "listener": tracker}
+        tracker.wrapper = wrap(ddp or inner, plan.mode.name, **options)
         self._stack.callback(tracker.stop_probing)
         self._trackers.append(tracker)
         self._processes = world.size
@@ -219,9 +227,10 @@ class Run:
     ) -> PlanAdvice:
         """The plan with the fewest bits that is expected to train as well as FP32, from a few training batches."""
         margin = limits.check_loss_margin(loss_margin)
-        names = limits.ADVISED_MODES if modes is None else modes.split(",") if isinstance(modes, str) else modes
+        target = self._plan.target
+        names = limits.modes_to_advise(modes.split(",") if isinstance(modes, str) else modes, target)
         with self._journal.pause():
-            return advise_on(self._run, self._trackers, losses, batches, margin, limits.check_narrow_modes(names))
+            return advise_on(self._run, self._trackers, losses, batches, margin, names, target)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._stack:

@@ -17,6 +17,7 @@ from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import device_of, global_norm, local, nudged
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.notices import notices
+from fpharness.precision.planning import layer_plans
 from fpharness.precision.skips import StepResult
 from fpharness.precision.update import Listener, Wrapper
 from fpharness.run.events import Alert, Event, Gradients, Notice, Scale, Skip, Start, Step
@@ -174,6 +175,8 @@ class Tracker(Listener):
         return Start(
             precision=self.plan.mode.name,
             layer_modes={pattern: mode.name for pattern, mode in self.plan.layers},
+            target=self._settings.target,
+            layer_plans=layer_plans(self._model, self.wrapper.plan),
             emulated=sorted(narrow.difference(narrow_modes_on(device))),
             device=str(device),
             processes=current_world().size,

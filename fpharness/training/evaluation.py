@@ -22,7 +22,7 @@ from fpharness.translation.engine import Engine
 from fpharness.translation.likelihood import batch_losses, in_order, label_counts
 from fpharness.translation.scoring import score
 
-ALL_FP32 = {"precision.mode": "fp32", "precision.layers": None}
+ALL_FP32 = {"precision.mode": "fp32", "precision.layers": None, "precision.target": None}
 
 
 def _engine(trainer: Trainer, weights: Tensors) -> Engine:

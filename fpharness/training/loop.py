@@ -51,6 +51,8 @@ def _start_of(trainer: Trainer) -> Start:
         update=progress.update + 1,
         precision=trainer.recipe.precision.mode,
         layer_modes=trainer.recipe.precision.layers,
+        target=trainer.recipe.precision.target,
+        layer_plans=trainer.layer_plans,
         emulated=sorted(narrow.difference(narrow_modes_on(trainer.device))),
         device=str(trainer.device),
         processes=trainer.strategy.world.size,

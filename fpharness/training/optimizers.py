@@ -19,13 +19,13 @@ from fpharness.precision.scaler import LossScaler
 from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import default_max_scale
-from fpharness.recipe.schema import Recipe
+from fpharness.recipe.schema import SCALER_KEYS, Recipe
 
 
 def build_skip_record(recipe: Recipe, plan: Plan) -> SkipRecord:
     precision = recipe.precision
     cap = precision.max_scale or default_max_scale(plan, precision.init_scale)
-    settings = precision.model_dump(exclude={"mode", "layers", "max_scale", "on_overflow", "max_retries"})
+    settings = precision.model_dump(include={*SCALER_KEYS} - {"max_scale"})
     return SkipRecord(LossScaler(**settings, max_scale=max(cap, precision.min_scale)) if plan.scaled else None)
 
 

@@ -14,7 +14,7 @@ from fpharness.machine.devices import peak_memory
 from fpharness.models.layers import Dropout
 from fpharness.numerics.tensors import local, norm, nudged
 from fpharness.precision.diagnostics.probe import Probe
-from fpharness.precision.planning import plan_for
+from fpharness.precision.planning import layer_plans, plan_for
 from fpharness.precision.skips import StepResult
 from fpharness.precision.weights import non_finite_weights
 from fpharness.recipe.schema import Recipe
@@ -43,6 +43,7 @@ class Trainer:
             model.load_state_dict(self._nudged(model.state_dict()))
         self.parameter_count = sum(param.numel() for param in model.parameters())
         self.plan = plan_for(model, recipe.precision.plan)  # for the whole model, before a strategy divides it
+        self.layer_plans = layer_plans(model, self.plan)
         self.skips = build_skip_record(recipe, self.plan)
         self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan, self.skips)
         self.optimizer = build_optimizer(self.wrapper.fp32_params, recipe)

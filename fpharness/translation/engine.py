@@ -55,12 +55,14 @@ class Engine:
         search: SearchSettings,
         precision: str,
         layers: Mapping[str, str],
+        target: str | None = None,
     ) -> None:
         self.model, self.tokenizer, self.search = model.eval(), tokenizer, _within_positions(search, tokenizer)
-        self.precision = describe_plan(precision, layers)
+        self.precision = describe_plan(precision, layers, target)
         self._all_fp32 = {precision, *layers.values()} == {"fp32"}
         # Inference has no use for master weights, and fp16-lean is fp16 without them.
-        self.compute: Compute = wrap(model, "fp16-lean" if precision == "fp16" else precision, layers=layers).compute
+        mode = "fp16-lean" if precision == "fp16" else precision
+        self.compute: Compute = wrap(model, mode, layers=layers, target=target).compute
 
     def join(self, others: Sequence["Engine"]) -> None:
         """Become an ensemble with engines of the same tokenizer. Each model keeps its precision."""

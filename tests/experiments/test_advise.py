@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from fpharness import TranslationModel, wrap
-from fpharness.advice.layers import grouped, layer_modes, narrowed_work
+from fpharness.advice.layers import Group, grouped, layer_modes, layers_of
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
 from fpharness.analysis.cost_model import Sensitivity, bits_of, cheapest, learning_slope, predicted_rise
 from fpharness.data.batches import Batch
@@ -25,7 +25,7 @@ from fpharness.experiments.advise.sample import GROUPS, SENTENCES, affordable
 from fpharness.models.build import build_model
 from fpharness.models.settings import ModelSettings
 from fpharness.numerics.modes import MODES
-from fpharness.numerics.plans import Plan
+from fpharness.numerics.plans import Plan, pattern_for
 
 GRU = Path(__file__).parents[2] / "docs/gru_model.py"
 
@@ -35,13 +35,17 @@ def batch(rows, source=7, target=6, vocabulary=40):
     return Batch(*ids, torch.arange(rows * (target - 1)))
 
 
+def as_layers(work):
+    return [Group((name,), (pattern_for(name),), amount, frozenset(MODES)) for name, amount in work.items()]
+
+
 def subject_of(model):
     wrapper = wrap(model, "fp32")
     return Subject([wrapper], partial(procedure.token_losses, wrapper, 0.0), {})
 
 
 def work_for_a_token(model, pair):
-    return {name: work / len(pair.positions) for name, work in narrowed_work(subject_of(model), [pair]).items()}
+    return {own.names[0]: own.work / len(pair.positions) for own in layers_of(subject_of(model), [pair], ["fp8"], None)}
 
 
 class Unusual(TranslationModel):
@@ -96,7 +100,7 @@ def test_in_a_users_class_only_what_a_narrow_mode_reaches_is_a_layer():
 def test_groups_cover_each_layer_once_and_their_patterns_give_each_its_own_mode(most):
     kinds = ("", ".q", ".ff.out", ".out", ".odd[1]")  # * also matches dots, and a block has weights of its own
     work = {"": 1.0} | {f"blocks.{block}{kind}": 1.0 + block for block in range(40) for kind in kinds}
-    groups = grouped(work, most)
+    groups = grouped(as_layers(work), most)
     assert len(groups) <= most and sorted(name for group in groups for name in group.names) == sorted(work)
     choice = dict(zip(groups, [*MODES][8:] * len(work), strict=False))
     plan = Plan.parse("fp32", layer_modes(choice))
@@ -106,7 +110,7 @@ def test_groups_cover_each_layer_once_and_their_patterns_give_each_its_own_mode(
 
 def test_a_larger_model_is_measured_in_fewer_groups_and_on_fewer_sentences():
     def effort(size):
-        groups, sentences = affordable({f"l{n}": size for n in range(300)}, 7, 20, 8000, torch.device("cpu"))
+        groups, sentences = affordable(as_layers({f"l{n}": size for n in range(300)}), 7, 20, 8000, torch.device("cpu"))
         return len(groups), sentences
 
     assert effort(1e3) == (GROUPS[1], SENTENCES[1]) and effort(1e7) == (GROUPS[0], SENTENCES[0])

@@ -27,6 +27,7 @@ E4M3, E5M2, E3M2, E2M1 = (
 SPECIFIED = {  # x and W, dy, the group, and whether the scale is a power of two
     "fp8": (E4M3, E5M2, "tensor", False),
     "fp8-rowwise": (E4M3, E4M3, "axis", True),
+    "fp8-blockwise": (E4M3, E4M3, 128, True),
     "mxfp8": (E4M3, E4M3, 32, True),
     "mxfp6": (E3M2, E3M2, 32, True),
     "mxfp4": (E2M1, E2M1, 32, True),
@@ -35,12 +36,12 @@ SPECIFIED = {  # x and W, dy, the group, and whether the scale is a power of two
 ALL = [*SPECIFIED, "nvfp4"]
 
 
-def rounded(matrix, element, group, power):
+def rounded(matrix, element, group, power, rows=1):
     """Along the last axis."""
     matrix = matrix.detach().double().numpy()
     largest, result = 127 if element is None else float(ml_dtypes.finfo(element).max), np.zeros_like(matrix)
     size = matrix.shape[1] if isinstance(group, str) else group
-    for row in range(len(matrix)):
+    for row in (np.s_[top : top + rows] for top in range(0, len(matrix), rows)):
         for start in range(0, matrix.shape[1], size):
             part = matrix[row, start : start + size]
             if scale := np.abs(matrix if group == "tensor" else part).max() / largest:
@@ -84,7 +85,8 @@ def product(mode, left, right, gradient=False, bias=0, of_weight=False):
         sums = rounded_to_nvfp4(left) @ rounded_to_nvfp4(right, 16).T
     else:
         forward, backward, *scaling = SPECIFIED[mode]
-        sums = rounded(left, backward if gradient else forward, *scaling) @ rounded(right, forward, *scaling).T
+        rows = 128 if mode == "fp8-blockwise" and not of_weight else 1
+        sums = rounded(left, backward if gradient else forward, *scaling) @ rounded(right, forward, *scaling, rows).T
     return (sums + bias).bfloat16().double()
 
 
@@ -111,6 +113,25 @@ def test_a_linear_layer_whose_shapes_are_no_multiple_of_the_group(mode, half_uni
         product(mode, dy.T, x.T, True, of_weight=True),
     )
     assert max(map(error, three_products(layer, x, dy), expected)) < 2e-3
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_blockwise_fp8_over_several_blocks_of_very_different_sizes(request, fused):
+    """Scales are powers of two, so only a range wider than E4M3's shows where the blocks lie."""
+    if not fused:
+        request.getfixturevalue("without_kernels")
+
+    def uneven(*shape):
+        return (
+            torch.randn(shape) * 2.0 ** -torch.randint(12, shape) * 64.0 ** -(torch.arange(shape[1]) // 100)
+        ).bfloat16()
+
+    layer, x, dy = nn.Linear(300, 140, bias=False), uneven(270, 300).flip(1).float(), uneven(270, 140).float()
+    layer.weight.data = w = uneven(140, 300).float() * 2.0 ** -(torch.arange(140)[:, None] // 8)
+    wrap(layer, mode := "fp8-blockwise")
+    expected = product(mode, x, w), product(mode, dy, w.T, True), product(mode, dy.T, x.T, True, of_weight=True)
+    for ours, theirs in zip(three_products(layer, x, dy), expected, strict=True):
+        assert (ours.double() == theirs).float().mean() > 0.99
 
 
 @pytest.mark.parametrize(("mode", "recipe"), [("fp8", "tensorwise"), ("fp8-rowwise", "rowwise")])

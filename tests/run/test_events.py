@@ -23,7 +23,7 @@ def write(*events):
 
 def test_a_stored_log_comes_back_typed_and_is_written_as_it_was():
     events = list(read_events(STORED))
-    added = ', "layer_modes": {}, "emulated": []'
+    added = ', "layer_modes": {}, "emulated": [], "target": null, "layer_plans": {}'
     written = [event.to_json().replace(added, "").replace(', "rounding": null', "") for event in events]
     assert written == STORED.read_text().splitlines()
     assert next(event for event in events if hasattr(event, "layers")).layers["embedding"].weights.values == 8064

@@ -191,6 +191,12 @@ def a_sharded_lstm_never_moves_its_weights():
     flatten.assert_not_called()
 
 
+def ranks_agree_on_the_history_of_delayed_scales():
+    wrapper = wrap(model := DistributedDataParallel(torch.nn.Linear(4, 4)), "fp8-delayed")
+    wrapper.step(model(torch.full((2, 4), 3.0 + RANK)).sum(), sgd(wrapper))
+    assert wrapper.state_dict()["amax_history"]["peaks"]["/inputs"] == [(1, 4.0)]
+
+
 dist.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), world_size=2, rank=RANK)
 for each_layout in (replicas, ddp, sharded, stages):
     for each_mode in ("fp32", "fp16", "amp"):
@@ -208,4 +214,5 @@ what_ddp_has_not_averaged_the_wrapper_does()
 ranks_stay_together_where_ddp_only_seems_to_average()
 a_plain_loop_that_would_not_average_is_refused()
 a_sharded_lstm_never_moves_its_weights()
+ranks_agree_on_the_history_of_delayed_scales()
 dist.destroy_process_group()

@@ -23,9 +23,10 @@ def test_a_narrow_run_learns_says_what_ran_and_translates_alike_in_any_batch(cli
     assert again == Path("run/test.hyp").read_text()
 
 
-def test_stochastic_rounding_resumes_exactly_in_a_plan_with_accumulation(cli, tiny, monkeypatch):
+@pytest.mark.parametrize("mode", ["nvfp4", "fp8-delayed"])
+def test_rounding_with_a_state_resumes_exactly_in_a_plan_with_accumulation(cli, tiny, monkeypatch, mode):
     options = sets("train.accumulate=2", "train.max_updates=6", "train.checkpoint_every=3")
-    line = ("train", tiny, "--precision", "fp16", "--layer", "decoder=nvfp4", "--no-eval", *options)
+    line = ("train", tiny, "--precision", "fp16", "--layer", f"decoder={mode}", "--no-eval", *options)
     cli(*line, "--out", "unbroken")
     interrupt_at(monkeypatch, events("unbroken", "step")[4]["attempt"])
     cli(*line, "--out", "run", status=130)

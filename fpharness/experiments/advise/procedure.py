@@ -1,21 +1,24 @@
 """The advice for a run of our trainer, at its last checkpoint."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.advice.layers import narrowed_work
+from fpharness.advice.layers import layers_of
 from fpharness.advice.result import Advice
 from fpharness.advice.search import Question, advice_for
 from fpharness.advice.sensitivity import Subject
+from fpharness.analysis.limits import modes_to_advise
 from fpharness.analysis.wording import NATS
 from fpharness.data.batches import Batch
 from fpharness.errors import InputError
 from fpharness.experiments.advise.sample import affordable, batches_of, measurable_pairs
 from fpharness.machine.devices import choose_device
+from fpharness.numerics.targets import Target
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.update import Wrapper
@@ -49,13 +52,16 @@ def advise(
     run: RunFolder,
     observer: Observer,
     margin: float,
-    modes: Sequence[str],
+    asked_modes: Sequence[str] | None,
+    target: Target | None,
     changes: Keys,
     device: str | None,
     trust_code: bool,
 ) -> Advice:
-    """``changes`` say where the data is."""
+    """``changes`` say where the data is. Without a ``target``, it is the run's."""
     recipe, place = trusted_recipe(run, changes, trust_code), choose_device(device)
+    target = target or recipe.precision.plan.target
+    modes = modes_to_advise(asked_modes, target)
     if (snapshot := next(Checkpoints(run, observer).good(), None)) is None:
         raise InputError(f"{run.path} has no whole checkpoint yet. To make one: {run.resume_command()}")
     if (summary := run.summary()) is None or summary.status != "finished":
@@ -73,14 +79,14 @@ def advise(
 
     singles = [Batch.of(store, pair[None]) for pair in pairs[:_COUNTED_PAIRS]]  # these have no padding
     tokens = sum(len(batch.positions) for batch in singles)
-    work = {name: amount / tokens for name, amount in narrowed_work(subject, singles).items()}
-    groups, count = affordable(work, len(modes), tokens / len(singles), tokenizer.vocabulary.size, place)
+    layers = [replace(layer, work=layer.work / tokens) for layer in layers_of(subject, singles, modes, target)]
+    groups, count = affordable(layers, len(modes), tokens / len(singles), tokenizer.vocabulary.size, place)
     count = min(count, len(pairs) // 2)
-    together = f", in {len(groups)} groups," if len(groups) < len(work) else ""
+    together = f", in {len(groups)} groups," if len(groups) < len(layers) else ""
     observer.note(
-        f"Measuring {len(work)} layer{'s' * (len(work) > 1)}{together} in {', '.join(modes)}: at update "
+        f"Measuring {len(layers)} layer{'s' * (len(layers) > 1)}{together} in {', '.join(modes)}: at update "
         f"{update:,}, on {count} training pairs."
     )
     samples = batches_of(store, pairs[:count]), batches_of(store, pairs[count : 2 * count])
-    advice = advice_for(Question(str(run.path), subject, steps, groups, samples, modes, margin, NATS), observer)
-    return advice.model_copy(update={"sentences": count})
+    question = Question(str(run.path), subject, steps, groups, samples, modes, margin, NATS, target)
+    return advice_for(question, observer).model_copy(update={"sentences": count})

@@ -1,6 +1,6 @@
 """The sentences on which ``advise`` measures, and how much measuring a model's size allows."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -37,11 +37,11 @@ def batches_of(store: TokenStore, pairs: np.ndarray) -> list[Batch]:
 
 
 def affordable(
-    work: Mapping[str, float], modes: int, length: float, vocab_size: int, device: torch.device
+    layers: Sequence[Group], modes: int, length: float, vocab_size: int, device: torch.device
 ) -> tuple[list[Group], int]:
     """The groups, and the sentences of ``length`` tokens in a sample. A large model gets fewer of both."""
-    tokens = affordable_work(device) / sum(work.values()) / modes  # for all groups together
+    tokens = affordable_work(device) / sum(layer.work for layer in layers) / modes  # for all groups together
     fixed = BATCHES * _FIXED_TOKENS
-    groups = grouped(work, int(np.clip(tokens / (SENTENCES[0] * length + fixed), *GROUPS)))
+    groups = grouped(layers, int(np.clip(tokens / (SENTENCES[0] * length + fixed), *GROUPS)))
     sentences = np.clip((tokens / (len(groups) + 1) - fixed) / length, *SENTENCES)
     return groups, max(BATCHES, int(min(sentences, _LOGITS / vocab_size / length)))

@@ -14,16 +14,13 @@ from fpharness.experiments.compare.of_recipe import RecipeComparison
 from fpharness.experiments.compare.script_job import ScriptJob, fault_of
 from fpharness.observer import Observer
 from fpharness.recipe.files import LAYER, Keys, changed, override, parse_keys, to_toml
-from fpharness.recipe.schema import PrecisionSettings, Recipe
+from fpharness.recipe.schema import SCALER_KEYS, Recipe
 from fpharness.run.folder import RunFolder
 from fpharness.run.info import ScriptSettings
 from fpharness.storage import sha256_of
 from fpharness.training.request import Request
 
-_SCALER = [
-    name for name in PrecisionSettings.model_fields if name not in ("mode", "layers", "on_overflow", "max_retries")
-]
-_KEYS = {"precision.mode", "precision.layers", "train.nudge", *(f"precision.{name}" for name in _SCALER)}
+_KEYS = {"train.nudge", *(f"precision.{name}" for name in ("mode", "layers", "target", *SCALER_KEYS))}
 _SOURCES = (".py", ".sh")
 
 
@@ -40,13 +37,19 @@ def _settings(keys: Keys, seed: int) -> ScriptSettings:
     if foreign := [key for key in keys if key not in _KEYS and not key.startswith(LAYER)]:
         raise InputError(
             f"{foreign[0]} means nothing to a script, which has its own model, data and optimizer. It takes "
-            f"precision.mode, precision.layers, and the keys of the loss scale: {', '.join(_SCALER)}."
+            f"precision.mode, precision.layers, precision.target, and the keys of the loss scale: "
+            f"{', '.join(SCALER_KEYS)}."
         )
     recipe = changed(Recipe(), keys | {"seed": seed})
     precision = recipe.precision
-    scaler = {name: getattr(precision, name) for name in _SCALER if keys.get(f"precision.{name}") is not None}
+    scaler = {name: getattr(precision, name) for name in SCALER_KEYS if keys.get(f"precision.{name}") is not None}
     return ScriptSettings(
-        seed=recipe.seed, precision=precision.mode, layers=precision.layers, scaler=scaler, nudge=recipe.train.nudge
+        seed=recipe.seed,
+        precision=precision.mode,
+        layers=precision.layers,
+        target=precision.target,
+        scaler=scaler,
+        nudge=recipe.train.nudge,
     )
 
 

@@ -206,6 +206,19 @@ def scaled(values: Tensor, how: Quantizer, key: Tensor | None) -> Operand:
 
 
 @Kernel
+def _narrow_by_amax(row: Value, out: Array, values: Array, scales: Array, width: Value, element: Format) -> None:
+    _round_line(out + row * width, values + row * width, scales[0], width, element)
+
+
+def scaled_by(amax: Tensor, values: Tensor, element: Format) -> Operand:
+    """With one scale, from a largest magnitude that is given."""
+    values, (height, width) = values.contiguous(), values.shape
+    out, scale = torch.empty_like(values, dtype=torch.bfloat16), (amax / element.largest).view(1, 1)
+    _narrow_by_amax(height, 4 * width, Checked(out), values, scale.clamp_(min=FLOAT32.smallest_normal), width, element)
+    return Operand(out, scale, element)
+
+
+@Kernel
 def _rotate(band: Value, out: Array, values: Array, height: Value, width: Value) -> None:
     size = len(ROTATION_SIGNS)
     for column, left in vectors(width):

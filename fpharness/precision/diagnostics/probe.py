@@ -109,6 +109,8 @@ class Probe:
             tensors[0].register_hook(self._activations[name].add)
 
     def layers(self) -> dict[str, LayerGradients]:
+        """Narrow products outside every layer are the model's own, under the empty name."""
+        outside = {"": _ExponentCounter()} if self._rounding[""].mode else {}
         return {
             name: LayerGradients(
                 self._types.get(name),
@@ -116,5 +118,5 @@ class Probe:
                 self._activations[name].histogram(),
                 self._rounding[name].by_role(),
             )
-            for name, weights in self._weights.items()
+            for name, weights in (outside | self._weights).items()
         }

@@ -25,6 +25,8 @@ from fpharness.translation.likelihood import log_probabilities
 from fpharness.translation.results import Translation
 from fpharness.translation.settings import Sampling
 
+_PLAN_KEYS = ("precision.mode", "precision.target", LAYER)
+
 
 def build_engine(recipe: Recipe, tokenizer: BaseTokenizer, weights: Tensors, device: torch.device) -> Engine:
     if recipe.model.parameter_count(0) > sum(weight.numel() for weight in weights.values()):
@@ -37,7 +39,8 @@ def build_engine(recipe: Recipe, tokenizer: BaseTokenizer, weights: Tensors, dev
         raise InputError(
             f"The checkpoint does not fit the model in recipe.toml. {str(error).splitlines()[1].strip()}"
         ) from None
-    return Engine(model.to(device), tokenizer, recipe.search, recipe.precision.mode, recipe.precision.layers)
+    precision = recipe.precision
+    return Engine(model.to(device), tokenizer, recipe.search, precision.mode, precision.layers, precision.target)
 
 
 def _precision_changes(recipe: Recipe, precision: str | None, device: torch.device, observer: Observer) -> Keys:
@@ -49,7 +52,7 @@ def _precision_changes(recipe: Recipe, precision: str | None, device: torch.devi
         return {key: "fp32" if mode == "tf32" else mode for key, mode in keys.items()}
     if precision is None or ((mode := find_mode(precision)).name == trained.mode and mode.half):
         return {}
-    return {"precision.mode": mode.name, "precision.layers": None}
+    return {"precision.mode": mode.name, "precision.layers": None, "precision.target": None}
 
 
 def load_engine(
@@ -74,8 +77,8 @@ def load_engine(
         raise InputError(f"checkpoint is 'best' or 'last', not {checkpoint!r}.")
     search = {"beam_size": beam_size, "batch_size": batch_size, "split_sentences": split_sentences or None}
     recipe = changed(recipe, {f"search.{key}": value for key, value in search.items() if value is not None})
-    # Only the mode and the layers are taken: what training would refuse, such as fp16-lean with LAMB, is no matter.
-    keys = {key: value for key, value in keys_of(recipe).items() if key == "precision.mode" or key.startswith(LAYER)}
+    # Only the plan is taken: what training would refuse, such as fp16-lean with LAMB, is no matter.
+    keys = {key: value for key, value in keys_of(recipe).items() if key.startswith(_PLAN_KEYS)}
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})
     recipe = recipe.model_copy(update={"precision": validate(keys).precision})
     weights, which = weights_of(run, checkpoint, recipe, observer)

@@ -1,0 +1,51 @@
+"""Which of a model's layers a GPU's training library can narrow."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from fpharness.numerics.targets import MULTIPLES, fits
+
+_OUTPUT_NAME = re.compile(r"head|classifier|logit|score|^output$")
+_IN_A_BLOCK = re.compile(r"(^|\.)\d+\.(.*\.)?[^.\d][^.]*$")
+_PLAIN_HOMES = ("torch.nn.", "fpharness.", "transformers.pytorch_utils")  # whose linear layers only multiply and add
+
+
+def linear_shape(module: nn.Module) -> tuple[int, int] | None:
+    """The outputs and the inputs of a linear layer, which may be Hugging Face's ``Conv1D``."""
+    if isinstance(module, nn.Linear):
+        return module.out_features, module.in_features
+    sizes = vars(module)
+    return (sizes["nf"], sizes["nx"]) if type(module).__name__ == "Conv1D" and {"nf", "nx"} <= sizes.keys() else None
+
+
+def multiplies_by_weights(module: nn.Module) -> bool:
+    looks_up = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    return linear_shape(module) is not None or (not looks_up and any(p.dim() > 1 for p in module.parameters(False)))
+
+
+def obstacle(module: nn.Module, mode: str) -> str | None:
+    """Why a library would not narrow it, if it would not."""
+    if mode not in MULTIPLES:
+        return f"no library trains in {mode}"
+    if (shape := linear_shape(module)) is None:
+        return "not a linear layer"
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return "inside nn.MultiheadAttention, which never calls it"
+    if not type(module).forward.__module__.startswith(_PLAIN_HOMES) or "weight" not in dict(module.named_parameters()):
+        return "a forward or a weight of its own making"
+    return None if fits(shape, mode) else f"sizes that are no multiples of {MULTIPLES[mode]}"
+
+
+def output_layers(model: nn.Module) -> set[nn.Module]:
+    """Those that the model declares, or ties to an embedding. Or else those that are named so, or the last one."""
+    linear = {name: module for name, module in model.named_modules() if linear_shape(module)}
+    holders: list[Any] = [module for module in model.modules() if hasattr(module, "get_output_embeddings")]
+    declared = {holder.get_output_embeddings() for holder in holders}
+    tables = {p for module in model.modules() if isinstance(module, nn.Embedding) for p in module.parameters()}
+    if known := {m for m in linear.values() if m in declared or not tables.isdisjoint(m.parameters())}:
+        return known
+    names = [name for name in linear if not _IN_A_BLOCK.search(name)]
+    named = [name for name in names if _OUTPUT_NAME.search(name.rpartition(".")[2])]
+    return {linear[name] for name in named or names[-1:]}
