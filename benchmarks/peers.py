@@ -17,6 +17,7 @@ from benchmarks.real_runs import TURNS, against_first, real_run
 from benchmarks.rounds import Contender, Rows, race
 from benchmarks.search import trained_run
 from fpharness import Translator
+from fpharness.analysis.limits import DEFAULT_LOSS_MARGIN
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.export.procedure import export_run
@@ -113,7 +114,7 @@ def _ours(run: Path, lines: list[str], mode: str) -> Iterator[list[str]]:
 
 
 def _theirs(python: Path, run: RunFolder, lines: list[str], folder: Path) -> dict[str, Translations]:
-    export_run(run, "ctranslate2", folder / "model", "fp32", None, SILENT)
+    export_run(run, "ctranslate2", folder / "model", "fp32", None, DEFAULT_LOSS_MARGIN, SILENT)
     recipe, ways = recipe_of(run), dict[str, Translations]()
     (folder / "lines").write_text(json.dumps([line.lower() if recipe.tokenizer.lowercase else line for line in lines]))
     search = {"beam_size": _BEAM, "max_batch_size": _SENTENCES, "length_penalty": recipe.search.length_penalty}

@@ -1,6 +1,9 @@
 """``evaluate``."""
 
+import os
 from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,7 +14,7 @@ from fpharness.cli.experiments import loss_margin, say_columns
 from fpharness.cli.output import say_json, say_paragraph, say_scores, warn
 from fpharness.cli.translation import load_model, open_run
 from fpharness.errors import InputError
-from fpharness.numerics.modes import find_mode
+from fpharness.numerics.modes import MODES, find_mode
 from fpharness.observer import Observer
 
 if TYPE_CHECKING:
@@ -25,6 +28,12 @@ class _TestSet:
     name: str
     sources: list[str]
     references: list[list[str]]  # a list of lines for each file
+
+    def without_blanks(self) -> "_TestSet":
+        """CTranslate2 gives any translation of a blank source a loss of zero."""
+        if not any(kept := [bool(source.strip()) for source in self.sources]):
+            raise InputError(f"{self.name} has only blank sources, so there is nothing to score.")
+        return _TestSet(self.name, [*compress(self.sources, kept)], [[*compress(own, kept)] for own in self.references])
 
     def __str__(self) -> str:
         several = f", each with {len(self.references)} references" * (len(self.references) > 1)
@@ -42,6 +51,7 @@ def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, 
     """Score a trained run with BLEU and chrF.
 
     With several modes, as in --precision fp32,fp16,bf16, say whether each is as good as the first at inference.
+    An export's folder can stand among them, and is run in its own runtime.
     """
     from fpharness.cli.display import Display
     from fpharness.training.stored.opening import overlap_with
@@ -54,6 +64,7 @@ def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, 
     with Display() as display:
         test = _test_set(run, recipe, src, refs, display)
         if modes:
+            test = test if set(modes) <= set(MODES) else test.without_blanks()
             result, hypotheses = _compare(run, recipe, test, modes, margin, flags, display)
         else:
             engine, which = load_model(run, recipe, flags, display)
@@ -67,13 +78,22 @@ def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, 
         warn(warning)
 
 
+def _is_export(entry: str) -> bool:
+    return bool(entry) and entry not in MODES and os.path.isdir(entry)  # noqa: PTH112 (pathlib raises for a long name)
+
+
 def _modes(precision: str | None, loss_margin: float | None) -> list[str]:
-    """The modes to compare; none if there is just one to score."""
-    if "," not in (precision or ""):
+    """The modes and exports to compare; none if there is just one mode to score."""
+    entries = [entry.strip() for entry in (precision or "").split(",")]
+    entries = ["fp32", *entries] if len(entries) == 1 and _is_export(entries[0]) else entries
+    if len(entries) == 1:
         if loss_margin is not None:
             raise InputError("--loss-margin is for comparing modes. Name two or more, as in --precision fp32,fp16.")
         return []
-    modes = [find_mode(mode.strip()).name for mode in str(precision).split(",")]
+    try:
+        modes = [entry if _is_export(entry) else find_mode(entry).name for entry in entries]
+    except InputError as error:
+        raise InputError(f"{error} An entry can also be an export's folder.") from None
     if len(set(modes)) < len(modes):
         raise InputError("--precision names a mode twice. Name each once, as in fp32,fp16,bf16.")
     return modes
@@ -107,18 +127,27 @@ def _compare(
     observer: Observer,
 ) -> tuple["InferenceResult", list[str]]:
     """Also the baseline's translations."""
-    from fpharness.experiments.inference import compare_trials, try_engine
+    from fpharness.experiments.inference import compare_trials, try_engine, try_export
+    from fpharness.export.opening import format_of, open_export
+    from fpharness.export.served import runtime_of
     from fpharness.kernels.backends.hardware import check_device
     from fpharness.machine.devices import choose_device
     from fpharness.numerics.plans import Plan
 
-    for mode in modes:
+    formats = {entry: format_of(Path(entry)) for entry in modes if entry not in MODES}
+    for mode in (mode for mode in modes if mode in MODES):
         check_device(Plan.parse(mode), choose_device(flags["device"]))
     trials = {}
     for mode in modes:
-        engine, which = load_model(run, recipe, flags | {"precision": mode}, observer)
-        observer.note(f"Scoring {which} in {engine.precision} on {test}.")
-        trials[mode] = try_engine(engine, test.sources, test.references, observer)
+        engine, which = load_model(run, recipe, flags | {"precision": "fp32" if mode in formats else mode}, observer)
+        if mode in formats:
+            observer.note(f"Scoring the export {mode} in {formats[mode]} on {test}.")
+            with runtime_of(formats[mode], bool(recipe.model.pretrained), f"Cannot run {mode}"):
+                served = open_export(Path(mode), engine, recipe)
+                trials[mode] = try_export(served, engine, test.sources, test.references, observer)
+        else:
+            observer.note(f"Scoring {which} in {engine.precision} on {test}.")
+            trials[mode] = try_engine(engine, test.sources, test.references, observer)
     return compare_trials(trials, test.references, recipe.score, margin), trials[modes[0]].hypotheses or []
 
 
@@ -130,3 +159,5 @@ def _say_result(result: "InferenceResult") -> None:
         if (loss := metrics.held_out_loss).verdict not in ("baseline", "no_worse"):
             say_paragraph(f"{label}: {loss.reason}")
     say_paragraph(f"{result.answer} That covers inference with these weights, on text like this.")
+    if set(result.modes) & set(MODES) - {"fp32"}:
+        say_paragraph("A mode's verdict does not cover an export, which rounds otherwise. For that, name its folder.")

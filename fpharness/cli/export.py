@@ -1,11 +1,16 @@
 """``export``."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
+from fpharness.analysis.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 from fpharness.cli import options
+from fpharness.cli.experiments import loss_margin
 from fpharness.cli.output import say, say_json, say_paragraph, warn
+from fpharness.errors import InputError
+from fpharness.json_record import JsonRecord
 
 
 @click.command()
@@ -13,33 +18,46 @@ from fpharness.cli.output import say, say_json, say_paragraph, warn
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(["ctranslate2", "transformers", "onnx"]),
+    type=click.Choice(["ctranslate2", "transformers", "onnx", "torchao"]),
     required=True,
-    help="The runtime that will load it.",
+    help="The runtime that will serve it, or torchao to train on under its plan.",
 )
 @click.option("--output", type=options.PATH, metavar="DIR", required=True, help="A folder that does not exist yet.")
 @click.option(
     "--precision",
     metavar="P",
-    default="fp32",
     help="Of the stored weights: fp32 (the default), fp16, bf16 or int8. onnx takes only fp32.",
 )
 @options.checkpoint
+@loss_margin
 @options.as_json
-def export(run: Path, format_name: str, output: Path, precision: str, checkpoint: str | None, as_json: bool) -> None:
-    """Write a run's model for another runtime, and check there that it translates as ours does."""
+def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: Any) -> None:
+    """Write a run's model for another runtime, or its plan for torchao, and check it there."""
     from fpharness.cli.display import Display
-    from fpharness.export.procedure import export_run
+    from fpharness.export.procedure import describe_verdict, export_plan, export_run
     from fpharness.run.folder import RunFolder
 
     options.refuse_if_in_use(output)
+    result: JsonRecord
     with Display() as display:
-        result = export_run(RunFolder.open(run), format_name, output, precision, checkpoint, display)
-    for warning in result.warnings:
+        if format_name == "torchao":
+            if given := [name.replace("_", "-") for name, value in flags.items() if value is not None]:
+                raise InputError(f"--{given[0]} does not go with torchao, whose export is the run's plan alone.")
+            result = plan = export_plan(RunFolder.open_any(run), output)
+            warnings, lines = plan.warnings, [check.describe() for check in plan.checks]
+            title = f"Wrote {', '.join(str(output / file) for file in plan.files)}."
+        else:
+            margin = check_loss_margin(DEFAULT_LOSS_MARGIN if flags["loss_margin"] is None else flags["loss_margin"])
+            choices = flags["precision"] or "fp32", flags["checkpoint"], margin
+            result = model = export_run(RunFolder.open(run), format_name, output, *choices, display)
+            warnings, lines = model.warnings, [describe_verdict(model.held_out_loss), model.agreement.describe()]
+            title = f"Wrote {output} ({model.bytes / 1e6:,.1f} MB): {model.weights}, in {model.precision}."
+    for warning in warnings:
         warn(warning)
     if as_json:
         say_json(result)
         return
-    say(f"Wrote {output} ({result.bytes / 1e6:,.1f} MB): {result.weights}, in {result.precision}.")
-    say_paragraph(result.agreement.describe())
+    say(title)
+    for line in lines:
+        say_paragraph(line)
     say(f"The lines that run it are in {output / 'README.md'}")

@@ -7,15 +7,14 @@ import numpy as np
 
 from fpharness.analysis.answer import answer_of
 from fpharness.analysis.comparison_result import HeldOutLoss
-from fpharness.analysis.held_out import undecided
+from fpharness.analysis.inference import NOT_FINITE, judge_inference
 from fpharness.analysis.report.table import loss_rows, number_cell
-from fpharness.analysis.statistics import ERROR_BUDGET, loss_difference, perplexity_of, verdict_of
-from fpharness.analysis.wording import describe_interval
 from fpharness.errors import RunError
+from fpharness.export.served import Served
 from fpharness.json_record import JsonRecord, Number
 from fpharness.observer import SILENT, Observer
 from fpharness.translation.engine import Engine
-from fpharness.translation.likelihood import pair_losses
+from fpharness.translation.likelihood import encode_pairs, pair_losses
 from fpharness.translation.scoring import score
 from fpharness.translation.settings import ScoreSettings
 
@@ -58,27 +57,13 @@ def try_engine(
     return Trial(losses, tokens, hypotheses)
 
 
-def _judged(baseline: Trial, trial: Trial, margin: float) -> HeldOutLoss:
-    loss = float(trial.losses.sum() / trial.tokens.sum())
-    if trial.hypotheses is None or not np.isfinite(loss):
-        return undecided("diverged", "Its output is not finite. Use a wider precision, or --layer for some modules.")
-    if trial is baseline:
-        return undecided("baseline", "The other modes are measured against this one.", loss)
-    if not np.isfinite(baseline.losses).all():
-        return undecided("inconclusive", "The baseline's loss is not finite. Name another mode first.", loss)
-    # The weights are given, so only the choice of sentences is uncertain, and there is only this one look.
-    difference = loss_difference((trial.losses - baseline.losses)[None], trial.tokens)
-    mean = float(difference.mean)
-    found = {"difference": mean, "perplexity_ratio": perplexity_of(mean)}
-    if difference.sentences < 2:
-        reason = "One sentence cannot show how much sentences vary. Give more with --src and --ref."
-        return undecided("inconclusive", reason, loss).model_copy(update=found)
-    half = float(difference.sentence_part(ERROR_BUDGET))
-    low, high = mean - half, mean + half
-    verdict, reason = verdict_of(low, high, margin), describe_interval(mean, low, high, margin)
-    reason += " More sentences would narrow it." * (verdict == "inconclusive")
-    found |= {"low": low, "high": high, "level": 1 - ERROR_BUDGET}
-    return undecided(verdict, reason, loss).model_copy(update=found)
+def try_export(
+    served: Served, engine: Engine, sources: Sequence[str], references: Sequence[Sequence[str]], observer: Observer
+) -> Trial:
+    pairs = encode_pairs(engine, [pair for lines in references for pair in zip(sources, lines, strict=True)], SILENT)
+    figures = served.losses(pairs), np.array([len(target) - 1 for _, target in pairs])
+    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in figures)
+    return Trial(losses, tokens, served.translate(sources, observer))
 
 
 def compare_trials(
@@ -95,7 +80,9 @@ def compare_trials(
             else None
         )
         modes[label] = InferenceMetrics(
-            held_out_loss=_judged(baseline, trial, margin),
+            held_out_loss=judge_inference(baseline.losses, trial.losses, trial.tokens, margin)
+            if trial.hypotheses is not None
+            else NOT_FINITE,
             bleu=scores.bleu if scores else None,
             chrf=scores.chrf if scores else None,
             changed=None if both is None else sum(ours != theirs for ours, theirs in both),

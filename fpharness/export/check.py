@@ -1,19 +1,22 @@
-"""Whether an export, in its own runtime, translates held-out text as we do."""
+"""Whether an export, in its own runtime, translates held-out text as we do, and with what loss."""
 
 from importlib.metadata import version
 
+from fpharness.analysis.comparison_result import HeldOutLoss
+from fpharness.analysis.inference import judge_inference
+from fpharness.data.formats.text import clean
 from fpharness.errors import RunError
-from fpharness.export.instructions import Translate
+from fpharness.export.served import Served
 from fpharness.json_record import JsonRecord
-from fpharness.observer import Observer
+from fpharness.observer import SILENT, Observer
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder
 from fpharness.translation.engine import Engine
+from fpharness.translation.likelihood import encode_pairs, pair_losses
 from fpharness.translation.scoring import score
 from fpharness.translation.settings import ScoreSettings
 
 SENTENCES = 500
-_BATCH = 32
 # In FP32 only a near tie can part the two outputs, which is rare. Many more differences mean another model.
 _EXPECTED, _LEAST = 0.99, 0.9
 
@@ -42,21 +45,20 @@ class Check:
         sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))
         if recipe.tokenizer.lowercase:
             references = [line.lower() for line in references]
-        sources = sources[:SENTENCES]
-        lengths = map(len, engine.tokenizer.encode_sources(sources))
-        rows = sorted(zip(lengths, sources, references, strict=False))
-        if not rows:
+        pairs = [pair for pair in zip(sources, references, strict=False) if clean(pair[0])][:SENTENCES]
+        if not pairs:
             raise RunError(f"{run.path} has no held-out text to check an export on. Copy the run folder again.")
-        _, self._sources, self._references = map(list, zip(*rows, strict=True))
+        self._sources, self._references = map(list, zip(*pairs, strict=True))
         self._scoring, self._observer = ScoreSettings(tokenize=recipe.score.tokenize), observer
-        self._ours = engine.translate(self._sources)
+        self._ours, self._ids = engine.translate(self._sources), encode_pairs(engine, pairs, SILENT)
+        self._losses, self._tokens = pair_losses(engine, pairs, SILENT)
 
-    def compare(self, translate: Translate, runtime: str, precision: str) -> tuple[Agreement, list[str]]:
+    def judge(self, served: Served, margin: float) -> HeldOutLoss:
+        return judge_inference(self._losses, served.losses(self._ids), self._tokens, margin)
+
+    def compare(self, served: Served, runtime: str, precision: str) -> tuple[Agreement, list[str]]:
         """The agreement and any warnings. An export that is plainly another model is an error."""
-        theirs: list[str] = []
-        for start in range(0, len(self._sources), _BATCH):
-            theirs += translate(self._sources[start : start + _BATCH])
-            self._observer.progress("Checking the export", len(theirs), len(self._sources))
+        theirs = served.translate(self._sources, self._observer)
         different = [(ours, other) for ours, other in zip(self._ours, theirs, strict=True) if ours != other]
         bleu, our_bleu = (score(lines, self._references, self._scoring).bleu for lines in (theirs, self._ours))
         agreement = Agreement(

@@ -57,11 +57,15 @@ def choose_format(name: str, precision: str, model: ModelSettings) -> ExportForm
             f"An export to {name} takes --precision {' or '.join(chosen.precisions)}, not {precision!r}."
             + (f" For {precision}, use {_flags(others)}." if others else "")
         )
-    if missing := [package for module, package in chosen.needs.items() if not _is_installed(module)]:
+    require_packages(name, chosen.needs)
+    return chosen
+
+
+def require_packages(name: str, needs: dict[str, str]) -> None:
+    if missing := [package for module, package in needs.items() if not _is_installed(module)]:
         raise InputError(
             f"An export to {name} needs {' and '.join(missing)}. Install with: pip install {' '.join(missing)}"
         )
-    return chosen
 
 
 def _flags(rows: list[ExportFormat]) -> str:

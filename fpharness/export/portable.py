@@ -18,9 +18,31 @@ _POSITIONS = 1024
 
 
 @dataclass(frozen=True)
-class PortableModel:
+class Numbering:
     """The ids are sentencepiece's own. Special tokens that its file lacks come last, and no rows pad the vocabulary."""
 
+    ours: list[int]  # our id for each of these
+    theirs: np.ndarray  # the reverse
+    pieces: list[str]
+    vocabulary: Vocabulary
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "Numbering":
+        file, file_ids = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model), tokenizer.file_ids
+        order = sorted(range(len(file_ids)), key=lambda ours: (file_ids[ours] < 0, file_ids[ours]))
+        pieces = file.id_to_piece(list(range(len(file))))
+        for ours in order[len(file) :]:
+            name = _SPECIAL_NAMES[ours]
+            while name in pieces:  # the file may have it as an ordinary piece
+                name = f"<{name}>"
+            pieces.append(name)
+        old = tokenizer.vocabulary
+        vocabulary = Vocabulary(len(pieces), *map(order.index, (old.pad, old.unknown, old.start, old.end)))
+        return cls(order, np.argsort(order), pieces, vocabulary)
+
+
+@dataclass(frozen=True)
+class PortableModel:
     weights: dict[str, np.ndarray]  # FP32, by the names of the state dict
     settings: ModelSettings
     tokenizer: Tokenizer
@@ -32,19 +54,10 @@ class PortableModel:
     def of(
         cls, model: TranslationModel, settings: ModelSettings, tokenizer: Tokenizer, longest: int = 0
     ) -> "PortableModel":
-        file, file_ids = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model), tokenizer.file_ids
-        order = sorted(range(len(file_ids)), key=lambda ours: (file_ids[ours] < 0, file_ids[ours]))
-        pieces = file.id_to_piece(list(range(len(file))))
-        for ours in order[len(file) :]:
-            name = _SPECIAL_NAMES[ours]
-            while name in pieces:  # the file may have it as an ordinary piece
-                name = f"<{name}>"
-            pieces.append(name)
+        ids = Numbering.of(tokenizer)
         weights = {name: value.float().numpy(force=True) for name, value in model.state_dict().items()}
-        weights |= {name: weights[name][order] for name in _BY_TOKEN if name in weights}
-        old = tokenizer.vocabulary
-        vocabulary = Vocabulary(len(pieces), *map(order.index, (old.pad, old.unknown, old.start, old.end)))
-        return cls(weights, settings, tokenizer, pieces, vocabulary, max(longest, _POSITIONS))
+        weights |= {name: weights[name][ids.ours] for name in _BY_TOKEN if name in weights}
+        return cls(weights, settings, tokenizer, ids.pieces, ids.vocabulary, max(longest, _POSITIONS))
 
     def layers(self, stack: str) -> list[str]:
         """The names of the numbered modules under ``stack``, in order."""

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import GenerationConfig
 
 from fpharness.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.export.to_transformers import DTYPES, search_defaults
 from fpharness.models.base import TranslationModel
 from fpharness.models.pretrained import blank_model
+from fpharness.precision.planning import own_list
 from fpharness.translation.settings import SearchSettings
 
 
@@ -42,7 +42,7 @@ def write_stock_model(
     )
     if getattr(stock.config, "scale_decoder_outputs", True) is False and "lm_head.weight" not in tokenizer.ties:
         stock.config.tie_word_embeddings = False  # how Flan-T5 says both to transformers 4, which else ties the head
-    kept = set(stock._keep_in_fp32_modules or ()) if DTYPES[precision] == torch.float16 else set()
+    kept = set(own_list(stock))
     for name, weight in stock.named_parameters():
         if kept.isdisjoint(name.split(".")):
             weight.data = weight.data.to(DTYPES[precision])

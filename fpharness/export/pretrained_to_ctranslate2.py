@@ -4,7 +4,6 @@ The library's loaders place the weights. The vocabulary and the start are ours: 
 Marian's start to be a zero embedding, which fine-tuning has moved.
 """
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,20 +31,13 @@ def write_pretrained_ctranslate2(stock: Any, tokenizer: PretrainedTokenizer, fol
     stock.config.update(facts)
     spec, ids = loader().get_model_spec(stock), tokenizer.vocabulary
     targets = _distinct(tokenizer.pieces(range(ids.size)))
-    spec.register_source_vocabulary(_distinct(source_pieces(tokenizer, range(stock.config.vocab_size))))
+    spec.register_source_vocabulary(_distinct(tokenizer.source_pieces(range(stock.config.vocab_size))))
     spec.register_target_vocabulary(targets)
     config = spec.config
     config.unk_token, config.eos_token = targets[ids.unknown], targets[ids.end]
     config.bos_token = config.decoder_start_token = targets[tokenizer.opening[0]]
     config.layer_norm_epsilon = getattr(stock.config, "layer_norm_epsilon", None)
     save_spec(spec, folder, precision)
-
-
-def source_pieces(tokenizer: PretrainedTokenizer, ids: Iterable[int]) -> list[str]:
-    if not getattr(tokenizer.backend, "separate_vocabs", False):
-        return tokenizer.pieces([*ids])
-    pieces = {i: piece for piece, i in tokenizer.backend.get_vocab().items()}
-    return [pieces.get(i, "") for i in ids]
 
 
 def _distinct(pieces: list[str]) -> list[str]:

@@ -3,17 +3,22 @@
 import os
 import shutil
 import tempfile
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fpharness import __version__
-from fpharness.data.hub import using_transformers
+from fpharness.analysis.comparison_result import HeldOutLoss
 from fpharness.errors import InputError
 from fpharness.export.check import Agreement, Check
-from fpharness.export.formats import choose_format
+from fpharness.export.formats import choose_format, require_packages
+from fpharness.export.instructions import Instructions
+from fpharness.export.served import Served, runtime_of
+from fpharness.export.to_torchao import PlanExport, plans_of, write_torchao
 from fpharness.export.writers import write_export
 from fpharness.json_record import JsonRecord
 from fpharness.observer import Observer
+from fpharness.precision.planning import own_list
 from fpharness.recipe.files import changed
 from fpharness.run.folder import RunFolder
 from fpharness.storage import atomically
@@ -27,12 +32,40 @@ class ExportResult(JsonRecord):
     precision: str
     weights: str  # in words, which of the run's they are
     bytes: int
+    held_out_loss: HeldOutLoss  # in its own runtime, against ours in FP32
     agreement: Agreement
     warnings: list[str]
 
 
+def describe_verdict(loss: HeldOutLoss) -> str:
+    return f"Against fpharness in fp32, on held-out text, the export's verdict is {loss.verdict}. {loss.reason}"
+
+
+@contextmanager
+def _draft_of(output: Path) -> Iterator[Path]:
+    _make_parent(output)
+    with atomically(output) as draft:
+        draft.mkdir()
+        yield draft
+        _refuse_if_taken(output)
+
+
+def export_plan(run: RunFolder, output: Path) -> PlanExport:
+    plans = plans_of(run)
+    require_packages("torchao", {"torchao": "torchao"})
+    _refuse_if_taken(output)
+    with _draft_of(output) as draft:
+        return write_torchao(run, plans, draft)
+
+
 def export_run(
-    run: RunFolder, format_name: str, output: Path, precision: str, checkpoint: str | None, observer: Observer
+    run: RunFolder,
+    format_name: str,
+    output: Path,
+    precision: str,
+    checkpoint: str | None,
+    margin: float,
+    observer: Observer,
 ) -> ExportResult:
     recipe = changed(recipe_of(run), {"search.split_sentences": False})
     chosen = choose_format(format_name, precision, recipe.model)
@@ -41,41 +74,45 @@ def export_run(
     engine, which = load_engine(
         run, recipe, observer, checkpoint=checkpoint, precision="fp32", device="cpu", beam_size=1
     )
-    _make_parent(output)
-    in_transformers = recipe.model.pretrained or chosen.name == "transformers"
-    with atomically(output) as draft, using_transformers("Cannot export") if in_transformers else nullcontext():
-        draft.mkdir()
-        check = Check(run, engine, recipe, observer)
-        instructions = write_export(engine, recipe, chosen.name, draft, precision)
+    with _draft_of(output) as draft, runtime_of(chosen.name, bool(recipe.model.pretrained), "Cannot export"):
+        check, tokenizer = Check(run, engine, recipe, observer), engine.tokenizer
+        write_export(engine, recipe, chosen.name, draft, precision)
+        instructions = Instructions(engine, recipe, chosen.name, precision)
         risks = _overflow_risks(engine, chosen.name, precision)
         del engine
-        agreement, warnings = check.compare(instructions.load_greedy(draft), chosen.runtime, precision)
-        warnings += risks
+        served = Served(instructions, chosen.name, draft, tokenizer, beam_size=1)
+        (agreement, warnings), loss = check.compare(served, chosen.runtime, precision), check.judge(served, margin)
+        if loss.verdict in ("worse", "diverged"):
+            warnings.append(f"By its held-out loss, this export is {loss.verdict}. Choose a wider --precision.")
         readme = instructions.readme(
             name=run.path.resolve().name,
-            format=chosen.name,
             version=__version__,
             weights=which,
+            verdict=describe_verdict(loss),
             agreement=agreement.describe(),
-            warnings=warnings,
+            warnings=warnings + risks,
         )
         (draft / "README.md").write_text(readme, encoding="utf-8", errors="backslashreplace")
         for file in draft.iterdir():  # safetensors makes its file private, and a server may run as another user
             shutil.copymode(draft / "README.md", file)
-        size = sum(file.stat().st_size for file in draft.iterdir())
-        _refuse_if_taken(output)
-    return ExportResult(
-        format=chosen.name, precision=precision, weights=which, bytes=size, agreement=agreement, warnings=warnings
-    )
+        return ExportResult(
+            format=chosen.name,
+            precision=precision,
+            weights=which,
+            bytes=sum(file.stat().st_size for file in draft.iterdir()),
+            held_out_loss=loss,
+            agreement=agreement,
+            warnings=warnings + risks,
+        )
 
 
 def _overflow_risks(engine: Engine, format_name: str, precision: str) -> list[str]:
     """What the check cannot see, since on a CPU CTranslate2 computes in FP32 from the rounded weights."""
-    kept = getattr(engine.model, "_keep_in_fp32_modules", None)
+    kept = own_list(engine.model)
     if not (kept and (format_name, precision) == ("ctranslate2", "fp16")):
         return []
     return [
-        f"This model needs {', '.join(sorted(kept))} in FP32, by its own list. On a GPU, CTranslate2 will compute all "
+        f"This model needs {', '.join(kept)} in FP32, by its own list. On a GPU, CTranslate2 will compute all "
         "of it in FP16, which may overflow; the check ran on a CPU, in FP32. bf16 and int8 have no such risk."
     ]
 

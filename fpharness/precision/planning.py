@@ -16,10 +16,15 @@ from fpharness.precision.notices import MODEL, notices
 _OWN_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")  # as Hugging Face's models name them
 
 
+def own_list(model: nn.Module) -> list[str]:
+    """The ends of the names of what it wants to keep in FP32."""
+    return sorted({entry for name in _OWN_LISTS for entry in getattr(model, name, None) or ()})
+
+
 def _listed_by(model: nn.Module) -> Iterator[tuple[str, str]]:
     """Each entry of such a list, with each module that it names. A parameter stands for its module."""
     for prefix, holder in model.named_modules():
-        for entry in sorted({entry for name in _OWN_LISTS for entry in getattr(holder, name, None) or ()}):
+        for entry in own_list(holder):
             for name, module in holder.named_modules(prefix=prefix):
                 own = (f"{name}.{param}" for param, _ in module.named_parameters(recurse=False))
                 if any(f".{full}".endswith(f".{entry}") for full in (name, *own)):

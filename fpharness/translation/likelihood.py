@@ -1,6 +1,7 @@
 """How likely a model finds given translations, sentence by sentence."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -41,26 +42,34 @@ def label_counts(plan: BatchPlan) -> np.ndarray:
     return plan.store.lengths[:, 1] - 1
 
 
-def pair_losses(
+def encode_pairs(
     engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
-) -> tuple[np.ndarray, np.ndarray]:
-    """-log p of each pair's target, and its number of labels. A note names each side that is too long, and is cut."""
-    if not pairs:
-        return np.zeros(0), np.zeros(0, np.int32)
+) -> list[tuple[list[int], list[int]]]:
+    """As they are scored. A note names each side that is too long, and is cut."""
     tokenizer, numbers = engine.tokenizer, range(first_line, first_line + len(pairs))
     sources = engine.encode_sources((clean(source) for source, _ in pairs), numbers, observer)
     engine.note_missing_characters((clean(target) for _, target in pairs), numbers, observer, target=True)
     most = max(engine.search.max_source_length, engine.search.max_length)
     most = min(most, tokenizer.longest - 2) if tokenizer.longest else most
-    sentences = []
+    encoded = []
     for line, source, target in zip(numbers, sources, tokenizer.encode(clean(text) for _, text in pairs), strict=True):
         if len(target) - 2 > most:
             observer.note(
                 f"The target on line {line} has {len(target) - 2:,} tokens. Only its first {most} are scored. "
                 "To score more, raise search.max_length."
             )
-        sentences += [source, tokenizer.shortened_target(target, most)]
-    store = TokenStore(np.concatenate(sentences), np.array([*map(len, sentences)], np.int32), tokenizer.vocabulary.pad)
+        encoded.append((source, tokenizer.shortened_target(target, most)))
+    return encoded
+
+
+def pair_losses(
+    engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """-log p of each pair's target, and its number of labels."""
+    if not pairs:
+        return np.zeros(0), np.zeros(0, np.int32)
+    sentences, pad = [*chain(*encode_pairs(engine, pairs, observer, first_line))], engine.tokenizer.vocabulary.pad
+    store = TokenStore(np.concatenate(sentences), np.array([*map(len, sentences)], np.int32), pad)
     plan, losses = BatchPlan(store, np.arange(len(pairs)), 0, None, _BATCH_TOKENS), []
     for position in range(len(plan)):
         losses.append(batch_losses(engine, plan, position))

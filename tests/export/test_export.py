@@ -18,6 +18,7 @@ from fpharness import Translator
 from fpharness.cli.main import run
 from fpharness.export.instructions import Instructions
 from fpharness.export.portable import PortableModel
+from fpharness.export.served import Served
 
 OLD_GNMT = Path(__file__).parents[1] / "fixtures/format-1/run"
 
@@ -45,6 +46,10 @@ def test_the_lines_of_the_readme_translate_as_we_do(cli, transformer, name, monk
     source, name = OLD_GNMT if "gnmt" in name else transformer, name.split()[0]
     outcome = cli("export", source, "--format", name, "--output", "new/out")
     assert "25 of 25 held-out sentences (100.0%)" in outcome.out and outcome.err == ""
+    assert "verdict is no_worse" in Path("new/out/README.md").read_text("utf-8")
+    judged = json.loads(cli("evaluate", source, "--precision", "new/out", "--beam-size", 1, "--json").out)["modes"]
+    # An export lacks the rows that pad our vocabulary, and so gains the little probability that they hold.
+    assert -0.005 < judged["new/out"]["held_out_loss"]["difference"] < 1e-5 and judged["new/out"]["changed"] == 0
     assert Path("new/out/tokenizer.model").read_bytes() == (source / "tokenizer.model").read_bytes()
     assert len({file.stat().st_mode for file in Path("new/out").iterdir()}) == 1  # none is private
     lines = [*(source / "test.src").read_text(encoding="utf-8").splitlines(), "", " THE\tDog  sees a cat. "]
@@ -73,6 +78,29 @@ def test_a_narrow_export_is_smaller_and_reports_its_agreement(cli, transformer, 
     )
     assert narrow["bytes"] < wide["bytes"] - 20_000 and narrow["precision"] == precision
     assert narrow["agreement"]["sentences"] == 25 and narrow["agreement"]["identical"] >= 15
+    assert narrow["held_out_loss"]["loss"] != wide["held_out_loss"]["loss"]
+    evaluated = json.loads(cli("evaluate", transformer, "--precision", f"fp32,./{precision}", "--json").out)["modes"]
+    assert evaluated[f"./{precision}"]["held_out_loss"]["loss"] == pytest.approx(narrow["held_out_loss"]["loss"])
+
+
+def test_an_export_that_loses_much_is_worse_and_says_so(cli, transformer, monkeypatch):
+    monkeypatch.setattr("fpharness.export.to_ctranslate2._LARGEST_WEIGHT", 1)
+    outcome = cli("export", transformer, "--format", "ctranslate2", "--output", "out", "--precision", "int8")
+    assert "verdict is worse" in outcome.out and "this export is worse" in outcome.err
+    assert "does not cover an export" in cli("evaluate", transformer, "--precision", "fp32,int8,out").out
+
+
+def test_evaluate_refuses_a_folder_that_is_not_this_runs_export_and_runs_nothing_in_it(cli, transformer):
+    def refusal(folder):
+        return cli("evaluate", transformer, "--precision", f"fp32,{folder}", status=2).err
+
+    cli("export", OLD_GNMT, "--format", "onnx", "--output", "other")
+    assert "another tokenizer" in refusal("other") and "is no export" in refusal(".")
+    assert "can also be an export's folder" in refusal("missing")
+    Path("other/decoder.onnx").write_text("cut")
+    assert "onnx cannot load other" in refusal("other")
+    Path("other/tokenizer_config.json").write_text('{"auto_map": {}}')
+    assert "can run code" in refusal("other")
 
 
 def test_an_int8_export_translates_alike_on_a_cpu_without_vnni(cli, transformer):
@@ -128,16 +156,16 @@ def test_an_export_that_translates_otherwise_is_not_kept(cli, transformer, monke
 
 
 def test_a_narrow_export_that_changes_most_translations_is_kept_with_a_warning(cli, transformer, monkeypatch):
-    monkeypatch.setattr(Instructions, "load_greedy", lambda *_: list)  # a runtime that gives each source back
+    monkeypatch.setattr(Served, "translate", lambda _, lines, observer: lines)  # a runtime that gives each source back
     outcome = cli("export", transformer, "--format", "ctranslate2", "--output", "out", "--precision", "int8")
     assert all("int8 changes 25 of 25" in text for text in (outcome.err, Path("out/README.md").read_text("utf-8")))
 
 
 def test_an_interrupted_export_leaves_nothing(cli, monkeypatch):
-    def interrupt(instructions, folder):
+    def interrupt(instructions, folder, beam_size):
         assert (folder / "decoder.onnx").exists()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Instructions, "load_greedy", interrupt)
+    monkeypatch.setattr(Instructions, "run", interrupt)
     cli("export", OLD_GNMT, "--format", "onnx", "--output", "out", status=130)
     assert not any(Path().iterdir())

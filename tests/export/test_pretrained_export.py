@@ -1,5 +1,7 @@
 """A fine-tuned model of each family translates in the other runtimes as it does here."""
 
+import json
+import re
 from pathlib import Path
 
 import ctranslate2
@@ -36,6 +38,7 @@ def test_each_family_translates_and_scores_as_we_do(cli, tiny, family, monkeypat
     for name in ("ctranslate2", "transformers"):
         outcome = cli("export", tmp_path / "run", "--format", name, "--output", tmp_path / name)
         assert "25 of 25" in outcome.out and outcome.err == ""
+        assert abs(float(re.search(r"differs by (\S+)", outcome.out)[1])) < 1e-3
         translate = readme_translate(tmp_path / name, monkeypatch)
         assert translate(lines, beam_size=1) == expected
         assert translate([]) == []
@@ -60,6 +63,17 @@ def test_a_marian_model_with_a_vocabulary_for_each_side(cli, tiny):
     cli("train", tiny, "--pretrained", save_two_vocabularies(Path("two")), "--out", "run", *sets(*KEYS))
     for name in ("ctranslate2", "transformers"):
         assert "25 of 25" in cli("export", "run", "--format", name, "--output", name).out
+
+
+def test_t5_in_bf16_runs_its_own_list_in_fp32(cli, tiny, monkeypatch):
+    fine_tune(cli, tiny, "flan")
+    loss = json.loads(
+        cli("export", "run", "--format", "transformers", "--output", "out", "--precision", "bf16", "--json").out
+    )["held_out_loss"]["loss"]
+    evaluated = json.loads(cli("evaluate", "run", "--precision", "out", "--json").out)
+    assert evaluated["modes"]["out"]["held_out_loss"]["loss"] == loss
+    for name, weight in readme_translate("out", monkeypatch).__globals__["model"].named_parameters():
+        assert weight.dtype == (torch.float32 if ".wo." in name else torch.bfloat16)
 
 
 def test_t5_in_fp16_keeps_its_own_list_in_fp32_or_warns_that_it_cannot(cli, tiny):

@@ -208,3 +208,9 @@ class PretrainedTokenizer(BaseTokenizer):
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [piece or "" for piece in self.backend.convert_ids_to_tokens([*ids])]  # spare embeddings have none
+
+    def source_pieces(self, ids: Sequence[int]) -> list[str]:
+        if not getattr(self.backend, "separate_vocabs", False):
+            return self.pieces(ids)
+        pieces = {i: piece for piece, i in self.backend.get_vocab().items()}
+        return [pieces.get(i, "") for i in ids]
