@@ -54,13 +54,14 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=300)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--target", help="a100, h100 or b200")
     parser.add_argument("--advise", metavar="FILE", help="write the advised plan there")
     args = parser.parse_args()
     train, held_out = passages(
         args.text.read_bytes() if args.text else " ".join(" ".join(topics.values()).split()).encode()
     )
 
-    with fpharness.Run(precision=args.precision) as run:
+    with fpharness.Run(precision=args.precision, target=args.target) as run:
         model = GPT()
         wrapper = run.wrap(model, grad_clip=1.0)
         optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)

@@ -45,3 +45,7 @@ class StoppedError(KeyboardInterrupt):
     def __init__(self, signal_number: int, saved: bool = False) -> None:
         super().__init__(signal_number, saved)
         self.signal_number, self.saved = signal_number, saved
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

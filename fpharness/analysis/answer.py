@@ -11,6 +11,7 @@ from fpharness.analysis.held_out import comparable
 from fpharness.analysis.pairing import CONTROL
 from fpharness.analysis.records import Groups, RunRecord, are_scripts
 from fpharness.analysis.wording import NATS, Terms
+from fpharness.errors import counted
 
 _SATURATED_BLEU = 90.0
 _FITTING_MARGINS = (1e-4, 0.1)  # shares of a script's loss
@@ -58,15 +59,16 @@ def scope_of(name: str | None, update: int | None, examples: int | None, terms: 
 
 def about_targets(groups: Groups) -> Iterator[str]:
     """How much of the model a verdict is about."""
-    arms = defaultdict[str, list[str]](list)
-    for label, (record, *_) in ((label, records) for label, records in groups.items() if records):
-        start = record.start
+    arms = defaultdict[tuple[str, int, float], list[str]](list)
+    for label, records in groups.items():
+        start = records[0].start if records else None
         if start and start.target and (shapes := [own.shape for own in start.layer_plans.values() if own.shape]):
-            share = sum(map(math.prod, shapes)) / start.parameters
-            arms[f"for {start.target}, {len(shapes)} layers are narrow, with {share:.0%} of the parameters"].append(
-                label
-            )
-    return (f"In {_listed(labels)} {finding}." for finding, labels in arms.items())
+            arms[start.target, len(shapes), sum(map(math.prod, shapes)) / start.parameters].append(label)
+    for (target, layers, share), labels in arms.items():
+        yield (
+            f"Under the target {target}, what is narrow in {_listed(labels)} is {counted(layers, 'layer')}, with "
+            f"{share:.0%} of the parameters."
+        )
 
 
 def _about_baseline(name: str, records: Sequence[RunRecord], loss: HeldOutLoss) -> Iterator[str]:

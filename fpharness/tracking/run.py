@@ -26,6 +26,7 @@ from fpharness.machine.generators import seed_all
 from fpharness.machine.signals import stop_signals
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
+from fpharness.numerics.targets import find_target
 from fpharness.numerics.tensors import device_of
 from fpharness.precision.notices import notices
 from fpharness.precision.ranks import find_ddp
@@ -68,7 +69,8 @@ def _ending(error: BaseException | None) -> dict[str, Any]:
 class Run:
     """A context manager that writes a run folder for a loop of one's own. It seeds Python, NumPy and torch.
 
-    Under ``fpharness compare``, the comparison's folder, plan and seed take the place of these.
+    Under ``fpharness compare``, the comparison's folder, precision, layers and seed take the place of these, and so
+    does its target, if it has one.
     """
 
     def __init__(
@@ -82,20 +84,17 @@ class Run:
     ) -> None:
         self._name = Path(getattr(sys.modules["__main__"], "__file__", None) or "script").name
         self._compared = ARM_VARIABLE in os.environ
+        target = None if target is None else find_target(target).name
         if self._compared:
             arm = ScriptArm.model_validate(json.loads(os.environ[ARM_VARIABLE]))
-            out, self._settings = arm.out, arm.settings
+            out, self._settings = arm.out, arm.settings.model_copy(update={"target": arm.settings.target or target})
         else:
             if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
                 raise InputError(f"seed takes a whole number from 0 up, not {seed!r}.")
-            plan = Plan.parse(precision, layers, target)
+            plan = Plan.parse(precision, layers)
             modes = {pattern: mode.name for pattern, mode in plan.layers}
             self._settings = ScriptSettings(
-                seed=int(seed),
-                precision=plan.mode.name,
-                layers=modes,
-                target=plan.target.name if plan.target else None,
-                scaler={},
+                seed=int(seed), precision=plan.mode.name, layers=modes, target=target, scaler={}
             )
         self._plan = self._settings.plan
         self._named_folder = out is not None

@@ -13,6 +13,7 @@ from fpharness.analysis.cost_model import cheapest, cheapest_of_few_kinds
 from fpharness.errors import InputError
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.linear_layers import output_layers
+from fpharness.run.info import ARM_VARIABLE
 
 
 class Doubling(nn.Linear):
@@ -127,10 +128,21 @@ def test_an_arm_in_which_the_target_narrows_nothing_gets_no_verdict(cli, tiny):
     line = ("compare", tiny, "--precision", "fp32,fp8,int8", "--target", "h100", "--seeds", 1, "--json", *options)
     result = json.loads(cli(*line).out)
     assert "no verdict on its format" in result["modes"]["fp8"]["held_out_loss"]["reason"]
-    assert "In int8 for h100, 3 layers are narrow" in result["scope"]
+    assert "what is narrow in int8 is 3 layers" in result["scope"]
 
 
 def test_one_mode_is_preferred_to_two_that_cost_the_same():
     options = [{"wide": (2, 0), "a": (1, 1), "b": (1, 2)}, {"wide": (2, 0), "a": (1, 3), "b": (1, 1)}]
     assert cheapest(options, 5) == ["a", "b"] and cheapest_of_few_kinds(options, 5) == ["b", "b"]
     assert cheapest_of_few_kinds(options, 2) == ["a", "b"]
+
+
+@pytest.mark.parametrize(("compared", "expected"), [(None, "h100"), ("b200", "b200")])
+def test_a_scripts_own_target_holds_unless_the_comparison_has_one(monkeypatch, compared, expected):
+    settings = {"seed": 1, "precision": "fp8", "layers": {}, "scaler": {}, "target": compared}
+    monkeypatch.setenv(ARM_VARIABLE, json.dumps({"out": "run", "settings": settings}))
+    with Run(target="H100") as run:
+        wrapper = run.wrap(model := Mixed())
+        wrapper.step(model(torch.ones(1, 1, 32)).sum(), torch.optim.SGD(model.parameters()))
+    [start] = events("run", "start")
+    assert start["target"] == expected and start["layer_plans"].keys() == {"", "wide", "narrow"}
