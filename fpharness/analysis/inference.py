@@ -28,6 +28,6 @@ def judge_inference(baseline: np.ndarray, losses: np.ndarray, tokens: np.ndarray
     half = float(difference.sentence_part(ERROR_BUDGET))  # there is only this one look
     low, high = mean - half, mean + half
     verdict, reason = verdict_of(low, high, margin), describe_interval(mean, low, high, margin)
-    reason += " More sentences would narrow it." * (verdict == "inconclusive")
+    reason += " More sentences would narrow it." if verdict == "inconclusive" else ""
     found |= {"low": low, "high": high, "level": 1 - ERROR_BUDGET}
     return undecided(verdict, reason, loss).model_copy(update=found)

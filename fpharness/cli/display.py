@@ -115,7 +115,7 @@ class Display(Observer):
                 self.note(f"Warning: {event.message}", "bold yellow")
             case events.Validation():
                 bleu = "" if event.bleu is None else f", BLEU {event.bleu:.2f}"
-                figures = f"validation loss {event.loss:.4f}{bleu}{' (best so far)' * event.best}"
+                figures = f"validation loss {event.loss:.4f}{bleu}{' (best so far)' if event.best else ''}"
                 self.note(f"update {event.update} (epoch {event.epoch:.2f}): {figures}", "green")
 
     def _step(self, step: events.Step) -> None:

@@ -36,7 +36,7 @@ class _TestSet:
         return _TestSet(self.name, [*compress(self.sources, kept)], [[*compress(own, kept)] for own in self.references])
 
     def __str__(self) -> str:
-        several = f", each with {len(self.references)} references" * (len(self.references) > 1)
+        several = f", each with {len(self.references)} references" if len(self.references) > 1 else ""
         return f"{self.name} ({len(self.sources):,} sentences{several})"
 
 

@@ -44,9 +44,9 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     for name, split in report.splits().items():
         say()
         for sample in split.samples[: None if name == "train" else 1]:
-            say(f"{name}, line {sample.line}" + f" of {sample.file}" * (len(split.files) > 1), "dim")
+            say(f"{name}, line {sample.line}" + (f" of {sample.file}" if len(split.files) > 1 else ""), "dim")
             for side, text in (("source", sample.source), ("target", sample.target)):
-                say(f"  {side}  {text[:_SAMPLE_CHARS]}{'...' * (len(text) > _SAMPLE_CHARS)}")
+                say(f"  {side}  {text[:_SAMPLE_CHARS]}{'...' if len(text) > _SAMPLE_CHARS else ''}")
     say()
     if corpus.train.synthetic:
         say("This is the synthetic demo corpus.")
@@ -55,9 +55,12 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
             *split.notes,
             *(f"Dropped from {name}: {drop}" for drop in corpus.splits()[name].describe_drops()),
         ):
-            say(line, "bold yellow" * line.startswith("Warning"))
+            say(line, "bold yellow" if line.startswith("Warning") else "")
         for finding in split.findings.values():
-            say("Warning: " * finding.serious + finding.message, "bold yellow" * finding.serious)
+            if finding.serious:
+                say(f"Warning: {finding.message}", "bold yellow")
+            else:
+                say(finding.message)
     for name, found in missing.items():
         if found.counts:
             say(f"The model's tokenizer lacks these characters of the {name} pairs: {found.describe()}.")

@@ -53,7 +53,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
         stop = error if isinstance(error, StoppedError) else StoppedError(signal.SIGINT)
         return (
             128 + stop.signal_number,
-            f"Stopped by {signal.Signals(stop.signal_number).name}{' after saving' * stop.saved}.",
+            f"Stopped by {signal.Signals(stop.signal_number).name}{' after saving' if stop.saved else ''}.",
         )
     if isinstance(error, DivergenceError):
         return 3, f"Training diverged. {error}."

@@ -177,7 +177,7 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
     )
     if scores := summary.scores_on(run.final_split):
         split = "validation set, as there is no test set" if run.final_split == "val" else "test set"
-        say(f"On the {'synthetic ' * recipe_of(run).data.synthetic}{split}, with {summary.scored_weights}:")
+        say(f"On the {'synthetic ' if recipe_of(run).data.synthetic else ''}{split}, with {summary.scored_weights}:")
         say_scores(scores, first=recipe_of(run).expect.metric)
         if before := summary.before_training and summary.before_training.scores:
             say(
@@ -197,6 +197,6 @@ def _say_next(run: "RunFolder", summary: "Summary") -> None:
         say()
         for source, hypothesis in zip(sources[:3], run.read_text(run.final_split, "hyp"), strict=False):
             say(f"  {source}\n    {hypothesis}")
-    trust = " --trust-code" * recipe_of(run).model.is_users_class
+    trust = " --trust-code" if recipe_of(run).model.is_users_class else ""
     example = shlex.quote(min(sources[:10], key=lambda source: abs(len(source) - 30)))
     say(f"\nThe run is in {run.path}. Next:\n  echo {example} | fpharness translate {run.quoted}{trust}")

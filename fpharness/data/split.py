@@ -24,7 +24,7 @@ Lines = dict[str, list[int]]  # by file
 
 def describe_lines(lines: Lines) -> str:
     shown = (f"{name}, line {', '.join(map(str, numbers[:_LINES_IN_A_MESSAGE]))}" for name, numbers in lines.items())
-    return "; ".join(shown) + ", ..." * any(len(numbers) > _LINES_IN_A_MESSAGE for numbers in lines.values())
+    return "; ".join(shown) + (", ..." if any(len(numbers) > _LINES_IN_A_MESSAGE for numbers in lines.values()) else "")
 
 
 def sides_of(block: str) -> tuple[list[str], list[str]]:

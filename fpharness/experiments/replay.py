@@ -81,7 +81,7 @@ def _remedy(finding: Diagnosis, recipe: Recipe) -> str | None:
         wider = "fp32" if not mode.scaled else "amp-bf16" if mode.autocast else "bf16"
         return layer_flags(finding.layers) or f"--precision {wider}"
     if finding.safe_scale is not None:
-        floor = " --set precision.min_scale=1e-4" * (recipe.precision.min_scale > 1e-4)
+        floor = " --set precision.min_scale=1e-4" if recipe.precision.min_scale > 1e-4 else ""
         return f"--set precision.policy=dynamic --set precision.init_scale={finding.safe_scale:.4g}{floor}"
     return f"--set optimizer.lr={min(recipe.optimizer.lr / 4, 0.01):g}"
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fpharness import __version__
-from fpharness.errors import InputError, RunError, abridge
+from fpharness.errors import InputError, RunError, abridge, counted
 from fpharness.export.instructions import template
 from fpharness.json_record import JsonRecord
 from fpharness.numerics.modes import FP32, MODES, WIDE
@@ -55,7 +55,7 @@ class ModeCheck(JsonRecord):
     unconverted: float | None
 
     def describe(self) -> str:
-        subject = f"{self.mode}, in {self.layers} layer{'s' * (self.layers > 1)}"
+        subject = f"{self.mode}, in {counted(self.layers, 'layer')}"
         if self.converted is None:
             return f"{subject}: not checked, since torchao cannot run it on a CPU."
         return (
@@ -75,7 +75,7 @@ def _refuse_unless_deployable(run: RunFolder, start: Start, seen: set[str] | Non
     """``seen`` are the layers in which a probe found narrow products."""
     plans = start.layer_plans
     if lacking := sorted({own.mode for own in plans.values() if own.mode not in RECIPES and MODES[own.mode].operands}):
-        hint = "Only Transformer Engine has it, as DelayedScaling. " * (lacking[0] == "fp8-delayed")
+        hint = "Only Transformer Engine has it, as DelayedScaling. " if lacking[0] == "fp8-delayed" else ""
         raise InputError(f"torchao cannot train in {lacking[0]}. {hint}It has {', '.join(RECIPES)}.")
     remedy = "Judge the plan under a target, as with --target h100 or Run(target=), and export that run."
     if seen is None and not start.target:

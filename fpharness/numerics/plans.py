@@ -109,7 +109,7 @@ def layer_flags(layers: Mapping[str, str]) -> str:
 
 def describe_plan(mode: str, layers: Mapping[str, str], target: str | None = None) -> str:
     others = ", ".join(f"{pattern} in {name}" for pattern, name in layers.items())
-    return mode + f" ({others})" * bool(others) + f" for {target}" * bool(target)
+    return mode + (f" ({others})" if others else "") + (f" for {target}" if target else "")
 
 
 def _matches_any(pattern: str, names: Collection[str]) -> bool:

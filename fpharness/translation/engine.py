@@ -32,7 +32,7 @@ _HYPOTHESES_AT_ONCE = 2**14  # a wide beam gets smaller batches, so that memory 
 
 
 def _name_lines(numbers: list[int]) -> str:
-    return f"Line{'s' * (len(numbers) > 1)} {abridge(numbers)}"
+    return f"Line{'s' if len(numbers) > 1 else ''} {abridge(numbers)}"
 
 
 def _within_positions(search: SearchSettings, tokenizer: BaseTokenizer) -> SearchSettings:
@@ -117,7 +117,7 @@ class Engine:
         for ids, line in zip(self.tokenizer.encode_sources(sentences), numbers, strict=True):
             if (length := len(ids) - sum(self.tokenizer.source_marks)) > most:
                 observer.note(
-                    f"Line {line} has {'a sentence of ' * bool(self.search.split_sentences)}{length:,} tokens. "
+                    f"Line {line} has {'a sentence of ' if self.search.split_sentences else ''}{length:,} tokens. "
                     f"It is cut to its first {most}. To keep more, raise search.max_source_length."
                 )
             sources.append(self.tokenizer.shortened_source(ids, most))

@@ -59,7 +59,7 @@ def score(hypotheses: Sequence[str], references: References, settings: ScoreSett
             split = name == "bleu_moses_split"
             metric = BLEU(lowercase=not split, tokenize="none", force=True)
             prepared = [(moses_split if split else moses_lowercase)(lines, settings.language) for lines in texts]
-            detail = f"|pretok:sacremoses-{version('sacremoses')}-{settings.language}{'-split' * split}"
+            detail = f"|pretok:sacremoses-{version('sacremoses')}-{settings.language}{'-split' if split else ''}"
         scores[name] = metric.corpus_score(prepared[0], prepared[1:]).score
         signatures[name] = f"{metric.get_signature()}{detail}"
     return Scores(**scores, signatures=signatures)

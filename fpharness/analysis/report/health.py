@@ -78,7 +78,7 @@ class RunHealth:
 
 def _spans(numbers: Sequence[int]) -> str:
     spans = ([number for _, number in span] for _, span in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    return "; ".join(f"{span[0]:,}" + f" to {span[-1]:,}" * (len(span) > 1) for span in spans)
+    return "; ".join(f"{span[0]:,}" + (f" to {span[-1]:,}" if len(span) > 1 else "") for span in spans)
 
 
 def _describe(skip: Skip) -> str:

@@ -10,6 +10,7 @@ from matplotlib.ticker import NullLocator
 from fpharness.analysis.comparison_result import ComparisonResult, HeldOutLoss, LossMetrics
 from fpharness.analysis.report.table import verdict_shown
 from fpharness.analysis.wording import terms_for
+from fpharness.errors import counted
 
 _COLOURS = {"no_worse": "#0b7a41", "worse": "#b3261e", "diverged": "#b3261e"}
 _UNSETTLED = "#9a7000"
@@ -55,7 +56,7 @@ def ladder_of(comparison: ComparisonResult) -> Figure | None:
         axes.annotate(verdict_shown(metrics), (1, row), (10, 0), color=colour, weight="bold", **beside)  # type: ignore[arg-type]
         if loss.difference is not None:
             seeds = len(loss.by_seed or ())
-            text = f"{terms.number(loss.difference)}, {seeds} seed{'s' if seeds > 1 else ''}"
+            text = f"{terms.number(loss.difference)}, {counted(seeds, 'seed')}"
             axes.annotate(text, (1, row), (90, 0), **beside)  # type: ignore[arg-type]
     _scale(axes, losses, margin)
     for place, name, colour, dash in ((0, comparison.baseline, "#444444", "-"), (margin, "margin", "#b3261e", "--")):

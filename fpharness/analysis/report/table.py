@@ -61,7 +61,7 @@ def _bounds(metrics: LossMetrics | None, terms: Terms) -> str:
 
 
 def _timed(cell: Callable[[ArmMetrics], str]) -> Callable[[ArmMetrics], str]:
-    return lambda metrics: cell(metrics) + " (shared)" * bool(metrics.shared_cores and cell(metrics)[0].isdigit())
+    return lambda metrics: cell(metrics) + (" (shared)" if metrics.shared_cores and cell(metrics)[0].isdigit() else "")
 
 
 def _ratio(ratio: Ratio | None) -> str:
@@ -182,7 +182,7 @@ def summaries_of(comparison: ComparisonResult) -> list[ArmSummary]:
 def notes_of(comparison: ComparisonResult) -> list[str]:
     """What goes under the findings."""
     shared = any(metrics.shared_cores for metrics in comparison.modes.values())
-    timings = "Timings marked (shared) include runs that did not have the machine to themselves." * shared
+    timings = "Timings marked (shared) include runs that did not have the machine to themselves." if shared else ""
     seeds = "Each loss is a mean over that arm's own seeds, and each difference over those it shares with the baseline."
     return [note for note in (_seeds_differ(comparison) and seeds, comparison.hardware_note, timings) if note]
 

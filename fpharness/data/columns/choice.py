@@ -65,7 +65,9 @@ class Columns:
             found = [column - 1] if isinstance(column, int) else find_named(self.names, column)
             if len(found) != 1 or found[0] >= len(self.contents):
                 trouble = (
-                    "several of that language" if len(found) > 1 else "these" + ", and no header" * (not self.names)
+                    "several of that language"
+                    if len(found) > 1
+                    else "these" + (", and no header" if not self.names else "")
                 )
                 raise InputError(f"data.columns names {column!r}, but {self.file} has {trouble}:{self.listing()}")
             chosen.append(found[0])

@@ -15,7 +15,7 @@ from fpharness.advice.sensitivity import Subject
 from fpharness.analysis.limits import modes_to_advise
 from fpharness.analysis.wording import NATS
 from fpharness.data.batches import Batch
-from fpharness.errors import InputError
+from fpharness.errors import InputError, counted
 from fpharness.experiments.advise.sample import affordable, batches_of, measurable_pairs
 from fpharness.machine.devices import choose_device
 from fpharness.numerics.targets import Target
@@ -84,7 +84,7 @@ def advise(
     count = min(count, len(pairs) // 2)
     together = f", in {len(groups)} groups," if len(groups) < len(layers) else ""
     observer.note(
-        f"Measuring {len(layers)} layer{'s' * (len(layers) > 1)}{together} in {', '.join(modes)}: at update "
+        f"Measuring {counted(len(layers), 'layer')}{together} in {', '.join(modes)}: at update "
         f"{update:,}, on {count} training pairs."
     )
     samples = batches_of(store, pairs[:count]), batches_of(store, pairs[count : 2 * count])

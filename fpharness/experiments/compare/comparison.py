@@ -21,7 +21,7 @@ from fpharness.analysis.report.page import render
 from fpharness.analysis.report.table import to_markdown
 from fpharness.analysis.statistics import LEAST_SEEDS
 from fpharness.analysis.sweep import Sweep, parse_sweep
-from fpharness.errors import InputError, RunError
+from fpharness.errors import InputError, RunError, counted
 from fpharness.experiments.compare.arms import Arm, choose_arms, trial_arms, with_arms
 from fpharness.experiments.compare.jobs import Job, Pool
 from fpharness.experiments.compare.provenance import provenance_of
@@ -212,7 +212,7 @@ class Comparison(ABC):
         labels, seeds = dict.fromkeys(job.label for job in jobs), len({job.seed for job in jobs})
         lengths = " or ".join(f"{updates:,}" for updates in sorted({job.updates for job in jobs}) if updates)
         self._observer.note(
-            f"{len(jobs)} runs ({', '.join(labels)}; {seeds} seed{'s' if seeds > 1 else ''})"
+            f"{len(jobs)} runs ({', '.join(labels)}; {counted(seeds, 'seed')})"
             + (f" of {lengths} updates each" if lengths else "")
             + f", in {self.folder}."
             + (f" {len(jobs) - len(waiting)} are done already." if len(waiting) < len(jobs) else "")

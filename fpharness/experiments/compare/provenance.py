@@ -11,7 +11,7 @@ from fpharness.analysis import limits
 from fpharness.analysis.comparison_plan import ComparisonPlan, ScriptPlan
 from fpharness.analysis.metrics import Evidence
 from fpharness.analysis.report.page import Provenance
-from fpharness.errors import InputError
+from fpharness.errors import InputError, counted
 from fpharness.experiments.compare.arms import CONTROL
 from fpharness.experiments.records import comparison_recipe
 from fpharness.recipe.files import changed, differences, keys_of, load_recipe, parse_keys, shipped_names, to_toml
@@ -68,8 +68,8 @@ def _command(plan: ComparisonPlan, subject: list[str], evidence: Evidence) -> st
 
 def _describe(hardware: Hardware) -> str:
     units = " and ".join(name for name, native in hardware.half_units.items() if native) or "no half-precision"
-    threads = f"{hardware.threads} thread{'s' * (hardware.threads != 1)}"
-    processes = f" in each of {hardware.processes} processes" * (hardware.processes > 1)
+    threads = counted(hardware.threads, "thread")
+    processes = f" in each of {hardware.processes} processes" if hardware.processes > 1 else ""
     return f"{hardware.name} ({hardware.device}), {threads}{processes}, with {units} units; {hardware.system}"
 
 

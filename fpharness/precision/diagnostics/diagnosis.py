@@ -238,7 +238,7 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
     text = (
         f"A value leaves the range of {mode.compute.name}: {_in_words(module)} "
         f"{'goes' if own.finite else 'is the first to go'} non-finite, in the {direction} pass{size}. "
-        + "The model hides it, so no batch is skipped. " * own.finite
+        + ("The model hides it, so no batch is skipped. " if own.finite else "")
         + "No loss scale helps. "
         + ("Use bf16 or amp-bf16, which have FP32's range." if mode.scaled else "Use fp32.")
     )

@@ -64,5 +64,7 @@ def elements(name: str, stream: IO[bytes], *tags: str) -> Iterator[Any]:
             if "Entity '" in message
             else "Mend or export it again"
         )
-        remedy += ", and see that it is saved in the encoding that it declares" * (line == 1 or "ncoding" in message)
+        remedy += (
+            ", and see that it is saved in the encoding that it declares" if line == 1 or "ncoding" in message else ""
+        )
         raise InputError(f"{name}, line {line}: this is not well-formed XML ({message.strip()}). {remedy}.") from None

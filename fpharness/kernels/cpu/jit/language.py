@@ -23,7 +23,8 @@ class Type(NamedTuple):
     @property
     def suffix(self) -> str:
         """Its part in the name of an intrinsic."""
-        return f"v{self.lanes}" * bool(self.lanes) + {"float": "f32", "half": "f16"}.get(self.element, self.element)
+        element = {"float": "f32", "half": "f16"}.get(self.element, self.element)
+        return f"v{self.lanes}{element}" if self.lanes else element
 
 
 INDEX, FLOAT, POINTER = Type("i64"), Type("float"), Type("ptr")
