@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
-from scipy.special import stdtrit
 
 ERROR_BUDGET = 0.05
 CONFIDENCE = 0.95  # of the two-sided intervals, for BLEU and for speed
@@ -14,12 +14,23 @@ LEAST_SEEDS = 3
 _FIRST_LOOK, _DECAY = 0.03, 2.1
 
 
+@cache
+def t_quantile(degrees: int, error: float) -> float:
+    """The value that Student's t exceeds with that chance.
+
+    With t = sqrt(degrees) tan(a), the density of a is cos(a)^(degrees - 1), which is summed from the far end.
+    """
+    angles = np.linspace(min(math.pi / 2, 12 / math.sqrt(degrees)), 0, 2**17)
+    beyond = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(2 * error * beyond[-1], beyond, angles[1:]))
+
+
 def half_width(seed_deviation: Any, seeds: int, error: float = (1 - CONFIDENCE) / 2, sample_part: Any = 0.0) -> Any:
     """Of a mean over seeds, with ``error`` beyond each end. ``sample_part`` is the same for the choice of sentences.
 
     Banerjee's (1961) sum of the two keeps its level however they compare.
     """
-    return np.hypot(stdtrit(seeds - 1, 1 - error) * seed_deviation / math.sqrt(seeds), sample_part)
+    return np.hypot(t_quantile(seeds - 1, error) * seed_deviation / math.sqrt(seeds), sample_part)
 
 
 class Difference(Protocol):
@@ -61,7 +72,7 @@ class LossDifference:
 
     def sentence_part(self, error: float = _FIRST_LOOK) -> np.ndarray:
         """Added seeds see the same sentences, so they are no new look at those."""
-        return stdtrit(max(1, self.sentences - 1), 1 - error) * self.sentence_deviation
+        return t_quantile(max(1, self.sentences - 1), error) * self.sentence_deviation
 
     def half_width(self, seeds: int) -> np.ndarray:
         """At a look with that many seeds."""

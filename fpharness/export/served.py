@@ -35,7 +35,8 @@ class Served:
         self, instructions: Instructions, format_name: str, folder: Path, tokenizer: BaseTokenizer, beam_size: int
     ) -> None:
         self._names, self._folder, self._tokenizer = instructions.run(folder, beam_size), folder, tokenizer
-        self._log_probabilities = getattr(self, f"_in_{format_name}")
+        runtimes = {"ctranslate2": self._in_ctranslate2, "transformers": self._in_transformers, "onnx": self._in_onnx}
+        self._log_probabilities = runtimes[format_name]
         self._numbering = Numbering.of(tokenizer) if isinstance(tokenizer, Tokenizer) else None
         self._lead = [*tokenizer.opening[:-1]] if isinstance(tokenizer, PretrainedTokenizer) else []
         self._pad = (self._numbering or tokenizer).vocabulary.pad

@@ -4,7 +4,7 @@ from scipy import stats
 
 from fpharness.analysis.held_out import judge_losses
 from fpharness.analysis.limits import MOST_SEEDS
-from fpharness.analysis.statistics import error_at, half_width, loss_difference
+from fpharness.analysis.statistics import error_at, half_width, loss_difference, t_quantile
 from fpharness.run.example_losses import ExampleLosses
 
 MARGIN = 0.01
@@ -117,3 +117,9 @@ def test_verdicts(losses, verdict, words):
     found = judge_losses(arm([2] * len(losses), sentences=len(losses[0].tokens)), losses, MARGIN)
     assert found.verdict == verdict and words in found.reason
     assert (found.high is None) == (verdict == "diverged" or len(losses) < 3 or len(losses[0].tokens) == 1)
+
+
+@pytest.mark.parametrize("degrees", [1, 2, 3, 7, 30, 99, 1013, 10**6])
+def test_the_quantile_of_t_is_scipys(degrees):
+    for error in (0.05, 0.025, 0.003, error_at(100)):
+        assert t_quantile(degrees, error) == pytest.approx(stats.t.isf(error, degrees), rel=1e-6)
