@@ -4,11 +4,11 @@ import pytest
 import torch
 from golden_model import FACTS, TENSORS, error, golden_loss, golden_model, renamed
 from torch.nn.utils.rnn import pad_sequence
+from toys import best_ids
 
 from fpharness import FP16Optimizer, FP32Optimizer, wrap
 from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.optim import schedules
-from fpharness.translation.search import beam_search
 from fpharness.translation.settings import SearchSettings
 
 
@@ -65,4 +65,4 @@ def test_search_matches(name, beam_size):
     )
     source = pad_sequence([torch.tensor(ids) for ids in facts["sources"]], batch_first=True)
     with torch.no_grad(), FP32Optimizer(model).compute():
-        assert beam_search(model, source, settings, Vocabulary(24)) == facts[name]
+        assert best_ids(model, source, settings, Vocabulary(24)) == facts[name]

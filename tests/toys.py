@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from fpharness.translation.search import beam_search
+
 CPU_MODES = ["fp32", "fp16", "amp", "bf16", "amp-bf16", "fp16-lean", "fp16-pure"]
 MAIN_MODES = ["fp32", "fp16", "amp"]
 
@@ -41,3 +43,7 @@ def flat(params):
 
 def sgd(wrapper, lr=1.0, **options):
     return torch.optim.SGD(wrapper.parameters(), lr=lr, **options)
+
+
+def best_ids(model, source, settings, vocabulary):
+    return [best.ids for (best,) in beam_search(model, source, settings, vocabulary, 1)]

@@ -46,7 +46,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     from fpharness.advice.result import plan_text
     from fpharness.cli.display import Display
     from fpharness.experiments.advise.procedure import advise as advise_on
-    from fpharness.experiments.advise.proof import check_plan_file, proving_command
+    from fpharness.experiments.advise.verification import check_plan_file, verifying_command
     from fpharness.run.folder import RunFolder
     from fpharness.storage import write_file
 
@@ -59,7 +59,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     with Display() as display:
         advice = advise_on(folder, display, margin, narrow, target, changes, flags["device"], flags["trust_code"])
     write_file(output, plan_text(advice))
-    command = proving_command(folder, output, margin, changes, flags["trust_code"])
+    command = verifying_command(folder, output, margin, changes, flags["trust_code"])
     advice = advice.model_copy(update={"output": str(output), "command": command})
     (say_json if as_json else _say_advice)(advice)
 

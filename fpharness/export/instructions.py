@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from fpharness.data.tokenizers.learnt import Tokenizer
 from fpharness.data.tokenizers.pretrained import PretrainedTokenizer
-from fpharness.export.portable import Numbering
+from fpharness.export.writers.portable import Numbering
 from fpharness.precision.planning import own_list
 from fpharness.recipe.schema import Recipe
 from fpharness.translation.engine import Engine

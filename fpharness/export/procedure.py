@@ -14,8 +14,8 @@ from fpharness.export.check import Agreement, Check
 from fpharness.export.formats import choose_format, require_packages
 from fpharness.export.instructions import Instructions
 from fpharness.export.served import Served, runtime_of
-from fpharness.export.to_torchao import PlanExport, plans_of, write_torchao
-from fpharness.export.writers import write_export
+from fpharness.export.torchao_plan import PlanExport, plans_of, write_torchao
+from fpharness.export.writers.choice import write_export
 from fpharness.json_record import JsonRecord
 from fpharness.observer import Observer
 from fpharness.precision.planning import own_list

@@ -14,7 +14,7 @@ from fpharness.data.tokenizers.base import BaseTokenizer
 from fpharness.data.tokenizers.learnt import Tokenizer
 from fpharness.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.export.instructions import Instructions
-from fpharness.export.portable import Numbering
+from fpharness.export.writers.portable import Numbering
 from fpharness.observer import Observer
 
 _BATCH = 32

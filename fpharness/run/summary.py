@@ -63,7 +63,7 @@ class LogMetrics(JsonRecord):
     compute_types: dict[str, str | None] | None
 
 
-class Untouched(JsonRecord):
+class BeforeTraining(JsonRecord):
     """A pretrained model before the first update."""
 
     validation_loss: Number
@@ -95,7 +95,7 @@ class Summary(LogMetrics, Outcome, Versioned):
     seed: int
     parameters: int
     peak_memory_bytes: int
-    before_training: Untouched | None = None  # only of a pretrained model
+    before_training: BeforeTraining | None = None  # only of a pretrained model
     fingerprints: Fingerprints | None = None  # only of a script, as are the next two
     figures: dict[str, Number] | None = None  # the last value of each that it logged
     validated_update: int | None = None  # of its last validation

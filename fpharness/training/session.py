@@ -18,7 +18,7 @@ from fpharness.recipe.files import changed, differences, effects_of
 from fpharness.run.checkpoints import Checkpoints, fitting, weights_sha256
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
-from fpharness.run.summary import Outcome, Summary, Untouched, summarize_log
+from fpharness.run.summary import BeforeTraining, Outcome, Summary, summarize_log
 from fpharness.run.tensorboard import require_tensorboard
 from fpharness.settings import Effect
 from fpharness.training.evaluation import final_test
@@ -61,7 +61,7 @@ class Session:
     def __init__(self, request: Request, observer: Observer) -> None:
         self._request, self._observer = request, observer
         self.run: RunFolder | None = None
-        self._untouched: Untouched | None = None
+        self._untouched: BeforeTraining | None = None
         self._trusts_origin = request.trust_code or "train.init_from" in request.changes
         if not request.resume:
             self.recipe = new_recipe(request)

@@ -22,7 +22,7 @@ from fpharness.precision.wrappers import wrap
 from fpharness.translation.ensemble import Compute, Ensemble
 from fpharness.translation.results import Translation, best_of_line, samples_of_line
 from fpharness.translation.sampling import sample
-from fpharness.translation.search import Hypothesis, best_hypotheses
+from fpharness.translation.search import Hypothesis, beam_search
 from fpharness.translation.sentences import count_sentences, split_sentences
 from fpharness.translation.settings import Sampling, SearchSettings
 
@@ -173,7 +173,7 @@ class Engine:
         settings = self.search.model_copy(update={"beam_size": max(count, self.search.beam_size)})
 
         def search(source: torch.Tensor, rows: list[int]) -> list[list[Hypothesis]]:
-            return best_hypotheses(self.model, source, settings, self.tokenizer.vocabulary, count)
+            return beam_search(self.model, source, settings, self.tokenizer.vocabulary, count)
 
         return self._in_batches(search, sources, settings.beam_size, observer)
 

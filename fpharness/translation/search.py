@@ -78,13 +78,6 @@ def _winners(
 
 
 def beam_search(
-    model: TranslationModel, source: Tensor, settings: SearchSettings, vocabulary: Vocabulary
-) -> list[list[int]]:
-    """The ids of the best translation of each row of ``source``."""
-    return [best.ids for (best,) in best_hypotheses(model, source, settings, vocabulary, 1)]
-
-
-def best_hypotheses(
     model: TranslationModel, source: Tensor, settings: SearchSettings, vocabulary: Vocabulary, count: int
 ) -> list[list[Hypothesis]]:
     """For each row of ``source``, the ``count`` best of its final beam, best first.

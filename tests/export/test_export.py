@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 from fpharness import Translator
 from fpharness.cli.main import run
 from fpharness.export.instructions import Instructions
-from fpharness.export.portable import PortableModel
 from fpharness.export.served import Served
+from fpharness.export.writers.portable import PortableModel
 
 OLD_GNMT = Path(__file__).parents[1] / "fixtures/format-1/run"
 
@@ -84,7 +84,7 @@ def test_a_narrow_export_is_smaller_and_reports_its_agreement(cli, transformer, 
 
 
 def test_an_export_that_loses_much_is_worse_and_says_so(cli, transformer, monkeypatch):
-    monkeypatch.setattr("fpharness.export.to_ctranslate2._LARGEST_WEIGHT", 1)
+    monkeypatch.setattr("fpharness.export.writers.to_ctranslate2._LARGEST_WEIGHT", 1)
     outcome = cli("export", transformer, "--format", "ctranslate2", "--output", "out", "--precision", "int8")
     assert "verdict is worse" in outcome.out and "this export is worse" in outcome.err
     assert "does not cover an export" in cli("evaluate", transformer, "--precision", "fp32,int8,out").out

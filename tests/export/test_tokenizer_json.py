@@ -10,8 +10,8 @@ from fpharness.data.demo import demo_corpus
 from fpharness.data.formats.text import clean
 from fpharness.data.tokenizers.learnt import Tokenizer, train_tokenizer
 from fpharness.errors import InputError
-from fpharness.export.portable import PortableModel
-from fpharness.export.tokenizer_json import convert_tokenizer
+from fpharness.export.writers.portable import PortableModel
+from fpharness.export.writers.tokenizer_json import convert_tokenizer
 from fpharness.models.build import build_model
 from fpharness.models.settings import ModelSettings
 

@@ -15,7 +15,7 @@ from toys import flat
 from transformers import AutoModelForSeq2SeqLM, GPT2Config, GPT2LMHeadModel
 
 from fpharness import Run, wrap
-from fpharness.export.to_torchao import RECIPES
+from fpharness.export.torchao_plan import RECIPES
 
 IDS = torch.randint(64, (7, 15), generator=torch.Generator().manual_seed(0))  # rows that fill no whole group
 

@@ -10,10 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM
 
 from fpharness.data.tokenizers.learnt import train_tokenizer
-from fpharness.export import to_onnx
-from fpharness.export.portable import PortableModel
-from fpharness.export.to_ctranslate2 import write_ctranslate2
-from fpharness.export.to_transformers import write_transformers
+from fpharness.export.writers import to_onnx
+from fpharness.export.writers.portable import PortableModel
+from fpharness.export.writers.to_ctranslate2 import write_ctranslate2
+from fpharness.export.writers.to_transformers import write_transformers
 from fpharness.models.build import build_model
 from fpharness.models.settings import ModelSettings
 from fpharness.translation.settings import SearchSettings

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from runs import column, events, interrupt_at, sets, summary
+from toys import best_ids
 
 from fpharness import Translator, wrap
 from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.models.build import build_model
 from fpharness.recipe.files import load_recipe
-from fpharness.translation.search import beam_search
 
 KEPT = ("--precision", "fp16", "--layer", "decoder.attention=fp32")
 
@@ -42,7 +42,7 @@ def test_any_one_module_can_have_another_mode_in_training_and_in_search(tiny, ar
         result = wrapper.step(sum(model(ids, ids, torch.arange(5))), torch.optim.SGD(wrapper.parameters(), 0))
         assert result.applied and result.loss == pytest.approx(expected, rel=0.02), name
         with torch.no_grad(), wrapper.compute():
-            assert len(beam_search(model, ids, search, Vocabulary(16))) == 2
+            assert len(best_ids(model, ids, search, Vocabulary(16))) == 2
 
 
 def test_a_plan_resumes_exactly_and_can_change_on_the_way(cli, tiny, monkeypatch):

@@ -14,7 +14,7 @@ from fpharness import TranslationModel, Translator
 from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.errors import InputError
 from fpharness.translation.sampling import sample
-from fpharness.translation.search import best_hypotheses
+from fpharness.translation.search import beam_search
 from fpharness.translation.settings import Sampling, SearchSettings
 
 LINES = ["The dog sees a cat.", "", "A girl buys a book.", "Today the king can see a red door."]
@@ -45,7 +45,7 @@ def translator(_trained):
 @pytest.mark.parametrize("start", [2, 0, 3], ids=["own", "pad", "end"])
 def test_an_n_best_list_has_the_written_out_scores_whatever_the_start_is(start):
     settings = SearchSettings(beam_size=3, length_penalty=1, length_offset=0)
-    (found,) = best_hypotheses(Fixed(), torch.tensor([[4, 3]]), settings, Vocabulary(7, start=start), 3)
+    (found,) = beam_search(Fixed(), torch.tensor([[4, 3]]), settings, Vocabulary(7, start=start), 3)
     assert [each.ids for each in found] == [[start, 3], [start, 4, 3], [start, 5, 3]]
     assert [each.log_probability for each in found] == pytest.approx([math.log(p) for p in (0.5, 0.3, 0.15)])
     assert [each.score for each in found] == pytest.approx([math.log(0.5) / 2, math.log(0.3) / 3, math.log(0.15) / 3])

@@ -7,13 +7,14 @@ import torch
 from golden_model import FACTS, golden_model
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from toys import best_ids
 
 from benchmarks.stock import StockGNMT, plain_beam_search
 from fpharness import TranslationModel
 from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.kernels.ops.top_k import _top
 from fpharness.models.base import DecoderState
-from fpharness.translation.search import beam_search, best_hypotheses, length_limits
+from fpharness.translation.search import beam_search, length_limits
 from fpharness.translation.settings import SearchSettings
 
 START, END, A, B, C = 2, 3, 4, 5, 6
@@ -43,7 +44,7 @@ class Scripted(TranslationModel):
 
 def search(model, sources=((START, END),), **settings):
     settings = SearchSettings(**{"beam_size": 2, "coverage_penalty": 0, **settings})
-    return beam_search(model, torch.tensor(sources), settings, Vocabulary(7))
+    return best_ids(model, torch.tensor(sources), settings, Vocabulary(7))
 
 
 @pytest.mark.parametrize(("short", "winner"), [(0.510, [START, A, END]), (0.517, [START, END])])
@@ -102,7 +103,7 @@ def test_agrees_with_the_benchmarks_plain_search_with_coverage_on():
     plain.load_ours(model.state_dict())
     source = pad_sequence([torch.tensor(ids) for ids in FACTS["search"]["sources"]], batch_first=True)
     with torch.no_grad():
-        assert beam_search(model, source, SearchSettings(), Vocabulary(24)) == plain_beam_search(plain, source)
+        assert best_ids(model, source, SearchSettings(), Vocabulary(24)) == plain_beam_search(plain, source)
 
 
 def test_the_special_ids_are_the_vocabularys_own():
@@ -110,11 +111,11 @@ def test_the_special_ids_are_the_vocabularys_own():
     model, sources = golden_model().eval(), [torch.tensor(ids) for ids in FACTS["search"]["sources"]]
     source = pad_sequence(sources, batch_first=True)
     with torch.no_grad():
-        expected = beam_search(model, source, SearchSettings(), Vocabulary(24))
+        expected = best_ids(model, source, SearchSettings(), Vocabulary(24))
         for weight in (model.embedding.weight, *model.classifier.parameters()):
             weight.copy_(weight.flip(0))
         model.pad_id = 23
-        found = beam_search(model, 23 - source, SearchSettings(), Vocabulary(24, 23, 22, 21, 20))
+        found = best_ids(model, 23 - source, SearchSettings(), Vocabulary(24, 23, 22, 21, 20))
     assert [[23 - token for token in ids] for ids in found] == expected
 
 
@@ -136,7 +137,7 @@ def test_stopping_once_the_winner_is_certain_changes_no_winner(penalties):
     for count in (1, 2):  # a list must wait for the whole beam
         steps.clear()
         found[count] = (
-            [best[0].ids for best in best_hypotheses(model, source, settings, Vocabulary(24), count)],
+            [best[0].ids for best in beam_search(model, source, settings, Vocabulary(24), count)],
             sum(steps),
         )
     assert found[1][0] == found[2][0] and (found[1][1] < found[2][1] or penalties[0] == 3)

@@ -4,7 +4,7 @@ import math
 
 from fpharness.observer import SILENT, Observer
 from fpharness.run.folder import RunFolder
-from fpharness.run.summary import Untouched
+from fpharness.run.summary import BeforeTraining
 from fpharness.training.evaluation import translate_and_score, validation_loss
 from fpharness.training.initial_weights import initial_model
 from fpharness.training.pretrained.initial_model import InitialModel
@@ -14,14 +14,14 @@ from fpharness.training.trainer import Trainer
 
 def score_untouched(
     run: RunFolder, trainer: Trainer, initial: InitialModel | None, trusted: bool, observer: Observer
-) -> Untouched:
+) -> BeforeTraining:
     """In the run's precision and with its search, as the final test will be. The folder keeps the result.
 
     A new run passes its ``initial`` model, since only the first machine need have the folder.
     """
     world, corpus = trainer.strategy.world, trainer.data.corpus
     if world.on_leader(run.untouched_path.exists):
-        return world.on_leader(lambda: Untouched.read(run.untouched_path))
+        return world.on_leader(lambda: BeforeTraining.read(run.untouched_path))
     initial = initial or initial_model(run, trainer.recipe, trusted, SILENT)
     assert initial is not None
     if initial.tokenizer.identity != trainer.data.tokenizer.identity:
@@ -36,6 +36,6 @@ def score_untouched(
         _, scores = translate_and_score(trainer, engine, corpus.test or corpus.val, observer)
         found = f"BLEU {scores.bleu:.2f} on the {'test' if corpus.test else 'validation'} set."
     observer.note(f"Before training: validation loss {loss:.4f}, {found}")
-    untouched = Untouched(validation_loss=loss, scores=scores)
+    untouched = BeforeTraining(validation_loss=loss, scores=scores)
     world.on_leader(lambda: untouched.write(run.untouched_path))
     return untouched

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from fpharness.export.onnx_graph import FLOAT, SOURCE, TOKENS, Graph, Port
-from fpharness.export.portable import PortableModel
+from fpharness.export.writers.onnx_graph import FLOAT, SOURCE, TOKENS, Graph, Port
+from fpharness.export.writers.portable import PortableModel
 
 _MASK = Port("source_mask", ["batch", 1, 1, "source_length"])
 _PARTS = ("key", "value")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fpharness.data.tokenizers.learnt import Tokenizer
 from fpharness.data.tokenizers.pretrained import PretrainedTokenizer
-from fpharness.export.portable import PortableModel
+from fpharness.export.writers.portable import PortableModel
 from fpharness.recipe.schema import Recipe
 from fpharness.translation.engine import Engine
 
@@ -20,22 +20,22 @@ def _write_ours(engine: Engine, recipe: Recipe, format_name: str, folder: Path, 
     longest = max(recipe.search.max_length, recipe.search.max_source_length + 2)
     model = PortableModel.of(engine.model, recipe.model, engine.tokenizer, longest)
     if format_name == "ctranslate2":
-        from fpharness.export.to_ctranslate2 import write_ctranslate2
+        from fpharness.export.writers.to_ctranslate2 import write_ctranslate2
 
         write_ctranslate2(model, folder, precision)
     elif format_name == "transformers":
-        from fpharness.export.to_transformers import write_transformers
+        from fpharness.export.writers.to_transformers import write_transformers
 
         write_transformers(model, recipe.search, folder, precision)
     else:
-        from fpharness.export.to_onnx import write_onnx
+        from fpharness.export.writers.to_onnx import write_onnx
 
         write_onnx(model, folder)
     (folder / "tokenizer.model").write_bytes(model.tokenizer.model)
 
 
 def _write_pretrained(engine: Engine, recipe: Recipe, format_name: str, folder: Path, precision: str) -> None:
-    from fpharness.export.pretrained import stock_model, write_stock_model, write_tokenizer
+    from fpharness.export.writers.pretrained import stock_model, write_stock_model, write_tokenizer
 
     tokenizer = engine.tokenizer
     assert isinstance(tokenizer, PretrainedTokenizer)
@@ -45,6 +45,6 @@ def _write_pretrained(engine: Engine, recipe: Recipe, format_name: str, folder: 
         search = engine.search.model_copy(update={"beam_size": recipe.search.beam_size})
         write_stock_model(stock, tokenizer, search, folder, precision)
     else:
-        from fpharness.export.pretrained_to_ctranslate2 import write_pretrained_ctranslate2
+        from fpharness.export.writers.pretrained_to_ctranslate2 import write_pretrained_ctranslate2
 
         write_pretrained_ctranslate2(stock, tokenizer, folder, precision)

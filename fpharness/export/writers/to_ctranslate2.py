@@ -7,7 +7,7 @@ import numpy as np
 from ctranslate2.specs import TransformerSpec
 from ctranslate2.specs.model_spec import NumpyVariable, Variable, visit_spec
 
-from fpharness.export.portable import PortableModel
+from fpharness.export.writers.portable import PortableModel
 
 _FLOAT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "float32"}
 # An x86 CPU without VNNI adds each pair of INT8 products in 16 bits, and saturates. 2 * 255 * 64 is the most that fits.

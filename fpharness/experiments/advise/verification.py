@@ -25,7 +25,7 @@ def check_plan_file(path: Path) -> None:
     check_name(path.stem, "the label of an arm")
 
 
-def proving_command(run: RunFolder, plan: Path, margin: float, changes: Keys, trust_code: bool) -> str:
+def verifying_command(run: RunFolder, plan: Path, margin: float, changes: Keys, trust_code: bool) -> str:
     """``changes`` say where the data is."""
     recipe = recipe_of(run)
     words = ["fpharness", "compare", str(run.recipe_path), "--precision", f"{BASELINE},{plan}"]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fpharness.export.onnx_graph import INT32, SOURCE, TOKENS, Graph, Port
-from fpharness.export.portable import PortableModel
+from fpharness.export.writers.onnx_graph import INT32, SOURCE, TOKENS, Graph, Port
+from fpharness.export.writers.portable import PortableModel
 
 _MASK = Port("source_mask", ["batch", "source_length"])
 

@@ -11,7 +11,7 @@ from ctranslate2.converters.transformers import BartLoader, M2M100Loader, T5Load
 
 from fpharness.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.errors import InputError
-from fpharness.export.to_ctranslate2 import save_spec
+from fpharness.export.writers.to_ctranslate2 import save_spec
 
 _LOADERS = {  # each with what the loader reads from a config, and the family's configs do not say
     "t5": (T5Loader, {}),

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from fpharness.export.portable import PortableModel
+from fpharness.export.writers.portable import PortableModel
 
 OPSET = 17  # the first with LayerNormalization
 FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from fpharness.data.tokenizers.pretrained import PretrainedTokenizer
-from fpharness.export.to_transformers import DTYPES, search_defaults
+from fpharness.export.writers.to_transformers import DTYPES, search_defaults
 from fpharness.models.base import TranslationModel
 from fpharness.models.pretrained import blank_model
 from fpharness.precision.planning import own_list

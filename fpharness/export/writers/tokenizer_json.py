@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from fpharness.data.tokenizers.learnt import SPACE_MARK, STAND_IN
 from fpharness.errors import InputError
-from fpharness.export.portable import PortableModel
+from fpharness.export.writers.portable import PortableModel
 
 _SPACES = r"[\s\x00\x1c-\x1f]+"  # what str.split takes for white space, and NUL
 _FINAL_SIGMA = (

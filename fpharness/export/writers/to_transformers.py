@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from fpharness.export.portable import PortableModel
-from fpharness.export.tokenizer_json import convert_tokenizer
+from fpharness.export.writers.portable import PortableModel
+from fpharness.export.writers.tokenizer_json import convert_tokenizer
 from fpharness.storage import write_json
 from fpharness.translation.settings import SearchSettings
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import onnx
 
-from fpharness.export import onnx_gnmt, onnx_transformer
-from fpharness.export.portable import PortableModel
+from fpharness.export.writers import onnx_gnmt, onnx_transformer
+from fpharness.export.writers.portable import PortableModel
 
 LARGEST_INLINE = 2**31 - 2**26  # bytes of weights. A protobuf holds 2 GB, so more go into a file beside it
 
