@@ -71,7 +71,7 @@ class RunFolder:
         self.summary_path = path / "summary.json"
         self.tokenizer_path = path / "tokenizer.model"
         self.pretrained_path = path / "pretrained"  # in its place: a pretrained model's config and tokenizer
-        self.untouched_path = path / "before-training.json"
+        self.before_training_path = path / "before-training.json"
         self.model_path = path / "model_class.py"
         self.checkpoints_path = path / "checkpoints"
         self.fingerprints_path = path / "train.fingerprints"
@@ -84,7 +84,7 @@ class RunFolder:
             self.recipe_path,
             self.tokenizer_path,
             self.pretrained_path,
-            self.untouched_path,
+            self.before_training_path,
             self.model_path,
             self.fingerprints_path,
             self.initial_path,

@@ -26,7 +26,7 @@ from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.forecast import forecast
 from fpharness.training.initial_weights import initial_model, starting_point
 from fpharness.training.loop import run_loop
-from fpharness.training.pretrained.before_training import score_untouched
+from fpharness.training.pretrained.before_training import score_before_training
 from fpharness.training.pretrained.initial_model import InitialModel
 from fpharness.training.recorder import Recorder
 from fpharness.training.request import (
@@ -61,7 +61,7 @@ class Session:
     def __init__(self, request: Request, observer: Observer) -> None:
         self._request, self._observer = request, observer
         self.run: RunFolder | None = None
-        self._untouched: BeforeTraining | None = None
+        self._before_training: BeforeTraining | None = None
         self._trusts_origin = request.trust_code or "train.init_from" in request.changes
         if not request.resume:
             self.recipe = new_recipe(request)
@@ -102,7 +102,9 @@ class Session:
             try:
                 with explaining_memory(self._smaller_batches()):
                     if self.recipe.model.pretrained and self._is_scored:
-                        self._untouched = score_untouched(run, trainer, initial, self._trusts_origin, self._observer)
+                        self._before_training = score_before_training(
+                            run, trainer, initial, self._trusts_origin, self._observer
+                        )
                     del initial  # as large as the model
                     if not trainer.finished and (expected := forecast(trainer)):
                         self._observer.note(expected)
@@ -202,7 +204,7 @@ class Session:
             if "precision.init_scale" in changes and trainer.plan.scaled:
                 trainer.wrapper.loss_scale = self.recipe.precision.init_scale
         if any(Effect.SCORING in effects_of(key) for key in changes):
-            world.on_leader(lambda: run.untouched_path.unlink(missing_ok=True))
+            world.on_leader(lambda: run.before_training_path.unlink(missing_ok=True))
         world.on_leader(lambda: write_recipe(run, self.recipe, run.info()))
         world.on_leader(lambda: keep_fingerprints(run, corpus))
         return run, trainer
@@ -232,8 +234,8 @@ class Session:
                 versions=devices.describe_versions("sentencepiece", "sacrebleu"),
                 hardware=devices.describe_hardware(trainer.device, trainer.strategy.world.size),
             )
-            if self._untouched:
-                summary = summary.model_copy(update={"before_training": self._untouched})
+            if self._before_training:
+                summary = summary.model_copy(update={"before_training": self._before_training})
             summary.write(run.summary_path)
             return summary
 

@@ -12,7 +12,7 @@ from fpharness.training.stored.translator import build_engine
 from fpharness.training.trainer import Trainer
 
 
-def score_untouched(
+def score_before_training(
     run: RunFolder, trainer: Trainer, initial: InitialModel | None, trusted: bool, observer: Observer
 ) -> BeforeTraining:
     """In the run's precision and with its search, as the final test will be. The folder keeps the result.
@@ -20,8 +20,8 @@ def score_untouched(
     A new run passes its ``initial`` model, since only the first machine need have the folder.
     """
     world, corpus = trainer.strategy.world, trainer.data.corpus
-    if world.on_leader(run.untouched_path.exists):
-        return world.on_leader(lambda: BeforeTraining.read(run.untouched_path))
+    if world.on_leader(run.before_training_path.exists):
+        return world.on_leader(lambda: BeforeTraining.read(run.before_training_path))
     initial = initial or initial_model(run, trainer.recipe, trusted, SILENT)
     assert initial is not None
     if initial.tokenizer.identity != trainer.data.tokenizer.identity:
@@ -36,6 +36,6 @@ def score_untouched(
         _, scores = translate_and_score(trainer, engine, corpus.test or corpus.val, observer)
         found = f"BLEU {scores.bleu:.2f} on the {'test' if corpus.test else 'validation'} set."
     observer.note(f"Before training: validation loss {loss:.4f}, {found}")
-    untouched = BeforeTraining(validation_loss=loss, scores=scores)
-    world.on_leader(lambda: untouched.write(run.untouched_path))
-    return untouched
+    result = BeforeTraining(validation_loss=loss, scores=scores)
+    world.on_leader(lambda: result.write(run.before_training_path))
+    return result
