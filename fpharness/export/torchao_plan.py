@@ -28,18 +28,18 @@ _ROWS, _LARGEST_SIDE = 100, 1024  # of the layers in the check
 
 @dataclass(frozen=True)
 class TorchaoRecipe:
-    """``maker`` and ``dtype`` are code of ``convert.py``."""
+    """``maker`` and ``dtypes`` are code of ``convert.py``."""
 
     maker: str
     rows: int
-    dtype: str = "torch.bfloat16"
+    dtypes: str = "torch.bfloat16, torch.bfloat16"
     runs_on_a_cpu: bool = True
 
 
 RECIPES = {
-    "fp8": TorchaoRecipe("partial(float8, 'tensorwise')", 16),
-    "fp8-rowwise": TorchaoRecipe("partial(float8, 'rowwise')", 16),
-    "int8": TorchaoRecipe("int8", 32, "torch.float32"),  # it computes its scales in that type
+    "fp8": TorchaoRecipe("partial(float8, 'tensorwise')", 16, "torch.bfloat16, torch.float32"),
+    "fp8-rowwise": TorchaoRecipe("partial(float8, 'rowwise')", 16, "torch.bfloat16, torch.float32"),
+    "int8": TorchaoRecipe("int8", 32, "torch.float32, torch.float32"),  # it computes its scales in that type
     "mxfp8": TorchaoRecipe("mxfp8", 32),
     "fp8-blockwise": TorchaoRecipe("blockwise", 128, runs_on_a_cpu=False),
     "nvfp4": TorchaoRecipe("nvfp4", 128, runs_on_a_cpu=False),
