@@ -24,7 +24,8 @@ def _are_one_run(a: RunRecord, b: RunRecord) -> bool:
 def why_no_verdict(pairs: Pairs, baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses]) -> str | None:
     first, arm = pairs[0]
     narrowed = any(layer.rounding for layer in arm.probed_layers.values())
-    if any(mode.operands for mode in arm.setup.plan.modes) and arm.probed_layers and not narrowed:
+    none_fit = arm.start and arm.start.target and not any(own.shape for own in arm.start.layer_plans.values())
+    if any(mode.operands for mode in arm.setup.plan.modes) and (none_fit or (arm.probed_layers and not narrowed)):
         return "None of its products could be narrowed, so it ran in BF16, and there is no verdict on its format."
     if not arm.setup.is_script:
         return None

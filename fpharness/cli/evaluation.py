@@ -86,14 +86,14 @@ def _modes(precision: str | None, loss_margin: float | None) -> list[str]:
     """The modes and exports to compare; none if there is just one mode to score."""
     entries = [entry.strip() for entry in (precision or "").split(",")]
     entries = ["fp32", *entries] if len(entries) == 1 and _is_export(entries[0]) else entries
-    if len(entries) == 1:
+    try:
+        modes = [entry if _is_export(entry) else find_mode(entry).name for entry in entries if precision]
+    except InputError as error:
+        raise InputError(f"{error} An entry can also be an export's folder.") from None
+    if len(modes) < 2:
         if loss_margin is not None:
             raise InputError("--loss-margin is for comparing modes. Name two or more, as in --precision fp32,fp16.")
         return []
-    try:
-        modes = [entry if _is_export(entry) else find_mode(entry).name for entry in entries]
-    except InputError as error:
-        raise InputError(f"{error} An entry can also be an export's folder.") from None
     if len(set(modes)) < len(modes):
         raise InputError("--precision names a mode twice. Name each once, as in fp32,fp16,bf16.")
     return modes

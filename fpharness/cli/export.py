@@ -48,7 +48,7 @@ def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: An
             title = f"Wrote {', '.join(str(output / file) for file in plan.files)}."
         else:
             margin = check_loss_margin(DEFAULT_LOSS_MARGIN if flags["loss_margin"] is None else flags["loss_margin"])
-            choices = flags["precision"] or "fp32", flags["checkpoint"], margin
+            choices = "fp32" if flags["precision"] is None else flags["precision"], flags["checkpoint"], margin
             result = model = export_run(RunFolder.open(run), format_name, output, *choices, display)
             warnings, lines = model.warnings, [describe_verdict(model.held_out_loss), model.agreement.describe()]
             title = f"Wrote {output} ({model.bytes / 1e6:,.1f} MB): {model.weights}, in {model.precision}."

@@ -118,6 +118,8 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
 
     changes = override(parse_assignments(flags["assignments"]), parse_layers(flags.get("layers", ())))
     changes |= {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}
+    if flags.get("target") == "none":
+        changes["precision.target"] = None
     if flags.get("no_eval"):
         changes["train.evaluate"] = False
     if flags.get("data_dir") and not Path(flags["data_dir"]).is_dir():

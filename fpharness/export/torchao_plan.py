@@ -102,7 +102,7 @@ def plans_of(run: RunFolder) -> list[dict[str, LayerPlan]]:
     if not plans:
         raise InputError(
             f"The log of {run.path} names no narrow layer for torchao to convert. Export a run in a narrow mode, as "
-            "from --precision fp8 --target h100. In a comparison, each arm's runs have folders of their own."
+            "from --precision fp8 --target h100."
         )
     return plans
 
@@ -168,6 +168,7 @@ def write_torchao(run: RunFolder, plans: list[dict[str, LayerPlan]], folder: Pat
         version=__version__,
         torchao=version("torchao"),
         rest=plans[0][""].mode,
+        rest_type=MODES[plans[0][""].mode].compute.dtype,
         files=files,
         checks=checks,
         warnings=warnings,

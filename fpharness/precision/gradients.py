@@ -126,6 +126,8 @@ class Accumulator:
 
     def _begin(self, scale: float, batch: MicroBatch | None, behind: list[Tensor], visible: bool) -> None:
         self._catch_up()
+        if not self.in_progress:
+            self._skips.history.forget_update()
         if batch is not None:
             batch.backpropagated = True
         own = [leaf for leaf in self.leaves.values() if leaf.param.requires_grad]

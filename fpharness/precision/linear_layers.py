@@ -7,7 +7,7 @@ from torch import nn
 
 from fpharness.numerics.targets import MULTIPLES, fits
 
-_OUTPUT_NAME = re.compile(r"head|classifier|logit|score|^output$")
+_HEAD = re.compile(r"(^|\.)(?!pre_|multi_)(\w+_)?((head|classifier|logits?|score)(\.|$)|heads\.\w+$)")
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.(.*\.)?[^.\d][^.]*$")
 _PLAIN_HOMES = ("torch.nn.", "fpharness.", "transformers.pytorch_utils")  # whose linear layers only multiply and add
 
@@ -39,13 +39,15 @@ def obstacle(module: nn.Module, mode: str) -> str | None:
 
 
 def output_layers(model: nn.Module) -> set[nn.Module]:
-    """Those that the model declares, or ties to an embedding. Or else those that are named so, or the last one."""
+    """Those that the model declares, ties to an embedding or calls heads. Or else the last outside its blocks."""
     linear = {name: module for name, module in model.named_modules() if linear_shape(module)}
     holders: list[Any] = [module for module in model.modules() if hasattr(module, "get_output_embeddings")]
-    declared = {holder.get_output_embeddings() for holder in holders}
+    heads = (head for holder in holders if (head := holder.get_output_embeddings()) is not None)
+    declared = {part for head in heads for part in head.modules()}  # an adapter makes it a container
     tables = {p for module in model.modules() if isinstance(module, nn.Embedding) for p in module.parameters()}
-    if known := {m for m in linear.values() if m in declared or not tables.isdisjoint(m.parameters())}:
-        return known
-    names = [name for name in linear if not _IN_A_BLOCK.search(name)]
-    named = [name for name in names if _OUTPUT_NAME.search(name.rpartition(".")[2])]
-    return {linear[name] for name in named or names[-1:]}
+    known = {
+        module
+        for name, module in linear.items()
+        if module in declared or _HEAD.search(name) or not tables.isdisjoint(module.parameters())
+    }
+    return known or {*[module for name, module in linear.items() if not _IN_A_BLOCK.search(name)][-1:]}

@@ -61,6 +61,10 @@ def move_at_each_step(history: AmaxHistory, params: Iterable[Tensor], ranks: Ran
     _hook_steps()
 
 
+def stop_moving(history: AmaxHistory) -> None:
+    _HISTORIES.pop(history, None)
+
+
 class KnownOptimizers:
     """Admits optimizers for one model, and remembers them until the mode is left."""
 

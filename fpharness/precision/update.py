@@ -29,7 +29,14 @@ from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.forward import Passes
 from fpharness.precision.gradients import Accumulator, MicroBatch
 from fpharness.precision.notices import ScaledLimits, WideProducts
-from fpharness.precision.optimizers import KnownOptimizers, Optimizers, held_by, move_at_each_step, schedulers_of
+from fpharness.precision.optimizers import (
+    KnownOptimizers,
+    Optimizers,
+    held_by,
+    move_at_each_step,
+    schedulers_of,
+    stop_moving,
+)
 from fpharness.precision.planning import modes_by_module
 from fpharness.precision.ranks import DDPReduction, ProcessLayout, Ranks, find_ddp
 from fpharness.precision.scaler import LossScaler
@@ -243,13 +250,13 @@ class Wrapper:
         if None in closures:
             raise TypeError("This optimizer evaluates the loss again: pass step a function for every micro-batch")
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
-        self.zero_grad()
+        self._accumulator.clear()
         try:
             for closure in filter(None, closures):
                 self._backward(closure)
             return self._settle()[0]
         finally:
-            self.zero_grad()
+            self._accumulator.clear()
             for buffer, value in buffers.items():
                 buffer.copy_(value)
 
@@ -355,6 +362,7 @@ class Wrapper:
         """Turn the model back into a plain FP32 one, in place, and return it."""
         self._optimizers.leave_mode()
         self._accumulator.release()
+        stop_moving(self._skips.history)
         if self._ddp is not None:
             self._ddp.release()
         self._weights.unwrap()

@@ -126,7 +126,9 @@ class RunFolder:
                 "Give the command that began it again, without --resume."
             )
         if not run.info_path.is_file():
-            raise InputError(f"There is no run in {path}. Name a folder that `fpharness train` wrote.")
+            raise InputError(
+                f"There is no run in {path}. Name one that `fpharness train` wrote, or one inside a comparison."
+            )
         for file in filter(Path.exists, (run.info_path, run.summary_path)):
             # Only the version is read, since a newer format may lack the other fields.
             if (version := Versioned.read(file).format_version) != FORMAT_VERSION:

@@ -30,7 +30,7 @@ BATCHES = (2, 4)  # the least and the most in each of the two samples
 
 @dataclass(frozen=True, repr=False)
 class PlanAdvice:
-    """``precision`` and ``layers`` are arguments for ``Run`` or ``wrap``. It prints as a table."""
+    """``precision``, ``layers`` and ``target`` are arguments for ``Run`` or ``wrap``. It prints as a table."""
 
     details: Advice
 
@@ -41,6 +41,10 @@ class PlanAdvice:
     @property
     def layers(self) -> dict[str, str]:
         return dict(self.details.plan.layers)
+
+    @property
+    def target(self) -> str | None:
+        return self.details.plan.target
 
     @property
     def predicted_rise(self) -> float:

@@ -46,6 +46,11 @@ def of_torchao(model):
     return {name for name, module in model.named_modules() if type(module).__module__.startswith("torchao")}
 
 
+class Shifted(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs) + 100
+
+
 def mlp():
     return nn.Sequential(nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 16))
 
@@ -88,6 +93,7 @@ def test_a_fine_tuned_t5_keeps_its_own_list_in_fp32(cli, tiny):
         layer.register_forward_hook(lambda _, args, output, name=name: types.update({name: output.dtype}))
     with torch.autocast("cpu", torch.bfloat16):
         model(IDS, labels=IDS).loss.backward()
+        model.encoder.block[0].layer[1].DenseReluDense.wo(input=torch.ones(model.config.d_ff).bfloat16())
     assert (types["wi"], types["wo"]) == (torch.bfloat16, torch.float32)
 
 
@@ -95,7 +101,14 @@ def test_a_model_that_lacks_a_layer_is_left_as_it_was(cli):
     run_once(mlp(), precision="fp8")
     with pytest.raises(ValueError, match=r"lacks these layers of the plan.*: 2$"):
         exported(cli)(model := mlp()[:2])
-    assert not of_torchao(model) and of_torchao(exported(cli)(mlp())) == {"0", "2"}
+    assert not of_torchao(model)
+    model = exported(cli)(mlp(), emulate=True)
+    assert of_torchao(model) == {"0", "2"}
+    assert model[0](input=torch.ones(0, 128)).shape == (0, 128)
+    (own := mlp())[2] = Shifted(128, 16)
+    for other in (model, own):
+        with pytest.raises(ValueError, match="no plain linear layers, or they are converted already"):
+            exported(cli)(other)
 
 
 def test_a_mode_that_no_cpu_runs_is_said_to_be_unchecked_and_each_model_gets_a_script(cli):

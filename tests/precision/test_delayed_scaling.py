@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import batch, flat, mlp, mse, sgd
 
-from fpharness import wrap
+from fpharness import SAM, wrap
 from fpharness.numerics.delayed_scaling import AmaxHistory
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -101,3 +101,19 @@ def test_an_input_that_is_not_finite_is_skipped_and_does_not_saturate():
     wrapper = wrap(model := nn.Linear(4, 4), "fp8-delayed")
     assert wrapper.step(model(torch.ones(2, 4)).sum(), sgd(wrapper)).applied
     assert wrapper.step(model(torch.full((2, 4), math.inf)).sum(), sgd(wrapper)).skipped
+
+
+@pytest.mark.parametrize("make", [lambda params: SAM(torch.optim.SGD(params, 0.1), 0.05), torch.optim.LBFGS])
+def test_an_optimizer_that_evaluates_again_moves_the_history_once(make):
+    wrapper = wrap(model := mlp(), "fp8-delayed")
+    wrapper.step(lambda: mse(model), make(list(model.parameters())))
+    assert history(wrapper)["updates"] == 1 and "0/inputs" in history(wrapper)["peaks"]
+
+
+def test_a_batch_that_is_discarded_leaves_no_trace():
+    wrapper = wrap(model := nn.Linear(4, 4), "fp8-delayed")
+    wrapper.scale(model(torch.full((2, 4), 1e4)).sum()).backward()
+    (optimizer := sgd(wrapper)).zero_grad()
+    for size, last in ((2.0, False), (1.0, True)):
+        wrapper.step(model(torch.full((2, 4), size)).sum(), optimizer, update=last)
+    assert history(wrapper)["peaks"]["/inputs"] == [(1, 2.0)]

@@ -78,7 +78,12 @@ def test_gpt2s_blocks_are_narrowed_and_its_head_is_not():
         (["0", "1", "2"], ["2"]),
         (["proj", "blocks.0.up", "blocks.0.down"], ["proj"]),
         (["value_head", "policy_head", "body"], ["value_head", "policy_head"]),
-        (["blocks.0.up", "blocks.0.output"], []),
+        (["blocks.0.up", "blocks.0.output", "blocks.0.heads.0.key", "blocks.0.multi_head.query"], []),
+        (["0", "1.up", "2.head"], ["2.head"]),
+        (["heads.0", "heads.1", "body"], ["heads.0", "heads.1"]),
+        (["head_mix", "fc1", "fc_out"], ["fc_out"]),
+        (["pre_classifier", "classifier"], ["classifier"]),
+        (["lm_head.base_layer", "lm_head.lora_A.default", "body"], ["lm_head.base_layer", "lm_head.lora_A.default"]),
     ],
 )
 def test_the_output_layer_is_found_wherever_it_was_defined(names, expected):
@@ -113,6 +118,8 @@ def test_a_run_trains_scores_and_translates_under_its_target(cli, tiny):
     assert narrow == {"decoder.attention.query", "decoder.attention.key", "decoder.output"}
     assert events("run", "start")[0]["layer_plans"].keys() == {"", *narrow}
     assert cli("translate", "run", "--input", "run/test.src").out == Path("run/test.hyp").read_text()
+    said = cli("evaluate", "run", "--precision", "fp32,int8,mxfp4").err
+    assert "in int8 for h100 on" in said and "in mxfp4 on" in said
     assert "cannot train in mxfp8" in cli("train", tiny, "--precision", "mxfp8", "--target", "h100", status=2).err
 
     advice = json.loads(cli("advise", "run", "--json", "--loss-margin", 1).out)
@@ -124,7 +131,7 @@ def test_a_run_trains_scores_and_translates_under_its_target(cli, tiny):
 
 
 def test_an_arm_in_which_the_target_narrows_nothing_gets_no_verdict(cli, tiny):
-    options = sets("model.hidden_size=24", "train.max_updates=1", "search.max_length=2")
+    options = sets("model.hidden_size=24", "train.max_updates=1", "search.max_length=2", "train.probe_every=0")
     line = ("compare", tiny, "--precision", "fp32,fp8,int8", "--target", "h100", "--seeds", 1, "--json", *options)
     result = json.loads(cli(*line).out)
     assert "no verdict on its format" in result["modes"]["fp8"]["held_out_loss"]["reason"]

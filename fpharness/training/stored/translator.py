@@ -44,7 +44,7 @@ def build_engine(recipe: Recipe, tokenizer: BaseTokenizer, weights: Tensors, dev
 
 
 def _precision_changes(recipe: Recipe, precision: str | None, device: torch.device, observer: Observer) -> Keys:
-    """A precision that is asked for holds for the whole model, unless it is the run's own half one."""
+    """Another precision than the run's own half one replaces its layers. Its target stays, if it has that mode."""
     trained = recipe.precision
     if precision is None and trained.plan.tf32 and device.type == "cpu":
         observer.note("This run was trained in tf32, which a CPU lacks. Using fp32 in its place.")
@@ -52,7 +52,9 @@ def _precision_changes(recipe: Recipe, precision: str | None, device: torch.devi
         return {key: "fp32" if mode == "tf32" else mode for key, mode in keys.items()}
     if precision is None or ((mode := find_mode(precision)).name == trained.mode and mode.half):
         return {}
-    return {"precision.mode": mode.name, "precision.layers": None, "precision.target": None}
+    target = trained.plan.target
+    stays = target is not None and mode.name in target.modes
+    return {"precision.mode": mode.name, "precision.layers": None} | ({} if stays else {"precision.target": None})
 
 
 def load_engine(
