@@ -9,6 +9,7 @@ from fpharness.errors import InputError, RunError
 from fpharness.machine.devices import choose_device, describe_hardware, describe_versions
 
 PARTS: dict[str, Any] = {
+    "modes": real_runs.modes,
     "release": real_runs.release,
     "activations": real_runs.activations,
     "narrow": real_runs.narrow,

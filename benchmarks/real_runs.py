@@ -1,4 +1,4 @@
-"""Real ``train`` runs of the shipped recipes, with their changing shapes: against the first release, and by mode."""
+"""Real ``train`` runs of the shipped recipes, with their changing shapes: by mode, and against the last release."""
 
 import io
 import subprocess
@@ -17,9 +17,9 @@ from benchmarks.guest import ROOT, guest
 from benchmarks.rounds import Contender, Result, Rows, race, spread
 from fpharness.errors import InputError
 
-RELEASE = "c47e134"
+RELEASE = "8c7564d"  # the last
 RECIPES = ("multi30k", "multi30k-tiny")
-NARROW = ("fp8", "fp8-rowwise", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8")
+NARROW = ("fp8", "fp8-rowwise", "fp8-delayed", "fp8-blockwise", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8")
 TURNS = 3  # to a round
 
 
@@ -48,10 +48,9 @@ def _release() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _runs(old: Path, name: str, device: torch.device, measure: str) -> dict[str, Contender]:
-    recipe = old / "recipes" / f"{name}.toml"
-    trees = {f"{RELEASE} fp32": old, "fp32": ROOT, "fp16": ROOT, "bf16": ROOT}
-    return {label: partial(real_run, tree, recipe, label[-4:], device, measure) for label, tree in trees.items()}
+def _runs(name: str, device: torch.device, measure: str) -> dict[str, Contender]:
+    recipe = ROOT / "recipes" / f"{name}.toml"
+    return {mode: partial(real_run, ROOT, recipe, mode, device, measure) for mode in ("fp32", "fp16", "bf16")}
 
 
 def against_first(results: Mapping[str, Result]) -> Rows:
@@ -59,28 +58,33 @@ def against_first(results: Mapping[str, Result]) -> Rows:
     return [[name, spread(result.rates, ",.0f"), spread(result.against(first))] for name, result in results.items()]
 
 
+def modes(device: torch.device, rounds: int) -> Rows:
+    """Real runs in 16 bits, against fp32"""
+    rows = [["", "", "Tokens/s", "Against fp32"]]
+    for name in RECIPES:
+        rows += [[name, *row] for row in against_first(race(_runs(name, device, "tokens"), device, rounds, TURNS, 1))]
+    return rows
+
+
 def release(device: torch.device, rounds: int) -> Rows:
-    """Real runs of the first release's recipe files, against that release in fp32"""
+    """Real runs in bf16, against the last release"""
     rows = [["", "", "Tokens/s", "Against the release"]]
     with _release() as old:
         for name in RECIPES:
-            rows += [
-                [name, *row]
-                for row in against_first(race(_runs(old, name, device, "tokens"), device, rounds, TURNS, 1))
-            ]
+            recipe, trees = old / "recipes" / f"{name}.toml", {RELEASE: old, "now": ROOT}
+            runs = {label: partial(real_run, tree, recipe, "bf16", device) for label, tree in trees.items()}
+            rows += [[name, *row] for row in against_first(race(runs, device, rounds, TURNS, 1))]
     return rows
 
 
 def activations(device: torch.device, rounds: int) -> Rows:
     """What an update saves for its backward pass, besides the weights, over the first batches of the same runs"""
-    rows = [["", "", "MiB", "Against the release"]]
-    with _release() as old:
-        for name in RECIPES:
-            sizes = {label: sum(islice(run(), rounds)) for label, run in _runs(old, name, device, "saved").items()}
-            first = next(iter(sizes.values()))
-            rows += [
-                [name, label, f"{size / rounds / 2**20:,.1f}", f"{size / first:.2f}"] for label, size in sizes.items()
-            ]
+    rows = [["", "", "MiB", "Against fp32"]]
+    for name in RECIPES:
+        sizes = {mode: sum(islice(run(), rounds)) for mode, run in _runs(name, device, "saved").items()}
+        rows += [
+            [name, mode, f"{size / rounds / 2**20:,.1f}", f"{size / sizes['fp32']:.2f}"] for mode, size in sizes.items()
+        ]
     return rows
 
 
