@@ -5,11 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fpharness.numerics.formats import Format
+from fpharness.numerics.formats import E4M3, E5M2, Format
 from fpharness.numerics.hashing import hashed_int16
 
 Noise = Callable[[Tensor], Tensor]  # uniform between 0 and 1, in the shape of a tensor
 
+FP8_TYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
 _EXPONENT_BITS = 0x7F800000
 _DROPPED_BITS = 13  # FP32 has this many more mantissa bits than FP16
 
@@ -28,10 +29,18 @@ def _spacing(values: Tensor, smallest_normal: float, eps: float) -> Tensor:
     return power_at_most(values).clamp_(min=smallest_normal).mul_(eps)
 
 
-def round_in_place(values: Tensor, number_format: Format, noise: Noise | None = None) -> Tensor:
-    """FP32 ``values`` to a format that torch lacks: to the nearest, ties to even, or stochastically. It saturates."""
-    values.clamp_(-number_format.largest, number_format.largest)
-    spacing = _spacing(values, number_format.smallest_normal, 2.0**-number_format.mantissa_bits)
+def round_in_place(values: Tensor, number_format: Format, noise: Noise | None = None, in_range: bool = False) -> Tensor:
+    """FP32 ``values`` to a format that torch lacks: to the nearest, ties to even, or stochastically.
+
+    It saturates, which takes a pass that values ``in_range`` are spared.
+    """
+    if not in_range or noise is not None:
+        values.clamp_(-number_format.largest, number_format.largest)
+    eps = 2.0**-number_format.mantissa_bits
+    if noise is None and not torch.compiler.is_compiling():  # a compiler would cancel the two sums
+        power, shift = power_at_most(values).clamp_(min=number_format.smallest_normal), eps * 1.5 * 2**23
+        return values.add_(power, alpha=shift).sub_(power, alpha=shift)  # the sum's last bit is one step of the format
+    spacing = _spacing(values, number_format.smallest_normal, eps)
     steps = values.div_(spacing)
     return (steps.round_() if noise is None else steps.add_(noise(steps)).floor_()).mul_(spacing)
 

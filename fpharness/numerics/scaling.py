@@ -5,11 +5,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fpharness.numerics.formats import E4M3, FLOAT32, INT8, Format
 from fpharness.numerics.modes import Scaling
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.rounding import Noise, power_at_most, round_in_place
+from fpharness.numerics.rounding import FP8_TYPES, Noise, power_at_most, round_in_place
 
 ROTATION_SIGNS = (1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, -1)  # drawn once: any choice serves
 
@@ -27,6 +28,13 @@ def _padded(values: Tensor, rows: int, columns: int) -> Tensor:
     """With zeros, to whole groups."""
     more = (0, -values.shape[1] % columns, 0, -values.shape[0] % rows)
     return F.pad(values, more) if any(more) else values
+
+
+def _peaks(groups: Tensor) -> Tensor:
+    """A GPU finds them in one pass, which is slow on a CPU."""
+    if groups.is_cuda:
+        return torch.linalg.vector_norm(groups, torch.inf, (1, 3), keepdim=True).float()
+    return torch.maximum(groups.amax((1, 3), keepdim=True), -groups.amin((1, 3), keepdim=True)).float()
 
 
 def _scales(peaks: Tensor, element: Format, scaling: Scaling) -> Tensor:
@@ -67,9 +75,9 @@ def scaled(
     else:
         size = values.shape[axis] if scaling.group == "axis" else scaling.group
         rows, columns = size if square or axis == 0 else 1, size if square or axis == 1 else 1
-    whole = _padded(values.float(), rows, columns).contiguous()
+    whole = _padded(values.float() if values.element_size() > 4 else values, rows, columns).contiguous()
     groups = whole.view(len(whole) // rows, rows, whole.shape[1] // columns, columns)
-    peaks = groups.abs().amax((1, 3), keepdim=True) if amax is None else amax.view(1, 1, 1, 1)
+    peaks = _peaks(groups) if amax is None else amax.view(1, 1, 1, 1)
     scales = _scales(peaks, element, scaling)
     inner, outer = (scales, None) if isinstance(scaling.group, int) else (None, scales)
     if scaling.rule == "e4m3":
@@ -79,8 +87,13 @@ def scaled(
     elements = groups / scales
     if saturated is not None:
         saturated.append((elements.abs() > element.largest * (1 + 2**-20)).sum())
-    round_in_place(elements, element, noise)
-    if (carrier := carrier_of(element, scaling)) == torch.int8:
+    in_range, carrier = scaling.rule in ("exact", "power of two") and amax is None, carrier_of(element, scaling)
+    if element in FP8_TYPES and inner is None and noise is None and values.is_cuda and not is_compiling():
+        carrier = FP8_TYPES[element]  # the cast rounds, and a GPU's units take the result as it is
+        elements = elements if in_range else elements.clamp_(-element.largest, element.largest)
+    else:
+        round_in_place(elements, element, noise, in_range)
+    if carrier == torch.int8:
         elements.nan_to_num_(0)  # the scale still says so
     elements = (elements if inner is None else elements.mul_(inner)).view(whole.shape)[:height, :width]
     return Operand(
@@ -99,7 +112,7 @@ def rotate(values: Tensor) -> Tensor:
     It spreads a large value over its group. It is orthogonal, so a sum over two rotated operands' rows is unchanged.
     """
     size = len(ROTATION_SIGNS)
-    signs = torch.tensor(ROTATION_SIGNS, device=values.device)[:, None] / size**0.5
+    signs = (torch.tensor(ROTATION_SIGNS, device="cpu")[:, None] / size**0.5).to(values.device, non_blocking=True)
     rows = _padded(values.float(), size, 1).unflatten(0, (-1, size)) * signs
     for power in range(size.bit_length() - 1):
         first, second = rows.reshape(-1, 2, 2**power, values.shape[1]).unbind(1)

@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fpharness.kernels.backends.hardware import has_narrow_units
-from fpharness.numerics.formats import E4M3, E5M2, INT8, Format
+from fpharness.numerics.formats import INT8, Format
 from fpharness.numerics.operands import Operand
+from fpharness.numerics.rounding import FP8_TYPES
 from fpharness.torch_compat import int8_matmul, scaled_matmul
 
-_TYPES: dict[Format | None, torch.dtype] = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2, INT8: torch.int8}
+_TYPES: dict[Format | None, torch.dtype] = {INT8: torch.int8, **FP8_TYPES}
 _MULTIPLE = 32  # FP8 wants multiples of 16, and INT8 more than 16 rows
 _DEEPEST_INT8 = 2**31 // 127**2  # beyond it, a sum could leave 32 bits
 
@@ -22,21 +23,27 @@ def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
 
 
 def _padded(operand: Operand) -> Tensor:
-    height, width = operand.elements.shape
-    padded = F.pad(operand.elements, (0, -width % _MULTIPLE, 0, -height % _MULTIPLE))
-    return padded.to(_TYPES[operand.format]).contiguous()
+    elements, (height, width) = operand.elements.to(_TYPES[operand.format]), operand.elements.shape
+    if any(more := (0, -width % _MULTIPLE, 0, -height % _MULTIPLE)):
+        elements = F.pad(elements.view(torch.int8), more).view(elements.dtype)
+    return elements.contiguous()
 
 
 def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The scales are applied afterwards, since each generation of GPU takes other shapes of them."""
+    """Scales for rows are applied afterwards, since each generation of GPU takes other shapes of them."""
     assert left.scales is not None and right.scales is not None
     first, second = _padded(left), _padded(right.T).T  # the units read both along the summed axis
+    height, width = len(left.elements), right.elements.shape[1]
     if left.format == INT8:
         sums = int8_matmul(first, second).float()
+    elif left.scales.numel() == right.scales.numel() == 1 and dtype == torch.bfloat16:
+        bias = None if bias is None else F.pad(bias.to(dtype), (0, second.shape[1] - width))
+        scales = left.scales.view(()), right.scales.view(())
+        return scaled_matmul(first, second, *scales, bias, out_dtype=dtype)[:height, :width].contiguous()
     else:
         one = left.scales.new_ones(())
         sums = scaled_matmul(first, second, one, one, out_dtype=torch.float32)
-    sums = sums[: len(left.elements), : right.elements.shape[1]] * left.scales * right.scales
+    sums = (sums[:height, :width] * left.scales).mul_(right.scales)
     return (sums if bias is None else sums.add_(bias)).to(dtype)
 
 

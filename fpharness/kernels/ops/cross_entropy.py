@@ -31,10 +31,15 @@ def _reference(
     return plain_terms(widen(linear(states, weight, bias, mode)).log_softmax(1), labels)
 
 
+def _wide_type(logits: Tensor) -> torch.dtype:
+    """Given this, a GPU's softmax widens as it reads."""
+    return torch.promote_types(logits.dtype, torch.float32)
+
+
 def _terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
     """A chunk's two sums of -log p, and whatever else the kernel wants back for their gradient."""
     if not fusable(logits):
-        return torch.stack(plain_terms(widen(logits).log_softmax(1), labels)), None
+        return torch.stack(plain_terms(logits.log_softmax(1, dtype=_wide_type(logits)), labels)), None
     peaks, masses, sums = (statistics := kernel.statistics(logits)).unbind(1)
     chosen = torch.stack([logits.gather(1, labels[:, None])[:, 0].float(), sums / logits.shape[1]])
     return (peaks - chosen + masses.log()).sum(1), statistics
@@ -45,7 +50,8 @@ def _gradient(
 ) -> Tensor:
     if statistics is not None and fusable(logits, grad_outputs):
         return kernel.gradient(logits, statistics, labels, grad_outputs, spare)
-    d_logits = widen(logits).softmax(1).mul_(grad_outputs.sum()).sub_(grad_outputs[1] / logits.shape[1])
+    d_logits = logits.softmax(1, dtype=_wide_type(logits))
+    torch.addcmul(-grad_outputs[1] / logits.shape[1], d_logits, grad_outputs.sum(), out=d_logits)
     return d_logits.scatter_add_(1, labels[:, None], (-grad_outputs[0]).expand(len(labels), 1)).to(logits.dtype)
 
 
