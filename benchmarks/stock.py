@@ -69,6 +69,11 @@ class StockTransformer(nn.Module):
         super().__init__()
         self.embedding, self.positions = nn.Embedding(vocab_size, size), nn.Embedding(64, size)
         self.body = nn.Transformer(size, heads, layers, layers, 4 * size, batch_first=True)
+        for layer in self.body.modules():  # as ours, it drops only what is added to the residual stream
+            if isinstance(layer, nn.MultiheadAttention):
+                layer.dropout = 0.0
+            elif isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+                layer.dropout.p = 0.0
         nn.init.normal_(self.embedding.weight, std=size**-0.5)
 
     def _embed(self, ids: Tensor) -> Tensor:
@@ -99,7 +104,7 @@ def stock_updates(
     device = next(model.parameters()).device
     torch.backends.cudnn.allow_tf32 = False  # as in our fp32
     optimizer, scaler = (
-        torch.optim.Adam(model.parameters(), lr=1e-4),
+        torch.optim.Adam(model.parameters(), lr=1e-4, fused=device.type == "cuda"),
         torch.amp.GradScaler(device.type, 1024, enabled=amp == torch.float16),
     )
     for pairs in batches:

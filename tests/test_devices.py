@@ -7,6 +7,7 @@ import pytest
 import torch
 from golden_model import TENSORS, error, golden_model, renamed
 from runs import column, sets, summary
+from torch.utils.checkpoint import checkpoint
 from toys import CPU_MODES, flat, sgd
 
 from fpharness import Adam, wrap
@@ -69,7 +70,21 @@ def test_narrow_units_are_used_where_there_are_any_and_give_what_the_emulation_g
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "amp", "bf16"])
+@pytest.mark.parametrize("mode", [name for name, mode in MODES.items() if mode.operands])
+def test_a_gpu_rounds_a_narrow_layer_as_a_cpu_does_also_under_a_checkpoint(mode):
+    found = []
+    for device in ("cpu", "cuda"):
+        torch.manual_seed(0)
+        wrapper = wrap(layer := torch.nn.Linear(45, 37).to(device), mode)
+        x, dy = (torch.randn(70, 45) ** 3).to(device).requires_grad_(), torch.randn(70, 37).to(device)
+        y = checkpoint(layer, x, use_reentrant=True)
+        wrapper.step((y * dy).sum(), sgd(wrapper), update=False)
+        found.append([part.detach().cpu() for part in (y, x.grad, layer.weight.grad)])
+    assert max(map(error, *found)) < 2e-3
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "amp", "bf16", "fp8", "int8", "mxfp4", "nvfp4"])
 def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):
     wrapper, batch = wrap(model := golden_model().cuda(), mode, grad_clip=5, loss_scale=64), golden_batch("cuda")
     optimizer = torch.optim.Adam(wrapper.parameters(), fused=True)
@@ -91,7 +106,8 @@ def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):
 @pytest.mark.parametrize("mode", [*CPU_MODES, "tf32", "fp8", "mxfp8", "int8"])
 @pytest.mark.parametrize("arch", ["gnmt", "transformer"])
 def test_a_run_trains_on_the_gpu_resumes_there_and_opens_on_the_cpu(cli, tiny, arch, mode):
-    options = sets("train.max_updates=70", f"model.arch={arch}")
+    learning = ["model.pre_norm=true"] if arch == "transformer" else []  # without it, this rate is too high anywhere
+    options = sets("train.max_updates=70", f"model.arch={arch}", *learning)
     cli("train", tiny, "--precision", mode, "--device", "cuda", "--out", "run", *options)
     cli("train", "--resume", "--out", "run", "--device", "cuda", *sets("train.max_updates=75"))
     assert summary("run")["validation_loss"] < 0.65 * column("run", "loss")[0]
