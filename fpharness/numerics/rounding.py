@@ -10,7 +10,7 @@ from fpharness.numerics.hashing import hashed_int16
 
 Noise = Callable[[Tensor], Tensor]  # uniform between 0 and 1, in the shape of a tensor
 
-FP8_TYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
+FP8_TYPES: dict[Format | None, torch.dtype] = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
 _EXPONENT_BITS = 0x7F800000
 _DROPPED_BITS = 13  # FP32 has this many more mantissa bits than FP16
 
