@@ -84,7 +84,7 @@ def scaled(
         outer = _outer_scales(peaks.amax((1, 2, 3) if by_row else (0, 1, 2, 3), keepdim=True) / element.largest)
         inner = round_in_place((peaks / element.largest / outer).clamp_(min=E4M3.smallest_normal), E4M3)
         scales = (inner * outer).clamp(min=FLOAT32.smallest_normal)
-    elements = groups / scales
+    elements = torch.div(groups, scales, out=scales.new_empty(groups.shape))  # autograd's zero tensor is read-only
     if saturated is not None:
         saturated.append((elements.abs() > element.largest * (1 + 2**-20)).sum())
     in_range, carrier = scaling.rule in ("exact", "power of two") and amax is None, carrier_of(element, scaling)
