@@ -114,8 +114,6 @@ def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
 foreach_copy_ = _find("torch:_foreach_copy_")
 foreach_mul_ = _find("torch:_foreach_mul_")
 foreach_norm = _find("torch:_foreach_norm")
-flatten_together = _find("torch._utils:_flatten_dense_tensors")
-unflatten_like = _find("torch._utils:_unflatten_dense_tensors")
 int8_matmul = _find("torch:_int_mm")
 scaled_matmul = _find("torch:_scaled_mm")
 onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)

@@ -5,7 +5,7 @@ from torch import nn
 
 from fpharness.translation.search import beam_search
 
-CPU_MODES = ["fp32", "fp16", "amp", "bf16", "amp-bf16", "fp16-lean", "fp16-pure"]
+CPU_MODES = ["fp32", "fp16", "amp", "bf16", "amp-bf16", "fp16-lean", "fp16-pure", "bf16-lean"]
 MAIN_MODES = ["fp32", "fp16", "amp"]
 
 

@@ -77,6 +77,11 @@ class Mode:
         """Whether the optimizer updates half weights directly."""
         return self.half_weights and not self.masters
 
+    @property
+    def with_masters(self) -> "Mode":
+        """The mode of the same passes that has them."""
+        return next((mode for mode in MODES.values() if mode.masters and mode.storage == self.storage), self)
+
 
 def _narrow(name: str, operands: Roles) -> Mode:
     """amp-bf16, but for the operands of its weight products."""
@@ -99,6 +104,7 @@ MODES = {
         Mode("amp-bf16", FLOAT32, BFLOAT16),
         Mode("fp16-lean", FLOAT16, FLOAT16),
         Mode("fp16-pure", FLOAT16, FLOAT16, half_moments=True),
+        Mode("bf16-lean", BFLOAT16, BFLOAT16),
         _narrow("fp8", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact"))),  # Micikevicius et al. (2022)
         _narrow("fp8-rowwise", _alike(E4M3, Scaling("axis", "power of two"))),
         _narrow("fp8-delayed", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact", delayed=True))),

@@ -1,18 +1,18 @@
 """Rounding to a format: to the nearest value, or stochastically, which keeps small updates right on average."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fpharness.numerics.formats import E4M3, E5M2, Format
+from fpharness.numerics.formats import E4M3, E5M2, FLOAT32, Format
 from fpharness.numerics.hashing import hashed_int16
 
 Noise = Callable[[Tensor], Tensor]  # uniform between 0 and 1, in the shape of a tensor
 
 FP8_TYPES: dict[Format | None, torch.dtype] = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
-_EXPONENT_BITS = 0x7F800000
-_DROPPED_BITS = 13  # FP32 has this many more mantissa bits than FP16
+EXPONENT_BITS = 0x7F800000
 
 
 def dtype_of(number_format: Format) -> torch.dtype:
@@ -21,7 +21,7 @@ def dtype_of(number_format: Format) -> torch.dtype:
 
 def power_at_most(values: Tensor) -> Tensor:
     """The largest power of two that is at most each FP32 magnitude."""
-    return (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    return (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
 
 
 def _spacing(values: Tensor, smallest_normal: float, eps: float) -> Tensor:
@@ -72,15 +72,21 @@ def uniform_noise(key: Tensor, like: Tensor) -> Tensor:
     return hashed_int16(like, key).float().add_(2**15 + 0.5).mul_(2.0**-16)
 
 
-def random_int16(like: Tensor, generator: torch.Generator | None = None) -> Tensor:
+def random_int16(like: Tensor) -> Tensor:
     """Uniform 16-bit integers in the shape of ``like``. Four come from each draw, which is the slow part on a CPU."""
     words = torch.empty((like.numel() + 3) // 4, dtype=torch.int64, device=like.device)
-    return words.random_(-(2**63), None, generator=generator).view(torch.int16)[: like.numel()].view(like.shape)
+    return words.random_(-(2**63), None).view(torch.int16)[: like.numel()].view(like.shape)
 
 
-def round_stochastically(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Round FP32 ``values`` to one of their two neighbours in ``dtype``, the nearer one more often."""
+def stochastic_grid(dtype: torch.dtype) -> tuple[float, float, int]:
+    """The least power and the eps that give a half type's spacing, and the mantissa bits that FP32 has more."""
     limits = torch.finfo(dtype)
-    spacing = _spacing(values, limits.smallest_normal, limits.eps)
-    noise = random_int16(values, generator).bitwise_and_(2**_DROPPED_BITS - 1)
-    return (values / spacing).add_(noise, alpha=2.0**-_DROPPED_BITS).floor_().mul_(spacing).to(dtype)
+    least = max(limits.smallest_normal, FLOAT32.smallest_normal / limits.eps)  # a subnormal spacing would be slow
+    return least, limits.eps, FLOAT32.mantissa_bits + round(math.log2(limits.eps))
+
+
+def round_stochastically(values: Tensor, dtype: torch.dtype, key: Tensor) -> Tensor:
+    """Round FP32 ``values`` to one of their two neighbours in ``dtype``, the nearer one more often."""
+    least, eps, dropped = stochastic_grid(dtype)
+    spacing, noise = _spacing(values, least, eps), hashed_int16(values, key).int().bitwise_and_(2**dropped - 1)
+    return (values / spacing).add_(noise, alpha=2.0**-dropped).floor_().mul_(spacing).to(dtype)

@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from fpharness.optim.adam_step import Job, full_moments, step_all
+from fpharness.numerics.moments import HALF, MOMENT_FORMATS
+from fpharness.optim.adam_state import format_for, widened
+from fpharness.optim.adam_step import Job, step_all
+from fpharness.optim.half_moments import choose_scales
 from fpharness.optim.rules import Attempt, Rule, rule_for
 
 
@@ -24,9 +27,10 @@ def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_dec
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015) for FP32 or half weights. With FP32 weights it equals torch's Adam or AdamW.
 
-    Half weights are rounded stochastically. With ``half_moments``, or under the ``fp16-pure`` wrapper, m and
-    the root of v are stored in FP16, times a scale that each tensor keeps for itself. The random bits depend only on
-    ``seed``, the parameter's position and its step count, so they are equal on all ranks and after a resume.
+    ``moments`` is the format of m and v: ``fp32``, ``int8`` or ``int4``. With ``half_moments``, or under the
+    ``fp16-pure`` wrapper, FP16 takes the place of ``fp32``. Whatever is stored in less than FP32 is rounded
+    stochastically. The random bits depend only on ``seed``, the value's position and the step count, so they are equal
+    on all ranks and after a resume.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         bias_correction: bool = True,
         eps_inside_sqrt: bool = False,
+        moments: str = "fp32",
         half_moments: bool = False,
         seed: int = 0,
     ) -> None:
@@ -52,10 +57,17 @@ class Adam(Optimizer):
             "decoupled_weight_decay": decoupled_weight_decay,
             "bias_correction": bias_correction,
             "eps_inside_sqrt": eps_inside_sqrt,
+            "moments": moments,
             "half_moments": half_moments,
             "seed": seed,
         }
         super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        choices = [name for name, row in MOMENT_FORMATS.items() if row is not HALF]
+        if (moments := param_group.get("moments", self.defaults["moments"])) not in choices:
+            raise ValueError(f"moments must be one of {', '.join(choices)}, not {moments!r}")
+        super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None, *, _attempt: Attempt | None = None) -> Any:
         """Take one step. Given a wrapper's attempt, it unscales half weights' gradients itself, in FP32."""
@@ -70,17 +82,20 @@ class Adam(Optimizer):
             if gradient is not None and gradient.is_sparse:
                 raise ValueError("Adam does not take sparse gradients; build the embedding with sparse=False")
             if gradient is not None and param.numel():
-                half = group["half_moments"] or bool(by_mode and param in by_mode)
-                jobs.append(
-                    Job(index, group, param, gradient, factor if param in scaled else 1.0, half, self.state[param])
-                )
+                row = format_for(param, group["moments"], group["half_moments"] or param in by_mode)
+                own_factor = factor if param in scaled else 1.0
+                jobs.append(Job(index, group, param, gradient, own_factor, row, self.state[param]))
         with torch.no_grad():
+            choose_scales([job for job in jobs if job.format is HALF])
             step_all(jobs)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """``moments`` stays as it is here, and the next step brings the loaded moments into that format."""
+        formats = [group["moments"] for group in self.param_groups]
         super().load_state_dict(state_dict)
-        for group in self.param_groups:
+        for group, moments in zip(self.param_groups, formats, strict=True):
+            group["moments"] = moments
             for key, value in self.defaults.items():  # a state from torch's Adam lacks our further settings
                 group.setdefault(key, value)
         restore_state_types(self, state_dict)
@@ -98,10 +113,9 @@ class _AdamRule(Rule):
     def leave_mode(self) -> None:
         for group in self.optimizer.param_groups:
             group["half_moments"] = self.optimizer.defaults["half_moments"]  # a stored state may have turned it on
-            for state in (self.optimizer.state.get(param, {}) for param in group["params"]):
-                if "exp_avg_rms" in state and not group["half_moments"]:
-                    state["exp_avg"], state["exp_avg_sq"] = full_moments(state)
-                    del state["exp_avg_rms"], state["moment_scale"], state["moment_streak"]
+            for param in () if group["half_moments"] else group["params"]:
+                if "moment_scale" in self.optimizer.state.get(param, {}):
+                    self.optimizer.state[param] = widened(self.optimizer.state[param])
 
 
 def restore_state_types(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:

@@ -1,33 +1,25 @@
-"""One step of Adam: the rule in FP32, and the storing of its results in the weights' and the moments' own types."""
+"""One step of Adam: read the weights and the moments, apply the rule in FP32, and store each in its own format."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fpharness.errors import DivergenceError
 from fpharness.kernels.backends.hardware import is_accelerator
+from fpharness.kernels.cpu import adam as kernel
+from fpharness.kernels.cpu.adam import Coefficients
+from fpharness.kernels.cpu.availability import fusable
+from fpharness.numerics.moments import BLOCK, MomentFormat, Stored, decode, encode
 from fpharness.numerics.rounding import round_stochastically
-from fpharness.numerics.tensors import is_sharded, widen
-from fpharness.torch_compat import flatten_together, foreach_copy_, foreach_norm, unflatten_like
+from fpharness.numerics.tensors import local, widen
+from fpharness.optim.adam_state import stored_in, without_moments, zeros
+from fpharness.torch_compat import foreach_copy_
 
-MOMENT_SCALE_CAP = 2.0**16
-MOMENT_SCALE_GROWTH_INTERVAL = 2000
-BUCKET_VALUES = 2**24
-_HALF_MAX = torch.finfo(torch.float16).max
-
-Group = dict[str, Any]
-
-
-def full_moments(state: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-    """One parameter's m and v in full precision, however they are stored."""
-    if "exp_avg_sq" in state:
-        return state["exp_avg"], state["exp_avg_sq"]
-    scale = state["moment_scale"]
-    return state["exp_avg"].float().div_(scale), state["exp_avg_rms"].float().div_(scale).square_()
+# Values that step at once, in whole blocks. On a CPU they stay in the cache; on a GPU, few launches matter more.
+CPU_BUCKET, ACCELERATOR_BUCKET = 2**18, 2**24
 
 
 @dataclass
@@ -35,139 +27,152 @@ class Job:
     """One parameter's step."""
 
     index: int
-    group: Group
+    group: dict[str, Any]
     param: Tensor
     gradient: Tensor
     factor: float  # that unscales and clips the gradient
-    half_moments: bool
+    format: MomentFormat  # that its moments are to have
     state: dict[str, Any]
-    next_scale: tuple[float, int] = (1.0, 0)  # of its half moments, with the streak
+    scaling: dict[str, Any] = field(default_factory=dict)  # the next scale of half moments, and its streak
+
+
+class _Span(NamedTuple):
+    """Flat views of a parameter, or of a part of one, and of all that belongs to it."""
+
+    weight: Tensor
+    gradient: Tensor
+    before: Stored
+    after: Stored  # the same memory, unless the format changes
+    rule: Coefficients
+    seed: int
+
+    def part(self, start: int, size: int) -> "_Span":
+        def of(stored: Stored) -> Stored:
+            scales = slice(2 * start // BLOCK, 2 * (start + size) // BLOCK) if stored.format.bits else values
+            return stored._replace(first=stored.first[values], second=stored.second[scales])
+
+        values, seed = slice(start, start + size), hash((self.seed, start)) if start else self.seed
+        return _Span(self.weight[values], self.gradient[values], of(self.before), of(self.after), self.rule, seed)
 
     @property
-    def step(self) -> int:
-        done: Any = self.state.get("step", 0)
-        return int(done.tolist() if hasattr(done, "tolist") else done) + 1
+    def keys(self) -> Tensor:
+        """Of the random bits for the weight, for m and for v."""
+        return torch.tensor([[hash((self.seed, draw))] for draw in range(3)], device="cpu").view(torch.int32)
 
 
-def _peaks(tensors: list[Tensor]) -> list[float]:
-    """The largest magnitude of each, for one wait on the device."""
-    peaks = foreach_norm(tensors, math.inf) if is_accelerator(tensors[0].device) else [t.abs().max() for t in tensors]
-    return torch.stack([peak.to(tensors[0].device) for peak in peaks]).tolist()
-
-
-def _choose_moment_scales(jobs: list[Job]) -> None:
-    """Each tensor's next scale and streak, from a bound on its next moments, before anything is written."""
-    names = ("exp_avg", "exp_avg_sq", "exp_avg_rms")
-    tensors = [t for job in jobs for t in (job.gradient, job.param, *(job.state[n] for n in names if n in job.state))]
-    peaks = iter(_peaks(tensors) if jobs else ())
-    for job in jobs:
-        group, state = job.group, job.state
-        g_peak, p_peak = next(peaks), next(peaks)
-        m_peak, v_peak = (next(peaks), next(peaks)) if "exp_avg" in state else (0.0, 0.0)
-        if "exp_avg_rms" in state:
-            m_peak, v_peak = m_peak / state["moment_scale"], (v_peak / state["moment_scale"]) ** 2
-        beta1, beta2 = group["betas"]
-        g_peak = g_peak * job.factor + (0 if group["decoupled_weight_decay"] else group["weight_decay"] * p_peak)
-        bound = max(beta1 * m_peak + (1 - beta1) * g_peak, math.sqrt(beta2 * v_peak + (1 - beta2) * g_peak**2))
-        scale, streak = state.get("moment_scale", MOMENT_SCALE_CAP), state.get("moment_streak", 0) + 1
-        if streak >= MOMENT_SCALE_GROWTH_INTERVAL:
-            scale, streak = min(2 * scale, MOMENT_SCALE_CAP), 0
-        while scale >= 1 and not bound * scale < _HALF_MAX:
-            scale, streak = scale / 2, 0
-        if scale < 1:
-            raise DivergenceError(
-                f"Adam's moments for parameter {job.index} reach {bound:.3g}, which FP16 cannot hold. "
-                "Clip the gradients, or keep the moments in FP32 (fp16-lean).",
-                [f"parameter {job.index}"],
-            )
-        job.next_scale = scale, streak
-
-
-def _buckets(jobs: list[Job]) -> list[list[Job]]:
-    """The tensors that step as one. On an accelerator: all that are alike, up to a size that bounds the copies."""
-    buckets: list[list[Job]] = []
-    filling: dict[Any, tuple[list[Job], int]] = {}
-    for job in jobs:
-        param = job.param
-        kind = (
-            id(job.group),
-            param.device,
-            param.dtype,
-            job.gradient.dtype,
-            job.factor,
-            job.half_moments,
-            job.step,
-            *sorted(job.state),
-        )
-        bucket, size = filling.get(kind, ([], 0))
-        if not bucket or size + param.numel() > BUCKET_VALUES or not is_accelerator(param.device) or is_sharded(param):
-            buckets.append(bucket := [])
-            size = 0
-        bucket.append(job)
-        filling[kind] = bucket, size + param.numel()
-    return buckets
-
-
-def _step_bucket(jobs: list[Job]) -> None:
-    first, params = jobs[0], [job.param for job in jobs]
-    group, step = first.group, first.step
-
-    def joined(tensors: list[Tensor]) -> Tensor:
-        return tensors[0] if len(jobs) == 1 else flatten_together(tensors)
-
-    def parts(whole: Tensor) -> list[Tensor]:
-        return [whole] if len(jobs) == 1 else list(unflatten_like(whole, params))
-
-    def by_value(scales: list[float]) -> float | Tensor:
-        if len(set(scales)) == 1:
-            return scales[0]
-        sizes = [param.numel() for param in params]
-        each, counts = (torch.tensor(values).to(first.param.device, non_blocking=True) for values in (scales, sizes))
-        return each.repeat_interleave(counts, output_size=sum(sizes))
-
-    stored = joined(params)
-    weight, gradient = widen(stored), widen(joined([job.gradient for job in jobs])) * first.factor
-    state = {name: joined([job.state[name] for job in jobs]) for name in first.state if name.startswith("exp_avg")}
-    if "exp_avg_rms" in state:
-        state["moment_scale"] = by_value([job.state["moment_scale"] for job in jobs])  # type: ignore[assignment]
-    m, v = full_moments(state) if state else (torch.zeros_like(weight), torch.zeros_like(weight))
-    _adam_rule(weight, gradient, m, v, group, step)
-
-    generator = torch.Generator(weight.device).manual_seed(hash((group["seed"], first.index, step)) % 2**63)
-    if weight is not first.param:
-        foreach_copy_(
-            params, parts(weight if weight is stored else round_stochastically(weight, stored.dtype, generator))
-        )
-    moments = {"exp_avg": m, "exp_avg_sq": v}
-    if first.half_moments:  # the root of v has the range of a gradient; v itself would underflow
-        scale = by_value([job.next_scale[0] for job in jobs])
-        scaled = {"exp_avg": m.float() * scale, "exp_avg_rms": v.float().sqrt().mul_(scale)}
-        moments = {name: round_stochastically(values, torch.float16, generator) for name, values in scaled.items()}
-    for job, *own in zip(jobs, *map(parts, moments.values()), strict=True):
-        job.state.clear()
-        job.state.update(zip(moments, own, strict=True), step=torch.tensor(float(step)))
-        if job.half_moments:
-            job.state["moment_scale"], job.state["moment_streak"] = job.next_scale
-
-
-def _adam_rule(weight: Tensor, gradient: Tensor, m: Tensor, v: Tensor, group: Group, step: int) -> None:
-    """In place, on full-precision values."""
-    lr, (beta1, beta2), decay = float(group["lr"]), group["betas"], group["weight_decay"]
-    if decay and group["decoupled_weight_decay"]:
-        weight.mul_(1 - lr * decay)
-    elif decay:
-        gradient.add_(weight, alpha=decay)
-    m.lerp_(gradient, 1 - beta1)
-    v.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+def _coefficients(job: Job, step: int) -> Coefficients:
+    group, (beta1, beta2) = job.group, map(float, job.group["betas"])
+    lr, decay, decoupled = float(group["lr"]), float(group["weight_decay"]), group["decoupled_weight_decay"]
     m_bias, v_bias = (1 - beta1**step, 1 - beta2**step) if group["bias_correction"] else (1.0, 1.0)
-    if group["eps_inside_sqrt"]:
-        denominator = (v / v_bias).add_(group["eps"]).sqrt_()
+    return Coefficients(
+        factor=job.factor,
+        shrink=1 - lr * decay if decay and decoupled else None,
+        decay=decay if decay and not decoupled else None,
+        m_rate=1 - beta1,
+        beta2=beta2,
+        v_rate=1 - beta2,
+        v_bias=v_bias,
+        eps=float(group["eps"]),
+        eps_inside_sqrt=bool(group["eps_inside_sqrt"]),
+        step_size=lr / m_bias,
+    )
+
+
+def _apply_rule(weight: Tensor, gradient: Tensor, m: Tensor, v: Tensor, rule: Coefficients) -> None:
+    """In place, on full-precision values."""
+    gradient = gradient * rule.factor
+    if rule.shrink is not None:
+        weight.mul_(rule.shrink)
+    if rule.decay is not None:
+        gradient.add_(weight, alpha=rule.decay)
+    m.lerp_(gradient, rule.m_rate)
+    v.mul_(rule.beta2).addcmul_(gradient, gradient, value=rule.v_rate)
+    if rule.eps_inside_sqrt:
+        denominator = (v / rule.v_bias).add_(rule.eps).sqrt_()
     else:
-        denominator = v.sqrt().div_(math.sqrt(v_bias)).add_(group["eps"])
-    weight.addcdiv_(m, denominator, value=-lr / m_bias)
+        denominator = v.sqrt().div_(math.sqrt(rule.v_bias)).add_(rule.eps)
+    weight.addcdiv_(m, denominator, value=-rule.step_size)
 
 
-def step_all(jobs: list[Job]) -> None:
-    _choose_moment_scales([job for job in jobs if job.half_moments])
-    for bucket in _buckets(jobs):
-        _step_bucket(bucket)
+def _joined(tensors: Sequence[Tensor], multiple: int) -> Tensor:
+    """End to end, each filled up with zeros to a multiple."""
+    if len(tensors) == 1 and not len(tensors[0]) % multiple:
+        return tensors[0]
+    filling = tensors[0].new_zeros(multiple)
+    return torch.cat([part for tensor in tensors for part in (tensor, filling[: -len(tensor) % multiple])])
+
+
+def _scatter(whole: Tensor, tensors: Sequence[Tensor], multiple: int) -> None:
+    """The reverse."""
+    if whole is not tensors[0]:
+        sizes = [size for tensor in tensors for size in (len(tensor), -len(tensor) % multiple)]
+        foreach_copy_(list(tensors), list(whole.split(sizes)[::2]))
+
+
+def _step_together(spans: Sequence[_Span]) -> None:
+    """The kernel's reference."""
+    weights, gradients, before, after, (rule, *_), _ = zip(*spans, strict=True)
+    keys, target = spans[0].keys, after[0].format
+    moments = before[0]._replace(
+        first=_joined([stored.first for stored in before], BLOCK),
+        second=_joined([stored.second for stored in before], 1 if before[0].format.bits else BLOCK),
+    )
+    weight = widen(_joined(weights, BLOCK))
+    m, v = (moment.to(weight.dtype) for moment in decode(moments))
+    _apply_rule(weight, widen(_joined(gradients, BLOCK)), m, v, rule)
+    half = weight.dtype != weights[0].dtype
+    _scatter(round_stochastically(weight, weights[0].dtype, keys[0]) if half else weight, weights, BLOCK)
+    first, second = encode(m, v, target, after[0].scale, keys[1:].unbind())
+    _scatter(first, [stored.first for stored in after], BLOCK)
+    _scatter(second, [stored.second for stored in after], 1 if target.bits else BLOCK)
+
+
+def _buckets(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
+    """Spans that are alike, up to a size that bounds their FP32 copies."""
+    filling: dict[Any, tuple[list[_Span], int]] = {}
+    for span in spans:
+        most = ACCELERATOR_BUCKET if is_accelerator(span.weight.device) else CPU_BUCKET
+        formats = [(stored.format, stored.scale) for stored in (span.before, span.after)]
+        kind = span.rule, span.weight.device, span.weight.dtype, span.gradient.dtype, *formats
+        for start in range(0, len(span.weight), most):
+            part = span.part(start, most) if len(span.weight) > most else span
+            bucket, size = filling.get(kind, ([], 0))
+            if size + len(part.weight) > most:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(part)
+            filling[kind] = bucket, size + len(part.weight)
+    yield from (bucket for bucket, _ in filling.values())
+
+
+def _flat(stored: Stored) -> Stored:
+    return stored._replace(first=local(stored.first).reshape(-1), second=local(stored.second).reshape(-1))
+
+
+def _begin(job: Job) -> _Span:
+    """The job's state gets the tensors that the step is going to fill."""
+    done: Any = job.state.get("step", 0)
+    step, before = int(done.tolist() if hasattr(done, "tolist") else done) + 1, stored_in(job.state)
+    reused = before and before.format is job.format and before.first.is_contiguous()
+    after = before if before and reused else zeros(job.format, job.param)
+    after = after._replace(scale=job.scaling.get("moment_scale", 1.0))
+    kept = without_moments(job.state) | {"step": torch.tensor(float(step), device="cpu")} | job.scaling
+    job.state.clear()
+    job.state.update(kept | dict(zip(job.format.keys, (after.first, after.second), strict=True)))
+    weight, gradient = local(job.param).detach().contiguous().view(-1), local(job.gradient).reshape(-1)
+    seed = hash((job.group["seed"], job.index, step))
+    return _Span(weight, gradient, _flat(before or after), _flat(after), _coefficients(job, step), seed)
+
+
+def step_all(jobs: Sequence[Job]) -> None:
+    spans, unfused = [_begin(job) for job in jobs], []
+    for span in spans:
+        if fusable(span.weight, span.gradient):
+            kernel.step(span.weight, span.gradient, span.before, span.after, span.rule, span.keys)
+        else:
+            unfused.append(span)
+    for bucket in _buckets(unfused):
+        _step_together(bucket)
+    for job, span in zip(jobs, spans, strict=True):
+        if not (weight := local(job.param)).is_contiguous():  # so a copy has stepped
+            weight.copy_(span.weight.view(weight.shape))

@@ -16,6 +16,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from fpharness.kernels.ops.gradient_norm import norms
 from fpharness.numerics.tensors import HALF_TYPES, is_sharded, local, widen
+from fpharness.optim.rules import rule_for
 from fpharness.precision.scaler import LossScaler
 from fpharness.torch_compat import (
     at_end_of_backward,
@@ -120,6 +121,8 @@ class Leaf:
             return None
         self.notice_drop()
         carry([self], 1.0)
+        if self.owners and self.param.grad is not None and self.param.grad.dtype in HALF_TYPES:
+            self.hold(widen(self.param.grad))  # a sum is formed in FP32
         source = self._running() or self.chained_to
         if source is None or source.scale is None:
             return None
@@ -166,10 +169,12 @@ class Leaf:
             self._forget()
 
     def hold(self, gradient: Tensor | None) -> None:
-        """A half weight's ``grad`` is FP32, since it would underflow without the scale. Only a scaled one is half."""
+        """An FP16 weight's ``grad`` is FP32, since it would underflow without the scale. Only a scaled one is half."""
         self.param.grad = None
         if self.needs_scale and self.param.dtype in HALF_TYPES:
             self.param.grad_dtype = torch.float32 if gradient is None else gradient.dtype
+        elif self.param.dtype in HALF_TYPES and self.param.requires_grad:
+            self.param.grad_dtype = None  # any: half as it arrives, and FP32 once it is a sum
         self.param.grad = gradient
         self.look()
 
@@ -209,10 +214,18 @@ def reveal(leaves: Collection[Leaf]) -> None:
 
 def _refuse_unchecked(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for param in (param for group in optimizer.param_groups for param in group["params"]):
-        if (leaf := Leaf.on(param)) and leaf.unchecked and not leaf.dropped:
+        if (leaf := Leaf.on(param)) is None:
+            continue
+        if leaf.unchecked and not leaf.dropped:
             raise ValueError(
                 "optimizer.step() bypasses the loss scale's check for overflow, or the exchange between ranks. Call "
                 "wrapper.step(loss, optimizer), or wrapper.update(optimizer), in its place. Both take a list."
+            )
+        half = param.dtype in HALF_TYPES and param.grad is not None
+        if half and leaf.owners and not rule_for(optimizer).updates_half_weights:
+            raise ValueError(
+                f"{type(optimizer).__name__} would round each step of these half weights to the nearest, and lose the "
+                "small ones. Use fpharness.Adam, or a mode with master weights."
             )
 
 

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fpharness.numerics.delayed_scaling import AmaxHistory
+from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
 from fpharness.optim.rules import Rule, rule_for
 from fpharness.precision.gradients import Accumulator
@@ -112,7 +113,7 @@ class KnownOptimizers:
                     )
                     raise ValueError(
                         f"{cause}, and {rule.name} would compute in half precision. "
-                        "Use fpharness.Adam, or the mode fp16."
+                        f"Use fpharness.Adam, or the mode {(plan.masterless or MODES['fp16']).with_masters.name}."
                     )
 
     def _include_outsider(self, name: str, param: Tensor) -> str:

@@ -24,12 +24,19 @@ def frozen_half(module: nn.Module) -> list[Tensor]:
     return [param for param in module.parameters() if param.dtype in HALF_TYPES and not param.requires_grad]
 
 
+def _expect_own_type(weight: Any) -> None:
+    """Undo what a ``Leaf`` chose for its gradient while it was half."""
+    if weight.grad_dtype != weight.dtype:
+        weight.grad_dtype = weight.dtype
+
+
 def thaw(frozen: Iterable[Tensor]) -> None:
     """A weight that came frozen and in half precision becomes a master when it is to learn."""
     with without_function_modes(), torch.inference_mode(False):
         for param in frozen:
             if param.requires_grad and param.dtype in HALF_TYPES:
                 param.data = param.data.float()
+                _expect_own_type(param)
 
 
 def non_finite_weights(model: nn.Module) -> list[str]:
@@ -59,7 +66,7 @@ class Weights:
             raise ValueError("The model has lazy layers: run one forward pass before wrapping it")
         self.sharded = any(map(is_sharded, model.parameters()))
         if self.sharded and (mode := next((mode for mode in modes.values() if mode.masterless), None)):
-            raise ValueError(f"{mode.name} does not work on a sharded model; use fp16")
+            raise ValueError(f"{mode.name} does not work on a sharded model; use {mode.with_masters.name}")
         self._users: dict[Tensor, list[Mode]] = {}  # a tied weight has several
         for module, mode in modes.items():
             for param in module.parameters(recurse=False):
@@ -83,6 +90,7 @@ class Weights:
                 weight.data = weight.data.to(dtype_of(users[0].storage))
             elif weight not in frozen or not all(mode.half for mode in users):
                 weight.data = weight.data.float() if any(mode.half_weights for mode in users) else widen(weight.data)
+            _expect_own_type(weight)
 
     def _cast_buffers(self, modes: Mapping[nn.Module, Mode]) -> None:
         for module, mode in modes.items():
@@ -165,5 +173,7 @@ class Weights:
     def unwrap(self) -> None:
         if not self.sharded:
             self._widen()
+            for param in self.model.parameters():
+                _expect_own_type(param)
         self._flatten(in_place=False)
         self.half_moments = set()

@@ -75,6 +75,7 @@ class OptimizerSettings(Settings):
     eps: Free[Positive | None] = None
     weight_decay: Free[NotNegative | None] = None
     momentum: Free[Share] = 0.9
+    moments: Free[Literal["fp32", "int8", "int4"]] = "fp32"
     bias_correction: Free[bool] = True
     eps_inside_sqrt: Free[bool] = False
     grad_clip: Free[Annotated[float, BeforeValidator(lambda v: math.inf if v == "none" else v), Field(gt=0)]] = 5.0
@@ -82,6 +83,10 @@ class OptimizerSettings(Settings):
     sam_rho: Free[NotNegative] = 0.0
     sam_interval: Free[Count] = 1
     balance: Free[bool] = False
+
+    @property
+    def beyond_torchs_adam(self) -> bool:
+        return self.eps_inside_sqrt or not self.bias_correction or self.moments != "fp32"
 
 
 class ScheduleSettings(Settings):
@@ -174,14 +179,15 @@ class Recipe(Settings):
         optimizer, precision, strategy = self.optimizer, self.precision, self.parallel.strategy
         plan = precision.plan
         mode = plan.masterless or plan.mode
+        with_masters = mode.with_masters.name
         adam = optimizer.name in ("adam", "adamw")
         languages = self.tokenizer.model_dump(include={"source_language", "target_language"})
         refusals = {
-            f"{mode.name} has no master weights, which {optimizer.name} needs. Use adam or adamw, or fp16": (
+            f"{mode.name} has no master weights, which {optimizer.name} needs. Use adam or adamw, or {with_masters}": (
                 mode.masterless and not adam
             ),
-            "optimizer.bias_correction and optimizer.eps_inside_sqrt are for adam and adamw only": (
-                not adam and (optimizer.eps_inside_sqrt or not optimizer.bias_correction)
+            "optimizer.moments, optimizer.bias_correction and optimizer.eps_inside_sqrt are for adam and adamw only": (
+                not adam and optimizer.beyond_torchs_adam
             ),
             "optimizer.balance weighs the loss against its smoothing term, so train.label_smoothing cannot be 0": (
                 optimizer.balance and not self.train.label_smoothing
@@ -197,7 +203,7 @@ class Recipe(Settings):
             f"SAM and balancing do not work with parallel.strategy = {strategy}. Use ddp": (
                 strategy != "ddp" and bool(optimizer.sam_rho or optimizer.balance)
             ),
-            f"{mode.name} does not work with parallel.strategy = {strategy}. Use ddp, or fp16": (
+            f"{mode.name} does not work with parallel.strategy = {strategy}. Use ddp, or {with_masters}": (
                 strategy != "ddp" and mode.masterless
             ),
             "parallel.strategy = pipeline cannot split a model class of your own. Use ddp or fsdp": (

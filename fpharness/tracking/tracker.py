@@ -15,6 +15,7 @@ from fpharness.errors import DivergenceError
 from fpharness.kernels.backends.hardware import narrow_modes_on
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import device_of, global_norm, local, nudged
+from fpharness.optim.adam_state import second_moments
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.notices import notices
 from fpharness.precision.planning import layer_plans
@@ -102,8 +103,7 @@ class Tracker(Listener):
         self._log(StepResult(1.0, 1.0, applied=True, grad_norm=size), optimizer.param_groups[0].get("lr"))
 
     def second_moments(self) -> dict[Tensor, Tensor]:
-        states = (item for optimizer in self.optimizers for item in optimizer.state.items())
-        return {param: state["exp_avg_sq"] for param, state in states if "exp_avg_sq" in state}
+        return second_moments({p: state for optimizer in self.optimizers for p, state in optimizer.state.items()})
 
     def stop_probing(self) -> None:
         self._probing.close()

@@ -1,6 +1,7 @@
 """The recipe's wrapper, optimizer and learning rate, and the optimizer's state by parameter name."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import shard_like, whole
 from fpharness.optim.adam import Adam
-from fpharness.optim.adam_step import full_moments
+from fpharness.optim.adam_state import HALF_SCALING, format_for, stored_in, widened
 from fpharness.optim.balancer import GradBalancer
 from fpharness.optim.lamb import LAMB
 from fpharness.optim.sam import SAM
@@ -52,8 +53,8 @@ def build_optimizer(params: list[nn.Parameter], recipe: Recipe) -> Optimizer:
         optimizer = torch.optim.SGD(params, settings.lr, settings.momentum, weight_decay=decay)
     elif settings.name == "lamb":
         optimizer = LAMB(params, **adam)
-    elif recipe.precision.plan.masterless or settings.eps_inside_sqrt or not settings.bias_correction:
-        adam |= settings.model_dump(include={"bias_correction", "eps_inside_sqrt"})
+    elif recipe.precision.plan.masterless or settings.beyond_torchs_adam:
+        adam |= settings.model_dump(include={"bias_correction", "eps_inside_sqrt", "moments"})
         optimizer = Adam(params, **adam, decoupled_weight_decay=settings.name == "adamw", seed=recipe.seed)
     else:
         optimizer = torch.optim.Adam(params, **adam, decoupled_weight_decay=settings.name == "adamw", fused=True)
@@ -71,30 +72,37 @@ def learning_rate(recipe: Recipe, update: int, planned: int) -> float:
 
 
 def export_state(optimizer: Optimizer, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The state as whole tensors named ``kind/parameter``, in a form that every mode and strategy can load."""
-    exported: dict[str, Tensor] = {}
-    for name, param in params.items():
-        state = dict(optimizer.state.get(param, {}))
-        if "exp_avg_rms" in state:  # half moments widen without loss
-            state["exp_avg"], state["exp_avg_sq"] = full_moments(state)
-            del state["exp_avg_rms"]
-        exported |= {f"{kind}/{name}": whole(torch.as_tensor(v)).cpu() for kind, v in state.items() if v is not None}
-    return exported
+    """The state as whole tensors named ``kind/parameter``, which every mode and strategy can load."""
+    return {
+        f"{kind}/{name}": whole(torch.as_tensor(value)).cpu()
+        for name, param in params.items()
+        for kind, value in optimizer.state.get(param, {}).items()
+        if value is not None
+    }
+
+
+def saved_states(saved: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    """The reverse, for each of ``params`` that has a state."""
+    keys = defaultdict[str, dict[str, str]](dict)
+    for key in saved:
+        kind, name = key.split("/", 1)
+        keys[name][kind] = key
+    for name in (name for name in params if name in keys):
+        state = {kind: saved[key] for kind, key in keys[name].items()}
+        yield params[name], state | {kind: state[kind].item() for kind in HALF_SCALING if kind in state}
 
 
 def import_state(optimizer: Optimizer, params: Mapping[str, Tensor], saved: Mapping[str, Tensor], updates: int) -> None:
     if isinstance(optimizer, SAM):
         optimizer.updates = updates
-    for key, value in saved.items():
-        kind, name = key.split("/", 1)
-        if name not in params:  # it belongs to another pipeline stage
-            continue
-        param = params[name]
-        if kind == "step":
-            optimizer.state[param][kind] = value.to(
-                param.device if optimizer.defaults.get("fused") else "cpu", copy=True
-            )
-        elif kind in ("moment_scale", "moment_streak"):
-            optimizer.state[param][kind] = value.item()
-        else:
-            optimizer.state[param][kind] = shard_like(value.clone(), param)
+    asked = optimizer.defaults.get("moments")  # only our Adam reads other moments than FP32
+    for param, state in saved_states(saved, params):
+        stored = stored_in(state)
+        if stored and not (asked and (stored.format.bits is None or stored.format is format_for(param, asked, False))):
+            state = widened(state)
+        for kind, value in state.items():
+            if kind == "step":
+                value = value.to(param.device if optimizer.defaults.get("fused") else "cpu", copy=True)
+            elif isinstance(value, Tensor):
+                value = shard_like(value.clone(), param)
+            optimizer.state[param][kind] = value

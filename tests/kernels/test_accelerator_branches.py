@@ -117,12 +117,12 @@ class Launches(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("mode", ["fp32", "fp16", "amp", "bf16", "amp-bf16", "fp16-lean", "fp16-pure"])
+@pytest.mark.parametrize("mode", ["fp32", "fp16", "amp", "bf16", "amp-bf16", "fp16-lean", "fp16-pure", "bf16-lean"])
 def test_the_trainers_update_makes_as_many_launches_for_12_layers_as_for_2(monkeypatch, mode):
     monkeypatch.setattr(hardware, "CPU_TYPES", set())
     counts, plan = [], Plan.parse(mode)
     for layers in (2, 12):
-        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 1030), nn.Linear(1030, 4)) for _ in range(layers)))
         wrapper = Wrapper(
             model,
             plan,
@@ -132,7 +132,9 @@ def test_the_trainers_update_makes_as_many_launches_for_12_layers_as_for_2(monke
             exposed=False,
         )
         optimizer = (
-            Adam(wrapper.parameters()) if plan.masterless else torch.optim.Adam(wrapper.parameters(), fused=True)
+            Adam(wrapper.parameters(), moments="int8" if mode == "bf16-lean" else "fp32")
+            if plan.masterless
+            else torch.optim.Adam(wrapper.parameters(), fused=True)
         )
         for _ in range(2):
             wrapper.step(mse(model), optimizer, update=False)

@@ -14,7 +14,7 @@ from guard_pages import guarded
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from fpharness import wrap
+from fpharness import Adam, wrap
 from fpharness.kernels.context import Context, context_with
 from fpharness.kernels.cpu import availability, gemm
 from fpharness.kernels.cpu.jit.target import CPU_FEATURES, LANES
@@ -30,6 +30,7 @@ from fpharness.kernels.ops.top_k import top_k_tokens
 from fpharness.kernels.quantization import quantized, rotated
 from fpharness.models.layers import Linear
 from fpharness.numerics.modes import MODES
+from fpharness.optim.adam_state import full_moments
 from fpharness.precision.diagnostics.probe import Probe
 
 pytestmark = pytest.mark.skipif(not availability.available(), reason="the fused kernels are off on this machine")
@@ -275,3 +276,25 @@ def test_all_of_these_and_the_properties_hold_with_avx2():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, capture_output=True, text=True)
     assert done.returncode == 0 and "with AVX2 already" in done.stdout, done.stdout[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "options"),
+    [
+        (torch.float32, 1, {"weight_decay": 0.1, "eps_inside_sqrt": True}),
+        (torch.float16, 131, {"half_moments": True}),
+        (torch.bfloat16, 4097, {"moments": "int8", "weight_decay": 0.1, "decoupled_weight_decay": True}),
+        (torch.float32, 8255, {"moments": "int4", "bias_correction": False}),
+    ],
+)
+def test_adam(both, dtype, size, options):
+    def work():
+        optimizer = Adam([param := nn.Parameter(torch.randn(size).to(dtype))], lr=0.01, **options)
+        for _ in range(3):
+            param.grad = (torch.randn(size) * torch.logspace(-4, 0, size)[torch.randperm(size)]).to(dtype)
+            optimizer.step()
+        return param.detach().float(), *full_moments(optimizer.state[param])
+
+    for fused, plain in zip(*both(work, "adam._adam"), strict=True):  # a last bit may tip a rounding
+        assert torch.isclose(fused, plain, rtol=1e-4, atol=0).float().mean() > 0.98
+        assert (fused - plain).norm() <= 1e-3 * plain.norm()

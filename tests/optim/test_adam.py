@@ -7,8 +7,9 @@ from torch import nn
 from toys import Dot
 
 from fpharness import Adam, DivergenceError, wrap
-from fpharness.numerics.rounding import round_stochastically
-from fpharness.optim import adam_step
+from fpharness.numerics.rounding import RoundingGenerator, round_stochastically
+from fpharness.optim import half_moments
+from fpharness.optim.adam_state import full_moments
 
 GRADIENTS = np.random.default_rng(0).normal(size=(25, 6))
 
@@ -42,15 +43,15 @@ def test_matches_float64(corrected, inside):
 
 @pytest.mark.parametrize("value", [1.0001, -0.3, 3e-8, 2e-6, 60001.0])
 def test_stochastic_rounding_is_right_on_average_and_picks_a_neighbour(value):
-    rounded = round_stochastically(torch.full((100_000,), value), torch.float16, torch.Generator().manual_seed(0))
+    rounded = round_stochastically(torch.full((100_000,), value), torch.float16, RoundingGenerator().key())
     low, high = rounded.unique()
     assert torch.nextafter(low, high) == high
     assert rounded.double().mean().item() == pytest.approx(value, abs=0.01 * float(high - low))
 
 
-@pytest.mark.parametrize("half_moments", [False, True])
-def test_updates_of_2e_5_are_not_lost_in_half_weights(half_moments):
-    param, _ = run(Adam, np.ones((300, 2000)), torch.float16, lr=2e-5, half_moments=half_moments)
+@pytest.mark.parametrize("half", [False, True])
+def test_updates_of_2e_5_are_not_lost_in_half_weights(half):
+    param, _ = run(Adam, np.ones((300, 2000)), torch.float16, lr=2e-5, half_moments=half)
     assert 1 - param.double().mean().item() == pytest.approx(300 * 2e-5, rel=0.03)
 
 
@@ -61,7 +62,7 @@ def test_the_root_of_v_does_not_stall():
         param.grad = torch.full((2000,), 0.6)
         optimizer.step()
     expected = 0.36 + (0.75**2 - 0.36) * 0.999**300
-    assert adam_step.full_moments(optimizer.state[param])[1].mean().item() == pytest.approx(expected, rel=2e-3)
+    assert full_moments(optimizer.state[param])[1].mean().item() == pytest.approx(expected, rel=2e-3)
 
 
 def test_tiny_gradients_keep_their_v():
@@ -70,14 +71,14 @@ def test_tiny_gradients_keep_their_v():
 
 
 def test_moments_are_encoded_anew_when_their_scale_halves_and_doubles(monkeypatch):
-    monkeypatch.setattr(adam_step, "MOMENT_SCALE_GROWTH_INTERVAL", 10)
+    monkeypatch.setattr(half_moments, "GROWTH_INTERVAL", 10)
     gradients = np.concatenate([GRADIENTS * 0.01] * 3)
     gradients[5, 0] = 100
     scales = []
     for steps in (5, 6, 75):
         (ours, half), (theirs, full) = (run(Adam, gradients[:steps], half_moments=h) for h in (True, False))
         scales.append(half.state[ours]["moment_scale"])
-        for found, expected in zip(*map(adam_step.full_moments, (half.state[ours], full.state[theirs])), strict=True):
+        for found, expected in zip(*map(full_moments, (half.state[ours], full.state[theirs])), strict=True):
             torch.testing.assert_close(found, expected, rtol=2e-2, atol=1e-3 * float(expected.abs().median()))
     assert scales == [2**16, 2**12, 2**14]
 

@@ -21,6 +21,7 @@ from fpharness.machine.devices import choose_device
 from fpharness.numerics.targets import Target
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import SILENT, Observer
+from fpharness.optim.adam_state import second_moments
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import wrap
 from fpharness.recipe.files import Keys, changed
@@ -29,13 +30,13 @@ from fpharness.run.events import Step
 from fpharness.run.folder import RunFolder
 from fpharness.training.evaluation import ALL_FP32
 from fpharness.training.feed import TrainingData
+from fpharness.training.optimizers import saved_states
 from fpharness.training.stored.opening import corpus_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.stored.translator import build_engine
 from fpharness.training.stored.trust import trusted_recipe
 
 _COUNTED_PAIRS = 32
-_SECOND_MOMENT = "exp_avg_sq/"
 
 
 def token_losses(wrapper: Wrapper, smoothing: float, batch: Batch) -> Tensor:
@@ -74,7 +75,7 @@ def advise(
 
     model = build_engine(changed(recipe, ALL_FP32), tokenizer, snapshot.tensors["weights"], place).model.train()
     wrapper = wrap(model, "fp32")
-    moments = {param: state[key] for name, param in model.named_parameters() if (key := _SECOND_MOMENT + name) in state}
+    moments = second_moments(dict(saved_states(state, dict(model.named_parameters()))))
     subject = Subject([wrapper], partial(token_losses, wrapper, recipe.train.label_smoothing), moments)
 
     singles = [Batch.of(store, pair[None]) for pair in pairs[:_COUNTED_PAIRS]]  # these have no padding
