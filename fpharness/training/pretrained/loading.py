@@ -19,7 +19,7 @@ from fpharness.observer import Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
 from fpharness.training.pretrained.initial_model import InitialModel
-from fpharness.training.pretrained.lora import merge_adapter
+from fpharness.training.pretrained.saved_adapter import merge_adapter
 
 
 def _blueprint(tokenizer: PretrainedTokenizer) -> Blueprint:
