@@ -28,7 +28,7 @@ def translator(path: Path, device: torch.device, plain: bool) -> Callable[[], li
         return partial(Translator.load(path, **options).translate, lines)
     tokenizer, (weights, _) = Tokenizer.load(run.tokenizer_path, False), weights_of(run, None, recipe, SILENT)
     model = StockGNMT(len(weights["embedding.weight"]), recipe.model.hidden_size, recipe.model.layers)
-    model.load_ours(weights)
+    model.load_ours(dict(weights))
     model.to(device).eval()
 
     def translate() -> list[str]:

@@ -1,7 +1,10 @@
 """Running out of memory: foreseeing it, knowing its many errors, and saying what to do."""
 
+import ctypes
 import errno
 import math
+import mmap
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +18,7 @@ _SIGNS = re.compile(
     r"overflowed|failed to map segment|can't start new thread",
     re.IGNORECASE,
 )
+_MOST_HOLES = 2**27  # bytes
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -56,3 +60,22 @@ def require_memory(least: int, what: str, remedy: str) -> None:
             f"Out of memory. {what} needs at least {least / 2**30:,.1f} GiB, and this machine has "
             f"{most / 2**30:,.1f} GiB. {remedy}"
         )
+
+
+class HeapTrimmer:
+    """Where large tensors are freed among autograd's small lasting records, glibc's heap fills with holes.
+
+    A call hands those back to the system, but only near a new peak, since each page that is used again costs a fault.
+    """
+
+    def __init__(self) -> None:
+        self._most_in_use = 0 if platform.libc_ver()[0] == "glibc" else math.inf
+
+    def __call__(self) -> None:
+        if self._most_in_use < math.inf and _resident() > self._most_in_use + _MOST_HOLES:
+            ctypes.CDLL(None).malloc_trim(0)
+            self._most_in_use = max(self._most_in_use, _resident())
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

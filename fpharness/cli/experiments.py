@@ -63,6 +63,7 @@ class _WithCommand(click.Command):
 )
 @click.option("--nproc", type=int, metavar="N", help=f"Processes for each run, at most {limits.MOST_PROCESSES}.")
 @options.pretrained
+@options.lora
 @options.as_json
 @options.common
 @options.trust_code

@@ -22,6 +22,7 @@ _FLAG_KEYS = {
     "data_dir": "data.dir",
     "init_from": "train.init_from",
     "pretrained": "model.pretrained",
+    "lora": "train.lora",
     **{split + side: f"data.{split}{side}" for split in _SPLITS for side in ("", "_src", "_tgt")},
 }
 
@@ -50,6 +51,12 @@ pretrained = click.option(
     "--pretrained",
     metavar="NAME_OR_FOLDER",
     help="Fine-tune a Hugging Face encoder-decoder, such as google-t5/t5-small.",
+)
+lora = click.option(
+    "--lora",
+    type=COUNT,
+    metavar="RANK",
+    help="Freeze the pretrained model, and train an adapter of this rank, such as 8.",
 )
 device = click.option("--device", metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
 checkpoint = click.option(

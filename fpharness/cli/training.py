@@ -42,6 +42,7 @@ _nproc = click.option(
 @_resume
 @click.option("--init-from", metavar="RUN", help="Fine-tune from that run's weights and tokenizer.")
 @options.pretrained
+@options.lora
 @click.option("--no-eval", is_flag=True, help="Leave out validation and the test.")
 @_nproc
 @options.common

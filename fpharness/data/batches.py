@@ -71,6 +71,10 @@ class BatchPlan:
         index = int(np.argmax(longest.sum(1) * np.diff(self._bounds)))
         return self.pairs[self._bounds[index] : self._bounds[index + 1]]
 
+    def most_padded_tokens(self) -> int:
+        """On the longer side of the largest batch."""
+        return len(pairs := self.largest()) * int(self.store.lengths[pairs].max())
+
 
 def _bounds_by_tokens(sizes: np.ndarray, most: int) -> np.ndarray:
     running, bounds = np.cumsum(sizes, dtype=np.int64), [0]

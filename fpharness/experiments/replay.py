@@ -27,7 +27,7 @@ from fpharness.run.checkpoints import Checkpoints, Snapshot, fitting
 from fpharness.run.events import Event, Gradients, Skip, Start, Step
 from fpharness.run.folder import RunFolder
 from fpharness.training.feed import MicroBatch, TrainingData
-from fpharness.training.initial_weights import initial_model
+from fpharness.training.initial_weights import restore_or_begin
 from fpharness.training.stored.opening import corpus_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.stored.trust import trusted_recipe
@@ -184,11 +184,9 @@ def replay(
     data = TrainingData(corpus_of(run, recipe.data, observer), open_tokenizer(run, recipe), recipe, SILENT)
     strategy = _Examining(World(choose_device(device)), replicas)
     trainer = Trainer(recipe, data, strategy)
-    if snapshot := failure if attempt == log.failed else next(checkpoints.good(before=attempt), None):
-        with fitting(run.path):
-            trainer.restore(snapshot)
-    elif initial := initial_model(run, recipe, trust_code, observer):
-        trainer.start_from(initial.weights_for(data.tokenizer))
+    snapshot = failure if attempt == log.failed else next(checkpoints.good(before=attempt), None)
+    with fitting(run.path):
+        restore_or_begin(trainer, run, snapshot, trust_code, observer)
     _repeat_until(attempt, trainer, log, observer)
 
     work, strategy.findings = trainer.feed.at(trainer.progress.position), []

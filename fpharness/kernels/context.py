@@ -50,6 +50,7 @@ class Context:
     rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # for as long as no weight changes
     prepacked_layers: dict[Any, Any] | None = None  # in a search of ours, during which no weight changes
     delayed_layer: tuple[AmaxHistory, str] | None = None  # the running one, by name, if its scales are delayed
+    recompute_logits: bool = False  # in the backward pass, where they fill more than a chunk
     statistics: RoundingStatistics | None = None
     ran_wide: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
 

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpharness.kernels.ops.cross_entropy import loss_terms
-from fpharness.memory import require_memory
 from fpharness.models.base import DecoderState, TranslationModel
 
 SMALLER_MODEL = "Choose a smaller model."
@@ -46,7 +45,7 @@ def ties_of(model: nn.Module) -> dict[str, str]:
 
 
 def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
-    """The Hugging Face model, in FP32, with zeros for weights."""
+    """The Hugging Face model, in FP32. Its weights have no values yet, and so take up no memory."""
     from transformers import AutoModelForSeq2SeqLM
     from transformers.initialization import no_init_weights
 
@@ -55,10 +54,6 @@ def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
     for name, first in ties.items():
         module, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(module), attribute, model.get_parameter(first))
-    count = sum(weight.numel() for weight in model.parameters())
-    require_memory(4 * count, f"A model of {count:,} parameters", SMALLER_MODEL)
-    for weight in model.parameters():
-        weight.detach().zero_()
     return model
 
 

@@ -20,6 +20,8 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """All of the tensor. For a sharded one, every rank must call this."""
+    if tensor.dtype == torch.int16 and is_sharded(tensor):  # which no back end can send
+        return whole(tensor.int()).short()
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
@@ -58,9 +60,15 @@ def device_of(module: nn.Module, *inputs: Tensor) -> torch.device:
     return inputs[0].device if inputs else torch.device("cpu")
 
 
+def _is_finite(values: Tensor) -> bool:
+    if values.is_floating_point() and values.numel():  # without a copy of its size
+        values = torch.stack(values.aminmax())
+    return bool(values.isfinite().all())
+
+
 def non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
     """The names under which this process holds an infinity or a NaN."""
-    return list(dict.fromkeys(name for name, tensor in named if not local(tensor.detach()).isfinite().all()))
+    return list(dict.fromkeys(name for name, tensor in named if not _is_finite(local(tensor.detach()))))
 
 
 def nudged(weight: Tensor, size: float, seed: int) -> Tensor:

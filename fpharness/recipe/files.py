@@ -261,7 +261,8 @@ def load_recipe(name: str | None, changes: Keys) -> Recipe:
     keys = read_keys(find_recipe(name))
     if (keys | changes).get("model.pretrained") is not None:
         keys = fine_tuning.keys_that_carry_over(keys, shipped=name in shipped_names())
-        keys = override(fine_tuning.DEFAULTS, keys)
+        own = fine_tuning.LORA_DEFAULTS if (keys | changes).get("train.lora") else {}
+        keys = override(fine_tuning.DEFAULTS | own, keys)
         if changes.get("model.pretrained") not in (None, keys.get("model.pretrained")):
             keys.pop("model.revision", None)  # it is another model's
     recipe = validate(override(keys, changes))

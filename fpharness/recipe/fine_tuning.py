@@ -13,6 +13,7 @@ DEFAULTS: dict[str, Any] = {
     "schedule.name": "linear",
     "search.batch_size": 32,
 }
+LORA_DEFAULTS: dict[str, Any] = {"optimizer.lr": 1e-3}
 _CORPUS = ("data.", "score.")
 _ITS_OWN_MODEL = ("model.", "tokenizer.", "expect.")
 _STILL_OF_USE = ("model.dropout", "tokenizer.source_language", "tokenizer.target_language")

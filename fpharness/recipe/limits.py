@@ -34,6 +34,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "train.batch_tokens": (0, 10**9),
     "train.accumulate": (0, 100_000),
     "train.max_length": (0, 10**6),
+    "train.lora": (0, 4096),
     "train.r_drop": (0, 1e6),
     "train.log_every": (0, _UPDATES),
     "train.probe_every": (0, _UPDATES),

@@ -47,6 +47,8 @@ class TrainSettings(Settings):
     final_test: Inert[bool] = True
     tensorboard: Free[bool] = False
     init_from: Fixed[Unpairs[str | None]] = None
+    lora: Fixed[Count | None] = None
+    recompute: Free[bool] = False
     nudge: Fixed[Share | None] = None
     ema_decay: Fixed[Share | None] = None
     r_drop: Unpairs[NotNegative | None] = None
@@ -211,6 +213,12 @@ class Recipe(Settings):
             ),
             "parallel.strategy = pipeline cannot split a pretrained model. Use ddp or fsdp": (
                 strategy == "pipeline" and bool(self.model.pretrained)
+            ),
+            "--lora adapts a pretrained model. Add --pretrained NAME_OR_FOLDER": (
+                bool(self.train.lora) and not (self.model.pretrained or self.train.init_from)
+            ),
+            f"--lora does not work with parallel.strategy = {strategy}. Use ddp": (
+                bool(self.train.lora) and strategy != "ddp"
             ),
             "a pretrained model has its own tokenizer, so of tokenizer.*, only the two languages can be set": (
                 bool(self.model.pretrained) and self.tokenizer != TokenizerSettings(**languages)

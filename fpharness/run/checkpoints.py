@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,16 +12,18 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from fpharness.errors import InputError
 from fpharness.memory import is_out_of_memory
+from fpharness.numerics.tensors import widen
 from fpharness.observer import Observer
 from fpharness.run.folder import RunFolder
+from fpharness.run.tensor_file import TensorFile, save_tensors
 from fpharness.storage import PARTIAL, atomically, remove, sha256_of, write_json
 
-Tensors = dict[str, Tensor]
+Tensors = Mapping[str, Tensor]
 FAILURE = "failure"
 _DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
 
@@ -50,11 +53,16 @@ class Snapshot:
     tensors: dict[str, Tensors]  # by file: weights, optimizer and, of a failure, batch
 
 
+def layered(*parts: Any) -> Tensors:
+    """Each tensor from the first of ``parts`` that has it. None is read before it is asked for."""
+    return ChainMap(*parts)
+
+
 def weights_sha256(weights: Tensors) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(weights[name].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(widen(weights[name]).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -68,7 +76,10 @@ def fitting(run: Path) -> Iterator[None]:
 
 
 class Checkpoints:
-    def __init__(self, run: RunFolder, observer: Observer) -> None:
+    """With ``lazy``, what is loaded stays on the disk, and must be used before that checkpoint is pruned."""
+
+    def __init__(self, run: RunFolder, observer: Observer, lazy: bool = False) -> None:
+        self._read = TensorFile if lazy else load_file
         self._run, self._folder, self._observer = run, run.checkpoints_path, observer
         self.failure = self._folder / FAILURE
 
@@ -86,11 +97,7 @@ class Checkpoints:
             draft.mkdir()
             hashes = {}
             for name, tensors in snapshot.tensors.items():
-                file = draft / f"{name}.safetensors"
-                try:
-                    save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, file)
-                except SafetensorError as error:
-                    raise OSError(f"cannot write {path}: {error}") from error
+                save_tensors(tensors, file := draft / f"{name}.safetensors")
                 file.chmod(self._run.info_path.stat().st_mode)  # safetensors makes it private, whatever the umask
                 hashes[name] = sha256_of(file)
             state = {"progress": asdict(snapshot.progress), "scalars": snapshot.scalars, "sha256": hashes}
@@ -110,7 +117,7 @@ class Checkpoints:
             state = json.loads((path / "state.json").read_bytes())
             files = {name: path / f"{name}.safetensors" for name in ("weights", "optimizer") if only in (None, name)}
             if all(sha256_of(file) == state["sha256"][name] for name, file in files.items()):
-                tensors = {name: load_file(file) for name, file in files.items()}
+                tensors: dict[str, Tensors] = {name: self._read(file) for name, file in files.items()}
                 return Snapshot(_PROGRESS.validate_python(state["progress"]), state["scalars"], tensors)
         except _DAMAGE as error:
             if is_out_of_memory(error):

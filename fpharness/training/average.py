@@ -12,8 +12,10 @@ class MovingAverage:
     """Of this process's parameters. As with Adam's moments, the initial values have no part in it."""
 
     def __init__(self, wrapper: Wrapper, decay: float) -> None:
-        self._wrapper, self._decay = wrapper, decay
-        self._values = {name: widen(param.detach()).clone() for name, param in wrapper.named_parameters()}
+        self._decay = decay
+        held = wrapper.model.state_dict().keys()  # a frozen base is not among them
+        self._params = {name: param for name, param in wrapper.named_parameters() if name in held}
+        self._values = {name: widen(torch.zeros_like(param)) for name, param in self._params.items()}
         first = {param: name for name, param in wrapper.model.named_parameters()}
         self._names = {name: first[param] for name, param in wrapper.model.named_parameters(remove_duplicate=False)}
 
@@ -21,7 +23,7 @@ class MovingAverage:
     def add(self, update: int) -> None:
         """Take in the weights after that update, which counts from 1."""
         weight = (1 - self._decay) / (1 - self._decay**update)
-        for name, param in self._wrapper.named_parameters():
+        for name, param in self._params.items():
             local(self._values[name]).lerp_(widen(local(param)), weight)
 
     def in_place_of(self, state: Tensors) -> Tensors:

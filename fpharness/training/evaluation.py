@@ -11,7 +11,7 @@ from fpharness.numerics.modes import FP32
 from fpharness.observer import SILENT, Observer
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Tensors
+from fpharness.run.checkpoints import Tensors, layered
 from fpharness.run.events import Validation
 from fpharness.run.example_losses import ExampleLosses
 from fpharness.run.summary import Scores
@@ -26,7 +26,8 @@ ALL_FP32 = {"precision.mode": "fp32", "precision.layers": None, "precision.targe
 
 
 def _engine(trainer: Trainer, weights: Tensors) -> Engine:
-    return build_engine(trainer.recipe, trainer.data.tokenizer, weights, trainer.device)
+    """It shares the trainer's frozen base, if there is one."""
+    return build_engine(trainer.recipe, trainer.data.tokenizer, layered(trainer.base, weights), trainer.device, True)
 
 
 def translate_and_score(trainer: Trainer, engine: Engine, split: Split, observer: Observer) -> tuple[list[str], Scores]:
@@ -44,7 +45,7 @@ def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world:
     """Of the validation set: in the recipe's precision, and with every layer in FP32."""
 
     def losses(recipe: Recipe) -> list[float]:
-        engine = build_engine(recipe, data.tokenizer, weights, world.device)
+        engine = build_engine(recipe, data.tokenizer, weights, world.device, share=True)
         by_batch = world.split(lambda own: [batch_losses(engine, data.val, p) for p in own], [*range(len(data.val))])
         return in_order(data.val, by_batch).tolist()
 

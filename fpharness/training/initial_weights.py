@@ -5,15 +5,18 @@ from fpharness.data.corpus import Corpus
 from fpharness.data.tokenizers.base import BaseTokenizer
 from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.data.tokenizers.pretrained import PretrainedTokenizer
-from fpharness.errors import InputError
-from fpharness.observer import SILENT, Observer
+from fpharness.observer import Observer
 from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Snapshot
 from fpharness.run.folder import RunFolder
+from fpharness.run.tensor_file import staged
 from fpharness.training.pretrained.initial_model import InitialModel
 from fpharness.training.pretrained.loading import fetch
-from fpharness.training.stored.opening import recipe_of, weights_of
+from fpharness.training.pretrained.lora import merged
+from fpharness.training.stored.opening import kept_initial_model, recipe_of, weights_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.stored.trust import kept_inside
+from fpharness.training.trainer import Trainer
 
 
 def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> BaseTokenizer:
@@ -32,6 +35,7 @@ def starting_point(corpus: Corpus, recipe: Recipe, observer: Observer) -> tuple[
         revision = f", revision {recipe.model.revision[:12]}" if recipe.model.revision else ""
         observer.note(f"Starting from {recipe.model.pretrained}{revision}.")
         initial = fetch(recipe, observer)
+        initial = initial._replace(weights=staged(initial.weights))
     else:
         return starting_tokenizer(corpus, recipe, observer), None
     return _fitted(initial.tokenizer, corpus, observer), initial
@@ -39,14 +43,19 @@ def starting_point(corpus: Corpus, recipe: Recipe, observer: Observer) -> tuple[
 
 def initial_model(run: RunFolder, recipe: Recipe, trusted: bool, observer: Observer) -> InitialModel | None:
     """The one that ``run`` began with, unless its weights were drawn."""
-    if recipe.train.init_from:
+    if recipe.train.init_from and not recipe.train.lora:
         return _origin(kept_inside(recipe, run, "train.init_from", trusted), observer)
-    if not recipe.model.pretrained:
-        return None
-    if not run.initial_path.exists():
-        raise InputError(f"{run.initial_path} is missing. Copy the run folder again, or start a new run.")
-    copy = RunFolder.open(run.initial_path)
-    return InitialModel(open_tokenizer(copy, recipe), weights_of(copy, "last", recipe, SILENT)[0])
+    return kept_initial_model(run, recipe) if recipe.model.pretrained else None
+
+
+def restore_or_begin(
+    trainer: Trainer, run: RunFolder, snapshot: Snapshot | None, trusted: bool, observer: Observer
+) -> None:
+    """Put a new trainer where ``run`` stood at a checkpoint or, without one, at its start."""
+    if (snapshot is None or trainer.base) and (initial := initial_model(run, trainer.recipe, trusted, observer)):
+        trainer.start_from(initial.weights_for(trainer.data.tokenizer))
+    if snapshot is not None:
+        trainer.restore(snapshot)
 
 
 def _origin(recipe: Recipe, observer: Observer) -> InitialModel:
@@ -54,7 +63,7 @@ def _origin(recipe: Recipe, observer: Observer) -> InitialModel:
     tokenizer = open_tokenizer(origin, recipe)
     weights, which = weights_of(origin, None, recipe_of(origin), observer)
     observer.note(f"Starting from {which} of {origin.path}.")
-    return InitialModel(tokenizer, weights)
+    return InitialModel(tokenizer, merged(weights))
 
 
 def _fitted(tokenizer: BaseTokenizer, corpus: Corpus, observer: Observer) -> BaseTokenizer:

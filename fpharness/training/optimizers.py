@@ -22,6 +22,8 @@ from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import default_max_scale
 from fpharness.recipe.schema import SCALER_KEYS, Recipe
 
+TRAINED = "trained"  # where a checkpoint's weights are a moving average, those in training lie with the optimizer
+
 
 def build_skip_record(recipe: Recipe, plan: Plan) -> SkipRecord:
     precision = recipe.precision
@@ -88,7 +90,7 @@ def saved_states(saved: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> I
         kind, name = key.split("/", 1)
         keys[name][kind] = key
     for name in (name for name in params if name in keys):
-        state = {kind: saved[key] for kind, key in keys[name].items()}
+        state = {kind: saved[key] for kind, key in keys[name].items() if kind != TRAINED}
         yield params[name], state | {kind: state[kind].item() for kind in HALF_SCALING if kind in state}
 
 

@@ -17,6 +17,7 @@ from fpharness.numerics.plans import Plan
 from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper, total_of
 from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Tensors
 from fpharness.training.feed import MicroBatch, seed_generators
 from fpharness.training.optimizers import build_wrapper
 from fpharness.training.strategies import DataParallel
@@ -86,5 +87,5 @@ class Pipeline(DataParallel):
         first, second = self.world.share(entries)
         return first | second
 
-    def own(self, weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    def own(self, weights: Tensors, model: nn.Module) -> Tensors:
         return {name: weights[name] for name in model.state_dict()}

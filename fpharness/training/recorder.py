@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fpharness.analysis.alerts import RECIPE_REMEDIES, Watch
 from fpharness.observer import Observer
-from fpharness.run.checkpoints import Checkpoints
+from fpharness.run.checkpoints import Checkpoints, layered
 from fpharness.run.events import Checkpoint, Event, EventLog
 from fpharness.run.example_losses import FOLDER
 from fpharness.run.folder import RunFolder
@@ -72,7 +72,7 @@ class Recorder:
 
     def keep_sentence_losses(self) -> None:
         trainer = self._trainer
-        losses = sentence_losses(trainer.recipe, trainer.data, trainer.weights(), self._world)
+        losses = sentence_losses(trainer.recipe, trainer.data, layered(trainer.base, trainer.weights()), self._world)
         self._world.on_leader(lambda: losses.keep(self._run.path / FOLDER, trainer.progress.update))
 
     def save_failure(self) -> None:

@@ -82,6 +82,8 @@ def new_recipe(request: Request) -> Recipe:
     check_model_size(theirs, origin)
     if request.changes.get("model.pretrained", theirs.model.pretrained) != theirs.model.pretrained:
         raise InputError("--init-from and --pretrained each name the model to start from. Give one of them.")
+    if recipe.train.lora and not theirs.model.pretrained:
+        raise InputError(f"--lora adapts a pretrained model, and {origin.path} did not begin from one.")
     if theirs.model.pretrained:  # the defaults of fine-tuning hold for it too
         start = {"model.pretrained": theirs.model.pretrained, "train.init_from": recipe.train.init_from}
         recipe = load_recipe(request.recipe, request.changes | start)

@@ -10,7 +10,7 @@ from fpharness.errors import DivergenceError, InputError
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine import devices
 from fpharness.machine.world import World, joined_world, process_count
-from fpharness.memory import explaining_memory, require_memory
+from fpharness.memory import explaining_memory
 from fpharness.models import pretrained
 from fpharness.models.build import SMALLER_MODEL
 from fpharness.observer import SILENT, Observer
@@ -23,8 +23,9 @@ from fpharness.run.tensorboard import require_tensorboard
 from fpharness.settings import Effect
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
+from fpharness.training.footprint import Sizes, check_disk, check_memory, disk_bytes, in_gib, memory_bytes
 from fpharness.training.forecast import forecast
-from fpharness.training.initial_weights import initial_model, starting_point
+from fpharness.training.initial_weights import restore_or_begin, starting_point
 from fpharness.training.loop import run_loop
 from fpharness.training.pretrained.before_training import score_before_training
 from fpharness.training.pretrained.initial_model import InitialModel
@@ -38,7 +39,7 @@ from fpharness.training.request import (
     with_schedule_kept,
 )
 from fpharness.training.stored.creation import create_run, keep_fingerprints, write_recipe
-from fpharness.training.stored.opening import corpus_of, last_used_recipe, weights_of
+from fpharness.training.stored.opening import checkpoint_weights, corpus_of, last_used_recipe
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.strategies import DataParallel, Sharded
 from fpharness.training.trainer import Trainer
@@ -76,14 +77,11 @@ class Session:
         if self.recipe.train.tensorboard:
             require_tensorboard()
         self._smaller_model = pretrained.SMALLER_MODEL if self.recipe.model.pretrained else SMALLER_MODEL
-        # Before the corpus is read, and again once the vocabulary is known.
-        self._require_memory(self.recipe.model.parameter_count(0))
+        self._refuse_if_too_large(0)  # before the corpus is read, and again once the vocabulary is known
 
-    def _require_memory(self, count: int) -> None:
-        lean = self.recipe.precision.plan.masterless
-        # Weights, gradients and the optimizer's state. For a GPU, just the model as it is built.
-        each = 4 if self._device.type == "cuda" else 8 if lean else 12 if self.recipe.optimizer.name == "sgd" else 16
-        require_memory(each * count, f"Training {count:,} parameters", self._smaller_model)
+    def _refuse_if_too_large(self, vocabulary: int) -> None:
+        sizes = Sizes(self.recipe.model.parameter_count(vocabulary))
+        check_memory(self.recipe, sizes, self._device, self._smaller_model)
 
     def train(self) -> Summary:
         """Train to the end, and return the summary."""
@@ -105,7 +103,7 @@ class Session:
                         self._before_training = score_before_training(
                             run, trainer, initial, self._trusts_origin, self._observer
                         )
-                    del initial  # as large as the model
+                    del initial  # it holds a file as large as the model
                     if not trainer.finished and (expected := forecast(trainer)):
                         self._observer.note(expected)
                     run_loop(trainer, recorder)
@@ -126,16 +124,29 @@ class Session:
         size = "train.batch_tokens" if self.recipe.train.batch_tokens else "train.batch_sentences"
         return (
             f"Add --set train.accumulate={2 * self.recipe.train.accumulate}, which splits the same batch into "
-            f"smaller parts, or lower {size} or train.max_length."
+            f"smaller parts{'' if self.recipe.train.recompute else ', or --set train.recompute=true'}, or lower "
+            f"{size} or train.max_length."
         )
 
     def _build(self, data: TrainingData, world: World) -> Trainer:
-        self._require_memory(self.recipe.model.parameter_count(data.tokenizer.vocabulary.size))
+        """Its weights are still to be loaded, if they are not drawn."""
+        recipe = self.recipe
+        self._refuse_if_too_large(data.tokenizer.vocabulary.size)
         with explaining_memory(f"The model is too large. {self._smaller_model}"):
-            trainer = Trainer(self.recipe, data, _choose_strategy(self.recipe.parallel.strategy, world))
+            trainer = Trainer(recipe, data, _choose_strategy(recipe.parallel.strategy, world))
+        sizes, folder = trainer.sizes, self._request.out or Path()
+        warnings = check_memory(recipe, sizes, self._device, self._smaller_model), check_disk(recipe, sizes, folder)
+        self._observer.note(
+            f"Expect about {in_gib(memory_bytes(recipe, sizes))} of memory{' in each process' * (world.size > 1)}, "
+            f"and up to {in_gib(disk_bytes(recipe, sizes))} of disk."
+        )
+        for warning in filter(None, warnings):
+            self._observer.note(warning)
+        return trainer
+
+    def _try_largest_batch(self, trainer: Trainer) -> None:
         with explaining_memory(f"The largest batch does not fit. {self._smaller_batches()}"):
             trainer.try_largest_batch()
-        return trainer
 
     def _begin(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer, InitialModel | None]:
         request, recipe, observer = self._request, self.recipe, self._observer
@@ -148,13 +159,11 @@ class Session:
             for warning in score_warnings([], [target for _, target in corpus.val], recipe.score):
                 observer.note(f"Warning about validation: {warning}")
         tokenizer, initial = starting_point(corpus, recipe, observer)
-        self._require_memory(
-            sum(weight.numel() for weight in initial.weights.values()) if initial and recipe.model.pretrained else 0
-        )
         trainer = self._build(TrainingData(corpus, tokenizer, recipe, observer), world)
         if initial is not None:
             with fitting(Path(str(recipe.train.init_from or recipe.model.pretrained))):
                 trainer.start_from(initial.weights_for(tokenizer))
+        self._try_largest_batch(trainer)
         run = RunFolder(world.on_leader(lambda: self._create(corpus, tokenizer, initial, stack)))
         observer.note(f"The run folder is {run.path}")
         return run, trainer, initial
@@ -178,20 +187,18 @@ class Session:
         world.on_leader(lambda: stack.enter_context(locked(run.path)))
         stored, corpus = last_used_recipe(run), corpus_of(run, self.recipe.data, observer)
         data = TrainingData(corpus, open_tokenizer(run, stored), self.recipe, observer)
-        snapshot = next(Checkpoints(run, observer).good(), None)
+        snapshot = next(Checkpoints(run, observer, lazy=True).good(), None)
         finished = (summary := run.summary()) is not None and summary.status == "finished"
         check_resumable(run, snapshot, finished)
         self.recipe = with_schedule_kept(stored, self.recipe, len(data.train), finished)
         trainer = self._build(data, world)
+        with fitting(run.path):
+            restore_or_begin(trainer, run, snapshot, self._trusts_origin, observer)
         if snapshot is not None:
-            with fitting(run.path):
-                trainer.restore(snapshot)
             observer.note(f"Resuming {run.path} from its last good checkpoint, at update {snapshot.progress.update}.")
         else:
             observer.note(f"Resuming {run.path} from the start, because it has no good checkpoint.")
-            if initial := initial_model(run, self.recipe, self._trusts_origin, observer):
-                with fitting(run.path):
-                    trainer.start_from(initial.weights_for(data.tokenizer))
+        self._try_largest_batch(trainer)
         changes = differences(stored, self.recipe)
         if trainer.finished:
             stop = "validation.patience" if trainer.out_of_patience else "train.max_updates or train.epochs"
@@ -214,7 +221,7 @@ class Session:
         if not self._is_scored:
             return Outcome(status="finished", weights_sha256=sha256, test=None, val=None)
         world = trainer.strategy.world
-        weights, which = world.on_leader(lambda: weights_of(run, None, self.recipe, self._observer))
+        weights, which = world.on_leader(lambda: checkpoint_weights(run, None, self.recipe, self._observer))
         hypotheses, scores = final_test(trainer, weights, self._observer)
         world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
         test, val = (scores, None) if run.final_split == "test" else (None, scores)

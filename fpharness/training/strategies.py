@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from fpharness.machine.world import World
@@ -15,6 +15,7 @@ from fpharness.numerics.rounding import dtype_of
 from fpharness.precision.skips import SkipRecord, StepResult
 from fpharness.precision.update import Wrapper
 from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Tensors
 from fpharness.training.feed import MicroBatch
 from fpharness.training.optimizers import build_wrapper
 
@@ -45,7 +46,7 @@ class DataParallel:
         """From this process's entries, by parameter or layer, to those of the whole model."""
         return entries
 
-    def own(self, weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    def own(self, weights: Tensors, model: nn.Module) -> Tensors:
         """The reverse: this process's part of the whole model's weights."""
         return weights
 

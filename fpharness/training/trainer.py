@@ -12,21 +12,29 @@ import torch
 from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
 from fpharness.models.layers import Dropout
-from fpharness.numerics.tensors import local, norm, nudged
+from fpharness.numerics.tensors import is_sharded, local, norm, nudged, whole, widen
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.planning import layer_plans, plan_for
 from fpharness.precision.skips import StepResult
 from fpharness.precision.weights import non_finite_weights
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Progress, Snapshot, Tensors
+from fpharness.run.checkpoints import Progress, Snapshot, Tensors, layered
 from fpharness.run.events import Event, Gradients, Scale, Skip, Step
 from fpharness.training.average import MovingAverage
 from fpharness.training.feed import Feed, TrainingData, Work, seed_generators
-from fpharness.training.optimizers import build_optimizer, build_skip_record, export_state, import_state, learning_rate
-from fpharness.training.pretrained.loading import model_for
+from fpharness.training.footprint import Sizes, moment_bytes
+from fpharness.training.optimizers import (
+    TRAINED,
+    build_optimizer,
+    build_skip_record,
+    export_state,
+    import_state,
+    learning_rate,
+)
+from fpharness.training.pretrained.loading import load_pretrained, model_for
+from fpharness.training.pretrained.lora import base_of
+from fpharness.training.recompute import recompute_activations
 from fpharness.training.strategies import DataParallel
-
-_TRAINED = "trained/"  # where a checkpoint's weights are a moving average, those in training lie with the optimizer
 
 
 class Trainer:
@@ -34,7 +42,7 @@ class Trainer:
         self.recipe, self.data, self.strategy = recipe, data, strategy
         self.device = strategy.world.device
         seed_generators(recipe.seed, self.device)
-        model = model_for(recipe.model, data.tokenizer)  # on the CPU: every device starts alike
+        model = model_for(recipe, data.tokenizer)  # on the CPU: every device starts alike
         for module in model.modules():
             if isinstance(module, Dropout):
                 module.hashed = recipe.train.dropout_masks == "hashed"
@@ -42,10 +50,16 @@ class Trainer:
         if recipe.train.nudge:
             model.load_state_dict(self._nudged(model.state_dict()))
         self.parameter_count = sum(param.numel() for param in model.parameters())
+        self.sizes = Sizes.of(
+            model, data.tokenizer.vocabulary.size, data.train.most_padded_tokens() // strategy.replicas
+        )
+        if recipe.train.recompute:
+            recompute_activations(model)
         self.plan = plan_for(model, recipe.precision.plan)  # for the whole model, before a strategy divides it
         self.layer_plans = layer_plans(model, self.plan)
         self.skips = build_skip_record(recipe, self.plan)
         self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan, self.skips)
+        self.base = base_of(self.wrapper.model)
         self.optimizer = build_optimizer(self.wrapper.fp32_params, recipe)
         self._average = MovingAverage(self.wrapper, recipe.train.ema_decay) if recipe.train.ema_decay else None
         pieces = max(recipe.train.accumulate, strategy.least_parts)
@@ -71,8 +85,9 @@ class Trainer:
 
     def try_largest_batch(self) -> None:
         """If memory is too short for this run, find out now. It changes nothing."""
-        moments = 1 if self.plan.mode.half_moments or self.recipe.optimizer.name == "sgd" else 2
-        reserved = [torch.zeros(moments, *local(p).shape, device=self.device) for p in self.wrapper.parameters()]
+        trained = (local(param) for param in self.wrapper.parameters() if param.requires_grad)
+        sizes = (int(param.numel() * moment_bytes(self.recipe)) for param in trained)
+        reserved = [torch.zeros(size, dtype=torch.uint8, device=self.device) for size in sizes]
         self.rehearse(self.feed.work(self.data.train.largest(), 0))
         del reserved
 
@@ -149,22 +164,39 @@ class Trainer:
         )
 
     def _weight_norm(self) -> float:
-        norms = {name: float(norm(param.detach())) for name, param in self.wrapper.named_parameters()}
+        trained = ((name, param) for name, param in self.wrapper.named_parameters() if param.requires_grad)
+        norms = {name: float(norm(param.detach())) for name, param in trained}
         return math.hypot(*self.strategy.assemble(norms).values())
 
     def weights(self, averaged: bool = True) -> Tensors:
-        """The whole model in full precision, or its moving average if it has one. Every process must call this."""
-        state = self.wrapper.full_state_dict()
+        """The model but for a frozen base, or its moving average if it has one. Every process must call this.
+
+        They are no copies, so they hold only until the next attempt.
+        """
+        state: Tensors = {name: whole(value) for name, value in self.wrapper.model.state_dict().items()}
         if self._average and averaged and self.progress.update:
             state = self._average.in_place_of(state)
         return self.strategy.assemble({name: value.cpu() for name, value in state.items()})
 
+    def _stored_weights(self, averaged: bool = True) -> Tensors:
+        """In full precision. safetensors wants each name of a tied weight to have memory of its own."""
+        weights, seen = {}, set()
+        for name, value in self.weights(averaged).items():
+            memory = value.untyped_storage().data_ptr()
+            weights[name] = widen(value.clone() if memory in seen else value)
+            seen.add(memory)
+        return weights
+
     def load_weights(self, weights: Tensors) -> None:
-        self.wrapper.load_full_state_dict(self.strategy.own(weights, self.wrapper.model))
+        """All of them, a frozen base too."""
+        if self.recipe.model.pretrained and not any(map(is_sharded, self.wrapper.parameters())):
+            load_pretrained(self.wrapper.model, weights)
+        else:
+            self.wrapper.load_full_state_dict(self.strategy.own(weights, self.wrapper.model))
 
     def start_from(self, weights: Tensors) -> None:
-        """Take another run's weights as the initial ones."""
-        self.load_weights(self._nudged(weights) if self.recipe.train.nudge else weights)
+        """Take another run's weights as the initial ones. Under LoRA, the adapter has had the nudge."""
+        self.load_weights(self._nudged(weights) if self.recipe.train.nudge and not self.base else weights)
 
     def _nudged(self, weights: Tensors) -> Tensors:
         size, seed = self.recipe.train.nudge or 0, self.recipe.seed
@@ -185,9 +217,11 @@ class Trainer:
         self.progress.peak_memory_bytes = max(self.progress.peak_memory_bytes, *peaks)
         state = self.strategy.assemble(export_state(self.optimizer, dict(self.wrapper.named_parameters())))
         if self._average:
-            state |= {_TRAINED + name: value for name, value in self.weights(averaged=False).items()}
+            state |= {f"{TRAINED}/{name}": value for name, value in self._stored_weights(averaged=False).items()}
         return Snapshot(
-            copy.deepcopy(self.progress), self.skips.state_dict(), {"weights": self.weights(), "optimizer": state}
+            copy.deepcopy(self.progress),
+            self.skips.state_dict(),
+            {"weights": self._stored_weights(), "optimizer": state},
         )
 
     def failure_snapshot(self) -> Snapshot:
@@ -198,12 +232,13 @@ class Trainer:
         return Snapshot(progress, scalars, self.snapshot().tensors | {"batch": batch})
 
     def restore(self, snapshot: Snapshot) -> None:
+        """A frozen base must have been loaded."""
         self.progress = snapshot.progress
-        weights, state = snapshot.tensors["weights"], dict(snapshot.tensors["optimizer"])
+        weights, state = snapshot.tensors["weights"], snapshot.tensors["optimizer"]
         if self._average:
             self._average.load(weights)
-            weights = {name: state.pop(_TRAINED + name) for name in weights}
-        self.load_weights(weights)
+            weights = {name: state[f"{TRAINED}/{name}"] for name in weights}
+        self.load_weights(layered(weights, self.base))
         self.skips.load_state_dict(snapshot.scalars)
         params = dict(self.wrapper.named_parameters())
         import_state(self.optimizer, params, state, self.progress.update)

@@ -60,8 +60,8 @@ class Engine:
         self.model, self.tokenizer, self.search = model.eval(), tokenizer, _within_positions(search, tokenizer)
         self.precision = describe_plan(precision, layers, target)
         self._all_fp32 = {precision, *layers.values()} == {"fp32"}
-        # Inference has no use for master weights, and fp16-lean is fp16 without them.
-        mode = "fp16-lean" if precision == "fp16" else precision
+        # Inference has no use for master weights, and a lean mode is the same without them.
+        mode = f"{precision}-lean" if precision in ("fp16", "bf16") else precision
         self.compute: Compute = wrap(model, mode, layers=layers, target=target).compute
 
     def join(self, others: Sequence["Engine"]) -> None:

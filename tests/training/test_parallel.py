@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from runs import column, events, sets, started, summary, wait_for_update
+from safetensors.torch import load_file
 
 ON_CPU = ("--device", "cpu")
 
@@ -47,10 +48,14 @@ CASES = {
     "fp16": ["train.accumulate=2", "train.ema_decay=0.8", "train.subword_dropout=0.1"],
     "amp": ["optimizer.name=lamb"],
     "bf16": ["optimizer.name=lamb", "train.accumulate=3"],
-    "amp-bf16": ["model.arch=transformer"],
+    "amp-bf16": ["model.arch=transformer", "train.recompute=true"],
     "manual_fp16": ["precision.layers.classifier=fp32", "precision.layers.encoder.layers=bf16"],
 }
-DDP_CASES = {"fp16-pure": ["optimizer.sam_rho=0.05"], "fp16-lean": ["optimizer.balance=true"]}
+DDP_CASES = {
+    "fp16-pure": ["optimizer.sam_rho=0.05"],
+    "fp16-lean": ["optimizer.balance=true"],
+    "bf16-lean": ["train.accumulate=2"],
+}
 
 
 @pytest.mark.parametrize(("strategy", "count"), [("ddp", 3), ("fsdp", 2), ("pipeline", 2)])
@@ -97,6 +102,24 @@ def test_a_checkpoint_resumes_under_any_other_strategy(cli, tiny):
     cli(*resume.format("ddp", 20).split())
     assert column("run", "processes", "start") == [1, 2, 2, 2, 1]
     assert column("run", "loss") == pytest.approx(column("unbroken", "loss"), rel=1e-4)
+
+
+def test_small_moments_resume_exactly_when_sharded_and_under_another_strategy(cli, tiny):
+    """One layer's rows are no whole blocks, and the ranks' shares of the others differ."""
+    model = ("model.arch=transformer", "model.hidden_size=64", "model.feed_forward=67", "model.dropout=0")
+    keys = sets(*model, "optimizer.moments=int8", "schedule.updates=9", "optimizer.lr=0.003")
+    begin = shlex.join(["train", str(tiny), *ON_CPU, "--no-eval", *keys])
+    step = "{} --out {} --set parallel.strategy={} --set train.max_updates={}".format
+    resume = "train --resume --device cpu"
+    for out, updates in (("alone", 9), ("moved", 3)):
+        cli(*shlex.split(step(begin, out, "ddp", updates)))
+    lines = [step(begin, "whole", "fsdp", 6), step(begin, "parts", "fsdp", 3), step(resume, "parts", "fsdp", 6)]
+    lines += [step(resume, "moved", strategy, n) for strategy, n in (("fsdp", 5), ("pipeline", 7), ("ddp", 9))]
+    run_ranks(2, "ranks_commands.py", *lines)
+    assert summary("parts")["weights_sha256"] == summary("whole")["weights_sha256"]
+    assert "int8_codes/encoder.0.expand.weight" in load_file("whole/checkpoints/attempt-00000006/optimizer.safetensors")
+    assert column("moved", "loss") == pytest.approx(column("alone", "loss"), rel=5e-3)
+    assert column("whole", "loss") == pytest.approx(column("alone", "loss")[:6], rel=5e-3)
 
 
 def test_sharded_and_pipelined_runs_resume_exactly_through_skips(tiny):

@@ -31,7 +31,7 @@ from fpharness.run.folder import RunFolder
 from fpharness.training.evaluation import ALL_FP32
 from fpharness.training.feed import TrainingData
 from fpharness.training.optimizers import saved_states
-from fpharness.training.stored.opening import corpus_of
+from fpharness.training.stored.opening import corpus_of, with_base
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.stored.translator import build_engine
 from fpharness.training.stored.trust import trusted_recipe
@@ -73,7 +73,8 @@ def advise(
     data = TrainingData(corpus_of(run, recipe.data, observer), tokenizer, recipe, SILENT)
     pairs, store = measurable_pairs(data), data.train.store
 
-    model = build_engine(changed(recipe, ALL_FP32), tokenizer, snapshot.tensors["weights"], place).model.train()
+    weights = with_base(run, recipe, snapshot.tensors["weights"])
+    model = build_engine(changed(recipe, ALL_FP32), tokenizer, weights, place).model.train()
     wrapper = wrap(model, "fp32")
     moments = second_moments(dict(saved_states(state, dict(model.named_parameters()))))
     subject = Subject([wrapper], partial(token_losses, wrapper, recipe.train.label_smoothing), moments)

@@ -61,6 +61,7 @@ def observe_update(
             (torch.zeros_like(p) if g is None else g).float().flatten().cpu()
             / (attempt.loss_scale if p in scaled else 1)
             for p, g in zip(params, gradients, strict=True)
+            if p.requires_grad
         ]
         per_parameter = {name: size / trainer.parameter_count for name, size in held.items()}
         seen.append((torch.cat(parts), per_parameter))
@@ -89,9 +90,9 @@ def against_fp32(
     )
 
 
-def _shape_of(recipe: Recipe) -> tuple[str, dict[str, Any]]:
+def _shape_of(recipe: Recipe) -> tuple[Any, ...]:
     """A run has its own copy of a model's file, so only the class's name counts."""
-    return recipe.model.arch.rpartition(":")[2], recipe.model.model_dump(exclude={"arch", "dropout"})
+    return recipe.model.arch.rpartition(":")[2], recipe.model.model_dump(exclude={"arch", "dropout"}), recipe.train.lora
 
 
 def measure_arms(

@@ -140,6 +140,6 @@ def prepare(
         with arm.blamed():
             recipe = recipes[arm.label]
             data[arm.label] = _data_beside(baseline, first, recipe)
-            plan_for(model_for(recipe.model, data[arm.label].tokenizer), recipe.precision.plan)
+            plan_for(model_for(recipe, data[arm.label].tokenizer), recipe.precision.plan)
     shortest = min(own.planned_updates for own in data.values())
     return {label: Prepared(_in_step(recipes[label], own, shortest), own) for label, own in data.items()}

@@ -17,7 +17,7 @@ from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.example_losses import ExampleLosses
 from fpharness.training.evaluation import sentence_losses
 from fpharness.training.feed import TrainingData
-from fpharness.training.stored.opening import recipe_of
+from fpharness.training.stored.opening import recipe_of, with_base
 
 
 def _checkpoints_of(record: RunRecord) -> dict[int, Path]:
@@ -66,6 +66,9 @@ class Rescorer:
         if snapshot is None:
             self._checkpoints[record].pop(update, None)
             return False
-        losses = sentence_losses(recipe_of(record.run), data, snapshot.tensors["weights"], World(device))
+        recipe = recipe_of(record.run)
+        losses = sentence_losses(
+            recipe, data, with_base(record.run, recipe, snapshot.tensors["weights"]), World(device)
+        )
         losses.keep(self._folder.rescored_path(record.run), update)
         return True

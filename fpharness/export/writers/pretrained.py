@@ -10,11 +10,12 @@ from fpharness.export.writers.to_transformers import DTYPES, search_defaults
 from fpharness.models.base import TranslationModel
 from fpharness.models.pretrained import blank_model
 from fpharness.precision.planning import own_list
+from fpharness.training.pretrained.lora import base_of, merged
 from fpharness.translation.settings import SearchSettings
 
 
 def stock_model(model: TranslationModel, tokenizer: PretrainedTokenizer) -> Any:
-    stock, weights = blank_model(tokenizer.config, tokenizer.ties), model.state_dict()
+    stock, weights = blank_model(tokenizer.config, tokenizer.ties), dict(merged(base_of(model) | model.state_dict()))
     stock.load_state_dict(weights | {name: weights[first] for name, first in tokenizer.ties.items()})
     return stock.eval().requires_grad_(False)
 

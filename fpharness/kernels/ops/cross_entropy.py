@@ -13,6 +13,7 @@ from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
 from fpharness.kernels.product import Product, column_sums, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
+from fpharness.numerics.operands import Operand
 from fpharness.numerics.tensors import widen
 
 # Logits in one chunk. On a CPU they stay in the cache between passes; on a GPU, few launches matter more.
@@ -55,10 +56,16 @@ def _gradient(
     return d_logits.scatter_add_(1, labels[:, None], (-grad_outputs[0]).expand(len(labels), 1)).to(logits.dtype)
 
 
+def _logits(product: Product, states: Tensor, columns: Operand, bias: Tensor | None) -> Tensor:
+    return product.multiply(product.inputs(states), columns, None if bias is None else product.result(bias))
+
+
 def _logit_gradients(ctx: Any, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Iterator[Tensor]:
     """Each may overwrite the last, or the heap would fragment."""
-    (_, _, _, labels, *kept), both, last = saved, torch.stack(list(grad_outputs)), None
-    for wanted, logits, statistics in zip(labels.split(ctx.rows), kept[::2], kept[1::2], strict=True):
+    (states, weight, bias, labels, *kept), both, last = saved, torch.stack(list(grad_outputs)), None
+    chunks = zip(states.split(ctx.rows), labels.split(ctx.rows), kept[::2], kept[1::2], strict=True)
+    for chunk, wanted, own, statistics in chunks:
+        logits = _logits(ctx.product, chunk, ctx.product.weights(weight).T, bias) if own is None else own
         yield (last := _gradient(logits, statistics, wanted, both, last))
 
 
@@ -78,13 +85,13 @@ class _FusedLoss(torch.autograd.Function):
         if product.mode.roles.scaling is not None:  # its scales span the rows, so chunks would change the result
             ctx.rows = max(1, len(states))
         kept, sums, columns = [], [], product.weights(weight).T
-        rounded_bias = None if bias is None else product.result(bias)
+        recomputed = product.context.recompute_logits and len(states) > ctx.rows
         for chunk, wanted in zip(states.split(ctx.rows), labels.split(ctx.rows), strict=True):
-            logits = product.multiply(product.inputs(chunk), columns, rounded_bias)
+            logits = _logits(product, chunk, columns, bias)
             terms, statistics = _terms(logits, wanted)
             sums.append(terms)
             if any(ctx.needs_input_grad):
-                kept += [logits, statistics]
+                kept += [None if recomputed else logits, statistics]
         ctx.save_for_backward(states, weight, bias, labels, *kept)
         likelihood, smoothing = torch.stack(sums).sum(0)
         return likelihood.clone(), smoothing.clone()

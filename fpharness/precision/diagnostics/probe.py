@@ -21,13 +21,19 @@ _SMALLEST_NORMAL_EXPONENT = -14
 _HALF_MAX = 65504.0
 
 
+def _parts(values: Tensor) -> tuple[Tensor, ...]:
+    """Counting makes several FP32 copies, which of a whole embedding would be the peak of the run."""
+    return values.flatten().split(2**20 if values.is_cpu else 2**24)
+
+
 class _ExponentCounter:
     def __init__(self) -> None:
         self._counts: list[Tensor] = []
         self._peaks: list[Tensor] = []
 
     def add(self, gradient: Tensor | None) -> None:
-        if gradient is not None and (values := local(gradient.detach()).float().abs().flatten()).numel():
+        for part in () if gradient is None or not local(gradient).numel() else _parts(local(gradient.detach())):
+            values = part.float().abs()
             self._counts.append(torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=256))
             self._peaks.append(values.max())
 

@@ -3,6 +3,7 @@
 import math
 
 from fpharness.observer import SILENT, Observer
+from fpharness.run.checkpoints import layered
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import BeforeTraining
 from fpharness.training.evaluation import translate_and_score, validation_loss
@@ -29,7 +30,9 @@ def score_before_training(
             "The untouched model is scored without the added characters. Its BLEU can be compared with later ones, "
             "and its loss, which is over other tokens, cannot."
         )
-    engine = build_engine(trainer.recipe, initial.tokenizer, initial.weights, trainer.device)
+    held = {name: weight for name, weight in trainer.base.items() if weight.shape == initial.weights[name].shape}
+    weights = layered(held, initial.weights)
+    engine = build_engine(trainer.recipe, initial.tokenizer, weights, trainer.device, share=bool(held))
     loss, _ = validation_loss(trainer, engine, trainer.data.val_for(initial.tokenizer, observer))
     scores, found = None, f"so the model overflows in {engine.precision}."  # training will diverge, and say where
     if math.isfinite(loss):

@@ -10,7 +10,7 @@ from fpharness.data.tokenizers.base import BaseTokenizer
 from fpharness.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.data.tokenizers.vocabulary_files import first_new_id
 from fpharness.models.pretrained import blank_model
-from fpharness.run.checkpoints import Tensors
+from fpharness.run.checkpoints import Tensors, layered
 
 _SAMPLE_ROWS = 4096
 
@@ -30,7 +30,8 @@ class InitialModel(NamedTuple):
         with torch.device("meta"):
             wanted = blank_model(tokenizer.config, tokenizer.ties).state_dict()
         first = first_new_id(original)
-        return {name: _grown(weight, wanted[name].shape, first) for name, weight in self.weights.items()}
+        short = [name for name, weight in self.weights.items() if weight.shape != wanted[name].shape]
+        return layered({name: _grown(self.weights[name], wanted[name].shape, first) for name in short}, self.weights)
 
 
 def _grown(weight: Tensor, shape: torch.Size, first: int) -> Tensor:
@@ -38,8 +39,6 @@ def _grown(weight: Tensor, shape: torch.Size, first: int) -> Tensor:
 
     Rows that all began at the mean would take long to tell apart, at the rates of fine-tuning.
     """
-    if weight.shape == shape:
-        return weight
     axis = next(axis for axis, size in enumerate(shape) if size != weight.shape[axis])
     rows = weight.movedim(axis, 0)
     sample = rows[:: 1 + len(rows) // _SAMPLE_ROWS].double().numpy()

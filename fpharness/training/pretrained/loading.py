@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from fpharness.data.hub import FAMILIES, locate_config, read_config, using_transformers
 from fpharness.data.model_folder import config_folder, model_folder
@@ -14,11 +15,13 @@ from fpharness.errors import InputError, abridge
 from fpharness.models.base import TranslationModel
 from fpharness.models.build import build_model
 from fpharness.models.pretrained import Blueprint, Pretrained, build_pretrained, dropout_key, loading_options, ties_of
-from fpharness.models.settings import ModelSettings
 from fpharness.observer import Observer
+from fpharness.precision.planning import plan_for
 from fpharness.recipe.files import changed
 from fpharness.recipe.schema import Recipe
+from fpharness.run.checkpoints import Tensors
 from fpharness.training.pretrained.initial_model import InitialModel
+from fpharness.training.pretrained.lora import add_adapter, base_of, has_adapter, in_adapter, narrow_base
 from fpharness.training.pretrained.saved_adapter import merge_adapter
 
 
@@ -26,12 +29,33 @@ def _blueprint(tokenizer: PretrainedTokenizer) -> Blueprint:
     return Blueprint(tokenizer.config, tokenizer.ties, tokenizer.vocabulary.pad, tuple(tokenizer.opening[:-1]))
 
 
-def model_for(settings: ModelSettings, tokenizer: BaseTokenizer) -> TranslationModel:
-    """A run's model, whichever kind it is. A pretrained one has zeros for weights, until they are loaded."""
-    if isinstance(tokenizer, PretrainedTokenizer):
-        with using_transformers(f"Cannot build the model {tokenizer.name}"):
-            return build_pretrained(_blueprint(tokenizer), settings.dropout)
-    return build_model(settings, tokenizer.vocabulary.size, tokenizer.vocabulary.pad)
+def model_for(recipe: Recipe, tokenizer: BaseTokenizer) -> TranslationModel:
+    """A run's model, whichever kind it is. A pretrained one's weights are still to be loaded."""
+    if not isinstance(tokenizer, PretrainedTokenizer):
+        return build_model(recipe.model, tokenizer.vocabulary.size, tokenizer.vocabulary.pad)
+    with using_transformers(f"Cannot build the model {tokenizer.name}"):
+        model = build_pretrained(_blueprint(tokenizer), recipe.model.dropout)
+        if recipe.train.lora:
+            add_adapter(model, recipe.train.lora)
+    if recipe.train.lora:
+        narrow_base(model, plan_for(model, recipe.precision.plan))
+    return model
+
+
+def load_pretrained(model: nn.Module, weights: Tensors, share: bool = False) -> None:
+    """One tensor at a time or, with ``share``, without a copy. If ``weights`` has no adapter, the model's stays."""
+    targets = base_of(model) | model.state_dict(keep_vars=True)
+    wanted = {*targets} if has_adapter(weights) else {name for name in targets if not in_adapter(name)}
+    if unfit := sorted(wanted.symmetric_difference(weights)):
+        raise ValueError(f"Only one of the two has {abridge(unfit)}.")
+    for name in weights:
+        target, value = targets[name], weights[name].detach()
+        if value.shape != target.shape:
+            raise ValueError(f"{name} has another shape.")
+        if share:
+            target.data = value if target.requires_grad else value.to(target.dtype)
+        else:
+            target.detach().copy_(value)
 
 
 def pinned(recipe: Recipe) -> Recipe:
@@ -70,8 +94,7 @@ def fetch(recipe: Recipe, observer: Observer) -> InitialModel:
         observer.note("The model is told to translate from {} to {}.".format(*tokenizer.languages))
     for doubt in tokenizer.doubts():
         observer.note(f"Warning: {doubt}")
-    weights = {key: value.clone() for key, value in model.state_dict().items()}  # no longer views of a file
-    return InitialModel(tokenizer, weights)
+    return InitialModel(tokenizer, model.state_dict())
 
 
 def _load(folder: Path, name: str, config: Any) -> Any:

@@ -1,8 +1,7 @@
-"""Merging a LoRA adapter into the weights of its base."""
+"""Merging a LoRA adapter that peft saved into the weights of its base."""
 
 import re
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from fpharness.data.hub import using_transformers
 from fpharness.errors import InputError, abridge
+from fpharness.training.pretrained.lora import require_peft
 
 _EMBEDDING = re.compile(r"\.(shared|embed_tokens|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
 _SAVED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")  # peft writes these under a second name
@@ -17,8 +17,7 @@ _SAVED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")  # peft writes
 
 def merge_adapter(model: Any, folder: Path, name: str) -> Any:
     """A plain model that computes what ``model`` does with the adapter. It may have a larger vocabulary."""
-    if find_spec("peft") is None:
-        raise InputError(f"{name} is a LoRA adapter, and merging it needs peft. Install it with: pip install peft")
+    require_peft(f"{name} is a LoRA adapter, and merging it")
     with (
         using_transformers(f"Cannot merge the LoRA adapter {name}"),
         warnings.catch_warnings(action="ignore"),

@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from textwrap import shorten
 
+from torch import Tensor
+
 from fpharness.data.checks.fingerprints import count_known
 from fpharness.data.corpus import EARLIER_RELEASES, Corpus, load_corpus
 from fpharness.data.settings import DataSettings
 from fpharness.errors import InputError
-from fpharness.observer import Observer
+from fpharness.observer import SILENT, Observer
 from fpharness.recipe.files import as_stored, parse_keys, read_keys, validate
 from fpharness.recipe.schema import Recipe
-from fpharness.run.checkpoints import Checkpoints, Tensors
+from fpharness.run.checkpoints import Checkpoints, Tensors, layered
 from fpharness.run.folder import RunFolder
+from fpharness.training.pretrained.initial_model import InitialModel
+from fpharness.training.pretrained.lora import has_adapter
+from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.translation.score_warnings import score_warnings
 
 
@@ -59,8 +64,28 @@ def _check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
             )
 
 
+def kept_initial_model(run: RunFolder, recipe: Recipe) -> InitialModel:
+    """The run's own copy of the pretrained model that it began with."""
+    copy = RunFolder.open(run.initial_path) if run.initial_path.exists() else None
+    if copy is None or (snapshot := next(Checkpoints(copy, SILENT, lazy=True).good("weights"), None)) is None:
+        raise InputError(f"{run.initial_path} is missing or damaged. Copy the run folder again, or start a new run.")
+    return InitialModel(open_tokenizer(copy, recipe), snapshot.tensors["weights"])
+
+
+def with_base(run: RunFolder, recipe: Recipe, weights: Tensors) -> Tensors:
+    """All of the model, from a checkpoint's weights, which under LoRA are only the adapter."""
+    if not has_adapter(weights):
+        return weights
+    return layered(weights, kept_initial_model(run, recipe).weights_for(open_tokenizer(run, recipe)))
+
+
 def weights_of(run: RunFolder, choice: str | None, recipe: Recipe, observer: Observer) -> tuple[Tensors, str]:
     """The ``best`` or the ``last`` weights, or by default the recipe's, and words that say which they are."""
+    weights, which = checkpoint_weights(run, choice, recipe, observer)
+    return with_base(run, recipe, weights), which
+
+
+def checkpoint_weights(run: RunFolder, choice: str | None, recipe: Recipe, observer: Observer) -> tuple[Tensors, str]:
     checkpoints = Checkpoints(run, observer)
     last = next(checkpoints.good("weights"), None)
     if last is None:
@@ -72,7 +97,7 @@ def weights_of(run: RunFolder, choice: str | None, recipe: Recipe, observer: Obs
     attempts = [progress.best] if progress.best and choice != "last" else []
     if choice is None and average > 1:
         attempts = progress.validated[-average:]
-    total: Tensors = {}
+    total: dict[str, Tensor] = {}
     updates = []
     for attempt in attempts:
         snapshot = last if attempt == progress.attempt else checkpoints.load(checkpoints.path_of(attempt), "weights")

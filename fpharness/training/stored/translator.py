@@ -10,13 +10,15 @@ from fpharness.data.tokenizers.base import BaseTokenizer
 from fpharness.data.tokenizers.learnt import Tokenizer
 from fpharness.errors import InputError
 from fpharness.machine.devices import choose_device
+from fpharness.memory import require_memory
+from fpharness.models.pretrained import SMALLER_MODEL
 from fpharness.numerics.modes import find_mode
 from fpharness.observer import Observer
 from fpharness.recipe.files import LAYER, Keys, changed, keys_of, override, validate
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Tensors
 from fpharness.run.folder import RunFolder
-from fpharness.training.pretrained.loading import model_for
+from fpharness.training.pretrained.loading import load_pretrained, model_for
 from fpharness.training.stored.opening import recipe_of, weights_of
 from fpharness.training.stored.tokenizers import open_tokenizer
 from fpharness.training.stored.trust import require_consent
@@ -28,17 +30,22 @@ from fpharness.translation.settings import Sampling
 _PLAN_KEYS = ("precision.mode", "precision.target", LAYER)
 
 
-def build_engine(recipe: Recipe, tokenizer: BaseTokenizer, weights: Tensors, device: torch.device) -> Engine:
-    if recipe.model.parameter_count(0) > sum(weight.numel() for weight in weights.values()):
+def build_engine(
+    recipe: Recipe, tokenizer: BaseTokenizer, weights: Tensors, device: torch.device, share: bool = False
+) -> Engine:
+    """With ``share``, a pretrained model makes no copy of ``weights``, which must then outlast it unchanged."""
+    if not recipe.model.pretrained and recipe.model.parameter_count(0) > sum(w.numel() for w in weights.values()):
         raise InputError("The checkpoint does not fit the model in recipe.toml, which is larger. Restore that file.")
     with torch.random.fork_rng([]):
-        model = model_for(recipe.model, tokenizer)
+        model = model_for(recipe, tokenizer)
+    count = sum(param.numel() for param in model.parameters())
+    if recipe.model.pretrained and not share:
+        require_memory(sum(p.nbytes for p in model.parameters()), f"A model of {count:,} parameters", SMALLER_MODEL)
     try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(
-            f"The checkpoint does not fit the model in recipe.toml. {str(error).splitlines()[1].strip()}"
-        ) from None
+        load_pretrained(model, weights, share) if recipe.model.pretrained else model.load_state_dict(weights)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).splitlines()[:2][-1].strip()
+        raise InputError(f"The checkpoint does not fit the model in recipe.toml. {cause}") from None
     precision = recipe.precision
     return Engine(model.to(device), tokenizer, recipe.search, precision.mode, precision.layers, precision.target)
 

@@ -1,0 +1,66 @@
+"""Tensors that stay on the disk until they are asked for, so that a large model passes through memory in pieces."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from shutil import copyfile, rmtree
+from tempfile import mkdtemp
+from weakref import finalize
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fpharness.storage import cache_folder
+
+_DAY = 24 * 3600
+
+
+class TensorFile(Mapping[str, Tensor]):
+    """Each tensor is a view of the file, whose pages leave memory with it. Copy what is to be kept."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with safe_open(path, "pt") as file:
+            self._names = dict.fromkeys(file.keys())
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    if isinstance(tensors, TensorFile):
+        copyfile(tensors.path, path)
+        return
+    try:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
+def staged(tensors: Mapping[str, Tensor]) -> TensorFile:
+    """Moved into a file that lasts as long as the result. It is in the cache, since /tmp may itself be memory."""
+    home = cache_folder("staging")
+    for left in home.iterdir():  # by a process that was killed
+        with suppress(FileNotFoundError):
+            if left.stat().st_mtime < time.time() - _DAY:
+                rmtree(left, ignore_errors=True)
+    folder = mkdtemp(dir=home)
+    try:
+        save_tensors(tensors, path := Path(folder, "weights.safetensors"))
+        file = TensorFile(path)
+    except BaseException:
+        rmtree(folder)
+        raise
+    finalize(file, rmtree, folder, ignore_errors=True)
+    return file

@@ -1,0 +1,92 @@
+"""LoRA (Hu et al., 2021): a frozen base, and a small adapter that learns beside each of its linear layers.
+
+The ``state_dict`` of such a model leaves the base out, so checkpoints and averages hold the adapter alone. The base's
+weights keep the names that they had without it.
+"""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpharness.errors import InputError
+from fpharness.numerics.plans import Plan
+from fpharness.numerics.rounding import dtype_of
+from fpharness.precision.planning import modes_by_module
+
+ALPHA = 32  # the adapter's product is times this over the rank, so that one learning rate suits every rank
+_DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"  # as peft names them
+
+
+def require_peft(purpose: str) -> None:
+    if find_spec("peft") is None:
+        raise InputError(f"{purpose} needs peft. Install it with: pip install peft")
+
+
+def in_adapter(name: str) -> bool:
+    return name.endswith((_DOWN, _UP))
+
+
+def has_adapter(weights: Mapping[str, Tensor]) -> bool:
+    return any(map(in_adapter, weights))
+
+
+def adapted_layers(model: Any) -> dict[str, nn.Linear]:
+    """Every linear layer but the output layer, before or after the adapter is added."""
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    head = model.get_output_embeddings()
+    return {name: module for name, module in linear.items() if module is not head and ".lora_" not in name}
+
+
+def _frozen(model: nn.Module) -> dict[str, Tensor]:
+    params = dict[str, Tensor](model.named_parameters())
+    return {name: param for name, param in params.items() if not in_adapter(name)} if has_adapter(params) else {}
+
+
+def base_of(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters themselves. A model without an adapter has no base."""
+    return {name.replace(".base_layer.", "."): param for name, param in _frozen(model).items()}
+
+
+def _drop_base(model: nn.Module, state: dict[str, Tensor], prefix: str, *unused: Any) -> None:
+    for name in _frozen(model):
+        del state[prefix + name]
+
+
+def _excuse_base(model: nn.Module, report: Any) -> None:
+    report.missing_keys[:] = filter(in_adapter, report.missing_keys)
+
+
+def add_adapter(model: Any, rank: int) -> None:
+    """It is drawn from torch's global generator, and changes no output until it has learnt."""
+    require_peft("--lora")
+    import peft
+
+    config = peft.LoraConfig(r=rank, lora_alpha=ALPHA, target_modules=list(adapted_layers(model)))
+    peft.inject_adapter_in_model(config, model)
+    model.register_state_dict_post_hook(_drop_base)
+    model.register_load_state_dict_post_hook(_excuse_base)
+
+
+def narrow_base(model: nn.Module, plan: Plan) -> None:
+    """Give each matrix of the base the half type that all its layers compute in. Its values are then to be loaded."""
+    types: dict[Any, set[torch.dtype]] = {param: set() for param in _frozen(model).values() if param.dim() > 1}
+    for module, mode in modes_by_module(model, plan).items() if types else ():
+        for param in filter(types.__contains__, module.parameters(recurse=False)):
+            types[param].add(dtype_of(mode.compute))
+    for weight, (dtype, *others) in types.items():
+        if not others:
+            weight.data = torch.empty_like(weight, dtype=dtype)
+
+
+def merged(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """From a base's weights and its adapter's, if it has one, to those of a plain model that computes the same."""
+    if not has_adapter(weights):
+        return weights
+    plain = {name: weights[name].detach().clone() for name in weights if not in_adapter(name)}
+    for layer in (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)):
+        down, up = weights[layer + _DOWN], weights[layer + _UP]
+        plain[f"{layer}.weight"].addmm_(up, down, alpha=ALPHA / len(down))
+    return plain
