@@ -20,7 +20,7 @@ from fpharness.kernels.cpu import availability, gemm
 from fpharness.kernels.cpu.jit.target import CPU_FEATURES, LANES
 from fpharness.kernels.dispatch.rules import computing_in
 from fpharness.kernels.ops.cross_entropy import loss_terms
-from fpharness.kernels.ops.dropout import dropout
+from fpharness.kernels.ops.dropout import _draws_as_torch_does, dropout
 from fpharness.kernels.ops.kv_cache import KVCache
 from fpharness.kernels.ops.lstm import lstm_stack
 from fpharness.kernels.ops.multi_head_attention import multi_head_attention
@@ -298,3 +298,20 @@ def test_adam(both, dtype, size, options):
     for fused, plain in zip(*both(work, "adam._adam"), strict=True):  # a last bit may tip a rounding
         assert torch.isclose(fused, plain, rtol=1e-4, atol=0).float().mean() > 0.98
         assert (fused - plain).norm() <= 1e-3 * plain.norm()
+
+
+@in_each_type
+@pytest.mark.parametrize("before", [0, 1, 623, 624])
+@pytest.mark.parametrize("size", [8192, 8193, 312 * 30, 312 * 30 + 1])
+def test_torchs_own_dropout_keeps_its_masks_and_its_generator(both, dtype, before, size):
+    if not _draws_as_torch_does():
+        pytest.skip("this build of torch draws its masks otherwise, and so keeps them")
+
+    def work():
+        torch.rand(before)  # a word each
+        values = torch.linspace(-1, 1, size).to(dtype).requires_grad_()
+        with computing_in(MODES["bf16"], values.device):
+            dropped = nn.Dropout(0.1)(nn.functional.dropout(values, 0.55))
+        return dropped, *torch.autograd.grad(dropped.sum(), values), torch.get_rng_state()
+
+    torch.testing.assert_close(*both(work, "twister._draw"), rtol=0, atol=0)

@@ -78,7 +78,7 @@ _KINDS = {
     for home in _HOMES
     if callable(function := getattr(home, name, None))
 }
-_KINDS |= {F.embedding: "embedding"}
+_KINDS |= {F.embedding: "embedding", F.dropout: "dropout"}
 _KINDS |= dict.fromkeys((torch.autograd.backward, torch.autograd.grad, Tensor.backward), "backward")
 
 

@@ -18,6 +18,7 @@ from fpharness.kernels.dispatch.lineage import as_inputs, is_weight
 from fpharness.kernels.dispatch.masks import any_out_of_range, fitted_to_fp16
 from fpharness.kernels.dispatch.recurrent import run_stack
 from fpharness.kernels.dispatch.scope import Rule, Scope, as_written, mode_for, only
+from fpharness.kernels.ops.dropout import torchs_dropout
 from fpharness.kernels.ops.embedding import look_up
 from fpharness.kernels.ops.lstm import lstm_cell, lstm_stack
 from fpharness.kernels.product import Product, compound_product, linear
@@ -231,6 +232,12 @@ def _embedding(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(args[0], widen(args[1]), *args[2:], **kwargs).to(args[1].dtype)
 
 
+def _dropout(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    plain = len(args) == 1 and kwargs.get("training") and not kwargs.get("inplace") and type(kwargs.get("p")) is float
+    dropped = torchs_dropout(args[0], kwargs["p"]) if plain else None
+    return func(*args, **kwargs) if dropped is None else dropped
+
+
 def _interpolate(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return (_as_given if kwargs.get("mode") == "area" else _wide)(scope, func, args, kwargs)  # that is only a pooling
 
@@ -288,6 +295,7 @@ _RULES: dict[str, Rule] = {
     "one type": _promoting,
     "write": _write,
     "embedding": _embedding,
+    "dropout": _dropout,
     "backward": _backward,
     "compiled checkpoint": _compiled_checkpoint,
 }

@@ -1,16 +1,21 @@
 """Dropout with cheap masks. A mask depends on the seed and the shape alone, so all precisions see the same one."""
 
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fpharness.kernels.backends.hardware import is_accelerator
+from fpharness.kernels.cpu import twister
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.cpu.dropout import drop
 from fpharness.kernels.dispatch.scope import as_written
 from fpharness.numerics.hashing import hashed_int16
 from fpharness.numerics.rounding import random_int16
+
+_FEWEST_DRAWN = 2**13  # values. With fewer, torch is done before we have begun
 
 
 class _Dropout(torch.autograd.Function):
@@ -46,3 +51,23 @@ def dropout(values: Tensor, p: float, hashed: bool = True) -> Tensor:
         return _hashed(
             values, torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device), threshold, scale
         )
+
+
+@cache
+def _draws_as_torch_does() -> bool:
+    """Some builds of torch hand their masks to a library, which has a generator of its own."""
+    if len(torch.get_rng_state()) != twister.STATE_BYTES:
+        return False
+    ones, drawn = torch.ones(701, device="cpu"), []
+    for draw in (lambda: F.dropout(ones, 0.3), lambda: twister.noise_like(ones, 0.7)):
+        with torch.random.fork_rng([]):
+            drawn.append(torch.cat([draw(), torch.rand(9, device="cpu")]))
+    return torch.equal(*drawn)
+
+
+def torchs_dropout(values: Tensor, p: float) -> Tensor | None:
+    """``F.dropout`` to the bit, where we can draw its mask faster."""
+    worth_it = 0 < p < 1 and values.is_cpu and fusable(values) and values.numel() >= _FEWEST_DRAWN
+    if worth_it and values.is_floating_point() and values.is_contiguous() and _draws_as_torch_does():
+        return values * twister.noise_like(values, 1 - p)
+    return None

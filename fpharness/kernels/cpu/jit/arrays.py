@@ -11,6 +11,7 @@ from fpharness.kernels.cpu.jit.arithmetic import at_most
 from fpharness.kernels.cpu.jit.language import (
     INDEX,
     POINTER,
+    WHOLE,
     Type,
     Value,
     Variable,
@@ -43,6 +44,8 @@ _ALIGNMENT = Value(Type("i32"), "1")
 
 def within(left: Value, lanes: int = LANES) -> Value:
     """Which lanes of a vector hold one of the ``left`` values."""
+    if left is WHOLE:
+        return as_type(1, Type("i1", lanes))
     return counting(lanes) < at_most(left, lanes)
 
 
@@ -96,35 +99,42 @@ class Array:
 
     def load_bits(self, index: Any, left: Value | None = None, lanes: int = LANES) -> Value:
         kind, place = Type(self._element, lanes), self + index
-        if left is None:
+        if left is None or left is WHOLE:
             return emit(kind, f"load {kind}, {place.start}, align 1")
-        if LANES == 16:
-            name, zeros = f"masked.load.{kind.suffix}.p0", as_type(0, kind)
-            return intrinsic(name, kind, place.start, _ALIGNMENT, within(left, lanes), zeros)
-        result, spare = Variable(0, kind), Array(on_stack(kind), self.dtype)  # AVX2 masks no narrow element
-        with when(left >= lanes):
+        result = Variable(0, kind)
+        with when(left >= lanes):  # a branch costs less than a mask
             result.value = place.load_bits(0, None, lanes)
         with when(left < lanes):
-            spare.store_bits(0, as_type(0, kind))
-            for lane in loop(0, left):
-                spare.store_bits(lane, place.load_bits(lane, None, 0))
-            result.value = spare.load_bits(0, None, lanes)
+            result.value = place._load_part(kind, left)
         return result.value
 
     def store_bits(self, index: Any, bits: Value, left: Value | None = None) -> None:
         lanes, place = bits.type.lanes, self + index
-        if left is None:
+        if left is None or left is WHOLE:
             write(f"store {bits}, {place.start}, align 1")
-        elif LANES == 16:
-            name = f"masked.store.{bits.type.suffix}.p0"
-            intrinsic(name, Type("void"), bits, place.start, _ALIGNMENT, within(left, lanes))
-        else:
-            with when(left >= lanes):
-                place.store_bits(0, bits)
-            with when(left < lanes):
-                (spare := Array(on_stack(bits.type), self.dtype)).store_bits(0, bits)
-                for lane in loop(0, left):
-                    place.store_bits(lane, spare.load_bits(lane, None, 0))
+            return
+        with when(left >= lanes):
+            place.store_bits(0, bits)
+        with when(left < lanes):
+            place._store_part(bits, left)
+
+    def _load_part(self, kind: Type, left: Value) -> Value:
+        if LANES == 16:
+            mask = within(left, kind.lanes)
+            return intrinsic(f"masked.load.{kind.suffix}.p0", kind, self.start, _ALIGNMENT, mask, as_type(0, kind))
+        (spare := Array(on_stack(kind), self.dtype)).store_bits(0, as_type(0, kind))  # AVX2 masks no narrow element
+        for lane in loop(0, left):
+            spare.store_bits(lane, self.load_bits(lane, None, 0))
+        return spare.load_bits(0, None, kind.lanes)
+
+    def _store_part(self, bits: Value, left: Value) -> None:
+        if LANES == 16:
+            mask = within(left, bits.type.lanes)
+            intrinsic(f"masked.store.{bits.type.suffix}.p0", Type("void"), bits, self.start, _ALIGNMENT, mask)
+            return
+        (spare := Array(on_stack(bits.type), self.dtype)).store_bits(0, bits)
+        for lane in loop(0, left):
+            self.store_bits(lane, spare.load_bits(lane, None, 0))
 
 
 def copy(out: Array, source: Array, count: Value) -> None:

@@ -157,6 +157,9 @@ class Value:
         return self if kind == self.type else emit(kind, f"bitcast {self} to {kind}")
 
 
+WHOLE = Value(INDEX, str(LANES))
+
+
 def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
     places = ", ".join(f"i32 {place}" for place in order)
     return emit(
@@ -209,7 +212,13 @@ def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
     write(f"br label %{top}\n{after}:")
 
 
-def vectors(count: Value, lanes: int = LANES) -> Iterator[tuple[Value, Value]]:
-    """Go through ``count`` values a vector at a time. It gives the index, and how many values are left."""
-    for index in loop(0, count, lanes):
-        yield index, count - index
+def vectors(count: Value) -> Iterator[tuple[Value, Value]]:
+    """Go through ``count`` values a vector at a time. It gives the index, and how many values are left.
+
+    The body is written twice: with ``WHOLE``, which needs no mask, and then for a last vector that is not whole.
+    """
+    whole = count & -LANES
+    for index in loop(0, whole, LANES):
+        yield index, WHOLE
+    with when((whole < count) & (count > 0)):
+        yield whole, count - whole
