@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from benchmarks import footprint, formats, kernels, peers, prediction, real_runs, search, training
+from benchmarks import footprint, formats, host, kernels, peers, prediction, real_runs, search, training
 from fpharness.cli.output import say, say_table
 from fpharness.errors import InputError, RunError
 from fpharness.machine.devices import choose_device, describe_hardware, describe_versions
@@ -18,6 +18,7 @@ PARTS: dict[str, Any] = {
     "decoding": peers.decoding,
     "multi30k": training.multi30k,
     "own-loop": training.own_loop,
+    "host": host.host,
     "diagnostics": training.diagnostics,
     "wmt": training.wmt,
     "transformer": training.transformer,

@@ -44,6 +44,7 @@ class Workload:
     store: TokenStore
     device: torch.device
     pieces: int  # updates to a round
+    sentences: int = SENTENCES  # to an update
 
     def typical(self, batches: list[np.ndarray]) -> list[np.ndarray]:
         """A round's batches, spread evenly over an epoch's lengths, so that a few stand for all."""
@@ -68,12 +69,12 @@ def multi30k_workload(device: torch.device) -> Workload:
     return Workload(recipe, store, device, 6 if device.type == "cpu" else 50)
 
 
-def wmt_workload(device: torch.device, changes: dict[str, Any] | None = None) -> Workload:
+def wmt_workload(device: torch.device, changes: dict[str, Any] | None = None, longest: int = 50) -> Workload:
     """The WMT model on random ids, in sentences of 5 to 50 tokens whose two sides are about as long."""
     rng = np.random.default_rng(0)
     recipe = load_recipe("wmt16-gnmt", {"train.batch_sentences": SENTENCES, **(changes or {})})
     typical = rng.triangular(5, 22, 50, (50_000, 1))
-    lengths = np.clip(typical * rng.normal(1, 0.1, (len(typical), 2)), 5, 50).astype(np.int32)
+    lengths = np.clip(typical * rng.normal(1, 0.1, (len(typical), 2)), 5, longest).astype(np.int32)
     ids = rng.integers(4, recipe.tokenizer.vocab_size, lengths.sum(), np.uint16)
     return Workload(recipe, TokenStore(ids, lengths, 0), device, 1 if device.type == "cpu" else 30)
 
@@ -83,7 +84,7 @@ def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -
     tune_process()
     fixed = {"precision.init_scale": 256, "optimizer.lr": 1e-4, "train.probe_every": 0, "train.log_every": 10**9}
     recipe = changed(load.recipe, fixed | changes)
-    plan: Any = BatchPlan(load.store, np.arange(len(load.store.lengths)), 0, SENTENCES, None)
+    plan: Any = BatchPlan(load.store, np.arange(len(load.store.lengths)), 0, load.sentences, None)
     batches, first = (
         load.typical([plan.at(position) for position in range(len(plan))]),
         [plan.pairs[:2], plan.largest()] * longest_first,
@@ -100,7 +101,7 @@ def stock(load: Workload, amp: torch.dtype | None = None, longest_first: bool = 
     settings = load.recipe.model
     sizes = (load.recipe.tokenizer.vocab_size, settings.hidden_size, settings.layers)
     model = StockGNMT(*sizes) if settings.arch == "gnmt" else StockTransformer(*sizes, settings.heads)
-    batches = bucketed_batches(load.store, SENTENCES)
+    batches = bucketed_batches(load.store, load.sentences)
     chosen = [batches[0][:2], batches[-1]] * longest_first + load.typical(batches) * 1000
     return stock_updates(model.to(load.device), load.store, chosen, amp)
 

@@ -39,6 +39,7 @@ function_modes_enabled = _find("torch._C:_is_torch_function_mode_enabled", lambd
 push_function_mode = _find("torch.overrides:_push_mode")
 pop_function_mode = _find("torch.overrides:_pop_mode")
 without_function_modes = _find("torch._C:DisableTorchFunction", nullcontext)
+with_function_modes = _find("torch._C:_EnableTorchFunction")
 OPERATOR_HOMES = _find("torch:_VF"), _find("torch._C:_nn")
 
 # Whether torch is following the arithmetic for a purpose of its own.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fpharness.kernels.ops.kv_cache import KVCache
 from fpharness.kernels.ops.r_drop import r_drop_terms
-from fpharness.models.layers import Classifier
+from fpharness.models.layers import Classifier, Embedding
 
 
 @dataclass
@@ -34,10 +34,11 @@ class TranslationModel(nn.Module):
     """
 
     pad_id = 0
+    calls_kernels = False  # for every product, so that torch's functions need no rules. It is not inherited
 
     def __init__(self, vocab_size: int, hidden_size: int) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(vocab_size, hidden_size)
+        self.embedding = Embedding(vocab_size, hidden_size)
         self.classifier = Classifier(hidden_size, vocab_size)
 
     def get_output_embeddings(self) -> nn.Module:

@@ -113,6 +113,8 @@ class Decoder(nn.Module):
 
 
 class GNMT(TranslationModel):
+    calls_kernels = True
+
     def __init__(self, vocab_size: int, settings: ModelSettings) -> None:
         super().__init__(vocab_size, settings.hidden_size)
         self.embedding_scale = settings.embedding_scale

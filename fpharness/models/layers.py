@@ -4,11 +4,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fpharness.kernels.dispatch.scope import by_the_rules
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.ops.dropout import dropout
 from fpharness.kernels.ops.linear import linear_layer
 from fpharness.kernels.ops.lstm import lstm_outputs, lstm_step
 from fpharness.kernels.ops.norm import layer_norm
+
+
+class Embedding(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        with by_the_rules():
+            return super().forward(ids)
 
 
 class Linear(nn.Linear):
@@ -34,7 +41,7 @@ class LSTM(nn.LSTM):
         weights: Any = self.all_weights[0]
         if state is not None:
             return lstm_step(inputs, state, weights)
-        return lstm_outputs(inputs, weights, padding, super().forward)
+        return lstm_outputs(inputs, weights, padding, self.training)
 
 
 class LayerNorm(nn.LayerNorm):

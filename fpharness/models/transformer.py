@@ -87,6 +87,8 @@ class Layer(nn.Module):
 
 
 class Transformer(TranslationModel):
+    calls_kernels = True
+
     def __init__(self, vocab_size: int, settings: ModelSettings) -> None:
         super().__init__(vocab_size, settings.hidden_size)
         self.dropout = Dropout(settings.dropout)

@@ -51,6 +51,8 @@ def _mapped(change: Change, value: Any) -> tuple[Any, bool]:
 
 
 def _parts(value: Any) -> dict[Any, Any]:
+    if type(value) is dict:
+        return value
     if isinstance(value, MutableMapping):
         return dict(value.items())
     if hasattr(type(value), "__dataclass_fields__"):
@@ -75,5 +77,10 @@ def floats_in(value: Any) -> list[Tensor]:
         return [value] if value.is_floating_point() else []
     if isinstance(value, _PLAIN):
         return []
-    parts = value if isinstance(value, tuple | list) else _parts(value).values()
-    return [tensor for part in parts for tensor in floats_in(part)]
+    found = []
+    for part in value if isinstance(value, (tuple, list)) else _parts(value).values():
+        if isinstance(part, Tensor):  # not by a call, since this runs for each of a model's operations
+            found += [part] if part.is_floating_point() else []
+        elif not isinstance(part, _PLAIN):
+            found += floats_in(part)
+    return found

@@ -18,7 +18,7 @@ from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.checkpointing import extend_checkpoints
 from fpharness.kernels.dispatch.lineage import markable
 from fpharness.kernels.dispatch.rules import computing_in, recomputing_in
-from fpharness.kernels.dispatch.scope import current_mode
+from fpharness.kernels.dispatch.scope import current_mode, scope_is_alone
 from fpharness.kernels.dispatch.stand_ins import StandIns, copy_types, standing_in
 from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.modes import Mode
@@ -28,7 +28,7 @@ from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import device_of, widen
 from fpharness.precision.planning import modes_by_module
 from fpharness.precision.weights import frozen_half, keeps_statistics, thaw
-from fpharness.torch_compat import parameter_table, set_parameter_table
+from fpharness.torch_compat import parameter_table, set_parameter_table, without_function_modes
 
 _OURS = "_fpharness_forward"  # also kept under this name, since other libraries put their own forward around ours
 
@@ -50,6 +50,7 @@ class _Setting:
     plan: Plan
     mixed: bool
     fp32_outputs: bool
+    needs_rules: bool  # or else the model calls our kernels itself, and no function has to be caught on its way
     in_bulk: bool = False  # nobody waits for a gradient before the backward pass has ended
     watching: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # around a pass, given its inputs
     history: AmaxHistory | None = None
@@ -111,7 +112,9 @@ class _Forward:
         args, kwargs = map_floats(partial(_entering, self.mode), (args, kwargs))
         inputs = args, kwargs
         with self.beginning(inputs) if self.is_root or not in_pass else nullcontext(), self.computing(inputs):
-            outputs = self._run(args, kwargs)
+            unheard = not self.setting.needs_rules and not torch.compiler.is_compiling() and scope_is_alone()
+            with without_function_modes() if unheard else nullcontext():
+                outputs = self._run(args, kwargs)
         leaves_the_plan = self.is_root or current is None
         return map_floats(widen, outputs) if leaves_the_plan and self.setting.fp32_outputs else outputs
 
@@ -163,7 +166,8 @@ class Passes:
 
     def __init__(self, model: nn.Module, plan: Plan, modes: Mapping[nn.Module, Mode], fp32_outputs: bool) -> None:
         self.model, self.plan = model, plan
-        self.setting = _Setting(plan, len({*modes.values()}) > 1, fp32_outputs)
+        mixed = len({*modes.values()}) > 1
+        self.setting = _Setting(plan, mixed, fp32_outputs, mixed or not vars(type(model)).get("calls_kernels"))
         making = {part for module in modes if isinstance(module, ParametrizationList) for part in module.modules()}
         self._forwards = {
             module: _Forward(module, name, modes[module], self.setting, module in making)
@@ -208,6 +212,7 @@ class Passes:
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        mode = self._forwards[self.model].mode
-        with cuda_switches(self.plan, device_of(self.model)), recomputing_in(mode, self.setting.mixed):
+        mode, setting = self._forwards[self.model].mode, self.setting
+        rules = recomputing_in(mode, setting.mixed) if setting.needs_rules else nullcontext()
+        with cuda_switches(self.plan, device_of(self.model)), rules:
             yield

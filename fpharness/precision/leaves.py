@@ -114,6 +114,10 @@ class Leaf:
         return self.claim() or getattr(_THREAD, "backward_pass", _no_pass)()
 
     def __call__(self, arriving: Tensor | None) -> Tensor | None:
+        with without_function_modes():  # a scope would cost more than the work
+            return self._arrive(arriving)
+
+    def _arrive(self, arriving: Tensor | None) -> Tensor | None:
         for probe in self.probes:
             probe(arriving)
         claim = self.claim()

@@ -117,7 +117,7 @@ class Wrapper:
         check_device(plan, device_of(model))
         processes = ProcessLayout(process_group, layout, tied, any(map(is_sharded, names.values())))
         modes = modes_by_module(model, plan)
-        self.model, self._skips, self._balancer = model, skips, balancer
+        self.model, self._skips, self._balancer, self._exposed = model, skips, balancer, exposed
         types = [param.dtype for param in names.values()]
         self._weights = Weights(model, modes)
         self._passes = Passes(model, plan, modes, fp32_outputs)
@@ -185,7 +185,8 @@ class Wrapper:
     def _admit(self, optimizer: Optimizers) -> list[Rule]:
         if self._passes.superseded:
             raise ValueError("The model has since been wrapped in another precision: use the newer wrapper")
-        self._weights.check_not_replaced()
+        if self._exposed:
+            self._weights.check_not_replaced()
         if not self._accumulator.leaves:  # since unwrap
             self._attach()
         return self._optimizers.admit(optimizer, self.plan, self._passes.frozen)

@@ -76,6 +76,7 @@ class Weights:
             self._cast_weights(modes)
             self._cast_buffers(modes)
         self._flatten(in_place=self.sharded)
+        self._with_statistics = [*filter(keeps_statistics, model.modules())]
         self._statistics: dict[Tensor, Tensor] = {}
         self.guard_statistics()
 
@@ -111,7 +112,7 @@ class Weights:
 
     def guard_statistics(self) -> None:
         """Put back running statistics that an overflowed forward pass has ruined, and remember the sound ones."""
-        for layer in filter(keeps_statistics, self.model.modules()):
+        for layer in self._with_statistics:
             for buffer in layer.buffers(recurse=False):
                 if buffer.is_floating_point():
                     sound = torch.where(buffer.isfinite(), buffer, self._statistics.get(buffer, buffer))

@@ -20,7 +20,13 @@ from fpharness.kernels.dispatch.lineage import following_inputs, following_weigh
 from fpharness.kernels.dispatch.stand_ins import with_stand_ins
 from fpharness.numerics.modes import FP32, FP64, MODES, Mode
 from fpharness.numerics.rounding import dtype_of
-from fpharness.torch_compat import function_mode_at, function_mode_count, pop_function_mode, push_function_mode
+from fpharness.torch_compat import (
+    function_mode_at,
+    function_mode_count,
+    pop_function_mode,
+    push_function_mode,
+    with_function_modes,
+)
 
 Rule = Callable[["Scope", Any, Sequence[Any], dict[str, Any]], Any]
 _PLAIN_MODES = {dtype_of(mode.compute): mode for mode in (FP64, FP32, MODES["fp16"], MODES["bf16"])}
@@ -67,6 +73,16 @@ def current_scope() -> Scope | None:
 
 def current_mode() -> Mode | None:
     return None if (scope := current_scope()) is None else scope.mode
+
+
+def scope_is_alone() -> bool:
+    """Whether a scope is the only function mode."""
+    return function_mode_count() == 1 and type(function_mode_at(0)) is Scope
+
+
+def by_the_rules() -> AbstractContextManager[Any]:
+    """For a kernel's call of torch that needs the scope. Inside our own models, it hears nothing else."""
+    return with_function_modes() if not torch.compiler.is_compiling() and scope_is_alone() else nullcontext()
 
 
 @contextmanager
@@ -116,7 +132,7 @@ def as_written(device: torch.device) -> AbstractContextManager[Any]:
     """For a kernel's own arithmetic, whose types neither a scope nor autocast may change."""
     autocasting = torch.is_autocast_enabled(device.type)
     depth = function_mode_count()
-    if not torch.compiler.is_compiling() and (not depth or (depth == 1 and type(function_mode_at(0)) is Scope)):
+    if not torch.compiler.is_compiling() and (not depth or scope_is_alone()):
         return _Unscoped(bool(depth), device.type if autocasting else None)
     if depth:
         return _without_scope_or_autocast(device) if autocasting else only(None)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpharness.kernels.context import current_context
@@ -12,7 +13,7 @@ from fpharness.kernels.cpu.quantization import Quantizer
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
 from fpharness.kernels.product import Product, linear
 from fpharness.numerics.modes import Mode
-from fpharness.torch_compat import without_function_modes
+from fpharness.torch_compat import function_modes_enabled, without_function_modes
 
 
 def _prepacked(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> Callable[[Tensor], Tensor] | None:
@@ -29,6 +30,9 @@ def _prepacked(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) 
 def linear_layer(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``F.linear`` in the mode in force."""
     layers, mode = current_context().prepacked_layers, current_mode()
+    unheard = mode is not None and not torch.compiler.is_compiling() and not function_modes_enabled()
+    if unheard and mode and not inputs.is_cpu and not mode.operands and (mode.autocast or inputs.dtype == weight.dtype):
+        return F.linear(inputs, weight, bias)  # a GPU's own product, with nothing to round first
     if layers is not None and isinstance(weight, nn.Parameter) and not torch.is_grad_enabled():
         with without_function_modes():
             key = id(weight), mode and mode.name, inputs.dtype, torch.is_autocast_enabled("cpu"), inputs.shape[-1:]

@@ -1,6 +1,6 @@
 """LSTMs through ``lstm_layer``: our models' own, and the calls that torch's modules make."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from fpharness.kernels.cpu import lstm_cell as kernel
 from fpharness.kernels.cpu.availability import fusable, is_transformed
-from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
+from fpharness.kernels.dispatch.scope import as_written, by_the_rules, current_mode, mode_for
 from fpharness.kernels.ops.lstm_layer import State, lstm_layer, next_state
 from fpharness.kernels.product import Product, linear
 from fpharness.numerics.modes import Mode
@@ -29,16 +29,16 @@ def prefers_our_layer(mode: Mode, inputs: Tensor, *others: Tensor) -> bool:
     return mode.scaled and inputs.is_cpu and inputs.numel() > 0 and not (is_compiling() or is_transformed())
 
 
-def lstm_outputs(
-    inputs: Tensor, weights: Sequence[Tensor], padding: Tensor | None, torchs: Callable[[Tensor], Any]
-) -> Tensor:
+def lstm_outputs(inputs: Tensor, weights: Sequence[Tensor], padding: Tensor | None, training: bool) -> Tensor:
     """The outputs [B, T, H] for ``inputs`` [B, T, I], from the four weights of one layer, on the kernel that suits.
 
     The outputs at ``padding`` [B, T], which comes last, mean nothing.
     """
     mode, width = mode_for(current_mode(), (inputs, *weights)), weights[1].shape[1]
     if not (prefers_our_layer(mode, inputs, *weights) or (inputs.is_cpu and width >= LEAN_FROM_WIDTH)):
-        return torchs(inputs)[0]
+        zeros = inputs.new_zeros(1, len(inputs), width)
+        with by_the_rules():
+            return torch.lstm(inputs, (zeros, zeros), list(weights), True, 1, 0.0, training, False, True)[0]
     with as_written(inputs.device):
         zeros = inputs.new_zeros(len(inputs), width)
         padding = None if padding is None or mode.operands is None else padding.T[:, :, None]  # only scales see it

@@ -1,6 +1,5 @@
 """The Transformer's attention. Its softmax is in FP32."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.kernels.cpu import attention as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
-from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
+from fpharness.kernels.dispatch.scope import as_written, by_the_rules, current_mode, mode_for
 from fpharness.kernels.product import Product
 
 # cuDNN's, which Hopper prefers, builds a graph for each of our many shapes.
@@ -77,6 +76,6 @@ def multi_head_attention(
         return _reference(queries, keys, values, padding, heads, causal)
     queries, keys, values = (_by_head(operand, heads) for operand in operands)
     visible = None if padding is None else ~padding[:, None, None]
-    with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else nullcontext():
+    with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else by_the_rules():
         mixed = F.scaled_dot_product_attention(queries, keys, values, visible, dropout, is_causal=causal)
     return mixed.transpose(1, 2).flatten(2)
