@@ -64,7 +64,8 @@ def main() -> None:
     with fpharness.Run(precision=args.precision, target=args.target) as run:
         model = GPT()
         wrapper = run.wrap(model, grad_clip=1.0)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+        # It is torch's AdamW, but also serves bf16-lean and optimizer.moments.
+        optimizer = fpharness.Adam(model.parameters(), lr=args.lr, weight_decay=0.01, decoupled_weight_decay=True)
 
         def losses(batch: Tensor) -> Tensor:
             return -model(batch[:, :-1]).log_softmax(2).gather(2, batch[:, 1:, None]).mean((1, 2))

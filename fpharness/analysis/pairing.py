@@ -28,7 +28,7 @@ def script_setup(settings: ScriptSettings, name: str) -> Setup:
     keys: dict[str, Any] = {"script": name, "precision.mode": settings.precision, "train.nudge": settings.nudge}
     keys |= {f"precision.layers.{pattern}": mode for pattern, mode in settings.layers.items()}
     keys |= {f"precision.{name}": value for name, value in settings.scaler.items()}
-    keys["precision.target"] = settings.target
+    keys |= {"precision.target": settings.target, "optimizer.moments": settings.moments}
     return Setup(settings.seed, settings.plan, keys, {"script"}, is_control=bool(settings.nudge), is_script=True)
 
 

@@ -32,6 +32,7 @@ class ScriptSettings(JsonRecord):
     scaler: dict[str, Any]  # arguments of LossScaler, in place of the script's own
     nudge: float | None = None
     target: str | None = None
+    moments: str | None = None  # in place of those that the script gives its Adam
 
     @property
     def plan(self) -> Plan:

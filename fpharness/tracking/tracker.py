@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fpharness.analysis.alerts import SCRIPT_REMEDIES, Watch
-from fpharness.errors import DivergenceError
+from fpharness.errors import DivergenceError, InputError
 from fpharness.kernels.backends.hardware import narrow_modes_on
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import device_of, global_norm, local, nudged
@@ -74,6 +74,7 @@ class Tracker(Listener):
 
     def attempt(self, make: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
         self._begin()
+        self._choose_moments(optimizers)
         self.optimizers, self.divergence = optimizers, None
         rate = optimizers[0].param_groups[0].get("lr")  # a scheduler is about to move it
         self._journal.in_attempt = True
@@ -89,11 +90,19 @@ class Tracker(Listener):
         self._log(result, rate)
         return result
 
+    def _choose_moments(self, optimizers: list[Optimizer]) -> None:
+        for optimizer in optimizers if (moments := self._settings.moments) else ():
+            if "moments" not in optimizer.defaults and moments != "fp32":
+                raise InputError(f"optimizer.moments = {moments} needs fpharness.Adam, not {type(optimizer).__name__}.")
+            for group in optimizer.param_groups:
+                group["moments"] = moments
+
     def note_plain_step(self, optimizer: Optimizer) -> None:
         """Of ``optimizer.step()``, without the wrapper. Several optimizers that take turns make one update."""
         params = {param for param in self._model.parameters() if param.grad is not None}
         if not any(param in params for group in optimizer.param_groups for param in group["params"]):
             return
+        self._choose_moments([optimizer])
         if self._stepped and id(optimizer) not in self._stepped:
             self._stepped.add(id(optimizer))
             return

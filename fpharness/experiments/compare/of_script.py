@@ -20,7 +20,11 @@ from fpharness.run.info import ScriptSettings
 from fpharness.storage import sha256_of
 from fpharness.training.request import Request
 
-_KEYS = {"train.nudge", *(f"precision.{name}" for name in ("mode", "layers", "target", *SCALER_KEYS))}
+_KEYS = {
+    "train.nudge",
+    "optimizer.moments",
+    *(f"precision.{name}" for name in ("mode", "layers", "target", *SCALER_KEYS)),
+}
 _SOURCES = (".py", ".sh")
 
 
@@ -37,7 +41,7 @@ def _settings(keys: Keys, seed: int) -> ScriptSettings:
     if foreign := [key for key in keys if key not in _KEYS and not key.startswith(LAYER)]:
         raise InputError(
             f"{foreign[0]} means nothing to a script, which has its own model, data and optimizer. It takes "
-            f"precision.mode, precision.layers, precision.target, and the keys of the loss scale: "
+            f"precision.mode, precision.layers, precision.target, optimizer.moments, and the keys of the loss scale: "
             f"{', '.join(SCALER_KEYS)}."
         )
     recipe = changed(Recipe(), keys | {"seed": seed})
@@ -50,6 +54,7 @@ def _settings(keys: Keys, seed: int) -> ScriptSettings:
         target=precision.target,
         scaler=scaler,
         nudge=recipe.train.nudge,
+        moments=keys.get("optimizer.moments"),
     )
 
 

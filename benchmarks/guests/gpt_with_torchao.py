@@ -1,0 +1,19 @@
+"""``examples/gpt.py``, in which an arm named ``torchao-4bit`` or ``torchao-8bit`` gets that optimizer."""
+
+import os
+import re
+import runpy
+from pathlib import Path
+
+import torch
+
+import fpharness
+
+if __name__ == "__main__":
+    if arm := re.search(r"torchao-(\dbit)-seed", os.environ["FPHARNESS_ARM"]):
+        import torchao.optim
+
+        torch.compiler.set_stance("force_eager")
+        theirs = getattr(torchao.optim, f"AdamW{arm[1]}")
+        vars(fpharness)["Adam"] = lambda params, decoupled_weight_decay, **options: theirs(params, **options)
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/gpt.py"), run_name="__main__")
