@@ -60,8 +60,13 @@ class Product:
     def weights(self, values: Tensor, axis: int = 1) -> Operand:
         return self._operand(values, "weights", axis)
 
-    def gradients(self, values: Tensor, axis: int = 1) -> Operand:
-        return self._operand(values, "gradients", axis)
+    def gradients(self, values: Tensor | Operand, axis: int = 1) -> Operand:
+        return values if isinstance(values, Operand) else self._operand(values, "gradients", axis)
+
+    def for_both_gradients(self, d_outputs: Tensor) -> Tensor | Operand:
+        """dy for dx and for dW. One scale for the whole tensor rounds it alike for both, and so only once."""
+        scaling = self._roles.scaling
+        return self.gradients(d_outputs) if scaling and scaling.group == "tensor" else d_outputs
 
     def reused_weights(self, values: Tensor, axis: int) -> Operand:
         """As the right operand of many products."""
@@ -95,20 +100,20 @@ class Product:
         dtype = dtype or self.dtype
         return backend_for(left, right, dtype).matmul(left, right, bias, dtype)
 
-    def input_gradient(self, d_outputs: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """dx = dy W, from values that are no operands yet."""
+    def input_gradient(self, d_outputs: Tensor | Operand, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """dx = dy W."""
         return self.multiply(self.gradients(d_outputs), self.weights(weight, 0), None, dtype)
 
-    def _weight_gradient_operands(self, d_outputs: Tensor, rows: Tensor) -> tuple[Operand, Operand]:
-        if self._roles.rotated:
+    def _weight_gradient_operands(self, d_outputs: Tensor | Operand, rows: Tensor) -> tuple[Operand, Operand]:
+        if self._roles.rotated and isinstance(d_outputs, Tensor):
             d_outputs, rows = rotated(d_outputs), rotated(rows)
         return self.gradients(d_outputs, 0).T, self.inputs(rows, 0)
 
-    def weight_gradient(self, d_outputs: Tensor, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """dW = dy' x, likewise."""
+    def weight_gradient(self, d_outputs: Tensor | Operand, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """dW = dy' x."""
         return self.multiply(*self._weight_gradient_operands(d_outputs, rows), None, dtype)
 
-    def add_weight_gradient(self, total: Tensor, d_outputs: Tensor, rows: Tensor) -> None:
+    def add_weight_gradient(self, total: Tensor, d_outputs: Tensor | Operand, rows: Tensor) -> None:
         """For a sum that comes in chunks. It is rounded once, by ``result``."""
         left, right = self._weight_gradient_operands(d_outputs, rows)
         backend_for(left, right, self.dtype).add_matmul(total, left, right)
@@ -148,9 +153,10 @@ class _Linear(torch.autograd.Function):
         if product.mode.operands and is_batched(grad_outputs[0]):  # torch hides the bits that we would round
             product = Product(replace(product.mode, operands=None), rows.device)
         with as_written(rows.device):
+            dy = product.for_both_gradients(grad_outputs[0]) if needed[0] and needed[1] else grad_outputs[0]
             return (
-                product.input_gradient(grad_outputs[0], weight) if needed[0] else None,
-                product.weight_gradient(grad_outputs[0], rows) if needed[1] else None,
+                product.input_gradient(dy, weight) if needed[0] else None,
+                product.weight_gradient(dy, rows) if needed[1] else None,
                 column_sums(grad_outputs[0], product.dtype) if needed[2] else None,
                 None,
             )

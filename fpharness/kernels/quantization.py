@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fpharness.kernels.context import Context
 from fpharness.kernels.cpu import quantization as kernel
-from fpharness.kernels.cpu.availability import fusable
+from fpharness.kernels.cpu.availability import available, fusable
 from fpharness.numerics import scaling as reference
 from fpharness.numerics.delayed_scaling import DelayedScales
 from fpharness.numerics.formats import Format
@@ -40,6 +40,7 @@ def quantized(
         )
         saturated: list[Tensor] | None = None if context.statistics is None else []
         options: dict[str, Any] = {"square": square, "by_row": by_row, "amax": amax}
+        options["widened"] = values.is_cpu and not available()
         operand = reference.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
         if context.statistics is not None and saturated:
             context.statistics.add(mode, role, values, operand.values(), saturated[0])

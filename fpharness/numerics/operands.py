@@ -28,3 +28,10 @@ class Operand:
 
     def values(self) -> Tensor:
         return widen(self.elements) if self.scales is None else self.elements.float() * self.scales
+
+
+def with_scales(sums: Tensor, left: Operand, right: Operand) -> Tensor:
+    """From the product of their elements, which it may write over, to that of their values."""
+    for scales in (left.scales, right.scales):
+        sums = sums if scales is None else sums.mul_(scales)
+    return sums

@@ -12,6 +12,7 @@ from fpharness.numerics.modes import Scaling
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import FP8_TYPES, Noise, power_at_most, round_in_place
 
+_CACHED_VALUES = 2**18  # that a CPU takes through all the passes of a rounding at once
 ROTATION_SIGNS = (1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, -1)  # drawn once: any choice serves
 
 
@@ -34,6 +35,9 @@ def _peaks(groups: Tensor) -> Tensor:
     """A GPU finds them in one pass, which is slow on a CPU."""
     if groups.is_cuda:
         return torch.linalg.vector_norm(groups, torch.inf, (1, 3), keepdim=True).float()
+    if groups.shape[::2] == (1, 1):
+        least, most = groups.aminmax()
+        return torch.maximum(most, -least).float().view(1, 1, 1, 1)
     return torch.maximum(groups.amax((1, 3), keepdim=True), -groups.amin((1, 3), keepdim=True)).float()
 
 
@@ -63,11 +67,13 @@ def scaled(
     amax: Tensor | None = None,
     noise: Noise | None = None,
     saturated: list[Tensor] | None = None,
+    widened: bool = False,
 ) -> Operand:
     """The matrix ``values``, rounded in groups along ``axis``. What is not finite comes out as NaN.
 
     With ``square``, a group spans both axes. With ``by_row``, no scale spans two rows. ``amax`` stands in for
     the largest magnitude. ``noise`` makes the rounding stochastic, and ``saturated`` gets the count of clipped values.
+    ``widened`` leaves the elements in FP32, for a device that would only widen them again.
     """
     height, width = values.shape
     if scaling.group == "tensor":
@@ -84,7 +90,8 @@ def scaled(
         outer = _outer_scales(peaks.amax((1, 2, 3) if by_row else (0, 1, 2, 3), keepdim=True) / element.largest)
         inner = round_in_place((peaks / element.largest / outer).clamp_(min=E4M3.smallest_normal), E4M3)
         scales = (inner * outer).clamp(min=FLOAT32.smallest_normal)
-    elements = torch.div(groups, scales, out=scales.new_empty(groups.shape))  # autograd's zero tensor is read-only
+    elements = scales.new_empty(groups.shape)  # autograd's zero tensor is read-only
+    elements = elements.copy_(groups).div_(scales) if values.is_cpu else torch.div(groups, scales, out=elements)
     if saturated is not None:
         saturated.append((elements.abs() > element.largest * (1 + 2**-20)).sum())
     in_range, carrier = scaling.rule in ("exact", "power of two") and amax is None, carrier_of(element, scaling)
@@ -92,12 +99,16 @@ def scaled(
         carrier = FP8_TYPES[element]  # the cast rounds, and a GPU's units take the result as it is
         elements = elements if in_range else elements.clamp_(-element.largest, element.largest)
     else:
-        round_in_place(elements, element, noise, in_range)
+        in_parts = values.is_cpu and noise is None and not is_compiling()
+        for part in elements.view(-1).split(_CACHED_VALUES) if in_parts else [elements]:
+            round_in_place(part, element, noise, in_range)
     if carrier == torch.int8:
         elements.nan_to_num_(0)  # the scale still says so
     elements = (elements if inner is None else elements.mul_(inner)).view(whole.shape)[:height, :width]
     return Operand(
-        elements.to(carrier), None if outer is None else outer[:, 0, :, 0], element if inner is None else None
+        elements if widened else elements.to(carrier),
+        None if outer is None else outer[:, 0, :, 0],
+        element if inner is None else None,
     )
 
 

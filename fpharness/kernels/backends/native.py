@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.backends.hardware import unit_type
-from fpharness.numerics.operands import Operand
+from fpharness.numerics.operands import Operand, with_scales
 
 
 def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
@@ -19,6 +19,9 @@ def on_units(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
 
 
 def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if left.scales is not None or right.scales is not None:
+        sums = with_scales(left.elements.float() @ right.elements.float(), left, right)
+        return (sums if bias is None else sums.add_(bias)).to(dtype)
     first, second = (left.elements, right.elements) if on_units(left, right, dtype) else (left.values(), right.values())
     return (first @ second if bias is None else torch.addmm(bias.to(first.dtype), first, second)).to(dtype)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fpharness.kernels.backends import native
 from fpharness.kernels.backends.hardware import CPU_FEATURES, CPU_IS_AMD
-from fpharness.numerics.operands import Operand
+from fpharness.numerics.operands import Operand, with_scales
 from fpharness.torch_compat import onednn_linear
 
 MIN_MULTIPLICATIONS = 2**22  # below this, oneDNN's cost per call outweighs its gain
@@ -32,6 +32,9 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if left.scales is not None or right.scales is not None:
+        sums = with_scales(_product(left.elements.float(), right.elements.float(), None), left, right)
+        return (sums if bias is None else sums.add_(bias)).to(dtype)
     return _product(left.values(), right.values(), None if bias is None else bias.float()).to(dtype)
 
 

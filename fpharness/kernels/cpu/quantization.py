@@ -59,7 +59,9 @@ def _power_at_most(values: Value) -> Value:
 
 def _rounded(values: Value, element: Format, noise: Value | None = None) -> Value:
     values = at_most(at_least(values, -element.largest), element.largest)
-    power, eps = at_least(_power_at_most(values), element.smallest_normal), 2.0**-element.mantissa_bits
+    power, eps = as_type(element.smallest_normal, values.type), 2.0**-element.mantissa_bits
+    if element.largest > element.smallest_normal:  # or else it is evenly spaced
+        power = at_least(_power_at_most(values), power)
     if noise is not None:
         return floor(values / (power * eps) + noise) * (power * eps)
     rounder = power * (eps * 1.5 * 2**23)  # the sum's last bit is worth one step of the format

@@ -108,11 +108,11 @@ class _FusedLoss(torch.autograd.Function):
             d_states, d_bias = [], weight.new_zeros(len(weight), dtype=wide)
             d_weight = weight.new_zeros(weight.shape, dtype=wide) if several and needed[1] else None
             for chunk, d_logits in gradients:
-                d_states.append(product.input_gradient(d_logits, weight))
+                d_states.append(product.input_gradient(dy := product.for_both_gradients(d_logits), weight))
                 if d_weight is not None:
-                    product.add_weight_gradient(d_weight, d_logits, chunk)
+                    product.add_weight_gradient(d_weight, dy, chunk)
                 elif needed[1]:
-                    d_weight = product.weight_gradient(d_logits, chunk)
+                    d_weight = product.weight_gradient(dy, chunk)
                 if needed[2]:
                     d_bias.add_(column_sums(d_logits, wide))
             d_inputs = map_floats(product.result, (torch.cat(d_states) if several else d_states[0], d_weight, d_bias))

@@ -83,13 +83,14 @@ class _Layer(torch.autograd.Function):
             d_gates, previous, d_hidden = _runner(product.mode, weight, *tensors).backward(steps, *tensors, weight)
             d_rows, rows = as_rows(d_gates, batch_first), as_rows(inputs, batch_first)
             dtype = None if product.mode.operands else inputs.dtype
-            d_inputs = product.input_gradient(d_rows, w_input, dtype) if needed[0] else None
+            dy = product.for_both_gradients(d_rows)
+            d_inputs = product.input_gradient(dy, w_input, dtype) if needed[0] else None
             return (
                 None if d_inputs is None else from_rows(d_inputs, len(inputs), batch_first),
                 d_hidden if needed[1] else None,
                 d_cell if needed[2] else None,
-                product.weight_gradient(d_rows, rows, dtype) if needed[3] else None,
-                product.weight_gradient(d_rows, as_rows(previous, batch_first), dtype) if needed[4] else None,
+                product.weight_gradient(dy, rows, dtype) if needed[3] else None,
+                product.weight_gradient(dy, as_rows(previous, batch_first), dtype) if needed[4] else None,
                 column_sums(d_rows, product.dtype) if needed[5] else None,
                 *[None] * 4,
             )
