@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from benchmarks import footprint, formats, host, kernels, peers, prediction, real_runs, search, training
+from benchmarks import footprint, formats, host, kernels, peers, prediction, real_runs, search, torchao_fp8, training
 from fpharness.cli.output import say, say_table
 from fpharness.errors import InputError, RunError
 from fpharness.machine.devices import choose_device, describe_hardware, describe_versions
@@ -13,6 +13,11 @@ PARTS: dict[str, Any] = {
     "release": real_runs.release,
     "activations": real_runs.activations,
     "narrow": real_runs.narrow,
+    "int8": real_runs.int8,
+    "moments": real_runs.moments,
+    "without-kernels": real_runs.without_kernels,
+    "fine-tuning": peers.fine_tuning,
+    "fp8": torchao_fp8.fp8,
     "kernels": kernels.kernels,
     "eole": peers.eole,
     "decoding": peers.decoding,

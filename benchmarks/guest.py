@@ -13,11 +13,13 @@ from fpharness.errors import RunError
 ROOT = Path(__file__).parents[1]
 
 
-def guest(python: Path | str, script: str, *arguments: object, tree: Path | None = None) -> Iterator[Any]:
+def guest(
+    python: Path | str, script: str, *arguments: object, tree: Path | None = None, kernels: bool = True
+) -> Iterator[Any]:
     """Its answers, each as it is asked for. ``tree`` holds the fpharness that it is to import."""
     command = [str(python), "-P", str(ROOT / "benchmarks/guests" / script), *map(str, arguments)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    environment = os.environ | {"PYTHONPATH": str(tree or "")}
+    environment = os.environ | {"PYTHONPATH": str(tree or "")} | ({} if kernels else {"FPHARNESS_KERNELS": "torch"})
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log, env=environment, **pipes) as child:
         assert child.stdin is not None and child.stdout is not None
         while child.stdin.write("\n") and (answer := child.stdout.readline()):

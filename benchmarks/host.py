@@ -1,20 +1,15 @@
-"""What an update costs the host, at so tiny a width that arithmetic costs nothing. It bounds small models on a GPU.
+"""What an update costs the host, at so tiny a width that arithmetic costs nothing. It bounds small models on a GPU."""
 
-The contenders share a process, so a simulated CUDA device can run this.
-"""
-
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import nn
 
-from benchmarks.rounds import Rows, spread
+from benchmarks.rounds import Rows, spread, turn_about
 from benchmarks.training import ours, stock, wmt_workload
 from fpharness import wrap
 
-_WARM_UP, _UPDATES = 12, 10
 _TINY = {"model.hidden_size": 16, "tokenizer.vocab_size": 64}
 _MODELS = {"GNMT": {}, "Transformer": {"model.arch": "transformer", "model.layers": 6, "model.heads": 2}}
 
@@ -44,25 +39,14 @@ def trainers(name: str, device: torch.device) -> dict[str, Iterator[int]]:
     return {"stock": stock(load, torch.float16), "fp16": ours(load, {"precision.mode": "fp16"})}
 
 
-def _against_stock(loops: Mapping[str, Iterator[int]], rounds: int) -> Rows:
-    seconds = {name: [0.0] * rounds for name in loops}
-    for turn in range(-_WARM_UP, rounds * _UPDATES):
-        for name, loop in loops.items():
-            began = time.perf_counter()
-            next(loop)
-            seconds[name][max(turn, 0) // _UPDATES] += (time.perf_counter() - began) * (turn >= 0)
-    return [
-        [name, spread([a / b for a, b in zip(own, seconds["stock"], strict=True)])]
-        for name, own in seconds.items()
-        if name != "stock"
-    ]
-
-
 def host(device: torch.device, rounds: int) -> Rows:
     """The time of an update at a width of 16, against stock AMP with a fused Adam. It needs a CUDA device"""
+    if device.type != "cuda":
+        return [["There is no CUDA device"]]
     groups = {"Six encoder layers, in one's own loop": {m: own_loop(m, device) for m in ("stock", "amp", "fp16")}}
     groups |= {f"Our {name}, in the trainer": trainers(name, device) for name in _MODELS}
     rows = [["", "", "Time, against stock"]]
-    for name, loops in groups.items() if device.type == "cuda" else ():
-        rows += [[name, *row] for row in _against_stock(loops, rounds)]
+    for name, loops in groups.items():
+        theirs = (results := turn_about(loops, rounds)).pop("stock")
+        rows += [[name, mode, spread(theirs.against(own))] for mode, own in results.items()]
     return rows

@@ -1,9 +1,10 @@
-"""Against other programs: eole training our Transformer on our batches, and CTranslate2 decoding with our weights."""
+"""Against other programs: eole and transformers training on our batches, and CTranslate2 decoding with our weights."""
 
 import json
 import logging
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 
 from benchmarks.guest import ROOT, guest
-from benchmarks.real_runs import TURNS, against_first, real_run
-from benchmarks.rounds import Contender, Rows, race
+from benchmarks.real_runs import RELEASE, T5, T5_KEYS, TURNS, against_first, real_run, released_tree
+from benchmarks.rounds import Contender, Rows, race, spread
 from benchmarks.search import trained_run
 from fpharness import Translator
 from fpharness.analysis.limits import DEFAULT_LOSS_MARGIN
@@ -24,10 +25,11 @@ from fpharness.export.procedure import export_run
 from fpharness.kernels.backends.hardware import CPU_HALF_UNITS
 from fpharness.kernels.process_settings import tune_process
 from fpharness.observer import SILENT
-from fpharness.recipe.files import load_recipe
+from fpharness.recipe.files import load_recipe, parse_assignments
 from fpharness.recipe.schema import Recipe
 from fpharness.run.folder import RunFolder
 from fpharness.training.feed import Feed, TrainingData
+from fpharness.training.pretrained.loading import fetch_tokenizer
 from fpharness.training.stored.opening import recipe_of
 
 Translations = Callable[[], Iterator[list[str]]]  # of the same lines, again and again
@@ -82,7 +84,10 @@ def _eole_settings(recipe: Recipe, folder: Path, mode: str) -> dict[str, Any]:
 
 def _write_batches(recipe: Recipe, folder: Path) -> None:
     corpus = load_corpus(recipe.data, SILENT)
-    data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)
+    tokenizer = (
+        fetch_tokenizer(recipe, SILENT) if recipe.model.pretrained else tokenizer_for(corpus, recipe.tokenizer, SILENT)
+    )
+    data = TrainingData(corpus, tokenizer, recipe, SILENT)
     feed = Feed(data, recipe, recipe.train.accumulate, 0, 1, False)
     updates = (feed.at(position).parts for position in range(len(data.train)))
     torch.save([[(p.batch.source, p.batch.target) for p in parts] for parts in updates], folder / "batches.pt")
@@ -102,6 +107,29 @@ def eole(device: torch.device, rounds: int) -> Rows:
         runs |= {mode: partial(real_run, ROOT, _RECIPE, mode, device) for mode in ("fp32", "bf16")}
         rows = against_first(race(runs, device, min(rounds, 3), TURNS - 1, 1))
     return [["", "Tokens/s", "Against the first"], *rows, *remarks]
+
+
+def fine_tuning(device: torch.device, rounds: int) -> Rows:
+    """Fine-tuning t5-small on Multi30k in bf16 on a CPU, against transformers' Seq2SeqTrainer and the last release"""
+    cpu, tokens = torch.device("cpu"), 3000
+    with tempfile.TemporaryDirectory() as name, released_tree() as old:
+        _write_batches(load_recipe("multi30k", parse_assignments(T5_KEYS)), folder := Path(name))
+        runs: dict[str, Contender] = {
+            "Seq2SeqTrainer": partial(
+                guest, sys.executable, "with_seq2seq_trainer.py", T5, folder / "batches.pt", tokens
+            ),
+            RELEASE: partial(real_run, old, "multi30k", "bf16", cpu, tokens, T5_KEYS),
+            "bf16": partial(real_run, ROOT, "multi30k", "bf16", cpu, tokens, T5_KEYS),
+            "bf16, wo too": partial(
+                real_run, ROOT, "multi30k", "bf16", cpu, tokens, (*T5_KEYS, "precision.layers.*.wo=bf16")
+            ),
+        }
+        results = race(runs, cpu, min(rounds, 3), TURNS - 1, 1)
+    rows = [
+        [*row, spread(own.against(results[RELEASE]))]
+        for row, own in zip(against_first(results), results.values(), strict=True)
+    ]
+    return [["", "Tokens/s", "Against the first", "Against the release"], *rows]
 
 
 def _ours(run: Path, lines: list[str], mode: str) -> Iterator[list[str]]:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -20,26 +20,29 @@ from fpharness.errors import InputError
 RELEASE = "8c7564d"  # the last
 RECIPES = ("multi30k", "multi30k-tiny")
 NARROW = ("fp8", "fp8-rowwise", "fp8-delayed", "fp8-blockwise", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8")
+T5 = "google-t5/t5-small"
+T5_KEYS = (f"model.pretrained={T5}", "data.source_prefix=translate English to German:")
 TURNS = 3  # to a round
 
 
-def real_run(tree: Path, recipe: Path, mode: str, device: torch.device, measure: str = "tokens") -> Iterator[int]:
+def real_run(
+    tree: Path,
+    recipe: Path | str,
+    mode: str,
+    device: torch.device,
+    measure: int | str = 25_000,
+    keys: Sequence[str] = (),
+    kernels: bool = True,
+) -> Iterator[int]:
+    """``measure`` is the tokens of a turn, or else ``saved``."""
     with tempfile.TemporaryDirectory() as folder:
-        options = (
-            "--precision",
-            mode,
-            "--device",
-            device,
-            "--out",
-            Path(folder, "run"),
-            "--set",
-            "train.max_updates=9999",
-        )
-        yield from guest(sys.executable, "train.py", measure, recipe, *options, tree=tree)
+        options = ["--precision", mode, "--device", device, "--out", Path(folder, "run"), "--no-eval"]
+        options += [word for key in ("train.max_updates=9999", *keys) for word in ("--set", key)]
+        yield from guest(sys.executable, "train.py", measure, recipe, *options, tree=tree, kernels=kernels)
 
 
 @contextmanager
-def _release() -> Iterator[Path]:
+def released_tree() -> Iterator[Path]:
     archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True, check=False)
     if archive.returncode:
         raise InputError(f"This part needs commit {RELEASE}: run it in a whole clone of the repository.")
@@ -48,7 +51,7 @@ def _release() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _runs(name: str, device: torch.device, measure: str) -> dict[str, Contender]:
+def _runs(name: str, device: torch.device, measure: int | str = 25_000) -> dict[str, Contender]:
     recipe = ROOT / "recipes" / f"{name}.toml"
     return {mode: partial(real_run, ROOT, recipe, mode, device, measure) for mode in ("fp32", "fp16", "bf16")}
 
@@ -62,14 +65,14 @@ def modes(device: torch.device, rounds: int) -> Rows:
     """Real runs in 16 bits, against fp32"""
     rows = [["", "", "Tokens/s", "Against fp32"]]
     for name in RECIPES:
-        rows += [[name, *row] for row in against_first(race(_runs(name, device, "tokens"), device, rounds, TURNS, 1))]
+        rows += [[name, *row] for row in against_first(race(_runs(name, device), device, rounds, TURNS, 1))]
     return rows
 
 
 def release(device: torch.device, rounds: int) -> Rows:
     """Real runs in bf16, against the last release"""
     rows = [["", "", "Tokens/s", "Against the release"]]
-    with _release() as old:
+    with released_tree() as old:
         for name in RECIPES:
             recipe, trees = old / "recipes" / f"{name}.toml", {RELEASE: old, "now": ROOT}
             runs = {label: partial(real_run, tree, recipe, "bf16", device) for label, tree in trees.items()}
@@ -93,3 +96,33 @@ def narrow(device: torch.device, rounds: int) -> Rows:
     recipe = ROOT / "recipes/multi30k-quick.toml"
     runs = {mode: partial(real_run, ROOT, recipe, mode, device) for mode in ("amp-bf16", *NARROW)}
     return [["", "Tokens/s", "Against amp-bf16"], *against_first(race(runs, device, rounds, TURNS, 1))]
+
+
+def without_kernels(device: torch.device, rounds: int) -> Rows:
+    """Real runs of multi30k-quick on torch's own operators, as on a Mac or on Windows, against amp-bf16 there"""
+    runs = {
+        mode: partial(real_run, ROOT, "multi30k-quick", mode, device, 10_000, kernels=False)
+        for mode in ("amp-bf16", "fp32", "fp8")
+    }
+    return [["", "Tokens/s", "Against amp-bf16"], *against_first(race(runs, device, rounds, TURNS, 1))]
+
+
+def int8(device: torch.device, rounds: int) -> Rows:
+    """Real runs of a Transformer of width 512 with 3 + 3 layers, in int8 with a wide classifier, against bf16"""
+    shape = ("model.hidden_size=512", "model.feed_forward=2048", "model.heads=8", "model.layers=3")
+    keys = (*shape, "train.batch_tokens=4000", "train.accumulate=1")
+    own = {"bf16": keys, "int8": (*keys, "precision.layers.classifier=amp-bf16")}
+    runs = {mode: partial(real_run, ROOT, "multi30k-tiny", mode, device, 7000, own[mode]) for mode in own}
+    return [["", "Tokens/s", "Against bf16"], *against_first(race(runs, device, rounds, TURNS, 2))]
+
+
+def moments(device: torch.device, rounds: int) -> Rows:
+    """Real runs in bf16-lean with small moments, against FP32 ones"""
+    rows = [["", "", "Tokens/s", "Against FP32 moments"]]
+    for name, keys, tokens in (("multi30k", (), 25_000), ("t5-small", T5_KEYS, 3000)):
+        runs = {
+            own: partial(real_run, ROOT, "multi30k", "bf16-lean", device, tokens, (*keys, f"optimizer.moments={own}"))
+            for own in ("fp32", "int8", "int4")
+        }
+        rows += [[name, *row] for row in against_first(race(runs, device, rounds, TURNS, 1))]
+    return rows

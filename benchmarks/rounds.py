@@ -71,3 +71,16 @@ def race(
     for process in context.active_children():
         process.join()
     return results
+
+
+def turn_about(
+    loops: Mapping[str, Iterator[int]], rounds: int, pieces: int = 10, warm_up: int = 12
+) -> dict[str, Result]:
+    """Pieces a second, in this process, so that a simulated CUDA device can run it. Each piece waits for its device."""
+    seconds = {name: list[float]() for name in loops}
+    for _ in range(warm_up + rounds * pieces):
+        for name, loop in loops.items():
+            began = time.perf_counter()
+            next(loop)
+            seconds[name].append(time.perf_counter() - began)
+    return {name: Result([*1 / np.median(np.reshape(own[warm_up:], (rounds, -1)), 1)]) for name, own in seconds.items()}

@@ -1,4 +1,7 @@
-"""``train.py tokens|saved ARGUMENTS``: a real ``fpharness train``, of whichever version is on the path."""
+"""``train.py TOKENS|saved ARGUMENTS``: a real ``fpharness train``, of whichever version is on the path.
+
+TOKENS is the length of a turn.
+"""
 
 import os
 import sys
@@ -7,7 +10,6 @@ from typing import Any
 
 import torch
 
-TURN_TOKENS = 25_000
 measure, answers = sys.argv[1], os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 total = 0
@@ -32,7 +34,7 @@ def take_turns(self: Any) -> Iterator[Any]:
     for event in attempt(self):
         total += getattr(event, "tokens", 0)
         yield event
-    if total >= TURN_TOKENS:
+    if total >= int(measure):
         answers.write(f"{total}\n")
         total = 0
 
