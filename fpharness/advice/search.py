@@ -12,7 +12,7 @@ from fpharness.advice.layers import Group, layer_modes
 from fpharness.advice.result import Advice, AdvisedPlan, Forecast, LayerAdvice
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
 from fpharness.analysis.cost_model import bits_of, cheapest, cheapest_of_few_kinds, learning_slope, predicted_rise
-from fpharness.analysis.wording import Terms
+from fpharness.analysis.verdicts.wording import Terms
 from fpharness.numerics.modes import MODES, WIDE
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import SMALL_LAYER, Target

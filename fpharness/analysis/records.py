@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fpharness.analysis.bleu import sentence_counts
-from fpharness.analysis.comparison_folder import ComparisonFolder
+from fpharness.analysis.comparison.folder import ComparisonFolder
+from fpharness.analysis.comparison.pairing import CONTROL, Setup
 from fpharness.analysis.history import HistoryBuilder
-from fpharness.analysis.pairing import CONTROL, Setup
+from fpharness.analysis.verdicts.bleu import sentence_counts
 from fpharness.numerics.histogram import LayerGradients
 from fpharness.run.events import Alert, Event, Figures, Gradients, Notice, Skip, Start, Step, Validation
 from fpharness.run.example_losses import FOLDER, kept_in

@@ -12,7 +12,7 @@ from fpharness.cli.output import complain, console, say, say_json, say_paragraph
 from fpharness.errors import InputError, RunError, abridge
 
 if TYPE_CHECKING:
-    from fpharness.analysis.comparison_result import ComparisonResult
+    from fpharness.analysis.comparison.result import ComparisonResult
     from fpharness.experiments.compare.comparison import Comparison, Options
 
 loss_margin = click.option(

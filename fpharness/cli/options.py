@@ -136,7 +136,7 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_if_in_use(path: Path) -> None:
     """No output may take the place of a file of a run or a comparison."""
-    from fpharness.analysis.comparison_folder import refuse_if_in_a_comparison
+    from fpharness.analysis.comparison.folder import refuse_if_in_a_comparison
     from fpharness.run.folder import refuse_if_in_a_run
 
     refuse_if_in_a_run(path)

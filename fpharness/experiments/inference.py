@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fpharness.analysis.answer import answer_of
-from fpharness.analysis.comparison_result import HeldOutLoss
-from fpharness.analysis.inference import NOT_FINITE, judge_inference
+from fpharness.analysis.comparison.answer import answer_of
+from fpharness.analysis.comparison.result import HeldOutLoss
 from fpharness.analysis.report.table import loss_rows, number_cell
+from fpharness.analysis.verdicts.inference import NOT_FINITE, judge_inference
 from fpharness.errors import RunError
 from fpharness.export.served import Served
 from fpharness.json_record import JsonRecord, Number

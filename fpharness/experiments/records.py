@@ -3,9 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-from fpharness.analysis.comparison_folder import ComparisonFolder
-from fpharness.analysis.comparison_plan import ComparisonPlan
-from fpharness.analysis.pairing import Setup, script_setup
+from fpharness.analysis.comparison.folder import ComparisonFolder
+from fpharness.analysis.comparison.pairing import Setup, script_setup
+from fpharness.analysis.comparison.plan import ComparisonPlan
 from fpharness.analysis.records import RunRecord, Scoring
 from fpharness.recipe.files import as_stored, effects_of, keys_of, read_keys, validate
 from fpharness.recipe.schema import Recipe

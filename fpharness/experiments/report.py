@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from fpharness.analysis import limits
-from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
-from fpharness.analysis.comparison_plan import ComparisonPlan
-from fpharness.analysis.comparison_result import BatchMetrics, ComparisonResult
-from fpharness.analysis.metrics import Evidence, compare_groups
+from fpharness.analysis.comparison.folder import ComparisonFolder, Sharing
+from fpharness.analysis.comparison.metrics import Evidence, compare_groups
+from fpharness.analysis.comparison.plan import ComparisonPlan
+from fpharness.analysis.comparison.result import BatchMetrics, ComparisonResult
 from fpharness.analysis.records import Groups, group_runs
 from fpharness.analysis.report.formats import PAGES, table_or_figure
 from fpharness.analysis.report.page import render

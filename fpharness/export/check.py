@@ -2,8 +2,8 @@
 
 from importlib.metadata import version
 
-from fpharness.analysis.comparison_result import HeldOutLoss
-from fpharness.analysis.inference import judge_inference
+from fpharness.analysis.comparison.result import HeldOutLoss
+from fpharness.analysis.verdicts.inference import judge_inference
 from fpharness.data.formats.text import clean
 from fpharness.errors import RunError
 from fpharness.export.served import Served

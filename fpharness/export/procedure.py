@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fpharness import __version__
-from fpharness.analysis.comparison_result import HeldOutLoss
+from fpharness.analysis.comparison.result import HeldOutLoss
 from fpharness.errors import InputError
 from fpharness.export.check import Agreement, Check
 from fpharness.export.formats import choose_format, require_packages

@@ -13,8 +13,8 @@ from fpharness.advice.losses import LossFunction
 from fpharness.advice.result import Advice, plan_text, prediction_rows
 from fpharness.advice.search import Question, advice_for
 from fpharness.advice.sensitivity import Subject
-from fpharness.analysis.comparison_folder import refuse_if_in_a_comparison
-from fpharness.analysis.wording import OWN_UNIT
+from fpharness.analysis.comparison.folder import refuse_if_in_a_comparison
+from fpharness.analysis.verdicts.wording import OWN_UNIT
 from fpharness.errors import InputError
 from fpharness.numerics.targets import Target
 from fpharness.numerics.tensors import device_of, is_sharded

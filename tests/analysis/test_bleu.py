@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import sacrebleu
 
-from fpharness.analysis import bleu
-from fpharness.analysis.bleu import BleuDifference, bleu_verdict, paired_difference
-from fpharness.analysis.bleu_wording import describe_bleu
-from fpharness.analysis.statistics import half_width
+from fpharness.analysis.verdicts import bleu
+from fpharness.analysis.verdicts.bleu import BleuDifference, bleu_verdict, paired_difference
+from fpharness.analysis.verdicts.bleu_wording import describe_bleu
+from fpharness.analysis.verdicts.statistics import half_width
 from fpharness.data.demo import demo_corpus
 
 TRIALS, SENTENCES, SEEDS, QUALITY = 200, 300, 3, 0.35

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fpharness.analysis.held_out import judge_losses
 from fpharness.analysis.limits import MOST_SEEDS
-from fpharness.analysis.statistics import error_at, half_width, loss_difference, t_quantile
+from fpharness.analysis.verdicts.held_out import judge_losses
+from fpharness.analysis.verdicts.statistics import error_at, half_width, loss_difference, t_quantile
 from fpharness.run.example_losses import ExampleLosses
 
 MARGIN = 0.01

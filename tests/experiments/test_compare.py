@@ -8,7 +8,7 @@ import torch
 from comparisons import in_this_process, losses_of, modes_of, result_of
 from runs import column, contents, sets, started, summary, wait_for_update
 
-from fpharness.analysis.comparison_result import ComparisonResult
+from fpharness.analysis.comparison.result import ComparisonResult
 from fpharness.data.corpus import load_corpus
 from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.experiments.compare.one_batch import observe_update

@@ -11,8 +11,8 @@ from comparisons import modes_of
 from runs import events, sets, summary
 from scipy import stats
 
-from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
-from fpharness.analysis.speed_and_memory import cost_of, hardware_note, is_emulated
+from fpharness.analysis.comparison.folder import ComparisonFolder, Sharing
+from fpharness.analysis.verdicts.speed_and_memory import cost_of, hardware_note, is_emulated
 from fpharness.experiments.compare.jobs import places_for
 from fpharness.experiments.records import record_of
 from fpharness.machine.load import LoadWatch, core_count

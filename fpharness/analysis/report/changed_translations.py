@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from fpharness.analysis.pairing import CONTROL
+from fpharness.analysis.comparison.pairing import CONTROL
 from fpharness.analysis.records import Groups, scored_pairs
 
 _SENTENCES_SHOWN = 5

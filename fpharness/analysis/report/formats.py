@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from pathlib import Path
 
-from fpharness.analysis.comparison_result import ArmMetrics, ComparisonResult
+from fpharness.analysis.comparison.result import ArmMetrics, ComparisonResult
 from fpharness.analysis.report.ladder import ladder_of
 from fpharness.analysis.report.plots import drawing, image_of
 from fpharness.analysis.report.table import rows_of, title_of, to_markdown, verdict_shown

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from fpharness.analysis.comparison.pairing import CONTROL
 from fpharness.analysis.history import Peak
-from fpharness.analysis.pairing import CONTROL
 from fpharness.analysis.records import Groups, RunRecord
 from fpharness.errors import abridge
 from fpharness.numerics.histogram import Rounding

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from fpharness.analysis.comparison_result import ComparisonResult, HeldOutLoss, LossMetrics
+from fpharness.analysis.comparison.result import ComparisonResult, HeldOutLoss, LossMetrics
 from fpharness.analysis.report.table import verdict_shown
-from fpharness.analysis.wording import terms_for
+from fpharness.analysis.verdicts.wording import terms_for
 from fpharness.errors import counted
 
 _COLOURS = {"no_worse": "#0b7a41", "worse": "#b3261e", "diverged": "#b3261e"}

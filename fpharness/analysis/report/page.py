@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fpharness.analysis.comparison_result import ComparisonResult
-from fpharness.analysis.metrics import Evidence
+from fpharness.analysis.comparison.metrics import Evidence
+from fpharness.analysis.comparison.result import ComparisonResult
 from fpharness.analysis.report.changed_translations import changed_translations
 from fpharness.analysis.report.health import health_of, layers_of, rounding_of
 from fpharness.analysis.report.ladder import ladder_of
 from fpharness.analysis.report.plots import draw_plots, draw_sweep, drawing, image_of
 from fpharness.analysis.report.table import headline_of, notes_of, rows_of, summaries_of, sweep_rows, title_of
-from fpharness.analysis.wording import terms_for
+from fpharness.analysis.verdicts.wording import terms_for
 
 
 @dataclass(frozen=True)

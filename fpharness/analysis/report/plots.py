@@ -16,8 +16,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, StrMethodFormatter
 
+from fpharness.analysis.comparison.sweep import Sweep
 from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired
-from fpharness.analysis.sweep import Sweep
 
 # After Okabe and Ito.
 _COLOURS = ("#444444", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294")

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fpharness.analysis.comparison_result import (
+from fpharness.analysis.comparison.pairing import CONTROL
+from fpharness.analysis.comparison.result import (
     ArmMetrics,
     ComparisonResult,
     HeldOutLoss,
@@ -13,9 +14,8 @@ from fpharness.analysis.comparison_result import (
     Ratio,
     Spread,
 )
-from fpharness.analysis.pairing import CONTROL
-from fpharness.analysis.speed_and_memory import describe_ratio
-from fpharness.analysis.wording import NATS, Terms, terms_for
+from fpharness.analysis.verdicts.speed_and_memory import describe_ratio
+from fpharness.analysis.verdicts.wording import NATS, Terms, terms_for
 
 MISSING = "-"
 

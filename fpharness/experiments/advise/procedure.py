@@ -13,7 +13,7 @@ from fpharness.advice.result import Advice
 from fpharness.advice.search import Question, advice_for
 from fpharness.advice.sensitivity import Subject
 from fpharness.analysis.limits import modes_to_advise
-from fpharness.analysis.wording import NATS
+from fpharness.analysis.verdicts.wording import NATS
 from fpharness.data.batches import Batch
 from fpharness.errors import InputError, counted
 from fpharness.experiments.advise.sample import affordable, batches_of, measurable_pairs

@@ -4,7 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
-from fpharness.analysis.comparison_plan import check_name
+from fpharness.analysis.comparison.plan import check_name
 from fpharness.analysis.limits import DEFAULT_LOSS_MARGIN
 from fpharness.errors import InputError
 from fpharness.experiments.compare.arms import CONTROL

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
-from fpharness.analysis.comparison_folder import ComparisonFolder
-from fpharness.analysis.comparison_plan import ComparisonPlan, check_name
-from fpharness.analysis.pairing import CONTROL
-from fpharness.analysis.sweep import Sweep
+from fpharness.analysis.comparison.folder import ComparisonFolder
+from fpharness.analysis.comparison.pairing import CONTROL
+from fpharness.analysis.comparison.plan import ComparisonPlan, check_name
+from fpharness.analysis.comparison.sweep import Sweep
 from fpharness.errors import InputError
 from fpharness.numerics.modes import find_mode
 from fpharness.recipe.files import (

@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fpharness.analysis import limits
-from fpharness.analysis.answer import about_chaos
-from fpharness.analysis.comparison_folder import ComparisonFolder
-from fpharness.analysis.comparison_plan import ComparisonPlan
-from fpharness.analysis.comparison_result import ComparisonResult, HeldOutLoss
-from fpharness.analysis.held_out import HeldOut, last_loss, more_seeds_help
-from fpharness.analysis.metrics import Evidence, compare_groups
-from fpharness.analysis.pairing import CONTROL
+from fpharness.analysis.comparison.answer import about_chaos
+from fpharness.analysis.comparison.folder import ComparisonFolder
+from fpharness.analysis.comparison.metrics import Evidence, compare_groups
+from fpharness.analysis.comparison.pairing import CONTROL
+from fpharness.analysis.comparison.plan import ComparisonPlan
+from fpharness.analysis.comparison.result import ComparisonResult, HeldOutLoss
+from fpharness.analysis.comparison.sweep import Sweep, parse_sweep
 from fpharness.analysis.records import Groups, RunRecord
 from fpharness.analysis.report.page import render
 from fpharness.analysis.report.table import to_markdown
-from fpharness.analysis.statistics import LEAST_SEEDS
-from fpharness.analysis.sweep import Sweep, parse_sweep
+from fpharness.analysis.verdicts.held_out import HeldOut, last_loss, more_seeds_help
+from fpharness.analysis.verdicts.statistics import LEAST_SEEDS
 from fpharness.errors import InputError, RunError, counted
 from fpharness.experiments.compare.arms import Arm, choose_arms, trial_arms, with_arms
 from fpharness.experiments.compare.jobs import Job, Pool

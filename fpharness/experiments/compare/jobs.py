@@ -14,7 +14,7 @@ from typing import IO
 
 import torch
 
-from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
+from fpharness.analysis.comparison.folder import ComparisonFolder, Sharing
 from fpharness.errors import InputError, StoppedError
 from fpharness.machine.launch import end, pass_on, start_child
 from fpharness.machine.load import LoadWatch, core_count

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from fpharness.analysis.comparison_plan import ComparisonPlan
-from fpharness.analysis.held_out import last_loss
-from fpharness.analysis.metrics import Evidence
-from fpharness.analysis.pairing import changes_from, explain_unpaired, why_unpaired
+from fpharness.analysis.comparison.metrics import Evidence
+from fpharness.analysis.comparison.pairing import changes_from, explain_unpaired, why_unpaired
+from fpharness.analysis.comparison.plan import ComparisonPlan
 from fpharness.analysis.records import Groups
+from fpharness.analysis.verdicts.held_out import last_loss
 from fpharness.data.settings import FILE_KEYS
 from fpharness.errors import InputError
 from fpharness.experiments.compare.arms import Arm, with_value

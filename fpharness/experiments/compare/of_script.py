@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from fpharness.analysis.comparison_folder import ComparisonFolder
-from fpharness.analysis.comparison_plan import ScriptPlan
+from fpharness.analysis.comparison.folder import ComparisonFolder
+from fpharness.analysis.comparison.plan import ScriptPlan
 from fpharness.errors import InputError
 from fpharness.experiments.compare.arms import Arm, with_value
 from fpharness.experiments.compare.comparison import Comparison, Options

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fpharness.analysis.comparison_result import BatchMetrics
+from fpharness.analysis.comparison.result import BatchMetrics
 from fpharness.analysis.records import Groups
 from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.experiments.compare.preparation import Prepared

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from fpharness.analysis.comparison_folder import ComparisonFolder
-from fpharness.analysis.comparison_plan import ComparisonPlan
-from fpharness.analysis.pairing import changes_from
+from fpharness.analysis.comparison.folder import ComparisonFolder
+from fpharness.analysis.comparison.pairing import changes_from
+from fpharness.analysis.comparison.plan import ComparisonPlan
 from fpharness.data.checks.missing_characters import count_missing
 from fpharness.data.corpus import Corpus, load_corpus
 from fpharness.data.tokenizers.base import BaseTokenizer

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fpharness.analysis import limits
-from fpharness.analysis.comparison_plan import ComparisonPlan, ScriptPlan
-from fpharness.analysis.metrics import Evidence
+from fpharness.analysis.comparison.metrics import Evidence
+from fpharness.analysis.comparison.plan import ComparisonPlan, ScriptPlan
 from fpharness.analysis.report.page import Provenance
 from fpharness.errors import InputError, counted
 from fpharness.experiments.compare.arms import CONTROL

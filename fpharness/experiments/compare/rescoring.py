@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from fpharness.analysis.comparison_folder import ComparisonFolder
-from fpharness.analysis.held_out import comparable, shared_update
+from fpharness.analysis.comparison.folder import ComparisonFolder
 from fpharness.analysis.records import Groups, RunRecord
+from fpharness.analysis.verdicts.held_out import comparable, shared_update
 from fpharness.errors import InputError
 from fpharness.machine.world import World
 from fpharness.observer import Observer

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fpharness.analysis.comparison_folder import Sharing
-from fpharness.analysis.comparison_result import Ratio
+from fpharness.analysis.comparison.folder import Sharing
+from fpharness.analysis.comparison.result import Ratio
 from fpharness.analysis.records import Pairs, RunRecord, paired
-from fpharness.analysis.statistics import half_width
+from fpharness.analysis.verdicts.statistics import half_width
 
 MOST_OTHER_WORK = 0.05  # of the cores; above this, a run has shared them
 

@@ -1,7 +1,7 @@
 """``plan.json``: what a comparison set out to do, so that it can be continued."""
 
 from fpharness.analysis import limits
-from fpharness.analysis.sweep import Sweep, parse_sweep
+from fpharness.analysis.comparison.sweep import Sweep, parse_sweep
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord, Number
 

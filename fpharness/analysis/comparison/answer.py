@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from fpharness.analysis.alerts import LOW_BLEU
-from fpharness.analysis.comparison_result import HeldOutLoss
-from fpharness.analysis.held_out import comparable
-from fpharness.analysis.pairing import CONTROL
+from fpharness.analysis.comparison.pairing import CONTROL
+from fpharness.analysis.comparison.result import HeldOutLoss
 from fpharness.analysis.records import Groups, RunRecord, are_scripts
-from fpharness.analysis.wording import NATS, Terms
+from fpharness.analysis.verdicts.held_out import comparable
+from fpharness.analysis.verdicts.wording import NATS, Terms
 from fpharness.errors import counted
 
 _SATURATED_BLEU = 90.0

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from fpharness.analysis.alerts import LOW_BLEU
-from fpharness.analysis.answer import about_targets, answer_of, scope_of, warnings_of
-from fpharness.analysis.bleu import bleu_verdict, paired_difference
-from fpharness.analysis.bleu_wording import describe_bleu
-from fpharness.analysis.comparison_folder import ComparisonFolder, Sharing
-from fpharness.analysis.comparison_result import (
+from fpharness.analysis.comparison.answer import about_targets, answer_of, scope_of, warnings_of
+from fpharness.analysis.comparison.folder import ComparisonFolder, Sharing
+from fpharness.analysis.comparison.pairing import changes_from, explain_unpaired, why_unpaired
+from fpharness.analysis.comparison.result import (
     ArmMetrics,
     BatchMetrics,
     ComparisonResult,
@@ -20,14 +19,15 @@ from fpharness.analysis.comparison_result import (
     Quality,
     Spread,
 )
-from fpharness.analysis.held_out import Available, HeldOut, divergence_of, undecided
-from fpharness.analysis.pairing import changes_from, explain_unpaired, why_unpaired
+from fpharness.analysis.comparison.script_pairing import how_unpaired
+from fpharness.analysis.comparison.sweep import Sweep, doubts_about
 from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired, scored_pairs
-from fpharness.analysis.script_pairing import how_unpaired
-from fpharness.analysis.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
-from fpharness.analysis.statistics import CONFIDENCE
-from fpharness.analysis.sweep import Sweep, doubts_about
-from fpharness.analysis.wording import terms_for
+from fpharness.analysis.verdicts.bleu import bleu_verdict, paired_difference
+from fpharness.analysis.verdicts.bleu_wording import describe_bleu
+from fpharness.analysis.verdicts.held_out import Available, HeldOut, divergence_of, undecided
+from fpharness.analysis.verdicts.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
+from fpharness.analysis.verdicts.statistics import CONFIDENCE
+from fpharness.analysis.verdicts.wording import terms_for
 
 LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other
 _NOT_MEASURED = BatchMetrics(bytes_per_parameter=None, gradient_error=None, underflow_share=None)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fpharness.analysis.sweep import Sweep
+from fpharness.analysis.comparison.sweep import Sweep
 from fpharness.json_record import JsonRecord, Number
 from fpharness.run.hardware import Hardware
 

@@ -1,7 +1,7 @@
 """The sentences that explain a verdict by BLEU."""
 
-from fpharness.analysis.bleu import BleuDifference, bleu_verdict
-from fpharness.analysis.statistics import CONFIDENCE, seeds_to_settle
+from fpharness.analysis.verdicts.bleu import BleuDifference, bleu_verdict
+from fpharness.analysis.verdicts.statistics import CONFIDENCE, seeds_to_settle
 
 _MOST_BLEU_SEEDS = 50
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from fpharness.analysis.comparison_folder import ComparisonFolder
-from fpharness.analysis.comparison_result import HeldOutLoss, LossMetrics
+from fpharness.analysis.comparison.folder import ComparisonFolder
+from fpharness.analysis.comparison.result import HeldOutLoss, LossMetrics
+from fpharness.analysis.comparison.script_pairing import why_no_verdict
 from fpharness.analysis.limits import MOST_SEEDS
 from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired
-from fpharness.analysis.script_pairing import why_no_verdict
-from fpharness.analysis.statistics import (
+from fpharness.analysis.verdicts.statistics import (
     LEAST_SEEDS,
     LossDifference,
     across_samples,
@@ -20,7 +20,7 @@ from fpharness.analysis.statistics import (
     seeds_to_settle,
     verdict_of,
 )
-from fpharness.analysis.wording import NATS, Terms, describe_interval, terms_for, what_would_settle
+from fpharness.analysis.verdicts.wording import NATS, Terms, describe_interval, terms_for, what_would_settle
 from fpharness.errors import InputError, abridge
 from fpharness.run.example_losses import ExampleLosses
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from sacrebleu.metrics import BLEU
 
-from fpharness.analysis.statistics import half_width
+from fpharness.analysis.verdicts.statistics import half_width
 
 RESAMPLES = 1000
 _NORMAL_QUANTILE = 1.959964

@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from fpharness.analysis.comparison_plan import ComparisonPlan
+from fpharness.analysis.comparison.plan import ComparisonPlan
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
 from fpharness.run.folder import RunFolder, is_inside, places_of

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from fpharness.analysis.limits import MOST_SEEDS
-from fpharness.analysis.statistics import (
+from fpharness.analysis.verdicts.statistics import (
     LossDifference,
     perplexity_of,
     verdict_of,

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fpharness.analysis.comparison_result import HeldOutLoss
-from fpharness.analysis.held_out import undecided
-from fpharness.analysis.statistics import ERROR_BUDGET, loss_difference, perplexity_of, verdict_of
-from fpharness.analysis.wording import describe_interval
+from fpharness.analysis.comparison.result import HeldOutLoss
+from fpharness.analysis.verdicts.held_out import undecided
+from fpharness.analysis.verdicts.statistics import ERROR_BUDGET, loss_difference, perplexity_of, verdict_of
+from fpharness.analysis.verdicts.wording import describe_interval
 
 NOT_FINITE = undecided("diverged", "Its output is not finite. Use a wider precision, or --layer for some modules.")
 
