@@ -21,6 +21,7 @@ from fpharness.numerics.rounding import round_stochastically, uniform_noise
 
 BLOCK = 64
 LEAST_PEAK = 2.0**-90  # of a block, so that nothing in it is subnormal
+MOST_V = 2.0**126  # an infinity would spoil its whole block
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def encode(m: Tensor, v: Tensor, row: MomentFormat, scale: float, keys: Sequence
     if row.bits is None:
         return m, v
     lowest, highest, most = row.levels[0], row.levels[-1], 2 ** (row.bits - 1) - 1
-    m, v = m.float().view(-1, BLOCK), v.float().view(-1, BLOCK)
+    m, v = m.float().view(-1, BLOCK), v.float().clamp(max=MOST_V).view(-1, BLOCK)
     r = v.amax(1, keepdim=True).clamp_(min=LEAST_PEAK).sqrt_().div_(highest**2)
     fourths = v * r.square().reciprocal_()
     k = fourths.sqrt().sqrt_().floor_().clamp_(lowest, highest - 1)

@@ -61,13 +61,17 @@ def format_for(param: Tensor, asked: str, half: bool) -> MomentFormat:
     return row if suits else FULL
 
 
+def dtype_for(row: MomentFormat, param: Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, row.dtype) if row is FULL else row.dtype
+
+
 def zeros(row: MomentFormat, param: Tensor) -> Stored:
     """Contiguous, and sharded as ``param`` is."""
 
     def like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.zeros_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
 
-    first = like(param, torch.promote_types(param.dtype, row.dtype) if row is FULL else row.dtype)
+    first = like(param, dtype_for(row, param))
     if row.bits is None:
         return Stored(row, first, like(first, first.dtype))
     if _blocks_fill_rows(param):

@@ -15,7 +15,7 @@ from fpharness.kernels.cpu.availability import fusable
 from fpharness.numerics.moments import BLOCK, MomentFormat, Stored, decode, encode
 from fpharness.numerics.rounding import round_stochastically
 from fpharness.numerics.tensors import local, widen
-from fpharness.optim.adam_state import stored_in, without_moments, zeros
+from fpharness.optim.adam_state import dtype_for, stored_in, without_moments, zeros
 from fpharness.torch_compat import foreach_copy_
 
 # Values that step at once, in whole blocks. On a CPU they stay in the cache; on a GPU, few launches matter more.
@@ -132,7 +132,7 @@ def _buckets(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
     filling: dict[Any, tuple[list[_Span], int]] = {}
     for span in spans:
         most = ACCELERATOR_BUCKET if is_accelerator(span.weight.device) else CPU_BUCKET
-        formats = [(stored.format, stored.scale) for stored in (span.before, span.after)]
+        formats = [(stored.format, stored.first.dtype, stored.scale) for stored in (span.before, span.after)]
         kind = span.rule, span.weight.device, span.weight.dtype, span.gradient.dtype, *formats
         for start in range(0, len(span.weight), most):
             part = span.part(start, most) if len(span.weight) > most else span
@@ -154,7 +154,11 @@ def _begin(job: Job) -> _Span:
     done: Any = job.state.get("step", 0)
     step, before = int(done.tolist() if hasattr(done, "tolist") else done) + 1, stored_in(job.state)
     reused = before and before.format is job.format and before.first.is_contiguous()
-    after = before if before and reused else zeros(job.format, job.param)
+    after = (
+        before
+        if before and reused and before.first.dtype == dtype_for(job.format, job.param)
+        else zeros(job.format, job.param)
+    )
     after = after._replace(scale=job.scaling.get("moment_scale", 1.0))
     kept = without_moments(job.state) | {"step": torch.tensor(float(step), device="cpu")} | job.scaling
     job.state.clear()

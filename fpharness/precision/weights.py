@@ -173,8 +173,8 @@ class Weights:
 
     def unwrap(self) -> None:
         if not self.sharded:
-            self._widen()
-            for param in self.model.parameters():
-                _expect_own_type(param)
+            for tensor, before in self._widen().items():
+                if isinstance(tensor, nn.Parameter) and before.dtype in HALF_TYPES:
+                    tensor.grad_dtype = None  # a type that has once been set would not follow a later cast
         self._flatten(in_place=False)
         self.half_moments = set()

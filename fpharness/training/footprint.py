@@ -20,7 +20,7 @@ _MOMENT_BYTES = {"fp32": 8, "int8": 2.125, "int4": 1.125}
 _PROCESS_BYTES = 500 * 2**20  # of Python, torch and the corpus
 # Saved for the backward pass: for each token, and each input and output of a matrix. Measured on t5-small and GNMT.
 _ACTIVATION_BYTES = {True: 3.5, False: 5.0}  # by whether the mode is half
-_LEAN = {"precision.mode": "bf16-lean", "optimizer.moments": "int8"}
+_LEAN: Keys = {"precision.mode": "bf16-lean", "optimizer.moments": "int8"}
 
 
 @dataclass(frozen=True)
@@ -88,12 +88,14 @@ def disk_bytes(recipe: Recipe, sizes: Sizes) -> float:
     return kept * checkpoint + 4 * sizes.parameters * bool(recipe.model.pretrained or train.init_from)
 
 
-def _remedies(recipe: Recipe) -> Iterator[Keys]:
+def _remedies(recipe: Recipe, sizes: Sizes) -> Iterator[Keys]:
     """From the one that changes least about the run to the one that changes most."""
     passes: list[Keys] = [{}, {"train.recompute": True}]
     passes += [{"train.recompute": True, "train.accumulate": recipe.train.accumulate * n} for n in (2, 4, 8)]
-    lora = {"train.lora": recipe.train.lora or 8}
-    for state in ({}, {"optimizer.moments": "int8"}, _LEAN, lora, lora | {"precision.mode": "bf16"}):
+    lora: Keys = {"train.lora": recipe.train.lora or 8}
+    adapters = [lora, lora | {"precision.mode": "bf16"}] if recipe.model.pretrained and sizes.per_rank else []
+    states: list[Keys] = [{}, {"optimizer.moments": "int8"}, _LEAN, *adapters]
+    for state in states:
         yield from (state | more for more in passes)
 
 
@@ -103,10 +105,10 @@ def _as_flags(recipe: Recipe, keys: Keys) -> str:
     return " ".join(flags.get(key, f"--set {key}=") + str(value).lower() for key, value in new.items())
 
 
-def _remedy(recipe: Recipe, need: Callable[[Recipe], float], room: float, otherwise: str) -> str:
-    for keys in _remedies(recipe):
+def _remedy(recipe: Recipe, sizes: Sizes, need: Callable[[Recipe, Sizes], float], room: float, otherwise: str) -> str:
+    for keys in _remedies(recipe, sizes):
         try:
-            needed = need(changed(recipe, keys))
+            needed = need(changed(recipe, keys), sizes)
         except InputError:  # it does not go with this recipe
             continue
         if needed <= room:
@@ -125,7 +127,7 @@ def check_memory(recipe: Recipe, sizes: Sizes, device: torch.device, smaller_mod
     if (needed := memory_bytes(recipe, sizes)) <= room:
         return None
     problem = f"and this {'GPU' if on_gpu else 'machine'} has {in_gib(room)}"
-    problem += f". {_remedy(recipe, lambda other: memory_bytes(other, sizes), room, smaller_model)}"
+    problem += f". {_remedy(recipe, sizes, memory_bytes, room, smaller_model)}"
     if (least := state_bytes(recipe, sizes)) > room and not (on_gpu and recipe.parallel.strategy != "ddp"):
         subject = f"Training {sizes.parameters:,} parameters"
         raise RunError(f"Out of memory. {subject} needs at least {in_gib(least)}, {problem}")
@@ -138,5 +140,5 @@ def check_disk(recipe: Recipe, sizes: Sizes, folder: Path) -> str | None:
     ).free
     if (needed := disk_bytes(recipe, sizes)) <= room:
         return None
-    remedy = _remedy(recipe, lambda other: disk_bytes(other, sizes), room, "Make room, or choose another --out.")
+    remedy = _remedy(recipe, sizes, disk_bytes, room, "Make room, or choose another --out.")
     return f"Warning: the run may need {in_gib(needed)} of disk, and {in_gib(room)} are free. {remedy}"

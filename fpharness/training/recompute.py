@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fpharness.kernels.context import context_with
 from fpharness.memory import HeapTrimmer
 from fpharness.models.base import TranslationModel
+from fpharness.numerics.nested import floats_in
+from fpharness.precision.weights import keeps_statistics
 
 
 def blocks_of(model: nn.Module) -> Iterator[nn.Module]:
@@ -24,11 +26,12 @@ def blocks_of(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _recomputed(block: nn.Module, trim: HeapTrimmer, /, *args: Any, **kwargs: Any) -> Any:
-    def forward(*inputs: Any) -> Any:
+    def forward(*unused: Tensor) -> Any:
         trim()
-        return type(block).forward(block, *inputs, **kwargs)
+        return type(block).forward(block, *args, **kwargs)
 
-    return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)
+    inputs = floats_in((args, kwargs))  # by which torch knows whose generators to restore
+    return checkpoint(forward, *inputs, use_reentrant=False) if torch.is_grad_enabled() else forward()
 
 
 def _without_kept_logits(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,4 +43,5 @@ def recompute_activations(model: TranslationModel) -> None:
     trim, output_layer = HeapTrimmer(), model.get_output_embeddings()
     vars(output_layer)["forward"] = partial(_without_kept_logits, output_layer)
     for block in blocks_of(model):
-        vars(block)["forward"] = partial(_recomputed, block, trim)
+        if [*block.parameters()] and not any(map(keeps_statistics, block.modules())):  # those would move twice
+            vars(block)["forward"] = partial(_recomputed, block, trim)

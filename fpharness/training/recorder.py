@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from fpharness.analysis.alerts import RECIPE_REMEDIES, Watch
 from fpharness.observer import Observer
-from fpharness.run.checkpoints import Checkpoints, layered
+from fpharness.run.checkpoints import Checkpoints
 from fpharness.run.events import Checkpoint, Event, EventLog
 from fpharness.run.example_losses import FOLDER
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import Scores
 from fpharness.run.tensorboard import TensorBoardLog
 from fpharness.training.evaluation import sentence_losses
+from fpharness.training.stored.opening import with_base
 from fpharness.training.trainer import Trainer
 
 
@@ -72,7 +73,8 @@ class Recorder:
 
     def keep_sentence_losses(self) -> None:
         trainer = self._trainer
-        losses = sentence_losses(trainer.recipe, trainer.data, layered(trainer.base, trainer.weights()), self._world)
+        weights = with_base(self._run, trainer.recipe, trainer.weights())  # the trainer's own base is rounded
+        losses = sentence_losses(trainer.recipe, trainer.data, weights, self._world)
         self._world.on_leader(lambda: losses.keep(self._run.path / FOLDER, trainer.progress.update))
 
     def save_failure(self) -> None:

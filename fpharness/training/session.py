@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from fpharness.data.corpus import Corpus, load_corpus
@@ -135,6 +136,8 @@ class Session:
         with explaining_memory(f"The model is too large. {self._smaller_model}"):
             trainer = Trainer(recipe, data, _choose_strategy(recipe.parallel.strategy, world))
         sizes, folder = trainer.sizes, self._request.out or Path()
+        if self._request.resume and not recipe.train.lora:  # it is too late for an adapter
+            sizes = replace(sizes, per_rank=0)
         warnings = check_memory(recipe, sizes, self._device, self._smaller_model), check_disk(recipe, sizes, folder)
         self._observer.note(
             f"Expect about {in_gib(memory_bytes(recipe, sizes))} of memory{' in each process' * (world.size > 1)}, "

@@ -180,3 +180,27 @@ def test_bf16_lean_refuses_an_optimizer_that_rounds_to_the_nearest():
     before = model.weight.clone()
     Adam(model.parameters(), lr=0.5).step()
     assert model.weight < before
+
+
+def test_half_moments_from_torchs_adam_are_widened_and_do_not_stall(path):
+    param = nn.Parameter(torch.ones(8, dtype=torch.bfloat16))
+    param.grad, theirs, ours = torch.ones_like(param), torch.optim.Adam([param]), Adam([param])
+    theirs.step()
+    ours.load_state_dict(theirs.state_dict())
+    for _ in range(599):
+        ours.step()
+    assert ours.state[param]["exp_avg_sq"].tolist() == pytest.approx([1 - 0.999**600] * 8, rel=1e-3)
+
+
+@small
+def test_a_square_that_overflows_spoils_no_weight(path, moments):
+    weight, _ = stepped(lambda step: torch.tensor([1e30 if step == 0 else 1.0] + [1.0] * 127), 3, moments=moments)
+    assert weight.isfinite().all()
+
+
+@pytest.mark.parametrize("mode", ["bf16-lean", "fp16-lean"])
+def test_an_unwrapped_models_gradients_follow_its_type(mode):
+    wrapper = wrap(model := nn.Linear(1, 1), mode, loss_scale=8)
+    wrapper.step(model(torch.ones(1)).sum(), Adam(model.parameters()))
+    wrapper.unwrap().double()(torch.ones(1).double()).sum().backward()
+    assert model.weight.grad.dtype == torch.float64

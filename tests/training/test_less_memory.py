@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import reduce
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,9 +14,16 @@ from comparisons import in_this_process
 from pretrained_models import PAIRS, language_keys, save_tiny
 from runs import column, interrupt_at, sets, summary
 from safetensors.torch import load_file
+from torch import nn
 
-from fpharness import Translator, memory
+from fpharness import TranslationModel, Translator, memory
+from fpharness.data.corpus import load_corpus
 from fpharness.kernels.ops import cross_entropy
+from fpharness.observer import SILENT
+from fpharness.run.example_losses import FOLDER, ExampleLosses
+from fpharness.run.folder import RunFolder
+from fpharness.training.recompute import recompute_activations
+from fpharness.training.stored.opening import recipe_of
 from fpharness.training.trainer import Trainer
 
 SOURCES, TARGETS = map(list, zip(*PAIRS[:6], strict=True))
@@ -104,6 +112,32 @@ def test_compare_and_advise_take_a_lora_run(cli, tiny, models):
         cli("advise", next(Path("both").glob("**/fp32*/run.json")).parent, "--precision", "fp8", "--json").out
     )
     assert "base_layer" in json.dumps(advice)
+
+
+def test_the_loss_in_fp32_is_that_of_the_base_before_it_was_rounded(tune):
+    tune(
+        "t5", "--lora", 2, "--precision", "bf16", *sets("validation.sentence_losses_every=6", "train.label_smoothing=0")
+    )
+    kept = ExampleLosses.read(max(Path("run", FOLDER).iterdir()))
+    pairs = load_corpus(recipe_of(RunFolder.open("run")).data, SILENT).val
+    exact = Translator.load("run", precision="fp32").score(*zip(*pairs, strict=True))
+    assert sum(kept.in_fp32) == pytest.approx(-sum(exact), rel=1e-5)
+
+
+def test_recomputing_a_users_blocks_changes_nothing():
+    class Model(TranslationModel):
+        def __init__(self):
+            super().__init__(4, 4)
+            layers = nn.Linear(4, 4), nn.ReLU(inplace=True), nn.BatchNorm1d(4), nn.Linear(4, 4)
+            self.layers = nn.ModuleList(layers)
+
+    found = []
+    for prepare in (recompute_activations, id):
+        torch.manual_seed(0)
+        prepare(model := Model())
+        reduce(lambda x, layer: layer(input=x), model.layers, torch.randn(5, 4)).square().sum().backward()
+        found.append((model.state_dict(), model.layers[0].weight.grad))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 def test_lora_needs_a_pretrained_model(cli, tiny, trained):

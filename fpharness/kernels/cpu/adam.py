@@ -14,7 +14,7 @@ from fpharness.kernels.cpu.jit.buffers import shaped
 from fpharness.kernels.cpu.jit.compiler import Kernel
 from fpharness.kernels.cpu.jit.language import Value, loop, where
 from fpharness.kernels.cpu.jit.target import LANES
-from fpharness.numerics.moments import BLOCK, HALF, LEAST_PEAK, Stored
+from fpharness.numerics.moments import BLOCK, HALF, LEAST_PEAK, MOST_V, Stored
 from fpharness.numerics.rounding import EXPONENT_BITS, stochastic_grid
 
 _PIECE = 64 * BLOCK
@@ -68,6 +68,7 @@ def _store_block(
 ) -> None:
     levels = stored.format.levels
     most = len(levels) // 2 - 1
+    vs = [at_most(v, MOST_V) for v in vs]
     r = sqrt(_peak(vs)) / levels[-1] ** 2
     ks, per_fourth = [], 1 / (r * r)
     for v, (index, _) in zip(vs, places, strict=True):

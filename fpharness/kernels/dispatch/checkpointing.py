@@ -5,6 +5,7 @@ checkpoint, which works whoever calls ``backward``, and whether or not the repea
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -15,21 +16,25 @@ from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.lineage import as_inputs, marks_of
 from fpharness.kernels.dispatch.scope import current_scope, only
 from fpharness.kernels.dispatch.stand_ins import standing_in
-from fpharness.torch_compat import checkpoint_frame
+from fpharness.torch_compat import checkpoint_frame, function_modes_enabled, with_function_modes, without_function_modes
 
 
 def _as_now(function: Callable[..., Any], first_args: Sequence[Any] = ()) -> Callable[..., Any]:
     scope, context = current_scope(), current_context()
+    hearing = with_function_modes if scope is None or function_modes_enabled() else without_function_modes
     marks = {place: marks_of(arg) for place, arg in enumerate(first_args) if isinstance(arg, Tensor)}
 
     def again(*args: Any) -> Any:
         for place, own in marks.items():  # the arguments are detached copies now
             vars(args[place]).update(own)
-        with only(scope), as_inputs(scope.inputs if scope else ()), context_with(**vars(context) | {"copies": None}):
-            if context.copies is None:
-                return function(*args)
-            with standing_in():
-                return function(*args)
+        with (
+            only(scope),
+            as_inputs(scope.inputs if scope else ()),
+            context_with(**vars(context) | {"copies": None}),
+            nullcontext() if context.copies is None else standing_in(),
+            hearing(),
+        ):
+            return function(*args)
 
     return again
 
