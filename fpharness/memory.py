@@ -62,8 +62,8 @@ def require_memory(least: int, what: str, remedy: str) -> None:
         )
 
 
-class HeapTrimmer:
-    """Where large tensors are freed among autograd's small lasting records, glibc's heap fills with holes.
+class _HeapTrimmer:
+    """Where large tensors are freed among small lasting ones, or grow at each step, glibc's heap fills with holes.
 
     A call hands those back to the system, but only near a new peak, since each page that is used again costs a fault.
     """
@@ -79,3 +79,6 @@ class HeapTrimmer:
 
 def _resident() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+trim_heap = _HeapTrimmer()

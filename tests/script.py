@@ -31,7 +31,9 @@ else:
         wrapper = fpharness.wrap(model, "fp32") if "no-wrap" in habits else run.wrap(model)
         if "loads" in habits:
             model.load_state_dict({name: torch.randn_like(value) / 6 for name, value in model.state_dict().items()})
-        optimizer = torch.optim.Adam(model.parameters(), float(habits.get("lr", 0.01)))
+        optimizer = (fpharness if "our-adam" in habits else torch.optim).Adam(
+            model.parameters(), float(habits.get("lr", 0.01))
+        )
 
         def losses(rows):
             return (model(x[rows])[:, 0] - y[rows]).square()
@@ -57,3 +59,5 @@ else:
             print(run.advise(losses, torch.arange(128).split(32), modes=["fp8"]).predicted_rise)
             wrapper.step(losses([0, 1]).mean(), optimizer)
         run.log(fit=0.5)
+        if "our-adam" in habits:
+            print("moments:", optimizer.param_groups[0]["moments"])

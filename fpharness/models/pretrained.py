@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpharness.kernels.ops.cross_entropy import loss_terms
+from fpharness.memory import trim_heap
 from fpharness.models.base import DecoderState, TranslationModel
 
 SMALLER_MODEL = "Choose a smaller model."
@@ -153,5 +154,6 @@ class Pretrained(TranslationModel):
         return _Cached(self.encode(source), source != self.pad_id)
 
     def search_step(self, tokens: Tensor, state: Any) -> tuple[Tensor, Tensor | None, DecoderState]:
+        trim_heap()
         states, state.cache = self._decode(state.memory, state.visible, tokens.reshape(-1, 1), state.cache, keep=True)
         return states[:, 0].unflatten(0, tokens.shape), None, state

@@ -93,7 +93,7 @@ class Tracker(Listener):
     def _choose_moments(self, optimizers: list[Optimizer]) -> None:
         for optimizer in optimizers if (moments := self._settings.moments) else ():
             if "moments" not in optimizer.defaults and moments != "fp32":
-                raise InputError(f"optimizer.moments = {moments} needs fpharness.Adam, not {type(optimizer).__name__}.")
+                raise InputError(f"optimizer.moments = {moments} needs fpharness.Adam as the script's optimizer.")
             for group in optimizer.param_groups:
                 group["moments"] = moments
 

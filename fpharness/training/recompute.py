@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fpharness.kernels.context import context_with
-from fpharness.memory import HeapTrimmer
+from fpharness.memory import trim_heap
 from fpharness.models.base import TranslationModel
 from fpharness.numerics.nested import floats_in
 from fpharness.precision.weights import keeps_statistics
@@ -25,9 +25,9 @@ def blocks_of(model: nn.Module) -> Iterator[nn.Module]:
             yield from [child] if isinstance(child, nn.RNNBase) else blocks_of(child)
 
 
-def _recomputed(block: nn.Module, trim: HeapTrimmer, /, *args: Any, **kwargs: Any) -> Any:
+def _recomputed(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     def forward(*unused: Tensor) -> Any:
-        trim()
+        trim_heap()
         return type(block).forward(block, *args, **kwargs)
 
     inputs = floats_in((args, kwargs))  # by which torch knows whose generators to restore
@@ -40,8 +40,8 @@ def _without_kept_logits(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def recompute_activations(model: TranslationModel) -> None:
-    trim, output_layer = HeapTrimmer(), model.get_output_embeddings()
+    output_layer = model.get_output_embeddings()
     vars(output_layer)["forward"] = partial(_without_kept_logits, output_layer)
     for block in blocks_of(model):
         if [*block.parameters()] and not any(map(keeps_statistics, block.modules())):  # those would move twice
-            vars(block)["forward"] = partial(_recomputed, block, trim)
+            vars(block)["forward"] = partial(_recomputed, block)

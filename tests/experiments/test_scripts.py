@@ -231,3 +231,12 @@ def test_a_script_that_catches_the_interruption_does_not_count_as_done():
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
     assert summary("c/fp32-seed1.unfinished-1")["status"] == "finished" and not Path("c/fp32-seed1").exists()
+
+
+def test_an_arm_chooses_the_moments_of_our_adam_and_refuses_another_optimizer(compare):
+    Path("small.toml").write_text('optimizer.moments = "int4"')
+    compare("--precision fp32,small.toml --seeds 1", "our-adam")
+    said = {label: next(Path("c").glob(f"{label}-seed1*.log")).read_text() for label in ("fp32", "small")}
+    assert "moments: fp32" in said["fp32"] and "moments: int4" in said["small"]
+    shutil.rmtree("c")
+    assert "needs fpharness.Adam" in compare("--precision fp32,small.toml --seeds 1", status=1).err
