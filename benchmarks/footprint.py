@@ -25,7 +25,7 @@ from fpharness.training.feed import TrainingData
 _LAYERS, _WIDTH = 100, 256
 
 
-def _peak_per_parameter(mode: str, technique: str) -> float:
+def _peak_per_parameter(mode: str, moments: str, technique: str) -> float:
     """The most that torch's allocator holds during an update, for a model whose activations are negligible."""
     model = nn.ModuleList(nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(_LAYERS))
 
@@ -37,7 +37,7 @@ def _peak_per_parameter(mode: str, technique: str) -> float:
         for param in model.parameters():
             param.data = param.data.clone()  # so that the profiler sees the weights being made
         wrapper = wrap(model, mode, loss_scale=64, balancer=GradBalancer() if technique == "balancing" else None)
-        adam = Adam(wrapper.parameters())
+        adam = Adam(wrapper.parameters(), moments=moments)
         optimizer = SAM(adam) if technique == "SAM" else adam
         for step in range(4 if technique == "accumulation" else 2):
             wrapper.step(losses, optimizer, update=technique != "accumulation" or step % 2 == 1)
@@ -59,15 +59,16 @@ def bytes_per_parameter(device: torch.device, rounds: int) -> Rows:
     rows = [
         ["Mode", "Weights", "Gradients", "Masters", "Moments", "Total", "Peak", *(f"+ {name}" for name in techniques)]
     ]
-    for mode in (name for name, mode in MODES.items() if not (mode.tf32 or mode.operands)):
-        recipe = load_recipe("demo", {"precision.mode": mode})
+    settings = [(name, "fp32") for name, mode in MODES.items() if not (mode.tf32 or mode.operands)]
+    for mode, moments in [*settings, ("bf16-lean", "int8"), ("bf16-lean", "int4")]:
+        recipe = load_recipe("demo", {"precision.mode": mode, "optimizer.moments": moments, "model.hidden_size": 512})
         corpus = load_corpus(recipe.data, SILENT)
         data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)
         seen = observe_update(recipe, data, device, None, 1024)
         assert seen is not None
-        held, plain = list(seen[1].values()), _peak_per_parameter(mode, "none")
-        added = [_peak_per_parameter(mode, technique) - plain for technique in techniques]
-        rows.append([mode, *(str(round(size)) for size in (*held, sum(held), plain, *added))])
+        held, plain = list(seen[1].values()), _peak_per_parameter(mode, moments, "none")
+        added = [_peak_per_parameter(mode, moments, technique) - plain for technique in techniques]
+        rows.append([f"{mode}, {moments} moments", *(f"{size:.2f}" for size in (*held, sum(held), plain, *added))])
     return rows
 
 
