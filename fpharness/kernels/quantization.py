@@ -40,7 +40,7 @@ def quantized(
         )
         saturated: list[Tensor] | None = None if context.statistics is None else []
         options: dict[str, Any] = {"square": square, "by_row": by_row, "amax": amax}
-        options["widened"] = values.is_cpu and not available()
+        options["widened"] = values.is_cpu and not torch.compiler.is_compiling() and not available()
         operand = reference.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
         if context.statistics is not None and saturated:
             context.statistics.add(mode, role, values, operand.values(), saturated[0])

@@ -62,7 +62,7 @@ def format_for(param: Tensor, asked: str, half: bool) -> MomentFormat:
 
 
 def dtype_for(row: MomentFormat, param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, row.dtype) if row is FULL else row.dtype
+    return param.dtype if row is FULL and param.element_size() > 4 else row.dtype
 
 
 def zeros(row: MomentFormat, param: Tensor) -> Stored:

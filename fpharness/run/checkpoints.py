@@ -71,6 +71,8 @@ def fitting(run: Path) -> Iterator[None]:
     """Around taking up a checkpoint whose files are whole, but may be another model's."""
     try:
         yield
+    except InputError:  # which says more
+        raise
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"The checkpoint in {run} does not fit its recipe. Copy the run folder again.") from error
 

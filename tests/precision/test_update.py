@@ -35,7 +35,8 @@ def test_every_mode_follows_plain_torch_in_float64(mode):
         nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
         theirs.step()
     end = flat(reference.parameters())
-    assert (flat(wrapper.parameters()) - end).norm() / (end - start).norm() < (1e-5 if mode == "fp32" else 2e-2)
+    tolerance = {"fp32": 1e-5, "bf16-lean": 3e-2}.get(mode, 2e-2)  # 20 roundings of BF16 weights add about 2e-2
+    assert (flat(wrapper.parameters()) - end).norm() / (end - start).norm() < tolerance
 
 
 def test_positional_arguments_are_those_of_nvidias_classes():

@@ -28,7 +28,8 @@ NUMBERS = [
 def test_every_number_has_a_limit(value):
     for key in NUMBERS:
         with pytest.raises(InputError, match=f"{key} cannot be"):
-            load_recipe("demo", parse_assignments([f"{key}={value}", *["model.arch=transformer"] * ("decoder" in key)]))
+            needs = {"model.decoder_layers": ["model.arch=transformer"], "train.lora": ["model.pretrained=any"]}
+            load_recipe("demo", parse_assignments([f"{key}={value}", *needs.get(key, ())]))
 
 
 def test_every_limit_is_stated_in_the_manual():

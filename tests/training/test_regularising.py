@@ -60,7 +60,7 @@ def test_the_average_weighs_the_applied_updates_alone_and_leaves_training_as_it_
     averaged, plain, history = trainer_of(tiny, *rough, "train.ema_decay=0.5"), trainer_of(tiny, *rough), {}
     while plain.progress.update < 4:
         list(averaged.attempt()), list(plain.attempt())
-        history[plain.progress.update] = plain.weights()
+        history[plain.progress.update] = {name: value.clone() for name, value in plain.weights().items()}
     assert plain.progress.attempt > 4
     for name, value in averaged.weights().items():
         expected = sum(share / 15 * history[update][name].double() for update, share in enumerate((1, 2, 4, 8), 1))

@@ -15,7 +15,9 @@ from toys import CPU_MODES, MAIN_MODES
 
 from fpharness.machine.signals import deferred_signals
 from fpharness.observer import SILENT
+from fpharness.optim.adam_state import second_moments
 from fpharness.recipe import files
+from fpharness.training.optimizers import saved_states
 from fpharness.training.request import Request
 from fpharness.training.session import Session
 
@@ -116,13 +118,13 @@ def test_a_kill_in_the_middle_of_a_save_costs_only_that_checkpoint(cli, tiny, un
     script = """
 import os, signal
 from fpharness.cli.main import main
-from fpharness.run import checkpoints
-real = checkpoints.save_file
+from fpharness.run import tensor_file
+real = tensor_file.save_file
 def dying(tensors, path):
     real(tensors, path)
     if "00000010" in str(path):
         os.kill(os.getpid(), signal.SIGKILL)
-checkpoints.save_file = dying
+tensor_file.save_file = dying
 main()
 """
     done = subprocess.run([sys.executable, "-c", script, "train", tiny, "--out", "run", *ROUGH], capture_output=True)
@@ -192,9 +194,8 @@ def test_another_precision_keeps_the_moments_and_the_schedule(cli, tiny, unbroke
     assert summary("run")["precisions_used"] == [first, second]
     ours, theirs = (load_file(f"{run}/checkpoints/attempt-00000012/optimizer.safetensors") for run in ("run", unbroken))
     assert ours["step/classifier.bias"] == 12
-    torch.testing.assert_close(
-        *(state["exp_avg_sq/classifier.bias"].sum() for state in (ours, theirs)), rtol=0.03, atol=0
-    )
+    moments = (second_moments(dict(saved_states(state, {"classifier.bias": "v"})))["v"] for state in (ours, theirs))
+    torch.testing.assert_close(*(v.sum() for v in moments), rtol=0.03, atol=0)
 
 
 def test_more_updates_run_at_the_final_rate_unless_a_new_one_is_set(cli, unbroken):
