@@ -66,15 +66,16 @@ class _HeapTrimmer:
     """Where large tensors are freed among small lasting ones, or grow at each step, glibc's heap fills with holes.
 
     A call hands those back to the system, but only near a new peak, since each page that is used again costs a fault.
+    ``afresh`` is for the turn to other work, and forgets the earlier peaks.
     """
 
     def __init__(self) -> None:
         self._most_in_use = 0 if platform.libc_ver()[0] == "glibc" else math.inf
 
-    def __call__(self) -> None:
-        if self._most_in_use < math.inf and _resident() > self._most_in_use + _MOST_HOLES:
+    def __call__(self, afresh: bool = False) -> None:
+        if self._most_in_use < math.inf and (afresh or _resident() > self._most_in_use + _MOST_HOLES):
             ctypes.CDLL(None).malloc_trim(0)
-            self._most_in_use = max(self._most_in_use, _resident())
+            self._most_in_use = _resident() if afresh else max(self._most_in_use, _resident())
 
 
 def _resident() -> int:

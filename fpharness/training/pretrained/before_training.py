@@ -1,7 +1,9 @@
 """Scoring a pretrained model before its first update, to show what the training gained or lost."""
 
+import gc
 import math
 
+from fpharness.memory import trim_heap
 from fpharness.observer import SILENT, Observer
 from fpharness.run.checkpoints import layered
 from fpharness.run.folder import RunFolder
@@ -30,6 +32,7 @@ def score_before_training(
             "The untouched model is scored without the added characters. Its BLEU can be compared with later ones, "
             "and its loss, which is over other tokens, cannot."
         )
+    trim_heap(afresh=True)
     held = {name: weight for name, weight in trainer.base.items() if weight.shape == initial.weights[name].shape}
     weights = layered(held, initial.weights)
     engine = build_engine(trainer.recipe, initial.tokenizer, weights, trainer.device, share=bool(held))
@@ -38,6 +41,9 @@ def score_before_training(
     if math.isfinite(loss):
         _, scores = translate_and_score(trainer, engine, corpus.test or corpus.val, observer)
         found = f"BLEU {scores.bleu:.2f} on the {'test' if corpus.test else 'validation'} set."
+    del engine, weights
+    gc.collect()  # a wrapped model refers to itself, and this one may have weights of its own
+    trim_heap(afresh=True)
     observer.note(f"Before training: validation loss {loss:.4f}, {found}")
     result = BeforeTraining(validation_loss=loss, scores=scores)
     world.on_leader(lambda: result.write(run.before_training_path))
