@@ -1,12 +1,13 @@
 """Rounding an operand to a narrow format, by the fused kernel or by its reference."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fpharness.kernels.backends.hardware import has_half_units
 from fpharness.kernels.context import Context
 from fpharness.kernels.cpu import quantization as kernel
 from fpharness.kernels.cpu.availability import available, fusable
@@ -40,10 +41,11 @@ def quantized(
         )
         saturated: list[Tensor] | None = None if context.statistics is None else []
         options: dict[str, Any] = {"square": square, "by_row": by_row, "amax": amax}
-        options["widened"] = values.is_cpu and not torch.compiler.is_compiling() and not available()
+        for_bf16_units = roles.scaling.group == "tensor" and has_half_units("cpu", torch.bfloat16)
+        options["widened"] = values.is_cpu and not (torch.compiler.is_compiling() or available() or for_bf16_units)
         operand = reference.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
         if context.statistics is not None and saturated:
-            context.statistics.add(mode, role, values, operand.values(), saturated[0])
+            context.statistics.add(mode, role, values, operand.values(), reduce(torch.add, saturated))
     return _passing_gradients(operand, values)
 
 

@@ -11,8 +11,8 @@ from fpharness.numerics.formats import E4M3, FLOAT32, INT8, Format
 from fpharness.numerics.modes import Scaling
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import FP8_TYPES, Noise, power_at_most, round_in_place
+from fpharness.numerics.tensors import in_cache
 
-_CACHED_VALUES = 2**18  # that a CPU takes through all the passes of a rounding at once
 ROTATION_SIGNS = (1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, -1)  # drawn once: any choice serves
 
 
@@ -72,7 +72,7 @@ def scaled(
     """The matrix ``values``, rounded in groups along ``axis``. What is not finite comes out as NaN.
 
     With ``square``, a group spans both axes. With ``by_row``, no scale spans two rows. ``amax`` stands in for
-    the largest magnitude. ``noise`` makes the rounding stochastic, and ``saturated`` gets the count of clipped values.
+    the largest magnitude. ``noise`` makes the rounding stochastic, and ``saturated`` gets counts of clipped values.
     ``widened`` leaves the elements in FP32, for a device that would only widen them again.
     """
     height, width = values.shape
@@ -90,23 +90,28 @@ def scaled(
         outer = _outer_scales(peaks.amax((1, 2, 3) if by_row else (0, 1, 2, 3), keepdim=True) / element.largest)
         inner = round_in_place((peaks / element.largest / outer).clamp_(min=E4M3.smallest_normal), E4M3)
         scales = (inner * outer).clamp(min=FLOAT32.smallest_normal)
-    elements = scales.new_empty(groups.shape)  # autograd's zero tensor is read-only
-    elements = elements.copy_(groups).div_(scales) if values.is_cpu else torch.div(groups, scales, out=elements)
-    if saturated is not None:
-        saturated.append((elements.abs() > element.largest * (1 + 2**-20)).sum())
-    in_range, carrier = scaling.rule in ("exact", "power of two") and amax is None, carrier_of(element, scaling)
-    if element in FP8_TYPES and inner is None and noise is None and values.is_cuda and not is_compiling():
-        carrier = FP8_TYPES[element]  # the cast rounds, and a GPU's units take the result as it is
-        elements = elements if in_range else elements.clamp_(-element.largest, element.largest)
-    else:
-        in_parts = values.is_cpu and noise is None and not is_compiling()
-        for part in elements.view(-1).split(_CACHED_VALUES) if in_parts else [elements]:
-            round_in_place(part, element, noise, in_range)
-    if carrier == torch.int8:
-        elements.nan_to_num_(0)  # the scale still says so
-    elements = (elements if inner is None else elements.mul_(inner)).view(whole.shape)[:height, :width]
+    in_range = scaling.rule in ("exact", "power of two") and amax is None
+    # A GPU's cast rounds, and its units take the result as it is.
+    by_cast = element in FP8_TYPES and inner is None and noise is None and values.is_cuda and not is_compiling()
+    carrier = FP8_TYPES[element] if by_cast else torch.float32 if widened else carrier_of(element, scaling)
+    elements = scales.new_empty(groups.shape, dtype=carrier)
+    parts = [groups, elements, scales, *([] if inner is None else [inner])]
+    if len(groups) == 1:  # so that it can be split between its rows
+        parts = [groups[0], elements[0], *(part[0].expand(rows, -1, -1) for part in parts[2:])]
+    for part, result, divisors, *factors in in_cache(*parts) if noise is None else [parts]:
+        own = result if widened else divisors.new_empty(part.shape)  # autograd's zero tensor is read-only
+        own = own.copy_(part).div_(divisors) if values.is_cpu else torch.div(part, divisors, out=own)
+        if saturated is not None:
+            saturated.append((own.abs() > element.largest * (1 + 2**-20)).sum())
+        if not by_cast:
+            round_in_place(own, element, noise, in_range)
+        elif not in_range:
+            own.clamp_(-element.largest, element.largest)
+        if carrier_of(element, scaling) == torch.int8:
+            own.nan_to_num_(0)  # the scale still says so
+        result.copy_(own.mul_(*factors) if factors else own)
     return Operand(
-        elements if widened else elements.to(carrier),
+        elements.view(whole.shape)[:height, :width],
         None if outer is None else outer[:, 0, :, 0],
         element if inner is None else None,
     )

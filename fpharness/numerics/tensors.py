@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+_CACHED_VALUES = 2**18
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -76,3 +77,11 @@ def nudged(weight: Tensor, size: float, seed: int) -> Tensor:
     # A fresh generator leaves every other draw as it was, and moves a tied weight alike under both its names.
     signs = torch.randint(2, weight.shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
     return weight + weight * shard_like(signs, weight) * size
+
+
+def in_cache(first: Tensor, *others: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """The same rows of each, so few at a time that a CPU takes them through many passes at once. A GPU takes all."""
+    if not first.is_cpu or torch.compiler.is_compiling() or first.numel() <= _CACHED_VALUES:
+        return [(first, *others)]
+    rows = max(1, _CACHED_VALUES // first[0].numel())
+    return zip(*(tensor.split(rows) for tensor in (first, *others)), strict=True)

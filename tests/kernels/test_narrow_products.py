@@ -17,6 +17,7 @@ from toys import flat, mlp, mse, sgd
 from fpharness import wrap
 from fpharness.kernels.backends import hardware
 from fpharness.models.layers import LSTM
+from fpharness.numerics import tensors
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.scaling import ROTATION_SIGNS
 from fpharness.precision.diagnostics.probe import Probe
@@ -295,3 +296,29 @@ def test_a_narrow_model_compiles_to_one_graph(mode):
     for call in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
         found.append(flat([outputs := call(x), *torch.autograd.grad(outputs.sum(), list(model.parameters()))]))
     assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("size", [1e-22, 1.0, 1e17])
+def test_fp8_on_torchs_bf16_product_is_rounded_once_at_any_size(without_kernels, monkeypatch, size):
+    monkeypatch.setitem(hardware.CPU_HALF_UNITS, torch.bfloat16, True)
+    layer, x, dy = nn.Linear(45, 37), torch.randn(70, 45) * size, torch.randn(70, 37).bfloat16().float()
+    layer.weight.data = w = torch.randn(37, 45) * size**0.7
+    layer.bias.data = bias = (torch.randn(37) * size**1.7).bfloat16().float()
+    wrap(layer, "fp8")
+    expected = product("fp8", x, w, bias=bias), product("fp8", dy, w.T, True), product("fp8", dy.T, x.T, True)
+    for ours, theirs in zip(three_products(layer, x, dy), expected, strict=True):
+        assert (ours.double() == theirs).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("mode", ALL)
+def test_rounding_a_few_rows_at_a_time_changes_nothing(without_kernels, monkeypatch, mode):
+    def work():
+        torch.manual_seed(0)
+        wrap(model := nn.Sequential(nn.Linear(45, 37)), mode)
+        with (probe := Probe()).watching(model):
+            (y := model(x := torch.randn(300, 45, requires_grad=True))).backward(torch.randn(300, 37))
+        return flat([y, x.grad, model[0].weight.grad]).tolist(), probe.layers()["0"].rounding
+
+    whole = work()
+    monkeypatch.setattr(tensors, "_CACHED_VALUES", 100)
+    assert work() == whole

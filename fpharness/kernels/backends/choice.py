@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fpharness.kernels.backends import cpu_gemm, native, onednn, tensor_cores
+from fpharness.kernels.backends import cpu_gemm, native, onednn, scaled_bf16, tensor_cores
 from fpharness.numerics.operands import Operand
 
 
@@ -22,7 +22,7 @@ class Backend(Protocol):
         """``total += left @ right``, where ``total`` has full precision."""
 
 
-BACKENDS: tuple[Backend, ...] = (cpu_gemm, tensor_cores, onednn, native)
+BACKENDS: tuple[Backend, ...] = (cpu_gemm, tensor_cores, scaled_bf16, onednn, native)
 
 
 def backend_for(left: Operand, right: Operand, dtype: torch.dtype) -> Backend:

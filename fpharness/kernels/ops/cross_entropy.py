@@ -1,6 +1,7 @@
 """The classifier's product, fused with the label-smoothed loss."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fpharness.kernels.product import Product, column_sums, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import in_cache, widen
 
 # Logits in one chunk. On a CPU they stay in the cache between passes; on a GPU, few launches matter more.
 CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**27}
@@ -40,7 +41,8 @@ def _wide_type(logits: Tensor) -> torch.dtype:
 def _terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
     """A chunk's two sums of -log p, and whatever else the kernel wants back for their gradient."""
     if not fusable(logits):
-        return torch.stack(plain_terms(logits.log_softmax(1, dtype=_wide_type(logits)), labels)), None
+        pieces = ((part.log_softmax(1, dtype=_wide_type(part)), own) for part, own in in_cache(logits, labels))
+        return reduce(torch.add, (torch.stack(plain_terms(*piece)) for piece in pieces)), None
     peaks, masses, sums = (statistics := kernel.statistics(logits)).unbind(1)
     chosen = torch.stack([logits.gather(1, labels[:, None])[:, 0].float(), sums / logits.shape[1]])
     return (peaks - chosen + masses.log()).sum(1), statistics
@@ -51,9 +53,12 @@ def _gradient(
 ) -> Tensor:
     if statistics is not None and fusable(logits, grad_outputs):
         return kernel.gradient(logits, statistics, labels, grad_outputs, spare)
-    d_logits = logits.softmax(1, dtype=_wide_type(logits))
-    torch.addcmul(-grad_outputs[1] / logits.shape[1], d_logits, grad_outputs.sum(), out=d_logits)
-    return d_logits.scatter_add_(1, labels[:, None], (-grad_outputs[0]).expand(len(labels), 1)).to(logits.dtype)
+    d_logits, (at_label, everywhere), total = torch.empty_like(logits), -grad_outputs, grad_outputs.sum()
+    for part, own, result in in_cache(logits, labels[:, None], d_logits):
+        p = part.softmax(1, dtype=_wide_type(part))
+        chosen = torch.addcmul(offset := everywhere / p.shape[1], p.gather(1, own), total) + at_label
+        torch.addcmul(offset, p, total, out=result).scatter_(1, own, chosen.to(result.dtype))
+    return d_logits
 
 
 def _logits(product: Product, states: Tensor, columns: Operand, bias: Tensor | None) -> Tensor:

@@ -1,0 +1,34 @@
+"""The back end for FP8 with one scale a tensor, on a CPU's BF16 units, where our own kernels are off.
+
+BF16 holds the elements exactly, and torch applies one factor to the FP32 sums before it rounds them.
+"""
+
+import torch
+from torch import Tensor
+
+from fpharness.kernels.backends.hardware import has_half_units
+from fpharness.numerics.formats import FLOAT32
+from fpharness.numerics.operands import Operand
+from fpharness.torch_compat import dispatch_mode_count
+
+
+def _factor(left: Operand, right: Operand) -> float:
+    assert left.scales is not None and right.scales is not None
+    return float(left.scales) * float(right.scales)
+
+
+def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
+    if torch.compiler.is_compiling() or dispatch_mode_count() or not left.elements.is_cpu:
+        return False
+    in_bf16 = left.elements.dtype == right.elements.dtype == dtype == torch.bfloat16 and has_half_units("cpu", dtype)
+    one_scale = all(side.scales is not None and side.scales.numel() == 1 for side in (left, right))
+    return in_bf16 and one_scale and FLOAT32.smallest_normal <= _factor(left, right) <= FLOAT32.largest
+
+
+def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    offset = left.elements.new_empty(()) if bias is None else bias.to(dtype)
+    return torch.addmm(offset, left.elements, right.elements, beta=float(bias is not None), alpha=_factor(left, right))
+
+
+def add_matmul(total: Tensor, left: Operand, right: Operand) -> None:
+    total.addmm_(left.values(), right.values())
