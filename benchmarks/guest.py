@@ -19,7 +19,8 @@ def guest(
     """Its answers, each as it is asked for. ``tree`` holds the fpharness that it is to import."""
     command = [str(python), "-P", str(ROOT / "benchmarks/guests" / script), *map(str, arguments)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    environment = os.environ | {"PYTHONPATH": str(tree or "")} | ({} if kernels else {"FPHARNESS_KERNELS": "torch"})
+    path = os.pathsep.join(filter(None, (str(tree), os.environ.get("PYTHONPATH")))) if tree else ""
+    environment = os.environ | {"PYTHONPATH": path} | ({} if kernels else {"FPHARNESS_KERNELS": "torch"})
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log, env=environment, **pipes) as child:
         assert child.stdin is not None and child.stdout is not None
         while child.stdin.write("\n") and (answer := child.stdout.readline()):

@@ -55,8 +55,9 @@ def race(
         connections[name], theirs = context.Pipe()
         context.Process(target=_serve, args=(contender, device, theirs), daemon=True).start()
         theirs.close()
-        connections[name].send(warm_up)
-        connections[name].recv()
+    for connection in connections.values():
+        connection.send(warm_up)
+        connection.recv()
     for _ in range(rounds):
         totals = {name: np.zeros(2) for name in contenders}
         for _ in range(pieces):  # turns are short, so that a drift in the machine's speed hits all alike
