@@ -137,7 +137,7 @@ def test_shapes_that_do_not_fit_are_refused():
         (lambda: r_drop_terms(torch.ones(3, 5), labels), "two passes"),
         (lambda: multi_head_attention(sentences, sentences, sentences[:1], 2), "shape"),
         (lambda: multi_head_attention(sentences, sentences, sentences, 3), "3 heads"),
-        (lambda: attention.attend((long, long, long), None, 1, False), "at most 128"),
+        (lambda: attention.attend((long, long, long, None, None, None), attention.Form(1, False, 1)), "at most 128"),
         (lambda: search.top_k_tokens(torch.ones(2, 5), torch.zeros(5, dtype=torch.bool), 0), "at least one"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -224,6 +224,23 @@ def test_attention(data, dtype, batch, length, span, size):
     assert_agree(data, function, reference, inputs, {"attention._attend"})
 
 
+@for_examples(30, batch=sizes(3, 1), length=sizes(128, 1), span=sizes(128, 1), size=sizes(33, 1))
+def test_torchs_attention_with_its_own_dropout_mask(data, batch, length, span, size):
+    dtype = data.draw(st.sampled_from([torch.float16, torch.bfloat16]))  # FP32 is left to torch
+    heads, masking = data.draw(st.integers(1, 3)), data.draw(st.sampled_from(["none", "causal", "bool", "bias"]))
+    inputs = tensors(data, dtype, *((batch, heads, count, size) for count in (length, span, span)))
+    hidden = data.draw(st.sampled_from([0.3, 1])) > torch.rand(batch, 1, 1, span)
+    inputs += tensors(data, dtype, (heads, length, span)) if masking == "bias" else []
+    options = {"dropout_p": 0.2, "is_causal": masking == "causal", "scale": data.draw(st.sampled_from([None, 0.3]))}
+
+    def function(queries, keys, values, bias=None):
+        torch.manual_seed(0)
+        mask = ~hidden if masking == "bool" else bias if bias is None else bias.masked_fill(hidden, -math.inf)
+        return (F.scaled_dot_product_attention(queries, keys, values, mask, **options),)
+
+    assert_agree(data, function, function, inputs, {"attention._attend"})
+
+
 @for_examples(20, batch=sizes(3), length=sizes(7), span=sizes(9), width=sizes(17, 1))
 def test_additive_attention(data, batch, length, span, width):
     def function(queries, keys, values, *additive):

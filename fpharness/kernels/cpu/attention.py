@@ -5,6 +5,7 @@ Everything between the operands and the results is FP32. The backward pass compu
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,14 +77,27 @@ def softmax(scores: Array, count: Value) -> None:
 
 
 @Routine
-def _weights(scores: Array, padding: Array | None, length: Value, span: Value, causal: bool) -> None:
+def _weights(
+    scores: Array, padding: Array | None, bias: Array | None, length: Value, span: Value, causal: bool
+) -> None:
     for query in loop(0, length):
         row = scores + query * _pitch(span)
         for key, left in vectors(span):
             visible = within(left) if padding is None else within(left) & padding.load(key, left).equals(0)
             visible = visible & (counting() + key <= query) if causal else visible
-            row.store(key, where(visible, row.load(key), -math.inf))
+            score = row.load(key) if bias is None else row.load(key) + bias.load(query * span + key, left)
+            row.store(key, where(visible, score, -math.inf))
         softmax(row, span)
+
+
+def _dropped(out: Array, weights: Array, noise: Array | None, length: Value, span: Value) -> Array:
+    if noise is None:
+        return weights
+    for query in loop(0, length):
+        for key, left in vectors(span):
+            place = query * _pitch(span) + key
+            out.store(place, weights.load(place) * noise.load(query * span + key, left))
+    return out
 
 
 @Kernel
@@ -92,11 +106,14 @@ def _attend(
     queries: Array,
     keys: Array,
     values: Array,
+    bias: Array | None,
+    noise: Array | None,
     padding: Array | None,
     outputs: Array,  # or, in the backward pass, their gradient
     d_queries: Array | None,
     d_keys: Array | None,
     d_values: Array | None,
+    d_bias: Array | None,
     heads: Value,
     size: Value,
     length: Value,
@@ -107,22 +124,24 @@ def _attend(
     sentence, stride, wide, long = item // heads, heads * size, _pitch(size), _pitch(span)
     at_queries, at_keys = (sentence * count * stride + item % heads * size for count in (length, span))
     one, scaled, other, weights, result = scale / scale, *(_matrix() for _ in range(4))
+    bias, noise, d_bias = (each and each + item * length * span for each in (bias, noise, d_bias))
     _copy(scaled, wide, queries + at_queries, stride, length, size, scale)
     _transpose(other, keys + at_keys, stride, span, size)
     _product(weights, scaled, wide, 1, other, length, size, span)
-    _weights(weights, padding and padding + sentence * span, length, span, causal)
+    _weights(weights, padding and padding + sentence * span, bias, length, span, causal)
     if d_queries is None or d_keys is None or d_values is None:
         _copy(other, wide, values + at_keys, stride, span, size, one)
-        _product(result, weights, long, 1, other, length, span, size)
+        _product(result, _dropped(weights, weights, noise, length, span), long, 1, other, length, span, size)
         _copy(outputs + at_queries, stride, result, wide, length, size, one)
         return
 
     grad_output, d_scores = _matrix(), _matrix()
     _copy(grad_output, wide, outputs + at_queries, stride, length, size, one)
-    _product(result, weights, 1, long, grad_output, span, length, size)
+    _product(result, _dropped(d_scores, weights, noise, length, span), 1, long, grad_output, span, length, size)
     _copy(d_values + at_keys, stride, result, wide, span, size, one)
     _transpose(other, values + at_keys, stride, span, size)
     _product(d_scores, grad_output, wide, 1, other, length, size, span)
+    _dropped(d_scores, d_scores, noise, length, span)
     for row in loop(0, length * long, long):
         mean = Variable(0)
         for place in loop(row, row + span, LANES):
@@ -130,6 +149,8 @@ def _attend(
         centre = total(mean.value)
         for place in loop(row, row + span, LANES):
             d_scores.store(place, weights.load(place) * (d_scores.load(place) - centre))
+    if d_bias is not None:
+        _copy(d_bias, span, d_scores, long, length, span, one)
     _product(result, d_scores, 1, long, scaled, span, length, size)
     _copy(d_keys + at_keys, stride, result, wide, span, size, one)
     _copy(other, wide, keys + at_keys, stride, span, size, one)
@@ -143,19 +164,28 @@ def head_size(width: int, heads: int) -> int:
     return width // heads
 
 
-def attend(
-    operands: Sequence[Tensor], padding: Tensor | None, heads: int, causal: bool, grad_output: Tensor | None = None
-) -> list[Tensor]:
-    """The outputs for queries, keys and values or, given their gradient, the gradients of those three."""
-    (batch, length, width), span = operands[0].shape, operands[1].shape[1]
+class Form(NamedTuple):
+    heads: int
+    causal: bool
+    scale: float
+
+
+def attend(operands: Sequence[Any], form: Form, grad_output: Tensor | None = None) -> list[Any]:
+    """The outputs or, given their gradient, the gradients of the first four operands.
+
+    These are the queries, keys and values, and then any bias of the scores, noise on the weights, and padding.
+    """
+    queries, keys, values, bias, noise, padding = operands
+    (batch, length, width), span, heads = queries.shape, keys.shape[1], form.heads
     size = head_size(width, heads)
     if max(length, span, size) > LONGEST:
         raise ValueError(f"The kernel takes at most {LONGEST} queries, keys, or values in a head")
-    operands = operands[0].contiguous(), *(shaped(operand, batch, span, width) for operand in operands[1:])
-    results = [torch.empty_like(operand) for operand in (operands[:1] if grad_output is None else operands)]
-    made = map(Checked, results)
-    arrays = [*made, None, None, None] if grad_output is None else [shaped(grad_output, batch, length, width), *made]
+    given = [queries.contiguous(), *(shaped(operand, batch, span, width) for operand in (keys, values))]
+    given += [each if each is None else shaped(each, batch, heads, length, span) for each in (bias, noise)]
+    results = [each if each is None else torch.empty_like(each) for each in given[: 1 if grad_output is None else 4]]
+    made = [each if each is None else Checked(each) for each in results]
+    arrays = [*made, *[None] * 4] if grad_output is None else [shaped(grad_output, batch, length, width), *made]
     padding = None if padding is None else padding.bool().expand(batch, span).contiguous()
-    sizes = (heads, size, length, span, size**-0.5)
-    _attend(batch * heads, 4 * (length + span) * size, *operands, padding, *arrays, *sizes, causal)
+    sizes = (heads, size, length, span, float(form.scale))
+    _attend(batch * heads, 4 * (length + span) * size, *given, padding, *arrays, *sizes, form.causal)
     return results

@@ -21,6 +21,7 @@ from fpharness.kernels.dispatch.scope import Rule, Scope, as_written, mode_for, 
 from fpharness.kernels.ops.dropout import torchs_dropout
 from fpharness.kernels.ops.embedding import look_up
 from fpharness.kernels.ops.lstm import lstm_cell, lstm_stack
+from fpharness.kernels.ops.multi_head_attention import torchs_attention
 from fpharness.kernels.product import Product, compound_product, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
@@ -107,13 +108,13 @@ def _grouped_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any
 def _attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """A CPU forms the scores in FP32, and adds the mask as it is."""
     given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
-    mask, device = given.get("attn_mask"), given["query"].device
-    if mask is None or not mask.is_floating_point():
-        return _compound(scope, func, args, kwargs)
-    product = compound_product(_wide_mode(scope, [given[name] for name in ("query", "key", "value")]), device)
-    mask = (fitted_to_fp16(mask) if product.unit == torch.float16 else mask).to(product.unit)
-    del given["attn_mask"]
+    operands = [given[name] for name in ("query", "key", "value")]
+    product = compound_product(_wide_mode(scope, operands), device := operands[0].device)
     with as_written(device):
+        if (fused := torchs_attention(product, **given)) is not None:
+            return fused
+        if (mask := given.pop("attn_mask", None)) is not None and mask.is_floating_point():
+            mask = (fitted_to_fp16(mask) if product.unit == torch.float16 else mask).to(product.unit)
         return product.through(partial(func, attn_mask=mask), (), given)
 
 

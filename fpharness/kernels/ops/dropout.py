@@ -65,9 +65,16 @@ def _draws_as_torch_does() -> bool:
     return torch.equal(*drawn)
 
 
+def torchs_noise(like: Tensor, p: float) -> Tensor:
+    """What ``F.dropout`` would multiply contiguous values by, to the bit."""
+    if like.numel() >= _FEWEST_DRAWN and _draws_as_torch_does():
+        return twister.noise_like(like, 1 - p)
+    return torch.empty_like(like).bernoulli_(1 - p).div_(1 - p)
+
+
 def torchs_dropout(values: Tensor, p: float) -> Tensor | None:
-    """``F.dropout`` to the bit, where we can draw its mask faster."""
+    """``F.dropout``, where we may draw its mask faster."""
     worth_it = 0 < p < 1 and values.is_cpu and fusable(values) and values.numel() >= _FEWEST_DRAWN
-    if worth_it and values.is_floating_point() and values.is_contiguous() and _draws_as_torch_does():
-        return values * twister.noise_like(values, 1 - p)
-    return None
+    return (
+        values * torchs_noise(values, p) if worth_it and values.is_floating_point() and values.is_contiguous() else None
+    )

@@ -9,9 +9,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.kernels.cpu import attention as kernel
+from fpharness.kernels.cpu.attention import Form
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written, by_the_rules, current_mode, mode_for
+from fpharness.kernels.ops.dropout import torchs_noise
 from fpharness.kernels.product import Product
 
 # cuDNN's, which Hopper prefers, builds a graph for each of our many shapes.
@@ -23,34 +25,41 @@ def _by_head(operand: Tensor, heads: int) -> Tensor:
 
 
 def _reference(
-    queries: Tensor, keys: Tensor, values: Tensor, padding: Tensor | None, heads: int, causal: bool
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    noise: Tensor | None,
+    padding: Tensor | None,
+    form: Form,
 ) -> Tensor:
     """Written out, since torch's fused attention has no second derivative."""
-    queries, keys, values = (_by_head(operand, heads) for operand in (queries, keys, values))
-    scores = queries @ keys.mT * queries.shape[3] ** -0.5  # [B, heads, T, S]
-    masked = torch.full(scores.shape[2:], causal, device=scores.device).triu(1)
+    queries, keys, values = (_by_head(operand, form.heads) for operand in (queries, keys, values))
+    scores = queries @ keys.mT * form.scale  # [B, heads, T, S]
+    masked = torch.full(scores.shape[2:], form.causal, device=scores.device).triu(1)
     if padding is not None:
         masked = masked | padding.bool()[..., None, None, :]
+    if bias is not None:
+        scores, masked = scores + bias, masked | bias.isneginf()
     weights = scores.masked_fill(masked, torch.finfo(scores.dtype).min).softmax(3).masked_fill(masked, 0)
-    return (weights @ values).transpose(1, 2).flatten(2)
+    return ((weights if noise is None else weights * noise) @ values).transpose(1, 2).flatten(2)
 
 
 class _Attention(torch.autograd.Function):
+    """It takes the arguments of ``_reference``."""
+
     @staticmethod
-    def forward(
-        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, padding: Tensor | None, *settings: Any
-    ) -> Tensor:
-        ctx.save_for_backward(queries, keys, values, padding)
-        ctx.settings = settings
-        return kernel.attend((queries, keys, values), padding, *settings)[0]
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *operands, ctx.form = arguments
+        ctx.save_for_backward(*operands)
+        return kernel.attend(operands, ctx.form)[0]
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (*operands, padding), (heads, causal) = ctx.saved_tensors, ctx.settings
         with as_written(grad_outputs[0].device):
             if needs_reference(grad_outputs):
-                return reference_gradients(ctx, _reference, (*operands, padding, heads, causal), grad_outputs)
-            return *kernel.attend(operands, padding, heads, causal, grad_outputs[0]), None, None, None
+                return reference_gradients(ctx, _reference, (*ctx.saved_tensors, ctx.form), grad_outputs)
+            return *kernel.attend(ctx.saved_tensors, ctx.form, grad_outputs[0]), None, None, None
 
 
 def multi_head_attention(
@@ -64,18 +73,46 @@ def multi_head_attention(
 ) -> Tensor:
     """From ``queries`` [B, T, H], and ``keys`` and ``values`` [B, S, H] with their ``padding`` [B, S], to [B, T, H]."""
     operands, mode = (queries, keys, values), current_mode()
+    form = Form(heads, causal, max(1, queries.shape[2] // heads) ** -0.5)
     if not dropout and fusable(*operands):
         product = Product(mode_for(mode, operands), device := queries.device)
         with as_written(device):
             if max(queries.shape[1], keys.shape[1], queries.shape[2] // heads) <= kernel.LONGEST:
                 rounded = [product.result(each).contiguous() for each in operands]
                 if torch.is_grad_enabled():
-                    return _Attention.apply(*rounded, padding, heads, causal)
-                return kernel.attend(rounded, padding, heads, causal)[0]
+                    return _Attention.apply(*rounded, None, None, padding, form)
+                return kernel.attend((*rounded, None, None, padding), form)[0]
     if not (queries.numel() and keys.numel()):
-        return _reference(queries, keys, values, padding, heads, causal)
+        return _reference(*operands, None, None, padding, form)
     queries, keys, values = (_by_head(operand, heads) for operand in operands)
     visible = None if padding is None else ~padding[:, None, None]
     with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else by_the_rules():
         mixed = F.scaled_dot_product_attention(queries, keys, values, visible, dropout, is_causal=causal)
     return mixed.transpose(1, 2).flatten(2)
+
+
+def torchs_attention(
+    product: Product,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """``F.scaled_dot_product_attention`` with dropout, which torch cannot fuse on a CPU, and the same masks."""
+    mask = attn_mask if attn_mask is not None and attn_mask.dtype != torch.bool else None
+    if not (0 < dropout_p < 1 and fusable(query, key, value, mask) and query.dim() == 4 and key.shape == value.shape):
+        return None
+    (batch, heads, length, size), span = query.shape, key.shape[-2]
+    form, shape = Form(heads, is_causal, size**-0.5 if scale is None else scale), (batch, heads, length, span)
+    fits = key.shape == (batch, heads, span, size) and max(length, span, size) <= kernel.LONGEST and form.scale > 0
+    if not fits or (is_causal and attn_mask is not None):
+        return None
+    if attn_mask is not None:
+        mask = (torch.where(attn_mask, 0.0, -torch.inf) if mask is None else mask).float().expand(shape)
+    operands = (product.result(operand).transpose(1, 2).flatten(2).contiguous() for operand in (query, key, value))
+    noise = torchs_noise(query.new_empty(shape, dtype=torch.float32), dropout_p)
+    return _by_head(_Attention.apply(*operands, mask, noise, None, form), heads).contiguous()
