@@ -39,6 +39,12 @@ class AmaxHistory:
         finally:
             self._pending = pending
 
+    def start_fetching(self) -> None:
+        """Send the update's magnitudes to the host. The caller must wait for the device before they are used."""
+        if self._pending:
+            fetched = torch.stack([*self._pending.values()]).to("cpu", non_blocking=True)
+            self._pending = dict(zip(self._pending, fetched, strict=True))
+
     def end_update(self, share: Callable[[Any], list[Any]]) -> None:
         """``share`` gives every rank's value. A magnitude that is zero or not finite leaves its scale as it was."""
         values = torch.stack([*self._pending.values()]).tolist() if self._pending else []

@@ -218,6 +218,7 @@ class Wrapper:
 
     def _settle(self) -> tuple[Evaluation, list[MicroBatch]]:
         reduced = () if self._ddp is None else self._ddp.take_reduced()
+        self._skips.history.start_fetching()  # so that the wait for the gradients' norm serves for both
         return self._accumulator.settle(self._balancer, self.grad_clip, reduced)
 
     def _update(self, rules: list[Rule], schedulers: list[Any]) -> StepResult:
