@@ -13,10 +13,12 @@ from toys import CPU_MODES, flat, sgd
 from fpharness import Adam, wrap
 from fpharness.kernels.backends import choice, native, tensor_cores
 from fpharness.kernels.backends.hardware import narrow_modes_on
+from fpharness.kernels.dispatch import rules
 from fpharness.numerics.modes import MODES
 from fpharness.precision.diagnostics.overflow import FIRST_WATCHED
 from fpharness.precision.diagnostics.probe import Probe
 
+NARROW = [name for name, mode in MODES.items() if mode.operands]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
 
@@ -70,7 +72,7 @@ def test_narrow_units_are_used_where_there_are_any_and_give_what_the_emulation_g
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("mode", [name for name, mode in MODES.items() if mode.operands])
+@pytest.mark.parametrize("mode", NARROW)
 def test_a_gpu_rounds_a_narrow_layer_as_a_cpu_does_also_under_a_checkpoint(mode):
     found = []
     for device in ("cpu", "cuda"):
@@ -84,7 +86,23 @@ def test_a_gpu_rounds_a_narrow_layer_as_a_cpu_does_also_under_a_checkpoint(mode)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "amp", "bf16", "fp8", "int8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("mode", ["fp16", "amp", "bf16", "amp-bf16"])
+@pytest.mark.parametrize("masking", [None, torch.bool, torch.float32])
+def test_what_is_left_to_torch_on_a_gpu_is_what_the_rules_give(monkeypatch, mode, masking):
+    layers = (torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0) for _ in range(2))
+    wrapper, x = wrap(model := torch.nn.ModuleList(layers).cuda(), mode), torch.randn(5, 3, 16).cuda()
+    mask = masking and (torch.ones(5, 5).triu(1).bool() if masking == torch.bool else torch.ones(5, 5).triu() * -1e9)
+    found, mask = [], mask if mask is None else mask.cuda()
+    for _ in range(2):
+        with wrapper.compute():
+            y = model[1](model[0](x, mask), mask)
+        found.append(flat([y, *torch.autograd.grad(y[..., 0].sum(), [*model.parameters()])]))
+        monkeypatch.setattr(rules, "_torch_does_alike", lambda *_: False)
+    assert torch.equal(*found) and found[0].isfinite().all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "amp", "bf16", *NARROW])
 def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):
     wrapper, batch = wrap(model := golden_model().cuda(), mode, grad_clip=5, loss_scale=64), golden_batch("cuda")
     optimizer = torch.optim.Adam(wrapper.parameters(), fused=True)

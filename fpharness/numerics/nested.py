@@ -12,6 +12,7 @@ from torch import Tensor
 Change = Callable[[Tensor], Tensor]
 _PLAIN = (
     int,
+    bool,
     float,
     str,
     slice,
@@ -34,7 +35,7 @@ def _mapped(change: Change, value: Any) -> tuple[Any, bool]:
     if isinstance(value, Tensor):
         new = change(value) if value.is_floating_point() else value
         return new, new is not value
-    if isinstance(value, _PLAIN):
+    if type(value) in _PLAIN:
         return value, False
     if isinstance(value, tuple | list):
         items, changed = [], False
@@ -75,12 +76,12 @@ def _with_changes(value: Any, changes: dict[Any, Any]) -> Any:
 def floats_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value] if value.is_floating_point() else []
-    if isinstance(value, _PLAIN):
-        return []
     found = []
     for part in value if isinstance(value, (tuple, list)) else _parts(value).values():
-        if isinstance(part, Tensor):  # not by a call, since this runs for each of a model's operations
-            found += [part] if part.is_floating_point() else []
-        elif not isinstance(part, _PLAIN):
+        if type(part) in _PLAIN:  # with no call, since this runs for each of a model's operations
+            continue
+        if not isinstance(part, Tensor):
             found += floats_in(part)
+        elif part.is_floating_point():
+            found.append(part)
     return found

@@ -27,13 +27,14 @@ class MicroBatch:
 
 
 def _leaf_tensors_behind(loss: Tensor) -> list[Tensor]:
-    seen: set[Any] = set()
-    waiting = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return [node.variable for node in seen if type(node).__name__ == "AccumulateGrad"]
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = {None, *nodes}
+    for node in nodes:  # which grows
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
 
 
 class Accumulator:

@@ -25,10 +25,12 @@ from fpharness.kernels.ops.multi_head_attention import torchs_attention
 from fpharness.kernels.product import Product, compound_product, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
+from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import HALF_TYPES, widen
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
+_MASK_ARGUMENTS = ("attn_mask", "key_padding_mask")
 
 
 def _autocasting(operands: list[Tensor]) -> bool:
@@ -39,7 +41,18 @@ def _mixed(operands: list[Tensor]) -> bool:
     return len({operand.dtype for operand in operands}) > 1
 
 
+def _torch_does_alike(scope: Scope, operands: list[Tensor]) -> bool:
+    """Whether a GPU's own products are already the mode's, so that a rule would only cost the host its time."""
+    mode = scope.mode
+    if mode is None or mode.operands or not operands or operands[0].is_cpu or torch.compiler.is_compiling():
+        return False
+    others = {operand.dtype for operand in operands} - {dtype_of(mode.compute)}
+    return others <= {torch.float32} if mode.autocast and _autocasting(operands) else not others
+
+
 def _linear(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not kwargs and _torch_does_alike(scope, floats_in(args)):
+        return func(*args)
     given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
     operands = [given[name] for name in ("input", "weight", "bias") if given.get(name) is not None]
     if not all(operand.is_floating_point() for operand in operands):
@@ -253,6 +266,9 @@ _unannounced_attention = FunctionType(
 
 
 def _multi_head_attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    to_fit = any(mask.dtype != torch.float16 for mask in floats_in([kwargs.get(name) for name in _MASK_ARGUMENTS]))
+    if _torch_does_alike(scope, floats_in((args, kwargs))) and not (to_fit and scope.mode and scope.mode.scaled):
+        return func(*args, **kwargs)
     with scope:
         return _unannounced_attention(*args, **kwargs)
 
