@@ -87,6 +87,8 @@ def _strip(
         tile = {(row, start): Variable(panel.load(start).bits_as("float")) for row in rows for start in starts}
         for word in loop(0, words):
             right = {start: panel.load((word + 1) * PANEL + start) for start in starts}
+            if not along:  # each word is in another line of the cache
+                left.prefetch((word + 8) * word_stride + _TILE_ROWS // 2, level=1)
             for row in rows:
                 factor = as_type((left + word * word_stride)[row_stride * row], WORDS)
                 for start in starts:

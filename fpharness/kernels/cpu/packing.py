@@ -79,6 +79,8 @@ def pack_left(
                 block.store(row * BLOCK_WORDS + word, unsigned(_words_along(line, word, length, unit)))
     else:
         for word in loop(0, words_in(depth, unit)):
+            for ahead in (BLOCK_ROWS + 16, 2 * BLOCK_ROWS - 1) if unit == torch.float32 else ():  # the next block
+                left.prefetch(word * stride + ahead)
             for first in range(0, BLOCK_ROWS, LANES):
                 words = _words_across(left + first, stride, word, rows - first, depth, unit)
                 block.store(word * BLOCK_ROWS + first, unsigned(words))

@@ -93,9 +93,10 @@ class Array:
     def store(self, index: Any, value: Value, left: Value | None = None) -> None:
         self.store_bits(index, _encoded(value, self.dtype), left)
 
-    def prefetch(self, index: Any) -> None:
-        """Start to fetch it into the second-level cache. No index does harm."""
-        intrinsic("prefetch.p0", Type("void"), (self + index).start, *(as_type(n, Type("i32")) for n in (0, 2, 1)))
+    def prefetch(self, index: Any, level: int = 2) -> None:
+        """Start to fetch it into that level of the cache. No index does harm."""
+        hints = (as_type(hint, Type("i32")) for hint in (0, 4 - level, 1))
+        intrinsic("prefetch.p0", Type("void"), (self + index).start, *hints)
 
     def load_bits(self, index: Any, left: Value | None = None, lanes: int = LANES) -> Value:
         kind, place = Type(self._element, lanes), self + index
