@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fpharness.numerics.formats import E4M3, E5M2, FLOAT32, Format
+from fpharness.numerics.formats import E4M3, E5M2, FLOAT32, INT8, Format
 from fpharness.numerics.hashing import hashed_int16
 
 Noise = Callable[[Tensor], Tensor]  # uniform between 0 and 1, in the shape of a tensor
@@ -37,6 +37,8 @@ def round_in_place(values: Tensor, number_format: Format, noise: Noise | None = 
     if not in_range or noise is not None:
         values.clamp_(-number_format.largest, number_format.largest)
     eps = 2.0**-number_format.mantissa_bits
+    if noise is None and number_format == INT8:
+        return values.round_()
     if noise is None and not torch.compiler.is_compiling():  # a compiler would cancel the two sums
         power, shift = power_at_most(values).clamp_(min=number_format.smallest_normal), eps * 1.5 * 2**23
         return values.add_(power, alpha=shift).sub_(power, alpha=shift)  # the sum's last bit is one step of the format

@@ -35,7 +35,7 @@ def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtyp
     first, second = _padded(left), _padded(right.T).T  # the units read both along the summed axis
     height, width = len(left.elements), right.elements.shape[1]
     if left.format == INT8:
-        sums = int8_matmul(first, second).float()
+        sums = int8_matmul(first, second)
     elif left.scales.numel() == right.scales.numel() == 1 and dtype == torch.bfloat16:
         bias = None if bias is None else F.pad(bias.to(dtype), (0, second.shape[1] - width))
         scales = left.scales.view(()), right.scales.view(())
@@ -43,8 +43,11 @@ def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtyp
     else:
         one = left.scales.new_ones(())
         sums = scaled_matmul(first, second, one, one, out_dtype=torch.float32)
-    sums = (sums[:height, :width] * left.scales).mul_(right.scales)
-    return (sums if bias is None else sums.add_(bias)).to(dtype)
+    sums = sums[:height, :width] * left.scales
+    rounded = sums.new_empty(sums.shape, dtype=dtype)  # by the last pass, as it writes
+    if bias is None:
+        return torch.mul(sums, right.scales, out=rounded)
+    return torch.add(sums.mul_(right.scales), bias, out=rounded)
 
 
 def add_matmul(total: Tensor, left: Operand, right: Operand) -> None:
