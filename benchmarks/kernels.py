@@ -74,6 +74,7 @@ def kernels(device: torch.device, rounds: int) -> Rows:
     rows = [["Work", "Kernel", "Gain"]]
     for task, name, changes, modules in _CASES:
         work, label = _work(task, name, changes, device), f"{task} {name} in {changes['precision.mode']}"
+        label += " with R-Drop" * ("train.r_drop" in changes)
         switches = {"all": patch.object(availability, "available", lambda: False)}
         for module in modules:
             switches[module] = patch.object(import_module(f"fpharness.kernels.{module}"), "fusable", lambda *_: False)
