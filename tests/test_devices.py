@@ -101,6 +101,14 @@ def test_what_is_left_to_torch_on_a_gpu_is_what_the_rules_give(monkeypatch, mode
     assert torch.equal(*found) and found[0].isfinite().all()
 
 
+@devices
+@pytest.mark.parametrize("mode", ["amp", "amp-bf16", "bf16"])
+def test_a_large_mask_stays_finite_in_a_models_own_fp16_block(device, mode):
+    layers, x = torch.nn.ModuleList([torch.nn.MultiheadAttention(16, 2)]).to(device), torch.randn(5, 3, 16).to(device)
+    with wrap(layers, mode).compute(), torch.autocast(device, torch.float16):
+        assert layers[0](x, x, x, attn_mask=torch.full((5, 5), -1e9, device=device))[0].isfinite().all()
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "amp", "bf16", *NARROW])
 def test_an_update_waits_for_the_gpu_once_and_cudnn_has_flat_weights(mode):

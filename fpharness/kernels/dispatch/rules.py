@@ -46,8 +46,11 @@ def _torch_does_alike(scope: Scope, operands: list[Tensor]) -> bool:
     mode = scope.mode
     if mode is None or mode.operands or not operands or operands[0].is_cpu or torch.compiler.is_compiling():
         return False
-    others = {operand.dtype for operand in operands} - {dtype_of(mode.compute)}
-    return others <= {torch.float32} if mode.autocast and _autocasting(operands) else not others
+    dtype = dtype_of(mode.compute)
+    others = {operand.dtype for operand in operands} - {dtype}
+    if not _autocasting(operands):
+        return not others
+    return mode.autocast and torch.get_autocast_dtype(operands[0].device.type) == dtype and others <= {torch.float32}
 
 
 def _linear(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
