@@ -15,6 +15,7 @@ from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written, by_the_rules, current_mode, mode_for
 from fpharness.kernels.ops.dropout import torchs_noise
 from fpharness.kernels.product import Product
+from fpharness.numerics.formats import FLOAT32
 
 # cuDNN's, which Hopper prefers, builds a graph for each of our many shapes.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -41,7 +42,8 @@ def _reference(
         masked = masked | padding.bool()[..., None, None, :]
     if bias is not None:
         scores, masked = scores + bias, masked | bias.isneginf()
-    weights = scores.masked_fill(masked, torch.finfo(scores.dtype).min).softmax(3).masked_fill(masked, 0)
+    blind = masked.all(-1, keepdim=True)  # such a row gets zeros, and no NaN on its way there
+    weights = scores.masked_fill(masked, -torch.inf).masked_fill(blind, 0).softmax(3).masked_fill(blind, 0)
     return ((weights if noise is None else weights * noise) @ values).transpose(1, 2).flatten(2)
 
 
@@ -103,16 +105,23 @@ def torchs_attention(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """``F.scaled_dot_product_attention`` with dropout, which torch cannot fuse on a CPU, and the same masks."""
-    mask = attn_mask if attn_mask is not None and attn_mask.dtype != torch.bool else None
-    if not (0 < dropout_p < 1 and fusable(query, key, value, mask) and query.dim() == 4 and key.shape == value.shape):
+    if not (type(dropout_p) is float and 0 < dropout_p < 1 and fusable(query, key, value) and query.dim() == 4):
         return None
-    (batch, heads, length, size), span = query.shape, key.shape[-2]
+    (batch, heads, length, size), span = query.shape, key.shape[2] if key.dim() == 4 else 0
     form, shape = Form(heads, is_causal, size**-0.5 if scale is None else scale), (batch, heads, length, span)
-    fits = key.shape == (batch, heads, span, size) and max(length, span, size) <= kernel.LONGEST and form.scale > 0
-    if not fits or (is_causal and attn_mask is not None):
+    fits = key.shape == value.shape == (batch, heads, span, size) and max(length, span, size) <= kernel.LONGEST
+    if not fits or form.scale < FLOAT32.smallest_normal or (is_causal and attn_mask is not None):
         return None
-    if attn_mask is not None:
-        mask = (torch.where(attn_mask, 0.0, -torch.inf) if mask is None else mask).float().expand(shape)
-    operands = (product.result(operand).transpose(1, 2).flatten(2).contiguous() for operand in (query, key, value))
+    bias = attn_mask
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        bias = torch.where(attn_mask, 0.0, -torch.inf)
+    if not (fusable(bias) and all(each is None or each.is_floating_point() for each in (query, key, value, bias))):
+        return None
+    # We save copies, as torch does, since the caller may go on to change its own tensors.
+    bias = None if bias is None else bias.to(torch.float32, copy=True).expand(shape)
+    operands = (
+        each.transpose(1, 2).to(product.dtype, copy=True, memory_format=torch.contiguous_format).flatten(2)
+        for each in (query, key, value)
+    )
     noise = torchs_noise(query.new_empty(shape, dtype=torch.float32), dropout_p)
-    return _by_head(_Attention.apply(*operands, mask, noise, None, form), heads).contiguous()
+    return _by_head(_Attention.apply(*operands, bias, noise, None, form), heads).contiguous()
