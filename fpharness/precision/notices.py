@@ -3,7 +3,8 @@
 import logging
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 from torch import nn
@@ -14,10 +15,28 @@ from fpharness.observer import NOTICES
 from fpharness.precision.leaves import Leaf
 
 notices = logging.getLogger(NOTICES)
+_listeners: list[Callable[[str, str], None]] = []
 
 MODEL = "(model)"  # computed in the model's own forward, outside every sub-module
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NEVER_NARROWED = (*_CONVOLUTIONS, nn.GRU, nn.RNN, nn.GRUCell, nn.RNNCell, nn.Bilinear)
+
+
+def warn(message: str, kind: str = "note") -> None:
+    """Log a warning about the model. A run records it too, however the user has configured logging."""
+    for listener in _listeners:
+        listener(message, kind)
+    notices.warning("%s", message, extra={"kind": kind})
+
+
+@contextmanager
+def listening(listener: Callable[[str, str], None]) -> Iterator[None]:
+    """Call ``listener`` with the message and the kind of each warning."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def running_module(model: nn.Module) -> str:
@@ -43,10 +62,9 @@ class WideProducts:
     def _tell(self, names: list[str]) -> None:
         if names := [name for name in names if name not in self._told]:
             self._told.update(names)
-            notices.warning(
-                "The products of %s run in BF16, and so wider than asked. Only a weight's matrix product with one "
-                "other tensor, and an LSTM, can be narrowed.",
-                abridge(names, 10),
+            warn(
+                f"The products of {abridge(names, 10)} run in BF16, and so wider than asked. Only a weight's matrix "
+                "product with one other tensor, and an LSTM, can be narrowed."
             )
 
 
@@ -75,7 +93,7 @@ class ScaledLimits:
     def _tell(self) -> None:
         if not self._settled:
             self._settled = True
-            notices.warning(
+            warn(
                 "grad is the true gradient, and does not carry the loss scale. If you multiply a clipping limit by "
                 "wrapper.loss_scale, or divide grad by it, take that out."
             )

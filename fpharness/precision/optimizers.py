@@ -1,6 +1,5 @@
 """The optimizers that a wrapper is handed: checking that it can serve them, and what they hold."""
 
-import logging
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -16,9 +15,8 @@ from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
 from fpharness.optim.rules import Rule, rule_for
 from fpharness.precision.gradients import Accumulator
+from fpharness.precision.notices import warn
 from fpharness.precision.ranks import Ranks
-
-log = logging.getLogger("fpharness")
 
 Optimizers = Optimizer | Sequence[Optimizer]
 
@@ -131,7 +129,7 @@ class KnownOptimizers:
                     "The last update used up this optimizer's gradients too. Step them together, as in "
                     "wrapper.step(loss, [first, second])."
                 )
-            log.warning("This update has no gradients. One call of update uses up all that were gathered.")
+            warn("This update has no gradients. One call of update uses up all that were gathered.")
 
     def leave_mode(self) -> None:
         for optimizer in self._seen:

@@ -11,7 +11,7 @@ from fpharness.numerics.modes import FP32, WIDE, Mode
 from fpharness.numerics.plans import LayerPlan, Plan, pattern_for
 from fpharness.numerics.targets import Target
 from fpharness.precision.linear_layers import linear_shape, multiplies_by_weights, obstacle, output_layers
-from fpharness.precision.notices import MODEL, notices
+from fpharness.precision.notices import MODEL, warn
 
 _OWN_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")  # as Hugging Face's models name them
 
@@ -39,7 +39,7 @@ def _scripted_beyond_reach(model: nn.Module, plan: Plan) -> list[str]:
         if isinstance(module, ScriptModule) and (plan.mode_of(name).masters or plan.mode_of(name).operands)
     ]
     if names:
-        notices.warning("Keeping %s in FP32, since TorchScript runs there.", abridge([name or MODEL for name in names]))
+        warn(f"Keeping {abridge([name or MODEL for name in names])} in FP32, since TorchScript runs there.")
     return names
 
 
@@ -56,7 +56,7 @@ def _for_target(model: nn.Module, plan: Plan, asked: Plan, target: Target) -> Pl
     if wide or (not narrow and any(mode.operands for mode in plan.modes)):
         reasons = [f"{abridge(names, 10)} ({reason})" for reason, names in wide.items()]
         outcome = "" if narrow else " So no layer is narrowed."
-        notices.warning("For %s, these stay in %s: %s.%s", target.name, WIDE.name, "; ".join(reasons) or MODEL, outcome)
+        warn(f"For {target.name}, these stay in {WIDE.name}: {'; '.join(reasons) or MODEL}.{outcome}")
     widened = [(pattern, WIDE if mode.operands else mode) for pattern, mode in plan.layers]
     return Plan(WIDE if plan.mode.operands else plan.mode, (*widened, *narrow))
 
@@ -69,10 +69,8 @@ def plan_for(model: nn.Module, plan: Plan) -> Plan:
     whole = Plan(plan.mode, (*((pattern_for(name), FP32) for name in listed), *plan.layers, *scripted)).fitted_to(names)
     if kept := [name for name in listed if whole.mode_of(name) == FP32 != plan.mode_of(name)]:
         entries = abridge(sorted({listed[name] for name in kept}))
-        notices.warning(
-            "Keeping %s in FP32 (%d in all), by the model's own list. --layer or layers= overrides it.",
-            entries,
-            len(kept),
+        warn(
+            f"Keeping {entries} in FP32 ({len(kept)} in all), by the model's own list. --layer or layers= overrides it."
         )
     return _for_target(model, whole, plan, plan.target).fitted_to(names) if plan.target else whole
 

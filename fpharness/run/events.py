@@ -110,9 +110,10 @@ class Validation(Event):
 
 @dataclass(frozen=True)
 class Notice(Event):
-    """What a wrapper said of a script's model."""
+    """A wrapper's warning about the model."""
 
     message: str
+    kind: str = "note"  # or "overflow", for one that the model hides
 
 
 @dataclass(frozen=True)

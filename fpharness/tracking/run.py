@@ -1,7 +1,6 @@
 """``Run``: what a user's script sees."""
 
 import json
-import logging
 import math
 import os
 import signal
@@ -28,7 +27,7 @@ from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import find_target
 from fpharness.numerics.tensors import device_of
-from fpharness.precision.notices import notices
+from fpharness.precision.notices import listening
 from fpharness.precision.ranks import find_ddp
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.update import Wrapper
@@ -101,6 +100,7 @@ class Run:
         self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self._plan.mode.name}")).absolute())
         self._trackers: list[Tracker] = []
         self._figures: dict[str, float] = {}
+        self._notices: set[str] = set()
         self._best, self._processes = math.inf, 1
         self._validated: int | None = None  # the update of the last validation
         self._opened: Journal | None = None
@@ -125,8 +125,7 @@ class Run:
             self._opened = Journal(self._create(stack) if current_world().leads else None, self._check_layers)
             stack.callback(self._opened.close)
             stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
-            notices.addFilter(self._keep_notice)
-            stack.callback(notices.removeFilter, self._keep_notice)
+            stack.enter_context(listening(self._keep_notice))
             for number in stop_signals() if threading.current_thread() is threading.main_thread() else ():
                 if signal.getsignal(number) == signal.SIG_DFL:
                     stack.callback(signal.signal, number, signal.signal(number, _leave))
@@ -168,11 +167,11 @@ class Run:
         journal.lap()
         return tracker.wrapper
 
-    def _keep_notice(self, record: logging.LogRecord) -> bool:
-        """What the wrappers say of the model bears on the verdict, and under ``compare`` nobody sees the output."""
-        if record.module not in ("availability", "tracker") and not self._journal.paused:
-            self._journal.write(Notice(record.getMessage(), **self._place()))
-        return True
+    def _keep_notice(self, message: str, kind: str) -> None:
+        """Record a wrapper's warning. It bears on the verdict, and under ``compare`` nobody sees the output."""
+        if not self._journal.paused and message not in self._notices:
+            self._notices.add(message)
+            self._journal.write(Notice(message, kind, **self._place()))
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for tracker in () if self._journal.in_attempt else self._trackers:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fpharness.analysis.alerts import RECIPE_REMEDIES, Watch
 from fpharness.observer import Observer
 from fpharness.run.checkpoints import Checkpoints
-from fpharness.run.events import Checkpoint, Event, EventLog
+from fpharness.run.events import Checkpoint, Event, EventLog, Notice
 from fpharness.run.example_losses import FOLDER
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import Scores
@@ -19,7 +19,12 @@ from fpharness.training.trainer import Trainer
 
 
 class Recorder:
-    def __init__(self, run: RunFolder, trainer: Trainer, observer: Observer, stack: ExitStack) -> None:
+    """``notices`` is the caller's list of the wrappers' warnings. Each new one is logged after the next event."""
+
+    def __init__(
+        self, run: RunFolder, trainer: Trainer, notices: list[Notice], observer: Observer, stack: ExitStack
+    ) -> None:
+        self._notices, self._logged_notices = notices, set[str]()
         self._run, self._trainer, self._world = run, trainer, trainer.strategy.world
         self._checkpoints = Checkpoints(run, observer)
         self._listeners: list[Callable[[Event], None]] = [observer.event]
@@ -38,6 +43,8 @@ class Recorder:
         self._began -= self._log.elapsed
         for event in self._run.events():
             self._watch.alerts_after(event)
+            if isinstance(event, Notice):
+                self._logged_notices.add(event.message)
         if self._trainer.recipe.train.tensorboard:
             board = self._board = TensorBoardLog(self._run.tensorboard_path, progress.update)
             stack.callback(board.close)
@@ -52,6 +59,10 @@ class Recorder:
             listener(event)
         for alert in self._watch.alerts_after(event):
             self.emit(alert)
+        while self._notices:
+            if (notice := self._notices.pop(0)).message not in self._logged_notices:
+                self._logged_notices.add(notice.message)
+                self.emit(replace(notice, attempt=attempt, update=update))
 
     def conclude(self, scores: Scores | None) -> None:
         """Once the run has been scored, if it is."""

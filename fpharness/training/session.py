@@ -15,8 +15,10 @@ from fpharness.memory import explaining_memory
 from fpharness.models import pretrained
 from fpharness.models.build import SMALLER_MODEL
 from fpharness.observer import SILENT, Observer
+from fpharness.precision.notices import listening
 from fpharness.recipe.files import changed, differences, effects_of
 from fpharness.run.checkpoints import Checkpoints, fitting, weights_sha256
+from fpharness.run.events import Notice
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
 from fpharness.run.summary import BeforeTraining, Outcome, Summary, summarize_log
@@ -88,6 +90,8 @@ class Session:
         """Train to the end, and return the summary."""
         with joined_world(self._device, self.recipe.parallel.timeout) as world, ExitStack() as stack:
             self._observer = self._observer if world.leads else SILENT
+            notices: list[Notice] = []
+            stack.enter_context(listening(lambda message, kind: notices.append(Notice(message, kind))))
             if world.size == 1 and self.recipe.parallel.strategy != "ddp":
                 self._observer.note(
                     f"With one process, parallel.strategy = {self.recipe.parallel.strategy} has no effect."
@@ -97,7 +101,7 @@ class Session:
             else:
                 run, trainer, initial = self._begin(world, stack)
             self.run = run
-            recorder = Recorder(run, trainer, self._observer, stack)
+            recorder = Recorder(run, trainer, notices, self._observer, stack)
             try:
                 with explaining_memory(self._smaller_batches()):
                     if self.recipe.model.pretrained and self._is_scored:

@@ -20,14 +20,13 @@ from fpharness.kernels.dispatch.masks import MASK
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import pattern_for
 from fpharness.numerics.tensors import device_of
-from fpharness.precision.notices import MODEL, notices, running_module
+from fpharness.precision.notices import MODEL, notices, running_module, warn
 from fpharness.torch_compat import functorch_is_active
 
 FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # updates; on a GPU, each look makes the host wait
 _HALF_MASK = 4e4
 _GROWING_KINDS = ("linear", "product", "promoting product", "sum", "add in place")
 _GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
-_notices = notices.getChild("overflow")
 
 
 @contextmanager
@@ -35,14 +34,15 @@ def overflows_named(subject: str) -> Iterator[None]:
     """Where several models run in one process, a warning has to say whose overflow it is."""
 
     def name(record: logging.LogRecord) -> bool:
-        record.msg, record.args = f"{subject}: {record.getMessage()}", ()
+        if getattr(record, "kind", None) == "overflow":
+            record.msg, record.args = f"{subject}: {record.getMessage()}", ()
         return True
 
-    _notices.addFilter(name)
+    notices.addFilter(name)
     try:
         yield
     finally:
-        _notices.removeFilter(name)
+        notices.removeFilter(name)
 
 
 def _range(tensor: Tensor) -> list[float]:
@@ -123,9 +123,9 @@ class HiddenOverflows:
         if applied and watch and (names := [name for name in watch.modules if name not in self._warned]):
             self._warned.update(names)
             layers = {pattern_for(name): "fp32" for name in names if name != MODEL}
-            _notices.warning(
-                "A value overflows FP16 in %s, and the model hides it, so no batch is skipped and the results are "
-                "wrong. %s; wrapper.diagnose(closure) finds every layer that needs FP32.",
-                abridge(names),
-                f"Use bf16, or layers={json.dumps(layers)}" if layers else "Use bf16",
+            remedy = f"Use bf16, or layers={json.dumps(layers)}" if layers else "Use bf16"
+            warn(
+                f"A value overflows FP16 in {abridge(names)}, and the model hides it, so no batch is skipped and the "
+                f"results are wrong. {remedy}; wrapper.diagnose(closure) finds every layer that needs FP32.",
+                kind="overflow",
             )
