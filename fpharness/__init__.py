@@ -7,6 +7,7 @@ They load on first use, so that the command line starts without importing torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fpharness import opened_files
 from fpharness.errors import DivergenceError, MinGradScaleError, NaNError
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from fpharness.training.stored.translator import Translator
 
 __version__ = "0.1.0"
+
+opened_files.start_watching()  # a script reads its config before it opens a Run
 
 __all__ = [
     "LAMB",

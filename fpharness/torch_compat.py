@@ -42,8 +42,14 @@ without_function_modes = _find("torch._C:DisableTorchFunction", nullcontext)
 with_function_modes = _find("torch._C:_EnableTorchFunction")
 OPERATOR_HOMES = _find("torch:_VF"), _find("torch._C:_nn")
 
-# Whether torch is following the arithmetic for a purpose of its own.
+# Dispatch modes, which see each operator below autograd.
+TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
 dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack", lambda: 0)
+dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at")
+push_dispatch_mode = _find("torch._C:_push_on_torch_dispatch_stack")
+pop_dispatch_mode = _find("torch._C:_pop_torch_dispatch_stack")
+
+# Whether torch is following the arithmetic for a purpose of its own.
 functorch_is_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 is_batched_by_vmap = _find("torch._C._functorch:is_batchedtensor", lambda tensor: False)
 is_batched_by_autograd = _find("torch._C._functorch:is_legacy_batchedtensor", lambda tensor: False)
@@ -67,6 +73,11 @@ def shares_its_storage(tensor: Tensor) -> bool:
     return _storage_use_count(_storage_address(tensor)) > 1
 
 
+def stored_values(tensor: Tensor) -> int:
+    """Return the number of its elements, without the implicit zeros of a sparse tensor."""
+    return tensor._nnz() if tensor.is_sparse or tensor.is_sparse_csr else tensor.numel()
+
+
 def version_of(tensor: Tensor) -> int:
     """It grows with each write that autograd sees."""
     return 0 if tensor.is_inference() else tensor._version
@@ -76,6 +87,18 @@ def version_of(tensor: Tensor) -> int:
 at_end_of_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
 _current_node = _find("torch._C:_current_autograd_node")
 _will_execute = _find("torch._C:_will_engine_execute_node")
+current_backward_id = _find("torch._C:_current_graph_task_id")
+_next_node_number = _find("torch._C._autograd:_get_sequence_nr")
+
+
+def current_node_number() -> int:
+    """Return the number of the autograd node that is running, or -2 outside a backward pass."""
+    return -2 if (node := _current_node()) is None else node._sequence_nr()
+
+
+def latest_node_number() -> int:
+    """Return the number of the last autograd node that this thread made."""
+    return _next_node_number() - 1
 
 
 def is_accumulating() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpharness.advice.losses import LossFunction, own_copy, sums_and_counts
+from fpharness.advice.losses import LossFunction, batch_losses
 from fpharness.analysis.cost_model import Sensitivity
 from fpharness.errors import InputError
 from fpharness.kernels.context import context_with
@@ -54,7 +54,7 @@ class Subject:
         """Each batch's sums and counts, with the same dropout whenever it is asked."""
         for seed, batch in enumerate(batches):
             seed_all(seed)
-            yield sums_and_counts(self.losses(own_copy(batch)))
+            yield batch_losses(self.losses, batch)[:2]
 
 
 class SensitivityMeter:

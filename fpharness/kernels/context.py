@@ -53,6 +53,8 @@ class Context:
     recompute_logits: bool = False  # in the backward pass, where they fill more than a chunk
     statistics: RoundingStatistics | None = None
     ran_wide: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
+    planned: Mode | None = None  # the running layer's mode. It is set only while FLOPs are counted
+    recomputing: bool = False  # a checkpoint is repeating a part of the forward pass
 
 
 _OUTERMOST = Context()

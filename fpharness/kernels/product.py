@@ -6,6 +6,7 @@ and rounding the result is the same arithmetic.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +18,11 @@ from fpharness.kernels.backends import cpu_gemm
 from fpharness.kernels.backends.choice import backend_for
 from fpharness.kernels.backends.hardware import unit_type
 from fpharness.kernels.context import current_context, note_wide_product
+from fpharness.kernels.counting.counter import active_counter, format_of
 from fpharness.kernels.cpu import sums
 from fpharness.kernels.cpu.availability import fusable, is_transformed
 from fpharness.kernels.derivatives import is_batched
+from fpharness.kernels.dispatch.compiling import note_compiled
 from fpharness.kernels.dispatch.scope import as_written
 from fpharness.kernels.quantization import quantized, rotated, rounded
 from fpharness.numerics.delayed_scaling import DelayedScales
@@ -45,6 +48,21 @@ class Product:
         self.unit = unit or unit_type(device.type, self.dtype)  # in which torch's own functions are to multiply
         layer = self.context.delayed_layer
         self._delayed = DelayedScales(*layer) if layer and mode.delayed else None
+        self._counter = active_counter()
+        self._weight: Tensor | None = None  # for the counter: the weight that is about to be multiplied
+        if torch.compiler.is_compiling():
+            note_compiled()
+
+    def counted(self, flops: int) -> AbstractContextManager[None]:
+        """Report the matmuls of a block as this mode's, so that the counter does not count them again inside torch."""
+        if self._counter is None:
+            return nullcontext()
+        self._counter.add(format_of(self.mode), flops, [self._weight])
+        return self._counter.pause()
+
+    def _note_weight(self, weight: Tensor) -> None:
+        if self._counter is not None:
+            self._weight = self._counter.parameter_behind(weight)
 
     def _operand(self, values: Tensor, role: str, axis: int) -> Operand:
         if self.dtype == torch.float32 and values.dtype == torch.float16 and self.mode.operands is None:
@@ -58,6 +76,7 @@ class Product:
         return self._operand(values, "inputs", axis)
 
     def weights(self, values: Tensor, axis: int = 1) -> Operand:
+        self._note_weight(values)
         return self._operand(values, "weights", axis)
 
     def gradients(self, values: Tensor | Operand, axis: int = 1) -> Operand:
@@ -70,10 +89,11 @@ class Product:
 
     def reused_weights(self, values: Tensor, axis: int) -> Operand:
         """As the right operand of many products."""
+        self._note_weight(values)
         kept = self.kept_weights(values)
         if kept is not None and (key := (id(values), version_of(values), self.mode.name, axis)) in kept:
             return kept[key][1]
-        operand = self.weights(values.detach(), axis)
+        operand = self._operand(values.detach(), "weights", axis)
         operand = cpu_gemm.prepared(operand.T if axis else operand)
         if kept is not None:
             kept[key] = values, operand
@@ -98,7 +118,8 @@ class Product:
     ) -> Tensor:
         """``left @ right + bias``, rounded as a result is, or else to ``dtype``."""
         dtype = dtype or self.dtype
-        return backend_for(left, right, dtype).matmul(left, right, bias, dtype)
+        with self.counted(_flops(left, right)) if self._counter else nullcontext():
+            return backend_for(left, right, dtype).matmul(left, right, bias, dtype)
 
     def input_gradient(self, d_outputs: Tensor | Operand, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """dx = dy W."""
@@ -116,12 +137,18 @@ class Product:
     def add_weight_gradient(self, total: Tensor, d_outputs: Tensor | Operand, rows: Tensor) -> None:
         """For a sum that comes in chunks. It is rounded once, by ``result``."""
         left, right = self._weight_gradient_operands(d_outputs, rows)
-        backend_for(left, right, self.dtype).add_matmul(total, left, right)
+        with self.counted(_flops(left, right)):
+            backend_for(left, right, self.dtype).add_matmul(total, left, right)
 
     def through(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Let one of torch's functions do the multiplying. Autograd mirrors the casts, and so rounds the gradients."""
         args, kwargs = map_floats(self.activations, (args, kwargs))
-        return map_floats(self.result, function(*args, **kwargs))
+        with self._counter.emulating(self.mode.compute.name) if self._counter else nullcontext():
+            return map_floats(self.result, function(*args, **kwargs))
+
+
+def _flops(left: Operand, right: Operand) -> int:
+    return 2 * left.elements.numel() * right.elements.shape[1]
 
 
 def compound_product(mode: Mode, device: torch.device) -> Product:

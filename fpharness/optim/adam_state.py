@@ -1,11 +1,12 @@
 """One parameter's entry in Adam's state, in whichever format its moments are."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fpharness.numerics.moments import BLOCK, FULL, HALF, MOMENT_FORMATS, MomentFormat, Stored, decode
 from fpharness.numerics.tensors import is_sharded, local
@@ -35,6 +36,15 @@ def full_moments(state: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
 
 def second_moments(states: Mapping[Any, Mapping[str, Any]]) -> dict[Any, Tensor]:
     return {key: full_moments(state)[1] for key, state in states.items() if stored_in(state)}
+
+
+def quantized_share(optimizers: Iterable[Optimizer]) -> float:
+    """Return the share of the trained values whose moments are held in 8 or 4 bits."""
+    sizes = {True: 0, False: 0}
+    for param, state in (entry for optimizer in optimizers for entry in optimizer.state.items()):
+        if isinstance(param, Tensor) and isinstance(state, Mapping):
+            sizes[(stored := stored_in(state)) is not None and stored.format.bits is not None] += param.numel()
+    return sizes[True] / (sum(sizes.values()) or 1)
 
 
 def without_moments(state: Mapping[str, Any]) -> dict[str, Any]:

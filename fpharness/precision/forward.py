@@ -16,6 +16,7 @@ from fpharness.kernels.backends.cuda_switches import cuda_switches
 from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.checkpointing import extend_checkpoints
+from fpharness.kernels.dispatch.compiling import note_compiled
 from fpharness.kernels.dispatch.lineage import markable
 from fpharness.kernels.dispatch.rules import computing_in, recomputing_in
 from fpharness.kernels.dispatch.scope import current_mode, scope_is_alone
@@ -105,6 +106,8 @@ class _Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         current, in_pass = current_mode(), torch.compiler.is_compiling() or current_context().copies is not None
+        if torch.compiler.is_compiling():
+            note_compiled()
         if not self.installed or (self.makes_weight and current is None):
             return self._original(args, kwargs)
         if in_pass and not self.is_root and self.scope_name == (None if current is None else current.name):

@@ -18,6 +18,7 @@ class ExampleLosses(JsonRecord):
     own_precision: list[Number]
     in_fp32: list[Number] | None  # of the same weights. None if a script scored a model that it had not wrapped
     examples: str | None = None  # a fingerprint of a script's batches
+    by_batch: bool = False  # a script gave one loss for each batch, and not for each example
 
     @model_validator(mode="after")
     def _aligned(self) -> Self:

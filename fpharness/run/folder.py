@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from fpharness.errors import InputError
 from fpharness.run import example_losses
 from fpharness.run.events import Event, read_events
+from fpharness.run.evidence import Evidence
 from fpharness.run.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
 from fpharness.run.summary import Summary
 from fpharness.storage import remove, sha256_of, write_file
@@ -78,6 +79,7 @@ class RunFolder:
         self.initial_path = path / "initial-weights"  # a run with just the model that this one began with
         self.tensorboard_path = path / "tensorboard"
         self.losses_path = path / "held-out-losses.json"  # of a script's last validation
+        self.evidence_path = path / "evidence.json"
         self._unfinished_mark = path / ".being-made"
         texts = [self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp")]
         self._first_files = (
@@ -95,6 +97,7 @@ class RunFolder:
             self.summary_path,
             self.checkpoints_path,
             self.losses_path,
+            self.evidence_path,
             path / example_losses.FOLDER,
         )
 
@@ -183,6 +186,10 @@ class RunFolder:
     def summary(self) -> Summary | None:
         """None until the run has ended."""
         return Summary.read(self.summary_path) if self.summary_path.exists() else None
+
+    def evidence(self) -> Evidence | None:
+        """Return None if the run has not ended, or if a release that kept no evidence wrote it."""
+        return Evidence.read(self.evidence_path) if self.evidence_path.exists() else None
 
     def write_info(self, origin: RunOrigin, recipe: str) -> None:
         """``run.json`` is what makes the folder a run, so it comes last."""

@@ -44,6 +44,7 @@ class ScriptArm(JsonRecord):
 
     out: str
     settings: ScriptSettings
+    sources: list[str] = []  # noqa: RUF012 (pydantic copies it) the scripts that the command names
 
 
 class RunInfo(RunOrigin):

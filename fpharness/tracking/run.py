@@ -1,5 +1,6 @@
 """``Run``: what a user's script sees."""
 
+import atexit
 import json
 import math
 import os
@@ -15,8 +16,9 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from fpharness import opened_files
 from fpharness.advice.losses import LossFunction
 from fpharness.analysis import limits
 from fpharness.errors import DivergenceError, InputError
@@ -37,10 +39,11 @@ from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import ARM_VARIABLE, FORMAT_VERSION, RunInfo, ScriptArm, ScriptSettings
 from fpharness.run.summary import Fingerprints, Summary, summarize_log
 from fpharness.tracking.advice import PlanAdvice, advise_on
+from fpharness.tracking.evidence.recorder import EvidenceRecorder
 from fpharness.tracking.fingerprints import fingerprint
 from fpharness.tracking.journal import Journal, current_world
 from fpharness.tracking.tracker import Tracker
-from fpharness.tracking.validation import example_losses
+from fpharness.tracking.validation import validate
 
 
 class _Signalled(SystemExit):
@@ -87,6 +90,8 @@ class Run:
         if self._compared:
             arm = ScriptArm.model_validate(json.loads(os.environ[ARM_VARIABLE]))
             out, self._settings = arm.out, arm.settings.model_copy(update={"target": arm.settings.target or target})
+            for source in arm.sources:
+                opened_files.note(source)
         else:
             if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
                 raise InputError(f"seed takes a whole number from 0 up, not {seed!r}.")
@@ -124,6 +129,10 @@ class Run:
         with ExitStack() as stack:
             self._opened = Journal(self._create(stack) if current_world().leads else None, self._check_layers)
             stack.callback(self._opened.close)
+            self._evidence = EvidenceRecorder(self._plan)
+            stack.callback(opened_files.forget)
+            stack.callback(self._evidence.close)
+            stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
             stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
             stack.enter_context(listening(self._keep_notice))
             for number in stop_signals() if threading.current_thread() is threading.main_thread() else ():
@@ -155,12 +164,14 @@ class Run:
         if settings.scaler:
             cap = default_max_scale(plan, settings.scaler.get("init_scale", 0))
             options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
-        tracker = Tracker(journal, inner, plan, settings)
+        self._evidence.note_model(inner)
+        tracker = Tracker(journal, self._evidence, inner, plan, settings)
         layers = {pattern: mode.name for pattern, mode in plan.layers}
         options |= {"layers": layers, "target": settings.target, "listener": tracker}
         tracker.wrapper = wrap(ddp or inner, plan.mode.name, **options)
         self._stack.callback(tracker.stop_probing)
         self._trackers.append(tracker)
+        self._evidence.wrappers.append(tracker.wrapper)
         self._processes = world.size
         if not self._named_folder:  # each process has named it by its own clock
             self._run = RunFolder(world.on_leader(lambda: self.folder))
@@ -173,9 +184,17 @@ class Run:
             self._notices.add(message)
             self._journal.write(Notice(message, kind, **self._place()))
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    @torch.compiler.disable
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._evidence.before_step()
         for tracker in () if self._journal.in_attempt else self._trackers:
-            tracker.note_plain_step(optimizer)
+            tracker.before_plain_step(optimizer)
+
+    @torch.compiler.disable
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._evidence.after_step(optimizer)
+        for tracker in () if self._journal.in_attempt else self._trackers:
+            tracker.after_plain_step(optimizer)
 
     def _check_layers(self) -> None:
         """A pattern may be for any of the models, so this waits until they are all there."""
@@ -197,8 +216,10 @@ class Run:
             raise InputError("No model is in the run's precision yet. Call run.wrap(model) before run.validate.")
         self._check_layers()
         twice = self._compared or self._plan.modes != [FP32]  # a comparison treats all of its arms alike
-        with journal.pause():
-            found = example_losses(losses, batches, wrappers, twice, current_world())
+        with journal.pause(), self._evidence.pause():
+            validated = validate(losses, batches, wrappers, twice, world := current_world())
+            self._evidence.note_validation(validated, at_once=world.size > 1)
+            found = validated.losses
             if journal.leads:
                 found.write(self._run.losses_path)
         mean = sum(found.own_precision) / sum(found.tokens)
@@ -227,7 +248,7 @@ class Run:
         margin = limits.check_loss_margin(loss_margin)
         target = self._plan.target
         names = limits.modes_to_advise(modes.split(",") if isinstance(modes, str) else modes, target)
-        with self._journal.pause():
+        with self._journal.pause(), self._evidence.pause():
             return advise_on(self._run, self._trackers, losses, batches, margin, names, target)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -236,8 +257,20 @@ class Run:
             learners = [tracker for tracker in self._trackers if tracker.attempts]
             if error is None and len(learners) == 1:  # the losses of adversaries need not fall
                 learners[0].conclude()
+            self._evidence.close()
+            ending = _ending(caught if error is None else error)
+            if ending["status"] == "finished":
+                with self._journal.pause():
+                    self._evidence.perturb()
             if self._journal.leads:
-                self._write_summary(_ending(caught if error is None else error))
+                self._write_evidence()
+                self._write_summary(ending)
+                if self._compared:  # a script may rewrite a file that it has read, such as its log, after the Run
+                    atexit.register(self._write_evidence)
+
+    def _write_evidence(self) -> None:
+        if self._run.info_path.exists():
+            self._evidence.evidence().write(self._run.evidence_path)
 
     def _write_summary(self, ending: dict[str, Any]) -> None:
         models = [tracker.wrapper.model for tracker in self._trackers]

@@ -21,24 +21,23 @@ from fpharness.precision.notices import notices
 from fpharness.precision.planning import layer_plans
 from fpharness.precision.skips import StepResult
 from fpharness.precision.update import Listener, Wrapper
-from fpharness.run.events import Alert, Event, Gradients, Notice, Scale, Skip, Start, Step
+from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Start, Step
 from fpharness.run.info import ScriptSettings
+from fpharness.tracking.evidence.recorder import EvidenceRecorder
 from fpharness.tracking.fingerprints import fingerprint
 from fpharness.tracking.journal import Journal, current_world
 
 PROBE_EVERY = 200  # updates
 _ADVERSARIES = 10  # times the room for a loss to rise in, where several models learn
-_UNSEEN = (
-    "No pass of the wrapped model was seen, so its gradients are not probed. That is so if it is compiled. If the "
-    "script calls another method than forward, put that call inside `with wrapper.compute():`, or it runs in FP32."
-)
 
 
 class Tracker(Listener):
     wrapper: Wrapper  # which is built around it
 
-    def __init__(self, journal: Journal, model: nn.Module, plan: Plan, settings: ScriptSettings) -> None:
-        self._settings = settings
+    def __init__(
+        self, journal: Journal, evidence: EvidenceRecorder, model: nn.Module, plan: Plan, settings: ScriptSettings
+    ) -> None:
+        self._settings, self._evidence = settings, evidence
         self.initial_weights: str | None = None
         self._stepped: set[int] = set()  # the optimizers of the last update that bypassed the wrapper
         self._journal, self._model, self.plan = journal, model, plan
@@ -47,6 +46,7 @@ class Tracker(Listener):
         self.optimizers: list[Optimizer] = []  # of the last attempt
         self._watch = Watch(SCRIPT_REMEDIES)
         self._probe: Probe | None = None
+        self._probed = False
         self._probing = ExitStack()
         self._number = 0
 
@@ -60,21 +60,28 @@ class Tracker(Listener):
 
     def around_pass(self, inputs: Any) -> AbstractContextManager[Any]:
         journal = self._journal
-        if journal.paused or journal.closed or not torch.is_grad_enabled():
+        if journal.paused or journal.closed:
             return nullcontext()
-        self._begin()
+        if torch.is_grad_enabled():
+            self._begin()
+        self._evidence.note_pass(inputs)
+        if not torch.is_grad_enabled():
+            return nullcontext()
         if journal.first_batch is None and inputs is not None:
             journal.first_batch = fingerprint(inputs)
-        if not journal.leads or (self.updates and (self.updates + 1) % PROBE_EVERY):
+        if not journal.leads or (self._probed and (self.updates + 1) % PROBE_EVERY):
             return nullcontext()
         if self._probe is None:
             self._probe = Probe()
             self._probing.enter_context(self._probe.watching_weights(self._model))
         return self._probe.watching_outputs(self._model)
 
+    @torch.compiler.disable
     def attempt(self, make: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
         self._begin()
         self._choose_moments(optimizers)
+        for optimizer in optimizers:
+            self._evidence.note_optimizer(optimizer, grad_clip=self.wrapper.grad_clip)
         self.optimizers, self.divergence = optimizers, None
         rate = optimizers[0].param_groups[0].get("lr")  # a scheduler is about to move it
         self._journal.in_attempt = True
@@ -97,16 +104,22 @@ class Tracker(Listener):
             for group in optimizer.param_groups:
                 group["moments"] = moments
 
-    def note_plain_step(self, optimizer: Optimizer) -> None:
-        """Of ``optimizer.step()``, without the wrapper. Several optimizers that take turns make one update."""
+    def before_plain_step(self, optimizer: Optimizer) -> None:
+        """Prepare for an ``optimizer.step()`` that bypasses the wrapper."""
+        held = {param for group in optimizer.param_groups for param in group["params"]}
+        if not held.isdisjoint(self._model.parameters()):
+            self._begin()
+            self._choose_moments([optimizer])
+            self._evidence.note_optimizer(optimizer)
+
+    def after_plain_step(self, optimizer: Optimizer) -> None:
+        """Log such a step. Several optimizers that take turns make one update."""
         params = {param for param in self._model.parameters() if param.grad is not None}
         if not any(param in params for group in optimizer.param_groups for param in group["params"]):
             return
-        self._choose_moments([optimizer])
         if self._stepped and id(optimizer) not in self._stepped:
             self._stepped.add(id(optimizer))
             return
-        self._begin()
         self._stepped, self.optimizers = {id(optimizer)}, [optimizer]
         size = global_norm(param.grad for param in self._model.parameters() if param.grad is not None)
         self._log(StepResult(1.0, 1.0, applied=True, grad_norm=size), optimizer.param_groups[0].get("lr"))
@@ -123,9 +136,6 @@ class Tracker(Listener):
             return
         if not self.attempts:
             self._number = self._journal.enrol()
-            if self._probe is None and self._journal.leads:
-                self._journal.write(Notice(_UNSEEN))
-                notices.warning(_UNSEEN)
         self._watch.curve.tolerance = _ADVERSARIES if self._journal.models > 1 else 1
         self.attempts += 1
         place = {"attempt": self.attempts, "update": self.updates + 1, "model": self._number}
@@ -133,7 +143,9 @@ class Tracker(Listener):
             self._journal.write(event)
             self._raise(self._watch.alerts_after(event))
         self.updates += result.applied
+        self._probed |= result.applied and self._probe is not None
         self.stop_probing()
+        self._evidence.after_attempt(result.applied, self._journal.models)
 
     def conclude(self) -> None:
         self._raise(replace(alert, attempt=self.attempts, update=self.updates) for alert in self._watch.alerts_at_end())

@@ -15,15 +15,19 @@ from fpharness.memory import explaining_memory
 from fpharness.models import pretrained
 from fpharness.models.build import SMALLER_MODEL
 from fpharness.observer import SILENT, Observer
+from fpharness.optim.adam_state import quantized_share
 from fpharness.precision.notices import listening
 from fpharness.recipe.files import changed, differences, effects_of
 from fpharness.run.checkpoints import Checkpoints, fitting, weights_sha256
 from fpharness.run.events import Notice
+from fpharness.run.evidence import Evidence, InputFile
 from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import FORMAT_VERSION, RunOrigin
 from fpharness.run.summary import BeforeTraining, Outcome, Summary, summarize_log
 from fpharness.run.tensorboard import require_tensorboard
 from fpharness.settings import Effect
+from fpharness.storage import sha256_of
+from fpharness.tracking.evidence.files import InputFiles
 from fpharness.training.evaluation import final_test
 from fpharness.training.feed import TrainingData, describe_corpus
 from fpharness.training.footprint import Sizes, check_disk, check_memory, disk_bytes, in_gib, memory_bytes
@@ -65,6 +69,7 @@ class Session:
     def __init__(self, request: Request, observer: Observer) -> None:
         self._request, self._observer = request, observer
         self.run: RunFolder | None = None
+        self._code = InputFiles("*.py")
         self._before_training: BeforeTraining | None = None
         self._trusts_origin = request.trust_code or "train.init_from" in request.changes
         if not request.resume:
@@ -234,8 +239,17 @@ class Session:
         test, val = (scores, None) if run.final_split == "test" else (None, scores)
         return Outcome(status="finished", weights_sha256=sha256, test=test, val=val, scored_weights=which)
 
+    def _evidence(self, run: RunFolder, trainer: Trainer) -> Evidence:
+        """A recipe fixes all else. Its files are the code of a model class, and the weights that it starts from."""
+        self._code.collect(before_training=True)
+        files, origin = self._code.described(), self.recipe.train.init_from or self.recipe.model.pretrained
+        for state in run.initial_path.glob("checkpoints/*/state.json"):  # which holds the hash of the weights
+            files[str(origin)] = InputFile(sha256=sha256_of(state), modified=0, before_training=True, changed=False)
+        return Evidence(coverage=trainer.coverage, quantized_moments=quantized_share([trainer.optimizer]), files=files)
+
     def _write_summary(self, run: RunFolder, trainer: Trainer, outcome: Outcome) -> Summary:
         def write() -> Summary:
+            self._evidence(run, trainer).write(run.evidence_path)
             summary = Summary(
                 format_version=FORMAT_VERSION,
                 **outcome.model_dump(exclude_unset=True),

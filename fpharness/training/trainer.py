@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -20,6 +21,7 @@ from fpharness.precision.weights import non_finite_weights
 from fpharness.recipe.schema import Recipe
 from fpharness.run.checkpoints import Progress, Snapshot, Tensors, layered
 from fpharness.run.events import Event, Gradients, Scale, Skip, Step
+from fpharness.tracking.evidence.coverage import Count, coverage_of
 from fpharness.training.average import MovingAverage
 from fpharness.training.feed import Feed, TrainingData, Work, seed_generators
 from fpharness.training.footprint import Sizes, moment_bytes
@@ -65,6 +67,7 @@ class Trainer:
         pieces = max(recipe.train.accumulate, strategy.least_parts)
         self.feed = Feed(data, recipe, pieces, strategy.replica, strategy.replicas, self.device.type == "cuda")
         self.progress = Progress()
+        self.coverage = coverage_of(self.plan, ())
         self._before = (copy.copy(self.progress), self.skips.state_dict())
 
     @property
@@ -84,11 +87,16 @@ class Trainer:
         return (progress.update if train.max_updates else progress.position) >= self.data.planned_updates
 
     def try_largest_batch(self) -> None:
-        """If memory is too short for this run, find out now. It changes nothing."""
+        """Find out now whether memory is too short for this run, and count a batch's FLOPs. It changes nothing."""
         trained = (local(param) for param in self.wrapper.parameters() if param.requires_grad)
         sizes = (int(param.numel() * moment_bytes(self.recipe)) for param in trained)
         reserved = [torch.zeros(size, dtype=torch.uint8, device=self.device) for size in sizes]
-        self.rehearse(self.feed.work(self.data.train.largest(), 0))
+        work, plan, count = self.feed.work(self.data.train.largest(), 0), self.recipe.precision.plan, Count(eager=True)
+        try:
+            self.rehearse(work)
+        finally:
+            flops = count.finish(plan, [self.wrapper])
+        self.coverage = coverage_of(plan, [(sum(map(Counter, self.strategy.world.share(flops)), Counter()), 1)])
         del reserved
 
     def rehearse(self, work: Work) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.backends.hardware import has_half_units
+from fpharness.kernels.dispatch.passive import under_foreign_mode
 from fpharness.numerics.formats import FLOAT32
 from fpharness.numerics.operands import Operand
-from fpharness.torch_compat import dispatch_mode_count
 
 
 def _factor(left: Operand, right: Operand) -> float:
@@ -18,7 +18,7 @@ def _factor(left: Operand, right: Operand) -> float:
 
 
 def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
-    if torch.compiler.is_compiling() or dispatch_mode_count() or not left.elements.is_cpu:
+    if torch.compiler.is_compiling() or under_foreign_mode() or not left.elements.is_cpu:
         return False
     in_bf16 = left.elements.dtype == right.elements.dtype == dtype == torch.bfloat16 and has_half_units("cpu", dtype)
     one_scale = all(side.scales is not None and side.scales.numel() == 1 for side in (left, right))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fpharness.kernels.counting.counter import active_counter, dtype_name
 from fpharness.kernels.cpu.jit.arithmetic import across, at_least, at_most, exp, fma, total, transposed
 from fpharness.kernels.cpu.jit.arrays import Array, within
 from fpharness.kernels.cpu.jit.buffers import Checked, shaped
@@ -187,5 +188,7 @@ def attend(operands: Sequence[Any], form: Form, grad_output: Tensor | None = Non
     arrays = [*made, *[None] * 4] if grad_output is None else [shaped(grad_output, batch, length, width), *made]
     padding = None if padding is None else padding.bool().expand(batch, span).contiguous()
     sizes = (heads, size, length, span, float(form.scale))
+    if counter := active_counter():
+        counter.add(dtype_name(queries), (4 if grad_output is None else 8) * queries.numel() * span)
     _attend(batch * heads, 4 * (length + span) * size, *given, padding, *arrays, *sizes, form.causal)
     return results

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fpharness import torch_compat
 from fpharness.kernels.cpu.jit.target import CPU_VECTORS, is_plain, openmp
+from fpharness.kernels.dispatch.passive import under_foreign_mode
 from fpharness.observer import NOTICES
 from fpharness.torch_compat import (
-    dispatch_mode_count,
     forward_ad_is_active,
     functorch_is_active,
     without_function_modes,
@@ -59,7 +59,7 @@ def is_transformed() -> bool:
 
 def fusable(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read these tensors' memory, out of torch's sight."""
-    if torch.compiler.is_compiling() or dispatch_mode_count() or is_transformed():
+    if torch.compiler.is_compiling() or under_foreign_mode() or is_transformed():
         return False
     with without_function_modes():  # a scope would be called for each of these questions
         for tensor in tensors:

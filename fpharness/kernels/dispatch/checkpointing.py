@@ -30,7 +30,7 @@ def _as_now(function: Callable[..., Any], first_args: Sequence[Any] = ()) -> Cal
         with (
             only(scope),
             as_inputs(scope.inputs if scope else ()),
-            context_with(**vars(context) | {"copies": None}),
+            context_with(**vars(context) | {"copies": None, "recomputing": True}),
             nullcontext() if context.copies is None else standing_in(),
             hearing(),
         ):

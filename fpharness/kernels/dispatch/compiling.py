@@ -30,6 +30,20 @@ def keep_casts() -> None:
     emulate_casts_in_inductor()
 
 
+_compiled = False
+
+
+@constant_when_compiled
+def note_compiled() -> None:
+    global _compiled
+    _compiled = True
+
+
+def was_compiled() -> bool:
+    """Return True if ``torch.compile`` has traced any part of a wrapped model in this process."""
+    return _compiled
+
+
 @constant_when_compiled
 def _python_method(function: Any) -> str:
     name = getattr(function, "__name__", "")

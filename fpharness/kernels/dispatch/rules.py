@@ -1,7 +1,7 @@
 """Making anyone's torch code compute in a mode: the rule for each kind of function, and the block that applies them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.kernels.context import note_wide_product
+from fpharness.kernels.context import context_with, note_wide_product
+from fpharness.kernels.counting.counter import active_counter
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.dispatch.contraction import as_linear_layers, grouped_linear
 from fpharness.kernels.dispatch.kinds import name_of
@@ -341,7 +342,8 @@ def computing_in(mode: Mode, device: torch.device, mixed: bool = False, inputs: 
     scope = Scope(mode, _rules_for(mode, mixed), followed) if mode.half or mixed else None
     dtype = getattr(torch, mode.compute.dtype) if mode.autocast else None
     # Cached casts would outlive an update made inside the block.
-    with as_inputs(followed), only(scope), torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False):
+    autocast = torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False)
+    with as_inputs(followed), only(scope), autocast, context_with(planned=mode) if active_counter() else nullcontext():
         yield
 
 

@@ -66,7 +66,8 @@ class _Layer(torch.autograd.Function):
             product.reused_weights(w_hidden, 1),
         )
         hidden, cell = _copy(hidden, product.dtype), _copy(cell, wide)
-        return _runner(product.mode, weight, sums, hidden, cell).forward(steps, sums, hidden, cell, weight), cell
+        with product.counted(2 * gates.numel() * w_hidden.shape[1]):
+            return _runner(product.mode, weight, sums, hidden, cell).forward(steps, sums, hidden, cell, weight), cell
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -80,7 +81,8 @@ class _Layer(torch.autograd.Function):
             d_outputs = from_rows(as_rows(grad_outputs[0], batch_first), len(inputs), batch_first)
             d_cell, weight = _copy(grad_outputs[1], gates.dtype), product.reused_weights(w_hidden, 0)
             tensors = d_outputs, d_cell, _copy(hidden, product.dtype), _copy(cell, gates.dtype)
-            d_gates, previous, d_hidden = _runner(product.mode, weight, *tensors).backward(steps, *tensors, weight)
+            with product.counted(2 * gates.numel() * w_hidden.shape[1]):
+                d_gates, previous, d_hidden = _runner(product.mode, weight, *tensors).backward(steps, *tensors, weight)
             d_rows, rows = as_rows(d_gates, batch_first), as_rows(inputs, batch_first)
             dtype = None if product.mode.operands else inputs.dtype
             dy = product.for_both_gradients(d_rows)

@@ -1,0 +1,41 @@
+"""Dispatch modes of ours that only watch. The fused kernels stay on under them, so they change no result."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fpharness.torch_compat import (
+    TorchDispatchMode,
+    dispatch_mode_at,
+    dispatch_mode_count,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
+
+
+class PassiveMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise torch would stop compiling the functions that it meets under this mode
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Watch from the bottom of torch's stack, so that this block need not nest with the user's own modes."""
+        _rearrange(lambda modes: [self, *modes])
+        try:
+            yield
+        finally:
+            _rearrange(lambda modes: [mode for mode in modes if mode is not self])
+
+
+def _rearrange(change: Callable[[list[Any]], list[Any]]) -> None:
+    for mode in change([pop_dispatch_mode(None) for _ in range(dispatch_mode_count())][::-1]):
+        push_dispatch_mode(mode)
+
+
+def under_foreign_mode() -> bool:
+    """Return True if someone else's dispatch mode is active. It must see every operator, so no kernel may bypass it."""
+    count = dispatch_mode_count()
+    return count > 0 and not all(isinstance(dispatch_mode_at(place), PassiveMode) for place in range(count))

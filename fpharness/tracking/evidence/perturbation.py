@@ -1,0 +1,43 @@
+"""Showing that a score is a loss: it must rise when the trained weights are perturbed. An accuracy falls."""
+
+from collections.abc import Callable, Collection
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fpharness.numerics.tensors import local
+
+# The relative size of the noise. It grows until the answer is clear, as it must for an adapter that is still small.
+_SIZES = (1.0, 4.0, 16.0)
+_DRAWS = 4
+
+
+def _perturb(values: Tensor, original: Tensor, size: float, generator: torch.Generator) -> None:
+    """Scale each value by 1 + size or 1 - size. The signs are an outer product, which is cheap for a large matrix."""
+    rows, columns = (
+        torch.randint(2, shape, generator=generator, device="cpu").to(values) * 2 - 1
+        for shape in ((*values.shape[:1], *[1] * (values.dim() - 1)), values.shape[1:])
+    )
+    torch.mul(original, rows * size, out=values).mul_(columns).add_(original)
+
+
+def perturbed_score(score: Callable[[], float], weights: Collection[Tensor]) -> Literal["rises", "falls", "unmoved"]:
+    """Return what ``score`` does in every draw of the noise. The weights are put back exactly."""
+    before, generator = score(), torch.Generator().manual_seed(0)
+    originals = [(values := local(weight.data), values.clone()) for weight in weights]
+    try:
+        for size in _SIZES:
+            scores = []
+            for _ in range(_DRAWS):
+                for values, original in originals:
+                    _perturb(values, original, size, generator)
+                scores.append(score())
+            if not any(after <= before for after in scores):  # an overflow to NaN counts as a rise
+                return "rises"
+            if all(after < before for after in scores):
+                return "falls"
+    finally:
+        for values, original in originals:
+            values.copy_(original)
+    return "unmoved"
