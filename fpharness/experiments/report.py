@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fpharness.analysis import limits
 from fpharness.analysis.comparison.folder import ComparisonFolder, Sharing
-from fpharness.analysis.comparison.metrics import Evidence, compare_groups
+from fpharness.analysis.comparison.metrics import ComparedRuns, compare_groups
 from fpharness.analysis.comparison.plan import ComparisonPlan
 from fpharness.analysis.comparison.result import BatchMetrics, ComparisonResult
 from fpharness.analysis.records import Groups, group_runs
@@ -54,7 +54,7 @@ def report_on(paths: Sequence[Path], suffix: str, margin: float | None, loss_mar
     if len(paths) == 1 and comparisons:
         folder, plan = comparisons[paths[0]]
         groups = _groups_of(folder, plan)
-        evidence = Evidence(
+        compared = ComparedRuns(
             groups, *margins, folder.sharing(), folder, measured=_measured_earlier(folder), sweep=plan.sweep
         )
     else:
@@ -68,8 +68,8 @@ def report_on(paths: Sequence[Path], suffix: str, margin: float | None, loss_mar
         records = [record_of(RunFolder.open_any(path)) for path in runs.values()]
         if len({record.setup.is_script for record in records}) > 1:
             raise InputError("Some of these runs are a script's, and some are of `fpharness train`. Name one kind.")
-        evidence = Evidence(group_runs(records), *margins, _sharing_of([*runs]))
-    comparison = compare_groups(evidence)
+        compared = ComparedRuns(group_runs(records), *margins, _sharing_of([*runs]))
+    comparison = compare_groups(compared)
     if suffix in PAGES:
-        return render(comparison, evidence, provenance_of(evidence))
+        return render(comparison, compared, provenance_of(compared))
     return table_or_figure(comparison, suffix)

@@ -34,7 +34,7 @@ _NOT_MEASURED = BatchMetrics(bytes_per_parameter=None, gradient_error=None, unde
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ComparedRuns:
     """The runs, and what is known beyond their folders."""
 
     groups: Groups
@@ -108,10 +108,10 @@ def _unpaired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> st
     return None
 
 
-def _arm_metrics(evidence: Evidence, label: str, loss: HeldOutLoss) -> ArmMetrics:
-    records, (name, baseline) = evidence.groups[label], next(iter(evidence.groups.items()))
-    batch, absence = evidence.measured.get(label, _NOT_MEASURED), evidence.absent.get(label)
-    quality = _quality(records, baseline, evidence.margin)
+def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMetrics:
+    records, (name, baseline) = compared.groups[label], next(iter(compared.groups.items()))
+    batch, absence = compared.measured.get(label, _NOT_MEASURED), compared.absent.get(label)
+    quality = _quality(records, baseline, compared.margin)
     underflow, missing = _underflow_remark(records, batch.underflow_share), f" Not every seed ran. {absence}"
     verdict, reason = quality.verdict, quality.reason + underflow * (quality.verdict != "equivalent")
     loss_reason = loss.reason + underflow * (loss.verdict != "no_worse")
@@ -121,9 +121,9 @@ def _arm_metrics(evidence: Evidence, label: str, loss: HeldOutLoss) -> ArmMetric
     elif absence:
         reason, loss_reason = reason + missing, loss_reason + missing
     times = [b.seconds_to(a.loss_curve[-1] * LOSS_TOLERANCE) for a, b in paired(baseline, records) if len(a.loss_curve)]
-    cost = Cost() if records is baseline else cost_of(baseline, records, name, evidence.sharing)
-    home = evidence.folder.path if evidence.folder else Path()
-    speed, script = _spread(record.speed for record in records), are_scripts(evidence.groups)
+    cost = Cost() if records is baseline else cost_of(baseline, records, name, compared.sharing)
+    home = compared.folder.path if compared.folder else Path()
+    speed, script = _spread(record.speed for record in records), are_scripts(compared.groups)
     figures = dict.fromkeys(name for record in records for name in record.figures)
     return ArmMetrics(
         verdict=verdict,
@@ -148,7 +148,7 @@ def _arm_metrics(evidence: Evidence, label: str, loss: HeldOutLoss) -> ArmMetric
         held_out_loss=loss.model_copy(update={"reason": loss_reason}),
         speed_ratio=cost.speed,
         memory_ratio=cost.memory,
-        shared_cores=[record.setup.seed for record in records if shared_cores(record, evidence.sharing)],
+        shared_cores=[record.setup.seed for record in records if shared_cores(record, compared.sharing)],
         emulated=any(map(is_emulated, records)) if records else None,
         changes=changes_from(baseline[0].setup, records[0].setup) if baseline and records else None,
         unpaired=_unpaired(baseline, records),
@@ -165,18 +165,18 @@ def _mixed_settings(groups: Groups) -> Iterable[str]:
                 break
 
 
-def compare_groups(evidence: Evidence) -> ComparisonResult:
-    groups = evidence.groups
+def compare_groups(compared: ComparedRuns) -> ComparisonResult:
+    groups = compared.groups
     everything = [record for records in groups.values() for record in records]
     first = everything[0] if everything else None
     name = first.run.info().name if first else None
-    held_out = HeldOut(groups, evidence.folder, evidence.in_store)
-    modes = {label: _arm_metrics(evidence, label, held_out.of(label, evidence.loss_margin)) for label in groups}
+    held_out = HeldOut(groups, compared.folder, compared.in_store)
+    modes = {label: _arm_metrics(compared, label, held_out.of(label, compared.loss_margin)) for label in groups}
     losses = {label: metrics.held_out_loss for label, metrics in modes.items() if metrics.held_out_loss}
     update = held_out.update if any(loss.difference is not None for loss in losses.values()) else None
     if (script := are_scripts(groups)) and update is not None:
         update = next((record.validations[-1][0] for record in everything if record.finished and record.validations), 0)
-    terms, sweep = terms_for(script), evidence.sweep
+    terms, sweep = terms_for(script), compared.sweep
     scope = scope_of(name, update, held_out.examples, terms)
     scope = scope and " ".join([scope, *about_targets(groups)])
     if scope and sweep:
@@ -188,18 +188,18 @@ def compare_groups(evidence: Evidence) -> ComparisonResult:
         script=script,
         scored_on=first.run.final_split if first and not script else None,
         baseline=next(iter(groups)),
-        margin=evidence.margin,
+        margin=compared.margin,
         confidence=CONFIDENCE,
         modes=modes,
         signatures=next((record.scores.signatures for record in everything if record.scores), None),
         hardware=next((record.summary.hardware for record in everything if record.summary), None),
         hardware_note=hardware_note(everything),
-        loss_margin=evidence.loss_margin,
+        loss_margin=compared.loss_margin,
         scored_update=update,
-        answer=answer_of(losses, evidence.loss_margin, terms),
+        answer=answer_of(losses, compared.loss_margin, terms),
         scope=scope,
         warnings=[
-            *warnings_of(groups, losses, update, evidence.loss_margin),
+            *warnings_of(groups, losses, update, compared.loss_margin),
             *_mixed_settings(groups),
             *(doubts_about(sweep) if sweep else ()),
         ],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fpharness.analysis.comparison.metrics import Evidence
+from fpharness.analysis.comparison.metrics import ComparedRuns
 from fpharness.analysis.comparison.result import ComparisonResult
 from fpharness.analysis.report.changed_translations import changed_translations
 from fpharness.analysis.report.health import health_of, layers_of, rounding_of
@@ -28,14 +28,14 @@ class Provenance:
     hardware: list[str]
 
 
-def render(comparison: ComparisonResult, evidence: Evidence, provenance: Provenance) -> str:
+def render(comparison: ComparisonResult, compared: ComparedRuns, provenance: Provenance) -> str:
     loader = PackageLoader("fpharness.analysis.report", "")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    groups, arms = evidence.groups, comparison.modes
+    groups, arms = compared.groups, comparison.modes
     records = [record for records in groups.values() for record in records]
     environment.filters["as_url"] = lambda svg: f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     with drawing():
-        plots = list(draw_plots(groups, evidence.loss_margin, any(metrics.shared_cores for metrics in arms.values())))
+        plots = list(draw_plots(groups, compared.loss_margin, any(metrics.shared_cores for metrics in arms.values())))
         swept = list(draw_sweep(comparison.sweep, groups)) if comparison.sweep else []
         ladder = image_of(figure) if (figure := ladder_of(comparison)) else None
     return environment.get_template("page.html").render(

@@ -11,7 +11,7 @@ from pathlib import Path
 from fpharness.analysis import limits
 from fpharness.analysis.comparison.answer import about_chaos
 from fpharness.analysis.comparison.folder import ComparisonFolder
-from fpharness.analysis.comparison.metrics import Evidence, compare_groups
+from fpharness.analysis.comparison.metrics import ComparedRuns, compare_groups
 from fpharness.analysis.comparison.pairing import CONTROL
 from fpharness.analysis.comparison.plan import ComparisonPlan
 from fpharness.analysis.comparison.result import ComparisonResult, HeldOutLoss
@@ -116,9 +116,9 @@ class Comparison(ABC):
     def _write_plan(self) -> None:
         self.plan.write(self._folder.plan_path)
 
-    def _evidence(self, groups: Groups) -> Evidence:
+    def _compared_runs(self, groups: Groups) -> ComparedRuns:
         margins = self.plan.margin, self.plan.loss_margin
-        return Evidence(
+        return ComparedRuns(
             groups, *margins, self._folder.sharing(), self._folder, absent=self._absent, sweep=self.plan.sweep
         )
 
@@ -254,9 +254,9 @@ class Comparison(ABC):
     def _conclude(self) -> ComparisonResult:
         if not any((groups := self._groups()).values()):
             raise RunError(f"No run finished. Their logs are in {self.folder}.")
-        evidence = self._evidence(groups)
-        comparison = compare_groups(evidence)
+        compared = self._compared_runs(groups)
+        comparison = compare_groups(compared)
         comparison.write(self._folder.result_path)
         write_file(self._folder.table_path, to_markdown(comparison))
-        write_file(self._folder.report_path, render(comparison, evidence, provenance_of(evidence)))
+        write_file(self._folder.report_path, render(comparison, compared, provenance_of(compared)))
         return comparison

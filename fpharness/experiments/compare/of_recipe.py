@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from fpharness.analysis.comparison.metrics import Evidence
+from fpharness.analysis.comparison.metrics import ComparedRuns
 from fpharness.analysis.comparison.pairing import changes_from, explain_unpaired, why_unpaired
 from fpharness.analysis.comparison.plan import ComparisonPlan
 from fpharness.analysis.records import Groups
@@ -158,8 +158,8 @@ class RecipeComparison(Comparison):
         start = f", from {before.bleu:.2f} before training" if before else ""
         return f"BLEU {scores.bleu:.2f}{start}" if scores else "not scored"
 
-    def _evidence(self, groups: Groups) -> Evidence:
+    def _compared_runs(self, groups: Groups) -> ComparedRuns:
         rescorer = Rescorer(groups, self._folder, self._observer)
         rescorer.rescore({label: own.data for label, own in self._prepared.items()}, self._device)
         measured = measure_arms(groups, self._prepared, self._device, self._observer)
-        return replace(super()._evidence(groups), in_store=rescorer.in_store, measured=measured)
+        return replace(super()._compared_runs(groups), in_store=rescorer.in_store, measured=measured)

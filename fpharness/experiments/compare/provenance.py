@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fpharness.analysis import limits
-from fpharness.analysis.comparison.metrics import Evidence
+from fpharness.analysis.comparison.metrics import ComparedRuns
 from fpharness.analysis.comparison.plan import ComparisonPlan, ScriptPlan
 from fpharness.analysis.report.page import Provenance
 from fpharness.errors import InputError, counted
@@ -46,23 +46,23 @@ def _script_words(script: ScriptPlan) -> list[str]:
     return [word for key, value in keys.items() for word in ("--set", f"{key}={_literal(value)}")]
 
 
-def _added_minutes(plan: ComparisonPlan, evidence: Evidence) -> float:
+def _added_minutes(plan: ComparisonPlan, compared: ComparedRuns) -> float:
     """Ample for the seeds that ``--settle`` added."""
-    return 1 + sum(record.elapsed for records in evidence.groups.values() for record in records[plan.seeds :]) / 30
+    return 1 + sum(record.elapsed for records in compared.groups.values() for record in records[plan.seeds :]) / 30
 
 
-def _command(plan: ComparisonPlan, subject: list[str], evidence: Evidence) -> str:
+def _command(plan: ComparisonPlan, subject: list[str], compared: ComparedRuns) -> str:
     entries = [f"{label}.toml" if label in plan.arms and label != CONTROL else label for label in plan.modes]
     words = ["fpharness", "compare", *subject, "--precision", ",".join(entries)]
     for flag, value, default in (
-        ("--seeds", max(plan.seeds, min(map(len, evidence.groups.values()))), limits.DEFAULT_SEEDS),
-        ("--loss-margin", evidence.loss_margin, limits.DEFAULT_LOSS_MARGIN),
-        ("--margin", evidence.margin, limits.DEFAULT_MARGIN),
+        ("--seeds", max(plan.seeds, min(map(len, compared.groups.values()))), limits.DEFAULT_SEEDS),
+        ("--loss-margin", compared.loss_margin, limits.DEFAULT_LOSS_MARGIN),
+        ("--margin", compared.margin, limits.DEFAULT_MARGIN),
         ("--nproc", plan.nproc, 1),
     ):
         words += [flag, str(value)] * (value != default)
     words += ["--sweep", f"{plan.sweep.key}={','.join(plan.sweep.values)}"] if plan.sweep else []
-    words += ["--settle", str(math.ceil(_added_minutes(plan, evidence)))] if plan.settled else []
+    words += ["--settle", str(math.ceil(_added_minutes(plan, compared)))] if plan.settled else []
     return shlex.join([*words, "--", *plan.script.command] if plan.script else words)
 
 
@@ -73,16 +73,16 @@ def _describe(hardware: Hardware) -> str:
     return f"{hardware.name} ({hardware.device}), {threads}{processes}, with {units} units; {hardware.system}"
 
 
-def provenance_of(evidence: Evidence) -> Provenance:
-    records = [record for records in evidence.groups.values() for record in records]
+def provenance_of(compared: ComparedRuns) -> Provenance:
+    records = [record for records in compared.groups.values() for record in records]
     summaries = [record.summary for record in records if record.summary]
-    plan = evidence.folder.plan() if evidence.folder else None
+    plan = compared.folder.plan() if compared.folder else None
     recipe, commands, hashes = None, [], records[0].corpus
     if plan and plan.script:
-        commands, hashes = [_command(plan, _script_words(plan.script), evidence)], plan.script.sources
-    elif plan and evidence.folder:
-        recipe = comparison_recipe(evidence.folder, plan)
-        commands = [_command(plan, _recipe_words(plan.name, recipe), evidence)]
+        commands, hashes = [_command(plan, _script_words(plan.script), compared)], plan.script.sources
+    elif plan and compared.folder:
+        recipe = comparison_recipe(compared.folder, plan)
+        commands = [_command(plan, _recipe_words(plan.name, recipe), compared)]
     elif not records[0].setup.is_script:
         recipe = recipe_of(records[0].run)
         commands = [shlex.join(["fpharness", "train", str(record.run.recipe_path)]) for record in records]
