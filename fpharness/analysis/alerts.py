@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fpharness.errors import abridge
-from fpharness.numerics.histogram import LayerGradients
+from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.run.events import Alert, Event, Gradients, Scale, Step
 from fpharness.run.summary import Scores
 
@@ -47,19 +47,22 @@ SCRIPT_REMEDIES = Remedies(
 )
 
 
-def _peak(layer: LayerGradients) -> float:
-    """Of its weights' scaled gradients, as a power of 2."""
-    weights = layer.weights
-    if weights is None or (weights.headroom is None and weights.zero < 1):
+def _peak(histogram: Histogram | None) -> float:
+    """Return the largest scaled gradient as a power of 2. It is infinite if it is unknown."""
+    if histogram is None or (histogram.headroom is None and histogram.zero < 1):
         return math.inf
-    return -math.inf if weights.headroom is None else _HALF_MAX - weights.headroom
+    return -math.inf if histogram.headroom is None else _HALF_MAX - histogram.headroom
 
 
 def describe_underflow(probe: Gradients) -> str | None:
-    """A gradient can be zero in any precision, as behind a layer that starts at zero. So others must be tiny too."""
-    peaks = {name: _peak(layer) for name, layer in probe.layers.items() if layer.dtype == "float16"}
-    tiny = any(-math.inf < peak < _SUBNORMAL for peak in peaks.values()) or set(peaks.values()) == {-math.inf}
-    if not (names := [name or "the model" for name, peak in peaks.items() if tiny and peak < _FEW_BITS]):
+    """A gradient can be zero in any precision, as behind a layer that starts at zero. So underflow must show too."""
+    # A layer that the script calls by itself has no known type.
+    in_fp16 = ("float16", None) if probe.flushed or probe.loss_scale != 1 else ("float16",)
+    layers = {name: layer for name, layer in probe.layers.items() if layer.dtype in in_fp16}
+    peaks = {name: _peak(layer.weights) for name, layer in layers.items()}
+    subnormal = any(-math.inf < _peak(each) < _SUBNORMAL for layer in layers.values() for each in layer.histograms())
+    shows = probe.flushed or subnormal or {*peaks.values()} - {math.inf} == {-math.inf}
+    if not (names := [name or "the model" for name, peak in peaks.items() if shows and peak < _FEW_BITS]):
         return None
     return (
         f"At a loss scale of {probe.loss_scale:,.10g}, the gradients of {abridge(names)} underflow, "

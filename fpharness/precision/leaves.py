@@ -71,6 +71,7 @@ class Leaf:
         self.chained_to: LossScaler | None = None  # a plain backward pass brings this scale along, as in a pipeline
         self.claim: Callable[[], BackwardPass | None] = _no_pass
         self.probes: list[Callable[[Tensor | None], None]] = []  # they see each gradient as it arrives, with the scale
+        self.after_accumulating: list[Callable[[], None]] = []
         self.generation = 0
         self._forget()
         _guard_optimizers()
@@ -143,6 +144,8 @@ class Leaf:
         self.unchecked |= scaled or self.unannounced or self.needs_wrapper
         if running or self.unchecked or self._seen:  # a plain loop without loss scaling is none of our business
             self.look()
+        for listener in self.after_accumulating:
+            listener()
 
     def note(self, norm: Tensor) -> None:
         self.norm = norm if self.norm is None else norm + 0 * self.norm

@@ -87,6 +87,8 @@ class Wrapper:
     ours, which may look at ``grad``.
     """
 
+    updates_at_once = False  # the running backward pass is followed by the update, with no user's code between them
+
     def __init__(
         self,
         model: nn.Module,
@@ -160,11 +162,14 @@ class Wrapper:
         rules, schedulers = self._admit(optimizer), schedulers_of(scheduler)
         if not callable(loss) and (rule := next((rule for rule in rules if rule.evaluates_again), None)):
             raise TypeError(f"{rule.name} evaluates the loss again: pass a function that computes it")
+        self.updates_at_once = update
         try:
             self._backward(loss, visible=not update)
         except BaseException:
             self.zero_grad()  # part of a backward pass cannot be taken out of the sum again
             raise
+        finally:
+            self.updates_at_once = False
         return self._update(rules, schedulers) if update else StepResult(self._scale, self._scale)
 
     def scale(self, loss: Losses) -> Tensor:
@@ -187,9 +192,13 @@ class Wrapper:
             raise ValueError("The model has since been wrapped in another precision: use the newer wrapper")
         if self._exposed:
             self._weights.check_not_replaced()
+            self._weights.check_not_cast()
         if not self._accumulator.leaves:  # since unwrap
             self._attach()
         return self._optimizers.admit(optimizer, self.plan, self._passes.frozen)
+
+    def check_not_cast(self) -> None:
+        self._weights.check_not_cast()
 
     def _scaled(self, loss: Tensor, batch: MicroBatch | None, visible: bool) -> Tensor:
         if self._ddp is not None:

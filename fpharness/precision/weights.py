@@ -76,6 +76,7 @@ class Weights:
             self._cast_weights(modes)
             self._cast_buffers(modes)
         self._flatten(in_place=self.sharded)
+        self._full_precision = {name: p for name, p in model.named_parameters() if p.dtype not in HALF_TYPES}
         self._with_statistics = [*filter(keeps_statistics, model.modules())]
         self._statistics: dict[Tensor, Tensor] = {}
         self.guard_statistics()
@@ -123,6 +124,14 @@ class Weights:
         if not self.sharded and set(self.model.parameters()) != self._users.keys():
             raise ValueError(
                 "The model's parameters were replaced after it was wrapped: unwrap it first, and wrap it again"
+            )
+
+    def check_not_cast(self) -> None:
+        """The mode would no longer be the one that was asked for, even if the optimizer can update half weights."""
+        if cast := [name for name, p in self._full_precision.items() if p.dtype in HALF_TYPES and p.requires_grad]:
+            raise ValueError(
+                f"{abridge(cast)} was cast to half precision behind the wrapper's back. Leave the cast out, and choose "
+                "a half mode: bf16 keeps master weights, and bf16-lean has none."
             )
 
     def masters(self) -> dict[str, Tensor]:
@@ -177,4 +186,4 @@ class Weights:
                 if isinstance(tensor, nn.Parameter) and before.dtype in HALF_TYPES:
                     tensor.grad_dtype = None  # a type that has once been set would not follow a later cast
         self._flatten(in_place=False)
-        self.half_moments = set()
+        self.half_moments, self._full_precision = set(), {}

@@ -28,7 +28,8 @@ class Event:
     model: int = 0  # of a script's several, in the order of their first attempts. Each counts its own attempts
 
     def to_json(self) -> str:
-        values = {own.name: getattr(self, own.name) for own in fields(self) if own.name != "model" or self.model}
+        values = {own.name: getattr(self, own.name) for own in fields(self)}
+        values = {name: value for name, value in values.items() if value or name not in ("model", "flushed")}
         return to_json({"event": type(self).__name__.lower(), **values})
 
 
@@ -87,6 +88,7 @@ class Scale(Event):
 class Gradients(Event):
     loss_scale: Number
     layers: dict[str, LayerGradients]
+    flushed: bool = False  # a whole FP16 tensor underflowed to zero
 
     def named_layers(self) -> dict[str, LayerGradients]:
         """Under names that no other model of the run has."""

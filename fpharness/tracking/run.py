@@ -25,6 +25,7 @@ from fpharness.errors import DivergenceError, InputError
 from fpharness.machine import devices
 from fpharness.machine.generators import seed_all
 from fpharness.machine.signals import stop_signals
+from fpharness.masking import masked
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import find_target
@@ -65,7 +66,7 @@ def _ending(error: BaseException | None) -> dict[str, Any]:
             return {"status": "stopped", "error": f"Stopped by {signal.Signals(code - 128).name}"}
         case KeyboardInterrupt():
             return {"status": "stopped", "error": "Stopped by SIGINT"}
-    return {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+    return {"status": "failed", "error": masked(f"{type(error).__name__}: {error}", sys.argv)}
 
 
 class Run:
@@ -168,8 +169,7 @@ class Run:
         tracker = Tracker(journal, self._evidence, inner, plan, settings)
         layers = {pattern: mode.name for pattern, mode in plan.layers}
         options |= {"layers": layers, "target": settings.target, "listener": tracker}
-        tracker.wrapper = wrap(ddp or inner, plan.mode.name, **options)
-        self._stack.callback(tracker.stop_probing)
+        self._stack.enter_context(tracker.attached_to(wrap(ddp or inner, plan.mode.name, **options)))
         self._trackers.append(tracker)
         self._evidence.wrappers.append(tracker.wrapper)
         self._processes = world.size
@@ -253,11 +253,12 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._stack:
-            caught = next((tracker.divergence for tracker in self._trackers if tracker.divergence), None)
+            self._evidence.close()
+            divergences = (tracker.check_for_divergence() for tracker in self._trackers)
+            caught = next(filter(None, divergences), None) if error is None else None
             learners = [tracker for tracker in self._trackers if tracker.attempts]
             if error is None and len(learners) == 1:  # the losses of adversaries need not fall
                 learners[0].conclude()
-            self._evidence.close()
             ending = _ending(caught if error is None else error)
             if ending["status"] == "finished":
                 with self._journal.pause():

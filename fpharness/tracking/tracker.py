@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fpharness.analysis.alerts import SCRIPT_REMEDIES, Watch
-from fpharness.errors import DivergenceError, InputError
+from fpharness.errors import DivergenceError, InputError, NaNError, abridge
 from fpharness.kernels.backends.hardware import narrow_modes_on
 from fpharness.numerics.plans import Plan
-from fpharness.numerics.tensors import device_of, global_norm, local, nudged
+from fpharness.numerics.tensors import device_of, local, non_finite, nudged
 from fpharness.optim.adam_state import second_moments
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.notices import notices
@@ -26,6 +26,7 @@ from fpharness.run.info import ScriptSettings
 from fpharness.tracking.evidence.recorder import EvidenceRecorder
 from fpharness.tracking.fingerprints import fingerprint
 from fpharness.tracking.journal import Journal, current_world
+from fpharness.tracking.unclipped_norm import UnclippedNorm
 
 PROBE_EVERY = 200  # updates
 _ADVERSARIES = 10  # times the room for a loss to rise in, where several models learn
@@ -33,6 +34,7 @@ _ADVERSARIES = 10  # times the room for a loss to rise in, where several models 
 
 class Tracker(Listener):
     wrapper: Wrapper  # which is built around it
+    _norm: UnclippedNorm
 
     def __init__(
         self, journal: Journal, evidence: EvidenceRecorder, model: nn.Module, plan: Plan, settings: ScriptSettings
@@ -49,6 +51,15 @@ class Tracker(Listener):
         self._probed = False
         self._probing = ExitStack()
         self._number = 0
+
+    @contextmanager
+    def attached_to(self, wrapper: Wrapper) -> Iterator[None]:
+        self.wrapper, self._norm = wrapper, UnclippedNorm(wrapper)
+        with self._norm.watching():
+            try:
+                yield
+            finally:
+                self._stop_probing()
 
     def _begin(self) -> None:
         """As training does, since a script may load its weights after wrapping."""
@@ -84,6 +95,7 @@ class Tracker(Listener):
             self._evidence.note_optimizer(optimizer, grad_clip=self.wrapper.grad_clip)
         self.optimizers, self.divergence = optimizers, None
         rate = optimizers[0].param_groups[0].get("lr")  # a scheduler is about to move it
+        clipped_by = self._norm.take_clipping_factor()
         self._journal.in_attempt = True
         try:
             result = make()
@@ -94,7 +106,7 @@ class Tracker(Listener):
             raise
         finally:
             self._journal.in_attempt = False
-        self._log(result, rate)
+        self._log(replace(result, grad_norm=result.grad_norm and result.grad_norm * clipped_by), rate)
         return result
 
     def _choose_moments(self, optimizers: list[Optimizer]) -> None:
@@ -108,6 +120,7 @@ class Tracker(Listener):
         """Prepare for an ``optimizer.step()`` that bypasses the wrapper."""
         held = {param for group in optimizer.param_groups for param in group["params"]}
         if not held.isdisjoint(self._model.parameters()):
+            self.wrapper.check_not_cast()
             self._begin()
             self._choose_moments([optimizer])
             self._evidence.note_optimizer(optimizer)
@@ -121,13 +134,22 @@ class Tracker(Listener):
             self._stepped.add(id(optimizer))
             return
         self._stepped, self.optimizers = {id(optimizer)}, [optimizer]
-        size = global_norm(param.grad for param in self._model.parameters() if param.grad is not None)
+        self.divergence, size = None, self._norm.take()
         self._log(StepResult(1.0, 1.0, applied=True, grad_norm=size), optimizer.param_groups[0].get("lr"))
+        if not math.isfinite(size) and (error := self.check_for_divergence()):
+            raise error
+
+    def check_for_divergence(self) -> DivergenceError | None:
+        """Return the error that ended the last attempt, or one for weights that are no longer finite."""
+        trained = ((name, param) for name, param in self._model.named_parameters() if param.requires_grad)
+        if self.divergence is None and self.updates and (broken := non_finite(trained)):
+            self.divergence = NaNError(f"These weights are infinite or NaN: {abridge(broken)}", broken)
+        return self.divergence
 
     def second_moments(self) -> dict[Tensor, Tensor]:
         return second_moments({p: state for optimizer in self.optimizers for p, state in optimizer.state.items()})
 
-    def stop_probing(self) -> None:
+    def _stop_probing(self) -> None:
         self._probing.close()
         self._probe = None
 
@@ -144,7 +166,7 @@ class Tracker(Listener):
             self._raise(self._watch.alerts_after(event))
         self.updates += result.applied
         self._probed |= result.applied and self._probe is not None
-        self.stop_probing()
+        self._stop_probing()
         self._evidence.after_attempt(result.applied, self._journal.models)
 
     def conclude(self) -> None:
@@ -189,7 +211,7 @@ class Tracker(Listener):
         if result.new_scale != result.loss_scale:
             yield Scale(result.loss_scale, result.new_scale, **place)
         if self._probe and result.applied:
-            yield Gradients(result.loss_scale, self._probe.layers(), **place)
+            yield Gradients(result.loss_scale, self._probe.layers(), self._probe.flushed, **place)
 
     def _start(self, place: dict[str, Any]) -> Start:
         device, narrow = device_of(self._model), {mode.name for mode in self.plan.modes if mode.operands}

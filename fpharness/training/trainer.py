@@ -131,7 +131,7 @@ class Trainer:
         if result.new_scale != result.loss_scale:
             events.append(Scale(result.loss_scale, result.new_scale))
         if probe and result.applied:
-            events.append(Gradients(result.loss_scale, self.strategy.assemble(probe.layers())))
+            events.append(Gradients(result.loss_scale, self.strategy.assemble(probe.layers()), probe.flushed))
         yield from (replace(event, attempt=progress.attempt, update=number) for event in events)
         if failure:
             raise failure

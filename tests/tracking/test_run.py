@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import json
 import math
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tomllib
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -266,3 +268,93 @@ def test_a_moving_average_is_validated_in_eval_mode_and_a_batch_may_be_one_strid
         batches = [(rows[:, :-1], rows[:, -1]) for rows in torch.randn(9, 33).split(8)]
         found = [run.validate(lambda batch, net=net: net(batch[0]).sum(1), batches) for net in (average, model)]
     assert found[0] == found[1] and average.module[2].training
+
+
+def test_a_mean_is_weighed_by_its_batch_and_two_losses_are_never_a_sum_and_a_count():
+    with Run("run") as run:
+        run.wrap(model := network())
+        each, uneven = losses_of(model), torch.arange(8).split(3)
+        exact = run.validate(each, uneven)
+        assert run.validate(lambda rows: each(rows).mean(), uneven) == pytest.approx(exact)
+        assert run.validate(
+            lambda batch: each(batch["rows"]).mean()[None], [{"rows": r} for r in uneven]
+        ) == pytest.approx(exact)
+        assert run.validate(lambda rows: list(each(rows)), uneven) == pytest.approx(exact)
+        assert run.validate(lambda rows: [each(rows).sum(), len(rows)], uneven) == pytest.approx(exact)
+        refused = (
+            (lambda rows: tuple(each(rows)), uneven, "no count"),
+            (lambda rows: (each(rows), 2 * each(rows)), uneven, "no count"),
+            (lambda rows: [1.0] * len(rows), uneven, "two losses"),
+            (lambda rows: (1.0,) * len(rows), uneven, "only some batches"),
+            (lambda rows: each(rows).mean(), [[0, 1, 2], [3]], "each example's loss"),
+            (lambda batch: each(batch[0]).mean(), [(rows, X) for rows in uneven], "each example's loss"),
+        )
+        for losses, batches, words in refused:
+            with pytest.raises(InputError, match=words):
+                run.validate(losses, batches)
+
+
+def test_a_generators_batches_are_scored_twice_and_few_are_kept():
+    alive, most = weakref.WeakSet(), []
+
+    def batches():
+        for _ in range(50):
+            alive.add(batch := torch.randn(4, 32))
+            most.append(len(alive))
+            yield batch
+
+    with Run("run", precision="bf16") as run:
+        run.wrap(model := network())
+        run.validate(lambda batch: model(batch).square().mean(1), batches())
+    assert max(most) < 5 and held_out()["in_fp32"] == pytest.approx(held_out()["own_precision"], rel=0.1)
+
+
+def test_perturbed_weights_reach_no_logged_figure_and_are_put_back():
+    with Run("run") as run:
+        train(run.wrap(model := network()))
+        calls = []
+        run.validate(lambda rows: calls.append(rows) or losses_of(model)(rows), BATCHES)
+        weights, called = copy.deepcopy(model.state_dict()), len(calls)
+    assert called == len(BATCHES) < len(calls)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("mode", "plain"), [("bf16", True), ("bf16", False), ("fp16", False)])
+def test_the_logged_norm_is_the_one_before_the_script_clips(mode, plain):
+    with Run("run", precision=mode) as run:
+        wrapper = run.wrap(model := network(), loss_scale=8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for rows in BATCHES[:2]:
+            loss = losses_of(model)(rows).sum()
+            (loss if plain else wrapper.scale(loss)).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step() if plain else wrapper.update(optimizer)
+    assert events("run", "step")[0]["grad_norm"] == pytest.approx(float(norm), rel=1e-4)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_plain_loop_whose_weights_are_not_finite_has_diverged(steps):
+    with contextlib.suppress(fpharness.NaNError), Run("run") as run:
+        run.wrap(model := network())
+        optimizer = torch.optim.SGD(model.parameters(), 1e38)
+        for _ in range(steps):
+            (100 * losses_of(model)(BATCHES[0]).sum()).backward()
+            optimizer.step()
+    assert (summary("run")["status"], summary("run")["updates"]) == ("diverged", min(steps, 2))
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_model_that_is_cast_after_wrapping_is_refused(plain):
+    with pytest.raises(ValueError, match="was cast to half"), Run("run", precision="bf16") as run:
+        wrapper = run.wrap(model := nn.Linear(32, 4))
+        loss, optimizer = model.bfloat16()(X).sum(), fpharness.Adam(model.parameters())
+        (loss.backward(), optimizer.step()) if plain else wrapper.step(loss, optimizer)
+
+
+@pytest.mark.parametrize(("gate", "alerts"), [(1e-14, 1), (0.0, 0), (1.0, 0)])
+def test_gradients_that_underflow_to_zero_get_an_alert_and_true_zeros_do_not(gate, alerts):
+    with Run("run", precision="fp16") as run:
+        wrapper = run.wrap(model := nn.ModuleDict({"main": nn.Linear(32, 4), "side": nn.Linear(32, 4)}))
+        loss = (model.main(X) + gate * model.side(X)).square().mean()
+        wrapper.step(loss, torch.optim.SGD(model.parameters()))
+    assert ["gradients of side underflow" in alert["message"] for alert in events("run", "alert")] == [True] * alerts

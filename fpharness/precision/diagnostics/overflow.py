@@ -46,7 +46,7 @@ def overflows_named(subject: str) -> Iterator[None]:
 
 
 def _range(tensor: Tensor) -> list[float]:
-    return torch.stack(tensor.detach().aminmax()).tolist()
+    return torch.stack([end.float() for end in tensor.detach().aminmax()]).tolist()
 
 
 def _is_dense(value: Any) -> bool:

@@ -14,6 +14,7 @@ from fpharness.kernels.context import RoundingStatistics, context_with
 from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.tensors import local
+from fpharness.precision.diagnostics.underflow import UnderflowWatch
 from fpharness.precision.leaves import Leaf
 
 _BIAS = 127  # of FP32's exponent field
@@ -66,6 +67,7 @@ class Probe:
         self._activations: dict[str, _ExponentCounter] = defaultdict(_ExponentCounter)
         self._types: dict[str, str] = {}
         self._rounding: dict[str, RoundingStatistics] = defaultdict(RoundingStatistics)
+        self._underflow = UnderflowWatch()
         self._running: list[AbstractContextManager[None]] = []
 
     @contextmanager
@@ -78,6 +80,8 @@ class Probe:
     def watching_weights(self, model: nn.Module) -> Iterator[None]:
         """Around the backward pass. It leaves nothing on the model that a copy would take along."""
         with ExitStack() as stack:
+            if any(leaf.needs_scale for leaf in filter(None, map(Leaf.on, model.parameters()))):
+                stack.enter_context(self._underflow.installed())
             for name, module in _layers_of(model):
                 counter = self._weights[name]
                 for leaf in filter(None, map(Leaf.on, module.parameters(recurse=False))):
@@ -113,6 +117,11 @@ class Probe:
             self._types[name] = "bfloat16"
         if tensors[0].requires_grad and tensors[0].dim():
             tensors[0].register_hook(self._activations[name].add)
+
+    @property
+    def flushed(self) -> bool:
+        """Whether a whole FP16 tensor has underflowed to zero."""
+        return self._underflow.seen
 
     def layers(self) -> dict[str, LayerGradients]:
         """Narrow products outside every layer are the model's own, under the empty name."""

@@ -1,5 +1,6 @@
 """Showing that a score is a loss: it must rise when the trained weights are perturbed. An accuracy falls."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Literal
 
@@ -26,6 +27,7 @@ def perturbed_score(score: Callable[[], float], weights: Collection[Tensor]) -> 
     """Return what ``score`` does in every draw of the noise. The weights are put back exactly."""
     before, generator = score(), torch.Generator().manual_seed(0)
     originals = [(values := local(weight.data), values.clone()) for weight in weights]
+    fell = False
     try:
         for size in _SIZES:
             scores = []
@@ -33,11 +35,10 @@ def perturbed_score(score: Callable[[], float], weights: Collection[Tensor]) -> 
                 for values, original in originals:
                     _perturb(values, original, size, generator)
                 scores.append(score())
-            if not any(after <= before for after in scores):  # an overflow to NaN counts as a rise
+            if all(after > before or (math.isnan(after) and not fell) for after in scores):  # NaN is from an overflow
                 return "rises"
-            if all(after < before for after in scores):
-                return "falls"
+            fell |= all(after < before for after in scores)
     finally:
         for values, original in originals:
             values.copy_(original)
-    return "unmoved"
+    return "falls" if fell else "unmoved"

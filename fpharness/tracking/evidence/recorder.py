@@ -1,6 +1,7 @@
 """Deciding when each fact about a script's run is gathered."""
 
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,11 +15,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fpharness.errors import abridge
+from fpharness.kernels.cpu.availability import is_transformed
+from fpharness.masking import masked
 from fpharness.numerics.plans import Plan
 from fpharness.optim.adam_state import quantized_share
 from fpharness.precision.notices import warn
 from fpharness.precision.update import Wrapper
 from fpharness.run.evidence import Evidence, ScriptEvidence
+from fpharness.torch_compat import without_function_modes
 from fpharness.tracking.evidence.batches import BatchSamples
 from fpharness.tracking.evidence.coverage import Count, Flops, coverage_of, formats_of
 from fpharness.tracking.evidence.files import InputFiles
@@ -85,7 +89,10 @@ class EvidenceRecorder:
                 self._settings.append(_settings_of(optimizer) | {key: str(value) for key, value in settings.items()})
 
     def note_pass(self, inputs: Any) -> None:
-        self._batches.note_pass(inputs)
+        if is_transformed():  # as under vmap, where a tensor has no values to hash
+            return
+        with without_function_modes():
+            self._batches.note_pass(inputs)
         if torch.is_grad_enabled():
             self._passes_seen = True
             if self._count:
@@ -170,7 +177,8 @@ class EvidenceRecorder:
                 weights = self._weights.standing_for_trained(validated.parameters_now())
                 self._perturbed = {"perturbed_score": perturbed_score(validated.score_again, weights)}
         except Exception as error:  # the script's own function failed, which must not fail a finished run
-            self._perturbed = {"perturbed_score": "unknown", "perturbation_error": f"{type(error).__name__}: {error}"}
+            message = masked(f"{type(error).__name__}: {error}", sys.argv)
+            self._perturbed = {"perturbed_score": "unknown", "perturbation_error": message}
 
     def close(self) -> None:
         """Drop a count that no update has ended."""
@@ -179,8 +187,8 @@ class EvidenceRecorder:
             self._count = None
 
     def _weighted_counts(self) -> Iterable[tuple[Flops, int]]:
-        """A count stands for the updates up to the next count."""
-        starts = [*self._counts, self._updates]
+        """A count stands for the updates up to the next. The first began inside its update, so it is a last resort."""
+        starts = [*([start for start in self._counts if start] or self._counts), self._updates]
         return ((self._counts[start], max(1, end - start)) for start, end in pairwise(starts))
 
     def evidence(self) -> Evidence:

@@ -91,9 +91,12 @@ class WeightHistory:
         self._trails_of[optimizer] = [trail for trail in self._trails if not set(params).isdisjoint(trail.params)]
 
     def before_step(self, update: int) -> None:
-        """Check the weights if the script has written to them since the last step, as by loading a checkpoint."""
+        """Check the weights if the script has written to them since the last step, as by loading a checkpoint.
+
+        A constraint that follows each step may move them far the first time, so that write is not checked.
+        """
         with without_function_modes():
-            for trail in self._trails:
+            for trail in self._trails if update > 1 else ():
                 if trail.was_written() and trail.outside(trail.sample(trail.params)).mean() > _MOST_OUTSIDE:
                     self._replaced_at = self._replaced_at or update
 

@@ -1,0 +1,63 @@
+"""The norm of a model's gradient as the backward pass left it, before the script could clip it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fpharness.kernels.ops.gradient_norm import norms
+from fpharness.numerics.tensors import is_sharded, norm
+from fpharness.precision.leaves import Leaf
+from fpharness.precision.update import Wrapper
+from fpharness.torch_compat import at_end_of_backward, current_backward_id, without_function_modes
+
+
+def _total(parts: list[Tensor]) -> float:
+    return math.hypot(*torch.stack([part.to(parts[0].device).float() for part in parts]).tolist()) if parts else 0.0
+
+
+class UnclippedNorm:
+    """Measures at the end of each backward pass after which the script gets control."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self._wrapper, self._backward_id = wrapper, -1
+        self._measured: list[Tensor] | None = None  # each gradient's norm
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for leaf in filter(None, map(Leaf.on, self._wrapper.parameters())):
+                leaf.after_accumulating.append(self._hear)
+                stack.callback(leaf.after_accumulating.remove, self._hear)
+            yield
+
+    def _hear(self) -> None:
+        if self._wrapper.updates_at_once:
+            self._measured = None
+        elif (backward_id := current_backward_id()) != self._backward_id and backward_id >= 0:
+            self._backward_id = backward_id
+            # DDP averages in the first round of these callbacks, and the wrapper unscales in the second.
+            at_end_of_backward(partial(at_end_of_backward, partial(at_end_of_backward, self._measure)))
+
+    def _norms(self) -> list[Tensor]:
+        gradients = (param.grad.detach() for param in self._wrapper.parameters() if param.grad is not None)
+        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        return [*map(norm, filter(is_sharded, values)), *norms([each for each in values if not is_sharded(each)], 2)]
+
+    def _measure(self) -> None:
+        with without_function_modes():
+            self._measured = self._norms()
+
+    def take(self) -> float:
+        """Return the 2-norm, for a loop that steps its optimizer itself."""
+        measured, self._measured = self._measured, None
+        return _total(measured or self._norms())
+
+    def take_clipping_factor(self) -> float:
+        """Return how many times smaller the script has made the norm since the backward pass."""
+        measured, self._measured = self._measured, None
+        before, now = (_total(measured), _total(self._norms())) if measured else (1.0, 1.0)
+        return before / now if 0 < now < math.inf else 1.0
