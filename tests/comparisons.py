@@ -9,6 +9,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest.mock import Mock, patch
 
+from fpharness import opened_files
 from fpharness.cli.main import run
 
 
@@ -26,6 +27,7 @@ def in_this_process():
 
 def _script_here(command, env, stdout, **_):
     text, status = io.StringIO(), 0
+    opened_files.forget()  # as in a new process
     with patch.dict(os.environ, env), patch("sys.argv", command[1:]), redirect_stdout(text), redirect_stderr(text):
         try:
             runpy.run_path(command[1], run_name="__main__")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from fpharness.analysis.history import HistoryBuilder
 from fpharness.analysis.verdicts.bleu import sentence_counts
 from fpharness.numerics.histogram import LayerGradients
 from fpharness.run.events import Alert, Event, Figures, Gradients, Notice, Skip, Start, Step, Validation
-from fpharness.run.example_losses import FOLDER, kept_in
+from fpharness.run.evidence import Evidence, ScriptEvidence
+from fpharness.run.example_losses import FOLDER, ExampleLosses, kept_in
 from fpharness.run.folder import RunFolder
 from fpharness.run.summary import summarize_log
 
@@ -31,6 +33,11 @@ class Scoring:
     doubts: Callable[[], list[str]]
 
 
+class Place(NamedTuple):
+    attempt: int
+    update: int
+
+
 class RunRecord:
     """It reads the log once, and keeps three numbers for each skip and nothing else that grows with it."""
 
@@ -42,7 +49,8 @@ class RunRecord:
         self.alerts: dict[str, Alert] = {}  # the first of each kind
         self.validations: list[tuple[int, float]] = []  # updates, and losses
         self.start: Start | None = None  # the last, of its first model
-        self.notices: dict[str, None] = {}
+        self.scored_at: Place | None = None  # its last validation
+        self.notices: dict[str, str] = {}  # the kind of each, by its message
         self.figures: dict[str, float] = {}
         self.least_headroom: dict[str, float] = {}  # by layer, over all probes
         self.planned_updates = self.processes = self.models = 1
@@ -74,8 +82,9 @@ class RunRecord:
                     self.alerts.setdefault(event.kind, event)
                 case Validation():
                     self.validations.append((event.update, event.loss))
+                    self.scored_at = Place(event.attempt, event.update)
                 case Notice():
-                    self.notices[event.message] = None
+                    self.notices[event.message] = event.kind
                 case Figures():
                     self.figures |= event.values
             self.elapsed = event.elapsed
@@ -94,6 +103,43 @@ class RunRecord:
         for name, layer in probe.named_layers().items():
             for headroom in (h.headroom for h in layer.histograms() if h.headroom is not None):
                 self.least_headroom[name] = min(headroom, self.least_headroom.get(name, math.inf))
+
+    @property
+    def name(self) -> str:
+        return self.run.path.resolve().name
+
+    @property
+    def in_comparison(self) -> bool:
+        return ComparisonFolder(self.run.path.resolve().parent).plan_path.exists()
+
+    @cached_property
+    def evidence(self) -> Evidence | None:
+        return self.run.evidence()
+
+    @property
+    def script(self) -> ScriptEvidence | None:
+        return self.evidence.script if self.evidence else None
+
+    @property
+    def optimizers(self) -> list[dict[str, str]]:
+        return self.script.optimizers if self.script else []
+
+    @cached_property
+    def learning_rates(self) -> np.ndarray:
+        """The first model's learning rate in each update up to the last validation. It reads the log again."""
+        rates = (event.lr for event in self.run.events() if isinstance(event, Step) and not event.model)
+        return np.fromiter(rates, float)[: self.scored_at.update if self.scored_at else 0]
+
+    @cached_property
+    def examples(self) -> str | None:
+        """The fingerprint of a script's held-out batches."""
+        return ExampleLosses.read(self.run.losses_path).examples if self.run.losses_path.exists() else None
+
+    def repeat(self) -> "RunRecord | None":
+        """Return the same run made again, if its comparison has had cause to make it."""
+        again = RunFolder(self.run.repeat_path)
+        ended = again.summary_path.exists() and (summary := RunFolder.open_any(again.path).summary())
+        return RunRecord(again, self.setup) if ended and summary and summary.status == "finished" else None
 
     @property
     def finished(self) -> bool:
@@ -153,6 +199,10 @@ Pairs = list[tuple[RunRecord, RunRecord]]
 
 def are_scripts(groups: Groups) -> bool:
     return any(record.setup.is_script for records in groups.values() for record in records)
+
+
+def is_low_precision(records: Sequence[RunRecord]) -> bool:
+    return any(mode.half or mode.tf32 for record in records for mode in record.setup.plan.modes)
 
 
 def paired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> Pairs:

@@ -101,6 +101,8 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, **flags
         raise RunError(
             f"Some runs failed, and their logs in {comparison.folder} say why.\n{_how_to_go_on(comparison, chosen)}"
         )
+    if comparison.refusal:
+        raise InputError(comparison.refusal)
 
 
 def _how_to_go_on(comparison: "Comparison", chosen: "Options") -> str:

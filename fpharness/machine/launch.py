@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import IO
 
 from fpharness.errors import RunError
+from fpharness.machine import watchdog
 from fpharness.machine.load import core_count
 from fpharness.machine.signals import deferred_signals
 
 RENDEZVOUS = "FPHARNESS_RENDEZVOUS"  # set by --nproc; under torchrun, torch's own variables serve
 _LIFELINE = "FPHARNESS_LIFELINE"
-_ENDING_SECONDS = 3
 _GRACE_SECONDS = 20  # for the others to stop by themselves, once one process has ended
 
 
@@ -52,6 +52,14 @@ def follow_parent() -> None:
         threading.Thread(target=wait, daemon=True).start()
 
 
+def start_watchdog(child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+    """Start a process that ends ``child`` and its group if we are killed. Kill it once the child has ended."""
+    command = [sys.executable, "-I", "-S", watchdog.__file__, str(child.pid)]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
+    )
+
+
 def pass_on(child: subprocess.Popen[bytes], signal_number: int) -> None:
     """Windows cannot send SIGINT. It has no sessions either, so the child has heard the Ctrl-C itself."""
     if sys.platform != "win32":
@@ -65,7 +73,7 @@ def end(child: subprocess.Popen[bytes]) -> None:
     """It is asked first, so that a launcher can take its own children along."""
     pass_on(child, signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):
-        child.wait(_ENDING_SECONDS)
+        child.wait(watchdog.GRACE_SECONDS)
     child.kill()
     child.communicate()
 

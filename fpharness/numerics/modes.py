@@ -49,6 +49,18 @@ class Mode:
     def for_inference(self) -> "Mode":
         return self if self.operands is None else replace(self, operands=replace(self.operands, by_row=True))
 
+    def is_as_precise_as(self, other: "Mode") -> bool:
+        """Return True if none of its formats has fewer bits or a smaller range than the other mode's."""
+        ours, theirs = ((m.compute, m.roles.inputs, m.roles.weights, m.roles.gradients) for m in (self, other))
+        return bool(other.operands and not self.operands) or (
+            all(
+                a.mantissa_bits >= b.mantissa_bits and a.largest_exponent >= b.largest_exponent
+                for a, b in zip(ours, theirs, strict=True)
+            )
+            and self.masterless <= other.masterless
+            and (self.tf32 <= other.tf32 or other.half)
+        )
+
     @property
     def autocast(self) -> bool:
         """Whether each operation takes its type from autocast's lists, and not from the weights."""

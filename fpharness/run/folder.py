@@ -80,6 +80,7 @@ class RunFolder:
         self.tensorboard_path = path / "tensorboard"
         self.losses_path = path / "held-out-losses.json"  # of a script's last validation
         self.evidence_path = path / "evidence.json"
+        self.own_files_path = path / "out"  # a compared script's {out}. We never look inside
         self._unfinished_mark = path / ".being-made"
         texts = [self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp")]
         self._first_files = (
@@ -100,6 +101,11 @@ class RunFolder:
             self.evidence_path,
             path / example_losses.FOLDER,
         )
+
+    @property
+    def repeat_path(self) -> Path:
+        """Where a comparison makes this run again, to see whether its seed fixes it."""
+        return Path(f"{self.path}.repeat")
 
     @property
     def own_names(self) -> set[str]:

@@ -33,6 +33,8 @@ class ScriptSettings(JsonRecord):
     nudge: float | None = None
     target: str | None = None
     moments: str | None = None  # in place of those that the script gives its Adam
+    args: list[str] | None = None  # the words that its arm adds to the command, with any secret masked
+    swept: str | None = None  # KEY=VALUE, where a sweep has put a value into the command
 
     @property
     def plan(self) -> Plan:

@@ -48,7 +48,7 @@ def test_student_quantiles_match_the_tables(freedom, quantile):
         (BleuDifference(-2, 3, 0.1, 0.1), "worse", "beyond the margin"),
         (BleuDifference(2, 3, 0.1, 0.1), "better", "beyond the margin"),
         (BleuDifference(0, 3, 0.4, 0.0), "inconclusive", "--seeds 5"),
-        (BleuDifference(0, 3, 0.1, 0.5), "inconclusive", "test set about 15 times"),
+        (BleuDifference(0, 3, 0.1, 0.5), "inconclusive", "larger test set"),
         (BleuDifference(0, 1, 0, 0), "inconclusive", "One seed"),
     ],
 )

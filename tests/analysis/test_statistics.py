@@ -106,7 +106,7 @@ def test_without_sentence_noise_the_bounds_are_those_of_the_paired_t_test():
         (arm([2.1, 2.11, 2.12]), "worse", "harm was done in training"),
         (arm([2.1, 2.11, 2.12], [2, 2, 2]), "worse", "about inference"),
         (arm([1.994, 2, 2.006]), "inconclusive", "--seeds 5 would settle it"),
-        (arm([2.009, 2.01, 2.011]), "inconclusive", "even 100 seeds"),
+        (arm([2.009, 2.01, 2.011]), "inconclusive", "these 3 seeds is too near the margin"),
         (arm([2, 2]), "inconclusive", "no verdict below three"),
         (arm([3]), "inconclusive", "One seed"),
         (arm([2, 2, 2], sentences=1), "inconclusive", "One validation sentence"),

@@ -34,7 +34,7 @@ def test_a_slowed_run_widens_the_interval_or_if_it_was_seen_is_left_out(compared
     unseen = cost_of(baseline, records, "fp32", Sharing(side_by_side=[], other_work={}))
     expected = stats.ttest_1samp(-np.log([1, 2.8, 1.01]), 0).confidence_interval()
     assert (unseen.speed.low, unseen.speed.high) == pytest.approx(np.exp(expected))
-    assert re.search(r"0\.71 .* no clear difference.* not recorded.* real units", unseen.sentence)
+    assert re.search(r"0\.71 .* no clear difference.* not recorded", unseen.sentence)
 
     seen = cost_of(baseline, records, "fp32", Sharing(side_by_side=[], other_work={"control-seed2": 0.5}))
     assert seen.speed.seeds == [1, 3] and "leaves out 1 of 3 seeds" in seen.sentence
@@ -47,7 +47,7 @@ def test_a_mode_with_narrow_operands_is_emulated_even_on_half_units(compared, mo
     assert is_emulated(record_of(record.run))
 
 
-@pytest.mark.parametrize(("has_bfloat16", "lacking"), [(True, "float16"), (False, "bfloat16 or float16")])
+@pytest.mark.parametrize(("has_bfloat16", "lacking"), [(True, "float16"), (False, "bfloat16, float16")])
 def test_the_note_names_only_the_units_that_were_lacking(compared, has_bfloat16, lacking):
     records = []
     for seed, mode in enumerate(["fp16", "bf16"], 1):
@@ -58,17 +58,19 @@ def test_the_note_names_only_the_units_that_were_lacking(compared, has_bfloat16,
         recipe = run.path / "recipe.toml"
         recipe.write_text(recipe.read_text().replace('mode = "fp32"', f'mode = "{mode}"'))
         records.append(record_of(run))
-    assert f"no matrix units for {lacking}, so" in hardware_note(records)
+    note = hardware_note({"fp32": [record_of(ComparisonFolder(compared).run("fp32", 3))], "half": records})
+    assert f"Matmuls in {lacking} are emulated" in note and "of half say" in note and "fp32" not in note
 
 
 def test_runs_side_by_side_give_no_speed_and_import_nothing_from_the_working_folder(cli, tiny, monkeypatch):
     Path("click.py").write_text("raise SystemExit(9)")
+    Path("slow.toml").write_text("optimizer.lr = 1e-4")
     options = sets("search.max_length=4")
-    cli("compare", tiny, "--precision=fp32,fp16", "--seeds=1", "--jobs=2", "--device=cpu", "--out=c", *options)
+    cli("compare", tiny, "--precision=fp32,slow.toml", "--seeds=1", "--jobs=2", "--device=cpu", "--out=c", *options)
     out = cli("compare", "--out", "c").out  # it remembers
     assert "speed is not known, because the runs shared the cores" in out and "(shared)" in out
-    assert modes_of("c")["fp16"]["speed_ratio"] is None and summary("c/fp16-seed1")["status"] == "finished"
-    cli("report", "c/fp32-seed1", "c/fp16-seed1")
+    assert modes_of("c")["slow"]["speed_ratio"] is None and summary("c/slow-seed1")["status"] == "finished"
+    cli("report", "c/fp32-seed1", "c/slow-seed1")
     assert "shared the cores" in Path("report.html").read_text()
 
 

@@ -52,8 +52,9 @@ def test_a_records_memory_does_not_grow_with_the_log(trained, monkeypatch):
 
 def test_the_page_opens_with_the_answer_and_its_command_and_files_are_the_comparisons(cli, compared):
     page = (compared / "report.html").read_text()
-    assert re.search(r"<h1>.*No worse than fp32</small> control<.*Worse</small> crippled</span></h1>", page)
-    assert re.search(r"<p>Against fp32, .* control is no worse; crippled \(.*\) is worse\.", page)
+    covered = "in 100% of the matmul FLOPs"
+    assert re.search(rf"<h1>.*No worse than fp32</small> control<.*Worse</small> crippled, {covered}</span></h1>", page)
+    assert re.search(rf"<p>Against fp32, .* control is no worse; crippled \(.*\), {covered}, is worse\.", page)
     assert RunFolder(compared / "fp32-seed1").info().corpus["val"] in page
     command, arm, settings = map(html.unescape, re.findall(r"<pre[^>]*>(.*?)</pre>", page, re.DOTALL))
     Path("crippled.toml").write_text(arm)

@@ -62,7 +62,8 @@ def test_a_margin_that_dwarfs_the_loss_is_called_out(compare):
     ],
 )
 def test_the_pairing_is_checked(compare, habit, field, words, judged):
-    assert words in compare("--precision fp32,bf16", habit).out
+    assert words in " ".join(compare("--precision fp32,bf16", habit, status=0 if judged else 2).out.split())
+    assert len(list(Path("c").glob("*.log"))) <= (7 if judged else 3)
     arm = modes_of("c")["bf16"]
     assert words in (arm | arm["held_out_loss"])[field] and (arm["held_out_loss"]["high"] is not None) == judged
     assert judged or arm["held_out_loss"]["verdict"] == "inconclusive"
@@ -210,11 +211,11 @@ with fpharness.Run() as run:
 
 
 @pytest.mark.parametrize(
-    ("call", "reason", "warning"), [("forward", "could be narrowed", "in BF16"), ("by-hand", "last bit", "compute()")]
+    ("call", "reason", "warning"), [("forward", "in bfloat16", "in BF16"), ("by-hand", "in float32", "compute()")]
 )
 def test_a_format_that_never_ran_gets_no_verdict(compare, call, reason, warning):
     Path("train.py").write_text(ODD)
-    compare("--precision fp32,mxfp4", call)
+    compare("--precision fp32,mxfp4", call, status=2)
     assert losses_of("c")["mxfp4"]["verdict"] == "inconclusive" and reason in losses_of("c")["mxfp4"]["reason"]
     assert any(warning in text for text in result_of("c")["warnings"])
 
@@ -235,7 +236,7 @@ def test_a_script_that_catches_the_interruption_does_not_count_as_done():
 
 def test_an_arm_chooses_the_moments_of_our_adam_and_refuses_another_optimizer(compare):
     Path("small.toml").write_text('optimizer.moments = "int4"')
-    compare("--precision fp32,small.toml --seeds 1", "our-adam")
+    assert "none of its trained values had int4" in compare("--precision fp32,small.toml", "our-adam", status=2).err
     said = {label: next(Path("c").glob(f"{label}-seed1*.log")).read_text() for label in ("fp32", "small")}
     assert "moments: fp32" in said["fp32"] and "moments: int4" in said["small"]
     shutil.rmtree("c")

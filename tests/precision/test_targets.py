@@ -134,8 +134,8 @@ def test_an_arm_in_which_the_target_narrows_nothing_gets_no_verdict(cli, tiny):
     options = sets("model.hidden_size=24", "train.max_updates=1", "search.max_length=2", "train.probe_every=0")
     line = ("compare", tiny, "--precision", "fp32,fp8,int8", "--target", "h100", "--seeds", 1, "--json", *options)
     result = json.loads(cli(*line).out)
-    assert "no verdict on its format" in result["modes"]["fp8"]["held_out_loss"]["reason"]
-    assert "what is narrow in int8 is 3 layers" in result["scope"]
+    assert "none of its matmul FLOPs" in result["modes"]["fp8"]["held_out_loss"]["withheld"]
+    assert result["modes"]["fp8"]["coverage"] == 0 < result["modes"]["int8"]["coverage"] < 0.2
 
 
 def test_one_mode_is_preferred_to_two_that_cost_the_same():

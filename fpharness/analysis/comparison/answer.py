@@ -1,17 +1,19 @@
 """What a comparison comes to in words: the answer, what it covers, and what to beware of."""
 
+import glob
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from fpharness.analysis.alerts import LOW_BLEU
-from fpharness.analysis.comparison.pairing import CONTROL
+from fpharness.analysis.comparison.pairing import CONTROL, changes_from, is_numerics_key
 from fpharness.analysis.comparison.result import HeldOutLoss
-from fpharness.analysis.records import Groups, RunRecord, are_scripts
+from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired
 from fpharness.analysis.verdicts.held_out import comparable
-from fpharness.analysis.verdicts.wording import NATS, Terms
-from fpharness.errors import counted
+from fpharness.analysis.verdicts.one_experiment import unpaired_because
+from fpharness.analysis.verdicts.wording import NATS, Terms, percent
+from fpharness.run.summary import Summary
 
 _SATURATED_BLEU = 90.0
 _FITTING_MARGINS = (1e-4, 0.1)  # shares of a script's loss
@@ -22,25 +24,33 @@ def _listed(items: Sequence[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else items[0]
 
 
-def answer_of(losses: Mapping[str, HeldOutLoss], margin: float, terms: Terms = NATS) -> str:
-    """One sentence. The first arm is the baseline."""
+def coverage_phrase(share: float | None) -> str:
+    return "" if share is None else f", in {percent(share)} of the matmul FLOPs"
+
+
+def answer_of(
+    losses: Mapping[str, HeldOutLoss],
+    margin: float,
+    terms: Terms = NATS,
+    coverage: Mapping[str, float | None] | None = None,
+) -> str:
+    """Return the answer in one sentence. The first arm is the baseline."""
     name, *others = losses
-    by_verdict = {
-        verdict: [label for label in others if losses[label].verdict == verdict]
-        for verdict in ("no_worse", "worse", "diverged", "inconclusive")
-    }
-    by_verdict["worse"] = [f"{label} ({terms.gist(losses[label].difference or 0)})" for label in by_verdict["worse"]]
-    phrases = {
-        "no_worse": "{} {} no worse",
-        "worse": "{} {} worse",
-        "diverged": "{} diverged",
-        "inconclusive": "{} {} not settled",
-    }
-    clauses = [
-        phrases[verdict].format(_listed(labels), "is" if len(labels) == 1 else "are")
-        for verdict, labels in by_verdict.items()
-        if labels
-    ]
+    order = ("no_worse", "worse", "diverged", "inconclusive")
+    alike = defaultdict[tuple[str, str, str | None], list[str]](list)  # the arms that one clause is about
+    for label in sorted(others, key=lambda label: order.index(losses[label].verdict)):
+        loss = losses[label]
+        covered = "" if loss.difference is None else coverage_phrase((coverage or {}).get(label))
+        subject = f"{label} ({terms.gist(loss.difference or 0)})" if loss.verdict == "worse" else label
+        alike[loss.verdict, "" if loss.withheld and "FLOPs" in loss.withheld else covered, loss.withheld].append(
+            subject
+        )
+    clauses = []
+    for (verdict, covered, cause), labels in alike.items():
+        are, have = ("is", "has") if len(labels) == 1 else ("are", "have")
+        predicates = (f"{are} no worse", f"{are} worse", "diverged", f"{are} not settled")
+        predicate = f"{have} no verdict, because {cause}" if cause else predicates[order.index(verdict)]
+        clauses.append(f"{_listed(labels)}{covered and f'{covered},'} {predicate}")
     if not clauses:
         return f"There is only {name}, and nothing to compare it with."
     gist = f" ({terms.gist(margin).removeprefix('+')})" if terms.is_nats else " in the loss"
@@ -50,25 +60,25 @@ def answer_of(losses: Mapping[str, HeldOutLoss], margin: float, terms: Terms = N
 def scope_of(name: str | None, update: int | None, examples: int | None, terms: Terms) -> str | None:
     if update is None or examples is None:
         return None
-    sample = f"{examples:,} validation {terms.example}s" if examples > 1 else "these very held-out data, as one mean"
+    sample = f"{examples:,} validation {terms.examples}" if examples > 1 else "these very held-out data, as one mean"
     return (
-        f"The verdict covers {name} at update {update:,}, on {sample}. "
-        "It holds for this learning rate and length: others can come out differently."
+        f"That covers {name} at update {update:,}, on {sample}. "
+        "Another learning rate or a longer run can come out differently."
     )
 
 
-def about_targets(groups: Groups) -> Iterator[str]:
-    """How much of the model a verdict is about."""
-    arms = defaultdict[tuple[str, int, float], list[str]](list)
-    for label, records in groups.items():
-        start = records[0].start if records else None
-        if start and start.target and (shapes := [own.shape for own in start.layer_plans.values() if own.shape]):
-            arms[start.target, len(shapes), sum(map(math.prod, shapes)) / start.parameters].append(label)
-    for (target, layers, share), labels in arms.items():
+def _about_evidence(groups: Groups) -> Iterator[str]:
+    unchecked = [label for label, records in groups.items() if any(r.finished and not r.evidence for r in records)]
+    if unchecked and len(groups) > 1:
         yield (
-            f"Under the target {target}, what is narrow in {_listed(labels)} is {counted(layers, 'layer')}, with "
-            f"{share:.0%} of the parameters."
+            f"The verdicts were not checked: the runs of {_listed(unchecked)} are from a release that recorded no "
+            "evidence. Nothing shows that they are one experiment, or how much of their arithmetic ran in their format."
         )
+    for record in (record for records in groups.values() for record in records):
+        path = record.run.path
+        for earlier in sorted(path.parent.glob(f"{glob.escape(path.name)}.unfinished-*/summary.json"))[-1:]:
+            if (summary := Summary.read(earlier)).status == "failed":
+                yield f"{record.name} failed before it was run again: {summary.error}"
 
 
 def _about_baseline(name: str, records: Sequence[RunRecord], loss: HeldOutLoss) -> Iterator[str]:
@@ -86,8 +96,9 @@ def _about_baseline(name: str, records: Sequence[RunRecord], loss: HeldOutLoss) 
             "lose, so no_worse means little. Train for longer."
         )
     elif bleu >= _SATURATED_BLEU or (loss.loss is not None and loss.loss < _SATURATED_LOSS):
+        figure = f"BLEU of {bleu:.1f}" if bleu >= _SATURATED_BLEU else f"loss of {loss.loss:.2g}"
         yield (
-            f"The baseline is saturated, at a BLEU of {bleu:.1f}. The task is too easy to show what a precision "
+            f"The baseline is saturated, at a {figure}. The task is too easy to show what a precision "
             "costs, so no_worse means little. Compare on real text, as with multi30k-quick."
         )
 
@@ -99,10 +110,10 @@ def _about_health(groups: Groups) -> Iterator[str]:
     for records in groups.values():
         firsts = {kind: (record, alert) for record in reversed(records) for kind, alert in record.alerts.items()}
         for record, alert in firsts.values():
-            yield f"{record.run.path.resolve().name}, at update {alert.update:,}: {alert.message}"
+            yield f"{record.name}, at update {alert.update:,}: {alert.message}"
         for record in records:
             if record.summary and not record.finished and (not record.diverged or len(groups) == 1):
-                yield f"{record.run.path.resolve().name} {record.summary.status}. {record.summary.error}."
+                yield f"{record.name} {record.summary.status}. {record.summary.error}."
 
 
 def _about_margin(loss: float | None, margin: float) -> Iterator[str]:
@@ -114,18 +125,30 @@ def _about_margin(loss: float | None, margin: float) -> Iterator[str]:
         )
 
 
-def about_chaos(losses: Mapping[str, HeldOutLoss], margin: float) -> str | None:
-    """Whether an arm's difference is mostly luck, and as large as the margin. It can tell before any verdict."""
+def _differs_by_rounding_alone(groups: Groups, label: str) -> bool:
+    baseline = next(iter(groups.values()))
+    changes = (key for a, b in paired(baseline, groups[label]) for key in changes_from(a.setup, b.setup))
+    return all(map(is_numerics_key, changes)) and not unpaired_because(baseline, groups[label])
+
+
+def about_chaos(groups: Groups, losses: Mapping[str, HeldOutLoss], margin: float) -> str | None:
+    """Warn if an arm's difference is mostly luck, and as large as the margin. It can tell before any verdict."""
     for label, loss in losses.items():
-        if not (seeds := loss.by_seed) or loss.verdict != "inconclusive":
+        seeds = loss.by_seed or []
+        if (
+            not seeds
+            or loss.verdict != "inconclusive"
+            or loss.withheld
+            or not _differs_by_rounding_alone(groups, label)
+        ):
             continue
         mean, deviation = statistics.fmean(seeds), statistics.stdev(seeds) if len(seeds) > 1 else 0
         moved = math.hypot(mean, deviation) if label == CONTROL else deviation if abs(mean) < 2 * deviation else 0
         if moved > margin:
             return (
-                f"This training is chaotic: rounding alone, in {label}, moves the loss by about {moved:.2g}, "
-                f"against a margin of {margin:g}. Seeds will settle little. A lower learning rate helps most, then a "
-                "longer warm-up and a rate that decays to zero. Or widen --loss-margin."
+                f"This training looks chaotic: {label} differs from the baseline by rounding alone, and that moves "
+                f"the loss by about {moved:.2g} from seed to seed, against a margin of {margin:g}. A lower learning "
+                "rate helps most, then a longer warm-up and a decay to zero. Or widen --loss-margin."
             )
     return None
 
@@ -149,6 +172,7 @@ def _about_scoring(groups: Groups, losses: Mapping[str, HeldOutLoss], update: in
 def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int | None, margin: float) -> Iterator[str]:
     name, baseline = next(iter(groups.items()))
     yield from _about_baseline(name, baseline, losses[name])
+    yield from _about_evidence(groups)
     yield from _about_health(groups)
     if not are_scripts(groups):
         yield from _about_scoring(groups, losses, update)
@@ -158,10 +182,10 @@ def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int |
             if 0 < (summary.validated_update or 0) < 0.9 * summary.updates / max(1, baseline[0].models):
                 yield f"The script trains on after its last validation, at update {summary.validated_update:,}."
     control = losses.get(CONTROL)
-    if chaos := about_chaos(losses, margin):
+    if chaos := about_chaos(groups, losses, margin):
         yield chaos
-    elif control and name != CONTROL and control.high is not None and control.verdict != "no_worse":
+    elif control and control.high is not None and control.verdict != "no_worse":
         yield (
-            "Even the control is not no_worse: by rounding alone, runs drift too far apart for this margin. "
+            "Even the control is not no_worse, so these seeds and examples are too few for this margin. "
             "Add seeds, or widen --loss-margin."
         )

@@ -51,6 +51,12 @@ class ComparisonFolder:
         matches = (re.fullmatch(rf"{re.escape(label)}-seed([0-9]+)", name) for name in names)
         return [self.run(label, seed) for seed in sorted(int(match[1]) for match in matches if match)]
 
+    def unfinished_seeds(self, label: str) -> list[int]:
+        """Return the seeds that were started, as their logs show, and that have no result."""
+        matches = (re.fullmatch(rf"{re.escape(label)}-seed([0-9]+)\.log", log.name) for log in self.path.glob("*.log"))
+        summaries = {int(match[1]): self.run(label, int(match[1])).summary() for match in matches if match}
+        return [seed for seed, end in summaries.items() if not end or end.status not in ("finished", "diverged")]
+
     def plan(self) -> ComparisonPlan | None:
         """None if the folder holds no comparison, since a file of that name may be someone else's."""
         self._check_entry(self.plan_path)
@@ -75,6 +81,8 @@ class ComparisonFolder:
         for parent, folders, files in os.walk(self.path):
             for name in (*folders, *files):
                 self._check_entry(Path(parent, name))
+            if Path(parent).parent == self.path and re.search(r"-seed[0-9]+(\.repeat)?(\.unfinished-[0-9]+)?$", parent):
+                folders[:] = [name for name in folders if Path(parent, name) != RunFolder(Path(parent)).own_files_path]
 
     def _check_entry(self, path: Path) -> None:
         if path.is_symlink() and not is_inside(path, self.path):

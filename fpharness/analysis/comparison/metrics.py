@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from fpharness.analysis.alerts import LOW_BLEU
-from fpharness.analysis.comparison.answer import about_targets, answer_of, scope_of, warnings_of
+from fpharness.analysis.comparison.answer import answer_of, scope_of, warnings_of
 from fpharness.analysis.comparison.folder import ComparisonFolder, Sharing
-from fpharness.analysis.comparison.pairing import changes_from, explain_unpaired, why_unpaired
+from fpharness.analysis.comparison.pairing import changes_from, explain_unpaired
 from fpharness.analysis.comparison.result import (
     ArmMetrics,
     BatchMetrics,
@@ -19,15 +19,14 @@ from fpharness.analysis.comparison.result import (
     Quality,
     Spread,
 )
-from fpharness.analysis.comparison.script_pairing import how_unpaired
 from fpharness.analysis.comparison.sweep import Sweep, doubts_about
-from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired, scored_pairs
+from fpharness.analysis.records import Groups, RunRecord, are_scripts, is_low_precision, paired, scored_pairs
 from fpharness.analysis.verdicts.bleu import bleu_verdict, paired_difference
 from fpharness.analysis.verdicts.bleu_wording import describe_bleu
 from fpharness.analysis.verdicts.held_out import Available, HeldOut, divergence_of, undecided
+from fpharness.analysis.verdicts.one_experiment import unpaired_because
 from fpharness.analysis.verdicts.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
 from fpharness.analysis.verdicts.statistics import CONFIDENCE
-from fpharness.analysis.verdicts.wording import terms_for
 
 LOSS_TOLERANCE = 1.01  # two equally good runs end a little apart, and one would never reach the other
 _NOT_MEASURED = BatchMetrics(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
@@ -94,32 +93,40 @@ def _underflow_remark(records: Sequence[RunRecord], share: float | None) -> str:
     return f" Its gradients underflow: at a loss scale of {scale.mean:.3g}, {lost} {remedy}"
 
 
-def _unpaired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> str | None:
-    for a, b in paired(baseline, records) if records is not baseline else ():
-        cause = why_unpaired(a.setup, b.setup, a.corpus.get("train") == b.corpus.get("train"))
-        if not cause and a.processes != b.processes:
-            cause = "they ran on different numbers of processes"
-        if not cause and a.finished and b.finished and a.metrics.tokens_lost != b.metrics.tokens_lost:
-            cause = "batches were skipped and not retried, so the later updates saw different ones"
-        if cause:
-            return explain_unpaired(cause)
-        if remark := how_unpaired(a, b):
-            return remark
+def _pairing_remark(baseline: Sequence[RunRecord], records: Sequence[RunRecord], loss: HeldOutLoss) -> str | None:
+    if loss.withheld and loss.difference is None:  # its reason says more
+        return None
+    if cause := unpaired_because(baseline, records):
+        by_chance = records[0].setup.is_script and not records[0].setup.settings.get("script.args")
+        return explain_unpaired(cause) + " To pair them, draw both inside the Run, from its seed." * by_chance
+    for a, b in paired(baseline, records):
+        if a.setup.is_script and a.scored_at and b.scored_at and a.scored_at.update != b.scored_at.update:
+            skips = ", since batches were skipped" if a.scored_at.attempt == b.scored_at.attempt else ""
+            theirs, ours = a.scored_at.update, b.scored_at.update
+            return f"It was scored after {ours:,} updates, and the baseline after {theirs:,}{skips}."
     return None
+
+
+def _coverage(records: Sequence[RunRecord]) -> float | None:
+    shares = [record.evidence.coverage.share for record in records if record.evidence]
+    return min(1.0, float(np.mean(shares))) if shares else None
 
 
 def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMetrics:
     records, (name, baseline) = compared.groups[label], next(iter(compared.groups.items()))
     batch, absence = compared.measured.get(label, _NOT_MEASURED), compared.absent.get(label)
     quality = _quality(records, baseline, compared.margin)
-    underflow, missing = _underflow_remark(records, batch.underflow_share), f" Not every seed ran. {absence}"
+    underflow = _underflow_remark(records, batch.underflow_share)
     verdict, reason = quality.verdict, quality.reason + underflow * (quality.verdict != "equivalent")
     loss_reason = loss.reason + underflow * (loss.verdict != "no_worse")
+    if loss.withheld and (verdict in ("equivalent", "better") or loss.difference is None) and verdict != "diverged":
+        quality = _without_difference("inconclusive", loss.reason)
+        verdict, reason = quality.verdict, quality.reason
     if absence and not records:
         verdict, reason = "inconclusive", f"Not run. {absence}"
-        loss, loss_reason = undecided(verdict, reason), reason
+        loss, loss_reason = undecided(verdict, reason).model_copy(update={"withheld": "no run of it finished"}), reason
     elif absence:
-        reason, loss_reason = reason + missing, loss_reason + missing
+        reason, loss_reason = f"{reason} {absence}", f"{loss_reason} {absence}"
     times = [b.seconds_to(a.loss_curve[-1] * LOSS_TOLERANCE) for a, b in paired(baseline, records) if len(a.loss_curve)]
     cost = Cost() if records is baseline else cost_of(baseline, records, name, compared.sharing)
     home = compared.folder.path if compared.folder else Path()
@@ -151,18 +158,9 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
         shared_cores=[record.setup.seed for record in records if shared_cores(record, compared.sharing)],
         emulated=any(map(is_emulated, records)) if records else None,
         changes=changes_from(baseline[0].setup, records[0].setup) if baseline and records else None,
-        unpaired=_unpaired(baseline, records),
+        unpaired=_pairing_remark(baseline, records, loss),
+        coverage=_coverage(records),
     )
-
-
-def _mixed_settings(groups: Groups) -> Iterable[str]:
-    """A run of a comparison can be resumed by hand, with other settings."""
-    for label, records in groups.items():
-        for record in records[1:]:
-            if changes := [key for key in changes_from(records[0].setup, record.setup) if not key.startswith("data.")]:
-                first, other = records[0].run.path.name, record.run.path.name
-                yield f"The runs of {label} are not alike: {first} and {other} differ in {', '.join(changes)}."
-                break
 
 
 def compare_groups(compared: ComparedRuns) -> ComparisonResult:
@@ -176,9 +174,9 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
     update = held_out.update if any(loss.difference is not None for loss in losses.values()) else None
     if (script := are_scripts(groups)) and update is not None:
         update = next((record.validations[-1][0] for record in everything if record.finished and record.validations), 0)
-    terms, sweep = terms_for(script), compared.sweep
+    terms, sweep = held_out.terms, compared.sweep
     scope = scope_of(name, update, held_out.examples, terms)
-    scope = scope and " ".join([scope, *about_targets(groups)])
+    coverage = {label: modes[label].coverage for label in groups if is_low_precision(groups[label])}
     if scope and sweep:
         scope += f" Each arm ran at its own best {sweep.key}, which was chosen on a seed that the verdict does not use."
     return ComparisonResult(
@@ -193,14 +191,13 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
         modes=modes,
         signatures=next((record.scores.signatures for record in everything if record.scores), None),
         hardware=next((record.summary.hardware for record in everything if record.summary), None),
-        hardware_note=hardware_note(everything),
+        hardware_note=hardware_note(groups),
         loss_margin=compared.loss_margin,
         scored_update=update,
-        answer=answer_of(losses, compared.loss_margin, terms),
+        answer=answer_of(losses, compared.loss_margin, terms, coverage),
         scope=scope,
         warnings=[
             *warnings_of(groups, losses, update, compared.loss_margin),
-            *_mixed_settings(groups),
             *(doubts_about(sweep) if sweep else ()),
         ],
         sweep=sweep,

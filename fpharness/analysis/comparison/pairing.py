@@ -9,6 +9,8 @@ from fpharness.numerics.plans import Plan
 from fpharness.run.info import ScriptSettings
 
 CONTROL = "control"
+# The settings of a script's run that can change its model, its data or its optimizer.
+DECLARED_BY_SCRIPTS = ("script.args", "script.sweep")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,13 @@ def script_setup(settings: ScriptSettings, name: str) -> Setup:
     keys |= {f"precision.layers.{pattern}": mode for pattern, mode in settings.layers.items()}
     keys |= {f"precision.{name}": value for name, value in settings.scaler.items()}
     keys |= {"precision.target": settings.target, "optimizer.moments": settings.moments}
+    keys |= {"script.args": settings.args or None, "script.sweep": settings.swept}
     return Setup(settings.seed, settings.plan, keys, {"script"}, is_control=bool(settings.nudge), is_script=True)
+
+
+def is_numerics_key(key: str) -> bool:
+    """Return True if a key changes nothing but how the numbers are rounded."""
+    return key.startswith("precision.") or key in ("optimizer.moments", "train.nudge")
 
 
 def changes_from(baseline: Setup, setup: Setup) -> dict[str, Any]:
@@ -45,7 +53,4 @@ def why_unpaired(baseline: Setup, setup: Setup, same_training_data: bool) -> str
 
 
 def explain_unpaired(cause: str) -> str:
-    return (
-        f"It is not paired with the baseline, because {cause}. The interval holds, but it includes the noise of "
-        "different seeds, and is wider."
-    )
+    return f"It is not paired with the baseline, because {cause}. So its difference has the noise of different seeds."

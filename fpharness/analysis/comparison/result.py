@@ -52,6 +52,7 @@ class HeldOutLoss(LossMetrics):
     seeds_needed: int | None = None  # to settle it, if the figures hold
     by_seed: list[Number] | None = None  # the differences
     in_fp32: LossMetrics | None = None  # with the weights of both arms run in FP32
+    withheld: str | None = None  # why the runs cannot support a verdict, as a clause
 
 
 class Ratio(JsonRecord):
@@ -82,6 +83,7 @@ class ArmMetrics(BatchMetrics, Quality):
     speed_ratio: Ratio | None = None
     memory_ratio: Ratio | None = None
     shared_cores: list[int] | None = None  # the seeds whose runs did not have the machine to themselves
+    coverage: float | None = None  # the share of its matmul FLOPs that ran in its format
     emulated: bool | None = None
     changes: dict[str, Any] | None = None  # the recipe keys in which it differs from the baseline
     unpaired: str | None = None  # why its runs do not share the baseline's weights, batches and masks

@@ -28,6 +28,7 @@ def _columns(metrics: ArmMetrics) -> Iterator[tuple[str, str | float | None]]:
         yield name, spread.mean if (spread := getattr(metrics, name)) else None
     for name in ("speed_ratio", "memory_ratio"):
         yield name, ratio.ratio if (ratio := getattr(metrics, name)) else None
+    yield "coverage", metrics.coverage
     for name, spread in (metrics.figures or {}).items():
         yield f"logged {name}", spread.mean if spread else None
 

@@ -88,6 +88,6 @@ def _describe(skip: Skip) -> str:
 
 
 def health_of(record: RunRecord) -> RunHealth:
-    builder, name = record.builder, record.run.path.resolve().name
+    builder, name = record.builder, record.name
     skips, firsts = builder.skip_attempts, [_describe(skip) for skip in record.first_skips]
     return RunHealth(name, len(skips), builder.loss_jump, builder.norm_peak, _spans(skips), firsts)

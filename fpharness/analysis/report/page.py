@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fpharness.analysis.comparison.metrics import ComparedRuns
 from fpharness.analysis.comparison.result import ComparisonResult
+from fpharness.analysis.records import is_low_precision
 from fpharness.analysis.report.changed_translations import changed_translations
 from fpharness.analysis.report.health import health_of, layers_of, rounding_of
 from fpharness.analysis.report.ladder import ladder_of
@@ -42,7 +43,7 @@ def render(comparison: ComparisonResult, compared: ComparedRuns, provenance: Pro
         comparison=comparison,
         terms=terms_for(comparison.script),
         title=title_of(comparison),
-        headline=headline_of(comparison),
+        headline=headline_of(comparison, [label for label in groups if is_low_precision(groups[label])]),
         ladder=ladder,
         swept=swept,
         sweep_rows=sweep_rows(comparison),

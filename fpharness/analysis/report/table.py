@@ -1,10 +1,12 @@
 """A comparison as rows of text, for the terminal, Markdown and HTML alike. Modes are columns, so it stays narrow."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from fpharness.analysis.comparison.answer import coverage_phrase
 from fpharness.analysis.comparison.pairing import CONTROL
 from fpharness.analysis.comparison.result import (
     ArmMetrics,
@@ -15,9 +17,11 @@ from fpharness.analysis.comparison.result import (
     Spread,
 )
 from fpharness.analysis.verdicts.speed_and_memory import describe_ratio
-from fpharness.analysis.verdicts.wording import NATS, Terms, terms_for
+from fpharness.analysis.verdicts.wording import NATS, Terms, percent, terms_for
 
 MISSING = "-"
+_NOT_REACHED = "not reached"
+_MARKUP = re.compile(r"[\\|<>\[\]*`&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain text
 
 
 def _mean(figure: Spread | None, style: str, unit: float = 1, spread: bool = False) -> str:
@@ -42,8 +46,9 @@ def _final_scales(metrics: ArmMetrics) -> str:
 
 
 def _time_to_loss(metrics: ArmMetrics) -> str:
-    reached = metrics.seconds_to_baseline_loss or not (metrics.bleu or metrics.updates_per_second)
-    return _mean(metrics.seconds_to_baseline_loss, ",.1f") if reached else "not reached"
+    if not (metrics.seconds_to_baseline_loss or metrics.bleu or metrics.updates_per_second):
+        return MISSING
+    return _mean(metrics.seconds_to_baseline_loss, ",.1f") if metrics.seconds_to_baseline_loss else _NOT_REACHED
 
 
 def _held_out_cell(cell: Callable[[HeldOutLoss], str]) -> Callable[[Any], str]:
@@ -118,13 +123,15 @@ def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     cells = [
         ("Verdict", verdict_shown),
         *loss_rows(terms_for(comparison.script)).items(),
+        ("FLOPs in its format", lambda metrics: MISSING if metrics.coverage is None else percent(metrics.coverage)),
         *figures.items(),
         *_ROWS.items(),
     ]
     if _seeds_differ(comparison):
         cells.insert(1, ("Seeds", lambda metrics: str(len(metrics.seeds))))
     rows = [[label, *map(cell, comparison.modes.values())] for label, cell in cells]
-    return [["", *comparison.modes], *(row for row in rows if set(row[1:]) != {MISSING})]
+    # A loop that logs no training loss has no time to a loss, not even in its baseline.
+    return [["", *comparison.modes], *(row for row in rows if set(row[1:]) - {MISSING, _NOT_REACHED})]
 
 
 def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
@@ -137,12 +144,21 @@ def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
     return [*rows, ["Best", *map(sweep.best, sweep.losses)]]
 
 
-def headline_of(comparison: ComparisonResult) -> dict[str, list[str]]:
-    """The arms, by verdict."""
-    verdicts = {label: verdict_shown(metrics) for label, metrics in comparison.modes.items()}
-    order = ("no_worse", "inconclusive", "worse", "diverged", "not run")
-    found = {verdict: [label for label in verdicts if verdicts[label] == verdict] for verdict in order}
-    return {verdict: labels for verdict, labels in found.items() if labels}
+def headline_of(comparison: ComparisonResult, low_precision: Collection[str]) -> dict[str, list[str]]:
+    """Return the arms by verdict. Those that have the same coverage share a phrase."""
+    found: dict[str, dict[str, list[str]]] = {
+        verdict: {} for verdict in ("no_worse", "inconclusive", "withheld", "worse", "diverged", "not run")
+    }
+    for label, metrics in comparison.modes.items():
+        withheld = metrics.runs and metrics.held_out_loss and metrics.held_out_loss.withheld
+        if (verdict := "withheld" if withheld else verdict_shown(metrics)) in found:
+            covered = coverage_phrase(metrics.coverage if label in low_precision else None)
+            found[verdict].setdefault(covered, []).append(label)
+    return {
+        verdict: [", ".join(labels) + covered for covered, labels in phrases.items()]
+        for verdict, phrases in found.items()
+        if phrases
+    }
 
 
 def title_of(comparison: ComparisonResult) -> str:
@@ -159,6 +175,7 @@ class ArmSummary:
     label: str
     verdict: str
     sentences: list[str]
+    withheld: bool
 
 
 def summaries_of(comparison: ComparisonResult) -> list[ArmSummary]:
@@ -175,7 +192,9 @@ def summaries_of(comparison: ComparisonResult) -> list[ArmSummary]:
             sentences += [loss.reason, bleu]
         else:
             sentences = [loss.reason, metrics.unpaired or "", bleu, metrics.cost or ""]
-        findings.append(ArmSummary(label, verdict, [sentence for sentence in sentences if sentence]))
+        findings.append(
+            ArmSummary(label, verdict, [sentence for sentence in sentences if sentence], bool(loss.withheld))
+        )
     return findings
 
 
@@ -183,13 +202,13 @@ def notes_of(comparison: ComparisonResult) -> list[str]:
     """What goes under the findings."""
     shared = any(metrics.shared_cores for metrics in comparison.modes.values())
     timings = "Timings marked (shared) include runs that did not have the machine to themselves." if shared else ""
-    seeds = "Each loss is a mean over that arm's own seeds, and each difference over those it shares with the baseline."
+    seeds = "The baseline's loss is a mean over all of its seeds, and each difference is over that arm's own."
     return [note for note in (_seeds_differ(comparison) and seeds, comparison.hardware_note, timings) if note]
 
 
 def to_markdown(comparison: ComparisonResult) -> str:
     def escaped(text: str) -> str:
-        return "".join(f"\\{char}" if char in "\\|<>[]*`&" else char for char in " ".join(text.split()))
+        return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
     def table(header: list[str], *rows: list[str]) -> str:
         rule = ["---", *["---:"] * (len(header) - 1)]

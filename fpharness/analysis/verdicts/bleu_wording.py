@@ -24,8 +24,7 @@ def describe_bleu(difference: BleuDifference, margin: float) -> str:
 def _what_would_settle_bleu(difference: BleuDifference, margin: float) -> str:
     room = abs(margin - abs(difference.mean))
     if seeds := seeds_to_settle(difference, room, _MOST_BLEU_SEEDS):
-        return f"If the figures hold, --seeds {seeds} would settle it."
-    if room and difference.test_part > room / 2:
-        times = (2 * difference.test_part / room) ** 2
-        return f"It would take more seeds and a test set about {times:,.0f} times as large, or another --margin."
-    return f"At this margin, even {_MOST_BLEU_SEEDS} seeds would not settle it. Choose another --margin."
+        return f"If the mean and the spread stay as they are, --seeds {seeds} would settle it."
+    if difference.test_part > difference.half_width(difference.seeds) / 2**0.5:
+        return "Most of that width comes from the choice of sentences, so a larger test set helps most."
+    return f"These {difference.seeds} seeds cannot tell how many more would settle it."

@@ -7,9 +7,9 @@ import numpy as np
 
 from fpharness.analysis.comparison.folder import ComparisonFolder
 from fpharness.analysis.comparison.result import HeldOutLoss, LossMetrics
-from fpharness.analysis.comparison.script_pairing import why_no_verdict
 from fpharness.analysis.limits import MOST_SEEDS
 from fpharness.analysis.records import Groups, RunRecord, are_scripts, paired
+from fpharness.analysis.verdicts.objections import Objection, objection_to
 from fpharness.analysis.verdicts.statistics import (
     LEAST_SEEDS,
     LossDifference,
@@ -20,7 +20,7 @@ from fpharness.analysis.verdicts.statistics import (
     seeds_to_settle,
     verdict_of,
 )
-from fpharness.analysis.verdicts.wording import NATS, Terms, describe_interval, terms_for, what_would_settle
+from fpharness.analysis.verdicts.wording import BY_BATCH, NATS, Terms, describe_interval, terms_for, what_would_settle
 from fpharness.errors import InputError, abridge
 from fpharness.run.example_losses import ExampleLosses
 
@@ -99,8 +99,8 @@ def _where_the_harm_is(wide: LossMetrics | None, margin: float, terms: Terms) ->
         return ""
     found = f" With its weights run in FP32 the difference is {terms.number(wide.difference)}"
     return {
-        "no_worse": f"{found}, within the margin, so training was sound and the doubt is about inference.",
-        "worse": f"{found}, so the harm was done in training.",
+        "no_worse": f"{found}, within the margin, so the weights are no worse, and the doubt is about inference.",
+        "worse": f"{found}, beyond the margin, so harm was done in training.",
         "inconclusive": f"{found}.",
     }[verdict_of(wide.low, wide.high, margin)]
 
@@ -125,7 +125,7 @@ def judge_losses(
         reason += "" if verdict == "no_worse" else _where_the_harm_is(wide, margin, terms)
         if verdict == "inconclusive":
             needed = seeds_to_settle(difference, abs(margin - mean), MOST_SEEDS)
-            reason += f" {what_would_settle(difference, margin, needed)}"
+            reason += f" {what_would_settle(difference, needed, terms)}"
     return HeldOutLoss(
         **own.model_dump(),
         verdict=verdict,
@@ -139,11 +139,23 @@ def judge_losses(
     )
 
 
+def _withheld(loss: HeldOutLoss, objection: Objection) -> HeldOutLoss:
+    """Take the verdict away. Where the difference is still the arm's own doing, it stays, and so does ``worse``."""
+    if loss.verdict == "diverged" or (loss.verdict == "worse" and objection.comparable):
+        return loss.model_copy(update={"reason": f"{loss.reason} Besides, {objection.cause}."})
+    numbers = ["low", "high", "level", "seeds_needed", "in_fp32"]
+    numbers += [] if objection.comparable else ["difference", "perplexity_ratio", "by_seed"]
+    reason = f"There is no verdict, because {objection.cause}. {objection.remedy}"
+    return loss.model_copy(
+        update=dict.fromkeys(numbers) | {"verdict": "inconclusive", "reason": reason, "withheld": objection.cause}
+    )
+
+
 def more_seeds_help(loss: HeldOutLoss, seeds: int) -> bool:
     """Not if the arm could not be measured at all, or if many seeds have put it right at the margin."""
     measured = loss.difference is not None and (loss.low is not None or seeds < LEAST_SEEDS)
     hopeless = seeds >= (MOST_SEEDS if loss.seeds_needed else _SEEDS_TO_GIVE_UP)
-    return loss.verdict == "inconclusive" and measured and not hopeless
+    return loss.verdict == "inconclusive" and measured and not (hopeless or loss.withheld)
 
 
 def last_loss(record: RunRecord) -> float:
@@ -160,7 +172,7 @@ class HeldOut:
         self._name, self._sound = next(iter(groups)), comparable(groups)
         self.update = shared_update(groups, lambda record: record.loss_files(folder))
         self.examples: int | None = None
-        self._terms = terms_for(are_scripts(groups))
+        self.terms = terms_for(are_scripts(groups))
 
     def _losses(self, records: Sequence[RunRecord]) -> list[ExampleLosses] | None:
         paths = [record.loss_files(self._folder).get(self.update or 0) for record in records]
@@ -168,6 +180,7 @@ class HeldOut:
             return None
         losses = [ExampleLosses.read(path) for path in paths if path]
         self.examples = self.examples or len(losses[0].tokens)
+        self.terms = BY_BATCH if losses[0].by_batch else self.terms
         sizes = {path: len(each.tokens) for path, each in zip(paths, losses, strict=True) if each.examples is None}
         if odd := [path for path, size in sizes.items() if size != self.examples]:
             raise InputError(f"{odd[0]} is of other sentences than the other runs' losses. Remove it.")
@@ -178,6 +191,10 @@ class HeldOut:
             return undecided("diverged", divergence)
         if label == self._name:
             return self._of_baseline()
+        loss = self._measured(label, margin)
+        return _withheld(loss, objection) if (objection := objection_to(label, self._groups)) else loss
+
+    def _measured(self, label: str, margin: float) -> HeldOutLoss:
         if not (pairs := paired(self._sound[self._name], self._sound[label])):
             finished = any(a.finished and b.finished for a, b in paired(self._groups[self._name], self._groups[label]))
             return undecided(
@@ -189,16 +206,18 @@ class HeldOut:
         baseline, losses = (self._losses(side) for side in zip(*pairs, strict=True))
         if baseline is None or losses is None:
             return undecided("inconclusive", self._why_unscored(label))
-        if refusal := why_no_verdict(pairs, baseline, losses):
-            return undecided("inconclusive", refusal, _mean_loss(losses, "own_precision"), self._terms)
-        return judge_losses(baseline, losses, margin, self._terms)
+        if any(theirs.examples != ours.examples for theirs, ours in zip(baseline, losses, strict=True)):
+            return undecided(
+                "inconclusive", "It was scored on other examples.", _mean_loss(losses, "own_precision"), self.terms
+            )
+        return judge_losses(baseline, losses, margin, self.terms)
 
     def _of_baseline(self) -> HeldOutLoss:
         reason = "The other arms are measured against this one."
         if (losses := self._losses(self._sound[self._name])) is None:
             return undecided("baseline", reason)
         wide = LossMetrics(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
-        own = undecided("baseline", reason, _mean_loss(losses, "own_precision"), self._terms)
+        own = undecided("baseline", reason, _mean_loss(losses, "own_precision"), self.terms)
         return own.model_copy(update={"in_fp32": wide})
 
     def _why_unscored(self, label: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fpharness.analysis.comparison.folder import Sharing
 from fpharness.analysis.comparison.result import Ratio
-from fpharness.analysis.records import Pairs, RunRecord, paired
+from fpharness.analysis.records import Groups, Pairs, RunRecord, paired
 from fpharness.analysis.verdicts.statistics import half_width
 
 MOST_OTHER_WORK = 0.05  # of the cores; above this, a run has shared them
@@ -18,33 +18,27 @@ def shared_cores(record: RunRecord, sharing: Sharing) -> bool:
     return name in sharing.side_by_side or sharing.other_work.get(name, 0) > MOST_OTHER_WORK
 
 
-def _emulates_narrow(record: RunRecord) -> bool:
+def _emulated_formats(record: RunRecord) -> set[str]:
     real = record.summary.hardware.narrow_units if record.summary else []
-    return any(mode.operands and mode.name not in real for mode in record.setup.plan.modes)
-
-
-def _emulated_halves(record: RunRecord) -> set[str]:
     units, modes = record.summary.hardware.half_units if record.summary else {}, record.setup.plan.modes
-    return {mode.compute.name for mode in modes if units.get(mode.compute.name) is False}
+    quantized = {mode.name for mode in modes if mode.operands and mode.name not in real}
+    return quantized | {mode.compute.name for mode in modes if units.get(mode.compute.name) is False}
 
 
 def is_emulated(record: RunRecord) -> bool:
-    """Whether some product was rounded to its format in software, and multiplied in a wider one."""
-    return _emulates_narrow(record) or bool(_emulated_halves(record))
+    """Return True if some matmul's operands were rounded in software, and multiplied in a more precise format."""
+    return bool(_emulated_formats(record))
 
 
-def hardware_note(records: Sequence[RunRecord]) -> str | None:
-    if not (emulated := [record for record in records if is_emulated(record)]):
+def hardware_note(groups: Groups) -> str | None:
+    """Name the arms whose format is emulated."""
+    if not (labels := [label for label, records in groups.items() if any(map(is_emulated, records))]):
         return None
-    if any(map(_emulates_narrow, emulated)):
-        return (
-            "An emulated format is rounded in software, and multiplied in a wider one. "
-            "The numerics carry over to hardware that has it. The speed and the peak memory do not."
-        )
-    lacking = " or ".join(sorted({name for record in emulated for name in _emulated_halves(record)}))
+    records = [record for label in labels for record in groups[label]]
+    formats = sorted({name for record in records for name in _emulated_formats(record)})
     return (
-        f"This hardware has no matrix units for {lacking}, so those products are widened and rounded. "
-        "The numerics carry over to hardware that has them. The speed and the peak memory do not."
+        f"Matmuls in {', '.join(formats)} are emulated here, by rounding their operands in software. "
+        f"So the speed and the memory of {', '.join(labels)} say nothing of hardware that has those formats."
     )
 
 
@@ -94,6 +88,8 @@ def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: s
     memory = _ratio(alike, lambda record: record.summary.peak_memory_bytes if record.summary else None)
     if not pairs or (speed is None and alone == pairs):
         return Cost()
+    if any(is_emulated(record) for pair in pairs for record in pair):  # the figures say nothing of real hardware
+        return Cost(speed, memory)
 
     if speed is None:
         sentences = [f"Its speed is not known, because {_why_untimed(pairs, sharing)}."]
@@ -107,8 +103,4 @@ def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: s
             sentences += ["Whether other work shared the machine was not recorded."]
     if memory:
         sentences += [f"Its peak memory was {describe_ratio(memory)} times that of {name}."]
-    if any(is_emulated(record) for pair in pairs for record in pair):
-        sentences += ["The precision is only emulated here, so this says nothing of its worth on real units."]
-    elif speed or memory:
-        sentences += ["This was measured on real units."]
     return Cost(speed, memory, " ".join(sentences))

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from fpharness.analysis.limits import MOST_SEEDS
 from fpharness.analysis.verdicts.statistics import (
     LossDifference,
     perplexity_of,
@@ -17,6 +16,11 @@ def _nats(value: float) -> str:
     return f"{value:+z.{min(6, max(3, digits))}f}"
 
 
+def percent(share: float) -> str:
+    """Format a share, and never round a part of something to all or to nothing."""
+    return "under 1%" if 0 < share < 0.005 else "over 99%" if 0.995 <= share < 1 - 1e-9 else f"{share:.0%}"
+
+
 def _in_perplexity(difference: float) -> str:
     if (ratio := perplexity_of(difference)) >= 10:
         return f"×{float(f'{ratio:.3g}'):,.0f}" if ratio < 1e9 else f"×{ratio:.3g}"
@@ -28,7 +32,8 @@ class Terms:
     """How to speak of a loss. Of a script's, we know neither the unit nor the size."""
 
     unit: str
-    example: str
+    example: str  # what one held-out loss is of
+    examples: str
     is_nats: bool
 
     def number(self, difference: float) -> str:
@@ -43,8 +48,9 @@ class Terms:
         return f"{_in_perplexity(difference)} in perplexity" if self.is_nats else self.number(difference)
 
 
-NATS = Terms(" nats a token", "sentence", is_nats=True)
-OWN_UNIT = Terms("", "example", is_nats=False)
+NATS = Terms(" nats a token", "sentence", "sentences", is_nats=True)
+OWN_UNIT = Terms("", "example", "examples", is_nats=False)
+BY_BATCH = Terms("", "batch", "batches", is_nats=False)
 
 
 def terms_for(script: bool | None) -> Terms:
@@ -62,9 +68,13 @@ def describe_interval(mean: float, low: float, high: float, margin: float, terms
     return f"{found} {place} the margin of {margin:g}."
 
 
-def what_would_settle(difference: LossDifference, margin: float, seeds: int | None) -> str:
+def what_would_settle(difference: LossDifference, seeds: int | None, terms: Terms) -> str:
+    """A few seeds give only a rough mean, so they cannot show that more seeds would fail to settle it."""
     if seeds:
-        return f"If the figures hold, --seeds {seeds} would settle it. --settle MINUTES adds just what is needed."
-    if difference.sentence_part() > abs(margin - float(difference.mean)) / 2:
-        return "More seeds alone would not settle it: that takes a larger validation set."
-    return f"It lies so near the margin that even {MOST_SEEDS} seeds would not settle it."
+        return (
+            f"If the mean and the spread stay as they are, --seeds {seeds} would settle it. "
+            "--settle MINUTES adds seeds until there is a verdict."
+        )
+    if difference.sentence_part() > difference.half_width(difference.seeds) / 2**0.5:
+        return f"Most of that width comes from the choice of {terms.examples}, so a larger validation set helps most."
+    return f"The mean of these {difference.seeds} seeds is too near the margin to tell how many more would settle it."

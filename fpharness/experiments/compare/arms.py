@@ -14,6 +14,7 @@ from fpharness.analysis.comparison.sweep import Sweep
 from fpharness.errors import InputError
 from fpharness.numerics.modes import find_mode
 from fpharness.recipe.files import (
+    LAYER,
     Keys,
     anchor_paths,
     changed,
@@ -119,6 +120,18 @@ def with_arms(plan: ComparisonPlan, arms: Sequence[Arm]) -> ComparisonPlan:
     kept = {label: text for label, text in plan.arms.items() if label not in labels}
     texts = {arm.label: to_toml(arm.keys) for arm in arms if not arm.is_mode}
     return plan.model_copy(update={"modes": labels, "arms": kept | texts})
+
+
+def sparing_the_baseline(arm: Arm, baseline: Arm, shared: Keys) -> Arm:
+    """Keep the layers that all arms share from lowering the precision of the baseline, or of an arm in its mode.
+
+    ``--layer head=amp-bf16`` is meant to raise a layer of an FP8 arm, and an FP32 baseline must stay in FP32.
+    """
+    ours, theirs = (find_mode((shared | each.keys).get("precision.mode", "fp32")) for each in (arm, baseline))
+    layers = {key: mode for key, mode in shared.items() if key.startswith(LAYER) and key not in arm.keys}
+    raised = {key: mode if find_mode(mode).is_as_precise_as(ours) else ours.name for key, mode in layers.items()}
+    spared = ours == theirs and raised != layers and LAYER[:-1] not in arm.keys
+    return replace(arm, keys=raised | arm.keys) if spared else arm
 
 
 def trial_arms(arm: Arm, sweep: Sweep) -> list[Arm]:

@@ -1,11 +1,11 @@
 """Training a comparison's runs, each in a process of its own, and noting which of them shared the machine."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,13 +16,15 @@ import torch
 
 from fpharness.analysis.comparison.folder import ComparisonFolder, Sharing
 from fpharness.errors import InputError, StoppedError
-from fpharness.machine.launch import end, pass_on, start_child
+from fpharness.machine.launch import end, pass_on, start_child, start_watchdog
 from fpharness.machine.load import LoadWatch, core_count
 from fpharness.machine.signals import deferred_signals
 from fpharness.observer import Observer
 from fpharness.run.events import last_update
 from fpharness.run.folder import RunFolder
 from fpharness.storage import write_file
+
+_KILLING = {getattr(signal, name, None) for name in ("SIGKILL", "SIGTERM", "SIGHUP")}
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class Job(ABC):
     def log_path(self) -> Path:
         return self.run.path.with_name(f"{self.run.path.name}.log")
 
+    def machine_failed(self, status: int) -> bool:
+        """Return True if the job was killed, as for lack of memory. A shell reports that as 128 plus the signal."""
+        return -status in _KILLING or status - 128 in _KILLING
+
     def note_interruption(self) -> None:  # noqa: B027 (our trainer has saved, and will resume)
         """A signal was passed on to it, and it has ended."""
 
@@ -59,6 +65,9 @@ class TrainingJob(Job):
     @property
     def resumes(self) -> bool:
         return self.run.info_path.exists()
+
+    def machine_failed(self, status: int) -> bool:
+        return status == 1 or super().machine_failed(status)  # as for a full disk
 
     def start(self, place: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
         """It imports from where we do, and not from the working directory, which may be someone's comparison."""
@@ -86,7 +95,12 @@ class _Running:
     place: str
     child: subprocess.Popen[bytes]
     load: LoadWatch | None  # if it is the only run on a CPU
+    watchdog: subprocess.Popen[bytes]
     began: float = field(default_factory=time.monotonic)
+
+    def dismiss_watchdog(self) -> None:
+        self.watchdog.kill()
+        self.watchdog.communicate()
 
 
 class Pool:
@@ -95,16 +109,18 @@ class Pool:
         self.places = places_for(device, torch.cuda.device_count() if device == "cuda" else 0, jobs, nproc)
         self._running: list[_Running] = []
 
-    def train(self, jobs: Sequence[Job], ended: Callable[[Job, int, float], None]) -> None:
-        """``ended`` hears of each job, its exit status and its seconds. A signal is passed on, and the runs save."""
-        waiting, free, passed_on = deque(jobs), self.places[: len(jobs)], False
-        environment = _environment(len(free) * self._nproc)
-        total, done = sum(job.updates or 1 for job in jobs), 0
+    def train(self, waiting: list[Job], ended: Callable[[Job, int, float], None]) -> None:
+        """Run the jobs in their order. A signal is passed on to them, and our trainer's runs then save.
+
+        ``ended`` gets each job, its exit status and its seconds. It may change ``waiting``, or raise to end all jobs.
+        """
+        free, passed_on, done = self.places[: len(waiting)], False, 0
+        environment, resumable = _environment(len(free) * self._nproc), all(job.updates for job in waiting)
         try:
             with deferred_signals() as stop:
                 while self._running or (waiting and not stop.signal_number):
                     while waiting and free and not stop.signal_number:
-                        self._start(waiting.popleft(), free.pop(0), environment)
+                        self._start(waiting.pop(0), free.pop(0), environment)
                     if stop.signal_number and not passed_on:
                         passed_on = True
                         for running in self._running:
@@ -119,15 +135,17 @@ class Pool:
                         else:
                             ended(running.job, running.child.returncode, time.monotonic() - running.began)
                     under_way = sum(min(last_update(r.job.run.events_path), r.job.updates) for r in self._running)
+                    total = done + sum(job.updates or 1 for job in (*waiting, *(r.job for r in self._running)))
                     self._observer.progress("Comparing", min(done + under_way, total - 1), total)
                 if stop.signal_number:
-                    raise StoppedError(stop.signal_number, saved=all(job.updates for job in jobs))
+                    raise StoppedError(stop.signal_number, saved=resumable)
         finally:
             for running in self._running:
                 end(running.child)
+                running.dismiss_watchdog()
                 with suppress(InputError):
                     running.job.note_interruption()
-        self._observer.progress("Comparing", 1, 1)
+            self._observer.progress("Comparing", 1, 1)
 
     def _start(self, job: Job, place: str, environment: dict[str, str]) -> None:
         resuming, neighbours = job.resumes, [r.job for r in self._running if r.place == place]
@@ -143,10 +161,11 @@ class Pool:
             write_file(job.log_path, job.log_path.read_bytes())
         with job.log_path.open("ab") as log:
             child = job.start(place, environment, log)
-        self._running.append(_Running(job, place, child, load))
+        self._running.append(_Running(job, place, child, load, start_watchdog(child)))
 
     def _end(self, running: _Running) -> None:
         running.child.communicate()
+        running.dismiss_watchdog()
         self._running.remove(running)
         sharing, name = self._folder.sharing(), running.job.run.path.name
         if running.load and name not in sharing.side_by_side and (share := running.load.share_of_others()) is not None:

@@ -13,7 +13,7 @@ from fpharness.analysis.records import Groups
 from fpharness.analysis.verdicts.held_out import last_loss
 from fpharness.data.settings import FILE_KEYS
 from fpharness.errors import InputError
-from fpharness.experiments.compare.arms import Arm, with_value
+from fpharness.experiments.compare.arms import Arm, sparing_the_baseline, with_value
 from fpharness.experiments.compare.comparison import Comparison, Options
 from fpharness.experiments.compare.estimate import expected_cost
 from fpharness.experiments.compare.jobs import Job, TrainingJob
@@ -72,7 +72,7 @@ class RecipeComparison(Comparison):
             )
         return recipe
 
-    def _check_consent(self, arms: Sequence[Arm]) -> None:
+    def _check_trust(self, arms: Sequence[Arm]) -> None:
         """After this, the runs may use every model class and file that their recipes name."""
         request = self._request
         named = [request.changes if self._earlier and request.recipe is None else keys_of(self.recipe)]
@@ -97,8 +97,9 @@ class RecipeComparison(Comparison):
             self._absent[label] = str(error)
 
     def _prepare(self, arms: Sequence[Arm]) -> None:
-        arms = [with_value(arm, self.plan.sweep) for arm in arms]
-        self._check_consent(arms)
+        shared = keys_of(self.recipe)
+        arms = [sparing_the_baseline(with_value(arm, self.plan.sweep), self._arms[0], shared) for arm in arms]
+        self._check_trust(arms)
         self._recipes = {arm.label: as_it_will_run(arm, self.recipe) for arm in arms}
         for label, recipe in self._recipes.items():
             self._check_machine(label, recipe, is_baseline=label == arms[0].label)

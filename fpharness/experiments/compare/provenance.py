@@ -13,7 +13,9 @@ from fpharness.analysis.comparison.plan import ComparisonPlan, ScriptPlan
 from fpharness.analysis.report.page import Provenance
 from fpharness.errors import InputError, counted
 from fpharness.experiments.compare.arms import CONTROL
+from fpharness.experiments.compare.script_plan import for_sharing
 from fpharness.experiments.records import comparison_recipe
+from fpharness.masking import masked
 from fpharness.recipe.files import changed, differences, keys_of, load_recipe, parse_keys, shipped_names, to_toml
 from fpharness.recipe.schema import Recipe
 from fpharness.run.hardware import Hardware
@@ -76,7 +78,7 @@ def _describe(hardware: Hardware) -> str:
 def provenance_of(compared: ComparedRuns) -> Provenance:
     records = [record for records in compared.groups.values() for record in records]
     summaries = [record.summary for record in records if record.summary]
-    plan = compared.folder.plan() if compared.folder else None
+    plan = (stored := compared.folder and compared.folder.plan()) and for_sharing(stored)
     recipe, commands, hashes = None, [], records[0].corpus
     if plan and plan.script:
         commands, hashes = [_command(plan, _script_words(plan.script), compared)], plan.script.sources
@@ -91,10 +93,10 @@ def provenance_of(compared: ComparedRuns) -> Provenance:
     )
     versions = (", ".join(f"{name} {number}" for name, number in each.versions if number) for each in summaries)
     return Provenance(
-        commands=commands,
-        files={f"{label}.toml": text for label, text in arms.items()},
+        commands=list(map(masked, commands)),
+        files={f"{label}.toml": masked(text) for label, text in arms.items()},
         recipe_name=f"{plan.name if plan else 'recipe'}.toml",
-        settings=to_toml(keys_of(recipe)) if recipe else "",
+        settings=masked(to_toml(keys_of(recipe))) if recipe else "",
         hashes=hashes,
         versions=list(dict.fromkeys(versions)),
         hardware=list(dict.fromkeys(_describe(summary.hardware) for summary in summaries)),

@@ -1,19 +1,26 @@
 """One run of a user's script, and what can be wrong with it."""
 
 import os
+import re
 import subprocess
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import IO
 
 from fpharness.errors import InputError
 from fpharness.experiments.compare.jobs import Job
+from fpharness.masking import masked, masked_words
 from fpharness.run.folder import RunFolder, locked
 from fpharness.run.info import ARM_VARIABLE, ScriptArm, ScriptSettings
+from fpharness.storage import write_file
+from fpharness.tracking import evidence
 
 _LAST_LINES = 12
+_STARTUP = Path(evidence.__file__).with_name("startup")  # it holds a sitecustomize module
+_OF_THE_MACHINE = re.compile(r"MemoryError|can't allocate memory|No space left on device|killed by signal")
 
 
 def fault_of(run: RunFolder, status: int = 0) -> str | None:
@@ -38,37 +45,57 @@ def fault_of(run: RunFolder, status: int = 0) -> str | None:
     return None
 
 
+def set_aside(run: RunFolder, with_log: bool = False) -> None:
+    """Rename a run's folder. A script cannot be resumed, and the folder may hold files of its own."""
+    if run.path.exists():
+        with locked(run.path):  # it may have outlived a comparison that was killed
+            paths = (run.path.with_name(f"{run.path.name}.unfinished-{n}") for n in count(1))
+            aside = next(path for path in paths if not path.exists())
+        run.path.rename(aside)
+        if with_log and (log := Path(f"{run.path}.log")).exists():
+            log.replace(f"{aside}.log")
+
+
 @dataclass(frozen=True)
 class ScriptJob(Job):
     command: Sequence[str]
     directory: str
     settings: ScriptSettings
+    sources: Sequence[str]  # the scripts that the command names
 
     @property
     def done(self) -> bool:
         return fault_of(self.run) is None
+
+    def machine_failed(self, status: int) -> bool:
+        if (summary := self.run.summary()) is None:  # a launcher may hide the signal that killed it inside its Run
+            return super().machine_failed(status) or (status != 0 and self.run.info_path.exists())
+        return status != 0 and (super().machine_failed(status) or bool(_OF_THE_MACHINE.search(summary.error or "")))
+
+    def mask_log(self) -> None:
+        """The script may have printed its arguments."""
+        if masked_words(self.command) != self.command:
+            write_file(self.log_path, masked(self.log_path.read_text("utf-8", "replace"), self.command))
 
     def last_lines(self) -> list[str]:
         with self.log_path.open(encoding="utf-8", errors="replace") as log:
             lines = (line.rstrip()[:200] for line in log if line.strip() and not line.startswith("Traceback ("))
             return list(deque(lines, _LAST_LINES))
 
-    def set_aside(self) -> None:
-        """A script cannot be resumed, and its folder may hold files of its own."""
-        if self.run.path.exists():
-            with locked(self.run.path):  # it may have outlived a comparison that was killed
-                paths = (self.run.path.with_name(f"{self.run.path.name}.unfinished-{n}") for n in count(1))
-                aside = next(path for path in paths if not path.exists())
-            self.run.path.rename(aside)
-
     def note_interruption(self) -> None:
         """It may have caught the signal, and finished early."""
-        self.set_aside()
+        self.mask_log()
+        set_aside(self.run)
 
     def start(self, place: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
-        self.set_aside()
+        set_aside(self.run)
         log.truncate(0)
-        arm = ScriptArm(out=str(self.run.path.absolute()), settings=self.settings)
+        if any(str(self.run.own_files_path.absolute()) in word for word in self.command):
+            self.run.own_files_path.mkdir(parents=True)
+        sources = [str(Path(self.directory, source)) for source in self.sources]
+        arm = ScriptArm(out=str(self.run.path.absolute()), settings=self.settings, sources=sources)
+        paths = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
+        ours = {ARM_VARIABLE: arm.to_json(), "PYTHONUNBUFFERED": "1", "PYTHONPATH": paths}
         try:
             return subprocess.Popen(
                 self.command,
@@ -76,7 +103,7 @@ class ScriptJob(Job):
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | environment | {ARM_VARIABLE: arm.to_json(), "PYTHONUNBUFFERED": "1"},
+                env=os.environ | environment | ours,
                 start_new_session=True,
             )
         except OSError as error:
