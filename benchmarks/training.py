@@ -3,6 +3,7 @@
 import runpy
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -215,9 +216,10 @@ def own_loop(device: torch.device, rounds: int) -> Rows:
 
 
 def _gpt_loop(mode: str, tracked: bool) -> Iterator[int]:
-    with tempfile.TemporaryDirectory() as folder, Run(Path(folder, "run"), precision=mode) as run:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        run = stack.enter_context(Run(Path(folder, "run"), precision=mode)) if tracked else None
         model = runpy.run_path(str(ROOT / "examples/gpt.py"))["GPT"]()
-        wrapper = run.wrap(model) if tracked else wrap(model, mode)
+        wrapper = run.wrap(model) if run else wrap(model, mode)
         optimizer = torch.optim.AdamW(model.parameters())
         for ids in cycle(torch.randint(256, (8, 8, 65))):
             loss = nn.functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())

@@ -68,7 +68,10 @@ def _plain(value: Any) -> Any:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, in which a number that is not finite is null."""
-    return json.dumps(_plain(value), indent=indent, allow_nan=False)
+    try:  # most values need no conversion, and a log writes one at every update
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except (ValueError, TypeError):
+        return json.dumps(_plain(value), indent=indent, allow_nan=False)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -29,8 +29,8 @@ class RoundingStatistics:
 
     def add(self, mode: Mode, role: str, values: Tensor, rounded: Tensor, saturated: Tensor) -> None:
         values = values.detach().float()
-        counts = (values.new_tensor(values.numel()), saturated, ((rounded == 0) & (values != 0)).sum())
-        squares = ((rounded - values).square().sum(), values.square().sum())
+        counts = (values.new_tensor(values.numel()), saturated, values.count_nonzero() - rounded.count_nonzero())
+        squares = ((rounded - values).square_().sum(), values.square().sum())
         self.mode = mode
         self._sums[role] = self._sums.get(role, 0) + torch.stack([part.double() for part in (*counts, *squares)])
 

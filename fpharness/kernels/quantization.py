@@ -32,20 +32,21 @@ def quantized(
     stochastic = role == "gradients" and roles.stochastic_gradients
     key = context.generator.key() if stochastic and context.generator is not None else None
     amax = None if delayed is None else delayed.amax_for(role, plain)
-    if context.statistics is None and fusable(values):
+    never_saturates = roles.scaling.rule in ("exact", "power of two") and amax is None
+    saturated: list[Tensor] | None = None if context.statistics is None else [plain.new_zeros((), dtype=torch.long)]
+    if (context.statistics is None or never_saturates) and fusable(values):  # only the reference counts saturation
         how = kernel.Quantizer(element, roles.scaling, by_row, square, axis)
         operand = kernel.scaled(plain, how, key) if amax is None else kernel.scaled_by(amax, plain, element)
     else:
         noise: Noise | None = (
             None if not stochastic else torch.rand_like if key is None else partial(uniform_noise, key)
         )
-        saturated: list[Tensor] | None = None if context.statistics is None else []
         options: dict[str, Any] = {"square": square, "by_row": by_row, "amax": amax}
         for_bf16_units = roles.scaling.group == "tensor" and has_half_units("cpu", torch.bfloat16)
         options["widened"] = values.is_cpu and not (torch.compiler.is_compiling() or available() or for_bf16_units)
         operand = reference.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
-        if context.statistics is not None and saturated:
-            context.statistics.add(mode, role, values, operand.values(), reduce(torch.add, saturated))
+    if context.statistics is not None and saturated:
+        context.statistics.add(mode, role, values, operand.values(), reduce(torch.add, saturated))
     return _passing_gradients(operand, values)
 
 

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -28,9 +28,11 @@ class Event:
     model: int = 0  # of a script's several, in the order of their first attempts. Each counts its own attempts
 
     def to_json(self) -> str:
-        values = {own.name: getattr(self, own.name) for own in fields(self)}
-        values = {name: value for name, value in values.items() if value or name not in ("model", "flushed")}
-        return to_json({"event": type(self).__name__.lower(), **values})
+        values = {"event": type(self).__name__.lower(), **vars(self)}
+        for name in ("model", "flushed"):  # which are written only where they are set
+            if not values.get(name, True):
+                del values[name]
+        return to_json(values)
 
 
 @dataclass(frozen=True)
@@ -193,8 +195,8 @@ class EventLog:
         self._file = path.open("ab", buffering=0)
         self._file.truncate(end)
 
-    def write(self, event: Event) -> None:
-        line = memoryview((event.to_json() + "\n").encode())
+    def write(self, *events: Event) -> None:
+        line = memoryview("".join(event.to_json() + "\n" for event in events).encode())
         while line:
             line = line[self._file.write(line) :]
 

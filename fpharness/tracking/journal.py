@@ -10,7 +10,10 @@ import torch
 import torch.distributed as dist
 
 from fpharness.machine.world import World
-from fpharness.run.events import Event, EventLog
+from fpharness.run.events import Event, EventLog, Step
+
+_SECONDS_UNWRITTEN = 0.2
+_FIRST_UPDATES = 20  # which are written at once
 
 
 def current_world() -> World:
@@ -24,7 +27,8 @@ class Journal:
     def __init__(self, log: EventLog | None, before_training: Callable[[], None]) -> None:
         self._before_training = before_training
         self._log, self.leads = log, log is not None
-        self._began = self._last_lap = time.perf_counter()
+        self._began = self._last_lap = self._written = time.perf_counter()
+        self._unwritten: list[tuple[Event, float]] = []  # each with its time
         self.models = 0
         self.first_batch: str | None = None
         self.paused = self.in_attempt = self.closed = False
@@ -36,8 +40,16 @@ class Journal:
         return self.models - 1
 
     def write(self, event: Event) -> None:
+        """Fast updates are written a few at a time, which costs a fraction of writing each as it comes."""
         if self._log is not None:
-            self._log.write(replace(event, elapsed=round(time.perf_counter() - self._began, 4)))
+            self._unwritten.append((event, now := time.perf_counter()))
+            if type(event) is not Step or event.update < _FIRST_UPDATES or now > self._written + _SECONDS_UNWRITTEN:
+                self.flush()
+
+    def flush(self) -> None:
+        events, self._unwritten, self._written = self._unwritten, [], time.perf_counter()
+        if self._log is not None and events:
+            self._log.write(*(replace(event, elapsed=round(at - self._began, 4)) for event, at in events))
 
     def lap(self) -> float:
         """The seconds of training since the last call."""
@@ -47,6 +59,7 @@ class Journal:
     @contextmanager
     def pause(self) -> Iterator[None]:
         """Around passes that are not training."""
+        self.flush()
         began, self.paused = time.perf_counter(), True
         try:
             yield
@@ -56,5 +69,6 @@ class Journal:
 
     def close(self) -> None:
         self.closed = True
+        self.flush()
         if self._log is not None:
             self._log.close()

@@ -264,6 +264,7 @@ class Run:
                 with self._journal.pause():
                     self._evidence.perturb()
             if self._journal.leads:
+                self._journal.flush()
                 self._write_evidence()
                 self._write_summary(ending)
                 if self._compared:  # a script may rewrite a file that it has read, such as its log, after the Run

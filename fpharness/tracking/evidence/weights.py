@@ -16,7 +16,8 @@ from fpharness.numerics.tensors import is_sharded, local
 from fpharness.run.evidence import Weights
 from fpharness.torch_compat import version_of, without_function_modes
 
-_TENSORS, _VALUES = 6, 64  # in a sample
+_TENSORS, _VALUES = 4, 96  # in a sample
+_STEPS_AT_ONCE = 64
 _MOST_OPTIMIZERS = 4
 _MOST_OUTSIDE = 0.2  # the share of a sample that may lie outside its ranges
 
@@ -31,22 +32,35 @@ class _Trail:
         generator = torch.Generator().manual_seed(0)
         places = (torch.randint(local(p).numel(), (_VALUES,), generator=generator, device="cpu") for p in self.params)
         self._places = [own.to(usable[0].device) for own in places]
-        self.initial = self.last = self._previous = self._low = self._high = self.sample(self.params)
+        self.initial = self._low = self._high = self.sample(self.params)
+        self._recent = [list(self.initial)] * 2  # the latest samples, which need not be within the ranges yet
         self._versions = list(map(version_of, self.params))
 
-    def _take(self, tensor: Tensor, row: int) -> Tensor:
-        values, places = local(tensor).detach(), self._places[row]
+    def _take(self, tensor: Tensor, places: Tensor) -> Tensor:
+        values = local(tensor).data
         if values.device == places.device:
             return values.take(places)
         return values.take(places.to(values.device)).to(places.device)
 
     def sample(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.stack([self._take(tensor, row) for row, tensor in enumerate(tensors)]).float()
+        return torch.stack(list(map(self._take, tensors, self._places))).float()
+
+    @property
+    def last(self) -> Tensor:
+        return torch.stack(self._recent[-1]).float()
 
     def record(self) -> None:
-        self._previous, self.last = self.last, self.sample(self.params)
-        self._low, self._high = self._low.minimum(self.last), self._high.maximum(self.last)
+        self._recent.append(list(map(self._take, self.params, self._places)))
         self._versions = list(map(version_of, self.params))
+        if len(self._recent) > _STEPS_AT_ONCE:
+            self._widen_ranges()
+
+    def _widen_ranges(self) -> Tensor:
+        """Take in the recent samples, and return the last step."""
+        recent = torch.stack([row for sample in self._recent for row in sample]).float().view(-1, *self.initial.shape)
+        self._low, self._high = self._low.minimum(recent.amin(0)), self._high.maximum(recent.amax(0))
+        del self._recent[:-2]
+        return recent[-1] - recent[-2]
 
     def was_written(self) -> bool:
         return self._versions != list(map(version_of, self.params))
@@ -54,15 +68,15 @@ class _Trail:
     def outside(self, sample: Tensor) -> Tensor:
         """Return, for each sampled tensor, the share of its values that lie outside their ranges."""
         saved_in_half = (sample == sample.bfloat16()) | (sample == sample.half())
-        step = (self.last - self._previous).square().mean(1, keepdim=True).sqrt()
+        step = self._widen_ranges().square().mean(1, keepdim=True).sqrt()
         slack = 2 * step + sample.abs() * torch.where(saved_in_half, 2**-8, 2**-16)
         return (((sample < self._low - slack) | (sample > self._high + slack)) & (sample != 0)).float().mean(1)
 
     def sample_of_copy(self, tensors: Collection[Tensor]) -> Tensor:
         """Sample a copy of the model, from the nearest tensor of each shape. A row that it lacks is infinite."""
         rows = []
-        for row, (param, last) in enumerate(zip(self.params, self.last, strict=True)):
-            found = [self._take(tensor, row).float() for tensor in tensors if tensor.shape == param.shape]
+        for param, places, last in zip(self.params, self._places, self.last, strict=True):
+            found = [self._take(tensor, places).float() for tensor in tensors if tensor.shape == param.shape]
             nearest = min(found, key=lambda values: float((values - last).norm()), default=None)
             rows.append(torch.full_like(last, torch.inf) if nearest is None else nearest)
         return torch.stack(rows)
