@@ -40,6 +40,7 @@ push_function_mode = _find("torch.overrides:_push_mode")
 pop_function_mode = _find("torch.overrides:_pop_mode")
 without_function_modes = _find("torch._C:DisableTorchFunction", nullcontext)
 with_function_modes = _find("torch._C:_EnableTorchFunction")
+COMPILED_FUNCTIONS = "torch._functorch"  # the package of the autograd functions that torch.compile makes
 OPERATOR_HOMES = _find("torch:_VF"), _find("torch._C:_nn")
 
 # Dispatch modes, which see each operator below autograd.
@@ -115,6 +116,11 @@ def gradient_hooks(param: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     return param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
 
 
+def function_of(node: Any) -> type:
+    """Return the autograd function whose backward pass this node runs."""
+    return node._forward_cls
+
+
 def checkpoint_frame() -> Any:
     """The class that holds what a non-reentrant checkpoint will repeat."""
     return _find("torch.utils.checkpoint:_CheckpointFrame")
@@ -128,6 +134,11 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 
 def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
     module._parameters = table
+
+
+def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
+    everywhere = nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks
+    return bool(everywhere) or any(module._backward_hooks or module._backward_pre_hooks for module in modules)
 
 
 def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
@@ -157,9 +168,11 @@ def mark_as_constant(function: Callable[..., Any]) -> None:
     vars(function)["_dynamo_marked_constant"] = True
 
 
-def emulate_precision_casts() -> None:
-    config: Any = import_module("torch._inductor.config")
-    config.emulate_precision_casts = True
-    if torch.__version__ < "2.13":  # two optimisations still drop a cast to half and back
-        config.pattern_matcher = False
-        _find("torch._inductor.codegen.cpp:CppKernel").cache_dtype_convert = lambda *arguments: None
+def settings_for_precision_casts() -> list[tuple[Any, str, Any]]:
+    """Return what to assign, as owners, names and values, so that Inductor keeps a cast to half and back."""
+    config = import_module("torch._inductor.config")
+    settings: list[tuple[Any, str, Any]] = [(config, "emulate_precision_casts", True)]
+    if torch.__version__ < "2.13":  # two optimisations still drop it
+        kernel = _find("torch._inductor.codegen.cpp:CppKernel")
+        settings += [(config, "pattern_matcher", False), (kernel, "cache_dtype_convert", lambda *arguments: None)]
+    return settings

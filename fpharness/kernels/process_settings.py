@@ -36,13 +36,3 @@ def _limit_kernel_caches() -> None:
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
-
-
-def emulate_casts_in_inductor() -> None:
-    """Inductor keeps half values in FP32 between the operations that it fuses, and so would hide their overflow.
-
-    The setting stays, because a backward pass is compiled later than its forward pass.
-    """
-    from fpharness.torch_compat import emulate_precision_casts  # this module is read before torch is imported
-
-    emulate_precision_casts()

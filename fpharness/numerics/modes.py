@@ -41,6 +41,7 @@ class Mode:
     masters: bool = False
     half_moments: bool = False
     tf32: bool = False
+    cast: bool = False  # as after model.to(dtype): buffers and inputs are cast too, and updates round to the nearest
 
     @property
     def roles(self) -> Roles:
@@ -57,7 +58,7 @@ class Mode:
                 a.mantissa_bits >= b.mantissa_bits and a.largest_exponent >= b.largest_exponent
                 for a, b in zip(ours, theirs, strict=True)
             )
-            and self.masterless <= other.masterless
+            and (self.masterless, self.cast) <= (other.masterless, other.cast)
             and (self.tf32 <= other.tf32 or other.half)
         )
 
@@ -117,6 +118,7 @@ MODES = {
         Mode("fp16-lean", FLOAT16, FLOAT16),
         Mode("fp16-pure", FLOAT16, FLOAT16, half_moments=True),
         Mode("bf16-lean", BFLOAT16, BFLOAT16),
+        Mode("bf16-cast", BFLOAT16, BFLOAT16, cast=True),
         _narrow("fp8", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact"))),  # Micikevicius et al. (2022)
         _narrow("fp8-rowwise", _alike(E4M3, Scaling("axis", "power of two"))),
         _narrow("fp8-delayed", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact", delayed=True))),

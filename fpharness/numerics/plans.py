@@ -35,6 +35,8 @@ class Plan:
         plan = cls(find_mode(mode), modes, None if target is None else find_target(target))
         if plan.target:
             plan.target.check(plan.modes)
+        if len(plan.modes) > 1 and (cast := next((mode for mode in plan.modes if mode.cast), None)):
+            raise InputError(f"{cast.name} casts the whole model, so it cannot share one with another mode.")
         if plan.tf32 and FP32 in plan.modes:
             raise InputError(
                 "tf32 and fp32 cannot share a model, because torch has one TF32 switch for a whole backward pass. "

@@ -9,6 +9,19 @@ _CACHED_VALUES = 2**18
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
+ROUNDS_TO_NEAREST = "_fpharness_rounds_to_nearest"
+
+
+def rounds_to_nearest(param: Tensor) -> bool:
+    """Return True for a weight of ``bf16-cast``, whose gradient and optimizer's state are all in its own type."""
+    return ROUNDS_TO_NEAREST in vars(param)
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """Return this process's part of the tensor, without the implicit zeros of a sparse one."""
+    return tensor.detach().coalesce().values() if tensor.is_sparse else local(tensor)
+
+
 def is_sharded(tensor: Tensor) -> bool:
     # Duck-typed, because importing DTensor costs a single-process run about a second.
     return hasattr(tensor, "to_local")
@@ -69,7 +82,7 @@ def _is_finite(values: Tensor) -> bool:
 
 def non_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
     """The names under which this process holds an infinity or a NaN."""
-    return list(dict.fromkeys(name for name, tensor in named if not _is_finite(local(tensor.detach()))))
+    return list(dict.fromkeys(name for name, tensor in named if not _is_finite(stored(tensor.detach()))))
 
 
 def nudged(weight: Tensor, size: float, seed: int) -> Tensor:

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from fpharness.numerics.moments import HALF, MOMENT_FORMATS
-from fpharness.optim.adam_state import format_for, widened
+from fpharness.numerics.tensors import rounds_to_nearest
+from fpharness.optim.adam_state import format_for, full_moments, stored_in, widened
 from fpharness.optim.adam_step import Job, step_all
 from fpharness.optim.half_moments import choose_scales
 from fpharness.optim.rules import Attempt, Rule, rule_for
@@ -22,6 +23,25 @@ def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_dec
             raise ValueError(f"{name} must be zero or more, not {value}")
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(f"betas must be two numbers in [0, 1), not {betas}")
+
+
+@torch.no_grad()
+def _step_in_own_type(param: Tensor, gradient: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+    """Take the step of torch's Adam, operation for operation, as ``bf16-cast`` asks."""
+    if group["moments"] != "fp32" or group["eps_inside_sqrt"] or not group["bias_correction"]:
+        raise ValueError("bf16-cast steps as torch's Adam does, without moments=, eps_inside_sqrt= or bias_correction=")
+    moments = full_moments(state) if stored_in(state) else (torch.zeros_like(param), torch.zeros_like(param))
+    m, v = (moment.to(param.dtype) for moment in moments)
+    step, rate, (beta1, beta2) = int(state.get("step", 0)) + 1, float(group["lr"]), group["betas"]
+    if group["decoupled_weight_decay"]:
+        param.mul_(1 - rate * group["weight_decay"])
+    elif group["weight_decay"]:
+        gradient = gradient.add(param, alpha=group["weight_decay"])
+    m.lerp_(gradient, 1 - beta1)
+    v.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    param.addcdiv_(m, (v.sqrt() / (1 - beta2**step) ** 0.5).add_(group["eps"]), value=-rate / (1 - beta1**step))
+    state.clear()
+    state.update(step=torch.tensor(float(step), device="cpu"), exp_avg=m, exp_avg_sq=v)
 
 
 class Adam(Optimizer):
@@ -81,7 +101,9 @@ class Adam(Optimizer):
             gradient = scaled.get(param, param.grad)
             if gradient is not None and gradient.is_sparse:
                 raise ValueError("Adam does not take sparse gradients; build the embedding with sparse=False")
-            if gradient is not None and param.numel():
+            if gradient is not None and rounds_to_nearest(param):
+                _step_in_own_type(param, gradient, group, self.state[param])
+            elif gradient is not None and param.numel():
                 row = format_for(param, group["moments"], group["half_moments"] or param in by_mode)
                 own_factor = factor if param in scaled else 1.0
                 jobs.append(Job(index, group, param, gradient, own_factor, row, self.state[param]))

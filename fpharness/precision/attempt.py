@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 
 from torch import Tensor
 
-from fpharness.numerics.tensors import local
+from fpharness.numerics.tensors import local, rounds_to_nearest
 from fpharness.optim.rules import Rule
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.gradients import Accumulator
@@ -78,7 +78,7 @@ class Attempt:
         gradients, factor = self.evaluation.gradients, self.clip_factor / self.loss_scale
         handed = []
         for name in list(gradients):
-            if (param := self._accumulator.leaves[name].param).element_size() >= 4:
+            if (param := self._accumulator.leaves[name].param).element_size() >= 4 or rounds_to_nearest(param):
                 param.grad = gradients.pop(name).to(param.dtype)
                 handed.append(local(param.grad))
         if handed and factor != 1:

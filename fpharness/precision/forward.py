@@ -1,11 +1,13 @@
 """Making a model's forward pass follow a plan, at whichever module it is entered."""
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -15,27 +17,33 @@ from torch.nn.utils.parametrize import ParametrizationList
 from fpharness.kernels.backends.cuda_switches import cuda_switches
 from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.kernels.context import context_with, current_context
+from fpharness.kernels.dispatch.branching import branch_eagerly
 from fpharness.kernels.dispatch.checkpointing import extend_checkpoints
 from fpharness.kernels.dispatch.compiling import note_compiled
 from fpharness.kernels.dispatch.lineage import markable
 from fpharness.kernels.dispatch.rules import computing_in, recomputing_in
 from fpharness.kernels.dispatch.scope import current_mode, scope_is_alone
 from fpharness.kernels.dispatch.stand_ins import StandIns, copy_types, standing_in
+from fpharness.kernels.patches import undo_patches
 from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import device_of, widen
+from fpharness.precision.notices import warn
 from fpharness.precision.planning import modes_by_module
-from fpharness.precision.weights import frozen_half, keeps_statistics, thaw
+from fpharness.precision.weights import frozen_half, is_sparse, keeps_statistics, thaw
 from fpharness.torch_compat import parameter_table, set_parameter_table, without_function_modes
 
 _OURS = "_fpharness_forward"  # also kept under this name, since other libraries put their own forward around ours
+_INSTALLED: WeakSet["_Forward"] = WeakSet()  # in any model, or in a copy of one
 
 
 def _entering(mode: Mode, tensor: Tensor) -> Tensor:
     """An input loses nothing: it is first rounded by a product."""
+    if mode.cast:
+        return tensor.to(dtype_of(mode.storage))
     whole = tensor if tensor.dtype == dtype_of(mode.compute) else widen(tensor)
     return markable(whole) if mode.half_weights or mode.operands else whole
 
@@ -70,23 +78,38 @@ class _Forward:
         self.inference_mode = mode.for_inference()
         self.scope_name = mode.name if mode.half or setting.mixed else None
         self.frozen = [] if mode.masterless else frozen_half(module)
-        own = [param.dtype for param in module.parameters(recurse=False)]
-        self.refuses_float64 = type(module).__module__.startswith("torch.nn") and bool(own) and torch.float64 not in own
+        self.is_torchs = type(module).__module__.startswith("torch.nn")
         self.replaced: Any = None
         self.installed = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.installed:
+            self._enlist()
+
+    def _enlist(self) -> None:
+        _INSTALLED.add(self)
+        extend_checkpoints()
+        branch_eagerly()
+
     def install(self) -> None:
         module, attributes = self.module, vars(self.module)
+        self._enlist()
+        if "_original_forward" in attributes:
+            attributes["forward"] = attributes.pop("_original_forward")
+            warn("Accelerate's own mixed precision is turned off for this model, since it would override the mode.")
         if _OURS in attributes:
             attributes[_OURS].remove()
         self.replaced, self.installed = attributes.get("forward"), True
         attributes["forward"] = attributes[_OURS] = self
-        sparse = getattr(module, "sparse", False) is True  # such a gradient cannot pass through a cast
-        if self.mode.half_weights and not (keeps_statistics(module) or sparse or isinstance(module, ScriptModule)):
+        if self.mode.half_weights and not (
+            self.mode.cast or keeps_statistics(module) or is_sparse(module) or isinstance(module, ScriptModule)
+        ):
             set_parameter_table(module, StandIns(parameter_table(module), dtype_of(self.mode.storage)))
 
     def remove(self) -> None:
         attributes, self.installed = vars(self.module), False
+        _INSTALLED.discard(self)
         del attributes[_OURS]
         if isinstance(table := parameter_table(self.module), StandIns):
             set_parameter_table(self.module, dict(table))
@@ -145,13 +168,17 @@ class _Forward:
     def _run(self, args: Any, kwargs: Any) -> Any:
         if isinstance(self.module, nn.RNNBase) and self.mode.half_weights:  # it checks its input's type itself
             args, kwargs = map_floats(partial(_cast, dtype_of(self.mode.storage)), (args, kwargs))
-        elif self.refuses_float64 and args and getattr(args[0], "dtype", None) == torch.float64:
+        elif args and getattr(args[0], "dtype", None) == torch.float64 and self._refuses_float64():
             args, kwargs = map_floats(partial(_cast, torch.float32), (args, kwargs))
         elif self.setting.mixed and not self.mode.half:
             args, kwargs = map_floats(widen, (args, kwargs))
         if self.delayed and torch.compiler.is_compiling():
             return torch.compiler.disable(self._with_history)(args, kwargs)
         return (self._with_history if self.delayed else self._original)(args, kwargs)
+
+    def _refuses_float64(self) -> bool:
+        own = [param.dtype for param in self.module.parameters(recurse=False)]
+        return self.is_torchs and len(own) > 0 and torch.float64 not in own
 
     def _with_history(self, args: Any, kwargs: Any) -> Any:
         """Compiled code cannot read the history."""
@@ -179,7 +206,6 @@ class Passes:
         self._install()
 
     def _install(self) -> None:
-        extend_checkpoints()
         for forward in self._forwards.values():
             forward.install()
 
@@ -187,6 +213,10 @@ class Passes:
         for module in self._forwards:
             if _OURS in vars(module):
                 vars(module)[_OURS].remove()
+        if _INSTALLED:
+            gc.collect()  # a model that was dropped may still be there, in a cycle with its own forwards
+        if not _INSTALLED:
+            undo_patches()
 
     @property
     def superseded(self) -> bool:

@@ -9,14 +9,18 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
-from fpharness.numerics.tensors import HALF_TYPES, local, widen
+from fpharness.numerics.formats import FLOAT32
+from fpharness.numerics.tensors import HALF_TYPES, stored, widen
 from fpharness.optim.balancer import GradBalancer
 from fpharness.precision.evaluation import Evaluation, add_balanced, add_gradients, measure
 from fpharness.precision.leaves import BackwardPass, Leaf, carry, reveal
-from fpharness.precision.ranks import Gradients, ProcessLayout, Ranks, Stages
+from fpharness.precision.ranks import Gradients, ProcessLayout, Ranks
 from fpharness.precision.skips import SkipRecord
-from fpharness.torch_compat import has_storage, is_view, shares_its_storage, without_function_modes
+from fpharness.torch_compat import COMPILED_FUNCTIONS, function_of, has_backward_hooks, without_function_modes
+
+_QUIET_FUNCTIONS = ("fpharness.", "torch.utils.checkpoint", COMPILED_FUNCTIONS)  # whose backward runs no user's hook
 
 
 @dataclass(eq=False)
@@ -26,7 +30,7 @@ class MicroBatch:
     backpropagated: bool = False
 
 
-def _leaf_tensors_behind(loss: Tensor) -> list[Tensor]:
+def _nodes_behind(loss: Tensor) -> list[Any]:
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = {None, *nodes}
     for node in nodes:  # which grows
@@ -34,7 +38,11 @@ def _leaf_tensors_behind(loss: Tensor) -> list[Tensor]:
             if earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+    return nodes
+
+
+def _runs_users_code(node: Any) -> bool:
+    return isinstance(node, BackwardCFunction) and not function_of(node).__module__.startswith(_QUIET_FUNCTIONS)
 
 
 class Accumulator:
@@ -43,7 +51,10 @@ class Accumulator:
     With ``exposed``, code that is not ours may see them, and may send them to parameters outside the model.
     """
 
-    def __init__(self, layout: ProcessLayout, skips: SkipRecord, norm_type: float, exposed: bool) -> None:
+    def __init__(
+        self, model: nn.Module, layout: ProcessLayout, skips: SkipRecord, norm_type: float, exposed: bool
+    ) -> None:
+        self._model, self._modules = model, list(model.modules())
         self._layout, self._skips, self._norm_type, self._exposed = layout, skips, norm_type, exposed
         self._ranks: Ranks | None = None
         self.leaves: dict[str, Leaf] = {}
@@ -53,10 +64,11 @@ class Accumulator:
         self._named: dict[str, Gradients] = {}  # by loss, under a balancer
         self._named_scale = 1.0
         self._inputs: set[Leaf] = set()  # plain tensors that the passes have reached, watched until the update
-        self._before_cut: set[Leaf] = set()  # the caller may carry the last backward pass on to these
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(Accumulator(self._layout, self._skips, self._norm_type, self._exposed))  # a copy starts afresh
+        return vars(
+            Accumulator(self._model, self._layout, self._skips, self._norm_type, self._exposed)
+        )  # a copy starts afresh
 
     @property
     def ranks(self) -> Ranks:
@@ -76,29 +88,20 @@ class Accumulator:
     def _scaling(self) -> bool:
         return self._skips.scaled or self._scale != 1  # a scale can be assigned in any mode
 
-    @property
-    def _staged(self) -> bool:
-        """Whether the gradients may come from a later stage of a pipeline, which has scaled them."""
-        return self._layout.may_be_stages if self._ranks is None else isinstance(self._ranks, Stages)
-
     def include(self, name: str, param: Tensor, own: bool) -> None:
         if not (param.is_floating_point() or param.is_complex()) or param.is_inference():
             return
-        reached_unseen = Leaf.on(param) is None and param.grad is not None and (self.in_progress or self._staged)
+        staged = self._layout.staged  # the gradients may come from a later stage, which has scaled them
+        reached_unseen = Leaf.on(param) is None and param.grad is not None and (self.in_progress or staged)
         leaf = self.leaves[name] = Leaf.of(param)
         leaf.owners.add(self)
-        leaf.chained_to = self._skips.scaler if self._staged and self._scaling else None
+        leaf.chained_to = self._skips.scaler if staged else None
         if own:
             leaf.needs_scale = self._skips.scaled
             leaf.clear()
         elif reached_unseen:
             leaf.carried = self._scale
             leaf.look()
-
-    def _expect_chained(self, before_cut: set[Leaf]) -> None:
-        self._before_cut, everywhere = before_cut, self._staged
-        for leaf in self.leaves.values():
-            leaf.chained_to = self._skips.scaler if (everywhere or leaf in before_cut) and self._scaling else None
 
     def release(self) -> None:
         self.clear()
@@ -111,7 +114,7 @@ class Accumulator:
 
         With ``visible``, the caller gets control between that pass and the update.
         """
-        behind = _leaf_tensors_behind(loss) if self._exposed and self._scaling and not self._layout.sharded else []
+        behind = _nodes_behind(loss) if self._exposed and self._scaling and not self._layout.sharded else []
         scale = self._scale
 
         def begin(_: Tensor) -> None:
@@ -125,33 +128,29 @@ class Accumulator:
             self._batches.append(batch)
         return scaled
 
-    def _begin(self, scale: float, batch: MicroBatch | None, behind: list[Tensor], visible: bool) -> None:
+    def _begin(self, scale: float, batch: MicroBatch | None, behind: list[Any], visible: bool) -> None:
         self._catch_up()
         if not self.in_progress:
             self._skips.history.forget_update()
         if batch is not None:
             batch.backpropagated = True
         own = [leaf for leaf in self.leaves.values() if leaf.param.requires_grad]
-        reached = {Leaf.of(tensor) for tensor in behind if not self._is_cut(tensor)}
+        tensors = [node.variable for node in behind if type(node).__name__ == "AccumulateGrad"]
+        # A stage's input keeps the scale, for the backward pass of the stage before it.
+        reached = {Leaf.of(t) for t in tensors if isinstance(t, nn.Parameter) or Leaf.on(t) or not self._layout.staged}
         others = list(reached.difference(own))
         self._inputs |= {leaf for leaf in others if not isinstance(leaf.param, nn.Parameter)}
-        self._expect_chained(set(own) - reached if len(reached) < len(behind) else set())
         for leaf in own + others:
             leaf.notice_drop()
         # DDP adds up the ranks' gradients during the pass, and only some of the ranks may have hooks.
         watched = any(leaf.watched for leaf in own + others) or (self._exposed and dist.is_initialized())
+        watched |= self._exposed and (any(map(_runs_users_code, behind)) or has_backward_hooks(self._modules))
         in_bulk = self._scaling and (self._layout.sharded or not watched)
         if in_bulk:
             carry(own + others, scale)
             _choose_gradient_types(own, visible)
         end = partial(self._end, (own + others if visible else others) if in_bulk else [])
         BackwardPass(scale if self._scaling else None, in_bulk, end).begin(own + others)
-
-    def _is_cut(self, tensor: Tensor) -> bool:
-        """A stage's input or a detached activation keeps the scale, for the backward pass that goes on from it."""
-        if isinstance(tensor, nn.Parameter) or Leaf.on(tensor):
-            return False
-        return self._staged or (has_storage(tensor) and shares_its_storage(tensor) and not is_view(tensor))
 
     def _end(self, shown: list[Leaf]) -> None:
         reveal(shown)
@@ -176,13 +175,13 @@ class Accumulator:
                     del part[name]
             elif parts and leaf.touched:
                 self._refuse("A balancer forms the gradient only at the update: use grad_clip=, and leave grad alone")
-            if gradient is not None and gradient.layout != torch.strided:
-                self._refuse(f"{name} has a sparse gradient, which is not supported; build it with sparse=False")
-            leaf.unannounced &= leaf not in self._before_cut
-            if leaf.unannounced and not self._staged and gradient is not None and local(gradient).any():
+            if gradient is not None and gradient.is_sparse and self._layout.joined:
+                self._refuse(f"{name} has a sparse gradient, which ranks cannot exchange; build it with sparse=False")
+            if leaf.unannounced and not self._layout.staged and gradient is not None and stored(gradient).any():
                 self._refuse(
                     f"{name} has a gradient from a backward pass without the loss scale. Call "
-                    "wrapper.scale(loss).backward() in place of loss.backward(), or drop it with zero_grad()."
+                    "wrapper.scale(loss).backward() in place of loss.backward(), or drop it with zero_grad(). A stage "
+                    'of a pipeline needs layout="stages".'
                 )
 
     def _refuse(self, message: str) -> NoReturn:
@@ -197,6 +196,7 @@ class Accumulator:
         carry(self.leaves.values(), scale)
         for name, leaf in self.leaves.items():
             if (gradient := leaf.param.grad) is not None:
+                gradient = gradient.coalesce() if gradient.is_sparse else gradient
                 lifted[name] = gradient.detach() if gradient.requires_grad else gradient
                 leaf.hold(None)
         return lifted
@@ -210,7 +210,10 @@ class Accumulator:
         plain, visible = self._lift(self._scale), visible and self._exposed
         yield lambda loss_name: add_gradients(self._named.setdefault(loss_name, {}), self._lift(self._scale))
         for name in {name for part in self._named.values() for name in part} - plain.keys() if visible else ():
-            plain[name] = torch.full_like(self.leaves[name].param, -0.0)  # for a zero_grad to leave its mark on
+            param = self.leaves[name].param  # its gradient is a placeholder that only a zero_grad makes zero
+            plain[name] = torch.full_like(
+                param, FLOAT32.smallest_normal, dtype=torch.promote_types(param.dtype, torch.float32)
+            )
         for name, gradient in plain.items():
             self.leaves[name].hold(gradient)
         reveal(self.leaves.values() if visible else ())
@@ -221,7 +224,6 @@ class Accumulator:
         for leaf in (leaf for leaf in self._inputs if not leaf.owners):
             leaf.leave(self)
         self._batches, self._fed, self._named, self._inputs = [], {}, {}, set()
-        self._expect_chained(set())
 
     def settle(
         self, balancer: GradBalancer | None, grad_clip: float, reduced: Collection[Tensor]

@@ -4,19 +4,18 @@ A ``Leaf`` is the first hook of a parameter, and unscales each gradient as it ar
 look, the gradients stay scaled until the pass ends, and are then unscaled together.
 """
 
+import math
 import threading
 from collections.abc import Callable, Collection, Iterable
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet, ref
 
 import torch
-from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch import Tensor, nn
 
 from fpharness.kernels.ops.gradient_norm import norms
-from fpharness.numerics.tensors import HALF_TYPES, is_sharded, local, widen
-from fpharness.optim.rules import rule_for
+from fpharness.numerics.tensors import HALF_TYPES, is_sharded, local, rounds_to_nearest, stored, widen
 from fpharness.precision.scaler import LossScaler
 from fpharness.torch_compat import (
     at_end_of_backward,
@@ -28,6 +27,15 @@ from fpharness.torch_compat import (
 )
 
 _THREAD = threading.local()
+
+
+@dataclass(eq=False)
+class Clipping:
+    """A wrapper's ``grad_clip``. The parameters keep it, since a plain loop need not keep the wrapper."""
+
+    model: nn.Module
+    norm_type: float
+    limit: float = math.inf
 
 
 class BackwardPass:
@@ -69,12 +77,12 @@ class Leaf:
         self.needs_scale = False  # its mode has loss scaling
         self.needs_wrapper = False  # which combines the ranks' gradients
         self.chained_to: LossScaler | None = None  # a plain backward pass brings this scale along, as in a pipeline
+        self.clipping: Clipping | None = None
         self.claim: Callable[[], BackwardPass | None] = _no_pass
         self.probes: list[Callable[[Tensor | None], None]] = []  # they see each gradient as it arrives, with the scale
         self.after_accumulating: list[Callable[[], None]] = []
         self.generation = 0
         self._forget()
-        _guard_optimizers()
         trainable, param.requires_grad = param.requires_grad, True  # a frozen one takes no hook, and may thaw
         self._handles = param.register_hook(self), param.register_post_accumulate_grad_hook(_after_accumulating)
         param.requires_grad = trainable
@@ -102,7 +110,7 @@ class Leaf:
     def leave(self, owner: Any) -> None:
         self.owners.discard(owner)
         self.needs_scale = self.needs_wrapper = False
-        self.chained_to = None
+        self.chained_to = self.clipping = None
         for handle in () if self.owners else self._handles:
             handle.remove()
 
@@ -126,14 +134,14 @@ class Leaf:
             return None
         self.notice_drop()
         carry([self], 1.0)
-        if self.owners and self.param.grad is not None and self.param.grad.dtype in HALF_TYPES:
+        half_sum = self.param.grad is not None and self.param.grad.dtype in HALF_TYPES
+        if self.owners and half_sum and not rounds_to_nearest(self.param):
             self.hold(widen(self.param.grad))  # a sum is formed in FP32
         source = self._running() or self.chained_to
         if source is None or source.scale is None:
             return None
         true = arriving / source.scale
-        if true.layout == torch.strided:
-            self.note(norms([true.detach()], 2)[0])
+        self.note(norms([stored(true.detach())], 2)[0])
         return true
 
     def accumulated(self) -> None:
@@ -165,11 +173,11 @@ class Leaf:
 
     @property
     def dropped(self) -> bool:
-        """Whether that was a ``zero_grad``, which never leaves a negative zero."""
+        """Whether the user has cleared this gradient since the last backward pass, or set all of it to zero."""
         gradient = self.param.grad
         if gradient is None or not self.touched:
             return self.touched
-        return gradient.layout == torch.strided and not (local(gradient).any() or local(gradient).signbit().any())
+        return not stored(gradient).any()
 
     def notice_drop(self) -> None:
         if self.dropped:
@@ -214,28 +222,6 @@ def carry(leaves: Iterable[Leaf], scale: float) -> None:
 def reveal(leaves: Collection[Leaf]) -> None:
     """Unscale them for the user's code, and note any overflow before that can clamp it away."""
     carry(leaves, 1.0)
-    dense = [leaf for leaf in leaves if leaf.param.grad is not None and leaf.param.grad.layout == torch.strided]
-    for leaf, norm in zip(dense, norms([local(leaf.param.grad).detach() for leaf in dense], 2), strict=True):
+    held = [leaf for leaf in leaves if leaf.param.grad is not None]
+    for leaf, norm in zip(held, norms([stored(leaf.param.grad).detach() for leaf in held], 2), strict=True):
         leaf.note(norm)
-
-
-def _refuse_unchecked(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for param in (param for group in optimizer.param_groups for param in group["params"]):
-        if (leaf := Leaf.on(param)) is None:
-            continue
-        if leaf.unchecked and not leaf.dropped:
-            raise ValueError(
-                "optimizer.step() bypasses the loss scale's check for overflow, or the exchange between ranks. Call "
-                "wrapper.step(loss, optimizer), or wrapper.update(optimizer), in its place. Both take a list."
-            )
-        half = param.dtype in HALF_TYPES and param.grad is not None
-        if half and leaf.owners and not rule_for(optimizer).updates_half_weights:
-            raise ValueError(
-                f"{type(optimizer).__name__} would round each step of these half weights to the nearest, and lose the "
-                "small ones. Use fpharness.Adam, or a mode with master weights."
-            )
-
-
-@cache
-def _guard_optimizers() -> None:
-    register_optimizer_step_pre_hook(_refuse_unchecked)

@@ -1,18 +1,15 @@
 """Telling the user, once and by module, of what would otherwise be wrong in silence."""
 
 import logging
-import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 from torch import nn
 
 from fpharness.errors import abridge
-from fpharness.numerics.tensors import global_norm, local
 from fpharness.observer import NOTICES
-from fpharness.precision.leaves import Leaf
 
 notices = logging.getLogger(NOTICES)
 _listeners: list[Callable[[str, str], None]] = []
@@ -65,35 +62,4 @@ class WideProducts:
             warn(
                 f"The products of {abridge(names, 10)} run in BF16, and so wider than asked. Only a weight's matrix "
                 "product with one other tensor, and an LSTM, can be narrowed."
-            )
-
-
-class ScaledLimits:
-    """Tells a user who seems to apply the loss scale to ``grad`` by hand, as one must under torch's GradScaler."""
-
-    def __init__(self) -> None:
-        self._scale_read = self._settled = False
-
-    def note_read(self, gradients_waiting: bool) -> None:
-        self._scale_read = True
-        if gradients_waiting:
-            self._tell()
-
-    def check(self, leaves: Iterable[Leaf], scale: float) -> None:
-        """At the first update with changes by hand: a limit that is times the scale clips nothing."""
-        if self._settled or not self._scale_read:
-            return
-        noted = {leaf: leaf.norm for leaf in leaves if leaf.norm is not None and leaf.param.grad is not None}
-        if any(leaf.touched or leaf.watched for leaf in noted):
-            before, after = global_norm(noted.values()), global_norm(local(leaf.param.grad) for leaf in noted)
-            if any(math.isclose(before, after * factor, rel_tol=1e-4) for factor in (1, scale)):
-                self._tell()
-            self._settled |= math.isfinite(before)
-
-    def _tell(self) -> None:
-        if not self._settled:
-            self._settled = True
-            warn(
-                "grad is the true gradient, and does not carry the loss scale. If you multiply a clipping limit by "
-                "wrapper.loss_scale, or divide grad by it, take that out."
             )

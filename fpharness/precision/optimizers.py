@@ -1,7 +1,7 @@
 """The optimizers that a wrapper is handed: checking that it can serve them, and what they hold."""
 
 from collections.abc import Collection, Iterable, Sequence
-from functools import cache
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from fpharness.kernels.patches import patch
 from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
+from fpharness.numerics.tensors import rounds_to_nearest
 from fpharness.optim.rules import Rule, rule_for
 from fpharness.precision.gradients import Accumulator
 from fpharness.precision.notices import warn
@@ -49,9 +51,9 @@ def _end_updates(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             history.end_update(ranks.share)
 
 
-@cache
-def _hook_steps() -> None:
-    register_optimizer_step_post_hook(_end_updates)
+@patch
+def _hook_steps(undo: ExitStack) -> None:
+    undo.enter_context(register_optimizer_step_post_hook(_end_updates))
 
 
 def move_at_each_step(history: AmaxHistory, params: Iterable[Tensor], ranks: Ranks) -> None:
@@ -102,7 +104,7 @@ class KnownOptimizers:
                     param.element_size() < 4
                     and param.requires_grad
                     and param not in frozen
-                    and not rule.updates_half_weights
+                    and not (rule.updates_half_weights or rounds_to_nearest(param))
                 ):
                     cause = (
                         f"{plan.masterless.name} has no master weights"

@@ -64,7 +64,7 @@ def _for_target(model: nn.Module, plan: Plan, asked: Plan, target: Target) -> Pl
 def plan_for(model: nn.Module, plan: Plan) -> Plan:
     """``plan``, checked against the model's modules. Under it lies the model's own list of modules to keep in FP32."""
     names = dict(model.named_modules(remove_duplicate=False)).keys()
-    listed = {name: entry for entry, name in _listed_by(model)} if plan.mode.half else {}
+    listed = {name: entry for entry, name in _listed_by(model)} if plan.mode.half and not plan.mode.cast else {}
     scripted = [(pattern_for(name), FP32) for name in _scripted_beyond_reach(model, plan)]
     whole = Plan(plan.mode, (*((pattern_for(name), FP32) for name in listed), *plan.layers, *scripted)).fitted_to(names)
     if kept := [name for name in listed if whole.mode_of(name) == FP32 != plan.mode_of(name)]:

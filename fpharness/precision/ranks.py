@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fpharness.kernels.ops.gradient_norm import norms
-from fpharness.numerics.tensors import is_sharded, local
+from fpharness.numerics.tensors import is_sharded, stored
 
 Gradients = dict[str, Tensor]
 
@@ -62,7 +62,7 @@ class Ranks:
 
         An overflow anywhere makes the figures non-finite everywhere, so they are the overflow flag as well.
         """
-        parts = {name: part for name, gradient in gradients.items() if (part := local(gradient)).numel()}
+        parts = {name: part for name, gradient in gradients.items() if (part := stored(gradient)).numel()}
         by_copies: dict[int, list[Tensor]] = {1: [loss.new_zeros(())]}
         for name, norm in zip(parts, norms(list(parts.values()), p, exact), strict=True):
             by_copies.setdefault(self.copies(name, gradients[name]), []).append(norm.to(loss.device))
@@ -183,7 +183,7 @@ class DDPReduction:
 
 @dataclass(frozen=True)
 class ProcessLayout:
-    """How a group divides the model. With no ``name``, the first update tells."""
+    """How a group divides the model. With no ``name``, it holds replicas, unless the model is sharded or tied."""
 
     group: Any = None
     name: str | None = None
@@ -199,16 +199,17 @@ class ProcessLayout:
             )
         if self.name == "replicas" and self.tied:
             raise ValueError("tied is for stages: replicas share all their weights already")
-        if self.name is not None and self.group is None and not dist.is_initialized():
+        if self.name not in (None, "stages") and self.group is None and not dist.is_initialized():
             raise ValueError("layout says how a process group divides the model: pass process_group= too")
 
     @property
     def joined(self) -> bool:
-        return self.group is not None or self.name is not None or self.sharded
+        """Stages may all be in one process, whose backward pass is cut in parts."""
+        return self.group is not None or (self.name is not None and dist.is_initialized()) or self.sharded
 
     @property
-    def may_be_stages(self) -> bool:
-        return self.joined and not self.sharded and self.name != "replicas"
+    def staged(self) -> bool:
+        return self.name == "stages" or (self.joined and not self.sharded and bool(self.tied))
 
     def meet(self, params: Mapping[str, Tensor], scale: float, saw_loss: bool, has_gradients: bool) -> Ranks:
         """Every rank must call this, at its first update."""
@@ -224,12 +225,16 @@ class ProcessLayout:
                 f"The ranks have the loss scales {scales} and the layouts {names}, and must all have the same. Give "
                 "them the same options, and if one has a layer in FP16, give all of them one."
             )
-        other_layers = any(theirs != shapes for theirs in all_shapes)
-        if self.name == "replicas" and other_layers:
-            raise ValueError("layout is replicas, but the ranks hold different parameters")
         if self.sharded:
             return Shards(group)
-        # Only an earlier stage gets gradients without having a loss.
-        fed = any(losses) and any(got and not loss for loss, got in zip(losses, gradients, strict=True))
-        staged = self.name == "stages" if self.name else self.tied or other_layers or fed
-        return Stages(group, self.tied) if staged else Replicas(group)
+        if self.staged:
+            return Stages(group, self.tied)
+        if any(theirs != shapes for theirs in all_shapes):
+            raise ValueError(
+                'The ranks hold different parameters, so they are no replicas. A pipeline says layout="stages".'
+            )
+        if not self.name and any(losses) and any(got and not loss for loss, got in zip(losses, gradients, strict=True)):
+            raise ValueError(
+                'A rank has gradients and no loss. Say layout="stages" for a pipeline, or layout="replicas".'
+            )
+        return Replicas(group)

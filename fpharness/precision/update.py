@@ -28,7 +28,8 @@ from fpharness.precision.diagnostics.overflow import HiddenOverflows
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.forward import Passes
 from fpharness.precision.gradients import Accumulator, MicroBatch
-from fpharness.precision.notices import ScaledLimits, WideProducts
+from fpharness.precision.leaves import Clipping
+from fpharness.precision.notices import WideProducts
 from fpharness.precision.optimizers import (
     KnownOptimizers,
     Optimizers,
@@ -37,6 +38,7 @@ from fpharness.precision.optimizers import (
     schedulers_of,
     stop_moving,
 )
+from fpharness.precision.plain_steps import stepping_by_wrapper, watch_plain_steps
 from fpharness.precision.planning import modes_by_module
 from fpharness.precision.ranks import DDPReduction, ProcessLayout, Ranks, find_ddp
 from fpharness.precision.scaler import LossScaler
@@ -106,6 +108,7 @@ class Wrapper:
         exposed: bool = True,
         listener: Listener | None = None,
     ) -> None:
+        self._clipping = Clipping(model, float(norm_type))
         self.grad_clip = grad_clip
         if not norm_type >= 1:
             raise ValueError(f"norm_type must be at least 1, not {norm_type}")
@@ -121,17 +124,16 @@ class Wrapper:
         modes = modes_by_module(model, plan)
         self.model, self._skips, self._balancer, self._exposed = model, skips, balancer, exposed
         types = [param.dtype for param in names.values()]
-        self._weights = Weights(model, modes)
+        self._weights = Weights(model, modes, exposed)
         self._passes = Passes(model, plan, modes, fp32_outputs)
         self._passes.setting.in_bulk = not exposed
-        self._accumulator = Accumulator(processes, skips, float(norm_type), exposed)
+        self._accumulator = Accumulator(model, processes, skips, float(norm_type), exposed)
         self._optimizers = KnownOptimizers(self._accumulator)
         served = ddp is not None and balancer is None and types == [param.dtype for param in names.values()]
         self._ddp = None if ddp is None else DDPReduction(ddp, served and not plan.masterless)
         self._combines = processes.joined and not (processes.sharded or served)
         self._overflows = HiddenOverflows(model, watched and plan.scaled)
         self._wide = WideProducts(model, {module for module, mode in modes.items() if mode.operands})
-        self._limits = ScaledLimits()
         self._listener = listener or Listener()
         self._all_ranks = Ranks((process_group or dist.group.WORLD) if processes.joined else None)
         self._attach()
@@ -146,7 +148,8 @@ class Wrapper:
         for name, param in self.model.named_parameters():
             self._accumulator.include(name, param, own=True)
         for leaf in self._accumulator.leaves.values():
-            leaf.needs_wrapper = self._combines
+            leaf.needs_wrapper, leaf.clipping = self._combines, self._clipping
+        watch_plain_steps()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -234,7 +237,6 @@ class Wrapper:
         return self._listener.attempt(partial(self._attempt, rules, schedulers), [rule.optimizer for rule in rules])
 
     def _attempt(self, rules: list[Rule], schedulers: list[Any]) -> StepResult:
-        self._limits.check(self._accumulator.leaves.values(), self._scale)
         (first, batches), weights = self._settle(), self._weights
         if device_of(self.model).type == "cpu":
             keep_freed_memory()
@@ -243,7 +245,8 @@ class Wrapper:
         again = partial(self._evaluate_again, batches)
         attempt = Attempt(first, again, self._accumulator, self.grad_clip, weights.half_moments)
         try:
-            attempt.apply(rules)
+            with stepping_by_wrapper():
+                attempt.apply(rules)
         finally:
             self.zero_grad()
         for scheduler in schedulers if attempt.evaluation.finite else ():
@@ -323,13 +326,13 @@ class Wrapper:
 
     @property
     def grad_clip(self) -> float:
-        return self._grad_clip
+        return self._clipping.limit
 
     @grad_clip.setter
     def grad_clip(self, value: float | None) -> None:
         if value is not None and not value > 0:
             raise ValueError(f"grad_clip must be positive, or None for no clipping, not {value}")
-        self._grad_clip = math.inf if value is None else float(value)
+        self._clipping.limit = math.inf if value is None else float(value)
 
     @property
     def scaler(self) -> LossScaler:
@@ -341,7 +344,6 @@ class Wrapper:
 
     @property
     def loss_scale(self) -> float:
-        self._limits.note_read(self._skips.scaled and self._accumulator.in_progress)
         return self._scale
 
     @loss_scale.setter

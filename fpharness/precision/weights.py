@@ -11,13 +11,18 @@ from fpharness.errors import abridge
 from fpharness.kernels.dispatch.stand_ins import copy_types
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.rounding import dtype_of
-from fpharness.numerics.tensors import HALF_TYPES, is_sharded, non_finite, shard_like, whole, widen
+from fpharness.numerics.tensors import HALF_TYPES, ROUNDS_TO_NEAREST, is_sharded, non_finite, shard_like, whole, widen
 from fpharness.torch_compat import forward_pre_hooks, without_function_modes
 
 
 def keeps_statistics(module: nn.Module) -> bool:
     """Running statistics move by too little per batch for half precision, so such a layer stays in FP32."""
     return hasattr(module, "track_running_stats")
+
+
+def is_sparse(module: nn.Module) -> bool:
+    """A sparse gradient cannot pass through a cast, so such an embedding stays in FP32."""
+    return getattr(module, "sparse", False) is True
 
 
 def frozen_half(module: nn.Module) -> list[Tensor]:
@@ -57,10 +62,11 @@ def _has_spectral_norm(module: nn.Module) -> bool:
 class Weights:
     """Casts a model in place. A weight that comes frozen and in half precision is left as it is.
 
-    Buffers are never narrowed: we cannot tell a table from a counter or a rotary frequency.
+    Buffers keep their precision, except in ``bf16-cast``: we cannot tell a table from a counter or a rotary frequency.
+    With ``exposed``, so do frozen FP32 weights, to which the user's code may add steps that half precision would lose.
     """
 
-    def __init__(self, model: nn.Module, modes: Mapping[nn.Module, Mode]) -> None:
+    def __init__(self, model: nn.Module, modes: Mapping[nn.Module, Mode], exposed: bool) -> None:
         self.model = model
         if any(isinstance(param, nn.UninitializedParameter) for param in model.parameters()):
             raise ValueError("The model has lazy layers: run one forward pass before wrapping it")
@@ -72,8 +78,11 @@ class Weights:
             for param in module.parameters(recurse=False):
                 self._users.setdefault(param, []).append(mode)
         self.half_moments = {param for param, users in self._users.items() if all(m.half_moments for m in users)}
-        if not self.sharded:
-            self._cast_weights(modes)
+        self._mark(modes[model].cast)
+        if modes[model].cast:
+            self._cast_everything(dtype_of(modes[model].storage))
+        elif not self.sharded:
+            self._cast_weights(modes, exposed)
             self._cast_buffers(modes)
         self._flatten(in_place=self.sharded)
         self._full_precision = {name: p for name, p in model.named_parameters() if p.dtype not in HALF_TYPES}
@@ -81,9 +90,25 @@ class Weights:
         self._statistics: dict[Tensor, Tensor] = {}
         self.guard_statistics()
 
-    def _cast_weights(self, modes: Mapping[nn.Module, Mode]) -> None:
-        exempt = {param for module in modes if keeps_statistics(module) for param in module.parameters()}
+    def _mark(self, rounds_to_nearest: bool) -> None:
+        for param in self._users:
+            vars(param).pop(ROUNDS_TO_NEAREST, None)
+            if rounds_to_nearest:
+                setattr(param, ROUNDS_TO_NEAREST, True)
+
+    def _cast_everything(self, dtype: torch.dtype) -> None:
+        self.model.zero_grad()
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(dtype)
+        for param in self._users:
+            _expect_own_type(param)
+
+    def _cast_weights(self, modes: Mapping[nn.Module, Mode], exposed: bool) -> None:
+        exempt: set[Tensor] = {param for module in modes if keeps_statistics(module) for param in module.parameters()}
         frozen = set(frozen_half(self.model)) - exempt
+        exempt |= {param for module in modes if is_sparse(module) for param in module.parameters()}
+        exempt |= {p for p in self._users if exposed and not p.requires_grad and p.dtype == torch.float32}
         for weight, users in self._users.items():
             if not weight.is_floating_point():
                 continue
@@ -186,4 +211,5 @@ class Weights:
                 if isinstance(tensor, nn.Parameter) and before.dtype in HALF_TYPES:
                     tensor.grad_dtype = None  # a type that has once been set would not follow a later cast
         self._flatten(in_place=False)
+        self._mark(False)
         self.half_moments, self._full_precision = set(), {}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.ops.gradient_norm import norms
-from fpharness.numerics.tensors import is_sharded, norm
+from fpharness.numerics.tensors import is_sharded, norm, stored
 from fpharness.precision.leaves import Leaf
 from fpharness.precision.update import Wrapper
 from fpharness.torch_compat import at_end_of_backward, current_backward_id, without_function_modes
@@ -44,7 +44,7 @@ class UnclippedNorm:
 
     def _norms(self) -> list[Tensor]:
         gradients = (param.grad.detach() for param in self._wrapper.parameters() if param.grad is not None)
-        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        values = [stored(each) if each.is_sparse else each for each in gradients]
         return [*map(norm, filter(is_sharded, values)), *norms([each for each in values if not is_sharded(each)], 2)]
 
     def _measure(self) -> None:

@@ -94,19 +94,6 @@ def test_clipping_by_hand_works_and_cannot_hide_an_overflow(mode, clip, caplog):
     assert attempt((1, 1)).applied
 
 
-@pytest.mark.parametrize("when", ["before", "between", "in a hook"])
-def test_a_limit_times_the_scale_is_told_of_once(when, caplog):
-    wrapper = wrap(model := Dot(), "fp16")
-    if when == "in a hook":
-        model.w.register_hook(lambda gradient: gradient.clamp(max=wrapper.loss_scale))
-    for _ in range(2):
-        limit = wrapper.loss_scale if when == "before" else 1
-        wrapper.scale(model(3, 4)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), wrapper.loss_scale if when == "between" else limit)
-        wrapper.update(sgd(wrapper))
-    assert len(caplog.messages) == 1 and "If you multiply a clipping limit" in caplog.text
-
-
 def test_under_a_balancer_there_is_nothing_to_clip_by_hand():
     wrapper = wrap(model := Dot(), "fp16", balancer=GradBalancer())
     wrapper.step({"a": model(3, 4)}, optimizer := sgd(wrapper), update=False)

@@ -394,8 +394,8 @@ def test_a_table_that_is_resized_in_place_trains_on():
 
 
 @pytest.mark.parametrize("mode", ["fp16", "amp"])
-def test_a_backward_pass_may_be_cut_in_two_and_its_gradient_masked(mode):
-    wrapper = wrap(model := Dot(0.0, 0.0), mode, loss_scale=64)
+def test_a_backward_pass_in_stages_may_be_cut_in_two_and_its_gradient_masked(mode):
+    wrapper = wrap(model := Dot(0.0, 0.0), mode, loss_scale=64, layout="stages")
     first = model(3, 4)
     wrapper.scale(F.relu((cut := first.detach().requires_grad_()) + 1)).backward()
     first.backward(cut.grad)

@@ -214,9 +214,6 @@ def test_what_cannot_work_gets_a_clear_error():
     lean = wrap(model := mlp(), "fp16-lean")
     with pytest.raises(ValueError, match=r"fpharness\.Adam"):
         lean.step(mse(model), torch.optim.Adam(lean.parameters()))
-    sparse = FP16Optimizer(nn.Embedding(3, 2, sparse=True))
-    with pytest.raises(ValueError, match="weight has a sparse gradient"):
-        sparse.step(sparse.model(torch.tensor([1])).sum(), sgd(sparse))
     with pytest.raises(ValueError, match="tf32 needs a CUDA GPU"):
         wrap(mlp(), "tf32")
     with pytest.raises(ValueError, match="Did you mean fp16"):

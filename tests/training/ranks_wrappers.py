@@ -50,7 +50,7 @@ def sharded(mode, gathered_in_half=True):
 
 
 def stages(mode):
-    wrapper = wrap(stage := mlp()[2:] if RANK else mlp()[:2], mode, process_group=dist.group.WORLD, **OPTIONS)
+    wrapper = wrap(stage := mlp()[2:] if RANK else mlp()[:2], mode, layout="stages", **OPTIONS)
 
     def attempt(step, optimizer):
         for inputs, targets in (batch(2 * step), batch(2 * step + 1)):
@@ -110,7 +110,7 @@ def a_tied_weight_gets_both_gradients_and_counts_once():
 
 
 def an_earlier_stage_adds_its_micro_batches_in_fp32():
-    wrapper = wrap(Dot(0.0, 0.0), "fp16", loss_scale=1, process_group=dist.group.WORLD)
+    wrapper = wrap(Dot(0.0, 0.0), "fp16", loss_scale=1, layout="stages")
     for value in (2048, 1, 1):
         (wrapper.scale(wrapper.model(0, 1)) if RANK else wrapper.model(value, 0)).backward()
     wrapper.update(sgd(wrapper))
@@ -129,9 +129,10 @@ def a_layout_that_is_named_is_not_guessed():
         wrapper = wrap(Dot(0.0, 0.0), "fp16", layout=layout)
         wrapper.step(wrapper.model(2 + RANK, 0), sgd(wrapper))
         assert wrapper.fp32_params[0].tolist() == expected
-    wrapper = wrap(Dot(*[0.0] * (2 + RANK)), "fp16", layout="replicas")
-    with pytest.raises(ValueError, match="different parameters"):
-        wrapper.update(sgd(wrapper))
+    for options in ({"layout": "replicas"}, {"process_group": dist.group.WORLD}):
+        wrapper = wrap(Dot(*[0.0] * (2 + RANK)), "fp16", **options)
+        with pytest.raises(ValueError, match=r'different parameters.*layout="stages"'):
+            wrapper.update(sgd(wrapper))
     with pytest.raises(ValueError, match="not sharded"):
         wrap(Dot(), "fp16", layout="shards")
 

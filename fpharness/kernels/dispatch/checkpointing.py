@@ -5,8 +5,7 @@ checkpoint, which works whoever calls ``backward``, and whether or not the repea
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import cache
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.lineage import as_inputs, marks_of
 from fpharness.kernels.dispatch.scope import current_scope, only
 from fpharness.kernels.dispatch.stand_ins import standing_in
+from fpharness.kernels.patches import assign, patch
 from fpharness.torch_compat import checkpoint_frame, function_modes_enabled, with_function_modes, without_function_modes
 
 
@@ -39,8 +39,8 @@ def _as_now(function: Callable[..., Any], first_args: Sequence[Any] = ()) -> Cal
     return again
 
 
-@cache
-def extend_checkpoints() -> None:
+@patch
+def extend_checkpoints(undo: ExitStack) -> None:
     reentrant: Any = checkpoint.CheckpointFunction
     frame: Any = checkpoint_frame()
     torchs_forward, torchs_init = reentrant.forward, frame.__init__
@@ -53,5 +53,5 @@ def extend_checkpoints() -> None:
     def init(self: Any, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         torchs_init(self, _as_now(recompute_fn), *args, **kwargs)
 
-    reentrant.forward = staticmethod(forward)
-    frame.__init__ = init
+    assign(undo, reentrant, "forward", staticmethod(forward))
+    assign(undo, frame, "__init__", init)

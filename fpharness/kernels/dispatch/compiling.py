@@ -1,14 +1,15 @@
 """What ``torch.compile`` must be told for it to trace a scope, and to round as eager code does."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fpharness.kernels.process_settings import emulate_casts_in_inductor
-from fpharness.torch_compat import mark_as_constant, never_compile_alone
+from fpharness.kernels.patches import assign, patch
+from fpharness.torch_compat import mark_as_constant, never_compile_alone, settings_for_precision_casts
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,9 +26,19 @@ def traced_only_inline(function: Function) -> Function:
     return function
 
 
+@patch
+def _emulate_casts(undo: ExitStack) -> None:
+    for setting in settings_for_precision_casts():
+        assign(undo, *setting)
+
+
 @constant_when_compiled
 def keep_casts() -> None:
-    emulate_casts_in_inductor()
+    """Inductor keeps half values in FP32 between the operations that it fuses, and so would hide their overflow.
+
+    The setting stays, because a backward pass is compiled later than its forward pass.
+    """
+    _emulate_casts()
 
 
 _compiled = False

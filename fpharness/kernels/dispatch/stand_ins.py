@@ -1,8 +1,7 @@
 """Letting a module that holds master weights compute with their half copies."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.compiling import traced_only_inline
 from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.kernels.dispatch.kinds import concerns_the_parameter, kind_of
+from fpharness.kernels.patches import patch
 from fpharness.numerics.tensors import is_sharded
 from fpharness.torch_compat import parameter_table, without_function_modes
 
@@ -54,10 +54,10 @@ def _forget_copies(*_: Any) -> None:
         copies.forget()
 
 
-@cache
-def _follow_optimizers() -> None:
+@patch
+def _follow_optimizers(undo: ExitStack) -> None:
     """For a step in the middle of a pass. A fused optimizer changes the masters without a trace."""
-    register_optimizer_step_post_hook(_forget_copies)
+    undo.enter_context(register_optimizer_step_post_hook(_forget_copies))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fpharness.kernels.context import RoundingStatistics, context_with
 from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
-from fpharness.numerics.tensors import local
+from fpharness.numerics.tensors import stored
 from fpharness.precision.diagnostics.underflow import UnderflowWatch
 from fpharness.precision.leaves import Leaf
 
@@ -33,7 +33,7 @@ class _ExponentCounter:
         self._peaks: list[Tensor] = []
 
     def add(self, gradient: Tensor | None) -> None:
-        for part in () if gradient is None or not local(gradient).numel() else _parts(local(gradient.detach())):
+        for part in () if gradient is None or not stored(gradient).numel() else _parts(stored(gradient.detach())):
             values = part.float().abs()
             self._counts.append(torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=256))
             self._peaks.append(values.max())
