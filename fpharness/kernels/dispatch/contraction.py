@@ -96,7 +96,7 @@ def as_linear_layers(func: Any, args: Sequence[Any], kwargs: dict[str, Any], mod
         return (kwargs.get("alpha", 1) * product.float() + kwargs.get("beta", 1) * added[0]).to(product.dtype)
     if name == "einsum" and len(args) == 3:
         return _einsum(args[0], first, second, mode)
-    if name in ("tensordot", "inner") and not added:
+    if name in ("tensordot", "inner") and not added and first.dim() and second.dim():
         return _tensordot(first, second, kwargs.get("dims", ([-1], [-1])), mode)
     return None
 

@@ -4,6 +4,7 @@ A CPU run stands for a GPU's, so these are CUDA's lists, from ``ATen/autocast_mo
 functions that torch builds from a list's members, since a function mode sees only the outermost call.
 """
 
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -35,49 +36,69 @@ _NAMES = {
         multilabel_soft_margin_loss gaussian_nll_loss triplet_margin_with_distance_loss""",
     "norm layer": "layer_norm rms_norm group_norm",
     "sum": "sum",
+    "norm": "norm matrix_norm linalg_matrix_norm",
     "interpolation": "interpolate",
     "wide": """
         acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus native_layer_norm
-        frobenius_norm nuclear_norm cosine_similarity dist pdist cdist renorm logsumexp upsample_nearest1d
+        frobenius_norm cosine_similarity dist renorm logsumexp upsample_nearest1d
         _upsample_nearest_exact1d upsample_nearest2d _upsample_nearest_exact2d upsample_nearest3d
-        _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d
-        upsample_bicubic2d _upsample_bicubic2d_aa prod softmax log_softmax cumprod cumsum vector_norm
-        linalg_vector_norm matrix_norm linalg_matrix_norm norm | __pow__ __rpow__ __rdiv__ square arccos arcsin softmin
-        normalize pairwise_distance local_response_norm sum_to_size ldexp matrix_exp mvlgamma multigammaln trapz
+        _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d
+        upsample_bicubic2d prod softmax log_softmax cumprod cumsum vector_norm
+        linalg_vector_norm | __pow__ __rpow__ __rdiv__ square arccos arcsin softmin
+        normalize pairwise_distance sum_to_size ldexp mvlgamma multigammaln trapz
         trapezoid cumulative_trapezoid""",
     # In the widest type among their operands.
     "promoting product": "bilinear dot vdot tensordot | inner",
-    "promoting": "addcdiv addcmul atan2 cross grid_sampler index_put scatter_add | grid_sample arctan2",
+    "promoting": "addcdiv addcmul atan2 cross index_put scatter_add | arctan2",
+    "grid sampling": "grid_sampler | grid_sample grid_sampler_2d grid_sampler_3d",
     # On no list, so in the type that they are given. The CPU's own autocast would widen or refuse them.
     "unlisted": """
         avg_pool3d adaptive_avg_pool3d max_pool3d max_pool3d_with_indices adaptive_max_pool3d
         adaptive_max_pool3d_with_indices fractional_max_pool2d fractional_max_pool2d_with_indices fractional_max_pool3d
-        fractional_max_pool3d_with_indices max_unpool1d max_unpool2d max_unpool3d pad rrelu trace grid_sampler_2d
-        grid_sampler_3d""",
+        fractional_max_pool3d_with_indices max_unpool1d max_unpool2d max_unpool3d pad rrelu trace lp_pool3d""",
     "join": "cat concat concatenate stack hstack vstack dstack row_stack column_stack",
-    # These have no half kernel, and torch's parametrizations call the last three. Autocast widens the other transforms.
-    "fp32 only": "hfft2 hfftn ihfft2 ihfftn householder_product solve linalg_solve",
+    # These have no half kernel, or one that gives wrong results. So have most of torch.fft and torch.linalg, below.
+    "fp32 only": """
+        complex polar view_as_complex stft istft cdist pdist quantile nanquantile cov corrcoef logcumsumexp
+        matrix_exp matrix_power det logdet slogdet inverse pinverse cholesky cholesky_inverse cholesky_solve lu
+        _lu_with_info lu_solve qr geqrf orgqr ormqr svd svd_lowrank pca_lowrank lobpcg triangular_solve nuclear_norm
+        i1 i1e ndtri log_ndtr erfcx zeta local_response_norm _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
     # These refuse operands of two types, which they meet after an FP32 layer, or after a function that runs in FP32.
-    "one type": "lerp scatter scatter_reduce index_add index_copy index_reduce masked_scatter",
+    "one type": """
+        lerp scatter scatter_reduce index_add index_copy index_reduce masked_scatter put meshgrid cartesian_prod
+        searchsorted bucketize heaviside isclose allclose native_group_norm
+        _unsafe_masked_index_put_accumulate""",
+    "sparse product": "_sparse_mm _sparse_addmm smm hspmm",
+    "bag": "embedding_bag",
+    "linear and loss": "linear_cross_entropy",
+    "softmax gradient": "_softmax_backward_data",
     "write": """
         __setitem__ index_put_ index_add_ index_copy_ index_reduce_ scatter_ scatter_add_ scatter_reduce_
         masked_scatter_ lerp_ addmm_ addmv_ addbmm_ baddbmm_""",
     "arithmetic": "add sub mul div mean var std __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__",
     "add in place": "add_ __iadd__",
     "fill": "masked_fill masked_fill_ index_fill index_fill_ fill_ where full_like new_full new_tensor sub_ __isub__",
+    "running statistics": "batch_norm instance_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
     # These have no rule, and matter to where a tensor comes from.
     "cast": "to float type type_as",
     "indexing": "__getitem__",
-    "running statistics": "batch_norm instance_norm",
 }
 _HOMES = (torch, Tensor, F, *OPERATOR_HOMES, torch.linalg, torch.special, torch.fft, torch.ops.aten)
-_KINDS = {
+_IN_ANY_TYPE = ("cross", "diagonal", "fftshift", "ifftshift")
+_KINDS: dict[Any, str] = {
+    function: "fp32 only"
+    for home in (torch.fft, torch.linalg)
+    for name, function in vars(home).items()
+    if isinstance(function, BuiltinFunctionType) and not name.startswith("_") and name not in _IN_ANY_TYPE
+}
+_KINDS |= {
     function: kind
     for kind, names in _NAMES.items()
     for name in names.replace("|", "").split()
     for home in _HOMES
     if callable(function := getattr(home, name, None))
 }
+_KINDS |= dict.fromkeys((torch.sparse.mm, torch.sparse.addmm, torch.sparse.sampled_addmm), "sparse product")
 _KINDS |= {F.embedding: "embedding", F.dropout: "dropout"}
 _KINDS |= dict.fromkeys((torch.autograd.backward, torch.autograd.grad, Tensor.backward), "backward")
 

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from fpharness.kernels.context import note_wide_product
 from fpharness.kernels.dispatch.kinds import kind_of, name_of
-from fpharness.numerics.nested import floats_in, map_floats
-from fpharness.numerics.tensors import HALF_TYPES
+from fpharness.numerics.nested import floats_in
 
 Call = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 _FROM_INPUT, _FROM_WEIGHT = "_fpharness_from_input", "_fpharness_from_weight"
+_HIGHER_ORDER = ("flex_attention", "cond", "while_loop", "map_impl", "scan")  # whose traced results take no mark
 _COPIES_IN = ("copy_", "__setitem__")
-_OTHER_PRODUCTS = ("addmm_", "addmv_", "addbmm_", "baddbmm_", "_sparse_mm", "_sparse_addmm", "spmm")  # with no rule
+_OTHER_PRODUCTS = ("addmm_", "addmv_", "addbmm_", "baddbmm_")  # with no rule
 
 
 def is_from_input(tensor: Tensor) -> bool:
@@ -67,13 +67,7 @@ def following_inputs(call: Call, func: Any, args: Sequence[Any], kwargs: dict[st
     operands = floats_in((args, kwargs))
     if not any(map(is_from_input, operands)):
         return call(func, args, kwargs)
-    try:
-        result = call(func, args, kwargs)
-    except RuntimeError:  # such as a sparse product, which takes operands of one type only
-        half = [operand.dtype for operand in operands if operand.dtype in HALF_TYPES]
-        if not half:
-            raise
-        return call(func, *map_floats(lambda t: t.to(half[0]) if is_from_input(t) else t, (args, kwargs)))
+    result = call(func, args, kwargs)
     chosen = any(arg is torch.float32 for arg in (*args, *kwargs.values())) or func is Tensor.float
     if chosen and kind_of(func) == "cast":  # it may have given back the input itself
         return result.view_as(result) if result.layout == torch.strided else result.clone()
@@ -87,7 +81,7 @@ def following_weights(call: Call, func: Any, args: Sequence[Any], kwargs: dict[s
     result, name = call(func, args, kwargs), name_of(func)
     if name in _COPIES_IN and isinstance(args[-1], Tensor) and is_weight(args[-1]) and not is_from_input(args[0]):
         setattr(args[0], _FROM_WEIGHT, True)
-    if not isinstance(result, Tensor | tuple | list) or isinstance(result, torch.Size):
+    if not isinstance(result, Tensor | tuple | list) or isinstance(result, torch.Size) or name in _HIGHER_ORDER:
         return result
     operands = floats_in(args)
     into_place = kwargs.get("out") is not None and "product" in kind_of(func)

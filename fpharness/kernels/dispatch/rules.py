@@ -1,7 +1,7 @@
 """Making anyone's torch code compute in a mode: the rule for each kind of function, and the block that applies them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -28,9 +28,11 @@ from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import HALF_TYPES, widen
+from fpharness.torch_compat import is_view
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
+_MOST_ROWS_IN_HALF = 512  # that many err by 1% in BF16, and 8,192 by 87%
 _MASK_ARGUMENTS = ("attn_mask", "key_padding_mask")
 
 
@@ -168,6 +170,25 @@ def _wide(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)
 
 
+def _fp32_only(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Autocast is off, or it would cast the matmuls inside such a function."""
+    if not (operands := floats_in((args, kwargs))):
+        return func(*args, **kwargs)
+    with as_written(operands[0].device):
+        return func(*map_floats(widen, args), **map_floats(widen, kwargs))
+
+
+def _norm(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A matrix's nuclear and spectral norms take an SVD."""
+    given = dict(zip(("input", "ord", "dim"), args, strict=False)) | kwargs
+    order, dims, name = given.get("ord", given.get("p")), given.get("dim"), name_of(func)
+    by_svd = order == "nuc"
+    if name.startswith("linalg_") and order in (2, -2):
+        dims = range(floats_in((args, kwargs))[0].dim()) if dims is None else dims
+        by_svd = "matrix" in name or (not isinstance(dims, int) and len(dims) == 2)
+    return (_fp32_only if by_svd else _wide)(scope, func, args, kwargs)
+
+
 def _sum(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     total = len(args) == 1 and not kwargs  # it soon passes 65,504, so even a half model forms it in FP32
     return (_in_fp32 if total else _wide)(scope, func, args, kwargs)
@@ -175,7 +196,12 @@ def _sum(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _norm_layer(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """A half norm takes in FP32 values whole, and rounds only its output."""
-    operands, outputs = floats_in((args, kwargs)), _wide(scope, func, args, kwargs)
+    operands = floats_in((args, kwargs))
+    # torch's CPU kernel adds up the weight's gradient in the half type, and a GPU's does so in FP32.
+    in_half = name_of(func) == "layer_norm" and len(operands) > 1 and not (_autocasting(operands) or _mixed(operands))
+    if in_half and torch.is_grad_enabled() and operands[0].numel() > _MOST_ROWS_IN_HALF * operands[1].numel():
+        return _as_given(scope, func, args, kwargs)
+    outputs = _wide(scope, func, args, kwargs)
     if _autocasting(operands) or not _mixed(operands):
         return outputs
     return Product(mode_for(scope.mode, operands), outputs.device).result(outputs)
@@ -195,6 +221,35 @@ def _as_given(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not operands or not operands[0].is_cpu or operands[0].dtype not in HALF_TYPES:
         return func(*args, **kwargs)
     return map_floats(lambda tensor: tensor.to(operands[0].dtype), _in_fp32(scope, func, args, kwargs))
+
+
+def _grid_sampling(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """torch's CPU kernel would work out the coordinates in the half type."""
+    with as_written((operands := floats_in((args, kwargs)))[0].device):
+        return (_in_fp32 if _mixed(operands) else _as_given)(scope, func, args, kwargs)
+
+
+def _running_statistics(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The statistics stay in FP32, and torch wants the weight and the bias in their type."""
+    if not _mixed(floats_in((args, kwargs))):
+        return func(*args, **kwargs)
+    return func(*args[:1], *map_floats(widen, args[1:]), **map_floats(widen, kwargs))
+
+
+def _sparse_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """It is on none of autocast's lists."""
+    left_alone = _autocasting(floats_in((args, kwargs))) and _narrow_mode(scope, args, {}) is None
+    return (_fp32_only if left_alone else _compound)(scope, func, args, kwargs)
+
+
+def _softmax_gradient(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A model's own softmax calls this, as DeBERTa's does. Its last argument is the type of the result."""
+    return _fp32_only(scope, func, (*args[:3], torch.float32), kwargs).to(args[3])
+
+
+def _linear_and_loss(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Take it apart into its matmul and its loss. torch's chunked version would hide the matmul from the mode."""
+    return _with_scope(scope, func, args, kwargs | {"options": None})
 
 
 def _fill(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -223,18 +278,20 @@ def _write(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _add_in_place(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """``x += y`` with a half x and an FP32 y is a residual sum. x is still written, and the name gets the FP32 sum."""
+    """Make a half ``x`` an FP32 tensor when an FP32 ``y`` is added to it, as in the residual sum ``x += y``.
+
+    It stays the same Python object, so every name for it sees the sum and whatever is done to that in place. A tensor
+    that shares its memory with a view cannot change its type, and nor can one in compiled code.
+    """
     total, other = args[0], args[1] if len(args) > 1 else None
-    if (
-        total.dtype not in HALF_TYPES
-        or not isinstance(other, Tensor)
-        or other.dtype != torch.float32
-        or not other.dim()
-    ):
+    widens = total.dtype in HALF_TYPES and isinstance(other, Tensor) and other.dtype == torch.float32 and other.dim()
+    if not widens or torch.compiler.is_compiling() or is_view(total):
         return _fill(scope, func, args, kwargs)
     wide = torch.add(*args, **kwargs)
     func(*args, **kwargs)
-    return wide
+    with suppress(RuntimeError):  # torch refuses while a view of it is alive
+        torch.utils.swap_tensors(total, wide)
+    return total
 
 
 def _embedding(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -248,6 +305,13 @@ def _embedding(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if plain and args[1].dtype in HALF_TYPES and fusable(args[1]) and not args[0].is_nested:
         return look_up(args[0], args[1])
     return func(args[0], widen(args[1]), *args[2:], **kwargs).to(args[1].dtype)
+
+
+def _bag(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The weights of the samples take the table's type."""
+    table = floats_in((args, kwargs))[0]
+    args, kwargs = map_floats(lambda tensor: tensor.to(table.dtype), (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def _dropout(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -277,8 +341,8 @@ def _multi_head_attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -
         return _unannounced_attention(*args, **kwargs)
 
 
-def _backward(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The scope stays on, for an autograd function of the model's own that repeats a part of the forward pass."""
+def _with_scope(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Keep the scope on inside the call. In a backward pass, the model's own code may repeat a part of a layer."""
     if not hasattr(torch.overrides, "redispatch_function"):
         return func(*args, **kwargs)
     with scope:
@@ -312,21 +376,30 @@ _RULES: dict[str, Rule] = {
     "promoting": _promoting,
     "unlisted": _as_given,
     "join": _promoting,
-    "fp32 only": _in_fp32,
+    "fp32 only": _fp32_only,
     "one type": _promoting,
     "write": _write,
     "embedding": _embedding,
+    "bag": _bag,
     "dropout": _dropout,
-    "backward": _backward,
+    "backward": _with_scope,
+    "norm": _norm,
+    "grid sampling": _grid_sampling,
+    "running statistics": _running_statistics,
+    "sparse product": _sparse_product,
+    "linear and loss": _linear_and_loss,
+    "softmax gradient": _softmax_gradient,
     "compiled checkpoint": _compiled_checkpoint,
 }
 _MASK_RULES: dict[str, Rule] = {"fill": _fill, "add in place": _fill, "arithmetic": _arithmetic}
 _BESIDE_OTHER_MODES: dict[str, Rule] = {"add in place": _add_in_place}
 # What a half module inside it returns is widened by the first arithmetic that it meets.
-_IN_AN_FP32_LAYER: dict[str, Rule] = dict.fromkeys(("arithmetic", "wide", "sum", "norm layer"), _in_fp32)
+_IN_AN_FP32_LAYER: dict[str, Rule] = dict.fromkeys(("arithmetic", "wide", "norm", "sum", "norm layer"), _in_fp32)
 
 
 def _rules_for(mode: Mode, mixed: bool) -> dict[str, Rule]:
+    if mode.cast:  # every operator runs as torch has it
+        return {}
     rules = _RULES | _MASK_RULES if mode.scaled else _RULES
     rules = rules | _BESIDE_OTHER_MODES if mixed else rules
     return rules if mode.half else rules | _IN_AN_FP32_LAYER

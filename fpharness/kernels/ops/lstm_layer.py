@@ -17,10 +17,11 @@ from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written
 from fpharness.kernels.ops import recurrence as reference
 from fpharness.kernels.ops.recurrence import Steps, as_rows, from_rows
-from fpharness.kernels.product import Product, column_sums
+from fpharness.kernels.product import Product, column_sums, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
+from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import widen
 
 State = tuple[Tensor, Tensor]
@@ -75,7 +76,7 @@ class _Layer(torch.autograd.Function):
         (product, sum_type, batch_first, reverse), needed = ctx.settings, ctx.needs_input_grad
         with as_written(inputs.device):
             if needs_reference(grad_outputs):
-                operands = (inputs, hidden, cell, w_input, w_hidden, bias, padding, reverse)
+                operands = (inputs, hidden, cell, w_input, w_hidden, bias, padding, reverse, product.mode)
                 return reference_gradients(ctx, _reference, operands, grad_outputs)
             steps = Steps(product, sum_type, from_rows(gates, len(inputs), batch_first), padding, batch_first, reverse)
             d_outputs = from_rows(as_rows(grad_outputs[0], batch_first), len(inputs), batch_first)
@@ -114,11 +115,19 @@ def _reference(
     bias: Tensor | None,
     padding: Tensor | None,
     reverse: bool,
+    mode: Mode,
 ) -> State:
-    """The layer without any rounding, in operations that autograd can follow."""
-    outputs = {}
+    """The layer in operations that autograd can follow. It computes in FP32, but for a quantizing mode's matmuls."""
+
+    def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return widen(linear(rows, weight, bias, mode)) if mode.operands else F.linear(rows, weight, bias)
+
+    outputs, from_inputs = {}, multiply(inputs, w_input, bias)
     for t in range(len(inputs))[:: -1 if reverse else 1]:
-        after = next_state(F.linear(inputs[t], w_input, bias) + F.linear(hidden, w_hidden), cell)
+        operand = hidden if padding is None else hidden.masked_fill(padding[t], 0)
+        after = next_state(from_inputs[t] + multiply(operand, w_hidden, None), cell)
+        if mode.operands:  # which rounds its gradient too
+            after = after[0].to(dtype_of(mode.compute)), after[1]
         if padding is not None:
             after = (torch.where(padding[t], hidden, after[0]), torch.where(padding[t], cell, after[1]))
         outputs[t], (hidden, cell) = after[0], after

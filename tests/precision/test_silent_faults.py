@@ -1,0 +1,184 @@
+"""Code that is right in FP32, and that a wrapper could get wrong without a word."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+from toys import Dot, flat, mlp, mse, sgd
+
+from fpharness import Adam, Run, wrap
+
+
+def error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+class Calling(nn.Module):
+    def __init__(self, call, width=32):
+        super().__init__()
+        torch.manual_seed(0)
+        self.call, self.first, self.second = call, nn.Linear(width, width), nn.Linear(width, width)
+
+    def forward(self, inputs):
+        return self.call(self, inputs)
+
+
+def test_an_inputs_gradient_is_true_though_another_tensor_shares_its_storage():
+    data, plain, wrapper = torch.randn(8, 4), mlp(), wrap(model := mlp(), "fp16", loss_scale=64)
+    ours, theirs = data.detach().requires_grad_(), data.clone().requires_grad_()
+    wrapper.scale(model(ours).mean()).backward()
+    plain(theirs).mean().backward()
+    assert error(ours.grad, theirs.grad) < 0.01
+
+
+def test_a_backward_pass_that_is_cut_in_two_must_say_so():
+    wrapper = wrap(model := Dot(0.0, 0.0), "fp16", loss_scale=64)
+    first = model(3, 4)
+    wrapper.scale((cut := first.detach().requires_grad_()) + 1).backward()
+    first.backward(cut.grad)
+    with pytest.raises(ValueError, match='layout="stages"'):
+        wrapper.update(sgd(wrapper))
+
+
+def test_what_follows_a_sum_in_place_is_kept_under_a_plan_of_layers():
+    def residual(model, inputs):
+        hidden = model.first(inputs)
+        hidden.add_(model.second(inputs))
+        hidden.relu_()
+        return hidden
+
+    expected = (model := Calling(residual))(inputs := torch.randn(4, 32))
+    wrap(model, "bf16", layers={"second": "fp32"})
+    assert error(model(inputs), expected) < 0.01
+
+
+def test_grad_is_true_inside_a_modules_backward_hook():
+    def seen_in(mode):
+        wrapper, seen = wrap(model := mlp(), mode, loss_scale=64), []
+        model[1].register_full_backward_hook(lambda *_: seen.append(model[2].weight.grad.clone()))
+        for _ in range(2):
+            wrapper.step(mse(model), sgd(wrapper), update=False)
+        return seen[1]
+
+    assert error(seen_in("fp16"), seen_in("fp32")) < 0.01
+
+
+@pytest.mark.parametrize("mode", ["fp32", "bf16", "mxfp8"])
+def test_a_plain_loop_clips_as_it_was_asked_to(mode):
+    wrap(model := mlp(), mode, grad_clip=0.01)
+    before = flat(model.parameters())
+    mse(model).backward()
+    sgd(model).step()
+    assert (flat(model.parameters()) - before).norm() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_a_quantized_lstm_has_one_gradient_with_and_without_create_graph():
+    def gradient(create_graph):
+        torch.manual_seed(1)
+        wrap(model := nn.LSTM(32, 32), "mxfp4")
+        inputs = torch.randn(4, 32, 32, requires_grad=True)
+        return torch.autograd.grad(model(inputs)[0], inputs, torch.randn(4, 32, 32), create_graph=create_graph)[0]
+
+    assert error(gradient(True), gradient(False)) < 0.005
+
+
+def test_small_writes_to_a_frozen_weight_add_up_in_a_lean_mode():
+    (model := Dot(1.0, 1.0)).average = nn.Parameter(torch.ones(2), requires_grad=False)
+    wrap(model, "bf16-lean")
+    for _ in range(100):
+        model.average.add_(1e-3)
+    assert model.average.tolist() == pytest.approx([1.1, 1.1], rel=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["fp16", "bf16"])
+def test_a_norms_weight_gradient_is_right_over_many_rows(mode):
+    inputs, norm = torch.randn(8192, 8), nn.LayerNorm(8)
+    model = nn.Sequential(nn.Linear(8, 8), norm)
+    expected = torch.autograd.grad(model(inputs).square().sum() / 4, norm.weight)[0]
+    wrap(model, mode)
+    assert error(torch.autograd.grad(model(inputs).square().sum() / 4, norm.weight)[0], expected) < 0.01
+
+
+@pytest.mark.parametrize("mode", ["fp16", "amp", "bf16", "fp8"])
+def test_a_sparse_embedding_trains_in_a_run(mode, tmp_path):
+    def trained(mode):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(8, 16, sparse=True), nn.Tanh())
+        before = flat(model.parameters())
+        with Run(tmp_path / mode, precision=mode) as run:
+            wrapper = run.wrap(model, grad_clip=0.1, loss_scale=64)
+            for _ in range(2):
+                wrapper.step(model(torch.tensor([1, 1, 5])).mean(), sgd(wrapper), update=False)
+            assert wrapper.update(sgd(wrapper)).applied
+        return flat(model.parameters()) - before
+
+    assert error(trained(mode), trained("fp32")) < 0.02
+
+
+def attending(model, inputs):
+    heads = model.first(inputs).view(1, 8, 2, 16).transpose(1, 2)
+    return flex_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+
+
+def branching(model, inputs):
+    hidden = model.first(inputs)
+    return torch.cond(hidden.sum() > 0, lambda h: model.second(h), lambda h: F.relu(model.second(h)), (hidden,))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("mode", ["bf16", "fp8"])
+@pytest.mark.parametrize("call", [attending, branching])
+@torch.no_grad()
+def test_a_higher_order_operator_runs_in_the_mode(call, mode):
+    expected = (model := Calling(call))(inputs := torch.randn(8, 32))
+    wrap(model, mode)
+    assert 0 < error(model(inputs), expected) < 0.1
+
+
+@pytest.mark.parametrize("build", [torch.optim.AdamW, torch.optim.SGD, Adam])
+def test_bf16_cast_trains_exactly_as_a_cast_model_does(build):
+    def built():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 1))
+
+    wrapper, cast = wrap(model := built(), "bf16-cast"), built().to(torch.bfloat16)
+    ours, theirs = (
+        build(model.parameters(), 1e-2),
+        (torch.optim.Adam if build is Adam else build)(cast.parameters(), 1e-2),
+    )
+    for inputs in torch.randn(5, 8, 4):
+        wrapper.step(model(inputs).square().mean(), ours)
+        theirs.zero_grad()
+        cast(inputs.bfloat16()).float().square().mean().backward()
+        theirs.step()
+    torch.testing.assert_close(model.state_dict(), cast.state_dict(), rtol=0, atol=0)
+    assert {value.dtype for value in copy.deepcopy(wrapper).unwrap().parameters()} == {torch.float32}
+
+
+UNWRAPPING = """
+import torch, torch._inductor.config as inductor, torch.utils.checkpoint as checkpoint, fpharness
+from torch.optim.optimizer import _global_optimizer_post_hooks as after, _global_optimizer_pre_hooks as before
+
+def state():
+    functions = checkpoint.CheckpointFunction.forward, checkpoint._CheckpointFrame.__init__, torch.cond
+    return functions, len(before), len(after), inductor.emulate_precision_casts
+
+untouched = state()
+first, second = (fpharness.wrap(torch.nn.Linear(16, 16), mode) for mode in ("fp8-delayed", "fp16"))
+torch.compile(second.model, backend="eager")(torch.ones(2, 16))
+patched = state()
+first.unwrap()
+assert state() == patched != untouched
+second.unwrap()
+assert state() == untouched
+"""
+
+
+def test_the_last_unwrap_leaves_nothing_patched_in_torch():
+    done = subprocess.run([sys.executable, "-c", UNWRAPPING], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
