@@ -40,6 +40,7 @@ push_function_mode = _find("torch.overrides:_push_mode")
 pop_function_mode = _find("torch.overrides:_pop_mode")
 without_function_modes = _find("torch._C:DisableTorchFunction", nullcontext)
 with_function_modes = _find("torch._C:_EnableTorchFunction")
+AUTOGRAD_ENGINE = torch.autograd, "_engine_run_backward"  # the owner and the name of what starts a backward pass
 COMPILED_FUNCTIONS = "torch._functorch"  # the package of the autograd functions that torch.compile makes
 OPERATOR_HOMES = _find("torch:_VF"), _find("torch._C:_nn")
 

@@ -238,9 +238,9 @@ class Passes:
             self._install()
 
     @contextmanager
-    def forward(self) -> Iterator[None]:
+    def forward(self, inputs: Any = None) -> Iterator[None]:
         root = self._forwards[self.model]
-        with root.beginning(), root.computing():
+        with root.beginning(inputs), root.computing():
             yield
 
     @contextmanager

@@ -30,15 +30,15 @@ class MicroBatch:
     backpropagated: bool = False
 
 
-def _nodes_behind(loss: Tensor) -> list[Any]:
+def nodes_behind(loss: Tensor) -> Iterator[Any]:
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = {None, *nodes}
     for node in nodes:  # which grows
+        yield node
         for earlier, _ in node.next_functions:
             if earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    return nodes
 
 
 def _runs_users_code(node: Any) -> bool:
@@ -66,9 +66,8 @@ class Accumulator:
         self._inputs: set[Leaf] = set()  # plain tensors that the passes have reached, watched until the update
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(
-            Accumulator(self._model, self._layout, self._skips, self._norm_type, self._exposed)
-        )  # a copy starts afresh
+        """A copy starts afresh."""
+        return vars(Accumulator(self._model, self._layout, self._skips, self._norm_type, self._exposed))
 
     @property
     def ranks(self) -> Ranks:
@@ -114,7 +113,7 @@ class Accumulator:
 
         With ``visible``, the caller gets control between that pass and the update.
         """
-        behind = _nodes_behind(loss) if self._exposed and self._scaling and not self._layout.sharded else []
+        behind = [*nodes_behind(loss)] if self._exposed and self._scaling and not self._layout.sharded else []
         scale = self._scale
 
         def begin(_: Tensor) -> None:

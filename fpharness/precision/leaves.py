@@ -78,6 +78,7 @@ class Leaf:
         self.needs_wrapper = False  # which combines the ranks' gradients
         self.chained_to: LossScaler | None = None  # a plain backward pass brings this scale along, as in a pipeline
         self.clipping: Clipping | None = None
+        self.vet: Callable[[Any], None] | None = None  # checks for overflow before an optimizer's own step
         self.claim: Callable[[], BackwardPass | None] = _no_pass
         self.probes: list[Callable[[Tensor | None], None]] = []  # they see each gradient as it arrives, with the scale
         self.after_accumulating: list[Callable[[], None]] = []

@@ -44,6 +44,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     leaves = list(filter(None, map(Leaf.on, params)))
     for leaf in leaves:
+        if leaf.vet is not None and leaf.unchecked and not (leaf.unannounced or leaf.dropped):
+            leaf.vet(optimizer)
+    for leaf in leaves:
         _refuse_if_unsafe(leaf, optimizer)
     for clipping in () if _BY_A_WRAPPER.get() else {leaf.clipping: None for leaf in leaves}:
         if clipping is not None and clipping.limit < math.inf:

@@ -90,6 +90,7 @@ class Wrapper:
     """
 
     updates_at_once = False  # the running backward pass is followed by the update, with no user's code between them
+    stepped_by_caller = False  # step or scale has been called, so the loop is no plain one
 
     def __init__(
         self,
@@ -122,7 +123,7 @@ class Wrapper:
         check_device(plan, device_of(model))
         processes = ProcessLayout(process_group, layout, tied, any(map(is_sharded, names.values())))
         modes = modes_by_module(model, plan)
-        self.model, self._skips, self._balancer, self._exposed = model, skips, balancer, exposed
+        self.model, self.skips, self._balancer, self._exposed = model, skips, balancer, exposed
         types = [param.dtype for param in names.values()]
         self._weights = Weights(model, modes, exposed)
         self._passes = Passes(model, plan, modes, fp32_outputs)
@@ -140,11 +141,11 @@ class Wrapper:
 
     def _attach(self) -> None:
         self._passes.setting.watching = partial(
-            _watching, self._overflows, self._skips.generator, self._wide, self._listener
+            _watching, self._overflows, self.skips.generator, self._wide, self._listener
         )
         if any(mode.delayed for mode in self.plan.modes):
-            self._passes.setting.history = self._skips.history
-            move_at_each_step(self._skips.history, self.model.parameters(), self._all_ranks)
+            self._passes.setting.history = self.skips.history
+            move_at_each_step(self.skips.history, self.model.parameters(), self._all_ranks)
         for name, param in self.model.named_parameters():
             self._accumulator.include(name, param, own=True)
         for leaf in self._accumulator.leaves.values():
@@ -165,7 +166,7 @@ class Wrapper:
         rules, schedulers = self._admit(optimizer), schedulers_of(scheduler)
         if not callable(loss) and (rule := next((rule for rule in rules if rule.evaluates_again), None)):
             raise TypeError(f"{rule.name} evaluates the loss again: pass a function that computes it")
-        self.updates_at_once = update
+        self.updates_at_once, self.stepped_by_caller = update, True
         try:
             self._backward(loss, visible=not update)
         except BaseException:
@@ -179,6 +180,11 @@ class Wrapper:
         """The loss times the scale, in FP32, for a caller who runs the backward pass and then calls ``update``."""
         if self._balancer is not None and isinstance(loss, Mapping):
             raise TypeError("A balancer needs each loss's gradient on its own: pass named losses to step, not to scale")
+        self.stepped_by_caller = True
+        return self.scale_unasked(loss)
+
+    def scale_unasked(self, loss: Losses) -> Tensor:
+        """For a ``Run``, which scales a plain loop's loss, and calls ``vet`` before that loop's own step."""
         total = total_of(loss)
         scaled = self._scaled(total, MicroBatch(total.detach().sum(), None), visible=True)
         if scaled.is_cuda and scaled.requires_grad:
@@ -189,6 +195,16 @@ class Wrapper:
     def update(self, optimizer: Optimizers, scheduler: Any = None) -> StepResult:
         """Apply the gradients gathered since the last update, or skip them if anything overflowed on any rank."""
         return self._update(self._admit(optimizer), schedulers_of(scheduler))
+
+    def vet(self, optimizer: Optimizer) -> StepResult:
+        """Do all of an update but the step. An overflow leaves ``grad`` None, which torch's optimizers pass over."""
+        self._admit(optimizer)
+        evaluation = self._settle()[0]
+        if evaluation.finite:
+            Attempt(evaluation, lambda: evaluation, self._accumulator, math.inf, ()).hand_over()
+        else:
+            self.zero_grad()
+        return self._conclude(evaluation, evaluation)
 
     def _admit(self, optimizer: Optimizers) -> list[Rule]:
         if self._passes.superseded:
@@ -225,25 +241,25 @@ class Wrapper:
                 file_as(name)
 
     def _backpropagate(self, scaled: Tensor, retain_graph: bool = False) -> None:
-        with context_with(generator=self._skips.generator), self._passes.backward():
+        with context_with(generator=self.skips.generator), self._passes.backward():
             torch.autograd.backward(scaled, retain_graph=retain_graph)
 
     def _settle(self) -> tuple[Evaluation, list[MicroBatch]]:
         reduced = () if self._ddp is None else self._ddp.take_reduced()
-        self._skips.history.start_fetching()  # so that the wait for the gradients' norm serves for both
+        self.skips.history.start_fetching()  # so that the wait for the gradients' norm serves for both
         return self._accumulator.settle(self._balancer, self.grad_clip, reduced)
 
     def _update(self, rules: list[Rule], schedulers: list[Any]) -> StepResult:
         return self._listener.attempt(partial(self._attempt, rules, schedulers), [rule.optimizer for rule in rules])
 
     def _attempt(self, rules: list[Rule], schedulers: list[Any]) -> StepResult:
-        (first, batches), weights = self._settle(), self._weights
+        first, batches = self._settle()
         if device_of(self.model).type == "cpu":
             keep_freed_memory()
         thaw(self._passes.frozen)  # if the model is compiled, its forward pass could not
         self._optimizers.check_turn(held_by(rules), self._accumulator.by_parameter(first.gradients).keys())
         again = partial(self._evaluate_again, batches)
-        attempt = Attempt(first, again, self._accumulator, self.grad_clip, weights.half_moments)
+        attempt = Attempt(first, again, self._accumulator, self.grad_clip, self._weights.half_moments)
         try:
             with stepping_by_wrapper():
                 attempt.apply(rules)
@@ -251,11 +267,14 @@ class Wrapper:
             self.zero_grad()
         for scheduler in schedulers if attempt.evaluation.finite else ():
             scheduler.step()
-        weights.guard_statistics()
-        result = self._skips.conclude(first, attempt.evaluation)
+        return self._conclude(first, attempt.evaluation)
+
+    def _conclude(self, first: Evaluation, last: Evaluation) -> StepResult:
+        self._weights.guard_statistics()
+        result = self.skips.conclude(first, last)
         self._overflows.conclude(result.applied)
         if result.skipped:
-            self._skips.stop_if_hopeless(result, self._accumulator.ranks.union(non_finite_weights(self.model)))
+            self.skips.stop_if_hopeless(result, self._accumulator.ranks.union(non_finite_weights(self.model)))
         return result
 
     def _evaluate_again(self, batches: list[MicroBatch]) -> Evaluation:
@@ -277,7 +296,7 @@ class Wrapper:
     def zero_grad(self) -> None:
         """Forget the update in progress, as the optimizer's and the model's own ``zero_grad`` do."""
         self._accumulator.clear()
-        self._skips.history.forget_update()
+        self.skips.history.forget_update()
 
     def diagnose(self, closure: Closure, *, loss_scale: float | None = None) -> Diagnosis:
         """Explain an overflow: run ``closure`` in this precision and in FP32, and change nothing.
@@ -285,13 +304,16 @@ class Wrapper:
         Pass a skip's ``loss_scale``, because the present scale has already backed off.
         """
         scale = self._scale if loss_scale is None else loss_scale
-        with self._overflows.paused(), self._skips.history.unmoved():
+        with self._overflows.paused(), self.skips.history.unmoved():
             return diagnose(self._weights, self._passes, lambda: total_of(closure()), scale)
 
     @contextmanager
-    def compute(self) -> Iterator[None]:
-        """A context in which the model's other methods, such as a decoder step, run in this precision."""
-        with self._passes.forward():
+    def compute(self, batch: Any = None) -> Iterator[None]:
+        """A context in which the model's other methods, such as a decoder step, run in this precision.
+
+        A ``Run`` takes ``batch`` as evidence of what the model was trained on.
+        """
+        with self._passes.forward(batch):
             yield
 
     @contextmanager
@@ -336,11 +358,11 @@ class Wrapper:
 
     @property
     def scaler(self) -> LossScaler:
-        return self._skips.scaler
+        return self.skips.scaler
 
     @property
     def _scale(self) -> float:
-        return self._skips.scaler.scale
+        return self.skips.scaler.scale
 
     @property
     def loss_scale(self) -> float:
@@ -348,15 +370,15 @@ class Wrapper:
 
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
-        self._skips.scaler.scale = value
+        self.skips.scaler.scale = value
 
     def state_dict(self) -> dict[str, Any]:
         """The scale, its streaks and the masters: with the model's and the optimizer's state, an exact resume."""
-        return {**self._skips.state_dict(), "masters": self._weights.masters()}
+        return {**self.skips.state_dict(), "masters": self._weights.masters()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._weights.load_masters(state["masters"])
-        self._skips.load_state_dict(state)
+        self.skips.load_state_dict(state)
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the model's ``state_dict`` in full precision. For a sharded model, every rank must call this."""
@@ -375,7 +397,7 @@ class Wrapper:
         """Turn the model back into a plain FP32 one, in place, and return it."""
         self._optimizers.leave_mode()
         self._accumulator.release()
-        stop_moving(self._skips.history)
+        stop_moving(self.skips.history)
         if self._ddp is not None:
             self._ddp.release()
         self._weights.unwrap()

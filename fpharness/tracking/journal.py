@@ -20,7 +20,8 @@ def current_world() -> World:
     """A script joins its processes itself, perhaps after it has opened the run."""
     if dist.is_available() and dist.is_initialized():
         return World(torch.device("cpu"), dist.get_rank(), dist.get_world_size())
-    return World(torch.device("cpu"), int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0)
+    ranks = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))  # Lightning sets no RANK
+    return World(torch.device("cpu"), max(ranks) if "WORLD_SIZE" in os.environ else 0)
 
 
 class Journal:

@@ -4,14 +4,12 @@ import atexit
 import json
 import math
 import os
-import signal
 import sys
-import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -21,11 +19,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from fpharness import opened_files
 from fpharness.advice.losses import LossFunction
 from fpharness.analysis import limits
-from fpharness.errors import DivergenceError, InputError
+from fpharness.errors import InputError
 from fpharness.machine import devices
 from fpharness.machine.generators import seed_all
-from fpharness.machine.signals import stop_signals
-from fpharness.masking import masked
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import find_target
@@ -40,40 +36,20 @@ from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import ARM_VARIABLE, FORMAT_VERSION, RunInfo, ScriptArm, ScriptSettings
 from fpharness.run.summary import Fingerprints, Summary, summarize_log
 from fpharness.tracking.advice import PlanAdvice, advise_on
+from fpharness.tracking.ending import Ending, status_after
 from fpharness.tracking.evidence.recorder import EvidenceRecorder
 from fpharness.tracking.fingerprints import fingerprint
 from fpharness.tracking.journal import Journal, current_world
+from fpharness.tracking.plain_loops import PlainLoops
 from fpharness.tracking.tracker import Tracker
 from fpharness.tracking.validation import validate
 
 
-class _Signalled(SystemExit):
-    """Unwinds the script, which then ends with the status that a shell gives the signal."""
-
-
-def _leave(number: int, frame: object) -> NoReturn:
-    raise _Signalled(128 + number)
-
-
-def _ending(error: BaseException | None) -> dict[str, Any]:
-    """The summary's status, and its reason."""
-    match error:
-        case None | SystemExit(code=None | 0):
-            return {"status": "finished"}
-        case DivergenceError():
-            return {"status": "diverged", "error": str(error)}
-        case _Signalled(code=int(code)):
-            return {"status": "stopped", "error": f"Stopped by {signal.Signals(code - 128).name}"}
-        case KeyboardInterrupt():
-            return {"status": "stopped", "error": "Stopped by SIGINT"}
-    return {"status": "failed", "error": masked(f"{type(error).__name__}: {error}", sys.argv)}
-
-
 class Run:
-    """A context manager that writes a run folder for a loop of one's own. It seeds Python, NumPy and torch.
+    """Writes a run folder for a loop of one's own, in a ``with`` block or from ``start``.
 
-    Under ``fpharness compare``, the comparison's folder, precision, layers and seed take the place of these, and so
-    does its target, if it has one.
+    As it opens, it seeds Python, NumPy and torch. Under ``fpharness compare``, the comparison's folder, precision,
+    layers and seed take the place of these, and so does its target, if it has one.
     """
 
     def __init__(
@@ -101,9 +77,9 @@ class Run:
             self._settings = ScriptSettings(
                 seed=int(seed), precision=plan.mode.name, layers=modes, target=target, scaler={}
             )
-        self._plan = self._settings.plan
+        self.plan = self._settings.plan
         self._named_folder = out is not None
-        self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self._plan.mode.name}")).absolute())
+        self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self.plan.mode.name}")).absolute())
         self._trackers: list[Tracker] = []
         self._figures: dict[str, float] = {}
         self._notices: set[str] = set()
@@ -123,22 +99,35 @@ class Run:
     @property
     def _journal(self) -> Journal:
         if self._opened is None or self._opened.closed:
-            raise InputError("This run is not open. Use it inside `with fpharness.Run(...) as run:`.")
+            raise InputError("This run is not open. Call run.start() first, or use `with fpharness.Run(...) as run:`.")
         return self._opened
 
+    def start(self) -> Self:
+        """Open the run, unless it is open. If ``finish`` is not called, it finishes when the process ends."""
+        if self._opened is None or self._opened.closed:
+            self.__enter__()._ending.call_at_exit(self._finish, self._stack)
+        return self
+
+    def finish(self) -> None:
+        """Write the summary, and close the run. In a ``finally`` block, it records the exception that is on its way."""
+        if self._opened is None:
+            raise InputError("This run was never started. Call run.start() first.")
+        self._finish(sys.exception())
+
     def __enter__(self) -> Self:
+        if self._opened is not None and not self._opened.closed:
+            return self
         with ExitStack() as stack:
             self._opened = Journal(self._create(stack) if current_world().leads else None, self._check_layers)
             stack.callback(self._opened.close)
-            self._evidence = EvidenceRecorder(self._plan)
+            self._evidence = EvidenceRecorder(self.plan)
             stack.callback(opened_files.forget)
             stack.callback(self._evidence.close)
             stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
             stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
             stack.enter_context(listening(self._keep_notice))
-            for number in stop_signals() if threading.current_thread() is threading.main_thread() else ():
-                if signal.getsignal(number) == signal.SIG_DFL:
-                    stack.callback(signal.signal, number, signal.signal(number, _leave))
+            self._plain = PlainLoops(self._opened, stack)
+            self._ending = Ending(stack)
             self._stack = stack.pop_all()
         seed_all(self.seed)
         return self
@@ -161,7 +150,7 @@ class Run:
             raise InputError(f"Give {min(taken)} to Run, and not to run.wrap, so that compare can choose it.")
         inner = model if (ddp := find_ddp(model)) is None else ddp.module
         inner = getattr(inner, "_orig_mod", inner)  # torch.compile's shell would prefix every name
-        plan = self._plan.within([name for name, _ in inner.named_modules(remove_duplicate=False)])
+        plan = self.plan.within([name for name, _ in inner.named_modules(remove_duplicate=False)])
         if settings.scaler:
             cap = default_max_scale(plan, settings.scaler.get("init_scale", 0))
             options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
@@ -171,6 +160,7 @@ class Run:
         options |= {"layers": layers, "target": settings.target, "listener": tracker}
         self._stack.enter_context(tracker.attached_to(wrap(ddp or inner, plan.mode.name, **options)))
         self._trackers.append(tracker)
+        self._plain.add(tracker, self._stack)
         self._evidence.wrappers.append(tracker.wrapper)
         self._processes = world.size
         if not self._named_folder:  # each process has named it by its own clock
@@ -187,20 +177,18 @@ class Run:
     @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._evidence.before_step()
-        for tracker in () if self._journal.in_attempt else self._trackers:
-            tracker.before_plain_step(optimizer)
+        self._plain.before_step(optimizer)
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._evidence.after_step(optimizer)
-        for tracker in () if self._journal.in_attempt else self._trackers:
-            tracker.after_plain_step(optimizer)
+        self._plain.after_step(optimizer)
 
     def _check_layers(self) -> None:
         """A pattern may be for any of the models, so this waits until they are all there."""
         modules = (tracker.wrapper.model.named_modules(remove_duplicate=False) for tracker in self._trackers)
         if names := [name for each in modules for name, _ in each]:
-            self._plan.fitted_to(names)
+            self.plan.fitted_to(names)
 
     def _place(self) -> dict[str, Any]:
         attempts, updates = max(((tracker.attempts, tracker.updates) for tracker in self._trackers), default=(0, 0))
@@ -215,7 +203,7 @@ class Run:
         if not wrappers:
             raise InputError("No model is in the run's precision yet. Call run.wrap(model) before run.validate.")
         self._check_layers()
-        twice = self._compared or self._plan.modes != [FP32]  # a comparison treats all of its arms alike
+        twice = self._compared or self.plan.modes != [FP32]  # a comparison treats all of its arms alike
         with journal.pause(), self._evidence.pause():
             validated = validate(losses, batches, wrappers, twice, world := current_world())
             self._evidence.note_validation(validated, at_once=world.size > 1)
@@ -246,12 +234,17 @@ class Run:
     ) -> PlanAdvice:
         """The plan with the fewest bits that is expected to train as well as FP32, from a few training batches."""
         margin = limits.check_loss_margin(loss_margin)
-        target = self._plan.target
+        target = self.plan.target
         names = limits.modes_to_advise(modes.split(",") if isinstance(modes, str) else modes, target)
         with self._journal.pause(), self._evidence.pause():
             return advise_on(self._run, self._trackers, losses, batches, margin, names, target)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._finish(error)
+
+    def _finish(self, error: BaseException | None) -> None:
+        if self._opened is None or self._opened.closed:
+            return
         with self._stack:
             self._evidence.close()
             divergences = (tracker.check_for_divergence() for tracker in self._trackers)
@@ -259,7 +252,7 @@ class Run:
             learners = [tracker for tracker in self._trackers if tracker.attempts]
             if error is None and len(learners) == 1:  # the losses of adversaries need not fall
                 learners[0].conclude()
-            ending = _ending(caught if error is None else error)
+            ending = status_after(caught if error is None else error)
             if ending["status"] == "finished":
                 with self._journal.pause():
                     self._evidence.perturb()

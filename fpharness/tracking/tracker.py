@@ -32,16 +32,19 @@ PROBE_EVERY = 200  # updates
 _ADVERSARIES = 10  # times the room for a loss to rise in, where several models learn
 
 
+def learning_rate(optimizer: Optimizer) -> float:
+    return math.nan if (rate := optimizer.param_groups[0].get("lr")) is None else float(rate)
+
+
 class Tracker(Listener):
     wrapper: Wrapper  # which is built around it
-    _norm: UnclippedNorm
+    norm: UnclippedNorm
 
     def __init__(
         self, journal: Journal, evidence: EvidenceRecorder, model: nn.Module, plan: Plan, settings: ScriptSettings
     ) -> None:
         self._settings, self._evidence = settings, evidence
         self.initial_weights: str | None = None
-        self._stepped: set[int] = set()  # the optimizers of the last update that bypassed the wrapper
         self._journal, self._model, self.plan = journal, model, plan
         self.attempts = self.updates = 0
         self.divergence: DivergenceError | None = None  # if the last attempt ended so
@@ -54,8 +57,8 @@ class Tracker(Listener):
 
     @contextmanager
     def attached_to(self, wrapper: Wrapper) -> Iterator[None]:
-        self.wrapper, self._norm = wrapper, UnclippedNorm(wrapper)
-        with self._norm.watching():
+        self.wrapper, self.norm = wrapper, UnclippedNorm(wrapper)
+        with self.norm.watching():
             try:
                 yield
             finally:
@@ -89,55 +92,38 @@ class Tracker(Listener):
 
     @torch.compiler.disable
     def attempt(self, make: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
-        self._begin()
-        self._choose_moments(optimizers)
         for optimizer in optimizers:
-            self._evidence.note_optimizer(optimizer, grad_clip=self.wrapper.grad_clip)
-        self.optimizers, self.divergence = optimizers, None
-        rate = optimizers[0].param_groups[0].get("lr")  # a scheduler is about to move it
-        clipped_by = self._norm.take_clipping_factor()
-        self._journal.in_attempt = True
-        try:
+            self.prepare(optimizer)
+        rate = learning_rate(optimizers[0])  # a scheduler is about to move it
+        clipped_by = self.norm.take_clipping_factor()
+        with self.attempting(optimizers):
             result = make()
-        except DivergenceError as error:
-            self.divergence = error
-            if error.result is not None:
-                self._log(error.result, rate)
-            raise
-        finally:
-            self._journal.in_attempt = False
-        self._log(replace(result, grad_norm=result.grad_norm and result.grad_norm * clipped_by), rate)
+        self.log(replace(result, grad_norm=result.grad_norm and result.grad_norm * clipped_by), rate)
         return result
 
-    def _choose_moments(self, optimizers: list[Optimizer]) -> None:
-        for optimizer in optimizers if (moments := self._settings.moments) else ():
+    def prepare(self, optimizer: Optimizer) -> None:
+        """Call this before the optimizer steps."""
+        self._begin()
+        if moments := self._settings.moments:
             if "moments" not in optimizer.defaults and moments != "fp32":
                 raise InputError(f"optimizer.moments = {moments} needs fpharness.Adam as the script's optimizer.")
             for group in optimizer.param_groups:
                 group["moments"] = moments
+        self._evidence.note_optimizer(optimizer, grad_clip=self.wrapper.grad_clip)
 
-    def before_plain_step(self, optimizer: Optimizer) -> None:
-        """Prepare for an ``optimizer.step()`` that bypasses the wrapper."""
-        held = {param for group in optimizer.param_groups for param in group["params"]}
-        if not held.isdisjoint(self._model.parameters()):
-            self.wrapper.check_not_cast()
-            self._begin()
-            self._choose_moments([optimizer])
-            self._evidence.note_optimizer(optimizer)
-
-    def after_plain_step(self, optimizer: Optimizer) -> None:
-        """Log such a step. Several optimizers that take turns make one update."""
-        params = {param for param in self._model.parameters() if param.grad is not None}
-        if not any(param in params for group in optimizer.param_groups for param in group["params"]):
-            return
-        if self._stepped and id(optimizer) not in self._stepped:
-            self._stepped.add(id(optimizer))
-            return
-        self._stepped, self.optimizers = {id(optimizer)}, [optimizer]
-        self.divergence, size = None, self._norm.take()
-        self._log(StepResult(1.0, 1.0, applied=True, grad_norm=size), optimizer.param_groups[0].get("lr"))
-        if not math.isfinite(size) and (error := self.check_for_divergence()):
-            raise error
+    @contextmanager
+    def attempting(self, optimizers: list[Optimizer]) -> Iterator[None]:
+        """Log an attempt that ends the run."""
+        self.optimizers, self.divergence, self._journal.in_attempt = optimizers, None, True
+        try:
+            yield
+        except DivergenceError as error:
+            self.divergence = error
+            if error.result is not None:
+                self.log(error.result, learning_rate(optimizers[0]))
+            raise
+        finally:
+            self._journal.in_attempt = False
 
     def check_for_divergence(self) -> DivergenceError | None:
         """Return the error that ended the last attempt, or one for weights that are no longer finite."""
@@ -153,7 +139,7 @@ class Tracker(Listener):
         self._probing.close()
         self._probe = None
 
-    def _log(self, result: StepResult, rate: Any) -> None:
+    def log(self, result: StepResult, rate: float) -> None:
         if self._journal.closed:
             return
         if not self.attempts:
@@ -161,7 +147,7 @@ class Tracker(Listener):
         self._watch.curve.tolerance = _ADVERSARIES if self._journal.models > 1 else 1
         self.attempts += 1
         place = {"attempt": self.attempts, "update": self.updates + 1, "model": self._number}
-        for event in self._events_of(result, math.nan if rate is None else float(rate), place):
+        for event in self._events_of(result, rate, place):
             self._journal.write(event)
             self._raise(self._watch.alerts_after(event))
         self.updates += result.applied

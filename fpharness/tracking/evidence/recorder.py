@@ -18,6 +18,7 @@ from fpharness.errors import abridge
 from fpharness.kernels.cpu.availability import is_transformed
 from fpharness.masking import masked
 from fpharness.numerics.plans import Plan
+from fpharness.optim.adam import Adam
 from fpharness.optim.adam_state import quantized_share
 from fpharness.precision.notices import warn
 from fpharness.precision.update import Wrapper
@@ -33,14 +34,21 @@ from fpharness.tracking.validation import Validated
 
 _MOST_OPTIMIZERS = 8
 _MOST_RECOUNTS = 10
-_NOT_SETTINGS = ("params", "param_names", "moments")  # an arm chooses the moments
+_NOT_SETTINGS = ("params", "param_names", "moments", "foreach", "fused", "capturable")  # an arm chooses the moments
+# Our Adam, which a mode without masters needs, takes the same steps as torch's while these have their usual values.
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW, Adam)
+_USUAL_IN_ADAM = {"bias_correction": True, "seed": 0} | dict.fromkeys(
+    ("amsgrad", "maximize", "differentiable", "eps_inside_sqrt", "half_moments"), False
+)
 
 
 def _settings_of(optimizer: Optimizer) -> dict[str, str]:
-    settings = {"optimizer": type(optimizer).__name__}
+    name, usual = ("Adam", _USUAL_IN_ADAM) if type(optimizer) in _ADAMS else (type(optimizer).__name__, {})
+    settings = {"optimizer": name}
     for number, group in enumerate(optimizer.param_groups):
         for key, value in group.items():
-            if key not in _NOT_SETTINGS and isinstance(value, Number | str | tuple | Tensor):
+            known = key in _NOT_SETTINGS or (key in usual and value == usual[key])
+            if not known and isinstance(value, Number | str | tuple | Tensor):
                 settings[f"{key} of group {number}" if number else key] = str(value)
     return settings
 
