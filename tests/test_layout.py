@@ -20,6 +20,7 @@ from fpharness.settings import Effect
 ROOT = Path(fpharness.__file__).parent
 PACKAGES = [
     *("numerics", "kernels", "optim", "precision", "run", "analysis", "machine", "advice", "tracking"),
+    "integrations",
     # Those above know nothing of translation.
     *("models", "data", "translation", "recipe", "training", "export", "experiments", "cli"),
 ]

@@ -1,0 +1,88 @@
+"""A precision plugin for Lightning's ``Trainer``."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, plugins
+from torch import Tensor, nn
+
+from fpharness.kernels.dispatch.scope import as_written
+from fpharness.numerics.modes import find_mode
+from fpharness.numerics.nested import map_floats
+from fpharness.precision.ranks import find_ddp
+from fpharness.precision.update import Wrapper
+from fpharness.precision.wrappers import wrap
+from fpharness.tracking.run import Run
+
+
+class Precision(plugins.Precision):
+    """Trains in a ``Run``'s plan, or in the mode of that name. ``options`` go to ``wrap``."""
+
+    def __init__(self, precision: Run | str, **options: Any) -> None:
+        self._wrap: Callable[[nn.Module], Wrapper]
+        if isinstance(precision, Run):
+            self._wrap = partial(precision.start().wrap, **options)
+        else:
+            self._wrap = partial(wrap, precision=find_mode(precision).name, **options)
+        self._wrapper: Wrapper | None = None
+        self._batch: Any = None
+
+    @property
+    def wrapper(self) -> Wrapper:
+        if self._wrapper is None:
+            raise ValueError("The model is wrapped when the Trainer begins to fit or to evaluate it.")
+        return self._wrapper
+
+    def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> tuple[Any, Any, Any]:
+        """Lightning calls this for each stage. Each ``fit`` in several processes brings a new DDP."""
+        if self._wrapper is None or self._wrapper.model is not model:
+            earlier, self._wrapper = self._wrapper, self._wrap(model)
+            if earlier is not None and (ddp := find_ddp(model)) is not None and earlier.model is ddp.module:
+                self.load_state_dict(earlier.skips.state_dict())
+        return model, optimizers, lr_schedulers
+
+    def convert_input(self, data: Any) -> Any:
+        self._batch = data
+        return map_floats(Tensor.bfloat16, data) if self.wrapper.plan.mode.cast else data
+
+    def forward_context(self) -> AbstractContextManager[None]:
+        batch, self._batch = self._batch, None
+        return nullcontext() if self._wrapper is None else self._wrapper.compute(batch)
+
+    def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        with as_written(tensor.device):  # under manual optimization, this is inside the forward context
+            model.backward(self.wrapper.scale(tensor), *args, **kwargs)
+
+    def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
+        loss = closure()
+        with as_written(model.device):
+            self._after_closure(model, optimizer)  # which clips
+            if any(param.grad is not None for param in model.parameters()) or torch.distributed.is_initialized():
+                _hold_schedules(model, self.wrapper.update(optimizer).skipped)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._wrapper is None else self._wrapper.skips.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "scaler" in state_dict:  # Lightning's own plugins save under the same key
+            self.wrapper.skips.load_state_dict(state_dict)
+
+    def teardown(self) -> None:
+        if self._wrapper is not None:
+            _hold_schedules(self._wrapper.model, False)
+
+
+def _hold_schedules(model: Any, held: bool) -> None:
+    """Lightning would move a schedule on after a skipped batch. One that counts epochs still moves."""
+    vars(model).pop("lr_scheduler_step", None)
+    if held:
+        model.lr_scheduler_step = partial(_step_if_by_epoch, model)
+
+
+def _step_if_by_epoch(model: LightningModule, scheduler: Any, metric: Any) -> None:
+    if any(each.scheduler is scheduler and each.interval == "epoch" for each in model.trainer.lr_scheduler_configs):
+        type(model).lr_scheduler_step(model, scheduler, metric)
