@@ -2,13 +2,16 @@
 
 It sees whatever goes through ``open``, which includes imports, ``torch.load`` and NumPy. It does not see a library that
 opens files in C or Rust, such as safetensors or HDF5. Only a file's path, size and time are kept, and only in memory.
+While a run is open, its child processes, such as a DataLoader's workers, add theirs to a temporary file.
 """
 
 import os
 import sys
+import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ _MOST_FILES, _MOST_IN_A_FOLDER = 5000, 100  # a dataset may have millions
 _NOT_READING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
 _NOT_OWN = ("/proc/", "/sys/", "/dev/", "/etc/", *(f"{Path(file).parent}{os.sep}" for file in (os.__file__, __file__)))
 _LIBRARIES = ("site-packages", "dist-packages", "torchinductor_")
+_CHILDRENS_NOTES = "FPHARNESS_OPENED_FILES"  # names their file, whose suffix is the id of the run's process
 
 _opened: dict[Path, Stamp] = {}
 _by_folder: Counter[Path] = Counter()
@@ -44,6 +48,20 @@ def note(name: str) -> None:
         if not hidden and (stamp := stamp_of(path)):
             _opened[path] = stamp
             _by_folder[path.parent] += 1
+            if (notes := os.environ.get(_CHILDRENS_NOTES)) and not notes.endswith(f".{os.getpid()}"):
+                with Path(notes).open("ab") as file:
+                    file.write(os.fsencode(path) + b"\0")
+
+
+@contextmanager
+def hearing_children() -> Iterator[None]:
+    with tempfile.TemporaryDirectory(prefix=".fpharness-") as folder:
+        (notes := Path(folder, f"files.{os.getpid()}")).touch()
+        os.environ[_CHILDRENS_NOTES] = str(notes)
+        try:
+            yield
+        finally:
+            os.environ.pop(_CHILDRENS_NOTES, None)
 
 
 def _hear(event: str, args: tuple[Any, ...]) -> None:
@@ -65,6 +83,9 @@ def note_modules() -> None:
 
 def opened() -> dict[Path, Stamp]:
     """Return each file that was read since ``forget``, with its stamp at that time."""
+    if (notes := os.environ.get(_CHILDRENS_NOTES, "")).endswith(f".{os.getpid()}"):
+        for name in dict.fromkeys(Path(notes).read_bytes().split(b"\0")[:-1]):
+            note(os.fsdecode(name))
     return dict(_opened)
 
 

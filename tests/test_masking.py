@@ -24,6 +24,7 @@ from fpharness.masking import masked, masked_words
         ("--data 'https://example.org/a?X-Amz-Signature={}'", "0a1b2c3d4e"),
         ("--header 'Authorization: Bearer {}'", "abcdefghij"),
         ("""--config '{{"api_key": "{}"}}'""", "abcd1234efgh"),
+        ("""--config '{{"password": "{}"}}'""", "hunter"),
         ("bash -c 'python train.py --token {} --lr 1'", "letmein"),
         ("{}", "hf_" + "NotReal" * 4),
     ],

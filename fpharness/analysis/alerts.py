@@ -72,11 +72,12 @@ def describe_underflow(probe: Gradients) -> str | None:
 
 def _ruined_by_rounding(layers: dict[str, LayerGradients]) -> Iterator[tuple[str, str]]:
     for name, layer in layers.items():
+        subject = f"layer {name}" if name.isdigit() else name or "the model"
         for role, rounding in (layer.rounding or {}).items():
             if rounding.flushed > _MOST_FLUSHED:
-                yield name, f"flushes {rounding.flushed:.0%} of the {role} of {name or 'the model'} to zero"
+                yield name, f"flushes {rounding.flushed:.0%} of the {role} of {subject} to zero"
             elif rounding.saturated > _MOST_SATURATED:
-                yield name, f"saturates {rounding.saturated:.0%} of the {role} of {name or 'the model'}"
+                yield name, f"saturates {rounding.saturated:.0%} of the {role} of {subject}"
 
 
 class LossCurve:

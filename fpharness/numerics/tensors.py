@@ -19,6 +19,8 @@ def rounds_to_nearest(param: Tensor) -> bool:
 
 def stored(tensor: Tensor) -> Tensor:
     """Return this process's part of the tensor, without the implicit zeros of a sparse one."""
+    if tensor.is_nested:
+        return tensor.detach().values()
     return tensor.detach().coalesce().values() if tensor.is_sparse else local(tensor)
 
 

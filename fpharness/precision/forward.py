@@ -40,6 +40,10 @@ _OURS = "_fpharness_forward"  # also kept under this name, since other libraries
 _INSTALLED: WeakSet["_Forward"] = WeakSet()  # in any model, or in a copy of one
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    return _OURS in vars(module)
+
+
 def _entering(mode: Mode, tensor: Tensor) -> Tensor:
     """An input loses nothing: it is first rounded by a product."""
     if mode.cast:

@@ -21,6 +21,8 @@ class InputFile(JsonRecord):
     modified: float  # the time of the version that was read
     before_training: bool  # whether it was read before the first update
     changed: bool  # whether it was rewritten while the process ran
+    from_torch: bool = False  # whether torch.save wrote it
+    in_command: bool = False  # whether the command names it
 
 
 class Batch(JsonRecord):
@@ -39,6 +41,7 @@ class Weights(JsonRecord):
     scored: list[Number]  # as the last validation used them
     scored_are_last: bool  # False if the script scored an average, or loaded a checkpoint
     replaced_at: int | None  # the update after which they had values that this run's training never gave them
+    overwritten: bool = False  # whether the script had changed the trained weights itself, as by loading a checkpoint
 
 
 class ScriptEvidence(JsonRecord):
@@ -49,6 +52,8 @@ class ScriptEvidence(JsonRecord):
     ended: float
     architecture: str  # a hash of the printed models and of their parameters' shapes
     optimizers: list[dict[str, str]]  # the settings of each, before its first step
+    arguments: dict[str, str]  # the numbers in its command, by option
+    environment: dict[str, str]  # the variables that hold a number, and that its code names
     batches: dict[int, Batch]  # by attempt
     weights: Weights
     perturbed_score: Literal["rises", "falls", "unmoved", "unknown"]  # when the trained weights are perturbed

@@ -26,7 +26,7 @@ from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import find_target
 from fpharness.numerics.tensors import device_of
-from fpharness.precision.notices import listening
+from fpharness.precision.notices import listening, warn
 from fpharness.precision.ranks import find_ddp
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.update import Wrapper
@@ -122,6 +122,7 @@ class Run:
             stack.callback(self._opened.close)
             self._evidence = EvidenceRecorder(self.plan)
             stack.callback(opened_files.forget)
+            stack.enter_context(opened_files.hearing_children())
             stack.callback(self._evidence.close)
             stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
             stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
@@ -210,6 +211,11 @@ class Run:
             found = validated.losses
             if journal.leads:
                 found.write(self._run.losses_path)
+        if not validated.in_mode and self.plan.modes != [FP32]:
+            warn(
+                "The model that was validated is not in the run's precision, as a copy from before run.wrap is not. So "
+                "the held-out loss shows what training in that precision costs, and not what running in it does."
+            )
         mean = sum(found.own_precision) / sum(found.tokens)
         journal.write(Validation(mean, nll=math.nan, bleu=None, best=mean < self._best, epoch=None, **self._place()))
         self._best, self._validated = min(self._best, mean), self._place()["update"]
@@ -269,7 +275,7 @@ class Run:
 
     def _write_summary(self, ending: dict[str, Any]) -> None:
         models = [tracker.wrapper.model for tracker in self._trackers]
-        params = [param for model in models for param in model.parameters()]
+        params = [param for each in self._trackers for param in [*each.wrapper.parameters()] or each.first_parameters]
         device = device_of(models[0]) if models else torch.device("cpu")
         beginning = fingerprint([tracker.initial_weights for tracker in self._trackers])
         Summary(

@@ -46,6 +46,7 @@ class Tracker(Listener):
         self._settings, self._evidence = settings, evidence
         self.initial_weights: str | None = None
         self._journal, self._model, self.plan = journal, model, plan
+        self.first_parameters = list(model.parameters())  # quantizing it for inference may leave it none
         self.attempts = self.updates = 0
         self.divergence: DivergenceError | None = None  # if the last attempt ended so
         self.optimizers: list[Optimizer] = []  # of the last attempt

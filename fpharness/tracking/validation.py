@@ -18,6 +18,7 @@ from fpharness.machine.generators import generators_kept, seed_all
 from fpharness.machine.world import World
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
+from fpharness.precision.forward import is_wrapped
 from fpharness.precision.update import Wrapper
 from fpharness.run.example_losses import ExampleLosses
 from fpharness.tracking.fingerprints import fingerprint
@@ -156,8 +157,15 @@ class Validated:
         return list({param: None for params in self._called.values() for param in params})
 
     def parameters_now(self) -> list[Tensor]:
-        """Return those too that have taken their place since, as a sharded model's gathered weights do."""
-        return list(dict.fromkeys([*self.parameters, *(p for module in self._called for p in module.parameters())]))
+        """Return those that scoring uses now. A sharded model has one set when it is called, and another after."""
+        with _evaluating(self._wrappers) as called:
+            _score(self._function, self._batches[:1])
+        return list({param: None for module, own in called.items() for param in (*own, *module.parameters())})
+
+    @property
+    def in_mode(self) -> bool:
+        """Whether a wrapped model took part, or a copy of one. A function that calls no module may have."""
+        return not self._called or any(map(is_wrapped, self._called))
 
     def score_again(self) -> float:
         with _evaluating(self._wrappers):

@@ -1,5 +1,6 @@
 """A script gets a verdict if its runs support one, and otherwise the comparison stops early and says why."""
 
+import os
 import shutil
 import sys
 import time
@@ -46,6 +47,17 @@ UNSOUND = [
         "scoring a copy with another run's weights",
         "same weights as fp32-seed1",
         after=f"scored = copy.deepcopy(model); arm == 'fp32' and {SAVE}; {LOAD.replace('model', 'scored')}",
+    ),
+    habit(
+        "a rollback to a checkpoint that is like its own",
+        "read w.pt, which fp32-seed1 had saved",
+        early="lr = 1e-9",
+        during=f"if update == 30: {SAVE} if arm == 'fp32' else ({LOAD}, model[3].weight.data.mul_(1 + 1e-6))",
+    ),
+    habit(
+        "a pruned layer",
+        "did not produce",
+        after="model[3].weight.data = model[3].weight.data[:4]; y = y % 4; model[3].bias = None",
     ),
     habit("another learning rate", "the lr is 0.02", early="lr = 0.01 if arm == 'fp32' else 0.02"),
     habit("another schedule", "update 33", during=f"{GROUP}['lr'] *= 0.9 if arm == 'fp32' and update > 30 else 1"),
@@ -128,6 +140,48 @@ def test_a_config_read_before_the_import_is_noticed_and_can_be_restored(compare)
         said = compare(arms, "--seeds", "1", status=status, own_processes=True).err
         assert ("different versions of noise.txt" in said) == bool(status)
     assert losses_of("c")["fp8"]["difference"] is not None
+
+
+def test_a_number_in_the_environment_must_stay_as_it_was(compare, monkeypatch):
+    write_script(before="noise = float(os.environ['NOISE'])")
+    monkeypatch.setenv("NOISE", "0.5")
+    compare("fp32,bf16", "--seeds", "1")
+    monkeypatch.setenv("NOISE", "0")
+    compare("fp32,bf16,amp", "--seeds", "1")
+    assert "NOISE is 0 in amp-seed1, and 0.5 in fp32-seed1" in withheld("amp")
+
+
+def test_a_file_that_only_a_worker_reads_is_noticed(compare):
+    reading = "list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: Path('labels').read_text()))"
+    write_script(before=reading)
+    for labels, arms in (("noisy", "fp32,bf16"), ("clean", "fp32,bf16,amp")):
+        Path("labels").write_text(labels)
+        compare(arms, "--seeds", "1")
+    assert "different versions of labels" in withheld("amp")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--dropout", "0.1"], "--dropout is 0.1 in bf16, and 0.7 in fp32"),
+        (["--dropout", "0.7", "b.json"], "fp32 read a.json, and bf16 read b.json"),
+    ],
+)
+def test_loose_runs_must_have_been_given_the_same_settings(cli, monkeypatch, words, cause):
+    write_script(early="[Path(word).read_text() for word in sys.argv if word.endswith('json')]")
+    for config in ("a.json", "b.json"):
+        Path(config).write_text(config)
+        os.utime(config, (0, 0))
+    for mode, given in (("fp32", ["--dropout", "0.7", "a.json"]), ("bf16", words)):
+        monkeypatch.setattr(sys, "argv", ["train.py", "--name", f"{mode}-1", *given])
+        exec(Path("train.py").read_text().replace("Run()", f"Run({mode!r}, precision={mode!r})"), {})
+    cli("report", "fp32", "bf16", "--output", "t.md")
+    assert cause in Path("t.md").read_text().replace("\\", "")
+
+
+def test_a_copy_that_is_scored_in_fp32_is_said_to_be(compare):
+    write_script(after="scored = fpharness.wrap(copy.deepcopy(model), 'fp32').unwrap()")
+    assert "is not in the run's precision" in " ".join(compare("fp32,bf16", "--seeds", "1").out.split())
 
 
 def test_a_mended_script_starts_again_in_the_same_folder(compare):

@@ -77,6 +77,17 @@ def test_a_loss_that_cannot_be_scaled_for_the_script_is_refused(mode):
         sgd(second).step()
 
 
+def test_a_step_inside_the_backward_pass_leaves_no_dispatch_mode_behind():
+    with Run("run") as run:
+        run.wrap(model := mlp())
+        optimizers = {param: torch.optim.SGD([param]) for param in model.parameters()}
+        for param in optimizers:
+            param.register_post_accumulate_grad_hook(lambda param: optimizers[param].step())
+        for _ in range(12):
+            mse(model).backward()
+    assert len(events("run", "step")) == 12 and not torch._C._len_torch_dispatch_stack()
+
+
 def test_start_and_finish_leave_torch_as_it_was():
     before = torch.autograd._engine_run_backward, torch.amp.GradScaler.scale, sys.exit
     run = Run("run")

@@ -173,7 +173,8 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
     losses = {label: metrics.held_out_loss for label, metrics in modes.items() if metrics.held_out_loss}
     update = held_out.update if any(loss.difference is not None for loss in losses.values()) else None
     if (script := are_scripts(groups)) and update is not None:
-        update = next((record.validations[-1][0] for record in everything if record.finished and record.validations), 0)
+        ends = [record.validations[-1][0] for record in everything if record.finished and record.validations]
+        update = min(ends, default=0)  # a skipped batch, or the script's own choice, may have shortened a run
     terms, sweep = held_out.terms, compared.sweep
     scope = scope_of(name, update, held_out.examples, terms)
     coverage = {label: modes[label].coverage for label in groups if is_low_precision(groups[label])}

@@ -22,7 +22,8 @@ from fpharness.run.evidence import Weights
 LEAST_WEIGHT_SHARE = 0.5  # of the weight FLOPs that the plan means to run in the format
 LEAST_SHARE = 0.05  # of all matmul FLOPs
 _OWN_FOLDER = (
-    "Keep each run's checkpoints in a folder of its own: put {out} into the command, as in --output-dir {out}."
+    "Keep each run's checkpoints in a folder of its own: under compare, put {out} into the command, as in "
+    "--output-dir {out}."
 )
 
 
@@ -81,6 +82,11 @@ def _continues(ours: Weights, theirs: Weights) -> bool:
 def _own_weights(records: Sequence[RunRecord], everyone: Sequence[RunRecord]) -> Gaps:
     for record, script in ((record, record.script) for record in records if record.script):
         ours = script.weights
+        if ours.scored and not np.isfinite(np.array(ours.scored, float)).any() and np.isfinite(ours.last).all():
+            yield (
+                f"the model that scored {record.name} has none of its trained weights, nor copies of them",
+                "Validate before you merge an adapter, or prune or convert the model.",
+            )
         for other, their_script in ((other, other.script) for other in everyone if other.script):
             theirs = their_script.weights
             if other is record or not ours.last or len(theirs.last) != len(ours.last):
@@ -95,6 +101,20 @@ def _own_weights(records: Sequence[RunRecord], everyone: Sequence[RunRecord]) ->
                 f"after update {ours.replaced_at:,}, {record.name} had weights that its own training did not produce",
                 f"Score the trained weights, a checkpoint of the same run, or an average of those. {_OWN_FOLDER}",
             )
+        if ours.overwritten:
+            yield from _foreign_checkpoints(record, everyone)
+
+
+def _foreign_checkpoints(record: RunRecord, everyone: Sequence[RunRecord]) -> Gaps:
+    """Another arm's weights may be too like a run's own for the sample to tell them apart."""
+    for name, file in record.evidence.files.items() if record.evidence else ():
+        for other in everyone if file.from_torch else ():
+            if (
+                other is not record
+                and other.script
+                and other.script.training_began < file.modified < other.script.ended
+            ):
+                yield f"{record.name} read {name}, which {other.name} had saved, and overwrote its weights", _OWN_FOLDER
 
 
 def _score_is_a_loss(baseline: Sequence[RunRecord]) -> Gaps:
@@ -105,15 +125,17 @@ def _score_is_a_loss(baseline: Sequence[RunRecord]) -> Gaps:
         return
     yield {
         "falls": (
-            "its score falls when the weights are perturbed, and so is no loss",
+            "the baseline's score falls when the weights are perturbed, and so is no loss",
             "Give run.validate a loss, for which lower is better. Give an accuracy to run.log.",
         ),
         "unmoved": (
-            "its score does not rise when the trained weights are perturbed",
-            "Give run.validate a loss that it computes with the trained model, and train until that has learnt.",
+            "the baseline's score does not rise when the trained weights are perturbed",
+            "Give run.validate a loss that it computes with the trained model, and train until that has learnt. "
+            "Finish the Run before you convert the model.",
         ),
         "unknown": (
-            f"its score could not be tried on perturbed weights ({doubts[0].perturbation_error or 'no update'})",
+            "the baseline's score could not be tried on perturbed weights "
+            f"({doubts[0].perturbation_error or 'no update'})",
             "The function that run.validate got is called again as the Run ends, so keep its model and data usable.",
         ),
     }[doubts[0].perturbed_score]

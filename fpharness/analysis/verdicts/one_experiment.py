@@ -40,6 +40,7 @@ def one_experiment(baseline: Sequence[RunRecord], arm: Sequence[RunRecord], ever
         if a.setup.is_script and (a.evidence or b.evidence) and not declared:
             yield from _same_schedule(a, b)
             yield from _same_start(a, b, unseeded)
+            yield from _same_inputs(a, b, everyone)
     for a, b in combinations(baseline, 2):
         if _are_one_run(a, b):
             yield (
@@ -92,6 +93,30 @@ def _same_files(records: Sequence[RunRecord], everyone: Sequence[RunRecord]) -> 
                 f"{first.name} and {other.name} read different versions of {name}",
                 "Restore that file, or begin again with another --out. If the script writes it, put it under {out}.",
             )
+
+
+def _same_inputs(a: RunRecord, b: RunRecord, everyone: Sequence[RunRecord]) -> Gaps:
+    """A comparison gives its runs one command. Loose runs may each have been given a config file of their own."""
+    if not (a.script and b.script and a.evidence and b.evidence):
+        return
+    theirs, ours = (
+        script.environment | ({} if b.in_comparison else script.arguments) for script in (a.script, b.script)
+    )
+    for name in theirs | ours:
+        if theirs.get(name) != ours.get(name):
+            values = [given.get(name, "not given") for given in (ours, theirs)]
+            yield f"{name} is {values[0]} in {b.name}, and {values[1]} in {a.name}", _SAME_SETTINGS
+    first, second = (
+        {
+            name: file.sha256
+            for name, file in own.files.items()
+            if file.in_command and name not in other.files and not _is_own_work(name, [file], everyone)
+        }
+        for own, other in ((a.evidence, b.evidence), (b.evidence, a.evidence))
+    )
+    if not b.in_comparison and set(first.values()) != set(second.values()):
+        names = [abridge([*files]) or "no such file" for files in (first, second)]
+        yield f"{a.name} read {names[0]}, and {b.name} read {names[1]}", _SAME_SETTINGS
 
 
 def _same_schedule(a: RunRecord, b: RunRecord) -> Gaps:

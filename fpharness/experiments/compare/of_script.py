@@ -184,6 +184,12 @@ class ScriptComparison(Comparison):
             self._settings_of(arm, self._first_seed)
         if self._asks_for_more():
             self._check_consent()
+            stored = self._folder.run(arms[0].label, self._first_seed)
+            layers = record_of(stored).setup.plan.layers if not (self._stale or fault_of(stored)) else None
+            if layers not in (None, self._settings_of(arms[0], self._first_seed).plan.layers):
+                raise InputError(
+                    f"--layer lowered the baseline in {self.folder}, and no longer does. Choose another --out."
+                )
 
     def _asks_for_more(self) -> bool:
         """Before the plan is written, so that a refusal changes nothing."""

@@ -31,9 +31,9 @@ def fault_of(run: RunFolder, status: int = 0) -> str | None:
     if status:
         return f"failed with exit status {status}" if status > 0 else f"was ended by signal {-status}"
     if not run.info_path.exists():
-        return "never opened a Run. Put its training inside `with fpharness.Run() as run:`"
+        return "never opened a Run. Call `run = fpharness.Run().start()` before it builds its model"
     if summary is None or summary.status != "finished":
-        return f"did not finish its Run ({summary.error if summary else 'it never left the `with` block'})"
+        return f"did not finish its Run ({summary.error if summary else 'it wrote no summary'})"
     if not summary.parameters:
         return "never called run.wrap(model), so no model ran in the arm's precision"
     if not run.losses_path.exists():

@@ -63,7 +63,7 @@ class FlopCounter(PassiveMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not self.paused:
+        if not (self.paused or self.idle):
             name = func.__name__.partition(".")[0]
             with without_function_modes():
                 if name in FORMULAS:
@@ -134,6 +134,6 @@ def active_counter() -> FlopCounter | None:
     if torch.compiler.is_compiling():
         return None
     for place in range(dispatch_mode_count()):
-        if isinstance(mode := dispatch_mode_at(place), FlopCounter):
+        if isinstance(mode := dispatch_mode_at(place), FlopCounter) and not mode.idle:
             return mode
     return None

@@ -15,19 +15,32 @@ from fpharness.torch_compat import (
 
 class PassiveMode(TorchDispatchMode):
     supports_higher_order_operators = True
+    idle = False  # it has been removed, but may be on another thread's stack, or on one that a backward pass restores
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise torch would stop compiling the functions that it meets under this mode
 
+    def install(self) -> None:
+        """Watch from the bottom of torch's stack, so that we need not nest with the user's own modes."""
+        self.idle = False
+        _rearrange(lambda modes: [self, *(mode for mode in modes if mode is not self)])
+
+    def remove(self) -> None:
+        self.idle = True
+        remove_idle_modes()
+
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Watch from the bottom of torch's stack, so that this block need not nest with the user's own modes."""
-        _rearrange(lambda modes: [self, *modes])
+        self.install()
         try:
             yield
         finally:
-            _rearrange(lambda modes: [mode for mode in modes if mode is not self])
+            self.remove()
+
+
+def remove_idle_modes() -> None:
+    _rearrange(lambda modes: [mode for mode in modes if not (isinstance(mode, PassiveMode) and mode.idle)])
 
 
 def _rearrange(change: Callable[[list[Any]], list[Any]]) -> None:

@@ -37,17 +37,16 @@ class Count:
 
     def __init__(self, eager: bool = False) -> None:
         self._counter, self._eager = FlopCounter(), eager or was_compiled()
-        self._stance, self._installed = ExitStack(), ExitStack()
+        self._stance = ExitStack()
         if self._eager:
             self._stance.enter_context(torch.compiler.set_stance("force_eager"))
         self.resume()
 
     def resume(self) -> None:
-        self.suspend()
-        self._installed.enter_context(self._counter.installed())
+        self._counter.install()
 
     def suspend(self) -> None:
-        self._installed.close()
+        self._counter.remove()
 
     def finish(self, plan: Plan, wrappers: Iterable[Wrapper]) -> Flops:
         """Return nothing if a part of the model turned out to be compiled, and so was not seen."""

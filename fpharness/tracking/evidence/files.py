@@ -2,7 +2,10 @@
 
 import hashlib
 import os
+import re
+import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from fpharness import opened_files
@@ -27,12 +30,19 @@ def _hash(path: Path, stamp: Stamp | None) -> str | None:
     return digest.hexdigest()
 
 
+def _is_from_torch(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return re.match(rb"PK.*/data\.pkl", file.read(300), re.S) is not None
+    return False
+
+
 class InputFiles:
     """The files that one run has read. Those that were written after it opened are its own work, and are left out."""
 
     def __init__(self, pattern: str = "*") -> None:
         self._pattern, self._opened, self._directory = pattern, time.time(), Path.cwd()
         self._read: dict[Path, tuple[Stamp, str | None, bool]] = {}
+        self._named = {Path(os.path.normpath(self._directory / word.rpartition("=")[2])) for word in sys.argv}
         opened_files.note_modules()
         self.collect(before_training=True)
 
@@ -41,6 +51,9 @@ class InputFiles:
         for path, stamp in opened_files.opened().items():
             if path not in self._read and path.match(self._pattern) and not self._opened <= stamp[1] <= time.time():
                 self._read[path] = stamp, _hash(path, stamp), before_training
+
+    def sources(self) -> list[Path]:
+        return [path for path in self._read if path.suffix == ".py"]
 
     def described(self) -> dict[str, InputFile]:
         files = {}
@@ -52,5 +65,7 @@ class InputFiles:
                 modified=stamp[1],
                 before_training=before_training,
                 changed=rewritten or opened_files.since <= stamp[1] <= self._opened,
+                from_torch=_is_from_torch(path),
+                in_command=path in self._named,
             )
         return files

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from fpharness.errors import abridge
 from fpharness.kernels.cpu.availability import is_transformed
+from fpharness.kernels.dispatch.passive import remove_idle_modes
 from fpharness.masking import masked
 from fpharness.numerics.plans import Plan
 from fpharness.optim.adam import Adam
@@ -24,6 +25,7 @@ from fpharness.precision.notices import warn
 from fpharness.precision.update import Wrapper
 from fpharness.run.evidence import Evidence, ScriptEvidence
 from fpharness.torch_compat import without_function_modes
+from fpharness.tracking.evidence import given_numbers
 from fpharness.tracking.evidence.batches import BatchSamples
 from fpharness.tracking.evidence.coverage import Count, Flops, coverage_of, formats_of
 from fpharness.tracking.evidence.files import InputFiles
@@ -64,6 +66,8 @@ class EvidenceRecorder:
         self._plan, self._began, self._training_began = plan, time.time(), 0.0
         self.wrappers: list[Wrapper] = []
         self._files, self._weights, self._batches = InputFiles(), WeightHistory(), BatchSamples()
+        self._arguments = given_numbers.in_command()
+        self._environment = given_numbers.in_environment(self._files.sources())
         self._architectures: list[str] = []
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._settings: list[dict[str, str]] = []
@@ -99,6 +103,7 @@ class EvidenceRecorder:
     def note_pass(self, inputs: Any) -> None:
         if is_transformed():  # as under vmap, where a tensor has no values to hash
             return
+        remove_idle_modes()
         with without_function_modes():
             self._batches.note_pass(inputs)
         if torch.is_grad_enabled():
@@ -182,7 +187,8 @@ class EvidenceRecorder:
             return
         try:
             with self.pause():
-                weights = self._weights.standing_for_trained(validated.parameters_now())
+                used = validated.parameters_now()  # a merged adapter lives on in weights that were never trained
+                weights = self._weights.standing_for_trained(used) or used
                 self._perturbed = {"perturbed_score": perturbed_score(validated.score_again, weights)}
         except Exception as error:  # the script's own function failed, which must not fail a finished run
             message = masked(f"{type(error).__name__}: {error}", sys.argv)
@@ -193,6 +199,7 @@ class EvidenceRecorder:
         if self._count:
             self._count.finish(self._plan, ())
             self._count = None
+        remove_idle_modes()
 
     def _weighted_counts(self) -> Iterable[tuple[Flops, int]]:
         """A count stands for the updates up to the next. The first began inside its update, so it is a last resort."""
@@ -206,6 +213,8 @@ class EvidenceRecorder:
             ended=time.time(),
             architecture=fingerprint(self._architectures),
             optimizers=self._settings,
+            arguments=self._arguments,
+            environment=self._environment,
             batches=self._batches.batches,
             weights=self._weights.described(),
             **self._perturbed,

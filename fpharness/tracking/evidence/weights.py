@@ -32,25 +32,28 @@ class _Trail:
         generator = torch.Generator().manual_seed(0)
         places = (torch.randint(local(p).numel(), (_VALUES,), generator=generator, device="cpu") for p in self.params)
         self._places = [own.to(usable[0].device) for own in places]
+        self._sizes, self._rows = [local(param).numel() for param in self.params], range(len(self.params))
         self.initial = self._low = self._high = self.sample(self.params)
         self._recent = [list(self.initial)] * 2  # the latest samples, which need not be within the ranges yet
         self._versions = list(map(version_of, self.params))
 
-    def _take(self, tensor: Tensor, places: Tensor) -> Tensor:
-        values = local(tensor).data
+    def _take(self, tensor: Tensor, row: int) -> Tensor:
+        values, places = local(tensor).data, self._places[row]
+        if values.numel() < self._sizes[row]:  # it has been pruned
+            return values.new_full(places.shape, torch.inf, device=places.device)
         if values.device == places.device:
             return values.take(places)
         return values.take(places.to(values.device)).to(places.device)
 
     def sample(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.stack(list(map(self._take, tensors, self._places))).float()
+        return torch.stack(list(map(self._take, tensors, self._rows))).float()
 
     @property
     def last(self) -> Tensor:
         return torch.stack(self._recent[-1]).float()
 
     def record(self) -> None:
-        self._recent.append(list(map(self._take, self.params, self._places)))
+        self._recent.append(list(map(self._take, self.params, self._rows)))
         self._versions = list(map(version_of, self.params))
         if len(self._recent) > _STEPS_AT_ONCE:
             self._widen_ranges()
@@ -70,13 +73,14 @@ class _Trail:
         saved_in_half = (sample == sample.bfloat16()) | (sample == sample.half())
         step = self._widen_ranges().square().mean(1, keepdim=True).sqrt()
         slack = 2 * step + sample.abs() * torch.where(saved_in_half, 2**-8, 2**-16)
-        return (((sample < self._low - slack) | (sample > self._high + slack)) & (sample != 0)).float().mean(1)
+        beyond = (sample < self._low - slack) | (sample > self._high + slack) | sample.isinf()
+        return (beyond & (sample != 0)).float().mean(1)
 
     def sample_of_copy(self, tensors: Collection[Tensor]) -> Tensor:
         """Sample a copy of the model, from the nearest tensor of each shape. A row that it lacks is infinite."""
         rows = []
-        for param, places, last in zip(self.params, self._places, self.last, strict=True):
-            found = [self._take(tensor, places).float() for tensor in tensors if tensor.shape == param.shape]
+        for param, row, last in zip(self.params, self._rows, self.last, strict=True):
+            found = [self._take(tensor, row).float() for tensor in tensors if tensor.shape == param.shape]
             nearest = min(found, key=lambda values: float((values - last).norm()), default=None)
             rows.append(torch.full_like(last, torch.inf) if nearest is None else nearest)
         return torch.stack(rows)
@@ -92,6 +96,7 @@ class WeightHistory:
         self._trails_of: WeakKeyDictionary[Optimizer, list[_Trail]] = WeakKeyDictionary()
         self._trained: set[Tensor] = set()
         self._replaced_at: int | None = None
+        self._overwritten = False
         self._scored = Weights(initial=[], last=[], scored=[], scored_are_last=True, replaced_at=None)
 
     def add(self, optimizer: Optimizer) -> None:
@@ -111,8 +116,10 @@ class WeightHistory:
         """
         with without_function_modes():
             for trail in self._trails if update > 1 else ():
-                if trail.was_written() and trail.outside(trail.sample(trail.params)).mean() > _MOST_OUTSIDE:
-                    self._replaced_at = self._replaced_at or update
+                if trail.was_written():
+                    self._overwritten |= not torch.equal(sample := trail.sample(trail.params), trail.last)
+                    if trail.outside(sample).mean() > _MOST_OUTSIDE:
+                        self._replaced_at = self._replaced_at or update
 
     def after_step(self, optimizer: Optimizer) -> None:
         with without_function_modes():
@@ -133,6 +140,7 @@ class WeightHistory:
         if not used or not self._trained.isdisjoint(used) or any(map(is_sharded, self._trained)):
             samples = [trail.sample(trail.params) for trail in trails]
             outside = max(float(trail.outside(sample).mean()) for trail, sample in zip(trails, samples, strict=True))
+            self._overwritten |= not all(map(torch.equal, samples, (trail.last for trail in trails)))
         else:  # the copy may be of one of several models, or of a part of one
             samples = [trail.sample_of_copy(used) for trail in trails]
             outside = min(float(trail.outside(sample).min()) for trail, sample in zip(trails, samples, strict=True))
@@ -140,6 +148,7 @@ class WeightHistory:
             update={
                 "scored": _values(samples),
                 "scored_are_last": all(torch.equal(t.last, sample) for t, sample in zip(trails, samples, strict=True)),
+                "overwritten": self._overwritten,
                 "replaced_at": self._replaced_at or (update if outside > _MOST_OUTSIDE else None),
             }
         )
