@@ -4,6 +4,7 @@ Each is looked up here, once. One that a release of torch lacks gets a fallback 
 that whatever does not need it goes on working.
 """
 
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from importlib import import_module
@@ -115,6 +116,13 @@ def is_accumulating() -> bool:
 def gradient_hooks(param: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     """Those before its gradient is accumulated, and those after, each in the order in which they are called."""
     return param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
+
+
+def in_block_that_restores_dispatch_keys() -> bool:
+    """Whether we are under inference mode or beneath a compiled function, even one that runs eagerly."""
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    compiled = any(code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename for code in callers)
+    return compiled or torch.is_inference_mode_enabled()
 
 
 def function_of(node: Any) -> type:

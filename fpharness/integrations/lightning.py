@@ -1,7 +1,7 @@
 """A precision plugin for Lightning's ``Trainer``."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from fpharness.kernels.dispatch.scope import as_written
 from fpharness.numerics.modes import find_mode
 from fpharness.numerics.nested import map_floats
+from fpharness.optim.rules import rule_for
+from fpharness.precision.leaves import Leaf
 from fpharness.precision.ranks import find_ddp
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import wrap
@@ -57,11 +59,16 @@ class Precision(plugins.Precision):
             model.backward(self.wrapper.scale(tensor), *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
+        if rule_for(optimizer).evaluates_again:
+            raise ValueError(
+                f"{type(optimizer).__name__} evaluates the loss again, which this plugin cannot do for it."
+            )
         loss = closure()
         with as_written(model.device):
             self._after_closure(model, optimizer)  # which clips
             if any(param.grad is not None for param in model.parameters()) or torch.distributed.is_initialized():
-                _hold_schedules(model, self.wrapper.update(optimizer).skipped)
+                with nullcontext() if model.automatic_optimization else _keeping_gradients(model):
+                    _hold_schedules(model, self.wrapper.update(optimizer).skipped)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,6 +81,15 @@ class Precision(plugins.Precision):
     def teardown(self) -> None:
         if self._wrapper is not None:
             _hold_schedules(self._wrapper.model, False)
+
+
+@contextmanager
+def _keeping_gradients(model: nn.Module) -> Iterator[None]:
+    """An update uses up all gradients. Under manual optimization, another optimizer may still need them."""
+    kept = {param: param.grad.detach().clone() for param in model.parameters() if param.grad is not None}
+    yield
+    for param, gradient in kept.items():
+        Leaf.of(param).hold(gradient)
 
 
 def _hold_schedules(model: Any, held: bool) -> None:

@@ -22,7 +22,10 @@ def patch(apply: Callable[[ExitStack], None]) -> Callable[[], None]:
 
 
 def assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    undo.callback(setattr, owner, name, vars(owner)[name] if name in vars(owner) else getattr(owner, name))
+    if isinstance(owner, type) and name not in vars(owner):  # it is inherited
+        undo.callback(delattr, owner, name)
+    else:
+        undo.callback(setattr, owner, name, vars(owner)[name] if name in vars(owner) else getattr(owner, name))
     setattr(owner, name, value)
 
 

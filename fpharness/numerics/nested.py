@@ -65,10 +65,11 @@ def _with_changes(value: Any, changes: dict[Any, Any]) -> Any:
     if type(value) is dict:
         return {**value, **changes}
     result = copy.copy(value)
-    for key, new in changes.items():
-        if isinstance(value, MutableMapping):
+    if isinstance(value, MutableMapping):
+        for key, new in (_parts(value) | changes).items():  # compiled code may have copied it without its items
             result[key] = new
-        else:
+    else:
+        for key, new in changes.items():
             object.__setattr__(result, key, new)  # it may be frozen
     return result
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from fpharness.numerics.formats import FLOAT32
-from fpharness.numerics.tensors import HALF_TYPES, stored, widen
+from fpharness.numerics.tensors import HALF_TYPES, non_finite, stored, widen
 from fpharness.optim.balancer import GradBalancer
 from fpharness.precision.evaluation import Evaluation, add_balanced, add_gradients, measure
 from fpharness.precision.leaves import BackwardPass, Leaf, carry, reveal
@@ -63,6 +63,7 @@ class Accumulator:
         self._fed: dict[Leaf, int] = {}  # the generation of each gradient that those have added to
         self._named: dict[str, Gradients] = {}  # by loss, under a balancer
         self._named_scale = 1.0
+        self._dropped_norms: Gradients = {}
         self._inputs: set[Leaf] = set()  # plain tensors that the passes have reached, watched until the update
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,9 +72,8 @@ class Accumulator:
 
     @property
     def ranks(self) -> Ranks:
-        """Known from the first ``settle`` on."""
-        assert self._ranks is not None
-        return self._ranks
+        """Until they meet in the first ``settle``, this process is alone."""
+        return self._ranks or Ranks()
 
     @property
     def in_progress(self) -> bool:
@@ -144,11 +144,17 @@ class Accumulator:
         # DDP adds up the ranks' gradients during the pass, and only some of the ranks may have hooks.
         watched = any(leaf.watched for leaf in own + others) or (self._exposed and dist.is_initialized())
         watched |= self._exposed and (any(map(_runs_users_code, behind)) or has_backward_hooks(self._modules))
+        # Under create_graph, a penalty may be formed from the gradients. Their unscaling must be part of its graph.
+        gradients = (leaf.param.grad for leaf in own)
+        watched |= torch.is_grad_enabled() or any(each is not None and each.requires_grad for each in gradients)
         in_bulk = self._scaling and (self._layout.sharded or not watched)
         if in_bulk:
             carry(own + others, scale)
             _choose_gradient_types(own, visible)
-        end = partial(self._end, (own + others if visible else others) if in_bulk else [])
+        shown = (own + others if visible else others) if in_bulk else []
+        if self._scaling and visible and dist.is_initialized():  # another rank's overflow shows only once DDP has ended
+            shown = shown or own
+        end = partial(self._end, shown)
         BackwardPass(scale if self._scaling else None, in_bulk, end).begin(own + others)
 
     def _end(self, shown: list[Leaf]) -> None:
@@ -161,12 +167,16 @@ class Accumulator:
     def _dropped(self, leaf: Leaf) -> bool:
         return leaf.generation != self._fed.get(leaf, leaf.generation) or leaf.dropped
 
-    def _catch_up(self) -> None:
-        """Take in what the user has done to the gradients since we last looked."""
+    def _notice_dropped_update(self) -> None:
         fed = [leaf for leaf in self._fed if leaf.param in self.optimized] or list(self._fed)
         if fed and all(map(self._dropped, fed)):
+            self._dropped_norms = {name: leaf.norm for name, leaf in self.leaves.items() if leaf.norm is not None}
             self._batches = [batch for batch in self._batches if not batch.backpropagated]
             self._fed, self._named = {}, {}
+
+    def _catch_up(self) -> None:
+        """Take in what the user has done to the gradients since we last looked."""
+        self._notice_dropped_update()
         for name, leaf in self.leaves.items():
             parts, gradient = [part for part in self._named.values() if name in part], leaf.param.grad
             if parts and self._dropped(leaf):
@@ -182,6 +192,12 @@ class Accumulator:
                     "wrapper.scale(loss).backward() in place of loss.backward(), or drop it with zero_grad(). A stage "
                     'of a pipeline needs layout="stages".'
                 )
+
+    def take_dropped_overflow(self) -> list[str]:
+        """Return the parameters that had overflowed in an update that the user's code has since dropped."""
+        self._notice_dropped_update()
+        norms, self._dropped_norms = self._dropped_norms, {}
+        return non_finite(norms.items()) if norms else []
 
     def _refuse(self, message: str) -> NoReturn:
         self.clear()
@@ -222,7 +238,7 @@ class Accumulator:
             leaf.clear()
         for leaf in (leaf for leaf in self._inputs if not leaf.owners):
             leaf.leave(self)
-        self._batches, self._fed, self._named, self._inputs = [], {}, {}, set()
+        self._batches, self._fed, self._named, self._inputs, self._dropped_norms = [], {}, {}, set(), {}
 
     def settle(
         self, balancer: GradBalancer | None, grad_clip: float, reduced: Collection[Tensor]

@@ -189,7 +189,7 @@ class Leaf:
         self.param.grad = None
         if self.needs_scale and self.param.dtype in HALF_TYPES:
             self.param.grad_dtype = torch.float32 if gradient is None else gradient.dtype
-        elif self.param.dtype in HALF_TYPES and self.param.requires_grad:
+        elif self.param.dtype in HALF_TYPES and self.param.requires_grad and not rounds_to_nearest(self.param):
             self.param.grad_dtype = None  # any: half as it arrives, and FP32 once it is a sum
         self.param.grad = gradient
         self.look()

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
@@ -30,7 +31,8 @@ def _refuse_if_unsafe(leaf: Leaf, optimizer: Optimizer) -> None:
     if leaf.unchecked and not leaf.dropped:
         raise ValueError(
             "optimizer.step() bypasses the loss scale's check for overflow, or the exchange between ranks. Call "
-            "wrapper.step(loss, optimizer), or wrapper.update(optimizer), in its place. Both take a list."
+            "wrapper.step(loss, optimizer), or wrapper.update(optimizer), in its place. Both take a list, so that all "
+            "the optimizers whose parameters the loss reaches can step together."
         )
     half = leaf.param.dtype in HALF_TYPES and leaf.param.grad is not None and not rounds_to_nearest(leaf.param)
     if half and leaf.owners and not rule_for(optimizer).updates_half_weights:
@@ -43,9 +45,9 @@ def _refuse_if_unsafe(leaf: Leaf, optimizer: Optimizer) -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     leaves = list(filter(None, map(Leaf.on, params)))
-    for leaf in leaves:
-        if leaf.vet is not None and leaf.unchecked and not (leaf.unannounced or leaf.dropped):
-            leaf.vet(optimizer)
+    for vet in () if _BY_A_WRAPPER.get() else {leaf.vet: None for leaf in leaves}:
+        if vet is not None:
+            vet(optimizer)
     for leaf in leaves:
         _refuse_if_unsafe(leaf, optimizer)
     for clipping in () if _BY_A_WRAPPER.get() else {leaf.clipping: None for leaf in leaves}:
@@ -53,9 +55,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             if any(map(callable, (*args[1:], *kwargs.values()))):
                 raise ValueError("grad_clip cannot reach the gradients of a closure. Use wrapper.step(closure, ...).")
             outsiders = [param for param in params if not (own := Leaf.on(param)) or own.clipping is None]
-            nn.utils.clip_grad_norm_([*clipping.model.parameters(), *outsiders], clipping.limit, clipping.norm_type)
+            scale = getattr(optimizer, "grad_scale", None)  # a GradScaler leaves the unscaling to a fused optimizer
+            limit = clipping.limit * (1 if scale is None else float(scale))
+            nn.utils.clip_grad_norm_([*clipping.model.parameters(), *outsiders], limit, clipping.norm_type)
 
 
 @patch
 def watch_plain_steps(undo: ExitStack) -> None:
-    undo.enter_context(register_optimizer_step_pre_hook(_before_step))
+    undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(_before_step)))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -185,6 +186,10 @@ class Wrapper:
 
     def scale_unasked(self, loss: Losses) -> Tensor:
         """For a ``Run``, which scales a plain loop's loss, and calls ``vet`` before that loop's own step."""
+        if self.skips.scaled and not dist.is_initialized() and (names := self._accumulator.take_dropped_overflow()):
+            # A loop that discards each gradient that is not finite would otherwise keep the scale too high for ever.
+            dropped = Evaluation({}, self._scale, 0.0, math.inf, names)
+            self._listener.attempt(partial(self._conclude, dropped, dropped), [])
         total = total_of(loss)
         scaled = self._scaled(total, MicroBatch(total.detach().sum(), None), visible=True)
         if scaled.is_cuda and scaled.requires_grad:
@@ -267,7 +272,8 @@ class Wrapper:
             self.zero_grad()
         for scheduler in schedulers if attempt.evaluation.finite else ():
             scheduler.step()
-        return self._conclude(first, attempt.evaluation)
+        result = self._conclude(first, attempt.evaluation)
+        return result if batches or self._all_ranks.size > 1 else replace(result, loss=None)
 
     def _conclude(self, first: Evaluation, last: Evaluation) -> StepResult:
         self._weights.guard_statistics()

@@ -1,6 +1,7 @@
 """How a script ends: by itself, with an error or on a signal."""
 
 import atexit
+import builtins
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ from fpharness.errors import DivergenceError
 from fpharness.kernels.patches import assign
 from fpharness.machine.signals import stop_signals
 from fpharness.masking import masked
+
+_left_open: list[Callable[[], None]] = []
 
 
 class _Signalled(SystemExit):
@@ -60,5 +63,14 @@ class Ending:
             if os.getpid() == process:  # and not in a fork of it
                 finish(self._exit if uncaught is earlier else uncaught)
 
-        assign(undo, sys, "exit", self._on_exit)
+        for owner in (sys, builtins) if hasattr(builtins, "exit") else (sys,):
+            assign(undo, owner, "exit", self._on_exit)
         undo.callback(atexit.unregister, atexit.register(at_exit))
+        _left_open.append(at_exit)
+        undo.callback(_left_open.remove, at_exit)
+
+
+def finish_what_was_left_open() -> None:
+    """A notebook's cell that is run again starts a new run, and the last one must stop listening."""
+    for finish in list(_left_open):
+        finish()

@@ -19,9 +19,12 @@ from fpharness.kernels.patches import assign
 from fpharness.precision.gradients import nodes_behind
 from fpharness.precision.leaves import Leaf
 from fpharness.precision.skips import StepResult
-from fpharness.torch_compat import AUTOGRAD_ENGINE, current_backward_id, without_function_modes
+from fpharness.torch_compat import AUTOGRAD_ENGINE, current_backward_id, has_backward_hooks, without_function_modes
 from fpharness.tracking.journal import Journal
 from fpharness.tracking.tracker import Tracker, learning_rate
+
+_WATCHED = "fpharness.watched"  # a key in the metadata of autograd's nodes
+_UNHEARD = "its gradients did not come from a call of backward() on one loss, whose graph leads to the parameters"
 
 
 def _held_by(optimizer: Optimizer) -> set[Tensor]:
@@ -33,56 +36,94 @@ class _PlainLoop:
 
     def __init__(self, tracker: Tracker, undo: ExitStack) -> None:
         self._tracker, self.wrapper = tracker, tracker.wrapper
-        self._params = set(self.wrapper.parameters())
-        self._losses: list[Tensor] = []
+        self.params, self._modules = set(self.wrapper.parameters()), list(self.wrapper.model.modules())
+        self._losses: list[Tensor] = []  # since the last step
+        self._optimized: set[Tensor] = set()
+        self._scripts_scale = 1.0
         self._stepped: set[int] = set()  # the optimizers of the last update
         self._in_step = False
+        self._obstacle: str | None = _UNHEARD  # why the last backward pass could not be scaled
         self._vetted: StepResult | None = None
-        for leaf in filter(None, map(Leaf.on, self._params)):
+        for leaf in filter(None, map(Leaf.on, self.params)):
             assign(undo, leaf, "vet", self._vet)
 
     def is_reached_by(self, loss: Tensor) -> bool:
-        return any(getattr(node, "variable", None) in self._params for node in nodes_behind(loss))
-
-    def note_loss(self, loss: Tensor) -> None:
-        """The earlier losses count only while their gradients are there."""
-        if self._losses and not any(param.grad is not None and param.grad.any() for param in self._params):
-            self._losses = []
-        self._losses.append(loss)
+        return any(getattr(node, "variable", None) in self.params for node in nodes_behind(loss))
 
     @property
-    def can_be_scaled(self) -> bool:
-        """A step that has begun can no longer be skipped, and only the wrapper can step weights without masters."""
-        plan = self.wrapper.plan
-        return plan.scaled and not (plan.masterless or self._in_step or self.wrapper.stepped_by_caller)
+    def passes_gradients_on(self) -> bool:
+        """Whether the model is frozen and something before it learns, as in prompt tuning."""
+        return self._tracker.input_learns and not any(param.requires_grad for param in self.params)
+
+    def _have_gradients(self, optimizer: Optimizer) -> bool:
+        return any(param.grad is not None for param in self.params & _held_by(optimizer))
+
+    def take_in(self, loss: Tensor, scripts_scale: float | None, shared: bool) -> Tensor:
+        """Return what to backpropagate in its place. The earlier losses count only while their gradients are there."""
+        if self._losses and not any(p.grad is not None and p.grad.any() for p in self._optimized or self.params):
+            self._losses = []
+        self._scripts_scale = scripts_scale or 1.0
+        self._losses += [] if self.passes_gradients_on else [loss.detach() / self._scripts_scale]
+        if not self.wrapper.plan.scaled:
+            return loss
+        hooked = has_backward_hooks(self._modules) or any(_WATCHED in node.metadata for node in nodes_behind(loss))
+        obstacles = {
+            "a GradScaler of its own is enabled": scripts_scale is not None,
+            "its loss reaches several wrapped models": shared,
+            "a hook or retain_grad would see the scale in an activation's gradient": hooked,
+            "the mode has no master weights": self.wrapper.plan.masterless,
+            "its optimizer calls a closure": self._in_step,
+        }
+        self._obstacle = next((cause for cause, holds in obstacles.items() if holds), None)
+        return loss if self._obstacle else self.wrapper.scale_unasked(loss)
 
     def _vet(self, optimizer: Optimizer) -> None:
-        if not self.wrapper.stepped_by_caller:
+        if self.wrapper.stepped_by_caller or not (self.wrapper.plan.scaled and self._have_gradients(optimizer)):
+            return
+        if obstacle := "it steps inside the backward pass" if current_backward_id() >= 0 else self._obstacle:
+            raise ValueError(
+                f"This mode needs a loss scale, and the Run cannot apply one for this loop, because {obstacle}. "
+                "Change that, or call wrapper.step(loss, optimizer) in place of backward() and optimizer.step()."
+            )
+        if self._losses and self._vetted is None:  # one optimizer may step another, as Lookahead does
             with self._tracker.attempting([optimizer]):
                 self._vetted = self.wrapper.vet(optimizer)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if not self._params.isdisjoint(_held_by(optimizer)):
+        if held := self.params & _held_by(optimizer):
+            self._optimized |= held
             self.wrapper.check_not_cast()
             self._tracker.prepare(optimizer)
             self._in_step = True
 
     def after_step(self, optimizer: Optimizer) -> None:
-        """Several optimizers that take turns make one update."""
+        """Several optimizers that step with no backward pass between them make one update."""
         tracker, result, self._vetted, self._in_step = self._tracker, self._vetted, None, False
         if result is None:
-            if all(param.grad is None for param in self._params & _held_by(optimizer)):
+            if not self._have_gradients(optimizer):
                 return
-            if self._stepped and id(optimizer) not in self._stepped:
+            if not self._losses and self._stepped and id(optimizer) not in self._stepped:
                 self._stepped.add(id(optimizer))
                 return
-            loss = sum(map(float, self._losses)) if self._losses else None
-            result = StepResult(1.0, 1.0, applied=True, loss=loss)
-        self._stepped, self._losses, size = {id(optimizer)}, [], tracker.norm.take()
+            result = StepResult(1.0, 1.0, applied=True, loss=sum(map(float, self._losses)) if self._losses else None)
+        self._stepped, self._losses, size = {id(optimizer)}, [], tracker.norm.take() / self._scripts_scale
         tracker.optimizers, tracker.divergence = [optimizer], None
-        tracker.log(replace(result, grad_norm=size), learning_rate(optimizer))
+        tracker.log(replace(result, grad_norm=size), learning_rate([optimizer]))
         if result.applied and not math.isfinite(size) and (error := tracker.check_for_divergence()):
             raise error
+
+
+def _marking(watch: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark each activation whose gradient the script's own code asks to see."""
+
+    @wraps(watch)
+    def marking(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        home = getattr(next(iter((*args, *kwargs.values())), None), "__module__", None) or ""
+        if tensor.grad_fn is not None and not home.startswith(("fpharness.", "torch.")):
+            tensor.grad_fn.metadata[_WATCHED] = True  # type: ignore[index]
+        return watch(tensor, *args, **kwargs)
+
+    return marking
 
 
 class PlainLoops:
@@ -105,6 +146,8 @@ class PlainLoops:
 
     def add(self, tracker: Tracker, undo: ExitStack) -> None:
         """It takes the place of an earlier wrapper of the same model."""
+        for name in ("register_hook", "retain_grad") if tracker.wrapper.plan.scaled else ():
+            assign(undo, Tensor, name, _marking(getattr(Tensor, name)))
         others = [loop for loop in self._loops if loop.wrapper.model is not tracker.wrapper.model]
         self._loops = [*others, _PlainLoop(tracker, undo)]
 
@@ -122,16 +165,19 @@ class PlainLoops:
         plain = training and not all(loop.wrapper.stepped_by_caller for loop in self._loops)
         outermost = kwargs.get("accumulate_grad") and current_backward_id() < 0
         if plain and outermost and len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
+            (weight,), retain_graph, create_graph, inputs = args
             with without_function_modes(), torch.enable_grad():
-                roots = (self._taken_in(roots[0]),)
+                roots = (self._taken_in(roots[0] * weight, inputs),)
+                args = (torch.ones_like(roots[0]),), retain_graph, create_graph, inputs
         return engine(roots, *args, **kwargs)
 
-    def _taken_in(self, loss: Tensor) -> Tensor:
-        """A loss that reaches several models is not scaled, since we cannot know whose update it is for."""
-        reached, scaler = [loop for loop in self._loops if loop.is_reached_by(loss)], self._scripts_scaler
+    def _taken_in(self, loss: Tensor, inputs: Sequence[Any]) -> Tensor:
+        """With ``inputs``, only those get gradients."""
+        loops = [loop for loop in self._loops if not (inputs and loop.params.isdisjoint(inputs))]
+        reached = [loop for loop in loops if loop.is_reached_by(loss)]
+        reached = reached or [loop for loop in loops if loop.passes_gradients_on]
+        scale = None if self._scripts_scaler is None else self._scripts_scaler.get_scale()
         for loop in reached:
             if not loop.wrapper.stepped_by_caller:
-                loop.note_loss(loss.detach() if scaler is None else loss.detach() / scaler.get_scale())
-        if len(reached) == 1 and reached[0].can_be_scaled and scaler is None:
-            return reached[0].wrapper.scale_unasked(loss)
+                loss = loop.take_in(loss, scale, shared=len(reached) > 1)
         return loss

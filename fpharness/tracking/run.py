@@ -36,7 +36,7 @@ from fpharness.run.folder import RunFolder, fresh_path, locked
 from fpharness.run.info import ARM_VARIABLE, FORMAT_VERSION, RunInfo, ScriptArm, ScriptSettings
 from fpharness.run.summary import Fingerprints, Summary, summarize_log
 from fpharness.tracking.advice import PlanAdvice, advise_on
-from fpharness.tracking.ending import Ending, status_after
+from fpharness.tracking.ending import Ending, finish_what_was_left_open, status_after
 from fpharness.tracking.evidence.recorder import EvidenceRecorder
 from fpharness.tracking.fingerprints import fingerprint
 from fpharness.tracking.journal import Journal, current_world
@@ -103,7 +103,7 @@ class Run:
         return self._opened
 
     def start(self) -> Self:
-        """Open the run, unless it is open. If ``finish`` is not called, it finishes when the process ends."""
+        """Open the run, unless it is open. If ``finish`` is not called, it ends with the process or the next run."""
         if self._opened is None or self._opened.closed:
             self.__enter__()._ending.call_at_exit(self._finish, self._stack)
         return self
@@ -117,6 +117,7 @@ class Run:
     def __enter__(self) -> Self:
         if self._opened is not None and not self._opened.closed:
             return self
+        finish_what_was_left_open()
         with ExitStack() as stack:
             self._opened = Journal(self._create(stack) if current_world().leads else None, self._check_layers)
             stack.callback(self._opened.close)

@@ -23,6 +23,7 @@ from fpharness.precision.skips import StepResult
 from fpharness.precision.update import Listener, Wrapper
 from fpharness.run.events import Alert, Event, Gradients, Scale, Skip, Start, Step
 from fpharness.run.info import ScriptSettings
+from fpharness.tracking.evidence.batches import tensors_in
 from fpharness.tracking.evidence.recorder import EvidenceRecorder
 from fpharness.tracking.fingerprints import fingerprint
 from fpharness.tracking.journal import Journal, current_world
@@ -32,8 +33,9 @@ PROBE_EVERY = 200  # updates
 _ADVERSARIES = 10  # times the room for a loss to rise in, where several models learn
 
 
-def learning_rate(optimizer: Optimizer) -> float:
-    return math.nan if (rate := optimizer.param_groups[0].get("lr")) is None else float(rate)
+def learning_rate(optimizers: list[Optimizer]) -> float:
+    rate = optimizers[0].param_groups[0].get("lr") if optimizers else None
+    return math.nan if rate is None else float(rate)
 
 
 class Tracker(Listener):
@@ -48,6 +50,7 @@ class Tracker(Listener):
         self._journal, self._model, self.plan = journal, model, plan
         self.first_parameters = list(model.parameters())  # quantizing it for inference may leave it none
         self.attempts = self.updates = 0
+        self.input_learns = False  # whether an input of the last pass needs a gradient
         self.divergence: DivergenceError | None = None  # if the last attempt ended so
         self.optimizers: list[Optimizer] = []  # of the last attempt
         self._watch = Watch(SCRIPT_REMEDIES)
@@ -82,6 +85,7 @@ class Tracker(Listener):
         self._evidence.note_pass(inputs)
         if not torch.is_grad_enabled():
             return nullcontext()
+        self.input_learns = any(tensor.requires_grad for tensor in tensors_in(inputs))
         if journal.first_batch is None and inputs is not None:
             journal.first_batch = fingerprint(inputs)
         if not journal.leads or (self._probed and (self.updates + 1) % PROBE_EVERY):
@@ -95,7 +99,7 @@ class Tracker(Listener):
     def attempt(self, make: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
         for optimizer in optimizers:
             self.prepare(optimizer)
-        rate = learning_rate(optimizers[0])  # a scheduler is about to move it
+        rate = learning_rate(optimizers)  # a scheduler is about to move it
         clipped_by = self.norm.take_clipping_factor()
         with self.attempting(optimizers):
             result = make()
@@ -115,13 +119,13 @@ class Tracker(Listener):
     @contextmanager
     def attempting(self, optimizers: list[Optimizer]) -> Iterator[None]:
         """Log an attempt that ends the run."""
-        self.optimizers, self.divergence, self._journal.in_attempt = optimizers, None, True
+        self.optimizers, self.divergence, self._journal.in_attempt = optimizers or self.optimizers, None, True
         try:
             yield
         except DivergenceError as error:
             self.divergence = error
             if error.result is not None:
-                self.log(error.result, learning_rate(optimizers[0]))
+                self.log(error.result, learning_rate(optimizers))
             raise
         finally:
             self._journal.in_attempt = False

@@ -103,10 +103,19 @@ class TakingTurns(Regression):
         return [torch.optim.SGD(self.layers[place].parameters(), 0.1) for place in (0, 2)]
 
 
+class SteppingTogether(TakingTurns):
+    def training_step(self, batch):
+        self.manual_backward(Regression.training_step(self, batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 @pytest.mark.parametrize("mode", ["fp16", "amp", "bf16"])
-def test_manual_optimization_follows_fp32(mode):
-    fit(ours := TakingTurns(), Precision(mode, loss_scale=64))
-    fit(theirs := TakingTurns(), None)
+@pytest.mark.parametrize("kind", [TakingTurns, SteppingTogether])
+def test_manual_optimization_follows_fp32(mode, kind):
+    fit(ours := kind(), Precision(mode, loss_scale=64))
+    fit(theirs := kind(), None)
     moved = (flat(theirs.parameters()) - flat(mlp().parameters())).norm()
     assert 0 < (flat(ours.parameters()) - flat(theirs.parameters())).norm() < 0.02 * moved
 

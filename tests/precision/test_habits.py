@@ -355,7 +355,7 @@ MISUSES = {
     "twice": lambda w, o: w.step(w.model(1, 1), [o, o]),
     "no optimizer": lambda w, o: w.step(w.model(1, 1), []),
     "layout is replicas, shards or stages": lambda w, o: wrap(w.model, "fp16", layout="ddp"),
-    "pass process_group": lambda w, o: wrap(w.model, "fp16", layout="stages"),
+    "pass process_group": lambda w, o: wrap(w.model, "fp16", layout="replicas"),
 }
 
 

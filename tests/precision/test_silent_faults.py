@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from toys import Dot, flat, mlp, mse, sgd
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from fpharness import Adam, Run, wrap
 
@@ -75,6 +76,35 @@ def test_a_plain_loop_clips_as_it_was_asked_to(mode):
     mse(model).backward()
     sgd(model).step()
     assert (flat(model.parameters()) - before).norm() == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_penalty_on_grad_does_not_carry_the_scale():
+    def gradient(mode):
+        wrapper = wrap(model := mlp(), mode, loss_scale=16)
+        wrapper.scale(mse(model)).backward(create_graph=True)
+        wrapper.scale(sum(param.grad.square().sum() for param in model.parameters())).backward()
+        return flat(param.grad for param in model.parameters())
+
+    assert error(gradient("fp16"), gradient("fp32")) < 0.01
+
+
+def test_a_compiled_model_keeps_every_key_of_its_output():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    wrap(model := LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes)), "bf16")
+    ids = torch.randint(32, (2, 8))
+    assert list(torch.compile(model, backend="eager")(ids, labels=ids))[:2] == ["loss", "logits"]
+
+
+@pytest.mark.parametrize("mode", ["fp16", "amp", "bf16", "fp8"])
+@pytest.mark.parametrize(
+    "call", [lambda m, x: torch.exp(1j * m.first(x)).real, lambda m, x: torch.eye(4).to_sparse_csr() @ m.first(x)]
+)
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_complex_constant_and_a_sparse_operand_work(mode, call):
+    expected = (model := Calling(call))(inputs := torch.randn(4, 32))
+    wrap(model, mode)
+    assert error(model(inputs), expected) < 0.1
 
 
 def test_a_quantized_lstm_has_one_gradient_with_and_without_create_graph():
@@ -158,6 +188,12 @@ def test_bf16_cast_trains_exactly_as_a_cast_model_does(build):
         theirs.step()
     torch.testing.assert_close(model.state_dict(), cast.state_dict(), rtol=0, atol=0)
     assert {value.dtype for value in copy.deepcopy(wrapper).unwrap().parameters()} == {torch.float32}
+
+
+def test_bf16_cast_keeps_an_lstms_gradients_in_bf16():
+    wrap(model := nn.LSTM(8, 8), "bf16-cast")
+    model(torch.randn(3, 4, 8))[0].sum().backward()
+    assert {param.grad.dtype for param in model.parameters()} == {torch.bfloat16}
 
 
 UNWRAPPING = """

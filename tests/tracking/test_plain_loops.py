@@ -24,7 +24,7 @@ def test_it_trains_skips_and_is_logged_as_the_wrappers_own_loop_is(mode, set_to_
         run.wrap(model := mlp(), loss_scale=2**19, grad_clip=0.5)
         ours = optimizers(model)
         for seed in range(10):
-            mse(model, 99).backward()  # which is dropped
+            (mse(model, 99) / 100).backward()  # which is dropped
             model.zero_grad(set_to_none)
             for part in (seed, seed + 10):
                 (mse(model, part) / 2).backward()
@@ -67,14 +67,96 @@ def test_a_model_that_is_not_wrapped_trains_beside_one_that_is():
     assert other.w.tolist() == [-1, -2] and not events("run", "step")
 
 
-@pytest.mark.parametrize("mode", ["fp16", "fp16-lean"])
-def test_a_loss_that_cannot_be_scaled_for_the_script_is_refused(mode):
-    with Run("run", precision=mode) as run, pytest.raises(ValueError, match=r"wrapper\.step"):
-        first, second = nn.Linear(4, 4), mlp()
-        for model in (first, second) if mode == "fp16" else (second,):
-            run.wrap(model)
-        second(first(torch.ones(4))).sum().backward()
-        sgd(second).step()
+def through_another_model(run, model):
+    run.wrap(first := nn.Linear(4, 4))
+    model(first(torch.ones(4))).sum().backward()
+
+
+def with_a_hook(run, model):
+    (outputs := model(torch.ones(4))).register_hook(lambda gradient: gradient.clamp(-1, 1))
+    outputs.sum().backward()
+
+
+def by_assignment(run, model):
+    model[0].weight.grad = torch.autograd.grad(mse(model), model[0].weight)[0]
+
+
+@pytest.mark.parametrize(
+    ("mode", "backward", "cause"),
+    [
+        ("fp16", through_another_model, "several wrapped models"),
+        ("amp", with_a_hook, "a hook or retain_grad"),
+        ("fp16", lambda run, model: (loss := mse(model), loss.retain_grad(), loss.backward()), "retain_grad"),
+        ("fp16", by_assignment, "did not come from a call of backward"),
+        ("fp16", lambda run, model: torch.amp.GradScaler("cpu").scale(mse(model)).backward(), "GradScaler"),
+        ("fp16-lean", lambda run, model: mse(model).backward(), "no master weights"),
+    ],
+)
+def test_a_loop_that_cannot_be_scaled_for_the_script_is_refused(mode, backward, cause):
+    with Run("run", precision=mode) as run:
+        run.wrap(model := mlp())
+        backward(run, model)
+        with pytest.raises(ValueError, match=cause):
+            sgd(model).step()
+
+
+def test_a_prompt_is_not_trained_through_a_frozen_model_without_the_scale():
+    with Run("run", precision="fp16") as run:
+        run.wrap(model := mlp().requires_grad_(False))
+        model(prompt := nn.Parameter(torch.ones(4))).sum().backward()
+        with pytest.raises(ValueError, match=r"wrapper\.step"):
+            torch.optim.SGD([prompt]).step()
+
+
+def test_a_loop_that_discards_what_overflowed_still_lowers_the_scale():
+    with Run("run", precision="fp16") as run:
+        run.wrap(model := Dot(0.0, 0.0), loss_scale=2**14)
+        for _ in range(5):
+            model.zero_grad()
+            model(1, 8).backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 100).isfinite():
+                sgd(model).step()
+    assert [skip["new_scale"] for skip in events("run", "skip")] == [2**13, 2**12] and model.w.tolist() == [-3, -24]
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16"])
+def test_each_backward_pass_and_step_is_an_update_with_its_own_loss(mode):
+    with Run("run", precision=mode) as run:
+        run.wrap(model := Dot(1.0, 1.0))
+        for weight in (1.0, -0.25, 0.5):
+            model.zero_grad()
+            model(1, 3).backward(torch.tensor(weight))
+            sgd(model, 0).step()
+    assert [step["loss"] for step in events("run", "step")] == [4, -1, 2]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_step_skips_an_overflow(whole):
+    torch.compiler.reset()
+    with Run("run", precision="fp16") as run:
+        run.wrap(model := mlp(), loss_scale=2**18)
+        optimizer = torch.optim.Adam(model.parameters())
+        step = optimizer.step if whole else torch.compile(lambda: optimizer.step(), backend="eager")
+
+        def update(inputs):
+            optimizer.zero_grad()
+            (model(inputs) - 1).square().mean().backward()
+            step()
+
+        for inputs in torch.randn(12, 8, 4):
+            (torch.compile(update, backend="eager") if whole else update)(inputs)
+    assert 0 < summary("run")["skipped"] < 8 and flat(model.parameters()).isfinite().all()
+    assert not torch._C._len_torch_dispatch_stack()
+
+
+def test_a_new_run_finishes_one_that_was_left_open():
+    model = Dot(0.0, 0.0)
+    for name in ("first", "second"):
+        (run := Run(name, precision="fp16").start()).wrap(model)
+        model(1, 2).backward()
+        sgd(model).step()
+    run.finish()
+    assert model.w.tolist() == [-2, -4] and summary("first")["updates"] == summary("second")["updates"] == 1
 
 
 def test_a_step_inside_the_backward_pass_leaves_no_dispatch_mode_behind():

@@ -177,6 +177,13 @@ def ranks_stay_together_where_ddp_only_seems_to_average():
     assert model.module.w.tolist() == [-3, 0]
 
 
+def an_overflow_is_skipped_by_all_though_ddp_came_after_the_wrapper():
+    wrapper = wrap(model := Dot(0.0, 0.0), "fp16")
+    wrapper.scale((ddp := torch.nn.parallel.DistributedDataParallel(model))(1, 100 if RANK else 1)).backward()
+    torch.nn.utils.clip_grad_value_(ddp.parameters(), 1)
+    assert wrapper.update(sgd(wrapper)).skipped
+
+
 def a_plain_loop_that_would_not_average_is_refused():
     wrap(model := Dot(), "bf16", layout="replicas")
     model(RANK, 1).backward()
@@ -206,6 +213,7 @@ a_sum_that_would_overflow_in_half_does_not()
 a_rank_without_a_batch_takes_part()
 a_tied_weight_gets_both_gradients_and_counts_once()
 an_earlier_stage_adds_its_micro_batches_in_fp32()
+an_overflow_is_skipped_by_all_though_ddp_came_after_the_wrapper()
 stages_of_which_only_one_would_scale_are_refused()
 a_layout_that_is_named_is_not_guessed()
 shards_that_are_gathered_in_fp32_compute_in_the_mode()

@@ -8,6 +8,7 @@ from fpharness.torch_compat import (
     TorchDispatchMode,
     dispatch_mode_at,
     dispatch_mode_count,
+    in_block_that_restores_dispatch_keys,
     pop_dispatch_mode,
     push_dispatch_mode,
 )
@@ -40,7 +41,14 @@ class PassiveMode(TorchDispatchMode):
 
 
 def remove_idle_modes() -> None:
-    _rearrange(lambda modes: [mode for mode in modes if not (isinstance(mode, PassiveMode) and mode.idle)])
+    """Some blocks must not end with fewer modes than they began with, or torch fails for good. There they stay."""
+    idle = [mode for mode in map(dispatch_mode_at, range(dispatch_mode_count())) if _is_idle(mode)]
+    if idle and not in_block_that_restores_dispatch_keys():
+        _rearrange(lambda modes: [mode for mode in modes if not _is_idle(mode)])
+
+
+def _is_idle(mode: Any) -> bool:
+    return isinstance(mode, PassiveMode) and mode.idle
 
 
 def _rearrange(change: Callable[[list[Any]], list[Any]]) -> None:

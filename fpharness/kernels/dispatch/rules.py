@@ -106,6 +106,8 @@ def _product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
         return func(*args, **kwargs)
     if (result := _narrowed(scope, func, args, kwargs)) is not None:
         return result
+    if any(operand.layout not in (torch.strided, torch.jagged) for operand in operands):
+        return _compound(scope, func, args, kwargs)
     product = Product(_wide_mode(scope, operands), operands[0].device)
     if product.dtype == torch.float16 and name_of(func) == "baddbmm" and args:  # attention's mask is added so
         args = fitted_to_fp16(args[0]), *args[1:]
@@ -265,8 +267,9 @@ def _fill(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _arithmetic(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """With a constant that FP16 cannot hold, as in ``(1 - mask) * -1e9``, it runs in FP32."""
-    return _in_fp32(scope, func, args, kwargs) if any_out_of_range(args) else func(*args, **kwargs)
+    """With a constant that FP16 cannot hold, as in ``(1 - mask) * -1e9``, it runs in FP32. So it does with ``1j``."""
+    in_fp32 = any_out_of_range(args) or complex in map(type, args)
+    return _in_fp32(scope, func, args, kwargs) if in_fp32 else func(*args, **kwargs)
 
 
 def _write(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
