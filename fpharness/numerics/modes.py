@@ -115,10 +115,10 @@ MODES = {
         Mode("tf32", tf32=True),
         Mode("bf16", BFLOAT16, BFLOAT16, masters=True),
         Mode("amp-bf16", FLOAT32, BFLOAT16),
+        Mode("bf16-cast", BFLOAT16, BFLOAT16, cast=True),
         Mode("fp16-lean", FLOAT16, FLOAT16),
         Mode("fp16-pure", FLOAT16, FLOAT16, half_moments=True),
         Mode("bf16-lean", BFLOAT16, BFLOAT16),
-        Mode("bf16-cast", BFLOAT16, BFLOAT16, cast=True),
         _narrow("fp8", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact"))),  # Micikevicius et al. (2022)
         _narrow("fp8-rowwise", _alike(E4M3, Scaling("axis", "power of two"))),
         _narrow("fp8-delayed", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact", delayed=True))),

@@ -28,7 +28,7 @@ class Event:
     model: int = 0  # of a script's several, in the order of their first attempts. Each counts its own attempts
 
     def to_json(self) -> str:
-        values = {"event": type(self).__name__.lower(), **vars(self)}
+        values = {"event": type(self).__name__.lower(), **dict.fromkeys(self.__dataclass_fields__), **vars(self)}
         for name in ("model", "flushed"):  # which are written only where they are set
             if not values.get(name, True):
                 del values[name]
