@@ -72,3 +72,16 @@ def test_of_several_the_diagnosis_names_the_layer_with_weights_and_cures_all():
     model = nn.Sequential(*(Block(HIDDEN[name][1]) for name in ("a residual sum", "a clamp")), nn.LayerNorm(8))
     found = wrap(model, "fp16", loss_scale=1).diagnose(lambda: model(torch.ones(8))[0])
     assert (found.module, set(found.layers)) == ("1.wo", {"0", "1.wo"})
+
+
+@pytest.mark.parametrize(("factor", "harmful"), [(0.044715, False), (1e-6, True)])
+def test_an_infinity_is_harmless_only_where_the_function_would_have_saturated(factor, harmful, caplog):
+    class Gelu(nn.Linear):
+        def forward(self, inputs):
+            x = super().forward(inputs)
+            return x * (1 + torch.tanh(0.8 * (1e-3 * x + factor * torch.pow(x, 3.0))))
+
+    nn.init.ones_((model := Gelu(1, 1, bias=False)).weight)
+    wrapper = wrap(model, "fp16", loss_scale=1)
+    assert wrapper.step(model(torch.tensor([[50.0]])).sum(), torch.optim.SGD(model.parameters())).applied
+    assert ("the model hides it" in caplog.text) == harmful

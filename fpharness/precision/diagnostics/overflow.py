@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from fpharness.kernels.backends import cpu_gemm
 from fpharness.kernels.dispatch.compiling import traceable, traced_only_inline
 from fpharness.kernels.dispatch.kinds import kind_of
 from fpharness.kernels.dispatch.masks import MASK
+from fpharness.numerics.formats import FLOAT16
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import pattern_for
 from fpharness.numerics.tensors import device_of
@@ -27,6 +28,7 @@ FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # updates; on a GPU, 
 _HALF_MASK = 4e4
 _GROWING_KINDS = ("linear", "product", "promoting product", "sum", "add in place")
 _GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
+_SATURATING, _SATURATED = ("tanh", "sigmoid", "erf"), 20  # beyond that size, each is constant to FP32's precision
 
 
 @contextmanager
@@ -53,27 +55,63 @@ def _is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
 
 
+class _Overflow(NamedTuple):
+    """An FP16 tensor that holds an infinity in place of a finite value."""
+
+    tensor: Tensor
+    module: str
+    least: float = FLOAT16.largest  # the size that the true value has at least
+
+
 class OverflowWatch(TorchFunctionMode):
     """Notes the modules in which finite operands gave an infinite FP16 result.
 
-    It lies beneath the scope, and so sees what the rules really call.
+    It lies beneath the scope, and so sees what the rules really call. An infinite power does no harm if it only goes
+    into a function that would have saturated anyway, as the cube in GPT-2's GELU does.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self.modules = model, list[str]()
+        self._model, self._harmed = model, list[str]()
+        self._overflows: dict[int, _Overflow] = {}  # by the id of the tensor
+        self._followed: set[int] = set()  # those whose use we have seen
+
+    @property
+    def modules(self) -> list[str]:
+        unfollowed = (each.module for key, each in self._overflows.items() if key not in self._followed)
+        return list(dict.fromkeys([*self._harmed, *unfollowed]))
 
     @traced_only_inline
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return traceable(func)(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
+        if self._overflows and floats_in(result):
+            self._follow(getattr(func, "__name__", "").strip("_"), args, kwargs, result)
         if _is_dense(result) and result.dtype == torch.float16 and result.numel():
             kind = "product" if func is cpu_gemm.matmul else kind_of(func)
             growing = kind in _GROWING_KINDS or getattr(func, "__name__", "") in _GROWING
             readable = not result.is_meta and not functorch_is_active()
             if growing and readable and self._overflowed(result, args, "product" in kind or kind == "linear"):
-                self.modules = list(dict.fromkeys([*self.modules, running_module(self._model)]))
+                if func.__name__.strip("_") in ("pow", "square", "mul"):
+                    self._overflows[id(result)] = _Overflow(result, running_module(self._model))
+                else:
+                    self._harmed.append(running_module(self._model))
         return result
+
+    def _follow(self, name: str, args: Sequence[Any], kwargs: Any, result: Any) -> None:
+        for overflow in filter(None, (self._overflows.get(id(each)) for each in floats_in((args, kwargs)))):
+            self._followed.add(id(overflow.tensor))
+            others, least = [arg for arg in args if arg is not overflow.tensor], 0.0
+            if name in _SATURATING:
+                continue
+            if len(others) == 1 and not kwargs and name in ("mul", "rmul") and isinstance(others[0], int | float):
+                least = overflow.least * abs(others[0])
+            elif len(others) == 1 and not kwargs and name in ("add", "radd") and isinstance(others[0], Tensor):
+                least = overflow.least - max(map(abs, _range(others[0])))
+            if least > _SATURATED and result is not overflow.tensor:
+                self._overflows[id(result)] = _Overflow(result, overflow.module, least)
+            else:
+                self._harmed.append(overflow.module)
 
     @staticmethod
     def _overflowed(result: Tensor, args: Sequence[Any], product: bool) -> bool:
@@ -126,6 +164,6 @@ class HiddenOverflows:
             remedy = f"Use bf16, or layers={json.dumps(layers)}" if layers else "Use bf16"
             warn(
                 f"A value overflows FP16 in {abridge(names)}, and the model hides it, so no batch is skipped and the "
-                f"results are wrong. {remedy}; wrapper.diagnose(closure) finds every layer that needs FP32.",
+                f"results may be wrong. {remedy}; wrapper.diagnose(closure) finds every layer that needs FP32.",
                 kind="overflow",
             )
