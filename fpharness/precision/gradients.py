@@ -141,13 +141,7 @@ class Accumulator:
         self._inputs |= {leaf for leaf in others if not isinstance(leaf.param, nn.Parameter)}
         for leaf in own + others:
             leaf.notice_drop()
-        # DDP adds up the ranks' gradients during the pass, and only some of the ranks may have hooks.
-        watched = any(leaf.watched for leaf in own + others) or (self._exposed and dist.is_initialized())
-        watched |= self._exposed and (any(map(_runs_users_code, behind)) or has_backward_hooks(self._modules))
-        # Under create_graph, a penalty may be formed from the gradients. Their unscaling must be part of its graph.
-        gradients = (leaf.param.grad for leaf in own)
-        watched |= torch.is_grad_enabled() or any(each is not None and each.requires_grad for each in gradients)
-        in_bulk = self._scaling and (self._layout.sharded or not watched)
+        in_bulk = self._scaling and (self._layout.sharded or not self._seen_during_pass(own + others, behind))
         if in_bulk:
             carry(own + others, scale)
             _choose_gradient_types(own, visible)
@@ -156,6 +150,19 @@ class Accumulator:
             shown = shown or own
         end = partial(self._end, shown)
         BackwardPass(scale if self._scaling else None, in_bulk, end).begin(own + others)
+
+    def _seen_during_pass(self, leaves: list[Leaf], behind: list[Any]) -> bool:
+        """Whether code that is not ours may use a gradient before the pass ends, so that it must arrive unscaled."""
+        if any(leaf.watched for leaf in leaves):
+            return True
+        # Under create_graph, a penalty may be formed from the gradients. Their unscaling must be part of its graph.
+        gradients = (leaf.param.grad for leaf in leaves)
+        if torch.is_grad_enabled() or any(each is not None and each.requires_grad for each in gradients):
+            return True
+        # DDP adds up the ranks' gradients during the pass, and only some of the ranks may have hooks.
+        return self._exposed and (
+            dist.is_initialized() or any(map(_runs_users_code, behind)) or has_backward_hooks(self._modules)
+        )
 
     def _end(self, shown: list[Leaf]) -> None:
         reveal(shown)

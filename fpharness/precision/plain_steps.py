@@ -43,14 +43,16 @@ def _refuse_if_unsafe(leaf: Leaf, optimizer: Optimizer) -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if _BY_A_WRAPPER.get():
+        return
     params = [param for group in optimizer.param_groups for param in group["params"]]
     leaves = list(filter(None, map(Leaf.on, params)))
-    for vet in () if _BY_A_WRAPPER.get() else {leaf.vet: None for leaf in leaves}:
+    for vet in {leaf.vet: None for leaf in leaves}:
         if vet is not None:
             vet(optimizer)
     for leaf in leaves:
         _refuse_if_unsafe(leaf, optimizer)
-    for clipping in () if _BY_A_WRAPPER.get() else {leaf.clipping: None for leaf in leaves}:
+    for clipping in {leaf.clipping: None for leaf in leaves}:
         if clipping is not None and clipping.limit < math.inf:
             if any(map(callable, (*args[1:], *kwargs.values()))):
                 raise ValueError("grad_clip cannot reach the gradients of a closure. Use wrapper.step(closure, ...).")

@@ -35,7 +35,7 @@ class _PlainLoop:
     """That of one model."""
 
     def __init__(self, tracker: Tracker, undo: ExitStack) -> None:
-        self._tracker, self.wrapper = tracker, tracker.wrapper
+        self.tracker, self.wrapper = tracker, tracker.wrapper
         self.params, self._modules = set(self.wrapper.parameters()), list(self.wrapper.model.modules())
         self._losses: list[Tensor] = []  # since the last step
         self._optimized: set[Tensor] = set()
@@ -50,11 +50,6 @@ class _PlainLoop:
     def is_reached_by(self, loss: Tensor) -> bool:
         return any(getattr(node, "variable", None) in self.params for node in nodes_behind(loss))
 
-    @property
-    def passes_gradients_on(self) -> bool:
-        """Whether the model is frozen and something before it learns, as in prompt tuning."""
-        return self._tracker.input_learns and not any(param.requires_grad for param in self.params)
-
     def _have_gradients(self, optimizer: Optimizer) -> bool:
         return any(param.grad is not None for param in self.params & _held_by(optimizer))
 
@@ -63,7 +58,7 @@ class _PlainLoop:
         if self._losses and not any(p.grad is not None and p.grad.any() for p in self._optimized or self.params):
             self._losses = []
         self._scripts_scale = scripts_scale or 1.0
-        self._losses += [] if self.passes_gradients_on else [loss.detach() / self._scripts_scale]
+        self._losses += [] if self.tracker.passes_gradients_on else [loss.detach() / self._scripts_scale]
         if not self.wrapper.plan.scaled:
             return loss
         hooked = has_backward_hooks(self._modules) or any(_WATCHED in node.metadata for node in nodes_behind(loss))
@@ -86,19 +81,19 @@ class _PlainLoop:
                 "Change that, or call wrapper.step(loss, optimizer) in place of backward() and optimizer.step()."
             )
         if self._losses and self._vetted is None:  # one optimizer may step another, as Lookahead does
-            with self._tracker.attempting([optimizer]):
+            with self.tracker.attempting([optimizer]):
                 self._vetted = self.wrapper.vet(optimizer)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if held := self.params & _held_by(optimizer):
             self._optimized |= held
             self.wrapper.check_not_cast()
-            self._tracker.prepare(optimizer)
+            self.tracker.prepare(optimizer)
             self._in_step = True
 
     def after_step(self, optimizer: Optimizer) -> None:
         """Several optimizers that step with no backward pass between them make one update."""
-        tracker, result, self._vetted, self._in_step = self._tracker, self._vetted, None, False
+        tracker, result, self._vetted, self._in_step = self.tracker, self._vetted, None, False
         if result is None:
             if not self._have_gradients(optimizer):
                 return
@@ -175,7 +170,7 @@ class PlainLoops:
         """With ``inputs``, only those get gradients."""
         loops = [loop for loop in self._loops if not (inputs and loop.params.isdisjoint(inputs))]
         reached = [loop for loop in loops if loop.is_reached_by(loss)]
-        reached = reached or [loop for loop in loops if loop.passes_gradients_on]
+        reached = reached or [loop for loop in loops if loop.tracker.passes_gradients_on]
         scale = None if self._scripts_scaler is None else self._scripts_scaler.get_scale()
         for loop in reached:
             if not loop.wrapper.stepped_by_caller:

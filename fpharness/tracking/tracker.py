@@ -50,7 +50,7 @@ class Tracker(Listener):
         self._journal, self._model, self.plan = journal, model, plan
         self.first_parameters = list(model.parameters())  # quantizing it for inference may leave it none
         self.attempts = self.updates = 0
-        self.input_learns = False  # whether an input of the last pass needs a gradient
+        self.passes_gradients_on = False  # the model is frozen and something before it learns, as in prompt tuning
         self.divergence: DivergenceError | None = None  # if the last attempt ended so
         self.optimizers: list[Optimizer] = []  # of the last attempt
         self._watch = Watch(SCRIPT_REMEDIES)
@@ -85,7 +85,8 @@ class Tracker(Listener):
         self._evidence.note_pass(inputs)
         if not torch.is_grad_enabled():
             return nullcontext()
-        self.input_learns = any(tensor.requires_grad for tensor in tensors_in(inputs))
+        frozen = not any(param.requires_grad for param in self.first_parameters)
+        self.passes_gradients_on = frozen and any(tensor.requires_grad for tensor in tensors_in(inputs))
         if journal.first_batch is None and inputs is not None:
             journal.first_batch = fingerprint(inputs)
         if not journal.leads or (self._probed and (self.updates + 1) % PROBE_EVERY):
