@@ -154,12 +154,15 @@ class PlainLoops:
         for loop in () if self._journal.in_attempt else self._loops:
             loop.after_step(optimizer)
 
+    def _run_backward(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._journal.paused or self._journal.closed or all(loop.wrapper.stepped_by_caller for loop in self._loops):
+            return engine(*args, **kwargs)
+        return self._run_plain_backward(engine, *args, **kwargs)
+
     @torch.compiler.disable
-    def _run_backward(self, engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        training = not (self._journal.paused or self._journal.closed)
-        plain = training and not all(loop.wrapper.stepped_by_caller for loop in self._loops)
+    def _run_plain_backward(self, engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         outermost = kwargs.get("accumulate_grad") and current_backward_id() < 0
-        if plain and outermost and len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
+        if outermost and len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
             (weight,), retain_graph, create_graph, inputs = args
             with without_function_modes(), torch.enable_grad():
                 roots = (self._taken_in(roots[0] * weight, inputs),)

@@ -104,7 +104,7 @@ class Tracker(Listener):
         clipped_by = self.norm.take_clipping_factor()
         with self.attempting(optimizers):
             result = make()
-        self.log(replace(result, grad_norm=result.grad_norm and result.grad_norm * clipped_by), rate)
+        self.log(result if clipped_by == 1 else replace(result, grad_norm=(result.grad_norm or 0) * clipped_by), rate)
         return result
 
     def prepare(self, optimizer: Optimizer) -> None:
