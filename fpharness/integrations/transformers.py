@@ -86,7 +86,7 @@ def _refuse_what_would_bypass_us(trainer: Trainer) -> None:
 
 
 def _use_our_adam(trainer: Trainer) -> None:
-    """It takes the same steps as torch's AdamW, and can apply them to half weights."""
+    """Replace torch's AdamW with ours, which takes the same steps and can apply them to half weights."""
     kind, settings = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(trainer.args)
     if kind is torch.optim.AdamW and settings.keys() <= {"lr", "betas", "eps", "fused"}:
         ours = {key: value for key, value in settings.items() if key != "fused"}

@@ -185,7 +185,7 @@ class Wrapper:
         return self.scale_unasked(loss)
 
     def scale_unasked(self, loss: Losses) -> Tensor:
-        """For a ``Run``, which scales a plain loop's loss, and calls ``vet`` before that loop's own step."""
+        """Scale the loss of a plain loop. The ``Run`` that does so calls ``vet`` before that loop's own step."""
         if self.skips.scaled and not dist.is_initialized() and (names := self._accumulator.take_dropped_overflow()):
             # A loop that discards each gradient that is not finite would otherwise keep the scale too high for ever.
             dropped = Evaluation({}, self._scale, 0.0, math.inf, names)

@@ -32,7 +32,7 @@ def _held_by(optimizer: Optimizer) -> set[Tensor]:
 
 
 class _PlainLoop:
-    """That of one model."""
+    """Follows the backward passes and the steps of one wrapped model."""
 
     def __init__(self, tracker: Tracker, undo: ExitStack) -> None:
         self.tracker, self.wrapper = tracker, tracker.wrapper
@@ -140,7 +140,7 @@ class PlainLoops:
             assign(undo, *AUTOGRAD_ENGINE, partial(self._run_backward, engine))
 
     def add(self, tracker: Tracker, undo: ExitStack) -> None:
-        """It takes the place of an earlier wrapper of the same model."""
+        """Follow a newly wrapped model, in place of any earlier wrapper of it."""
         for name in ("register_hook", "retain_grad") if tracker.wrapper.plan.scaled else ():
             assign(undo, Tensor, name, _marking(getattr(Tensor, name)))
         others = [loop for loop in self._loops if loop.wrapper.model is not tracker.wrapper.model]
@@ -170,7 +170,7 @@ class PlainLoops:
         return engine(roots, *args, **kwargs)
 
     def _taken_in(self, loss: Tensor, inputs: Sequence[Any]) -> Tensor:
-        """With ``inputs``, only those get gradients."""
+        """Hand the loss to each model that it reaches. If there are ``inputs``, only those get gradients."""
         loops = [loop for loop in self._loops if not (inputs and loop.params.isdisjoint(inputs))]
         reached = [loop for loop in loops if loop.is_reached_by(loss)]
         reached = reached or [loop for loop in loops if loop.tracker.passes_gradients_on]

@@ -150,7 +150,7 @@ def _promoting_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> A
 
 
 def _sparse_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """It is on none of autocast's lists."""
+    """Autocast has no rule for a sparse matmul, so there it stays in FP32."""
     left_alone = autocasting(floats_in((args, kwargs))) and _narrow_mode(scope, args, {}) is None
     return (fp32_only if left_alone else _compound)(scope, func, args, kwargs)
 

@@ -39,6 +39,8 @@ def in_fp32(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _wide(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs.get("dtype") == torch.float32 and name_of(func) == "cumprod":  # torch 2.11 cannot differentiate that cast
+        args = map_floats(widen, args)
     operands = floats_in((args, kwargs))
     if autocasting(operands) or of_mixed_types([operand for operand in operands if operand.dim()]):
         return in_fp32(scope, func, args, kwargs)
