@@ -14,13 +14,13 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.rounds import Rows
 from fpharness import SAM, Adam, GradBalancer, wrap
-from fpharness.data.corpus import load_corpus
-from fpharness.data.tokenizers.learnt import tokenizer_for
-from fpharness.experiments.compare.one_batch import observe_update
 from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT
-from fpharness.recipe.files import load_recipe
-from fpharness.training.feed import TrainingData
+from fpharness.translation.data.corpus import load_corpus
+from fpharness.translation.data.tokenizers.learnt import tokenizer_for
+from fpharness.translation.experiments.compare.one_batch import observe_update
+from fpharness.translation.recipe.files import load_recipe
+from fpharness.translation.training.feed import TrainingData
 
 _LAYERS, _WIDTH = 100, 256
 

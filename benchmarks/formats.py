@@ -12,9 +12,9 @@ from typing import Any
 
 from xopen import xopen
 
-from fpharness.data.corpus import load_corpus
 from fpharness.observer import SILENT
-from fpharness.recipe.files import load_recipe
+from fpharness.translation.data.corpus import load_corpus
+from fpharness.translation.recipe.files import load_recipe
 
 Pairs = list[tuple[str, str]]
 

@@ -10,18 +10,18 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.rounds import Rows, spread
-from fpharness.data.corpus import load_corpus
-from fpharness.data.tokenizers.learnt import tokenizer_for
 from fpharness.kernels.backends import onednn
 from fpharness.kernels.cpu import availability
 from fpharness.kernels.process_settings import tune_process
 from fpharness.machine.world import World
 from fpharness.observer import SILENT
-from fpharness.recipe.files import Keys, load_recipe
-from fpharness.training.feed import TrainingData
-from fpharness.training.stored.translator import build_engine
-from fpharness.training.strategies import DataParallel
-from fpharness.training.trainer import Trainer
+from fpharness.translation.data.corpus import load_corpus
+from fpharness.translation.data.tokenizers.learnt import tokenizer_for
+from fpharness.translation.recipe.files import Keys, load_recipe
+from fpharness.translation.stored.translator import build_engine
+from fpharness.translation.training.feed import TrainingData
+from fpharness.translation.training.strategies import DataParallel
+from fpharness.translation.training.trainer import Trainer
 
 _GNMT: Keys = {"precision.mode": "bf16"}
 _TRANSFORMER = _GNMT | {"train.batch_tokens": 3500}

@@ -18,19 +18,19 @@ from benchmarks.real_runs import RELEASE, T5, T5_KEYS, TURNS, against_first, rea
 from benchmarks.rounds import Contender, Rows, race, spread
 from benchmarks.search import trained_run
 from fpharness import Translator
-from fpharness.analysis.limits import DEFAULT_LOSS_MARGIN
-from fpharness.data.corpus import load_corpus
-from fpharness.data.tokenizers.learnt import tokenizer_for
-from fpharness.export.procedure import export_run
 from fpharness.kernels.backends.hardware import CPU_HALF_UNITS
 from fpharness.kernels.process_settings import tune_process
+from fpharness.limits import DEFAULT_LOSS_MARGIN
 from fpharness.observer import SILENT
-from fpharness.recipe.files import load_recipe, parse_assignments
-from fpharness.recipe.schema import Recipe
-from fpharness.run.folder import RunFolder
-from fpharness.training.feed import Feed, TrainingData
-from fpharness.training.pretrained.loading import fetch_tokenizer
-from fpharness.training.stored.opening import recipe_of
+from fpharness.run.files.folder import RunFolder
+from fpharness.translation.data.corpus import load_corpus
+from fpharness.translation.data.tokenizers.learnt import tokenizer_for
+from fpharness.translation.export.procedure import export_run
+from fpharness.translation.recipe.files import load_recipe, parse_assignments
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.stored.opening import recipe_of
+from fpharness.translation.training.feed import Feed, TrainingData
+from fpharness.translation.training.pretrained.loading import fetch_tokenizer
 
 Translations = Callable[[], Iterator[list[str]]]  # of the same lines, again and again
 _RECIPE = ROOT / "recipes/multi30k-tiny.toml"

@@ -16,9 +16,9 @@ import torch
 from benchmarks.prediction_tasks import FITTED, TASKS, Task
 from benchmarks.rounds import Rows
 from fpharness import Run
+from fpharness.advice.cost_model import DRIFT_COST, NOISE_COST, Sensitivity, predicted_rise
 from fpharness.advice.search import Forecaster
 from fpharness.advice.sensitivity import Subject
-from fpharness.analysis.cost_model import DRIFT_COST, NOISE_COST, Sensitivity, predicted_rise
 from fpharness.numerics.modes import WIDE
 from fpharness.numerics.plans import Plan
 from fpharness.precision.update import Wrapper

@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.guest import ROOT
-from fpharness.data.batches import Batch
-from fpharness.data.corpus import load_corpus
-from fpharness.data.store import TokenStore, open_store
-from fpharness.data.tokenizers.learnt import tokenizer_for
-from fpharness.experiments.advise.procedure import token_losses
-from fpharness.models.build import build_model
 from fpharness.observer import SILENT
 from fpharness.precision.update import Wrapper
-from fpharness.recipe.files import Keys, load_recipe
+from fpharness.translation.data.batches import Batch
+from fpharness.translation.data.corpus import load_corpus
+from fpharness.translation.data.store import TokenStore, open_store
+from fpharness.translation.data.tokenizers.learnt import tokenizer_for
+from fpharness.translation.experiments.advise.procedure import token_losses
+from fpharness.translation.models.build import build_model
+from fpharness.translation.recipe.files import Keys, load_recipe
 
 _VOCABULARY, _HELD_OUT = 2000, 512
 

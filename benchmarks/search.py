@@ -12,12 +12,12 @@ from benchmarks.rounds import Contender, Rows, race, spread
 from benchmarks.stock import StockGNMT, plain_beam_search
 from benchmarks.training import SENTENCES
 from fpharness import Translator
-from fpharness.data.tokenizers.learnt import Tokenizer
 from fpharness.observer import SILENT
-from fpharness.run.folder import RunFolder
-from fpharness.training.request import Request
-from fpharness.training.session import Session
-from fpharness.training.stored.opening import recipe_of, weights_of
+from fpharness.run.files.folder import RunFolder
+from fpharness.translation.data.tokenizers.learnt import Tokenizer
+from fpharness.translation.stored.opening import recipe_of, weights_of
+from fpharness.translation.training.request import Request
+from fpharness.translation.training.session import Session
 
 
 def translator(path: Path, device: torch.device, plain: bool) -> Callable[[], list[str]]:

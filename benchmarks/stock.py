@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from fpharness.data.store import TokenStore
+from fpharness.translation.data.store import TokenStore
 
 PAD, START, END = 0, 2, 3
 BUCKETS = 5

@@ -19,22 +19,22 @@ from benchmarks.guest import ROOT
 from benchmarks.rounds import Contender, Result, Rows, race, spread
 from benchmarks.stock import StockGNMT, StockTransformer, bucketed_batches, stock_updates
 from fpharness import Run, wrap
-from fpharness.data.batches import BatchPlan
-from fpharness.data.corpus import load_corpus
-from fpharness.data.store import TokenStore, open_store
-from fpharness.data.tokenizers.learnt import tokenizer_for
-from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.kernels.process_settings import tune_process
 from fpharness.kernels.product import Product
 from fpharness.machine.world import World
 from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT
-from fpharness.recipe.files import changed, load_recipe
-from fpharness.recipe.schema import Recipe
-from fpharness.run.events import Step
-from fpharness.tracking.tracker import PROBE_EVERY
-from fpharness.training.strategies import DataParallel
-from fpharness.training.trainer import Trainer
+from fpharness.run.files.events import Step
+from fpharness.run.tracker import PROBE_EVERY
+from fpharness.translation.data.batches import BatchPlan
+from fpharness.translation.data.corpus import load_corpus
+from fpharness.translation.data.store import TokenStore, open_store
+from fpharness.translation.data.tokenizers.learnt import tokenizer_for
+from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.recipe.files import changed, load_recipe
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.training.strategies import DataParallel
+from fpharness.translation.training.trainer import Trainer
 
 SENTENCES = 128
 

@@ -11,15 +11,15 @@ from fpharness import opened_files
 from fpharness.errors import DivergenceError, MinGradScaleError, NaNError
 
 if TYPE_CHECKING:
-    from fpharness.models.base import TranslationModel
     from fpharness.optim.adam import Adam
     from fpharness.optim.balancer import GradBalancer
     from fpharness.optim.lamb import LAMB
     from fpharness.optim.sam import SAM
     from fpharness.precision.scaler import LossScaler
     from fpharness.precision.wrappers import AMPOptimizer, FP16Optimizer, FP32Optimizer, wrap
-    from fpharness.tracking.run import Run
-    from fpharness.training.stored.translator import Translator
+    from fpharness.run.run import Run
+    from fpharness.translation.models.base import TranslationModel
+    from fpharness.translation.stored.translator import Translator
 
 __version__ = "0.1.0"
 
@@ -51,10 +51,10 @@ _HOMES = {
     "GradBalancer": "optim.balancer",
     "LAMB": "optim.lamb",
     "LossScaler": "precision.scaler",
-    "Run": "tracking.run",
+    "Run": "run.run",
     "SAM": "optim.sam",
-    "TranslationModel": "models.base",
-    "Translator": "training.stored.translator",
+    "TranslationModel": "translation.models.base",
+    "Translator": "translation.stored.translator",
     "wrap": "precision.wrappers",
 }
 

@@ -22,7 +22,7 @@ def _train_here(arguments, environment, log):
 
 def in_this_process():
     """A comparison's runs then spare the seconds that a new process takes to import torch."""
-    return patch("fpharness.experiments.compare.jobs.start_child", _train_here)
+    return patch("fpharness.translation.experiments.compare.jobs.start_child", _train_here)
 
 
 def _script_here(command, env, stdout, **_):
@@ -40,7 +40,7 @@ def _script_here(command, env, stdout, **_):
 
 def scripts_in_this_process():
     """Likewise for a command of the form ``python SCRIPT ARGUMENTS``."""
-    return patch("fpharness.experiments.compare.script_job.subprocess", Mock(Popen=_script_here))
+    return patch("fpharness.translation.experiments.compare.script_job.subprocess", Mock(Popen=_script_here))
 
 
 def result_of(folder):

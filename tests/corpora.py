@@ -5,9 +5,9 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from fpharness.data.formats.readers import read_sides, read_table
-from fpharness.data.formats.rows import Reading
-from fpharness.data.settings import DataSettings
+from fpharness.translation.data.formats.readers import read_sides, read_table
+from fpharness.translation.data.formats.rows import Reading
+from fpharness.translation.data.settings import DataSettings
 
 ANIMALS = {"dog": "Hund", "bird": "Vogel", "bear": "Bär", "wolf": "Wolf", "fox": "Fuchs", "tiger": "Tiger"}
 ACTS = {"sleeps": "schläft", "eats": "frisst", "waits": "wartet", "plays": "spielt", "drinks": "trinkt"}

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from fpharness.models.build import build_model
-from fpharness.models.settings import ModelSettings
+from fpharness.translation.models.build import build_model
+from fpharness.translation.models.settings import ModelSettings
 
 FOLDER = Path(__file__).parent / "golden"
 FACTS = json.loads((FOLDER / "gnmt.json").read_text())

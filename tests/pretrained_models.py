@@ -8,7 +8,7 @@ import sentencepiece
 import torch
 import transformers as hf
 
-from fpharness.data.demo import demo_corpus
+from fpharness.translation.data.demo import demo_corpus
 
 PAIRS = [pair for pair in demo_corpus()["train"] if len(pair[0]) < 40][:200]
 LANGUAGES = {

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from fpharness.data.demo import demo_corpus
+from fpharness.translation.data.demo import demo_corpus
 
 TINY = """
 [data]
@@ -113,7 +113,7 @@ def wait_for_update(process, run, update):
 
 def interrupt_at(monkeypatch, attempt):
     """Make the next run of this process die, without saving, just before that attempt."""
-    from fpharness.training.trainer import Trainer
+    from fpharness.translation.training.trainer import Trainer
 
     real = Trainer.attempt
 

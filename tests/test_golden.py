@@ -7,9 +7,9 @@ from torch.nn.utils.rnn import pad_sequence
 from toys import best_ids
 
 from fpharness import FP16Optimizer, FP32Optimizer, wrap
-from fpharness.data.tokenizers.vocabulary import Vocabulary
 from fpharness.optim import schedules
-from fpharness.translation.settings import SearchSettings
+from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.search.settings import SearchSettings
 
 
 def test_logits_agree():

@@ -14,16 +14,15 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import fpharness
-from fpharness.recipe.files import FIELDS, effects_of
 from fpharness.settings import Effect
+from fpharness.translation.recipe.files import FIELDS, effects_of
 
 ROOT = Path(fpharness.__file__).parent
 PACKAGES = [
-    *("numerics", "kernels", "optim", "precision", "run", "analysis", "machine", "advice", "tracking"),
-    "integrations",
-    # Those above know nothing of translation.
-    *("models", "data", "translation", "recipe", "training", "export", "experiments", "cli"),
+    *("numerics", "kernels", "optim", "precision", "machine", "advice", "run", "compare", "deploy", "integrations"),
+    *("translation", "cli"),
 ]
+TRANSLATION = ["models", "data", "search", "recipe", "training", "export", "experiments"]
 TREES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
     for path in ROOT.rglob("*.py")
@@ -45,13 +44,19 @@ def imports_of(module):
 
 
 def level(module):
-    """The modules beside the packages come before them all."""
-    package = module.split(".")[1]
-    return PACKAGES.index(package) if (ROOT / package).is_dir() else -1
+    """The modules beside the packages come before them all. Stored runs and training use each other's modules."""
+    _, package, *rest = module.replace(".stored.", ".training.").split(".")
+    inner = TRANSLATION.index(rest[0]) if package == "translation" and rest[0] in TRANSLATION else -1
+    return PACKAGES.index(package) if (ROOT / package).is_dir() else -1, inner
 
 
 def test_a_package_imports_only_those_before_it():
     assert [(module, other) for module in TREES for other in imports_of(module) if level(other) > level(module)] == []
+
+
+def test_only_the_command_line_imports_translation():
+    users = {module for module in TREES if any(".translation." in other for other in imports_of(module))}
+    assert {module.split(".")[1] for module in users} == {"translation", "cli"}
 
 
 def test_no_modules_import_each_other():
@@ -77,7 +82,7 @@ def test_models_neither_cast_nor_ask_about_autocast_nor_define_autograd_function
         "round_to",
     }
     for module, tree in TREES.items():
-        if module.startswith("fpharness.models."):
+        if module.startswith("fpharness.translation.models."):
             names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
             names |= {node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
             assert not {name for name in names if name in forbidden or "autocast" in name}, module
@@ -87,8 +92,8 @@ def test_building_a_wrapper_or_a_model_changes_no_setting_of_the_process():
     script = """
 import os, fpharness
 from fpharness.kernels.process_settings import keep_freed_memory
-from fpharness.models.build import build_model
-from fpharness.models.settings import ModelSettings
+from fpharness.translation.models.build import build_model
+from fpharness.translation.models.settings import ModelSettings
 before = dict(os.environ)
 fpharness.wrap(build_model(ModelSettings(hidden_size=8), 8), "fp16")
 assert dict(os.environ) == before and not keep_freed_memory.cache_info().misses

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fpharness.translation.search import beam_search
+from fpharness.translation.search.search import beam_search
 
 CPU_MODES = ["fp32", "fp16", "amp", "bf16", "amp-bf16", "fp16-lean", "fp16-pure", "bf16-lean"]
 MAIN_MODES = ["fp32", "fp16", "amp"]

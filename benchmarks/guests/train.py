@@ -41,7 +41,7 @@ def take_turns(self: Any) -> Iterator[Any]:
 
 if __name__ == "__main__":
     from fpharness.cli.main import main
-    from fpharness.training.trainer import Trainer
+    from fpharness.translation.training.trainer import Trainer
 
     attempt, Trainer.attempt = Trainer.attempt, take_turns  # type: ignore[method-assign]
     sys.argv[1] = "train"

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from fpharness.advice.cost_model import bits_of, cheapest, cheapest_of_few_kinds, learning_slope, predicted_rise
 from fpharness.advice.layers import Group, layer_modes
 from fpharness.advice.result import Advice, AdvisedPlan, Forecast, LayerAdvice
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
-from fpharness.analysis.cost_model import bits_of, cheapest, cheapest_of_few_kinds, learning_slope, predicted_rise
-from fpharness.analysis.verdicts.wording import Terms
+from fpharness.advice.terms import Terms
 from fpharness.numerics.modes import MODES, WIDE
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import SMALL_LAYER, Target

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpharness.advice.cost_model import Sensitivity
 from fpharness.advice.losses import LossFunction, batch_losses
-from fpharness.analysis.cost_model import Sensitivity
 from fpharness.errors import InputError
 from fpharness.kernels.context import context_with
 from fpharness.machine.generators import generators_kept, seed_all

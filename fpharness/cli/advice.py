@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fpharness.analysis import limits
+from fpharness import limits
 from fpharness.cli import options
 from fpharness.cli.experiments import loss_margin
 from fpharness.cli.output import say, say_json, say_paragraph, say_table
@@ -45,10 +45,10 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
 
     from fpharness.advice.result import plan_text
     from fpharness.cli.display import Display
-    from fpharness.experiments.advise.procedure import advise as advise_on
-    from fpharness.experiments.advise.verification import check_plan_file, verifying_command
-    from fpharness.run.folder import RunFolder
+    from fpharness.run.files.folder import RunFolder
     from fpharness.storage import write_file
+    from fpharness.translation.experiments.advise.procedure import advise as advise_on
+    from fpharness.translation.experiments.advise.verification import check_plan_file, verifying_command
 
     folder, changes = RunFolder.open(run), options.recipe_changes(flags)
     if other := [key for key in changes if not key.startswith("data.")]:

@@ -14,7 +14,7 @@ from fpharness.cli.output import console, duration, inert, write
 from fpharness.errors import abridge
 from fpharness.numerics.plans import describe_plan
 from fpharness.observer import NOTICES, Observer
-from fpharness.run import events
+from fpharness.run.files import events
 
 _PLAIN_SECONDS = 30  # between the lines of a slow task
 _RECENT_UPDATES = 50

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fpharness.analysis.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 from fpharness.cli import options
 from fpharness.cli.experiments import loss_margin, say_columns
 from fpharness.cli.output import say_json, say_paragraph, say_scores, warn
 from fpharness.cli.translation import load_model, open_run
 from fpharness.errors import InputError
+from fpharness.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 from fpharness.numerics.modes import MODES, find_mode
 from fpharness.observer import Observer
 
 if TYPE_CHECKING:
-    from fpharness.experiments.inference import InferenceResult
-    from fpharness.recipe.schema import Recipe
-    from fpharness.run.folder import RunFolder
+    from fpharness.run.files.folder import RunFolder
+    from fpharness.translation.experiments.inference import InferenceResult
+    from fpharness.translation.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, 
     An export's folder can stand among them, and is run in its own runtime.
     """
     from fpharness.cli.display import Display
-    from fpharness.training.stored.opening import overlap_with
-    from fpharness.translation.score_warnings import score_warnings
-    from fpharness.translation.scoring import score
+    from fpharness.translation.search.score_warnings import score_warnings
+    from fpharness.translation.search.scoring import score
+    from fpharness.translation.stored.opening import overlap_with
 
     modes = _modes(flags["precision"], loss_margin)
     margin = check_loss_margin(DEFAULT_LOSS_MARGIN if loss_margin is None else loss_margin)
@@ -102,7 +102,7 @@ def _modes(precision: str | None, loss_margin: float | None) -> list[str]:
 def _test_set(
     run: "RunFolder", recipe: "Recipe", src: str | None, refs: tuple[str, ...], observer: Observer
 ) -> _TestSet:
-    from fpharness.data.formats.readers import read_aligned
+    from fpharness.translation.data.formats.readers import read_aligned
 
     if bool(src) != bool(refs):
         raise InputError("Give --src and --ref together.")
@@ -127,12 +127,12 @@ def _compare(
     observer: Observer,
 ) -> tuple["InferenceResult", list[str]]:
     """Also the baseline's translations."""
-    from fpharness.experiments.inference import compare_trials, try_engine, try_export
-    from fpharness.export.opening import format_of, open_export
-    from fpharness.export.served import runtime_of
     from fpharness.kernels.backends.hardware import check_device
     from fpharness.machine.devices import choose_device
     from fpharness.numerics.plans import Plan
+    from fpharness.translation.experiments.inference import compare_trials, try_engine, try_export
+    from fpharness.translation.export.opening import format_of, open_export
+    from fpharness.translation.export.served import runtime_of
 
     formats = {entry: format_of(Path(entry)) for entry in modes if entry not in MODES}
     for mode in (mode for mode in modes if mode in MODES):
@@ -152,7 +152,7 @@ def _compare(
 
 
 def _say_result(result: "InferenceResult") -> None:
-    from fpharness.experiments.inference import inference_rows
+    from fpharness.translation.experiments.inference import inference_rows
 
     say_columns(inference_rows(result))
     for label, metrics in result.modes.items():

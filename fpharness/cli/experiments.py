@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fpharness.analysis import limits
+from fpharness import limits
 from fpharness.cli import options
 from fpharness.cli.output import complain, console, say, say_json, say_paragraph, say_table
 from fpharness.errors import InputError, RunError, abridge
 
 if TYPE_CHECKING:
-    from fpharness.analysis.comparison.result import ComparisonResult
-    from fpharness.experiments.compare.comparison import Comparison, Options
+    from fpharness.compare.results.result import ComparisonResult
+    from fpharness.translation.experiments.compare.comparison import Comparison, Options
 
 loss_margin = click.option(
     "--loss-margin",
@@ -75,9 +75,9 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, **flags
     Your script:  fpharness compare --precision fp32,bf16,fp8 -- python train.py
     """
     from fpharness.cli.display import Display
-    from fpharness.experiments.compare.comparison import Options
-    from fpharness.experiments.compare.of_script import comparison_for
-    from fpharness.training.request import Request
+    from fpharness.translation.experiments.compare.comparison import Options
+    from fpharness.translation.experiments.compare.of_script import comparison_for
+    from fpharness.translation.training.request import Request
 
     request = Request(
         flags["recipe"], options.recipe_changes(flags), flags["out"], False, flags["device"], flags["trust_code"]
@@ -123,7 +123,7 @@ def say_columns(rows: list[list[str]]) -> None:
 
 
 def _say_comparison(result: "ComparisonResult") -> None:
-    from fpharness.analysis.report.table import notes_of, rows_of, summaries_of, sweep_rows, title_of
+    from fpharness.compare.report.table import notes_of, rows_of, summaries_of, sweep_rows, title_of
 
     if swept := sweep_rows(result):
         say("\nHeld-out loss in the sweep", "bold")
@@ -156,9 +156,9 @@ def _say_comparison(result: "ComparisonResult") -> None:
 @options.margin
 def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_margin: float | None) -> None:
     """Write a report on a comparison, or on finished or running runs. The first is the baseline."""
-    from fpharness.analysis.report.formats import suffix_of
-    from fpharness.experiments.report import report_on
+    from fpharness.compare.report.formats import suffix_of
     from fpharness.storage import write_file
+    from fpharness.translation.experiments.report import report_on
 
     options.check_output(output)
     write_file(output, report_on(runs, suffix_of(output), margin, loss_margin))
@@ -178,8 +178,8 @@ def replay(run: Path, attempt: int | None, as_json: bool, **flags: Any) -> None:
     The data options say where the corpus is, if it has moved.
     """
     from fpharness.cli.display import Display
-    from fpharness.experiments.replay import replay as replay_attempt
-    from fpharness.run.folder import RunFolder
+    from fpharness.run.files.folder import RunFolder
+    from fpharness.translation.experiments.replay import replay as replay_attempt
 
     folder, changes = RunFolder.open(run), options.recipe_changes(flags)
     if other := [key for key in changes if not key.startswith("data.")]:

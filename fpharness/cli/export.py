@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from fpharness.analysis.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 from fpharness.cli import options
 from fpharness.cli.experiments import loss_margin
 from fpharness.cli.output import say, say_json, say_paragraph, warn
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
+from fpharness.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 
 
 @click.command()
@@ -34,8 +34,8 @@ from fpharness.json_record import JsonRecord
 def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: Any) -> None:
     """Write a run's model for another runtime, or its plan for torchao, and check it there."""
     from fpharness.cli.display import Display
-    from fpharness.export.procedure import describe_verdict, export_plan, export_run
-    from fpharness.run.folder import RunFolder
+    from fpharness.run.files.folder import RunFolder
+    from fpharness.translation.export.procedure import describe_verdict, export_plan, export_run
 
     options.refuse_if_in_use(output)
     result: JsonRecord

@@ -12,10 +12,10 @@ from fpharness.cli.output import say, say_json, say_table
 from fpharness.observer import Observer
 
 if TYPE_CHECKING:
-    from fpharness.data.checks.missing_characters import MissingCharacters
-    from fpharness.data.checks.report import CorpusReport
-    from fpharness.data.corpus import Corpus
-    from fpharness.recipe.schema import Recipe
+    from fpharness.translation.data.checks.missing_characters import MissingCharacters
+    from fpharness.translation.data.checks.report import CorpusReport
+    from fpharness.translation.data.corpus import Corpus
+    from fpharness.translation.recipe.schema import Recipe
 
 _SAMPLE_CHARS = 300
 
@@ -28,9 +28,9 @@ _SAMPLE_CHARS = 300
 def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     """Read a corpus as train would: show some pairs, what is dropped, and what would harm a model."""
     from fpharness.cli.display import Display
-    from fpharness.data.checks.report import report_of
-    from fpharness.data.corpus import load_corpus
-    from fpharness.recipe.files import load_recipe
+    from fpharness.translation.data.checks.report import report_of
+    from fpharness.translation.data.corpus import load_corpus
+    from fpharness.translation.recipe.files import load_recipe
 
     settings = load_recipe(recipe, options.recipe_changes(flags))
     with Display() as display:
@@ -70,15 +70,15 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
 
 
 def _missing_characters(recipe: "Recipe", corpus: "Corpus", observer: Observer) -> dict[str, "MissingCharacters"]:
-    from fpharness.data.checks.missing_characters import count_missing
-    from fpharness.training.pretrained.loading import fetch_tokenizer
+    from fpharness.translation.data.checks.missing_characters import count_missing
+    from fpharness.translation.training.pretrained.loading import fetch_tokenizer
 
     tokenizer = fetch_tokenizer(recipe, observer)
     return {name: count_missing(tokenizer, split, observer) for name, split in corpus.splits().items()}
 
 
 def _counts(report: "CorpusReport") -> Iterator[list[str]]:
-    from fpharness.data.checks.findings import HARMS
+    from fpharness.translation.data.checks.findings import HARMS
 
     splits = report.splits().values()
     yield ["", *report.splits()]
@@ -99,10 +99,10 @@ def _counts(report: "CorpusReport") -> Iterator[list[str]]:
 @click.option("--all", "everything", is_flag=True, help="With RECIPE: show every key, with the defaults filled in.")
 def recipes(recipe: str | None, everything: bool) -> None:
     """List the shipped recipes, or print one as TOML to copy and edit."""
-    from fpharness.data.formats.files import lines_of
-    from fpharness.recipe.catalogue import catalogue
-    from fpharness.recipe.files import FIELDS, find_recipe, keys_of, load_recipe, to_toml
-    from fpharness.translation.scoring import LABELS
+    from fpharness.translation.data.formats.files import lines_of
+    from fpharness.translation.recipe.catalogue import catalogue
+    from fpharness.translation.recipe.files import FIELDS, find_recipe, keys_of, load_recipe, to_toml
+    from fpharness.translation.search.scoring import LABELS
 
     if recipe is not None and everything:
         keys = keys_of(load_recipe(recipe, {}))

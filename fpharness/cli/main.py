@@ -14,8 +14,8 @@ from fpharness.cli.output import complain, prepare_streams
 from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
 from fpharness.kernels.process_settings import tune_process
 from fpharness.machine.launch import follow_parent
+from fpharness.machine.memory import explaining_memory
 from fpharness.machine.signals import stop_signals
-from fpharness.memory import explaining_memory
 
 COMMANDS = (
     training.train,

@@ -121,7 +121,7 @@ decoding = _all(
 
 def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
     """The recipe keys that the flags set, with paths made absolute."""
-    from fpharness.recipe.files import anchor_paths, override, parse_assignments, parse_layers
+    from fpharness.translation.recipe.files import anchor_paths, override, parse_assignments, parse_layers
 
     changes = override(parse_assignments(flags["assignments"]), parse_layers(flags.get("layers", ())))
     changes |= {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}
@@ -136,8 +136,7 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_if_in_use(path: Path) -> None:
     """No output may take the place of a file of a run or a comparison."""
-    from fpharness.analysis.comparison.folder import refuse_if_in_a_comparison
-    from fpharness.run.folder import refuse_if_in_a_run
+    from fpharness.run.files.folder import refuse_if_in_a_comparison, refuse_if_in_a_run
 
     refuse_if_in_a_run(path)
     refuse_if_in_a_comparison(path)

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from fpharness.run.summary import Scores
+    from fpharness.run.files.summary import Scores
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COMMAND = re.compile(
@@ -100,7 +100,7 @@ def say_table(rows: Sequence[Sequence[str]], justify: Any = "right") -> None:
 
 
 def say_scores(scores: "Scores", first: str = "bleu") -> None:
-    from fpharness.translation.scoring import LABELS
+    from fpharness.translation.search.scoring import LABELS
 
     for name, signature in sorted(scores.signatures.items(), key=lambda item: item[0] != first):
         say(f"{LABELS[name]}: {scores.of(name):.2f}", "bold")

@@ -10,14 +10,14 @@ from fpharness.cli import options
 from fpharness.cli.output import duration, say, say_scores, warn
 from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.machine.launch import run_on_many
-from fpharness.memory import require_memory
+from fpharness.machine.memory import require_memory
 from fpharness.numerics.plans import describe_plan
 from fpharness.observer import SILENT
 
 if TYPE_CHECKING:
-    from fpharness.run.folder import RunFolder
-    from fpharness.run.summary import Summary
-    from fpharness.training.session import Session
+    from fpharness.run.files.folder import RunFolder
+    from fpharness.run.files.summary import Summary
+    from fpharness.translation.training.session import Session
 
 _MOST_PROCESSES = 256
 _PROCESS_BYTES = 2**27  # less than torch alone takes
@@ -77,8 +77,8 @@ def reproduce(**flags: Any) -> int:
     """
     if _is_launcher(flags):
         return _launch(flags["nproc"])
-    from fpharness.experiments.reproduce import judge
-    from fpharness.translation.scoring import LABELS
+    from fpharness.translation.experiments.reproduce import judge
+    from fpharness.translation.search.scoring import LABELS
 
     run, summary = _train(flags, reproducing=True)
     if not _leads():
@@ -109,9 +109,9 @@ def _leads() -> bool:
 
 def _train(flags: dict[str, Any], reproducing: bool = False) -> tuple["RunFolder", "Summary"]:
     from fpharness.cli.display import Display
-    from fpharness.experiments.reproduce import check_reproducible
-    from fpharness.training.request import Request
-    from fpharness.training.session import Session
+    from fpharness.translation.experiments.reproduce import check_reproducible
+    from fpharness.translation.training.request import Request
+    from fpharness.translation.training.session import Session
 
     request = Request(
         flags["recipe"],
@@ -151,7 +151,7 @@ def _resume_command(session: "Session", run: "RunFolder", flags: dict[str, Any],
 
 
 def _diagnosis(run: "RunFolder", flags: dict[str, Any], command: str) -> str:
-    from fpharness.experiments.replay import replay
+    from fpharness.translation.experiments.replay import replay
 
     saved = f"The failing state and batch are saved. To look again: fpharness replay {run.quoted}"
     try:
@@ -164,7 +164,7 @@ def _diagnosis(run: "RunFolder", flags: dict[str, Any], command: str) -> str:
 
 
 def _say_summary(run: "RunFolder", summary: "Summary") -> None:
-    from fpharness.training.stored.opening import doubts_about_score, recipe_of
+    from fpharness.translation.stored.opening import doubts_about_score, recipe_of
 
     skips = f"{summary.skipped:,} skipped"
     if summary.skipped:
@@ -191,7 +191,7 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
 
 
 def _say_next(run: "RunFolder", summary: "Summary") -> None:
-    from fpharness.training.stored.opening import recipe_of
+    from fpharness.translation.stored.opening import recipe_of
 
     sources = run.read_text(run.final_split, "src")
     if summary.scores_on(run.final_split) and recipe_of(run).data.synthetic:

@@ -20,16 +20,16 @@ from fpharness.errors import InputError
 from fpharness.observer import Observer
 
 if TYPE_CHECKING:
-    from fpharness.recipe.schema import Recipe
-    from fpharness.run.folder import RunFolder
-    from fpharness.translation.engine import Engine
-    from fpharness.translation.results import Translation
+    from fpharness.run.files.folder import RunFolder
+    from fpharness.translation.recipe.schema import Recipe
+    from fpharness.translation.search.engine import Engine
+    from fpharness.translation.search.results import Translation
 
 
 def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
-    from fpharness.recipe.files import changed, parse_assignments
-    from fpharness.run.folder import RunFolder
-    from fpharness.training.stored.opening import recipe_of
+    from fpharness.run.files.folder import RunFolder
+    from fpharness.translation.recipe.files import changed, parse_assignments
+    from fpharness.translation.stored.opening import recipe_of
 
     run, changes = RunFolder.open(flags["run"]), parse_assignments(flags["assignments"])
     recipe = changed(
@@ -43,8 +43,8 @@ def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
 
 
 def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
-    from fpharness.recipe.files import parse_layers
-    from fpharness.training.stored.translator import load_engine
+    from fpharness.translation.recipe.files import parse_layers
+    from fpharness.translation.stored.translator import load_engine
 
     names = ("checkpoint", "precision", "device", "beam_size", "batch_size", "split_sentences", "trust_code")
     given = {name: flags[name] for name in (*names, "ensemble") if name in flags}
@@ -52,8 +52,8 @@ def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observ
 
 
 def _input_windows(source: str | None, encoding: str | None) -> Iterator[list[str]]:
-    from fpharness.data.formats.files import choose_member, lines_of
-    from fpharness.data.formats.text import read_lines
+    from fpharness.translation.data.formats.files import choose_member, lines_of
+    from fpharness.translation.data.formats.text import read_lines
 
     if source in (None, "-"):
         if sys.stdin is None:
@@ -72,7 +72,7 @@ def _input_windows(source: str | None, encoding: str | None) -> Iterator[list[st
 
 def _is_read_from(file: Path, name: str | None) -> bool:
     """``name`` may be an archive's member, or standard input."""
-    from fpharness.data.formats.files import split_member
+    from fpharness.translation.data.formats.files import split_member
 
     with suppress(OSError):
         source = os.fstat(sys.stdin.fileno()) if name in (None, "-") else Path(split_member(str(name))[0]).stat()
@@ -137,8 +137,8 @@ _output = click.option("--output", type=options.PATH, metavar="FILE", help="By d
 def translate(source: str | None, output: Path | None, n_best: int | None, as_json: bool, **flags: Any) -> None:
     """Translate text with a trained run, one line out for each line in."""
     from fpharness.cli.display import Display
-    from fpharness.data.formats.text import clean
-    from fpharness.translation.settings import Sampling
+    from fpharness.translation.data.formats.text import clean
+    from fpharness.translation.search.settings import Sampling
 
     sampling = Sampling.chosen(*(flags[name] for name in ("sample", "temperature", "top_k", "seed")))
     if sampling and (flags["beam_size"] or 1) > 1:
@@ -172,8 +172,8 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
 def score(src: str, tgt: str, output: Path | None, as_json: bool, **flags: Any) -> None:
     """Give the log-probability of each translation, one line out for each pair in. It serves to filter a corpus."""
     from fpharness.cli.display import Display
-    from fpharness.data.formats.readers import read_every_pair
-    from fpharness.translation.likelihood import log_probabilities
+    from fpharness.translation.data.formats.readers import read_every_pair
+    from fpharness.translation.search.likelihood import log_probabilities
 
     run, recipe = open_run(flags)
     with _writer(output, src, tgt) as write, Display() as display:

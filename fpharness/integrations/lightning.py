@@ -17,7 +17,7 @@ from fpharness.precision.leaves import Leaf
 from fpharness.precision.ranks import find_ddp
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import wrap
-from fpharness.tracking.run import Run
+from fpharness.run.run import Run
 
 
 class Precision(plugins.Precision):

@@ -14,7 +14,7 @@ from transformers.trainer_pt_utils import find_batch_size
 from fpharness.errors import InputError
 from fpharness.optim.adam import Adam
 from fpharness.precision.update import Wrapper
-from fpharness.tracking.run import Run
+from fpharness.run.run import Run
 
 
 class _Attachment(TrainerCallback):

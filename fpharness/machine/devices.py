@@ -14,8 +14,8 @@ import torch
 from fpharness import __version__
 from fpharness.errors import InputError
 from fpharness.kernels.backends.hardware import has_half_units, narrow_modes_on
+from fpharness.machine.hardware import Hardware, Versions
 from fpharness.observer import NOTICES
-from fpharness.run.hardware import Hardware, Versions
 
 
 def _why_no_gpu() -> str | None:

@@ -1,1 +1,1 @@
-"""The run folder: its checkpoints, events and summary, and the Translator that opens it."""
+"""``Run``, which writes the run folder for any training loop, with its events, evidence and alerts."""

@@ -1,1 +1,1 @@
-"""Search and scoring."""
+"""Translation: the models, their data and recipes, and how they are trained, searched and exported."""

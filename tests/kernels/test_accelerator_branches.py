@@ -18,7 +18,7 @@ from fpharness.numerics.plans import Plan
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper
-from fpharness.training.feed import seed_generators
+from fpharness.translation.training.feed import seed_generators
 
 GPU = torch.device("cuda")
 

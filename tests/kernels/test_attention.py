@@ -3,8 +3,8 @@ import torch
 
 from fpharness import wrap
 from fpharness.kernels.ops import gnmt_attention
-from fpharness.models.gnmt import Attention
 from fpharness.numerics.modes import FP64
+from fpharness.translation.models.gnmt import Attention
 
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "amp"])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fpharness.kernels.ops.dropout import dropout
-from fpharness.models.layers import Dropout
+from fpharness.translation.models.layers import Dropout
 
 
 def test_dropout_keeps_the_mean_and_its_mask_ignores_type_and_layout():

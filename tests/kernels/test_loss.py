@@ -5,7 +5,7 @@ from golden_model import error
 
 from fpharness import wrap
 from fpharness.kernels.ops import cross_entropy
-from fpharness.models.layers import Classifier
+from fpharness.translation.models.layers import Classifier
 
 
 def test_the_fused_loss_equals_cross_entropy_across_chunks(monkeypatch):

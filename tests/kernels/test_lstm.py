@@ -5,7 +5,7 @@ from fpharness import wrap
 from fpharness.kernels.dispatch import recurrent
 from fpharness.kernels.ops import lstm
 from fpharness.kernels.ops.lstm_layer import next_state
-from fpharness.models.layers import LSTM
+from fpharness.translation.models.layers import LSTM
 
 
 @pytest.mark.parametrize("steps", [1, 6])

@@ -16,11 +16,11 @@ from toys import flat, mlp, mse, sgd
 
 from fpharness import wrap
 from fpharness.kernels.backends import hardware
-from fpharness.models.layers import LSTM
 from fpharness.numerics import tensors
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.scaling import ROTATION_SIGNS
 from fpharness.precision.diagnostics.probe import Probe
+from fpharness.translation.models.layers import LSTM
 
 E4M3, E5M2, E3M2, E2M1 = (
     getattr(ml_dtypes, name) for name in ("float8_e4m3fn", "float8_e5m2", "float6_e3m2fn", "float4_e2m1fn")

@@ -11,10 +11,10 @@ from fpharness.kernels.cpu import availability
 from fpharness.kernels.dispatch.rules import computing_in
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.product import linear
-from fpharness.models.layers import Linear
 from fpharness.numerics.formats import BFLOAT16, E4M3, E5M2, FLOAT32
 from fpharness.numerics.modes import MODES, Mode, Roles
 from fpharness.numerics.rounding import round_to
+from fpharness.translation.models.layers import Linear
 
 NARROW = Mode("narrow", FLOAT32, BFLOAT16, Roles(E4M3, E4M3, E5M2))
 TYPES = {  # of x and W, of dy, and of the results

@@ -28,10 +28,10 @@ from fpharness.kernels.ops.norm import layer_norm
 from fpharness.kernels.ops.r_drop import r_drop_terms
 from fpharness.kernels.ops.top_k import top_k_tokens
 from fpharness.kernels.quantization import quantized, rotated
-from fpharness.models.layers import Linear
 from fpharness.numerics.modes import MODES
 from fpharness.optim.adam_state import full_moments
 from fpharness.precision.diagnostics.probe import Probe
+from fpharness.translation.models.layers import Linear
 
 pytestmark = pytest.mark.skipif(not availability.available(), reason="the fused kernels are off on this machine")
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}

@@ -9,11 +9,11 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from fpharness import Run, wrap
-from fpharness.analysis.cost_model import cheapest, cheapest_of_few_kinds
+from fpharness.advice.cost_model import cheapest, cheapest_of_few_kinds
 from fpharness.errors import InputError
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.linear_layers import output_layers
-from fpharness.run.info import ARM_VARIABLE
+from fpharness.run.files.info import ARM_VARIABLE
 
 
 class Doubling(nn.Linear):

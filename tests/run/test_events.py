@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from fpharness.errors import InputError
-from fpharness.run.events import Alert, EventLog, Skip, Validation, last_update, read_events
-from fpharness.run.summary import summarize_log
+from fpharness.run.files.events import Alert, EventLog, Skip, Validation, last_update, read_events
+from fpharness.run.files.summary import summarize_log
 
 STORED = Path(__file__).parents[1] / "fixtures" / "format-1" / "run" / "events.jsonl"
 LOG = Path("events.jsonl")

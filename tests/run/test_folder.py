@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from runs import contents, sets, summary
 
-from fpharness.models import layers
-from fpharness.run.folder import RunFolder
-from fpharness.run.summary import summarize_log
-from fpharness.training.stored.opening import overlap_with
+from fpharness.run.files.folder import RunFolder
+from fpharness.run.files.summary import summarize_log
+from fpharness.translation.models import layers
+from fpharness.translation.stored.opening import overlap_with
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 

@@ -1,0 +1,1 @@
+"""Comparing arms: their jobs, statistics and verdicts, and the report."""

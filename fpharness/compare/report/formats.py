@@ -1,0 +1,81 @@
+"""A comparison in the format that a file's suffix names: the page, the table or the main figure."""
+
+import csv
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+from fpharness.compare.report.ladder import ladder_of
+from fpharness.compare.report.plots import drawing, image_of
+from fpharness.compare.report.table import rows_of, title_of, to_markdown, verdict_shown
+from fpharness.compare.results.result import ArmMetrics, ComparisonResult
+from fpharness.errors import InputError
+
+PAGES = (".html", ".htm")
+_IMAGES = (".svg", ".pdf", ".png")
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "×": r"$\times$", "[": "{[}", "*": "{*}"}
+_LATEX |= {char: f"\\{char}" for char in "&%$#_{}"}
+
+
+def _columns(metrics: ArmMetrics) -> Iterator[tuple[str, str | float | None]]:
+    yield "verdict", verdict_shown(metrics)
+    yield "seeds", len(metrics.seeds)
+    if loss := metrics.held_out_loss:
+        yield from ((name, getattr(loss, name)) for name in ("loss", "difference", "low", "high"))
+        yield "difference_in_fp32", loss.in_fp32.difference if loss.in_fp32 else None
+    for name in ("bleu", "chrf", "tokens_per_second", "updates_per_second", "peak_memory_bytes", "skipped"):
+        yield name, spread.mean if (spread := getattr(metrics, name)) else None
+    for name in ("speed_ratio", "memory_ratio"):
+        yield name, ratio.ratio if (ratio := getattr(metrics, name)) else None
+    yield "coverage", metrics.coverage
+    for name, spread in (metrics.figures or {}).items():
+        yield f"logged {name}", spread.mean if spread else None
+
+
+def to_csv(comparison: ComparisonResult) -> str:
+    """A row of plain numbers for each arm. An apostrophe keeps a spreadsheet from running a label as a formula."""
+    rows = [
+        {"arm": f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label}
+        | {name: value for name, value in _columns(metrics) if value is not None}
+        for label, metrics in comparison.modes.items()
+    ]
+    writer = csv.DictWriter(text := io.StringIO(), {name: None for row in sorted(rows, key=len)[::-1] for name in row})
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def to_latex(comparison: ComparisonResult) -> str:
+    """A tabular that needs no package."""
+
+    def escaped(text: str) -> str:
+        return "".join(_LATEX.get(char, char) for char in " ".join(text.split()))
+
+    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in rows_of(comparison))
+    opening = rf"\begin{{tabular}}{{l{'r' * len(comparison.modes)}}}"
+    lines = [f"% {escaped(title_of(comparison))}", opening, r"\hline", header, r"\hline", *rows, r"\hline"]
+    return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+_TABLES = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex}
+
+
+def suffix_of(output: Path) -> str:
+    if (suffix := output.suffix.lower()) not in (*PAGES, *_TABLES, *_IMAGES):
+        raise InputError(
+            f"--output follows its suffix, and {output.name} has none that it knows. Use .html for the page, "
+            f"{', '.join(_TABLES)} for the table, or {', '.join(_IMAGES)} for the main figure."
+        )
+    return suffix
+
+
+def table_or_figure(comparison: ComparisonResult, suffix: str) -> str | bytes:
+    if suffix in _TABLES:
+        return _TABLES[suffix](comparison)
+    with drawing():
+        if (figure := ladder_of(comparison)) is None:
+            raise InputError(
+                "The figure shows arms against a baseline, and none has a held-out loss to set against one."
+            )
+        return image_of(figure, suffix[1:])

@@ -1,0 +1,70 @@
+"""The report's main figure: each arm's interval against the margin."""
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from fpharness.compare.report.table import verdict_shown
+from fpharness.compare.results.result import ComparisonResult, HeldOutLoss, LossMetrics
+from fpharness.compare.verdicts.wording import terms_for
+from fpharness.errors import counted
+
+_COLOURS = {"no_worse": "#0b7a41", "worse": "#b3261e", "diverged": "#b3261e"}
+_UNSETTLED = "#9a7000"
+
+
+def _interval(axes: Axes, metrics: LossMetrics | None, row: float, colour: str, hollow: bool) -> None:
+    if metrics is not None and metrics.difference is not None:
+        if metrics.low is not None and metrics.high is not None:
+            axes.plot([metrics.low, metrics.high], [row, row], color=colour, linewidth=1 if hollow else 3)
+        face = "white" if hollow else colour
+        axes.plot(metrics.difference, row, "o", color=colour, markerfacecolor=face, markersize=4.5 if hollow else 7)
+
+
+def _scale(axes: Axes, losses: list[HeldOutLoss], margin: float) -> None:
+    """Even up to the margin, and logarithmic beyond it, so that a ruined arm fits beside a sound one."""
+    drawn = [each for loss in losses for each in (loss, loss.in_fp32) if each]
+    ends = [end for each in drawn for end in (each.low, each.difference, each.high) if end is not None]
+    left, right = min(-0.3 * margin, 1.3 * min(ends)), max(2 * margin, 1.3 * max(ends))
+    decades = math.ceil(math.log10(max(-left, right) / margin))
+    steps = [0.5, 1, 2, 5] if decades <= 1 else [*10.0 ** np.arange(0, decades + 1, math.ceil(decades / 4))]
+    ticks = [tick for step in steps for tick in (-step * margin, step * margin) if left <= tick <= right]
+    axes.set_xscale("symlog", linthresh=margin, linscale=max(1, decades / 3))
+    axes.set_xticks([0, *ticks], [f"{tick:.3g}" for tick in (0, *ticks)])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlim(left, right)
+    axes.axvspan(margin, right, color=_COLOURS["worse"], alpha=0.06, linewidth=0)
+
+
+def ladder_of(comparison: ComparisonResult) -> Figure | None:
+    """None if no arm has a difference from the baseline."""
+    arms = {label: metrics for label, metrics in comparison.modes.items() if label != comparison.baseline}
+    losses = [metrics.held_out_loss for metrics in arms.values() if metrics.held_out_loss]
+    margin, terms = comparison.loss_margin, terms_for(comparison.script)
+    if not margin or all(loss.difference is None for loss in losses):
+        return None
+    figure = Figure(figsize=(10.3, 0.95 + 0.42 * len(arms)), layout="constrained")
+    axes = figure.subplots()
+    for row, (metrics, loss) in enumerate(zip(arms.values(), losses, strict=True)):
+        colour = _COLOURS.get(loss.verdict, _UNSETTLED)
+        _interval(axes, loss, row - 0.1, colour, hollow=False)
+        _interval(axes, loss.in_fp32, row + 0.2, colour, hollow=True)
+        beside = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points", "va": "center"}
+        axes.annotate(verdict_shown(metrics), (1, row), (10, 0), color=colour, weight="bold", **beside)  # type: ignore[arg-type]
+        if loss.difference is not None:
+            seeds = len(loss.by_seed or ())
+            text = f"{terms.number(loss.difference)}, {counted(seeds, 'seed')}"
+            axes.annotate(text, (1, row), (90, 0), **beside)  # type: ignore[arg-type]
+    _scale(axes, losses, margin)
+    for place, name, colour, dash in ((0, comparison.baseline, "#444444", "-"), (margin, "margin", "#b3261e", "--")):
+        axes.axvline(place, color=colour, linestyle=dash, linewidth=1)
+        axes.text(place, 1.01, name, transform=axes.get_xaxis_transform(), ha="center", va="bottom", color=colour)
+    axes.set_yticks(range(len(arms)), list(arms), weight="bold")
+    axes.set_ylim(len(arms) - 0.5, -0.5)
+    axes.tick_params(left=False)
+    axes.spines["left"].set_visible(False)
+    axes.set_xlabel(f"Held-out loss above {comparison.baseline}'s" + (f", in{terms.unit}" if terms.unit else ""))
+    return figure

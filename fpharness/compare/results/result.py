@@ -1,0 +1,110 @@
+"""The fields of ``comparison.json``."""
+
+from typing import Any
+
+from fpharness.compare.sweep import Sweep
+from fpharness.json_record import JsonRecord, Number
+from fpharness.machine.hardware import Hardware
+
+
+class Spread(JsonRecord):
+    """One figure over the seeds."""
+
+    mean: Number
+    sd: float | None  # None with one seed
+    values: list[int | Number]
+
+
+class BatchMetrics(JsonRecord):
+    """What a mode does to one batch, against FP32. All are None where that was not measured."""
+
+    bytes_per_parameter: float | None
+    gradient_error: float | None
+    underflow_share: float | None
+
+
+class Quality(JsonRecord):
+    """By BLEU."""
+
+    verdict: str  # baseline, equivalent, better, worse, inconclusive or diverged
+    reason: str
+    difference: float | None  # in BLEU, above the baseline
+    interval: tuple[Number, Number] | None
+
+
+class LossMetrics(JsonRecord):
+    """The likelihood loss of held-out text, in nats a token, or a script's own."""
+
+    loss: float | None
+    difference: float | None  # above the baseline
+    low: float | None
+    high: float | None
+
+
+class HeldOutLoss(LossMetrics):
+    """In the arm's own precision."""
+
+    verdict: str  # baseline, no_worse, worse, inconclusive or diverged
+    reason: str
+    level: float | None  # of each bound alone
+    perplexity: float | None
+    perplexity_ratio: float | None  # to the baseline's
+    seeds_needed: int | None = None  # to settle it, if the figures hold
+    by_seed: list[Number] | None = None  # the differences
+    in_fp32: LossMetrics | None = None  # with the weights of both arms run in FP32
+    withheld: str | None = None  # why the runs cannot support a verdict, as a clause
+
+
+class Ratio(JsonRecord):
+    """The geometric mean over seeds of an arm's figure over the baseline's, with a 95% interval."""
+
+    ratio: float
+    low: float | None  # None with one seed
+    high: float | None
+    seeds: list[int]
+
+
+class ArmMetrics(BatchMetrics, Quality):
+    seeds: list[int]
+    bleu: Spread | None
+    chrf: Spread | None
+    tokens_per_second: Spread | None
+    seconds_to_baseline_loss: Spread | None
+    validation_loss: Spread | None
+    peak_memory_bytes: Spread | None
+    skipped: Spread | None
+    scale_changes: Spread | None
+    loss_scale: Spread | None
+    cost: str | None  # a sentence on its speed and memory
+    runs: list[str]  # their folders, relative to the comparison's
+    held_out_loss: HeldOutLoss | None = None
+    updates_per_second: Spread | None = None  # only of a script, as are its figures
+    figures: dict[str, Spread | None] | None = None
+    speed_ratio: Ratio | None = None
+    memory_ratio: Ratio | None = None
+    shared_cores: list[int] | None = None  # the seeds whose runs did not have the machine to themselves
+    coverage: float | None = None  # the share of its matmul FLOPs that ran in its format
+    emulated: bool | None = None
+    changes: dict[str, Any] | None = None  # the recipe keys in which it differs from the baseline
+    unpaired: str | None = None  # why its runs do not share the baseline's weights, batches and masks
+
+
+class ComparisonResult(JsonRecord):
+    format_version: int
+    recipe: str | None
+    synthetic: bool
+    scored_on: str | None  # test or val
+    baseline: str
+    margin: Number
+    confidence: float
+    modes: dict[str, ArmMetrics]  # by label, the baseline first
+    signatures: dict[str, str] | None
+    hardware: Hardware | None
+    hardware_note: str | None
+    script: bool = False  # its runs are a script's, and `recipe` is that file's name
+    loss_margin: Number | None = None
+    scored_update: int | None = None  # at which every arm's held-out loss was taken
+    answer: str | None = None
+    scope: str | None = None  # what the answer covers
+    warnings: list[str] | None = None
+    sweep: Sweep | None = None

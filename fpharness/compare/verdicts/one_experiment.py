@@ -1,0 +1,223 @@
+"""Whether an arm's runs and the baseline's are one experiment, which differs only in what the comparison declares.
+
+Each function yields the causes that it finds, as clauses, each with its remedy.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from fpharness.compare.results.pairing import DECLARED_BY_SCRIPTS, changes_from, is_numerics_key, why_unpaired
+from fpharness.compare.results.records import RunRecord, paired
+from fpharness.errors import abridge
+from fpharness.run.files.evidence import InputFile
+
+Gaps = Iterator[tuple[str, str]]
+
+_CODE = (".py", ".sh")
+_FIRST_UPDATES = 20
+_RATES_CHECKED = 1000
+_NOT_TRAINING = ("data.", "search.", "score.", "validation.", "train.checkpoint", "train.keep", "train.log")
+UNPAIRED_REMEDY = (
+    "Give every run the same data, build the model inside the Run, and seed your own generators with run.seed. Keep "
+    "each run's checkpoints under {out}."
+)
+_SAME_SETTINGS = "Give every run the same settings. To compare two, put them into the arms' script.args."
+
+
+def one_experiment(baseline: Sequence[RunRecord], arm: Sequence[RunRecord], everyone: Sequence[RunRecord]) -> Gaps:
+    yield from _same_settings(baseline, arm)
+    yield from _same_files([*baseline, *arm], everyone)
+    unseeded = _drawn_without_the_seed(baseline, everyone)
+    for a, b in paired(baseline, arm):
+        if a.examples != b.examples:
+            yield (
+                f"{b.name} was scored on different examples than {a.name}",
+                "Give run.validate the same batches in every run: choose them by a fixed seed, or by run.seed.",
+            )
+        declared = not changes_from(a.setup, b.setup).keys().isdisjoint(DECLARED_BY_SCRIPTS)
+        if a.setup.is_script and (a.evidence or b.evidence) and not declared:
+            yield from _same_schedule(a, b)
+            yield from _same_start(a, b, unseeded)
+            yield from _same_inputs(a, b, everyone)
+    for a, b in combinations(baseline, 2):
+        if _are_one_run(a, b):
+            yield (
+                f"seeds {a.setup.seed} and {b.setup.seed} gave the same run, which would make an interval too narrow",
+                "If the script seeds itself, give it run.seed, or {seed} in its command. If it draws nothing at "
+                "random, shuffle its batches.",
+            )
+
+
+def _same_settings(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> Gaps:
+    """A comparison declares its arms' keys, but a run can be resumed by hand. Loose runs declare only a precision."""
+    for records in (baseline, arm):
+        for record in records:
+            if len(used := record.metrics.precisions_used) > 1 and not record.setup.is_script:
+                yield f"{record.name} was trained in {' and then in '.join(used)}", "Train it again in one precision."
+            if keys := [key for key in changes_from(records[0].setup, record.setup) if not key.startswith("data.")]:
+                yield f"{records[0].name} and {record.name} differ in {abridge(keys)}", "Choose another --out."
+    for a, b in paired(baseline, arm)[:1]:
+        changes = changes_from(a.setup, b.setup)
+        keys = [key for key in changes if not (is_numerics_key(key) or key.startswith(_NOT_TRAINING))]
+        keys += ["its training data"] * (a.corpus.get("train") != b.corpus.get("train"))
+        confounded = a.setup.plan != b.setup.plan or "script" in keys
+        if keys and confounded and not (b.in_comparison and a.run.path.resolve().parent == b.run.path.resolve().parent):
+            yield (
+                f"{b.name} differs from {a.name} in {abridge(keys)}, and not only in its precision",
+                "Name runs that are otherwise alike, or declare the difference as an arm of `fpharness compare`.",
+            )
+
+
+def _is_own_work(name: str, versions: Sequence[InputFile], everyone: Sequence[RunRecord]) -> bool:
+    """Return True if the script itself maintains this file, as it does a log or a checkpoint."""
+    spans = [(record.script.began, record.script.ended) for record in everyone if record.script]
+    by_a_run = [any(began <= version.modified <= ended for began, ended in spans) for version in versions]
+    changed = [version.changed for version in versions]
+    if any(version.before_training for version in versions):
+        return not name.endswith(_CODE) and (all(changed) or all(by_a_run))
+    return not name.endswith(_CODE) and (any(changed) or any(by_a_run))
+
+
+def _same_files(records: Sequence[RunRecord], everyone: Sequence[RunRecord]) -> Gaps:
+    readers: dict[str, dict[RunRecord, InputFile]] = {}
+    for record in records:
+        for name, version in record.evidence.files.items() if record.evidence else ():
+            readers.setdefault(name, {})[record] = version
+    for name, versions in readers.items():
+        (first, theirs), *others = versions.items()
+        other = next((record for record, ours in others if not ours.sha256 or ours.sha256 != theirs.sha256), None)
+        if other and not _is_own_work(name, list(versions.values()), everyone):
+            yield (
+                f"{first.name} and {other.name} read different versions of {name}",
+                "Restore that file, or begin again with another --out. If the script writes it, put it under {out}.",
+            )
+
+
+def _same_inputs(a: RunRecord, b: RunRecord, everyone: Sequence[RunRecord]) -> Gaps:
+    """A comparison gives its runs one command. Loose runs may each have been given a config file of their own."""
+    if not (a.script and b.script and a.evidence and b.evidence):
+        return
+    theirs, ours = (
+        script.environment | ({} if b.in_comparison else script.arguments) for script in (a.script, b.script)
+    )
+    for name in theirs | ours:
+        if theirs.get(name) != ours.get(name):
+            values = [given.get(name, "not given") for given in (ours, theirs)]
+            yield f"{name} is {values[0]} in {b.name}, and {values[1]} in {a.name}", _SAME_SETTINGS
+    first, second = (
+        {
+            name: file.sha256
+            for name, file in own.files.items()
+            if file.in_command and name not in other.files and not _is_own_work(name, [file], everyone)
+        }
+        for own, other in ((a.evidence, b.evidence), (b.evidence, a.evidence))
+    )
+    if not b.in_comparison and set(first.values()) != set(second.values()):
+        names = [abridge([*files]) or "no such file" for files in (first, second)]
+        yield f"{a.name} read {names[0]}, and {b.name} read {names[1]}", _SAME_SETTINGS
+
+
+def _same_schedule(a: RunRecord, b: RunRecord) -> Gaps:
+    """Skips may shorten a run, and shift its schedule by as many updates."""
+    if a.scored_at and b.scored_at and all(x != y for x, y in zip(a.scored_at, b.scored_at, strict=True)):
+        yield (
+            f"{b.name} was scored after {b.scored_at.update:,} updates, and {a.name} after {a.scored_at.update:,}",
+            "Train every run from its start, for a fixed number of updates: not for a time, and without early "
+            "stopping. If the script resumes from a checkpoint, keep its checkpoints under {out}.",
+        )
+    for theirs, ours in zip(a.optimizers, b.optimizers, strict=False):
+        for key in theirs | ours:
+            if theirs.get(key) != ours.get(key):
+                yield f"the {key} is {ours.get(key)} in {b.name}, and {theirs.get(key)} in {a.name}", _SAME_SETTINGS
+    skips = a.metrics.skipped + b.metrics.skipped
+    updates = min(len(a.learning_rates), len(b.learning_rates))
+    for index in range(skips, updates - skips, 1 + updates // _RATES_CHECKED):
+        nearby, rate = a.learning_rates[index - skips : index + skips + 1], b.learning_rates[index]
+        if rate < 0.999 * nearby.min() or rate > 1.001 * nearby.max():
+            yield (
+                f"the learning rate of update {index + 1:,} is {rate:.4g} in {b.name}, and {nearby[skips]:.4g} in "
+                f"{a.name}",
+                "Give every run the same schedule, which depends on the update's number and not on the loss.",
+            )
+
+
+def _built_a_cache(builder: RunRecord, reader: RunRecord) -> bool:
+    """The run that builds a cache may draw random numbers for it, which those that read the cache do not."""
+    files, script = reader.evidence.files.values() if reader.evidence else (), builder.script
+    return script is not None and any(script.began <= file.modified <= script.training_began for file in files)
+
+
+def cache_builders(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> list[RunRecord]:
+    """Return the runs that are unpaired, and have built a cache. Made again, they would read it as the others do."""
+    pairs = [pair for pair in paired(baseline, arm) if _differences(*pair)]
+    return [builder for a, b in pairs for builder, reader in ((a, b), (b, a)) if _built_a_cache(builder, reader)]
+
+
+def _drawn_without_the_seed(baseline: Sequence[RunRecord], everyone: Sequence[RunRecord]) -> set[str]:
+    """Return what differs by chance alone. Then no two runs with a seed are alike, not even a run and its repeat."""
+    for record in baseline:
+        if repeat := record.repeat():
+            runs = [repeat, *(other for other in everyone if other.setup.seed == record.setup.seed)]
+            return set.intersection(*(set(_differences(a, b)) for a, b in combinations(runs, 2)))
+    return set()
+
+
+def _same_start(a: RunRecord, b: RunRecord, unseeded: set[str]) -> Gaps:
+    if a.script and b.script and a.script.architecture != b.script.architecture:
+        yield f"{b.name} trains another model than {a.name}", _SAME_SETTINGS
+    if _built_a_cache(a, b) or _built_a_cache(b, a):
+        return
+    for kind, how in _differences(a, b, excusing_fresh_draws=True).items():
+        if kind not in unseeded:
+            yield f"{a.name} and {b.name} {how}", UNPAIRED_REMEDY
+
+
+def _differences(a: RunRecord, b: RunRecord, excusing_fresh_draws: bool = False) -> dict[str, str]:
+    """Return how the weights and the batches of two runs of a script differ, as predicates.
+
+    A precision can use up torch's random numbers at another pace, and the later batches are then drawn afresh.
+    """
+    if not (a.summary and b.summary and (theirs := a.summary.fingerprints) and (ours := b.summary.fingerprints)):
+        return {}
+    found = {}
+    first, second = (np.array(record.script.weights.initial if record.script else ()) for record in (a, b))
+    comparable = first.shape == second.shape and a.optimizers == b.optimizers
+    resized = comparable and abs(np.linalg.norm(first) - np.linalg.norm(second)) > np.linalg.norm(first) / 100
+    if theirs.initial_weights != ours.initial_weights or resized:  # that hash is of their signs
+        found["weights"] = "start from different weights"
+    if not (a.script and b.script):
+        differ = theirs.first_batch and ours.first_batch and theirs.first_batch != ours.first_batch
+        return found | ({"batches": "train on different batches"} if differ else {})
+    for index, attempt in enumerate(sorted(a.script.batches.keys() & b.script.batches.keys())):
+        one, other = a.script.batches[attempt], b.script.batches[attempt]
+        drawn_afresh = index > 0 and one.generator != other.generator and one.size == other.size
+        if set(one.hashes).isdisjoint(other.hashes) and not (drawn_afresh and excusing_fresh_draws):
+            found.setdefault("batches", "train on different batches" + (f" by attempt {attempt:,}" if index else ""))
+    return found
+
+
+def unpaired_because(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> str | None:
+    """Return why an arm's runs do not share the baseline's weights, batches and dropout masks, if they do not."""
+    for a, b in paired(baseline, arm) if arm is not baseline else ():
+        finished = a.finished and b.finished
+        if cause := why_unpaired(a.setup, b.setup, a.corpus.get("train") == b.corpus.get("train")):
+            return cause
+        if a.processes != b.processes:
+            return "they ran on different numbers of processes"
+        if finished and a.metrics.tokens_lost != b.metrics.tokens_lost:
+            return "batches were skipped and not retried, so the later updates saw different ones"
+        if finished and (differences := _differences(a, b)):
+            return f"with seed {b.setup.seed} they {' and '.join(differences.values())}"
+    return None
+
+
+def _are_one_run(a: RunRecord, b: RunRecord) -> bool:
+    """A GPU may round a repeated run differently, so the same beginning counts too."""
+    if not (a.summary and b.summary and a.summary.fingerprints and a.summary.fingerprints == b.summary.fingerprints):
+        return False
+    first, second = a.history.loss[:_FIRST_UPDATES], b.history.loss[:_FIRST_UPDATES]
+    began_alike = len(first) == len(second) == _FIRST_UPDATES and np.allclose(first, second, rtol=1e-4, atol=0)
+    drew_alike = bool(a.script and b.script and len(a.script.batches) > 1 and a.script.batches == b.script.batches)
+    return began_alike or drew_alike or a.summary.weights_sha256 == b.summary.weights_sha256

@@ -1,0 +1,106 @@
+"""Whether an arm is worth it: its speed and its memory against the baseline's, and how far those can be trusted."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fpharness.compare.folder import Sharing
+from fpharness.compare.results.records import Groups, Pairs, RunRecord, paired
+from fpharness.compare.results.result import Ratio
+from fpharness.compare.verdicts.statistics import half_width
+
+MOST_OTHER_WORK = 0.05  # of the cores; above this, a run has shared them
+
+
+def shared_cores(record: RunRecord, sharing: Sharing) -> bool:
+    name = record.run.path.name
+    return name in sharing.side_by_side or sharing.other_work.get(name, 0) > MOST_OTHER_WORK
+
+
+def _emulated_formats(record: RunRecord) -> set[str]:
+    real = record.summary.hardware.narrow_units if record.summary else []
+    units, modes = record.summary.hardware.half_units if record.summary else {}, record.setup.plan.modes
+    quantized = {mode.name for mode in modes if mode.operands and mode.name not in real}
+    return quantized | {mode.compute.name for mode in modes if units.get(mode.compute.name) is False}
+
+
+def is_emulated(record: RunRecord) -> bool:
+    """Return True if some matmul's operands were rounded in software, and multiplied in a more precise format."""
+    return bool(_emulated_formats(record))
+
+
+def hardware_note(groups: Groups) -> str | None:
+    """Name the arms whose format is emulated."""
+    if not (labels := [label for label, records in groups.items() if any(map(is_emulated, records))]):
+        return None
+    records = [record for label in labels for record in groups[label]]
+    formats = sorted({name for record in records for name in _emulated_formats(record)})
+    return (
+        f"Matmuls in {', '.join(formats)} are emulated here, by rounding their operands in software. "
+        f"So the speed and the memory of {', '.join(labels)} say nothing of hardware that has those formats."
+    )
+
+
+def _ratio(pairs: Pairs, figure: Callable[[RunRecord], float | None]) -> Ratio | None:
+    logs = {b.setup.seed: math.log(y / x) for a, b in pairs if (x := figure(a)) and (y := figure(b))}
+    if not logs:
+        return None
+    mean, low, high = statistics.fmean(logs.values()), None, None
+    if len(logs) > 1:
+        half = half_width(statistics.stdev(logs.values()), len(logs))
+        low, high = math.exp(mean - half), math.exp(mean + half)
+    return Ratio(ratio=math.exp(mean), low=low, high=high, seeds=list(logs))
+
+
+def describe_ratio(ratio: Ratio) -> str:
+    return f"{ratio.ratio:.2f}" + ("" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})")
+
+
+def _direction(ratio: Ratio, above: str, below: str, neither: str) -> str:
+    if ratio.low is None or ratio.high is None:
+        return "one seed gives no interval"
+    return above if ratio.low > 1 else below if ratio.high < 1 else neither
+
+
+@dataclass(frozen=True)
+class Cost:
+    speed: Ratio | None = None  # of the pairs that had the machine to themselves; None if none had
+    memory: Ratio | None = None
+    sentence: str | None = None
+
+
+def _why_untimed(pairs: Pairs, sharing: Sharing) -> str:
+    names = {record.run.path.name for pair in pairs for record in pair}
+    if names & {*sharing.side_by_side}:
+        return "the runs shared the cores or a GPU with each other (--jobs)"
+    if any(shared_cores(record, sharing) for pair in pairs for record in pair):
+        most = max(sharing.other_work.get(name, 0) for name in names)
+        return f"the runs shared the cores with other work, which took up to {most:.0%} of them"
+    return "the runs had different hardware, or different numbers of threads or processes"
+
+
+def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: str, sharing: Sharing) -> Cost:
+    pairs = [(a, b) for a, b in paired(baseline, records) if not (a.diverged or b.diverged)]
+    alike = [(a, b) for a, b in pairs if not (a.summary and b.summary) or a.summary.hardware == b.summary.hardware]
+    alone = [pair for pair in alike if not any(shared_cores(record, sharing) for record in pair)]
+    speed = _ratio(alone, lambda record: record.speed)
+    memory = _ratio(alike, lambda record: record.summary.peak_memory_bytes if record.summary else None)
+    if not pairs or (speed is None and alone == pairs):
+        return Cost()
+    if any(is_emulated(record) for pair in pairs for record in pair):  # the figures say nothing of real hardware
+        return Cost(speed, memory)
+
+    if speed is None:
+        sentences = [f"Its speed is not known, because {_why_untimed(pairs, sharing)}."]
+    else:
+        direction = _direction(speed, "faster", "slower", "no clear difference")
+        sentences = [f"It trained at {describe_ratio(speed)} times the speed of {name}: {direction}."]
+        if left_out := [pair for pair in pairs if pair not in alone]:
+            why = _why_untimed(left_out, sharing)
+            sentences += [f"That leaves out {len(left_out)} of {len(pairs)} seeds, in which {why}."]
+        elif not all(record.run.path.name in sharing.other_work for pair in alone for record in pair):
+            sentences += ["Whether other work shared the machine was not recorded."]
+    if memory:
+        sentences += [f"Its peak memory was {describe_ratio(memory)} times that of {name}."]
+    return Cost(speed, memory, " ".join(sentences))

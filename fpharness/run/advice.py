@@ -1,0 +1,97 @@
+"""``run.advise``: the advice for a script's models, on the batches that it gives."""
+
+import os
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fpharness.advice.layers import GROUPS, affordable_work, grouped, layers_of
+from fpharness.advice.losses import LossFunction
+from fpharness.advice.result import Advice, plan_text, prediction_rows
+from fpharness.advice.search import Question, advice_for
+from fpharness.advice.sensitivity import Subject
+from fpharness.advice.terms import OWN_UNIT
+from fpharness.errors import InputError
+from fpharness.numerics.targets import Target
+from fpharness.numerics.tensors import device_of, is_sharded
+from fpharness.observer import SILENT
+from fpharness.run.files.events import Step
+from fpharness.run.files.folder import RunFolder, refuse_if_in_a_comparison, refuse_if_in_a_run
+from fpharness.run.journal import current_world
+from fpharness.run.tracker import Tracker
+from fpharness.storage import write_file
+
+BATCHES = (2, 4)  # the least and the most in each of the two samples
+
+
+@dataclass(frozen=True, repr=False)
+class PlanAdvice:
+    """``precision``, ``layers`` and ``target`` are arguments for ``Run`` or ``wrap``. It prints as a table."""
+
+    details: Advice
+
+    @property
+    def precision(self) -> str:
+        return self.details.plan.mode
+
+    @property
+    def layers(self) -> dict[str, str]:
+        return dict(self.details.plan.layers)
+
+    @property
+    def target(self) -> str | None:
+        return self.details.plan.target
+
+    @property
+    def predicted_rise(self) -> float:
+        return self.details.plan.forecast.predicted_difference
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As TOML, which ``compare`` takes as an arm."""
+        refuse_if_in_a_run(file := Path(path))
+        refuse_if_in_a_comparison(file)
+        if current_world().leads:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_file(file, plan_text(self.details))
+
+    def __repr__(self) -> str:
+        rows = prediction_rows(self.details)
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        table = ("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in rows)
+        title = "The predicted rise in held-out loss, from training one layer in each mode"
+        return "\n".join([title, *table, "", textwrap.fill(self.details.answer, 110), self.details.caveat])
+
+
+def advise_on(
+    run: RunFolder,
+    trackers: Sequence[Tracker],
+    losses: LossFunction,
+    batches: Iterable[Any],
+    margin: float,
+    modes: Sequence[str],
+    target: Target | None,
+) -> PlanAdvice:
+    """With several processes, the first measures alone, and all get its advice."""
+    moments = {param: moment for tracker in trackers for param, moment in tracker.second_moments().items()}
+    subject = Subject([tracker.wrapper for tracker in trackers], losses, moments)
+    if not subject.params:
+        raise InputError("advise needs a model that learns. Call run.wrap(model), and train it first.")
+    if any(map(is_sharded, subject.params)):
+        raise InputError("advise cannot measure a sharded model. Ask in a run on one process, or with DDP.")
+    if len(taken := list(islice(batches, 2 * BATCHES[1]))) < BATCHES[0]:
+        raise InputError(f"advise needs {BATCHES[0]} batches or more, and does best with {2 * BATCHES[1]}.")
+    steps = [event.loss for event in run.events() if isinstance(event, Step) and not event.model]
+
+    def measure() -> Advice:
+        layers = layers_of(subject, taken[:1], modes, target)
+        passes = affordable_work(device_of(trackers[0].wrapper.model)) / sum(own.work for own in layers) / len(modes)
+        groups = grouped(layers, int(min(max(passes / BATCHES[1], GROUPS[0]), GROUPS[1])))
+        count = int(min(max(passes / len(groups), BATCHES[0]), BATCHES[1]))
+        samples = taken[:count], taken[-count:]
+        question = Question(str(run.path), subject, steps, groups, samples, modes, margin, OWN_UNIT, target)
+        return advice_for(question, SILENT)
+
+    return PlanAdvice(current_world().on_leader(measure))

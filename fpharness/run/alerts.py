@@ -1,0 +1,181 @@
+"""Noticing that a run is going wrong, from its events alone."""
+
+import math
+import statistics
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fpharness.errors import abridge
+from fpharness.numerics.histogram import Histogram, LayerGradients
+from fpharness.run.files.events import Alert, Event, Gradients, Scale, Step
+from fpharness.run.files.summary import Scores
+
+SINKING = 64  # a scale this many times below its best gets an alert
+LOW_BLEU, _LOW_CHRF = 3.0, 30.0  # chrF still tells where BLEU cannot find the words
+_LEAST_UPDATES = 50  # in which a loss can be expected to fall
+_WINDOW = 10  # updates, all of whose losses must be high
+_HALF_MAX = math.log2(65504)
+_SUBNORMAL, _FEW_BITS = -14, -20  # powers of 2. Under the second, an FP16 value has four bits or fewer
+_MOST_FLUSHED, _MOST_SATURATED = 0.5, 0.1  # shares of an operand's values
+
+
+@dataclass(frozen=True)
+class Remedies:
+    sinking: str
+    exploded: str
+    underflow: str
+    rounding: str
+    not_learnt: str
+
+
+RECIPE_REMEDIES = Remedies(
+    sinking="A replay of attempt {attempt} says why.",
+    exploded="Lower optimizer.lr, lengthen schedule.warmup, or lower optimizer.grad_clip.",
+    underflow="Set precision.policy to dynamic, or raise precision.init_scale and precision.max_scale.",
+    rounding="Keep such layers wide, as with --layer {layer}=amp-bf16.",
+    not_learnt="Train for longer, try another optimizer.lr, and see `fpharness check` on the corpus.",
+)
+SCRIPT_REMEDIES = Remedies(
+    sinking="wrapper.diagnose says why.",
+    exploded="Lower the learning rate, warm it up for longer, or clip with grad_clip=.",
+    underflow="Use a dynamic loss scale, or raise loss_scale=.",
+    rounding='Keep such layers wide, as with layers={{"{layer}": "amp-bf16"}}.',
+    not_learnt="Try another learning rate, and check that the optimizer holds this model's parameters.",
+)
+
+
+def _peak(histogram: Histogram | None) -> float:
+    """Return the largest scaled gradient as a power of 2. It is infinite if it is unknown."""
+    if histogram is None or (histogram.headroom is None and histogram.zero < 1):
+        return math.inf
+    return -math.inf if histogram.headroom is None else _HALF_MAX - histogram.headroom
+
+
+def describe_underflow(probe: Gradients) -> str | None:
+    """A gradient can be zero in any precision, as behind a layer that starts at zero. So underflow must show too."""
+    # A layer that the script calls by itself has no known type.
+    in_fp16 = ("float16", None) if probe.flushed or probe.loss_scale != 1 else ("float16",)
+    layers = {name: layer for name, layer in probe.layers.items() if layer.dtype in in_fp16}
+    peaks = {name: _peak(layer.weights) for name, layer in layers.items()}
+    subnormal = any(-math.inf < _peak(each) < _SUBNORMAL for layer in layers.values() for each in layer.histograms())
+    shows = probe.flushed or subnormal or {*peaks.values()} - {math.inf} == {-math.inf}
+    if not (names := [name or "the model" for name, peak in peaks.items() if shows and peak < _FEW_BITS]):
+        return None
+    return (
+        f"At a loss scale of {probe.loss_scale:,.10g}, the gradients of {abridge(names)} underflow, "
+        "so they learn little or nothing."
+    )
+
+
+def _ruined_by_rounding(layers: dict[str, LayerGradients]) -> Iterator[tuple[str, str]]:
+    for name, layer in layers.items():
+        subject = f"layer {name}" if name.isdigit() else name or "the model"
+        for role, rounding in (layer.rounding or {}).items():
+            if rounding.flushed > _MOST_FLUSHED:
+                yield name, f"flushes {rounding.flushed:.0%} of the {role} of {subject} to zero"
+            elif rounding.saturated > _MOST_SATURATED:
+                yield name, f"saturates {rounding.saturated:.0%} of the {role} of {subject}"
+
+
+class LossCurve:
+    """A training loss, of any unit."""
+
+    def __init__(self) -> None:
+        self._losses = array("d")
+        self.best = self.ceiling = math.inf
+        self.tolerance = 1.0  # it stretches the room under the ceiling
+
+    def add(self, loss: float) -> None:
+        """Above the ceiling, a loss has doubled since the start; or has given back half its gain, and grown by half."""
+        self._losses.append(loss)
+        first = self._losses[0]
+        if len(self._losses) == 1:
+            self.best, self.ceiling = first, 2 * first if first > 0 else 10 * max(1, -first)
+        elif len(self._losses) >= _WINDOW and (level := max(self._losses[-_WINDOW:])) < self.best:
+            self.best, self.ceiling = level, level + max(first - level, abs(level)) / 2
+
+    @property
+    def has_exploded(self) -> bool:
+        return len(self._losses) >= _WINDOW and min(self._losses[-_WINDOW:]) > self.best + self.tolerance * (
+            self.ceiling - self.best
+        )
+
+    def was_exploding(self, next_loss: float) -> bool:
+        """Before an overflow. That leaves little time, so it is enough to be well up, and above the first loss."""
+        if next_loss > self.ceiling or len(self._losses) < _WINDOW // 2:
+            return next_loss > self.ceiling
+        level = statistics.median([*self._losses[1 - _WINDOW // 2 :], next_loss])
+        return level > max(self._losses[0], self.lowest + abs(self.lowest) / 2)
+
+    @property
+    def lowest(self) -> float:
+        return min(self._losses)
+
+    @property
+    def recent(self) -> float:
+        return statistics.median(self._losses[-_WINDOW:])
+
+    @property
+    def never_fell(self) -> bool:
+        """Neither from its first few updates nor from its first quarter, by more than its noise or by 0.1%."""
+        if len(losses := np.array(self._losses)) < _LEAST_UPDATES:
+            return False
+        end = losses[-len(losses) // 4 :]
+        for start in (losses[: _WINDOW // 2], losses[: len(end)]):
+            noise = end.std() * math.sqrt(1 / len(start) + 1 / len(end))
+            if not start.mean() - end.mean() <= max(2 * noise, abs(start.mean()) / 1000):  # a NaN is unknown
+                return False
+        return True
+
+
+class Watch:
+    """Takes one model's events in their order. But for a sinking scale, it raises each kind of alert once."""
+
+    def __init__(self, remedies: Remedies) -> None:
+        self._remedies = remedies
+        self._highest_scale = 0.0  # at which an update was applied
+        self.curve = LossCurve()
+        self._raised: set[str] = set()
+
+    def _alert(self, kind: str, finding: str, **details: object) -> Iterator[Alert]:
+        if kind == "sinking" or kind not in self._raised:
+            self._raised.add(kind)
+            yield Alert(f"{finding} {getattr(self._remedies, kind).format(**details)}", kind)
+
+    def alerts_after(self, event: Event) -> list[Alert]:
+        return [replace(alert, attempt=event.attempt, update=event.update) for alert in self._findings(event)]
+
+    def alerts_at_end(self, scores: Scores | None = None) -> Iterator[Alert]:
+        if self._raised & {"exploded", "underflow"}:  # which says more
+            return
+        if scores is None and self.curve.never_fell:
+            yield from self._alert(
+                "not_learnt", f"The run has not learnt: its loss stayed near {self.curve.recent:.3g}."
+            )
+        elif scores and scores.bleu < LOW_BLEU and scores.chrf < _LOW_CHRF:
+            yield from self._alert("not_learnt", f"The run has not learnt to translate: its BLEU is {scores.bleu:.2f}.")
+
+    def _findings(self, event: Event) -> Iterator[Alert]:
+        match event:
+            case Step():
+                self._highest_scale = max(self._highest_scale, event.loss_scale)
+                self.curve.add(event.loss)
+                if self.curve.has_exploded:
+                    found = f"The loss has exploded: it is {self.curve.recent:.3g}, up from {self.curve.best:.3g}."
+                    yield from self._alert("exploded", found)
+            case Scale() if any(event.new <= level < event.old for level in (self._highest_scale / SINKING, 0.5)):
+                before = f", down from {self._highest_scale:,.10g}" if self._highest_scale else ""
+                found = (
+                    f"The loss scale keeps sinking: it is {event.new:,.10g}{before}. Small gradients will underflow."
+                )
+                yield from self._alert("sinking", found, attempt=event.attempt)
+            case Gradients():
+                if underflow := describe_underflow(event):
+                    yield from self._alert("underflow", underflow)
+                for name, harm in _ruined_by_rounding(event.layers):
+                    yield from self._alert("rounding", f"The narrow format {harm}.", layer=name)
+            case Alert() if event.kind == "not_learnt":  # a finished run that is resumed is scored again
+                self._raised.add(event.kind)

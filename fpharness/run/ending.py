@@ -1,0 +1,76 @@
+"""How a script ends: by itself, with an error or on a signal."""
+
+import atexit
+import builtins
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+from fpharness.errors import DivergenceError
+from fpharness.kernels.patches import assign
+from fpharness.machine.signals import stop_signals
+from fpharness.run.masking import masked
+
+_left_open: list[Callable[[], None]] = []
+
+
+class _Signalled(SystemExit):
+    """Unwinds the script, which then ends with the status that a shell gives the signal."""
+
+
+def status_after(error: BaseException | None) -> dict[str, Any]:
+    """Return the summary's status, and its reason."""
+    match error:
+        case None | SystemExit(code=None | 0):
+            return {"status": "finished"}
+        case DivergenceError():
+            return {"status": "diverged", "error": str(error)}
+        case _Signalled(code=int(code)):
+            return {"status": "stopped", "error": f"Stopped by {signal.Signals(code - 128).name}"}
+        case KeyboardInterrupt():
+            return {"status": "stopped", "error": "Stopped by SIGINT"}
+    return {"status": "failed", "error": masked(f"{type(error).__name__}: {error}", sys.argv)}
+
+
+class Ending:
+    """Turns the signals that would end the process into an exception, until ``undo`` is closed."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self._exit: SystemExit | None = None
+        for number in stop_signals() if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == signal.SIG_DFL:
+                undo.callback(signal.signal, number, signal.signal(number, self._on_signal))
+
+    def _on_signal(self, number: int, frame: object) -> NoReturn:
+        self._exit = _Signalled(128 + number)
+        raise self._exit
+
+    def _on_exit(self, code: Any = None) -> NoReturn:
+        error = SystemExit(code)
+        self._exit = error if threading.current_thread() is threading.main_thread() else self._exit
+        raise error
+
+    def call_at_exit(self, finish: Callable[[BaseException | None], None], undo: ExitStack) -> None:
+        """Give ``finish`` the exception that ends the process. Python keeps any but ``SystemExit`` for that time."""
+        process, earlier = os.getpid(), getattr(sys, "last_value", None)
+
+        def at_exit() -> None:
+            uncaught = getattr(sys, "last_value", None)
+            if os.getpid() == process:  # and not in a fork of it
+                finish(self._exit if uncaught is earlier else uncaught)
+
+        for owner in (sys, builtins) if hasattr(builtins, "exit") else (sys,):
+            assign(undo, owner, "exit", self._on_exit)
+        undo.callback(atexit.unregister, atexit.register(at_exit))
+        _left_open.append(at_exit)
+        undo.callback(_left_open.remove, at_exit)
+
+
+def finish_what_was_left_open() -> None:
+    """A notebook's cell that is run again starts a new run, and the last one must stop listening."""
+    for finish in list(_left_open):
+        finish()

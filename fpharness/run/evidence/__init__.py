@@ -1,0 +1,1 @@
+"""Gathering the facts that a verdict needs, while a run trains. ``run/files/evidence.py`` has their fields."""

@@ -1,0 +1,64 @@
+"""Fingerprints of the training batches, at a number of attempts that grows with the logarithm of the run's length."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpharness.run.files.evidence import Batch
+from fpharness.run.fingerprints import fingerprint
+
+_MOST_HASHES = 8  # in one attempt
+_DIGITS = 16  # of a hash
+
+
+def _is_sampled(attempt: int) -> bool:
+    """Return True for 1 to 8, and then for four attempts in each doubling: 10, 12, 14, 16, 20, 24 and so on."""
+    return attempt % (1 << max(0, attempt.bit_length() - 3)) == 0
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(part)
+
+
+def _generator_state() -> str:
+    return fingerprint([torch.get_rng_state(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None])
+
+
+class BatchSamples:
+    """Only a pass's first input is hashed. A later one may depend on the precision, as a recurrent state does."""
+
+    def __init__(self) -> None:
+        self.batches: dict[int, Batch] = {}
+        self._hashes: list[str] = []
+        self._size: int | None = None
+        self._first: int | None = 1  # the first attempt of the open sample
+        self._left = 1  # its attempts that are still to come
+
+    def note_pass(self, inputs: Any) -> None:
+        if self._first is None or inputs is None or len(self._hashes) >= _MOST_HASHES:
+            return
+        first = next(tensors_in(inputs), None)
+        if first is not None and first.is_floating_point():  # a script may cast it to the type of half weights
+            versions = [first.detach().bfloat16(), first.detach().half()]
+        else:
+            versions = [inputs if first is None else first]
+        if not self._hashes:
+            self._size = first.size(0) if first is not None and first.dim() else None
+        self._hashes += [fingerprint(version)[:_DIGITS] for version in versions]
+
+    def after_attempt(self, attempts: int, models: int) -> None:
+        """A sample spans an attempt of each model, since one model's inputs may be another's outputs."""
+        self._left -= 1
+        if self._first is not None and not self._left:
+            if self._hashes:
+                generator = _generator_state()[:_DIGITS]
+                self.batches[self._first] = Batch(hashes=self._hashes, size=self._size, generator=generator)
+            self._first, self._hashes = None, []
+        if self._first is None and _is_sampled(attempts + 1):
+            self._first, self._left = attempts + 1, models

@@ -1,0 +1,88 @@
+"""Measuring how much of a run's arithmetic is in its format, from the FLOPs of a few whole updates."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+
+from fpharness.kernels.counting.counter import FlopCounter, format_of
+from fpharness.kernels.dispatch.compiling import was_compiled
+from fpharness.numerics.modes import FP32, FP64
+from fpharness.numerics.plans import Plan
+from fpharness.precision.update import Wrapper
+from fpharness.run.files.evidence import Coverage
+
+_MOST_NAMED = 10
+UNWRAPPED = "a weight outside the wrapped model"
+
+
+class Matmuls(NamedTuple):
+    format: str
+    weight: str | None  # its name, if it multiplies a weight that the plan does not keep in high precision
+
+
+Flops = Mapping[Matmuls, float]
+
+
+def formats_of(plan: Plan) -> set[str]:
+    """Return the formats that a verdict on this plan is about: its quantized ones, or else its lowest."""
+    lowest = [mode for mode in plan.modes if mode.operands] or [mode for mode in plan.modes if mode.half]
+    return set(map(format_of, lowest or [FP32, FP64]))
+
+
+class Count:
+    """The FLOPs of one update. Compiled code hides its matmuls, so a compiled model runs eagerly until ``finish``."""
+
+    def __init__(self, eager: bool = False) -> None:
+        self._counter, self._eager = FlopCounter(), eager or was_compiled()
+        self._stance = ExitStack()
+        if self._eager:
+            self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+        self.resume()
+
+    def resume(self) -> None:
+        self._counter.install()
+
+    def suspend(self) -> None:
+        self._counter.remove()
+
+    def finish(self, plan: Plan, wrappers: Iterable[Wrapper]) -> Flops:
+        """Return nothing if a part of the model turned out to be compiled, and so was not seen."""
+        self.suspend()
+        self._stance.close()
+        if was_compiled() and not self._eager:
+            return {}
+        names, kept, flops = dict[int | None, str](), set[str](), Counter[Matmuls]()
+        for wrapper in wrappers:
+            names |= {id(param): name for name, param in wrapper.named_parameters()}
+            kept |= {mode.name for mode in wrapper.plan.modes if format_of(mode) not in formats_of(plan)}
+        for (format, site), count in self._counter.flops.items():
+            # A frozen model that was not wrapped, such as a teacher, is no part of what is being judged.
+            judged = site.weight in names or site.planned is not None or site.learns
+            on_purpose = site.planned is not None and site.planned.name in kept
+            flops[Matmuls(format, names.get(site.weight, UNWRAPPED) if judged and not on_purpose else None)] += count
+        return flops
+
+
+def coverage_of(plan: Plan, counts: Iterable[tuple[Flops, int]]) -> Coverage:
+    """Average over counted updates, each of which comes with the number of updates that it stands for."""
+    shares, formats = dict[Matmuls, float](), formats_of(plan)
+    for flops, updates in counts:
+        whole = sum(flops.values()) or 1
+        for matmuls, count in flops.items():
+            shares[matmuls] = shares.get(matmuls, 0) + updates * count / whole
+
+    def share(wanted: set[str], among: Flops) -> float:
+        total = sum(among.values())
+        return sum(value for matmuls, value in among.items() if matmuls.format in wanted) / total if total else 0.0
+
+    of_weights = {matmuls: value for matmuls, value in shares.items() if matmuls.weight}
+    missed = sorted((each for each in of_weights if each.format not in formats), key=lambda each: -shares[each])
+    return Coverage(
+        share=share(formats, shares),
+        weight_share=share(formats, of_weights),
+        formats={format: share({format}, shares) for format in sorted({matmuls.format for matmuls in shares})},
+        missed={str(each.weight): each.format for each in missed[:_MOST_NAMED]},
+    )

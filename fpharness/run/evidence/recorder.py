@@ -1,0 +1,227 @@
+"""Deciding when each fact about a script's run is gathered."""
+
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, count, pairwise
+from numbers import Number
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fpharness.errors import abridge
+from fpharness.kernels.cpu.availability import is_transformed
+from fpharness.kernels.dispatch.passive import remove_idle_modes
+from fpharness.numerics.plans import Plan
+from fpharness.optim.adam import Adam
+from fpharness.optim.adam_state import quantized_share
+from fpharness.precision.notices import warn
+from fpharness.precision.update import Wrapper
+from fpharness.run.evidence import given_numbers
+from fpharness.run.evidence.batches import BatchSamples
+from fpharness.run.evidence.coverage import Count, Flops, coverage_of, formats_of
+from fpharness.run.evidence.files import InputFiles
+from fpharness.run.evidence.perturbation import perturbed_score
+from fpharness.run.evidence.weights import WeightHistory
+from fpharness.run.files.evidence import Evidence, ScriptEvidence
+from fpharness.run.fingerprints import fingerprint
+from fpharness.run.masking import masked
+from fpharness.run.validation import Validated
+from fpharness.torch_compat import without_function_modes
+
+_MOST_OPTIMIZERS = 8
+_MOST_RECOUNTS = 10
+_NOT_SETTINGS = ("params", "param_names", "moments", "foreach", "fused", "capturable")  # an arm chooses the moments
+# Our Adam, which a mode without masters needs, takes the same steps as torch's while these have their usual values.
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW, Adam)
+_USUAL_IN_ADAM = {"bias_correction": True, "seed": 0} | dict.fromkeys(
+    ("amsgrad", "maximize", "differentiable", "eps_inside_sqrt", "half_moments"), False
+)
+
+
+def _settings_of(optimizer: Optimizer) -> dict[str, str]:
+    name, usual = ("Adam", _USUAL_IN_ADAM) if type(optimizer) in _ADAMS else (type(optimizer).__name__, {})
+    settings = {"optimizer": name}
+    for number, group in enumerate(optimizer.param_groups):
+        for key, value in group.items():
+            known = key in _NOT_SETTINGS or (key in usual and value == usual[key])
+            if not known and isinstance(value, Number | str | tuple | Tensor):
+                settings[f"{key} of group {number}" if number else key] = str(value)
+    return settings
+
+
+class EvidenceRecorder:
+    """FLOPs are counted in the first update, and in the one that follows 1, 7, 70, 700 or more updates.
+
+    Those numbers are rarely a run's length, so a count is rarely left open over the code that follows training. They
+    are also updates in which a wrapper looks for hidden overflows, which it cannot do in compiled code.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._began, self._training_began = plan, time.time(), 0.0
+        self.wrappers: list[Wrapper] = []
+        self._files, self._weights, self._batches = InputFiles(), WeightHistory(), BatchSamples()
+        self._arguments = given_numbers.in_command()
+        self._environment = given_numbers.in_environment(self._files.sources())
+        self._architectures: list[str] = []
+        self._optimizers: WeakSet[Optimizer] = WeakSet()
+        self._settings: list[dict[str, str]] = []
+        self._quantized_moments = 0.0
+        self._validated: Validated | None = None
+        self._perturbed: dict[str, Any] = {"perturbed_score": "unknown"}
+        self._attempts = self._updates = 0
+        self._count: Count | None = None
+        self._attempts_to_count, self._recounts = 1, 0
+        self._counts: dict[int, Flops] = {}  # by the number of updates before each
+        self._due = chain([1], (7 * 10**power for power in count()))
+        self._next_count = next(self._due)
+        self._passes_seen = False
+        self._passes_expected: bool | None = None
+        self._named: set[str] = set()
+
+    @property
+    def counting(self) -> bool:
+        return self._count is not None
+
+    def note_model(self, model: nn.Module) -> None:
+        printed = re.sub(r"0x[0-9a-fA-F]+", "", repr(model))
+        shapes = [(name, tuple(p.shape)) for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)]
+        self._architectures.append(fingerprint([printed, str(shapes)]))
+
+    def note_optimizer(self, optimizer: Optimizer, **settings: float) -> None:
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self._weights.add(optimizer)
+            if len(self._settings) < _MOST_OPTIMIZERS:
+                self._settings.append(_settings_of(optimizer) | {key: str(value) for key, value in settings.items()})
+
+    def note_pass(self, inputs: Any) -> None:
+        if is_transformed():  # as under vmap, where a tensor has no values to hash
+            return
+        remove_idle_modes()
+        with without_function_modes():
+            self._batches.note_pass(inputs)
+        if torch.is_grad_enabled():
+            self._passes_seen = True
+            if self._count:
+                self._count.resume()  # an optimizer may evaluate the model in the middle of its step
+            elif not self._attempts:
+                self._count = Count()
+
+    def before_step(self) -> None:
+        """An optimizer's own matmuls, such as Muon's, are no part of the model's arithmetic."""
+        if self._count:
+            self._count.suspend()
+        self._weights.before_step(self._updates)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._weights.after_step(optimizer)
+        if self._count:
+            self._count.resume()
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        if self._count:
+            self._count.suspend()
+        try:
+            yield
+        finally:
+            if self._count:
+                self._count.resume()
+
+    def after_attempt(self, applied: bool, models: int) -> None:
+        if not self._attempts:
+            self._training_began = time.time()
+            self._files.collect(before_training=True)
+        seen, self._passes_seen = self._passes_seen, False
+        recount = False
+        if self._count:
+            self._attempts_to_count -= 1
+            if not self._attempts_to_count:
+                self._finish_count()
+        else:  # if the passes stop reaching us, as after unwrap(), the last count no longer describes the run
+            recount = self._passes_expected not in (None, seen) and self._recounts < _MOST_RECOUNTS
+            self._passes_expected, self._recounts = seen, self._recounts + recount
+        self._attempts, self._updates = self._attempts + 1, self._updates + applied
+        self._batches.after_attempt(self._attempts, models)
+        if not self._count and (recount or self._updates >= self._next_count):
+            self._quantized_moments = quantized_share(self._optimizers)
+            self._next_count = self._next_count if recount else next(self._due)
+            self._count, self._attempts_to_count = Count(), models
+
+    def _finish_count(self) -> None:
+        count, self._count = self._count, None
+        if not (count and (flops := count.finish(self._plan, self.wrappers))):
+            return
+        self._counts[self._updates] = flops
+        # A wrapper has already named the layers that fall back from a quantized format to BF16.
+        explained = formats_of(self._plan) | {mode.compute.name for mode in self._plan.modes if mode.operands}
+        missed = {each.weight: each.format for each in flops if each.weight and each.format not in explained}
+        if names := [name for name in missed if name not in self._named]:
+            self._named.update(names)
+            warn(
+                f"The matmuls with {abridge(names)} run in {missed[names[0]]}, against the run's plan. Code outside "
+                "the forward pass of a wrapped model needs `with wrapper.compute():`. An autocast block or a cast of "
+                "the script's own overrides the plan."
+            )
+
+    def note_validation(self, validated: Validated, at_once: bool) -> None:
+        """The score's function may have side effects, so it meets perturbed weights only when the run ends.
+
+        With ``at_once`` it does so now, since several processes may have parted by then.
+        """
+        self._files.collect(before_training=not self._attempts)
+        self._weights.note_scored(validated.parameters, self._updates)
+        self._validated = validated
+        if at_once:
+            self.perturb()
+
+    def perturb(self) -> None:
+        validated, self._validated = self._validated, None
+        if validated is None or not self._updates:
+            return
+        try:
+            with self.pause():
+                used = validated.parameters_now()  # a merged adapter lives on in weights that were never trained
+                weights = self._weights.standing_for_trained(used) or used
+                self._perturbed = {"perturbed_score": perturbed_score(validated.score_again, weights)}
+        except Exception as error:  # the script's own function failed, which must not fail a finished run
+            message = masked(f"{type(error).__name__}: {error}", sys.argv)
+            self._perturbed = {"perturbed_score": "unknown", "perturbation_error": message}
+
+    def close(self) -> None:
+        """Drop a count that no update has ended."""
+        if self._count:
+            self._count.finish(self._plan, ())
+            self._count = None
+        remove_idle_modes()
+
+    def _weighted_counts(self) -> Iterable[tuple[Flops, int]]:
+        """A count stands for the updates up to the next. The first began inside its update, so it is a last resort."""
+        starts = [*([start for start in self._counts if start] or self._counts), self._updates]
+        return ((self._counts[start], max(1, end - start)) for start, end in pairwise(starts))
+
+    def evidence(self) -> Evidence:
+        script = ScriptEvidence(
+            began=self._began,
+            training_began=self._training_began,
+            ended=time.time(),
+            architecture=fingerprint(self._architectures),
+            optimizers=self._settings,
+            arguments=self._arguments,
+            environment=self._environment,
+            batches=self._batches.batches,
+            weights=self._weights.described(),
+            **self._perturbed,
+        )
+        return Evidence(
+            coverage=coverage_of(self._plan, self._weighted_counts()),
+            quantized_moments=max(self._quantized_moments, quantized_share(self._optimizers)),
+            files=self._files.described(),
+            script=script,
+        )

@@ -1,0 +1,158 @@
+"""Showing that the weights that a run scores come from its own training.
+
+We follow a fixed sample of each optimizer's weights, and keep the lowest and the highest value that each has had. A
+checkpoint of this run, and any average of its checkpoints, lies within those ranges. Another run's weights do not.
+Pruning is allowed for, and so is a correction of about a step's size, as from clamping or normalising the weights.
+"""
+
+from collections.abc import Collection, Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fpharness.numerics.tensors import is_sharded, local
+from fpharness.run.files.evidence import Weights
+from fpharness.torch_compat import version_of, without_function_modes
+
+_TENSORS, _VALUES = 4, 96  # in a sample
+_STEPS_AT_ONCE = 64
+_MOST_OPTIMIZERS = 4
+_MOST_OUTSIDE = 0.2  # the share of a sample that may lie outside its ranges
+
+
+class _Trail:
+    """The sample of one optimizer's weights. Its tensors are [sampled tensor, value], and stay on the device."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        usable = [param for param in params if param.dim() > 1] or params
+        usable = [param for param in usable if param.device == usable[0].device]
+        self.params = [usable[i] for i in sorted({(len(usable) - 1) * n // (_TENSORS - 1) for n in range(_TENSORS)})]
+        generator = torch.Generator().manual_seed(0)
+        places = (torch.randint(local(p).numel(), (_VALUES,), generator=generator, device="cpu") for p in self.params)
+        self._places = [own.to(usable[0].device) for own in places]
+        self._sizes, self._rows = [local(param).numel() for param in self.params], range(len(self.params))
+        self.initial = self._low = self._high = self.sample(self.params)
+        self._recent = [list(self.initial)] * 2  # the latest samples, which need not be within the ranges yet
+        self._versions = list(map(version_of, self.params))
+
+    def _take(self, tensor: Tensor, row: int) -> Tensor:
+        values, places = local(tensor).data, self._places[row]
+        if values.numel() < self._sizes[row]:  # it has been pruned
+            return values.new_full(places.shape, torch.inf, device=places.device)
+        if values.device == places.device:
+            return values.take(places)
+        return values.take(places.to(values.device)).to(places.device)
+
+    def sample(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(map(self._take, tensors, self._rows))).float()
+
+    @property
+    def last(self) -> Tensor:
+        return torch.stack(self._recent[-1]).float()
+
+    def record(self) -> None:
+        self._recent.append(list(map(self._take, self.params, self._rows)))
+        self._versions = list(map(version_of, self.params))
+        if len(self._recent) > _STEPS_AT_ONCE:
+            self._widen_ranges()
+
+    def _widen_ranges(self) -> Tensor:
+        """Take in the recent samples, and return the last step."""
+        recent = torch.stack([row for sample in self._recent for row in sample]).float().view(-1, *self.initial.shape)
+        self._low, self._high = self._low.minimum(recent.amin(0)), self._high.maximum(recent.amax(0))
+        del self._recent[:-2]
+        return recent[-1] - recent[-2]
+
+    def was_written(self) -> bool:
+        return self._versions != list(map(version_of, self.params))
+
+    def outside(self, sample: Tensor) -> Tensor:
+        """Return, for each sampled tensor, the share of its values that lie outside their ranges."""
+        saved_in_half = (sample == sample.bfloat16()) | (sample == sample.half())
+        step = self._widen_ranges().square().mean(1, keepdim=True).sqrt()
+        slack = 2 * step + sample.abs() * torch.where(saved_in_half, 2**-8, 2**-16)
+        beyond = (sample < self._low - slack) | (sample > self._high + slack) | sample.isinf()
+        return (beyond & (sample != 0)).float().mean(1)
+
+    def sample_of_copy(self, tensors: Collection[Tensor]) -> Tensor:
+        """Sample a copy of the model, from the nearest tensor of each shape. A row that it lacks is infinite."""
+        rows = []
+        for param, row, last in zip(self.params, self._rows, self.last, strict=True):
+            found = [self._take(tensor, row).float() for tensor in tensors if tensor.shape == param.shape]
+            nearest = min(found, key=lambda values: float((values - last).norm()), default=None)
+            rows.append(torch.full_like(last, torch.inf) if nearest is None else nearest)
+        return torch.stack(rows)
+
+
+def _values(samples: Sequence[Tensor]) -> list[float]:
+    return [value for sample in samples for value in sample.flatten().tolist()]
+
+
+class WeightHistory:
+    def __init__(self) -> None:
+        self._trails: list[_Trail] = []
+        self._trails_of: WeakKeyDictionary[Optimizer, list[_Trail]] = WeakKeyDictionary()
+        self._trained: set[Tensor] = set()
+        self._replaced_at: int | None = None
+        self._overwritten = False
+        self._scored = Weights(initial=[], last=[], scored=[], scored_are_last=True, replaced_at=None)
+
+    def add(self, optimizer: Optimizer) -> None:
+        """Follow the weights of an optimizer that is about to take its first step."""
+        held = (param for group in optimizer.param_groups for param in group["params"])
+        params = [p for p in held if p.requires_grad and p.is_floating_point() and local(p).numel()]
+        if (new := [param for param in params if param not in self._trained]) and len(self._trails) < _MOST_OPTIMIZERS:
+            with without_function_modes():
+                self._trails.append(_Trail(new))
+        self._trained.update(params)
+        self._trails_of[optimizer] = [trail for trail in self._trails if not set(params).isdisjoint(trail.params)]
+
+    def before_step(self, update: int) -> None:
+        """Check the weights if the script has written to them since the last step, as by loading a checkpoint.
+
+        A constraint that follows each step may move them far the first time, so that write is not checked.
+        """
+        with without_function_modes():
+            for trail in self._trails if update > 1 else ():
+                if trail.was_written():
+                    self._overwritten |= not torch.equal(sample := trail.sample(trail.params), trail.last)
+                    if trail.outside(sample).mean() > _MOST_OUTSIDE:
+                        self._replaced_at = self._replaced_at or update
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        with without_function_modes():
+            for trail in self._trails_of.get(optimizer, ()):
+                trail.record()
+
+    def standing_for_trained(self, used: Collection[Tensor]) -> list[Tensor]:
+        """Return the trained parameters among these or, if they are a copy's, those of the same shapes."""
+        shapes = {param.shape for param in self._trained}
+        own = [param for param in used if param in self._trained]
+        copies = [param for param in used if param.shape in shapes and param.is_floating_point()]
+        return (own if own and not any(map(is_sharded, own)) else copies) if used else list(self._trained)
+
+    def note_scored(self, used: Collection[Tensor], update: int) -> None:
+        """Check the parameters that a validation has used. They are the trained ones, or those of a copy."""
+        if not (trails := self._trails):
+            return
+        if not used or not self._trained.isdisjoint(used) or any(map(is_sharded, self._trained)):
+            samples = [trail.sample(trail.params) for trail in trails]
+            outside = max(float(trail.outside(sample).mean()) for trail, sample in zip(trails, samples, strict=True))
+            self._overwritten |= not all(map(torch.equal, samples, (trail.last for trail in trails)))
+        else:  # the copy may be of one of several models, or of a part of one
+            samples = [trail.sample_of_copy(used) for trail in trails]
+            outside = min(float(trail.outside(sample).min()) for trail, sample in zip(trails, samples, strict=True))
+        self._scored = self._scored.model_copy(
+            update={
+                "scored": _values(samples),
+                "scored_are_last": all(torch.equal(t.last, sample) for t, sample in zip(trails, samples, strict=True)),
+                "overwritten": self._overwritten,
+                "replaced_at": self._replaced_at or (update if outside > _MOST_OUTSIDE else None),
+            }
+        )
+
+    def described(self) -> Weights:
+        initial, last = [trail.initial for trail in self._trails], [trail.last for trail in self._trails]
+        return self._scored.model_copy(update={"initial": _values(initial), "last": _values(last)})

@@ -1,0 +1,269 @@
+"""The run folder: its files, its format version and its lock."""
+
+import os
+import re
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fpharness.errors import InputError
+from fpharness.run.files import example_losses
+from fpharness.run.files.events import Event, read_events
+from fpharness.run.files.evidence import Evidence
+from fpharness.run.files.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
+from fpharness.run.files.summary import Summary
+from fpharness.storage import remove, sha256_of, write_file
+
+_COMPARISON_NAMES = re.compile(
+    r"\.lock|recipe|arms|rescored|(plan|comparison|sharing)\.json|comparison\.md|report\.html|.+-seed[0-9]+\.log"
+)
+
+
+def fresh_path(label: str) -> Path:
+    """A name under ``runs/`` that nothing has yet."""
+    stem = f"{Path(label).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    paths = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
+def places_of(path: Path) -> Iterator[tuple[Path, str]]:
+    """Each folder above ``path``, with the name in it that leads there. A link counts at both of its ends."""
+    for spelling in (Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))):
+        yield from ((entry.parent, entry.name.casefold()) for entry in (spelling, *spelling.parents))
+
+
+def refuse_if_in_a_run(path: Path) -> None:
+    """A run keeps its files' names even while it has not written them yet. Other names in its folder are free."""
+    for folder, name in places_of(path):
+        if (run := RunFolder(folder)).info_path.exists() and name in run.own_names:
+            raise InputError(
+                f"Cannot write {path}: {folder} holds a run, and that is the run's own {name}. Choose another name."
+            )
+
+
+def refuse_if_in_a_comparison(path: Path) -> None:
+    """Refuse to write over a file of a comparison, or into one of its own folders."""
+    for folder, name in places_of(path):
+        is_comparison = (folder / "plan.json").exists() and (
+            (folder / "recipe").is_dir() or (folder / "sharing.json").exists()
+        )
+        if is_comparison and _COMPARISON_NAMES.fullmatch(name):
+            raise InputError(
+                f"Cannot write {path}: {folder} holds a comparison, and that is its own {name}. Choose another name."
+            )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The system drops the lock when its holder dies, so it is never stale."""
+    refuse_if_in_a_run(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / ".lock"
+        if os.path.lexists(path) and (path.is_symlink() or not path.is_file() or path.stat().st_nlink > 1):
+            remove(path)  # it is not one that we made, and locking may empty the file that it stands for
+        lock = FileLock(path, timeout=0).acquire()
+    except Timeout:
+        raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from None
+    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    with lock:
+        yield
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.info_path = path / "run.json"
+        self.recipe_path = path / "recipe.toml"
+        self.events_path = path / "events.jsonl"
+        self.summary_path = path / "summary.json"
+        self.tokenizer_path = path / "tokenizer.model"
+        self.pretrained_path = path / "pretrained"  # in its place: a pretrained model's config and tokenizer
+        self.before_training_path = path / "before-training.json"
+        self.model_path = path / "model_class.py"
+        self.checkpoints_path = path / "checkpoints"
+        self.fingerprints_path = path / "train.fingerprints"
+        self.initial_path = path / "initial-weights"  # a run with just the model that this one began with
+        self.tensorboard_path = path / "tensorboard"
+        self.losses_path = path / "held-out-losses.json"  # of a script's last validation
+        self.evidence_path = path / "evidence.json"
+        self.own_files_path = path / "out"  # a compared script's {out}. We never look inside
+        self._unfinished_mark = path / ".being-made"
+        texts = [self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp")]
+        self._first_files = (
+            self.recipe_path,
+            self.tokenizer_path,
+            self.pretrained_path,
+            self.before_training_path,
+            self.model_path,
+            self.fingerprints_path,
+            self.initial_path,
+            *texts,
+        )
+        self._later_files = (
+            self.events_path,
+            self.summary_path,
+            self.checkpoints_path,
+            self.losses_path,
+            self.evidence_path,
+            path / example_losses.FOLDER,
+        )
+
+    @property
+    def repeat_path(self) -> Path:
+        """Where a comparison makes this run again, to see whether its seed fixes it."""
+        return Path(f"{self.path}.repeat")
+
+    @property
+    def own_names(self) -> set[str]:
+        return {
+            ".lock",
+            "reproduction.json",
+            *(path.name for path in (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)),
+        }
+
+    @classmethod
+    def open(cls, path: Path | str) -> "RunFolder":
+        """A run of our trainer."""
+        if (run := cls.open_any(path)).info().script:
+            raise InputError(
+                f"{path} is the run of a script, and this needs a model that `fpharness train` made. "
+                "`fpharness report` reads it, and in the script, run.advise gives the advice."
+            )
+        return run
+
+    @classmethod
+    def open_any(cls, path: Path | str) -> "RunFolder":
+        run = cls(Path(path))
+        run.check_entries()
+        if not run.info_path.is_file() and run._unfinished_mark.exists():
+            raise InputError(
+                f"The run in {path} was stopped while its folder was being made, before any training. "
+                "Give the command that began it again, without --resume."
+            )
+        if not run.info_path.is_file():
+            raise InputError(
+                f"There is no run in {path}. Name one that `fpharness train` wrote, or one inside a comparison."
+            )
+        for file in filter(Path.exists, (run.info_path, run.summary_path)):
+            # Only the version is read, since a newer format may lack the other fields.
+            if (version := Versioned.read(file).format_version) != FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format_version {version}, and this fpharness reads up to "
+                    f"{FORMAT_VERSION}. A newer release wrote it: upgrade fpharness."
+                )
+        return run
+
+    def refuse_if_taken(self) -> None:
+        if self.info_path.exists():
+            raise InputError(f"{self.path} already holds a run. Add --resume to continue it, or choose another --out.")
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. --out takes a folder.")
+        self.check_entries()
+        ours = self._later_files if self._unfinished_mark.exists() else (*self._first_files, *self._later_files)
+        if taken := [path for path in ours if os.path.lexists(path)]:
+            raise InputError(f"A run would overwrite {taken[0]}. Choose another --out.")
+
+    @contextmanager
+    def being_made(self) -> Iterator[None]:
+        """Until the block ends, a mark says that the files here are ours, so that a new start may replace them."""
+        self.refuse_if_taken()
+        write_file(self._unfinished_mark, "")
+        for path in self._first_files:
+            remove(path)
+        yield
+        remove(self._unfinished_mark)
+
+    def _entries(self) -> Iterator[Path]:
+        """What we may read or write. A folder comes before its contents, which are not listed until it has passed."""
+        yield from (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)
+        checkpoints = (*self.checkpoints_path.glob("attempt-*"), self.checkpoints_path / "failure")
+        for folder in (*checkpoints, self.pretrained_path, self.tensorboard_path, self.path / example_losses.FOLDER):
+            yield folder
+            yield from folder.glob("*")
+
+    def check_entries(self, *more: Path) -> None:
+        """The folder may be someone else's. Links under names that we never use are no matter."""
+        for path in chain(self._entries(), more):
+            if path.is_symlink() and not is_inside(path, self.path):
+                raise InputError(
+                    f"{path} is a link that leads out of {self.path}, and fpharness follows no such link. "
+                    "If you trust it, put a copy in its place: `cp -RL` does that for a whole folder."
+                )
+            if path.is_fifo() or path.is_socket() or path.is_char_device() or path.is_block_device():
+                raise InputError(f"{path} is a device, a pipe or a socket, and not a file of a run. Remove it.")
+
+    def info(self) -> RunInfo:
+        return RunInfo.read(self.info_path)
+
+    def summary(self) -> Summary | None:
+        """None until the run has ended."""
+        return Summary.read(self.summary_path) if self.summary_path.exists() else None
+
+    def evidence(self) -> Evidence | None:
+        """Return None if the run has not ended, or if a release that kept no evidence wrote it."""
+        return Evidence.read(self.evidence_path) if self.evidence_path.exists() else None
+
+    def write_info(self, origin: RunOrigin, recipe: str) -> None:
+        """``run.json`` is what makes the folder a run, so it comes last."""
+        info = origin.model_dump(exclude_none=True) | {"recipe": recipe}
+        if not self.info_path.exists():  # a resume must not vouch for what may have changed since
+            texts = (self.text_path(self.final_split, kind) for kind in ("src", "ref"))
+            fixed = (self.tokenizer_path, self.pretrained_path, self.model_path, self.fingerprints_path, *texts)
+            info["files"] = {name: sha256 for path in fixed for name, sha256 in self._hashes(path).items()}
+        RunInfo.model_validate(info).write(self.info_path)
+
+    def _hashes(self, path: Path) -> dict[str, str]:
+        """Of a file, or of those in a folder. Hidden ones are a file manager's."""
+        files = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
+        return {file.relative_to(self.path).as_posix(): sha256_of(file) for file in files if file.is_file()}
+
+    def intact(self, path: Path) -> Path:
+        """One of the run's files or folders, unless it differs from the one with which the run began."""
+        hashes = self.info().files or {} if self.info_path.exists() and path.exists() else {}
+        recorded = {name: sha256 for name, sha256 in hashes.items() if name.partition("/")[0] == path.name}
+        if recorded and (changed := recorded.items() ^ self._hashes(path).items()):
+            raise InputError(
+                f"{self.path / min(changed)[0]} is not as it was when the run began, and the run's results rest on it. "
+                "Restore it, or copy the run folder again."
+            )
+        return path
+
+    def events(self) -> Iterator[Event]:
+        return read_events(self.events_path)
+
+    def text_path(self, split: str, kind: str) -> Path:
+        """``val`` or ``test``; and ``src``, ``ref`` or ``hyp``."""
+        return self.path / f"{split}.{kind}"
+
+    def read_text(self, split: str, kind: str) -> list[str]:
+        path = self.intact(self.text_path(split, kind))
+        try:
+            return path.read_bytes().decode().replace("\r\n", "\n").split("\n")[:-1]
+        except (FileNotFoundError, UnicodeDecodeError):
+            raise InputError(f"{path} is missing or damaged. Copy the run folder again.") from None
+
+    def write_text(self, split: str, kind: str, lines: list[str]) -> None:
+        write_file(self.text_path(split, kind), "".join(line + "\n" for line in lines))
+
+    @property
+    def final_split(self) -> str:
+        """The split on which the run is scored at its end."""
+        return "test" if self.text_path("test", "src").exists() else "val"
+
+    @property
+    def quoted(self) -> str:
+        return shlex.quote(str(self.path))
+
+    def resume_command(self) -> str:
+        return f"fpharness train --resume --out {self.quoted}"

@@ -1,0 +1,181 @@
+"""Following a script that calls ``loss.backward()`` and ``optimizer.step()`` itself.
+
+We log its losses and its steps. In a mode with a loss scale, we also scale the loss and skip a step that overflowed.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from fpharness.kernels.patches import assign
+from fpharness.precision.gradients import nodes_behind
+from fpharness.precision.leaves import Leaf
+from fpharness.precision.skips import StepResult
+from fpharness.run.journal import Journal
+from fpharness.run.tracker import Tracker, learning_rate
+from fpharness.torch_compat import AUTOGRAD_ENGINE, current_backward_id, has_backward_hooks, without_function_modes
+
+_WATCHED = "fpharness.watched"  # a key in the metadata of autograd's nodes
+_UNHEARD = "its gradients did not come from a call of backward() on one loss, whose graph leads to the parameters"
+
+
+def _held_by(optimizer: Optimizer) -> set[Tensor]:
+    return {param for group in optimizer.param_groups for param in group["params"]}
+
+
+class _PlainLoop:
+    """Follows the backward passes and the steps of one wrapped model."""
+
+    def __init__(self, tracker: Tracker, undo: ExitStack) -> None:
+        self.tracker, self.wrapper = tracker, tracker.wrapper
+        self.params, self._modules = set(self.wrapper.parameters()), list(self.wrapper.model.modules())
+        self._losses: list[Tensor] = []  # since the last step
+        self._optimized: set[Tensor] = set()
+        self._scripts_scale = 1.0
+        self._stepped: set[int] = set()  # the optimizers of the last update
+        self._in_step = False
+        self._obstacle: str | None = _UNHEARD  # why the last backward pass could not be scaled
+        self._vetted: StepResult | None = None
+        for leaf in filter(None, map(Leaf.on, self.params)):
+            assign(undo, leaf, "vet", self._vet)
+
+    def is_reached_by(self, loss: Tensor) -> bool:
+        return any(getattr(node, "variable", None) in self.params for node in nodes_behind(loss))
+
+    def _have_gradients(self, optimizer: Optimizer) -> bool:
+        return any(param.grad is not None for param in self.params & _held_by(optimizer))
+
+    def take_in(self, loss: Tensor, scripts_scale: float | None, shared: bool) -> Tensor:
+        """Return what to backpropagate in its place. The earlier losses count only while their gradients are there."""
+        if self._losses and not any(p.grad is not None and p.grad.any() for p in self._optimized or self.params):
+            self._losses = []
+        self._scripts_scale = scripts_scale or 1.0
+        self._losses += [] if self.tracker.passes_gradients_on else [loss.detach() / self._scripts_scale]
+        if not self.wrapper.plan.scaled:
+            return loss
+        hooked = has_backward_hooks(self._modules) or any(_WATCHED in node.metadata for node in nodes_behind(loss))
+        obstacles = {
+            "a GradScaler of its own is enabled": scripts_scale is not None,
+            "its loss reaches several wrapped models": shared,
+            "a hook or retain_grad would see the scale in an activation's gradient": hooked,
+            "the mode has no master weights": self.wrapper.plan.masterless,
+            "its optimizer calls a closure": self._in_step,
+        }
+        self._obstacle = next((cause for cause, holds in obstacles.items() if holds), None)
+        return loss if self._obstacle else self.wrapper.scale_unasked(loss)
+
+    def _vet(self, optimizer: Optimizer) -> None:
+        if self.wrapper.stepped_by_caller or not (self.wrapper.plan.scaled and self._have_gradients(optimizer)):
+            return
+        if obstacle := "it steps inside the backward pass" if current_backward_id() >= 0 else self._obstacle:
+            raise ValueError(
+                f"This mode needs a loss scale, and the Run cannot apply one for this loop, because {obstacle}. "
+                "Change that, or call wrapper.step(loss, optimizer) in place of backward() and optimizer.step()."
+            )
+        if self._losses and self._vetted is None:  # one optimizer may step another, as Lookahead does
+            with self.tracker.attempting([optimizer]):
+                self._vetted = self.wrapper.vet(optimizer)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if held := self.params & _held_by(optimizer):
+            self._optimized |= held
+            self.wrapper.check_not_cast()
+            self.tracker.prepare(optimizer)
+            self._in_step = True
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """Several optimizers that step with no backward pass between them make one update."""
+        tracker, result, self._vetted, self._in_step = self.tracker, self._vetted, None, False
+        if result is None:
+            if not self._have_gradients(optimizer):
+                return
+            if not self._losses and self._stepped and id(optimizer) not in self._stepped:
+                self._stepped.add(id(optimizer))
+                return
+            result = StepResult(1.0, 1.0, applied=True, loss=sum(map(float, self._losses)) if self._losses else None)
+        self._stepped, self._losses, size = {id(optimizer)}, [], tracker.norm.take() / self._scripts_scale
+        tracker.optimizers, tracker.divergence = [optimizer], None
+        tracker.log(replace(result, grad_norm=size), learning_rate([optimizer]))
+        if result.applied and not math.isfinite(size) and (error := tracker.check_for_divergence()):
+            raise error
+
+
+def _marking(watch: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark each activation whose gradient the script's own code asks to see."""
+
+    @wraps(watch)
+    def marking(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        home = getattr(next(iter((*args, *kwargs.values())), None), "__module__", None) or ""
+        if tensor.grad_fn is not None and not home.startswith(("fpharness.", "torch.")):
+            tensor.grad_fn.metadata[_WATCHED] = True  # type: ignore[index]
+        return watch(tensor, *args, **kwargs)
+
+    return marking
+
+
+class PlainLoops:
+    """Stands in front of autograd's engine, until ``undo`` is closed."""
+
+    def __init__(self, journal: Journal, undo: ExitStack) -> None:
+        self._journal = journal
+        self._loops: list[_PlainLoop] = []
+        self._scripts_scaler: GradScaler | None = None
+        torchs_scale = GradScaler.scale
+
+        @wraps(torchs_scale)
+        def scale(scaler: GradScaler, outputs: Any) -> Any:
+            self._scripts_scaler = scaler if scaler.is_enabled() else None
+            return torchs_scale(scaler, outputs)
+
+        assign(undo, GradScaler, "scale", scale)
+        if (engine := getattr(*AUTOGRAD_ENGINE, None)) is not None:
+            assign(undo, *AUTOGRAD_ENGINE, partial(self._run_backward, engine))
+
+    def add(self, tracker: Tracker, undo: ExitStack) -> None:
+        """Follow a newly wrapped model, in place of any earlier wrapper of it."""
+        for name in ("register_hook", "retain_grad") if tracker.wrapper.plan.scaled else ():
+            assign(undo, Tensor, name, _marking(getattr(Tensor, name)))
+        others = [loop for loop in self._loops if loop.wrapper.model is not tracker.wrapper.model]
+        self._loops = [*others, _PlainLoop(tracker, undo)]
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        for loop in () if self._journal.in_attempt else self._loops:
+            loop.before_step(optimizer)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        for loop in () if self._journal.in_attempt else self._loops:
+            loop.after_step(optimizer)
+
+    def _run_backward(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._journal.paused or self._journal.closed or all(loop.wrapper.stepped_by_caller for loop in self._loops):
+            return engine(*args, **kwargs)
+        return self._run_plain_backward(engine, *args, **kwargs)
+
+    @torch.compiler.disable
+    def _run_plain_backward(self, engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        outermost = kwargs.get("accumulate_grad") and current_backward_id() < 0
+        if outermost and len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
+            (weight,), retain_graph, create_graph, inputs = args
+            with without_function_modes(), torch.enable_grad():
+                roots = (self._taken_in(roots[0] * weight, inputs),)
+                args = (torch.ones_like(roots[0]),), retain_graph, create_graph, inputs
+        return engine(roots, *args, **kwargs)
+
+    def _taken_in(self, loss: Tensor, inputs: Sequence[Any]) -> Tensor:
+        """Hand the loss to each model that it reaches. If there are ``inputs``, only those get gradients."""
+        loops = [loop for loop in self._loops if not (inputs and loop.params.isdisjoint(inputs))]
+        reached = [loop for loop in loops if loop.is_reached_by(loss)]
+        reached = reached or [loop for loop in loops if loop.tracker.passes_gradients_on]
+        scale = None if self._scripts_scaler is None else self._scripts_scaler.get_scale()
+        for loop in reached:
+            if not loop.wrapper.stepped_by_caller:
+                loss = loop.take_in(loss, scale, shared=len(reached) > 1)
+        return loss

@@ -1,0 +1,298 @@
+"""``Run``: what a user's script sees."""
+
+import atexit
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from fpharness import limits, opened_files
+from fpharness.advice.losses import LossFunction
+from fpharness.errors import InputError
+from fpharness.machine import devices
+from fpharness.machine.generators import seed_all
+from fpharness.numerics.modes import FP32
+from fpharness.numerics.plans import Plan
+from fpharness.numerics.targets import find_target
+from fpharness.numerics.tensors import device_of
+from fpharness.precision.notices import listening, warn
+from fpharness.precision.ranks import find_ddp
+from fpharness.precision.scaler import LossScaler
+from fpharness.precision.update import Wrapper
+from fpharness.precision.wrappers import default_max_scale, wrap
+from fpharness.run.advice import PlanAdvice, advise_on
+from fpharness.run.ending import Ending, finish_what_was_left_open, status_after
+from fpharness.run.evidence.recorder import EvidenceRecorder
+from fpharness.run.files.events import EventLog, Figures, Notice, Validation
+from fpharness.run.files.folder import RunFolder, fresh_path, locked
+from fpharness.run.files.info import ARM_VARIABLE, FORMAT_VERSION, RunInfo, ScriptArm, ScriptSettings
+from fpharness.run.files.summary import Fingerprints, Summary, summarize_log
+from fpharness.run.fingerprints import fingerprint
+from fpharness.run.journal import Journal, current_world
+from fpharness.run.plain_loops import PlainLoops
+from fpharness.run.tracker import Tracker
+from fpharness.run.validation import validate
+
+
+class Run:
+    """Writes a run folder for a loop of one's own, in a ``with`` block or from ``start``.
+
+    As it opens, it seeds Python, NumPy and torch. Under ``fpharness compare``, the comparison's folder, precision,
+    layers and seed take the place of these, and so does its target, if it has one.
+    """
+
+    def __init__(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        precision: str = "fp32",
+        layers: Mapping[str, str] | None = None,
+        target: str | None = None,
+        seed: int = 1,
+    ) -> None:
+        self._name = Path(getattr(sys.modules["__main__"], "__file__", None) or "script").name
+        self._compared = ARM_VARIABLE in os.environ
+        target = None if target is None else find_target(target).name
+        if self._compared:
+            arm = ScriptArm.model_validate(json.loads(os.environ[ARM_VARIABLE]))
+            out, self._settings = arm.out, arm.settings.model_copy(update={"target": arm.settings.target or target})
+            for source in arm.sources:
+                opened_files.note(source)
+        else:
+            if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
+                raise InputError(f"seed takes a whole number from 0 up, not {seed!r}.")
+            plan = Plan.parse(precision, layers)
+            modes = {pattern: mode.name for pattern, mode in plan.layers}
+            self._settings = ScriptSettings(
+                seed=int(seed), precision=plan.mode.name, layers=modes, target=target, scaler={}
+            )
+        self.plan = self._settings.plan
+        self._named_folder = out is not None
+        self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self.plan.mode.name}")).absolute())
+        self._trackers: list[Tracker] = []
+        self._figures: dict[str, float] = {}
+        self._notices: set[str] = set()
+        self._best, self._processes = math.inf, 1
+        self._validated: int | None = None  # the update of the last validation
+        self._opened: Journal | None = None
+        self._stack = ExitStack()
+
+    @property
+    def seed(self) -> int:
+        return self._settings.seed
+
+    @property
+    def folder(self) -> Path:
+        return self._run.path
+
+    @property
+    def _journal(self) -> Journal:
+        if self._opened is None or self._opened.closed:
+            raise InputError("This run is not open. Call run.start() first, or use `with fpharness.Run(...) as run:`.")
+        return self._opened
+
+    def start(self) -> Self:
+        """Open the run, unless it is open. If ``finish`` is not called, it ends with the process or the next run."""
+        if self._opened is None or self._opened.closed:
+            self.__enter__()._ending.call_at_exit(self._finish, self._stack)
+        return self
+
+    def finish(self) -> None:
+        """Write the summary, and close the run. In a ``finally`` block, it records the exception that is on its way."""
+        if self._opened is None:
+            raise InputError("This run was never started. Call run.start() first.")
+        self._finish(sys.exception())
+
+    def __enter__(self) -> Self:
+        if self._opened is not None and not self._opened.closed:
+            return self
+        finish_what_was_left_open()
+        with ExitStack() as stack:
+            self._opened = Journal(self._create(stack) if current_world().leads else None, self._check_layers)
+            stack.callback(self._opened.close)
+            self._evidence = EvidenceRecorder(self.plan)
+            stack.callback(opened_files.forget)
+            stack.enter_context(opened_files.hearing_children())
+            stack.callback(self._evidence.close)
+            stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+            stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+            stack.enter_context(listening(self._keep_notice))
+            self._plain = PlainLoops(self._opened, stack)
+            self._ending = Ending(stack)
+            self._stack = stack.pop_all()
+        seed_all(self.seed)
+        return self
+
+    def _create(self, stack: ExitStack) -> EventLog:
+        if self._run.info_path.exists():
+            remedy = "Under compare, a script opens one Run." if self._compared else "Name another folder, or none."
+            raise InputError(f"{self.folder} already holds a run. {remedy}")
+        self._run.refuse_if_taken()
+        stack.enter_context(locked(self.folder))
+        nothing: dict[str, Any] = {"corpus": {}, "base_recipe": "", "recipe": ""}
+        info = RunInfo(format_version=FORMAT_VERSION, name=self._name, script=self._settings, **nothing)
+        info.write(self._run.info_path)
+        return EventLog(self._run.events_path, 0)
+
+    def wrap(self, model: nn.Module, **options: Any) -> Wrapper:
+        """As ``fpharness.wrap``, in the run's plan. Every attempt is logged."""
+        journal, settings, world = self._journal, self._settings, current_world()
+        if taken := options.keys() & {"precision", "layers", "target"}:
+            raise InputError(f"Give {min(taken)} to Run, and not to run.wrap, so that compare can choose it.")
+        inner = model if (ddp := find_ddp(model)) is None else ddp.module
+        inner = getattr(inner, "_orig_mod", inner)  # torch.compile's shell would prefix every name
+        plan = self.plan.within([name for name, _ in inner.named_modules(remove_duplicate=False)])
+        if settings.scaler:
+            cap = default_max_scale(plan, settings.scaler.get("init_scale", 0))
+            options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
+        self._evidence.note_model(inner)
+        tracker = Tracker(journal, self._evidence, inner, plan, settings)
+        layers = {pattern: mode.name for pattern, mode in plan.layers}
+        options |= {"layers": layers, "target": settings.target, "listener": tracker}
+        self._stack.enter_context(tracker.attached_to(wrap(ddp or inner, plan.mode.name, **options)))
+        self._trackers.append(tracker)
+        self._plain.add(tracker, self._stack)
+        self._evidence.wrappers.append(tracker.wrapper)
+        self._processes = world.size
+        if not self._named_folder:  # each process has named it by its own clock
+            self._run = RunFolder(world.on_leader(lambda: self.folder))
+        journal.lap()
+        return tracker.wrapper
+
+    def _keep_notice(self, message: str, kind: str) -> None:
+        """Record a wrapper's warning. It bears on the verdict, and under ``compare`` nobody sees the output."""
+        if not self._journal.paused and message not in self._notices:
+            self._notices.add(message)
+            self._journal.write(Notice(message, kind, **self._place()))
+
+    @torch.compiler.disable
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._evidence.before_step()
+        self._plain.before_step(optimizer)
+
+    @torch.compiler.disable
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._evidence.after_step(optimizer)
+        self._plain.after_step(optimizer)
+
+    def _check_layers(self) -> None:
+        """A pattern may be for any of the models, so this waits until they are all there."""
+        modules = (tracker.wrapper.model.named_modules(remove_duplicate=False) for tracker in self._trackers)
+        if names := [name for each in modules for name, _ in each]:
+            self.plan.fitted_to(names)
+
+    def _place(self) -> dict[str, Any]:
+        attempts, updates = max(((tracker.attempts, tracker.updates) for tracker in self._trackers), default=(0, 0))
+        return {"attempt": attempts, "update": updates}
+
+    def validate(self, losses: LossFunction, batches: Iterable[Any]) -> float:
+        """The mean held-out loss, in ``eval()`` mode and without gradients. The last call gives the verdict.
+
+        ``losses(batch)`` gives each example's loss, or a pair of sums and counts, or one mean.
+        """
+        journal, wrappers = self._journal, [tracker.wrapper for tracker in self._trackers]
+        if not wrappers:
+            raise InputError("No model is in the run's precision yet. Call run.wrap(model) before run.validate.")
+        self._check_layers()
+        twice = self._compared or self.plan.modes != [FP32]  # a comparison treats all of its arms alike
+        with journal.pause(), self._evidence.pause():
+            validated = validate(losses, batches, wrappers, twice, world := current_world())
+            self._evidence.note_validation(validated, at_once=world.size > 1)
+            found = validated.losses
+            if journal.leads:
+                found.write(self._run.losses_path)
+        if not validated.in_mode and self.plan.modes != [FP32]:
+            warn(
+                "The model that was validated is not in the run's precision, as a copy from before run.wrap is not. So "
+                "the held-out loss shows what training in that precision costs, and not what running in it does."
+            )
+        mean = sum(found.own_precision) / sum(found.tokens)
+        journal.write(Validation(mean, nll=math.nan, bleu=None, best=mean < self._best, epoch=None, **self._place()))
+        self._best, self._validated = min(self._best, mean), self._place()["update"]
+        return mean
+
+    def log(self, **figures: Any) -> None:
+        """Further figures, such as an accuracy. The last value of each stands beside the loss in a report."""
+        try:
+            values = {name: float(v.detach() if isinstance(v, torch.Tensor) else v) for name, v in figures.items()}
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"run.log takes single numbers, and {' or '.join(figures)} is none.") from None
+        self._journal.write(Figures(values, **self._place()))
+        self._figures |= values
+
+    def advise(
+        self,
+        losses: LossFunction,
+        batches: Iterable[Any],
+        *,
+        loss_margin: float = limits.DEFAULT_LOSS_MARGIN,
+        modes: Iterable[str] | None = None,
+    ) -> PlanAdvice:
+        """The plan with the fewest bits that is expected to train as well as FP32, from a few training batches."""
+        margin = limits.check_loss_margin(loss_margin)
+        target = self.plan.target
+        names = limits.modes_to_advise(modes.split(",") if isinstance(modes, str) else modes, target)
+        with self._journal.pause(), self._evidence.pause():
+            return advise_on(self._run, self._trackers, losses, batches, margin, names, target)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._finish(error)
+
+    def _finish(self, error: BaseException | None) -> None:
+        if self._opened is None or self._opened.closed:
+            return
+        with self._stack:
+            self._evidence.close()
+            divergences = (tracker.check_for_divergence() for tracker in self._trackers)
+            caught = next(filter(None, divergences), None) if error is None else None
+            learners = [tracker for tracker in self._trackers if tracker.attempts]
+            if error is None and len(learners) == 1:  # the losses of adversaries need not fall
+                learners[0].conclude()
+            ending = status_after(caught if error is None else error)
+            if ending["status"] == "finished":
+                with self._journal.pause():
+                    self._evidence.perturb()
+            if self._journal.leads:
+                self._journal.flush()
+                self._write_evidence()
+                self._write_summary(ending)
+                if self._compared:  # a script may rewrite a file that it has read, such as its log, after the Run
+                    atexit.register(self._write_evidence)
+
+    def _write_evidence(self) -> None:
+        if self._run.info_path.exists():
+            self._evidence.evidence().write(self._run.evidence_path)
+
+    def _write_summary(self, ending: dict[str, Any]) -> None:
+        models = [tracker.wrapper.model for tracker in self._trackers]
+        params = [param for each in self._trackers for param in [*each.wrapper.parameters()] or each.first_parameters]
+        device = device_of(models[0]) if models else torch.device("cpu")
+        beginning = fingerprint([tracker.initial_weights for tracker in self._trackers])
+        Summary(
+            format_version=FORMAT_VERSION,
+            **ending,
+            weights_sha256=fingerprint(params) if ending["status"] == "finished" else None,
+            test=None,
+            val=None,
+            **summarize_log(self._run.events()).model_dump(),
+            recipe=self._name,
+            precision=self._settings.precision,
+            seed=self.seed,
+            parameters=sum(param.numel() for param in params),
+            peak_memory_bytes=devices.peak_memory(device),
+            fingerprints=Fingerprints(initial_weights=beginning, first_batch=self._journal.first_batch),
+            figures=self._figures,
+            validated_update=self._validated,
+            versions=devices.describe_versions(),
+            hardware=devices.describe_hardware(device, self._processes),
+        ).write(self._run.summary_path)

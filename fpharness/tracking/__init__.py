@@ -1,1 +1,0 @@
-"""``Run``: the run folder, the verdict and the advice for a loop of one's own."""

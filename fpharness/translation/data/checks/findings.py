@@ -1,0 +1,105 @@
+"""What in a split harms a model, though every pair was read rightly."""
+
+import re
+from array import array
+from itertools import compress, count
+from operator import eq
+from typing import NamedTuple
+
+import numpy as np
+
+from fpharness.translation.data.checks.drift import misaligned
+from fpharness.translation.data.split import Split, sides_of
+
+
+class Harm(NamedTuple):
+    title: str
+    pairs_that: str
+    remedy: str = ""  # a better one than dropping the pairs
+    serious: float = 0.01  # the share of a split from which it earns a warning
+    chance: float = 0  # the share that clean text has too, and that is not reported
+
+
+# By the name in a report, and in the recipe key data.drop_NAME. A pair's marks are a byte, with a bit for each.
+HARMS = {
+    "duplicates": Harm("Duplicates", "are duplicates of earlier ones"),
+    "copies": Harm("Copies of the source", "have a copy of the source for a target"),
+    "length_ratios": Harm("Extreme length ratios", "have an extreme length ratio"),
+    "markup": Harm("Markup", "hold markup, such as tags or entities", "Remove it from the files"),
+    "mojibake": Harm("Mojibake", "were once decoded wrongly, as in Ã¤", "Export the files again"),
+    "tokenized": Harm("Already tokenized", "are already tokenized", "Use the raw text", serious=0.1, chance=0.02),
+    "subwords": Harm("Split into subwords", "are already split into subwords", "Use the raw text"),
+    "misaligned": Harm(
+        "Out of alignment", "seem to drift out of alignment", "Look for a lost or added line there", serious=0
+    ),
+}
+BITS = {name: 1 << place for place, name in enumerate(HARMS)}
+
+# Each pattern follows strings that any match holds, which are far quicker to look for.
+_PATTERNS = {
+    "markup": (
+        ("<", "&", "{\\", "-->"),
+        r"""</?[A-Za-z][\w:-]*(\s+[\w:-]+\s*=[^<>]*)?\s*/?>|<!--|&(\w{2,8}|#\d+|#x\w+);|\{\\\w|\d --> \d""",
+    ),
+    "mojibake": (("Ã", "â€", "Ð", "\ufffd"), r"Ã[\xa1-\xbfŸœ–„]|â€|Ð[\xb0-\xbf]|\ufffd"),
+    "tokenized": (
+        (" .", " ,", " 。", " ，", "@-@"),
+        r"[^.\s] [.,。，](\s|$)(?!\.)| @-@ ",  # French has a space before ? and !, but not before these
+    ),
+    "subwords": (("@@", "\u2581", " ##"), r"[^@\s]@@ |(^|\s)\u2581|\S ##\w"),  # subword-nmt, sentencepiece, WordPiece
+}
+_CLUES = [(clue, BITS[name], re.compile(pattern)) for name, (clues, pattern) in _PATTERNS.items() for clue in clues]
+_RATIO, _GAP = 3, 20  # one side is that many times as long as the other, and longer by that many characters
+_MOST_USUAL_RATIO = 4  # about that of English to Chinese
+_ASKING = [ord(mark) for mark in "?？؟"]
+_BLOCK = 2**14
+
+
+def _mark_duplicates(keys: np.ndarray, marks: np.ndarray) -> None:
+    ordered = np.sort(keys)
+    seen = np.zeros(len(keys), bool)  # by a key's first place in ``ordered``
+    for start in range(0, len(keys), _BLOCK):
+        places, firsts = np.unique(ordered.searchsorted(keys[start : start + _BLOCK]), return_index=True)
+        repeated = np.ones(min(_BLOCK, len(keys) - start), bool)
+        repeated[firsts], seen[places] = seen[places], True
+        marks[start : start + _BLOCK][repeated] |= BITS["duplicates"]
+
+
+def _mark_ratios(lengths: np.ndarray, marks: np.ndarray) -> None:
+    """Lengths are compared after allowing for the corpus's usual ratio, which differs with the scripts."""
+    sample = lengths[:: 1 + len(lengths) // _BLOCK] + 1.0
+    usual = np.clip(np.median(sample[:, 1] / sample[:, 0]), 1 / _MOST_USUAL_RATIO, _MOST_USUAL_RATIO)
+    for start in range(0, len(lengths), _BLOCK):
+        short, long = np.sort(lengths[start : start + _BLOCK] * np.maximum([usual, 1 / usual], 1)).T
+        marks[start : start + _BLOCK][(long > _RATIO * short) & (long - short > _GAP)] |= BITS["length_ratios"]
+
+
+def _marks_in(block: str, lines: list[str]) -> bytearray:
+    """The harms that show in a pair by itself."""
+    flags = bytearray(len(lines))
+    for index in compress(count(), map(eq, *sides_of(block.casefold()))):
+        if any(map(str.isalpha, lines[index].partition("\t")[0])):
+            flags[index] |= BITS["copies"]
+    for clue, bit, pattern in _CLUES:
+        if clue in block:
+            for index in [index for index, line in enumerate(lines) if clue in line and pattern.search(line)]:
+                flags[index] |= bit
+    return flags
+
+
+def marks_of(split: Split) -> np.ndarray:
+    """For each pair, the ``BITS`` of its harms."""
+    flags, keys, questions, sizes = bytearray(), array("q"), bytearray(), bytearray()
+    for block in split.blocks():
+        lines = block.split("\n")[:-1]
+        flags += _marks_in(block, lines)
+        keys.extend(map(hash, lines))
+        characters = np.frombuffer(block.encode("utf-32-le"), "<u4")
+        ends = np.flatnonzero((characters == ord("\t")) | (characters == ord("\n")))
+        sizes += (np.diff(ends, prepend=-1) - 1).clip(max=0xFFFF).astype(np.uint16).tobytes()
+        questions += np.isin(characters[ends - 1], _ASKING).tobytes()
+    marks, lengths = np.frombuffer(flags, np.uint8), np.frombuffer(sizes, np.uint16).reshape(-1, 2)
+    _mark_duplicates(np.frombuffer(keys, np.uint64), marks)
+    _mark_ratios(lengths, marks)
+    marks[misaligned(lengths, np.frombuffer(questions, np.uint8).reshape(-1, 2))] |= BITS["misaligned"]
+    return marks

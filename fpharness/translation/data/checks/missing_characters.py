@@ -1,0 +1,72 @@
+"""Counting the characters of a split that a pretrained tokenizer lacks, and adding those of the training set."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import chain, islice
+
+from fpharness.errors import InputError
+from fpharness.json_record import JsonRecord
+from fpharness.observer import Observer
+from fpharness.translation.data.split import Split
+from fpharness.translation.data.tokenizers.base import BaseTokenizer, name_characters
+from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
+from fpharness.translation.data.tokenizers.vocabulary_files import first_new_id, with_characters
+
+_PAIRS_AT_ONCE = 5000
+
+
+class MissingCharacters(JsonRecord):
+    counts: dict[str, int]  # the commonest first
+    share: float  # of the split's characters
+    pairs: int  # that have one
+
+    def describe(self) -> str:
+        share = f"{self.share:.2%}" if self.share >= 1e-4 else "under 0.01%"
+        return f"{name_characters([*self.counts], 40)} ({share} of the text, in {self.pairs:,} of its pairs)"
+
+
+def _missing_in_pairs(tokenizer: BaseTokenizer, pairs: list[tuple[str, str]]) -> list[list[str]]:
+    sources = tokenizer.missing_characters(tokenizer.prefixed(source for source, _ in pairs))
+    targets = tokenizer.missing_characters((target for _, target in pairs), target=True)
+    return [source + target for source, target in zip(sources, targets, strict=True)]
+
+
+def count_missing(tokenizer: BaseTokenizer, split: Split, observer: Observer) -> MissingCharacters:
+    counts = Counter[str]()
+    characters = affected = done = 0
+    pairs = iter(split)
+    while chunk := [*islice(pairs, _PAIRS_AT_ONCE)]:
+        missing = _missing_in_pairs(tokenizer, chunk)
+        counts.update(chain.from_iterable(missing))
+        characters += sum(len(source) + len(target) for source, target in chunk)
+        affected += sum(map(bool, missing))
+        done += len(chunk)
+        if len(split) > _PAIRS_AT_ONCE:
+            observer.progress("Looking for characters that the tokenizer lacks", done, len(split))
+    return MissingCharacters(counts=dict(counts.most_common()), share=counts.total() / characters, pairs=affected)
+
+
+def with_missing_characters(tokenizer: PretrainedTokenizer, train: Split, observer: Observer) -> PretrainedTokenizer:
+    """New ids are given in the order of the code points, so they depend on nothing but which characters are missing."""
+    missing = count_missing(tokenizer, train, observer)
+    if not missing.counts:
+        return tokenizer
+    extended = with_characters(tokenizer, sorted(missing.counts))
+    if extended is None or not _is_extension(extended, tokenizer, missing.counts):
+        raise InputError(
+            f"The tokenizer of {tokenizer.name} lacks these characters of the training set, and cannot take new ones: "
+            f"{missing.describe()}. Replace them in the corpus, or choose a model that knows them."
+        )
+    observer.note(
+        f"The tokenizer lacks these characters of the training set, which are added to it and to the embeddings: "
+        f"{missing.describe()}."
+    )
+    return extended
+
+
+def _is_extension(extended: PretrainedTokenizer, original: PretrainedTokenizer, characters: Iterable[str]) -> bool:
+    """Whether it reads the characters, and has each old token where the embeddings will have it."""
+    first, count = first_new_id(original), len(extended) - len(original)
+    moved = {token: i if i < first else i + count for token, i in original.backend.get_vocab().items()}
+    unread = _missing_in_pairs(extended, [(character, character) for character in characters])
+    return moved.items() <= extended.backend.get_vocab().items() and not any(unread)

@@ -1,0 +1,123 @@
+"""What ``check`` reports of a corpus, and what ``train`` says before it begins."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from fpharness.json_record import JsonRecord
+from fpharness.translation.data.checks.findings import BITS, HARMS, marks_of
+from fpharness.translation.data.corpus import Corpus
+from fpharness.translation.data.split import LINES_SHOWN, Lines, Split, describe_lines
+
+_SAMPLES = 3
+
+
+class Lengths(JsonRecord):
+    min: int
+    mean: float
+    median: int
+    p99: int
+    max: int
+
+    @classmethod
+    def of(cls, counts: Counter[int]) -> "Lengths":
+        lengths = sorted(counts)
+        running = np.cumsum([counts[length] for length in lengths])
+        median, p99 = (lengths[int(np.searchsorted(running, share * running[-1]))] for share in (0.5, 0.99))
+        mean = sum(length * count for length, count in counts.items()) / counts.total()
+        return cls(min=lengths[0], mean=round(mean, 2), median=median, p99=p99, max=lengths[-1])
+
+
+class Sample(JsonRecord):
+    file: str
+    line: int
+    source: str
+    target: str
+
+
+class Finding(JsonRecord):
+    count: int
+    lines: Lines  # the first of them
+    serious: bool
+    message: str
+
+
+class SplitReport(JsonRecord):
+    files: list[str]
+    pairs: int
+    kept: int
+    dropped: dict[str, int]
+    dropped_lines: dict[str, Lines]
+    sha256: str
+    words: dict[str, Lengths]  # of the source and of the target
+    notes: list[str]
+    samples: list[Sample]
+    findings: dict[str, Finding]
+    held_out: int = 0  # only for training
+
+
+class CorpusReport(JsonRecord):
+    train: SplitReport
+    val: SplitReport
+    test: SplitReport | None
+    overlap: int
+
+    def splits(self) -> dict[str, SplitReport]:
+        return {name: split for name, split in (("train", self.train), ("val", self.val), ("test", self.test)) if split}
+
+
+def _samples(split: Split, lowercase: bool) -> Iterator[Sample]:
+    """The first pair, where a header would be, and others up to the last, where the sides would have drifted."""
+    pairs, passed = iter(split), 0
+    for index in np.unique(np.linspace(0, len(split) - 1, _SAMPLES, dtype=int)).tolist():
+        source, target = (side.lower() if lowercase else side for side in next(islice(pairs, index - passed, None)))
+        (file, line), passed = split.origin(index), index + 1
+        yield Sample(file=file, line=line, source=source, target=target)
+
+
+def _findings(name: str, split: Split) -> Iterator[tuple[str, Finding]]:
+    marks = marks_of(split)
+    for kind, harm in HARMS.items():
+        marked = (marks & BITS[kind]).astype(bool)
+        if (count := int(marked.sum())) <= harm.chance * len(split):
+            continue
+        if kind == "misaligned":  # where each stretch begins
+            marked[1:] &= ~marked[:-1]
+        lines: Lines = {}
+        for file, line in map(split.origin, np.flatnonzero(marked)[:LINES_SHOWN].tolist()):
+            lines.setdefault(file, []).append(line)
+        serious = count >= harm.serious * len(split)
+        message = f"{count:,} of the {len(split):,} {name} pairs {harm.pairs_that} ({describe_lines(lines)})."
+        drop = f"drop them with --set data.drop_{kind}=true" if name == "train" else ""
+        if remedy := ", or ".join(filter(None, (harm.remedy, drop))):
+            message += f" {remedy[0].upper()}{remedy[1:]}."
+        yield kind, Finding(count=count, lines=lines, serious=serious, message=message)
+
+
+def report_of(corpus: Corpus, lowercase: bool = False) -> CorpusReport:
+    """With ``lowercase``, as the tokenizer has it, the samples are in lower case."""
+
+    def of(name: str, split: Split, **more: int) -> SplitReport:
+        counted_in_training = name == "val" and corpus.held_out.any()
+        return SplitReport(
+            files=split.files,
+            pairs=len(split) + split.dropped.total(),
+            kept=len(split),
+            dropped=split.dropped,
+            dropped_lines=split.dropped_lines,
+            sha256=split.sha256,
+            words=dict(zip(("source", "target"), map(Lengths.of, split.words()), strict=True)),
+            notes=split.notes,
+            samples=list(_samples(split, lowercase)),
+            findings={} if counted_in_training or split.synthetic else dict(_findings(name, split)),
+            **more,
+        )
+
+    return CorpusReport(
+        train=of("train", corpus.train, held_out=int(corpus.held_out.sum())),
+        val=of("val", corpus.val),
+        test=of("test", corpus.test) if corpus.test else None,
+        overlap=corpus.overlap,
+    )

@@ -1,0 +1,109 @@
+"""What a column holds, judged from a sample of its cells."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, mode
+
+from fpharness.translation.data.columns.labels import label_of
+from fpharness.translation.data.formats.text import clean
+
+NOTHING, CODES, CONSTANT = "nothing", "languages", "a constant"
+NESTED = "[...]"  # the cell for a list or an object
+_ENDINGS = {*".!?…。？！؟।۔።"}
+_MISSING = {"", "-", "_", "\\N", "NA", "N/A", "n/a", "NaN", "nan", "None", "null", "NULL"}
+_NUMBER = r"[^\w\s]*\d(?:[^\w\s]|\d|[eET](?=[-+\d]))*Z?|[Tt]rue|[Ff]alse|TRUE|FALSE"
+_URL = r"<?(?:[a-z][a-z0-9]*://|www\.)\S+"
+_ID = r"(?=[!-~]*?(?:\d|_|\w[./:#|=@]+\w|[a-z][A-Z]))[!-~]+"
+_KINDS = {
+    "numbers": re.compile(rf"(?:{_NUMBER})(?: \d\d?:[\d:.,+Z-]+(?: [AP]M| UTC)?| ?[%€$])?"),
+    "URLs": re.compile(_URL),
+    "ids": re.compile(_ID),
+    "lists or objects": re.compile(r"""\{\s*['"].*\}|\[\s*(?:['"{\[].*|[-\d., ]*)\]"""),
+    "attributions": re.compile(r"CC[- ](?:BY|0)\b.*"),
+}
+_MOST = 0.8  # of a column's cells decide its kind
+_FEW_ROWS = 5  # in fewer, repetition says nothing
+
+
+def kind_of(cell: str, lists: bool = False) -> str | None:
+    """What a cell holds, if it is no text. With ``lists``, several numbers, URLs or ids are none either."""
+    kind = next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(cell)), None)
+    if kind is None and lists and " " in cell and all(map(kind_of, words := cell.split())):
+        return kind_of(words[0])
+    return kind
+
+
+def _is_code(cell: str, repeated: bool) -> bool:
+    label = label_of(cell) if repeated or re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", cell) else None
+    return label is not None and label.language is not None and (repeated or (label.weight > 1 and not cell.istitle()))
+
+
+@dataclass(frozen=True)
+class Contents:
+    cells: list[str]  # those that are filled
+    kind: str | None  # None for text
+
+    @classmethod
+    def of(cls, sample: Sequence[str], crowded: bool) -> "Contents":
+        """In a ``crowded`` table, of more than two columns, some column is expected not to be text."""
+        cells = [cell for cell in map(clean, sample) if cell not in _MISSING or (cell and not crowded)]
+        if not cells:
+            return cls(cells, NOTHING)
+        counts = Counter(cells)
+        kinds = Counter[str | None]()
+        for cell, count in counts.items():
+            kinds[kind_of(cell, crowded)] += count
+        if kinds.pop(None, 0) <= (1 - _MOST) * len(cells):
+            return cls(cells, kinds.most_common(1)[0][0])
+        repeated = len(cells) >= max(_FEW_ROWS, 2 * len(counts))
+        if (repeated or crowded) and all(_is_code(cell, repeated) for cell in counts):
+            return cls(cells, CODES)
+        return cls(cells, CONSTANT if repeated and len(counts) == 1 else None)
+
+    @property
+    def distinct(self) -> int:
+        return len(set(self.cells))
+
+    @property
+    def size(self) -> float:
+        """The mean length in bytes, which depends less on the script than that in characters or words."""
+        return fmean([len(cell.encode(errors="replace")) for cell in self.cells] or [0])
+
+    @property
+    def terse(self) -> bool:
+        """Whether these are words and names, rather than sentences."""
+        return (
+            self.size < 30
+            and fmean([cell.count(" ") + 3 * (cell[-1] in ".!?。？！") for cell in self.cells] or [0]) < 2
+        )
+
+    @property
+    def punctuated(self) -> bool:
+        """Whether many cells end as a sentence does."""
+        return 3 * sum(cell.rstrip("\"'”“»」)")[-1:] in _ENDINGS for cell in self.cells) > len(self.cells)
+
+    @property
+    def numbered(self) -> bool:
+        """Whether these are short references, such as ``Genesis 1:3``."""
+        return self.terse and not self.punctuated and all(any(map(str.isdigit, cell)) for cell in self.cells)
+
+    @property
+    def nested(self) -> bool:
+        return 2 * self.cells.count(NESTED) > len(self.cells)
+
+    @property
+    def formulaic(self) -> bool:
+        """Whether all the cells begin alike."""
+        return len(self.cells) > 1 and len({cell[:12] for cell in self.cells}) == 1
+
+
+def contents_of(rows: Sequence[Sequence[str]], width: int = 0) -> list[Contents]:
+    """Each column's, from the rows of the usual length: in the others, a stray separator has moved the cells."""
+    filled = [row for row in rows if sum(map(bool, row)) > 1] or rows
+    usual = mode([len(row) for row in filled] or [0])
+    even = [row for row in filled if len(row) == usual]
+    samples = [[row[i] for row in even] if i < usual else [] for i in range(max(usual, width))]
+    crowded = sum(any(map(clean, sample)) for sample in samples) > 2
+    return [Contents.of(sample, crowded) for sample in samples]

@@ -1,0 +1,120 @@
+"""Telling a table's header from its first pair."""
+
+from collections.abc import Sequence
+
+from fpharness.translation.data.columns.contents import CODES, CONSTANT, NOTHING, Contents, contents_of, kind_of
+from fpharness.translation.data.columns.labels import Label, label_of, names_id, names_text
+from fpharness.translation.data.formats.text import clean
+
+_TITLE_ROWS = 8
+_BODY_ROWS = 100
+_NEEDED, _NEEDED_IN_GLOSSARY = 2, 4  # the weight of two labels together
+
+Rows = Sequence[Sequence[str]]
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(bool(clean(cell)) for cell in row)
+
+
+def _holds_names(row: Sequence[str], below: Rows, alone: bool) -> bool:
+    """Whether two cells name different languages or sides. With ``alone``, every cell above text must be a name."""
+    labels = {i: label for i, label in enumerate(map(label_of, row)) if label}
+    if len(labels) < 2:
+        return False
+    body = contents_of(below, len(row))
+    for cell, column in zip(map(clean, row), body, strict=False):
+        if column.kind in ("numbers", "URLs") and kind_of(cell) == column.kind:
+            return False
+    labels = {i: label for i, label in labels.items() if body[i].kind != CODES}
+    if alone and any(body[i].kind is None and clean(cell) and i not in labels for i, cell in enumerate(row)):
+        return False
+    glossary = all(body[i].terse for i in labels) and any(body[i].cells for i in labels)
+
+    def weight(i: int, label: Label) -> int:
+        """``it`` is a pronoun above other small words, and otherwise Italian."""
+        small = sum(len(cell) <= 3 and cell.isascii() for cell in body[i].cells) * 5 > len(body[i].cells)
+        return label.weight + (glossary and label.everyday and label.weight == 1 and not small)
+
+    weights = sorted({label[:3]: weight(i, label) for i, label in labels.items()}.values())
+    return len(weights) > 1 and sum(weights[-2:]) >= (_NEEDED_IN_GLOSSARY if glossary or alone else _NEEDED)
+
+
+def _stands_out(cell: str, column: Contents) -> bool:
+    """Whether this is a word above a column that has none."""
+    if column.kind in (None, NOTHING) or not any(char.isalpha() for char in cell) or cell in column.cells:
+        return False
+    if column.kind in (CODES, CONSTANT):
+        return (label := label_of(cell)) is None or label.language is None
+    if column.kind == "ids" and all(any(map(str.isdigit, other)) for other in column.cells):
+        return not any(map(str.isdigit, cell))
+    return kind_of(cell) != column.kind and all(kind_of(other) == column.kind for other in column.cells)
+
+
+def _unlike_the_rest(row: Sequence[str], below: Rows) -> bool:
+    """A header whose names mean nothing to us still differs from what is below it."""
+    cells, body = [*map(clean, row)], contents_of(below)
+    if len(cells) != len(body) or any(cell.count(" ") > 3 or cell.endswith((".", "!", "?")) for cell in cells):
+        return False
+    if [cell for cell in cells if cell] == [*map(str, range(_filled(row)))]:  # as pandas names columns
+        return body[-1].kind is None and not body[-1].terse
+    if len(body) < 3 or any(kind_of(c) == b.kind == "numbers" for c, b in zip(cells, body, strict=True)):
+        return False
+    unnamed_index = not cells[0] and body[0].cells[:3] in (["0", "1", "2"], ["1", "2", "3"])
+    return unnamed_index or any(map(_stands_out, cells, body))
+
+
+def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int | None:
+    """The index of the row that names the languages, the sides or ``columns``. Whatever is above it is a title."""
+    wanted = {clean(column).casefold() for column in columns or () if isinstance(column, str)}
+    first_pair = None
+    for index, row in enumerate(rows[:_TITLE_ROWS]):
+        roles = {label.role for label in map(label_of, row) if label}
+        if roles >= {"source", "target"} or (wanted and wanted <= {clean(cell).casefold() for cell in row}):
+            return index
+        near = first_pair is None or index <= first_pair + 2  # a title has commas too
+        if near and _holds_names(row, rows[index + 1 :][:_BODY_ROWS], alone=first_pair is not None):
+            return index
+        if first_pair is None and _filled(row) > 1:
+            first_pair = index
+    return None
+
+
+def find_header(rows: Rows, columns: Sequence[int | str] | None, forced: bool | None) -> int | None:
+    """The index of the header among a table's first rows, if it has one."""
+    if forced is False:
+        return None
+    if (index := named_header(rows, columns)) is not None:
+        return index
+    first = next((i for i, row in enumerate(rows[:_TITLE_ROWS]) if _filled(row) > 1), None)
+    return first if first is not None and (forced or _unlike_the_rest(rows[first], rows[first + 1 :])) else None
+
+
+def _heads_a_side(cells: Sequence[str], below: Rows) -> bool:
+    body = contents_of([row[: len(cells)] for row in below if _filled(row)], len(cells))
+    texts = [i for i, column in enumerate(body) if column.kind is None]
+    if not all(cells[i] and cells[i].count(" ") < 3 and not cells[i].endswith((".", "!", "?")) for i in texts):
+        return False
+    if all(cell in ("", "0") for cell in cells):  # as pandas names a column
+        return bool(texts)
+    if any(kind_of(cell) == column.kind == "numbers" for cell, column in zip(cells, body, strict=True)):
+        return False
+    if any(names_id(cell) for cell in cells) and any(map(names_text, cells)):
+        return True
+    if len(cells) > 1 and (not cells[0] or any(map(_stands_out, cells, body))):
+        return bool(texts)
+    if len(cells) > 1 and body[0].cells and body[0].numbered and not any(map(str.isdigit, cells[0])):
+        return bool(texts)
+    return any(names_text(cells[i]) and (body[i].punctuated or not body[i].terse or cells[i].islower()) for i in texts)
+
+
+def find_side_header(rows: Rows, forced: bool | None) -> int | None:
+    """The same for a table that holds one side, and may have a single column."""
+    if forced is False:
+        return None
+    filled = [index for index, row in enumerate(rows[:_TITLE_ROWS]) if _filled(row)]
+    first_full = [index for index in filled if _filled(rows[index]) > 1][:1]
+    for index in [*filled[:1], *first_full]:
+        if _heads_a_side([*map(clean, rows[index])], rows[index + 1 :][:_BODY_ROWS]):
+            return index
+    return next(iter(first_full or filled), None) if forced else None

@@ -1,0 +1,151 @@
+"""Reading the splits of a corpus, and dropping or holding out pairs."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from fpharness.errors import InputError, abridge
+from fpharness.observer import Observer
+from fpharness.translation.data.checks.findings import BITS, HARMS, marks_of
+from fpharness.translation.data.demo import demo_corpus
+from fpharness.translation.data.downloads import Locator
+from fpharness.translation.data.formats import legacy
+from fpharness.translation.data.formats.readers import read_sides, read_table
+from fpharness.translation.data.formats.rows import Directions, Reading, Row
+from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.settings import DataSettings
+from fpharness.translation.data.split import Split
+
+EARLIER_RELEASES = (2, 1)  # that read some files otherwise
+_PROGRESS_EVERY = 50_000
+
+
+@dataclass
+class Corpus:
+    train: Split
+    val: Split
+    test: Split | None
+    held_out: np.ndarray  # for each pair of ``train``, whether it went to ``val`` instead
+    overlap: int  # test pairs whose source sentence is among the training sentences
+    download_hashes: dict[str, str]
+
+    def splits(self) -> dict[str, Split]:
+        return {name: split for name, split in (("train", self.train), ("val", self.val), ("test", self.test)) if split}
+
+    def hashes(self) -> dict[str, str]:
+        return {name: split.sha256 for name, split in self.splits().items()}
+
+
+def _reason_to_drop(row: Row, settings: DataSettings, training: bool) -> str | None:
+    if row.fault or not (row.source and row.target):
+        return row.fault or "empty"
+    if len(row.source) > settings.max_chars or len(row.target) > settings.max_chars:
+        return "too_long"
+    if training and settings.latin1_only and max(row.source + row.target) > "\xff":
+        return "not_latin1"
+    return None
+
+
+def _without_harms(split: Split, settings: DataSettings) -> Split:
+    unwanted = [name for name in HARMS if getattr(settings, f"drop_{name}")]
+    if not unwanted:
+        return split
+    reasons = [next((name for name in unwanted if marks & BITS[name]), None) for marks in range(2 ** len(HARMS))]
+    return split.without(reasons[marks] for marks in marks_of(split).data)
+
+
+class _Sources:
+    """Reads the files that a recipe names."""
+
+    def __init__(self, settings: DataSettings, observer: Observer, release: int | None) -> None:
+        self.locator = Locator(settings, observer)
+        self._settings = settings
+        self._directions = Directions()
+        self._release = release
+
+    def rows(self, name: str, split: Split) -> Iterator[Row]:
+        settings, locate = self._settings, self.locator.locate
+        reading = Reading(settings, split.notes.append, self._directions, as_second_release=self._release == 2)
+        tables, sources, targets = settings.files(name)
+        if settings.synthetic and not (tables or sources):
+            split.begin_file(f"synthetic {name}")
+            yield from (Row(line, *pair) for line, pair in enumerate(demo_corpus()[name], 1))
+        for table in tables:
+            split.begin_file(table)
+            if self._release == 1:
+                yield from legacy.read_table(locate(table), settings)
+            else:
+                yield from read_table(locate(table), reading)
+        for source, target in zip(sources, targets, strict=True):
+            split.begin_file(source)
+            if self._release == 1:
+                yield from legacy.read_aligned(locate(source), locate(target), settings.encoding)
+            else:
+                yield from read_sides(locate(source), locate(target), reading)
+
+
+def _read_split(name: str, settings: DataSettings, sources: _Sources, observer: Observer) -> Split | None:
+    split, count, task = Split(), 0, f"Reading the {name} pairs"
+    for count, row in enumerate(sources.rows(name, split), 1):
+        if name == "test" and row.fault:
+            raise InputError(
+                f"{split.files[-1]}, line {row.line}: {row.fault.replace('_', ' ')}. "
+                "A test set is never filtered, so mend that line."
+            )
+        if name != "test" and (reason := _reason_to_drop(row, settings, name == "train")):
+            split.drop(row.line, reason)
+        else:
+            split.keep(row.line, row.source, row.target)
+        if count % _PROGRESS_EVERY == 0:
+            observer.progress(task, count, None)
+    if count >= _PROGRESS_EVERY:
+        observer.progress(task, count, count)
+    split.tags = [clean(tag) for tag in getattr(settings, f"{name}_tags")]
+    if name == "train" and split:
+        split = _without_harms(split, settings)
+    if split.files and not split:
+        dropped = f" Dropped: {'; '.join(split.describe_drops())}." if split.dropped else ""
+        raise InputError(f"{abridge(split.files)} gave no usable {name} pair.{dropped}")
+    return split or None
+
+
+def _hold_out(train: Split, most: int) -> tuple[np.ndarray, Split]:
+    """Choose validation pairs by a hash of the source, so that all translations of a sentence go the same way."""
+    keys = np.frombuffer(train.source_keys, np.uint32)
+    distinct = np.unique(keys)
+    if len(distinct) < 2:
+        raise InputError("The training pairs have only one source sentence, so none can be held out. Give --val files.")
+    held = keys <= distinct[min(most, max(1, len(distinct) // 20)) - 1]
+    val, pairs = Split(), enumerate(train.untagged())
+    for file, size in enumerate(train.sizes):
+        if chosen := [(index, pair) for index, pair in islice(pairs, size) if held[index]]:
+            val.begin_file(train.files[file])
+            val.tags += train.tags[file : file + 1]
+            for index, pair in chosen:
+                val.keep(train.origin(index)[1], *pair)
+    val.notes.append(f"No validation files: held out {len(val):,} pairs that share no source sentence with the rest.")
+    return held, val
+
+
+def _overlap(train: Split, held_out: np.ndarray, test: Split) -> int:
+    suspects: Container[str] = {source for source, _ in test.untagged()}
+    if not np.isin(np.frombuffer(test.source_keys, np.uint32), np.frombuffer(train.source_keys, np.uint32)).any():
+        return 0
+    pairs = zip(train.untagged(), held_out, strict=True)
+    seen = {source for (source, _), held in pairs if source in suspects and not held}
+    return sum(source in seen for source, _ in test.untagged())
+
+
+def load_corpus(settings: DataSettings, observer: Observer, release: int | None = None) -> Corpus:
+    """Read and check every split. The small ones come first, so that a mistake in them shows at once.
+
+    With one of ``EARLIER_RELEASES``, the files are read, or misread, as that release did.
+    """
+    sources = _Sources(settings, observer, release)
+    test, val, train = (_read_split(name, settings, sources, observer) for name in ("test", "val", "train"))
+    if train is None:
+        raise InputError("There is no training data. Give --train-src and --train-tgt, or --train for one file.")
+    held_out, val = (np.zeros(len(train), bool), val) if val else _hold_out(train, settings.holdout)
+    return Corpus(train, val, test, held_out, _overlap(train, held_out, test) if test else 0, sources.locator.hashes)

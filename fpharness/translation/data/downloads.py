@@ -1,0 +1,158 @@
+"""Finding the files that a recipe names: in a data folder, in the cache, or on the network."""
+
+import hashlib
+import logging
+import os
+import re
+from pathlib import Path, PurePosixPath
+
+from filelock import FileLock
+
+from fpharness.errors import InputError, RunError
+from fpharness.observer import Observer
+from fpharness.storage import atomically, cache_folder, remove, sha256_of, write_file
+from fpharness.translation.data.formats.files import MEMBER, split_member
+from fpharness.translation.data.settings import DataSettings, Download
+
+TEST_SET = "sacrebleu:"  # as in sacrebleu:wmt14/full:en-de:src
+_TIMEOUT_SECONDS = 30
+
+
+class _Bar:
+    """The progress bar that pooch expects."""
+
+    def __init__(self, task: str, observer: Observer) -> None:
+        self.task, self.observer, self.done, self.total = task, observer, 0, 0
+
+    def update(self, size: int) -> None:
+        self.done += size
+        if self.done < self.total or not self.total:
+            self.observer.progress(self.task, self.done, self.total or None)
+
+    def reset(self) -> None:
+        self.done = 0
+
+    def close(self) -> None:
+        self.observer.progress(self.task, 1, 1)
+
+
+def _record_of(path: Path) -> Path:
+    return path.with_name(path.name + ".sha256")
+
+
+def _recorded(path: Path) -> str | None:
+    """The hash that a file which the recipe does not pin had when it was first downloaded."""
+    text = _record_of(path).read_text("latin-1").strip() if _record_of(path).is_file() else ""
+    return text if re.fullmatch("[0-9a-f]{64}", text) else None
+
+
+class Locator:
+    """Turns the names in a recipe's file lists into paths. ``hashes`` collects those of the downloads that it used."""
+
+    def __init__(self, settings: DataSettings, observer: Observer) -> None:
+        self._observer = observer
+        self._downloads = {download.name: download for download in settings.downloads}
+        self._folders = [Path(folder) for folder in (settings.dir, os.environ.get("FPHARNESS_DATA")) if folder]
+        self._found: dict[str, Path] = {}
+        self.hashes: dict[str, str] = {}
+
+    def locate(self, name: str) -> str:
+        if not name:
+            raise InputError("A data file's name is empty. Give a path, or clear the key, as in --set data.test=none.")
+        if name.startswith(TEST_SET):
+            return str(self._test_set(name))
+        path, member = split_member(name)
+        if path in self._downloads:
+            if path not in self._found:
+                self._found[path] = self._obtain(self._downloads[path])
+            found = self._found[path]
+        else:
+            found = Path(path) if Path(path).exists() else self._in_folders(path, moved=False) or Path(path)
+        return f"{found}{MEMBER}{member}" if member else str(found)
+
+    def _in_folders(self, name: str, moved: bool = True) -> Path | None:
+        names = (name, PurePosixPath(name).name) if moved else (name,)
+        return next((folder / each for folder in self._folders for each in names if (folder / each).is_file()), None)
+
+    def _by_hand(self, name: str) -> str:
+        place = self._folders[0] / name if self._folders else f"DIR/{name}, then add --data-dir DIR"
+        return f"To work offline, put that file at {place}."
+
+    def _obtain(self, download: Download) -> Path:
+        expected = download.sha256.lower() if download.sha256 else None
+        if path := self._in_folders(download.name):
+            self.hashes[download.name] = found = sha256_of(path)
+            if expected and found != expected:
+                raise InputError(
+                    f"{path} is not the file that the recipe pins: its SHA-256 is {found}, not {expected}. "
+                    f"Replace it with {download.url}"
+                )
+            return path
+
+        key = expected or hashlib.sha256(download.url.encode()).hexdigest()
+        path = cache_folder("downloads") / f"{key[:16]}-{PurePosixPath(download.name).name}"
+        with FileLock(cache_folder("locks") / path.name):
+            held = sha256_of(path) if path.is_file() else None
+            if held is None or held != (expected or _recorded(path)):
+                held = self._renew(download, path, held)
+        self.hashes[download.name] = held
+        return path
+
+    def _renew(self, download: Download, path: Path, held: str | None) -> str:
+        """Download a file that the cache lacks, or holds with a hash that nothing vouches for. Returns its hash."""
+        recorded = None if download.sha256 else _recorded(path)
+        if held:
+            self._observer.note(f"{path} may be damaged, so it is being downloaded again.")
+        with atomically(path) as draft:
+            self._fetch(download, download.sha256 and download.sha256.lower(), draft)
+            found = sha256_of(draft)
+            if recorded and found not in (recorded, held):  # if it is the one held, the damage was to the record
+                raise RunError(
+                    f"{download.url} has changed: its first download had the SHA-256 {recorded}, and this one has "
+                    f"{found}. To accept it, delete {_record_of(path)}"
+                )
+            remove(path)
+        if not download.sha256 and found != recorded:
+            remove(_record_of(path))
+            write_file(_record_of(path), found + "\n")
+            self._observer.note(f"The recipe has no hash for {download.name}. Recorded its SHA-256: {found}")
+        return found
+
+    def _fetch(self, download: Download, expected: str | None, path: Path) -> None:
+        import pooch
+        import requests
+
+        pooch.get_logger().setLevel(logging.ERROR)
+        bar = _Bar(f"Downloading {download.name}", self._observer)
+        downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16, timeout=_TIMEOUT_SECONDS)
+        try:
+            pooch.retrieve(
+                download.url, expected and f"sha256:{expected}", path.name, path.parent, downloader=downloader
+            )
+        except (requests.RequestException, ValueError) as error:
+            if isinstance(error, requests.HTTPError) and error.response is not None:
+                cause = f"the server answered {error.response.status_code}"
+            elif isinstance(error, requests.RequestException):
+                cause = "the connection failed or broke off"
+            else:
+                cause = f"what came does not have the SHA-256 {expected}"
+            raise RunError(f"Could not download {download.url}: {cause}. {self._by_hand(download.name)}") from None
+
+    def _test_set(self, name: str) -> Path:
+        """One side of a test set that sacrebleu knows, and downloads and checks by itself."""
+        from sacrebleu.dataset import DATASETS
+
+        test_set, pair, side = [*name.removeprefix(TEST_SET).split(":"), "", ""][:3]
+        if test_set not in DATASETS or pair not in DATASETS[test_set].langpairs or side not in ("src", "ref"):
+            raise InputError(f"sacrebleu has no {name}. Write it as in sacrebleu:wmt14/full:en-de:src, or :ref.")
+        plain = f"sacrebleu/{test_set.replace('/', '_')}.{pair}.{side}"
+        if path := self._in_folders(plain):
+            return path
+        dataset = DATASETS[test_set]
+        try:
+            return Path(dataset.get_source_file(pair) if side == "src" else dataset.get_reference_files(pair)[0])
+        except (OSError, SystemExit):  # sacrebleu exits when a download fails
+            raise RunError(
+                f"Could not download {test_set}. `sacrebleu -t {test_set} -l {pair} --echo {side}` writes it on a "
+                f"machine with a network. {self._by_hand(plain)}"
+            ) from None

@@ -1,0 +1,167 @@
+"""Opening a file that may be compressed, or a member of an archive. Nothing is ever unpacked onto the disk."""
+
+import io
+import re
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from xopen import xopen
+
+from fpharness.errors import InputError, abridge
+from fpharness.translation.data.formats.text import BLOCK_BYTES, SET_ENCODING, read_lines
+
+MEMBER = "::"  # as in corpus.zip::folder/train.tsv
+ZIP, PARQUET, ARROW = b"PK\x03\x04", b"PAR1", b"\xff\xff\xff\xff"
+_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # zstd's other beginning, which xopen does not know
+_NOT_TEXT = {
+    PARQUET: "is a Parquet file. Convert it to text",
+    ZIP: "is a workbook or an archive. Save a workbook as text, and unpack an inner archive",
+    b"\xd0\xcf\x11\xe0": "is an old or encrypted Office document. Save it as xlsx or CSV",
+    b"%PDF-": "is a PDF. Convert it to text",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
+}
+
+
+class _Content(io.RawIOBase):
+    """A stream without its name, which xopen would believe over its bytes, and with OSError for any damage."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self._stream, method)(*arguments)
+        except MemoryError:
+            raise
+        except Exception as error:  # each decompressor has a class of its own
+            raise OSError(str(error)) from error
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._call("seekable")
+
+    def readinto(self, buffer: Any) -> int:
+        return self._call("readinto1", buffer)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._call("seek", offset, whence)
+
+
+def _decompressed(source: Any, stack: ExitStack) -> io.BufferedReader:
+    stream: io.BufferedReader = io.BufferedReader(_Content(stack.enter_context(source)), BLOCK_BYTES)
+    if re.match(rb"BZh(?!\d(1AY&SY|\x17))", stream.peek()):  # a sentence, which xopen would take for bzip2
+        return stream
+    unpacked = xopen(stream, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(stream.peek()) else None)
+    return io.BufferedReader(_Content(stack.enter_context(unpacked)), BLOCK_BYTES)
+
+
+def split_member(name: str) -> tuple[str, str]:
+    """A name's file and its member, which may be empty."""
+    path, _, member = (name, "", "") if Path(name).exists() else name.partition(MEMBER)
+    return path, member
+
+
+def uncompressed_name(name: str) -> str:
+    return re.sub(r"(?i)\.(gz|bz2|xz|zstd?)$", "", name)
+
+
+def suffix_of(name: str) -> str:
+    return uncompressed_name(name).rpartition(".")[2].lower()
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"There is no file {name}. Check its path.") from None
+    except IsADirectoryError:
+        raise InputError(f"{name} is a folder. Name a file in it.") from None
+    except PermissionError:
+        raise InputError(f"There is no permission to read {name}.") from None
+    except (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError) as error:
+        raise InputError(f"Cannot read {name}: {error}. It may be damaged or cut short; fetch it again.") from None
+
+
+def _members(stream: Any, name: str, stack: ExitStack) -> Iterator[tuple[str, Callable[[], Any]]] | None:
+    """An archive's files and their openers, or None if this is no archive."""
+    head = stream.peek()
+    if head.startswith((ZIP, b"PK\x05\x06")):
+        zipped = stack.enter_context(zipfile.ZipFile(stream))
+        if "xl/workbook.xml" in zipped.namelist():
+            stream.seek(0)
+            return None
+        if "[Content_Types].xml" in zipped.namelist() or "META-INF/manifest.xml" in zipped.namelist():
+            raise InputError(f"{name} is an office document, and no xlsx workbook. Save it as CSV or xlsx.")
+        if any(info.flag_bits & 1 or info.compress_type not in (0, 8, 12, 14) for info in zipped.infolist()):
+            raise InputError(f"{name} is encrypted, or packed in an unusual way. Unpack it first.")
+        return ((i.filename, lambda i=i: zipped.open(i)) for i in zipped.infolist() if not i.is_dir())
+    if head[257:263] in (b"ustar\0", b"ustar "):
+        tarred = stack.enter_context(tarfile.open(fileobj=stream, mode="r:"))  # noqa: SIM115
+        return ((i.name.removeprefix("./"), lambda i=i: tarred.extractfile(i)) for i in tarred if i.isfile())
+    return None
+
+
+def members_of(name: str) -> list[str] | None:
+    """The files in the archive ``name``, or None if it names anything else."""
+    path, member = split_member(name)
+    if member or not Path(path).is_file():  # a pipe can be read only once
+        return None
+    with _explaining(name), ExitStack() as stack:
+        members = _members(_decompressed(Path(path).open("rb"), stack), path, stack)  # noqa: SIM115
+        if members is None:
+            return None
+        if names := [found for found, _ in members if not PurePosixPath(found).name.startswith(".")]:
+            return names
+    raise InputError(f"The archive {path} is empty.")
+
+
+def choose_member(name: str) -> str:
+    """``name`` itself or, for a whole archive, the name of its only member."""
+    members = members_of(name)
+    if members is None:
+        return name
+    first = split_member(name)[0] + MEMBER + members[0]
+    if len(members) > 1:
+        raise InputError(f"The archive {name} holds {abridge(members, 8)}. Name one, as in {first}")
+    return first
+
+
+@contextmanager
+def open_bytes(name: str) -> Iterator[io.BufferedReader]:
+    """The content of a file or of a named member. A workbook comes whole: its members are its sheets."""
+    path, member = split_member(name)
+    with _explaining(name), ExitStack() as stack:
+        stream = _decompressed(Path(path).open("rb"), stack)  # noqa: SIM115
+        members = _members(stream, path, stack) if member else None
+        if members is not None:
+            others = []
+            for found, opener in members:
+                if found == member.removeprefix("./"):
+                    stream = _decompressed(opener(), stack)
+                    break
+                others.append(found)
+            else:
+                raise InputError(f"The archive {path} has no member {member}. It holds {abridge(others, 8)}.")
+        elif member and not stream.peek().startswith(ZIP):
+            raise InputError(f"{path} is not a zip or tar archive, so it has no member {member}.")
+        yield stream
+
+
+def require_text(stream: io.BufferedReader, name: str) -> None:
+    for magic, explanation in _NOT_TEXT.items():
+        if stream.peek().startswith(magic):
+            raise InputError(f"{name} {explanation}.")
+
+
+def lines_of(name: str, encoding: str | None = None, remedy: str = SET_ENCODING) -> Iterator[str]:
+    """The lines of a file or of a named member."""
+    with open_bytes(name) as stream:
+        require_text(stream, name)
+        yield from read_lines(stream, name, encoding, remedy)

@@ -1,0 +1,180 @@
+"""JSON Lines, and JSON documents that hold a list of records."""
+
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import ijson
+import numpy as np
+
+from fpharness.errors import InputError
+from fpharness.translation.data.formats.limits import MAX_DEPTH, Meter, too_deep
+from fpharness.translation.data.formats.tables import Keyed
+from fpharness.translation.data.formats.text import SET_ENCODING, clean, encoding_of, read_lines
+
+SUFFIXES = ("jsonl", "ndjson", "json")
+OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+ARRAY = re.compile(r'\[\s*(\{\s*"[^"]*"\s*:|\[\s*")')
+_STRINGS = re.compile(r'\[\s*"')
+_OPENINGS = ("start_map", "start_array")
+_DEPTH = 3  # of the objects whose fields are columns
+_DECODER = json.JSONDecoder(strict=False)  # json.loads would make one for each line
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NO_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+class Records(NamedTuple):
+    description: str
+    records: Iterator[Keyed]
+    within: str = ""  # the key under which they lie
+
+
+class _Nesting:
+    """Follows the brackets of a text, piece by piece. ijson has no limit, and its memory is quadratic in the depth."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self._depth = 0
+        self._in_string = 0
+        self._escape = b""
+
+    def check(self, piece: bytes) -> None:
+        plain = (self._escape + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts = plain.split(b'"')
+        steps = b"".join(parts[self._in_string :: 2]).translate(_STEPS, _NO_BRACKETS)
+        depths = self._depth + np.frombuffer(b"\0" + steps, np.int8).cumsum()
+        if depths.max() > MAX_DEPTH:
+            raise too_deep(self._where)
+        self._depth = max(0, depths[-1])
+        self._in_string = (self._in_string + len(parts) - 1) % 2
+        self._escape = b"\\" if plain.endswith(b"\\") else b""
+
+
+def fields_of(record: Any, depth: int = 0) -> dict[Any, Any]:
+    """A record's fields, with the nested ones after them under names such as ``source.text``."""
+    if isinstance(record, list):
+        return dict(enumerate(record))
+    if not isinstance(record, dict):
+        return {} if record is None else {"text": record}
+    if isinstance(sides := record.get("translation") or record.get("translations"), dict):
+        languages, texts = sides.get("language"), sides.get("translation")
+        if isinstance(languages, list) and isinstance(texts, list):  # Hugging Face's TranslationVariableLanguages
+            return dict(zip(map(str, languages), texts, strict=False))
+        if "translation" in record:  # and its Translation
+            return sides
+    nested = [(key, value) for key, value in record.items() if isinstance(value, dict) and depth < _DEPTH]
+    return record | {
+        f"{key}.{name}": item for key, value in nested for name, item in fields_of(value, depth + 1).items()
+    }
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return _DECODER.decode(line.strip())
+    except (ValueError, RecursionError):
+        return None
+
+
+def line_records(name: str, lines: Iterable[str]) -> Iterator[Keyed]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_DEPTH and line.count("[") + line.count("{") > MAX_DEPTH:
+            _Nesting(f"{name}, line {number}").check(line.encode())
+        if isinstance(record := _parsed(line), dict | list | str) or line.strip() == "null":
+            yield number, fields_of(record)
+        elif clean(line):
+            raise InputError(f"{name}, line {number}: this is not a whole JSON object. JSON Lines has one to a line.")
+        else:
+            yield number, None
+
+
+def _opens_record(prefix: str, event: str) -> bool:
+    return event in _OPENINGS and prefix.rpartition(".")[2] == "item"
+
+
+def _place_of_records(name: str, start: str) -> str | None:
+    """Where the document that begins so has its records, as ijson's prefix; None for JSON Lines."""
+    first, *others = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
+    if others and (_parsed(first) is not None or (first.rstrip().endswith("}") and first.startswith("{"))):
+        return None
+    place = None
+    with suppress(ijson.JSONError, UnicodeError):
+        _Nesting(name).check(start.encode())
+        for prefix, event, _ in ijson.parse(io.BytesIO(start.encode())):
+            if _opens_record(prefix, event) and not (place and prefix.startswith(place)):
+                if place:  # a second list, so the whole document is the record
+                    return ""
+                place = prefix
+    if place:
+        return place
+    return "" if first.strip() in ("{", "[", "[]") else None  # objects one after another, as jq prints them
+
+
+def is_side(start: str, suffix: str) -> bool:
+    """Whether a side is JSON. A sentence may begin with a bracket too, so without the suffix it has to parse."""
+    if suffix in SUFFIXES:
+        return start.startswith(("[", "{", '"', "null", "//", "/*", "```"))  # the last three are then refused
+    if not (OBJECT.match(start) or ARRAY.match(start) or _STRINGS.match(start)):
+        return False
+    try:
+        ijson.basic_parse_coro(ijson.sendable_list(), multiple_values=True).send(start.encode(errors="replace"))
+    except ijson.JSONError:
+        return False
+    return True
+
+
+def _only_list(name: str, events: Iterable[tuple[str, str, Any]], place: str) -> Iterator[tuple[str, str, Any]]:
+    for prefix, event, value in events:
+        if not prefix.startswith(place) and _opens_record(prefix, event):
+            lists = " and ".join(repr(each.removesuffix(".item")) for each in (place, prefix))
+            raise InputError(f"{name} holds several lists, {lists}. Save the one with the pairs as a file of its own.")
+        yield prefix, event, value
+
+
+def _document_records(name: str, stream: io.BufferedReader, place: str, named: str | None) -> Iterator[Keyed]:
+    """The records of a document, numbered from 1. It may be one line of any length."""
+    encoding, number = encoding_of(stream.peek(), named), 0
+    mark = "\ufeff".encode(encoding, "ignore")
+    stream.read(len(mark) if stream.peek().startswith(mark) else 0)
+    text = io.TextIOWrapper(stream, encoding)
+    nesting, meter = _Nesting(name), Meter(f"{name}, item 1")
+
+    def read(size: int) -> bytes:
+        piece = text.read(size).encode()
+        meter.add(len(piece))
+        nesting.check(piece)
+        return piece
+
+    utf8 = SimpleNamespace(read=read)
+    source = _only_list(name, ijson.parse(utf8), place) if "." in place else utf8
+    try:
+        for number, record in enumerate(ijson.items(source, place, use_float=True, multiple_values=True), 1):
+            meter.restart(f"{name}, item {number + 1}")
+            yield number, fields_of(record)
+    except ijson.JSONError as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise InputError(
+            f"{name} is not valid JSON after item {number} ({cause}). Mend it, or fetch it again."
+        ) from None
+    except UnicodeError:
+        raise InputError(
+            f"{name} is not {encoding.upper()} text after item {number}. Name its encoding, as in {SET_ENCODING}, "
+            "or save it as UTF-8."
+        ) from None
+
+
+def records_of(
+    name: str, stream: io.BufferedReader, start: str, suffix: str, encoding: str | None, one_side: bool = False
+) -> Records:
+    """The records of JSON in any layout. For ``one_side``, an array of strings is a list of records too."""
+    place = _place_of_records(name, start)
+    first, *others = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
+    if one_side and not place and not (others and _parsed(first) is not None):
+        place = "item" if start.startswith("[") else "" if start.startswith("{") else None
+    if place is None or (suffix == "jsonl" and OBJECT.match(first)):
+        return Records("JSON Lines", line_records(name, read_lines(stream, name, encoding)))
+    records = _document_records(name, stream, place, encoding)
+    return Records("JSON, with items for lines", records, place.removesuffix("item").removesuffix("."))

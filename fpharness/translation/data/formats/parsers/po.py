@@ -1,0 +1,69 @@
+"""gettext's catalogues, which hold messages and their translations."""
+
+import gettext
+import re
+from collections.abc import Iterator
+from io import BufferedReader
+from typing import Any
+
+from fpharness.errors import InputError
+from fpharness.translation.data.formats.limits import metered
+from fpharness.translation.data.formats.parsers.extras import require
+from fpharness.translation.data.formats.rows import Reading
+from fpharness.translation.data.formats.tables import Keyed
+from fpharness.translation.data.formats.text import read_lines
+
+_START = re.compile(r'(?:#[^\r\n]*+\s++)*+msg(?:id|ctxt) +"')
+_STRING = re.compile(r'(?:msg[\w\[\]]+\s+)?"(?:[^"\\]|\\.)*+"')
+
+
+def is_po(start: str, suffix: str) -> bool:
+    return bool(_START.match(start) or (suffix in ("po", "pot") and start.startswith("#")))
+
+
+def _catalogue(name: str, stream: BufferedReader, start: str, encoding: str | None) -> Any:
+    require("polib", name)
+    import polib
+
+    lines = metered(name, read_lines(stream, name, encoding or polib.detect_encoding(start)), _START.match)
+    text = [" ".join(line.splitlines()).strip() for line in lines]  # polib would end a line at U+2028 too
+    for number, line in enumerate(text, 1):
+        if line and not line.startswith("#") and not _STRING.fullmatch(line):  # polib would cut off its last letter
+            raise InputError(f"{name}, line {number}: this is no whole gettext string. Mend it, or fetch it again.")
+    while text and text[-1][:1] in ("", "#"):  # a bare comment at the end would cost the last message
+        text.pop()
+    try:
+        return polib.pofile("\n".join([*text, ""]))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} is not a valid gettext catalogue ({error}). Check it with msgfmt.") from None
+
+
+def _singular_form(plural_forms: str) -> int:
+    """Which form a language uses for one thing. In Arabic, for one, it is not the first."""
+    rule = re.search(r"plural\s*=([^;]+)", plural_forms)
+    try:
+        return gettext.c2py(rule[1].strip())(1) if rule else 0
+    except (ValueError, ZeroDivisionError):  # a template has the word EXPRESSION here
+        return 0
+
+
+def po_records(name: str, stream: BufferedReader, start: str, reading: Reading) -> Iterator[Keyed]:
+    """A record for each translated message, or for each of its plural forms."""
+    catalogue = _catalogue(name, stream, start, reading.settings.encoding)
+    singular = _singular_form(catalogue.metadata.get("Plural-Forms", ""))
+    language = catalogue.metadata.get("Language", "")
+    original = catalogue.metadata.get("X-Source-Language", "en")
+    keys = (f"source ({original})", f"target ({language})") if language else ("source", "target")
+    left_out = 0
+    for entry in catalogue:
+        if entry.obsolete or not entry.msgid:
+            continue
+        forms = {form: text for form, text in (entry.msgstr_plural or {singular: entry.msgstr}).items() if text}
+        if entry.fuzzy or not forms:
+            left_out += 1
+            continue
+        pairs = ((entry.msgid if form == singular else entry.msgid_plural, text) for form, text in forms.items())
+        for pair in dict.fromkeys(pairs):  # several forms are often spelt alike
+            yield max(entry.linenum, 1), dict(zip(keys, pair, strict=True))
+    if left_out:
+        reading.note(f"{name}: passed over the messages that are fuzzy or untranslated, {left_out:,} in all.")

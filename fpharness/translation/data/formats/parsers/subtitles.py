@@ -1,0 +1,62 @@
+"""SRT and WebVTT, which hold one side as timed cues."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import dropwhile, pairwise
+
+from fpharness.errors import InputError
+from fpharness.translation.data.formats.limits import metered
+from fpharness.translation.data.formats.parsers.extras import require
+from fpharness.translation.data.formats.parsers.tagged import unescaped
+from fpharness.translation.data.formats.rows import Sentence, Span
+
+_TIMING = re.compile(r"[ \t]*\d+:\d[\d:.,]*[ \t]*-+ ?>[ \t]*\d+:")
+_START = re.compile(rf"WEBVTT\b|(\d+\s+)?{_TIMING.pattern}")
+_BREAK = re.compile(r"(?i)<br\s*/?>")
+# Only the formats' own tags: a player would also hide the middle of "a < b and c > d".
+_STYLING = re.compile(
+    r"(?i)<rt>[^<]*|</?(?:[bcisuv]|em|font|lang|rt|ruby|span|strong)(?:[\s.][^<>]*)?>|<\d+:[\d:.]+>|\{\\[^{}]*\}"
+)
+_SLACK = 250  # milliseconds
+
+
+def is_subtitles(start: str, suffix: str) -> bool:
+    return bool(_START.match(start) or (suffix in ("srt", "vtt") and _TIMING.search(start)))
+
+
+def coincide(first: Span, second: Span) -> bool:
+    """Whether two cues are shown together: the middle of each lies within the other, or their ends are very near."""
+    near = all(abs(one - other) <= _SLACK for one, other in zip(first, second, strict=True))
+    return near or all(start <= sum(other) / 2 <= end for (start, end), other in ((first, second), (second, first)))
+
+
+def _tidied(lines: Iterable[str]) -> Iterator[str]:
+    for before, line in pairwise(["", *dropwhile(lambda line: not line.strip(), lines)]):
+        if line.strip() or not (line and _TIMING.match(before)):  # YouTube begins a cue with a line of spaces
+            yield line.strip()
+        if _TIMING.match(line):
+            yield "<i></i>"  # the library would drop an empty cue, which has to keep its place
+
+
+def cues(name: str, lines: Iterable[str]) -> Iterator[Sentence]:
+    """Each cue's text without its styling, at the line of its times."""
+    require("webvtt", name, package="webvtt-py")
+    import webvtt
+
+    text = list(metered(name, lines, _TIMING.match))
+    timed = [number for number, line in enumerate(text, 1) if _TIMING.match(line)]
+    kept = list(_tidied(text))
+    try:
+        captions = webvtt.from_buffer(kept, format="vtt" if kept[0].startswith("WEBVTT") else "srt").captions
+    except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
+        raise InputError(
+            f"{name} is not valid SRT or WebVTT ({error}). Save it again with a subtitle editor."
+        ) from None
+    if len(captions) != len(timed):  # the library passes over what it cannot read
+        raise InputError(
+            f"{name} has {len(timed):,} cues, but {len(captions):,} can be read. "
+            "Mend their numbers and times, or save it again with a subtitle editor."
+        )
+    for number, caption in zip(timed, captions, strict=True):
+        plain = unescaped(_STYLING.sub("", _BREAK.sub(" ", caption.raw_text)))
+        yield Sentence(number, plain, span=(caption.start_time.in_milliseconds(), caption.end_time.in_milliseconds()))

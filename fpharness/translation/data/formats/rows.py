@@ -1,0 +1,72 @@
+"""What every reader yields, and what it is given."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from fpharness.errors import InputError
+from fpharness.translation.data.columns.labels import label_of
+from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.settings import DataSettings
+
+Note = Callable[[str], None]
+Span = tuple[int, int]  # when a cue comes and goes, in milliseconds
+
+
+class Sentence(NamedTuple):
+    line: int
+    text: str
+    document: str = ""
+    id: str = ""
+    span: Span | None = None
+
+
+class Row(NamedTuple):
+    line: int
+    source: str
+    target: str
+    fault: str | None = None  # why the two sides cannot be told apart
+
+
+def without_blank_end(rows: Iterable[Row]) -> Iterator[Row]:
+    first_blank, blanks = 0, 0
+    for row in rows:
+        if not (row.source or row.target or row.fault):
+            first_blank, blanks = first_blank if blanks else row.line, blanks + 1
+            continue
+        if blanks:
+            yield from (Row(first_blank + i, "", "") for i in range(blanks))
+            blanks = 0
+        yield row
+
+
+class Directions:
+    """Refuses files of one corpus whose columns are the same two languages in opposite orders."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, str], str] = {}
+
+    def check(self, name: str, source: str, target: str) -> None:
+        source, target = clean(source).casefold(), clean(target).casefold()
+        languages = [label.language if (label := label_of(side)) else None for side in (source, target)]
+        if languages[0] and languages[1] and languages[0] != languages[1]:
+            source, target = languages[0], languages[1]
+        if source != target and (other := self._seen.get((target, source))):
+            raise InputError(
+                f"{name} has {source} before {target}, and {other} has them the other way round. "
+                f"Say which is the source, as in --set data.columns={source},{target}."
+            )
+        self._seen[source, target] = name
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a file, and where to say what was taken from it."""
+
+    settings: DataSettings
+    note: Note
+    directions: Directions = field(default_factory=Directions)
+    as_second_release: bool = False  # which knew no nested pairs or catalogues, and took a structured side for lines
+
+    def changed(self, **settings: Any) -> "Reading":
+        return replace(self, settings=self.settings.model_copy(update=settings))

@@ -1,0 +1,148 @@
+"""From the records of a file that holds both sides, as cells or under keys, to its pairs."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from statistics import mode
+from typing import Any
+
+from fpharness.errors import InputError, abridge
+from fpharness.translation.data.columns.choice import Columns
+from fpharness.translation.data.columns.contents import NESTED, NOTHING, Contents, contents_of
+from fpharness.translation.data.columns.headers import find_header
+from fpharness.translation.data.formats.rows import Reading, Row
+from fpharness.translation.data.formats.text import clean
+
+HEAD_ROWS = 200  # decide how a table is laid out
+SAMPLE_ROWS = 1000  # decide what its columns hold
+
+Cells = tuple[int, list[str]]  # a line and its cells
+Keyed = tuple[int, Mapping[Any, Any] | None]  # a line and its record, if it is not blank; a list has numbers for keys
+
+
+def _width(row: Sequence[str]) -> int:
+    width = len(row)
+    while width and not clean(row[width - 1]):
+        width -= 1
+    return width
+
+
+def head_of(records: Iterator[Cells], rows: int) -> list[Cells]:
+    """The first record that is not blank, and ``rows`` more."""
+    head = [*islice((record for record in records if _width(record[1])), 1), *islice(records, rows)]
+    return head[1:] if head and "".join(head[0][1]).strip().rstrip(";,|") == "sep=" else head  # Excel's
+
+
+def pick_cells(head: list[Cells], rest: Iterable[Cells], header: list[str] | None, pair: list[int]) -> Iterator[Row]:
+    left, right = pair
+    rows = [row for _, row in head[: HEAD_ROWS + 1] if _width(row)]
+    cells, width = (len(header), _width(header)) if header else (mode([*map(f, rows)] or [2]) for f in (len, _width))
+    last = max(pair)
+    for number, row in chain(head, rest):
+        if len(row) > cells and _width(row) > max(width, last + 1):
+            yield Row(number, "", "", "extra_column")  # a separator inside a sentence: which one, nobody can tell
+        elif len(row) <= last:
+            yield Row(number, "", "", "missing_column" if _width(row) else None)
+        elif row == header:
+            yield Row(number, "", "", "repeated_header")
+        else:
+            yield Row(number, clean(row[left]), clean(row[right]))
+
+
+def pick_keys(records: Iterable[Keyed], keys: Sequence[str]) -> Iterator[Row]:
+    for number, record in records:
+        if record is None:
+            yield Row(number, "", "")
+            continue
+        source, target = record.get(keys[0]), record.get(keys[1])
+        if not (isinstance(source, str) and isinstance(target, str)):
+            yield Row(number, "", "", "missing_column")
+            continue
+        try:
+            (source + target).encode()
+        except UnicodeEncodeError:  # half of a surrogate pair
+            yield Row(number, "", "", "broken_character")
+        else:
+            yield Row(number, clean(source), clean(target))
+
+
+def _choose(columns: Columns, description: str, remark: str, reading: Reading) -> list[int]:
+    wanted = reading.settings.columns
+    pair = columns.given(wanted) if wanted else columns.choose()
+    if all(map(columns.name, pair)):
+        reading.directions.check(columns.file, *map(columns.name, pair))
+    others = [i for i, column in enumerate(columns.contents) if i not in pair and column.kind != NOTHING]
+    left_out = abridge([f"{columns.title(i)} with {columns.holding(i)}" for i in others], 6)
+    reading.note(
+        f"{columns.file}: {description}; the source is {columns.title(pair[0])} and the target "
+        f"{columns.title(pair[1])}.{remark}" + (f" Left out {left_out}." if others else "")
+    )
+    return pair
+
+
+def _watched(rows: Iterator[Row], columns: Columns, pair: list[int], reading: Reading) -> Iterator[Row]:
+    """Refuse columns that never come to hold sentences. A sorted corpus can begin with thousands of numbers."""
+    doubts = columns.doubts(pair)
+    while doubts and (block := list(islice(rows, SAMPLE_ROWS))):
+        yield from block
+        sides = dict(zip(pair, ([row.source for row in block], [row.target for row in block]), strict=True))
+        enough = len(block) >= 10
+        doubts = [i for i in doubts if not (enough and Contents.of(sides[i], crowded=True).kind is None)]
+    if doubts:
+        made_up = all(columns.contents[i].kind == "ids" for i in pair)  # as in a toy task
+        if not (reading.settings.columns or made_up):
+            raise columns.too_few(pair)
+        held = " and ".join(f"{columns.title(i)} holds {columns.holding(i)}" for i in doubts)
+        reading.note(f"Warning: in {columns.file}, {held}, not sentences.")
+    yield from rows
+
+
+def rows_of_cells(name: str, description: str, records: Iterator[Cells], reading: Reading) -> Iterator[Row]:
+    """The pairs of a grid, which may begin with a title and a header."""
+    head, header, remark = head_of(records, SAMPLE_ROWS), None, " There is no header."
+    if not head:
+        raise InputError(f"{name} is empty.")
+    at = find_header([row for _, row in head[:HEAD_ROWS]], reading.settings.columns, reading.settings.header)
+    if at is not None:
+        title = f", and the title above it ({clean(' '.join(head[0][1]))[:60]!r})" if at else ""
+        header, remark, head = head[at][1], f" Passed over the header on line {head[at][0]}{title}.", head[at + 1 :]
+    body = [row for _, row in head if row != header]
+    if not any(map(_width, body)):
+        raise InputError(f"{name} has a header and no pairs. If that line is a pair, add --set data.header=false.")
+    columns = Columns(name, header or [], contents_of(body, len(header or ())))
+    pair = _choose(columns, description, remark, reading)
+    return _watched(pick_cells(head, records, header, pair), columns, pair, reading)
+
+
+def as_cell(value: Any) -> str:
+    return "" if value is None else str(value) if isinstance(value, str | int | float) else NESTED
+
+
+def keys_of(sample: Sequence[Mapping[Any, Any]]) -> list[Any]:
+    """The keys of some records, in the order in which they appear."""
+    usual = mode([frozenset(record) for record in sample] or [frozenset[str]()])
+    whole_first = sorted(sample, key=lambda record: not usual <= record.keys())  # a gap must not turn the order round
+    keys = list(dict.fromkeys(chain.from_iterable(whole_first)))
+    return [key for key in keys if isinstance(key, str)] or keys
+
+
+def columns_of(name: str, sample: Sequence[Mapping[Any, Any]]) -> Columns:
+    keys = keys_of(sample)[: SAMPLE_ROWS + 1]
+    contents = [Contents.of([as_cell(record.get(key)) for record in sample], len(keys) > 2) for key in keys]
+    return Columns(name, [key for key in keys if isinstance(key, str)], contents)
+
+
+def rows_of_keys(name: str, description: str, records: Iterator[Keyed], reading: Reading) -> Iterator[Row]:
+    """The pairs of records that name their fields. Their keys are the columns."""
+    head = list(islice(records, SAMPLE_ROWS))
+    sample = [record for _, record in head if record]
+    if sample and all(isinstance(key, int) for key in sample[0]):  # lists, the first of which may be a header
+        cells = ((line, [*map(as_cell, (record or {}).values())]) for line, record in chain(head, records))
+        return rows_of_cells(name, description, cells, reading)
+    keys = keys_of(sample)
+    if not keys:
+        raise InputError(f"{name} is {description}, but holds no pairs.")
+    if len(keys) > SAMPLE_ROWS:
+        raise InputError(f"{name} has {len(keys):,} different keys. Save it with a record for each pair.")
+    columns = columns_of(name, sample)
+    pair = _choose(columns, description, "", reading)
+    return _watched(pick_keys(chain(head, records), [keys[i] for i in pair]), columns, pair, reading)

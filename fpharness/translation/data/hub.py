@@ -1,0 +1,135 @@
+"""Finding a pretrained model's files, in a folder or on the Hugging Face Hub, and reading its config."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from fpharness.errors import InputError, RunError
+from fpharness.machine.memory import is_out_of_memory
+from fpharness.observer import Observer
+
+FAMILIES = "T5, Flan-T5, Marian (OPUS-MT), M2M-100, NLLB or mBART"
+_SMALL_FILES = ["*.json", "*.model", "*.spm", "*.txt"]
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the second only if there is none of the first
+
+
+@contextmanager
+def using_transformers(failure: str) -> Iterator[None]:
+    """Keeps the library from printing. Bad files raise errors of every type, whose text follows ``failure``."""
+    if find_spec("transformers") is None:
+        raise InputError("A pretrained model needs transformers. Install it with: pip install 'transformers>=5.27'")
+    from transformers.utils import logging as theirs
+
+    level, bars = logging.root.manager.disable, theirs.is_progress_bar_enabled()
+    logging.disable(logging.WARNING)  # also of the libraries that it imports
+    theirs.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError | RunError) or is_out_of_memory(error):
+            raise
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(f"{failure}: {cause.rstrip('.')}.") from error
+    finally:
+        logging.disable(level)
+        if bars:
+            theirs.enable_progress_bar()
+
+
+@contextmanager
+def _asking_the_hub(name: str, revision: str | None) -> Iterator[None]:
+    with using_transformers(f"Cannot download {name}"):
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if isinstance(cause, errors.GatedRepoError):
+                message = f"{name} is gated. Accept its terms on its page on the Hub, and log in with: hf auth login"
+            elif isinstance(cause, errors.RevisionNotFoundError):
+                message = f"{name} has no revision {revision}. Set model.revision to a branch, a tag or a commit."
+            elif isinstance(cause, errors.RemoteEntryNotFoundError):
+                message = f"{name} has no config.json, so it is not a transformers model. Name a model of {FAMILIES}."
+            elif isinstance(cause, errors.HFValidationError) or status in (401, 403, 404):
+                message = (
+                    f"There is no folder {name}, and the Hugging Face Hub has no model of that name that you may read. "
+                    "Check the spelling. For a private model, log in with: hf auth login"
+                )
+            else:
+                reason = getattr(error, "strerror", None) or str(cause or error).partition("\n")[0].rstrip(".")
+                raise RunError(
+                    f"Cannot download {name}: {reason}. Try again, or give --pretrained a folder that holds the model."
+                ) from error
+            raise InputError(message) from error
+
+
+def locate_config(name: str, revision: str | None) -> tuple[Path, str | None]:
+    """The folder that holds the config of the model or adapter and, of one on the Hub, its commit."""
+    if Path(name).is_dir():
+        if revision:
+            raise InputError(f"model.revision is for a model on the Hub, and {name} is a folder. Leave it out.")
+        return Path(name), None
+    if Path(name).exists():
+        raise InputError(f"{name} is a file. --pretrained takes the folder that holds a model, or its name on the Hub.")
+    with _asking_the_hub(name, revision):
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        except errors.EntryNotFoundError:
+            folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
+    return folder, folder.name
+
+
+def locate_model(name: str, revision: str | None, observer: Observer, weights: Sequence[str] = WEIGHTS) -> Path:
+    """A folder with the configs, the tokenizer, and the first kind of ``weights`` that there is, if any.
+
+    Given a name, transformers would have the Hub convert weights that are not safetensors. Given a folder, it asks
+    no one.
+    """
+    folder, commit = locate_config(name, revision)
+    if commit is None:
+        return folder
+    observer.progress(f"Downloading {name}", 0, None)
+    with _asking_the_hub(name, revision):
+        from huggingface_hub import snapshot_download
+
+        for patterns in [[*_SMALL_FILES, kind] for kind in weights] or [_SMALL_FILES]:
+            snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*")
+            if has_any(folder, weights):
+                break
+    observer.progress(f"Downloading {name}", 1, 1)
+    return folder
+
+
+def has_any(folder: Path, patterns: Sequence[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def read_config(folder: Path, name: str) -> Any:
+    """Of a text-to-text encoder-decoder that transformers has the code for."""
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} has no config.json. Name a folder that transformers' save_pretrained wrote.")
+    with using_transformers(f"Cannot read the config of {name}"):
+        import transformers
+
+        keys, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+        if (kind := keys.get("model_type")) not in transformers.CONFIG_MAPPING:
+            raise InputError(
+                f"{name} is of the type {kind!r}, for which transformers has no code, and fpharness never runs a "
+                f"model's own. Name a model of {FAMILIES}."
+            )
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if not config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+            raise InputError(f"{name} is a {kind} model, not an encoder-decoder for text. Name a model of {FAMILIES}.")
+        if keys.get("quantization_config"):
+            raise InputError(
+                f"{name} is quantized, and training needs whole weights. Name the model that it came from."
+            )
+    return config

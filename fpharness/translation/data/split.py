@@ -1,0 +1,147 @@
+"""The pairs of one split. They go to a temporary file, so memory hardly grows with their number."""
+
+import hashlib
+import tempfile
+import weakref
+import zlib
+from array import array
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import chain, islice, pairwise
+from typing import Any
+
+from fpharness.storage import cache_folder
+from fpharness.translation.data.formats.text import BLOCK_BYTES
+from fpharness.translation.data.settings import SPLITS
+
+LINES_SHOWN = 20  # for each reason and file
+_LINES_IN_A_MESSAGE = 5
+
+Lines = dict[str, list[int]]  # by file
+
+
+def describe_lines(lines: Lines) -> str:
+    shown = (f"{name}, line {', '.join(map(str, numbers[:_LINES_IN_A_MESSAGE]))}" for name, numbers in lines.items())
+    return "; ".join(shown) + (", ..." if any(len(numbers) > _LINES_IN_A_MESSAGE for numbers in lines.values()) else "")
+
+
+def sides_of(block: str) -> tuple[list[str], list[str]]:
+    """The sources and the targets in one of a split's blocks."""
+    cells = block.replace("\t", "\n").split("\n")
+    return cells[:-1:2], cells[1::2]
+
+
+class Split:
+    """The kept pairs of one split, where each came from, and what was dropped. Keep all before reading any."""
+
+    def __init__(self) -> None:
+        self._spool = tempfile.TemporaryFile(dir=cache_folder("spool"))  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+        self._starts: list[int] = []  # the index of each file's first pair
+        self._lines = array("I")
+        self.files: list[str] = []
+        self.tags: list[str] = []  # for each file, what goes before its sources; empty if none has a tag
+        self.dropped: Counter[str] = Counter()
+        self.dropped_lines: dict[str, Lines] = {}
+        self.notes: list[str] = []
+
+    def begin_file(self, name: str) -> None:
+        self.files.append(name)
+        self._starts.append(len(self))
+
+    def keep(self, line: int, source: str, target: str) -> None:
+        self._spool.write(f"{source}\t{target}\n".encode())
+        self._lines.append(line)
+
+    def drop(self, line: int, reason: str) -> None:
+        self.dropped[reason] += 1
+        lines = self.dropped_lines.setdefault(reason, {}).setdefault(self.files[-1], [])
+        if len(lines) < LINES_SHOWN:
+            lines.append(line)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        """The pairs as a model gets them."""
+        pairs = self.untagged()
+        if not any(self.tags):
+            return pairs
+        sized = zip(self.tags, self.sizes, strict=True)
+        return ((f"{tag} {source}".strip(), target) for tag, size in sized for source, target in islice(pairs, size))
+
+    def blocks(self) -> Iterator[str]:
+        """The pairs without their tags, many at a time, as whole lines with a tab between the sides."""
+        position = self._spool.seek(0)
+        while block := self._spool.read(BLOCK_BYTES) + self._spool.readline():
+            position += len(block)
+            yield block.decode()
+            self._spool.seek(position)  # another reader may have moved it
+
+    def untagged(self) -> Iterator[tuple[str, str]]:
+        return chain.from_iterable(zip(*sides_of(block), strict=True) for block in self.blocks())
+
+    @cached_property
+    def source_keys(self) -> array:
+        """A number for each pair, equal for equal source sentences."""
+        keys = array("I")
+        for block in self.blocks():
+            keys.extend([zlib.crc32(source.casefold().encode()) for source in sides_of(block)[0]])
+        return keys
+
+    def words(self) -> tuple[Counter[int], Counter[int]]:
+        """For each side, the pairs of each length."""
+        counts = Counter[int](), Counter[int]()
+        for block in self.blocks():
+            for count, side in zip(counts, sides_of(block), strict=True):
+                count.update([text.count(" ") + 1 if text else 0 for text in side])
+        return counts
+
+    @cached_property
+    def _hash(self) -> Any:
+        digest = hashlib.sha256()
+        for block in self.blocks():
+            digest.update(block.encode())
+        return digest
+
+    @property
+    def sha256(self) -> str:
+        digest = self._hash.copy()
+        if any(self.tags):
+            digest.update(repr([*zip(self.tags, self.sizes, strict=True)]).encode())
+        return digest.hexdigest()
+
+    @property
+    def sizes(self) -> list[int]:
+        """The kept pairs of each file."""
+        return [end - start for start, end in pairwise([*self._starts, len(self)])]
+
+    def origin(self, index: int) -> tuple[str, int]:
+        """The file and the line of a kept pair."""
+        return self.files[bisect_right(self._starts, index) - 1], self._lines[index]
+
+    @property
+    def synthetic(self) -> bool:
+        return self.files[0] in (f"synthetic {name}" for name in SPLITS)
+
+    def describe_drops(self) -> list[str]:
+        return [
+            f"{self.dropped[reason]:,} {reason.replace('_', ' ')} ({describe_lines(lines)})"
+            for reason, lines in self.dropped_lines.items()
+        ]
+
+    def without(self, reasons: Iterable[str | None]) -> "Split":
+        """A copy that has dropped each pair with a reason."""
+        rest = Split()
+        rest.dropped, rest.dropped_lines, rest.notes = self.dropped, self.dropped_lines, self.notes
+        rest.tags, pairs = self.tags, zip(self._lines, self.untagged(), reasons, strict=True)
+        for name, size in zip(self.files, self.sizes, strict=True):
+            rest.begin_file(name)
+            for line, pair, reason in islice(pairs, size):
+                if reason:
+                    rest.drop(line, reason)
+                else:
+                    rest.keep(line, *pair)
+        return rest

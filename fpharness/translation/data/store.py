@@ -1,0 +1,53 @@
+"""A split's token ids, written once into the cache and then memory-mapped."""
+
+import hashlib
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from fpharness.observer import Observer
+from fpharness.translation.data.cache import cached
+from fpharness.translation.data.split import Split
+from fpharness.translation.data.tokenizers.base import BaseTokenizer
+
+_PAIRS_AT_ONCE = 5000
+
+
+class TokenStore:
+    """Sentences lie end to end in ``ids``: pair 0's source, its target, pair 1's source, and so on."""
+
+    def __init__(self, ids: np.ndarray, lengths: np.ndarray, pad: int) -> None:
+        self._ids, self.pad = ids, pad
+        self.lengths = lengths.reshape(-1, 2)  # [pair, side]
+        self._ends = np.cumsum(self.lengths.sum(1, dtype=np.int32), dtype=np.int64)
+
+    def padded(self, pairs: np.ndarray, side: int) -> np.ndarray:
+        """One side of some pairs, as a padded matrix."""
+        lengths = self.lengths[pairs, side]
+        starts = self._ends[pairs] - self.lengths[pairs, side:].sum(1)
+        steps = np.arange(lengths.max())
+        inside = steps < lengths[:, None]
+        matrix = np.full(inside.shape, self.pad, np.int64)
+        matrix[inside] = self._ids[(starts[:, None] + steps)[inside]]
+        return matrix
+
+
+def open_store(split: Split, tokenizer: BaseTokenizer, observer: Observer) -> TokenStore:
+    key = hashlib.sha256(f"{split.sha256} {tokenizer.source_prefix!r} ".encode() + tokenizer.identity).hexdigest()[:32]
+    dtype = np.dtype(np.uint16 if len(tokenizer) <= 2**16 else np.uint32)
+    folder = cached("tokens", key, lambda draft: _write(draft, split, tokenizer, dtype, observer), observer)
+    lengths = np.fromfile(folder / "lengths", np.int32)
+    return TokenStore(np.memmap(folder / "ids", dtype, "r"), lengths, tokenizer.vocabulary.pad)
+
+
+def _write(folder: Path, split: Split, tokenizer: BaseTokenizer, dtype: np.dtype, observer: Observer) -> None:
+    folder.mkdir()
+    pairs, done = iter(split), 0
+    with (folder / "ids").open("wb") as ids, (folder / "lengths").open("wb") as lengths:
+        while sentences := tokenizer.encode_pairs([*islice(pairs, _PAIRS_AT_ONCE)]):
+            ids.write(np.fromiter(chain.from_iterable(sentences), dtype).tobytes())
+            lengths.write(np.fromiter(map(len, sentences), np.int32).tobytes())
+            done += len(sentences) // 2
+            if len(split) > _PAIRS_AT_ONCE:
+                observer.progress("Tokenizing", done, len(split))

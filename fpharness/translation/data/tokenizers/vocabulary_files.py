@@ -1,0 +1,104 @@
+"""Writing new characters into the vocabulary files of a pretrained tokenizer.
+
+transformers' ``add_tokens`` will not do. The text is split at an added token, and what follows begins a new word, so
+"Kočka" comes back as "Koč ka". Here a character becomes a piece like any other.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from fpharness.translation.data.hub import using_transformers
+from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
+
+
+def first_new_id(tokenizer: PretrainedTokenizer) -> int:
+    """Where the new pieces go. Whatever has this id or a later one moves up, as spare embeddings do."""
+    backend = tokenizer.backend
+    if hasattr(backend, "spm_target"):  # Marian's vocabularies may have gaps
+        return len(tokenizer)
+    if hasattr(backend, "lang_token_to_id"):  # M2M-100 numbers its languages from the end of its vocabulary
+        return len(backend.encoder)
+    return max(backend.get_vocab().values()) + 1
+
+
+def with_characters(tokenizer: PretrainedTokenizer, characters: Sequence[str]) -> PretrainedTokenizer | None:
+    """A tokenizer that has them, and whose config has room for them. None if it is of a kind that cannot take any."""
+    files, first = _Files(tokenizer.files), first_new_id(tokenizer)
+    with using_transformers(f"Cannot add characters to the tokenizer of {tokenizer.name}"):
+        if tokenizer.backend.is_fast:
+            count = _add_to_tokenizer_json(files, tokenizer.backend, characters, first)
+        elif tokenizer.sentencepiece_of(target=False):
+            count = _add_to_sentencepiece(files, tokenizer, characters, first)
+        else:
+            count = None
+    if count is None:
+        return None
+    _move_ids(files, first, count)
+    growth = count + max(0, first - len(tokenizer))
+    sizes = {key: getattr(tokenizer.config, key, None) for key in ("vocab_size", "decoder_vocab_size")}
+    files.update_json("config.json", {key: size + growth for key, size in sizes.items() if size})
+    files.update_json("tokenizer_config.json", {"clean_up_tokenization_spaces": False})  # it turns "a ?" into "a?"
+    return tokenizer.with_files(files)
+
+
+class _Files(dict[str, bytes]):
+    def read_json(self, name: str) -> dict[str, Any]:
+        return json.loads(self.get(name, "{}"))
+
+    def update_json(self, name: str, keys: dict[str, Any]) -> None:
+        if keys:
+            self[name] = json.dumps(self.read_json(name) | keys, ensure_ascii=False).encode()
+
+
+def _add_to_tokenizer_json(files: _Files, backend: Any, characters: Sequence[str], first: int) -> int | None:
+    """The added tokens join the vocabulary first, or they would be numbered anew from its end."""
+    content = json.loads(backend.backend_tokenizer.to_str())
+    model = content["model"]
+    pieces = [*backend.convert_ids_to_tokens([*range(first)]), *characters]
+    if model["type"] == "Unigram":
+        rarest = min(score for _, score in model["vocab"])
+        model["vocab"] += [[piece, rarest] for piece in pieces[len(model["vocab"]) :]]
+    elif model["type"] == "BPE":
+        model["vocab"] = {piece: i for i, piece in enumerate(pieces) if piece is not None}
+    else:
+        return None
+    for name in {*backend.vocab_files_names.values(), "tokenizer.json"}:  # any other would be out of date
+        files.pop(name, None)
+    files.update_json("tokenizer.json", content)
+    return len(characters)
+
+
+def _add_to_sentencepiece(files: _Files, tokenizer: PretrainedTokenizer, characters: Sequence[str], first: int) -> int:
+    """Marian and M2M-100 split text with sentencepiece, and look the pieces up in vocabularies of their own."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    for name in files.keys() & {"source.spm", "target.spm", "sentencepiece.bpe.model"}:
+        model = ModelProto.FromString(files[name])
+        pieces = {each.piece for each in model.pieces}
+        rarest = min(each.score for each in model.pieces)
+        for character in characters:
+            if character not in pieces and len(character) == 1:
+                model.pieces.add(piece=character, score=rarest)
+        files[name] = model.SerializeToString()
+    sizes = {"vocab.json": tokenizer.config.vocab_size, "target_vocab.json": tokenizer.vocabulary.size}
+    vocabularies = {name: files.read_json(name) for name in sizes if name in files}
+    new = [each for each in characters if not all(each in known for known in vocabularies.values())]
+    added = {token: i for token, i in tokenizer.backend.get_added_vocab().items() if i < first}
+    for name, known in vocabularies.items():
+        # Both sides grow alike, and a piece that one of them has already keeps its id.
+        numbered = {f"<spare {i}>" if each in known else each: i for i, each in enumerate(new, min(first, sizes[name]))}
+        files.update_json(name, added | known | numbered)
+    return len(new)
+
+
+def _move_ids(files: _Files, first: int, count: int) -> None:
+    def moved(i: Any) -> Any:
+        return i + count if isinstance(i, int) and i >= first else i
+
+    for name in ("config.json", "generation_config.json"):
+        files.update_json(name, {key: moved(i) for key, i in files.read_json(name).items() if key.endswith("token_id")})
+    files.update_json("added_tokens.json", {key: moved(i) for key, i in files.read_json("added_tokens.json").items()})
+    if added := files.read_json("tokenizer_config.json").get("added_tokens_decoder"):
+        renumbered = {moved(int(i)): token for i, token in added.items()}
+        files.update_json("tokenizer_config.json", {"added_tokens_decoder": renumbered})

@@ -1,0 +1,94 @@
+"""The advice for a run of our trainer, at its last checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpharness.advice.layers import layers_of
+from fpharness.advice.result import Advice
+from fpharness.advice.search import Question, advice_for
+from fpharness.advice.sensitivity import Subject
+from fpharness.advice.terms import NATS
+from fpharness.errors import InputError, counted
+from fpharness.limits import modes_to_advise
+from fpharness.machine.devices import choose_device
+from fpharness.numerics.targets import Target
+from fpharness.numerics.tensors import device_of
+from fpharness.observer import SILENT, Observer
+from fpharness.optim.adam_state import second_moments
+from fpharness.precision.update import Wrapper
+from fpharness.precision.wrappers import wrap
+from fpharness.run.files.events import Step
+from fpharness.run.files.folder import RunFolder
+from fpharness.translation.data.batches import Batch
+from fpharness.translation.experiments.advise.sample import affordable, batches_of, measurable_pairs
+from fpharness.translation.recipe.files import Keys, changed
+from fpharness.translation.stored.checkpoints import Checkpoints
+from fpharness.translation.stored.opening import corpus_of, with_base
+from fpharness.translation.stored.tokenizers import open_tokenizer
+from fpharness.translation.stored.translator import build_engine
+from fpharness.translation.stored.trust import trusted_recipe
+from fpharness.translation.training.evaluation import ALL_FP32
+from fpharness.translation.training.feed import TrainingData
+from fpharness.translation.training.optimizers import saved_states
+
+_COUNTED_PAIRS = 32
+
+
+def token_losses(wrapper: Wrapper, smoothing: float, batch: Batch) -> Tensor:
+    model: Any = wrapper.model
+    source, target, positions = batch.on(device_of(model))
+    with wrapper.compute():
+        states = model.decode(model.encode(source), source, target[:, :-1])
+        logits = model.classifier(states.flatten(0, 1).index_select(0, positions))
+    labels = target[:, 1:].flatten()[positions]
+    return F.cross_entropy(logits.float().clamp(min=-1e4), labels, reduction="none", label_smoothing=smoothing)
+
+
+def advise(
+    run: RunFolder,
+    observer: Observer,
+    margin: float,
+    asked_modes: Sequence[str] | None,
+    target: Target | None,
+    changes: Keys,
+    device: str | None,
+    trust_code: bool,
+) -> Advice:
+    """``changes`` say where the data is. Without a ``target``, it is the run's."""
+    recipe, place = trusted_recipe(run, changes, trust_code), choose_device(device)
+    target = target or recipe.precision.plan.target
+    modes = modes_to_advise(asked_modes, target)
+    if (snapshot := next(Checkpoints(run, observer).good(), None)) is None:
+        raise InputError(f"{run.path} has no whole checkpoint yet. To make one: {run.resume_command()}")
+    if (summary := run.summary()) is None or summary.status != "finished":
+        observer.note(f"{run.path} has not finished, so this advice is for a run of its present length.")
+    update, state = snapshot.progress.update, snapshot.tensors["optimizer"]
+    steps = [event.loss for event in run.events() if isinstance(event, Step) and event.update <= update]
+    tokenizer = open_tokenizer(run, recipe)
+    data = TrainingData(corpus_of(run, recipe.data, observer), tokenizer, recipe, SILENT)
+    pairs, store = measurable_pairs(data), data.train.store
+
+    weights = with_base(run, recipe, snapshot.tensors["weights"])
+    model = build_engine(changed(recipe, ALL_FP32), tokenizer, weights, place).model.train()
+    wrapper = wrap(model, "fp32")
+    moments = second_moments(dict(saved_states(state, dict(model.named_parameters()))))
+    subject = Subject([wrapper], partial(token_losses, wrapper, recipe.train.label_smoothing), moments)
+
+    singles = [Batch.of(store, pair[None]) for pair in pairs[:_COUNTED_PAIRS]]  # these have no padding
+    tokens = sum(len(batch.positions) for batch in singles)
+    layers = [replace(layer, work=layer.work / tokens) for layer in layers_of(subject, singles, modes, target)]
+    groups, count = affordable(layers, len(modes), tokens / len(singles), tokenizer.vocabulary.size, place)
+    count = min(count, len(pairs) // 2)
+    together = f", in {len(groups)} groups," if len(groups) < len(layers) else ""
+    observer.note(
+        f"Measuring {counted(len(layers), 'layer')}{together} in {', '.join(modes)}: at update "
+        f"{update:,}, on {count} training pairs."
+    )
+    samples = batches_of(store, pairs[:count]), batches_of(store, pairs[count : 2 * count])
+    question = Question(str(run.path), subject, steps, groups, samples, modes, margin, NATS, target)
+    return advice_for(question, observer).model_copy(update={"sentences": count})

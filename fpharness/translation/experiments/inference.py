@@ -1,0 +1,108 @@
+"""One trained model in several precisions: the paired answer for inference alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fpharness.compare.report.table import loss_rows, number_cell
+from fpharness.compare.results.answer import answer_of
+from fpharness.compare.results.result import HeldOutLoss
+from fpharness.compare.verdicts.inference import NOT_FINITE, judge_inference
+from fpharness.errors import RunError
+from fpharness.json_record import JsonRecord, Number
+from fpharness.observer import SILENT, Observer
+from fpharness.translation.export.served import Served
+from fpharness.translation.search.engine import Engine
+from fpharness.translation.search.likelihood import encode_pairs, pair_losses
+from fpharness.translation.search.scoring import score
+from fpharness.translation.search.settings import ScoreSettings
+
+
+class InferenceMetrics(JsonRecord):
+    held_out_loss: HeldOutLoss
+    bleu: float | None  # these three are None if its output was not finite
+    chrf: float | None
+    changed: int | None  # the sentences that it translates unlike the baseline
+
+
+class InferenceResult(JsonRecord):
+    baseline: str
+    loss_margin: Number
+    sentences: int
+    modes: dict[str, InferenceMetrics]
+    signatures: dict[str, str] | None
+    answer: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What one precision made of the sentences."""
+
+    losses: np.ndarray  # for each source, summed over its references, as are the tokens
+    tokens: np.ndarray
+    hypotheses: list[str] | None
+
+
+def try_engine(
+    engine: Engine, sources: Sequence[str], references: Sequence[Sequence[str]], observer: Observer
+) -> Trial:
+    pairs = [pair for lines in references for pair in zip(sources, lines, strict=True)]
+    losses, labels = pair_losses(engine, pairs, SILENT)
+    try:
+        hypotheses = engine.translate(sources, observer)
+    except RunError:  # its output is not finite
+        hypotheses = None
+    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in (losses, labels))
+    return Trial(losses, tokens, hypotheses)
+
+
+def try_export(
+    served: Served, engine: Engine, sources: Sequence[str], references: Sequence[Sequence[str]], observer: Observer
+) -> Trial:
+    pairs = encode_pairs(engine, [pair for lines in references for pair in zip(sources, lines, strict=True)], SILENT)
+    figures = served.losses(pairs), np.array([len(target) - 1 for _, target in pairs])
+    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in figures)
+    return Trial(losses, tokens, served.translate(sources, observer))
+
+
+def compare_trials(
+    trials: dict[str, Trial], references: Sequence[Sequence[str]], settings: ScoreSettings, margin: float
+) -> InferenceResult:
+    """The first is the baseline."""
+    (name, baseline), modes, signatures = next(iter(trials.items())), {}, None
+    for label, trial in trials.items():
+        scores = score(trial.hypotheses, references, settings) if trial.hypotheses else None
+        signatures = signatures or (scores.signatures if scores else None)
+        both = (
+            zip(trial.hypotheses, baseline.hypotheses, strict=True)
+            if trial.hypotheses and baseline.hypotheses
+            else None
+        )
+        modes[label] = InferenceMetrics(
+            held_out_loss=judge_inference(baseline.losses, trial.losses, trial.tokens, margin)
+            if trial.hypotheses is not None
+            else NOT_FINITE,
+            bleu=scores.bleu if scores else None,
+            chrf=scores.chrf if scores else None,
+            changed=None if both is None else sum(ours != theirs for ours, theirs in both),
+        )
+    return InferenceResult(
+        baseline=name,
+        loss_margin=margin,
+        sentences=len(baseline.tokens),
+        modes=modes,
+        signatures=signatures,
+        answer=answer_of({label: metrics.held_out_loss for label, metrics in modes.items()}, margin),
+    )
+
+
+def inference_rows(result: InferenceResult) -> list[list[str]]:
+    cells: dict[str, Callable[[InferenceMetrics], str]] = {
+        "Verdict": lambda f: f.held_out_loss.verdict,
+        **{label: cell for label, cell in loss_rows().items() if "FP32" not in label},
+        "BLEU": lambda f: number_cell(f.bleu, ".2f"),
+        "chrF": lambda f: number_cell(f.chrf, ".2f"),
+        "Translations changed": lambda f: number_cell(f.changed, ","),
+    }
+    return [["", *result.modes], *([label, *map(cell, result.modes.values())] for label, cell in cells.items())]

@@ -1,0 +1,130 @@
+"""From a run to a checked folder: refuse, write, check, and only then give it its name."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fpharness import __version__
+from fpharness.compare.results.result import HeldOutLoss
+from fpharness.errors import InputError
+from fpharness.json_record import JsonRecord
+from fpharness.observer import Observer
+from fpharness.precision.planning import own_list
+from fpharness.run.files.folder import RunFolder
+from fpharness.storage import atomically
+from fpharness.translation.export.check import Agreement, Check
+from fpharness.translation.export.formats import choose_format, require_packages
+from fpharness.translation.export.instructions import Instructions
+from fpharness.translation.export.served import Served, runtime_of
+from fpharness.translation.export.torchao_plan import PlanExport, plans_of, write_torchao
+from fpharness.translation.export.writers.choice import write_export
+from fpharness.translation.recipe.files import changed
+from fpharness.translation.search.engine import Engine
+from fpharness.translation.stored.opening import recipe_of
+from fpharness.translation.stored.translator import load_engine
+
+
+class ExportResult(JsonRecord):
+    format: str
+    precision: str
+    weights: str  # in words, which of the run's they are
+    bytes: int
+    held_out_loss: HeldOutLoss  # in its own runtime, against ours in FP32
+    agreement: Agreement
+    warnings: list[str]
+
+
+def describe_verdict(loss: HeldOutLoss) -> str:
+    return f"Against fpharness in fp32, on held-out text, the export's verdict is {loss.verdict}. {loss.reason}"
+
+
+@contextmanager
+def _draft_of(output: Path) -> Iterator[Path]:
+    _make_parent(output)
+    with atomically(output) as draft:
+        draft.mkdir()
+        yield draft
+        _refuse_if_taken(output)
+
+
+def export_plan(run: RunFolder, output: Path) -> PlanExport:
+    plans = plans_of(run)
+    require_packages("torchao", {"torchao": "torchao"})
+    _refuse_if_taken(output)
+    with _draft_of(output) as draft:
+        return write_torchao(run, plans, draft)
+
+
+def export_run(
+    run: RunFolder,
+    format_name: str,
+    output: Path,
+    precision: str,
+    checkpoint: str | None,
+    margin: float,
+    observer: Observer,
+) -> ExportResult:
+    recipe = changed(recipe_of(run), {"search.split_sentences": False})
+    chosen = choose_format(format_name, precision, recipe.model)
+    _refuse_if_taken(output)
+    # A checkpoint holds the master weights, so FP32 has them exactly, whatever the run was trained in.
+    engine, which = load_engine(
+        run, recipe, observer, checkpoint=checkpoint, precision="fp32", device="cpu", beam_size=1
+    )
+    with _draft_of(output) as draft, runtime_of(chosen.name, bool(recipe.model.pretrained), "Cannot export"):
+        check, tokenizer = Check(run, engine, recipe, observer), engine.tokenizer
+        write_export(engine, recipe, chosen.name, draft, precision)
+        instructions = Instructions(engine, recipe, chosen.name, precision)
+        risks = _overflow_risks(engine, chosen.name, precision)
+        del engine
+        served = Served(instructions, chosen.name, draft, tokenizer, beam_size=1)
+        (agreement, warnings), loss = check.compare(served, chosen.runtime, precision), check.judge(served, margin)
+        if loss.verdict in ("worse", "diverged"):
+            warnings.append(f"By its held-out loss, this export is {loss.verdict}. Choose a wider --precision.")
+        readme = instructions.readme(
+            name=run.path.resolve().name,
+            version=__version__,
+            weights=which,
+            verdict=describe_verdict(loss),
+            agreement=agreement.describe(),
+            warnings=warnings + risks,
+        )
+        (draft / "README.md").write_text(readme, encoding="utf-8", errors="backslashreplace")
+        for file in draft.iterdir():  # safetensors makes its file private, and a server may run as another user
+            shutil.copymode(draft / "README.md", file)
+        return ExportResult(
+            format=chosen.name,
+            precision=precision,
+            weights=which,
+            bytes=sum(file.stat().st_size for file in draft.iterdir()),
+            held_out_loss=loss,
+            agreement=agreement,
+            warnings=warnings + risks,
+        )
+
+
+def _overflow_risks(engine: Engine, format_name: str, precision: str) -> list[str]:
+    """What the check cannot see, since on a CPU CTranslate2 computes in FP32 from the rounded weights."""
+    kept = own_list(engine.model)
+    if not (kept and (format_name, precision) == ("ctranslate2", "fp16")):
+        return []
+    return [
+        f"This model needs {', '.join(kept)} in FP32, by its own list. On a GPU, CTranslate2 will compute all "
+        "of it in FP16, which may overflow; the check ran on a CPU, in FP32. bf16 and int8 have no such risk."
+    ]
+
+
+def _refuse_if_taken(output: Path) -> None:
+    if os.path.lexists(output):
+        raise InputError(f"{output} exists, and an export overwrites nothing. Name a new folder with --output.")
+
+
+def _make_parent(output: Path) -> None:
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output.parent).close()
+    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+        raise InputError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None

@@ -1,0 +1,98 @@
+"""An export in its own runtime: its translations, and its loss on the same tokens as ours is measured on."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from fpharness.observer import Observer
+from fpharness.translation.data.hub import using_transformers
+from fpharness.translation.data.tokenizers.base import BaseTokenizer
+from fpharness.translation.data.tokenizers.learnt import Tokenizer
+from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
+from fpharness.translation.export.instructions import Instructions
+from fpharness.translation.export.writers.portable import Numbering
+
+_BATCH = 32
+
+Ids = list[int]
+
+
+def runtime_of(format_name: str, pretrained: bool, failure: str) -> AbstractContextManager[Any]:
+    return using_transformers(failure) if pretrained or format_name == "transformers" else nullcontext()
+
+
+def _padded(rows: Sequence[Ids], pad: int) -> torch.Tensor:
+    return pad_sequence([*map(torch.tensor, rows)], batch_first=True, padding_value=pad)
+
+
+class Served:
+    def __init__(
+        self, instructions: Instructions, format_name: str, folder: Path, tokenizer: BaseTokenizer, beam_size: int
+    ) -> None:
+        self._names, self._folder, self._tokenizer = instructions.run(folder, beam_size), folder, tokenizer
+        runtimes = {"ctranslate2": self._in_ctranslate2, "transformers": self._in_transformers, "onnx": self._in_onnx}
+        self._log_probabilities = runtimes[format_name]
+        self._numbering = Numbering.of(tokenizer) if isinstance(tokenizer, Tokenizer) else None
+        self._lead = [*tokenizer.opening[:-1]] if isinstance(tokenizer, PretrainedTokenizer) else []
+        self._pad = (self._numbering or tokenizer).vocabulary.pad
+
+    def has_our_tokenizer(self) -> bool:
+        if isinstance(tokenizer := self._tokenizer, PretrainedTokenizer):
+            return self._names["tokenizer"].get_vocab() == tokenizer.backend.get_vocab()
+        return isinstance(tokenizer, Tokenizer) and (self._folder / "tokenizer.model").read_bytes() == tokenizer.model
+
+    def translate(self, lines: Sequence[str], observer: Observer) -> list[str]:
+        order, found = sorted(range(len(lines)), key=lambda row: len(lines[row])), []
+        for start in range(0, len(lines), _BATCH):
+            found += self._names["translate"]([lines[row] for row in order[start : start + _BATCH]])
+            observer.progress("Translating with the export", len(found), len(lines))
+        return [found[place] for place in np.argsort(order)]
+
+    def losses(self, pairs: Sequence[tuple[Ids, Ids]]) -> np.ndarray:
+        """-log p of each target, from our ids of both sides."""
+        order, losses = sorted(range(len(pairs)), key=lambda row: len(pairs[row][1])), np.zeros(len(pairs))
+        for start in range(0, len(pairs), _BATCH // 4):
+            rows = order[start : start + _BATCH // 4]
+            sources, targets = ([self._renumbered(pairs[row][side]) for row in rows] for side in (0, 1))
+            found = self._log_probabilities(sources, [self._lead + target for target in targets])
+            for row, target, values in zip(rows, targets, found, strict=True):
+                losses[row] = -sum(values[len(self._lead) :][: len(target) - 1])
+        return losses
+
+    def _renumbered(self, ids: Ids) -> Ids:
+        return ids if self._numbering is None else self._numbering.theirs[ids].tolist()
+
+    def _in_ctranslate2(self, sources: list[Ids], targets: list[Ids]) -> list[list[float]]:
+        if isinstance(tokenizer := self._tokenizer, PretrainedTokenizer):
+            pieces = [*map(tokenizer.source_pieces, sources)], [tokenizer.pieces(ids[1:-1]) for ids in targets]
+        else:
+            assert self._numbering is not None
+            names = self._numbering.pieces
+            pieces = (
+                [[names[i] for i in ids[1:-1]] for ids in sources],
+                [[names[i] for i in ids[1:-1]] for ids in targets],
+            )
+        return [result.log_probs for result in self._names["translator"].score_batch(*pieces, max_input_length=0)]
+
+    @torch.no_grad()
+    def _in_transformers(self, sources: list[Ids], targets: list[Ids]) -> list[list[float]]:
+        source, target = _padded(sources, self._pad), _padded(targets, self._pad)
+        logits = self._names["model"](source, source != self._pad, decoder_input_ids=target[:, :-1]).logits
+        return [
+            rows.float().log_softmax(1).gather(1, ids[1:, None])[:, 0].tolist()
+            for rows, ids in zip(logits, target, strict=True)
+        ]
+
+    def _in_onnx(self, sources: list[Ids], targets: list[Ids]) -> list[list[float]]:
+        run, target, steps = self._names["run"], _padded(targets, self._pad).numpy(), []
+        state = run(self._names["encoder"], {"source": _padded(sources, self._pad).numpy()})
+        for tokens, labels in zip(target.T, target.T[1:], strict=False):
+            results = run(self._names["decoder"], {"tokens": tokens.copy(), **state})
+            steps.append(results["log_probs"][np.arange(len(labels)), labels])
+            state = {name: results.get(f"next_{name}", value) for name, value in state.items()}
+        return np.transpose(steps).tolist()

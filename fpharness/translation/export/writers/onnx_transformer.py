@@ -1,0 +1,102 @@
+"""Our Transformer as two ONNX graphs."""
+
+import math
+
+import numpy as np
+
+from fpharness.translation.export.writers.onnx_graph import FLOAT, SOURCE, TOKENS, Graph, Port
+from fpharness.translation.export.writers.portable import PortableModel
+
+_MASK = Port("source_mask", ["batch", 1, 1, "source_length"])
+_PARTS = ("key", "value")
+
+
+def _cache(model: PortableModel, name: str, number: int, length: str | int) -> list[Port]:
+    """A decoder layer's keys and values."""
+    heads = model.settings.heads
+    shape = ("batch", heads, length, model.settings.hidden_size // heads)
+    return [Port(f"{name}_{part}_{number}", shape) for part in _PARTS]
+
+
+class _Stack:
+    """The encoder or the decoder, which carries ``values`` [B, T, H] through its blocks."""
+
+    def __init__(self, graph: Graph, model: PortableModel, ids: str, steps: str) -> None:
+        self._graph, self._pre_norm = graph, model.settings.pre_norm
+        self._size, self._heads = size, _ = model.settings.hidden_size, model.settings.heads
+        half = (size + 1) // 2
+        frequencies = np.exp(np.arange(half) * -math.log(10000) / max(1, half - 1))
+        angles = graph("Mul", graph("Unsqueeze", graph("Cast", steps, to=FLOAT), [1]), frequencies)
+        table = graph("Slice", graph("Concat", graph("Sin", angles), graph("Cos", angles), axis=1), [0], [size], [1])
+        self._values = graph("Add", graph.embed(ids, size**0.5), table)
+
+    def read(self, norm: str) -> str:
+        """A block's input or, given the final norm, the stack's output."""
+        return self._graph.norm(self._values, norm) if self._pre_norm else self._values
+
+    def add(self, output: str, norm: str) -> None:
+        total = self._graph("Add", self._values, output)
+        self._values = total if self._pre_norm else self._graph.norm(total, norm)
+
+    def project(self, values: str, name: str) -> str:
+        """To [B, heads, T, H / heads]."""
+        split = self._graph("Reshape", self._graph.linear(values, name), [0, 0, self._heads, self._size // self._heads])
+        return self._graph("Transpose", split, perm=[0, 2, 1, 3])
+
+    def attend(self, inputs: str, name: str, keys: str, values: str, mask: str | None) -> str:
+        graph = self._graph
+        queries = graph("Mul", self.project(inputs, f"{name}.query"), (self._size // self._heads) ** -0.5)
+        scores = graph("MatMul", queries, graph("Transpose", keys, perm=[0, 1, 3, 2]))
+        mixed = graph("MatMul", graph("Softmax", graph("Add", scores, mask) if mask else scores), values)
+        joined = graph("Reshape", graph("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, self._size])
+        return graph.linear(joined, f"{name}.output")
+
+    def feed_forward(self, layer: str, norm: str) -> None:
+        inner = self._graph("Relu", self._graph.linear(self.read(norm), f"{layer}.expand"))
+        self.add(self._graph.linear(inner, f"{layer}.contract"), norm)
+
+
+def encoder(model: PortableModel) -> Graph:
+    graph = Graph(model, [SOURCE])
+    mask = graph("Unsqueeze", graph.mask(SOURCE.name), [1, 2])
+    steps = graph("Range", 0, graph("Gather", graph("Shape", SOURCE.name), 1), 1)
+    stack = _Stack(graph, model, SOURCE.name, steps)
+    for layer in model.layers("encoder"):
+        inputs = stack.read(f"{layer}.norms.0")
+        keys, values = (stack.project(inputs, f"{layer}.attention.{part}") for part in _PARTS)
+        stack.add(stack.attend(inputs, f"{layer}.attention", keys, values, mask), f"{layer}.norms.0")
+        stack.feed_forward(layer, f"{layer}.norms.1")
+    memory = stack.read("encoder_norm")
+    graph.output(_MASK, mask)
+    for number, layer in enumerate(model.layers("decoder")):
+        ports = zip(_cache(model, "source", number, "source_length"), _cache(model, "target", number, 0), strict=True)
+        for part, (source, target) in zip(_PARTS, ports, strict=True):
+            projected = stack.project(memory, f"{layer}.cross.{part}")
+            graph.output(source, projected)
+            graph.output(target, graph("Slice", projected, [0], [0], [2]))  # no steps yet
+    return graph
+
+
+def decoder(model: PortableModel) -> Graph:
+    layers = model.layers("decoder")
+    sources = [_cache(model, "source", number, "source_length") for number in range(len(layers))]
+    targets = [_cache(model, "target", number, "steps") for number in range(len(layers))]
+    graph = Graph(model, [TOKENS, _MASK, *(port for pair in sources + targets for port in pair)])
+    step = graph("Shape", targets[0][0].name, start=2, end=3)
+    stack, extended = _Stack(graph, model, graph("Unsqueeze", TOKENS.name, [1]), step), list[tuple[Port, str]]()
+    for number, layer in enumerate(layers):
+        inputs = stack.read(f"{layer}.norms.0")
+        keys, values = (
+            graph("Concat", past.name, stack.project(inputs, f"{layer}.attention.{part}"), axis=2)
+            for part, past in zip(_PARTS, targets[number], strict=True)
+        )
+        extended += zip(_cache(model, "next_target", number, "steps + 1"), (keys, values), strict=True)
+        stack.add(stack.attend(inputs, f"{layer}.attention", keys, values, None), f"{layer}.norms.0")
+        keys, values = (port.name for port in sources[number])
+        attended = stack.attend(stack.read(f"{layer}.norms.1"), f"{layer}.cross", keys, values, _MASK.name)
+        stack.add(attended, f"{layer}.norms.1")
+        stack.feed_forward(layer, f"{layer}.norms.2")
+    graph.predict(graph("Squeeze", stack.read("decoder_norm"), [1]), tied=True)
+    for port, value in extended:
+        graph.output(port, value)
+    return graph

@@ -1,0 +1,75 @@
+"""Our Transformer as a CTranslate2 model."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ctranslate2.specs import TransformerSpec
+from ctranslate2.specs.model_spec import NumpyVariable, Variable, visit_spec
+
+from fpharness.translation.export.writers.portable import PortableModel
+
+_FLOAT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "float32"}
+# An x86 CPU without VNNI adds each pair of INT8 products in 16 bits, and saturates. 2 * 255 * 64 is the most that fits.
+_LARGEST_WEIGHT = 64
+
+
+def write_ctranslate2(model: PortableModel, folder: Path, precision: str = "fp32") -> None:
+    """Into a folder that exists. The model takes sentencepiece's pieces, and adds the start and the end itself."""
+    depths = (len(model.layers("encoder")), len(model.layers("decoder")))
+    spec = TransformerSpec.from_config(depths, model.settings.heads, pre_norm=model.settings.pre_norm)
+    for stack in ("encoder", "decoder"):
+        _fill_stack(getattr(spec, stack), model, stack)
+    for table in (spec.encoder.embeddings[0], spec.decoder.embeddings, spec.decoder.projection):
+        table.weight = model.weights["embedding.weight"]
+    spec.register_source_vocabulary(model.pieces)
+    spec.register_target_vocabulary(model.pieces)
+    config, ids = spec.config, model.vocabulary
+    config.unk_token, config.bos_token, config.eos_token = (model.pieces[i] for i in (ids.unknown, ids.start, ids.end))
+    config.decoder_start_token = config.bos_token
+    config.add_source_bos = config.add_source_eos = True
+    save_spec(spec, folder, precision)
+
+
+def save_spec(spec: TransformerSpec, folder: Path, precision: str) -> None:
+    spec.validate()
+    spec.optimize(_FLOAT_TYPES[precision])
+    if precision == "int8":
+        visit_spec(spec, _quantize)
+    spec.save(str(folder))
+
+
+def _quantize(layer: Any, name: str, value: Any) -> None:
+    """Row by row, as the library would, but to a range in which every CPU gives the same sums."""
+    key = name.rpartition("/")[2]
+    if isinstance(value, Variable) and hasattr(layer, f"{key}_scale"):
+        rows = value.numpy()
+        scales = _LARGEST_WEIGHT / np.abs(rows).max(axis=1).clip(min=1e-30)
+        setattr(layer, key, NumpyVariable(np.rint(rows * scales[:, None]).astype(np.int8)))
+        setattr(layer, f"{key}_scale", NumpyVariable(scales))
+
+
+def _fill_stack(spec: Any, model: PortableModel, stack: str) -> None:
+    def linear(target: Any, *names: str) -> None:
+        target.weight = np.concatenate([model.weights[f"{name}.weight"] for name in names])
+        target.bias = np.concatenate([model.weights[f"{name}.bias"] for name in names])
+
+    def norm(target: Any, name: str) -> None:
+        target.gamma, target.beta = model.weights[f"{name}.weight"], model.weights[f"{name}.bias"]
+
+    spec.position_encodings.encodings = model.position_table()
+    if model.settings.pre_norm:
+        norm(spec.layer_norm, f"{stack}_norm")
+    for layer, name in zip(spec.layer, model.layers(stack), strict=True):
+        blocks = [layer.self_attention, layer.ffn]
+        linear(layer.self_attention.linear[0], *(f"{name}.attention.{part}" for part in ("query", "key", "value")))
+        linear(layer.self_attention.linear[1], f"{name}.attention.output")
+        if stack == "decoder":
+            blocks.insert(1, layer.attention)
+            linear(layer.attention.linear[0], f"{name}.cross.query")
+            linear(layer.attention.linear[1], f"{name}.cross.key", f"{name}.cross.value")
+            linear(layer.attention.linear[2], f"{name}.cross.output")
+        linear(layer.ffn.linear_0, f"{name}.expand")
+        linear(layer.ffn.linear_1, f"{name}.contract")
+        for number, block in enumerate(blocks):
+            norm(block.layer_norm, f"{name}.norms.{number}")

@@ -1,0 +1,159 @@
+"""A Hugging Face encoder-decoder as a ``TranslationModel``, with its own names for modules and weights."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fpharness.kernels.ops.cross_entropy import loss_terms
+from fpharness.machine.memory import trim_heap
+from fpharness.translation.models.base import DecoderState, TranslationModel
+
+SMALLER_MODEL = "Choose a smaller model."
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All of a pretrained model but the values of its weights."""
+
+    config: Any
+    ties: Mapping[str, str]  # each further name of a weight, with its first. Flan-T5's config gets these wrong
+    pad: int
+    lead: tuple[int, ...]  # what the decoder is given before a target's start
+
+
+def dropout_key(config: Any) -> str:
+    return "dropout_rate" if hasattr(config, "dropout_rate") else "dropout"
+
+
+def loading_options(config: Any) -> dict[str, Any]:
+    """The attention is named, since a config could name a kernel that would be downloaded and run."""
+    from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING as CLASSES
+
+    model_class: Any = CLASSES[type(config)]
+    attention = "sdpa" if model_class._supports_sdpa else "eager"
+    return {"attn_implementation": attention, "dtype": torch.float32, "trust_remote_code": False}
+
+
+def ties_of(model: nn.Module) -> dict[str, str]:
+    first = {weight: name for name, weight in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[weight] for name, weight in every if name != first[weight]}
+
+
+def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
+    """The Hugging Face model, in FP32. Its weights have no values yet, and so take up no memory."""
+    from transformers import AutoModelForSeq2SeqLM
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights():  # which also ties nothing
+        model = AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), **loading_options(config))
+    for name, first in ties.items():
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, model.get_parameter(first))
+    return model
+
+
+def build_pretrained(blueprint: Blueprint, dropout: float) -> "Pretrained":
+    """Its weights are still to be loaded."""
+    config = copy.deepcopy(blueprint.config)
+    setattr(config, dropout_key(config), dropout)
+    config.encoder_layerdrop = config.decoder_layerdrop = 0.0  # processes must agree on which weights have gradients
+    return Pretrained(blank_model(config, blueprint.ties), blueprint).train()
+
+
+class _Head(nn.Linear):
+    """The model's output layer, which can also go straight to the fused loss."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, states: Tensor, labels: Tensor | None = None, shift: Tensor | None = None) -> Any:
+        bias = self.bias if shift is None else shift[0]
+        return F.linear(states, self.weight, bias) if labels is None else loss_terms(states, self.weight, bias, labels)
+
+
+class _Cached(DecoderState):
+    """Hugging Face's cache, in which every hypothesis is a row. ``select`` changes it in place."""
+
+    def __init__(self, memory: Tensor, visible: Tensor) -> None:
+        self.memory, self.visible, self.width = memory, visible, 1
+        self.cache: Any = None
+
+    def select(self, sentences: Tensor, parents: Tensor) -> DecoderState:
+        rows = (sentences[:, None] * self.width + parents).flatten()
+        self.cache.self_attention_cache.batch_select_indices(rows)
+        if parents.shape != (len(self.memory) // self.width, self.width):  # else each row still has its sentence
+            self.cache.cross_attention_cache.batch_select_indices(rows)
+            self.memory, self.visible, self.width = self.memory[rows], self.visible[rows], parents.shape[1]
+        return self
+
+
+def _drop_ties(model: Any, weights: dict[str, Tensor], prefix: str, *unused: Any) -> None:
+    for name in model.ties:
+        del weights[prefix + name]
+
+
+def _restore_ties(model: Any, weights: dict[str, Tensor], prefix: str, *unused: Any) -> None:
+    weights |= {
+        prefix + name: weights[prefix + first] for name, first in model.ties.items() if prefix + first in weights
+    }
+
+
+class Pretrained(TranslationModel):
+    """Takes over the modules of ``model``. Its state has a tied weight once, since an embedding can be most of it."""
+
+    def __init__(self, model: Any, blueprint: Blueprint) -> None:
+        nn.Module.__init__(self)
+        self.pad_id, self.ties, self._lead = blueprint.pad, dict(blueprint.ties), blueprint.lead
+        names = {module: name for name, module in model.named_modules()}
+        parts = (model.get_encoder(), model.get_decoder(), model.get_output_embeddings())
+        self._encoder_name, self._decoder_name, self._head_name = (names[part] for part in parts)
+        for name, child in model.named_children():
+            self.add_module(name, _Head(child) if name == self._head_name else child)
+        self.register_buffer("final_logits_bias", getattr(model, "final_logits_bias", None))
+        self._keep_in_fp32_modules = model._keep_in_fp32_modules
+        self._scale = model.config.d_model**-0.5 if getattr(model.config, "scale_decoder_outputs", False) else None
+        self.register_state_dict_post_hook(_drop_ties)
+        self.register_load_state_dict_pre_hook(_restore_ties)
+
+    def classifier(self, states: Tensor, labels: Tensor | None = None) -> Any:  # type: ignore[override]
+        return self.get_output_embeddings()(states, labels, self.final_logits_bias)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.get_submodule(self._head_name)
+
+    def encode(self, source: Tensor) -> Tensor:
+        encoder = self.get_submodule(self._encoder_name)
+        return encoder(input_ids=source, attention_mask=source != self.pad_id, return_dict=True).last_hidden_state
+
+    def _decode(self, memory: Tensor, visible: Tensor, target: Tensor, cache: Any, keep: bool) -> tuple[Tensor, Any]:
+        length = target.shape[1]
+        if self._lead and cache is None:
+            target = torch.cat([target.new_tensor(self._lead).expand(len(target), -1), target], 1)
+        output = self.get_submodule(self._decoder_name)(
+            input_ids=target,
+            encoder_hidden_states=memory,
+            encoder_attention_mask=visible,
+            cache=cache,
+            use_cache=keep,
+            return_dict=True,
+        )
+        states = output.last_hidden_state[:, -length:]
+        return states if self._scale is None else states * self._scale, output.cache
+
+    def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
+        return self._decode(memory, source != self.pad_id, target, None, keep=False)[0]
+
+    def start_search(self, source: Tensor) -> DecoderState:
+        return _Cached(self.encode(source), source != self.pad_id)
+
+    def search_step(self, tokens: Tensor, state: Any) -> tuple[Tensor, Tensor | None, DecoderState]:
+        trim_heap()
+        states, state.cache = self._decode(state.memory, state.visible, tokens.reshape(-1, 1), state.cache, keep=True)
+        return states[:, 0].unflatten(0, tokens.shape), None, state

@@ -1,0 +1,89 @@
+"""The limits of sizes and scales: far above real use, and low enough that a slip is refused before any work.
+
+They hold for what is asked for now. They are not in the schema, because a stored run opens whatever values it has.
+"""
+
+import math
+from collections.abc import Container
+from operator import attrgetter
+
+from fpharness.errors import InputError
+from fpharness.translation.recipe.schema import Recipe
+
+_UPDATES = 10**12
+_SCALES = (1e-30, 3.4e38)  # multiplied in FP32, whose range ends there
+MOST_PARAMETERS = 20 * 10**9  # every process builds the whole model, in FP32 on the CPU
+MODEL_SIZES = ("model.arch", "model.hidden_size", "model.layers", "model.decoder_layers", "model.feed_forward")
+
+# The least and the most. A least of 0 leaves the lower end to the schema.
+LIMITS: dict[str, tuple[float, float]] = {
+    "data.max_chars": (0, 10**12),
+    "data.holdout": (0, 10**12),
+    "tokenizer.vocab_size": (0, 2**24),
+    "tokenizer.sample_pairs": (0, 10**12),
+    "model.hidden_size": (0, 65_536),
+    "model.layers": (0, 1000),
+    "model.decoder_layers": (0, 1000),
+    "model.heads": (0, 1024),
+    "model.feed_forward": (0, 2**20),
+    "model.embedding_scale": (1e-30, 1e30),
+    "train.epochs": (0, 10**9),
+    "train.min_updates": (0, 10**12),
+    "train.max_updates": (0, _UPDATES),
+    "train.batch_sentences": (0, 10**7),
+    "train.batch_tokens": (0, 10**9),
+    "train.accumulate": (0, 100_000),
+    "train.max_length": (0, 10**6),
+    "train.lora": (0, 4096),
+    "train.r_drop": (0, 1e6),
+    "train.log_every": (0, _UPDATES),
+    "train.probe_every": (0, _UPDATES),
+    "train.checkpoint_every": (0, _UPDATES),
+    "train.keep_checkpoints": (0, 10**9),
+    "optimizer.lr": (0, 1e30),
+    "optimizer.eps": (1e-30, 1e6),
+    "optimizer.weight_decay": (0, 1e6),
+    "optimizer.grad_clip": (0, 1e30),
+    "optimizer.norm_type": (0, 100),
+    "optimizer.sam_rho": (0, 1e30),
+    "optimizer.sam_interval": (0, _UPDATES),
+    "schedule.warmup": (0, _UPDATES),
+    "schedule.updates": (0, _UPDATES),
+    "schedule.final_lr": (0, 1e30),
+    "precision.init_scale": _SCALES,
+    "precision.max_scale": _SCALES,
+    "precision.min_scale": (0, _SCALES[1]),
+    "precision.growth_interval": (0, _UPDATES),
+    "precision.growth_factor": (0, 1e6),
+    "precision.backoff_factor": (1e-4, 1),
+    "precision.hysteresis": (0, 10**6),
+    "precision.max_retries": (0, 10**6),
+    "validation.every": (0, _UPDATES),
+    "validation.sentence_losses_every": (0, _UPDATES),
+    "validation.patience": (0, 10**9),
+    "validation.average": (0, 10**6),
+    "search.beam_size": (0, 1024),
+    "search.batch_size": (0, 10**6),
+    "search.length_penalty": (0, 10),
+    "search.length_offset": (0, 10**6),
+    "search.coverage_penalty": (0, 10**6),
+    "search.max_length": (0, 100_000),
+    "search.max_length_ratio": (0, 100_000),
+    "search.spare_tokens": (0, 100_000),
+    "search.max_source_length": (0, 100_000),
+    "parallel.timeout": (0, 10**7),
+}
+
+
+def check_limits(recipe: Recipe, keys: Container[str]) -> None:
+    """Of ``keys``, and of the model that they size. Where the schema takes infinity, it means none or the maximum."""
+    for key, (least, most) in LIMITS.items():
+        value = attrgetter(key)(recipe)
+        if key in keys and value not in (None, math.inf) and not least <= value <= most:
+            allowed = f"at most {most:,}" if value > most else f"at least {least}"
+            raise InputError(f"{key} cannot be {value}: the limit is {allowed}. Choose a value within it.")
+    if any(key in keys for key in MODEL_SIZES) and (count := recipe.model.parameter_count(0)) > MOST_PARAMETERS:
+        raise InputError(
+            f"This model would have over {count:,} parameters, and the limit is {MOST_PARAMETERS:,}. "
+            "Lower model.hidden_size, model.layers or model.feed_forward."
+        )

@@ -1,0 +1,234 @@
+"""From lines of text to their translations, with a model that is already in memory."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import chain, compress, islice
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from fpharness.errors import InputError, RunError, abridge
+from fpharness.kernels.context import context_with
+from fpharness.kernels.dispatch.half_copies import Copies
+from fpharness.machine.memory import explaining_memory, require_memory
+from fpharness.numerics.plans import describe_plan
+from fpharness.numerics.tensors import device_of
+from fpharness.observer import SILENT, Observer
+from fpharness.precision.wrappers import wrap
+from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.tokenizers.base import BaseTokenizer, name_characters
+from fpharness.translation.models.base import TranslationModel
+from fpharness.translation.search.ensemble import Compute, Ensemble
+from fpharness.translation.search.results import Translation, best_of_line, samples_of_line
+from fpharness.translation.search.sampling import sample
+from fpharness.translation.search.search import Hypothesis, beam_search
+from fpharness.translation.search.sentences import count_sentences, split_sentences
+from fpharness.translation.search.settings import Sampling, SearchSettings
+
+MOST_TRANSLATIONS = 1024  # of one line, as for the beam
+_SMALLER_SEARCH = "Lower search.batch_size or search.beam_size (to translate, --batch-size or --beam-size)."
+_HYPOTHESES_AT_ONCE = 2**14  # a wide beam gets smaller batches, so that memory does not grow with the product
+
+
+def _name_lines(numbers: list[int]) -> str:
+    return f"Line{'s' if len(numbers) > 1 else ''} {abridge(numbers)}"
+
+
+def _within_positions(search: SearchSettings, tokenizer: BaseTokenizer) -> SearchSettings:
+    if tokenizer.longest is None:
+        return search
+    limits = {"max_length": tokenizer.longest, "max_source_length": tokenizer.longest - sum(tokenizer.source_marks)}
+    return search.model_copy(update={key: min(getattr(search, key), most) for key, most in limits.items()})
+
+
+class Engine:
+    """Takes over ``model``, which it casts to ``precision`` and puts into evaluation mode.
+
+    ``compute()`` is the context in which the model's methods run in that precision.
+    """
+
+    def __init__(
+        self,
+        model: TranslationModel,
+        tokenizer: BaseTokenizer,
+        search: SearchSettings,
+        precision: str,
+        layers: Mapping[str, str],
+        target: str | None = None,
+    ) -> None:
+        self.model, self.tokenizer, self.search = model.eval(), tokenizer, _within_positions(search, tokenizer)
+        self.precision = describe_plan(precision, layers, target)
+        self._all_fp32 = {precision, *layers.values()} == {"fp32"}
+        # Inference has no use for master weights, and a lean mode is the same without them.
+        mode = f"{precision}-lean" if precision in ("fp16", "bf16") else precision
+        self.compute: Compute = wrap(model, mode, layers=layers, target=target).compute
+
+    def join(self, others: Sequence["Engine"]) -> None:
+        """Become an ensemble with engines of the same tokenizer. Each model keeps its precision."""
+        engines = [self, *others]
+        self.model, self.compute = Ensemble([(each.model, each.compute) for each in engines]), nullcontext
+        self.precision = " and ".join(dict.fromkeys(each.precision for each in engines))
+        self._all_fp32 = all(each._all_fp32 for each in engines)
+        for other in others:
+            self.search = _within_positions(self.search, other.tokenizer)
+
+    def translate(
+        self, lines: Iterable[str], observer: Observer = SILENT, first_line: int = 1, sampling: Sampling | None = None
+    ) -> list[str]:
+        """One translation for each line, in order. A blank line stays blank, and a note says if text may be lost."""
+        return [found[0].text if found else "" for found in self.n_best(lines, 1, observer, first_line, sampling)]
+
+    def n_best(
+        self,
+        lines: Iterable[str],
+        count: int,
+        observer: Observer = SILENT,
+        first_line: int = 1,
+        sampling: Sampling | None = None,
+    ) -> list[list[Translation]]:
+        """For each line, its ``count`` best translations, or that many samples. A blank line has none."""
+        if not (isinstance(count, int) and 1 <= count <= MOST_TRANSLATIONS):
+            raise InputError(f"A line can have from 1 to {MOST_TRANSLATIONS:,} translations, not {count}.")
+        lines, language, split = [*map(clean, lines)], self.search.source_language, self.search.split_sentences
+        parts = [split_sentences(line, language) if split else [line] for line in lines]
+        places = [(number, i) for number, sentences in enumerate(parts, first_line) for i in range(len(sentences))]
+        numbers = [number for number, _ in places]
+        sources = self.encode_sources(chain.from_iterable(parts), numbers, observer)
+        if sampling is None:
+            outputs = self._search_all(sources, count, observer)
+        else:
+            outputs = self._sample_all(sources, places, count, sampling, observer)
+        self._note_cut_outputs(outputs, numbers, observer)
+        each = ([*map(self._translation, hypotheses)] for hypotheses in outputs)
+        by_line = ([found for found in islice(each, len(sentences)) if found] for sentences in parts)
+        translations = [samples_of_line(found) if sampling else best_of_line(found, count) for found in by_line]
+        if not split:
+            self._note_paragraphs(
+                lines, [found[0].text if found else "" for found in translations], first_line, observer
+            )
+        return translations
+
+    def encode_sources(self, sentences: Iterable[str], numbers: Sequence[int], observer: Observer) -> list[list[int]]:
+        """Of clean sentences on these lines, as the model gets them. A note names each one that loses text."""
+        sentences = [*sentences]
+        self.note_missing_characters(sentences, numbers, observer)
+        most, sources = self.search.max_source_length, []
+        for ids, line in zip(self.tokenizer.encode_sources(sentences), numbers, strict=True):
+            if (length := len(ids) - sum(self.tokenizer.source_marks)) > most:
+                observer.note(
+                    f"Line {line} has {'a sentence of ' if self.search.split_sentences else ''}{length:,} tokens. "
+                    f"It is cut to its first {most}. To keep more, raise search.max_source_length."
+                )
+            sources.append(self.tokenizer.shortened_source(ids, most))
+        return sources
+
+    def note_missing_characters(
+        self, sentences: Iterable[str], numbers: Sequence[int], observer: Observer, target: bool = False
+    ) -> None:
+        missing = self.tokenizer.missing_characters(sentences, target)
+        if lines := sorted({*compress(numbers, missing)}):
+            characters = name_characters([*dict.fromkeys(chain.from_iterable(missing))], 10)
+            observer.note(
+                f"{_name_lines(lines)}: the {'target' if target else 'source'} has characters that the model's "
+                f"tokenizer lacks, and reads as unknown: {characters}"
+            )
+
+    def not_finite(self) -> RunError:
+        remedy = "Its weights are broken." if self._all_fp32 else "Translate with --precision fp32."
+        return RunError(f"The model's output is not finite in {self.precision}. {remedy}")
+
+    def _translation(self, hypothesis: Hypothesis) -> Translation:
+        ids, log_probability, score = hypothesis
+        finished = ids[-1] == self.tokenizer.vocabulary.end
+        pieces = tuple(self.tokenizer.pieces(ids[1 : len(ids) - finished]))
+        return Translation(self.tokenizer.decode(ids), log_probability, score, pieces, finished)
+
+    def _note_cut_outputs(self, outputs: list[list[Hypothesis]], numbers: list[int], observer: Observer) -> None:
+        cut: dict[str, set[int]] = {}  # the lines, by the limit that they met
+        for hypotheses, number in zip(outputs, numbers, strict=True):
+            if hypotheses and (ids := hypotheses[0].ids)[-1] != self.tokenizer.vocabulary.end:
+                key = "max_length" if len(ids) >= self.search.max_length else "max_length_ratio"
+                cut.setdefault(key, set()).add(number)
+        for key, lines in cut.items():
+            observer.note(
+                f"{_name_lines(sorted(lines))}: the translation was cut off by the length limit, search.{key} = "
+                f"{getattr(self.search, key):g}. Raise that, unless the model is repeating itself."
+            )
+
+    def _note_paragraphs(self, lines: list[str], translations: list[str], first_line: int, observer: Observer) -> None:
+        """Corpora have lines of two sentences, so those are named only if their translation has fewer."""
+        doubtful = []
+        for number, (line, translation) in enumerate(zip(lines, translations, strict=True), first_line):
+            count = count_sentences(line, self.search.source_language)
+            if count > 2 or (count == 2 and count_sentences(translation, None) < 2):
+                doubtful.append(number)
+        if doubtful:
+            observer.note(
+                f"{_name_lines(doubtful)}: there are several sentences on one line, and the translation may have lost "
+                "some. Translate with --split-sentences (in Python, split_sentences=True)."
+            )
+
+    def _search_all(self, sources: list[list[int]], count: int, observer: Observer) -> list[list[Hypothesis]]:
+        settings = self.search.model_copy(update={"beam_size": max(count, self.search.beam_size)})
+
+        def search(source: torch.Tensor, rows: list[int]) -> list[list[Hypothesis]]:
+            return beam_search(self.model, source, settings, self.tokenizer.vocabulary, count)
+
+        return self._in_batches(search, sources, settings.beam_size, observer)
+
+    def _sample_all(
+        self,
+        sources: list[list[int]],
+        places: list[tuple[int, int]],
+        count: int,
+        sampling: Sampling,
+        observer: Observer,
+    ) -> list[list[Hypothesis]]:
+        def draw(source: torch.Tensor, rows: list[int]) -> list[list[Hypothesis]]:
+            keys = [(*places[row], index) for row in rows for index in range(count)]
+            source = source.repeat_interleave(count, 0)
+            drawn = sample(self.model, source, keys, sampling, self.search, self.tokenizer.vocabulary)
+            return [drawn[start : start + count] for start in range(0, len(drawn), count)]
+
+        return self._in_batches(draw, sources, count, observer)
+
+    def _in_batches(
+        self,
+        search: Callable[[torch.Tensor, list[int]], list[list[Hypothesis]]],
+        sources: list[list[int]],
+        beam: int,
+        observer: Observer,
+    ) -> list[list[Hypothesis]]:
+        """In batches of like length. An empty source gives no hypotheses."""
+        vocabulary, device, (empty,) = (
+            self.tokenizer.vocabulary,
+            device_of(self.model),
+            self.tokenizer.encode_sources([""]),
+        )
+        order = sorted((i for i, ids in enumerate(sources) if ids != empty), key=lambda i: -len(sources[i]))
+        size = max(1, min(self.search.batch_size, _HYPOTHESES_AT_ONCE // beam))
+        if device.type == "cpu":  # each hypothesis has its logits, their softmax, and its best scores and ids twice
+            each = 8 * vocabulary.size + 28 * min(beam, vocabulary.size)
+            require_memory(min(size, len(order)) * beam * each, f"A beam of {beam:,}", _SMALLER_SEARCH)
+        outputs: list[list[Hypothesis]] = [[] for _ in sources]
+        kept: dict[str, Any] = {"prepacked_layers": {}, "rounded_weights": {}}
+        copies = Copies()  # one set for all the batches, and all the steps of an ensemble
+        for start in range(0, len(order), size):
+            rows = order[start : start + size]
+            source = pad_sequence([torch.tensor(sources[row]) for row in rows], True, vocabulary.pad)
+            try:
+                with (
+                    explaining_memory(_SMALLER_SEARCH),
+                    torch.no_grad(),
+                    context_with(copies=copies),
+                    self.compute(),
+                    context_with(**kept),
+                ):
+                    found = search(source.to(device), rows)
+            except FloatingPointError:
+                raise self.not_finite() from None
+            for row, hypotheses in zip(rows, found, strict=True):
+                outputs[row] = hypotheses
+            observer.progress("Translating", start + len(rows), len(order))
+        return outputs

@@ -1,0 +1,74 @@
+"""Several models as one, whose probability for a token is the mean of theirs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpharness.numerics.tensors import widen
+from fpharness.translation.models.base import DecoderState, TranslationModel
+
+Compute = Callable[[], AbstractContextManager[None]]
+
+
+class _States(DecoderState):
+    def __init__(self, states: list[DecoderState]) -> None:
+        self.states = states
+
+    def select(self, sentences: Tensor, parents: Tensor) -> DecoderState:
+        return _States([state.select(sentences, parents) for state in self.states])
+
+
+@dataclass
+class _Member:
+    model: TranslationModel
+    compute: Compute  # each member has its own precision
+    width: int = 0  # of its decoder's states, as is the type
+    dtype: torch.dtype = torch.float32
+
+
+class Ensemble(TranslationModel):
+    """For inference. The members share a vocabulary, and a decoder state is theirs side by side."""
+
+    def __init__(self, members: Sequence[tuple[TranslationModel, Compute]]) -> None:
+        nn.Module.__init__(self)
+        self.models = nn.ModuleList(model for model, _ in members)
+        self._members = [_Member(*member) for member in members]
+
+    def _each(self, function: Callable[..., Any], *columns: Sequence[Any]) -> Iterator[Any]:
+        for member, *own in zip(self._members, *columns, strict=True):
+            with member.compute():
+                result = function(member.model, *own)
+            yield result
+
+    def _side_by_side(self, states: Sequence[Tensor]) -> Tensor:
+        for member, own in zip(self._members, states, strict=True):
+            member.width, member.dtype = own.shape[-1], own.dtype
+        return torch.cat([*map(widen, states)], -1)
+
+    def encode(self, source: Tensor) -> Any:
+        return [*self._each(lambda model: model.encode(source))]
+
+    def decode(self, memory: Any, source: Tensor, target: Tensor) -> Tensor:
+        return self._side_by_side([*self._each(lambda model, own: model.decode(own, source, target), memory)])
+
+    def start_search(self, source: Tensor) -> DecoderState:
+        return _States([*self._each(lambda model: model.start_search(source))])
+
+    def search_step(self, tokens: Tensor, state: Any) -> tuple[Tensor, Tensor | None, DecoderState]:
+        steps = self._each(lambda model, own: model.search_step(tokens, own), state.states)
+        states, attentions, following = zip(*steps, strict=True)
+        given = [widen(attention) for attention in attentions if attention is not None]
+        return self._side_by_side(states), torch.stack(given).mean(0) if given else None, _States([*following])
+
+    def classifier(self, states: Tensor) -> Tensor:  # type: ignore[override]
+        """The first member's logits, moved to the mixture. So members that agree leave them as they are, to the bit."""
+        parts = states.split([member.width for member in self._members], -1)
+        parts = [part.to(member.dtype).contiguous() for part, member in zip(parts, self._members, strict=True)]
+        logits = [*map(widen, self._each(lambda model, own: model.classifier(own), parts))]
+        log_p = torch.stack([own.log_softmax(-1) for own in logits])
+        peak = log_p.amax(0)
+        return logits[0] + (peak + (log_p - peak).exp().mean(0).log() - log_p[0])

@@ -1,0 +1,87 @@
+"""How likely a model finds given translations, sentence by sentence."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+
+from fpharness.numerics.tensors import device_of
+from fpharness.observer import Observer
+from fpharness.translation.data.batches import Batch, BatchPlan
+from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.store import TokenStore
+from fpharness.translation.search.engine import Engine
+
+_BATCH_TOKENS = 2048
+_ROWS_AT_ONCE = 256  # of logits that are widened, so that a half model needs no FP32 copy of them all
+
+
+@torch.no_grad()
+def batch_losses(engine: Engine, plan: BatchPlan, position: int) -> np.ndarray:
+    """-log p of each target of a batch. The logits are the engine's precision's, and the softmax is in FP32."""
+    model = engine.model
+    source, target, positions = Batch.of(plan.store, plan.at(position)).on(device_of(model))
+    with engine.compute():
+        states = model.decode(model.encode(source), source, target[:, :-1])
+        logits = model.classifier(states.flatten(0, 1).index_select(0, positions))
+    chunks = zip(logits.split(_ROWS_AT_ONCE), target[:, 1:].flatten()[positions].split(_ROWS_AT_ONCE), strict=True)
+    losses = torch.cat([-rows.float().log_softmax(1).gather(1, labels[:, None])[:, 0] for rows, labels in chunks])
+    sentences = positions // (target.shape[1] - 1)
+    return np.bincount(sentences.cpu().numpy(), losses.cpu().numpy(), len(target))
+
+
+def in_order(plan: BatchPlan, by_batch: list[np.ndarray]) -> np.ndarray:
+    """The values of all of a plan's batches, in the order of its store's pairs."""
+    pairs = np.concatenate([plan.at(position) for position in range(len(plan))])
+    return np.concatenate(by_batch)[np.argsort(pairs)]
+
+
+def label_counts(plan: BatchPlan) -> np.ndarray:
+    """The tokens that are predicted in each target: all but the start."""
+    return plan.store.lengths[:, 1] - 1
+
+
+def encode_pairs(
+    engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
+) -> list[tuple[list[int], list[int]]]:
+    """As they are scored. A note names each side that is too long, and is cut."""
+    tokenizer, numbers = engine.tokenizer, range(first_line, first_line + len(pairs))
+    sources = engine.encode_sources((clean(source) for source, _ in pairs), numbers, observer)
+    engine.note_missing_characters((clean(target) for _, target in pairs), numbers, observer, target=True)
+    most = max(engine.search.max_source_length, engine.search.max_length)
+    most = min(most, tokenizer.longest - 2) if tokenizer.longest else most
+    encoded = []
+    for line, source, target in zip(numbers, sources, tokenizer.encode(clean(text) for _, text in pairs), strict=True):
+        if len(target) - 2 > most:
+            observer.note(
+                f"The target on line {line} has {len(target) - 2:,} tokens. Only its first {most} are scored. "
+                "To score more, raise search.max_length."
+            )
+        encoded.append((source, tokenizer.shortened_target(target, most)))
+    return encoded
+
+
+def pair_losses(
+    engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """-log p of each pair's target, and its number of labels."""
+    if not pairs:
+        return np.zeros(0), np.zeros(0, np.int32)
+    sentences, pad = [*chain(*encode_pairs(engine, pairs, observer, first_line))], engine.tokenizer.vocabulary.pad
+    store = TokenStore(np.concatenate(sentences), np.array([*map(len, sentences)], np.int32), pad)
+    plan, losses = BatchPlan(store, np.arange(len(pairs)), 0, None, _BATCH_TOKENS), []
+    for position in range(len(plan)):
+        losses.append(batch_losses(engine, plan, position))
+        observer.progress("Scoring", position + 1, len(plan))
+    return in_order(plan, losses), label_counts(plan)
+
+
+def log_probabilities(
+    engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
+) -> list[tuple[float, int]]:
+    """log p of each pair's target, and the number of tokens that it is summed over: the pieces and the end."""
+    losses, tokens = pair_losses(engine, pairs, observer, first_line)
+    if not np.isfinite(losses).all():
+        raise engine.not_finite()
+    return [*zip((-losses).tolist(), tokens.tolist(), strict=True)]

@@ -1,0 +1,143 @@
+"""Checkpoints: tensors in safetensors and the rest in JSON, so that loading one never runs code."""
+
+import hashlib
+import json
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from fpharness.errors import InputError
+from fpharness.machine.memory import is_out_of_memory
+from fpharness.numerics.tensors import widen
+from fpharness.observer import Observer
+from fpharness.run.files.folder import RunFolder
+from fpharness.storage import PARTIAL, atomically, remove, sha256_of, write_json
+from fpharness.translation.stored.tensor_file import TensorFile, save_tensors
+
+Tensors = Mapping[str, Tensor]
+FAILURE = "failure"
+_DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
+
+
+@dataclass
+class Progress:
+    """Where a run stands. With the recipe and the tensors, it fixes everything that follows."""
+
+    attempt: int = 0
+    update: int = 0
+    position: int = 0  # batches used up
+    epochs_closed: int = 0  # whose end has had its validation and checkpoint
+    retries: int = 0  # of the batch at that position
+    validated: list[int] = field(default_factory=list)  # the attempts after which validation ran
+    best: int | None = None  # one of those
+    best_score: float | None = None  # higher is better
+    peak_memory_bytes: int = 0
+
+
+_PROGRESS = TypeAdapter(Progress)  # its numbers become the names of folders
+
+
+@dataclass
+class Snapshot:
+    progress: Progress
+    scalars: dict[str, Any]  # the wrapper's and the optimizer's plain numbers
+    tensors: dict[str, Tensors]  # by file: weights, optimizer and, of a failure, batch
+
+
+def layered(*parts: Any) -> Tensors:
+    """Each tensor from the first of ``parts`` that has it. None is read before it is asked for."""
+    return ChainMap(*parts)
+
+
+def weights_sha256(weights: Tensors) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(widen(weights[name]).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+@contextmanager
+def fitting(run: Path) -> Iterator[None]:
+    """Around taking up a checkpoint whose files are whole, but may be another model's."""
+    try:
+        yield
+    except InputError:  # which says more
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"The checkpoint in {run} does not fit its recipe. Copy the run folder again.") from error
+
+
+class Checkpoints:
+    """With ``lazy``, what is loaded stays on the disk, and must be used before that checkpoint is pruned."""
+
+    def __init__(self, run: RunFolder, observer: Observer, lazy: bool = False) -> None:
+        self._read = TensorFile if lazy else load_file
+        self._run, self._folder, self._observer = run, run.checkpoints_path, observer
+        self.failure = self._folder / FAILURE
+
+    def path_of(self, attempt: int) -> Path:
+        return self._folder / f"attempt-{attempt:08d}"
+
+    def _newest_first(self) -> list[Path]:
+        return sorted(self._folder.glob("attempt-" + "[0-9]" * 8), reverse=True)
+
+    def save(self, snapshot: Snapshot, failure: bool = False) -> Path:
+        path = self.failure if failure else self.path_of(snapshot.progress.attempt)
+        self._folder.mkdir(exist_ok=True)
+        remove(path)
+        with atomically(path) as draft:
+            draft.mkdir()
+            hashes = {}
+            for name, tensors in snapshot.tensors.items():
+                save_tensors(tensors, file := draft / f"{name}.safetensors")
+                file.chmod(self._run.info_path.stat().st_mode)  # safetensors makes it private, whatever the umask
+                hashes[name] = sha256_of(file)
+            state = {"progress": asdict(snapshot.progress), "scalars": snapshot.scalars, "sha256": hashes}
+            write_json(draft / "state.json", state)
+        return path
+
+    def prune(self, progress: Progress, keep: int, average: int) -> None:
+        """Remove all but the newest ``keep``, the best, and those that the average needs."""
+        needed = {self.path_of(attempt) for attempt in (progress.best or 0, *progress.validated[-average:])}
+        for path in self._newest_first()[keep:]:
+            if path not in needed:
+                remove(path)
+
+    def load(self, path: Path, only: str | None = None) -> Snapshot | None:
+        """The checkpoint or one of its files; None, with a note, if it is damaged."""
+        try:
+            state = json.loads((path / "state.json").read_bytes())
+            files = {name: path / f"{name}.safetensors" for name in ("weights", "optimizer") if only in (None, name)}
+            if all(sha256_of(file) == state["sha256"][name] for name, file in files.items()):
+                tensors: dict[str, Tensors] = {name: self._read(file) for name, file in files.items()}
+                return Snapshot(_PROGRESS.validate_python(state["progress"]), state["scalars"], tensors)
+        except _DAMAGE as error:
+            if is_out_of_memory(error):
+                raise
+        self._observer.note(f"The checkpoint {path} is damaged or incomplete, and is passed over.")
+        return None
+
+    def good(self, only: str | None = None, before: float = float("inf")) -> Iterator[Snapshot]:
+        """The whole checkpoints from before an attempt, newest first."""
+        for path in self._newest_first():
+            if path.name < self.path_of(int(min(before, 10**8 - 1))).name and (snapshot := self.load(path, only)):
+                yield snapshot
+
+    def clear_after(self, attempt: int) -> None:
+        """Make way for a run that goes on from ``attempt``. Later checkpoints are damaged ones, and are set aside."""
+        for path in (self.failure, *self._folder.glob(f".*{PARTIAL}")):
+            remove(path)
+        for path in self._newest_first():
+            if path.name > self.path_of(attempt).name:
+                remove(aside := path.with_name(f"damaged-{path.name}"))
+                path.rename(aside)

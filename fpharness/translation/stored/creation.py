@@ -1,0 +1,57 @@
+"""Making a run folder, with all that later commands need from it but the corpus."""
+
+from pathlib import Path
+
+from fpharness.observer import SILENT
+from fpharness.run.files.folder import RunFolder
+from fpharness.run.files.info import RunOrigin
+from fpharness.storage import write_file
+from fpharness.translation.data.checks.fingerprints import write_fingerprints
+from fpharness.translation.data.corpus import Corpus
+from fpharness.translation.data.tokenizers.base import BaseTokenizer
+from fpharness.translation.recipe.files import changed, keys_of, to_toml
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.stored.checkpoints import Checkpoints, Progress, Snapshot
+from fpharness.translation.stored.tokenizers import keep_tokenizer
+from fpharness.translation.training.pretrained.initial_model import InitialModel
+
+
+def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
+    """A run that lacks them gets them when it is resumed."""
+    if not run.fingerprints_path.exists():
+        used = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
+        write_fingerprints(run.fingerprints_path, (source for source, _ in used))
+
+
+def write_recipe(run: RunFolder, recipe: Recipe, origin: RunOrigin) -> None:
+    keys = keys_of(recipe)
+    file, _, name = recipe.model.arch.rpartition(":")
+    if file.endswith(".py"):  # a copy keeps the folder whole wherever it goes
+        write_file(run.model_path, Path(file).read_bytes())
+        keys["model.arch"] = f"{run.model_path.name}:{name}"
+    write_file(run.recipe_path, to_toml(keys))
+    run.write_info(origin, to_toml(keys))
+
+
+def create_run(
+    run: RunFolder,
+    recipe: Recipe,
+    origin: RunOrigin,
+    corpus: Corpus,
+    tokenizer: BaseTokenizer,
+    initial: InitialModel | None,
+) -> None:
+    """``initial`` is None if the first weights are drawn. Killed at any point, this can be called again."""
+    with run.being_made():
+        keep_tokenizer(run, tokenizer, recipe)
+        keep_fingerprints(run, corpus)
+        sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
+        for kind, lines in (("src", sources), ("ref", references)):
+            run.write_text("test" if corpus.test else "val", kind, lines)
+        if initial is not None:  # for a replay, or a resume from the start
+            copy = RunFolder(run.initial_path)
+            copy.path.mkdir()
+            keep_tokenizer(copy, initial.tokenizer, recipe)
+            write_recipe(copy, changed(recipe, {"train.init_from": None}), origin)
+            Checkpoints(copy, SILENT).save(Snapshot(Progress(), {}, {"weights": initial.weights}))
+        write_recipe(run, recipe, origin)

@@ -1,0 +1,124 @@
+"""The one way to open a trained run: its recipe, its corpus and its weights. ``tokenizers.py`` has its tokenizer."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from textwrap import shorten
+
+from torch import Tensor
+
+from fpharness.errors import InputError
+from fpharness.observer import SILENT, Observer
+from fpharness.run.files.folder import RunFolder
+from fpharness.translation.data.checks.fingerprints import count_known
+from fpharness.translation.data.corpus import EARLIER_RELEASES, Corpus, load_corpus
+from fpharness.translation.data.settings import DataSettings
+from fpharness.translation.recipe.files import as_stored, parse_keys, read_keys, validate
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.search.score_warnings import score_warnings
+from fpharness.translation.stored.checkpoints import Checkpoints, Tensors, layered
+from fpharness.translation.stored.tokenizers import open_tokenizer
+from fpharness.translation.training.pretrained.initial_model import InitialModel
+from fpharness.translation.training.pretrained.lora import has_adapter
+
+
+def recipe_of(run: RunFolder) -> Recipe:
+    return validate(as_stored(read_keys(run.recipe_path)))
+
+
+def last_used_recipe(run: RunFolder) -> Recipe:
+    """The recipe as training last took it up, whatever has been done to ``recipe.toml`` since."""
+    return validate(as_stored(parse_keys(run.info().recipe, run.path)))
+
+
+def corpus_of(run: RunFolder, settings: DataSettings, observer: Observer) -> Corpus:
+    """The pairs that a run began with, even if the release that began it misread their files."""
+    try:
+        corpus = load_corpus(settings, observer)
+        _check_same_corpus(run, corpus.hashes())
+        return corpus
+    except InputError as refusal:
+        for release in EARLIER_RELEASES:
+            with suppress(InputError):
+                corpus = load_corpus(settings, observer, release)
+                _check_same_corpus(run, corpus.hashes())
+                break
+        else:
+            raise refusal from None
+    source, target = (shorten(side, 60, placeholder="...") for side in next(iter(corpus.train)))
+    observer.note(
+        f"Warning: {run.path} began under an earlier release, which read its files differently and may have misread "
+        f"them. It keeps the pairs that it began with; the first is {source!r} and {target!r}. "
+        "`fpharness check` shows what a new run would read."
+    )
+    return corpus
+
+
+def _check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
+    stored = run.info().corpus
+    for split in stored | found:
+        if stored.get(split) != found.get(split):
+            raise InputError(
+                f"The {split} data has changed since {run.path} began: its pairs had the SHA-256 "
+                f"{stored.get(split, 'none')[:12]}, and now have {found.get(split, 'none')[:12]}. Name the original "
+                f"files, or train on the new ones with --init-from {run.quoted}."
+            )
+
+
+def kept_initial_model(run: RunFolder, recipe: Recipe) -> InitialModel:
+    """The run's own copy of the pretrained model that it began with."""
+    copy = RunFolder.open(run.initial_path) if run.initial_path.exists() else None
+    if copy is None or (snapshot := next(Checkpoints(copy, SILENT, lazy=True).good("weights"), None)) is None:
+        raise InputError(f"{run.initial_path} is missing or damaged. Copy the run folder again, or start a new run.")
+    return InitialModel(open_tokenizer(copy, recipe), snapshot.tensors["weights"])
+
+
+def with_base(run: RunFolder, recipe: Recipe, weights: Tensors) -> Tensors:
+    """All of the model, from a checkpoint's weights, which under LoRA are only the adapter."""
+    if not has_adapter(weights):
+        return weights
+    return layered(weights, kept_initial_model(run, recipe).weights_for(open_tokenizer(run, recipe)))
+
+
+def weights_of(run: RunFolder, choice: str | None, recipe: Recipe, observer: Observer) -> tuple[Tensors, str]:
+    """The ``best`` or the ``last`` weights, or by default the recipe's, and words that say which they are."""
+    weights, which = checkpoint_weights(run, choice, recipe, observer)
+    return with_base(run, recipe, weights), which
+
+
+def checkpoint_weights(run: RunFolder, choice: str | None, recipe: Recipe, observer: Observer) -> tuple[Tensors, str]:
+    checkpoints = Checkpoints(run, observer)
+    last = next(checkpoints.good("weights"), None)
+    if last is None:
+        raise InputError(f"{run.path} has no whole checkpoint yet. To make one: {run.resume_command()}")
+    progress, average = last.progress, recipe.validation.average
+    choice = choice or (None if recipe.train.evaluate else "last")  # an earlier best knows nothing of later updates
+    if choice is None and recipe.validation.use_last and not checkpoints.failure.exists():
+        choice = "last"
+    attempts = [progress.best] if progress.best and choice != "last" else []
+    if choice is None and average > 1:
+        attempts = progress.validated[-average:]
+    total: dict[str, Tensor] = {}
+    updates = []
+    for attempt in attempts:
+        snapshot = last if attempt == progress.attempt else checkpoints.load(checkpoints.path_of(attempt), "weights")
+        if snapshot is not None:
+            updates.append(snapshot.progress.update)
+            for name, value in snapshot.tensors["weights"].items():
+                total[name] = total[name] + value if name in total and value.is_floating_point() else value
+    if not updates:
+        return last.tensors["weights"], f"the last weights (update {progress.update})"
+    if len(attempts) == 1:
+        return total, f"the best weights on validation (update {updates[0]})"
+    mean = {name: value / len(updates) if value.is_floating_point() else value for name, value in total.items()}
+    return mean, f"the average of {len(updates)} checkpoints (updates {updates[0]} to {updates[-1]})"
+
+
+def overlap_with(run: RunFolder, sources: Sequence[str]) -> int:
+    """How many of ``sources`` the run was trained on; 0 if its folder does not tell."""
+    return count_known(run.intact(run.fingerprints_path), sources)
+
+
+def doubts_about_score(run: RunFolder) -> list[str]:
+    """Why the score of the final test cannot be trusted."""
+    sources, references, hypotheses = (run.read_text(run.final_split, kind) for kind in ("src", "ref", "hyp"))
+    return score_warnings(hypotheses, references, recipe_of(run).score, overlap_with(run, sources))

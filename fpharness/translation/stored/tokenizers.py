@@ -1,0 +1,54 @@
+"""A run's own copy of its tokenizer: ``tokenizer.model``, or the folder ``pretrained``."""
+
+from fpharness.errors import InputError
+from fpharness.json_record import JsonRecord
+from fpharness.run.files.folder import RunFolder
+from fpharness.storage import sha256_of, write_file
+from fpharness.translation.data.tokenizers.base import BaseTokenizer
+from fpharness.translation.data.tokenizers.learnt import Tokenizer
+from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
+from fpharness.translation.recipe.schema import Recipe
+
+_ORIGIN = "origin.json"
+_ABOUT_THE_MODEL = (_ORIGIN, "config.json")
+
+
+class _Origin(JsonRecord):
+    name: str
+    revision: str | None
+    ties: dict[str, str]
+
+
+def keep_tokenizer(run: RunFolder, tokenizer: BaseTokenizer, recipe: Recipe) -> None:
+    if isinstance(tokenizer, Tokenizer):
+        write_file(run.tokenizer_path, tokenizer.model)
+        return
+    assert isinstance(tokenizer, PretrainedTokenizer)
+    run.pretrained_path.mkdir()
+    for name, content in tokenizer.files.items():
+        write_file(run.pretrained_path / name, content)
+    origin = _Origin(name=str(recipe.model.pretrained), revision=recipe.model.revision, ties=tokenizer.ties)
+    origin.write(run.pretrained_path / _ORIGIN)
+
+
+def open_tokenizer(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
+    """With the recipe's case, languages and source prefix."""
+    tokenizer: BaseTokenizer
+    run.intact(run.pretrained_path if recipe.model.pretrained else run.tokenizer_path)
+    if recipe.model.pretrained:
+        if not (run.pretrained_path / _ORIGIN).is_file():
+            raise InputError(f"{run.pretrained_path / _ORIGIN} is missing. Copy the run folder again.")
+        tokenizer = pretrained = PretrainedTokenizer(run.pretrained_path, str(run.pretrained_path), recipe.tokenizer)
+        pretrained.ties = _Origin.read(run.pretrained_path / _ORIGIN).ties
+    else:
+        tokenizer = Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase)
+    return tokenizer.with_prefix(recipe.data.source_prefix)
+
+
+def tokenizer_hashes(run: RunFolder) -> list[str]:
+    """Of its files, without reading them as a tokenizer."""
+    if not run.pretrained_path.is_dir():
+        return [sha256_of(run.tokenizer_path)]
+    return [
+        sha256_of(path) for path in sorted(run.pretrained_path.iterdir()) if not path.name.endswith(_ABOUT_THE_MODEL)
+    ]

@@ -1,0 +1,122 @@
+"""What the recipe in a run folder may ask for. The folder may be someone else's, and then so is the recipe."""
+
+import os
+from collections.abc import Iterable
+from operator import attrgetter
+from pathlib import Path
+
+from fpharness.errors import InputError
+from fpharness.run.files.folder import RunFolder, is_inside
+from fpharness.translation.recipe.files import Keys, changed
+from fpharness.translation.recipe.limits import MODEL_SIZES, check_limits
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.stored.opening import last_used_recipe, recipe_of
+
+
+def home_of(file: Path) -> RunFolder | None:
+    """The run or the comparison that a recipe came with, if any. A run that has lost its ``run.json`` still counts."""
+    for path in (file, Path(os.path.realpath(file))):
+        for depth, name in ((1, "recipe"), (2, "arms")):  # where a comparison keeps its recipes
+            above = path.absolute().parents
+            if len(above) > depth and above[depth - 1].name == name and os.path.lexists(above[depth] / "plan.json"):
+                (comparison := RunFolder(above[depth])).check_entries(path)
+                return comparison
+        run = RunFolder(path.parent)
+        signs = (run.info_path, *([run.events_path, run.summary_path] if path == run.recipe_path else []))
+        if any(map(os.path.lexists, signs)):
+            run.check_entries(path)
+            return run
+    return None
+
+
+def comparison_of(file: Path) -> Path | None:
+    """The comparison that keeps this recipe, as ``recipe/NAME.toml`` or as ``arms/LABEL/NAME.toml``, if any."""
+    for path in (file.absolute(), Path(os.path.realpath(file))):
+        for folder in path.parents[:2]:
+            if folder.name in ("recipe", "arms") and os.path.lexists(folder.with_name("plan.json")):
+                return folder.parent
+    return None
+
+
+def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
+    if recipe.model.is_users_class and not trust_code:
+        raise InputError(
+            f"{run.path} uses the model class {recipe.model.arch}, and opening it would run that code. "
+            "If you trust it, add --trust-code (in Python, trust_code=True)."
+        )
+    run.intact(run.model_path)
+
+
+def check_model_size(recipe: Recipe, run: RunFolder) -> None:
+    """A stored model may be beyond the limits only if the folder has weights of its size, to show that it was built."""
+    sizes = (path.stat().st_size for path in run.checkpoints_path.glob("attempt-*/weights.safetensors"))
+    if not any(size >= 4 * recipe.model.parameter_count(0) for size in sizes):
+        check_limits(recipe, MODEL_SIZES)
+
+
+def trusted_recipe(run: RunFolder, changes: Keys, trust_code: bool) -> Recipe:
+    """The run's recipe with ``changes``, if its model may be built."""
+    recipe = changed(recipe_of(run), changes)
+    require_consent(recipe, run, trust_code)
+    check_model_size(recipe, run)
+    return recipe
+
+
+def kept_inside(recipe: Recipe, run: RunFolder, key: str, trusted: bool) -> Recipe:
+    """``recipe``, with the run's own copy in place of the path at ``train.init_from`` or ``tokenizer.model``."""
+    named = attrgetter(key)(recipe)
+    if named is None:
+        return recipe
+    copy = run.initial_path if key == "train.init_from" else run.tokenizer_path
+    if run.info_path.exists() and copy.exists() and named == attrgetter(key)(last_used_recipe(run)):
+        return changed(recipe, {key: str(run.intact(copy).absolute())})
+    if not (trusted or is_inside(Path(named), run.path)):
+        raise InputError(
+            f"The recipe in {run.path} sets {key} to {named}, which is outside that folder. "
+            "To let it be read, add --trust-code."
+        )
+    return recipe
+
+
+def _code_of(arch: str) -> tuple[bytes | str, str]:
+    """A file counts by its content, since each run holds a copy."""
+    home, _, name = arch.rpartition(":")
+    return Path(home).read_bytes() if home.endswith(".py") and Path(home).is_file() else home, name
+
+
+def file_read_by(recipe: Recipe) -> str | None:
+    """What a new run reads besides its corpus."""
+    return recipe.train.init_from or recipe.tokenizer.model
+
+
+def needs_trust(recipe: Recipe) -> bool:
+    return recipe.model.is_users_class or file_read_by(recipe) is not None
+
+
+class Consent:
+    """What a comparison may run, and read outside its folder: what the user has just named, or all if trusted."""
+
+    def __init__(self, trust_code: bool, folder: Path, named: Iterable[Keys]) -> None:
+        self._trust_code, self._folder = trust_code, folder
+        self._code, self._files = set(), set()
+        for keys in named:
+            self._code |= {_code_of(arch)} if ":" in (arch := str(keys.get("model.arch"))) else set()
+            self._files |= {keys.get("train.init_from"), keys.get("tokenizer.model")}
+
+    def require_for_model(self, recipe: Recipe, home: RunFolder) -> None:
+        named = bool(self._code) and _code_of(recipe.model.arch) in self._code
+        require_consent(recipe, home, self._trust_code or named)
+
+    def require_for_training(self, recipe: Recipe, home: RunFolder) -> None:
+        """This also covers the run that it starts from."""
+        self.require_for_model(recipe, home)
+        file = file_read_by(recipe)
+        if file and not (self._trust_code or file in self._files or is_inside(Path(file), self._folder)):
+            raise InputError(
+                f"A recipe in {home.path} names {file}, which is outside the comparison's folder. "
+                "To let it be read, add --trust-code."
+            )
+        if recipe.train.init_from:
+            origin = RunFolder.open(recipe.train.init_from)
+            self.require_for_model(recipe_of(origin), origin)
+            check_model_size(recipe_of(origin), origin)

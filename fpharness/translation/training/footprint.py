@@ -1,0 +1,144 @@
+"""About how much memory and disk a run is going to take, and what would make it fit."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fpharness.errors import InputError, RunError
+from fpharness.kernels.ops.cross_entropy import MIN_CHUNK_ROWS
+from fpharness.machine import memory
+from fpharness.translation.recipe.files import Keys, changed
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.training.pretrained.lora import adapted_layers, in_adapter
+from fpharness.translation.training.recompute import blocks_of
+
+_MOMENT_BYTES = {"fp32": 8, "int8": 2.125, "int4": 1.125}
+_PROCESS_BYTES = 500 * 2**20  # of Python, torch and the corpus
+# Saved for the backward pass: for each token, and each input and output of a matrix. Measured on t5-small and GNMT.
+_ACTIVATION_BYTES = {True: 3.5, False: 5.0}  # by whether the mode is half
+_LEAN: Keys = {"precision.mode": "bf16-lean", "optimizer.moments": "int8"}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of a model and its largest batch. What is not known yet is zero."""
+
+    parameters: int  # without any adapter
+    per_rank: int = 0  # parameters that an adapter has for each unit of its rank
+    widths: int = 0  # the inputs and outputs of all its layers' matrices
+    blocks: int = 0
+    vocabulary: int = 0
+    tokens: int = 0  # on the longer side of the batch, with padding
+
+    @classmethod
+    def of(cls, model: nn.Module, vocabulary: int, tokens: int) -> "Sizes":
+        params = [param for name, param in model.named_parameters() if not in_adapter(name)]
+        return cls(
+            parameters=sum(param.numel() for param in params),
+            per_rank=sum(sum(layer.weight.shape) for layer in adapted_layers(model).values()),
+            widths=sum(sum(param.shape) for param in params if param.dim() == 2 and len(param) < vocabulary),
+            blocks=len([*blocks_of(model)]),
+            vocabulary=vocabulary,
+            tokens=tokens,
+        )
+
+    def trained(self, recipe: Recipe) -> int:
+        return self.per_rank * recipe.train.lora if recipe.train.lora else self.parameters
+
+
+def moment_bytes(recipe: Recipe) -> float:
+    """For each parameter that learns."""
+    optimizer = recipe.optimizer
+    halved = optimizer.name == "sgd" or (recipe.precision.plan.mode.half_moments and optimizer.moments == "fp32")
+    return 4 if halved else _MOMENT_BYTES[optimizer.moments]
+
+
+def state_bytes(recipe: Recipe, sizes: Sizes) -> float:
+    """The weights, their gradients and the optimizer's state: the least that an update holds."""
+    mode, train = recipe.precision.plan.mode, recipe.train
+    weights, gradients = (2, 4 if train.accumulate > 1 else 2) if mode.masterless else (4, 4)
+    base = sizes.parameters * (2 if mode.half else 4) if train.lora else 0
+    return base + sizes.trained(recipe) * (weights + gradients + moment_bytes(recipe) + 4 * bool(train.ema_decay))
+
+
+def memory_bytes(recipe: Recipe, sizes: Sizes) -> float:
+    mode, train = recipe.precision.plan.mode, recipe.train
+    tokens = sizes.tokens / train.accumulate * (2 if train.r_drop else 1)
+    kept = min(1, 2.5 / sizes.blocks) if train.recompute and sizes.blocks else 1  # one block's, and the others' inputs
+    activations = tokens * sizes.widths * _ACTIVATION_BYTES[mode.half] * kept
+    logits = (
+        (min(tokens, 2 * MIN_CHUNK_ROWS) if train.recompute and not mode.operands else tokens)
+        * sizes.vocabulary
+        * (2 if mode.half else 4)
+    )
+    copies = 2 * sizes.trained(recipe) * mode.half  # for a pass or, without masters, as they are widened to be saved
+    loading = 4 * sizes.parameters if recipe.model.pretrained else 0
+    return _PROCESS_BYTES + max(state_bytes(recipe, sizes) + copies + activations + logits, loading)
+
+
+def disk_bytes(recipe: Recipe, sizes: Sizes) -> float:
+    """With every checkpoint that is kept, the best, and one that is being written."""
+    train = recipe.train
+    kept = max(train.keep_checkpoints, recipe.validation.average) + train.evaluate + 1
+    checkpoint = sizes.trained(recipe) * (4 + moment_bytes(recipe) + 4 * bool(train.ema_decay))
+    return kept * checkpoint + 4 * sizes.parameters * bool(recipe.model.pretrained or train.init_from)
+
+
+def _remedies(recipe: Recipe, sizes: Sizes) -> Iterator[Keys]:
+    """From the one that changes least about the run to the one that changes most."""
+    passes: list[Keys] = [{}, {"train.recompute": True}]
+    passes += [{"train.recompute": True, "train.accumulate": recipe.train.accumulate * n} for n in (2, 4, 8)]
+    lora: Keys = {"train.lora": recipe.train.lora or 8}
+    adapters = [lora, lora | {"precision.mode": "bf16"}] if recipe.model.pretrained and sizes.per_rank else []
+    states: list[Keys] = [{}, {"optimizer.moments": "int8"}, _LEAN, *adapters]
+    for state in states:
+        yield from (state | more for more in passes)
+
+
+def _as_flags(recipe: Recipe, keys: Keys) -> str:
+    flags, now = {"train.lora": "--lora ", "precision.mode": "--precision "}, recipe.model_dump()
+    new = {key: value for key, value in keys.items() if now[key.partition(".")[0]][key.partition(".")[2]] != value}
+    return " ".join(flags.get(key, f"--set {key}=") + str(value).lower() for key, value in new.items())
+
+
+def _remedy(recipe: Recipe, sizes: Sizes, need: Callable[[Recipe, Sizes], float], room: float, otherwise: str) -> str:
+    for keys in _remedies(recipe, sizes):
+        try:
+            needed = need(changed(recipe, keys), sizes)
+        except InputError:  # it does not go with this recipe
+            continue
+        if needed <= room:
+            return f"With {_as_flags(recipe, keys)} it would take about {in_gib(needed)}."
+    return otherwise
+
+
+def in_gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{max(1, size / 2**20):,.0f} MiB"
+
+
+def check_memory(recipe: Recipe, sizes: Sizes, device: torch.device, smaller_model: str) -> str | None:
+    """Refuse what cannot fit, and give a warning of what may not. Linux would kill the run without a word."""
+    on_gpu = device.type == "cuda"
+    room = torch.cuda.get_device_properties(device).total_memory if on_gpu else memory.machine_memory()
+    if (needed := memory_bytes(recipe, sizes)) <= room:
+        return None
+    problem = f"and this {'GPU' if on_gpu else 'machine'} has {in_gib(room)}"
+    problem += f". {_remedy(recipe, sizes, memory_bytes, room, smaller_model)}"
+    if (least := state_bytes(recipe, sizes)) > room and not (on_gpu and recipe.parallel.strategy != "ddp"):
+        subject = f"Training {sizes.parameters:,} parameters"
+        raise RunError(f"Out of memory. {subject} needs at least {in_gib(least)}, {problem}")
+    return f"Warning: the run may need {in_gib(needed)} of memory, {problem}"
+
+
+def check_disk(recipe: Recipe, sizes: Sizes, folder: Path) -> str | None:
+    room = shutil.disk_usage(
+        next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    ).free
+    if (needed := disk_bytes(recipe, sizes)) <= room:
+        return None
+    remedy = _remedy(recipe, sizes, disk_bytes, room, "Make room, or choose another --out.")
+    return f"Warning: the run may need {in_gib(needed)} of disk, and {in_gib(room)} are free. {remedy}"

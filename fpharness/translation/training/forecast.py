@@ -1,0 +1,40 @@
+"""How long a run is going to take."""
+
+import time
+
+import torch
+
+from fpharness.translation.training.trainer import Trainer
+
+_FEWEST_UPDATES = 300  # a shorter run shows its own pace soon enough
+_PASSES = 4
+_BESIDES_THE_PASSES = 1.15  # for the optimizer, validation and checkpoints
+
+
+def rough_time(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:,.1f} hours"
+
+
+def seconds_per_update(trainer: Trainer) -> float:
+    """From forward and backward passes over the next few batches, which change nothing. Every process must call it."""
+    plan, paces = trainer.data.train, []
+    for position in range(trainer.progress.position, trainer.progress.position + _PASSES):
+        work, began = trainer.feed.work(plan.at(position), position), time.perf_counter()
+        trainer.rehearse(work)
+        if trainer.device.type == "cuda":
+            torch.cuda.synchronize(trainer.device)
+        paces.append((time.perf_counter() - began) / work.tokens)
+    tokens = int(plan.store.lengths[plan.pairs].sum()) / len(plan)
+    sam = trainer.recipe.optimizer
+    return sorted(paces)[1] * tokens * _BESIDES_THE_PASSES * (1 + bool(sam.sam_rho) / sam.sam_interval)
+
+
+def forecast(trainer: Trainer) -> str | None:
+    updates = trainer.data.planned_updates - trainer.progress.update
+    if updates < _FEWEST_UPDATES:
+        return None
+    may_stop = trainer.recipe.validation.patience and trainer.recipe.train.evaluate
+    expected = rough_time(updates * seconds_per_update(trainer))
+    return f"Training will take about {expected}{', or less' if may_stop else ''}."

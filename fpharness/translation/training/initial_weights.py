@@ -1,0 +1,72 @@
+"""What a run begins with: a new tokenizer and random weights, or those of another run or of a pretrained model."""
+
+from fpharness.observer import Observer
+from fpharness.run.files.folder import RunFolder
+from fpharness.translation.data.checks.missing_characters import with_missing_characters
+from fpharness.translation.data.corpus import Corpus
+from fpharness.translation.data.tokenizers.base import BaseTokenizer
+from fpharness.translation.data.tokenizers.learnt import tokenizer_for
+from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.stored.checkpoints import Snapshot
+from fpharness.translation.stored.opening import kept_initial_model, recipe_of, weights_of
+from fpharness.translation.stored.tensor_file import staged
+from fpharness.translation.stored.tokenizers import open_tokenizer
+from fpharness.translation.stored.trust import kept_inside
+from fpharness.translation.training.pretrained.initial_model import InitialModel
+from fpharness.translation.training.pretrained.loading import fetch
+from fpharness.translation.training.pretrained.lora import merged
+from fpharness.translation.training.trainer import Trainer
+
+
+def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> BaseTokenizer:
+    if recipe.train.init_from:
+        return _fitted(open_tokenizer(RunFolder.open(recipe.train.init_from), recipe), corpus, observer)
+    if recipe.model.pretrained:
+        return _fitted(fetch(recipe, observer).tokenizer, corpus, observer)
+    return tokenizer_for(corpus, recipe.tokenizer, observer).with_prefix(recipe.data.source_prefix)
+
+
+def starting_point(corpus: Corpus, recipe: Recipe, observer: Observer) -> tuple[BaseTokenizer, InitialModel | None]:
+    """The run's tokenizer, and the model that it begins with unless its weights are to be drawn."""
+    if recipe.train.init_from:
+        initial = _origin(recipe, observer)
+    elif recipe.model.pretrained:
+        revision = f", revision {recipe.model.revision[:12]}" if recipe.model.revision else ""
+        observer.note(f"Starting from {recipe.model.pretrained}{revision}.")
+        initial = fetch(recipe, observer)
+        initial = initial._replace(weights=staged(initial.weights))
+    else:
+        return starting_tokenizer(corpus, recipe, observer), None
+    return _fitted(initial.tokenizer, corpus, observer), initial
+
+
+def initial_model(run: RunFolder, recipe: Recipe, trusted: bool, observer: Observer) -> InitialModel | None:
+    """The one that ``run`` began with, unless its weights were drawn."""
+    if recipe.train.init_from and not recipe.train.lora:
+        return _origin(kept_inside(recipe, run, "train.init_from", trusted), observer)
+    return kept_initial_model(run, recipe) if recipe.model.pretrained else None
+
+
+def restore_or_begin(
+    trainer: Trainer, run: RunFolder, snapshot: Snapshot | None, trusted: bool, observer: Observer
+) -> None:
+    """Put a new trainer where ``run`` stood at a checkpoint or, without one, at its start."""
+    if (snapshot is None or trainer.base) and (initial := initial_model(run, trainer.recipe, trusted, observer)):
+        trainer.start_from(initial.weights_for(trainer.data.tokenizer))
+    if snapshot is not None:
+        trainer.restore(snapshot)
+
+
+def _origin(recipe: Recipe, observer: Observer) -> InitialModel:
+    origin = RunFolder.open(str(recipe.train.init_from))
+    tokenizer = open_tokenizer(origin, recipe)
+    weights, which = weights_of(origin, None, recipe_of(origin), observer)
+    observer.note(f"Starting from {which} of {origin.path}.")
+    return InitialModel(tokenizer, merged(weights))
+
+
+def _fitted(tokenizer: BaseTokenizer, corpus: Corpus, observer: Observer) -> BaseTokenizer:
+    if isinstance(tokenizer, PretrainedTokenizer):
+        return with_missing_characters(tokenizer, corpus.train, observer)
+    return tokenizer

@@ -1,0 +1,144 @@
+"""From what the user asked for to the recipe that will run: afresh, from another run's weights, or resumed."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fpharness.errors import InputError
+from fpharness.observer import Observer
+from fpharness.run.files.events import Start
+from fpharness.run.files.folder import RunFolder
+from fpharness.settings import Effect
+from fpharness.translation.recipe.files import (
+    MASKS,
+    Keys,
+    as_stored,
+    changed,
+    differences,
+    effects_of,
+    find_recipe,
+    keys_of,
+    load_recipe,
+    override,
+    parse_toml,
+    read_keys,
+    recipe_name,
+    shipped_names,
+    to_toml,
+    validate,
+)
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.stored.checkpoints import Snapshot
+from fpharness.translation.stored.opening import last_used_recipe, recipe_of
+from fpharness.translation.stored.trust import check_model_size, comparison_of, home_of, kept_inside, require_consent
+from fpharness.translation.training.pretrained.loading import pinned
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: str | None = None  # a shipped name or a file
+    changes: Keys = field(default_factory=dict)
+    out: Path | None = None
+    resume: bool = False
+    device: str | None = None
+    trust_code: bool = False
+
+    @property
+    def name(self) -> str:
+        return recipe_name(self.recipe, self.changes)
+
+    def base_text(self) -> str:
+        """The recipe before the command line's changes."""
+        return to_toml(read_keys(find_recipe(self.name)))
+
+
+def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> None:
+    if recipe.model.pretrained and request.recipe in shipped_names():
+        observer.note(
+            f"The recipe {request.recipe} is tuned for a model of its own, so only its corpus and scoring are used. "
+            f"Fine-tuning is by {recipe.optimizer.name} at a rate of {recipe.optimizer.lr:g}."
+        )
+    idle = [key for key, value in request.changes.items() if key.startswith("validation.") and value is not None]
+    if idle and not recipe.train.evaluate:
+        observer.note(f"Warning: --no-eval leaves out validation too, so {idle[0]} has no effect.")
+
+
+def new_recipe(request: Request) -> Recipe:
+    home = home_of(file := find_recipe(request.name))
+    recipe = load_recipe(request.recipe, request.changes)
+    may_run = request.trust_code or "model.arch" in request.changes  # what the command line names is the user's choice
+    if comparison := comparison_of(file):
+        require_consent(recipe, RunFolder(comparison), may_run)
+    if home is not None:
+        recipe = changed(recipe, {MASKS: (as_stored(read_keys(file)) | request.changes)[MASKS]})
+        require_consent(recipe, home, may_run)
+        if (key := "train.init_from" if recipe.train.init_from else "tokenizer.model") not in request.changes:
+            recipe = kept_inside(recipe, home, key, request.trust_code)
+    if recipe.train.init_from is None:
+        return pinned(recipe) if recipe.model.pretrained else recipe
+
+    origin = RunFolder.open(recipe.train.init_from)
+    theirs = recipe_of(origin)
+    require_consent(theirs, origin, request.trust_code or theirs.model.arch == recipe.model.arch)
+    check_model_size(theirs, origin)
+    if request.changes.get("model.pretrained", theirs.model.pretrained) != theirs.model.pretrained:
+        raise InputError("--init-from and --pretrained each name the model to start from. Give one of them.")
+    if recipe.train.lora and not theirs.model.pretrained:
+        raise InputError(f"--lora adapts a pretrained model, and {origin.path} did not begin from one.")
+    if theirs.model.pretrained:  # the defaults of fine-tuning hold for it too
+        start = {"model.pretrained": theirs.model.pretrained, "train.init_from": recipe.train.init_from}
+        recipe = load_recipe(request.recipe, request.changes | start)
+    if recipe.data.source_prefix is None and "data.source_prefix" not in request.changes:
+        recipe = changed(recipe, {"data.source_prefix": theirs.data.source_prefix})
+    inherited = recipe.model_copy(update={"model": theirs.model, "tokenizer": theirs.tokenizer})
+    wanted = changed(inherited, {k: v for k, v in request.changes.items() if k.startswith(("model.", "tokenizer."))})
+    if conflicts := [text for key, text in differences(inherited, wanted).items() if key != "model.dropout"]:
+        raise InputError(
+            f"--init-from keeps the model and tokenizer of {origin.path}, so it cannot change {conflicts[0]}."
+        )
+    return wanted
+
+
+def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
+    """The run's own recipe, with the changes that a resume allows."""
+    present, stored, changes = recipe_of(run), last_used_recipe(run), request.changes
+    require_consent(present, run, request.trust_code)
+    check_model_size(present, run)
+    # Only an edit of the recipe that the run began with counts as a change, and a later release's edit does not.
+    if request.recipe is not None and not (request.recipe == run.info().name and request.recipe in shipped_names()):
+        began, now = (
+            parse_toml(text, f"The recipe in {run.info_path}") for text in (run.info().base_recipe, request.base_text())
+        )
+        changes = override({key: now.get(key) for key in began | now if began.get(key) != now.get(key)}, changes)
+    if str(changes.get("model.arch")).rpartition(".py:")[2] == stored.model.arch.rpartition(".py:")[2]:
+        changes = {key: value for key, value in changes.items() if key != "model.arch"}  # the run has its own copy
+    recipe = changed(present, changes)
+    if fixed := [text for key, text in differences(stored, recipe).items() if Effect.CHECKPOINT in effects_of(key)]:
+        raise InputError(
+            f"A resumed run cannot change {'; '.join(fixed)}. Leave that out, or start a new run; "
+            f"--init-from {run.quoted} starts one from these weights."
+        )
+    return recipe
+
+
+def check_resumable(run: RunFolder, snapshot: Snapshot | None, finished: bool) -> None:
+    """Refuse a resume that would destroy more than it could rebuild."""
+    remedy = f"To train on from its weights, start a new run with --init-from {run.quoted}."
+    if snapshot is None and finished:
+        raise InputError(f"{run.path} has finished, and has no whole checkpoint to resume from. {remedy}")
+    # The whole log is read, so that a damaged line is refused before the resume writes anything.
+    if snapshot is not None and not sum(isinstance(event, Start) for event in run.events()):
+        raise InputError(f"The log {run.events_path} is missing or empty, so the run cannot go on. {remedy}")
+
+
+def with_schedule_kept(stored: Recipe, recipe: Recipe, batches_per_epoch: int, finished: bool) -> Recipe:
+    """Pin the schedule to its first length when a resume changes the run's, so that no past rate is rewritten."""
+    old, new = (r.train.planned_updates(batches_per_epoch) for r in (stored, recipe))
+    changes: Keys = {}
+    if old != new and recipe.schedule.updates is None:
+        changes["schedule.updates"] = old
+    beyond = new > (recipe.schedule.updates or old)
+    if beyond and recipe.optimizer.lr != stored.optimizer.lr:
+        changes["schedule.final_lr"] = recipe.optimizer.lr
+        if finished:
+            changes["optimizer.lr"] = stored.optimizer.lr
+    return validate(override(keys_of(recipe), changes))  # the run's own values, to which the limits do not apply

@@ -1,0 +1,270 @@
+"""One call of ``train``: check everything, set the run up or take it up again, loop, test, and write the summary."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from fpharness.errors import DivergenceError, InputError
+from fpharness.kernels.backends.hardware import check_device
+from fpharness.machine import devices
+from fpharness.machine.memory import explaining_memory
+from fpharness.machine.world import World, joined_world, process_count
+from fpharness.observer import SILENT, Observer
+from fpharness.optim.adam_state import quantized_share
+from fpharness.precision.notices import listening
+from fpharness.run.evidence.files import InputFiles
+from fpharness.run.files.events import Notice
+from fpharness.run.files.evidence import Evidence, InputFile
+from fpharness.run.files.folder import RunFolder, fresh_path, locked
+from fpharness.run.files.info import FORMAT_VERSION, RunOrigin
+from fpharness.run.files.summary import BeforeTraining, Outcome, Summary, summarize_log
+from fpharness.settings import Effect
+from fpharness.storage import sha256_of
+from fpharness.translation.data.corpus import Corpus, load_corpus
+from fpharness.translation.data.tokenizers.base import BaseTokenizer
+from fpharness.translation.models import pretrained
+from fpharness.translation.models.build import SMALLER_MODEL
+from fpharness.translation.recipe.files import changed, differences, effects_of
+from fpharness.translation.search.score_warnings import score_warnings
+from fpharness.translation.stored.checkpoints import Checkpoints, fitting, weights_sha256
+from fpharness.translation.stored.creation import create_run, keep_fingerprints, write_recipe
+from fpharness.translation.stored.opening import checkpoint_weights, corpus_of, last_used_recipe
+from fpharness.translation.stored.tokenizers import open_tokenizer
+from fpharness.translation.training.evaluation import final_test
+from fpharness.translation.training.feed import TrainingData, describe_corpus
+from fpharness.translation.training.footprint import Sizes, check_disk, check_memory, disk_bytes, in_gib, memory_bytes
+from fpharness.translation.training.forecast import forecast
+from fpharness.translation.training.initial_weights import restore_or_begin, starting_point
+from fpharness.translation.training.loop import run_loop
+from fpharness.translation.training.pretrained.before_training import score_before_training
+from fpharness.translation.training.pretrained.initial_model import InitialModel
+from fpharness.translation.training.recorder import Recorder
+from fpharness.translation.training.request import (
+    Request,
+    check_resumable,
+    new_recipe,
+    note_unused_keys,
+    resumed_recipe,
+    with_schedule_kept,
+)
+from fpharness.translation.training.strategies import DataParallel, Sharded
+from fpharness.translation.training.tensorboard import require_tensorboard
+from fpharness.translation.training.trainer import Trainer
+
+
+def _choose_strategy(name: str, world: World) -> DataParallel:
+    if world.size == 1 or name == "ddp":
+        return DataParallel(world)
+    if name == "fsdp":
+        return Sharded(world)
+    from fpharness.translation.training.pipeline import Pipeline  # slow to import
+
+    return Pipeline(world)
+
+
+class Session:
+    """Building one checks the request and writes nothing. ``run`` is set once there is a folder to resume."""
+
+    def __init__(self, request: Request, observer: Observer) -> None:
+        self._request, self._observer = request, observer
+        self.run: RunFolder | None = None
+        self._code = InputFiles("*.py")
+        self._before_training: BeforeTraining | None = None
+        self._trusts_origin = request.trust_code or "train.init_from" in request.changes
+        if not request.resume:
+            self.recipe = new_recipe(request)
+        elif request.out is None:
+            raise InputError("--resume needs --out, the folder of the run to continue.")
+        else:
+            self.recipe = resumed_recipe(request, RunFolder.open(request.out))
+        self._device = devices.choose_device(request.device, int(os.environ.get("LOCAL_RANK", 0)))
+        check_device(self.recipe.precision.plan, self._device)
+        if self.recipe.parallel.strategy == "pipeline" and (processes := process_count()) > 2:
+            raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
+        if self.recipe.train.tensorboard:
+            require_tensorboard()
+        self._smaller_model = pretrained.SMALLER_MODEL if self.recipe.model.pretrained else SMALLER_MODEL
+        self._refuse_if_too_large(0)  # before the corpus is read, and again once the vocabulary is known
+
+    def _refuse_if_too_large(self, vocabulary: int) -> None:
+        sizes = Sizes(self.recipe.model.parameter_count(vocabulary))
+        check_memory(self.recipe, sizes, self._device, self._smaller_model)
+
+    def train(self) -> Summary:
+        """Train to the end, and return the summary."""
+        with joined_world(self._device, self.recipe.parallel.timeout) as world, ExitStack() as stack:
+            self._observer = self._observer if world.leads else SILENT
+            notices: list[Notice] = []
+            stack.enter_context(listening(lambda message, kind: notices.append(Notice(message, kind))))
+            if world.size == 1 and self.recipe.parallel.strategy != "ddp":
+                self._observer.note(
+                    f"With one process, parallel.strategy = {self.recipe.parallel.strategy} has no effect."
+                )
+            if self._request.resume:
+                (run, trainer), initial = self._resume(world, stack), None
+            else:
+                run, trainer, initial = self._begin(world, stack)
+            self.run = run
+            recorder = Recorder(run, trainer, notices, self._observer, stack)
+            try:
+                with explaining_memory(self._smaller_batches()):
+                    if self.recipe.model.pretrained and self._is_scored:
+                        self._before_training = score_before_training(
+                            run, trainer, initial, self._trusts_origin, self._observer
+                        )
+                    del initial  # it holds a file as large as the model
+                    if not trainer.finished and (expected := forecast(trainer)):
+                        self._observer.note(expected)
+                    run_loop(trainer, recorder)
+            except DivergenceError as error:
+                recorder.save_failure()
+                diverged = Outcome(status="diverged", error=str(error), weights_sha256=None, test=None, val=None)
+                self._write_summary(run, trainer, diverged)
+                raise
+            outcome = self._test(run, trainer)
+            recorder.conclude(outcome.scores_on(run.final_split))
+            return self._write_summary(run, trainer, outcome)
+
+    @property
+    def _is_scored(self) -> bool:
+        return self.recipe.train.evaluate and self.recipe.train.final_test
+
+    def _smaller_batches(self) -> str:
+        size = "train.batch_tokens" if self.recipe.train.batch_tokens else "train.batch_sentences"
+        return (
+            f"Add --set train.accumulate={2 * self.recipe.train.accumulate}, which splits the same batch into "
+            f"smaller parts{'' if self.recipe.train.recompute else ', or --set train.recompute=true'}, or lower "
+            f"{size} or train.max_length."
+        )
+
+    def _build(self, data: TrainingData, world: World) -> Trainer:
+        """Its weights are still to be loaded, if they are not drawn."""
+        recipe = self.recipe
+        self._refuse_if_too_large(data.tokenizer.vocabulary.size)
+        with explaining_memory(f"The model is too large. {self._smaller_model}"):
+            trainer = Trainer(recipe, data, _choose_strategy(recipe.parallel.strategy, world))
+        sizes, folder = trainer.sizes, self._request.out or Path()
+        if self._request.resume and not recipe.train.lora:  # it is too late for an adapter
+            sizes = replace(sizes, per_rank=0)
+        warnings = check_memory(recipe, sizes, self._device, self._smaller_model), check_disk(recipe, sizes, folder)
+        self._observer.note(
+            f"Expect about {in_gib(memory_bytes(recipe, sizes))} of memory{' in each process' * (world.size > 1)}, "
+            f"and up to {in_gib(disk_bytes(recipe, sizes))} of disk."
+        )
+        for warning in filter(None, warnings):
+            self._observer.note(warning)
+        return trainer
+
+    def _try_largest_batch(self, trainer: Trainer) -> None:
+        with explaining_memory(f"The largest batch does not fit. {self._smaller_batches()}"):
+            trainer.try_largest_batch()
+
+    def _begin(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer, InitialModel | None]:
+        request, recipe, observer = self._request, self.recipe, self._observer
+        if request.out is not None:
+            world.on_leader(RunFolder(request.out).refuse_if_taken)
+        note_unused_keys(request, recipe, observer)
+        corpus = load_corpus(recipe.data, observer)
+        describe_corpus(corpus, observer)
+        if recipe.validation.metric == "bleu":  # that chooses the best weights, so a warning at the end is too late
+            for warning in score_warnings([], [target for _, target in corpus.val], recipe.score):
+                observer.note(f"Warning about validation: {warning}")
+        tokenizer, initial = starting_point(corpus, recipe, observer)
+        trainer = self._build(TrainingData(corpus, tokenizer, recipe, observer), world)
+        if initial is not None:
+            with fitting(Path(str(recipe.train.init_from or recipe.model.pretrained))):
+                trainer.start_from(initial.weights_for(tokenizer))
+        self._try_largest_batch(trainer)
+        run = RunFolder(world.on_leader(lambda: self._create(corpus, tokenizer, initial, stack)))
+        observer.note(f"The run folder is {run.path}")
+        return run, trainer, initial
+
+    def _create(self, corpus: Corpus, tokenizer: BaseTokenizer, initial: InitialModel | None, stack: ExitStack) -> Path:
+        name = Path(self._request.name).stem
+        label = Path(self.recipe.model.pretrained or name).name.replace(".", "_")
+        run = RunFolder(self._request.out or fresh_path(f"{label}-{self.recipe.precision.mode}"))
+        stack.enter_context(locked(run.path))
+        downloads = [
+            d.model_dump() | {"sha256": corpus.download_hashes.get(d.name, d.sha256)}
+            for d in self.recipe.data.downloads
+        ]
+        recipe = changed(self.recipe, {"data.downloads": downloads})
+        origin = RunOrigin(name=name, corpus=corpus.hashes(), base_recipe=self._request.base_text())
+        create_run(run, recipe, origin, corpus, tokenizer, initial)
+        return run.path
+
+    def _resume(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer]:
+        run, observer = RunFolder.open(str(self._request.out)), self._observer
+        world.on_leader(lambda: stack.enter_context(locked(run.path)))
+        stored, corpus = last_used_recipe(run), corpus_of(run, self.recipe.data, observer)
+        data = TrainingData(corpus, open_tokenizer(run, stored), self.recipe, observer)
+        snapshot = next(Checkpoints(run, observer, lazy=True).good(), None)
+        finished = (summary := run.summary()) is not None and summary.status == "finished"
+        check_resumable(run, snapshot, finished)
+        self.recipe = with_schedule_kept(stored, self.recipe, len(data.train), finished)
+        trainer = self._build(data, world)
+        with fitting(run.path):
+            restore_or_begin(trainer, run, snapshot, self._trusts_origin, observer)
+        if snapshot is not None:
+            observer.note(f"Resuming {run.path} from its last good checkpoint, at update {snapshot.progress.update}.")
+        else:
+            observer.note(f"Resuming {run.path} from the start, because it has no good checkpoint.")
+        self._try_largest_batch(trainer)
+        changes = differences(stored, self.recipe)
+        if trainer.finished:
+            stop = "validation.patience" if trainer.out_of_patience else "train.max_updates or train.epochs"
+            left = f"{run.path} has no updates left to make. For more, raise {stop}."
+            if idle := [text for key, text in changes.items() if key.startswith(("precision.", "optimizer."))]:
+                raise InputError(f"{left} As it is, changing {idle[0]} would do nothing.")
+            observer.note(left)
+        if changes:
+            observer.note(f"Changed {'; '.join(changes.values())}.")
+            if "precision.init_scale" in changes and trainer.plan.scaled:
+                trainer.wrapper.loss_scale = self.recipe.precision.init_scale
+        if any(Effect.SCORING in effects_of(key) for key in changes):
+            world.on_leader(lambda: run.before_training_path.unlink(missing_ok=True))
+        world.on_leader(lambda: write_recipe(run, self.recipe, run.info()))
+        world.on_leader(lambda: keep_fingerprints(run, corpus))
+        return run, trainer
+
+    def _test(self, run: RunFolder, trainer: Trainer) -> Outcome:
+        sha256 = weights_sha256(trainer.weights())
+        if not self._is_scored:
+            return Outcome(status="finished", weights_sha256=sha256, test=None, val=None)
+        world = trainer.strategy.world
+        weights, which = world.on_leader(lambda: checkpoint_weights(run, None, self.recipe, self._observer))
+        hypotheses, scores = final_test(trainer, weights, self._observer)
+        world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
+        test, val = (scores, None) if run.final_split == "test" else (None, scores)
+        return Outcome(status="finished", weights_sha256=sha256, test=test, val=val, scored_weights=which)
+
+    def _evidence(self, run: RunFolder, trainer: Trainer) -> Evidence:
+        """A recipe fixes all else. Its files are the code of a model class, and the weights that it starts from."""
+        self._code.collect(before_training=True)
+        files, origin = self._code.described(), self.recipe.train.init_from or self.recipe.model.pretrained
+        for state in run.initial_path.glob("checkpoints/*/state.json"):  # which holds the hash of the weights
+            files[str(origin)] = InputFile(sha256=sha256_of(state), modified=0, before_training=True, changed=False)
+        return Evidence(coverage=trainer.coverage, quantized_moments=quantized_share([trainer.optimizer]), files=files)
+
+    def _write_summary(self, run: RunFolder, trainer: Trainer, outcome: Outcome) -> Summary:
+        def write() -> Summary:
+            self._evidence(run, trainer).write(run.evidence_path)
+            summary = Summary(
+                format_version=FORMAT_VERSION,
+                **outcome.model_dump(exclude_unset=True),
+                **summarize_log(run.events()).model_dump(),
+                recipe=run.info().name,
+                precision=self.recipe.precision.mode,
+                seed=self.recipe.seed,
+                parameters=trainer.parameter_count,
+                peak_memory_bytes=trainer.progress.peak_memory_bytes,
+                versions=devices.describe_versions("sentencepiece", "sacrebleu"),
+                hardware=devices.describe_hardware(trainer.device, trainer.strategy.world.size),
+            )
+            if self._before_training:
+                summary = summary.model_copy(update={"before_training": self._before_training})
+            summary.write(run.summary_path)
+            return summary
+
+        return trainer.strategy.world.on_leader(write)

@@ -1,0 +1,252 @@
+"""A model in training: it makes one attempt at a time, and can be saved and restored between any two."""
+
+import copy
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from fpharness.errors import DivergenceError, NaNError, abridge
+from fpharness.machine.devices import peak_memory
+from fpharness.numerics.tensors import is_sharded, local, norm, nudged, whole, widen
+from fpharness.precision.diagnostics.probe import Probe
+from fpharness.precision.planning import layer_plans, plan_for
+from fpharness.precision.skips import StepResult
+from fpharness.precision.weights import non_finite_weights
+from fpharness.run.evidence.coverage import Count, coverage_of
+from fpharness.run.files.events import Event, Gradients, Scale, Skip, Step
+from fpharness.translation.models.layers import Dropout
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.stored.checkpoints import Progress, Snapshot, Tensors, layered
+from fpharness.translation.training.average import MovingAverage
+from fpharness.translation.training.feed import Feed, TrainingData, Work, seed_generators
+from fpharness.translation.training.footprint import Sizes, moment_bytes
+from fpharness.translation.training.optimizers import (
+    TRAINED,
+    build_optimizer,
+    build_skip_record,
+    export_state,
+    import_state,
+    learning_rate,
+)
+from fpharness.translation.training.pretrained.loading import load_pretrained, model_for
+from fpharness.translation.training.pretrained.lora import base_of
+from fpharness.translation.training.recompute import recompute_activations
+from fpharness.translation.training.strategies import DataParallel
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, data: TrainingData, strategy: DataParallel) -> None:
+        self.recipe, self.data, self.strategy = recipe, data, strategy
+        self.device = strategy.world.device
+        seed_generators(recipe.seed, self.device)
+        model = model_for(recipe, data.tokenizer)  # on the CPU: every device starts alike
+        for module in model.modules():
+            if isinstance(module, Dropout):
+                module.hashed = recipe.train.dropout_masks == "hashed"
+        self._parameter_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+        if recipe.train.nudge:
+            model.load_state_dict(self._nudged(model.state_dict()))
+        self.parameter_count = sum(param.numel() for param in model.parameters())
+        self.sizes = Sizes.of(
+            model, data.tokenizer.vocabulary.size, data.train.most_padded_tokens() // strategy.replicas
+        )
+        if recipe.train.recompute:
+            recompute_activations(model)
+        self.plan = plan_for(model, recipe.precision.plan)  # for the whole model, before a strategy divides it
+        self.layer_plans = layer_plans(model, self.plan)
+        self.skips = build_skip_record(recipe, self.plan)
+        self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan, self.skips)
+        self.base = base_of(self.wrapper.model)
+        self.optimizer = build_optimizer(self.wrapper.fp32_params, recipe)
+        self._average = MovingAverage(self.wrapper, recipe.train.ema_decay) if recipe.train.ema_decay else None
+        pieces = max(recipe.train.accumulate, strategy.least_parts)
+        self.feed = Feed(data, recipe, pieces, strategy.replica, strategy.replicas, self.device.type == "cuda")
+        self.progress = Progress()
+        self.coverage = coverage_of(self.plan, ())
+        self._before = (copy.copy(self.progress), self.skips.state_dict())
+
+    @property
+    def epoch(self) -> float:
+        return self.progress.position / len(self.data.train)
+
+    @property
+    def out_of_patience(self) -> bool:
+        stale = sum(attempt > (self.progress.best or 0) for attempt in self.progress.validated)
+        return stale >= (self.recipe.validation.patience or math.inf)
+
+    @property
+    def finished(self) -> bool:
+        train, progress = self.recipe.train, self.progress
+        if self.out_of_patience:
+            return True
+        return (progress.update if train.max_updates else progress.position) >= self.data.planned_updates
+
+    def try_largest_batch(self) -> None:
+        """Find out now whether memory is too short for this run, and count a batch's FLOPs. It changes nothing."""
+        trained = (local(param) for param in self.wrapper.parameters() if param.requires_grad)
+        sizes = (int(param.numel() * moment_bytes(self.recipe)) for param in trained)
+        reserved = [torch.zeros(size, dtype=torch.uint8, device=self.device) for size in sizes]
+        work, plan, count = self.feed.work(self.data.train.largest(), 0), self.recipe.precision.plan, Count(eager=True)
+        try:
+            self.rehearse(work)
+        finally:
+            flops = count.finish(plan, [self.wrapper])
+        self.coverage = coverage_of(plan, [(sum(map(Counter, self.strategy.world.share(flops)), Counter()), 1)])
+        del reserved
+
+    def rehearse(self, work: Work) -> None:
+        """The forward and backward passes of an attempt, without a trace."""
+        buffers, generator = {buffer: buffer.clone() for buffer in self.wrapper.model.buffers()}, self.skips.generator
+        self.strategy.backward(self.wrapper, self.optimizer, work.parts)
+        self.wrapper.zero_grad()
+        generator.begin(generator.seed, generator.attempt)
+        for buffer, value in buffers.items():
+            buffer.data.copy_(value)
+
+    def attempt(self) -> Iterator[Event]:
+        """Try one update, and give the events that came of it."""
+        started, progress = time.perf_counter(), self.progress
+        self._before = (copy.copy(progress), self.skips.state_dict())
+        work, number = self.feed.at(progress.position), progress.update + 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate(self.recipe, number, self.data.planned_updates)
+        every = self.recipe.train.probe_every
+        probe = Probe() if every and (number == 1 or number % every == 0) else None
+        failure = None
+        try:
+            with probe.watching(self.wrapper.model) if probe else nullcontext():
+                result = self.strategy.step(self.wrapper, self.optimizer, work.parts)
+        except DivergenceError as error:
+            if error.result is None:
+                raise
+            failure, result = error, error.result
+
+        progress.attempt += 1
+        events: list[Event] = [self._count(result, work, started)]
+        if result.new_scale != result.loss_scale:
+            events.append(Scale(result.loss_scale, result.new_scale))
+        if probe and result.applied:
+            events.append(Gradients(result.loss_scale, self.strategy.assemble(probe.layers()), probe.flushed))
+        yield from (replace(event, attempt=progress.attempt, update=number) for event in events)
+        if failure:
+            raise failure
+
+    def _count(self, result: StepResult, work: Work, started: float) -> Event:
+        progress, precision = self.progress, self.recipe.precision
+        scalable = self.plan.scaled and precision.policy != "static" and result.reason == "gradient"
+        retry = scalable and precision.on_overflow == "retry" and progress.retries < precision.max_retries
+        progress.retries = progress.retries + 1 if retry else 0
+        progress.position += not retry
+        if result.skipped:
+            return Skip(
+                reason=str(result.reason),
+                parameters=result.parameters,
+                loss_scale=result.loss_scale,
+                new_scale=result.new_scale,
+                lines=self.data.lines_of(work.pairs),
+                tokens_lost=0 if retry else work.tokens,
+                retry=retry,
+                calibrating=scalable and not progress.update,
+                seconds=time.perf_counter() - started,
+            )
+        progress.update += 1
+        if self._average:
+            self._average.add(progress.update)
+        assert result.loss is not None and result.grad_norm is not None
+        return Step(
+            loss=result.loss * work.per_target_token,
+            lr=self.optimizer.param_groups[0]["lr"],
+            grad_norm=result.grad_norm,
+            loss_scale=result.loss_scale,
+            streak=self.skips.scaler.streak,
+            tokens=work.tokens,
+            epoch=round(self.epoch, 4),
+            weight_norm=self._weight_norm() if progress.update % self.recipe.train.log_every == 0 else None,
+            loss_norms=result.loss_norms,
+            seconds=time.perf_counter() - started,
+        )
+
+    def _weight_norm(self) -> float:
+        trained = ((name, param) for name, param in self.wrapper.named_parameters() if param.requires_grad)
+        norms = {name: float(norm(param.detach())) for name, param in trained}
+        return math.hypot(*self.strategy.assemble(norms).values())
+
+    def weights(self, averaged: bool = True) -> Tensors:
+        """The model but for a frozen base, or its moving average if it has one. Every process must call this.
+
+        They are no copies, so they hold only until the next attempt.
+        """
+        state: Tensors = {name: whole(value) for name, value in self.wrapper.model.state_dict().items()}
+        if self._average and averaged and self.progress.update:
+            state = self._average.in_place_of(state)
+        return self.strategy.assemble({name: value.cpu() for name, value in state.items()})
+
+    def _stored_weights(self, averaged: bool = True) -> Tensors:
+        """In full precision. safetensors wants each name of a tied weight to have memory of its own."""
+        weights, seen = {}, set()
+        for name, value in self.weights(averaged).items():
+            memory = value.untyped_storage().data_ptr()
+            weights[name] = widen(value.clone() if memory in seen else value)
+            seen.add(memory)
+        return weights
+
+    def load_weights(self, weights: Tensors) -> None:
+        """All of them, a frozen base too."""
+        if self.recipe.model.pretrained and not any(map(is_sharded, self.wrapper.parameters())):
+            load_pretrained(self.wrapper.model, weights)
+        else:
+            self.wrapper.load_full_state_dict(self.strategy.own(weights, self.wrapper.model))
+
+    def start_from(self, weights: Tensors) -> None:
+        """Take another run's weights as the initial ones. Under LoRA, the adapter has had the nudge."""
+        self.load_weights(self._nudged(weights) if self.recipe.train.nudge and not self.base else weights)
+
+    def _nudged(self, weights: Tensors) -> Tensors:
+        size, seed = self.recipe.train.nudge or 0, self.recipe.seed
+        return {
+            name: nudged(value, size, seed) if name in self._parameter_names else value
+            for name, value in weights.items()
+        }
+
+    def check_weights(self) -> None:
+        """Raise if the last update broke the weights, so that no checkpoint ever holds broken ones."""
+        own = non_finite_weights(self.wrapper.model)
+        if broken := sorted({name for part in self.strategy.world.share(own) for name in part}):
+            self._before = (copy.copy(self.progress), self.skips.state_dict())
+            raise NaNError(f"These weights are infinite or NaN: {abridge(broken)}", broken)
+
+    def snapshot(self) -> Snapshot:
+        peaks = self.strategy.world.share(peak_memory(self.device))
+        self.progress.peak_memory_bytes = max(self.progress.peak_memory_bytes, *peaks)
+        state = self.strategy.assemble(export_state(self.optimizer, dict(self.wrapper.named_parameters())))
+        if self._average:
+            state |= {f"{TRAINED}/{name}": value for name, value in self._stored_weights(averaged=False).items()}
+        return Snapshot(
+            copy.deepcopy(self.progress),
+            self.skips.state_dict(),
+            {"weights": self._stored_weights(), "optimizer": state},
+        )
+
+    def failure_snapshot(self) -> Snapshot:
+        """The state just before the attempt that diverged, which changed no tensor, and that attempt's batch."""
+        progress, scalars = self._before
+        store, pairs = self.feed.tokens(self.feed.at(progress.position).pairs, progress.position)
+        batch = {name: torch.from_numpy(store.padded(pairs, side)) for side, name in enumerate(("source", "target"))}
+        return Snapshot(progress, scalars, self.snapshot().tensors | {"batch": batch})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """A frozen base must have been loaded."""
+        self.progress = snapshot.progress
+        weights, state = snapshot.tensors["weights"], snapshot.tensors["optimizer"]
+        if self._average:
+            self._average.load(weights)
+            weights = {name: state[f"{TRAINED}/{name}"] for name in weights}
+        self.load_weights(layered(weights, self.base))
+        self.skips.load_state_dict(snapshot.scalars)
+        params = dict(self.wrapper.named_parameters())
+        import_state(self.optimizer, params, state, self.progress.update)
