@@ -31,7 +31,7 @@ _CASES: list[tuple[str, str, Keys, tuple[str, ...]]] = [
     ("train", "multi30k", _GNMT, ("backends.cpu_gemm", "ops.lstm_layer", "ops.cross_entropy", "ops.gradient_norm")),
     ("train", "multi30k", {"precision.mode": "mxfp4"}, ("quantization",)),
     ("train", "multi30k", _GNMT | {"train.r_drop": 3}, ("ops.r_drop",)),
-    ("train", "multi30k-tiny", _TRANSFORMER, ("ops.multi_head_attention", "ops.norm", "ops.dropout", "product")),
+    ("train", "multi30k-tiny", _TRANSFORMER, ("ops.multi_head_attention", "ops.norm", "ops.dropout", "matmul")),
     ("translate", "multi30k", _GNMT | _SEARCH, ("ops.top_k", "ops.lstm")),
     ("translate", "multi30k-tiny", _GNMT | _SEARCH, ("ops.linear", "ops.kv_cache", "ops.norm")),
 ]

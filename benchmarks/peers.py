@@ -18,9 +18,9 @@ from benchmarks.real_runs import RELEASE, T5, T5_KEYS, TURNS, against_first, rea
 from benchmarks.rounds import Contender, Rows, race, spread
 from benchmarks.search import trained_run
 from fpharness import Translator
-from fpharness.kernels.backends.hardware import CPU_HALF_UNITS
+from fpharness.advice.limits import DEFAULT_LOSS_MARGIN
+from fpharness.kernels.backends.hardware import CPU_HALF_INSTRUCTIONS
 from fpharness.kernels.process_settings import tune_process
-from fpharness.limits import DEFAULT_LOSS_MARGIN
 from fpharness.observer import SILENT
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.corpus import load_corpus
@@ -100,7 +100,9 @@ def eole(device: torch.device, rounds: int) -> Rows:
     (python, remarks), recipe, runs = _peer("eole"), load_recipe(str(_RECIPE), {}), dict[str, Contender]()
     with tempfile.TemporaryDirectory() as name:
         _write_batches(recipe, folder := Path(name))
-        halves = ("amp-bf16", "bf16") * CPU_HALF_UNITS[torch.bfloat16]  # without units, they take it minutes a turn
+        halves = ("amp-bf16", "bf16") * CPU_HALF_INSTRUCTIONS[
+            torch.bfloat16
+        ]  # without units, they take it minutes a turn
         for mode in ("fp32", *halves) if python and device.type == "cpu" else ():
             settings = json.dumps(_eole_settings(recipe, folder, mode))
             runs[f"eole {mode}"] = partial(guest, str(python), "with_eole.py", folder / "batches.pt", settings)

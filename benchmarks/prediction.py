@@ -19,7 +19,7 @@ from fpharness import Run
 from fpharness.advice.cost_model import DRIFT_COST, NOISE_COST, Sensitivity, predicted_rise
 from fpharness.advice.search import Forecaster
 from fpharness.advice.sensitivity import Subject
-from fpharness.numerics.modes import WIDE
+from fpharness.numerics.modes import UNQUANTIZED
 from fpharness.numerics.plans import Plan
 from fpharness.precision.update import Wrapper
 
@@ -60,7 +60,7 @@ def _trained(name: str, plan: Choice, seed: int) -> Iterator[Trained]:
 
 def _plans(task: Task) -> dict[str, Choice]:
     whole: dict[str, Choice] = {mode: (mode, {}) for mode in MODES}
-    return whole | {f"{mode}, last layer wide": (mode, {task.last_layer: WIDE.name}) for mode in BUT_LAST}
+    return whole | {f"{mode}, last layer wide": (mode, {task.last_layer: UNQUANTIZED.name}) for mode in BUT_LAST}
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from benchmarks.guest import ROOT
 from benchmarks.rounds import Contender, Result, Rows, race, spread
 from benchmarks.stock import StockGNMT, StockTransformer, bucketed_batches, stock_updates
 from fpharness import Run, wrap
+from fpharness.kernels.matmul import Matmul
 from fpharness.kernels.process_settings import tune_process
-from fpharness.kernels.product import Product
 from fpharness.machine.world import World
 from fpharness.numerics.modes import MODES
 from fpharness.observer import SILENT
@@ -111,7 +111,7 @@ def large_products(device: torch.device, mode: str) -> Iterator[int]:
     """Counts FLOPs. It takes turns like any contender, since a machine's speed drifts."""
     tune_process()
     rows, inner, columns = (1024, 1024, 4096) if device.type == "cpu" else (4096, 4096, 8192)
-    product = Product(MODES[mode], device)
+    product = Matmul(MODES[mode], device)
     left, right = (product.inputs(torch.randn(size, inner, device=device)) for size in (rows, columns))
     while True:
         for _ in range(16):

@@ -12,7 +12,7 @@ from toys import CPU_MODES, flat, sgd
 
 from fpharness import Adam, wrap
 from fpharness.kernels.backends import choice, native, tensor_cores
-from fpharness.kernels.backends.hardware import narrow_modes_on
+from fpharness.kernels.backends.hardware import native_quantized_modes
 from fpharness.kernels.dispatch import matmul_rules
 from fpharness.numerics.modes import MODES
 from fpharness.precision.diagnostics.overflow import FIRST_WATCHED
@@ -59,10 +59,10 @@ def test_an_overflow_is_skipped_and_explained(device, mode):
 def test_narrow_units_are_used_where_there_are_any_and_give_what_the_emulation_gives(monkeypatch, device, mode):
     wrap(layer := torch.nn.Linear(45, 7).to(device), mode)
     x, dy, calls = torch.randn(5, 45, device=device, requires_grad=True), torch.randn(5, 7, device=device), []
-    claimed, matmul = mode in narrow_modes_on(torch.device(device)), tensor_cores.matmul
+    claimed, matmul = mode in native_quantized_modes(torch.device(device)), tensor_cores.matmul
     monkeypatch.setattr(tensor_cores, "matmul", lambda *operands: calls.append(1) or matmul(*operands))
     if device == "cpu":  # torch has the same two products there
-        monkeypatch.setattr(tensor_cores, "has_narrow_units", lambda *_: True)
+        monkeypatch.setattr(tensor_cores, "has_quantized_hardware", lambda *_: True)
     found = []
     for chosen in ((tensor_cores, native), (native,)):
         monkeypatch.setattr(choice, "BACKENDS", chosen)

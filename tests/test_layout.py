@@ -78,7 +78,7 @@ def test_models_neither_cast_nor_ask_about_autocast_nor_define_autograd_function
         "double",
         "dtype",
         "autograd",
-        "widen",
+        "upcast",
         "round_to",
     }
     for module, tree in TREES.items():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fpharness.errors import InputError
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 
 LossFunction = Callable[[Any], Any]
 
@@ -86,7 +86,7 @@ def batch_losses(losses: LossFunction, batch: Any) -> BatchLosses:
         ) from None
     rows, is_scalar = len(sums) if sums.dim() else 1, not sums.dim()
     is_mean = not is_pair and sums.numel() == 1 and (size or 0) > 1
-    sums, counts = widen(sums).reshape(rows, -1).sum(1), widen(counts).reshape(rows, -1).sum(1)
+    sums, counts = upcast(sums).reshape(rows, -1).sum(1), upcast(counts).reshape(rows, -1).sum(1)
     if is_pair:
         return BatchLosses(sums, counts, "pair", rows == 1 and size != 1)
     if is_mean:

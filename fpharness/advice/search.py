@@ -13,7 +13,7 @@ from fpharness.advice.layers import Group, layer_modes
 from fpharness.advice.result import Advice, AdvisedPlan, Forecast, LayerAdvice
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
 from fpharness.advice.terms import Terms
-from fpharness.numerics.modes import MODES, WIDE
+from fpharness.numerics.modes import MODES, UNQUANTIZED
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import SMALL_LAYER, Target
 from fpharness.observer import Observer
@@ -64,7 +64,7 @@ def _measure(groups: Sequence[Group], modes: Sequence[str], forecast: Forecaster
     cells = [(group, mode) for group, mode in product(table, modes) if group is None or mode in group.modes]
     for done, (group, mode) in enumerate(cells, 1):
         choice = {each: mode if group in (each, None) and mode in each.modes else "fp32" for each in groups}
-        table[group][mode] = forecast(_plan(choice, "fp32" if group else WIDE.name))
+        table[group][mode] = forecast(_plan(choice, "fp32" if group else UNQUANTIZED.name))
         observer.progress("Measuring", done, len(cells))
     return table
 
@@ -75,12 +75,12 @@ def _choose(
     """Layers can do more harm together than in sum, so the budget shrinks until the whole plan is within the aim."""
     options = []
     for group, share in shares.items():
-        harms = {WIDE.name: 0.0} | {mode: own.predicted_difference for mode, own in table[group].items()}
+        harms = {UNQUANTIZED.name: 0.0} | {mode: own.predicted_difference for mode, own in table[group].items()}
         options.append({mode: (share * bits_of(MODES[mode]), harm) for mode, harm in harms.items()})
     budget, search = aim, cheapest_of_few_kinds if target else cheapest  # each further mode is more to deploy
     while True:
         choice = dict(zip(shares, search(options, budget), strict=True))
-        if (whole := check(_plan(choice, WIDE.name))).predicted_difference <= aim:
+        if (whole := check(_plan(choice, UNQUANTIZED.name))).predicted_difference <= aim:
             return choice, whole
         if not (spent := sum(own[mode][1] for own, mode in zip(options, choice.values(), strict=True))):
             return dict.fromkeys(shares, "fp32"), check(Plan.parse("fp32"))
@@ -94,7 +94,7 @@ def _advised(choice: Choice, forecast: Forecast, shares: Mapping[Group, float], 
         for bits in sorted(set(widths.values()), reverse=True)
     }
     return AdvisedPlan(
-        mode=layers.pop("", "fp32" if "fp32" in choice.values() else WIDE.name),
+        mode=layers.pop("", "fp32" if "fp32" in choice.values() else UNQUANTIZED.name),
         layers=layers,
         target=target.name if target else None,
         average_bits=round(sum(bits * share for bits, share in by_bits.items()), 6),
@@ -105,7 +105,7 @@ def _advised(choice: Choice, forecast: Forecast, shares: Mapping[Group, float], 
 
 def _answer(plan: AdvisedPlan, margin: float, terms: Terms) -> str:
     if plan.mode == "fp32":
-        return f"Not even {WIDE.name} is expected to stay safely within a margin of {margin:g}{terms.unit}. Keep fp32."
+        return f"Not even {UNQUANTIZED.name} is expected to stay safely within a margin of {margin:g}{terms.unit}. Keep fp32."
     shares = ", ".join(f"{share:.1%} at {bits} bits" for bits, share in plan.share_by_bits.items())
     return (
         f"The plan's products average {plan.average_bits:.2f} bits: {shares}. Training under it is expected to change "

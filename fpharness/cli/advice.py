@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fpharness import limits
+from fpharness.advice import limits
 from fpharness.cli import options
 from fpharness.cli.experiments import loss_margin
 from fpharness.cli.output import say, say_json, say_paragraph, say_table

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fpharness.advice.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 from fpharness.cli import options
 from fpharness.cli.experiments import loss_margin, say_columns
 from fpharness.cli.output import say_json, say_paragraph, say_scores, warn
 from fpharness.cli.translation import load_model, open_run
 from fpharness.errors import InputError
-from fpharness.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 from fpharness.numerics.modes import MODES, find_mode
 from fpharness.observer import Observer
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fpharness import limits
+from fpharness.advice import limits
 from fpharness.cli import options
 from fpharness.cli.output import complain, console, say, say_json, say_paragraph, say_table
 from fpharness.errors import InputError, RunError, abridge

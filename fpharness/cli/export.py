@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
+from fpharness.advice.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 from fpharness.cli import options
 from fpharness.cli.experiments import loss_margin
 from fpharness.cli.output import say, say_json, say_paragraph, warn
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
-from fpharness.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
 
 
 @click.command()

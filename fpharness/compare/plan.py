@@ -1,6 +1,6 @@
 """``plan.json``: what a comparison set out to do, so that it can be continued."""
 
-from fpharness import limits
+from fpharness.advice import limits
 from fpharness.compare.sweep import Sweep, parse_sweep
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord, Number

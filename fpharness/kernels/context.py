@@ -24,7 +24,7 @@ class RoundingStatistics:
 
     def __init__(self) -> None:
         self.mode: Mode | None = None
-        self.ran_wide = False  # a product with one of its weights could not be narrowed
+        self.ran_in_high_precision = False  # a product with one of its weights could not be narrowed
         self._sums: dict[str, Tensor] = {}
 
     def add(self, mode: Mode, role: str, values: Tensor, rounded: Tensor, saturated: Tensor) -> None:
@@ -52,7 +52,7 @@ class Context:
     delayed_layer: tuple[AmaxHistory, str] | None = None  # the running one, by name, if its scales are delayed
     recompute_logits: bool = False  # in the backward pass, where they fill more than a chunk
     statistics: RoundingStatistics | None = None
-    ran_wide: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
+    ran_in_high_precision: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
     planned: Mode | None = None  # the running layer's mode. It is set only while FLOPs are counted
     recomputing: bool = False  # a checkpoint is repeating a part of the forward pass
 
@@ -75,9 +75,9 @@ def context_with(**changes: Any) -> Iterator[None]:
         _CURRENT.reset(token)
 
 
-def note_wide_product() -> None:
+def note_high_precision_matmul() -> None:
     context = current_context()
     if context.statistics is not None:
-        context.statistics.ran_wide = True
-    if context.ran_wide is not None:
-        context.ran_wide()
+        context.statistics.ran_in_high_precision = True
+    if context.ran_in_high_precision is not None:
+        context.ran_in_high_precision()

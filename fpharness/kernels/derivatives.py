@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.availability import is_transformed
 from fpharness.numerics.nested import map_floats
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 from fpharness.torch_compat import is_batched_by_autograd, is_batched_by_vmap
 
 
@@ -35,7 +35,7 @@ def reference_gradients(
         # One operand may descend from another, as an LSTM's state does from its weight. Autograd would follow that path
         # here, and again once we return. No path leads from one of these views to another.
         views = map_floats(lambda operand: operand.view_as(operand), operands)
-        results = reference(*map_floats(widen, views))
+        results = reference(*map_floats(upcast, views))
     wanted = [view for view, needed in zip(views, ctx.needs_input_grad, strict=False) if needed]
     found = iter(torch.autograd.grad(results, wanted, grad_outputs, create_graph=torch.is_grad_enabled()))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.kernels.backends.hardware import has_half_units
+from fpharness.kernels.backends.hardware import has_half_hardware
 from fpharness.kernels.context import Context
 from fpharness.kernels.cpu import quantization as kernel
 from fpharness.kernels.cpu.availability import available, fusable
@@ -42,7 +42,7 @@ def quantized(
             None if not stochastic else torch.rand_like if key is None else partial(uniform_noise, key)
         )
         options: dict[str, Any] = {"square": square, "by_row": by_row, "amax": amax}
-        for_bf16_units = roles.scaling.group == "tensor" and has_half_units("cpu", torch.bfloat16)
+        for_bf16_units = roles.scaling.group == "tensor" and has_half_hardware("cpu", torch.bfloat16)
         options["widened"] = values.is_cpu and not (torch.compiler.is_compiling() or available() or for_bf16_units)
         operand = reference.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
     if context.statistics is not None and saturated:

@@ -13,7 +13,7 @@ import torch
 
 from fpharness import __version__
 from fpharness.errors import InputError
-from fpharness.kernels.backends.hardware import has_half_units, narrow_modes_on
+from fpharness.kernels.backends.hardware import has_half_hardware, native_quantized_modes
 from fpharness.machine.hardware import Hardware, Versions
 from fpharness.observer import NOTICES
 
@@ -80,8 +80,8 @@ def describe_hardware(device: torch.device, processes: int = 1) -> Hardware:
         name=torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         threads=torch.get_num_threads(),
         system=f"{platform.system()} {platform.machine()}",
-        half_units={name: has_half_units(device.type, getattr(torch, name)) for name in ("float16", "bfloat16")},
-        narrow_units=narrow_modes_on(device),
+        half_units={name: has_half_hardware(device.type, getattr(torch, name)) for name in ("float16", "bfloat16")},
+        narrow_units=native_quantized_modes(device),
         processes=processes,
     )
 

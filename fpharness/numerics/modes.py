@@ -133,7 +133,7 @@ MODES = {
     )
 }
 FP32 = MODES["fp32"]
-WIDE = MODES["amp-bf16"]  # what a narrow mode is, but for its products
+UNQUANTIZED = MODES["amp-bf16"]  # what a narrow mode is, but for its products
 FP64 = Mode("fp64", FLOAT64, FLOAT64)  # not a choice: a float64 model is left as it is
 _ALIASES = {"manual_fp16": "fp16"}
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fpharness.numerics.formats import Format
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Operand:
         return Operand(self.elements.T, None if self.scales is None else self.scales.T, self.format)
 
     def values(self) -> Tensor:
-        return widen(self.elements) if self.scales is None else self.elements.float() * self.scales
+        return upcast(self.elements) if self.scales is None else self.elements.float() * self.scales
 
 
 def with_scales(sums: Tensor, left: Operand, right: Operand) -> Tensor:

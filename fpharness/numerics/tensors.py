@@ -51,13 +51,13 @@ def shard_like(full: Tensor, like: Tensor) -> Tensor:
     return distribute_tensor(full.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
 
 
-def widen(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     """The tensor itself if it has at least FP32's precision, and otherwise an FP32 copy."""
     return tensor.float() if tensor.dtype in HALF_TYPES else tensor
 
 
 def norm(tensor: Tensor) -> Tensor:
-    return whole(torch.linalg.vector_norm(widen(tensor)))
+    return whole(torch.linalg.vector_norm(upcast(tensor)))
 
 
 def global_norm(tensors: Iterable[Tensor]) -> float:

@@ -14,7 +14,7 @@ from fpharness.numerics.tensors import rounds_to_nearest
 from fpharness.optim.adam_state import format_for, full_moments, stored_in, widened
 from fpharness.optim.adam_step import Job, step_all
 from fpharness.optim.half_moments import choose_scales
-from fpharness.optim.rules import Attempt, Rule, rule_for
+from fpharness.optim.rules import Attempt, UpdateRule, rule_for
 
 
 def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
@@ -124,7 +124,7 @@ class Adam(Optimizer):
 
 
 @rule_for.register(Adam)
-class _AdamRule(Rule):
+class _AdamRule(UpdateRule):
     updates_half_weights = True
     optimizer: Adam
 

@@ -14,7 +14,7 @@ from fpharness.kernels.cpu.adam import Coefficients
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.numerics.moments import BLOCK, MomentFormat, Stored, decode, encode
 from fpharness.numerics.rounding import round_stochastically
-from fpharness.numerics.tensors import local, widen
+from fpharness.numerics.tensors import local, upcast
 from fpharness.optim.adam_state import dtype_for, stored_in, without_moments, zeros
 from fpharness.torch_compat import foreach_copy_
 
@@ -117,9 +117,9 @@ def _step_together(spans: Sequence[_Span]) -> None:
         first=_joined([stored.first for stored in before], BLOCK),
         second=_joined([stored.second for stored in before], 1 if before[0].format.bits else BLOCK),
     )
-    weight = widen(_joined(weights, BLOCK))
+    weight = upcast(_joined(weights, BLOCK))
     m, v = (moment.to(weight.dtype) for moment in decode(moments))
-    _apply_rule(weight, widen(_joined(gradients, BLOCK)), m, v, rule)
+    _apply_rule(weight, upcast(_joined(gradients, BLOCK)), m, v, rule)
     half = weight.dtype != weights[0].dtype
     _scatter(round_stochastically(weight, weights[0].dtype, keys[0]) if half else weight, weights, BLOCK)
     first, second = encode(m, v, target, after[0].scale, keys[1:].unbind())

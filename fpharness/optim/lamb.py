@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from fpharness.numerics.tensors import global_norm, norm
 from fpharness.optim.adam import check_settings
-from fpharness.optim.rules import Attempt, Rule, rule_for
+from fpharness.optim.rules import Attempt, UpdateRule, rule_for
 
 
 class LAMB(Optimizer):
@@ -80,7 +80,7 @@ class LAMB(Optimizer):
 
 
 @rule_for.register(LAMB)
-class _LAMBRule(Rule):
+class _LAMBRule(UpdateRule):
     needs_global_norm = True
     optimizer: LAMB
 

@@ -41,7 +41,7 @@ class Attempt(Protocol):
         """Evaluate the same batch at the parameters' present values. An overflow raises, and ends as a skip."""
 
 
-class Rule:
+class UpdateRule:
     """How to step an ordinary optimizer, which needs only ``grad``. Subclasses are for those that need more."""
 
     evaluates_again = False  # so it must be given a function
@@ -69,13 +69,13 @@ class Rule:
 
 
 @singledispatch
-def rule_for(optimizer: Optimizer) -> Rule:
+def rule_for(optimizer: Optimizer) -> UpdateRule:
     """An optimizer that needs more registers its own rule, beside its definition."""
-    return Rule(optimizer)
+    return UpdateRule(optimizer)
 
 
 @rule_for.register(LBFGS)
-class _LBFGSRule(Rule):
+class _LBFGSRule(UpdateRule):
     evaluates_again = searches = True
 
     def step(self, attempt: Attempt) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fpharness.numerics.tensors import global_norm, widen
-from fpharness.optim.rules import Attempt, Rule, rule_for
+from fpharness.numerics.tensors import global_norm, upcast
+from fpharness.optim.rules import Attempt, UpdateRule, rule_for
 
 
 class SAM(Optimizer):
@@ -55,7 +55,7 @@ class SAM(Optimizer):
         try:
             with torch.no_grad():
                 for param in params:
-                    param.copy_(widen(param).add(widen(gradients[param]), alpha=length))
+                    param.copy_(upcast(param).add(upcast(gradients[param]), alpha=length))
             del gradients  # the next evaluation needs their memory
             yield
         finally:
@@ -101,7 +101,7 @@ class SAM(Optimizer):
 
 
 @rule_for.register(SAM)
-class _SAMRule(Rule):
+class _SAMRule(UpdateRule):
     evaluates_again = True
     optimizer: SAM
 

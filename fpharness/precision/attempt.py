@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from torch import Tensor
 
 from fpharness.numerics.tensors import local, rounds_to_nearest
-from fpharness.optim.rules import Rule
+from fpharness.optim.rules import UpdateRule
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.gradients import Accumulator
 from fpharness.torch_compat import foreach_mul_
@@ -31,7 +31,7 @@ class Attempt:
         self._grad_clip, self.half_moments = grad_clip, half_moments
         self._global_norm: float | None = None
 
-    def apply(self, rules: Sequence[Rule]) -> None:
+    def apply(self, rules: Sequence[UpdateRule]) -> None:
         """Step every optimizer or, if any evaluation overflows, none."""
         with suppress(_OverflowError):
             self._raise_on_overflow()

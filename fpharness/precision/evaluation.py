@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fpharness.numerics.tensors import non_finite, widen
+from fpharness.numerics.tensors import non_finite, upcast
 from fpharness.optim.balancer import GradBalancer, loss_weights
 from fpharness.precision.ranks import Gradients, Ranks
 
@@ -30,7 +30,7 @@ class Evaluation:
 
 def add_gradients(total: Gradients, more: Mapping[str, Tensor]) -> Gradients:
     for name, gradient in more.items():
-        total[name] = widen(total[name]).add_(gradient) if name in total else gradient
+        total[name] = upcast(total[name]).add_(gradient) if name in total else gradient
     return total
 
 
@@ -56,5 +56,5 @@ def add_balanced(
     for name, weight in loss_weights(balancer, norms, grad_clip).items():
         # An overflowed part is added as it is, so that the sum shows the overflow and names the right parameters.
         weight = weight if math.isfinite(norms[name]) else 1.0
-        add_gradients(total, {key: widen(part).mul_(weight) for key, part in parts.pop(name).gradients.items()})
+        add_gradients(total, {key: upcast(part).mul_(weight) for key, part in parts.pop(name).gradients.items()})
     return norms

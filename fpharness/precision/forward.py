@@ -20,17 +20,17 @@ from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.branching import branch_eagerly
 from fpharness.kernels.dispatch.checkpointing import extend_checkpoints
 from fpharness.kernels.dispatch.compiling import note_compiled
+from fpharness.kernels.dispatch.half_parameters import HalfParameters, copy_types, using_half_copies
 from fpharness.kernels.dispatch.lineage import markable
 from fpharness.kernels.dispatch.rules import computing_in, recomputing_in
 from fpharness.kernels.dispatch.scope import current_mode, scope_is_alone
-from fpharness.kernels.dispatch.stand_ins import StandIns, copy_types, standing_in
 from fpharness.kernels.patches import undo_patches
 from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in, map_floats
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import dtype_of
-from fpharness.numerics.tensors import device_of, widen
+from fpharness.numerics.tensors import device_of, upcast
 from fpharness.precision.notices import warn
 from fpharness.precision.planning import modes_by_module
 from fpharness.precision.weights import frozen_half, is_sparse, keeps_statistics, thaw
@@ -48,7 +48,7 @@ def _entering(mode: Mode, tensor: Tensor) -> Tensor:
     """An input loses nothing: it is first rounded by a product."""
     if mode.cast:
         return tensor.to(dtype_of(mode.storage))
-    whole = tensor if tensor.dtype == dtype_of(mode.compute) else widen(tensor)
+    whole = tensor if tensor.dtype == dtype_of(mode.compute) else upcast(tensor)
     return markable(whole) if mode.half_weights or mode.operands else whole
 
 
@@ -109,13 +109,13 @@ class _Forward:
         if self.mode.half_weights and not (
             self.mode.cast or keeps_statistics(module) or is_sparse(module) or isinstance(module, ScriptModule)
         ):
-            set_parameter_table(module, StandIns(parameter_table(module), dtype_of(self.mode.storage)))
+            set_parameter_table(module, HalfParameters(parameter_table(module), dtype_of(self.mode.storage)))
 
     def remove(self) -> None:
         attributes, self.installed = vars(self.module), False
         _INSTALLED.discard(self)
         del attributes[_OURS]
-        if isinstance(table := parameter_table(self.module), StandIns):
+        if isinstance(table := parameter_table(self.module), HalfParameters):
             set_parameter_table(self.module, dict(table))
         if attributes.get("forward") is self:
             del attributes["forward"]
@@ -146,7 +146,7 @@ class _Forward:
             with without_function_modes() if unheard else nullcontext():
                 outputs = self._run(args, kwargs)
         leaves_the_plan = self.is_root or current is None
-        return map_floats(widen, outputs) if leaves_the_plan and self.setting.fp32_outputs else outputs
+        return map_floats(upcast, outputs) if leaves_the_plan and self.setting.fp32_outputs else outputs
 
     @contextmanager
     def beginning(self, inputs: Any = None) -> Iterator[None]:
@@ -159,7 +159,7 @@ class _Forward:
             raise ValueError("A trace would lack a narrow mode's rounding. For torch.jit.trace, first call unwrap().")
         thaw(self.frozen)
         device = device_of(self.module)
-        with self.setting.watching(inputs), standing_in() as copies, cuda_switches(plan, device):
+        with self.setting.watching(inputs), using_half_copies() as copies, cuda_switches(plan, device):
             if self.setting.in_bulk and is_accelerator(device) and torch.is_grad_enabled():
                 copies.make_together(copy_types(self.module))
             yield
@@ -175,7 +175,7 @@ class _Forward:
         elif args and getattr(args[0], "dtype", None) == torch.float64 and self._refuses_float64():
             args, kwargs = map_floats(partial(_cast, torch.float32), (args, kwargs))
         elif self.setting.mixed and not self.mode.half:
-            args, kwargs = map_floats(widen, (args, kwargs))
+            args, kwargs = map_floats(upcast, (args, kwargs))
         if self.delayed and torch.compiler.is_compiling():
             return torch.compiler.disable(self._with_history)(args, kwargs)
         return (self._with_history if self.delayed else self._original)(args, kwargs)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from fpharness.numerics.formats import FLOAT32
-from fpharness.numerics.tensors import HALF_TYPES, non_finite, stored, widen
+from fpharness.numerics.tensors import HALF_TYPES, non_finite, stored, upcast
 from fpharness.optim.balancer import GradBalancer
 from fpharness.precision.evaluation import Evaluation, add_balanced, add_gradients, measure
 from fpharness.precision.leaves import BackwardPass, Leaf, carry, reveal
@@ -213,7 +213,7 @@ class Accumulator:
     def _lift(self, scale: float) -> Gradients:
         """Empty every ``grad``, and give what they held. They and the named parts then carry ``scale``."""
         for part in self._named.values() if self._named_scale != scale else ():
-            part.update({name: widen(gradient) * (scale / self._named_scale) for name, gradient in part.items()})
+            part.update({name: upcast(gradient) * (scale / self._named_scale) for name, gradient in part.items()})
         self._named_scale, lifted = scale, {}
         carry(self.leaves.values(), scale)
         for name, leaf in self.leaves.items():
@@ -294,6 +294,6 @@ def _choose_gradient_types(leaves: list[Leaf], visible: bool) -> None:
     """A half weight's gradient stays half if it is the only one, and nobody sees it. A sum is formed in FP32."""
     for leaf in (leaf for leaf in leaves if leaf.needs_scale and leaf.param.dtype in HALF_TYPES):
         if leaf.param.grad is not None:
-            leaf.hold(widen(leaf.param.grad))
+            leaf.hold(upcast(leaf.param.grad))
         elif not visible:
             leaf.param.grad_dtype = leaf.param.dtype

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.kernels.ops.gradient_norm import norms
-from fpharness.numerics.tensors import HALF_TYPES, is_sharded, local, rounds_to_nearest, stored, widen
+from fpharness.numerics.tensors import HALF_TYPES, is_sharded, local, rounds_to_nearest, stored, upcast
 from fpharness.precision.scaler import LossScaler
 from fpharness.torch_compat import (
     at_end_of_backward,
@@ -137,7 +137,7 @@ class Leaf:
         carry([self], 1.0)
         half_sum = self.param.grad is not None and self.param.grad.dtype in HALF_TYPES
         if self.owners and half_sum and not rounds_to_nearest(self.param):
-            self.hold(widen(self.param.grad))  # a sum is formed in FP32
+            self.hold(upcast(self.param.grad))  # a sum is formed in FP32
         source = self._running() or self.chained_to
         if source is None or source.scale is None:
             return None
@@ -211,7 +211,7 @@ def carry(leaves: Iterable[Leaf], scale: float) -> None:
     for leaf in leaves:
         if leaf.carried != scale and leaf.param.grad is not None:
             if leaf.needs_scale and leaf.param.grad.dtype in HALF_TYPES:
-                leaf.hold(widen(leaf.param.grad))
+                leaf.hold(upcast(leaf.param.grad))
             by_factor.setdefault(scale / leaf.carried, []).append(leaf)
         leaf.carried = scale
     for factor, group in by_factor.items():

@@ -45,7 +45,7 @@ def running_module(model: nn.Module) -> str:
     return MODEL if frame is None else names[id(frame.f_locals["self"])]
 
 
-class WideProducts:
+class HighPrecisionMatmuls:
     """Names the modules that are to be narrow, and whose products run in BF16 all the same."""
 
     def __init__(self, model: nn.Module, narrow: set[nn.Module]) -> None:

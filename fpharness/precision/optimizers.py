@@ -15,7 +15,7 @@ from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import rounds_to_nearest
-from fpharness.optim.rules import Rule, rule_for
+from fpharness.optim.rules import UpdateRule, rule_for
 from fpharness.precision.gradients import Accumulator
 from fpharness.precision.notices import warn
 from fpharness.precision.ranks import Ranks
@@ -38,7 +38,7 @@ def schedulers_of(given: Any) -> list[Any]:
     return schedulers
 
 
-def held_by(rules: Sequence[Rule]) -> set[Tensor]:
+def held_by(rules: Sequence[UpdateRule]) -> set[Tensor]:
     return {param for rule in rules for group in rule.optimizer.param_groups for param in group["params"]}
 
 
@@ -77,7 +77,7 @@ class KnownOptimizers:
     def __reduce__(self) -> tuple[Any, ...]:
         return KnownOptimizers, (self._accumulator,)
 
-    def admit(self, given: Optimizers, plan: Plan, frozen: Collection[Tensor]) -> list[Rule]:
+    def admit(self, given: Optimizers, plan: Plan, frozen: Collection[Tensor]) -> list[UpdateRule]:
         """How to step each, if its needs can be met. The ``frozen`` half weights get masters if they thaw."""
         rules = [rule_for(optimizer) for optimizer in _as_list(given)]
         if not rules:
@@ -92,7 +92,7 @@ class KnownOptimizers:
             self._seen.add(rule.optimizer)
         return rules
 
-    def _check_parameters(self, rule: Rule, plan: Plan, frozen: set[Tensor]) -> None:
+    def _check_parameters(self, rule: UpdateRule, plan: Plan, frozen: set[Tensor]) -> None:
         accumulator = self._accumulator
         names = {leaf.param: name for name, leaf in accumulator.leaves.items()}
         for g, group in enumerate(rule.optimizer.param_groups):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from fpharness.errors import InputError, abridge
-from fpharness.numerics.modes import FP32, WIDE, Mode
+from fpharness.numerics.modes import FP32, UNQUANTIZED, Mode
 from fpharness.numerics.plans import LayerPlan, Plan, pattern_for
 from fpharness.numerics.targets import Target
 from fpharness.precision.linear_layers import linear_shape, multiplies_by_weights, obstacle, output_layers
@@ -56,9 +56,9 @@ def _for_target(model: nn.Module, plan: Plan, asked: Plan, target: Target) -> Pl
     if wide or (not narrow and any(mode.operands for mode in plan.modes)):
         reasons = [f"{abridge(names, 10)} ({reason})" for reason, names in wide.items()]
         outcome = "" if narrow else " So no layer is narrowed."
-        warn(f"For {target.name}, these stay in {WIDE.name}: {'; '.join(reasons) or MODEL}.{outcome}")
-    widened = [(pattern, WIDE if mode.operands else mode) for pattern, mode in plan.layers]
-    return Plan(WIDE if plan.mode.operands else plan.mode, (*widened, *narrow))
+        warn(f"For {target.name}, these stay in {UNQUANTIZED.name}: {'; '.join(reasons) or MODEL}.{outcome}")
+    widened = [(pattern, UNQUANTIZED if mode.operands else mode) for pattern, mode in plan.layers]
+    return Plan(UNQUANTIZED if plan.mode.operands else plan.mode, (*widened, *narrow))
 
 
 def plan_for(model: nn.Module, plan: Plan) -> Plan:
@@ -101,6 +101,6 @@ def layer_plans(model: nn.Module, plan: Plan) -> dict[str, LayerPlan]:
         mode, around = modes[module], modes[model.get_submodule(name.rpartition(".")[0])]
         if mode.operands and multiplies_by_weights(module):
             found[name] = LayerPlan(mode.name, linear_shape(module), obstacle(module, mode.name))
-        elif not name or (WIDE if mode.operands else mode) != (WIDE if around.operands else around):
-            found[name] = LayerPlan((WIDE if mode.operands else mode).name)
+        elif not name or (UNQUANTIZED if mode.operands else mode) != (UNQUANTIZED if around.operands else around):
+            found[name] = LayerPlan((UNQUANTIZED if mode.operands else mode).name)
     return found

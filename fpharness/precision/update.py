@@ -20,9 +20,9 @@ from fpharness.kernels.process_settings import keep_freed_memory
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import RoundingGenerator
-from fpharness.numerics.tensors import device_of, is_sharded, widen
+from fpharness.numerics.tensors import device_of, is_sharded, upcast
 from fpharness.optim.balancer import GradBalancer
-from fpharness.optim.rules import Rule
+from fpharness.optim.rules import UpdateRule
 from fpharness.precision.attempt import Attempt
 from fpharness.precision.diagnostics.diagnosis import Diagnosis, diagnose
 from fpharness.precision.diagnostics.overflow import HiddenOverflows
@@ -30,7 +30,7 @@ from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.forward import Passes
 from fpharness.precision.gradients import Accumulator, MicroBatch
 from fpharness.precision.leaves import Clipping
-from fpharness.precision.notices import WideProducts
+from fpharness.precision.notices import HighPrecisionMatmuls
 from fpharness.precision.optimizers import (
     KnownOptimizers,
     Optimizers,
@@ -55,7 +55,7 @@ def total_of(loss: Losses) -> Tensor:
     parts = list(loss.values()) if isinstance(loss, Mapping) else [loss]
     if not parts or not all(isinstance(part, Tensor) for part in parts):
         raise TypeError(f"The loss must be a tensor or a mapping of named tensors, not {loss!r}")
-    return sum(map(widen, parts[1:]), widen(parts[0]))
+    return sum(map(upcast, parts[1:]), upcast(parts[0]))
 
 
 class Listener:
@@ -73,11 +73,15 @@ class Listener:
 
 @contextmanager
 def _watching(
-    overflows: HiddenOverflows, generator: RoundingGenerator, wide: WideProducts, listener: Listener, inputs: Any
+    overflows: HiddenOverflows,
+    generator: RoundingGenerator,
+    wide: HighPrecisionMatmuls,
+    listener: Listener,
+    inputs: Any,
 ) -> Iterator[None]:
     with (
         overflows.watching(),
-        context_with(generator=generator, ran_wide=wide.note_running_module, rounded_weights={}),
+        context_with(generator=generator, ran_in_high_precision=wide.note_running_module, rounded_weights={}),
         listener.around_pass(inputs),
     ):
         yield
@@ -135,7 +139,7 @@ class Wrapper:
         self._ddp = None if ddp is None else DDPReduction(ddp, served and not plan.masterless)
         self._combines = processes.joined and not (processes.sharded or served)
         self._overflows = HiddenOverflows(model, watched and plan.scaled)
-        self._wide = WideProducts(model, {module for module, mode in modes.items() if mode.operands})
+        self._wide = HighPrecisionMatmuls(model, {module for module, mode in modes.items() if mode.operands})
         self._listener = listener or Listener()
         self._all_ranks = Ranks((process_group or dist.group.WORLD) if processes.joined else None)
         self._attach()
@@ -211,7 +215,7 @@ class Wrapper:
             self.zero_grad()
         return self._conclude(evaluation, evaluation)
 
-    def _admit(self, optimizer: Optimizers) -> list[Rule]:
+    def _admit(self, optimizer: Optimizers) -> list[UpdateRule]:
         if self._passes.superseded:
             raise ValueError("The model has since been wrapped in another precision: use the newer wrapper")
         if self._exposed:
@@ -241,7 +245,7 @@ class Wrapper:
         with self._accumulator.naming(visible) as file_as:
             for count, (name, part) in enumerate(losses.items(), 1):
                 if part.requires_grad:
-                    self._backpropagate(self._scaled(widen(part), batch, False), count < len(losses))
+                    self._backpropagate(self._scaled(upcast(part), batch, False), count < len(losses))
                     batch = None
                 file_as(name)
 
@@ -254,10 +258,10 @@ class Wrapper:
         self.skips.history.start_fetching()  # so that the wait for the gradients' norm serves for both
         return self._accumulator.settle(self._balancer, self.grad_clip, reduced)
 
-    def _update(self, rules: list[Rule], schedulers: list[Any]) -> StepResult:
+    def _update(self, rules: list[UpdateRule], schedulers: list[Any]) -> StepResult:
         return self._listener.attempt(partial(self._attempt, rules, schedulers), [rule.optimizer for rule in rules])
 
-    def _attempt(self, rules: list[Rule], schedulers: list[Any]) -> StepResult:
+    def _attempt(self, rules: list[UpdateRule], schedulers: list[Any]) -> StepResult:
         first, batches = self._settle()
         if device_of(self.model).type == "cpu":
             keep_freed_memory()

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.errors import abridge
-from fpharness.kernels.dispatch.stand_ins import copy_types
+from fpharness.kernels.dispatch.half_parameters import copy_types
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.rounding import dtype_of
-from fpharness.numerics.tensors import HALF_TYPES, ROUNDS_TO_NEAREST, is_sharded, non_finite, shard_like, whole, widen
+from fpharness.numerics.tensors import HALF_TYPES, ROUNDS_TO_NEAREST, is_sharded, non_finite, shard_like, upcast, whole
 from fpharness.torch_compat import forward_pre_hooks, without_function_modes
 
 
@@ -116,7 +116,7 @@ class Weights:
             if weight not in exempt and all(mode.masterless for mode in users):
                 weight.data = weight.data.to(dtype_of(users[0].storage))
             elif weight not in frozen or not all(mode.half for mode in users):
-                weight.data = weight.data.float() if any(mode.half_weights for mode in users) else widen(weight.data)
+                weight.data = weight.data.float() if any(mode.half_weights for mode in users) else upcast(weight.data)
             _expect_own_type(weight)
 
     def _cast_buffers(self, modes: Mapping[nn.Module, Mode]) -> None:
@@ -124,9 +124,9 @@ class Weights:
             for name, buffer in module.named_buffers(recurse=False):
                 if buffer.is_floating_point() and name.endswith(("_u", "_v")) and _has_spectral_norm(module):
                     # It meets the weight outside any pass.
-                    buffer.data = buffer.data.to(dtype_of(mode.storage)) if mode.masterless else widen(buffer.data)
+                    buffer.data = buffer.data.to(dtype_of(mode.storage)) if mode.masterless else upcast(buffer.data)
                 elif not mode.half or keeps_statistics(module):
-                    buffer.data = widen(buffer.data)
+                    buffer.data = upcast(buffer.data)
 
     def _flatten(self, in_place: bool) -> None:
         for module in self.model.modules():
@@ -173,7 +173,7 @@ class Weights:
 
     def full_state_dict(self) -> dict[str, Any]:
         return {
-            name: widen(whole(value)).clone() if isinstance(value, Tensor) else value
+            name: upcast(whole(value)).clone() if isinstance(value, Tensor) else value
             for name, value in self.model.state_dict().items()
         }
 
@@ -193,7 +193,7 @@ class Weights:
         """Returns what the model's tensors held before."""
         before = {tensor: tensor.data for tensor in (*self.model.parameters(), *self.model.buffers())}
         for tensor in before:
-            tensor.data = widen(tensor.data)
+            tensor.data = upcast(tensor.data)
         return before
 
     @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fpharness.numerics.tensors import local, widen
+from fpharness.numerics.tensors import local, upcast
 from fpharness.torch_compat import without_function_modes
 
 _DEEPEST = 6  # objects may refer to each other
@@ -18,7 +18,7 @@ _DEEPEST = 6  # objects may refer to each other
 def _contents(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, Tensor):
         parts = value.unbind() if value.is_nested else [local(value.detach()).to_dense()]
-        yield from (widen(part).numpy(force=True).tobytes() for part in parts)
+        yield from (upcast(part).numpy(force=True).tobytes() for part in parts)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.tobytes()
     elif isinstance(value, str | bytes | Number | np.generic | range | slice | PurePath):

@@ -16,7 +16,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fpharness import limits, opened_files
+from fpharness import opened_files
+from fpharness.advice import limits
 from fpharness.advice.losses import LossFunction
 from fpharness.errors import InputError
 from fpharness.machine import devices

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fpharness.errors import DivergenceError, InputError, NaNError, abridge
-from fpharness.kernels.backends.hardware import narrow_modes_on
+from fpharness.kernels.backends.hardware import native_quantized_modes
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import device_of, local, non_finite, nudged
 from fpharness.optim.adam_state import second_moments
@@ -212,7 +212,7 @@ class Tracker(Listener):
             layer_modes={pattern: mode.name for pattern, mode in self.plan.layers},
             target=self._settings.target,
             layer_plans=layer_plans(self._model, self.wrapper.plan),
-            emulated=sorted(narrow.difference(narrow_modes_on(device))),
+            emulated=sorted(narrow.difference(native_quantized_modes(device))),
             device=str(device),
             processes=current_world().size,
             accumulate=None,

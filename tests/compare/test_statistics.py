@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from fpharness.advice.limits import MOST_SEEDS
 from fpharness.compare.verdicts.held_out import judge_losses
 from fpharness.compare.verdicts.statistics import error_at, half_width, loss_difference, t_quantile
-from fpharness.limits import MOST_SEEDS
 from fpharness.run.files.example_losses import ExampleLosses
 
 MARGIN = 0.01

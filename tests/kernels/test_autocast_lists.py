@@ -90,7 +90,7 @@ def types_under(mode, name, *dtypes):
 
 
 modes = pytest.mark.parametrize(("mode", "half"), [("amp", torch.float16), ("amp-bf16", torch.bfloat16)])
-WIDE = [*listed("FP32"), *listed("FP32_SET_OPT_DTYPE"), *listed("DIFFERENT_REDISPATCH_SIGNATURE")]
+UNQUANTIZED = [*listed("FP32"), *listed("FP32_SET_OPT_DTYPE"), *listed("DIFFERENT_REDISPATCH_SIGNATURE")]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -102,7 +102,7 @@ def test_the_half_list(mode, half):
 
 @modes
 def test_the_fp32_lists(mode, half):
-    found = {name: types_under(mode, name, half) for name in WIDE}
+    found = {name: types_under(mode, name, half) for name in UNQUANTIZED}
     assert len(found) > 60 and found == {name: {torch.float32} for name in found}
 
 

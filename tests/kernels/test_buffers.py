@@ -16,13 +16,13 @@ from torch import nn
 from fpharness.kernels.context import context_with
 from fpharness.kernels.cpu import attention, availability, gemm, r_drop, search, softmax
 from fpharness.kernels.cpu.jit.compiler import Kernel
+from fpharness.kernels.matmul import linear
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.ops.linear import linear_layer
 from fpharness.kernels.ops.lstm_layer import lstm_layer
 from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.kernels.ops.norm import layer_norm
 from fpharness.kernels.ops.r_drop import r_drop_terms
-from fpharness.kernels.product import linear
 from fpharness.numerics.modes import MODES
 
 pytestmark = pytest.mark.skipif(not availability.available(), reason="the fused kernels are off on this machine")

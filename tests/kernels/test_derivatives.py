@@ -8,9 +8,9 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from fpharness.kernels.cpu import availability
 from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.matmul import linear
 from fpharness.kernels.ops.embedding import look_up
 from fpharness.kernels.ops.norm import layer_norm
-from fpharness.kernels.product import linear
 from fpharness.numerics.formats import BFLOAT16, E4M3, FLOAT32
 from fpharness.numerics.modes import MODES, Mode, Roles
 

@@ -21,6 +21,7 @@ from fpharness.kernels.backends import hardware
 from fpharness.kernels.context import Context, context_with
 from fpharness.kernels.cpu import availability, gemm, gradient_norm
 from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.matmul import column_sums, linear
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.ops.dropout import dropout
 from fpharness.kernels.ops.embedding import look_up
@@ -33,7 +34,6 @@ from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.kernels.ops.norm import layer_norm
 from fpharness.kernels.ops.r_drop import r_drop_terms
 from fpharness.kernels.ops.top_k import top_k_tokens
-from fpharness.kernels.product import column_sums, linear
 from fpharness.kernels.quantization import quantized, rotated
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.rounding import RoundingGenerator

@@ -21,7 +21,7 @@ half_modes = pytest.mark.parametrize("mode", ["fp16", "amp"])
 
 @pytest.fixture(autouse=True)
 def _no_half_units(monkeypatch):
-    monkeypatch.setattr(hardware, "CPU_HALF_UNITS", dict.fromkeys(HALF_TYPES, False))
+    monkeypatch.setattr(hardware, "CPU_HALF_INSTRUCTIONS", dict.fromkeys(HALF_TYPES, False))
 
 
 class Calling(nn.Module):
@@ -178,7 +178,7 @@ def test_gnmt_underflows_at_a_small_scale(mode):
 
 
 def test_a_cpu_with_half_units_uses_them(monkeypatch):
-    monkeypatch.setattr(hardware, "CPU_HALF_UNITS", dict.fromkeys(HALF_TYPES, True))
+    monkeypatch.setattr(hardware, "CPU_HALF_INSTRUCTIONS", dict.fromkeys(HALF_TYPES, True))
     expected = golden_loss(golden_model()).item()
     wrapper = wrap(model := golden_model(), "bf16")
     with SlowKernels() as native:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from fpharness.advice.limits import MOST_SEEDS
 from fpharness.advice.terms import BY_BATCH, NATS, Terms, perplexity_of
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.records import Groups, RunRecord, are_scripts, paired
@@ -21,7 +22,6 @@ from fpharness.compare.verdicts.statistics import (
 )
 from fpharness.compare.verdicts.wording import describe_interval, terms_for, what_would_settle
 from fpharness.errors import InputError, abridge
-from fpharness.limits import MOST_SEEDS
 from fpharness.run.files.example_losses import ExampleLosses
 
 _SEEDS_TO_GIVE_UP = 20

@@ -18,7 +18,7 @@ _FEWEST_IN_FP32 = 2**20  # multiplications. With fewer, torch is done before we 
 
 
 def _unit(left: torch.dtype, right: torch.dtype) -> torch.dtype:
-    if left == right == torch.bfloat16 and _BF16_UNIT and hardware.CPU_HALF_UNITS[left]:
+    if left == right == torch.bfloat16 and _BF16_UNIT and hardware.CPU_HALF_INSTRUCTIONS[left]:
         return left
     return left if left == right == torch.int8 and _INT8_UNIT else torch.float32
 

@@ -12,7 +12,7 @@ from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import HALF_TYPES
 
-CPU_HALF_UNITS = {
+CPU_HALF_INSTRUCTIONS = {
     torch.float16: bool(CPU_FEATURES.get("amx_fp16")),
     torch.bfloat16: bool(CPU_FEATURES.get("amx_bf16") or CPU_FEATURES.get("avx512_bf16")),
 }
@@ -26,32 +26,32 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type not in CPU_TYPES
 
 
-def has_half_units(device_type: str, dtype: torch.dtype) -> bool:
+def has_half_hardware(device_type: str, dtype: torch.dtype) -> bool:
     """Whether native products in the half type ``dtype`` beat FP32 ones."""
-    return device_type != "cpu" or CPU_HALF_UNITS[dtype]
+    return device_type != "cpu" or CPU_HALF_INSTRUCTIONS[dtype]
 
 
-def has_narrow_units(device: torch.device, element: Format | None) -> bool:
+def has_quantized_hardware(device: torch.device, element: Format | None) -> bool:
     """Whether a GPU multiplies ``element`` itself. AMD's FP8 is another format, so there we emulate."""
     if device.type != "cuda" or torch.version.hip or element not in _NARROW_UNITS_FROM:
         return False
     return torch.cuda.get_device_capability(device) >= _NARROW_UNITS_FROM[element]
 
 
-def narrow_modes_on(device: torch.device) -> list[str]:
+def native_quantized_modes(device: torch.device) -> list[str]:
     """Those that a GPU multiplies on its own units. A scale for each few values needs newer units than we use."""
     return [
         name
         for name, mode in MODES.items()
         if (scaling := mode.roles.scaling)
         and isinstance(scaling.group, str)
-        and has_narrow_units(device, mode.roles.inputs)
+        and has_quantized_hardware(device, mode.roles.inputs)
     ]
 
 
 def unit_type(device_type: str, dtype: torch.dtype) -> torch.dtype:
     """The type in which the device multiplies values of ``dtype`` fastest."""
-    return torch.float32 if dtype in HALF_TYPES and not has_half_units(device_type, dtype) else dtype
+    return torch.float32 if dtype in HALF_TYPES and not has_half_hardware(device_type, dtype) else dtype
 
 
 def check_device(plan: Plan, device: torch.device) -> None:

@@ -6,7 +6,7 @@ BF16 holds the elements exactly, and torch applies one factor to the FP32 sums b
 import torch
 from torch import Tensor
 
-from fpharness.kernels.backends.hardware import has_half_units
+from fpharness.kernels.backends.hardware import has_half_hardware
 from fpharness.kernels.dispatch.passive import under_foreign_mode
 from fpharness.numerics.formats import FLOAT32
 from fpharness.numerics.operands import Operand
@@ -20,7 +20,7 @@ def _factor(left: Operand, right: Operand) -> float:
 def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
     if torch.compiler.is_compiling() or under_foreign_mode() or not left.elements.is_cpu:
         return False
-    in_bf16 = left.elements.dtype == right.elements.dtype == dtype == torch.bfloat16 and has_half_units("cpu", dtype)
+    in_bf16 = left.elements.dtype == right.elements.dtype == dtype == torch.bfloat16 and has_half_hardware("cpu", dtype)
     one_scale = all(side.scales is not None and side.scales.numel() == 1 for side in (left, right))
     return in_bf16 and one_scale and FLOAT32.smallest_normal <= _factor(left, right) <= FLOAT32.largest
 

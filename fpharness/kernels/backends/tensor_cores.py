@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.kernels.backends.hardware import has_narrow_units
+from fpharness.kernels.backends.hardware import has_quantized_hardware
 from fpharness.numerics.formats import INT8, Format
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import FP8_TYPES
@@ -19,7 +19,7 @@ def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
     if left.format not in _TYPES or right.format not in _TYPES or torch.compiler.is_compiling():
         return False
     fits = left.format != INT8 or left.elements.shape[1] <= _DEEPEST_INT8
-    return fits and all(has_narrow_units(side.elements.device, side.format) for side in (left, right))
+    return fits and all(has_quantized_hardware(side.elements.device, side.format) for side in (left, right))
 
 
 def _padded(operand: Operand) -> Tensor:

@@ -8,7 +8,7 @@ from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import buffer, shaped
 from fpharness.kernels.cpu.jit.compiler import Program, Team
 from fpharness.kernels.cpu.jit.language import Value
-from fpharness.kernels.cpu.quantization import Quantizer, narrow_rows
+from fpharness.kernels.cpu.quantization import Quantizer, quantize_rows
 from fpharness.numerics.operands import Operand
 
 
@@ -29,7 +29,7 @@ def _apply(
 ) -> None:
     height, _, depth, *_ = cut
     if quantizer is not None:  # no scale spans rows, so there are no peaks to keep
-        row_scales = narrow_rows(team, elements, scales, scales, rows, depth, None, None, height, depth, quantizer)
+        row_scales = quantize_rows(team, elements, scales, scales, rows, depth, None, None, height, depth, quantizer)
         rows, epilogue = elements, epilogue._replace(row_scales=row_scales)
     for part in team.share(parts, wait=False):
         multiply_part(part, out, partial, Factor(rows, depth, True), weight, epilogue, cut, False, unit)

@@ -133,7 +133,7 @@ def _round_band(
                 out.store(row * width + column, result, width - column)
 
 
-def narrow_rows(
+def quantize_rows(
     team: Team,
     out: Array,
     scales: Array,
@@ -167,7 +167,7 @@ def narrow_rows(
 
 @Program
 def _narrow(team: Team, *arguments: Any) -> None:
-    narrow_rows(team, *arguments)
+    quantize_rows(team, *arguments)
 
 
 @Program

@@ -11,7 +11,7 @@ from fpharness.kernels.cpu.gemm import Cut, Epilogue, Factor, Packed, division, 
 from fpharness.kernels.cpu.jit.arrays import Array, copy
 from fpharness.kernels.cpu.jit.compiler import Program, Team
 from fpharness.kernels.cpu.jit.language import FLOATS, Value, as_type, loop, vectors, when
-from fpharness.kernels.cpu.quantization import Quantizer, narrow_rows
+from fpharness.kernels.cpu.quantization import Quantizer, quantize_rows
 from fpharness.kernels.ops.recurrence import Steps
 from fpharness.numerics.operands import Operand
 
@@ -36,7 +36,7 @@ class _Recurrent(NamedTuple):
         (height, _, depth, *_), scales = self.cut, None
         if self.quantizer is not None:
             buffers, key = (self.elements, self.scales, self.peaks), self.keys and self.keys + step * 2
-            scales = narrow_rows(team, *buffers, left, stride, padding, key, height, depth, self.quantizer)
+            scales = quantize_rows(team, *buffers, left, stride, padding, key, height, depth, self.quantizer)
             left, stride = self.elements, depth
         for part in team.share(self.parts):
             factors = Factor(left, stride, True), Factor(self.panels, 0, None)

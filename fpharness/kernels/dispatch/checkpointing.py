@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from fpharness.kernels.context import context_with, current_context
+from fpharness.kernels.dispatch.half_parameters import using_half_copies
 from fpharness.kernels.dispatch.lineage import as_inputs, marks_of
 from fpharness.kernels.dispatch.scope import current_scope, only
-from fpharness.kernels.dispatch.stand_ins import standing_in
 from fpharness.kernels.patches import assign, patch
 from fpharness.torch_compat import checkpoint_frame, function_modes_enabled, with_function_modes, without_function_modes
 
@@ -31,7 +31,7 @@ def _as_now(function: Callable[..., Any], first_args: Sequence[Any] = ()) -> Cal
             only(scope),
             as_inputs(scope.inputs if scope else ()),
             context_with(**vars(context) | {"copies": None, "recomputing": True}),
-            nullcontext() if context.copies is None else standing_in(),
+            nullcontext() if context.copies is None else using_half_copies(),
             hearing(),
         ):
             return function(*args)

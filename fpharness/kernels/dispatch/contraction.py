@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fpharness.kernels.dispatch.kinds import name_of
 from fpharness.kernels.dispatch.lineage import is_weight
-from fpharness.kernels.product import linear
+from fpharness.kernels.matmul import linear
 from fpharness.numerics.modes import Mode
 
 _BATCH = "αβγδεζηθικλμ"  # the labels of broadcast axes, counted from the right

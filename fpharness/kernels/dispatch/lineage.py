@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.kernels.context import note_wide_product
+from fpharness.kernels.context import note_high_precision_matmul
 from fpharness.kernels.dispatch.kinds import kind_of, name_of
 from fpharness.numerics.nested import floats_in
 
@@ -86,7 +86,7 @@ def following_weights(call: Call, func: Any, args: Sequence[Any], kwargs: dict[s
     operands = floats_in(args)
     into_place = kwargs.get("out") is not None and "product" in kind_of(func)
     if (into_place or name in _OTHER_PRODUCTS) and any(map(is_weight, operands)) and not torch.compiler.is_compiling():
-        note_wide_product()
+        note_high_precision_matmul()
     for tensor in _new_floats(result, operands) if operands else ():
         if mark := _mark_for(tensor, func, args, operands):
             setattr(tensor, mark, True)

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.kernels.context import note_wide_product
+from fpharness.kernels.context import note_high_precision_matmul
 from fpharness.kernels.dispatch.contraction import as_linear_layers, grouped_linear
 from fpharness.kernels.dispatch.kinds import name_of
 from fpharness.kernels.dispatch.lineage import is_weight
 from fpharness.kernels.dispatch.masks import fitted_to_fp16
 from fpharness.kernels.dispatch.recurrent import run_stack
-from fpharness.kernels.dispatch.scope import Rule, Scope, as_written, mode_for
+from fpharness.kernels.dispatch.scope import Handler, Scope, as_written, mode_for
 from fpharness.kernels.dispatch.type_rules import (
     Args,
     Kwargs,
@@ -24,9 +24,9 @@ from fpharness.kernels.dispatch.type_rules import (
     of_mixed_types,
     with_scope,
 )
+from fpharness.kernels.matmul import Matmul, compound_matmul, linear
 from fpharness.kernels.ops.lstm import lstm_cell, lstm_stack
 from fpharness.kernels.ops.multi_head_attention import torchs_attention
-from fpharness.kernels.product import Product, compound_product, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.rounding import dtype_of
@@ -60,7 +60,7 @@ def _wide_mode(scope: Scope, operands: list[Tensor]) -> Mode:
     """The mode of a product that we cannot narrow."""
     mode = mode_for(scope.mode, operands)
     if mode.operands is not None and not torch.compiler.is_compiling() and any(map(is_weight, operands)):
-        note_wide_product()
+        note_high_precision_matmul()
     return mode
 
 
@@ -98,7 +98,7 @@ def _product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
         return result
     if any(operand.layout not in (torch.strided, torch.jagged) for operand in operands):
         return _compound(scope, func, args, kwargs)
-    product = Product(_wide_mode(scope, operands), operands[0].device)
+    product = Matmul(_wide_mode(scope, operands), operands[0].device)
     if product.dtype == torch.float16 and name_of(func) == "baddbmm" and args:  # attention's mask is added so
         args = fitted_to_fp16(args[0]), *args[1:]
     with as_written(operands[0].device):
@@ -108,7 +108,7 @@ def _product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _grouped_product(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     given = dict(zip(("inputs", "weights", "offs", "bias"), args, strict=False)) | kwargs
     inputs, weights = args[:2]
-    product = Product(mode_for(scope.mode, (inputs, weights)), inputs.device)
+    product = Matmul(mode_for(scope.mode, (inputs, weights)), inputs.device)
     on_units = product.mode.operands is None and not inputs.is_cpu
     experts = (inputs.dim(), weights.dim()) == (2, 3) and given.get("bias") is None
     if on_units or not experts or torch.compiler.is_compiling():
@@ -120,7 +120,7 @@ def _attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """A CPU forms the scores in FP32, and adds the mask as it is."""
     given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
     operands = [given[name] for name in ("query", "key", "value")]
-    product = compound_product(_wide_mode(scope, operands), device := operands[0].device)
+    product = compound_matmul(_wide_mode(scope, operands), device := operands[0].device)
     with as_written(device):
         if (fused := torchs_attention(product, **given)) is not None:
             return fused
@@ -131,7 +131,7 @@ def _attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _compound(scope: Scope, func: Any, args: Args, kwargs: Kwargs, stack: bool = False) -> Any:
     operands = floats_in((args, kwargs))
-    product = compound_product(_wide_mode(scope, operands), operands[0].device)
+    product = compound_matmul(_wide_mode(scope, operands), operands[0].device)
     with as_written(operands[0].device):
         if stack and product.mode.half and not kwargs:
             return run_stack(func, args, product)
@@ -177,7 +177,7 @@ def _multi_head_attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -
         return _unannounced_attention(*args, **kwargs)
 
 
-MATMUL_RULES: dict[str, Rule] = {
+MATMUL_RULES: dict[str, Handler] = {
     "linear": _linear,
     "product": _product,
     "grouped product": _grouped_product,

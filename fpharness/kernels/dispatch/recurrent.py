@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fpharness.kernels.matmul import Matmul
 from fpharness.kernels.ops.lstm import lstm_stack, prefers_our_layer
-from fpharness.kernels.product import Product
 from fpharness.numerics.nested import floats_in
 
 
-def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:
+def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Matmul) -> Any:
     """Call ``torch.lstm`` or one of its kin. A CPU runs the layers singly, so that what passes between is rounded."""
     if not args[0].is_cpu:
         return _on_accelerator(function, args, product)
@@ -35,7 +35,7 @@ def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Produc
     return (values, *(torch.cat(parts) for parts in zip(*finals, strict=True)))
 
 
-def _one_layer(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:
+def _one_layer(function: Callable[..., Any], args: Sequence[Any], product: Matmul) -> Any:
     state = next(arg for arg in args if isinstance(arg, list | tuple))
     plain_lstm = function is torch.lstm and state[0].shape == state[1].shape  # without a projection
     if plain_lstm and prefers_our_layer(product.mode, *floats_in(args)):
@@ -43,7 +43,7 @@ def _one_layer(function: Callable[..., Any], args: Sequence[Any], product: Produ
     return product.through(function, args, {})
 
 
-def _on_accelerator(function: Callable[..., Any], args: Sequence[Any], product: Product) -> Any:
+def _on_accelerator(function: Callable[..., Any], args: Sequence[Any], product: Matmul) -> Any:
     if product.mode.autocast and product.mode.scaled:  # autocast's own copy of the weights is in cuDNN's layout
         with torch.autocast(args[0].device.type, torch.float16, cache_enabled=False):
             return function(*args)

@@ -10,7 +10,7 @@ from fpharness.kernels.context import context_with
 from fpharness.kernels.counting.counter import active_counter
 from fpharness.kernels.dispatch.lineage import as_inputs
 from fpharness.kernels.dispatch.matmul_rules import MATMUL_RULES
-from fpharness.kernels.dispatch.scope import Rule, Scope, only
+from fpharness.kernels.dispatch.scope import Handler, Scope, only
 from fpharness.kernels.dispatch.type_rules import BESIDE_OTHER_MODES, IN_AN_FP32_LAYER, MASK_RULES, TYPE_RULES
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in
@@ -18,7 +18,7 @@ from fpharness.numerics.nested import floats_in
 _RULES = MATMUL_RULES | TYPE_RULES
 
 
-def _rules_for(mode: Mode, mixed: bool) -> dict[str, Rule]:
+def _rules_for(mode: Mode, mixed: bool) -> dict[str, Handler]:
     if mode.cast:  # every operator runs as torch has it
         return {}
     rules = _RULES | MASK_RULES if mode.scaled else _RULES

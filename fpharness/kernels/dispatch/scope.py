@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from fpharness.kernels.context import current_context
 from fpharness.kernels.dispatch.compiling import keep_casts, traceable, traced_only_inline
+from fpharness.kernels.dispatch.half_parameters import cast_parameters
 from fpharness.kernels.dispatch.kinds import kind_of
 from fpharness.kernels.dispatch.lineage import following_inputs, following_weights, is_from_input
-from fpharness.kernels.dispatch.stand_ins import with_stand_ins
 from fpharness.numerics.modes import FP32, FP64, MODES, Mode
 from fpharness.numerics.rounding import dtype_of
 from fpharness.torch_compat import (
@@ -28,7 +28,7 @@ from fpharness.torch_compat import (
     with_function_modes,
 )
 
-Rule = Callable[["Scope", Any, Sequence[Any], dict[str, Any]], Any]
+Handler = Callable[["Scope", Any, Sequence[Any], dict[str, Any]], Any]
 _PLAIN_MODES = {dtype_of(mode.compute): mode for mode in (FP64, FP32, MODES["fp16"], MODES["bf16"])}
 
 
@@ -38,7 +38,7 @@ class Scope(TorchFunctionMode):
     ``inputs`` are those of the model whose lineage it follows.
     """
 
-    def __init__(self, mode: Mode | None, rules: Mapping[str, Rule], inputs: Sequence[Tensor] = ()) -> None:
+    def __init__(self, mode: Mode | None, rules: Mapping[str, Handler], inputs: Sequence[Tensor] = ()) -> None:
         self.mode, self.rules, self.inputs = mode, rules, inputs
         self._narrow = mode is not None and mode.operands is not None
 
@@ -48,7 +48,7 @@ class Scope(TorchFunctionMode):
         if is_dynamo_compiling():
             keep_casts()
             if self.mode is not None and self.mode.half_weights:
-                args = with_stand_ins(func, args, kwargs, dtype_of(self.mode.storage))
+                args = cast_parameters(func, args, kwargs, dtype_of(self.mode.storage))
         elif (copies := current_context().copies) is not None:
             args = copies.redirected(func, args)
         if self._narrow:
@@ -80,7 +80,7 @@ def scope_is_alone() -> bool:
     return function_mode_count() == 1 and type(function_mode_at(0)) is Scope
 
 
-def by_the_rules() -> AbstractContextManager[Any]:
+def through_the_scope() -> AbstractContextManager[Any]:
     """For a kernel's call of torch that needs the scope. Inside our own models, it hears nothing else."""
     return with_function_modes() if not torch.compiler.is_compiling() and scope_is_alone() else nullcontext()
 

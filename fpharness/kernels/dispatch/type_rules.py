@@ -11,12 +11,12 @@ from torch import Tensor
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.dispatch.kinds import name_of
 from fpharness.kernels.dispatch.masks import any_out_of_range, fitted_to_fp16
-from fpharness.kernels.dispatch.scope import Rule, Scope, as_written, mode_for
+from fpharness.kernels.dispatch.scope import Handler, Scope, as_written, mode_for
+from fpharness.kernels.matmul import Matmul
 from fpharness.kernels.ops.dropout import torchs_dropout
 from fpharness.kernels.ops.embedding import look_up
-from fpharness.kernels.product import Product
 from fpharness.numerics.nested import floats_in, map_floats
-from fpharness.numerics.tensors import HALF_TYPES, widen
+from fpharness.numerics.tensors import HALF_TYPES, upcast
 from fpharness.torch_compat import is_view
 
 Args = Sequence[Any]
@@ -35,12 +35,12 @@ def of_mixed_types(operands: list[Tensor]) -> bool:
 def in_fp32(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if kwargs.get("dtype") is not None:  # the caller has chosen
         return func(*args, **kwargs)
-    return func(*map_floats(widen, args), **map_floats(widen, kwargs))
+    return func(*map_floats(upcast, args), **map_floats(upcast, kwargs))
 
 
 def _wide(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if kwargs.get("dtype") == torch.float32 and name_of(func) == "cumprod":  # torch 2.11 cannot differentiate that cast
-        args = map_floats(widen, args)
+        args = map_floats(upcast, args)
     operands = floats_in((args, kwargs))
     if autocasting(operands) or of_mixed_types([operand for operand in operands if operand.dim()]):
         return in_fp32(scope, func, args, kwargs)
@@ -52,7 +52,7 @@ def fp32_only(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not (operands := floats_in((args, kwargs))):
         return func(*args, **kwargs)
     with as_written(operands[0].device):
-        return func(*map_floats(widen, args), **map_floats(widen, kwargs))
+        return func(*map_floats(upcast, args), **map_floats(upcast, kwargs))
 
 
 def _norm(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -83,7 +83,7 @@ def _norm_layer(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     outputs = _wide(scope, func, args, kwargs)
     if autocasting(operands) or not of_mixed_types(operands):
         return outputs
-    return Product(mode_for(scope.mode, operands), outputs.device).result(outputs)
+    return Matmul(mode_for(scope.mode, operands), outputs.device).result(outputs)
 
 
 def _promoting(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -112,7 +112,7 @@ def _running_statistics(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> 
     """The statistics stay in FP32, and torch wants the weight and the bias in their type."""
     if not of_mixed_types(floats_in((args, kwargs))):
         return func(*args, **kwargs)
-    return func(*args[:1], *map_floats(widen, args[1:]), **map_floats(widen, kwargs))
+    return func(*args[:1], *map_floats(upcast, args[1:]), **map_floats(upcast, kwargs))
 
 
 def _softmax_gradient(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -173,7 +173,7 @@ def _embedding(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     plain = options.get("padding_idx") is None and not (options.get("scale") or options.get("scale_grad_by_freq"))
     if plain and args[1].dtype in HALF_TYPES and fusable(args[1]) and not args[0].is_nested:
         return look_up(args[0], args[1])
-    return func(args[0], widen(args[1]), *args[2:], **kwargs).to(args[1].dtype)
+    return func(args[0], upcast(args[1]), *args[2:], **kwargs).to(args[1].dtype)
 
 
 def _bag(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -209,7 +209,7 @@ def _compiled_checkpoint(scope: Scope, func: Any, args: Args, kwargs: Kwargs) ->
     return func(in_scope, *args[1:], **kwargs)
 
 
-TYPE_RULES: dict[str, Rule] = {
+TYPE_RULES: dict[str, Handler] = {
     "loss": in_fp32,
     "norm layer": _norm_layer,
     "sum": _sum,
@@ -231,7 +231,7 @@ TYPE_RULES: dict[str, Rule] = {
     "softmax gradient": _softmax_gradient,
     "compiled checkpoint": _compiled_checkpoint,
 }
-MASK_RULES: dict[str, Rule] = {"fill": _fill, "add in place": _fill, "arithmetic": _arithmetic}
-BESIDE_OTHER_MODES: dict[str, Rule] = {"add in place": _add_in_place}
+MASK_RULES: dict[str, Handler] = {"fill": _fill, "add in place": _fill, "arithmetic": _arithmetic}
+BESIDE_OTHER_MODES: dict[str, Handler] = {"add in place": _add_in_place}
 # What a half module inside it returns is widened by the first arithmetic that it meets.
-IN_AN_FP32_LAYER: dict[str, Rule] = dict.fromkeys(("arithmetic", "wide", "norm", "sum", "norm layer"), in_fp32)
+IN_AN_FP32_LAYER: dict[str, Handler] = dict.fromkeys(("arithmetic", "wide", "norm", "sum", "norm layer"), in_fp32)

@@ -11,11 +11,11 @@ from fpharness.kernels.cpu import softmax as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
-from fpharness.kernels.product import Product, column_sums, linear
+from fpharness.kernels.matmul import Matmul, column_sums, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.tensors import in_cache, widen
+from fpharness.numerics.tensors import in_cache, upcast
 
 # Logits in one chunk. On a CPU they stay in the cache between passes; on a GPU, few launches matter more.
 CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**27}
@@ -30,7 +30,7 @@ def plain_terms(log_p: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 def _reference(
     states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, mode: Mode
 ) -> tuple[Tensor, Tensor]:
-    return plain_terms(widen(linear(states, weight, bias, mode)).log_softmax(1), labels)
+    return plain_terms(upcast(linear(states, weight, bias, mode)).log_softmax(1), labels)
 
 
 def _wide_type(logits: Tensor) -> torch.dtype:
@@ -61,7 +61,7 @@ def _gradient(
     return d_logits
 
 
-def _logits(product: Product, states: Tensor, columns: Operand, bias: Tensor | None) -> Tensor:
+def _logits(product: Matmul, states: Tensor, columns: Operand, bias: Tensor | None) -> Tensor:
     return product.multiply(product.inputs(states), columns, None if bias is None else product.result(bias))
 
 
@@ -83,7 +83,7 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, product: Product
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, product: Matmul
     ) -> tuple[Tensor, Tensor]:
         ctx.product, ctx.mode = product, product.mode
         ctx.rows = max(MIN_CHUNK_ROWS, CHUNK_VALUES[states.device.type] // len(weight))
@@ -126,7 +126,7 @@ class _FusedLoss(torch.autograd.Function):
 
 def loss_terms(states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Over the rows of ``states``, the sums of -log p(label) and of the mean -log p. Both are FP32."""
-    product = Product(mode_for(current_mode(), (states, weight)), states.device)
+    product = Matmul(mode_for(current_mode(), (states, weight)), states.device)
     with as_written(states.device):
         if len(labels) != len(states):
             raise ValueError(f"There are {len(states)} states and {len(labels)} labels")

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fpharness.kernels.dispatch.scope import as_written
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 
 
 class _LookUp(torch.autograd.Function):
@@ -25,7 +25,7 @@ class _LookUp(torch.autograd.Function):
         rows = grad_outputs[0].reshape(ids.numel(), ctx.shape[1])
         with as_written(rows.device):
             used, places = ids.flatten().long().unique(return_inverse=True)
-            sums = torch.ops.aten.embedding_dense_backward(widen(rows), places, len(used), -1, False)
+            sums = torch.ops.aten.embedding_dense_backward(upcast(rows), places, len(used), -1, False)
             return None, rows.new_zeros(ctx.shape).index_copy_(0, used, sums.to(rows.dtype))
 
 

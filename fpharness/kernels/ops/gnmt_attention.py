@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
-from fpharness.kernels.product import compound_product
+from fpharness.kernels.matmul import compound_matmul
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 
 CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**27}
 
@@ -36,17 +36,17 @@ class _AdditiveScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, v: Tensor, mode: Mode) -> Tensor:
         ctx.save_for_backward(queries, keys, v)
-        ctx.mode, product = mode, compound_product(mode, v.device)
+        ctx.mode, product = mode, compound_matmul(mode, v.device)
         return torch.cat([product.through(torch.matmul, (part, v), {}) for _, part in _activations(queries, keys)])
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, v = ctx.saved_tensors
-        product = compound_product(ctx.mode, v.device)
+        product = compound_matmul(ctx.mode, v.device)
         with as_written(v.device):
             if needs_reference(grad_outputs):
                 return reference_gradients(ctx, _reference, (queries, keys, v), grad_outputs)
-            d_queries, d_keys, d_v = torch.empty_like(queries), torch.empty_like(keys), widen(torch.zeros_like(v))
+            d_queries, d_keys, d_v = torch.empty_like(queries), torch.empty_like(keys), upcast(torch.zeros_like(v))
             for rows, part in _activations(queries, keys):
                 d_scores = grad_outputs[0][rows]
                 d_v += product.activations(d_scores).flatten() @ product.activations(part).flatten(0, 2)
@@ -65,18 +65,18 @@ def attend(
     The score is the scaled dot product or, given ``additive`` = (v, gain, bias), gain v / |v| . tanh(q + k + bias).
     """
     mode = mode_for(current_mode(), (queries, keys, values, *additive))
-    product = compound_product(mode, queries.device)
+    product = compound_matmul(mode, queries.device)
     with as_written(queries.device):
         if additive:
             v, gain, bias = additive
-            operands = (queries + bias, keys, gain * F.normalize(widen(v), dim=0))
+            operands = (queries + bias, keys, gain * F.normalize(upcast(v), dim=0))
             operands = map_floats(product.result, operands)
             scores = (
                 _AdditiveScores.apply(*operands, mode) if queries.numel() and keys.numel() else _reference(*operands)
             )
         else:
             scores = product.through(torch.matmul, (queries * queries.shape[-1] ** -0.5, keys.transpose(1, 2)), {})
-        scores = widen(scores)
+        scores = upcast(scores)
         # A finite constant keeps even a row that is all padding finite.
         weights = scores.masked_fill(padding[:, None], torch.finfo(scores.dtype).min).softmax(2)
         return product.through(torch.matmul, (weights, values), {}), weights

@@ -9,7 +9,7 @@ from torch import Tensor
 from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.kernels.cpu import gradient_norm as kernel
 from fpharness.kernels.cpu.availability import fusable
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 from fpharness.torch_compat import foreach_norm
 
 _SMALLEST_FUSED = 2**14  # values. Below it, torch's calls take less time than ours
@@ -18,13 +18,13 @@ _SMALLEST_FUSED = 2**14  # values. Below it, torch's calls take less time than o
 def _norm(gradient: Tensor, p: float) -> Tensor:
     if p == 2 and gradient.numel() >= _SMALLEST_FUSED and gradient.is_contiguous() and fusable(gradient):
         return kernel.euclidean_norm(gradient)
-    return torch.linalg.vector_norm(widen(gradient), p)
+    return torch.linalg.vector_norm(upcast(gradient), p)
 
 
 def norms(gradients: list[Tensor], p: float, exact: bool = False) -> Sequence[Tensor]:
     """Each one's p-norm. With ``exact``, the squares cannot overflow."""
     if exact or p not in (1, 2, math.inf):
-        return [torch.linalg.vector_norm(widen(g), p, dtype=None if g.is_mps else torch.float64) for g in gradients]
+        return [torch.linalg.vector_norm(upcast(g), p, dtype=None if g.is_mps else torch.float64) for g in gradients]
     ordinary = not any(gradient.element_size() > 4 or gradient.is_complex() for gradient in gradients)
     if gradients and ordinary and is_accelerator(gradients[0].device):
         return foreach_norm(gradients, p, dtype=torch.float32)

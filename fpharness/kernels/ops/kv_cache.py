@@ -6,8 +6,8 @@ from torch import Tensor
 from fpharness.kernels.cpu import search as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
+from fpharness.kernels.matmul import Matmul
 from fpharness.kernels.ops.multi_head_attention import multi_head_attention
-from fpharness.kernels.product import Product
 
 _FIRST_STEPS = 16  # that there is room for
 
@@ -33,7 +33,7 @@ class KVCache:
         """Add a step's ``keys`` and ``values`` [B, K, H]. A query sees its ``cache_indices`` [B, K, steps]."""
         mode = mode_for(current_mode(), (queries, keys, values))
         with as_written(queries.device):
-            product, shape = Product(mode, queries.device), queries.shape
+            product, shape = Matmul(mode, queries.device), queries.shape
             queries, keys, values = (product.result(part).flatten(0, 1) for part in (queries, keys, values))
             self._add(keys, values)
             cache_indices = cache_indices.flatten(0, 1)

@@ -11,13 +11,13 @@ from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.cpu.prepacked import PrepackedLinear
 from fpharness.kernels.cpu.quantization import Quantizer
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
-from fpharness.kernels.product import Product, linear
+from fpharness.kernels.matmul import Matmul, linear
 from fpharness.numerics.modes import Mode
 from fpharness.torch_compat import function_modes_enabled, without_function_modes
 
 
 def _prepacked(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> Callable[[Tensor], Tensor] | None:
-    product, roles = Product(mode, inputs.device), mode.roles
+    product, roles = Matmul(mode, inputs.device), mode.roles
     plain = mode.operands is None
     if not (fusable(inputs, weight, bias) and product.kept_weights(weight) is not None and (plain or roles.by_row)):
         return None

@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from fpharness.kernels.cpu import lstm_cell as kernel
 from fpharness.kernels.cpu.availability import fusable, is_transformed
-from fpharness.kernels.dispatch.scope import as_written, by_the_rules, current_mode, mode_for
+from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for, through_the_scope
+from fpharness.kernels.matmul import Matmul, linear
 from fpharness.kernels.ops.lstm_layer import State, lstm_layer, next_state
-from fpharness.kernels.product import Product, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 
@@ -37,7 +37,7 @@ def lstm_outputs(inputs: Tensor, weights: Sequence[Tensor], padding: Tensor | No
     mode, width = mode_for(current_mode(), (inputs, *weights)), weights[1].shape[1]
     if not (prefers_our_layer(mode, inputs, *weights) or (inputs.is_cpu and width >= LEAN_FROM_WIDTH)):
         zeros = inputs.new_zeros(1, len(inputs), width)
-        with by_the_rules():
+        with through_the_scope():
             return torch.lstm(inputs, (zeros, zeros), list(weights), True, 1, 0.0, training, False, True)[0]
     with as_written(inputs.device):
         zeros = inputs.new_zeros(len(inputs), width)
@@ -51,7 +51,7 @@ def lstm_step(inputs: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]
         return torch.lstm_cell(inputs, list(state), *weights)
     mode = mode_for(current_mode(), (inputs, *weights))
     with as_written(inputs.device):
-        product = Product(mode, inputs.device)
+        product = Matmul(mode, inputs.device)
         dtype = None if mode.operands else torch.float32
         sums = [
             product.multiply(product.inputs(rows), product.reused_weights(weight, 1), product.result(bias), dtype)
@@ -64,7 +64,7 @@ def lstm_cell(inputs: Tensor, state: Sequence[Tensor], weights: Sequence[Any], m
     """``torch.lstm_cell``, as two products of the mode, whose results and gradients are rounded."""
     (w_input, w_hidden), (b_input, b_hidden) = weights[:2], weights[2:] or (None, None)
     gates = linear(inputs, w_input, b_input, mode).float() + linear(state[0], w_hidden, b_hidden, mode)
-    return map_floats(Product(mode, inputs.device).result, next_state(gates, state[1]))
+    return map_floats(Matmul(mode, inputs.device).result, next_state(gates, state[1]))
 
 
 def lstm_stack(args: Sequence[Any], mode: Mode) -> tuple[Tensor, Tensor, Tensor]:

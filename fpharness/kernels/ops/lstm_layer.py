@@ -15,14 +15,14 @@ from fpharness.kernels.cpu import recurrence as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written
+from fpharness.kernels.matmul import Matmul, column_sums, linear
 from fpharness.kernels.ops import recurrence as reference
 from fpharness.kernels.ops.recurrence import Steps, as_rows, from_rows
-from fpharness.kernels.product import Product, column_sums, linear
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import dtype_of
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 
 State = tuple[Tensor, Tensor]
 
@@ -48,7 +48,7 @@ class _Layer(torch.autograd.Function):
         w_hidden: Tensor,
         bias: Tensor | None,
         padding: Tensor | None,
-        product: Product,
+        product: Matmul,
         batch_first: bool,
         reverse: bool,
     ) -> State:
@@ -120,7 +120,7 @@ def _reference(
     """The layer in operations that autograd can follow. It computes in FP32, but for a quantizing mode's matmuls."""
 
     def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return widen(linear(rows, weight, bias, mode)) if mode.operands else F.linear(rows, weight, bias)
+        return upcast(linear(rows, weight, bias, mode)) if mode.operands else F.linear(rows, weight, bias)
 
     outputs, from_inputs = {}, multiply(inputs, w_input, bias)
     for t in range(len(inputs))[:: -1 if reverse else 1]:
@@ -138,7 +138,7 @@ def lstm_layer(
     inputs: Tensor, state: State, weights: Sequence[Tensor], padding: Tensor | None, mode: Mode, reverse: bool = False
 ) -> tuple[Tensor, State]:
     """From ``inputs`` [T, B, I] and ``padding`` [T, B, 1] to the outputs and the last state."""
-    product, width = Product(mode, inputs.device), weights[1].shape[1]
+    product, width = Matmul(mode, inputs.device), weights[1].shape[1]
     if not inputs.shape[0]:
         raise RuntimeError("An LSTM needs a sequence of at least one step")
     if any(part.shape != (inputs.shape[1], width) for part in state) or {len(w) for w in weights} != {4 * width}:
@@ -146,7 +146,7 @@ def lstm_layer(
     if mode.operands is None:  # a narrow format is rounded to straight from the wider values
         inputs, state, weights = map_floats(product.result, (inputs, state, weights))
     w_input, w_hidden, *biases = weights
-    bias = widen(biases[0]) + biases[1] if biases else None
+    bias = upcast(biases[0]) + biases[1] if biases else None
     bias = bias if bias is None or mode.operands is None else product.result(bias)
     if padding is not None:
         inputs, padding = inputs.masked_fill(padding, 0), padding.expand(*inputs.shape[:2], 1).contiguous()

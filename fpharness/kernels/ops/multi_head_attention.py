@@ -12,9 +12,9 @@ from fpharness.kernels.cpu import attention as kernel
 from fpharness.kernels.cpu.attention import Form
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
-from fpharness.kernels.dispatch.scope import as_written, by_the_rules, current_mode, mode_for
+from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for, through_the_scope
+from fpharness.kernels.matmul import Matmul
 from fpharness.kernels.ops.dropout import torchs_noise
-from fpharness.kernels.product import Product
 from fpharness.numerics.formats import FLOAT32
 
 # cuDNN's, which Hopper prefers, builds a graph for each of our many shapes.
@@ -77,7 +77,7 @@ def multi_head_attention(
     operands, mode = (queries, keys, values), current_mode()
     form = Form(heads, causal, max(1, queries.shape[2] // heads) ** -0.5)
     if not dropout and fusable(*operands):
-        product = Product(mode_for(mode, operands), device := queries.device)
+        product = Matmul(mode_for(mode, operands), device := queries.device)
         with as_written(device):
             if max(queries.shape[1], keys.shape[1], queries.shape[2] // heads) <= kernel.LONGEST:
                 rounded = [product.result(each).contiguous() for each in operands]
@@ -88,13 +88,13 @@ def multi_head_attention(
         return _reference(*operands, None, None, padding, form)
     queries, keys, values = (_by_head(operand, heads) for operand in operands)
     visible = None if padding is None else ~padding[:, None, None]
-    with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else by_the_rules():
+    with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else through_the_scope():
         mixed = F.scaled_dot_product_attention(queries, keys, values, visible, dropout, is_causal=causal)
     return mixed.transpose(1, 2).flatten(2)
 
 
 def torchs_attention(
-    product: Product,
+    product: Matmul,
     query: Tensor,
     key: Tensor,
     value: Tensor,

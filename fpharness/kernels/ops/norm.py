@@ -10,7 +10,7 @@ from torch import Tensor
 from fpharness.kernels.cpu import norm as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
-from fpharness.kernels.dispatch.scope import as_written, by_the_rules
+from fpharness.kernels.dispatch.scope import as_written, through_the_scope
 from fpharness.torch_compat import without_function_modes
 
 
@@ -45,5 +45,5 @@ def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tens
                 if torch.is_grad_enabled():
                     return _LayerNorm.apply(values.contiguous(), weight, bias, float(eps))
                 return kernel.normalise(values, weight, bias, float(eps), weight.dtype)[0]
-    with by_the_rules() if values.is_cpu else nullcontext():
+    with through_the_scope() if values.is_cpu else nullcontext():
         return F.layer_norm(values, weight.shape, weight, bias, eps)

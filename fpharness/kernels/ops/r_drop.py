@@ -12,13 +12,13 @@ from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written
 from fpharness.kernels.ops.cross_entropy import plain_terms
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 
 _CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**26}
 
 
 def _reference(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    log_p = widen(logits).log_softmax(1)
+    log_p = upcast(logits).log_softmax(1)
     first, second = _by_pass(log_p)
     return *plain_terms(log_p, labels), ((first - second) * (first.exp() - second.exp())).sum() / 2
 
@@ -32,7 +32,7 @@ def _chunks(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
     size = max(1, _CHUNK_VALUES[logits.device.type] // logits.shape[2])
     for start in range(0, logits.shape[1], size):
         rows = slice(start, start + size)
-        yield rows, widen(logits[:, rows]).log_softmax(2)
+        yield rows, upcast(logits[:, rows]).log_softmax(2)
 
 
 class _TwinLoss(torch.autograd.Function):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fpharness.kernels.product import Product
+from fpharness.kernels.matmul import Matmul
 from fpharness.kernels.quantization import quantized
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import RoundingGenerator
@@ -21,7 +21,7 @@ _through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward, torch.ops.ate
 class Steps:
     """Its tensors are [T, B, ...], and lie in memory as ``batch_first`` says. ``padding`` lies time first."""
 
-    product: Product
+    product: Matmul
     sum_type: torch.dtype  # of a product's result
     gates: Tensor  # activated
     padding: Tensor | None

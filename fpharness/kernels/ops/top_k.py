@@ -8,7 +8,7 @@ from torch import Tensor
 from fpharness.kernels.cpu import search as kernel
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.dispatch.scope import as_written
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 
 _GROUP = 32
 _MOST_BY_INSERTION = 64
@@ -32,4 +32,4 @@ def top_k_tokens(logits: Tensor, banned: Tensor, k: int) -> tuple[Tensor, Tensor
     with as_written(logits.device):
         if fusable(logits) and 0 < k <= _MOST_BY_INSERTION and not logits.requires_grad:
             return kernel.top_k_tokens(logits, banned, k)
-        return _top(widen(logits).log_softmax(1)[:, : len(banned)].masked_fill_(banned, -math.inf), k)
+        return _top(upcast(logits).log_softmax(1)[:, : len(banned)].masked_fill_(banned, -math.inf), k)

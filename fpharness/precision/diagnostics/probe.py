@@ -112,8 +112,10 @@ class Probe:
         self._types[name] = mode.compute.name if mode else str(tensors[0].dtype).removeprefix("torch.")
         statistics = self._rounding[name]
         if statistics.mode is not None:
-            self._types[name] = f"{statistics.mode.name} and bfloat16" if statistics.ran_wide else statistics.mode.name
-        elif statistics.ran_wide:
+            self._types[name] = (
+                f"{statistics.mode.name} and bfloat16" if statistics.ran_in_high_precision else statistics.mode.name
+            )
+        elif statistics.ran_in_high_precision:
             self._types[name] = "bfloat16"
         if tensors[0].requires_grad and tensors[0].dim():
             tensors[0].register_hook(self._activations[name].add)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.dispatch.passive import PassiveMode
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 from fpharness.torch_compat import without_function_modes
 
 _SHRINKING = {
@@ -17,7 +17,7 @@ _SHRINKING = {
 
 
 def _in_fp32(value: Any) -> Any:
-    return widen(value) if isinstance(value, Tensor) else torch.float32 if value is torch.float16 else value
+    return upcast(value) if isinstance(value, Tensor) else torch.float32 if value is torch.float16 else value
 
 
 class UnderflowWatch(PassiveMode):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fpharness import limits
+from fpharness.advice import limits
 from fpharness.compare.folder import ComparisonFolder, Sharing
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.report.formats import PAGES, table_or_figure

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fpharness import __version__
 from fpharness.errors import InputError, RunError, abridge, counted
 from fpharness.json_record import JsonRecord
-from fpharness.numerics.modes import FP32, MODES, WIDE
+from fpharness.numerics.modes import FP32, MODES, UNQUANTIZED
 from fpharness.numerics.plans import LayerPlan
 from fpharness.precision.notices import MODEL
 from fpharness.precision.wrappers import wrap
@@ -161,7 +161,7 @@ def write_torchao(run: RunFolder, plans: list[dict[str, LayerPlan]], folder: Pat
         checks += _checks(folder / file, narrow)
         warnings += [
             f"In the run, some of the model was in {mode}. This script narrows layers, and leaves that to you."
-            for mode in sorted({*wide.values()} - {FP32.name, WIDE.name})
+            for mode in sorted({*wide.values()} - {FP32.name, UNQUANTIZED.name})
         ]
     readme = template("torchao").render(
         name=run.path.resolve().name,

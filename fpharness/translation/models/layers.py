@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fpharness.kernels.dispatch.scope import by_the_rules
+from fpharness.kernels.dispatch.scope import through_the_scope
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.ops.dropout import dropout
 from fpharness.kernels.ops.linear import linear_layer
@@ -14,7 +14,7 @@ from fpharness.kernels.ops.norm import layer_norm
 
 class Embedding(nn.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
-        with by_the_rules():
+        with through_the_scope():
             return super().forward(ids)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 from fpharness.translation.models.base import DecoderState, TranslationModel
 
 Compute = Callable[[], AbstractContextManager[None]]
@@ -47,7 +47,7 @@ class Ensemble(TranslationModel):
     def _side_by_side(self, states: Sequence[Tensor]) -> Tensor:
         for member, own in zip(self._members, states, strict=True):
             member.width, member.dtype = own.shape[-1], own.dtype
-        return torch.cat([*map(widen, states)], -1)
+        return torch.cat([*map(upcast, states)], -1)
 
     def encode(self, source: Tensor) -> Any:
         return [*self._each(lambda model: model.encode(source))]
@@ -61,14 +61,14 @@ class Ensemble(TranslationModel):
     def search_step(self, tokens: Tensor, state: Any) -> tuple[Tensor, Tensor | None, DecoderState]:
         steps = self._each(lambda model, own: model.search_step(tokens, own), state.states)
         states, attentions, following = zip(*steps, strict=True)
-        given = [widen(attention) for attention in attentions if attention is not None]
+        given = [upcast(attention) for attention in attentions if attention is not None]
         return self._side_by_side(states), torch.stack(given).mean(0) if given else None, _States([*following])
 
     def classifier(self, states: Tensor) -> Tensor:  # type: ignore[override]
         """The first member's logits, moved to the mixture. So members that agree leave them as they are, to the bit."""
         parts = states.split([member.width for member in self._members], -1)
         parts = [part.to(member.dtype).contiguous() for part, member in zip(parts, self._members, strict=True)]
-        logits = [*map(widen, self._each(lambda model, own: model.classifier(own), parts))]
+        logits = [*map(upcast, self._each(lambda model, own: model.classifier(own), parts))]
         log_p = torch.stack([own.log_softmax(-1) for own in logits])
         peak = log_p.amax(0)
         return logits[0] + (peak + (log_p - peak).exp().mean(0).log() - log_p[0])

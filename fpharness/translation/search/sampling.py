@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.search.search import Hypothesis, length_limits
@@ -52,7 +52,7 @@ def sample(
     state, tokens = model.start_search(source), torch.full((len(source),), vocabulary.start, device=source.device)
     while rows:
         states, _, state = model.search_step(tokens[:, None], state)
-        log_p = widen(model.classifier(states[:, 0])).log_softmax(1)[:, : vocabulary.size]
+        log_p = upcast(model.classifier(states[:, 0])).log_softmax(1)[:, : vocabulary.size]
         if log_p.isnan().any():
             raise FloatingPointError("the model's output is not finite")
         log_p[:, vocabulary.never_generated] = -math.inf

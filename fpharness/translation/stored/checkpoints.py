@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fpharness.errors import InputError
 from fpharness.machine.memory import is_out_of_memory
-from fpharness.numerics.tensors import widen
+from fpharness.numerics.tensors import upcast
 from fpharness.observer import Observer
 from fpharness.run.files.folder import RunFolder
 from fpharness.storage import PARTIAL, atomically, remove, sha256_of, write_json
@@ -62,7 +62,7 @@ def weights_sha256(weights: Tensors) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(widen(weights[name]).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(upcast(weights[name]).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

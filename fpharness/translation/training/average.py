@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fpharness.numerics.tensors import local, shard_like, whole, widen
+from fpharness.numerics.tensors import local, shard_like, upcast, whole
 from fpharness.precision.update import Wrapper
 from fpharness.translation.stored.checkpoints import Tensors
 
@@ -15,7 +15,7 @@ class MovingAverage:
         self._decay = decay
         held = wrapper.model.state_dict().keys()  # a frozen base is not among them
         self._params = {name: param for name, param in wrapper.named_parameters() if name in held}
-        self._values = {name: widen(torch.zeros_like(param)) for name, param in self._params.items()}
+        self._values = {name: upcast(torch.zeros_like(param)) for name, param in self._params.items()}
         first = {param: name for name, param in wrapper.model.named_parameters()}
         self._names = {name: first[param] for name, param in wrapper.model.named_parameters(remove_duplicate=False)}
 
@@ -24,7 +24,7 @@ class MovingAverage:
         """Take in the weights after that update, which counts from 1."""
         weight = (1 - self._decay) / (1 - self._decay**update)
         for name, param in self._params.items():
-            local(self._values[name]).lerp_(widen(local(param)), weight)
+            local(self._values[name]).lerp_(upcast(local(param)), weight)
 
     def in_place_of(self, state: Tensors) -> Tensors:
         """The model's ``state``, with the averages for its parameters. Every process must call this."""

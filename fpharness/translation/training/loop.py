@@ -1,7 +1,7 @@
 """The training loop: attempt, validate, save."""
 
 from fpharness.errors import DivergenceError, StoppedError
-from fpharness.kernels.backends.hardware import narrow_modes_on
+from fpharness.kernels.backends.hardware import native_quantized_modes
 from fpharness.machine.signals import deferred_signals
 from fpharness.run.files.events import Start
 from fpharness.translation.training.evaluation import sentence_losses_due, validate
@@ -53,7 +53,7 @@ def _start_of(trainer: Trainer) -> Start:
         layer_modes=trainer.recipe.precision.layers,
         target=trainer.recipe.precision.target,
         layer_plans=trainer.layer_plans,
-        emulated=sorted(narrow.difference(narrow_modes_on(trainer.device))),
+        emulated=sorted(narrow.difference(native_quantized_modes(trainer.device))),
         device=str(trainer.device),
         processes=trainer.strategy.world.size,
         accumulate=trainer.recipe.train.accumulate,

@@ -12,7 +12,7 @@ import torch
 
 from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
-from fpharness.numerics.tensors import is_sharded, local, norm, nudged, whole, widen
+from fpharness.numerics.tensors import is_sharded, local, norm, nudged, upcast, whole
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.planning import layer_plans, plan_for
 from fpharness.precision.skips import StepResult
@@ -191,7 +191,7 @@ class Trainer:
         weights, seen = {}, set()
         for name, value in self.weights(averaged).items():
             memory = value.untyped_storage().data_ptr()
-            weights[name] = widen(value.clone() if memory in seen else value)
+            weights[name] = upcast(value.clone() if memory in seen else value)
             seen.add(memory)
         return weights
 

@@ -29,7 +29,7 @@ from fpharness.translation.training.trainer import Trainer
 
 SOURCES, TARGETS = map(list, zip(*PAIRS[:6], strict=True))
 SHORT = sets("train.max_updates=6", "train.batch_sentences=8", "search.beam_size=1", "search.max_length=8")
-WIDE = sets("model.hidden_size=64")  # so that its matrices are large enough for blocks
+UNQUANTIZED = sets("model.hidden_size=64")  # so that its matrices are large enough for blocks
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +184,7 @@ def test_recomputation_keeps_less_and_changes_no_bit(cli, tiny, tune, monkeypatc
 
 @pytest.mark.parametrize(("moments", "size"), [("int8", 2.125), ("int4", 1.125)])
 def test_small_moments_are_stored_small_resume_exactly_and_can_change(cli, tiny, monkeypatch, moments, size):
-    flags = "--precision", "bf16-lean", "--no-eval", *SHORT, *WIDE, *sets(f"optimizer.moments={moments}")
+    flags = "--precision", "bf16-lean", "--no-eval", *SHORT, *UNQUANTIZED, *sets(f"optimizer.moments={moments}")
     cli("train", tiny, *flags, "--out", "whole")
     stored = [t for key, t in last("whole", "optimizer").items() if key.endswith("/embedding.weight") and t.dim()]
     assert sum(t.nbytes for t in stored) == size * last("whole", "weights")["embedding.weight"].numel()

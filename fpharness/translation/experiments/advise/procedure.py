@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fpharness.advice.layers import layers_of
+from fpharness.advice.limits import modes_to_advise
 from fpharness.advice.result import Advice
 from fpharness.advice.search import Question, advice_for
 from fpharness.advice.sensitivity import Subject
 from fpharness.advice.terms import NATS
 from fpharness.errors import InputError, counted
-from fpharness.limits import modes_to_advise
 from fpharness.machine.devices import choose_device
 from fpharness.numerics.targets import Target
 from fpharness.numerics.tensors import device_of

@@ -4,9 +4,9 @@ import json
 import shlex
 from pathlib import Path
 
+from fpharness.advice.limits import DEFAULT_LOSS_MARGIN
 from fpharness.compare.plan import check_name
 from fpharness.errors import InputError
-from fpharness.limits import DEFAULT_LOSS_MARGIN
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.experiments.compare.arms import CONTROL
 from fpharness.translation.recipe.files import Keys

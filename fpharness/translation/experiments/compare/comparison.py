@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from fpharness import limits
+from fpharness.advice import limits
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.report.page import render

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fpharness import limits
+from fpharness.advice import limits
 from fpharness.compare.plan import ComparisonPlan, ScriptPlan
 from fpharness.compare.report.page import Provenance
 from fpharness.compare.results.metrics import ComparedRuns

@@ -28,7 +28,7 @@ from fpharness.translation.recipe.files import changed
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.checkpoints import Tensors
 from fpharness.translation.training.pretrained.initial_model import InitialModel
-from fpharness.translation.training.pretrained.lora import add_adapter, base_of, has_adapter, in_adapter, narrow_base
+from fpharness.translation.training.pretrained.lora import add_adapter, base_of, cast_base, has_adapter, in_adapter
 from fpharness.translation.training.pretrained.saved_adapter import merge_adapter
 
 
@@ -45,7 +45,7 @@ def model_for(recipe: Recipe, tokenizer: BaseTokenizer) -> TranslationModel:
         if recipe.train.lora:
             add_adapter(model, recipe.train.lora)
     if recipe.train.lora:
-        narrow_base(model, plan_for(model, recipe.precision.plan))
+        cast_base(model, plan_for(model, recipe.precision.plan))
     return model
 
 

@@ -70,7 +70,7 @@ def add_adapter(model: Any, rank: int) -> None:
     model.register_load_state_dict_post_hook(_excuse_base)
 
 
-def narrow_base(model: nn.Module, plan: Plan) -> None:
+def cast_base(model: nn.Module, plan: Plan) -> None:
     """Give each matrix of the base the half type that all its layers compute in. Its values are then to be loaded."""
     types: dict[Any, set[torch.dtype]] = {param: set() for param in _frozen(model).values() if param.dim() > 1}
     for module, mode in modes_by_module(model, plan).items() if types else ():

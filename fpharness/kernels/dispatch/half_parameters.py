@@ -22,7 +22,7 @@ def _needs_copy(param: Tensor | None, dtype: torch.dtype) -> bool:
         return param is not None and param.dtype != dtype and param.is_floating_point() and not is_sharded(param)
 
 
-class StandIns(dict[str, Any]):
+class HalfParameters(dict[str, Any]):
     """A module's ``_parameters``. During a pass, ``module.weight`` is the copy in ``dtype``.
 
     Whatever lists the parameters, as ``parameters()`` and ``state_dict()`` do, always gets the masters.
@@ -45,7 +45,7 @@ class StandIns(dict[str, Any]):
 
 def copy_types(model: nn.Module) -> dict[Tensor, torch.dtype]:
     """Each parameter that has a stand-in, with the type of that."""
-    held = (params for module in model.modules() if isinstance(params := parameter_table(module), StandIns))
+    held = (params for module in model.modules() if isinstance(params := parameter_table(module), HalfParameters))
     return {param: params.dtype for params in held for param in params.values() if _needs_copy(param, params.dtype)}
 
 
@@ -61,7 +61,7 @@ def _follow_optimizers(undo: ExitStack) -> None:
 
 
 @contextmanager
-def standing_in() -> Iterator[Copies]:
+def using_half_copies() -> Iterator[Copies]:
     """A pass. One inside another shares its copies."""
     _follow_optimizers()
     outer = current_context().copies
@@ -75,7 +75,7 @@ def standing_in() -> Iterator[Copies]:
             copies.forget()
 
 
-def with_stand_ins(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: torch.dtype) -> Sequence[Any]:
+def cast_parameters(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: torch.dtype) -> Sequence[Any]:
     """Compiled code keeps no copies, and could not follow a write to one. There each function gets its own."""
     renormalises = kind_of(function) == "embedding" and kwargs.get("max_norm") is not None
     if renormalises or concerns_the_parameter(function) or kind_of(function) == "running statistics":

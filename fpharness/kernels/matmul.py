@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fpharness.kernels.backends import cpu_gemm
 from fpharness.kernels.backends.choice import backend_for
 from fpharness.kernels.backends.hardware import unit_type
-from fpharness.kernels.context import current_context, note_wide_product
+from fpharness.kernels.context import current_context, note_high_precision_matmul
 from fpharness.kernels.counting.counter import active_counter, format_of
 from fpharness.kernels.cpu import sums
 from fpharness.kernels.cpu.availability import fusable, is_transformed
@@ -36,7 +36,7 @@ _DENSE = (Tensor, nn.Parameter)
 _LARGEST_KEPT = 2**22  # values. Packing a larger weight costs little more than reading it, and a copy costs memory
 
 
-class Product:
+class Matmul:
     """A mode's arithmetic on one device, for code that runs ``as_written``.
 
     A kernel makes each operand once, for its role, and may multiply it many times.
@@ -151,9 +151,9 @@ def _flops(left: Operand, right: Operand) -> int:
     return 2 * left.elements.numel() * right.elements.shape[1]
 
 
-def compound_product(mode: Mode, device: torch.device) -> Product:
+def compound_matmul(mode: Mode, device: torch.device) -> Matmul:
     """For torch's recurrent and attention kernels. On a CPU, the half ones are slow or missing, whatever its units."""
-    return Product(mode, device, torch.float32 if device.type == "cpu" and mode.half else None)
+    return Matmul(mode, device, torch.float32 if device.type == "cpu" and mode.half else None)
 
 
 def column_sums(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -167,7 +167,7 @@ class _Linear(torch.autograd.Function):
     """y = x W' + b, dx = dy W and dW = dy' x. It keeps x and W as it got them, not widened."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, product: Matmul) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.product = product
         outputs = product.multiply(product.inputs(inputs), product.weights(weight).T, bias)
@@ -178,7 +178,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), needed, product = ctx.saved_tensors, ctx.needs_input_grad, ctx.product
         if product.mode.operands and is_batched(grad_outputs[0]):  # torch hides the bits that we would round
-            product = Product(replace(product.mode, operands=None), rows.device)
+            product = Matmul(replace(product.mode, operands=None), rows.device)
         with as_written(rows.device):
             dy = product.for_both_gradients(grad_outputs[0]) if needed[0] and needed[1] else grad_outputs[0]
             return (
@@ -203,13 +203,13 @@ def _needs_torchs_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) ->
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> Tensor:
     """``F.linear`` in ``mode``."""
     with as_written(device := inputs.device):
-        product = Product(mode, device)
+        product = Matmul(mode, device)
         on_units = mode.operands is None and product.unit == product.dtype
         if _needs_torchs_linear(inputs, weight, bias) or (
             on_units and (not inputs.is_cpu or torch.compiler.is_compiling())
         ):
             if mode.operands is not None and inputs.numel():
-                note_wide_product()
+                note_high_precision_matmul()
             return product.through(F.linear, (inputs, weight, bias), {})
         rows, bias = inputs.reshape(-1, inputs.shape[-1]), None if bias is None else product.result(bias)
         if not torch.is_grad_enabled() and product.kept_weights(weight) is not None:

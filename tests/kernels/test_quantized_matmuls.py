@@ -104,7 +104,7 @@ def three_products(layer, x, dy):
 @pytest.mark.parametrize("mode", ALL)
 @pytest.mark.parametrize("half_units", [False, True])
 def test_a_linear_layer_whose_shapes_are_no_multiple_of_the_group(mode, half_units, monkeypatch):
-    monkeypatch.setitem(hardware.CPU_HALF_UNITS, torch.bfloat16, half_units)
+    monkeypatch.setitem(hardware.CPU_HALF_INSTRUCTIONS, torch.bfloat16, half_units)
     layer, x, dy = nn.Linear(45, 37), torch.randn(70, 45) ** 3, (torch.randn(70, 37) ** 3).bfloat16().float()
     w, bias = layer.weight.detach().clone(), layer.bias.detach().bfloat16().double()
     wrap(layer, mode)
@@ -300,7 +300,7 @@ def test_a_narrow_model_compiles_to_one_graph(mode):
 
 @pytest.mark.parametrize("size", [1e-22, 1.0, 1e17])
 def test_fp8_on_torchs_bf16_product_is_rounded_once_at_any_size(without_kernels, monkeypatch, size):
-    monkeypatch.setitem(hardware.CPU_HALF_UNITS, torch.bfloat16, True)
+    monkeypatch.setitem(hardware.CPU_HALF_INSTRUCTIONS, torch.bfloat16, True)
     layer, x, dy = nn.Linear(45, 37), torch.randn(70, 45) * size, torch.randn(70, 37).bfloat16().float()
     layer.weight.data = w = torch.randn(37, 45) * size**0.7
     layer.bias.data = bias = (torch.randn(37) * size**1.7).bfloat16().float()

@@ -9,8 +9,8 @@ from fpharness import wrap
 from fpharness.kernels.backends import cpu_gemm, hardware, native, onednn
 from fpharness.kernels.cpu import availability
 from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.matmul import linear
 from fpharness.kernels.ops.cross_entropy import loss_terms
-from fpharness.kernels.product import linear
 from fpharness.numerics.formats import BFLOAT16, E4M3, E5M2, FLOAT32
 from fpharness.numerics.modes import MODES, Mode, Roles
 from fpharness.numerics.rounding import round_to
@@ -39,7 +39,7 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(cpu_gemm, "_FEWEST_IN_FP32", 1)
     monkeypatch.setattr(hardware, "CPU_IS_AMD", True)
     if request.param == "onednn":  # it leaves half products to a CPU that has units for them
-        monkeypatch.setattr(hardware, "CPU_HALF_UNITS", dict.fromkeys(hardware.CPU_HALF_UNITS, False))
+        monkeypatch.setattr(hardware, "CPU_HALF_INSTRUCTIONS", dict.fromkeys(hardware.CPU_HALF_INSTRUCTIONS, False))
     module = {"native": native, "onednn": onednn, "blocked": cpu_gemm}[request.param]
     monkeypatch.setattr(module, "matmul", matmul := Mock(wraps=module.matmul))
     return matmul
