@@ -53,7 +53,7 @@ def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observ
 
 def _input_windows(source: str | None, encoding: str | None) -> Iterator[list[str]]:
     from fpharness.translation.data.formats.files import choose_member, lines_of
-    from fpharness.translation.data.formats.text import read_lines
+    from fpharness.translation.data.text import read_lines
 
     if source in (None, "-"):
         if sys.stdin is None:
@@ -137,7 +137,7 @@ _output = click.option("--output", type=options.PATH, metavar="FILE", help="By d
 def translate(source: str | None, output: Path | None, n_best: int | None, as_json: bool, **flags: Any) -> None:
     """Translate text with a trained run, one line out for each line in."""
     from fpharness.cli.display import Display
-    from fpharness.translation.data.formats.text import clean
+    from fpharness.translation.data.text import clean
     from fpharness.translation.search.settings import Sampling
 
     sampling = Sampling.chosen(*(flags[name] for name in ("sample", "temperature", "top_k", "seed")))

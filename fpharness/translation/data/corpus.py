@@ -14,9 +14,9 @@ from fpharness.translation.data.downloads import Locator
 from fpharness.translation.data.formats import legacy
 from fpharness.translation.data.formats.readers import read_sides, read_table
 from fpharness.translation.data.formats.rows import Directions, Reading, Row
-from fpharness.translation.data.formats.text import clean
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.split import Split
+from fpharness.translation.data.text import clean
 
 EARLIER_RELEASES = (2, 1)  # that read some files otherwise
 _PROGRESS_EVERY = 50_000

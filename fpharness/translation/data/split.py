@@ -13,8 +13,8 @@ from itertools import chain, islice, pairwise
 from typing import Any
 
 from fpharness.storage import cache_folder
-from fpharness.translation.data.formats.text import BLOCK_BYTES
 from fpharness.translation.data.settings import SPLITS
+from fpharness.translation.data.text import BLOCK_BYTES
 
 LINES_SHOWN = 20  # for each reason and file
 _LINES_IN_A_MESSAGE = 5

@@ -8,7 +8,7 @@ from fpharness.errors import RunError
 from fpharness.json_record import JsonRecord
 from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 from fpharness.translation.export.served import Served
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.search.engine import Engine

@@ -16,7 +16,7 @@ from fpharness.numerics.plans import describe_plan
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.wrappers import wrap
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 from fpharness.translation.data.tokenizers.base import BaseTokenizer, name_characters
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.search.ensemble import Compute, Ensemble

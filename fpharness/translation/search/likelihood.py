@@ -9,8 +9,8 @@ import torch
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import Observer
 from fpharness.translation.data.batches import Batch, BatchPlan
-from fpharness.translation.data.formats.text import clean
 from fpharness.translation.data.store import TokenStore
+from fpharness.translation.data.text import clean
 from fpharness.translation.search.engine import Engine
 
 _BATCH_TOKENS = 2048

@@ -18,8 +18,8 @@ from xopen import zstd
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.readers import read_aligned, read_table
 from fpharness.translation.data.formats.rows import Reading
-from fpharness.translation.data.formats.text import MAX_LINE_CHARS, clean, read_lines
 from fpharness.translation.data.settings import DataSettings
+from fpharness.translation.data.text import MAX_LINE_CHARS, clean, read_lines
 
 PAIRS = [('"Hi," she said.', "„Hallo“, sagte sie."), ("Cheese; coffee", "Käse; Kaffee"), ("No", "Nein")]
 TSV = "".join(f"{source}\t{target}\n" for source, target in PAIRS)

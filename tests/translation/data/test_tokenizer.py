@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from runs import sets
 
 from fpharness.translation.data.demo import demo_corpus
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 from fpharness.translation.data.tokenizers.learnt import Tokenizer, train_tokenizer
 
 LINES = [line for pair in demo_corpus()["val"] for line in pair]

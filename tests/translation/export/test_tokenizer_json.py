@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from fpharness.errors import InputError
 from fpharness.translation.data.demo import demo_corpus
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 from fpharness.translation.data.tokenizers.learnt import Tokenizer, train_tokenizer
 from fpharness.translation.export.writers.portable import PortableModel
 from fpharness.translation.export.writers.tokenizer_json import convert_tokenizer

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from fpharness import Translator
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data import hub
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 from fpharness.translation.recipe.files import load_recipe
 from fpharness.translation.stored.opening import recipe_of
 

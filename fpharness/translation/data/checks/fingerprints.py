@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fpharness.storage import atomically
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 
 _TYPE = np.dtype("<u8")
 

@@ -9,7 +9,7 @@ from textwrap import shorten
 from fpharness.errors import InputError
 from fpharness.translation.data.columns.contents import CODES, CONSTANT, NOTHING, Contents
 from fpharness.translation.data.columns.labels import find_named, label_of, names_text
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 
 _SHOWN = 12  # columns, in a message
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean, mode
 
 from fpharness.translation.data.columns.labels import label_of
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 
 NOTHING, CODES, CONSTANT = "nothing", "languages", "a constant"
 NESTED = "[...]"  # the cell for a list or an object

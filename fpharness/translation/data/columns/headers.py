@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fpharness.translation.data.columns.contents import CODES, CONSTANT, NOTHING, Contents, contents_of, kind_of
 from fpharness.translation.data.columns.labels import Label, label_of, names_id, names_text
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 
 _TITLE_ROWS = 8
 _BODY_ROWS = 100

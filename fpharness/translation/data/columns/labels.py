@@ -4,7 +4,7 @@ import re
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 
 _ROLES = {
     **dict.fromkeys(("source", "src", "input", "original", "quelle", "quelltext", "ausgangstext"), "source"),

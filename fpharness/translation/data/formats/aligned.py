@@ -18,7 +18,7 @@ from fpharness.translation.data.formats.parsers.xml_stream import root_of
 from fpharness.translation.data.formats.rows import Reading, Row, Sentence, Span
 from fpharness.translation.data.formats.side_tables import by_id, sentences_of_cells, sentences_of_keys, side_separator
 from fpharness.translation.data.formats.tables import Cells
-from fpharness.translation.data.formats.text import clean, preview, read_lines
+from fpharness.translation.data.text import clean, preview, read_lines
 
 _UNREAD = {
     **dict.fromkeys(("ass", "ssa", "sbv"), "SRT or WebVTT"),

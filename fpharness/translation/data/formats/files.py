@@ -12,7 +12,7 @@ from typing import Any
 from xopen import xopen
 
 from fpharness.errors import InputError, abridge
-from fpharness.translation.data.formats.text import BLOCK_BYTES, SET_ENCODING, read_lines
+from fpharness.translation.data.text import BLOCK_BYTES, SET_ENCODING, read_lines
 
 MEMBER = "::"  # as in corpus.zip::folder/train.tsv
 ZIP, PARQUET, ARROW = b"PK\x03\x04", b"PAR1", b"\xff\xff\xff\xff"

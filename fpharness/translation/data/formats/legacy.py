@@ -20,8 +20,8 @@ from fpharness.translation.data.formats.files import (
 from fpharness.translation.data.formats.parsers import delimited, json_records
 from fpharness.translation.data.formats.rows import Row, without_blank_end
 from fpharness.translation.data.formats.tables import HEAD_ROWS, head_of, pick_cells, pick_keys
-from fpharness.translation.data.formats.text import clean
 from fpharness.translation.data.settings import DataSettings
+from fpharness.translation.data.text import clean
 
 _SOURCE = ("source", "src", "input", "original", "quelle")
 _TARGET = ("target", "tgt", "trg", "output", "translation", "reference", "ziel", "übersetzung")

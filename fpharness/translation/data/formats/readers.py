@@ -31,8 +31,8 @@ from fpharness.translation.data.formats.parsers.workbook import Workbook
 from fpharness.translation.data.formats.parsers.xml_stream import root_of
 from fpharness.translation.data.formats.rows import Directions, Note, Reading, Row, without_blank_end
 from fpharness.translation.data.formats.tables import HEAD_ROWS, rows_of_cells, rows_of_keys
-from fpharness.translation.data.formats.text import clean, preview, read_lines
 from fpharness.translation.data.settings import DataSettings
+from fpharness.translation.data.text import clean, preview, read_lines
 
 _FOR_TOOLS = ("tmx", "xlf", "xliff", "sdlxliff", "xlsx", "parquet", "arrow")
 _ONE_SIDE = "For a file to a language, use --train-src and --train-tgt (or --val-src and so on)."

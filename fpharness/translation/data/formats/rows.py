@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from fpharness.errors import InputError
 from fpharness.translation.data.columns.labels import label_of
-from fpharness.translation.data.formats.text import clean
 from fpharness.translation.data.settings import DataSettings
+from fpharness.translation.data.text import clean
 
 Note = Callable[[str], None]
 Span = tuple[int, int]  # when a cue comes and goes, in milliseconds

@@ -12,7 +12,7 @@ from fpharness.translation.data.columns.labels import find_named, names_id, name
 from fpharness.translation.data.formats.parsers.delimited import trial_rows
 from fpharness.translation.data.formats.rows import Reading, Sentence
 from fpharness.translation.data.formats.tables import SAMPLE_ROWS, Cells, Keyed, as_cell, columns_of, keys_of
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 
 _FEW_ROWS = 5  # in fewer, a sentence that begins with a number passes for a row
 

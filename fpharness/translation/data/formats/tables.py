@@ -10,7 +10,7 @@ from fpharness.translation.data.columns.choice import Columns
 from fpharness.translation.data.columns.contents import NESTED, NOTHING, Contents, contents_of
 from fpharness.translation.data.columns.headers import find_header
 from fpharness.translation.data.formats.rows import Reading, Row
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 
 HEAD_ROWS = 200  # decide how a table is laid out
 SAMPLE_ROWS = 1000  # decide what its columns hold

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from fpharness.errors import abridge
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 
 

@@ -13,8 +13,8 @@ from fpharness.errors import InputError
 from fpharness.observer import Observer
 from fpharness.translation.data.cache import cached
 from fpharness.translation.data.corpus import Corpus
-from fpharness.translation.data.formats.text import clean
 from fpharness.translation.data.settings import TokenizerSettings
+from fpharness.translation.data.text import clean
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from fpharness.errors import InputError, abridge
-from fpharness.translation.data.formats.text import clean
 from fpharness.translation.data.hub import read_config, using_transformers
 from fpharness.translation.data.settings import TokenizerSettings
+from fpharness.translation.data.text import clean
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 

@@ -12,7 +12,7 @@ from fpharness.translation.data.formats.files import lines_of, split_member
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, too_large
 from fpharness.translation.data.formats.rows import Note, Reading
 from fpharness.translation.data.formats.tables import HEAD_ROWS, Cells
-from fpharness.translation.data.formats.text import clean
+from fpharness.translation.data.text import clean
 
 FAST_ALIGN = "|||"
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", FAST_ALIGN: FAST_ALIGN}

@@ -14,7 +14,7 @@ import numpy as np
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import MAX_DEPTH, Meter, too_deep
 from fpharness.translation.data.formats.tables import Keyed
-from fpharness.translation.data.formats.text import SET_ENCODING, clean, encoding_of, read_lines
+from fpharness.translation.data.text import SET_ENCODING, clean, encoding_of, read_lines
 
 SUFFIXES = ("jsonl", "ndjson", "json")
 OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')

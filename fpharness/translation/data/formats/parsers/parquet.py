@@ -11,7 +11,7 @@ from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, too_large
 from fpharness.translation.data.formats.parsers.extras import require
 from fpharness.translation.data.formats.parsers.json_records import Records, fields_of
 from fpharness.translation.data.formats.tables import Keyed
-from fpharness.translation.data.formats.text import BLOCK_BYTES
+from fpharness.translation.data.text import BLOCK_BYTES
 
 _ROWS_AT_ONCE = 1000
 _TEXT_BYTES = 4096  # a generous mean for a column of text

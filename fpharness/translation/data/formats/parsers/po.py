@@ -11,7 +11,7 @@ from fpharness.translation.data.formats.limits import metered
 from fpharness.translation.data.formats.parsers.extras import require
 from fpharness.translation.data.formats.rows import Reading
 from fpharness.translation.data.formats.tables import Keyed
-from fpharness.translation.data.formats.text import read_lines
+from fpharness.translation.data.text import read_lines
 
 _START = re.compile(r'(?:#[^\r\n]*+\s++)*+msg(?:id|ctxt) +"')
 _STRING = re.compile(r'(?:msg[\w\[\]]+\s+)?"(?:[^"\\]|\\.)*+"')

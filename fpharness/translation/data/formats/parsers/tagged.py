@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.rows import Sentence
-from fpharness.translation.data.formats.text import MAX_LINE_CHARS
+from fpharness.translation.data.text import MAX_LINE_CHARS
 
 SGML_ROOTS = ("srcset", "refset", "tstset", "mteval")
 TALK_ROOTS = ("doc", "url", "talkid", "keywords")
