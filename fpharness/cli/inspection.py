@@ -24,7 +24,7 @@ _SAMPLE_CHARS = 300
 @click.argument("recipe", required=False)
 @options.pretrained
 @options.as_json
-@options.common
+@options.recipe_overrides
 def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     """Read a corpus as train would: show some pairs, what is dropped, and what would harm a model."""
     from fpharness.cli.display import Display

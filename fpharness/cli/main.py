@@ -10,6 +10,7 @@ import click
 
 from fpharness import __version__
 from fpharness.cli import advice, evaluation, experiments, export, inspection, training, translation
+from fpharness.cli.help import GroupWithHeadings
 from fpharness.cli.output import complain, prepare_streams
 from fpharness.errors import DivergenceError, InputError, LostProcessError, RunError, StoppedError
 from fpharness.kernels.process_settings import tune_process
@@ -17,31 +18,46 @@ from fpharness.machine.launch import follow_parent
 from fpharness.machine.memory import explaining_memory
 from fpharness.machine.signals import stop_signals
 
-COMMANDS = (
-    training.train,
-    translation.translate,
-    translation.score,
-    evaluation.evaluate,
-    export.export,
-    inspection.check,
+_MEMORY_REMEDY = "Close other programs, or use a machine with more memory, a smaller model or less input."
+
+
+@click.group(
+    cls=GroupWithHeadings,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="Run `fpharness COMMAND --help` for a command's options and examples.",
+)
+@click.version_option(__version__, prog_name="fpharness")
+def cli() -> None:
+    """Train PyTorch models in any precision from FP32 down to FP4, and find out what the lower precision costs.
+
+    fpharness is for people who train translation models, and for anyone with a PyTorch training script, who want to
+    know whether FP16, BF16, FP8 or FP4 is safe before they pay for a long run.
+
+    \b
+    Train a translation model:
+      fpharness train --precision fp16
+
+    \b
+    Compare precisions on your own model, after adding fpharness.Run to it:
+      fpharness compare -- python train.py
+    """
+
+
+for command in (
     experiments.compare,
     advice.advise,
     experiments.report,
     experiments.replay,
-    training.reproduce,
+    training.train,
+    inspection.check,
     inspection.recipes,
-)
-
-_MORE_MEMORY = "Close other programs, or use a machine with more, a smaller model or less input."
-
-
-@click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(__version__, prog_name="fpharness")
-def cli() -> None:
-    """Train translation models in any precision from FP32 to FP4, and see what the precision did to the run.
-
-    To begin: fpharness train --precision fp16
-    """
+    training.reproduce,
+    translation.translate,
+    evaluation.evaluate,
+    translation.score,
+    export.export,
+):
+    cli.add_command(command)
 
 
 def _stop(number: int, frame: object) -> NoReturn:
@@ -65,7 +81,10 @@ def _explain(error: BaseException) -> tuple[int, str]:
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
     try:
-        with cli.make_context("fpharness", list(arguments), obj=arguments) as context, explaining_memory(_MORE_MEMORY):
+        with (
+            cli.make_context("fpharness", list(arguments), obj=arguments) as context,
+            explaining_memory(_MEMORY_REMEDY),
+        ):
             return cli.invoke(context) or 0
     except click.exceptions.Exit as stop:
         return stop.exit_code

@@ -23,6 +23,8 @@ _FLAG_KEYS = {
     "init_from": "train.init_from",
     "pretrained": "model.pretrained",
     "lora": "train.lora",
+    "lr": "optimizer.lr",
+    "epochs": "train.epochs",
     **{split + side: f"data.{split}{side}" for split in _SPLITS for side in ("", "_src", "_tgt")},
 }
 
@@ -89,12 +91,17 @@ data = _all(
     click.option("--data-dir", metavar="DIR", help="A folder that holds the recipe's downloads, for working offline."),
     _assignments("Set a recipe key, as in --set optimizer.lr=0.001. Repeatable."),
 )
-common = _all(
-    click.option("--seed", type=int, metavar="N", help="The seed of weights, batches and dropout."),
+recipe_overrides = _all(
+    click.option("--seed", type=int, metavar="N", help="The seed for the initial weights, batch order and dropout."),
     layer,
     target,
     device,
     data,
+)
+common = _all(
+    click.option("--lr", type=float, metavar="X", help="The learning rate. Short for --set optimizer.lr=X."),
+    click.option("--epochs", type=int, metavar="N", help="The number of epochs. Short for --set train.epochs=N."),
+    recipe_overrides,
 )
 inference = _all(
     click.option(
@@ -124,7 +131,8 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
     from fpharness.translation.recipe.files import anchor_paths, override, parse_assignments, parse_layers
 
     changes = override(parse_assignments(flags["assignments"]), parse_layers(flags.get("layers", ())))
-    changes |= {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}
+    shorthands = {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}
+    changes = override(changes, shorthands, of_recipe=False)  # as if each were a last --set
     if flags.get("target") == "none":
         changes["precision.target"] = None
     if flags.get("no_eval"):

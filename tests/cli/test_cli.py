@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import contents, sets
+from runs import column, contents, sets
 
 MISTAKES = {
     "train --train-src nowhere.en --train-tgt three": "no file nowhere.en",
@@ -30,6 +30,10 @@ MISTAKES = {
     "train --set model.arch=nowhere.py:Model": "no such file",
     "translate nowhere": "no run in nowhere",
     "compare --precision fp32": "two or more",
+    "train --lr -1": "optimizer.lr cannot be -1",
+    "reproduce demo --epochs 0": "train.epochs cannot be 0",
+    "compare --lr 0.1 -- python train.py": "optimizer.lr means nothing to a script",
+    "compare --epochs 2 -- python train.py": "train.epochs means nothing to a script",
 }
 if not torch.cuda.is_available():
     MISTAKES["train --device cuda"] = "finds none"
@@ -71,3 +75,16 @@ def test_the_live_display_shows_the_run_and_takes_no_text_for_markup(cli, tiny, 
     outcome = cli("train", tiny, "--precision", "fp16", "--out", name, *sets("precision.init_scale=1e6"))
     assert all(word in outcome.err for word in ("━", "left", "tokens/s", "scale", "skips", "skipped"))
     assert "[bold]run\\x1b]0;title\\x07" in outcome.out and "\x1b]0" not in outcome.out + outcome.err
+
+
+def test_lr_and_epochs_act_as_their_keys_do_in_a_new_run_and_on_a_resume(cli, tiny):
+    overridden = sets("train.max_updates=5", "optimizer.lr=0.5")
+    for out, first, second in (
+        ("flags", ["--lr", "1e-2", "--epochs", 1], ["--lr", "1e-3", "--epochs", 2]),
+        ("keys", sets("optimizer.lr=1e-2", "train.epochs=1"), sets("optimizer.lr=1e-3", "train.epochs=2")),
+    ):
+        cli("train", tiny, "--out", out, "--no-eval", *overridden, *first)
+        cli("train", "--resume", "--out", out, *second)
+    rates = column("flags", "lr")
+    assert (len(rates), max(rates), rates[-1]) == (22, pytest.approx(1e-2), pytest.approx(1e-3))
+    assert (rates, column("flags", "loss")) == (column("keys", "lr"), column("keys", "loss"))
