@@ -27,6 +27,10 @@ def stepping_by_wrapper() -> Iterator[None]:
         _BY_A_WRAPPER.reset(token)
 
 
+def wrapper_is_stepping() -> bool:
+    return _BY_A_WRAPPER.get()
+
+
 def _refuse_if_unsafe(leaf: Leaf, optimizer: Optimizer) -> None:
     if leaf.unchecked and not leaf.dropped:
         raise ValueError(

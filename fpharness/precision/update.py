@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fpharness.errors import abridge
+from fpharness.errors import DivergenceError, abridge
 from fpharness.kernels.backends.cuda_switches import switch_for_this_backward_pass
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.kernels.context import context_with
@@ -30,6 +30,7 @@ from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.forward import Passes
 from fpharness.precision.gradients import Accumulator, MicroBatch
 from fpharness.precision.leaves import Clipping
+from fpharness.precision.listener import Listener
 from fpharness.precision.notices import HighPrecisionMatmuls
 from fpharness.precision.optimizers import (
     KnownOptimizers,
@@ -56,19 +57,6 @@ def total_of(loss: Losses) -> Tensor:
     if not parts or not all(isinstance(part, Tensor) for part in parts):
         raise TypeError(f"The loss must be a tensor or a mapping of named tensors, not {loss!r}")
     return sum(map(upcast, parts[1:]), upcast(parts[0]))
-
-
-class Listener:
-    """Stands around a wrapper's work. This one only lets it happen, and so does a copy of any."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Listener, ()
-
-    def around_pass(self, inputs: Any) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def attempt(self, make: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
-        return make()
 
 
 @contextmanager
@@ -193,7 +181,7 @@ class Wrapper:
         if self.skips.scaled and not dist.is_initialized() and (names := self._accumulator.take_dropped_overflow()):
             # A loop that discards each gradient that is not finite would otherwise keep the scale too high for ever.
             dropped = Evaluation({}, self._scale, 0.0, math.inf, names)
-            self._listener.attempt(partial(self._conclude, dropped, dropped), [])
+            self._reported(partial(self._conclude, dropped, dropped), [])
         total = total_of(loss)
         scaled = self._scaled(total, MicroBatch(total.detach().sum(), None), visible=True)
         if scaled.is_cuda and scaled.requires_grad:
@@ -259,7 +247,17 @@ class Wrapper:
         return self._accumulator.settle(self._balancer, self.grad_clip, reduced)
 
     def _update(self, rules: list[UpdateRule], schedulers: list[Any]) -> StepResult:
-        return self._listener.attempt(partial(self._attempt, rules, schedulers), [rule.optimizer for rule in rules])
+        return self._reported(partial(self._attempt, rules, schedulers), [rule.optimizer for rule in rules])
+
+    def _reported(self, attempt: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
+        self._listener.before_attempt(optimizers)
+        try:
+            result = attempt()
+        except DivergenceError as error:
+            self._listener.after_divergence(error)
+            raise
+        self._listener.after_attempt(result)
+        return result
 
     def _attempt(self, rules: list[UpdateRule], schedulers: list[Any]) -> StepResult:
         first, batches = self._settle()

@@ -32,7 +32,7 @@ class Journal:
         self._unwritten: list[tuple[Event, float]] = []  # each with its time
         self.models = 0
         self.first_batch: str | None = None
-        self.paused = self.in_attempt = self.closed = False
+        self.paused = self.closed = False
 
     def enrol(self) -> int:
         """The number of a model that makes its first attempt."""

@@ -15,9 +15,11 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from fpharness.errors import DivergenceError
 from fpharness.kernels.patches import assign
 from fpharness.precision.gradients import nodes_behind
 from fpharness.precision.leaves import Leaf
+from fpharness.precision.plain_steps import wrapper_is_stepping
 from fpharness.precision.skips import StepResult
 from fpharness.run.journal import Journal
 from fpharness.run.tracker import Tracker, learning_rate
@@ -81,8 +83,12 @@ class _PlainLoop:
                 "Change that, or call wrapper.step(loss, optimizer) in place of backward() and optimizer.step()."
             )
         if self._losses and self._vetted is None:  # one optimizer may step another, as Lookahead does
-            with self.tracker.attempting([optimizer]):
+            self.tracker.optimizers, self.tracker.divergence = [optimizer], None
+            try:
                 self._vetted = self.wrapper.vet(optimizer)
+            except DivergenceError as error:
+                self.tracker.after_divergence(error)
+                raise
 
     def before_step(self, optimizer: Optimizer) -> None:
         if held := self.params & _held_by(optimizer):
@@ -147,11 +153,11 @@ class PlainLoops:
         self._loops = [*others, _PlainLoop(tracker, undo)]
 
     def before_step(self, optimizer: Optimizer) -> None:
-        for loop in () if self._journal.in_attempt else self._loops:
+        for loop in () if wrapper_is_stepping() else self._loops:
             loop.before_step(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        for loop in () if self._journal.in_attempt else self._loops:
+        for loop in () if wrapper_is_stepping() else self._loops:
             loop.after_step(optimizer)
 
     def _run_backward(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

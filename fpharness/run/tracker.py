@@ -1,7 +1,7 @@
 """Turning one wrapped model's attempts into events."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -16,10 +16,11 @@ from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import device_of, local, non_finite, nudged
 from fpharness.optim.adam_state import second_moments
 from fpharness.precision.diagnostics.probe import Probe
+from fpharness.precision.listener import Listener
 from fpharness.precision.notices import notices
 from fpharness.precision.planning import layer_plans
 from fpharness.precision.skips import StepResult
-from fpharness.precision.update import Listener, Wrapper
+from fpharness.precision.update import Wrapper
 from fpharness.run.alerts import SCRIPT_REMEDIES, Watch
 from fpharness.run.evidence.batches import tensors_in
 from fpharness.run.evidence.recorder import EvidenceRecorder
@@ -97,15 +98,24 @@ class Tracker(Listener):
         return self._probe.watching_outputs(self._model)
 
     @torch.compiler.disable
-    def attempt(self, make: Callable[[], StepResult], optimizers: list[Optimizer]) -> StepResult:
+    def before_attempt(self, optimizers: list[Optimizer]) -> None:
         for optimizer in optimizers:
             self.prepare(optimizer)
-        rate = learning_rate(optimizers)  # a scheduler is about to move it
-        clipped_by = self.norm.take_clipping_factor()
-        with self.attempting(optimizers):
-            result = make()
-        self.log(result if clipped_by == 1 else replace(result, grad_norm=(result.grad_norm or 0) * clipped_by), rate)
-        return result
+        self.optimizers, self.divergence = optimizers or self.optimizers, None
+        self._learning_rate = learning_rate(optimizers)  # a scheduler is about to change it
+        self._clipped_by = self.norm.take_clipping_factor()
+
+    @torch.compiler.disable
+    def after_attempt(self, result: StepResult) -> None:
+        if self._clipped_by != 1:
+            result = replace(result, grad_norm=(result.grad_norm or 0) * self._clipped_by)
+        self.log(result, self._learning_rate)
+
+    @torch.compiler.disable
+    def after_divergence(self, error: DivergenceError) -> None:
+        self.divergence = error
+        if error.result is not None:
+            self.log(error.result, math.nan)  # it is a skip, which records no learning rate
 
     def prepare(self, optimizer: Optimizer) -> None:
         """Call this before the optimizer steps."""
@@ -116,20 +126,6 @@ class Tracker(Listener):
             for group in optimizer.param_groups:
                 group["moments"] = moments
         self._evidence.note_optimizer(optimizer, grad_clip=self.wrapper.grad_clip)
-
-    @contextmanager
-    def attempting(self, optimizers: list[Optimizer]) -> Iterator[None]:
-        """Log an attempt that ends the run."""
-        self.optimizers, self.divergence, self._journal.in_attempt = optimizers or self.optimizers, None, True
-        try:
-            yield
-        except DivergenceError as error:
-            self.divergence = error
-            if error.result is not None:
-                self.log(error.result, learning_rate(optimizers))
-            raise
-        finally:
-            self._journal.in_attempt = False
 
     def check_for_divergence(self) -> DivergenceError | None:
         """Return the error that ended the last attempt, or one for weights that are no longer finite."""
