@@ -1,4 +1,4 @@
-"""The base of every recipe section, and how a key declares what it affects."""
+"""The base class of every section of settings, the types of their numbers, and the markers for what a key affects."""
 
 from enum import Enum, auto
 from typing import Annotated, Any, TypeVar
@@ -6,28 +6,31 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _number(value: Any) -> Any:
+def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
-Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
-Natural = Annotated[int, BeforeValidator(_number), Field(ge=0)]
-Positive = Annotated[float, BeforeValidator(_number), Field(gt=0, allow_inf_nan=False)]
-NotNegative = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
-Share = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
+Count = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=1)]
+Natural = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
+Positive = Annotated[float, BeforeValidator(_refuse_bool), Field(gt=0, allow_inf_nan=False)]
+NotNegative = Annotated[float, BeforeValidator(_refuse_bool), Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, BeforeValidator(_refuse_bool), Field(ge=0, lt=1)]
+Seed = Annotated[Natural, Field(lt=2**63)]
 
 
 class Effect(Enum):
-    NONE = auto()  # it changes no result
-    RESULTS = auto()  # and nothing else: a resume may change it, and arms that differ in it stay paired
-    CHECKPOINT = auto()  # a checkpoint's tensors, or its position in the data, mean nothing once it changes
-    PAIRING = auto()  # it changes the initial weights, the batches or the dropout masks
-    SCORING = auto()  # it changes the scores of given weights
+    """What happens when a key changes. Resuming, rescoring and comparing each consult this."""
+
+    NONE = auto()  # no result changes
+    RESULTS = auto()  # only the results change: a run can still resume, and the arms of a comparison stay paired
+    CHECKPOINT = auto()  # a checkpoint's tensors, or its position in the data, become invalid
+    PAIRING = auto()  # the initial weights, the batches or the dropout masks change
+    SCORING = auto()  # the same weights get other scores
 
 
-# Every key has one or more of these, or else its whole section has. They nest, as in Fixed[Unpairs[Count]].
+# Wrap the type of every key, or of its whole section, in one or more of these, as in Fixed[Unpairs[Count]].
 T = TypeVar("T")
 Inert = Annotated[T, Effect.NONE]
 Free = Annotated[T, Effect.RESULTS]

@@ -28,7 +28,7 @@ def exhaust(*arguments, **options):
 )
 @pytest.mark.parametrize("fail", [exhaust, lambda *arguments: bytes(2**60)], ids=["torch", "python"])
 def test_every_command_says_that_memory_ran_out(cli, trained, monkeypatch, line, fail):
-    monkeypatch.setattr("fpharness.translation.recipe.files.nest", fail)  # every command reads a recipe
+    monkeypatch.setattr("fpharness.keys.nest", fail)  # every command reads a recipe
     assert cli(*line.split(), status=1).err.startswith("Error: Out of memory. ")
 
 

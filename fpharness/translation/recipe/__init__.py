@@ -1,1 +1,1 @@
-"""The schema of a recipe, and its files."""
+"""Recipes: the TOML files that describe a translation run, from its corpus to its scoring."""

@@ -1,4 +1,4 @@
-"""The shipped recipes, and our own results with them."""
+"""The list that ``fpharness recipes`` prints: the shipped recipes, and the results that we measured with them."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,11 @@ class CatalogueEntry:
     name: str
     description: str
     expect: Expectation
-    summaries: list[Summary]  # of our own runs, one for each seed
+    summaries: list[Summary]  # one for each seed that we ran
 
 
 def catalogue() -> list[CatalogueEntry]:
-    """The shipped recipes. A score of ours comes from the summary of a finished run, kept beside the recipe."""
+    """Return an entry for each shipped recipe. Its scores come from the run summaries that are stored beside it."""
     entries = []
     for name in shipped_names():
         recipe = load_recipe(name, {})

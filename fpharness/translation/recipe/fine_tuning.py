@@ -1,9 +1,10 @@
-"""What a recipe becomes when it starts from a pretrained model."""
+"""The defaults for fine-tuning a pretrained model, and which of a recipe's keys still apply to one."""
 
-from typing import Any
+from fpharness.keys import Keys
 
-# None of these keys is optional, so a run's own recipe.toml, which has every key that is set, comes through unchanged.
-DEFAULTS: dict[str, Any] = {
+# A run's stored recipe.toml must load unchanged. It lists only the keys that are set, so add no default for a key that
+# a recipe can leave unset.
+DEFAULTS: Keys = {
     "train.epochs": 3,
     "train.batch_sentences": 32,
     "train.loss_per": "token",
@@ -13,16 +14,20 @@ DEFAULTS: dict[str, Any] = {
     "schedule.name": "linear",
     "search.batch_size": 32,
 }
-LORA_DEFAULTS: dict[str, Any] = {"optimizer.lr": 1e-3}
-_CORPUS = ("data.", "score.")
-_ITS_OWN_MODEL = ("model.", "tokenizer.", "expect.")
-_STILL_OF_USE = ("model.dropout", "tokenizer.source_language", "tokenizer.target_language")
+LORA_DEFAULTS: Keys = {"optimizer.lr": 1e-3}
+_CORPUS_SECTIONS = ("data.", "score.")
+_MODEL_SECTIONS = ("model.", "tokenizer.", "expect.")
+_FOR_ANY_MODEL = ("model.dropout", "tokenizer.source_language", "tokenizer.target_language")
 
 
-def keys_that_carry_over(keys: dict[str, Any], shipped: bool) -> dict[str, Any]:
-    """A shipped recipe is tuned to train its own model from nothing, at a rate that would wreck a pretrained one."""
+def keys_that_carry_over(keys: Keys, shipped: bool) -> Keys:
+    """Return the keys of a recipe that still apply when a pretrained model replaces the recipe's own.
+
+    A shipped recipe keeps only its corpus and scoring. Its learning rate is tuned for training from scratch, and would
+    ruin a pretrained model.
+    """
     if "model.pretrained" in keys:
         return keys
     if shipped:
-        return {key: value for key, value in keys.items() if key.startswith(_CORPUS)}
-    return {key: value for key, value in keys.items() if key in _STILL_OF_USE or not key.startswith(_ITS_OWN_MODEL)}
+        return {key: value for key, value in keys.items() if key.startswith(_CORPUS_SECTIONS)}
+    return {key: value for key, value in keys.items() if key in _FOR_ANY_MODEL or not key.startswith(_MODEL_SECTIONS)}

@@ -1,22 +1,21 @@
-"""The limits of sizes and scales: far above real use, and low enough that a slip is refused before any work.
+"""Upper and lower limits for a recipe's numbers. They are far beyond real use, and catch a typo before any work.
 
-They hold for what is asked for now. They are not in the schema, because a stored run opens whatever values it has.
+They apply only to values that the user is asking for. They are not part of the schema, because a stored run must open
+whatever values it has.
 """
 
-import math
 from collections.abc import Container
-from operator import attrgetter
 
 from fpharness.errors import InputError
+from fpharness.keys import Limits, check_ranges
+from fpharness.precision.settings import PRECISION_LIMITS
 from fpharness.translation.recipe.schema import Recipe
 
 _UPDATES = 10**12
-_SCALES = (1e-30, 3.4e38)  # multiplied in FP32, whose range ends there
 MOST_PARAMETERS = 20 * 10**9  # every process builds the whole model, in FP32 on the CPU
 MODEL_SIZES = ("model.arch", "model.hidden_size", "model.layers", "model.decoder_layers", "model.feed_forward")
 
-# The least and the most. A least of 0 leaves the lower end to the schema.
-LIMITS: dict[str, tuple[float, float]] = {
+LIMITS: Limits = {
     "data.max_chars": (0, 10**12),
     "data.holdout": (0, 10**12),
     "tokenizer.vocab_size": (0, 2**24),
@@ -50,13 +49,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "schedule.warmup": (0, _UPDATES),
     "schedule.updates": (0, _UPDATES),
     "schedule.final_lr": (0, 1e30),
-    "precision.init_scale": _SCALES,
-    "precision.max_scale": _SCALES,
-    "precision.min_scale": (0, _SCALES[1]),
-    "precision.growth_interval": (0, _UPDATES),
-    "precision.growth_factor": (0, 1e6),
-    "precision.backoff_factor": (1e-4, 1),
-    "precision.hysteresis": (0, 10**6),
+    **PRECISION_LIMITS,
     "precision.max_retries": (0, 10**6),
     "validation.every": (0, _UPDATES),
     "validation.sentence_losses_every": (0, _UPDATES),
@@ -76,12 +69,8 @@ LIMITS: dict[str, tuple[float, float]] = {
 
 
 def check_limits(recipe: Recipe, keys: Container[str]) -> None:
-    """Of ``keys``, and of the model that they size. Where the schema takes infinity, it means none or the maximum."""
-    for key, (least, most) in LIMITS.items():
-        value = attrgetter(key)(recipe)
-        if key in keys and value not in (None, math.inf) and not least <= value <= most:
-            allowed = f"at most {most:,}" if value > most else f"at least {least}"
-            raise InputError(f"{key} cannot be {value}: the limit is {allowed}. Choose a value within it.")
+    """Refuse any of ``keys`` that is beyond its limits, and a model that those keys make too large."""
+    check_ranges(recipe, LIMITS, keys)
     if any(key in keys for key in MODEL_SIZES) and (count := recipe.model.parameter_count(0)) > MOST_PARAMETERS:
         raise InputError(
             f"This model would have over {count:,} parameters, and the limit is {MOST_PARAMETERS:,}. "

@@ -1,13 +1,11 @@
-"""Every setting of a run, with its type and its default."""
+"""Every recipe key, with its type, its default and what it affects. ``docs/recipe-keys.md`` explains each one."""
 
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from fpharness.numerics.modes import find_mode
-from fpharness.numerics.plans import Plan
-from fpharness.numerics.targets import find_target
+from fpharness.precision.settings import MomentFormat, PrecisionSettings
 from fpharness.settings import (
     Count,
     Fixed,
@@ -17,6 +15,7 @@ from fpharness.settings import (
     NotNegative,
     Positive,
     Rescores,
+    Seed,
     Settings,
     Share,
     Unpairs,
@@ -25,7 +24,7 @@ from fpharness.translation.data.settings import DataSettings, TokenizerSettings
 from fpharness.translation.models.settings import ModelSettings
 from fpharness.translation.search.settings import ScoreSettings, SearchSettings
 
-# Setting one key of a pair replaces the other. The first one, with this value, is the default.
+# Pairs of train.* keys that exclude each other. If neither is set, the first gets the value that is listed here.
 ALTERNATIVES = {("epochs", "max_updates"): 10, ("batch_sentences", "batch_tokens"): 128}
 
 
@@ -56,17 +55,20 @@ class TrainSettings(Settings):
     dropout_masks: Fixed[Unpairs[Literal["hashed", "torch"]]] = "hashed"
 
     def planned_updates(self, batches_per_epoch: int) -> int:
-        epochs = max(self.epochs or 1, -(-(self.min_updates or 0) // batches_per_epoch))
-        return self.max_updates or epochs * batches_per_epoch
+        min_epochs = -(-(self.min_updates or 0) // batches_per_epoch)  # rounded up
+        return self.max_updates or max(self.epochs or 1, min_epochs) * batches_per_epoch
 
     @model_validator(mode="before")
     @classmethod
     def _one_of_each_pair(cls, values: Any) -> Any:
-        for keys, default in ALTERNATIVES.items() if isinstance(values, dict) else ():
+        if not isinstance(values, dict):
+            return values
+        for keys, default in ALTERNATIVES.items():
             given = [key for key in keys if values.get(key) is not None]
             if len(given) == 2:
                 raise ValueError(f"give train.{keys[0]} or train.{keys[1]}, not both")
-            values = values if given else {**values, keys[0]: default}
+            if not given:
+                values = {**values, keys[0]: default}
         return values
 
 
@@ -77,7 +79,7 @@ class OptimizerSettings(Settings):
     eps: Free[Positive | None] = None
     weight_decay: Free[NotNegative | None] = None
     momentum: Free[Share] = 0.9
-    moments: Free[Literal["fp32", "int8", "int4"]] = "fp32"
+    moments: Free[MomentFormat] = "fp32"
     bias_correction: Free[bool] = True
     eps_inside_sqrt: Free[bool] = False
     grad_clip: Free[Annotated[float, BeforeValidator(lambda v: math.inf if v == "none" else v), Field(gt=0)]] = 5.0
@@ -88,6 +90,7 @@ class OptimizerSettings(Settings):
 
     @property
     def beyond_torchs_adam(self) -> bool:
+        """Return True if a key asks for something that ``torch.optim.Adam`` lacks and ``fpharness.Adam`` has."""
         return self.eps_inside_sqrt or not self.bias_correction or self.moments != "fp32"
 
 
@@ -98,34 +101,11 @@ class ScheduleSettings(Settings):
     final_lr: Free[Positive | None] = None
 
 
-ModeName = Annotated[str, AfterValidator(lambda name: find_mode(name).name)]
+class TrainerPrecisionSettings(PrecisionSettings):
+    """The shared ``precision.*`` keys, and two for retrying a batch, which only our own training loop can do."""
 
-
-class PrecisionSettings(Settings):
-    mode: Rescores[ModeName] = "fp32"
-    layers: Rescores[dict[str, ModeName]] = {}  # noqa: RUF012 (pydantic copies it)
-    target: Rescores[Annotated[str, AfterValidator(lambda name: find_target(name).name)] | None] = None
-    policy: Free[Literal["dynamic", "static", "hysteresis"]] = "dynamic"
-    init_scale: Free[Positive] = 8192.0
-    growth_interval: Free[Count] = 128
-    growth_factor: Free[Annotated[Positive, Field(ge=1)]] = 2.0
-    backoff_factor: Free[Annotated[Positive, Field(lt=1)]] = 0.5
-    min_scale: Free[NotNegative] = 1e-4
-    max_scale: Free[Positive | None] = None
-    hysteresis: Free[Count] = 2
     on_overflow: Free[Literal["skip", "retry"]] = "skip"
     max_retries: Free[Count] = 30
-
-    @property
-    def plan(self) -> Plan:
-        return Plan.parse(self.mode, self.layers, self.target)
-
-
-SCALER_KEYS = [
-    name
-    for name in PrecisionSettings.model_fields
-    if name not in ("mode", "layers", "target", "on_overflow", "max_retries")
-]
 
 
 class ValidationSettings(Settings):
@@ -149,7 +129,7 @@ class ParallelSettings(Settings):
 
 
 class Expectation(Settings):
-    """What ``reproduce`` checks, and what ``recipes`` says about the cost."""
+    """The range of scores that ``reproduce`` checks, and the size and cost that ``recipes`` lists."""
 
     metric: str = "bleu"
     low: NotNegative | None = None
@@ -162,14 +142,14 @@ class Expectation(Settings):
 
 class Recipe(Settings):
     description: Inert[str] = ""
-    seed: Fixed[Inert[Annotated[Natural, Field(lt=2**63)]]] = 1  # a comparison pairs the runs that share it
+    seed: Fixed[Inert[Seed]] = 1  # inert, so that a report groups the runs that differ only in their seed
     data: DataSettings = DataSettings()
     tokenizer: Fixed[TokenizerSettings] = TokenizerSettings()
     model: Fixed[Unpairs[ModelSettings]] = ModelSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
-    precision: PrecisionSettings = PrecisionSettings()
+    precision: TrainerPrecisionSettings = TrainerPrecisionSettings()
     validation: ValidationSettings = ValidationSettings()
     search: Rescores[SearchSettings] = SearchSettings()
     score: Rescores[ScoreSettings] = ScoreSettings()
@@ -177,9 +157,8 @@ class Recipe(Settings):
     expect: Inert[Expectation] = Expectation()
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
-        optimizer, precision, strategy = self.optimizer, self.precision, self.parallel.strategy
-        plan = precision.plan
+    def _check_combinations(self) -> Self:
+        optimizer, plan, strategy = self.optimizer, self.precision.plan, self.parallel.strategy
         mode = plan.masterless or plan.mode
         with_masters = mode.with_masters.name
         adam = optimizer.name in ("adam", "adamw")
@@ -198,9 +177,6 @@ class Recipe(Settings):
                 bool(self.train.r_drop)
                 and not self.model.is_users_class
                 and not any(value for key, value in self.model if key.endswith("dropout"))
-            ),
-            "precision.min_scale is above precision.max_scale": (
-                plan.scaled and precision.min_scale > (precision.max_scale or math.inf)
             ),
             f"SAM and balancing do not work with parallel.strategy = {strategy}. Use ddp": (
                 strategy != "ddp" and bool(optimizer.sam_rho or optimizer.balance)

@@ -17,10 +17,11 @@ from fpharness.optim.lamb import LAMB
 from fpharness.optim.sam import SAM
 from fpharness.optim.schedules import SCHEDULES, default_warmup
 from fpharness.precision.scaler import LossScaler
+from fpharness.precision.settings import SCALER_KEYS
 from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import default_max_scale
-from fpharness.translation.recipe.schema import SCALER_KEYS, Recipe
+from fpharness.translation.recipe.schema import Recipe
 
 TRAINED = "trained"  # where a checkpoint's weights are a moving average, those in training lie with the optimizer
 

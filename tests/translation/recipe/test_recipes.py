@@ -4,15 +4,14 @@ from pathlib import Path
 import pytest
 
 from fpharness.errors import InputError
+from fpharness.keys import flatten, to_toml
 from fpharness.translation.models.settings import ModelSettings
 from fpharness.translation.recipe.files import (
     FIELDS,
-    flatten,
     keys_of,
     load_recipe,
     parse_assignments,
     shipped_names,
-    to_toml,
     validate,
 )
 
@@ -60,6 +59,17 @@ def test_a_recipe_file_may_be_saved_by_any_editor_and_finds_files_beside_itself(
 
 
 @pytest.mark.parametrize(
+    ("content", "message"),
+    [("seed = 1\n# ü".encode("cp1252"), "line 2: this is not UTF-8"), (b"#" * 2**24 + b"\nseed = 2", "too large")],
+    ids=["another encoding", "huge"],
+)
+def test_a_file_that_cannot_be_read_whole_is_refused(content, message):
+    Path("r.toml").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        recipe(name="r.toml")
+
+
+@pytest.mark.parametrize(
     ("assignments", "message"),
     [
         (["train.lr=1"], "Did you mean optimizer.lr"),
@@ -67,6 +77,7 @@ def test_a_recipe_file_may_be_saved_by_any_editor_and_finds_files_beside_itself(
         (["model=3"], "no recipe key model"),
         (["optimizer.lr=nan"], "optimizer.lr cannot be nan"),
         (["train.epochs=true"], "must be a number"),
+        (["precision.mode=fp16", "precision.min_scale=9", "precision.max_scale=8"], "min_scale is above"),
         (["model.layers=1"], "at least 2"),
         (["data.encoding=klingon"], "text encoding"),
         (["precision.mode=fp16-lean", "optimizer.name=lamb"], "no master weights"),
@@ -75,7 +86,7 @@ def test_a_recipe_file_may_be_saved_by_any_editor_and_finds_files_beside_itself(
         (["precision.mode=fp16-pure", "parallel.strategy=pipeline"], "Use ddp"),
     ],
 )
-def test_what_makes_no_sense_is_refused_when_the_recipe_is_read(assignments, message):
+def test_a_bad_key_or_combination_is_refused_when_the_recipe_is_read(assignments, message):
     with pytest.raises(InputError, match=message):
         recipe(*assignments)
 

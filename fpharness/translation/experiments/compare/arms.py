@@ -64,7 +64,7 @@ class Arm:
 def stored_arm(label: str, plan: ComparisonPlan, folder: ComparisonFolder) -> Arm:
     if label not in plan.arms:
         return Arm(label, {"precision.mode": label})
-    return Arm(label, parse_keys(plan.arms[label], folder.path, f"The arm {label} in {folder.plan_path}"))
+    return Arm(label, parse_keys(plan.arms[label], folder.path))
 
 
 def _from_file(path: Path) -> Arm:

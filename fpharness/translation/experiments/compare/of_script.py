@@ -11,6 +11,7 @@ from fpharness.compare.verdicts.objections import Objection, objection_to
 from fpharness.compare.verdicts.one_experiment import UNPAIRED_REMEDY, cache_builders
 from fpharness.errors import InputError
 from fpharness.observer import Observer
+from fpharness.precision.settings import SCALER_KEYS
 from fpharness.run.files.folder import RunFolder
 from fpharness.run.files.info import ScriptSettings
 from fpharness.run.masking import MASK, masked_words
@@ -23,7 +24,7 @@ from fpharness.translation.experiments.compare.script_job import ScriptJob, faul
 from fpharness.translation.experiments.compare.script_plan import ARGS, args_of, filled_in, with_secrets, write_plan
 from fpharness.translation.experiments.records import record_of
 from fpharness.translation.recipe.files import LAYER, Keys, changed, override, parse_keys, to_toml
-from fpharness.translation.recipe.schema import SCALER_KEYS, Recipe
+from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.trust import home_of
 from fpharness.translation.training.request import Request
 

@@ -1,0 +1,77 @@
+"""The ``precision.*`` keys that recipes and compared scripts share. A key that is added here is accepted by both."""
+
+import math
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fpharness.errors import InputError
+from fpharness.keys import LAYER, Keys, Limits, merge
+from fpharness.numerics.modes import find_mode
+from fpharness.numerics.plans import Plan
+from fpharness.numerics.targets import find_target
+from fpharness.settings import Count, Free, NotNegative, Positive, Rescores, Settings
+
+ModeName = Annotated[str, AfterValidator(lambda name: find_mode(name).name)]
+TargetName = Annotated[str, AfterValidator(lambda name: find_target(name).name)]
+MomentFormat = Literal["fp32", "int8", "int4"]
+
+
+class PlanSettings(Settings):
+    """The keys that choose the mode of each layer."""
+
+    mode: Rescores[ModeName] = "fp32"
+    layers: Rescores[dict[str, ModeName]] = {}  # noqa: RUF012 (pydantic copies it)
+    target: Rescores[TargetName | None] = None
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.parse(self.mode, self.layers, self.target)
+
+
+class ScalerSettings(Settings):
+    """The keys that are passed to ``LossScaler``."""
+
+    policy: Free[Literal["dynamic", "static", "hysteresis"]] = "dynamic"
+    init_scale: Free[Positive] = 8192.0
+    growth_interval: Free[Count] = 128
+    growth_factor: Free[Annotated[Positive, Field(ge=1)]] = 2.0
+    backoff_factor: Free[Annotated[Positive, Field(lt=1)]] = 0.5
+    min_scale: Free[NotNegative] = 1e-4
+    max_scale: Free[Positive | None] = None
+    hysteresis: Free[Count] = 2
+
+
+class PrecisionSettings(ScalerSettings, PlanSettings):
+    @model_validator(mode="after")
+    def _check_scale_range(self) -> Self:
+        if self.plan.scaled and self.min_scale > (self.max_scale or math.inf):
+            raise ValueError("precision.min_scale is above precision.max_scale")
+        return self
+
+
+PLAN_KEYS = list(PlanSettings.model_fields)
+SCALER_KEYS = list(ScalerSettings.model_fields)
+
+_FP32_MAX = 3.4e38  # the loss is multiplied by the scale in FP32
+PRECISION_LIMITS: Limits = {
+    "precision.init_scale": (1e-30, _FP32_MAX),
+    "precision.max_scale": (1e-30, _FP32_MAX),
+    "precision.min_scale": (0, _FP32_MAX),
+    "precision.growth_interval": (0, 10**12),
+    "precision.growth_factor": (0, 1e6),
+    "precision.backoff_factor": (1e-4, 1),
+    "precision.hysteresis": (0, 10**6),
+}
+
+
+def parse_layers(assignments: Iterable[str]) -> Keys:
+    """Return the keys of the ``--layer PATTERN=MODE`` options. The mode ``none`` removes an earlier pattern."""
+    keys: Keys = {}
+    for assignment in assignments:
+        pattern, _, mode = (part.strip() for part in assignment.rpartition("="))
+        if not (pattern and mode):
+            raise InputError(f"--layer takes PATTERN=MODE, as in --layer decoder.attention=fp32, not {assignment!r}.")
+        keys = merge(keys, {LAYER + pattern: None if mode == "none" else find_mode(mode).name})
+    return keys
