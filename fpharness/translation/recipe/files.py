@@ -113,8 +113,7 @@ def parse_assignments(assignments: Iterable[str]) -> Keys:
     """Return the recipe keys of the ``--set KEY=VALUE`` options. A later option overrides an earlier one."""
     keys: Keys = {}
     for assignment in assignments:
-        changes = parse_assignment(assignment, FIELDS)
-        keys = merge(_without(keys, _alternatives_to(changes)), changes)
+        keys = override(keys, parse_assignment(assignment, FIELDS), of_recipe=False)
     return keys
 
 
@@ -122,9 +121,18 @@ def names_training_files(keys: Keys) -> bool:
     return any(keys.get(f"data.train{side}") for side in ("", "_src", "_tgt"))
 
 
-def override(keys: Keys, changes: Keys) -> Keys:
-    """Return a recipe's ``keys`` with ``changes`` applied, and without the keys that would contradict those."""
-    replaced = _alternatives_to(changes)
+def override(keys: Keys, changes: Keys, of_recipe: bool = True) -> Keys:
+    """Return ``keys`` with ``changes`` applied, and without the keys that would contradict those.
+
+    Pass ``of_recipe=False`` if ``keys`` come from the command line too. Only the pairs in ``ALTERNATIVES`` then replace
+    each other, and any other contradiction is left for validation to report.
+    """
+    replaced = set()
+    for pair in ALTERNATIVES:
+        if any(changes.get(f"train.{name}") is not None for name in pair):
+            replaced |= {f"train.{name}" for name in pair}
+    if not of_recipe:
+        return merge(_without(keys, replaced), changes)
     if "train.epochs" in replaced:  # the requested length must hold, however short it is
         replaced.add("train.min_updates")
     if any(changes.get(f"validation.{key}") is not None for key in ("metric", "patience", "average")):
@@ -138,12 +146,6 @@ def override(keys: Keys, changes: Keys) -> Keys:
     if names_training_files(changes):
         replaced.add("data.synthetic")
     return merge(_without(keys, replaced), changes)
-
-
-def _alternatives_to(changes: Keys) -> set[str]:
-    """Return both keys of each pair in ``ALTERNATIVES`` of which ``changes`` sets one."""
-    pairs = ([f"train.{name}" for name in names] for names in ALTERNATIVES)
-    return {key for pair in pairs if any(changes.get(key) is not None for key in pair) for key in pair}
 
 
 def _without(keys: Keys, unwanted: set[str]) -> Keys:
