@@ -13,7 +13,7 @@ from toys import CPU_MODES, flat, sgd
 from fpharness import Adam, wrap
 from fpharness.kernels.backends import choice, native, tensor_cores
 from fpharness.kernels.backends.hardware import native_quantized_modes
-from fpharness.kernels.dispatch import matmul_rules
+from fpharness.kernels.dispatch import matmul_handlers
 from fpharness.numerics.modes import MODES
 from fpharness.precision.diagnostics.overflow import FIRST_WATCHED
 from fpharness.precision.diagnostics.probe import Probe
@@ -97,7 +97,7 @@ def test_what_is_left_to_torch_on_a_gpu_is_what_the_rules_give(monkeypatch, mode
         with wrapper.compute():
             y = model[1](model[0](x, mask), mask)
         found.append(flat([y, *torch.autograd.grad(y[..., 0].sum(), [*model.parameters()])]))
-        monkeypatch.setattr(matmul_rules, "_torch_does_alike", lambda *_: False)
+        monkeypatch.setattr(matmul_handlers, "_torch_does_alike", lambda *_: False)
     assert torch.equal(*found) and found[0].isfinite().all()
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.dispatch.compiling import traced_only_inline
-from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.histogram import Rounding
 from fpharness.numerics.modes import Mode
@@ -46,7 +45,7 @@ class RoundingStatistics:
 class Context:
     # None in compiled code, which draws from torch's own generator
     generator: RoundingGenerator | None = field(default_factory=RoundingGenerator)
-    copies: Copies | None = None  # of the master weights, during a pass
+    copies: Any = None  # of the master weights, during a pass
     rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # for as long as no weight changes
     prepacked_layers: dict[Any, Any] | None = None  # in a search of ours, during which no weight changes
     delayed_layer: tuple[AmaxHistory, str] | None = None  # the running one, by name, if its scales are delayed

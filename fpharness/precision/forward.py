@@ -20,9 +20,9 @@ from fpharness.kernels.context import context_with, current_context
 from fpharness.kernels.dispatch.branching import branch_eagerly
 from fpharness.kernels.dispatch.checkpointing import extend_checkpoints
 from fpharness.kernels.dispatch.compiling import note_compiled
-from fpharness.kernels.dispatch.half_parameters import HalfParameters, copy_types, using_half_copies
+from fpharness.kernels.dispatch.computing import computing_in, recomputing_in
+from fpharness.kernels.dispatch.half_copies import HalfParameters, copy_types, using_half_copies
 from fpharness.kernels.dispatch.lineage import markable
-from fpharness.kernels.dispatch.rules import computing_in, recomputing_in
 from fpharness.kernels.dispatch.scope import current_mode, scope_is_alone
 from fpharness.kernels.patches import undo_patches
 from fpharness.numerics.delayed_scaling import AmaxHistory

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.errors import abridge
-from fpharness.kernels.dispatch.half_parameters import copy_types
+from fpharness.kernels.dispatch.half_copies import copy_types
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import HALF_TYPES, ROUNDS_TO_NEAREST, is_sharded, non_finite, shard_like, upcast, whole

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from fpharness.kernels.cpu import availability
-from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.dispatch.computing import computing_in
 from fpharness.kernels.matmul import linear
 from fpharness.kernels.ops.embedding import look_up
 from fpharness.kernels.ops.norm import layer_norm

@@ -8,7 +8,7 @@ from torch import nn
 from fpharness import wrap
 from fpharness.kernels.backends import cpu_gemm, hardware, native, onednn
 from fpharness.kernels.cpu import availability
-from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.dispatch.computing import computing_in
 from fpharness.kernels.matmul import linear
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.numerics.formats import BFLOAT16, E4M3, E5M2, FLOAT32

@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fpharness.kernels.backends import hardware
 from fpharness.kernels.context import Context, context_with
 from fpharness.kernels.cpu import availability, gemm, gradient_norm
-from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.dispatch.computing import computing_in
 from fpharness.kernels.matmul import column_sums, linear
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.ops.dropout import dropout

@@ -18,7 +18,7 @@ from fpharness import Adam, wrap
 from fpharness.kernels.context import Context, context_with
 from fpharness.kernels.cpu import availability, gemm
 from fpharness.kernels.cpu.jit.target import CPU_FEATURES, LANES
-from fpharness.kernels.dispatch.rules import computing_in
+from fpharness.kernels.dispatch.computing import computing_in
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.kernels.ops.dropout import _draws_as_torch_does, dropout
 from fpharness.kernels.ops.kv_cache import KVCache

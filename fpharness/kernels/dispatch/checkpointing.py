@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from fpharness.kernels.context import context_with, current_context
-from fpharness.kernels.dispatch.half_parameters import using_half_copies
+from fpharness.kernels.dispatch.half_copies import using_half_copies
 from fpharness.kernels.dispatch.lineage import as_inputs, marks_of
 from fpharness.kernels.dispatch.scope import current_scope, only
 from fpharness.kernels.patches import assign, patch

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from fpharness.kernels.context import current_context
 from fpharness.kernels.dispatch.compiling import keep_casts, traceable, traced_only_inline
-from fpharness.kernels.dispatch.half_parameters import cast_parameters
+from fpharness.kernels.dispatch.half_copies import cast_parameters
 from fpharness.kernels.dispatch.kinds import kind_of
 from fpharness.kernels.dispatch.lineage import following_inputs, following_weights, is_from_input
 from fpharness.numerics.modes import FP32, FP64, MODES, Mode

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from fpharness.compare.results.records import Groups
 from fpharness.compare.results.result import BatchMetrics
 from fpharness.errors import DivergenceError, InputError, RunError
-from fpharness.kernels.dispatch.half_parameters import copy_types
+from fpharness.kernels.dispatch.half_copies import copy_types
 from fpharness.machine.memory import explaining_memory
 from fpharness.machine.world import World
 from fpharness.observer import Observer

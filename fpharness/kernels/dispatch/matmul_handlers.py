@@ -10,12 +10,7 @@ from torch import Tensor
 
 from fpharness.kernels.context import note_high_precision_matmul
 from fpharness.kernels.dispatch.contraction import as_linear_layers, grouped_linear
-from fpharness.kernels.dispatch.kinds import name_of
-from fpharness.kernels.dispatch.lineage import is_weight
-from fpharness.kernels.dispatch.masks import fitted_to_fp16
-from fpharness.kernels.dispatch.recurrent import run_stack
-from fpharness.kernels.dispatch.scope import Handler, Scope, as_written, mode_for
-from fpharness.kernels.dispatch.type_rules import (
+from fpharness.kernels.dispatch.dtype_handlers import (
     Args,
     Kwargs,
     autocasting,
@@ -24,6 +19,11 @@ from fpharness.kernels.dispatch.type_rules import (
     of_mixed_types,
     with_scope,
 )
+from fpharness.kernels.dispatch.kinds import name_of
+from fpharness.kernels.dispatch.lineage import is_weight
+from fpharness.kernels.dispatch.masks import fitted_to_fp16
+from fpharness.kernels.dispatch.recurrent import run_stack
+from fpharness.kernels.dispatch.scope import Handler, Scope, as_written, mode_for
 from fpharness.kernels.matmul import Matmul, compound_matmul, linear
 from fpharness.kernels.ops.lstm import lstm_cell, lstm_stack
 from fpharness.kernels.ops.multi_head_attention import torchs_attention

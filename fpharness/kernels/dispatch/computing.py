@@ -8,10 +8,10 @@ import torch
 
 from fpharness.kernels.context import context_with
 from fpharness.kernels.counting.counter import active_counter
+from fpharness.kernels.dispatch.dtype_handlers import BESIDE_OTHER_MODES, IN_AN_FP32_LAYER, MASK_RULES, TYPE_RULES
 from fpharness.kernels.dispatch.lineage import as_inputs
-from fpharness.kernels.dispatch.matmul_rules import MATMUL_RULES
+from fpharness.kernels.dispatch.matmul_handlers import MATMUL_RULES
 from fpharness.kernels.dispatch.scope import Handler, Scope, only
-from fpharness.kernels.dispatch.type_rules import BESIDE_OTHER_MODES, IN_AN_FP32_LAYER, MASK_RULES, TYPE_RULES
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in
 
