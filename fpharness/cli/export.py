@@ -35,18 +35,21 @@ def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: An
     """Write a run's model for another runtime, or its plan for torchao, and check it there."""
     from fpharness.cli.display import Display
     from fpharness.run.files.folder import RunFolder
-    from fpharness.translation.export.procedure import describe_verdict, export_plan, export_run
 
     options.refuse_if_in_use(output)
     result: JsonRecord
     with Display() as display:
         if format_name == "torchao":
+            from fpharness.deploy.torchao_plan import export_plan
+
             if given := [name.replace("_", "-") for name, value in flags.items() if value is not None]:
                 raise InputError(f"--{given[0]} does not go with torchao, whose export is the run's plan alone.")
             result = plan = export_plan(RunFolder.open_any(run), output)
             warnings, lines = plan.warnings, [check.describe() for check in plan.checks]
             title = f"Wrote {', '.join(str(output / file) for file in plan.files)}."
         else:
+            from fpharness.translation.export.procedure import describe_verdict, export_run
+
             margin = check_loss_margin(DEFAULT_LOSS_MARGIN if flags["loss_margin"] is None else flags["loss_margin"])
             choices = "fp32" if flags["precision"] is None else flags["precision"], flags["checkpoint"], margin
             result = model = export_run(RunFolder.open(run), format_name, output, *choices, display)

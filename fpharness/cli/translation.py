@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fpharness.cli import options
+from fpharness.cli.chunks import full_windows, ready_windows
 from fpharness.cli.output import inert
-from fpharness.cli.windows import full_windows, ready_windows
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 

@@ -1,8 +1,8 @@
 """The formats of an export: what each can hold, and what it needs."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 
+from fpharness.deploy.exporting import require_packages
 from fpharness.errors import InputError
 from fpharness.translation.models.settings import ModelSettings
 
@@ -61,16 +61,5 @@ def choose_format(name: str, precision: str, model: ModelSettings) -> ExportForm
     return chosen
 
 
-def require_packages(name: str, needs: dict[str, str]) -> None:
-    if missing := [package for module, package in needs.items() if not _is_installed(module)]:
-        raise InputError(
-            f"An export to {name} needs {' and '.join(missing)}. Install with: pip install {' '.join(missing)}"
-        )
-
-
 def _flags(rows: list[ExportFormat]) -> str:
     return " or ".join(f"--format {row.name}" for row in rows)
-
-
-def _is_installed(module: str) -> bool:
-    return all(find_spec(name) for name in (module.partition(".")[0], module))  # it raises if the parent is missing

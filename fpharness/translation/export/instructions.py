@@ -3,22 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-
+from fpharness.deploy.exporting import load_template
 from fpharness.precision.planning import own_list
 from fpharness.translation.data.tokenizers.learnt import Tokenizer
 from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.translation.export.writers.portable import Numbering
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.search.engine import Engine
-
-
-def template(name: str) -> Template:
-    """Every value enters code as a literal."""
-    loader = PackageLoader("fpharness.translation.export")
-    environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["literal"] = repr
-    return environment.get_template(f"{name}.jinja")
 
 
 def _pretrained_facts(tokenizer: PretrainedTokenizer) -> dict[str, Any]:
@@ -39,12 +30,15 @@ class Instructions:
     def __init__(self, engine: Engine, recipe: Recipe, format_name: str, precision: str) -> None:
         search, tokenizer = engine.search.model_copy(update={"beam_size": recipe.search.beam_size}), engine.tokenizer
         if isinstance(tokenizer, PretrainedTokenizer):
-            self._template, facts = template(f"pretrained-{format_name}"), _pretrained_facts(tokenizer)
+            self._template, facts = (
+                load_template("fpharness.translation.export", f"pretrained-{format_name}"),
+                _pretrained_facts(tokenizer),
+            )
         else:
             assert isinstance(tokenizer, Tokenizer)
             numbering = Numbering.of(tokenizer)
             facts = {"pre_norm": recipe.model.pre_norm, "pieces": numbering.pieces, "ids": numbering.vocabulary}
-            self._template = template(format_name)
+            self._template = load_template("fpharness.translation.export", format_name)
         self._facts = facts | {
             "model": recipe.model,
             "format": format_name,

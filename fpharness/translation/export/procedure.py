@@ -1,25 +1,19 @@
 """From a run to a checked folder: refuse, write, check, and only then give it its name."""
 
-import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from fpharness import __version__
 from fpharness.compare.results.result import HeldOutLoss
-from fpharness.errors import InputError
+from fpharness.deploy.exporting import export_folder, refuse_if_exists
 from fpharness.json_record import JsonRecord
 from fpharness.observer import Observer
 from fpharness.precision.planning import own_list
 from fpharness.run.files.folder import RunFolder
-from fpharness.storage import atomically
 from fpharness.translation.export.check import Agreement, Check
-from fpharness.translation.export.formats import choose_format, require_packages
+from fpharness.translation.export.formats import choose_format
 from fpharness.translation.export.instructions import Instructions
 from fpharness.translation.export.served import Served, runtime_of
-from fpharness.translation.export.torchao_plan import PlanExport, plans_of, write_torchao
 from fpharness.translation.export.writers.choice import write_export
 from fpharness.translation.recipe.files import changed
 from fpharness.translation.search.engine import Engine
@@ -41,23 +35,6 @@ def describe_verdict(loss: HeldOutLoss) -> str:
     return f"Against fpharness in fp32, on held-out text, the export's verdict is {loss.verdict}. {loss.reason}"
 
 
-@contextmanager
-def _draft_of(output: Path) -> Iterator[Path]:
-    _make_parent(output)
-    with atomically(output) as draft:
-        draft.mkdir()
-        yield draft
-        _refuse_if_taken(output)
-
-
-def export_plan(run: RunFolder, output: Path) -> PlanExport:
-    plans = plans_of(run)
-    require_packages("torchao", {"torchao": "torchao"})
-    _refuse_if_taken(output)
-    with _draft_of(output) as draft:
-        return write_torchao(run, plans, draft)
-
-
 def export_run(
     run: RunFolder,
     format_name: str,
@@ -69,12 +46,12 @@ def export_run(
 ) -> ExportResult:
     recipe = changed(recipe_of(run), {"search.split_sentences": False})
     chosen = choose_format(format_name, precision, recipe.model)
-    _refuse_if_taken(output)
+    refuse_if_exists(output)
     # A checkpoint holds the master weights, so FP32 has them exactly, whatever the run was trained in.
     engine, which = load_engine(
         run, recipe, observer, checkpoint=checkpoint, precision="fp32", device="cpu", beam_size=1
     )
-    with _draft_of(output) as draft, runtime_of(chosen.name, bool(recipe.model.pretrained), "Cannot export"):
+    with export_folder(output) as draft, runtime_of(chosen.name, bool(recipe.model.pretrained), "Cannot export"):
         check, tokenizer = Check(run, engine, recipe, observer), engine.tokenizer
         write_export(engine, recipe, chosen.name, draft, precision)
         instructions = Instructions(engine, recipe, chosen.name, precision)
@@ -115,16 +92,3 @@ def _overflow_risks(engine: Engine, format_name: str, precision: str) -> list[st
         f"This model needs {', '.join(kept)} in FP32, by its own list. On a GPU, CTranslate2 will compute all "
         "of it in FP16, which may overflow; the check ran on a CPU, in FP32. bf16 and int8 have no such risk."
     ]
-
-
-def _refuse_if_taken(output: Path) -> None:
-    if os.path.lexists(output):
-        raise InputError(f"{output} exists, and an export overwrites nothing. Name a new folder with --output.")
-
-
-def _make_parent(output: Path) -> None:
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=output.parent).close()
-    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-        raise InputError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None

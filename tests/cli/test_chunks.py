@@ -6,7 +6,7 @@ import threading
 import pytest
 from runs import started
 
-from fpharness.cli.windows import ready_windows
+from fpharness.cli.chunks import ready_windows
 from fpharness.errors import InputError
 
 

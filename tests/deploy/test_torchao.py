@@ -3,6 +3,8 @@
 import copy
 import json
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from toys import flat
 from transformers import AutoModelForSeq2SeqLM, GPT2Config, GPT2LMHeadModel
 
 from fpharness import Run, wrap
-from fpharness.translation.export.torchao_plan import RECIPES
+from fpharness.deploy.torchao_plan import RECIPES
 
 IDS = torch.randint(64, (7, 15), generator=torch.Generator().manual_seed(0))  # rows that fill no whole group
 
@@ -124,6 +126,17 @@ def test_a_mode_that_no_cpu_runs_is_said_to_be_unchecked_and_each_model_gets_a_s
     assert of_torchao(exported(cli)(mlp())) == {"0"} and len(of_torchao(exported(cli, "convert_2.py")(odd))) == 1
     with pytest.raises(ValueError, match="cannot emulate nvfp4"):
         exported(cli)(mlp(), emulate=True)
+
+
+def test_exporting_a_scripts_run_imports_nothing_of_translation():
+    run_once(mlp(), precision="fp8")
+    script = """
+import sys
+from fpharness.cli.main import run
+assert run(["export", "run", "--format", "torchao", "--output", "out"]) == 0
+assert not [name for name in sys.modules if name.startswith("fpharness.translation")]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 class TiedHead(nn.Module):

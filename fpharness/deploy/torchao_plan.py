@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fpharness import __version__
+from fpharness.deploy.exporting import export_folder, load_template, require_packages
 from fpharness.errors import InputError, RunError, abridge, counted
 from fpharness.json_record import JsonRecord
 from fpharness.numerics.modes import FP32, MODES, UNQUANTIZED
@@ -20,7 +21,6 @@ from fpharness.precision.notices import MODEL
 from fpharness.precision.wrappers import wrap
 from fpharness.run.files.events import Gradients, Start
 from fpharness.run.files.folder import RunFolder
-from fpharness.translation.export.instructions import template
 
 NEARER = 3  # times, than an unconverted layer
 _ROWS, _LARGEST_SIDE = 100, 1024  # of the layers in the check
@@ -143,6 +143,13 @@ def _checks(file: Path, narrow: Mapping[str, LayerPlan]) -> Iterator[ModeCheck]:
         yield check
 
 
+def export_plan(run: RunFolder, output: Path) -> PlanExport:
+    plans = plans_of(run)
+    require_packages("torchao", {"torchao": "torchao"})
+    with export_folder(output) as draft:
+        return write_torchao(run, plans, draft)
+
+
 def write_torchao(run: RunFolder, plans: list[dict[str, LayerPlan]], folder: Path) -> PlanExport:
     for name in ("torchao", "torch"):  # as it is imported, it warns of much that is no matter here
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -151,7 +158,7 @@ def write_torchao(run: RunFolder, plans: list[dict[str, LayerPlan]], folder: Pat
     for file, plan in zip(files, plans, strict=True):
         narrow = {name: own for name, own in plan.items() if own.shape}
         wide = {name: own.mode for name, own in plan.items() if not own.shape}
-        code = template("convert.py").render(
+        code = load_template("fpharness.deploy", "convert.py").render(
             narrow={name: own.mode for name, own in narrow.items()},
             modes=sorted({own.mode for own in narrow.values()}),
             autocast={name: MODES[mode].half for name, mode in wide.items() if name},
@@ -163,7 +170,7 @@ def write_torchao(run: RunFolder, plans: list[dict[str, LayerPlan]], folder: Pat
             f"In the run, some of the model was in {mode}. This script narrows layers, and leaves that to you."
             for mode in sorted({*wide.values()} - {FP32.name, UNQUANTIZED.name})
         ]
-    readme = template("torchao").render(
+    readme = load_template("fpharness.deploy", "torchao").render(
         name=run.path.resolve().name,
         version=__version__,
         torchao=version("torchao"),
