@@ -1,91 +1,97 @@
-"""From bytes to lines of text. Corpora, recipes and the input of ``translate`` all come through here."""
+"""Decode bytes into lines of text. Corpora, recipes and the input of ``translate`` are all decoded here."""
 
 import codecs
+import re
 import unicodedata
 from collections.abc import Iterator
+from functools import partial
 from io import BufferedIOBase, BufferedReader
+from itertools import chain
+
+from charset_normalizer.utils import identify_sig_or_bom
 
 from fpharness.errors import InputError
 
 MAX_LINE_CHARS = 2**20
-SET_ENCODING = "--set data.encoding=cp1252"
 BLOCK_BYTES = 2**16
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 
 
 def clean(text: str) -> str:
-    """One spelling for a sentence: composed accents, and single spaces for white space of every kind."""
-    if text.isprintable() and "  " not in text:  # so it has no white space but single spaces
+    """Normalize a sentence: compose its accents (NFC), and turn each run of white space into one space."""
+    if text.isprintable() and "  " not in text:  # the fast path: its only white space is single spaces
         return unicodedata.normalize("NFC", text.strip())
     return unicodedata.normalize("NFC", " ".join(text.replace("\0", " ").replace("\ufeff", "").split()))
 
 
-def encoding_of(head: bytes, named: str | None) -> str:
-    """Ours, because charset-normalizer and json.detect_encoding each misread some UTF-16, and UTF-8 with a NUL."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    if named and codecs.lookup(named).name not in ("utf-16", "utf-32"):  # those two need a byte order
-        return named
-    # Without a mark, UTF-16 shows in its spaces and line ends: a zero byte, always on the same side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    one_sided = max(even, odd) >= max(3, len(head) / 16) and min(even, odd) <= max(even, odd) / 8
-    if one_sided and (b"\n" not in head or b"\n\0" in head or b"\0\n" in head):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return f"{codecs.lookup(named).name}-le" if named else "utf-8"
+def _codec(head: bytes, encoding: str | None) -> str:
+    return identify_sig_or_bom(head)[0] or encoding or "utf-8"
 
 
 def preview(stream: BufferedReader, encoding: str | None) -> str:
-    """How the text begins, without consuming it."""
+    """Return the start of the text, without consuming it."""
     head = stream.peek()
-    return head.decode(encoding_of(head, encoding), "ignore").lstrip("\ufeff").lstrip()
+    return head.decode(_codec(head, encoding), "ignore").lstrip("\ufeff").lstrip()
 
 
-def read_lines(
-    stream: BufferedIOBase, name: str, encoding: str | None = None, remedy: str = SET_ENCODING
-) -> Iterator[str]:
-    """The lines of ``stream``, not yet cleaned. LF ends a line; CR does only in a file that has no LF."""
-    block = stream.read1(BLOCK_BYTES)
-    while 0 < len(block) < 4 and b"\n" not in block and (more := stream.read1(BLOCK_BYTES)):
-        block += more
-    encoding = encoding_of(block, encoding)
-    decoder = codecs.getincrementaldecoder(encoding)()
+def decode(stream: BufferedIOBase, encoding: str | None) -> Iterator[str]:
+    """Yield the text in pieces, decoded as its byte-order mark says, or else as ``encoding`` or UTF-8."""
+    blocks = iter(partial(stream.read1, BLOCK_BYTES), b"")
+    head = b""
+    for block in blocks:  # a pipe may deliver the first line in several parts
+        head += block
+        if b"\n" in head or len(head) >= BLOCK_BYTES:
+            break
+    codec = _codec(head, encoding)
+    # Unmarked UTF-16 is often valid UTF-8 too, and would be misread in silence. Its line breaks come out beside NULs.
+    start = head.decode(codec, "ignore")
+    breaks = re.findall(r"\0?[\r\n]\0?", start) if "\0" in start else None
+    if breaks is not None and sum("\0" in each for each in breaks) >= min(2, len(breaks)):
+        raise UnicodeError("UTF-16 without a byte-order mark")
+    pieces = codecs.iterdecode(chain([head], blocks), codec)
+    if first := next(pieces, "").removeprefix("\ufeff"):
+        yield first
+    yield from pieces
+
+
+def undecodable(where: str, error: UnicodeError, remedy: bool = True) -> InputError:
+    """Explain an error from ``decode``. Set ``remedy`` to False for a file that ``data.encoding`` does not apply to."""
+    if isinstance(error, UnicodeDecodeError):
+        expected = f"{error.encoding.upper()} text" if error.encoding.startswith("utf") else "in the named encoding"
+        cause, example = f"this is not {expected} (byte 0x{error.object[error.start]:02x})", "cp1252"
+    else:
+        cause, example = "this looks like UTF-16 without a byte-order mark", "utf-16-le (or utf-16-be)"
+    if not remedy:
+        return InputError(f"{where}: {cause}. Save it as UTF-8.")
+    return InputError(f"{where}: {cause}. Name its encoding, as in --set data.encoding={example}, or save it as UTF-8.")
+
+
+def read_lines(stream: BufferedIOBase, name: str, encoding: str | None = None, remedy: bool = True) -> Iterator[str]:
+    """Yield the lines of ``stream``, not yet cleaned. LF ends a line. CR does so only in a file that has no LF."""
     pending, count, line_end = "", 0, None
-    while True:
-        try:
-            pending += decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            before = pending + error.object[: error.start].decode(encoding, "ignore")
-            line = count + 1 + before.count(line_end or ("\n" if "\n" in before else "\r"))
-            raise InputError(
-                f"{name}, line {line}: this is not {encoding.upper()} text (byte 0x{error.object[error.start]:02x}). "
-                + (f"Name its encoding, as in {remedy}, or save it as UTF-8." if remedy else "Save it as UTF-8.")
-            ) from None
-        if line_end is None and ("\n" in pending or not block or len(pending) > MAX_LINE_CHARS):
-            line_end = "\n" if "\n" in pending else "\r"
-        *lines, pending = pending.split(line_end or "\n")
-        if not block and pending.strip("\ufeff"):
-            lines.append(pending)
-        for line_text in lines:
-            count += 1
-            if len(line_text) > MAX_LINE_CHARS:
-                raise _too_long(name, count)
-            yield line_text.removeprefix("\ufeff").removesuffix("\r")
-        if not block:
-            return
-        if len(pending) > MAX_LINE_CHARS:
-            raise _too_long(name, count + 1)
-        block = stream.read1(BLOCK_BYTES)
+    try:
+        for piece in chain(decode(stream, encoding), [""]):  # the empty piece marks the end
+            pending += piece
+            if line_end is None and ("\n" in pending or not piece or len(pending) > MAX_LINE_CHARS):
+                line_end = "\n" if "\n" in pending else "\r"
+            *lines, pending = pending.split(line_end or "\n")
+            if not piece and pending.strip("\ufeff"):
+                lines.append(pending)
+            for line in lines:
+                count += 1
+                if len(line) > MAX_LINE_CHARS:
+                    raise _too_long(name, count)
+                yield line.removeprefix("\ufeff").removesuffix("\r")
+            if len(pending) > MAX_LINE_CHARS:
+                raise _too_long(name, count + 1)
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):  # count the good lines in the block that failed
+            pending += error.object[: error.start].decode(error.encoding, "ignore")
+        count += pending.count(line_end or ("\n" if "\n" in pending else "\r"))
+        raise undecodable(f"{name}, line {count + 1}", error, remedy) from None
 
 
 def _too_long(name: str, number: int) -> InputError:
     return InputError(
         f"{name}, line {number}: a line may hold at most {MAX_LINE_CHARS:,} characters. "
-        "Check that this is a text file with one sentence to a line."
+        "Check that this is a text file with one sentence per line."
     )

@@ -10,7 +10,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from corpora import table, tarred, zipped
+from corpora import sides, table, tarred, zipped
 from hypothesis import given
 from hypothesis import strategies as st
 from xopen import zstd
@@ -100,9 +100,26 @@ def test_stray_characters_are_spaces_and_never_end_a_line(lines, stray, block):
     assert [clean(line) for line in read_lines(Trickle(data), "x")] == lines
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
-def test_wide_encodings_are_recognised(encoding):
-    assert table(TSV.encode(encoding)) == PAIRS
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("named", [None, "cp1252"])
+def test_a_byte_order_mark_decides_the_encoding(encoding, named):
+    assert table(f"\ufeff{TSV}".encode(encoding), encoding=named) == PAIRS
+    document = json.dumps([{"source": source, "target": target} for source, target in PAIRS], ensure_ascii=False)
+    assert table(f"\ufeff{document}".encode(encoding), "x.json", encoding=named) == PAIRS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("named", [None, "latin-1", "utf-16"])
+@pytest.mark.parametrize("text", ["Yes", "Käse\r\nJa\r\n", "Да\nНет\n", "你好\n", "ਕਰ\nਘਰ\n", '["Yes", "No"]'])
+def test_utf16_without_a_mark_is_refused_until_its_byte_order_is_named(encoding, named, text):
+    data, suffix = text.encode(encoding), ".json" if text.startswith("[") else ".txt"
+    with pytest.raises(InputError, match=r"data\.encoding"):
+        sides(data, data, suffix, encoding=named)
+    assert sides(data, data, suffix, encoding=encoding) == sides(text, text, suffix)
+
+
+def test_one_nul_at_the_end_of_a_line_is_not_taken_for_utf16():
+    assert table(TSV.replace("\n", "\0\n", 1)) == PAIRS
 
 
 def test_another_encoding_names_the_file_the_line_and_the_remedy():

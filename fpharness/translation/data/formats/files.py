@@ -12,7 +12,7 @@ from typing import Any
 from xopen import xopen
 
 from fpharness.errors import InputError, abridge
-from fpharness.translation.data.text import BLOCK_BYTES, SET_ENCODING, read_lines
+from fpharness.translation.data.text import BLOCK_BYTES, read_lines
 
 MEMBER = "::"  # as in corpus.zip::folder/train.tsv
 ZIP, PARQUET, ARROW = b"PK\x03\x04", b"PAR1", b"\xff\xff\xff\xff"
@@ -160,7 +160,7 @@ def require_text(stream: io.BufferedReader, name: str) -> None:
             raise InputError(f"{name} {explanation}.")
 
 
-def lines_of(name: str, encoding: str | None = None, remedy: str = SET_ENCODING) -> Iterator[str]:
+def lines_of(name: str, encoding: str | None = None, remedy: bool = True) -> Iterator[str]:
     """The lines of a file or of a named member."""
     with open_bytes(name) as stream:
         require_text(stream, name)

@@ -14,7 +14,7 @@ import numpy as np
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import MAX_DEPTH, Meter, too_deep
 from fpharness.translation.data.formats.tables import Keyed
-from fpharness.translation.data.text import SET_ENCODING, clean, encoding_of, read_lines
+from fpharness.translation.data.text import clean, decode, read_lines, undecodable
 
 SUFFIXES = ("jsonl", "ndjson", "json")
 OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
@@ -134,16 +134,15 @@ def _only_list(name: str, events: Iterable[tuple[str, str, Any]], place: str) ->
         yield prefix, event, value
 
 
-def _document_records(name: str, stream: io.BufferedReader, place: str, named: str | None) -> Iterator[Keyed]:
-    """The records of a document, numbered from 1. It may be one line of any length."""
-    encoding, number = encoding_of(stream.peek(), named), 0
-    mark = "\ufeff".encode(encoding, "ignore")
-    stream.read(len(mark) if stream.peek().startswith(mark) else 0)
-    text = io.TextIOWrapper(stream, encoding)
+def _document_records(name: str, stream: io.BufferedReader, place: str, encoding: str | None) -> Iterator[Keyed]:
+    """Yield the records of a JSON document, numbered from 1. The document may be one line of any length."""
+    pieces, number = decode(stream, encoding), 0
     nesting, meter = _Nesting(name), Meter(f"{name}, item 1")
 
     def read(size: int) -> bytes:
-        piece = text.read(size).encode()
+        if size == 0:  # ijson asks this only to learn the type
+            return b""
+        piece = next(pieces, "").encode()
         meter.add(len(piece))
         nesting.check(piece)
         return piece
@@ -159,11 +158,8 @@ def _document_records(name: str, stream: io.BufferedReader, place: str, named: s
         raise InputError(
             f"{name} is not valid JSON after item {number} ({cause}). Mend it, or fetch it again."
         ) from None
-    except UnicodeError:
-        raise InputError(
-            f"{name} is not {encoding.upper()} text after item {number}. Name its encoding, as in {SET_ENCODING}, "
-            "or save it as UTF-8."
-        ) from None
+    except UnicodeError as error:
+        raise undecodable(f"{name}, after item {number}", error) from None
 
 
 def records_of(
