@@ -59,6 +59,11 @@ def test_only_the_command_line_imports_translation():
     assert {module.split(".")[1] for module in users} == {"translation", "cli"}
 
 
+def test_the_choice_of_columns_knows_no_file_format():
+    used = {other for module in TREES if ".data.columns." in module for other in imports_of(module)}
+    assert used and not {other for other in used if ".data.formats." in other}
+
+
 def test_no_modules_import_each_other():
     assert set(TopologicalSorter({module: imports_of(module) for module in TREES}).static_order()) == set(TREES)
 

@@ -259,6 +259,24 @@ def test_compression_is_told_by_content_and_never_by_name(name, pack):
     assert table(content, name)[1:] == table(zipped({name: content}), "x.zip")[1:] == PAIRS
 
 
+def test_a_plain_tsv_is_not_tested_for_other_formats(monkeypatch):
+    for test in ("open_file.root_of", "parsers.subtitles.is_subtitles", "parsers.po.is_po"):
+        monkeypatch.delattr(f"fpharness.translation.data.formats.{test}")
+    assert table(TSV) == table(TSV, "deu.txt") == PAIRS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"en":\t"Yes", "de":\t"Ja"}\n',
+        '<tmx>\t<tu><tuv lang="en"><seg>Yes</seg></tuv><tuv lang="de"><seg>Ja</seg></tuv></tu></tmx>',
+        '#\tA comment\nmsgid "Yes"\nmsgstr "Ja"\n',
+    ],
+)
+def test_another_format_that_is_named_tsv_and_has_a_tab_is_still_recognized(content):
+    assert table(content) == [("Yes", "Ja")]
+
+
 def test_a_table_can_come_through_a_pipe():
     reader, writer = os.pipe()
     os.write(writer, gzip.compress(TSV.encode()))

@@ -46,19 +46,19 @@ class Contents:
     kind: str | None  # None for text
 
     @classmethod
-    def of(cls, sample: Sequence[str], crowded: bool) -> "Contents":
-        """In a ``crowded`` table, of more than two columns, some column is expected not to be text."""
-        cells = [cell for cell in map(clean, sample) if cell not in _MISSING or (cell and not crowded)]
+    def of(cls, sample: Sequence[str], many_columns: bool) -> "Contents":
+        """In a ``many_columns`` table, of more than two columns, some column is expected not to be text."""
+        cells = [cell for cell in map(clean, sample) if cell not in _MISSING or (cell and not many_columns)]
         if not cells:
             return cls(cells, NOTHING)
         counts = Counter(cells)
         kinds = Counter[str | None]()
         for cell, count in counts.items():
-            kinds[kind_of(cell, crowded)] += count
+            kinds[kind_of(cell, many_columns)] += count
         if kinds.pop(None, 0) <= (1 - _MOST) * len(cells):
             return cls(cells, kinds.most_common(1)[0][0])
         repeated = len(cells) >= max(_FEW_ROWS, 2 * len(counts))
-        if (repeated or crowded) and all(_is_code(cell, repeated) for cell in counts):
+        if (repeated or many_columns) and all(_is_code(cell, repeated) for cell in counts):
             return cls(cells, CODES)
         return cls(cells, CONSTANT if repeated and len(counts) == 1 else None)
 
@@ -105,5 +105,5 @@ def contents_of(rows: Sequence[Sequence[str]], width: int = 0) -> list[Contents]
     usual = mode([len(row) for row in filled] or [0])
     even = [row for row in filled if len(row) == usual]
     samples = [[row[i] for row in even] if i < usual else [] for i in range(max(usual, width))]
-    crowded = sum(any(map(clean, sample)) for sample in samples) > 2
-    return [Contents.of(sample, crowded) for sample in samples]
+    many_columns = sum(any(map(clean, sample)) for sample in samples) > 2
+    return [Contents.of(sample, many_columns) for sample in samples]

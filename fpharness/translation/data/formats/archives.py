@@ -9,7 +9,7 @@ from fpharness.translation.data.columns.choice import SeveralChoicesError
 from fpharness.translation.data.columns.labels import find_named, label_of
 from fpharness.translation.data.formats.files import MEMBER, uncompressed_name
 
-ABOUT = re.compile(r"(?i)(^|/)_?(readme|licen[cs]e|copying|citation|about)(\.txt|\.md)?$|\.(ids|scores)(\.gz)?$")
+NOT_CORPUS = re.compile(r"(?i)(^|/)_?(readme|licen[cs]e|copying|citation|about)(\.txt|\.md)?$|\.(ids|scores)(\.gz)?$")
 
 Sides = dict[str, str]  # members, by the language or the role in their names
 

@@ -18,8 +18,8 @@ from fpharness.translation.data.formats.files import (
     suffix_of,
 )
 from fpharness.translation.data.formats.parsers import delimited, json_records
-from fpharness.translation.data.formats.rows import Row, without_blank_end
-from fpharness.translation.data.formats.tables import HEAD_ROWS, head_of, pick_cells, pick_keys
+from fpharness.translation.data.formats.rows import HEAD_ROWS, Row, without_blank_end
+from fpharness.translation.data.formats.tables import head_of, pick_cells, pick_keys
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.text import clean
 

@@ -11,8 +11,8 @@ from fpharness.translation.data.columns.choice import Columns, SeveralChoicesErr
 from fpharness.translation.data.columns.contents import Contents
 from fpharness.translation.data.columns.labels import find_named, names_id
 from fpharness.translation.data.formats.parsers.json_records import Records, fields_of
-from fpharness.translation.data.formats.rows import Reading
-from fpharness.translation.data.formats.tables import SAMPLE_ROWS, Keyed, columns_of
+from fpharness.translation.data.formats.rows import Keyed, Reading
+from fpharness.translation.data.formats.tables import SAMPLE_ROWS, columns_of
 
 _MOST_LEVELS = 50
 _JUDGED_ROWS = 200

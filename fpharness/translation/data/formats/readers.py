@@ -1,20 +1,19 @@
-"""From files to pairs: which parser a file needs, and which member of an archive or sheet of a workbook."""
+"""Read files as pairs: choose each file's reader, and the member of an archive that holds the corpus.
+
+A file is given either as a *table*, which holds both languages, or as a *side*, which holds one. ``_FORMATS`` chooses
+its reader from its first bytes and its suffix. The readers are in ``pair_readers.py`` and ``side_readers.py``.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
-from io import BufferedReader
-from itertools import chain, islice
-from typing import Any
+from typing import NamedTuple, NoReturn
 
 from fpharness.errors import InputError, abridge
 from fpharness.observer import SILENT
-from fpharness.translation.data.columns.choice import SeveralChoicesError
-from fpharness.translation.data.columns.headers import named_header
-from fpharness.translation.data.formats import files
-from fpharness.translation.data.formats.aligned import read_side, unknown_xml, zip_sides
-from fpharness.translation.data.formats.archives import ABOUT, aligned_sets, choose_sides
+from fpharness.translation.data.formats import pair_readers as pairs
+from fpharness.translation.data.formats import side_readers as sides
+from fpharness.translation.data.formats.aligned import Side, zip_sides
+from fpharness.translation.data.formats.archives import NOT_CORPUS, aligned_sets, choose_sides
 from fpharness.translation.data.formats.files import (
     MEMBER,
     choose_member,
@@ -23,160 +22,126 @@ from fpharness.translation.data.formats.files import (
     split_member,
     suffix_of,
 )
-from fpharness.translation.data.formats.nested import level_of_pairs, unnest
-from fpharness.translation.data.formats.parsers import delimited, json_records, po, subtitles, tagged
-from fpharness.translation.data.formats.parsers.bitext_xml import BITEXTS
-from fpharness.translation.data.formats.parsers.parquet import arrow_records
-from fpharness.translation.data.formats.parsers.workbook import Workbook
-from fpharness.translation.data.formats.parsers.xml_stream import root_of
-from fpharness.translation.data.formats.rows import Directions, Note, Reading, Row, without_blank_end
-from fpharness.translation.data.formats.tables import HEAD_ROWS, rows_of_cells, rows_of_keys
+from fpharness.translation.data.formats.open_file import OpenFile
+from fpharness.translation.data.formats.rows import Note, Reading, Row, without_blank_end
 from fpharness.translation.data.settings import DataSettings
-from fpharness.translation.data.text import clean, preview, read_lines
 
-_FOR_TOOLS = ("tmx", "xlf", "xliff", "sdlxliff", "xlsx", "parquet", "arrow")
-_ONE_SIDE = "For a file to a language, use --train-src and --train-tgt (or --val-src and so on)."
+_NOT_PLAIN_TEXT = ("tmx", "xlf", "xliff", "sdlxliff", "xlsx", "parquet", "arrow")
+
+
+def _refuse_as_table(file: OpenFile) -> NoReturn:
+    kind = "a subtitle file" if file.is_subtitles() else "SGML"
+    raise InputError(f"{file.name} is {kind}, which holds one side. {pairs.GIVE_AS_SIDES}")
+
+
+def _refuse_as_side(file: OpenFile) -> NoReturn:
+    kind = "a gettext catalogue" if file.is_gettext() else file.bitext.description
+    raise InputError(f"{file.name} is {kind}, which holds both sides. Give it as --train, --val or --test.")
+
+
+def _refuse_xml(file: OpenFile) -> NoReturn:
+    raise InputError(
+        f"{file.name} is XML of a kind that cannot be read{f' (<{file.root}>)' if file.root else ''}. Export it as "
+        "TMX, XLIFF or text. From OPUS, take the Moses or the TMX download."
+    )
+
+
+class _Format(NamedTuple):
+    matches: Callable[[OpenFile], bool]
+    as_table: Callable[[OpenFile], Iterator[Row]] | None
+    as_side: Callable[[OpenFile], Side] | None
+
+
+# The first row that matches a file reads it. A row with None is skipped when the file is given in that role.
+_FORMATS = (
+    _Format(OpenFile.is_arrow, pairs.from_arrow, sides.from_arrow),
+    _Format(OpenFile.is_workbook, pairs.from_workbook, sides.from_workbook),
+    _Format(OpenFile.is_plain_tsv, pairs.from_delimited, sides.from_lines),
+    _Format(OpenFile.is_wmt_xml, pairs.from_bitext, sides.from_wmt_xml),
+    _Format(OpenFile.is_bitext_xml, pairs.from_bitext, _refuse_as_side),
+    _Format(OpenFile.is_sgml, _refuse_as_table, sides.from_sgml),
+    _Format(OpenFile.is_sgml_fragment, None, sides.from_sgml),
+    _Format(OpenFile.is_iwslt_text, None, sides.from_iwslt_text),
+    _Format(OpenFile.declares_xml, _refuse_xml, _refuse_xml),
+    _Format(OpenFile.is_markup, _refuse_xml, None),
+    _Format(OpenFile.is_forced_text, None, sides.from_lines),
+    _Format(OpenFile.is_subtitles, _refuse_as_table, sides.from_subtitles),
+    _Format(OpenFile.is_gettext, pairs.from_gettext, _refuse_as_side),
+    _Format(OpenFile.is_unsupported, None, sides.refuse_unsupported),
+    _Format(OpenFile.is_json_table, pairs.from_json, None),
+    _Format(OpenFile.is_json_side, None, sides.from_json),
+    _Format(lambda file: True, pairs.from_delimited, sides.from_lines),
+)
+
+
+def _read_table_file(name: str, reading: Reading, tabs_only: bool = False) -> Iterator[Row]:
+    if reading.settings.format == "text":  # that value applies only to sides
+        reading = reading.changed(format=None)
+    with open_bytes(name) as stream:
+        file = OpenFile(name, stream, reading, reading.settings.format or suffix_of(name), tabs_only=tabs_only)
+        reader = next(row.as_table for row in _FORMATS if row.as_table and row.matches(file))
+        yield from reader(file)
+
+
+def _read_side_file(name: str, reading: Reading, is_target: bool) -> Side:
+    with open_bytes(name) as stream:
+        file = OpenFile(name, stream, reading, suffix_of(name), is_target=is_target)
+        reader = next(row.as_side for row in _FORMATS if row.as_side and row.matches(file))
+        yield from reader(file)
+
+
+def read_table(name: str, reading: Reading) -> Iterator[Row]:
+    """Yield the pairs of one file or archive that holds both sides."""
+    members = members_of(name)
+    if members is None:
+        return without_blank_end(_read_table_file(name, reading))
+    return without_blank_end(_read_archive(split_member(name)[0], members, reading))
+
+
+def read_sides(source: str, target: str, reading: Reading) -> Iterator[Row]:
+    """Yield the pairs of two files that hold one side each."""
+    return without_blank_end(_zip_files(source, target, reading))
 
 
 def read_aligned(source: str, target: str, encoding: str | None, note: Note = SILENT.note) -> Iterator[Row]:
-    """The pairs of two files that hold a side each, where no recipe says how to read them."""
+    """Call ``read_sides`` with default settings, for files that no recipe describes."""
     return read_sides(source, target, Reading(DataSettings(encoding=encoding), note))
 
 
 def read_every_pair(source: str, target: str, encoding: str | None, note: Note) -> Iterator[tuple[str, str]]:
-    """The same with the blank pairs at the end, for output that must have a line for each."""
-    rows = _all_rows(source, target, Reading(DataSettings(encoding=encoding), note))
+    """Like ``read_aligned``, but keep blank pairs at the end, for output that needs one line per input line."""
+    rows = _zip_files(source, target, Reading(DataSettings(encoding=encoding), note))
     return ((row.source, row.target) for row in rows)
 
 
-def read_sides(source: str, target: str, reading: Reading) -> Iterator[Row]:
-    return without_blank_end(_all_rows(source, target, reading))
-
-
-def _all_rows(source: str, target: str, reading: Reading) -> Iterator[Row]:
+def _zip_files(source: str, target: str, reading: Reading) -> Iterator[Row]:
     names = [choose_member(source), choose_member(target)]
-    return zip_sides(names, *(read_side(name, bool(side), reading) for side, name in enumerate(names)))
-
-
-def read_table(name: str, reading: Reading) -> Iterator[Row]:
-    """The pairs of one file or archive that holds both sides."""
-    members = members_of(name)
-    rows = _read_file(name, reading) if members is None else _read_archive(split_member(name)[0], members, reading)
-    return without_blank_end(rows)
-
-
-def _holds_pairs(read: Callable[[Reading], Any], reading: Reading) -> bool:
-    try:
-        with closing(read(replace(reading.changed(format=None), note=SILENT.note, directions=Directions()))) as rows:
-            return any([*islice(rows, 2 * HEAD_ROWS)])
-    except InputError as error:
-        return isinstance(error, SeveralChoicesError)
+    return zip_sides(names, _read_side_file(names[0], reading, False), _read_side_file(names[1], reading, True))
 
 
 def _read_archive(path: str, members: list[str], reading: Reading) -> Iterator[Row]:
-    members = [member for member in members if not ABOUT.search(member)] or members
-    one_sided = {member for sides in aligned_sets(members) for member in sides.values()}
+    """Read the archive's only table. If it has none, read the two members that are named as its sides."""
+    members = [member for member in members if not NOT_CORPUS.search(member)] or members
+    one_sided = {member for group in aligned_sets(members) for member in group.values()}
 
     def is_table(member: str) -> bool:
         suffix = suffix_of(member)
-        if len(members) == 1 or (suffix in ("tsv", "csv", "jsonl", *_FOR_TOOLS) and member not in one_sided):
-            return True  # even if it is broken: reading it then reports the real trouble
-        read = partial(_read_file, path + MEMBER + member, commas=suffix == "csv" or member not in one_sided)
-        return _holds_pairs(read, reading.changed(columns=None))
+        if len(members) == 1 or (suffix in ("tsv", "csv", "jsonl", *_NOT_PLAIN_TEXT) and member not in one_sided):
+            return True  # even if it is broken, so that reading it reports the real problem
+        read = partial(_read_table_file, path + MEMBER + member, tabs_only=suffix != "csv" and member in one_sided)
+        return pairs.holds_pairs(read, reading.changed(columns=None))
 
     tables = [member for member in members if is_table(member)]
-    plain = [member for member in tables if suffix_of(member) not in (*_FOR_TOOLS, "po")]
-    if len(plain or tables) > 1:
+    preferred = [member for member in tables if suffix_of(member) not in (*_NOT_PLAIN_TEXT, "po")] or tables
+    if len(preferred) > 1:
         raise InputError(f"The archive {path} holds {abridge(tables, 8)}. Name one, as in {path}{MEMBER}{tables[0]}")
-    if tables:
-        chosen = (plain or tables)[0]
+    if preferred:
+        chosen = preferred[0]
         if others := [member for member in members if member != chosen and (member in tables or member in one_sided)]:
             reading.note(f"Warning: read only {chosen} of {path}. It also holds {abridge(others)}.")
-        return _read_file(path + MEMBER + chosen, reading)
-    sides = choose_sides(path, members, reading.settings.columns)
-    reading.directions.check(path, *sides)
-    source, target = sides.values()
+        return _read_table_file(path + MEMBER + chosen, reading)
+    by_language = choose_sides(path, members, reading.settings.columns)
+    reading.directions.check(path, *by_language)
+    source, target = by_language.values()
     reading.note(f"{path}: aligned files; the source is {source} and the target {target}.")
     return read_sides(path + MEMBER + source, path + MEMBER + target, reading)
-
-
-def _read_file(name: str, reading: Reading, commas: bool = True) -> Iterator[Row]:
-    reading = reading.changed(format=None) if reading.settings.format == "text" else reading
-    settings = reading.settings
-    with open_bytes(name) as stream:
-        if stream.peek().startswith((files.PARQUET, files.ARROW)):
-            yield from _read_records(name, arrow_records(name, stream), reading)
-            return
-        if stream.peek().startswith(files.ZIP):
-            yield from _read_workbook(name, stream, reading)
-            return
-        files.require_text(stream, name)
-        start, lines = preview(stream, settings.encoding), read_lines(stream, name, settings.encoding)
-        root, kind = root_of(start), settings.format or suffix_of(name)
-        looks_like_json = not settings.format and (json_records.OBJECT.match(start) or json_records.ARRAY.match(start))
-        if root in BITEXTS:
-            description, parse = BITEXTS[root]
-            yield from rows_of_keys(name, description, parse(name, stream), reading)
-        elif root in tagged.SGML_ROOTS:
-            raise InputError(f"{name} is SGML, which holds one side. {_ONE_SIDE}")
-        elif start.startswith(("<?xml", "<!DOCTYPE")) or (root and kind in ("xml", "html", "htm")):
-            raise unknown_xml(name, root)
-        elif subtitles.is_subtitles(start, kind) and not reading.as_second_release:
-            raise InputError(f"{name} is a subtitle file, which holds one side. {_ONE_SIDE}")
-        elif po.is_po(start, kind) and not reading.as_second_release:
-            yield from rows_of_keys(name, "a gettext catalogue", po.po_records(name, stream, start, reading), reading)
-        elif start and (kind in json_records.SUFFIXES or looks_like_json):
-            yield from _read_records(
-                name, json_records.records_of(name, stream, start, kind, settings.encoding), reading
-            )
-        else:
-            yield from _read_delimited(name, lines, reading, commas)
-
-
-def _read_records(name: str, found: json_records.Records, reading: Reading) -> Iterator[Row]:
-    found, reading = unnest(name, found, reading, level_of_pairs)
-    return rows_of_keys(name, found.description, found.records, reading)
-
-
-def _read_delimited(name: str, lines: Iterator[str], reading: Reading, commas: bool) -> Iterator[Row]:
-    settings, head = reading.settings, delimited.first_lines(lines)
-    if not any(map(clean, head)):
-        raise InputError(f"{name} is empty.")
-    kind, lines = settings.format or suffix_of(name), chain(head, lines)
-    candidates = [";", ",", "|"] if settings.format else [delimited.FAST_ALIGN, *"\t;,|"] if commas else ["\t"]
-    if head[0].startswith("|"):  # a table in Markdown, whose rule would pass for a pair
-        candidates = [candidate for candidate in candidates if candidate != "|"]
-    separator = "\t" if settings.format == "tsv" else delimited.separator_of(head, kind, candidates, named_header)
-    if separator is None:
-        raise InputError(
-            f"{name} does not look like a table of pairs. {_ONE_SIDE} "
-            "To insist, add --set data.format=tsv, csv or jsonl."
-        )
-    records = delimited.records_of(name, lines, separator, kind == "csv", reading)
-    return rows_of_cells(name, f"separated by {delimited.SEPARATORS[separator]}", records, reading)
-
-
-def _read_workbook(name: str, stream: BufferedReader, reading: Reading) -> Iterator[Row]:
-    with ExitStack() as stack:
-        book, path = Workbook(name, stream, stack), split_member(name)[0]
-
-        def read(sheet: str, reading: Reading) -> Iterator[Row]:
-            records = book.records(sheet)
-            head = list(islice(records, HEAD_ROWS))
-            of_all = f", of {abridge(book.visible, 8)}" if len(book.visible) > 1 else ""
-            width = max((len(cells) for _, cells in head), default=0)
-            # No separator can have strayed, so a row that is shorter or longer than the rest is still sound.
-            even = ((number, (cells + [""] * width)[:width]) for number, cells in chain(head, records))
-            yield from rows_of_cells(name, f"the sheet {sheet!r}{of_all}", even, reading)
-
-        if named := book.named_sheet():
-            sheets = [named]
-        else:
-            sheets = [sheet for sheet in book.visible if _holds_pairs(partial(read, sheet), reading)]
-        if len(sheets) > 1:
-            raise SeveralChoicesError(
-                f"{name} has pairs in the sheets {abridge(sheets, 8)}. Name one, as in '{path}{MEMBER}{sheets[0]}'"
-            )
-        if not (sheets or book.visible):
-            raise InputError(f"{name} has no sheet that can be read. Save it as CSV, or as an ordinary xlsx workbook.")
-        yield from read((sheets or book.visible)[0], reading)

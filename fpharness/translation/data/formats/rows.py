@@ -1,6 +1,6 @@
 """What every reader yields, and what it is given."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,8 +9,12 @@ from fpharness.translation.data.columns.labels import label_of
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.text import clean
 
+HEAD_ROWS = 200  # this many rows decide a table's separator and header
+
 Note = Callable[[str], None]
-Span = tuple[int, int]  # when a cue comes and goes, in milliseconds
+Span = tuple[int, int]  # the start and end of a subtitle cue, in milliseconds
+Cells = tuple[int, list[str]]  # a line number and that row's cells
+Keyed = tuple[int, Mapping[Any, Any] | None]  # a line number and its record, or None if blank. A list has int keys
 
 
 class Sentence(NamedTuple):

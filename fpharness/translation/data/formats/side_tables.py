@@ -10,8 +10,8 @@ from fpharness.translation.data.columns.contents import NOTHING, Contents, conte
 from fpharness.translation.data.columns.headers import find_side_header
 from fpharness.translation.data.columns.labels import find_named, names_id, names_text
 from fpharness.translation.data.formats.parsers.delimited import trial_rows
-from fpharness.translation.data.formats.rows import Reading, Sentence
-from fpharness.translation.data.formats.tables import SAMPLE_ROWS, Cells, Keyed, as_cell, columns_of, keys_of
+from fpharness.translation.data.formats.rows import Cells, Keyed, Reading, Sentence
+from fpharness.translation.data.formats.tables import SAMPLE_ROWS, as_cell, columns_of, keys_of
 from fpharness.translation.data.text import clean
 
 _FEW_ROWS = 5  # in fewer, a sentence that begins with a number passes for a row
@@ -40,7 +40,7 @@ def side_separator(head: Sequence[str], suffix: str) -> str | None:
             if named or (claimed and all(len(row) > 1 for row in rows[at:])):
                 return separator
         if rows and all(len(row) > 1 for row in rows) and (claimed or (separator == "\t" and len(rows) >= _FEW_ROWS)):
-            first = Contents.of([row[0] for row in rows], crowded=False)
+            first = Contents.of([row[0] for row in rows], many_columns=False)
             tight = separator == "\t" or not any(f"{separator} " in line for line in lines if '"' not in line)
             even = claimed and tight and len(set(map(len, rows))) == 1
             if (even or _is_key(first)) and any(column.kind is None for column in contents_of(rows)):

@@ -9,14 +9,10 @@ from fpharness.errors import InputError, abridge
 from fpharness.translation.data.columns.choice import Columns
 from fpharness.translation.data.columns.contents import NESTED, NOTHING, Contents, contents_of
 from fpharness.translation.data.columns.headers import find_header
-from fpharness.translation.data.formats.rows import Reading, Row
+from fpharness.translation.data.formats.rows import HEAD_ROWS, Cells, Keyed, Reading, Row
 from fpharness.translation.data.text import clean
 
-HEAD_ROWS = 200  # decide how a table is laid out
-SAMPLE_ROWS = 1000  # decide what its columns hold
-
-Cells = tuple[int, list[str]]  # a line and its cells
-Keyed = tuple[int, Mapping[Any, Any] | None]  # a line and its record, if it is not blank; a list has numbers for keys
+SAMPLE_ROWS = 1000  # this many rows decide what each column holds
 
 
 def _width(row: Sequence[str]) -> int:
@@ -86,7 +82,7 @@ def _watched(rows: Iterator[Row], columns: Columns, pair: list[int], reading: Re
         yield from block
         sides = dict(zip(pair, ([row.source for row in block], [row.target for row in block]), strict=True))
         enough = len(block) >= 10
-        doubts = [i for i in doubts if not (enough and Contents.of(sides[i], crowded=True).kind is None)]
+        doubts = [i for i in doubts if not (enough and Contents.of(sides[i], many_columns=True).kind is None)]
     if doubts:
         made_up = all(columns.contents[i].kind == "ids" for i in pair)  # as in a toy task
         if not (reading.settings.columns or made_up):

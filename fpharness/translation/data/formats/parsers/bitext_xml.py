@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from fpharness.errors import InputError
 from fpharness.translation.data.columns.labels import find_named
 from fpharness.translation.data.formats.parsers.xml_stream import elements, tag_of
-from fpharness.translation.data.formats.tables import Keyed
+from fpharness.translation.data.formats.rows import Keyed
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}  # these hold the document's markup, not its text
@@ -110,9 +110,13 @@ def wmt_side(name: str, stream: IO[bytes], is_target: bool) -> Iterator[tuple[in
         yield from ((segment.sourceline, _text(segment)) for side in sides for segment in side.iter("{*}seg"))
 
 
-# By the root element: the format's name and its parser.
-BITEXTS: dict[str | None, tuple[str, Callable[[str, IO[bytes]], Iterator[Keyed]]]] = {
-    "tmx": ("TMX", tmx_records),
-    "xliff": ("XLIFF", xliff_records),
-    "dataset": ("WMT's XML", wmt_records),
+class Bitext(NamedTuple):
+    description: str
+    parse: Callable[[str, IO[bytes]], Iterator[Keyed]]
+
+
+BITEXTS: dict[str | None, Bitext] = {  # by the name of the root element
+    "tmx": Bitext("TMX", tmx_records),
+    "xliff": Bitext("XLIFF", xliff_records),
+    "dataset": Bitext("WMT's XML", wmt_records),
 }

@@ -10,8 +10,7 @@ from pathlib import Path
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.files import lines_of, split_member
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, too_large
-from fpharness.translation.data.formats.rows import Note, Reading
-from fpharness.translation.data.formats.tables import HEAD_ROWS, Cells
+from fpharness.translation.data.formats.rows import HEAD_ROWS, Cells, Note, Reading
 from fpharness.translation.data.text import clean
 
 FAST_ALIGN = "|||"

@@ -13,7 +13,7 @@ import numpy as np
 
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import MAX_DEPTH, Meter, too_deep
-from fpharness.translation.data.formats.tables import Keyed
+from fpharness.translation.data.formats.rows import Keyed
 from fpharness.translation.data.text import clean, decode, read_lines, undecodable
 
 SUFFIXES = ("jsonl", "ndjson", "json")

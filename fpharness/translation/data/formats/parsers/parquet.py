@@ -10,7 +10,7 @@ from fpharness.translation.data.formats.files import PARQUET
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, too_large
 from fpharness.translation.data.formats.parsers.extras import require
 from fpharness.translation.data.formats.parsers.json_records import Records, fields_of
-from fpharness.translation.data.formats.tables import Keyed
+from fpharness.translation.data.formats.rows import Keyed
 from fpharness.translation.data.text import BLOCK_BYTES
 
 _ROWS_AT_ONCE = 1000

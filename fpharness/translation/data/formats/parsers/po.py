@@ -9,8 +9,7 @@ from typing import Any
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import metered
 from fpharness.translation.data.formats.parsers.extras import require
-from fpharness.translation.data.formats.rows import Reading
-from fpharness.translation.data.formats.tables import Keyed
+from fpharness.translation.data.formats.rows import Keyed, Reading
 from fpharness.translation.data.text import read_lines
 
 _START = re.compile(r'(?:#[^\r\n]*+\s++)*+msg(?:id|ctxt) +"')

@@ -16,7 +16,7 @@ from fpharness.translation.data.formats.files import split_member, suffix_of
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, Meter, too_large
 from fpharness.translation.data.formats.parsers.extras import require
 from fpharness.translation.data.formats.parsers.xml_stream import elements
-from fpharness.translation.data.formats.tables import Cells
+from fpharness.translation.data.formats.rows import Cells
 
 _READ_WHOLE = re.compile(r"\[Content_Types\]\.xml|workbook[^/]*$")  # the parts that openpyxl does not stream
 
@@ -40,7 +40,7 @@ class _SharedStrings:
 
 
 class Workbook:
-    MOST_ROWS = 2**20
+    MAX_ROWS = 2**20
 
     def __init__(self, name: str, stream: BufferedReader, stack: ExitStack) -> None:
         require("openpyxl", name)
