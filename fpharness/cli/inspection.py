@@ -110,7 +110,7 @@ def recipes(recipe: str | None, everything: bool) -> None:
             to_toml(keys) + "\n# Not set:\n" + "".join(f"#   {k}\n" for k in FIELDS if keys.get(k, ()) == ())
         )
     elif recipe is not None:
-        sys.stdout.writelines(line + "\n" for line in lines_of(str(find_recipe(recipe)), remedy=""))
+        sys.stdout.writelines(line + "\n" for line in lines_of(str(find_recipe(recipe))))
     for entry in catalogue() if recipe is None else ():
         expect = entry.expect
         ours = "not run to the end by us" if expect.low is not None else "no one score, since the corpus is yours"

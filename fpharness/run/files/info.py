@@ -20,6 +20,7 @@ class RunOrigin(Versioned):
 
     name: str
     corpus: dict[str, str]  # the SHA-256 of each split
+    corpus_inputs: dict[str, str] | None = None  # the SHA-256 of each split's files and reading settings
     base_recipe: str  # TOML, before the command line's changes
 
 

@@ -1,6 +1,7 @@
-"""Entries of the cache that are built once, and built again if they are damaged."""
+"""Cache entries that are built once, checked against their SHA-256 on each use, and rebuilt if they are damaged."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,16 +15,22 @@ def _checksums(path: Path) -> bytes:
     return "".join(f"{sha256_of(file)}  {file.name}\n" for file in files).encode()
 
 
+def find_cached(kind: str, key: str) -> Path | None:
+    """Return the entry's path, or None if it is missing or damaged."""
+    path = cache_folder(kind) / key
+    with suppress(OSError):
+        if path.with_name(f"{key}.sha256").read_bytes() == _checksums(path):
+            return path
+    return None
+
+
 def cached(kind: str, key: str, build: Callable[[Path], object], observer: Observer) -> Path:
-    """The file or flat folder that ``build`` makes at the path given to it."""
+    """Return the entry's path. If need be, first call ``build``, which writes a file or a flat folder at a path."""
     path = cache_folder(kind) / key
     record = path.with_name(f"{key}.sha256")
     with FileLock(cache_folder("locks") / key):
-        try:
-            if record.read_bytes() == _checksums(path):
-                return path
-        except OSError:
-            pass
+        if find_cached(kind, key):
+            return path
         if record.exists():
             observer.note(f"{path} is damaged, so it is being built again.")
         remove(record)

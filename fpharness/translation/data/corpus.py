@@ -1,8 +1,9 @@
 """Reading the splits of a corpus, and dropping or holding out pairs."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.split import Split
 from fpharness.translation.data.text import clean
 
-EARLIER_RELEASES = (2, 1)  # that read some files otherwise
+EARLIER_RELEASES = (2, 1)  # their readers are kept for their runs. Later runs use kept_pairs.py, so add no more
 _PROGRESS_EVERY = 50_000
 
 
@@ -29,7 +30,11 @@ class Corpus:
     test: Split | None
     held_out: np.ndarray  # for each pair of ``train``, whether it went to ``val`` instead
     overlap: int  # test pairs whose source sentence is among the training sentences
-    download_hashes: dict[str, str]
+    locator: Locator
+
+    @property
+    def download_hashes(self) -> dict[str, str]:
+        return self.locator.hashes
 
     def splits(self) -> dict[str, Split]:
         return {name: split for name, split in (("train", self.train), ("val", self.val), ("test", self.test)) if split}
@@ -102,13 +107,18 @@ def _read_split(name: str, settings: DataSettings, sources: _Sources, observer: 
             observer.progress(task, count, None)
     if count >= _PROGRESS_EVERY:
         observer.progress(task, count, count)
-    split.tags = [clean(tag) for tag in getattr(settings, f"{name}_tags")]
     if name == "train" and split:
         split = _without_harms(split, settings)
     if split.files and not split:
         dropped = f" Dropped: {'; '.join(split.describe_drops())}." if split.dropped else ""
         raise InputError(f"{abridge(split.files)} gave no usable {name} pair.{dropped}")
     return split or None
+
+
+def _load_kept(name: str, settings: DataSettings, entry: Path) -> Split:
+    split, (tables, sources, _) = Split.load(entry), settings.files(name)
+    split.files = [*tables, *sources] or split.files  # the files may have moved
+    return split
 
 
 def _hold_out(train: Split, most: int) -> tuple[np.ndarray, Split]:
@@ -138,14 +148,27 @@ def _overlap(train: Split, held_out: np.ndarray, test: Split) -> int:
     return sum(source in seen for source, _ in test.untagged())
 
 
-def load_corpus(settings: DataSettings, observer: Observer, release: int | None = None) -> Corpus:
+def load_corpus(
+    settings: DataSettings, observer: Observer, release: int | None = None, kept: Mapping[str, Path] | None = None
+) -> Corpus:
     """Read and check every split. The small ones come first, so that a mistake in them shows at once.
 
-    With one of ``EARLIER_RELEASES``, the files are read, or misread, as that release did.
+    ``release`` is one of ``EARLIER_RELEASES``, to read (or misread) the files as that release did. The splits that
+    ``kept`` has an entry for are loaded from it, and their files are not read.
     """
     sources = _Sources(settings, observer, release)
-    test, val, train = (_read_split(name, settings, sources, observer) for name in ("test", "val", "train"))
+
+    def load(name: str) -> Split | None:
+        if kept and name in kept:
+            split: Split | None = _load_kept(name, settings, kept[name])
+        else:
+            split = _read_split(name, settings, sources, observer)
+        if split:
+            split.tags = [clean(tag) for tag in getattr(settings, f"{name}_tags")]
+        return split
+
+    test, val, train = map(load, ("test", "val", "train"))
     if train is None:
         raise InputError("There is no training data. Give --train-src and --train-tgt, or --train for one file.")
     held_out, val = (np.zeros(len(train), bool), val) if val else _hold_out(train, settings.holdout)
-    return Corpus(train, val, test, held_out, _overlap(train, held_out, test) if test else 0, sources.locator.hashes)
+    return Corpus(train, val, test, held_out, _overlap(train, held_out, test) if test else 0, sources.locator)

@@ -1,6 +1,8 @@
 """The pairs of one split. They go to a temporary file, so memory hardly grows with their number."""
 
 import hashlib
+import json
+import shutil
 import tempfile
 import weakref
 import zlib
@@ -10,9 +12,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice, pairwise
+from pathlib import Path
 from typing import Any
 
-from fpharness.storage import cache_folder
+import numpy as np
+from xopen import xopen
+
+from fpharness.storage import cache_folder, write_json
 from fpharness.translation.data.settings import SPLITS
 from fpharness.translation.data.text import BLOCK_BYTES
 
@@ -131,6 +137,26 @@ class Split:
             f"{self.dropped[reason]:,} {reason.replace('_', ' ')} ({describe_lines(lines)})"
             for reason, lines in self.dropped_lines.items()
         ]
+
+    def save(self, folder: Path) -> None:
+        """Write the split, except for its tags, into a new folder."""
+        folder.mkdir()
+        self._spool.seek(0)
+        with xopen(folder / "pairs.tsv.gz", "wb", compresslevel=1, threads=0) as file:
+            shutil.copyfileobj(self._spool, file)
+        np.asarray(self._lines, "<u4").tofile(folder / "lines")
+        facts = {"files": self.files, "starts": self._starts, "notes": self.notes}
+        write_json(folder / "split.json", facts | {"dropped": self.dropped, "dropped_lines": self.dropped_lines})
+
+    @classmethod
+    def load(cls, folder: Path) -> "Split":
+        split, facts = cls(), json.loads((folder / "split.json").read_bytes())
+        with xopen(folder / "pairs.tsv.gz", "rb", threads=0) as file:
+            shutil.copyfileobj(file, split._spool)
+        split._lines.frombytes(np.fromfile(folder / "lines", "<u4").astype(np.uintc).tobytes())
+        split.files, split._starts, split.notes = facts["files"], facts["starts"], facts["notes"]
+        split.dropped, split.dropped_lines = Counter(facts["dropped"]), facts["dropped_lines"]
+        return split
 
     def without(self, reasons: Iterable[str | None]) -> "Split":
         """A copy that has dropped each pair with a reason."""

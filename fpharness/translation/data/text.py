@@ -1,4 +1,4 @@
-"""Decode bytes into lines of text. Corpora, recipes and the input of ``translate`` are all decoded here."""
+"""Decode bytes into lines of text. Corpora and the input of ``translate`` are decoded here."""
 
 import codecs
 import re
@@ -53,19 +53,17 @@ def decode(stream: BufferedIOBase, encoding: str | None) -> Iterator[str]:
     yield from pieces
 
 
-def undecodable(where: str, error: UnicodeError, remedy: bool = True) -> InputError:
-    """Explain an error from ``decode``. Set ``remedy`` to False for a file that ``data.encoding`` does not apply to."""
+def undecodable(where: str, error: UnicodeError) -> InputError:
+    """Turn an error from ``decode`` into a message for the user."""
     if isinstance(error, UnicodeDecodeError):
         expected = f"{error.encoding.upper()} text" if error.encoding.startswith("utf") else "in the named encoding"
         cause, example = f"this is not {expected} (byte 0x{error.object[error.start]:02x})", "cp1252"
     else:
         cause, example = "this looks like UTF-16 without a byte-order mark", "utf-16-le (or utf-16-be)"
-    if not remedy:
-        return InputError(f"{where}: {cause}. Save it as UTF-8.")
     return InputError(f"{where}: {cause}. Name its encoding, as in --set data.encoding={example}, or save it as UTF-8.")
 
 
-def read_lines(stream: BufferedIOBase, name: str, encoding: str | None = None, remedy: bool = True) -> Iterator[str]:
+def read_lines(stream: BufferedIOBase, name: str, encoding: str | None = None) -> Iterator[str]:
     """Yield the lines of ``stream``, not yet cleaned. LF ends a line. CR does so only in a file that has no LF."""
     pending, count, line_end = "", 0, None
     try:
@@ -87,7 +85,7 @@ def read_lines(stream: BufferedIOBase, name: str, encoding: str | None = None, r
         if isinstance(error, UnicodeDecodeError):  # count the good lines in the block that failed
             pending += error.object[: error.start].decode(error.encoding, "ignore")
         count += pending.count(line_end or ("\n" if "\n" in pending else "\r"))
-        raise undecodable(f"{name}, line {count + 1}", error, remedy) from None
+        raise undecodable(f"{name}, line {count + 1}", error) from None
 
 
 def _too_long(name: str, number: int) -> InputError:

@@ -8,6 +8,7 @@ from fpharness.run.files.info import RunOrigin
 from fpharness.storage import write_file
 from fpharness.translation.data.checks.fingerprints import write_fingerprints
 from fpharness.translation.data.corpus import Corpus
+from fpharness.translation.data.kept_pairs import hash_inputs, keep_pairs
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.recipe.files import changed, keys_of, to_toml
 from fpharness.translation.recipe.schema import Recipe
@@ -42,6 +43,9 @@ def create_run(
     initial: InitialModel | None,
 ) -> None:
     """``initial`` is None if the first weights are drawn. Killed at any point, this can be called again."""
+    inputs = hash_inputs(recipe.data, corpus.locator)
+    keep_pairs(corpus, inputs)
+    origin = origin.model_copy(update={"corpus_inputs": inputs})
     with run.being_made():
         keep_tokenizer(run, tokenizer, recipe)
         keep_fingerprints(run, corpus)

@@ -11,6 +11,8 @@ from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.checks.fingerprints import count_known
 from fpharness.translation.data.corpus import EARLIER_RELEASES, Corpus, load_corpus
+from fpharness.translation.data.downloads import Locator
+from fpharness.translation.data.kept_pairs import find_kept_pairs, hash_inputs, keep_pairs
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.recipe.files import as_stored, parse_keys, read_keys, validate
 from fpharness.translation.recipe.schema import Recipe
@@ -31,26 +33,39 @@ def last_used_recipe(run: RunFolder) -> Recipe:
 
 
 def corpus_of(run: RunFolder, settings: DataSettings, observer: Observer) -> Corpus:
-    """The pairs that a run began with, even if the release that began it misread their files."""
+    """Return exactly the pairs that the run began with, from the cache if they are there, and else from the files."""
+    info, inputs = run.info(), hash_inputs(settings, Locator(settings, observer))
+    kept = find_kept_pairs(info.corpus, inputs)
     try:
-        corpus = load_corpus(settings, observer)
+        corpus = load_corpus(settings, observer, kept=kept)
         _check_same_corpus(run, corpus.hashes())
-        return corpus
-    except InputError as refusal:
-        for release in EARLIER_RELEASES:
-            with suppress(InputError):
-                corpus = load_corpus(settings, observer, release)
-                _check_same_corpus(run, corpus.hashes())
-                break
-        else:
-            raise refusal from None
-    source, target = (shorten(side, 60, placeholder="...") for side in next(iter(corpus.train)))
-    observer.note(
-        f"Warning: {run.path} began under an earlier release, which read its files differently and may have misread "
-        f"them. It keeps the pairs that it began with; the first is {source!r} and {target!r}. "
-        "`fpharness check` shows what a new run would read."
-    )
+    except InputError:
+        if earlier := _as_an_earlier_release_read_it(run, settings, observer):
+            return earlier
+        if "train" in inputs and inputs == info.corpus_inputs and kept.keys() != inputs.keys():
+            raise InputError(
+                f"The data files of {run.path} are unchanged, but this release reads them differently, and the cache "
+                "lacks the run's copy of the pairs. Set FPHARNESS_CACHE to the cache that it was trained with, or "
+                "replay it once with the release that began it, which restores the copy."
+            ) from None
+        raise
+    keep_pairs(corpus, {name: sha256 for name, sha256 in inputs.items() if name not in kept})
     return corpus
+
+
+def _as_an_earlier_release_read_it(run: RunFolder, settings: DataSettings, observer: Observer) -> Corpus | None:
+    for release in EARLIER_RELEASES:
+        with suppress(InputError):
+            corpus = load_corpus(settings, observer, release)
+            _check_same_corpus(run, corpus.hashes())
+            source, target = (shorten(side, 60, placeholder="...") for side in next(iter(corpus.train)))
+            observer.note(
+                f"Warning: {run.path} began under an earlier release, which read its files differently and may have "
+                f"misread them. It keeps the pairs that it began with; the first is {source!r} and {target!r}. "
+                "`fpharness check` shows what a new run would read."
+            )
+            return corpus
+    return None
 
 
 def _check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:

@@ -76,7 +76,7 @@ def suffix_of(name: str) -> str:
 
 
 @contextmanager
-def _explaining(name: str) -> Iterator[None]:
+def explaining_read_errors(name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
@@ -113,7 +113,7 @@ def members_of(name: str) -> list[str] | None:
     path, member = split_member(name)
     if member or not Path(path).is_file():  # a pipe can be read only once
         return None
-    with _explaining(name), ExitStack() as stack:
+    with explaining_read_errors(name), ExitStack() as stack:
         members = _members(_decompressed(Path(path).open("rb"), stack), path, stack)  # noqa: SIM115
         if members is None:
             return None
@@ -137,7 +137,7 @@ def choose_member(name: str) -> str:
 def open_bytes(name: str) -> Iterator[io.BufferedReader]:
     """The content of a file or of a named member. A workbook comes whole: its members are its sheets."""
     path, member = split_member(name)
-    with _explaining(name), ExitStack() as stack:
+    with explaining_read_errors(name), ExitStack() as stack:
         stream = _decompressed(Path(path).open("rb"), stack)  # noqa: SIM115
         members = _members(stream, path, stack) if member else None
         if members is not None:
@@ -160,8 +160,8 @@ def require_text(stream: io.BufferedReader, name: str) -> None:
             raise InputError(f"{name} {explanation}.")
 
 
-def lines_of(name: str, encoding: str | None = None, remedy: bool = True) -> Iterator[str]:
+def lines_of(name: str, encoding: str | None = None) -> Iterator[str]:
     """The lines of a file or of a named member."""
     with open_bytes(name) as stream:
         require_text(stream, name)
-        yield from read_lines(stream, name, encoding, remedy)
+        yield from read_lines(stream, name, encoding)
