@@ -47,7 +47,7 @@ def _work(task: str, name: str, changes: Keys, device: torch.device) -> Callable
 
     def train(piece: int) -> object:
         trainer.progress.position = piece
-        return list(trainer.attempt())
+        return trainer.attempt()
 
     if task == "train":
         return train

@@ -95,7 +95,7 @@ def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -
     data: Any = SimpleNamespace(train=plan, tokenizer=tokenizer, subword_dropout=None, planned_updates=10**4)
     trainer = Trainer(recipe, data, DataParallel(World(load.device)))
     while True:
-        yield sum(event.tokens for event in trainer.attempt() if isinstance(event, Step))
+        yield outcome.tokens if isinstance(outcome := trainer.attempt(), Step) else 0
 
 
 def stock(load: Workload, amp: torch.dtype | None = None, longest_first: bool = False) -> Iterator[int]:

@@ -6,6 +6,8 @@ TOKENS is the length of a turn.
 import os
 import sys
 from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +17,12 @@ os.dup2(2, 1)
 total = 0
 
 
-def take_turns(self: Any) -> Iterator[Any]:
+def finished_attempt(trainer: Any) -> Any:
+    """Before 0.4, an attempt was a generator of its events."""
+    return list(outcome) if isinstance(outcome := attempt(trainer), Iterator) else outcome
+
+
+def take_turns(self: Any) -> Any:
     global total
     saved = {}
 
@@ -28,21 +35,27 @@ def take_turns(self: Any) -> Iterator[Any]:
         os._exit(0)
     if measure == "saved":
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            yield from attempt(self)
+            outcome = finished_attempt(self)
         answers.write(f"{sum(storage.nbytes() for storage in saved.values())}\n")
-        return
-    for event in attempt(self):
-        total += getattr(event, "tokens", 0)
-        yield event
+        return outcome
+    outcome = finished_attempt(self)
+    total += getattr(outcome[0] if isinstance(outcome, list) else outcome, "tokens", 0)
     if total >= int(measure):
         answers.write(f"{total}\n")
         total = 0
+    return outcome
 
 
 if __name__ == "__main__":
+    import fpharness
     from fpharness.cli.main import main
-    from fpharness.translation.training.trainer import Trainer
 
-    attempt, Trainer.attempt = Trainer.attempt, take_turns  # type: ignore[method-assign]
+    home = (
+        "fpharness.training"
+        if (Path(fpharness.__file__).parent / "training").is_dir()
+        else "fpharness.translation.training"
+    )
+    trainer = import_module(f"{home}.trainer").Trainer
+    attempt, trainer.attempt = trainer.attempt, take_turns
     sys.argv[1] = "train"
     main()

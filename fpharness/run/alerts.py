@@ -17,6 +17,7 @@ SINKING = 64  # a scale this many times below its best gets an alert
 LOW_BLEU, _LOW_CHRF = 3.0, 30.0  # chrF still tells where BLEU cannot find the words
 _LEAST_UPDATES = 50  # in which a loss can be expected to fall
 _WINDOW = 10  # updates, all of whose losses must be high
+_TOLERANCE_FOR_GANS = 10  # where several models learn, a loss may rise this many times as far before it has exploded
 _HALF_MAX = math.log2(65504)
 _SUBNORMAL, _FEW_BITS = -14, -20  # powers of 2. Under the second, an FP16 value has four bits or fewer
 _MOST_FLUSHED, _MOST_SATURATED = 0.5, 0.1  # shares of an operand's values
@@ -145,8 +146,12 @@ class Watch:
             self._raised.add(kind)
             yield Alert(f"{finding} {getattr(self._remedies, kind).format(**details)}", kind)
 
-    def alerts_after(self, event: Event) -> list[Alert]:
-        return [replace(alert, attempt=event.attempt, update=event.update) for alert in self._findings(event)]
+    def alerts_after(self, event: Event, several_models: bool = False) -> list[Alert]:
+        self.curve.tolerance = _TOLERANCE_FOR_GANS if several_models else 1
+        return [
+            replace(alert, attempt=event.attempt, update=event.update, elapsed=event.elapsed, model=event.model)
+            for alert in self._findings(event)
+        ]
 
     def alerts_at_end(self, scores: Scores | None = None) -> Iterator[Alert]:
         if self._raised & {"exploded", "underflow"}:  # which says more

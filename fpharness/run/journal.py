@@ -1,23 +1,37 @@
-"""A script's log and its clock, which all of its models share. Only the leading process writes."""
+"""The one writer of every run's log and summary.
+
+``Run`` uses it for a user's script, and the translation trainer uses it for a recipe, so both kinds of run folder
+have the same events, clock, alerts and summary. Every process of a run has a writer, but only the leading process
+calls ``open``. A writer that was not opened writes nothing.
+"""
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
+from fpharness.machine import devices
 from fpharness.machine.world import World
-from fpharness.run.files.events import Event, EventLog, Step
+from fpharness.precision.notices import listening
+from fpharness.run.alerts import Remedies, Watch
+from fpharness.run.files.events import Event, EventLog, Notice, Step
+from fpharness.run.files.folder import RunFolder
+from fpharness.run.files.info import FORMAT_VERSION
+from fpharness.run.files.summary import Scores, Summary, summarize_log
 
-_SECONDS_UNWRITTEN = 0.2
-_FIRST_UPDATES = 20  # which are written at once
+# Fast updates are written in batches, which costs much less than one write for each.
+_FLUSH_SECONDS = 0.2
+_UNBUFFERED_UPDATES = 20
 
 
 def current_world() -> World:
-    """A script joins its processes itself, perhaps after it has opened the run."""
+    """Return the processes of a script, which may initialize ``torch.distributed`` after it has opened its run."""
     if dist.is_available() and dist.is_initialized():
         return World(torch.device("cpu"), dist.get_rank(), dist.get_world_size())
     ranks = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))  # Lightning sets no RANK
@@ -25,41 +39,59 @@ def current_world() -> World:
 
 
 class Journal:
-    def __init__(self, log: EventLog | None, before_training: Callable[[], None]) -> None:
-        self._before_training = before_training
-        self._log, self.leads = log, log is not None
-        self._began = self._last_lap = self._written = time.perf_counter()
-        self._unwritten: list[tuple[Event, float]] = []  # each with its time
-        self.models = 0
-        self.first_batch: str | None = None
+    """Inside a ``with`` block, it also records the warnings of all wrappers."""
+
+    def __init__(self, remedies: Remedies) -> None:
+        self.listeners: list[Callable[[Event], None]] = []
+        self.position = (0, 0)  # the attempts and the updates of the model that has made the most
+        self.models = 0  # the number of models that have made an attempt
         self.paused = self.closed = False
+        self._watches = defaultdict[int, Watch](lambda: Watch(remedies))  # by model
+        self._warnings: dict[str, str] = {}  # the kind of each, by its message
+        self._log: EventLog | None = None
+        self._buffer: list[Event] = []
+        self._began = self._last_lap = self._last_flush = time.perf_counter()
+        self._stack = ExitStack()
 
-    def enrol(self) -> int:
-        """The number of a model that makes its first attempt."""
-        self._before_training()
-        self.models += 1
-        return self.models - 1
+    def __enter__(self) -> Self:
+        self._stack.enter_context(listening(self._record_warning))
+        return self
 
-    def write(self, event: Event) -> None:
-        """Fast updates are written a few at a time, which costs a fraction of writing each as it comes."""
-        if self._log is not None:
-            self._unwritten.append((event, now := time.perf_counter()))
-            if type(event) is not Step or event.update < _FIRST_UPDATES or now > self._written + _SECONDS_UNWRITTEN:
-                self.flush()
+    def __exit__(self, *exception: object) -> None:
+        self.closed = True
+        with self._stack:
+            self.flush()
 
-    def flush(self) -> None:
-        events, self._unwritten, self._written = self._unwritten, [], time.perf_counter()
-        if self._log is not None and events:
-            self._log.write(*(replace(event, elapsed=round(at - self._began, 4)) for event, at in events))
+    def open(self, folder: RunFolder) -> None:
+        """Start writing to the folder. An existing log is continued from ``position``, and its later events go."""
+        self._folder, self._log = folder, EventLog(folder.events_path, self.position[0])
+        self._stack.callback(self._log.close)
+        self._began = time.perf_counter() - self._log.elapsed
+        folder.summary_path.unlink(missing_ok=True)  # it describes an earlier end of the run
+        unlogged = dict(self._warnings)
+        for event in folder.events():
+            self._watches[event.model].alerts_after(event)
+            if isinstance(event, Notice):
+                self._warnings[event.message] = event.kind
+                unlogged.pop(event.message, None)
+        for message, kind in unlogged.items():
+            self.write(Notice(message, kind))
+
+    @property
+    def is_open(self) -> bool:
+        return self._log is not None
+
+    def elapsed(self) -> float:
+        return round(time.perf_counter() - self._began, 4)
 
     def lap(self) -> float:
-        """The seconds of training since the last call."""
+        """Return the seconds since the last call, without the pauses."""
         before, self._last_lap = self._last_lap, time.perf_counter()
         return self._last_lap - before
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        """Around passes that are not training."""
+        """Mark passes that are not training, such as those of a validation."""
         self.flush()
         began, self.paused = time.perf_counter(), True
         try:
@@ -68,8 +100,55 @@ class Journal:
             self.paused = False
             self._last_lap += time.perf_counter() - began
 
-    def close(self) -> None:
-        self.closed = True
+    def write(self, event: Event) -> None:
+        """Log an event at the present time, as coming after the last attempt."""
+        attempt, update = self.position
+        self.append(replace(event, attempt=attempt, update=update, elapsed=self.elapsed()))
+
+    def append(self, event: Event) -> None:
+        """Log an event that already has its attempt, update and time, and then any alert that it causes."""
+        self._buffer.append(event)
+        is_routine = type(event) is Step and event.update >= _UNBUFFERED_UPDATES
+        if not is_routine or time.perf_counter() > self._last_flush + _FLUSH_SECONDS:
+            self.flush()
+        for listener in self.listeners:
+            listener(event)
+        for alert in self._watches[event.model].alerts_after(event, several_models=self.models > 1):
+            self.append(alert)
+
+    def _record_warning(self, message: str, kind: str) -> None:
+        """A warning can bear on the verdict, and under ``compare`` nobody sees the run's output."""
+        if not self.paused and message not in self._warnings:
+            self._warnings[message] = kind
+            self.write(Notice(message, kind))
+
+    def alert_if_nothing_was_learned(self, scores: Scores | None = None) -> None:
+        """Call this at the end. It ignores a run of several models, since the losses of a GAN need not fall."""
+        for alert in self._watches[0].alerts_at_end(scores) if self.models <= 1 else ():
+            self.write(alert)
+
+    def flush(self) -> None:
+        events, self._buffer, self._last_flush = self._buffer, [], time.perf_counter()
+        if self._log is not None and events:
+            self._log.write(*events)
+
+    def sync(self) -> None:
+        """Force the log to disk. It must reach at least as far as any checkpoint."""
         self.flush()
         if self._log is not None:
-            self._log.close()
+            self._log.sync()
+
+    def write_summary(
+        self, device: torch.device, processes: int, packages: Iterable[str] = (), **fields: Any
+    ) -> Summary:
+        """Write the given fields with the log's figures, the hardware, and the versions of torch and ``packages``."""
+        self.flush()
+        summary = Summary(
+            format_version=FORMAT_VERSION,
+            **fields,
+            **summarize_log(self._folder.events()).model_dump(),
+            versions=devices.describe_versions(*packages),
+            hardware=devices.describe_hardware(device, processes),
+        )
+        summary.write(self._folder.summary_path)
+        return summary

@@ -26,23 +26,29 @@ from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import find_target
 from fpharness.numerics.tensors import device_of
-from fpharness.precision.notices import listening, warn
+from fpharness.precision.notices import notices, warn
 from fpharness.precision.ranks import find_ddp
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import default_max_scale, wrap
 from fpharness.run.advice import PlanAdvice, advise_on
+from fpharness.run.alerts import SCRIPT_REMEDIES
 from fpharness.run.ending import Ending, finish_what_was_left_open, status_after
 from fpharness.run.evidence.recorder import EvidenceRecorder
-from fpharness.run.files.events import EventLog, Figures, Notice, Validation
+from fpharness.run.files.events import Alert, Event, Figures, Validation
 from fpharness.run.files.folder import RunFolder, fresh_path, locked
 from fpharness.run.files.info import ARM_VARIABLE, FORMAT_VERSION, RunInfo, ScriptArm, ScriptSettings
-from fpharness.run.files.summary import Fingerprints, Summary, summarize_log
+from fpharness.run.files.summary import Fingerprints
 from fpharness.run.fingerprints import fingerprint
 from fpharness.run.journal import Journal, current_world
 from fpharness.run.plain_loops import PlainLoops
 from fpharness.run.tracker import Tracker
 from fpharness.run.validation import validate
+
+
+def _show_alert(event: Event) -> None:
+    if isinstance(event, Alert):
+        notices.warning("%s", event.message)
 
 
 class Run:
@@ -82,7 +88,6 @@ class Run:
         self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self.plan.mode.name}")).absolute())
         self._trackers: list[Tracker] = []
         self._figures: dict[str, float] = {}
-        self._notices: set[str] = set()
         self._best, self._processes = math.inf, 1
         self._validated: int | None = None  # the update of the last validation
         self._opened: Journal | None = None
@@ -119,22 +124,25 @@ class Run:
             return self
         finish_what_was_left_open()
         with ExitStack() as stack:
-            self._opened = Journal(self._create(stack) if current_world().leads else None, self._check_layers)
-            stack.callback(self._opened.close)
+            if leads := current_world().leads:
+                self._create_folder(stack)
+            self._opened = stack.enter_context(Journal(SCRIPT_REMEDIES))
+            if leads:
+                self._opened.open(self._run)
+                self._opened.listeners.append(_show_alert)
             self._evidence = EvidenceRecorder(self.plan)
             stack.callback(opened_files.forget)
             stack.enter_context(opened_files.hearing_children())
             stack.callback(self._evidence.close)
             stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
             stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
-            stack.enter_context(listening(self._keep_notice))
             self._plain = PlainLoops(self._opened, stack)
             self._ending = Ending(stack)
             self._stack = stack.pop_all()
         seed_all(self.seed)
         return self
 
-    def _create(self, stack: ExitStack) -> EventLog:
+    def _create_folder(self, stack: ExitStack) -> None:
         if self._run.info_path.exists():
             remedy = "Under compare, a script opens one Run." if self._compared else "Name another folder, or none."
             raise InputError(f"{self.folder} already holds a run. {remedy}")
@@ -143,7 +151,6 @@ class Run:
         nothing: dict[str, Any] = {"corpus": {}, "base_recipe": "", "recipe": ""}
         info = RunInfo(format_version=FORMAT_VERSION, name=self._name, script=self._settings, **nothing)
         info.write(self._run.info_path)
-        return EventLog(self._run.events_path, 0)
 
     def wrap(self, model: nn.Module, **options: Any) -> Wrapper:
         """As ``fpharness.wrap``, in the run's plan. Every attempt is logged."""
@@ -157,7 +164,7 @@ class Run:
             cap = default_max_scale(plan, settings.scaler.get("init_scale", 0))
             options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
         self._evidence.note_model(inner)
-        tracker = Tracker(journal, self._evidence, inner, plan, settings)
+        tracker = Tracker(journal, self._evidence, inner, plan, settings, self._check_layers)
         layers = {pattern: mode.name for pattern, mode in plan.layers}
         options |= {"layers": layers, "target": settings.target, "listener": tracker}
         self._stack.enter_context(tracker.attached_to(wrap(ddp or inner, plan.mode.name, **options)))
@@ -169,12 +176,6 @@ class Run:
             self._run = RunFolder(world.on_leader(lambda: self.folder))
         journal.lap()
         return tracker.wrapper
-
-    def _keep_notice(self, message: str, kind: str) -> None:
-        """Record a wrapper's warning. It bears on the verdict, and under ``compare`` nobody sees the output."""
-        if not self._journal.paused and message not in self._notices:
-            self._notices.add(message)
-            self._journal.write(Notice(message, kind, **self._place()))
 
     @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -192,10 +193,6 @@ class Run:
         if names := [name for each in modules for name, _ in each]:
             self.plan.fitted_to(names)
 
-    def _place(self) -> dict[str, Any]:
-        attempts, updates = max(((tracker.attempts, tracker.updates) for tracker in self._trackers), default=(0, 0))
-        return {"attempt": attempts, "update": updates}
-
     def validate(self, losses: LossFunction, batches: Iterable[Any]) -> float:
         """The mean held-out loss, in ``eval()`` mode and without gradients. The last call gives the verdict.
 
@@ -210,7 +207,7 @@ class Run:
             validated = validate(losses, batches, wrappers, twice, world := current_world())
             self._evidence.note_validation(validated, at_once=world.size > 1)
             found = validated.losses
-            if journal.leads:
+            if journal.is_open:
                 found.write(self._run.losses_path)
         if not validated.in_mode and self.plan.modes != [FP32]:
             warn(
@@ -218,8 +215,8 @@ class Run:
                 "the held-out loss shows what training in that precision costs, and not what running in it does."
             )
         mean = sum(found.own_precision) / sum(found.tokens)
-        journal.write(Validation(mean, nll=math.nan, bleu=None, best=mean < self._best, epoch=None, **self._place()))
-        self._best, self._validated = min(self._best, mean), self._place()["update"]
+        journal.write(Validation(mean, nll=math.nan, bleu=None, best=mean < self._best, epoch=None))
+        self._best, self._validated = min(self._best, mean), journal.position[1]
         return mean
 
     def log(self, **figures: Any) -> None:
@@ -228,7 +225,7 @@ class Run:
             values = {name: float(v.detach() if isinstance(v, torch.Tensor) else v) for name, v in figures.items()}
         except (TypeError, ValueError, RuntimeError):
             raise InputError(f"run.log takes single numbers, and {' or '.join(figures)} is none.") from None
-        self._journal.write(Figures(values, **self._place()))
+        self._journal.write(Figures(values))
         self._figures |= values
 
     def advise(
@@ -256,15 +253,13 @@ class Run:
             self._evidence.close()
             divergences = (tracker.check_for_divergence() for tracker in self._trackers)
             caught = next(filter(None, divergences), None) if error is None else None
-            learners = [tracker for tracker in self._trackers if tracker.attempts]
-            if error is None and len(learners) == 1:  # the losses of adversaries need not fall
-                learners[0].conclude()
+            if error is None:
+                self._journal.alert_if_nothing_was_learned()
             ending = status_after(caught if error is None else error)
             if ending["status"] == "finished":
                 with self._journal.pause():
                     self._evidence.perturb()
-            if self._journal.leads:
-                self._journal.flush()
+            if self._journal.is_open:
                 self._write_evidence()
                 self._write_summary(ending)
                 if self._compared:  # a script may rewrite a file that it has read, such as its log, after the Run
@@ -279,21 +274,19 @@ class Run:
         params = [param for each in self._trackers for param in [*each.wrapper.parameters()] or each.first_parameters]
         device = device_of(models[0]) if models else torch.device("cpu")
         beginning = fingerprint([tracker.initial_weights for tracker in self._trackers])
-        Summary(
-            format_version=FORMAT_VERSION,
+        self._journal.write_summary(
+            device,
+            self._processes,
             **ending,
             weights_sha256=fingerprint(params) if ending["status"] == "finished" else None,
             test=None,
             val=None,
-            **summarize_log(self._run.events()).model_dump(),
             recipe=self._name,
             precision=self._settings.precision,
             seed=self.seed,
             parameters=sum(param.numel() for param in params),
             peak_memory_bytes=devices.peak_memory(device),
-            fingerprints=Fingerprints(initial_weights=beginning, first_batch=self._journal.first_batch),
+            fingerprints=Fingerprints(initial_weights=beginning, first_batch=self._evidence.first_batch),
             figures=self._figures,
             validated_update=self._validated,
-            versions=devices.describe_versions(),
-            hardware=devices.describe_hardware(device, self._processes),
-        ).write(self._run.summary_path)
+        )

@@ -65,6 +65,7 @@ class EvidenceRecorder:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._began, self._training_began = plan, time.time(), 0.0
         self.wrappers: list[Wrapper] = []
+        self.first_batch: str | None = None  # a hash of the inputs of the first training pass
         self._files, self._weights, self._batches = InputFiles(), WeightHistory(), BatchSamples()
         self._arguments = given_numbers.in_command()
         self._environment = given_numbers.in_environment(self._files.sources())

@@ -20,6 +20,14 @@ from fpharness.storage import atomically, to_json
 _TAIL_BYTES = 2**16
 
 
+@dataclass
+class Counts:
+    """The numbers of attempts and of updates so far."""
+
+    attempt: int = 0
+    update: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Event:
     attempt: int = 0

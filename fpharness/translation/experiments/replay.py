@@ -132,9 +132,9 @@ def _attempt(trainer: Trainer, logged: Step | Skip | None) -> list[Event]:
     if logged is not None:
         trainer.wrapper.loss_scale = logged.loss_scale
     events: list[Event] = []
+    trainer.journal.listeners = [events.append]
     with suppress(DivergenceError):
-        for event in trainer.attempt():
-            events += [event]
+        trainer.attempt()
     return events
 
 
@@ -190,7 +190,7 @@ def replay(
     _repeat_until(attempt, trainer, log, observer)
 
     work, strategy.findings = trainer.feed.at(trainer.progress.position), []
-    trainer.recipe = changed(recipe, {"train.probe_every": 1})
+    trainer.attempts.probe_every = 1
     probe = next(
         (event for event in _attempt(trainer, log.attempts.get(attempt)) if isinstance(event, Gradients)), None
     )

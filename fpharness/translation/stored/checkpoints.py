@@ -19,6 +19,7 @@ from fpharness.errors import InputError
 from fpharness.machine.memory import is_out_of_memory
 from fpharness.numerics.tensors import upcast
 from fpharness.observer import Observer
+from fpharness.run.files.events import Counts
 from fpharness.run.files.folder import RunFolder
 from fpharness.storage import PARTIAL, atomically, remove, sha256_of, write_json
 from fpharness.translation.stored.tensor_file import TensorFile, save_tensors
@@ -29,11 +30,9 @@ _DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeErro
 
 
 @dataclass
-class Progress:
+class Progress(Counts):
     """Where a run stands. With the recipe and the tensors, it fixes everything that follows."""
 
-    attempt: int = 0
-    update: int = 0
     position: int = 0  # batches used up
     epochs_closed: int = 0  # whose end has had its validation and checkpoint
     retries: int = 0  # of the batch at that position

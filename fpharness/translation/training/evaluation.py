@@ -54,11 +54,6 @@ def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world:
     return ExampleLosses(tokens=label_counts(data.val).tolist(), own_precision=own, in_fp32=wide)
 
 
-def sentence_losses_due(trainer: Trainer, milestone: bool) -> bool:
-    every, update = trainer.recipe.validation.sentence_losses_every, trainer.progress.update
-    return bool(every and update and (milestone or update % every == 0))
-
-
 @torch.no_grad()
 def validation_loss(trainer: Trainer, engine: Engine, plan: BatchPlan) -> tuple[float, float]:
     """For a target token: the smoothed loss, and the negative log-likelihood."""

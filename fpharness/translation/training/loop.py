@@ -1,64 +1,69 @@
-"""The training loop: attempt, validate, save."""
+"""The training loop: attempt an update, and validate and save when that is due."""
 
 from fpharness.errors import DivergenceError, StoppedError
-from fpharness.kernels.backends.hardware import native_quantized_modes
 from fpharness.machine.signals import deferred_signals
-from fpharness.run.files.events import Start
-from fpharness.translation.training.evaluation import sentence_losses_due, validate
-from fpharness.translation.training.recorder import Recorder
+from fpharness.observer import Observer
+from fpharness.run.files.events import Checkpoint, Step
+from fpharness.run.files.example_losses import FOLDER
+from fpharness.run.files.folder import RunFolder
+from fpharness.translation.stored.checkpoints import Checkpoints
+from fpharness.translation.stored.opening import with_base
+from fpharness.translation.training.evaluation import sentence_losses, validate
 from fpharness.translation.training.trainer import Trainer
 
 
-def run_loop(trainer: Trainer, recorder: Recorder) -> None:
+def run_loop(trainer: Trainer, run: RunFolder, observer: Observer) -> None:
+    """Train to the end. On a stop signal, save a checkpoint and raise ``StoppedError``."""
     recipe, progress, world = trainer.recipe, trainer.progress, trainer.strategy.world
+    losses_every = recipe.validation.sentence_losses_every
     with deferred_signals() as stop:
         if not trainer.finished:
-            recorder.emit(_start_of(trainer))
+            trainer.log_start()
         while not trainer.finished:
-            update = progress.update
-            for event in trainer.attempt():
-                recorder.emit(event)
+            applied = isinstance(trainer.attempt(), Step)
 
-            # Only an applied update shows that the weights are sound, so a skip puts a milestone off.
-            applied = progress.update > update
-            milestone = (applied and _pass_milestone(trainer)) or trainer.finished
-            if (applied or milestone) and sentence_losses_due(trainer, milestone):
-                recorder.keep_sentence_losses()
+            # Only an applied update shows that the weights are sound, so a skip postpones validation.
+            validation_due = (applied and _reached_validation(trainer)) or trainer.finished
+            checkpoint_due = applied and progress.update % recipe.train.checkpoint_every == 0
+            if (
+                losses_every
+                and progress.update
+                and (validation_due or (applied and not progress.update % losses_every))
+            ):
+                _save_sentence_losses(trainer, run)
             signal_number = world.highest(stop.signal_number)
-            if milestone or signal_number or (applied and progress.update % recipe.train.checkpoint_every == 0):
+            if validation_due or checkpoint_due or signal_number:
                 trainer.check_weights()
-                if milestone and recipe.train.evaluate:
-                    recorder.emit(validate(trainer))
-                recorder.save()
+                if validation_due and recipe.train.evaluate:
+                    trainer.journal.write(validate(trainer))
+                _save_checkpoint(trainer, run, observer)
                 if signal_number := world.highest(stop.signal_number):
                     raise StoppedError(signal_number, saved=True)
     if not progress.update:
         raise DivergenceError(f"All {progress.attempt} batches were skipped, so nothing was learnt")
 
 
-def _pass_milestone(trainer: Trainer) -> bool:
-    """Whether validation is due: every so many updates, or else after each epoch."""
+def _reached_validation(trainer: Trainer) -> bool:
+    """Return True after every ``validation.every`` updates or, without that key, once after each epoch."""
     progress, every = trainer.progress, trainer.recipe.validation.every
     closed, progress.epochs_closed = progress.epochs_closed, int(trainer.epoch)
     return progress.update % every == 0 if every else progress.epochs_closed > closed
 
 
-def _start_of(trainer: Trainer) -> Start:
-    progress = trainer.progress
-    narrow = {mode.name for mode in trainer.plan.modes if mode.operands}
-    return Start(
-        attempt=progress.attempt + 1,
-        update=progress.update + 1,
-        precision=trainer.recipe.precision.mode,
-        layer_modes=trainer.recipe.precision.layers,
-        target=trainer.recipe.precision.target,
-        layer_plans=trainer.layer_plans,
-        emulated=sorted(narrow.difference(native_quantized_modes(trainer.device))),
-        device=str(trainer.device),
-        processes=trainer.strategy.world.size,
-        accumulate=trainer.recipe.train.accumulate,
-        parameters=trainer.parameter_count,
-        planned_updates=trainer.data.planned_updates,
-        batches_per_epoch=len(trainer.data.train),
-        skipped_before=progress.attempt - progress.update,
-    )
+def _save_checkpoint(trainer: Trainer, run: RunFolder, observer: Observer) -> None:
+    snapshot, recipe, checkpoints = trainer.snapshot(), trainer.recipe, Checkpoints(run, observer)
+
+    def write() -> None:
+        trainer.journal.sync()
+        path = checkpoints.save(snapshot)
+        trainer.journal.write(Checkpoint(path.relative_to(run.path).as_posix()))
+        checkpoints.prune(snapshot.progress, recipe.train.keep_checkpoints, recipe.validation.average)
+
+    trainer.strategy.world.on_leader(write)
+
+
+def _save_sentence_losses(trainer: Trainer, run: RunFolder) -> None:
+    # Under LoRA, the trainer's copy of the frozen base is rounded, so the base is read from the run folder.
+    weights, world = with_base(run, trainer.recipe, trainer.weights()), trainer.strategy.world
+    losses = sentence_losses(trainer.recipe, trainer.data, weights, world)
+    world.on_leader(lambda: losses.keep(run.path / FOLDER, trainer.progress.update))

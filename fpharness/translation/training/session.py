@@ -12,13 +12,13 @@ from fpharness.machine.memory import explaining_memory
 from fpharness.machine.world import World, joined_world, process_count
 from fpharness.observer import SILENT, Observer
 from fpharness.optim.adam_state import quantized_share
-from fpharness.precision.notices import listening
+from fpharness.run.alerts import RECIPE_REMEDIES
 from fpharness.run.evidence.files import InputFiles
-from fpharness.run.files.events import Notice
 from fpharness.run.files.evidence import Evidence, InputFile
 from fpharness.run.files.folder import RunFolder, fresh_path, locked
-from fpharness.run.files.info import FORMAT_VERSION, RunOrigin
-from fpharness.run.files.summary import BeforeTraining, Outcome, Summary, summarize_log
+from fpharness.run.files.info import RunOrigin
+from fpharness.run.files.summary import BeforeTraining, Outcome, Summary
+from fpharness.run.journal import Journal
 from fpharness.settings import Effect
 from fpharness.storage import sha256_of
 from fpharness.translation.data.corpus import Corpus, load_corpus
@@ -39,7 +39,6 @@ from fpharness.translation.training.initial_weights import restore_or_begin, sta
 from fpharness.translation.training.loop import run_loop
 from fpharness.translation.training.pretrained.before_training import score_before_training
 from fpharness.translation.training.pretrained.initial_model import InitialModel
-from fpharness.translation.training.recorder import Recorder
 from fpharness.translation.training.request import (
     Request,
     check_resumable,
@@ -49,7 +48,7 @@ from fpharness.translation.training.request import (
     with_schedule_kept,
 )
 from fpharness.translation.training.strategies import DataParallel, Sharded
-from fpharness.translation.training.tensorboard import require_tensorboard
+from fpharness.translation.training.tensorboard import TensorBoardLog, require_tensorboard
 from fpharness.translation.training.trainer import Trainer
 
 
@@ -69,6 +68,8 @@ class Session:
     def __init__(self, request: Request, observer: Observer) -> None:
         self._request, self._observer = request, observer
         self.run: RunFolder | None = None
+        self._journal = Journal(RECIPE_REMEDIES)
+        self._board: TensorBoardLog | None = None
         self._code = InputFiles("*.py")
         self._before_training: BeforeTraining | None = None
         self._trusts_origin = request.trust_code or "train.init_from" in request.changes
@@ -93,10 +94,8 @@ class Session:
 
     def train(self) -> Summary:
         """Train to the end, and return the summary."""
-        with joined_world(self._device, self.recipe.parallel.timeout) as world, ExitStack() as stack:
+        with joined_world(self._device, self.recipe.parallel.timeout) as world, ExitStack() as stack, self._journal:
             self._observer = self._observer if world.leads else SILENT
-            notices: list[Notice] = []
-            stack.enter_context(listening(lambda message, kind: notices.append(Notice(message, kind))))
             if world.size == 1 and self.recipe.parallel.strategy != "ddp":
                 self._observer.note(
                     f"With one process, parallel.strategy = {self.recipe.parallel.strategy} has no effect."
@@ -105,8 +104,8 @@ class Session:
                 (run, trainer), initial = self._resume(world, stack), None
             else:
                 run, trainer, initial = self._begin(world, stack)
-            self.run = run
-            recorder = Recorder(run, trainer, notices, self._observer, stack)
+            self.run, checkpoints = run, Checkpoints(run, self._observer)
+            world.on_leader(lambda: self._open_log(run, trainer, stack))
             try:
                 with explaining_memory(self._smaller_batches()):
                     if self.recipe.model.pretrained and self._is_scored:
@@ -116,15 +115,28 @@ class Session:
                     del initial  # it holds a file as large as the model
                     if not trainer.finished and (expected := forecast(trainer)):
                         self._observer.note(expected)
-                    run_loop(trainer, recorder)
+                    run_loop(trainer, run, self._observer)
             except DivergenceError as error:
-                recorder.save_failure()
+                failure = trainer.failure_snapshot()
+                world.on_leader(lambda: checkpoints.save(failure, failure=True))
                 diverged = Outcome(status="diverged", error=str(error), weights_sha256=None, test=None, val=None)
                 self._write_summary(run, trainer, diverged)
                 raise
             outcome = self._test(run, trainer)
-            recorder.conclude(outcome.scores_on(run.final_split))
+            self._journal.alert_if_nothing_was_learned(scores := outcome.scores_on(run.final_split))
+            if self._board and scores:
+                self._board.write_scores(scores, trainer.progress.update)
             return self._write_summary(run, trainer, outcome)
+
+    def _open_log(self, run: RunFolder, trainer: Trainer, stack: ExitStack) -> None:
+        """Drop whatever an earlier process wrote after the trainer's checkpoint, and log from there."""
+        self._journal.open(run)
+        Checkpoints(run, self._observer).clear_after(trainer.progress.attempt)
+        self._journal.listeners.append(self._observer.event)
+        if self.recipe.train.tensorboard:
+            self._board = TensorBoardLog(run.tensorboard_path, trainer.progress.update)
+            stack.callback(self._board.close)
+            self._journal.listeners.append(self._board.write)
 
     @property
     def _is_scored(self) -> bool:
@@ -143,7 +155,7 @@ class Session:
         recipe = self.recipe
         self._refuse_if_too_large(data.tokenizer.vocabulary.size)
         with explaining_memory(f"The model is too large. {self._smaller_model}"):
-            trainer = Trainer(recipe, data, _choose_strategy(recipe.parallel.strategy, world))
+            trainer = Trainer(recipe, data, _choose_strategy(recipe.parallel.strategy, world), self._journal)
         sizes, folder = trainer.sizes, self._request.out or Path()
         if self._request.resume and not recipe.train.lora:  # it is too late for an adapter
             sizes = replace(sizes, per_rank=0)
@@ -250,21 +262,17 @@ class Session:
     def _write_summary(self, run: RunFolder, trainer: Trainer, outcome: Outcome) -> Summary:
         def write() -> Summary:
             self._evidence(run, trainer).write(run.evidence_path)
-            summary = Summary(
-                format_version=FORMAT_VERSION,
+            return self._journal.write_summary(
+                trainer.device,
+                trainer.strategy.world.size,
+                ("sentencepiece", "sacrebleu"),
                 **outcome.model_dump(exclude_unset=True),
-                **summarize_log(run.events()).model_dump(),
                 recipe=run.info().name,
                 precision=self.recipe.precision.mode,
                 seed=self.recipe.seed,
                 parameters=trainer.parameter_count,
                 peak_memory_bytes=trainer.progress.peak_memory_bytes,
-                versions=devices.describe_versions("sentencepiece", "sacrebleu"),
-                hardware=devices.describe_hardware(trainer.device, trainer.strategy.world.size),
+                **({"before_training": self._before_training} if self._before_training else {}),
             )
-            if self._before_training:
-                summary = summary.model_copy(update={"before_training": self._before_training})
-            summary.write(run.summary_path)
-            return summary
 
         return trainer.strategy.world.on_leader(write)

@@ -2,10 +2,7 @@
 
 import copy
 import math
-import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -13,12 +10,14 @@ import torch
 from fpharness.errors import DivergenceError, NaNError, abridge
 from fpharness.machine.devices import peak_memory
 from fpharness.numerics.tensors import is_sharded, local, norm, nudged, upcast, whole
-from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.planning import layer_plans, plan_for
 from fpharness.precision.skips import StepResult
 from fpharness.precision.weights import non_finite_weights
+from fpharness.run.alerts import RECIPE_REMEDIES
+from fpharness.run.attempts import AttemptLog, lower_scale_may_help
 from fpharness.run.evidence.coverage import Count, coverage_of
-from fpharness.run.files.events import Event, Gradients, Scale, Skip, Step
+from fpharness.run.files.events import Skip, Step
+from fpharness.run.journal import Journal
 from fpharness.translation.models.layers import Dropout
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.checkpoints import Progress, Snapshot, Tensors, layered
@@ -40,7 +39,9 @@ from fpharness.translation.training.strategies import DataParallel
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, data: TrainingData, strategy: DataParallel) -> None:
+    def __init__(
+        self, recipe: Recipe, data: TrainingData, strategy: DataParallel, journal: Journal | None = None
+    ) -> None:
         self.recipe, self.data, self.strategy = recipe, data, strategy
         self.device = strategy.world.device
         seed_generators(recipe.seed, self.device)
@@ -66,7 +67,10 @@ class Trainer:
         self._average = MovingAverage(self.wrapper, recipe.train.ema_decay) if recipe.train.ema_decay else None
         pieces = max(recipe.train.accumulate, strategy.least_parts)
         self.feed = Feed(data, recipe, pieces, strategy.replica, strategy.replicas, self.device.type == "cuda")
+        self.journal = journal or Journal(RECIPE_REMEDIES)
+        self.attempts = AttemptLog(self.journal, self.wrapper, recipe.train.probe_every, strategy.assemble)
         self.progress = Progress()
+        self.attempts.continue_from(self.progress)
         self.coverage = coverage_of(self.plan, ())
         self._before = (copy.copy(self.progress), self.skips.state_dict())
 
@@ -108,68 +112,56 @@ class Trainer:
         for buffer, value in buffers.items():
             buffer.data.copy_(value)
 
-    def attempt(self) -> Iterator[Event]:
-        """Try one update, and give the events that came of it."""
-        started, progress = time.perf_counter(), self.progress
-        self._before = (copy.copy(progress), self.skips.state_dict())
-        work, number = self.feed.at(progress.position), progress.update + 1
+    def log_start(self) -> None:
+        self.attempts.start(
+            self.recipe.precision.plan,
+            self.strategy.world.size,
+            layer_plans=self.layer_plans,
+            parameters=self.parameter_count,
+            accumulate=self.recipe.train.accumulate,
+            planned_updates=self.data.planned_updates,
+            batches_per_epoch=len(self.data.train),
+        )
+
+    def attempt(self) -> Step | Skip:
+        """Try to make one update from the next batch, and log the result."""
+        self.journal.lap()  # validation and checkpoints do not count as training time
+        self._before = (copy.copy(self.progress), self.skips.state_dict())
+        work = self.feed.at(self.progress.position)
+        lr = learning_rate(self.recipe, self.progress.update + 1, self.data.planned_updates)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.recipe, number, self.data.planned_updates)
-        every = self.recipe.train.probe_every
-        probe = Probe() if every and (number == 1 or number % every == 0) else None
-        failure = None
+            group["lr"] = lr
         try:
-            with probe.watching(self.wrapper.model) if probe else nullcontext():
+            with self.attempts.probing():
                 result = self.strategy.step(self.wrapper, self.optimizer, work.parts)
         except DivergenceError as error:
-            if error.result is None:
-                raise
-            failure, result = error, error.result
+            if error.result is not None:
+                self._after_skip(error.result, work, lr)
+            raise
+        return self._after_update(result, work, lr) if result.applied else self._after_skip(result, work, lr)
 
-        progress.attempt += 1
-        events: list[Event] = [self._count(result, work, started)]
-        if result.new_scale != result.loss_scale:
-            events.append(Scale(result.loss_scale, result.new_scale))
-        if probe and result.applied:
-            events.append(Gradients(result.loss_scale, self.strategy.assemble(probe.layers()), probe.flushed))
-        yield from (replace(event, attempt=progress.attempt, update=number) for event in events)
-        if failure:
-            raise failure
-
-    def _count(self, result: StepResult, work: Work, started: float) -> Event:
-        progress, precision = self.progress, self.recipe.precision
-        scalable = self.plan.scaled and precision.policy != "static" and result.reason == "gradient"
-        retry = scalable and precision.on_overflow == "retry" and progress.retries < precision.max_retries
-        progress.retries = progress.retries + 1 if retry else 0
-        progress.position += not retry
-        if result.skipped:
-            return Skip(
-                reason=str(result.reason),
-                parameters=result.parameters,
-                loss_scale=result.loss_scale,
-                new_scale=result.new_scale,
-                lines=self.data.lines_of(work.pairs),
-                tokens_lost=0 if retry else work.tokens,
-                retry=retry,
-                calibrating=scalable and not progress.update,
-                seconds=time.perf_counter() - started,
-            )
-        progress.update += 1
+    def _after_update(self, result: StepResult, work: Work, lr: float) -> Step | Skip:
+        update = self.progress.update + 1
+        self.progress.position, self.progress.retries = self.progress.position + 1, 0
         if self._average:
-            self._average.add(progress.update)
-        assert result.loss is not None and result.grad_norm is not None
-        return Step(
-            loss=result.loss * work.per_target_token,
-            lr=self.optimizer.param_groups[0]["lr"],
-            grad_norm=result.grad_norm,
-            loss_scale=result.loss_scale,
-            streak=self.skips.scaler.streak,
+            self._average.add(update)
+        assert result.loss is not None
+        return self.attempts.record(
+            replace(result, loss=result.loss * work.per_target_token),
+            lr,
             tokens=work.tokens,
             epoch=round(self.epoch, 4),
-            weight_norm=self._weight_norm() if progress.update % self.recipe.train.log_every == 0 else None,
-            loss_norms=result.loss_norms,
-            seconds=time.perf_counter() - started,
+            weight_norm=self._weight_norm() if update % self.recipe.train.log_every == 0 else None,
         )
+
+    def _after_skip(self, result: StepResult, work: Work, lr: float) -> Step | Skip:
+        """Move on to the next batch, unless the recipe asks to retry this one at the lower loss scale."""
+        progress, precision = self.progress, self.recipe.precision
+        may_retry = precision.on_overflow == "retry" and progress.retries < precision.max_retries
+        retry = may_retry and lower_scale_may_help(self.wrapper, result)
+        progress.retries = progress.retries + 1 if retry else 0
+        progress.position += not retry
+        return self.attempts.record(result, lr, tokens=work.tokens, lines=self.data.lines_of(work.pairs), retry=retry)
 
     def _weight_norm(self) -> float:
         trained = ((name, param) for name, param in self.wrapper.named_parameters() if param.requires_grad)
@@ -242,6 +234,7 @@ class Trainer:
     def restore(self, snapshot: Snapshot) -> None:
         """A frozen base must have been loaded."""
         self.progress = snapshot.progress
+        self.attempts.continue_from(self.progress)
         weights, state = snapshot.tensors["weights"], snapshot.tensors["optimizer"]
         if self._average:
             self._average.load(weights)

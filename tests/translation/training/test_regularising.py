@@ -46,7 +46,7 @@ def test_r_drop_is_half_the_papers_loss_over_two_passes_with_different_masks(tin
     (part,), model = trainer.feed.at(0).parts, trainer.wrapper.model
     seen = []
     with model.classifier.register_forward_hook(lambda module, args, logits: seen.append(logits.detach())):
-        loss = next(iter(trainer.attempt())).loss
+        loss = trainer.attempt().loss
     labels = part.batch.target[:, 1:].flatten()[part.batch.positions]
     p, q = seen[0].log_softmax(1).chunk(2)
     divergence = ((p.exp() - q.exp()) * (p - q)).sum() / 2
@@ -59,7 +59,7 @@ def test_the_average_weighs_the_applied_updates_alone_and_leaves_training_as_it_
     rough = (f"precision.mode={mode}", "precision.init_scale=1048576")
     averaged, plain, history = trainer_of(tiny, *rough, "train.ema_decay=0.5"), trainer_of(tiny, *rough), {}
     while plain.progress.update < 4:
-        list(averaged.attempt()), list(plain.attempt())
+        averaged.attempt(), plain.attempt()
         history[plain.progress.update] = {name: value.clone() for name, value in plain.weights().items()}
     assert plain.progress.attempt > 4
     for name, value in averaged.weights().items():
@@ -70,9 +70,9 @@ def test_the_average_weighs_the_applied_updates_alone_and_leaves_training_as_it_
 @pytest.mark.parametrize("mode", [name for name in MODES if name != "tf32" and not name.endswith("-ocp")])
 def test_all_of_them_go_on_exactly_from_a_snapshot_in_every_mode(tiny, mode):
     first, second = (trainer_of(tiny, *ALL, f"precision.mode={mode}", "precision.init_scale=64") for _ in range(2))
-    list(first.attempt())
+    first.attempt()
     second.restore(first.snapshot())
-    list(first.attempt()), list(second.attempt())
+    first.attempt(), second.attempt()
     assert second.progress.update == 2
     torch.testing.assert_close(first.snapshot().tensors, second.snapshot().tensors, rtol=0, atol=0)
 

@@ -69,7 +69,7 @@ def observe_update(
     trainer.optimizer.register_step_post_hook(look)
     try:
         while not trainer.progress.position:
-            list(trainer.attempt())
+            trainer.attempt()
     except DivergenceError:
         return None
     return seen[0] if seen else None

@@ -1,0 +1,148 @@
+"""Counting one model's attempts, probing its gradients, and turning each result into events.
+
+An attempt is one try at an update. It ends as an update, or as a skip if something overflowed.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+from fpharness.kernels.backends.hardware import native_quantized_modes
+from fpharness.numerics.plans import Plan
+from fpharness.numerics.tensors import device_of
+from fpharness.precision.diagnostics.probe import Probe
+from fpharness.precision.planning import layer_plans
+from fpharness.precision.skips import StepResult
+from fpharness.precision.update import Wrapper
+from fpharness.run.files.events import Counts, Event, Gradients, Scale, Skip, Start, Step
+from fpharness.run.journal import Journal
+
+
+class AttemptLog:
+    """The gradients are probed in the first update, and then in every ``probe_every``-th. Zero turns that off.
+
+    If this process holds only a part of the model, ``gather`` merges its entries by layer with those of the others.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        wrapper: Wrapper,
+        probe_every: int,
+        gather: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    ) -> None:
+        self._journal, self._wrapper, self._gather = journal, wrapper, gather
+        self.probe_every = probe_every
+        self.counts = Counts()
+        self._model: int | None = None  # its number among the run's models
+        self._probe: Probe | None = None
+        self._probe_hooks = ExitStack()
+        self._has_probed = False
+
+    def continue_from(self, counts: Counts) -> None:
+        """Go on counting in this object, which comes from a checkpoint."""
+        self.counts, self._has_probed = counts, counts.update > 0
+        self._journal.position = counts.attempt, counts.update
+
+    def _stamp(self) -> dict[str, Any]:
+        """Return the fields that every event of the coming attempt has."""
+        journal, counts = self._journal, self.counts
+        if self._model is None:
+            self._model, journal.models = journal.models, journal.models + 1
+        place = {"attempt": counts.attempt + 1, "update": counts.update + 1}
+        return place | {"model": self._model, "elapsed": journal.elapsed()}
+
+    def start(self, plan: Plan, processes: int, **known: Any) -> None:
+        """Log that this process starts to train. ``known`` has those fields of ``Start`` that the caller knows best."""
+        model = self._wrapper.model
+        device, quantized = device_of(model), {mode.name for mode in plan.modes if mode.operands}
+        fields: dict[str, Any] = {
+            "precision": plan.mode.name,
+            "layer_modes": {pattern: mode.name for pattern, mode in plan.layers},
+            "target": plan.target.name if plan.target else None,
+            "layer_plans": layer_plans(model, self._wrapper.plan),
+            "emulated": sorted(quantized.difference(native_quantized_modes(device))),
+            "device": str(device),
+            "processes": processes,
+            "parameters": sum(param.numel() for param in model.parameters()),
+            "skipped_before": self.counts.attempt - self.counts.update,
+            **dict.fromkeys(("accumulate", "planned_updates", "batches_per_epoch")),
+        }
+        self._journal.append(Start(**fields | known, **self._stamp()))
+
+    def probing(self) -> AbstractContextManager[Any]:
+        """Return the context for a forward pass. If a probe is due, it watches the gradients until ``record``."""
+        every = self.probe_every
+        if not every or (self._has_probed and (self.counts.update + 1) % every):
+            return nullcontext()
+        if self._probe is None:
+            self._probe = Probe()
+            self._probe_hooks.enter_context(self._probe.watching_weights(self._wrapper.model))
+        return self._probe.watching_outputs(self._wrapper.model)
+
+    def stop_probing(self) -> None:
+        self._probe_hooks.close()
+        self._probe = None
+
+    def record(
+        self,
+        result: StepResult,
+        learning_rate: float,
+        *,
+        tokens: int = 0,
+        epoch: float | None = None,
+        weight_norm: float | None = None,
+        lines: dict[str, list[int]] | None = None,
+        retry: bool = False,
+    ) -> Step | Skip:
+        """Count an attempt and log its events. The options are fields of ``Step`` and ``Skip`` that a script lacks."""
+        journal, counts, wrapper = self._journal, self.counts, self._wrapper
+        stamp, seconds = self._stamp(), journal.lap()
+        outcome: Step | Skip
+        if result.applied:
+            outcome = Step(
+                loss=math.nan if result.loss is None else result.loss,
+                lr=learning_rate,
+                grad_norm=math.nan if result.grad_norm is None else result.grad_norm,
+                loss_scale=result.loss_scale,
+                streak=wrapper.scaler.streak,
+                tokens=tokens,
+                seconds=seconds,
+                epoch=epoch,
+                weight_norm=weight_norm,
+                loss_norms=result.loss_norms,
+                **stamp,
+            )
+        else:
+            outcome = Skip(
+                reason=str(result.reason),
+                parameters=result.parameters,
+                loss_scale=result.loss_scale,
+                new_scale=result.new_scale,
+                lines=lines or {},
+                tokens_lost=0 if retry else tokens,
+                retry=retry,
+                calibrating=lower_scale_may_help(wrapper, result) and not counts.update,
+                seconds=seconds,
+                **stamp,
+            )
+        events: list[Event] = [outcome]
+        if result.new_scale != result.loss_scale:
+            events.append(Scale(result.loss_scale, result.new_scale, **stamp))
+        if self._probe is not None:
+            if result.applied:
+                layers, self._has_probed = self._gather(self._probe.layers()), True
+                events.append(Gradients(result.loss_scale, layers, self._probe.flushed, **stamp))
+            self.stop_probing()
+        counts.attempt += 1
+        counts.update += result.applied
+        journal.position = max(journal.position, (counts.attempt, counts.update))
+        for event in events:
+            journal.append(event)
+        return outcome
+
+
+def lower_scale_may_help(wrapper: Wrapper, result: StepResult) -> bool:
+    """Return True if only the gradients overflowed, under a loss scale that can back off."""
+    return result.reason == "gradient" and wrapper.plan.scaled and wrapper.scaler.policy != "static"
