@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """The machine failed the run: a full disk, too little memory or a failed download."""
+    """The run failed because of the machine, such as a full disk, too little memory or a failed download."""
 
 
 class LostProcessError(RunError):
@@ -17,7 +17,7 @@ class LostProcessError(RunError):
 
 
 class DivergenceError(RuntimeError):
-    """Training cannot go on. ``parameters`` names those at fault, and ``result`` is the skip that ended it."""
+    """Training cannot continue. ``parameters`` names the ones at fault, and ``result`` is the last skipped step."""
 
     def __init__(self, message: str, parameters: Sequence[str] = (), result: Any = None) -> None:
         super().__init__(message)
@@ -40,7 +40,7 @@ def abridge(items: Sequence[object], most: int = 3) -> str:
 
 
 class StoppedError(KeyboardInterrupt):
-    """A signal ended the work. ``saved`` says whether a checkpoint was written on the way out."""
+    """A signal stopped the work. ``saved`` says whether a checkpoint was written first."""
 
     def __init__(self, signal_number: int, saved: bool = False) -> None:
         super().__init__(signal_number, saved)
@@ -48,4 +48,5 @@ class StoppedError(KeyboardInterrupt):
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a phrase such as "1 run" or "2 runs"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

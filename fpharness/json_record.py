@@ -1,4 +1,4 @@
-"""The base of everything that is written as a JSON object and read back."""
+"""The base class of every record that is stored as a JSON object."""
 
 import json
 import math
@@ -10,21 +10,22 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from fpharness.errors import InputError
 from fpharness.storage import to_json, write_file
 
-# A float that may not be finite. JSON holds such a one as null, which comes back as NaN.
+# A float that can be infinite or NaN. JSON stores both as null, which is read back as NaN.
 Number = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 
 
 class JsonRecord(BaseModel):
-    """A field with a default is a key that may be absent: it is written only if it was given.
+    """A JSON object that stays readable across releases.
 
-    So a new field needs a default, for older files to open. Keys that a later release added are kept as they are.
+    A field with a default is optional, and is written only if it was set. Give every new field a default, so that older
+    files still open. Unknown keys, such as those of a later release, are preserved.
     """
 
     model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:  # pydantic's own JSON parser refuses the surrogates of a file name that is not UTF-8
+        try:  # json.loads, because pydantic's parser rejects the surrogates in a file name that is not UTF-8
             return cls.model_validate(json.loads(path.read_bytes()))
         except (ValueError, RecursionError):
             raise InputError(f"{path} is damaged. Copy the run folder again.") from None

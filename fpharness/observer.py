@@ -2,20 +2,20 @@
 
 from typing import Any
 
-NOTICES = "fpharness.notices"  # the logger for what would be wrong in silence, where no observer is at hand
+NOTICES = "fpharness.notices"  # the logger for warnings from code that has no observer
 
 
 class Observer:
-    """Hears about work as it goes. This one ignores everything; the command line shows it."""
+    """Receives progress reports. This base class ignores them, and the command line's subclass displays them."""
 
     def note(self, message: str) -> None:
-        """Something that the user should know."""
+        """Receive a message for the user."""
 
     def progress(self, task: str, done: float, total: float | None) -> None:
-        """How far a slow task has come. It has ended when ``done`` reaches ``total``."""
+        """Receive the progress of a slow task, which has finished when ``done`` reaches ``total``."""
 
     def event(self, event: Any) -> None:
-        """One of the events of a training run."""
+        """Receive an event of a training run."""
 
 
 SILENT = Observer()

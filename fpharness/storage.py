@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves either the old content or the new, and the per-user cache."""
+"""Atomic file writes, which leave either the old or the new content after a crash, and the per-user cache folder."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ def _sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """A link is removed itself, and never what it leads to."""
+    """Remove a file or folder if it exists. For a symbolic link, remove only the link."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -36,7 +36,7 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Give a draft path, for a file or a flat folder, that becomes ``path`` once it is whole and on the disk."""
+    """Yield a temporary path for a file or a flat folder. Afterwards, sync it to disk and rename it to ``path``."""
     draft = path.with_name(f".{path.name}{PARTIAL}")
     remove(draft)
     try:
@@ -54,24 +54,24 @@ def write_file(path: Path, content: str | bytes) -> None:
         draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
-def _plain(value: Any) -> Any:
+def _json_safe(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, int | str | None):
         return value
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return _plain(vars(value)) if is_dataclass(value) else value
+        return [_json_safe(item) for item in value]
+    return _json_safe(vars(value)) if is_dataclass(value) else value
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
-    try:  # most values need no conversion, and a log writes one at every update
+    """Return strict JSON, with null in place of infinity and NaN."""
+    try:  # the fast path matters, because the log is written at every update and rarely needs converting
         return json.dumps(value, indent=indent, allow_nan=False)
     except (ValueError, TypeError):
-        return json.dumps(_plain(value), indent=indent, allow_nan=False)
+        return json.dumps(_json_safe(value), indent=indent, allow_nan=False)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -84,7 +84,7 @@ def sha256_of(path: Path) -> str:
 
 
 def cache_folder(name: str) -> Path:
-    import pooch  # slow to import, and most commands never come here
+    import pooch  # imported here because it is slow to import, and most commands need no cache
 
     folder = Path(os.environ.get("FPHARNESS_CACHE") or pooch.os_cache("fpharness")).expanduser() / name
     try:

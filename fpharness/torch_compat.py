@@ -1,7 +1,7 @@
-"""Every private name of torch's that we use.
+"""The only module that uses torch's private names.
 
-Each is looked up here, once. One that a release of torch lacks gets a fallback or, when it is called, a clear error, so
-that whatever does not need it goes on working.
+Each name is looked up once. If this release of torch lacks one, it is replaced by a fallback, or by a function that
+raises a clear error when called. So the features that do not need it keep working.
 """
 
 import traceback
@@ -20,7 +20,7 @@ missing: list[str] = []  # the names that this torch lacks
 
 
 def _find(name: str, fallback: Any = None) -> Any:
-    """``name`` is a module, a colon and an attribute."""
+    """Return the object for ``name``, which has the form ``module:attribute``."""
     module, _, attribute = name.partition(":")
     try:
         return attrgetter(attribute)(import_module(module))
@@ -33,7 +33,7 @@ def _find(name: str, fallback: Any = None) -> Any:
     return refuse if fallback is None else fallback
 
 
-# Function modes, on whose stack the scope lives.
+# The stack of function modes, which holds our scope.
 function_mode_count = _find("torch._C:_len_torch_function_stack", lambda: 0)
 function_mode_at = _find("torch._C:_get_function_stack_at")
 function_modes_enabled = _find("torch._C:_is_torch_function_mode_enabled", lambda: False)
@@ -41,8 +41,8 @@ push_function_mode = _find("torch.overrides:_push_mode")
 pop_function_mode = _find("torch.overrides:_pop_mode")
 without_function_modes = _find("torch._C:DisableTorchFunction", nullcontext)
 with_function_modes = _find("torch._C:_EnableTorchFunction")
-AUTOGRAD_ENGINE = torch.autograd, "_engine_run_backward"  # the owner and the name of what starts a backward pass
-COMPILED_FUNCTIONS = "torch._functorch"  # the package of the autograd functions that torch.compile makes
+AUTOGRAD_ENGINE = torch.autograd, "_engine_run_backward"  # the function that starts a backward pass, to be patched
+COMPILED_FUNCTIONS = "torch._functorch"  # the package in which torch.compile defines its autograd functions
 OPERATOR_HOMES = _find("torch:_VF"), _find("torch._C:_nn")
 
 # Dispatch modes, which see each operator below autograd.
@@ -52,7 +52,7 @@ dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at")
 push_dispatch_mode = _find("torch._C:_push_on_torch_dispatch_stack")
 pop_dispatch_mode = _find("torch._C:_pop_torch_dispatch_stack")
 
-# Whether torch is following the arithmetic for a purpose of its own.
+# Transforms such as vmap and forward-mode differentiation.
 functorch_is_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 is_batched_by_vmap = _find("torch._C._functorch:is_batchedtensor", lambda tensor: False)
 is_batched_by_autograd = _find("torch._C._functorch:is_legacy_batchedtensor", lambda tensor: False)
@@ -72,17 +72,20 @@ LIBRARY_PATH = torch._C.__file__
 
 
 def shares_its_storage(tensor: Tensor) -> bool:
-    """Unlike ``untyped_storage()``, this does not itself keep autograd from adding gradients to the tensor in place."""
+    """Return True if another tensor uses the same storage.
+
+    This avoids ``untyped_storage()``, whose extra reference would stop autograd from accumulating in place.
+    """
     return _storage_use_count(_storage_address(tensor)) > 1
 
 
 def stored_values(tensor: Tensor) -> int:
-    """Return the number of its elements, without the implicit zeros of a sparse tensor."""
+    """Return the number of elements, not counting the implicit zeros of a sparse tensor."""
     return tensor._nnz() if tensor.is_sparse or tensor.is_sparse_csr else tensor.numel()
 
 
 def version_of(tensor: Tensor) -> int:
-    """It grows with each write that autograd sees."""
+    """Return the tensor's version counter, which grows with each in-place write that autograd sees."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -95,17 +98,17 @@ _next_node_number = _find("torch._C._autograd:_get_sequence_nr")
 
 
 def current_node_number() -> int:
-    """Return the number of the autograd node that is running, or -2 outside a backward pass."""
+    """Return the sequence number of the running autograd node, or -2 outside a backward pass."""
     return -2 if (node := _current_node()) is None else node._sequence_nr()
 
 
 def latest_node_number() -> int:
-    """Return the number of the last autograd node that this thread made."""
+    """Return the sequence number of the last autograd node that this thread created."""
     return _next_node_number() - 1
 
 
 def is_accumulating() -> bool:
-    """In a parameter's hook: whether this is ``backward``, and not ``autograd.grad``, which leaves ``grad`` alone."""
+    """In a parameter's hook, return True under ``backward``, and False under ``autograd.grad``, which sets no grad."""
     node = _current_node()
     try:
         return _will_execute(node)
@@ -114,12 +117,12 @@ def is_accumulating() -> bool:
 
 
 def gradient_hooks(param: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Those before its gradient is accumulated, and those after, each in the order in which they are called."""
+    """Return the hooks that run before the gradient is accumulated, and those that run after, each in call order."""
     return param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
 
 
 def in_block_that_restores_dispatch_keys() -> bool:
-    """Whether we are under inference mode or beneath a compiled function, even one that runs eagerly."""
+    """Return True under inference mode, or inside a compiled function, even one that has fallen back to eager code."""
     callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
     compiled = any(code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename for code in callers)
     return compiled or torch.is_inference_mode_enabled()
@@ -131,13 +134,13 @@ def function_of(node: Any) -> type:
 
 
 def checkpoint_frame() -> Any:
-    """The class that holds what a non-reentrant checkpoint will repeat."""
+    """Return the class that holds the function which a non-reentrant checkpoint will recompute."""
     return _find("torch.utils.checkpoint:_CheckpointFrame")
 
 
 # Modules.
 def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """Where ``module.weight`` is looked up."""
+    """Return the dict in which ``module.weight`` is looked up."""
     return module._parameters
 
 
@@ -146,15 +149,15 @@ def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
 
 
 def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
-    everywhere = nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks
-    return bool(everywhere) or any(module._backward_hooks or module._backward_pre_hooks for module in modules)
+    global_hooks = nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks
+    return bool(global_hooks) or any(module._backward_hooks or module._backward_pre_hooks for module in modules)
 
 
 def forward_pre_hooks(module: nn.Module) -> Iterable[Any]:
     return module._forward_pre_hooks.values()
 
 
-# Many tensors in one launch, and a GPU's narrow products.
+# Operators on many tensors in one launch, and the INT8, FP8 and oneDNN matmuls.
 foreach_copy_ = _find("torch:_foreach_copy_")
 foreach_mul_ = _find("torch:_foreach_mul_")
 foreach_norm = _find("torch:_foreach_norm")
@@ -162,7 +165,7 @@ int8_matmul = _find("torch:_int_mm")
 scaled_matmul = _find("torch:_scaled_mm")
 onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
-# torch.compile. Its public decorators would import the compiler, and cost every command a second or two.
+# For torch.compile. Its public decorators import the compiler, which would add a second or two to every command.
 _set_strategy = _find("torch._C._dynamo:eval_frame.set_code_exec_strategy", lambda code, strategy: None)
 _strategy = _find("torch._C._dynamo:eval_frame._FrameExecStrategy", lambda *actions: None)
 _SKIP = _find("torch._C._dynamo:eval_frame._FrameAction.SKIP")
@@ -173,15 +176,15 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
 
 
 def mark_as_constant(function: Callable[..., Any]) -> None:
-    """As ``torch.compiler.assume_constant_result`` does."""
+    """Do what ``torch.compiler.assume_constant_result`` does."""
     vars(function)["_dynamo_marked_constant"] = True
 
 
 def settings_for_precision_casts() -> list[tuple[Any, str, Any]]:
-    """Return what to assign, as owners, names and values, so that Inductor keeps a cast to half and back."""
+    """Return the (owner, attribute, value) settings that stop Inductor from removing a cast to half and back."""
     config = import_module("torch._inductor.config")
     settings: list[tuple[Any, str, Any]] = [(config, "emulate_precision_casts", True)]
-    if torch.__version__ < "2.13":  # two optimisations still drop it
+    if torch.__version__ < "2.13":  # in these versions, two more optimizations remove the cast
         kernel = _find("torch._inductor.codegen.cpp:CppKernel")
         settings += [(config, "pattern_matcher", False), (kernel, "cache_dtype_convert", lambda *arguments: None)]
     return settings

@@ -97,7 +97,7 @@ def test_what_is_left_to_torch_on_a_gpu_is_what_the_rules_give(monkeypatch, mode
         with wrapper.compute():
             y = model[1](model[0](x, mask), mask)
         found.append(flat([y, *torch.autograd.grad(y[..., 0].sum(), [*model.parameters()])]))
-        monkeypatch.setattr(matmul_handlers, "_torch_does_alike", lambda *_: False)
+        monkeypatch.setattr(matmul_handlers, "_native_call_suffices", lambda *_: False)
     assert torch.equal(*found) and found[0].isfinite().all()
 
 

@@ -1,1 +1,1 @@
-"""The one matrix product, the fused kernels built on it, and the back end that each device gets."""
+"""The matmul that every layer uses, the fused operators built on it, and a back end for each device."""

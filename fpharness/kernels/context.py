@@ -1,4 +1,4 @@
-"""What a pass needs beyond its mode: random bits, somewhere to keep weights, and who is listening."""
+"""The state that kernels need during a pass besides the mode: random bits, caches of weights, and diagnostics."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,11 +19,11 @@ from fpharness.numerics.rounding import RoundingGenerator
 
 
 class RoundingStatistics:
-    """What a narrow mode did to one layer's operands."""
+    """Accumulates how quantization changed one layer's operands: the shares saturated and flushed, and the error."""
 
     def __init__(self) -> None:
         self.mode: Mode | None = None
-        self.ran_in_high_precision = False  # a product with one of its weights could not be narrowed
+        self.ran_in_high_precision = False  # whether a matmul with one of its weights could not be quantized
         self._sums: dict[str, Tensor] = {}
 
     def add(self, mode: Mode, role: str, values: Tensor, rounded: Tensor, saturated: Tensor) -> None:
@@ -43,21 +43,21 @@ class RoundingStatistics:
 
 @dataclass(frozen=True)
 class Context:
-    # None in compiled code, which draws from torch's own generator
+    # Random bits for stochastic rounding. It is None in compiled code, which uses torch's own generator.
     generator: RoundingGenerator | None = field(default_factory=RoundingGenerator)
-    copies: Any = None  # of the master weights, during a pass
-    rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # for as long as no weight changes
-    prepacked_layers: dict[Any, Any] | None = None  # in a search of ours, during which no weight changes
-    delayed_layer: tuple[AmaxHistory, str] | None = None  # the running one, by name, if its scales are delayed
-    recompute_logits: bool = False  # in the backward pass, where they fill more than a chunk
-    statistics: RoundingStatistics | None = None
-    ran_in_high_precision: Callable[[], None] | None = None  # called when a weight's product cannot be narrowed
-    planned: Mode | None = None  # the running layer's mode. It is set only while FLOPs are counted
-    recomputing: bool = False  # a checkpoint is repeating a part of the forward pass
+    copies: Any = None  # during a pass, the Copies of dispatch/half_copies.py, which imports this module
+    rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # a cache, set while no weight changes
+    prepacked_layers: dict[Any, Any] | None = None  # a cache for ops/linear.py, set while our own search decodes
+    delayed_layer: tuple[AmaxHistory, str] | None = None  # with delayed scaling: the history and the layer's name
+    recompute_logits: bool = False  # whether the fused loss saves memory by recomputing logits in the backward pass
+    statistics: RoundingStatistics | None = None  # where to record what quantization does to the running layer
+    ran_in_high_precision: Callable[[], None] | None = None  # called when a weight's matmul cannot be quantized
+    planned: Mode | None = None  # the running layer's mode, set only while FLOPs are being counted
+    recomputing: bool = False  # whether activation checkpointing is repeating a part of the forward pass
 
 
-_OUTERMOST = Context()
-_CURRENT = ContextVar("context", default=_OUTERMOST)
+_DEFAULT = Context()
+_CURRENT = ContextVar("context", default=_DEFAULT)
 
 
 @traced_only_inline

@@ -1,6 +1,7 @@
-"""Gradients that a hand-written backward pass cannot give: those that torch goes on to differentiate, or to batch.
+"""Second derivatives and batched gradients for our autograd functions.
 
-For these, an autograd function runs its plain reference again, and autograd takes the gradients of that.
+A hand-written backward pass gives only the first derivative, for one upstream gradient. When autograd needs more, the
+function reruns its reference implementation in plain torch, and autograd differentiates that.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,12 +17,12 @@ from fpharness.torch_compat import is_batched_by_autograd, is_batched_by_vmap
 
 
 def is_batched(gradient: Tensor) -> bool:
-    """Whether it stands for many, as under ``is_grads_batched`` or vmap."""
+    """Return True if this is a batch of gradients, as under ``is_grads_batched`` or ``vmap``."""
     return not torch.compiler.is_compiling() and (is_batched_by_autograd(gradient) or is_batched_by_vmap(gradient))
 
 
 def needs_reference(grad_outputs: Sequence[Tensor]) -> bool:
-    """For a backward pass, in which only ``create_graph`` enables gradients."""
+    """Return True if this backward pass must use the reference. Grad mode is on in one only under ``create_graph``."""
     if torch.is_grad_enabled():
         return True
     return not torch.compiler.is_compiling() and (is_transformed() or any(map(is_batched, grad_outputs)))
@@ -30,12 +31,15 @@ def needs_reference(grad_outputs: Sequence[Tensor]) -> bool:
 def reference_gradients(
     ctx: Any, reference: Callable[..., Any], operands: Sequence[Any], grad_outputs: Sequence[Tensor]
 ) -> tuple[Tensor | None, ...]:
-    """What ``backward`` returns, given the first arguments of ``forward``. ``reference`` gets them in at least FP32."""
+    """Return the result of ``backward`` by differentiating ``reference``, which runs in at least FP32.
+
+    ``operands`` must start with the arguments of ``forward`` that need a gradient, in their original positions.
+    """
     with torch.enable_grad():
-        # One operand may descend from another, as an LSTM's state does from its weight. Autograd would follow that path
-        # here, and again once we return. No path leads from one of these views to another.
+        # One operand may be computed from another, as an LSTM's state is from its weight. Autograd would then count
+        # that path twice: here, and again after we return. Fresh views have no path between them.
         views = map_floats(lambda operand: operand.view_as(operand), operands)
         results = reference(*map_floats(upcast, views))
     wanted = [view for view, needed in zip(views, ctx.needs_input_grad, strict=False) if needed]
-    found = iter(torch.autograd.grad(results, wanted, grad_outputs, create_graph=torch.is_grad_enabled()))
-    return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+    gradients = iter(torch.autograd.grad(results, wanted, grad_outputs, create_graph=torch.is_grad_enabled()))
+    return tuple(next(gradients) if needed else None for needed in ctx.needs_input_grad)

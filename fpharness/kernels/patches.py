@@ -1,4 +1,4 @@
-"""The changes that we make to torch itself. Each is made when it is first needed, and undone by the last ``unwrap``."""
+"""Monkey patches of torch. Each is applied when first needed, and all are undone when the last model is unwrapped."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,7 +10,7 @@ _applied: set[Callable[[ExitStack], None]] = set()
 
 
 def patch(apply: Callable[[ExitStack], None]) -> Callable[[], None]:
-    """Decorate a function that changes torch, and puts the way to undo that on the stack that it is given."""
+    """Make a function that patches torch run only once. It is given a stack on which to register how to undo that."""
 
     @wraps(apply)
     def once() -> None:
@@ -22,6 +22,7 @@ def patch(apply: Callable[[ExitStack], None]) -> Callable[[], None]:
 
 
 def assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute, and register a callback on ``undo`` that restores it."""
     if isinstance(owner, type) and name not in vars(owner):  # it is inherited
         undo.callback(delattr, owner, name)
     else:

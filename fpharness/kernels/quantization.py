@@ -1,4 +1,4 @@
-"""Rounding an operand to a narrow format, by the fused kernel or by its reference."""
+"""Quantizes a matmul's operand, with the fused CPU kernel where possible and with plain torch otherwise."""
 
 from functools import partial, reduce
 from typing import Any
@@ -22,50 +22,52 @@ from fpharness.numerics.rounding import Noise, round_to, uniform_noise
 def quantized(
     values: Tensor, mode: Mode, role: str, axis: int, context: Context, delayed: DelayedScales | None = None
 ) -> Operand:
-    """``role`` is inputs, weights or gradients, and ``axis`` the one that the product sums over."""
-    if not values.numel():  # it has no largest value to be scaled by
+    """Quantize ``values`` for a matmul that sums over ``axis``. ``role`` is "inputs", "weights" or "gradients"."""
+    if not values.numel():  # an empty tensor has no maximum to take a scale from
         return Operand(values)
-    roles, plain = mode.roles, values.detach()
+    roles, detached = mode.roles, values.detach()
     element: Format = getattr(roles, role)
     assert roles.scaling is not None
-    square, by_row = role == "weights" and roles.square_weights, role == "inputs" and roles.by_row
+    square = role == "weights" and roles.square_weights
+    by_row = role == "inputs" and roles.by_row
     stochastic = role == "gradients" and roles.stochastic_gradients
     key = context.generator.key() if stochastic and context.generator is not None else None
-    amax = None if delayed is None else delayed.amax_for(role, plain)
+    amax = None if delayed is None else delayed.amax_for(role, detached)
     never_saturates = roles.scaling.rule in ("exact", "power of two") and amax is None
-    saturated: list[Tensor] | None = None if context.statistics is None else [plain.new_zeros((), dtype=torch.long)]
+    saturated: list[Tensor] | None = None if context.statistics is None else [detached.new_zeros((), dtype=torch.long)]
     if (context.statistics is None or never_saturates) and fusable(values):  # only the reference counts saturation
-        how = kernel.Quantizer(element, roles.scaling, by_row, square, axis)
-        operand = kernel.scaled(plain, how, key) if amax is None else kernel.scaled_by(amax, plain, element)
+        quantizer = kernel.Quantizer(element, roles.scaling, by_row, square, axis)
+        operand = kernel.scaled(detached, quantizer, key) if amax is None else kernel.scaled_by(amax, detached, element)
     else:
-        noise: Noise | None = (
-            None if not stochastic else torch.rand_like if key is None else partial(uniform_noise, key)
-        )
+        noise: Noise | None = None
+        if stochastic:
+            noise = torch.rand_like if key is None else partial(uniform_noise, key)
         options: dict[str, Any] = {"square": square, "by_row": by_row, "amax": amax}
-        for_bf16_units = roles.scaling.group == "tensor" and has_half_hardware("cpu", torch.bfloat16)
-        options["widened"] = values.is_cpu and not (torch.compiler.is_compiling() or available() or for_bf16_units)
-        operand = reference.scaled(plain, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
+        multiplies_in_bf16 = roles.scaling.group == "tensor" and has_half_hardware("cpu", torch.bfloat16)
+        options["widened"] = values.is_cpu and not (torch.compiler.is_compiling() or available() or multiplies_in_bf16)
+        operand = reference.scaled(detached, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
     if context.statistics is not None and saturated:
         context.statistics.add(mode, role, values, operand.values(), reduce(torch.add, saturated))
-    return _passing_gradients(operand, values)
+    return _straight_through(operand, values)
 
 
 def rounded(values: Tensor, element: Format) -> Operand:
-    """For a format without scales."""
+    """Round ``values`` to a format that has no scales."""
     if element.native:
         return Operand(round_to(values, element))
-    return _passing_gradients(Operand(round_to(values.detach(), element)), values)
+    return _straight_through(Operand(round_to(values.detach(), element)), values)
 
 
-def _passing_gradients(operand: Operand, values: Tensor) -> Operand:
-    """A gradient's gradient passes straight through a rounding."""
+def _straight_through(operand: Operand, values: Tensor) -> Operand:
+    """Attach a straight-through gradient to ``operand``, so that second derivatives pass through the rounding."""
     if torch.is_grad_enabled() and values.requires_grad:
         return Operand(operand.values() + (values - values.detach()))
     return operand
 
 
 def rotated(values: Tensor) -> Tensor:
+    """Apply NVFP4's Hadamard transform along the rows, which are padded to a multiple of its size."""
     if not values.numel():
         return F.pad(values.float(), (0, 0, 0, -len(values) % len(reference.ROTATION_SIGNS)))
-    followed = torch.is_grad_enabled() and values.requires_grad
-    return kernel.rotate(values) if fusable(values) and not followed else reference.rotate(values)
+    needs_grad = torch.is_grad_enabled() and values.requires_grad
+    return kernel.rotate(values) if fusable(values) and not needs_grad else reference.rotate(values)

@@ -1,1 +1,1 @@
-"""Devices, processes and signals."""
+"""The machine that a run uses: its devices, memory, processes and signals."""

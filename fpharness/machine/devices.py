@@ -1,4 +1,4 @@
-"""The device, its memory, and the facts about it that a summary records."""
+"""Chooses the device, measures its peak memory, and describes the hardware for a run's summary."""
 
 import logging
 import platform
@@ -19,20 +19,23 @@ from fpharness.observer import NOTICES
 
 
 def _why_no_gpu() -> str | None:
-    """None if torch can use a GPU; empty if there is none to use."""
-    with warnings.catch_warnings(record=True) as caught:  # torch only warns of a driver that it cannot use
+    """Return why torch cannot use the GPU. Return None if it can, and an empty string if there is no GPU."""
+    with warnings.catch_warnings(record=True) as caught:  # torch reports an unusable driver only as a warning
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
             return " ".join(str(warning.message).splitlines()[0] for warning in caught)
-    built = [int(match[1]) for arch in torch.cuda.get_arch_list() if (match := re.match(r"sm_(\d+)", arch))]
+    built_for = [int(match[1]) for arch in torch.cuda.get_arch_list() if (match := re.match(r"sm_(\d+)", arch))]
     major, minor = torch.cuda.get_device_capability(0)
-    if built and 10 * major + minor < min(built):
+    if built_for and 10 * major + minor < min(built_for):
         return f"It has no kernels for the {torch.cuda.get_device_name(0)}: install a torch for an older CUDA."
     return None
 
 
 def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
-    """``cpu``, ``cuda``, ``cuda:N``, or by default a GPU if there is one. Further ranks take the next GPUs."""
+    """Return the device for ``cpu``, ``cuda`` or ``cuda:N``. By default, use a GPU if there is one.
+
+    Each process on a machine gets its own GPU, counting up from N by ``local_rank``.
+    """
     if name == "cpu":
         return torch.device("cpu")
     automatic = name in (None, "auto")
@@ -40,8 +43,8 @@ def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
         raise InputError(f"--device takes cpu, cuda or cuda:N, not {name!r}.")
     if (why := _why_no_gpu()) is not None:
         if not automatic:
-            found = f"--device {name} needs a CUDA GPU, and torch {torch.__version__} finds none that it can use."
-            raise InputError(" ".join(filter(None, (found, why, "Use --device cpu."))))
+            problem = f"--device {name} needs a CUDA GPU, and torch {torch.__version__} finds none that it can use."
+            raise InputError(" ".join(filter(None, (problem, why, "Use --device cpu."))))
         if why:
             logging.getLogger(NOTICES).warning(
                 "Using the CPU, since torch %s cannot use the GPU. %s", torch.__version__, why
@@ -61,7 +64,7 @@ def _proc_entry(file: str, key: str) -> str | None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes that tensors held on a GPU, or that this process held on a CPU."""
+    """Return the peak bytes allocated to tensors on a GPU, or this process's peak resident memory on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if high_water := _proc_entry("self/status", "VmHWM"):  # on Linux, getrusage would count the parent's peak too
@@ -86,6 +89,6 @@ def describe_hardware(device: torch.device, processes: int = 1) -> Hardware:
     )
 
 
-def describe_versions(*more: str) -> Versions:
-    libraries = {name: version(name) for name in ("torch", "numpy", *more)}
+def describe_versions(*more_libraries: str) -> Versions:
+    libraries = {name: version(name) for name in ("torch", "numpy", *more_libraries)}
     return Versions(fpharness=__version__, python=platform.python_version(), **libraries)

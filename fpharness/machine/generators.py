@@ -16,7 +16,7 @@ def seed_all(seed: int) -> None:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Afterwards, they draw what they would have drawn before."""
+    """Restore the state of all the generators when the block ends."""
     python, numpy = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:

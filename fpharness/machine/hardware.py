@@ -1,4 +1,4 @@
-"""What a summary records of the machine and the software. It can be read without torch."""
+"""What a run's summary records about the machine and the software. This module does not import torch."""
 
 from pydantic import Field
 
@@ -10,8 +10,8 @@ class Hardware(JsonRecord):
     name: str
     threads: int
     system: str
-    half_units: dict[str, bool]  # by dtype, whether the device multiplies in it natively
-    narrow_units: list[str] = Field(default_factory=list)  # the narrow modes that it multiplies natively
+    half_units: dict[str, bool]  # for each half-precision dtype, whether the device has matmul hardware for it
+    narrow_units: list[str] = Field(default_factory=list)  # the quantizing modes that it runs without emulation
     processes: int
 
 
@@ -20,5 +20,5 @@ class Versions(JsonRecord):
     python: str
     torch: str
     numpy: str
-    sentencepiece: str | None = None  # these two only of our trainer
+    sentencepiece: str | None = None  # only the translation trainer records this and sacrebleu
     sacrebleu: str | None = None

@@ -1,4 +1,8 @@
-"""Starting copies of the command line as child processes that never outlive their parent."""
+"""Starts child processes that run our command line, and makes sure that they never outlive their parent.
+
+The parent holds a pipe to each child's standard input. When the parent dies, even by SIGKILL, the pipe closes. A child
+that runs our own code sees that in ``follow_parent``. For a user's command, ``watchdog.py`` watches the pipe instead.
+"""
 
 import os
 import signal
@@ -17,15 +21,15 @@ from fpharness.machine import watchdog
 from fpharness.machine.load import core_count
 from fpharness.machine.signals import deferred_signals
 
-RENDEZVOUS = "FPHARNESS_RENDEZVOUS"  # set by --nproc; under torchrun, torch's own variables serve
+RENDEZVOUS = "FPHARNESS_RENDEZVOUS"  # set by --nproc; torchrun sets torch's own variables instead
 _LIFELINE = "FPHARNESS_LIFELINE"
-_GRACE_SECONDS = 20  # for the others to stop by themselves, once one process has ended
+_GRACE_SECONDS = 20  # after one process fails, how long the others get to stop by themselves
 
 
 def start_child(
     arguments: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None = None
 ) -> subprocess.Popen[bytes]:
-    """The child is in a session of its own, so it hears a Ctrl-C once: when its parent passes it on."""
+    """Start ``fpharness ARGUMENTS`` in a new session, so that it gets a Ctrl-C only once, when we forward it."""
     return subprocess.Popen(
         [sys.executable, *_path_flags(), "-m", "fpharness", *arguments],
         stdin=subprocess.PIPE,
@@ -37,12 +41,12 @@ def start_child(
 
 
 def _path_flags() -> list[str]:
-    """``-m`` imports from the working directory, which may be someone's run. A child does so only if we do."""
+    """Return ``-P`` unless this process imports from the working directory, which may hold an untrusted run's files."""
     return [] if {"", str(Path.cwd())} & set(sys.path) else ["-P"]
 
 
 def follow_parent() -> None:
-    """In a child: exit when the parent is gone, which closes our standard input."""
+    """In a child process, start a thread that exits the process when the parent dies."""
 
     def wait() -> None:
         os.read(0, 1)
@@ -53,7 +57,7 @@ def follow_parent() -> None:
 
 
 def start_watchdog(child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
-    """Start a process that ends ``child`` and its group if we are killed. Kill it once the child has ended."""
+    """Start a process that ends ``child``'s process group if we are killed. Kill it yourself once ``child`` exits."""
     command = [sys.executable, "-I", "-S", watchdog.__file__, str(child.pid)]
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
@@ -61,7 +65,7 @@ def start_watchdog(child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
 
 
 def pass_on(child: subprocess.Popen[bytes], signal_number: int) -> None:
-    """Windows cannot send SIGINT. It has no sessions either, so the child has heard the Ctrl-C itself."""
+    """Send a signal to the child. On Windows, skip SIGINT: it cannot be sent, and the child got the Ctrl-C itself."""
     if sys.platform != "win32":
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal_number)  # a user's command may be a shell script around the real one
@@ -70,7 +74,7 @@ def pass_on(child: subprocess.Popen[bytes], signal_number: int) -> None:
 
 
 def end(child: subprocess.Popen[bytes]) -> None:
-    """It is asked first, so that a launcher can take its own children along."""
+    """Stop the child. It gets SIGTERM before SIGKILL, so that a launcher can stop its own children."""
     pass_on(child, signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):
         child.wait(watchdog.GRACE_SECONDS)
@@ -79,13 +83,13 @@ def end(child: subprocess.Popen[bytes]) -> None:
 
 
 def supervise(children: Sequence[subprocess.Popen[bytes]]) -> int:
-    """Wait for the children, pass a signal on to them, and return its number, or 0."""
-    passed_on, deadline = False, float("inf")
+    """Wait for the children, and forward any stop signal to them. Return that signal's number, or 0 if none came."""
+    forwarded, deadline = False, float("inf")
     try:
         with deferred_signals() as stop:
             while None in (codes := [child.poll() for child in children]) and time.monotonic() < deadline:
-                if stop.signal_number and not passed_on:
-                    passed_on = True
+                if stop.signal_number and not forwarded:
+                    forwarded = True
                     for child in children:
                         pass_on(child, stop.signal_number)
                 if any(code is not None and (code < 0 or code == 1) for code in codes):

@@ -1,12 +1,12 @@
-"""How much of this process's cores other programs use. Only Linux tells."""
+"""Measures how much other programs use this process's cores. It works only on Linux."""
 
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
-_IDLE = (3, 4)  # the columns of /proc/stat for idle and for waiting on a disk
-_COLUMNS = 8  # those after them count a guest's time again
+_IDLE = (3, 4)  # the idle and iowait columns of /proc/stat
+_COLUMNS = 8  # the later columns hold guest time, which the first eight already include
 
 
 def core_count() -> int:
@@ -14,7 +14,7 @@ def core_count() -> int:
 
 
 def _others_seconds() -> float | None:
-    """The time that our cores have been busy, less ours and that of our children that have ended."""
+    """Return the seconds for which our cores have been busy, minus the CPU time of us and of our finished children."""
     with suppress(OSError, ValueError, AttributeError):
         cores = {f"cpu{index}" for index in os.sched_getaffinity(0)}
         rows = [row[1:] for row in map(str.split, Path("/proc/stat").read_text().splitlines()) if cores & {*row[:1]}]
@@ -24,7 +24,7 @@ def _others_seconds() -> float | None:
 
 
 class LoadWatch:
-    """Make one before a child starts, and ask it once that child has been waited for."""
+    """Create one before starting a child, and call ``share_of_others`` after waiting for that child."""
 
     def __init__(self) -> None:
         self._began, self._before = time.monotonic(), _others_seconds()

@@ -1,4 +1,4 @@
-"""Running out of memory: foreseeing it, knowing its many errors, and saying what to do."""
+"""Predicts and recognizes out-of-memory errors, tells the user what to do, and returns freed memory to the system."""
 
 import ctypes
 import errno
@@ -12,26 +12,27 @@ from pathlib import Path
 
 from fpharness.errors import RunError
 
-# Few libraries raise MemoryError. These are the words of torch, CUDA, C++, the loader, threads and the system.
-_SIGNS = re.compile(
+# Few libraries raise MemoryError, so we match the messages of torch, CUDA, C++, the dynamic loader, threads and the OS.
+_OUT_OF_MEMORY = re.compile(
     r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|ALLOC_FAILED|Storage size calculation "
     r"overflowed|failed to map segment|can't start new thread",
     re.IGNORECASE,
 )
-_MOST_HOLES = 2**27  # bytes
+_TRIM_AFTER_GROWTH = 2**27  # trim the heap when the process has grown by this many bytes beyond its peak use
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, OSError) and error.errno:
         return error.errno == errno.ENOMEM
-    if isinstance(error, RunError | ValueError):  # ours have been explained, and may quote a user's text
+    if isinstance(error, RunError | ValueError):  # our own errors are already clear, and may quote a user's text
         return False
-    return isinstance(error, MemoryError) or bool(_SIGNS.search(str(error)))
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 @contextmanager
 def explaining_memory(remedy: str) -> Iterator[None]:
+    """Turn any out-of-memory error in the block into a ``RunError`` that suggests ``remedy``."""
     try:
         yield
     except Exception as error:
@@ -41,7 +42,7 @@ def explaining_memory(remedy: str) -> Iterator[None]:
 
 
 def machine_memory() -> float:
-    """The bytes of memory and swap of this machine, or of its container. Infinite except on Linux."""
+    """Return the bytes of RAM and swap of this machine or its container. Outside Linux, return infinity."""
     try:
         kilobytes = dict(re.findall(r"(\w+):\s+(\d+)", Path("/proc/meminfo").read_text()))
     except OSError:
@@ -53,32 +54,33 @@ def machine_memory() -> float:
     return min(limits) + 1024 * int(kilobytes.get("SwapTotal", 0))
 
 
-def require_memory(least: int, what: str, remedy: str) -> None:
-    """Linux grants more memory than it has, and kills without a word once that is used. So we ask first."""
-    if least > (most := machine_memory()):
+def require_memory(needed: int, what: str, remedy: str) -> None:
+    """Raise an error if ``needed`` bytes cannot fit. Linux would allow the allocation, and later kill the process."""
+    if needed > (available := machine_memory()):
         raise RunError(
-            f"Out of memory. {what} needs at least {least / 2**30:,.1f} GiB, and this machine has "
-            f"{most / 2**30:,.1f} GiB. {remedy}"
+            f"Out of memory. {what} needs at least {needed / 2**30:,.1f} GiB, and this machine has "
+            f"{available / 2**30:,.1f} GiB. {remedy}"
         )
 
 
 class _HeapTrimmer:
-    """Where large tensors are freed among small lasting ones, or grow at each step, glibc's heap fills with holes.
+    """Returns the free gaps in glibc's heap to the system.
 
-    A call hands those back to the system, but only near a new peak, since each page that is used again costs a fault.
-    ``afresh`` is for the turn to other work, and forgets the earlier peaks.
+    Gaps build up when large tensors are freed between small long-lived ones, or when tensors grow at each step. A call
+    trims only after the process has grown well past its peak, because reusing a trimmed page costs a page fault. Pass
+    ``afresh`` when switching to other work, to trim at once and forget the earlier peak.
     """
 
     def __init__(self) -> None:
-        self._most_in_use = 0 if platform.libc_ver()[0] == "glibc" else math.inf
+        self._peak_in_use = 0 if platform.libc_ver()[0] == "glibc" else math.inf
 
     def __call__(self, afresh: bool = False) -> None:
-        if self._most_in_use < math.inf and (afresh or _resident() > self._most_in_use + _MOST_HOLES):
+        if self._peak_in_use < math.inf and (afresh or _resident_bytes() > self._peak_in_use + _TRIM_AFTER_GROWTH):
             ctypes.CDLL(None).malloc_trim(0)
-            self._most_in_use = _resident() if afresh else max(self._most_in_use, _resident())
+            self._peak_in_use = _resident_bytes() if afresh else max(self._peak_in_use, _resident_bytes())
 
 
-def _resident() -> int:
+def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 

@@ -1,4 +1,4 @@
-"""Holding back the signals that ask us to stop, until the run can save."""
+"""Defers the signals that ask the process to stop, so that a run can save a checkpoint first."""
 
 import signal
 import threading
@@ -11,9 +11,9 @@ from fpharness.errors import StoppedError
 
 
 def stop_signals() -> list[int]:
-    """SIGINT, SIGTERM and SIGHUP; the last only where it exists and is not ignored, as it is under nohup."""
-    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
+    """Return SIGINT and SIGTERM, and also SIGHUP if the system has it and it is not ignored, as it is under nohup."""
+    has_sighup = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if has_sighup else [])]
 
 
 @dataclass
@@ -21,8 +21,8 @@ class StopRequest:
     signal_number: int = 0
     time: float = 0.0
 
-    def hear(self, number: int, frame: object) -> None:
-        # Launchers deliver one signal twice. Only a person presses Ctrl-C again, a while later, to leave at once.
+    def handle(self, number: int, frame: object) -> None:
+        # A launcher may deliver the same signal twice. A second Ctrl-C some seconds later means "stop immediately".
         if self.signal_number and number == signal.SIGINT and time.monotonic() - self.time > 2:
             raise StoppedError(number)
         if not self.signal_number:
@@ -31,9 +31,10 @@ class StopRequest:
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
+    """Record a stop signal in the yielded request instead of acting on it. Only the main thread can do this."""
     request = StopRequest()
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
-                stack.callback(signal.signal, number, signal.signal(number, request.hear))
+                stack.callback(signal.signal, number, signal.signal(number, request.handle))
         yield request

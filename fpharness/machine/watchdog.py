@@ -1,6 +1,6 @@
-"""Ending a command whose parent was killed. It runs as a script, with the command's process id as its argument.
+"""A script that stops a command when the command's parent is killed. Its argument is the command's process id.
 
-Only the parent holds the other end of our standard input, so that closes when the parent dies.
+Only the parent holds the other end of this script's standard input, so the input closes when the parent dies.
 """
 
 import os
@@ -9,7 +9,7 @@ import sys
 import time
 from contextlib import suppress
 
-GRACE_SECONDS = 3  # in which a launcher can take its own children along
+GRACE_SECONDS = 3  # the time that a launcher gets to stop its own children
 
 if __name__ == "__main__":
     sys.stdin.read()
@@ -20,5 +20,5 @@ if __name__ == "__main__":
             os.killpg(int(sys.argv[1]), signal.SIGTERM)
             for _ in range(10 * GRACE_SECONDS):
                 time.sleep(0.1)
-                os.killpg(int(sys.argv[1]), 0)  # which raises once the group is gone
+                os.killpg(int(sys.argv[1]), 0)  # signal 0 raises an OSError once the group has exited
             os.killpg(int(sys.argv[1]), signal.SIGKILL)

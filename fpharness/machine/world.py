@@ -1,4 +1,4 @@
-"""The processes of one run. All of them do the same things, and the first one also writes."""
+"""The processes of one distributed run. They all run the same code, and only rank 0, the leader, writes files."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from fpharness.errors import InputError, LostProcessError, RunError
 from fpharness.machine.launch import RENDEZVOUS
 
-_LOST = re.compile(r"gloo|nccl|Connection (closed|reset)|Timed out|Broken pipe", re.IGNORECASE)
+_CONNECTION_ERROR = re.compile(r"gloo|nccl|Connection (closed|reset)|Timed out|Broken pipe", re.IGNORECASE)
 
 T = TypeVar("T")
 
@@ -24,21 +24,22 @@ class World:
         self.leads = rank == 0
 
     def share(self, value: T) -> list[T]:
-        """Every process's ``value``, in the order of their ranks."""
+        """Return every process's ``value``, in rank order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def highest(self, number: int) -> int:
+        """Return the largest ``number`` that any process passed."""
         if self.size == 1:
             return number
-        tensor = torch.tensor(number)  # on the CPU, so that no GPU is made to wait
+        tensor = torch.tensor(number)  # on the CPU, to avoid synchronizing with the GPU
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 
     def on_leader(self, work: Callable[[], T]) -> T:
-        """Do ``work`` once. Every process gets its result, or its error."""
+        """Run ``work`` on the leader only. Every process returns its result, or raises its error."""
         outcome: Any = None
         try:
             outcome = work() if self.leads else None
@@ -52,7 +53,7 @@ class World:
         return outcomes[0]
 
     def split(self, work: Callable[[list[Any]], list[T]], items: list[Any]) -> list[T]:
-        """Deal ``items`` out, let each process map its own, and put the results back in order."""
+        """Divide ``items`` among the processes, run ``work`` on each share, and return all results in their order."""
         parts = self.share(work(items[self.rank :: self.size]))
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
 
@@ -77,7 +78,7 @@ def joined_world(device: torch.device, timeout: float) -> Iterator[World]:
     try:
         yield World(device, rank, size)
     except RuntimeError as error:
-        if isinstance(error, dist.DistError) or (type(error) is RuntimeError and _LOST.search(str(error))):
+        if isinstance(error, dist.DistError) or (type(error) is RuntimeError and _CONNECTION_ERROR.search(str(error))):
             raise LostProcessError(
                 f"Process {rank} lost contact with another process of the run, and stopped."
             ) from None

@@ -1,4 +1,4 @@
-"""A user's ``scaled_dot_product_attention`` with dropout runs in our kernel, which must behave as torch's."""
+"""A user's ``scaled_dot_product_attention`` with dropout runs in our kernel, which must behave like torch's."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def test_the_caller_may_change_its_tensors_before_the_backward_pass():
 
 
 @pytest.mark.parametrize("mask", [torch.inference_mode()(bias)(), VISIBLE, VISIBLE.as_subclass(Tagged)])
-def test_any_form_of_a_mask_serves(mask):
+def test_boolean_subclassed_and_inference_masks_give_the_same_gradients(mask):
     expected = gradients(operands(), bias())
     torch.testing.assert_close(gradients(operands(), mask), expected, rtol=0.02, atol=0.02, allow_subclasses=True)
 

@@ -1,4 +1,4 @@
-"""Under amp, a CPU gives each operation the type that CUDA's autocast would. The lists come from torch's own header."""
+"""Under amp, a CPU gives each operation the dtype that CUDA's autocast would. The lists come from torch's header."""
 
 import re
 from pathlib import Path
@@ -19,7 +19,7 @@ def listed(name):
 
 
 def arguments(name, t):
-    """Something that the operation takes. ``t(*shape)`` makes a floating tensor."""
+    """Return valid arguments for the operation. ``t(*shape)`` makes a floating-point tensor."""
     labels, signs = torch.tensor([0, 1, 2]), torch.tensor([1, -1, 1])
     convolution = lambda: (t(1, 2, 4), t(2, 2, 1), None, [1], [0], [1], False, [0], 1)  # noqa: E731
     cell = lambda gates: (t(3 * gates, 3), t(3 * gates, 3), t(3 * gates), t(3 * gates))  # noqa: E731
@@ -75,12 +75,15 @@ def arguments(name, t):
 
 
 def types_under(mode, name, *dtypes):
-    """What the operation gives, as an operator, a function and a method. The last of ``dtypes`` repeats."""
+    """Return the operation's result dtypes as an ATen operator, a function and a method.
+
+    ``dtypes`` are those of its operands, in order. The last one is used for all remaining operands.
+    """
     found = set()
-    homes = [torch.ops.aten, torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch.Tensor]
-    for function in (getattr(home, name) for home in homes if hasattr(home, name)):
-        waiting = list(dtypes)
-        given = arguments(name, lambda *shape, w=waiting: torch.rand(shape).to(w.pop(0) if w[1:] else w[0]))
+    namespaces = [torch.ops.aten, torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch.Tensor]
+    for function in (getattr(namespace, name) for namespace in namespaces if hasattr(namespace, name)):
+        remaining = list(dtypes)
+        given = arguments(name, lambda *shape, w=remaining: torch.rand(shape).to(w.pop(0) if w[1:] else w[0]))
         if name == "chain_matmul" and function is not torch.ops.aten.chain_matmul:
             function, given = torch.chain_matmul, given[0]
         with wrap(torch.nn.Linear(1, 1), mode).compute():
@@ -90,24 +93,24 @@ def types_under(mode, name, *dtypes):
 
 
 modes = pytest.mark.parametrize(("mode", "half"), [("amp", torch.float16), ("amp-bf16", torch.bfloat16)])
-UNQUANTIZED = [*listed("FP32"), *listed("FP32_SET_OPT_DTYPE"), *listed("DIFFERENT_REDISPATCH_SIGNATURE")]
+ON_FP32_LISTS = [*listed("FP32"), *listed("FP32_SET_OPT_DTYPE"), *listed("DIFFERENT_REDISPATCH_SIGNATURE")]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @modes
-def test_the_half_list(mode, half):
+def test_operations_on_the_half_list_run_in_half(mode, half):
     found = {name: types_under(mode, name, torch.float32) for name in listed("LOWER_PRECISION_FP")}
     assert len(found) > 25 and found == {name: {half} for name in found}
 
 
 @modes
-def test_the_fp32_lists(mode, half):
-    found = {name: types_under(mode, name, half) for name in UNQUANTIZED}
+def test_operations_on_the_fp32_lists_run_in_fp32(mode, half):
+    found = {name: types_under(mode, name, half) for name in ON_FP32_LISTS}
     assert len(found) > 60 and found == {name: {torch.float32} for name in found}
 
 
 @modes
-def test_the_list_that_takes_the_widest_type(mode, half):
+def test_operations_on_the_promote_list_take_the_most_precise_dtype(mode, half):
     for dtypes, expected in (([half], half), ([half, torch.float32], torch.float32)):
         found = {name: types_under(mode, name, *dtypes) for name in listed("PROMOTE")}
         assert len(found) > 8 and found == {name: {expected} for name in found}
@@ -144,7 +147,7 @@ def test_functions_that_the_header_does_not_name(name):
     assert torch.autograd.grad(result.sum(), values)[0].shape == values.shape
 
 
-def test_what_a_cpu_has_no_half_kernel_for_or_would_refuse_still_runs():
+def test_operations_without_a_half_cpu_kernel_still_run():
     values = torch.eye(4).half()
     with wrap(torch.nn.Linear(1, 1), "amp").compute():
         assert torch.fft.irfft(torch.fft.rfft(values)).tolist() == values.tolist()

@@ -1,4 +1,4 @@
-"""However a product with a weight is spelt, a narrow mode rounds it as it rounds the linear layer."""
+"""However a matmul with a weight is written, a quantizing mode quantizes it exactly like ``F.linear``."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from fpharness import wrap
 from fpharness.precision.diagnostics.probe import Probe
 
 
-class Spelt(nn.Module):
+class CustomMatmul(nn.Module):
     def __init__(self, call):
         super().__init__()
         torch.manual_seed(0)
@@ -21,7 +21,7 @@ class Spelt(nn.Module):
 
 
 def outputs_and_gradients(call, compiled=False):
-    wrap(model := Spelt(call), "mxfp4")
+    wrap(model := CustomMatmul(call), "mxfp4")
     inputs = torch.randn(8, 32, requires_grad=True)
     outputs = (torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model)(inputs)
     return outputs, *torch.autograd.grad(outputs, (inputs, model.weight), torch.randn(8, 24))
@@ -57,14 +57,14 @@ def test_a_spelling_gives_the_linear_layers_outputs_and_gradients(name, caplog):
     assert not caplog.messages
 
 
-def test_compiled_code_knows_a_weight_too():
+def test_compiled_code_recognizes_a_copied_weight():
     torch.compiler.reset()
     found = outputs_and_gradients(SPELLINGS["copied"], compiled=True)
     torch.testing.assert_close(found, outputs_and_gradients(SPELLINGS["copied"]), rtol=0.01, atol=0)
 
 
 def test_each_matrix_of_a_batch_is_a_layer_of_its_own():
-    wrap(model := Spelt(lambda m, x: torch.einsum("bei,eoi->ebo", x, m.weight.view(2, 12, 32))), "fp8")
+    wrap(model := CustomMatmul(lambda m, x: torch.einsum("bei,eoi->ebo", x, m.weight.view(2, 12, 32))), "fp8")
     inputs = torch.randn(8, 2, 32)
     found = model(inputs)
     model.call = lambda m, x: torch.stack([F.linear(x[:, e], m.weight.view(2, 12, 32)[e]) for e in range(2)])
@@ -72,7 +72,7 @@ def test_each_matrix_of_a_batch_is_a_layer_of_its_own():
 
 
 def ran_in(call):
-    wrap(model := nn.Sequential(Spelt(call)), "mxfp4")
+    wrap(model := nn.Sequential(CustomMatmul(call)), "mxfp4")
     with (probe := Probe()).watching(model):
         model(torch.randn(8, 32))
     return probe.layers()["0"].dtype
@@ -90,7 +90,7 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_an_activation_that_has_met_a_weight_is_no_weight(name, caplog):
+def test_an_activation_computed_from_a_weight_is_not_taken_for_one(name, caplog):
     rows = ACTIVATIONS[name]
     assert ran_in(lambda m, x: rows(m, x) @ rows(m, x).mT) == "bfloat16" and not caplog.messages
 
@@ -107,5 +107,5 @@ def test_an_activation_that_has_met_a_weight_is_no_weight(name, caplog):
         ),
     ],
 )
-def test_a_product_that_cannot_be_narrowed_is_named(call, expected, caplog):
+def test_a_matmul_that_cannot_be_quantized_gets_a_warning(call, expected, caplog):
     assert ran_in(call) == expected and "The products of 0 run in BF16" in caplog.text

@@ -1,4 +1,4 @@
-"""Whatever autograd asks of a layer, in any mode, with the CPU kernels and without."""
+"""Second derivatives, batched gradients and empty batches, in each kind of mode, with and without the CPU kernels."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ in_each_mode = pytest.mark.parametrize("mode", TOLERANCES)
 
 
 class Stepped(nn.Module):
-    """A decoder's way of calling an LSTM."""
+    """Calls an LSTM one step at a time, as a decoder does."""
 
     def __init__(self):
         super().__init__()
@@ -67,7 +67,7 @@ def flat(tensors):
 
 
 @in_each_mode
-def test_a_gradient_with_a_graph_and_its_own_gradient_are_those_of_fp32(layer, mode):
+def test_first_and_second_derivatives_match_fp32(layer, mode):
     inputs, weights = torch.randn(6, 16, 32, requires_grad=True), list(layer.parameters())
 
     def derivatives(mode):
@@ -120,7 +120,7 @@ def test_a_linear_layer_without_inputs_or_without_outputs(mode, depth, width):
 
 
 @pytest.mark.parametrize("mode", ["amp", "int8"])
-def test_second_derivatives_pass_over_the_padding_of_a_stack_in_both_directions(mode):
+def test_second_derivatives_of_a_bidirectional_lstm_ignore_padding(mode):
     layer, inputs = nn.LSTM(8, 8, 2, bidirectional=True), torch.randn(5, 3, 8, requires_grad=True)
 
     def derivatives(mode):
@@ -132,7 +132,7 @@ def test_second_derivatives_pass_over_the_padding_of_a_stack_in_both_directions(
 
 
 @pytest.mark.parametrize(("count", "width"), [(0, 4), (3, 0)])
-def test_looking_up_nothing(count, width):
+def test_an_empty_embedding_lookup_has_a_zero_gradient(count, width):
     table = torch.ones(5, width, dtype=torch.float16, requires_grad=True)
     rows = look_up(torch.zeros(2, count, dtype=torch.long), table)
     assert rows.shape == (2, count, width)
@@ -156,7 +156,7 @@ def test_the_norms_second_derivative_takes_autograds_zero_tensor(monkeypatch):
 
 def test_a_format_without_scales_has_a_second_derivative():
     inputs, weight = torch.ones(1, 2, requires_grad=True), torch.full((3, 2), 1.5, requires_grad=True)
-    outputs = linear(inputs, weight, None, Mode("narrow", FLOAT32, BFLOAT16, Roles(E4M3, E4M3, E4M3)))
-    (slope,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
-    assert slope.tolist() == [[4.5, 4.5]]
-    assert torch.equal(torch.autograd.grad(slope.sum(), weight)[0], torch.ones(3, 2))
+    outputs = linear(inputs, weight, None, Mode("unscaled", FLOAT32, BFLOAT16, Roles(E4M3, E4M3, E4M3)))
+    (gradient,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
+    assert gradient.tolist() == [[4.5, 4.5]]
+    assert torch.equal(torch.autograd.grad(gradient.sum(), weight)[0], torch.ones(3, 2))

@@ -21,7 +21,7 @@ def test_hashed_masks_are_independent_of_their_neighbours_and_of_one_another():
     assert max((masks * masks.roll(shift, 1)).mean().abs() for shift in (1, 2, 3, 16, 128, 192, 1024)) < 0.008
 
 
-def test_torchs_masks_are_those_of_the_first_release():
+def test_unhashed_masks_match_the_first_release():
     torch.manual_seed(1)
     kept = dropout(torch.ones(40), 0.5, hashed=False) > 0
     assert "".join(str(int(bit)) for bit in kept) == "0001101001111001110111011101100110010000"

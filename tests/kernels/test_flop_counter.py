@@ -1,4 +1,4 @@
-"""The expected FLOPs are worked out by hand: two for each multiply-add, and as many again for each gradient."""
+"""The expected FLOPs come from the shapes: two for each multiply-add, and the same again for each gradient."""
 
 from collections import Counter
 
@@ -82,7 +82,7 @@ def test_a_models_own_autocast_and_its_own_casts_count_as_they_ran():
     }
 
 
-def test_it_need_not_nest_with_another_mode():
+def test_the_counter_may_overlap_another_dispatch_mode_without_nesting():
     model, x, ours = nn.Linear(4, 4), torch.ones(1, 4), FlopCounter()
     installed = ours.installed()
     with FlopCounterMode(display=False) as first:

@@ -1,4 +1,4 @@
-"""Half precision on a CPU has to be real: it rounds, overflows and underflows as torch's native half kernels do."""
+"""Emulated half precision on a CPU must round, overflow and underflow like torch's native half-precision kernels."""
 
 import copy
 
@@ -20,7 +20,7 @@ half_modes = pytest.mark.parametrize("mode", ["fp16", "amp"])
 
 
 @pytest.fixture(autouse=True)
-def _no_half_units(monkeypatch):
+def _without_half_instructions(monkeypatch):
     monkeypatch.setattr(hardware, "CPU_HALF_INSTRUCTIONS", dict.fromkeys(HALF_TYPES, False))
 
 
@@ -61,8 +61,8 @@ class SlowKernels(TorchDispatchMode):
         self.seen = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        product = any(word in str(func) for word in ("mm.", "convolution", "rnn", "attention"))
-        if product and any(isinstance(arg, torch.Tensor) and arg.dtype in HALF_TYPES for arg in args):
+        is_matmul = any(word in str(func) for word in ("mm.", "convolution", "rnn", "attention"))
+        if is_matmul and any(isinstance(arg, torch.Tensor) and arg.dtype in HALF_TYPES for arg in args):
             self.seen.add(str(func))
         return func(*args, **(kwargs or {}))
 
@@ -85,7 +85,7 @@ def test_layers_give_half_results_near_float64_without_a_slow_kernel(name, mode)
     assert not slow.seen
 
 
-def test_a_widened_product_equals_the_native_one_to_the_last_bit_or_so():
+def test_an_upcast_matmul_nearly_always_equals_the_native_half_one():
     layer, x = nn.Linear(64, 64), torch.randn(32, 64)
     native = copy.deepcopy(layer).half()(x.half()).float()
     FP16Optimizer(layer)
@@ -120,7 +120,7 @@ def test_activation_gradients_underflow_on_their_own(mode):
         assert 2**-10 - wrapper.fp32_params[0].item() == pytest.approx(expected, rel=1e-2)
 
 
-def test_what_passes_between_stacked_recurrent_layers_is_rounded():
+def test_the_activations_between_stacked_recurrent_layers_are_rounded():
     layers = [nn.RNN(1, 1, num_layers=2, nonlinearity="relu", bias=False) for _ in range(2)]
     for layer, gain in zip(layers, (100, 1000), strict=True):
         nn.init.constant_(layer.weight_ih_l0, gain)
@@ -177,7 +177,7 @@ def test_gnmt_underflows_at_a_small_scale(mode):
     assert zeros[1024] < 0.02 < 0.9 < zeros[1e-6]
 
 
-def test_a_cpu_with_half_units_uses_them(monkeypatch):
+def test_a_cpu_with_bf16_instructions_uses_them(monkeypatch):
     monkeypatch.setattr(hardware, "CPU_HALF_INSTRUCTIONS", dict.fromkeys(HALF_TYPES, True))
     expected = golden_loss(golden_model()).item()
     wrapper = wrap(model := golden_model(), "bf16")

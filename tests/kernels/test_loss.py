@@ -27,13 +27,14 @@ def test_the_fused_loss_rounds_the_logit_gradient_after_scaling(mode):
     torch.nn.init.constant_(layer.weight, 1e-5)
     found = {}
     for scale in (1, 8192):
-        likelihood, _ = layer(torch.full((1, 1), 1e4), torch.tensor([0]))  # 1e-8 x 1e4 would fit, were it not rounded
+        # The weight gradient, 1e-8 * 1e4, fits in FP16. It is zero only if the logit gradient underflows first.
+        likelihood, _ = layer(torch.full((1, 1), 1e4), torch.tensor([0]))
         found[scale] = torch.autograd.grad(likelihood * 1e-8 * scale, layer.weight)[0].abs().max().item() / scale
     assert found[1] == 0
     assert 5e-5 < found[8192] < 1e-4
 
 
 @pytest.mark.parametrize("mode", ["fp16", "amp"])
-def test_a_summed_loss_may_pass_65504(mode):
+def test_a_summed_loss_may_exceed_the_fp16_range(mode):
     wrap(layer := Classifier(1, 16), mode)
     assert 65504 < layer(torch.zeros(50_000, 1), torch.arange(50_000) % 16)[0] < 1e6

@@ -10,7 +10,7 @@ from fpharness.translation.models.layers import LSTM
 
 @pytest.mark.parametrize("steps", [1, 6])
 @pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3), ("amp", 2e-3)])
-def test_the_lean_lstm_equals_torchs(monkeypatch, without_kernels, mode, tolerance, steps):
+def test_our_lstm_layer_matches_torch(monkeypatch, without_kernels, mode, tolerance, steps):
     wrap(layer := LSTM(5, 7), mode, fp32_outputs=False)
     inputs, grad_outputs, found = torch.randn(3, steps, 5, requires_grad=True), torch.randn(3, steps, 7), []
     monkeypatch.setattr(lstm, "prefers_our_layer", lambda *_: False)
@@ -21,14 +21,14 @@ def test_the_lean_lstm_equals_torchs(monkeypatch, without_kernels, mode, toleran
         found.append((outputs, *torch.autograd.grad((outputs * grad_outputs).sum(), [inputs, *layer.parameters()])))
     if mode == "fp32":
         torch.testing.assert_close(*found, rtol=tolerance, atol=tolerance / 10)
-    for theirs, ours in zip(*found, strict=True):  # in FP16, ours also rounds what passes between the steps
+    for theirs, ours in zip(*found, strict=True):  # in FP16, ours also rounds the state between steps
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("mode", ["fp16", "amp"])
 def test_the_gates_gradients_underflow_in_fp16_as_on_a_gpu(request, mode, fused):
-    """Each is under half of FP16's least value, and their sum over the batch is well above it."""
+    """Each gate's gradient rounds to zero in FP16, although their sum over the batch would not."""
     if not fused:
         request.getfixturevalue("without_kernels")
     found = {}

@@ -16,18 +16,18 @@ from fpharness.numerics.modes import MODES, Mode, Roles
 from fpharness.numerics.rounding import round_to
 from fpharness.translation.models.layers import Linear
 
-NARROW = Mode("narrow", FLOAT32, BFLOAT16, Roles(E4M3, E4M3, E5M2))
+UNSCALED_FP8 = Mode("unscaled", FLOAT32, BFLOAT16, Roles(E4M3, E4M3, E5M2))
 TYPES = {  # of x and W, of dy, and of the results
     MODES["fp32"]: [torch.float32] * 3,
     MODES["amp"]: [torch.float16] * 3,
     MODES["amp-bf16"]: [torch.bfloat16] * 3,
-    NARROW: [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16],
+    UNSCALED_FP8: [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16],
 }
 
 
 @pytest.fixture(params=["native", "onednn", "blocked"])
 def backend(request, monkeypatch):
-    """A back end's ``matmul``, which counts its calls. It gets even the smallest products, on any make of CPU."""
+    """Send even the smallest matmuls to one back end, on any CPU, and return a mock that counts its calls."""
     if request.param != "blocked":
         request.getfixturevalue("without_kernels")
     elif not availability.available():
@@ -38,24 +38,24 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
     monkeypatch.setattr(cpu_gemm, "_FEWEST_IN_FP32", 1)
     monkeypatch.setattr(hardware, "CPU_IS_AMD", True)
-    if request.param == "onednn":  # it leaves half products to a CPU that has units for them
+    if request.param == "onednn":  # it declines half-precision matmuls if the CPU has instructions for them
         monkeypatch.setattr(hardware, "CPU_HALF_INSTRUCTIONS", dict.fromkeys(hardware.CPU_HALF_INSTRUCTIONS, False))
     module = {"native": native, "onednn": onednn, "blocked": cpu_gemm}[request.param]
     monkeypatch.setattr(module, "matmul", matmul := Mock(wraps=module.matmul))
     return matmul
 
 
-@pytest.mark.parametrize(("row", "dtype"), [(E4M3, torch.float8_e4m3fn), (E5M2, torch.float8_e5m2)])
-def test_a_row_is_enough_to_round_as_torch_does(row, dtype):
+@pytest.mark.parametrize(("element", "dtype"), [(E4M3, torch.float8_e4m3fn), (E5M2, torch.float8_e5m2)])
+def test_rounding_to_fp8_matches_torchs_cast(element, dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).float()
-    inside = values[values.abs() <= row.largest]
-    assert torch.equal(round_to(inside, row).float(), inside.to(dtype).float())
-    assert round_to(torch.tensor([1e9, -torch.inf]), row).tolist() == [row.largest, -torch.inf]
+    inside = values[values.abs() <= element.largest]
+    assert torch.equal(round_to(inside, element).float(), inside.to(dtype).float())
+    assert round_to(torch.tensor([1e9, -torch.inf]), element).tolist() == [element.largest, -torch.inf]
 
 
 @pytest.mark.parametrize("mode", TYPES, ids=lambda mode: mode.name)
 @pytest.mark.parametrize("reach", ["called", "routed"])
-def test_each_of_the_three_products_rounds_its_operands_by_role(backend, mode, reach):
+def test_each_of_the_three_matmuls_rounds_its_operands_by_role(backend, mode, reach):
     forward_type, gradient_type, result_type = TYPES[mode]
     x, w, dy = (torch.randn(shape).to(result_type).float() for shape in ((6, 5), (7, 5), (6, 7)))
     if reach == "called":
@@ -70,9 +70,9 @@ def test_each_of_the_three_products_rounds_its_operands_by_role(backend, mode, r
     assert backend.call_count == (0 if (mode.name, reach) == ("fp32", "routed") else 3)  # FP32 has no scope
 
 
-def test_the_fused_loss_is_told_its_formats_too(backend):
+def test_the_fused_loss_uses_the_formats_of_the_mode(backend):
     states, weight = (torch.randn(shape).bfloat16().requires_grad_() for shape in ((6, 5), (7, 5)))
-    with computing_in(NARROW, states.device):
+    with computing_in(UNSCALED_FP8, states.device):
         fused = loss_terms(states, weight, None, torch.arange(6))[0]
         plain = F.cross_entropy(F.linear(states, weight), torch.arange(6), reduction="sum")
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (states, weight))) for loss in (fused, plain)))
@@ -92,8 +92,8 @@ def test_inputs_of_any_rank(backend, kind, mode, shape):
 
 
 def gradient_penalty(model, inputs):
-    (slope,) = torch.autograd.grad(model(inputs.requires_grad_()).sum(), inputs, create_graph=True)
-    return torch.autograd.grad(slope.square().sum(), model[0].weight)[0].float()
+    (gradient,) = torch.autograd.grad(model(inputs.requires_grad_()).sum(), inputs, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), model[0].weight)[0].float()
 
 
 TRANSFORMS = {
@@ -105,7 +105,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("mode", ["fp16", "amp"])
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_higher_derivatives_and_transforms_go_through(backend, name, mode):
+def test_higher_derivatives_and_transforms_match_fp32(backend, name, mode):
     model, inputs = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(3, 4)
     expected = TRANSFORMS[name](model, inputs)
     wrap(model, mode)

@@ -1,4 +1,4 @@
-"""The narrow modes' three products, against torchao and against a float64 reference with plain loops."""
+"""The three matmuls of each quantizing mode, checked against torchao and against a float64 reference in plain loops."""
 
 import copy
 from dataclasses import replace
@@ -25,7 +25,7 @@ from fpharness.translation.models.layers import LSTM
 E4M3, E5M2, E3M2, E2M1 = (
     getattr(ml_dtypes, name) for name in ("float8_e4m3fn", "float8_e5m2", "float6_e3m2fn", "float4_e2m1fn")
 )
-SPECIFIED = {  # x and W, dy, the group, and whether the scale is a power of two
+SPECIFIED = {  # the format of x and W, the format of dy, the scaling group, and whether scales are powers of two
     "fp8": (E4M3, E5M2, "tensor", False),
     "fp8-rowwise": (E4M3, E4M3, "axis", True),
     "fp8-blockwise": (E4M3, E4M3, 128, True),
@@ -38,7 +38,7 @@ ALL = [*SPECIFIED, "nvfp4"]
 
 
 def rounded(matrix, element, group, power, rows=1):
-    """Along the last axis."""
+    """Quantize and dequantize ``matrix``, with scaling groups along the last axis."""
     matrix = matrix.detach().double().numpy()
     largest, result = 127 if element is None else float(ml_dtypes.finfo(element).max), np.zeros_like(matrix)
     size = matrix.shape[1] if isinstance(group, str) else group
@@ -53,7 +53,7 @@ def rounded(matrix, element, group, power, rows=1):
 
 
 def rounded_to_nvfp4(matrix, rows=1):
-    """Its scales and quotients are FP32, as specified: in float64, ties would fall otherwise."""
+    """Quantize with FP32 scales and quotients, as specified. In float64, some ties would round the other way."""
     matrix = matrix.detach().float().numpy()
     outer, result = np.abs(matrix).max() / 6 / 448 or np.float32(1), np.zeros(matrix.shape)
     for top in range(0, len(matrix), rows):
@@ -64,8 +64,8 @@ def rounded_to_nvfp4(matrix, rows=1):
     return torch.from_numpy(result)
 
 
-def turned(matrix):
-    """Along the last axis."""
+def hadamard_rotated(matrix):
+    """Apply the Hadamard transform along the last axis."""
     rotation = torch.from_numpy(hadamard(16) * ROTATION_SIGNS / 4)
     groups = F.pad(matrix.detach().double(), (0, -matrix.shape[1] % 16)).unflatten(1, (-1, 16))
     return (groups @ rotation.T).flatten(1)
@@ -73,15 +73,15 @@ def turned(matrix):
 
 @pytest.fixture
 def _to_nearest(monkeypatch):
-    """nvfp4 without its stochastic rounding, which a reference cannot follow, and which has tests of its own."""
+    """Turn off nvfp4's stochastic rounding, which the reference cannot reproduce and which has its own tests."""
     mode = MODES["nvfp4"]
     monkeypatch.setitem(MODES, "nvfp4", replace(mode, operands=replace(mode.roles, stochastic_gradients=False)))
 
 
-def product(mode, left, right, gradient=False, bias=0, of_weight=False):
-    """``left @ right.T``, rounded to BF16. ``right`` is the weight, unless this is the gradient ``of_weight``."""
+def reference_matmul(mode, left, right, gradient=False, bias=0, of_weight=False):
+    """Return ``left @ right.T`` rounded to BF16. ``right`` is the weight, unless ``of_weight`` says this is dW."""
     if mode == "nvfp4" and of_weight:
-        sums = rounded_to_nvfp4(turned(left)) @ rounded_to_nvfp4(turned(right)).T
+        sums = rounded_to_nvfp4(hadamard_rotated(left)) @ rounded_to_nvfp4(hadamard_rotated(right)).T
     elif mode == "nvfp4":
         sums = rounded_to_nvfp4(left) @ rounded_to_nvfp4(right, 16).T
     else:
@@ -95,30 +95,30 @@ def error(ours, theirs):
     return float((ours.detach().double() - theirs.detach()).norm() / theirs.detach().norm())
 
 
-def three_products(layer, x, dy):
+def three_matmuls(layer, x, dy):
     y = layer(x.requires_grad_())
     return y, *torch.autograd.grad(y, (x, layer.weight), dy.to(y.dtype))
 
 
 @pytest.mark.usefixtures("_to_nearest")
 @pytest.mark.parametrize("mode", ALL)
-@pytest.mark.parametrize("half_units", [False, True])
-def test_a_linear_layer_whose_shapes_are_no_multiple_of_the_group(mode, half_units, monkeypatch):
-    monkeypatch.setitem(hardware.CPU_HALF_INSTRUCTIONS, torch.bfloat16, half_units)
+@pytest.mark.parametrize("bf16_instructions", [False, True])
+def test_a_linear_layer_whose_shapes_are_no_multiple_of_the_group(mode, bf16_instructions, monkeypatch):
+    monkeypatch.setitem(hardware.CPU_HALF_INSTRUCTIONS, torch.bfloat16, bf16_instructions)
     layer, x, dy = nn.Linear(45, 37), torch.randn(70, 45) ** 3, (torch.randn(70, 37) ** 3).bfloat16().float()
     w, bias = layer.weight.detach().clone(), layer.bias.detach().bfloat16().double()
     wrap(layer, mode)
     expected = (
-        product(mode, x, w, bias=bias),
-        product(mode, dy, w.T, True),
-        product(mode, dy.T, x.T, True, of_weight=True),
+        reference_matmul(mode, x, w, bias=bias),
+        reference_matmul(mode, dy, w.T, True),
+        reference_matmul(mode, dy.T, x.T, True, of_weight=True),
     )
-    assert max(map(error, three_products(layer, x, dy), expected)) < 2e-3
+    assert max(map(error, three_matmuls(layer, x, dy), expected)) < 2e-3
 
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_blockwise_fp8_over_several_blocks_of_very_different_sizes(request, fused):
-    """Scales are powers of two, so only a range wider than E4M3's shows where the blocks lie."""
+    """The scales are powers of two, so the block boundaries show only if the values span more than E4M3's range."""
     if not fused:
         request.getfixturevalue("without_kernels")
 
@@ -130,8 +130,12 @@ def test_blockwise_fp8_over_several_blocks_of_very_different_sizes(request, fuse
     layer, x, dy = nn.Linear(300, 140, bias=False), uneven(270, 300).flip(1).float(), uneven(270, 140).float()
     layer.weight.data = w = uneven(140, 300).float() * 2.0 ** -(torch.arange(140)[:, None] // 8)
     wrap(layer, mode := "fp8-blockwise")
-    expected = product(mode, x, w), product(mode, dy, w.T, True), product(mode, dy.T, x.T, True, of_weight=True)
-    for ours, theirs in zip(three_products(layer, x, dy), expected, strict=True):
+    expected = (
+        reference_matmul(mode, x, w),
+        reference_matmul(mode, dy, w.T, True),
+        reference_matmul(mode, dy.T, x.T, True, of_weight=True),
+    )
+    for ours, theirs in zip(three_matmuls(layer, x, dy), expected, strict=True):
         assert (ours.double() == theirs).float().mean() > 0.99
 
 
@@ -142,29 +146,29 @@ def test_fp8_agrees_with_torchao(mode, recipe):
     object.__setattr__(config, "emulate", True)
     theirs = convert_to_float8_training(copy.deepcopy(ours), config=config)
     wrap(ours, mode)
-    assert max(map(error, three_products(ours, x, dy), three_products(theirs, x, dy))) < 3e-3
+    assert max(map(error, three_matmuls(ours, x, dy), three_matmuls(theirs, x, dy))) < 3e-3
 
 
-def test_nvfp4_sees_one_weight_both_ways_and_its_gradients_are_right_on_average():
+def test_nvfp4_uses_one_rounded_weight_in_both_passes_and_has_unbiased_gradients():
     layer, x, dy = nn.Linear(40, 24, bias=False), torch.randn(50, 40), torch.randn(50, 24)
-    exact = three_products(layer, x, dy)
+    exact = three_matmuls(layer, x, dy)
     wrap(layer, "nvfp4")
     seen = layer(torch.eye(40)).detach().T
-    draws = [three_products(layer, x, dy) for _ in range(150)]
+    draws = [three_matmuls(layer, x, dy) for _ in range(150)]
     d_x, d_w = (torch.stack(part).mean(0) for part in list(zip(*draws, strict=True))[1:])
     assert error(draws[0][1], dy @ seen) > 0.1 and error(d_x, dy @ seen) < 0.03
-    assert error(draws[0][2], exact[2]) > 0.15 and error(d_w, exact[2]) < 0.11  # x's own rounding stays
+    assert error(draws[0][2], exact[2]) > 0.15 and error(d_w, exact[2]) < 0.11  # x's rounding does not average out
 
 
 def reference_lstm(mode, layer, x, d_outputs):
-    """One layer over x [T, B, I], forward and backward by hand."""
+    """Run one layer over x [T, B, I], with the backward pass written out."""
     w_input, w_hidden, *biases = (param.detach() for param in layer.parameters())
     steps, batch, width = len(x), x.shape[1], layer.hidden_size
-    from_input = product(mode, x.flatten(0, 1), w_input, bias=sum(biases).bfloat16()).view(steps, batch, -1)
+    from_input = reference_matmul(mode, x.flatten(0, 1), w_input, bias=sum(biases).bfloat16()).view(steps, batch, -1)
     hidden, cells, tape = [torch.zeros(batch, width).double()], [torch.zeros(batch, width).double()], []
     for t in range(steps):
         gates, before = (
-            (from_input[t] + product(mode, hidden[-1], w_hidden)).requires_grad_(),
+            (from_input[t] + reference_matmul(mode, hidden[-1], w_hidden)).requires_grad_(),
             cells[-1].requires_grad_(),
         )
         i, f, g, o = gates.chunk(4, 1)
@@ -176,11 +180,11 @@ def reference_lstm(mode, layer, x, d_outputs):
     for t in reversed(range(steps)):
         d_step, d_cell = torch.autograd.grad(*tape[t], ((d_outputs[t] + d_hidden).bfloat16().double(), d_cell))
         d_gates.insert(0, d_step.bfloat16())
-        d_hidden = product(mode, d_gates[0], w_hidden.T, True)
+        d_hidden = reference_matmul(mode, d_gates[0], w_hidden.T, True)
     dy = torch.cat(d_gates)
-    d_x = product(mode, dy, w_input.T, True).view(x.shape)
+    d_x = reference_matmul(mode, dy, w_input.T, True).view(x.shape)
     d_weights = (
-        product(mode, dy.T, rows.T, True, of_weight=True) for rows in (x.flatten(0, 1), torch.cat(hidden[:-1]))
+        reference_matmul(mode, dy.T, rows.T, True, of_weight=True) for rows in (x.flatten(0, 1), torch.cat(hidden[:-1]))
     )
     return torch.stack(hidden[1:]), d_x, *d_weights
 
@@ -199,7 +203,7 @@ def test_an_lstm_agrees_with_a_plain_loop(mode, kind):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_stacked_and_bidirectional_lstms_keep_torchs_meaning(packed):
+def test_stacked_and_bidirectional_lstms_match_torch(packed):
     layer, x = nn.LSTM(6, 8, 2, batch_first=True, bidirectional=True), torch.randn(3, 5, 6)
     state = torch.randn(4, 3, 8), torch.randn(4, 3, 8)
 
@@ -214,7 +218,7 @@ def test_stacked_and_bidirectional_lstms_keep_torchs_meaning(packed):
 
 
 @pytest.mark.parametrize("mode", ["fp8", "mxfp4"])
-def test_what_lies_in_the_padding_changes_no_scale(mode):
+def test_values_in_the_padding_change_no_scale(mode):
     wrap(layer := LSTM(4, 4), mode)
     x, padding = torch.randn(2, 3, 4), torch.tensor([[False] * 3, [False, True, True]])
     found = []
@@ -259,7 +263,7 @@ class WrittenOut(nn.Module):
         return self.call(x, self.weight)
 
 
-def test_every_product_is_narrowed_or_named(caplog):
+def test_every_matmul_is_quantized_or_gets_a_warning(caplog):
     model = nn.Sequential(
         WrittenOut(lambda x, w: x @ w.T),
         WrittenOut(lambda x, w: torch.addmm(torch.ones(4), x, w)),
@@ -289,7 +293,7 @@ def test_the_probe_counts_what_saturates_and_what_is_flushed():
 
 
 @pytest.mark.parametrize("mode", ["fp8", "mxfp4"])
-def test_a_narrow_model_compiles_to_one_graph(mode):
+def test_a_quantized_model_compiles_to_one_graph(mode):
     torch.compiler.reset()
     wrap(model := mlp(), mode)
     x, found = torch.randn(5, 4), []
@@ -299,14 +303,18 @@ def test_a_narrow_model_compiles_to_one_graph(mode):
 
 
 @pytest.mark.parametrize("size", [1e-22, 1.0, 1e17])
-def test_fp8_on_torchs_bf16_product_is_rounded_once_at_any_size(without_kernels, monkeypatch, size):
+def test_fp8_on_torchs_bf16_matmul_is_rounded_once_at_any_magnitude(without_kernels, monkeypatch, size):
     monkeypatch.setitem(hardware.CPU_HALF_INSTRUCTIONS, torch.bfloat16, True)
     layer, x, dy = nn.Linear(45, 37), torch.randn(70, 45) * size, torch.randn(70, 37).bfloat16().float()
     layer.weight.data = w = torch.randn(37, 45) * size**0.7
     layer.bias.data = bias = (torch.randn(37) * size**1.7).bfloat16().float()
     wrap(layer, "fp8")
-    expected = product("fp8", x, w, bias=bias), product("fp8", dy, w.T, True), product("fp8", dy.T, x.T, True)
-    for ours, theirs in zip(three_products(layer, x, dy), expected, strict=True):
+    expected = (
+        reference_matmul("fp8", x, w, bias=bias),
+        reference_matmul("fp8", dy, w.T, True),
+        reference_matmul("fp8", dy.T, x.T, True),
+    )
+    for ours, theirs in zip(three_matmuls(layer, x, dy), expected, strict=True):
         assert (ours.double() == theirs).float().mean() > 0.99
 
 

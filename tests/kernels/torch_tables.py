@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 import fpharness
 
 WHOLE = bool(os.environ.get("FPHARNESS_WHOLE_TABLES"))
-SAMPLES = 8 if WHOLE else 2  # of each operator's inputs
+SAMPLES = 8 if WHOLE else 2  # how many sample inputs to try for each operator
 HALF = {"fp16": torch.float16, "bf16": torch.bfloat16, "amp": torch.float16, "mxfp8": torch.bfloat16}
 TOLERANCE = {"fp16": 0.01, "bf16": 0.06, "amp": 0.01, "mxfp8": 0.25}
-# These need only run and keep their shapes. Random draws depend on the type, and rounding changes a matrix's rank.
+# For these, only the shapes are compared. Random draws depend on the dtype, and rounding changes a matrix's rank.
 UNPREDICTABLE = ("dropout", "rrelu", "normal", "_lowrank", "pinv_singular")
-# With a negative order, the powers inside this one pass 65,504. That is an overflow, which a run sees and skips.
+# With a negative order, the powers inside normalize really overflow FP16. A run would see that, and skip the step.
 OVERFLOWING = {("nn_functional_normalize", "fp16")}
 
 
@@ -35,27 +35,31 @@ def is_fp32(value):
 
 
 def representable(value):
-    """Round to what both half types hold, so that the reference gets the very same inputs."""
+    """Round to a value that both FP16 and BF16 can hold, so that the FP32 reference gets exactly the same inputs."""
     if not is_fp32(value) or value.layout != torch.strided:
         return value
     return value.detach().bfloat16().half().float().requires_grad_(value.requires_grad)
 
 
 class Calling(nn.Module):
-    """Calls a function on operands of the kinds that it meets in a model: activations, weights and buffers."""
+    """Calls a function with its operands presented as a model would hold them: as activations, weights and buffers.
+
+    The first ``activations`` operands that need a gradient are half-precision activations, and the others are weights.
+    If ``activations`` is -1, the first operand is an FP32 activation.
+    """
 
     def __init__(self, function, arguments):
         super().__init__()
         self.function, self.arguments, self.half_type, self.activations = function, arguments, None, 0
         self.unused = nn.Parameter(torch.zeros(1))
-        learnt = [leaf for leaf in tree_leaves(arguments) if is_fp32(leaf) and leaf.requires_grad]
-        self.places = {id(leaf): place for place, leaf in enumerate(learnt)}
-        self.weights = nn.ParameterList(leaf.detach().clone() for leaf in learnt)
+        trainable = [leaf for leaf in tree_leaves(arguments) if is_fp32(leaf) and leaf.requires_grad]
+        self.places = {id(leaf): place for place, leaf in enumerate(trainable)}
+        self.weights = nn.ParameterList(leaf.detach().clone() for leaf in trainable)
 
     def operand(self, leaf):
         if (place := self.places.get(id(leaf))) is None:
             return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
-        if self.activations < 0 and place == 0:  # as an input of the model is
+        if self.activations < 0 and place == 0:  # an FP32 activation, like a model's input
             return self.weights[place].float() * 1
         return self.weights[place].to(self.half_type) * 1 if place < self.activations else self.weights[place]
 
@@ -82,12 +86,12 @@ def assert_agree(name, mode, found, expected, largest, steps=1):
         return
     for ours, theirs in zip(found, expected, strict=True):
         known = theirs.isfinite() & (ours.isfinite() if (name, mode) in OVERFLOWING else True)
-        room = steps * TOLERANCE[mode] * (theirs[known].norm() + known.sum().sqrt())
-        assert (ours - theirs)[known].norm() <= room
+        tolerance = steps * TOLERANCE[mode] * (theirs[known].norm() + known.sum().sqrt())
+        assert (ours - theirs)[known].norm() <= tolerance
 
 
 def reference_of(model, call):
-    """Return None if torch itself refuses these inputs, as it may once they are rounded."""
+    """Return the FP32 results, or None if torch itself rejects these inputs, as it may once they are rounded."""
     try:
         return outputs_and_gradients(model, call)
     except (RuntimeError, ValueError):
@@ -130,7 +134,7 @@ def test_module(info):
         layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
         arguments = tree_map(representable, (sample.forward_input.args, sample.forward_input.kwargs))
         plain = Calling(layer, arguments)
-        if (expected := reference_of(plain, nn.Module.__call__)) is None:  # which also builds a lazy layer
+        if (expected := reference_of(plain, nn.Module.__call__)) is None:  # this first call also builds a lazy layer
             continue
         for param in layer.parameters():
             param.data = representable(param.data)

@@ -43,7 +43,7 @@ def test_a_search_that_runs_out_names_its_settings(cli, trained, monkeypatch):
     assert "--beam-size" in cli("evaluate", trained, status=1).err
 
 
-def test_what_cannot_fit_is_refused_before_the_system_kills_it(cli, trained, tiny, monkeypatch):
+def test_a_job_that_cannot_fit_in_memory_is_refused_before_it_starts(cli, trained, tiny, monkeypatch):
     monkeypatch.setattr(memory, "machine_memory", lambda: 2**26)
     assert "Lower model.hidden_size" in cli("train", tiny, *sets("model.hidden_size=512"), status=1).err
     assert "Lower --nproc" in cli("train", tiny, "--nproc", 2, status=1).err

@@ -1,4 +1,4 @@
-"""What goes wrong as a GPU or a group of processes starts, on mocks."""
+"""Failures at the start of a GPU or of a process group, simulated with mocks."""
 
 import signal
 import warnings
@@ -24,7 +24,7 @@ def old_card(monkeypatch):
 
 
 @pytest.mark.parametrize(("fault", "words"), [(old_driver, "driver is too old"), (old_card, "no kernels for the V100")])
-def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence(monkeypatch, caplog, fault, words):
+def test_an_unusable_gpu_gets_a_warning_or_an_error(monkeypatch, caplog, fault, words):
     fault(monkeypatch)
     assert choose_device(None).type == "cpu" and words in caplog.text
     with pytest.raises(InputError, match=words):
@@ -36,7 +36,7 @@ def test_a_machine_without_a_gpu_gets_no_warning(monkeypatch, caplog):
     assert choose_device(None).type == "cpu" and not caplog.text
 
 
-def test_a_failure_to_start_is_reported_as_what_it_is(monkeypatch):
+def test_a_failure_to_join_the_process_group_gives_its_cause(monkeypatch):
     def without_nccl(*arguments):
         raise RuntimeError("Distributed package doesn't have NCCL built in")
 

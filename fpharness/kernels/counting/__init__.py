@@ -1,1 +1,1 @@
-"""Counting the FLOPs of matmuls and convolutions by the format that they ran in."""
+"""Counts the FLOPs of matmuls and convolutions by the format that they ran in."""

@@ -1,10 +1,10 @@
-"""Counting matmul FLOPs by the format that the operands were rounded to, whether or not that format is emulated.
+"""Counts matmul FLOPs by the format that the operands were rounded to, whether or not that format is emulated.
 
 The counter is a dispatch mode, so it sees every matmul that torch runs: in both passes, and outside any model. Our own
-kernels bypass the dispatcher or hand it upcast operands, so they report their FLOPs and their format themselves.
+kernels bypass the dispatcher or give it upcast operands, so they report their FLOPs and their format themselves.
 
-A weight is recognised through its casts, views and elementwise edits. A matmul of the backward pass belongs to the
-forward one that it differentiates, by the number of their autograd node. It cannot see inside a custom CUDA kernel.
+The counter recognizes a weight through its casts, views and elementwise edits. It matches a backward matmul to the
+forward one by the sequence number of their autograd node. It cannot see inside a custom CUDA kernel.
 """
 
 import weakref
@@ -30,10 +30,10 @@ from fpharness.torch_compat import (
 
 
 class Site(NamedTuple):
-    """Where a matmul of the forward pass ran."""
+    """Describes where a matmul of the forward pass ran."""
 
     weight: int | None = None  # the id of the parameter among its operands
-    planned: Mode | None = None  # the mode in force; None outside the wrapped models
+    planned: Mode | None = None  # the active mode, or None outside the wrapped models
     learns: bool = False  # whether that parameter gets a gradient from it
 
 
@@ -58,8 +58,8 @@ class FlopCounter(PassiveMode):
         self.flops: Counter[tuple[str, Site]] = Counter()  # by format and site
         self.paused = False
         self._emulated: str | None = None
-        self._derived: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # by id: a tensor, and its parameter
-        self._forwards: dict[int, _Forward] = {}  # by the number of the autograd node
+        self._derived: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # by id: a tensor and its source parameter
+        self._forwards: dict[int, _Forward] = {}  # by the autograd node's sequence number
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -68,7 +68,8 @@ class FlopCounter(PassiveMode):
             with without_function_modes():
                 if name in FORMULAS:
                     self._count(*FORMULAS[name](result, *args))
-                elif name in FUSED_BACKWARD and (forward := self._differentiated()):
+                elif name in FUSED_BACKWARD and (forward := self._matching_forward()):
+                    # The last argument of convolution_backward says which gradients are wanted.
                     gradients = sum(args[-1][:2]) if name == "convolution_backward" else 2
                     self._count(gradients * forward.flops, args[:1])
                 elif args:
@@ -76,7 +77,7 @@ class FlopCounter(PassiveMode):
         return result
 
     def _follow_weights(self, name: str, args: Sequence[Any], result: Any) -> None:
-        """Remember the results that stand for a weight: its views, its edits, and several weights joined."""
+        """Remember the results that count as a weight: a view, an elementwise edit, or a concatenation of weights."""
         operands = args[0] if name in ("cat", "stack") else args
         weights = [operand for operand in operands if self.parameter_behind(operand) is not None]
         if weights and name not in ("embedding", "index", "index_select") and not name.startswith("new_"):
@@ -87,22 +88,23 @@ class FlopCounter(PassiveMode):
                     self._derived[id(tensor)] = weakref.ref(tensor), self.parameter_behind(weights[0])
 
     def parameter_behind(self, value: Any) -> Any:
+        """Return the weight matrix that ``value`` is or was derived from, or None."""
         if (known := self._derived.get(id(value))) and known[0]() is value:
             return known[1]
         return value if nn.Parameter in type(value).__mro__ and value.dim() > 1 else None
 
-    def _differentiated(self) -> _Forward | None:
+    def _matching_forward(self) -> _Forward | None:
         """Return the forward matmul whose gradient is being computed, if there is one."""
         return None if current_context().recomputing else self._forwards.get(current_node_number())
 
     def _count(self, flops: int, operands: Sequence[Tensor]) -> None:
-        emulated = self._emulated or ((forward := self._differentiated()) and forward.emulated)
+        emulated = self._emulated or ((forward := self._matching_forward()) and forward.emulated)
         self.add(emulated or dtype_name(operands[0]), flops, operands, emulated)
 
     def add(self, format: str, flops: int, operands: Sequence[Any] = (), emulated: str | None = None) -> None:
         if self.paused:
             return
-        if forward := self._differentiated():
+        if forward := self._matching_forward():
             site = forward.site
         elif weights := [param for param in map(self.parameter_behind, operands) if param is not None]:
             learns = weights[-1].requires_grad and torch.is_grad_enabled()
@@ -122,7 +124,7 @@ class FlopCounter(PassiveMode):
 
     @contextmanager
     def emulating(self, format: str) -> Iterator[None]:
-        """Count torch's matmuls in this block, and their gradients, as the format that their operands came from."""
+        """Count torch's matmuls in this block, and their gradients, as ``format`` instead of by their dtype."""
         self._emulated = format
         try:
             yield
@@ -133,7 +135,7 @@ class FlopCounter(PassiveMode):
 def active_counter() -> FlopCounter | None:
     if torch.compiler.is_compiling():
         return None
-    for place in range(dispatch_mode_count()):
-        if isinstance(mode := dispatch_mode_at(place), FlopCounter) and not mode.idle:
+    for index in range(dispatch_mode_count()):
+        if isinstance(mode := dispatch_mode_at(index), FlopCounter) and not mode.idle:
             return mode
     return None

@@ -1,4 +1,4 @@
-"""The FLOPs of torch's operators that multiply matrices, as its dispatcher sees them. A multiply-add counts as two."""
+"""The FLOPs of each ATen operator that multiplies matrices. A multiply-add counts as two."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fpharness.torch_compat import stored_values
 
-# From an operator's result and arguments to its FLOPs and the operands that it multiplies.
+# A formula takes an operator's result and arguments, and returns its FLOPs and the operands that it multiplies.
 Formula = Callable[..., tuple[int, list[Tensor]]]
 
 
-def _matmul(first: int, result: Tensor, *args: Any) -> tuple[int, list[Tensor]]:
-    left, right = args[first : first + 2]
+def _matmul(left_index: int, result: Tensor, *args: Any) -> tuple[int, list[Tensor]]:
+    left, right = args[left_index : left_index + 2]
     return 2 * stored_values(left) * (right.size(-1) if right.dim() > 1 else 1), [left, right]
 
 
@@ -51,5 +51,5 @@ FORMULAS: dict[str, Formula] = {
     "miopen_rnn": lambda result, inputs, weights, *args: _recurrent(inputs, weights),
     "_lstm_mps": lambda result, inputs, state, weights, *args: _recurrent(inputs, weights),
 }
-# Each of these has a fused backward operator, which costs as much as the forward one for each operand's gradient.
+# A fused backward operator costs the FLOPs of its forward operator once for each operand that gets a gradient.
 FUSED_BACKWARD = {f"{name}_backward" for name in FORMULAS} | {"lstm_mps_backward"}

@@ -1,1 +1,1 @@
-"""Making anyone's torch code compute in a mode: the scope, its rules, and the half copies of the weights."""
+"""Runs unmodified torch code in a precision mode, by intercepting its calls. Start with ``scope.py``."""

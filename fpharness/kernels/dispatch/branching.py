@@ -1,6 +1,7 @@
-"""Letting the branches of ``torch.cond`` run in the mode.
+"""Patches ``torch.cond`` so that its branches run in the active mode.
 
-Even in eager code, torch traces them where no scope can be entered. Given a Python bool, it simply calls one.
+Even in eager code, torch traces the branches in a context where no scope can be entered. If the predicate is a Python
+bool, torch calls one branch directly, so the patch converts the predicate.
 """
 
 from contextlib import ExitStack
@@ -16,11 +17,11 @@ from fpharness.kernels.patches import assign, patch
 
 @patch
 def branch_eagerly(undo: ExitStack) -> None:
-    torchs = torch.cond
+    original_cond = torch.cond
 
-    @wraps(torchs)
+    @wraps(original_cond)
     def cond(pred: Any, *args: Any, **kwargs: Any) -> Any:
         in_a_pass = current_context().copies is not None and not is_transformed()
-        return torchs(bool(pred) if in_a_pass else pred, *args, **kwargs)
+        return original_cond(bool(pred) if in_a_pass else pred, *args, **kwargs)
 
     assign(undo, torch, "cond", cond)

@@ -1,4 +1,4 @@
-"""What ``torch.compile`` must be told for it to trace a scope, and to round as eager code does."""
+"""Helpers that let ``torch.compile`` trace a scope, and make compiled code round as eager code does."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,13 +15,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def constant_when_compiled(function: Function) -> Function:
-    """``torch.compiler.assume_constant_result``: it is really run, once, as the model is traced."""
+    """Make the compiler call ``function`` once, while it traces, and treat the result as a constant."""
     mark_as_constant(function)
     return function
 
 
 def traced_only_inline(function: Function) -> Function:
-    """After a graph break, a function mode would be compiled on its own, and one call's code reused for another."""
+    """Let the compiler inline ``function`` into a caller, but never compile it as a frame of its own.
+
+    After a graph break, it would compile ``__torch_function__`` alone, and reuse one call's code for a different call.
+    """
     never_compile_alone(function)
     return function
 
@@ -34,9 +37,9 @@ def _emulate_casts(undo: ExitStack) -> None:
 
 @constant_when_compiled
 def keep_casts() -> None:
-    """Inductor keeps half values in FP32 between the operations that it fuses, and so would hide their overflow.
+    """Make Inductor round to half precision between fused operations. By default it uses FP32, which hides overflows.
 
-    The setting stays, because a backward pass is compiled later than its forward pass.
+    The setting stays on, because the backward pass is compiled later than the forward pass.
     """
     _emulate_casts()
 
@@ -56,7 +59,7 @@ def was_compiled() -> bool:
 
 
 @constant_when_compiled
-def _python_method(function: Any) -> str:
+def _python_method_name(function: Any) -> str:
     name = getattr(function, "__name__", "")
     return name if isinstance(function, FunctionType) and getattr(Tensor, name, None) is function else ""
 
@@ -66,6 +69,9 @@ def _call_method(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def traceable(function: Any) -> Any:
-    """The compiler knows ``x.unflatten(...)``, but would step into ``Tensor.unflatten(x, ...)`` and fail there."""
-    name = _python_method(function)
+    """Return ``function`` in a form that the compiler can trace.
+
+    It can trace ``x.unflatten(...)``, but steps into the Python code of ``Tensor.unflatten(x, ...)`` and fails there.
+    """
+    name = _python_method_name(function)
     return partial(_call_method, name) if name else function

@@ -1,4 +1,4 @@
-"""Making anyone's torch code compute in a mode: which rules hold in it, and the block that applies them."""
+"""Context managers that run a block in a precision mode. They choose the scope's handlers and set up autocast."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,42 +8,59 @@ import torch
 
 from fpharness.kernels.context import context_with
 from fpharness.kernels.counting.counter import active_counter
-from fpharness.kernels.dispatch.dtype_handlers import BESIDE_OTHER_MODES, IN_AN_FP32_LAYER, MASK_RULES, TYPE_RULES
+from fpharness.kernels.dispatch.dtype_handlers import (
+    DTYPE_HANDLERS,
+    FP16_MASK_HANDLERS,
+    FP32_LAYER_HANDLERS,
+    MIXED_MODEL_HANDLERS,
+)
 from fpharness.kernels.dispatch.lineage import as_inputs
-from fpharness.kernels.dispatch.matmul_handlers import MATMUL_RULES
-from fpharness.kernels.dispatch.scope import Handler, Scope, only
+from fpharness.kernels.dispatch.matmul_handlers import MATMUL_HANDLERS
+from fpharness.kernels.dispatch.scope import Handler, Scope, using_scope
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import floats_in
 
-_RULES = MATMUL_RULES | TYPE_RULES
+_BASE_HANDLERS = MATMUL_HANDLERS | DTYPE_HANDLERS
 
 
-def _rules_for(mode: Mode, mixed: bool) -> dict[str, Handler]:
-    if mode.cast:  # every operator runs as torch has it
+def _handlers_for(mode: Mode, mixed: bool) -> dict[str, Handler]:
+    if mode.cast:  # this mode imitates model.to(dtype), so every function runs unchanged
         return {}
-    rules = _RULES | MASK_RULES if mode.scaled else _RULES
-    rules = rules | BESIDE_OTHER_MODES if mixed else rules
-    return rules if mode.half else rules | IN_AN_FP32_LAYER
+    handlers = _BASE_HANDLERS
+    if mode.scaled:
+        handlers = handlers | FP16_MASK_HANDLERS
+    if mixed:
+        handlers = handlers | MIXED_MODEL_HANDLERS
+    return handlers if mode.half else handlers | FP32_LAYER_HANDLERS
 
 
 @contextmanager
 def computing_in(mode: Mode, device: torch.device, mixed: bool = False, inputs: Any = ()) -> Iterator[None]:
-    """``mixed`` says that the model has other modes too. A model that is all FP32 needs no rules.
+    """Run a forward pass in ``mode``. ``mixed`` says that some of the model's layers have another mode.
 
-    Autocast is on in its modes, so that a model can turn it off, and for the functions that have no half kernel.
+    A model that is all FP32 needs no scope. The autocast modes turn torch's autocast on as well, so that the model can
+    turn it off for a block, and so that it covers the functions that have no half-precision kernel.
     """
-    followed = [t for t in floats_in(inputs) if mode.operands or (mode.half_weights and t.dtype == torch.float32)]
-    scope = Scope(mode, _rules_for(mode, mixed), followed) if mode.half or mixed else None
+    tracked = [t for t in floats_in(inputs) if mode.operands or (mode.half_weights and t.dtype == torch.float32)]
+    scope = Scope(mode, _handlers_for(mode, mixed), tracked) if mode.half or mixed else None
     dtype = getattr(torch, mode.compute.dtype) if mode.autocast else None
-    # Cached casts would outlive an update made inside the block.
+    # Autocast's cache of weights would go stale if an optimizer stepped inside the block.
     autocast = torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False)
-    with as_inputs(followed), only(scope), autocast, context_with(planned=mode) if active_counter() else nullcontext():
+    with (
+        as_inputs(tracked),
+        using_scope(scope),
+        autocast,
+        context_with(planned=mode) if active_counter() else nullcontext(),
+    ):
         yield
 
 
 @contextmanager
 def recomputing_in(mode: Mode, mixed: bool) -> Iterator[None]:
-    """For a backward pass, in which the model's own code may repeat a part of any layer, and restores autocast."""
-    scope = Scope(None, _RULES | BESIDE_OTHER_MODES) if mixed else Scope(mode, _rules_for(mode, mixed))
-    with only(scope if mode.half or mixed else None):
+    """Run a backward pass under a scope, because the model's own code may recompute a part of any layer in it.
+
+    This leaves autocast alone, since code that recomputes restores autocast itself.
+    """
+    scope = Scope(None, _BASE_HANDLERS | MIXED_MODEL_HANDLERS) if mixed else Scope(mode, _handlers_for(mode, mixed))
+    with using_scope(scope if mode.half or mixed else None):
         yield

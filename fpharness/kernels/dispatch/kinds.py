@@ -1,7 +1,8 @@
-"""torch's functions, sorted into kinds by the type in which they run under autocast.
+"""Sorts torch's functions into kinds. A scope has one handler for each kind.
 
-A CPU run stands for a GPU's, so these are CUDA's lists, from ``ATen/autocast_mode.h``. After a bar come the
-functions that torch builds from a list's members, since a function mode sees only the outermost call.
+A run on a CPU has to predict a run on a GPU, so the kinds follow CUDA's autocast lists, from ``ATen/autocast_mode.h``.
+The names after a ``|`` are not on those lists, but torch implements them with functions that are. They must be named
+here because a function mode sees only the outermost call.
 """
 
 from types import BuiltinFunctionType
@@ -15,7 +16,7 @@ from fpharness.kernels.dispatch.compiling import constant_when_compiled
 from fpharness.torch_compat import OPERATOR_HOMES
 
 _NAMES = {
-    # In half precision.
+    # Autocast runs these in half precision.
     "linear": "linear",
     "product": """
         _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu
@@ -28,7 +29,7 @@ _NAMES = {
     "lstm stack": "lstm",
     "recurrent stack": "gru rnn_tanh rnn_relu",
     "multi-head attention": "multi_head_attention_forward",
-    # In FP32.
+    # Autocast runs these in FP32.
     "loss": """
         poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss
         huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss triplet_margin_loss
@@ -38,7 +39,7 @@ _NAMES = {
     "sum": "sum",
     "norm": "norm matrix_norm linalg_matrix_norm",
     "interpolation": "interpolate",
-    "wide": """
+    "autocast to fp32": """
         acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus native_layer_norm
         frobenius_norm cosine_similarity dist renorm logsumexp upsample_nearest1d
         _upsample_nearest_exact1d upsample_nearest2d _upsample_nearest_exact2d upsample_nearest3d
@@ -47,29 +48,29 @@ _NAMES = {
         linalg_vector_norm | __pow__ __rpow__ __rdiv__ square arccos arcsin softmin
         normalize pairwise_distance sum_to_size ldexp mvlgamma multigammaln trapz
         trapezoid cumulative_trapezoid""",
-    # In the widest type among their operands.
+    # Autocast promotes the operands of these to the most precise dtype among them.
     "promoting product": "bilinear dot vdot tensordot | inner",
     "promoting": "addcdiv addcmul atan2 cross index_put scatter_add | arctan2",
     "grid sampling": "grid_sampler | grid_sample grid_sampler_2d grid_sampler_3d",
-    # On no list, so in the type that they are given. The CPU's own autocast would widen or refuse them.
+    # These are on no CUDA list, so they keep their input's dtype. The CPU's autocast would upcast or reject them.
     "unlisted": """
         avg_pool3d adaptive_avg_pool3d max_pool3d max_pool3d_with_indices adaptive_max_pool3d
         adaptive_max_pool3d_with_indices fractional_max_pool2d fractional_max_pool2d_with_indices fractional_max_pool3d
         fractional_max_pool3d_with_indices max_unpool1d max_unpool2d max_unpool3d pad rrelu trace lp_pool3d""",
     "join": "cat concat concatenate stack hstack vstack dstack row_stack column_stack",
-    # These have no half kernel, or one that gives wrong results. So have most of torch.fft and torch.linalg, below.
+    # These have no correct half-precision kernel. Most of torch.fft and torch.linalg are added to them below.
     "fp32 only": """
         complex polar view_as_complex stft istft cdist pdist quantile nanquantile cov corrcoef logcumsumexp
         matrix_exp matrix_power det logdet slogdet inverse pinverse cholesky cholesky_inverse cholesky_solve lu
         _lu_with_info lu_solve qr geqrf orgqr ormqr svd svd_lowrank pca_lowrank lobpcg triangular_solve nuclear_norm
         i1 i1e ndtri log_ndtr erfcx zeta local_response_norm _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
-    # These refuse operands of two types, which they meet after an FP32 layer, or after a function that runs in FP32.
-    "one type": """
+    # These reject operands of mixed dtypes, which they can get after a layer or a function that runs in FP32.
+    "one dtype": """
         lerp scatter scatter_reduce index_add index_copy index_reduce masked_scatter put meshgrid cartesian_prod
         searchsorted bucketize heaviside isclose allclose native_group_norm
         _unsafe_masked_index_put_accumulate""",
     "sparse product": "_sparse_mm _sparse_addmm smm hspmm",
-    "bag": "embedding_bag",
+    "embedding bag": "embedding_bag",
     "linear and loss": "linear_cross_entropy",
     "softmax gradient": "_softmax_backward_data",
     "write": """
@@ -79,33 +80,33 @@ _NAMES = {
     "add in place": "add_ __iadd__",
     "fill": "masked_fill masked_fill_ index_fill index_fill_ fill_ where full_like new_full new_tensor sub_ __isub__",
     "running statistics": "batch_norm instance_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
-    # These have no rule, and matter to where a tensor comes from.
+    # These have no handler. Only lineage.py looks for them.
     "cast": "to float type type_as",
     "indexing": "__getitem__",
 }
-_HOMES = (torch, Tensor, F, *OPERATOR_HOMES, torch.linalg, torch.special, torch.fft, torch.ops.aten)
-_IN_ANY_TYPE = ("cross", "diagonal", "fftshift", "ifftshift")
+_NAMESPACES = (torch, Tensor, F, *OPERATOR_HOMES, torch.linalg, torch.special, torch.fft, torch.ops.aten)
+_WORK_IN_ANY_DTYPE = ("cross", "diagonal", "fftshift", "ifftshift")
 _KINDS: dict[Any, str] = {
     function: "fp32 only"
-    for home in (torch.fft, torch.linalg)
-    for name, function in vars(home).items()
-    if isinstance(function, BuiltinFunctionType) and not name.startswith("_") and name not in _IN_ANY_TYPE
+    for namespace in (torch.fft, torch.linalg)
+    for name, function in vars(namespace).items()
+    if isinstance(function, BuiltinFunctionType) and not name.startswith("_") and name not in _WORK_IN_ANY_DTYPE
 }
 _KINDS |= {
     function: kind
     for kind, names in _NAMES.items()
     for name in names.replace("|", "").split()
-    for home in _HOMES
-    if callable(function := getattr(home, name, None))
+    for namespace in _NAMESPACES
+    if callable(function := getattr(namespace, name, None))
 }
 _KINDS |= dict.fromkeys((torch.sparse.mm, torch.sparse.addmm, torch.sparse.sampled_addmm), "sparse product")
 _KINDS |= {F.embedding: "embedding", F.dropout: "dropout"}
 _KINDS |= dict.fromkeys((torch.autograd.backward, torch.autograd.grad, Tensor.backward), "backward")
 
 
-# Other packages register these with torch as they are imported.
+# These are matched by name, because they exist only once another package has been imported.
 _KINDS_BY_NAME = {"grouped_mm_fallback": "grouped product", "tag_activation_checkpoint": "compiled checkpoint"}
-_ON_THE_PARAMETER = {
+_NEED_MASTER_WEIGHT = {
     *("data", "detach", "grad", "grad_fn", "is_leaf", "register_hook", "__setitem__"),
     *("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"),
 }
@@ -113,20 +114,20 @@ _ON_THE_PARAMETER = {
 
 @constant_when_compiled
 def name_of(function: Any) -> str:
-    """Reading or assigning a tensor's attribute has the attribute's name."""
+    """Return the function's name. For the getter or setter of a tensor's attribute, return the attribute's name."""
     name = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
 @constant_when_compiled
 def kind_of(function: Any) -> str:
-    """For any spelling of an operation, as a function or a method. Most are of no kind, which is ``""``."""
+    """Return the kind of a torch function, tensor method or ATen operator. Most have no kind, and get ``""``."""
     return _KINDS.get(function) or _KINDS_BY_NAME.get(getattr(function, "__name__", ""), "")
 
 
 @constant_when_compiled
-def concerns_the_parameter(function: Any) -> bool:
-    """Whether it writes to its first argument, gives a way to, or asks about its gradient."""
+def needs_master_weight(function: Any) -> bool:
+    """Return True if the function writes to its first argument, returns a writable alias, or accesses its gradient."""
     name = name_of(function)
     in_place = name.endswith("_") and not name.endswith("__")
-    return in_place or name in _ON_THE_PARAMETER or getattr(function, "__name__", "") == "__set__"
+    return in_place or name in _NEED_MASTER_WEIGHT or getattr(function, "__name__", "") == "__set__"

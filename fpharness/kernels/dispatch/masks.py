@@ -1,4 +1,4 @@
-"""Masks such as -1e9, which FP16 cannot hold. As -inf, they would turn a row that is all masked into NaN."""
+"""Fits attention masks such as -1e9 into FP16. Rounded to -inf, they would turn a fully masked row into NaN."""
 
 import math
 from collections.abc import Iterable
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fpharness.numerics.formats import FLOAT16
 
-MASK = -1e8  # a tensor's value below this is a mask, and no activation
-_HALF_MASK = -49152.0  # it absorbs a score as -1e9 does in FP32, and leaves room for the score to be negative
+MASK = -1e8  # a value below this is taken for a mask, not an activation
+_FP16_MASK = -49152.0  # large enough to swamp a score, with room left to add a negative one without overflow
 
 
 def _out_of_range(value: Any) -> bool:
@@ -21,9 +21,12 @@ def any_out_of_range(values: Iterable[Any]) -> bool:
     return any(map(_out_of_range, values))
 
 
-def fitted_to_fp16(value: Any, sign: int = 1) -> Any:
-    """A constant or a wider tensor, with its finite masks in FP16's range. ``sign`` is -1 if it is to be subtracted."""
+def fit_masks_to_fp16(value: Any, sign: int = 1) -> Any:
+    """Return a number or tensor with its finite mask values moved into FP16's range.
+
+    ``sign`` is -1 if the value will be subtracted, in which case its masks are positive.
+    """
     if isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64, torch.bfloat16):
         limit = MASK if value.dim() else -FLOAT16.largest
-        return value.masked_fill((sign * value < limit) & value.isfinite(), sign * _HALF_MASK)
-    return sign * _HALF_MASK if _out_of_range(value) and sign * value < 0 else value
+        return value.masked_fill((sign * value < limit) & value.isfinite(), sign * _FP16_MASK)
+    return sign * _FP16_MASK if _out_of_range(value) and sign * value < 0 else value

@@ -1,4 +1,4 @@
-"""Dispatch modes of ours that only watch. The fused kernels stay on under them, so they change no result."""
+"""The base class for our dispatch modes that only observe. Fused kernels stay on under them, so no result changes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,14 +16,15 @@ from fpharness.torch_compat import (
 
 class PassiveMode(TorchDispatchMode):
     supports_higher_order_operators = True
-    idle = False  # it has been removed, but may be on another thread's stack, or on one that a backward pass restores
+    # A removed mode can still be on another thread's stack, or on a stack that a backward pass restores.
+    idle = False  # True once it has been removed, and should ignore what it sees
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise torch would stop compiling the functions that it meets under this mode
 
     def install(self) -> None:
-        """Watch from the bottom of torch's stack, so that we need not nest with the user's own modes."""
+        """Put this mode at the bottom of torch's stack, so that it need not nest with the user's own modes."""
         self.idle = False
         _rearrange(lambda modes: [self, *(mode for mode in modes if mode is not self)])
 
@@ -41,7 +42,10 @@ class PassiveMode(TorchDispatchMode):
 
 
 def remove_idle_modes() -> None:
-    """Some blocks must not end with fewer modes than they began with, or torch fails for good. There they stay."""
+    """Take the removed modes off torch's stack, unless the current block will restore the dispatch keys.
+
+    If such a block ends with fewer modes than it began with, every later call of torch fails.
+    """
     idle = [mode for mode in map(dispatch_mode_at, range(dispatch_mode_count())) if _is_idle(mode)]
     if idle and not in_block_that_restores_dispatch_keys():
         _rearrange(lambda modes: [mode for mode in modes if not _is_idle(mode)])
@@ -59,4 +63,4 @@ def _rearrange(change: Callable[[list[Any]], list[Any]]) -> None:
 def under_foreign_mode() -> bool:
     """Return True if someone else's dispatch mode is active. It must see every operator, so no kernel may bypass it."""
     count = dispatch_mode_count()
-    return count > 0 and not all(isinstance(dispatch_mode_at(place), PassiveMode) for place in range(count))
+    return count > 0 and not all(isinstance(dispatch_mode_at(index), PassiveMode) for index in range(count))

@@ -1,4 +1,4 @@
-"""torch's recurrent layers and cells, through the one product."""
+"""Runs torch's multi-layer LSTM, GRU and RNN functions in half precision."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,41 +13,52 @@ from fpharness.kernels.ops.lstm import lstm_stack, prefers_our_layer
 from fpharness.numerics.nested import floats_in
 
 
-def run_stack(function: Callable[..., Any], args: Sequence[Any], product: Matmul) -> Any:
-    """Call ``torch.lstm`` or one of its kin. A CPU runs the layers singly, so that what passes between is rounded."""
+def run_stack(function: Callable[..., Any], args: Sequence[Any], matmul: Matmul) -> Any:
+    """Call ``torch.lstm``, ``torch.gru`` or an RNN. A CPU runs one layer at a time, to round each layer's output."""
     if not args[0].is_cpu:
-        return _on_accelerator(function, args, product)
+        return _on_accelerator(function, args, matmul)
     packed = isinstance(args[3], list | tuple)  # a packed call has batch_sizes after the input
     values, *batch_sizes = args[: 1 + packed]
     state, weights, has_bias, layers, dropout, training, bidirectional, *layout = args[1 + packed :]
     if layers == 1:
-        return _one_layer(function, args, product)
-    count, directions = len(weights) // layers, 1 + bidirectional
-    finals = []
+        return _one_layer(function, args, matmul)
+    weights_per_layer, directions = len(weights) // layers, 1 + bidirectional
+    final_states = []
     for layer in range(layers):
         rows = slice(layer * directions, (layer + 1) * directions)
-        own_state = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
-        own_weights = weights[layer * count : (layer + 1) * count]
+        layer_state = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
+        layer_weights = weights[layer * weights_per_layer : (layer + 1) * weights_per_layer]
         values = F.dropout(values, dropout, training) if layer else values
-        call = (values, *batch_sizes, own_state, own_weights, has_bias, 1, 0.0, training, bidirectional, *layout)
-        values, *final = _one_layer(function, call, product)
-        finals.append(final)
-    return (values, *(torch.cat(parts) for parts in zip(*finals, strict=True)))
+        layer_args = (
+            values,
+            *batch_sizes,
+            layer_state,
+            layer_weights,
+            has_bias,
+            1,
+            0.0,
+            training,
+            bidirectional,
+            *layout,
+        )
+        values, *final = _one_layer(function, layer_args, matmul)
+        final_states.append(final)
+    return (values, *(torch.cat(parts) for parts in zip(*final_states, strict=True)))
 
 
-def _one_layer(function: Callable[..., Any], args: Sequence[Any], product: Matmul) -> Any:
+def _one_layer(function: Callable[..., Any], args: Sequence[Any], matmul: Matmul) -> Any:
     state = next(arg for arg in args if isinstance(arg, list | tuple))
     plain_lstm = function is torch.lstm and state[0].shape == state[1].shape  # without a projection
-    if plain_lstm and prefers_our_layer(product.mode, *floats_in(args)):
-        return lstm_stack(args, product.mode)
-    return product.through(function, args, {})
+    if plain_lstm and prefers_our_layer(matmul.mode, *floats_in(args)):
+        return lstm_stack(args, matmul.mode)
+    return matmul.call_torch(function, args, {})
 
 
-def _on_accelerator(function: Callable[..., Any], args: Sequence[Any], product: Matmul) -> Any:
-    if product.mode.autocast and product.mode.scaled:  # autocast's own copy of the weights is in cuDNN's layout
+def _on_accelerator(function: Callable[..., Any], args: Sequence[Any], matmul: Matmul) -> Any:
+    if matmul.mode.autocast and matmul.mode.scaled:  # autocast copies the weights straight into cuDNN's layout
         with torch.autocast(args[0].device.type, torch.float16, cache_enabled=False):
             return function(*args)
-    # Autocast runs cuDNN's recurrent layers in FP16 even when asked for BF16, and nothing would scale that loss.
+    # Other modes avoid autocast. It runs cuDNN's recurrent layers in FP16 even when asked for BF16, with no loss scale.
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "RNN module weights are not part of")  # they are copies, made for this pass
-        return product.through(function, args, {})
+        warnings.filterwarnings("ignore", "RNN module weights are not part of")  # they are copies for this pass
+        return matmul.call_torch(function, args, {})

@@ -1,7 +1,15 @@
-"""The mode in force, and how a kernel learns it.
+"""The scope: a ``TorchFunctionMode`` that makes unmodified torch code compute in a precision mode.
 
-It lives on torch's stack of function modes, which is per thread, follows the backward pass, and is traced by
-``torch.compile``.
+While a scope is active, torch sends it every call of a torch function or tensor method. The scope looks up the
+function's kind in ``kinds.py``, such as "linear" or "loss", and calls the handler for that kind. The handler casts or
+quantizes the arguments and does the work. A function that has no handler runs unchanged. ``computing.py`` chooses
+the handlers for each mode. Our own operators read the active mode with ``current_mode``. That mode is stored on
+torch's stack of function modes, because the stack is per thread, carries over into the backward pass, and can be
+traced by ``torch.compile``.
+
+torch turns a function mode off inside each call that it intercepts, so a scope sees only the outermost call. It does
+not see inside TorchScript or a C++ extension, nor autograd's built-in backward operators. It runs a call that passes
+``out=`` or ``out_dtype=`` without a handler.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +25,7 @@ from fpharness.kernels.context import current_context
 from fpharness.kernels.dispatch.compiling import keep_casts, traceable, traced_only_inline
 from fpharness.kernels.dispatch.half_copies import cast_parameters
 from fpharness.kernels.dispatch.kinds import kind_of
-from fpharness.kernels.dispatch.lineage import following_inputs, following_weights, is_from_input
+from fpharness.kernels.dispatch.lineage import is_from_input, track_inputs, track_weights
 from fpharness.numerics.modes import FP32, FP64, MODES, Mode
 from fpharness.numerics.rounding import dtype_of
 from fpharness.torch_compat import (
@@ -28,45 +36,47 @@ from fpharness.torch_compat import (
     with_function_modes,
 )
 
-Handler = Callable[["Scope", Any, Sequence[Any], dict[str, Any]], Any]
-_PLAIN_MODES = {dtype_of(mode.compute): mode for mode in (FP64, FP32, MODES["fp16"], MODES["bf16"])}
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+Handler = Callable[["Scope", Any, Args, Kwargs], Any]  # the second argument is the intercepted function
+_MODE_BY_DTYPE = {dtype_of(mode.compute): mode for mode in (FP64, FP32, MODES["fp16"], MODES["bf16"])}
 
 
 class Scope(TorchFunctionMode):
-    """While it is in force, each torch function whose kind has a rule is run by that rule.
+    """Runs each torch function through the handler for its kind.
 
-    ``inputs`` are those of the model whose lineage it follows.
+    ``inputs`` are the model's inputs, if the tensors computed from them must be tracked. See ``lineage.py``.
     """
 
-    def __init__(self, mode: Mode | None, rules: Mapping[str, Handler], inputs: Sequence[Tensor] = ()) -> None:
-        self.mode, self.rules, self.inputs = mode, rules, inputs
-        self._narrow = mode is not None and mode.operands is not None
+    def __init__(self, mode: Mode | None, handlers: Mapping[str, Handler], inputs: Sequence[Tensor] = ()) -> None:
+        self.mode, self.handlers, self.inputs = mode, handlers, inputs
+        self._quantizes = mode is not None and mode.operands is not None
 
     @traced_only_inline
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs, target = kwargs or {}, func
         if is_dynamo_compiling():
             keep_casts()
+            target = traceable(func)
             if self.mode is not None and self.mode.half_weights:
                 args = cast_parameters(func, args, kwargs, dtype_of(self.mode.storage))
         elif (copies := current_context().copies) is not None:
-            args = copies.redirected(func, args)
-        if self._narrow:
-            return following_weights(self._call, func, args, kwargs)
-        return following_inputs(self._call, func, args, kwargs) if self.inputs else self._call(func, args, kwargs)
+            args = copies.redirect_to_master(func, args)
 
-    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind = kind_of(func)
-        if is_dynamo_compiling():
-            func = traceable(func)
-        if kind not in self.rules or kwargs.get("out") is not None or kwargs.get("out_dtype") is not None:
-            return func(*args, **kwargs)
-        return self.rules[kind](self, func, args, kwargs)
+        if kind in self.handlers and kwargs.get("out") is None and kwargs.get("out_dtype") is None:
+            result = self.handlers[kind](self, target, args, kwargs)
+        else:
+            result = target(*args, **kwargs)
+
+        if self._quantizes:
+            return track_weights(result, func, args, kwargs)
+        return track_inputs(result, func, args, kwargs) if self.inputs else result
 
 
 def current_scope() -> Scope | None:
-    for place in range(function_mode_count()):
-        if isinstance(entry := function_mode_at(place), Scope):
+    for index in range(function_mode_count()):
+        if isinstance(entry := function_mode_at(index), Scope):
             return entry
     return None
 
@@ -76,28 +86,36 @@ def current_mode() -> Mode | None:
 
 
 def scope_is_alone() -> bool:
-    """Whether a scope is the only function mode."""
+    """Return True if a scope is the only active function mode."""
     return function_mode_count() == 1 and type(function_mode_at(0)) is Scope
 
 
 def through_the_scope() -> AbstractContextManager[Any]:
-    """For a kernel's call of torch that needs the scope. Inside our own models, it hears nothing else."""
+    """Turn the scope back on for a block. Our own models run with it off, but a few of their calls need a handler."""
     return with_function_modes() if not torch.compiler.is_compiling() and scope_is_alone() else nullcontext()
 
 
+def call_in_scope(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Call ``func`` with the scope active inside it. Older versions of torch cannot, and make a plain call."""
+    if not hasattr(torch.overrides, "redispatch_function"):
+        return func(*args, **kwargs)
+    with scope:
+        return torch.overrides.redispatch_function(func, (), tuple(args), kwargs)
+
+
 @contextmanager
-def only(scope: Scope | None) -> Iterator[None]:
-    """Put ``scope`` in place of the one in force. Other people's function modes stay."""
-    outer = [function_mode_at(place) for place in range(function_mode_count())]
+def using_scope(scope: Scope | None) -> Iterator[None]:
+    """Replace the active scope with ``scope`` for a block. All other function modes stay active."""
+    outer = [function_mode_at(index) for index in range(function_mode_count())]
     inner = [entry for entry in outer if not isinstance(entry, Scope)] + ([] if scope is None else [scope])
-    _replace(outer, inner)
+    _replace_function_modes(outer, inner)
     try:
         yield
     finally:
-        _replace(inner, outer)
+        _replace_function_modes(inner, outer)
 
 
-def _replace(old: list[Any], new: list[Any]) -> None:
+def _replace_function_modes(old: list[Any], new: list[Any]) -> None:
     for _ in old:
         pop_function_mode()
     for entry in new:
@@ -106,12 +124,12 @@ def _replace(old: list[Any], new: list[Any]) -> None:
 
 @contextmanager
 def _without_scope_or_autocast(device: torch.device) -> Iterator[None]:
-    with only(None), torch.autocast(device.type, enabled=False):
+    with using_scope(None), torch.autocast(device.type, enabled=False):
         yield
 
 
 class _Unscoped:
-    """The same, where no function mode is someone else's, at a fraction of the cost."""
+    """A faster ``_without_scope_or_autocast``, for eager code in which the scope is the only function mode."""
 
     def __init__(self, scoped: bool, autocasting_on: str | None) -> None:
         self._scoped, self._device_type = scoped, autocasting_on
@@ -129,37 +147,35 @@ class _Unscoped:
 
 
 def as_written(device: torch.device) -> AbstractContextManager[Any]:
-    """For a kernel's own arithmetic, whose types neither a scope nor autocast may change."""
+    """Turn off the scope and autocast for a block, so that a kernel's arithmetic runs in the dtypes that it chose."""
     autocasting = torch.is_autocast_enabled(device.type)
     depth = function_mode_count()
     if not torch.compiler.is_compiling() and (not depth or scope_is_alone()):
         return _Unscoped(bool(depth), device.type if autocasting else None)
     if depth:
-        return _without_scope_or_autocast(device) if autocasting else only(None)
+        return _without_scope_or_autocast(device) if autocasting else using_scope(None)
     return torch.autocast(device.type, enabled=False) if autocasting else nullcontext()
 
 
 def mode_for(mode: Mode | None, operands: Sequence[Tensor]) -> Mode:
-    """The mode of a product: ``mode``, the layer's, unless the model's own code has chosen a type.
+    """Return the mode in which to multiply ``operands``. That is ``mode``, unless the model has chosen a dtype itself.
 
-    It chooses by opening an autocast block of its own or, in a half model, by casting every operand. Such a product,
-    and any in a model that has no wrapper, runs in the type that torch would give it.
+    A model chooses by opening its own autocast block or, if its weights are in half precision, by casting every
+    operand. Such a matmul runs in the dtype that torch would give it, and so does any matmul of an unwrapped model.
     """
     dtypes, device_type = [operand.dtype for operand in operands], operands[0].device.type
     if all(dtype == torch.float64 for dtype in dtypes):
         return FP64
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
-        return mode if mode is not None and dtype_of(mode.compute) == dtype else _PLAIN_MODES[dtype]
+        return mode if mode is not None and dtype_of(mode.compute) == dtype else _MODE_BY_DTYPE[dtype]
     if mode is not None and not mode.half:
         return mode
-    if (
-        mode is not None
-        and mode.half_weights
-        and (dtype_of(mode.compute) in dtypes or any(map(is_from_input, operands)))
-    ):
-        return mode
+    if mode is not None and mode.half_weights:
+        not_all_cast = dtype_of(mode.compute) in dtypes or any(map(is_from_input, operands))
+        if not_all_cast:
+            return mode
     for dtype in (torch.float16, torch.bfloat16):
         if dtype in dtypes:
-            return _PLAIN_MODES[dtype]
+            return _MODE_BY_DTYPE[dtype]
     return FP32

@@ -1,1 +1,1 @@
-"""Attention, the LSTM, the losses and the rest, each with its reference in plain torch."""
+"""The operators of our own models, such as attention, the LSTM and the losses, each with a plain torch reference."""

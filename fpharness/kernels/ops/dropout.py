@@ -1,4 +1,4 @@
-"""Dropout with cheap masks. A mask depends on the seed and the shape alone, so all precisions see the same one."""
+"""Dropout with masks that are cheap to draw. A mask depends only on the seed and the shape, not on the precision."""
 
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ from fpharness.kernels.dispatch.scope import as_written
 from fpharness.numerics.hashing import hashed_int16
 from fpharness.numerics.rounding import random_int16
 
-_FEWEST_DRAWN = 2**13  # values. With fewer, torch is done before we have begun
+_MIN_KERNEL_ELEMENTS = 2**13  # for a smaller tensor, our kernel's call overhead makes torch faster
 
 
 class _Dropout(torch.autograd.Function):
@@ -41,21 +41,21 @@ def _hashed(values: Tensor, key: Tensor, threshold: int, scale: float) -> Tensor
 
 
 def dropout(values: Tensor, p: float, hashed: bool = True) -> Tensor:
-    """With ``hashed``, a CPU draws only a key from torch's generator, which is slow and has one thread."""
-    device, threshold, scale = values.device, min(round(p * 2**16), 2**16 - 1) - 2**15, 1 / (1 - p)
+    """Apply dropout. With ``hashed``, a CPU hashes one random key into the mask, because torch's generator is slow."""
+    device, scale = values.device, 1 / (1 - p)
+    threshold = min(round(p * 2**16), 2**16 - 1) - 2**15  # an element is kept if its random int16 is at least this
     with as_written(device):
-        if is_accelerator(device):  # torch's kernel for a masked product: one launch each way
+        if is_accelerator(device):  # this operator masks and scales in one launch, and so does its gradient
             return torch.ops.aten.native_dropout_backward(values, random_int16(values) >= threshold, scale)
         if not hashed:
             return _masked(values, random_int16(values), threshold, scale)
-        return _hashed(
-            values, torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device), threshold, scale
-        )
+        key = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device)
+        return _hashed(values, key, threshold, scale)
 
 
 @cache
 def _draws_as_torch_does() -> bool:
-    """Some builds of torch hand their masks to a library, which has a generator of its own."""
+    """Return True if our kernel reproduces torch's masks. Some builds of torch use another library's generator."""
     if len(torch.get_rng_state()) != twister.STATE_BYTES:
         return False
     ones, drawn = torch.ones(701, device="cpu"), []
@@ -65,16 +65,16 @@ def _draws_as_torch_does() -> bool:
     return torch.equal(*drawn)
 
 
-def torchs_noise(like: Tensor, p: float) -> Tensor:
-    """What ``F.dropout`` would multiply contiguous values by, to the bit."""
-    if like.numel() >= _FEWEST_DRAWN and _draws_as_torch_does():
+def torch_dropout_mask(like: Tensor, p: float) -> Tensor:
+    """Return exactly the scaled mask that ``F.dropout`` would multiply a contiguous tensor by."""
+    if like.numel() >= _MIN_KERNEL_ELEMENTS and _draws_as_torch_does():
         return twister.noise_like(like, 1 - p)
     return torch.empty_like(like).bernoulli_(1 - p).div_(1 - p)
 
 
-def torchs_dropout(values: Tensor, p: float) -> Tensor | None:
-    """``F.dropout``, where we may draw its mask faster."""
-    worth_it = 0 < p < 1 and values.is_cpu and fusable(values) and values.numel() >= _FEWEST_DRAWN
-    return (
-        values * torchs_noise(values, p) if worth_it and values.is_floating_point() and values.is_contiguous() else None
-    )
+def fast_torch_dropout(values: Tensor, p: float) -> Tensor | None:
+    """Return the same result as ``F.dropout`` but faster, or None if our kernel does not apply."""
+    worth_it = 0 < p < 1 and values.is_cpu and fusable(values) and values.numel() >= _MIN_KERNEL_ELEMENTS
+    if worth_it and values.is_floating_point() and values.is_contiguous():
+        return values * torch_dropout_mask(values, p)
+    return None

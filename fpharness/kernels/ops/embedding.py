@@ -1,4 +1,4 @@
-"""Looking up rows of a half table. A repeated token's gradients are added up in FP32, as a GPU adds them."""
+"""An embedding lookup for a half-precision table. It sums a repeated token's gradients in FP32, as a GPU does."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from fpharness.numerics.tensors import upcast
 
 
 class _LookUp(torch.autograd.Function):
-    """Only the rows in use are ever widened."""
+    """Its backward pass keeps FP32 sums only for the rows that were used, not for the whole table."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, table: Tensor) -> Tensor:
@@ -24,8 +24,8 @@ class _LookUp(torch.autograd.Function):
         (ids,) = ctx.saved_tensors
         rows = grad_outputs[0].reshape(ids.numel(), ctx.shape[1])
         with as_written(rows.device):
-            used, places = ids.flatten().long().unique(return_inverse=True)
-            sums = torch.ops.aten.embedding_dense_backward(upcast(rows), places, len(used), -1, False)
+            used, positions = ids.flatten().long().unique(return_inverse=True)
+            sums = torch.ops.aten.embedding_dense_backward(upcast(rows), positions, len(used), -1, False)
             return None, rows.new_zeros(ctx.shape).index_copy_(0, used, sums.to(rows.dtype))
 
 

@@ -1,4 +1,8 @@
-"""Our layers' way to the product. A search's products are so small that finding the way each time would take longer."""
+"""The linear layer of our own models.
+
+In decoding, the matmuls are so small that choosing a back end would take longer than multiplying. So during a search,
+each layer is packed once for the CPU kernel, and then called directly.
+"""
 
 from collections.abc import Callable
 
@@ -17,29 +21,33 @@ from fpharness.torch_compat import function_modes_enabled, without_function_mode
 
 
 def _prepacked(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> Callable[[Tensor], Tensor] | None:
-    product, roles = Matmul(mode, inputs.device), mode.roles
-    plain = mode.operands is None
-    if not (fusable(inputs, weight, bias) and product.kept_weights(weight) is not None and (plain or roles.by_row)):
+    matmul, roles = Matmul(mode, inputs.device), mode.roles
+    unquantized = mode.operands is None
+    if not (
+        fusable(inputs, weight, bias) and matmul.weight_cache(weight) is not None and (unquantized or roles.by_row)
+    ):
         return None
     quantizer = None if roles.scaling is None else Quantizer(roles.inputs, roles.scaling, by_row=True)
-    operand, bias = product.reused_weights(weight, 1), None if bias is None else product.result(bias)
-    layer = PrepackedLinear(operand, bias, product.dtype if plain else inputs.dtype, product.dtype, quantizer)
-    return (lambda rows: layer(product.result(rows))) if plain and inputs.dtype != product.dtype else layer
+    operand, bias = matmul.packed_weights(weight, 1), None if bias is None else matmul.result(bias)
+    layer = PrepackedLinear(operand, bias, matmul.dtype if unquantized else inputs.dtype, matmul.dtype, quantizer)
+    return (lambda rows: layer(matmul.result(rows))) if unquantized and inputs.dtype != matmul.dtype else layer
 
 
 def linear_layer(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """``F.linear`` in the mode in force."""
+    """Return ``F.linear(inputs, weight, bias)``, computed in the active mode."""
     layers, mode = current_context().prepacked_layers, current_mode()
-    unheard = mode is not None and not torch.compiler.is_compiling() and not function_modes_enabled()
-    if unheard and mode and not inputs.is_cpu and not mode.operands and (mode.autocast or inputs.dtype == weight.dtype):
-        return F.linear(inputs, weight, bias)  # a GPU's own product, with nothing to round first
+    bypasses_scope = mode is not None and not torch.compiler.is_compiling() and not function_modes_enabled()
+    native_on_gpu = bypasses_scope and mode and not inputs.is_cpu and not mode.operands
+    if native_on_gpu and mode and (mode.autocast or inputs.dtype == weight.dtype):
+        return F.linear(inputs, weight, bias)  # nothing needs rounding first
     if layers is not None and isinstance(weight, nn.Parameter) and not torch.is_grad_enabled():
         with without_function_modes():
             key = id(weight), mode and mode.name, inputs.dtype, torch.is_autocast_enabled("cpu"), inputs.shape[-1:]
             if key not in layers and inputs.shape[-1:] == weight.shape[1:]:
-                chosen = mode_for(mode, (inputs, weight))
+                layer_mode = mode_for(mode, (inputs, weight))
                 with as_written(inputs.device):
-                    layers[key] = _prepacked(inputs, weight, bias, chosen), weight  # which keeps its id its own
+                    # Holding the weight keeps its id from being reused.
+                    layers[key] = _prepacked(inputs, weight, bias, layer_mode), weight
             if (prepacked := layers.get(key, (None,))[0]) and inputs.numel() and inputs.is_cpu:
                 return prepacked(inputs.contiguous())
     return linear(inputs, weight, bias, mode_for(mode, (inputs, weight)))

@@ -1,7 +1,8 @@
 """One direction of one LSTM layer, in any mode.
 
-The input product and both weight gradients are each one product over the whole sequence, and only the recurrent y
-and dx are taken step by step. For a narrow format, whose groups span rows, the rows are ordered time first.
+The input matmul and the two weight gradients are each one matmul over the whole sequence. Only the recurrent matmul and
+its input gradient run step by step. A quantizing mode always orders the rows time first, because its scaling groups
+span rows, and so the order affects the result.
 """
 
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ State = tuple[Tensor, Tensor]
 
 
 def _runner(mode: Mode, weight: Operand, *tensors: Tensor) -> Any:
+    """Return the module that runs the time steps: the CPU kernel, or its reference in plain torch."""
     return kernel if weight.packed is not None and fusable(*tensors) and not mode.delayed else reference
 
 
@@ -36,7 +38,7 @@ def _copy(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _Layer(torch.autograd.Function):
-    """It keeps the gates alone. The cells and the outputs follow from them without a matrix product."""
+    """The LSTM layer. It saves the gates, and recomputes the cells and outputs from them in the backward pass."""
 
     @staticmethod
     def forward(
@@ -48,59 +50,55 @@ class _Layer(torch.autograd.Function):
         w_hidden: Tensor,
         bias: Tensor | None,
         padding: Tensor | None,
-        product: Matmul,
+        matmul: Matmul,
         batch_first: bool,
         reverse: bool,
     ) -> State:
-        wide = torch.promote_types(product.dtype, torch.float32)
-        sum_type, operand = (
-            product.dtype if product.mode.operands else wide,
-            product.inputs(as_rows(inputs, batch_first)),
-        )
-        sums = product.multiply(operand, product.weights(w_input).T, bias, sum_type).contiguous()
-        gates = sums if sums.dtype == wide else torch.zeros_like(sums, dtype=wide)
+        cell_dtype = torch.promote_types(matmul.dtype, torch.float32)
+        sum_type = matmul.dtype if matmul.mode.operands else cell_dtype
+        operand = matmul.inputs(as_rows(inputs, batch_first))
+        sums = matmul.multiply(operand, matmul.weights(w_input).T, bias, sum_type).contiguous()
+        gates = sums if sums.dtype == cell_dtype else torch.zeros_like(sums, dtype=cell_dtype)
         ctx.save_for_backward(inputs, hidden, cell, w_input, w_hidden, bias, padding, gates)
-        ctx.settings = product, sum_type, batch_first, reverse
+        ctx.settings = matmul, sum_type, batch_first, reverse
         sums, gates = (from_rows(rows, len(inputs), batch_first) for rows in (sums, gates))
-        steps, weight = (
-            Steps(product, sum_type, gates, padding, batch_first, reverse),
-            product.reused_weights(w_hidden, 1),
-        )
-        hidden, cell = _copy(hidden, product.dtype), _copy(cell, wide)
-        with product.counted(2 * gates.numel() * w_hidden.shape[1]):
-            return _runner(product.mode, weight, sums, hidden, cell).forward(steps, sums, hidden, cell, weight), cell
+        steps = Steps(matmul, sum_type, gates, padding, batch_first, reverse)
+        weight = matmul.packed_weights(w_hidden, 1)
+        hidden, cell = _copy(hidden, matmul.dtype), _copy(cell, cell_dtype)
+        with matmul.counted(2 * gates.numel() * w_hidden.shape[1]):
+            return _runner(matmul.mode, weight, sums, hidden, cell).forward(steps, sums, hidden, cell, weight), cell
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, hidden, cell, w_input, w_hidden, bias, padding, gates = ctx.saved_tensors
-        (product, sum_type, batch_first, reverse), needed = ctx.settings, ctx.needs_input_grad
+        (matmul, sum_type, batch_first, reverse), needed = ctx.settings, ctx.needs_input_grad
         with as_written(inputs.device):
             if needs_reference(grad_outputs):
-                operands = (inputs, hidden, cell, w_input, w_hidden, bias, padding, reverse, product.mode)
+                operands = (inputs, hidden, cell, w_input, w_hidden, bias, padding, reverse, matmul.mode)
                 return reference_gradients(ctx, _reference, operands, grad_outputs)
-            steps = Steps(product, sum_type, from_rows(gates, len(inputs), batch_first), padding, batch_first, reverse)
+            steps = Steps(matmul, sum_type, from_rows(gates, len(inputs), batch_first), padding, batch_first, reverse)
             d_outputs = from_rows(as_rows(grad_outputs[0], batch_first), len(inputs), batch_first)
-            d_cell, weight = _copy(grad_outputs[1], gates.dtype), product.reused_weights(w_hidden, 0)
-            tensors = d_outputs, d_cell, _copy(hidden, product.dtype), _copy(cell, gates.dtype)
-            with product.counted(2 * gates.numel() * w_hidden.shape[1]):
-                d_gates, previous, d_hidden = _runner(product.mode, weight, *tensors).backward(steps, *tensors, weight)
+            d_cell, weight = _copy(grad_outputs[1], gates.dtype), matmul.packed_weights(w_hidden, 0)
+            tensors = d_outputs, d_cell, _copy(hidden, matmul.dtype), _copy(cell, gates.dtype)
+            with matmul.counted(2 * gates.numel() * w_hidden.shape[1]):
+                d_gates, previous, d_hidden = _runner(matmul.mode, weight, *tensors).backward(steps, *tensors, weight)
             d_rows, rows = as_rows(d_gates, batch_first), as_rows(inputs, batch_first)
-            dtype = None if product.mode.operands else inputs.dtype
-            dy = product.for_both_gradients(d_rows)
-            d_inputs = product.input_gradient(dy, w_input, dtype) if needed[0] else None
+            dtype = None if matmul.mode.operands else inputs.dtype
+            dy = matmul.shared_gradient(d_rows)
+            d_inputs = matmul.input_gradient(dy, w_input, dtype) if needed[0] else None
             return (
                 None if d_inputs is None else from_rows(d_inputs, len(inputs), batch_first),
                 d_hidden if needed[1] else None,
                 d_cell if needed[2] else None,
-                product.weight_gradient(dy, rows, dtype) if needed[3] else None,
-                product.weight_gradient(dy, as_rows(previous, batch_first), dtype) if needed[4] else None,
-                column_sums(d_rows, product.dtype) if needed[5] else None,
+                matmul.weight_gradient(dy, rows, dtype) if needed[3] else None,
+                matmul.weight_gradient(dy, as_rows(previous, batch_first), dtype) if needed[4] else None,
+                column_sums(d_rows, matmul.dtype) if needed[5] else None,
                 *[None] * 4,
             )
 
 
 def next_state(sums: Tensor, cell: Tensor) -> State:
-    """From the sums of the four gates, which lie side by side."""
+    """Return the next hidden and cell states, given the four gates' pre-activations concatenated in ``sums``."""
     input_gate, forget_gate, candidate, output_gate = sums.chunk(4, -1)
     cell = torch.addcmul(forget_gate.sigmoid() * cell, input_gate.sigmoid(), candidate.tanh())
     return output_gate.sigmoid() * cell.tanh(), cell
@@ -117,7 +115,7 @@ def _reference(
     reverse: bool,
     mode: Mode,
 ) -> State:
-    """The layer in operations that autograd can follow. It computes in FP32, but for a quantizing mode's matmuls."""
+    """Run the layer in operations that autograd can differentiate, in FP32 except for a quantizing mode's matmuls."""
 
     def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return upcast(linear(rows, weight, bias, mode)) if mode.operands else F.linear(rows, weight, bias)
@@ -125,31 +123,32 @@ def _reference(
     outputs, from_inputs = {}, multiply(inputs, w_input, bias)
     for t in range(len(inputs))[:: -1 if reverse else 1]:
         operand = hidden if padding is None else hidden.masked_fill(padding[t], 0)
-        after = next_state(from_inputs[t] + multiply(operand, w_hidden, None), cell)
-        if mode.operands:  # which rounds its gradient too
-            after = after[0].to(dtype_of(mode.compute)), after[1]
+        state = next_state(from_inputs[t] + multiply(operand, w_hidden, None), cell)
+        if mode.operands:  # this cast rounds the hidden state's gradient too
+            state = state[0].to(dtype_of(mode.compute)), state[1]
         if padding is not None:
-            after = (torch.where(padding[t], hidden, after[0]), torch.where(padding[t], cell, after[1]))
-        outputs[t], (hidden, cell) = after[0], after
+            state = (torch.where(padding[t], hidden, state[0]), torch.where(padding[t], cell, state[1]))
+        outputs[t], (hidden, cell) = state[0], state
     return torch.stack([outputs[t] for t in range(len(inputs))]), cell
 
 
 def lstm_layer(
     inputs: Tensor, state: State, weights: Sequence[Tensor], padding: Tensor | None, mode: Mode, reverse: bool = False
 ) -> tuple[Tensor, State]:
-    """From ``inputs`` [T, B, I] and ``padding`` [T, B, 1] to the outputs and the last state."""
-    product, width = Matmul(mode, inputs.device), weights[1].shape[1]
+    """Return the outputs [T, B, H] and the final state, for ``inputs`` [T, B, I] with ``padding`` [T, B, 1]."""
+    matmul, width = Matmul(mode, inputs.device), weights[1].shape[1]
     if not inputs.shape[0]:
         raise RuntimeError("An LSTM needs a sequence of at least one step")
     if any(part.shape != (inputs.shape[1], width) for part in state) or {len(w) for w in weights} != {4 * width}:
         raise RuntimeError(f"An LSTM of width {width} cannot take a state of shape {tuple(state[0].shape)}")
-    if mode.operands is None:  # a narrow format is rounded to straight from the wider values
-        inputs, state, weights = map_floats(product.result, (inputs, state, weights))
+    if mode.operands is None:  # a quantizing mode starts from the original values, to avoid rounding twice
+        inputs, state, weights = map_floats(matmul.result, (inputs, state, weights))
     w_input, w_hidden, *biases = weights
     bias = upcast(biases[0]) + biases[1] if biases else None
-    bias = bias if bias is None or mode.operands is None else product.result(bias)
+    bias = bias if bias is None or mode.operands is None else matmul.result(bias)
     if padding is not None:
         inputs, padding = inputs.masked_fill(padding, 0), padding.expand(*inputs.shape[:2], 1).contiguous()
     batch_first = mode.operands is None and inputs.stride(1) > inputs.stride(0)
-    outputs, cell = _Layer.apply(inputs, *state, w_input, w_hidden, bias, padding, product, batch_first, reverse)
-    return outputs if padding is None else outputs.masked_fill(padding, 0), (outputs[reverse - 1], product.result(cell))
+    outputs, cell = _Layer.apply(inputs, *state, w_input, w_hidden, bias, padding, matmul, batch_first, reverse)
+    masked = outputs if padding is None else outputs.masked_fill(padding, 0)
+    return masked, (outputs[0 if reverse else -1], matmul.result(cell))

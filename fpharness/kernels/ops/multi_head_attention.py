@@ -1,4 +1,4 @@
-"""The Transformer's attention. Its softmax is in FP32."""
+"""The Transformer's attention. It computes the softmax in FP32."""
 
 from typing import Any
 
@@ -14,10 +14,10 @@ from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.derivatives import needs_reference, reference_gradients
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for, through_the_scope
 from fpharness.kernels.matmul import Matmul
-from fpharness.kernels.ops.dropout import torchs_noise
+from fpharness.kernels.ops.dropout import torch_dropout_mask
 from fpharness.numerics.formats import FLOAT32
 
-# cuDNN's, which Hopper prefers, builds a graph for each of our many shapes.
+# On Hopper, torch prefers cuDNN's attention, which is slow for us because it builds a graph for each new shape.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -30,11 +30,11 @@ def _reference(
     keys: Tensor,
     values: Tensor,
     bias: Tensor | None,
-    noise: Tensor | None,
+    dropout_mask: Tensor | None,
     padding: Tensor | None,
     form: Form,
 ) -> Tensor:
-    """Written out, since torch's fused attention has no second derivative."""
+    """Compute attention in elementary operations, because torch's fused attention has no second derivative."""
     queries, keys, values = (_by_head(operand, form.heads) for operand in (queries, keys, values))
     scores = queries @ keys.mT * form.scale  # [B, heads, T, S]
     masked = torch.full(scores.shape[2:], form.causal, device=scores.device).triu(1)
@@ -42,13 +42,13 @@ def _reference(
         masked = masked | padding.bool()[..., None, None, :]
     if bias is not None:
         scores, masked = scores + bias, masked | bias.isneginf()
-    blind = masked.all(-1, keepdim=True)  # such a row gets zeros, and no NaN on its way there
-    weights = scores.masked_fill(masked, -torch.inf).masked_fill(blind, 0).softmax(3).masked_fill(blind, 0)
-    return ((weights if noise is None else weights * noise) @ values).transpose(1, 2).flatten(2)
+    all_masked = masked.all(-1, keepdim=True)  # such a row gets zero weights, with no NaN in either pass
+    weights = scores.masked_fill(masked, -torch.inf).masked_fill(all_masked, 0).softmax(3).masked_fill(all_masked, 0)
+    return ((weights if dropout_mask is None else weights * dropout_mask) @ values).transpose(1, 2).flatten(2)
 
 
 class _Attention(torch.autograd.Function):
-    """It takes the arguments of ``_reference``."""
+    """Attention in the CPU kernel. It takes the same arguments as ``_reference``."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -73,14 +73,14 @@ def multi_head_attention(
     causal: bool = False,
     dropout: float = 0.0,
 ) -> Tensor:
-    """From ``queries`` [B, T, H], and ``keys`` and ``values`` [B, S, H] with their ``padding`` [B, S], to [B, T, H]."""
+    """Attend from ``queries`` [B, T, H] to ``keys`` and ``values`` [B, S, H], ignoring ``padding`` [B, S]."""
     operands, mode = (queries, keys, values), current_mode()
     form = Form(heads, causal, max(1, queries.shape[2] // heads) ** -0.5)
     if not dropout and fusable(*operands):
-        product = Matmul(mode_for(mode, operands), device := queries.device)
+        matmul = Matmul(mode_for(mode, operands), device := queries.device)
         with as_written(device):
             if max(queries.shape[1], keys.shape[1], queries.shape[2] // heads) <= kernel.LONGEST:
-                rounded = [product.result(each).contiguous() for each in operands]
+                rounded = [matmul.result(each).contiguous() for each in operands]
                 if torch.is_grad_enabled():
                     return _Attention.apply(*rounded, None, None, padding, form)
                 return kernel.attend((*rounded, None, None, padding), form)[0]
@@ -89,12 +89,12 @@ def multi_head_attention(
     queries, keys, values = (_by_head(operand, heads) for operand in operands)
     visible = None if padding is None else ~padding[:, None, None]
     with sdpa_kernel(_WITHOUT_CUDNN) if is_accelerator(queries.device) else through_the_scope():
-        mixed = F.scaled_dot_product_attention(queries, keys, values, visible, dropout, is_causal=causal)
-    return mixed.transpose(1, 2).flatten(2)
+        outputs = F.scaled_dot_product_attention(queries, keys, values, visible, dropout, is_causal=causal)
+    return outputs.transpose(1, 2).flatten(2)
 
 
-def torchs_attention(
-    product: Matmul,
+def fused_attention_with_dropout(
+    matmul: Matmul,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -104,12 +104,18 @@ def torchs_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """``F.scaled_dot_product_attention`` with dropout, which torch cannot fuse on a CPU, and the same masks."""
+    """Run ``F.scaled_dot_product_attention`` with dropout in our CPU kernel, or return None if that does not apply.
+
+    torch has no fused CPU kernel for this case. Ours draws the same dropout masks as torch would.
+    """
     if not (type(dropout_p) is float and 0 < dropout_p < 1 and fusable(query, key, value) and query.dim() == 4):
         return None
-    (batch, heads, length, size), span = query.shape, key.shape[2] if key.dim() == 4 else 0
-    form, shape = Form(heads, is_causal, size**-0.5 if scale is None else scale), (batch, heads, length, span)
-    fits = key.shape == value.shape == (batch, heads, span, size) and max(length, span, size) <= kernel.LONGEST
+    (batch, heads, length, size), key_length = query.shape, key.shape[2] if key.dim() == 4 else 0
+    form = Form(heads, is_causal, size**-0.5 if scale is None else scale)
+    shape = batch, heads, length, key_length
+    fits = (
+        key.shape == value.shape == (batch, heads, key_length, size) and max(length, key_length, size) <= kernel.LONGEST
+    )
     if not fits or form.scale < FLOAT32.smallest_normal or (is_causal and attn_mask is not None):
         return None
     bias = attn_mask
@@ -117,11 +123,11 @@ def torchs_attention(
         bias = torch.where(attn_mask, 0.0, -torch.inf)
     if not (fusable(bias) and all(each is None or each.is_floating_point() for each in (query, key, value, bias))):
         return None
-    # We save copies, as torch does, since the caller may go on to change its own tensors.
+    # Save copies, as torch does, because the caller may change its tensors before the backward pass.
     bias = None if bias is None else bias.to(torch.float32, copy=True).expand(shape)
     operands = (
-        each.transpose(1, 2).to(product.dtype, copy=True, memory_format=torch.contiguous_format).flatten(2)
+        each.transpose(1, 2).to(matmul.dtype, copy=True, memory_format=torch.contiguous_format).flatten(2)
         for each in (query, key, value)
     )
-    noise = torchs_noise(query.new_empty(shape, dtype=torch.float32), dropout_p)
-    return _by_head(_Attention.apply(*operands, bias, noise, None, form), heads).contiguous()
+    dropout_mask = torch_dropout_mask(query.new_empty(shape, dtype=torch.float32), dropout_p)
+    return _by_head(_Attention.apply(*operands, bias, dropout_mask, None, form), heads).contiguous()

@@ -1,4 +1,4 @@
-"""Layer normalisation."""
+"""Layer normalization."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -15,9 +15,9 @@ from fpharness.torch_compat import without_function_modes
 
 
 def _reference(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """Written out, since the second derivative of torch's own fails on autograd's zero tensor."""
-    centred = values - values.mean(-1, keepdim=True)
-    return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
+    """Normalize in elementary operations. The second derivative of ``F.layer_norm`` fails on autograd's zero tensor."""
+    centered = values - values.mean(-1, keepdim=True)
+    return centered * (centered.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
 
 
 class _LayerNorm(torch.autograd.Function):
@@ -38,7 +38,7 @@ class _LayerNorm(torch.autograd.Function):
 
 
 def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """Over the last axis. The result has the weight's type, as it has by a scope's rule for torch's own."""
+    """Normalize over the last axis. The result has the weight's dtype, as that of ``F.layer_norm`` has in a scope."""
     if fusable(values, weight, bias):
         with without_function_modes():  # cheaper than as_written, and autocast has nothing to change here
             if values.shape[-1:] == weight.shape == bias.shape:

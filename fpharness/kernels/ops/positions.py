@@ -1,4 +1,4 @@
-"""Sinusoidal positions (Vaswani et al., 2017)."""
+"""Sinusoidal position encodings (Vaswani et al., 2017)."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def add_positions(embedded: Tensor, steps: Tensor) -> Tensor:
-    """``embedded`` [B, T, H] plus the sinusoids of ``steps``. Half angles would blur, so only the table is rounded."""
+    """Add the encodings of ``steps`` to ``embedded`` [B, T, H]. The angles stay in FP32, since half is too coarse."""
     size = embedded.shape[2]
     half = (size + 1) // 2
     angles = steps[:, None] * torch.exp(torch.arange(half, device=steps.device) * -math.log(10000) / max(1, half - 1))

@@ -1,4 +1,4 @@
-"""The loss of R-Drop (Liang et al., 2021), over logits whose two halves are two passes over the same labels."""
+"""The R-Drop loss (Liang et al., 2021). The two halves of the logits come from two forward passes over one batch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,15 +28,15 @@ def _by_pass(rows: Tensor) -> Tensor:
 
 
 def _chunks(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """From [2, N, V], a few rows of both passes at a time, as log-probabilities in FP32."""
+    """Yield the FP32 log-probabilities of ``logits`` [2, N, V], a few rows of both passes at a time."""
     size = max(1, _CHUNK_VALUES[logits.device.type] // logits.shape[2])
     for start in range(0, logits.shape[1], size):
         rows = slice(start, start + size)
         yield rows, upcast(logits[:, rows]).log_softmax(2)
 
 
-class _TwinLoss(torch.autograd.Function):
-    """It keeps only the logits, as they are. Their gradient is formed in FP32, with its scale, and rounded once."""
+class _ChunkedLoss(torch.autograd.Function):
+    """The loss in plain torch. It saves only the logits, and computes their scaled gradient in FP32 before rounding."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
@@ -44,8 +44,8 @@ class _TwinLoss(torch.autograd.Function):
         logits, labels, sums = _by_pass(logits), _by_pass(labels[:, None]), []
         for rows, log_p in _chunks(logits):
             likelihood, smoothing = -log_p.gather(2, labels[:, rows]).sum(), -log_p.mean(2).sum()
-            gap, p = log_p[0] - log_p[1], log_p.exp_()
-            sums.append(torch.stack([likelihood, smoothing, gap.mul_(p[0].sub_(p[1])).sum() / 2]))
+            log_ratio, p = log_p[0] - log_p[1], log_p.exp_()
+            sums.append(torch.stack([likelihood, smoothing, log_ratio.mul_(p[0].sub_(p[1])).sum() / 2]))
         return tuple(term.clone() for term in torch.stack(sums).sum(0))
 
     @staticmethod
@@ -57,37 +57,37 @@ class _TwinLoss(torch.autograd.Function):
             logits, labels = _by_pass(logits), _by_pass(labels[:, None])
             d_logits = torch.empty_like(logits)
             for rows, log_p in _chunks(logits):
-                gap, p = log_p - log_p.flip(0), log_p.exp()
-                gap.sub_((p * gap).sum(2, keepdim=True))  # less the divergence from the other pass
-                wide = gap.mul_(p).add_(p).sub_(p.flip(0)).mul_(d_divergence / 2)
-                wide.addcmul_(p, d_likelihood + d_smoothing).sub_(d_smoothing / logits.shape[2])
-                d_logits[:, rows] = wide.scatter_add_(2, labels[:, rows], (-d_likelihood).expand_as(labels[:, rows]))
+                log_ratio, p = log_p - log_p.flip(0), log_p.exp()
+                log_ratio.sub_((p * log_ratio).sum(2, keepdim=True))  # subtract the KL divergence from the other pass
+                d_chunk = log_ratio.mul_(p).add_(p).sub_(p.flip(0)).mul_(d_divergence / 2)
+                d_chunk.addcmul_(p, d_likelihood + d_smoothing).sub_(d_smoothing / logits.shape[2])
+                d_logits[:, rows] = d_chunk.scatter_add_(2, labels[:, rows], (-d_likelihood).expand_as(labels[:, rows]))
         return d_logits.flatten(0, 1), None
 
 
-class _FusedTwinLoss(torch.autograd.Function):
+class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-        peaks, masses, sums = softmax.statistics(logits).unbind(1)
-        normalisers, chosen = peaks + masses.log(), logits.gather(1, labels[:, None])[:, 0]
-        divergences = kernel.divergences(logits, normalisers)
-        ctx.save_for_backward(logits, normalisers, divergences, labels)
-        return (normalisers - chosen).sum(), (normalisers - sums / logits.shape[1]).sum(), divergences.sum() / 2
+        maxima, exp_sums, sums = softmax.statistics(logits).unbind(1)
+        normalizers, label_logits = maxima + exp_sums.log(), logits.gather(1, labels[:, None])[:, 0]
+        divergences = kernel.divergences(logits, normalizers)
+        ctx.save_for_backward(logits, normalizers, divergences, labels)
+        return (normalizers - label_logits).sum(), (normalizers - sums / logits.shape[1]).sum(), divergences.sum() / 2
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        logits, normalisers, divergences, labels = ctx.saved_tensors
+        logits, normalizers, divergences, labels = ctx.saved_tensors
         with as_written(logits.device):
             if needs_reference(grad_outputs):
                 return reference_gradients(ctx, _reference, (logits, labels), grad_outputs)
-            return kernel.gradient(logits, normalisers, divergences, labels, torch.stack(grad_outputs)), None
+            return kernel.gradient(logits, normalizers, divergences, labels, torch.stack(grad_outputs)), None
 
 
 def r_drop_terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    """The two sums of ``loss_terms``, and over the pairs of rows, that of the mean of their two KL divergences."""
+    """Return the two sums of ``plain_terms``, and the sum over pairs of rows of their symmetric KL divergence."""
     with as_written(logits.device):
         if len(logits) % 2 or labels.shape != logits.shape[:1]:
-            raise ValueError(f"{len(logits)} rows of logits and {len(labels)} labels are not two passes")
+            raise ValueError(f"Expected two passes, but got {len(logits)} rows of logits and {len(labels)} labels")
         if fusable(logits):
-            return _FusedTwinLoss.apply(logits.contiguous(), labels)
-        return _TwinLoss.apply(logits, labels) if logits.numel() else _reference(logits, labels)
+            return _FusedLoss.apply(logits.contiguous(), labels)
+        return _ChunkedLoss.apply(logits, labels) if logits.numel() else _reference(logits, labels)

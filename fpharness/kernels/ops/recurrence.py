@@ -1,6 +1,6 @@
-"""The steps of an LSTM layer, forward and backward, in plain torch: the reference of ``cpu/recurrence.py``.
+"""The time steps of an LSTM layer, forward and backward, in plain torch: the reference for ``cpu/recurrence.py``.
 
-The cell is FP32. A row that is padding keeps its state, and counts as zeros in the recurrent product.
+The cell state is FP32. At a padded position, the state is carried over unchanged, and the recurrent matmul gets zeros.
 """
 
 from dataclasses import dataclass, replace
@@ -13,17 +13,20 @@ from fpharness.kernels.quantization import quantized
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import RoundingGenerator
 
-# Each takes a gradient and the function's output.
-_through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
+# Each of these takes the upstream gradient and the output of the activation function.
+_sigmoid_backward, _tanh_backward = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
 
 
 @dataclass
 class Steps:
-    """Its tensors are [T, B, ...], and lie in memory as ``batch_first`` says. ``padding`` lies time first."""
+    """What both passes over a sequence need.
+
+    The tensors have the shape [T, B, ...]. ``batch_first`` gives their order in memory, but ``padding`` is time first.
+    """
 
     product: Matmul
-    sum_type: torch.dtype  # of a product's result
-    gates: Tensor  # activated
+    sum_type: torch.dtype  # the dtype of a matmul's result
+    gates: Tensor  # after their sigmoid or tanh
     padding: Tensor | None
     batch_first: bool
     reverse: bool
@@ -37,7 +40,7 @@ class Steps:
         return self.product.context.statistics is not None and self.product.mode.roles.scaling is not None
 
     def statistics(self, role: str, values: Tensor) -> None:
-        """Round a step's operand again, for the statistics alone. A kernel counts nothing as it rounds."""
+        """Quantize a step's operand again, only to record its statistics, which the CPU kernel does not collect."""
         quantized(values, self.product.mode, role, 1, replace(self.product.context, generator=RoundingGenerator()))
 
     def new(self, width: int, dtype: torch.dtype) -> Tensor:
@@ -48,8 +51,8 @@ class Steps:
         if self.padding is None:
             return values
         padding = self.padding[t]
-        may_look = padding.is_cpu and not torch.compiler.is_compiling()  # there, that is cheaper than to choose
-        return values if may_look and not padding.any() else torch.where(padding, otherwise, values)
+        can_check = padding.is_cpu and not torch.compiler.is_compiling()  # there any() is cheaper than where()
+        return values if can_check and not padding.any() else torch.where(padding, otherwise, values)
 
 
 def as_rows(values: Tensor, batch_first: bool) -> Tensor:
@@ -61,11 +64,11 @@ def from_rows(rows: Tensor, length: int, batch_first: bool) -> Tensor:
 
 
 def forward(steps: Steps, from_inputs: Tensor, hidden: Tensor, cell: Tensor, weight: Operand) -> Tensor:
-    """The outputs. It writes the gates, and leaves the last state in ``hidden`` and ``cell``."""
-    product, outputs = steps.product, steps.new(hidden.shape[1], hidden.dtype)
+    """Return the outputs. This fills ``steps.gates``, and leaves the final state in ``hidden`` and ``cell``."""
+    matmul, outputs = steps.product, steps.new(hidden.shape[1], hidden.dtype)
     input_gate, forget_gate, candidate, output_gate = steps.gates.copy_(from_inputs).chunk(4, 2)
     for t in steps.order:
-        from_hidden = product.multiply(product.inputs(steps.unless_padded(t, hidden, 0)), weight, None, steps.sum_type)
+        from_hidden = matmul.multiply(matmul.inputs(steps.unless_padded(t, hidden, 0)), weight, None, steps.sum_type)
         sums, squashed = steps.gates[t].add_(from_hidden), candidate[t].contiguous().tanh()
         sums.sigmoid_()
         candidate[t] = squashed
@@ -77,15 +80,18 @@ def forward(steps: Steps, from_inputs: Tensor, hidden: Tensor, cell: Tensor, wei
 def backward(
     steps: Steps, d_outputs: Tensor, d_cell: Tensor, hidden: Tensor, cell: Tensor, weight: Operand
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gates' gradient, each step's recurrent operand, and the first hidden state's gradient.
+    """Return the gradient of the gates, the hidden state that each step read, and the initial hidden state's gradient.
 
-    ``hidden`` and ``cell`` are the first state. It takes ``d_cell`` back to the first step.
+    ``hidden`` and ``cell`` are the initial state. ``d_cell`` is updated in place to the initial cell's gradient.
     """
-    product, width, d_hidden, every = steps.product, hidden.shape[1], torch.zeros_like(d_cell), slice(None)
-    # The gates of padding hold the cell as it is, and have no slope.
+    matmul, width, d_hidden = steps.product, hidden.shape[1], torch.zeros_like(d_cell)
+    all_steps = slice(None)
+    # At padding, a forget gate of 1 and other gates of 0 leave the cell unchanged, and get zero gradients.
     input_gate, forget_gate, candidate, output_gate = (
-        steps.unless_padded(every, gate, held) for gate, held in zip(steps.gates.chunk(4, 2), (0, 1, 0, 0), strict=True)
+        steps.unless_padded(all_steps, gate, fill)
+        for gate, fill in zip(steps.gates.chunk(4, 2), (0, 1, 0, 0), strict=True)
     )
+    # Recompute the cells and the hidden states from the saved gates.
     d_gates, cells, last = steps.new(4 * width, hidden.dtype), steps.new(width, cell.dtype), cell
     for t in steps.order:
         cells[t] = last = torch.addcmul(forget_gate[t] * last, input_gate[t], candidate[t])
@@ -94,12 +100,12 @@ def backward(
     for t in steps.order:
         previous[t], hidden = hidden, steps.unless_padded(t, outputs[t], hidden)
     earlier_cells = torch.cat([cells[1:], cell[None]] if steps.reverse else [cell[None], cells[:-1]])
-    cell_slopes = _through_tanh(output_gate, squashed)
+    cell_slopes = _tanh_backward(output_gate, squashed)
     slopes = [
-        _through_sigmoid(candidate, input_gate),
-        _through_sigmoid(earlier_cells, forget_gate),
-        _through_tanh(input_gate, candidate),
-        _through_sigmoid(squashed, output_gate),
+        _sigmoid_backward(candidate, input_gate),
+        _sigmoid_backward(earlier_cells, forget_gate),
+        _tanh_backward(input_gate, candidate),
+        _sigmoid_backward(squashed, output_gate),
     ]
     gate_slopes = torch.cat(slopes, 2)
     for t in reversed(steps.order):
@@ -107,6 +113,6 @@ def backward(
         d_cell.addcmul_(d_output, cell_slopes[t])
         d_gates[t] = torch.cat([d_cell, d_cell, d_cell, d_output], 1).mul_(gate_slopes[t])
         d_cell.mul_(forget_gate[t])
-        d_recurrent = product.multiply(product.gradients(d_gates[t]), weight, None, steps.sum_type)
+        d_recurrent = matmul.multiply(matmul.gradients(d_gates[t]), weight, None, steps.sum_type)
         d_hidden = steps.unless_padded(t, d_recurrent.to(d_cell.dtype), d_output)
-    return d_gates, steps.unless_padded(every, previous, 0), d_hidden
+    return d_gates, steps.unless_padded(all_steps, previous, 0), d_hidden

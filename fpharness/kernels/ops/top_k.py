@@ -1,4 +1,4 @@
-"""The likeliest tokens of each row of logits."""
+"""Finds the most likely tokens in each row of logits."""
 
 import math
 
@@ -10,26 +10,31 @@ from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.dispatch.scope import as_written
 from fpharness.numerics.tensors import upcast
 
-_GROUP = 32
-_MOST_BY_INSERTION = 64
+_GROUP_SIZE = 32
+_MAX_KERNEL_K = 64  # the kernel uses insertion sort, which is slow for a larger k
 
 
 def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """``values.topk(k)``. On a CPU that is slow, so we first find the k groups of columns that can hold a winner."""
+    """Return ``values.topk(k)``. That is slow on a CPU, so search only the k column groups with the largest maxima."""
     rows, columns = values.shape
-    groups = columns // _GROUP
+    groups = columns // _GROUP_SIZE
     if not values.is_cpu or groups < 8 * k:
         return values.topk(k)
-    peaks = values[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1)  # group g is columns g, g + groups, ...
-    candidates = (peaks.topk(k, sorted=False).indices[:, :, None] + groups * torch.arange(_GROUP)).flatten(1)
-    candidates = torch.cat([candidates, torch.arange(groups * _GROUP, columns).expand(rows, -1)], 1)
-    best, places = values.gather(1, candidates).topk(k)
-    return best, candidates.gather(1, places)
+    maxima = (
+        values[:, : groups * _GROUP_SIZE].unflatten(1, (_GROUP_SIZE, groups)).amax(1)
+    )  # group g is columns g, g + groups, ...
+    candidates = (maxima.topk(k, sorted=False).indices[:, :, None] + groups * torch.arange(_GROUP_SIZE)).flatten(1)
+    candidates = torch.cat([candidates, torch.arange(groups * _GROUP_SIZE, columns).expand(rows, -1)], 1)
+    best, indices = values.gather(1, candidates).topk(k)
+    return best, candidates.gather(1, indices)
 
 
 def top_k_tokens(logits: Tensor, banned: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k best log-probabilities and their ids, best first, among the ids that ``banned`` covers and spares."""
+    """Return the k highest log-probabilities and their token ids, best first.
+
+    A token is left out if the mask ``banned`` is True for it, or if its id is beyond the end of that mask.
+    """
     with as_written(logits.device):
-        if fusable(logits) and 0 < k <= _MOST_BY_INSERTION and not logits.requires_grad:
+        if fusable(logits) and 0 < k <= _MAX_KERNEL_K and not logits.requires_grad:
             return kernel.top_k_tokens(logits, banned, k)
         return _top(upcast(logits).log_softmax(1)[:, : len(banned)].masked_fill_(banned, -math.inf), k)
