@@ -1,4 +1,4 @@
-"""``run.advise``: the advice for a script's models, on the batches that it gives."""
+"""``run.advise``: choosing a mode for each layer of a script's models, from batches that the script provides."""
 
 import os
 import textwrap
@@ -24,12 +24,12 @@ from fpharness.run.journal import current_world
 from fpharness.run.tracker import Tracker
 from fpharness.storage import write_file
 
-BATCHES = (2, 4)  # the least and the most in each of the two samples
+BATCHES = (2, 4)  # the smallest and the largest number of batches in each of the two samples
 
 
 @dataclass(frozen=True, repr=False)
 class PlanAdvice:
-    """``precision``, ``layers`` and ``target`` are arguments for ``Run`` or ``wrap``. It prints as a table."""
+    """An advised plan. Pass its ``precision``, ``layers`` and ``target`` to ``Run`` or ``wrap``, or print it."""
 
     details: Advice
 
@@ -50,7 +50,7 @@ class PlanAdvice:
         return self.details.plan.forecast.predicted_difference
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As TOML, which ``compare`` takes as an arm."""
+        """Write the plan as a TOML file, which ``compare`` accepts as an arm."""
         refuse_if_in_a_run(file := Path(path))
         refuse_if_in_a_comparison(file)
         if current_world().leads:
@@ -74,7 +74,7 @@ def advise_on(
     modes: Sequence[str],
     target: Target | None,
 ) -> PlanAdvice:
-    """With several processes, the first measures alone, and all get its advice."""
+    """Measure the layers and choose a plan. With several processes, the leader measures and all get its result."""
     moments = {param: moment for tracker in trackers for param, moment in tracker.second_moments().items()}
     subject = Subject([tracker.wrapper for tracker in trackers], losses, moments)
     if not subject.params:
@@ -83,7 +83,7 @@ def advise_on(
         raise InputError("advise cannot measure a sharded model. Ask in a run on one process, or with DDP.")
     if len(taken := list(islice(batches, 2 * BATCHES[1]))) < BATCHES[0]:
         raise InputError(f"advise needs {BATCHES[0]} batches or more, and does best with {2 * BATCHES[1]}.")
-    steps = [event.loss for event in run.events() if isinstance(event, Step) and not event.model]
+    training_losses = [event.loss for event in run.events() if isinstance(event, Step) and not event.model]
 
     def measure() -> Advice:
         layers = layers_of(subject, taken[:1], modes, target)
@@ -91,7 +91,7 @@ def advise_on(
         groups = grouped(layers, int(min(max(passes / BATCHES[1], GROUPS[0]), GROUPS[1])))
         count = int(min(max(passes / len(groups), BATCHES[0]), BATCHES[1]))
         samples = taken[:count], taken[-count:]
-        question = Question(str(run.path), subject, steps, groups, samples, modes, margin, OWN_UNIT, target)
+        question = Question(str(run.path), subject, training_losses, groups, samples, modes, margin, OWN_UNIT, target)
         return advice_for(question, SILENT)
 
     return PlanAdvice(current_world().on_leader(measure))

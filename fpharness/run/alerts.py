@@ -1,4 +1,4 @@
-"""Noticing that a run is going wrong, from its events alone."""
+"""Alerts: noticing from a run's events that its training is going wrong."""
 
 import math
 import statistics
@@ -13,18 +13,20 @@ from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.run.files.events import Alert, Event, Gradients, Scale, Step
 from fpharness.run.files.summary import Scores
 
-SINKING = 64  # a scale this many times below its best gets an alert
-LOW_BLEU, _LOW_CHRF = 3.0, 30.0  # chrF still tells where BLEU cannot find the words
-_LEAST_UPDATES = 50  # in which a loss can be expected to fall
-_WINDOW = 10  # updates, all of whose losses must be high
+SINKING = 64  # a loss scale that has fallen by this factor from its highest value raises an alert
+LOW_BLEU, _LOW_CHRF = 3.0, 30.0  # chrF is checked too, because BLEU is near zero for text without spaces
+_LEAST_UPDATES = 50  # a shorter run is not expected to lower its loss
+_WINDOW = 10  # the loss must be high for this many updates in a row to count as exploded
 _TOLERANCE_FOR_GANS = 10  # where several models learn, a loss may rise this many times as far before it has exploded
 _HALF_MAX = math.log2(65504)
-_SUBNORMAL, _FEW_BITS = -14, -20  # powers of 2. Under the second, an FP16 value has four bits or fewer
-_MOST_FLUSHED, _MOST_SATURATED = 0.5, 0.1  # shares of an operand's values
+_SUBNORMAL, _FEW_BITS = -14, -20  # exponents: below the second, an FP16 value keeps at most four bits
+_MOST_FLUSHED, _MOST_SATURATED = 0.5, 0.1  # fractions of an operand's values
 
 
 @dataclass(frozen=True)
 class Remedies:
+    """The advice that follows each kind of alert. It names recipe keys for a recipe, and arguments for a script."""
+
     sinking: str
     exploded: str
     underflow: str
@@ -36,34 +38,38 @@ RECIPE_REMEDIES = Remedies(
     sinking="A replay of attempt {attempt} says why.",
     exploded="Lower optimizer.lr, lengthen schedule.warmup, or lower optimizer.grad_clip.",
     underflow="Set precision.policy to dynamic, or raise precision.init_scale and precision.max_scale.",
-    rounding="Keep such layers wide, as with --layer {layer}=amp-bf16.",
+    rounding="Keep such layers in high precision, as with --layer {layer}=amp-bf16.",
     not_learnt="Train for longer, try another optimizer.lr, and see `fpharness check` on the corpus.",
 )
 SCRIPT_REMEDIES = Remedies(
     sinking="wrapper.diagnose says why.",
     exploded="Lower the learning rate, warm it up for longer, or clip with grad_clip=.",
     underflow="Use a dynamic loss scale, or raise loss_scale=.",
-    rounding='Keep such layers wide, as with layers={{"{layer}": "amp-bf16"}}.',
+    rounding='Keep such layers in high precision, as with layers={{"{layer}": "amp-bf16"}}.',
     not_learnt="Try another learning rate, and check that the optimizer holds this model's parameters.",
 )
 
 
 def _peak(histogram: Histogram | None) -> float:
-    """Return the largest scaled gradient as a power of 2. It is infinite if it is unknown."""
+    """Return the base-2 logarithm of the largest scaled gradient, or infinity if it is unknown."""
     if histogram is None or (histogram.headroom is None and histogram.zero < 1):
         return math.inf
     return -math.inf if histogram.headroom is None else _HALF_MAX - histogram.headroom
 
 
 def describe_underflow(probe: Gradients) -> str | None:
-    """A gradient can be zero in any precision, as behind a layer that starts at zero. So underflow must show too."""
+    """Return a sentence that names the layers whose FP16 gradients underflow, or None if there are none.
+
+    A gradient can be zero in any precision, for example behind a layer that is initialized to zero. So a zero counts
+    only if the probe has also seen flushed or subnormal values, or if every layer's gradient is zero.
+    """
     # A layer that the script calls by itself has no known type.
     in_fp16 = ("float16", None) if probe.flushed or probe.loss_scale != 1 else ("float16",)
     layers = {name: layer for name, layer in probe.layers.items() if layer.dtype in in_fp16}
     peaks = {name: _peak(layer.weights) for name, layer in layers.items()}
     subnormal = any(-math.inf < _peak(each) < _SUBNORMAL for layer in layers.values() for each in layer.histograms())
-    shows = probe.flushed or subnormal or {*peaks.values()} - {math.inf} == {-math.inf}
-    if not (names := [name or "the model" for name, peak in peaks.items() if shows and peak < _FEW_BITS]):
+    has_evidence = probe.flushed or subnormal or {*peaks.values()} - {math.inf} == {-math.inf}
+    if not (names := [name or "the model" for name, peak in peaks.items() if has_evidence and peak < _FEW_BITS]):
         return None
     return (
         f"At a loss scale of {probe.loss_scale:,.10g}, the gradients of {abridge(names)} underflow, "
@@ -72,6 +78,7 @@ def describe_underflow(probe: Gradients) -> str | None:
 
 
 def _ruined_by_rounding(layers: dict[str, LayerGradients]) -> Iterator[tuple[str, str]]:
+    """Yield each layer in which quantization loses much of an operand, with a description of the loss."""
     for name, layer in layers.items():
         subject = f"layer {name}" if name.isdigit() else name or "the model"
         for role, rounding in (layer.rounding or {}).items():
@@ -82,15 +89,19 @@ def _ruined_by_rounding(layers: dict[str, LayerGradients]) -> Iterator[tuple[str
 
 
 class LossCurve:
-    """A training loss, of any unit."""
+    """The history of a training loss, whose unit we do not know."""
 
     def __init__(self) -> None:
         self._losses = array("d")
         self.best = self.ceiling = math.inf
-        self.tolerance = 1.0  # it stretches the room under the ceiling
+        self.tolerance = 1.0  # it multiplies the distance from the best loss to the ceiling
 
     def add(self, loss: float) -> None:
-        """Above the ceiling, a loss has doubled since the start; or has given back half its gain, and grown by half."""
+        """Add the loss of one update, and move the ceiling above which the loss counts as exploded.
+
+        The ceiling starts at twice the first loss. Once the loss has fallen, the ceiling is the best level plus the
+        larger of half the improvement and half that level.
+        """
         self._losses.append(loss)
         first = self._losses[0]
         if len(self._losses) == 1:
@@ -105,7 +116,11 @@ class LossCurve:
         )
 
     def was_exploding(self, next_loss: float) -> bool:
-        """Before an overflow. That leaves little time, so it is enough to be well up, and above the first loss."""
+        """Return True if the loss was exploding just before an overflow.
+
+        An overflow cuts the explosion short, so this test is weaker than ``has_exploded``. It is enough that the recent
+        loss is above the first one, and half as high again as the lowest.
+        """
         if next_loss > self.ceiling or len(self._losses) < _WINDOW // 2:
             return next_loss > self.ceiling
         level = statistics.median([*self._losses[1 - _WINDOW // 2 :], next_loss])
@@ -121,23 +136,23 @@ class LossCurve:
 
     @property
     def never_fell(self) -> bool:
-        """Neither from its first few updates nor from its first quarter, by more than its noise or by 0.1%."""
+        """Return True if the last quarter of the run is no lower than its start, within the noise or 0.1%."""
         if len(losses := np.array(self._losses)) < _LEAST_UPDATES:
             return False
         end = losses[-len(losses) // 4 :]
         for start in (losses[: _WINDOW // 2], losses[: len(end)]):
             noise = end.std() * math.sqrt(1 / len(start) + 1 / len(end))
-            if not start.mean() - end.mean() <= max(2 * noise, abs(start.mean()) / 1000):  # a NaN is unknown
+            if not start.mean() - end.mean() <= max(2 * noise, abs(start.mean()) / 1000):  # a NaN loss proves nothing
                 return False
         return True
 
 
 class Watch:
-    """Takes one model's events in their order. But for a sinking scale, it raises each kind of alert once."""
+    """Raises alerts from one model's events. Each kind is raised once, except for that of a sinking loss scale."""
 
     def __init__(self, remedies: Remedies) -> None:
         self._remedies = remedies
-        self._highest_scale = 0.0  # at which an update was applied
+        self._highest_scale = 0.0  # the highest loss scale at which an update was applied
         self.curve = LossCurve()
         self._raised: set[str] = set()
 
@@ -154,7 +169,7 @@ class Watch:
         ]
 
     def alerts_at_end(self, scores: Scores | None = None) -> Iterator[Alert]:
-        if self._raised & {"exploded", "underflow"}:  # which says more
+        if self._raised & {"exploded", "underflow"}:  # those alerts already name the cause
             return
         if scores is None and self.curve.never_fell:
             yield from self._alert(
@@ -181,6 +196,6 @@ class Watch:
                 if underflow := describe_underflow(event):
                     yield from self._alert("underflow", underflow)
                 for name, harm in _ruined_by_rounding(event.layers):
-                    yield from self._alert("rounding", f"The narrow format {harm}.", layer=name)
-            case Alert() if event.kind == "not_learnt":  # a finished run that is resumed is scored again
+                    yield from self._alert("rounding", f"Quantization {harm}.", layer=name)
+            case Alert() if event.kind == "not_learnt":  # resuming a finished run must not repeat this alert
                 self._raised.add(event.kind)

@@ -1,4 +1,4 @@
-"""How a script ends: by itself, with an error or on a signal."""
+"""Finding out how a script ends: normally, with an exception, or on a signal."""
 
 import atexit
 import builtins
@@ -19,11 +19,11 @@ _left_open: list[Callable[[], None]] = []
 
 
 class _Signalled(SystemExit):
-    """Unwinds the script, which then ends with the status that a shell gives the signal."""
+    """Raised by our signal handler, so that the script unwinds and exits with status 128 plus the signal's number."""
 
 
 def status_after(error: BaseException | None) -> dict[str, Any]:
-    """Return the summary's status, and its reason."""
+    """Return the ``status`` and ``error`` fields of the summary for a run that ended with this exception."""
     match error:
         case None | SystemExit(code=None | 0):
             return {"status": "finished"}
@@ -37,7 +37,7 @@ def status_after(error: BaseException | None) -> dict[str, Any]:
 
 
 class Ending:
-    """Turns the signals that would end the process into an exception, until ``undo`` is closed."""
+    """Turns the signals that would kill the process into an exception, until ``undo`` is closed."""
 
     def __init__(self, undo: ExitStack) -> None:
         self._exit: SystemExit | None = None
@@ -55,12 +55,16 @@ class Ending:
         raise error
 
     def call_at_exit(self, finish: Callable[[BaseException | None], None], undo: ExitStack) -> None:
-        """Give ``finish`` the exception that ends the process. Python keeps any but ``SystemExit`` for that time."""
+        """Call ``finish`` when the process exits, with the exception that ended it, if there was one.
+
+        Python leaves an uncaught exception in ``sys.last_value``, except for ``SystemExit``. To see that one, we patch
+        ``sys.exit``.
+        """
         process, earlier = os.getpid(), getattr(sys, "last_value", None)
 
         def at_exit() -> None:
             uncaught = getattr(sys, "last_value", None)
-            if os.getpid() == process:  # and not in a fork of it
+            if os.getpid() == process:  # a forked child must not finish its parent's run
                 finish(self._exit if uncaught is earlier else uncaught)
 
         for owner in (sys, builtins) if hasattr(builtins, "exit") else (sys,):
@@ -71,6 +75,6 @@ class Ending:
 
 
 def finish_what_was_left_open() -> None:
-    """A notebook's cell that is run again starts a new run, and the last one must stop listening."""
+    """Finish any run that is still open, as one is when a notebook's cell is run a second time."""
     for finish in list(_left_open):
         finish()

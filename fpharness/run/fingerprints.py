@@ -1,4 +1,4 @@
-"""Telling whether two runs saw the same values."""
+"""Hashing values, to tell whether two runs saw the same ones."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from torch import Tensor
 from fpharness.numerics.tensors import local, upcast
 from fpharness.torch_compat import without_function_modes
 
-_DEEPEST = 6  # objects may refer to each other
+_DEEPEST = 6  # the depth is limited because objects may refer to each other in a cycle
 
 
 def _contents(value: Any, depth: int) -> Iterator[Any]:
@@ -30,7 +30,7 @@ def _contents(value: Any, depth: int) -> Iterator[Any]:
 
 
 def fingerprint(value: Any) -> str:
-    """Of the tensors, arrays, numbers and strings in it."""
+    """Return a hash of the tensors, arrays, numbers and strings inside ``value``."""
     digest = hashlib.sha256()
     with without_function_modes():
         for content in _contents(value, 0):

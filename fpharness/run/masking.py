@@ -1,6 +1,6 @@
-"""Masking the tokens, keys and passwords in a command, and in text that may quote it.
+"""Masking API tokens, keys and passwords in a command, and in any text that may quote the command.
 
-A secret is known by the name of its option or variable, by its place in a URL, or by a prefix that its issuer uses.
+A secret is recognized by the name of its option or variable, by its place in a URL, or by its issuer's prefix.
 """
 
 import re
@@ -9,21 +9,21 @@ from itertools import pairwise
 
 MASK = "***"
 
-_SURE = (
+_SECRET = (
     r"(?:[\w.-]*(?:secret|passw(?:or)?d|passphrase|credentials?|auth)(?:[-_]?(?:key|token))?"
     r"|[\w.-]*(?:api|access|private|hf|hub|wandb|bearer)[-_.]?(?:key|token)|-*(?:token|pass|pwd|sig))"
 )
-_LIKELY = r"[\w.-]*(?:token|key|signature)"  # but not every one of these is secret, as --pad-token shows
+_MAYBE = r"[\w.-]*(?:token|key|signature)"  # as --pad-token shows, these are secret only if the value looks random
 _RANDOM = r"(?:(?=[\w.~+/=%-]*\d)[\w.~+/=%-]{8,}|[\w.~+/=%-]{16,})"
 _ISSUED = r"(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AKIA|ASIA|AIza|eyJ)[\w.-]{16,}"
 _IN_TEXT = re.compile(
     "|".join(
         (
-            rf"(?<![\w.-])(?i:{_SURE})(?:=|: )[\"']?(?!Bearer )([^\s\"'&]+)",
-            rf"(?<![\w.-])(?i:(?=-){_SURE}) +[\"']?(?!-)([^\s\"'&]+)",
-            rf"(?<![\w.-])(?i:{_LIKELY})(?:=|: | +(?<=\w )(?=\S*\d))[\"']?({_RANDOM})",
-            rf"[\"'](?i:{_SURE})[\"'] *: *[\"'](?!Bearer )([^\"']+)",
-            rf"(?i:{_SURE}|{_LIKELY})[\"'] *: *[\"']({_RANDOM})",
+            rf"(?<![\w.-])(?i:{_SECRET})(?:=|: )[\"']?(?!Bearer )([^\s\"'&]+)",
+            rf"(?<![\w.-])(?i:(?=-){_SECRET}) +[\"']?(?!-)([^\s\"'&]+)",
+            rf"(?<![\w.-])(?i:{_MAYBE})(?:=|: | +(?<=\w )(?=\S*\d))[\"']?({_RANDOM})",
+            rf"[\"'](?i:{_SECRET})[\"'] *: *[\"'](?!Bearer )([^\"']+)",
+            rf"(?i:{_SECRET}|{_MAYBE})[\"'] *: *[\"']({_RANDOM})",
             r"://[^\s/:@]*:([^\s/@]+)@",
             rf"://({_RANDOM})@",
             r"(?i:\bbearer +|\bauthorization: *\w+ +)([\w.~+/=-]{8,})",
@@ -37,7 +37,7 @@ def _is_value_of_a_secret(option: str, word: str) -> bool:
     if not option.startswith("-") or word.startswith("--") or word.lower() in ("true", "false", "none", ""):
         return False
     return bool(
-        re.fullmatch(_SURE, option, re.I) or (re.fullmatch(_LIKELY, option, re.I) and re.fullmatch(_RANDOM, word))
+        re.fullmatch(_SECRET, option, re.I) or (re.fullmatch(_MAYBE, option, re.I) and re.fullmatch(_RANDOM, word))
     )
 
 
@@ -54,7 +54,7 @@ def masked_words(words: Sequence[str]) -> list[str]:
 
 
 def masked(text: str, command: Sequence[str] = ()) -> str:
-    """Mask what looks like a secret, and every secret of ``command`` that is too long to occur by chance."""
+    """Mask whatever looks like a secret, and also each secret of ``command`` that is too long to occur by chance."""
     values = [word for option, word in pairwise(command) if _is_value_of_a_secret(option, word)]
     values += [match[match.lastindex or 0] for word in command for match in _IN_TEXT.finditer(word)]
     for secret in sorted((value for value in values if len(value) >= 6), key=len, reverse=True):

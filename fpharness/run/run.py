@@ -1,4 +1,4 @@
-"""``Run``: what a user's script sees."""
+"""``Run``, the class with which a user's own training script writes a run folder."""
 
 import atexit
 import json
@@ -52,10 +52,10 @@ def _show_alert(event: Event) -> None:
 
 
 class Run:
-    """Writes a run folder for a loop of one's own, in a ``with`` block or from ``start``.
+    """Records a training loop in a run folder. Use it in a ``with`` block, or call ``start``.
 
-    As it opens, it seeds Python, NumPy and torch. Under ``fpharness compare``, the comparison's folder, precision,
-    layers and seed take the place of these, and so does its target, if it has one.
+    Opening it seeds Python, NumPy and torch. Under ``fpharness compare``, the comparison replaces the folder, the
+    precision, the layers and the seed that are given here, and also the target if it has one.
     """
 
     def __init__(
@@ -108,13 +108,13 @@ class Run:
         return self._opened
 
     def start(self) -> Self:
-        """Open the run, unless it is open. If ``finish`` is not called, it ends with the process or the next run."""
+        """Open the run. Unless ``finish`` is called, it ends when the process exits or another run opens."""
         if self._opened is None or self._opened.closed:
             self.__enter__()._ending.call_at_exit(self._finish, self._stack)
         return self
 
     def finish(self) -> None:
-        """Write the summary, and close the run. In a ``finally`` block, it records the exception that is on its way."""
+        """Write the summary and close the run. In a ``finally`` block, this records any exception being raised."""
         if self._opened is None:
             raise InputError("This run was never started. Call run.start() first.")
         self._finish(sys.exception())
@@ -153,12 +153,12 @@ class Run:
         info.write(self._run.info_path)
 
     def wrap(self, model: nn.Module, **options: Any) -> Wrapper:
-        """As ``fpharness.wrap``, in the run's plan. Every attempt is logged."""
+        """Wrap the model in the run's precision, as ``fpharness.wrap`` does, and log each of its attempts."""
         journal, settings, world = self._journal, self._settings, current_world()
         if taken := options.keys() & {"precision", "layers", "target"}:
             raise InputError(f"Give {min(taken)} to Run, and not to run.wrap, so that compare can choose it.")
         inner = model if (ddp := find_ddp(model)) is None else ddp.module
-        inner = getattr(inner, "_orig_mod", inner)  # torch.compile's shell would prefix every name
+        inner = getattr(inner, "_orig_mod", inner)  # unwrap a compiled model, or every name would get a prefix
         plan = self.plan.within([name for name, _ in inner.named_modules(remove_duplicate=False)])
         if settings.scaler:
             cap = default_max_scale(plan, settings.scaler.get("init_scale", 0))
@@ -172,7 +172,7 @@ class Run:
         self._plain.add(tracker, self._stack)
         self._evidence.wrappers.append(tracker.wrapper)
         self._processes = world.size
-        if not self._named_folder:  # each process has named it by its own clock
+        if not self._named_folder:  # each process has put its own time into the name
             self._run = RunFolder(world.on_leader(lambda: self.folder))
         journal.lap()
         return tracker.wrapper
@@ -188,31 +188,31 @@ class Run:
         self._plain.after_step(optimizer)
 
     def _check_layers(self) -> None:
-        """A pattern may be for any of the models, so this waits until they are all there."""
+        """Refuse a pattern that matches no layer of any model. This must wait until all models are wrapped."""
         modules = (tracker.wrapper.model.named_modules(remove_duplicate=False) for tracker in self._trackers)
         if names := [name for each in modules for name, _ in each]:
             self.plan.fitted_to(names)
 
     def validate(self, losses: LossFunction, batches: Iterable[Any]) -> float:
-        """The mean held-out loss, in ``eval()`` mode and without gradients. The last call gives the verdict.
+        """Return the mean held-out loss, in ``eval()`` mode and without gradients. The verdict uses the last call.
 
-        ``losses(batch)`` gives each example's loss, or a pair of sums and counts, or one mean.
+        ``losses(batch)`` returns each example's loss, or a pair of sums and counts, or one mean.
         """
         journal, wrappers = self._journal, [tracker.wrapper for tracker in self._trackers]
         if not wrappers:
             raise InputError("No model is in the run's precision yet. Call run.wrap(model) before run.validate.")
         self._check_layers()
-        twice = self._compared or self.plan.modes != [FP32]  # a comparison treats all of its arms alike
+        also_in_fp32 = self._compared or self.plan.modes != [FP32]  # a comparison treats all of its arms alike
         with journal.pause(), self._evidence.pause():
-            validated = validate(losses, batches, wrappers, twice, world := current_world())
+            validated = validate(losses, batches, wrappers, also_in_fp32, world := current_world())
             self._evidence.note_validation(validated, at_once=world.size > 1)
             found = validated.losses
             if journal.is_open:
                 found.write(self._run.losses_path)
-        if not validated.in_mode and self.plan.modes != [FP32]:
+        if not validated.used_wrapped_model and self.plan.modes != [FP32]:
             warn(
-                "The model that was validated is not in the run's precision, as a copy from before run.wrap is not. So "
-                "the held-out loss shows what training in that precision costs, and not what running in it does."
+                "The model that was validated is not in the run's precision. It may have been copied before run.wrap. "
+                "The held-out loss therefore shows the cost of training in that precision, but not of inference in it."
             )
         mean = sum(found.own_precision) / sum(found.tokens)
         journal.write(Validation(mean, nll=math.nan, bleu=None, best=mean < self._best, epoch=None))
@@ -220,11 +220,11 @@ class Run:
         return mean
 
     def log(self, **figures: Any) -> None:
-        """Further figures, such as an accuracy. The last value of each stands beside the loss in a report."""
+        """Log further numbers, such as an accuracy. The report shows the last value of each beside the loss."""
         try:
             values = {name: float(v.detach() if isinstance(v, torch.Tensor) else v) for name, v in figures.items()}
         except (TypeError, ValueError, RuntimeError):
-            raise InputError(f"run.log takes single numbers, and {' or '.join(figures)} is none.") from None
+            raise InputError(f"run.log takes single numbers, and {' or '.join(figures)} is not one.") from None
         self._journal.write(Figures(values))
         self._figures |= values
 
@@ -236,7 +236,7 @@ class Run:
         loss_margin: float = limits.DEFAULT_LOSS_MARGIN,
         modes: Iterable[str] | None = None,
     ) -> PlanAdvice:
-        """The plan with the fewest bits that is expected to train as well as FP32, from a few training batches."""
+        """Return the plan with the fewest bits that should train as well as FP32, judged on a few training batches."""
         margin = limits.check_loss_margin(loss_margin)
         target = self.plan.target
         names = limits.modes_to_advise(modes.split(",") if isinstance(modes, str) else modes, target)
@@ -262,7 +262,8 @@ class Run:
             if self._journal.is_open:
                 self._write_evidence()
                 self._write_summary(ending)
-                if self._compared:  # a script may rewrite a file that it has read, such as its log, after the Run
+                # After this point, the script may still rewrite a file that it has read, such as its log.
+                if self._compared:
                     atexit.register(self._write_evidence)
 
     def _write_evidence(self) -> None:

@@ -1,4 +1,8 @@
-"""Turning one wrapped model's attempts into events."""
+"""Following one wrapped model of a user's script.
+
+The wrapper tells its tracker about each forward pass and each attempt. The tracker passes those on to the attempt log
+and to the evidence recorder, and applies what a comparison asks of this run: a nudge, or quantized Adam moments.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -25,16 +29,16 @@ from fpharness.run.fingerprints import fingerprint
 from fpharness.run.journal import Journal, current_world
 from fpharness.run.unclipped_norm import UnclippedNorm
 
-PROBE_EVERY = 200  # updates
+PROBE_EVERY = 200  # the number of updates between two probes of the gradients
 
 
 def learning_rate(optimizers: list[Optimizer]) -> float:
-    rate = optimizers[0].param_groups[0].get("lr") if optimizers else None
-    return math.nan if rate is None else float(rate)
+    lr = optimizers[0].param_groups[0].get("lr") if optimizers else None
+    return math.nan if lr is None else float(lr)
 
 
 class Tracker(Listener):
-    wrapper: Wrapper  # which is built around it
+    wrapper: Wrapper  # these three are set by attached_to, since the wrapper needs its listener first
     norm: UnclippedNorm
     attempts: AttemptLog
 
@@ -50,10 +54,11 @@ class Tracker(Listener):
         self._settings, self._evidence = settings, evidence
         self.initial_weights: str | None = None
         self._journal, self._model, self.plan = journal, model, plan
-        self.first_parameters = list(model.parameters())  # quantizing it for inference may leave it none
-        self.passes_gradients_on = False  # the model is frozen and something before it learns, as in prompt tuning
-        self.divergence: DivergenceError | None = None  # if the last attempt ended so
-        self.optimizers: list[Optimizer] = []  # of the last attempt
+        # The script may quantize the model after training, which can remove its parameters.
+        self.first_parameters = list(model.parameters())
+        self.passes_gradients_on = False  # True if the model is frozen and its inputs learn, as in prompt tuning
+        self.divergence: DivergenceError | None = None  # the error that ended the last attempt
+        self.optimizers: list[Optimizer] = []  # the optimizers of the last attempt
         self._before_training = before_training
 
     @contextmanager
@@ -66,20 +71,21 @@ class Tracker(Listener):
             finally:
                 self.attempts.stop_probing()
 
-    def _begin(self) -> None:
-        """As training does, since a script may load its weights after wrapping."""
+    def _take_initial_weights(self) -> None:
+        """Hash the weights, and nudge them if asked. This waits for training, since a script may load them late."""
         if self.initial_weights is None:
             weights = [param.data for param in self._model.parameters()]
             self.initial_weights = fingerprint([fingerprint(local(weight).signbit()) for weight in weights])
-            for weight in weights if (size := self._settings.nudge) else ():
-                weight.copy_(nudged(weight, size or 0, self._settings.seed))
+            if size := self._settings.nudge:
+                for weight in weights:
+                    weight.copy_(nudged(weight, size, self._settings.seed))
 
     def around_pass(self, inputs: Any) -> AbstractContextManager[Any]:
         journal = self._journal
         if journal.paused or journal.closed:
             return nullcontext()
         if torch.is_grad_enabled():
-            self._begin()
+            self._take_initial_weights()
         self._evidence.note_pass(inputs)
         if not torch.is_grad_enabled():
             return nullcontext()
@@ -111,7 +117,7 @@ class Tracker(Listener):
 
     def prepare(self, optimizer: Optimizer) -> None:
         """Call this before the optimizer steps."""
-        self._begin()
+        self._take_initial_weights()
         if moments := self._settings.moments:
             if "moments" not in optimizer.defaults and moments != "fp32":
                 raise InputError(f"optimizer.moments = {moments} needs fpharness.Adam as the script's optimizer.")
@@ -129,11 +135,11 @@ class Tracker(Listener):
     def second_moments(self) -> dict[Tensor, Tensor]:
         return second_moments({p: state for optimizer in self.optimizers for p, state in optimizer.state.items()})
 
-    def log(self, result: StepResult, rate: float) -> None:
+    def log(self, result: StepResult, lr: float) -> None:
         if self._journal.closed:
             return
         if not self.attempts.counts.attempt:
             self._before_training()
             self.attempts.start(self.plan, current_world().size, target=self._settings.target)
-        self.attempts.record(result, rate)
+        self.attempts.record(result, lr)
         self._evidence.after_attempt(result.applied, self._journal.models)

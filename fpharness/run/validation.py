@@ -1,4 +1,4 @@
-"""Each held-out example's loss, in the run's precision and with the same weights in FP32."""
+"""``run.validate``: the loss of each held-out example, in the run's precision and again in FP32."""
 
 import pickle
 import tempfile
@@ -23,12 +23,12 @@ from fpharness.precision.update import Wrapper
 from fpharness.run.files.example_losses import ExampleLosses
 from fpharness.run.fingerprints import fingerprint
 
-_BATCHES_KEPT = 4  # for scoring perturbed weights
+_BATCHES_KEPT = 4  # these are scored again at the end, with perturbed weights
 _MOST_SPOOLED_BYTES = 2**30
 
 
 class _Scored(NamedTuple):
-    """One batch."""
+    """The losses of one batch, with a hash of that batch."""
 
     fingerprint: str
     losses: BatchLosses
@@ -36,9 +36,9 @@ class _Scored(NamedTuple):
 
 @contextmanager
 def _evaluating(wrappers: Sequence[Wrapper]) -> Iterator[dict[nn.Module, list[Tensor]]]:
-    """Put every module that runs into ``eval()`` mode, also of a model that was not wrapped, such as a moving average.
+    """Put every module that is called into ``eval()`` mode, even one of an unwrapped model such as a moving average.
 
-    Yields the modules that are called, each with the parameters that it has at that time.
+    The context yields a dictionary that collects the called modules, each with the parameters that it had at the call.
     """
     called: dict[nn.Module, list[Tensor]] = {}
     before: dict[nn.Module, bool] = {}
@@ -67,11 +67,11 @@ def _evaluating(wrappers: Sequence[Wrapper]) -> Iterator[dict[nn.Module, list[Te
         finally:
             for module, training in before.items():
                 if module.training != training:
-                    module.train(training)  # its children come later, and are put right in their turn
+                    module.train(training)  # this also sets its children, which the loop corrects later
 
 
 def _score(losses: LossFunction, batches: Iterable[Any]) -> list[_Scored]:
-    """Every run draws the same random numbers here, and its training draws go on as if nothing had happened."""
+    """Score the batches with a fixed seed, and restore the generators so that training is not disturbed."""
     scored = []
     with generators_kept():
         seed_all(0)
@@ -83,7 +83,7 @@ def _score(losses: LossFunction, batches: Iterable[Any]) -> list[_Scored]:
 
 
 def _score_in_fp32(losses: LossFunction, batches: Iterable[Any], wrappers: Sequence[Wrapper]) -> list[_Scored]:
-    """Empty if ``losses`` runs none of the wrapped models, but a copy, which keeps its own precision."""
+    """Score the batches in FP32. Return nothing if ``losses`` calls only a copy of a model, which keeps its mode."""
     entered = False
 
     def note_pass(inputs: Any) -> AbstractContextManager[None]:
@@ -99,13 +99,16 @@ def _score_in_fp32(losses: LossFunction, batches: Iterable[Any], wrappers: Seque
 
 
 def _of_all_processes(own: list[_Scored], world: World) -> list[_Scored]:
-    """If they have the same batches, those count once."""
+    """Gather the batches of all processes. Processes that scored the same batches count once."""
     shares = {tuple(batch.fingerprint for batch in share): share for share in world.share(own)}
     return [batch for share in shares.values() for batch in share]
 
 
 def _keeping(batches: Iterable[Any], first: list[Any], spool: IO[bytes] | None) -> Iterator[Any]:
-    """Keep the first few batches in memory, and all in the file. It is closed if they do not fit or do not pickle."""
+    """Yield the batches, while keeping the first few in ``first`` and pickling all of them to ``spool``.
+
+    The spool lets us go over a generator twice. It is closed if the batches are too large or cannot be pickled.
+    """
     for batch in batches:
         if len(first) < _BATCHES_KEPT:
             first.append(own_copy(batch))
@@ -143,7 +146,7 @@ def _check_forms(scored: Sequence[_Scored]) -> None:
 
 @dataclass(frozen=True)
 class Validated:
-    """A validation's result, and what it takes to score a few of its batches again."""
+    """The result of a validation, with what is needed to score a few of its batches again."""
 
     losses: ExampleLosses
     _called: dict[nn.Module, list[Tensor]]
@@ -157,14 +160,14 @@ class Validated:
         return list({param: None for params in self._called.values() for param in params})
 
     def parameters_now(self) -> list[Tensor]:
-        """Return those that scoring uses now. A sharded model has one set when it is called, and another after."""
+        """Return the parameters that scoring uses now. FSDP swaps them during a call, so both sets are included."""
         with _evaluating(self._wrappers) as called:
             _score(self._function, self._batches[:1])
         return list({param: None for module, own in called.items() for param in (*own, *module.parameters())})
 
     @property
-    def in_mode(self) -> bool:
-        """Whether a wrapped model took part, or a copy of one. A function that calls no module may have."""
+    def used_wrapped_model(self) -> bool:
+        """Return True if a wrapped model or a copy of one was called. If no module was called, assume that it was."""
         return not self._called or any(map(is_wrapped, self._called))
 
     def score_again(self) -> float:
@@ -174,16 +177,19 @@ class Validated:
 
 
 def validate(
-    losses: LossFunction, batches: Iterable[Any], wrappers: Sequence[Wrapper], twice: bool, world: World
+    losses: LossFunction, batches: Iterable[Any], wrappers: Sequence[Wrapper], also_in_fp32: bool, world: World
 ) -> Validated:
-    """With ``twice``, FP32 follows in a sweep of its own, since ``losses`` may carry a state from batch to batch."""
+    """Score the batches. With ``also_in_fp32``, score them again in FP32.
+
+    FP32 gets a separate loop over the batches, because ``losses`` may carry a state from one batch to the next.
+    """
     first: list[Any] = []
-    one_shot = twice and isinstance(batches, Iterator)
+    one_shot = also_in_fp32 and isinstance(batches, Iterator)
     with _evaluating(wrappers) as called, tempfile.TemporaryFile() if one_shot else nullcontext() as spool:
         own = _of_all_processes(_score(losses, _keeping(batches, first, spool)), world)
         _check_forms(own)
         again = _spooled(spool) if spool else batches
-        wide = _of_all_processes(_score_in_fp32(losses, again, wrappers), world) if twice else own
+        in_fp32 = _of_all_processes(_score_in_fp32(losses, again, wrappers), world) if also_in_fp32 else own
     identity, counts = [batch.fingerprint for batch in own], torch.cat([batch.losses.counts for batch in own])
 
     def sums(scored: list[_Scored]) -> list[float]:
@@ -192,7 +198,7 @@ def validate(
     found = ExampleLosses(
         tokens=counts[counts > 0].tolist(),
         own_precision=sums(own),
-        in_fp32=sums(wide) if [batch.fingerprint for batch in wide] == identity else None,
+        in_fp32=sums(in_fp32) if [batch.fingerprint for batch in in_fp32] == identity else None,
         examples=fingerprint([identity, counts]),
         by_batch=any(batch.losses.whole_batch for batch in own),
     )

@@ -1,1 +1,1 @@
-"""Gathering the facts that a verdict needs, while a run trains. ``run/files/evidence.py`` has their fields."""
+"""Gathering the facts that a verdict needs while a run trains. ``run/files/evidence.py`` has their fields."""

@@ -1,4 +1,4 @@
-"""Fingerprints of the training batches, at a number of attempts that grows with the logarithm of the run's length."""
+"""Hashing a sample of the training batches. The size of the sample grows with the logarithm of the run's length."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tensor
 from fpharness.run.files.evidence import Batch
 from fpharness.run.fingerprints import fingerprint
 
-_MOST_HASHES = 8  # in one attempt
-_DIGITS = 16  # of a hash
+_MOST_HASHES = 8  # the most that are kept for one attempt
+_DIGITS = 16  # the number of hexadecimal digits that are kept of each hash
 
 
 def _is_sampled(attempt: int) -> bool:
@@ -31,20 +31,21 @@ def _generator_state() -> str:
 
 
 class BatchSamples:
-    """Only a pass's first input is hashed. A later one may depend on the precision, as a recurrent state does."""
+    """Hashes only the first input of a pass. A later one, such as a recurrent state, may depend on the precision."""
 
     def __init__(self) -> None:
         self.batches: dict[int, Batch] = {}
         self._hashes: list[str] = []
         self._size: int | None = None
-        self._first: int | None = 1  # the first attempt of the open sample
-        self._left = 1  # its attempts that are still to come
+        self._first: int | None = 1  # the first attempt of the sample that is being taken
+        self._left = 1  # the number of that sample's attempts that are still to come
 
     def note_pass(self, inputs: Any) -> None:
         if self._first is None or inputs is None or len(self._hashes) >= _MOST_HASHES:
             return
         first = next(tensors_in(inputs), None)
-        if first is not None and first.is_floating_point():  # a script may cast it to the type of half weights
+        # A script may cast its inputs to match half-precision weights, so we hash both casts.
+        if first is not None and first.is_floating_point():
             versions = [first.detach().bfloat16(), first.detach().half()]
         else:
             versions = [inputs if first is None else first]
@@ -53,7 +54,7 @@ class BatchSamples:
         self._hashes += [fingerprint(version)[:_DIGITS] for version in versions]
 
     def after_attempt(self, attempts: int, models: int) -> None:
-        """A sample spans an attempt of each model, since one model's inputs may be another's outputs."""
+        """Close or open a sample. It spans one attempt of each model, since one may feed its outputs to another."""
         self._left -= 1
         if self._first is not None and not self._left:
             if self._hashes:

@@ -20,20 +20,20 @@ UNWRAPPED = "a weight outside the wrapped model"
 
 class Matmuls(NamedTuple):
     format: str
-    weight: str | None  # its name, if it multiplies a weight that the plan does not keep in high precision
+    weight: str | None  # the weight's name, or None if there is no weight or the plan keeps it in high precision
 
 
 Flops = Mapping[Matmuls, float]
 
 
 def formats_of(plan: Plan) -> set[str]:
-    """Return the formats that a verdict on this plan is about: its quantized ones, or else its lowest."""
+    """Return the formats that a verdict on this plan is about: the quantized ones, or else the lowest precision."""
     lowest = [mode for mode in plan.modes if mode.operands] or [mode for mode in plan.modes if mode.half]
     return set(map(format_of, lowest or [FP32, FP64]))
 
 
 class Count:
-    """The FLOPs of one update. Compiled code hides its matmuls, so a compiled model runs eagerly until ``finish``."""
+    """Counts the FLOPs of one update. Compiled code hides its matmuls, so a compiled model runs eagerly meanwhile."""
 
     def __init__(self, eager: bool = False) -> None:
         self._counter, self._eager = FlopCounter(), eager or was_compiled()
@@ -49,7 +49,7 @@ class Count:
         self._counter.remove()
 
     def finish(self, plan: Plan, wrappers: Iterable[Wrapper]) -> Flops:
-        """Return nothing if a part of the model turned out to be compiled, and so was not seen."""
+        """Return the FLOPs, or nothing if part of the model turned out to be compiled and so was not counted."""
         self.suspend()
         self._stance.close()
         if was_compiled() and not self._eager:
@@ -59,7 +59,7 @@ class Count:
             names |= {id(param): name for name, param in wrapper.named_parameters()}
             kept |= {mode.name for mode in wrapper.plan.modes if format_of(mode) not in formats_of(plan)}
         for (format, site), count in self._counter.flops.items():
-            # A frozen model that was not wrapped, such as a teacher, is no part of what is being judged.
+            # A frozen model that was not wrapped, such as a teacher, is not part of what is being judged.
             judged = site.weight in names or site.planned is not None or site.learns
             on_purpose = site.planned is not None and site.planned.name in kept
             flops[Matmuls(format, names.get(site.weight, UNWRAPPED) if judged and not on_purpose else None)] += count
@@ -67,7 +67,7 @@ class Count:
 
 
 def coverage_of(plan: Plan, counts: Iterable[tuple[Flops, int]]) -> Coverage:
-    """Average over counted updates, each of which comes with the number of updates that it stands for."""
+    """Return the mean coverage. Each count of FLOPs is weighted by the number of updates that it stands for."""
     shares, formats = dict[Matmuls, float](), formats_of(plan)
     for flops, updates in counts:
         whole = sum(flops.values()) or 1

@@ -12,11 +12,11 @@ from fpharness import opened_files
 from fpharness.opened_files import Stamp, stamp_of
 from fpharness.run.files.evidence import InputFile
 
-_BLOCK, _MOST_BLOCKS = 2**16, 256  # a file of over 16 MiB is hashed by its size and this many evenly spaced blocks
+_BLOCK, _MOST_BLOCKS = 2**16, 256  # a file of over 16 MiB is hashed from its size and 256 evenly spaced blocks
 
 
 def _hash(path: Path, stamp: Stamp | None) -> str | None:
-    """Return None unless the file is still the version with that stamp."""
+    """Return the file's hash, or None if the file no longer has that size and modification time."""
     if stamp is None or stamp_of(path) != stamp:
         return None
     digest, size = hashlib.sha256(b"%d" % stamp[0]), stamp[0]
@@ -37,7 +37,7 @@ def _is_from_torch(path: Path) -> bool:
 
 
 class InputFiles:
-    """The files that one run has read. Those that were written after it opened are its own work, and are left out."""
+    """The files that one run has read. A file written after the run opened is its own output, and is left out."""
 
     def __init__(self, pattern: str = "*") -> None:
         self._pattern, self._opened, self._directory = pattern, time.time(), Path.cwd()
@@ -47,7 +47,7 @@ class InputFiles:
         self.collect(before_training=True)
 
     def collect(self, before_training: bool) -> None:
-        """Hash those that were read since the last call."""
+        """Hash the files that were read since the last call."""
         for path, stamp in opened_files.opened().items():
             if path not in self._read and path.match(self._pattern) and not self._opened <= stamp[1] <= time.time():
                 self._read[path] = stamp, _hash(path, stamp), before_training

@@ -1,4 +1,4 @@
-"""Showing that a score is a loss: it must rise when the trained weights are perturbed. An accuracy falls."""
+"""Checking that a score is a loss. A loss rises when noise is added to the trained weights, and an accuracy falls."""
 
 import math
 from collections.abc import Callable, Collection
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fpharness.numerics.tensors import local
 
-# The relative size of the noise. It grows until the answer is clear, as it must for an adapter that is still small.
+# These are the relative sizes of the noise. We try them in turn until the score clearly reacts, since a LoRA adapter
+# whose weights are still small needs a lot of noise.
 _SIZES = (1.0, 4.0, 16.0)
 _DRAWS = 4
 
@@ -24,7 +25,7 @@ def _perturb(values: Tensor, original: Tensor, size: float, generator: torch.Gen
 
 
 def perturbed_score(score: Callable[[], float], weights: Collection[Tensor]) -> Literal["rises", "falls", "unmoved"]:
-    """Return what ``score`` does in every draw of the noise. The weights are put back exactly."""
+    """Return how ``score`` reacts in all draws of the noise. The weights are restored exactly."""
     before, generator = score(), torch.Generator().manual_seed(0)
     originals = [(values := local(weight.data), values.clone()) for weight in weights]
     fell = False
@@ -35,7 +36,7 @@ def perturbed_score(score: Callable[[], float], weights: Collection[Tensor]) -> 
                 for values, original in originals:
                     _perturb(values, original, size, generator)
                 scores.append(score())
-            if all(after > before or (math.isnan(after) and not fell) for after in scores):  # NaN is from an overflow
+            if all(after > before or (math.isnan(after) and not fell) for after in scores):  # NaN means an overflow
                 return "rises"
             fell |= all(after < before for after in scores)
     finally:

@@ -1,4 +1,4 @@
-"""Deciding when each fact about a script's run is gathered."""
+"""Deciding when each fact about a script's run is gathered, and collecting them all into its evidence."""
 
 import re
 import sys
@@ -37,7 +37,8 @@ from fpharness.torch_compat import without_function_modes
 _MOST_OPTIMIZERS = 8
 _MOST_RECOUNTS = 10
 _NOT_SETTINGS = ("params", "param_names", "moments", "foreach", "fused", "capturable")  # an arm chooses the moments
-# Our Adam, which a mode without masters needs, takes the same steps as torch's while these have their usual values.
+# Modes without master weights need our Adam. With these settings it takes the same steps as torch's, so swapping one
+# for the other does not count as changing the experiment.
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, Adam)
 _USUAL_IN_ADAM = {"bias_correction": True, "seed": 0} | dict.fromkeys(
     ("amsgrad", "maximize", "differentiable", "eps_inside_sqrt", "half_moments"), False
@@ -56,10 +57,11 @@ def _settings_of(optimizer: Optimizer) -> dict[str, str]:
 
 
 class EvidenceRecorder:
-    """FLOPs are counted in the first update, and in the one that follows 1, 7, 70, 700 or more updates.
+    """FLOPs are counted in the first update, and then after 1, 7, 70, 700 updates and so on.
 
-    Those numbers are rarely a run's length, so a count is rarely left open over the code that follows training. They
-    are also updates in which a wrapper looks for hidden overflows, which it cannot do in compiled code.
+    A count begins when the update before it ends. Those numbers are rarely the length of a run, so a count rarely stays
+    open over the code that follows training. The wrapper also looks for hidden overflows in those updates, which works
+    because a compiled model runs eagerly during a count.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -78,7 +80,7 @@ class EvidenceRecorder:
         self._attempts = self._updates = 0
         self._count: Count | None = None
         self._attempts_to_count, self._recounts = 1, 0
-        self._counts: dict[int, Flops] = {}  # by the number of updates before each
+        self._counts: dict[int, Flops] = {}  # keyed by the number of updates before the count
         self._due = chain([1], (7 * 10**power for power in count()))
         self._next_count = next(self._due)
         self._passes_seen = False
@@ -115,7 +117,7 @@ class EvidenceRecorder:
                 self._count = Count()
 
     def before_step(self) -> None:
-        """An optimizer's own matmuls, such as Muon's, are no part of the model's arithmetic."""
+        """Stop counting, since an optimizer's own matmuls, such as Muon's, are not part of the model's arithmetic."""
         if self._count:
             self._count.suspend()
         self._weights.before_step(self._updates)
@@ -145,7 +147,7 @@ class EvidenceRecorder:
             self._attempts_to_count -= 1
             if not self._attempts_to_count:
                 self._finish_count()
-        else:  # if the passes stop reaching us, as after unwrap(), the last count no longer describes the run
+        else:  # count again if the passes stop reaching us, as they do after unwrap()
             recount = self._passes_expected not in (None, seen) and self._recounts < _MOST_RECOUNTS
             self._passes_expected, self._recounts = seen, self._recounts + recount
         self._attempts, self._updates = self._attempts + 1, self._updates + applied
@@ -172,9 +174,10 @@ class EvidenceRecorder:
             )
 
     def note_validation(self, validated: Validated, at_once: bool) -> None:
-        """The score's function may have side effects, so it meets perturbed weights only when the run ends.
+        """Check the scored weights, and keep the validation so that ``perturb`` can repeat it when the run ends.
 
-        With ``at_once`` it does so now, since several processes may have parted by then.
+        That waits because the script's loss function may have side effects. With ``at_once`` it does not wait, since
+        some of a run's processes may have exited by the end.
         """
         self._files.collect(before_training=not self._attempts)
         self._weights.note_scored(validated.parameters, self._updates)
@@ -183,27 +186,32 @@ class EvidenceRecorder:
             self.perturb()
 
     def perturb(self) -> None:
+        """Score the last validation's batches with noisy weights, to check that the score is a loss."""
         validated, self._validated = self._validated, None
         if validated is None or not self._updates:
             return
         try:
             with self.pause():
-                used = validated.parameters_now()  # a merged adapter lives on in weights that were never trained
-                weights = self._weights.standing_for_trained(used) or used
+                # If an adapter has been merged, none of the weights in use was itself trained.
+                used = validated.parameters_now()
+                weights = self._weights.trained_among(used) or used
                 self._perturbed = {"perturbed_score": perturbed_score(validated.score_again, weights)}
         except Exception as error:  # the script's own function failed, which must not fail a finished run
             message = masked(f"{type(error).__name__}: {error}", sys.argv)
             self._perturbed = {"perturbed_score": "unknown", "perturbation_error": message}
 
     def close(self) -> None:
-        """Drop a count that no update has ended."""
+        """Drop a count of FLOPs that is still open."""
         if self._count:
             self._count.finish(self._plan, ())
             self._count = None
         remove_idle_modes()
 
     def _weighted_counts(self) -> Iterable[tuple[Flops, int]]:
-        """A count stands for the updates up to the next. The first began inside its update, so it is a last resort."""
+        """Yield each count with the number of updates until the next one.
+
+        The first count misses the start of its update, so it is used only if there is no other.
+        """
         starts = [*([start for start in self._counts if start] or self._counts), self._updates]
         return ((self._counts[start], max(1, end - start)) for start, end in pairwise(starts))
 

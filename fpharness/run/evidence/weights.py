@@ -1,8 +1,8 @@
-"""Showing that the weights that a run scores come from its own training.
+"""Checking that the weights that a run scores come from its own training.
 
 We follow a fixed sample of each optimizer's weights, and keep the lowest and the highest value that each has had. A
-checkpoint of this run, and any average of its checkpoints, lies within those ranges. Another run's weights do not.
-Pruning is allowed for, and so is a correction of about a step's size, as from clamping or normalising the weights.
+checkpoint of this run lies within those ranges, and so does any average of its checkpoints. Another run's weights do
+not. The check allows for pruning, and for a change of about one step's size, such as from clamping the weights.
 """
 
 from collections.abc import Collection, Sequence
@@ -16,14 +16,14 @@ from fpharness.numerics.tensors import is_sharded, local
 from fpharness.run.files.evidence import Weights
 from fpharness.torch_compat import version_of, without_function_modes
 
-_TENSORS, _VALUES = 4, 96  # in a sample
+_TENSORS, _VALUES = 4, 96  # a sample has this many tensors, and this many values from each
 _STEPS_AT_ONCE = 64
 _MOST_OPTIMIZERS = 4
 _MOST_OUTSIDE = 0.2  # the share of a sample that may lie outside its ranges
 
 
 class _Trail:
-    """The sample of one optimizer's weights. Its tensors are [sampled tensor, value], and stay on the device."""
+    """The history of the sample of one optimizer's weights. Its tensors are [sampled tensor, value], on the device."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         usable = [param for param in params if param.dim() > 1] or params
@@ -34,7 +34,7 @@ class _Trail:
         self._places = [own.to(usable[0].device) for own in places]
         self._sizes, self._rows = [local(param).numel() for param in self.params], range(len(self.params))
         self.initial = self._low = self._high = self.sample(self.params)
-        self._recent = [list(self.initial)] * 2  # the latest samples, which need not be within the ranges yet
+        self._recent = [list(self.initial)] * 2  # the latest samples, which the ranges do not include yet
         self._versions = list(map(version_of, self.params))
 
     def _take(self, tensor: Tensor, row: int) -> Tensor:
@@ -56,10 +56,10 @@ class _Trail:
         self._recent.append(list(map(self._take, self.params, self._rows)))
         self._versions = list(map(version_of, self.params))
         if len(self._recent) > _STEPS_AT_ONCE:
-            self._widen_ranges()
+            self._extend_ranges()
 
-    def _widen_ranges(self) -> Tensor:
-        """Take in the recent samples, and return the last step."""
+    def _extend_ranges(self) -> Tensor:
+        """Extend the ranges to include the recent samples, and return the change made by the last step."""
         recent = torch.stack([row for sample in self._recent for row in sample]).float().view(-1, *self.initial.shape)
         self._low, self._high = self._low.minimum(recent.amin(0)), self._high.maximum(recent.amax(0))
         del self._recent[:-2]
@@ -71,13 +71,13 @@ class _Trail:
     def outside(self, sample: Tensor) -> Tensor:
         """Return, for each sampled tensor, the share of its values that lie outside their ranges."""
         saved_in_half = (sample == sample.bfloat16()) | (sample == sample.half())
-        step = self._widen_ranges().square().mean(1, keepdim=True).sqrt()
+        step = self._extend_ranges().square().mean(1, keepdim=True).sqrt()
         slack = 2 * step + sample.abs() * torch.where(saved_in_half, 2**-8, 2**-16)
         beyond = (sample < self._low - slack) | (sample > self._high + slack) | sample.isinf()
         return (beyond & (sample != 0)).float().mean(1)
 
     def sample_of_copy(self, tensors: Collection[Tensor]) -> Tensor:
-        """Sample a copy of the model, from the nearest tensor of each shape. A row that it lacks is infinite."""
+        """Sample a copy of the model. Each row comes from the copy's closest tensor of that shape, or is infinite."""
         rows = []
         for param, row, last in zip(self.params, self._rows, self.last, strict=True):
             found = [self._take(tensor, row).float() for tensor in tensors if tensor.shape == param.shape]
@@ -110,9 +110,10 @@ class WeightHistory:
         self._trails_of[optimizer] = [trail for trail in self._trails if not set(params).isdisjoint(trail.params)]
 
     def before_step(self, update: int) -> None:
-        """Check the weights if the script has written to them since the last step, as by loading a checkpoint.
+        """Check the weights if the script has written to them since the last step, for example by loading a checkpoint.
 
-        A constraint that follows each step may move them far the first time, so that write is not checked.
+        The write after the first step is not checked. A script that constrains its weights may move them far that one
+        time.
         """
         with without_function_modes():
             for trail in self._trails if update > 1 else ():
@@ -126,15 +127,15 @@ class WeightHistory:
             for trail in self._trails_of.get(optimizer, ()):
                 trail.record()
 
-    def standing_for_trained(self, used: Collection[Tensor]) -> list[Tensor]:
-        """Return the trained parameters among these or, if they are a copy's, those of the same shapes."""
+    def trained_among(self, used: Collection[Tensor]) -> list[Tensor]:
+        """Return the trained parameters in ``used``. If it belongs to a copy of the model, match them by shape."""
         shapes = {param.shape for param in self._trained}
         own = [param for param in used if param in self._trained]
         copies = [param for param in used if param.shape in shapes and param.is_floating_point()]
         return (own if own and not any(map(is_sharded, own)) else copies) if used else list(self._trained)
 
     def note_scored(self, used: Collection[Tensor], update: int) -> None:
-        """Check the parameters that a validation has used. They are the trained ones, or those of a copy."""
+        """Check the parameters that a validation has used, which are either the trained ones or those of a copy."""
         if not (trails := self._trails):
             return
         if not used or not self._trained.isdisjoint(used) or any(map(is_sharded, self._trained)):

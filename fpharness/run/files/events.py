@@ -1,4 +1,4 @@
-"""What a run reports as it goes, and ``events.jsonl``, where it is kept."""
+"""The events that a run reports as it trains, and ``events.jsonl``, in which they are logged."""
 
 import json
 import os
@@ -33,11 +33,11 @@ class Event:
     attempt: int = 0
     update: int = 0
     elapsed: float = 0.0
-    model: int = 0  # of a script's several, in the order of their first attempts. Each counts its own attempts
+    model: int = 0  # a script's models are numbered by first attempt, and each counts its own attempts
 
     def to_json(self) -> str:
         values = {"event": type(self).__name__.lower(), **dict.fromkeys(self.__dataclass_fields__), **vars(self)}
-        for name in ("model", "flushed"):  # which are written only where they are set
+        for name in ("model", "flushed"):  # these are left out while they are zero or False
             if not values.get(name, True):
                 del values[name]
         return to_json(values)
@@ -45,7 +45,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Start(Event):
-    """A process took up the run, at its beginning or at a checkpoint. A script does not tell its plans."""
+    """A process has started the run, or resumed it from a checkpoint. For a script, the planned length is None."""
 
     precision: str
     device: str
@@ -55,15 +55,17 @@ class Start(Event):
     planned_updates: int | None
     batches_per_epoch: int | None
     skipped_before: int
-    layer_modes: dict[str, str] = field(default_factory=dict)  # by pattern
-    emulated: list[str] = field(default_factory=list)  # those of its narrow modes for which the device has no units
+    layer_modes: dict[str, str] = field(default_factory=dict)  # the mode for each pattern of layer names
+    emulated: list[str] = field(default_factory=list)  # the quantized modes that the device has no hardware for
     target: str | None = None
-    layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # by module, if any is narrow
+    layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # by module name, if any module is quantized
 
 
 @dataclass(frozen=True)
 class Step(Event):
-    loss: Number  # per target token, or a script's own. NaN if the script's loop bypasses the wrapper
+    """An update was applied."""
+
+    loss: Number  # per target token, or in a script's own unit; NaN if we did not see the loss
     lr: Number
     grad_norm: Number
     loss_scale: Number
@@ -71,20 +73,22 @@ class Step(Event):
     tokens: int  # 0 in a script
     seconds: float
     epoch: float | None
-    weight_norm: float | None  # every train.log_every updates
+    weight_norm: float | None  # only in every train.log_every-th update
     loss_norms: dict[str, Number]
 
 
 @dataclass(frozen=True)
 class Skip(Event):
+    """An attempt overflowed, and the weights were left as they were."""
+
     reason: str
     parameters: list[str]
     loss_scale: Number
     new_scale: Number
-    lines: dict[str, list[int]]  # by file
+    lines: dict[str, list[int]]  # the line numbers of the batch, by corpus file
     tokens_lost: int
     retry: bool
-    calibrating: bool  # no update has been applied yet
+    calibrating: bool  # the loss scale is still backing off, before the first update
     seconds: float
 
 
@@ -96,12 +100,14 @@ class Scale(Event):
 
 @dataclass(frozen=True)
 class Gradients(Event):
+    """The result of a probe: how each layer's gradients sit in the range of their format."""
+
     loss_scale: Number
     layers: dict[str, LayerGradients]
     flushed: bool = False  # a whole FP16 tensor underflowed to zero
 
     def named_layers(self) -> dict[str, LayerGradients]:
-        """Under names that no other model of the run has."""
+        """Return the layers, under names that differ from those of the run's other models."""
         return {f"model {self.model + 1}: {name}" if self.model else name: layer for name, layer in self.layers.items()}
 
 
@@ -125,12 +131,12 @@ class Notice(Event):
     """A wrapper's warning about the model."""
 
     message: str
-    kind: str = "note"  # or "overflow", for one that the model hides
+    kind: str = "note"  # or "overflow", for an overflow that the model hides
 
 
 @dataclass(frozen=True)
 class Figures(Event):
-    """A script's own, from ``run.log``."""
+    """The numbers that a script passed to ``run.log``."""
 
     values: dict[str, Number]
 
@@ -149,7 +155,7 @@ def _adapter(kind: str | None) -> TypeAdapter[Event]:
 
 
 def _parse(line: bytes) -> Event:
-    """A kind that a later release added comes back as a bare ``Event``."""
+    """Parse one line. An event of a kind that a later release added is returned as a bare ``Event``."""
     match json.loads(line):  # pydantic's own JSON parser refuses the surrogates of a file name that is not UTF-8
         case {"event": str(kind)} as fields:
             return _adapter(kind if kind in _KINDS else None).validate_python(fields)
@@ -157,7 +163,7 @@ def _parse(line: bytes) -> Event:
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[Event, int]]:
-    """Each event and the offset of its end. A kill or a full disk can leave half a line, which ends the log."""
+    """Yield each event with the offset of its end. Stop at a partial line, which a kill or a full disk can leave."""
     if not path.exists():
         return
     offset = 0
@@ -176,12 +182,12 @@ def _whole_lines(path: Path) -> Iterator[tuple[Event, int]]:
 
 
 def read_events(path: Path) -> Iterator[Event]:
-    """The events of the kinds above, a line at a time."""
+    """Yield the events of all known kinds."""
     return (event for event, _ in _whole_lines(path) if type(event) is not Event)
 
 
 def last_update(path: Path) -> int:
-    """How far a log that is being written has come, from its tail alone; 0 if that does not tell."""
+    """Return the last update in a log that is still being written, or 0 if its tail does not show one."""
     with suppress(OSError, ValueError, IndexError), path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
         return _parse(file.read().split(b"\n")[-2]).update
@@ -189,7 +195,7 @@ def last_update(path: Path) -> int:
 
 
 class EventLog:
-    """Appends to the log, after cutting off what came after ``attempt``: those attempts are about to be repeated."""
+    """Appends to the log. It first cuts off the events after ``attempt``, which a resumed run is about to repeat."""
 
     def __init__(self, path: Path, attempt: int) -> None:
         end, self.elapsed = 0, 0.0
@@ -197,7 +203,7 @@ class EventLog:
             if event.attempt > attempt:
                 break
             end, self.elapsed = offset, max(self.elapsed, event.elapsed)
-        if path.exists() and path.stat().st_nlink > 1:  # as after `cp -al`: the other names keep their content
+        if path.exists() and path.stat().st_nlink > 1:  # truncating a hard link would also change its other names
             with atomically(path) as draft:
                 shutil.copyfile(path, draft)
         self._file = path.open("ab", buffering=0)

@@ -1,4 +1,4 @@
-"""The loss of each held-out example at one update, which is what ``compare`` pairs."""
+"""The loss of each held-out example at one update. ``compare`` pairs these losses between runs."""
 
 import re
 from pathlib import Path
@@ -8,15 +8,15 @@ from pydantic import model_validator
 
 from fpharness.json_record import JsonRecord, Number
 
-FOLDER = "sentence-losses"  # in a run
+FOLDER = "sentence-losses"  # its name inside a run folder
 
 
 class ExampleLosses(JsonRecord):
-    """Of our trainer, -log p of each target sentence, in nats and without smoothing. A script has its own loss."""
+    """For a recipe, a loss is the negative log-likelihood of a target sentence, in nats. A script defines its own."""
 
-    tokens: list[int | float]  # what each loss is a sum over
+    tokens: list[int | float]  # the number of tokens that each loss is summed over
     own_precision: list[Number]
-    in_fp32: list[Number] | None  # of the same weights. None if a script scored a model that it had not wrapped
+    in_fp32: list[Number] | None  # the same weights run in FP32, or None if a script scored an unwrapped model
     examples: str | None = None  # a fingerprint of a script's batches
     by_batch: bool = False  # a script gave one loss for each batch, and not for each example
 
@@ -33,6 +33,6 @@ class ExampleLosses(JsonRecord):
 
 
 def kept_in(folder: Path) -> dict[int, Path]:
-    """The files in a folder, by update."""
+    """Return the files of losses in a folder, by update."""
     matches = ((re.fullmatch(r"update-(\d+)", path.stem), path) for path in folder.glob("*.json"))
     return {int(match[1]): path for match, path in matches if match}

@@ -1,4 +1,4 @@
-"""The run folder: its files, its format version and its lock."""
+"""The run folder: the paths of its files, the checks on opening it, and its lock."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _COMPARISON_NAMES = re.compile(
 
 
 def fresh_path(label: str) -> Path:
-    """A name under ``runs/`` that nothing has yet."""
+    """Return an unused path under ``runs/``."""
     stem = f"{Path(label).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in count(1))
     return next(path for path in paths if not path.exists())
@@ -36,13 +36,13 @@ def is_inside(path: Path, folder: Path) -> bool:
 
 
 def places_of(path: Path) -> Iterator[tuple[Path, str]]:
-    """Each folder above ``path``, with the name in it that leads there. A link counts at both of its ends."""
+    """Yield each folder above ``path`` with the name of its entry that leads to ``path``, with and without links."""
     for spelling in (Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))):
         yield from ((entry.parent, entry.name.casefold()) for entry in (spelling, *spelling.parents))
 
 
 def refuse_if_in_a_run(path: Path) -> None:
-    """A run keeps its files' names even while it has not written them yet. Other names in its folder are free."""
+    """Refuse a path that a run uses for one of its own files, even if the run has not written that file yet."""
     for folder, name in places_of(path):
         if (run := RunFolder(folder)).info_path.exists() and name in run.own_names:
             raise InputError(
@@ -64,13 +64,13 @@ def refuse_if_in_a_comparison(path: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer. The system drops the lock when its holder dies, so it is never stale."""
+    """Lock the folder against other writers. The system releases the lock if its holder dies, so it is never stale."""
     refuse_if_in_a_run(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / ".lock"
         if os.path.lexists(path) and (path.is_symlink() or not path.is_file() or path.stat().st_nlink > 1):
-            remove(path)  # it is not one that we made, and locking may empty the file that it stands for
+            remove(path)  # we did not make it, and locking could truncate the file that it links to
         lock = FileLock(path, timeout=0).acquire()
     except Timeout:
         raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from None
@@ -88,16 +88,17 @@ class RunFolder:
         self.events_path = path / "events.jsonl"
         self.summary_path = path / "summary.json"
         self.tokenizer_path = path / "tokenizer.model"
-        self.pretrained_path = path / "pretrained"  # in its place: a pretrained model's config and tokenizer
+        self.pretrained_path = path / "pretrained"  # a pretrained model's config and tokenizer
         self.before_training_path = path / "before-training.json"
         self.model_path = path / "model_class.py"
         self.checkpoints_path = path / "checkpoints"
         self.fingerprints_path = path / "train.fingerprints"
-        self.initial_path = path / "initial-weights"  # a run with just the model that this one began with
+        # This is itself a run folder, which holds only the model that this run started from.
+        self.initial_path = path / "initial-weights"
         self.tensorboard_path = path / "tensorboard"
-        self.losses_path = path / "held-out-losses.json"  # of a script's last validation
+        self.losses_path = path / "held-out-losses.json"  # the losses of a script's last validation
         self.evidence_path = path / "evidence.json"
-        self.own_files_path = path / "out"  # a compared script's {out}. We never look inside
+        self.own_files_path = path / "out"  # the {out} folder of a compared script, which we never read
         self._unfinished_mark = path / ".being-made"
         texts = [self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp")]
         self._first_files = (
@@ -121,7 +122,7 @@ class RunFolder:
 
     @property
     def repeat_path(self) -> Path:
-        """Where a comparison makes this run again, to see whether its seed fixes it."""
+        """Return the folder in which a comparison repeats this run, to check that it is deterministic."""
         return Path(f"{self.path}.repeat")
 
     @property
@@ -134,7 +135,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path | str) -> "RunFolder":
-        """A run of our trainer."""
+        """Open a run that ``fpharness train`` wrote. A script's run is refused."""
         if (run := cls.open_any(path)).info().script:
             raise InputError(
                 f"{path} is the run of a script, and this needs a model that `fpharness train` made. "
@@ -176,7 +177,7 @@ class RunFolder:
 
     @contextmanager
     def being_made(self) -> Iterator[None]:
-        """Until the block ends, a mark says that the files here are ours, so that a new start may replace them."""
+        """Mark the folder as unfinished during the block, so that a new start may replace the files of a killed one."""
         self.refuse_if_taken()
         write_file(self._unfinished_mark, "")
         for path in self._first_files:
@@ -185,7 +186,7 @@ class RunFolder:
         remove(self._unfinished_mark)
 
     def _entries(self) -> Iterator[Path]:
-        """What we may read or write. A folder comes before its contents, which are not listed until it has passed."""
+        """Yield every path that we may read or write. A folder comes first, so it is checked before it is listed."""
         yield from (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)
         checkpoints = (*self.checkpoints_path.glob("attempt-*"), self.checkpoints_path / "failure")
         for folder in (*checkpoints, self.pretrained_path, self.tensorboard_path, self.path / example_losses.FOLDER):
@@ -193,7 +194,10 @@ class RunFolder:
             yield from folder.glob("*")
 
     def check_entries(self, *more: Path) -> None:
-        """The folder may be someone else's. Links under names that we never use are no matter."""
+        """Refuse links that lead outside, and special files, since the folder may come from someone else.
+
+        Only the names that we use are checked.
+        """
         for path in chain(self._entries(), more):
             if path.is_symlink() and not is_inside(path, self.path):
                 raise InputError(
@@ -207,7 +211,7 @@ class RunFolder:
         return RunInfo.read(self.info_path)
 
     def summary(self) -> Summary | None:
-        """None until the run has ended."""
+        """Return None if the run has not ended."""
         return Summary.read(self.summary_path) if self.summary_path.exists() else None
 
     def evidence(self) -> Evidence | None:
@@ -215,21 +219,21 @@ class RunFolder:
         return Evidence.read(self.evidence_path) if self.evidence_path.exists() else None
 
     def write_info(self, origin: RunOrigin, recipe: str) -> None:
-        """``run.json`` is what makes the folder a run, so it comes last."""
+        """Write ``run.json``. That file marks the folder as a run, so call this after writing the others."""
         info = origin.model_dump(exclude_none=True) | {"recipe": recipe}
-        if not self.info_path.exists():  # a resume must not vouch for what may have changed since
+        if not self.info_path.exists():  # a resume keeps the first hashes, since the files may have changed
             texts = (self.text_path(self.final_split, kind) for kind in ("src", "ref"))
             fixed = (self.tokenizer_path, self.pretrained_path, self.model_path, self.fingerprints_path, *texts)
             info["files"] = {name: sha256 for path in fixed for name, sha256 in self._hashes(path).items()}
         RunInfo.model_validate(info).write(self.info_path)
 
     def _hashes(self, path: Path) -> dict[str, str]:
-        """Of a file, or of those in a folder. Hidden ones are a file manager's."""
+        """Return the hash of a file, or of each file in a folder except hidden ones, such as ``.DS_Store``."""
         files = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
         return {file.relative_to(self.path).as_posix(): sha256_of(file) for file in files if file.is_file()}
 
     def intact(self, path: Path) -> Path:
-        """One of the run's files or folders, unless it differs from the one with which the run began."""
+        """Return ``path``, after checking that this file or folder has not changed since the run began."""
         hashes = self.info().files or {} if self.info_path.exists() and path.exists() else {}
         recorded = {name: sha256 for name, sha256 in hashes.items() if name.partition("/")[0] == path.name}
         if recorded and (changed := recorded.items() ^ self._hashes(path).items()):
@@ -243,7 +247,7 @@ class RunFolder:
         return read_events(self.events_path)
 
     def text_path(self, split: str, kind: str) -> Path:
-        """``val`` or ``test``; and ``src``, ``ref`` or ``hyp``."""
+        """``split`` is ``val`` or ``test``, and ``kind`` is ``src``, ``ref`` or ``hyp``."""
         return self.path / f"{split}.{kind}"
 
     def read_text(self, split: str, kind: str) -> list[str]:
@@ -258,7 +262,7 @@ class RunFolder:
 
     @property
     def final_split(self) -> str:
-        """The split on which the run is scored at its end."""
+        """Return the split on which the run is scored at its end."""
         return "test" if self.text_path("test", "src").exists() else "val"
 
     @property

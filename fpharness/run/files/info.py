@@ -1,4 +1,4 @@
-"""``run.json``, and the format version that it shares with the summary."""
+"""The fields of ``run.json``, and the version of the run folder's format."""
 
 from typing import Any
 
@@ -10,32 +10,32 @@ ARM_VARIABLE = "FPHARNESS_ARM"
 
 
 class Versioned(JsonRecord):
-    """All that can be read of a file of any format."""
+    """The one field that ``run.json`` and ``summary.json`` have in every version of the format."""
 
     format_version: int = FORMAT_VERSION
 
 
 class RunOrigin(Versioned):
-    """What is fixed when a run begins."""
+    """The facts that are fixed when a run begins."""
 
     name: str
     corpus: dict[str, str]  # the SHA-256 of each split
     corpus_inputs: dict[str, str] | None = None  # the SHA-256 of each split's files and reading settings
-    base_recipe: str  # TOML, before the command line's changes
+    base_recipe: str  # the recipe as TOML, before the command line's changes
 
 
 class ScriptSettings(JsonRecord):
-    """How a user's script is to run: as it told ``Run``, or as ``compare`` did."""
+    """The settings of a script's run. They come from the arguments of ``Run``, or from ``compare``."""
 
     seed: int
     precision: str
-    layers: dict[str, str]  # modes, by pattern
-    scaler: dict[str, Any]  # arguments of LossScaler, in place of the script's own
+    layers: dict[str, str]  # the mode for each pattern of layer names
+    scaler: dict[str, Any]  # arguments for LossScaler, which replace the script's own
     nudge: float | None = None
     target: str | None = None
-    moments: str | None = None  # in place of those that the script gives its Adam
+    moments: str | None = None  # the format of Adam's moments, which replaces the script's own
     args: list[str] | None = None  # the words that its arm adds to the command, with any secret masked
-    swept: str | None = None  # KEY=VALUE, where a sweep has put a value into the command
+    swept: str | None = None  # KEY=VALUE, if a sweep has put a value into the command
 
     @property
     def plan(self) -> Plan:
@@ -43,14 +43,15 @@ class ScriptSettings(JsonRecord):
 
 
 class ScriptArm(JsonRecord):
-    """What ``compare`` puts into a script's environment, under ``ARM_VARIABLE``."""
+    """What ``compare`` passes to a script, as JSON in the environment variable ``ARM_VARIABLE``."""
 
     out: str
     settings: ScriptSettings
-    sources: list[str] = []  # noqa: RUF012 (pydantic copies it) the scripts that the command names
+    # These are the script files that the command names.
+    sources: list[str] = []  # noqa: RUF012 (pydantic copies it)
 
 
 class RunInfo(RunOrigin):
-    recipe: str  # TOML, as training last took it up
-    files: dict[str, str] | None = None  # the SHA-256 of each that the results rest on, by its path in the folder
-    script: ScriptSettings | None = None  # only of a script's run, whose recipes and corpus are empty
+    recipe: str  # the recipe as TOML, as it was at the last start or resume
+    files: dict[str, str] | None = None  # the SHA-256 of each file that the results depend on, by its path
+    script: ScriptSettings | None = None  # only a script's run has this, and its recipe and corpus are empty

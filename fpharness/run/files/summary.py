@@ -12,17 +12,16 @@ from fpharness.run.files.info import Versioned
 
 
 class Scores(JsonRecord):
-    """Of a model that translates."""
+    """The scores of a model's translations."""
 
     bleu: float
     chrf: float
-    bleu_moses_lc: float | None = None  # these three only if score.metrics names them
+    bleu_moses_lc: float | None = None  # these three are present only if score.metrics names them
     bleu_intl_lc: float | None = None
     bleu_moses_split: float | None = None
-    signatures: dict[str, str]  # of each metric that was computed
+    signatures: dict[str, str]  # sacrebleu's signature for each metric that was computed
 
     def of(self, metric: str) -> float:
-        """The score by one of the metrics that were computed."""
         return getattr(self, metric)
 
 
@@ -34,7 +33,7 @@ class BestValidation(JsonRecord):
 
 
 class GradientShares(JsonRecord):
-    """Over one probe's layers: the zero and subnormal shares of weight gradients, and the least headroom."""
+    """The fractions of weight gradients that were zero or subnormal in one probe, and the least headroom of a layer."""
 
     zero: float
     subnormal: float
@@ -42,7 +41,7 @@ class GradientShares(JsonRecord):
 
 
 class LogMetrics(JsonRecord):
-    """What the log alone tells, also of a run that has not ended."""
+    """The figures that are computed from the log alone, so that an unfinished run has them too."""
 
     precisions_used: list[str]
     attempts: int
@@ -57,21 +56,21 @@ class LogMetrics(JsonRecord):
     tokens: int
     tokens_per_second: float | None
     train_seconds: float
-    validation_loss: float | None  # the last, if it was finite
+    validation_loss: float | None  # the last one, if it was finite
     best_validation: BestValidation | None
-    gradients: GradientShares | None  # at the last probe, as are the types
+    gradients: GradientShares | None  # this and the next field come from the last probe
     compute_types: dict[str, str | None] | None
 
 
 class BeforeTraining(JsonRecord):
-    """A pretrained model before the first update."""
+    """The scores of a pretrained model before the first update."""
 
     validation_loss: Number
-    scores: Scores | None  # on the set of the final test; None if its output was not finite
+    scores: Scores | None  # on the same set as the final test; None if the model's output was not finite
 
 
 class Outcome(JsonRecord):
-    status: Literal["finished", "diverged", "failed", "stopped"]  # the last two only of a script
+    status: Literal["finished", "diverged", "failed", "stopped"]  # only a script has the last two
     error: str | None = None  # only if it did not finish
     weights_sha256: str | None
     test: Scores | None
@@ -83,10 +82,10 @@ class Outcome(JsonRecord):
 
 
 class Fingerprints(JsonRecord):
-    """Of how a script began, so that a comparison can check that its runs are paired."""
+    """Hashes of how a script's run began, with which a comparison checks that its runs are paired."""
 
-    initial_weights: str  # their signs, which no rounding changes
-    first_batch: str | None  # the model's inputs. None if it was compiled
+    initial_weights: str  # a hash of their signs, which rounding does not change
+    first_batch: str | None  # a hash of the model's inputs, or None if the model was compiled
 
 
 class Summary(LogMetrics, Outcome, Versioned):
@@ -95,10 +94,10 @@ class Summary(LogMetrics, Outcome, Versioned):
     seed: int
     parameters: int
     peak_memory_bytes: int
-    before_training: BeforeTraining | None = None  # only of a pretrained model
-    fingerprints: Fingerprints | None = None  # only of a script, as are the next two
-    figures: dict[str, Number] | None = None  # the last value of each that it logged
-    validated_update: int | None = None  # of its last validation
+    before_training: BeforeTraining | None = None  # only for a pretrained model
+    fingerprints: Fingerprints | None = None  # this and the next two are only for a script
+    figures: dict[str, Number] | None = None  # the last value of each figure given to run.log
+    validated_update: int | None = None  # the update after which it last validated
     versions: Versions
     hardware: Hardware
 
@@ -119,7 +118,7 @@ def _if_finite(value: float) -> float | None:
 
 
 def summarize_log(events: Iterable[Event]) -> LogMetrics:
-    """In one pass, and in memory that does not grow with the log."""
+    """Compute the metrics in one pass, with memory that does not grow with the log."""
     updates = skipped = calibrating = scale_changes = tokens = tokens_lost = 0
     step_seconds = skip_seconds = 0.0
     scale = validation_loss = math.nan

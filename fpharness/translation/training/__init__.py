@@ -1,1 +1,1 @@
-"""The loop, the trainer and the parallel strategies."""
+"""Training a translation model from a recipe. Start at ``session.py``, which calls ``loop.py`` and ``trainer.py``."""

@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights, held in FP32 whatever they are trained in."""
+"""An exponential moving average of the weights, which is kept in FP32 in every mode."""
 
 import torch
 from torch import Tensor
@@ -9,11 +9,11 @@ from fpharness.translation.stored.checkpoints import Tensors
 
 
 class MovingAverage:
-    """Of this process's parameters. As with Adam's moments, the initial values have no part in it."""
+    """Averages this process's parameters. Bias correction, as in Adam, gives the initial values no weight."""
 
     def __init__(self, wrapper: Wrapper, decay: float) -> None:
         self._decay = decay
-        held = wrapper.model.state_dict().keys()  # a frozen base is not among them
+        held = wrapper.model.state_dict().keys()  # this leaves out the frozen base of a LoRA model
         self._params = {name: param for name, param in wrapper.named_parameters() if name in held}
         self._values = {name: upcast(torch.zeros_like(param)) for name, param in self._params.items()}
         first = {param: name for name, param in wrapper.model.named_parameters()}
@@ -21,13 +21,13 @@ class MovingAverage:
 
     @torch.no_grad()
     def add(self, update: int) -> None:
-        """Take in the weights after that update, which counts from 1."""
+        """Add the weights after that update. Updates are numbered from 1."""
         weight = (1 - self._decay) / (1 - self._decay**update)
         for name, param in self._params.items():
             local(self._values[name]).lerp_(upcast(local(param)), weight)
 
     def in_place_of(self, state: Tensors) -> Tensors:
-        """The model's ``state``, with the averages for its parameters. Every process must call this."""
+        """Return the state dict with each parameter replaced by its average. Every process must call this."""
 
         def average(name: str) -> Tensor:
             return whole(self._values[self._names[name]]).clone()

@@ -1,4 +1,4 @@
-"""Validation and the final test. Both run on a plain copy of the model, and deal their sentences out to all ranks."""
+"""Validation and the final test. Both use a copy of the model, and divide the sentences among the processes."""
 
 import math
 
@@ -26,7 +26,7 @@ ALL_FP32 = {"precision.mode": "fp32", "precision.layers": None, "precision.targe
 
 
 def _engine(trainer: Trainer, weights: Tensors) -> Engine:
-    """It shares the trainer's frozen base, if there is one."""
+    """Build an engine for these weights. Under LoRA, it shares the trainer's frozen base."""
     return build_engine(trainer.recipe, trainer.data.tokenizer, layered(trainer.base, weights), trainer.device, True)
 
 
@@ -42,7 +42,7 @@ def final_test(trainer: Trainer, weights: Tensors, observer: Observer) -> tuple[
 
 
 def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world: World) -> ExampleLosses:
-    """Of the validation set: in the recipe's precision, and with every layer in FP32."""
+    """Return the loss of each validation sentence, both in the recipe's precision and with every layer in FP32."""
 
     def losses(recipe: Recipe) -> list[float]:
         engine = build_engine(recipe, data.tokenizer, weights, world.device, share=True)
@@ -50,13 +50,13 @@ def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world:
         return in_order(data.val, by_batch).tolist()
 
     own = losses(recipe)
-    wide = own if recipe.precision.plan.modes == [FP32] else losses(changed(recipe, ALL_FP32))
-    return ExampleLosses(tokens=label_counts(data.val).tolist(), own_precision=own, in_fp32=wide)
+    in_fp32 = own if recipe.precision.plan.modes == [FP32] else losses(changed(recipe, ALL_FP32))
+    return ExampleLosses(tokens=label_counts(data.val).tolist(), own_precision=own, in_fp32=in_fp32)
 
 
 @torch.no_grad()
 def validation_loss(trainer: Trainer, engine: Engine, plan: BatchPlan) -> tuple[float, float]:
-    """For a target token: the smoothed loss, and the negative log-likelihood."""
+    """Return the label-smoothed loss and the negative log-likelihood, each per target token."""
 
     def sums(positions: list[int]) -> list[list[float]]:
         batches = (Batch.of(plan.store, plan.at(position)) for position in positions)

@@ -1,4 +1,4 @@
-"""A run's data, tokenized and planned, and handed out as micro-batches one update ahead."""
+"""A run's tokenized data, and the micro-batches that are cut from it. A thread prepares each batch one update ahead."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class TrainingData:
         train = recipe.train
         store = open_store(corpus.train, tokenizer, observer)
         most, limit, remedy = train.max_length, "train.max_length", "Raise train.max_length."
-        if tokenizer.longest is not None and tokenizer.longest <= most:  # a side of just that length may have been cut
+        if tokenizer.longest is not None and tokenizer.longest <= most:  # a sentence of that length may be truncated
             most, limit, remedy = tokenizer.longest - 1, "the model's limit", "Split them, or choose another model."
         too_long = (store.lengths.max(1) > most) & ~corpus.held_out
         pairs = np.flatnonzero(~too_long & ~corpus.held_out).astype(np.int32)
@@ -55,6 +55,7 @@ class TrainingData:
         return BatchPlan(store, np.arange(len(self.corpus.val)), 0, None, min(self._val_tokens, 8192))
 
     def lines_of(self, pairs: np.ndarray) -> dict[str, list[int]]:
+        """Return the line numbers of these training pairs, by corpus file."""
         lines: dict[str, list[int]] = {}
         for name, line in map(self.corpus.train.origin, sorted(pairs.tolist())):
             lines.setdefault(name, []).append(line)
@@ -77,18 +78,18 @@ def describe_corpus(corpus: Corpus, observer: Observer) -> None:
         f"Validation: {len(corpus.val):,}. Test: {len(corpus.test or ()):,}."
     )
     if corpus.overlap:
-        observer.note(f"{corpus.overlap:,} test sentences are also training sentences, which flatters the score.")
+        observer.note(f"{corpus.overlap:,} test sentences are also training sentences, which inflates the score.")
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     batch: Batch
-    seed: int  # of its dropout masks
-    weights: tuple[float, ...]  # of the summed terms of its loss: two, or with R-Drop three
+    seed: int  # the seed of its dropout masks
+    weights: tuple[float, ...]  # the weights of the loss terms: likelihood, smoothing and, with R-Drop, divergence
 
     @property
     def options(self) -> dict[str, bool]:
-        """Of the model's ``forward``."""
+        """Return the keyword arguments for the model's ``forward``."""
         return {"r_drop": True} if len(self.weights) == 3 else {}
 
     def named_losses(self, terms: tuple[Tensor, ...]) -> dict[str, Tensor]:
@@ -111,14 +112,14 @@ def seed_generators(seed: int, device: torch.device) -> None:
 class Work:
     """This process's share of one attempt."""
 
-    pairs: np.ndarray  # of the whole batch
+    pairs: np.ndarray  # the indices of the whole batch's pairs, over all processes
     parts: list[MicroBatch]
     tokens: int
-    per_target_token: float  # turns the loss that was backpropagated into one per target token
+    per_target_token: float  # this factor converts the backpropagated loss to a loss per target token
 
 
 class Feed:
-    """Cuts each batch into ``pieces`` micro-batches for each of ``replicas`` processes, and keeps ``replica``'s."""
+    """Cuts each batch into ``pieces`` micro-batches for each of ``replicas`` processes, and keeps those of ``replica``."""
 
     def __init__(
         self, data: TrainingData, recipe: Recipe, pieces: int, replica: int, replicas: int, pinned: bool
@@ -136,7 +137,7 @@ class Feed:
         return self._ahead[position].result()
 
     def tokens(self, pairs: np.ndarray, position: int) -> tuple[TokenStore, np.ndarray]:
-        """A store with the ids that the batch at ``position`` has for its pairs, and their places in it."""
+        """Return a store with these pairs' token ids, and their rows in it. ``position`` seeds subword dropout."""
         if self._dropout is None:
             return self._plan.store, pairs
         return self._dropout.store_of(self._plan.store, pairs, self._recipe.seed, position), np.arange(len(pairs))
@@ -150,7 +151,7 @@ class Feed:
         parts = []
         cuts = np.array_split(rows, min(self._pieces, -(-len(pairs) // self._replicas)) * self._replicas)
         for index, part in list(enumerate(cuts))[self._replica :: self._replicas]:
-            # A process that is left without pairs still takes part, with one that counts for nothing.
+            # A process that gets no pairs must still join the all-reduce, so it runs one pair with zero weight.
             weight = self._replicas / divisor / passes if len(part) else 0.0  # the wrapper averages over the replicas
             seed = int(np.random.SeedSequence([self._recipe.seed, position, index]).generate_state(1)[0])
             batch = Batch.of(store, np.tile(part if len(part) else rows[:1], passes), self._pinned)

@@ -1,4 +1,4 @@
-"""About how much memory and disk a run is going to take, and what would make it fit."""
+"""Estimating the memory and the disk space that a run needs, and finding options that would make it fit."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -17,22 +17,23 @@ from fpharness.translation.training.pretrained.lora import adapted_layers, in_ad
 from fpharness.translation.training.recompute import blocks_of
 
 _MOMENT_BYTES = {"fp32": 8, "int8": 2.125, "int4": 1.125}
-_PROCESS_BYTES = 500 * 2**20  # of Python, torch and the corpus
-# Saved for the backward pass: for each token, and each input and output of a matrix. Measured on t5-small and GNMT.
-_ACTIVATION_BYTES = {True: 3.5, False: 5.0}  # by whether the mode is half
+_PROCESS_BYTES = 500 * 2**20  # used by Python, torch and the corpus
+# These are the bytes saved for the backward pass, for each token and each input or output feature of a weight matrix.
+# They were measured on t5-small and GNMT.
+_ACTIVATION_BYTES = {True: 3.5, False: 5.0}  # True is for a half-precision mode
 _LEAN: Keys = {"precision.mode": "bf16-lean", "optimizer.moments": "int8"}
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of a model and its largest batch. What is not known yet is zero."""
+    """The sizes of a model and of its largest batch. A size that is not known yet is zero."""
 
     parameters: int  # without any adapter
-    per_rank: int = 0  # parameters that an adapter has for each unit of its rank
-    widths: int = 0  # the inputs and outputs of all its layers' matrices
+    per_rank: int = 0  # the parameters of a LoRA adapter of rank 1
+    widths: int = 0  # the sum of the input and output features of all weight matrices
     blocks: int = 0
     vocabulary: int = 0
-    tokens: int = 0  # on the longer side of the batch, with padding
+    tokens: int = 0  # the tokens on the longer side of the batch, with padding
 
     @classmethod
     def of(cls, model: nn.Module, vocabulary: int, tokens: int) -> "Sizes":
@@ -51,14 +52,16 @@ class Sizes:
 
 
 def moment_bytes(recipe: Recipe) -> float:
-    """For each parameter that learns."""
+    """Return the bytes of optimizer state for each trained parameter."""
     optimizer = recipe.optimizer
     halved = optimizer.name == "sgd" or (recipe.precision.plan.mode.half_moments and optimizer.moments == "fp32")
     return 4 if halved else _MOMENT_BYTES[optimizer.moments]
 
 
 def state_bytes(recipe: Recipe, sizes: Sizes) -> float:
-    """The weights, their gradients and the optimizer's state: the least that an update holds."""
+    """Return the bytes of the weights, the gradients and the optimizer's state, which is the least that an update
+    needs.
+    """
     mode, train = recipe.precision.plan.mode, recipe.train
     weights, gradients = (2, 4 if train.accumulate > 1 else 2) if mode.masterless else (4, 4)
     base = sizes.parameters * (2 if mode.half else 4) if train.lora else 0
@@ -68,20 +71,22 @@ def state_bytes(recipe: Recipe, sizes: Sizes) -> float:
 def memory_bytes(recipe: Recipe, sizes: Sizes) -> float:
     mode, train = recipe.precision.plan.mode, recipe.train
     tokens = sizes.tokens / train.accumulate * (2 if train.r_drop else 1)
-    kept = min(1, 2.5 / sizes.blocks) if train.recompute and sizes.blocks else 1  # one block's, and the others' inputs
+    # Recomputation keeps one block's activations, and the inputs of the other blocks.
+    kept = min(1, 2.5 / sizes.blocks) if train.recompute and sizes.blocks else 1
     activations = tokens * sizes.widths * _ACTIVATION_BYTES[mode.half] * kept
     logits = (
         (min(tokens, 2 * MIN_CHUNK_ROWS) if train.recompute and not mode.operands else tokens)
         * sizes.vocabulary
         * (2 if mode.half else 4)
     )
-    copies = 2 * sizes.trained(recipe) * mode.half  # for a pass or, without masters, as they are widened to be saved
+    # Half modes make a copy of the weights: a half one for a pass or, without master weights, an FP32 one to save.
+    copies = 2 * sizes.trained(recipe) * mode.half
     loading = 4 * sizes.parameters if recipe.model.pretrained else 0
     return _PROCESS_BYTES + max(state_bytes(recipe, sizes) + copies + activations + logits, loading)
 
 
 def disk_bytes(recipe: Recipe, sizes: Sizes) -> float:
-    """With every checkpoint that is kept, the best, and one that is being written."""
+    """Return the peak disk use: all kept checkpoints, the best one, and one that is being written."""
     train = recipe.train
     kept = max(train.keep_checkpoints, recipe.validation.average) + train.evaluate + 1
     checkpoint = sizes.trained(recipe) * (4 + moment_bytes(recipe) + 4 * bool(train.ema_decay))
@@ -89,7 +94,7 @@ def disk_bytes(recipe: Recipe, sizes: Sizes) -> float:
 
 
 def _remedies(recipe: Recipe, sizes: Sizes) -> Iterator[Keys]:
-    """From the one that changes least about the run to the one that changes most."""
+    """Yield changes to the recipe that save memory, starting with the one that affects the results least."""
     passes: list[Keys] = [{}, {"train.recompute": True}]
     passes += [{"train.recompute": True, "train.accumulate": recipe.train.accumulate * n} for n in (2, 4, 8)]
     lora: Keys = {"train.lora": recipe.train.lora or 8}
@@ -109,7 +114,7 @@ def _remedy(recipe: Recipe, sizes: Sizes, need: Callable[[Recipe, Sizes], float]
     for keys in _remedies(recipe, sizes):
         try:
             needed = need(changed(recipe, keys), sizes)
-        except InputError:  # it does not go with this recipe
+        except InputError:  # these keys are not valid for this recipe
             continue
         if needed <= room:
             return f"With {_as_flags(recipe, keys)} it would take about {in_gib(needed)}."
@@ -121,7 +126,7 @@ def in_gib(size: float) -> str:
 
 
 def check_memory(recipe: Recipe, sizes: Sizes, device: torch.device, smaller_model: str) -> str | None:
-    """Refuse what cannot fit, and give a warning of what may not. Linux would kill the run without a word."""
+    """Raise if the run cannot fit, or return a warning if it may not. Linux would otherwise kill it with no message."""
     on_gpu = device.type == "cuda"
     room = torch.cuda.get_device_properties(device).total_memory if on_gpu else memory.machine_memory()
     if (needed := memory_bytes(recipe, sizes)) <= room:

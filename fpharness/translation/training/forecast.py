@@ -1,4 +1,4 @@
-"""How long a run is going to take."""
+"""Estimating how long a run will take."""
 
 import time
 
@@ -8,7 +8,7 @@ from fpharness.translation.training.trainer import Trainer
 
 _FEWEST_UPDATES = 300  # a shorter run shows its own pace soon enough
 _PASSES = 4
-_BESIDES_THE_PASSES = 1.15  # for the optimizer, validation and checkpoints
+_BESIDES_THE_PASSES = 1.15  # this factor allows for the optimizer, validation and checkpoints
 
 
 def rough_time(seconds: float) -> str:
@@ -18,7 +18,7 @@ def rough_time(seconds: float) -> str:
 
 
 def seconds_per_update(trainer: Trainer) -> float:
-    """From forward and backward passes over the next few batches, which change nothing. Every process must call it."""
+    """Time the forward and backward passes of the next few batches, without training. Every process must call this."""
     plan, paces = trainer.data.train, []
     for position in range(trainer.progress.position, trainer.progress.position + _PASSES):
         work, began = trainer.feed.work(plan.at(position), position), time.perf_counter()

@@ -1,4 +1,4 @@
-"""What a run begins with: a new tokenizer and random weights, or those of another run or of a pretrained model."""
+"""What a run starts from: a new tokenizer and random weights, another run, or a pretrained model."""
 
 from fpharness.observer import Observer
 from fpharness.run.files.folder import RunFolder
@@ -21,16 +21,16 @@ from fpharness.translation.training.trainer import Trainer
 
 def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> BaseTokenizer:
     if recipe.train.init_from:
-        return _fitted(open_tokenizer(RunFolder.open(recipe.train.init_from), recipe), corpus, observer)
+        return _with_added_characters(open_tokenizer(RunFolder.open(recipe.train.init_from), recipe), corpus, observer)
     if recipe.model.pretrained:
-        return _fitted(fetch(recipe, observer).tokenizer, corpus, observer)
+        return _with_added_characters(fetch(recipe, observer).tokenizer, corpus, observer)
     return tokenizer_for(corpus, recipe.tokenizer, observer).with_prefix(recipe.data.source_prefix)
 
 
 def starting_point(corpus: Corpus, recipe: Recipe, observer: Observer) -> tuple[BaseTokenizer, InitialModel | None]:
-    """The run's tokenizer, and the model that it begins with unless its weights are to be drawn."""
+    """Return the run's tokenizer and its initial model. The model is None if the weights are to be random."""
     if recipe.train.init_from:
-        initial = _origin(recipe, observer)
+        initial = _model_of_init_from(recipe, observer)
     elif recipe.model.pretrained:
         revision = f", revision {recipe.model.revision[:12]}" if recipe.model.revision else ""
         observer.note(f"Starting from {recipe.model.pretrained}{revision}.")
@@ -38,27 +38,27 @@ def starting_point(corpus: Corpus, recipe: Recipe, observer: Observer) -> tuple[
         initial = initial._replace(weights=staged(initial.weights))
     else:
         return starting_tokenizer(corpus, recipe, observer), None
-    return _fitted(initial.tokenizer, corpus, observer), initial
+    return _with_added_characters(initial.tokenizer, corpus, observer), initial
 
 
 def initial_model(run: RunFolder, recipe: Recipe, trusted: bool, observer: Observer) -> InitialModel | None:
-    """The one that ``run`` began with, unless its weights were drawn."""
+    """Return the model that ``run`` started from, or None if it started from random weights."""
     if recipe.train.init_from and not recipe.train.lora:
-        return _origin(kept_inside(recipe, run, "train.init_from", trusted), observer)
+        return _model_of_init_from(kept_inside(recipe, run, "train.init_from", trusted), observer)
     return kept_initial_model(run, recipe) if recipe.model.pretrained else None
 
 
 def restore_or_begin(
     trainer: Trainer, run: RunFolder, snapshot: Snapshot | None, trusted: bool, observer: Observer
 ) -> None:
-    """Put a new trainer where ``run`` stood at a checkpoint or, without one, at its start."""
+    """Put a new trainer into the state of a checkpoint of ``run`` or, without one, into the run's initial state."""
     if (snapshot is None or trainer.base) and (initial := initial_model(run, trainer.recipe, trusted, observer)):
         trainer.start_from(initial.weights_for(trainer.data.tokenizer))
     if snapshot is not None:
         trainer.restore(snapshot)
 
 
-def _origin(recipe: Recipe, observer: Observer) -> InitialModel:
+def _model_of_init_from(recipe: Recipe, observer: Observer) -> InitialModel:
     origin = RunFolder.open(str(recipe.train.init_from))
     tokenizer = open_tokenizer(origin, recipe)
     weights, which = weights_of(origin, None, recipe_of(origin), observer)
@@ -66,7 +66,7 @@ def _origin(recipe: Recipe, observer: Observer) -> InitialModel:
     return InitialModel(tokenizer, merged(weights))
 
 
-def _fitted(tokenizer: BaseTokenizer, corpus: Corpus, observer: Observer) -> BaseTokenizer:
+def _with_added_characters(tokenizer: BaseTokenizer, corpus: Corpus, observer: Observer) -> BaseTokenizer:
     if isinstance(tokenizer, PretrainedTokenizer):
         return with_missing_characters(tokenizer, corpus.train, observer)
     return tokenizer

@@ -1,4 +1,4 @@
-"""The recipe's wrapper, optimizer and learning rate, and the optimizer's state by parameter name."""
+"""Building a recipe's wrapper, optimizer and learning rate, and saving the optimizer's state by parameter name."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,9 @@ from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import default_max_scale
 from fpharness.translation.recipe.schema import Recipe
 
-TRAINED = "trained"  # where a checkpoint's weights are a moving average, those in training lie with the optimizer
+# With a moving average, a checkpoint's weights are the average. The weights in training are then saved with the
+# optimizer's state, under this prefix.
+TRAINED = "trained"
 
 
 def build_skip_record(recipe: Recipe, plan: Plan) -> SkipRecord:
@@ -65,7 +67,7 @@ def build_optimizer(params: list[nn.Parameter], recipe: Recipe) -> Optimizer:
 
 
 def learning_rate(recipe: Recipe, update: int, planned: int) -> float:
-    """The rate of an applied update. Past the end of the schedule, it stays at the final one."""
+    """Return the learning rate of that update. After the end of the schedule, it stays at the final value."""
     schedule = recipe.schedule
     planned = schedule.updates or planned
     if update > planned and schedule.final_lr:
@@ -75,7 +77,7 @@ def learning_rate(recipe: Recipe, update: int, planned: int) -> float:
 
 
 def export_state(optimizer: Optimizer, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The state as whole tensors named ``kind/parameter``, which every mode and strategy can load."""
+    """Return the state as unsharded tensors named ``kind/parameter``, which every mode and strategy can load."""
     return {
         f"{kind}/{name}": whole(torch.as_tensor(value)).cpu()
         for name, param in params.items()
@@ -85,7 +87,7 @@ def export_state(optimizer: Optimizer, params: Mapping[str, Tensor]) -> dict[str
 
 
 def saved_states(saved: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-    """The reverse, for each of ``params`` that has a state."""
+    """Yield each parameter with its state from ``saved``, which ``export_state`` made."""
     keys = defaultdict[str, dict[str, str]](dict)
     for key in saved:
         kind, name = key.split("/", 1)
@@ -98,7 +100,7 @@ def saved_states(saved: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> I
 def import_state(optimizer: Optimizer, params: Mapping[str, Tensor], saved: Mapping[str, Tensor], updates: int) -> None:
     if isinstance(optimizer, SAM):
         optimizer.updates = updates
-    asked = optimizer.defaults.get("moments")  # only our Adam reads other moments than FP32
+    asked = optimizer.defaults.get("moments")  # only our Adam accepts moments that are not FP32
     for param, state in saved_states(saved, params):
         stored = stored_in(state)
         if stored and not (asked and (stored.format.bits is None or stored.format is format_for(param, asked, False))):

@@ -22,12 +22,12 @@ from fpharness.translation.training.feed import MicroBatch, seed_generators
 from fpharness.translation.training.optimizers import build_wrapper
 from fpharness.translation.training.strategies import DataParallel
 
-_ROUND_TO = 8  # a stage serves one shape, so we round shapes up and keep the stages
+_ROUND_TO = 8  # a PipelineStage is built for one shape, so we round shapes up and cache the stages
 _STAGES_KEPT = 32
 
 
 class _Stage(nn.Module):
-    """Only the encoder's memory travels. Both processes hold the micro-batches, and look them up by index."""
+    """Sends only the encoder's output between processes. Both hold the micro-batches, and look them up by index."""
 
     def __init__(self, model: TranslationModel, world: World) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Pipeline(DataParallel):
         index, loss = torch.zeros(1, dtype=torch.long), torch.zeros(1, device=device, requires_grad=True)
         takes, gives = (index, memory) if self.world.leads else (memory, loss)
         stage = PipelineStage(self._stage, self.world.rank, 2, device, takes, gives)
-        # Only the last stage scales. The first receives gradients that already carry the scale.
+        # Only the last stage scales the loss. The first receives gradients that are already scaled.
         return ScheduleGPipe(stage, parts, lambda loss, _: self._wrapper.scale(loss.sum()), scale_grads=False)
 
     def backward(self, wrapper: Wrapper, optimizer: Optimizer, parts: list[MicroBatch]) -> None:

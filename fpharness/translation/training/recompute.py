@@ -16,7 +16,7 @@ from fpharness.translation.models.base import TranslationModel
 
 
 def blocks_of(model: nn.Module) -> Iterator[nn.Module]:
-    """The members of its outermost lists of layers, and any recurrent layer outside those."""
+    """Yield the members of the model's outermost module lists, and any recurrent layer outside those."""
     for child in model.children():
         if isinstance(child, nn.ModuleList):
             for member in child:
@@ -30,7 +30,7 @@ def _recomputed(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         trim_heap()
         return type(block).forward(block, *args, **kwargs)
 
-    inputs = floats_in((args, kwargs))  # by which torch knows whose generators to restore
+    inputs = floats_in((args, kwargs))  # checkpoint uses these to find the devices whose generators it restores
     return checkpoint(forward, *inputs, use_reentrant=False) if torch.is_grad_enabled() else forward()
 
 
@@ -43,5 +43,6 @@ def recompute_activations(model: TranslationModel) -> None:
     output_layer = model.get_output_embeddings()
     vars(output_layer)["forward"] = partial(_without_kept_logits, output_layer)
     for block in blocks_of(model):
-        if [*block.parameters()] and not any(map(keeps_statistics, block.modules())):  # those would move twice
+        # Recomputing a block with running statistics would update them twice.
+        if [*block.parameters()] and not any(map(keeps_statistics, block.modules())):
             vars(block)["forward"] = partial(_recomputed, block)

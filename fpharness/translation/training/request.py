@@ -1,4 +1,4 @@
-"""From what the user asked for to the recipe that will run: afresh, from another run's weights, or resumed."""
+"""Turning a user's request into the recipe that will run, whether the run is new, fine-tuned or resumed."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +35,7 @@ from fpharness.translation.training.pretrained.loading import pinned
 
 @dataclass(frozen=True)
 class Request:
-    recipe: str | None = None  # a shipped name or a file
+    recipe: str | None = None  # the name of a shipped recipe, or a file
     changes: Keys = field(default_factory=dict)
     out: Path | None = None
     resume: bool = False
@@ -47,7 +47,7 @@ class Request:
         return recipe_name(self.recipe, self.changes)
 
     def base_text(self) -> str:
-        """The recipe before the command line's changes."""
+        """Return the recipe as TOML, before the command line's changes."""
         return to_toml(read_keys(find_recipe(self.name)))
 
 
@@ -55,7 +55,7 @@ def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> No
     if recipe.model.pretrained and request.recipe in shipped_names():
         observer.note(
             f"The recipe {request.recipe} is tuned for a model of its own, so only its corpus and scoring are used. "
-            f"Fine-tuning is by {recipe.optimizer.name} at a rate of {recipe.optimizer.lr:g}."
+            f"Fine-tuning is by {recipe.optimizer.name} at a learning rate of {recipe.optimizer.lr:g}."
         )
     idle = [key for key, value in request.changes.items() if key.startswith("validation.") and value is not None]
     if idle and not recipe.train.evaluate:
@@ -65,7 +65,8 @@ def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> No
 def new_recipe(request: Request) -> Recipe:
     home = home_of(file := find_recipe(request.name))
     recipe = load_recipe(request.recipe, request.changes)
-    may_run = request.trust_code or "model.arch" in request.changes  # what the command line names is the user's choice
+    # A model class that the user has just named needs no further consent.
+    may_run = request.trust_code or "model.arch" in request.changes
     if comparison := comparison_of(file):
         require_consent(recipe, RunFolder(comparison), may_run)
     if home is not None:
@@ -84,7 +85,7 @@ def new_recipe(request: Request) -> Recipe:
         raise InputError("--init-from and --pretrained each name the model to start from. Give one of them.")
     if recipe.train.lora and not theirs.model.pretrained:
         raise InputError(f"--lora adapts a pretrained model, and {origin.path} did not begin from one.")
-    if theirs.model.pretrained:  # the defaults of fine-tuning hold for it too
+    if theirs.model.pretrained:  # a run that began from a pretrained model also gets the fine-tuning defaults
         start = {"model.pretrained": theirs.model.pretrained, "train.init_from": recipe.train.init_from}
         recipe = load_recipe(request.recipe, request.changes | start)
     if recipe.data.source_prefix is None and "data.source_prefix" not in request.changes:
@@ -99,11 +100,12 @@ def new_recipe(request: Request) -> Recipe:
 
 
 def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
-    """The run's own recipe, with the changes that a resume allows."""
+    """Return the run's own recipe with the requested changes, and refuse those that a resume cannot make."""
     present, stored, changes = recipe_of(run), last_used_recipe(run), request.changes
     require_consent(present, run, request.trust_code)
     check_model_size(present, run)
-    # Only an edit of the recipe that the run began with counts as a change, and a later release's edit does not.
+    # If the user names a recipe file again, its edits since the run began count as changes. Edits that a later release
+    # made to a shipped recipe do not.
     if request.recipe is not None and not (request.recipe == run.info().name and request.recipe in shipped_names()):
         began, now = (
             parse_toml(text, f"The recipe in {run.info_path}") for text in (run.info().base_recipe, request.base_text())
@@ -121,7 +123,7 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
 
 
 def check_resumable(run: RunFolder, snapshot: Snapshot | None, finished: bool) -> None:
-    """Refuse a resume that would destroy more than it could rebuild."""
+    """Refuse a resume that would overwrite results which it cannot reproduce."""
     remedy = f"To train on from its weights, start a new run with --init-from {run.quoted}."
     if snapshot is None and finished:
         raise InputError(f"{run.path} has finished, and has no whole checkpoint to resume from. {remedy}")
@@ -131,7 +133,10 @@ def check_resumable(run: RunFolder, snapshot: Snapshot | None, finished: bool) -
 
 
 def with_schedule_kept(stored: Recipe, recipe: Recipe, batches_per_epoch: int, finished: bool) -> Recipe:
-    """Pin the schedule to its first length when a resume changes the run's, so that no past rate is rewritten."""
+    """Return the recipe with its schedule pinned to the original length, if the resume changes the run's length.
+
+    Otherwise the learning rate would jump, since the schedule is a function of the length.
+    """
     old, new = (r.train.planned_updates(batches_per_epoch) for r in (stored, recipe))
     changes: Keys = {}
     if old != new and recipe.schedule.updates is None:
@@ -141,4 +146,4 @@ def with_schedule_kept(stored: Recipe, recipe: Recipe, batches_per_epoch: int, f
         changes["schedule.final_lr"] = recipe.optimizer.lr
         if finished:
             changes["optimizer.lr"] = stored.optimizer.lr
-    return validate(override(keys_of(recipe), changes))  # the run's own values, to which the limits do not apply
+    return validate(override(keys_of(recipe), changes))  # these are the run's own values, so the limits do not apply

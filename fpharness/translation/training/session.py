@@ -1,4 +1,4 @@
-"""One call of ``train``: check everything, set the run up or take it up again, loop, test, and write the summary."""
+"""One call of ``train``: check the request, create or resume the run, train, test, and write the summary."""
 
 import os
 from contextlib import ExitStack
@@ -63,7 +63,7 @@ def _choose_strategy(name: str, world: World) -> DataParallel:
 
 
 class Session:
-    """Building one checks the request and writes nothing. ``run`` is set once there is a folder to resume."""
+    """The constructor checks the request and writes nothing. ``run`` is set as soon as there is a folder to resume."""
 
     def __init__(self, request: Request, observer: Observer) -> None:
         self._request, self._observer = request, observer
@@ -86,7 +86,7 @@ class Session:
         if self.recipe.train.tensorboard:
             require_tensorboard()
         self._smaller_model = pretrained.SMALLER_MODEL if self.recipe.model.pretrained else SMALLER_MODEL
-        self._refuse_if_too_large(0)  # before the corpus is read, and again once the vocabulary is known
+        self._refuse_if_too_large(0)  # this is checked again once the vocabulary is known
 
     def _refuse_if_too_large(self, vocabulary: int) -> None:
         sizes = Sizes(self.recipe.model.parameter_count(vocabulary))
@@ -112,7 +112,7 @@ class Session:
                         self._before_training = score_before_training(
                             run, trainer, initial, self._trusts_origin, self._observer
                         )
-                    del initial  # it holds a file as large as the model
+                    del initial  # it keeps a temporary file as large as the model
                     if not trainer.finished and (expected := forecast(trainer)):
                         self._observer.note(expected)
                     run_loop(trainer, run, self._observer)
@@ -151,13 +151,13 @@ class Session:
         )
 
     def _build(self, data: TrainingData, world: World) -> Trainer:
-        """Its weights are still to be loaded, if they are not drawn."""
+        """Build the trainer, with random weights, and say how much memory and disk the run will need."""
         recipe = self.recipe
         self._refuse_if_too_large(data.tokenizer.vocabulary.size)
         with explaining_memory(f"The model is too large. {self._smaller_model}"):
             trainer = Trainer(recipe, data, _choose_strategy(recipe.parallel.strategy, world), self._journal)
         sizes, folder = trainer.sizes, self._request.out or Path()
-        if self._request.resume and not recipe.train.lora:  # it is too late for an adapter
+        if self._request.resume and not recipe.train.lora:  # a resumed run cannot switch to LoRA, so do not suggest it
             sizes = replace(sizes, per_rank=0)
         warnings = check_memory(recipe, sizes, self._device, self._smaller_model), check_disk(recipe, sizes, folder)
         self._observer.note(
@@ -179,7 +179,7 @@ class Session:
         note_unused_keys(request, recipe, observer)
         corpus = load_corpus(recipe.data, observer)
         describe_corpus(corpus, observer)
-        if recipe.validation.metric == "bleu":  # that chooses the best weights, so a warning at the end is too late
+        if recipe.validation.metric == "bleu":  # BLEU chooses the best weights, so warn now and not at the end
             for warning in score_warnings([], [target for _, target in corpus.val], recipe.score):
                 observer.note(f"Warning about validation: {warning}")
         tokenizer, initial = starting_point(corpus, recipe, observer)
@@ -252,10 +252,12 @@ class Session:
         return Outcome(status="finished", weights_sha256=sha256, test=test, val=val, scored_weights=which)
 
     def _evidence(self, run: RunFolder, trainer: Trainer) -> Evidence:
-        """A recipe fixes all else. Its files are the code of a model class, and the weights that it starts from."""
+        """Return the run's evidence. The recipe fixes all but a user's model class and the initial weights, so hash
+        those.
+        """
         self._code.collect(before_training=True)
         files, origin = self._code.described(), self.recipe.train.init_from or self.recipe.model.pretrained
-        for state in run.initial_path.glob("checkpoints/*/state.json"):  # which holds the hash of the weights
+        for state in run.initial_path.glob("checkpoints/*/state.json"):  # this file holds the hash of the weights
             files[str(origin)] = InputFile(sha256=sha256_of(state), modified=0, before_training=True, changed=False)
         return Evidence(coverage=trainer.coverage, quantized_moments=quantized_share([trainer.optimizer]), files=files)
 

@@ -1,4 +1,4 @@
-"""How the processes divide a model and its batches. The loop calls a strategy, and never asks which it has."""
+"""The parallel strategies, which decide how several processes divide a model and its batches."""
 
 from functools import partial
 from typing import Any
@@ -21,9 +21,9 @@ from fpharness.translation.training.optimizers import build_wrapper
 
 
 class DataParallel:
-    """Every process holds the whole model and takes a share of each batch. One process alone is the simplest case."""
+    """Every process holds the whole model and takes a share of each batch. A single process uses this too."""
 
-    least_parts = 1  # micro-batches to an update
+    least_parts = 1  # the fewest micro-batches that an update can have
 
     def __init__(self, world: World) -> None:
         self.world = world
@@ -43,22 +43,22 @@ class DataParallel:
         return wrapper.update(optimizer)
 
     def assemble(self, entries: dict[str, Any]) -> dict[str, Any]:
-        """From this process's entries, by parameter or layer, to those of the whole model."""
+        """Merge this process's entries, keyed by parameter or layer, with the others' to cover the whole model."""
         return entries
 
     def own(self, weights: Tensors, model: nn.Module) -> Tensors:
-        """The reverse: this process's part of the whole model's weights."""
+        """Return this process's part of the whole model's weights."""
         return weights
 
 
 class Sharded(DataParallel):
-    """``fully_shard``: each process keeps a slice of the FP32 weights and of the optimizer's state."""
+    """FSDP: each process keeps a shard of the FP32 weights and of the optimizer's state."""
 
     def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan, skips: SkipRecord) -> Wrapper:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        # With several modes it gathers in FP32, and each half layer rounds its own weights.
+        # If the plan has several modes, FSDP gathers in FP32, and each half-precision layer casts its own weights.
         dtype = dtype_of(plan.mode.storage) if len(plan.modes) == 1 else torch.float32
         mesh = init_device_mesh(self.world.device.type, (self.world.size,))
         fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32))

@@ -26,7 +26,7 @@ class TensorBoardLog:
     def __init__(self, folder: Path, update: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(str(folder), purge_step=update + 1)  # hides what a resumed run repeats
+        self._writer = SummaryWriter(str(folder), purge_step=update + 1)  # hide the steps that a resume will repeat
 
     def write(self, event: Event) -> None:
         section, names = _SCALARS.get(type(event), ("", ()))

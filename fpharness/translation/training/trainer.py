@@ -1,4 +1,4 @@
-"""A model in training: it makes one attempt at a time, and can be saved and restored between any two."""
+"""A translation model in training. It makes one attempt at a time, and can be saved and restored between attempts."""
 
 import copy
 import math
@@ -39,13 +39,15 @@ from fpharness.translation.training.strategies import DataParallel
 
 
 class Trainer:
+    """Without a ``journal``, the attempts are counted but not written anywhere."""
+
     def __init__(
         self, recipe: Recipe, data: TrainingData, strategy: DataParallel, journal: Journal | None = None
     ) -> None:
         self.recipe, self.data, self.strategy = recipe, data, strategy
         self.device = strategy.world.device
         seed_generators(recipe.seed, self.device)
-        model = model_for(recipe, data.tokenizer)  # on the CPU: every device starts alike
+        model = model_for(recipe, data.tokenizer)  # built on the CPU, so that every device starts from the same weights
         for module in model.modules():
             if isinstance(module, Dropout):
                 module.hashed = recipe.train.dropout_masks == "hashed"
@@ -58,7 +60,8 @@ class Trainer:
         )
         if recipe.train.recompute:
             recompute_activations(model)
-        self.plan = plan_for(model, recipe.precision.plan)  # for the whole model, before a strategy divides it
+        # The plan is fitted before a strategy divides the model.
+        self.plan = plan_for(model, recipe.precision.plan)
         self.layer_plans = layer_plans(model, self.plan)
         self.skips = build_skip_record(recipe, self.plan)
         self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan, self.skips)
@@ -72,7 +75,7 @@ class Trainer:
         self.progress = Progress()
         self.attempts.continue_from(self.progress)
         self.coverage = coverage_of(self.plan, ())
-        self._before = (copy.copy(self.progress), self.skips.state_dict())
+        self._before_attempt = (copy.copy(self.progress), self.skips.state_dict())
 
     @property
     def epoch(self) -> float:
@@ -91,7 +94,7 @@ class Trainer:
         return (progress.update if train.max_updates else progress.position) >= self.data.planned_updates
 
     def try_largest_batch(self) -> None:
-        """Find out now whether memory is too short for this run, and count a batch's FLOPs. It changes nothing."""
+        """Run the largest batch without training, to find out early if memory is short, and count its FLOPs."""
         trained = (local(param) for param in self.wrapper.parameters() if param.requires_grad)
         sizes = (int(param.numel() * moment_bytes(self.recipe)) for param in trained)
         reserved = [torch.zeros(size, dtype=torch.uint8, device=self.device) for size in sizes]
@@ -104,7 +107,7 @@ class Trainer:
         del reserved
 
     def rehearse(self, work: Work) -> None:
-        """The forward and backward passes of an attempt, without a trace."""
+        """Run the forward and backward passes of an attempt, and then undo their effects."""
         buffers, generator = {buffer: buffer.clone() for buffer in self.wrapper.model.buffers()}, self.skips.generator
         self.strategy.backward(self.wrapper, self.optimizer, work.parts)
         self.wrapper.zero_grad()
@@ -126,7 +129,7 @@ class Trainer:
     def attempt(self) -> Step | Skip:
         """Try to make one update from the next batch, and log the result."""
         self.journal.lap()  # validation and checkpoints do not count as training time
-        self._before = (copy.copy(self.progress), self.skips.state_dict())
+        self._before_attempt = (copy.copy(self.progress), self.skips.state_dict())
         work = self.feed.at(self.progress.position)
         lr = learning_rate(self.recipe, self.progress.update + 1, self.data.planned_updates)
         for group in self.optimizer.param_groups:
@@ -169,9 +172,9 @@ class Trainer:
         return math.hypot(*self.strategy.assemble(norms).values())
 
     def weights(self, averaged: bool = True) -> Tensors:
-        """The model but for a frozen base, or its moving average if it has one. Every process must call this.
+        """Return the model's weights, or their moving average, without a frozen base. Every process must call this.
 
-        They are no copies, so they hold only until the next attempt.
+        The tensors are not copies, so they are valid only until the next attempt.
         """
         state: Tensors = {name: whole(value) for name, value in self.wrapper.model.state_dict().items()}
         if self._average and averaged and self.progress.update:
@@ -179,7 +182,7 @@ class Trainer:
         return self.strategy.assemble({name: value.cpu() for name, value in state.items()})
 
     def _stored_weights(self, averaged: bool = True) -> Tensors:
-        """In full precision. safetensors wants each name of a tied weight to have memory of its own."""
+        """Return the weights in FP32. Tied weights are cloned, since safetensors refuses shared memory."""
         weights, seen = {}, set()
         for name, value in self.weights(averaged).items():
             memory = value.untyped_storage().data_ptr()
@@ -188,14 +191,14 @@ class Trainer:
         return weights
 
     def load_weights(self, weights: Tensors) -> None:
-        """All of them, a frozen base too."""
+        """Load all of the model's weights, including a frozen base."""
         if self.recipe.model.pretrained and not any(map(is_sharded, self.wrapper.parameters())):
             load_pretrained(self.wrapper.model, weights)
         else:
             self.wrapper.load_full_state_dict(self.strategy.own(weights, self.wrapper.model))
 
     def start_from(self, weights: Tensors) -> None:
-        """Take another run's weights as the initial ones. Under LoRA, the adapter has had the nudge."""
+        """Load the initial weights of a fine-tuning run. Under LoRA, the adapter has already been nudged."""
         self.load_weights(self._nudged(weights) if self.recipe.train.nudge and not self.base else weights)
 
     def _nudged(self, weights: Tensors) -> Tensors:
@@ -206,10 +209,10 @@ class Trainer:
         }
 
     def check_weights(self) -> None:
-        """Raise if the last update broke the weights, so that no checkpoint ever holds broken ones."""
+        """Raise if any weight is infinite or NaN, so that no checkpoint ever holds such weights."""
         own = non_finite_weights(self.wrapper.model)
         if broken := sorted({name for part in self.strategy.world.share(own) for name in part}):
-            self._before = (copy.copy(self.progress), self.skips.state_dict())
+            self._before_attempt = (copy.copy(self.progress), self.skips.state_dict())
             raise NaNError(f"These weights are infinite or NaN: {abridge(broken)}", broken)
 
     def snapshot(self) -> Snapshot:
@@ -225,14 +228,14 @@ class Trainer:
         )
 
     def failure_snapshot(self) -> Snapshot:
-        """The state just before the attempt that diverged, which changed no tensor, and that attempt's batch."""
-        progress, scalars = self._before
+        """Return the state just before the attempt that diverged, with its batch. That attempt changed no tensor."""
+        progress, scalars = self._before_attempt
         store, pairs = self.feed.tokens(self.feed.at(progress.position).pairs, progress.position)
         batch = {name: torch.from_numpy(store.padded(pairs, side)) for side, name in enumerate(("source", "target"))}
         return Snapshot(progress, scalars, self.snapshot().tensors | {"batch": batch})
 
     def restore(self, snapshot: Snapshot) -> None:
-        """A frozen base must have been loaded."""
+        """Continue from a checkpoint. Under LoRA, load the frozen base first."""
         self.progress = snapshot.progress
         self.attempts.continue_from(self.progress)
         weights, state = snapshot.tensors["weights"], snapshot.tensors["optimizer"]

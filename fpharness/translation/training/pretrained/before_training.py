@@ -18,9 +18,9 @@ from fpharness.translation.training.trainer import Trainer
 def score_before_training(
     run: RunFolder, trainer: Trainer, initial: InitialModel | None, trusted: bool, observer: Observer
 ) -> BeforeTraining:
-    """In the run's precision and with its search, as the final test will be. The folder keeps the result.
+    """Score the initial model in the same way as the final test will, and store the result in the run folder.
 
-    A new run passes its ``initial`` model, since only the first machine need have the folder.
+    A new run passes its ``initial`` model, since only the leader's machine may have the folder to read it from.
     """
     world, corpus = trainer.strategy.world, trainer.data.corpus
     if world.on_leader(run.before_training_path.exists):
@@ -42,7 +42,7 @@ def score_before_training(
         _, scores = translate_and_score(trainer, engine, corpus.test or corpus.val, observer)
         found = f"BLEU {scores.bleu:.2f} on the {'test' if corpus.test else 'validation'} set."
     del engine, weights
-    gc.collect()  # a wrapped model refers to itself, and this one may have weights of its own
+    gc.collect()  # a wrapped model has reference cycles, and this one may hold its own copy of the weights
     trim_heap(afresh=True)
     observer.note(f"Before training: validation loss {loss:.4f}, {found}")
     result = BeforeTraining(validation_loss=loss, scores=scores)

@@ -1,4 +1,4 @@
-"""The model that a run was given to begin with, and the embeddings that it gains for added characters."""
+"""The model that a fine-tuning run starts from, and the embeddings that it gains for added characters."""
 
 from typing import NamedTuple
 
@@ -16,13 +16,15 @@ _SAMPLE_ROWS = 4096
 
 
 class InitialModel(NamedTuple):
-    """A pretrained model or another run's, untouched."""
+    """A pretrained model, or another run's model, before any change."""
 
     tokenizer: BaseTokenizer
     weights: Tensors
 
     def weights_for(self, tokenizer: BaseTokenizer) -> Tensors:
-        """For the run's tokenizer: each embedding, output layer and output bias has rows for its added characters."""
+        """Return the weights, with new rows in the embeddings and the output layer for the tokenizer's added
+        characters.
+        """
         original = self.tokenizer
         if not isinstance(original, PretrainedTokenizer) or tokenizer.identity == original.identity:
             return self.weights
@@ -35,9 +37,9 @@ class InitialModel(NamedTuple):
 
 
 def _grown(weight: Tensor, shape: torch.Size, first: int) -> Tensor:
-    """New rows have the mean and the spread of the old, and are the same for every seed, process and machine.
+    """Insert random rows with the mean and standard deviation of the old ones. They do not depend on the run's seed.
 
-    Rows that all began at the mean would take long to tell apart, at the rates of fine-tuning.
+    If all new rows started at the mean, they would take long to separate at a fine-tuning learning rate.
     """
     axis = next(axis for axis, size in enumerate(shape) if size != weight.shape[axis])
     rows = weight.movedim(axis, 0)

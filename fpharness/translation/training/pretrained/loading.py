@@ -1,4 +1,4 @@
-"""Taking a pretrained model into a run: its revision, its tokenizer and its weights."""
+"""Loading a pretrained model for a run: its revision, its tokenizer and its weights."""
 
 import pickle
 from pathlib import Path
@@ -37,7 +37,7 @@ def _blueprint(tokenizer: PretrainedTokenizer) -> Blueprint:
 
 
 def model_for(recipe: Recipe, tokenizer: BaseTokenizer) -> TranslationModel:
-    """A run's model, whichever kind it is. A pretrained one's weights are still to be loaded."""
+    """Build a run's model. For a pretrained model, the caller must then load the weights."""
     if not isinstance(tokenizer, PretrainedTokenizer):
         return build_model(recipe.model, tokenizer.vocabulary.size, tokenizer.vocabulary.pad)
     with using_transformers(f"Cannot build the model {tokenizer.name}"):
@@ -50,7 +50,10 @@ def model_for(recipe: Recipe, tokenizer: BaseTokenizer) -> TranslationModel:
 
 
 def load_pretrained(model: nn.Module, weights: Tensors, share: bool = False) -> None:
-    """One tensor at a time or, with ``share``, without a copy. If ``weights`` has no adapter, the model's stays."""
+    """Copy the weights one tensor at a time or, with ``share``, use them without a copy.
+
+    If ``weights`` has no LoRA adapter, the model keeps its own.
+    """
     targets = base_of(model) | model.state_dict(keep_vars=True)
     wanted = {*targets} if has_adapter(weights) else {name for name in targets if not in_adapter(name)}
     if unfit := sorted(wanted.symmetric_difference(weights)):
@@ -66,7 +69,7 @@ def load_pretrained(model: nn.Module, weights: Tensors, share: bool = False) -> 
 
 
 def pinned(recipe: Recipe) -> Recipe:
-    """With the model's present commit, and with its own dropout unless the recipe names one."""
+    """Return the recipe with the model's present commit, and with its own dropout unless the recipe sets one."""
     name = str(recipe.model.pretrained)
     folder, commit = locate_config(name, recipe.model.revision)
     config = read_config(config_folder(folder, commit, name), name)
@@ -77,7 +80,7 @@ def pinned(recipe: Recipe) -> Recipe:
 
 
 def fetch_tokenizer(recipe: Recipe, observer: Observer) -> PretrainedTokenizer:
-    """Without downloading the weights."""
+    """Fetch the tokenizer without downloading the weights."""
     name = str(recipe.model.pretrained)
     with model_folder(name, recipe.model.revision, observer, with_weights=False) as (folder, _):
         return PretrainedTokenizer(folder, name, recipe.tokenizer).with_prefix(recipe.data.source_prefix)
@@ -114,7 +117,7 @@ def _load(folder: Path, name: str, config: Any) -> Any:
                 weights_only=True,
                 local_files_only=True,
                 output_loading_info=True,
-                ignore_mismatched_sizes=True,  # its own refusal points to a report that we have silenced
+                ignore_mismatched_sizes=True,  # we report these ourselves, below
                 **loading_options(config),
             )
         except pickle.UnpicklingError:
@@ -129,7 +132,10 @@ def _load(folder: Path, name: str, config: Any) -> Any:
 
 @torch.no_grad()
 def _check_agreement(model: Pretrained, original: Any, tokenizer: PretrainedTokenizer) -> None:
-    """We call the encoder, the decoder and the output layer ourselves, and another family may do more between them."""
+    """Check that calling the encoder, the decoder and the output layer in turn gives the model's own output.
+
+    We call those parts ourselves, and a model family that we do not know may do more between them.
+    """
     source, target = (torch.tensor([ids]) for ids in tokenizer.encode_pairs([("A test.", "A test.")]))
     given = torch.tensor([[*tokenizer.opening[:-1], *target[0].tolist()]])
     expected = original(input_ids=source, decoder_input_ids=given).logits[0, -target.shape[1] :]

@@ -16,7 +16,7 @@ from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import dtype_of
 from fpharness.precision.planning import modes_by_module
 
-ALPHA = 32  # the adapter's product is times this over the rank, so that one learning rate suits every rank
+ALPHA = 32  # the adapter's output is scaled by this over the rank, so one learning rate suits all ranks
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"  # as peft names them
 
 
@@ -34,7 +34,7 @@ def has_adapter(weights: Mapping[str, Tensor]) -> bool:
 
 
 def adapted_layers(model: Any) -> dict[str, nn.Linear]:
-    """Every linear layer but the output layer, before or after the adapter is added."""
+    """Return every linear layer except the output layer. This works both before and after the adapter is added."""
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     head = model.get_output_embeddings()
     return {name: module for name, module in linear.items() if module is not head and ".lora_" not in name}
@@ -46,7 +46,7 @@ def _frozen(model: nn.Module) -> dict[str, Tensor]:
 
 
 def base_of(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters themselves. A model without an adapter has no base."""
+    """Return the frozen parameters, under their names without the adapter. A model without an adapter has none."""
     return {name.replace(".base_layer.", "."): param for name, param in _frozen(model).items()}
 
 
@@ -60,7 +60,7 @@ def _excuse_base(model: nn.Module, report: Any) -> None:
 
 
 def add_adapter(model: Any, rank: int) -> None:
-    """It is drawn from torch's global generator, and changes no output until it has learnt."""
+    """Add a LoRA adapter, initialized from torch's global generator. It changes no output until it is trained."""
     require_peft("--lora")
     import peft
 
@@ -71,7 +71,7 @@ def add_adapter(model: Any, rank: int) -> None:
 
 
 def cast_base(model: nn.Module, plan: Plan) -> None:
-    """Give each matrix of the base the half type that all its layers compute in. Its values are then to be loaded."""
+    """Reallocate each frozen matrix in the type that its layers compute in. The caller must then load its values."""
     types: dict[Any, set[torch.dtype]] = {param: set() for param in _frozen(model).values() if param.dim() > 1}
     for module, mode in modes_by_module(model, plan).items() if types else ():
         for param in filter(types.__contains__, module.parameters(recurse=False)):
@@ -82,7 +82,7 @@ def cast_base(model: nn.Module, plan: Plan) -> None:
 
 
 def merged(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """From a base's weights and its adapter's, if it has one, to those of a plain model that computes the same."""
+    """Return the weights with any adapter merged into its base, for a plain model that computes the same."""
     if not has_adapter(weights):
         return weights
     plain = {name: weights[name].detach().clone() for name in weights if not in_adapter(name)}

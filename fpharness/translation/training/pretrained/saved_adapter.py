@@ -16,7 +16,7 @@ _SAVED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")  # peft writes
 
 
 def merge_adapter(model: Any, folder: Path, name: str) -> Any:
-    """A plain model that computes what ``model`` does with the adapter. It may have a larger vocabulary."""
+    """Return a plain model that computes what ``model`` does with the adapter. Its vocabulary may be larger."""
     require_peft(f"{name} is a LoRA adapter, and merging it")
     with (
         using_transformers(f"Cannot merge the LoRA adapter {name}"),
@@ -25,7 +25,7 @@ def merge_adapter(model: Any, folder: Path, name: str) -> Any:
     ):
         import peft
 
-        torch.default_generator.manual_seed(0)  # some kinds of LoRA split the base by a random sketch as they load
+        torch.default_generator.manual_seed(0)  # some kinds of LoRA use a randomized SVD of the base as they load
 
         config: Any = peft.LoraConfig.from_pretrained(str(folder))
         config.megatron_config = None  # with it, peft would import whichever module the adapter names
@@ -46,7 +46,7 @@ def merge_adapter(model: Any, folder: Path, name: str) -> Any:
 
 
 def _resize(model: Any, rows: int) -> None:
-    """transformers would tie Flan-T5's output layer to its embedding, as that family's config wrongly asks."""
+    """Resize the embeddings, and keep an untied output layer untied. Flan-T5's config wrongly asks to tie it."""
     head = model.get_output_embeddings().weight
     tied = head is model.get_input_embeddings().weight
     model.resize_token_embeddings(rows, mean_resizing=False)
