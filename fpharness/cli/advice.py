@@ -1,4 +1,4 @@
-"""``advise``."""
+"""The ``advise`` command."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 @click.argument("run", type=options.PATH)
 @loss_margin
 @click.option(
-    "--output", type=options.PATH, default="advised.toml", metavar="FILE", show_default=True, help="The plan."
+    "--output", type=options.PATH, default="advised.toml", metavar="FILE", show_default=True, help="The plan's file."
 )
 @click.option(
     "--precision",
     "modes",
     metavar="MODE,MODE,...",
-    help=f"The narrow modes to choose from [default: {','.join(limits.ADVISED_MODES)}, or the target's].",
+    help=f"The modes to choose from. By default, those of --target, or else {', '.join(limits.ADVISED_MODES)}.",
 )
 @options.target
 @options.as_json
@@ -34,13 +34,14 @@ if TYPE_CHECKING:
 @options.data
 @options.trust_code
 def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None, as_json: bool, **flags: Any) -> None:
-    """Predict how few bits each layer of a trained run needs, and write that plan for `compare` to test.
+    """Predict how few bits each layer of the translation model in RUN needs.
 
-    The data options say where the corpus is, if it has moved.
+    The result is a plan: a file that gives each layer a mode, and that `compare` can test. For a model of your own,
+    call run.advise() in your script instead. The corpus options are only needed if the corpus has moved.
     """
     margin = limits.check_loss_margin(limits.DEFAULT_LOSS_MARGIN if loss_margin is None else loss_margin)
     target = None if (name := flags.pop("target")) is None else find_target(name)
-    narrow = None if modes is None else limits.modes_to_advise(modes.split(","), target)
+    candidates = None if modes is None else limits.modes_to_advise(modes.split(","), target)
     options.check_output(output)
 
     from fpharness.advice.result import plan_text
@@ -57,7 +58,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
         )
     check_plan_file(output)
     with Display() as display:
-        advice = advise_on(folder, display, margin, narrow, target, changes, flags["device"], flags["trust_code"])
+        advice = advise_on(folder, display, margin, candidates, target, changes, flags["device"], flags["trust_code"])
     write_file(output, plan_text(advice))
     command = verifying_command(folder, output, margin, changes, flags["trust_code"])
     advice = advice.model_copy(update={"output": str(output), "command": command})
@@ -67,11 +68,11 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
 def _say_advice(advice: "Advice") -> None:
     from fpharness.advice.result import plan_rows, prediction_rows
 
-    say("\nThe predicted rise in held-out loss, in nats a token, from training one layer in each mode", "bold")
+    say("\nThe predicted rise in held-out loss, in nats per token, from training one layer in each mode", "bold")
     say_table(prediction_rows(advice))
-    say("\nWhat the plan's modes do at the run's last weights", "bold")
+    say("\nThe plan's modes, measured on the run's final weights", "bold")
     say_table(plan_rows(advice))
     say()
     say_paragraph(advice.answer)
     say_paragraph(advice.caveat)
-    say(f"\nThe plan is {advice.output}. To put it to the test:\n  {advice.command}")
+    say(f"\nThe plan is in {advice.output}. To test it:\n  {advice.command}")

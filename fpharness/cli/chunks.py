@@ -1,4 +1,4 @@
-"""Cutting the input of ``translate`` into windows: the lines that are translated and written together."""
+"""Splits the input of ``translate`` and ``score`` into chunks of lines, so that a large input streams through."""
 
 import queue
 import threading
@@ -11,17 +11,17 @@ Line = TypeVar("Line")
 _LINES_AT_ONCE = 10_000
 
 
-def full_windows(lines: Iterator[Line]) -> Iterator[list[Line]]:
-    """For a file, whose next line never keeps us waiting."""
+def file_chunks(lines: Iterator[Line]) -> Iterator[list[Line]]:
+    """Yield full chunks. This suits a file, where reading the next line never blocks."""
     return iter(lambda: list(islice(lines, _LINES_AT_ONCE)), [])
 
 
-def ready_windows(lines: Iterator[str]) -> Iterator[list[str]]:
-    """For a pipe or a terminal: whatever has arrived. A lone line comes at once, and a fast writer fills each window.
+def stream_chunks(lines: Iterator[str]) -> Iterator[list[str]]:
+    """Yield whatever lines have arrived, so that a line typed at a terminal or sent down a pipe is answered at once.
 
-    A thread reads ahead from now on, because no call that asks whether a read would wait works on every system.
+    A background thread does the reading, because there is no portable way to ask whether a read would block.
     """
-    arrived: queue.Queue[str | Exception | None] = queue.Queue(_LINES_AT_ONCE)
+    arrived: queue.Queue[str | Exception | None] = queue.Queue(_LINES_AT_ONCE)  # None marks the end
 
     def read() -> None:
         try:
@@ -31,7 +31,7 @@ def ready_windows(lines: Iterator[str]) -> Iterator[list[str]]:
         except Exception as error:
             arrived.put(error)
 
-    def windows() -> Iterator[list[str]]:
+    def chunks() -> Iterator[list[str]]:
         while True:
             items = [arrived.get()]
             with suppress(queue.Empty):
@@ -39,10 +39,10 @@ def ready_windows(lines: Iterator[str]) -> Iterator[list[str]]:
                     items.append(arrived.get_nowait())
             if isinstance(items[-1], Exception):
                 raise items[-1]
-            if window := [item for item in items if isinstance(item, str)]:
-                yield window
+            if chunk := [item for item in items if isinstance(item, str)]:
+                yield chunk
             if items[-1] is None:
                 return
 
     threading.Thread(target=read, name="input", daemon=True).start()
-    return windows()
+    return chunks()

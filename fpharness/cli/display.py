@@ -1,4 +1,4 @@
-"""Progress on standard error: live on a terminal, and plain lines elsewhere."""
+"""Shows progress on standard error: live bars on a terminal, and plain lines in a file or a pipe."""
 
 import logging
 import time
@@ -10,18 +10,18 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from fpharness.cli.output import console, duration, inert, write
+from fpharness.cli.output import console, escape_controls, format_duration, write
 from fpharness.errors import abridge
 from fpharness.numerics.plans import describe_plan
 from fpharness.observer import NOTICES, Observer
 from fpharness.run.files import events
 
-_PLAIN_SECONDS = 30  # between the lines of a slow task
-_RECENT_UPDATES = 50
+_SECONDS_BETWEEN_LINES = 30  # for progress without a terminal
+_RECENT_UPDATES = 50  # the loss and the speed are averaged over this many
 
 
 class _NoticeHandler(logging.Handler):
-    """Shows what the wrappers log. Each validation wraps a model anew, so a notice that comes again is dropped."""
+    """Prints each of the wrappers' warnings once. They would repeat, because every validation wraps a model again."""
 
     def __init__(self, display: "Display") -> None:
         super().__init__()
@@ -54,9 +54,9 @@ class Display(Observer):
             refresh_per_second=2,
         )
         self._tasks: dict[str, TaskID] = {}
-        self._last_line: dict[str, float] = {}
+        self._last_printed: dict[str, float] = {}
         self._recent: deque[events.Step] = deque(maxlen=_RECENT_UPDATES)
-        self._planned, self._skips = 0, 0
+        self._planned_updates, self._skips = 0, 0
         self._notices = _NoticeHandler(self)
 
     def __enter__(self) -> Self:
@@ -72,15 +72,16 @@ class Display(Observer):
 
     def progress(self, task: str, done: float, total: float | None) -> None:
         if self._console.is_terminal:
-            self._status.plain = "" if task != "Training" else self._status.plain
+            if task != "Training":
+                self._status.plain = ""
             self._draw(task, done, total)
-        elif time.monotonic() - self._last_line.setdefault(task, time.monotonic()) > _PLAIN_SECONDS:
-            self._last_line[task] = time.monotonic()
+        elif time.monotonic() - self._last_printed.setdefault(task, time.monotonic()) > _SECONDS_BETWEEN_LINES:
+            self._last_printed[task] = time.monotonic()
             self.note(f"{task}: {done / total:.0%}" if total else f"{task}: {done:,.0f}")
 
     def _draw(self, task: str, done: float, total: float | None) -> None:
         if task not in self._tasks:
-            self._tasks[task] = self._bars.add_task(inert(task), total=total, completed=int(done))
+            self._tasks[task] = self._bars.add_task(escape_controls(task), total=total, completed=int(done))
         self._bars.update(self._tasks[task], completed=done, total=total)
         if total is not None and done >= total:
             self._bars.remove_task(self._tasks.pop(task))
@@ -92,16 +93,16 @@ class Display(Observer):
     def event(self, event: events.Event) -> None:
         match event:
             case events.Start():
-                self._planned, self._skips = event.planned_updates or 0, event.skipped_before
+                self._planned_updates, self._skips = event.planned_updates or 0, event.skipped_before
                 where = event.device + (f" with {event.processes} processes" if event.processes > 1 else "")
                 plan = describe_plan(event.precision, event.layer_modes, event.target)
                 self.note(
                     f"Training {event.parameters:,} parameters in {plan} on {where}: "
-                    f"{event.planned_updates:,} updates, {event.batches_per_epoch:,} to an epoch."
+                    f"{event.planned_updates:,} updates, {event.batches_per_epoch:,} per epoch."
                 )
                 if event.emulated:
                     modes = abridge(event.emulated)
-                    self.note(f"{modes} will be emulated: the numerics carry over to hardware, the speed does not.")
+                    self.note(f"{modes} will be emulated: the numerics carry over to hardware, but the speed does not.")
             case events.Step():
                 self._step(event)
             case events.Skip():
@@ -121,12 +122,14 @@ class Display(Observer):
     def _step(self, step: events.Step) -> None:
         self._recent.append(step)
         seconds, tokens = sum(s.seconds for s in self._recent), sum(s.tokens for s in self._recent)
+        loss = sum(s.loss * s.tokens for s in self._recent) / tokens
         status = (
-            f"update {step.update}/{self._planned}  loss {sum(s.loss * s.tokens for s in self._recent) / tokens:.3f}  "
+            f"update {step.update}/{self._planned_updates}  loss {loss:.3f}  "
             f"{tokens / seconds:,.0f} tokens/s  scale {step.loss_scale:,.10g}  skips {self._skips}"
         )
         if self._console.is_terminal:
             self._status.plain = status
-            self.progress("Training", step.update, self._planned)
-        elif step.weight_norm is not None:  # measured every train.log_every updates
-            self.note(f"{status}  {duration(seconds / len(self._recent) * max(0, self._planned - step.update))} left")
+            self.progress("Training", step.update, self._planned_updates)
+        elif step.weight_norm is not None:  # true once every train.log_every updates
+            seconds_left = seconds / len(self._recent) * max(0, self._planned_updates - step.update)
+            self.note(f"{status}  {format_duration(seconds_left)} left")

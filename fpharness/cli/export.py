@@ -1,4 +1,4 @@
-"""``export``."""
+"""The ``export`` command."""
 
 from pathlib import Path
 from typing import Any
@@ -20,19 +20,19 @@ from fpharness.json_record import JsonRecord
     "format_name",
     type=click.Choice(["ctranslate2", "transformers", "onnx", "torchao"]),
     required=True,
-    help="The runtime that will serve it, or torchao to train on under its plan.",
+    help="The runtime that will serve the model, or torchao to export the run's precision plan for training.",
 )
-@click.option("--output", type=options.PATH, metavar="DIR", required=True, help="A folder that does not exist yet.")
-@click.option(
-    "--precision",
-    metavar="P",
-    help="Of the stored weights: fp32 (the default), fp16, bf16 or int8. onnx takes only fp32.",
-)
+@click.option("--output", type=options.PATH, metavar="DIR", required=True, help="The folder to create.")
+@click.option("--precision", metavar="TYPE", help="The weights' type: fp32 (the default), fp16, bf16 or int8.")
 @options.checkpoint
 @loss_margin
 @options.as_json
 def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: Any) -> None:
-    """Write a run's model for another runtime, or its plan for torchao, and check it there."""
+    """Export the translation model in the folder RUN, and check it in the runtime that will serve it.
+
+    With --format torchao, RUN can be any run in FP8, FP4 or INT8, including one of your own script. The export is then
+    a script that quantizes the same layers with torchao.
+    """
     from fpharness.cli.display import Display
     from fpharness.run.files.folder import RunFolder
 
@@ -43,7 +43,7 @@ def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: An
             from fpharness.deploy.torchao_plan import export_plan
 
             if given := [name.replace("_", "-") for name, value in flags.items() if value is not None]:
-                raise InputError(f"--{given[0]} does not go with torchao, whose export is the run's plan alone.")
+                raise InputError(f"--{given[0]} does not go with torchao, which exports the run's plan and no weights.")
             result = plan = export_plan(RunFolder.open_any(run), output)
             warnings, lines = plan.warnings, [check.describe() for check in plan.checks]
             title = f"Wrote {', '.join(str(output / file) for file in plan.files)}."
@@ -51,8 +51,9 @@ def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: An
             from fpharness.translation.export.procedure import describe_verdict, export_run
 
             margin = check_loss_margin(DEFAULT_LOSS_MARGIN if flags["loss_margin"] is None else flags["loss_margin"])
-            choices = "fp32" if flags["precision"] is None else flags["precision"], flags["checkpoint"], margin
-            result = model = export_run(RunFolder.open(run), format_name, output, *choices, display)
+            precision = "fp32" if flags["precision"] is None else flags["precision"]
+            folder = RunFolder.open(run)
+            result = model = export_run(folder, format_name, output, precision, flags["checkpoint"], margin, display)
             warnings, lines = model.warnings, [describe_verdict(model.held_out_loss), model.agreement.describe()]
             title = f"Wrote {output} ({model.bytes / 1e6:,.1f} MB): {model.weights}, in {model.precision}."
     for warning in warnings:
@@ -63,4 +64,4 @@ def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: An
     say(title)
     for line in lines:
         say_paragraph(line)
-    say(f"The lines that run it are in {output / 'README.md'}")
+    say(f"The code to use it is in {output / 'README.md'}")

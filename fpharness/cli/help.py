@@ -60,6 +60,7 @@ EXAMPLES = {
     "train": (
         "fpharness train --out runs/demo",
         "fpharness train --precision fp16 --out runs/fp16",
+        "fpharness train --precision fp8 --target h100 --out runs/fp8",
         "fpharness train --train pairs.tsv --lr 0.001 --epochs 2 --out runs/mine",
         "fpharness train --resume --epochs 3 --out runs/mine",
     ),

@@ -1,4 +1,4 @@
-"""``check`` and ``recipes``, which look at data and recipes without training."""
+"""The ``check`` and ``recipes`` commands, which inspect a corpus or a recipe without training."""
 
 import sys
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _SAMPLE_CHARS = 300
 @options.as_json
 @options.recipe_overrides
 def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
-    """Read a corpus as train would: show some pairs, what is dropped, and what would harm a model."""
+    """Read a parallel corpus as `train` would, and show sample pairs, dropped pairs and signs of bad data."""
     from fpharness.cli.display import Display
     from fpharness.translation.data.checks.report import report_of
     from fpharness.translation.data.corpus import load_corpus
@@ -40,7 +40,7 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     if as_json:
         say_json(report.model_copy(update={"missing_characters": missing}) if missing else report)
         return
-    say_table(list(_counts(report)))
+    say_table(list(_table_rows(report)))
     for name, split in report.splits().items():
         say()
         for sample in split.samples[: None if name == "train" else 1]:
@@ -51,21 +51,15 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     if corpus.train.synthetic:
         say("This is the synthetic demo corpus.")
     for name, split in report.splits().items():
-        for line in (
-            *split.notes,
-            *(f"Dropped from {name}: {drop}" for drop in corpus.splits()[name].describe_drops()),
-        ):
+        drops = [f"Dropped from {name}: {drop}" for drop in corpus.splits()[name].describe_drops()]
+        findings = [f"Warning: {each.message}" if each.serious else each.message for each in split.findings.values()]
+        for line in (*split.notes, *drops, *findings):
             say(line, "bold yellow" if line.startswith("Warning") else "")
-        for finding in split.findings.values():
-            if finding.serious:
-                say(f"Warning: {finding.message}", "bold yellow")
-            else:
-                say(finding.message)
     for name, found in missing.items():
         if found.counts:
             say(f"The model's tokenizer lacks these characters of the {name} pairs: {found.describe()}.")
     if any(found.counts for found in missing.values()):
-        say("train adds those of the training pairs, and reads any other as unknown.")
+        say("`train` adds the characters of the training pairs to the tokenizer. Any others become the unknown token.")
     say(f"{corpus.overlap:,} test sentences are also training sentences." if corpus.test else "There is no test set.")
 
 
@@ -77,7 +71,7 @@ def _missing_characters(recipe: "Recipe", corpus: "Corpus", observer: Observer) 
     return {name: count_missing(tokenizer, split, observer) for name, split in corpus.splits().items()}
 
 
-def _counts(report: "CorpusReport") -> Iterator[list[str]]:
+def _table_rows(report: "CorpusReport") -> Iterator[list[str]]:
     from fpharness.translation.data.checks.findings import HARMS
 
     splits = report.splits().values()
@@ -96,31 +90,35 @@ def _counts(report: "CorpusReport") -> Iterator[list[str]]:
 
 @click.command()
 @click.argument("recipe", required=False)
-@click.option("--all", "everything", is_flag=True, help="With RECIPE: show every key, with the defaults filled in.")
+@click.option("--all", "everything", is_flag=True, help="Print every key of RECIPE, including the defaults.")
 def recipes(recipe: str | None, everything: bool) -> None:
-    """List the shipped recipes, or print one as TOML to copy and edit."""
+    """List the built-in recipes, or print RECIPE as TOML to copy and edit.
+
+    A recipe holds every setting of a translation run: its corpus, model, optimizer and so on.
+    """
     from fpharness.translation.data.formats.files import lines_of
-    from fpharness.translation.recipe.catalogue import catalogue
     from fpharness.translation.recipe.files import FIELDS, find_recipe, keys_of, load_recipe, to_toml
+
+    if recipe is None:
+        _say_catalogue()
+    elif everything:
+        keys = keys_of(load_recipe(recipe, {}))
+        unset = "".join(f"#   {key}\n" for key in FIELDS if keys.get(key, ()) == ())
+        sys.stdout.write(f"{to_toml(keys)}\n# Not set:\n{unset}")
+    else:
+        sys.stdout.writelines(line + "\n" for line in lines_of(str(find_recipe(recipe))))
+
+
+def _say_catalogue() -> None:
+    from fpharness.translation.recipe.catalogue import catalogue
     from fpharness.translation.search.scoring import LABELS
 
-    if recipe is not None and everything:
-        keys = keys_of(load_recipe(recipe, {}))
-        sys.stdout.write(
-            to_toml(keys) + "\n# Not set:\n" + "".join(f"#   {k}\n" for k in FIELDS if keys.get(k, ()) == ())
-        )
-    elif recipe is not None:
-        sys.stdout.writelines(line + "\n" for line in lines_of(str(find_recipe(recipe))))
-    for entry in catalogue() if recipe is None else ():
-        expect = entry.expect
-        ours = "not run to the end by us" if expect.low is not None else "no one score, since the corpus is yours"
+    for entry in catalogue():
+        expect, metric = entry.expect, LABELS[entry.expect.metric]
+        published = f"{expect.published} {metric}; {expect.published_by}" if expect.published else "none"
+        ours = "not run to the end by us" if expect.low is not None else "no single score, since the corpus is yours"
         if scores := [summary.test.of(expect.metric) for summary in entry.summaries if summary.test]:
             seeds = "one seed" if len(scores) == 1 else f"the mean of {len(scores)} seeds"
-            ours = f"{fmean(scores):.2f} {LABELS[expect.metric]}, in {entry.summaries[0].precision}; {seeds}"
+            ours = f"{fmean(scores):.2f} {metric}, in {entry.summaries[0].precision}; {seeds}"
         say(f"{entry.name}: {entry.description}", "bold")
-        say(f"  size       {expect.size}\n  cost       {expect.cost}")
-        say(
-            "  published  "
-            + (f"{expect.published} {LABELS[expect.metric]}; {expect.published_by}" if expect.published else "none")
-        )
-        say(f"  ours       {ours}\n")
+        say(f"  size       {expect.size}\n  cost       {expect.cost}\n  published  {published}\n  ours       {ours}\n")

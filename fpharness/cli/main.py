@@ -1,4 +1,4 @@
-"""The entry point: the command group, and the one place where errors become messages and exit statuses."""
+"""The entry point: it runs a command, and turns any expected error into a message and an exit status."""
 
 import logging
 import os
@@ -44,37 +44,27 @@ def cli() -> None:
 
 
 for command in (
-    experiments.compare,
-    advice.advise,
-    experiments.report,
-    experiments.replay,
-    training.train,
-    inspection.check,
-    inspection.recipes,
-    training.reproduce,
-    translation.translate,
-    evaluation.evaluate,
-    translation.score,
-    export.export,
+    *(experiments.compare, advice.advise, experiments.report, experiments.replay),
+    *(training.train, inspection.check, inspection.recipes, training.reproduce),
+    *(translation.translate, evaluation.evaluate, translation.score, export.export),
 ):
     cli.add_command(command)
 
 
-def _stop(number: int, frame: object) -> NoReturn:
-    raise StoppedError(number)
+def _raise_stopped(signal_number: int, frame: object) -> NoReturn:
+    raise StoppedError(signal_number)
 
 
-def _explain(error: BaseException) -> tuple[int, str]:
+def _status_and_message(error: BaseException) -> tuple[int, str]:
     if isinstance(error, KeyboardInterrupt):
         stop = error if isinstance(error, StoppedError) else StoppedError(signal.SIGINT)
-        return (
-            128 + stop.signal_number,
-            f"Stopped by {signal.Signals(stop.signal_number).name}{' after saving' if stop.saved else ''}.",
-        )
+        name = signal.Signals(stop.signal_number).name
+        return 128 + stop.signal_number, f"Stopped by {name}{' after saving' if stop.saved else ''}."
     if isinstance(error, DivergenceError):
         return 3, f"Training diverged. {error}."
     if isinstance(error, OSError) and error.strerror:
-        return 1, f"Error: {error.strerror}{f' ({error.filename})' if error.filename else ''}."
+        file = f" ({error.filename})" if error.filename else ""
+        return 1, f"Error: {error.strerror}{file}."
     return (2 if isinstance(error, InputError) else 1), f"Error: {error}"
 
 
@@ -91,12 +81,13 @@ def run(arguments: list[str]) -> int:
     except click.ClickException as error:
         error.show()
         return error.exit_code
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # the reader, such as `head`, has exited; redirect stdout so that the last flush works
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (InputError, RunError, DivergenceError, OSError, KeyboardInterrupt) as error:
-        status, message = _explain(error)
-        # The processes of a run fail together, so one on each machine speaks, unless it is the one that was lost.
+        status, message = _status_and_message(error)
+        # All ranks usually fail with the same error, so only the first one on each machine prints it. Any rank
+        # reports a lost process, because that may have been the first one.
         if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, LostProcessError):
             complain("\n".join([message, *getattr(error, "__notes__", ())]))
         return status
@@ -105,11 +96,11 @@ def run(arguments: list[str]) -> int:
 def main() -> NoReturn:
     follow_parent()
     tune_process()
-    for number in set(stop_signals()) - {signal.SIGINT}:  # Python raises for that one itself
-        signal.signal(number, _stop)
-    logging.getLogger("fpharness").addHandler(logging.NullHandler())  # the display shows skips itself
+    for number in set(stop_signals()) - {signal.SIGINT}:  # SIGINT already raises KeyboardInterrupt
+        signal.signal(number, _raise_stopped)
+    logging.getLogger("fpharness").addHandler(logging.NullHandler())  # otherwise skips would be shown twice
     prepare_streams()
     try:
         sys.exit(run(sys.argv[1:]))
-    except StoppedError as stop:  # a closing terminal hangs up twice, and the second may come as we report the first
+    except StoppedError as stop:  # a closing terminal sends SIGHUP twice, and the second can interrupt our message
         sys.exit(128 + stop.signal_number)

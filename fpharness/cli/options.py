@@ -1,6 +1,7 @@
 """The options that several commands share, and the recipe keys that they stand for."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ _FLAG_KEYS = {
 }
 
 
-def _all(*decorators: Decorator) -> Decorator:
+def _combine(*decorators: Decorator) -> Decorator:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -38,101 +39,104 @@ def _all(*decorators: Decorator) -> Decorator:
     return apply
 
 
-precision = click.option("--precision", metavar="P", help=f"One of {', '.join(MODES)}.")
+precision = click.option("--precision", metavar="MODE", help=f"One of {', '.join(MODES)}.")
 layer = click.option(
     "--layer",
     "layers",
     metavar="PATTERN=MODE",
     multiple=True,
-    help="Another precision for some modules, as in --layer decoder.attention=fp32. Repeatable; the last match wins.",
+    help="Run the matching modules in another mode, as in decoder.attention=fp32. Repeatable; the last match wins.",
 )
 target = click.option(
-    "--target", metavar="GPU", help=f"Narrow only what a training library can there: one of {', '.join(TARGETS)}."
+    "--target",
+    metavar="GPU",
+    help=f"Quantize only the layers that training libraries can quantize on this GPU: {', '.join(TARGETS)}.",
 )
 pretrained = click.option(
-    "--pretrained",
-    metavar="NAME_OR_FOLDER",
-    help="Fine-tune a Hugging Face encoder-decoder, such as google-t5/t5-small.",
+    "--pretrained", metavar="NAME_OR_FOLDER", help="Fine-tune a Hugging Face encoder-decoder, like google-t5/t5-small."
 )
 lora = click.option(
-    "--lora",
-    type=COUNT,
-    metavar="RANK",
-    help="Freeze the pretrained model, and train an adapter of this rank, such as 8.",
+    "--lora", type=COUNT, metavar="RANK", help="Freeze the pretrained model, and train a LoRA adapter of this rank."
 )
-device = click.option("--device", metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
+device = click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
 checkpoint = click.option(
-    "--checkpoint", type=click.Choice(["best", "last"]), help="By default, the final test's weights."
+    "--checkpoint", type=click.Choice(["best", "last"]), help="By default, the weights that the run's final test used."
 )
-trust_code = click.option("--trust-code", is_flag=True, help="Run the model class or the command that a folder names.")
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+trust_code = click.option(
+    "--trust-code", is_flag=True, help="Allow a run or comparison folder to execute the model class or command in it."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 margin = click.option(
     "--margin",
     type=click.FloatRange(0, 100, min_open=True),
     metavar="BLEU",
-    help="The difference that matters [default: 0.5].",
+    help="The largest drop in BLEU that you accept [default: 0.5].",
 )
 
 
-def _assignments(text: str) -> Decorator:
-    return click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help=text)
+def _set_option(help_text: str) -> Decorator:
+    return click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help=help_text)
 
 
-data = _all(
-    *(
-        click.option(f"--{split}{side}", metavar="FILE", multiple=True, help=text.format(name))
-        for split, name in _SPLITS.items()
-        for side, text in (
-            ("-src", "The {} sources, one to a line."),
-            ("-tgt", "Their translations."),
-            ("", "One {} file with both sides: TSV, CSV, JSON, TMX, XLIFF, PO, Parquet, xlsx or a zip."),
-        )
+def _corpus_files(split: str, name: str) -> Decorator:
+    files = partial(click.option, metavar="FILE", multiple=True)
+    formats = ": TSV, CSV, JSON, TMX, XLIFF, PO, Parquet, xlsx or zip" if split == "train" else ""
+    return _combine(
+        files(f"--{split}", help=f"The {name} pairs in one file{formats}."),
+        files(f"--{split}-src", help=f"Or, the {name} source sentences, one per line."),
+        files(f"--{split}-tgt", help="Their translations, one per line."),
+    )
+
+
+data = _combine(
+    *(_corpus_files(split, name) for split, name in _SPLITS.items()),
+    click.option(
+        "--data-dir", metavar="DIR", help="Read the recipe's corpus from this folder, and do not download it."
     ),
-    click.option("--data-dir", metavar="DIR", help="A folder that holds the recipe's downloads, for working offline."),
-    _assignments("Set a recipe key, as in --set optimizer.lr=0.001. Repeatable."),
+    _set_option("Set a recipe key, as in model.dropout=0.1. Repeatable."),
 )
-recipe_overrides = _all(
+recipe_overrides = _combine(
     click.option("--seed", type=int, metavar="N", help="The seed for the initial weights, batch order and dropout."),
     layer,
     target,
     device,
     data,
 )
-common = _all(
+common = _combine(
     click.option("--lr", type=float, metavar="X", help="The learning rate. Short for --set optimizer.lr=X."),
     click.option("--epochs", type=int, metavar="N", help="The number of epochs. Short for --set train.epochs=N."),
     recipe_overrides,
 )
-inference = _all(
+inference = _combine(
     click.option(
         "--ensemble",
         type=PATH,
         metavar="RUN",
         multiple=True,
-        help="Average the probabilities with those of another run, of the same tokenizer. Repeatable.",
+        help="Average the model's probabilities with those of another run that has the same tokenizer. Repeatable.",
     ),
     precision,
     layer,
     device,
     checkpoint,
-    _assignments("Set data.encoding, or a key of search or score."),
+    _set_option("Set data.encoding, or a search.* or score.* key. Repeatable."),
     trust_code,
 )
-decoding = _all(
-    click.option("--beam-size", type=COUNT, metavar="N", help="1 is greedy. By default, the run's."),
-    click.option("--batch-size", type=COUNT, metavar="N", help="Sentences to translate at once."),
-    click.option("--split-sentences", is_flag=True, help="Translate each sentence of a line by itself."),
+decoding = _combine(
+    click.option("--beam-size", type=COUNT, metavar="N", help="1 is greedy search. By default, the run's beam size."),
+    click.option("--batch-size", type=COUNT, metavar="N", help="The number of sentences to translate at once."),
+    click.option("--split-sentences", is_flag=True, help="Split each line into sentences, and translate each one."),
     inference,
 )
 
 
 def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
-    """The recipe keys that the flags set, with paths made absolute."""
+    """Return the recipe keys that the command-line options set, with paths made absolute."""
     from fpharness.translation.recipe.files import anchor_paths, override, parse_assignments, parse_layers
 
     changes = override(parse_assignments(flags["assignments"]), parse_layers(flags.get("layers", ())))
     shorthands = {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}
-    changes = override(changes, shorthands, of_recipe=False)  # as if each were a last --set
+    changes = override(changes, shorthands, of_recipe=False)  # they win over --set
     if flags.get("target") == "none":
         changes["precision.target"] = None
     if flags.get("no_eval"):
@@ -143,7 +147,7 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def refuse_if_in_use(path: Path) -> None:
-    """No output may take the place of a file of a run or a comparison."""
+    """Raise an error if writing to ``path`` would overwrite a file that belongs to a run or a comparison."""
     from fpharness.run.files.folder import refuse_if_in_a_comparison, refuse_if_in_a_run
 
     refuse_if_in_a_run(path)
@@ -151,7 +155,7 @@ def refuse_if_in_use(path: Path) -> None:
 
 
 def check_output(path: Path) -> None:
-    """Refuse before the work, not after it."""
+    """Check ``--output`` up front, so that a bad path does not waste a long computation."""
     refuse_if_in_use(path)
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"Cannot write {path}: --output takes a file in a folder that exists.")

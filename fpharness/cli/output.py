@@ -1,4 +1,4 @@
-"""Printing. Results go to standard output and the rest to standard error, and no text is ever taken for markup."""
+"""Printing: results go to standard output, and progress and errors to standard error. Rich's markup is turned off."""
 
 import io
 import os
@@ -13,17 +13,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fpharness.cli.help import COMMAND_GROUPS
+
 if TYPE_CHECKING:
     from fpharness.run.files.summary import Scores
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_COMMAND = re.compile(
-    r"\bfpharness(?= (train|translate|score|evaluate|export|check|compare|advise|report|replay|recipes|reproduce)\b)"
-)
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COMMAND_NAMES = "|".join(name for group in COMMAND_GROUPS.values() for name in group)
+_SUGGESTED_COMMAND = re.compile(rf"\bfpharness(?= ({_COMMAND_NAMES})\b)")
 
 
-class _Expendable(io.FileIO):
-    """Drops what it cannot write. A run must not die of its progress lines, before it saves, when a terminal closes."""
+class _IgnoringErrors(io.FileIO):
+    """A file that ignores write errors, so that a run can still save its checkpoint after the terminal closes."""
 
     def write(self, data: Any) -> int:
         try:
@@ -33,17 +34,17 @@ class _Expendable(io.FileIO):
 
 
 def prepare_streams() -> None:
-    text: Any = {"encoding": "utf-8", "errors": "backslashreplace"}
+    settings: Any = {"encoding": "utf-8", "errors": "backslashreplace"}
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(**text)  # type: ignore[union-attr]
-    if os.name == "posix":  # a Windows console is no plain file
-        raw = _Expendable(sys.stderr.fileno(), "w", closefd=False)
-        sys.stderr = io.TextIOWrapper(io.BufferedWriter(raw), line_buffering=True, **text)
+        stream.reconfigure(**settings)  # type: ignore[union-attr]
+    if os.name == "posix":  # a Windows console cannot be opened as a plain file
+        raw = _IgnoringErrors(sys.stderr.fileno(), "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(io.BufferedWriter(raw), line_buffering=True, **settings)
 
 
-def inert(text: str) -> str:
-    """Corpus text and file names cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+def escape_controls(text: str) -> str:
+    """Escape control characters, so that corpus text and file names cannot send commands to the terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def console(stderr: bool = False) -> Console:
@@ -51,9 +52,9 @@ def console(stderr: bool = False) -> Console:
 
 
 def write(target: Console, message: str, style: str = "") -> None:
-    # scripts/run names itself, so that a suggested command works as it stands.
-    message = _COMMAND.sub(lambda _: os.environ.get("FPHARNESS_COMMAND", "fpharness"), inert(message))
-    target.print(Text(message, style), soft_wrap=True)
+    # scripts/run sets FPHARNESS_COMMAND to its own path, so that the commands we suggest can be pasted as they are.
+    program = os.environ.get("FPHARNESS_COMMAND", "fpharness")
+    target.print(Text(_SUGGESTED_COMMAND.sub(lambda _: program, escape_controls(message)), style), soft_wrap=True)
 
 
 def say(message: str = "", style: str = "") -> None:
@@ -61,7 +62,7 @@ def say(message: str = "", style: str = "") -> None:
 
 
 def say_paragraph(text: str, indent: str = "") -> None:
-    """Prose, wrapped between words on a terminal."""
+    """Print text, word-wrapped if standard output is a terminal."""
     width = min(console().width, 100) if console().is_terminal else sys.maxsize
     say(textwrap.fill(text, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False))
 
@@ -82,7 +83,7 @@ def say_json(value: Any) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]], justify: Any = "right") -> None:
-    """The first row is the header. Off a terminal there are no rules, and nothing is wrapped."""
+    """Print a table whose first row is the header. In a file or a pipe, it has no border and is never wrapped."""
     target = console()
     if not target.is_terminal:
         target.width = 1000
@@ -93,9 +94,9 @@ def say_table(rows: Sequence[Sequence[str]], justify: Any = "right") -> None:
         collapse_padding=target.is_terminal,
     )
     for index, title in enumerate(rows[0]):
-        table.add_column(Text(inert(title)), justify=justify if index else "left", overflow="fold")
+        table.add_column(Text(escape_controls(title)), justify=justify if index else "left", overflow="fold")
     for row in rows[1:]:
-        table.add_row(*(Text(inert(cell)) for cell in row))
+        table.add_row(*(Text(escape_controls(cell)) for cell in row))
     target.print(table)
 
 
@@ -107,6 +108,6 @@ def say_scores(scores: "Scores", first: str = "bleu") -> None:
         say(f"  {signature}", "dim")
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}" if minutes >= 60 else f"{minutes}:{seconds:02d}"

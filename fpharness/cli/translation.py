@@ -1,4 +1,4 @@
-"""``translate`` and ``score``."""
+"""The ``translate`` and ``score`` commands."""
 
 import io
 import json
@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fpharness.cli import options
-from fpharness.cli.chunks import full_windows, ready_windows
-from fpharness.cli.output import inert
+from fpharness.cli.chunks import Line, file_chunks, stream_chunks
+from fpharness.cli.output import escape_controls
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 
@@ -32,9 +32,8 @@ def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
     from fpharness.translation.stored.opening import recipe_of
 
     run, changes = RunFolder.open(flags["run"]), parse_assignments(flags["assignments"])
-    recipe = changed(
-        recipe_of(run), {"data.encoding": None} | changes
-    )  # the corpus's encoding says nothing of new text
+    # The training corpus's encoding says nothing about the encoding of new text.
+    recipe = changed(recipe_of(run), {"data.encoding": None} | changes)
     if other := [key for key in changes if not key.startswith(("data.encoding", "search.", "score."))]:
         raise InputError(
             f"{other[0]} cannot change after training. Here, --set takes data.encoding, search.* and score.*."
@@ -43,6 +42,7 @@ def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
 
 
 def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
+    """Return the run's model, and a description of the checkpoint that it came from."""
     from fpharness.translation.recipe.files import parse_layers
     from fpharness.translation.stored.translator import load_engine
 
@@ -51,7 +51,12 @@ def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observ
     return load_engine(run, recipe, observer, layers=parse_layers(flags["layers"]), **given)
 
 
-def _input_windows(source: str | None, encoding: str | None) -> Iterator[list[str]]:
+def _started(items: Iterator[Line]) -> Iterator[Line]:
+    """Read the first item now, so that a missing file is reported before the model loads."""
+    return chain(list(islice(items, 1)), items)
+
+
+def _input_chunks(source: str | None, encoding: str | None) -> Iterator[list[str]]:
     from fpharness.translation.data.formats.files import choose_member, lines_of
     from fpharness.translation.data.text import read_lines
 
@@ -60,18 +65,18 @@ def _input_windows(source: str | None, encoding: str | None) -> Iterator[list[st
             raise InputError("Standard input is closed. Name a file with --input.")
         stream: Any = sys.stdin.buffer
         if stream.seekable():
-            return full_windows(read_lines(stream, "Standard input", encoding))
-        # A reader of its own, since Python aborts at exit if a thread is waiting on sys.stdin.
+            return file_chunks(read_lines(stream, "Standard input", encoding))
+        # Open a separate reader, because Python aborts at exit if a thread is blocked on sys.stdin.
         stream = io.BufferedReader(io.FileIO(stream.fileno(), closefd=False))
-        return ready_windows(read_lines(stream, "Standard input", encoding))
+        return stream_chunks(read_lines(stream, "Standard input", encoding))
     lines, path = lines_of(choose_member(str(source)), encoding), Path(str(source))
     if path.is_fifo() or path.is_char_device():
-        return ready_windows(lines)
-    return full_windows(chain(list(islice(lines, 1)), lines))  # a missing file shows now, before the model loads
+        return stream_chunks(lines)
+    return file_chunks(_started(lines))
 
 
-def _is_read_from(file: Path, name: str | None) -> bool:
-    """``name`` may be an archive's member, or standard input."""
+def _is_same_file(file: Path, name: str | None) -> bool:
+    """Return True if the input ``name``, which may be standard input or a member of an archive, is in ``file``."""
     from fpharness.translation.data.formats.files import split_member
 
     with suppress(OSError):
@@ -81,31 +86,31 @@ def _is_read_from(file: Path, name: str | None) -> bool:
 
 
 @contextmanager
-def _writer(output: Path | None, *inputs: str | None) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Gives a function that writes lines. A file appears only once it is whole."""
+def _line_writer(output: Path | None, *inputs: str | None) -> Iterator[Callable[[Iterable[str]], None]]:
+    """Yield a function that writes lines to ``output``. A regular file only appears once it is complete."""
     from fpharness.storage import atomically
 
     def write(stream: Any, lines: Iterable[str]) -> None:
         text = "".join(line + "\n" for line in lines)
-        stream.write(inert(text) if stream.isatty() else text)
+        stream.write(escape_controls(text) if stream.isatty() else text)
         stream.flush()
 
     if output is None or str(output) == "-":
         yield lambda lines: write(sys.stdout, lines)
         return
     options.check_output(output)
-    for name in inputs if output.is_file() else ():
-        if _is_read_from(output, name):
+    for name in inputs:
+        if output.is_file() and _is_same_file(output, name):
             raise InputError(f"--output would overwrite the input, {name or output}. Name another file.")
-    special = output.is_symlink() or (output.exists() and not output.is_file())  # such as /dev/stdout
+    in_place = output.is_symlink() or (output.exists() and not output.is_file())  # such as /dev/stdout
     with (
-        nullcontext(output) if special else atomically(output) as draft,
+        nullcontext(output) if in_place else atomically(output) as draft,
         draft.open("w", encoding="utf-8", newline="\n") as file,
     ):
         yield lambda lines: write(file, lines)
 
 
-def _rows(number: int, source: str, found: list["Translation"], n_best: int | None, as_json: bool) -> list[str]:
+def _output_lines(number: int, source: str, found: list["Translation"], n_best: int | None, as_json: bool) -> list[str]:
     best = found[0].text if found else ""
     if as_json:
         record = {"line": number, "source": source, "translation": best, "n_best": [*map(asdict, found)]}
@@ -120,22 +125,22 @@ _output = click.option("--output", type=options.PATH, metavar="FILE", help="By d
 
 @click.command()
 @click.argument("run", type=options.PATH)
-@click.option("--input", "source", metavar="FILE", help="A sentence to a line. By default, standard input.")
+@click.option("--input", "source", metavar="FILE", help="The text, one sentence per line. By default, standard input.")
 @_output
 @click.option(
     "--n-best",
     type=options.COUNT,
     metavar="N",
-    help="N translations for each line, as rows of line number, score, log-probability and text.",
+    help="Print the N best translations of each line, as tab-separated line number, score, log-probability and text.",
 )
-@click.option("--json", "as_json", is_flag=True, help="A JSON object for each line, with scores and pieces.")
-@click.option("--sample", is_flag=True, help="Draw translations at random, in place of the beam search.")
-@click.option("--temperature", type=float, metavar="X", help="Below 1, samples are more cautious [default: 1].")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object per line, with scores and subwords.")
+@click.option("--sample", is_flag=True, help="Sample translations instead of using beam search.")
+@click.option("--temperature", type=float, metavar="X", help="Lower values give less varied samples [default: 1].")
 @click.option("--top-k", type=options.COUNT, metavar="N", help="Sample from the N likeliest tokens only.")
-@click.option("--seed", type=int, metavar="N", help="The seed of the samples [default: 1].")
+@click.option("--seed", type=int, metavar="N", help="The seed for --sample [default: 1].")
 @options.decoding
 def translate(source: str | None, output: Path | None, n_best: int | None, as_json: bool, **flags: Any) -> None:
-    """Translate text with a trained run, one line out for each line in."""
+    """Translate text with the model in the folder RUN. Each line of input gives one line of output."""
     from fpharness.cli.display import Display
     from fpharness.translation.data.text import clean
     from fpharness.translation.search.settings import Sampling
@@ -143,47 +148,46 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
     sampling = Sampling.chosen(*(flags[name] for name in ("sample", "temperature", "top_k", "seed")))
     if sampling and (flags["beam_size"] or 1) > 1:
         raise InputError("--sample uses no beam. Leave out --beam-size; --n-best N gives N samples for each line.")
-    if not sampling and (n_best or 1) > (flags["beam_size"] or n_best or 1):
+    if not sampling and n_best and flags["beam_size"] and n_best > flags["beam_size"]:
         raise InputError(f"--n-best {n_best} needs a beam at least as wide. Raise --beam-size, or leave it out.")
     run, recipe = open_run(flags)
-    windows = _input_windows(source, recipe.data.encoding)
-    with _writer(output, source) as write, Display() as display:
+    chunks = _input_chunks(source, recipe.data.encoding)
+    with _line_writer(output, source) as write, Display() as display:
         engine, _ = load_model(run, recipe, flags, display)
         if source in (None, "-") and sys.stdin.isatty():
             display.note("Type a sentence and press Enter. Ctrl-D ends.")
-        first = 1
-        for window in windows:
-            results = zip(window, engine.n_best(window, n_best or 1, display, first, sampling), strict=True)
-            write(
-                row
-                for number, (line, found) in enumerate(results, first)
-                for row in _rows(number, clean(line), found, n_best, as_json)
-            )
-            first += len(window)
+        first_line = 1
+        for chunk in chunks:
+            results = engine.n_best(chunk, n_best or 1, display, first_line, sampling)
+            lines = []
+            for number, (line, translations) in enumerate(zip(chunk, results, strict=True), first_line):
+                lines += _output_lines(number, clean(line), translations, n_best, as_json)
+            write(lines)
+            first_line += len(chunk)
 
 
 @click.command()
 @click.argument("run", type=options.PATH)
-@click.option("--src", metavar="FILE", required=True, help="Source sentences, one to a line.")
-@click.option("--tgt", metavar="FILE", required=True, help="Their translations.")
+@click.option("--src", metavar="FILE", required=True, help="The source sentences, one per line.")
+@click.option("--tgt", metavar="FILE", required=True, help="Their translations, one per line.")
 @_output
-@click.option("--json", "as_json", is_flag=True, help="A JSON object for each pair, with its number of tokens.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object per pair, with its token count.")
 @options.inference
 def score(src: str, tgt: str, output: Path | None, as_json: bool, **flags: Any) -> None:
-    """Give the log-probability of each translation, one line out for each pair in. It serves to filter a corpus."""
+    """Print the log-probability that the model in RUN gives each translation, for example to filter a corpus."""
     from fpharness.cli.display import Display
     from fpharness.translation.data.formats.readers import read_every_pair
     from fpharness.translation.search.likelihood import log_probabilities
 
     run, recipe = open_run(flags)
-    with _writer(output, src, tgt) as write, Display() as display:
-        windows = full_windows(read_every_pair(src, tgt, recipe.data.encoding, display.note))
-        head = [*islice(windows, 1)]  # a missing file shows now, before the model loads
+    with _line_writer(output, src, tgt) as write, Display() as display:
+        chunks = _started(file_chunks(read_every_pair(src, tgt, recipe.data.encoding, display.note)))
         engine, _ = load_model(run, recipe, flags, display)
-        first = 1
-        for window in chain(head, windows):
+        first_line = 1
+        for chunk in chunks:
+            results = log_probabilities(engine, chunk, display, first_line)
             write(
                 json.dumps({"line": number, "log_probability": value, "tokens": tokens}) if as_json else f"{value:.6f}"
-                for number, (value, tokens) in enumerate(log_probabilities(engine, window, display, first), first)
+                for number, (value, tokens) in enumerate(results, first_line)
             )
-            first += len(window)
+            first_line += len(chunk)

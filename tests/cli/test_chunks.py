@@ -6,7 +6,7 @@ import threading
 import pytest
 from runs import started
 
-from fpharness.cli.chunks import ready_windows
+from fpharness.cli.chunks import stream_chunks
 from fpharness.errors import InputError
 
 
@@ -21,7 +21,7 @@ def test_a_line_on_an_open_pipe_is_answered_and_a_signal_then_ends_the_wait_clea
         assert (process.wait(180), process.stderr.read()) == (128 + signal.SIGHUP, "Stopped by SIGHUP.\n")
 
 
-def test_lines_that_have_arrived_come_in_one_window_and_an_error_reaches_the_reader():
+def test_lines_that_have_arrived_come_in_one_chunk_and_an_error_reaches_the_reader():
     written, go_on = threading.Event(), threading.Event()
 
     def lines():
@@ -30,15 +30,15 @@ def test_lines_that_have_arrived_come_in_one_window_and_an_error_reaches_the_rea
         go_on.wait()
         raise InputError("line 501")
 
-    windows = ready_windows(lines())
-    assert written.wait(180) and next(windows) == [*map(str, range(500))]
+    chunks = stream_chunks(lines())
+    assert written.wait(180) and next(chunks) == [*map(str, range(500))]
     go_on.set()
     with pytest.raises(InputError, match="501"):
-        next(windows)
+        next(chunks)
 
 
 @pytest.mark.parametrize("count", [0, 10_000, 25_001])
-def test_no_line_is_lost_between_windows(count):
-    windows = list(ready_windows(map(str, range(count))))
-    assert [line for window in windows for line in window] == [*map(str, range(count))]
-    assert all(0 < len(window) <= 10_000 for window in windows)
+def test_no_line_is_lost_between_chunks(count):
+    chunks = list(stream_chunks(map(str, range(count))))
+    assert [line for chunk in chunks for line in chunk] == [*map(str, range(count))]
+    assert all(0 < len(chunk) <= 10_000 for chunk in chunks)
