@@ -119,7 +119,7 @@ class Work:
 
 
 class Feed:
-    """Cuts each batch into ``pieces`` micro-batches for each of ``replicas`` processes, and keeps those of ``replica``."""
+    """Cuts each batch into ``pieces`` micro-batches for each of ``replicas`` processes, and keeps this one's."""
 
     def __init__(
         self, data: TrainingData, recipe: Recipe, pieces: int, replica: int, replicas: int, pinned: bool
