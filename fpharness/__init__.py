@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fpharness.translation.models.base import TranslationModel
     from fpharness.translation.stored.translator import Translator
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 opened_files.start_watching()  # a script reads its config before it opens a Run
 
