@@ -1,4 +1,4 @@
-"""Fine-tuning a Hugging Face causal model with `Trainer`. It needs `pip install transformers accelerate`.
+"""Fine-tunes a Hugging Face language model with `Trainer`. It needs `pip install transformers accelerate`.
 
 fpharness compare --precision fp32,fp16,fp8 -- python examples/fine_tune.py --out {out}
 """
@@ -20,9 +20,9 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--text", type=Path, help="by default, Python's reference manual")
     parser.add_argument("--updates", type=int, default=20)
-    parser.add_argument("--held-out", type=int, default=32, help="passages")
+    parser.add_argument("--held-out", type=int, default=32, help="the number of passages to hold out")
     parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--out", default="trainer_output", help="for Trainer's own files")
+    parser.add_argument("--out", default="trainer_output", help="the folder for Trainer's own files")
     args = parser.parse_args()
     text = args.text.read_text("utf-8") if args.text else " ".join(" ".join(topics.values()).split())
     ids = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids[0]
@@ -43,7 +43,7 @@ def main() -> None:
     )
     attach(trainer, run)
     trainer.train()
-    run.finish()  # which the end of the process would do too
+    run.finish()  # optional: a run that is still open finishes when the process exits
 
 
 if __name__ == "__main__":

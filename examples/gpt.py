@@ -1,4 +1,4 @@
-"""A character GPT. The lines that mention `run` are all that fpharness asks for.
+"""Trains a character-level GPT. Only the lines that use `run` or `wrapper` are needed for fpharness.
 
 python examples/gpt.py --advise advised.toml
 fpharness compare --precision fp32,bf16,fp8,mxfp4,advised.toml -- python examples/gpt.py
@@ -42,7 +42,7 @@ class GPT(nn.Module):
 
 
 def passages(text: bytes) -> tuple[Tensor, Tensor]:
-    """For training, and held out: every twentieth."""
+    """Cut the text into passages, and return the training and the held-out ones. Every twentieth is held out."""
     rows = torch.tensor(list(text)).unfold(0, CONTEXT + 1, CONTEXT + 1)
     held_out = torch.arange(len(rows)) % 20 == 0
     return rows[~held_out], rows[held_out][:512]
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--target", help="a100, h100 or b200")
-    parser.add_argument("--advise", metavar="FILE", help="write the advised plan there")
+    parser.add_argument("--advise", metavar="FILE", help="save a plan with a precision for each layer")
     args = parser.parse_args()
     train, held_out = passages(
         args.text.read_bytes() if args.text else " ".join(" ".join(topics.values()).split()).encode()
@@ -64,10 +64,11 @@ def main() -> None:
     with fpharness.Run(precision=args.precision, target=args.target) as run:
         model = GPT()
         wrapper = run.wrap(model, grad_clip=1.0)
-        # It is torch's AdamW, but also serves bf16-lean and optimizer.moments.
+        # This is the same as torch's AdamW, but it also supports bf16-lean and 8-bit or 4-bit moments.
         optimizer = fpharness.Adam(model.parameters(), lr=args.lr, weight_decay=0.01, decoupled_weight_decay=True)
 
         def losses(batch: Tensor) -> Tensor:
+            """Return the mean cross-entropy of each passage."""
             return -model(batch[:, :-1]).log_softmax(2).gather(2, batch[:, 1:, None]).mean((1, 2))
 
         for _ in range(args.updates):

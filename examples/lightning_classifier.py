@@ -1,4 +1,4 @@
-"""A small classifier under Lightning. It needs `pip install lightning`.
+"""Trains a small classifier with Lightning. It needs `pip install lightning`.
 
 fpharness compare --precision fp32,fp16,fp8 -- python examples/lightning_classifier.py
 """

@@ -1,4 +1,4 @@
-"""Using an export as its README says."""
+"""Runs the code in an export's README, as a user would."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""A run's plan as a script that applies it with torchao. It is made from the log alone, so any run has one."""
+"""Exports a run's precision plan as ``convert.py``, a script that quantizes the same layers with torchao.
+
+The plan comes from the run's event log alone, so this works for a user's script as it does for a recipe. A run that
+quantized anything that torchao cannot is refused. To check the generated script, we convert a random linear layer of
+each shape with it, and compare torchao's CPU emulation with our own matmul. Nothing is checked on a GPU.
+"""
 
 import logging
 import runpy
@@ -22,32 +27,30 @@ from fpharness.precision.wrappers import wrap
 from fpharness.run.files.events import Gradients, Start
 from fpharness.run.files.folder import RunFolder
 
-NEARER = 3  # times, than an unconverted layer
-_ROWS, _LARGEST_SIDE = 100, 1024  # of the layers in the check
+_MIN_IMPROVEMENT = 3  # a converted layer must be this many times closer to ours than an unconverted one is
+_CHECK_ROWS, _CHECK_MAX_FEATURES = 100, 1024
 
 
 @dataclass(frozen=True)
 class TorchaoRecipe:
-    """``maker`` and ``dtypes`` are code of ``convert.py``."""
-
-    maker: str
-    rows: int
-    dtypes: str = "torch.bfloat16, torch.bfloat16"
-    runs_on_a_cpu: bool = True
+    factory: str  # source code for the function in convert.py that builds torchao's layer
+    row_multiple: int  # the layer needs its number of input rows to be a multiple of this
+    dtypes: str = "torch.bfloat16, torch.bfloat16"  # source code for the types of the input and the weight
+    runs_on_cpu: bool = True
 
 
 RECIPES = {
     "fp8": TorchaoRecipe("partial(float8, 'tensorwise')", 16, "torch.bfloat16, torch.float32"),
     "fp8-rowwise": TorchaoRecipe("partial(float8, 'rowwise')", 16, "torch.bfloat16, torch.float32"),
-    "int8": TorchaoRecipe("int8", 32, "torch.float32, torch.float32"),  # it computes its scales in that type
+    "int8": TorchaoRecipe("int8", 32, "torch.float32, torch.float32"),  # torchao computes its scales in these types
     "mxfp8": TorchaoRecipe("mxfp8", 32),
-    "fp8-blockwise": TorchaoRecipe("blockwise", 128, runs_on_a_cpu=False),
-    "nvfp4": TorchaoRecipe("nvfp4", 128, runs_on_a_cpu=False),
+    "fp8-blockwise": TorchaoRecipe("blockwise", 128, runs_on_cpu=False),
+    "nvfp4": TorchaoRecipe("nvfp4", 128, runs_on_cpu=False),
 }
 
 
 class ModeCheck(JsonRecord):
-    """The distances are from our output and gradients, as a share of their norm, in the layer that agrees least."""
+    """One mode's check. The two errors are relative to our outputs and gradients, in the layer that agrees worst."""
 
     mode: str
     layers: int
@@ -59,8 +62,8 @@ class ModeCheck(JsonRecord):
         if self.converted is None:
             return f"{subject}: not checked, since torchao cannot run it on a CPU."
         return (
-            f"{subject}: checked. On layers of these shapes, the outputs and gradients of torchao's emulation lie "
-            f"within {self.converted:.2%} of ours, and those without conversion {self.unconverted:.2%} away."
+            f"{subject}: checked. On layers of these shapes, torchao's emulated outputs and gradients differ "
+            f"from ours by {self.converted:.2%}, against {self.unconverted:.2%} without conversion."
         )
 
 
@@ -71,114 +74,111 @@ class PlanExport(JsonRecord):
     warnings: list[str]
 
 
-def _refuse_unless_deployable(run: RunFolder, start: Start, seen: set[str] | None) -> None:
-    """``seen`` are the layers in which a probe found narrow products."""
-    plans = start.layer_plans
-    if lacking := sorted({own.mode for own in plans.values() if own.mode not in RECIPES and MODES[own.mode].operands}):
-        hint = "Only Transformer Engine has it, as DelayedScaling. " if lacking[0] == "fp8-delayed" else ""
-        raise InputError(f"torchao cannot train in {lacking[0]}. {hint}It has {', '.join(RECIPES)}.")
-    remedy = "Judge the plan under a target, as with --target h100 or Run(target=), and export that run."
-    if seen is None and not start.target:
-        raise InputError(f"{run.path} has no probe to show which of its products were narrow. {remedy}")
-    obstacles = dict.fromkeys(sorted(seen or ()), "not a linear layer")
-    obstacles |= {name: own.obstacle or "" for name, own in plans.items() if MODES[own.mode].operands}
-    if reasons := [f"{name or MODEL} ({reason})" for name, reason in obstacles.items() if reason]:
-        raise InputError(f"{run.path} narrowed what torchao cannot: {abridge(reasons)}. {remedy}")
+def export_plan(run: RunFolder, output: Path) -> PlanExport:
+    """Write and check one conversion script for each of the run's quantized models, and a README."""
+    plans = _read_plans(run)
+    require_packages("torchao", {"torchao": "torchao"})
+    for name in ("torchao", "torch"):  # importing torchao logs many irrelevant warnings
+        logging.getLogger(name).setLevel(logging.ERROR)
+    files = ["convert.py", *(f"convert_{n + 1}.py" for n in range(1, len(plans)))]
+    checks, warnings = list[ModeCheck](), list[str]()
+    with export_folder(output) as folder:
+        for file, plan in zip(files, plans, strict=True):
+            quantized = {name: layer for name, layer in plan.items() if layer.shape}
+            unquantized = {name: layer.mode for name, layer in plan.items() if not layer.shape}
+            code = load_template("fpharness.deploy", "convert.py").render(
+                quantized={name: layer.mode for name, layer in quantized.items()},
+                modes=sorted({layer.mode for layer in quantized.values()}),
+                autocast={name: MODES[mode].half for name, mode in unquantized.items() if name},
+                recipes=RECIPES,
+            )
+            (folder / file).write_text(code, encoding="utf-8")
+            checks += _check_script(folder / file, quantized)
+            warnings += [
+                f"Part of the model ran in {mode}. {file} only quantizes layers, so set up {mode} yourself."
+                for mode in sorted(set(unquantized.values()) - {FP32.name, UNQUANTIZED.name})
+            ]
+        readme = load_template("fpharness.deploy", "torchao").render(
+            name=run.path.resolve().name,
+            version=__version__,
+            torchao=version("torchao"),
+            rest=plans[0][""].mode,
+            rest_type=MODES[plans[0][""].mode].compute.dtype,
+            files=files,
+            checks=checks,
+            warnings=warnings,
+        )
+        (folder / "README.md").write_text(readme, encoding="utf-8", errors="backslashreplace")
+    return PlanExport(files=files, checks=checks, warnings=warnings)
 
 
-def plans_of(run: RunFolder) -> list[dict[str, LayerPlan]]:
-    """Of each of its models that has narrow layers, as the run last took them up."""
-    starts, seen = dict[int, Start](), dict[int, set[str]]()
+def _read_plans(run: RunFolder) -> list[dict[str, LayerPlan]]:
+    """Return the most recent plan of each of the run's models that has quantized linear layers."""
+    starts, probed = dict[int, Start](), dict[int, set[str]]()
     for event in run.events():
         if isinstance(event, Start):
             starts[event.model] = event
-            seen.pop(event.model, None)
+            probed.pop(event.model, None)
         elif isinstance(event, Gradients):
-            seen[event.model] = {name for name, layer in event.layers.items() if layer.rounding}
+            probed[event.model] = {name for name, layer in event.layers.items() if layer.rounding}
     for model, start in starts.items():
         if start.layer_plans:
-            _refuse_unless_deployable(run, start, seen.get(model))
-    plans = [start.layer_plans for start in starts.values() if any(own.shape for own in start.layer_plans.values())]
+            _refuse_unless_deployable(run, start, probed.get(model))
+    plans = [start.layer_plans for start in starts.values() if any(each.shape for each in start.layer_plans.values())]
     if not plans:
         raise InputError(
-            f"The log of {run.path} names no narrow layer for torchao to convert. Export a run in a narrow mode, as "
-            "from --precision fp8 --target h100."
+            f"{run.path} has no quantized layer for torchao to convert. Export a run that was trained below 16 bits, "
+            "for example with --precision fp8 --target h100."
         )
     return plans
 
 
-def _results(layer: nn.Module, inputs: Tensor, d_outputs: Tensor) -> list[Tensor]:
-    outputs = layer(inputs).float()
-    return [outputs.detach(), *torch.autograd.grad(outputs, (inputs, *layer.parameters())[:2], d_outputs)]
+def _refuse_unless_deployable(run: RunFolder, start: Start, probed: set[str] | None) -> None:
+    """``probed`` holds the modules in which the last probe saw quantized matmuls, or is None if there was no probe."""
+    quantized = {name: layer for name, layer in start.layer_plans.items() if MODES[layer.mode].operands}
+    if unsupported := sorted({layer.mode for layer in quantized.values()} - RECIPES.keys()):
+        hint = "Only Transformer Engine has it, as DelayedScaling. " if unsupported[0] == "fp8-delayed" else ""
+        raise InputError(f"torchao cannot train in {unsupported[0]}. {hint}torchao has {', '.join(RECIPES)}.")
+    remedy = "Train again with a target, such as --target h100 or Run(target=), and export that run."
+    if probed is None and not start.target:
+        raise InputError(f"The log of {run.path} does not show which matmuls were quantized. {remedy}")
+    obstacles = dict.fromkeys(sorted(probed or ()), "not a linear layer")
+    obstacles |= {name: layer.obstacle or "" for name, layer in quantized.items()}
+    if reasons := [f"{name or MODEL} ({reason})" for name, reason in obstacles.items() if reason]:
+        raise InputError(f"{run.path} quantized layers that torchao cannot: {abridge(reasons)}. {remedy}")
 
 
-def _distances(script: Mapping[str, Any], mode: str, shape: tuple[int, int]) -> tuple[float, float]:
-    """Of torchao's layer, and of a plain one."""
-    generator = torch.Generator().manual_seed(0)
-    outputs, inputs = (min(size, _LARGEST_SIDE) for size in shape)
-    sizes = (outputs, inputs), (_ROWS, inputs), (_ROWS, outputs)
-    weight, x, dy = (torch.randn(size, generator=generator) for size in sizes)
-    plain, ours = (nn.Linear(inputs, outputs, bias=False, device="meta") for _ in range(2))
-    plain.weight, ours.weight = nn.Parameter(weight), nn.Parameter(weight)
-    wrap(ours, mode)
-    expected, distances = _results(ours, x.requires_grad_(), dy), []
-    for layer in (script["narrowed"](plain, mode, emulate=True), plain):
-        with torch.autocast("cpu", torch.bfloat16):
-            found = _results(layer, x, dy)
-        distances.append([float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True)])
-    return max(distances[0]), min(distances[1])
-
-
-def _checks(file: Path, narrow: Mapping[str, LayerPlan]) -> Iterator[ModeCheck]:
+def _check_script(file: Path, quantized: Mapping[str, LayerPlan]) -> Iterator[ModeCheck]:
     script = runpy.run_path(str(file))
     for mode in script["RECIPES"]:
-        shapes = [own.shape for own in narrow.values() if own.mode == mode and own.shape]
-        if not RECIPES[mode].runs_on_a_cpu:
+        shapes = [layer.shape for layer in quantized.values() if layer.mode == mode and layer.shape]
+        if not RECIPES[mode].runs_on_cpu:
             yield ModeCheck(mode=mode, layers=len(shapes), converted=None, unconverted=None)
             continue
-        converted, unconverted = max(_distances(script, mode, shape) for shape in set(shapes))
+        converted, unconverted = max(_relative_errors(script, mode, shape) for shape in set(shapes))
         check = ModeCheck(mode=mode, layers=len(shapes), converted=converted, unconverted=unconverted)
-        if not NEARER * converted <= unconverted:
+        if not _MIN_IMPROVEMENT * converted <= unconverted:  # written this way so that NaN fails
             raise RunError(f"The export failed its check, and was not kept. {check.describe()} Try torchao 0.18.")
         yield check
 
 
-def export_plan(run: RunFolder, output: Path) -> PlanExport:
-    plans = plans_of(run)
-    require_packages("torchao", {"torchao": "torchao"})
-    with export_folder(output) as draft:
-        return write_torchao(run, plans, draft)
+def _relative_errors(script: Mapping[str, Any], mode: str, shape: tuple[int, int]) -> tuple[float, float]:
+    """Return torchao's largest error against our layer, and an unconverted layer's smallest, on random data."""
+    generator = torch.Generator().manual_seed(0)
+    outputs, inputs = (min(size, _CHECK_MAX_FEATURES) for size in shape)
+    sizes = (outputs, inputs), (_CHECK_ROWS, inputs), (_CHECK_ROWS, outputs)
+    weight, x, dy = (torch.randn(size, generator=generator) for size in sizes)
+    plain, ours = (nn.Linear(inputs, outputs, bias=False, device="meta") for _ in range(2))
+    plain.weight, ours.weight = nn.Parameter(weight), nn.Parameter(weight)
+    wrap(ours, mode)
+    expected, errors = _output_and_gradients(ours, x.requires_grad_(), dy), []
+    for layer in (script["quantized"](plain, mode, emulate=True), plain):
+        with torch.autocast("cpu", torch.bfloat16):
+            actual = _output_and_gradients(layer, x, dy)
+        errors.append([float((a - b).norm() / b.norm()) for a, b in zip(actual, expected, strict=True)])
+    return max(errors[0]), min(errors[1])
 
 
-def write_torchao(run: RunFolder, plans: list[dict[str, LayerPlan]], folder: Path) -> PlanExport:
-    for name in ("torchao", "torch"):  # as it is imported, it warns of much that is no matter here
-        logging.getLogger(name).setLevel(logging.ERROR)
-    files = ["convert.py", *(f"convert_{n + 1}.py" for n in range(1, len(plans)))]
-    checks, warnings = list[ModeCheck](), list[str]()
-    for file, plan in zip(files, plans, strict=True):
-        narrow = {name: own for name, own in plan.items() if own.shape}
-        wide = {name: own.mode for name, own in plan.items() if not own.shape}
-        code = load_template("fpharness.deploy", "convert.py").render(
-            narrow={name: own.mode for name, own in narrow.items()},
-            modes=sorted({own.mode for own in narrow.values()}),
-            autocast={name: MODES[mode].half for name, mode in wide.items() if name},
-            recipes=RECIPES,
-        )
-        (folder / file).write_text(code, encoding="utf-8")
-        checks += _checks(folder / file, narrow)
-        warnings += [
-            f"In the run, some of the model was in {mode}. This script narrows layers, and leaves that to you."
-            for mode in sorted({*wide.values()} - {FP32.name, UNQUANTIZED.name})
-        ]
-    readme = load_template("fpharness.deploy", "torchao").render(
-        name=run.path.resolve().name,
-        version=__version__,
-        torchao=version("torchao"),
-        rest=plans[0][""].mode,
-        rest_type=MODES[plans[0][""].mode].compute.dtype,
-        files=files,
-        checks=checks,
-        warnings=warnings,
-    )
-    (folder / "README.md").write_text(readme, encoding="utf-8", errors="backslashreplace")
-    return PlanExport(files=files, checks=checks, warnings=warnings)
+def _output_and_gradients(layer: nn.Module, x: Tensor, dy: Tensor) -> list[Tensor]:
+    y = layer(x).float()
+    return [y.detach(), *torch.autograd.grad(y, (x, next(layer.parameters())), dy)]

@@ -1,4 +1,4 @@
-"""``export --format torchao``."""
+"""``export --format torchao`` writes a script that quantizes the layers that the run quantized."""
 
 import copy
 import json
@@ -19,7 +19,7 @@ from transformers import AutoModelForSeq2SeqLM, GPT2Config, GPT2LMHeadModel
 from fpharness import Run, wrap
 from fpharness.deploy.torchao_plan import RECIPES
 
-IDS = torch.randint(64, (7, 15), generator=torch.Generator().manual_seed(0))  # rows that fill no whole group
+IDS = torch.randint(64, (7, 15), generator=torch.Generator().manual_seed(0))  # the row count needs padding
 
 
 def gpt2():
@@ -44,7 +44,7 @@ def exported(cli, file="convert.py"):
     return runpy.run_path(f"out/{file}")["convert"]
 
 
-def of_torchao(model):
+def torchao_layers(model):
     return {name for name, module in model.named_modules() if type(module).__module__.startswith("torchao")}
 
 
@@ -64,33 +64,22 @@ def test_gpt2_gets_exactly_the_judged_layers_and_their_gradients(cli, mode, laye
     run_once(ours, loss=lambda model: model(IDS).logits.mean(), precision=mode, layers=layers, target="b200")
     assert exported(cli)(theirs, emulate=True) is theirs
     judged = {name for name, kind in summary("run")["compute_types"].items() if "float" not in kind}
-    assert of_torchao(theirs) == judged and len(judged) == 4
+    assert torchao_layers(theirs) == judged and len(judged) == 4
     assert all(before[name] is param for name, param in theirs.named_parameters())
     assert theirs.state_dict().keys() == plain.state_dict().keys()
-    for model in (theirs, plain):  # so that the rest of each rounds as a GPU's autocast does
+    for model in (theirs, plain):  # so that the unquantized layers round as they do under autocast on a GPU
         wrap(model, "amp-bf16")
     expected = gradients(ours)
     assert 3 * (gradients(theirs) - expected).norm() < (gradients(plain) - expected).norm()
     assert f"{mode}, in " in (readme := Path("out/README.md").read_text()) and "not checked" not in readme
 
 
-def test_a_fine_tuned_t5_keeps_its_own_list_in_fp32(cli, tiny):
+def test_a_fine_tuned_t5_keeps_its_fp32_modules_in_fp32(cli, tiny):
     keys = sets("train.max_updates=1", "train.evaluate=false")
-    cli(
-        "train",
-        tiny,
-        "--pretrained",
-        save_tiny("t5", Path("t5")),
-        "--precision",
-        "int8",
-        "--target",
-        "a100",
-        "--out",
-        "run",
-        *keys,
-    )
+    t5 = save_tiny("t5", Path("t5"))
+    cli("train", tiny, "--pretrained", t5, "--precision", "int8", "--target", "a100", "--out", "run", *keys)
     model, types = exported(cli)(AutoModelForSeq2SeqLM.from_pretrained("t5"), emulate=True), {}
-    assert of_torchao(model) == {name for name, kind in summary("run")["compute_types"].items() if kind == "int8"}
+    assert torchao_layers(model) == {name for name, kind in summary("run")["compute_types"].items() if kind == "int8"}
     for name, layer in model.encoder.block[0].layer[1].DenseReluDense.named_children():
         layer.register_forward_hook(lambda _, args, output, name=name: types.update({name: output.dtype}))
     with torch.autocast("cpu", torch.bfloat16):
@@ -101,15 +90,15 @@ def test_a_fine_tuned_t5_keeps_its_own_list_in_fp32(cli, tiny):
 
 def test_a_model_that_lacks_a_layer_is_left_as_it_was(cli):
     run_once(mlp(), precision="fp8")
-    with pytest.raises(ValueError, match=r"lacks these layers of the plan.*: 2$"):
+    with pytest.raises(ValueError, match=r"are missing.*: 2$"):
         exported(cli)(model := mlp()[:2])
-    assert not of_torchao(model)
+    assert not torchao_layers(model)
     model = exported(cli)(mlp(), emulate=True)
-    assert of_torchao(model) == {"0", "2"}
+    assert torchao_layers(model) == {"0", "2"}
     assert model[0](input=torch.ones(0, 128)).shape == (0, 128)
     (own := mlp())[2] = Shifted(128, 16)
     for other in (model, own):
-        with pytest.raises(ValueError, match="no plain linear layers, or they are converted already"):
+        with pytest.raises(ValueError, match="not plain linear layers, or are already converted"):
             exported(cli)(other)
 
 
@@ -123,7 +112,9 @@ def test_a_mode_that_no_cpu_runs_is_said_to_be_unchecked_and_each_model_gets_a_s
         ("fp8", False),
     ]
     assert "nvfp4, in 1 layer: not checked" in Path("out/README.md").read_text()
-    assert of_torchao(exported(cli)(mlp())) == {"0"} and len(of_torchao(exported(cli, "convert_2.py")(odd))) == 1
+    assert (
+        torchao_layers(exported(cli)(mlp())) == {"0"} and len(torchao_layers(exported(cli, "convert_2.py")(odd))) == 1
+    )
     with pytest.raises(ValueError, match="cannot emulate nvfp4"):
         exported(cli)(mlp(), emulate=True)
 
@@ -151,21 +142,21 @@ class TiedHead(nn.Module):
 @pytest.mark.parametrize(
     ("model", "mode", "flags", "message"),
     [
-        (mlp, "bf16", (), "names no narrow layer"),
+        (mlp, "bf16", (), "no quantized layer"),
         (mlp, "mxfp4", (), "torchao cannot train in mxfp4"),
         (mlp, "fp8-delayed", (), "Only Transformer Engine"),
-        (lambda: nn.Linear(128, 10), "fp8", (), "no multiples of 16). Judge the plan under a target"),
-        (TiedHead, "fp8", (), "narrowed what torchao cannot: (model) (not a linear layer)"),
+        (lambda: nn.Linear(128, 10), "fp8", (), "multiples of 16). Train again with a target"),
+        (TiedHead, "fp8", (), "torchao cannot: (model) (not a linear layer)"),
         (mlp, "fp8", ("--precision", "int8"), "--precision does not go with torchao"),
     ],
 )
-def test_what_torchao_would_run_otherwise_is_refused(cli, model, mode, flags, message):
+def test_a_plan_that_torchao_would_run_differently_is_refused(cli, model, mode, flags, message):
     run_once(model(), precision=mode)
     assert message in cli("export", "run", "--format", "torchao", "--output", "out", *flags, status=2).err
     assert not Path("out").exists()
 
 
-def test_a_script_that_rounds_otherwise_is_not_kept(cli, monkeypatch):
+def test_a_script_that_rounds_differently_is_not_kept(cli, monkeypatch):
     run_once(mlp(), precision="fp8")
     monkeypatch.setitem(RECIPES, "fp8", RECIPES["fp8-rowwise"])
     assert "failed its check" in cli("export", "run", "--format", "torchao", "--output", "out", status=1).err

@@ -1,1 +1,1 @@
-"""Writing a run's model for another runtime."""
+"""Exports a translation model to CTranslate2, transformers or ONNX. ``procedure.py`` has the steps in order."""

@@ -1,4 +1,4 @@
-"""Whether an export, in its own runtime, translates held-out text as we do, and with what loss."""
+"""Checks an export by running it on held-out text, and comparing its translations and loss with our own in FP32."""
 
 from importlib.metadata import version
 
@@ -16,13 +16,14 @@ from fpharness.translation.search.likelihood import encode_pairs, pair_losses
 from fpharness.translation.search.scoring import score
 from fpharness.translation.search.settings import ScoreSettings
 
-SENTENCES = 500
-# In FP32 only a near tie can part the two outputs, which is rare. Many more differences mean another model.
-_EXPECTED, _LEAST = 0.99, 0.9
+_MAX_SENTENCES = 500
+# In FP32, two runtimes only disagree where two tokens are nearly tied, which is rare. If the share of identical
+# translations is below the first limit we warn, and below the second we conclude that the export is broken.
+_WARN_BELOW, _FAIL_BELOW = 0.99, 0.9
 
 
 class Agreement(JsonRecord):
-    """Between the export's greedy translations and ours in FP32."""
+    """How closely the export's greedy translations match ours in FP32."""
 
     runtime: str
     sentences: int
@@ -39,13 +40,13 @@ class Agreement(JsonRecord):
 
 
 class Check:
-    """Holds our own translations, so that our model need not stay in memory beside the export."""
+    """Computes our own translations and losses up front, so that our model can be freed before the export is loaded."""
 
     def __init__(self, run: RunFolder, engine: Engine, recipe: Recipe, observer: Observer) -> None:
         sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))
         if recipe.tokenizer.lowercase:
             references = [line.lower() for line in references]
-        pairs = [pair for pair in zip(sources, references, strict=False) if clean(pair[0])][:SENTENCES]
+        pairs = [pair for pair in zip(sources, references, strict=False) if clean(pair[0])][:_MAX_SENTENCES]
         if not pairs:
             raise RunError(f"{run.path} has no held-out text to check an export on. Copy the run folder again.")
         self._sources, self._references = map(list, zip(*pairs, strict=True))
@@ -57,7 +58,7 @@ class Check:
         return judge_inference(self._losses, served.losses(self._ids), self._tokens, margin)
 
     def compare(self, served: Served, runtime: str, precision: str) -> tuple[Agreement, list[str]]:
-        """The agreement and any warnings. An export that is plainly another model is an error."""
+        """Return the agreement and any warnings. Raise an error if an FP32 export is clearly broken."""
         theirs = served.translate(self._sources, self._observer)
         different = [(ours, other) for ours, other in zip(self._ours, theirs, strict=True) if ours != other]
         bleu, our_bleu = (score(lines, self._references, self._scoring).bleu for lines in (theirs, self._ours))
@@ -68,26 +69,26 @@ class Check:
             bleu=bleu,
             our_bleu=our_bleu,
         )
-        return agreement, _judge(agreement, different, precision)
+        return agreement, _agreement_warnings(agreement, different, precision)
 
 
-def _judge(agreement: Agreement, different: list[tuple[str, str]], precision: str) -> list[str]:
+def _agreement_warnings(agreement: Agreement, different: list[tuple[str, str]], precision: str) -> list[str]:
     if precision != "fp32":
-        lost = agreement.our_bleu - agreement.bleu
-        if lost > 1 or len(different) > agreement.identical:
+        bleu_change = agreement.bleu - agreement.our_bleu
+        if bleu_change < -1 or len(different) > agreement.identical:
             return [
                 f"{precision} changes {len(different)} of {agreement.sentences} translations, and BLEU by "
-                f"{-lost:+.1f}. Read some before you serve it, or choose a wider --precision."
+                f"{bleu_change:+.1f}. Read some before you serve it, or choose a higher --precision."
             ]
         return []
-    if agreement.identical >= _EXPECTED * agreement.sentences:
+    if agreement.identical >= _WARN_BELOW * agreement.sentences:
         return []
-    # An untrained model writes bytes that are not UTF-8, and each library marks those in its own way.
+    # An untrained model emits bytes that are not valid UTF-8, which each library replaces differently. Ignore those.
     readable = [pair for pair in different if "\ufffd" not in pair[0]]
-    example = "Where we write {!r}, it writes {!r}.".format(*(readable or different)[0])
-    if len(readable) > max(1, (1 - _LEAST) * agreement.sentences):
+    example = "For example, fpharness gives {!r}, and the export gives {!r}.".format(*(readable or different)[0])
+    if len(readable) > max(1, (1 - _FAIL_BELOW) * agreement.sentences):
         raise RunError(
             f"The export failed its check, and was not kept. {agreement.describe()} {example} "
             f"Try another --format, or another version of {agreement.runtime.split()[0]}."
         )
-    return [f"In fp32, at least {_EXPECTED:.0%} of the translations should be the same. {example}"]
+    return [f"In fp32, at least {_WARN_BELOW:.0%} of the translations should be the same. {example}"]

@@ -1,4 +1,4 @@
-"""The formats of an export: what each can hold, and what it needs."""
+"""The export formats: which models and precisions each one supports, and which libraries it needs."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from fpharness.deploy.exporting import require_packages
 from fpharness.errors import InputError
 from fpharness.translation.models.settings import ModelSettings
 
-_MODELS = {"gnmt": "GNMT", "transformer": "the Transformer", "pretrained": "a pretrained model"}
+_MODEL_NAMES = {"gnmt": "GNMT", "transformer": "the Transformer", "pretrained": "a pretrained model"}
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class ExportFormat:
     runtime: str  # the package that loads it
     models: tuple[str, ...]
     precisions: tuple[str, ...]
-    needs: dict[str, str]  # the modules that write and check it, each with its package
+    needs: dict[str, str]  # the modules needed to write and check it, each with its pip name
 
 
 FORMATS = {
@@ -43,23 +43,24 @@ FORMATS = {
 
 
 def choose_format(name: str, precision: str, model: ModelSettings) -> ExportFormat:
-    """The format, if it can hold the model in that precision and its libraries are here."""
-    chosen, able = FORMATS[name], [row for row in FORMATS.values() if model.arch in row.models]
-    if not able:
+    """Return the format, after checking that it supports the model and precision, and has its libraries."""
+    chosen = FORMATS[name]
+    suitable = [row for row in FORMATS.values() if model.arch in row.models]
+    if not suitable:
         raise InputError(
             f"No format can hold {model.arch}, a model class of your own. To serve it, use fpharness.Translator."
         )
-    if chosen not in able:
-        raise InputError(f"{name} cannot hold {_MODELS[model.arch]}. Use {_flags(able)}.")
+    if chosen not in suitable:
+        raise InputError(f"{name} cannot hold {_MODEL_NAMES[model.arch]}. Use {_as_options(suitable)}.")
     if precision not in chosen.precisions:
-        others = [row for row in able if precision in row.precisions]
+        others = [row for row in suitable if precision in row.precisions]
         raise InputError(
             f"An export to {name} takes --precision {' or '.join(chosen.precisions)}, not {precision!r}."
-            + (f" For {precision}, use {_flags(others)}." if others else "")
+            + (f" For {precision}, use {_as_options(others)}." if others else "")
         )
     require_packages(name, chosen.needs)
     return chosen
 
 
-def _flags(rows: list[ExportFormat]) -> str:
+def _as_options(rows: list[ExportFormat]) -> str:
     return " or ".join(f"--format {row.name}" for row in rows)

@@ -1,4 +1,4 @@
-"""From a run to a checked folder: refuse, write, check, and only then give it its name."""
+"""The steps of an export: write the model to a temporary folder, check it in its runtime, and add the README."""
 
 import shutil
 from pathlib import Path
@@ -24,9 +24,9 @@ from fpharness.translation.stored.translator import load_engine
 class ExportResult(JsonRecord):
     format: str
     precision: str
-    weights: str  # in words, which of the run's they are
+    weights: str  # which checkpoint was exported, such as "the last weights (update 800)"
     bytes: int
-    held_out_loss: HeldOutLoss  # in its own runtime, against ours in FP32
+    held_out_loss: HeldOutLoss  # measured in the export's runtime, against ours in FP32
     agreement: Agreement
     warnings: list[str]
 
@@ -47,8 +47,8 @@ def export_run(
     recipe = changed(recipe_of(run), {"search.split_sentences": False})
     chosen = choose_format(format_name, precision, recipe.model)
     refuse_if_exists(output)
-    # A checkpoint holds the master weights, so FP32 has them exactly, whatever the run was trained in.
-    engine, which = load_engine(
+    # A checkpoint holds the master weights, so loading it in FP32 is exact, whatever precision the run trained in.
+    engine, weights = load_engine(
         run, recipe, observer, checkpoint=checkpoint, precision="fp32", device="cpu", beam_size=1
     )
     with export_folder(output) as draft, runtime_of(chosen.name, bool(recipe.model.pretrained), "Cannot export"):
@@ -56,26 +56,27 @@ def export_run(
         write_export(engine, recipe, chosen.name, draft, precision)
         instructions = Instructions(engine, recipe, chosen.name, precision)
         risks = _overflow_risks(engine, chosen.name, precision)
-        del engine
+        del engine  # free our model before loading the export
         served = Served(instructions, chosen.name, draft, tokenizer, beam_size=1)
-        (agreement, warnings), loss = check.compare(served, chosen.runtime, precision), check.judge(served, margin)
+        agreement, warnings = check.compare(served, chosen.runtime, precision)
+        loss = check.judge(served, margin)
         if loss.verdict in ("worse", "diverged"):
-            warnings.append(f"By its held-out loss, this export is {loss.verdict}. Choose a wider --precision.")
+            warnings.append(f"By its held-out loss, this export is {loss.verdict}. Choose a higher --precision.")
         readme = instructions.readme(
             name=run.path.resolve().name,
             version=__version__,
-            weights=which,
+            weights=weights,
             verdict=describe_verdict(loss),
             agreement=agreement.describe(),
             warnings=warnings + risks,
         )
         (draft / "README.md").write_text(readme, encoding="utf-8", errors="backslashreplace")
-        for file in draft.iterdir():  # safetensors makes its file private, and a server may run as another user
+        for file in draft.iterdir():  # safetensors makes its file owner-only, but a server may run as another user
             shutil.copymode(draft / "README.md", file)
         return ExportResult(
             format=chosen.name,
             precision=precision,
-            weights=which,
+            weights=weights,
             bytes=sum(file.stat().st_size for file in draft.iterdir()),
             held_out_loss=loss,
             agreement=agreement,
@@ -84,11 +85,11 @@ def export_run(
 
 
 def _overflow_risks(engine: Engine, format_name: str, precision: str) -> list[str]:
-    """What the check cannot see, since on a CPU CTranslate2 computes in FP32 from the rounded weights."""
+    """Warn of FP16 overflow on a GPU. The check cannot detect it, because on a CPU CTranslate2 computes in FP32."""
     kept = own_list(engine.model)
     if not (kept and (format_name, precision) == ("ctranslate2", "fp16")):
         return []
     return [
-        f"This model needs {', '.join(kept)} in FP32, by its own list. On a GPU, CTranslate2 will compute all "
-        "of it in FP16, which may overflow; the check ran on a CPU, in FP32. bf16 and int8 have no such risk."
+        f"This model needs {', '.join(kept)} in FP32. On a GPU, CTranslate2 computes the whole model in FP16, which "
+        "may overflow. The check ran on a CPU in FP32, so it cannot show this. bf16 and int8 have no such risk."
     ]

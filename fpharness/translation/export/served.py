@@ -1,4 +1,4 @@
-"""An export in its own runtime: its translations, and its loss on the same tokens as ours is measured on."""
+"""Runs an export in its own runtime, to get its translations, and its loss on the same tokens that we score."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,12 +17,13 @@ from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.translation.export.instructions import Instructions
 from fpharness.translation.export.writers.portable import Numbering
 
-_BATCH = 32
+_TRANSLATION_BATCH, _SCORING_BATCH = 32, 8
 
 Ids = list[int]
 
 
 def runtime_of(format_name: str, pretrained: bool, failure: str) -> AbstractContextManager[Any]:
+    """If the export needs transformers, silence that library and prefix its errors with ``failure``."""
     return using_transformers(failure) if pretrained or format_name == "transformers" else nullcontext()
 
 
@@ -31,68 +32,74 @@ def _padded(rows: Sequence[Ids], pad: int) -> torch.Tensor:
 
 
 class Served:
+    """An export that has been loaded by executing the code of its README."""
+
     def __init__(
         self, instructions: Instructions, format_name: str, folder: Path, tokenizer: BaseTokenizer, beam_size: int
     ) -> None:
-        self._names, self._folder, self._tokenizer = instructions.run(folder, beam_size), folder, tokenizer
+        self._readme = instructions.run(folder, beam_size)
+        self._folder, self._tokenizer = folder, tokenizer
         runtimes = {"ctranslate2": self._in_ctranslate2, "transformers": self._in_transformers, "onnx": self._in_onnx}
         self._log_probabilities = runtimes[format_name]
         self._numbering = Numbering.of(tokenizer) if isinstance(tokenizer, Tokenizer) else None
-        self._lead = [*tokenizer.opening[:-1]] if isinstance(tokenizer, PretrainedTokenizer) else []
+        # Some pretrained decoders start with two tokens, and our encoded targets only include the last of them.
+        self._extra_start = [*tokenizer.opening[:-1]] if isinstance(tokenizer, PretrainedTokenizer) else []
         self._pad = (self._numbering or tokenizer).vocabulary.pad
 
     def has_our_tokenizer(self) -> bool:
         if isinstance(tokenizer := self._tokenizer, PretrainedTokenizer):
-            return self._names["tokenizer"].get_vocab() == tokenizer.backend.get_vocab()
+            return self._readme["tokenizer"].get_vocab() == tokenizer.backend.get_vocab()
         return isinstance(tokenizer, Tokenizer) and (self._folder / "tokenizer.model").read_bytes() == tokenizer.model
 
     def translate(self, lines: Sequence[str], observer: Observer) -> list[str]:
-        order, found = sorted(range(len(lines)), key=lambda row: len(lines[row])), []
-        for start in range(0, len(lines), _BATCH):
-            found += self._names["translate"]([lines[row] for row in order[start : start + _BATCH]])
+        order = sorted(range(len(lines)), key=lambda row: len(lines[row]))  # batch by length, to limit padding
+        found: list[str] = []
+        for start in range(0, len(lines), _TRANSLATION_BATCH):
+            found += self._readme["translate"]([lines[row] for row in order[start : start + _TRANSLATION_BATCH]])
             observer.progress("Translating with the export", len(found), len(lines))
         return [found[place] for place in np.argsort(order)]
 
     def losses(self, pairs: Sequence[tuple[Ids, Ids]]) -> np.ndarray:
-        """-log p of each target, from our ids of both sides."""
-        order, losses = sorted(range(len(pairs)), key=lambda row: len(pairs[row][1])), np.zeros(len(pairs))
-        for start in range(0, len(pairs), _BATCH // 4):
-            rows = order[start : start + _BATCH // 4]
+        """Return the negative log-probability of each target, given pairs of fpharness's token ids."""
+        order = sorted(range(len(pairs)), key=lambda row: len(pairs[row][1]))
+        losses = np.zeros(len(pairs))
+        for start in range(0, len(pairs), _SCORING_BATCH):
+            rows = order[start : start + _SCORING_BATCH]
             sources, targets = ([self._renumbered(pairs[row][side]) for row in rows] for side in (0, 1))
-            found = self._log_probabilities(sources, [self._lead + target for target in targets])
+            found = self._log_probabilities(sources, [self._extra_start + target for target in targets])
             for row, target, values in zip(rows, targets, found, strict=True):
-                losses[row] = -sum(values[len(self._lead) :][: len(target) - 1])
+                losses[row] = -sum(values[len(self._extra_start) :][: len(target) - 1])
         return losses
 
     def _renumbered(self, ids: Ids) -> Ids:
-        return ids if self._numbering is None else self._numbering.theirs[ids].tolist()
+        return ids if self._numbering is None else self._numbering.file_ids[ids].tolist()
 
     def _in_ctranslate2(self, sources: list[Ids], targets: list[Ids]) -> list[list[float]]:
-        if isinstance(tokenizer := self._tokenizer, PretrainedTokenizer):
-            pieces = [*map(tokenizer.source_pieces, sources)], [tokenizer.pieces(ids[1:-1]) for ids in targets]
+        # CTranslate2 takes pieces, and adds the start and end tokens itself, except to a pretrained model's source.
+        if isinstance(self._tokenizer, PretrainedTokenizer):
+            source_pieces = [self._tokenizer.source_pieces(ids) for ids in sources]
+            target_pieces = [self._tokenizer.pieces(ids[1:-1]) for ids in targets]
         else:
             assert self._numbering is not None
-            names = self._numbering.pieces
-            pieces = (
-                [[names[i] for i in ids[1:-1]] for ids in sources],
-                [[names[i] for i in ids[1:-1]] for ids in targets],
-            )
-        return [result.log_probs for result in self._names["translator"].score_batch(*pieces, max_input_length=0)]
+            source_pieces = [[self._numbering.pieces[i] for i in ids[1:-1]] for ids in sources]
+            target_pieces = [[self._numbering.pieces[i] for i in ids[1:-1]] for ids in targets]
+        results = self._readme["translator"].score_batch(source_pieces, target_pieces, max_input_length=0)
+        return [result.log_probs for result in results]
 
     @torch.no_grad()
     def _in_transformers(self, sources: list[Ids], targets: list[Ids]) -> list[list[float]]:
         source, target = _padded(sources, self._pad), _padded(targets, self._pad)
-        logits = self._names["model"](source, source != self._pad, decoder_input_ids=target[:, :-1]).logits
+        logits = self._readme["model"](source, source != self._pad, decoder_input_ids=target[:, :-1]).logits
         return [
             rows.float().log_softmax(1).gather(1, ids[1:, None])[:, 0].tolist()
             for rows, ids in zip(logits, target, strict=True)
         ]
 
     def _in_onnx(self, sources: list[Ids], targets: list[Ids]) -> list[list[float]]:
-        run, target, steps = self._names["run"], _padded(targets, self._pad).numpy(), []
-        state = run(self._names["encoder"], {"source": _padded(sources, self._pad).numpy()})
+        run, target, steps = self._readme["run"], _padded(targets, self._pad).numpy(), []
+        state = run(self._readme["encoder"], {"source": _padded(sources, self._pad).numpy()})
         for tokens, labels in zip(target.T, target.T[1:], strict=False):
-            results = run(self._names["decoder"], {"tokens": tokens.copy(), **state})
+            results = run(self._readme["decoder"], {"tokens": tokens.copy(), **state})
             steps.append(results["log_probs"][np.arange(len(labels)), labels])
             state = {name: results.get(f"next_{name}", value) for name, value in state.items()}
         return np.transpose(steps).tolist()

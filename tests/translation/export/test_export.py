@@ -25,7 +25,7 @@ OLD_GNMT = Path(__file__).parents[2] / "fixtures/format-1/run"
 
 @pytest.fixture(scope="module")
 def transformer(tiny, tmp_path_factory):
-    """Trained in FP16, on lowercased text with a prefix, and with a user's tokenizer whose special ids are not ours."""
+    """A run in FP16, on lowercased text with a prefix, with a user's tokenizer whose special ids differ from ours."""
     folder = tmp_path_factory.mktemp("transformer")
     sentencepiece.SentencePieceTrainer.train(
         input=[tiny.with_name("train.en"), tiny.with_name("train.de")],
@@ -42,7 +42,7 @@ def transformer(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["ctranslate2", "transformers", "onnx", "onnx of gnmt"])
-def test_the_lines_of_the_readme_translate_as_we_do(cli, transformer, name, monkeypatch):
+def test_the_readmes_code_translates_as_we_do(cli, transformer, name, monkeypatch):
     source, name = OLD_GNMT if "gnmt" in name else transformer, name.split()[0]
     outcome = cli("export", source, "--format", name, "--output", "new/out")
     assert "25 of 25 held-out sentences (100.0%)" in outcome.out and outcome.err == ""
@@ -51,7 +51,7 @@ def test_the_lines_of_the_readme_translate_as_we_do(cli, transformer, name, monk
     # An export lacks the rows that pad our vocabulary, and so gains the little probability that they hold.
     assert -0.005 < judged["new/out"]["held_out_loss"]["difference"] < 1e-5 and judged["new/out"]["changed"] == 0
     assert Path("new/out/tokenizer.model").read_bytes() == (source / "tokenizer.model").read_bytes()
-    assert len({file.stat().st_mode for file in Path("new/out").iterdir()}) == 1  # none is private
+    assert len({file.stat().st_mode for file in Path("new/out").iterdir()}) == 1  # no file is owner-only
     lines = [*(source / "test.src").read_text(encoding="utf-8").splitlines(), "", " THE\tDog  sees a cat. "]
     lines.append("The dog sees a cat. " * 60 + "A bird sleeps. " * 300)
     expected = Translator.load(source, precision="fp32", beam_size=1).translate(lines)
@@ -71,16 +71,16 @@ def test_an_export_holds_the_master_weights_and_not_their_rounding(cli, transfor
 @pytest.mark.parametrize(
     "name, precision", [("ctranslate2", "int8"), ("ctranslate2", "fp16"), ("transformers", "fp16")]
 )
-def test_a_narrow_export_is_smaller_and_reports_its_agreement(cli, transformer, name, precision):
-    wide, narrow = (
+def test_a_low_precision_export_is_smaller_and_reports_its_agreement(cli, transformer, name, precision):
+    full, reduced = (
         json.loads(cli("export", transformer, "--format", name, "--output", p, "--precision", p, "--json").out)
         for p in ("fp32", precision)
     )
-    assert narrow["bytes"] < wide["bytes"] - 20_000 and narrow["precision"] == precision
-    assert narrow["agreement"]["sentences"] == 25 and narrow["agreement"]["identical"] >= 15
-    assert narrow["held_out_loss"]["loss"] != wide["held_out_loss"]["loss"]
+    assert reduced["bytes"] < full["bytes"] - 20_000 and reduced["precision"] == precision
+    assert reduced["agreement"]["sentences"] == 25 and reduced["agreement"]["identical"] >= 15
+    assert reduced["held_out_loss"]["loss"] != full["held_out_loss"]["loss"]
     evaluated = json.loads(cli("evaluate", transformer, "--precision", f"fp32,./{precision}", "--json").out)["modes"]
-    assert evaluated[f"./{precision}"]["held_out_loss"]["loss"] == pytest.approx(narrow["held_out_loss"]["loss"])
+    assert evaluated[f"./{precision}"]["held_out_loss"]["loss"] == pytest.approx(reduced["held_out_loss"]["loss"])
 
 
 def test_an_export_that_loses_much_is_worse_and_says_so(cli, transformer, monkeypatch):
@@ -95,7 +95,7 @@ def test_evaluate_refuses_a_folder_that_is_not_this_runs_export_and_runs_nothing
         return cli("evaluate", transformer, "--precision", f"fp32,{folder}", status=2).err
 
     cli("export", OLD_GNMT, "--format", "onnx", "--output", "other")
-    assert "another tokenizer" in refusal("other") and "is no export" in refusal(".")
+    assert "different tokenizer" in refusal("other") and "not an exported model" in refusal(".")
     assert "can also be an export's folder" in refusal("missing")
     Path("other/decoder.onnx").write_text("cut")
     assert "onnx cannot load other" in refusal("other")
@@ -104,7 +104,7 @@ def test_evaluate_refuses_a_folder_that_is_not_this_runs_export_and_runs_nothing
 
 
 def test_an_int8_export_translates_alike_on_a_cpu_without_vnni(cli, transformer):
-    """There, weights of the full range overflow the 16 bits in which pairs of products are added."""
+    """Such a CPU adds pairs of INT8 products in 16 bits, which weights up to 127 would overflow."""
     cli("export", transformer, "--format", "ctranslate2", "--output", "out", "--precision", "int8")
     script = """
 import ctranslate2, sentencepiece
@@ -148,15 +148,15 @@ def test_a_missing_library_gets_the_command_that_installs_it(cli, monkeypatch):
     assert "pip install onnxruntime" in cli("export", OLD_GNMT, "--format", "onnx", "--output", "out", status=2).err
 
 
-def test_an_export_that_translates_otherwise_is_not_kept(cli, transformer, monkeypatch):
+def test_an_export_that_translates_differently_is_not_kept(cli, transformer, monkeypatch):
     right = PortableModel.position_table
     monkeypatch.setattr(PortableModel, "position_table", lambda model: right(model)[::-1].copy())
     outcome = cli("export", transformer, "--format", "ctranslate2", "--output", "out", status=1)
     assert "failed its check" in outcome.err and not any(Path().iterdir())
 
 
-def test_a_narrow_export_that_changes_most_translations_is_kept_with_a_warning(cli, transformer, monkeypatch):
-    monkeypatch.setattr(Served, "translate", lambda _, lines, observer: lines)  # a runtime that gives each source back
+def test_an_int8_export_that_changes_most_translations_is_kept_with_a_warning(cli, transformer, monkeypatch):
+    monkeypatch.setattr(Served, "translate", lambda _, lines, observer: lines)  # a runtime that echoes each source
     outcome = cli("export", transformer, "--format", "ctranslate2", "--output", "out", "--precision", "int8")
     assert all("int8 changes 25 of 25" in text for text in (outcome.err, Path("out/README.md").read_text("utf-8")))
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from fpharness import Translator
 
-# After these updates, Marian's start is no longer a zero embedding.
+# These updates move the embedding of Marian's start token away from zero.
 KEYS = ("train.max_updates=2", "optimizer.lr=0.01", "train.evaluate=false", "search.max_length=8")
 
 
@@ -43,7 +43,7 @@ def test_each_family_translates_and_scores_as_we_do(cli, tiny, family, monkeypat
         assert translate(lines, beam_size=1) == expected
         assert translate([]) == []
 
-    # A random model may write the same for any source, and its scores tell more.
+    # A random model may give every source the same translation, so compare log-probabilities too.
     [ours] = Translator.load(tmp_path / "run").score(["The dog sees a cat."], ["Der Hund"])
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "transformers")
     model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "transformers")
@@ -65,7 +65,7 @@ def test_a_marian_model_with_a_vocabulary_for_each_side(cli, tiny):
         assert "25 of 25" in cli("export", "run", "--format", name, "--output", name).out
 
 
-def test_t5_in_bf16_runs_its_own_list_in_fp32(cli, tiny, monkeypatch):
+def test_t5_in_bf16_runs_wo_in_fp32(cli, tiny, monkeypatch):
     fine_tune(cli, tiny, "flan")
     loss = json.loads(
         cli("export", "run", "--format", "transformers", "--output", "out", "--precision", "bf16", "--json").out
@@ -76,7 +76,7 @@ def test_t5_in_bf16_runs_its_own_list_in_fp32(cli, tiny, monkeypatch):
         assert weight.dtype == (torch.float32 if ".wo." in name else torch.bfloat16)
 
 
-def test_t5_in_fp16_keeps_its_own_list_in_fp32_or_warns_that_it_cannot(cli, tiny):
+def test_t5_in_fp16_keeps_wo_in_fp32_or_warns_that_it_cannot(cli, tiny):
     fine_tune(cli, tiny, "flan")
     cli("export", "run", "--format", "transformers", "--output", "half", "--precision", "fp16")
     for name, weight in load_file("half/model.safetensors").items():

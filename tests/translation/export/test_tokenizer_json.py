@@ -1,4 +1,4 @@
-"""``AutoTokenizer`` takes raw text to the pieces that we would, and back."""
+"""The exported ``AutoTokenizer`` encodes and decodes raw text exactly as our tokenizer does."""
 
 import io
 
@@ -29,7 +29,7 @@ AWKWARD = [
 
 
 def users_own(**options):
-    """With sentencepiece's defaults: other special ids, no padding, NFKC, and no bytes."""
+    """Train a tokenizer with sentencepiece's defaults: other special ids, no padding token, NFKC, no byte fallback."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(LINES),

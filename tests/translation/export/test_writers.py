@@ -37,12 +37,12 @@ TARGET = "der Hund sieht " * 8
 @pytest.fixture(scope="module")
 def tokenizer():
     tokenizer = train_tokenizer([*SOURCES, TARGET], 291)
-    assert len(tokenizer) % 8  # so that rows pad the vocabulary
+    assert len(tokenizer) % 8  # so that the model pads its vocabulary
     return tokenizer
 
 
 def case(keys, tokenizer):
-    """The model; a padded source; a target; and the log-probabilities [B, T, V] without the padding rows."""
+    """Return a model, a padded source, a target, and the log-probabilities [B, T, V] of the unpadded vocabulary."""
     settings = ModelSettings(**keys)
     model = build_model(settings, len(tokenizer)).eval().requires_grad_(False)
     for weight in model.parameters():  # a new model's norms and biases are all alike, and would hide a mix-up

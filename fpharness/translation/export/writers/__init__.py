@@ -1,1 +1,1 @@
-"""Writing a model in each serving format."""
+"""The writers for each export format."""

@@ -1,4 +1,4 @@
-"""Which writer a model and a format get. Each is imported only when it is called, since its library is an extra."""
+"""Picks the writer for a model and a format. Writers are imported lazily, because their libraries are optional."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from fpharness.translation.search.engine import Engine
 
 
 def write_export(engine: Engine, recipe: Recipe, format_name: str, folder: Path, precision: str) -> None:
-    """The model and its tokenizer. ``engine`` is in FP32."""
+    """Write the model and its tokenizer to ``folder``. ``engine`` must be in FP32."""
     write = _write_ours if isinstance(engine.tokenizer, Tokenizer) else _write_pretrained
     write(engine, recipe, format_name, folder, precision)
 
@@ -35,16 +35,20 @@ def _write_ours(engine: Engine, recipe: Recipe, format_name: str, folder: Path, 
 
 
 def _write_pretrained(engine: Engine, recipe: Recipe, format_name: str, folder: Path, precision: str) -> None:
-    from fpharness.translation.export.writers.pretrained import stock_model, write_stock_model, write_tokenizer
+    from fpharness.translation.export.writers.pretrained import (
+        to_transformers_model,
+        write_tokenizer,
+        write_transformers_model,
+    )
 
     tokenizer = engine.tokenizer
     assert isinstance(tokenizer, PretrainedTokenizer)
-    stock = stock_model(engine.model, tokenizer)
+    model = to_transformers_model(engine.model, tokenizer)
     write_tokenizer(tokenizer, folder)
     if format_name == "transformers":
         search = engine.search.model_copy(update={"beam_size": recipe.search.beam_size})
-        write_stock_model(stock, tokenizer, search, folder, precision)
+        write_transformers_model(model, tokenizer, search, folder, precision)
     else:
         from fpharness.translation.export.writers.pretrained_to_ctranslate2 import write_pretrained_ctranslate2
 
-        write_pretrained_ctranslate2(stock, tokenizer, folder, precision)
+        write_pretrained_ctranslate2(model, tokenizer, folder, precision)

@@ -1,4 +1,4 @@
-"""GNMT as two ONNX graphs."""
+"""GNMT's encoder and decoder step as ONNX graphs. They mirror ``models/gnmt.py``."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def _state_ports(model: PortableModel, prefix: str = "") -> list[Port]:
 
 
 def _lstm_weights(model: PortableModel, *directions: str) -> list[np.ndarray]:
-    """W, R and B. torch orders the gates input, forget, cell, output; ONNX input, output, forget, cell."""
+    """Return the ONNX LSTM's inputs W, R and B, with the gates reordered from torch's i, f, c, o to i, o, f, c."""
 
     def stacked(kind: str) -> np.ndarray:
         gates = (np.split(model.weights[f"{name}.{kind}_l0"], 4) for name in directions)
@@ -53,7 +53,7 @@ def encoder(model: PortableModel) -> Graph:
 
 
 def _attend(graph: Graph, model: PortableModel, name: str, states: str) -> tuple[str, str]:
-    """The context [B, H] and the weights [B, S]."""
+    """Return the context vector [B, H] and the attention weights [B, S]."""
     memory, keys = (port.name for port in _source_ports(model))
     query = graph.linear(states, f"{name}.query")
     if f"{name}.v" in model.weights:
@@ -67,24 +67,24 @@ def _attend(graph: Graph, model: PortableModel, name: str, states: str) -> tuple
 
 
 def decoder(model: PortableModel) -> Graph:
-    settings, before, after = model.settings, _state_ports(model), list[str]()
-    graph = Graph(model, [TOKENS, _MASK, *_source_ports(model), *before])
+    settings, old_state, new_state = model.settings, _state_ports(model), list[str]()
+    graph = Graph(model, [TOKENS, _MASK, *_source_ports(model), *old_state])
 
-    def recur(number: int, inputs: str) -> str:
-        state = (port.name for port in before[2 * number : 2 * number + 2])
+    def lstm_step(number: int, inputs: str) -> str:
+        state = (port.name for port in old_state[2 * number : 2 * number + 2])
         step, hidden, cell = (graph("Unsqueeze", value, [0]) for value in (inputs, *state))
         weights = _lstm_weights(model, f"decoder.layers.{number}")
-        results = graph.several(3, "LSTM", step, *weights, "", hidden, cell, hidden_size=settings.hidden_size)
-        after.extend(graph("Squeeze", value, [0]) for value in results[1:])
-        return after[-2]
+        results = graph.with_outputs(3, "LSTM", step, *weights, "", hidden, cell, hidden_size=settings.hidden_size)
+        new_state.extend(graph("Squeeze", value, [0]) for value in results[1:])
+        return new_state[-2]
 
     embedded = graph.embed(TOKENS.name, settings.embedding_scale)
-    values = recur(0, embedded)
+    values = lstm_step(0, embedded)
     if settings.shortcuts:
         values = graph("Add", values, embedded)
     context, attention = _attend(graph, model, "decoder.attention", values)
-    for number in range(1, len(before) // 2):
-        output = recur(number, graph("Concat", values, context, axis=1))
+    for number in range(1, len(old_state) // 2):
+        output = lstm_step(number, graph("Concat", values, context, axis=1))
         values = graph("Add", output, values) if number + 1 >= settings.first_residual else output
     if settings.shortcuts:
         context, attention = _attend(graph, model, "decoder.second_attention", values)
@@ -94,8 +94,8 @@ def decoder(model: PortableModel) -> Graph:
         values = graph("Add", values, context)
     if settings.output_layer:
         values = graph.norm(values, "decoder.norm")
-    graph.predict(values, settings.tie_classifier)
+    graph.output_log_probs(values, settings.tie_classifier)
     graph.output(Port("attention", _MASK.shape), attention)
-    for port, value in zip(_state_ports(model, "next_"), after, strict=True):
+    for port, value in zip(_state_ports(model, "next_"), new_state, strict=True):
         graph.output(port, value)
     return graph

@@ -1,4 +1,4 @@
-"""Building an ONNX graph over a model's weights, one operator at a time."""
+"""A small builder for ONNX graphs over a model's weights."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from fpharness.translation.export.writers.portable import PortableModel
 
 OPSET = 17  # the first with LayerNormalization
 FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64
-_HIDDEN = np.finfo(np.float32).min  # added to an attention score. It is finite, so a row of only padding is too
+_MASKED = np.finfo(np.float32).min  # finite, so that the softmax of a row that is all padding is not NaN
 
 
 class Port(NamedTuple):
-    """An input or an output. A size that is a name is free."""
+    """An input or output of a graph. A string in ``shape`` names a dynamic dimension."""
 
     name: str
     shape: Sequence[int | str]
@@ -27,7 +27,10 @@ TOKENS = Port("tokens", ["batch"], INT64)
 
 
 class Graph:
-    """A value is its name, and an operand may also be an array or a number."""
+    """``graph("Add", a, b)`` appends an operator, and returns the name of its output.
+
+    An operand is the name of an earlier value, or else an array or a number, which becomes a constant.
+    """
 
     def __init__(self, model: PortableModel, inputs: Sequence[Port]) -> None:
         self._model, self._inputs = model, inputs
@@ -36,15 +39,15 @@ class Graph:
         self._outputs: list[Port] = []
 
     def __call__(self, operator: str, *operands: Any, **attributes: Any) -> str:
-        return self.several(1, operator, *operands, **attributes)[0]
+        return self.with_outputs(1, operator, *operands, **attributes)[0]
 
-    def several(self, count: int, operator: str, *operands: Any, **attributes: Any) -> list[str]:
-        """An operator with ``count`` results."""
+    def with_outputs(self, count: int, operator: str, *operands: Any, **attributes: Any) -> list[str]:
+        """Append an operator that has ``count`` outputs, and return their names."""
         results = [f"{operator}_{len(self._nodes)}_{number}" for number in range(count)]
-        self._nodes.append(helper.make_node(operator, [*map(self._named, operands)], results, **attributes))
+        self._nodes.append(helper.make_node(operator, [*map(self._name_of, operands)], results, **attributes))
         return results
 
-    def _named(self, operand: Any) -> str:
+    def _name_of(self, operand: Any) -> str:
         if isinstance(operand, str):
             return operand
         array, name = np.asarray(operand), f"constant_{len(self._constants)}"
@@ -61,8 +64,8 @@ class Graph:
         self._outputs.append(port)
 
     def linear(self, values: str, name: str) -> str:
-        product = self("MatMul", values, self.weight(f"{name}.weight", transposed=True))
-        return self("Add", product, self.weight(f"{name}.bias")) if f"{name}.bias" in self._model.weights else product
+        result = self("MatMul", values, self.weight(f"{name}.weight", transposed=True))
+        return self("Add", result, self.weight(f"{name}.bias")) if f"{name}.bias" in self._model.weights else result
 
     def norm(self, values: str, name: str) -> str:
         return self("LayerNormalization", values, self.weight(f"{name}.weight"), self.weight(f"{name}.bias"))
@@ -74,13 +77,14 @@ class Graph:
         return self("Equal", source, self._model.vocabulary.pad)
 
     def mask(self, source: str) -> str:
-        """What hides the padding [B, S], when added to attention scores."""
-        return self("Where", self.padding(source), _HIDDEN, 0.0)
+        """Return an additive attention mask [B, S] that hides the padding."""
+        return self("Where", self.padding(source), _MASKED, 0.0)
 
-    def predict(self, states: str, tied: bool) -> None:
-        """From ``states`` [B, H] to the output ``log_probs``, in which padding and the start have no chance."""
-        ids, weight = self._model.vocabulary, self.weight("embedding.weight" if tied else "classifier.weight")
-        bias = [self.weight(name) for name in ("classifier.bias",) if name in self._model.weights]
+    def output_log_probs(self, states: str, tied: bool) -> None:
+        """Add the output ``log_probs`` for ``states`` [B, H], with -inf for the padding and start tokens."""
+        ids = self._model.vocabulary
+        weight = self.weight("embedding.weight" if tied else "classifier.weight")
+        bias = [self.weight("classifier.bias")] if "classifier.bias" in self._model.weights else []
         banned = np.where(np.isin(np.arange(ids.size), [ids.pad, ids.start]), -np.inf, 0)
         log_probs = self("LogSoftmax", self("Gemm", states, weight, *bias, transB=1))
         self.output(Port("log_probs", ["batch", ids.size]), self("Add", log_probs, banned))

@@ -1,4 +1,4 @@
-"""Our Transformer as two ONNX graphs."""
+"""Our Transformer's encoder and decoder step as ONNX graphs. They mirror ``models/transformer.py``."""
 
 import math
 
@@ -11,19 +11,19 @@ _MASK = Port("source_mask", ["batch", 1, 1, "source_length"])
 _PARTS = ("key", "value")
 
 
-def _cache(model: PortableModel, name: str, number: int, length: str | int) -> list[Port]:
-    """A decoder layer's keys and values."""
+def _kv_ports(model: PortableModel, name: str, number: int, length: str | int) -> list[Port]:
     heads = model.settings.heads
     shape = ("batch", heads, length, model.settings.hidden_size // heads)
     return [Port(f"{name}_{part}_{number}", shape) for part in _PARTS]
 
 
 class _Stack:
-    """The encoder or the decoder, which carries ``values`` [B, T, H] through its blocks."""
+    """Builds the encoder or the decoder, and tracks its residual stream [B, T, H]."""
 
     def __init__(self, graph: Graph, model: PortableModel, ids: str, steps: str) -> None:
         self._graph, self._pre_norm = graph, model.settings.pre_norm
-        self._size, self._heads = size, _ = model.settings.hidden_size, model.settings.heads
+        size = model.settings.hidden_size
+        self._size, self._heads = size, model.settings.heads
         half = (size + 1) // 2
         frequencies = np.exp(np.arange(half) * -math.log(10000) / max(1, half - 1))
         angles = graph("Mul", graph("Unsqueeze", graph("Cast", steps, to=FLOAT), [1]), frequencies)
@@ -31,7 +31,7 @@ class _Stack:
         self._values = graph("Add", graph.embed(ids, size**0.5), table)
 
     def read(self, norm: str) -> str:
-        """A block's input or, given the final norm, the stack's output."""
+        """Return the residual stream, which in a pre-norm model first goes through ``norm``."""
         return self._graph.norm(self._values, norm) if self._pre_norm else self._values
 
     def add(self, output: str, norm: str) -> None:
@@ -39,7 +39,7 @@ class _Stack:
         self._values = total if self._pre_norm else self._graph.norm(total, norm)
 
     def project(self, values: str, name: str) -> str:
-        """To [B, heads, T, H / heads]."""
+        """Apply a linear layer, and split the result into heads: [B, heads, T, H / heads]."""
         split = self._graph("Reshape", self._graph.linear(values, name), [0, 0, self._heads, self._size // self._heads])
         return self._graph("Transpose", split, perm=[0, 2, 1, 3])
 
@@ -69,18 +69,20 @@ def encoder(model: PortableModel) -> Graph:
     memory = stack.read("encoder_norm")
     graph.output(_MASK, mask)
     for number, layer in enumerate(model.layers("decoder")):
-        ports = zip(_cache(model, "source", number, "source_length"), _cache(model, "target", number, 0), strict=True)
+        ports = zip(
+            _kv_ports(model, "source", number, "source_length"), _kv_ports(model, "target", number, 0), strict=True
+        )
         for part, (source, target) in zip(_PARTS, ports, strict=True):
             projected = stack.project(memory, f"{layer}.cross.{part}")
             graph.output(source, projected)
-            graph.output(target, graph("Slice", projected, [0], [0], [2]))  # no steps yet
+            graph.output(target, graph("Slice", projected, [0], [0], [2]))  # an empty KV cache
     return graph
 
 
 def decoder(model: PortableModel) -> Graph:
     layers = model.layers("decoder")
-    sources = [_cache(model, "source", number, "source_length") for number in range(len(layers))]
-    targets = [_cache(model, "target", number, "steps") for number in range(len(layers))]
+    sources = [_kv_ports(model, "source", number, "source_length") for number in range(len(layers))]
+    targets = [_kv_ports(model, "target", number, "steps") for number in range(len(layers))]
     graph = Graph(model, [TOKENS, _MASK, *(port for pair in sources + targets for port in pair)])
     step = graph("Shape", targets[0][0].name, start=2, end=3)
     stack, extended = _Stack(graph, model, graph("Unsqueeze", TOKENS.name, [1]), step), list[tuple[Port, str]]()
@@ -90,13 +92,13 @@ def decoder(model: PortableModel) -> Graph:
             graph("Concat", past.name, stack.project(inputs, f"{layer}.attention.{part}"), axis=2)
             for part, past in zip(_PARTS, targets[number], strict=True)
         )
-        extended += zip(_cache(model, "next_target", number, "steps + 1"), (keys, values), strict=True)
+        extended += zip(_kv_ports(model, "next_target", number, "steps + 1"), (keys, values), strict=True)
         stack.add(stack.attend(inputs, f"{layer}.attention", keys, values, None), f"{layer}.norms.0")
         keys, values = (port.name for port in sources[number])
         attended = stack.attend(stack.read(f"{layer}.norms.1"), f"{layer}.cross", keys, values, _MASK.name)
         stack.add(attended, f"{layer}.norms.1")
         stack.feed_forward(layer, f"{layer}.norms.2")
-    graph.predict(graph("Squeeze", stack.read("decoder_norm"), [1]), tied=True)
+    graph.output_log_probs(graph("Squeeze", stack.read("decoder_norm"), [1]), tied=True)
     for port, value in extended:
         graph.output(port, value)
     return graph

@@ -1,4 +1,4 @@
-"""One of our own models as plain arrays, numbered as its tokenizer file is: what every format is written from."""
+"""One of our own models as NumPy arrays, with its tokenizer file's token ids. Every writer starts from this."""
 
 from dataclasses import dataclass
 
@@ -12,17 +12,21 @@ from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.models.settings import ModelSettings
 
-_BY_TOKEN = ("embedding.weight", "classifier.weight", "classifier.bias")
+_INDEXED_BY_TOKEN = ("embedding.weight", "classifier.weight", "classifier.bias")
 _SPECIAL_NAMES = ("<pad>", "<unk>", "<s>", "</s>")
-_POSITIONS = 1024
+_MIN_POSITIONS = 1024
 
 
 @dataclass(frozen=True)
 class Numbering:
-    """The ids are sentencepiece's own. Special tokens that its file lacks come last, and no rows pad the vocabulary."""
+    """The token ids that an export uses, which are those of the sentencepiece file.
 
-    ours: list[int]  # our id for each of these
-    theirs: np.ndarray  # the reverse
+    Internally, fpharness moves the special tokens to the front and pads the vocabulary. An export undoes both, and puts
+    any special token that the file lacks at the end.
+    """
+
+    our_ids: list[int]  # indexed by the export's id
+    file_ids: np.ndarray  # indexed by our id
     pieces: list[str]
     vocabulary: Vocabulary
 
@@ -33,7 +37,7 @@ class Numbering:
         pieces = file.id_to_piece(list(range(len(file))))
         for ours in order[len(file) :]:
             name = _SPECIAL_NAMES[ours]
-            while name in pieces:  # the file may have it as an ordinary piece
+            while name in pieces:  # the file may already use that name for an ordinary piece
                 name = f"<{name}>"
             pieces.append(name)
         old = tokenizer.vocabulary
@@ -43,12 +47,12 @@ class Numbering:
 
 @dataclass(frozen=True)
 class PortableModel:
-    weights: dict[str, np.ndarray]  # FP32, by the names of the state dict
+    weights: dict[str, np.ndarray]  # the state dict, in FP32
     settings: ModelSettings
     tokenizer: Tokenizer
     pieces: list[str]
     vocabulary: Vocabulary
-    positions: int  # the longest source or translation, for a format that needs a table
+    positions: int  # the length of the position table, for the formats that store one
 
     @classmethod
     def of(
@@ -56,17 +60,17 @@ class PortableModel:
     ) -> "PortableModel":
         ids = Numbering.of(tokenizer)
         weights = {name: value.float().numpy(force=True) for name, value in model.state_dict().items()}
-        weights |= {name: weights[name][ids.ours] for name in _BY_TOKEN if name in weights}
-        return cls(weights, settings, tokenizer, ids.pieces, ids.vocabulary, max(longest, _POSITIONS))
+        weights |= {name: weights[name][ids.our_ids] for name in _INDEXED_BY_TOKEN if name in weights}
+        return cls(weights, settings, tokenizer, ids.pieces, ids.vocabulary, max(longest, _MIN_POSITIONS))
 
     def layers(self, stack: str) -> list[str]:
-        """The names of the numbered modules under ``stack``, in order."""
+        """Return the names of the layers in ``stack``, such as ``encoder.0`` and ``encoder.1``."""
         numbers = {
             name.removeprefix(f"{stack}.").split(".")[0] for name in self.weights if name.startswith(f"{stack}.")
         }
         return [f"{stack}.{number}" for number in range(len(numbers))]
 
     def position_table(self) -> np.ndarray:
-        """Ours, since the sinusoids that CTranslate2 and transformers would compute have other frequencies."""
+        """Return our position encodings. CTranslate2 and transformers would compute theirs with other frequencies."""
         zeros = torch.zeros(1, self.positions, self.settings.hidden_size)
         return add_positions(zeros, torch.arange(self.positions))[0].numpy()

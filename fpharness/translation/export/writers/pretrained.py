@@ -1,4 +1,4 @@
-"""A fine-tuned model, back in the class that it came from."""
+"""Converts a fine-tuned model back to its original transformers class, and saves it."""
 
 from pathlib import Path
 from typing import Any
@@ -14,38 +14,42 @@ from fpharness.translation.search.settings import SearchSettings
 from fpharness.translation.training.pretrained.lora import base_of, merged
 
 
-def stock_model(model: TranslationModel, tokenizer: PretrainedTokenizer) -> Any:
-    stock, weights = blank_model(tokenizer.config, tokenizer.ties), dict(merged(base_of(model) | model.state_dict()))
-    stock.load_state_dict(weights | {name: weights[first] for name, first in tokenizer.ties.items()})
-    return stock.eval().requires_grad_(False)
+def to_transformers_model(model: TranslationModel, tokenizer: PretrainedTokenizer) -> Any:
+    """Return an instance of the original class with the fine-tuned weights, and any LoRA adapter merged in."""
+    hf_model = blank_model(tokenizer.config, tokenizer.ties)
+    weights = dict(merged(base_of(model) | model.state_dict()))
+    hf_model.load_state_dict(weights | {name: weights[first] for name, first in tokenizer.ties.items()})
+    return hf_model.eval().requires_grad_(False)
 
 
 def write_tokenizer(tokenizer: PretrainedTokenizer, folder: Path) -> None:
-    """It opens with the run's languages."""
+    """Save the tokenizer, with the run's source and target languages as its defaults."""
     if tokenizer.languages:
         tokenizer.backend.init_kwargs.update(zip(("src_lang", "tgt_lang"), tokenizer.languages, strict=True))
     tokenizer.backend.save_pretrained(folder)
 
 
-def write_stock_model(
-    stock: Any, tokenizer: PretrainedTokenizer, search: SearchSettings, folder: Path, precision: str
+def write_transformers_model(
+    hf_model: Any, tokenizer: PretrainedTokenizer, search: SearchSettings, folder: Path, precision: str
 ) -> None:
-    """``generate`` then opens a translation as we do, and has none of the original's rules of search."""
-    ids, (first, *forced) = tokenizer.vocabulary, tokenizer.opening
-    stock.generation_config = GenerationConfig(
+    """Save the model, with a generation config that has our start tokens and search settings instead of its own."""
+    ids = tokenizer.vocabulary
+    first, *forced = tokenizer.opening
+    hf_model.generation_config = GenerationConfig(
         pad_token_id=ids.pad,
         eos_token_id=ids.end,
         decoder_start_token_id=first,
         forced_bos_token_id=next(iter(forced), None),
         max_length=search.max_length + len(forced),
-        bad_words_ids=[[i] for i in ids.never_generated],  # suppress_tokens would ban the forced one too
+        bad_words_ids=[[i] for i in ids.never_generated],  # suppress_tokens would also ban the forced token
         **search_defaults(search),
     )
-    if getattr(stock.config, "scale_decoder_outputs", True) is False and "lm_head.weight" not in tokenizer.ties:
-        stock.config.tie_word_embeddings = False  # how Flan-T5 says both to transformers 4, which else ties the head
-    kept = set(own_list(stock))
-    for name, weight in stock.named_parameters():
-        if kept.isdisjoint(name.split(".")):
+    if getattr(hf_model.config, "scale_decoder_outputs", True) is False and "lm_head.weight" not in tokenizer.ties:
+        # For Flan-T5, transformers 4 reads this one flag as both "do not scale the outputs" and "do not tie the head".
+        hf_model.config.tie_word_embeddings = False
+    fp32_modules = set(own_list(hf_model))
+    for name, weight in hf_model.named_parameters():
+        if fp32_modules.isdisjoint(name.split(".")):
             weight.data = weight.data.to(DTYPES[precision])
-    stock._keys_to_ignore_on_save = None  # a Marian model may have a position table of its own
-    stock.save_pretrained(folder)
+    hf_model._keys_to_ignore_on_save = None  # Marian would drop its position table, which may be a custom one
+    hf_model.save_pretrained(folder)

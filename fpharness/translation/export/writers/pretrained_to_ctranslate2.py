@@ -1,7 +1,7 @@
-"""A fine-tuned model as a CTranslate2 model.
+"""Writes a fine-tuned Hugging Face model in CTranslate2's format.
 
-The library's loaders place the weights. The vocabulary and the start are ours: its converter guesses them, and takes
-Marian's start to be a zero embedding, which fine-tuning has moved.
+CTranslate2's own loaders map the weights, but we set the vocabulary and the start token ourselves. Its converter
+guesses those, and assumes that Marian starts from a zero embedding, which is false after fine-tuning.
 """
 
 from pathlib import Path
@@ -13,7 +13,7 @@ from fpharness.errors import InputError
 from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.translation.export.writers.to_ctranslate2 import save_spec
 
-_LOADERS = {  # each with what the loader reads from a config, and the family's configs do not say
+_LOADERS = {  # each model type's loader, and the config values that the loader needs but that type's configs lack
     "t5": (T5Loader, {}),
     "mt5": (T5Loader, {}),
     "marian": (BartLoader, {"normalize_before": False, "normalize_embedding": False}),
@@ -23,24 +23,24 @@ _LOADERS = {  # each with what the loader reads from a config, and the family's 
 }
 
 
-def write_pretrained_ctranslate2(stock: Any, tokenizer: PretrainedTokenizer, folder: Path, precision: str) -> None:
-    """As in CTranslate2's own conversions, the caller's tokenizer adds a source's special tokens."""
-    if (kind := stock.config.model_type) not in _LOADERS:
+def write_pretrained_ctranslate2(model: Any, tokenizer: PretrainedTokenizer, folder: Path, precision: str) -> None:
+    """Write the model. As with CTranslate2's own converter, its user must add the special tokens to each source."""
+    if (kind := model.config.model_type) not in _LOADERS:
         raise InputError(f"A model of the type {kind} cannot be exported to ctranslate2. Use --format transformers.")
-    loader, facts = _LOADERS[kind]
-    stock.config.update(facts)
-    spec, ids = loader().get_model_spec(stock), tokenizer.vocabulary
-    targets = _distinct(tokenizer.pieces(range(ids.size)))
-    spec.register_source_vocabulary(_distinct(tokenizer.source_pieces(range(stock.config.vocab_size))))
+    loader, extra_config = _LOADERS[kind]
+    model.config.update(extra_config)
+    spec, ids = loader().get_model_spec(model), tokenizer.vocabulary
+    targets = _with_unique_names(tokenizer.pieces(range(ids.size)))
+    spec.register_source_vocabulary(_with_unique_names(tokenizer.source_pieces(range(model.config.vocab_size))))
     spec.register_target_vocabulary(targets)
     config = spec.config
     config.unk_token, config.eos_token = targets[ids.unknown], targets[ids.end]
     config.bos_token = config.decoder_start_token = targets[tokenizer.opening[0]]
-    config.layer_norm_epsilon = getattr(stock.config, "layer_norm_epsilon", None)
+    config.layer_norm_epsilon = getattr(model.config, "layer_norm_epsilon", None)
     save_spec(spec, folder, precision)
 
 
-def _distinct(pieces: list[str]) -> list[str]:
-    """CTranslate2 knows a token by its name, and a spare embedding has none, or the unknown token's."""
+def _with_unique_names(pieces: list[str]) -> list[str]:
+    """Rename empty and repeated pieces, which unused embedding rows have. CTranslate2 looks tokens up by name."""
     first = {piece: i for i, piece in reversed([*enumerate(pieces)])}
     return [piece if piece and first[piece] == i else f"<spare {i}>" for i, piece in enumerate(pieces)]

@@ -1,4 +1,4 @@
-"""Our Transformer as a CTranslate2 model."""
+"""Writes our Transformer in CTranslate2's format."""
 
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ from ctranslate2.specs.model_spec import NumpyVariable, Variable, visit_spec
 from fpharness.translation.export.writers.portable import PortableModel
 
 _FLOAT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "float32"}
-# An x86 CPU without VNNI adds each pair of INT8 products in 16 bits, and saturates. 2 * 255 * 64 is the most that fits.
+# An x86 CPU without VNNI adds pairs of INT8 products in a saturating 16-bit register. Activations go up to 255, so
+# limiting the weights to 64 keeps the sum, 2 * 255 * 64, below 2**15.
 _LARGEST_WEIGHT = 64
 
 
 def write_ctranslate2(model: PortableModel, folder: Path, precision: str = "fp32") -> None:
-    """Into a folder that exists. The model takes sentencepiece's pieces, and adds the start and the end itself."""
+    """Write a model that takes sentencepiece pieces, and adds the start and end tokens itself."""
     depths = (len(model.layers("encoder")), len(model.layers("decoder")))
     spec = TransformerSpec.from_config(depths, model.settings.heads, pre_norm=model.settings.pre_norm)
     for stack in ("encoder", "decoder"):
@@ -40,7 +41,7 @@ def save_spec(spec: TransformerSpec, folder: Path, precision: str) -> None:
 
 
 def _quantize(layer: Any, name: str, value: Any) -> None:
-    """Row by row, as the library would, but to a range in which every CPU gives the same sums."""
+    """Quantize a weight to INT8 with one scale per row, as CTranslate2 does, but only up to ``_LARGEST_WEIGHT``."""
     key = name.rpartition("/")[2]
     if isinstance(value, Variable) and hasattr(layer, f"{key}_scale"):
         rows = value.numpy()

@@ -1,4 +1,4 @@
-"""Our Transformer as a stock model of the transformers library."""
+"""Writes our Transformer as a standard transformers model, which loads without custom code."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output":
 
 
 def write_transformers(model: PortableModel, search: SearchSettings, folder: Path, precision: str = "fp32") -> None:
-    """As Marian or, with pre-norm layers, as Pegasus: the classes that compute just what ours does."""
+    """Write a Marian model, or Pegasus for pre-norm layers. Those classes compute the same function as ours."""
     tokenizer, ids = convert_tokenizer(model), model.vocabulary
     special: Any = {
         "pad_token_id": ids.pad,
@@ -33,29 +33,29 @@ def write_transformers(model: PortableModel, search: SearchSettings, folder: Pat
         scale_embedding=True,
         dropout=model.settings.dropout,
         forced_eos_token_id=None,
-        **_sizes(model, "encoder"),
-        **_sizes(model, "decoder"),
+        **_config_sizes(model, "encoder"),
+        **_config_sizes(model, "decoder"),
         **special,
     )
     with torch.random.fork_rng([]):
-        stock = transformers.AutoModelForSeq2SeqLM.from_config(config)
-    stock.load_state_dict(_state_dict(model))
-    stock._keys_to_ignore_on_save = None  # Marian would drop the position table, and compute another when loaded
-    stock.generation_config = transformers.GenerationConfig(
+        hf_model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    hf_model.load_state_dict(_state_dict(model))
+    hf_model._keys_to_ignore_on_save = None  # otherwise Marian drops our position table when saving
+    hf_model.generation_config = transformers.GenerationConfig(
         max_length=search.max_length, suppress_tokens=[ids.pad, ids.start], **search_defaults(search), **special
     )
-    stock.to(DTYPES[precision]).save_pretrained(folder)
+    hf_model.to(DTYPES[precision]).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    path = folder / "tokenizer_config.json"  # the class's older name is one that transformers 4 knows too
+    path = folder / "tokenizer_config.json"  # use the class's older name, so that transformers 4 can load it too
     write_json(path, json.loads(path.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
 
 def search_defaults(search: SearchSettings) -> dict[str, Any]:
-    """For a generation config, which may not have a length penalty without a beam."""
+    """Return the beam settings for a generation config, which rejects a length penalty with greedy search."""
     return {"num_beams": search.beam_size, "length_penalty": search.length_penalty} if search.beam_size > 1 else {}
 
 
-def _sizes(model: PortableModel, stack: str) -> dict[str, Any]:
+def _config_sizes(model: PortableModel, stack: str) -> dict[str, Any]:
     return {
         f"{stack}_layers": len(model.layers(stack)),
         f"{stack}_attention_heads": model.settings.heads,
@@ -64,7 +64,7 @@ def _sizes(model: PortableModel, stack: str) -> dict[str, Any]:
 
 
 def _module_names(model: PortableModel, stack: str) -> dict[str, str]:
-    """From ours to theirs."""
+    """Map our module names to those of Marian and Pegasus."""
     attentions = {"attention": "self_attn"} | ({"cross": "encoder_attn"} if stack == "decoder" else {})
     layer = {"expand": "fc1", "contract": "fc2", f"norms.{len(attentions)}": "final_layer_norm"}
     for number, (ours, theirs) in enumerate(attentions.items()):
