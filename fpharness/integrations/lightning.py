@@ -13,7 +13,7 @@ from fpharness.kernels.dispatch.scope import as_written
 from fpharness.numerics.modes import find_mode
 from fpharness.numerics.nested import map_floats
 from fpharness.optim.rules import rule_for
-from fpharness.precision.leaves import Leaf
+from fpharness.precision.grad_hooks import hook_for
 from fpharness.precision.ranks import find_ddp
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import wrap
@@ -89,7 +89,7 @@ def _keeping_gradients(model: nn.Module) -> Iterator[None]:
     kept = {param: param.grad.detach().clone() for param in model.parameters() if param.grad is not None}
     yield
     for param, gradient in kept.items():
-        Leaf.of(param).hold(gradient)
+        hook_for(param).set_grad(gradient)
 
 
 def _hold_schedules(model: Any, held: bool) -> None:

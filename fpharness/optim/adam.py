@@ -14,7 +14,7 @@ from fpharness.numerics.tensors import rounds_to_nearest
 from fpharness.optim.adam_state import format_for, full_moments, stored_in, widened
 from fpharness.optim.adam_step import Job, step_all
 from fpharness.optim.half_moments import choose_scales
-from fpharness.optim.rules import Attempt, UpdateRule, rule_for
+from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
 
 
 def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
@@ -89,13 +89,11 @@ class Adam(Optimizer):
             raise ValueError(f"moments must be one of {', '.join(choices)}, not {moments!r}")
         super().add_param_group(param_group)
 
-    def step(self, closure: Callable[[], Any] | None = None, *, _attempt: Attempt | None = None) -> Any:
-        """Take one step. Given a wrapper's attempt, it unscales half weights' gradients itself, in FP32."""
+    def step(self, closure: Callable[[], Any] | None = None, *, _inputs: StepInputs | None = None) -> Any:
+        """Take one step. A wrapper passes ``_inputs``, so that the gradients of half weights are unscaled in FP32."""
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        scaled = {} if _attempt is None else _attempt.gradients
-        factor = 1.0 if _attempt is None else _attempt.clip_factor / _attempt.loss_scale
-        by_mode = () if _attempt is None else _attempt.half_moments
+        scaled, factor, half_by_mode, _ = _inputs or StepInputs({}, 1.0, (), None)
         jobs = []
         for index, (group, param) in enumerate((g, p) for g in self.param_groups for p in g["params"]):
             gradient = scaled.get(param, param.grad)
@@ -104,7 +102,7 @@ class Adam(Optimizer):
             if gradient is not None and rounds_to_nearest(param):
                 _step_in_own_type(param, gradient, group, self.state[param])
             elif gradient is not None and param.numel():
-                row = format_for(param, group["moments"], group["half_moments"] or param in by_mode)
+                row = format_for(param, group["moments"], group["half_moments"] or param in half_by_mode)
                 own_factor = factor if param in scaled else 1.0
                 jobs.append(Job(index, group, param, gradient, own_factor, row, self.state[param]))
         with torch.no_grad():
@@ -128,9 +126,8 @@ class _AdamRule(UpdateRule):
     updates_half_weights = True
     optimizer: Adam
 
-    def step(self, attempt: Attempt) -> None:
-        attempt.hand_over()
-        self.optimizer.step(_attempt=attempt)
+    def step(self, inputs: StepInputs) -> None:
+        self.optimizer.step(_inputs=inputs)
 
     def leave_mode(self) -> None:
         for group in self.optimizer.param_groups:

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from fpharness.numerics.tensors import global_norm, norm
 from fpharness.optim.adam import check_settings
-from fpharness.optim.rules import Attempt, UpdateRule, rule_for
+from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
 
 
 class LAMB(Optimizer):
@@ -84,7 +84,5 @@ class _LAMBRule(UpdateRule):
     needs_global_norm = True
     optimizer: LAMB
 
-    def step(self, attempt: Attempt) -> None:
-        clipped_norm = attempt.global_norm() * attempt.clip_factor
-        attempt.hand_over()
-        self.optimizer.step(global_grad_norm=clipped_norm)
+    def step(self, inputs: StepInputs) -> None:
+        self.optimizer.step(global_grad_norm=inputs.clipped_norm)

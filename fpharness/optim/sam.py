@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fpharness.numerics.tensors import global_norm, upcast
-from fpharness.optim.rules import Attempt, UpdateRule, rule_for
+from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
 
 
 class SAM(Optimizer):
@@ -112,22 +112,19 @@ class _SAMRule(UpdateRule):
             raise ValueError(
                 f"{self._base.name} evaluates the loss in a search of its own, so it cannot work under SAM"
             )
-        self.needs_global_norm, self.updates_half_weights = (
-            self._base.needs_global_norm,
-            self._base.updates_half_weights,
-        )
+        self.perturbs_weights = optimizer._due()
+        self.needs_global_norm = self._base.needs_global_norm
+        self.updates_half_weights = self._base.updates_half_weights
 
     @property
     def name(self) -> str:
         return f"SAM around {self._base.name}"
 
-    def displaced(self, attempt: Attempt) -> AbstractContextManager[None] | None:
-        if not self.optimizer._due():
-            return None
-        return self.optimizer._uphill(attempt.gradients, attempt.global_norm(), 1 / attempt.loss_scale)
+    def perturbed(self, gradients: Mapping[Tensor, Tensor], norm: float, scale: float) -> AbstractContextManager[None]:
+        return self.optimizer._uphill(gradients, norm, 1 / scale)
 
-    def step(self, attempt: Attempt) -> None:
-        self.optimizer.step(_step=lambda: self._base.step(attempt))
+    def step(self, inputs: StepInputs) -> None:
+        self.optimizer.step(_step=lambda: self._base.step(inputs))
 
     def leave_mode(self) -> None:
         self._base.leave_mode()

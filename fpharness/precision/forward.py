@@ -33,7 +33,7 @@ from fpharness.numerics.rounding import dtype_of
 from fpharness.numerics.tensors import device_of, upcast
 from fpharness.precision.notices import warn
 from fpharness.precision.planning import modes_by_module
-from fpharness.precision.weights import frozen_half, is_sparse, keeps_statistics, thaw
+from fpharness.precision.weights import frozen_half, is_sparse, keeps_statistics, upcast_unfrozen
 from fpharness.torch_compat import parameter_table, set_parameter_table, without_function_modes
 
 _OURS = "_fpharness_forward"  # also kept under this name, since other libraries put their own forward around ours
@@ -64,7 +64,7 @@ class _Setting:
     mixed: bool
     fp32_outputs: bool
     needs_rules: bool  # or else the model calls our kernels itself, and no function has to be caught on its way
-    in_bulk: bool = False  # nobody waits for a gradient before the backward pass has ended
+    cast_weights_together: bool = False  # nobody waits for a gradient before the backward pass has ended
     watching: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # around a pass, given its inputs
     history: AmaxHistory | None = None
 
@@ -157,10 +157,10 @@ class _Forward:
         plan = self.setting.plan
         if torch.jit.is_tracing() and any(mode.operands for mode in plan.modes):
             raise ValueError("A trace would lack a narrow mode's rounding. For torch.jit.trace, first call unwrap().")
-        thaw(self.frozen)
+        upcast_unfrozen(self.frozen)
         device = device_of(self.module)
         with self.setting.watching(inputs), using_half_copies() as copies, cuda_switches(plan, device):
-            if self.setting.in_bulk and is_accelerator(device) and torch.is_grad_enabled():
+            if self.setting.cast_weights_together and is_accelerator(device) and torch.is_grad_enabled():
                 copies.make_together(copy_types(self.module))
             yield
 

@@ -1,8 +1,11 @@
-"""The update in progress: its micro-batches, and their gradients."""
+"""Accumulating the micro-batches of one update in ``grad``, where the user's loop can also read, change or clear them.
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+``scale_loss`` puts a hook on the scaled loss, so we know when its backward pass starts, whoever runs it. That hook
+decides when the gradients will be unscaled, as ``grad_hooks.py`` describes. ``take`` hands them to the update.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -13,27 +16,20 @@ from torch.autograd.function import BackwardCFunction
 
 from fpharness.numerics.formats import FLOAT32
 from fpharness.numerics.tensors import HALF_TYPES, non_finite, stored, upcast
-from fpharness.optim.balancer import GradBalancer
-from fpharness.precision.evaluation import Evaluation, add_balanced, add_gradients, measure
-from fpharness.precision.leaves import BackwardPass, Leaf, carry, reveal
-from fpharness.precision.ranks import Gradients, ProcessLayout, Ranks
+from fpharness.precision.evaluation import Evaluation, MicroBatch, add_gradients
+from fpharness.precision.grad_hooks import BackwardPass, Clipping, GradHook, hook_for, rescale, unscale
+from fpharness.precision.ranks import DDPReduction, Gradients, ProcessLayout, Ranks
 from fpharness.precision.skips import SkipRecord
 from fpharness.torch_compat import COMPILED_FUNCTIONS, function_of, has_backward_hooks, without_function_modes
 
-_QUIET_FUNCTIONS = ("fpharness.", "torch.utils.checkpoint", COMPILED_FUNCTIONS)  # whose backward runs no user's hook
+# The autograd functions of these packages run no user code in their backward pass.
+_TRUSTED_PACKAGES = ("fpharness.", "torch.utils.checkpoint", COMPILED_FUNCTIONS)
 
 
-@dataclass(eq=False)
-class MicroBatch:
-    loss: Tensor
-    closure: Callable[[], Any] | None  # None where we were given a value
-    backpropagated: bool = False
-
-
-def nodes_behind(loss: Tensor) -> Iterator[Any]:
+def graph_nodes(loss: Tensor) -> Iterator[Any]:
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = {None, *nodes}
-    for node in nodes:  # which grows
+    for node in nodes:  # the list grows as we go
         yield node
         for earlier, _ in node.next_functions:
             if earlier not in seen:
@@ -41,259 +37,268 @@ def nodes_behind(loss: Tensor) -> Iterator[Any]:
                 nodes.append(earlier)
 
 
-def _runs_users_code(node: Any) -> bool:
-    return isinstance(node, BackwardCFunction) and not function_of(node).__module__.startswith(_QUIET_FUNCTIONS)
-
-
 class Accumulator:
-    """Gathers gradients in ``grad``, and notices when the user's ``zero_grad`` has dropped them.
+    """Keeps track of the update in progress: its micro-batches, and the gradients that they have left in ``grad``.
 
-    With ``exposed``, code that is not ours may see them, and may send them to parameters outside the model.
+    With ``exposed``, user code may look at those gradients, and the loss may reach parameters outside the model.
     """
 
     def __init__(
-        self, model: nn.Module, layout: ProcessLayout, skips: SkipRecord, norm_type: float, exposed: bool
+        self,
+        model: nn.Module,
+        layout: ProcessLayout,
+        ddp: DDPReduction | None,
+        skips: SkipRecord,
+        clipping: Clipping,
+        exposed: bool,
     ) -> None:
-        self._model, self._modules = model, list(model.modules())
-        self._layout, self._skips, self._norm_type, self._exposed = layout, skips, norm_type, exposed
-        self._ranks: Ranks | None = None
-        self.leaves: dict[str, Leaf] = {}
+        self._modules = list(model.modules())
+        self._layout, self._ddp, self._skips, self._clipping, self._exposed = layout, ddp, skips, clipping, exposed
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        self.ranks, self._connected = Ranks(), False  # the ranks connect at the first update
+        self.hooks: dict[str, GradHook] = {}
         self.optimized: set[Tensor] = set()  # the parameters that some optimizer holds
         self._batches: list[MicroBatch] = []
-        self._fed: dict[Leaf, int] = {}  # the generation of each gradient that those have added to
-        self._named: dict[str, Gradients] = {}  # by loss, under a balancer
-        self._named_scale = 1.0
-        self._dropped_norms: Gradients = {}
-        self._inputs: set[Leaf] = set()  # plain tensors that the passes have reached, watched until the update
+        self._filled: dict[GradHook, int] = {}  # the hooks that got a gradient, each with its count of resets then
+        self._by_loss: dict[str, Gradients] = {}  # under a balancer, the gradients of each named loss
+        self._by_loss_scale = 1.0
+        self._discarded_norms: Gradients = {}  # of an update that the user has cleared
+        self._input_hooks: set[GradHook] = set()  # on tensors that are not parameters. The update removes them
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts afresh."""
-        return vars(Accumulator(self._model, self._layout, self._skips, self._norm_type, self._exposed))
+        """A copy has no hooks, and no update in progress."""
+        empty = object.__new__(Accumulator)
+        empty._start_empty()
+        return vars(self) | vars(empty)
 
     @property
-    def ranks(self) -> Ranks:
-        """Until they meet in the first ``settle``, this process is alone."""
-        return self._ranks or Ranks()
-
-    @property
-    def in_progress(self) -> bool:
+    def _in_progress(self) -> bool:
         return any(batch.backpropagated for batch in self._batches)
 
-    @property
-    def _scale(self) -> float:
-        return self._skips.scaler.scale
-
-    @property
-    def _scaling(self) -> bool:
-        return self._skips.scaled or self._scale != 1  # a scale can be assigned in any mode
-
-    def include(self, name: str, param: Tensor, own: bool) -> None:
+    def add_parameter(self, name: str, param: Tensor, in_model: bool) -> None:
         if not (param.is_floating_point() or param.is_complex()) or param.is_inference():
             return
-        staged = self._layout.staged  # the gradients may come from a later stage, which has scaled them
-        reached_unseen = Leaf.on(param) is None and param.grad is not None and (self.in_progress or staged)
-        leaf = self.leaves[name] = Leaf.of(param)
-        leaf.owners.add(self)
-        leaf.chained_to = self._skips.scaler if staged else None
-        if own:
-            leaf.needs_scale = self._skips.scaled
-            leaf.clear()
-        elif reached_unseen:
-            leaf.carried = self._scale
-            leaf.look()
+        pipeline, had_hook = self._layout.is_pipeline, GradHook.find(param) is not None
+        hook = self.hooks[name] = hook_for(param)
+        hook.owners.add(self)
+        hook.pipeline_scaler = self._skips.scaler if pipeline else None
+        if in_model:
+            hook.needs_scale = self._skips.scaled
+            hook.clear()
+        elif not had_hook and param.grad is not None and (self._in_progress or pipeline):
+            hook.scale = self._skips.scaler.scale  # a scaled pass reached it while it had no hook to unscale it
+            hook.remember_grad()
 
     def release(self) -> None:
         self.clear()
-        for leaf in self.leaves.values():
-            leaf.leave(self)
-        self.leaves = {}
+        for hook in self.hooks.values():
+            hook.release(self)
+        self.hooks = {}
 
-    def scaled(self, loss: Tensor, batch: MicroBatch | None, visible: bool) -> Tensor:
-        """``loss`` times the scale. It counts from its backward pass on, since a ``zero_grad`` may come first.
+    def clear(self) -> None:
+        for hook in self.hooks.values():
+            hook.clear()
+        for hook in self._input_hooks:
+            if not hook.owners:
+                hook.release(self)
+        self._batches, self._filled, self._by_loss, self._input_hooks, self._discarded_norms = [], {}, {}, set(), {}
 
-        With ``visible``, the caller gets control between that pass and the update.
-        """
-        behind = [*nodes_behind(loss)] if self._exposed and self._scaling and not self._layout.sharded else []
-        scale = self._scale
-
-        def begin(_: Tensor) -> None:
-            with without_function_modes():
-                self._begin(scale, batch, behind, visible and self._exposed)
-
+    def scale_loss(self, loss: Tensor, batch: MicroBatch | None, user_sees_grad: bool) -> Tensor:
+        """Return ``loss`` times the scale. ``user_sees_grad`` says that user code runs before the update does."""
+        if self._ddp is not None:
+            self._ddp.note_backward()
+        scale = self._skips.scaler.scale
+        scaling = self._skips.scaled or scale != 1  # the user can assign a scale in any mode
+        graph = list(graph_nodes(loss)) if self._exposed and scaling and not self._layout.sharded else []
         scaled = loss * scale
         if scaled.requires_grad:
-            scaled.register_hook(begin)
+            # The pass counts only once it starts, because a zero_grad may come between here and there.
+            user_sees_grad = user_sees_grad and self._exposed
+            scaled.register_hook(partial(self._start_pass, scale if scaling else None, batch, graph, user_sees_grad))
         if batch is not None:
             self._batches.append(batch)
         return scaled
 
-    def _begin(self, scale: float, batch: MicroBatch | None, behind: list[Any], visible: bool) -> None:
-        self._catch_up()
-        if not self.in_progress:
-            self._skips.history.forget_update()
-        if batch is not None:
-            batch.backpropagated = True
-        own = [leaf for leaf in self.leaves.values() if leaf.param.requires_grad]
-        tensors = [node.variable for node in behind if type(node).__name__ == "AccumulateGrad"]
-        # A stage's input keeps the scale, for the backward pass of the stage before it.
-        reached = {Leaf.of(t) for t in tensors if isinstance(t, nn.Parameter) or Leaf.on(t) or not self._layout.staged}
-        others = list(reached.difference(own))
-        self._inputs |= {leaf for leaf in others if not isinstance(leaf.param, nn.Parameter)}
-        for leaf in own + others:
-            leaf.notice_drop()
-        in_bulk = self._scaling and (self._layout.sharded or not self._seen_during_pass(own + others, behind))
-        if in_bulk:
-            carry(own + others, scale)
-            _choose_gradient_types(own, visible)
-        shown = (own + others if visible else others) if in_bulk else []
-        if self._scaling and visible and dist.is_initialized():  # another rank's overflow shows only once DDP has ended
-            shown = shown or own
-        end = partial(self._end, shown)
-        BackwardPass(scale if self._scaling else None, in_bulk, end).begin(own + others)
+    def _start_pass(
+        self, scale: float | None, batch: MicroBatch | None, graph: list[Any], user_sees_grad: bool, _: Tensor
+    ) -> None:
+        with without_function_modes():
+            self._check_user_changes()
+            if not self._in_progress:
+                self._skips.history.forget_update()
+            if batch is not None:
+                batch.backpropagated = True
+            own = [hook for hook in self.hooks.values() if hook.param.requires_grad]
+            outside = self._hook_outside_tensors(graph, own)
+            hooks = own + outside
+            for hook in hooks:
+                hook.reset_if_cleared()
 
-    def _seen_during_pass(self, leaves: list[Leaf], behind: list[Any]) -> bool:
-        """Whether code that is not ours may use a gradient before the pass ends, so that it must arrive unscaled."""
-        if any(leaf.watched for leaf in leaves):
+            stays_scaled, unscale_at_end = False, []
+            if scale is not None and (self._layout.sharded or not self._user_sees_during_pass(hooks, graph)):
+                stays_scaled, unscale_at_end = True, hooks if user_sees_grad else outside
+                rescale(hooks, scale)
+                _choose_grad_dtypes(own, user_sees_grad)
+            elif scale is not None and user_sees_grad and dist.is_initialized():
+                unscale_at_end = own  # to record their norms again, once DDP has added in other ranks' overflows
+            BackwardPass(scale, stays_scaled, partial(self._end_pass, unscale_at_end)).start(hooks)
+
+    def _hook_outside_tensors(self, graph: list[Any], own: list[GradHook]) -> list[GradHook]:
+        """Return hooks for the other tensors that will get a ``grad``, such as an input or another model's weights."""
+        tensors = [node.variable for node in graph if type(node).__name__ == "AccumulateGrad"]
+        if self._layout.is_pipeline:  # the gradient of a stage's input stays scaled, for the stage before it
+            tensors = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) or GradHook.find(tensor)]
+        outside = list(set(map(hook_for, tensors)).difference(own))
+        self._input_hooks |= {hook for hook in outside if not isinstance(hook.param, nn.Parameter)}
+        return outside
+
+    def _user_sees_during_pass(self, hooks: list[GradHook], graph: list[Any]) -> bool:
+        """Return True if other code may use a gradient before the pass ends, so that it must arrive unscaled."""
+        if any(hook.has_user_hooks for hook in hooks):
             return True
-        # Under create_graph, a penalty may be formed from the gradients. Their unscaling must be part of its graph.
-        gradients = (leaf.param.grad for leaf in leaves)
+        # Under create_graph, the user may form a penalty from the gradients, so unscaling must be part of the graph.
+        gradients = (hook.param.grad for hook in hooks)
         if torch.is_grad_enabled() or any(each is not None and each.requires_grad for each in gradients):
             return True
-        # DDP adds up the ranks' gradients during the pass, and only some of the ranks may have hooks.
-        return self._exposed and (
-            dist.is_initialized() or any(map(_runs_users_code, behind)) or has_backward_hooks(self._modules)
-        )
+        if not self._exposed:
+            return False
+        if dist.is_initialized():  # DDP adds up the ranks' gradients during the pass, and other ranks may have hooks
+            return True
+        functions = (function_of(node) for node in graph if isinstance(node, BackwardCFunction))
+        runs_user_code = any(not function.__module__.startswith(_TRUSTED_PACKAGES) for function in functions)
+        return runs_user_code or has_backward_hooks(self._modules)
 
-    def _end(self, shown: list[Leaf]) -> None:
-        reveal(shown)
-        for leaf in self.leaves.values():
-            if leaf.param.grad is not None:
-                leaf.look()
-                self._fed[leaf] = leaf.generation
+    def _end_pass(self, to_unscale: list[GradHook]) -> None:
+        with without_function_modes():
+            if to_unscale:
+                unscale(to_unscale)
+            for hook in self.hooks.values():
+                if hook.param.grad is not None:
+                    hook.remember_grad()
+                    self._filled[hook] = hook.resets
 
-    def _dropped(self, leaf: Leaf) -> bool:
-        return leaf.generation != self._fed.get(leaf, leaf.generation) or leaf.dropped
+    def _was_cleared(self, hook: GradHook) -> bool:
+        return hook.resets != self._filled.get(hook, hook.resets) or hook.cleared_by_user
 
-    def _notice_dropped_update(self) -> None:
-        fed = [leaf for leaf in self._fed if leaf.param in self.optimized] or list(self._fed)
-        if fed and all(map(self._dropped, fed)):
-            self._dropped_norms = {name: leaf.norm for name, leaf in self.leaves.items() if leaf.norm is not None}
+    def _discard_update_if_cleared(self) -> None:
+        """Forget the micro-batches so far if the user has cleared all of their gradients, as ``zero_grad`` does."""
+        filled = [hook for hook in self._filled if hook.param in self.optimized] or list(self._filled)
+        if filled and all(map(self._was_cleared, filled)):
+            self._discarded_norms = self._original_norms()
             self._batches = [batch for batch in self._batches if not batch.backpropagated]
-            self._fed, self._named = {}, {}
+            self._filled, self._by_loss = {}, {}
 
-    def _catch_up(self) -> None:
-        """Take in what the user has done to the gradients since we last looked."""
-        self._notice_dropped_update()
-        for name, leaf in self.leaves.items():
-            parts, gradient = [part for part in self._named.values() if name in part], leaf.param.grad
-            if parts and self._dropped(leaf):
+    def _original_norms(self) -> Gradients:
+        return {name: hook.original_norm for name, hook in self.hooks.items() if hook.original_norm is not None}
+
+    def take_discarded_overflow(self) -> list[str]:
+        """Return the parameters that had overflowed in an update that the user has since cleared."""
+        self._discard_update_if_cleared()
+        norms, self._discarded_norms = self._discarded_norms, {}
+        return non_finite(norms.items()) if norms else []
+
+    def _check_user_changes(self) -> None:
+        """Follow what the user has done to the gradients since the last pass, and raise if we cannot."""
+        self._discard_update_if_cleared()
+        for name, hook in self.hooks.items():
+            parts, gradient = [part for part in self._by_loss.values() if name in part], hook.param.grad
+            if parts and self._was_cleared(hook):
                 for part in parts:
                     del part[name]
-            elif parts and leaf.touched:
+            elif parts and hook.changed_by_user:
                 self._refuse("A balancer forms the gradient only at the update: use grad_clip=, and leave grad alone")
-            if gradient is not None and gradient.is_sparse and self._layout.joined:
+            if gradient is None:
+                continue
+            if gradient.is_sparse and self._layout.distributed:
                 self._refuse(f"{name} has a sparse gradient, which ranks cannot exchange; build it with sparse=False")
-            if leaf.unannounced and not self._layout.staged and gradient is not None and stored(gradient).any():
+            if hook.missed_scale and not self._layout.is_pipeline and stored(gradient).any():
                 self._refuse(
                     f"{name} has a gradient from a backward pass without the loss scale. Call "
                     "wrapper.scale(loss).backward() in place of loss.backward(), or drop it with zero_grad(). A stage "
                     'of a pipeline needs layout="stages".'
                 )
 
-    def take_dropped_overflow(self) -> list[str]:
-        """Return the parameters that had overflowed in an update that the user's code has since dropped."""
-        self._notice_dropped_update()
-        norms, self._dropped_norms = self._dropped_norms, {}
-        return non_finite(norms.items()) if norms else []
-
     def _refuse(self, message: str) -> NoReturn:
         self.clear()
         raise ValueError(message)
 
-    def _lift(self, scale: float) -> Gradients:
-        """Empty every ``grad``, and give what they held. They and the named parts then carry ``scale``."""
-        for part in self._named.values() if self._named_scale != scale else ():
-            part.update({name: upcast(gradient) * (scale / self._named_scale) for name, gradient in part.items()})
-        self._named_scale, lifted = scale, {}
-        carry(self.leaves.values(), scale)
-        for name, leaf in self.leaves.items():
-            if (gradient := leaf.param.grad) is not None:
-                gradient = gradient.coalesce() if gradient.is_sparse else gradient
-                lifted[name] = gradient.detach() if gradient.requires_grad else gradient
-                leaf.hold(None)
-        return lifted
-
-    @contextmanager
-    def naming(self, visible: bool) -> Iterator[Callable[[str], Any]]:
-        """Gives a function that files what the last backward pass made under the name of its loss."""
-        self._catch_up()
-        for leaf in self.leaves.values():
-            leaf.notice_drop()
-        plain, visible = self._lift(self._scale), visible and self._exposed
-        yield lambda loss_name: add_gradients(self._named.setdefault(loss_name, {}), self._lift(self._scale))
-        for name in {name for part in self._named.values() for name in part} - plain.keys() if visible else ():
-            param = self.leaves[name].param  # its gradient is a placeholder that only a zero_grad makes zero
-            plain[name] = torch.full_like(
-                param, FLOAT32.smallest_normal, dtype=torch.promote_types(param.dtype, torch.float32)
-            )
-        for name, gradient in plain.items():
-            self.leaves[name].hold(gradient)
-        reveal(self.leaves.values() if visible else ())
-
-    def clear(self) -> None:
-        for leaf in self.leaves.values():
-            leaf.clear()
-        for leaf in (leaf for leaf in self._inputs if not leaf.owners):
-            leaf.leave(self)
-        self._batches, self._fed, self._named, self._inputs, self._dropped_norms = [], {}, {}, set(), {}
-
-    def settle(
-        self, balancer: GradBalancer | None, grad_clip: float, reduced: Collection[Tensor]
-    ) -> tuple[Evaluation, list[MicroBatch]]:
-        """Combine what has been gathered across ranks, unless it is ``reduced``, measure it, and start afresh."""
-        params = {name: leaf.param for name, leaf in self.leaves.items()}
-        held = [leaf for leaf in self.leaves.values() if leaf.param.grad is not None]
-        self._ranks = self._ranks or self._layout.meet(params, self._scale, bool(self._batches), bool(held))
-        self._catch_up()
-        if self._skips.scaled and held and not any(leaf.accumulating for leaf in held):
+    def take(self) -> Evaluation:
+        """Return all that has been accumulated, and start a new update with every ``grad`` empty."""
+        reduced_by_ddp = () if self._ddp is None else self._ddp.take_reduced()
+        self._skips.history.start_fetching()  # the wait for the gradient norm then covers this transfer too
+        scale = self._skips.scaler.scale
+        params = {name: hook.param for name, hook in self.hooks.items()}
+        with_grad = [hook for hook in self.hooks.values() if hook.param.grad is not None]
+        if not self._connected:
+            self.ranks = self._layout.connect(params, scale, bool(self._batches), bool(with_grad))
+            self._connected = True
+        self._check_user_changes()
+        if self._skips.scaled and with_grad and all(hook.last_seen is None for hook in with_grad):
             self._refuse(
-                "These gradients were assigned, so the wrapper cannot tell whether they carry the loss scale. "
+                "These gradients were assigned, so the wrapper cannot tell whether they include the loss scale. "
                 "Call wrapper.scale(loss).backward(), after which grad may be changed."
             )
-        # Whichever needs no conversion, except that all ranks must choose alike.
-        scale = self._scale if self._layout.joined or self._named or any(leaf.carried != 1 for leaf in held) else 1.0
-        arrived = {name: leaf.norm for name, leaf in self.leaves.items() if leaf.norm is not None}
-        gradients, named, batches = self._lift(scale), self._named, self._batches
+        if self.ranks.group is None and not self._by_loss and all(hook.scale == 1 for hook in with_grad):
+            scale = 1.0  # they are unscaled already. Several ranks would have to agree on that, so they rescale
+        zero = torch.zeros((), device=next(iter(params.values())).device)
+        evaluation = Evaluation(
+            scale,
+            self.ranks,
+            self._clipping.limit,
+            self._clipping.norm_type,
+            batches=self._batches,
+            local_loss=sum((batch.loss.to(zero.device) for batch in self._batches), zero),
+            params=params,
+            gradients=self._pop_gradients(scale),
+            gradients_by_loss=self._by_loss,
+            original_norms=self._original_norms(),
+            reduced_by_ddp=reduced_by_ddp,
+        )
         self.clear()
-        loss = sum((batch.loss.to(self._zero().device) for batch in batches), self._zero())
-        measured = partial(measure, self.ranks, loss=loss, scale=scale, p=self._norm_type)
-        averaged = self.ranks.alike(gradients, {name: param for name, param in params.items() if param in reduced})
-        combined = partial(self.ranks.combine, params={name: params[name] for name in params if name not in averaged})
-        gradients = {name: gradients[name] for name in gradients if name in averaged} | combined(gradients)
-        norms = {}
-        if balancer is not None:
-            parts = {name: measured(combined(named.pop(name, {}))) for name in self.ranks.union(list(named))}
-            norms = add_balanced(gradients, parts, balancer, grad_clip)
-        evaluation = measured(gradients, arrived=arrived)
-        evaluation.loss_norms = norms
-        return evaluation, batches
+        return evaluation
 
-    def _zero(self) -> Tensor:
-        return torch.zeros((), device=next(iter(self.leaves.values())).param.device)
+    def _pop_gradients(self, scale: float) -> Gradients:
+        """Empty every ``grad``, and return the gradients times ``scale``. The named losses' get that scale too."""
+        if self._by_loss_scale != scale:
+            factor, self._by_loss_scale = scale / self._by_loss_scale, scale
+            for part in self._by_loss.values():
+                part.update({name: upcast(gradient) * factor for name, gradient in part.items()})
+        rescale(self.hooks.values(), scale)
+        gradients = {}
+        for name, hook in self.hooks.items():
+            if (gradient := hook.param.grad) is not None:
+                gradient = gradient.coalesce() if gradient.is_sparse else gradient
+                gradients[name] = gradient.detach() if gradient.requires_grad else gradient
+                hook.set_grad(None)
+        return gradients
 
-    def euclidean_norm(self, evaluation: Evaluation) -> float:
-        if self._norm_type == 2:
-            return evaluation.norm
-        return measure(self.ranks, evaluation.gradients, self._zero(), evaluation.scale, 2).norm
+    @contextmanager
+    def keeping_losses_apart(self, user_sees_grad: bool) -> Iterator[Callable[[str], None]]:
+        """Yield a function that stores the last backward pass's gradients under its loss's name, for a balancer."""
+        self._check_user_changes()
+        for hook in self.hooks.values():
+            hook.reset_if_cleared()
+        scaler, user_sees_grad = self._skips.scaler, user_sees_grad and self._exposed
+        unnamed = self._pop_gradients(scaler.scale)
+        yield lambda name: add_gradients(self._by_loss.setdefault(name, {}), self._pop_gradients(scaler.scale))
+        if user_sees_grad:  # leave a tiny placeholder in each empty grad, so that we can detect a zero_grad
+            for name in {name for part in self._by_loss.values() for name in part} - unnamed.keys():
+                param = self.hooks[name].param
+                dtype = torch.promote_types(param.dtype, torch.float32)
+                unnamed[name] = torch.full_like(param, FLOAT32.smallest_normal, dtype=dtype)
+        for name, gradient in unnamed.items():
+            self.hooks[name].set_grad(gradient)
+        if user_sees_grad:
+            unscale(self.hooks.values())
 
-    def by_parameter(self, gradients: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
-        return {self.leaves[name].param: gradient for name, gradient in gradients.items()}
 
-
-def _choose_gradient_types(leaves: list[Leaf], visible: bool) -> None:
-    """A half weight's gradient stays half if it is the only one, and nobody sees it. A sum is formed in FP32."""
-    for leaf in (leaf for leaf in leaves if leaf.needs_scale and leaf.param.dtype in HALF_TYPES):
-        if leaf.param.grad is not None:
-            leaf.hold(upcast(leaf.param.grad))
-        elif not visible:
-            leaf.param.grad_dtype = leaf.param.dtype
+def _choose_grad_dtypes(hooks: list[GradHook], user_sees_grad: bool) -> None:
+    """Let a half weight's gradient stay half if it is the first and no user code will see it. Sums are FP32."""
+    for hook in hooks:
+        if hook.needs_scale and hook.param.dtype in HALF_TYPES:
+            if hook.param.grad is not None:
+                hook.set_grad(upcast(hook.param.grad))
+            elif not user_sees_grad:
+                hook.param.grad_dtype = hook.param.dtype

@@ -1,8 +1,11 @@
 """The calls through which a ``Run`` follows a wrapper."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from fpharness.errors import DivergenceError
@@ -28,3 +31,14 @@ class Listener:
 
     def after_divergence(self, error: DivergenceError) -> None:
         """The attempt is about to raise ``error``, so ``after_attempt`` will not be called."""
+
+
+def uncompiled_in_a_run(method: Callable[..., StepResult]) -> Callable[..., StepResult]:
+    """Keep ``torch.compile`` out of a wrapper's method while a ``Run`` records it, if the user compiles the loop."""
+    uncompiled = torch.compiler.disable(method)
+
+    @wraps(method)
+    def call(wrapper: Any, *args: Any) -> StepResult:
+        return (method if type(wrapper._listener) is Listener else uncompiled)(wrapper, *args)
+
+    return call

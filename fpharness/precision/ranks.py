@@ -1,4 +1,4 @@
-"""How the processes that train one model combine their gradients and come to one decision."""
+"""How the processes that train one model reduce their gradients and come to one decision."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -25,7 +25,7 @@ class Ranks:
         self.group = group
         self.size = 1 if group is None else dist.get_world_size(group)
 
-    def combine(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
+    def reduce(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
         """Turn this process's gradients into those of the whole batch."""
         return gradients
 
@@ -47,7 +47,7 @@ class Ranks:
     def union(self, names: list[str]) -> list[str]:
         return list(dict.fromkeys(name for part in self.share(names) for name in part))
 
-    def alike(self, gradients: Gradients, params: Mapping[str, Tensor]) -> set[str]:
+    def with_equal_norms(self, gradients: Gradients, params: Mapping[str, Tensor]) -> set[str]:
         """Those of ``params`` whose gradient has the same norm on every rank."""
         if not params:
             return set()
@@ -57,7 +57,7 @@ class Ranks:
         dist.all_gather(rows, own, group=self.group)
         return set(compress(params, (torch.stack(rows) == own).all(0).tolist()))
 
-    def measure(self, gradients: Gradients, loss: Tensor, p: float, exact: bool = False) -> tuple[float, float]:
+    def loss_and_norm(self, gradients: Gradients, loss: Tensor, p: float, exact: bool = False) -> tuple[float, float]:
         """The loss and the gradients' p-norm, equal on every rank, for one exchange and one host synchronisation.
 
         An overflow anywhere makes the figures non-finite everywhere, so they are the overflow flag as well.
@@ -100,7 +100,7 @@ def _sum_across(group: Any, gradients: Gradients, params: Mapping[str, Tensor], 
 class Replicas(Ranks):
     """Data parallel: every rank holds the whole model, and gradients are averaged."""
 
-    def combine(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
+    def reduce(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
         return _sum_across(self.group, gradients, {n: p for n, p in params.items() if p.requires_grad}, self.size)
 
 
@@ -121,7 +121,7 @@ class Stages(Ranks):
         super().__init__(group)
         self.tied = tied
 
-    def combine(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
+    def reduce(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
         summed = _sum_across(self.group, gradients, {name: params[name] for name in self.tied}, 1)
         return gradients | summed
 
@@ -147,8 +147,8 @@ class DDPReduction:
     It cannot serve weights whose type has changed since it hooked them, nor a balancer, which keeps gradients apart.
     """
 
-    def __init__(self, ddp: DistributedDataParallel, serves: bool) -> None:
-        self._ddp, ddp.require_backward_grad_sync = ddp, serves
+    def __init__(self, ddp: DistributedDataParallel, enabled: bool) -> None:
+        self._ddp, ddp.require_backward_grad_sync = ddp, enabled
         self._params = {param for param in ddp.parameters() if param.requires_grad}
         self._hook = ddp.register_forward_hook(self._note_forward)
         self._prepared = self._reduced = False
@@ -203,17 +203,17 @@ class ProcessLayout:
             raise ValueError("layout says how a process group divides the model: pass process_group= too")
 
     @property
-    def joined(self) -> bool:
+    def distributed(self) -> bool:
         """Stages may all be in one process, whose backward pass is cut in parts."""
         return self.group is not None or (self.name is not None and dist.is_initialized()) or self.sharded
 
     @property
-    def staged(self) -> bool:
-        return self.name == "stages" or (self.joined and not self.sharded and bool(self.tied))
+    def is_pipeline(self) -> bool:
+        return self.name == "stages" or (self.distributed and not self.sharded and bool(self.tied))
 
-    def meet(self, params: Mapping[str, Tensor], scale: float, saw_loss: bool, has_gradients: bool) -> Ranks:
+    def connect(self, params: Mapping[str, Tensor], scale: float, saw_loss: bool, has_gradients: bool) -> Ranks:
         """Every rank must call this, at its first update."""
-        if not self.joined:
+        if not self.distributed:
             return Ranks()
         group = self.group or dist.group.WORLD
         shapes = [(name, tuple(param.shape)) for name, param in params.items()]
@@ -227,7 +227,7 @@ class ProcessLayout:
             )
         if self.sharded:
             return Shards(group)
-        if self.staged:
+        if self.is_pipeline:
             return Stages(group, self.tied)
         if any(theirs != shapes for theirs in all_shapes):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""How an attempt ends: as an update or a skip, what that does to the loss scale, and when to give up."""
+"""Ending an attempt as an update or a skip: moving the loss scale, and deciding when training has diverged."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ MAX_SKIPS_IN_A_ROW = 50
 
 @dataclass(frozen=True)
 class StepResult:
-    """What one call did. After ``update=False``, it is neither ``applied`` nor ``skipped``."""
+    """What ``step`` or ``update`` did. After ``update=False``, it is neither ``applied`` nor ``skipped``."""
 
     loss_scale: float
     new_scale: float
@@ -35,16 +35,16 @@ class StepResult:
 
 
 class SkipRecord:
-    """What passes from one attempt to the next. Without a scaler, the scale is 1."""
+    """The state that lasts from one attempt to the next. Without a scaler, the loss scale is 1."""
 
     def __init__(self, scaler: LossScaler | None) -> None:
         self.scaler = scaler or LossScaler(init_scale=1, policy="static")
         self.scaled, self.skips_in_a_row = scaler is not None, 0
-        self.generator = RoundingGenerator(torch.initial_seed())  # stochastic rounding follows the count of attempts
-        self.history = AmaxHistory()
+        self.generator = RoundingGenerator(torch.initial_seed())  # for stochastic rounding
+        self.history = AmaxHistory()  # for delayed scaling
 
-    def conclude(self, first: Evaluation, last: Evaluation) -> StepResult:
-        """Take in an attempt, from its first and its last evaluation."""
+    def end_attempt(self, first: Evaluation, last: Evaluation) -> StepResult:
+        """Move the loss scale, and return the result. Only SAM and L-BFGS have a ``last`` other than the ``first``."""
         old = self.scaler.scale
         self.generator.begin(self.generator.seed, self.generator.attempt + 1)
         self.scaler.update(overflow=not last.finite)
@@ -60,29 +60,30 @@ class SkipRecord:
             log.info("Loss scale changed from %g to %g", old, new)
         return result
 
-    def stop_if_hopeless(self, skip: StepResult, broken_weights: list[str]) -> None:
+    def divergence(self, skip: StepResult, broken_weights: list[str]) -> DivergenceError | None:
+        """Return the error to raise if training cannot recover from this skip."""
         if broken_weights:
-            raise NaNError(f"These weights are infinite or NaN: {abridge(broken_weights)}", broken_weights, skip)
+            return NaNError(f"These weights are infinite or NaN: {abridge(broken_weights)}", broken_weights, skip)
         fault = f"the {skip.reason} is not finite" + (f" ({abridge(skip.parameters)})" if skip.parameters else "")
         if skip.new_scale < min(skip.loss_scale, self.scaler.min_scale):
             message = f"The loss scale fell below its minimum of {self.scaler.min_scale:g}, and {fault}"
-            raise MinGradScaleError(message, skip.parameters, skip)
+            return MinGradScaleError(message, skip.parameters, skip)
         if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise DivergenceError(
-                f"{self.skips_in_a_row} batches in a row were skipped: {fault}", skip.parameters, skip
-            )
+            message = f"{self.skips_in_a_row} batches in a row were skipped: {fault}"
+            return DivergenceError(message, skip.parameters, skip)
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "scaled": self.scaled,
             "scaler": self.scaler.state_dict(),
             "skips_in_a_row": self.skips_in_a_row,
-            "dice": [self.generator.seed, self.generator.attempt],  # as checkpoints name it
+            "dice": [self.generator.seed, self.generator.attempt],  # stored checkpoints use this key
             "amax_history": self.history.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["scaled"] == self.scaled:  # FP16's scale means nothing to BF16, nor the reverse
+        if state["scaled"] == self.scaled:  # a scale saved in FP16 is of no use in BF16, and vice versa
             self.scaler.load_state_dict(state["scaler"])
         self.skips_in_a_row = state["skips_in_a_row"]
         self.generator.begin(*state.get("dice", (self.generator.seed, 0)))

@@ -30,12 +30,12 @@ def frozen_half(module: nn.Module) -> list[Tensor]:
 
 
 def _expect_own_type(weight: Any) -> None:
-    """Undo what a ``Leaf`` chose for its gradient while it was half."""
+    """Undo what a ``GradHook`` chose for its gradient while it was half."""
     if weight.grad_dtype != weight.dtype:
         weight.grad_dtype = weight.dtype
 
 
-def thaw(frozen: Iterable[Tensor]) -> None:
+def upcast_unfrozen(frozen: Iterable[Tensor]) -> None:
     """A weight that came frozen and in half precision becomes a master when it is to learn."""
     with without_function_modes(), torch.inference_mode(False):
         for param in frozen:
@@ -88,7 +88,7 @@ class Weights:
         self._full_precision = {name: p for name, p in model.named_parameters() if p.dtype not in HALF_TYPES}
         self._with_statistics = [*filter(keeps_statistics, model.modules())]
         self._statistics: dict[Tensor, Tensor] = {}
-        self.guard_statistics()
+        self.repair_running_statistics()
 
     def _mark(self, rounds_to_nearest: bool) -> None:
         for param in self._users:
@@ -136,7 +136,7 @@ class Weights:
                 vars(module).pop("flatten_parameters", None)
                 module.flatten_parameters()
 
-    def guard_statistics(self) -> None:
+    def repair_running_statistics(self) -> None:
         """Put back running statistics that an overflowed forward pass has ruined, and remember the sound ones."""
         for layer in self._with_statistics:
             for buffer in layer.buffers(recurse=False):

@@ -15,10 +15,9 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from fpharness.errors import DivergenceError
 from fpharness.kernels.patches import assign
-from fpharness.precision.gradients import nodes_behind
-from fpharness.precision.leaves import Leaf
+from fpharness.precision.grad_hooks import hooks_on
+from fpharness.precision.gradients import graph_nodes
 from fpharness.precision.plain_steps import wrapper_is_stepping
 from fpharness.precision.skips import StepResult
 from fpharness.run.journal import Journal
@@ -46,11 +45,11 @@ class _PlainLoop:
         self._in_step = False
         self._obstacle: str | None = _UNHEARD  # why the last backward pass could not be scaled
         self._vetted: StepResult | None = None
-        for leaf in filter(None, map(Leaf.on, self.params)):
-            assign(undo, leaf, "vet", self._vet)
+        for hook in hooks_on(self.params):
+            assign(undo, hook, "before_plain_step", self._vet)
 
     def is_reached_by(self, loss: Tensor) -> bool:
-        return any(getattr(node, "variable", None) in self.params for node in nodes_behind(loss))
+        return any(getattr(node, "variable", None) in self.params for node in graph_nodes(loss))
 
     def _have_gradients(self, optimizer: Optimizer) -> bool:
         return any(param.grad is not None for param in self.params & _held_by(optimizer))
@@ -63,7 +62,7 @@ class _PlainLoop:
         self._losses += [] if self.tracker.passes_gradients_on else [loss.detach() / self._scripts_scale]
         if not self.wrapper.plan.scaled:
             return loss
-        hooked = has_backward_hooks(self._modules) or any(_WATCHED in node.metadata for node in nodes_behind(loss))
+        hooked = has_backward_hooks(self._modules) or any(_WATCHED in node.metadata for node in graph_nodes(loss))
         obstacles = {
             "a GradScaler of its own is enabled": scripts_scale is not None,
             "its loss reaches several wrapped models": shared,
@@ -72,7 +71,7 @@ class _PlainLoop:
             "its optimizer calls a closure": self._in_step,
         }
         self._obstacle = next((cause for cause, holds in obstacles.items() if holds), None)
-        return loss if self._obstacle else self.wrapper.scale_unasked(loss)
+        return loss if self._obstacle else self.wrapper.scale_plain_loss(loss)
 
     def _vet(self, optimizer: Optimizer) -> None:
         if self.wrapper.stepped_by_caller or not (self.wrapper.plan.scaled and self._have_gradients(optimizer)):
@@ -84,11 +83,7 @@ class _PlainLoop:
             )
         if self._losses and self._vetted is None:  # one optimizer may step another, as Lookahead does
             self.tracker.optimizers, self.tracker.divergence = [optimizer], None
-            try:
-                self._vetted = self.wrapper.vet(optimizer)
-            except DivergenceError as error:
-                self.tracker.after_divergence(error)
-                raise
+            self._vetted = self.wrapper.prepare_plain_step(optimizer)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if held := self.params & _held_by(optimizer):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fpharness.kernels.ops.gradient_norm import norms
 from fpharness.numerics.tensors import is_sharded, norm, stored
-from fpharness.precision.leaves import Leaf
+from fpharness.precision.grad_hooks import hooks_on
 from fpharness.precision.update import Wrapper
 from fpharness.torch_compat import at_end_of_backward, current_backward_id, without_function_modes
 
@@ -29,9 +29,9 @@ class UnclippedNorm:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for leaf in filter(None, map(Leaf.on, self._wrapper.parameters())):
-                leaf.after_accumulating.append(self._hear)
-                stack.callback(leaf.after_accumulating.remove, self._hear)
+            for hook in hooks_on(self._wrapper.parameters()):
+                hook.after_accumulating.append(self._hear)
+                stack.callback(hook.after_accumulating.remove, self._hear)
             yield
 
     def _hear(self) -> None:

@@ -156,7 +156,7 @@ class HiddenOverflows:
         finally:
             self._enabled = enabled
 
-    def conclude(self, applied: bool) -> None:
+    def end_attempt(self, applied: bool) -> None:
         watch, self._watch, self._updates = self._watch, None, self._updates + applied
         if applied and watch and (names := [name for name in watch.modules if name not in self._warned]):
             self._warned.update(names)

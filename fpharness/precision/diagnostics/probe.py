@@ -15,7 +15,7 @@ from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.tensors import stored
 from fpharness.precision.diagnostics.underflow import UnderflowWatch
-from fpharness.precision.leaves import Leaf
+from fpharness.precision.grad_hooks import hooks_on
 
 _BIAS = 127  # of FP32's exponent field
 _SMALLEST_NORMAL_EXPONENT = -14
@@ -80,13 +80,13 @@ class Probe:
     def watching_weights(self, model: nn.Module) -> Iterator[None]:
         """Around the backward pass. It leaves nothing on the model that a copy would take along."""
         with ExitStack() as stack:
-            if any(leaf.needs_scale for leaf in filter(None, map(Leaf.on, model.parameters()))):
+            if any(hook.needs_scale for hook in hooks_on(model.parameters())):
                 stack.enter_context(self._underflow.installed())
             for name, module in _layers_of(model):
                 counter = self._weights[name]
-                for leaf in filter(None, map(Leaf.on, module.parameters(recurse=False))):
-                    leaf.probes.append(counter.add)
-                    stack.callback(leaf.probes.remove, counter.add)
+                for hook in hooks_on(module.parameters(recurse=False)):
+                    hook.probes.append(counter.add)
+                    stack.callback(hook.probes.remove, counter.add)
             yield
 
     @contextmanager
