@@ -1,1 +1,1 @@
-"""Formats, modes and plans as data; rounding; and tensor helpers."""
+"""Formats, modes, plans and targets as data; reference rounding and quantization; and tensor helpers."""

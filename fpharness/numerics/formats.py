@@ -1,4 +1,4 @@
-"""Number formats, as rows of a table. It is free of torch, so that recipes and ``--help`` can read it."""
+"""The table of number formats. It does not import torch, so that recipes and ``--help`` can load it quickly."""
 
 import math
 from dataclasses import dataclass
@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Format:
-    """A set of numbers, with subnormals."""
+    """A floating-point format with subnormals."""
 
     name: str
     mantissa_bits: int
     smallest_normal: float
     largest: float
-    dtype: str  # the torch type that carries it; a format that torch lacks travels in a wider one
+    dtype: str  # the torch dtype that stores it. FP8 and smaller formats are stored in BF16, which holds them exactly
 
     @property
     def native(self) -> bool:
-        """Whether a cast rounds to it."""
+        """Return True if casting to ``dtype`` is all it takes to round to this format."""
         return self.name == self.dtype
 
     @property
@@ -32,4 +32,4 @@ E4M3 = Format("e4m3", 3, 2.0**-6, 448.0, "bfloat16")
 E5M2 = Format("e5m2", 2, 2.0**-14, 57344.0, "bfloat16")
 E3M2 = Format("e3m2", 2, 2.0**-2, 28.0, "bfloat16")
 E2M1 = Format("e2m1", 1, 1.0, 6.0, "bfloat16")
-INT8 = Format("int8", 7, 128.0, 127.0, "bfloat16")  # all its values are subnormal, and so evenly spaced
+INT8 = Format("int8", 7, 128.0, 127.0, "bfloat16")  # modeled as all subnormals, which are evenly spaced

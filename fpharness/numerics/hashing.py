@@ -1,4 +1,4 @@
-"""Random bits as a function of a key and a position, so that a kernel can draw any of them, on any thread, again."""
+"""Counter-based random bits. Each is a hash of a key and a position, so any thread can draw it, or draw it again."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ MIXING = ((16, 0x21F0AAAD), (15, 0x735A2D97), (15, 1))  # shifts and factors, fr
 
 
 def hashed_int16(like: Tensor, key: Tensor) -> Tensor:
-    """Uniform 16-bit integers in the shape of ``like``, two from each word. ``key`` is two 32-bit integers."""
+    """Return uniform 16-bit integers in the shape of ``like``. ``key`` holds two 32-bit integers."""
     words = torch.arange((like.numel() + 1) // 2, dtype=torch.int32, device=like.device).mul_(key[0] | 1).add_(key[1])
     for shift, factor in MIXING:
         words.bitwise_xor_((words >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(factor)

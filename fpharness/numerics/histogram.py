@@ -1,35 +1,35 @@
-"""How gradients sit in FP16's range, and what rounding did, as plain numbers that can be read without torch."""
+"""Records of where gradients lie in FP16's range, and of quantization error. They can be read without torch."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """Counts of floor(log2 |g|) over gradients as the backward pass sees them, which is with the loss scale."""
+    """A histogram of the exponents floor(log2 |g|) of gradients that still include the loss scale."""
 
-    values: int
-    zero: float  # a share of the values
-    subnormal: float  # likewise
-    headroom: float | None  # in doublings of the scale; None if the peak is zero or not finite
+    values: int  # how many were counted
+    zero: float  # the fraction that is zero
+    subnormal: float  # the fraction that is subnormal in FP16
+    headroom: float | None  # doublings of the loss scale until FP16 overflows; None if all are zero or any overflowed
     lowest_exponent: int
-    counts: list[int]  # from that exponent upwards
+    counts: list[int]  # one for each exponent, from lowest_exponent up
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """What a narrow format did to one role's operands."""
+    """What quantization did to a layer's inputs, weights or gradients."""
 
-    saturated: float  # a share of the values
-    flushed: float  # to zero; likewise
-    error: float | None  # the norm of the change, over that of the values
+    saturated: float  # the fraction that was clipped
+    flushed: float  # the fraction that was rounded to zero
+    error: float | None  # the norm of the error, relative to the norm of the values
 
 
 @dataclass(frozen=True)
 class LayerGradients:
-    dtype: str | None  # the type that the layer computed in, or its narrow mode; None if it did not run
+    dtype: str | None  # the type that the layer computed in, or its quantized mode; None if it did not run
     weights: Histogram | None
-    activations: Histogram | None  # of the gradient of its output
-    rounding: dict[str, Rounding] | None = None  # by role, in a narrow mode
+    activations: Histogram | None  # the gradient of the layer's output
+    rounding: dict[str, Rounding] | None = None  # for each role, in a quantized mode
 
     def histograms(self) -> list[Histogram]:
         return [histogram for histogram in (self.weights, self.activations) if histogram]

@@ -1,4 +1,9 @@
-"""The table of precision modes. A mode gives each role a format."""
+"""The table of precision modes.
+
+A linear layer has three matmuls: y = x W^T, dx = dy W and dW = dy^T x. Their operands x, W and dy are the *roles*,
+named inputs, weights and gradients. A mode gives each role a format. A *quantized* mode is one below 16 bits. It is
+``amp-bf16`` with those operands quantized. ``scaling.py`` explains how.
+"""
 
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -10,36 +15,39 @@ from fpharness.numerics.formats import BFLOAT16, E2M1, E3M2, E4M3, E5M2, FLOAT16
 
 @dataclass(frozen=True)
 class Scaling:
-    """Which values share a scale, and how it follows from their largest magnitude a and the format's largest L."""
+    """Which values share a scale, and how the scale follows from their amax and the format's largest value L.
 
-    group: Literal["tensor", "axis"] | int  # all, all along the summed axis, or that many along it
-    # a / L in FP32; that rounded up; 2^(floor(log2 a) - floor(log2 L)); or a / L in E4M3, under a scale for the tensor
+    ``exact`` is amax / L, and ``power of two`` rounds that up. ``ocp`` is 2^(floor(log2 amax) - floor(log2 L)).
+    ``e4m3`` stores amax / L in E4M3, relative to a second scale for the whole tensor.
+    """
+
+    group: Literal["tensor", "axis"] | int  # "axis" is the whole summed axis, and a number is a block along it
     rule: Literal["exact", "power of two", "ocp", "e4m3"]
-    delayed: bool = False  # a is the largest of the last updates
+    delayed: bool = False  # take the amax from earlier updates
 
 
 @dataclass(frozen=True)
 class Roles:
-    """The formats of a weight product's operands: x, W and dy."""
+    """The formats of x, W and dy, and how they are quantized."""
 
     inputs: Format
     weights: Format
     gradients: Format
     scaling: Scaling | None = None
-    square_weights: bool = False  # W's groups span both axes, so that y and dx see the same W
+    square_weights: bool = False  # quantize W in square blocks, so that y and dx use the same W
     stochastic_gradients: bool = False
     rotated: bool = False  # the operands of dW go through a Hadamard transform
-    by_row: bool = False  # no scale spans two rows of x, so that no sentence depends on its batch
+    by_row: bool = False  # scale each row of x separately, so that a result does not depend on the rest of the batch
 
 
 @dataclass(frozen=True)
 class Mode:
     name: str
-    storage: Format = FLOAT32  # of the weights that the passes use
-    compute: Format = FLOAT32  # of a product's result, and by default of its operands
-    operands: Roles | None = None  # where they are narrower than that
-    masters: bool = False
-    half_moments: bool = False
+    storage: Format = FLOAT32  # the format of the weights in the forward and backward passes
+    compute: Format = FLOAT32  # the format of a matmul's result, and by default of its operands
+    operands: Roles | None = None  # set only in quantized modes
+    masters: bool = False  # the optimizer updates FP32 master weights, and the passes use half-precision copies
+    half_moments: bool = False  # Adam's moments are FP16
     tf32: bool = False
     cast: bool = False  # as after model.to(dtype): buffers and inputs are cast too, and updates round to the nearest
 
@@ -64,7 +72,7 @@ class Mode:
 
     @property
     def autocast(self) -> bool:
-        """Whether each operation takes its type from autocast's lists, and not from the weights."""
+        """Return True if each operation takes its dtype from autocast's lists, and not from the weights."""
         return self.storage.name != self.compute.name
 
     @property
@@ -73,35 +81,35 @@ class Mode:
 
     @property
     def scaled(self) -> bool:
+        """Return True if the mode needs a loss scale."""
         return self.compute == FLOAT16
 
     @property
     def delayed(self) -> bool:
-        """Whether its scales have a history. Inference has none."""
+        """Return True if the mode uses delayed scaling, which it never does for inference."""
         return self.roles.scaling is not None and self.roles.scaling.delayed and not self.roles.by_row
 
     @property
     def half_weights(self) -> bool:
-        """Whether the passes see the weights in half precision."""
+        """Return True if the forward and backward passes use half-precision weights."""
         return self.half and not self.autocast
 
     @property
     def masterless(self) -> bool:
-        """Whether the optimizer updates half weights directly."""
+        """Return True if the optimizer updates half-precision weights directly."""
         return self.half_weights and not self.masters
 
     @property
     def with_masters(self) -> "Mode":
-        """The mode of the same passes that has them."""
+        """Return the mode that has the same weight format plus master weights, such as fp16 for fp16-lean."""
         return next((mode for mode in MODES.values() if mode.masters and mode.storage == self.storage), self)
 
 
-def _narrow(name: str, operands: Roles) -> Mode:
-    """amp-bf16, but for the operands of its weight products."""
+def _quantized(name: str, operands: Roles) -> Mode:
     return Mode(name, FLOAT32, BFLOAT16, operands)
 
 
-def _alike(element: Format, scaling: Scaling) -> Roles:
+def _all_roles(element: Format, scaling: Scaling) -> Roles:
     return Roles(element, element, element, scaling)
 
 
@@ -119,22 +127,22 @@ MODES = {
         Mode("fp16-lean", FLOAT16, FLOAT16),
         Mode("fp16-pure", FLOAT16, FLOAT16, half_moments=True),
         Mode("bf16-lean", BFLOAT16, BFLOAT16),
-        _narrow("fp8", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact"))),  # Micikevicius et al. (2022)
-        _narrow("fp8-rowwise", _alike(E4M3, Scaling("axis", "power of two"))),
-        _narrow("fp8-delayed", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact", delayed=True))),
-        _narrow("fp8-blockwise", Roles(E4M3, E4M3, E4M3, Scaling(128, "power of two"), square_weights=True)),
-        *(_narrow(name, _alike(element, Scaling(32, "power of two"))) for name, element in _MX.items()),
-        *(_narrow(f"{name}-ocp", _alike(element, Scaling(32, "ocp"))) for name, element in _MX.items()),
-        _narrow(  # NVIDIA (2025), arXiv 2509.25149
+        _quantized("fp8", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact"))),  # Micikevicius et al. (2022)
+        _quantized("fp8-rowwise", _all_roles(E4M3, Scaling("axis", "power of two"))),
+        _quantized("fp8-delayed", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact", delayed=True))),
+        _quantized("fp8-blockwise", Roles(E4M3, E4M3, E4M3, Scaling(128, "power of two"), square_weights=True)),
+        *(_quantized(name, _all_roles(element, Scaling(32, "power of two"))) for name, element in _MX.items()),
+        *(_quantized(f"{name}-ocp", _all_roles(element, Scaling(32, "ocp"))) for name, element in _MX.items()),
+        _quantized(  # NVIDIA (2025), arXiv 2509.25149
             "nvfp4",
             Roles(E2M1, E2M1, E2M1, Scaling(16, "e4m3"), square_weights=True, stochastic_gradients=True, rotated=True),
         ),
-        _narrow("int8", _alike(INT8, Scaling("axis", "exact"))),
+        _quantized("int8", _all_roles(INT8, Scaling("axis", "exact"))),
     )
 }
 FP32 = MODES["fp32"]
-UNQUANTIZED = MODES["amp-bf16"]  # what a narrow mode is, but for its products
-FP64 = Mode("fp64", FLOAT64, FLOAT64)  # not a choice: a float64 model is left as it is
+UNQUANTIZED = MODES["amp-bf16"]  # what a quantized mode does outside its matmuls
+FP64 = Mode("fp64", FLOAT64, FLOAT64)  # users cannot choose it: it is for models that are already float64
 _ALIASES = {"manual_fp16": "fp16"}
 
 

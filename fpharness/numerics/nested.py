@@ -1,4 +1,4 @@
-"""Reaching the tensors inside a module's arguments and results. ``torch.compile`` must be able to trace all of it."""
+"""Finding and replacing the tensors in nested arguments and outputs. ``torch.compile`` must be able to trace this."""
 
 import copy
 import dataclasses
@@ -10,44 +10,33 @@ import torch
 from torch import Tensor
 
 Change = Callable[[Tensor], Tensor]
-_PLAIN = (
-    int,
-    bool,
-    float,
-    str,
-    slice,
-    type(None),
-    FunctionType,
-    torch.dtype,
-    torch.device,
-    torch.layout,
-    torch.memory_format,
-)
+_TORCH_OPTIONS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_LEAF_TYPES = (int, bool, float, str, slice, type(None), FunctionType, *_TORCH_OPTIONS)
 
 
 def map_floats(change: Change, value: Any) -> Any:
-    """``value`` with every floating tensor changed. A container in which nothing changes is returned as it is."""
+    """Apply ``change`` to every floating-point tensor in ``value``. A container is copied only if something changed."""
     return _mapped(change, value)[0]
 
 
 def _mapped(change: Change, value: Any) -> tuple[Any, bool]:
-    """The new value, and whether it is another object."""
+    """Return the new value, and whether it differs from the old object."""
     if isinstance(value, Tensor):
         new = change(value) if value.is_floating_point() else value
         return new, new is not value
-    if type(value) in _PLAIN:
+    if type(value) in _LEAF_TYPES:
         return value, False
     if isinstance(value, tuple | list):
         items, changed = [], False
         for item in value:
-            new, other = _mapped(change, item)
+            new, is_new = _mapped(change, item)
             items.append(new)
-            changed = changed or other
+            changed = changed or is_new
         if not changed:
             return value, False
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items), True
     parts = [(key, *_mapped(change, part)) for key, part in _parts(value).items()]
-    changes = {key: new for key, new, other in parts if other}
+    changes = {key: new for key, new, is_new in parts if is_new}
     return (_with_changes(value, changes), True) if changes else (value, False)
 
 
@@ -66,11 +55,11 @@ def _with_changes(value: Any, changes: dict[Any, Any]) -> Any:
         return {**value, **changes}
     result = copy.copy(value)
     if isinstance(value, MutableMapping):
-        for key, new in (_parts(value) | changes).items():  # compiled code may have copied it without its items
+        for key, new in (_parts(value) | changes).items():  # under torch.compile, the copy may be empty
             result[key] = new
     else:
         for key, new in changes.items():
-            object.__setattr__(result, key, new)  # it may be frozen
+            object.__setattr__(result, key, new)  # the dataclass may be frozen
     return result
 
 
@@ -79,7 +68,7 @@ def floats_in(value: Any) -> list[Tensor]:
         return [value] if value.is_floating_point() else []
     found = []
     for part in value if isinstance(value, (tuple, list)) else _parts(value).values():
-        if type(part) in _PLAIN:  # with no call, since this runs for each of a model's operations
+        if type(part) in _LEAF_TYPES:  # skip the recursive call, since this runs for every operation of a model
             continue
         if not isinstance(part, Tensor):
             found += floats_in(part)

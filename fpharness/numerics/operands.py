@@ -1,4 +1,4 @@
-"""A matrix that has been rounded for a product."""
+"""A matrix that has been rounded or quantized for a matmul."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +11,16 @@ from fpharness.numerics.tensors import upcast
 
 @dataclass
 class Operand:
-    """Its values are ``elements`` times ``scales``.
+    """A matrix whose values are ``elements * scales``.
 
-    The scales are constant along the summed axis, so they can wait for the product's result. A scale that varies along
-    it has so few bits that it is held, exactly, in the elements.
+    ``scales`` is constant along the summed axis, so it can be applied after the matmul. Block scales vary along that
+    axis, so they are multiplied into the elements. They have so few bits that this is exact.
     """
 
     elements: Tensor
-    scales: Tensor | None = None  # FP32, with two axes
-    format: Format | None = None  # of the elements, where they hold no scale
-    packed: Any = None  # a back end's own copy of them, for many products
+    scales: Tensor | None = None  # FP32: [1, 1], [rows, 1] or [1, columns]
+    format: Format | None = None  # the elements' format, unless block scales are multiplied into them
+    packed: Any = None  # a back end's prepacked copy of the elements
 
     @property
     def T(self) -> "Operand":
@@ -30,8 +30,8 @@ class Operand:
         return upcast(self.elements) if self.scales is None else self.elements.float() * self.scales
 
 
-def with_scales(sums: Tensor, left: Operand, right: Operand) -> Tensor:
-    """From the product of their elements, which it may write over, to that of their values."""
+def apply_scales(sums: Tensor, left: Operand, right: Operand) -> Tensor:
+    """Multiply the result of ``left.elements @ right.elements`` by both operands' scales, in place."""
     for scales in (left.scales, right.scales):
         sums = sums if scales is None else sums.mul_(scales)
     return sums

@@ -16,9 +16,9 @@ _NEAREST_SHOWN = 3
 
 @dataclass(frozen=True)
 class Plan:
-    """``mode`` for the whole model, but for ``layers``: shell patterns over module names, each with its mode.
+    """A default ``mode``, and overrides in ``layers``: glob patterns over module names, each with its mode.
 
-    A ``target`` has its effect when the plan is fitted to a model, in ``precision/planning.py``.
+    The ``target`` takes effect when the plan is applied to a model, in ``precision/planning.py``.
     """
 
     mode: Mode
@@ -36,12 +36,9 @@ class Plan:
         if plan.target:
             plan.target.check(plan.modes)
         if len(plan.modes) > 1 and (cast := next((mode for mode in plan.modes if mode.cast), None)):
-            raise InputError(f"{cast.name} casts the whole model, so it cannot share one with another mode.")
+            raise InputError(f"{cast.name} casts the whole model, so no layer can have another mode.")
         if plan.tf32 and FP32 in plan.modes:
-            raise InputError(
-                "tf32 and fp32 cannot share a model, because torch has one TF32 switch for a whole backward pass. "
-                "Choose one of them."
-            )
+            raise InputError("tf32 and fp32 cannot share a model, since torch has one global TF32 flag. Choose one.")
         return plan
 
     @property
@@ -58,32 +55,32 @@ class Plan:
 
     @property
     def masterless(self) -> Mode | None:
-        """The first of its modes in which the optimizer updates half weights."""
+        """Return the first of the plan's modes that has half-precision weights and no master weights."""
         return next((mode for mode in self.modes if mode.masterless), None)
 
     def mode_of(self, *names: str) -> Mode:
-        """Of the module with these names. The last pattern that matches it, or a module around it, decides."""
+        """Return a module's mode, given all its names. The last pattern that matches it or an ancestor wins."""
         return self.named_mode(*names) or self.mode
 
     def named_mode(self, *names: str) -> Mode | None:
-        """The same, if a pattern decides."""
+        """Return the mode that a pattern gives the module, or None if it only has the default."""
         paths = [name.split(".") for name in names]
-        covering = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
-        matching = (mode for pattern, mode in reversed(self.layers) if _matches_any(pattern, covering))
+        ancestors = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
+        matching = (mode for pattern, mode in reversed(self.layers) if _matches_any(pattern, ancestors))
         return next(matching, None)
 
     def fitted_to(self, names: Collection[str]) -> "Plan":
-        """The plan for a model with these modules: checked, and without the modes that none of them ends up in."""
+        """Check that every pattern matches one of these module names, and drop the modes that no module gets."""
         for pattern, _ in self.layers:
             if not _matches_any(pattern, names):
-                nearest = sorted(filter(None, names), key=lambda name: -_likeness(pattern, name))[:_NEAREST_SHOWN]
+                nearest = sorted(filter(None, names), key=lambda name: -_similarity(pattern, name))[:_NEAREST_SHOWN]
                 hint = f"The nearest names are {', '.join(nearest)}." if nearest else "The model has no sub-modules."
                 raise InputError(f"The layer pattern {pattern!r} matches no module. {hint}")
         used = {self.mode_of(name) for name in names}
         return Plan(self.mode_of(""), tuple((pattern, mode) for pattern, mode in self.layers if mode in used))
 
     def within(self, names: Collection[str]) -> "Plan":
-        """Without the patterns that match none of these modules, and so are for another model."""
+        """Drop the patterns that match none of these module names, because they are meant for another model."""
         return replace(self, layers=tuple(layer for layer in self.layers if _matches_any(layer[0], names)))
 
     def with_layers(self, layers: Iterable[tuple[str, Mode]]) -> "Plan":
@@ -92,20 +89,20 @@ class Plan:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """What a plan makes of one module, for the log."""
+    """The mode that a module ended up in, as recorded in the run's log."""
 
     mode: str
-    shape: tuple[int, int] | None = None  # the outputs and the inputs of a narrow linear layer
-    obstacle: str | None = None  # why a GPU's library would not narrow it as the run did
+    shape: tuple[int, int] | None = None  # (out_features, in_features) of a quantized linear layer
+    obstacle: str | None = None  # why a GPU training library could not quantize this layer, although the run did
 
 
 def pattern_for(name: str) -> str:
-    """The pattern that matches just this module."""
+    """Return the pattern that matches only this module."""
     return glob.escape(name)
 
 
 def layer_flags(layers: Mapping[str, str]) -> str:
-    """``layers`` as one would type them on the command line."""
+    """Return ``layers`` as ``--layer`` options for a shell."""
     return shlex.join(word for pattern, mode in layers.items() for word in ("--layer", f"{pattern}={mode}"))
 
 
@@ -118,8 +115,8 @@ def _matches_any(pattern: str, names: Collection[str]) -> bool:
     return any(fnmatchcase(name, pattern) for name in names) if glob.has_magic(pattern) else pattern in names
 
 
-def _likeness(pattern: str, name: str) -> float:
-    """A pattern often gives only a name's end, so the likest of its endings counts, and the whole breaks ties."""
+def _similarity(pattern: str, name: str) -> float:
+    """Score the name's best-matching suffix, since patterns often give only that. The full name breaks ties."""
     parts, wanted = name.lower().split("."), pattern.lower().strip("*.")
     ratios = [SequenceMatcher(None, wanted, ".".join(parts[start:])).ratio() for start in range(len(parts))]
     return max(ratios) + ratios[0] / 100

@@ -1,4 +1,4 @@
-"""What the training libraries can narrow on each GPU, as rows of a table."""
+"""The table of targets: which quantized modes the training libraries support on each GPU."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fpharness.errors import InputError
 from fpharness.numerics.modes import Mode
 
-# What both sizes of a layer must be a multiple of. The figures are torchao's, and INT8's is torch's own product's.
+# Both sizes of a layer must be a multiple of this. The limits come from torchao, and for INT8 from torch's matmul.
 MULTIPLES = {
     "int8": 8,
     "fp8": 16,
@@ -23,7 +23,7 @@ SMALL_LAYER = (2048, 1024)
 @dataclass(frozen=True)
 class Target:
     name: str
-    modes: tuple[str, ...]  # the narrow ones. It has all the others
+    modes: tuple[str, ...]  # its quantized modes. Every target supports the other modes
 
     def check(self, modes: Iterable[Mode]) -> None:
         if lacking := [mode.name for mode in modes if mode.operands and mode.name not in self.modes]:

@@ -1,4 +1,4 @@
-"""What a GPU would run, as far as a CPU can run it."""
+"""The code paths that a GPU takes, as far as they can be run on a CPU."""
 
 from contextlib import nullcontext
 
@@ -94,7 +94,7 @@ def test_the_update_is_the_same(monkeypatch, mode):
 @pytest.mark.parametrize(
     ("dtype", "half_moments"), [(torch.float32, False), (torch.float32, True), (torch.float16, True)]
 )
-def test_adam_steps_many_tensors_as_it_steps_each(monkeypatch, dtype, half_moments):
+def test_adam_gives_the_same_step_in_buckets_as_tensor_by_tensor(monkeypatch, dtype, half_moments):
     def work():
         params = [nn.Parameter(torch.ones(shape, dtype=dtype)) for shape in ((3, 2), (5,), (2, 2))]
         optimizer = Adam(params, lr=0.05, weight_decay=0.01, half_moments=half_moments)
@@ -144,7 +144,7 @@ def test_the_trainers_update_makes_as_many_launches_for_12_layers_as_for_2(monke
     assert counts[0] == counts[1] > 0
 
 
-def test_the_trainers_copies_are_made_together_and_give_the_same_update(monkeypatch):
+def test_half_precision_copies_take_one_launch_and_give_the_same_update(monkeypatch):
     def work():
         (model := mlp()).unused = nn.Parameter(torch.ones(1))
         wrapper = Wrapper(model, Plan.parse("bf16"), None, SkipRecord(None), watched=False, exposed=False)
@@ -157,7 +157,7 @@ def test_the_trainers_copies_are_made_together_and_give_the_same_update(monkeypa
     assert (singly[0], together[0]) == (4, 1) and singly[1] == pytest.approx(together[1], abs=2e-3)
 
 
-def test_attention_on_a_gpu_is_kept_from_cudnn(monkeypatch, without_kernels):
+def test_attention_on_a_gpu_avoids_cudnn(monkeypatch, without_kernels):
     seen, attention = [], F.scaled_dot_product_attention
 
     def watched(*args, **kwargs):

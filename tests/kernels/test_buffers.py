@@ -1,4 +1,4 @@
-"""A kernel touches only memory that it may: what it is given is checked, and its scratch is not on the stack."""
+"""Kernels stay within their memory: their arguments are checked, and their scratch memory is not on the stack."""
 
 import faulthandler
 import multiprocessing
@@ -58,7 +58,7 @@ def test_the_guard_catches_a_kernel_that_is_one_value_off(to, source):
     assert process.exitcode == (-signal.SIGSEGV if to or source else 0)
 
 
-def test_a_tensor_whose_memory_does_not_hold_its_values_is_read_right():
+def test_zero_tensors_and_negated_views_are_read_correctly():
     assert copied(torch._efficientzerotensor((4,))) == copied(torch._efficientzerotensor((6,))[2:]) == [0, 0, 0, 0]
     assert copied(torch._neg_view(torch.arange(4.0))) == [0, -1, -2, -3]
 
@@ -69,7 +69,7 @@ class Subclass(torch.Tensor):
 
 REFUSED = {
     "freed": (lambda: with_storage_of(0, torch.ones(4)), "Was it freed"),
-    "too small": (lambda: with_storage_of(20, torch.ones(6)[2:]), "outgrows its storage"),
+    "too small": (lambda: with_storage_of(20, torch.ones(6)[2:]), "storage is too small"),
     "strided": (lambda: torch.ones(8)[::2], "strides"),
     "expanded": (lambda: torch.ones(1).expand(4), "strides"),
     "float64": (lambda: torch.ones(4, dtype=torch.float64), "float64"),
@@ -106,7 +106,7 @@ def test_a_layer_refuses_a_weight_that_was_freed(size):
 
 
 @torch.no_grad()
-def test_a_layer_that_is_ready_for_a_search_checks_its_tensors_too():
+def test_a_prepacked_layer_checks_its_tensors_too():
     weight, bias = nn.Parameter(torch.ones(3, 8)), torch.ones(3)
     with context_with(prepacked_layers={}, rounded_weights={}):
         with pytest.raises(ValueError, match="shape"):
@@ -158,11 +158,11 @@ def test_a_weight_that_has_shrunk_since_the_forward_pass_is_refused():
 def test_threads_that_run_kernels_at_once_do_not_share_their_scratch():
     pairs = [torch.randint(-9, 10, (2, 300, 300)).float() for _ in range(4)]
 
-    def products(pair):
+    def multiply_often(pair):
         return [gemm.matmul(*pair, torch.float32, torch.float32) for _ in range(20)]
 
     with ThreadPoolExecutor(len(pairs)) as pool:
-        for (left, right), found in zip(pairs, pool.map(products, pairs), strict=True):
+        for (left, right), found in zip(pairs, pool.map(multiply_often, pairs), strict=True):
             assert torch.equal(torch.stack(found), (left @ right).expand(20, -1, -1))
 
 

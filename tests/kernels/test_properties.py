@@ -1,6 +1,6 @@
-"""Every kernel against a reference, between guard pages, on empty, odd and strided tensors.
+"""Property tests of every kernel on empty, odd-sized and strided tensors, between guard pages that catch overruns.
 
-Where torch has the function, the reference is torch's own in FP64, and so are its derivatives.
+Where torch has the same function, the outputs and derivatives are compared with torch's in FP64.
 """
 
 import math
@@ -41,12 +41,12 @@ from fpharness.numerics.rounding import RoundingGenerator
 pytestmark = pytest.mark.skipif(not availability.available(), reason="the fused kernels are off on this machine")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 PLAIN_MODES = {torch.float32: MODES["fp32"], torch.float16: MODES["fp16"], torch.bfloat16: MODES["bf16"]}
-NARROW_MODES = [name for name, mode in MODES.items() if mode.operands]
+QUANTIZED_MODES = [name for name, mode in MODES.items() if mode.operands]
 NO_KERNEL = set()
 
 
 def _with_gaps(values, step):
-    """What lies between the values would spoil any result that read it."""
+    """Return a strided copy. Its gaps hold NaN or 99, so a kernel that reads them gives a wrong result."""
     room = values.new_full(
         (*values.shape[:-1], step * values.shape[-1] + 3), math.nan if values.is_floating_point() else 99
     )
@@ -67,13 +67,13 @@ types = st.sampled_from(list(TOLERANCES))
 
 
 def sizes(most, least=0):
-    """Mostly just around the edge of a vector, a tile or a block."""
+    """Draw sizes that are mostly next to the edge of a vector, a tile or a block."""
     edges = [0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 47, 49, 63, 65, 127, 128, 129, 257, 513, 1025, 2100, 4099]
     return st.sampled_from([size for size in edges if least <= size <= most])
 
 
 def for_examples(count, /, **strategies):
-    """A failing example is not shrunk, since each step of that may compile a kernel."""
+    """Apply Hypothesis without shrinking, because each shrinking step could compile a kernel."""
     return lambda test: settings(max_examples=count, phases=[Phase.generate])(given(data=st.data(), **strategies)(test))
 
 
@@ -87,7 +87,7 @@ def tensors(data, dtype, *shapes):
 
 
 def leaf(values):
-    """Autograd's zero tensor only ever arrives as a gradient, and torch's own functions take it as nothing else."""
+    """Return a leaf that requires grad. A zero tensor is copied, since torch accepts one only as a gradient."""
     return (values.clone() if values._is_zerotensor() else values).detach().requires_grad_()
 
 
@@ -96,7 +96,7 @@ def exact(values):
 
 
 def assert_near(found, expected, tolerance):
-    """The values are of the order of one, and a sum of them may cancel."""
+    """Allow an absolute error too, because sums of values near one can cancel to almost zero."""
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.shape == theirs.shape
         assert (exact(ours) - exact(theirs)).norm() <= tolerance * (exact(theirs).norm() + theirs.numel() ** 0.5)
@@ -104,8 +104,8 @@ def assert_near(found, expected, tolerance):
 
 @contextmanager
 def running(kernels, *operands):
-    """Between guard pages. These kernels must run, unless an operand is empty."""
-    with guarded() as ran, patch.object(hardware, "CPU_IS_AMD", True):  # or else a library would take some products
+    """Run a block between guard pages, and check that these kernels ran, unless an operand is empty."""
+    with guarded() as ran, patch.object(hardware, "CPU_IS_AMD", True):  # on Intel, torch takes some matmuls
         yield
     assert ran >= kernels or not all(operand.numel() for operand in operands)
 
@@ -115,7 +115,7 @@ def without_kernels():
 
 
 def derivatives(outputs, inputs, grad_outputs, directions):
-    """The gradients: alone, two in a batch, and with a graph. Then the derivatives of those along ``directions``."""
+    """Return the plain, batched and differentiable gradients, and the second derivatives along ``directions``."""
     grad = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
     grad_outputs = [each.detach().requires_grad_() for each in grad_outputs]
     pairs = [torch.stack([each, each * -2]).detach() for each in grad_outputs]
@@ -125,12 +125,10 @@ def derivatives(outputs, inputs, grad_outputs, directions):
 
 
 def assert_agree(data, function, reference, inputs, kernels, tolerance=None):
-    """In their outputs, and in their first and second derivatives. Both functions return a tuple."""
+    """Compare the outputs, and the first and second derivatives, of two functions that return tuples."""
     dtype = inputs[0].dtype
-    ours, theirs = (
-        [leaf(each) for each in inputs],
-        [exact(each).requires_grad_() for each in inputs],
-    )
+    ours = [leaf(each) for each in inputs]
+    theirs = [exact(each).requires_grad_() for each in inputs]
     directions = [torch.randn(each.shape).to(dtype) for each in inputs]
     with running(kernels, *inputs):
         with computing_in(PLAIN_MODES[dtype], torch.device("cpu")):
@@ -146,9 +144,9 @@ def in_a_tuple(function, **options):
     return lambda *arguments: (function(*arguments, **options),)
 
 
-def product_units():
+def instruction_types():
     names = {torch.bfloat16: "avx512_bf16", torch.int8: "avx512_vnni"}
-    return [torch.float32, *(unit for unit, name in names.items() if hardware.CPU_FEATURES.get(name))]
+    return [torch.float32, *(dtype for dtype, name in names.items() if hardware.CPU_FEATURES.get(name))]
 
 
 def integers(data, dtype, *shapes):
@@ -156,25 +154,25 @@ def integers(data, dtype, *shapes):
     return [laid_out(data, torch.randint(-9, 10, shape).to(dtype)) for shape in shapes]
 
 
-@pytest.mark.parametrize("unit", product_units(), ids=str)
+@pytest.mark.parametrize("dtype", instruction_types(), ids=str)
 @for_examples(25, height=sizes(65, 1), width=sizes(257, 1), depth=sizes(2100, 1))
-def test_the_product_of_small_integers_is_exact(data, unit, height, width, depth):
-    left, right = integers(data, unit, (height, depth), (depth, width))
+def test_matmul_of_small_integers_is_exact(data, dtype, height, width, depth):
+    left, right = integers(data, dtype, (height, depth), (depth, width))
     bias, rows, columns = integers(data, torch.float32, (width,), (height, 1), (1, width))
     expected = exact(left) @ exact(right)
     with running({"gemm._pack", "gemm._multiply"}):
-        plain = gemm.matmul(left, right, unit, torch.float32)
-        added = gemm.matmul(left, right, unit, torch.ones(height, width))
-        scaled = gemm.matmul(left, gemm.pack(right, unit), unit, torch.bfloat16, bias, rows, columns)
+        plain = gemm.matmul(left, right, dtype, torch.float32)
+        added = gemm.matmul(left, right, dtype, torch.ones(height, width))
+        scaled = gemm.matmul(left, gemm.pack(right, dtype), dtype, torch.bfloat16, bias, rows, columns)
     assert torch.equal(plain.double(), expected) and torch.equal(added.double(), expected + 1)
     assert torch.equal(scaled, (expected * exact(rows) * exact(columns) + exact(bias)).float().bfloat16())
 
 
 @for_examples(15, height=sizes(17, 2), width=sizes(17, 2), depth=sizes(2100, 257))
-def test_a_small_weights_gradient_is_exact(data, height, width, depth):
+def test_split_k_matmul_is_exact(data, height, width, depth):
     left, right = (torch.randint(-9, 10, (depth, size)).half() for size in (height, width))
     left, right = (LAYOUTS[data.draw(st.sampled_from(["contiguous", "rows apart"]))](each) for each in (left, right))
-    with running({"gemm._multiply_slices"}):
+    with running({"gemm._multiply_split_k"}):
         assert torch.equal(gemm.matmul(left.T, right, torch.float32, torch.float32), left.T.float() @ right.float())
 
 
@@ -200,12 +198,12 @@ def test_a_linear_layer(data, dtype, batch, rows, depth, width):
 
 
 @for_examples(25, dtype=types, rows=sizes(129), width=sizes(65))
-def test_the_norm(data, dtype, rows, width):
+def test_layer_norm(data, dtype, rows, width):
     def reference(values, weight, bias):
         return (F.layer_norm(values, [width], eps=0.5) * weight + bias,)
 
     inputs = tensors(data, dtype, (rows, width), (width,), (width,))
-    assert_agree(data, in_a_tuple(layer_norm, eps=0.5), reference, inputs, {"norm._normalise", "norm._normalise_back"})
+    assert_agree(data, in_a_tuple(layer_norm, eps=0.5), reference, inputs, {"norm._forward", "norm._backward"})
 
 
 @for_examples(30, dtype=types, batch=sizes(2), length=sizes(128), span=sizes(128), size=sizes(33, 1))
@@ -261,7 +259,7 @@ def cross_entropies(logits, labels):
 
 
 @for_examples(25, dtype=types, rows=sizes(17), depth=sizes(7), vocabulary=sizes(65, 1))
-def test_the_loss(data, dtype, rows, depth, vocabulary):
+def test_cross_entropy(data, dtype, rows, depth, vocabulary):
     inputs = tensors(data, dtype, (rows, depth), (vocabulary, depth), (vocabulary,))
     labels = laid_out(data, torch.randint(vocabulary, (rows,)))
     function = partial(loss_terms, labels=labels)
@@ -273,7 +271,7 @@ def test_the_loss(data, dtype, rows, depth, vocabulary):
 
 @pytest.mark.parametrize("fused", [True, False])
 @for_examples(20, dtype=types, pairs=sizes(9), vocabulary=sizes(65, 1))
-def test_the_loss_of_r_drop(data, fused, dtype, pairs, vocabulary):
+def test_r_drop_loss(data, fused, dtype, pairs, vocabulary):
     def reference(logits):
         p, q = logits.log_softmax(1).tensor_split(2)
         both_ways = sum(F.kl_div(a, b, reduction="sum", log_target=True) for a, b in ((p, q), (q, p)))
@@ -298,13 +296,13 @@ def test_dropout(data, dtype, rows, width):
 
 
 @for_examples(15, dtype=types, count=sizes(33, 1), rows=sizes(9, 1), width=sizes(17, 1))
-def test_looking_up_rows(data, dtype, count, rows, width):
+def test_embedding_lookup(data, dtype, count, rows, width):
     inputs, ids = tensors(data, dtype, (rows, width)), torch.randint(rows, (2, count))
     assert_agree(data, in_a_tuple(partial(look_up, ids)), lambda table: (table[ids],), inputs, NO_KERNEL)
 
 
 def lstm_operands(data, dtype, length, batch, depth, width):
-    """The inputs, the state and the weights."""
+    """Return the inputs, the state and the weights."""
     weights = [
         laid_out(data, torch.randn(4 * width, size).div(max(size, 1) ** 0.5).to(dtype)) for size in (depth, width)
     ]
@@ -316,7 +314,7 @@ def lstm_operands(data, dtype, length, batch, depth, width):
 
 @for_examples(25, dtype=types, length=sizes(3, 1), batch=sizes(7), depth=sizes(9, 1), width=sizes(33, 1))
 def test_an_lstm_that_is_called_twice(data, dtype, length, batch, depth, width):
-    """The second call's state descends from its weights."""
+    """The second call's initial state depends on the weights, so their gradients have two paths."""
     operands, reverse = lstm_operands(data, dtype, length, batch, depth, width), data.draw(st.booleans())
 
     def function(inputs, hidden, cell, *weights):
@@ -334,7 +332,7 @@ def test_an_lstm_that_is_called_twice(data, dtype, length, batch, depth, width):
 
 @pytest.mark.parametrize("mode", ["fp8", "mxfp4", "nvfp4", "int8"])
 @for_examples(8, length=sizes(3, 1), batch=sizes(17), depth=sizes(9, 1), width=sizes(33, 1))
-def test_a_narrow_lstm_with_padding(data, mode, length, batch, depth, width):
+def test_a_quantized_lstm_with_padding(data, mode, length, batch, depth, width):
     operands = [leaf(each) for each in lstm_operands(data, torch.float32, length, batch, depth, width)]
     padding = torch.rand(length, batch, 1) < 0.3
     grad_outputs = tensors(data, torch.bfloat16, (length, batch, width), (batch, width))
@@ -360,12 +358,12 @@ def test_one_step_of_an_lstm(data, dtype, batch, depth, width):
     )
 
 
-@pytest.mark.parametrize("mode", NARROW_MODES)
+@pytest.mark.parametrize("mode", QUANTIZED_MODES)
 @for_examples(10, height=sizes(33), width=sizes(65), role=st.sampled_from(["inputs", "weights", "gradients"]))
-def test_narrowing_gives_the_same_bits(data, mode, height, width, role):
+def test_quantization_gives_the_same_bits(data, mode, height, width, role):
     (values,), axis = tensors(data, torch.float32, (height, width)), data.draw(st.integers(0, 1))
     by_columns = MODES[mode].roles.scaling.group == "axis" and not axis
-    with running({"quantization._narrow_columns" if by_columns else "quantization._narrow"}, values):
+    with running({"quantization._quantize_columns" if by_columns else "quantization._quantize"}, values):
         found = quantized(values, MODES[mode], role, axis, Context()).values()
     with without_kernels():
         assert torch.equal(found, quantized(values.clone(), MODES[mode], role, axis, Context()).values())
@@ -373,7 +371,7 @@ def test_narrowing_gives_the_same_bits(data, mode, height, width, role):
 
 
 @for_examples(15, dtype=types, height=sizes(33), width=sizes(33))
-def test_the_rotation_gives_the_same_bits(data, dtype, height, width):
+def test_hadamard_rotation_gives_the_same_bits(data, dtype, height, width):
     (values,) = tensors(data, dtype, (height, width))
     with running({"quantization._rotate"}, values):
         found = rotated(values)
@@ -384,7 +382,7 @@ def test_the_rotation_gives_the_same_bits(data, dtype, height, width):
 
 @pytest.mark.parametrize("mode", ["fp16", "nvfp4", "int8"])
 @for_examples(8, rows=sizes(9, 1), depth=sizes(2100, 1), width=sizes(65, 1), at_end=st.booleans())
-def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(data, mode, rows, depth, width, at_end):
+def test_a_prepacked_layer_gives_the_same_bits(data, mode, rows, depth, width, at_end):
     mode, prepacked = MODES[mode].for_inference(), {}
     inputs, *weights = tensors(data, getattr(torch, mode.storage.dtype), (rows, depth), (width, depth), (width,))
     weights = [nn.Parameter(each.clone()) for each in weights]
@@ -398,7 +396,7 @@ def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(data, mode, rows
 
 
 @for_examples(20, dtype=types, beam=sizes(3), steps=sizes(17, 1), size=sizes(33, 1), heads=st.integers(1, 3))
-def test_attention_to_the_past(data, dtype, beam, steps, size, heads):
+def test_attention_over_the_kv_cache(data, dtype, beam, steps, size, heads):
     queries, keys, values = tensors(data, dtype, *[(2, beam, heads * size)] * 3)
     cache_indices = laid_out(data, torch.randint(max(2 * beam, 1), (2, beam, steps)))
     with torch.no_grad(), running({"search._attend"}, queries):
@@ -412,7 +410,7 @@ def test_attention_to_the_past(data, dtype, beam, steps, size, heads):
 
 
 @for_examples(25, dtype=types, rows=sizes(3), width=sizes(257, 1), spare=sizes(3), k=sizes(17))
-def test_the_likeliest_tokens(data, dtype, rows, width, spare, k):
+def test_top_k_tokens(data, dtype, rows, width, spare, k):
     (logits,), k = tensors(data, dtype, (rows, width + spare)), min(k, width)
     banned = torch.rand(2 * width)[::2] < 0.3
     with running({"search._top_k"} if k else NO_KERNEL, logits):

@@ -1,11 +1,11 @@
-"""Each fused kernel against its reference, on shapes that end in the middle of a vector, a tile and a block."""
+"""Each fused kernel agrees with its reference, on shapes that end partway through a vector, a tile and a block."""
 
 import logging
 import os
 import subprocess
 import sys
 from functools import partial
-from itertools import product as combinations
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -40,7 +40,7 @@ in_each_type = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 @pytest.fixture
 def both(monkeypatch):
-    """What ``work`` gives through the kernels, of which those named must run, and through their references."""
+    """Run ``work`` with the kernels and without them, and return both results. The named kernels must run."""
 
     def run(work, *kernels):
         torch.manual_seed(0)
@@ -69,22 +69,22 @@ def assert_near(found, expected, tolerance):
         assert (ours.double() - theirs.double()).norm() <= tolerance * theirs.double().norm() + 1e-6
 
 
-def units():
+def instruction_types():
     names = {torch.bfloat16: "avx512_bf16", torch.int8: "avx512_vnni"}
-    return [torch.float32, *(unit for unit, name in names.items() if CPU_FEATURES.get(name))]
+    return [torch.float32, *(dtype for dtype, name in names.items() if CPU_FEATURES.get(name))]
 
 
-@pytest.mark.parametrize("unit", units(), ids=str)
-def test_the_product_of_small_integers_is_exact_in_every_layout(unit):
+@pytest.mark.parametrize("dtype", instruction_types(), ids=str)
+def test_matmul_of_small_integers_is_exact_in_every_layout(dtype):
     for height, width, depth in [(1, 1, 1), (7, 65, 33), (50, 300, 2100), (5, 3, 4099)]:
         left, right = torch.randint(-9, 10, (height, depth)), torch.randint(-9, 10, (depth, width))
         expected = (left.double() @ right.double()).float()
-        for first, second in combinations(*((x.to(unit), x.to(unit).T.contiguous().T) for x in (left, right))):
-            assert torch.equal(gemm.matmul(first, second, unit, torch.float32), expected)
-        assert torch.equal(gemm.matmul(left.to(unit), gemm.pack(second, unit), unit, torch.float32), expected)
+        for first, second in product(*((x.to(dtype), x.to(dtype).T.contiguous().T) for x in (left, right))):
+            assert torch.equal(gemm.matmul(first, second, dtype, torch.float32), expected)
+        assert torch.equal(gemm.matmul(left.to(dtype), gemm.pack(second, dtype), dtype, torch.float32), expected)
 
 
-def test_the_product_scales_adds_and_rounds_once():
+def test_matmul_applies_scales_and_bias_and_rounds_once():
     left, right = torch.randint(-9, 10, (9, 1100)).half(), torch.randint(-9, 10, (1100, 70)).half()
     rows, columns, bias = 2.0 ** torch.arange(9)[:, None], 0.5 ** (torch.arange(70) % 4), torch.arange(70.0)
     exact = left.float() @ right.float()
@@ -113,7 +113,7 @@ def test_dropout_draws_the_same_mask(both, dtype):
 
 
 @pytest.mark.parametrize("mode", ["fp16", "bf16"])
-def test_an_embedding_and_the_update_of_its_large_gradient(both, mode):
+def test_clipping_a_large_embedding_gradient(both, mode):
     def work():
         wrapper = wrap(table := nn.Embedding(300, 59), mode, grad_clip=0.5, loss_scale=8)
         loss = (table(torch.randint(40, (7, 90))) * torch.randn(7, 90, 59)).sum()
@@ -124,7 +124,7 @@ def test_an_embedding_and_the_update_of_its_large_gradient(both, mode):
 
 
 @in_each_type
-def test_the_loss(both, dtype):
+def test_cross_entropy(both, dtype):
     def loss(*operands):
         return torch.stack(loss_terms(*operands, torch.arange(13) * 2))
 
@@ -133,7 +133,7 @@ def test_the_loss(both, dtype):
 
 
 @in_each_type
-def test_the_loss_of_r_drop(both, dtype):
+def test_r_drop_loss(both, dtype):
     def loss(logits):
         return torch.stack(r_drop_terms(logits * 3, torch.tensor([0, 36, 17]).repeat(2)))
 
@@ -142,14 +142,13 @@ def test_the_loss_of_r_drop(both, dtype):
 
 
 @in_each_type
-def test_the_norm(both, dtype):
+def test_layer_norm(both, dtype):
     def work():
-        with computing_in(
-            MODES[{torch.float32: "fp32", torch.float16: "fp16"}.get(dtype, "bf16")], torch.device("cpu")
-        ):
+        mode = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}[dtype]
+        with computing_in(MODES[mode], torch.device("cpu")):
             return with_gradients(partial(layer_norm, eps=1e-5), (3, 70, 21), (21,), (21,), dtype=dtype)
 
-    assert_near(*both(work, "norm._normalise", "norm._normalise_back"), 3 * TOLERANCES[dtype])
+    assert_near(*both(work, "norm._forward", "norm._backward"), 3 * TOLERANCES[dtype])
 
 
 @in_each_type
@@ -164,7 +163,7 @@ def test_attention(both, dtype, length, span, causal):
 
 
 @torch.no_grad()
-def test_attention_to_the_past(both):
+def test_attention_over_the_kv_cache(both):
     def work():
         cache, cache_indices, outputs = KVCache(), torch.empty(2, 3, 0, dtype=torch.long), []
         for _ in range(20):
@@ -178,10 +177,8 @@ def test_attention_to_the_past(both):
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "amp-bf16", "fp8", "mxfp4", "nvfp4", "int8"])
 @torch.no_grad()
-def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(monkeypatch, mode):
-    monkeypatch.setattr(
-        "fpharness.kernels.backends.hardware.CPU_IS_AMD", True
-    )  # or else a library would take some products
+def test_a_prepacked_layer_gives_the_same_bits(monkeypatch, mode):
+    monkeypatch.setattr("fpharness.kernels.backends.hardware.CPU_IS_AMD", True)  # on Intel, torch takes some matmuls
     wrapper, prepacked = wrap(model := nn.Sequential(Linear(2100, 70), Linear(70, 2300, bias=False)).eval(), mode), {}
     with wrapper.compute():
         for inputs in (torch.randn(2, 5, 2100), torch.randn(2100, 9).T):
@@ -191,7 +188,7 @@ def test_a_layer_that_is_ready_for_a_search_gives_the_same_bits(monkeypatch, mod
     assert len(prepacked) == 2 and all(layer for layer, _ in prepacked.values())
 
 
-def test_the_likeliest_tokens(both):
+def test_top_k_tokens(both):
     banned = torch.arange(333) % 3 == 0
     (found, ids), (expected, expected_ids) = both(lambda: top_k_tokens(torch.randn(9, 337), banned, 5), "search._top_k")
     assert torch.equal(ids, expected_ids) and torch.allclose(found, expected)
@@ -199,7 +196,7 @@ def test_the_likeliest_tokens(both):
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "bf16", "fp8", "mxfp4", "nvfp4", "int8"])
 def test_an_lstm_of_uneven_sentences_in_both_directions(both, monkeypatch, mode):
-    if mode == "fp32":  # it has no scope, which would lead torch's layer to ours
+    if mode == "fp32":  # fp32 intercepts nothing, so send torch's LSTM to ours by hand
         monkeypatch.setattr(torch._VF, "lstm", lambda *args: lstm_stack(args, MODES[mode]))
 
     def work():
@@ -215,20 +212,17 @@ def test_an_lstm_of_uneven_sentences_in_both_directions(both, monkeypatch, mode)
 
 
 @pytest.mark.parametrize("name", [name for name, mode in MODES.items() if mode.operands])
-def test_narrowing_gives_the_same_bits(both, name):
+def test_quantization_gives_the_same_bits(both, name):
     values = torch.randn(37, 70) ** 5
     values[3], values[:, 40] = 0, 1e-40
-    for role, axis in combinations(("weights", "gradients"), (0, 1)):
+    for role, axis in product(("weights", "gradients"), (0, 1)):
         work = partial(quantized, values, MODES[name], role, axis)
-        kernel = (
-            "quantization._narrow_columns"
-            if MODES[name].roles.scaling.group == "axis" and not axis
-            else "quantization._narrow"
-        )
+        by_columns = MODES[name].roles.scaling.group == "axis" and not axis
+        kernel = "quantization._quantize_columns" if by_columns else "quantization._quantize"
         assert torch.equal(*both(lambda work=work: work(Context()).values(), kernel))
 
 
-def test_an_lstms_rounding_is_tallied_at_every_step(both):
+def test_an_lstms_quantization_statistics_cover_every_step(both):
     def work():
         wrap(model := nn.Sequential(nn.LSTM(5, 19, bidirectional=True)), "mxfp4")
         with (probe := Probe()).watching(model):
@@ -238,7 +232,7 @@ def test_an_lstms_rounding_is_tallied_at_every_step(both):
     torch.testing.assert_close(*both(work, "recurrence._forward", "recurrence._backward"), rtol=1e-3, atol=0)
 
 
-def test_the_rotation(both):
+def test_hadamard_rotation(both):
     assert torch.equal(*both(lambda: rotated(torch.randn(37, 21)), "quantization._rotate"))
 
 
@@ -257,7 +251,7 @@ def test_no_kernel_hides_a_value_that_is_not_finite(bad):
     assert not any(result.isfinite().all() for result in results)
 
 
-def test_losing_the_kernels_is_said_once_unless_it_was_asked_for(monkeypatch, caplog):
+def test_falling_back_to_torch_warns_once_unless_it_was_requested(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
     try:
         with caplog.at_level(logging.WARNING):
@@ -295,7 +289,7 @@ def test_adam(both, dtype, size, options):
             optimizer.step()
         return param.detach().float(), *full_moments(optimizer.state[param])
 
-    for fused, plain in zip(*both(work, "adam._adam"), strict=True):  # a last bit may tip a rounding
+    for fused, plain in zip(*both(work, "adam._adam"), strict=True):  # the last bit can flip a rounding
         assert torch.isclose(fused, plain, rtol=1e-4, atol=0).float().mean() > 0.98
         assert (fused - plain).norm() <= 1e-3 * plain.norm()
 
@@ -305,10 +299,10 @@ def test_adam(both, dtype, size, options):
 @pytest.mark.parametrize("size", [8192, 8193, 312 * 30, 312 * 30 + 1])
 def test_torchs_own_dropout_keeps_its_masks_and_its_generator(both, dtype, before, size):
     if not _draws_as_torch_does():
-        pytest.skip("this build of torch draws its masks otherwise, and so keeps them")
+        pytest.skip("this build of torch draws its masks differently, so our kernel is not used")
 
     def work():
-        torch.rand(before)  # a word each
+        torch.rand(before)  # each value uses up one word of the generator
         values = torch.linspace(-1, 1, size).to(dtype).requires_grad_()
         with computing_in(MODES["bf16"], values.device):
             dropped = nn.Dropout(0.1)(nn.functional.dropout(values, 0.55))

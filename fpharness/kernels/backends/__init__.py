@@ -1,1 +1,1 @@
-"""The ways to multiply, one in each file, and what the hardware has."""
+"""The matmul back ends, one in each file, and what the hardware supports."""

@@ -1,4 +1,4 @@
-"""Which back end gets a matrix product. A back end only multiplies: product.py rounds its operands."""
+"""Picks the back end for a matmul. A back end only multiplies: ``kernels/matmul.py`` has rounded the operands."""
 
 from typing import Protocol
 
@@ -10,16 +10,16 @@ from fpharness.numerics.operands import Operand
 
 
 class Backend(Protocol):
-    """A module with these three functions. Autograd need not be able to follow them."""
+    """A module with these three functions. They need not be differentiable."""
 
     def suits(self, left: Operand, right: Operand, dtype: torch.dtype) -> bool:
-        """Whether it is the fastest for this product, with a result of that type."""
+        """Return True to take this matmul. The back ends are asked in the order of ``BACKENDS``."""
 
     def matmul(self, left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """``left @ right + bias``, summed in at least FP32, and rounded once to ``dtype``."""
+        """Return ``left @ right + bias``, accumulated in at least FP32, and rounded once to ``dtype``."""
 
     def add_matmul(self, total: Tensor, left: Operand, right: Operand) -> None:
-        """``total += left @ right``, where ``total`` has full precision."""
+        """Add ``left @ right`` to ``total``, which is at least FP32."""
 
 
 BACKENDS: tuple[Backend, ...] = (cpu_gemm, tensor_cores, scaled_bf16, onednn, native)
@@ -30,4 +30,4 @@ def backend_for(left: Operand, right: Operand, dtype: torch.dtype) -> Backend:
         for backend in BACKENDS:
             if backend.suits(left, right, dtype):
                 return backend
-    return native  # for a gradient's gradient
+    return native  # the only one that autograd can differentiate, as a double backward needs

@@ -1,4 +1,4 @@
-"""torch's switches for a GPU's products: TF32, and sums in half precision."""
+"""Sets torch's global CUDA flags to match a plan: TF32, and accumulation in half precision."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,8 +9,8 @@ import torch
 from fpharness.numerics.plans import Plan
 from fpharness.torch_compat import at_end_of_backward
 
-# With these, cuBLAS may form partial sums in half precision, and FP16 can overflow on a GPU alone.
-_HALF_SUMS = (
+# These let cuBLAS accumulate in half precision, which could overflow FP16 where a CPU would not. We turn them off.
+_HALF_ACCUMULATION = (
     "allow_fp16_reduced_precision_reduction",
     "allow_bf16_reduced_precision_reduction",
     "allow_fp16_accumulation",
@@ -19,16 +19,16 @@ _HALF_SUMS = (
 
 @contextmanager
 def cuda_switches(plan: Plan, device: torch.device) -> Iterator[None]:
-    """cuDNN uses TF32 unless it is told not to. Compiled code cannot set the switches, and takes them as they are."""
+    """Set the flags for a block, even in fp32, since cuDNN defaults to TF32. Under torch.compile, do nothing."""
     if device.type != "cuda" or torch.compiler.is_compiling():
         yield
         return
-    # With TF32 off, torch forbids cuDNN's recurrent layers the tensor cores in BF16 too (ATen/cudnn/Descriptors.h).
-    in_cudnn = plan.tf32 or (all(mode.half for mode in plan.modes) and not all(mode.scaled for mode in plan.modes))
-    # torch has an older and a newer set of switches, and reading the older raises unless the two agree.
+    # Turning TF32 off would also keep cuDNN's BF16 RNNs off the tensor cores (ATen/cudnn/Descriptors.h).
+    cudnn_tf32 = plan.tf32 or (all(mode.half for mode in plan.modes) and not all(mode.scaled for mode in plan.modes))
+    # Set both the older allow_tf32 and the newer fp32_precision, because reading the older raises if they disagree.
     backends: Any = torch.backends
-    older = {backends.cuda.matmul: plan.tf32, backends.cudnn: in_cudnn}
-    newer = {backends.cuda.matmul: plan.tf32, backends.cudnn.conv: in_cudnn, backends.cudnn.rnn: in_cudnn}
+    older = {backends.cuda.matmul: plan.tf32, backends.cudnn: cudnn_tf32}
+    newer = {backends.cuda.matmul: plan.tf32, backends.cudnn.conv: cudnn_tf32, backends.cudnn.rnn: cudnn_tf32}
     with ExitStack() as stack:
         for backend in newer:
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
@@ -39,14 +39,14 @@ def cuda_switches(plan: Plan, device: torch.device) -> Iterator[None]:
                     backend.allow_tf32 = allowed
         for backend, allowed in newer.items():
             backend.fp32_precision = "tf32" if allowed else "ieee"
-        for switch in (switch for switch in _HALF_SUMS if getattr(backends.cuda.matmul, switch)):
+        for switch in (switch for switch in _HALF_ACCUMULATION if getattr(backends.cuda.matmul, switch)):
             stack.callback(setattr, backends.cuda.matmul, switch, True)
             setattr(backends.cuda.matmul, switch, False)
         yield
 
 
 def switch_for_this_backward_pass(plan: Plan, device: torch.device) -> None:
-    """For a hook in a backward pass that someone else has started."""
+    """Set the flags until the running backward pass ends. A hook calls this when the user has called ``backward``."""
     stack = ExitStack()
     stack.enter_context(cuda_switches(plan, device))
     at_end_of_backward(stack.close)

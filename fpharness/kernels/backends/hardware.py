@@ -1,6 +1,6 @@
-"""Which types a device multiplies natively.
+"""Which formats a device can multiply natively.
 
-We ask the device and never time it: a timing would vary by run, and a resumed run must round as it did before.
+We go by the device's capabilities, and never time it. Timings vary, and a resumed run must round as it did before.
 """
 
 import torch
@@ -18,28 +18,28 @@ CPU_HALF_INSTRUCTIONS = {
 }
 CPU_IS_AMD = "AMD" in CPU_FEATURES.get("cpu_name", "")
 CPU_TYPES = {"cpu"}
-_NARROW_UNITS_FROM: dict[Format | None, tuple[int, int]] = {E4M3: (8, 9), E5M2: (8, 9), INT8: (8, 0)}
+_MIN_CAPABILITY: dict[Format | None, tuple[int, int]] = {E4M3: (8, 9), E5M2: (8, 9), INT8: (8, 0)}
 
 
 def is_accelerator(device: torch.device) -> bool:
-    """There, each operation costs a launch, so few large ones beat many that fit a cache."""
+    """Return True where each operation costs a kernel launch, so a few large ones beat many cache-sized ones."""
     return device.type not in CPU_TYPES
 
 
 def has_half_hardware(device_type: str, dtype: torch.dtype) -> bool:
-    """Whether native products in the half type ``dtype`` beat FP32 ones."""
+    """Return True if matmuls in the half type ``dtype`` are faster than FP32 ones."""
     return device_type != "cpu" or CPU_HALF_INSTRUCTIONS[dtype]
 
 
 def has_quantized_hardware(device: torch.device, element: Format | None) -> bool:
-    """Whether a GPU multiplies ``element`` itself. AMD's FP8 is another format, so there we emulate."""
-    if device.type != "cuda" or torch.version.hip or element not in _NARROW_UNITS_FROM:
+    """Return True if the GPU has tensor cores for ``element``. AMD's FP8 is a different format, so we emulate there."""
+    if device.type != "cuda" or torch.version.hip or element not in _MIN_CAPABILITY:
         return False
-    return torch.cuda.get_device_capability(device) >= _NARROW_UNITS_FROM[element]
+    return torch.cuda.get_device_capability(device) >= _MIN_CAPABILITY[element]
 
 
 def native_quantized_modes(device: torch.device) -> list[str]:
-    """Those that a GPU multiplies on its own units. A scale for each few values needs newer units than we use."""
+    """Return the quantized modes that run on this GPU's tensor cores. We always emulate the block-scaled ones."""
     return [
         name
         for name, mode in MODES.items()
@@ -50,7 +50,7 @@ def native_quantized_modes(device: torch.device) -> list[str]:
 
 
 def unit_type(device_type: str, dtype: torch.dtype) -> torch.dtype:
-    """The type in which the device multiplies values of ``dtype`` fastest."""
+    """Return the type in which the device multiplies values of ``dtype`` fastest."""
     return torch.float32 if dtype in HALF_TYPES and not has_half_hardware(device_type, dtype) else dtype
 
 

@@ -1,4 +1,4 @@
-"""The back end for a GPU's FP8 and INT8 units. It takes operands whose scales span the whole summed axis."""
+"""The back end for a GPU's FP8 and INT8 tensor cores. It takes scales per tensor, row or column, but not per block."""
 
 import torch
 import torch.nn.functional as F
@@ -11,28 +11,28 @@ from fpharness.numerics.rounding import FP8_TYPES
 from fpharness.torch_compat import int8_matmul, scaled_matmul
 
 _TYPES: dict[Format | None, torch.dtype] = {INT8: torch.int8, **FP8_TYPES}
-_MULTIPLE = 32  # FP8 wants multiples of 16, and INT8 more than 16 rows
-_DEEPEST_INT8 = 2**31 // 127**2  # beyond it, a sum could leave 32 bits
+_MULTIPLE = 32  # FP8 needs sizes that are multiples of 16, and INT8 needs more than 16 rows
+_MAX_INT8_DEPTH = 2**31 // 127**2  # a longer sum could overflow the INT32 accumulator
 
 
 def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
     if left.format not in _TYPES or right.format not in _TYPES or torch.compiler.is_compiling():
         return False
-    fits = left.format != INT8 or left.elements.shape[1] <= _DEEPEST_INT8
+    fits = left.format != INT8 or left.elements.shape[1] <= _MAX_INT8_DEPTH
     return fits and all(has_quantized_hardware(side.elements.device, side.format) for side in (left, right))
 
 
 def _padded(operand: Operand) -> Tensor:
     elements, (height, width) = operand.elements.to(_TYPES[operand.format]), operand.elements.shape
-    if any(more := (0, -width % _MULTIPLE, 0, -height % _MULTIPLE)):
-        elements = F.pad(elements.view(torch.int8), more).view(elements.dtype)
+    if any(padding := (0, -width % _MULTIPLE, 0, -height % _MULTIPLE)):
+        elements = F.pad(elements.view(torch.int8), padding).view(elements.dtype)
     return elements.contiguous()
 
 
 def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Scales for rows are applied afterwards, since each generation of GPU takes other shapes of them."""
+    """Apply row and column scales after the matmul, because each GPU generation wants them in different shapes."""
     assert left.scales is not None and right.scales is not None
-    first, second = _padded(left), _padded(right.T).T  # the units read both along the summed axis
+    first, second = _padded(left), _padded(right.T).T  # both must be contiguous along the summed axis
     height, width = len(left.elements), right.elements.shape[1]
     if left.format == INT8:
         sums = int8_matmul(first, second)
@@ -44,7 +44,7 @@ def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtyp
         one = left.scales.new_ones(())
         sums = scaled_matmul(first, second, one, one, out_dtype=torch.float32)
     sums = sums[:height, :width] * left.scales
-    rounded = sums.new_empty(sums.shape, dtype=dtype)  # by the last pass, as it writes
+    rounded = sums.new_empty(sums.shape, dtype=dtype)  # the last operation casts as it writes here
     if bias is None:
         return torch.mul(sums, right.scales, out=rounded)
     return torch.add(sums.mul_(right.scales), bias, out=rounded)

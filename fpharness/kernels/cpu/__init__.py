@@ -1,1 +1,4 @@
-"""Fused kernels for a CPU, compiled as they are first used. Each has a plain torch reference in the package above."""
+"""Fused CPU kernels, which are compiled on first use. Read ``jit/language.py`` first, to see how one is written.
+
+Each kernel has a reference in plain torch, next to the code that calls it. ``availability.py`` chooses between the two.
+"""

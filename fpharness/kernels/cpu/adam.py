@@ -1,4 +1,8 @@
-"""Adam's step in one pass over memory. ``numerics/moments.py`` describes the formats."""
+"""Adam's step, fused into one pass over memory.
+
+For each block of 64 values, the kernel decodes the moments m and v to FP32, updates them and the weights, and encodes
+them again. It mirrors ``decode`` and ``encode`` in ``numerics/moments.py``, which explains the formats and r, s and k.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -7,86 +11,86 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.hashing import hashed_int16
-from fpharness.kernels.cpu.jit.arithmetic import across, at_least, at_most, floor, fma, sqrt
+from fpharness.kernels.cpu.hashing import as_uniform, hashed_int16
+from fpharness.kernels.cpu.jit.arithmetic import at_least, at_most, floor, floor_to_power_of_two, fma, max_lanes, sqrt
 from fpharness.kernels.cpu.jit.arrays import Array
-from fpharness.kernels.cpu.jit.buffers import shaped
+from fpharness.kernels.cpu.jit.buffers import require_shape
 from fpharness.kernels.cpu.jit.compiler import Kernel
-from fpharness.kernels.cpu.jit.language import Value, loop, where
+from fpharness.kernels.cpu.jit.language import Value, ceil_div, loop, where
 from fpharness.kernels.cpu.jit.target import LANES
-from fpharness.numerics.moments import BLOCK, HALF, LEAST_PEAK, MOST_V, Stored
-from fpharness.numerics.rounding import EXPONENT_BITS, stochastic_grid
+from fpharness.numerics.moments import BLOCK, HALF, MAX_V, MIN_AMAX, Stored
+from fpharness.numerics.rounding import stochastic_grid
 
-_PIECE = 64 * BLOCK
-Bits = Callable[[int, Value], Value]  # 16 random ones in each lane: for the weight, m or v, at a position
+_CHUNK = 64 * BLOCK
+RandomBits = Callable[[int, Value], Value]  # takes a stream (0: weight, 1: m, 2: v) and a position
 
 
 class Coefficients(NamedTuple):
-    """Of one step: as numbers, or as their stand-ins inside the kernel."""
+    """The scalars of one step. Inside the kernel, each float is a ``Value``."""
 
-    factor: Any  # of the gradient
-    shrink: Any  # of the weight, by decoupled decay; or None
-    decay: Any  # that is added to the gradient; or None
-    m_rate: Any
+    factor: Any  # multiplies the gradient, to unscale and clip it
+    shrink: Any  # multiplies the weight, for decoupled weight decay; or None
+    decay: Any  # L2 weight decay, which is added to the gradient; or None
+    m_rate: Any  # 1 - beta1
     beta2: Any
-    v_rate: Any
-    v_bias: Any
+    v_rate: Any  # 1 - beta2
+    v_bias: Any  # the bias correction, 1 - beta2^step
     eps: Any
     eps_inside_sqrt: bool
     step_size: Any
 
 
-def _rounded(values: Value, dtype: torch.dtype, bits: Value) -> Value:
-    """As ``round_stochastically`` does."""
-    least, eps, dropped = stochastic_grid(dtype)
-    spacing = at_least((values.bits_as("i32") & EXPONENT_BITS).bits_as("float"), least) * eps
+def _round_stochastically(values: Value, dtype: torch.dtype, bits: Value) -> Value:
+    min_power, eps, dropped = stochastic_grid(dtype)
+    spacing = at_least(floor_to_power_of_two(values), min_power) * eps
     return floor(fma((bits & (2**dropped - 1)).to("float"), 2.0**-dropped, values / spacing)) * spacing
 
 
-def _uniform(bits: Value) -> Value:
-    return (bits.to("float") + (2**15 + 0.5)) * 2.0**-16
-
-
-def _decoded(stored: Stored, block: Value, index: Value, left: Value) -> tuple[Value, Value]:
-    row, first, second, scale = stored
-    if row.bits is None:
-        m, v = first.load(index, left), second.load(index, left)
-        return (m * (shrink := 1 / scale), (root := v * shrink) * root) if row is HALF else (m, v)
-    codes = first.load_bits(index, left).to("i32")
-    low = codes & (2**row.bits - 1)
-    square = (k := (low + row.levels[0]).to("float")) * k
-    count, root = (codes - low).to("float") * 2.0**-row.bits, square * second[2 * block]
+def _decode(stored: Stored, block: Value, index: Value, remaining: Value) -> tuple[Value, Value]:
+    layout, first, second, scale = stored
+    if layout.bits is None:
+        m, v = first.load(index, remaining), second.load(index, remaining)
+        if layout is not HALF:
+            return m, v
+        unscale = 1 / scale
+        m, rms = m * unscale, v * unscale
+        return m, rms * rms
+    codes = first.load_bits(index, remaining).to("i32")
+    low = codes & (2**layout.bits - 1)
+    k = (low + layout.levels[0]).to("float")
+    square = k * k
+    count, root = (codes - low).to("float") * 2.0**-layout.bits, square * second[2 * block]
     return square * count * second[2 * block + 1], root * root
 
 
-def _peak(vectors: list[Value]) -> Value:
-    return at_least(across(at_least, reduce(at_least, vectors)), LEAST_PEAK)
+def _block_max(vectors: list[Value]) -> Value:
+    return at_least(max_lanes(reduce(at_least, vectors)), MIN_AMAX)
 
 
-def _store_block(
-    stored: Stored, block: Value, places: list[tuple[Value, Value]], ms: list[Value], vs: list[Value], bits: Bits
+def _encode_block(
+    stored: Stored, block: Value, places: list[tuple[Value, Value]], ms: list[Value], vs: list[Value], bits: RandomBits
 ) -> None:
     levels = stored.format.levels
-    most = len(levels) // 2 - 1
-    vs = [at_most(v, MOST_V) for v in vs]
-    r = sqrt(_peak(vs)) / levels[-1] ** 2
-    ks, per_fourth = [], 1 / (r * r)
+    max_count = len(levels) // 2 - 1
+    vs = [at_most(v, MAX_V) for v in vs]
+    r = sqrt(_block_max(vs)) / levels[-1] ** 2
+    ks, inverse_r2 = [], 1 / (r * r)
     for v, (index, _) in zip(vs, places, strict=True):
-        k = at_most(at_least(floor(sqrt(sqrt(fourth := v * per_fourth))), levels[0]), levels[-2])
+        k = at_most(at_least(floor(sqrt(sqrt(k4 := v * inverse_r2))), levels[0]), levels[-2])
         below, above = ((square := each * each) * square for each in (k, k + 1))
-        ks.append(where(fourth - below > (above - below) * _uniform(bits(2, index)), k + 1, k))
+        ks.append(where(k4 - below > (above - below) * as_uniform(bits(2, index)), k + 1, k))
     counts = [m / (k * k) for m, k in zip(ms, ks, strict=True)]
-    s = _peak([*map(abs, counts)]) / most
-    per_count = 1 / s
-    for count, k, (index, left) in zip(counts, ks, places, strict=True):
-        count = at_most(at_least(floor(count * per_count + _uniform(bits(1, index))), -most), most)
-        stored.first.store(index, (count * len(levels) + k - levels[0]).to("i32"), left)
+    s = _block_max([*map(abs, counts)]) / max_count
+    inverse_s = 1 / s
+    for count, k, (index, remaining) in zip(counts, ks, places, strict=True):
+        count = at_most(at_least(floor(count * inverse_s + as_uniform(bits(1, index))), -max_count), max_count)
+        stored.first.store(index, (count * len(levels) + k - levels[0]).to("i32"), remaining)
     stored.second[2 * block], stored.second[2 * block + 1] = r, s
 
 
 @Kernel
 def _adam(
-    piece: Value,
+    chunk: Value,
     weights: Array,
     gradients: Array,
     before: Stored,
@@ -95,40 +99,43 @@ def _adam(
     keys: Array,
     count: Value,
 ) -> None:
-    words = [(keys[2 * draw], keys[2 * draw + 1]) for draw in range(3)]
-    unbiasing = 1 / (rule.v_bias if rule.eps_inside_sqrt else sqrt(rule.v_bias))
+    key_words = [(keys[2 * stream], keys[2 * stream + 1]) for stream in range(3)]
+    correction = 1 / (rule.v_bias if rule.eps_inside_sqrt else sqrt(rule.v_bias))
 
-    def bits(draw: int, index: Value) -> Value:
-        return hashed_int16(index, *words[draw]).to("i32")
+    def bits(stream: int, index: Value) -> Value:
+        return hashed_int16(index, *key_words[stream]).to("i32")
 
-    for start in loop(piece * _PIECE, at_most((piece + 1) * _PIECE, count), BLOCK):
-        places, ms, vs = [(start + offset, count - start - offset) for offset in range(0, BLOCK, LANES)], [], []
-        for index, left in places:
-            weight, gradient = weights.load(index, left), gradients.load(index, left) * rule.factor
+    for start in loop(chunk * _CHUNK, at_most((chunk + 1) * _CHUNK, count), BLOCK):
+        places = [(start + offset, count - start - offset) for offset in range(0, BLOCK, LANES)]
+        ms, vs = [], []
+        for index, remaining in places:
+            weight, gradient = weights.load(index, remaining), gradients.load(index, remaining) * rule.factor
             weight = weight if rule.shrink is None else weight * rule.shrink
             gradient = gradient if rule.decay is None else fma(weight, rule.decay, gradient)
-            m, v = _decoded(before, start // BLOCK, index, left)
+            m, v = _decode(before, start // BLOCK, index, remaining)
             ms.append(m := fma(gradient - m, rule.m_rate, m))
             vs.append(v := fma(gradient * rule.v_rate, gradient, v * rule.beta2))
-            root = sqrt(fma(v, unbiasing, rule.eps)) if rule.eps_inside_sqrt else fma(sqrt(v), unbiasing, rule.eps)
+            root = sqrt(fma(v, correction, rule.eps)) if rule.eps_inside_sqrt else fma(sqrt(v), correction, rule.eps)
             weight = weight - m * rule.step_size / root
             if weights.dtype != torch.float32:
-                weight = _rounded(weight, weights.dtype, bits(0, index))
-            weights.store(index, weight, left)
+                weight = _round_stochastically(weight, weights.dtype, bits(0, index))
+            weights.store(index, weight, remaining)
             if after.format is HALF:
-                m, v = (_rounded(x * after.scale, HALF.dtype, bits(i, index)) for i, x in ((1, m), (2, sqrt(v))))
+                rms = sqrt(v)
+                m = _round_stochastically(m * after.scale, HALF.dtype, bits(1, index))
+                v = _round_stochastically(rms * after.scale, HALF.dtype, bits(2, index))
             if after.format.bits is None:
-                after.first.store(index, m, left)
-                after.second.store(index, v, left)
+                after.first.store(index, m, remaining)
+                after.second.store(index, v, remaining)
         if after.format.bits is not None:
-            _store_block(after, start // BLOCK, places, ms, vs, bits)
+            _encode_block(after, start // BLOCK, places, ms, vs, bits)
 
 
 def step(weight: Tensor, gradient: Tensor, before: Stored, after: Stored, rule: Coefficients, keys: Tensor) -> None:
-    """On flat tensors, in place."""
+    """Update a flat ``weight`` in place. Read the moments from ``before``, and write them to ``after``."""
     count = len(weight)
     for stored in (before, after):
-        shaped(stored.first, count)
-        shaped(stored.second, 2 * -(-count // BLOCK) if stored.format.bits else count)
-    _adam(-(-count // _PIECE), 4 * _PIECE, weight, shaped(gradient, count), before, after, rule, keys, count)
+        require_shape(stored.first, count)
+        require_shape(stored.second, 2 * ceil_div(count, BLOCK) if stored.format.bits else count)
+    _adam(ceil_div(count, _CHUNK), 4 * _CHUNK, weight, require_shape(gradient, count), before, after, rule, keys, count)
     torch.autograd.graph.increment_version(weight)

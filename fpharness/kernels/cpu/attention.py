@@ -1,6 +1,10 @@
-"""Multi-head attention for sentences, which are so short that one head's whole work stays in the nearest cache.
+"""Multi-head attention for short sequences, forward and backward.
 
-Everything between the operands and the results is FP32. The backward pass computes the weights again.
+One work item is one head of one sentence. Sentences are short enough that the item's whole [T, S] score matrix stays in
+the cache, so no tiling is needed. The kernel copies the operands into FP32 scratch matrices, and computes there. The
+backward pass recomputes the attention weights.
+
+Below, ``length`` is T, ``span`` is S and ``size`` is D, the head size.
 """
 
 import math
@@ -11,52 +15,53 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.counting.counter import active_counter, dtype_name
-from fpharness.kernels.cpu.jit.arithmetic import across, at_least, at_most, exp, fma, total, transposed
-from fpharness.kernels.cpu.jit.arrays import Array, within
-from fpharness.kernels.cpu.jit.buffers import Checked, shaped
+from fpharness.kernels.cpu.jit.arithmetic import at_least, at_most, exp, fma, max_lanes, sum_lanes, transposed
+from fpharness.kernels.cpu.jit.arrays import Array, lane_mask
+from fpharness.kernels.cpu.jit.buffers import Checked, require_shape
 from fpharness.kernels.cpu.jit.compiler import Kernel, Routine
-from fpharness.kernels.cpu.jit.language import Value, Variable, counting, loop, vectors, where
+from fpharness.kernels.cpu.jit.language import Value, Variable, ceil_div, lane_indices, loop, vectors, where
 from fpharness.kernels.cpu.jit.target import LANES
 
-LONGEST = 128  # the most queries, keys, or values in a head
+LONGEST = 128  # the limit on T, S and D
 _ROWS = 8
 
 
 def _pitch(count: Value) -> Value:
-    return (count + LANES - 1) // LANES * LANES
+    """Return the row stride of a scratch matrix. Its padding holds garbage, which never reaches a result."""
+    return ceil_div(count, LANES) * LANES
 
 
 def _matrix() -> Array:
-    """Its rows are a whole number of vectors apart. What lies past its edges is computed with, and never used."""
     return Array.scratch(LONGEST * LONGEST)
 
 
 @Routine
 def _copy(out: Array, out_stride: Value, source: Array, stride: Value, rows: Value, width: Value, scale: Value) -> None:
     for row in loop(0, rows):
-        for column, left in vectors(width):
-            out.store(row * out_stride + column, source.load(row * stride + column, left) * scale, left)
+        for column, remaining in vectors(width):
+            out.store(row * out_stride + column, source.load(row * stride + column, remaining) * scale, remaining)
 
 
 @Routine
 def _transpose(out: Array, source: Array, stride: Value, rows: Value, width: Value) -> None:
     for row in loop(0, rows, LANES):
-        for column, left in vectors(width):
-            square = [source.load(at_most(row + i, rows - 1) * stride + column, left) for i in range(LANES)]
+        for column, remaining in vectors(width):
+            square = [source.load(at_most(row + i, rows - 1) * stride + column, remaining) for i in range(LANES)]
             for i, vector in enumerate(transposed(square)):
                 out.store((column + i) * _pitch(rows) + row, vector)
 
 
 @Routine
-def _product(
-    out: Array, left: Array, row_stride: Value, step: Value, right: Array, rows: Value, depth: Value, width: Value
+def _matmul(
+    out: Array, a: Array, row_stride: Value, step: Value, b: Array, rows: Value, depth: Value, width: Value
 ) -> None:
+    """Multiply ``a`` [rows, depth] by ``b`` [depth, width]. Swapping the two strides of ``a`` transposes it."""
     pitch = _pitch(width)
     for row in loop(0, rows, _ROWS):
         for column in loop(0, width, LANES):
-            sums, lines = [Variable(0) for _ in range(_ROWS)], [left + (row + i) * row_stride for i in range(_ROWS)]
+            sums, lines = [Variable(0) for _ in range(_ROWS)], [a + (row + i) * row_stride for i in range(_ROWS)]
             for k in loop(0, depth):
-                vector = right.load(k * pitch + column)
+                vector = b.load(k * pitch + column)
                 for line, part in zip(lines, sums, strict=True):
                     part.value = fma(line[k * step], vector, part.value)
             for i, part in enumerate(sums):
@@ -64,40 +69,41 @@ def _product(
 
 
 def softmax(scores: Array, count: Value) -> None:
-    """In place, for whole vectors. As in torch's attention, a row that is all masked gets zeros."""
-    peaks, masses = Variable(torch.finfo(torch.float32).min), Variable(0)
+    """Apply softmax in place, to a row padded with -inf. As in torch's attention, a fully masked row gets zeros."""
+    maxima, exp_sums = Variable(torch.finfo(torch.float32).min), Variable(0)
     for column in loop(0, count, LANES):
-        peaks.value = at_least(peaks.value, scores.load(column))
-    peak = across(at_least, peaks.value)
+        maxima.value = at_least(maxima.value, scores.load(column))
+    maximum = max_lanes(maxima.value)
     for column in loop(0, count, LANES):
-        scores.store(column, mass := exp(scores.load(column) - peak))
-        masses.value += mass
-    factor = 1 / at_least(total(masses.value), 1)
+        scores.store(column, value := exp(scores.load(column) - maximum))
+        exp_sums.value += value
+    factor = 1 / at_least(sum_lanes(exp_sums.value), 1)
     for column in loop(0, count, LANES):
         scores.store(column, scores.load(column) * factor)
 
 
 @Routine
-def _weights(
+def _masked_softmax(
     scores: Array, padding: Array | None, bias: Array | None, length: Value, span: Value, causal: bool
 ) -> None:
     for query in loop(0, length):
         row = scores + query * _pitch(span)
-        for key, left in vectors(span):
-            visible = within(left) if padding is None else within(left) & padding.load(key, left).equals(0)
-            visible = visible & (counting() + key <= query) if causal else visible
-            score = row.load(key) if bias is None else row.load(key) + bias.load(query * span + key, left)
+        for key, remaining in vectors(span):
+            visible = lane_mask(remaining)
+            visible = visible if padding is None else visible & padding.load(key, remaining).equals(0)
+            visible = visible & (lane_indices() + key <= query) if causal else visible
+            score = row.load(key) if bias is None else row.load(key) + bias.load(query * span + key, remaining)
             row.store(key, where(visible, score, -math.inf))
         softmax(row, span)
 
 
-def _dropped(out: Array, weights: Array, noise: Array | None, length: Value, span: Value) -> Array:
-    if noise is None:
+def _apply_dropout(out: Array, weights: Array, mask: Array | None, length: Value, span: Value) -> Array:
+    if mask is None:
         return weights
     for query in loop(0, length):
-        for key, left in vectors(span):
+        for key, remaining in vectors(span):
             place = query * _pitch(span) + key
-            out.store(place, weights.load(place) * noise.load(query * span + key, left))
+            out.store(place, weights.load(place) * mask.load(query * span + key, remaining))
     return out
 
 
@@ -108,9 +114,9 @@ def _attend(
     keys: Array,
     values: Array,
     bias: Array | None,
-    noise: Array | None,
+    mask: Array | None,
     padding: Array | None,
-    outputs: Array,  # or, in the backward pass, their gradient
+    outputs: Array,  # in the backward pass, this holds the outputs' gradient
     d_queries: Array | None,
     d_keys: Array | None,
     d_values: Array | None,
@@ -122,41 +128,42 @@ def _attend(
     scale: Value,
     causal: bool,
 ) -> None:
-    sentence, stride, wide, long = item // heads, heads * size, _pitch(size), _pitch(span)
+    sentence, stride, d_pitch, s_pitch = item // heads, heads * size, _pitch(size), _pitch(span)
     at_queries, at_keys = (sentence * count * stride + item % heads * size for count in (length, span))
-    one, scaled, other, weights, result = scale / scale, *(_matrix() for _ in range(4))
-    bias, noise, d_bias = (each and each + item * length * span for each in (bias, noise, d_bias))
-    _copy(scaled, wide, queries + at_queries, stride, length, size, scale)
-    _transpose(other, keys + at_keys, stride, span, size)
-    _product(weights, scaled, wide, 1, other, length, size, span)
-    _weights(weights, padding and padding + sentence * span, bias, length, span, causal)
-    if d_queries is None or d_keys is None or d_values is None:
-        _copy(other, wide, values + at_keys, stride, span, size, one)
-        _product(result, _dropped(weights, weights, noise, length, span), long, 1, other, length, span, size)
-        _copy(outputs + at_queries, stride, result, wide, length, size, one)
+    one = scale / scale
+    scaled_q, operand, weights, result = (_matrix() for _ in range(4))
+    bias, mask, d_bias = (each and each + item * length * span for each in (bias, mask, d_bias))
+    _copy(scaled_q, d_pitch, queries + at_queries, stride, length, size, scale)
+    _transpose(operand, keys + at_keys, stride, span, size)
+    _matmul(weights, scaled_q, d_pitch, 1, operand, length, size, span)  # scores = (scale Q) K^T
+    _masked_softmax(weights, padding and padding + sentence * span, bias, length, span, causal)
+    if d_queries is None or d_keys is None or d_values is None:  # the forward pass
+        _copy(operand, d_pitch, values + at_keys, stride, span, size, one)
+        _matmul(result, _apply_dropout(weights, weights, mask, length, span), s_pitch, 1, operand, length, span, size)
+        _copy(outputs + at_queries, stride, result, d_pitch, length, size, one)
         return
 
     grad_output, d_scores = _matrix(), _matrix()
-    _copy(grad_output, wide, outputs + at_queries, stride, length, size, one)
-    _product(result, _dropped(d_scores, weights, noise, length, span), 1, long, grad_output, span, length, size)
-    _copy(d_values + at_keys, stride, result, wide, span, size, one)
-    _transpose(other, values + at_keys, stride, span, size)
-    _product(d_scores, grad_output, wide, 1, other, length, size, span)
-    _dropped(d_scores, d_scores, noise, length, span)
-    for row in loop(0, length * long, long):
+    _copy(grad_output, d_pitch, outputs + at_queries, stride, length, size, one)
+    _matmul(result, _apply_dropout(d_scores, weights, mask, length, span), 1, s_pitch, grad_output, span, length, size)
+    _copy(d_values + at_keys, stride, result, d_pitch, span, size, one)  # dV = weights^T dO
+    _transpose(operand, values + at_keys, stride, span, size)
+    _matmul(d_scores, grad_output, d_pitch, 1, operand, length, size, span)  # d_weights = dO V^T
+    _apply_dropout(d_scores, d_scores, mask, length, span)
+    for row in loop(0, length * s_pitch, s_pitch):  # backpropagate through the softmax
         mean = Variable(0)
         for place in loop(row, row + span, LANES):
             mean.value = fma(weights.load(place), d_scores.load(place), mean.value)
-        centre = total(mean.value)
+        center = sum_lanes(mean.value)
         for place in loop(row, row + span, LANES):
-            d_scores.store(place, weights.load(place) * (d_scores.load(place) - centre))
+            d_scores.store(place, weights.load(place) * (d_scores.load(place) - center))
     if d_bias is not None:
-        _copy(d_bias, span, d_scores, long, length, span, one)
-    _product(result, d_scores, 1, long, scaled, span, length, size)
-    _copy(d_keys + at_keys, stride, result, wide, span, size, one)
-    _copy(other, wide, keys + at_keys, stride, span, size, one)
-    _product(result, d_scores, long, 1, other, length, span, size)
-    _copy(d_queries + at_queries, stride, result, wide, length, size, scale)
+        _copy(d_bias, span, d_scores, s_pitch, length, span, one)
+    _matmul(result, d_scores, 1, s_pitch, scaled_q, span, length, size)  # dK = d_scores^T (scale Q)
+    _copy(d_keys + at_keys, stride, result, d_pitch, span, size, one)
+    _copy(operand, d_pitch, keys + at_keys, stride, span, size, one)
+    _matmul(result, d_scores, s_pitch, 1, operand, length, span, size)  # dQ = scale d_scores K
+    _copy(d_queries + at_queries, stride, result, d_pitch, length, size, scale)
 
 
 def head_size(width: int, heads: int) -> int:
@@ -172,23 +179,28 @@ class Form(NamedTuple):
 
 
 def attend(operands: Sequence[Any], form: Form, grad_output: Tensor | None = None) -> list[Any]:
-    """The outputs or, given their gradient, the gradients of the first four operands.
+    """Return [outputs] or, given ``grad_output``, the gradients of the queries, keys, values and bias.
 
-    These are the queries, keys and values, and then any bias of the scores, noise on the weights, and padding.
+    The operands are queries [B, T, H], keys and values [B, S, H], and three that may be None: a bias on the scores and
+    a scaled dropout mask, both [B, heads, T, S], and padding [B, S].
     """
-    queries, keys, values, bias, noise, padding = operands
+    queries, keys, values, bias, mask, padding = operands
     (batch, length, width), span, heads = queries.shape, keys.shape[1], form.heads
     size = head_size(width, heads)
     if max(length, span, size) > LONGEST:
-        raise ValueError(f"The kernel takes at most {LONGEST} queries, keys, or values in a head")
-    given = [queries.contiguous(), *(shaped(operand, batch, span, width) for operand in (keys, values))]
-    given += [each if each is None else shaped(each, batch, heads, length, span) for each in (bias, noise)]
-    results = [each if each is None else torch.empty_like(each) for each in given[: 1 if grad_output is None else 4]]
-    made = [each if each is None else Checked(each) for each in results]
-    arrays = [*made, *[None] * 4] if grad_output is None else [shaped(grad_output, batch, length, width), *made]
+        raise ValueError(f"The kernel takes sequence lengths and head sizes of at most {LONGEST}")
+    inputs = [queries.contiguous(), *(require_shape(operand, batch, span, width) for operand in (keys, values))]
+    inputs += [each if each is None else require_shape(each, batch, heads, length, span) for each in (bias, mask)]
+    if grad_output is None:
+        results: list[Any] = [torch.empty_like(inputs[0])]
+        arrays: list[Any] = [Checked(results[0]), None, None, None, None]
+    else:
+        results = [each if each is None else torch.empty_like(each) for each in inputs[:4]]
+        gradients = [each if each is None else Checked(each) for each in results]
+        arrays = [require_shape(grad_output, batch, length, width), *gradients]
     padding = None if padding is None else padding.bool().expand(batch, span).contiguous()
     sizes = (heads, size, length, span, float(form.scale))
     if counter := active_counter():
         counter.add(dtype_name(queries), (4 if grad_output is None else 8) * queries.numel() * span)
-    _attend(batch * heads, 4 * (length + span) * size, *given, padding, *arrays, *sizes, form.causal)
+    _attend(batch * heads, 4 * (length + span) * size, *inputs, padding, *arrays, *sizes, form.causal)
     return results

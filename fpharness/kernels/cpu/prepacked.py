@@ -1,11 +1,14 @@
-"""A linear layer that a search calls at every step, with all worked out beforehand but the number of rows."""
+"""A linear layer for decoding, where each matmul is so small that the Python around it would take most of the time.
+
+The weight is packed and checked once. Each call then launches one kernel, which quantizes the input and multiplies.
+"""
 
 import torch
 from torch import Tensor
 
-from fpharness.kernels.cpu.gemm import Cut, Epilogue, Factor, Packed, division, multiply_part
+from fpharness.kernels.cpu.gemm import Blocking, Epilogue, Matrix, Packed, multiply_part, partition
 from fpharness.kernels.cpu.jit.arrays import Array
-from fpharness.kernels.cpu.jit.buffers import buffer, shaped
+from fpharness.kernels.cpu.jit.buffers import buffer, require_shape
 from fpharness.kernels.cpu.jit.compiler import Program, Team
 from fpharness.kernels.cpu.jit.language import Value
 from fpharness.kernels.cpu.quantization import Quantizer, quantize_rows
@@ -21,54 +24,55 @@ def _apply(
     elements: Array,
     scales: Array,
     parts: Value,
-    cut: Cut,
-    weight: Factor,
+    blocking: Blocking,
+    weight: Matrix,
     epilogue: Epilogue,
-    unit: torch.dtype,
+    dtype: torch.dtype,
     quantizer: Quantizer | None,
 ) -> None:
-    height, _, depth, *_ = cut
-    if quantizer is not None:  # no scale spans rows, so there are no peaks to keep
-        row_scales = quantize_rows(team, elements, scales, scales, rows, depth, None, None, height, depth, quantizer)
+    m, _, k, *_ = blocking
+    if quantizer is not None:  # each row has its own scale, so the buffer for the rows' maxima is unused
+        row_scales = quantize_rows(team, elements, scales, scales, rows, k, None, None, m, k, quantizer)
         rows, epilogue = elements, epilogue._replace(row_scales=row_scales)
-    for part in team.share(parts, wait=False):
-        multiply_part(part, out, partial, Factor(rows, depth, True), weight, epilogue, cut, False, unit)
+    for part in team.parallel_for(parts, barrier=False):
+        multiply_part(part, out, partial, Matrix(rows, k, True), weight, epilogue, blocking, False, dtype)
 
 
 class PrepackedLinear:
-    """For contiguous inputs of the type ``given``. With a ``quantizer``, it rounds each of their rows by itself."""
+    """Maps contiguous inputs of type ``given`` to ``dtype``. With a ``quantizer``, it quantizes each row first."""
 
     def __init__(
-        self, weight: Operand, bias: Tensor | None, given: torch.dtype, result: torch.dtype, quantizer: Quantizer | None
+        self, weight: Operand, bias: Tensor | None, given: torch.dtype, dtype: torch.dtype, quantizer: Quantizer | None
     ) -> None:
         packed = weight.packed
-        assert isinstance(packed, Packed) and not (quantizer and quantizer.spans_rows)
-        (self.depth, self._width), self._unit, self._result = packed.shape, packed.unit, result
-        self._given = given
-        self._carrier = weight.elements.dtype if quantizer else None
-        scales = None if weight.scales is None else weight.scales.flatten().expand(self._width).contiguous()
-        self._weight = Factor(packed.panels, 0, None)
-        self._epilogue = Epilogue(None, scales, None if bias is None else buffer(shaped(bias, self._width)).clone())
-        parts, cut = division(1, self._width, self.depth, self._unit, 1, True)
-        self._one_block = cut.block_words * 4 >= self.depth * self._unit.itemsize
-        types = (result, result if self._one_block else torch.float32, given, self._carrier or given, torch.float32)
-        varying = (*(torch.empty(0, dtype=dtype) for dtype in types), parts, cut)
-        self._run = _apply.bound(varying, (self._weight, self._epilogue, self._unit, quantizer))
+        assert isinstance(packed, Packed) and not (quantizer and quantizer.has_global_scale)
+        self._k, self._n = packed.shape
+        self._input_type, self._multiply_type, self._output_type = given, packed.dtype, dtype
+        self._quantized_type = weight.elements.dtype if quantizer else None
+        scales = None if weight.scales is None else weight.scales.flatten().expand(self._n).contiguous()
+        # The bound kernel has only the addresses of these two, so we keep them alive.
+        self._weight = Matrix(packed.panels, 0, None)
+        self._epilogue = Epilogue(None, scales, None if bias is None else buffer(require_shape(bias, self._n)).clone())
+        parts, blocking = partition(1, self._n, self._k, self._multiply_type, 1, True)
+        self._one_block = blocking.block_words * 4 >= self._k * self._multiply_type.itemsize
+        partial_type = dtype if self._one_block else torch.float32
+        types = (dtype, partial_type, given, self._quantized_type or given, torch.float32)  # of _apply's five arrays
+        varying = (*(torch.empty(0, dtype=each) for each in types), parts, blocking)
+        self._run = _apply.bound(varying, (self._weight, self._epilogue, self._multiply_type, quantizer))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         inputs, shape = buffer(inputs), inputs.shape
-        if shape[-1] != self.depth or inputs.dtype != self._given:
-            raise ValueError(
-                f"This layer takes {self.depth} values of {self._given}, not {shape[-1]} of {inputs.dtype}"
-            )
-        height = inputs.numel() // self.depth
-        out = partial = inputs.new_empty(*shape[:-1], self._width, dtype=self._result)
-        if not self._one_block and self._result != torch.float32:
+        if shape[-1] != self._k or inputs.dtype != self._input_type:
+            raise ValueError(f"Expected {self._k} features of {self._input_type}, not {shape[-1]} of {inputs.dtype}")
+        m = inputs.numel() // self._k
+        out = partial = inputs.new_empty(*shape[:-1], self._n, dtype=self._output_type)
+        if not self._one_block and self._output_type != torch.float32:
             partial = torch.empty_like(out, dtype=torch.float32)
         elements = scales = inputs
-        if self._carrier is not None:
-            elements, scales = torch.empty_like(inputs, dtype=self._carrier), out.new_empty(height, dtype=torch.float32)
-        parts, cut = division(height, self._width, self.depth, self._unit, torch.get_num_threads(), True)
-        places = (out.data_ptr(), partial.data_ptr(), inputs.data_ptr(), elements.data_ptr(), scales.data_ptr())
-        self._run(parts > 1, *places, parts, *cut)
+        if self._quantized_type is not None:
+            elements = torch.empty_like(inputs, dtype=self._quantized_type)
+            scales = out.new_empty(m, dtype=torch.float32)
+        parts, blocking = partition(m, self._n, self._k, self._multiply_type, torch.get_num_threads(), True)
+        addresses = (out.data_ptr(), partial.data_ptr(), inputs.data_ptr(), elements.data_ptr(), scales.data_ptr())
+        self._run(parts > 1, *addresses, parts, *blocking)
         return out

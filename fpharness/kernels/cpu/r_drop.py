@@ -1,31 +1,34 @@
-"""R-Drop's divergence between two rows of logits x and y, whose softmaxes are p and q, and the loss's gradient."""
+"""The KL divergences of R-Drop's loss, and the gradient of the whole loss.
+
+The logits are [2N, V]. Rows i and N + i are the same token under two dropout masks, and their softmaxes are p and q.
+"""
 
 from collections.abc import Iterator
 
 from torch import Tensor
 
-from fpharness.kernels.cpu.jit.arithmetic import exp, total
-from fpharness.kernels.cpu.jit.arrays import Array, within
-from fpharness.kernels.cpu.jit.buffers import indices, shaped
+from fpharness.kernels.cpu.jit.arithmetic import exp, sum_lanes
+from fpharness.kernels.cpu.jit.arrays import Array, lane_mask
+from fpharness.kernels.cpu.jit.buffers import require_indices, require_shape
 from fpharness.kernels.cpu.jit.compiler import Kernel
-from fpharness.kernels.cpu.jit.language import Value, Variable, counting, vectors, where
+from fpharness.kernels.cpu.jit.language import Value, Variable, lane_indices, vectors, where
 
 
-def _both(
-    logits: Array, normalisers: Array, rows: tuple[Value, Value], width: Value
+def _probabilities(
+    logits: Array, logsumexp: Array, rows: tuple[Value, Value], width: Value
 ) -> Iterator[tuple[Value, Value, Value, list[Value]]]:
-    """Each column, how many are left, log p - log q, and p and q."""
-    for column, left in vectors(width):
-        logs = [logits.load(row * width + column, left) - normalisers[row] for row in rows]
-        yield column, left, logs[0] - logs[1], [where(within(left), exp(each), 0) for each in logs]
+    """Loop over a pair of rows like ``vectors``, and also yield log p - log q and [p, q]."""
+    for column, remaining in vectors(width):
+        logs = [logits.load(row * width + column, remaining) - logsumexp[row] for row in rows]
+        yield column, remaining, logs[0] - logs[1], [where(lane_mask(remaining), exp(each), 0) for each in logs]
 
 
 @Kernel
-def _divergences(row: Value, out: Array, logits: Array, normalisers: Array, count: Value, width: Value) -> None:
-    forward, backward = Variable(0), Variable(0)
-    for _, _, gap, (p, q) in _both(logits, normalisers, (row, row + count), width):
-        forward.value, backward.value = forward.value + p * gap, backward.value - q * gap
-    out[row], out[row + count] = total(forward.value), total(backward.value)
+def _divergences(row: Value, out: Array, logits: Array, logsumexp: Array, pairs: Value, width: Value) -> None:
+    kl_pq, kl_qp = Variable(0), Variable(0)
+    for _, _, log_ratio, (p, q) in _probabilities(logits, logsumexp, (row, row + pairs), width):
+        kl_pq.value, kl_qp.value = kl_pq.value + p * log_ratio, kl_qp.value - q * log_ratio
+    out[row], out[row + pairs] = sum_lanes(kl_pq.value), sum_lanes(kl_qp.value)
 
 
 @Kernel
@@ -33,34 +36,37 @@ def _gradient(
     row: Value,
     out: Array,
     logits: Array,
-    normalisers: Array,
+    logsumexp: Array,
     divergences: Array,
     labels: Array,
     grad_output: Array,
-    count: Value,
+    pairs: Value,
     width: Value,
 ) -> None:
-    rows, d_likelihood, d_smoothing, half = (row, row + count), grad_output[0], grad_output[1], grad_output[2] * 0.5
-    share = d_smoothing / width.to("float")
-    for column, left, gap, (p, q) in _both(logits, normalisers, rows, width):
-        for own, mine, other, excess in zip(rows, (p, q), (q, p), (gap, 0 - gap), strict=True):
-            value = (mine * (excess - divergences[own]) + (mine - other)) * half + mine * (d_likelihood + d_smoothing)
-            at_label = counting().equals(labels[own] - column)
-            out.store(own * width + column, where(at_label, value - share - d_likelihood, value - share), left)
+    rows = row, row + pairs
+    d_likelihood, d_smoothing, d_kl = grad_output[0], grad_output[1], grad_output[2] * 0.5
+    uniform = d_smoothing / width.to("float")
+    for column, remaining, log_ratio, (p, q) in _probabilities(logits, logsumexp, rows, width):
+        for own, p_own, p_other, own_ratio in zip(rows, (p, q), (q, p), (log_ratio, 0 - log_ratio), strict=True):
+            from_kl = (p_own * (own_ratio - divergences[own]) + (p_own - p_other)) * d_kl
+            value = from_kl + p_own * (d_likelihood + d_smoothing)
+            at_label = lane_indices().equals(labels[own] - column)
+            out.store(own * width + column, where(at_label, value - uniform - d_likelihood, value - uniform), remaining)
 
 
-def divergences(logits: Tensor, normalisers: Tensor) -> Tensor:
-    """KL(p || q) for each row of the first half of ``logits``, and KL(q || p) for each of the second."""
+def divergences(logits: Tensor, logsumexp: Tensor) -> Tensor:
+    """Return [2N]: KL(p || q) for the first N rows, and KL(q || p) for the others."""
     height, width = logits.shape
-    out = normalisers.new_empty(height)
-    _divergences(height // 2, 2 * width, out, logits.contiguous(), shaped(normalisers, height), height // 2, width)
+    out, pairs = logsumexp.new_empty(height), height // 2
+    _divergences(pairs, 2 * width, out, logits.contiguous(), require_shape(logsumexp, height), pairs, width)
     return out
 
 
-def gradient(logits: Tensor, normalisers: Tensor, divergences: Tensor, labels: Tensor, grad_output: Tensor) -> Tensor:
-    """``normalisers`` is the log of each row's sum of exponentials."""
+def gradient(logits: Tensor, logsumexp: Tensor, divergences: Tensor, labels: Tensor, grad_output: Tensor) -> Tensor:
+    """Return the logits' gradient, given those of the likelihood, smoothing and divergence terms."""
     height, width = logits.shape
-    out = logits.new_empty(height, width)
-    by_row = shaped(normalisers, height), shaped(divergences, height), indices(labels, width, height)
-    _gradient(height // 2, 2 * width, out, logits.contiguous(), *by_row, shaped(grad_output, 3), height // 2, width)
+    out, pairs = logits.new_empty(height, width), height // 2
+    labels = require_indices(labels, width, height)
+    by_row = require_shape(logsumexp, height), require_shape(divergences, height), labels
+    _gradient(pairs, 2 * width, out, logits.contiguous(), *by_row, require_shape(grad_output, 3), pairs, width)
     return out

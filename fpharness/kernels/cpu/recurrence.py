@@ -1,4 +1,9 @@
-"""All the steps of an LSTM layer in one kernel. ``ops/recurrence.py`` is its reference, and says what it computes."""
+"""The whole time loop of an LSTM layer in one kernel, forward or backward. ``ops/recurrence.py`` is the reference.
+
+At each step, the threads share the recurrent matmul, meet at a barrier, and then share the rows of the cell update.
+The forward pass saves only the activated gates. So the backward pass first replays the cell updates from those gates,
+which needs no matmul, and then goes through the steps in reverse.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.cpu import lstm_cell as cells
-from fpharness.kernels.cpu.gemm import Cut, Epilogue, Factor, Packed, division, multiply_part
+from fpharness.kernels.cpu.gemm import Blocking, Epilogue, Matrix, Packed, multiply_part, partition
 from fpharness.kernels.cpu.jit.arrays import Array, copy
 from fpharness.kernels.cpu.jit.compiler import Program, Team
 from fpharness.kernels.cpu.jit.language import FLOATS, Value, as_type, loop, vectors, when
@@ -16,8 +21,8 @@ from fpharness.kernels.ops.recurrence import Steps
 from fpharness.numerics.operands import Operand
 
 
-class _Recurrent(NamedTuple):
-    """The product of a step: ``out`` is a matrix's rows, narrowed if they are to be, times the weight."""
+class _RecurrentMatmul(NamedTuple):
+    """The recurrent matmul and its buffers. ``run`` quantizes the rows if needed, and multiplies into ``out``."""
 
     out: Any
     partial: Any
@@ -25,45 +30,47 @@ class _Recurrent(NamedTuple):
     weight_scales: Any
     elements: Any
     scales: Any
-    peaks: Any
+    amaxes: Any
     keys: Any  # for each step's stochastic rounding
     parts: Any
-    cut: Cut
-    unit: torch.dtype
+    blocking: Blocking
+    dtype: torch.dtype
     quantizer: Quantizer | None
 
-    def run(self, team: Team, left: Array, stride: Value, padding: Array | None, step: Value) -> None:
-        (height, _, depth, *_), scales = self.cut, None
+    def run(self, team: Team, rows: Array, stride: Value, padding: Array | None, step: Value) -> None:
+        m, k, scales = self.blocking.m, self.blocking.k, None
         if self.quantizer is not None:
-            buffers, key = (self.elements, self.scales, self.peaks), self.keys and self.keys + step * 2
-            scales = quantize_rows(team, *buffers, left, stride, padding, key, height, depth, self.quantizer)
-            left, stride = self.elements, depth
-        for part in team.share(self.parts):
-            factors = Factor(left, stride, True), Factor(self.panels, 0, None)
+            buffers, key = (self.elements, self.scales, self.amaxes), self.keys and self.keys + step * 2
+            scales = quantize_rows(team, *buffers, rows, stride, padding, key, m, k, self.quantizer)
+            rows, stride = self.elements, k
+        for part in team.parallel_for(self.parts):
+            operands = Matrix(rows, stride, True), Matrix(self.panels, 0, None)
             epilogue = Epilogue(scales, self.weight_scales)
-            multiply_part(part, self.out, self.partial, *factors, epilogue, self.cut, False, self.unit)
+            multiply_part(part, self.out, self.partial, *operands, epilogue, self.blocking, False, self.dtype)
 
 
-def _recurrent(steps: Steps, weight: Operand, role: str) -> _Recurrent:
-    packed, roles, (length, batch) = weight.packed, steps.product.mode.roles, steps.gates.shape[:2]
+def _recurrent_matmul(steps: Steps, weight: Operand, role: str) -> _RecurrentMatmul:
+    packed, roles = weight.packed, steps.product.mode.roles
+    length, batch = steps.gates.shape[:2]
     assert isinstance(packed, Packed)
-    (depth, width), new = packed.shape, steps.gates.new_empty
-    parts, cut = division(batch, width, depth, packed.unit, torch.get_num_threads(), True)
+    (k, width), new = packed.shape, steps.gates.new_empty
+    parts, blocking = partition(batch, width, k, packed.dtype, torch.get_num_threads(), True)
     scales = None if weight.scales is None else weight.scales.flatten().expand(width).contiguous()
     quantizer, keys = None, None
     buffers: tuple[Tensor | None, ...] = (None, None, None)
     if roles.scaling is not None:
         quantizer = Quantizer(getattr(roles, role), roles.scaling, role == "inputs" and roles.by_row)
-        buffers = new(batch, depth, dtype=weight.elements.dtype), new(batch), new(batch)
+        buffers = new(batch, k, dtype=weight.elements.dtype), new(batch), new(batch)
         if role == "gradients" and roles.stochastic_gradients and (generator := steps.product.context.generator):
             keys = torch.stack([generator.key() for _ in range(length)])
     out = steps.gates.new_zeros(batch, width, dtype=steps.sum_type)
     partial = out if out.dtype == torch.float32 else new(batch, width)
-    return _Recurrent._make((out, partial, packed.panels, scales, *buffers, keys, parts, cut, packed.unit, quantizer))
+    fields = (out, partial, packed.panels, scales, *buffers, keys, parts, blocking, packed.dtype, quantizer)
+    return _RecurrentMatmul._make(fields)
 
 
 class _Layout(NamedTuple):
-    """Where a sentence's step is, as the number of a row in each of the layer's tensors."""
+    """Maps a step and a sentence to a row of the layer's tensors, for either direction and either memory order."""
 
     length: Any
     batch: Any
@@ -77,7 +84,7 @@ class _Layout(NamedTuple):
         return self.first_time + self.direction * step
 
     def rows(self, team: Team, step: Value) -> Iterator[tuple[Value, Value]]:
-        for sentence in team.share(self.batch):
+        for sentence in team.parallel_for(self.batch):
             yield sentence, self.time(step) * self.time_stride + sentence * self.sentence_stride
 
 
@@ -90,18 +97,18 @@ def _layout(steps: Steps, hidden: Tensor, cell: Tensor, weight: Operand) -> _Lay
     return _Layout(length, batch, width, steps.order[0], steps.order.step, *strides)
 
 
-def _memory(steps: Steps, *tensors: Tensor) -> list[Tensor]:
-    """Each of these [T, B, ...], with its axes in the order in which they lie."""
+def _in_memory_order(steps: Steps, *tensors: Tensor) -> list[Tensor]:
+    """Return contiguous views of these [T, B, ...] tensors, by transposing them if their memory is batch-first."""
     return [tensor.transpose(0, 1) if steps.batch_first else tensor for tensor in tensors]
 
 
-def _is_real(padding: Array | None, sentence: Value) -> Value:
+def _is_token(padding: Array | None, sentence: Value) -> Value:
     return sentence >= 0 if padding is None else padding[sentence].equals(0)
 
 
 def _clear(row: Array, width: Value) -> None:
-    for column, left in vectors(width):
-        row.store(column, as_type(0, FLOATS), left)
+    for column, remaining in vectors(width):
+        row.store(column, as_type(0, FLOATS), remaining)
 
 
 @Program
@@ -114,18 +121,18 @@ def _forward(
     cell: Array,
     paddings: Array | None,
     layout: _Layout,
-    product: _Recurrent,
+    recurrent: _RecurrentMatmul,
 ) -> None:
     width = layout.width
     for step in loop(0, layout.length):
         padding = paddings and paddings + layout.time(step) * layout.batch
-        product.run(team, hidden, width, padding, step)
+        recurrent.run(team, hidden, width, padding, step)
         for sentence, row in layout.rows(team, step):
-            own, wide = sentence * width, row * 4 * width
-            with when(_is_real(padding, sentence)):
-                cells.open_gates(gates + wide, from_inputs + wide, product.out + own * 4, width)
-                cells.advance(hidden + own, cell + own, gates + wide, width)
-            copy(outputs + row * width, hidden + own, width)
+            state_at, gates_at = sentence * width, row * 4 * width
+            with when(_is_token(padding, sentence)):
+                cells.activate_gates(gates + gates_at, from_inputs + gates_at, recurrent.out + state_at * 4, width)
+                cells.update_state(hidden + state_at, cell + state_at, gates + gates_at, width)
+            copy(outputs + row * width, hidden + state_at, width)
 
 
 @Program
@@ -142,59 +149,55 @@ def _backward(
     cell: Array,
     paddings: Array | None,
     layout: _Layout,
-    product: _Recurrent,
+    recurrent: _RecurrentMatmul,
 ) -> None:
     width = layout.width
-    for step in loop(0, layout.length):
+    for step in loop(0, layout.length):  # recover each step's hidden and cell states
         for sentence, row in layout.rows(team, step):
-            own = sentence * width
+            state_at = sentence * width
             _clear(previous + row * width, width)
-            with when(_is_real(paddings and paddings + layout.time(step) * layout.batch, sentence)):
-                copy(previous + row * width, hidden + own, width)
-                copy(earlier_cells + row * width, cell + own, width)
-                cells.advance(hidden + own, cell + own, gates + row * 4 * width, width)
+            with when(_is_token(paddings and paddings + layout.time(step) * layout.batch, sentence)):
+                copy(previous + row * width, hidden + state_at, width)
+                copy(earlier_cells + row * width, cell + state_at, width)
+                cells.update_state(hidden + state_at, cell + state_at, gates + row * 4 * width, width)
     for done in loop(0, layout.length):
         step = layout.length - 1 - done
         for sentence, row in layout.rows(team, step):
-            own, wide = sentence * width, row * 4 * width
-            for column, left in vectors(width):
-                arriving = d_outputs.load(row * width + column, left) + product.out.load(own + column, left)
-                d_hidden.store(own + column, d_hidden.load(own + column, left) + arriving, left)
-            real = _is_real(paddings and paddings + layout.time(step) * layout.batch, sentence)
-            with when(real):
-                before = earlier_cells + row * width
-                cells.step_back(d_gates + wide, d_cell + own, gates + wide, before, d_hidden + own, width)
-                _clear(d_hidden + own, width)
-            with when(real ^ 1):
-                _clear(d_gates + wide, 4 * width)
+            state_at, gates_at = sentence * width, row * 4 * width
+            for i, remaining in vectors(width):
+                incoming = d_outputs.load(row * width + i, remaining) + recurrent.out.load(state_at + i, remaining)
+                d_hidden.store(state_at + i, d_hidden.load(state_at + i, remaining) + incoming, remaining)
+            is_token = _is_token(paddings and paddings + layout.time(step) * layout.batch, sentence)
+            with when(is_token):
+                old_cell, d_row = earlier_cells + row * width, d_gates + gates_at
+                cells.backward(d_row, d_cell + state_at, gates + gates_at, old_cell, d_hidden + state_at, width)
+                _clear(d_hidden + state_at, width)
+            with when(is_token ^ 1):
+                _clear(d_gates + gates_at, 4 * width)
         rows = d_gates + layout.time(step) * layout.time_stride * 4 * width
-        product.run(team, rows, layout.sentence_stride * 4 * width, None, done)
+        recurrent.run(team, rows, layout.sentence_stride * 4 * width, None, done)
 
 
 def forward(steps: Steps, from_inputs: Tensor, hidden: Tensor, cell: Tensor, weight: Operand) -> Tensor:
-    outputs, product = steps.new(hidden.shape[1], hidden.dtype), _recurrent(steps, weight, "inputs")
-    arrays = (*_memory(steps, outputs, steps.gates, from_inputs), hidden, cell, steps.padding)
+    outputs, recurrent = steps.new(hidden.shape[1], hidden.dtype), _recurrent_matmul(steps, weight, "inputs")
+    arrays = (*_in_memory_order(steps, outputs, steps.gates, from_inputs), hidden, cell, steps.padding)
     first = hidden.clone() if steps.is_tallied else hidden
-    _forward(4 * product.out.numel(), *arrays, _layout(steps, hidden, cell, weight), product)
-    for t in steps.order if steps.is_tallied else ():
-        steps.statistics(
-            "inputs", steps.unless_padded(t, first if t == steps.order[0] else outputs[t - steps.order.step], 0)
-        )
+    _forward(4 * recurrent.out.numel(), *arrays, _layout(steps, hidden, cell, weight), recurrent)
+    for t in steps.order if steps.is_tallied else ():  # the kernel keeps no quantization statistics
+        previous = first if t == steps.order[0] else outputs[t - steps.order.step]
+        steps.statistics("inputs", steps.unless_padded(t, previous, 0))
     return outputs
 
 
 def backward(
     steps: Steps, d_outputs: Tensor, d_cell: Tensor, hidden: Tensor, cell: Tensor, weight: Operand
 ) -> tuple[Tensor, Tensor, Tensor]:
-    width, d_hidden, product = (
-        hidden.shape[1],
-        torch.zeros_like(d_cell, dtype=steps.sum_type),
-        _recurrent(steps, weight, "gradients"),
-    )
+    width, d_hidden = hidden.shape[1], torch.zeros_like(d_cell, dtype=steps.sum_type)
+    recurrent = _recurrent_matmul(steps, weight, "gradients")
     d_gates, previous = steps.new(4 * width, hidden.dtype), steps.new(width, hidden.dtype)
-    sequences = _memory(steps, d_gates, previous, steps.new(width, cell.dtype), d_outputs, steps.gates)
+    sequences = _in_memory_order(steps, d_gates, previous, steps.new(width, cell.dtype), d_outputs, steps.gates)
     arrays = (*sequences, d_hidden, d_cell, hidden, cell)
-    _backward(16 * product.out.numel(), *arrays, steps.padding, _layout(steps, hidden, cell, weight), product)
+    _backward(16 * recurrent.out.numel(), *arrays, steps.padding, _layout(steps, hidden, cell, weight), recurrent)
     for t in steps.order if steps.is_tallied else ():
         steps.statistics("gradients", d_gates[t])
-    return d_gates, previous, d_hidden + product.out
+    return d_gates, previous, d_hidden + recurrent.out

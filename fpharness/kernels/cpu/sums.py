@@ -1,4 +1,4 @@
-"""Sums over a matrix's rows, as for a bias's gradient."""
+"""``values.sum(0)``, accumulated in FP32. It gives a bias's gradient, and adds up the slices of a split-K matmul."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from fpharness.kernels.cpu.jit.arithmetic import at_most
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import Checked
 from fpharness.kernels.cpu.jit.compiler import Kernel
-from fpharness.kernels.cpu.jit.language import Value, Variable, loop
+from fpharness.kernels.cpu.jit.language import Value, Variable, ceil_div, loop
 from fpharness.kernels.cpu.jit.target import LANES
 
 _COLUMNS, _ROWS = 4 * LANES, 128
@@ -15,7 +15,7 @@ _COLUMNS, _ROWS = 4 * LANES, 128
 
 @Kernel
 def _add_up(item: Value, out: Array, values: Array, height: Value, width: Value) -> None:
-    strips = (width + _COLUMNS - 1) // _COLUMNS
+    strips = ceil_div(width, _COLUMNS)
     band = item // strips
     sums = [(item % strips * _COLUMNS + start, Variable(0)) for start in range(0, _COLUMNS, LANES)]
     for row in loop(band * _ROWS, at_most((band + 1) * _ROWS, height)):
@@ -26,10 +26,10 @@ def _add_up(item: Value, out: Array, values: Array, height: Value, width: Value)
 
 
 def column_sums(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """In bands of rows first, so that each thread reads the rows that it wrote."""
+    """Sum each band of rows, and then the bands' sums. That way a thread reads the rows that are in its own cache."""
     height, width = values.shape
-    bands = -(-height // _ROWS)
+    bands = ceil_div(height, _ROWS)
     out = values.new_empty((bands, width), dtype=torch.float32) if bands > 1 else values.new_empty(width, dtype=dtype)
-    strips = -(-width // _COLUMNS)
+    strips = ceil_div(width, _COLUMNS)
     _add_up(bands * strips, min(height, _ROWS) * _COLUMNS, Checked(out), values.contiguous(), height, width)
     return column_sums(out, dtype) if bands > 1 else out

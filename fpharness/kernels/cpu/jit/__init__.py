@@ -1,1 +1,1 @@
-"""The small compiler that the CPU kernels are written for. It imports nothing of fpharness but ``torch_compat``."""
+"""The small JIT compiler behind the CPU kernels. The only other part of fpharness that it uses is ``torch_compat``."""

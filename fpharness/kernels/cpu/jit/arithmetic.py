@@ -1,18 +1,18 @@
-"""Functions of a kernel's values. A NaN goes through each of them, so that an overflow still reaches the skip."""
+"""Math functions for kernels. The elementwise ones propagate NaN, so that an overflow still causes a skip."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from fpharness.kernels.cpu.jit.language import Type, Value, alike, emit, intrinsic, shuffle, where
+from fpharness.kernels.cpu.jit.language import Type, Value, broadcast, emit, intrinsic, shuffle, where
 
-_ROUNDER = 1.5 * 2**23  # a sum with it has no fraction, and holds its integer in the low bits
-_LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
+_ROUNDER = 1.5 * 2**23  # adding this rounds a float to an integer, and leaves that integer in the low bits
+_LN2_HIGH = 0.693359375  # the leading bits of ln 2, few enough that multiples of it are exact
 
 
 def _elementwise(name: str) -> Callable[..., Value]:
     def call(*arguments: Any) -> Value:
-        values = alike(*arguments)
+        values = broadcast(*arguments)
         return intrinsic(f"{name}.{values[0].type.suffix}", values[0].type, *values)
 
     return call
@@ -29,8 +29,12 @@ def at_least(value: Value, bound: Any) -> Value:
     return where(value < bound, bound, value)
 
 
+def floor_to_power_of_two(values: Value) -> Value:
+    return (values.bits_as("i32") & 0x7F800000).bits_as("float")  # only the exponent's bits are kept
+
+
 def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """2^n and e^r - 1, where x = n ln 2 + r."""
+    """Split x into n ln 2 + r. Return 2^n, and e^r - 1 from its Taylor series."""
     rounded = fma(x, math.log2(math.e), _ROUNDER)
     n = rounded - _ROUNDER
     r = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
@@ -41,9 +45,9 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
 
 
 def exp(x: Value) -> Value:
-    """For x of at most 88. Below FP32's normal range it gives zero."""
-    power, excess = _exp_parts(at_least(x, -88.0))
-    return fma(power, excess, power)
+    """Return e^x, for x up to 88. Results below FP32's normal range are flushed to zero."""
+    power, expm1_r = _exp_parts(at_least(x, -88.0))
+    return fma(power, expm1_r, power)
 
 
 def sigmoid(x: Value) -> Value:
@@ -51,25 +55,28 @@ def sigmoid(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    """From e^2x - 1, which keeps its relative precision near zero."""
-    power, excess = _exp_parts(at_most(at_least(x + x, -40.0), 40.0))
-    rise = fma(power, excess, power - 1)
-    return rise / (rise + 2)
+    """Compute tanh from e^2x - 1, which stays accurate near zero."""
+    power, expm1_r = _exp_parts(at_most(at_least(x + x, -40.0), 40.0))
+    expm1 = fma(power, expm1_r, power - 1)
+    return expm1 / (expm1 + 2)
 
 
-def across(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
-    """The scalar that ``combine`` makes of all the lanes."""
+def _reduce_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
     while (half := vector.type.lanes // 2) >= 1:
         vector = combine(shuffle(vector, vector, range(half)), shuffle(vector, vector, range(half, 2 * half)))
     return emit(Type(vector.type.element), f"extractelement {vector}, i32 0")
 
 
-def total(vector: Value) -> Value:
-    return across(Value.__add__, vector)
+def sum_lanes(vector: Value) -> Value:
+    return _reduce_lanes(Value.__add__, vector)
+
+
+def max_lanes(vector: Value) -> Value:
+    return _reduce_lanes(at_least, vector)
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """Of a square of vectors."""
+    """Transpose a square matrix that has one vector for each row, by interleaving its halves log2(size) times."""
     size, half = len(rows), len(rows) // 2
     low, high = ([lane + side * size for lane in range(start, start + half) for side in (0, 1)] for start in (0, half))
     for _ in range(size.bit_length() - 1):

@@ -1,32 +1,12 @@
-"""A tensor's memory, as a kernel sees it. Whatever its type, numbers are read as FP32 and rounded as they are written.
-
-Nothing checks an index: ``buffers.py`` has checked the tensors before the kernel starts.
-"""
+"""``Array``, a kernel's view of a tensor's memory. Indices are not checked here: see ``buffers.py``."""
 
 from typing import Any
 
 import torch
 
+from fpharness.kernels.cpu.jit import language as ir
 from fpharness.kernels.cpu.jit.arithmetic import at_most
-from fpharness.kernels.cpu.jit.language import (
-    INDEX,
-    POINTER,
-    WHOLE,
-    Type,
-    Value,
-    Variable,
-    as_type,
-    counting,
-    emit,
-    in_scratch,
-    intrinsic,
-    loop,
-    on_stack,
-    vectors,
-    when,
-    where,
-    write,
-)
+from fpharness.kernels.cpu.jit.language import FULL_VECTOR, Type, Value, Variable, as_type, loop, vectors, when, where
 from fpharness.kernels.cpu.jit.target import LANES
 
 _ELEMENTS = {
@@ -42,14 +22,14 @@ _ELEMENTS = {
 _ALIGNMENT = Value(Type("i32"), "1")
 
 
-def within(left: Value, lanes: int = LANES) -> Value:
-    """Which lanes of a vector hold one of the ``left`` values."""
-    if left is WHOLE:
+def lane_mask(remaining: Value, lanes: int = LANES) -> Value:
+    """Return a mask that is true in the first ``remaining`` lanes."""
+    if remaining is FULL_VECTOR:
         return as_type(1, Type("i1", lanes))
-    return counting(lanes) < at_most(left, lanes)
+    return ir.lane_indices(lanes) < at_most(remaining, lanes)
 
 
-def _decoded(stored: Value, dtype: torch.dtype) -> Value:
+def _upcast(stored: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.bfloat16:
         return (stored.to("i32", signed=False) << 16).bits_as("float")
     if dtype == torch.float16:
@@ -57,15 +37,20 @@ def _decoded(stored: Value, dtype: torch.dtype) -> Value:
     return stored.to("float") if dtype == torch.int8 else stored
 
 
-def _encoded(value: Value, dtype: torch.dtype) -> Value:
-    if dtype == torch.bfloat16:  # the CPU's own instruction would flush subnormals
+def _downcast(value: Value, dtype: torch.dtype) -> Value:
+    if dtype == torch.bfloat16:  # round to nearest even by hand, since the CPU's instruction flushes subnormals
         bits = value.bits_as("i32")
         return where(value.equals(value), (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16, 0x7FC0).to("i16")
     return value.to("half").bits_as("i16") if dtype == torch.float16 else value.to(_ELEMENTS[dtype])
 
 
 class Array:
-    """With ``left``, a vector ends after that many values: the rest is read as zeros, and is not written."""
+    """A typed pointer. ``array[i]`` accesses one value, ``load`` and ``store`` a vector, and ``array + n`` offsets it.
+
+    FP16, BF16 and INT8 are upcast to FP32 when loaded, and cast back when stored. The ``_bits`` methods do not convert.
+    If ``remaining`` is given, only that many lanes touch memory, and a load fills the others with zeros.
+    Kernels write ``array and array + n`` to offset an array that may be None.
+    """
 
     def __init__(self, start: Value, dtype: torch.dtype) -> None:
         if dtype not in _ELEMENTS:
@@ -74,12 +59,12 @@ class Array:
 
     @staticmethod
     def scratch(count: int, dtype: torch.dtype = torch.float32) -> "Array":
-        """The thread's own, and not cleared."""
-        return Array(in_scratch(count * dtype.itemsize), dtype)
+        """Return an uninitialized array that only the running thread uses."""
+        return Array(ir.allocate_scratch(count * dtype.itemsize), dtype)
 
     def __add__(self, offset: Any) -> "Array":
-        place = emit(POINTER, f"getelementptr {self._element}, {self.start}, {as_type(offset, INDEX)}")
-        return Array(place, self.dtype)
+        target = ir.emit(ir.POINTER, f"getelementptr {self._element}, {self.start}, {as_type(offset, ir.INDEX)}")
+        return Array(target, self.dtype)
 
     def __getitem__(self, index: Any) -> Value:
         return self.load(index, lanes=0)
@@ -87,57 +72,59 @@ class Array:
     def __setitem__(self, index: Any, value: Value) -> None:
         self.store(index, value)
 
-    def load(self, index: Any, left: Value | None = None, lanes: int = LANES) -> Value:
-        return _decoded(self.load_bits(index, left, lanes), self.dtype)
+    def load(self, index: Any, remaining: Value | None = None, lanes: int = LANES) -> Value:
+        return _upcast(self.load_bits(index, remaining, lanes), self.dtype)
 
-    def store(self, index: Any, value: Value, left: Value | None = None) -> None:
-        self.store_bits(index, _encoded(value, self.dtype), left)
+    def store(self, index: Any, value: Value, remaining: Value | None = None) -> None:
+        self.store_bits(index, _downcast(value, self.dtype), remaining)
 
     def prefetch(self, index: Any, level: int = 2) -> None:
-        """Start to fetch it into that level of the cache. No index does harm."""
+        """Start loading this address into the given cache level. An index out of bounds is harmless."""
         hints = (as_type(hint, Type("i32")) for hint in (0, 4 - level, 1))
-        intrinsic("prefetch.p0", Type("void"), (self + index).start, *hints)
+        ir.intrinsic("prefetch.p0", Type("void"), (self + index).start, *hints)
 
-    def load_bits(self, index: Any, left: Value | None = None, lanes: int = LANES) -> Value:
-        kind, place = Type(self._element, lanes), self + index
-        if left is None or left is WHOLE:
-            return emit(kind, f"load {kind}, {place.start}, align 1")
+    def load_bits(self, index: Any, remaining: Value | None = None, lanes: int = LANES) -> Value:
+        kind, target = Type(self._element, lanes), self + index
+        if remaining is None or remaining is FULL_VECTOR:
+            return ir.emit(kind, f"load {kind}, {target.start}, align 1")
         result = Variable(0, kind)
-        with when(left >= lanes):  # a branch costs less than a mask
-            result.value = place.load_bits(0, None, lanes)
-        with when(left < lanes):
-            result.value = place._load_part(kind, left)
+        with when(remaining >= lanes):  # a branch costs less than a mask
+            result.value = target.load_bits(0, None, lanes)
+        with when(remaining < lanes):
+            result.value = target._load_part(kind, remaining)
         return result.value
 
-    def store_bits(self, index: Any, bits: Value, left: Value | None = None) -> None:
-        lanes, place = bits.type.lanes, self + index
-        if left is None or left is WHOLE:
-            write(f"store {bits}, {place.start}, align 1")
+    def store_bits(self, index: Any, bits: Value, remaining: Value | None = None) -> None:
+        lanes, target = bits.type.lanes, self + index
+        if remaining is None or remaining is FULL_VECTOR:
+            ir.write(f"store {bits}, {target.start}, align 1")
             return
-        with when(left >= lanes):
-            place.store_bits(0, bits)
-        with when(left < lanes):
-            place._store_part(bits, left)
+        with when(remaining >= lanes):
+            target.store_bits(0, bits)
+        with when(remaining < lanes):
+            target._store_part(bits, remaining)
 
-    def _load_part(self, kind: Type, left: Value) -> Value:
+    def _load_part(self, kind: Type, remaining: Value) -> Value:
         if LANES == 16:
-            mask = within(left, kind.lanes)
-            return intrinsic(f"masked.load.{kind.suffix}.p0", kind, self.start, _ALIGNMENT, mask, as_type(0, kind))
-        (spare := Array(on_stack(kind), self.dtype)).store_bits(0, as_type(0, kind))  # AVX2 masks no narrow element
-        for lane in loop(0, left):
-            spare.store_bits(lane, self.load_bits(lane, None, 0))
-        return spare.load_bits(0, None, kind.lanes)
+            mask = lane_mask(remaining, kind.lanes)
+            return ir.intrinsic(f"masked.load.{kind.suffix}.p0", kind, self.start, _ALIGNMENT, mask, as_type(0, kind))
+        staging = Array(ir.allocate_on_stack(kind), self.dtype)  # AVX2 cannot mask 8-bit or 16-bit lanes
+        staging.store_bits(0, as_type(0, kind))
+        for lane in loop(0, remaining):
+            staging.store_bits(lane, self.load_bits(lane, None, 0))
+        return staging.load_bits(0, None, kind.lanes)
 
-    def _store_part(self, bits: Value, left: Value) -> None:
+    def _store_part(self, bits: Value, remaining: Value) -> None:
         if LANES == 16:
-            mask = within(left, bits.type.lanes)
-            intrinsic(f"masked.store.{bits.type.suffix}.p0", Type("void"), bits, self.start, _ALIGNMENT, mask)
+            mask = lane_mask(remaining, bits.type.lanes)
+            ir.intrinsic(f"masked.store.{bits.type.suffix}.p0", Type("void"), bits, self.start, _ALIGNMENT, mask)
             return
-        (spare := Array(on_stack(bits.type), self.dtype)).store_bits(0, bits)
-        for lane in loop(0, left):
-            self.store_bits(lane, spare.load_bits(lane, None, 0))
+        staging = Array(ir.allocate_on_stack(bits.type), self.dtype)
+        staging.store_bits(0, bits)
+        for lane in loop(0, remaining):
+            self.store_bits(lane, staging.load_bits(lane, None, 0))
 
 
 def copy(out: Array, source: Array, count: Value) -> None:
-    for index, left in vectors(count):
-        out.store(index, source.load(index, left), left)
+    for index, remaining in vectors(count):
+        out.store(index, source.load(index, remaining), remaining)

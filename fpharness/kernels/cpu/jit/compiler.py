@@ -1,7 +1,11 @@
-"""Compiling a kernel for the types that it is called with, and running it on torch's threads.
+"""Compiles kernels with llvmlite, and runs them on torch's OpenMP threads.
 
-A tensor, an ``int`` and a ``float`` are passed as the kernel runs, also inside tuples. Anything else, such as a
-``bool``, a type or ``None``, is fixed as it compiles.
+There are three decorators. A ``Kernel`` runs once for each item, such as a row, in parallel. A ``Program`` runs once on
+every thread, and divides its own work, so it can have several parallel phases. A ``Routine`` is called from the others.
+
+Tensors, ``int`` and ``float`` are run-time arguments, also inside tuples: the function sees them as ``Array`` and
+``Value``. Anything else, such as a ``bool``, a dtype or ``None``, is a compile-time constant. Each combination of
+constants and tensor dtypes is compiled once, and cached in memory. Sizes are integers, so a new shape compiles nothing.
 """
 
 import struct
@@ -14,30 +18,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fpharness.kernels.cpu.jit import language as ir
 from fpharness.kernels.cpu.jit.arithmetic import at_most
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import Checked, buffer
-from fpharness.kernels.cpu.jit.language import (
-    FLOAT,
-    INDEX,
-    POINTER,
-    Listing,
-    Type,
-    Value,
-    as_type,
-    emit,
-    in_scratch,
-    listings,
-    loop,
-    write,
-)
+from fpharness.kernels.cpu.jit.language import FLOAT, INDEX, POINTER, Type, Value, as_type, ceil_div, emit, loop, write
 from fpharness.kernels.cpu.jit.scratch import Scratch
 from fpharness.kernels.cpu.jit.target import CPU_FEATURES, LANES, openmp
 from fpharness.torch_compat import without_function_modes
 
-TASK_COST = 2**15  # in values that are read: less work than this does not repay waking a thread
+TASK_COST = 2**15  # in values read. For less work than this, waking another thread costs more than it saves
 _LOCK = threading.RLock()
-_NUMBERS = count()
+_SERIAL_NUMBERS = count()
 _SCRATCH = Scratch()
 
 
@@ -52,25 +44,26 @@ def _engine() -> Any:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    units = {"+avx512bf16": "avx512_bf16", "+avx512vnni": "avx512_vnni"} if LANES == 16 else {}
-    features = ["-prefer-256-bit", *(flag for flag, name in units.items() if CPU_FEATURES.get(name))]
+    extensions = {"+avx512bf16": "avx512_bf16", "+avx512vnni": "avx512_vnni"} if LANES == 16 else {}
+    features = ["-prefer-256-bit", *(flag for flag, name in extensions.items() if CPU_FEATURES.get(name))]
     machine = llvm.Target.from_default_triple().create_target_machine(
         "x86-64-v4" if LANES == 16 else "x86-64-v3", ",".join(features), opt=2, jit=True
     )
     return llvm, machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
-def _compiled(name: str, parameters: Sequence[Value], body: Callable[[], None]) -> _Code:
-    """A function whose code ``body`` writes. It finds its scratch at ``%scratch``."""
+def _compile_function(name: str, parameters: Sequence[Value], body: Callable[[], None]) -> _Code:
+    """Trace ``body`` and compile the IR that it emits. ``%scratch`` must be a parameter, or be defined by ``body``."""
     with _LOCK:
-        listings.append(listing := Listing())
+        ir.builders.append(builder := ir.Builder())
         try:
             body()
         finally:
-            listings.pop()
-        name, (llvm, machine, engine) = f"{name}{next(_NUMBERS)}", _engine()
+            ir.builders.pop()
+        name = f"{name}{next(_SERIAL_NUMBERS)}"
+        llvm, machine, engine = _engine()
         head = f'define void @{name}({", ".join(map(str, parameters))}) nounwind "min-legal-vector-width"="512" {{'
-        lines = [*listing.declarations.values(), head, *listing.entry, *listing.body, "ret void", "}"]
+        lines = [*builder.declarations.values(), head, *builder.entry, *builder.body, "ret void", "}"]
         module = llvm.parse_assembly("\n".join(lines))
         module.verify()
         passes = llvm.create_new_module_pass_manager()
@@ -81,65 +74,62 @@ def _compiled(name: str, parameters: Sequence[Value], body: Callable[[], None]) 
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         engine.add_module(module)
         engine.finalize_object()
-        return _Code(engine.get_function_address(name), listing.scratch_size)
+        return _Code(engine.get_function_address(name), builder.scratch_size)
 
 
-def _fields_of(arguments: Sequence[Any]) -> list[Any]:
+def _flatten(arguments: Sequence[Any]) -> list[Any]:
     return [field for each in arguments for field in (each if hasattr(each, "_fields") else [each])]
 
 
-def _grouped_like(arguments: Sequence[Any], fields: Iterator[Any]) -> list[Any]:
+def _unflatten(arguments: Sequence[Any], fields: Iterator[Any]) -> list[Any]:
     return [each._make(islice(fields, len(each))) if hasattr(each, "_fields") else next(fields) for each in arguments]
 
 
 class Routine:
-    """Decorates a part that kernels share, so that it is compiled once. A named tuple is passed field by field."""
+    """Decorates a subroutine that is compiled once and then called. A plain Python helper would be inlined instead."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function, self._versions = function, dict[tuple[Any, ...], _Code]()
 
     def __call__(self, *arguments: Any) -> None:
-        given: list[Any] = [as_type(each, INDEX) if type(each) is int else each for each in _fields_of(arguments)]
-        key = tuple((Array, a.dtype) if isinstance(a, Array) else a.type if isinstance(a, Value) else a for a in given)
-        passed = {
-            i: a.start if isinstance(a, Array) else a for i, a in enumerate(given) if isinstance(a, Array | Value)
-        }
+        flat: list[Any] = [as_type(each, INDEX) if type(each) is int else each for each in _flatten(arguments)]
+        key = tuple((Array, a.dtype) if isinstance(a, Array) else a.type if isinstance(a, Value) else a for a in flat)
+        passed = {i: a.start if isinstance(a, Array) else a for i, a in enumerate(flat) if isinstance(a, Array | Value)}
         if key not in self._versions:
             parameters = {i: Value(value.type, f"%a{i}") for i, value in passed.items()}
             for i, parameter in parameters.items():
-                given[i] = Array(parameter, given[i].dtype) if isinstance(given[i], Array) else parameter
+                flat[i] = Array(parameter, flat[i].dtype) if isinstance(flat[i], Array) else parameter
             head = [Value(POINTER, "%scratch"), *parameters.values()]
-            own = _grouped_like(arguments, iter(given))
-            self._versions[key] = _compiled(self._function.__name__, head, lambda: self._function(*own))
+            symbolic = _unflatten(arguments, iter(flat))
+            self._versions[key] = _compile_function(self._function.__name__, head, lambda: self._function(*symbolic))
         code = self._versions[key]
-        values = [in_scratch(code.scratch_size), *passed.values()]
+        values = [ir.allocate_scratch(code.scratch_size), *passed.values()]
         write(f"call void inttoptr (i64 {code.address} to ptr)({', '.join(map(str, values))})")
 
 
 class Team:
-    """The threads that run a program."""
+    """The OpenMP threads that run a ``Program``. Each gets ``scratch_size`` bytes of the memory at ``scratch``."""
 
     def __init__(self, scratch: Value, scratch_size: Value) -> None:
-        """At the address ``scratch``, there are ``scratch_size`` bytes for each of them."""
-        self._own, self._size = (
+        self._thread, self._size = (
             emit(Type("i32"), f"call i32 inttoptr (i64 {openmp().addresses[name]} to ptr)()").to("i64")
             for name in ("omp_get_thread_num", "omp_get_num_threads")
         )
-        write(f"%scratch = inttoptr {scratch + self._own * scratch_size} to ptr")
+        write(f"%scratch = inttoptr {scratch + self._thread * scratch_size} to ptr")
 
-    def share(self, items: Value, wait: bool = True) -> Iterator[Value]:
-        """Go through this thread's items, and wait for the others. Items must not depend on one another.
+    def parallel_for(self, items: Value, barrier: bool = True) -> Iterator[Value]:
+        """Loop over this thread's share of ``items`` independent items. With ``barrier``, then wait for all threads.
 
-        As in torch, each thread gets one run of them, so that rows stay in one core's cache from kernel to kernel.
+        As in torch, each thread gets one contiguous range, so rows stay in the same core's cache between kernels.
         """
-        each = (items + self._size - 1) // self._size
-        yield from loop(self._own * each, at_most((self._own + 1) * each, items))
-        if wait:
+        share = ceil_div(items, self._size)
+        yield from loop(self._thread * share, at_most((self._thread + 1) * share, items))
+        if barrier:
             write(f"call void inttoptr (i64 {openmp().addresses['GOMP_barrier']} to ptr)()")
 
 
 def _gather(arguments: Sequence[Any], key: list[Any], numbers: list[Any], buffers: list[Tensor]) -> None:
-    """Add what the code depends on to ``key``, and what it is passed to ``numbers``, which point into ``buffers``."""
+    """Sort the arguments into the cache ``key``, the run-time ``numbers``, and the ``buffers`` those point into."""
     for argument in arguments:
         kind = type(argument)
         if kind is int or kind is float:
@@ -164,35 +154,38 @@ class _Version(NamedTuple):
     pack: Callable[..., bytes]
 
     def run(self, in_parallel: bool, numbers: Sequence[Any]) -> None:
-        # A team of another size than torch's would make OpenMP end threads, and start them again.
+        # Use all of torch's threads or just one. With any other number, OpenMP would stop threads and restart them.
         threads = torch.get_num_threads() if in_parallel else 1
         address, size = self.code
         openmp().run(address, self.pack(size and _SCRATCH.reserve(threads * size), size, *numbers), threads, 0)
 
 
 class Program:
-    """Decorates ``function(team, *arguments)``, which ``program(cost, *arguments)`` runs on every thread.
+    """Decorates ``function(team, *arguments)``. Calling ``program(cost, *arguments)`` runs it on every thread.
 
-    ``cost`` is about how many values are read between two waits. No result may depend on the number of threads.
+    ``cost`` is roughly the number of values read between two barriers. If it is small, a single thread does the work.
+    Results must not depend on the number of threads.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function, self._versions = function, dict[tuple[Any, ...], _Version]()
 
     def __call__(self, cost: int, *arguments: Any) -> None:
-        version, numbers, _buffers = self._prepared(arguments)
+        version, numbers, _buffers = self._prepare(arguments)
         version.run(cost >= 2 * TASK_COST, numbers)
 
     def bound(self, varying: Sequence[Any], fixed: Sequence[Any]) -> Callable[..., None]:
-        """``run(in_parallel, *numbers)``, with numbers and the addresses of buffers for arguments like ``varying``.
+        """Bind the trailing arguments ``fixed``, and return ``run(in_parallel, *numbers)``, which checks nothing.
 
-        The tensors in ``fixed`` are checked only now, so they must be buffers that nobody else can free.
+        ``varying`` has examples of the leading arguments. ``run`` takes those flattened, with addresses for tensors.
+        The tensors in ``fixed`` are checked only once, so they must be contiguous, and nobody else may free them.
         """
-        version = self._prepared((*varying, *fixed))[0]
-        _gather(fixed, [], rest := list[Any](), [])
-        return lambda in_parallel, *numbers: version.run(in_parallel, (*numbers, *rest))
+        version = self._prepare((*varying, *fixed))[0]
+        fixed_numbers: list[Any] = []
+        _gather(fixed, [], fixed_numbers, [])
+        return lambda in_parallel, *numbers: version.run(in_parallel, (*numbers, *fixed_numbers))
 
-    def _prepared(self, arguments: Sequence[Any]) -> tuple[_Version, list[Any], list[Tensor]]:
+    def _prepare(self, arguments: Sequence[Any]) -> tuple[_Version, list[Any], list[Tensor]]:
         types: list[Any] = []
         numbers: list[Any] = []
         buffers: list[Tensor] = []
@@ -201,36 +194,39 @@ class Program:
         key = tuple(types)
         return self._versions.get(key) or self._versions.setdefault(key, self._compile(arguments)), numbers, buffers
 
-    def _write(self, team: Team, *arguments: Any) -> None:
+    def _trace(self, team: Team, *arguments: Any) -> None:
         self.function(team, *arguments)
 
     def _compile(self, arguments: Sequence[Any]) -> _Version:
-        block, codes = Value(POINTER, "%block"), list[str]()
+        # OpenMP passes a single pointer, so the run-time arguments are packed into one block, with 8 bytes for each.
+        block, struct_codes = Value(POINTER, "%block"), list[str]()
 
-        def stand_in(example: Any) -> Any:
+        def load_argument(example: Any) -> Any:
             if isinstance(example, tuple):
-                return getattr(example, "_make", tuple)([*map(stand_in, example)])
+                return getattr(example, "_make", tuple)([*map(load_argument, example)])
             example = example.tensor if isinstance(example, Checked) else example
             kind = POINTER if isinstance(example, Tensor) else {int: INDEX, float: FLOAT}.get(type(example))
             if kind is None:
                 return example
-            value = emit(kind, f"load {kind}, {(Array(block, torch.int64) + len(codes)).start}")
-            codes.append("f4x" if kind == FLOAT else "q")
+            value = emit(kind, f"load {kind}, {(Array(block, torch.int64) + len(struct_codes)).start}")
+            struct_codes.append("f4x" if kind == FLOAT else "q")
             return Array(value, example.dtype) if isinstance(example, Tensor) else value
 
         def body() -> None:
-            team = Team(scratch=stand_in(0), scratch_size=stand_in(0))
-            self._write(team, *map(stand_in, arguments))
+            team = Team(scratch=load_argument(0), scratch_size=load_argument(0))
+            self._trace(team, *map(load_argument, arguments))
 
-        return _Version(_compiled(self.function.__name__, [block], body), struct.Struct("".join(codes)).pack)
+        return _Version(
+            _compile_function(self.function.__name__, [block], body), struct.Struct("".join(struct_codes)).pack
+        )
 
 
 class Kernel(Program):
-    """Decorates ``function(item, *arguments)``, which ``kernel(items, cost, *arguments)`` runs for each item."""
+    """Decorates ``function(item, *arguments)``. Launch it as ``kernel(items, cost_per_item, *arguments)``."""
 
     def __call__(self, items: int, cost: int, *arguments: Any) -> None:  # type: ignore[override]
         super().__call__(items * cost if items > 1 else 0, items, *arguments)
 
-    def _write(self, team: Team, *arguments: Any) -> None:
-        for item in team.share(arguments[0], wait=False):
+    def _trace(self, team: Team, *arguments: Any) -> None:
+        for item in team.parallel_for(arguments[0], barrier=False):
             self.function(item, *arguments[1:])

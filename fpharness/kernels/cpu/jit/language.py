@@ -1,8 +1,13 @@
-"""The values and the control flow that kernels are written in.
+"""The values and the control flow that CPU kernels are written in.
 
-A kernel is a Python function that runs once, on stand-ins whose operators write LLVM's assembly. So a plain ``if`` or
-``for`` is decided as it compiles, and ``when`` and ``loop`` as it runs. Vectors are explicit, and nothing is reordered
-or fused behind the writer's back: results do not depend on what an optimizer happens to find.
+A kernel is a Python function that is traced once, much as in Triton. Its arguments are symbolic ``Value`` objects, and
+each operation on one appends a line of LLVM IR to the function being built. So Python's own ``if`` and ``range`` run at
+compile time, to specialize and unroll the code, while ``when`` and ``loop`` emit branches and loops that run later:
+
+    for index, remaining in vectors(count):
+        out.store(index, values.load(index, remaining) * 2, remaining)
+
+Nothing is vectorized, reordered or fused automatically, so results do not depend on what LLVM's optimizer finds.
 """
 
 import struct
@@ -14,15 +19,15 @@ from fpharness.kernels.cpu.jit.target import LANES
 
 
 class Type(NamedTuple):
-    element: str  # in LLVM's spelling
-    lanes: int = 0  # none, for a scalar
+    element: str  # LLVM's name for it, such as "float" or "i32"
+    lanes: int = 0  # 0 for a scalar
 
     def __str__(self) -> str:
         return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
 
     @property
     def suffix(self) -> str:
-        """Its part in the name of an intrinsic."""
+        """Return the type as the names of LLVM's intrinsics spell it, such as ``v16f32``."""
         element = {"float": "f32", "half": "f16"}.get(self.element, self.element)
         return f"v{self.lanes}{element}" if self.lanes else element
 
@@ -32,51 +37,55 @@ FLOATS, WORDS = Type("float", LANES), Type("i32", LANES)
 _CACHE_LINE = 64
 
 
-class Listing:
-    """The function that is being written. Memory on the stack is claimed in ``entry``, so never inside a loop."""
+class Builder:
+    """Collects the IR of one function."""
 
     def __init__(self) -> None:
-        self.entry: list[str] = []
+        self.entry: list[str] = []  # stack allocations come first, so that no loop repeats them
         self.body: list[str] = []
         self.declarations: dict[str, str] = {}
-        self.scratch_size = 0  # in bytes, from %scratch on
+        self.scratch_size = 0  # in bytes
         self._names = 0
 
-    def name(self) -> str:
+    def new_name(self) -> str:
         self._names += 1
         return f"v{self._names}"
 
 
-listings: list[Listing] = []  # a routine is written in the midst of its caller
+builders: list[Builder] = []  # a stack, because a Routine is compiled while its caller is still being traced
 
 
 def write(line: str) -> None:
-    listings[-1].body.append(line)
+    builders[-1].body.append(line)
 
 
 def emit(kind: Type, instruction: str) -> "Value":
-    value = Value(kind, f"%{listings[-1].name()}")
+    value = Value(kind, f"%{builders[-1].new_name()}")
     write(f"{value.name} = {instruction}")
     return value
 
 
-def on_stack(kind: Type) -> "Value":
-    """Room for one scalar or vector."""
-    value = Value(POINTER, f"%{listings[-1].name()}")
-    listings[-1].entry.append(f"{value.name} = alloca {kind}, align {_CACHE_LINE}")
-    return value
+def allocate_on_stack(kind: Type) -> "Value":
+    pointer = Value(POINTER, f"%{builders[-1].new_name()}")
+    builders[-1].entry.append(f"{pointer.name} = alloca {kind}, align {_CACHE_LINE}")
+    return pointer
 
 
-def in_scratch(size: int) -> "Value":
-    """Room for ``size`` bytes that no other thread uses."""
-    start = emit(POINTER, f"getelementptr i8, ptr %scratch, i64 {listings[-1].scratch_size}")
-    listings[-1].scratch_size += -(-size // _CACHE_LINE) * _CACHE_LINE
-    return start
+def allocate_scratch(size: int) -> "Value":
+    """Return a pointer to ``size`` bytes that only the running thread uses."""
+    pointer = emit(POINTER, f"getelementptr i8, ptr %scratch, i64 {builders[-1].scratch_size}")
+    builders[-1].scratch_size += ceil_div(size, _CACHE_LINE) * _CACHE_LINE
+    return pointer
+
+
+def ceil_div(count: Any, size: Any) -> Any:
+    """Divide and round up. It works on Python's integers and on symbolic ones."""
+    return (count + size - 1) // size
 
 
 def intrinsic(name: str, kind: Type, *arguments: "Value") -> "Value":
     types = ", ".join(str(argument.type) for argument in arguments)
-    listings[-1].declarations[name] = f"declare {kind} @llvm.{name}({types})"
+    builders[-1].declarations[name] = f"declare {kind} @llvm.{name}({types})"
     call = f"call {kind} @llvm.{name}({', '.join(map(str, arguments))})"
     if kind.element != "void":
         return emit(kind, call)
@@ -85,9 +94,9 @@ def intrinsic(name: str, kind: Type, *arguments: "Value") -> "Value":
 
 
 def as_type(value: Any, kind: Type) -> "Value":
-    """A Python number, or a scalar, as a ``kind``."""
+    """Turn a Python number into a constant of type ``kind``, or broadcast a scalar if ``kind`` is a vector."""
     if not isinstance(value, Value):
-        if kind.element == "float":  # LLVM spells a float by the bits of the double that equals it
+        if kind.element == "float":  # LLVM spells a float constant with the bits of the equal double
             text = "0x" + struct.pack(">d", *struct.unpack("f", struct.pack("f", value))).hex()
         else:
             text = str(int(value))
@@ -99,14 +108,14 @@ def as_type(value: Any, kind: Type) -> "Value":
     return shuffle(first, first, [0] * kind.lanes)
 
 
-def alike(*values: Any) -> list["Value"]:
+def broadcast(*values: Any) -> list["Value"]:
     kind = max((value.type for value in values if isinstance(value, Value)), key=lambda kind: kind.lanes)
     return [as_type(value, kind) for value in values]
 
 
-def _operator(for_floats: str, for_integers: str, mirrored: bool = False) -> Callable[["Value", Any], "Value"]:
-    def operate(own: "Value", other: Any) -> "Value":
-        left, right = alike(other, own) if mirrored else alike(own, other)
+def _operator(for_floats: str, for_integers: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
+    def operate(self: "Value", other: Any) -> "Value":
+        left, right = broadcast(other, self) if reflected else broadcast(self, other)
         name = for_floats if left.type.element == "float" else for_integers
         return emit(Type("i1", left.type.lanes) if "cmp" in name else left.type, f"{name} {left}, {right.name}")
 
@@ -114,7 +123,7 @@ def _operator(for_floats: str, for_integers: str, mirrored: bool = False) -> Cal
 
 
 class Value:
-    """A scalar or a vector. Integers wrap around, and divide as those without a sign do."""
+    """A symbolic scalar or vector. Integers wrap around, compare as signed, and divide and shift as unsigned."""
 
     def __init__(self, kind: Type, name: str) -> None:
         self.type, self.name = kind, name
@@ -127,8 +136,8 @@ class Value:
 
     __add__ = __radd__ = _operator("fadd", "add")
     __mul__ = __rmul__ = _operator("fmul", "mul")
-    __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", mirrored=True)
-    __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", mirrored=True)
+    __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", reflected=True)
     __floordiv__, __mod__ = _operator("", "udiv"), _operator("", "urem")
     __and__, __or__, __xor__ = _operator("", "and"), _operator("", "or"), _operator("", "xor")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
@@ -140,7 +149,7 @@ class Value:
         return intrinsic(f"fabs.{self.type.suffix}", self.type, self)
 
     def to(self, element: str, signed: bool = True) -> "Value":
-        """The same number as another element. A float must be in an integer's range."""
+        """Convert to another element type. A float that is converted to an integer must be within its range."""
         old, kind = self.type.element, Type(element, self.type.lanes)
         if old == element:
             return self
@@ -157,53 +166,52 @@ class Value:
         return self if kind == self.type else emit(kind, f"bitcast {self} to {kind}")
 
 
-WHOLE = Value(INDEX, str(LANES))
+FULL_VECTOR = Value(INDEX, str(LANES))  # as ``remaining``, it tells loads and stores that they need no mask
 
 
 def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
-    places = ", ".join(f"i32 {place}" for place in order)
-    return emit(
-        Type(first.type.element, len(order)), f"shufflevector {first}, {second}, <{len(order)} x i32> <{places}>"
-    )
+    """Concatenate the two vectors, and pick the lanes listed in ``order``."""
+    mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
+    return emit(Type(first.type.element, len(order)), f"shufflevector {first}, {second}, {mask}")
 
 
-def counting(lanes: int = LANES) -> Value:
-    """0, 1, 2 and so on."""
+def lane_indices(lanes: int = LANES) -> Value:
     return Value(Type("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
 
 
 def where(condition: Value, if_true: Any, if_false: Any) -> Value:
-    if_true, if_false = alike(if_true, if_false)
+    if_true, if_false = broadcast(if_true, if_false)
     return emit(if_true.type, f"select {condition}, {if_true}, {if_false}")
 
 
 class Variable:
-    """A value that changes as a loop goes round."""
+    """A mutable value, such as an accumulator. A Python name cannot carry one out of a ``loop`` or a ``when``."""
 
     def __init__(self, value: Any, kind: Type = FLOATS) -> None:
-        self._type, self._place = kind, on_stack(kind)
+        self._type, self._pointer = kind, allocate_on_stack(kind)
         self.value = value
 
     @property
     def value(self) -> Value:
-        return emit(self._type, f"load {self._type}, {self._place}")
+        return emit(self._type, f"load {self._type}, {self._pointer}")
 
     @value.setter
     def value(self, value: Any) -> None:
-        write(f"store {as_type(value, self._type)}, {self._place}")
+        write(f"store {as_type(value, self._type)}, {self._pointer}")
 
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
-    inside, after = listings[-1].name(), listings[-1].name()
+    inside, after = builders[-1].new_name(), builders[-1].new_name()
     write(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
     yield
     write(f"br label %{after}\n{after}:")
 
 
 def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
-    """``range``, as the kernel runs."""
-    counter, top, inside, after = Variable(start, INDEX), *(listings[-1].name() for _ in range(3))
+    """Emit a loop like ``range``. It yields once, with a symbolic index, so that the body is traced once."""
+    counter = Variable(start, INDEX)
+    top, inside, after = (builders[-1].new_name() for _ in range(3))
     write(f"br label %{top}\n{top}:")
     index = counter.value
     write(f"br {index < stop}, label %{inside}, label %{after}\n{inside}:")
@@ -213,12 +221,12 @@ def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
 
 
 def vectors(count: Value) -> Iterator[tuple[Value, Value]]:
-    """Go through ``count`` values a vector at a time. It gives the index, and how many values are left.
+    """Emit a loop over ``count`` values, one vector at a time. Yield the index and the number of values remaining.
 
-    The body is written twice: with ``WHOLE``, which needs no mask, and then for a last vector that is not whole.
+    The body is traced twice: once for the full vectors, without masks, and once for a partial vector at the end.
     """
-    whole = count & -LANES
-    for index in loop(0, whole, LANES):
-        yield index, WHOLE
-    with when((whole < count) & (count > 0)):
-        yield whole, count - whole
+    tail = count & -LANES
+    for index in loop(0, tail, LANES):
+        yield index, FULL_VECTOR
+    with when((tail < count) & (count > 0)):
+        yield tail, count - tail

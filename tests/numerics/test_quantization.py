@@ -13,7 +13,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 from fpharness.numerics.formats import E2M1, E3M2, E4M3, E5M2, INT8
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.rounding import RoundingGenerator, round_in_place, round_to, uniform_noise
-from fpharness.numerics.scaling import narrow, rotate
+from fpharness.numerics.scaling import rotate, scaled
 
 ELEMENTS = {
     E4M3: ml_dtypes.float8_e4m3fn,
@@ -21,8 +21,12 @@ ELEMENTS = {
     E3M2: ml_dtypes.float6_e3m2fn,
     E2M1: ml_dtypes.float4_e2m1fn,
 }
-NARROW = {name: mode.operands for name, mode in MODES.items() if mode.operands}
-every_mode = pytest.mark.parametrize("roles", NARROW.values(), ids=NARROW)
+QUANTIZED = {name: mode.operands for name, mode in MODES.items() if mode.operands}
+every_mode = pytest.mark.parametrize("roles", QUANTIZED.values(), ids=QUANTIZED)
+
+
+def fake_quantize(values, element, scaling, axis):
+    return scaled(values, element, scaling, axis).values()
 
 
 def spread(*shape):
@@ -30,7 +34,7 @@ def spread(*shape):
 
 
 @pytest.mark.parametrize("element", [*ELEMENTS, INT8], ids=lambda element: element.name)
-def test_every_value_every_tie_and_both_ends(element):
+def test_rounding_of_every_value_tie_and_overflow(element):
     if element is INT8:
         exact, oracle = np.arange(128, dtype=np.float32), np.rint
     else:
@@ -49,17 +53,19 @@ def test_every_value_every_tie_and_both_ends(element):
     ("name", "dtype"), [("mxfp8", torch.float8_e4m3fn), ("mxfp6", "fp6_e3m2"), ("mxfp4", torch.float4_e2m1fn_x2)]
 )
 @pytest.mark.parametrize(("suffix", "rule"), [("", ScaleCalculationMode.RCEIL), ("-ocp", ScaleCalculationMode.FLOOR)])
-def test_microscaling_is_torchaos_exactly(name, dtype, suffix, rule):
-    values, roles = spread(24, 96), NARROW[name + suffix]
+def test_microscaling_matches_torchao_exactly(name, dtype, suffix, rule):
+    values, roles = spread(24, 96), QUANTIZED[name + suffix]
     expected = MXTensor.to_mx(values, dtype, 32, rule).dequantize(torch.float32)
-    assert torch.equal(narrow(values, roles.inputs, roles.scaling, 1), expected)
-    assert torch.equal(narrow(values.T, roles.inputs, roles.scaling, 0), expected.T)
+    assert torch.equal(fake_quantize(values, roles.inputs, roles.scaling, 1), expected)
+    assert torch.equal(fake_quantize(values.T, roles.inputs, roles.scaling, 0), expected.T)
 
 
-def test_nvfp4_is_torchaos():
+def test_nvfp4_matches_torchao():
     values = spread(24, 96)
     theirs = NVFP4Tensor.to_nvfp4(values, per_tensor_scale=per_tensor_amax_to_scale(values.abs().max()))
-    torch.testing.assert_close(narrow(values, E2M1, NARROW["nvfp4"].scaling, 1), theirs.dequantize(torch.float32))
+    torch.testing.assert_close(
+        fake_quantize(values, E2M1, QUANTIZED["nvfp4"].scaling, 1), theirs.dequantize(torch.float32)
+    )
 
 
 @every_mode
@@ -67,16 +73,16 @@ def test_nvfp4_is_torchaos():
 def test_saturation_hides_no_overflow(roles, fault):
     values = spread(5, 40)
     values[2, 35] = fault
-    assert not narrow(values, roles.gradients, roles.scaling, 1)[2, 35].isfinite()
+    assert not fake_quantize(values, roles.gradients, roles.scaling, 1)[2, 35].isfinite()
 
 
 @every_mode
 @pytest.mark.parametrize("size", [0, 1e-44])
 def test_a_group_of_zeros_stays_zero(roles, size):
     values = torch.full((3, 40), float(size))
-    assert narrow(values, roles.inputs, roles.scaling, 1).abs().max() <= size
+    assert fake_quantize(values, roles.inputs, roles.scaling, 1).abs().max() <= size
     values[0] = 1
-    assert narrow(values, roles.inputs, roles.scaling, 1)[1:].abs().max() <= size
+    assert fake_quantize(values, roles.inputs, roles.scaling, 1)[1:].abs().max() <= size
 
 
 @pytest.mark.parametrize("value", [0.1, -0.7, 2.2, 5.9])
@@ -87,7 +93,7 @@ def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(value):
     assert rounded.double().mean().item() == pytest.approx(value, abs=0.004 * (high - low))
 
 
-def test_the_rotation_keeps_a_product_and_spreads_an_outlier():
+def test_the_rotation_preserves_a_matmul_and_spreads_an_outlier():
     left, right = torch.randn(21, 3), torch.randn(21, 4)
     torch.testing.assert_close(rotate(left).T @ rotate(right), left.T @ right)
     assert rotate(torch.eye(16)).abs().unique().tolist() == [0.25]
