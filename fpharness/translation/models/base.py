@@ -1,4 +1,4 @@
-"""What the loop and the search need of a model."""
+"""The interface that training and search need from a model."""
 
 from dataclasses import dataclass, field
 
@@ -12,14 +12,14 @@ from fpharness.translation.models.layers import Classifier, Embedding
 
 @dataclass
 class DecoderState:
-    """What a search carries from step to step, for B sentences with K hypotheses each."""
+    """The state of a beam search between steps, for B sentences with K hypotheses each."""
 
     shared: list[Tensor]  # each [B, ...]: the same for all of a sentence's hypotheses
-    own: list[Tensor]  # each [B, K, ...]
-    caches: list[KVCache] = field(default_factory=list)  # of all hypotheses together
+    own: list[Tensor]  # each [B, K, ...]: separate for each hypothesis
+    caches: list[KVCache] = field(default_factory=list)  # never reordered, since hypotheses refer to rows by index
 
     def select(self, sentences: Tensor, parents: Tensor) -> "DecoderState":
-        """Keep ``sentences`` [b] and, for each, continue its hypotheses ``parents`` [b, k]."""
+        """Reorder the beams: keep ``sentences`` [b], and in each of them the hypotheses ``parents`` [b, k]."""
         shared = self.shared if len(sentences) == len(self.shared[0]) else [part[sentences] for part in self.shared]
         rows = [(sentences[:, None] * part.shape[1] + parents).flatten() for part in self.own[:1]]
         own = [part.flatten(0, 1).index_select(0, rows[0]).unflatten(0, parents.shape) for part in self.own]
@@ -27,14 +27,15 @@ class DecoderState:
 
 
 class TranslationModel(nn.Module):
-    """The base of every model: ``embedding`` and ``classifier``, around a subclass's ``encode`` and ``decode``.
+    """The base class of all models. It has ``embedding`` and ``classifier``; subclasses add ``encode`` and ``decode``.
 
-    Ids are batch first, and padded on the right with ``pad_id``. Both sides begin with the start token and close
-    with the end. The loop needs ``forward``, and the search ``start_search``, ``search_step`` and ``classifier``.
+    Token ids are batch-first, and padded on the right with ``pad_id``. Sources and targets both have start and end
+    tokens. Training calls ``forward``. Search calls ``start_search``, ``search_step`` and ``classifier``.
     """
 
     pad_id = 0
-    calls_kernels = False  # for every product, so that torch's functions need no rules. It is not inherited
+    # True if every matmul calls our kernels directly, so torch's functions need no interception. It is not inherited.
+    calls_kernels = False
 
     def __init__(self, vocab_size: int, hidden_size: int) -> None:
         super().__init__()
@@ -42,15 +43,15 @@ class TranslationModel(nn.Module):
         self.classifier = Classifier(hidden_size, vocab_size)
 
     def get_output_embeddings(self) -> nn.Module:
-        """The output layer, by Hugging Face's name for it."""
+        """Return the output layer. The method's name follows Hugging Face."""
         return self.classifier
 
     def encode(self, source: Tensor) -> Tensor:
-        """From source ids [B, S] to the memory [B, S, hidden_size]."""
+        """Encode source ids [B, S] into the memory [B, S, hidden_size]."""
         raise NotImplementedError
 
     def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        """The states [B, T, hidden_size] that predict the token after each of ``target`` [B, T], without peeking."""
+        """Return states [B, T, hidden_size] that predict each next token of ``target`` [B, T]. It must be causal."""
         raise NotImplementedError
 
     def forward(
@@ -61,10 +62,11 @@ class TranslationModel(nn.Module):
         memory: Tensor | None = None,
         r_drop: bool = False,
     ) -> Tensor | tuple[Tensor, ...]:
-        """The summed likelihood and smoothing terms at ``positions``, the flat indices of unpadded labels.
+        """Return the negative log-likelihood and the label-smoothing term, summed over ``positions``.
 
-        A pipeline's first stage gives no ``target`` and gets the memory, which its second stage passes in. With
-        ``r_drop``, the batch's second half repeats its first, and a third term is the divergence between them.
+        ``positions`` has the flat indices of the labels that are not padding. With ``r_drop``, the second half of the
+        batch repeats the first, and a third term is the KL divergence between them. Without a ``target``, return the
+        encoder's output, which the next stage of a pipeline passes back in as ``memory``.
         """
         memory = self.encode(source) if memory is None else memory
         if target is None or positions is None:
@@ -74,13 +76,13 @@ class TranslationModel(nn.Module):
         return r_drop_terms(self.classifier(states), labels) if r_drop else self.classifier(states, labels)
 
     def start_search(self, source: Tensor) -> DecoderState:
-        """Encode ``source``, and give the state of one empty hypothesis for each sentence."""
+        """Encode ``source``, and return the state of one empty hypothesis for each sentence."""
         return DecoderState([self.encode(source), source], [source.new_empty(len(source), 1, 0)])
 
     def search_step(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
-        """Feed ``tokens`` [B, K]. Return the states [B, K, H], any attention [B, K, S], and the next search state.
+        """Decode ``tokens`` [B, K]. Return states [B, K, H], attention weights [B, K, S] or None, and the new state.
 
-        This default decodes each whole prefix again. The built-in models keep their state instead.
+        By default, each whole prefix is decoded again. The built-in models override this to decode incrementally.
         """
         prefixes = torch.cat([state.own[0], tokens[:, :, None]], 2)
         memory, source = (part.repeat_interleave(tokens.shape[1], 0) for part in state.shared)

@@ -1,4 +1,4 @@
-"""GNMT v2 (Wu et al., 2016, as revised by NVIDIA for MLPerf), with settings that help it learn when small."""
+"""GNMT v2 (Wu et al., 2016, as revised by NVIDIA for MLPerf), with options that help small models learn."""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from fpharness.translation.models.settings import ModelSettings
 
 
 def _reversed(values: Tensor, padding: Tensor) -> Tensor:
-    """Each sentence of ``values`` [B, S, H] back to front, with its padding still at the end."""
+    """Reverse each sentence of ``values`` [B, S, H], leaving its padding at the end."""
     batch, length = padding.shape
     steps = torch.arange(length, device=padding.device)
     order = torch.where(padding, steps, (~padding).sum(1, keepdim=True) - 1 - steps)
@@ -24,7 +24,7 @@ class Encoder(nn.Module):
         size = settings.hidden_size
         self.first_residual, self.shortcuts = settings.first_residual, settings.shortcuts
         self.dropout = Dropout(settings.dropout)
-        # Two plain LSTMs, one on reversed sentences, ignore padding as a packed one does, and use the fast kernels.
+        # Two LSTMs, one fed reversed sentences, equal a packed bidirectional LSTM, and can use the fast kernels.
         self.rightward, self.leftward = LSTM(size, size), LSTM(size, size)
         self.layers = nn.ModuleList(LSTM(size if i else 2 * size, size) for i in range(settings.layers - 1))
 
@@ -42,7 +42,7 @@ class Encoder(nn.Module):
 
 
 class Attention(nn.Module):
-    """Normalised additive attention, as in GNMT v2, or scaled dot-product attention."""
+    """Normalized additive attention, as in GNMT v2, or scaled dot-product attention."""
 
     def __init__(self, size: int, additive: bool, own_keys: bool = True) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class Attention(nn.Module):
             self.bias = nn.Parameter(torch.zeros(size))
 
     def forward(self, queries: Tensor, keys: Tensor, memory: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
-        """The contexts [B, T, H] and the weights [B, T, S]. ``keys`` is ``key(memory)``, computed once."""
+        """Return contexts [B, T, H] and weights [B, T, S]. The caller computes ``keys = self.key(memory)`` once."""
         additive = (self.v, self.gain, self.bias) if self.additive else ()
         return attend(self.query(queries), keys, memory, padding, additive)
 
@@ -82,17 +82,17 @@ class Decoder(nn.Module):
         cells: list[Tensor] | None = None,
         target_padding: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, list[Tensor] | None]:
-        """Decode whole sentences [B, T, H] or, from the LSTMs' ``cells``, one step of K hypotheses [B, K, H].
+        """Decode whole sentences [B, T, H] or, given ``cells``, one step of K hypotheses [B, K, H].
 
-        Return the states, the attention and the next cells.
+        ``cells`` has h and c of each LSTM in turn. Return the outputs, the attention weights and the new cells.
         """
         cells = cells and list(cells)
-        values = self._recur(0, embedded, cells, target_padding)
+        values = self._run_lstm(0, embedded, cells, target_padding)
         if self.second_attention is not None:
             values = values + embedded
         context, attention = self.attention(values, keys, memory, padding)
         for index in range(1, len(self.layers)):
-            output = self._recur(index, torch.cat([values, context], 2), cells, target_padding)
+            output = self._run_lstm(index, torch.cat([values, context], 2), cells, target_padding)
             values = output + values if index + 1 >= self.first_residual else output
         if self.second_attention is not None:
             context, attention = self.second_attention(values, keys, memory, padding)
@@ -102,13 +102,13 @@ class Decoder(nn.Module):
             values = values + context
         return self.norm(values), attention, cells
 
-    def _recur(self, index: int, inputs: Tensor, cells: list[Tensor] | None, padding: Tensor | None) -> Tensor:
+    def _run_lstm(self, index: int, inputs: Tensor, cells: list[Tensor] | None, padding: Tensor | None) -> Tensor:
         layer = self.layers[index]
         if cells is None:
             return layer(self.dropout(inputs), padding)
-        own = slice(2 * index, 2 * index + 2)
-        after = layer(inputs.flatten(0, 1), state=[cell.flatten(0, 1) for cell in cells[own]])
-        cells[own] = [cell.unflatten(0, inputs.shape[:2]) for cell in after]
+        h_and_c = slice(2 * index, 2 * index + 2)
+        after = layer(inputs.flatten(0, 1), state=[cell.flatten(0, 1) for cell in cells[h_and_c]])
+        cells[h_and_c] = [cell.unflatten(0, inputs.shape[:2]) for cell in after]
         return cells[2 * index]
 
 

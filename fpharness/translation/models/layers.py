@@ -1,4 +1,4 @@
-"""The layers that our models are built from. Each holds weights, and leaves the arithmetic to a kernel."""
+"""The layers of our models. Each holds the weights, and calls a kernel that computes in the current mode."""
 
 from typing import Any
 
@@ -24,20 +24,20 @@ class Linear(nn.Linear):
 
 
 class Classifier(Linear):
-    """Maps decoder states to logits or, given the labels, straight to the two summed terms of the loss."""
+    """Maps decoder states to logits. Given labels, it runs the fused loss instead, and returns its two terms."""
 
     def forward(self, states: Tensor, labels: Tensor | None = None) -> Any:
         return super().forward(states) if labels is None else loss_terms(states, self.weight, self.bias, labels)
 
 
 class LSTM(nn.LSTM):
-    """One batch-first layer."""
+    """A single-layer, batch-first LSTM."""
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__(inputs, size, batch_first=True)
 
     def forward(self, inputs: Tensor, padding: Tensor | None = None, state: list[Tensor] | None = None) -> Any:  # type: ignore[override]
-        """The outputs for whole sentences [B, T, I] or, given the ``state`` [h, c], the next one for a step [N, I]."""
+        """Return the outputs for sentences [B, T, I]. Given ``state`` (h, c), step once on inputs [N, I]."""
         weights: Any = self.all_weights[0]
         if state is not None:
             return lstm_step(inputs, state, weights)

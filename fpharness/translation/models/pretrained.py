@@ -1,4 +1,4 @@
-"""A Hugging Face encoder-decoder as a ``TranslationModel``, with its own names for modules and weights."""
+"""Adapts a Hugging Face encoder-decoder to ``TranslationModel``, keeping the names of its modules and weights."""
 
 import copy
 from collections.abc import Mapping
@@ -18,12 +18,12 @@ SMALLER_MODEL = "Choose a smaller model."
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All of a pretrained model but the values of its weights."""
+    """Everything needed to build a pretrained model, except the values of its weights."""
 
     config: Any
-    ties: Mapping[str, str]  # each further name of a weight, with its first. Flan-T5's config gets these wrong
+    ties: Mapping[str, str]  # from each alias of a tied weight to its first name. Flan-T5's config gets these wrong
     pad: int
-    lead: tuple[int, ...]  # what the decoder is given before a target's start
+    lead: tuple[int, ...]  # the tokens that the decoder reads before the target's start token
 
 
 def dropout_key(config: Any) -> str:
@@ -31,7 +31,7 @@ def dropout_key(config: Any) -> str:
 
 
 def loading_options(config: Any) -> dict[str, Any]:
-    """The attention is named, since a config could name a kernel that would be downloaded and run."""
+    """Return safe options for loading. We choose the attention, or a config could name a kernel to download and run."""
     from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING as CLASSES
 
     model_class: Any = CLASSES[type(config)]
@@ -46,11 +46,11 @@ def ties_of(model: nn.Module) -> dict[str, str]:
 
 
 def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
-    """The Hugging Face model, in FP32. Its weights have no values yet, and so take up no memory."""
+    """Build the Hugging Face model in FP32. Its weights are uninitialized, so they use no memory until written."""
     from transformers import AutoModelForSeq2SeqLM
     from transformers.initialization import no_init_weights
 
-    with no_init_weights():  # which also ties nothing
+    with no_init_weights():  # this also skips weight tying
         model = AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), **loading_options(config))
     for name, first in ties.items():
         module, _, attribute = name.rpartition(".")
@@ -59,7 +59,7 @@ def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
 
 
 def build_pretrained(blueprint: Blueprint, dropout: float) -> "Pretrained":
-    """Its weights are still to be loaded."""
+    """Build the model with uninitialized weights, which the caller must load."""
     config = copy.deepcopy(blueprint.config)
     setattr(config, dropout_key(config), dropout)
     config.encoder_layerdrop = config.decoder_layerdrop = 0.0  # processes must agree on which weights have gradients
@@ -67,30 +67,30 @@ def build_pretrained(blueprint: Blueprint, dropout: float) -> "Pretrained":
 
 
 class _Head(nn.Linear):
-    """The model's output layer, which can also go straight to the fused loss."""
+    """The model's output layer. Given labels, it runs the fused loss instead of returning logits."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
 
-    def forward(self, states: Tensor, labels: Tensor | None = None, shift: Tensor | None = None) -> Any:
-        bias = self.bias if shift is None else shift[0]
+    def forward(self, states: Tensor, labels: Tensor | None = None, logits_bias: Tensor | None = None) -> Any:
+        bias = self.bias if logits_bias is None else logits_bias[0]
         return F.linear(states, self.weight, bias) if labels is None else loss_terms(states, self.weight, bias, labels)
 
 
-class _Cached(DecoderState):
-    """Hugging Face's cache, in which every hypothesis is a row. ``select`` changes it in place."""
+class _CachedState(DecoderState):
+    """A search state around Hugging Face's KV cache, with one row for each hypothesis. ``select`` works in place."""
 
-    def __init__(self, memory: Tensor, visible: Tensor) -> None:
-        self.memory, self.visible, self.width = memory, visible, 1
+    def __init__(self, memory: Tensor, mask: Tensor) -> None:
+        self.memory, self.mask, self.beams = memory, mask, 1
         self.cache: Any = None
 
     def select(self, sentences: Tensor, parents: Tensor) -> DecoderState:
-        rows = (sentences[:, None] * self.width + parents).flatten()
+        rows = (sentences[:, None] * self.beams + parents).flatten()
         self.cache.self_attention_cache.batch_select_indices(rows)
-        if parents.shape != (len(self.memory) // self.width, self.width):  # else each row still has its sentence
+        if parents.shape != (len(self.memory) // self.beams, self.beams):  # sentences or beam width changed
             self.cache.cross_attention_cache.batch_select_indices(rows)
-            self.memory, self.visible, self.width = self.memory[rows], self.visible[rows], parents.shape[1]
+            self.memory, self.mask, self.beams = self.memory[rows], self.mask[rows], parents.shape[1]
         return self
 
 
@@ -106,7 +106,7 @@ def _restore_ties(model: Any, weights: dict[str, Tensor], prefix: str, *unused: 
 
 
 class Pretrained(TranslationModel):
-    """Takes over the modules of ``model``. Its state has a tied weight once, since an embedding can be most of it."""
+    """Adopts the modules of ``model``. The state dict omits aliases, since a tied embedding can be most of a model."""
 
     def __init__(self, model: Any, blueprint: Blueprint) -> None:
         nn.Module.__init__(self)
@@ -132,28 +132,28 @@ class Pretrained(TranslationModel):
         encoder = self.get_submodule(self._encoder_name)
         return encoder(input_ids=source, attention_mask=source != self.pad_id, return_dict=True).last_hidden_state
 
-    def _decode(self, memory: Tensor, visible: Tensor, target: Tensor, cache: Any, keep: bool) -> tuple[Tensor, Any]:
+    def _decode(self, memory: Tensor, mask: Tensor, target: Tensor, cache: Any, use_cache: bool) -> tuple[Tensor, Any]:
         length = target.shape[1]
         if self._lead and cache is None:
             target = torch.cat([target.new_tensor(self._lead).expand(len(target), -1), target], 1)
         output = self.get_submodule(self._decoder_name)(
             input_ids=target,
             encoder_hidden_states=memory,
-            encoder_attention_mask=visible,
+            encoder_attention_mask=mask,
             cache=cache,
-            use_cache=keep,
+            use_cache=use_cache,
             return_dict=True,
         )
         states = output.last_hidden_state[:, -length:]
         return states if self._scale is None else states * self._scale, output.cache
 
     def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        return self._decode(memory, source != self.pad_id, target, None, keep=False)[0]
+        return self._decode(memory, source != self.pad_id, target, None, use_cache=False)[0]
 
     def start_search(self, source: Tensor) -> DecoderState:
-        return _Cached(self.encode(source), source != self.pad_id)
+        return _CachedState(self.encode(source), source != self.pad_id)
 
     def search_step(self, tokens: Tensor, state: Any) -> tuple[Tensor, Tensor | None, DecoderState]:
         trim_heap()
-        states, state.cache = self._decode(state.memory, state.visible, tokens.reshape(-1, 1), state.cache, keep=True)
+        states, state.cache = self._decode(state.memory, state.mask, tokens.reshape(-1, 1), state.cache, use_cache=True)
         return states[:, 0].unflatten(0, tokens.shape), None, state

@@ -7,19 +7,19 @@ from pydantic import model_serializer, model_validator
 
 from fpharness.settings import Count, Fixed, Positive, Settings, Share
 
-_OF_PRETRAINED = ("arch", "pretrained", "revision", "dropout")
+_PRETRAINED_KEYS = ("arch", "pretrained", "revision", "dropout")
 _TRANSFORMER_ONLY = ("decoder_layers", "pre_norm", "attention_dropout", "activation_dropout")
 
 
 class ModelSettings(Settings):
-    """The defaults are GNMT v2, faithfully."""
+    """The defaults give GNMT v2 as published."""
 
     arch: str = "gnmt"
     pretrained: str | None = None
     revision: str | None = None
     hidden_size: Count = 1024
     layers: Count = 4
-    dropout: Fixed[Share] = 0.2  # another rate draws the same random numbers
+    dropout: Fixed[Share] = 0.2  # changing it does not change which random numbers are drawn
     attention: Literal["additive", "dot"] = "additive"
     tie_classifier: bool = False
     embedding_scale: Positive = 1.0
@@ -43,7 +43,7 @@ class ModelSettings(Settings):
         return self.decoder_layers or self.layers
 
     def parameter_count(self, vocab_size: int) -> int:
-        """Without building the model. Of a user's class, only the embedding is known; of a pretrained model, none."""
+        """Count without building the model. Only the embedding counts for a user's class, and nothing if pretrained."""
         if self.pretrained:
             return 0
         size, layers = self.hidden_size, self.layers
@@ -54,34 +54,35 @@ class ModelSettings(Settings):
             count += layers * (attention + feed_forward + 2 * norm) + 2 * norm * self.pre_norm
             count += self.decoder_depth * (2 * attention + feed_forward + 3 * norm)
         elif self.arch == "gnmt":
-            narrow, wide = (4 * size * (inputs + size + 2) for inputs in (size, 2 * size))  # LSTMs
-            count += (layers + 1) * narrow + layers * wide
+            lstm, double_input_lstm = (4 * size * (inputs + size + 2) for inputs in (size, 2 * size))
+            count += (layers + 1) * lstm + layers * double_input_lstm
             count += (2 + self.shortcuts) * size * size + (2 * size + 1) * (self.attention == "additive")
             count += size * (2 * size + 3) * self.output_layer + vocab_size * (1 + size * (not self.tie_classifier))
         return count
 
     @model_validator(mode="before")
     @classmethod
-    def _pretrained_has_its_own_shape(cls, values: Any) -> Any:
+    def _check_pretrained(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
         if values.get("pretrained") is None:
             if values.get("arch") == "pretrained" or values.get("revision"):
-                raise ValueError("it names no pretrained model. Add --pretrained NAME_OR_FOLDER")
+                raise ValueError("no pretrained model is named. Add --pretrained NAME_OR_FOLDER")
             return values
         if not values["pretrained"]:
             raise ValueError("--pretrained is empty. Give a model's name on the Hugging Face Hub, or its folder")
         values = {"arch": "pretrained"} | values
-        if other := ["arch"] * (values["arch"] != "pretrained") + [key for key in values if key not in _OF_PRETRAINED]:
-            raise ValueError(f"a pretrained model has its own shape, so model.{other[0]} cannot be set with it")
+        other = ["arch"] if values["arch"] != "pretrained" else [key for key in values if key not in _PRETRAINED_KEYS]
+        if other:
+            raise ValueError(f"model.{other[0]} cannot be set, because a pretrained model has its own shape")
         return values
 
     @model_serializer(mode="wrap")
-    def _only_what_applies(self, dump: Any) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if key in _OF_PRETRAINED or not self.pretrained}
+    def _drop_unused_keys(self, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in _PRETRAINED_KEYS or not self.pretrained}
 
     @model_validator(mode="after")
-    def _fits_the_architecture(self) -> Self:
+    def _check_architecture(self) -> Self:
         if self.is_users_class and not re.fullmatch(r".+:\w+", self.arch):
             raise ValueError(
                 f"model.arch is gnmt, transformer, or a class as in my_model.py:MyModel, not {self.arch!r}"

@@ -1,4 +1,4 @@
-"""The Transformer (Vaswani et al., 2017), with one embedding for everything."""
+"""The Transformer (Vaswani et al., 2017). The source, the target and the output layer share one embedding."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,23 +29,24 @@ class MultiHeadAttention(nn.Module):
         self.query, self.key, self.value = (_linear(size, size, gain=0.5**0.5) for _ in range(3))
         self.output = _linear(size, size)
 
-    def project(self, values: Tensor) -> list[Tensor]:
-        return [self.key(values), self.value(values)]
+    def project(self, hidden: Tensor) -> list[Tensor]:
+        return [self.key(hidden), self.value(hidden)]
 
     def forward(
         self,
-        values: Tensor,
+        hidden: Tensor,
         memory: list[Tensor] | None = None,
         padding: Tensor | None = None,
         causal: bool = False,
         cache: tuple[KVCache, Tensor] | None = None,
     ) -> Tensor:
-        """Attend from ``values`` to a projected ``memory``, or else to themselves and, in a search, to their past."""
-        (keys, contents), queries = memory or self.project(values), self.query(values)
+        """Apply cross-attention if ``memory`` has projected keys and values, and otherwise self-attention."""
+        keys, values = memory or self.project(hidden)
+        queries = self.query(hidden)
         if cache is None:
             dropout = self.dropout * self.training
-            return self.output(multi_head_attention(queries, keys, contents, self.heads, padding, causal, dropout))
-        return self.output(cache[0].attend(queries, keys, contents, self.heads, cache[1]))
+            return self.output(multi_head_attention(queries, keys, values, self.heads, padding, causal, dropout))
+        return self.output(cache[0].attend(queries, keys, values, self.heads, cache[1]))
 
 
 class Layer(nn.Module):
@@ -61,29 +62,29 @@ class Layer(nn.Module):
         self.norms = nn.ModuleList(LayerNorm(size) for _ in range(2 + cross))
         self.dropout, self.activation_dropout = Dropout(settings.dropout), Dropout(settings.activation_dropout)
 
-    def _residual(self, values: Tensor, branch: Callable[[Tensor], Tensor], norm: nn.Module) -> Tensor:
+    def _residual(self, hidden: Tensor, branch: Callable[[Tensor], Tensor], norm: nn.Module) -> Tensor:
         if self.pre_norm:
-            return values + self.dropout(branch(norm(values)))
-        return norm(values + self.dropout(branch(values)))
+            return hidden + self.dropout(branch(norm(hidden)))
+        return norm(hidden + self.dropout(branch(hidden)))
 
-    def _feed_forward(self, values: Tensor) -> Tensor:
-        return self.contract(self.activation_dropout(self.expand(values).relu()))
+    def _feed_forward(self, hidden: Tensor) -> Tensor:
+        return self.contract(self.activation_dropout(self.expand(hidden).relu()))
 
     def forward(
         self,
-        values: Tensor,
+        hidden: Tensor,
         padding: Tensor,
         memory: list[Tensor] | None = None,
         cache: tuple[KVCache, Tensor] | None = None,
     ) -> Tensor:
-        """``values`` is whole sentences [B, T, H] or, given the ``cache``, one step of K hypotheses [B, K, H]."""
+        """Process whole sentences [B, T, H] or, given a KV cache and indices, one step of K hypotheses [B, K, H]."""
         first, *middle, last = self.norms
         if self.cross is None:
-            values = self._residual(values, partial(self.attention, padding=padding), first)
+            hidden = self._residual(hidden, partial(self.attention, padding=padding), first)
         else:
-            values = self._residual(values, partial(self.attention, causal=True, cache=cache), first)
-            values = self._residual(values, partial(self.cross, memory=memory, padding=padding), middle[0])
-        return self._residual(values, self._feed_forward, last)
+            hidden = self._residual(hidden, partial(self.attention, causal=True, cache=cache), first)
+            hidden = self._residual(hidden, partial(self.cross, memory=memory, padding=padding), middle[0])
+        return self._residual(hidden, self._feed_forward, last)
 
 
 class Transformer(TranslationModel):
@@ -105,28 +106,28 @@ class Transformer(TranslationModel):
         return self.dropout(add_positions(self.embedding(ids) * self.embedding.embedding_dim**0.5, steps))
 
     def encode(self, source: Tensor) -> Tensor:
-        values, padding = self._embed(source), source == self.pad_id
+        hidden, padding = self._embed(source), source == self.pad_id
         for layer in self.encoder:
-            values = layer(values, padding)
-        return values if self.encoder_norm is None else self.encoder_norm(values)
+            hidden = layer(hidden, padding)
+        return hidden if self.encoder_norm is None else self.encoder_norm(hidden)
 
     def decode(self, memory: Tensor, source: Tensor, target: Tensor) -> Tensor:
-        values, padding = self._embed(target), source == self.pad_id
+        hidden, padding = self._embed(target), source == self.pad_id
         for layer in self.decoder:
-            values = layer(values, padding, layer.cross.project(memory))
-        return values if self.decoder_norm is None else self.decoder_norm(values)
+            hidden = layer(hidden, padding, layer.cross.project(memory))
+        return hidden if self.decoder_norm is None else self.decoder_norm(hidden)
 
     def start_search(self, source: Tensor) -> DecoderState:
         memory = self.encode(source)
         projected = [part for layer in self.decoder for part in layer.cross.project(memory)]
-        cache_indices = source.new_empty(len(source), 1, 0)
+        cache_indices = source.new_empty(len(source), 1, 0)  # [B, K, steps]: each hypothesis's rows in the caches
         return DecoderState([*projected, source == self.pad_id], [cache_indices], [KVCache() for _ in self.decoder])
 
     def search_step(self, tokens: Tensor, state: DecoderState) -> tuple[Tensor, Tensor | None, DecoderState]:
-        values, first = self._embed(tokens, step=state.own[0].shape[2]), state.caches[0].count
+        hidden, first = self._embed(tokens, step=state.own[0].shape[2]), state.caches[0].count
         rows = torch.arange(first, first + tokens.numel(), device=tokens.device).view(*tokens.shape, 1)
         cache_indices = torch.cat([state.own[0], rows], 2)
         for index, (layer, cache) in enumerate(zip(self.decoder, state.caches, strict=True)):
-            values = layer(values, state.shared[-1], state.shared[2 * index : 2 * index + 2], (cache, cache_indices))
-        values = values if self.decoder_norm is None else self.decoder_norm(values)
-        return values, None, DecoderState(state.shared, [cache_indices], state.caches)
+            hidden = layer(hidden, state.shared[-1], state.shared[2 * index : 2 * index + 2], (cache, cache_indices))
+        hidden = hidden if self.decoder_norm is None else self.decoder_norm(hidden)
+        return hidden, None, DecoderState(state.shared, [cache_indices], state.caches)

@@ -44,7 +44,7 @@ def test_half_modes_stay_near_fp32(model, mode):
 
 
 @pytest.mark.parametrize("pre_norm", [False, True])
-def test_an_encoder_layer_is_torchs(pre_norm):
+def test_an_encoder_layer_matches_torch(pre_norm):
     ours = build_model(ModelSettings(arch="transformer", hidden_size=16, pre_norm=pre_norm), 13).encoder[0].eval()
     theirs = torch.nn.TransformerEncoderLayer(16, 4, 64, 0, batch_first=True, norm_first=pre_norm)
     theirs.linear1, theirs.linear2, theirs.self_attn.out_proj = ours.expand, ours.contract, ours.attention.output
@@ -54,13 +54,13 @@ def test_an_encoder_layer_is_torchs(pre_norm):
 
 
 @pytest.mark.parametrize("key", ["attention_dropout", "activation_dropout"])
-def test_the_inner_dropouts_act_in_training_alone(key):
+def test_the_inner_dropouts_act_only_in_training(key):
     model = build_model(ModelSettings(arch="transformer", hidden_size=16, layers=1, dropout=0, **{key: 0.5}), 13)
     for training in (True, False):
         assert torch.equal(*(states(model.train(training), SOURCE, TARGET) for _ in range(2))) != training
 
 
-def test_shortcuts_carry_the_words_past_silent_lstms():
+def test_shortcuts_carry_the_embeddings_past_zeroed_lstms():
     model = build_model(ModelSettings(hidden_size=16, layers=2, first_residual=2, shortcuts=True), 13).eval()
     for name, param in model.named_parameters():
         param.data.mul_(0 if "_l0" in name else 10)
@@ -87,7 +87,7 @@ def test_transformer_tiny_has_the_published_size():
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
 @pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3), ("amp", 5e-3)])
-def test_both_product_libraries_give_the_same_loss_and_gradients(model, without_kernels, monkeypatch, mode, tolerance):
+def test_onednn_and_torch_give_the_same_loss_and_gradients(model, without_kernels, monkeypatch, mode, tolerance):
     monkeypatch.setattr(onednn, "MIN_MULTIPLICATIONS", 1)
     monkeypatch.setattr(onednn, "BLOCK_VALUES", 48)
     monkeypatch.setattr(lstm, "LEAN_FROM_WIDTH", 1)
