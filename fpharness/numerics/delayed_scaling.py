@@ -28,7 +28,7 @@ class AmaxHistory:
     def amax(self, key: str) -> float | None:
         return self._peaks[key][0][1] if key in self._peaks else None
 
-    def record(self, key: str, amax: Tensor) -> None:
+    def note(self, key: str, amax: Tensor) -> None:
         self._pending[key] = torch.maximum(self._pending.get(key, amax), amax)
 
     def forget_update(self) -> None:
@@ -79,7 +79,7 @@ class DelayedScales:
         key, current = f"{self._layer}/{role}", values.abs().amax().float()
         self._seen.append((key, current))
         while role == "gradients" and self._seen:
-            self._history.record(*self._seen.pop())
+            self._history.note(*self._seen.pop())
         earlier = self._history.amax(key)
         return (
             current if earlier is None else current * 0 + earlier
