@@ -1,21 +1,15 @@
 """The ``translate`` and ``score`` commands."""
 
-import io
 import json
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
-from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from fpharness.cli import options
-from fpharness.cli.chunks import Line, file_chunks, stream_chunks
-from fpharness.cli.output import escape_controls
+from fpharness.cli.streaming import file_chunks, input_chunks, line_writer, started
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 
@@ -49,65 +43,6 @@ def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observ
     names = ("checkpoint", "precision", "device", "beam_size", "batch_size", "split_sentences", "trust_code")
     given = {name: flags[name] for name in (*names, "ensemble") if name in flags}
     return load_engine(run, recipe, observer, layers=parse_layers(flags["layers"]), **given)
-
-
-def _started(items: Iterator[Line]) -> Iterator[Line]:
-    """Read the first item now, so that a missing file is reported before the model loads."""
-    return chain(list(islice(items, 1)), items)
-
-
-def _input_chunks(source: str | None, encoding: str | None) -> Iterator[list[str]]:
-    from fpharness.translation.data.formats.files import choose_member, lines_of
-    from fpharness.translation.data.text import read_lines
-
-    if source in (None, "-"):
-        if sys.stdin is None:
-            raise InputError("Standard input is closed. Name a file with --input.")
-        stream: Any = sys.stdin.buffer
-        if stream.seekable():
-            return file_chunks(read_lines(stream, "Standard input", encoding))
-        # Open a separate reader, because Python aborts at exit if a thread is blocked on sys.stdin.
-        stream = io.BufferedReader(io.FileIO(stream.fileno(), closefd=False))
-        return stream_chunks(read_lines(stream, "Standard input", encoding))
-    lines, path = lines_of(choose_member(str(source)), encoding), Path(str(source))
-    if path.is_fifo() or path.is_char_device():
-        return stream_chunks(lines)
-    return file_chunks(_started(lines))
-
-
-def _is_same_file(file: Path, name: str | None) -> bool:
-    """Return True if the input ``name``, which may be standard input or a member of an archive, is in ``file``."""
-    from fpharness.translation.data.formats.files import split_member
-
-    with suppress(OSError):
-        source = os.fstat(sys.stdin.fileno()) if name in (None, "-") else Path(split_member(str(name))[0]).stat()
-        return os.path.samestat(file.stat(), source)
-    return False
-
-
-@contextmanager
-def _line_writer(output: Path | None, *inputs: str | None) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Yield a function that writes lines to ``output``. A regular file only appears once it is complete."""
-    from fpharness.storage import atomically
-
-    def write(stream: Any, lines: Iterable[str]) -> None:
-        text = "".join(line + "\n" for line in lines)
-        stream.write(escape_controls(text) if stream.isatty() else text)
-        stream.flush()
-
-    if output is None or str(output) == "-":
-        yield lambda lines: write(sys.stdout, lines)
-        return
-    options.check_output(output)
-    for name in inputs:
-        if output.is_file() and _is_same_file(output, name):
-            raise InputError(f"--output would overwrite the input, {name or output}. Name another file.")
-    in_place = output.is_symlink() or (output.exists() and not output.is_file())  # such as /dev/stdout
-    with (
-        nullcontext(output) if in_place else atomically(output) as draft,
-        draft.open("w", encoding="utf-8", newline="\n") as file,
-    ):
-        yield lambda lines: write(file, lines)
 
 
 def _output_lines(number: int, source: str, found: list["Translation"], n_best: int | None, as_json: bool) -> list[str]:
@@ -151,8 +86,8 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
     if not sampling and n_best and flags["beam_size"] and n_best > flags["beam_size"]:
         raise InputError(f"--n-best {n_best} needs a beam at least as wide. Raise --beam-size, or leave it out.")
     run, recipe = open_run(flags)
-    chunks = _input_chunks(source, recipe.data.encoding)
-    with _line_writer(output, source) as write, Display() as display:
+    chunks = input_chunks(source, recipe.data.encoding)
+    with line_writer(output, source) as write, Display() as display:
         engine, _ = load_model(run, recipe, flags, display)
         if source in (None, "-") and sys.stdin.isatty():
             display.note("Type a sentence and press Enter. Ctrl-D ends.")
@@ -180,8 +115,8 @@ def score(src: str, tgt: str, output: Path | None, as_json: bool, **flags: Any) 
     from fpharness.translation.search.likelihood import log_probabilities
 
     run, recipe = open_run(flags)
-    with _line_writer(output, src, tgt) as write, Display() as display:
-        chunks = _started(file_chunks(read_every_pair(src, tgt, recipe.data.encoding, display.note)))
+    with line_writer(output, src, tgt) as write, Display() as display:
+        chunks = started(file_chunks(read_every_pair(src, tgt, recipe.data.encoding, display.note)))
         engine, _ = load_model(run, recipe, flags, display)
         first_line = 1
         for chunk in chunks:

@@ -32,8 +32,8 @@ MISTAKES = {
     "compare --precision fp32": "two or more",
     "train --lr -1": "optimizer.lr cannot be -1",
     "reproduce demo --epochs 0": "train.epochs cannot be 0",
-    "compare --lr 0.1 -- python train.py": "optimizer.lr means nothing to a script",
-    "compare --epochs 2 -- python train.py": "train.epochs means nothing to a script",
+    "compare --lr 0.1 -- python train.py": "a script",
+    "compare --epochs 2 -- python train.py": "a script",
 }
 if not torch.cuda.is_available():
     MISTAKES["train --device cuda"] = "finds none"

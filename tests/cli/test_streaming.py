@@ -6,7 +6,7 @@ import threading
 import pytest
 from runs import started
 
-from fpharness.cli.chunks import stream_chunks
+from fpharness.cli.streaming import stream_chunks
 from fpharness.errors import InputError
 
 
