@@ -21,17 +21,11 @@ Stamp = tuple[int, float]  # a file's size, and when it was last modified
 
 _MAX_FILES, _MAX_PER_FOLDER = 5000, 100  # limits, because a dataset may have millions of files
 _WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
-_SYSTEM_FOLDERS = (
-    "/proc/",
-    "/sys/",
-    "/dev/",
-    "/etc/",
-    *(f"{Path(file).parent}{os.sep}" for file in (os.__file__, __file__)),
-)
+_STDLIB_AND_FPHARNESS = (f"{Path(file).parent}{os.sep}" for file in (os.__file__, __file__))
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", *_STDLIB_AND_FPHARNESS)
 _LIBRARIES = ("site-packages", "dist-packages", "torchinductor_")
-_CHILD_LIST_VARIABLE = (
-    "FPHARNESS_OPENED_FILES"  # the path of the children's list; its suffix is the parent's process id
-)
+# This variable holds the path of the children's list of files. The path's suffix is the parent's process id.
+_CHILD_LIST_VARIABLE = "FPHARNESS_OPENED_FILES"
 
 _opened: dict[Path, Stamp] = {}
 _by_folder: Counter[Path] = Counter()

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from importlib import import_module
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fpharness.errors import RunError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 missing: list[str] = []  # the names that this torch lacks
 
 
@@ -80,7 +81,6 @@ def shares_its_storage(tensor: Tensor) -> bool:
 
 
 def stored_values(tensor: Tensor) -> int:
-    """Return the number of elements, not counting the implicit zeros of a sparse tensor."""
     return tensor._nnz() if tensor.is_sparse or tensor.is_sparse_csr else tensor.numel()
 
 
@@ -140,7 +140,6 @@ def checkpoint_frame() -> Any:
 
 # Modules.
 def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """Return the dict in which ``module.weight`` is looked up."""
     return module._parameters
 
 
@@ -171,13 +170,19 @@ _strategy = _find("torch._C._dynamo:eval_frame._FrameExecStrategy", lambda *acti
 _SKIP = _find("torch._C._dynamo:eval_frame._FrameAction.SKIP")
 
 
-def never_compile_alone(function: Callable[..., Any]) -> None:
+def traced_only_inline(function: Function) -> Function:
+    """Let the compiler inline ``function`` into a caller, but never compile it as a frame of its own.
+
+    After a graph break, it would compile ``__torch_function__`` alone, and reuse one call's code for a different call.
+    """
     _set_strategy(function.__code__, _strategy(_SKIP, _SKIP))
+    return function
 
 
-def mark_as_constant(function: Callable[..., Any]) -> None:
-    """Do what ``torch.compiler.assume_constant_result`` does."""
+def constant_when_compiled(function: Function) -> Function:
+    """Make the compiler call ``function`` once, while it traces, as ``torch.compiler.assume_constant_result`` does."""
     vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def settings_for_precision_casts() -> list[tuple[Any, str, Any]]:

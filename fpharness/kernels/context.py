@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpharness.kernels.dispatch.compiling import traced_only_inline
 from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.histogram import Rounding
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import RoundingGenerator
+from fpharness.torch_compat import traced_only_inline
 
 
 class RoundingStatistics:

@@ -1,32 +1,14 @@
 """Helpers that let ``torch.compile`` trace a scope, and make compiled code round as eager code does."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from fpharness.kernels.patches import assign, patch
-from fpharness.torch_compat import mark_as_constant, never_compile_alone, settings_for_precision_casts
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def constant_when_compiled(function: Function) -> Function:
-    """Make the compiler call ``function`` once, while it traces, and treat the result as a constant."""
-    mark_as_constant(function)
-    return function
-
-
-def traced_only_inline(function: Function) -> Function:
-    """Let the compiler inline ``function`` into a caller, but never compile it as a frame of its own.
-
-    After a graph break, it would compile ``__torch_function__`` alone, and reuse one call's code for a different call.
-    """
-    never_compile_alone(function)
-    return function
+from fpharness.torch_compat import constant_when_compiled, settings_for_precision_casts
 
 
 @patch

@@ -46,12 +46,8 @@ def computing_in(mode: Mode, device: torch.device, mixed: bool = False, inputs: 
     dtype = getattr(torch, mode.compute.dtype) if mode.autocast else None
     # Autocast's cache of weights would go stale if an optimizer stepped inside the block.
     autocast = torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False)
-    with (
-        as_inputs(tracked),
-        using_scope(scope),
-        autocast,
-        context_with(planned=mode) if active_counter() else nullcontext(),
-    ):
+    counting = context_with(planned=mode) if active_counter() else nullcontext()
+    with as_inputs(tracked), using_scope(scope), autocast, counting:
         yield
 
 

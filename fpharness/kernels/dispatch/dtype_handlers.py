@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.dispatch.kinds import name_of
-from fpharness.kernels.dispatch.masks import any_out_of_range, fit_masks_to_fp16
+from fpharness.kernels.dispatch.masks import fit_masks_to_fp16, overflows_fp16
 from fpharness.kernels.dispatch.scope import Args, Handler, Kwargs, Scope, as_written, call_in_scope, mode_for
 from fpharness.kernels.matmul import Matmul
 from fpharness.kernels.ops.dropout import fast_torch_dropout
@@ -125,7 +125,7 @@ def _fill(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     operands, name = [operand for operand in floats_in(args) if operand.dim()], name_of(func)
     if not operands or operands[0].dtype != torch.float16 or (name == "where" and has_mixed_dtypes(operands)):
         return func(*args, **kwargs)
-    if not name.endswith("_") and any_out_of_range([*args, *kwargs.values()]):
+    if not name.endswith("_") and any(map(overflows_fp16, [*args, *kwargs.values()])):
         return in_fp32(scope, func, args, kwargs)
     fit = partial(fit_masks_to_fp16, sign=-1 if "sub" in name else 1)
     kwargs = {key: fit(value) if key in ("value", "other") else value for key, value in kwargs.items()}
@@ -134,7 +134,7 @@ def _fill(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _arithmetic(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Run in FP32 if a constant is complex, or is beyond FP16's range, as in ``(1 - mask) * -1e9``."""
-    needs_fp32 = any_out_of_range(args) or complex in map(type, args)
+    needs_fp32 = any(map(overflows_fp16, args)) or complex in map(type, args)
     return in_fp32(scope, func, args, kwargs) if needs_fp32 else func(*args, **kwargs)
 
 
@@ -154,14 +154,12 @@ def _add_in_place(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     its dtype if it shares its memory with a view, or if the code is compiled.
     """
     total, other = args[0], args[1] if len(args) > 1 else None
-    adds_fp32_to_half = (
-        total.dtype in HALF_TYPES and isinstance(other, Tensor) and other.dtype == torch.float32 and other.dim()
-    )
-    if not adds_fp32_to_half or torch.compiler.is_compiling() or is_view(total):
+    adds_fp32 = isinstance(other, Tensor) and other.dtype == torch.float32 and other.dim() > 0
+    if total.dtype not in HALF_TYPES or not adds_fp32 or torch.compiler.is_compiling() or is_view(total):
         return _fill(scope, func, args, kwargs)
     fp32_sum = torch.add(*args, **kwargs)
     func(*args, **kwargs)
-    with suppress(RuntimeError):  # torch refuses while a view of it is alive
+    with suppress(RuntimeError):  # torch refuses to swap while a view of total exists
         torch.utils.swap_tensors(total, fp32_sum)
     return total
 

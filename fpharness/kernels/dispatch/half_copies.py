@@ -22,12 +22,17 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fpharness.kernels.context import context_with, current_context
-from fpharness.kernels.dispatch.compiling import traced_only_inline
 from fpharness.kernels.dispatch.kinds import kind_of, name_of, needs_master_weight
 from fpharness.kernels.patches import patch
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.tensors import HALF_TYPES, is_sharded
-from fpharness.torch_compat import foreach_copy_, parameter_table, version_of, without_function_modes
+from fpharness.torch_compat import (
+    foreach_copy_,
+    parameter_table,
+    traced_only_inline,
+    version_of,
+    without_function_modes,
+)
 
 
 def _cast_together(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:

@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpharness.kernels.dispatch.compiling import constant_when_compiled
-from fpharness.torch_compat import OPERATOR_HOMES
+from fpharness.torch_compat import OPERATOR_HOMES, constant_when_compiled
 
 _NAMES = {
     # Autocast runs these in half precision.

@@ -22,7 +22,7 @@ from fpharness.kernels.dispatch.kinds import kind_of, name_of
 from fpharness.numerics.nested import floats_in
 
 _FROM_INPUT, _FROM_WEIGHT = "_fpharness_from_input", "_fpharness_from_weight"
-_HIGHER_ORDER = ("flex_attention", "cond", "while_loop", "map_impl", "scan")  # torch traces these: no marks allowed
+_HIGHER_ORDER = ("flex_attention", "cond", "while_loop", "map_impl", "scan")  # their traced results cannot be marked
 _COPY_INTO = ("copy_", "__setitem__")
 _IN_PLACE_MATMULS = ("addmm_", "addmv_", "addbmm_", "baddbmm_")  # no handler quantizes these
 
@@ -73,7 +73,7 @@ def track_inputs(result: Any, func: Any, args: Sequence[Any], kwargs: dict[str, 
     if not any(map(is_from_input, operands)):
         return result
     asks_for_fp32 = any(arg is torch.float32 for arg in (*args, *kwargs.values())) or func is Tensor.float
-    if asks_for_fp32 and kind_of(func) == "cast":  # the cast may have returned the marked tensor itself
+    if asks_for_fp32 and kind_of(func) == "cast":  # a no-op cast returns the marked tensor, so make a new one
         return result.view_as(result) if result.layout == torch.strided else result.clone()
     for tensor in _new_floats(result, operands):
         if tensor.dtype == torch.float32:
@@ -89,12 +89,8 @@ def track_weights(result: Any, func: Any, args: Sequence[Any], kwargs: dict[str,
     if not isinstance(result, Tensor | tuple | list) or isinstance(result, torch.Size) or name in _HIGHER_ORDER:
         return result
     operands = floats_in(args)
-    matmul_with_out = kwargs.get("out") is not None and "product" in kind_of(func)
-    if (
-        (matmul_with_out or name in _IN_PLACE_MATMULS)
-        and any(map(is_weight, operands))
-        and not torch.compiler.is_compiling()
-    ):
+    skips_handler = name in _IN_PLACE_MATMULS or (kwargs.get("out") is not None and "product" in kind_of(func))
+    if skips_handler and any(map(is_weight, operands)) and not torch.compiler.is_compiling():
         note_high_precision_matmul()
     for tensor in _new_floats(result, operands) if operands else ():
         if mark := _mark_for(tensor, func, args, operands):

@@ -1,7 +1,6 @@
 """Fits attention masks such as -1e9 into FP16. Rounded to -inf, they would turn a fully masked row into NaN."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,12 +12,8 @@ MASK = -1e8  # a value below this is taken for a mask, not an activation
 _FP16_MASK = -49152.0  # large enough to swamp a score, with room left to add a negative one without overflow
 
 
-def _out_of_range(value: Any) -> bool:
+def overflows_fp16(value: Any) -> bool:
     return isinstance(value, int | float) and FLOAT16.largest < abs(value) < math.inf
-
-
-def any_out_of_range(values: Iterable[Any]) -> bool:
-    return any(map(_out_of_range, values))
 
 
 def fit_masks_to_fp16(value: Any, sign: int = 1) -> Any:
@@ -29,4 +24,4 @@ def fit_masks_to_fp16(value: Any, sign: int = 1) -> Any:
     if isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64, torch.bfloat16):
         limit = MASK if value.dim() else -FLOAT16.largest
         return value.masked_fill((sign * value < limit) & value.isfinite(), sign * _FP16_MASK)
-    return sign * _FP16_MASK if _out_of_range(value) and sign * value < 0 else value
+    return sign * _FP16_MASK if overflows_fp16(value) and sign * value < 0 else value

@@ -1,7 +1,7 @@
 """The scope's handlers for matmuls and convolutions, and for attention and recurrent layers, which contain matmuls.
 
-A quantizing mode quantizes a matmul only if it has a weight and can be run as a linear layer or an LSTM. Every other
-matmul runs through torch's own function, with its operands and result rounded to the mode's compute format.
+A quantizing mode quantizes linear layers, LSTMs, and any other matmul with a weight that can be run as linear layers.
+The rest run through torch's own function, with their operands and result rounded to the mode's compute format.
 """
 
 from functools import partial
@@ -77,7 +77,7 @@ def _lstm_cell(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _lstm_stack(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     state = next((arg for arg in args if isinstance(arg, list | tuple)), ())
-    if not (mode := _quantizing_mode(scope, args, kwargs)) or state[0].shape != state[1].shape:  # or it has proj_size
+    if not (mode := _quantizing_mode(scope, args, kwargs)) or state[0].shape != state[1].shape:  # proj_size is set
         return _fp32_on_cpu(scope, func, args, kwargs, stack=True)
     with as_written(args[0].device):
         return lstm_stack(args, mode)
@@ -122,9 +122,8 @@ def _attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if (fused := fused_attention_with_dropout(matmul, **named)) is not None:
             return fused
         if (mask := named.pop("attn_mask", None)) is not None and mask.is_floating_point():
-            mask = (fit_masks_to_fp16(mask) if matmul.hardware_dtype == torch.float16 else mask).to(
-                matmul.hardware_dtype
-            )
+            dtype = matmul.hardware_dtype
+            mask = (fit_masks_to_fp16(mask) if dtype == torch.float16 else mask).to(dtype)
         return matmul.call_torch(partial(func, attn_mask=mask), (), named)
 
 

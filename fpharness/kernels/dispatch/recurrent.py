@@ -29,19 +29,8 @@ def run_stack(function: Callable[..., Any], args: Sequence[Any], matmul: Matmul)
         layer_state = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
         layer_weights = weights[layer * weights_per_layer : (layer + 1) * weights_per_layer]
         values = F.dropout(values, dropout, training) if layer else values
-        layer_args = (
-            values,
-            *batch_sizes,
-            layer_state,
-            layer_weights,
-            has_bias,
-            1,
-            0.0,
-            training,
-            bidirectional,
-            *layout,
-        )
-        values, *final = _one_layer(function, layer_args, matmul)
+        options = has_bias, 1, 0.0, training, bidirectional, *layout  # one layer, with no dropout
+        values, *final = _one_layer(function, (values, *batch_sizes, layer_state, layer_weights, *options), matmul)
         final_states.append(final)
     return (values, *(torch.cat(parts) for parts in zip(*final_states, strict=True)))
 

@@ -22,7 +22,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from fpharness.kernels.context import current_context
-from fpharness.kernels.dispatch.compiling import keep_casts, traceable, traced_only_inline
+from fpharness.kernels.dispatch.compiling import keep_casts, traceable
 from fpharness.kernels.dispatch.half_copies import cast_parameters
 from fpharness.kernels.dispatch.kinds import kind_of
 from fpharness.kernels.dispatch.lineage import is_from_input, track_inputs, track_weights
@@ -33,6 +33,7 @@ from fpharness.torch_compat import (
     function_mode_count,
     pop_function_mode,
     push_function_mode,
+    traced_only_inline,
     with_function_modes,
 )
 

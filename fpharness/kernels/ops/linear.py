@@ -23,9 +23,8 @@ from fpharness.torch_compat import function_modes_enabled, without_function_mode
 def _prepacked(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> Callable[[Tensor], Tensor] | None:
     matmul, roles = Matmul(mode, inputs.device), mode.roles
     unquantized = mode.operands is None
-    if not (
-        fusable(inputs, weight, bias) and matmul.weight_cache(weight) is not None and (unquantized or roles.by_row)
-    ):
+    cacheable = fusable(inputs, weight, bias) and matmul.weight_cache(weight) is not None
+    if not (cacheable and (unquantized or roles.by_row)):
         return None
     quantizer = None if roles.scaling is None else Quantizer(roles.inputs, roles.scaling, by_row=True)
     operand, bias = matmul.packed_weights(weight, 1), None if bias is None else matmul.result(bias)
@@ -37,8 +36,8 @@ def linear_layer(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return ``F.linear(inputs, weight, bias)``, computed in the active mode."""
     layers, mode = current_context().prepacked_layers, current_mode()
     bypasses_scope = mode is not None and not torch.compiler.is_compiling() and not function_modes_enabled()
-    native_on_gpu = bypasses_scope and mode and not inputs.is_cpu and not mode.operands
-    if native_on_gpu and mode and (mode.autocast or inputs.dtype == weight.dtype):
+    unquantized_on_gpu = bypasses_scope and mode and not inputs.is_cpu and not mode.operands
+    if mode and unquantized_on_gpu and (mode.autocast or inputs.dtype == weight.dtype):
         return F.linear(inputs, weight, bias)  # nothing needs rounding first
     if layers is not None and isinstance(weight, nn.Parameter) and not torch.is_grad_enabled():
         with without_function_modes():

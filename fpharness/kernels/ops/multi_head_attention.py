@@ -113,9 +113,8 @@ def fused_attention_with_dropout(
     (batch, heads, length, size), key_length = query.shape, key.shape[2] if key.dim() == 4 else 0
     form = Form(heads, is_causal, size**-0.5 if scale is None else scale)
     shape = batch, heads, length, key_length
-    fits = (
-        key.shape == value.shape == (batch, heads, key_length, size) and max(length, key_length, size) <= kernel.LONGEST
-    )
+    short = max(length, key_length, size) <= kernel.LONGEST
+    fits = short and key.shape == value.shape == (batch, heads, key_length, size)
     if not fits or form.scale < FLOAT32.smallest_normal or (is_causal and attn_mask is not None):
         return None
     bias = attn_mask

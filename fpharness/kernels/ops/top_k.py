@@ -20,9 +20,8 @@ def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     groups = columns // _GROUP_SIZE
     if not values.is_cpu or groups < 8 * k:
         return values.topk(k)
-    maxima = (
-        values[:, : groups * _GROUP_SIZE].unflatten(1, (_GROUP_SIZE, groups)).amax(1)
-    )  # group g is columns g, g + groups, ...
+    # Group g consists of the columns g, g + groups, g + 2 * groups, and so on.
+    maxima = values[:, : groups * _GROUP_SIZE].unflatten(1, (_GROUP_SIZE, groups)).amax(1)
     candidates = (maxima.topk(k, sorted=False).indices[:, :, None] + groups * torch.arange(_GROUP_SIZE)).flatten(1)
     candidates = torch.cat([candidates, torch.arange(groups * _GROUP_SIZE, columns).expand(rows, -1)], 1)
     best, indices = values.gather(1, candidates).topk(k)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fpharness.errors import abridge
 from fpharness.kernels.backends import cpu_gemm
-from fpharness.kernels.dispatch.compiling import traceable, traced_only_inline
+from fpharness.kernels.dispatch.compiling import traceable
 from fpharness.kernels.dispatch.kinds import kind_of
 from fpharness.kernels.dispatch.masks import MASK
 from fpharness.numerics.formats import FLOAT16
@@ -22,7 +22,7 @@ from fpharness.numerics.nested import floats_in
 from fpharness.numerics.plans import pattern_for
 from fpharness.numerics.tensors import device_of
 from fpharness.precision.notices import MODEL, notices, running_module, warn
-from fpharness.torch_compat import functorch_is_active
+from fpharness.torch_compat import functorch_is_active, traced_only_inline
 
 FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # updates; on a GPU, each look makes the host wait
 _HALF_MASK = 4e4
