@@ -1,1 +1,1 @@
-"""The wrappers and ``Run`` inside the training loops of other libraries."""
+"""Using the wrappers and ``Run`` inside the training loops of other libraries."""

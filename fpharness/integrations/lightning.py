@@ -21,7 +21,7 @@ from fpharness.run.run import Run
 
 
 class Precision(plugins.Precision):
-    """Trains in a ``Run``'s plan, or in the mode of that name. ``options`` go to ``wrap``."""
+    """Trains under a ``Run``, or in a mode that is given by name. ``options`` are passed to ``wrap``."""
 
     def __init__(self, precision: Run | str, **options: Any) -> None:
         self._wrap: Callable[[nn.Module], Wrapper]
@@ -39,7 +39,7 @@ class Precision(plugins.Precision):
         return self._wrapper
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> tuple[Any, Any, Any]:
-        """Lightning calls this for each stage. Each ``fit`` in several processes brings a new DDP."""
+        """Wrap the model. Each distributed ``fit`` builds a new DDP, whose wrapper inherits the earlier loss scale."""
         if self._wrapper is None or self._wrapper.model is not model:
             earlier, self._wrapper = self._wrapper, self._wrap(model)
             if earlier is not None and (ddp := find_ddp(model)) is not None and earlier.model is ddp.module:
@@ -55,7 +55,7 @@ class Precision(plugins.Precision):
         return nullcontext() if self._wrapper is None else self._wrapper.compute(batch)
 
     def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        with as_written(tensor.device):  # under manual optimization, this is inside the forward context
+        with as_written(tensor.device):  # manual optimization calls this inside forward_context, so leave the mode
             model.backward(self.wrapper.scale(tensor), *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
@@ -65,10 +65,10 @@ class Precision(plugins.Precision):
             )
         loss = closure()
         with as_written(model.device):
-            self._after_closure(model, optimizer)  # which clips
+            self._after_closure(model, optimizer)  # Lightning clips the gradients here
             if any(param.grad is not None for param in model.parameters()) or torch.distributed.is_initialized():
                 with nullcontext() if model.automatic_optimization else _keeping_gradients(model):
-                    _hold_schedules(model, self.wrapper.update(optimizer).skipped)
+                    _pause_schedulers(model, self.wrapper.update(optimizer).skipped)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -80,22 +80,22 @@ class Precision(plugins.Precision):
 
     def teardown(self) -> None:
         if self._wrapper is not None:
-            _hold_schedules(self._wrapper.model, False)
+            _pause_schedulers(self._wrapper.model, False)
 
 
 @contextmanager
 def _keeping_gradients(model: nn.Module) -> Iterator[None]:
-    """An update uses up all gradients. Under manual optimization, another optimizer may still need them."""
+    """Put the gradients back after an update, since another optimizer may need them under manual optimization."""
     kept = {param: param.grad.detach().clone() for param in model.parameters() if param.grad is not None}
     yield
     for param, gradient in kept.items():
         hook_for(param).set_grad(gradient)
 
 
-def _hold_schedules(model: Any, held: bool) -> None:
-    """Lightning would move a schedule on after a skipped batch. One that counts epochs still moves."""
+def _pause_schedulers(model: Any, paused: bool) -> None:
+    """Stop Lightning from stepping the schedulers after a skipped batch. Those that count epochs still step."""
     vars(model).pop("lr_scheduler_step", None)
-    if held:
+    if paused:
         model.lr_scheduler_step = partial(_step_if_by_epoch, model)
 
 

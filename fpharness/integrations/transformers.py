@@ -17,8 +17,8 @@ from fpharness.precision.update import Wrapper
 from fpharness.run.run import Run
 
 
-class _Attachment(TrainerCallback):
-    """Takes the place of Accelerate's ``GradScaler``, and so gets each loss, each step and each checkpoint."""
+class _ScalerAdapter(TrainerCallback):
+    """Poses as Accelerate's ``GradScaler``, which is called for each loss, each step and each checkpoint."""
 
     def __init__(self, trainer: Trainer, run: Run, options: dict[str, Any]) -> None:
         self._trainer, self._run, self._options = trainer, run, options
@@ -31,11 +31,11 @@ class _Attachment(TrainerCallback):
         return self.wrapper.scale(loss)
 
     def step(self, optimizer: Optimizer, closure: None = None) -> None:
-        """After a skip, Accelerate sees that the optimizer has not stepped, and Trainer holds the schedule."""
+        """After a skip, Accelerate sees that the optimizer has not stepped, so Trainer does not step the scheduler."""
         self.wrapper.update(optimizer)
 
     def update(self) -> None:
-        """The step has already moved the loss scale."""
+        """Do nothing, because ``step`` has already moved the loss scale."""
 
     def state_dict(self) -> dict[str, Any]:
         return self.wrapper.skips.state_dict()
@@ -45,7 +45,7 @@ class _Attachment(TrainerCallback):
             self.wrapper.skips.load_state_dict(state)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.wrapper.zero_grad()  # in several processes, this is when the model is wrapped
+        self.wrapper.zero_grad()  # with several processes, this first use of self.wrapper wraps the model
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         trainer, held_out = self._trainer, self._trainer.eval_dataset
@@ -55,7 +55,7 @@ class _Attachment(TrainerCallback):
             self._run.validate(self._losses, trainer.get_eval_dataloader())
 
     def _losses(self, batch: Any) -> tuple[Tensor, int]:
-        """A batch is weighed by its examples, as in Trainer's ``eval_loss``."""
+        """Return the batch's summed loss and its number of examples, to match Trainer's ``eval_loss``."""
         size = find_batch_size(batch) or 1
         loss = self._trainer.prediction_step(self.wrapper.model, batch, prediction_loss_only=True)[0]
         if loss is None:
@@ -63,7 +63,7 @@ class _Attachment(TrainerCallback):
         return loss * size, size
 
 
-def _refuse_what_would_bypass_us(trainer: Trainer) -> None:
+def _check_supported(trainer: Trainer) -> None:
     args = trainer.args
     own_precision = trainer.accelerator.mixed_precision != "no" or args.fp16_full_eval or args.bf16_full_eval
     if own_precision or args.fp16 or args.bf16:
@@ -78,10 +78,10 @@ def _refuse_what_would_bypass_us(trainer: Trainer) -> None:
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         raise InputError("DeepSpeed and Trainer's FSDP manage the precision themselves. Use plain data parallelism.")
     if trainer.model_init is not None:
-        raise InputError("With model_init, Trainer would train another model than the attached one. Pass model=.")
+        raise InputError("With model_init, Trainer would train another model, not the attached one. Pass model=.")
     if trainer.optimizer is not None and getattr(trainer.optimizer, "_is_accelerate_prepared", False):
         raise InputError("This Trainer has already trained. Attach a new one, before its train().")
-    if isinstance(trainer.accelerator.scaler, _Attachment):
+    if isinstance(trainer.accelerator.scaler, _ScalerAdapter):
         raise InputError("This Trainer is already attached to a Run.")
 
 
@@ -95,12 +95,12 @@ def _use_our_adam(trainer: Trainer) -> None:
 
 def attach(trainer: Trainer, run: Run, **options: Any) -> None:
     """Train in the run's plan and with its seed, and validate on ``eval_dataset``. ``options`` go to ``run.wrap``."""
-    _refuse_what_would_bypass_us(trainer)
+    _check_supported(trainer)
     trainer.args.seed = run.start().seed
-    set_seed(run.seed)  # Trainer has seeded every run alike
-    trainer.accelerator.scaler = attachment = _Attachment(trainer, run, options)
-    trainer.add_callback(attachment)
-    if trainer.args.world_size == 1:  # or else Trainer has yet to add DDP
-        attachment.on_train_begin()
+    set_seed(run.seed)  # Trainer has already called this with its default seed
+    trainer.accelerator.scaler = adapter = _ScalerAdapter(trainer, run, options)
+    trainer.add_callback(adapter)
+    if trainer.args.world_size == 1:  # with several processes, wait until Trainer has added DDP
+        adapter.on_train_begin()
     if trainer.optimizer is None and any(mode.masterless and not mode.cast for mode in run.plan.modes):
         _use_our_adam(trainer)

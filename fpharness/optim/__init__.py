@@ -1,1 +1,1 @@
-"""Update rules and schedules. Needs nothing but torch."""
+"""Optimizers, learning-rate schedules, and the rules by which a wrapper steps an optimizer."""

@@ -26,20 +26,20 @@ def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_dec
 
 
 @torch.no_grad()
-def _step_in_own_type(param: Tensor, gradient: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
-    """Take the step of torch's Adam, operation for operation, as ``bf16-cast`` asks."""
+def _step_like_torch(param: Tensor, gradient: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+    """Step exactly as torch's Adam does, in the weight's own dtype. This is for ``bf16-cast``."""
     if group["moments"] != "fp32" or group["eps_inside_sqrt"] or not group["bias_correction"]:
         raise ValueError("bf16-cast steps as torch's Adam does, without moments=, eps_inside_sqrt= or bias_correction=")
     moments = full_moments(state) if stored_in(state) else (torch.zeros_like(param), torch.zeros_like(param))
     m, v = (moment.to(param.dtype) for moment in moments)
-    step, rate, (beta1, beta2) = int(state.get("step", 0)) + 1, float(group["lr"]), group["betas"]
+    step, lr, (beta1, beta2) = int(state.get("step", 0)) + 1, float(group["lr"]), group["betas"]
     if group["decoupled_weight_decay"]:
-        param.mul_(1 - rate * group["weight_decay"])
+        param.mul_(1 - lr * group["weight_decay"])
     elif group["weight_decay"]:
         gradient = gradient.add(param, alpha=group["weight_decay"])
     m.lerp_(gradient, 1 - beta1)
     v.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-    param.addcdiv_(m, (v.sqrt() / (1 - beta2**step) ** 0.5).add_(group["eps"]), value=-rate / (1 - beta1**step))
+    param.addcdiv_(m, (v.sqrt() / (1 - beta2**step) ** 0.5).add_(group["eps"]), value=-lr / (1 - beta1**step))
     state.clear()
     state.update(step=torch.tensor(float(step), device="cpu"), exp_avg=m, exp_avg_sq=v)
 
@@ -84,7 +84,7 @@ class Adam(Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        choices = [name for name, row in MOMENT_FORMATS.items() if row is not HALF]
+        choices = [name for name, fmt in MOMENT_FORMATS.items() if fmt is not HALF]
         if (moments := param_group.get("moments", self.defaults["moments"])) not in choices:
             raise ValueError(f"moments must be one of {', '.join(choices)}, not {moments!r}")
         super().add_param_group(param_group)
@@ -97,28 +97,30 @@ class Adam(Optimizer):
         jobs = []
         for index, (group, param) in enumerate((g, p) for g in self.param_groups for p in g["params"]):
             gradient = scaled.get(param, param.grad)
-            if gradient is not None and gradient.is_sparse:
+            if gradient is None:
+                continue
+            if gradient.is_sparse:
                 raise ValueError("Adam does not take sparse gradients; build the embedding with sparse=False")
-            if gradient is not None and rounds_to_nearest(param):
-                _step_in_own_type(param, gradient, group, self.state[param])
-            elif gradient is not None and param.numel():
-                row = format_for(param, group["moments"], group["half_moments"] or param in half_by_mode)
+            if rounds_to_nearest(param):
+                _step_like_torch(param, gradient, group, self.state[param])
+            elif param.numel():
+                fmt = format_for(param, group["moments"], group["half_moments"] or param in half_by_mode)
                 own_factor = factor if param in scaled else 1.0
-                jobs.append(Job(index, group, param, gradient, own_factor, row, self.state[param]))
+                jobs.append(Job(index, group, param, gradient, own_factor, fmt, self.state[param]))
         with torch.no_grad():
             choose_scales([job for job in jobs if job.format is HALF])
             step_all(jobs)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """``moments`` stays as it is here, and the next step brings the loaded moments into that format."""
+        """Load a state, but keep this optimizer's ``moments`` option. The next step converts the loaded moments."""
         formats = [group["moments"] for group in self.param_groups]
         super().load_state_dict(state_dict)
         for group, moments in zip(self.param_groups, formats, strict=True):
             group["moments"] = moments
-            for key, value in self.defaults.items():  # a state from torch's Adam lacks our further settings
+            for key, value in self.defaults.items():  # a state from torch's Adam lacks our extra settings
                 group.setdefault(key, value)
-        restore_state_types(self, state_dict)
+        _restore_state_dtypes(self, state_dict)
 
 
 @rule_for.register(Adam)
@@ -131,14 +133,14 @@ class _AdamRule(UpdateRule):
 
     def leave_mode(self) -> None:
         for group in self.optimizer.param_groups:
-            group["half_moments"] = self.optimizer.defaults["half_moments"]  # a stored state may have turned it on
+            group["half_moments"] = self.optimizer.defaults["half_moments"]  # a loaded state may have turned it on
             for param in () if group["half_moments"] else group["params"]:
                 if "moment_scale" in self.optimizer.state.get(param, {}):
                     self.optimizer.state[param] = widened(self.optimizer.state[param])
 
 
-def restore_state_types(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
-    """Undo torch's cast of a loaded state to the weights' type, which would round FP32 moments to half."""
+def _restore_state_dtypes(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
+    """Undo torch's cast of a loaded state to the weights' dtype, which would round FP32 moments to half."""
     keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
     params = chain.from_iterable(group["params"] for group in optimizer.param_groups)
     for key, param in zip(keys, params, strict=True):

@@ -1,4 +1,7 @@
-"""One step of Adam: read the weights and the moments, apply the rule in FP32, and store each in its own format."""
+"""One step of Adam: read the weights and the moments, update them in FP32, and store each in its own format.
+
+A fused kernel does this on the CPU. Elsewhere, similar tensors are concatenated into buckets and stepped together.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,45 +21,46 @@ from fpharness.numerics.tensors import local, upcast
 from fpharness.optim.adam_state import dtype_for, stored_in, without_moments, zeros
 from fpharness.torch_compat import foreach_copy_
 
-# Values that step at once, in whole blocks. On a CPU they stay in the cache; on a GPU, few launches matter more.
+# The number of values in a bucket. On a CPU it should fit the cache. On a GPU, fewer kernel launches matter more.
 CPU_BUCKET, ACCELERATOR_BUCKET = 2**18, 2**24
 
 
 @dataclass
 class Job:
-    """One parameter's step."""
+    """The inputs of one parameter's step."""
 
     index: int
     group: dict[str, Any]
     param: Tensor
     gradient: Tensor
-    factor: float  # that unscales and clips the gradient
-    format: MomentFormat  # that its moments are to have
+    factor: float  # multiplying by this unscales and clips the gradient
+    format: MomentFormat  # the format of the moments after the step
     state: dict[str, Any]
-    scaling: dict[str, Any] = field(default_factory=dict)  # the next scale of half moments, and its streak
+    scaling: dict[str, Any] = field(default_factory=dict)  # the next scale and streak of FP16 moments
 
 
 class _Span(NamedTuple):
-    """Flat views of a parameter, or of a part of one, and of all that belongs to it."""
+    """Flat views of a parameter, or of a part of one, and of its gradient and moments."""
 
     weight: Tensor
     gradient: Tensor
     before: Stored
-    after: Stored  # the same memory, unless the format changes
+    after: Stored  # the same memory as before, unless the format changes
     rule: Coefficients
     seed: int
 
     def part(self, start: int, size: int) -> "_Span":
-        def of(stored: Stored) -> Stored:
-            scales = slice(2 * start // BLOCK, 2 * (start + size) // BLOCK) if stored.format.bits else values
-            return stored._replace(first=stored.first[values], second=stored.second[scales])
-
-        values, seed = slice(start, start + size), hash((self.seed, start)) if start else self.seed
-        return _Span(self.weight[values], self.gradient[values], of(self.before), of(self.after), self.rule, seed)
+        values, scales = slice(start, start + size), slice(2 * start // BLOCK, 2 * (start + size) // BLOCK)
+        before, after = (
+            stored._replace(first=stored.first[values], second=stored.second[scales if stored.format.bits else values])
+            for stored in (self.before, self.after)
+        )
+        seed = hash((self.seed, start)) if start else self.seed
+        return _Span(self.weight[values], self.gradient[values], before, after, self.rule, seed)
 
     @property
     def keys(self) -> Tensor:
-        """Of the random bits for the weight, for m and for v."""
+        """The three random keys for stochastic rounding: of the weight, of m and of v."""
         return torch.tensor([[hash((self.seed, draw))] for draw in range(3)], device="cpu").view(torch.int32)
 
 
@@ -78,8 +82,8 @@ def _coefficients(job: Job, step: int) -> Coefficients:
     )
 
 
-def _apply_rule(weight: Tensor, gradient: Tensor, m: Tensor, v: Tensor, rule: Coefficients) -> None:
-    """In place, on full-precision values."""
+def _adam_update(weight: Tensor, gradient: Tensor, m: Tensor, v: Tensor, rule: Coefficients) -> None:
+    """Update the full-precision ``weight``, ``m`` and ``v`` in place."""
     gradient = gradient * rule.factor
     if rule.shrink is not None:
         weight.mul_(rule.shrink)
@@ -94,32 +98,32 @@ def _apply_rule(weight: Tensor, gradient: Tensor, m: Tensor, v: Tensor, rule: Co
     weight.addcdiv_(m, denominator, value=-rule.step_size)
 
 
-def _joined(tensors: Sequence[Tensor], multiple: int) -> Tensor:
-    """End to end, each filled up with zeros to a multiple."""
+def _concatenate(tensors: Sequence[Tensor], multiple: int) -> Tensor:
+    """Concatenate the tensors, each padded with zeros to a multiple of ``multiple``."""
     if len(tensors) == 1 and not len(tensors[0]) % multiple:
         return tensors[0]
-    filling = tensors[0].new_zeros(multiple)
-    return torch.cat([part for tensor in tensors for part in (tensor, filling[: -len(tensor) % multiple])])
+    padding = tensors[0].new_zeros(multiple)
+    return torch.cat([part for tensor in tensors for part in (tensor, padding[: -len(tensor) % multiple])])
 
 
 def _scatter(whole: Tensor, tensors: Sequence[Tensor], multiple: int) -> None:
-    """The reverse."""
+    """Copy the result of ``_concatenate`` back into the tensors."""
     if whole is not tensors[0]:
         sizes = [size for tensor in tensors for size in (len(tensor), -len(tensor) % multiple)]
         foreach_copy_(list(tensors), list(whole.split(sizes)[::2]))
 
 
 def _step_together(spans: Sequence[_Span]) -> None:
-    """The kernel's reference."""
+    """Step one bucket in plain torch. This is also the reference for the CPU kernel."""
     weights, gradients, before, after, (rule, *_), _ = zip(*spans, strict=True)
     keys, target = spans[0].keys, after[0].format
     moments = before[0]._replace(
-        first=_joined([stored.first for stored in before], BLOCK),
-        second=_joined([stored.second for stored in before], 1 if before[0].format.bits else BLOCK),
+        first=_concatenate([stored.first for stored in before], BLOCK),
+        second=_concatenate([stored.second for stored in before], 1 if before[0].format.bits else BLOCK),
     )
-    weight = upcast(_joined(weights, BLOCK))
+    weight = upcast(_concatenate(weights, BLOCK))
     m, v = (moment.to(weight.dtype) for moment in decode(moments))
-    _apply_rule(weight, upcast(_joined(gradients, BLOCK)), m, v, rule)
+    _adam_update(weight, upcast(_concatenate(gradients, BLOCK)), m, v, rule)
     half = weight.dtype != weights[0].dtype
     _scatter(round_stochastically(weight, weights[0].dtype, keys[0]) if half else weight, weights, BLOCK)
     first, second = encode(m, v, target, after[0].scale, keys[1:].unbind())
@@ -128,37 +132,33 @@ def _step_together(spans: Sequence[_Span]) -> None:
 
 
 def _buckets(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
-    """Spans that are alike, up to a size that bounds their FP32 copies."""
-    filling: dict[Any, tuple[list[_Span], int]] = {}
+    """Group the spans that can step together. The limit on a bucket's size bounds the memory of its FP32 copies."""
+    open_buckets: dict[Any, tuple[list[_Span], int]] = {}
     for span in spans:
-        most = ACCELERATOR_BUCKET if is_accelerator(span.weight.device) else CPU_BUCKET
+        limit = ACCELERATOR_BUCKET if is_accelerator(span.weight.device) else CPU_BUCKET
         formats = [(stored.format, stored.first.dtype, stored.scale) for stored in (span.before, span.after)]
         kind = span.rule, span.weight.device, span.weight.dtype, span.gradient.dtype, *formats
-        for start in range(0, len(span.weight), most):
-            part = span.part(start, most) if len(span.weight) > most else span
-            bucket, size = filling.get(kind, ([], 0))
-            if size + len(part.weight) > most:
+        for start in range(0, len(span.weight), limit):
+            part = span.part(start, limit) if len(span.weight) > limit else span
+            bucket, size = open_buckets.get(kind, ([], 0))
+            if size + len(part.weight) > limit:
                 yield bucket
                 bucket, size = [], 0
             bucket.append(part)
-            filling[kind] = bucket, size + len(part.weight)
-    yield from (bucket for bucket, _ in filling.values())
+            open_buckets[kind] = bucket, size + len(part.weight)
+    yield from (bucket for bucket, _ in open_buckets.values())
 
 
 def _flat(stored: Stored) -> Stored:
     return stored._replace(first=local(stored.first).reshape(-1), second=local(stored.second).reshape(-1))
 
 
-def _begin(job: Job) -> _Span:
-    """The job's state gets the tensors that the step is going to fill."""
+def _prepare(job: Job) -> _Span:
+    """Count the step, put the tensors for the new moments in the job's state, and return the job's span."""
     done: Any = job.state.get("step", 0)
     step, before = int(done.tolist() if hasattr(done, "tolist") else done) + 1, stored_in(job.state)
-    reused = before and before.format is job.format and before.first.is_contiguous()
-    after = (
-        before
-        if before and reused and before.first.dtype == dtype_for(job.format, job.param)
-        else zeros(job.format, job.param)
-    )
+    same_format = before and before.format is job.format and before.first.dtype == dtype_for(job.format, job.param)
+    after = before if before and same_format and before.first.is_contiguous() else zeros(job.format, job.param)
     after = after._replace(scale=job.scaling.get("moment_scale", 1.0))
     kept = without_moments(job.state) | {"step": torch.tensor(float(step), device="cpu")} | job.scaling
     job.state.clear()
@@ -169,7 +169,7 @@ def _begin(job: Job) -> _Span:
 
 
 def step_all(jobs: Sequence[Job]) -> None:
-    spans, unfused = [_begin(job) for job in jobs], []
+    spans, unfused = [_prepare(job) for job in jobs], []
     for span in spans:
         if fusable(span.weight, span.gradient):
             kernel.step(span.weight, span.gradient, span.before, span.after, span.rule, span.keys)
@@ -178,5 +178,5 @@ def step_all(jobs: Sequence[Job]) -> None:
     for bucket in _buckets(unfused):
         _step_together(bucket)
     for job, span in zip(jobs, spans, strict=True):
-        if not (weight := local(job.param)).is_contiguous():  # so a copy has stepped
+        if not (weight := local(job.param)).is_contiguous():  # then the step updated a contiguous copy
             weight.copy_(span.weight.view(weight.shape))

@@ -1,11 +1,11 @@
-"""Weights that give each of several losses the same pull."""
+"""Weighting several losses so that their gradients have the same norm."""
 
 import math
 from collections.abc import Mapping
 
 
 class GradBalancer:
-    """Weigh K named losses so that each one's gradient has the norm T / K. Hand it to a wrapper as ``balancer=``.
+    """Weights K named losses so that each one's gradient has the norm T / K. Pass it to a wrapper as ``balancer=``.
 
     T is ``target_norm`` if given, else the wrapper's clip threshold, else 1. The norms are those of the whole
     update, so accumulation and the number of processes do not change the result.

@@ -1,4 +1,7 @@
-"""The scale that each tensor keeps for its FP16 moments."""
+"""Choosing the scale by which each tensor's FP16 moments are multiplied, so that they neither underflow nor overflow.
+
+It works like a loss scale, except that we bound the next moments before the step, so no step is ever skipped.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,13 +24,13 @@ _HALF_MAX = torch.finfo(torch.float16).max
 
 
 def _peaks(tensors: list[Tensor]) -> list[float]:
-    """The largest magnitude of each, for one wait on the device."""
+    """Return each tensor's largest magnitude, with a single wait for the device."""
     peaks = foreach_norm(tensors, math.inf) if is_accelerator(tensors[0].device) else [t.abs().max() for t in tensors]
     return torch.stack([local(peak).to(tensors[0].device) for peak in peaks]).tolist()
 
 
 def _moments(state: Mapping[str, Any]) -> Sequence[Tensor]:
-    """m and the root of v, times any scale."""
+    """Return m and the square root of v. FP16 moments are still multiplied by their scale."""
     if (stored := stored_in(state)) is None:
         return ()
     if stored.format is HALF:
@@ -37,7 +40,7 @@ def _moments(state: Mapping[str, Any]) -> Sequence[Tensor]:
 
 
 def choose_scales(jobs: Sequence[Job]) -> None:
-    """Each tensor's next scale and streak, from a bound on its next moments, before anything is written."""
+    """Set each job's ``scaling``. If some moments cannot fit, raise before any weight or state has changed."""
     tensors = [tensor for job in jobs for tensor in (job.gradient, job.param, *_moments(job.state))]
     peaks = iter(_peaks(tensors) if jobs else ())
     for job in jobs:

@@ -16,8 +16,8 @@ from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
 class LAMB(Optimizer):
     """LAMB (You et al., 2020), with gradients first scaled down to a global norm of ``max_grad_norm``.
 
-    Groups without weight decay take plain Adam steps, unless ``always_adapt`` is set. The weights must be FP32:
-    under a wrapper with half weights, those are the masters.
+    Groups without weight decay take plain Adam steps, unless ``always_adapt`` is set. The weights must be FP32, so
+    under a wrapper the mode must have master weights.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Sharpness-aware minimisation."""
+"""Sharpness-aware minimization."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -15,7 +15,7 @@ from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
 class SAM(Optimizer):
     """SAM (Foret et al., 2021): step ``base_optimizer`` with the gradient taken a distance ``rho`` uphill.
 
-    Every ``interval``-th update does so, and the others are plain steps. The groups and the state are those of the
+    Only every ``interval``-th update does so. The others are plain steps. The groups and the state are those of the
     base optimizer, so a scheduler may be built on either.
     """
 
@@ -30,7 +30,7 @@ class SAM(Optimizer):
         self.base_optimizer = base_optimizer
         self.rho, self.epsilon, self.interval = rho, epsilon, interval
         self.updates = 0
-        del self.param_groups, self.state  # __getattr__ now finds the base's, even after it loads a state
+        del self.param_groups, self.state  # __getattr__ reads the base optimizer's, which loading replaces
 
     def __getattr__(self, name: str) -> Any:
         if name in ("param_groups", "state"):
@@ -43,12 +43,12 @@ class SAM(Optimizer):
     def _own_state(self) -> dict[str, Any]:
         return {"rho": self.rho, "epsilon": self.epsilon, "interval": self.interval, "updates": self.updates}
 
-    def _due(self) -> bool:
+    def _perturbs_next_step(self) -> bool:
         return (self.updates + 1) % self.interval == 0
 
     @contextmanager
-    def _uphill(self, gradients: Mapping[Tensor, Tensor], norm: float, factor: float = 1.0) -> Iterator[None]:
-        """Hold the weights at w + rho g / |g|, where g is ``factor`` times ``gradients`` and has length ``norm``."""
+    def _perturbed(self, gradients: Mapping[Tensor, Tensor], norm: float, factor: float = 1.0) -> Iterator[None]:
+        """Move the weights to w + rho g / |g| inside the context. g is ``factor * gradients``, and |g| is ``norm``."""
         params = [param for group in self.param_groups for param in group["params"] if param in gradients]
         saved = [param.detach().clone() for param in params]
         length = self.rho * factor / (norm + self.epsilon) if norm else 0.0
@@ -68,14 +68,14 @@ class SAM(Optimizer):
     ) -> Any:
         """Take one step, and return the first loss. ``closure`` computes the loss and calls ``backward``.
 
-        Under a wrapper, the gradients have been taken already, and ``_step`` steps the base optimizer.
+        A wrapper computes the gradients itself, and passes ``_step``, which steps the base optimizer.
         """
         loss = None
         if closure is not None:
             loss = self._evaluate(closure)
-            if self._due():
+            if self._perturbs_next_step():
                 gradients = {p: p.grad for group in self.param_groups for p in group["params"] if p.grad is not None}
-                with self._uphill(gradients, global_norm(gradients.values())):
+                with self._perturbed(gradients, global_norm(gradients.values())):
                     self._evaluate(closure)
         elif _step is None:
             raise TypeError("SAM evaluates the loss twice: pass a function that computes it")
@@ -112,7 +112,7 @@ class _SAMRule(UpdateRule):
             raise ValueError(
                 f"{self._base.name} evaluates the loss in a search of its own, so it cannot work under SAM"
             )
-        self.perturbs_weights = optimizer._due()
+        self.perturbs_weights = optimizer._perturbs_next_step()
         self.needs_global_norm = self._base.needs_global_norm
         self.updates_half_weights = self._base.updates_half_weights
 
@@ -121,7 +121,7 @@ class _SAMRule(UpdateRule):
         return f"SAM around {self._base.name}"
 
     def perturbed(self, gradients: Mapping[Tensor, Tensor], norm: float, scale: float) -> AbstractContextManager[None]:
-        return self.optimizer._uphill(gradients, norm, 1 / scale)
+        return self.optimizer._perturbed(gradients, norm, 1 / scale)
 
     def step(self, inputs: StepInputs) -> None:
         self.optimizer.step(_step=lambda: self._base.step(inputs))

@@ -1,9 +1,6 @@
-"""Learning-rate schedules: the share of the peak rate for update ``k`` (from 1) of ``planned``."""
+"""Learning-rate schedules. Each returns the fraction of the peak learning rate for update ``k``, counted from 1."""
 
 import math
-from collections.abc import Callable
-
-Schedule = Callable[[int, int, int], float]
 
 
 def default_warmup(planned: int) -> int:
@@ -14,11 +11,11 @@ def gnmt(k: int, planned: int, warmup: int) -> float:
     """GNMT v2: exponential warm-up from 1%, a plateau, then four halvings over the last third."""
     if k <= warmup:
         return 0.01 ** ((warmup - k) / warmup)
-    remain = math.floor(0.666 * planned)
-    if k < remain:
+    decay_start = math.floor(0.666 * planned)
+    if k < decay_start:
         return 1.0
-    interval = max(1, (planned - remain) // 4)
-    return 0.5 ** min(4, (k - remain) // interval + 1)
+    interval = max(1, (planned - decay_start) // 4)
+    return 0.5 ** min(4, (k - decay_start) // interval + 1)
 
 
 def linear(k: int, planned: int, warmup: int) -> float:
@@ -32,8 +29,8 @@ def inverse_sqrt(k: int, planned: int, warmup: int) -> float:
 
 
 def constant(k: int, planned: int, warmup: int) -> float:
-    """Linear warm-up, then the peak rate."""
+    """Linear warm-up, then the peak learning rate."""
     return min(1.0, k / max(1, warmup))
 
 
-SCHEDULES: dict[str, Schedule] = {"gnmt": gnmt, "linear": linear, "inverse_sqrt": inverse_sqrt, "constant": constant}
+SCHEDULES = {"gnmt": gnmt, "linear": linear, "inverse_sqrt": inverse_sqrt, "constant": constant}

@@ -1,1 +1,1 @@
-"""The precision wrappers, and the tools that explain an overflow. Needs nothing but torch."""
+"""The wrappers that train a model in a chosen precision. Start with ``update.py``."""

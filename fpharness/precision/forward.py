@@ -1,4 +1,10 @@
-"""Making a model's forward pass follow a plan, at whichever module it is entered."""
+"""Making a model's forward pass follow a plan, whichever of its modules is called.
+
+Every module's ``forward`` is replaced by a ``_Forward``. The first one to be called starts a *pass*, during which
+``module.weight`` is a half-precision copy of the master weight, if the mode asks for that. It also opens a scope, in
+which ``kernels/dispatch`` runs torch's functions in the module's mode. A module further in opens another scope only if
+its mode differs. Code between the model's calls, such as a loss function, is left alone.
+"""
 
 import gc
 import inspect
@@ -36,20 +42,20 @@ from fpharness.precision.planning import modes_by_module
 from fpharness.precision.weights import frozen_half, is_sparse, keeps_statistics, upcast_unfrozen
 from fpharness.torch_compat import parameter_table, set_parameter_table, without_function_modes
 
-_OURS = "_fpharness_forward"  # also kept under this name, since other libraries put their own forward around ours
-_INSTALLED: WeakSet["_Forward"] = WeakSet()  # in any model, or in a copy of one
+_OURS = "_fpharness_forward"  # a second attribute for our forward, because other libraries wrap module.forward
+_INSTALLED: WeakSet["_Forward"] = WeakSet()  # on all models, including copies
 
 
 def is_wrapped(module: nn.Module) -> bool:
     return _OURS in vars(module)
 
 
-def _entering(mode: Mode, tensor: Tensor) -> Tensor:
-    """An input loses nothing: it is first rounded by a product."""
+def _cast_input(mode: Mode, tensor: Tensor) -> Tensor:
+    """Keep an input in FP32, unless it is in the compute dtype already. The first matmul casts it."""
     if mode.cast:
         return tensor.to(dtype_of(mode.storage))
-    whole = tensor if tensor.dtype == dtype_of(mode.compute) else upcast(tensor)
-    return markable(whole) if mode.half_weights or mode.operands else whole
+    tensor = tensor if tensor.dtype == dtype_of(mode.compute) else upcast(tensor)
+    return markable(tensor) if mode.half_weights or mode.operands else tensor
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
@@ -58,14 +64,14 @@ def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
 
 @dataclass
 class _Setting:
-    """What the modules of one model share."""
+    """The settings that all the modules of one model share."""
 
     plan: Plan
-    mixed: bool
+    mixed: bool  # the modules do not all have the same mode
     fp32_outputs: bool
-    needs_rules: bool  # or else the model calls our kernels itself, and no function has to be caught on its way
-    cast_weights_together: bool = False  # nobody waits for a gradient before the backward pass has ended
-    watching: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # around a pass, given its inputs
+    intercepts_torch: bool  # False for a model that calls our kernels itself
+    cast_weights_together: bool = False  # faster on a GPU, but no gradient arrives until the backward pass ends
+    watching: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # entered around a pass, with its inputs
     history: AmaxHistory | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,32 +79,32 @@ class _Setting:
 
 
 class _Forward:
-    """Stands in for one module's ``forward``. It is an object, not a closure, so a copied module gets its own."""
+    """Replaces one module's ``forward``. It is an object, not a closure, so that a copied module gets its own."""
 
     def __init__(self, module: nn.Module, name: str, mode: Mode, setting: _Setting, makes_weight: bool) -> None:
         self.module, self.name, self.mode, self.setting = module, name, mode, setting
         self.is_root, self.delayed = not name, mode.delayed
-        self.makes_weight = makes_weight  # outside a pass, a parametrized weight is formed from the masters
+        self.makes_weight = makes_weight  # it is a parametrization, which uses the master weights outside a pass
         self.inference_mode = mode.for_inference()
         self.scope_name = mode.name if mode.half or setting.mixed else None
         self.frozen = [] if mode.masterless else frozen_half(module)
-        self.is_torchs = type(module).__module__.startswith("torch.nn")
-        self.replaced: Any = None
+        self.is_builtin = type(module).__module__.startswith("torch.nn")
+        self.replaced: Any = None  # a forward that another library had put on this instance
         self.installed = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self.installed:
-            self._enlist()
+            self._register()
 
-    def _enlist(self) -> None:
+    def _register(self) -> None:
         _INSTALLED.add(self)
         extend_checkpoints()
         branch_eagerly()
 
     def install(self) -> None:
         module, attributes = self.module, vars(self.module)
-        self._enlist()
+        self._register()
         if "_original_forward" in attributes:
             attributes["forward"] = attributes.pop("_original_forward")
             warn("Accelerate's own mixed precision is turned off for this model, since it would override the mode.")
@@ -106,9 +112,8 @@ class _Forward:
             attributes[_OURS].remove()
         self.replaced, self.installed = attributes.get("forward"), True
         attributes["forward"] = attributes[_OURS] = self
-        if self.mode.half_weights and not (
-            self.mode.cast or keeps_statistics(module) or is_sparse(module) or isinstance(module, ScriptModule)
-        ):
+        stays_fp32 = keeps_statistics(module) or is_sparse(module) or isinstance(module, ScriptModule)
+        if self.mode.half_weights and not self.mode.cast and not stays_fp32:
             set_parameter_table(module, HalfParameters(parameter_table(module), dtype_of(self.mode.storage)))
 
     def remove(self) -> None:
@@ -128,35 +133,36 @@ class _Forward:
 
     @property
     def __code__(self) -> NoReturn:
-        """torch.export asks for this first. If it went on, its graph would lack a narrow mode's rounding."""
+        """Stop ``torch.export``, which reads this first. Its graph would leave out the mode's quantization."""
         raise AttributeError("A wrapped model's forward has no __code__. For torch.export, first call unwrap().")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        current, in_pass = current_mode(), torch.compiler.is_compiling() or current_context().copies is not None
-        if torch.compiler.is_compiling():
+        current, compiling = current_mode(), torch.compiler.is_compiling()
+        in_pass = compiling or current_context().copies is not None
+        if compiling:
             note_compiled()
         if not self.installed or (self.makes_weight and current is None):
             return self._original(args, kwargs)
         if in_pass and not self.is_root and self.scope_name == (None if current is None else current.name):
             return self._run(args, kwargs)
-        args, kwargs = map_floats(partial(_entering, self.mode), (args, kwargs))
+        args, kwargs = map_floats(partial(_cast_input, self.mode), (args, kwargs))
         inputs = args, kwargs
-        with self.beginning(inputs) if self.is_root or not in_pass else nullcontext(), self.computing(inputs):
-            unheard = not self.setting.needs_rules and not torch.compiler.is_compiling() and scope_is_alone()
-            with without_function_modes() if unheard else nullcontext():
+        with self.starting_pass(inputs) if self.is_root or not in_pass else nullcontext(), self.computing(inputs):
+            bypass = not self.setting.intercepts_torch and not compiling and scope_is_alone()
+            with without_function_modes() if bypass else nullcontext():
                 outputs = self._run(args, kwargs)
-        leaves_the_plan = self.is_root or current is None
-        return map_floats(upcast, outputs) if leaves_the_plan and self.setting.fp32_outputs else outputs
+        returns_to_user = self.is_root or current is None
+        return map_floats(upcast, outputs) if returns_to_user and self.setting.fp32_outputs else outputs
 
     @contextmanager
-    def beginning(self, inputs: Any = None) -> Iterator[None]:
-        """What a whole pass needs. Compiled code can have none of it."""
+    def starting_pass(self, inputs: Any = None) -> Iterator[None]:
+        """Set up what lasts for a whole pass, such as the half-precision copies. Compiled code does without it."""
         if torch.compiler.is_compiling():
             yield
             return
         plan = self.setting.plan
         if torch.jit.is_tracing() and any(mode.operands for mode in plan.modes):
-            raise ValueError("A trace would lack a narrow mode's rounding. For torch.jit.trace, first call unwrap().")
+            raise ValueError("A trace would leave out the quantization. For torch.jit.trace, first call unwrap().")
         upcast_unfrozen(self.frozen)
         device = device_of(self.module)
         with self.setting.watching(inputs), using_half_copies() as copies, cuda_switches(plan, device):
@@ -170,9 +176,9 @@ class _Forward:
         return computing_in(mode, device, self.setting.mixed, inputs)
 
     def _run(self, args: Any, kwargs: Any) -> Any:
-        if isinstance(self.module, nn.RNNBase) and self.mode.half_weights:  # it checks its input's type itself
+        if isinstance(self.module, nn.RNNBase) and self.mode.half_weights:  # an RNN checks its input's dtype itself
             args, kwargs = map_floats(partial(_cast, dtype_of(self.mode.storage)), (args, kwargs))
-        elif args and getattr(args[0], "dtype", None) == torch.float64 and self._refuses_float64():
+        elif args and getattr(args[0], "dtype", None) == torch.float64 and self._rejects_float64():
             args, kwargs = map_floats(partial(_cast, torch.float32), (args, kwargs))
         elif self.setting.mixed and not self.mode.half:
             args, kwargs = map_floats(upcast, (args, kwargs))
@@ -180,12 +186,12 @@ class _Forward:
             return torch.compiler.disable(self._with_history)(args, kwargs)
         return (self._with_history if self.delayed else self._original)(args, kwargs)
 
-    def _refuses_float64(self) -> bool:
+    def _rejects_float64(self) -> bool:
         own = [param.dtype for param in self.module.parameters(recurse=False)]
-        return self.is_torchs and len(own) > 0 and torch.float64 not in own
+        return self.is_builtin and len(own) > 0 and torch.float64 not in own
 
     def _with_history(self, args: Any, kwargs: Any) -> Any:
-        """Compiled code cannot read the history."""
+        """Run the module with its delayed-scaling history, which compiled code cannot read."""
         with context_with(delayed_layer=self.setting.history and (self.setting.history, self.name)):
             return self._original(args, kwargs)
 
@@ -196,15 +202,16 @@ class _Forward:
 
 
 class Passes:
-    """Takes over the forward pass of ``model``, and gives the contexts for its other methods and its backward pass."""
+    """Replaces the forward of each of the model's modules, and has contexts for its other methods and backward pass."""
 
     def __init__(self, model: nn.Module, plan: Plan, modes: Mapping[nn.Module, Mode], fp32_outputs: bool) -> None:
         self.model, self.plan = model, plan
         mixed = len({*modes.values()}) > 1
         self.setting = _Setting(plan, mixed, fp32_outputs, mixed or not vars(type(model)).get("calls_kernels"))
-        making = {part for module in modes if isinstance(module, ParametrizationList) for part in module.modules()}
+        lists = (module for module in modes if isinstance(module, ParametrizationList))
+        parametrizations = {part for each in lists for part in each.modules()}
         self._forwards = {
-            module: _Forward(module, name, modes[module], self.setting, module in making)
+            module: _Forward(module, name, modes[module], self.setting, module in parametrizations)
             for name, module in model.named_modules()
         }
         self._install()
@@ -218,23 +225,23 @@ class Passes:
             if _OURS in vars(module):
                 vars(module)[_OURS].remove()
         if _INSTALLED:
-            gc.collect()  # a model that was dropped may still be there, in a cycle with its own forwards
+            gc.collect()  # a deleted model lives on until then, in a reference cycle with its forwards
         if not _INSTALLED:
             undo_patches()
 
     @property
     def superseded(self) -> bool:
-        """Whether the model has since been wrapped with another plan."""
+        """True if the model has since been wrapped with another plan."""
         return _OURS in vars(self.model) and vars(self.model)[_OURS].setting.plan != self.plan
 
     @property
     def frozen(self) -> list[Tensor]:
-        """The weights that came frozen and in half precision."""
+        """The weights that were frozen and in half precision when the model was wrapped."""
         return self._forwards[self.model].frozen
 
     @contextmanager
     def following(self, plan: Plan) -> Iterator["Passes"]:
-        """Another plan, for a while. The weights must be in FP32."""
+        """Run the model under another plan inside this context. The weights must be in FP32."""
         other = Passes(self.model, plan, modes_by_module(self.model, plan), self.setting.fp32_outputs)
         try:
             yield other
@@ -244,12 +251,12 @@ class Passes:
     @contextmanager
     def forward(self, inputs: Any = None) -> Iterator[None]:
         root = self._forwards[self.model]
-        with root.beginning(inputs), root.computing():
+        with root.starting_pass(inputs), root.computing():
             yield
 
     @contextmanager
     def backward(self) -> Iterator[None]:
         mode, setting = self._forwards[self.model].mode, self.setting
-        rules = recomputing_in(mode, setting.mixed) if setting.needs_rules else nullcontext()
+        rules = recomputing_in(mode, setting.mixed) if setting.intercepts_torch else nullcontext()
         with cuda_switches(self.plan, device_of(self.model)), rules:
             yield

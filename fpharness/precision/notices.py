@@ -1,4 +1,4 @@
-"""Telling the user, once and by module, of what would otherwise be wrong in silence."""
+"""Warning the user about a model that runs differently from what they asked for."""
 
 import logging
 import sys
@@ -14,9 +14,9 @@ from fpharness.observer import NOTICES
 notices = logging.getLogger(NOTICES)
 _listeners: list[Callable[[str, str], None]] = []
 
-MODEL = "(model)"  # computed in the model's own forward, outside every sub-module
+MODEL = "(model)"  # the name for the model's own forward, outside all of its submodules
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_NEVER_NARROWED = (*_CONVOLUTIONS, nn.GRU, nn.RNN, nn.GRUCell, nn.RNNCell, nn.Bilinear)
+_NEVER_QUANTIZED = (*_CONVOLUTIONS, nn.GRU, nn.RNN, nn.GRUCell, nn.RNNCell, nn.Bilinear)
 
 
 def warn(message: str, kind: str = "note") -> None:
@@ -37,7 +37,8 @@ def listening(listener: Callable[[str, str], None]) -> Iterator[None]:
 
 
 def running_module(model: nn.Module) -> str:
-    """The innermost of the model's modules on the call stack. Hooks would cost every pass, and this only a find."""
+    """Return the name of the innermost of the model's modules that is running."""
+    # Inspect the stack instead of registering hooks, which would slow down every forward pass.
     names = {id(module): name or MODEL for name, module in model.named_modules()}
     frame: FrameType | None = sys._getframe()
     while frame is not None and id(frame.f_locals.get("self")) not in names:
@@ -46,20 +47,20 @@ def running_module(model: nn.Module) -> str:
 
 
 class HighPrecisionMatmuls:
-    """Names the modules that are to be narrow, and whose products run in BF16 all the same."""
+    """Warns, once for each module, if the plan quantizes a module but its matmuls run in BF16."""
 
-    def __init__(self, model: nn.Module, narrow: set[nn.Module]) -> None:
-        self._model, self._told = model, set[str]()
-        never = (n for n, module in model.named_modules() if module in narrow and isinstance(module, _NEVER_NARROWED))
-        self._tell([name or MODEL for name in never])
+    def __init__(self, model: nn.Module, quantized: set[nn.Module]) -> None:
+        self._model, self._warned = model, set[str]()
+        never = {module for module in quantized if isinstance(module, _NEVER_QUANTIZED)}
+        self._warn_once([name or MODEL for name, module in model.named_modules() if module in never])
 
     def note_running_module(self) -> None:
-        self._tell([running_module(self._model)])
+        self._warn_once([running_module(self._model)])
 
-    def _tell(self, names: list[str]) -> None:
-        if names := [name for name in names if name not in self._told]:
-            self._told.update(names)
+    def _warn_once(self, names: list[str]) -> None:
+        if names := [name for name in names if name not in self._warned]:
+            self._warned.update(names)
             warn(
-                f"The products of {abridge(names, 10)} run in BF16, and so wider than asked. Only a weight's matrix "
-                "product with one other tensor, and an LSTM, can be narrowed."
+                f"The products of {abridge(names, 10)} run in BF16, and so wider than asked. Only an LSTM, or the "
+                "matmul of a weight with one other tensor, can be quantized."
             )

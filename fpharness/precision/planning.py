@@ -1,4 +1,8 @@
-"""Fitting a plan to a model."""
+"""Fitting a plan to a model: working out the mode of each module.
+
+Besides the user's patterns, three things can keep a module in higher precision: the model's own list of FP32 modules,
+TorchScript, and a target GPU whose libraries could not quantize it.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,16 +17,16 @@ from fpharness.numerics.targets import Target
 from fpharness.precision.linear_layers import linear_shape, multiplies_by_weights, obstacle, output_layers
 from fpharness.precision.notices import MODEL, warn
 
-_OWN_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")  # as Hugging Face's models name them
+_OWN_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")  # attributes of Hugging Face's models
 
 
 def own_list(model: nn.Module) -> list[str]:
-    """The ends of the names of what it wants to keep in FP32."""
+    """Return the name suffixes of the modules and parameters that the model asks to keep in FP32."""
     return sorted({entry for name in _OWN_LISTS for entry in getattr(model, name, None) or ()})
 
 
 def _listed_by(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """Each entry of such a list, with each module that it names. A parameter stands for its module."""
+    """Yield each entry of the model's own list with each module that it matches, by name or by a parameter's name."""
     for prefix, holder in model.named_modules():
         for entry in own_list(holder):
             for name, module in holder.named_modules(prefix=prefix):
@@ -31,8 +35,8 @@ def _listed_by(model: nn.Module) -> Iterator[tuple[str, str]]:
                     yield entry, name
 
 
-def _scripted_beyond_reach(model: nn.Module, plan: Plan) -> list[str]:
-    """TorchScript obeys autocast, and sees neither a half copy of a weight nor a narrow product."""
+def _scripted_modules(model: nn.Module, plan: Plan) -> list[str]:
+    """Return the scripted modules that cannot follow their mode. TorchScript obeys only autocast."""
     names = [
         name
         for name, module in model.named_modules()
@@ -43,36 +47,41 @@ def _scripted_beyond_reach(model: nn.Module, plan: Plan) -> list[str]:
     return names
 
 
+def _unquantized(mode: Mode) -> Mode:
+    return UNQUANTIZED if mode.operands else mode
+
+
 def _for_target(model: nn.Module, plan: Plan, asked: Plan, target: Target) -> Plan:
-    """Narrow only the layers that a library would, and name each of those exactly."""
-    outputs, narrow, wide = output_layers(model), [], defaultdict[str, list[str]](list)
+    """Return a plan that quantizes only the layers that the target's libraries would, each by its exact name."""
+    outputs, quantized, left_out = output_layers(model), [], defaultdict[str, list[str]](list)
     for module, names in _names_by_module(model).items():
         if (mode := plan.mode_of(*names)).operands and multiplies_by_weights(module):
             spared = module in outputs and not asked.named_mode(*names)
             if reason := "the output layer, which no pattern names" if spared else obstacle(module, mode.name):
-                wide[reason].append(names[0] or MODEL)
+                left_out[reason].append(names[0] or MODEL)
             else:
-                narrow.append((pattern_for(names[0]), mode))
-    if wide or (not narrow and any(mode.operands for mode in plan.modes)):
-        reasons = [f"{abridge(names, 10)} ({reason})" for reason, names in wide.items()]
-        outcome = "" if narrow else " So no layer is narrowed."
+                quantized.append((pattern_for(names[0]), mode))
+    if left_out or (not quantized and any(mode.operands for mode in plan.modes)):
+        reasons = [f"{abridge(names, 10)} ({reason})" for reason, names in left_out.items()]
+        outcome = "" if quantized else " So no layer is quantized."
         warn(f"For {target.name}, these stay in {UNQUANTIZED.name}: {'; '.join(reasons) or MODEL}.{outcome}")
-    widened = [(pattern, UNQUANTIZED if mode.operands else mode) for pattern, mode in plan.layers]
-    return Plan(UNQUANTIZED if plan.mode.operands else plan.mode, (*widened, *narrow))
+    others = [(pattern, _unquantized(mode)) for pattern, mode in plan.layers]
+    return Plan(_unquantized(plan.mode), (*others, *quantized))
 
 
 def plan_for(model: nn.Module, plan: Plan) -> Plan:
-    """``plan``, checked against the model's modules. Under it lies the model's own list of modules to keep in FP32."""
+    """Return ``plan`` fitted to the model. The user's patterns override the model's own list of FP32 modules."""
     names = dict(model.named_modules(remove_duplicate=False)).keys()
     listed = {name: entry for entry, name in _listed_by(model)} if plan.mode.half and not plan.mode.cast else {}
-    scripted = [(pattern_for(name), FP32) for name in _scripted_beyond_reach(model, plan)]
-    whole = Plan(plan.mode, (*((pattern_for(name), FP32) for name in listed), *plan.layers, *scripted)).fitted_to(names)
-    if kept := [name for name in listed if whole.mode_of(name) == FP32 != plan.mode_of(name)]:
+    scripted = [(pattern_for(name), FP32) for name in _scripted_modules(model, plan)]
+    in_fp32 = [(pattern_for(name), FP32) for name in listed]
+    fitted = Plan(plan.mode, (*in_fp32, *plan.layers, *scripted)).fitted_to(names)
+    if kept := [name for name in listed if fitted.mode_of(name) == FP32 != plan.mode_of(name)]:
         entries = abridge(sorted({listed[name] for name in kept}))
         warn(
             f"Keeping {entries} in FP32 ({len(kept)} in all), by the model's own list. --layer or layers= overrides it."
         )
-    return _for_target(model, whole, plan, plan.target).fitted_to(names) if plan.target else whole
+    return _for_target(model, fitted, plan, plan.target).fitted_to(names) if plan.target else fitted
 
 
 def _names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -95,12 +104,14 @@ def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
 
 
 def layer_plans(model: nn.Module, plan: Plan) -> dict[str, LayerPlan]:
-    """Of a fitted plan that narrows anything: each narrow layer, and each module at which a wider mode begins."""
+    """List each quantized layer, and each module where another mode begins. Without quantized layers, list nothing."""
+    if not any(mode.operands for mode in plan.modes):
+        return {}
     modes, found = modes_by_module(model, plan), {}
-    for name, module in model.named_modules() if any(mode.operands for mode in plan.modes) else ():
-        mode, around = modes[module], modes[model.get_submodule(name.rpartition(".")[0])]
+    for name, module in model.named_modules():
+        mode, parent_mode = modes[module], modes[model.get_submodule(name.rpartition(".")[0])]
         if mode.operands and multiplies_by_weights(module):
             found[name] = LayerPlan(mode.name, linear_shape(module), obstacle(module, mode.name))
-        elif not name or (UNQUANTIZED if mode.operands else mode) != (UNQUANTIZED if around.operands else around):
-            found[name] = LayerPlan((UNQUANTIZED if mode.operands else mode).name)
+        elif not name or _unquantized(mode) != _unquantized(parent_mode):
+            found[name] = LayerPlan(_unquantized(mode).name)
     return found

@@ -1,4 +1,8 @@
-"""How the processes that train one model reduce their gradients and come to one decision."""
+"""Reducing gradients across the processes that train one model, so that they all make the same decision.
+
+A ``ProcessLayout`` says how the user has divided the model. At the first update it picks the matching ``Ranks``:
+``Replicas`` for data parallelism, ``Shards`` for ``fully_shard``, or ``Stages`` for a pipeline.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -19,7 +23,7 @@ Gradients = dict[str, Tensor]
 
 
 class Ranks:
-    """One process on its own. The subclasses say what differs when there are more."""
+    """The processes in ``group``, or this one alone. The subclasses know how the model is divided among them."""
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
@@ -30,14 +34,14 @@ class Ranks:
         return gradients
 
     def copies(self, name: str, gradient: Tensor) -> int:
-        """How many ranks hold these same values, which count once in a norm."""
+        """Return how many ranks hold this same gradient, so that the norm can count it once."""
         return self.size
 
     def total_loss(self, losses: list[float]) -> float:
         return sum(losses) / len(losses)
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's ``value``."""
+        """Return every rank's ``value``."""
         if self.group is None:
             return [value]
         values = [None] * self.size
@@ -48,7 +52,7 @@ class Ranks:
         return list(dict.fromkeys(name for part in self.share(names) for name in part))
 
     def with_equal_norms(self, gradients: Gradients, params: Mapping[str, Tensor]) -> set[str]:
-        """Those of ``params`` whose gradient has the same norm on every rank."""
+        """Return the names in ``params`` whose gradient has the same norm on every rank."""
         if not params:
             return set()
         found = dict(zip(gradients, norms(list(gradients.values()), 2), strict=True))
@@ -58,35 +62,34 @@ class Ranks:
         return set(compress(params, (torch.stack(rows) == own).all(0).tolist()))
 
     def loss_and_norm(self, gradients: Gradients, loss: Tensor, p: float, exact: bool = False) -> tuple[float, float]:
-        """The loss and the gradients' p-norm, equal on every rank, for one exchange and one host synchronisation.
+        """Return the loss and the gradients' p-norm over all ranks, with one all-gather and one wait for the device.
 
-        An overflow anywhere makes the figures non-finite everywhere, so they are the overflow flag as well.
+        An overflow on any rank makes the result non-finite on every rank, so no separate flag is needed.
         """
         parts = {name: part for name, gradient in gradients.items() if (part := stored(gradient)).numel()}
         by_copies: dict[int, list[Tensor]] = {1: [loss.new_zeros(())]}
         for name, norm in zip(parts, norms(list(parts.values()), p, exact), strict=True):
             by_copies.setdefault(self.copies(name, gradients[name]), []).append(norm.to(loss.device))
-        widest = torch.float32 if loss.is_mps else torch.float64  # Apple's GPUs have no float64
-        shares = [torch.stack(own).to(widest) / copies ** (1 / p) for copies, own in by_copies.items()]
-        figures = torch.stack([loss.to(widest), torch.linalg.vector_norm(torch.cat(shares), p)])
-        rows = [figures]
+        dtype = torch.float32 if loss.is_mps else torch.float64  # Apple's GPUs have no float64
+        shares = [torch.stack(own).to(dtype) / copies ** (1 / p) for copies, own in by_copies.items()]
+        pair = torch.stack([loss.to(dtype), torch.linalg.vector_norm(torch.cat(shares), p)])
+        rows = [pair]
         if self.group is not None:
-            rows = [torch.empty_like(figures) for _ in range(self.size)]
-            dist.all_gather(rows, figures, group=self.group)
+            rows = [torch.empty_like(pair) for _ in range(self.size)]
+            dist.all_gather(rows, pair, group=self.group)
         table = torch.stack(rows).cpu()
         return self.total_loss(table[:, 0].tolist()), float(torch.linalg.vector_norm(table[:, 1], p))
 
 
 def _sum_across(group: Any, gradients: Gradients, params: Mapping[str, Tensor], divisor: int) -> Gradients:
-    """Sum the gradients of ``params`` in one FP32 exchange. One that no rank has stays absent."""
+    """Sum the gradients of ``params`` with one FP32 all-reduce. A gradient that no rank has is left out."""
     if not params:
         return {}
     sizes = [param.numel() for param in params.values()]
     first = next(iter(params.values()))
-    flat = torch.zeros(
-        sum(sizes) + len(sizes), dtype=torch.promote_types(first.dtype, torch.float32), device=first.device
-    )
-    *parts, present = flat.split([*sizes, len(sizes)])
+    dtype = torch.promote_types(first.dtype, torch.float32)
+    flat = torch.zeros(sum(sizes) + len(sizes), dtype=dtype, device=first.device)
+    *parts, present = flat.split([*sizes, len(sizes)])  # present has a flag for each parameter that has a gradient
     views = {name: part.view(param.shape) for (name, param), part in zip(params.items(), parts, strict=True)}
     had = [name in gradients for name in params]
     present.copy_(torch.tensor(had), non_blocking=True)
@@ -105,17 +108,17 @@ class Replicas(Ranks):
 
 
 class Shards(Ranks):
-    """``fully_shard`` has reduced the gradients already, and each rank holds a slice."""
+    """Each rank holds a slice of each weight, and ``fully_shard`` has already reduced the gradients."""
 
     def copies(self, name: str, gradient: Any) -> int:
         if not is_sharded(gradient):
             return self.size
-        cuts = (gradient.device_mesh.size(i) for i, place in enumerate(gradient.placements) if not place.is_replicate())
-        return self.size // math.prod(cuts)
+        split_dims = (dim for dim, place in enumerate(gradient.placements) if not place.is_replicate())
+        return self.size // math.prod(map(gradient.device_mesh.size, split_dims))
 
 
 class Stages(Ranks):
-    """A pipeline: each rank holds other layers, except for the ``tied`` weights, which all hold."""
+    """A pipeline: each rank holds different layers, and every rank holds the ``tied`` weights."""
 
     def __init__(self, group: Any, tied: Collection[str]) -> None:
         super().__init__(group)
@@ -142,32 +145,34 @@ def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
 
 
 class DDPReduction:
-    """Lets the user's DDP average the gradients, which overlaps the backward pass, and knows when it has not.
+    """Tracks whether the user's DDP has averaged the gradients. If it is not ``enabled``, the update does that.
 
-    It cannot serve weights whose type has changed since it hooked them, nor a balancer, which keeps gradients apart.
+    We prefer DDP where it works, because its communication overlaps the backward pass.
     """
 
     def __init__(self, ddp: DistributedDataParallel, enabled: bool) -> None:
         self._ddp, ddp.require_backward_grad_sync = ddp, enabled
         self._params = {param for param in ddp.parameters() if param.requires_grad}
         self._hook = ddp.register_forward_hook(self._note_forward)
-        self._prepared = self._reduced = False
+        self._prepared = False  # the last forward pass has set DDP up to reduce
+        self._reduced = False
 
     def _note_forward(self, *_: Any) -> None:
-        self._prepared = self._ddp.require_backward_grad_sync if torch.is_grad_enabled() else self._prepared
+        if torch.is_grad_enabled():
+            self._prepared = self._ddp.require_backward_grad_sync
 
     def note_backward(self) -> None:
         self._reduced, self._prepared = self._prepared, False
 
     def take_reduced(self) -> Collection[Tensor]:
-        """The parameters whose gradients it should have averaged. After ``no_sync``, there are none."""
+        """Return the parameters whose gradients DDP should have averaged. After ``no_sync``, there are none."""
         reduced, self._reduced = self._reduced, False
-        self._ddp.require_forward_param_sync = True  # it goes on sharing buffers
+        self._ddp.require_forward_param_sync = True  # DDP must broadcast the buffers even when it does not reduce
         return self._params if reduced else ()
 
     @contextmanager
     def bypassed(self) -> Iterator[None]:
-        """For passes that are no part of training, and that other ranks may not make."""
+        """Call the model without DDP, for passes outside training that other ranks may not run."""
         prepared = self._prepared
         vars(self._ddp)["forward"] = self._ddp.module
         try:
@@ -183,7 +188,7 @@ class DDPReduction:
 
 @dataclass(frozen=True)
 class ProcessLayout:
-    """How a group divides the model. With no ``name``, it holds replicas, unless the model is sharded or tied."""
+    """How a process group divides the model. The default is replicas, unless the model is sharded or ``tied``."""
 
     group: Any = None
     name: str | None = None
@@ -204,7 +209,7 @@ class ProcessLayout:
 
     @property
     def distributed(self) -> bool:
-        """Stages may all be in one process, whose backward pass is cut in parts."""
+        """True if other processes take part. All the stages of a pipeline can also run in one process."""
         return self.group is not None or (self.name is not None and dist.is_initialized()) or self.sharded
 
     @property
@@ -212,7 +217,7 @@ class ProcessLayout:
         return self.name == "stages" or (self.distributed and not self.sharded and bool(self.tied))
 
     def connect(self, params: Mapping[str, Tensor], scale: float, saw_loss: bool, has_gradients: bool) -> Ranks:
-        """Every rank must call this, at its first update."""
+        """Check that the ranks agree, and return the ``Ranks`` for them. Every rank calls this at its first update."""
         if not self.distributed:
             return Ranks()
         group = self.group or dist.group.WORLD
@@ -231,10 +236,11 @@ class ProcessLayout:
             return Stages(group, self.tied)
         if any(theirs != shapes for theirs in all_shapes):
             raise ValueError(
-                'The ranks hold different parameters, so they are no replicas. A pipeline says layout="stages".'
+                'The ranks hold different parameters, so they are not replicas. For a pipeline, pass layout="stages".'
             )
-        if not self.name and any(losses) and any(got and not loss for loss, got in zip(losses, gradients, strict=True)):
+        lacks_loss = (has_grads and not has_loss for has_loss, has_grads in zip(losses, gradients, strict=True))
+        if not self.name and any(losses) and any(lacks_loss):
             raise ValueError(
-                'A rank has gradients and no loss. Say layout="stages" for a pipeline, or layout="replicas".'
+                'A rank has gradients and no loss. Pass layout="stages" for a pipeline, or layout="replicas".'
             )
         return Replicas(group)

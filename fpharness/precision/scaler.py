@@ -1,4 +1,4 @@
-"""The loss scale, as a state machine."""
+"""The policy that raises and lowers the loss scale."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class LossScaler:
-    """Decides the loss scale from the history of overflows. Hand it to a wrapper as ``scaler=``.
+    """Decides the loss scale from the history of overflows. Pass it to a wrapper as ``scaler=``.
 
     ``dynamic`` multiplies the scale by ``backoff_factor`` on an overflow, and by ``growth_factor`` after
     ``growth_interval`` clean updates in a row. ``hysteresis`` does the same, but each overflow first spends one of
@@ -42,7 +42,7 @@ class LossScaler:
         self.min_scale, self.max_scale = min_scale, max_scale
         self.hysteresis = hysteresis if policy == "hysteresis" else 1
         self.scale = init_scale
-        self.streak = 0
+        self.streak = 0  # updates since the last overflow or growth
         self.credits = self.hysteresis
 
     @property
@@ -56,7 +56,7 @@ class LossScaler:
         self._scale = float(value)
 
     def update(self, overflow: bool) -> None:
-        """Take in the outcome of one attempt."""
+        """Move the scale after one attempt."""
         self.streak = 0 if overflow else self.streak + 1
         if self.policy == "static":
             return

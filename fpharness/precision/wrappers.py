@@ -20,7 +20,7 @@ def default_max_scale(plan: Plan, init_scale: float) -> float:
 
 
 class _NamedWrapper(Wrapper):
-    """A wrapper from the names of its modes, and the scale arguments of NVIDIA's classes."""
+    """Builds a wrapper from the names of modes, and from the loss-scale arguments of NVIDIA's classes."""
 
     def __init__(
         self,
@@ -53,14 +53,14 @@ class _NamedWrapper(Wrapper):
 
 
 class FP32Optimizer(_NamedWrapper):
-    """FP32 throughout, with TF32 off. It still skips a batch whose loss or gradients are not finite."""
+    """Trains in FP32 throughout, with TF32 off. It still skips a batch whose loss or gradients are not finite."""
 
     def __init__(self, model: nn.Module, grad_clip: float | None = None, **options: Any) -> None:
         super().__init__(model, "fp32", grad_clip, **options)
 
 
 class FP16Optimizer(_NamedWrapper):
-    """FP16 weights and arithmetic, FP32 master weights, and a dynamic loss scale."""
+    """Trains with FP16 weights and arithmetic, FP32 master weights, and a dynamic loss scale."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class FP16Optimizer(_NamedWrapper):
 
 
 class AMPOptimizer(_NamedWrapper):
-    """FP32 weights, autocast to FP16, and a dynamic loss scale."""
+    """Trains with FP32 weights, autocast to FP16, and a dynamic loss scale."""
 
     def __init__(
         self,
@@ -98,6 +98,6 @@ _CLASSES: dict[str, Any] = {"fp32": FP32Optimizer, "fp16": FP16Optimizer, "amp":
 
 
 def wrap(model: nn.Module, precision: str, **options: Any) -> Wrapper:
-    """The wrapper for any ``--precision`` name. Modes without loss scaling ignore the scale options."""
+    """Return a wrapper that trains ``model`` in the named mode. Modes without loss scaling ignore the scale options."""
     name = find_mode(precision).name
     return _CLASSES[name](model, **options) if name in _CLASSES else _NamedWrapper(model, name, **options)

@@ -1,6 +1,8 @@
-"""Following a script that calls ``loss.backward()`` and ``optimizer.step()`` itself.
+"""Recording a *plain loop*: a script that calls ``loss.backward()`` and ``optimizer.step()`` itself.
 
-We log its losses and its steps. In a mode with a loss scale, we also scale the loss and skip a step that overflowed.
+While a run is open, we replace the function that starts autograd's engine, and so see each loss. The run's optimizer
+hooks show us each step. In a mode with loss scaling, we also scale the loss, and skip a step that overflowed. Where the
+script would notice that scale, as in a hook on an activation, the step raises an error that asks for ``wrapper.step``.
 """
 
 import math
@@ -24,11 +26,11 @@ from fpharness.run.journal import Journal
 from fpharness.run.tracker import Tracker, learning_rate
 from fpharness.torch_compat import AUTOGRAD_ENGINE, current_backward_id, has_backward_hooks, without_function_modes
 
-_WATCHED = "fpharness.watched"  # a key in the metadata of autograd's nodes
-_UNHEARD = "its gradients did not come from a call of backward() on one loss, whose graph leads to the parameters"
+_WATCHED = "fpharness.watched"  # marks the autograd node of an activation whose gradient the script reads
+_NO_BACKWARD = "its gradients did not come from a call of backward() on one loss, whose graph leads to the parameters"
 
 
-def _held_by(optimizer: Optimizer) -> set[Tensor]:
+def _params_of(optimizer: Optimizer) -> set[Tensor]:
     return {param for group in optimizer.param_groups for param in group["params"]}
 
 
@@ -38,33 +40,34 @@ class _PlainLoop:
     def __init__(self, tracker: Tracker, undo: ExitStack) -> None:
         self.tracker, self.wrapper = tracker, tracker.wrapper
         self.params, self._modules = set(self.wrapper.parameters()), list(self.wrapper.model.modules())
-        self._losses: list[Tensor] = []  # since the last step
+        self._losses: list[Tensor] = []  # the losses since the last step
         self._optimized: set[Tensor] = set()
-        self._scripts_scale = 1.0
-        self._stepped: set[int] = set()  # the optimizers of the last update
+        self._script_scale = 1.0  # the scale of the script's own GradScaler
+        self._stepped: set[int] = set()  # the ids of the last update's optimizers
         self._in_step = False
-        self._obstacle: str | None = _UNHEARD  # why the last backward pass could not be scaled
-        self._vetted: StepResult | None = None
+        self._obstacle: str | None = _NO_BACKWARD  # why the last backward pass could not be scaled
+        self._result: StepResult | None = None  # what the check for overflow found, during a step
         for hook in hooks_on(self.params):
-            assign(undo, hook, "before_plain_step", self._vet)
+            assign(undo, hook, "before_plain_step", self._check_for_overflow)
 
     def is_reached_by(self, loss: Tensor) -> bool:
         return any(getattr(node, "variable", None) in self.params for node in graph_nodes(loss))
 
     def _have_gradients(self, optimizer: Optimizer) -> bool:
-        return any(param.grad is not None for param in self.params & _held_by(optimizer))
+        return any(param.grad is not None for param in self.params & _params_of(optimizer))
 
-    def take_in(self, loss: Tensor, scripts_scale: float | None, shared: bool) -> Tensor:
-        """Return what to backpropagate in its place. The earlier losses count only while their gradients are there."""
+    def record_loss(self, loss: Tensor, script_scale: float | None, shared: bool) -> Tensor:
+        """Record ``loss``, and return the tensor to backpropagate in its place."""
         if self._losses and not any(p.grad is not None and p.grad.any() for p in self._optimized or self.params):
-            self._losses = []
-        self._scripts_scale = scripts_scale or 1.0
-        self._losses += [] if self.tracker.passes_gradients_on else [loss.detach() / self._scripts_scale]
+            self._losses = []  # the script has cleared their gradients
+        self._script_scale = script_scale or 1.0
+        if not self.tracker.passes_gradients_on:
+            self._losses.append(loss.detach() / self._script_scale)
         if not self.wrapper.plan.scaled:
             return loss
         hooked = has_backward_hooks(self._modules) or any(_WATCHED in node.metadata for node in graph_nodes(loss))
         obstacles = {
-            "a GradScaler of its own is enabled": scripts_scale is not None,
+            "a GradScaler of its own is enabled": script_scale is not None,
             "its loss reaches several wrapped models": shared,
             "a hook or retain_grad would see the scale in an activation's gradient": hooked,
             "the mode has no master weights": self.wrapper.plan.masterless,
@@ -73,7 +76,7 @@ class _PlainLoop:
         self._obstacle = next((cause for cause, holds in obstacles.items() if holds), None)
         return loss if self._obstacle else self.wrapper.scale_plain_loss(loss)
 
-    def _vet(self, optimizer: Optimizer) -> None:
+    def _check_for_overflow(self, optimizer: Optimizer) -> None:
         if self.wrapper.stepped_by_caller or not (self.wrapper.plan.scaled and self._have_gradients(optimizer)):
             return
         if obstacle := "it steps inside the backward pass" if current_backward_id() >= 0 else self._obstacle:
@@ -81,20 +84,21 @@ class _PlainLoop:
                 f"This mode needs a loss scale, and the Run cannot apply one for this loop, because {obstacle}. "
                 "Change that, or call wrapper.step(loss, optimizer) in place of backward() and optimizer.step()."
             )
-        if self._losses and self._vetted is None:  # one optimizer may step another, as Lookahead does
+        if self._losses and self._result is None:  # one optimizer may step another, as Lookahead does
             self.tracker.optimizers, self.tracker.divergence = [optimizer], None
-            self._vetted = self.wrapper.prepare_plain_step(optimizer)
+            self._result = self.wrapper.prepare_plain_step(optimizer)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if held := self.params & _held_by(optimizer):
+        if held := self.params & _params_of(optimizer):
             self._optimized |= held
             self.wrapper.check_not_cast()
             self.tracker.prepare(optimizer)
             self._in_step = True
 
     def after_step(self, optimizer: Optimizer) -> None:
-        """Several optimizers that step with no backward pass between them make one update."""
-        tracker, result, self._vetted, self._in_step = self.tracker, self._vetted, None, False
+        """Log the update. Several optimizers that step with no backward pass between them count as one update."""
+        tracker, result = self.tracker, self._result
+        self._result, self._in_step = None, False
         if result is None:
             if not self._have_gradients(optimizer):
                 return
@@ -102,39 +106,40 @@ class _PlainLoop:
                 self._stepped.add(id(optimizer))
                 return
             result = StepResult(1.0, 1.0, applied=True, loss=sum(map(float, self._losses)) if self._losses else None)
-        self._stepped, self._losses, size = {id(optimizer)}, [], tracker.norm.take() / self._scripts_scale
+        self._stepped, self._losses = {id(optimizer)}, []
+        grad_norm = tracker.norm.take() / self._script_scale
         tracker.optimizers, tracker.divergence = [optimizer], None
-        tracker.log(replace(result, grad_norm=size), learning_rate([optimizer]))
-        if result.applied and not math.isfinite(size) and (error := tracker.check_for_divergence()):
+        tracker.log(replace(result, grad_norm=grad_norm), learning_rate([optimizer]))
+        if result.applied and not math.isfinite(grad_norm) and (error := tracker.check_for_divergence()):
             raise error
 
 
-def _marking(watch: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark each activation whose gradient the script's own code asks to see."""
+def _marking(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap ``register_hook`` or ``retain_grad``, to mark each activation whose gradient the script asks to see."""
 
-    @wraps(watch)
+    @wraps(method)
     def marking(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        home = getattr(next(iter((*args, *kwargs.values())), None), "__module__", None) or ""
-        if tensor.grad_fn is not None and not home.startswith(("fpharness.", "torch.")):
+        hook_package = getattr(next(iter((*args, *kwargs.values())), None), "__module__", None) or ""
+        if tensor.grad_fn is not None and not hook_package.startswith(("fpharness.", "torch.")):
             tensor.grad_fn.metadata[_WATCHED] = True  # type: ignore[index]
-        return watch(tensor, *args, **kwargs)
+        return method(tensor, *args, **kwargs)
 
     return marking
 
 
 class PlainLoops:
-    """Stands in front of autograd's engine, until ``undo`` is closed."""
+    """Intercepts every backward pass until ``undo`` is closed, and passes it to the models that it reaches."""
 
     def __init__(self, journal: Journal, undo: ExitStack) -> None:
         self._journal = journal
         self._loops: list[_PlainLoop] = []
-        self._scripts_scaler: GradScaler | None = None
-        torchs_scale = GradScaler.scale
+        self._script_scaler: GradScaler | None = None
+        original_scale = GradScaler.scale
 
-        @wraps(torchs_scale)
+        @wraps(original_scale)
         def scale(scaler: GradScaler, outputs: Any) -> Any:
-            self._scripts_scaler = scaler if scaler.is_enabled() else None
-            return torchs_scale(scaler, outputs)
+            self._script_scaler = scaler if scaler.is_enabled() else None
+            return original_scale(scaler, outputs)
 
         assign(undo, GradScaler, "scale", scale)
         if (engine := getattr(*AUTOGRAD_ENGINE, None)) is not None:
@@ -142,18 +147,21 @@ class PlainLoops:
 
     def add(self, tracker: Tracker, undo: ExitStack) -> None:
         """Follow a newly wrapped model, in place of any earlier wrapper of it."""
-        for name in ("register_hook", "retain_grad") if tracker.wrapper.plan.scaled else ():
-            assign(undo, Tensor, name, _marking(getattr(Tensor, name)))
+        if tracker.wrapper.plan.scaled:
+            for name in ("register_hook", "retain_grad"):
+                assign(undo, Tensor, name, _marking(getattr(Tensor, name)))
         others = [loop for loop in self._loops if loop.wrapper.model is not tracker.wrapper.model]
         self._loops = [*others, _PlainLoop(tracker, undo)]
 
     def before_step(self, optimizer: Optimizer) -> None:
-        for loop in () if wrapper_is_stepping() else self._loops:
-            loop.before_step(optimizer)
+        if not wrapper_is_stepping():
+            for loop in self._loops:
+                loop.before_step(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        for loop in () if wrapper_is_stepping() else self._loops:
-            loop.after_step(optimizer)
+        if not wrapper_is_stepping():
+            for loop in self._loops:
+                loop.after_step(optimizer)
 
     def _run_backward(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._journal.paused or self._journal.closed or all(loop.wrapper.stepped_by_caller for loop in self._loops):
@@ -164,19 +172,19 @@ class PlainLoops:
     def _run_plain_backward(self, engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         outermost = kwargs.get("accumulate_grad") and current_backward_id() < 0
         if outermost and len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
-            (weight,), retain_graph, create_graph, inputs = args
+            (upstream,), retain_graph, create_graph, inputs = args
             with without_function_modes(), torch.enable_grad():
-                roots = (self._taken_in(roots[0] * weight, inputs),)
+                roots = (self._route_loss(roots[0] * upstream, inputs),)
                 args = (torch.ones_like(roots[0]),), retain_graph, create_graph, inputs
         return engine(roots, *args, **kwargs)
 
-    def _taken_in(self, loss: Tensor, inputs: Sequence[Any]) -> Tensor:
-        """Hand the loss to each model that it reaches. If there are ``inputs``, only those get gradients."""
+    def _route_loss(self, loss: Tensor, inputs: Sequence[Any]) -> Tensor:
+        """Pass the loss to each model that it reaches. With ``backward(inputs=...)``, only those tensors count."""
         loops = [loop for loop in self._loops if not (inputs and loop.params.isdisjoint(inputs))]
         reached = [loop for loop in loops if loop.is_reached_by(loss)]
         reached = reached or [loop for loop in loops if loop.tracker.passes_gradients_on]
-        scale = None if self._scripts_scaler is None else self._scripts_scaler.get_scale()
+        scale = None if self._script_scaler is None else self._script_scaler.get_scale()
         for loop in reached:
             if not loop.wrapper.stepped_by_caller:
-                loss = loop.take_in(loss, scale, shared=len(reached) > 1)
+                loss = loop.record_loss(loss, scale, shared=len(reached) > 1)
         return loss

@@ -1,4 +1,4 @@
-"""The norm of a model's gradient as the backward pass left it, before the script could clip it."""
+"""Measuring the gradient norm before a script clips it, so that a run logs the same norm whoever clips."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def _total(parts: list[Tensor]) -> float:
 
 
 class UnclippedNorm:
-    """Measures at the end of each backward pass after which the script gets control."""
+    """Measures the gradients at the end of each backward pass, unless the wrapper's update follows at once."""
 
     def __init__(self, wrapper: Wrapper) -> None:
         self._wrapper, self._backward_id = wrapper, -1
@@ -30,16 +30,16 @@ class UnclippedNorm:
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             for hook in hooks_on(self._wrapper.parameters()):
-                hook.after_accumulating.append(self._hear)
-                stack.callback(hook.after_accumulating.remove, self._hear)
+                hook.after_accumulating.append(self._after_accumulating)
+                stack.callback(hook.after_accumulating.remove, self._after_accumulating)
             yield
 
-    def _hear(self) -> None:
+    def _after_accumulating(self) -> None:
         if self._wrapper.updates_at_once:
             self._measured = None
         elif (backward_id := current_backward_id()) != self._backward_id and backward_id >= 0:
             self._backward_id = backward_id
-            # DDP averages in the first round of these callbacks, and the wrapper unscales in the second.
+            # DDP averages in the first round of callbacks, and the wrapper unscales in the second. We go third.
             at_end_of_backward(partial(at_end_of_backward, partial(at_end_of_backward, self._measure)))
 
     def _norms(self) -> list[Tensor]:
@@ -57,7 +57,7 @@ class UnclippedNorm:
         return _total(measured or self._norms())
 
     def take_clipping_factor(self) -> float:
-        """Return how many times smaller the script has made the norm since the backward pass."""
+        """Return the norm after the backward pass divided by the norm now, which the script may have clipped."""
         measured, self._measured = self._measured, None
         before, now = (_total(measured), _total(self._norms())) if measured else (1.0, 1.0)
         return before / now if 0 < now < math.inf else 1.0

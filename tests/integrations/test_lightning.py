@@ -45,7 +45,7 @@ def fit(model, plugin, batches=BATCHES, ckpt_path=None, **options):
 
 
 @pytest.mark.parametrize("mode", [*CPU_MODES, "bf16-cast", "fp8-delayed", "nvfp4"])
-def test_it_accumulates_clips_and_skips_as_a_loop_of_ones_own_does(mode):
+def test_the_plugin_accumulates_clips_and_skips_like_a_handwritten_loop(mode):
     fit(
         model := Regression(),
         Precision(mode, loss_scale=2**19),

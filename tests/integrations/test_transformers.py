@@ -35,7 +35,7 @@ def logged(trained, key):
     return [entry[key] for entry in trained.state.log_history if key in entry]
 
 
-def test_in_fp32_it_trains_as_it_would_with_the_runs_seed():
+def test_in_fp32_an_attached_trainer_equals_a_plain_one_with_the_runs_seed():
     with Run("run", seed=7) as run:
         attach(ours := trainer(), run)
         ours.train()
@@ -59,7 +59,7 @@ def test_each_mode_follows_fp32_and_counts_as_the_same_experiment(mode):
     assert evidence.script.optimizers == baseline.script.optimizers and summary(mode)["status"] == "finished"
 
 
-def test_a_skip_holds_the_schedule_and_a_checkpoint_keeps_the_scale():
+def test_a_skip_pauses_the_scheduler_and_a_checkpoint_keeps_the_scale():
     def trained(name, **options):
         with Run(name, precision="fp16") as run:
             attach(each := trainer(max_steps=8, save_strategy="steps", save_steps=5), run, loss_scale=2**20)

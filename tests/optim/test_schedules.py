@@ -14,5 +14,5 @@ def test_inverse_sqrt_peaks_at_the_end_of_the_warm_up():
 
 @pytest.mark.parametrize("name", schedules.SCHEDULES)
 @pytest.mark.parametrize(("planned", "warmup"), [(1, 1), (2, 0), (7, 100)])
-def test_the_rate_is_positive_even_for_the_shortest_runs(name, planned, warmup):
+def test_the_learning_rate_is_positive_even_for_the_shortest_runs(name, planned, warmup):
     assert all(0 < schedules.SCHEDULES[name](k, planned, warmup) <= 1 for k in range(1, planned + 1))

@@ -37,7 +37,7 @@ def size_of(tensors):
 
 
 @small
-def test_storing_is_right_on_average(moments):
+def test_quantizing_the_moments_is_unbiased(moments):
     v = torch.logspace(-2.9, 0, 64).repeat(20_000)
     m, row, generator = (
         v.sqrt() * torch.linspace(-1, 1, 64).repeat(20_000),
@@ -51,7 +51,7 @@ def test_storing_is_right_on_average(moments):
 
 
 @small
-def test_v_does_not_stall_beside_a_value_that_holds_the_scale(path, moments):
+def test_v_does_not_stall_beside_a_large_value_in_its_block(path, moments):
     def gradient(step):
         return torch.tensor([1.0] + [0.5 if step < 100 else 0.0] * 63).repeat(2)
 
@@ -87,7 +87,7 @@ def test_bf16_weights_lose_neither_small_steps_nor_their_decay(path):
 
 
 @pytest.mark.parametrize(("moments", "most"), [("int8", 6.2), ("int4", 5.2)])
-def test_bytes_for_a_parameter(moments, most):
+def test_bytes_per_parameter(moments, most):
     model = nn.Sequential(nn.Linear(500, 500), nn.Linear(500, 500))
     wrapper = wrap(model, "bf16-lean")
     optimizer = Adam(model.parameters(), moments=moments)
@@ -182,7 +182,7 @@ def test_bf16_lean_refuses_an_optimizer_that_rounds_to_the_nearest():
     assert model.weight < before
 
 
-def test_half_moments_from_torchs_adam_are_widened_and_do_not_stall(path):
+def test_half_moments_from_torchs_adam_are_upcast_and_do_not_stall(path):
     param = nn.Parameter(torch.ones(8, dtype=torch.bfloat16))
     param.grad, theirs, ours = torch.ones_like(param), torch.optim.Adam([param]), Adam([param])
     theirs.step()

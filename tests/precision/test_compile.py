@@ -1,4 +1,4 @@
-"""What torch.compile takes whole before wrapping, it takes whole afterwards, and rounds alike."""
+"""A model that compiles to one graph still does after wrapping, and rounds as it does in eager mode."""
 
 import shutil
 
@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import flat, sgd
 
-from fpharness import wrap
+from fpharness import Run, wrap
 
 
 @pytest.fixture(autouse=True)
@@ -124,3 +124,18 @@ def test_a_recurrent_layer_runs_beside_the_compiled_parts(kind):
     wrap(model := nn.Sequential(nn.Linear(4, 4), kind(4, 4)), "bf16")
     inputs = torch.randn(3, 2, 4)
     assert torch.equal(torch.compile(model, backend="aot_eager")(inputs)[0], model(inputs)[0])
+
+
+def test_a_run_keeps_the_update_out_of_a_compiled_loop(tmp_path):
+    compiling = []
+
+    class Spy(torch.optim.SGD):
+        def step(self):
+            compiling.append(torch.compiler.is_compiling())
+            self.param_groups[0]["params"][0].data.mul_(1)
+
+    with Run(tmp_path / "run") as run:
+        wrapper = run.wrap(model := nn.Linear(2, 2))
+        optimizer = Spy(model.parameters())
+        assert torch.compile(lambda: wrapper.step(model(torch.ones(2)).sum(), optimizer), backend="eager")().applied
+    assert compiling == [False]

@@ -46,7 +46,7 @@ def test_each_update_is_scaled_by_the_earlier_ones_and_saturates_beyond_them(req
         optimizer.zero_grad()
 
 
-def test_the_history_is_the_last_1024_updates_and_passes_over_zero_and_infinity():
+def test_the_history_is_the_last_1024_updates_and_ignores_zero_and_infinity():
     kept, seen = AmaxHistory(), (torch.rand(3000) * torch.arange(3000, 0, -1)).tolist()
     for update, amax in enumerate(seen, 1):
         kept.note("a", torch.tensor(amax))
@@ -55,7 +55,7 @@ def test_the_history_is_the_last_1024_updates_and_passes_over_zero_and_infinity(
         assert (kept.amax("a"), kept.amax("b")) == (max(seen[:update][-1024:]), 7)
 
 
-def test_validation_a_diagnosis_and_a_skip_move_nothing():
+def test_validation_a_diagnosis_and_a_skip_leave_the_history_alone():
     def trained(between):
         wrapper = wrap(model := mlp(), "fp8-delayed")
         for step in range(3):

@@ -1,4 +1,4 @@
-"""The plan holds however the model is entered, and what enters it loses nothing."""
+"""The plan applies whichever module is called, and inputs are not rounded on the way in."""
 
 import copy
 import threading
@@ -94,7 +94,7 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_the_first_product_rounds_unless_the_model_chooses_fp32(name):
+def test_the_first_matmul_rounds_unless_the_model_chooses_fp32(name):
     call, dtype = PRODUCTS[name]
     wrap(model := Calling(call), "fp16", fp32_outputs=False)
     assert model(torch.randn(8, 8)).dtype == dtype
@@ -158,7 +158,7 @@ def test_wrapping_again_reaches_beneath_another_librarys_forward():
     assert torch.equal(wrap(model, "fp32").unwrap()(inputs), expected)
 
 
-def test_a_trace_keeps_a_half_mode_and_is_refused_in_a_narrow_one():
+def test_a_trace_keeps_a_half_mode_and_is_refused_in_a_quantized_one():
     wrap(model := mlp(), "bf16")
     inputs = torch.randn(32, 4)
     torch.testing.assert_close(torch.jit.trace(model, inputs)(inputs), model(inputs), rtol=0, atol=1e-6)
@@ -168,7 +168,7 @@ def test_a_trace_keeps_a_half_mode_and_is_refused_in_a_narrow_one():
 
 
 @pytest.mark.parametrize("mode", ["fp16", "fp8"])
-def test_a_scripted_submodule_is_said_to_stay_in_fp32(mode, caplog):
+def test_a_scripted_submodule_stays_in_fp32_with_a_warning(mode, caplog):
     model, inputs = nn.Sequential(nn.Linear(4, 4), torch.jit.script(mlp())), torch.randn(32, 4)
     expected, wrapper = model(inputs), wrap(model, mode, loss_scale=64)
     torch.testing.assert_close(model(inputs), expected, rtol=0, atol=0.05)

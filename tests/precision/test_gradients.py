@@ -16,7 +16,7 @@ TINY = 2.0**-30  # a gradient that FP16 holds only with the scale
 
 @scaled_modes
 @pytest.mark.parametrize("before_wrapping", [False, True])
-def test_hooks_see_it(mode, before_wrapping):
+def test_hooks_see_unscaled_gradients(mode, before_wrapping):
     model, seen = Dot(), []
     wrapper = None if before_wrapping else wrap(model, mode)
     model.w.register_hook(lambda gradient: seen.append(gradient.tolist()))
@@ -29,7 +29,7 @@ def test_hooks_see_it(mode, before_wrapping):
 
 
 @scaled_modes
-def test_it_is_there_between_the_passes_whatever_sent_it(mode):
+def test_grad_is_unscaled_between_passes_even_outside_the_model(mode):
     wrapper, outside, other = wrap(model := Dot(), mode), nn.Parameter(torch.ones(())), wrap(Dot(), "bf16")
     for count in (1, 2):
         penalty = model.w.float().sum()
@@ -38,7 +38,7 @@ def test_it_is_there_between_the_passes_whatever_sent_it(mode):
         assert found.tolist() == [4, 5, 5, 6, 7]
 
 
-def test_a_parameter_that_a_reentrant_checkpoint_hides_gets_it_too():
+def test_a_parameter_that_a_reentrant_checkpoint_hides_is_unscaled_too():
     wrapper, critic, bare = wrap(model := Dot(), "fp16"), wrap(nn.Linear(1, 1), "bf16"), nn.Parameter(torch.zeros(()))
     loss = checkpoint(lambda value: critic.model(value[None])[0] + 2 * bare, model(1, 0), use_reentrant=True)
     wrapper.scale(loss).backward()
@@ -78,7 +78,7 @@ CLIPS = {
 @pytest.mark.parametrize("clip", CLIPS)
 def test_clipping_by_hand_works_and_cannot_hide_an_overflow(mode, clip, caplog):
     wrapper = wrap(model := Dot(0.0, 0.0), mode)
-    assert wrapper.loss_scale == 8192  # as for a line in a log
+    assert wrapper.loss_scale == 8192  # reading the scale, as for a log, must change nothing
     if clip == "hook":
         model.w.register_hook(lambda gradient: gradient.nan_to_num().clamp(-0.5, 0.5))
 
@@ -103,7 +103,7 @@ def test_under_a_balancer_there_is_nothing_to_clip_by_hand():
 
 
 @pytest.mark.parametrize("mode", ["fp32", "bf16", "amp-bf16", "mxfp8"])
-def test_without_loss_scaling_a_plain_loop_is_the_wrappers_own(mode):
+def test_without_loss_scaling_a_plain_loop_equals_wrapper_step(mode):
     wrapper, model = wrap(mlp(), mode, grad_clip=0.5), mlp()
     ours, theirs = sgd(wrapper, 0.1), sgd(model, 0.1)
     wrap(model, mode)

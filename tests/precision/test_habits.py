@@ -169,7 +169,7 @@ def test_torchs_own_tools_work_after_wrapping(mode, habit):
     torch.testing.assert_close(wrapper.full_state_dict(), dict(plain.state_dict()), rtol=0, atol=2e-3)
 
 
-def test_an_embedding_that_renormalises_itself_stays_renormalised():
+def test_an_embedding_that_renormalizes_itself_stays_renormalized():
     wrapper = FP16Optimizer(model := nn.Embedding(2, 64, max_norm=1))
     wrapper.step(model(torch.tensor([0])).sum(), sgd(wrapper, 0))
     assert wrapper.fp32_params[0].norm(dim=1).tolist() == [pytest.approx(1, abs=1e-2), pytest.approx(8, abs=2)]
@@ -245,7 +245,7 @@ def test_wrapping_again_keeps_the_masters_and_the_optimizer(second):
 @pytest.mark.parametrize("mode", ["fp16", "amp", "bf16", "amp-bf16"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("side", ["model", "wrapper"])
-def test_a_frozen_half_base_is_left_as_it_is_until_it_thaws(mode, dtype, side):
+def test_a_frozen_half_base_is_left_as_it_is_until_it_is_unfrozen(mode, dtype, side):
     model = mlp()
     base = model[0].to(dtype).requires_grad_(False).weight
     plain, address = copy.deepcopy(model).float(), base.data_ptr()
@@ -380,7 +380,7 @@ def test_a_plain_optimizer_may_not_use_a_scaled_gradient_but_may_use_its_own(mod
     assert unwrapped.w == -2
 
 
-def test_a_model_cast_behind_the_wrappers_back_stops_it():
+def test_a_model_that_is_cast_after_wrapping_is_refused():
     wrapper = wrap(model := mlp(), "amp")
     with pytest.raises(ValueError, match="cast to half"):
         wrapper.step(mse(model.half()), sgd(wrapper))

@@ -26,9 +26,9 @@ def wo_types(model):
     return {layer(torch.ones(32)).dtype for name, layer in model.named_modules() if name.endswith(".wo")}
 
 
-def test_a_models_own_list_is_a_default_and_is_said_when_used(caplog):
+def test_a_models_own_list_is_the_default_and_gives_a_warning(caplog):
     model = t5()
-    caplog.clear()  # of what transformers says as it is imported
+    caplog.clear()  # transformers logs as it is imported
     wrap(torch.nn.Sequential(model), "fp16", fp32_outputs=False)
     assert wo_types(model) == {torch.float32} and model.shared(IDS).dtype == torch.float16
     assert caplog.messages == [

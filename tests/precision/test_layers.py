@@ -73,7 +73,7 @@ def test_an_output_beyond_fp16_survives_in_an_fp32_layer(mode, norm, residual):
 
 
 @pytest.mark.parametrize(("mode", "norm_type"), [("fp16", "float16"), ("amp", "float32")])
-def test_only_that_layer_is_widened(mode, norm_type):
+def test_only_the_named_layer_runs_in_fp32(mode, norm_type):
     wrap(model := Loud(), mode, layers={"*.wo": "fp32"})
     half = dict.fromkeys(("first", "block.wi", "last"), "float16")
     assert types_that_ran(model, lambda: model(torch.ones(2, 8))) == half | {"block.wo": "float32", "norm": norm_type}
@@ -113,7 +113,7 @@ def test_a_match_covers_children_and_the_last_match_wins():
     [lambda: nn.LSTM(4, 4, 2), lambda: nn.GRUCell(4, 4), lambda: nn.Conv1d(3, 3, 1), nn.PReLU],
 )
 @pytest.mark.parametrize(("mode", "first"), [("fp16", "fp32"), ("fp16", "bf16"), ("bf16", "amp"), ("amp", "bf16")])
-def test_products_round_what_another_mode_gives_them(after, mode, first):
+def test_matmuls_round_inputs_from_another_mode(after, mode, first):
     model, inputs = nn.Sequential(nn.Linear(4, 4), after()), torch.randn(3, 4)
     outputs = lambda: found[0] if isinstance(found := model(inputs), tuple) else found  # noqa: E731
     expected = outputs()
@@ -122,7 +122,7 @@ def test_products_round_what_another_mode_gives_them(after, mode, first):
     assert relative_error(outputs(), expected) < 0.02
 
 
-def test_an_fp32_model_widens_what_its_half_layer_gives_it():
+def test_an_fp32_model_upcasts_the_output_of_its_half_layer():
     class Squares(nn.Sequential):
         def forward(self, inputs):
             return self[0](inputs) * 1e6, self[0](inputs * 1e3) ** 2

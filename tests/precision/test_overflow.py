@@ -1,4 +1,4 @@
-"""An overflow that the model hides causes no skip, so it has to be looked for."""
+"""An overflow that the model hides causes no skip, so the wrapper has to watch for it."""
 
 import pytest
 import torch
@@ -41,7 +41,7 @@ MASKS = {
 
 @half_modes
 @pytest.mark.parametrize("name", HIDDEN)
-def test_it_is_warned_of_once_and_the_diagnosis_has_the_cure(mode, name, caplog):
+def test_a_hidden_overflow_gives_one_warning_and_the_diagnosis_has_the_cure(mode, name, caplog):
     module, body = HIDDEN[name]
     wrapper, closure = wrapped(body, mode)
     assert all(wrapper.step(closure, sgd(wrapper, 0)).applied for _ in range(3))
@@ -53,7 +53,7 @@ def test_it_is_warned_of_once_and_the_diagnosis_has_the_cure(mode, name, caplog)
     assert wrapper.diagnose(closure).cause == "none"
 
 
-def test_one_that_begins_later_is_found_too(caplog):
+def test_an_overflow_that_begins_later_is_found_too(caplog):
     wrapper, closure = wrapped(lambda wo, x: wo(x).clamp(-6e4, 6e4), "fp16")
     for size in [1] * 25 + [1e4] * 10:
         wrapper.step(closure(size), sgd(wrapper, 0))
@@ -68,7 +68,7 @@ def test_a_mask_is_no_overflow(mode, name, caplog):
     assert wrapper.diagnose(closure).cause == "none"
 
 
-def test_of_several_the_diagnosis_names_the_layer_with_weights_and_cures_all():
+def test_among_several_overflows_the_diagnosis_names_the_layer_with_weights_and_cures_all():
     model = nn.Sequential(*(Block(HIDDEN[name][1]) for name in ("a residual sum", "a clamp")), nn.LayerNorm(8))
     found = wrap(model, "fp16", loss_scale=1).diagnose(lambda: model(torch.ones(8))[0])
     assert (found.module, set(found.layers)) == ("1.wo", {"0", "1.wo"})

@@ -1,4 +1,4 @@
-"""Code that is right in FP32, and that a wrapper could get wrong without a word."""
+"""Code that is right in FP32, and that a wrapper could silently get wrong."""
 
 import copy
 import subprocess
@@ -37,7 +37,7 @@ def test_an_inputs_gradient_is_true_though_another_tensor_shares_its_storage():
     assert error(ours.grad, theirs.grad) < 0.01
 
 
-def test_a_backward_pass_that_is_cut_in_two_must_say_so():
+def test_a_backward_pass_that_is_cut_in_two_needs_the_stages_layout():
     wrapper = wrap(model := Dot(0.0, 0.0), "fp16", loss_scale=64)
     first = model(3, 4)
     wrapper.scale((cut := first.detach().requires_grad_()) + 1).backward()
@@ -79,7 +79,7 @@ def test_a_plain_loop_clips_as_it_was_asked_to(mode):
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
-def test_a_penalty_on_grad_does_not_carry_the_scale():
+def test_a_penalty_on_grad_does_not_include_the_scale():
     def gradient(mode):
         wrapper = wrap(model := mlp(), mode, loss_scale=16)
         wrapper.scale(mse(model)).backward(create_graph=True)

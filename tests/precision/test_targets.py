@@ -50,22 +50,22 @@ def narrowed(model, inputs):
         ("amp-bf16", {"lstm": "fp8", "n*": "fp8"}, {"narrow": "fp8"}),
     ],
 )
-def test_only_linear_layers_that_fit_are_narrowed(mode, layers, expected):
+def test_only_linear_layers_that_fit_are_quantized(mode, layers, expected):
     wrap(model := Mixed(), mode, layers=layers, target="h100")
     assert narrowed(model, torch.randn(3, 2, 32)) == expected
 
 
-def test_the_others_are_listed_once_with_their_reasons(caplog):
+def test_unquantized_layers_are_listed_once_with_their_reasons(caplog):
     wrap(model := Mixed(), "fp8", target="h100")
     model(torch.randn(3, 2, 32))
     assert caplog.messages == [
         "For h100, these stay in amp-bf16: (model), lstm, attention (not a linear layer); head (the output layer, "
         "which no pattern names); odd (sizes that are no multiples of 16); attention.out_proj (inside "
-        "nn.MultiheadAttention, which never calls it); own (a forward or a weight of its own making)."
+        "nn.MultiheadAttention, which never calls it); own (a custom forward or a computed weight)."
     ]
 
 
-def test_gpt2s_blocks_are_narrowed_and_its_head_is_not():
+def test_gpt2s_blocks_are_quantized_and_its_head_is_not():
     model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=64))
     wrap(model, "mxfp8", target="b200")
     found = narrowed(model, torch.ones(2, 5, dtype=torch.long))
@@ -130,7 +130,7 @@ def test_a_run_trains_scores_and_translates_under_its_target(cli, tiny):
     assert "3 of its 3 narrow layers are too small to gain speed on h100" in advice["answer"]
 
 
-def test_an_arm_in_which_the_target_narrows_nothing_gets_no_verdict(cli, tiny):
+def test_an_arm_in_which_the_target_quantizes_nothing_gets_no_verdict(cli, tiny):
     options = sets("model.hidden_size=24", "train.max_updates=1", "search.max_length=2", "train.probe_every=0")
     line = ("compare", tiny, "--precision", "fp32,fp8,int8", "--target", "h100", "--seeds", 1, "--json", *options)
     result = json.loads(cli(*line).out)

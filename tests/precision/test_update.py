@@ -63,7 +63,7 @@ def test_a_gradient_within_the_limit_is_not_clipped(mode, clip):
     assert wrapper.fp32_params[0].tolist() == [-3, 4]
 
 
-def test_the_product_is_formed_in_fp32_and_the_loss_is_left_alone():
+def test_the_loss_is_scaled_in_fp32_and_not_in_place():
     wrapper = FP16Optimizer(Dot(100.0, 0.0), fp32_outputs=False)
     loss = wrapper.model(1, 0)
     assert loss.dtype == torch.float16

@@ -51,7 +51,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_what_a_forward_pass_writes_to_a_weight_reaches_the_master_and_the_next_product(write):
+def test_what_a_forward_pass_writes_to_a_weight_reaches_the_master_and_the_next_matmul(write):
     class Writing(nn.Linear):
         def forward(self, inputs):
             weight = self.weight
@@ -163,7 +163,7 @@ def test_a_copy_of_the_model_is_independent(mode, duplicate):
     assert mse(twin) == before != mse(model)
 
 
-def test_inputs_come_whole_and_outputs_come_back_in_fp32():
+def test_inputs_are_not_rounded_and_outputs_come_back_in_fp32():
     @dataclass(frozen=True)
     class Output:
         values: list

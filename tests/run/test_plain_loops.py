@@ -16,7 +16,7 @@ from fpharness.errors import InputError
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16", "amp", "fp8"])
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_it_trains_skips_and_is_logged_as_the_wrappers_own_loop_is(mode, set_to_none):
+def test_a_plain_loop_trains_skips_and_is_logged_like_wrapper_step(mode, set_to_none):
     def optimizers(model):
         return [torch.optim.AdamW(model[0].parameters(), 0.01), torch.optim.SGD(model[2].parameters(), 0.1, 0.9)]
 
@@ -24,7 +24,7 @@ def test_it_trains_skips_and_is_logged_as_the_wrappers_own_loop_is(mode, set_to_
         run.wrap(model := mlp(), loss_scale=2**19, grad_clip=0.5)
         ours = optimizers(model)
         for seed in range(10):
-            (mse(model, 99) / 100).backward()  # which is dropped
+            (mse(model, 99) / 100).backward()  # zero_grad discards this gradient
             model.zero_grad(set_to_none)
             for part in (seed, seed + 10):
                 (mse(model, part) / 2).backward()

@@ -1,4 +1,8 @@
-"""Finding where an overflow starts, and why, by repeating it in half precision and in FP32."""
+"""Finding where an overflow starts, and why, by running the same batch again in several ways.
+
+If the batch also overflows in FP32, precision is not the cause. If a lower loss scale cures it, the scale was too high.
+Otherwise a value is outside the half format's range, and we search for layers to keep in FP32.
+"""
 
 import json
 import math
@@ -23,9 +27,9 @@ from fpharness.precision.forward import Passes
 from fpharness.precision.notices import MODEL
 from fpharness.precision.weights import Weights
 
-LOSS = "(loss)"  # computed outside the model
-_LOWEST_SCALE = 1e-4  # lower still, a gradient that is clean has only underflowed
-_MOST_FOR_A_SCALE = 3  # FP32 layers. A scale that needs more is better lowered
+LOSS = "(loss)"  # the name for code outside the model
+_LOWEST_SCALE = 1e-4  # below this scale, gradients stop overflowing only because they underflow
+_MAX_FP32_LAYERS = 3  # if keeping the scale takes more FP32 layers than this, it is better to lower the scale
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ class Diagnosis:
     direction: str | None  # forward or backward
     loss_scale: float
     explanation: str
-    safe_scale: float | None = None  # the largest halving of the scale that does not overflow
-    layers: dict[str, str] = field(default_factory=dict)  # added to the plan, these were seen to cure it
+    safe_scale: float | None = None  # the largest of loss_scale / 2, / 4, and so on that does not overflow
+    layers: dict[str, str] = field(default_factory=dict)  # adding these to the plan was seen to cure the overflow
 
     def __str__(self) -> str:
         return self.explanation
@@ -44,13 +48,13 @@ class Diagnosis:
 
 @dataclass
 class _Trace:
-    """The modules that gave non-finite values in one evaluation, in the order in which they did."""
+    """The modules that produced non-finite values in one evaluation, in order."""
 
     forward: list[str] = field(default_factory=list)
     backward: list[str] = field(default_factory=list)
     overflowed: list[str] = field(default_factory=list)  # in the forward pass, even if a clamp then hid it
-    logit_gradient: bool = False  # overflowed inside the fused loss
-    peaks: dict[str, float] = field(default_factory=dict)
+    logit_gradient: bool = False  # True if the logits' gradient overflowed inside the fused loss
+    peaks: dict[str, float] = field(default_factory=dict)  # the largest magnitude in each module's output
     loss_finite: bool = True
     gradients_finite: bool = True
 
@@ -64,7 +68,7 @@ class _Trace:
 
     @property
     def first_backward(self) -> str:
-        # A gradient that overflows as it enters the model is put down to the layer that receives it.
+        # If a gradient overflows as it enters the model, blame the layer that receives it.
         return next((name for name in self.backward if name not in (LOSS, MODEL)), (self.backward or [MODEL])[0])
 
 
@@ -73,37 +77,38 @@ def _finite(value: Any) -> bool:
 
 
 class _Tracer:
-    """Watches module outputs, and gives each autograd node to the module that made it.
+    """Checks each module's outputs, and hooks each autograd node under the name of the module that created it.
 
     Hooks on nodes, unlike backward hooks on modules, allow in-place operations and see weight gradients too.
     """
 
     def __init__(self) -> None:
         self.trace = _Trace()
-        self._open = [LOSS]
+        self._running = [LOSS]
         self._claimed: set[Any] = set()
 
     def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.claim((args, kwargs))
         if not _finite((args, kwargs)) and not self.trace.forward:
-            self.trace.forward.append(self._open[-1] if name != MODEL else MODEL)
-        self._open.append(name)
+            self.trace.forward.append(self._running[-1] if name != MODEL else MODEL)
+        self._running.append(name)
 
     def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         self.claim(output)
-        self._open.pop()
+        self._running.pop()
         peaks = [float(tensor.detach().abs().max()) for tensor in floats_in(output) if tensor.numel()]
         self.trace.peaks[name] = max([self.trace.peaks.get(name, 0.0), *peaks])
         if not _finite(output):
             self.trace.forward.append(name)
 
     def claim(self, value: Any) -> None:
+        """Attribute the autograd nodes behind ``value`` to the running module, unless another has them already."""
         waiting: list[Any] = [tensor.grad_fn for tensor in floats_in(value)]
         while waiting:
             node = waiting.pop()
             if node is not None and node not in self._claimed and node.next_functions:
                 self._claimed.add(node)
-                node.register_hook(partial(_check_gradients, self.trace, self._open[-1]))
+                node.register_hook(partial(_check_gradients, self.trace, self._running[-1]))
                 node.register_prehook(partial(_check_logits, self.trace, node))
                 waiting.extend(earlier for earlier, _ in node.next_functions)
 
@@ -112,8 +117,8 @@ def _check_logits(trace: _Trace, node: Any, received: Any) -> None:
     trace.logit_gradient |= not trace.backward and logit_gradient_overflows(node, received)
 
 
-def _check_gradients(trace: _Trace, name: str, made: Any, received: Any) -> None:
-    if not _finite(made):
+def _check_gradients(trace: _Trace, name: str, produced: Any, received: Any) -> None:
+    if not _finite(produced):
         trace.backward.append(name)
 
 
@@ -127,10 +132,9 @@ def _trace(passes: Passes, closure: Callable[[], Tensor], scale: float) -> _Trac
         for buffer in model.buffers():
             stack.callback(buffer.data.copy_, buffer.clone())
         for name, module in model.named_modules():
-            stack.enter_context(
-                module.register_forward_pre_hook(partial(tracer.enter, name or MODEL), with_kwargs=True)
-            )
-            stack.enter_context(module.register_forward_hook(partial(tracer.leave, name or MODEL)))
+            enter, leave = partial(tracer.enter, name or MODEL), partial(tracer.leave, name or MODEL)
+            stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(leave))
         stack.enter_context(torch.enable_grad())
         with OverflowWatch(model) as watch:
             loss = closure()
@@ -151,30 +155,30 @@ def _in_words(name: str) -> str:
     return f"module {name}" if name.isdigit() else name  # a Sequential numbers its modules
 
 
-class _Examination:
-    """One batch, evaluated under the model's plan and under others."""
+class _Trials:
+    """Evaluates one batch under plans other than the model's own."""
 
     def __init__(self, weights: Weights, passes: Passes, closure: Callable[[], Tensor]) -> None:
         self._weights, self._passes, self._closure = weights, passes, closure
-        self.full = self.under(Plan(FP32), 1.0)
+        self.in_fp32 = self.under(Plan(FP32), 1.0)
 
     def under(self, plan: Plan, scale: float) -> _Trace:
         with self._weights.in_fp32(), self._passes.following(plan) as passes:
             return _trace(passes, self._closure, scale)
 
     def out_of_range(self, trace: _Trace) -> list[str]:
-        spread = [name for name in trace.forward if name not in self.full.forward]  # a mask of -inf is not at fault
+        spread = [name for name in trace.forward if name not in self.in_fp32.forward]  # FP32 has masks of -inf too
         return trace.overflowed or ([] if trace.finite else spread)
 
     def cure(self, module: str, scale: float, most: float = math.inf) -> dict[str, str]:
-        """FP32 layers, from ``module`` on, with which the batch is clean at ``scale``; none if that takes too many.
+        """Return layers to keep in FP32 so that nothing overflows at ``scale``, or none if it takes over ``most``.
 
-        The first is seldom enough, because the next product would round the same large values.
+        Start with ``module``. That is seldom enough, because the next matmul casts the same large values.
         """
         plan, kept = self._passes.plan, list[str]()
         while module not in (LOSS, MODEL) and not plan.tf32:
             trial = plan.with_layers((pattern_for(name), FP32) for name in kept)
-            if trial.mode_of(module) == FP32:  # then its caller rounds what goes in or what comes out
+            if trial.mode_of(module) == FP32:  # then it is the parent module that casts the input or the output
                 module = module.rpartition(".")[0] or MODEL
                 continue
             kept = [*(name for name in kept if not name.startswith(f"{module}.")), module]
@@ -195,17 +199,16 @@ def _how_to_keep(layers: dict[str, str]) -> str:
 def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], scale: float) -> Diagnosis:
     if weights.sharded:
         raise ValueError("diagnose needs the whole model in one process: load full_state_dict() into a plain copy")
-    plan, own = passes.plan, _trace(passes, closure, scale)
-    if own.clean:
+    plan, actual = passes.plan, _trace(passes, closure, scale)
+    if actual.clean:
         text = f"Nothing overflows in {plan.mode.name} at loss scale {scale:,.10g}."
         return Diagnosis("none", None, None, scale, text)
 
-    examination = _Examination(weights, passes, closure)
-    if not (full := examination.full).finite:
-        in_forward = not full.loss_finite or bool(full.forward)
-        module, direction = (
-            ((full.forward or [LOSS])[0], "forward") if in_forward else (full.first_backward, "backward")
-        )
+    trials = _Trials(weights, passes, closure)
+    if not (in_fp32 := trials.in_fp32).finite:
+        in_forward = not in_fp32.loss_finite or bool(in_fp32.forward)
+        module = (in_fp32.forward or [LOSS])[0] if in_forward else in_fp32.first_backward
+        direction = "forward" if in_forward else "backward"
         text = (
             f"The run diverges in FP32 as well: {_in_words(module)} is the first to go non-finite, in the {direction} "
             "pass. Precision is not the cause. Lower the learning rate, clip harder, or look at the batch."
@@ -213,35 +216,35 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
         return Diagnosis("diverges_in_fp32", module, direction, scale, text)
 
     lower = scale / 2
-    while own.loss_finite and not own.overflowed and lower >= _LOWEST_SCALE:
+    while actual.loss_finite and not actual.overflowed and lower >= _LOWEST_SCALE:
         if _trace(passes, closure, lower).clean:
-            what = "logit gradient" if own.logit_gradient else "gradient"
+            what = "logit gradient" if actual.logit_gradient else "gradient"
             text = (
                 f"The loss scale was too high: at {scale:,.10g} the {what} first overflows in "
-                f"{_in_words(own.first_backward)}, and at {lower:,.10g} this batch is clean. "
+                f"{_in_words(actual.first_backward)}, and at {lower:,.10g} this batch is clean. "
                 "A dynamic scale recovers from this by itself."
             )
-            if layers := examination.cure(own.first_backward, scale, _MOST_FOR_A_SCALE):
+            if layers := trials.cure(actual.first_backward, scale, _MAX_FP32_LAYERS):
                 text += f" To keep the scale, keep {_how_to_keep(layers)}"
-            return Diagnosis("scale_too_high", own.first_backward, "backward", scale, text, lower, layers)
+            return Diagnosis("scale_too_high", actual.first_backward, "backward", scale, text, lower, layers)
         lower /= 2
 
-    if (out_of_range := examination.out_of_range(own)) or not own.loss_finite:
-        # Hidden overflows do not cause one another, so a layer with weights says more than a sum that came earlier.
-        layers_first = [name for name in out_of_range if own.finite and name in _with_weights(passes.model)]
+    if (out_of_range := trials.out_of_range(actual)) or not actual.loss_finite:
+        # Hidden overflows do not spread, so the first is not the cause of the rest. Prefer a layer with weights.
+        layers_first = [name for name in out_of_range if actual.finite and name in _with_weights(passes.model)]
         module, direction = (layers_first or out_of_range or [LOSS])[0], "forward"
-        peak = full.peaks.get(module, 0.0)
+        peak = in_fp32.peaks.get(module, 0.0)
         size = f" (in FP32 its output reaches {peak:.3g})" if peak > FLOAT16.largest else ""
     else:
-        module, direction, size = own.first_backward, "backward", " at every scale"
+        module, direction, size = actual.first_backward, "backward", " at every scale"
     mode = plan.mode if module in (LOSS, MODEL) else plan.mode_of(module)
     text = (
         f"A value leaves the range of {mode.compute.name}: {_in_words(module)} "
-        f"{'goes' if own.finite else 'is the first to go'} non-finite, in the {direction} pass{size}. "
-        + ("The model hides it, so no batch is skipped. " if own.finite else "")
+        f"{'goes' if actual.finite else 'is the first to go'} non-finite, in the {direction} pass{size}. "
+        + ("The model hides it, so no batch is skipped. " if actual.finite else "")
         + "No loss scale helps. "
         + ("Use bf16 or amp-bf16, which have FP32's range." if mode.scaled else "Use fp32.")
     )
-    if layers := examination.cure(module, min(scale, 1.0)) or examination.cure(module, _LOWEST_SCALE):
+    if layers := trials.cure(module, min(scale, 1.0)) or trials.cure(module, _LOWEST_SCALE):
         text += f" Or keep {_how_to_keep(layers)}"
     return Diagnosis("activation_range", module, direction, scale, text, layers=layers)

@@ -1,4 +1,9 @@
-"""Seeing a value leave FP16's range, even where the model then clamps it and nothing is skipped."""
+"""Finding FP16 overflows that the model hides.
+
+Some models clamp their activations. An infinity then never reaches the loss, so no batch is skipped, although the
+result is wrong. During some forward passes, a ``TorchFunctionMode`` therefore checks the result of each operator that
+can make values grow. It does not see inside compiled code, or the backward pass.
+"""
 
 import json
 import logging
@@ -24,16 +29,16 @@ from fpharness.numerics.tensors import device_of
 from fpharness.precision.notices import MODEL, notices, running_module, warn
 from fpharness.torch_compat import functorch_is_active, traced_only_inline
 
-FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # updates; on a GPU, each look makes the host wait
-_HALF_MASK = 4e4
+FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # in updates. Each check stalls a GPU
+_HALF_MASK = 4e4  # a negative FP16 value of a larger magnitude is taken to be an attention mask
 _GROWING_KINDS = ("linear", "product", "promoting product", "sum", "add in place")
 _GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
-_SATURATING, _SATURATED = ("tanh", "sigmoid", "erf"), 20  # beyond that size, each is constant to FP32's precision
+_SATURATING, _SATURATED = ("tanh", "sigmoid", "erf"), 20  # beyond this input, each is constant in FP32
 
 
 @contextmanager
 def overflows_named(subject: str) -> Iterator[None]:
-    """Where several models run in one process, a warning has to say whose overflow it is."""
+    """Prefix each overflow warning with ``subject``, for when several models run in one process."""
 
     def name(record: logging.LogRecord) -> bool:
         if getattr(record, "kind", None) == "overflow":
@@ -60,25 +65,25 @@ class _Overflow(NamedTuple):
 
     tensor: Tensor
     module: str
-    least: float = FLOAT16.largest  # the size that the true value has at least
+    least: float = FLOAT16.largest  # a lower bound on the true value's magnitude
 
 
 class OverflowWatch(TorchFunctionMode):
-    """Notes the modules in which finite operands gave an infinite FP16 result.
+    """Records the modules in which finite operands gave an infinite FP16 result.
 
-    It lies beneath the scope, and so sees what the rules really call. An infinite power does no harm if it only goes
-    into a function that would have saturated anyway, as the cube in GPT-2's GELU does.
+    It sits below our own function mode, so it sees the calls that really run. An infinite power is harmless if it only
+    feeds a function that would saturate anyway, as the cube in GPT-2's GELU does, so we follow how each one is used.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._harmed = model, list[str]()
+        self._model, self._harmful = model, list[str]()
         self._overflows: dict[int, _Overflow] = {}  # by the id of the tensor
-        self._followed: set[int] = set()  # those whose use we have seen
+        self._followed: set[int] = set()  # the ids of those that a later operator has used
 
     @property
     def modules(self) -> list[str]:
         unfollowed = (each.module for key, each in self._overflows.items() if key not in self._followed)
-        return list(dict.fromkeys([*self._harmed, *unfollowed]))
+        return list(dict.fromkeys([*self._harmful, *unfollowed]))
 
     @traced_only_inline
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -95,10 +100,11 @@ class OverflowWatch(TorchFunctionMode):
                 if func.__name__.strip("_") in ("pow", "square", "mul"):
                     self._overflows[id(result)] = _Overflow(result, running_module(self._model))
                 else:
-                    self._harmed.append(running_module(self._model))
+                    self._harmful.append(running_module(self._model))
         return result
 
     def _follow(self, name: str, args: Sequence[Any], kwargs: Any, result: Any) -> None:
+        """Decide whether this operator makes an earlier overflow harmless, passes it on, or gives a wrong result."""
         for overflow in filter(None, (self._overflows.get(id(each)) for each in floats_in((args, kwargs)))):
             self._followed.add(id(overflow.tensor))
             others, least = [arg for arg in args if arg is not overflow.tensor], 0.0
@@ -111,7 +117,7 @@ class OverflowWatch(TorchFunctionMode):
             if least > _SATURATED and result is not overflow.tensor:
                 self._overflows[id(result)] = _Overflow(result, overflow.module, least)
             else:
-                self._harmed.append(overflow.module)
+                self._harmful.append(overflow.module)
 
     @staticmethod
     def _overflowed(result: Tensor, args: Sequence[Any], product: bool) -> bool:
@@ -122,10 +128,10 @@ class OverflowWatch(TorchFunctionMode):
         numbers = [abs(arg) for arg in args if isinstance(arg, int | float)]
         ranges = [_range(tensor) for tensor in operands]
         if not (operands or numbers) or not all(map(math.isfinite, [*numbers, *(e for ends in ranges for e in ends)])):
-            return False  # it came in from elsewhere
+            return False  # an operand was infinite already
         if high == math.inf or product:
             return True
-        masked = (
+        masked = (  # adding an attention mask may give -inf on purpose
             lowest < (-_HALF_MASK if t.element_size() < 4 else MASK)
             for t, (lowest, _) in zip(operands, ranges, strict=True)
         )
@@ -133,7 +139,7 @@ class OverflowWatch(TorchFunctionMode):
 
 
 class HiddenOverflows:
-    """Watches the first updates, and some of the later ones. It warns, once for each module, if one is applied."""
+    """Watches the first updates and some later ones, and warns once for each module whose overflow caused no skip."""
 
     def __init__(self, model: nn.Module, enabled: bool) -> None:
         self._model, self._enabled = model, enabled

@@ -1,4 +1,4 @@
-"""Measuring how gradients sit in FP16's range. Underflow causes no skip, so it has to be looked for."""
+"""Measuring where gradients lie in FP16's range. Underflow causes no skip, so only a measurement reveals it."""
 
 import math
 from collections import defaultdict
@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.kernels.context import RoundingStatistics, context_with
+from fpharness.numerics.formats import FLOAT16
 from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.tensors import stored
 from fpharness.precision.diagnostics.underflow import UnderflowWatch
 from fpharness.precision.grad_hooks import hooks_on
 
-_BIAS = 127  # of FP32's exponent field
-_SMALLEST_NORMAL_EXPONENT = -14
-_HALF_MAX = 65504.0
+_BIAS = 127  # the bias of FP32's exponent field
+_SMALLEST_NORMAL_EXPONENT = -14  # in FP16
 
 
 def _parts(values: Tensor) -> tuple[Tensor, ...]:
-    """Counting makes several FP32 copies, which of a whole embedding would be the peak of the run."""
+    """Split a tensor, because counting makes FP32 copies, and those of a whole embedding would set peak memory."""
     return values.flatten().split(2**20 if values.is_cpu else 2**24)
 
 
@@ -33,7 +33,9 @@ class _ExponentCounter:
         self._peaks: list[Tensor] = []
 
     def add(self, gradient: Tensor | None) -> None:
-        for part in () if gradient is None or not stored(gradient).numel() else _parts(stored(gradient.detach())):
+        if gradient is None or not stored(gradient).numel():
+            return
+        for part in _parts(stored(gradient.detach())):
             values = part.float().abs()
             self._counts.append(torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=256))
             self._peaks.append(values.max())
@@ -49,7 +51,7 @@ class _ExponentCounter:
             values=total,
             zero=zeros / total,
             subnormal=sum(count for e, count in exponents.items() if e < _SMALLEST_NORMAL_EXPONENT) / total,
-            headroom=math.log2(_HALF_MAX / peak) if 0 < peak < math.inf else None,
+            headroom=math.log2(FLOAT16.largest / peak) if 0 < peak < math.inf else None,
             lowest_exponent=lowest,
             counts=[exponents.get(e, 0) for e in range(lowest, max(exponents, default=-1) + 1)],
         )
@@ -60,7 +62,7 @@ def _layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 class Probe:
-    """For each layer with weights: its weight gradients, its output's gradients, and the type it computed in."""
+    """Records, for each layer with weights, histograms of its weight and output gradients, and its compute dtype."""
 
     def __init__(self) -> None:
         self._weights: dict[str, _ExponentCounter] = defaultdict(_ExponentCounter)
@@ -72,13 +74,13 @@ class Probe:
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
-        """Around both passes."""
+        """Hold this open during both the forward and the backward pass."""
         with self.watching_weights(model), self.watching_outputs(model):
             yield
 
     @contextmanager
     def watching_weights(self, model: nn.Module) -> Iterator[None]:
-        """Around the backward pass. It leaves nothing on the model that a copy would take along."""
+        """Hold this open during the backward pass. A copy of the model that is made meanwhile gets no hooks."""
         with ExitStack() as stack:
             if any(hook.needs_scale for hook in hooks_on(model.parameters())):
                 stack.enter_context(self._underflow.installed())
@@ -91,7 +93,7 @@ class Probe:
 
     @contextmanager
     def watching_outputs(self, model: nn.Module) -> Iterator[None]:
-        """Around the forward pass, or just inside the model's own ``forward``."""
+        """Hold this open during the forward pass. It may be entered just inside the model's own ``forward``."""
         with ExitStack() as stack:
             stack.enter_context(context_with(statistics=self._rounding[""]))
             for name, module in _layers_of(model):
@@ -107,7 +109,7 @@ class Probe:
         self._running.pop().__exit__(None, None, None)
         if not (tensors := floats_in(output)):
             return
-        # A fused loss comes out in FP32, and its autograd node knows what its products ran in.
+        # A fused loss comes out in FP32, and only its autograd node knows the mode of its matmuls.
         mode = getattr(tensors[0].grad_fn, "mode", None)
         self._types[name] = mode.compute.name if mode else str(tensors[0].dtype).removeprefix("torch.")
         statistics = self._rounding[name]
@@ -122,11 +124,11 @@ class Probe:
 
     @property
     def flushed(self) -> bool:
-        """Whether a whole FP16 tensor has underflowed to zero."""
+        """True if a whole FP16 tensor has underflowed to zero."""
         return self._underflow.seen
 
     def layers(self) -> dict[str, LayerGradients]:
-        """Narrow products outside every layer are the model's own, under the empty name."""
+        """Return each layer's measurements. Quantized matmuls outside all layers are listed under the empty name."""
         outside = {"": _ExponentCounter()} if self._rounding[""].mode else {}
         return {
             name: LayerGradients(

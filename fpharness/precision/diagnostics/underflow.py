@@ -1,4 +1,4 @@
-"""Seeing a whole tensor underflow to zero in FP16. A histogram cannot tell that from a gradient that is truly zero."""
+"""Detecting a whole FP16 tensor that underflows to zero. A histogram cannot tell that from a true zero gradient."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def _in_fp32(value: Any) -> Any:
 
 
 class UnderflowWatch(PassiveMode):
-    """Repeats in FP32 each operator whose FP16 result is all zero, until one turns out not to be."""
+    """Repeats in FP32 each operator whose FP16 result is all zero. If that result is not zero, it sets ``seen``."""
 
     seen = False
 

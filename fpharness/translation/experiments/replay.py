@@ -19,7 +19,8 @@ from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan, layer_flags
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.diagnostics.diagnosis import Diagnosis
-from fpharness.precision.update import Wrapper, total_of
+from fpharness.precision.evaluation import total_of
+from fpharness.precision.update import Wrapper
 from fpharness.run.alerts import RECIPE_REMEDIES, LossCurve, describe_underflow
 from fpharness.run.files.events import Event, Gradients, Skip, Start, Step
 from fpharness.run.files.folder import RunFolder

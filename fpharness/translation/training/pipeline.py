@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from fpharness.kernels.backends.cuda_switches import cuda_switches
 from fpharness.machine.world import World
 from fpharness.numerics.plans import Plan
+from fpharness.precision.evaluation import total_of
 from fpharness.precision.skips import SkipRecord
-from fpharness.precision.update import Wrapper, total_of
+from fpharness.precision.update import Wrapper
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.checkpoints import Tensors
