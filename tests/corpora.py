@@ -1,4 +1,4 @@
-"""Saving small corpora, and reading them back."""
+"""Helpers that save small corpora in various formats, and read them back."""
 
 import io
 import tarfile
@@ -15,7 +15,7 @@ SENTENCES = [(f"The {a} {v} here.", f"Der {b} {w} hier.") for a, b in ANIMALS.it
 
 
 def each(layout, pairs=SENTENCES):
-    """A line for each pair, in which {s} and {t} are its sides, {i} its number and {k} that number modulo 3."""
+    """Format one line per pair: {s} is the source, {t} the target, {i} the line number and {k} that number modulo 3."""
     return "".join(layout.format(i=i, k=i % 3, s=s, t=t) + "\n" for i, (s, t) in enumerate(pairs, 1))
 
 
@@ -38,13 +38,14 @@ def tarred(files):
 
 
 def table(content, name="corpus.tsv", notes=None, **settings):
+    """Save a file that holds both sides, and return its pairs. A faulty row gives the name of its fault."""
     Path(name.split("::")[0]).write_bytes(content.encode() if isinstance(content, str) else content)
     rows = read_table(name, Reading(DataSettings(**settings), ([] if notes is None else notes).append))
     return [row.fault or (row.source, row.target) for row in rows]
 
 
 def sides(source, target, suffix, **settings):
-    """The pairs of a file for each side."""
+    """Save a source file and a target file, and return their pairs."""
     for name, content in (("source", source), ("target", target)):
         Path(name + suffix).write_bytes(content.encode() if isinstance(content, str) else content)
     rows = read_sides("source" + suffix, "target" + suffix, Reading(DataSettings(**settings), [].append))

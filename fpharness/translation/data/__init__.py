@@ -1,1 +1,1 @@
-"""From files of parallel text to batches of token ids."""
+"""The data pipeline, from files of parallel text to batches of token ids."""

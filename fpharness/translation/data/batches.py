@@ -1,4 +1,4 @@
-"""Batches of pairs of similar length, in an order that depends only on the seed and the position."""
+"""Group pairs of similar length into batches, in an order that depends only on the seed and the position."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +14,7 @@ from fpharness.translation.data.store import TokenStore
 class Batch:
     source: Tensor  # [B, S]
     target: Tensor  # [B, T]
-    positions: Tensor  # flat indices of the unpadded labels in target[:, 1:]; found here, so a GPU need not wait
+    positions: Tensor  # flat indices of the non-padding labels in target[:, 1:], precomputed to avoid a GPU sync
 
     @classmethod
     def of(cls, store: TokenStore, pairs: np.ndarray, pinned: bool = False) -> "Batch":
@@ -23,15 +23,15 @@ class Batch:
         return cls(*(tensor.pin_memory() if pinned else tensor for tensor in tensors))
 
     def on(self, device: torch.device) -> list[Tensor]:
-        """The model's arguments."""
+        """Return the arguments for the model's ``forward``, on ``device``."""
         return [tensor.to(device, non_blocking=True) for tensor in (self.source, self.target, self.positions)]
 
 
 class BatchPlan:
     """Cuts ``pairs`` into batches of ``sentences`` pairs, or of at most ``tokens`` tokens.
 
-    Each epoch shuffles pairs of equal length among themselves and then shuffles the batches, so every epoch has the
-    same number of them, with very little padding.
+    Each epoch shuffles the pairs of equal length among themselves, and then shuffles the batches. So every epoch has
+    the same number of batches, with very little padding.
     """
 
     def __init__(
@@ -39,11 +39,12 @@ class BatchPlan:
     ) -> None:
         self.store, self._seed = store, seed
         source, target = store.lengths[pairs].T
-        # By target length, then by source length up and down in turn, so that a batch across a boundary stays tight.
+        # Sort by target length, then by source length, alternately up and down. A batch that spans two target lengths
+        # then still has similar source lengths.
         order = np.lexsort((np.where(target % 2, -source, source), target))
         self.pairs, source, target = pairs[order], source[order], target[order]
         changes = np.flatnonzero((source[1:] != source[:-1]) | (target[1:] != target[:-1])) + 1
-        self._equals = np.concatenate([[0], changes, [len(pairs)]])  # bounds of the runs of equal lengths
+        self._group_bounds = np.concatenate([[0], changes, [len(pairs)]])  # where each group of equal lengths starts
         if tokens is None:
             self._bounds = np.append(np.arange(0, len(pairs), sentences), len(pairs))
         else:
@@ -55,24 +56,24 @@ class BatchPlan:
 
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         rng, pairs = np.random.default_rng([self._seed, epoch]), self.pairs.copy()
-        for start, end in zip(self._equals[:-1], self._equals[1:], strict=True):
+        for start, end in zip(self._group_bounds[:-1], self._group_bounds[1:], strict=True):
             rng.shuffle(pairs[start:end])
         return pairs, rng.permutation(len(self))
 
     def at(self, position: int) -> np.ndarray:
-        """The pairs of the batch at ``position``, which counts from 0 through all epochs."""
+        """Return the indices of the pairs in the batch at ``position``, which counts from 0 through all epochs."""
         pairs, order = self._epoch(position // len(self))
         index = order[position % len(self)]
         return pairs[self._bounds[index] : self._bounds[index + 1]].copy()
 
     def largest(self) -> np.ndarray:
-        """The batch with the most tokens, padding included."""
+        """Return the batch with the most tokens, padding included."""
         longest = np.maximum.reduceat(self.store.lengths[self.pairs], self._bounds[:-1])
         index = int(np.argmax(longest.sum(1) * np.diff(self._bounds)))
         return self.pairs[self._bounds[index] : self._bounds[index + 1]]
 
     def most_padded_tokens(self) -> int:
-        """On the longer side of the largest batch."""
+        """Return the padded size of the largest batch's longer side."""
         return len(pairs := self.largest()) * int(self.store.lengths[pairs].max())
 
 

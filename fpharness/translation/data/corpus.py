@@ -1,6 +1,6 @@
-"""Reading the splits of a corpus, and dropping or holding out pairs."""
+"""Load a corpus: read its splits, drop unusable pairs, and hold out a validation set if there is none."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -28,8 +28,8 @@ class Corpus:
     train: Split
     val: Split
     test: Split | None
-    held_out: np.ndarray  # for each pair of ``train``, whether it went to ``val`` instead
-    overlap: int  # test pairs whose source sentence is among the training sentences
+    held_out: np.ndarray  # a mask of the pairs of ``train`` that are used for validation instead
+    overlap: int  # the number of test pairs whose source is also a training source
     locator: Locator
 
     @property
@@ -61,7 +61,7 @@ def _without_harms(split: Split, settings: DataSettings) -> Split:
     return split.without(reasons[marks] for marks in marks_of(split).data)
 
 
-class _Sources:
+class _Reader:
     """Reads the files that a recipe names."""
 
     def __init__(self, settings: DataSettings, observer: Observer, release: int | None) -> None:
@@ -91,13 +91,13 @@ class _Sources:
                 yield from read_sides(locate(source), locate(target), reading)
 
 
-def _read_split(name: str, settings: DataSettings, sources: _Sources, observer: Observer) -> Split | None:
+def _read_split(name: str, settings: DataSettings, sources: _Reader, observer: Observer) -> Split | None:
     split, count, task = Split(), 0, f"Reading the {name} pairs"
     for count, row in enumerate(sources.rows(name, split), 1):
         if name == "test" and row.fault:
             raise InputError(
                 f"{split.files[-1]}, line {row.line}: {row.fault.replace('_', ' ')}. "
-                "A test set is never filtered, so mend that line."
+                "A test set is never filtered, so fix that line."
             )
         if name != "test" and (reason := _reason_to_drop(row, settings, name == "train")):
             split.drop(row.line, reason)
@@ -122,7 +122,7 @@ def _load_kept(name: str, settings: DataSettings, entry: Path) -> Split:
 
 
 def _hold_out(train: Split, most: int) -> tuple[np.ndarray, Split]:
-    """Choose validation pairs by a hash of the source, so that all translations of a sentence go the same way."""
+    """Choose validation pairs by a hash of the source, so that all translations of a sentence stay in one split."""
     keys = np.frombuffer(train.source_keys, np.uint32)
     distinct = np.unique(keys)
     if len(distinct) < 2:
@@ -140,11 +140,11 @@ def _hold_out(train: Split, most: int) -> tuple[np.ndarray, Split]:
 
 
 def _overlap(train: Split, held_out: np.ndarray, test: Split) -> int:
-    suspects: Container[str] = {source for source, _ in test.untagged()}
+    test_sources = {source for source, _ in test.untagged()}
     if not np.isin(np.frombuffer(test.source_keys, np.uint32), np.frombuffer(train.source_keys, np.uint32)).any():
         return 0
     pairs = zip(train.untagged(), held_out, strict=True)
-    seen = {source for (source, _), held in pairs if source in suspects and not held}
+    seen = {source for (source, _), held in pairs if source in test_sources and not held}
     return sum(source in seen for source, _ in test.untagged())
 
 
@@ -156,7 +156,7 @@ def load_corpus(
     ``release`` is one of ``EARLIER_RELEASES``, to read (or misread) the files as that release did. The splits that
     ``kept`` has an entry for are loaded from it, and their files are not read.
     """
-    sources = _Sources(settings, observer, release)
+    sources = _Reader(settings, observer, release)
 
     def load(name: str) -> Split | None:
         if kept and name in kept:

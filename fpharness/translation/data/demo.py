@@ -1,7 +1,7 @@
-"""The synthetic demo corpus, from a small English-to-German grammar.
+"""Generate the synthetic demo corpus from a small English-to-German grammar.
 
-A model must learn agreement (gender, number, case and adjective endings) and three reorderings: the verb comes
-second after a fronted adverb, last after "weil", and an infinitive or a participle goes to the end of its clause.
+A model must learn agreement (gender, number, case and adjective endings) and three reorderings: the verb comes second
+after a fronted adverb, last after "weil", and an infinitive or a participle goes to the end of its clause.
 """
 
 import random
@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 
 def _pick(rng: random.Random, choices: Sequence[T]) -> T:
-    return choices[int(rng.random() * len(choices))]  # random() is the one method that Python keeps stable
+    return choices[int(rng.random() * len(choices))]  # only random() is stable across Python versions
 
 
 def _noun_phrase(rng: random.Random, nouns: list[list[str]], accusative: bool) -> tuple[str, str, bool]:
@@ -66,7 +66,7 @@ def _noun_phrase(rng: random.Random, nouns: list[list[str]], accusative: bool) -
 
 
 def _clause(rng: random.Random, order: str) -> tuple[str, str]:
-    """``order`` lays out the German subject (S), finite verb (V), object (O) and any infinitive or participle (I)."""
+    """Return a clause in both languages. ``order`` places the German subject, verb, object and infinitive (SVOI)."""
     subject, german_subject, many = _noun_phrase(rng, _ANIMATE, accusative=False)
     thing, german_thing, _ = _noun_phrase(rng, _ANIMATE + _THINGS, accusative=True)
     plain, third, participle, infinitive, german_third, german_participle = _pick(rng, _VERBS)
@@ -97,7 +97,7 @@ def _sentence(rng: random.Random) -> tuple[str, str]:
 
 @cache
 def demo_corpus() -> dict[str, list[tuple[str, str]]]:
-    """The three splits. They are the same for every seed, and no English sentence appears twice."""
+    """Return the three splits. They do not depend on a run's seed, and no English sentence appears twice."""
     rng = random.Random(0)
     pairs: dict[str, str] = {}
     while len(pairs) < sum(SIZES.values()):

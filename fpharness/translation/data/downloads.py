@@ -1,4 +1,4 @@
-"""Finding the files that a recipe names: in a data folder, in the cache, or on the network."""
+"""Find the files that a recipe names: in a data folder, in the cache, or by downloading them."""
 
 import hashlib
 import logging
@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS = 30
 
 
 class _Bar:
-    """The progress bar that pooch expects."""
+    """Adapts an observer to the progress-bar interface that pooch expects."""
 
     def __init__(self, task: str, observer: Observer) -> None:
         self.task, self.observer, self.done, self.total = task, observer, 0, 0
@@ -36,18 +36,18 @@ class _Bar:
         self.observer.progress(self.task, 1, 1)
 
 
-def _record_of(path: Path) -> Path:
+def _hash_file_of(path: Path) -> Path:
     return path.with_name(path.name + ".sha256")
 
 
 def _recorded(path: Path) -> str | None:
-    """The hash that a file which the recipe does not pin had when it was first downloaded."""
-    text = _record_of(path).read_text("latin-1").strip() if _record_of(path).is_file() else ""
+    """Return the hash that was recorded at the first download of a file that the recipe does not pin."""
+    text = _hash_file_of(path).read_text("latin-1").strip() if _hash_file_of(path).is_file() else ""
     return text if re.fullmatch("[0-9a-f]{64}", text) else None
 
 
 class Locator:
-    """Turns the names in a recipe's file lists into paths. ``hashes`` collects those of the downloads that it used."""
+    """Turns the names in a recipe's file lists into paths. ``hashes`` collects the SHA-256 of each download."""
 
     def __init__(self, settings: DataSettings, observer: Observer) -> None:
         self._observer = observer
@@ -67,14 +67,15 @@ class Locator:
                 self._found[path] = self._obtain(self._downloads[path])
             found = self._found[path]
         else:
-            found = Path(path) if Path(path).exists() else self._in_folders(path, moved=False) or Path(path)
+            found = Path(path) if Path(path).exists() else self._in_folders(path, by_basename=False) or Path(path)
         return f"{found}{MEMBER}{member}" if member else str(found)
 
-    def _in_folders(self, name: str, moved: bool = True) -> Path | None:
-        names = (name, PurePosixPath(name).name) if moved else (name,)
+    def _in_folders(self, name: str, by_basename: bool = True) -> Path | None:
+        """Look for the file in the data folders. With ``by_basename``, also look without the folders in its name."""
+        names = (name, PurePosixPath(name).name) if by_basename else (name,)
         return next((folder / each for folder in self._folders for each in names if (folder / each).is_file()), None)
 
-    def _by_hand(self, name: str) -> str:
+    def _offline_hint(self, name: str) -> str:
         place = self._folders[0] / name if self._folders else f"DIR/{name}, then add --data-dir DIR"
         return f"To work offline, put that file at {place}."
 
@@ -92,29 +93,30 @@ class Locator:
         key = expected or hashlib.sha256(download.url.encode()).hexdigest()
         path = cache_folder("downloads") / f"{key[:16]}-{PurePosixPath(download.name).name}"
         with FileLock(cache_folder("locks") / path.name):
-            held = sha256_of(path) if path.is_file() else None
-            if held is None or held != (expected or _recorded(path)):
-                held = self._renew(download, path, held)
-        self.hashes[download.name] = held
+            cached_hash = sha256_of(path) if path.is_file() else None
+            if cached_hash is None or cached_hash != (expected or _recorded(path)):
+                cached_hash = self._download(download, path, cached_hash)
+        self.hashes[download.name] = cached_hash
         return path
 
-    def _renew(self, download: Download, path: Path, held: str | None) -> str:
-        """Download a file that the cache lacks, or holds with a hash that nothing vouches for. Returns its hash."""
+    def _download(self, download: Download, path: Path, cached_hash: str | None) -> str:
+        """Download a file that is missing from the cache, or has an unexpected hash there. Return its hash."""
         recorded = None if download.sha256 else _recorded(path)
-        if held:
+        if cached_hash:
             self._observer.note(f"{path} may be damaged, so it is being downloaded again.")
         with atomically(path) as draft:
             self._fetch(download, download.sha256 and download.sha256.lower(), draft)
             found = sha256_of(draft)
-            if recorded and found not in (recorded, held):  # if it is the one held, the damage was to the record
+            # If it matches the cached file, it was the record that was damaged.
+            if recorded and found not in (recorded, cached_hash):
                 raise RunError(
                     f"{download.url} has changed: its first download had the SHA-256 {recorded}, and this one has "
-                    f"{found}. To accept it, delete {_record_of(path)}"
+                    f"{found}. To accept it, delete {_hash_file_of(path)}"
                 )
             remove(path)
         if not download.sha256 and found != recorded:
-            remove(_record_of(path))
-            write_file(_record_of(path), found + "\n")
+            remove(_hash_file_of(path))
+            write_file(_hash_file_of(path), found + "\n")
             self._observer.note(f"The recipe has no hash for {download.name}. Recorded its SHA-256: {found}")
         return found
 
@@ -135,11 +137,11 @@ class Locator:
             elif isinstance(error, requests.RequestException):
                 cause = "the connection failed or broke off"
             else:
-                cause = f"what came does not have the SHA-256 {expected}"
-            raise RunError(f"Could not download {download.url}: {cause}. {self._by_hand(download.name)}") from None
+                cause = f"the downloaded file does not have the SHA-256 {expected}"
+            raise RunError(f"Could not download {download.url}: {cause}. {self._offline_hint(download.name)}") from None
 
     def _test_set(self, name: str) -> Path:
-        """One side of a test set that sacrebleu knows, and downloads and checks by itself."""
+        """Return one side of a test set that sacrebleu downloads and checks by itself."""
         from sacrebleu.dataset import DATASETS
 
         test_set, pair, side = [*name.removeprefix(TEST_SET).split(":"), "", ""][:3]
@@ -154,5 +156,5 @@ class Locator:
         except (OSError, SystemExit):  # sacrebleu exits when a download fails
             raise RunError(
                 f"Could not download {test_set}. `sacrebleu -t {test_set} -l {pair} --echo {side}` writes it on a "
-                f"machine with a network. {self._by_hand(plain)}"
+                f"machine with a network. {self._offline_hint(plain)}"
             ) from None

@@ -1,4 +1,4 @@
-"""Finding a pretrained model's files, in a folder or on the Hugging Face Hub, and reading its config."""
+"""Find a pretrained model's files, in a folder or on the Hugging Face Hub, and read its config."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -14,19 +14,19 @@ from fpharness.observer import Observer
 FAMILIES = "T5, Flan-T5, Marian (OPUS-MT), M2M-100, NLLB or mBART"
 _SMALL_FILES = ["*.json", "*.model", "*.spm", "*.txt"]
 ADAPTER_CONFIG = "adapter_config.json"
-WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the second only if there is none of the first
+WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 
 
 @contextmanager
 def using_transformers(failure: str) -> Iterator[None]:
-    """Keeps the library from printing. Bad files raise errors of every type, whose text follows ``failure``."""
+    """Silence transformers, and turn any error that it raises into an InputError that starts with ``failure``."""
     if find_spec("transformers") is None:
         raise InputError("A pretrained model needs transformers. Install it with: pip install 'transformers>=5.27'")
-    from transformers.utils import logging as theirs
+    from transformers.utils import logging as transformers_logging
 
-    level, bars = logging.root.manager.disable, theirs.is_progress_bar_enabled()
-    logging.disable(logging.WARNING)  # also of the libraries that it imports
-    theirs.disable_progress_bar()
+    level, bars = logging.root.manager.disable, transformers_logging.is_progress_bar_enabled()
+    logging.disable(logging.WARNING)  # this also silences the libraries that transformers imports
+    transformers_logging.disable_progress_bar()
     try:
         yield
     except Exception as error:
@@ -37,11 +37,11 @@ def using_transformers(failure: str) -> Iterator[None]:
     finally:
         logging.disable(level)
         if bars:
-            theirs.enable_progress_bar()
+            transformers_logging.enable_progress_bar()
 
 
 @contextmanager
-def _asking_the_hub(name: str, revision: str | None) -> Iterator[None]:
+def _explaining_hub_errors(name: str, revision: str | None) -> Iterator[None]:
     with using_transformers(f"Cannot download {name}"):
         from huggingface_hub import errors
 
@@ -70,14 +70,14 @@ def _asking_the_hub(name: str, revision: str | None) -> Iterator[None]:
 
 
 def locate_config(name: str, revision: str | None) -> tuple[Path, str | None]:
-    """The folder that holds the config of the model or adapter and, of one on the Hub, its commit."""
+    """Return the folder with the config of the model or adapter, and its commit if it comes from the Hub."""
     if Path(name).is_dir():
         if revision:
             raise InputError(f"model.revision is for a model on the Hub, and {name} is a folder. Leave it out.")
         return Path(name), None
     if Path(name).exists():
         raise InputError(f"{name} is a file. --pretrained takes the folder that holds a model, or its name on the Hub.")
-    with _asking_the_hub(name, revision):
+    with _explaining_hub_errors(name, revision):
         from huggingface_hub import errors, hf_hub_download
 
         try:
@@ -88,16 +88,16 @@ def locate_config(name: str, revision: str | None) -> tuple[Path, str | None]:
 
 
 def locate_model(name: str, revision: str | None, observer: Observer, weights: Sequence[str] = WEIGHTS) -> Path:
-    """A folder with the configs, the tokenizer, and the first kind of ``weights`` that there is, if any.
+    """Return a folder with the configs, the tokenizer, and the first kind of ``weights`` that the model has.
 
-    Given a name, transformers would have the Hub convert weights that are not safetensors. Given a folder, it asks
-    no one.
+    We download the files ourselves. Given a model's name, transformers would ask the Hub to convert weights that are
+    not safetensors. Given a folder, it makes no request.
     """
     folder, commit = locate_config(name, revision)
     if commit is None:
         return folder
     observer.progress(f"Downloading {name}", 0, None)
-    with _asking_the_hub(name, revision):
+    with _explaining_hub_errors(name, revision):
         from huggingface_hub import snapshot_download
 
         for patterns in [[*_SMALL_FILES, kind] for kind in weights] or [_SMALL_FILES]:
@@ -113,7 +113,7 @@ def has_any(folder: Path, patterns: Sequence[str]) -> bool:
 
 
 def read_config(folder: Path, name: str) -> Any:
-    """Of a text-to-text encoder-decoder that transformers has the code for."""
+    """Return the model's config. Raise an error unless it is a text encoder-decoder that transformers implements."""
     if not (folder / "config.json").is_file():
         raise InputError(f"{name} has no config.json. Name a folder that transformers' save_pretrained wrote.")
     with using_transformers(f"Cannot read the config of {name}"):
@@ -122,14 +122,14 @@ def read_config(folder: Path, name: str) -> Any:
         keys, _ = transformers.PreTrainedConfig.get_config_dict(folder)
         if (kind := keys.get("model_type")) not in transformers.CONFIG_MAPPING:
             raise InputError(
-                f"{name} is of the type {kind!r}, for which transformers has no code, and fpharness never runs a "
-                f"model's own. Name a model of {FAMILIES}."
+                f"{name} is of the type {kind!r}, for which transformers has no code, and fpharness never runs "
+                f"code that comes with a model. Name a model of {FAMILIES}."
             )
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if not config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
             raise InputError(f"{name} is a {kind} model, not an encoder-decoder for text. Name a model of {FAMILIES}.")
         if keys.get("quantization_config"):
             raise InputError(
-                f"{name} is quantized, and training needs whole weights. Name the model that it came from."
+                f"{name} is quantized, and training needs unquantized weights. Name the model that it came from."
             )
     return config

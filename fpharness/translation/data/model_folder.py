@@ -1,4 +1,4 @@
-"""One folder with a pretrained model's config, tokenizer and weights, also where its name is a LoRA adapter's."""
+"""Gather a pretrained model's config, tokenizer and weights in one folder, even if the user named a LoRA adapter."""
 
 import json
 import tempfile
@@ -19,12 +19,12 @@ from fpharness.translation.data.hub import (
 )
 
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_SIGNS_OF_A_TOKENIZER = ("tokenizer*.json", "*.model", "*.spm")
-_OF_THE_MODEL = ("config.json", "generation_config.json", "model", "pytorch_model")  # how the files' names begin
+_TOKENIZER_FILES = ("tokenizer*.json", "*.model", "*.spm")
+_MODEL_FILE_PREFIXES = ("config.json", "generation_config.json", "model", "pytorch_model")
 
 
 def config_folder(folder: Path, commit: str | None, name: str) -> Path:
-    """The located folder itself, or the base's if it holds an adapter alone."""
+    """Return ``folder``, or the base model's folder if ``folder`` holds only an adapter."""
     if (folder / "config.json").is_file() or not (folder / ADAPTER_CONFIG).is_file():
         return folder
     with _base_of(folder, commit, name) as (base, revision):
@@ -35,7 +35,7 @@ def config_folder(folder: Path, commit: str | None, name: str) -> Path:
 def model_folder(
     name: str, revision: str | None, observer: Observer, with_weights: bool = True
 ) -> Iterator[tuple[Path, Path | None]]:
-    """The model's folder, which may last only as long as the block, and that of an adapter to merge into it."""
+    """Yield the model's folder, which may be temporary, and the folder of an adapter to merge into it, if any."""
     weights = WEIGHTS if with_weights else ()
     commit = locate_config(name, revision)[1]
     own = locate_model(name, commit, observer, weights)
@@ -47,7 +47,7 @@ def model_folder(
     if with_weights:
         _require_weights(locate_model(name, commit, observer, _ADAPTER_WEIGHTS), _ADAPTER_WEIGHTS, name)
     has_model = (own / "config.json").is_file() and (has_any(own, weights) or not with_weights)
-    has_tokenizer = has_any(own, _SIGNS_OF_A_TOKENIZER)
+    has_tokenizer = has_any(own, _TOKENIZER_FILES)
     model = tokenizer = own
     if has_model:
         observer.note(f"{name} holds a LoRA adapter, which is merged into the model beside it.")
@@ -59,9 +59,10 @@ def model_folder(
                 _require_weights(model, weights, base)
             if not has_tokenizer:
                 tokenizer = locate_model(base, base_revision, observer, ())
-    files = [file for file in model.iterdir() if file.name.startswith(_OF_THE_MODEL)]
-    files += [file for file in tokenizer.iterdir() if not file.name.startswith((*_OF_THE_MODEL, "adapter_"))]
-    with tempfile.TemporaryDirectory() as links:  # transformers would load an adapter that it finds, unchecked
+    files = [file for file in model.iterdir() if file.name.startswith(_MODEL_FILE_PREFIXES)]
+    files += [file for file in tokenizer.iterdir() if not file.name.startswith((*_MODEL_FILE_PREFIXES, "adapter_"))]
+    # Link everything but the adapter, which transformers would otherwise load without our checks.
+    with tempfile.TemporaryDirectory() as links:
         for file in files:
             Path(links, file.name).symlink_to(file.absolute())
         yield Path(links), own
@@ -77,7 +78,7 @@ def _read_adapter_config(folder: Path, name: str) -> dict[str, Any]:
         config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         if (kind := config.get("peft_type")) != "LORA":
             raise InputError(
-                f"{name} is an adapter of the type {kind}, and only LoRA is taken. "
+                f"{name} is an adapter of the type {kind}, and only LoRA is supported. "
                 "If peft's merge_and_unload can merge it, save the result and name that folder."
             )
     return config
@@ -85,17 +86,17 @@ def _read_adapter_config(folder: Path, name: str) -> dict[str, Any]:
 
 @contextmanager
 def _base_of(folder: Path, commit: str | None, name: str) -> Iterator[tuple[str, str | None]]:
-    """The name and the revision of an adapter's base. A failure to find it says whose base it is."""
+    """Yield the name and revision of an adapter's base model. Errors in the block are reworded to name the adapter."""
     config = _read_adapter_config(folder, name)
     base = str(config.get("base_model_name_or_path") or "")
     try:
         if not base:
             raise InputError("It does not name one.")
-        # A relative path was written from wherever the adapter was trained, which is often the folder above it.
+        # A relative path starts from where the adapter was trained, which is often its parent folder.
         places = (Path(base), folder.resolve().parent / base, folder / base)
         local = next(filter(Path.is_dir, places), None)
         if local and commit:
-            raise InputError("That is a folder here, which an adapter from the Hub may not name.")
+            raise InputError("That is a local folder, which an adapter from the Hub may not name.")
         yield (str(local), None) if local else (base, config.get("revision"))
     except InputError as error:
         raise InputError(

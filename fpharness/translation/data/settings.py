@@ -27,13 +27,13 @@ Weight = Annotated[Positive, Field(le=1000)]
 
 
 class Download(Settings):
-    name: str  # what the file lists call it, and where it lies in a data folder
+    name: str  # the name that the recipe's file lists use, and its path inside a data folder
     url: Annotated[str, Field(pattern="^https?://")]
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
 
 
 class DataSettings(Settings):
-    """The keys that find and read the files are free, since the pairs that they give are checked by their hash."""
+    """A resume may change the keys that find and read the files, because the resulting pairs are checked by hash."""
 
     synthetic: Free[bool] = False
     train: Free[Files] = ()
@@ -45,14 +45,14 @@ class DataSettings(Settings):
     test: Free[Files] = ()
     test_src: Free[Files] = ()
     test_tgt: Free[Files] = ()
-    train_weights: Fixed[Unpairs[tuple[Weight, ...]]] = ()  # these have an entry for each corpus of the split, or none
+    train_weights: Fixed[Unpairs[tuple[Weight, ...]]] = ()  # weights and tags: one per corpus of the split, or none
     train_tags: Fixed[Tags] = ()
     val_tags: Fixed[Tags] = ()
     test_tags: Fixed[Tags] = ()
     dir: Inert[str | None] = None
     downloads: Inert[tuple[Download, ...]] = ()
     encoding: Free[str | None] = None
-    format: Free[Literal["tsv", "csv", "jsonl", "text"] | None] = None  # "text" is for sides, and the others for tables
+    format: Free[Literal["tsv", "csv", "jsonl", "text"] | None] = None  # "text" applies to sides, the others to tables
     header: Free[bool | None] = None
     quoting: Free[bool | None] = None
     columns: Free[Annotated[tuple[Count | str, Count | str], BeforeValidator(_comma_separated)] | None] = None
@@ -70,7 +70,7 @@ class DataSettings(Settings):
     source_prefix: Fixed[Unpairs[str | None]] = None
 
     def files(self, split: str) -> tuple[tuple[str, ...], ...]:
-        """A split's files that hold both sides, its source files and its target files."""
+        """Return three lists of a split's files: those with both sides, the sources, and the targets."""
         return tuple(getattr(self, split + side) for side in ("", "_src", "_tgt"))
 
     @field_validator("encoding")

@@ -1,4 +1,4 @@
-"""The pairs of one split. They go to a temporary file, so memory hardly grows with their number."""
+"""Hold the pairs of one split in a temporary file, so that memory hardly grows with the corpus."""
 
 import hashlib
 import json
@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from xopen import xopen
@@ -22,10 +21,10 @@ from fpharness.storage import cache_folder, write_json
 from fpharness.translation.data.settings import SPLITS
 from fpharness.translation.data.text import BLOCK_BYTES
 
-LINES_SHOWN = 20  # for each reason and file
+LINES_SHOWN = 20  # line numbers kept for each reason and file
 _LINES_IN_A_MESSAGE = 5
 
-Lines = dict[str, list[int]]  # by file
+Lines = dict[str, list[int]]  # line numbers, by file name
 
 
 def describe_lines(lines: Lines) -> str:
@@ -34,13 +33,13 @@ def describe_lines(lines: Lines) -> str:
 
 
 def sides_of(block: str) -> tuple[list[str], list[str]]:
-    """The sources and the targets in one of a split's blocks."""
+    """Return the sources and the targets of a block from ``Split.blocks``."""
     cells = block.replace("\t", "\n").split("\n")
     return cells[:-1:2], cells[1::2]
 
 
 class Split:
-    """The kept pairs of one split, where each came from, and what was dropped. Keep all before reading any."""
+    """A split's pairs, the file and line of each, and what was dropped. Add all pairs before reading any."""
 
     def __init__(self) -> None:
         self._spool = tempfile.TemporaryFile(dir=cache_folder("spool"))  # noqa: SIM115
@@ -48,7 +47,7 @@ class Split:
         self._starts: list[int] = []  # the index of each file's first pair
         self._lines = array("I")
         self.files: list[str] = []
-        self.tags: list[str] = []  # for each file, what goes before its sources; empty if none has a tag
+        self.tags: list[str] = []  # for each file, the tag that goes before its sources; empty if there are no tags
         self.dropped: Counter[str] = Counter()
         self.dropped_lines: dict[str, Lines] = {}
         self.notes: list[str] = []
@@ -71,7 +70,7 @@ class Split:
         return len(self._lines)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        """The pairs as a model gets them."""
+        """Iterate over the pairs as the model sees them, with their tags."""
         pairs = self.untagged()
         if not any(self.tags):
             return pairs
@@ -79,26 +78,26 @@ class Split:
         return ((f"{tag} {source}".strip(), target) for tag, size in sized for source, target in islice(pairs, size))
 
     def blocks(self) -> Iterator[str]:
-        """The pairs without their tags, many at a time, as whole lines with a tab between the sides."""
+        """Yield the untagged pairs in large strings of whole lines, each line with a tab between its sides."""
         position = self._spool.seek(0)
         while block := self._spool.read(BLOCK_BYTES) + self._spool.readline():
             position += len(block)
             yield block.decode()
-            self._spool.seek(position)  # another reader may have moved it
+            self._spool.seek(position)  # another iterator may have moved the file position
 
     def untagged(self) -> Iterator[tuple[str, str]]:
         return chain.from_iterable(zip(*sides_of(block), strict=True) for block in self.blocks())
 
     @cached_property
     def source_keys(self) -> array:
-        """A number for each pair, equal for equal source sentences."""
+        """A hash of each pair's source sentence, ignoring case."""
         keys = array("I")
         for block in self.blocks():
             keys.extend([zlib.crc32(source.casefold().encode()) for source in sides_of(block)[0]])
         return keys
 
     def words(self) -> tuple[Counter[int], Counter[int]]:
-        """For each side, the pairs of each length."""
+        """Return a histogram of the sentence lengths in words, for each side."""
         counts = Counter[int](), Counter[int]()
         for block in self.blocks():
             for count, side in zip(counts, sides_of(block), strict=True):
@@ -106,26 +105,21 @@ class Split:
         return counts
 
     @cached_property
-    def _hash(self) -> Any:
+    def sha256(self) -> str:
         digest = hashlib.sha256()
         for block in self.blocks():
             digest.update(block.encode())
-        return digest
-
-    @property
-    def sha256(self) -> str:
-        digest = self._hash.copy()
         if any(self.tags):
             digest.update(repr([*zip(self.tags, self.sizes, strict=True)]).encode())
         return digest.hexdigest()
 
     @property
     def sizes(self) -> list[int]:
-        """The kept pairs of each file."""
+        """The number of pairs that were kept from each file."""
         return [end - start for start, end in pairwise([*self._starts, len(self)])]
 
     def origin(self, index: int) -> tuple[str, int]:
-        """The file and the line of a kept pair."""
+        """Return the file and the line that a pair came from."""
         return self.files[bisect_right(self._starts, index) - 1], self._lines[index]
 
     @property
@@ -159,7 +153,7 @@ class Split:
         return split
 
     def without(self, reasons: Iterable[str | None]) -> "Split":
-        """A copy that has dropped each pair with a reason."""
+        """Return a copy without some pairs. ``reasons`` has, for each pair, the reason to drop it or None."""
         rest = Split()
         rest.dropped, rest.dropped_lines, rest.notes = self.dropped, self.dropped_lines, self.notes
         rest.tags, pairs = self.tags, zip(self._lines, self.untagged(), reasons, strict=True)

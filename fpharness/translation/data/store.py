@@ -1,4 +1,4 @@
-"""A split's token ids, written once into the cache and then memory-mapped."""
+"""Tokenize a split once into the cache, and memory-map its token ids."""
 
 import hashlib
 from itertools import chain, islice
@@ -15,7 +15,7 @@ _PAIRS_AT_ONCE = 5000
 
 
 class TokenStore:
-    """Sentences lie end to end in ``ids``: pair 0's source, its target, pair 1's source, and so on."""
+    """``ids`` holds all sentences end to end: pair 0's source, its target, pair 1's source, and so on."""
 
     def __init__(self, ids: np.ndarray, lengths: np.ndarray, pad: int) -> None:
         self._ids, self.pad = ids, pad
@@ -23,7 +23,7 @@ class TokenStore:
         self._ends = np.cumsum(self.lengths.sum(1, dtype=np.int32), dtype=np.int64)
 
     def padded(self, pairs: np.ndarray, side: int) -> np.ndarray:
-        """One side of some pairs, as a padded matrix."""
+        """Return the sources (side 0) or targets (side 1) of these pairs as a padded matrix."""
         lengths = self.lengths[pairs, side]
         starts = self._ends[pairs] - self.lengths[pairs, side:].sum(1)
         steps = np.arange(lengths.max())

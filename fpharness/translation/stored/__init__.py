@@ -1,1 +1,1 @@
-"""A trained run's folder: making it, opening it, and what it may be trusted with."""
+"""Create and open the folder of a translation run, and decide what an untrusted one may do."""

@@ -1,4 +1,4 @@
-"""Checkpoints: tensors in safetensors and the rest in JSON, so that loading one never runs code."""
+"""Save and load checkpoints. Tensors are in safetensors and the rest is JSON, so loading one never runs code."""
 
 import hashlib
 import json
@@ -31,29 +31,29 @@ _DAMAGE = (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeErro
 
 @dataclass
 class Progress(Counts):
-    """Where a run stands. With the recipe and the tensors, it fixes everything that follows."""
+    """A run's counters. With the recipe and the tensors, they determine the rest of the run."""
 
-    position: int = 0  # batches used up
-    epochs_closed: int = 0  # whose end has had its validation and checkpoint
-    retries: int = 0  # of the batch at that position
+    position: int = 0  # the number of batches consumed
+    epochs_closed: int = 0  # epochs whose final validation and checkpoint are done
+    retries: int = 0  # how often the batch at ``position`` has been retried
     validated: list[int] = field(default_factory=list)  # the attempts after which validation ran
-    best: int | None = None  # one of those
+    best: int | None = None  # the attempt with the best validation score
     best_score: float | None = None  # higher is better
     peak_memory_bytes: int = 0
 
 
-_PROGRESS = TypeAdapter(Progress)  # its numbers become the names of folders
+_PROGRESS = TypeAdapter(Progress)  # validated on loading, because its numbers become folder names
 
 
 @dataclass
 class Snapshot:
     progress: Progress
-    scalars: dict[str, Any]  # the wrapper's and the optimizer's plain numbers
-    tensors: dict[str, Tensors]  # by file: weights, optimizer and, of a failure, batch
+    scalars: dict[str, Any]  # the wrapper's and the optimizer's state, apart from tensors
+    tensors: dict[str, Tensors]  # by file name: "weights", "optimizer" and, after a divergence, "batch"
 
 
 def layered(*parts: Any) -> Tensors:
-    """Each tensor from the first of ``parts`` that has it. None is read before it is asked for."""
+    """Combine mappings of tensors, where earlier ones take priority. No tensor is read until it is looked up."""
     return ChainMap(*parts)
 
 
@@ -67,17 +67,17 @@ def weights_sha256(weights: Tensors) -> str:
 
 @contextmanager
 def fitting(run: Path) -> Iterator[None]:
-    """Around taking up a checkpoint whose files are whole, but may be another model's."""
+    """Turn an error from loading an undamaged checkpoint into a message that it belongs to another model."""
     try:
         yield
-    except InputError:  # which says more
+    except InputError:  # it already has a better message
         raise
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"The checkpoint in {run} does not fit its recipe. Copy the run folder again.") from error
 
 
 class Checkpoints:
-    """With ``lazy``, what is loaded stays on the disk, and must be used before that checkpoint is pruned."""
+    """A run's checkpoints. With ``lazy``, loaded tensors stay on disk, so use them before that checkpoint is pruned."""
 
     def __init__(self, run: RunFolder, observer: Observer, lazy: bool = False) -> None:
         self._read = TensorFile if lazy else load_file
@@ -99,21 +99,21 @@ class Checkpoints:
             hashes = {}
             for name, tensors in snapshot.tensors.items():
                 save_tensors(tensors, file := draft / f"{name}.safetensors")
-                file.chmod(self._run.info_path.stat().st_mode)  # safetensors makes it private, whatever the umask
+                file.chmod(self._run.info_path.stat().st_mode)  # safetensors ignores the umask
                 hashes[name] = sha256_of(file)
             state = {"progress": asdict(snapshot.progress), "scalars": snapshot.scalars, "sha256": hashes}
             write_json(draft / "state.json", state)
         return path
 
     def prune(self, progress: Progress, keep: int, average: int) -> None:
-        """Remove all but the newest ``keep``, the best, and those that the average needs."""
+        """Remove all but the newest ``keep`` checkpoints, the best one, and the last ``average`` validated ones."""
         needed = {self.path_of(attempt) for attempt in (progress.best or 0, *progress.validated[-average:])}
         for path in self._newest_first()[keep:]:
             if path not in needed:
                 remove(path)
 
     def load(self, path: Path, only: str | None = None) -> Snapshot | None:
-        """The checkpoint or one of its files; None, with a note, if it is damaged."""
+        """Load a checkpoint, or ``only`` one of its files. If it is damaged, tell the user and return None."""
         try:
             state = json.loads((path / "state.json").read_bytes())
             files = {name: path / f"{name}.safetensors" for name in ("weights", "optimizer") if only in (None, name)}
@@ -123,17 +123,17 @@ class Checkpoints:
         except _DAMAGE as error:
             if is_out_of_memory(error):
                 raise
-        self._observer.note(f"The checkpoint {path} is damaged or incomplete, and is passed over.")
+        self._observer.note(f"The checkpoint {path} is damaged or incomplete, so it is ignored.")
         return None
 
     def good(self, only: str | None = None, before: float = float("inf")) -> Iterator[Snapshot]:
-        """The whole checkpoints from before an attempt, newest first."""
+        """Yield the undamaged checkpoints from before the attempt ``before``, newest first."""
         for path in self._newest_first():
             if path.name < self.path_of(int(min(before, 10**8 - 1))).name and (snapshot := self.load(path, only)):
                 yield snapshot
 
     def clear_after(self, attempt: int) -> None:
-        """Make way for a run that goes on from ``attempt``. Later checkpoints are damaged ones, and are set aside."""
+        """Prepare to resume from ``attempt``. Any later checkpoint must be damaged, so it is renamed, not deleted."""
         for path in (self.failure, *self._folder.glob(f".*{PARTIAL}")):
             remove(path)
         for path in self._newest_first():

@@ -1,4 +1,4 @@
-"""Making a run folder, with all that later commands need from it but the corpus."""
+"""Create a run folder, with everything that later commands need except the training pairs."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from fpharness.translation.training.pretrained.initial_model import InitialModel
 
 
 def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
-    """A run that lacks them gets them when it is resumed."""
+    """Write the hashes of the training sources, unless the run already has them."""
     if not run.fingerprints_path.exists():
         used = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
         write_fingerprints(run.fingerprints_path, (source for source, _ in used))
@@ -27,7 +27,7 @@ def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
 def write_recipe(run: RunFolder, recipe: Recipe, origin: RunOrigin) -> None:
     keys = keys_of(recipe)
     file, _, name = recipe.model.arch.rpartition(":")
-    if file.endswith(".py"):  # a copy keeps the folder whole wherever it goes
+    if file.endswith(".py"):  # copy the model's code, so that the folder can be moved
         write_file(run.model_path, Path(file).read_bytes())
         keys["model.arch"] = f"{run.model_path.name}:{name}"
     write_file(run.recipe_path, to_toml(keys))
@@ -42,7 +42,7 @@ def create_run(
     tokenizer: BaseTokenizer,
     initial: InitialModel | None,
 ) -> None:
-    """``initial`` is None if the first weights are drawn. Killed at any point, this can be called again."""
+    """Write a new run's files. ``initial`` is None for random weights. It is safe to call again after a crash."""
     inputs = hash_inputs(recipe.data, corpus.locator)
     keep_pairs(corpus, inputs)
     origin = origin.model_copy(update={"corpus_inputs": inputs})
@@ -52,7 +52,7 @@ def create_run(
         sources, references = map(list, zip(*(corpus.test or corpus.val), strict=True))
         for kind, lines in (("src", sources), ("ref", references)):
             run.write_text("test" if corpus.test else "val", kind, lines)
-        if initial is not None:  # for a replay, or a resume from the start
+        if initial is not None:  # a replay, or a resume without a checkpoint, needs the initial weights
             copy = RunFolder(run.initial_path)
             copy.path.mkdir()
             keep_tokenizer(copy, initial.tokenizer, recipe)

@@ -1,4 +1,4 @@
-"""The one way to open a trained run: its recipe, its corpus and its weights. ``tokenizers.py`` has its tokenizer."""
+"""Open a trained run's recipe, corpus and weights. ``tokenizers.py`` opens its tokenizer."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,7 +28,7 @@ def recipe_of(run: RunFolder) -> Recipe:
 
 
 def last_used_recipe(run: RunFolder) -> Recipe:
-    """The recipe as training last took it up, whatever has been done to ``recipe.toml`` since."""
+    """Return the recipe that training last used, regardless of later edits to ``recipe.toml``."""
     return validate(as_stored(parse_keys(run.info().recipe, run.path)))
 
 
@@ -80,7 +80,7 @@ def _check_same_corpus(run: RunFolder, found: dict[str, str]) -> None:
 
 
 def kept_initial_model(run: RunFolder, recipe: Recipe) -> InitialModel:
-    """The run's own copy of the pretrained model that it began with."""
+    """Return the run's own copy of the model that it was initialized from."""
     copy = RunFolder.open(run.initial_path) if run.initial_path.exists() else None
     if copy is None or (snapshot := next(Checkpoints(copy, SILENT, lazy=True).good("weights"), None)) is None:
         raise InputError(f"{run.initial_path} is missing or damaged. Copy the run folder again, or start a new run.")
@@ -88,25 +88,29 @@ def kept_initial_model(run: RunFolder, recipe: Recipe) -> InitialModel:
 
 
 def with_base(run: RunFolder, recipe: Recipe, weights: Tensors) -> Tensors:
-    """All of the model, from a checkpoint's weights, which under LoRA are only the adapter."""
+    """Return the full model's weights. A LoRA checkpoint holds only the adapter, so the base weights are added."""
     if not has_adapter(weights):
         return weights
     return layered(weights, kept_initial_model(run, recipe).weights_for(open_tokenizer(run, recipe)))
 
 
 def weights_of(run: RunFolder, choice: str | None, recipe: Recipe, observer: Observer) -> tuple[Tensors, str]:
-    """The ``best`` or the ``last`` weights, or by default the recipe's, and words that say which they are."""
+    """Return the full model's weights and a description of them. See ``checkpoint_weights`` for ``choice``."""
     weights, which = checkpoint_weights(run, choice, recipe, observer)
     return with_base(run, recipe, weights), which
 
 
 def checkpoint_weights(run: RunFolder, choice: str | None, recipe: Recipe, observer: Observer) -> tuple[Tensors, str]:
+    """Return the ``best`` or ``last`` checkpoint's weights, and a description of them for the user.
+
+    If ``choice`` is None, the recipe decides: the best weights, the last, or the average of the last validated ones.
+    """
     checkpoints = Checkpoints(run, observer)
     last = next(checkpoints.good("weights"), None)
     if last is None:
         raise InputError(f"{run.path} has no whole checkpoint yet. To make one: {run.resume_command()}")
     progress, average = last.progress, recipe.validation.average
-    choice = choice or (None if recipe.train.evaluate else "last")  # an earlier best knows nothing of later updates
+    choice = choice or (None if recipe.train.evaluate else "last")  # without validation, "best" may be stale
     if choice is None and recipe.validation.use_last and not checkpoints.failure.exists():
         choice = "last"
     attempts = [progress.best] if progress.best and choice != "last" else []
@@ -129,11 +133,11 @@ def checkpoint_weights(run: RunFolder, choice: str | None, recipe: Recipe, obser
 
 
 def overlap_with(run: RunFolder, sources: Sequence[str]) -> int:
-    """How many of ``sources`` the run was trained on; 0 if its folder does not tell."""
+    """Return how many of ``sources`` the run was trained on, or 0 if it has no fingerprints."""
     return count_known(run.intact(run.fingerprints_path), sources)
 
 
 def doubts_about_score(run: RunFolder) -> list[str]:
-    """Why the score of the final test cannot be trusted."""
+    """Return the warnings about the score of the run's final test."""
     sources, references, hypotheses = (run.read_text(run.final_split, kind) for kind in ("src", "ref", "hyp"))
     return score_warnings(hypotheses, references, recipe_of(run).score, overlap_with(run, sources))

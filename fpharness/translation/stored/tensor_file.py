@@ -1,4 +1,4 @@
-"""Tensors that stay on the disk until they are asked for, so that a large model passes through memory in pieces."""
+"""Read tensors from disk on demand, so that a large model never has to be in memory all at once."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ _DAY = 24 * 3600
 
 
 class TensorFile(Mapping[str, Tensor]):
-    """Each tensor is a view of the file, whose pages leave memory with it. Copy what is to be kept."""
+    """A safetensors file as a mapping. Each tensor is a memory-mapped view, so copy any that you keep."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,12 +49,12 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def staged(tensors: Mapping[str, Tensor]) -> TensorFile:
-    """Moved into a file that lasts as long as the result. It is in the cache, since /tmp may itself be memory."""
+    """Write the tensors to a file that is deleted with the result. It is in the cache, because /tmp may be in RAM."""
     home = cache_folder("staging")
-    for left in home.iterdir():  # by a process that was killed
+    for leftover in home.iterdir():  # remove what killed processes left behind
         with suppress(FileNotFoundError):
-            if left.stat().st_mtime < time.time() - _DAY:
-                rmtree(left, ignore_errors=True)
+            if leftover.stat().st_mtime < time.time() - _DAY:
+                rmtree(leftover, ignore_errors=True)
     folder = mkdtemp(dir=home)
     try:
         save_tensors(tensors, path := Path(folder, "weights.safetensors"))

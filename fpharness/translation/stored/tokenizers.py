@@ -1,4 +1,4 @@
-"""A run's own copy of its tokenizer: ``tokenizer.model``, or the folder ``pretrained``."""
+"""Save and open a run's own copy of its tokenizer, which is ``tokenizer.model`` or the folder ``pretrained``."""
 
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
@@ -10,7 +10,7 @@ from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.translation.recipe.schema import Recipe
 
 _ORIGIN = "origin.json"
-_ABOUT_THE_MODEL = (_ORIGIN, "config.json")
+_NOT_TOKENIZER_FILES = (_ORIGIN, "config.json")
 
 
 class _Origin(JsonRecord):
@@ -32,7 +32,7 @@ def keep_tokenizer(run: RunFolder, tokenizer: BaseTokenizer, recipe: Recipe) -> 
 
 
 def open_tokenizer(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
-    """With the recipe's case, languages and source prefix."""
+    """Return the run's tokenizer, with the recipe's lowercasing, languages and source prefix."""
     tokenizer: BaseTokenizer
     run.intact(run.pretrained_path if recipe.model.pretrained else run.tokenizer_path)
     if recipe.model.pretrained:
@@ -46,9 +46,8 @@ def open_tokenizer(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
 
 
 def tokenizer_hashes(run: RunFolder) -> list[str]:
-    """Of its files, without reading them as a tokenizer."""
+    """Return the SHA-256 of each of the tokenizer's files, without loading it."""
     if not run.pretrained_path.is_dir():
         return [sha256_of(run.tokenizer_path)]
-    return [
-        sha256_of(path) for path in sorted(run.pretrained_path.iterdir()) if not path.name.endswith(_ABOUT_THE_MODEL)
-    ]
+    paths = sorted(run.pretrained_path.iterdir())
+    return [sha256_of(path) for path in paths if not path.name.endswith(_NOT_TOKENIZER_FILES)]

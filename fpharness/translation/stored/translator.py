@@ -1,4 +1,4 @@
-"""Opening a run to translate with it."""
+"""Load a trained run for translation, as an ``Engine`` or as the public ``Translator``."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -33,7 +33,10 @@ _PLAN_KEYS = ("precision.mode", "precision.target", LAYER)
 def build_engine(
     recipe: Recipe, tokenizer: BaseTokenizer, weights: Tensors, device: torch.device, share: bool = False
 ) -> Engine:
-    """With ``share``, a pretrained model makes no copy of ``weights``, which must then outlast it unchanged."""
+    """Build the model and its search engine. With ``share``, a pretrained model uses ``weights`` without a copy.
+
+    The caller must then keep them alive and unchanged for as long as it uses the engine.
+    """
     if not recipe.model.pretrained and recipe.model.parameter_count(0) > sum(w.numel() for w in weights.values()):
         raise InputError("The checkpoint does not fit the model in recipe.toml, which is larger. Restore that file.")
     with torch.random.fork_rng([]):
@@ -51,7 +54,11 @@ def build_engine(
 
 
 def _precision_changes(recipe: Recipe, precision: str | None, device: torch.device, observer: Observer) -> Keys:
-    """Another precision than the run's own half one replaces its layers. Its target stays, if it has that mode."""
+    """Return the recipe keys that make the run translate in ``precision``.
+
+    Asking for the run's own half-precision mode changes nothing. Any other request also clears the per-layer modes, and
+    clears the target unless it supports that mode.
+    """
     trained = recipe.precision
     if precision is None and trained.plan.tf32 and device.type == "cpu":
         observer.note("This run was trained in tf32, which a CPU lacks. Using fp32 in its place.")
@@ -79,14 +86,15 @@ def load_engine(
     ensemble: Sequence[Path | str] = (),
     trust_code: bool = False,
 ) -> tuple[Engine, str]:
-    """The run's model as its final test used it, unless told otherwise; and words that say which weights those are."""
+    """Return an engine and a description of its weights. By default, it translates as the run's final test did."""
     place = choose_device(device)
     require_consent(recipe, run, trust_code)
     if checkpoint not in (None, "best", "last"):
         raise InputError(f"checkpoint is 'best' or 'last', not {checkpoint!r}.")
     search = {"beam_size": beam_size, "batch_size": batch_size, "split_sentences": split_sentences or None}
     recipe = changed(recipe, {f"search.{key}": value for key, value in search.items() if value is not None})
-    # Only the plan is taken: what training would refuse, such as fp16-lean with LAMB, is no matter.
+    # Validate only the precision plan. A combination that training refuses, such as fp16-lean with LAMB, can still
+    # translate.
     keys = {key: value for key, value in keys_of(recipe).items() if key.startswith(_PLAN_KEYS)}
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})
     recipe = recipe.model_copy(update={"precision": validate(keys).precision})
@@ -108,20 +116,20 @@ def _require_same_tokenizer(run: RunFolder, ours: BaseTokenizer, other: RunFolde
     if (ours.identity, ours.vocabulary) != (theirs.identity, theirs.vocabulary):
         remedy = f"with --set tokenizer.model={run.tokenizer_path}" if isinstance(ours, Tokenizer) else "from one model"
         raise InputError(
-            f"{other.path} has another tokenizer than {run.path}, and an ensemble needs one for all. "
+            f"{other.path} has another tokenizer than {run.path}, and an ensemble's runs must share one. "
             f"Train its runs {remedy}."
         )
     if ours.source_prefix != theirs.source_prefix:
         raise InputError(f"{other.path} has another data.source_prefix than {run.path}, so they cannot be an ensemble.")
 
 
-def _listed(lines: Iterable[str], taker: str) -> list[str]:
+def _listed(lines: Iterable[str], method: str) -> list[str]:
     if isinstance(lines, str):
-        raise TypeError(f"{taker} takes a list of lines, not one string")
+        raise TypeError(f"{method} takes a list of lines, not one string")
     return [*lines]
 
 
-class _Logged(Observer):
+class _LoggingObserver(Observer):
     def note(self, message: str) -> None:
         logging.getLogger("fpharness").warning("%s", message)
 
@@ -151,7 +159,7 @@ class Translator:
         engine, _ = load_engine(
             folder,
             recipe_of(folder),
-            _Logged(),
+            _LoggingObserver(),
             checkpoint=checkpoint,
             precision=precision,
             device=device and str(device),
@@ -172,12 +180,12 @@ class Translator:
         top_k: int | None = None,
         seed: int | None = None,
     ) -> list[str]:
-        """One translation for each line, in order. Warnings go to the ``fpharness`` logger.
+        """Return one translation for each line, in order. Warnings go to the ``fpharness`` logger.
 
-        A sample depends on the seed, on the line and on its place in ``lines``.
+        A sampled translation depends on the seed, on the line and on its position in ``lines``.
         """
         sampling = Sampling.chosen(sample, temperature, top_k, seed)
-        return self._engine.translate(_listed(lines, "translate"), _Logged(), sampling=sampling)
+        return self._engine.translate(_listed(lines, "translate"), _LoggingObserver(), sampling=sampling)
 
     def n_best(
         self,
@@ -189,13 +197,16 @@ class Translator:
         top_k: int | None = None,
         seed: int | None = None,
     ) -> list[list[Translation]]:
-        """For each line, its ``n`` best translations with their scores, or ``n`` samples. A blank line has none."""
+        """Return each line's ``n`` best translations with their scores, or ``n`` samples. A blank line gets none."""
         sampling = Sampling.chosen(sample, temperature, top_k, seed)
-        return self._engine.n_best(_listed(lines, "n_best"), n, _Logged(), sampling=sampling)
+        return self._engine.n_best(_listed(lines, "n_best"), n, _LoggingObserver(), sampling=sampling)
 
     def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
-        """The log-probability of each target as the translation of its source."""
+        """Return the log-probability of each target as the translation of its source."""
         sources, targets = _listed(sources, "score"), _listed(targets, "score")
         if len(sources) != len(targets):
             raise InputError(f"There are {len(sources):,} sources and {len(targets):,} targets. Give one for each.")
-        return [value for value, _ in log_probabilities(self._engine, [*zip(sources, targets, strict=True)], _Logged())]
+        return [
+            value
+            for value, _ in log_probabilities(self._engine, [*zip(sources, targets, strict=True)], _LoggingObserver())
+        ]

@@ -1,4 +1,9 @@
-"""What the recipe in a run folder may ask for. The folder may be someone else's, and then so is the recipe."""
+"""Limit what a recipe from someone else's run or comparison folder can do.
+
+Such a recipe could run code (a model class), read a file outside its folder (``train.init_from`` or
+``tokenizer.model``), or ask for a huge model. The first two need ``--trust-code``, unless the user names the same thing
+on the command line. Corpus files are not restricted.
+"""
 
 import os
 from collections.abc import Iterable
@@ -14,7 +19,7 @@ from fpharness.translation.stored.opening import last_used_recipe, recipe_of
 
 
 def home_of(file: Path) -> RunFolder | None:
-    """The run or the comparison that a recipe came with, if any. A run that has lost its ``run.json`` still counts."""
+    """Return the run or comparison that a recipe file belongs to, if any. A run without ``run.json`` still counts."""
     for path in (file, Path(os.path.realpath(file))):
         for depth, name in ((1, "recipe"), (2, "arms")):  # where a comparison keeps its recipes
             above = path.absolute().parents
@@ -30,7 +35,7 @@ def home_of(file: Path) -> RunFolder | None:
 
 
 def comparison_of(file: Path) -> Path | None:
-    """The comparison that keeps this recipe, as ``recipe/NAME.toml`` or as ``arms/LABEL/NAME.toml``, if any."""
+    """Return the comparison that holds this recipe as ``recipe/NAME.toml`` or ``arms/LABEL/NAME.toml``, if any."""
     for path in (file.absolute(), Path(os.path.realpath(file))):
         for folder in path.parents[:2]:
             if folder.name in ("recipe", "arms") and os.path.lexists(folder.with_name("plan.json")):
@@ -39,6 +44,7 @@ def comparison_of(file: Path) -> Path | None:
 
 
 def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
+    """Raise an error if opening the run would execute a model class that the user has not agreed to run."""
     if recipe.model.is_users_class and not trust_code:
         raise InputError(
             f"{run.path} uses the model class {recipe.model.arch}, and opening it would run that code. "
@@ -48,14 +54,14 @@ def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
 
 
 def check_model_size(recipe: Recipe, run: RunFolder) -> None:
-    """A stored model may be beyond the limits only if the folder has weights of its size, to show that it was built."""
+    """Apply the limits on model size, unless the folder holds weights that large, which shows that it was built."""
     sizes = (path.stat().st_size for path in run.checkpoints_path.glob("attempt-*/weights.safetensors"))
     if not any(size >= 4 * recipe.model.parameter_count(0) for size in sizes):
         check_limits(recipe, MODEL_SIZES)
 
 
 def trusted_recipe(run: RunFolder, changes: Keys, trust_code: bool) -> Recipe:
-    """The run's recipe with ``changes``, if its model may be built."""
+    """Return the run's recipe with ``changes``, after checking that its model may be built."""
     recipe = changed(recipe_of(run), changes)
     require_consent(recipe, run, trust_code)
     check_model_size(recipe, run)
@@ -63,7 +69,11 @@ def trusted_recipe(run: RunFolder, changes: Keys, trust_code: bool) -> Recipe:
 
 
 def kept_inside(recipe: Recipe, run: RunFolder, key: str, trusted: bool) -> Recipe:
-    """``recipe``, with the run's own copy in place of the path at ``train.init_from`` or ``tokenizer.model``."""
+    """Point ``key`` at the run's own copy of the file that it names.
+
+    ``key`` is ``train.init_from`` or ``tokenizer.model``. If there is no copy, a path outside the run needs
+    ``trusted``.
+    """
     named = attrgetter(key)(recipe)
     if named is None:
         return recipe
@@ -79,13 +89,13 @@ def kept_inside(recipe: Recipe, run: RunFolder, key: str, trusted: bool) -> Reci
 
 
 def _code_of(arch: str) -> tuple[bytes | str, str]:
-    """A file counts by its content, since each run holds a copy."""
+    """Identify a model class by its name and its file's content. The path differs, since each run has its own copy."""
     home, _, name = arch.rpartition(":")
     return Path(home).read_bytes() if home.endswith(".py") and Path(home).is_file() else home, name
 
 
 def file_read_by(recipe: Recipe) -> str | None:
-    """What a new run reads besides its corpus."""
+    """Return the path that a new run of this recipe reads besides its corpus, if any."""
     return recipe.train.init_from or recipe.tokenizer.model
 
 
@@ -94,7 +104,7 @@ def needs_trust(recipe: Recipe) -> bool:
 
 
 class Consent:
-    """What a comparison may run, and read outside its folder: what the user has just named, or all if trusted."""
+    """Allows a comparison the code and outside files that the user's command names, or all with ``trust_code``."""
 
     def __init__(self, trust_code: bool, folder: Path, named: Iterable[Keys]) -> None:
         self._trust_code, self._folder = trust_code, folder
@@ -108,7 +118,7 @@ class Consent:
         require_consent(recipe, home, self._trust_code or named)
 
     def require_for_training(self, recipe: Recipe, home: RunFolder) -> None:
-        """This also covers the run that it starts from."""
+        """Check the recipe's model class, the file that it reads, and the run that it is initialized from."""
         self.require_for_model(recipe, home)
         file = file_read_by(recipe)
         if file and not (self._trust_code or file in self._files or is_inside(Path(file), self._folder)):

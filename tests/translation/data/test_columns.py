@@ -104,14 +104,14 @@ def test_above_sentences_even_a_doubtful_code_is_a_header(header):
 @pytest.mark.parametrize(
     "first", ["it\tes", "he\ter", "no\tne", "cat\tkat", "man\thom", "English\tEnglisch", "source\tQuelle", "to\tzu"]
 )
-def test_a_glossarys_first_row_is_no_header(first):
+def test_the_first_row_of_a_glossary_is_not_a_header(first):
     assert table(first + "\n" + each("{s}\t{t}", GLOSSARY)) == [tuple(first.split("\t")), *GLOSSARY]
 
 
 @pytest.mark.parametrize(
     "first", ["Yes\tJa", "yes\tja", "No\tNon", "Hi\tHej", "Hi.\tDa.", "it is\tes ist", "English: Go\tGerman: Geh"]
 )
-def test_a_short_first_pair_is_no_header(first):
+def test_a_short_first_pair_is_not_a_header(first):
     assert table(first + "\n" + each("{s}\t{t}")) == [tuple(first.split("\t")), *SENTENCES]
 
 
@@ -122,7 +122,7 @@ def test_a_language_can_be_asked_for_in_another_spelling_unless_that_is_ambiguou
         table(content, columns="en,de")
 
 
-def test_a_first_record_that_lacks_a_side_does_not_turn_the_direction_round():
+def test_a_first_record_that_lacks_a_side_does_not_swap_the_sides():
     content = '{"de": "Allein."}\n' + each('{{"en": "{s}", "de": "{t}"}}')
     assert table(content, "x.jsonl") == ["missing_column", *SENTENCES]
 

@@ -33,7 +33,7 @@ def findings(pairs, **settings):
 
 
 def prose(count, scale=1.2):
-    """Pairs whose lengths agree as those of real translations do."""
+    """Return pairs whose lengths correlate as in real translations."""
     draw = random.Random(1)
     sizes = [draw.lognormvariate(4, 0.4) for _ in range(count)]
     return [

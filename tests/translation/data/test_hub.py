@@ -1,4 +1,4 @@
-"""Models by name: the Hub's refusals from a server of our own, and one real download."""
+"""Loading a model by name: the Hub's errors, from a local mock server, and one real download."""
 
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer

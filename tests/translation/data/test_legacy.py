@@ -25,7 +25,7 @@ MISREAD = {
 
 
 @pytest.mark.parametrize("name", MISREAD)
-def test_the_first_releases_pairs_can_still_be_had(name):
+def test_the_readers_of_release_1_give_the_same_pairs_as_they_did(name):
     content, pairs = MISREAD[name]
     Path(name).write_text(content, encoding="utf-8")
     found = corpus.load_corpus(DataSettings(train=name), SILENT, release=1)
@@ -38,7 +38,7 @@ DIALOGUES = [
 ]
 
 
-def test_the_second_releases_pairs_can_still_be_had():
+def test_the_readers_of_release_2_give_the_same_pairs_as_they_did():
     Path("talks.json").write_text(json.dumps(DIALOGUES))
     Path("side.jsonl").write_text(each('"{s}"'))
     Path("side.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\nHello\n")

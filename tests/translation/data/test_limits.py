@@ -29,7 +29,7 @@ TOO_DEEP = {
     "x.tmx": lambda: UNIT.format("<hi>" * 2000),
     "x.xlsx": lambda: workbook_with("xl/worksheets/sheet1.xml", "<r>" * 2000),
 }
-# Those that can be are left unfinished, so that a reader which came to their end would give another error.
+# Where the format allows, the file is left unfinished. A reader that reached its end would give a different error.
 TOO_LARGE = {
     "string.json": lambda: '[{"en": "' + LINE * 22,
     "list.json": lambda: '[{"en": [' + f'"{LINE}",' * 22,

@@ -9,7 +9,7 @@ SCENES = ["meeting", "phone call", "training", "small talk", "presentation", "in
 
 
 def documents(body):
-    """Six documents, with the fields that ``body`` makes of five pairs."""
+    """Return six documents. ``body`` turns five pairs into the fields of one."""
     return [
         {"id": f"d{n}", "tag": scene, "title": f"A visit to enclosure number {n}", **body(SENTENCES[5 * n : 5 * n + 5])}
         for n, scene in enumerate(SCENES)

@@ -103,7 +103,7 @@ def test_no_more_of_a_longer_json_array_is_held_at_once():
         tracemalloc.stop()
         return held
 
-    peak(2)  # imports
+    peak(2)  # warm up, so that imports are not measured
     assert peak(2100) - peak(1100) < 1000 * 200  # a pair has 1,200 characters
 
 

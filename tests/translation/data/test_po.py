@@ -58,7 +58,7 @@ def test_a_catalogue_gives_its_translated_messages(charset):
     assert "fuzzy or untranslated, 2 in all" in notes[0]
 
 
-def test_a_catalogue_can_be_archived_and_turned_round():
+def test_a_catalogue_can_be_archived_and_read_in_reverse():
     assert table(zipped({"de.po": catalogue()}), "x.zip", columns="de,en") == [(t, s) for s, t in PAIRS]
 
 
@@ -71,7 +71,7 @@ def test_the_singular_goes_with_the_form_for_one():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (catalogue()[:-8], "line 39: this is no whole gettext string"),
+        (catalogue()[:-8], "line 39: this is not a complete gettext string"),
         (catalogue('msgid "A"\nmsgstr ""\n'), "holds no pairs"),
         (catalogue('msgstr "A"\n'), "not a valid gettext catalogue"),
     ],

@@ -43,7 +43,7 @@ PACKINGS = {
 
 @st.composite
 def spellings(draw):
-    """A function that saves lines in one of the ways that people do."""
+    """Draw a function that saves lines with some encoding, line ending, normalization and compression."""
     line_end = draw(st.sampled_from(["\n", "\r\n", "\r"]))
     ending = line_end * draw(st.integers(0, 3))
     encoding, mark = draw(

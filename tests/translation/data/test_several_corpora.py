@@ -21,7 +21,7 @@ def epochs(weights, count, **batching):
     return lengths, [[plan.at(epoch * len(plan) + step) for step in range(len(plan))] for epoch in range(count)]
 
 
-def test_whole_weights_repeat_each_pair_just_so_often():
+def test_an_integer_weight_repeats_each_pair_exactly_that_often():
     weights = np.repeat([3.0, 1.0], [100, 300])
     for batches in epochs(weights, 2, sentences=16, tokens=None)[1]:
         assert np.bincount(np.concatenate(batches)).tolist() == weights.tolist()

@@ -26,11 +26,11 @@ def resplit(tokenizer, probability, lines, longest=1000):
     return [dropout.resplit(ids, 1, rng) for ids in tokenizer.encode(lines)]
 
 
-def test_with_no_merge_left_out_it_is_sentencepieces_split(tokenizer):
+def test_without_dropout_the_split_matches_sentencepiece(tokenizer):
     assert resplit(tokenizer, 0, LINES + ODD) == tokenizer.encode(LINES + ODD)
 
 
-def test_the_text_stays_and_the_pieces_grow_more_up_to_the_limit(tokenizer):
+def test_dropout_keeps_the_text_and_adds_pieces_up_to_the_limit(tokenizer):
     splits = [resplit(tokenizer, probability, LINES + ODD) for probability in (0, 0.1, 0.5)]
     assert [*map(tokenizer.decode, splits[2])] == LINES + ODD
     sizes = [sum(map(len, split)) for split in splits]
@@ -39,7 +39,7 @@ def test_the_text_stays_and_the_pieces_grow_more_up_to_the_limit(tokenizer):
 
 
 def test_the_splits_have_the_probabilities_of_the_papers_algorithm():
-    tokenizer = train_tokenizer(["a"] * 9, 300)  # one merge: of the space mark and the letter
+    tokenizer = train_tokenizer(["a"] * 9, 300)  # its only merge joins the space mark and "a"
     counts = Counter(len(ids) for ids in resplit(tokenizer, 0.3, ["a a"] * 4000))
     assert [counts[4 + dropped] / 4000 for dropped in range(3)] == pytest.approx([0.49, 0.42, 0.09], abs=0.025)
 

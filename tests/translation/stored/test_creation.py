@@ -10,7 +10,7 @@ QUICK = ("--no-eval", *sets("train.max_updates=1"))
 
 
 def test_a_run_killed_at_any_write_of_its_folder_can_start_again(cli, tiny, trained, monkeypatch):
-    """A copy of the folder, taken whenever something is flushed to the disk, is what a kill would have left."""
+    """Copy the folder at each flush to disk. Each copy is what a kill at that moment would leave."""
     left = []
 
     def copy(path):

@@ -1,4 +1,4 @@
-"""No command writes over a run, a comparison or its own input, and a file that was changed does not go unnoticed."""
+"""No command overwrites a run, a comparison or its own input, and any change to a run's files is detected."""
 
 import json
 import shutil

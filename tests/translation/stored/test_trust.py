@@ -1,4 +1,4 @@
-"""A run folder may be someone else's: nothing in it leads a command out of it, or runs as code."""
+"""A run folder may be someone else's, so it must not make a command run its code or touch files outside it."""
 
 import json
 import os

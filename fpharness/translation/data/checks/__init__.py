@@ -1,1 +1,1 @@
-"""What may be wrong with a corpus that was read rightly."""
+"""Look for problems in a corpus that was read correctly."""

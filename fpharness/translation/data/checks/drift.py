@@ -1,6 +1,8 @@
-"""Finding where two sides part. A sentence and its translation are long or short together, and questions together.
+"""Find stretches of a corpus where the sources and targets have drifted out of alignment.
 
-Each clue is an array [pair, side]. A stretch has drifted if the targets of other lines fit it far better than its own.
+A sentence and its translation have similar lengths, and if one is a question, so is the other. We test windows of pairs
+on each of these two features, which is an array [pair, side]. A window has drifted if the targets a few lines away
+match its sources far better than its own targets do. Single wrong pairs are not detected.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,20 +10,21 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-_FEWEST, _LENGTH_WINDOW, _QUESTION_WINDOW = 20, 50, 500  # pairs
-_MOST_SHIFT = 20  # lines
-_SPREAD = 0.15  # between the quartiles of log lengths; with less, as in a sorted corpus, a correlation is noise
+_MIN_PAIRS, _LENGTH_WINDOW, _QUESTION_WINDOW = 20, 50, 500  # pairs
+_MAX_SHIFT = 20  # lines
+_MIN_SPREAD = 0.15  # interquartile range of log lengths. Below it, as in a sorted corpus, a correlation is noise
 _ALIGNED, _UNRELATED, _MARGIN = 0.6, 0.3, 0.35  # correlations; that of 50 unrelated pairs is 0 ± 0.14
 _UNRELATED_WINDOWS = 4  # in a row
-_SENTENCE = np.log(20)  # the lengths of shorter texts, as in a glossary, agree too loosely
-_MISMATCHES = 8  # questions that are answered by a statement
+_MIN_LOG_LENGTH = np.log(20)  # the lengths of shorter texts, as in a glossary, correlate too weakly
+_MIN_MISMATCHES = 8  # pairs in which only one side is a question
 _BLOCK = 2**14  # pairs
 
-# From a window's sources, its targets [shift, pair] and the row of those in place: the row that fits, or None.
+# Takes a window's sources [pair], its targets [shift, pair] and the row of the unshifted targets. Returns the row that
+# matches the sources, or None if no row does.
 Judge = Callable[[np.ndarray, np.ndarray, int], int | None]
 
 
-def _standard(values: np.ndarray) -> np.ndarray:
+def _standardized(values: np.ndarray) -> np.ndarray:
     return (values - values.mean(-1, keepdims=True)) / (values.std(-1, keepdims=True) + 1e-9)
 
 
@@ -30,63 +33,67 @@ def _spread(values: np.ndarray) -> float:
     return ordered[len(values) * 3 // 4] - ordered[len(values) // 4]
 
 
-def _by_length(source: np.ndarray, targets: np.ndarray, own: int) -> int | None:
-    if min(_spread(source), _spread(targets[own])) < _SPREAD:
-        return own
-    fits = _standard(targets) @ _standard(source) / len(source)
+def _by_length(source: np.ndarray, targets: np.ndarray, unshifted: int) -> int | None:
+    if min(_spread(source), _spread(targets[unshifted])) < _MIN_SPREAD:
+        return unshifted
+    fits = _standardized(targets) @ _standardized(source) / len(source)
     needed = _ALIGNED + 0.15 * (len(source) < _LENGTH_WINDOW)
-    if fits[own] < _ALIGNED and fits.max() >= max(needed, fits[own] + _MARGIN):
+    if fits[unshifted] < _ALIGNED and fits.max() >= max(needed, fits[unshifted] + _MARGIN):
         return int(fits.argmax())
-    return None if fits[own] < _UNRELATED and max(source.mean(), targets[own].mean()) > _SENTENCE else own
+    return (
+        None
+        if fits[unshifted] < _UNRELATED and max(source.mean(), targets[unshifted].mean()) > _MIN_LOG_LENGTH
+        else unshifted
+    )
 
 
-def _by_questions(source: np.ndarray, targets: np.ndarray, own: int) -> int:
+def _by_questions(source: np.ndarray, targets: np.ndarray, unshifted: int) -> int:
     misses = (targets != source).sum(1)
-    return int(misses.argmin()) if misses[own] >= max(_MISMATCHES, 4 * misses.min()) else own
+    return int(misses.argmin()) if misses[unshifted] >= max(_MIN_MISMATCHES, 4 * misses.min()) else unshifted
 
 
-def _logs(clue: np.ndarray, start: int, end: int, side: int) -> np.ndarray:
-    return np.log1p(clue[np.arange(start, end).clip(0, len(clue) - 1), side], dtype=np.float64)
+def _logs(feature: np.ndarray, start: int, end: int, side: int) -> np.ndarray:
+    return np.log1p(feature[np.arange(start, end).clip(0, len(feature) - 1), side], dtype=np.float64)
 
 
-def _onset(clue: np.ndarray, start: int, end: int, shift: int) -> int:
-    """The pair between ``start`` and ``end`` from which the shifted targets fit better than those in place."""
-    source, here, there = (_logs(clue, start + by, end + by, side) for side, by in ((0, 0), (1, 0), (1, shift)))
+def _onset(feature: np.ndarray, start: int, end: int, shift: int) -> int:
+    """Return the first pair between ``start`` and ``end`` from which the shifted targets match better."""
+    source, here, there = (_logs(feature, start + by, end + by, side) for side, by in ((0, 0), (1, 0), (1, shift)))
     source += here.mean() - source.mean()
     return start + int(np.cumsum([0, *((source - here) ** 2 - (source - there) ** 2)])[:-1].argmin())
 
 
-def _correlations(clue: np.ndarray, starts: np.ndarray, size: int) -> Iterator[float]:
-    """That of the two sides in each window. Most windows need no other judge, and this is far quicker."""
+def _correlations(feature: np.ndarray, starts: np.ndarray, size: int) -> Iterator[float]:
+    """Yield the correlation of the two sides in each window. This is fast, and clears most windows without a judge."""
     for some in np.array_split(starts, 1 + len(starts) * size // _BLOCK):
         windows = some[:, None] + np.arange(size)
-        source, target = (_standard(np.log1p(clue[windows, side], dtype=np.float64)) for side in (0, 1))
+        source, target = (_standardized(np.log1p(feature[windows, side], dtype=np.float64)) for side in (0, 1))
         yield from (source * target).mean(-1)
 
 
-def _mark(found: np.ndarray, clue: np.ndarray, window: int, judge: Judge, enough: float = np.inf) -> None:
-    """A window whose sides correlate by ``enough`` is in place."""
-    size, unrelated = min(window, max(_FEWEST, len(clue) // 2)), 0
-    reach = min(_MOST_SHIFT, size // 4)
-    starts = [*range(0, len(clue) - size, size), len(clue) - size]
-    for start, correlation in zip(starts, _correlations(clue, np.array(starts), size), strict=True):
+def _mark(found: np.ndarray, feature: np.ndarray, window: int, judge: Judge, enough: float = np.inf) -> None:
+    """Set ``found`` for the windows that have drifted. A window whose correlation reaches ``enough`` is not judged."""
+    size, unrelated = min(window, max(_MIN_PAIRS, len(feature) // 2)), 0
+    reach = min(_MAX_SHIFT, size // 4)
+    starts = [*range(0, len(feature) - size, size), len(feature) - size]
+    for start, correlation in zip(starts, _correlations(feature, np.array(starts), size), strict=True):
         if correlation >= enough:
             unrelated = 0
             continue
         before, end = max(0, start - size), start + size
-        targets = sliding_window_view(_logs(clue, start - reach, end + reach, 1), size)
-        best, goes_on = judge(_logs(clue, start, end, 0), targets, reach), found[before:start].any()
+        targets = sliding_window_view(_logs(feature, start - reach, end + reach, 1), size)
+        best, continues = judge(_logs(feature, start, end, 0), targets, reach), found[before:start].any()
         unrelated = unrelated + 1 if best is None else 0
-        if best is None and (goes_on or unrelated >= _UNRELATED_WINDOWS):
+        if best is None and (continues or unrelated >= _UNRELATED_WINDOWS):
             found[max(0, end - unrelated * size) : end] = True
         elif best is not None and best != reach:
-            found[start if goes_on else _onset(clue, before, end, best - reach) : end] = True
+            found[start if continues else _onset(feature, before, end, best - reach) : end] = True
 
 
 def misaligned(lengths: np.ndarray, questions: np.ndarray) -> np.ndarray:
-    """For each pair, whether it lies in a stretch whose sides do not belong together."""
+    """Return a mask of the pairs that lie in a misaligned stretch."""
     found = np.zeros(len(lengths), bool)
-    if len(lengths) >= _FEWEST:
+    if len(lengths) >= _MIN_PAIRS:
         _mark(found, lengths, _LENGTH_WINDOW, _by_length, _ALIGNED)
         _mark(found, questions, _QUESTION_WINDOW, _by_questions)
     return found

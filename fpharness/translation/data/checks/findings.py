@@ -1,4 +1,4 @@
-"""What in a split harms a model, though every pair was read rightly."""
+"""Find pairs that would harm a model, such as duplicates, markup or mojibake."""
 
 import re
 from array import array
@@ -14,13 +14,13 @@ from fpharness.translation.data.split import Split, sides_of
 
 class Harm(NamedTuple):
     title: str
-    pairs_that: str
-    remedy: str = ""  # a better one than dropping the pairs
-    serious: float = 0.01  # the share of a split from which it earns a warning
-    chance: float = 0  # the share that clean text has too, and that is not reported
+    predicate: str  # completes the sentence "5 of the 100 train pairs ..."
+    remedy: str = ""  # a better remedy than dropping the pairs, if there is one
+    serious: float = 0.01  # from this share of a split, the finding is a warning
+    chance: float = 0  # up to this share, it occurs in clean text too and is not reported
 
 
-# By the name in a report, and in the recipe key data.drop_NAME. A pair's marks are a byte, with a bit for each.
+# Each key is the name in a report and in the recipe key data.drop_NAME. Each harm is one bit of a pair's byte of marks.
 HARMS = {
     "duplicates": Harm("Duplicates", "are duplicates of earlier ones"),
     "copies": Harm("Copies of the source", "have a copy of the source for a target"),
@@ -35,7 +35,7 @@ HARMS = {
 }
 BITS = {name: 1 << place for place, name in enumerate(HARMS)}
 
-# Each pattern follows strings that any match holds, which are far quicker to look for.
+# Each regex comes with substrings, one of which any match contains. Searching for those first is much faster.
 _PATTERNS = {
     "markup": (
         ("<", "&", "{\\", "-->"),
@@ -49,15 +49,15 @@ _PATTERNS = {
     "subwords": (("@@", "\u2581", " ##"), r"[^@\s]@@ |(^|\s)\u2581|\S ##\w"),  # subword-nmt, sentencepiece, WordPiece
 }
 _CLUES = [(clue, BITS[name], re.compile(pattern)) for name, (clues, pattern) in _PATTERNS.items() for clue in clues]
-_RATIO, _GAP = 3, 20  # one side is that many times as long as the other, and longer by that many characters
-_MOST_USUAL_RATIO = 4  # about that of English to Chinese
-_ASKING = [ord(mark) for mark in "?？؟"]
+_RATIO, _GAP = 3, 20  # an extreme ratio: one side is 3 times as long as the other, and 20 characters longer
+_MAX_TYPICAL_RATIO = 4  # about that of English to Chinese
+_QUESTION_MARKS = [ord(mark) for mark in "?？؟"]
 _BLOCK = 2**14
 
 
 def _mark_duplicates(keys: np.ndarray, marks: np.ndarray) -> None:
     ordered = np.sort(keys)
-    seen = np.zeros(len(keys), bool)  # by a key's first place in ``ordered``
+    seen = np.zeros(len(keys), bool)  # indexed by a key's first position in ``ordered``
     for start in range(0, len(keys), _BLOCK):
         places, firsts = np.unique(ordered.searchsorted(keys[start : start + _BLOCK]), return_index=True)
         repeated = np.ones(min(_BLOCK, len(keys) - start), bool)
@@ -66,16 +66,16 @@ def _mark_duplicates(keys: np.ndarray, marks: np.ndarray) -> None:
 
 
 def _mark_ratios(lengths: np.ndarray, marks: np.ndarray) -> None:
-    """Lengths are compared after allowing for the corpus's usual ratio, which differs with the scripts."""
+    """Mark extreme length ratios, after correcting for the corpus's median ratio, which depends on the scripts."""
     sample = lengths[:: 1 + len(lengths) // _BLOCK] + 1.0
-    usual = np.clip(np.median(sample[:, 1] / sample[:, 0]), 1 / _MOST_USUAL_RATIO, _MOST_USUAL_RATIO)
+    usual = np.clip(np.median(sample[:, 1] / sample[:, 0]), 1 / _MAX_TYPICAL_RATIO, _MAX_TYPICAL_RATIO)
     for start in range(0, len(lengths), _BLOCK):
         short, long = np.sort(lengths[start : start + _BLOCK] * np.maximum([usual, 1 / usual], 1)).T
         marks[start : start + _BLOCK][(long > _RATIO * short) & (long - short > _GAP)] |= BITS["length_ratios"]
 
 
 def _marks_in(block: str, lines: list[str]) -> bytearray:
-    """The harms that show in a pair by itself."""
+    """Return the marks of the harms that can be seen in a single pair."""
     flags = bytearray(len(lines))
     for index in compress(count(), map(eq, *sides_of(block.casefold()))):
         if any(map(str.isalpha, lines[index].partition("\t")[0])):
@@ -88,7 +88,7 @@ def _marks_in(block: str, lines: list[str]) -> bytearray:
 
 
 def marks_of(split: Split) -> np.ndarray:
-    """For each pair, the ``BITS`` of its harms."""
+    """Return a byte for each pair, with the ``BITS`` of its harms set."""
     flags, keys, questions, sizes = bytearray(), array("q"), bytearray(), bytearray()
     for block in split.blocks():
         lines = block.split("\n")[:-1]
@@ -97,7 +97,7 @@ def marks_of(split: Split) -> np.ndarray:
         characters = np.frombuffer(block.encode("utf-32-le"), "<u4")
         ends = np.flatnonzero((characters == ord("\t")) | (characters == ord("\n")))
         sizes += (np.diff(ends, prepend=-1) - 1).clip(max=0xFFFF).astype(np.uint16).tobytes()
-        questions += np.isin(characters[ends - 1], _ASKING).tobytes()
+        questions += np.isin(characters[ends - 1], _QUESTION_MARKS).tobytes()
     marks, lengths = np.frombuffer(flags, np.uint8), np.frombuffer(sizes, np.uint16).reshape(-1, 2)
     _mark_duplicates(np.frombuffer(keys, np.uint64), marks)
     _mark_ratios(lengths, marks)

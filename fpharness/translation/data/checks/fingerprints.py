@@ -1,4 +1,4 @@
-"""Short hashes of a run's training sources, by which the folder alone can tell that a test set overlaps them."""
+"""Store short hashes of a run's training sources, so that overlap with a test set can be found without the corpus."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -13,14 +13,14 @@ _TYPE = np.dtype("<u8")
 
 
 def _fingerprints(sentences: Iterable[str]) -> np.ndarray:
-    """Case and spacing do not count, so a tokenized or lowercased copy of a sentence is known too."""
+    """Hash each sentence without its case and spaces, so that a tokenized or lowercased copy matches too."""
     spellings = (sentence.casefold().replace(" ", "").encode(errors="replace") for sentence in sentences)
     digests = (hashlib.blake2b(spelling, digest_size=_TYPE.itemsize).digest() for spelling in spellings)
     return np.fromiter(digests, f"S{_TYPE.itemsize}").view(_TYPE)
 
 
 def write_fingerprints(path: Path, sentences: Iterable[str]) -> None:
-    """Of clean sentences, and sorted, so that a search reads little of the file."""
+    """Write the hashes of cleaned sentences. They are sorted, so that a lookup reads little of the file."""
     with atomically(path) as draft:
         np.unique(_fingerprints(sentences)).tofile(draft)
 

@@ -1,4 +1,4 @@
-"""Counting the characters of a split that a pretrained tokenizer lacks, and adding those of the training set."""
+"""Count the characters that a pretrained tokenizer lacks, and add the training set's missing characters to it."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,9 +16,9 @@ _PAIRS_AT_ONCE = 5000
 
 
 class MissingCharacters(JsonRecord):
-    counts: dict[str, int]  # the commonest first
+    counts: dict[str, int]  # the most frequent first
     share: float  # of the split's characters
-    pairs: int  # that have one
+    pairs: int  # the number of pairs with a missing character
 
     def describe(self) -> str:
         share = f"{self.share:.2%}" if self.share >= 1e-4 else "under 0.01%"
@@ -47,7 +47,7 @@ def count_missing(tokenizer: BaseTokenizer, split: Split, observer: Observer) ->
 
 
 def with_missing_characters(tokenizer: PretrainedTokenizer, train: Split, observer: Observer) -> PretrainedTokenizer:
-    """New ids are given in the order of the code points, so they depend on nothing but which characters are missing."""
+    """Return a tokenizer that covers the training set. New ids follow code-point order, so they are reproducible."""
     missing = count_missing(tokenizer, train, observer)
     if not missing.counts:
         return tokenizer
@@ -65,7 +65,7 @@ def with_missing_characters(tokenizer: PretrainedTokenizer, train: Split, observ
 
 
 def _is_extension(extended: PretrainedTokenizer, original: PretrainedTokenizer, characters: Iterable[str]) -> bool:
-    """Whether it reads the characters, and has each old token where the embeddings will have it."""
+    """Return True if the new tokenizer knows the characters, and each old token's id matches its embedding's row."""
     first, count = first_new_id(original), len(extended) - len(original)
     moved = {token: i if i < first else i + count for token, i in original.backend.get_vocab().items()}
     unread = _missing_in_pairs(extended, [(character, character) for character in characters])

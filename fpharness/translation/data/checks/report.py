@@ -1,4 +1,4 @@
-"""What ``check`` reports of a corpus, and what ``train`` says before it begins."""
+"""Build the report on a corpus that ``check`` prints, and that ``train`` takes its warnings from."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class Sample(JsonRecord):
 
 class Finding(JsonRecord):
     count: int
-    lines: Lines  # the first of them
+    lines: Lines  # the first few lines that have it
     serious: bool
     message: str
 
@@ -55,7 +55,7 @@ class SplitReport(JsonRecord):
     notes: list[str]
     samples: list[Sample]
     findings: dict[str, Finding]
-    held_out: int = 0  # only for training
+    held_out: int = 0  # set only for the training split
 
 
 class CorpusReport(JsonRecord):
@@ -69,7 +69,7 @@ class CorpusReport(JsonRecord):
 
 
 def _samples(split: Split, lowercase: bool) -> Iterator[Sample]:
-    """The first pair, where a header would be, and others up to the last, where the sides would have drifted."""
+    """Yield evenly spaced pairs. The first would show a header read as data, and the last would show drift."""
     pairs, passed = iter(split), 0
     for index in np.unique(np.linspace(0, len(split) - 1, _SAMPLES, dtype=int)).tolist():
         source, target = (side.lower() if lowercase else side for side in next(islice(pairs, index - passed, None)))
@@ -83,13 +83,13 @@ def _findings(name: str, split: Split) -> Iterator[tuple[str, Finding]]:
         marked = (marks & BITS[kind]).astype(bool)
         if (count := int(marked.sum())) <= harm.chance * len(split):
             continue
-        if kind == "misaligned":  # where each stretch begins
+        if kind == "misaligned":  # list only the first line of each stretch
             marked[1:] &= ~marked[:-1]
         lines: Lines = {}
         for file, line in map(split.origin, np.flatnonzero(marked)[:LINES_SHOWN].tolist()):
             lines.setdefault(file, []).append(line)
         serious = count >= harm.serious * len(split)
-        message = f"{count:,} of the {len(split):,} {name} pairs {harm.pairs_that} ({describe_lines(lines)})."
+        message = f"{count:,} of the {len(split):,} {name} pairs {harm.predicate} ({describe_lines(lines)})."
         drop = f"drop them with --set data.drop_{kind}=true" if name == "train" else ""
         if remedy := ", or ".join(filter(None, (harm.remedy, drop))):
             message += f" {remedy[0].upper()}{remedy[1:]}."
@@ -97,7 +97,7 @@ def _findings(name: str, split: Split) -> Iterator[tuple[str, Finding]]:
 
 
 def report_of(corpus: Corpus, lowercase: bool = False) -> CorpusReport:
-    """With ``lowercase``, as the tokenizer has it, the samples are in lower case."""
+    """Return the report. With ``lowercase``, the samples are lowercased, as the tokenizer would see them."""
 
     def of(name: str, split: Split, **more: int) -> SplitReport:
         counted_in_training = name == "val" and corpus.held_out.any()

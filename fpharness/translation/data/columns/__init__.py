@@ -1,1 +1,1 @@
-"""Which columns of a table hold the source and the target."""
+"""Decide which columns of a table hold the source and the target. Nothing here depends on the file format."""

@@ -1,4 +1,4 @@
-"""Choosing a table's source and target by what its columns hold."""
+"""Choose a table's source and target columns, by their names and their contents."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from fpharness.translation.data.columns.contents import CODES, CONSTANT, NOTHING
 from fpharness.translation.data.columns.labels import find_named, label_of, names_text
 from fpharness.translation.data.text import clean
 
-_SHOWN = 12  # columns, in a message
+_SHOWN = 12  # the most columns that a message lists
 
 
 class SeveralChoicesError(InputError):
@@ -20,6 +20,8 @@ class SeveralChoicesError(InputError):
 
 @dataclass(frozen=True)
 class Columns:
+    """A table's column names and a sample of each column's contents."""
+
     file: str
     names: list[str]  # empty if there is no header
     contents: list[Contents]
@@ -31,12 +33,15 @@ class Columns:
         return f"column {index + 1}" + (f" ({self.name(index)})" if self.name(index) else "")
 
     def holding(self, index: int) -> str:
+        """Describe what a column holds, for a message."""
         column = self.contents[index]
         if column.kind == CODES and column.distinct > 1:
             return "several languages"
         return column.kind or "other text"
 
     def listing(self) -> str:
+        """Return a line about each column, with an example, for a message."""
+
         def line(index: int, column: Contents) -> str:
             example = repr(
                 shorten(column.cells[0], 60, placeholder="...") if " " in column.cells[0] else column.cells[0][:60]
@@ -47,28 +52,26 @@ class Columns:
         return "".join(lines[:_SHOWN]) + (f"\n  and {len(lines) - _SHOWN:,} more" if len(lines) > _SHOWN else "")
 
     def option(self, pair: Sequence[int]) -> str:
+        """Return the ``--set`` option that would select this pair of columns."""
         names = [self.name(index) for index in pair]
         usable = all(name and "," not in name and not name.isdecimal() for name in names) and len(set(names)) > 1
         return "--set " + shlex.quote("data.columns=" + ",".join(names if usable else (str(i + 1) for i in pair)))
 
     def too_few(self, pair: Sequence[int], place: str = "") -> InputError:
-        insist = f" To take two columns as they are, add {self.option(pair)}." if len(pair) == 2 else ""
+        override = f" To take two columns as they are, add {self.option(pair)}." if len(pair) == 2 else ""
         return InputError(
             f"{self.file} does not have two columns of sentences{place}:{self.listing()}\n"
-            f"For a file to a language, use --train-src and --train-tgt.{insist}"
+            f"If each language has its own file, use --train-src and --train-tgt.{override}"
         )
 
     def given(self, wanted: Sequence[int | str]) -> list[int]:
-        """The columns that ``data.columns`` names."""
+        """Return the indices of the columns that ``data.columns`` names."""
         chosen = []
         for column in wanted:
             found = [column - 1] if isinstance(column, int) else find_named(self.names, column)
             if len(found) != 1 or found[0] >= len(self.contents):
-                trouble = (
-                    "several of that language"
-                    if len(found) > 1
-                    else "these" + (", and no header" if not self.names else "")
-                )
+                these = "these" if self.names else "these, and no header"
+                trouble = "several of that language" if len(found) > 1 else these
                 raise InputError(f"data.columns names {column!r}, but {self.file} has {trouble}:{self.listing()}")
             chosen.append(found[0])
         if len(set(chosen)) < len(chosen):
@@ -76,7 +79,10 @@ class Columns:
         return chosen
 
     def choose(self) -> list[int]:
-        """The source's and the target's index. If the sample shows no two columns of text, the only two there are."""
+        """Return the indices of the source and the target, or raise an error if the choice is unclear.
+
+        If the sample has fewer than two text columns, take the only two columns. The caller then checks the later rows.
+        """
         texts = [i for i, column in enumerate(self.contents) if column.kind is None]
         if len(texts) < 2:
             filled = [i for i, column in enumerate(self.contents) if column.kind != NOTHING]
@@ -84,7 +90,7 @@ class Columns:
             if len(pair) != 2:
                 raise self.too_few(filled[:2])
             return pair
-        varied = [i for i in texts if not self._categories(i, texts)]
+        varied = [i for i in texts if not self._is_categorical(i, texts)]
         texts = varied if len(varied) > 1 else texts
         if named := self.by_name(texts):
             return named
@@ -98,14 +104,15 @@ class Columns:
         )
 
     def _is_side(self, index: int) -> bool:
+        """Return True if the column is named after a language, or as the target."""
         label = label_of(self.name(index))
         return bool(label and (label.language or label.role == "target")) and self.name(index).lower() != "id"
 
     def by_name(self, candidates: Sequence[int]) -> list[int] | None:
-        """Those called source and target, or else the only two that are called after languages."""
+        """Return the columns named source and target or, failing that, the only two that are named after languages."""
         labels = {i: label for i in candidates if (label := label_of(self.name(i)))}
         sources, targets = ([i for i in labels if labels[i].role == role] for role in ("source", "target"))
-        if all(len({labels[i][1:3] for i in side}) == 1 for side in (sources, targets)):
+        if all(len({(labels[i].language, labels[i].variety) for i in side}) == 1 for side in (sources, targets)):
             return [sources[0], targets[0]]
         languages = [i for i in labels if labels[i].language and (self.contents[i].kind is None or self._is_side(i))]
         if len(languages) != 2:
@@ -115,25 +122,25 @@ class Columns:
     def named_texts(self, candidates: Sequence[int]) -> list[int]:
         return [i for i in candidates if names_text(self.name(i))]
 
-    def _categories(self, index: int, texts: Sequence[int]) -> bool:
-        """A few names, over and over, as of domains or speakers."""
+    def _is_categorical(self, index: int, texts: Sequence[int]) -> bool:
+        """Return True if the column repeats a few short values, such as domains or speakers."""
         column = self.contents[index]
         most = max(self.contents[i].distinct for i in texts)
         return column.terse and 4 * column.distinct <= min(len(column.cells), most)
 
     def _without_keys(self, texts: list[int]) -> list[int]:
-        """Leave out such as ``Genesis 1:3`` or a user's name, if two columns of sentences then remain."""
+        """Drop columns of short keys, such as ``Genesis 1:3`` or user names, if two sentence columns remain."""
 
         def keys(pattern: str) -> set[int]:
             short = (i for i in texts if self.contents[i].terse and not self._is_side(i))
             return {i for i in short if all(re.fullmatch(pattern, cell) for cell in self.contents[i].cells)}
 
-        words = keys(r"[!-~]+")  # two such columns may be a glossary with examples
+        words = keys(r"[!-~]+")  # single words count as keys only in one column; two could be a glossary
         rest = [i for i in texts if i not in keys(r".*\d.*") | (words if len(words) == 1 else set())]
         return rest if len(rest) == 2 and not any(self.contents[i].terse for i in rest) else texts
 
     def _is_remark(self, index: int, pair: Sequence[int]) -> bool:
-        """Whether text after the first two columns is too sparse, repetitive or short to be a third translation."""
+        """Return True if an extra text column is too sparse, repetitive or short to be a third translation."""
         column, sides = self.contents[index], [self.contents[i] for i in pair]
         return not self._is_side(index) and (
             (column.formulaic and not any(side.formulaic for side in sides))
@@ -143,6 +150,6 @@ class Columns:
         )
 
     def doubts(self, pair: Sequence[int]) -> list[int]:
-        """Those of the chosen columns that do not hold sentences. One pair over and over is only repetitive."""
+        """Return the chosen columns that do not hold sentences. One pair that is repeated throughout is accepted."""
         kinds = [self.contents[i].kind for i in pair]
         return [] if kinds == [CONSTANT] * 2 else [i for i, kind in zip(pair, kinds, strict=True) if kind]

@@ -1,4 +1,4 @@
-"""What a column holds, judged from a sample of its cells."""
+"""Classify what a column holds, from a sample of its cells."""
 
 import re
 from collections import Counter
@@ -10,7 +10,7 @@ from fpharness.translation.data.columns.labels import label_of
 from fpharness.translation.data.text import clean
 
 NOTHING, CODES, CONSTANT = "nothing", "languages", "a constant"
-NESTED = "[...]"  # the cell for a list or an object
+NESTED = "[...]"  # stands in for a cell that holds a list or an object
 _ENDINGS = {*".!?…。？！؟।۔።"}
 _MISSING = {"", "-", "_", "\\N", "NA", "N/A", "n/a", "NaN", "nan", "None", "null", "NULL"}
 _NUMBER = r"[^\w\s]*\d(?:[^\w\s]|\d|[eET](?=[-+\d]))*Z?|[Tt]rue|[Ff]alse|TRUE|FALSE"
@@ -23,31 +23,35 @@ _KINDS = {
     "lists or objects": re.compile(r"""\{\s*['"].*\}|\[\s*(?:['"{\[].*|[-\d., ]*)\]"""),
     "attributions": re.compile(r"CC[- ](?:BY|0)\b.*"),
 }
-_MOST = 0.8  # of a column's cells decide its kind
-_FEW_ROWS = 5  # in fewer, repetition says nothing
+_MAJORITY = 0.8  # the share of a column's cells that must be non-text for the column to be
+_FEW_ROWS = 5  # with fewer rows, repeated values may be chance
 
 
 def kind_of(cell: str, lists: bool = False) -> str | None:
-    """What a cell holds, if it is no text. With ``lists``, several numbers, URLs or ids are none either."""
+    """Return the kind of a cell, or None for text. With ``lists``, a run of numbers, URLs or ids is not text either."""
     kind = next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(cell)), None)
     if kind is None and lists and " " in cell and all(map(kind_of, words := cell.split())):
         return kind_of(words[0])
     return kind
 
 
-def _is_code(cell: str, repeated: bool) -> bool:
+def _is_language_code(cell: str, repeated: bool) -> bool:
     label = label_of(cell) if repeated or re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", cell) else None
     return label is not None and label.language is not None and (repeated or (label.weight > 1 and not cell.istitle()))
 
 
 @dataclass(frozen=True)
 class Contents:
-    cells: list[str]  # those that are filled
+    cells: list[str]  # only the cells that are not blank
     kind: str | None  # None for text
 
     @classmethod
     def of(cls, sample: Sequence[str], many_columns: bool) -> "Contents":
-        """In a ``many_columns`` table, of more than two columns, some column is expected not to be text."""
+        """Classify a sample of cells.
+
+        ``many_columns`` says that the table has more than two. One of them is then probably not text, so the tests for
+        ids, language codes and missing values are less strict.
+        """
         cells = [cell for cell in map(clean, sample) if cell not in _MISSING or (cell and not many_columns)]
         if not cells:
             return cls(cells, NOTHING)
@@ -55,10 +59,10 @@ class Contents:
         kinds = Counter[str | None]()
         for cell, count in counts.items():
             kinds[kind_of(cell, many_columns)] += count
-        if kinds.pop(None, 0) <= (1 - _MOST) * len(cells):
+        if kinds.pop(None, 0) <= (1 - _MAJORITY) * len(cells):
             return cls(cells, kinds.most_common(1)[0][0])
         repeated = len(cells) >= max(_FEW_ROWS, 2 * len(counts))
-        if (repeated or many_columns) and all(_is_code(cell, repeated) for cell in counts):
+        if (repeated or many_columns) and all(_is_language_code(cell, repeated) for cell in counts):
             return cls(cells, CODES)
         return cls(cells, CONSTANT if repeated and len(counts) == 1 else None)
 
@@ -68,25 +72,23 @@ class Contents:
 
     @property
     def size(self) -> float:
-        """The mean length in bytes, which depends less on the script than that in characters or words."""
+        """The mean length in bytes, which varies less between scripts than the length in characters or words."""
         return fmean([len(cell.encode(errors="replace")) for cell in self.cells] or [0])
 
     @property
     def terse(self) -> bool:
-        """Whether these are words and names, rather than sentences."""
-        return (
-            self.size < 30
-            and fmean([cell.count(" ") + 3 * (cell[-1] in ".!?。？！") for cell in self.cells] or [0]) < 2
-        )
+        """True if the cells are words or names, and not sentences."""
+        scores = [cell.count(" ") + 3 * (cell[-1] in ".!?。？！") for cell in self.cells]  # an end mark is 3 spaces
+        return self.size < 30 and fmean(scores or [0]) < 2
 
     @property
     def punctuated(self) -> bool:
-        """Whether many cells end as a sentence does."""
+        """True if over a third of the cells end like a sentence."""
         return 3 * sum(cell.rstrip("\"'”“»」)")[-1:] in _ENDINGS for cell in self.cells) > len(self.cells)
 
     @property
     def numbered(self) -> bool:
-        """Whether these are short references, such as ``Genesis 1:3``."""
+        """True if the cells are short references with a digit, such as ``Genesis 1:3``."""
         return self.terse and not self.punctuated and all(any(map(str.isdigit, cell)) for cell in self.cells)
 
     @property
@@ -95,12 +97,12 @@ class Contents:
 
     @property
     def formulaic(self) -> bool:
-        """Whether all the cells begin alike."""
+        """True if all the cells start with the same text."""
         return len(self.cells) > 1 and len({cell[:12] for cell in self.cells}) == 1
 
 
 def contents_of(rows: Sequence[Sequence[str]], width: int = 0) -> list[Contents]:
-    """Each column's, from the rows of the usual length: in the others, a stray separator has moved the cells."""
+    """Classify each column. Rows of an unusual length are ignored, because a stray separator shifts their cells."""
     filled = [row for row in rows if sum(map(bool, row)) > 1] or rows
     usual = mode([len(row) for row in filled] or [0])
     even = [row for row in filled if len(row) == usual]

@@ -1,4 +1,8 @@
-"""Telling a table's header from its first pair."""
+"""Tell a table's header from its first row of data.
+
+A header is found by its names (languages, or source and target), or because it differs in kind from the rows below. A
+glossary is the hard case: its first pair can be "English, Englisch", so its header needs more evidence.
+"""
 
 from collections.abc import Sequence
 
@@ -8,7 +12,7 @@ from fpharness.translation.data.text import clean
 
 _TITLE_ROWS = 8
 _BODY_ROWS = 100
-_NEEDED, _NEEDED_IN_GLOSSARY = 2, 4  # the weight of two labels together
+_MIN_WEIGHT, _MIN_WEIGHT_IN_GLOSSARY = 2, 4  # the least sum of two labels' weights that makes a header
 
 Rows = Sequence[Sequence[str]]
 
@@ -17,8 +21,8 @@ def _filled(row: Sequence[str]) -> int:
     return sum(bool(clean(cell)) for cell in row)
 
 
-def _holds_names(row: Sequence[str], below: Rows, alone: bool) -> bool:
-    """Whether two cells name different languages or sides. With ``alone``, every cell above text must be a name."""
+def _holds_names(row: Sequence[str], below: Rows, strict: bool) -> bool:
+    """Return True if two cells name different languages or roles. If ``strict``, each text column needs a name."""
     labels = {i: label for i, label in enumerate(map(label_of, row)) if label}
     if len(labels) < 2:
         return False
@@ -27,21 +31,21 @@ def _holds_names(row: Sequence[str], below: Rows, alone: bool) -> bool:
         if column.kind in ("numbers", "URLs") and kind_of(cell) == column.kind:
             return False
     labels = {i: label for i, label in labels.items() if body[i].kind != CODES}
-    if alone and any(body[i].kind is None and clean(cell) and i not in labels for i, cell in enumerate(row)):
+    if strict and any(body[i].kind is None and clean(cell) and i not in labels for i, cell in enumerate(row)):
         return False
     glossary = all(body[i].terse for i in labels) and any(body[i].cells for i in labels)
 
     def weight(i: int, label: Label) -> int:
-        """``it`` is a pronoun above other small words, and otherwise Italian."""
+        """Count a code such as ``it`` as a pronoun above other short words, and as a language otherwise."""
         small = sum(len(cell) <= 3 and cell.isascii() for cell in body[i].cells) * 5 > len(body[i].cells)
         return label.weight + (glossary and label.everyday and label.weight == 1 and not small)
 
     weights = sorted({label[:3]: weight(i, label) for i, label in labels.items()}.values())
-    return len(weights) > 1 and sum(weights[-2:]) >= (_NEEDED_IN_GLOSSARY if glossary or alone else _NEEDED)
+    return len(weights) > 1 and sum(weights[-2:]) >= (_MIN_WEIGHT_IN_GLOSSARY if glossary or strict else _MIN_WEIGHT)
 
 
 def _stands_out(cell: str, column: Contents) -> bool:
-    """Whether this is a word above a column that has none."""
+    """Return True if the cell is a word, and the column below it holds something else, such as numbers."""
     if column.kind in (None, NOTHING) or not any(char.isalpha() for char in cell) or cell in column.cells:
         return False
     if column.kind in (CODES, CONSTANT):
@@ -52,11 +56,11 @@ def _stands_out(cell: str, column: Contents) -> bool:
 
 
 def _unlike_the_rest(row: Sequence[str], below: Rows) -> bool:
-    """A header whose names mean nothing to us still differs from what is below it."""
+    """Return True if the row differs in kind from those below, as a header with unknown names does."""
     cells, body = [*map(clean, row)], contents_of(below)
     if len(cells) != len(body) or any(cell.count(" ") > 3 or cell.endswith((".", "!", "?")) for cell in cells):
         return False
-    if [cell for cell in cells if cell] == [*map(str, range(_filled(row)))]:  # as pandas names columns
+    if [cell for cell in cells if cell] == [*map(str, range(_filled(row)))]:  # pandas' default column names
         return body[-1].kind is None and not body[-1].terse
     if len(body) < 3 or any(kind_of(c) == b.kind == "numbers" for c, b in zip(cells, body, strict=True)):
         return False
@@ -65,15 +69,15 @@ def _unlike_the_rest(row: Sequence[str], below: Rows) -> bool:
 
 
 def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int | None:
-    """The index of the row that names the languages, the sides or ``columns``. Whatever is above it is a title."""
+    """Return the index of the row that names the languages, the roles or ``columns``. Rows above it are a title."""
     wanted = {clean(column).casefold() for column in columns or () if isinstance(column, str)}
     first_pair = None
     for index, row in enumerate(rows[:_TITLE_ROWS]):
         roles = {label.role for label in map(label_of, row) if label}
         if roles >= {"source", "target"} or (wanted and wanted <= {clean(cell).casefold() for cell in row}):
             return index
-        near = first_pair is None or index <= first_pair + 2  # a title has commas too
-        if near and _holds_names(row, rows[index + 1 :][:_BODY_ROWS], alone=first_pair is not None):
+        near = first_pair is None or index <= first_pair + 2  # a title with a comma looks like a pair
+        if near and _holds_names(row, rows[index + 1 :][:_BODY_ROWS], strict=first_pair is not None):
             return index
         if first_pair is None and _filled(row) > 1:
             first_pair = index
@@ -81,7 +85,7 @@ def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int 
 
 
 def find_header(rows: Rows, columns: Sequence[int | str] | None, forced: bool | None) -> int | None:
-    """The index of the header among a table's first rows, if it has one."""
+    """Return the index of the header among a table's first rows, or None. ``forced`` is ``data.header``."""
     if forced is False:
         return None
     if (index := named_header(rows, columns)) is not None:
@@ -90,12 +94,12 @@ def find_header(rows: Rows, columns: Sequence[int | str] | None, forced: bool | 
     return first if first is not None and (forced or _unlike_the_rest(rows[first], rows[first + 1 :])) else None
 
 
-def _heads_a_side(cells: Sequence[str], below: Rows) -> bool:
+def _is_side_header(cells: Sequence[str], below: Rows) -> bool:
     body = contents_of([row[: len(cells)] for row in below if _filled(row)], len(cells))
     texts = [i for i, column in enumerate(body) if column.kind is None]
     if not all(cells[i] and cells[i].count(" ") < 3 and not cells[i].endswith((".", "!", "?")) for i in texts):
         return False
-    if all(cell in ("", "0") for cell in cells):  # as pandas names a column
+    if all(cell in ("", "0") for cell in cells):  # pandas' default column name
         return bool(texts)
     if any(kind_of(cell) == column.kind == "numbers" for cell, column in zip(cells, body, strict=True)):
         return False
@@ -109,12 +113,12 @@ def _heads_a_side(cells: Sequence[str], below: Rows) -> bool:
 
 
 def find_side_header(rows: Rows, forced: bool | None) -> int | None:
-    """The same for a table that holds one side, and may have a single column."""
+    """Like ``find_header``, for a table that holds one language and may have a single column."""
     if forced is False:
         return None
     filled = [index for index, row in enumerate(rows[:_TITLE_ROWS]) if _filled(row)]
     first_full = [index for index in filled if _filled(rows[index]) > 1][:1]
     for index in [*filled[:1], *first_full]:
-        if _heads_a_side([*map(clean, rows[index])], rows[index + 1 :][:_BODY_ROWS]):
+        if _is_side_header([*map(clean, rows[index])], rows[index + 1 :][:_BODY_ROWS]):
             return index
     return next(iter(first_full or filled), None) if forced else None

@@ -1,4 +1,4 @@
-"""What the name of a column, key or file says: a side's role, a language, or both."""
+"""Parse the name of a column, key or file into a label: a role (source or target), a language, or both."""
 
 import re
 from functools import cache, lru_cache
@@ -17,7 +17,8 @@ _FILLER = re.compile(
 _ID = re.compile(r"(?i:(.*[\s_.-]|doc|line|seg|sent)?(id|idx|index|key|no|nr|num|number|g?uu?id|#)\.?)|.*[a-z]I[dD]")
 _TEXT = re.compile(r"(?i)(.*\.)?(text|sentence|segment|content|caption|utterance|message|string|translation|value)s?")
 _TAG = re.compile(r"[a-z]{2,3}(-([a-z]{2}|[a-z]{4}|\d{3})){0,2}")
-_COUNTRIES = {"cn": "zh", "cz": "cs", "gr": "el", "jp": "ja", "ua": "uk", "vn": "vi"}  # often written for the language
+# Country codes used for languages.
+_COUNTRIES = {"cn": "zh", "cz": "cs", "gr": "el", "jp": "ja", "ua": "uk", "vn": "vi"}
 # Nearly any three letters are the code of some language, so a code counts for more if the language is a common one,
 # and for less if it is also an everyday word.
 _COMMON = """
@@ -33,10 +34,10 @@ _EVERYDAY = """
 
 class Label(NamedTuple):
     role: str | None  # "source" or "target"
-    language: str | None  # its shortest code, without script or region
-    variety: str  # whatever else tells it from a neighbour, as in en-GB or text2
-    weight: int  # how surely it is a label and no entry of a glossary, from 0 to 4
-    everyday: bool = False
+    language: str | None  # the shortest code, without script or region
+    variety: str  # what else distinguishes it from a similar label, as in en-GB or text2
+    weight: int  # the confidence that this is a label and not a glossary entry, from 0 to 4
+    everyday: bool = False  # whether it is also a common word, like "it"
 
 
 @cache
@@ -48,13 +49,13 @@ def _names(kind: str, language: str) -> Any:
 
 
 def _code_of(kind: str, name: str) -> str | None:
-    """By CLDR's names in English, or else in any language. langcodes.find also takes a phrase that begins with one."""
+    """Look up a CLDR name, in English and then in any language. langcodes.find would also match a longer phrase."""
     found = (_names(kind, language).get(name.casefold().replace("’", "'")) for language in ("en", "und"))
     return next((codes[0].decode() for codes in found if codes), None)
 
 
 def _language_of(tag: str) -> str | None:
-    if len(tag) == 2 and tag in _COMMON:  # langcodes takes longer to import than a small corpus to read
+    if len(tag) == 2 and tag in _COMMON:  # importing langcodes takes longer than reading a small corpus
         return tag
     import langcodes
 
@@ -63,7 +64,7 @@ def _language_of(tag: str) -> str | None:
 
 def _by_code(spelling: str) -> Label | None:
     tag = _COUNTRIES.get(spelling.casefold(), spelling.casefold())
-    if not _TAG.fullmatch(tag) or tag == "in":  # Indonesian until 1989
+    if not _TAG.fullmatch(tag) or tag == "in":  # "in" was the code for Indonesian until 1989
         return None
     language, variety = _language_of(tag), tag.partition("-")[2]
     everyday = tag in _EVERYDAY
@@ -71,8 +72,8 @@ def _by_code(spelling: str) -> Label | None:
         return None
     if language == "en" or variety:
         return Label(None, language, variety, 4 if len(language) == 2 or len(variety) == 4 else 1)
-    doubts = everyday + (spelling.istitle() and (everyday or language not in _COMMON))
-    return Label(None, language, "", max(0, 1 + (language in _COMMON) - doubts), everyday)
+    penalty = everyday + (spelling.istitle() and (everyday or language not in _COMMON))
+    return Label(None, language, "", max(0, 1 + (language in _COMMON) - penalty), everyday)
 
 
 def _by_name(words: list[str]) -> Label | None:
@@ -96,20 +97,20 @@ def _language(text: str, words: list[str]) -> Label | None:
 
 @lru_cache(4096)
 def label_of(name: str) -> Label | None:
-    """The meaning of ``Source text``, ``eng_Latn``, ``Français (Canada)`` or ``sentence2``; None for anything else."""
+    """Parse a name such as ``Source text``, ``eng_Latn``, ``Français (Canada)`` or ``sentence2``, or return None."""
     name = clean(name).strip('"#*<> ')
     if len(name) > 60 or name.endswith((".", ",")):
         return None
-    aside = " ".join(map("".join, re.findall(r"[(\[](.*?)[)\]]|:(?! )(.*)", name)))
+    bracketed = " ".join(map("".join, re.findall(r"[(\[](.*?)[)\]]|:(?! )(.*)", name)))
     text = re.sub(r"[(\[].*?[)\]]|:(?! ).*", "", name)
     words = _words(text)
     role = next((_ROLES[word.casefold()] for word in words if word.casefold() in _ROLES), None)
     rest = [word for word in words if word.casefold() not in _ROLES and not _FILLER.fullmatch(word.casefold())]
     if rest and (label := _language(text, rest)):
-        return label._replace(role=role, variety=label.variety or aside, weight=4 if role else label.weight)
+        return label._replace(role=role, variety=label.variety or bracketed, weight=4 if role else label.weight)
     if not words or (rest and (rest == words or not re.fullmatch(r"\d|[abAB]", "".join(rest)))):
         return None
-    if not rest and (label := _language(aside, _words(aside))):
+    if not rest and (label := _language(bracketed, _words(bracketed))):
         return label._replace(role=role, weight=4)
     numbered = bool(rest) or text.strip()[-1].isdigit()
     return Label(role, None, "" if role and not numbered else text.casefold(), 4 if role else int(numbered))
@@ -120,12 +121,12 @@ def names_id(name: str) -> bool:
 
 
 def names_text(name: str) -> bool:
-    """Whether this is a usual name for a column of sentences: ``text``, a side's role, or plainly a language."""
+    """Return True if this is a usual name for a column of sentences, such as ``text``, ``source`` or ``German``."""
     return bool(_TEXT.fullmatch(clean(name)) or ((label := label_of(name)) and label.weight >= 2))
 
 
 def find_named(names: list[str], wanted: str) -> list[int]:
-    """Where ``wanted`` is among ``names``: as it is spelt or, failing that, as any spelling of its language or role."""
+    """Return the indices of ``wanted`` in ``names``: an exact match or, failing that, those of its language or role."""
     if exact := [i for i, name in enumerate(names) if clean(name).casefold() == clean(wanted).casefold()]:
         return exact[:1]
     if (goal := label_of(wanted)) is None or not (goal.language or goal.role):
@@ -135,6 +136,5 @@ def find_named(names: list[str], wanted: str) -> list[int]:
         for i, label in enumerate(map(label_of, names))
         if label and (label.language == goal.language if goal.language else label.role == goal.role)
     }
-    return [i for i, label in alike.items() if goal.variety and label.variety == goal.variety] or [
-        i for i, label in alike.items() if not (goal.variety and label.variety)
-    ]
+    same_variety = [i for i, label in alike.items() if goal.variety and label.variety == goal.variety]
+    return same_variety or [i for i, label in alike.items() if not (goal.variety and label.variety)]

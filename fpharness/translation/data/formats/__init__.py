@@ -1,1 +1,1 @@
-"""Readers: from a file in any format to pairs."""
+"""Read a file of any supported format as sentence pairs. Start at ``readers.py``."""

@@ -16,7 +16,11 @@ def plain_side(lines: Iterator[str]) -> Side:
 
 
 def _check_ids(names: Sequence[str], left: Sentence, right: Sentence, documents: dict[str, str]) -> None:
-    """``documents`` has the target's name for each of the source's, where they differ."""
+    """Raise an error unless two sentences are the same segment of the same document.
+
+    The two files may name their documents differently, so ``documents`` collects the target's name for each source
+    document. A target document that has a source document's name, in another place, means that the order differs.
+    """
     documents[left.document] = right.document
     if left.id != right.id or right.document in documents:
         first, second = (
@@ -27,7 +31,7 @@ def _check_ids(names: Sequence[str], left: Sentence, right: Sentence, documents:
         raise InputError(f"{first}, but {second}. Give two files with the same segments in the same order.")
 
 
-def _cues_apart(names: Sequence[str], lines: Sequence[int], spans: Sequence[Span]) -> InputError:
+def _cue_mismatch(names: Sequence[str], lines: Sequence[int], spans: Sequence[Span]) -> InputError:
     first, second = (
         f"{name}, line {line} is shown from {start / 1000:.1f} to {end / 1000:.1f} seconds"
         for name, line, (start, end) in zip(names, lines, spans, strict=True)
@@ -38,8 +42,9 @@ def _cues_apart(names: Sequence[str], lines: Sequence[int], spans: Sequence[Span
 
 
 def zip_sides(names: Sequence[str], sources: Side, targets: Side) -> Iterator[Row]:
+    """Yield a row for each position, and raise an error if the sides differ in ids, cue times or length."""
     same_length, timed = True, False
-    last_source = last_target = 0  # the counts, without blank lines at the end
+    last_source = last_target = 0  # the number of sentences, not counting blank lines at the end
     documents: dict[str, str] = {}
     for number, (left, right) in enumerate(zip_longest(sources, targets), 1):
         source = clean(left[1]) if left else ""
@@ -48,15 +53,15 @@ def zip_sides(names: Sequence[str], sources: Side, targets: Side) -> Iterator[Ro
         last_target = number if target else last_target
         if not (left and right):
             same_length = False
-        elif left[3] and right[3] and left[2:] != right[2:]:
+        elif left[3] and right[3] and left[2:] != right[2:]:  # both have ids, and the id or the document differs
             _check_ids(names, Sentence(*left), Sentence(*right), documents)
-        elif left[4] and right[4]:
+        elif left[4] and right[4]:  # both are subtitle cues
             timed = True
             if not subtitles.coincide(left[4], right[4]):
-                raise _cues_apart(names, (left[0], right[0]), (left[4], right[4]))
+                raise _cue_mismatch(names, (left[0], right[0]), (left[4], right[4]))
         yield Row(left[0] if left else number, source, target)
     if not same_length and last_source != last_target:
         raise InputError(
             f"{names[0]} has {last_source} {'cues' if timed else 'lines'} and {names[1]} has {last_target}. "
-            "Aligned files need the same number, with each translation in its sentence's place."
+            "Aligned files need the same number, with each translation at the same position as its source."
         )

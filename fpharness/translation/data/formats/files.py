@@ -1,4 +1,4 @@
-"""Opening a file that may be compressed, or a member of an archive. Nothing is ever unpacked onto the disk."""
+"""Open a file that may be compressed, or a member of an archive, as a stream. Nothing is unpacked to disk."""
 
 import io
 import re
@@ -16,7 +16,7 @@ from fpharness.translation.data.text import BLOCK_BYTES, read_lines
 
 MEMBER = "::"  # as in corpus.zip::folder/train.tsv
 ZIP, PARQUET, ARROW = b"PK\x03\x04", b"PAR1", b"\xff\xff\xff\xff"
-_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # zstd's other beginning, which xopen does not know
+_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # a zstd frame that xopen does not recognize
 _NOT_TEXT = {
     PARQUET: "is a Parquet file. Convert it to text",
     ZIP: "is a workbook or an archive. Save a workbook as text, and unpack an inner archive",
@@ -26,8 +26,8 @@ _NOT_TEXT = {
 }
 
 
-class _Content(io.RawIOBase):
-    """A stream without its name, which xopen would believe over its bytes, and with OSError for any damage."""
+class _AnonymousStream(io.RawIOBase):
+    """Wraps a stream to hide its name, which xopen would trust over its bytes, and to raise OSError for any damage."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -37,7 +37,7 @@ class _Content(io.RawIOBase):
             return getattr(self._stream, method)(*arguments)
         except MemoryError:
             raise
-        except Exception as error:  # each decompressor has a class of its own
+        except Exception as error:  # each decompressor has its own exception class
             raise OSError(str(error)) from error
 
     def readable(self) -> bool:
@@ -54,15 +54,15 @@ class _Content(io.RawIOBase):
 
 
 def _decompressed(source: Any, stack: ExitStack) -> io.BufferedReader:
-    stream: io.BufferedReader = io.BufferedReader(_Content(stack.enter_context(source)), BLOCK_BYTES)
-    if re.match(rb"BZh(?!\d(1AY&SY|\x17))", stream.peek()):  # a sentence, which xopen would take for bzip2
+    stream: io.BufferedReader = io.BufferedReader(_AnonymousStream(stack.enter_context(source)), BLOCK_BYTES)
+    if re.match(rb"BZh(?!\d(1AY&SY|\x17))", stream.peek()):  # text that starts with "BZh", which xopen takes for bzip2
         return stream
     unpacked = xopen(stream, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(stream.peek()) else None)
-    return io.BufferedReader(_Content(stack.enter_context(unpacked)), BLOCK_BYTES)
+    return io.BufferedReader(_AnonymousStream(stack.enter_context(unpacked)), BLOCK_BYTES)
 
 
 def split_member(name: str) -> tuple[str, str]:
-    """A name's file and its member, which may be empty."""
+    """Split ``corpus.zip::train.tsv`` into the path and the member. The member is empty for an ordinary file."""
     path, _, member = (name, "", "") if Path(name).exists() else name.partition(MEMBER)
     return path, member
 
@@ -90,7 +90,7 @@ def explaining_read_errors(name: str) -> Iterator[None]:
 
 
 def _members(stream: Any, name: str, stack: ExitStack) -> Iterator[tuple[str, Callable[[], Any]]] | None:
-    """An archive's files and their openers, or None if this is no archive."""
+    """Return the name of each file in an archive with a function that opens it, or None if this is not an archive."""
     head = stream.peek()
     if head.startswith((ZIP, b"PK\x05\x06")):
         zipped = stack.enter_context(zipfile.ZipFile(stream))
@@ -98,7 +98,7 @@ def _members(stream: Any, name: str, stack: ExitStack) -> Iterator[tuple[str, Ca
             stream.seek(0)
             return None
         if "[Content_Types].xml" in zipped.namelist() or "META-INF/manifest.xml" in zipped.namelist():
-            raise InputError(f"{name} is an office document, and no xlsx workbook. Save it as CSV or xlsx.")
+            raise InputError(f"{name} is an office document, but not an xlsx workbook. Save it as CSV or xlsx.")
         if any(info.flag_bits & 1 or info.compress_type not in (0, 8, 12, 14) for info in zipped.infolist()):
             raise InputError(f"{name} is encrypted, or packed in an unusual way. Unpack it first.")
         return ((i.filename, lambda i=i: zipped.open(i)) for i in zipped.infolist() if not i.is_dir())
@@ -109,7 +109,7 @@ def _members(stream: Any, name: str, stack: ExitStack) -> Iterator[tuple[str, Ca
 
 
 def members_of(name: str) -> list[str] | None:
-    """The files in the archive ``name``, or None if it names anything else."""
+    """Return the names of the files in the archive ``name``, or None if ``name`` is not a whole archive."""
     path, member = split_member(name)
     if member or not Path(path).is_file():  # a pipe can be read only once
         return None
@@ -123,7 +123,7 @@ def members_of(name: str) -> list[str] | None:
 
 
 def choose_member(name: str) -> str:
-    """``name`` itself or, for a whole archive, the name of its only member."""
+    """Return the name of an archive's only member, or ``name`` itself if it is not a whole archive."""
     members = members_of(name)
     if members is None:
         return name
@@ -135,7 +135,7 @@ def choose_member(name: str) -> str:
 
 @contextmanager
 def open_bytes(name: str) -> Iterator[io.BufferedReader]:
-    """The content of a file or of a named member. A workbook comes whole: its members are its sheets."""
+    """Open a file or a named archive member. A workbook is opened whole, because its member names a sheet."""
     path, member = split_member(name)
     with explaining_read_errors(name), ExitStack() as stack:
         stream = _decompressed(Path(path).open("rb"), stack)  # noqa: SIM115
@@ -161,7 +161,6 @@ def require_text(stream: io.BufferedReader, name: str) -> None:
 
 
 def lines_of(name: str, encoding: str | None = None) -> Iterator[str]:
-    """The lines of a file or of a named member."""
     with open_bytes(name) as stream:
         require_text(stream, name)
         yield from read_lines(stream, name, encoding)

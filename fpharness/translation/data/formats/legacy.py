@@ -1,6 +1,6 @@
-"""How the first release read a corpus: columns by name or position, and tags and TSV's quotation marks as text.
+"""The readers of release 1, which chose columns by name or position and took tags and TSV quotes as text.
 
-It misreads many files. It is kept, unchanged, only so that a run which began on such pairs can go on with them.
+They misread many files. They are kept only so that a run that began on such pairs can resume, and must not change.
 """
 
 import re
@@ -40,7 +40,7 @@ Columns = Sequence[int | str] | None
 
 
 def _label(cell: str) -> str:
-    """``Source text``, ``source_sentence`` and ``en-US`` come out as ``source``, ``source`` and ``en``."""
+    """Normalize a column name: ``Source text`` and ``source_sentence`` give ``source``, and ``en-US`` gives ``en``."""
     name = re.sub(r"^([a-z]{2})[-_][a-z]{2}$", r"\1", clean(cell).strip('"').casefold())
     return " ".join(
         word for word in re.split(r"[\s_/-]+", re.sub(r"\(.*?\)", "", name)) if word and word not in _FILLERS
@@ -57,7 +57,7 @@ def _index(names: Sequence[str], wanted: str) -> int | None:
 
 
 def _find_header(rows: Sequence[Sequence[str]], columns: Columns = None, forced: bool | None = None) -> int | None:
-    """The index of the header among a table's first rows. Whatever stands above it is a title."""
+    """Return the index of the header among a table's first rows. Any rows above it are a title."""
     if forced is False:
         return None
     named = [column for column in columns or () if isinstance(column, str)]
@@ -67,9 +67,8 @@ def _find_header(rows: Sequence[Sequence[str]], columns: Columns = None, forced:
             return index
         known = {_label(cell) for cell in row} & {*_LANGUAGES, *_SOURCE, *_TARGET}
         only_labels = len(known) == sum(bool(clean(cell)) for cell in row)
-        if len(known) >= 2 and (
-            first_pair is None or (only_labels and index <= first_pair + 2)
-        ):  # a title has commas too
+        # A title with a comma looks like a pair, so a header may follow the first pair closely.
+        if len(known) >= 2 and (first_pair is None or (only_labels and index <= first_pair + 2)):
             return index
         if first_pair is None and sum(bool(clean(cell)) for cell in row) >= 2:
             first_pair = index
@@ -120,7 +119,7 @@ def read_table(name: str, settings: DataSettings) -> Iterator[Row]:
     start = _first_lines(name, lines)
     separator, lines = _separator(name, start, settings.format), chain(start, lines)
     if separator is None:
-        raise InputError(f"{name} is no table.")
+        raise InputError(f"{name} is not a table.")
     if separator == "jsonl":
         first = next(record for _, record in json_records.line_records(name, start) if record is not None)
         keys = [[*first][i] for i in _choose_columns([*first], range(len(first)), settings.columns)]

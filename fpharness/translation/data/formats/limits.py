@@ -1,4 +1,4 @@
-"""The limits that keep a damaged or hostile file from taking all time and memory. Both are libxml2's own."""
+"""Limits that stop a damaged or hostile file from using all time and memory. The values are those of libxml2."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -20,7 +20,7 @@ def too_large(where: str) -> InputError:
 
 
 class Meter:
-    """Counts what a parser takes for one record, and stops it at the limit."""
+    """Counts the bytes that a parser consumes for one record, and raises an error at the limit."""
 
     def __init__(self, where: str, limit: int = MAX_RECORD_SIZE) -> None:
         self.restart(where, limit)
@@ -36,7 +36,7 @@ class Meter:
 
 
 def metered(name: str, lines: Iterable[str], begins_record: Callable[[str], object]) -> Iterator[str]:
-    """The lines of a format whose records span several."""
+    """Yield the lines of a format whose records span several lines, and raise an error if a record is too large."""
     meter = Meter(name)
     for number, line in enumerate(lines, 1):
         if begins_record(line):

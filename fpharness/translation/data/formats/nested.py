@@ -1,4 +1,9 @@
-"""Finding the level at which JSON or Parquet has its sentences: in the records, or in lists inside them."""
+"""Find the sentences in nested JSON or Parquet records.
+
+The sentences may be fields of the records, or lie in lists inside them, at any depth. Each such place is a *level*. We
+sample every level as if it were a table, and choose the one whose columns look most like sentences. If several do, the
+user gets an error that lists them.
+"""
 
 import shlex
 from collections import Counter
@@ -14,15 +19,15 @@ from fpharness.translation.data.formats.parsers.json_records import Records, fie
 from fpharness.translation.data.formats.rows import Keyed, Reading
 from fpharness.translation.data.formats.tables import SAMPLE_ROWS, columns_of
 
-_MOST_LEVELS = 50
-_JUDGED_ROWS = 200
+_MAX_LEVELS = 50
+_ROWS_PER_LEVEL = 200
 
-Step = tuple[str, ...]  # the key of a list, or those of lists that run side by side
+Step = tuple[str, ...]  # the key of one list, or the keys of parallel lists that are zipped together
 
 
 @dataclass(frozen=True)
 class Level:
-    steps: tuple[Step, ...]  # from a record down; none for the record itself
+    steps: tuple[Step, ...]  # the path from a record to this level; empty for the record itself
     columns: Columns
 
     @property
@@ -31,11 +36,12 @@ class Level:
 
     @property
     def texts(self) -> list[int]:
+        """The indices of the columns that hold text."""
         return [i for i, column in enumerate(self.columns.contents) if column.kind is None]
 
     @property
-    def prose(self) -> int:
-        """The number of columns that hold whole sentences, as titles and names are not."""
+    def sentence_columns(self) -> int:
+        """The number of columns that hold whole sentences, as opposed to titles or names."""
         return sum(self.columns.contents[i].punctuated for i in self.texts)
 
     @property
@@ -47,18 +53,18 @@ class Level:
         return self.columns.by_name(self.texts)
 
     @property
-    def side_by_side(self) -> bool:
+    def is_zipped(self) -> bool:
         return any(len(step) > 1 for step in self.steps)
 
     def names_for(self, wanted: Sequence[int | str], within: str) -> tuple[int | str, ...]:
-        """``data.columns`` without the path to this level."""
+        """Return the names in ``data.columns`` without the path to this level."""
         return tuple(
             name if isinstance(name, int) else name.removeprefix(f"{within}.").removeprefix(f"{self.path}.")
             for name in wanted
         )
 
-    def holding(self, names: Sequence[int | str]) -> list[Contents]:
-        """Those of these columns that the level has, and that hold single values."""
+    def columns_named(self, names: Sequence[int | str]) -> list[Contents]:
+        """Return those of the named columns that exist at this level and hold single values."""
         places = ([name - 1] if isinstance(name, int) else find_named(self.columns.names, name)[:1] for name in names)
         found = (self.columns.contents[i] for i in chain.from_iterable(places) if i < len(self.columns.contents))
         return [column for column in found if not column.nested]
@@ -77,7 +83,7 @@ def _lists(record: Mapping[Any, Any]) -> dict[str, list[Any]]:
 
 
 def _descend(records: Iterable[Keyed], step: Step) -> Iterator[Keyed]:
-    """The lists' items. Where a list is missing or they differ in length, an empty record stands for each."""
+    """Yield the items of the lists at ``step``. Lists that are missing or differ in length yield empty records."""
     for number, record in records:
         if record is None:
             continue
@@ -92,7 +98,7 @@ def _descend(records: Iterable[Keyed], step: Step) -> Iterator[Keyed]:
 
 
 def _steps(records: Sequence[Mapping[Any, Any]]) -> list[Step]:
-    """Each list by itself, and then each group of lists that mostly have one length."""
+    """Return the ways to descend: into each list, and into each group of lists that usually have equal lengths."""
     singles: dict[Step, None] = {}
     groups = Counter[Step]()
     for record in records:
@@ -106,43 +112,53 @@ def _steps(records: Sequence[Mapping[Any, Any]]) -> list[Step]:
 
 def _levels(name: str, sample: list[Keyed], steps: tuple[Step, ...] = ()) -> Iterator[Level]:
     records = [record for _, record in sample if record]
-    yield Level(steps, columns_of(name, records[:_JUDGED_ROWS]))
+    yield Level(steps, columns_of(name, records[:_ROWS_PER_LEVEL]))
     for step in _steps(records) if all(len(step) == 1 for step in steps) else ():
         yield from _levels(name, list(islice(_descend(sample, step), SAMPLE_ROWS)), (*steps, step))
 
 
 def level_of_pairs(top: Level, inner: list[Level]) -> Level:
-    """Records that are pairs themselves are taken as such, whatever remarks or alternatives they hold."""
+    """Choose the level that holds the pairs. If the records are pairs themselves, any lists in them are ignored."""
     named = [level for level in inner if level.named_pair]
     if top.named_pair:
-        return top if top.prose >= 2 else _only([top, *(level for level in named if not level.terse)])
-    prose = [level for level in inner if level.prose >= 2]
-    if top.prose >= 2:
-        return _only([level for level in prose if level.named_pair or not level.columns.names] or [top, *prose])
-    candidates = named or prose
+        return top if top.sentence_columns >= 2 else _require_one([top, *(level for level in named if not level.terse)])
+    with_pairs = [level for level in inner if level.sentence_columns >= 2]
+    if top.sentence_columns >= 2:
+        preferred = [level for level in with_pairs if level.named_pair or not level.columns.names]
+        return _require_one(preferred or [top, *with_pairs])
+    candidates = named or with_pairs
     if candidates:
-        return _only([level for level in candidates if not level.terse] or candidates)
-    wordy = [level for level in inner if level.prose > top.prose or (len(level.texts) == 2 and not level.terse)]
-    if not wordy:
+        return _require_one([level for level in candidates if not level.terse] or candidates)
+    with_text = [
+        level
+        for level in inner
+        if level.sentence_columns > top.sentence_columns or (len(level.texts) == 2 and not level.terse)
+    ]
+    if not with_text:
         return top
-    level = _only([level for level in wordy if len(level.texts) > 1] or wordy[:1])
-    if len(level.texts) < 2 or level.prose == 1:  # such as the roles and the turns of a chat
+    level = _require_one([level for level in with_text if len(level.texts) > 1] or with_text[:1])
+    if len(level.texts) < 2 or level.sentence_columns == 1:  # such as the roles and the turns of a chat
         raise level.columns.too_few(level.texts[:2], f" under {level.path!r}" if level.path else "")
     return level
 
 
 def level_of_side(top: Level, inner: list[Level]) -> Level:
-    if top.prose or top.columns.named_texts(top.texts):
+    """Choose the level that holds the sentences of a file with one language."""
+    if top.sentence_columns or top.columns.named_texts(top.texts):
         return top
-    wordy = [level for level in inner if level.prose] or [level for level in inner if level.texts and not level.terse]
-    wordy = wordy or [level for level in inner if level.texts and not top.texts]
-    with_ids = [level for level in wordy if level.side_by_side and any(map(names_id, level.columns.names))]
-    return _only(with_ids or wordy or [top])
+    with_text = [level for level in inner if level.sentence_columns]
+    with_text = with_text or [level for level in inner if level.texts and not level.terse]
+    with_text = with_text or [level for level in inner if level.texts and not top.texts]
+    with_ids = [level for level in with_text if level.is_zipped and any(map(names_id, level.columns.names))]
+    return _require_one(with_ids or with_text or [top])
 
 
-def _only(levels: list[Level]) -> Level:
-    """Lists that have one length by chance add nothing to what each holds by itself."""
-    plain = [level for level in levels if not level.side_by_side]
+def _require_one(levels: list[Level]) -> Level:
+    """Return the only candidate, or raise an error that lists them.
+
+    Zipped lists are not candidates if a single list is one, because lists can have equal lengths by chance.
+    """
+    plain = [level for level in levels if not level.is_zipped]
     levels = plain if any(level.steps for level in plain) else levels
     if len(levels) == 1:
         return levels[0]
@@ -151,25 +167,25 @@ def _only(levels: list[Level]) -> Level:
 
 
 def _level_named(levels: list[Level], wanted: Sequence[int | str], within: str) -> Level | None:
-    """The level that has both columns, and text in most of them. The record's own fields come first."""
-    found = [(level, level.holding(level.names_for(wanted, within))) for level in levels]
-    fitting = [(level, sum(column.kind is None for column in pair)) for level, pair in found if len(pair) == 2]
-    best = [level for level, texts in fitting if texts == max(texts for _, texts in fitting)]
+    """Return the level that has both wanted columns, preferring columns of text and then the records' own fields."""
+    found = [(level, level.columns_named(level.names_for(wanted, within))) for level in levels]
+    matches = [(level, sum(column.kind is None for column in pair)) for level, pair in found if len(pair) == 2]
+    best = [level for level, texts in matches if texts == max(texts for _, texts in matches)]
     if not best:
         return None
-    return _only(best) if best[0].steps else best[0]
+    return _require_one(best) if best[0].steps else best[0]
 
 
 def unnest(
     name: str, found: Records, reading: Reading, choose: Callable[[Level, list[Level]], Level]
 ) -> tuple[Records, Reading]:
-    """The records of the level that ``data.columns`` names or ``choose`` picks, and how to read them."""
+    """Return the records of the level that ``data.columns`` names or ``choose`` picks, and the settings to read it."""
     head = list(islice(found.records, SAMPLE_ROWS))
     records: Iterator[Keyed] = chain(head, found.records)
     wanted, within = reading.settings.columns, found.within
     if reading.as_second_release or not (within or any(record and _lists(record) for _, record in head)):
         return Records(found.description, records), reading
-    level, *inner = islice(_levels(name, head), _MOST_LEVELS)
+    level, *inner = islice(_levels(name, head), _MAX_LEVELS)
     if wanted and (named := _level_named([level, *inner], wanted, within)):
         level = named
         reading = reading.changed(columns=named.names_for(wanted, within))

@@ -1,4 +1,4 @@
-"""What every reader yields, and what it is given."""
+"""The types that readers yield, and the options that they are given."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -29,10 +29,11 @@ class Row(NamedTuple):
     line: int
     source: str
     target: str
-    fault: str | None = None  # why the two sides cannot be told apart
+    fault: str | None = None  # why the row cannot be split into a source and a target
 
 
 def without_blank_end(rows: Iterable[Row]) -> Iterator[Row]:
+    """Yield the rows, except for blank ones at the end of the file."""
     first_blank, blanks = 0, 0
     for row in rows:
         if not (row.source or row.target or row.fault):
@@ -45,7 +46,7 @@ def without_blank_end(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 class Directions:
-    """Refuses files of one corpus whose columns are the same two languages in opposite orders."""
+    """Remembers each file's column names, to refuse a corpus whose files have the languages in opposite orders."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, str], str] = {}
@@ -65,12 +66,13 @@ class Directions:
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read a file, and where to say what was taken from it."""
+    """The settings for reading a file, and a ``note`` function that tells the user what was read."""
 
     settings: DataSettings
     note: Note
     directions: Directions = field(default_factory=Directions)
-    as_second_release: bool = False  # which knew no nested pairs or catalogues, and took a structured side for lines
+    # For runs of release 2, which had no nested pairs or gettext and read JSON, CSV or subtitle sides as plain lines.
+    as_second_release: bool = False
 
     def changed(self, **settings: Any) -> "Reading":
         return replace(self, settings=self.settings.model_copy(update=settings))

@@ -30,7 +30,7 @@ def from_sgml(file: OpenFile) -> Side:
 
 
 def from_iwslt_text(file: OpenFile) -> Side:
-    file.reading.note(f"{file.name}: IWSLT's tagged text; skipped the lines about each talk.")
+    file.reading.note(f"{file.name}: IWSLT's tagged text; ignored the lines about each talk.")
     return tagged.talk_lines(file.lines())
 
 

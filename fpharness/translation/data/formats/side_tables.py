@@ -1,4 +1,4 @@
-"""From the records of a file that holds one side, as cells or under keys, to its sentences and their ids."""
+"""Turn the records of a structured file that holds one language into sentences with their ids."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -14,35 +14,38 @@ from fpharness.translation.data.formats.rows import Cells, Keyed, Reading, Sente
 from fpharness.translation.data.formats.tables import SAMPLE_ROWS, as_cell, columns_of, keys_of
 from fpharness.translation.data.text import clean
 
-_FEW_ROWS = 5  # in fewer, a sentence that begins with a number passes for a row
+_FEW_ROWS = 5  # with fewer rows, sentences that start with a number could be mistaken for a table
 
 
 def _as_id(value: Any) -> str:
-    return clean(as_cell(value)).removesuffix(".0")  # as pandas saves whole numbers in a column with a gap
+    return clean(as_cell(value)).removesuffix(".0")  # pandas saves integers as floats if their column has a gap
 
 
 def _is_key(column: Contents) -> bool:
-    """Whether a column could number its rows, as scores could not."""
-    counts = column.kind == "numbers" and all(_as_id(cell).isdecimal() for cell in column.cells)
-    return (counts or column.kind == "ids" or (column.kind is None and column.numbered)) and 2 * column.distinct > len(
-        column.cells
-    )
+    """Return True if the column could be the row ids. A column of scores could not."""
+    integers = column.kind == "numbers" and all(_as_id(cell).isdecimal() for cell in column.cells)
+    like_ids = integers or column.kind == "ids" or (column.kind is None and column.numbered)
+    return like_ids and 2 * column.distinct > len(column.cells)
 
 
 def side_separator(head: Sequence[str], suffix: str) -> str | None:
-    """What parts a side's sentences from its other columns, if it has any. Prose has commas and tabs too."""
+    """Return the separator if these first lines are a table, and None if they are plain sentences.
+
+    Sentences contain commas and tabs too, so a table needs more evidence: a header, a column of ids, or the suffix
+    ``.csv`` or ``.tsv`` with the same number of cells in each row.
+    """
     lines = [line.replace("\r", " ") for line in head if clean(line)]
-    claimed = suffix in ("csv", "tsv")
+    by_suffix = suffix in ("csv", "tsv")
     for separator in "\t,;|":
         rows = trial_rows(lines, separator)
         if (at := find_side_header(rows, None)) is not None and len(rows[at]) > 1:
             named = any(map(names_text, rows[at])) and any(names_id(cell) or not cell for cell in rows[at])
-            if named or (claimed and all(len(row) > 1 for row in rows[at:])):
+            if named or (by_suffix and all(len(row) > 1 for row in rows[at:])):
                 return separator
-        if rows and all(len(row) > 1 for row in rows) and (claimed or (separator == "\t" and len(rows) >= _FEW_ROWS)):
+        if rows and all(len(row) > 1 for row in rows) and (by_suffix or (separator == "\t" and len(rows) >= _FEW_ROWS)):
             first = Contents.of([row[0] for row in rows], many_columns=False)
-            tight = separator == "\t" or not any(f"{separator} " in line for line in lines if '"' not in line)
-            even = claimed and tight and len(set(map(len, rows))) == 1
+            no_space_after = separator == "\t" or not any(f"{separator} " in line for line in lines if '"' not in line)
+            even = by_suffix and no_space_after and len(set(map(len, rows))) == 1
             if (even or _is_key(first)) and any(column.kind is None for column in contents_of(rows)):
                 return separator
     return None
@@ -58,8 +61,8 @@ def _text_column(columns: Columns, is_target: bool, reading: Reading) -> int:
     if len(texts) != 1 and wanted:
         return columns.given([wanted])[0]
     role = [i for i in find_named(columns.names, "target" if is_target else "source") if i in texts]
-    wordy = [i for i in texts if columns.contents[i].punctuated or not columns.contents[i].terse]
-    for candidates in (texts, wordy, role, columns.named_texts(texts)):
+    sentences = [i for i in texts if columns.contents[i].punctuated or not columns.contents[i].terse]
+    for candidates in (texts, sentences, role, columns.named_texts(texts)):
         if len(candidates) == 1:
             return candidates[0]
     if not texts:
@@ -72,7 +75,7 @@ def _text_column(columns: Columns, is_target: bool, reading: Reading) -> int:
 
 
 def _id_columns(columns: Columns, text: int) -> list[int]:
-    """The column that tells the rows apart or, failing that, all that are called ids."""
+    """Return one column whose values are unique ids or, failing that, every column that looks like an id."""
     others = [i for i, column in enumerate(columns.contents) if i != text and column.cells]
     named = sorted((i for i in others if names_id(columns.name(i))), key=lambda i: len(columns.name(i)))
     unnamed = [i for i in others if _is_key(columns.contents[i]) and (i == 0 or len(others) == 1 > len(columns.names))]
@@ -81,32 +84,32 @@ def _id_columns(columns: Columns, text: int) -> list[int]:
 
 
 def _sentences(
-    columns: Columns, keys: Sequence[Any], records: Iterable[Keyed], about: str, is_target: bool, reading: Reading
+    columns: Columns, keys: Sequence[Any], records: Iterable[Keyed], description: str, is_target: bool, reading: Reading
 ) -> Iterator[Sentence]:
     text = _text_column(columns, is_target, reading)
     ids = _id_columns(columns, text)
     with_ids = f", with ids in {' and '.join(map(columns.title, ids))}" if ids else ""
-    reading.note(f"{columns.file}: {about}; took {columns.title(text)}{with_ids}.")
+    reading.note(f"{columns.file}: {description}; took {columns.title(text)}{with_ids}.")
     for number, record in records:
         if record is None or (ids and not any(map(clean, map(as_cell, record.values())))):
             continue
         sentence = record.get(keys[text])
         if isinstance(sentence, dict | list | bytes) or (record and keys[text] not in record and not ids):
-            raise InputError(f"{columns.file}, line {number}: {columns.title(text)} holds no text. Mend that record.")
+            raise InputError(f"{columns.file}, line {number}: {columns.title(text)} holds no text. Fix that record.")
         try:
             as_cell(sentence).encode()
         except UnicodeEncodeError:
-            raise InputError(f"{columns.file}, line {number} holds half of a surrogate pair. Mend it.") from None
+            raise InputError(f"{columns.file}, line {number} holds half of a surrogate pair. Fix it.") from None
         yield Sentence(number, as_cell(sentence), id=" ".join(_as_id(record.get(keys[i])) for i in ids))
 
 
 def sentences_of_cells(
-    name: str, about: str, records: Iterator[Cells], is_target: bool, reading: Reading
+    name: str, description: str, records: Iterator[Cells], is_target: bool, reading: Reading
 ) -> Iterator[Sentence]:
-    """The sentences of a grid, which may begin with a title and a header."""
+    """Yield the sentences of rows of cells, which may start with a title and a header."""
     head, header = list(islice(records, SAMPLE_ROWS)), []
     if (at := find_side_header([row for _, row in head], reading.settings.header)) is not None:
-        about += f", with a header on line {head[at][0]}"
+        description += f", with a header on line {head[at][0]}"
         header, head = head[at][1], head[at + 1 :]
     contents = contents_of([row[: len(header) or None] for _, row in head if any(row)], len(header))
 
@@ -119,12 +122,12 @@ def sentences_of_cells(
         return number, dict(enumerate(row))
 
     rows = (checked(number, row) for number, row in chain(head, records))
-    return _sentences(Columns(name, header, contents), range(len(contents)), rows, about, is_target, reading)
+    return _sentences(Columns(name, header, contents), range(len(contents)), rows, description, is_target, reading)
 
 
 def _leaves(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[dict[str, Any]]:
     for key, value in mapping.items():
-        if str(key).startswith("@"):  # Flutter's remarks on a message
+        if str(key).startswith("@"):  # Flutter's metadata for a message
             continue
         if isinstance(value, dict | list):
             yield from _leaves(value if isinstance(value, dict) else dict(enumerate(value)), f"{prefix}{key}.")
@@ -133,7 +136,10 @@ def _leaves(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[dict[str, 
 
 
 def by_id(records: Iterator[Keyed]) -> Iterator[Keyed]:
-    """The records, or the entries of a file that is one object from ids to sentences, as translated programs have."""
+    """Return the records unchanged, unless the file is one object that maps ids to sentences.
+
+    Software localization files have that layout. Each entry then becomes a record with an ``id``.
+    """
     head = list(islice(records, 2))
     only = head[0][1] if len(head) == 1 else None
     if not only or 0 in only:
@@ -147,20 +153,21 @@ def by_id(records: Iterator[Keyed]) -> Iterator[Keyed]:
     shared = set.intersection(*map(set, entries.values())) if len(nested) == len(entries) > 1 else set()
     if any(map(names_text, shared)):
         return enumerate(({"id": key} | value for key, value in entries.items()), 1)
-    if shared and all(map(str.isdecimal, shared)) and any(map(names_text, entries)):  # columns, as pandas saves them
+    # Pandas saves {column: {row: value}}.
+    if shared and all(map(str.isdecimal, shared)) and any(map(names_text, entries)):
         rows = next(iter(entries.values()))
         return enumerate(({key: column.get(row) for key, column in entries.items()} for row in rows), 1)
     return enumerate(_leaves(entries), 1)
 
 
 def sentences_of_keys(
-    name: str, about: str, records: Iterator[Keyed], is_target: bool, reading: Reading
+    name: str, description: str, records: Iterator[Keyed], is_target: bool, reading: Reading
 ) -> Iterator[Sentence]:
     head = list(islice(records, SAMPLE_ROWS))
     sample = [record for _, record in head if record]
-    if sample and 0 in sample[0]:  # lists, the first of which may be a header
+    if sample and 0 in sample[0]:  # the records are lists, and the first may be a header
         cells = (
             (line, [*map(as_cell, record.values())]) for line, record in chain(head, records) if record is not None
         )
-        return sentences_of_cells(name, about, cells, is_target, reading)
-    return _sentences(columns_of(name, sample), keys_of(sample), chain(head, records), about, is_target, reading)
+        return sentences_of_cells(name, description, cells, is_target, reading)
+    return _sentences(columns_of(name, sample), keys_of(sample), chain(head, records), description, is_target, reading)

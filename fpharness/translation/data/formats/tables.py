@@ -1,4 +1,4 @@
-"""From the records of a file that holds both sides, as cells or under keys, to its pairs."""
+"""Turn the records of a file that holds both languages into pairs. A record is a row of cells, or has keys."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -16,6 +16,7 @@ SAMPLE_ROWS = 1000  # this many rows decide what each column holds
 
 
 def _width(row: Sequence[str]) -> int:
+    """Return the number of cells, not counting blank ones at the end."""
     width = len(row)
     while width and not clean(row[width - 1]):
         width -= 1
@@ -23,19 +24,21 @@ def _width(row: Sequence[str]) -> int:
 
 
 def head_of(records: Iterator[Cells], rows: int) -> list[Cells]:
-    """The first record that is not blank, and ``rows`` more."""
+    """Consume and return the first record that is not blank, and ``rows`` more."""
     head = [*islice((record for record in records if _width(record[1])), 1), *islice(records, rows)]
-    return head[1:] if head and "".join(head[0][1]).strip().rstrip(";,|") == "sep=" else head  # Excel's
+    return head[1:] if head and "".join(head[0][1]).strip().rstrip(";,|") == "sep=" else head  # Excel's "sep=;" line
 
 
 def pick_cells(head: list[Cells], rest: Iterable[Cells], header: list[str] | None, pair: list[int]) -> Iterator[Row]:
+    """Yield the two chosen columns of each row. A row with the wrong number of cells gets a ``fault``."""
     left, right = pair
     rows = [row for _, row in head[: HEAD_ROWS + 1] if _width(row)]
-    cells, width = (len(header), _width(header)) if header else (mode([*map(f, rows)] or [2]) for f in (len, _width))
+    typical = [header] if header else rows
+    cells, width = mode([*map(len, typical)] or [2]), mode([*map(_width, typical)] or [2])
     last = max(pair)
     for number, row in chain(head, rest):
         if len(row) > cells and _width(row) > max(width, last + 1):
-            yield Row(number, "", "", "extra_column")  # a separator inside a sentence: which one, nobody can tell
+            yield Row(number, "", "", "extra_column")  # a sentence holds a separator, and we cannot tell which one
         elif len(row) <= last:
             yield Row(number, "", "", "missing_column" if _width(row) else None)
         elif row == header:
@@ -62,6 +65,7 @@ def pick_keys(records: Iterable[Keyed], keys: Sequence[str]) -> Iterator[Row]:
 
 
 def _choose(columns: Columns, description: str, remark: str, reading: Reading) -> list[int]:
+    """Return the indices of the source and target columns, and tell the user what was chosen."""
     wanted = reading.settings.columns
     pair = columns.given(wanted) if wanted else columns.choose()
     if all(map(columns.name, pair)):
@@ -75,8 +79,11 @@ def _choose(columns: Columns, description: str, remark: str, reading: Reading) -
     return pair
 
 
-def _watched(rows: Iterator[Row], columns: Columns, pair: list[int], reading: Reading) -> Iterator[Row]:
-    """Refuse columns that never come to hold sentences. A sorted corpus can begin with thousands of numbers."""
+def _requiring_sentences(rows: Iterator[Row], columns: Columns, pair: list[int], reading: Reading) -> Iterator[Row]:
+    """Yield the rows, and raise an error at the end if a chosen column never held sentences.
+
+    The first rows are not enough to tell, because a sorted corpus can start with thousands of numbers.
+    """
     doubts = columns.doubts(pair)
     while doubts and (block := list(islice(rows, SAMPLE_ROWS))):
         yield from block
@@ -84,8 +91,8 @@ def _watched(rows: Iterator[Row], columns: Columns, pair: list[int], reading: Re
         enough = len(block) >= 10
         doubts = [i for i in doubts if not (enough and Contents.of(sides[i], many_columns=True).kind is None)]
     if doubts:
-        made_up = all(columns.contents[i].kind == "ids" for i in pair)  # as in a toy task
-        if not (reading.settings.columns or made_up):
+        toy_task = all(columns.contents[i].kind == "ids" for i in pair)  # such as reversing strings of symbols
+        if not (reading.settings.columns or toy_task):
             raise columns.too_few(pair)
         held = " and ".join(f"{columns.title(i)} holds {columns.holding(i)}" for i in doubts)
         reading.note(f"Warning: in {columns.file}, {held}, not sentences.")
@@ -93,7 +100,7 @@ def _watched(rows: Iterator[Row], columns: Columns, pair: list[int], reading: Re
 
 
 def rows_of_cells(name: str, description: str, records: Iterator[Cells], reading: Reading) -> Iterator[Row]:
-    """The pairs of a grid, which may begin with a title and a header."""
+    """Yield the pairs of rows of cells, which may start with a title and a header."""
     head, header, remark = head_of(records, SAMPLE_ROWS), None, " There is no header."
     if not head:
         raise InputError(f"{name} is empty.")
@@ -106,7 +113,7 @@ def rows_of_cells(name: str, description: str, records: Iterator[Cells], reading
         raise InputError(f"{name} has a header and no pairs. If that line is a pair, add --set data.header=false.")
     columns = Columns(name, header or [], contents_of(body, len(header or ())))
     pair = _choose(columns, description, remark, reading)
-    return _watched(pick_cells(head, records, header, pair), columns, pair, reading)
+    return _requiring_sentences(pick_cells(head, records, header, pair), columns, pair, reading)
 
 
 def as_cell(value: Any) -> str:
@@ -114,9 +121,10 @@ def as_cell(value: Any) -> str:
 
 
 def keys_of(sample: Sequence[Mapping[Any, Any]]) -> list[Any]:
-    """The keys of some records, in the order in which they appear."""
+    """Return the keys of the records, in the order in which they appear."""
     usual = mode([frozenset(record) for record in sample] or [frozenset[str]()])
-    whole_first = sorted(sample, key=lambda record: not usual <= record.keys())  # a gap must not turn the order round
+    # A first record with a missing key must not swap the source and the target.
+    whole_first = sorted(sample, key=lambda record: not usual <= record.keys())
     keys = list(dict.fromkeys(chain.from_iterable(whole_first)))
     return [key for key in keys if isinstance(key, str)] or keys
 
@@ -128,10 +136,11 @@ def columns_of(name: str, sample: Sequence[Mapping[Any, Any]]) -> Columns:
 
 
 def rows_of_keys(name: str, description: str, records: Iterator[Keyed], reading: Reading) -> Iterator[Row]:
-    """The pairs of records that name their fields. Their keys are the columns."""
+    """Yield the pairs of records with named fields. Each key counts as a column."""
     head = list(islice(records, SAMPLE_ROWS))
     sample = [record for _, record in head if record]
-    if sample and all(isinstance(key, int) for key in sample[0]):  # lists, the first of which may be a header
+    # The records are lists, and the first may be a header.
+    if sample and all(isinstance(key, int) for key in sample[0]):
         cells = ((line, [*map(as_cell, (record or {}).values())]) for line, record in chain(head, records))
         return rows_of_cells(name, description, cells, reading)
     keys = keys_of(sample)
@@ -141,4 +150,4 @@ def rows_of_keys(name: str, description: str, records: Iterator[Keyed], reading:
         raise InputError(f"{name} has {len(keys):,} different keys. Save it with a record for each pair.")
     columns = columns_of(name, sample)
     pair = _choose(columns, description, "", reading)
-    return _watched(pick_keys(chain(head, records), [keys[i] for i in pair]), columns, pair, reading)
+    return _requiring_sentences(pick_keys(chain(head, records), [keys[i] for i in pair]), columns, pair, reading)

@@ -1,1 +1,1 @@
-"""Our own tokenizer, and those of pretrained models."""
+"""The tokenizer that we train ourselves, and the tokenizers of pretrained models."""

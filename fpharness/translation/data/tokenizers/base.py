@@ -1,4 +1,4 @@
-"""What training and translation need of a tokenizer, whether it is ours or a pretrained model's."""
+"""The interface that training and translation use, for our own tokenizer and for a pretrained model's."""
 
 import copy
 import unicodedata
@@ -12,7 +12,7 @@ from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 
 
 def name_characters(characters: Sequence[str], most: int) -> str:
-    """For a message. One that cannot be seen by itself, such as a combining accent, is given by its code point."""
+    """List characters for a message. An invisible one, such as a combining accent, is shown by its code point."""
     names = [f"U+{ord(each[0]):04X}" if unicodedata.category(each[0])[0] in "CMZ" else each for each in characters]
     return abridge(names, most)
 
@@ -22,49 +22,47 @@ class BaseTokenizer(ABC):
 
     vocabulary: Vocabulary
     source_prefix = ""
-    source_marks = (1, 1)  # how many special ids come before a source's pieces, and how many after
-    longest: int | None = None  # the ids of one side, special ones included, for which the model has positions
+    source_marks = (1, 1)  # the number of special ids before and after a source's pieces
+    longest: int | None = None  # the model's limit on the length of a sentence, special ids included
 
     @abstractmethod
     def __len__(self) -> int:
-        """The number of ids."""
+        """Return the number of ids."""
 
     @property
     @abstractmethod
     def identity(self) -> bytes:
-        """Tokenizers that have the same one give the same ids for the same text. The source prefix is no part of it."""
+        """Tokenizers with equal identities give the same ids for the same text. The source prefix is not included."""
 
     @abstractmethod
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
-        """Each line's ids as a target, between start and end."""
+        """Encode each line as a target: the start id, its pieces, and the end id."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
     @abstractmethod
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """The vocabulary's entry for each id of a target."""
+        """Return the vocabulary's string for each id of a target."""
 
     def missing_characters(self, lines: Iterable[str], target: bool = False) -> list[list[str]]:
-        """For each line, those of its characters that become the unknown token. Ours fall back on bytes."""
+        """Return the characters of each line that become the unknown token. With byte fallback there are none."""
         return [[] for _ in lines]
 
     def encode_sources(self, lines: Iterable[str]) -> list[list[int]]:
         return self.encode(self.prefixed(lines))
 
     def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[list[int]]:
-        """The first pair's source, its target, the second pair's source, and so on. None is beyond ``longest``."""
-        sources, targets = (
-            self.encode_sources(source for source, _ in pairs),
-            self.encode(target for _, target in pairs),
-        )
+        """Return the ids of the first source, the first target, the second source, and so on, cut to ``longest``."""
+        sources = self.encode_sources(source for source, _ in pairs)
+        targets = self.encode(target for _, target in pairs)
         if self.longest is not None:
             sources = [self.shortened_source(ids, self.longest - sum(self.source_marks)) for ids in sources]
             targets = [self.shortened_target(ids, self.longest - 2) for ids in targets]
         return [ids for both in zip(sources, targets, strict=True) for ids in both]
 
     def with_prefix(self, prefix: str | None) -> Self:
-        """A copy that puts ``prefix`` and one space before each source."""
+        """Return a copy that puts ``prefix`` and one space before each source."""
         other = copy.copy(self)
         other.source_prefix = clean(prefix or "")
         return other
@@ -73,7 +71,7 @@ class BaseTokenizer(ABC):
         return (f"{self.source_prefix} {line}".rstrip() for line in lines) if self.source_prefix else lines
 
     def shortened_source(self, ids: list[int], most: int) -> list[int]:
-        """With no more than ``most`` pieces between its special ids."""
+        """Cut a source to ``most`` pieces, and keep its special ids."""
         before, after = self.source_marks
         return ids if len(ids) <= before + most + after else ids[: before + most] + ids[len(ids) - after :]
 

@@ -1,4 +1,4 @@
-"""The sentencepiece tokenizer that both languages share."""
+"""Train and use the sentencepiece tokenizer that both languages share."""
 
 import hashlib
 import io
@@ -18,14 +18,14 @@ from fpharness.translation.data.text import clean
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 
-# sentencepiece writes a space as U+2581, and would turn a real one into a space. Clean text never holds U+001F.
+# sentencepiece uses U+2581 for a space, so we escape a real U+2581 as U+001F, which cleaned text never holds.
 SPACE_MARK, STAND_IN = "\u2581", "\x1f"
 _SAMPLE_CHARS = 1000
-_SPECIAL_IDS = 4  # they come first
+_SPECIAL_IDS = 4  # pad, unknown, start and end have the ids 0 to 3
 
 
 class Tokenizer(BaseTokenizer):
-    """The special ids are ours, whatever they are in the model file."""
+    """Wraps a sentencepiece model, and renumbers its ids if its special tokens are not at 0 to 3."""
 
     def __init__(self, model: bytes, lowercase: bool = False, name: str = "the tokenizer") -> None:
         self.model, self.lowercase = model, lowercase
@@ -34,10 +34,10 @@ class Tokenizer(BaseTokenizer):
         except RuntimeError:
             raise InputError(f"{name} is not a sentencepiece model.") from None
         special = [pieces.pad_id(), pieces.unk_id(), pieces.bos_id(), pieces.eos_id()]
-        self._theirs = special + [i for i in range(len(pieces)) if i not in special]
-        self._ours = {theirs: ours for ours, theirs in enumerate(self._theirs)}
+        self._file_ids = special + [i for i in range(len(pieces)) if i not in special]
+        self._our_ids = {file_id: our_id for our_id, file_id in enumerate(self._file_ids)}
         self._same_ids = special == list(range(_SPECIAL_IDS))
-        self.vocabulary = Vocabulary(len(self._theirs))
+        self.vocabulary = Vocabulary(len(self._file_ids))
 
     @classmethod
     def load(cls, path: Path, lowercase: bool) -> "Tokenizer":
@@ -47,7 +47,7 @@ class Tokenizer(BaseTokenizer):
             raise InputError(f"Cannot read the tokenizer {path}: {error.strerror}.") from None
 
     def __len__(self) -> int:
-        return len(self._theirs)
+        return len(self._file_ids)
 
     @property
     def identity(self) -> bytes:
@@ -55,28 +55,28 @@ class Tokenizer(BaseTokenizer):
 
     @property
     def file_ids(self) -> list[int]:
-        """For each of our ids, the one in the model file; -1 for a special token that the file lacks."""
-        return self._theirs
+        """The model file's id for each of our ids, or -1 for a special token that the file lacks."""
+        return self._file_ids
 
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
         encoded = self._pieces.encode([_prepare(line, self.lowercase) for line in lines])
         start, end = self.vocabulary.start, self.vocabulary.end
-        return [[start, *(ids if self._same_ids else map(self._ours.__getitem__, ids)), end] for ids in encoded]
+        return [[start, *(ids if self._same_ids else map(self._our_ids.__getitem__, ids)), end] for ids in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
-        spelt = (i for i in ids if _SPECIAL_IDS <= i < len(self) or i == self.vocabulary.unknown)
-        text = self._pieces.decode([self._theirs[i] for i in spelt])
+        printable = (i for i in ids if _SPECIAL_IDS <= i < len(self) or i == self.vocabulary.unknown)
+        text = self._pieces.decode([self._file_ids[i] for i in printable])
         return clean(text.replace(STAND_IN, SPACE_MARK))  # byte pieces can spell a line break
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return self._pieces.id_to_piece([self._theirs[i] for i in ids])
+        return self._pieces.id_to_piece([self._file_ids[i] for i in ids])
 
     def merged_pieces(self) -> dict[int, float] | None:
-        """The rank of each id that takes part in merges. None unless the model is BPE, whose scores are ranks."""
+        """Return the merge rank of each ordinary piece, or None if the model is not BPE (its scores are not ranks)."""
         model, ranks = self._pieces, {}
-        for ours, theirs in enumerate(self._theirs[_SPECIAL_IDS:], _SPECIAL_IDS):
-            if not (model.is_byte(theirs) or model.is_control(theirs) or model.is_unused(theirs)):
-                ranks[ours] = -model.get_score(theirs)
+        for our_id, file_id in enumerate(self._file_ids[_SPECIAL_IDS:], _SPECIAL_IDS):
+            if not (model.is_byte(file_id) or model.is_control(file_id) or model.is_unused(file_id)):
+                ranks[our_id] = -model.get_score(file_id)
         return ranks if all(rank.is_integer() for rank in ranks.values()) else None
 
 
@@ -101,7 +101,7 @@ def train_tokenizer(lines: Iterable[str], vocab_size: int, lowercase: bool = Fal
             unk_id=wanted.unknown,
             bos_id=wanted.start,
             eos_id=wanted.end,
-            num_threads=1,  # the count changes the model
+            num_threads=1,  # the number of threads changes the trained model
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:
@@ -115,7 +115,7 @@ def train_tokenizer(lines: Iterable[str], vocab_size: int, lowercase: bool = Fal
 
 
 def tokenizer_for(corpus: Corpus, settings: TokenizerSettings, observer: Observer) -> Tokenizer:
-    """The user's own model, or one learnt from an even sample of the training pairs."""
+    """Return the user's own tokenizer model, or one trained on an even sample of the training pairs."""
     if settings.model:
         return Tokenizer.load(Path(settings.model), settings.lowercase)
     identity = repr((corpus.train.sha256, int(corpus.held_out.sum()), settings, sentencepiece.__version__))

@@ -1,6 +1,7 @@
-"""A pretrained model's tokenizer, with its family's start, end and language tokens.
+"""Wrap a pretrained model's tokenizer, with the start, end and language tokens that its family uses.
 
-The decoder is given its *opening* before it predicts anything. The last token of that is the vocabulary's start:
+The *opening* is the tokens that the decoder is fed before it predicts anything. Its last token is ``vocabulary.start``.
+A target is its opening, its text and an end token:
 
     T5, Marian               <pad>            text </s>
     M2M-100, NLLB, mBART-50  </s> <language>  text </s>
@@ -28,7 +29,7 @@ _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_to
 
 
 def _language_ids(backend: Any) -> dict[str, int]:
-    """Empty if the model has no language tokens."""
+    """Return the id of each language token. Most models have none."""
     if not hasattr(backend, "src_lang"):
         return {}
     named = backend.special_tokens_map.values()
@@ -40,24 +41,29 @@ def _language(side: str, code: str | None, codes: Iterable[str], name: str) -> s
     if code is not None and code in codes:
         return code
     likely = [each for each in codes if each.startswith(code or "de")] or get_close_matches(code or "", codes)
-    problem = f"has no language {code!r}" if code else f"knows many languages, and must be told the {side}'s"
+    problem = f"has no language {code!r}" if code else f"knows many languages, so name the {side} language"
     raise InputError(
         f"{name} {problem}. Add --set tokenizer.{side}_language=CODE, with one of its codes, "
         f"such as {abridge(list(dict.fromkeys([*likely, *codes])), 5)}."
     )
 
 
-def _unnumbered(text: str, model: Any, numbers: dict[str, int]) -> Iterator[str]:
-    """sentencepiece makes one piece of unknown characters in a row. Marian's vocabulary may also lack a real piece."""
+def _unknown_pieces(text: str, model: Any, vocabulary_ids: dict[str, int]) -> Iterator[str]:
+    """Yield the pieces of ``text`` that have no id.
+
+    sentencepiece joins a run of unknown characters into one piece, which we split again. Marian's vocabulary may also
+    lack a piece that sentencepiece knows.
+    """
     for piece in model.encode(text, out_type=str):
-        if piece not in numbers:
+        if piece not in vocabulary_ids:
             yield from piece if model.piece_to_id(piece) == model.unk_id() else [piece]
 
 
 class PretrainedTokenizer(BaseTokenizer):
-    """``files`` holds what it was read from, with the model's configs: all of ``folder`` that a run must keep.
+    """Wraps Hugging Face's tokenizer, which is ``backend``.
 
-    ``backend`` is Hugging Face's tokenizer. ``ties`` is for whoever has seen the weights to fill in.
+    ``files`` holds the tokenizer's files and the model's configs, which is what a run must keep of ``folder``. ``ties``
+    records the model's tied weights, and is filled in by the code that loads them.
     """
 
     def __init__(self, folder: Path, name: str, settings: TokenizerSettings) -> None:
@@ -71,14 +77,14 @@ class PretrainedTokenizer(BaseTokenizer):
             vocabularies = {"tokenizer.json", *backend.vocab_files_names.values()} - {*_SETTINGS_FILES}
             found = (folder / file for file in sorted({*_MODEL_FILES, *_SETTINGS_FILES, *vocabularies}))
             self.files = {path.name: path.read_bytes() for path in found if path.is_file()}
-            # transformers then makes up one without pieces. ByT5 reads bytes, and names no such file.
+            # Without these files, transformers builds an empty tokenizer. ByT5 reads bytes, and needs none.
             if backend.vocab_files_names and not vocabularies & self.files.keys():
                 raise InputError(f"{name} has no tokenizer. Save one there, with its save_pretrained.")
-            # Older models have their settings for generation in config.json, and a config object drops those.
+            # Older models keep their generation settings in config.json, and the config object drops those.
             tables = [self.config.to_dict(), *(json.loads(self.files.get(file, "{}")) for file in _MODEL_FILES)]
             generation = {key: value for table in tables for key, value in table.items() if value is not None}
             self.languages = self._choose_languages(settings, generation)
-            self._source_frame = self._frame("text")
+            self._around_source = self._special_ids_around("text")
             self.opening = self._opening(generation)
         pad, end = backend.pad_token_id, backend.eos_token_id
         if None in (pad, end, *self.opening) or pad == end:
@@ -87,12 +93,12 @@ class PretrainedTokenizer(BaseTokenizer):
         size = self.config.vocab_size if shared else self.config.decoder_vocab_size
         unknown = end if backend.unk_token_id is None else backend.unk_token_id
         self.vocabulary = Vocabulary(size, pad, unknown, self.opening[-1], end)
-        self.source_marks = (len(self._source_frame[0]), len(self._source_frame[1]))
+        self.source_marks = (len(self._around_source[0]), len(self._around_source[1]))
         if positions := getattr(self.config, "max_position_embeddings", None):
             self.longest = positions - (len(self.opening) - 1)
 
     def with_files(self, files: Mapping[str, bytes]) -> "PretrainedTokenizer":
-        """The same tokenizer, read from other files."""
+        """Return a tokenizer with the same settings, loaded from other files."""
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
@@ -101,7 +107,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return other.with_prefix(self.source_prefix)
 
     def _choose_languages(self, settings: TokenizerSettings, generation: dict[str, Any]) -> tuple[str, str] | None:
-        """Those of the recipe, or else those that the model was saved with."""
+        """Set and return the languages: those in the recipe, or else those that the model was saved with."""
         backend, ids = self.backend, _language_ids(self.backend)
         if not ids:
             if settings.source_language or settings.target_language:
@@ -117,15 +123,15 @@ class PretrainedTokenizer(BaseTokenizer):
         backend.src_lang = _language("source", settings.source_language or backend.src_lang, ids, self.name)
         return backend.src_lang, backend.tgt_lang
 
-    def _frame(self, side: str) -> tuple[list[int], list[int]]:
-        """The special ids before and after the pieces of a ``text`` or a ``text_target``."""
+    def _special_ids_around(self, side: str) -> tuple[list[int], list[int]]:
+        """Return the special ids before and after a sentence. ``side`` is ``text`` or ``text_target``."""
         bare, whole = (self.backend(**{side: "a"}, add_special_tokens=flag).input_ids for flag in (False, True))
         first = next(i for i in range(len(whole)) if whole[i : i + len(bare)] == bare)
         return whole[:first], whole[first + len(bare) :]
 
     def _opening(self, generation: dict[str, Any]) -> list[Any]:
-        before, after = self._frame("text_target")
-        if self.config.model_type == "mbart" and after:  # it moves a target's last token to the front
+        before, after = self._special_ids_around("text_target")
+        if self.config.model_type == "mbart" and after:  # mBART moves a target's last token to the front
             return [after[-1], *before]
         start, forced = generation.get("decoder_start_token_id"), generation.get("forced_bos_token_id")
         if self.languages:
@@ -141,7 +147,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return repr((hashes, self.languages, self.opening, self.longest)).encode()
 
     def doubts(self) -> Iterator[str]:
-        """Reasons to think that the model is not being told what to do."""
+        """Yield a warning for each sign that the model lacks the source prefix that it expects."""
         codes = getattr(self.backend, "supported_language_codes", ())
         if codes and not any(self.source_prefix.startswith(code) for code in codes):
             yield (
@@ -155,19 +161,19 @@ class PretrainedTokenizer(BaseTokenizer):
             )
 
     def sentencepiece_of(self, target: bool) -> tuple[Any, dict[str, int]] | None:
-        """Of Marian and M2M-100: the model that splits one side's text, and the vocabulary that numbers its pieces."""
+        """For Marian and M2M-100, return one side's sentencepiece model and its separate map from pieces to ids."""
         backend = self.backend
         if hasattr(backend, "spm_target"):
-            numbers = backend.target_encoder if target and backend.separate_vocabs else backend.encoder
-            return backend.spm_target if target else backend.spm_source, numbers
+            vocabulary_ids = backend.target_encoder if target and backend.separate_vocabs else backend.encoder
+            return backend.spm_target if target else backend.spm_source, vocabulary_ids
         return (backend.sp_model, backend.encoder) if hasattr(backend, "lang_token_to_id") else None
 
     def missing_characters(self, lines: Iterable[str], target: bool = False) -> list[list[str]]:
-        """As the tokenizer's own normalization leaves them, which may make three characters of "½"."""
+        """Return each line's unknown characters after the tokenizer's normalization, which can turn "½" into three."""
         lines = [*lines]
         texts = [line if unread else "" for line, unread in zip(lines, self._have_unknown(lines, target), strict=True)]
         if found := self.sentencepiece_of(target):
-            return [[*_unnumbered(text, *found)] for text in texts]
+            return [[*_unknown_pieces(text, *found)] for text in texts]
         if self.backend.is_fast and (normalizer := self.backend.backend_tokenizer.normalizer):
             texts = [*map(normalizer.normalize_str, texts)]
         alphabet = [*{*"".join(texts)}]
@@ -182,7 +188,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return self.backend(**{side: lines}, add_special_tokens=False, verbose=False).input_ids if lines else []
 
     def _pieces_of(self, side: str, lines: Iterable[str], size: int) -> Iterator[list[int]]:
-        """Text that spells the padding or a target's end gives the unknown token."""
+        """Yield each line's ids. Text that spells the padding token, or a target's end token, becomes unknown."""
         vocabulary = self.vocabulary
         banned = {vocabulary.pad, vocabulary.end} if side == "text_target" else {vocabulary.pad}
         for ids in self._ids(side, [*lines]):
@@ -198,7 +204,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return [[start, *ids, end] for ids in self._pieces_of("text_target", lines, self.vocabulary.size)]
 
     def encode_sources(self, lines: Iterable[str]) -> list[list[int]]:
-        before, after = self._source_frame
+        before, after = self._around_source
         return [
             [*before, *ids, *after] for ids in self._pieces_of("text", self.prefixed(lines), self.config.vocab_size)
         ]
@@ -207,7 +213,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return clean(self.backend.decode([*ids[1:]], skip_special_tokens=True))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return [piece or "" for piece in self.backend.convert_ids_to_tokens([*ids])]  # spare embeddings have none
+        return [piece or "" for piece in self.backend.convert_ids_to_tokens([*ids])]  # unused ids have no piece
 
     def source_pieces(self, ids: Sequence[int]) -> list[str]:
         if not getattr(self.backend, "separate_vocabs", False):

@@ -1,4 +1,4 @@
-"""BPE-dropout (Provilkov, Emelianenko and Voita, 2020), from a seed. sentencepiece's own does not repeat."""
+"""BPE-dropout (Provilkov, Emelianenko and Voita, 2020). sentencepiece's own is not reproducible from a seed."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -13,13 +13,13 @@ from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.learnt import SPACE_MARK, Tokenizer
 
 Ids = tuple[int, ...]
-_REMEMBERED = 2**17  # states of words
+_CACHE_SIZE = 2**17  # partly merged words
 
 
 class SubwordDropout:
-    """Spells each word out and merges it again. At each step, each possible merge is left out with ``probability``.
+    """Splits each word into characters and merges them again, dropping each possible merge with ``probability``.
 
-    A source's prefix and its tag, one of ``tags``, stay as they are. So does a side that would outgrow ``longest``.
+    A source's prefix and tag keep their usual pieces. So does a sentence that would grow beyond ``longest`` tokens.
     """
 
     def __init__(self, tokenizer: BaseTokenizer, probability: float, tags: Iterable[str], longest: int) -> None:
@@ -35,11 +35,11 @@ class SubwordDropout:
         spellable = ((i, piece) for i, piece in self._pieces.items() if all(char in self._ids for char in piece))
         self._letters = {i: tuple(self._ids[char] for char in piece) for i, piece in spellable}
         self._word_starts = {i for i, piece in self._pieces.items() if piece.startswith(SPACE_MARK)}
-        self._leads = sorted((ids[:-1] for ids in tokenizer.encode_sources({"", *tags})), key=len, reverse=True)
-        self._merges = lru_cache(_REMEMBERED)(self._find_merges)
+        self._prefixes = sorted((ids[:-1] for ids in tokenizer.encode_sources({"", *tags})), key=len, reverse=True)
+        self._merges = lru_cache(_CACHE_SIZE)(self._find_merges)
 
     def _find_merges(self, word: Ids) -> list[Ids]:
-        """What one merge can make of the word: the first in rank first, and then the leftmost."""
+        """Return the result of each possible merge in the word, ordered by rank and then from left to right."""
         found = []
         for place, pair in enumerate(pairwise(word)):
             left, right = map(self._pieces.get, pair)
@@ -57,7 +57,7 @@ class SubwordDropout:
                 return word
 
     def resplit(self, ids: Sequence[int], kept: int, rng: random.Random) -> list[int]:
-        """One side, from its start to its end. The first ``kept`` ids stay."""
+        """Return a new segmentation of one sentence. The first ``kept`` ids and the end id stay unchanged."""
         result, word = list(ids[:kept]), Ids()
         for i in ids[kept:-1]:
             if i in self._word_starts:
@@ -68,10 +68,12 @@ class SubwordDropout:
         return result if len(result) <= self._longest else list(ids)
 
     def store_of(self, store: TokenStore, pairs: np.ndarray, seed: int, position: int) -> TokenStore:
-        """A store of just these pairs, in their order, as the batch at ``position`` splits them."""
+        """Return a store of just these pairs, in order, segmented as they are for the batch at ``position``."""
         rng, sentences = random.Random(f"{seed} {position}"), []
         sides = (store.padded(pairs, side).tolist() for side in (0, 1))
         for source, target, lengths in zip(*sides, store.lengths[pairs].tolist(), strict=True):
-            kept = next((len(lead) for lead in self._leads if source[: len(lead)] == lead), 1)
+            kept = next(
+                (len(prefix_ids) for prefix_ids in self._prefixes if source[: len(prefix_ids)] == prefix_ids), 1
+            )
             sentences += [self.resplit(source[: lengths[0]], kept, rng), self.resplit(target[: lengths[1]], 1, rng)]
         return TokenStore(np.concatenate(sentences), np.array([len(ids) for ids in sentences], np.int32), store.pad)

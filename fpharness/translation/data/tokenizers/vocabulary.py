@@ -1,11 +1,11 @@
-"""What batches and the search need to know of a tokenizer."""
+"""The facts about a tokenizer that batching and search need."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Its size and its special ids. The defaults are GNMT's.
+    """A vocabulary's size and special ids. The default ids are GNMT's.
 
     A target is ``start``, its pieces and ``end``. A pretrained model may use ``pad`` or ``end`` as its ``start``.
     """

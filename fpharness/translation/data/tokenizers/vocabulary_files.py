@@ -1,7 +1,7 @@
-"""Writing new characters into the vocabulary files of a pretrained tokenizer.
+"""Add characters to a pretrained tokenizer by editing its vocabulary files.
 
-transformers' ``add_tokens`` will not do. The text is split at an added token, and what follows begins a new word, so
-"Kočka" comes back as "Koč ka". Here a character becomes a piece like any other.
+transformers' ``add_tokens`` does not work for this. It splits the text at an added token and starts a new word after
+it, so "Kočka" comes back as "Koč ka". Here a character becomes an ordinary piece.
 """
 
 import json
@@ -13,7 +13,7 @@ from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 
 
 def first_new_id(tokenizer: PretrainedTokenizer) -> int:
-    """Where the new pieces go. Whatever has this id or a later one moves up, as spare embeddings do."""
+    """Return the id of the first new piece. Existing ids from there on, and unused embeddings, are shifted up."""
     backend = tokenizer.backend
     if hasattr(backend, "spm_target"):  # Marian's vocabularies may have gaps
         return len(tokenizer)
@@ -23,7 +23,7 @@ def first_new_id(tokenizer: PretrainedTokenizer) -> int:
 
 
 def with_characters(tokenizer: PretrainedTokenizer, characters: Sequence[str]) -> PretrainedTokenizer | None:
-    """A tokenizer that has them, and whose config has room for them. None if it is of a kind that cannot take any."""
+    """Return a tokenizer with these characters and a larger ``vocab_size``, or None if its kind is not supported."""
     files, first = _Files(tokenizer.files), first_new_id(tokenizer)
     with using_transformers(f"Cannot add characters to the tokenizer of {tokenizer.name}"):
         if tokenizer.backend.is_fast:
@@ -38,7 +38,7 @@ def with_characters(tokenizer: PretrainedTokenizer, characters: Sequence[str]) -
     growth = count + max(0, first - len(tokenizer))
     sizes = {key: getattr(tokenizer.config, key, None) for key in ("vocab_size", "decoder_vocab_size")}
     files.update_json("config.json", {key: size + growth for key, size in sizes.items() if size})
-    files.update_json("tokenizer_config.json", {"clean_up_tokenization_spaces": False})  # it turns "a ?" into "a?"
+    files.update_json("tokenizer_config.json", {"clean_up_tokenization_spaces": False})  # True turns "a ?" into "a?"
     return tokenizer.with_files(files)
 
 
@@ -52,7 +52,10 @@ class _Files(dict[str, bytes]):
 
 
 def _add_to_tokenizer_json(files: _Files, backend: Any, characters: Sequence[str], first: int) -> int | None:
-    """The added tokens join the vocabulary first, or they would be numbered anew from its end."""
+    """Add the characters to a fast tokenizer, and return their number, or None for an unsupported model type.
+
+    Its added tokens are first written into the vocabulary. Otherwise they would be renumbered from its new end.
+    """
     content = json.loads(backend.backend_tokenizer.to_str())
     model = content["model"]
     pieces = [*backend.convert_ids_to_tokens([*range(first)]), *characters]
@@ -63,14 +66,14 @@ def _add_to_tokenizer_json(files: _Files, backend: Any, characters: Sequence[str
         model["vocab"] = {piece: i for i, piece in enumerate(pieces) if piece is not None}
     else:
         return None
-    for name in {*backend.vocab_files_names.values(), "tokenizer.json"}:  # any other would be out of date
+    for name in {*backend.vocab_files_names.values(), "tokenizer.json"}:  # the other vocabulary files would be stale
         files.pop(name, None)
     files.update_json("tokenizer.json", content)
     return len(characters)
 
 
 def _add_to_sentencepiece(files: _Files, tokenizer: PretrainedTokenizer, characters: Sequence[str], first: int) -> int:
-    """Marian and M2M-100 split text with sentencepiece, and look the pieces up in vocabularies of their own."""
+    """Add the characters to Marian's or M2M-100's sentencepiece models and vocabularies. Return how many are new."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     for name in files.keys() & {"source.spm", "target.spm", "sentencepiece.bpe.model"}:
@@ -86,7 +89,7 @@ def _add_to_sentencepiece(files: _Files, tokenizer: PretrainedTokenizer, charact
     new = [each for each in characters if not all(each in known for known in vocabularies.values())]
     added = {token: i for token, i in tokenizer.backend.get_added_vocab().items() if i < first}
     for name, known in vocabularies.items():
-        # Both sides grow alike, and a piece that one of them has already keeps its id.
+        # Both vocabularies must grow equally, so one that already has a character gets a placeholder instead.
         numbered = {f"<spare {i}>" if each in known else each: i for i, each in enumerate(new, min(first, sizes[name]))}
         files.update_json(name, added | known | numbered)
     return len(new)

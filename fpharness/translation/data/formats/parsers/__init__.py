@@ -1,1 +1,1 @@
-"""One module for each kind of file, from its bytes to numbered records. None of them chooses the columns."""
+"""One parser per file format. Each turns bytes into numbered records, and leaves the choice of columns to others."""

@@ -1,4 +1,4 @@
-"""The XML formats that hold both sides: TMX, XLIFF 1.2 and 2, and WMT's test sets since 2021."""
+"""Parse the XML formats that hold both sides: TMX, XLIFF 1.2 and 2, and WMT's test sets since 2021."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -10,12 +10,12 @@ from fpharness.translation.data.formats.parsers.xml_stream import elements, tag_
 from fpharness.translation.data.formats.rows import Keyed
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
-_CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}  # these hold the document's markup, not its text
+_CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}  # inline codes, which hold markup and not text
 _BREAK = re.compile(r"(?i)(x-)?(lb|br|tab|linebreak|xlf:lb)|<br\b.*|\\[nt]|\s+")
 
 
 def _text(element: Any) -> str:
-    """A segment's text without its inline codes. One that stands for a line break becomes a space."""
+    """Return a segment's text without its inline codes. A code that stands for a line break becomes a space."""
     if element is None:
         return ""
     parts = [element.text or ""]
@@ -23,14 +23,14 @@ def _text(element: Any) -> str:
         if (tag := tag_of(child)) in _CODES:
             clues = (child.text, *map(child.get, ("type", "ctype", "subType", "equiv-text", "equiv")))
             parts.append(" " if any(clue and _BREAK.fullmatch(clue) for clue in clues) else "")
-        elif tag and child.get("mtype") != "x-sdl-deleted":  # Trados keeps what a reviewer struck out
+        elif tag and child.get("mtype") != "x-sdl-deleted":  # Trados keeps text that a reviewer deleted
             parts.append(" " if tag == "cp" else _text(child))  # cp is a control character
         parts.append(child.tail or "")
     return "".join(parts)
 
 
 def tmx_records(name: str, stream: IO[bytes]) -> Iterator[Keyed]:
-    """Each unit's segments by language, with the source language first."""
+    """Yield each translation unit as a record keyed by language, with the source language first."""
     declared = ""
     for element in elements(name, stream, "header", "tu"):
         if tag_of(element) == "header":
@@ -39,7 +39,7 @@ def tmx_records(name: str, stream: IO[bytes]) -> Iterator[Keyed]:
         record: dict[str, str] = {}
         for variant in element.iterchildren("{*}tuv"):
             if (segment := variant.find("{*}seg")) is not None:
-                language = variant.get(_XML_LANG) or variant.get("lang") or ""  # the latter in TMX 1.1
+                language = variant.get(_XML_LANG) or variant.get("lang") or ""  # TMX 1.1 uses "lang"
                 record.setdefault(language.lower().replace("_", "-"), _text(segment))
         languages = list(record)
         wanted = element.get("srclang", "") if declared in ("", "*all*") else declared
@@ -53,19 +53,14 @@ def _segments(side: Any) -> dict[str, str]:
 
 def xliff_records(name: str, stream: IO[bytes]) -> Iterator[Keyed]:
     for unit in elements(name, stream, "trans-unit", "unit"):
-        if (
-            any(node.get("translate") == "no" for node in (unit, *unit.iterancestors()))
-            and unit.get("translate") != "yes"
-        ):
+        excluded = any(node.get("translate") == "no" for node in (unit, *unit.iterancestors()))
+        if excluded and unit.get("translate") != "yes":
             continue
-        if tag_of(unit) == "unit":
+        if tag_of(unit) == "unit":  # XLIFF 2
             home, attributes, parts = unit.getroottree().getroot(), ("srcLang", "trgLang"), unit.findall("{*}segment")
         else:
-            home, attributes, parts = (
-                next(unit.iterancestors("{*}file"), unit),
-                ("source-language", "target-language"),
-                [unit],
-            )
+            home = next(unit.iterancestors("{*}file"), unit)
+            attributes, parts = ("source-language", "target-language"), [unit]
         keys = [
             f"{role} ({home.get(attribute).lower()})" if home.get(attribute) else role
             for role, attribute in zip(("source", "target"), attributes, strict=True)
@@ -83,7 +78,7 @@ def _documents(name: str, stream: IO[bytes]) -> Iterator[Any]:
 
 
 def wmt_records(name: str, stream: IO[bytes]) -> Iterator[Keyed]:
-    """Each source segment with its references, under names such as ``de:A``. Systems' outputs are left out."""
+    """Yield each source segment with its references, under keys such as ``de:A``. System outputs are left out."""
     for document in _documents(name, stream):
         references = {
             ":".join(filter(None, (side.get("lang", "target"), side.get("translator")))): {
@@ -98,7 +93,7 @@ def wmt_records(name: str, stream: IO[bytes]) -> Iterator[Keyed]:
 
 
 def wmt_side(name: str, stream: IO[bytes], is_target: bool) -> Iterator[tuple[int, str]]:
-    """The segments of one side: for a target, the reference if the file has one."""
+    """Yield the segments of one side. For the target, that is the reference if the file has one."""
     for document in _documents(name, stream):
         order = ("ref", "hyp", "src") if is_target else ("src", "hyp", "ref")
         sides: list[Any] = next(filter(None, (document.findall(f"{{*}}{tag}") for tag in order)), [])

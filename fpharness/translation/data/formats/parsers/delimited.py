@@ -1,4 +1,8 @@
-"""TSV and CSV: which separator a file has, whether its fields are quoted, and its records."""
+"""Parse TSV and CSV: find the separator, decide whether fields are quoted, and yield the rows.
+
+In CSV, quotation marks always delimit fields. In TSV they are usually part of the text, unless a spreadsheet saved the
+file. So the first quotation mark in a TSV file triggers an extra pass over the whole file, which decides.
+"""
 
 import csv
 import re
@@ -22,7 +26,7 @@ HeaderFinder = Callable[[Sequence[Sequence[str]]], int | None]
 
 
 def first_lines(lines: Iterator[str]) -> list[str]:
-    """The lines that decide a table's separator: the first 200, and more until one is not blank."""
+    """Consume and return the lines that decide the separator: ``HEAD_ROWS`` of them, or more if those are all blank."""
     head, size, filled = [], 0, False
     for line in lines:
         head.append(line)
@@ -34,21 +38,21 @@ def first_lines(lines: Iterator[str]) -> list[str]:
 
 
 def _csv_reader(lines: Iterable[str], separator: str, strict: bool) -> Iterator[list[str]]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_SIZE))  # so that our own limit comes first
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_SIZE))  # so that our own limit is hit first
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def trial_rows(lines: Sequence[str], separator: str) -> list[list[str]]:
-    """The cells that a file's first lines would have with this separator."""
+    """Return the cells that the lines would have with this separator."""
     if separator in ("\t", FAST_ALIGN):
         return [line.split(separator) for line in lines]
     return list(_csv_reader(lines, separator, strict=False))
 
 
 def separator_of(head: Sequence[str], kind: str, candidates: Iterable[str], header_of: HeaderFinder) -> str | None:
-    """The separator that gives the first lines the most even columns. ``kind`` is the file's suffix."""
+    """Return the separator that splits the first lines most evenly, or None. ``kind`` is the file's suffix."""
     lines = [line.replace("\r", " ") for line in head if clean(line)]
-    if hint := re.fullmatch(r'"?sep=([;,|\t])"? *', lines[0]):  # Excel's
+    if hint := re.fullmatch(r'"?sep=([;,|\t])"? *', lines[0]):  # Excel can name the separator in the first line
         return hint[1]
     tabbed = sum("\t" in line.strip() for line in lines) / len(lines)
     if (kind == "tsv" and tabbed) or (kind != "csv" and tabbed >= 0.5):
@@ -61,7 +65,7 @@ def separator_of(head: Sequence[str], kind: str, candidates: Iterable[str], head
         return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0) / len(rows)
 
     best = max(candidates, key=evenness)
-    # Prose has commas too, so without a telling name the columns must be very even.
+    # Sentences contain commas too, so unless the file is named .csv the columns must be very even.
     return best if evenness(best) > (0 if kind == "csv" else 0.9) and (kind == "csv" or len(lines) > 1) else None
 
 
@@ -70,7 +74,8 @@ def literal_records(lines: Iterable[str], separator: str) -> Iterator[Cells]:
 
 
 def quoted_records(name: str, lines: Iterable[str], separator: str, number: int = 1) -> Iterator[Cells]:
-    taken: list[str] = []
+    """Yield rows by CSV's quoting rules. ``number`` is the line number of the first of ``lines``."""
+    taken: list[str] = []  # the lines of the current row
     blanks = " " if separator == "\t" else None
 
     def feed() -> Iterator[str]:
@@ -88,8 +93,8 @@ def quoted_records(name: str, lines: Iterable[str], separator: str, number: int 
             row = next(reader, None)
         except csv.Error:
             try:  # spaces after a closing quotation mark are harmless
-                mended = [re.sub(rf'"\s+(?={re.escape(separator)})', '"', line) for line in taken]
-                row = next(_csv_reader(mended, separator, strict=True))
+                repaired = [re.sub(rf'"\s+(?={re.escape(separator)})', '"', line) for line in taken]
+                row = next(_csv_reader(repaired, separator, strict=True))
             except csv.Error:
                 raise InputError(
                     f"{name}, line {number}: the quotation marks are not valid CSV. Put the field in quotation marks "
@@ -103,12 +108,12 @@ def quoted_records(name: str, lines: Iterable[str], separator: str, number: int 
 
 
 def _is_escaped(cell: str) -> bool:
-    """Whether a cell is quoted in a way that no writer would choose: with doubled marks, or around a line break."""
+    """Return True if only CSV quoting explains this cell: it is quoted, and has doubled quotes or a line break."""
     return bool(_QUOTED.fullmatch(cell)) and ('""' in cell[1:-1] or "\n" in cell) and any(map(str.isalnum, cell))
 
 
 def _saved_by_spreadsheet(lines: Iterator[str], commas_needed: int) -> bool:
-    """Whether every quotation mark in a TSV follows a spreadsheet's rules, and some can have no other origin."""
+    """Return True if every quotation mark in a TSV file follows CSV's rules, and some cannot be ordinary text."""
     escaped, bare_text, bare_comma, quoted, quoted_commas = False, False, False, 0, 0
     for record in lines:
         open_field, spanned = record.count('"') % 2, 0
@@ -116,7 +121,7 @@ def _saved_by_spreadsheet(lines: Iterator[str], commas_needed: int) -> bool:
             if (more := next(lines, None)) is None or (spanned := spanned + 1) > HEAD_ROWS:
                 return False
             if len(record) > MAX_RECORD_SIZE:
-                return True  # to be refused for its size, rather than read as lines
+                return True  # the CSV parser then refuses it for its size
             record, open_field = f"{record}\n{more}", (1 + more.count('"')) % 2
         cells = _FIELD.findall("\t" + record) if '"' in record else [record]
         if "\t".join(cells) != record or any("\n" in cell and "\t" in cell for cell in cells):
@@ -126,13 +131,14 @@ def _saved_by_spreadsheet(lines: Iterator[str], commas_needed: int) -> bool:
                 escaped, quoted, quoted_commas = escaped or _is_escaped(cell), quoted + 1, quoted_commas + ("," in cell)
             else:
                 bare_text, bare_comma = bare_text or any(map(str.isalpha, cell)), bare_comma or "," in cell
-    for_commas = quoted == quoted_commas >= commas_needed and not bare_comma  # as Excel does, even between tabs
+    # Excel quotes cells with commas, even in TSV.
+    for_commas = quoted == quoted_commas >= commas_needed and not bare_comma
     return escaped or for_commas or (quoted > 2 and not bare_text)
 
 
 def is_quoted(name: str, encoding: str | None, commas_needed: int = 5) -> bool:
-    twice = Path(split_member(name)[0]).is_file()  # a pipe can be read only once
-    return twice and _saved_by_spreadsheet(lines_of(name, encoding), commas_needed)
+    rereadable = Path(split_member(name)[0]).is_file()  # a pipe can be read only once
+    return rereadable and _saved_by_spreadsheet(lines_of(name, encoding), commas_needed)
 
 
 def records_of(name: str, lines: Iterator[str], separator: str, is_csv: bool, reading: Reading) -> Iterator[Cells]:
@@ -145,8 +151,9 @@ def records_of(name: str, lines: Iterator[str], separator: str, is_csv: bool, re
 
 
 def _tsv_records(name: str, lines: Iterator[str], encoding: str | None, note: Note) -> Iterator[Cells]:
-    """Up to the first quotation mark both readings agree, so only then is ``is_quoted`` asked."""
-    asked, bare, wrapped, escaped = False, False, 0, 0  # the last two are the first lines that have such a cell
+    """Yield the rows of a TSV file. The extra pass in ``is_quoted`` is put off until a quotation mark appears."""
+    asked, bare = False, False  # bare: some cell has a quotation mark that CSV would not allow
+    wrapped, escaped = 0, 0  # the first line with a quoted cell, and the first with an escaped one
     for number, line in enumerate(lines, 1):
         cells = line.split("\t")
         if '"' in line:

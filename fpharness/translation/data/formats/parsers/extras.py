@@ -1,4 +1,4 @@
-"""The libraries that only rare formats need."""
+"""Check for the optional libraries that only rare formats need."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON documents that hold a list of records."""
+"""Parse JSON Lines, and JSON documents that hold a list of records. Both are streamed."""
 
 import io
 import json
@@ -21,20 +21,20 @@ OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 ARRAY = re.compile(r'\[\s*(\{\s*"[^"]*"\s*:|\[\s*")')
 _STRINGS = re.compile(r'\[\s*"')
 _OPENINGS = ("start_map", "start_array")
-_DEPTH = 3  # of the objects whose fields are columns
-_DECODER = json.JSONDecoder(strict=False)  # json.loads would make one for each line
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_DEPTH = 3  # the fields of nested objects become columns, down to this depth
+_DECODER = json.JSONDecoder(strict=False)  # json.loads would build a decoder for each line
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as int8, +1 for an opening bracket and -1 for a closing one
 _NO_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 class Records(NamedTuple):
     description: str
     records: Iterator[Keyed]
-    within: str = ""  # the key under which they lie
+    within: str = ""  # the key of the list that holds the records
 
 
 class _Nesting:
-    """Follows the brackets of a text, piece by piece. ijson has no limit, and its memory is quadratic in the depth."""
+    """Tracks the bracket depth of streamed JSON. ijson has no limit on it, and its memory is quadratic in the depth."""
 
     def __init__(self, where: str) -> None:
         self._where = where
@@ -55,7 +55,7 @@ class _Nesting:
 
 
 def fields_of(record: Any, depth: int = 0) -> dict[Any, Any]:
-    """A record's fields, with the nested ones after them under names such as ``source.text``."""
+    """Return a record's fields, followed by its nested fields under names such as ``source.text``."""
     if isinstance(record, list):
         return dict(enumerate(record))
     if not isinstance(record, dict):
@@ -64,7 +64,7 @@ def fields_of(record: Any, depth: int = 0) -> dict[Any, Any]:
         languages, texts = sides.get("language"), sides.get("translation")
         if isinstance(languages, list) and isinstance(texts, list):  # Hugging Face's TranslationVariableLanguages
             return dict(zip(map(str, languages), texts, strict=False))
-        if "translation" in record:  # and its Translation
+        if "translation" in record:  # Hugging Face's Translation
             return sides
     nested = [(key, value) for key, value in record.items() if isinstance(value, dict) and depth < _DEPTH]
     return record | {
@@ -86,7 +86,7 @@ def line_records(name: str, lines: Iterable[str]) -> Iterator[Keyed]:
         if isinstance(record := _parsed(line), dict | list | str) or line.strip() == "null":
             yield number, fields_of(record)
         elif clean(line):
-            raise InputError(f"{name}, line {number}: this is not a whole JSON object. JSON Lines has one to a line.")
+            raise InputError(f"{name}, line {number}: this is not a whole JSON object. JSON Lines has one per line.")
         else:
             yield number, None
 
@@ -96,7 +96,7 @@ def _opens_record(prefix: str, event: str) -> bool:
 
 
 def _place_of_records(name: str, start: str) -> str | None:
-    """Where the document that begins so has its records, as ijson's prefix; None for JSON Lines."""
+    """Return the ijson prefix of the records in a document that begins with ``start``, or None for JSON Lines."""
     first, *others = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
     if others and (_parsed(first) is not None or (first.rstrip().endswith("}") and first.startswith("{"))):
         return None
@@ -114,9 +114,10 @@ def _place_of_records(name: str, start: str) -> str | None:
 
 
 def is_side(start: str, suffix: str) -> bool:
-    """Whether a side is JSON. A sentence may begin with a bracket too, so without the suffix it has to parse."""
+    """Return True if a side is JSON. A sentence can start with a bracket too, so without the suffix it must parse."""
     if suffix in SUFFIXES:
-        return start.startswith(("[", "{", '"', "null", "//", "/*", "```"))  # the last three are then refused
+        # The parser then reports comments and code fences.
+        return start.startswith(("[", "{", '"', "null", "//", "/*", "```"))
     if not (OBJECT.match(start) or ARRAY.match(start) or _STRINGS.match(start)):
         return False
     try:
@@ -127,6 +128,7 @@ def is_side(start: str, suffix: str) -> bool:
 
 
 def _only_list(name: str, events: Iterable[tuple[str, str, Any]], place: str) -> Iterator[tuple[str, str, Any]]:
+    """Yield the parser's events, and raise an error if a second list of records appears outside ``place``."""
     for prefix, event, value in events:
         if not prefix.startswith(place) and _opens_record(prefix, event):
             lists = " and ".join(repr(each.removesuffix(".item")) for each in (place, prefix))
@@ -156,7 +158,7 @@ def _document_records(name: str, stream: io.BufferedReader, place: str, encoding
     except ijson.JSONError as error:
         cause = str(error).splitlines()[0].rstrip(".")
         raise InputError(
-            f"{name} is not valid JSON after item {number} ({cause}). Mend it, or fetch it again."
+            f"{name} is not valid JSON after item {number} ({cause}). Fix it, or fetch it again."
         ) from None
     except UnicodeError as error:
         raise undecodable(f"{name}, after item {number}", error) from None
@@ -165,7 +167,7 @@ def _document_records(name: str, stream: io.BufferedReader, place: str, encoding
 def records_of(
     name: str, stream: io.BufferedReader, start: str, suffix: str, encoding: str | None, one_side: bool = False
 ) -> Records:
-    """The records of JSON in any layout. For ``one_side``, an array of strings is a list of records too."""
+    """Return the records of JSON in any layout. With ``one_side``, each string in an array is a record too."""
     place = _place_of_records(name, start)
     first, *others = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
     if one_side and not place and not (others and _parsed(first) is not None):

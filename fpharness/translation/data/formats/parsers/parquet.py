@@ -1,4 +1,4 @@
-"""Parquet, as Hugging Face serves a data set, and Arrow, as it saves one."""
+"""Parse Parquet and Arrow, the formats in which Hugging Face serves and saves datasets."""
 
 import re
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ from fpharness.translation.data.formats.rows import Keyed
 from fpharness.translation.data.text import BLOCK_BYTES
 
 _ROWS_AT_ONCE = 1000
-_TEXT_BYTES = 4096  # a generous mean for a column of text
+_TEXT_BYTES = 4096  # a generous allowance for the mean size of a text value
 
 
 def _check_footer(name: str, footer: Any) -> None:
-    """A page is unpacked whole, so a huge value has to be told beforehand, by the size of its column."""
+    """Refuse a huge value by the size of its column, because pyarrow would decompress its whole page into memory."""
     for group in map(footer.row_group, range(footer.num_row_groups)):
         for index in range(group.num_columns):
             column = group.column(index)
@@ -34,7 +34,7 @@ def _size(value: Any) -> int:
 
 
 def _rows(name: str, batch: Any) -> Iterator[dict[str, Any]]:
-    """Python's types cannot hold every time that Arrow's can, and none is a sentence, so times are left unread."""
+    """Return a batch's rows. Time columns become zeros, because Python's types cannot hold every Arrow time."""
     columns = [[0] * len(c) if str(c.type).startswith("time") else c.to_pylist() for c in batch.columns]
     if batch.nbytes > MAX_RECORD_SIZE and max(map(_size, zip(*columns, strict=True)), default=0) > MAX_RECORD_SIZE:
         raise too_large(name)

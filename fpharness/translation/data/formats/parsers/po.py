@@ -1,4 +1,4 @@
-"""gettext's catalogues, which hold messages and their translations."""
+"""Parse gettext catalogs (PO files), which hold messages and their translations."""
 
 import gettext
 import re
@@ -27,9 +27,12 @@ def _catalogue(name: str, stream: BufferedReader, start: str, encoding: str | No
     lines = metered(name, read_lines(stream, name, encoding or polib.detect_encoding(start)), _START.match)
     text = [" ".join(line.splitlines()).strip() for line in lines]  # polib would end a line at U+2028 too
     for number, line in enumerate(text, 1):
-        if line and not line.startswith("#") and not _STRING.fullmatch(line):  # polib would cut off its last letter
-            raise InputError(f"{name}, line {number}: this is no whole gettext string. Mend it, or fetch it again.")
-    while text and text[-1][:1] in ("", "#"):  # a bare comment at the end would cost the last message
+        # Polib would drop its last character in silence.
+        if line and not line.startswith("#") and not _STRING.fullmatch(line):
+            raise InputError(
+                f"{name}, line {number}: this is not a complete gettext string. Fix it, or fetch it again."
+            )
+    while text and text[-1][:1] in ("", "#"):  # polib loses the last message if a comment follows it
         text.pop()
     try:
         return polib.pofile("\n".join([*text, ""]))
@@ -38,7 +41,7 @@ def _catalogue(name: str, stream: BufferedReader, start: str, encoding: str | No
 
 
 def _singular_form(plural_forms: str) -> int:
-    """Which form a language uses for one thing. In Arabic, for one, it is not the first."""
+    """Return the index of the plural form that the language uses for a count of 1. In Arabic it is not the first."""
     rule = re.search(r"plural\s*=([^;]+)", plural_forms)
     try:
         return gettext.c2py(rule[1].strip())(1) if rule else 0
@@ -47,7 +50,7 @@ def _singular_form(plural_forms: str) -> int:
 
 
 def po_records(name: str, stream: BufferedReader, start: str, reading: Reading) -> Iterator[Keyed]:
-    """A record for each translated message, or for each of its plural forms."""
+    """Yield a record for each translated message, or for each of its plural forms."""
     catalogue = _catalogue(name, stream, start, reading.settings.encoding)
     singular = _singular_form(catalogue.metadata.get("Plural-Forms", ""))
     language = catalogue.metadata.get("Language", "")
@@ -62,7 +65,7 @@ def po_records(name: str, stream: BufferedReader, start: str, reading: Reading) 
             left_out += 1
             continue
         pairs = ((entry.msgid if form == singular else entry.msgid_plural, text) for form, text in forms.items())
-        for pair in dict.fromkeys(pairs):  # several forms are often spelt alike
+        for pair in dict.fromkeys(pairs):  # several plural forms often have the same text
             yield max(entry.linenum, 1), dict(zip(keys, pair, strict=True))
     if left_out:
-        reading.note(f"{name}: passed over the messages that are fuzzy or untranslated, {left_out:,} in all.")
+        reading.note(f"{name}: ignored the messages that are fuzzy or untranslated, {left_out:,} in all.")

@@ -1,4 +1,4 @@
-"""SRT and WebVTT, which hold one side as timed cues."""
+"""Parse SRT and WebVTT subtitles, which hold one side as timed cues."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from fpharness.translation.data.formats.rows import Sentence, Span
 _TIMING = re.compile(r"[ \t]*\d+:\d[\d:.,]*[ \t]*-+ ?>[ \t]*\d+:")
 _START = re.compile(rf"WEBVTT\b|(\d+\s+)?{_TIMING.pattern}")
 _BREAK = re.compile(r"(?i)<br\s*/?>")
-# Only the formats' own tags: a player would also hide the middle of "a < b and c > d".
+# Match only real subtitle tags. A general pattern would also remove the middle of "a < b and c > d".
 _STYLING = re.compile(
     r"(?i)<rt>[^<]*|</?(?:[bcisuv]|em|font|lang|rt|ruby|span|strong)(?:[\s.][^<>]*)?>|<\d+:[\d:.]+>|\{\\[^{}]*\}"
 )
@@ -25,21 +25,22 @@ def is_subtitles(start: str, suffix: str) -> bool:
 
 
 def coincide(first: Span, second: Span) -> bool:
-    """Whether two cues are shown together: the middle of each lies within the other, or their ends are very near."""
+    """Return True if two cues are shown together: each one's midpoint is within the other, or their ends are close."""
     near = all(abs(one - other) <= _SLACK for one, other in zip(first, second, strict=True))
     return near or all(start <= sum(other) / 2 <= end for (start, end), other in ((first, second), (second, first)))
 
 
 def _tidied(lines: Iterable[str]) -> Iterator[str]:
+    """Yield the lines in a form that the webvtt library reads without losing cues."""
     for before, line in pairwise(["", *dropwhile(lambda line: not line.strip(), lines)]):
-        if line.strip() or not (line and _TIMING.match(before)):  # YouTube begins a cue with a line of spaces
+        if line.strip() or not (line and _TIMING.match(before)):  # YouTube starts a cue with a line of spaces
             yield line.strip()
         if _TIMING.match(line):
-            yield "<i></i>"  # the library would drop an empty cue, which has to keep its place
+            yield "<i></i>"  # the library would drop an empty cue, and the sides would then be out of line
 
 
 def cues(name: str, lines: Iterable[str]) -> Iterator[Sentence]:
-    """Each cue's text without its styling, at the line of its times."""
+    """Yield each cue's text without styling. Its line number is that of its timestamps."""
     require("webvtt", name, package="webvtt-py")
     import webvtt
 
@@ -52,10 +53,10 @@ def cues(name: str, lines: Iterable[str]) -> Iterator[Sentence]:
         raise InputError(
             f"{name} is not valid SRT or WebVTT ({error}). Save it again with a subtitle editor."
         ) from None
-    if len(captions) != len(timed):  # the library passes over what it cannot read
+    if len(captions) != len(timed):  # the library drops cues that it cannot parse
         raise InputError(
             f"{name} has {len(timed):,} cues, but {len(captions):,} can be read. "
-            "Mend their numbers and times, or save it again with a subtitle editor."
+            "Fix their numbers and times, or save it again with a subtitle editor."
         )
     for number, caption in zip(timed, captions, strict=True):
         plain = unescaped(_STYLING.sub("", _BREAK.sub(" ", caption.raw_text)))

@@ -1,6 +1,6 @@
-"""One side of a corpus among tags: the SGML of WMT and IWSLT's test sets, and IWSLT's training text.
+"""Parse one side of a corpus in tagged text: the SGML test sets of WMT and IWSLT, and IWSLT's training text.
 
-Neither is XML. A bare ``&`` or ``<`` is common in both, and a parser that recovers from those drops text.
+Neither is valid XML. A bare ``&`` or ``<`` is common in both, and an XML parser in recovery mode drops text there.
 """
 
 import html
@@ -29,6 +29,7 @@ def unescaped(text: str) -> str:
 
 
 def segments(name: str, lines: Iterable[str]) -> Iterator[Sentence]:
+    """Yield the text of each ``<seg>``, which may span lines, with its id and its document's id."""
     document, opened, text = "", None, ""
     for number, line in enumerate(lines, 1):
         position = 0
@@ -56,7 +57,7 @@ def _unclosed(name: str, segment: Sentence) -> InputError:
 
 
 def talk_lines(lines: Iterable[str]) -> Iterator[Sentence]:
-    """What was said, without the lines about each talk."""
+    """Yield the spoken lines, without the metadata of each talk."""
     for number, line in enumerate(lines, 1):
         text = re.sub(r"</?transcript>", "", line)
         if not _ABOUT_TALK.match(line.lstrip()) and (text == line or text.strip()):

@@ -1,4 +1,4 @@
-"""xlsx. openpyxl's own read-only mode keeps every string of a workbook in memory, so we feed its parsers by the row."""
+"""Parse xlsx. Even openpyxl's read-only mode keeps all strings in memory, so we feed its parsers row by row."""
 
 import re
 import tempfile
@@ -22,11 +22,11 @@ _READ_WHOLE = re.compile(r"\[Content_Types\]\.xml|workbook[^/]*$")  # the parts 
 
 
 class _SharedStrings:
-    """The workbook's table of strings, in a temporary file."""
+    """The workbook's table of shared strings, stored in a temporary file."""
 
     def __init__(self, file: IO[bytes], meter: Meter) -> None:
         self._file = file
-        self._meter = meter  # a row may name one long string thousands of times
+        self._meter = meter  # a row can refer to one long string thousands of times
         self._ends = array("Q", [0])
 
     def append(self, text: str) -> None:
@@ -64,7 +64,8 @@ class Workbook:
             self.visible: list[str] = [sheet.name for sheet, _ in sheets if sheet.state in (None, "visible")]
             if part := reader.package.find(SHARED_STRINGS):
                 for item in self._elements(part.PartName[1:], "si"):
-                    runs = (*item.findall("{*}t"), *item.findall("{*}r/{*}t"))  # not rPh, the reading of kanji
+                    # Leaves out rPh, the phonetic guide to kanji.
+                    runs = (*item.findall("{*}t"), *item.findall("{*}r/{*}t"))
                     self._strings.append("".join(run.text or "" for run in runs))
 
     @contextmanager
@@ -75,7 +76,7 @@ class Workbook:
             raise
         except (LookupError, TypeError, ValueError, SyntaxError, zlib.error):
             raise InputError(
-                f"{self._name} is no whole xlsx workbook. Save it again, or unpack it if it is an archive."
+                f"{self._name} is not a valid xlsx workbook. Save it again, or unpack it if it is an archive."
             ) from None
 
     def _elements(self, part: str, tag: str) -> Iterator[Any]:
@@ -83,7 +84,7 @@ class Workbook:
             yield from elements(self._name, stream, tag)
 
     def named_sheet(self) -> str | None:
-        """The sheet that the file's name asks for, as in ``book.xlsx::Sheet2``."""
+        """Return the sheet that the file's name asks for, as in ``book.xlsx::Sheet2``, if any."""
         path, member = split_member(self._name)
         if not member or suffix_of(member) == "xlsx":
             return None
@@ -92,7 +93,7 @@ class Workbook:
         return member
 
     def records(self, sheet: str) -> Iterator[Cells]:
-        """A sheet's rows, each to its last value. A formula gives its last result, and an error nothing."""
+        """Yield a sheet's rows, each up to its last value. A formula gives its stored result, and an error a blank."""
         from openpyxl.utils.escape import unescape
         from openpyxl.worksheet._reader import WorkSheetParser
 
@@ -104,4 +105,5 @@ class Workbook:
                 parser.row_dimensions.clear()
                 values = {c["column"]: c["value"] for c in cells if c["value"] is not None and c["data_type"] != "e"}
                 texts = [unescape(str(values.get(column, ""))) for column in range(1, max(values, default=0) + 1)]
+                # An escaped emoji is two surrogates, which the round trip joins into one character.
                 yield number, [text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for text in texts]

@@ -1,4 +1,4 @@
-"""XML, one element at a time. No external entity is expanded, and no DTD is fetched."""
+"""Stream XML one element at a time, without expanding external entities or fetching a DTD."""
 
 import re
 from collections.abc import Iterator
@@ -10,22 +10,22 @@ from lxml import etree
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, Meter, too_deep, too_large
 
-_BETWEEN_RECORDS = 5 * MAX_RECORD_SIZE  # XLIFF may embed its document, and a sheet ends with all its links
+_BETWEEN_RECORDS = 5 * MAX_RECORD_SIZE  # XLIFF may embed its source document, and a sheet ends with a list of its links
 _ROOT = re.compile(r"(?:<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*+(?:\[.*?\]\s*)?>|\s)*+<(?:\w+:)?([\w.-]+)[\s>/]", re.S)
 
 
 def root_of(start: str) -> str | None:
-    """The name of the element with which a text begins."""
+    """Return the name of the element that the text starts with, if any."""
     return match[1].lower() if (match := _ROOT.match(start)) else None
 
 
 def tag_of(element: Any) -> str:
-    """An element's name without its namespace. A comment has none."""
+    """Return an element's name without its namespace, or an empty string for a comment."""
     return element.tag.rpartition("}")[2] if isinstance(element.tag, str) else ""
 
 
 def elements(name: str, stream: IO[bytes], *tags: str) -> Iterator[Any]:
-    """The elements with these names. Each is forgotten, with all before it, once the next is asked for."""
+    """Yield the elements with these tags. Each is freed, with everything before it, when the next is requested."""
     meter = Meter(name, _BETWEEN_RECORDS)
 
     def read(size: int) -> bytes:
@@ -59,12 +59,9 @@ def elements(name: str, stream: IO[bytes], *tags: str) -> Iterator[Any]:
             raise too_deep(f"{name}, line {line}") from None
         if re.search("too (long|big)|huge|size limit", message, re.I):
             raise too_large(f"{name}, line {line}") from None
-        remedy = (
-            "Write its text out: external entities are never read"
-            if "Entity '" in message
-            else "Mend or export it again"
-        )
-        remedy += (
-            ", and see that it is saved in the encoding that it declares" if line == 1 or "ncoding" in message else ""
-        )
+        remedy = "Fix it or export it again"
+        if "Entity '" in message:
+            remedy = "Write its text out: external entities are never read"
+        if line == 1 or "ncoding" in message:
+            remedy += ", and check that it is saved in the encoding that it declares"
         raise InputError(f"{name}, line {line}: this is not well-formed XML ({message.strip()}). {remedy}.") from None
