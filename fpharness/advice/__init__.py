@@ -1,1 +1,6 @@
-"""How few bits each layer of any model needs, from its loss and its batches."""
+"""Predicts how few bits each layer of a trained model needs, without training it again.
+
+``layers.py`` finds the layers that can be quantized. ``sensitivity.py`` measures what a mode does to the loss and the
+gradients, and ``cost_model.py`` turns that into a predicted rise in held-out loss. ``search.py`` runs those steps for
+every layer and mode, and chooses the plan with the fewest bits.
+"""

@@ -1,4 +1,15 @@
-"""From a trained model's sensitivity to a plan, to the loss that training under it would cost."""
+"""Predicts how much training under a plan would raise the held-out loss, and finds the cheapest plan within a budget.
+
+    predicted rise = forward + NOISE_COST * slope * ln(1 + noise) + DRIFT_COST * drift
+
+- ``forward`` is the rise in loss from running the trained weights under the plan. It counts in full, since the
+  finished model is scored under the plan too.
+- ``noise`` is the gradient's relative squared error. It adds to the noise of the batches, so the run learns as if it
+  were shorter. That costs more if the loss is still falling, which ``slope`` measures.
+- ``drift`` is the rise in loss after the gradient's bias has pushed the weights away from their optimum.
+
+This is a heuristic. Its two constants are fitted, and ``docs/advise.md`` shows how far its predictions can be off.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,36 +23,32 @@ from fpharness.numerics.modes import Mode
 
 Choice = TypeVar("Choice")
 
-NOISE_COST, DRIFT_COST = 0.15, 0.7  # `scripts/benchmark prediction` fits them, and judges them on other models
-_LEAST_SLOPE = 0.03  # of the loss. A flat curve may be a plateau, and does not make noise free
-_PRICE_STEPS = 1000  # to a bit
+NOISE_COST, DRIFT_COST = 0.15, 0.7  # `scripts/benchmark prediction` fits them, and tests them on other models
+_MIN_SLOPE = 0.03  # as a share of the loss. A flat curve may be only a plateau, so noise is never free
+_PRICE_STEPS = 1000  # prices are rounded to a thousandth of a bit, which keeps the Pareto front small
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Noise and bias are squared norms, over that of FP32's gradient, with each coordinate weighted as Adam steps."""
+    """What a plan does to a trained model, compared with FP32. ``sensitivity.py`` says how each value is measured."""
 
-    forward: float  # the rise in loss, with the weights as they are
-    noise: float  # the gradient's error
-    bias: float  # the part of it that all batches share
-    drift: float  # the rise in loss once that part has moved the weights
+    forward: float
+    noise: float
+    bias: float  # the part of the noise that is the same in all batches
+    drift: float
 
 
 def learning_slope(losses: Sequence[float], loss: float) -> float:
-    """How far the training loss falls when the run grows e times as long: its second quarter against its last half."""
+    """Return -d(loss) / d(ln updates). The run's last half comes, on average, twice as late as its second quarter."""
     quarter, half = len(losses) // 4, len(losses) // 2
     slope = (fmean(losses[quarter:half]) - fmean(losses[half:])) / math.log(2) if half else 0
-    return max(_LEAST_SLOPE * abs(loss), slope)  # a script's may be unknown, and a NaN loses here
+    return max(_MIN_SLOPE * abs(loss), slope)  # in this order, max ignores the NaN of a script that logs no loss
 
 
 def predicted_rise(
     sensitivity: Sensitivity, slope: float, noise_cost: float = NOISE_COST, drift_cost: float = DRIFT_COST
 ) -> float:
-    """In the loss's own unit, and infinite if anything overflowed.
-
-    The forward part stays, since the plan also scores the model. Noise adds to that of the batches, so the run learns
-    as if from fewer examples, which costs by its ``slope``.
-    """
+    """Return the predicted rise in the loss's own unit, or infinity if anything overflowed."""
     rise = sensitivity.forward + noise_cost * slope * math.log1p(sensitivity.noise) + drift_cost * sensitivity.drift
     return rise if math.isfinite(rise) else math.inf
 
@@ -52,23 +59,24 @@ def _width(number_format: Format) -> int:
 
 
 def bits_of(mode: Mode) -> int:
-    """Of an operand's values, without their scales."""
+    """Return the bits in each value of a matmul operand, not counting the scale factors."""
     return _width(mode.roles.weights)
 
 
 def cheapest(options: Sequence[Mapping[Choice, tuple[float, float]]], budget: float) -> list[Choice]:
-    """One choice from each mapping to (price, harm), with the least total price whose total harm is within ``budget``.
+    """Return one choice for each layer, with the lowest total price whose total harm is within ``budget``.
 
-    There may be none. Of equal prices, the least harm wins. It keeps only the partial plans that no other beats
-    in both.
+    Each layer maps its choices to (price, harm). Ties go to the lower harm, and if no plan fits, the list is empty.
+    This is a multiple-choice knapsack problem. We add one layer at a time, and keep the Pareto front: the partial
+    plans that no other beats in both price and harm.
     """
     front: list[tuple[int, float, list[Choice]]] = [(0, 0.0, [])]
     for choices in options:
         longer = [
-            (paid + round(price * _PRICE_STEPS), suffered + harm, [*chosen, choice])
-            for paid, suffered, chosen in front
+            (total_price + round(price * _PRICE_STEPS), total_harm + harm, [*chosen, choice])
+            for total_price, total_harm, chosen in front
             for choice, (price, harm) in choices.items()
-            if suffered + harm <= budget
+            if total_harm + harm <= budget
         ]
         front = []
         for entry in sorted(longer, key=lambda entry: entry[:2]):
@@ -78,16 +86,17 @@ def cheapest(options: Sequence[Mapping[Choice, tuple[float, float]]], budget: fl
 
 
 def cheapest_of_few_kinds(options: Sequence[Mapping[Choice, tuple[float, float]]], budget: float) -> list[Choice]:
-    """The same price, from as few different choices as can reach it."""
+    """Return a plan that is as cheap as that of ``cheapest``, and uses as few different choices as possible."""
 
     def totals(chosen: Sequence[Choice]) -> tuple[int, float]:
-        own = [choices[choice] for choices, choice in zip(options, chosen, strict=True)]
-        return sum(round(price * _PRICE_STEPS) for price, _ in own), sum(harm for _, harm in own)
+        picked = [choices[choice] for choices, choice in zip(options, chosen, strict=True)]
+        return sum(round(price * _PRICE_STEPS) for price, _ in picked), sum(harm for _, harm in picked)
 
     best, kinds = cheapest(options, budget), list({choice: None for choices in options for choice in choices})
     for count in range(1, len(set(best))):
-        menus = ([{c: own[c] for c in some if c in own} for own in options] for some in combinations(kinds, count))
-        plans = filter(None, (cheapest(menu, budget) for menu in menus))
+        subsets = combinations(kinds, count)
+        restricted = ([{c: choices[c] for c in subset if c in choices} for choices in options] for subset in subsets)
+        plans = filter(None, (cheapest(fewer_options, budget) for fewer_options in restricted))
         if as_cheap := [plan for plan in plans if totals(plan)[0] <= totals(best)[0]]:
             return min(as_cheap, key=totals)
     return best

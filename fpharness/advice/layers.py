@@ -1,4 +1,4 @@
-"""The layers of a model whose products a narrow mode reaches, how much each multiplies, and groups of them."""
+"""Finds the layers whose matmuls can be quantized, counts their multiplications, and groups them for measuring."""
 
 import re
 from collections import Counter, defaultdict
@@ -22,18 +22,18 @@ from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.linear_layers import obstacle, output_layers
 from fpharness.precision.notices import MODEL
 
-GROUPS = (6, 24)  # the least and the most that are measured, if there are that many layers
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a name that is a place in a list
+GROUPS = (6, 24)  # the limit on the number of groups lies in this range, and is lower for a costly model
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # an index in a module's name, as in blocks.3.mlp
 
 
 @dataclass(frozen=True)
 class Group:
-    """Layers that get one mode. A name is the module's, and is empty for the model itself."""
+    """One or more layers that are measured together and get the same mode."""
 
-    names: tuple[str, ...]
-    patterns: tuple[str, ...]  # among the layers, they match just these and what is inside them
-    work: float  # multiplications, in the forward pass
-    modes: frozenset[str]  # the narrow ones that all of them can have
+    names: tuple[str, ...]  # as in named_modules(), so the model itself has an empty name
+    patterns: tuple[str, ...]  # for a plan. They match these layers and their children, and no others
+    work: float  # the multiplications in a forward pass
+    modes: frozenset[str]  # the quantized modes that all of these layers can run in
 
     @property
     def label(self) -> str:
@@ -46,20 +46,20 @@ class Group:
 
 
 def affordable_work(device: torch.device) -> float:
-    """Multiplications of the forward pass, over all measurements: a few minutes of a GPU, or of a laptop."""
+    """Return the forward-pass multiplications that all measurements together may use. They take a few minutes."""
     return 1e14 if device.type == "cuda" else 2e12
 
 
-def _narrowed_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float]:
-    """The multiplications for these batches in each layer that a narrow mode changes, by name.
+def _quantized_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float]:
+    """Return the multiplications on these batches, by name, of each layer that is quantized when run in mxfp8.
 
-    Each row that enters a layer is taken to meet each of its matrices once.
+    This assumes that a layer multiplies each row of its input by each of its weight matrices once.
     """
     rows, probes = Counter[nn.Module](), {wrapper.model: Probe() for wrapper in subject.wrappers}
 
     def count(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        values = [tensor for tensor in floats_in((args, kwargs, output)) if tensor.dim() > 1]
-        rows[module] += values[0].shape[:-1].numel() if values else 0
+        tensors = [tensor for tensor in floats_in((args, kwargs, output)) if tensor.dim() > 1]
+        rows[module] += tensors[0].shape[:-1].numel() if tensors else 0
 
     with ExitStack() as stack:
         stack.enter_context(subject.following(Plan(MODES["mxfp8"])))
@@ -73,76 +73,69 @@ def _narrowed_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float]
     for model, probe in probes.items():
         for name in (name for name, layer in probe.layers().items() if layer.rounding):
             layer = model.get_submodule(name)
-            inside_too = isinstance(layer, nn.MultiheadAttention)  # it never calls its out_proj
-            values = sum(param.numel() for param in layer.parameters(inside_too) if param.dim() > 1)
-            work[name] += values * (rows[layer] or min(filter(None, rows.values()), default=1))
+            recurse = isinstance(layer, nn.MultiheadAttention)  # it uses out_proj's weight without calling out_proj
+            weights = sum(param.numel() for param in layer.parameters(recurse) if param.dim() > 1)
+            work[name] += weights * (rows[layer] or min(filter(None, rows.values()), default=1))
     return work
 
 
 def _deployable(subject: Subject, name: str, modes: Sequence[str], outputs: set[nn.Module]) -> frozenset[str]:
-    layers = [
-        found for wrapper in subject.wrappers if (found := dict(wrapper.model.named_modules()).get(name)) is not None
-    ]
-    return frozenset(mode for mode in modes if not any(own in outputs or obstacle(own, mode) for own in layers))
+    """Return the modes in which a target can run the layer of that name. It never quantizes an output layer."""
+    layers = [layer for each in subject.wrappers for own_name, layer in each.model.named_modules() if own_name == name]
+    return frozenset(mode for mode in modes if not any(layer in outputs or obstacle(layer, mode) for layer in layers))
 
 
 def layers_of(subject: Subject, batches: Sequence[Any], modes: Sequence[str], target: Target | None) -> list[Group]:
-    """Each layer that has narrow products, with its work on these batches and those of ``modes`` that it can have."""
+    """Return a group for each layer that can be quantized, with its work on these batches and the modes it allows."""
     outputs = {layer for wrapper in subject.wrappers if target for layer in output_layers(wrapper.model)}
-    layers = [
-        Group(
-            (name,),
-            (pattern_for(name),),
-            work,
-            _deployable(subject, name, modes, outputs) if target else frozenset(modes),
-        )
-        for name, work in _narrowed_work(subject, batches).items()
-        if work
-    ]
+    layers = []
+    for name, work in _quantized_work(subject, batches).items():
+        if work:
+            allowed = _deployable(subject, name, modes, outputs) if target else frozenset(modes)
+            layers.append(Group((name,), (pattern_for(name),), work, allowed))
     if not any(layer.modes for layer in layers):
-        raise InputError(
-            "No product of the wrapped model can be narrowed, so there is nothing to advise on. "
-            + (
-                f"For {target.name}, only linear layers of fitting sizes can, and not the output layer."
-                if target
-                else "Linear layers, LSTMs and attention's projections can; convolutions cannot."
-            )
-        )
+        if target:
+            rule = f"For {target.name}, only linear layers of supported sizes can be, and never the output layer."
+        else:
+            rule = "Linear layers, LSTMs and attention projections can be, but convolutions cannot."
+        raise InputError(f"No matmul of the wrapped model can be quantized, so there is nothing to advise on. {rule}")
     return layers
 
 
-def _covered(pattern: str, names: Sequence[str]) -> list[str]:
+def _matched_by(pattern: str, names: Sequence[str]) -> list[str]:
     plan = Plan(FP32, ((pattern, MODES["bf16"]),))
     return [name for name in names if plan.mode_of(name) != FP32]
 
 
 def _by_kind(layers: Sequence[Group]) -> list[Group]:
-    """Layers whose names differ only in their numbers have the same job in different blocks."""
+    """Group the layers whose names differ only in their indices, since they have the same job in different blocks."""
     kinds: dict[str, list[Group]] = {}
     for layer in layers:
         kinds.setdefault(_INDEX.sub("*", layer.patterns[0]), []).append(layer)
     names, groups = [layer.names[0] for layer in layers], []
     for pattern, members in kinds.items():
         group = reduce(add, members)
-        short = len(members) > 1 and _covered(pattern, names) == list(group.names)
-        groups.append(replace(group, patterns=(pattern,)) if short else group)
+        one_pattern_suffices = len(members) > 1 and _matched_by(pattern, names) == list(group.names)
+        groups.append(replace(group, patterns=(pattern,)) if one_pattern_suffices else group)
     return groups
 
 
-def grouped(layers: Sequence[Group], most: int) -> list[Group]:
-    """Each layer alone, if there are at most ``most``. Otherwise by kind, and then the lightest neighbours together.
+def grouped(layers: Sequence[Group], max_groups: int) -> list[Group]:
+    """Merge layers until there are at most ``max_groups``: first by kind, and then the neighbors with the least work.
 
-    Those that must stay wide come last, as one.
+    Layers that allow no quantized mode form one further group, which comes last.
     """
-    groups, wide = [layer for layer in layers if layer.modes], [layer for layer in layers if not layer.modes]
-    groups = groups if len(groups) <= most else _by_kind(groups)
-    while len(groups) > most:
+    groups = [layer for layer in layers if layer.modes]
+    unquantized = [layer for layer in layers if not layer.modes]
+    if len(groups) > max_groups:
+        groups = _by_kind(groups)
+    while len(groups) > max_groups:
         first = min(range(len(groups) - 1), key=lambda index: groups[index].work + groups[index + 1].work)
         groups[first : first + 2] = [groups[first] + groups[first + 1]]
-    return [*groups, reduce(add, wide)] if wide else groups
+    return [*groups, reduce(add, unquantized)] if unquantized else groups
 
 
 def layer_modes(modes: Mapping[Group, str]) -> dict[str, str]:
-    """A plan's table of patterns. The last match wins, so a layer comes after any that is around it."""
+    """Return a plan's modes by pattern. The last match wins, so a layer is listed after its parents."""
     entries = [(pattern, mode) for group, mode in modes.items() for pattern in group.patterns]
     return dict(sorted(entries, key=lambda entry: entry[0].count(".") + bool(entry[0])))

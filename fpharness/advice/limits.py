@@ -1,4 +1,4 @@
-"""The defaults and the limits of the options of ``compare`` and ``advise``. ``--help`` reads them."""
+"""Defaults and limits for the options of ``compare`` and ``advise``. ``--help`` imports this, so it avoids torch."""
 
 import math
 from collections.abc import Iterable
@@ -20,8 +20,8 @@ MOST_PROCESSES = 64
 def check_loss_margin(margin: float) -> float:
     if not 0 < margin < math.inf:
         raise InputError(
-            f"--loss-margin takes a number above 0, not {margin:g}. It is the rise in held-out loss that matters, "
-            f"and by default {DEFAULT_LOSS_MARGIN}."
+            f"--loss-margin takes a number above 0, not {margin:g}. It is the largest rise in held-out loss that you "
+            f"accept, and its default is {DEFAULT_LOSS_MARGIN}."
         )
     return margin
 
@@ -45,16 +45,17 @@ def check_count(flag: str, count: int, most: int) -> int:
 
 
 def modes_to_advise(names: Iterable[str] | None, target: Target | None) -> list[str]:
-    """A history of scales cannot be measured on a few batches, so by default a target's delayed mode is left out."""
-    usual = ADVISED_MODES if target is None else [name for name in target.modes if not find_mode(name).delayed]
-    modes = [find_mode(name.strip()) for name in (usual if names is None else names)]
+    """Check and return the modes that the advice may choose from."""
+    # Delayed scaling needs a history of many updates, which a few batches cannot give.
+    default = ADVISED_MODES if target is None else [name for name in target.modes if not find_mode(name).delayed]
+    modes = [find_mode(name.strip()) for name in (default if names is None else names)]
     if target:
         target.check(modes)
     if not modes:
-        raise InputError("Name at least one narrow mode to choose from, such as fp8.")
-    if wide := [mode.name for mode in modes if mode.operands is None]:
+        raise InputError("Name at least one quantized mode to choose from, such as fp8.")
+    if unquantized := [mode.name for mode in modes if mode.operands is None]:
         raise InputError(
-            f"Here, --precision takes modes narrower than 16 bits, as in fp8,mxfp4, and {wide[0]} is none. "
-            "A layer that bears none of them stays in amp-bf16."
+            f"For advice, --precision takes modes narrower than 16 bits, such as fp8,mxfp4, and not {unquantized[0]}. "
+            "A layer that is too sensitive for all of them stays in amp-bf16."
         )
     return list(dict.fromkeys(mode.name for mode in modes))

@@ -1,4 +1,4 @@
-"""A user's function from a batch to its losses."""
+"""Calls the user's ``losses(batch)`` function, and turns what it returns into a sum and a count for each example."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ LossFunction = Callable[[Any], Any]
 
 
 def own_copy(batch: Any) -> Any:
-    """For a batch that is used again. The function may pop its labels, or scale its inputs in place."""
+    """Copy a batch that will be used again, since the user's function may pop its labels or change it in place."""
     if isinstance(batch, Tensor):
         return batch.clone()
     if isinstance(batch, np.ndarray):
@@ -34,22 +34,23 @@ def own_copy(batch: Any) -> Any:
 
 
 class BatchLosses(NamedTuple):
-    sums: Tensor  # of each example's losses
-    counts: Tensor  # what each sum is over
-    # A mean has been weighed by its batch's size. A bare mean could not be, since the batch does not show one.
+    sums: Tensor  # each example's summed loss
+    counts: Tensor  # the number of terms in each sum, such as tokens
+    # What the function returned. A "mean" is weighted by the batch size, which is unknown for a "bare mean".
     form: Literal["examples", "pair", "mean", "bare mean"]
-    whole_batch: bool  # whether its one entry stands for several examples
+    whole_batch: bool  # True if there is one entry for the whole batch, and not one for each example
 
 
-def _lengths(batch: Any) -> set[int]:
+def _first_dimensions(batch: Any) -> set[int]:
     if isinstance(batch, Tensor | np.ndarray):
         return set(batch.shape[:1])
     fields = batch if isinstance(batch, Mapping) else vars(batch) if is_dataclass(batch) else {}
-    return {size for part in (batch if isinstance(batch, list | tuple) else fields.values()) for size in _lengths(part)}
+    parts = batch if isinstance(batch, list | tuple) else fields.values()
+    return {size for part in parts for size in _first_dimensions(part)}
 
 
 def _is_pair(result: Any, size: int | None) -> bool:
-    """Tell sums and counts from the losses of two examples, and raise an error where they could be either."""
+    """Return True if the result is (sums, counts) and not two examples' losses. Raise an error if that is unclear."""
     if not (isinstance(result, tuple | list) and len(result) == 2):
         return False
     first, second = map(torch.as_tensor, result)
@@ -58,20 +59,21 @@ def _is_pair(result: Any, size: int | None) -> bool:
     could_be_losses = isinstance(result, list) and size in (2, None) and alike
     if could_be_counts and could_be_losses:
         raise InputError(
-            "losses(batch) gave a list of two, which could be two losses, or a sum and a count. Give each example's "
-            "loss in one tensor, or sums and counts in a tuple."
+            "losses(batch) returned a list of two values, which could be two losses, or a sum and a count. Return each "
+            "example's loss in one tensor, or sums and counts in a tuple."
         )
     if not (could_be_counts or could_be_losses):
         raise InputError(
-            "losses(batch) gave a pair whose second part is no count. Give each example's loss in one tensor, or sums "
-            "and whole counts in a tuple. Give any other figure, such as an accuracy, to run.log."
+            "losses(batch) returned a pair that has no count as its second item. Return each example's loss in one "
+            "tensor, or sums and integer counts in a tuple. Give any other metric, such as an accuracy, to run.log."
         )
     return could_be_counts
 
 
 def batch_losses(losses: LossFunction, batch: Any) -> BatchLosses:
-    """Call the user's function. A batch's size is the first dimension that its tensors share."""
-    size = lengths.pop() if len(lengths := _lengths(batch)) == 1 else None
+    """Call the user's function on a copy of the batch, and return its losses as sums and counts."""
+    sizes = _first_dimensions(batch)
+    size = sizes.pop() if len(sizes) == 1 else None  # the batch size is known only if all tensors agree on it
     result = losses(own_copy(batch))
     try:
         is_pair = _is_pair(result, size)
@@ -81,8 +83,8 @@ def batch_losses(losses: LossFunction, batch: Any) -> BatchLosses:
         raise
     except (TypeError, ValueError, RuntimeError):
         raise InputError(
-            "losses(batch) must give each example's loss, or a pair of sums and counts of one shape, or one mean. "
-            f"It gave a {type(result).__name__}."
+            "losses(batch) must return each example's loss, or sums and counts of the same shape, or one mean. "
+            f"It returned a {type(result).__name__}."
         ) from None
     rows, is_scalar = len(sums) if sums.dim() else 1, not sums.dim()
     is_mean = not is_pair and sums.numel() == 1 and (size or 0) > 1

@@ -1,4 +1,4 @@
-"""What ``advise`` found: the record that ``--json`` prints, its table, and the plan as a file."""
+"""The result of ``advise``: the record that ``--json`` prints, its tables, and the plan as a TOML file."""
 
 import math
 
@@ -8,19 +8,19 @@ from fpharness.json_record import JsonRecord, Number
 
 
 class Forecast(JsonRecord):
-    """Of one mode in one place, or of a whole plan. A figure is not finite if the mode overflowed."""
+    """The prediction for one mode in one layer, or for a whole plan. If it overflowed, the values are not finite."""
 
-    predicted_difference: Number  # in held-out loss after training, above FP32
-    forward_loss: Number  # the rise in loss with the weights as they are
-    gradient_error: Number  # a share of the whole gradient's norm
-    gradient_bias: Number  # likewise: the part that all batches share
+    predicted_difference: Number  # the held-out loss after training under it, minus FP32's
+    forward_loss: Number  # the rise in loss from running the present weights under it
+    gradient_error: Number  # the norm of the gradient's error, relative to the gradient's norm
+    gradient_bias: Number  # the same, for the part of the error that all batches share
 
 
 class LayerAdvice(JsonRecord):
     modules: list[str]
-    share: float  # of the multiplications
-    mode: str  # the plan's
-    modes: dict[str, Forecast]  # each with the other layers in FP32
+    share: float  # of the model's multiplications
+    mode: str  # the mode that the plan gives it
+    modes: dict[str, Forecast]  # each measured with the other layers in FP32
 
 
 class AdvisedPlan(JsonRecord):
@@ -29,18 +29,18 @@ class AdvisedPlan(JsonRecord):
     target: str | None = None
     average_bits: float
     share_by_bits: dict[int, float]
-    forecast: Forecast  # from the whole plan, on other batches than it was chosen by
+    forecast: Forecast  # for the whole plan, measured on batches that were not used to choose it
 
 
 class Advice(JsonRecord):
     run: str
     update: int
     loss_margin: float
-    aim: float  # the most that the plan's predicted difference may be
-    sentences: int | None = None  # training pairs in each of the two samples, of a run of our trainer
+    aim: float  # the highest predicted difference that the plan may have
+    sentences: int | None = None  # for a translation run, the training pairs in each of the two samples
     learning_slope: float
     layers: dict[str, LayerAdvice]  # by label
-    modes: dict[str, Forecast]  # each in all layers
+    modes: dict[str, Forecast]  # each mode applied to all layers at once
     plan: AdvisedPlan
     answer: str
     caveat: str
@@ -48,32 +48,28 @@ class Advice(JsonRecord):
     command: str | None = None
 
 
-def figure(value: float, margin: float) -> str:
-    """To a hundredth of the margin."""
+def _loss_cell(value: float, margin: float) -> str:
+    """Format a loss with enough decimal places to show a hundredth of the margin."""
     return f"{value:.{max(0, 2 - math.floor(math.log10(margin)))}f}" if math.isfinite(value) else "overflow"
 
 
 def prediction_rows(advice: Advice) -> list[list[str]]:
     def cells(forecasts: dict[str, Forecast]) -> list[str]:
-        found = {mode: figure(own.predicted_difference, advice.loss_margin) for mode, own in forecasts.items()}
-        return [found.get(mode, "-") for mode in advice.modes]
+        texts = {mode: _loss_cell(each.predicted_difference, advice.loss_margin) for mode, each in forecasts.items()}
+        return [texts.get(mode, "-") for mode in advice.modes]
 
-    rows = [[label, f"{own.share:.1%}", *cells(own.modes), own.mode] for label, own in advice.layers.items()]
-    return [["Layer", "Products", *advice.modes, "Plan"], *rows, ["All layers", "100.0%", *cells(advice.modes), ""]]
+    rows = [[label, f"{layer.share:.1%}", *cells(layer.modes), layer.mode] for label, layer in advice.layers.items()]
+    return [["Layer", "FLOPs", *advice.modes, "Plan"], *rows, ["All layers", "100.0%", *cells(advice.modes), ""]]
 
 
 def plan_rows(advice: Advice) -> list[list[str]]:
     def cells(forecast: Forecast) -> list[str]:
-        shares = (f"{forecast.gradient_error:.1%}", f"{forecast.gradient_bias:.1%}")
-        return [
-            figure(forecast.forward_loss, advice.loss_margin),
-            *shares,
-            figure(forecast.predicted_difference, advice.loss_margin),
-        ]
+        forward = _loss_cell(forecast.forward_loss, advice.loss_margin)
+        predicted = _loss_cell(forecast.predicted_difference, advice.loss_margin)
+        return [forward, f"{forecast.gradient_error:.1%}", f"{forecast.gradient_bias:.1%}", predicted]
 
-    rows = [
-        [label, own.mode, *cells(own.modes[own.mode])] for label, own in advice.layers.items() if own.mode in own.modes
-    ]
+    quantized = {label: layer for label, layer in advice.layers.items() if layer.mode in layer.modes}
+    rows = [[label, layer.mode, *cells(layer.modes[layer.mode])] for label, layer in quantized.items()]
     header = ["Layer", "Plan", "Forward loss", "Gradient error", "Gradient bias", "Predicted"]
     return [header, *rows, ["The whole plan", "", *cells(advice.plan.forecast)]]
 

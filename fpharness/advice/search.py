@@ -1,4 +1,4 @@
-"""Measure each layer in each mode, choose the cheapest plan, and measure that whole."""
+"""Measures each layer in each mode, chooses the plan with the fewest bits, and then measures that plan as a whole."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,11 +19,11 @@ from fpharness.numerics.targets import SMALL_LAYER, Target
 from fpharness.observer import Observer
 from fpharness.precision.linear_layers import linear_shape
 
-AIM = 0.5  # of the margin. The rest is left for the error of the prediction, and for the interval of a comparison.
-_CAVEAT = "This is a prediction, from a few batches at the run's last weights. Only training under the plan proves it."
+_AIM = 0.5  # a plan may use this share of the margin. The rest allows for prediction error and a comparison's interval
+_CAVEAT = "This is a prediction, from a few batches at the run's last weights. Train under the plan to confirm it."
 
 Choice = dict[Group, str]
-Table = dict[Group | None, dict[str, Forecast]]  # by mode; None is the whole model
+Table = dict[Group | None, dict[str, Forecast]]  # by group and mode. The group None is the whole model
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Question:
     subject: Subject
     training_losses: Sequence[float]
     groups: Sequence[Group]
-    samples: tuple[Sequence[Any], Sequence[Any]]  # batches: those that choose the plan, and those that check it
+    samples: tuple[Sequence[Any], Sequence[Any]]  # the batches that choose the plan, and those that check it
     modes: Sequence[str]
     margin: float
     terms: Terms
@@ -40,6 +40,8 @@ class Question:
 
 
 class Forecaster:
+    """Predicts the cost of a plan, from one sample of batches."""
+
     def __init__(self, subject: Subject, batches: Sequence[Any], training_losses: Sequence[float]) -> None:
         self.meter = SensitivityMeter(subject, batches)
         self.slope = learning_slope(training_losses, self.meter.loss)
@@ -59,7 +61,7 @@ def _plan(choice: Choice, rest: str) -> Plan:
 
 
 def _measure(groups: Sequence[Group], modes: Sequence[str], forecast: Forecaster, observer: Observer) -> Table:
-    """The other layers run in FP32, or BF16's rounding would be counted again in every row."""
+    """Measure each group in each mode. The rest run in FP32, so that BF16's rounding is not counted in every row."""
     table: Table = {group: {} for group in (*groups, None)}
     cells = [(group, mode) for group, mode in product(table, modes) if group is None or mode in group.modes]
     for done, (group, mode) in enumerate(cells, 1):
@@ -72,17 +74,23 @@ def _measure(groups: Sequence[Group], modes: Sequence[str], forecast: Forecaster
 def _choose(
     table: Table, shares: Mapping[Group, float], aim: float, check: Forecaster, target: Target | None
 ) -> tuple[Choice, Forecast]:
-    """Layers can do more harm together than in sum, so the budget shrinks until the whole plan is within the aim."""
+    """Return the cheapest plan that stays within ``aim``, or FP32 if there is none, with its forecast.
+
+    The knapsack search adds up the layers' predictions, but together they can do more harm than that sum. So we
+    measure each chosen plan as a whole, and search again with a smaller budget until one passes.
+    """
     options = []
     for group, share in shares.items():
-        harms = {UNQUANTIZED.name: 0.0} | {mode: own.predicted_difference for mode, own in table[group].items()}
+        harms = {UNQUANTIZED.name: 0.0} | {mode: each.predicted_difference for mode, each in table[group].items()}
         options.append({mode: (share * bits_of(MODES[mode]), harm) for mode, harm in harms.items()})
-    budget, search = aim, cheapest_of_few_kinds if target else cheapest  # each further mode is more to deploy
+    budget = aim
+    search = cheapest_of_few_kinds if target else cheapest  # on a target, each further mode is more work to deploy
     while True:
         choice = dict(zip(shares, search(options, budget), strict=True))
         if (whole := check(_plan(choice, UNQUANTIZED.name))).predicted_difference <= aim:
             return choice, whole
-        if not (spent := sum(own[mode][1] for own, mode in zip(options, choice.values(), strict=True))):
+        spent = sum(choices[mode][1] for choices, mode in zip(options, choice.values(), strict=True))
+        if not spent:  # no smaller budget would change the plan
             return dict.fromkeys(shares, "fp32"), check(Plan.parse("fp32"))
         budget = spent * float(np.clip(aim / whole.predicted_difference, 0.5, 0.95))
 
@@ -105,34 +113,34 @@ def _advised(choice: Choice, forecast: Forecast, shares: Mapping[Group, float], 
 
 def _answer(plan: AdvisedPlan, margin: float, terms: Terms) -> str:
     if plan.mode == "fp32":
-        return f"Not even {UNQUANTIZED.name} is expected to stay safely within a margin of {margin:g}{terms.unit}. Keep fp32."
+        return f"Even {UNQUANTIZED.name} may exceed a margin of {margin:g}{terms.unit}. Keep fp32."
     shares = ", ".join(f"{share:.1%} at {bits} bits" for bits, share in plan.share_by_bits.items())
     return (
-        f"The plan's products average {plan.average_bits:.2f} bits: {shares}. Training under it is expected to change "
-        f"the held-out loss by {terms.amount(plan.forecast.predicted_difference)} against fp32. It aims at half "
-        f"the margin of {margin:g}, to leave room for error and for a comparison's interval."
+        f"The plan's matmuls average {plan.average_bits:.2f} bits: {shares}. Training under it is expected to change "
+        f"the held-out loss by {terms.with_unit(plan.forecast.predicted_difference)} compared with fp32. It aims at "
+        f"half the margin of {margin:g}, to leave room for prediction error and for a comparison's interval."
     )
 
 
 def _about_speed(question: Question, choice: Choice) -> str:
-    narrow = {name for group, mode in choice.items() if MODES[mode].operands for name in group.names}
+    quantized = {name for group, mode in choice.items() if MODES[mode].operands for name in group.names}
     modules = (item for wrapper in question.subject.wrappers for item in wrapper.model.named_modules())
-    shapes = [shape for name, module in modules if name in narrow and (shape := linear_shape(module))]
+    shapes = [shape for name, module in modules if name in quantized and (shape := linear_shape(module))]
     small = sum(outputs <= SMALL_LAYER[0] or inputs <= SMALL_LAYER[1] for outputs, inputs in shapes)
     if not (question.target and small):
         return ""
     return (
-        f" {small} of its {len(shapes)} narrow layers are too small to gain speed on {question.target.name}: on an "
+        f" {small} of its {len(shapes)} quantized layers are too small to run faster on {question.target.name}: on an "
         f"H100, torchao finds FP8 no faster unless a layer has over {SMALL_LAYER[0]:,} outputs and "
         f"{SMALL_LAYER[1]:,} inputs."
     )
 
 
 def advice_for(question: Question, observer: Observer) -> Advice:
-    """The cheapest plan of the modes that is expected to stay within the margin."""
-    groups, aim = question.groups, AIM * question.margin
+    """Return the plan with the fewest bits that is expected to stay within the margin, and all measurements."""
+    groups, aim = question.groups, _AIM * question.margin
     shares = {group: group.work / sum(each.work for each in groups) for group in groups}
-    # The choice favours figures that were lucky, so other batches check it.
+    # The search favors measurements that were low by chance, so the plan is checked on other batches.
     forecast, check = (Forecaster(question.subject, batches, question.training_losses) for batches in question.samples)
     table = _measure(groups, question.modes, forecast, observer)
     choice, whole = _choose(table, shares, aim, check, question.target)

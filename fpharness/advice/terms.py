@@ -8,8 +8,8 @@ def perplexity_of(loss: float) -> float:
     return math.exp(loss) if loss < 700 else math.inf
 
 
-def _nats(value: float) -> str:
-    """With two significant digits or more, down to a millionth."""
+def _fixed_point(value: float) -> str:
+    """Format with three to six decimal places, which is enough for two significant digits if that is possible."""
     digits = 1 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:+z.{min(6, max(3, digits))}f}"
 
@@ -22,25 +22,25 @@ def _in_perplexity(difference: float) -> str:
 
 @dataclass(frozen=True)
 class Terms:
-    """How to speak of a loss. Of a script's, we know neither the unit nor the size."""
+    """How to word a loss. A recipe's loss is in nats per token, and a script's can have any unit and any size."""
 
     unit: str
-    example: str  # what one held-out loss is of
-    examples: str
+    examples: str  # what the held-out set consists of
     is_nats: bool
 
     def number(self, difference: float) -> str:
         if self.is_nats or 1e-5 <= abs(difference) < 100:
-            return _nats(difference)
+            return _fixed_point(difference)
         return f"{difference:+z,.0f}" if 100 <= abs(difference) < 1e9 else f"{difference:+z.2g}"
 
-    def amount(self, difference: float) -> str:
+    def with_unit(self, difference: float) -> str:
         return self.number(difference) + self.unit
 
-    def gist(self, difference: float) -> str:
+    def effect(self, difference: float) -> str:
+        """Return the difference as a change in perplexity, or as a plain number if the loss is not in nats."""
         return f"{_in_perplexity(difference)} in perplexity" if self.is_nats else self.number(difference)
 
 
-NATS = Terms(" nats a token", "sentence", "sentences", is_nats=True)
-OWN_UNIT = Terms("", "example", "examples", is_nats=False)
-BY_BATCH = Terms("", "batch", "batches", is_nats=False)
+NATS = Terms(" nats per token", "sentences", is_nats=True)
+OWN_UNIT = Terms("", "examples", is_nats=False)
+BY_BATCH = Terms("", "batches", is_nats=False)

@@ -3,16 +3,14 @@ import pytest
 import sacrebleu
 
 from fpharness.compare.verdicts import bleu
-from fpharness.compare.verdicts.bleu import BleuDifference, bleu_verdict, paired_difference
-from fpharness.compare.verdicts.bleu_wording import describe_bleu
-from fpharness.compare.verdicts.statistics import half_width
+from fpharness.compare.verdicts.bleu import BleuDifference, bleu_verdict, describe_bleu, paired_difference
 from fpharness.translation.data.demo import demo_corpus
 
 TRIALS, SENTENCES, SEEDS, QUALITY = 200, 300, 3, 0.35
 
 
 def simulate(rng, true_difference, seed_noise, test_noise):
-    """Counts whose n-gram precisions, and so whose BLEU, are known: each n-gram matches with a set probability."""
+    """Return two arms' BLEU statistics. Each n-gram matches with a set probability, so their true BLEU is known."""
     lengths = np.full((SEEDS, SENTENCES, 1), 2000)
     difficulty = QUALITY + rng.normal(0, 0.05, (SENTENCES, 1))
     shift = (
@@ -34,11 +32,6 @@ def test_the_interval_covers_the_truth_and_a_real_loss_is_not_called_equivalent(
     coverage = np.mean([trial.interval[0] <= -1.0 <= trial.interval[1] for trial in trials])
     assert 0.91 <= coverage <= 0.995
     assert np.mean([bleu_verdict(trial, 0.5) == "equivalent" for trial in trials]) < 0.05
-
-
-@pytest.mark.parametrize(("freedom", "quantile"), [(1, 12.706), (2, 4.303), (9, 2.262), (49, 2.010)])
-def test_student_quantiles_match_the_tables(freedom, quantile):
-    assert half_width((freedom + 1) ** 0.5, freedom + 1) == pytest.approx(quantile, abs=1e-3)
 
 
 @pytest.mark.parametrize(

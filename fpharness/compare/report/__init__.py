@@ -1,1 +1,1 @@
-"""Showing a comparison: as a table, and as one HTML page."""
+"""Shows a comparison as a table, a figure or one HTML page."""

@@ -23,7 +23,7 @@ class Sentence:
 class ChangedTranslations:
     seed: int
     total: int
-    counts: dict[str, int]  # by arm, the sentences that it translates differently
+    counts: dict[str, int]  # how many sentences each arm translates differently
     shown: list[Sentence]
 
 
@@ -35,12 +35,12 @@ def _marked(text: str, baseline: str) -> Marked:
 
 
 def _change(text: str, baseline: str) -> float:
-    """From 0 to 1, by characters, so that it also serves languages without spaces."""
+    """Return how much two texts differ, from 0 to 1. It compares characters, since some languages have no spaces."""
     return 0 if text == baseline else 1 - SequenceMatcher(None, baseline, text, autojunk=False).ratio()
 
 
 def changed_translations(groups: Groups) -> ChangedTranslations | None:
-    """On the baseline's first scored seed. The arms take turns, so that a bad one does not fill the list."""
+    """Compare the arms' translations for the baseline's first scored seed. Return None if there are none."""
     baseline = [record for record in next(iter(groups.values())) if record.scores][:1]
     outputs = {label: pairs[0][1].text("hyp") for label, rs in groups.items() if (pairs := scored_pairs(baseline, rs))}
     if len(outputs) < 2:
@@ -51,10 +51,9 @@ def changed_translations(groups: Groups) -> ChangedTranslations | None:
         label: sorted((i for i, change in enumerate(own) if change), key=lambda i: -own[i])
         for label, own in changes.items()
     }
+    # The arms take turns, with the control last, so that one bad arm does not fill the list.
     order = sorted(ranked, key=lambda label: label == CONTROL)
-    turns = (
-        lines[rank] for rank in range(_SENTENCES_SHOWN) for lines in map(ranked.__getitem__, order) if lines[rank:]
-    )
+    turns = (ranked[label][rank] for rank in range(_SENTENCES_SHOWN) for label in order if rank < len(ranked[label]))
     shown = [
         Sentence(i + 1, sources[i], references[i], {label: _marked(out[i], first[i]) for label, out in outputs.items()})
         for i in list(dict.fromkeys(turns))[:_SENTENCES_SHOWN]

@@ -1,11 +1,11 @@
-"""A comparison in the format that a file's suffix names: the page, the table or the main figure."""
+"""Renders a comparison's table or main figure in the file format that a suffix names."""
 
 import csv
 import io
 from collections.abc import Iterator
 from pathlib import Path
 
-from fpharness.compare.report.ladder import ladder_of
+from fpharness.compare.report.main_figure import main_figure
 from fpharness.compare.report.plots import drawing, image_of
 from fpharness.compare.report.table import rows_of, title_of, to_markdown, verdict_shown
 from fpharness.compare.results.result import ArmMetrics, ComparisonResult
@@ -34,20 +34,21 @@ def _columns(metrics: ArmMetrics) -> Iterator[tuple[str, str | float | None]]:
 
 
 def to_csv(comparison: ComparisonResult) -> str:
-    """A row of plain numbers for each arm. An apostrophe keeps a spreadsheet from running a label as a formula."""
+    """Return a row of plain numbers for each arm. An apostrophe stops a spreadsheet running a label as a formula."""
     rows = [
         {"arm": f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label}
         | {name: value for name, value in _columns(metrics) if value is not None}
         for label, metrics in comparison.modes.items()
     ]
-    writer = csv.DictWriter(text := io.StringIO(), {name: None for row in sorted(rows, key=len)[::-1] for name in row})
+    columns = dict.fromkeys(name for row in sorted(rows, key=len)[::-1] for name in row)  # in the fullest row's order
+    writer = csv.DictWriter(text := io.StringIO(), columns)
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
 
 
 def to_latex(comparison: ComparisonResult) -> str:
-    """A tabular that needs no package."""
+    """Return a ``tabular`` that needs no LaTeX package."""
 
     def escaped(text: str) -> str:
         return "".join(_LATEX.get(char, char) for char in " ".join(text.split()))
@@ -64,8 +65,8 @@ _TABLES = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex}
 def suffix_of(output: Path) -> str:
     if (suffix := output.suffix.lower()) not in (*PAGES, *_TABLES, *_IMAGES):
         raise InputError(
-            f"--output follows its suffix, and {output.name} has none that it knows. Use .html for the page, "
-            f"{', '.join(_TABLES)} for the table, or {', '.join(_IMAGES)} for the main figure."
+            f"The format of --output follows its suffix, and {output.name} has no known suffix. Use .html for the "
+            f"page, {', '.join(_TABLES)} for the table, or {', '.join(_IMAGES)} for the main figure."
         )
     return suffix
 
@@ -74,8 +75,6 @@ def table_or_figure(comparison: ComparisonResult, suffix: str) -> str | bytes:
     if suffix in _TABLES:
         return _TABLES[suffix](comparison)
     with drawing():
-        if (figure := ladder_of(comparison)) is None:
-            raise InputError(
-                "The figure shows arms against a baseline, and none has a held-out loss to set against one."
-            )
+        if (figure := main_figure(comparison)) is None:
+            raise InputError("The figure plots each arm's held-out loss against a baseline, and no arm here has one.")
         return image_of(figure, suffix[1:])

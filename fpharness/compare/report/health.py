@@ -11,14 +11,14 @@ from fpharness.errors import abridge
 from fpharness.numerics.histogram import Rounding
 from fpharness.run.files.events import Skip
 
-_TIGHT_HEADROOM = 2  # in doublings
+_TIGHT_HEADROOM = 2  # the doublings left before a gradient overflows
 _MUCH_UNDERFLOW = 0.05
 
 
 @dataclass(frozen=True)
 class Layer:
     name: str
-    headroom: float | None  # the least in any probe of any seed
+    headroom: float | None  # the lowest in any probe of any seed
     subnormal: float  # these three are shares of its gradients, at each seed's last probe
     zero: float
     baseline_zero: float | None
@@ -32,7 +32,7 @@ class Layer:
         return self.baseline_zero is not None and self.zero - self.baseline_zero > _MUCH_UNDERFLOW
 
 
-def _shares(records: Sequence[RunRecord], name: str) -> tuple[float, float] | None:
+def _subnormal_and_zero(records: Sequence[RunRecord], name: str) -> tuple[float, float] | None:
     layers = (record.probed_layers.get(name) for record in records)
     histograms = [histogram for layer in layers if layer for histogram in layer.histograms()]
     if not (total := sum(h.values for h in histograms)):
@@ -42,14 +42,14 @@ def _shares(records: Sequence[RunRecord], name: str) -> tuple[float, float] | No
 
 def _layers(records: Sequence[RunRecord], baseline: Sequence[RunRecord]) -> Iterator[Layer]:
     for name in dict.fromkeys(name for record in records for name in record.probed_layers):
-        if shares := _shares(records, name):
+        if shares := _subnormal_and_zero(records, name):
             headroom = min((r.least_headroom[name] for r in records if name in r.least_headroom), default=None)
-            theirs = None if records is baseline else _shares(baseline, name)
+            theirs = None if records is baseline else _subnormal_and_zero(baseline, name)
             yield Layer(name, headroom, *shares, theirs[1] if theirs else None)
 
 
 def layers_of(groups: Groups) -> dict[str, list[Layer]]:
-    """For the arms that compute in FP16, whose range is the one that binds."""
+    """Return the layers of each arm that computes in FP16, whose small range can overflow or underflow."""
     baseline, arms = next(iter(groups.values())), {label: rs for label, rs in groups.items() if rs and label != CONTROL}
     scaled = {label: records for label, records in arms.items() if records[0].setup.plan.scaled}
     tables = {label: list(_layers(records, baseline)) for label, records in scaled.items()}
@@ -57,7 +57,7 @@ def layers_of(groups: Groups) -> dict[str, list[Layer]]:
 
 
 def rounding_of(groups: Groups) -> dict[str, dict[str, dict[str, Rounding]]]:
-    """By arm, layer and role: what a narrow mode did at the first seed's last probe."""
+    """Return what quantizing did to each operand at the first seed's last probe, by arm, layer and role."""
     tables = {
         label: {name: layer.rounding for name, layer in records[0].probed_layers.items() if layer.rounding}
         for label, records in groups.items()
@@ -72,11 +72,12 @@ class RunHealth:
     skipped: int
     loss_jump: Peak
     norm_peak: Peak
-    attempts: str  # every one that was skipped
+    attempts: str  # the numbers of all skipped attempts
     first_skips: list[str]
 
 
 def _spans(numbers: Sequence[int]) -> str:
+    """Return ascending numbers as text, with consecutive ones joined, as in "3; 7 to 9"."""
     spans = ([number for _, number in span] for _, span in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return "; ".join(f"{span[0]:,}" + (f" to {span[-1]:,}" if len(span) > 1 else "") for span in spans)
 
@@ -88,6 +89,6 @@ def _describe(skip: Skip) -> str:
 
 
 def health_of(record: RunRecord) -> RunHealth:
-    builder, name = record.builder, record.name
-    skips, firsts = builder.skip_attempts, [_describe(skip) for skip in record.first_skips]
-    return RunHealth(name, len(skips), builder.loss_jump, builder.norm_peak, _spans(skips), firsts)
+    builder = record.builder
+    skips, first_skips = builder.skip_attempts, [_describe(skip) for skip in record.first_skips]
+    return RunHealth(record.name, len(skips), builder.loss_jump, builder.norm_peak, _spans(skips), first_skips)

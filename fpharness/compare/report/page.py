@@ -1,4 +1,4 @@
-"""One self-contained HTML page about some runs."""
+"""Renders a comparison as one self-contained HTML page, from the template ``page.html``."""
 
 import base64
 from dataclasses import dataclass
@@ -7,25 +7,25 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fpharness.compare.report.changed_translations import changed_translations
 from fpharness.compare.report.health import health_of, layers_of, rounding_of
-from fpharness.compare.report.ladder import ladder_of
+from fpharness.compare.report.main_figure import main_figure
 from fpharness.compare.report.plots import draw_plots, draw_sweep, drawing, image_of
 from fpharness.compare.report.table import headline_of, notes_of, rows_of, summaries_of, sweep_rows, title_of
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.records import is_low_precision
 from fpharness.compare.results.result import ComparisonResult
-from fpharness.compare.verdicts.wording import terms_for
+from fpharness.compare.results.traits import traits_of_result
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What it takes to repeat the runs."""
+    """What a reader needs to repeat the runs."""
 
     commands: list[str]
-    files: dict[str, str]  # the arms' TOML, by the name that the command gives it
+    files: dict[str, str]  # each arm's TOML, by its file name in the command
     recipe_name: str
     settings: str  # the whole recipe, as TOML. A script has none
-    hashes: dict[str, str]  # of each split's pairs
-    versions: list[str]  # more than one if the runs differ, as with the hardware
+    hashes: dict[str, str]  # the SHA-256 of each split of the data
+    versions: list[str]  # this and the hardware have several entries if the runs differ
     hardware: list[str]
 
 
@@ -37,17 +37,17 @@ def render(comparison: ComparisonResult, compared: ComparedRuns, provenance: Pro
     environment.filters["as_url"] = lambda svg: f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     with drawing():
         plots = list(draw_plots(groups, compared.loss_margin, any(metrics.shared_cores for metrics in arms.values())))
-        swept = list(draw_sweep(comparison.sweep, groups)) if comparison.sweep else []
-        ladder = image_of(figure) if (figure := ladder_of(comparison)) else None
+        sweep_plots = list(draw_sweep(comparison.sweep, groups)) if comparison.sweep else []
+        main_image = image_of(figure) if (figure := main_figure(comparison)) else None
     return environment.get_template("page.html").render(
         comparison=comparison,
-        terms=terms_for(comparison.script),
+        traits=traits_of_result(comparison),
         title=title_of(comparison),
         headline=headline_of(comparison, [label for label in groups if is_low_precision(groups[label])]),
-        ladder=ladder,
-        swept=swept,
+        main_image=main_image,
+        sweep_plots=sweep_plots,
         sweep_rows=sweep_rows(comparison),
-        findings=summaries_of(comparison),
+        summaries=summaries_of(comparison),
         notes=notes_of(comparison),
         rows=rows_of(comparison),
         plots=plots,

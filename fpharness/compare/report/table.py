@@ -1,4 +1,4 @@
-"""A comparison as rows of text, for the terminal, Markdown and HTML alike. Modes are columns, so it stays narrow."""
+"""A comparison as rows of text, for the terminal, Markdown and HTML. Arms are columns, which keeps the table narrow."""
 
 import math
 import re
@@ -9,31 +9,26 @@ from typing import Any
 from fpharness.advice.terms import NATS, Terms
 from fpharness.compare.results.answer import coverage_phrase
 from fpharness.compare.results.pairing import CONTROL
-from fpharness.compare.results.result import (
-    ArmMetrics,
-    ComparisonResult,
-    HeldOutLoss,
-    LossMetrics,
-    Ratio,
-    Spread,
-)
+from fpharness.compare.results.result import ArmMetrics, ComparisonResult, HeldOutLoss, LossMetrics, Ratio, Spread
+from fpharness.compare.results.traits import traits_of_result
 from fpharness.compare.verdicts.speed_and_memory import describe_ratio
-from fpharness.compare.verdicts.wording import percent, terms_for
+from fpharness.compare.verdicts.wording import percent
 
-MISSING = "-"
+_MISSING = "-"
 _NOT_REACHED = "not reached"
+_ABOUT_CONTROL = "This is the baseline with slightly perturbed initial weights. It shows what rounding alone can do."
 _MARKUP = re.compile(r"[\\|<>\[\]*`&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain text
 
 
-def _mean(figure: Spread | None, style: str, unit: float = 1, spread: bool = False) -> str:
-    if figure is None:
-        return MISSING
-    deviation = f" ± {figure.sd / unit:{style}}" if spread and figure.sd is not None else ""
-    return f"{figure.mean / unit:{style}}{deviation}"
+def _mean(value: Spread | None, style: str, unit: float = 1, spread: bool = False) -> str:
+    if value is None:
+        return _MISSING
+    deviation = f" ± {value.sd / unit:{style}}" if spread and value.sd is not None else ""
+    return f"{value.mean / unit:{style}}{deviation}"
 
 
-def number_cell(figure: float | None, style: str) -> str:
-    return MISSING if figure is None else f"{figure:{style}}"
+def number_cell(value: float | None, style: str) -> str:
+    return _MISSING if value is None else f"{value:{style}}"
 
 
 def _power(scale: float) -> str:
@@ -43,39 +38,40 @@ def _power(scale: float) -> str:
 
 def _final_scales(metrics: ArmMetrics) -> str:
     values = sorted(set(metrics.loss_scale.values)) if metrics.loss_scale else []
-    return " to ".join(_power(value) for value in dict.fromkeys(values[:1] + values[-1:])) or MISSING
+    return " to ".join(_power(value) for value in dict.fromkeys(values[:1] + values[-1:])) or _MISSING
 
 
 def _time_to_loss(metrics: ArmMetrics) -> str:
     if not (metrics.seconds_to_baseline_loss or metrics.bleu or metrics.updates_per_second):
-        return MISSING
+        return _MISSING
     return _mean(metrics.seconds_to_baseline_loss, ",.1f") if metrics.seconds_to_baseline_loss else _NOT_REACHED
 
 
 def _held_out_cell(cell: Callable[[HeldOutLoss], str]) -> Callable[[Any], str]:
-    return lambda metrics: cell(metrics.held_out_loss) if metrics.held_out_loss else MISSING
+    return lambda metrics: cell(metrics.held_out_loss) if metrics.held_out_loss else _MISSING
 
 
 def _difference(metrics: LossMetrics | None, terms: Terms) -> str:
-    return MISSING if metrics is None or metrics.difference is None else terms.number(metrics.difference)
+    return _MISSING if metrics is None or metrics.difference is None else terms.number(metrics.difference)
 
 
 def _bounds(metrics: LossMetrics | None, terms: Terms) -> str:
     if metrics is None or metrics.low is None or metrics.high is None:
-        return MISSING
+        return _MISSING
     return f"{terms.number(metrics.low)} to {terms.number(metrics.high)}"
 
 
 def _timed(cell: Callable[[ArmMetrics], str]) -> Callable[[ArmMetrics], str]:
+    """Make a timing's cell say so if the arm's runs shared the cores."""
     return lambda metrics: cell(metrics) + (" (shared)" if metrics.shared_cores and cell(metrics)[0].isdigit() else "")
 
 
 def _ratio(ratio: Ratio | None) -> str:
-    return describe_ratio(ratio) if ratio else MISSING
+    return describe_ratio(ratio) if ratio else _MISSING
 
 
 def verdict_shown(metrics: ArmMetrics) -> str:
-    return "not run" if not metrics.runs else metrics.held_out_loss.verdict if metrics.held_out_loss else MISSING
+    return "not run" if not metrics.runs else metrics.held_out_loss.verdict if metrics.held_out_loss else _MISSING
 
 
 def loss_rows(terms: Terms = NATS) -> dict[str, Callable[[Any], str]]:
@@ -94,23 +90,23 @@ def _figure_cell(name: str) -> Callable[[ArmMetrics], str]:
 
 
 _ROWS: dict[str, Callable[[ArmMetrics], str]] = {
-    "BLEU": lambda f: _mean(f.bleu, ".2f", spread=True),
-    "BLEU difference": lambda f: number_cell(f.difference, "+z.2f"),
-    "Its 95% interval": lambda f: "{:+z.2f} to {:+z.2f}".format(*f.interval) if f.interval else MISSING,
-    "By BLEU alone": lambda f: f.verdict if f.difference is not None else MISSING,
-    "chrF": lambda f: _mean(f.chrf, ".2f", spread=True),
-    "Speed ratio": lambda f: _ratio(f.speed_ratio),
-    "Memory ratio": lambda f: _ratio(f.memory_ratio),
-    "Tokens per second": _timed(lambda f: _mean(f.tokens_per_second, ",.0f", spread=not f.shared_cores)),
-    "Updates per second": _timed(lambda f: _mean(f.updates_per_second, ",.1f", spread=not f.shared_cores)),
+    "BLEU": lambda arm: _mean(arm.bleu, ".2f", spread=True),
+    "BLEU difference": lambda arm: number_cell(arm.difference, "+z.2f"),
+    "Its 95% interval": lambda arm: "{:+z.2f} to {:+z.2f}".format(*arm.interval) if arm.interval else _MISSING,
+    "By BLEU alone": lambda arm: arm.verdict if arm.difference is not None else _MISSING,
+    "chrF": lambda arm: _mean(arm.chrf, ".2f", spread=True),
+    "Speed ratio": lambda arm: _ratio(arm.speed_ratio),
+    "Memory ratio": lambda arm: _ratio(arm.memory_ratio),
+    "Tokens per second": _timed(lambda arm: _mean(arm.tokens_per_second, ",.0f", spread=not arm.shared_cores)),
+    "Updates per second": _timed(lambda arm: _mean(arm.updates_per_second, ",.1f", spread=not arm.shared_cores)),
     "Seconds to baseline loss": _timed(_time_to_loss),
-    "Peak memory (MiB)": lambda f: _mean(f.peak_memory_bytes, ",.0f", 2**20),
-    "Bytes per parameter": lambda f: number_cell(f.bytes_per_parameter, ".3g"),
-    "Skips per run": lambda f: _mean(f.skipped, ".1f"),
-    "Scale changes per run": lambda f: _mean(f.scale_changes, ".1f"),
+    "Peak memory (MiB)": lambda arm: _mean(arm.peak_memory_bytes, ",.0f", 2**20),
+    "Bytes per parameter": lambda arm: number_cell(arm.bytes_per_parameter, ".3g"),
+    "Skips per run": lambda arm: _mean(arm.skipped, ".1f"),
+    "Scale changes per run": lambda arm: _mean(arm.scale_changes, ".1f"),
     "Final loss scale": _final_scales,
-    "Gradient error": lambda f: number_cell(f.gradient_error, ".3%"),
-    "Underflow share": lambda f: number_cell(f.underflow_share, ".3%"),
+    "Gradient error": lambda arm: number_cell(arm.gradient_error, ".3%"),
+    "Underflow share": lambda arm: number_cell(arm.underflow_share, ".3%"),
 }
 
 
@@ -119,24 +115,24 @@ def _seeds_differ(comparison: ComparisonResult) -> bool:
 
 
 def rows_of(comparison: ComparisonResult) -> list[list[str]]:
-    """The header, then each row that has any figure."""
+    """Return the table's header, followed by each row that has a value."""
     figures = {name: _figure_cell(name) for metrics in comparison.modes.values() for name in metrics.figures or ()}
     cells = [
         ("Verdict", verdict_shown),
-        *loss_rows(terms_for(comparison.script)).items(),
-        ("FLOPs in its format", lambda metrics: MISSING if metrics.coverage is None else percent(metrics.coverage)),
+        *loss_rows(traits_of_result(comparison).terms).items(),
+        ("FLOPs in its format", lambda metrics: _MISSING if metrics.coverage is None else percent(metrics.coverage)),
         *figures.items(),
         *_ROWS.items(),
     ]
     if _seeds_differ(comparison):
         cells.insert(1, ("Seeds", lambda metrics: str(len(metrics.seeds))))
     rows = [[label, *map(cell, comparison.modes.values())] for label, cell in cells]
-    # A loop that logs no training loss has no time to a loss, not even in its baseline.
-    return [["", *comparison.modes], *(row for row in rows if set(row[1:]) - {MISSING, _NOT_REACHED})]
+    # If a loop logs no training loss, then even the baseline's cell says "not reached", and the row is dropped too.
+    return [["", *comparison.modes], *(row for row in rows if set(row[1:]) - {_MISSING, _NOT_REACHED})]
 
 
 def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
-    """The held-out loss of each arm at each value, on the seed that chose."""
+    """Return a table of each arm's held-out loss at each value of the sweep, or no rows if there was no sweep."""
     if not (sweep := comparison.sweep) or not sweep.losses:
         return []
     rows = [[sweep.key, *sweep.losses]]
@@ -146,7 +142,7 @@ def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
 
 
 def headline_of(comparison: ComparisonResult, low_precision: Collection[str]) -> dict[str, list[str]]:
-    """Return the arms by verdict. Those that have the same coverage share a phrase."""
+    """Return the phrases that name the arms, by verdict. Arms with the same coverage share a phrase."""
     found: dict[str, dict[str, list[str]]] = {
         verdict: {} for verdict in ("no_worse", "inconclusive", "withheld", "worse", "diverged", "not run")
     }
@@ -167,7 +163,7 @@ def title_of(comparison: ComparisonResult) -> str:
     seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
     corpus = " (synthetic corpus)" if comparison.synthetic else ""
     split = "validation" if comparison.scored_on == "val" else "test"
-    scores = "" if comparison.script else f", with BLEU and chrF on the {split} set"
+    scores = f", with BLEU and chrF on the {split} set" if traits_of_result(comparison).has_bleu else ""
     return f"{comparison.recipe}{corpus}, {seeds} seed{'' if seeds == '1' else 's'}{scores}"
 
 
@@ -180,30 +176,27 @@ class ArmSummary:
 
 
 def summaries_of(comparison: ComparisonResult) -> list[ArmSummary]:
-    findings = []
+    """Return the verdict on each arm but the baseline, with the sentences that explain it."""
+    summaries = []
     for label, metrics in comparison.modes.items():
         if (verdict := verdict_shown(metrics)) == "baseline" or not (loss := metrics.held_out_loss):
             continue
-        by_bleu = loss.difference is None or metrics.verdict in {"worse", "better"} - {verdict}  # else it adds nothing
-        bleu = (
-            f"By BLEU alone: {metrics.verdict}. {metrics.reason}" if by_bleu and metrics.difference is not None else ""
-        )
-        if label == CONTROL:  # its speed is the baseline's
-            sentences = ["It is the baseline with its initial weights nudged, so it shows what rounding alone does."]
-            sentences += [loss.reason, bleu]
+        bleu_adds_news = loss.difference is None or metrics.verdict in {"worse", "better"} - {verdict}
+        show_bleu = bleu_adds_news and metrics.difference is not None
+        bleu = f"By BLEU alone: {metrics.verdict}. {metrics.reason}" if show_bleu else None
+        if label == CONTROL:  # it runs in the baseline's mode, so its speed is of no interest
+            sentences = [_ABOUT_CONTROL, loss.reason, bleu]
         else:
-            sentences = [loss.reason, metrics.unpaired or "", bleu, metrics.cost or ""]
-        findings.append(
-            ArmSummary(label, verdict, [sentence for sentence in sentences if sentence], bool(loss.withheld))
-        )
-    return findings
+            sentences = [loss.reason, metrics.unpaired, bleu, metrics.cost]
+        summaries.append(ArmSummary(label, verdict, [text for text in sentences if text], bool(loss.withheld)))
+    return summaries
 
 
 def notes_of(comparison: ComparisonResult) -> list[str]:
-    """What goes under the findings."""
+    """Return the notes that follow the arms' summaries."""
     shared = any(metrics.shared_cores for metrics in comparison.modes.values())
     timings = "Timings marked (shared) include runs that did not have the machine to themselves." if shared else ""
-    seeds = "The baseline's loss is a mean over all of its seeds, and each difference is over that arm's own."
+    seeds = "The baseline's loss is a mean over all of its seeds, but each difference uses only that arm's seeds."
     return [note for note in (_seeds_differ(comparison) and seeds, comparison.hardware_note, timings) if note]
 
 
@@ -215,15 +208,15 @@ def to_markdown(comparison: ComparisonResult) -> str:
         rule = ["---", *["---:"] * (len(header) - 1)]
         return "\n".join(f"| {' | '.join(map(escaped, row))} |" for row in (header, rule, *rows))
 
-    findings = [
-        f"- **{escaped(f.label)}**: {f.verdict}. {escaped(' '.join(f.sentences))}" for f in summaries_of(comparison)
-    ]
+    arms = (
+        f"- **{escaped(s.label)}**: {s.verdict}. {escaped(' '.join(s.sentences))}" for s in summaries_of(comparison)
+    )
     parts = (
         f"# {escaped(title_of(comparison))}",
         escaped(f"{comparison.answer or ''} {comparison.scope or ''}"),
         *(f"**Warning:** {escaped(warning)}" for warning in comparison.warnings or ()),
         *(table(*rows) for rows in (rows_of(comparison), sweep_rows(comparison)) if rows),
-        "\n".join(findings),
+        "\n".join(arms),
         *notes_of(comparison),
     )
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -1,1 +1,1 @@
-"""A comparison: its folder, its plan, whether its runs are paired, and what it comes to."""
+"""Reads a comparison's run folders, and builds ``comparison.json`` from them. Start at ``metrics.py``."""

@@ -1,4 +1,4 @@
-"""What a comparison comes to in words: the answer, what it covers, and what to beware of."""
+"""The sentences that end a comparison's output: the answer, its scope, and the warnings."""
 
 import glob
 import math
@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from fpharness.advice.terms import NATS, Terms
 from fpharness.compare.results.pairing import CONTROL, changes_from, is_numerics_key
-from fpharness.compare.results.records import Groups, RunRecord, are_scripts, paired
+from fpharness.compare.results.records import Groups, RunRecord, paired
 from fpharness.compare.results.result import HeldOutLoss
+from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts.held_out import comparable
 from fpharness.compare.verdicts.one_experiment import unpaired_because
 from fpharness.compare.verdicts.wording import percent
@@ -17,8 +18,9 @@ from fpharness.run.alerts import LOW_BLEU
 from fpharness.run.files.summary import Summary
 
 _SATURATED_BLEU = 90.0
-_FITTING_MARGINS = (1e-4, 0.1)  # shares of a script's loss
-_SATURATED_LOSS = 0.1  # in nats a token
+_SATURATED_LOSS = 0.1  # in nats per token
+_MIN_MARGIN, _MAX_MARGIN = 1e-4, 0.1  # a useful margin lies between these shares of the baseline's loss
+_VERDICT_ORDER = ("no_worse", "worse", "diverged", "inconclusive")
 
 
 def _listed(items: Sequence[str]) -> str:
@@ -37,31 +39,31 @@ def answer_of(
 ) -> str:
     """Return the answer in one sentence. The first arm is the baseline."""
     name, *others = losses
-    order = ("no_worse", "worse", "diverged", "inconclusive")
-    alike = defaultdict[tuple[str, str, str | None], list[str]](list)  # the arms that one clause is about
-    for label in sorted(others, key=lambda label: order.index(losses[label].verdict)):
-        loss = losses[label]
-        covered = "" if loss.difference is None else coverage_phrase((coverage or {}).get(label))
-        subject = f"{label} ({terms.gist(loss.difference or 0)})" if loss.verdict == "worse" else label
-        alike[loss.verdict, "" if loss.withheld and "FLOPs" in loss.withheld else covered, loss.withheld].append(
-            subject
-        )
-    clauses = []
-    for (verdict, covered, cause), labels in alike.items():
-        are, have = ("is", "has") if len(labels) == 1 else ("are", "have")
-        predicates = (f"{are} no worse", f"{are} worse", "diverged", f"{are} not settled")
-        predicate = f"{have} no verdict, because {cause}" if cause else predicates[order.index(verdict)]
-        clauses.append(f"{_listed(labels)}{covered and f'{covered},'} {predicate}")
-    if not clauses:
+    if not others:
         return f"There is only {name}, and nothing to compare it with."
-    gist = f" ({terms.gist(margin).removeprefix('+')})" if terms.is_nats else " in the loss"
-    return f"Against {name}, at a margin of {margin:g}{terms.unit}{gist}, {'; '.join(clauses)}."
+    # Arms with the same verdict, coverage and objection share a clause.
+    subjects = defaultdict[tuple[str, str, str | None], list[str]](list)
+    for label in sorted(others, key=lambda label: _VERDICT_ORDER.index(losses[label].verdict)):
+        loss = losses[label]
+        state_coverage = loss.difference is not None and "FLOPs" not in (loss.withheld or "")  # or the objection does
+        covered = coverage_phrase(coverage.get(label)) if coverage and state_coverage else ""
+        subject = f"{label} ({terms.effect(loss.difference or 0)})" if loss.verdict == "worse" else label
+        subjects[loss.verdict, covered, loss.withheld].append(subject)
+    clauses = []
+    for (verdict, covered, cause), labels in subjects.items():
+        are, have = ("is", "has") if len(labels) == 1 else ("are", "have")
+        predicate = verdict if verdict == "diverged" else f"{are} {verdict.replace('_', ' ')}"
+        if cause:
+            predicate = f"{have} no verdict, because {cause}"
+        clauses.append(f"{_listed(labels)}{covered}{',' if covered else ''} {predicate}")
+    meaning = f" ({terms.effect(margin).removeprefix('+')})" if terms.is_nats else " in the loss"
+    return f"Against {name}, at a margin of {margin:g}{terms.unit}{meaning}, {'; '.join(clauses)}."
 
 
 def scope_of(name: str | None, update: int | None, examples: int | None, terms: Terms) -> str | None:
     if update is None or examples is None:
         return None
-    sample = f"{examples:,} validation {terms.examples}" if examples > 1 else "these very held-out data, as one mean"
+    sample = f"{examples:,} validation {terms.examples}" if examples > 1 else "this exact held-out set only"
     return (
         f"That covers {name} at update {update:,}, on {sample}. "
         "Another learning rate or a longer run can come out differently."
@@ -73,7 +75,7 @@ def _about_evidence(groups: Groups) -> Iterator[str]:
     if unchecked and len(groups) > 1:
         yield (
             f"The verdicts were not checked: the runs of {_listed(unchecked)} are from a release that recorded no "
-            "evidence. Nothing shows that they are one experiment, or how much of their arithmetic ran in their format."
+            "evidence. Nothing shows that the runs were otherwise alike, or that their format really ran."
         )
     for record in (record for records in groups.values() for record in records):
         path = record.run.path
@@ -86,21 +88,21 @@ def _about_baseline(name: str, records: Sequence[RunRecord], loss: HeldOutLoss) 
     if diverged := sum(record.diverged for record in records):
         yield f"The baseline {name} failed: {diverged} of {len(records)} runs diverged. Those seeds are left out."
     elif not any(record.finished for record in records):
-        yield f"The baseline {name} has no finished run, so nothing can be measured against it."
+        yield f"The baseline {name} has no finished run, so nothing can be compared with it."
     if loss.loss is not None and not math.isfinite(loss.loss):
         yield f"The baseline {name} failed: its loss on the validation set is not finite."
     if not (scores := [record.scores.bleu for record in records if record.scores]):
         return
     if (bleu := statistics.fmean(scores)) < LOW_BLEU:
         yield (
-            f"The baseline has failed to learn: its BLEU is {bleu:.1f}. There is next to nothing for a precision to "
+            f"The baseline has failed to learn: its BLEU is {bleu:.1f}. A lower precision has almost nothing to "
             "lose, so no_worse means little. Train for longer."
         )
     elif bleu >= _SATURATED_BLEU or (loss.loss is not None and loss.loss < _SATURATED_LOSS):
-        figure = f"BLEU of {bleu:.1f}" if bleu >= _SATURATED_BLEU else f"loss of {loss.loss:.2g}"
+        score = f"BLEU of {bleu:.1f}" if bleu >= _SATURATED_BLEU else f"loss of {loss.loss:.2g}"
         yield (
-            f"The baseline is saturated, at a {figure}. The task is too easy to show what a precision "
-            "costs, so no_worse means little. Compare on real text, as with multi30k-quick."
+            f"The baseline is saturated, at a {score}. The task is too easy to show what a precision "
+            "costs, so no_worse means little. Compare on real text, such as the multi30k-quick recipe."
         )
 
 
@@ -109,8 +111,8 @@ def _about_health(groups: Groups) -> Iterator[str]:
     for text in sorted({text for own in notices.values() for text in own}):
         yield f"In {_listed([label for label in groups if text in notices[label]])}: {text}"
     for records in groups.values():
-        firsts = {kind: (record, alert) for record in reversed(records) for kind, alert in record.alerts.items()}
-        for record, alert in firsts.values():
+        first_alerts = {kind: (record, alert) for record in reversed(records) for kind, alert in record.alerts.items()}
+        for record, alert in first_alerts.values():
             yield f"{record.name}, at update {alert.update:,}: {alert.message}"
         for record in records:
             if record.summary and not record.finished and (not record.diverged or len(groups) == 1):
@@ -118,11 +120,11 @@ def _about_health(groups: Groups) -> Iterator[str]:
 
 
 def _about_margin(loss: float | None, margin: float) -> Iterator[str]:
-    if loss and math.isfinite(loss) and not _FITTING_MARGINS[0] <= margin / abs(loss) <= _FITTING_MARGINS[1]:
-        verdict = "no_worse" if margin > abs(loss) * _FITTING_MARGINS[1] else "worse"
+    if loss and math.isfinite(loss) and not _MIN_MARGIN <= margin / abs(loss) <= _MAX_MARGIN:
+        verdict = "no_worse" if margin > abs(loss) * _MAX_MARGIN else "worse"
         yield (
-            f"The margin is {margin:g}, and the baseline's loss {loss:.3g}, so {verdict} means little. "
-            f"For 1% of that loss, give --loss-margin {abs(loss) / 100:.1g}."
+            f"The margin is {margin:g}, and the baseline's loss is {loss:.3g}, so {verdict} means little. "
+            f"For a margin of 1% of that loss, use --loss-margin {abs(loss) / 100:.1g}."
         )
 
 
@@ -133,22 +135,18 @@ def _differs_by_rounding_alone(groups: Groups, label: str) -> bool:
 
 
 def about_chaos(groups: Groups, losses: Mapping[str, HeldOutLoss], margin: float) -> str | None:
-    """Warn if an arm's difference is mostly luck, and as large as the margin. It can tell before any verdict."""
+    """Return a warning if rounding alone moves the loss at random by more than the margin. Two seeds can show that."""
     for label, loss in losses.items():
-        seeds = loss.by_seed or []
-        if (
-            not seeds
-            or loss.verdict != "inconclusive"
-            or loss.withheld
-            or not _differs_by_rounding_alone(groups, label)
-        ):
+        if loss.verdict != "inconclusive" or loss.withheld or not loss.by_seed:
             continue
-        mean, deviation = statistics.fmean(seeds), statistics.stdev(seeds) if len(seeds) > 1 else 0
-        moved = math.hypot(mean, deviation) if label == CONTROL else deviation if abs(mean) < 2 * deviation else 0
-        if moved > margin:
+        mean, sd = statistics.fmean(loss.by_seed), statistics.stdev(loss.by_seed) if len(loss.by_seed) > 1 else 0
+        noise = sd if abs(mean) < 2 * sd else 0  # a mean beyond two standard deviations is more likely a real effect
+        if label == CONTROL:  # the control has no real effect, so its mean is noise too
+            noise = math.hypot(mean, sd)
+        if noise > margin and _differs_by_rounding_alone(groups, label):
             return (
                 f"This training looks chaotic: {label} differs from the baseline by rounding alone, and that moves "
-                f"the loss by about {moved:.2g} from seed to seed, against a margin of {margin:g}. A lower learning "
+                f"the loss by about {noise:.2g} from seed to seed, against a margin of {margin:g}. A lower learning "
                 "rate helps most, then a longer warm-up and a decay to zero. Or widen --loss-margin."
             )
     return None
@@ -160,12 +158,12 @@ def _about_scoring(groups: Groups, losses: Mapping[str, HeldOutLoss], update: in
     scored = [label for label in groups if losses[label].loss is not None]
     if update and (longer := [f"{label} to {max(ends[label]):,}" for label in scored if max(ends[label]) > update]):
         yield (
-            f"The losses are of update {update:,}, the last that all arms share. Some trained on: {_listed(longer)}. "
-            "BLEU and chrF are from each run's end."
+            f"The losses are from update {update:,}, the last that all arms share. Some arms trained for longer: "
+            f"{_listed(longer)}. BLEU and chrF are from the end of each run."
         )
-    sound = comparable(groups)
-    if odd := [r.run.path.name for label in scored for r in groups[label] if r.finished and r not in sound[label]]:
-        yield f"Left out of the loss, for another tokenizer or validation set than the baseline's: {_listed(odd)}."
+    used = comparable(groups)
+    if unused := [r.run.path.name for label in scored for r in groups[label] if r.finished and r not in used[label]]:
+        yield f"The loss leaves out {_listed(unused)}, whose tokenizer or validation set is not the baseline's."
     for record in [record for record in baseline if record.scores][:1]:
         yield from record.scoring.doubts() if record.scoring else ()
 
@@ -175,18 +173,18 @@ def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int |
     yield from _about_baseline(name, baseline, losses[name])
     yield from _about_evidence(groups)
     yield from _about_health(groups)
-    if not are_scripts(groups):
+    if traits_of(*groups.values()).scored_at_shared_update:
         yield from _about_scoring(groups, losses, update)
     elif len(groups) > 1:
         yield from _about_margin(losses[name].loss, margin)
         for summary in [record.summary for record in baseline if record.summary and record.finished][:1]:
             if 0 < (summary.validated_update or 0) < 0.9 * summary.updates / max(1, baseline[0].models):
-                yield f"The script trains on after its last validation, at update {summary.validated_update:,}."
+                yield f"The script kept training after its last validation, at update {summary.validated_update:,}."
     control = losses.get(CONTROL)
     if chaos := about_chaos(groups, losses, margin):
         yield chaos
     elif control and control.high is not None and control.verdict != "no_worse":
         yield (
-            "Even the control is not no_worse, so these seeds and examples are too few for this margin. "
+            "Even the control did not come out no_worse, so there are too few seeds or examples for this margin. "
             "Add seeds, or widen --loss-margin."
         )

@@ -1,4 +1,4 @@
-"""A run's updates in a bounded number of bins. A bin keeps its extremes, so that no spike is lost."""
+"""A run's training curves in bounded memory. Updates are merged into bins, which keep their sums and extremes."""
 
 import math
 from array import array
@@ -9,7 +9,7 @@ import numpy as np
 from fpharness.run.files.events import Skip, Step
 
 MOST_BINS = 2**14  # up to this many updates, each has a bin of its own
-_SUMS, _PEAKS = 5, 4  # columns
+_SUMS, _MAXIMA = 5, 4  # the numbers of columns that merge each way, in the order of History's fields
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,10 @@ class History:
 
     width: int
     updates: np.ndarray
-    loss: np.ndarray  # summed, as are the next three
+    loss: np.ndarray  # this and the next three are sums over the bin
     tokens: np.ndarray
     seconds: np.ndarray
-    skip_seconds: np.ndarray  # of the skips that came before those updates
+    skip_seconds: np.ndarray  # the time lost to skipped attempts
     highest_loss: np.ndarray
     highest_norm: np.ndarray
     highest_scale: np.ndarray
@@ -33,7 +33,7 @@ class History:
         return np.cumsum(self.updates)
 
     def smoothed(self, sums: np.ndarray, window: int) -> np.ndarray:
-        """The mean for an update, over about ``window`` of them up to each bin's end."""
+        """Return the moving average per update, over about ``window`` updates up to each bin's end."""
         ends = np.arange(1, len(sums) + 1)
         starts = np.maximum(0, ends - max(1, round(window / self.width)))
         totals, counts = (np.concatenate([[0], np.cumsum(values)]) for values in (sums, self.updates))
@@ -47,10 +47,10 @@ class Peak:
 
 
 class HistoryBuilder:
-    """Takes a log's steps and skips in their order. When its bins are used up, it merges them in pairs."""
+    """Builds a ``History`` from a log's steps and skips. When it runs out of bins, it merges them in pairs."""
 
     def __init__(self) -> None:
-        self._width, self._bins = 1, np.empty((MOST_BINS, _SUMS + _PEAKS))
+        self._width, self._bins = 1, np.empty((MOST_BINS, _SUMS + _MAXIMA))
         self._full = 0
         self._pending: list[tuple[float, ...]] = []
         self._skip_seconds, self._recent_loss = 0.0, math.nan
@@ -66,7 +66,7 @@ class HistoryBuilder:
     def step(self, step: Step) -> None:
         loss, scale = step.loss, step.loss_scale
         sums = (1, loss, step.tokens, step.seconds, self._skip_seconds)
-        self._pending.append((*sums, loss, step.grad_norm, scale, -scale))
+        self._pending.append((*sums, loss, step.grad_norm, scale, -scale))  # the maximum of -scale gives its minimum
         self._skip_seconds = 0.0
         if len(self._pending) == self._width:
             self._close_bin()
@@ -90,5 +90,5 @@ class HistoryBuilder:
 
 
 def _merged(rows: np.ndarray) -> np.ndarray:
-    """From [..., row, column] to [..., column]."""
+    """Merge the rows [..., row, column] into one bin [..., column]."""
     return np.concatenate([rows[..., :_SUMS].sum(-2), np.fmax.reduce(rows[..., _SUMS:], -2)], -1)

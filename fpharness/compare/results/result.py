@@ -8,7 +8,7 @@ from fpharness.machine.hardware import Hardware
 
 
 class Spread(JsonRecord):
-    """One figure over the seeds."""
+    """One measurement, over an arm's seeds."""
 
     mean: Number
     sd: float | None  # None with one seed
@@ -16,7 +16,7 @@ class Spread(JsonRecord):
 
 
 class BatchMetrics(JsonRecord):
-    """What a mode does to one batch, against FP32. All are None where that was not measured."""
+    """An arm's memory and gradients on one batch, compared with FP32. All are None if they were not measured."""
 
     bytes_per_parameter: float | None
     gradient_error: float | None
@@ -24,39 +24,39 @@ class BatchMetrics(JsonRecord):
 
 
 class Quality(JsonRecord):
-    """By BLEU."""
+    """The verdict by BLEU."""
 
     verdict: str  # baseline, equivalent, better, worse, inconclusive or diverged
     reason: str
-    difference: float | None  # in BLEU, above the baseline
+    difference: float | None  # the arm's BLEU minus the baseline's
     interval: tuple[Number, Number] | None
 
 
 class LossMetrics(JsonRecord):
-    """The likelihood loss of held-out text, in nats a token, or a script's own."""
+    """A held-out loss, in nats per token or in a script's own unit."""
 
     loss: float | None
-    difference: float | None  # above the baseline
-    low: float | None
+    difference: float | None  # the arm's loss minus the baseline's
+    low: float | None  # the ends of the difference's interval
     high: float | None
 
 
 class HeldOutLoss(LossMetrics):
-    """In the arm's own precision."""
+    """The main verdict, from the loss in the arm's own precision."""
 
     verdict: str  # baseline, no_worse, worse, inconclusive or diverged
     reason: str
-    level: float | None  # of each bound alone
+    level: float | None  # the one-sided confidence of each end of the interval
     perplexity: float | None
-    perplexity_ratio: float | None  # to the baseline's
-    seeds_needed: int | None = None  # to settle it, if the figures hold
-    by_seed: list[Number] | None = None  # the differences
+    perplexity_ratio: float | None  # the arm's perplexity over the baseline's
+    seeds_needed: int | None = None  # for a verdict, if the mean and the spread stay as they are
+    by_seed: list[Number] | None = None  # each seed's difference
     in_fp32: LossMetrics | None = None  # with the weights of both arms run in FP32
     withheld: str | None = None  # why the runs cannot support a verdict, as a clause
 
 
 class Ratio(JsonRecord):
-    """The geometric mean over seeds of an arm's figure over the baseline's, with a 95% interval."""
+    """The geometric mean over seeds of an arm's value divided by the baseline's, with a 95% interval."""
 
     ratio: float
     low: float | None  # None with one seed
@@ -78,8 +78,8 @@ class ArmMetrics(BatchMetrics, Quality):
     cost: str | None  # a sentence on its speed and memory
     runs: list[str]  # their folders, relative to the comparison's
     held_out_loss: HeldOutLoss | None = None
-    updates_per_second: Spread | None = None  # only of a script, as are its figures
-    figures: dict[str, Spread | None] | None = None
+    updates_per_second: Spread | None = None  # for runs that do not count tokens
+    figures: dict[str, Spread | None] | None = None  # the values given to run.log
     speed_ratio: Ratio | None = None
     memory_ratio: Ratio | None = None
     shared_cores: list[int] | None = None  # the seeds whose runs did not have the machine to themselves
@@ -95,8 +95,8 @@ class ComparisonResult(JsonRecord):
     synthetic: bool
     scored_on: str | None  # test or val
     baseline: str
-    margin: Number
-    confidence: float
+    margin: Number  # in BLEU
+    confidence: float  # of the intervals for BLEU, speed and memory
     modes: dict[str, ArmMetrics]  # by label, the baseline first
     signatures: dict[str, str] | None
     hardware: Hardware | None

@@ -1,1 +1,17 @@
-"""Whether one arm is no worse than another: the intervals, the verdicts, and the words for them."""
+"""How a verdict is reached.
+
+A comparison trains each *arm* (one setting, such as a precision) with several seeds. The first arm is the *baseline*.
+The *margin* is the largest rise in held-out loss that the user accepts. Each other arm is judged in four steps:
+
+1. ``held_out.py`` pairs each of the arm's runs with the baseline's run of the same seed, and subtracts their losses on
+   each held-out example. If one of its runs diverged, the verdict is ``diverged``.
+2. ``statistics.py`` puts a confidence interval on the mean difference. The interval covers the noise of the seeds and
+   of the held-out examples, and stays valid if the user adds seeds after looking at it.
+3. ``verdict_of`` compares the interval with the margin. The arm is ``no_worse`` if its upper end is within the margin,
+   ``worse`` if its lower end is beyond it, and otherwise ``inconclusive``, as it is with fewer than three seeds.
+4. ``objections.py`` checks the evidence that the runs recorded: for example, that the format really ran. If that falls
+   short, the verdict is withheld, and the cause and the remedy take its place.
+
+``bleu.py`` gives a second verdict by BLEU, and ``speed_and_memory.py`` says what the arm saves. Neither changes the
+verdict on the loss. ``compare/results/metrics.py`` calls all of these, and builds ``comparison.json``.
+"""

@@ -1,4 +1,8 @@
-"""Whether a difference in BLEU is real, given the noise of seeds and the noise of a finite test set."""
+"""The second verdict on a translation arm, by its difference in corpus BLEU from the baseline.
+
+As for the loss, the interval covers the noise of the seeds and of the test sentences. Unlike that one, it is a
+two-sided 95% interval, and makes no allowance for a user who adds seeds until the verdict changes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,21 +11,22 @@ from dataclasses import dataclass
 import numpy as np
 from sacrebleu.metrics import BLEU
 
-from fpharness.compare.verdicts.statistics import half_width
+from fpharness.compare.verdicts.statistics import CONFIDENCE, half_width, seeds_to_settle
 
-RESAMPLES = 1000
-_NORMAL_QUANTILE = 1.959964
+_RESAMPLES = 1000
+_NORMAL_QUANTILE = 1.959964  # for a two-sided 95% interval
+_MAX_SUGGESTED_SEEDS = 50
 
 
 def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], tokenize: str) -> np.ndarray:
-    """[sentence, 10]: the two lengths, then the matching and the total n-grams of each order."""
+    """Return BLEU's statistics [sentence, 10]: the two lengths, 4 counts of matching n-grams, and 4 of all n-grams."""
     metric = BLEU(tokenize=tokenize, effective_order=True)
     scores = (metric.sentence_score(h, [r]) for h, r in zip(hypotheses, references, strict=True))
     return np.array([[score.sys_len, score.ref_len, *score.counts, *score.totals] for score in scores], float)
 
 
 def _bleu(totals: np.ndarray) -> np.ndarray:
-    """Corpus BLEU of summed counts [..., 10]."""
+    """Return corpus BLEU [...], given the statistics summed over sentences [..., 10]."""
     rows = totals.reshape(-1, 10).astype(int).tolist()
     scores = [BLEU.compute_bleu(row[2:6], row[6:], row[0], row[1], smooth_method="exp").score for row in rows]
     return np.array(scores).reshape(totals.shape[:-1])
@@ -29,19 +34,19 @@ def _bleu(totals: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class BleuDifference:
-    """The mean over seeds of a mode's BLEU minus the baseline's."""
+    """An arm's BLEU minus the baseline's."""
 
-    mean: float
+    mean: float  # over the seeds
     seeds: int
-    seed_deviation: float  # of one seed's difference
-    test_deviation: float  # of the mean, from the choice of test sentences
+    seed_sd: float
+    sentence_stderr: float  # the standard error that the choice of test sentences gives the mean
 
     @property
-    def test_part(self) -> float:
-        return _NORMAL_QUANTILE * self.test_deviation
+    def sentence_half_width(self) -> float:
+        return _NORMAL_QUANTILE * self.sentence_stderr
 
     def half_width(self, seeds: int) -> float:
-        return float(half_width(self.seed_deviation, seeds, sample_part=self.test_part))
+        return float(half_width(self.seed_sd, seeds, example_half_width=self.sentence_half_width))
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -50,18 +55,22 @@ class BleuDifference:
         return self.mean - self.half_width(self.seeds), self.mean + self.half_width(self.seeds)
 
 
-def paired_difference(baseline: np.ndarray, other: np.ndarray, resamples: int = RESAMPLES) -> BleuDifference:
-    """From the counts [seed, sentence, 10] of two modes, with the same seeds and sentences."""
+def paired_difference(baseline: np.ndarray, arm: np.ndarray, resamples: int = _RESAMPLES) -> BleuDifference:
+    """Return the difference in BLEU, given two arms' statistics [seed, sentence, 10] for the same seeds and sentences.
+
+    BLEU is not a mean over sentences, so a paired bootstrap measures their noise: every run is scored on the same
+    resampled test sets. Noise that varies from seed to seed is already in the seeds' standard deviation, so only the
+    covariance between different seeds counts as the test set's variance.
+    """
     seeds, sentences, _ = baseline.shape
-    observed = _bleu(other.sum(1)) - _bleu(baseline.sum(1))
+    observed = _bleu(arm.sum(1)) - _bleu(baseline.sum(1))
     if seeds == 1:
         return BleuDifference(float(observed[0]), 1, math.nan, math.nan)
     draws = np.random.default_rng(0).multinomial(sentences, np.full(sentences, 1 / sentences), resamples)
-    resampled = _bleu(draws @ other) - _bleu(draws @ baseline)  # [seed, resample]
-    # What the seeds' resampled differences share is the test set's noise. The rest is already in their spread.
+    resampled = _bleu(draws @ arm) - _bleu(draws @ baseline)  # [seed, resample]
     covariance = np.cov(resampled)
-    shared = (covariance.sum() - covariance.trace()) / (seeds * (seeds - 1))
-    return BleuDifference(float(observed.mean()), seeds, float(observed.std(ddof=1)), math.sqrt(max(0.0, shared)))
+    variance = (covariance.sum() - covariance.trace()) / (seeds * (seeds - 1))
+    return BleuDifference(float(observed.mean()), seeds, float(observed.std(ddof=1)), math.sqrt(max(0.0, variance)))
 
 
 def bleu_verdict(difference: BleuDifference, margin: float) -> str:
@@ -71,3 +80,23 @@ def bleu_verdict(difference: BleuDifference, margin: float) -> str:
     if -margin <= low and high <= margin:
         return "equivalent"
     return "worse" if high < -margin else "better" if low > margin else "inconclusive"
+
+
+def describe_bleu(difference: BleuDifference, margin: float) -> str:
+    if difference.interval is None:
+        return "One seed cannot show how much runs vary. Use at least three: --seeds 3."
+    low, high = difference.interval
+    opening = f"BLEU differs by {difference.mean:+.2f} ({CONFIDENCE:.0%} interval {low:+.2f} to {high:+.2f})."
+    if (verdict := bleu_verdict(difference, margin)) == "inconclusive":
+        return f"{opening} The interval crosses the margin of {margin:g}. {_how_to_settle(difference, margin)}"
+    position = "within" if verdict == "equivalent" else "beyond"
+    return f"{opening} The whole interval is {position} the margin of {margin:g}."
+
+
+def _how_to_settle(difference: BleuDifference, margin: float) -> str:
+    room = abs(margin - abs(difference.mean))
+    if seeds := seeds_to_settle(difference.half_width, room, difference.seeds, _MAX_SUGGESTED_SEEDS):
+        return f"If the mean and the spread stay as they are, --seeds {seeds} would settle it."
+    if difference.sentence_half_width > difference.half_width(difference.seeds) / 2**0.5:
+        return "Most of its width comes from the choice of sentences, so a larger test set would help most."
+    return f"The mean of these {difference.seeds} seeds is too near the margin to tell how many more would settle it."

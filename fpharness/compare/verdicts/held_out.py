@@ -1,4 +1,8 @@
-"""Each arm's loss on the validation set against the baseline's: at one update, on the same sentences."""
+"""The main verdict: each arm's held-out loss against the baseline's, at the same update and on the same examples.
+
+Each run is scored twice: in its own precision, which decides the verdict, and with the same weights run in FP32. A
+difference that remains in FP32 comes from training, and one that disappears comes from inference.
+"""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -8,230 +12,247 @@ import numpy as np
 from fpharness.advice.limits import MOST_SEEDS
 from fpharness.advice.terms import BY_BATCH, NATS, Terms, perplexity_of
 from fpharness.compare.folder import ComparisonFolder
-from fpharness.compare.results.records import Groups, RunRecord, are_scripts, paired
+from fpharness.compare.results.records import Groups, RunRecord, paired
 from fpharness.compare.results.result import HeldOutLoss, LossMetrics
+from fpharness.compare.results.traits import traits_of
+from fpharness.compare.verdicts import statistics
 from fpharness.compare.verdicts.objections import Objection, objection_to
-from fpharness.compare.verdicts.statistics import (
-    LEAST_SEEDS,
-    LossDifference,
-    across_samples,
-    error_at,
-    loss_difference,
-    seeds_to_settle,
-    verdict_of,
-)
-from fpharness.compare.verdicts.wording import describe_interval, terms_for, what_would_settle
+from fpharness.compare.verdicts.statistics import LEAST_SEEDS, LossDifference, loss_difference, verdict_of
+from fpharness.compare.verdicts.wording import IS_BASELINE, describe_interval
 from fpharness.errors import InputError, abridge
 from fpharness.run.files.example_losses import ExampleLosses
 
 _SEEDS_TO_GIVE_UP = 20
-Available = Callable[[RunRecord], Collection[int]]  # the updates at which a run can be scored
+ScorableUpdates = Callable[[RunRecord], Collection[int]]  # returns the updates at which a run can be scored
 
 
 def comparable(groups: Groups) -> dict[str, list[RunRecord]]:
-    """The finished runs that were validated on the baseline's sentences and tokens, in arms that did not diverge."""
+    """Return each arm's finished runs that have the baseline's validation set and tokenizer.
+
+    An arm with a diverged run is left out, unless it is the baseline.
+    """
     name, baseline = next(iter(groups.items()))
-    validation_identity = next((record.validation_identity for record in baseline if record.finished), None)
+    identity = next((record.validation_identity for record in baseline if record.finished), None)
     return {
-        label: [record for record in records if record.finished and record.validation_identity == validation_identity]
+        label: [record for record in records if record.finished and record.validation_identity == identity]
         for label, records in groups.items()
         if label == name or not any(record.diverged for record in records)
     }
 
 
-def _common(records: Sequence[RunRecord], available: Available) -> set[int]:
-    return set.intersection(*(set(available(record)) for record in records)) if records else set()
-
-
-def shared_update(groups: Groups, available: Available) -> int | None:
-    """The last update that all arms share. An arm that shares none with those before it does not spoil the rest."""
-    baseline, *others = (_common(records, available) for records in comparable(groups).values())
+def shared_update(groups: Groups, scorable: ScorableUpdates) -> int | None:
+    """Return the last update at which all arms can be scored. An arm that shares none with earlier arms is ignored."""
+    shared, *others = (
+        set.intersection(*(set(scorable(record)) for record in records)) if records else set()
+        for records in comparable(groups).values()
+    )
     for updates in others:
-        baseline = baseline & updates or baseline
-    return max(baseline, default=None)
+        shared = shared & updates or shared
+    return max(shared, default=None)
 
 
-def undecided(verdict: str, reason: str, loss: float | None = None, terms: Terms = NATS) -> HeldOutLoss:
+def without_interval(verdict: str, reason: str, loss: float | None = None, terms: Terms = NATS) -> HeldOutLoss:
     perplexity = perplexity_of(loss) if loss is not None and terms.is_nats else None
-    nothing = dict.fromkeys(("difference", "low", "high", "level", "perplexity_ratio"))
-    return HeldOutLoss(verdict=verdict, reason=reason, loss=loss, perplexity=perplexity, **nothing)
+    unknown = dict.fromkeys(("difference", "low", "high", "level", "perplexity_ratio"))
+    return HeldOutLoss(verdict=verdict, reason=reason, loss=loss, perplexity=perplexity, **unknown)
 
 
-def divergence_of(records: Sequence[RunRecord]) -> str | None:
+def describe_divergence(records: Sequence[RunRecord]) -> str | None:
     errors = [record.summary.error for record in records if record.summary and record.diverged]
     return f"{len(errors)} of {len(records)} runs diverged. {errors[0]}." if errors else None
 
 
-def _mean_loss(losses: Sequence[ExampleLosses], kind: str) -> float:
-    """NaN if it is unknown."""
-    return float(np.mean([np.sum(getattr(each, kind) or math.nan) / sum(each.tokens) for each in losses]))
+def _mean_loss(losses: Sequence[ExampleLosses], field: str = "own_precision") -> float:
+    """Return the loss per token, averaged over the runs. It is NaN if a run lacks that field of ``ExampleLosses``."""
+    return float(np.mean([np.sum(getattr(each, field) or math.nan) / sum(each.tokens) for each in losses]))
 
 
-def _against(
-    baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses], kind: str, terms: Terms
+def _subtract(
+    baseline: Sequence[ExampleLosses], arm: Sequence[ExampleLosses], field: str, terms: Terms
 ) -> tuple[LossMetrics, LossDifference] | None:
-    """None if a loss is unknown, or not finite."""
-    if not (math.isfinite(_mean_loss(baseline, kind)) and math.isfinite(loss := _mean_loss(losses, kind))):
+    """Return the arm's loss minus the baseline's, or None if either is missing or not finite."""
+    if not (math.isfinite(_mean_loss(baseline, field)) and math.isfinite(loss := _mean_loss(arm, field))):
         return None
-    rises = [
-        np.subtract(getattr(ours, kind), getattr(theirs, kind)) for theirs, ours in zip(baseline, losses, strict=True)
-    ]
-    if len({each.examples for each in losses}) == 1:
-        difference = loss_difference(np.array(rises), np.array(losses[0].tokens))
+    rises = [np.subtract(getattr(b, field), getattr(a, field)) for a, b in zip(baseline, arm, strict=True)]
+    if len({each.examples for each in arm}) == 1:
+        difference = loss_difference(np.array(rises), np.array(arm[0].tokens))
     else:
-        parts = zip(rises, losses, strict=True)
-        difference = across_samples([loss_difference(own[None], np.array(each.tokens)) for own, each in parts])
-    enough = difference.seeds >= LEAST_SEEDS and (difference.sentences > 1 or not terms.is_nats)  # a script's one mean
-    low, high = map(float, difference.bounds()) if enough else (None, None)
+        by_seed = [loss_difference(rise[None], np.array(each.tokens)) for rise, each in zip(rises, arm, strict=True)]
+        difference = statistics.combine_seeds(by_seed)
+    # A script may report one mean for its whole held-out set. Its interval then covers the seeds alone.
+    has_interval = difference.seeds >= LEAST_SEEDS and (difference.examples > 1 or not terms.is_nats)
+    low, high = map(float, difference.bounds()) if has_interval else (None, None)
     return LossMetrics(loss=loss, difference=float(difference.mean), low=low, high=high), difference
 
 
-def _too_few(difference: LossDifference, terms: Terms) -> str:
-    found = f"Its loss differs by {terms.amount(float(difference.mean))}."
+def _why_no_interval(difference: LossDifference, terms: Terms) -> str:
+    opening = f"Its loss differs by {terms.with_unit(float(difference.mean))}."
     if difference.seeds >= LEAST_SEEDS:
-        return f"{found} One validation sentence cannot show how much sentences vary. Give more with --val."
+        return f"{opening} One validation sentence cannot show how much sentences vary. Give more with --val."
     seeds = "One seed" if difference.seeds == 1 else "Two seeds"
-    return f"{found} {seeds} cannot show how much runs vary, and there is no verdict below three: use --seeds 3."
+    return f"{opening} {seeds} cannot show how much runs vary. A verdict needs at least three: use --seeds 3."
 
 
-def _where_the_harm_is(wide: LossMetrics | None, margin: float, terms: Terms) -> str:
-    if wide is None or wide.difference is None or wide.high is None or wide.low is None:
+def _training_or_inference(in_fp32: LossMetrics | None, margin: float, terms: Terms) -> str:
+    if in_fp32 is None or in_fp32.difference is None or in_fp32.high is None or in_fp32.low is None:
         return ""
-    found = f" With its weights run in FP32 the difference is {terms.number(wide.difference)}"
+    opening = f" With its weights run in FP32, the difference is {terms.number(in_fp32.difference)}"
     return {
-        "no_worse": f"{found}, within the margin, so the weights are no worse, and the doubt is about inference.",
-        "worse": f"{found}, beyond the margin, so harm was done in training.",
-        "inconclusive": f"{found}.",
-    }[verdict_of(wide.low, wide.high, margin)]
+        "no_worse": f"{opening}, which is within the margin. So it trained well, and any harm is done at inference.",
+        "worse": f"{opening}, which is still beyond the margin, so harm was done in training.",
+        "inconclusive": f"{opening}.",
+    }[verdict_of(in_fp32.low, in_fp32.high, margin)]
+
+
+def _how_to_settle(difference: LossDifference, seeds_needed: int | None, terms: Terms) -> str:
+    if seeds_needed:
+        return (
+            f"If the mean and the spread stay as they are, --seeds {seeds_needed} would settle it. "
+            "--settle MINUTES adds seeds until there is a verdict."
+        )
+    if difference.example_half_width() > difference.half_width(difference.seeds) / 2**0.5:
+        return (
+            f"Most of the interval's width comes from the choice of {terms.examples}, so a larger validation set "
+            "would help most."
+        )
+    # A few seeds give only a rough mean, so we do not claim that more seeds would be useless.
+    return f"The mean of these {difference.seeds} seeds is too near the margin to tell how many more would settle it."
 
 
 def judge_losses(
-    baseline: Sequence[ExampleLosses], losses: Sequence[ExampleLosses], margin: float, terms: Terms = NATS
+    baseline: Sequence[ExampleLosses], arm: Sequence[ExampleLosses], margin: float, terms: Terms = NATS
 ) -> HeldOutLoss:
-    """From the losses of two arms, with the same seeds in the same order."""
-    wide = found[0] if (found := _against(baseline, losses, "in_fp32", terms)) else None
-    if not (found := _against(baseline, losses, "own_precision", terms)):
-        if math.isfinite(_mean_loss(losses, "own_precision")):
-            return undecided("inconclusive", "The baseline's loss on the validation set is not finite.")
-        sound = " With its weights run in FP32 it is finite, so it overflows at inference." if wide else ""
-        broken = undecided("diverged", f"Its loss on the validation set is not finite.{sound}")
-        return broken.model_copy(update={"in_fp32": wide})
-    own, difference = found
-    mean, verdict, reason = float(difference.mean), "inconclusive", _too_few(difference, terms)
-    needed = None
-    if own.low is not None and own.high is not None:
-        verdict = verdict_of(own.low, own.high, margin)
-        reason = describe_interval(mean, own.low, own.high, margin, terms)
-        reason += "" if verdict == "no_worse" else _where_the_harm_is(wide, margin, terms)
+    """Return the verdict that the numbers give. Both arguments hold the same seeds, in the same order."""
+    in_fp32, _ = _subtract(baseline, arm, "in_fp32", terms) or (None, None)
+    if not (measured := _subtract(baseline, arm, "own_precision", terms)):
+        if math.isfinite(_mean_loss(arm)):
+            return without_interval("inconclusive", "The baseline's loss on the validation set is not finite.")
+        reason = "Its loss on the validation set is not finite."
+        reason += " With its weights run in FP32 the loss is finite, so it overflows at inference." if in_fp32 else ""
+        return without_interval("diverged", reason).model_copy(update={"in_fp32": in_fp32})
+    metrics, difference = measured
+    mean, seeds_needed = float(difference.mean), None
+    if metrics.low is None or metrics.high is None:
+        verdict, reason = "inconclusive", _why_no_interval(difference, terms)
+    else:
+        verdict = verdict_of(metrics.low, metrics.high, margin)
+        reason = describe_interval(mean, metrics.low, metrics.high, margin, terms)
+        reason += "" if verdict == "no_worse" else _training_or_inference(in_fp32, margin, terms)
         if verdict == "inconclusive":
-            needed = seeds_to_settle(difference, abs(margin - mean), MOST_SEEDS)
-            reason += f" {what_would_settle(difference, needed, terms)}"
+            room = abs(margin - mean)
+            seeds_needed = statistics.seeds_to_settle(difference.half_width, room, difference.seeds, MOST_SEEDS)
+            reason += f" {_how_to_settle(difference, seeds_needed, terms)}"
     return HeldOutLoss(
-        **own.model_dump(),
+        **metrics.model_dump(),
         verdict=verdict,
         reason=reason,
-        level=None if own.low is None else 1 - error_at(difference.seeds),
-        perplexity=perplexity_of(_mean_loss(losses, "own_precision")) if terms.is_nats else None,
+        level=None if metrics.low is None else 1 - statistics.alpha_at(difference.seeds),
+        perplexity=perplexity_of(_mean_loss(arm)) if terms.is_nats else None,
         perplexity_ratio=perplexity_of(mean) if terms.is_nats else None,
-        seeds_needed=needed,
+        seeds_needed=seeds_needed,
         by_seed=difference.by_seed.tolist(),
-        in_fp32=wide,
+        in_fp32=in_fp32,
     )
 
 
-def _withheld(loss: HeldOutLoss, objection: Objection) -> HeldOutLoss:
-    """Take the verdict away. Where the difference is still the arm's own doing, it stays, and so does ``worse``."""
+def _withhold(loss: HeldOutLoss, objection: Objection) -> HeldOutLoss:
+    """Replace the verdict with the objection. If the runs are still comparable, the difference and ``worse`` stay."""
     if loss.verdict == "diverged" or (loss.verdict == "worse" and objection.comparable):
-        return loss.model_copy(update={"reason": f"{loss.reason} Besides, {objection.cause}."})
-    numbers = ["low", "high", "level", "seeds_needed", "in_fp32"]
-    numbers += [] if objection.comparable else ["difference", "perplexity_ratio", "by_seed"]
+        return loss.model_copy(update={"reason": f"{loss.reason} In addition, {objection.cause}."})
+    cleared = ["low", "high", "level", "seeds_needed", "in_fp32"]
+    cleared += [] if objection.comparable else ["difference", "perplexity_ratio", "by_seed"]
     reason = f"There is no verdict, because {objection.cause}. {objection.remedy}"
     return loss.model_copy(
-        update=dict.fromkeys(numbers) | {"verdict": "inconclusive", "reason": reason, "withheld": objection.cause}
+        update=dict.fromkeys(cleared) | {"verdict": "inconclusive", "reason": reason, "withheld": objection.cause}
     )
 
 
 def more_seeds_help(loss: HeldOutLoss, seeds: int) -> bool:
-    """Not if the arm could not be measured at all, or if many seeds have put it right at the margin."""
+    """Return True if the arm is inconclusive for lack of seeds, and is not so near the margin that we give up."""
     measured = loss.difference is not None and (loss.low is not None or seeds < LEAST_SEEDS)
-    hopeless = seeds >= (MOST_SEEDS if loss.seeds_needed else _SEEDS_TO_GIVE_UP)
-    return loss.verdict == "inconclusive" and measured and not (hopeless or loss.withheld)
+    give_up = seeds >= (MOST_SEEDS if loss.seeds_needed else _SEEDS_TO_GIVE_UP)
+    return loss.verdict == "inconclusive" and measured and not (give_up or loss.withheld)
 
 
 def last_loss(record: RunRecord) -> float:
-    """NaN if the run diverged."""
+    """Return the run's last held-out loss, or NaN if it did not finish."""
     files = record.loss_files(None)
-    return _mean_loss([ExampleLosses.read(files[max(files)])], "own_precision") if record.finished else math.nan
+    return _mean_loss([ExampleLosses.read(files[max(files)])]) if record.finished else math.nan
 
 
 class HeldOut:
-    """Judges the arms from the losses that their folders hold. ``in_store`` also knows of weights not yet scored."""
+    """Judges a comparison's arms from the per-example losses in their folders.
 
-    def __init__(self, groups: Groups, folder: ComparisonFolder | None, in_store: Available | None = None) -> None:
+    ``in_store`` is given once the runs' checkpoints have been scored. It is used only to explain missing losses.
+    """
+
+    def __init__(
+        self, groups: Groups, folder: ComparisonFolder | None, in_store: ScorableUpdates | None = None
+    ) -> None:
         self._groups, self._folder, self._in_store = groups, folder, in_store
-        self._name, self._sound = next(iter(groups)), comparable(groups)
+        self._baseline, self._comparable = next(iter(groups)), comparable(groups)
         self.update = shared_update(groups, lambda record: record.loss_files(folder))
+        # Reading the first losses sets the number of examples, and may show that they are whole batches.
         self.examples: int | None = None
-        self.terms = terms_for(are_scripts(groups))
+        self.terms = traits_of(*groups.values()).terms
 
-    def _losses(self, records: Sequence[RunRecord]) -> list[ExampleLosses] | None:
+    def of(self, label: str, margin: float) -> HeldOutLoss:
+        """Return the verdict on the arm with that label."""
+        if divergence := describe_divergence(self._groups[label]):
+            return without_interval("diverged", divergence)
+        if label == self._baseline:
+            return self._baseline_loss()
+        loss, objection = self._measure(label, margin), objection_to(label, self._groups)
+        return _withhold(loss, objection) if objection else loss
+
+    def _measure(self, label: str, margin: float) -> HeldOutLoss:
+        if not (pairs := paired(self._comparable[self._baseline], self._comparable[label])):
+            if any(a.finished and b.finished for a, b in paired(self._groups[self._baseline], self._groups[label])):
+                reason = "Its tokenizer or validation set is not the baseline's, so their losses cannot be compared."
+            else:
+                reason = "It has no finished run with the same seed as a finished run of the baseline."
+            return without_interval("inconclusive", reason)
+        baseline, arm = (self._read_losses(records) for records in zip(*pairs, strict=True))
+        if baseline is None or arm is None:
+            return without_interval("inconclusive", self._why_unscored(label))
+        if any(a.examples != b.examples for a, b in zip(baseline, arm, strict=True)):
+            reason = "It was scored on different examples than the baseline."
+            return without_interval("inconclusive", reason, _mean_loss(arm), self.terms)
+        return judge_losses(baseline, arm, margin, self.terms)
+
+    def _baseline_loss(self) -> HeldOutLoss:
+        if (losses := self._read_losses(self._comparable[self._baseline])) is None:
+            return without_interval("baseline", IS_BASELINE)
+        in_fp32 = LossMetrics(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
+        loss = without_interval("baseline", IS_BASELINE, _mean_loss(losses), self.terms)
+        return loss.model_copy(update={"in_fp32": in_fp32})
+
+    def _read_losses(self, records: Sequence[RunRecord]) -> list[ExampleLosses] | None:
+        """Return each run's losses at the shared update, or None if any run lacks them."""
         paths = [record.loss_files(self._folder).get(self.update or 0) for record in records]
         if not paths or None in paths:
             return None
         losses = [ExampleLosses.read(path) for path in paths if path]
         self.examples = self.examples or len(losses[0].tokens)
         self.terms = BY_BATCH if losses[0].by_batch else self.terms
-        sizes = {path: len(each.tokens) for path, each in zip(paths, losses, strict=True) if each.examples is None}
-        if odd := [path for path, size in sizes.items() if size != self.examples]:
-            raise InputError(f"{odd[0]} is of other sentences than the other runs' losses. Remove it.")
+        for path, each in zip(paths, losses, strict=True):
+            if each.examples is None and len(each.tokens) != self.examples:  # the file has no fingerprint to check
+                raise InputError(f"{path} holds losses for other sentences than the other runs do. Remove it.")
         return losses
 
-    def of(self, label: str, margin: float) -> HeldOutLoss:
-        if divergence := divergence_of(self._groups[label]):
-            return undecided("diverged", divergence)
-        if label == self._name:
-            return self._of_baseline()
-        loss = self._measured(label, margin)
-        return _withheld(loss, objection) if (objection := objection_to(label, self._groups)) else loss
-
-    def _measured(self, label: str, margin: float) -> HeldOutLoss:
-        if not (pairs := paired(self._sound[self._name], self._sound[label])):
-            finished = any(a.finished and b.finished for a, b in paired(self._groups[self._name], self._groups[label]))
-            return undecided(
-                "inconclusive",
-                "Its tokenizer or its validation set is not the baseline's, so their losses cannot be compared."
-                if finished
-                else "No finished run shares its seed with a finished run of the baseline.",
-            )
-        baseline, losses = (self._losses(side) for side in zip(*pairs, strict=True))
-        if baseline is None or losses is None:
-            return undecided("inconclusive", self._why_unscored(label))
-        if any(theirs.examples != ours.examples for theirs, ours in zip(baseline, losses, strict=True)):
-            return undecided(
-                "inconclusive", "It was scored on other examples.", _mean_loss(losses, "own_precision"), self.terms
-            )
-        return judge_losses(baseline, losses, margin, self.terms)
-
-    def _of_baseline(self) -> HeldOutLoss:
-        reason = "The other arms are measured against this one."
-        if (losses := self._losses(self._sound[self._name])) is None:
-            return undecided("baseline", reason)
-        wide = LossMetrics(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
-        own = undecided("baseline", reason, _mean_loss(losses, "own_precision"), self.terms)
-        return own.model_copy(update={"in_fp32": wide})
-
     def _why_unscored(self, label: str) -> str:
-        records = [*self._sound[self._name], *self._sound[label]]
-        if are_scripts(self._groups):
-            return "A run never called run.validate, whose last call gives the verdict."
+        records = [*self._comparable[self._baseline], *self._comparable[label]]
+        if not traits_of(records).scored_at_shared_update:
+            return "A run never called run.validate. The verdict comes from the last such call."
         if self._in_store is None and not all(record.loss_files(self._folder) for record in records):
             if self._folder:
                 return f"Its weights are not scored yet. To score them: fpharness compare --out {self._folder.quoted}"
-            return "These runs kept no loss for each validation sentence, as those of `fpharness compare` do."
-        available = self._in_store or (lambda record: record.loss_files(self._folder))
-        first_of_each = {tuple(sorted(available(record))): record.run.path.name for record in reversed(records)}
-        held = (f"{name} has {abridge(updates[::-1]) or 'none'}" for updates, name in reversed(first_of_each.items()))
+            return "These runs did not save the loss of each validation sentence. Runs of `fpharness compare` do."
+        scorable = self._in_store or (lambda record: record.loss_files(self._folder))
+        # Name one run, the first, for each different set of updates.
+        names = {tuple(sorted(scorable(record))): record.run.path.name for record in reversed(records)}
+        held = [f"{name} has {abridge(updates[::-1]) or 'none'}" for updates, name in reversed(names.items())]
         return (
-            f"The runs kept no weights of a common update ({'; '.join(list(held)[:4])}), and losses of different "
+            f"The runs kept no weights of a common update ({'; '.join(held[:4])}), and losses of different "
             "updates cannot be compared. Train them again, with another --out."
         )

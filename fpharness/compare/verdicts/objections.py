@@ -1,8 +1,9 @@
-"""Deciding whether an arm's runs are evidence enough for a verdict.
+"""Checks that an arm's runs are evidence enough for a verdict.
 
 A verdict makes five claims: the scored weights come from the run itself, all runs are one experiment, the score is a
-loss, the format really ran, and no seed is missing. ``objection_to`` returns the first that the runs do not support.
-A run from a release that recorded no evidence is held only to what its log and its summary show.
+loss, the format really ran, and no seed is missing. Each check below yields a cause and a remedy for every problem
+that it finds, and ``objection_to`` returns the first. ``run/files/evidence.py`` lists the facts that the checks read.
+A run from a release that recorded no evidence gets only the checks that its log and its summary allow.
 """
 
 import re
@@ -14,14 +15,16 @@ import numpy as np
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.pairing import changes_from
 from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, paired
-from fpharness.compare.verdicts.one_experiment import Gaps, one_experiment
+from fpharness.compare.results.traits import traits_of
+from fpharness.compare.verdicts.one_experiment import Problems, one_experiment
 from fpharness.compare.verdicts.wording import percent
 from fpharness.errors import abridge
 from fpharness.run.files.evidence import Weights
 
-LEAST_WEIGHT_SHARE = 0.5  # of the weight FLOPs that the plan means to run in the format
-LEAST_SHARE = 0.05  # of all matmul FLOPs
-_OWN_FOLDER = (
+_MIN_WEIGHT_SHARE = 0.5  # of the weight FLOPs that the plan puts in the format
+_MIN_COVERAGE = 0.05  # of all matmul FLOPs
+_PLAN_KEYS = ("precision.mode", "precision.layers", "precision.target")  # the other precision keys set the loss scale
+_USE_OWN_FOLDER = (
     "Keep each run's checkpoints in a folder of its own: under compare, put {out} into the command, as in "
     "--output-dir {out}."
 )
@@ -29,197 +32,200 @@ _OWN_FOLDER = (
 
 @dataclass(frozen=True)
 class Objection:
-    cause: str  # a clause that follows "because"
+    cause: str  # a clause that can follow "because"
     remedy: str
-    comparable: bool  # the arm's difference is still its own doing, so it can be worse, and only no_worse is ruled out
+    comparable: bool  # the difference is still due to the arm, so it can be called worse, though never no_worse
     final: bool  # more seeds could not lead to a verdict
 
 
 def objection_to(label: str, groups: Groups) -> Objection | None:
-    """Return why that arm can have no verdict. It needs only the runs that have ended so far."""
-    everyone = [record for records in groups.values() for record in records if record.finished]
-    all_baseline = next(iter(groups.values()))
-    baseline, arm = ([record for record in records if record.finished] for records in (all_baseline, groups[label]))
-    only_the_scale = all(map(_concerns_the_loss_scale, _changes(baseline, arm) or ["nothing"]))
-    claims = (  # each with whether the difference is comparable without it, and whether its lack is final
-        (_own_weights([*baseline, *arm], everyone), False, True),
-        (one_experiment(baseline, arm, everyone), False, True),
+    """Return the reason why that arm can have no verdict, or None. This works on an unfinished comparison too."""
+    all_runs = [record for records in groups.values() for record in records if record.finished]
+    baseline_runs, arm_runs = next(iter(groups.values())), groups[label]
+    baseline, arm = ([record for record in records if record.finished] for records in (baseline_runs, arm_runs))
+    # A change to the loss scale that had no effect so far may still have one in a seed that overflows.
+    changes = _changed_keys(baseline, arm)
+    only_loss_scale = changes and all(
+        key.startswith("precision.") and not key.startswith(_PLAN_KEYS) for key in changes
+    )
+    checks = (  # the problems, and the values of Objection.comparable and Objection.final for them
+        (_own_weights([*baseline, *arm], all_runs), False, True),
+        (one_experiment(baseline, arm, all_runs), False, True),
         (_score_is_a_loss(baseline), False, True),
         (_format_ran(baseline, is_baseline=True), False, True),
         (_format_ran(arm, is_baseline=False), True, True),
-        (_change_took_effect(baseline, arm), True, not only_the_scale),  # another seed may overflow
+        (_change_took_effect(baseline, arm), True, not only_loss_scale),
         (_no_hidden_overflow([*baseline, *arm]), True, False),
-        (_no_seed_missing(all_baseline, groups[label]), True, False),
+        (_no_seed_missing(baseline_runs, arm_runs), True, False),
     )
-    found = (Objection(*gap, comparable, final) for gaps, comparable, final in claims for gap in gaps)
-    return next(found, None)
+    for problems, comparable, final in checks:
+        for cause, remedy in problems:
+            return Objection(cause, remedy, comparable, final)
+    return None
 
 
-def _only(share: float) -> str:
+def _small_share(share: float) -> str:
     return f"only {percent(share)}" if share >= 0.005 else "almost none" if share else "none"
 
 
-def _changes(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> list[str]:
+def _changed_keys(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> list[str]:
     return list(changes_from(baseline[0].setup, arm[0].setup)) if baseline and arm else []
 
 
-def _concerns_the_loss_scale(key: str) -> bool:
-    return key.startswith("precision.") and not key.startswith(
-        ("precision.mode", "precision.layers", "precision.target")
-    )
+def _resumed_from(ours: Weights, theirs: Weights) -> bool:
+    """Return True if our run started from weights that their run had trained.
 
-
-def _continues(ours: Weights, theirs: Weights) -> bool:
-    """Return True if our initial weights are nearer to their last than their own initial ones were.
-
-    For an independent start that holds of at most half of the values, and this asks for five deviations more.
+    This is a sign test on the sampled weights. It counts those whose initial value in our run is nearer to their final
+    value than their own initial value was. For an independent initialization that holds for at most half, and we
+    require five standard deviations more.
     """
-    start, their_start, their_end = np.unique([ours.initial, theirs.initial, theirs.last], axis=1)
-    gains = np.sign(np.abs(their_end - their_start) - np.abs(their_end - start))
-    return bool(np.nansum(gains) > 5 * np.sqrt(np.count_nonzero(gains)))
+    our_start, their_start, their_end = np.unique([ours.initial, theirs.initial, theirs.last], axis=1)
+    signs = np.sign(np.abs(their_end - their_start) - np.abs(their_end - our_start))
+    return bool(np.nansum(signs) > 5 * np.sqrt(np.count_nonzero(signs)))
 
 
-def _own_weights(records: Sequence[RunRecord], everyone: Sequence[RunRecord]) -> Gaps:
-    for record, script in ((record, record.script) for record in records if record.script):
-        ours = script.weights
+def _own_weights(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) -> Problems:
+    for record in records:
+        if not record.script:
+            continue
+        ours = record.script.weights
         if ours.scored and not np.isfinite(np.array(ours.scored, float)).any() and np.isfinite(ours.last).all():
             yield (
-                f"the model that scored {record.name} has none of its trained weights, nor copies of them",
+                f"{record.name} was scored on a model that has none of its trained weights, nor copies of them",
                 "Validate before you merge an adapter, or prune or convert the model.",
             )
-        for other, their_script in ((other, other.script) for other in everyone if other.script):
-            theirs = their_script.weights
-            if other is record or not ours.last or len(theirs.last) != len(ours.last):
+        for other in all_runs:
+            if other is record or not other.script:
                 continue
-            if script.training_began > their_script.training_began and _continues(ours, theirs):
-                yield f"{record.name} started from weights that {other.name} had trained", _OWN_FOLDER
+            theirs = other.script.weights
+            if not ours.last or len(theirs.last) != len(ours.last):
+                continue
+            if record.script.training_began > other.script.training_began and _resumed_from(ours, theirs):
+                yield f"{record.name} started from weights that {other.name} had trained", _USE_OWN_FOLDER
             borrowed = ours.scored == theirs.scored and ours.last != theirs.last and not ours.scored_are_last
-            if borrowed and script.ended > their_script.training_began:
-                yield f"{record.name} was scored on the same weights as {other.name}", _OWN_FOLDER
+            if borrowed and record.script.ended > other.script.training_began:
+                yield f"{record.name} was scored on the same weights as {other.name}", _USE_OWN_FOLDER
         if ours.replaced_at is not None:
             yield (
                 f"after update {ours.replaced_at:,}, {record.name} had weights that its own training did not produce",
-                f"Score the trained weights, a checkpoint of the same run, or an average of those. {_OWN_FOLDER}",
+                f"Score the trained weights, a checkpoint of the same run, or an average of those. {_USE_OWN_FOLDER}",
             )
         if ours.overwritten:
-            yield from _foreign_checkpoints(record, everyone)
+            yield from _no_foreign_checkpoint(record, all_runs)
 
 
-def _foreign_checkpoints(record: RunRecord, everyone: Sequence[RunRecord]) -> Gaps:
-    """Another arm's weights may be too like a run's own for the sample to tell them apart."""
-    for name, file in record.evidence.files.items() if record.evidence else ():
-        for other in everyone if file.from_torch else ():
-            if (
-                other is not record
-                and other.script
-                and other.script.training_began < file.modified < other.script.ended
-            ):
-                yield f"{record.name} read {name}, which {other.name} had saved, and overwrote its weights", _OWN_FOLDER
+def _no_foreign_checkpoint(record: RunRecord, all_runs: Sequence[RunRecord]) -> Problems:
+    """Find checkpoints that another run saved, by their times. Two arms' weights can be too alike to tell apart."""
+    files = record.evidence.files if record.evidence else {}
+    others = [(other.name, other.script) for other in all_runs if other.script and other is not record]
+    for name, file in files.items():
+        for saver, script in others:
+            if file.from_torch and script.training_began < file.modified < script.ended:
+                yield f"{record.name} read {name}, which {saver} had saved, and overwrote its weights", _USE_OWN_FOLDER
 
 
-def _score_is_a_loss(baseline: Sequence[RunRecord]) -> Gaps:
-    """The baseline shows it for all arms, since a ruined model may have nothing left to lose."""
+def _score_is_a_loss(baseline: Sequence[RunRecord]) -> Problems:
+    """Check that perturbing the trained weights raises the score in most of the baseline's runs.
+
+    The other arms are not checked, since perturbing a model that is already ruined may not make it worse.
+    """
     scripts = [record.script for record in baseline if record.script and record.scored_at]
-    doubts = [script for script in scripts if script.perturbed_score != "rises"]
-    if not doubts or 2 * len(doubts) < len(scripts):
+    failed = [script for script in scripts if script.perturbed_score != "rises"]
+    if not failed or 2 * len(failed) < len(scripts):
         return
     yield {
         "falls": (
-            "the baseline's score falls when the weights are perturbed, and so is no loss",
+            "the baseline's score falls when the weights are perturbed, so it is no loss function",
             "Give run.validate a loss, for which lower is better. Give an accuracy to run.log.",
         ),
         "unmoved": (
             "the baseline's score does not rise when the trained weights are perturbed",
-            "Give run.validate a loss that it computes with the trained model, and train until that has learnt. "
-            "Finish the Run before you convert the model.",
+            "Give run.validate a function that computes a loss with the trained model, and train until the model has "
+            "learned something. Finish the Run before you convert the model.",
         ),
         "unknown": (
-            "the baseline's score could not be tried on perturbed weights "
-            f"({doubts[0].perturbation_error or 'no update'})",
-            "The function that run.validate got is called again as the Run ends, so keep its model and data usable.",
+            "the baseline's score could not be computed on perturbed weights "
+            f"({failed[0].perturbation_error or 'no update'})",
+            "The function given to run.validate is called again as the Run ends, so keep its model and data usable.",
         ),
-    }[doubts[0].perturbed_score]
+    }[failed[0].perturbed_score]
 
 
-def _format_ran(records: Sequence[RunRecord], is_baseline: bool) -> Gaps:
+def _format_ran(records: Sequence[RunRecord], is_baseline: bool) -> Problems:
+    whose = "the baseline's" if is_baseline else "its"
     for record in records:
-        subject = "the baseline's" if is_baseline else "its"
         if not (evidence := record.evidence):
             if _quantized_nothing(record):
-                yield f"none of {subject} matmuls could be quantized", "Its model needs linear layers or an LSTM."
+                yield f"none of {whose} matmuls could be quantized", "Its model needs linear layers or an LSTM."
             continue
-        coverage, must_run = evidence.coverage, is_low_precision([record]) and not is_baseline
-        if coverage.missed and coverage.weight_share < LEAST_WEIGHT_SHARE:
+        coverage = evidence.coverage
+        if coverage.missed and coverage.weight_share < _MIN_WEIGHT_SHARE:
             formats = " and ".join(dict.fromkeys(coverage.missed.values()))
             yield (
-                f"{_only(coverage.weight_share)} of {subject} weight FLOPs ran in its format, and the matmuls "
+                f"{_small_share(coverage.weight_share)} of {whose} weight FLOPs ran in its format, and the matmuls "
                 f"with {abridge(list(coverage.missed))} ran in {formats}",
-                "Wrap the whole model, turn off any autocast of your own, and put matmuls outside its forward pass "
-                "inside `with wrapper.compute():`. Convolutions and GRUs are never quantized: to judge the other "
-                "layers alone, keep those in amp-bf16 with --layer.",
+                "Wrap the whole model, and turn off any autocast of your own. If a matmul runs outside the model's "
+                "forward pass, put it inside `with wrapper.compute():`. Convolutions and GRUs are never quantized: to "
+                "judge only the other layers, keep these in amp-bf16 with --layer.",
             )
-        if must_run and coverage.share < LEAST_SHARE:
+        if not is_baseline and is_low_precision([record]) and coverage.share < _MIN_COVERAGE:
             yield (
-                f"{_only(coverage.share)} of its matmul FLOPs ran in its format",
-                "A verdict on so little would say nothing of the format. Put more of the model's layers into it.",
+                f"{_small_share(coverage.share)} of its matmul FLOPs ran in its format",
+                "That is too little to say anything about the format. Run more of the model's layers in it.",
             )
         moments = record.setup.settings.get("optimizer.moments")
-        if moments not in (None, "fp32") and evidence.quantized_moments < LEAST_WEIGHT_SHARE:
+        if moments not in (None, "fp32") and evidence.quantized_moments < _MIN_WEIGHT_SHARE:
             yield (
-                f"{_only(evidence.quantized_moments)} of {subject} trained values had {moments} moments",
-                "A tensor of under 4,096 values keeps its moments in FP32, so compare on a larger model.",
+                f"{_small_share(evidence.quantized_moments)} of {whose} trained values had {moments} moments",
+                "A tensor of under 4,096 values keeps its Adam moments in FP32, so compare on a larger model.",
             )
 
 
 def _quantized_nothing(record: RunRecord) -> bool:
-    """Read that from the probes of a run that counted no FLOPs."""
-    quantized = any(layer.rounding for layer in record.probed_layers.values())
-    start = record.start
-    none_fit = start is not None and start.target and not any(own.shape for own in start.layer_plans.values())
-    asked = any(mode.operands for mode in record.setup.plan.modes)
-    return asked and bool(none_fit or (record.probed_layers and not quantized))
+    """Return True if the log shows that a quantized mode reached no layer. This serves runs that counted no FLOPs."""
+    if not any(mode.operands for mode in record.setup.plan.modes):
+        return False
+    if record.start and record.start.target and not any(plan.shape for plan in record.start.layer_plans.values()):
+        return True  # no layer fits the target
+    return bool(record.probed_layers) and not any(layer.rounding for layer in record.probed_layers.values())
 
 
-def _change_took_effect(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> Gaps:
-    pairs, changes = paired(baseline, arm), _changes(baseline, arm)
-    if any(key.startswith(("search.", "score.", "validation.")) for key in changes):  # those show in BLEU alone
-        return
-    checked = all(b.evidence or (b.setup.is_script and a.setup.plan != b.setup.plan) for a, b in pairs)
-    if (
-        pairs
-        and checked
-        and all(a.summary and b.summary and a.summary.weights_sha256 == b.summary.weights_sha256 for a, b in pairs)
-    ):
-        yield (
-            "it ended with the baseline's weights to the last bit",
-            f"Its change of {abridge(changes)} had no effect on the training."
-            if changes
-            else "Let it change something.",
-        )
+def _change_took_effect(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> Problems:
+    pairs, changes = paired(baseline, arm), _changed_keys(baseline, arm)
+    if not pairs or any(key.startswith(("search.", "score.", "validation.")) for key in changes):
+        return  # those keys affect only BLEU, and never the weights
+    has_recipe = traits_of(arm).has_recipe
+    for a, b in pairs:
+        # Of the runs that recorded no evidence, only those of a script in another precision are checked.
+        checked = b.evidence or (not has_recipe and a.setup.plan != b.setup.plan)
+        if not (checked and a.summary and b.summary and a.summary.weights_sha256 == b.summary.weights_sha256):
+            return
+    remedy = f"Changing {abridge(changes)} had no effect on the training." if changes else "Make it change a setting."
+    yield "it ended with the same weights as the baseline, to the last bit", remedy
 
 
-def _no_hidden_overflow(records: Sequence[RunRecord]) -> Gaps:
+def _no_hidden_overflow(records: Sequence[RunRecord]) -> Problems:
     for record in records:
         if "overflow" in record.notices.values():
             yield (
-                f"a value overflowed FP16 in {record.name}, and the model hid that",
+                f"a value overflowed FP16 in {record.name}, and the model turned it into a finite one",
                 "Keep the layer that the warning names in FP32, or use bf16.",
             )
 
 
 def _unfinished_seeds(records: Sequence[RunRecord]) -> Iterator[int]:
+    """Yield the arm's seeds that were started and have no result, including those with no readable run folder."""
     yield from (record.setup.seed for record in records if not (record.finished or record.diverged))
-    for record in records[:1]:
-        if match := re.fullmatch(r"(.+)-seed[0-9]+", record.name):
-            yield from ComparisonFolder(record.run.path.resolve().parent).unfinished_seeds(match[1])
+    if records and (match := re.fullmatch(r"(.+)-seed[0-9]+", records[0].name)):
+        yield from ComparisonFolder(records[0].run.path.resolve().parent).unfinished_seeds(match[1])
 
 
-def _no_seed_missing(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> Gaps:
-    """The baseline may have further seeds, which were added to settle another arm."""
+def _no_seed_missing(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> Problems:
     ours, theirs = ({record.setup.seed for record in records} for records in (arm, baseline))
-    gaps = {seed for seed in theirs - ours if ours and min(theirs) <= seed < max(ours)}
-    remedy = "The seeds that survive may be the lucky ones. Mend what stopped it, and run it again."
-    if missing := sorted(gaps.union(_unfinished_seeds(arm))):
+    # Seeds above the arm's last are not missing: the baseline may have been given them to settle another arm.
+    skipped = {seed for seed in theirs - ours if ours and seed < max(ours)}
+    remedy = "The seeds that did finish may be the lucky ones. Fix what stopped the run, and run it again."
+    if missing := sorted(skipped.union(_unfinished_seeds(arm))):
         yield f"its run with seed {abridge(missing)} did not finish", remedy
     if missing := sorted(seed for seed in _unfinished_seeds(baseline) if seed <= max(ours, default=seed)):
         yield f"the baseline's run with seed {abridge(missing)} did not finish", remedy

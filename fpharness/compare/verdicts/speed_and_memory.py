@@ -1,4 +1,4 @@
-"""Whether an arm is worth it: its speed and its memory against the baseline's, and how far those can be trusted."""
+"""An arm's speed and peak memory as ratios to the baseline's, and whether those measurements can be trusted."""
 
 import math
 import statistics
@@ -10,19 +10,20 @@ from fpharness.compare.results.records import Groups, Pairs, RunRecord, paired
 from fpharness.compare.results.result import Ratio
 from fpharness.compare.verdicts.statistics import half_width
 
-MOST_OTHER_WORK = 0.05  # of the cores; above this, a run has shared them
+_MAX_OTHER_WORK = 0.05  # a run has shared the cores if other programs used more than this share of them
 
 
 def shared_cores(record: RunRecord, sharing: Sharing) -> bool:
     name = record.run.path.name
-    return name in sharing.side_by_side or sharing.other_work.get(name, 0) > MOST_OTHER_WORK
+    return name in sharing.side_by_side or sharing.other_work.get(name, 0) > _MAX_OTHER_WORK
 
 
 def _emulated_formats(record: RunRecord) -> set[str]:
-    real = record.summary.hardware.narrow_units if record.summary else []
-    units, modes = record.summary.hardware.half_units if record.summary else {}, record.setup.plan.modes
-    quantized = {mode.name for mode in modes if mode.operands and mode.name not in real}
-    return quantized | {mode.compute.name for mode in modes if units.get(mode.compute.name) is False}
+    native_modes = record.summary.hardware.narrow_units if record.summary else []
+    native_half = record.summary.hardware.half_units if record.summary else {}
+    modes = record.setup.plan.modes
+    quantized = {mode.name for mode in modes if mode.operands and mode.name not in native_modes}
+    return quantized | {mode.compute.name for mode in modes if native_half.get(mode.compute.name) is False}
 
 
 def is_emulated(record: RunRecord) -> bool:
@@ -31,19 +32,23 @@ def is_emulated(record: RunRecord) -> bool:
 
 
 def hardware_note(groups: Groups) -> str | None:
-    """Name the arms whose format is emulated."""
+    """Return a note that names the arms whose format is emulated, or None if there are none."""
     if not (labels := [label for label, records in groups.items() if any(map(is_emulated, records))]):
         return None
     records = [record for label in labels for record in groups[label]]
     formats = sorted({name for record in records for name in _emulated_formats(record)})
     return (
         f"Matmuls in {', '.join(formats)} are emulated here, by rounding their operands in software. "
-        f"So the speed and the memory of {', '.join(labels)} say nothing of hardware that has those formats."
+        f"So the speed and the memory of {', '.join(labels)} say nothing about hardware with those formats."
     )
 
 
-def _ratio(pairs: Pairs, figure: Callable[[RunRecord], float | None]) -> Ratio | None:
-    logs = {b.setup.seed: math.log(y / x) for a, b in pairs if (x := figure(a)) and (y := figure(b))}
+def _ratio(pairs: Pairs, measure: Callable[[RunRecord], float | None]) -> Ratio | None:
+    """Return the geometric mean of the arm's value over the baseline's, with a t interval on the log ratios.
+
+    On a log scale, twice as fast and half as fast are equally far from no change.
+    """
+    logs = {b.setup.seed: math.log(y / x) for a, b in pairs if (x := measure(a)) and (y := measure(b))}
     if not logs:
         return None
     mean, low, high = statistics.fmean(logs.values()), None, None
@@ -57,15 +62,15 @@ def describe_ratio(ratio: Ratio) -> str:
     return f"{ratio.ratio:.2f}" + ("" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})")
 
 
-def _direction(ratio: Ratio, above: str, below: str, neither: str) -> str:
+def _faster_or_slower(ratio: Ratio) -> str:
     if ratio.low is None or ratio.high is None:
         return "one seed gives no interval"
-    return above if ratio.low > 1 else below if ratio.high < 1 else neither
+    return "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "no clear difference"
 
 
 @dataclass(frozen=True)
 class Cost:
-    speed: Ratio | None = None  # of the pairs that had the machine to themselves; None if none had
+    speed: Ratio | None = None  # only from seeds whose runs had the machine to themselves
     memory: Ratio | None = None
     sentence: str | None = None
 
@@ -81,6 +86,7 @@ def _why_untimed(pairs: Pairs, sharing: Sharing) -> str:
 
 
 def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: str, sharing: Sharing) -> Cost:
+    """Return the arm's speed and memory against those of the baseline, which is called ``name``."""
     pairs = [(a, b) for a, b in paired(baseline, records) if not (a.diverged or b.diverged)]
     alike = [(a, b) for a, b in pairs if not (a.summary and b.summary) or a.summary.hardware == b.summary.hardware]
     alone = [pair for pair in alike if not any(shared_cores(record, sharing) for record in pair)]
@@ -88,14 +94,13 @@ def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: s
     memory = _ratio(alike, lambda record: record.summary.peak_memory_bytes if record.summary else None)
     if not pairs or (speed is None and alone == pairs):
         return Cost()
-    if any(is_emulated(record) for pair in pairs for record in pair):  # the figures say nothing of real hardware
-        return Cost(speed, memory)
+    if any(is_emulated(record) for pair in pairs for record in pair):
+        return Cost(speed, memory)  # no sentence, since these ratios say nothing about real hardware
 
     if speed is None:
         sentences = [f"Its speed is not known, because {_why_untimed(pairs, sharing)}."]
     else:
-        direction = _direction(speed, "faster", "slower", "no clear difference")
-        sentences = [f"It trained at {describe_ratio(speed)} times the speed of {name}: {direction}."]
+        sentences = [f"It trained at {describe_ratio(speed)} times the speed of {name}: {_faster_or_slower(speed)}."]
         if left_out := [pair for pair in pairs if pair not in alone]:
             why = _why_untimed(left_out, sharing)
             sentences += [f"That leaves out {len(left_out)} of {len(pairs)} seeds, in which {why}."]

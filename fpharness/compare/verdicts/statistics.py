@@ -1,66 +1,68 @@
-"""Every interval: for a mean over seeds, and for a held-out loss, given the noise of seeds and of sentences."""
+"""The confidence interval on an arm's difference from the baseline, and the verdict that it gives.
+
+We estimate the mean difference in held-out loss over all seeds and all examples that could have been drawn. Each
+seed gives one paired difference, and these are assumed to be about normal. ``alpha`` is always one-sided: it is the
+probability that the true value lies beyond one end of the interval.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-ERROR_BUDGET = 0.05
-CONFIDENCE = 0.95  # of the two-sided intervals, for BLEU and for speed
-LEAST_SEEDS = 3
-_FIRST_LOOK, _DECAY = 0.03, 2.1
+ALPHA = 0.05  # the highest probability of a false no_worse that we allow, and likewise of a false worse
+CONFIDENCE = 0.95  # of the two-sided intervals for BLEU, speed and memory
+LEAST_SEEDS = 3  # fewer seeds get no interval on the loss
+_FIRST_ALPHA, _ALPHA_DECAY = 0.03, 2.1
 
 
 @cache
-def t_quantile(degrees: int, error: float) -> float:
-    """The value that Student's t exceeds with that chance.
+def t_quantile(degrees: int, alpha: float) -> float:
+    """Return the value that Student's t exceeds with probability ``alpha``, as ``scipy.stats.t.isf`` does.
 
-    With t = sqrt(degrees) tan(a), the density of a is cos(a)^(degrees - 1), which is summed from the far end.
+    Substituting t = sqrt(degrees) tan(a) gives the angle a the density cos(a)^(degrees - 1) on a finite range. We
+    integrate that numerically, from the tail inwards, so that scipy need not be installed.
     """
     angles = np.linspace(min(math.pi / 2, 12 / math.sqrt(degrees)), 0, 2**17)
-    beyond = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(np.interp(2 * error * beyond[-1], beyond, angles[1:]))
+    tail = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(2 * alpha * tail[-1], tail, angles[1:]))
 
 
-def half_width(seed_deviation: Any, seeds: int, error: float = (1 - CONFIDENCE) / 2, sample_part: Any = 0.0) -> Any:
-    """Of a mean over seeds, with ``error`` beyond each end. ``sample_part`` is the same for the choice of sentences.
+def half_width(seed_sd: Any, seeds: int, alpha: float = (1 - CONFIDENCE) / 2, example_half_width: Any = 0.0) -> Any:
+    """Return the half width of the interval on a mean over seeds.
 
-    Banerjee's (1961) sum of the two keeps its level however they compare.
+    The seeds contribute Student's t interval, t * sd / sqrt(seeds). That is added in quadrature to the half width
+    from the choice of examples. This is Banerjee's (1961) interval, which keeps its confidence whichever is larger.
     """
-    return np.hypot(t_quantile(seeds - 1, error) * seed_deviation / math.sqrt(seeds), sample_part)
+    return np.hypot(t_quantile(seeds - 1, alpha) * seed_sd / math.sqrt(seeds), example_half_width)
 
 
-class Difference(Protocol):
-    @property
-    def seeds(self) -> int: ...
+def alpha_at(seeds: int) -> float:
+    """Return the alpha for an interval from this many seeds: 3% for three, and less for each further seed.
 
-    def half_width(self, seeds: int) -> Any: ...
-
-
-def seeds_to_settle(difference: Difference, room: float, most: int) -> int | None:
-    """The fewest with which its half width would be under ``room``, if the figures held."""
-    return next((seeds for seeds in range(difference.seeds + 1, most + 1) if difference.half_width(seeds) < room), None)
-
-
-def error_at(seeds: int) -> float:
-    """The chance that a bound is wrong, at a look with this many seeds.
-
-    These add up to more than the budget. But looks share their seeds, and so tend to err together: the chance that
-    any errs is 4.6%, by simulation, whatever the deviation.
+    The user may look at the verdict after every seed, and stop on a good one. With a fixed alpha, each look would be
+    another chance of a false verdict, so we spend alpha over the looks, as a group sequential test does. These values
+    add up to more than ``ALPHA``. But the looks share most of their seeds, and tend to be wrong together: in
+    simulation, the probability that any of them is wrong is 4.6%, whatever the standard deviation.
     """
-    return _FIRST_LOOK * (LEAST_SEEDS / max(seeds, LEAST_SEEDS)) ** _DECAY
+    return _FIRST_ALPHA * (LEAST_SEEDS / max(seeds, LEAST_SEEDS)) ** _ALPHA_DECAY
+
+
+def seeds_to_settle(half_width_with: Callable[[int], Any], room: float, seeds: int, max_seeds: int) -> int | None:
+    """Return the fewest seeds, above ``seeds``, that give a half width under ``room``, or None if none do."""
+    return next((count for count in range(seeds + 1, max_seeds + 1) if half_width_with(count) < room), None)
 
 
 @dataclass(frozen=True)
 class LossDifference:
-    """An arm's loss minus the baseline's. Leading axes hold separate comparisons."""
+    """An arm's held-out loss minus the baseline's. Leading axes, if there are any, hold separate comparisons."""
 
     by_seed: np.ndarray  # [..., seed]
-    sentence_deviation: np.ndarray  # [...]: of the mean, from the choice of sentences
-    sentences: int
+    example_stderr: np.ndarray  # [...], the standard error that the choice of examples gives the mean
+    examples: int
 
     @property
     def seeds(self) -> int:
@@ -70,36 +72,45 @@ class LossDifference:
     def mean(self) -> np.ndarray:
         return self.by_seed.mean(-1)
 
-    def sentence_part(self, error: float = _FIRST_LOOK) -> np.ndarray:
-        """Added seeds see the same sentences, so they are no new look at those."""
-        return t_quantile(max(1, self.sentences - 1), error) * self.sentence_deviation
+    def example_half_width(self, alpha: float = _FIRST_ALPHA) -> np.ndarray:
+        # Added seeds are scored on the same examples, so this alpha need not shrink with the number of seeds.
+        return t_quantile(max(1, self.examples - 1), alpha) * self.example_stderr
 
     def half_width(self, seeds: int) -> np.ndarray:
-        """At a look with that many seeds."""
-        return half_width(self.by_seed.std(-1, ddof=1), seeds, error_at(seeds), self.sentence_part())
+        """Return the half width that this many seeds would give, with the standard deviation seen so far."""
+        return half_width(self.by_seed.std(-1, ddof=1), seeds, alpha_at(seeds), self.example_half_width())
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         return self.mean - self.half_width(self.seeds), self.mean + self.half_width(self.seeds)
 
 
 def loss_difference(differences: np.ndarray, tokens: np.ndarray) -> LossDifference:
-    """From the differences in each sentence's summed loss [..., seed, sentence], and the sentences' lengths."""
-    seeds, sentences = differences.shape[-2:]
+    """Return the difference in loss per token, given that of each example's summed loss [..., seed, example].
+
+    The loss per token is a ratio of two sums over the examples. By the delta method, its variance is the sum of the
+    squared residuals, (difference - ratio * tokens) / total tokens. With several seeds, noise that varies from seed to
+    seed is already in the seeds' standard deviation. To count only the noise that they share, we replace each square
+    with the mean product of two different seeds' residuals, which estimates their covariance.
+    """
+    seeds, examples = differences.shape[-2:]
     by_seed = differences.sum(-1) / tokens.sum()
-    # The loss is a ratio of two sums over sentences. These are its linear terms, as in the delta method.
     residuals = (differences - by_seed[..., None] * tokens) / tokens.sum()
     variance = np.square(residuals).sum((-2, -1))
-    if seeds > 1:  # only what the seeds share counts, since the rest is already in their spread
+    if seeds > 1:
         variance = (np.square(residuals.sum(-2)).sum(-1) - variance) / (seeds * (seeds - 1))
-    return LossDifference(by_seed, np.sqrt(variance.clip(0) * sentences / max(1, sentences - 1)), sentences)
+    return LossDifference(by_seed, np.sqrt(variance.clip(0) * examples / max(1, examples - 1)), examples)
 
 
-def across_samples(by_seed: Sequence[LossDifference]) -> LossDifference:
-    """Of seeds that were scored on different examples. We cannot tell how far those overlap, so all of them count."""
-    deviation = np.sqrt(np.mean([np.square(each.sentence_deviation) for each in by_seed]))
-    least = min(each.sentences for each in by_seed)
-    return LossDifference(np.concatenate([each.by_seed for each in by_seed]), deviation, least)
+def combine_seeds(by_seed: Sequence[LossDifference]) -> LossDifference:
+    """Combine seeds that were each scored on examples of their own.
+
+    We cannot tell how much those examples overlap, so we assume the worst: their noise does not average out.
+    """
+    stderr = np.sqrt(np.mean([np.square(each.example_stderr) for each in by_seed]))
+    examples = min(each.examples for each in by_seed)
+    return LossDifference(np.concatenate([each.by_seed for each in by_seed]), stderr, examples)
 
 
 def verdict_of(low: float, high: float, margin: float) -> str:
+    """Apply a non-inferiority test: an arm is no worse only if its whole interval is at or below the margin."""
     return "no_worse" if high <= margin else "worse" if low > margin else "inconclusive"

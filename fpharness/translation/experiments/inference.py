@@ -1,4 +1,4 @@
-"""One trained model in several precisions: the paired answer for inference alone."""
+"""Runs one trained model in several precisions or runtimes, and compares them on the same sentences."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class InferenceMetrics(JsonRecord):
     held_out_loss: HeldOutLoss
     bleu: float | None  # these three are None if its output was not finite
     chrf: float | None
-    changed: int | None  # the sentences that it translates unlike the baseline
+    changed: int | None  # the number of sentences that it translates differently from the baseline
 
 
 class InferenceResult(JsonRecord):
@@ -37,11 +37,11 @@ class InferenceResult(JsonRecord):
 
 @dataclass(frozen=True)
 class Trial:
-    """What one precision made of the sentences."""
+    """The losses and the translations from one precision or runtime."""
 
-    losses: np.ndarray  # for each source, summed over its references, as are the tokens
-    tokens: np.ndarray
-    hypotheses: list[str] | None
+    losses: np.ndarray  # [source], summed over its references
+    tokens: np.ndarray  # [source], likewise
+    hypotheses: list[str] | None  # None if the model's output was not finite
 
 
 def try_engine(
@@ -51,7 +51,7 @@ def try_engine(
     losses, labels = pair_losses(engine, pairs, SILENT)
     try:
         hypotheses = engine.translate(sources, observer)
-    except RunError:  # its output is not finite
+    except RunError:
         hypotheses = None
     losses, tokens = (values.reshape(len(references), -1).sum(0) for values in (losses, labels))
     return Trial(losses, tokens, hypotheses)
@@ -61,31 +61,30 @@ def try_export(
     served: Served, engine: Engine, sources: Sequence[str], references: Sequence[Sequence[str]], observer: Observer
 ) -> Trial:
     pairs = encode_pairs(engine, [pair for lines in references for pair in zip(sources, lines, strict=True)], SILENT)
-    figures = served.losses(pairs), np.array([len(target) - 1 for _, target in pairs])
-    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in figures)
+    by_pair = served.losses(pairs), np.array([len(target) - 1 for _, target in pairs])
+    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in by_pair)
     return Trial(losses, tokens, served.translate(sources, observer))
 
 
 def compare_trials(
     trials: dict[str, Trial], references: Sequence[Sequence[str]], settings: ScoreSettings, margin: float
 ) -> InferenceResult:
-    """The first is the baseline."""
-    (name, baseline), modes, signatures = next(iter(trials.items())), {}, None
+    """Judge each trial against the first, which is the baseline."""
+    name, baseline = next(iter(trials.items()))
+    modes, signatures = {}, None
     for label, trial in trials.items():
         scores = score(trial.hypotheses, references, settings) if trial.hypotheses else None
         signatures = signatures or (scores.signatures if scores else None)
-        both = (
-            zip(trial.hypotheses, baseline.hypotheses, strict=True)
-            if trial.hypotheses and baseline.hypotheses
-            else None
-        )
+        loss, changed = NOT_FINITE, None
+        if trial.hypotheses is not None:
+            loss = judge_inference(baseline.losses, trial.losses, trial.tokens, margin)
+        if trial.hypotheses and baseline.hypotheses:
+            changed = sum(ours != theirs for ours, theirs in zip(trial.hypotheses, baseline.hypotheses, strict=True))
         modes[label] = InferenceMetrics(
-            held_out_loss=judge_inference(baseline.losses, trial.losses, trial.tokens, margin)
-            if trial.hypotheses is not None
-            else NOT_FINITE,
+            held_out_loss=loss,
             bleu=scores.bleu if scores else None,
             chrf=scores.chrf if scores else None,
-            changed=None if both is None else sum(ours != theirs for ours, theirs in both),
+            changed=changed,
         )
     return InferenceResult(
         baseline=name,
@@ -99,10 +98,10 @@ def compare_trials(
 
 def inference_rows(result: InferenceResult) -> list[list[str]]:
     cells: dict[str, Callable[[InferenceMetrics], str]] = {
-        "Verdict": lambda f: f.held_out_loss.verdict,
+        "Verdict": lambda mode: mode.held_out_loss.verdict,
         **{label: cell for label, cell in loss_rows().items() if "FP32" not in label},
-        "BLEU": lambda f: number_cell(f.bleu, ".2f"),
-        "chrF": lambda f: number_cell(f.chrf, ".2f"),
-        "Translations changed": lambda f: number_cell(f.changed, ","),
+        "BLEU": lambda mode: number_cell(mode.bleu, ".2f"),
+        "chrF": lambda mode: number_cell(mode.chrf, ".2f"),
+        "Translations changed": lambda mode: number_cell(mode.changed, ","),
     }
     return [["", *result.modes], *([label, *map(cell, result.modes.values())] for label, cell in cells.items())]

@@ -1,4 +1,8 @@
-"""Repeating one attempt of a run, to say why it overflowed or underflowed."""
+"""Repeats one attempt of a run, to explain why it overflowed or underflowed.
+
+A run is a function of its recipe and seed. So we load the last checkpoint before the attempt, train up to it with the
+logged loss scales, and then run the attempt itself under ``Wrapper.diagnose``. The run's folder is not changed.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,7 +43,7 @@ from fpharness.translation.training.trainer import Trainer
 class ReplayResult(JsonRecord):
     attempt: int
     precision: str
-    cause: str  # from here to layers, the fields of a Diagnosis
+    cause: str  # the fields from this one to `layers` are those of a Diagnosis
     module: str | None
     direction: str | None
     loss_scale: Number
@@ -47,26 +51,26 @@ class ReplayResult(JsonRecord):
     safe_scale: float | None
     layers: dict[str, str]
     skipped_in_run: bool
-    lines: dict[str, list[int]]  # of the batch, by file
+    lines: dict[str, list[int]]  # the line numbers of the batch's pairs, by file
     resume_with: str | None  # options for `train --resume`, if this attempt diverged
 
 
-class _Examining(DataParallel):
-    """Diagnoses each evaluation as the real attempt makes it, so that SAM's second one is covered too."""
+class _DiagnosingStrategy(DataParallel):
+    """Diagnoses each forward and backward pass just before the trainer runs it, which covers SAM's second pass too."""
 
     def __init__(self, world: World, replicas: int) -> None:
         super().__init__(world)
-        self.findings: list[Diagnosis] | None = None
+        self.findings: list[Diagnosis] | None = None  # None until the attempt that is to be diagnosed
         self.loss_in_fp32 = 0.0
         self._replicas = replicas
 
     def backward(self, wrapper: Wrapper, optimizer: Optimizer, parts: list[MicroBatch]) -> None:
         for part in parts:
-            wrapper.step(partial(self._examine, wrapper, partial(part.losses, wrapper.model)), optimizer, update=False)
+            wrapper.step(partial(self._diagnose, wrapper, partial(part.losses, wrapper.model)), optimizer, update=False)
 
-    def _examine(self, wrapper: Wrapper, closure: Callable[[], Any]) -> Any:
+    def _diagnose(self, wrapper: Wrapper, closure: Callable[[], Any]) -> Any:
         if self.findings is not None and all(finding.cause == "none" for finding in self.findings):
-            # Each of N replicas backpropagated N times its share of the loss.
+            # In the real run, each of N replicas backpropagated N times its share of the loss.
             scaled_up = lambda: {name: loss * self._replicas for name, loss in closure().items()}  # noqa: E731
             self.findings.append(wrapper.diagnose(scaled_up))
         if self.findings is not None:
@@ -76,11 +80,11 @@ class _Examining(DataParallel):
 
 
 def _remedy(finding: Diagnosis, recipe: Recipe) -> str | None:
-    """The options with which a diverged run can go on."""
+    """Return the options with which a diverged run can be resumed."""
     mode = recipe.precision.plan.mode
     if finding.cause == "activation_range":
-        wider = "fp32" if not mode.scaled else "amp-bf16" if mode.autocast else "bf16"
-        return layer_flags(finding.layers) or f"--precision {wider}"
+        safer = "fp32" if not mode.scaled else "amp-bf16" if mode.autocast else "bf16"
+        return layer_flags(finding.layers) or f"--precision {safer}"
     if finding.safe_scale is not None:
         floor = " --set precision.min_scale=1e-4" if recipe.precision.min_scale > 1e-4 else ""
         return f"--set precision.policy=dynamic --set precision.init_scale={finding.safe_scale:.4g}{floor}"
@@ -88,7 +92,7 @@ def _remedy(finding: Diagnosis, recipe: Recipe) -> str | None:
 
 
 class _Log:
-    """A run's attempts. The one that diverged has a checkpoint from just before it, and may have no event."""
+    """A run's logged attempts. An attempt that diverged may have no event, and is known from its failure checkpoint."""
 
     def __init__(self, run: RunFolder, failure: Snapshot | None) -> None:
         self._run = run
@@ -122,7 +126,7 @@ class _Log:
 
 
 def _as_it_ran(recipe: Recipe, start: Start, replicas: int) -> Recipe:
-    """In one process, whose micro-batches stand for the replicas."""
+    """Return the recipe with the settings of ``start``, for one process that runs each replica as a micro-batch."""
     keys: Keys = {"precision.mode": start.precision, "train.accumulate": (start.accumulate or 1) * replicas}
     keys["precision.target"] = start.target
     keys |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layer_modes.items()}
@@ -140,7 +144,7 @@ def _attempt(trainer: Trainer, logged: Step | Skip | None) -> list[Event]:
 
 
 def _repeat_until(attempt: int, trainer: Trainer, log: _Log, observer: Observer) -> None:
-    """The attempts between the trainer's checkpoint and this one."""
+    """Repeat the attempts from the trainer's checkpoint up to, but not including, ``attempt``."""
     begun = trainer.progress.attempt
     outcome = logged = None
     for number in range(begun + 1, attempt):
@@ -149,18 +153,18 @@ def _repeat_until(attempt: int, trainer: Trainer, log: _Log, observer: Observer)
         observer.progress("Repeating the attempts", number - begun, attempt - 1 - begun)
         if type(outcome) is not type(logged):
             raise InputError(
-                f"The replay parts from the log at attempt {number}: the run had other settings, processes or "
+                f"The replay differs from the log at attempt {number}: the run had other settings, processes or "
                 f"hardware there. Replay attempt {number} or an earlier one, or one just after a checkpoint."
             )
     if isinstance(outcome, Step) and isinstance(logged, Step) and not isclose(outcome.loss, logged.loss, rel_tol=1e-3):
-        observer.note("The losses differ from the log's, so this is close to the attempt but not exactly it.")
+        observer.note("The losses differ from the log's, so this replay is close to the original but not exact.")
 
 
-def _in_its_history(finding: Diagnosis, curve: LossCurve, loss_in_fp32: float, probe: Gradients | None) -> Diagnosis:
-    """One batch shows where a value overflows, and not that the run had gone wrong before."""
+def _find_root_cause(finding: Diagnosis, curve: LossCurve, loss_in_fp32: float, probe: Gradients | None) -> Diagnosis:
+    """Revise a diagnosis if the loss had exploded before the overflow, or if the gradients underflow instead."""
     if finding.cause == "activation_range" and curve.was_exploding(loss_in_fp32):
         text = (
-            f"The loss had exploded before anything overflowed: in FP32 too it is {loss_in_fp32:.3g} here, up from "
+            f"The loss had exploded before anything overflowed: even in FP32 it is {loss_in_fp32:.3g} here, up from "
             f"{curve.lowest:.3g}. Precision is not the cause. {RECIPE_REMEDIES.exploded}"
         )
         return replace(finding, cause="loss_exploded", explanation=text, layers={})
@@ -172,7 +176,7 @@ def _in_its_history(finding: Diagnosis, curve: LossCurve, loss_in_fp32: float, p
 def replay(
     run: RunFolder, observer: Observer, attempt: int | None, changes: Keys, device: str | None, trust_code: bool
 ) -> ReplayResult:
-    """Diagnose ``attempt``: by default the one that diverged, or else the last skip, or else the last of all."""
+    """Diagnose ``attempt``: by default the one that diverged, or else the last skip, or else the last attempt."""
     recipe = trusted_recipe(run, changes, trust_code)
     checkpoints = Checkpoints(run, observer)
     failure = checkpoints.load(checkpoints.failure) if checkpoints.failure.exists() else None
@@ -183,7 +187,7 @@ def replay(
     recipe = _as_it_ran(recipe, start, replicas)
 
     data = TrainingData(corpus_of(run, recipe.data, observer), open_tokenizer(run, recipe), recipe, SILENT)
-    strategy = _Examining(World(choose_device(device)), replicas)
+    strategy = _DiagnosingStrategy(World(choose_device(device)), replicas)
     trainer = Trainer(recipe, data, strategy)
     snapshot = failure if attempt == log.failed else next(checkpoints.good(before=attempt), None)
     with fitting(run.path):
@@ -192,11 +196,10 @@ def replay(
 
     work, strategy.findings = trainer.feed.at(trainer.progress.position), []
     trainer.attempts.probe_every = 1
-    probe = next(
-        (event for event in _attempt(trainer, log.attempts.get(attempt)) if isinstance(event, Gradients)), None
-    )
+    events = _attempt(trainer, log.attempts.get(attempt))
+    probe = next((event for event in events if isinstance(event, Gradients)), None)
     loss = strategy.loss_in_fp32 * work.per_target_token / (2 if recipe.optimizer.sam_rho else 1)
-    finding = _in_its_history(strategy.findings[-1], log.curve_before(attempt), loss, probe)
+    finding = _find_root_cause(strategy.findings[-1], log.curve_before(attempt), loss, probe)
     return ReplayResult(
         attempt=attempt,
         precision=recipe.precision.mode,

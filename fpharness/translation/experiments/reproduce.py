@@ -1,4 +1,4 @@
-"""Holding a recipe's result against the range that the recipe expects."""
+"""Checks a run's test score against the range that its recipe expects."""
 
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
@@ -9,7 +9,7 @@ from fpharness.translation.stored.opening import recipe_of
 
 
 class Reproduction(JsonRecord):
-    """``reproduction.json``."""
+    """The fields of ``reproduction.json``."""
 
     recipe: str
     metric: str
@@ -28,22 +28,22 @@ def check_reproducible(name: str, recipe: Recipe) -> None:
     expect = load_recipe(name, {}).expect
     if expect.low is None and expect.high is None:
         raise InputError(
-            f"{name} expects no range, so there is nothing to reproduce. Use `fpharness train`, or add expect.low."
+            f"{name} has no range of expected scores to reproduce. Use `fpharness train`, or add expect.low to it."
         )
     if recipe.expect != expect:
-        raise InputError("Overrides leave the expected range as it is, so expect.* cannot be set here.")
+        raise InputError("reproduce checks the recipe's own expected range, so expect.* cannot be set here.")
     if not (recipe.train.evaluate and recipe.train.final_test):
-        raise InputError("reproduce needs the test score, so train.evaluate cannot be false, nor train.final_test.")
+        raise InputError("reproduce needs the test score, so train.evaluate and train.final_test must be true.")
 
 
 def judge(name: str, run: RunFolder) -> Reproduction:
-    """The verdict on a finished run, which is also written into its folder."""
+    """Return whether a finished run's score is in the expected range, and write that to its folder."""
     base, summary = load_recipe(name, {}), run.summary()
     expect, before, after = base.expect, keys_of(base), keys_of(recipe_of(run))
     scores = summary.scores_on(run.final_split) if summary else None
-    assert scores is not None  # check_reproducible has seen to that
+    assert scores is not None  # check_reproducible made sure that the run was scored
     score = scores.of(expect.metric)
-    # Where the files lie, and the hashes recorded on first download, do not change the experiment.
+    # The data's location and its download hashes do not change the experiment, so they are not listed as overrides.
     compared = (key for key in before | after if key not in ("data.dir", "data.downloads"))
     result = Reproduction(
         recipe=name,

@@ -1,4 +1,4 @@
-"""From lines of text to their translations, with a model that is already in memory."""
+"""Translates lines of text with a model that is already in memory: it splits, tokenizes, batches and searches."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -26,9 +26,9 @@ from fpharness.translation.search.search import Hypothesis, beam_search
 from fpharness.translation.search.sentences import count_sentences, split_sentences
 from fpharness.translation.search.settings import Sampling, SearchSettings
 
-MOST_TRANSLATIONS = 1024  # of one line, as for the beam
-_SMALLER_SEARCH = "Lower search.batch_size or search.beam_size (to translate, --batch-size or --beam-size)."
-_HYPOTHESES_AT_ONCE = 2**14  # a wide beam gets smaller batches, so that memory does not grow with the product
+_MAX_TRANSLATIONS = 1024  # of one line. This is also the largest beam size
+_SMALLER_SEARCH = "Lower search.batch_size or search.beam_size (with `translate`, --batch-size or --beam-size)."
+_HYPOTHESES_AT_ONCE = 2**14  # the limit on batch size times beam size, which bounds the memory
 
 
 def _name_lines(numbers: list[int]) -> str:
@@ -36,16 +36,17 @@ def _name_lines(numbers: list[int]) -> str:
 
 
 def _within_positions(search: SearchSettings, tokenizer: BaseTokenizer) -> SearchSettings:
+    """Lower the length limits to the longest sequence that a pretrained model supports."""
     if tokenizer.longest is None:
         return search
     limits = {"max_length": tokenizer.longest, "max_source_length": tokenizer.longest - sum(tokenizer.source_marks)}
-    return search.model_copy(update={key: min(getattr(search, key), most) for key, most in limits.items()})
+    return search.model_copy(update={key: min(getattr(search, key), limit) for key, limit in limits.items()})
 
 
 class Engine:
-    """Takes over ``model``, which it casts to ``precision`` and puts into evaluation mode.
+    """A model that is ready to translate. The model is cast to ``precision`` in place, and put in evaluation mode.
 
-    ``compute()`` is the context in which the model's methods run in that precision.
+    Call the model's methods inside ``compute()``, so that they run in that precision.
     """
 
     def __init__(
@@ -60,12 +61,12 @@ class Engine:
         self.model, self.tokenizer, self.search = model.eval(), tokenizer, _within_positions(search, tokenizer)
         self.precision = describe_plan(precision, layers, target)
         self._all_fp32 = {precision, *layers.values()} == {"fp32"}
-        # Inference has no use for master weights, and a lean mode is the same without them.
+        # Inference needs no master weights, and a lean mode computes the same without them.
         mode = f"{precision}-lean" if precision in ("fp16", "bf16") else precision
         self.compute: Compute = wrap(model, mode, layers=layers, target=target).compute
 
     def join(self, others: Sequence["Engine"]) -> None:
-        """Become an ensemble with engines of the same tokenizer. Each model keeps its precision."""
+        """Make this engine an ensemble with others that have the same tokenizer. Each model keeps its precision."""
         engines = [self, *others]
         self.model, self.compute = Ensemble([(each.model, each.compute) for each in engines]), nullcontext
         self.precision = " and ".join(dict.fromkeys(each.precision for each in engines))
@@ -76,7 +77,7 @@ class Engine:
     def translate(
         self, lines: Iterable[str], observer: Observer = SILENT, first_line: int = 1, sampling: Sampling | None = None
     ) -> list[str]:
-        """One translation for each line, in order. A blank line stays blank, and a note says if text may be lost."""
+        """Return one translation for each line. A blank line stays blank, and ``observer`` is told of lost text."""
         return [found[0].text if found else "" for found in self.n_best(lines, 1, observer, first_line, sampling)]
 
     def n_best(
@@ -87,9 +88,9 @@ class Engine:
         first_line: int = 1,
         sampling: Sampling | None = None,
     ) -> list[list[Translation]]:
-        """For each line, its ``count`` best translations, or that many samples. A blank line has none."""
-        if not (isinstance(count, int) and 1 <= count <= MOST_TRANSLATIONS):
-            raise InputError(f"A line can have from 1 to {MOST_TRANSLATIONS:,} translations, not {count}.")
+        """Return the ``count`` best translations of each line, or that many samples. A blank line has none."""
+        if not (isinstance(count, int) and 1 <= count <= _MAX_TRANSLATIONS):
+            raise InputError(f"A line can have from 1 to {_MAX_TRANSLATIONS:,} translations, not {count}.")
         lines, language, split = [*map(clean, lines)], self.search.source_language, self.search.split_sentences
         parts = [split_sentences(line, language) if split else [line] for line in lines]
         places = [(number, i) for number, sentences in enumerate(parts, first_line) for i in range(len(sentences))]
@@ -100,27 +101,26 @@ class Engine:
         else:
             outputs = self._sample_all(sources, places, count, sampling, observer)
         self._note_cut_outputs(outputs, numbers, observer)
-        each = ([*map(self._translation, hypotheses)] for hypotheses in outputs)
-        by_line = ([found for found in islice(each, len(sentences)) if found] for sentences in parts)
+        by_sentence = ([*map(self._translation, hypotheses)] for hypotheses in outputs)
+        by_line = ([found for found in islice(by_sentence, len(sentences)) if found] for sentences in parts)
         translations = [samples_of_line(found) if sampling else best_of_line(found, count) for found in by_line]
         if not split:
-            self._note_paragraphs(
-                lines, [found[0].text if found else "" for found in translations], first_line, observer
-            )
+            best = [found[0].text if found else "" for found in translations]
+            self._note_paragraphs(lines, best, first_line, observer)
         return translations
 
     def encode_sources(self, sentences: Iterable[str], numbers: Sequence[int], observer: Observer) -> list[list[int]]:
-        """Of clean sentences on these lines, as the model gets them. A note names each one that loses text."""
+        """Return the token ids of cleaned sentences. If one loses text, a note names its line from ``numbers``."""
         sentences = [*sentences]
         self.note_missing_characters(sentences, numbers, observer)
-        most, sources = self.search.max_source_length, []
+        limit, sources = self.search.max_source_length, []
         for ids, line in zip(self.tokenizer.encode_sources(sentences), numbers, strict=True):
-            if (length := len(ids) - sum(self.tokenizer.source_marks)) > most:
+            if (length := len(ids) - sum(self.tokenizer.source_marks)) > limit:
                 observer.note(
                     f"Line {line} has {'a sentence of ' if self.search.split_sentences else ''}{length:,} tokens. "
-                    f"It is cut to its first {most}. To keep more, raise search.max_source_length."
+                    f"It is cut to its first {limit}. To keep more, raise search.max_source_length."
                 )
-            sources.append(self.tokenizer.shortened_source(ids, most))
+            sources.append(self.tokenizer.shortened_source(ids, limit))
         return sources
 
     def note_missing_characters(
@@ -131,7 +131,7 @@ class Engine:
             characters = name_characters([*dict.fromkeys(chain.from_iterable(missing))], 10)
             observer.note(
                 f"{_name_lines(lines)}: the {'target' if target else 'source'} has characters that the model's "
-                f"tokenizer lacks, and reads as unknown: {characters}"
+                f"tokenizer lacks, so it reads them as unknown: {characters}"
             )
 
     def not_finite(self) -> RunError:
@@ -145,7 +145,7 @@ class Engine:
         return Translation(self.tokenizer.decode(ids), log_probability, score, pieces, finished)
 
     def _note_cut_outputs(self, outputs: list[list[Hypothesis]], numbers: list[int], observer: Observer) -> None:
-        cut: dict[str, set[int]] = {}  # the lines, by the limit that they met
+        cut: dict[str, set[int]] = {}  # line numbers, by the setting that cut them off
         for hypotheses, number in zip(outputs, numbers, strict=True):
             if hypotheses and (ids := hypotheses[0].ids)[-1] != self.tokenizer.vocabulary.end:
                 key = "max_length" if len(ids) >= self.search.max_length else "max_length_ratio"
@@ -157,7 +157,7 @@ class Engine:
             )
 
     def _note_paragraphs(self, lines: list[str], translations: list[str], first_line: int, observer: Observer) -> None:
-        """Corpora have lines of two sentences, so those are named only if their translation has fewer."""
+        """Warn about lines of several sentences. Two are common in corpora, so those warn only if one went missing."""
         doubtful = []
         for number, (line, translation) in enumerate(zip(lines, translations, strict=True), first_line):
             count = count_sentences(line, self.search.source_language)
@@ -200,20 +200,18 @@ class Engine:
         beam: int,
         observer: Observer,
     ) -> list[list[Hypothesis]]:
-        """In batches of like length. An empty source gives no hypotheses."""
-        vocabulary, device, (empty,) = (
-            self.tokenizer.vocabulary,
-            device_of(self.model),
-            self.tokenizer.encode_sources([""]),
-        )
+        """Call ``search`` on batches of sources of similar length. An empty source gets no hypotheses."""
+        vocabulary, device = self.tokenizer.vocabulary, device_of(self.model)
+        (empty,) = self.tokenizer.encode_sources([""])
         order = sorted((i for i, ids in enumerate(sources) if ids != empty), key=lambda i: -len(sources[i]))
         size = max(1, min(self.search.batch_size, _HYPOTHESES_AT_ONCE // beam))
         if device.type == "cpu":  # each hypothesis has its logits, their softmax, and its best scores and ids twice
-            each = 8 * vocabulary.size + 28 * min(beam, vocabulary.size)
-            require_memory(min(size, len(order)) * beam * each, f"A beam of {beam:,}", _SMALLER_SEARCH)
+            bytes_each = 8 * vocabulary.size + 28 * min(beam, vocabulary.size)
+            require_memory(min(size, len(order)) * beam * bytes_each, f"A beam of {beam:,}", _SMALLER_SEARCH)
         outputs: list[list[Hypothesis]] = [[] for _ in sources]
-        kept: dict[str, Any] = {"prepacked_layers": {}, "rounded_weights": {}}
-        copies = Copies()  # one set for all the batches, and all the steps of an ensemble
+        # No weight changes during a search, so its half, packed and quantized copies are made once for all batches.
+        copies = Copies()
+        caches: dict[str, Any] = {"prepacked_layers": {}, "rounded_weights": {}}
         for start in range(0, len(order), size):
             rows = order[start : start + size]
             source = pad_sequence([torch.tensor(sources[row]) for row in rows], True, vocabulary.pad)
@@ -223,7 +221,7 @@ class Engine:
                     torch.no_grad(),
                     context_with(copies=copies),
                     self.compute(),
-                    context_with(**kept),
+                    context_with(**caches),
                 ):
                     found = search(source.to(device), rows)
             except FloatingPointError:

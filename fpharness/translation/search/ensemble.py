@@ -1,4 +1,4 @@
-"""Several models as one, whose probability for a token is the mean of theirs."""
+"""An ensemble: several models that act as one, and average their probabilities for each token."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -26,25 +26,26 @@ class _States(DecoderState):
 class _Member:
     model: TranslationModel
     compute: Compute  # each member has its own precision
-    width: int = 0  # of its decoder's states, as is the type
+    width: int = 0  # this and the dtype describe its decoder's output
     dtype: torch.dtype = torch.float32
 
 
 class Ensemble(TranslationModel):
-    """For inference. The members share a vocabulary, and a decoder state is theirs side by side."""
+    """For inference only. It concatenates its members' decoder outputs, and its classifier splits them again."""
 
     def __init__(self, members: Sequence[tuple[TranslationModel, Compute]]) -> None:
         nn.Module.__init__(self)
         self.models = nn.ModuleList(model for model, _ in members)
         self._members = [_Member(*member) for member in members]
 
-    def _each(self, function: Callable[..., Any], *columns: Sequence[Any]) -> Iterator[Any]:
-        for member, *own in zip(self._members, *columns, strict=True):
+    def _each(self, function: Callable[..., Any], *per_member: Sequence[Any]) -> Iterator[Any]:
+        """Call ``function`` in each member's precision, with its model and its item from each further argument."""
+        for member, *arguments in zip(self._members, *per_member, strict=True):
             with member.compute():
-                result = function(member.model, *own)
+                result = function(member.model, *arguments)
             yield result
 
-    def _side_by_side(self, states: Sequence[Tensor]) -> Tensor:
+    def _concatenate(self, states: Sequence[Tensor]) -> Tensor:
         for member, own in zip(self._members, states, strict=True):
             member.width, member.dtype = own.shape[-1], own.dtype
         return torch.cat([*map(upcast, states)], -1)
@@ -53,7 +54,7 @@ class Ensemble(TranslationModel):
         return [*self._each(lambda model: model.encode(source))]
 
     def decode(self, memory: Any, source: Tensor, target: Tensor) -> Tensor:
-        return self._side_by_side([*self._each(lambda model, own: model.decode(own, source, target), memory)])
+        return self._concatenate([*self._each(lambda model, own: model.decode(own, source, target), memory)])
 
     def start_search(self, source: Tensor) -> DecoderState:
         return _States([*self._each(lambda model: model.start_search(source))])
@@ -62,13 +63,14 @@ class Ensemble(TranslationModel):
         steps = self._each(lambda model, own: model.search_step(tokens, own), state.states)
         states, attentions, following = zip(*steps, strict=True)
         given = [upcast(attention) for attention in attentions if attention is not None]
-        return self._side_by_side(states), torch.stack(given).mean(0) if given else None, _States([*following])
+        return self._concatenate(states), torch.stack(given).mean(0) if given else None, _States([*following])
 
     def classifier(self, states: Tensor) -> Tensor:  # type: ignore[override]
-        """The first member's logits, moved to the mixture. So members that agree leave them as they are, to the bit."""
+        """Return logits whose softmax is the mean of the members' probabilities."""
         parts = states.split([member.width for member in self._members], -1)
         parts = [part.to(member.dtype).contiguous() for part, member in zip(parts, self._members, strict=True)]
         logits = [*map(upcast, self._each(lambda model, own: model.classifier(own), parts))]
         log_p = torch.stack([own.log_softmax(-1) for own in logits])
         peak = log_p.amax(0)
+        # As an offset from the first member's logits, the result is exactly those logits if all members agree.
         return logits[0] + (peak + (log_p - peak).exp().mean(0).log() - log_p[0])

@@ -1,4 +1,4 @@
-"""How likely a model finds given translations, sentence by sentence."""
+"""Computes the likelihood that a model gives to each of a list of translations."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -14,12 +14,12 @@ from fpharness.translation.data.text import clean
 from fpharness.translation.search.engine import Engine
 
 _BATCH_TOKENS = 2048
-_ROWS_AT_ONCE = 256  # of logits that are widened, so that a half model needs no FP32 copy of them all
+_ROWS_AT_ONCE = 256  # logits are upcast in chunks, so that a half-precision model needs no FP32 copy of them all
 
 
 @torch.no_grad()
 def batch_losses(engine: Engine, plan: BatchPlan, position: int) -> np.ndarray:
-    """-log p of each target of a batch. The logits are the engine's precision's, and the softmax is in FP32."""
+    """Return -log p of each target in a batch. The model runs in the engine's precision, and the softmax in FP32."""
     model = engine.model
     source, target, positions = Batch.of(plan.store, plan.at(position)).on(device_of(model))
     with engine.compute():
@@ -32,40 +32,40 @@ def batch_losses(engine: Engine, plan: BatchPlan, position: int) -> np.ndarray:
 
 
 def in_order(plan: BatchPlan, by_batch: list[np.ndarray]) -> np.ndarray:
-    """The values of all of a plan's batches, in the order of its store's pairs."""
+    """Concatenate the values of all of a plan's batches, in the original order of the pairs."""
     pairs = np.concatenate([plan.at(position) for position in range(len(plan))])
     return np.concatenate(by_batch)[np.argsort(pairs)]
 
 
 def label_counts(plan: BatchPlan) -> np.ndarray:
-    """The tokens that are predicted in each target: all but the start."""
+    """Return the number of predicted tokens in each target, which is all but the start token."""
     return plan.store.lengths[:, 1] - 1
 
 
 def encode_pairs(
     engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
 ) -> list[tuple[list[int], list[int]]]:
-    """As they are scored. A note names each side that is too long, and is cut."""
+    """Return the token ids of each source and target. One that is too long is cut, and ``observer`` is told."""
     tokenizer, numbers = engine.tokenizer, range(first_line, first_line + len(pairs))
     sources = engine.encode_sources((clean(source) for source, _ in pairs), numbers, observer)
     engine.note_missing_characters((clean(target) for _, target in pairs), numbers, observer, target=True)
-    most = max(engine.search.max_source_length, engine.search.max_length)
-    most = min(most, tokenizer.longest - 2) if tokenizer.longest else most
+    limit = max(engine.search.max_source_length, engine.search.max_length)
+    limit = min(limit, tokenizer.longest - 2) if tokenizer.longest else limit
     encoded = []
     for line, source, target in zip(numbers, sources, tokenizer.encode(clean(text) for _, text in pairs), strict=True):
-        if len(target) - 2 > most:
+        if len(target) - 2 > limit:
             observer.note(
-                f"The target on line {line} has {len(target) - 2:,} tokens. Only its first {most} are scored. "
+                f"The target on line {line} has {len(target) - 2:,} tokens. Only its first {limit} are scored. "
                 "To score more, raise search.max_length."
             )
-        encoded.append((source, tokenizer.shortened_target(target, most)))
+        encoded.append((source, tokenizer.shortened_target(target, limit)))
     return encoded
 
 
 def pair_losses(
     engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """-log p of each pair's target, and its number of labels."""
+    """Return -log p of each pair's target, and its number of predicted tokens."""
     if not pairs:
         return np.zeros(0), np.zeros(0, np.int32)
     sentences, pad = [*chain(*encode_pairs(engine, pairs, observer, first_line))], engine.tokenizer.vocabulary.pad
@@ -80,7 +80,7 @@ def pair_losses(
 def log_probabilities(
     engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
 ) -> list[tuple[float, int]]:
-    """log p of each pair's target, and the number of tokens that it is summed over: the pieces and the end."""
+    """Return log p of each pair's target, and the number of tokens in that sum, which includes the end token."""
     losses, tokens = pair_losses(engine, pairs, observer, first_line)
     if not np.isfinite(losses).all():
         raise engine.not_finite()

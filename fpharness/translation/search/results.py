@@ -1,4 +1,4 @@
-"""A translation with its scores, and the translations of a line from those of its sentences."""
+"""A translation with its scores, and how the translations of several sentences are joined into one line."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from fpharness.translation.search.sentences import join_sentences
 @dataclass(frozen=True)
 class Translation:
     text: str
-    log_probability: float  # the natural logarithm, summed over the pieces and the end
-    score: float  # after the length and coverage penalties, by which a beam is ranked
+    log_probability: float  # the natural logarithm, summed over the pieces and the end token
+    score: float  # the log-probability after the length and coverage penalties. Beam search ranks by this
     pieces: tuple[str, ...]
-    finished: bool  # if not, the length limit cut it off, and the two figures lack the end
+    finished: bool  # if False, the length limit cut it off, and neither score includes the end token
 
 
 def _joined(first: Translation, second: Translation) -> Translation:
@@ -29,7 +29,7 @@ def _joined(first: Translation, second: Translation) -> Translation:
 
 
 def best_of_line(sentences: Sequence[list[Translation]], count: int) -> list[Translation]:
-    """The best ways to take one translation of each sentence."""
+    """Return the ``count`` combinations of one translation for each sentence that have the highest total score."""
 
     def extend(so_far: list[Translation], following: list[Translation]) -> list[Translation]:
         pairs = nlargest(count, product(so_far, following), key=lambda pair: pair[0].score + pair[1].score)
@@ -39,5 +39,5 @@ def best_of_line(sentences: Sequence[list[Translation]], count: int) -> list[Tra
 
 
 def samples_of_line(sentences: Sequence[list[Translation]]) -> list[Translation]:
-    """The first sample of each sentence, then the second of each, and so on."""
+    """Join the first samples of all sentences into one translation, their second samples into another, and so on."""
     return [reduce(_joined, drawn) for drawn in zip(*sentences, strict=True)]

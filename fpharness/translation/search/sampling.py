@@ -1,4 +1,4 @@
-"""Drawing translations at random from a model's distribution."""
+"""Samples translations from a model's distribution."""
 
 import math
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ from fpharness.translation.search.settings import Sampling, SearchSettings
 
 
 def _draw(log_p: Tensor, sampling: Sampling, generators: Sequence[np.random.Generator]) -> Tensor:
-    """A token for each row, by the Gumbel-max trick: first a group of tokens, then one within it.
+    """Sample a token for each row with the Gumbel-max trick, in two stages: a group of tokens, then one within it.
 
-    That takes 2 sqrt(V) random numbers in place of V. Inverting the cumulative sum would take one, but the last bits of
-    the probabilities vary with the batch, and would often move that draw to a neighbouring token.
+    That needs 2 sqrt(V) random numbers instead of V. Inverting the cumulative sum would need only one. But the last
+    bits of the probabilities depend on the rest of the batch, and would often move that draw to a neighboring token.
     """
     if sampling.top_k is not None and sampling.top_k < log_p.shape[1]:
         kept, tokens = log_p.topk(sampling.top_k)
@@ -40,7 +40,7 @@ def sample(
     settings: SearchSettings,
     vocabulary: Vocabulary,
 ) -> list[Hypothesis]:
-    """One translation for each row of ``source``. Its random numbers depend on the seed and on its key alone.
+    """Sample one translation for each row of ``source``. A row's random numbers depend only on the seed and its key.
 
     Raises ``FloatingPointError`` if the model's output is not finite.
     """
@@ -57,15 +57,15 @@ def sample(
             raise FloatingPointError("the model's output is not finite")
         log_p[:, vocabulary.never_generated] = -math.inf
         tokens = _draw(log_p, sampling, [generators[row] for row in rows])
-        going_on = []
+        unfinished = []
         steps = zip(rows, tokens.tolist(), log_p.gather(1, tokens[:, None])[:, 0].tolist(), strict=True)
         for place, (row, token, step) in enumerate(steps):
             drawn[row].append(token)
             totals[row] += step
             if token != vocabulary.end and len(drawn[row]) < limits[row]:
-                going_on.append(place)
-        if 0 < len(going_on) < len(rows):
-            places = torch.tensor(going_on, device=source.device)
+                unfinished.append(place)
+        if 0 < len(unfinished) < len(rows):
+            places = torch.tensor(unfinished, device=source.device)
             state, tokens = state.select(places, torch.zeros_like(places)[:, None]), tokens[places]
-        rows = [rows[place] for place in going_on]
+        rows = [rows[place] for place in unfinished]
     return [Hypothesis(ids, total, total) for ids, total in zip(drawn, totals, strict=True)]

@@ -1,37 +1,37 @@
-"""Why a score cannot be trusted, and what to do about it."""
+"""Warnings for BLEU scores that mislead: the wrong tokenizer, preprocessed text, or test data seen in training."""
 
 from collections.abc import Iterator, Sequence
 
-import regex  # re knows no Unicode scripts
+import regex  # unlike re, it can match Unicode scripts
 
 from fpharness.translation.search.scoring import References, reference_sets
 from fpharness.translation.search.settings import ScoreSettings
 
-# Scripts without spaces between words, and the tokenizer that suits each. Japanese has Chinese characters too, so
-# its kana are asked about first.
+# Writing systems without spaces between words, and the tokenizer that suits each. Japanese comes first, since it
+# also uses Chinese characters.
 _UNSPACED = {
     "Japanese": (r"[\p{Hiragana}\p{Katakana}]", "char"),
     "Chinese": (r"\p{Han}", "zh"),
     **{name: (rf"\p{{{name}}}", "char") for name in ("Thai", "Lao", "Khmer", "Myanmar", "Tibetan")},
 }
-_UNSPACED_SHARE = 0.1  # of the letters: one such character stands for several Latin ones
+_UNSPACED_SHARE = 0.1  # of the letters. It is low because one such character says as much as several Latin ones
 _SUBWORDS = r"\S@@( |$)|(^| )\u2581|\S ##\w"  # subword-nmt, sentencepiece and WordPiece
 _TOKENIZED = r"[^.] [.,]( |$)(?!\.)| @-@ | &(apos|quot);"  # French puts a space before ? and !, but not before these
-_MARKED_SHARE = 0.25  # of the lines
-_OVERLAP_SHARE = 0.01  # a few short sentences recur in any two corpora
+_MARKED_SHARE = 0.25  # of the lines must show one of those two patterns
+_OVERLAP_SHARE = 0.01  # less overlap is normal, since any two corpora share a few short sentences
 
 
 def score_warnings(
     hypotheses: Sequence[str], references: References, settings: ScoreSettings, overlap: int = 0
 ) -> list[str]:
-    """A message for each reason to doubt the score. ``overlap`` counts the sources that the model was trained on."""
+    """Return a message for each reason to doubt the score. ``overlap`` counts the sources seen in training."""
     sets = reference_sets(references)
     found = [warning for lines in sets for warning in _unspaced("\n".join(lines), settings)][:1]
     found += _preprocessed(hypotheses, sets, settings)
     if overlap and overlap >= _OVERLAP_SHARE * len(sets[0]):
         found.append(
             f"{overlap:,} of the {len(sets[0]):,} scored sentences are also training sentences, and this overlap "
-            "flatters the score. Take them out of the training data, or score other sentences with --src and --ref."
+            "inflates the score. Take them out of the training data, or score other sentences with --src and --ref."
         )
     return found
 
@@ -39,19 +39,19 @@ def score_warnings(
 def _unspaced(text: str, settings: ScoreSettings) -> Iterator[str]:
     letters = sum(map(str.isalpha, text))
     if settings.tokenize == "char" or (settings.tokenize == "none" and 5 * text.count(" ") > letters):
-        return  # in the second case, someone has put the spaces in, and asked for them to be used
+        return  # in the second case, the user has already split the text into words
     for name, (pattern, tokenizer) in _UNSPACED.items():
         if len(regex.findall(pattern, text)) > _UNSPACED_SHARE * letters:
             if settings.tokenize != tokenizer:
                 yield (
-                    f"The references are in {name}, whose words the {settings.tokenize} tokenizer cannot find, so "
-                    f"BLEU means little. Score with --set score.tokenize={tokenizer}, or go by chrF."
+                    f"The references are in {name}, which the {settings.tokenize} tokenizer cannot split into words, "
+                    f"so BLEU means little. Score with --set score.tokenize={tokenizer}, or use chrF."
                 )
             return
 
 
-def _marked(pattern: str, hypotheses: Sequence[str], sets: list[Sequence[str]]) -> str:
-    """Which of the texts show ``pattern`` in many lines, in words; empty if none does."""
+def _texts_with(pattern: str, hypotheses: Sequence[str], sets: list[Sequence[str]]) -> str:
+    """Return the names of the texts that have ``pattern`` in many lines, such as "references", or an empty string."""
     search = regex.compile(pattern).search
     return " and ".join(
         name
@@ -61,12 +61,12 @@ def _marked(pattern: str, hypotheses: Sequence[str], sets: list[Sequence[str]]) 
 
 
 def _preprocessed(hypotheses: Sequence[str], sets: list[Sequence[str]], settings: ScoreSettings) -> Iterator[str]:
-    if which := _marked(_SUBWORDS, hypotheses, sets):
+    if which := _texts_with(_SUBWORDS, hypotheses, sets):
         yield (
             f"The {which} are split into subwords, so BLEU counts pieces, not words. "
             "Join the pieces and detokenize, in the training data too: fpharness makes its own subwords."
         )
-    elif settings.tokenize != "none" and (which := _marked(_TOKENIZED, hypotheses, sets)):
+    elif settings.tokenize != "none" and (which := _texts_with(_TOKENIZED, hypotheses, sets)):
         yield (
             f"The {which} look tokenized, with spaces before periods and commas, so BLEU cannot be compared with "
             "published sacreBLEU scores. Detokenize the corpus, or score it as it is with --set score.tokenize=none."

@@ -1,4 +1,4 @@
-"""BLEU and chrF, by sacrebleu, each with the signature that says how it was computed."""
+"""Computes BLEU and chrF with sacrebleu, each with the signature that says how it was computed."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ LABELS = {
 
 
 def moses_lowercase(lines: Sequence[str], language: str) -> list[str]:
-    """Lowercase, normalise, then tokenize: the order in which Multi30k's tokenized references were made."""
+    """Lowercase, normalize and then tokenize, which is how Multi30k's tokenized references were made."""
     from sacremoses import MosesPunctNormalizer, MosesTokenizer  # slow to import
 
     normalizer, tokenizer = MosesPunctNormalizer(language), MosesTokenizer(language)

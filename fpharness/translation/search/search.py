@@ -1,4 +1,8 @@
-"""Batched beam search, with GNMT's length and coverage penalties."""
+"""Batched beam search, with GNMT's length and coverage penalties (Wu et al., 2016).
+
+The beam is pruned by plain log-probability, and the penalties only rank the hypotheses that are left at the end. A
+sentence leaves the batch as soon as it is done. In shapes, B counts the sentences and K the hypotheses of each.
+"""
 
 import math
 from typing import NamedTuple
@@ -13,27 +17,26 @@ from fpharness.translation.search.settings import SearchSettings
 
 
 class Hypothesis(NamedTuple):
-    ids: list[int]  # with the start and, unless the limit cut it off, the end
+    ids: list[int]  # with the start token and, unless the length limit cut it off, the end token
     log_probability: float
     score: float  # after the penalties
 
 
 def length_limits(source: Tensor, settings: SearchSettings, vocabulary: Vocabulary) -> Tensor:
-    """The most ids that each row's translation may have."""
+    """Return the maximum number of ids in each row's translation."""
     limits = torch.full((len(source),), settings.max_length, device=source.device)
     if not settings.max_length_ratio:
         return limits
-    return limits.minimum(
-        ((source != vocabulary.pad).sum(1) * settings.max_length_ratio).long() + settings.spare_tokens
-    )
+    lengths = (source != vocabulary.pad).sum(1)
+    return limits.minimum((lengths * settings.max_length_ratio).long() + settings.spare_tokens)
 
 
 def _continuations(
     model: TranslationModel, states: Tensor, finished: Tensor, k: int, banned: Tensor, pad: int
 ) -> tuple[Tensor, Tensor]:
-    """The log-probabilities and ids [B, K, k] of each hypothesis's best next tokens.
+    """Return the log-probabilities and ids [B, K, k] of each hypothesis's ``k`` best next tokens.
 
-    A finished hypothesis has one continuation, free of cost, so it keeps exactly one slot.
+    A finished hypothesis can only continue with padding, at no cost, so it keeps exactly one slot in the beam.
     """
     live = ~finished
     best, ids = top_k_tokens(model.classifier(states[live]), banned, k)
@@ -45,20 +48,24 @@ def _continuations(
 
 
 def _lengths(history: Tensor, pad: int) -> Tensor:
-    return 1 + (history[:, :, 1:] != pad).sum(2)  # the start may be the same id as the padding
+    return 1 + (history[:, :, 1:] != pad).sum(2)  # the start token may have the same id as the padding
 
 
 def _length_penalty(lengths: Tensor, settings: SearchSettings) -> Tensor:
     return ((settings.length_offset + lengths) / (settings.length_offset + 1)) ** settings.length_penalty
 
 
-def _penalised(log_p: Tensor, lengths: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings) -> Tensor:
+def _penalized(log_p: Tensor, lengths: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings) -> Tensor:
     received = coverage.clamp(torch.finfo(coverage.dtype).tiny, 1).log().masked_fill(padding[:, None], 0)
     return log_p / _length_penalty(lengths, settings) + settings.coverage_penalty * received.sum(2)
 
 
 def _is_decided(log_p: Tensor, scores: Tensor, finished: Tensor, limits: Tensor, settings: SearchSettings) -> Tensor:
-    """Whether a finished hypothesis must win: no other can push it off the beam, or outscore it even at the limit."""
+    """Return True [B] where the best finished hypothesis is certain to win, so that the search can stop early.
+
+    A live hypothesis can only lose log-probability. If the best one is already behind, it cannot push the winner off
+    the beam. Nor can it outscore the winner, if it fails to even with the length penalty of the longest output.
+    """
     rival = log_p.masked_fill(finished, -math.inf).amax(1, keepdim=True)
     best, place = scores.masked_fill(~finished, -math.inf).max(1, keepdim=True)
     return ((log_p.gather(1, place) > rival) & (best > rival / _length_penalty(limits[:, None], settings)))[:, 0]
@@ -68,11 +75,11 @@ def _winners(
     log_p: Tensor, history: Tensor, coverage: Tensor, padding: Tensor, settings: SearchSettings, pad: int, count: int
 ) -> list[list[Hypothesis]]:
     lengths = _lengths(history, pad)
-    scores, order = _penalised(log_p, lengths, coverage, padding, settings).sort(dim=1, descending=True, stable=True)
+    scores, order = _penalized(log_p, lengths, coverage, padding, settings).sort(dim=1, descending=True, stable=True)
     best = torch.arange(len(order), device=order.device)[:, None], order[:, :count]
     columns = (part.tolist() for part in (history[best], lengths[best], log_p[best], scores[:, :count]))
     return [
-        [Hypothesis(ids[:length], own, score) for ids, length, own, score in zip(*row, strict=True) if own > -math.inf]
+        [Hypothesis(ids[:n], total, score) for ids, n, total, score in zip(*row, strict=True) if total > -math.inf]
         for row in zip(*columns, strict=True)
     ]
 
@@ -80,7 +87,7 @@ def _winners(
 def beam_search(
     model: TranslationModel, source: Tensor, settings: SearchSettings, vocabulary: Vocabulary, count: int
 ) -> list[list[Hypothesis]]:
-    """For each row of ``source``, the ``count`` best of its final beam, best first.
+    """Return the ``count`` best hypotheses for each row of ``source``, best first.
 
     Raises ``FloatingPointError`` if the model's output is not finite.
     """
@@ -90,9 +97,9 @@ def beam_search(
 
     state = model.start_search(source)
     history = torch.full((len(source), 1, 1), vocabulary.start, device=source.device)  # [B, K, steps]; K is 1 at first
-    scores = torch.zeros(len(source), 1, device=source.device)
+    scores = torch.zeros(len(source), 1, device=source.device)  # [B, K], summed log-probabilities
     finished = torch.zeros_like(scores, dtype=torch.bool)
-    coverage = torch.zeros(len(source), 1, source.shape[1], device=source.device)
+    coverage = torch.zeros(len(source), 1, source.shape[1], device=source.device)  # [B, K, source], summed attention
     k = min(settings.beam_size, vocabulary.size)
     banned = torch.zeros(vocabulary.size, dtype=torch.bool, device=source.device)
     banned[vocabulary.never_generated] = True
@@ -106,12 +113,12 @@ def beam_search(
 
         places = torch.arange(len(rows), device=source.device)
         history = torch.cat([history[places[:, None], parents], tokens[:, :, None]], 2)
-        coverage = coverage[places[:, None], parents]  # it belongs to the hypothesis, not to the slot
+        coverage = coverage[places[:, None], parents]
         finished = (tokens == vocabulary.end) | (tokens == vocabulary.pad) | ~scores.isfinite()
         done = finished.all(1) | (history.shape[2] >= limits)
         if count == 1 and finished.any():
-            penalised = _penalised(scores, _lengths(history, vocabulary.pad), coverage, padding, settings)
-            done |= _is_decided(scores, penalised, finished, limits, settings)
+            penalized = _penalized(scores, _lengths(history, vocabulary.pad), coverage, padding, settings)
+            done |= _is_decided(scores, penalized, finished, limits, settings)
         if done.any():
             if scores.isnan().any():
                 raise FloatingPointError("the model's output is not finite")

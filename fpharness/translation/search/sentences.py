@@ -1,4 +1,4 @@
-"""The sentences of a line, by sentencex, which would rather miss a boundary than cut a sentence in two."""
+"""Splits a line into sentences, and joins them again. sentencex would rather miss a boundary than invent one."""
 
 from collections.abc import Iterable
 
@@ -8,12 +8,13 @@ _FULL_WIDTH_ENDS = tuple("。！？」』）")
 
 
 def split_sentences(line: str, language: str | None) -> list[str]:
-    """Every script's sentence ends are known in any language, which only chooses the abbreviations."""
+    """Split at the sentence punctuation of any writing system. ``language`` only chooses the known abbreviations."""
     return [sentence.strip() for sentence in sentencex.segment(language or "en", line) if sentence.strip()]
 
 
 def count_sentences(line: str, language: str | None) -> int:
-    """Without a language, German rules must agree too, as many languages write "3. Mai". Those need capitals."""
+    # If the language is unknown, we try the German rules too, since many languages write dates like "3. Mai". Those
+    # rules need capital letters.
     languages = [language] if language or line.islower() else ["en", "de"]
     return min(len(split_sentences(line, rules)) for rules in languages)
 

@@ -18,7 +18,7 @@ class SearchSettings(Settings):
     max_source_length: Count = 250
     split_sentences: bool = False
     source_language: str | None = None
-    spare_tokens: Count = 10  # that an output may have beyond the ratio, which short sources need
+    spare_tokens: Count = 10  # added to the limit from the ratio, which would be too tight for a short source
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Sampling:
                 f"The temperature must be from 1e-6 to 1e6, not {self.temperature}. For greedy search, use a beam of 1."
             )
         if self.top_k is not None and not (isinstance(self.top_k, int) and self.top_k >= 1):
-            raise InputError(f"Top-k must be a whole number from 1, not {self.top_k}. Leave it out for all tokens.")
+            raise InputError(f"Top-k must be an integer of 1 or more, not {self.top_k}. Omit it to allow all tokens.")
         if not (isinstance(self.seed, int) and self.seed >= 0):
-            raise InputError(f"The seed must be a whole number from 0, not {self.seed}.")
+            raise InputError(f"The seed must be an integer of 0 or more, not {self.seed}.")
 
     @classmethod
     def chosen(cls, sample: bool, temperature: float | None, top_k: int | None, seed: int | None) -> "Sampling | None":
-        """From options that are None if they were left out. Without ``sample``, the search is a beam."""
+        """Return the settings for sampling, or None for a beam search. An option that was left out is None."""
         options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "seed": seed}
         given = {name: value for name, value in options.items() if value is not None}
         if given and not sample:

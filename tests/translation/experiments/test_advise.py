@@ -67,10 +67,10 @@ def test_the_widths_are_those_in_the_modes_names():
     assert {name: bits_of(MODES[name]) for name in widths} == widths
 
 
-def test_the_cheapest_plan_is_the_one_that_trying_all_finds():
+def test_the_cheapest_plan_agrees_with_an_exhaustive_search():
     rng = random.Random(0)
     for _ in range(20):
-        options = [{"wide": (9, 0)} | {n: (rng.randint(1, 8), rng.random()) for n in "abc"} for _ in range(5)]
+        options = [{"bf16": (9, 0)} | {n: (rng.randint(1, 8), rng.random()) for n in "abc"} for _ in range(5)]
         totals = {
             names: tuple(map(sum, zip(*(own[name] for own, name in zip(options, names, strict=True)), strict=True)))
             for names in product(*options)
@@ -92,7 +92,7 @@ def test_the_work_of_each_layer_is_its_multiplications_for_a_target_token():
     assert "embedding" not in work and len(work) == 8
 
 
-def test_in_a_users_class_only_what_a_narrow_mode_reaches_is_a_layer():
+def test_in_a_users_model_only_modules_that_can_be_quantized_count_as_layers():
     assert work_for_a_token(Unusual(), batch(1, 6, 7)) == {"": 64, "classifier": 320, "attention": 4 * 64}
 
 
@@ -140,16 +140,16 @@ def test_the_gradients_error_is_what_torch_computes_from_a_wrapped_model():
 
 @pytest.mark.parametrize("unit", [1, 1000])
 @pytest.mark.parametrize("kind", ["likelihood", "squared error"])
-def test_the_forward_loss_is_the_rise_that_endless_labels_would_show(kind, unit):
+def test_the_forward_loss_estimates_the_expected_rise_over_all_labels(kind, unit):
     model, inputs = nn.Linear(32, 10), 3 * torch.randn(8000, 32)
     exact = model(inputs).detach()
     wrap(model, "mxfp6")
-    narrow, wrapper = model(inputs).detach(), wrap(model, "fp32")
+    quantized, wrapper = model(inputs).detach(), wrap(model, "fp32")
     if kind == "likelihood":
         labels, loss = exact.softmax(1).multinomial(1)[:, 0], F.cross_entropy
-        truth = F.kl_div(narrow.log_softmax(1), exact.softmax(1), reduction="batchmean")
+        truth = F.kl_div(quantized.log_softmax(1), exact.softmax(1), reduction="batchmean")
     else:
-        labels, loss, truth = exact + torch.randn_like(exact) / 3, F.mse_loss, F.mse_loss(narrow, exact)
+        labels, loss, truth = exact + torch.randn_like(exact) / 3, F.mse_loss, F.mse_loss(quantized, exact)
     subject = Subject([wrapper], lambda rows: unit * loss(model(inputs[rows]), labels[rows], reduction="none"), {})
     found = SensitivityMeter(subject, torch.arange(8000).split(4000)).measure(Plan.parse("mxfp6"))
     assert found.forward == pytest.approx(unit * float(truth), rel=0.15)
@@ -159,7 +159,7 @@ def advice(cli, run, *options, modes="mxfp8,mxfp4"):
     return json.loads(cli("advise", run, "--precision", modes, "--json", *options).out)
 
 
-def test_the_plan_narrows_as_the_margin_widens_and_the_run_is_left_as_it_was(cli, trained):
+def test_a_larger_margin_gives_fewer_bits_and_the_run_is_not_changed(cli, trained):
     before = contents(trained)
     found = [advice(cli, trained, "--loss-margin", margin, modes="mxfp4") for margin in (1e-9, 0.05, 100)]
     bits = [each["plan"]["average_bits"] for each in found]
@@ -182,7 +182,7 @@ def test_the_printed_command_tests_the_plan_of_a_users_class(cli, tiny, here):
     assert changes.keys() == {"precision.mode", "precision.layers.classifier"}
 
 
-def test_a_transformer_is_advised_on_no_sentence_that_a_comparison_judges_by(cli, tiny, monkeypatch):
+def test_advice_is_never_measured_on_validation_or_test_sentences(cli, tiny, monkeypatch):
     for language in ("en", "de"):
         Path(f"val.{language}").write_text("".join((tiny.parent / f"train.{language}").open().readlines()[:140]))
     options = sets("model.arch=transformer", "train.max_updates=2", "train.evaluate=false")
@@ -222,7 +222,7 @@ def test_a_run_without_weights_is_refused(cli, trained):
     assert "no whole checkpoint" in cli("advise", trained, status=2).err
 
 
-def test_a_hugging_face_model_is_advised_by_its_own_names_after_training_with_r_drop(cli, tiny):
+def test_advice_uses_a_hugging_face_models_own_layer_names_after_training_with_r_drop(cli, tiny):
     from pretrained_models import save_tiny
 
     options = sets("train.max_updates=2", "train.r_drop=1", "train.ema_decay=0.5")

@@ -8,18 +8,18 @@ from runs import events
 from fpharness.translation.search.engine import Engine
 
 
-def test_each_mode_is_held_against_the_first_on_the_same_sentences(cli, trained, tiny):
+def test_each_mode_is_compared_with_the_first_on_the_same_sentences(cli, trained, tiny):
     files = ("--src", tiny.parent / "val.en", "--ref", tiny.parent / "val.de", "--checkpoint", "last", "--json")
     modes = json.loads(cli("evaluate", trained, "--precision", "fp32,fp16,bf16", *files).out)["modes"]
     fp32, fp16, bf16 = (figures["held_out_loss"] for figures in modes.values())
     assert fp32["loss"] == pytest.approx(events(trained, "validation")[-1]["nll"], abs=1e-5)
     assert [loss["verdict"] for loss in (fp32, fp16, bf16)] == ["baseline", "no_worse", "no_worse"]
     assert bf16["difference"] == pytest.approx(bf16["loss"] - fp32["loss"])
-    assert 0 < fp16["high"] - fp16["low"] < bf16["high"] - bf16["low"]  # it has three more bits
+    assert 0 < fp16["high"] - fp16["low"] < bf16["high"] - bf16["low"]  # FP16 has 3 more mantissa bits
     assert modes["bf16"]["bleu"] == json.loads(cli("evaluate", trained, "--precision", "bf16", *files).out)["bleu"]
 
 
-def test_a_mode_that_overflows_is_a_column_and_does_not_end_the_rest(cli, trained, monkeypatch):
+def test_a_mode_that_overflows_is_reported_and_does_not_stop_the_others(cli, trained, monkeypatch):
     real = Engine.__init__
 
     def with_large_logits(engine, model, *arguments):
@@ -43,5 +43,5 @@ def test_all_references_count_and_a_doubtful_score_says_why(cli, trained, tiny):
 
 
 @pytest.mark.parametrize("flags", ["--precision fp32,fp32", "--precision fp32,", "--loss-margin 1", "--ref a"])
-def test_mistakes(cli, trained, flags):
+def test_bad_options_get_one_error(cli, trained, flags):
     assert cli("evaluate", trained, *flags.split(), status=2).err.count("Error") == 1

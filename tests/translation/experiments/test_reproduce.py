@@ -28,7 +28,7 @@ def test_the_range_cannot_be_overridden_or_missing(cli):
 
 
 @pytest.mark.parametrize("entry", catalogue(), ids=lambda entry: entry.name)
-def test_a_score_of_ours_comes_from_a_finished_run_inside_the_range(cli, entry):
+def test_each_listed_score_comes_from_a_finished_run_inside_the_expected_range(cli, entry):
     expect = entry.expect
     listing = cli("recipes").out.split(f"{entry.name}: ")[1].split("\n\n")[0]
     assert expect.size in listing and expect.cost in listing

@@ -18,7 +18,7 @@ from fpharness.translation.search.search import beam_search
 from fpharness.translation.search.settings import Sampling, SearchSettings
 
 LINES = ["The dog sees a cat.", "", "A girl buys a book.", "Today the king can see a red door."]
-FIRST = {3: 0.5, 4: 0.3, 5: 0.15, 6: 0.05}  # 3 is the end
+FIRST = {3: 0.5, 4: 0.3, 5: 0.15, 6: 0.05}  # 3 is the end token
 
 
 class Fixed(TranslationModel):
@@ -43,7 +43,7 @@ def translator(_trained):
 
 
 @pytest.mark.parametrize("start", [2, 0, 3], ids=["own", "pad", "end"])
-def test_an_n_best_list_has_the_written_out_scores_whatever_the_start_is(start):
+def test_an_n_best_list_has_the_expected_scores_for_any_id_of_the_start_token(start):
     settings = SearchSettings(beam_size=3, length_penalty=1, length_offset=0)
     (found,) = beam_search(Fixed(), torch.tensor([[4, 3]]), settings, Vocabulary(7, start=start), 3)
     assert [each.ids for each in found] == [[start, 3], [start, 4, 3], [start, 5, 3]]
@@ -127,7 +127,7 @@ def test_an_ensemble_averages_probabilities_and_needs_one_tokenizer(cli, tiny, _
     quick = ("train", tiny, "--no-eval", *sets("train.max_updates=2"))
     cli(*quick, "--out", "other", "--precision", "bf16", *sets("model.arch=transformer", "model.hidden_size=16"))
     members, both = (translator, Translator.load("other")), Translator.load(_trained, ensemble=["other"])
-    ends = [math.exp(each.score(LINES[:1], [""])[0]) for each in members]  # of a target of one token
+    ends = [math.exp(each.score(LINES[:1], [""])[0]) for each in members]  # an empty target is just the end token
     assert both.score(LINES[:1], [""]) == pytest.approx([math.log(sum(ends) / 2)], abs=1e-4)
     assert both.n_best(LINES[:1], 1)[0][0].log_probability < translator.n_best(LINES[:1], 1)[0][0].log_probability
     cli(*quick, "--out", "odd", *sets("tokenizer.vocab_size=400"))

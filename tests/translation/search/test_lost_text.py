@@ -1,4 +1,4 @@
-"""A translation that may have lost text says so, and an ordinary one says nothing."""
+"""The user is warned if a translation may have lost text, and is not warned otherwise."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def test_single_sentences_get_no_warning_and_splitting_leaves_them_alone(cli, tr
 
 
 @pytest.mark.parametrize("count", [2, 4])
-def test_a_paragraph_is_named_and_splitting_translates_all_of_it(cli, trained, sentences, caplog, count):
+def test_a_paragraph_gets_a_warning_and_splitting_translates_all_of_it(cli, trained, sentences, caplog, count):
     lines, alone = [sentences[0], "", " ".join(sentences[:count])], (trained / "test.hyp").read_text().splitlines()
     warning = translate(cli, trained, lines).err
     assert warning.startswith("Line 3: ") and "--split-sentences" in warning

@@ -1,4 +1,4 @@
-"""What the golden files leave open, on a model whose probabilities and attention are written out."""
+"""Beam search in the cases that the golden files miss, mostly on a model with scripted probabilities and attention."""
 
 import math
 
@@ -21,7 +21,7 @@ START, END, A, B, C = 2, 3, 4, 5, 6
 
 
 class Scripted(TranslationModel):
-    """``script`` maps a prefix, without its start, to the next token's probabilities and to the attention."""
+    """``script`` maps a prefix, without its start token, to the next token's probabilities and to the attention."""
 
     def __init__(self, script, default=({END: 1}, (0.5, 0.5))):
         super().__init__(8, 8)
@@ -75,7 +75,7 @@ def test_padding_start_and_spare_ids_are_never_generated():
     assert search(Scripted({(): ({0: 0.4, START: 0.3, 7: 0.2, A: 0.1}, (1, 0))})) == [[START, A, END]]
 
 
-def test_the_length_limit_is_each_sentences_own():
+def test_each_sentence_has_its_own_length_limit():
     endless, sources = Scripted({}, ({A: 0.5, B: 0.5}, (1, 0))), [(START, END, 0, 0), (START, A, A, END)]
     assert [len(ids) for ids in search(endless, sources)] == [14, 18]
     assert [len(ids) for ids in search(endless, sources, max_length=16)] == [14, 16]
@@ -106,8 +106,8 @@ def test_agrees_with_the_benchmarks_plain_search_with_coverage_on():
         assert best_ids(model, source, SearchSettings(), Vocabulary(24)) == plain_beam_search(plain, source)
 
 
-def test_the_special_ids_are_the_vocabularys_own():
-    """With every id mirrored, and the weights with them, the translations are mirrored too."""
+def test_the_special_ids_come_from_the_vocabulary():
+    """If the order of the vocabulary is reversed, in the ids and in the weights, the translations stay the same."""
     model, sources = golden_model().eval(), [torch.tensor(ids) for ids in FACTS["search"]["sources"]]
     source = pad_sequence(sources, batch_first=True)
     with torch.no_grad():
@@ -134,7 +134,7 @@ def test_stopping_once_the_winner_is_certain_changes_no_winner(penalties):
     source[:, 0], source[:, -1] = START, END
     model.decoder.register_forward_hook(lambda _, args, __: steps.append(len(args[0])))
     found = {}
-    for count in (1, 2):  # a list must wait for the whole beam
+    for count in (1, 2):  # an n-best list cannot stop early
         steps.clear()
         found[count] = (
             [best[0].ids for best in beam_search(model, source, settings, Vocabulary(24), count)],

@@ -41,7 +41,7 @@ def test_the_output_does_not_depend_on_the_batch_size(cli, trained):
         assert Path("out.txt").read_bytes() == (trained / "test.hyp").read_bytes()
 
 
-def test_evaluate_gives_the_summarys_figures_and_those_of_the_sacrebleu_command(cli, trained, tiny):
+def test_evaluate_agrees_with_the_summary_and_with_the_sacrebleu_command(cli, trained, tiny):
     scores = json.loads(cli("evaluate", trained, "--json").out)
     assert scores == summary(trained)["test"]
     files = ("--src", tiny.parent / "test.en", "--ref", tiny.parent / "test.de")

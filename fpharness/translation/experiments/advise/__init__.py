@@ -1,1 +1,1 @@
-"""``advise``: how few bits each layer of a trained run needs."""
+"""``advise`` for a translation run: how few bits each of its layers needs."""

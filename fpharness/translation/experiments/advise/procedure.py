@@ -1,4 +1,4 @@
-"""The advice for a run of our trainer, at its last checkpoint."""
+"""Loads a translation run's last checkpoint and a sample of its data, and asks ``fpharness.advice`` for a plan."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ from fpharness.translation.training.evaluation import ALL_FP32
 from fpharness.translation.training.feed import TrainingData
 from fpharness.translation.training.optimizers import saved_states
 
-_COUNTED_PAIRS = 32
+_COUNTED_PAIRS = 32  # each layer's multiplications are counted on this many pairs
 
 
 def token_losses(wrapper: Wrapper, smoothing: float, batch: Batch) -> Tensor:
@@ -59,14 +59,14 @@ def advise(
     device: str | None,
     trust_code: bool,
 ) -> Advice:
-    """``changes`` say where the data is. Without a ``target``, it is the run's."""
-    recipe, place = trusted_recipe(run, changes, trust_code), choose_device(device)
+    """Return the advice. ``changes`` holds ``data.*`` keys for a moved corpus, and ``target`` defaults to the run's."""
+    recipe, torch_device = trusted_recipe(run, changes, trust_code), choose_device(device)
     target = target or recipe.precision.plan.target
     modes = modes_to_advise(asked_modes, target)
     if (snapshot := next(Checkpoints(run, observer).good(), None)) is None:
         raise InputError(f"{run.path} has no whole checkpoint yet. To make one: {run.resume_command()}")
     if (summary := run.summary()) is None or summary.status != "finished":
-        observer.note(f"{run.path} has not finished, so this advice is for a run of its present length.")
+        observer.note(f"{run.path} has not finished, so this advice is for a run as long as it has trained so far.")
     update, state = snapshot.progress.update, snapshot.tensors["optimizer"]
     steps = [event.loss for event in run.events() if isinstance(event, Step) and event.update <= update]
     tokenizer = open_tokenizer(run, recipe)
@@ -74,15 +74,15 @@ def advise(
     pairs, store = measurable_pairs(data), data.train.store
 
     weights = with_base(run, recipe, snapshot.tensors["weights"])
-    model = build_engine(changed(recipe, ALL_FP32), tokenizer, weights, place).model.train()
+    model = build_engine(changed(recipe, ALL_FP32), tokenizer, weights, torch_device).model.train()
     wrapper = wrap(model, "fp32")
     moments = second_moments(dict(saved_states(state, dict(model.named_parameters()))))
     subject = Subject([wrapper], partial(token_losses, wrapper, recipe.train.label_smoothing), moments)
 
-    singles = [Batch.of(store, pair[None]) for pair in pairs[:_COUNTED_PAIRS]]  # these have no padding
+    singles = [Batch.of(store, pair[None]) for pair in pairs[:_COUNTED_PAIRS]]  # one pair a batch avoids padding
     tokens = sum(len(batch.positions) for batch in singles)
     layers = [replace(layer, work=layer.work / tokens) for layer in layers_of(subject, singles, modes, target)]
-    groups, count = affordable(layers, len(modes), tokens / len(singles), tokenizer.vocabulary.size, place)
+    groups, count = affordable(layers, len(modes), tokens / len(singles), tokenizer.vocabulary.size, torch_device)
     count = min(count, len(pairs) // 2)
     together = f", in {len(groups)} groups," if len(groups) < len(layers) else ""
     observer.note(

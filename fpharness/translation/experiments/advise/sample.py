@@ -1,4 +1,4 @@
-"""The sentences on which ``advise`` measures, and how much measuring a model's size allows."""
+"""Chooses the sentences that ``advise`` measures on, and how many of them a model of its size can afford."""
 
 from collections.abc import Sequence
 
@@ -12,13 +12,13 @@ from fpharness.translation.data.store import TokenStore
 from fpharness.translation.training.feed import TrainingData
 
 BATCHES = 4
-SENTENCES = (16, 192)  # the least and the most in a sample
-_LOGITS = 2**27  # the most that a sample keeps
-_FIXED_TOKENS = 150  # a batch costs as much as this many more tokens, for rounding the weights and for their gradients
+SENTENCES = (16, 192)  # the smallest and the largest size of a sample
+_MAX_LOGITS = 2**27  # in a sample, which bounds its memory
+_FIXED_TOKENS = 150  # quantizing the weights and handling their gradients costs each batch as much as this many tokens
 
 
 def measurable_pairs(data: TrainingData) -> np.ndarray:
-    """The training pairs, in a random order, but for any whose source is in a set that ``compare`` judges by."""
+    """Return the training pairs, shuffled, without those whose source is also in the validation or the test set."""
     corpus, pairs = data.corpus, np.unique(data.train.pairs)
     judged = [np.frombuffer(split.source_keys, np.uint32) for split in (corpus.val, corpus.test) if split]
     pairs = pairs[~np.isin(np.frombuffer(corpus.train.source_keys, np.uint32)[pairs], np.concatenate(judged))]
@@ -31,7 +31,7 @@ def measurable_pairs(data: TrainingData) -> np.ndarray:
 
 
 def batches_of(store: TokenStore, pairs: np.ndarray) -> list[Batch]:
-    """By length, as in training."""
+    """Split the pairs into batches of similar length, as training does."""
     by_length = pairs[store.lengths[pairs, 1].argsort(kind="stable")]
     return [Batch.of(store, part) for part in np.array_split(by_length, BATCHES)]
 
@@ -39,9 +39,9 @@ def batches_of(store: TokenStore, pairs: np.ndarray) -> list[Batch]:
 def affordable(
     layers: Sequence[Group], modes: int, length: float, vocab_size: int, device: torch.device
 ) -> tuple[list[Group], int]:
-    """The groups, and the sentences of ``length`` tokens in a sample. A large model gets fewer of both."""
+    """Return the groups to measure, and the number of sentences in a sample. A large model gets fewer of both."""
     tokens = affordable_work(device) / sum(layer.work for layer in layers) / modes  # for all groups together
     fixed = BATCHES * _FIXED_TOKENS
     groups = grouped(layers, int(np.clip(tokens / (SENTENCES[0] * length + fixed), *GROUPS)))
     sentences = np.clip((tokens / (len(groups) + 1) - fixed) / length, *SENTENCES)
-    return groups, max(BATCHES, int(min(sentences, _LOGITS / vocab_size / length)))
+    return groups, max(BATCHES, int(min(sentences, _MAX_LOGITS / vocab_size / length)))

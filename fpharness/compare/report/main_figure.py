@@ -9,23 +9,23 @@ from matplotlib.ticker import NullLocator
 
 from fpharness.compare.report.table import verdict_shown
 from fpharness.compare.results.result import ComparisonResult, HeldOutLoss, LossMetrics
-from fpharness.compare.verdicts.wording import terms_for
+from fpharness.compare.results.traits import traits_of_result
 from fpharness.errors import counted
 
-_COLOURS = {"no_worse": "#0b7a41", "worse": "#b3261e", "diverged": "#b3261e"}
-_UNSETTLED = "#9a7000"
+_COLORS = {"no_worse": "#0b7a41", "worse": "#b3261e", "diverged": "#b3261e"}
+_INCONCLUSIVE_COLOR = "#9a7000"
 
 
-def _interval(axes: Axes, metrics: LossMetrics | None, row: float, colour: str, hollow: bool) -> None:
+def _draw_interval(axes: Axes, metrics: LossMetrics | None, row: float, color: str, hollow: bool) -> None:
     if metrics is not None and metrics.difference is not None:
         if metrics.low is not None and metrics.high is not None:
-            axes.plot([metrics.low, metrics.high], [row, row], color=colour, linewidth=1 if hollow else 3)
-        face = "white" if hollow else colour
-        axes.plot(metrics.difference, row, "o", color=colour, markerfacecolor=face, markersize=4.5 if hollow else 7)
+            axes.plot([metrics.low, metrics.high], [row, row], color=color, linewidth=1 if hollow else 3)
+        face = "white" if hollow else color
+        axes.plot(metrics.difference, row, "o", color=color, markerfacecolor=face, markersize=4.5 if hollow else 7)
 
 
-def _scale(axes: Axes, losses: list[HeldOutLoss], margin: float) -> None:
-    """Even up to the margin, and logarithmic beyond it, so that a ruined arm fits beside a sound one."""
+def _set_axis(axes: Axes, losses: list[HeldOutLoss], margin: float) -> None:
+    """Make the axis linear up to the margin and logarithmic beyond it, so that a bad arm fits beside a good one."""
     drawn = [each for loss in losses for each in (loss, loss.in_fp32) if each]
     ends = [end for each in drawn for end in (each.low, each.difference, each.high) if end is not None]
     left, right = min(-0.3 * margin, 1.3 * min(ends)), max(2 * margin, 1.3 * max(ends))
@@ -36,35 +36,35 @@ def _scale(axes: Axes, losses: list[HeldOutLoss], margin: float) -> None:
     axes.set_xticks([0, *ticks], [f"{tick:.3g}" for tick in (0, *ticks)])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(left, right)
-    axes.axvspan(margin, right, color=_COLOURS["worse"], alpha=0.06, linewidth=0)
+    axes.axvspan(margin, right, color=_COLORS["worse"], alpha=0.06, linewidth=0)
 
 
-def ladder_of(comparison: ComparisonResult) -> Figure | None:
-    """None if no arm has a difference from the baseline."""
+def main_figure(comparison: ComparisonResult) -> Figure | None:
+    """Return the figure, or None if no arm has a measured difference from the baseline."""
     arms = {label: metrics for label, metrics in comparison.modes.items() if label != comparison.baseline}
     losses = [metrics.held_out_loss for metrics in arms.values() if metrics.held_out_loss]
-    margin, terms = comparison.loss_margin, terms_for(comparison.script)
+    margin, terms = comparison.loss_margin, traits_of_result(comparison).terms
     if not margin or all(loss.difference is None for loss in losses):
         return None
     figure = Figure(figsize=(10.3, 0.95 + 0.42 * len(arms)), layout="constrained")
     axes = figure.subplots()
     for row, (metrics, loss) in enumerate(zip(arms.values(), losses, strict=True)):
-        colour = _COLOURS.get(loss.verdict, _UNSETTLED)
-        _interval(axes, loss, row - 0.1, colour, hollow=False)
-        _interval(axes, loss.in_fp32, row + 0.2, colour, hollow=True)
+        color = _COLORS.get(loss.verdict, _INCONCLUSIVE_COLOR)
+        _draw_interval(axes, loss, row - 0.1, color, hollow=False)
+        _draw_interval(axes, loss.in_fp32, row + 0.2, color, hollow=True)
         beside = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points", "va": "center"}
-        axes.annotate(verdict_shown(metrics), (1, row), (10, 0), color=colour, weight="bold", **beside)  # type: ignore[arg-type]
+        axes.annotate(verdict_shown(metrics), (1, row), (10, 0), color=color, weight="bold", **beside)  # type: ignore[arg-type]
         if loss.difference is not None:
             seeds = len(loss.by_seed or ())
             text = f"{terms.number(loss.difference)}, {counted(seeds, 'seed')}"
             axes.annotate(text, (1, row), (90, 0), **beside)  # type: ignore[arg-type]
-    _scale(axes, losses, margin)
-    for place, name, colour, dash in ((0, comparison.baseline, "#444444", "-"), (margin, "margin", "#b3261e", "--")):
-        axes.axvline(place, color=colour, linestyle=dash, linewidth=1)
-        axes.text(place, 1.01, name, transform=axes.get_xaxis_transform(), ha="center", va="bottom", color=colour)
+    _set_axis(axes, losses, margin)
+    for place, name, color, dash in ((0, comparison.baseline, "#444444", "-"), (margin, "margin", "#b3261e", "--")):
+        axes.axvline(place, color=color, linestyle=dash, linewidth=1)
+        axes.text(place, 1.01, name, transform=axes.get_xaxis_transform(), ha="center", va="bottom", color=color)
     axes.set_yticks(range(len(arms)), list(arms), weight="bold")
     axes.set_ylim(len(arms) - 0.5, -0.5)
     axes.tick_params(left=False)
     axes.spines["left"].set_visible(False)
-    axes.set_xlabel(f"Held-out loss above {comparison.baseline}'s" + (f", in{terms.unit}" if terms.unit else ""))
+    axes.set_xlabel(f"Held-out loss minus {comparison.baseline}'s" + (f", in{terms.unit}" if terms.unit else ""))
     return figure
