@@ -4,10 +4,14 @@ import io
 import json
 import os
 import runpy
+import shutil
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest.mock import Mock, patch
+
+import pytest
+from runs import sets
 
 from fpharness import opened_files
 from fpharness.cli.main import run
@@ -22,7 +26,7 @@ def _train_here(arguments, environment, log):
 
 def in_this_process():
     """A comparison's runs then spare the seconds that a new process takes to import torch."""
-    return patch("fpharness.translation.experiments.compare.jobs.start_child", _train_here)
+    return patch("fpharness.compare.jobs.start_child", _train_here)
 
 
 def _script_here(command, env, stdout, **_):
@@ -40,7 +44,32 @@ def _script_here(command, env, stdout, **_):
 
 def scripts_in_this_process():
     """Likewise for a command of the form ``python SCRIPT ARGUMENTS``."""
-    return patch("fpharness.translation.experiments.compare.script_job.subprocess", Mock(Popen=_script_here))
+    return patch("fpharness.compare.script.job.subprocess", Mock(Popen=_script_here))
+
+
+@pytest.fixture
+def here():
+    with in_this_process():
+        yield
+
+
+@pytest.fixture(scope="session")
+def _compared(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compared")
+    (folder / "crippled.toml").write_text('[precision]\nmode = "fp16"\npolicy = "static"\ninit_scale = 1e-7\n')
+    arguments = ["compare", str(tiny), "--precision", f"fp32,control,{folder / 'crippled.toml'}", "--device", "cpu"]
+    options = sets("train.max_updates=100", "validation.every=100", "search.max_length=20")
+    options += sets("train.dropout_masks=torch")  # the masks with which BLEU, too, tells these short runs apart
+    with in_this_process():
+        assert run([*arguments, "--out", str(folder / "c"), *options]) == 0
+    (folder / "crippled.toml").unlink()  # a comparison needs it no more
+    return folder / "c"
+
+
+@pytest.fixture
+def compared(_compared, here):
+    """A copy of a finished comparison of fp32, control and a crippled fp16, with three seeds."""
+    return Path(shutil.copytree(_compared, "c"))
 
 
 def result_of(folder):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from comparisons import _compared, compared, here  # noqa: F401 (fixtures)
 from runs import Outcome, write_tiny_recipe
 
 from fpharness.cli.main import run

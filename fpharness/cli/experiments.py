@@ -12,8 +12,8 @@ from fpharness.cli.output import complain, console, say, say_json, say_paragraph
 from fpharness.errors import InputError, RunError, abridge
 
 if TYPE_CHECKING:
+    from fpharness.compare.comparison import Comparison, Options
     from fpharness.compare.results.result import ComparisonResult
-    from fpharness.translation.experiments.compare.comparison import Comparison, Options
 
 loss_margin = click.option(
     "--loss-margin",
@@ -75,8 +75,8 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, **flags
     Your script:  fpharness compare --precision fp32,bf16,fp8 -- python train.py
     """
     from fpharness.cli.display import Display
-    from fpharness.translation.experiments.compare.comparison import Options
-    from fpharness.translation.experiments.compare.of_script import comparison_for
+    from fpharness.compare.comparison import Options
+    from fpharness.compare.script.source import comparison_for
     from fpharness.translation.training.request import Request
 
     request = Request(
@@ -157,8 +157,8 @@ def _say_comparison(result: "ComparisonResult") -> None:
 def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_margin: float | None) -> None:
     """Write a report on a comparison, or on finished or running runs. The first is the baseline."""
     from fpharness.compare.report.formats import suffix_of
+    from fpharness.compare.report.of_folders import report_on
     from fpharness.storage import write_file
-    from fpharness.translation.experiments.report import report_on
 
     options.check_output(output)
     write_file(output, report_on(runs, suffix_of(output), margin, loss_margin))

@@ -1,12 +1,11 @@
-"""What ``compare`` refuses before it trains: mistakes, and folders that would run code or lead elsewhere."""
+"""What the comparison of a recipe refuses before it trains: bad arms, and stored recipes that it cannot trust."""
 
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 from comparisons import edit_json, losses_of, modes_of
-from runs import contents, sets
+from runs import sets
 
 OWN_MODEL = """
 from pathlib import Path
@@ -41,65 +40,10 @@ def test_a_bad_arm_is_refused_and_nothing_is_written(cli, tiny, keys, message):
     assert not Path("c").exists()
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--precision fp32,fp16,fp16.toml", "Two arms have the label fp16"),
-        ("--precision fp32,crippled.toml", "runs of an arm crippled with other keys"),
-        ("--precision bf16,control", "Keep the baseline"),
-        ("--precision control,fp32", "cannot come first"),
-        ("--precision fp32,nowhere.toml", "no file nowhere.toml"),
-        ("--precision fp32,contrl", "can also be control"),
-        ("--loss-margin -1", "above 0"),
-        ("--loss-margin nan", "above 0"),
-        ("--loss-margin inf", "above 0"),
-        ("--loss-margin much", "not a valid float"),
-        ("--margin nan", "above 0"),
-        ("--seeds 1000000000", "from 1 to 100"),
-        ("--jobs 65", "from 1 to 64"),
-        ("--nproc 0", "from 1 to 64"),
-    ],
-)
-def test_a_mistake_leaves_a_finished_comparison_as_it_is(cli, compared, flags, message):
-    for name in ("fp16.toml", "crippled.toml"):
-        Path(name).write_text("optimizer.lr = 0.1")
-    before = contents("c")
-    assert message in cli("compare", "--out", "c", *flags.split(), status=2).err
-    assert contents("c") == before
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [{"name": "../../x"}, {"modes": ["fp32", "../x"], "arms": {"../x": ""}}, {"modes": ["/x"]}, {"seeds": 10**12}],
-)
-def test_a_plan_cannot_lead_out_of_its_folder(cli, compared, fields):
-    edit_json("c/plan.json", **fields)
-    before = contents(".")
-    for command in ("compare --out c", "report c"):
-        assert "plan.json is damaged" in cli(*command.split(), status=2).err
-    assert contents(".") == before
-
-
-@pytest.mark.parametrize("name", ["plan.json", "arms", "fp32-seed4.log", ".lock", "fp32-seed2", "fp32-seed1/test.hyp"])
-def test_no_link_out_of_the_folder_is_followed(cli, compared, name):
-    link = compared / name
-    link.rename("mine") if link.exists() else Path("mine").touch()
-    link.symlink_to(Path("mine").absolute())
-    before = contents(".")
-    for command in ("compare --out c --seeds 4", "report c"):
-        assert "is a link that leads out" in cli(*command.split(), status=2).err
-    assert contents(".") == before
-
-
 @pytest.mark.parametrize("key", ["train.init_from", "tokenizer.model"])
 def test_a_stored_arm_reads_nothing_outside_without_consent(cli, compared, key):
     edit_json("c/plan.json", modes=["fp32", "x"], arms={"x": f'{key} = "{Path("mine").absolute()}"'})
     assert "outside the comparison's folder" in cli("compare", "--out", "c", status=2).err
-
-
-def test_a_pipe_in_the_folder_does_not_hang(cli, compared):
-    os.mkfifo("c/fp32-seed4.log")
-    assert "a pipe" in cli("compare", "--out", "c", "--seeds", 4, status=2).err
 
 
 @pytest.mark.parametrize("place", ["finished run", "unfinished run", "arm", "recipe", "origin"])

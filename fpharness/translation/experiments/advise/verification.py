@@ -5,10 +5,10 @@ import shlex
 from pathlib import Path
 
 from fpharness.advice.limits import DEFAULT_LOSS_MARGIN
+from fpharness.compare.arms import CONTROL
 from fpharness.compare.plan import check_name
 from fpharness.errors import InputError
 from fpharness.run.files.folder import RunFolder
-from fpharness.translation.experiments.compare.arms import CONTROL
 from fpharness.translation.recipe.files import Keys
 from fpharness.translation.stored.opening import recipe_of
 

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import torch
 
+from fpharness.compare.jobs import Job
 from fpharness.errors import RunError
 from fpharness.machine.memory import explaining_memory
 from fpharness.machine.world import World
 from fpharness.run.files.events import last_update
-from fpharness.translation.experiments.compare.jobs import Job
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.training.feed import TrainingData
 from fpharness.translation.training.footprint import disk_bytes, in_gib

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from fpharness.compare.arms import Arm
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.pairing import changes_from
@@ -14,7 +15,6 @@ from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.checks.missing_characters import count_missing
 from fpharness.translation.data.corpus import Corpus, load_corpus
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
-from fpharness.translation.experiments.compare.arms import Arm
 from fpharness.translation.experiments.records import setup_of
 from fpharness.translation.recipe.files import Keys, changed
 from fpharness.translation.recipe.schema import Recipe

@@ -13,8 +13,8 @@ from fpharness.errors import InputError, RunError
 from fpharness.observer import SILENT
 from fpharness.translation.data.hub import locate_model
 
-SCRIPT = Path(__file__).parents[2] / "script.py"
-EXAMPLES = Path(__file__).parents[3] / "examples"
+SCRIPT = Path(__file__).parents[1] / "script.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture

@@ -4,9 +4,14 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from fpharness.compare.arms import Arm, sparing_the_baseline, with_value
+from fpharness.compare.comparison import Comparison, Options
 from fpharness.compare.folder import ComparisonFolder
+from fpharness.compare.jobs import Job
 from fpharness.compare.plan import ComparisonPlan, ScriptPlan
 from fpharness.compare.results.records import Groups, RunRecord, paired
+from fpharness.compare.script.command import ARGS, args_of, filled_in, with_secrets, write_plan
+from fpharness.compare.script.job import ScriptJob, fault_of, set_aside
 from fpharness.compare.verdicts.objections import Objection, objection_to
 from fpharness.compare.verdicts.one_experiment import UNPAIRED_REMEDY, cache_builders
 from fpharness.errors import InputError
@@ -16,12 +21,7 @@ from fpharness.run.files.folder import RunFolder
 from fpharness.run.files.info import ScriptSettings
 from fpharness.run.masking import MASK, masked_words
 from fpharness.storage import sha256_of
-from fpharness.translation.experiments.compare.arms import Arm, sparing_the_baseline, with_value
-from fpharness.translation.experiments.compare.comparison import Comparison, Options
-from fpharness.translation.experiments.compare.jobs import Job
-from fpharness.translation.experiments.compare.of_recipe import RecipeComparison
-from fpharness.translation.experiments.compare.script_job import ScriptJob, fault_of, set_aside
-from fpharness.translation.experiments.compare.script_plan import ARGS, args_of, filled_in, with_secrets, write_plan
+from fpharness.translation.experiments.compare.source import RecipeComparison
 from fpharness.translation.experiments.records import record_of
 from fpharness.translation.recipe.files import LAYER, Keys, changed, override, parse_keys, to_toml
 from fpharness.translation.recipe.schema import Recipe

@@ -9,12 +9,12 @@ from fpharness.compare.folder import ComparisonFolder, Sharing
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.report.formats import PAGES, table_or_figure
 from fpharness.compare.report.page import render
+from fpharness.compare.report.provenance import provenance_of
 from fpharness.compare.results.metrics import ComparedRuns, compare_groups
 from fpharness.compare.results.records import Groups, group_runs
 from fpharness.compare.results.result import BatchMetrics, ComparisonResult
 from fpharness.errors import InputError
 from fpharness.run.files.folder import RunFolder
-from fpharness.translation.experiments.compare.provenance import provenance_of
 from fpharness.translation.experiments.records import record_of
 
 

@@ -10,13 +10,13 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
+from fpharness.compare.jobs import Job
 from fpharness.errors import InputError
 from fpharness.run import evidence
 from fpharness.run.files.folder import RunFolder, locked
 from fpharness.run.files.info import ARM_VARIABLE, ScriptArm, ScriptSettings
 from fpharness.run.masking import masked, masked_words
 from fpharness.storage import write_file
-from fpharness.translation.experiments.compare.jobs import Job
 
 _LAST_LINES = 12
 _STARTUP = Path(evidence.__file__).with_name("startup")  # it holds a sitecustomize module

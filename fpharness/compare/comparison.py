@@ -10,9 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from fpharness.advice import limits
+from fpharness.compare.arms import Arm, choose_arms, trial_arms, with_arms
 from fpharness.compare.folder import ComparisonFolder
+from fpharness.compare.jobs import Job, Pool
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.report.page import render
+from fpharness.compare.report.provenance import provenance_of
 from fpharness.compare.report.table import to_markdown
 from fpharness.compare.results.answer import about_chaos
 from fpharness.compare.results.metrics import ComparedRuns, compare_groups
@@ -28,9 +31,6 @@ from fpharness.numerics.modes import MODES
 from fpharness.observer import Observer
 from fpharness.run.files.folder import fresh_path, locked
 from fpharness.storage import write_file
-from fpharness.translation.experiments.compare.arms import Arm, choose_arms, trial_arms, with_arms
-from fpharness.translation.experiments.compare.jobs import Job, Pool
-from fpharness.translation.experiments.compare.provenance import provenance_of
 from fpharness.translation.experiments.records import record_of
 from fpharness.translation.training.forecast import rough_time
 

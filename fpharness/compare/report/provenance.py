@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fpharness.advice import limits
+from fpharness.compare.arms import CONTROL
 from fpharness.compare.plan import ComparisonPlan, ScriptPlan
 from fpharness.compare.report.page import Provenance
 from fpharness.compare.results.metrics import ComparedRuns
+from fpharness.compare.script.command import for_sharing
 from fpharness.errors import InputError, counted
 from fpharness.machine.hardware import Hardware
 from fpharness.run.masking import masked
-from fpharness.translation.experiments.compare.arms import CONTROL
-from fpharness.translation.experiments.compare.script_plan import for_sharing
 from fpharness.translation.experiments.records import comparison_recipe
 from fpharness.translation.recipe.files import (
     changed,

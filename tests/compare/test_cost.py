@@ -12,11 +12,11 @@ from runs import events, sets, summary
 from scipy import stats
 
 from fpharness.compare.folder import ComparisonFolder, Sharing
+from fpharness.compare.jobs import places_for
 from fpharness.compare.verdicts.speed_and_memory import cost_of, hardware_note, is_emulated
 from fpharness.machine.load import LoadWatch, core_count
 from fpharness.numerics.formats import BFLOAT16
 from fpharness.numerics.modes import MODES, Roles
-from fpharness.translation.experiments.compare.jobs import places_for
 from fpharness.translation.experiments.records import record_of
 
 

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import torch
 
+from fpharness.compare.arms import Arm, sparing_the_baseline, with_value
+from fpharness.compare.comparison import Comparison, Options
+from fpharness.compare.jobs import Job, TrainingJob
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.pairing import changes_from, explain_unpaired, why_unpaired
@@ -18,10 +21,7 @@ from fpharness.observer import Observer
 from fpharness.run.files.folder import RunFolder
 from fpharness.storage import remove, write_file
 from fpharness.translation.data.settings import FILE_KEYS
-from fpharness.translation.experiments.compare.arms import Arm, sparing_the_baseline, with_value
-from fpharness.translation.experiments.compare.comparison import Comparison, Options
 from fpharness.translation.experiments.compare.estimate import expected_cost
-from fpharness.translation.experiments.compare.jobs import Job, TrainingJob
 from fpharness.translation.experiments.compare.one_batch import measure_arms
 from fpharness.translation.experiments.compare.preparation import Prepared, as_it_will_run, prepare
 from fpharness.translation.experiments.compare.rescoring import Rescorer
