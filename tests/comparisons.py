@@ -1,4 +1,4 @@
-"""Making tiny comparisons, and reading what they wrote."""
+"""Helpers and fixtures that make tiny comparisons, and read what they wrote."""
 
 import io
 import json
@@ -25,8 +25,8 @@ def _train_here(arguments, environment, log):
 
 
 def in_this_process():
-    """A comparison's runs then spare the seconds that a new process takes to import torch."""
-    return patch("fpharness.compare.jobs.start_child", _train_here)
+    """Run a recipe's jobs in this process, which saves the seconds that a new process takes to import torch."""
+    return patch("fpharness.translation.experiments.compare.job.start_child", _train_here)
 
 
 def _script_here(command, env, stdout, **_):
@@ -43,7 +43,7 @@ def _script_here(command, env, stdout, **_):
 
 
 def scripts_in_this_process():
-    """Likewise for a command of the form ``python SCRIPT ARGUMENTS``."""
+    """Run the jobs of a command of the form ``python SCRIPT ARGUMENTS`` in this process."""
     return patch("fpharness.compare.script.job.subprocess", Mock(Popen=_script_here))
 
 
@@ -59,10 +59,10 @@ def _compared(tiny, tmp_path_factory):
     (folder / "crippled.toml").write_text('[precision]\nmode = "fp16"\npolicy = "static"\ninit_scale = 1e-7\n')
     arguments = ["compare", str(tiny), "--precision", f"fp32,control,{folder / 'crippled.toml'}", "--device", "cpu"]
     options = sets("train.max_updates=100", "validation.every=100", "search.max_length=20")
-    options += sets("train.dropout_masks=torch")  # the masks with which BLEU, too, tells these short runs apart
+    options += sets("train.dropout_masks=torch")  # with these masks, BLEU also separates the arms of so short a run
     with in_this_process():
         assert run([*arguments, "--out", str(folder / "c"), *options]) == 0
-    (folder / "crippled.toml").unlink()  # a comparison needs it no more
+    (folder / "crippled.toml").unlink()  # the comparison must continue without the arm's file
     return folder / "c"
 
 

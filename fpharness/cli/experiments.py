@@ -1,4 +1,8 @@
-"""``compare``, ``report`` and ``replay``."""
+"""The ``compare``, ``report`` and ``replay`` commands.
+
+This is where a script is told apart from a recipe. The imports are inside the functions, so that a script's
+comparison never loads the translation package.
+"""
 
 import shlex
 from pathlib import Path
@@ -12,19 +16,24 @@ from fpharness.cli.output import complain, console, say, say_json, say_paragraph
 from fpharness.errors import InputError, RunError, abridge
 
 if TYPE_CHECKING:
-    from fpharness.compare.comparison import Comparison, Options
+    from fpharness.compare.draft import Options
     from fpharness.compare.results.result import ComparisonResult
+    from fpharness.compare.script.source import ScriptSource
+    from fpharness.compare.source import RunReader
+
+_SCRIPT_FLAGS = {"seeds", "loss_margin", "settle", "sweep", "jobs", "out", "seed", "target", "layers", "assignments"}
 
 loss_margin = click.option(
     "--loss-margin",
     type=float,
     metavar="X",
-    help=f"The rise in loss that matters: in nats a token, or a script's unit [default: {limits.DEFAULT_LOSS_MARGIN}].",
+    help="The largest acceptable rise in held-out loss, in nats per token or in the unit of a script's loss "
+    f"[default: {limits.DEFAULT_LOSS_MARGIN}].",
 )
 
 
 class _WithCommand(click.Command):
-    """What follows ``--`` is a command of the user's."""
+    """A click command that passes everything after ``--`` as its ``command`` argument, or None if there is no ``--``."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
@@ -42,10 +51,11 @@ class _WithCommand(click.Command):
     "--precision",
     "modes",
     metavar="ARM,ARM,...",
-    help="The arms, baseline first. Each is a mode, control, or a TOML file of recipe keys [default: fp32,fp16,amp].",
+    help="The settings to compare, called arms, with the baseline first. Each is a precision, a TOML file of keys, or "
+    "control, which repeats the baseline with slightly nudged weights [default: fp32,fp16,amp].",
 )
 @click.option("--seeds", type=int, metavar="N", help=f"Runs of each arm, at most {limits.MOST_SEEDS} [default: 3].")
-@click.option("--settle", type=float, metavar="MINUTES", help="Add seeds to the unsettled arms, for at most that long.")
+@click.option("--settle", type=float, metavar="MINUTES", help="Add seeds to inconclusive arms for up to this long.")
 @click.option(
     "--sweep",
     metavar="KEY=V1,V2,...",
@@ -53,13 +63,13 @@ class _WithCommand(click.Command):
 )
 @loss_margin
 @options.margin
-@click.option("--out", type=options.PATH, metavar="DIR", help="The folder. One that holds a comparison is continued.")
+@click.option("--out", type=options.PATH, metavar="DIR", help="The folder. Give an existing one to continue it.")
 @click.option(
     "--jobs",
     type=int,
     default=1,
     metavar="N",
-    help=f"Runs side by side, at most {limits.MOST_JOBS}. They spread over the GPUs; on a CPU they spoil the timings.",
+    help=f"Concurrent runs, at most {limits.MOST_JOBS}. They spread over the GPUs. On a CPU, speeds cannot be compared.",
 )
 @click.option("--nproc", type=int, metavar="N", help=f"Processes for each run, at most {limits.MOST_PROCESSES}.")
 @options.pretrained
@@ -67,54 +77,77 @@ class _WithCommand(click.Command):
 @options.as_json
 @options.common
 @options.trust_code
-def compare(modes: str | None, command: list[str] | None, as_json: bool, **flags: Any) -> None:
-    """Train in several precisions, and say whether each is safe and what it costs.
+def compare(modes: str | None, command: list[str] | None, as_json: bool, trust_code: bool, **flags: Any) -> None:
+    """Train a recipe or your own script in several precisions, and say whether each is safe and what it costs.
 
-    \b
-    A recipe:     fpharness compare multi30k-quick --precision fp32,control,fp16,amp
-    Your script:  fpharness compare --precision fp32,bf16,fp8 -- python train.py
+    For a script, put its command after --. It must use fpharness.Run.
     """
     from fpharness.cli.display import Display
-    from fpharness.compare.comparison import Options
-    from fpharness.compare.script.source import comparison_for
-    from fpharness.translation.training.request import Request
+    from fpharness.compare.comparison import Comparison
+    from fpharness.compare.draft import Options
+    from fpharness.compare.folder import ComparisonFolder
 
-    request = Request(
-        flags["recipe"], options.recipe_changes(flags), flags["out"], False, flags["device"], flags["trust_code"]
-    )
     settings = {name: flags[name] for name in ("seeds", "margin", "loss_margin", "jobs", "nproc", "settle", "sweep")}
+    chosen = Options(None if modes is None else modes.split(","), **settings)
+    stored = ComparisonFolder(flags["out"]).plan() if flags["out"] else None
     with Display() as display:
-        chosen = Options(None if modes is None else modes.split(","), **settings)
-        comparison = comparison_for(request, command, chosen, display)
+        if command is not None or (stored and stored.script):
+            source: ScriptSource | RecipeSource = _script_source(command, flags, chosen, trust_code)
+        else:
+            from fpharness.translation.experiments.compare.source import RecipeSource
+            from fpharness.translation.training.request import Request
+
+            changes = options.recipe_changes(flags)
+            request = Request(flags["recipe"], changes, flags["out"], device=flags["device"], trust_code=trust_code)
+            source = RecipeSource(request, chosen, display)
+        comparison, folder = Comparison(source, display), source.draft.folder
         try:
             result = comparison.run()
         except (RunError, OSError, KeyboardInterrupt) as error:
             if comparison.started:
-                error.add_note(_how_to_go_on(comparison, chosen))
+                error.add_note(_how_to_go_on(folder.path, chosen, source.needs_trust))
             raise
     if as_json:
         say_json(result)
     else:
         _say_comparison(result)
-    (complain if as_json else say)(f"\nThe report is {comparison.folder / 'report.html'}")
+    (complain if as_json else say)(f"\nThe report is {folder.report_path}")
     if comparison.failed:
-        raise RunError(
-            f"Some runs failed, and their logs in {comparison.folder} say why.\n{_how_to_go_on(comparison, chosen)}"
-        )
+        remedy = _how_to_go_on(folder.path, chosen, source.needs_trust)
+        raise RunError(f"Some runs failed, and their logs in {folder.path} say why.\n{remedy}")
     if comparison.refusal:
         raise InputError(comparison.refusal)
 
 
-def _how_to_go_on(comparison: "Comparison", chosen: "Options") -> str:
-    words = ["fpharness", "compare", "--out", str(comparison.folder)]
+def _script_source(
+    command: list[str] | None, flags: dict[str, Any], chosen: "Options", trust_code: bool
+) -> "ScriptSource":
+    from fpharness.compare.script.settings import parse_assignments
+    from fpharness.compare.script.source import ScriptSource
+    from fpharness.keys import merge
+    from fpharness.precision.settings import parse_layers
+
+    for name, value in flags.items():
+        if name not in _SCRIPT_FLAGS and value not in (None, ()):
+            given = "A recipe" if name == "recipe" else f"--{name.replace('_', '-')}"
+            raise InputError(f"{given} does not go with a script. Put the script's own options after its name.")
+    shorthands = {"seed": flags["seed"], "precision.target": flags["target"]}
+    assignments = [*flags["assignments"], *(f"{key}={value}" for key, value in shorthands.items() if value is not None)]
+    changes = merge(parse_assignments(assignments), parse_layers(flags["layers"]))
+    return ScriptSource(command, changes, flags["out"], chosen, trust_code)
+
+
+def _how_to_go_on(folder: Path, chosen: "Options", needs_trust: bool) -> str:
+    """Return the command that continues a comparison, with the options that its folder does not store."""
+    words = ["fpharness", "compare", "--out", str(folder)]
     words += ["--jobs", str(chosen.jobs)] if chosen.jobs > 1 else []
     words += ["--settle", f"{chosen.settle:g}"] if chosen.settle else []
-    words += ["--trust-code"] if comparison.needs_trust else []
+    words += ["--trust-code"] if needs_trust else []
     return f"To go on: {shlex.join(words)}"
 
 
 def say_columns(rows: list[list[str]]) -> None:
-    """A table with a column for each arm, in as many parts as a terminal needs."""
+    """Print a table with a column for each arm. If it is wider than the terminal, split it into several."""
     first, *widths = (max(map(len, column)) + 2 for column in zip(*rows, strict=True))
     at_once = max(1, (console().width - first) // max(widths)) if console().is_terminal else len(widths)
     for start in range(1, len(rows[0]), at_once):
@@ -155,14 +188,29 @@ def _say_comparison(result: "ComparisonResult") -> None:
 @loss_margin
 @options.margin
 def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_margin: float | None) -> None:
-    """Write a report on a comparison, or on finished or running runs. The first is the baseline."""
+    """Write a report on a comparison, or on runs that have finished or are still going. The first is the baseline."""
     from fpharness.compare.report.formats import suffix_of
     from fpharness.compare.report.of_folders import report_on
     from fpharness.storage import write_file
 
     options.check_output(output)
-    write_file(output, report_on(runs, suffix_of(output), margin, loss_margin))
+    suffix = suffix_of(output)
+    write_file(output, report_on(runs, _reader_for(runs), suffix, margin, loss_margin))
     say(f"The report is {output}")
+
+
+def _reader_for(paths: tuple[Path, ...]) -> "RunReader":
+    from fpharness.compare.folder import ComparisonFolder
+    from fpharness.run.files.folder import RunFolder
+
+    scripts = [(ComparisonFolder(path).plan() or RunFolder.open_any(path).info()).script for path in paths]
+    if all(scripts):
+        from fpharness.compare.script.records import READER
+    elif any(scripts):
+        raise InputError("Some of these runs are a script's, and some are of `fpharness train`. Name one kind.")
+    else:
+        from fpharness.translation.experiments.records import READER
+    return READER
 
 
 @click.command()
@@ -173,9 +221,9 @@ def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_marg
 @options.data
 @options.trust_code
 def replay(run: Path, attempt: int | None, as_json: bool, **flags: Any) -> None:
-    """Repeat an attempt in the run's precision and in FP32, and say why it overflowed.
+    """Repeat one training step in the run's precision and in FP32, and explain why it overflowed.
 
-    The data options say where the corpus is, if it has moved.
+    A step is called an attempt, since it ends as an update or a skip. If the corpus has moved, name its new place.
     """
     from fpharness.cli.display import Display
     from fpharness.run.files.folder import RunFolder

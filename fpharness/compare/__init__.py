@@ -1,1 +1,1 @@
-"""Comparing arms: their jobs, statistics and verdicts, and the report."""
+"""Training a model in several precisions, and judging each against a baseline. Start reading at ``comparison.py``."""

@@ -1,22 +1,29 @@
-"""The folder of a comparison. It may be someone else's, so nothing in it may lead out of it."""
+"""The files and run folders inside a comparison's folder.
+
+The folder may have come from someone else. So before it is used, it is checked for links that lead out of it, and for
+pipes and devices, which would block a reader.
+"""
 
 import os
 import re
 import shlex
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
-from fpharness.run.files.folder import RunFolder, is_inside
+from fpharness.run.files.folder import RunFolder, is_inside, locked
+
+_RUN_SUFFIX = re.compile(r"-seed[0-9]+(\.repeat)?(\.unfinished-[0-9]+)?$")
 
 
 class Sharing(JsonRecord):
-    """``sharing.json``: what else had the machine while each run trained. A run that it lacks was not watched."""
+    """``sharing.json``: what else used the machine during each run. Nothing is known of a run that it does not list."""
 
-    side_by_side: list[str]  # the runs that had another one on their cores or their GPU
-    other_work: dict[str, float]  # the share of the cores that other programs used
+    side_by_side: list[str]  # the runs that shared their cores or their GPU with another run
+    other_work: dict[str, float]  # by run, the share of the cores that other programs used
 
 
 class ComparisonFolder:
@@ -39,36 +46,36 @@ class ComparisonFolder:
         return self.path / "arms" / label / f"{name}.toml"
 
     def rescored_path(self, run: RunFolder) -> Path:
-        """Where the losses go that are computed from a run's checkpoints, so that the run stays as it is."""
+        """Return the folder for losses that are computed later from a run's checkpoints. The run's own is not changed."""
         return self.path / "rescored" / run.path.name
 
     def run(self, label: str, seed: int) -> RunFolder:
         return RunFolder(self.path / f"{label}-seed{seed}")
 
     def runs_of(self, label: str) -> list[RunFolder]:
-        """Those that have begun, in the order of their seeds."""
+        """Return the arm's runs that have begun, sorted by seed."""
         names = (path.parent.name for path in self.path.glob("*/run.json"))
         matches = (re.fullmatch(rf"{re.escape(label)}-seed([0-9]+)", name) for name in names)
         return [self.run(label, seed) for seed in sorted(int(match[1]) for match in matches if match)]
 
     def unfinished_seeds(self, label: str) -> list[int]:
-        """Return the seeds that were started, as their logs show, and that have no result."""
+        """Return the arm's seeds that have a log, and so were started, but have no result."""
         matches = (re.fullmatch(rf"{re.escape(label)}-seed([0-9]+)\.log", log.name) for log in self.path.glob("*.log"))
         summaries = {int(match[1]): self.run(label, int(match[1])).summary() for match in matches if match}
         return [seed for seed, end in summaries.items() if not end or end.status not in ("finished", "diverged")]
 
     def plan(self) -> ComparisonPlan | None:
-        """None if the folder holds no comparison, since a file of that name may be someone else's."""
+        """Return the folder's plan, or None if it has none. An unreadable ``plan.json`` may be another program's."""
         self._check_entry(self.plan_path)
         try:
             plan = ComparisonPlan.read(self.plan_path)
         except (OSError, InputError):
             return None
-        self.check_links()
+        self._check_links()
         try:
             plan.check()
         except InputError as error:
-            raise InputError(f"{self.plan_path} is damaged. {error} Mend it, or choose another folder.") from None
+            raise InputError(f"{self.plan_path} is damaged. {error} Repair it, or choose another folder.") from None
         return plan
 
     def sharing(self) -> Sharing:
@@ -77,11 +84,12 @@ class ComparisonFolder:
             return Sharing.read(self.sharing_path)
         return Sharing(side_by_side=[], other_work={})
 
-    def check_links(self) -> None:
+    def _check_links(self) -> None:
         for parent, folders, files in os.walk(self.path):
             for name in (*folders, *files):
                 self._check_entry(Path(parent, name))
-            if Path(parent).parent == self.path and re.search(r"-seed[0-9]+(\.repeat)?(\.unfinished-[0-9]+)?$", parent):
+            if Path(parent).parent == self.path and _RUN_SUFFIX.search(parent):
+                # A script may put links into its {out} folder. We never read that folder, so it needs no check.
                 folders[:] = [name for name in folders if Path(parent, name) != RunFolder(Path(parent)).own_files_path]
 
     def _check_entry(self, path: Path) -> None:
@@ -94,12 +102,47 @@ class ComparisonFolder:
             raise InputError(f"{path} is a device, a pipe or a socket, which has no place in a comparison. Remove it.")
 
     def refuse_if_taken(self, name: str, recipe_text: str = "") -> None:
-        """For a new comparison. One that was killed before it wrote its plan has left just its recipe."""
+        """Raise unless the folder is free for a new comparison.
+
+        A comparison that was killed before it wrote its plan has left only its recipe, and may start again.
+        """
         recipe = self.recipe_path(name)
         found = {*self.path.glob("[!.]*"), *recipe.parent.glob("[!.]*")}
-        ours = {recipe.parent} if recipe.parent.is_dir() and not recipe.parent.is_symlink() else set()
-        if ours and recipe.is_file() and not recipe.is_symlink() and recipe.read_bytes() == recipe_text.encode():
-            ours.add(recipe)
-        if self.path.is_file() or found - ours:
+        if recipe.parent.is_dir() and not recipe.parent.is_symlink():
+            found.discard(recipe.parent)
+            if recipe.is_file() and not recipe.is_symlink() and recipe.read_bytes() == recipe_text.encode():
+                found.discard(recipe)
+        if self.path.is_file() or found:
             raise InputError(f"{self.path} is not empty, and holds no comparison. Choose another --out.")
-        self.check_links()
+        self._check_links()
+
+
+def set_aside(run: RunFolder, with_log: bool = False) -> None:
+    """Rename a run's folder to ``NAME.unfinished-N``. It is not deleted, since it may hold a script's own files."""
+    if run.path.exists():
+        with locked(run.path):  # raises if the run is still going, having outlived a comparison that was killed
+            paths = (run.path.with_name(f"{run.path.name}.unfinished-{n}") for n in count(1))
+            aside = next(path for path in paths if not path.exists())
+        run.path.rename(aside)
+        if with_log and (log := Path(f"{run.path}.log")).exists():
+            log.replace(f"{aside}.log")
+
+
+def home_of(file: Path) -> RunFolder | None:
+    """Return the folder of the run or comparison that a TOML file came with, or None if the file stands alone.
+
+    Such a file may be someone else's. Raise if it is a link that leads out of that folder.
+    """
+    for path in (file, Path(os.path.realpath(file))):
+        above = path.absolute().parents
+        for depth, name in ((1, "recipe"), (2, "arms")):  # recipe/NAME.toml and arms/LABEL/NAME.toml
+            if len(above) > depth and above[depth - 1].name == name and os.path.lexists(above[depth] / "plan.json"):
+                (comparison := RunFolder(above[depth])).check_entries(path)
+                return comparison
+        run = RunFolder(path.parent)
+        # A run that has lost its run.json is still recognized by the files beside its recipe.toml.
+        signs = [run.info_path, run.events_path, run.summary_path] if path == run.recipe_path else [run.info_path]
+        if any(map(os.path.lexists, signs)):
+            run.check_entries(path)
+            return run
+    return None

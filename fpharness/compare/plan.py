@@ -1,15 +1,18 @@
-"""``plan.json``: what a comparison set out to do, so that it can be continued."""
+"""``plan.json``: a comparison's arms and options, stored so that it can be continued from its folder."""
+
+from collections.abc import Iterable
+from typing import Self
 
 from fpharness.advice import limits
 from fpharness.compare.sweep import Sweep, parse_sweep
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord, Number
 
-_LONGEST_NAME = 200  # in bytes; a file system allows 255, and we add to it
+_LONGEST_NAME = 200  # in bytes. File systems allow 255, and we append suffixes such as -seed1.log
 
 
 def check_name(name: str, kind: str) -> str:
-    """A label or a recipe's name becomes part of a path, so it must not lead anywhere else."""
+    """Return ``name``, or raise if it is not safe to use as a file name. ``kind`` says what it is, for the message."""
     fits = len(name.encode(errors="backslashreplace")) <= _LONGEST_NAME
     if not (name.strip(". ") and fits) or any(char in "/\\:" or char < " " for char in name):
         raise InputError(f"{name[:60]!r} cannot be {kind}: it must be a short, plain file name, without / \\ or :.")
@@ -18,30 +21,36 @@ def check_name(name: str, kind: str) -> str:
 
 class ScriptPlan(JsonRecord):
     command: list[str]
-    directory: str  # in which it was typed
-    sources: dict[str, str]  # the SHA-256 of each script that it names
-    seed: int  # the first
-    keys: str  # TOML, which all arms share
+    directory: str  # the working directory in which the command runs
+    sources: dict[str, str]  # the SHA-256 of each .py or .sh file that the command names
+    seed: int  # the first seed
+    keys: str  # the keys that all arms share, as TOML
 
 
 class ComparisonPlan(JsonRecord):
-    name: str  # of the recipe or the script
-    modes: list[str]  # the labels of the arms, the baseline first
-    seeds: int
+    name: str  # the recipe's name, or the script's
+    modes: list[str]  # the labels of the arms, with the baseline first
+    seeds: int  # how many, before --settle adds any
     margin: Number  # in BLEU
     loss_margin: Number = limits.DEFAULT_LOSS_MARGIN
     nproc: int = 1
-    arms: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it) TOML, for each label that is not just a mode
+    # The keys of each arm that is not a plain mode, as TOML.
+    arms: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
     device: str | None = None
-    corpus: dict[str, str] | None = None  # the SHA-256 of each split, once it has been read
-    script: ScriptPlan | None = None  # in place of a recipe
-    settled: dict[str, int] = {}  # noqa: RUF012 the seeds of each arm to which --settle has added some
+    corpus: dict[str, str] | None = None  # the SHA-256 of each split of a recipe's corpus
+    script: ScriptPlan | None = None  # set if the runs are a script's
+    # The total number of seeds of each arm to which --settle has added some.
+    settled: dict[str, int] = {}  # noqa: RUF012
     sweep: Sweep | None = None
 
     def seeds_of(self, label: str) -> int:
-        """The baseline has as many as any arm."""
+        """Return the arm's number of seeds. The baseline needs every seed that any arm has."""
         labels = self.modes if label == self.modes[0] else [label]
         return max(self.seeds, *(self.settled.get(each, 0) for each in labels))
+
+    def with_more_seeds(self, labels: Iterable[str], added: int) -> Self:
+        counts = {label: min(self.seeds_of(label) + added, limits.MOST_SEEDS) for label in labels}
+        return self.model_copy(update={"settled": self.settled | counts})
 
     def check(self) -> None:
         check_name(self.name, "the name of a recipe")
@@ -50,9 +59,9 @@ class ComparisonPlan(JsonRecord):
         for seeds in (self.seeds, *self.settled.values()):
             limits.check_count("--seeds", seeds, limits.MOST_SEEDS)
         if self.sweep:
-            parse_sweep(f"{self.sweep.key}={','.join(self.sweep.values)}")
+            parse_sweep(str(self.sweep))
             if any(len(losses) != len(self.sweep.values) for losses in self.sweep.losses.values()):
-                raise InputError("Its sweep has losses of other values.")
+                raise InputError("Its sweep does not have one loss for each value.")
         limits.check_count("--nproc", self.nproc, limits.MOST_PROCESSES)
         limits.check_margin(self.margin)
         limits.check_loss_margin(self.loss_margin)

@@ -1,4 +1,4 @@
-"""A sweep gives each arm its own best value of one key. A seed of its own chooses, and other seeds judge."""
+"""The stored form of ``--sweep``: one key, its values, and each arm's loss at each value. ``tuning.py`` runs it."""
 
 import math
 from collections.abc import Iterator
@@ -12,13 +12,18 @@ MOST_VALUES = 20
 class Sweep(JsonRecord):
     key: str
     values: list[str]  # as they were typed
-    losses: dict[str, list[Number]] = {}  # noqa: RUF012 by arm, at each value. NaN if it diverged or failed
+    # By arm, the held-out loss at each value. It is NaN where the run diverged or failed.
+    losses: dict[str, list[Number]] = {}  # noqa: RUF012 (pydantic copies it)
+
+    def __str__(self) -> str:
+        return f"{self.key}={','.join(self.values)}"
 
     def best(self, label: str) -> str:
         losses = [loss if math.isfinite(loss) else math.inf for loss in self.losses[label]]
         return self.values[losses.index(min(losses))]
 
     def numbers(self) -> list[float] | None:
+        """Return the values as numbers, or None if any is not a number."""
         try:
             return [float(value) for value in self.values]
         except ValueError:
@@ -36,6 +41,7 @@ def parse_sweep(text: str) -> Sweep:
 
 
 def doubts_about(sweep: Sweep) -> Iterator[str]:
+    """Yield a warning for each end of the range at which some arm had its best value."""
     if numbers := sweep.numbers():
         for end, name, beyond in ((min(numbers), "lowest", "lower"), (max(numbers), "highest", "higher")):
             if arms := [label for label in sweep.losses if float(sweep.best(label)) == end]:

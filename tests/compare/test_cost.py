@@ -12,7 +12,7 @@ from runs import events, sets, summary
 from scipy import stats
 
 from fpharness.compare.folder import ComparisonFolder, Sharing
-from fpharness.compare.jobs import places_for
+from fpharness.compare.jobs import devices_for
 from fpharness.compare.verdicts.speed_and_memory import cost_of, hardware_note, is_emulated
 from fpharness.machine.load import LoadWatch, core_count
 from fpharness.numerics.formats import BFLOAT16
@@ -84,7 +84,7 @@ def test_runs_side_by_side_give_no_speed_and_import_nothing_from_the_working_fol
     ],
 )
 def test_jobs_spread_over_the_gpus(device, gpus, jobs, nproc, expected):
-    assert places_for(device, gpus, jobs, nproc) == expected.split()
+    assert devices_for(device, gpus, jobs, nproc) == expected.split()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")

@@ -1,6 +1,7 @@
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -45,6 +46,31 @@ def test_a_regression_gets_verdicts_in_its_own_unit(compare):
     for text in (out, page, Path("c/comparison.md").read_text()):
         assert not re.search(r"(?i)token|perplexity|bleu|\bnats\b|sentence", text)
         assert "underflow" in text and "fit" in text and "Updates per second" in text
+
+
+WITHOUT_TRANSLATION = """
+import sys
+from fpharness.cli.main import run
+options = "--precision fp32,arm.toml --seeds 1 --seed 4 --layer 0=fp32 --set precision.growth_interval=5 --out c"
+assert run(["compare", *options.split(), "--", sys.executable, "train.py", "updates=3"]) == 0
+assert run(["report", "c"]) == run(["report", "c/fp32-seed4", "c/arm-seed4"]) == 0
+print([name for name in sys.modules if name.startswith("fpharness.translation")])
+"""
+
+
+def test_comparing_a_script_and_reporting_on_it_import_nothing_of_translation():
+    shutil.copy(SCRIPT, "train.py")
+    Path("arm.toml").write_text('precision.mode = "fp16"')
+    done = subprocess.run([sys.executable, "-c", WITHOUT_TRANSLATION], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1] == "[]"
+    assert "--set seed=4 --set precision.growth_interval=5" in Path("c/report.html").read_text()
+
+
+def test_the_runs_of_a_script_and_of_a_recipe_do_not_mix(compare, cli, trained):
+    compare("--precision fp32,bf16 --seeds 1", "updates=3")
+    for runs in ("c", "c/fp32-seed1"):
+        assert "Name one kind" in cli("report", trained, runs, status=2).err
 
 
 def test_a_margin_that_dwarfs_the_loss_is_called_out(compare):
@@ -98,6 +124,9 @@ def test_an_arm_that_fails_leaves_the_others_their_verdict(compare):
         ("--precision fp32,slow.toml", "optimizer.lr means nothing to a script"),
         ("--set precision.on_overflow=retry", "means nothing to a script"),
         ("--nproc 2", "does not go with a script"),
+        ("--lr 0.1", "--lr does not go with a script"),
+        ("--set precision.init_scale=1e300", "at most 3.4e+38"),
+        ("--set precision.policy=rigid", "precision.policy cannot be"),
         ("demo", "does not go with a script"),
         ("--sweep lr=1,2", "put {lr} into the command"),
         ("--sweep lr=1", "2 to 20 different values"),

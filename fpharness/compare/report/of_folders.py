@@ -1,4 +1,4 @@
-"""``report``: the page for runs or comparisons that are already there."""
+"""The ``report`` command: a report on existing runs or comparisons, from their folders alone."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,67 +9,63 @@ from fpharness.compare.folder import ComparisonFolder, Sharing
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.report.formats import PAGES, table_or_figure
 from fpharness.compare.report.page import render
-from fpharness.compare.report.provenance import provenance_of
 from fpharness.compare.results.metrics import ComparedRuns, compare_groups
-from fpharness.compare.results.records import Groups, group_runs
+from fpharness.compare.results.records import group_runs
 from fpharness.compare.results.result import BatchMetrics, ComparisonResult
+from fpharness.compare.source import RunReader
 from fpharness.errors import InputError
 from fpharness.run.files.folder import RunFolder
-from fpharness.translation.experiments.records import record_of
 
 
-def _measured_earlier(folder: ComparisonFolder) -> dict[str, BatchMetrics]:
-    with suppress(OSError, InputError):
-        arms = ComparisonResult.read(folder.result_path).modes
-        return {label: BatchMetrics(**f.model_dump(include={*BatchMetrics.model_fields})) for label, f in arms.items()}
-    return {}
+def report_on(
+    paths: Sequence[Path], reader: RunReader, suffix: str, margin: float | None, loss_margin: float | None
+) -> str | bytes:
+    """Return the report in the format that ``suffix`` names. The first run that ``paths`` lead to is the baseline's."""
+    plans = {path: plan for path in paths if (plan := ComparisonFolder(path).plan())}
+    first_plan = next(iter(plans.values()), None)
+    if margin is None:
+        margin = first_plan.margin if first_plan else limits.DEFAULT_MARGIN
+    if loss_margin is None:
+        loss_margin = first_plan.loss_margin if first_plan else limits.DEFAULT_LOSS_MARGIN
+    margins = limits.check_margin(margin), limits.check_loss_margin(loss_margin)
+
+    if first_plan and len(paths) == 1:
+        compared = _read_comparison(ComparisonFolder(paths[0]), first_plan, reader, margins)
+    else:
+        runs = {run.resolve(): run for path in paths for run in _runs_in(path, plans.get(path))}.values()  # each once
+        records = [reader.record_of(RunFolder.open_any(run)) for run in runs]
+        compared = ComparedRuns(group_runs(records), *margins, _sharing_of(list(runs)))
+    result = compare_groups(compared)
+    if suffix in PAGES:
+        return render(result, compared, reader.provenance_of(compared))
+    return table_or_figure(result, suffix)
+
+
+def _read_comparison(
+    folder: ComparisonFolder, plan: ComparisonPlan, reader: RunReader, margins: tuple[float, float]
+) -> ComparedRuns:
+    groups = {
+        label: [reader.record_of(RunFolder.open_any(run.path)) for run in folder.runs_of(label)] for label in plan.modes
+    }
+    if not any(groups.values()):
+        raise InputError(f"{folder.path} has no run yet. To go on: fpharness compare --out {folder.quoted}")
+    measured = {}
+    with suppress(OSError, InputError):  # these figures need a model, so reuse those that `compare` stored
+        for label, metrics in ComparisonResult.read(folder.result_path).modes.items():
+            measured[label] = BatchMetrics(**metrics.model_dump(include=set(BatchMetrics.model_fields)))
+    return ComparedRuns(groups, *margins, folder.sharing(), folder, measured=measured, sweep=plan.sweep)
+
+
+def _runs_in(path: Path, plan: ComparisonPlan | None) -> list[Path]:
+    """Return the runs of the comparison in ``path``, or else ``path`` itself."""
+    labels = plan.modes if plan else []
+    return [run.path for label in labels for run in ComparisonFolder(path).runs_of(label)] or [path]
 
 
 def _sharing_of(runs: Sequence[Path]) -> Sharing:
-    """What their comparisons noted, for runs that are named one by one."""
-    noted = [(path.name, ComparisonFolder(path.parent).sharing()) for path in runs]
+    """Collect each run's entries from the ``sharing.json`` of the comparison that holds it, if there is one."""
+    recorded = [(path.name, ComparisonFolder(path.parent).sharing()) for path in runs]
     return Sharing(
-        side_by_side=[name for name, sharing in noted if name in sharing.side_by_side],
-        other_work={name: sharing.other_work[name] for name, sharing in noted if name in sharing.other_work},
+        side_by_side=[name for name, sharing in recorded if name in sharing.side_by_side],
+        other_work={name: sharing.other_work[name] for name, sharing in recorded if name in sharing.other_work},
     )
-
-
-def _groups_of(folder: ComparisonFolder, plan: ComparisonPlan) -> Groups:
-    groups = {label: [record_of(RunFolder.open_any(run.path)) for run in folder.runs_of(label)] for label in plan.modes}
-    if not any(groups.values()):
-        raise InputError(f"{folder.path} has no run yet. To go on: fpharness compare --out {folder.quoted}")
-    return groups
-
-
-def report_on(paths: Sequence[Path], suffix: str, margin: float | None, loss_margin: float | None) -> str | bytes:
-    """The report for run folders, or for the folders of comparisons. The first run is of the baseline."""
-    comparisons = {path: (folder, plan) for path in paths if (plan := (folder := ComparisonFolder(path)).plan())}
-    plans = [plan for _, plan in comparisons.values()]
-    if margin is None:
-        margin = plans[0].margin if plans else limits.DEFAULT_MARGIN
-    if loss_margin is None:
-        loss_margin = plans[0].loss_margin if plans else limits.DEFAULT_LOSS_MARGIN
-    margins = limits.check_margin(margin), limits.check_loss_margin(loss_margin)
-
-    if len(paths) == 1 and comparisons:
-        folder, plan = comparisons[paths[0]]
-        groups = _groups_of(folder, plan)
-        compared = ComparedRuns(
-            groups, *margins, folder.sharing(), folder, measured=_measured_earlier(folder), sweep=plan.sweep
-        )
-    else:
-        runs: dict[Path, Path] = {}
-        for path in paths:
-            found = [path]
-            if path in comparisons:
-                folder, plan = comparisons[path]
-                found = [run.path for label in plan.modes for run in folder.runs_of(label)] or found
-            runs |= {each.resolve(): each for each in found}
-        records = [record_of(RunFolder.open_any(path)) for path in runs.values()]
-        if len({record.setup.is_script for record in records}) > 1:
-            raise InputError("Some of these runs are a script's, and some are of `fpharness train`. Name one kind.")
-        compared = ComparedRuns(group_runs(records), *margins, _sharing_of([*runs]))
-    comparison = compare_groups(compared)
-    if suffix in PAGES:
-        return render(comparison, compared, provenance_of(compared))
-    return table_or_figure(comparison, suffix)

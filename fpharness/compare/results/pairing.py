@@ -1,4 +1,8 @@
-"""How a run was set up, as far as an analysis needs to know, and whether two runs are paired."""
+"""A run's settings, as far as a verdict needs them, and whether two runs are paired.
+
+Two runs are paired if they have the same initial weights, batches and dropout masks. The difference in their losses
+then has far less noise than that of two runs with different seeds.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -6,10 +10,9 @@ from typing import Any
 
 from fpharness.errors import abridge
 from fpharness.numerics.plans import Plan
-from fpharness.run.files.info import ScriptSettings
 
-CONTROL = "control"
-# The settings of a script's run that can change its model, its data or its optimizer.
+CONTROL = "control"  # the label of the arm that repeats the baseline with slightly nudged initial weights
+# A script's runs that differ in one of these keys are allowed to differ in their model, data or optimizer.
 DECLARED_BY_SCRIPTS = ("script.args", "script.sweep")
 
 
@@ -17,22 +20,12 @@ DECLARED_BY_SCRIPTS = ("script.args", "script.sweep")
 class Setup:
     seed: int
     plan: Plan
-    settings: Mapping[str, Any]  # all that can change a result, but the seed
-    unpairing: Collection[str]  # the keys of those that change the initial weights, the batches or the dropout masks
+    settings: Mapping[str, Any]  # every key that can change a result, except the seed
+    unpairing: Collection[str]  # the keys among those that change the initial weights, batches or dropout masks
     static_scale: bool = False
-    is_control: bool = False  # its initial weights were nudged
-    synthetic: bool = False
+    is_control: bool = False
+    synthetic: bool = False  # whether it trained on the generated demo corpus
     is_script: bool = False
-
-
-def script_setup(settings: ScriptSettings, name: str) -> Setup:
-    """Its settings have the names of the recipe keys that an arm would set."""
-    keys: dict[str, Any] = {"script": name, "precision.mode": settings.precision, "train.nudge": settings.nudge}
-    keys |= {f"precision.layers.{pattern}": mode for pattern, mode in settings.layers.items()}
-    keys |= {f"precision.{name}": value for name, value in settings.scaler.items()}
-    keys |= {"precision.target": settings.target, "optimizer.moments": settings.moments}
-    keys |= {"script.args": settings.args or None, "script.sweep": settings.swept}
-    return Setup(settings.seed, settings.plan, keys, {"script"}, is_control=bool(settings.nudge), is_script=True)
 
 
 def is_numerics_key(key: str) -> bool:
@@ -41,14 +34,16 @@ def is_numerics_key(key: str) -> bool:
 
 
 def changes_from(baseline: Setup, setup: Setup) -> dict[str, Any]:
-    """The keys in which it trains differently, with its values. None is a key that it leaves unset."""
+    """Return the keys in which ``setup`` differs from the baseline, with its values. An unset key has None."""
     before, after = baseline.settings, setup.settings
     return {key: after.get(key) for key in {**before, **after} if before.get(key) != after.get(key)}
 
 
 def why_unpaired(baseline: Setup, setup: Setup, same_training_data: bool) -> str | None:
+    """Return why an arm is not paired with the baseline, as a clause that follows "because", or None if it is."""
     causes = [key for key in changes_from(baseline, setup) if key in baseline.unpairing or key in setup.unpairing]
-    causes += [] if same_training_data else ["the training data"]
+    if not same_training_data:
+        causes.append("the training data")
     return f"it changes {abridge(causes)}" if causes else None
 
 

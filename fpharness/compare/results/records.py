@@ -1,4 +1,4 @@
-"""A run as a report sees it, read from its folder alone, whether or not it has finished."""
+"""What verdicts and reports know about a run. It is read from the run's folder, even if the run is unfinished."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,17 +20,17 @@ from fpharness.run.files.example_losses import FOLDER, ExampleLosses, kept_in
 from fpharness.run.files.folder import RunFolder
 from fpharness.run.files.summary import summarize_log
 
-WARM_UP_UPDATES = 10  # left out of speeds: caches and kernels are still being set up
-SKIPS_DETAILED = 10
+WARM_UP_UPDATES = 10  # excluded from the speed, since caches and kernels are still being set up
+SKIPS_DETAILED = 10  # how many skips are kept in full, for the report
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a run that translates was scored. Its files are read only on demand."""
+    """How a translation run was scored. The two functions read files, so they are called only when needed."""
 
     bleu_tokenizer: str
-    tokenization: Callable[[], object]  # equal for two runs whose losses are over the same tokens
-    doubts: Callable[[], list[str]]
+    tokenization: Callable[[], object]  # returns equal values for two runs that split text into the same tokens
+    doubts: Callable[[], list[str]]  # returns warnings about the run's scores
 
 
 class Place(NamedTuple):
@@ -39,39 +39,41 @@ class Place(NamedTuple):
 
 
 class RunRecord:
-    """It reads the log once, and keeps three numbers for each skip and nothing else that grows with it."""
+    """A digest of a run's event log. Its size does not grow with the log, apart from a few numbers for each skip."""
 
     def __init__(self, run: RunFolder, setup: Setup, scoring: Scoring | None = None) -> None:
         self.run, self.setup, self.scoring = run, setup, scoring
         self.builder = HistoryBuilder()
         self.first_skips: list[Skip] = []
-        self.probed_layers: dict[str, LayerGradients] = {}  # at the last probe
+        self.probed_layers: dict[str, LayerGradients] = {}  # each layer's gradients at the last probe
         self.alerts: dict[str, Alert] = {}  # the first of each kind
-        self.validations: list[tuple[int, float]] = []  # updates, and losses
-        self.start: Start | None = None  # the last, of its first model
-        self.scored_at: Place | None = None  # its last validation
-        self.notices: dict[str, str] = {}  # the kind of each, by its message
+        self.validations: list[tuple[int, float]] = []  # (update, loss)
+        self.start: Start | None = None  # the first model's latest start or resume
+        self.scored_at: Place | None = None  # where the last validation happened
+        self.notices: dict[str, str] = {}  # the kind of each notice, by its message
         self.figures: dict[str, float] = {}
         self.least_headroom: dict[str, float] = {}  # by layer, over all probes
         self.planned_updates = self.processes = self.models = 1
         self._first_steps: list[Step] = []
-        self.elapsed = self._others_seconds = 0.0
-        self.summary = run.summary()  # None while it is unfinished
-        logged = summarize_log(self._noted(run.events()))
+        self.elapsed = self._other_models_seconds = 0.0
+        self.summary = run.summary()  # None while the run is unfinished
+        logged = summarize_log(self._recording(run.events()))
         self.metrics = self.summary or logged
         self.history = self.builder.history()
         self.scores = self.summary.scores_on(run.final_split) if self.summary else None
 
-    def _noted(self, events: Iterator[Event]) -> Iterator[Event]:
+    def _recording(self, events: Iterator[Event]) -> Iterator[Event]:
+        """Record each event and pass it on, so that one pass over the log also serves ``summarize_log``."""
         for event in events:
             match event:
-                case Step() if event.model:  # the curves are the first model's
-                    self._others_seconds += event.seconds
+                case Step() if event.model:  # the curves show the first model, so a later one only adds to its time
+                    self._other_models_seconds += event.seconds
                 case Step():
                     self._note_step(event)
                 case Skip():
                     self.builder.skip(event)
-                    self.first_skips += [event] * (len(self.first_skips) < SKIPS_DETAILED)
+                    if len(self.first_skips) < SKIPS_DETAILED:
+                        self.first_skips.append(event)
                 case Gradients():
                     self._note_probe(event)
                 case Start():
@@ -91,8 +93,9 @@ class RunRecord:
             yield event
 
     def _note_step(self, step: Step) -> None:
-        if self.setup.is_script:  # its unit of work is the update
-            step, self._others_seconds = replace(step, tokens=1, seconds=step.seconds + self._others_seconds), 0.0
+        if self.scoring is None:  # the run has no tokens to count, and no planned length
+            step = replace(step, tokens=1, seconds=step.seconds + self._other_models_seconds)
+            self._other_models_seconds = 0.0
             self.planned_updates = step.update
         self.builder.step(step)
         if len(self._first_steps) < WARM_UP_UPDATES:
@@ -126,20 +129,22 @@ class RunRecord:
 
     @cached_property
     def learning_rates(self) -> np.ndarray:
-        """The first model's learning rate in each update up to the last validation. It reads the log again."""
+        """Return the first model's learning rate at each update up to the last validation. This rereads the log."""
         rates = (event.lr for event in self.run.events() if isinstance(event, Step) and not event.model)
         return np.fromiter(rates, float)[: self.scored_at.update if self.scored_at else 0]
 
     @cached_property
     def examples(self) -> str | None:
-        """The fingerprint of a script's held-out batches."""
+        """Return the hash of the held-out batches that ``run.validate`` got, or None if it was not called."""
         return ExampleLosses.read(self.run.losses_path).examples if self.run.losses_path.exists() else None
 
     def repeat(self) -> "RunRecord | None":
-        """Return the same run made again, if its comparison has had cause to make it."""
-        again = RunFolder(self.run.repeat_path)
-        ended = again.summary_path.exists() and (summary := RunFolder.open_any(again.path).summary())
-        return RunRecord(again, self.setup) if ended and summary and summary.status == "finished" else None
+        """Return the record of this run's exact repeat, if its comparison has made one and that has finished."""
+        if not RunFolder(self.run.repeat_path).summary_path.exists():
+            return None
+        again = RunFolder.open_any(self.run.repeat_path)
+        summary = again.summary()
+        return RunRecord(again, self.setup) if summary and summary.status == "finished" else None
 
     @property
     def finished(self) -> bool:
@@ -151,36 +156,39 @@ class RunRecord:
 
     @cached_property
     def loss_curve(self) -> np.ndarray:
-        """The smoothed training loss at each of the trace's ends."""
+        """Return the smoothed training loss at the end of each of the history's bins."""
         return self.history.smoothed(self.history.loss, self.planned_updates // 25)
 
     @property
     def speed(self) -> float | None:
-        """In tokens a second or, of a script, updates."""
-        cold = self._first_steps[: int(self.history.updates.sum()) // 2]
-        seconds = self.history.seconds.sum() - sum(step.seconds for step in cold)
-        return float((self.history.tokens.sum() - sum(step.tokens for step in cold)) / seconds) if seconds > 0 else None
+        """Return the tokens per second after the warm-up, or the updates per second if the run has no tokens."""
+        warm_up = self._first_steps[: int(self.history.updates.sum()) // 2]  # at most half of a short run
+        seconds = self.history.seconds.sum() - sum(step.seconds for step in warm_up)
+        tokens = self.history.tokens.sum() - sum(step.tokens for step in warm_up)
+        return float(tokens / seconds) if seconds > 0 else None
 
     def seconds_to(self, loss: float) -> float | None:
-        """The training time, skips included, until the smoothed loss first reaches ``loss``."""
+        """Return the training time, skips included, until the smoothed loss first reaches ``loss``, if it does."""
         reached = np.flatnonzero(self.loss_curve <= loss)
-        return (
-            float((self.history.seconds + self.history.skip_seconds)[: reached[0] + 1].sum()) if len(reached) else None
-        )
+        seconds = self.history.seconds + self.history.skip_seconds
+        return float(seconds[: reached[0] + 1].sum()) if len(reached) else None
 
     def loss_files(self, folder: ComparisonFolder | None) -> dict[int, Path]:
-        """By update, the sentence losses that the run kept, or that its comparison has computed since."""
-        if self.setup.is_script:  # its last validation counts, whenever that was
-            return {0: self.run.losses_path} if self.run.losses_path.exists() else {}
-        files = (kept_in(folder.rescored_path(self.run)) if folder else {}) | kept_in(self.run.path / FOLDER)
+        """Return, by update, the files of per-example losses that the run kept or that ``folder`` computed later."""
+        if self.run.losses_path.exists():  # only the last run.validate counts, whatever its update, so all runs use 0
+            return {0: self.run.losses_path}
+        rescored = kept_in(folder.rescored_path(self.run)) if folder else {}
+        files = rescored | kept_in(self.run.path / FOLDER)
         return {update: path for update, path in files.items() if update <= self.metrics.updates}
 
     def text(self, kind: str) -> list[str]:
+        """Return the ``src``, ``ref`` or ``hyp`` lines of the split on which the run was scored."""
         return self.run.read_text(self.run.final_split, kind)
 
     @cached_property
     def counts(self) -> np.ndarray:
-        assert self.scoring is not None  # it has scores
+        """Return the n-gram counts of each translated sentence, from which BLEU is computed."""
+        assert self.scoring is not None
         return sentence_counts(self.text("hyp"), self.text("ref"), self.scoring.bleu_tokenizer)
 
     @cached_property
@@ -189,12 +197,12 @@ class RunRecord:
 
     @cached_property
     def validation_identity(self) -> tuple[object, ...]:
-        """Two runs' losses can be compared if this is equal: the same sentences, in the same tokens."""
+        """Return a value that is equal for two runs if they validate on the same sentences, in the same tokens."""
         return self.corpus.get("val"), self.scoring and self.scoring.tokenization()
 
 
-Groups = Mapping[str, Sequence[RunRecord]]  # by label, the baseline first
-Pairs = list[tuple[RunRecord, RunRecord]]
+Groups = Mapping[str, Sequence[RunRecord]]  # each arm's runs by its label, with the baseline first
+Pairs = list[tuple[RunRecord, RunRecord]]  # a baseline's run, and an arm's run with the same seed
 
 
 def are_scripts(groups: Groups) -> bool:
@@ -211,23 +219,24 @@ def paired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> Pairs
 
 
 def scored_pairs(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> Pairs:
+    """Return the pairs in which both runs have BLEU scores against the same references."""
     return [(a, b) for a, b in paired(baseline, records) if a.scores and b.scores and a.text("ref") == b.text("ref")]
 
 
 def group_runs(records: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
-    """Runs that differ only in their seed form a group. It is named after its precision if that tells it apart."""
-    groups: list[tuple[Mapping[str, object], list[RunRecord]]] = []
+    """Group the runs that differ only in their seed. Label each group by its mode, and if need be by its folder too."""
+    groups: list[list[RunRecord]] = []
     for record in records:
-        settings = record.setup.settings
-        for theirs, members in groups:
-            if theirs == settings and all(member.setup.seed != record.setup.seed for member in members):
-                members.append(record)
+        for group in groups:
+            is_new_seed = all(member.setup.seed != record.setup.seed for member in group)
+            if is_new_seed and group[0].setup.settings == record.setup.settings:
+                group.append(record)
                 break
         else:
-            groups.append((settings, [record]))
-    labels = [CONTROL if m[0].setup.is_control else m[0].setup.plan.mode.name for _, m in groups]
-    plain = labels
-    for rename in (lambda path: path.resolve().name, str):
+            groups.append([record])
+    firsts = [group[0] for group in groups]
+    labels = modes = [CONTROL if first.setup.is_control else first.setup.plan.mode.name for first in firsts]
+    for folders in ([first.name for first in firsts], [first.run.path for first in firsts]):
         if len(set(labels)) < len(labels):
-            labels = [f"{label} ({rename(m[0].run.path)})" for label, (_, m) in zip(plain, groups, strict=True)]
-    return {label: members for label, (_, members) in zip(labels, groups, strict=True)}
+            labels = [f"{mode} ({folder})" for mode, folder in zip(modes, folders, strict=True)]
+    return dict(zip(labels, groups, strict=True))

@@ -1,4 +1,4 @@
-"""One run of a user's script, and what can be wrong with it."""
+"""One run of a user's command. The ``Run`` inside it gets its folder and settings from an environment variable."""
 
 import os
 import re
@@ -6,25 +6,26 @@ import subprocess
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import IO
 
-from fpharness.compare.jobs import Job
+from fpharness.compare.folder import ComparisonFolder, set_aside
+from fpharness.compare.jobs import Job, Outcome
 from fpharness.errors import InputError
 from fpharness.run import evidence
-from fpharness.run.files.folder import RunFolder, locked
+from fpharness.run.files.folder import RunFolder
 from fpharness.run.files.info import ARM_VARIABLE, ScriptArm, ScriptSettings
 from fpharness.run.masking import masked, masked_words
 from fpharness.storage import write_file
 
-_LAST_LINES = 12
-_STARTUP = Path(evidence.__file__).with_name("startup")  # it holds a sitecustomize module
-_OF_THE_MACHINE = re.compile(r"MemoryError|can't allocate memory|No space left on device|killed by signal")
+_LOG_LINES_SHOWN = 12
+# This folder has a sitecustomize module, which records the files that the script opens before it imports fpharness.
+_STARTUP = Path(evidence.__file__).with_name("startup")
+_MACHINE_ERRORS = re.compile(r"MemoryError|can't allocate memory|No space left on device|killed by signal")
 
 
 def fault_of(run: RunFolder, status: int = 0) -> str | None:
-    """Why the run is of no use, once the command has ended with that exit status."""
+    """Return why a run cannot be used, as a phrase that follows "the script", or None if it can. Diverging is no fault."""
     summary = run.summary()
     if summary and summary.status == "diverged":
         return None
@@ -45,57 +46,27 @@ def fault_of(run: RunFolder, status: int = 0) -> str | None:
     return None
 
 
-def set_aside(run: RunFolder, with_log: bool = False) -> None:
-    """Rename a run's folder. A script cannot be resumed, and the folder may hold files of its own."""
-    if run.path.exists():
-        with locked(run.path):  # it may have outlived a comparison that was killed
-            paths = (run.path.with_name(f"{run.path.name}.unfinished-{n}") for n in count(1))
-            aside = next(path for path in paths if not path.exists())
-        run.path.rename(aside)
-        if with_log and (log := Path(f"{run.path}.log")).exists():
-            log.replace(f"{aside}.log")
-
-
 @dataclass(frozen=True)
 class ScriptJob(Job):
     command: Sequence[str]
     directory: str
     settings: ScriptSettings
-    sources: Sequence[str]  # the scripts that the command names
+    sources: Sequence[str]  # the .py and .sh files that the command names
+    is_baseline: bool
 
     @property
     def done(self) -> bool:
         return fault_of(self.run) is None
 
-    def machine_failed(self, status: int) -> bool:
-        if (summary := self.run.summary()) is None:  # a launcher may hide the signal that killed it inside its Run
-            return super().machine_failed(status) or (status != 0 and self.run.info_path.exists())
-        return status != 0 and (super().machine_failed(status) or bool(_OF_THE_MACHINE.search(summary.error or "")))
-
-    def mask_log(self) -> None:
-        """The script may have printed its arguments."""
-        if masked_words(self.command) != self.command:
-            write_file(self.log_path, masked(self.log_path.read_text("utf-8", "replace"), self.command))
-
-    def last_lines(self) -> list[str]:
-        with self.log_path.open(encoding="utf-8", errors="replace") as log:
-            lines = (line.rstrip()[:200] for line in log if line.strip() and not line.startswith("Traceback ("))
-            return list(deque(lines, _LAST_LINES))
-
-    def note_interruption(self) -> None:
-        """It may have caught the signal, and finished early."""
-        self.mask_log()
-        set_aside(self.run)
-
-    def start(self, place: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
-        set_aside(self.run)
+    def start(self, device: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+        set_aside(self.run)  # a script cannot resume
         log.truncate(0)
-        if any(str(self.run.own_files_path.absolute()) in word for word in self.command):
+        if any(str(self.run.own_files_path.absolute()) in word for word in self.command):  # it uses {out}
             self.run.own_files_path.mkdir(parents=True)
         sources = [str(Path(self.directory, source)) for source in self.sources]
         arm = ScriptArm(out=str(self.run.path.absolute()), settings=self.settings, sources=sources)
         paths = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-        ours = {ARM_VARIABLE: arm.to_json(), "PYTHONUNBUFFERED": "1", "PYTHONPATH": paths}
+        variables = {ARM_VARIABLE: arm.to_json(), "PYTHONUNBUFFERED": "1", "PYTHONPATH": paths}
         try:
             return subprocess.Popen(
                 self.command,
@@ -103,7 +74,7 @@ class ScriptJob(Job):
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | environment | ours,
+                env=os.environ | environment | variables,
                 start_new_session=True,
             )
         except OSError as error:
@@ -111,3 +82,40 @@ class ScriptJob(Job):
                 f"Cannot run {error.filename or self.command[0]}: {error.strerror}. After --, give a program and its "
                 "arguments as separate words, as in -- python train.py. No shell reads them."
             ) from None
+
+    def machine_failed(self, status: int) -> bool:
+        if status == 0 or super().machine_failed(status):
+            return status != 0
+        if (summary := self.run.summary()) is None:
+            # A Run that was opened and wrote no summary was killed, even if a launcher's exit status hides the signal.
+            return self.run.info_path.exists()
+        return bool(_MACHINE_ERRORS.search(summary.error or ""))
+
+    def finish(self, status: int) -> Outcome:
+        self._mask_log()
+        fault, killed = fault_of(self.run, status), self.machine_failed(status)
+        if fault is None:
+            summary = self.run.summary()
+            loss = summary.validation_loss if summary and summary.status == "finished" else None
+            return Outcome("diverged" if loss is None else f"held-out loss {loss:.5g}")
+        set_aside(self.run)
+        message = f"In {self.label}, the script {fault}."
+        if lines := self._last_log_lines():
+            message += "\n  ".join([f" Its last lines, from {self.log_path}:", *lines])
+        if self.is_baseline and not killed and not ComparisonFolder(self.run.path.parent).runs_of(self.label):
+            raise InputError(message)  # the script has never worked, so no other job is worth starting
+        return Outcome(fault, failed=True, details=message)
+
+    def after_interruption(self) -> None:
+        self._mask_log()
+        set_aside(self.run)  # the script may have caught the signal and closed its Run, which would then count as done
+
+    def _mask_log(self) -> None:
+        """Mask the command's secrets in the log, in case the script printed its arguments."""
+        if masked_words(self.command) != self.command:
+            write_file(self.log_path, masked(self.log_path.read_text("utf-8", "replace"), self.command))
+
+    def _last_log_lines(self) -> list[str]:
+        with self.log_path.open(encoding="utf-8", errors="replace") as log:
+            lines = (line.rstrip()[:200] for line in log if line.strip() and not line.startswith("Traceback ("))
+            return list(deque(lines, _LOG_LINES_SHOWN))

@@ -1,23 +1,43 @@
-"""Telling the analysis what it needs of a run. It cannot read a recipe itself."""
+"""Reading the runs of ``fpharness train`` for a verdict or a report. ``compare`` itself cannot read a recipe."""
 
+import shlex
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.plan import ComparisonPlan
-from fpharness.compare.results.pairing import Setup, script_setup
+from fpharness.compare.report.page import Provenance
+from fpharness.compare.report.provenance import build_provenance, compare_command
+from fpharness.compare.results.metrics import ComparedRuns
+from fpharness.compare.results.pairing import Setup
 from fpharness.compare.results.records import RunRecord, Scoring
+from fpharness.compare.source import RunReader
+from fpharness.errors import InputError
+from fpharness.keys import set_options, to_toml
 from fpharness.run.files.folder import RunFolder
 from fpharness.settings import Effect
-from fpharness.translation.recipe.files import as_stored, effects_of, keys_of, read_keys, validate
+from fpharness.translation.recipe.files import (
+    as_stored,
+    changed,
+    differences,
+    effects_of,
+    keys_of,
+    load_recipe,
+    read_keys,
+    shipped_names,
+    validate,
+)
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.opening import doubts_about_score, recipe_of
 from fpharness.translation.stored.tokenizers import tokenizer_hashes
 
+COMPARE_DEFAULTS = {"precision.on_overflow": "retry"}  # retrying an overflowed batch keeps all arms on the same data
+
 
 def setup_of(recipe: Recipe) -> Setup:
     settings = {key: value for key, value in keys_of(recipe).items() if Effect.NONE not in effects_of(key)}
-    if "model_class.py:" in recipe.model.arch:  # each run has its own copy
+    if "model_class.py:" in recipe.model.arch:  # each run has its own copy of that file, so ignore the folder
         settings["model.arch"] = Path(recipe.model.arch).name
     return Setup(
         seed=recipe.seed,
@@ -31,8 +51,6 @@ def setup_of(recipe: Recipe) -> Setup:
 
 
 def record_of(run: RunFolder) -> RunRecord:
-    if script := (info := run.info()).script:
-        return RunRecord(run, script_setup(script, info.name))
     recipe = recipe_of(run)
 
     def tokenization() -> object:
@@ -43,4 +61,32 @@ def record_of(run: RunFolder) -> RunRecord:
 
 
 def comparison_recipe(folder: ComparisonFolder, plan: ComparisonPlan) -> Recipe:
+    """Return the stored recipe that all of a comparison's arms start from."""
     return validate(as_stored(read_keys(folder.recipe_path(plan.name))))
+
+
+def provenance_of(compared: ComparedRuns) -> Provenance:
+    records = [record for records in compared.groups.values() for record in records]
+    plan = compared.folder.plan() if compared.folder else None
+    if plan and compared.folder:
+        recipe = comparison_recipe(compared.folder, plan)
+        commands = [compare_command(plan, compared, before=_recipe_arguments(plan.name, recipe), after=[])]
+    else:
+        recipe = recipe_of(records[0].run)
+        commands = [shlex.join(["fpharness", "train", str(record.run.recipe_path)]) for record in records]
+    return build_provenance(compared, plan, commands, to_toml(keys_of(recipe)), records[0].corpus)
+
+
+def _recipe_arguments(name: str, recipe: Recipe) -> list[str]:
+    """Return a shipped recipe's name and the options that turn it into ``recipe``. Failing that, name a file."""
+    if name in shipped_names():
+        with suppress(InputError):
+            pretrained = recipe.model.pretrained
+            shipped = load_recipe(name, COMPARE_DEFAULTS | ({"model.pretrained": pretrained} if pretrained else {}))
+            changes = {key: keys_of(recipe).get(key) for key in differences(shipped, recipe)}
+            if changed(shipped, changes) == recipe and "data.downloads" not in changes:
+                return [name, *(["--pretrained", pretrained] if pretrained else []), *set_options(changes)]
+    return [f"{name}.toml"]
+
+
+READER = RunReader(record_of, provenance_of)

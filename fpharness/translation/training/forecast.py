@@ -4,17 +4,12 @@ import time
 
 import torch
 
+from fpharness.durations import rough_time
 from fpharness.translation.training.trainer import Trainer
 
 _FEWEST_UPDATES = 300  # a shorter run shows its own pace soon enough
 _PASSES = 4
 _BESIDES_THE_PASSES = 1.15  # this factor allows for the optimizer, validation and checkpoints
-
-
-def rough_time(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(1, round(seconds))} s"
-    return f"{seconds / 60:.0f} min" if seconds < 2 * 3600 else f"{seconds / 3600:,.1f} hours"
 
 
 def seconds_per_update(trainer: Trainer) -> float:

@@ -1,22 +1,21 @@
-"""The comparison that puts an advised plan to the test."""
+"""The ``compare`` command that ``advise`` suggests, to test its predicted plan with real training runs."""
 
-import json
 import shlex
 from pathlib import Path
 
 from fpharness.advice.limits import DEFAULT_LOSS_MARGIN
-from fpharness.compare.arms import CONTROL
 from fpharness.compare.plan import check_name
+from fpharness.compare.results.pairing import CONTROL
 from fpharness.errors import InputError
+from fpharness.keys import Keys, set_options
 from fpharness.run.files.folder import RunFolder
-from fpharness.translation.recipe.files import Keys
 from fpharness.translation.stored.opening import recipe_of
 
 BASELINE = "fp32"
 
 
 def check_plan_file(path: Path) -> None:
-    """It must be fit to name as an arm."""
+    """Refuse a path that ``compare --precision`` would not accept as an arm."""
     if path.suffix.casefold() != ".toml" or "," in str(path) or path.stem.casefold() in (BASELINE, CONTROL):
         raise InputError(
             f"compare could not take {path} as an arm. Give --output a path without commas that ends in .toml, and a "
@@ -26,12 +25,13 @@ def check_plan_file(path: Path) -> None:
 
 
 def verifying_command(run: RunFolder, plan: Path, margin: float, changes: Keys, trust_code: bool) -> str:
-    """``changes`` say where the data is."""
-    recipe = recipe_of(run)
+    """Return the command that compares ``plan`` with FP32 on the run's recipe. ``changes`` say where the data is."""
+    recipe, keys = recipe_of(run), dict(changes)
+    if not recipe.train.evaluate:
+        keys["train.evaluate"] = True
+    if recipe.precision.layers:  # the run's own layer modes would apply to both arms
+        keys["precision.layers"] = None
     words = ["fpharness", "compare", str(run.recipe_path), "--precision", f"{BASELINE},{plan}"]
-    words += ["--loss-margin", repr(margin)] * (margin != DEFAULT_LOSS_MARGIN)
-    keys = {key: "none" if value is None else json.dumps(value, ensure_ascii=False) for key, value in changes.items()}
-    keys |= {} if recipe.train.evaluate else {"train.evaluate": "true"}
-    keys |= {"precision.layers": "none"} if recipe.precision.layers else {}
-    words += [word for key, value in keys.items() for word in ("--set", f"{key}={value}")]
-    return shlex.join(words + ["--trust-code"] * trust_code)
+    if margin != DEFAULT_LOSS_MARGIN:
+        words += ["--loss-margin", repr(margin)]
+    return shlex.join([*words, *set_options(keys), *(["--trust-code"] if trust_code else [])])

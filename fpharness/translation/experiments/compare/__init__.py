@@ -1,1 +1,1 @@
-"""``compare``: training a recipe in several arms."""
+"""Comparing a translation recipe: each job runs ``fpharness train``. ``fpharness/compare/`` has the procedure."""

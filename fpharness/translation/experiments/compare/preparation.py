@@ -1,4 +1,4 @@
-"""Getting the arms ready: every mistake shows here, before any training, and not in each run's log."""
+"""Building each arm's recipe and data before any training, so that a mistake is reported once and at the start."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +9,7 @@ from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.pairing import changes_from
 from fpharness.errors import InputError
+from fpharness.keys import Keys
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.planning import plan_for
 from fpharness.run.files.folder import RunFolder
@@ -16,7 +17,7 @@ from fpharness.translation.data.checks.missing_characters import count_missing
 from fpharness.translation.data.corpus import Corpus, load_corpus
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.experiments.records import setup_of
-from fpharness.translation.recipe.files import Keys, changed
+from fpharness.translation.recipe.files import changed
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.opening import corpus_of, recipe_of
 from fpharness.translation.stored.tokenizers import open_tokenizer
@@ -24,83 +25,92 @@ from fpharness.translation.training.feed import TrainingData, describe_corpus
 from fpharness.translation.training.initial_weights import starting_tokenizer
 from fpharness.translation.training.pretrained.loading import model_for
 
-_ORIGIN = ("train.init_from", "model.pretrained", "model.revision")
-_SAME_CHARACTERS = (
-    ". If only the characters that are added to it differ, start all arms with --init-from, "
-    "from a run of one update on all of their text"
+_STARTING_POINT_KEYS = ("train.init_from", "model.pretrained", "model.revision")
+_ADDED_CHARACTERS_REMEDY = (
+    ". If the arms only add different characters to a pretrained tokenizer, train one update on all of their text, "
+    "and start every arm from that run with --init-from"
 )
 _SPLIT_NAMES = {"val": "validation", "test": "test"}
 
 
 @dataclass(frozen=True)
 class Prepared:
-    recipe: Recipe  # as the arm's runs get it
+    recipe: Recipe  # as the arm's jobs get it
     data: TrainingData
 
 
-def as_it_will_run(arm: Arm, base: Recipe) -> Recipe:
-    """An arm that starts from a run has that run's model and tokenizer."""
-    recipe = arm.applied_to(base)
+def apply_arm(arm: Arm, shared: Recipe) -> Recipe:
+    with arm.named_in_errors():
+        recipe = changed(shared, arm.keys)
+        if recipe.seed != shared.seed:
+            raise InputError("An arm cannot set seed, because all arms share their seeds. Use --seed.")
+        if not recipe.train.evaluate:
+            raise InputError("compare needs each run's score, so train.evaluate cannot be false.")
+    return recipe
+
+
+def recipe_for_arm(arm: Arm, shared: Recipe) -> Recipe:
+    """Return the arm's recipe. If the arm starts from another run, it gets that run's model and tokenizer."""
+    recipe = apply_arm(arm, shared)
     if not recipe.train.init_from or not any(key.startswith(("model.", "train.init_from")) for key in arm.keys):
         return recipe
-    with arm.blamed():
-        theirs = recipe_of(RunFolder.open(recipe.train.init_from))
+    with arm.named_in_errors():
+        origin = recipe_of(RunFolder.open(recipe.train.init_from))
         if fixed := [key for key in arm.keys if key.startswith("model.") and key != "model.dropout"]:
             raise InputError(f"train.init_from keeps that run's model, so the arm cannot set {fixed[0]}.")
-    model = theirs.model.model_copy(update={"dropout": recipe.model.dropout})
-    return recipe.model_copy(update={"model": model, "tokenizer": theirs.tokenizer})
+    model = origin.model.model_copy(update={"dropout": recipe.model.dropout})
+    return recipe.model_copy(update={"model": model, "tokenizer": origin.tokenizer})
 
 
-def _refuse(what: str, baseline: Recipe, recipe: Recipe, prefixes: tuple[str, ...], remedy: str = "") -> InputError:
-    keys = ", ".join(key for key in changes_from(setup_of(baseline), setup_of(recipe)) if key.startswith(prefixes))
-    return InputError(
-        f"It has another {what} than the baseline (it changes {keys}), so their losses cannot be compared. "
-        f"Give all arms the same one, with --set{remedy}."
-    )
+def _data_for_arm(recipe: Recipe, baseline: Prepared) -> TrainingData:
+    """Return the arm's data, reusing the baseline's where possible. Raise if their losses could not be compared."""
+    changes, base = changes_from(setup_of(baseline.recipe), setup_of(recipe)).keys() - {"train.nudge"}, baseline.data
 
+    def changed_under(*prefixes: str) -> str:
+        return ", ".join(sorted(key for key in changes if key.startswith(prefixes)))
 
-def _data_beside(baseline: Recipe, theirs: TrainingData, recipe: Recipe) -> TrainingData:
-    changes = changes_from(setup_of(baseline), setup_of(recipe))
-    if not any(key.startswith(("data.", "tokenizer.", "train.", *_ORIGIN)) and key != "train.nudge" for key in changes):
-        return theirs
-    if any(key.startswith("tokenizer.") for key in changes):  # refused before one is learnt
-        raise _refuse("tokenizer", baseline, recipe, ("tokenizer.",))
-    corpus = theirs.corpus if recipe.data == baseline.data else load_corpus(recipe.data, SILENT)
+    def mismatch(what: str, keys: str, remedy: str = "") -> InputError:
+        return InputError(
+            f"It has another {what} than the baseline (it changes {keys}), so their losses cannot be compared. "
+            f"Give all arms the same one, with --set{remedy}."
+        )
+
+    if not changed_under("data.", "tokenizer.", "train.", *_STARTING_POINT_KEYS):
+        return base
+    if keys := changed_under("tokenizer."):  # refuse this before spending time on training a tokenizer
+        raise mismatch("tokenizer", keys)
+    corpus = base.corpus if recipe.data == baseline.recipe.data else load_corpus(recipe.data, SILENT)
     for split, name in _SPLIT_NAMES.items():
-        if corpus.hashes().get(split) != theirs.corpus.hashes().get(split):
-            raise _refuse(f"held-out {name} set", baseline, recipe, ("data.",))
-    same_origin = corpus is theirs.corpus and not any(key in changes for key in _ORIGIN)
-    tokenizer = theirs.tokenizer if same_origin else starting_tokenizer(corpus, recipe, SILENT)
-    if tokenizer.identity != theirs.tokenizer.identity:
-        remedy = _SAME_CHARACTERS if baseline.model.pretrained else " tokenizer.model=FILE"
-        raise _refuse("tokenizer", baseline, recipe, ("data.", *_ORIGIN), remedy)
+        if corpus.hashes().get(split) != base.corpus.hashes().get(split):
+            raise mismatch(f"held-out {name} set", changed_under("data."))
+    same_start = corpus is base.corpus and changes.isdisjoint(_STARTING_POINT_KEYS)
+    tokenizer = base.tokenizer if same_start else starting_tokenizer(corpus, recipe, SILENT)
+    if tokenizer.identity != base.tokenizer.identity:
+        remedy = _ADDED_CHARACTERS_REMEDY if baseline.recipe.model.pretrained else " tokenizer.model=FILE"
+        raise mismatch("tokenizer", changed_under("data.", *_STARTING_POINT_KEYS), remedy)
     return TrainingData(corpus, tokenizer.with_prefix(recipe.data.source_prefix), recipe, SILENT)
 
 
-def _in_step(recipe: Recipe, data: TrainingData, shortest: int) -> Recipe:
-    """Make sure that all arms have an update in common, and keep its losses."""
-    keys: Keys = {"validation.sentence_losses_every": shortest}
+def _with_shared_update(recipe: Recipe, data: TrainingData, update: int) -> Recipe:
+    """Return the recipe with keys that make its run reach ``update``, and keep its per-sentence losses there."""
+    keys: Keys = {"validation.sentence_losses_every": update}
     precision = recipe.precision
-    if (
-        recipe.train.epochs
-        and precision.plan.scaled
-        and (precision.policy == "static" or precision.on_overflow == "skip")
-    ):
-        # It may lose batches, and its epochs would then end at other updates.
+    may_lose_batches = precision.plan.scaled and (precision.policy == "static" or precision.on_overflow == "skip")
+    if may_lose_batches and recipe.train.epochs:  # its epochs could end at other updates than the baseline's
         keys["train.max_updates"] = data.planned_updates
         keys["validation.every"] = recipe.validation.every or len(data.train)
     return changed(recipe, keys)
 
 
-def _all_begun(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder) -> bool:
+def _all_runs_begun(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder) -> bool:
     seeds = range(recipe.seed, recipe.seed + plan.seeds)
     return all(folder.run(label, seed).info_path.exists() for label in plan.modes for seed in seeds)
 
 
-def _refuse_if_incomplete(
+def _check_for_missing_characters(
     tokenizer: BaseTokenizer, corpus: Corpus, folder: ComparisonFolder, observer: Observer
 ) -> None:
-    """A new run would add the missing characters, and its losses would be over other tokens than the stored runs'."""
+    """Raise if a new run would add characters to the stored runs' tokenizer, and so be scored on other tokens."""
     if (missing := count_missing(tokenizer, corpus.train, observer)).counts:
         raise InputError(
             f"{folder.path} began under an earlier release, which trained these characters as unknown: "
@@ -108,9 +118,9 @@ def _refuse_if_incomplete(
         )
 
 
-def _corpus(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder, observer: Observer) -> Corpus:
-    """If no run is left to begin, it can also be as an earlier release read it."""
-    if _all_begun(recipe, plan, folder):
+def _load_corpus(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder, observer: Observer) -> Corpus:
+    """Load the corpus, and raise if it has changed. If no new run needs it, read it the way that the stored runs did."""
+    if _all_runs_begun(recipe, plan, folder):
         with suppress(InputError):
             return corpus_of(folder.run(next(iter(plan.modes)), recipe.seed), recipe.data, observer)
     corpus = load_corpus(recipe.data, observer)
@@ -119,7 +129,7 @@ def _corpus(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder, obse
     return corpus
 
 
-def prepare(
+def prepare_arms(
     arms: Sequence[Arm],
     recipes: Mapping[str, Recipe],
     plan: ComparisonPlan,
@@ -127,19 +137,19 @@ def prepare(
     observer: Observer,
 ) -> dict[str, Prepared]:
     baseline, data = recipes[arms[0].label], {}
-    corpus = _corpus(baseline, plan, folder, observer)
+    corpus = _load_corpus(baseline, plan, folder, observer)
     describe_corpus(corpus, observer)
     if begun := folder.runs_of(arms[0].label):  # stored weights need the tokenizer that they were trained with
         tokenizer = open_tokenizer(begun[0], baseline)
-        if baseline.model.pretrained and not _all_begun(baseline, plan, folder):
-            _refuse_if_incomplete(tokenizer, corpus, folder, observer)
-    else:  # this puts it into the cache, with the token store, where every run finds them
+        if baseline.model.pretrained and not _all_runs_begun(baseline, plan, folder):
+            _check_for_missing_characters(tokenizer, corpus, folder, observer)
+    else:  # this also puts the tokenizer and the tokenized corpus into the cache, where the jobs find them
         tokenizer = starting_tokenizer(corpus, baseline, observer)
-    first = TrainingData(corpus, tokenizer, baseline, observer)
+    first = Prepared(baseline, TrainingData(corpus, tokenizer, baseline, observer))
     for arm in arms:
-        with arm.blamed():
+        with arm.named_in_errors():
             recipe = recipes[arm.label]
-            data[arm.label] = _data_beside(baseline, first, recipe)
-            plan_for(model_for(recipe, data[arm.label].tokenizer), recipe.precision.plan)
-    shortest = min(own.planned_updates for own in data.values())
-    return {label: Prepared(_in_step(recipes[label], own, shortest), own) for label, own in data.items()}
+            data[arm.label] = _data_for_arm(recipe, first)
+            plan_for(model_for(recipe, data[arm.label].tokenizer), recipe.precision.plan)  # checks the layer patterns
+    shortest = min(each.planned_updates for each in data.values())
+    return {label: Prepared(_with_shared_update(recipes[label], each, shortest), each) for label, each in data.items()}

@@ -1,4 +1,8 @@
-"""Scoring stored weights on the validation set, for runs that kept no loss of the update that all arms share."""
+"""Computing validation losses from checkpoints, for runs that did not keep them.
+
+A verdict needs every run's per-sentence losses at one update that all the runs reached. A run lacks those if its loss
+file is damaged, or if it comes from a release that kept none.
+"""
 
 import json
 from collections.abc import Mapping
@@ -21,7 +25,7 @@ from fpharness.translation.training.feed import TrainingData
 
 
 def _checkpoints_of(record: RunRecord) -> dict[int, Path]:
-    """By update. Whether they are whole shows when they are loaded."""
+    """Return the run's checkpoints by update. They are not checked for damage until they are loaded."""
     found = {}
     for state in sorted(record.run.checkpoints_path.glob("attempt-*/state.json")):
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -30,23 +34,28 @@ def _checkpoints_of(record: RunRecord) -> dict[int, Path]:
 
 
 class Rescorer:
-    """It builds each run's model, so the caller must have consent."""
+    """This builds each run's model, which can run code from the folder. The caller must have checked for trust."""
 
     def __init__(self, groups: Groups, folder: ComparisonFolder, observer: Observer) -> None:
         self._groups, self._folder, self._observer = groups, folder, observer
         self._checkpoints = {record: _checkpoints_of(record) for records in groups.values() for record in records}
 
-    def in_store(self, record: RunRecord) -> set[int]:
+    def scorable_updates(self, record: RunRecord) -> set[int]:
+        """Return the updates for which the run has losses or a checkpoint."""
         return record.loss_files(self._folder).keys() | self._checkpoints[record].keys()
 
     def rescore(self, data: Mapping[str, TrainingData], device: torch.device) -> None:
-        """Where something turns out to be damaged, all runs fall back on the shared update before."""
-        while (update := shared_update(self._groups, self.in_store)) is not None:
-            runs = [(r, data[label]) for label, records in comparable(self._groups).items() for r in records]
-            waiting = [(r, own) for r, own in runs if update in self.in_store(r) and not self._has_losses(r, update)]
+        """Compute the missing losses at the last shared update. If a checkpoint is damaged, try the one before."""
+        while (update := shared_update(self._groups, self.scorable_updates)) is not None:
+            waiting = [
+                (record, data[label])
+                for label, records in comparable(self._groups).items()
+                for record in records
+                if update in self.scorable_updates(record) and not self._has_losses(record, update)
+            ]
             if waiting:
                 self._observer.note(f"Scoring the stored weights of {len(waiting)} runs, at update {update:,}.")
-            if all(self._score(record, update, own, device) for record, own in waiting):
+            if all(self._score(record, update, its_data, device) for record, its_data in waiting):
                 return
 
     def _has_losses(self, record: RunRecord, update: int) -> bool:
@@ -61,14 +70,14 @@ class Rescorer:
         return True
 
     def _score(self, record: RunRecord, update: int, data: TrainingData, device: torch.device) -> bool:
+        """Compute and store the run's losses at ``update``. Return False if its checkpoint is missing or damaged."""
         path = self._checkpoints[record].get(update)
         snapshot = Checkpoints(record.run, self._observer).load(path, "weights") if path else None
         if snapshot is None:
             self._checkpoints[record].pop(update, None)
             return False
         recipe = recipe_of(record.run)
-        losses = sentence_losses(
-            recipe, data, with_base(record.run, recipe, snapshot.tensors["weights"]), World(device)
-        )
+        weights = with_base(record.run, recipe, snapshot.tensors["weights"])
+        losses = sentence_losses(recipe, data, weights, World(device))
         losses.keep(self._folder.rescored_path(record.run), update)
         return True

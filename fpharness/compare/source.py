@@ -1,0 +1,44 @@
+"""What a comparison needs from the thing that it compares.
+
+``compare/script/source.py`` provides this for a user's command, and ``translation/experiments/compare/source.py`` for
+a recipe. The command line chooses between them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from fpharness.compare.arms import Arm
+from fpharness.compare.draft import Draft
+from fpharness.compare.jobs import Job
+from fpharness.compare.plan import ComparisonPlan
+from fpharness.compare.report.page import Provenance
+from fpharness.compare.results.metrics import ComparedRuns
+from fpharness.compare.results.records import RunRecord
+from fpharness.run.files.folder import RunFolder
+
+
+class RunReader(NamedTuple):
+    """How to read one kind of run. This is all that ``report`` needs."""
+
+    record_of: Callable[[RunFolder], RunRecord]
+    provenance_of: Callable[[ComparedRuns], Provenance]
+
+
+class JobSource(Protocol):
+    draft: Draft
+    reader: RunReader
+
+    def prepare(self, arms: Sequence[Arm]) -> dict[str, str]:
+        """Check the arms, and get ready to make their jobs. Return the reason for each that this machine cannot run."""
+
+    def save(self, plan: ComparisonPlan) -> None:
+        """Write the plan to the folder, along with any files that the prepared arms' jobs will read."""
+
+    def job(self, label: str, seed: int, run: RunFolder, loss_only: bool) -> Job:
+        """Return the job that trains a prepared arm into ``run``. With ``loss_only``, only its held-out loss is used."""
+
+    def estimate(self, jobs: Sequence[Job], devices: Sequence[str]) -> str:
+        """Return a sentence that tells the user what these jobs will cost."""
+
+    def measure(self, compared: ComparedRuns) -> ComparedRuns:
+        """Return the finished runs, with any measurements added that take more than reading their folders."""

@@ -1,0 +1,59 @@
+"""One run of ``fpharness train`` in a comparison."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from fpharness.compare.jobs import Job, Outcome
+from fpharness.compare.verdicts.held_out import last_loss
+from fpharness.machine.launch import start_child
+from fpharness.storage import remove
+from fpharness.translation.experiments.records import record_of
+
+# The exit statuses of `train`.
+_MACHINE_FAILED = 1  # as for a full disk
+_DIVERGED = 3
+
+
+@dataclass(frozen=True)
+class TrainingJob(Job):
+    arguments: Sequence[str]
+    keeps_weights: bool
+
+    @property
+    def done(self) -> bool:
+        return self.run.summary_path.exists()
+
+    @property
+    def resumes(self) -> bool:
+        return self.run.info_path.exists()
+
+    def start(self, device: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+        # The child must import from where this process does. The working directory may be someone else's comparison.
+        paths = filter(None, (str(Path(sys.path[0]).absolute()), os.environ.get("PYTHONPATH")))
+        environment = environment | {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)}
+        arguments = ["train", "--out", str(self.run.path.absolute()), "--device", device]
+        if self.resumes:
+            arguments.append("--resume")
+        return start_child([*arguments, *self.arguments], environment, log)
+
+    def machine_failed(self, status: int) -> bool:
+        return status == _MACHINE_FAILED or super().machine_failed(status)
+
+    def finish(self, status: int) -> Outcome:
+        if status == _DIVERGED:
+            return Outcome("diverged")
+        if status:
+            return Outcome(f"failed with exit status {status}", failed=True)
+        if not self.keeps_weights:
+            remove(self.run.checkpoints_path)
+            return Outcome(f"held-out loss {last_loss(record_of(self.run)):.4f}")
+        summary = self.run.summary()
+        if not (summary and (scores := summary.scores_on(self.run.final_split))):
+            return Outcome("not scored")
+        before = summary.before_training and summary.before_training.scores
+        return Outcome(f"BLEU {scores.bleu:.2f}" + (f", from {before.bleu:.2f} before training" if before else ""))
