@@ -18,8 +18,8 @@ from fpharness.errors import InputError, RunError, abridge
 if TYPE_CHECKING:
     from fpharness.compare.draft import Options
     from fpharness.compare.results.result import ComparisonResult
-    from fpharness.compare.script.source import ScriptSource
-    from fpharness.compare.source import RunReader
+    from fpharness.compare.source import JobSource, RunReader
+    from fpharness.observer import Observer
 
 _SCRIPT_FLAGS = {"seeds", "loss_margin", "settle", "sweep", "jobs", "out", "seed", "target", "layers", "assignments"}
 
@@ -33,7 +33,7 @@ loss_margin = click.option(
 
 
 class _WithCommand(click.Command):
-    """A click command that passes everything after ``--`` as its ``command`` argument, or None if there is no ``--``."""
+    """A click command whose ``command`` argument is everything after ``--``, or None if there is no ``--``."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
@@ -69,7 +69,7 @@ class _WithCommand(click.Command):
     type=int,
     default=1,
     metavar="N",
-    help=f"Concurrent runs, at most {limits.MOST_JOBS}. They spread over the GPUs. On a CPU, speeds cannot be compared.",
+    help=f"Concurrent runs, at most {limits.MOST_JOBS}. They spread over the GPUs. On a CPU, they distort the timings.",
 )
 @click.option("--nproc", type=int, metavar="N", help=f"Processes for each run, at most {limits.MOST_PROCESSES}.")
 @options.pretrained
@@ -92,14 +92,9 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, trust_c
     stored = ComparisonFolder(flags["out"]).plan() if flags["out"] else None
     with Display() as display:
         if command is not None or (stored and stored.script):
-            source: ScriptSource | RecipeSource = _script_source(command, flags, chosen, trust_code)
+            source = _script_source(command, flags, chosen, trust_code)
         else:
-            from fpharness.translation.experiments.compare.source import RecipeSource
-            from fpharness.translation.training.request import Request
-
-            changes = options.recipe_changes(flags)
-            request = Request(flags["recipe"], changes, flags["out"], device=flags["device"], trust_code=trust_code)
-            source = RecipeSource(request, chosen, display)
+            source = _recipe_source(flags, chosen, trust_code, display)
         comparison, folder = Comparison(source, display), source.draft.folder
         try:
             result = comparison.run()
@@ -119,9 +114,18 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, trust_c
         raise InputError(comparison.refusal)
 
 
+def _recipe_source(flags: dict[str, Any], chosen: "Options", trust_code: bool, observer: "Observer") -> "JobSource":
+    from fpharness.translation.experiments.compare.source import RecipeSource
+    from fpharness.translation.training.request import Request
+
+    changes = options.recipe_changes(flags)
+    request = Request(flags["recipe"], changes, flags["out"], device=flags["device"], trust_code=trust_code)
+    return RecipeSource(request, chosen, observer)
+
+
 def _script_source(
     command: list[str] | None, flags: dict[str, Any], chosen: "Options", trust_code: bool
-) -> "ScriptSource":
+) -> "JobSource":
     from fpharness.compare.script.settings import parse_assignments
     from fpharness.compare.script.source import ScriptSource
     from fpharness.keys import merge

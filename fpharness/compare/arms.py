@@ -107,7 +107,7 @@ def _check_labels(arms: Sequence[Arm]) -> None:
 
 
 def protect_baseline(arm: Arm, baseline: Arm, shared: Keys) -> Arm:
-    """Return the arm, with keys that stop a shared ``--layer`` from lowering its precision if it has the baseline's mode.
+    """If the arm has the baseline's mode, add keys that stop a shared ``--layer`` from lowering its precision.
 
     ``--layer head=amp-bf16`` is meant to raise a layer of an FP8 arm. An FP32 baseline must stay wholly in FP32.
     """

@@ -79,7 +79,7 @@ class Comparison:
         self._source.save(self._plan)
 
     def _settle(self, deadline: float) -> None:
-        """Add rounds of seeds to the inconclusive arms, until all have a verdict or the next round would end too late."""
+        """Add rounds of seeds to the inconclusive arms, until all have a verdict or no further round fits in."""
         while not self.failed:
             plan, verdicts = self._plan, self._verdicts()
             labels = [label for label in plan.modes if more_seeds_help(verdicts[label], plan.seeds_of(label))]

@@ -46,7 +46,7 @@ class ComparisonFolder:
         return self.path / "arms" / label / f"{name}.toml"
 
     def rescored_path(self, run: RunFolder) -> Path:
-        """Return the folder for losses that are computed later from a run's checkpoints. The run's own is not changed."""
+        """Return the folder for losses that are computed later from a run's checkpoints, outside the run's own."""
         return self.path / "rescored" / run.path.name
 
     def run(self, label: str, seed: int) -> RunFolder:

@@ -27,6 +27,7 @@ class RunReader(NamedTuple):
 class JobSource(Protocol):
     draft: Draft
     reader: RunReader
+    needs_trust: bool  # whether continuing from the folder alone takes --trust-code
 
     def prepare(self, arms: Sequence[Arm]) -> dict[str, str]:
         """Check the arms, and get ready to make their jobs. Return the reason for each that this machine cannot run."""
@@ -35,7 +36,7 @@ class JobSource(Protocol):
         """Write the plan to the folder, along with any files that the prepared arms' jobs will read."""
 
     def job(self, label: str, seed: int, run: RunFolder, loss_only: bool) -> Job:
-        """Return the job that trains a prepared arm into ``run``. With ``loss_only``, only its held-out loss is used."""
+        """Return the job that trains a prepared arm into ``run``. With ``loss_only``, only its loss will be read."""
 
     def estimate(self, jobs: Sequence[Job], devices: Sequence[str]) -> str:
         """Return a sentence that tells the user what these jobs will cost."""

@@ -51,7 +51,7 @@ def test_a_regression_gets_verdicts_in_its_own_unit(compare):
 WITHOUT_TRANSLATION = """
 import sys
 from fpharness.cli.main import run
-options = "--precision fp32,arm.toml --seeds 1 --seed 4 --layer 0=fp32 --set precision.growth_interval=5 --out c"
+options = "--precision fp32,arm.toml --seeds 1 --seed 4 --layer 2=fp32 --set precision.growth_interval=5 --out c"
 assert run(["compare", *options.split(), "--", sys.executable, "train.py", "updates=3"]) == 0
 assert run(["report", "c"]) == run(["report", "c/fp32-seed4", "c/arm-seed4"]) == 0
 print([name for name in sys.modules if name.startswith("fpharness.translation")])

@@ -25,7 +25,7 @@ _MACHINE_ERRORS = re.compile(r"MemoryError|can't allocate memory|No space left o
 
 
 def fault_of(run: RunFolder, status: int = 0) -> str | None:
-    """Return why a run cannot be used, as a phrase that follows "the script", or None if it can. Diverging is no fault."""
+    """Return why a run cannot be used, as a phrase that follows "the script", or None. A diverged run is usable."""
     summary = run.summary()
     if summary and summary.status == "diverged":
         return None

@@ -40,7 +40,7 @@ def parse_assignments(assignments: Iterable[str]) -> Keys:
 
 
 def settings_from(keys: Keys, seed: int) -> ScriptSettings:
-    """Check the keys, and return the settings for a script's ``Run``. The script keeps its own value of an unset key."""
+    """Check the keys, and return the settings for a script's ``Run``. Unset keys keep the script's own values."""
     for key in keys:
         if key == "seed" or not is_known(key, FIELDS):
             raise InputError(

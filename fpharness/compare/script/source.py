@@ -35,7 +35,7 @@ class ScriptSource:
     """A ``JobSource``. Without a ``command``, it continues the comparison in ``out``."""
 
     reader = READER
-    needs_trust = True  # to continue from the folder alone
+    needs_trust = True
 
     def __init__(
         self, command: list[str] | None, changes: Keys, out: Path | None, options: Options, trust_code: bool

@@ -1,4 +1,4 @@
-"""What a mode does to one batch: how far its gradient is from FP32's, and what it holds for each parameter."""
+"""Measuring a precision on one batch: its gradient's error against FP32, and its bytes of memory per parameter."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -26,7 +26,8 @@ from fpharness.translation.training.feed import TrainingData
 from fpharness.translation.training.strategies import DataParallel
 from fpharness.translation.training.trainer import Trainer
 
-_PLAIN = {"optimizer.grad_clip": "none", "optimizer.sam_rho": 0, "optimizer.balance": False, "train.probe_every": 0}
+# These keys turn off everything that would alter the gradient between the backward pass and the optimizer.
+_RAW = {"optimizer.grad_clip": "none", "optimizer.sam_rho": 0, "optimizer.balance": False, "train.probe_every": 0}
 
 
 def _bytes(tensors: Iterable[Any]) -> int:
@@ -36,17 +37,17 @@ def _bytes(tensors: Iterable[Any]) -> int:
 def observe_update(
     recipe: Recipe, data: TrainingData, device: torch.device, weights: Tensors | None, scale: float
 ) -> tuple[Tensor, dict[str, float]] | None:
-    """The unscaled gradient that the optimizer gets for the first batch, and the bytes per parameter as it steps.
+    """Train on the first batch. Return its unscaled gradient, and the bytes per parameter during the optimizer's step.
 
-    None if that batch overflows at every scale.
+    Return None if the batch overflows at every loss scale.
     """
-    recipe = changed(recipe, _PLAIN | {"precision.init_scale": scale, "precision.on_overflow": "retry"})
+    recipe = changed(recipe, _RAW | {"precision.init_scale": scale, "precision.on_overflow": "retry"})
     trainer = Trainer(recipe, data, DataParallel(World(device)))
     if weights is not None:
         trainer.load_weights(weights)
     seen = []
 
-    def look(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> None:
+    def record_step(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> None:
         params, copies = trainer.wrapper.fp32_params, copy_types(trainer.wrapper.model)
         attempt: Any = options.get("_attempt")  # the optimizer unscales the gradients of half weights itself
         scaled = attempt.gradients if attempt else {}
@@ -66,7 +67,7 @@ def observe_update(
         per_parameter = {name: size / trainer.parameter_count for name, size in held.items()}
         seen.append((torch.cat(parts), per_parameter))
 
-    trainer.optimizer.register_step_post_hook(look)
+    trainer.optimizer.register_step_post_hook(record_step)
     try:
         while not trainer.progress.position:
             trainer.attempt()
@@ -78,7 +79,7 @@ def observe_update(
 def against_fp32(
     recipe: Recipe, data: TrainingData, device: torch.device, weights: Tensors, scale: float
 ) -> BatchMetrics | None:
-    """A recipe's precision at a loss scale against FP32, at the same ``weights`` and with the same dropout."""
+    """Compare the recipe's precision at loss scale ``scale`` with FP32, on the same weights and dropout masks."""
     reference = observe_update(changed(recipe, ALL_FP32), data, device, weights, 1)
     if reference is None or (seen := observe_update(recipe, data, device, weights, scale)) is None:
         return None
@@ -91,31 +92,30 @@ def against_fp32(
 
 
 def _shape_of(recipe: Recipe) -> tuple[Any, ...]:
-    """A run has its own copy of a model's file, so only the class's name counts."""
+    """Return a value that is equal for models with interchangeable weights. A model class counts by its name alone."""
     return recipe.model.arch.rpartition(":")[2], recipe.model.model_dump(exclude={"arch", "dropout"}), recipe.train.lora
 
 
 def measure_arms(
     groups: Groups, prepared: Mapping[str, Prepared], device: torch.device, observer: Observer
 ) -> dict[str, BatchMetrics]:
-    """Each arm at its final scale, and at the baseline's last weights, or at its own if its model is another."""
-    baseline, measured = [record for record in next(iter(groups.values())) if record.scores][:1], {}
-    for label, own in prepared.items() if baseline else ():
-        sources = [
-            record
-            for record in (*baseline, *groups[label])
-            if _shape_of(recipe_of(record.run)) == _shape_of(own.recipe)
-        ]
-        if not (groups[label] and sources):
+    """Measure each arm at its final loss scale, on the baseline's last weights, or on its own if its model differs."""
+    baseline = next((record for record in next(iter(groups.values())) if record.scores), None)
+    if baseline is None:
+        return {}
+    measured = {}
+    for label, arm in prepared.items():
+        records = groups[label]
+        sources = [each.run for each in (baseline, *records) if _shape_of(recipe_of(each.run)) == _shape_of(arm.recipe)]
+        if not (records and sources):
             continue
-        # The weights may be gone, or the model may fit only when it is sharded.
         with (
-            suppress(InputError, RunError),
+            suppress(InputError, RunError),  # the weights may be gone, or the model may fit only when it is sharded
             explaining_memory(""),
-            fitting(sources[0].run.path),
-            overflows_named(f"{label}, on one batch at the weights of {sources[0].run.path.name}"),
+            fitting(sources[0].path),
+            overflows_named(f"{label}, on one batch at the weights of {sources[0].path.name}"),
         ):
-            weights, _ = weights_of(sources[0].run, "last", own.recipe, observer)
-            if metrics := against_fp32(own.recipe, own.data, device, weights, groups[label][0].metrics.loss_scale or 1):
+            weights, _ = weights_of(sources[0], "last", arm.recipe, observer)
+            if metrics := against_fp32(arm.recipe, arm.data, device, weights, records[0].metrics.loss_scale or 1):
                 measured[label] = metrics
     return measured

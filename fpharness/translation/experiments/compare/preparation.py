@@ -119,7 +119,7 @@ def _check_for_missing_characters(
 
 
 def _load_corpus(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder, observer: Observer) -> Corpus:
-    """Load the corpus, and raise if it has changed. If no new run needs it, read it the way that the stored runs did."""
+    """Load the corpus, and raise if it has changed. If no new run needs it, read it as the stored runs did."""
     if _all_runs_begun(recipe, plan, folder):
         with suppress(InputError):
             return corpus_of(folder.run(next(iter(plan.modes)), recipe.seed), recipe.data, observer)

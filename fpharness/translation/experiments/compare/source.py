@@ -61,7 +61,7 @@ class RecipeSource:
         self._recipe = _shared_recipe(request, draft)
         note_unused_keys(request, self._recipe, observer)
         self.draft = replace(draft, plan=draft.plan.model_copy(update={"device": device}), first_seed=self._recipe.seed)
-        self.needs_trust = False  # whether an arm runs a model class, or reads a file besides the corpus
+        self.needs_trust = False
         self._corpus_hashes = draft.plan.corpus
         self._prepared: dict[str, Prepared] = {}
 
@@ -156,7 +156,7 @@ class RecipeSource:
 
 
 def _shared_recipe(request: Request, draft: Draft) -> Recipe:
-    """Return the recipe that all arms start from. Raise if the folder holds anything but a comparison of that recipe."""
+    """Return the recipe that all arms start from. Raise unless the folder is empty or compares that same recipe."""
     if draft.stored is None:
         recipe = changed(new_recipe(request), COMPARE_DEFAULTS | request.changes)
         draft.folder.refuse_if_taken(draft.plan.name, to_toml(keys_of(recipe)))
