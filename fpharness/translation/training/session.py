@@ -31,10 +31,10 @@ from fpharness.translation.stored.checkpoints import Checkpoints, fitting, weigh
 from fpharness.translation.stored.creation import create_run, keep_fingerprints, write_recipe
 from fpharness.translation.stored.opening import checkpoint_weights, corpus_of, last_used_recipe
 from fpharness.translation.stored.tokenizers import open_tokenizer
+from fpharness.translation.training.duration import duration_note
 from fpharness.translation.training.evaluation import final_test
 from fpharness.translation.training.feed import TrainingData, describe_corpus
 from fpharness.translation.training.footprint import Sizes, check_disk, check_memory, disk_bytes, in_gib, memory_bytes
-from fpharness.translation.training.forecast import forecast
 from fpharness.translation.training.initial_weights import restore_or_begin, starting_point
 from fpharness.translation.training.loop import run_loop
 from fpharness.translation.training.pretrained.before_training import score_before_training
@@ -113,8 +113,8 @@ class Session:
                             run, trainer, initial, self._trusts_origin, self._observer
                         )
                     del initial  # it keeps a temporary file as large as the model
-                    if not trainer.finished and (expected := forecast(trainer)):
-                        self._observer.note(expected)
+                    if not trainer.finished and (note := duration_note(trainer)):
+                        self._observer.note(note)
                     run_loop(trainer, run, self._observer)
             except DivergenceError as error:
                 failure = trainer.failure_snapshot()

@@ -1,4 +1,4 @@
-"""LoRA, recomputation and small moments in the trainer, and its forecast of memory and disk."""
+"""LoRA, recomputation and small moments in the trainer, and its estimate of memory and disk."""
 
 import json
 import re
@@ -212,7 +212,7 @@ def test_a_run_that_cannot_fit_is_told_the_cheapest_remedy_that_would(cli, tiny,
     assert remedy(4).startswith("Lower model.hidden_size")
 
 
-def test_the_forecast_covers_the_folder_and_warns_of_a_full_disk(cli, tiny, monkeypatch):
+def test_the_estimate_covers_the_folder_and_warns_of_a_full_disk(cli, tiny, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=40 * 2**20))
     said = cli("train", tiny, "--out", "run", *SHORT, *sets("model.hidden_size=128", "train.checkpoint_every=1")).err
     expected = int(re.search(r"Expect about \d+ MiB of memory, and up to (\d+) MiB of disk", said)[1]) * 2**20

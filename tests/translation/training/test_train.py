@@ -14,7 +14,7 @@ from fpharness.translation.data.tokenizers.learnt import Tokenizer
 from fpharness.translation.models.build import LOADED_FILES
 from fpharness.translation.models.gnmt import GNMT
 from fpharness.translation.recipe.files import changed, load_recipe, parse_assignments
-from fpharness.translation.training import evaluation, forecast
+from fpharness.translation.training import duration, evaluation
 
 TOO_HIGH = "precision.init_scale=1048576"
 
@@ -256,14 +256,14 @@ def test_min_updates_adds_whole_epochs_unless_a_length_is_asked_for():
 def test_a_long_run_says_how_long_it_will_take_and_is_not_changed_by_that(cli, tiny, monkeypatch):
     options = ("--precision", "nvfp4", "--no-eval", *sets("train.max_updates=4"))
     assert "will take" not in cli("train", tiny, "--out", "short", *options).err
-    monkeypatch.setattr(forecast, "_FEWEST_UPDATES", 4)
+    monkeypatch.setattr(duration, "_FEWEST_UPDATES", 4)
     said = cli("train", tiny, "--out", "long", *options).err
     assert said.index("Training will take about ") < said.index("parameters in nvfp4")
     assert summary("long")["weights_sha256"] == summary("short")["weights_sha256"]
 
 
 def test_a_patience_without_validation_is_said_to_do_nothing(cli, tiny, monkeypatch):
-    monkeypatch.setattr(forecast, "_FEWEST_UPDATES", 4)
+    monkeypatch.setattr(duration, "_FEWEST_UPDATES", 4)
     options = sets("validation.patience=2", "train.max_updates=4")
     said = cli("train", tiny, "--out", "blind", "--no-eval", *options).err
     assert "validation.patience has no effect" in said and ", or less" not in said

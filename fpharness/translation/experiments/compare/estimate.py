@@ -13,9 +13,9 @@ from fpharness.machine.world import World
 from fpharness.run.files.events import last_update
 from fpharness.translation.experiments.compare.job import TrainingJob
 from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.training.duration import seconds_per_update
 from fpharness.translation.training.feed import TrainingData
 from fpharness.translation.training.footprint import disk_bytes, in_gib
-from fpharness.translation.training.forecast import seconds_per_update
 from fpharness.translation.training.strategies import DataParallel
 from fpharness.translation.training.trainer import Trainer
 

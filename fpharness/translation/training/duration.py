@@ -26,7 +26,8 @@ def seconds_per_update(trainer: Trainer) -> float:
     return sorted(paces)[1] * tokens * _BESIDES_THE_PASSES * (1 + bool(sam.sam_rho) / sam.sam_interval)
 
 
-def forecast(trainer: Trainer) -> str | None:
+def duration_note(trainer: Trainer) -> str | None:
+    """Return a sentence that says how long the rest of the run will take, or None if it is short."""
     updates = trainer.data.planned_updates - trainer.progress.update
     if updates < _FEWEST_UPDATES:
         return None
