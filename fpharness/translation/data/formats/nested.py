@@ -8,15 +8,16 @@ user gets an error that lists them.
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
 from fpharness.translation.data.columns.choice import Columns, SeveralChoicesError
 from fpharness.translation.data.columns.contents import Contents
 from fpharness.translation.data.columns.labels import find_named, names_id
+from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.json_records import Records, fields_of
-from fpharness.translation.data.formats.rows import Keyed, Reading
+from fpharness.translation.data.formats.rows import Keyed
 from fpharness.translation.data.formats.tables import SAMPLE_ROWS, columns_of
 
 _MAX_LEVELS = 50
@@ -177,21 +178,24 @@ def _level_named(levels: list[Level], wanted: Sequence[int | str], within: str) 
 
 
 def unnest(
-    name: str, found: Records, reading: Reading, choose: Callable[[Level, list[Level]], Level]
-) -> tuple[Records, Reading]:
-    """Return the records of the level that ``data.columns`` names or ``choose`` picks, and the settings to read it."""
+    file: OpenFile, found: Records, choose: Callable[[Level, list[Level]], Level]
+) -> tuple[OpenFile, str, Iterator[Keyed]]:
+    """Return the file, a description, and the records of the level that ``data.columns`` names or ``choose`` picks.
+
+    In the returned file's settings, ``data.columns`` no longer includes the path to that level.
+    """
     head = list(islice(found.records, SAMPLE_ROWS))
     records: Iterator[Keyed] = chain(head, found.records)
-    wanted, within = reading.settings.columns, found.within
-    if reading.as_second_release or not (within or any(record and _lists(record) for _, record in head)):
-        return Records(found.description, records), reading
-    level, *inner = islice(_levels(name, head), _MAX_LEVELS)
+    wanted, within = file.settings.columns, found.within
+    if file.reading.as_second_release or not (within or any(record and _lists(record) for _, record in head)):
+        return file, found.description, records
+    level, *inner = islice(_levels(file.name, head), _MAX_LEVELS)
     if wanted and (named := _level_named([level, *inner], wanted, within)):
         level = named
-        reading = reading.changed(columns=named.names_for(wanted, within))
+        file = replace(file, reading=file.reading.changed(columns=named.names_for(wanted, within)))
     else:
         level = choose(level, inner)
     for step in level.steps:
         records = _descend(records, step)
     place = f", from the lists under {level.path!r}" if level.path else ""
-    return Records(found.description + place, records), reading
+    return file, found.description + place, records

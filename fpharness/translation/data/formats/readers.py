@@ -1,100 +1,42 @@
-"""Read files as pairs: choose each file's reader, and the member of an archive that holds the corpus.
+"""Read files as pairs, and find the members of an archive that hold the corpus.
 
-A file is given either as a *table*, which holds both languages, or as a *side*, which holds one. ``_FORMATS`` chooses
-its reader from its first bytes and its suffix. The readers are in ``pair_readers.py`` and ``side_readers.py``.
+A file is given either as a *table*, which holds both languages, or as a *side*, which holds one. ``pair_readers.py``
+reads a table, and ``side_readers.py`` reads a side.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple, NoReturn
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from fpharness.errors import InputError, abridge
 from fpharness.observer import SILENT
-from fpharness.translation.data.formats import pair_readers as pairs
-from fpharness.translation.data.formats import side_readers as sides
-from fpharness.translation.data.formats.aligned import Side, zip_sides
-from fpharness.translation.data.formats.archives import NOT_CORPUS, aligned_sets, choose_sides
+from fpharness.translation.data.columns.choice import SeveralChoicesError
+from fpharness.translation.data.columns.labels import find_named, label_of
+from fpharness.translation.data.formats.aligned import zip_sides
 from fpharness.translation.data.formats.files import (
     MEMBER,
     choose_member,
     members_of,
-    open_bytes,
     split_member,
     suffix_of,
+    uncompressed_name,
 )
-from fpharness.translation.data.formats.open_file import OpenFile
+from fpharness.translation.data.formats.pair_readers import holds_pairs, read_table_file
 from fpharness.translation.data.formats.rows import Note, Reading, Row, without_blank_end
+from fpharness.translation.data.formats.side_readers import read_side_file
 from fpharness.translation.data.settings import DataSettings
 
 _NOT_PLAIN_TEXT = ("tmx", "xlf", "xliff", "sdlxliff", "xlsx", "parquet", "arrow")
+_NOT_CORPUS = re.compile(r"(?i)(^|/)_?(readme|licen[cs]e|copying|citation|about)(\.txt|\.md)?$|\.(ids|scores)(\.gz)?$")
 
-
-def _refuse_as_table(file: OpenFile) -> NoReturn:
-    kind = "a subtitle file" if file.is_subtitles() else "SGML"
-    raise InputError(f"{file.name} is {kind}, which holds one side. {pairs.GIVE_AS_SIDES}")
-
-
-def _refuse_as_side(file: OpenFile) -> NoReturn:
-    kind = "a gettext catalogue" if file.is_gettext() else file.bitext.description
-    raise InputError(f"{file.name} is {kind}, which holds both sides. Give it as --train, --val or --test.")
-
-
-def _refuse_xml(file: OpenFile) -> NoReturn:
-    raise InputError(
-        f"{file.name} is XML of a kind that cannot be read{f' (<{file.root}>)' if file.root else ''}. Export it as "
-        "TMX, XLIFF or text. From OPUS, take the Moses or the TMX download."
-    )
-
-
-class _Format(NamedTuple):
-    matches: Callable[[OpenFile], bool]
-    as_table: Callable[[OpenFile], Iterator[Row]] | None
-    as_side: Callable[[OpenFile], Side] | None
-
-
-# The first row that matches a file reads it. A row with None is skipped when the file is given in that role.
-_FORMATS = (
-    _Format(OpenFile.is_arrow, pairs.from_arrow, sides.from_arrow),
-    _Format(OpenFile.is_workbook, pairs.from_workbook, sides.from_workbook),
-    _Format(OpenFile.is_plain_tsv, pairs.from_delimited, sides.from_lines),
-    _Format(OpenFile.is_wmt_xml, pairs.from_bitext, sides.from_wmt_xml),
-    _Format(OpenFile.is_bitext_xml, pairs.from_bitext, _refuse_as_side),
-    _Format(OpenFile.is_sgml, _refuse_as_table, sides.from_sgml),
-    _Format(OpenFile.is_sgml_fragment, None, sides.from_sgml),
-    _Format(OpenFile.is_iwslt_text, None, sides.from_iwslt_text),
-    _Format(OpenFile.declares_xml, _refuse_xml, _refuse_xml),
-    _Format(OpenFile.is_markup, _refuse_xml, None),
-    _Format(OpenFile.is_forced_text, None, sides.from_lines),
-    _Format(OpenFile.is_subtitles, _refuse_as_table, sides.from_subtitles),
-    _Format(OpenFile.is_gettext, pairs.from_gettext, _refuse_as_side),
-    _Format(OpenFile.is_unsupported, None, sides.refuse_unsupported),
-    _Format(OpenFile.is_json_table, pairs.from_json, None),
-    _Format(OpenFile.is_json_side, None, sides.from_json),
-    _Format(lambda file: True, pairs.from_delimited, sides.from_lines),
-)
-
-
-def _read_table_file(name: str, reading: Reading, tabs_only: bool = False) -> Iterator[Row]:
-    if reading.settings.format == "text":  # that value applies only to sides
-        reading = reading.changed(format=None)
-    with open_bytes(name) as stream:
-        file = OpenFile(name, stream, reading, reading.settings.format or suffix_of(name), tabs_only=tabs_only)
-        reader = next(row.as_table for row in _FORMATS if row.as_table and row.matches(file))
-        yield from reader(file)
-
-
-def _read_side_file(name: str, reading: Reading, is_target: bool) -> Side:
-    with open_bytes(name) as stream:
-        file = OpenFile(name, stream, reading, suffix_of(name), is_target=is_target)
-        reader = next(row.as_side for row in _FORMATS if row.as_side and row.matches(file))
-        yield from reader(file)
+Sides = dict[str, str]  # maps the language or role in a member's name to that member
 
 
 def read_table(name: str, reading: Reading) -> Iterator[Row]:
     """Yield the pairs of one file or archive that holds both sides."""
     members = members_of(name)
     if members is None:
-        return without_blank_end(_read_table_file(name, reading))
+        return without_blank_end(read_table_file(name, reading))
     return without_blank_end(_read_archive(split_member(name)[0], members, reading))
 
 
@@ -116,20 +58,20 @@ def read_every_pair(source: str, target: str, encoding: str | None, note: Note) 
 
 def _zip_files(source: str, target: str, reading: Reading) -> Iterator[Row]:
     names = [choose_member(source), choose_member(target)]
-    return zip_sides(names, _read_side_file(names[0], reading, False), _read_side_file(names[1], reading, True))
+    return zip_sides(names, read_side_file(names[0], reading, False), read_side_file(names[1], reading, True))
 
 
 def _read_archive(path: str, members: list[str], reading: Reading) -> Iterator[Row]:
     """Read the archive's only table. If it has none, read the two members that are named as its sides."""
-    members = [member for member in members if not NOT_CORPUS.search(member)] or members
-    one_sided = {member for group in aligned_sets(members) for member in group.values()}
+    members = [member for member in members if not _NOT_CORPUS.search(member)] or members
+    one_sided = {member for group in _aligned_sets(members) for member in group.values()}
 
     def is_table(member: str) -> bool:
         suffix = suffix_of(member)
         if len(members) == 1 or (suffix in ("tsv", "csv", "jsonl", *_NOT_PLAIN_TEXT) and member not in one_sided):
             return True  # even if it is broken, so that reading it reports the real problem
-        read = partial(_read_table_file, path + MEMBER + member, tabs_only=suffix != "csv" and member in one_sided)
-        return pairs.holds_pairs(read, reading.changed(columns=None))
+        trial, tabs_only = reading.for_trial().changed(columns=None), suffix != "csv" and member in one_sided
+        return holds_pairs(read_table_file(path + MEMBER + member, trial, tabs_only))
 
     tables = [member for member in members if is_table(member)]
     preferred = [member for member in tables if suffix_of(member) not in (*_NOT_PLAIN_TEXT, "po")] or tables
@@ -139,9 +81,47 @@ def _read_archive(path: str, members: list[str], reading: Reading) -> Iterator[R
         chosen = preferred[0]
         if others := [member for member in members if member != chosen and (member in tables or member in one_sided)]:
             reading.note(f"Warning: read only {chosen} of {path}. It also holds {abridge(others)}.")
-        return _read_table_file(path + MEMBER + chosen, reading)
-    by_language = choose_sides(path, members, reading.settings.columns)
+        return read_table_file(path + MEMBER + chosen, reading)
+    by_language = _choose_sides(path, members, reading.settings.columns)
     reading.directions.check(path, *by_language)
     source, target = by_language.values()
     reading.note(f"{path}: aligned files; the source is {source} and the target {target}.")
     return read_sides(path + MEMBER + source, path + MEMBER + target, reading)
+
+
+def _aligned_sets(members: Sequence[str]) -> list[Sides]:
+    """Return the groups of members whose names differ only in a language, like Books.de-en.de and Books.de-en.en."""
+    groups: dict[str, Sides] = defaultdict(dict)
+    for member in members:
+        name = re.sub(r"(?i)\.(txt|sgml?|xml|srt|vtt|jsonl?|[ct]sv)$", "", uncompressed_name(member))
+        for start in (mark.end() for mark in re.finditer(r"^|[./_-]", name)):
+            label = label_of(name[start:]) if not re.search(r"[./]", name[start:]) else None
+            if label and (label.language or label.role):
+                groups[re.sub(r"[-.](src|ref)\b", "", name[:start])][name[start:]] = member
+                break
+    return [sides for sides in groups.values() if len(sides) > 1]
+
+
+def _choose_sides(path: str, members: Sequence[str], columns: Sequence[int | str] | None) -> Sides:
+    """Return the source member and the target member. An archive has no order, so names or ``columns`` must decide."""
+    sets = _aligned_sets(members) or ([dict(zip(members, members, strict=True))] if len(members) == 2 else [])
+    wanted = [str(column) for column in columns or ("source", "target")]
+    matches = []
+    for sides in sets:
+        found = [find_named(list(sides), name) or find_named(list(sides.values()), name) for name in wanted]
+        if all(len(places) == 1 for places in found) and found[0] != found[1]:
+            matches.append(dict([*sides.items()][places[0]] for places in found))
+    if len(matches) == 1:
+        return matches[0]
+    if not matches and len(sets) == 1:
+        (first, second, *_), listing = sets[0], "".join(f"\n  {side}: {member}" for side, member in sets[0].items())
+        cause = f"data.columns names {','.join(wanted)}, but the" if columns else "The"
+        raise SeveralChoicesError(
+            f"{cause} archive {path} holds a file for each language, in no order:{listing}\n"
+            f"Name the source and the target, as in --set data.columns={first},{second} or ={second},{first}."
+        )
+    example = [*(matches or sets)[0].values()] if sets else [*members, *members]
+    raise InputError(
+        f"The archive {path} holds {abridge(members, 8)}. None holds both sides. Name one for each, as in "
+        f"--train-src {path}{MEMBER}{example[0]} --train-tgt {path}{MEMBER}{example[1]}"
+    )

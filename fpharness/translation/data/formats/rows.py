@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fpharness.errors import InputError
+from fpharness.observer import SILENT
 from fpharness.translation.data.columns.labels import label_of
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.text import clean
@@ -76,3 +77,7 @@ class Reading:
 
     def changed(self, **settings: Any) -> "Reading":
         return replace(self, settings=self.settings.model_copy(update=settings))
+
+    def for_trial(self) -> "Reading":
+        """Return a silent copy, for testing whether a sheet or an archive's member holds pairs."""
+        return replace(self.changed(format=None), note=SILENT.note, directions=Directions())

@@ -1,76 +1,87 @@
-"""One reader for each format of a file that holds one side."""
+"""Recognize the format of a file that holds one side, and read its sentences."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import chain
-from typing import NoReturn
 
 from fpharness.errors import InputError, abridge
 from fpharness.translation.data.columns.contents import CONSTANT, NOTHING, Contents
 from fpharness.translation.data.columns.headers import find_side_header
 from fpharness.translation.data.formats.aligned import Side, plain_side
+from fpharness.translation.data.formats.files import ZIP, open_bytes, suffix_of
 from fpharness.translation.data.formats.nested import level_of_side, unnest
-from fpharness.translation.data.formats.open_file import UNSUPPORTED, OpenFile
-from fpharness.translation.data.formats.parsers import delimited, json_records, subtitles, tagged
-from fpharness.translation.data.formats.parsers.bitext_xml import wmt_side
+from fpharness.translation.data.formats.open_file import OpenFile
+from fpharness.translation.data.formats.parsers import delimited, json_records, po, subtitles, tagged
+from fpharness.translation.data.formats.parsers.bitext_xml import BITEXTS, wmt_side
 from fpharness.translation.data.formats.parsers.parquet import arrow_records
 from fpharness.translation.data.formats.parsers.workbook import Workbook
-from fpharness.translation.data.formats.rows import Cells, Sentence
+from fpharness.translation.data.formats.rows import Cells, Reading, Sentence
 from fpharness.translation.data.formats.side_tables import by_id, sentences_of_cells, sentences_of_keys, side_separator
 
-
-def from_wmt_xml(file: OpenFile) -> Side:
-    file.reading.note(f"{file.name}: WMT's XML; took the text of each <seg>.")
-    return (Sentence(*segment) for segment in wmt_side(file.name, file.stream, file.is_target))
-
-
-def from_sgml(file: OpenFile) -> Side:
-    file.reading.note(f"{file.name}: SGML; took the text of each <seg>.")
-    return tagged.segments(file.name, file.lines())
+_UNSUPPORTED = {  # by suffix, the formats to convert the file to
+    **dict.fromkeys(("ass", "ssa", "sbv"), "SRT or WebVTT"),
+    **dict.fromkeys(("yaml", "yml", "toml", "properties", "strings"), "JSON or CSV"),
+}
+_GIVE_AS_TABLE = "which holds both sides. Give it as --train, --val or --test."
 
 
-def from_iwslt_text(file: OpenFile) -> Side:
-    file.reading.note(f"{file.name}: IWSLT's tagged text; ignored the lines about each talk.")
-    return tagged.talk_lines(file.lines())
+def read_side_file(name: str, reading: Reading, is_target: bool) -> Side:
+    with open_bytes(name) as stream, ExitStack() as stack:
+        yield from _by_format(OpenFile(name, stream, stack, reading, suffix_of(name), is_target))
 
 
-def from_subtitles(file: OpenFile) -> Side:
-    file.reading.note(f"{file.name}: subtitles; took the text of each cue.")
-    return subtitles.cues(file.name, file.lines())
+def _by_format(file: OpenFile) -> Side:
+    as_text = file.settings.format == "text" or file.reading.as_second_release
+    if file.is_arrow():
+        return sentences_of_keys(*unnest(file, arrow_records(file), level_of_side))
+    if file.stream.peek().startswith(ZIP):
+        return _from_workbook(file)
+    if file.is_plain_tsv():  # this skips the slower tests below
+        return plain_side(file.lines()) if as_text else _from_lines(file)
+    if tagged_side := _from_tags(file):
+        return tagged_side
+    if as_text:
+        return plain_side(file.lines())
+    if subtitles.is_subtitles(file):
+        file.note("subtitles; took the text of each cue.")
+        return subtitles.cues(file)
+    if po.is_po(file):
+        raise InputError(f"{file.name} is a gettext catalogue, {_GIVE_AS_TABLE}")
+    if file.kind in _UNSUPPORTED:
+        raise InputError(f"{file.name} is in a format that cannot be read. Convert it to {_UNSUPPORTED[file.kind]}.")
+    if json_records.is_side(file):
+        found = json_records.records_of(file, one_side=True)
+        return sentences_of_keys(*unnest(file, found._replace(records=by_id(found.records)), level_of_side))
+    return _from_lines(file)
 
 
-def refuse_unsupported(file: OpenFile) -> NoReturn:
-    raise InputError(f"{file.name} is in a format that cannot be read. Convert it to {UNSUPPORTED[file.kind]}.")
+def _from_tags(file: OpenFile) -> Side | None:
+    """Return the sentences of XML, SGML or IWSLT's tagged text, or None if the file is none of those."""
+    if file.root == "dataset":
+        file.note("WMT's XML; took the text of each <seg>.")
+        return (Sentence(*segment) for segment in wmt_side(file.name, file.stream, file.is_target))
+    if file.root in BITEXTS:
+        raise InputError(f"{file.name} is {BITEXTS[file.root][0]}, {_GIVE_AS_TABLE}")
+    if file.root in tagged.SGML_ROOTS or (file.root in ("doc", "seg", "p") and tagged.SEGMENT.search(file.start)):
+        file.note("SGML; took the text of each <seg>.")
+        return tagged.segments(file.name, file.lines())
+    if file.root in tagged.TALK_ROOTS or (file.root and ".tags." in file.name):
+        file.note("IWSLT's tagged text; ignored the lines about each talk.")
+        return tagged.talk_lines(file.lines())
+    if file.start.startswith("<?xml"):
+        raise file.unknown_xml()
+    return None
 
 
-def from_arrow(file: OpenFile) -> Side:
-    return _from_records(file, arrow_records(file.name, file.stream))
-
-
-def from_json(file: OpenFile) -> Side:
-    encoding = file.reading.settings.encoding
-    found = json_records.records_of(file.name, file.stream, file.start, file.kind, encoding, one_side=True)
-    return _from_records(file, found._replace(records=by_id(found.records)))
-
-
-def _from_records(file: OpenFile, found: json_records.Records) -> Side:
-    found, reading = unnest(file.name, found, file.reading, level_of_side)
-    return sentences_of_keys(file.name, found.description, found.records, file.is_target, reading)
-
-
-def from_workbook(file: OpenFile) -> Side:
-    with ExitStack() as stack:
-        book = Workbook(file.name, file.stream, stack)
-        if named := book.named_sheet():
-            sheets = [named]
-        else:
-            sheets = [sheet for sheet in book.visible if any(cells for _, cells in book.records(sheet))]
-        if len(sheets) != 1:
-            raise InputError(
-                f"{file.name} has the sheets {abridge(book.visible, 8)}. Name one, as in 'book.xlsx::Sheet2'."
-            )
-        rows = _with_empty_rows(book.records(sheets[0]))
-        yield from sentences_of_cells(file.name, f"the sheet {sheets[0]!r}", rows, file.is_target, file.reading)
+def _from_workbook(file: OpenFile) -> Side:
+    book = Workbook(file)
+    if named := book.named_sheet():
+        sheets = [named]
+    else:
+        sheets = [sheet for sheet in book.visible if any(cells for _, cells in book.records(sheet))]
+    if len(sheets) != 1:
+        raise InputError(f"{file.name} has the sheets {abridge(book.visible, 8)}. Name one, as in 'book.xlsx::Sheet2'.")
+    return sentences_of_cells(file, f"the sheet {sheets[0]!r}", _with_empty_rows(book.records(sheets[0])))
 
 
 def _with_empty_rows(records: Iterator[Cells]) -> Iterator[Cells]:
@@ -82,25 +93,21 @@ def _with_empty_rows(records: Iterator[Cells]) -> Iterator[Cells]:
         last = number
 
 
-def from_lines(file: OpenFile) -> Side:
+def _from_lines(file: OpenFile) -> Side:
     """Read one sentence per line, unless the lines are the rows of a CSV or TSV file."""
-    name, lines, reading, settings = file.name, file.lines(), file.reading, file.reading.settings
-    if file.is_forced_text():
-        return plain_side(lines)
+    name, lines, settings = file.name, file.lines(), file.settings
     head = delimited.first_lines(lines)
     lines = chain(head, lines)
     if separator := side_separator(head, file.kind):
-        records = delimited.records_of(name, lines, separator, file.kind == "csv", reading)
-        description = f"separated by {delimited.SEPARATORS[separator]}"
-        return sentences_of_cells(name, description, records, file.is_target, reading)
+        return sentences_of_cells(file, *delimited.records_of(file, lines, separator))
     if file.kind in ("csv", "tsv"):
-        quoted = settings.quoting is not False and delimited.is_quoted(name, settings.encoding, commas_needed=1)
+        quoted = settings.quoting is not False and delimited.is_quoted(file, commas_needed=1)
         if quoted or find_side_header([[line] for line in head], settings.header) is not None:
             lines = (line.replace("\t", " ") for line in lines)
             cells = delimited.quoted_records(name, lines, "\t") if quoted else delimited.literal_records(lines, "\t")
-            return sentences_of_cells(name, "a single column", cells, file.is_target, reading)
+            return sentences_of_cells(file, "a single column", cells)
     if reason := _why_not_sentences(head):
-        reading.note(f"Warning: {name} is read as a sentence to a line, but {reason}.")
+        file.reading.note(f"Warning: {name} is read as a sentence to a line, but {reason}.")
     return plain_side(lines)
 
 

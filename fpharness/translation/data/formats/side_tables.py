@@ -9,8 +9,9 @@ from fpharness.translation.data.columns.choice import Columns, SeveralChoicesErr
 from fpharness.translation.data.columns.contents import NOTHING, Contents, contents_of
 from fpharness.translation.data.columns.headers import find_side_header
 from fpharness.translation.data.columns.labels import find_named, names_id, names_text
+from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.delimited import trial_rows
-from fpharness.translation.data.formats.rows import Cells, Keyed, Reading, Sentence
+from fpharness.translation.data.formats.rows import Cells, Keyed, Sentence
 from fpharness.translation.data.formats.tables import SAMPLE_ROWS, as_cell, columns_of, keys_of
 from fpharness.translation.data.text import clean
 
@@ -51,8 +52,8 @@ def side_separator(head: Sequence[str], suffix: str) -> str | None:
     return None
 
 
-def _text_column(columns: Columns, is_target: bool, reading: Reading) -> int:
-    wanted = reading.settings.columns[is_target] if reading.settings.columns else None
+def _text_column(file: OpenFile, columns: Columns) -> int:
+    wanted = file.settings.columns[file.is_target] if file.settings.columns else None
     if isinstance(wanted, str) and len(found := find_named(columns.names, wanted)) == 1:
         return found[0]
     filled = [i for i, column in enumerate(columns.contents) if column.kind != NOTHING and not column.nested]
@@ -60,15 +61,15 @@ def _text_column(columns: Columns, is_target: bool, reading: Reading) -> int:
     texts = [i for i in texts or columns.named_texts(filled) if not names_id(columns.name(i))] or texts
     if len(texts) != 1 and wanted:
         return columns.given([wanted])[0]
-    role = [i for i in find_named(columns.names, "target" if is_target else "source") if i in texts]
+    role = [i for i in find_named(columns.names, "target" if file.is_target else "source") if i in texts]
     sentences = [i for i in texts if columns.contents[i].punctuated or not columns.contents[i].terse]
     for candidates in (texts, sentences, role, columns.named_texts(texts)):
         if len(candidates) == 1:
             return candidates[0]
     if not texts:
-        raise InputError(f"{columns.file} has no column of sentences:{columns.listing()}")
+        raise InputError(f"{file.name} has no column of sentences:{columns.listing()}")
     raise SeveralChoicesError(
-        f"{columns.file} is given as one side, but has several columns that could be it:{columns.listing()}\n"
+        f"{file.name} is given as one side, but has several columns that could be it:{columns.listing()}\n"
         "Name the source's column and the target's, as in --set data.columns=2,2. A file with both sides is given as "
         "--train, --val or --test. To take each line as it is, add --set data.format=text."
     )
@@ -84,31 +85,29 @@ def _id_columns(columns: Columns, text: int) -> list[int]:
 
 
 def _sentences(
-    columns: Columns, keys: Sequence[Any], records: Iterable[Keyed], description: str, is_target: bool, reading: Reading
+    file: OpenFile, description: str, records: Iterable[Keyed], columns: Columns, keys: Sequence[Any]
 ) -> Iterator[Sentence]:
-    text = _text_column(columns, is_target, reading)
+    text = _text_column(file, columns)
     ids = _id_columns(columns, text)
     with_ids = f", with ids in {' and '.join(map(columns.title, ids))}" if ids else ""
-    reading.note(f"{columns.file}: {description}; took {columns.title(text)}{with_ids}.")
+    file.note(f"{description}; took {columns.title(text)}{with_ids}.")
     for number, record in records:
         if record is None or (ids and not any(map(clean, map(as_cell, record.values())))):
             continue
         sentence = record.get(keys[text])
         if isinstance(sentence, dict | list | bytes) or (record and keys[text] not in record and not ids):
-            raise InputError(f"{columns.file}, line {number}: {columns.title(text)} holds no text. Fix that record.")
+            raise InputError(f"{file.name}, line {number}: {columns.title(text)} holds no text. Fix that record.")
         try:
             as_cell(sentence).encode()
         except UnicodeEncodeError:
-            raise InputError(f"{columns.file}, line {number} holds half of a surrogate pair. Fix it.") from None
+            raise InputError(f"{file.name}, line {number} holds half of a surrogate pair. Fix it.") from None
         yield Sentence(number, as_cell(sentence), id=" ".join(_as_id(record.get(keys[i])) for i in ids))
 
 
-def sentences_of_cells(
-    name: str, description: str, records: Iterator[Cells], is_target: bool, reading: Reading
-) -> Iterator[Sentence]:
+def sentences_of_cells(file: OpenFile, description: str, records: Iterator[Cells]) -> Iterator[Sentence]:
     """Yield the sentences of rows of cells, which may start with a title and a header."""
     head, header = list(islice(records, SAMPLE_ROWS)), []
-    if (at := find_side_header([row for _, row in head], reading.settings.header)) is not None:
+    if (at := find_side_header([row for _, row in head], file.settings.header)) is not None:
         description += f", with a header on line {head[at][0]}"
         header, head = head[at][1], head[at + 1 :]
     contents = contents_of([row[: len(header) or None] for _, row in head if any(row)], len(header))
@@ -116,13 +115,13 @@ def sentences_of_cells(
     def checked(number: int, row: list[str]) -> Keyed:
         if any(map(clean, row[len(contents) :])):
             raise InputError(
-                f"{name}, line {number} has more columns than the others. Put its sentence in quotation marks, or "
+                f"{file.name}, line {number} has more columns than the others. Put its sentence in quotation marks, or "
                 "add --set data.format=text to take each line as it is."
             )
         return number, dict(enumerate(row))
 
     rows = (checked(number, row) for number, row in chain(head, records))
-    return _sentences(Columns(name, header, contents), range(len(contents)), rows, description, is_target, reading)
+    return _sentences(file, description, rows, Columns(file.name, header, contents), range(len(contents)))
 
 
 def _leaves(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[dict[str, Any]]:
@@ -160,14 +159,10 @@ def by_id(records: Iterator[Keyed]) -> Iterator[Keyed]:
     return enumerate(_leaves(entries), 1)
 
 
-def sentences_of_keys(
-    name: str, description: str, records: Iterator[Keyed], is_target: bool, reading: Reading
-) -> Iterator[Sentence]:
+def sentences_of_keys(file: OpenFile, description: str, records: Iterator[Keyed]) -> Iterator[Sentence]:
     head = list(islice(records, SAMPLE_ROWS))
     sample = [record for _, record in head if record]
     if sample and 0 in sample[0]:  # the records are lists, and the first may be a header
-        cells = (
-            (line, [*map(as_cell, record.values())]) for line, record in chain(head, records) if record is not None
-        )
-        return sentences_of_cells(name, description, cells, is_target, reading)
-    return _sentences(columns_of(name, sample), keys_of(sample), chain(head, records), description, is_target, reading)
+        rows = ((line, record) for line, record in chain(head, records) if record is not None)
+        return sentences_of_cells(file, description, ((line, [*map(as_cell, row.values())]) for line, row in rows))
+    return _sentences(file, description, chain(head, records), columns_of(file.name, sample), keys_of(sample))

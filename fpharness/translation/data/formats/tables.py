@@ -9,6 +9,7 @@ from fpharness.errors import InputError, abridge
 from fpharness.translation.data.columns.choice import Columns
 from fpharness.translation.data.columns.contents import NESTED, NOTHING, Contents, contents_of
 from fpharness.translation.data.columns.headers import find_header
+from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.rows import HEAD_ROWS, Cells, Keyed, Reading, Row
 from fpharness.translation.data.text import clean
 
@@ -99,21 +100,21 @@ def _requiring_sentences(rows: Iterator[Row], columns: Columns, pair: list[int],
     yield from rows
 
 
-def rows_of_cells(name: str, description: str, records: Iterator[Cells], reading: Reading) -> Iterator[Row]:
+def rows_of_cells(file: OpenFile, description: str, records: Iterator[Cells]) -> Iterator[Row]:
     """Yield the pairs of rows of cells, which may start with a title and a header."""
     head, header, remark = head_of(records, SAMPLE_ROWS), None, " There is no header."
     if not head:
-        raise InputError(f"{name} is empty.")
-    at = find_header([row for _, row in head[:HEAD_ROWS]], reading.settings.columns, reading.settings.header)
+        raise InputError(f"{file.name} is empty.")
+    at = find_header([row for _, row in head[:HEAD_ROWS]], file.settings.columns, file.settings.header)
     if at is not None:
         title = f", and the title above it ({clean(' '.join(head[0][1]))[:60]!r})" if at else ""
         header, remark, head = head[at][1], f" Passed over the header on line {head[at][0]}{title}.", head[at + 1 :]
     body = [row for _, row in head if row != header]
     if not any(map(_width, body)):
-        raise InputError(f"{name} has a header and no pairs. If that line is a pair, add --set data.header=false.")
-    columns = Columns(name, header or [], contents_of(body, len(header or ())))
-    pair = _choose(columns, description, remark, reading)
-    return _requiring_sentences(pick_cells(head, records, header, pair), columns, pair, reading)
+        raise InputError(f"{file.name} has a header and no pairs. If that line is a pair, add --set data.header=false.")
+    columns = Columns(file.name, header or [], contents_of(body, len(header or ())))
+    pair = _choose(columns, description, remark, file.reading)
+    return _requiring_sentences(pick_cells(head, records, header, pair), columns, pair, file.reading)
 
 
 def as_cell(value: Any) -> str:
@@ -135,19 +136,19 @@ def columns_of(name: str, sample: Sequence[Mapping[Any, Any]]) -> Columns:
     return Columns(name, [key for key in keys if isinstance(key, str)], contents)
 
 
-def rows_of_keys(name: str, description: str, records: Iterator[Keyed], reading: Reading) -> Iterator[Row]:
+def rows_of_keys(file: OpenFile, description: str, records: Iterator[Keyed]) -> Iterator[Row]:
     """Yield the pairs of records with named fields. Each key counts as a column."""
     head = list(islice(records, SAMPLE_ROWS))
     sample = [record for _, record in head if record]
     # The records are lists, and the first may be a header.
     if sample and all(isinstance(key, int) for key in sample[0]):
         cells = ((line, [*map(as_cell, (record or {}).values())]) for line, record in chain(head, records))
-        return rows_of_cells(name, description, cells, reading)
+        return rows_of_cells(file, description, cells)
     keys = keys_of(sample)
     if not keys:
-        raise InputError(f"{name} is {description}, but holds no pairs.")
+        raise InputError(f"{file.name} is {description}, but holds no pairs.")
     if len(keys) > SAMPLE_ROWS:
-        raise InputError(f"{name} has {len(keys):,} different keys. Save it with a record for each pair.")
-    columns = columns_of(name, sample)
-    pair = _choose(columns, description, "", reading)
-    return _requiring_sentences(pick_keys(chain(head, records), [keys[i] for i in pair]), columns, pair, reading)
+        raise InputError(f"{file.name} has {len(keys):,} different keys. Save it with a record for each pair.")
+    columns = columns_of(file.name, sample)
+    pair = _choose(columns, description, "", file.reading)
+    return _requiring_sentences(pick_keys(chain(head, records), [keys[i] for i in pair]), columns, pair, file.reading)

@@ -1,8 +1,8 @@
 """Parse the XML formats that hold both sides: TMX, XLIFF 1.2 and 2, and WMT's test sets since 2021."""
 
 import re
-from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator
+from typing import IO, Any
 
 from fpharness.errors import InputError
 from fpharness.translation.data.columns.labels import find_named
@@ -105,13 +105,5 @@ def wmt_side(name: str, stream: IO[bytes], is_target: bool) -> Iterator[tuple[in
         yield from ((segment.sourceline, _text(segment)) for side in sides for segment in side.iter("{*}seg"))
 
 
-class Bitext(NamedTuple):
-    description: str
-    parse: Callable[[str, IO[bytes]], Iterator[Keyed]]
-
-
-BITEXTS: dict[str | None, Bitext] = {  # by the name of the root element
-    "tmx": Bitext("TMX", tmx_records),
-    "xliff": Bitext("XLIFF", xliff_records),
-    "dataset": Bitext("WMT's XML", wmt_records),
-}
+# By the name of the root element: the format's name for messages, and its parser.
+BITEXTS = {"tmx": ("TMX", tmx_records), "xliff": ("XLIFF", xliff_records), "dataset": ("WMT's XML", wmt_records)}

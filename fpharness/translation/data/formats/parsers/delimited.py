@@ -14,11 +14,12 @@ from pathlib import Path
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.files import lines_of, split_member
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, too_large
-from fpharness.translation.data.formats.rows import HEAD_ROWS, Cells, Note, Reading
+from fpharness.translation.data.formats.open_file import OpenFile
+from fpharness.translation.data.formats.rows import HEAD_ROWS, Cells
 from fpharness.translation.data.text import clean
 
 FAST_ALIGN = "|||"
-SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", FAST_ALIGN: FAST_ALIGN}
+_SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", FAST_ALIGN: FAST_ALIGN}
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _FIELD = re.compile(rf'\t({_QUOTED.pattern}|[^"\t\n]*+)')
 
@@ -136,30 +137,31 @@ def _saved_by_spreadsheet(lines: Iterator[str], commas_needed: int) -> bool:
     return escaped or for_commas or (quoted > 2 and not bare_text)
 
 
-def is_quoted(name: str, encoding: str | None, commas_needed: int = 5) -> bool:
-    rereadable = Path(split_member(name)[0]).is_file()  # a pipe can be read only once
-    return rereadable and _saved_by_spreadsheet(lines_of(name, encoding), commas_needed)
+def is_quoted(file: OpenFile, commas_needed: int = 5) -> bool:
+    rereadable = Path(split_member(file.name)[0]).is_file()  # a pipe can be read only once
+    return rereadable and _saved_by_spreadsheet(lines_of(file.name, file.settings.encoding), commas_needed)
 
 
-def records_of(name: str, lines: Iterator[str], separator: str, is_csv: bool, reading: Reading) -> Iterator[Cells]:
-    quoting = reading.settings.quoting
-    if quoting is False or separator == FAST_ALIGN:
-        return literal_records(lines, separator)
-    if quoting or separator != "\t" or is_csv:
-        return quoted_records(name, lines, separator)
-    return _tsv_records(name, lines, reading.settings.encoding, reading.note)
+def records_of(file: OpenFile, lines: Iterator[str], separator: str) -> tuple[str, Iterator[Cells]]:
+    """Return a description of the table, and its rows."""
+    description = f"separated by {_SEPARATORS[separator]}"
+    if file.settings.quoting is False or separator == FAST_ALIGN:
+        return description, literal_records(lines, separator)
+    if file.settings.quoting or separator != "\t" or file.kind == "csv":
+        return description, quoted_records(file.name, lines, separator)
+    return description, _tsv_records(file, lines)
 
 
-def _tsv_records(name: str, lines: Iterator[str], encoding: str | None, note: Note) -> Iterator[Cells]:
+def _tsv_records(file: OpenFile, lines: Iterator[str]) -> Iterator[Cells]:
     """Yield the rows of a TSV file. The extra pass in ``is_quoted`` is put off until a quotation mark appears."""
     asked, bare = False, False  # bare: some cell has a quotation mark that CSV would not allow
     wrapped, escaped = 0, 0  # the first line with a quoted cell, and the first with an escaped one
     for number, line in enumerate(lines, 1):
         cells = line.split("\t")
         if '"' in line:
-            if not asked and is_quoted(name, encoding):
-                note(f"{name}: removed the quotation marks that a spreadsheet put around fields, from line {number}.")
-                yield from quoted_records(name, chain([line], lines), "\t", number)
+            if not asked and is_quoted(file):
+                file.note(f"removed the quotation marks that a spreadsheet put around fields, from line {number}.")
+                yield from quoted_records(file.name, chain([line], lines), "\t", number)
                 return
             asked = True
             bare = bare or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
@@ -167,7 +169,7 @@ def _tsv_records(name: str, lines: Iterator[str], encoding: str | None, note: No
             escaped = escaped or number * any(map(_is_escaped, cells))
         yield number, cells
     if suspect := escaped or (0 if bare else wrapped):
-        note(
-            f"Warning: {name}, line {suspect} has a field in quotation marks, which were kept as text. "
+        file.reading.note(
+            f"Warning: {file.name}, line {suspect} has a field in quotation marks, which were kept as text. "
             "If a spreadsheet put them there, add --set data.quoting=true."
         )

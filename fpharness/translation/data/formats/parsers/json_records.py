@@ -13,12 +13,13 @@ import numpy as np
 
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import MAX_DEPTH, Meter, too_deep
+from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.rows import Keyed
-from fpharness.translation.data.text import clean, decode, read_lines, undecodable
+from fpharness.translation.data.text import clean, decode, undecodable
 
 SUFFIXES = ("jsonl", "ndjson", "json")
 OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
-ARRAY = re.compile(r'\[\s*(\{\s*"[^"]*"\s*:|\[\s*")')
+_ARRAY = re.compile(r'\[\s*(\{\s*"[^"]*"\s*:|\[\s*")')
 _STRINGS = re.compile(r'\[\s*"')
 _OPENINGS = ("start_map", "start_array")
 _DEPTH = 3  # the fields of nested objects become columns, down to this depth
@@ -95,30 +96,33 @@ def _opens_record(prefix: str, event: str) -> bool:
     return event in _OPENINGS and prefix.rpartition(".")[2] == "item"
 
 
-def _place_of_records(name: str, start: str) -> str | None:
-    """Return the ijson prefix of the records in a document that begins with ``start``, or None for JSON Lines."""
-    first, *others = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
-    if others and (_parsed(first) is not None or (first.rstrip().endswith("}") and first.startswith("{"))):
-        return None
+def _place_of_records(file: OpenFile, first_line: str) -> str | None:
+    """Return the ijson prefix of the document's records, or None for JSON Lines."""
     place = None
     with suppress(ijson.JSONError, UnicodeError):
-        _Nesting(name).check(start.encode())
-        for prefix, event, _ in ijson.parse(io.BytesIO(start.encode())):
+        _Nesting(file.name).check(start := file.start.encode())
+        for prefix, event, _ in ijson.parse(io.BytesIO(start)):
             if _opens_record(prefix, event) and not (place and prefix.startswith(place)):
                 if place:  # a second list, so the whole document is the record
                     return ""
                 place = prefix
     if place:
         return place
-    return "" if first.strip() in ("{", "[", "[]") else None  # objects one after another, as jq prints them
+    return "" if first_line.strip() in ("{", "[", "[]") else None  # objects one after another, as jq prints them
 
 
-def is_side(start: str, suffix: str) -> bool:
+def is_table(file: OpenFile) -> bool:
+    if file.kind in SUFFIXES:
+        return bool(file.start)
+    return bool(OBJECT.match(file.start) or _ARRAY.match(file.start)) and not file.settings.format
+
+
+def is_side(file: OpenFile) -> bool:
     """Return True if a side is JSON. A sentence can start with a bracket too, so without the suffix it must parse."""
-    if suffix in SUFFIXES:
-        # The parser then reports comments and code fences.
+    start = file.start
+    if file.kind in SUFFIXES:  # comments and code fences count too, so that the parser reports them
         return start.startswith(("[", "{", '"', "null", "//", "/*", "```"))
-    if not (OBJECT.match(start) or ARRAY.match(start) or _STRINGS.match(start)):
+    if not (OBJECT.match(start) or _ARRAY.match(start) or _STRINGS.match(start)):
         return False
     try:
         ijson.basic_parse_coro(ijson.sendable_list(), multiple_values=True).send(start.encode(errors="replace"))
@@ -136,9 +140,9 @@ def _only_list(name: str, events: Iterable[tuple[str, str, Any]], place: str) ->
         yield prefix, event, value
 
 
-def _document_records(name: str, stream: io.BufferedReader, place: str, encoding: str | None) -> Iterator[Keyed]:
+def _document_records(file: OpenFile, place: str) -> Iterator[Keyed]:
     """Yield the records of a JSON document, numbered from 1. The document may be one line of any length."""
-    pieces, number = decode(stream, encoding), 0
+    name, pieces, number = file.name, decode(file.stream, file.settings.encoding), 0
     nesting, meter = _Nesting(name), Meter(f"{name}, item 1")
 
     def read(size: int) -> bytes:
@@ -164,15 +168,15 @@ def _document_records(name: str, stream: io.BufferedReader, place: str, encoding
         raise undecodable(f"{name}, after item {number}", error) from None
 
 
-def records_of(
-    name: str, stream: io.BufferedReader, start: str, suffix: str, encoding: str | None, one_side: bool = False
-) -> Records:
+def records_of(file: OpenFile, one_side: bool = False) -> Records:
     """Return the records of JSON in any layout. With ``one_side``, each string in an array is a record too."""
-    place = _place_of_records(name, start)
-    first, *others = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
-    if one_side and not place and not (others and _parsed(first) is not None):
-        place = "item" if start.startswith("[") else "" if start.startswith("{") else None
-    if place is None or (suffix == "jsonl" and OBJECT.match(first)):
-        return Records("JSON Lines", line_records(name, read_lines(stream, name, encoding)))
-    records = _document_records(name, stream, place, encoding)
-    return Records("JSON, with items for lines", records, place.removesuffix("item").removesuffix("."))
+    first, *others = re.split(r"[\r\n]+", file.start.strip(), maxsplit=1)
+    several_values = others and _parsed(first) is not None
+    several_objects = others and first.startswith("{") and first.rstrip().endswith("}")  # even if the first is broken
+    place = None if several_values or several_objects else _place_of_records(file, first)
+    if one_side and not place and not several_values:
+        place = {"[": "item", "{": ""}.get(file.start[:1])
+    if place is None or (file.kind == "jsonl" and OBJECT.match(first)):
+        return Records("JSON Lines", line_records(file.name, file.lines()))
+    within = place.removesuffix("item").removesuffix(".")
+    return Records("JSON, with items for lines", _document_records(file, place), within)

@@ -8,7 +8,7 @@ from typing import Any
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.files import PARQUET
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, too_large
-from fpharness.translation.data.formats.parsers.extras import require
+from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.json_records import Records, fields_of
 from fpharness.translation.data.formats.rows import Keyed
 from fpharness.translation.data.text import BLOCK_BYTES
@@ -41,13 +41,13 @@ def _rows(name: str, batch: Any) -> Iterator[dict[str, Any]]:
     return (dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True))
 
 
-def arrow_records(name: str, stream: BufferedReader) -> Records:
-    is_parquet = stream.peek().startswith(PARQUET)
-    return Records("Parquet" if is_parquet else "Arrow", _records(name, stream, is_parquet))
+def arrow_records(file: OpenFile) -> Records:
+    file.require("pyarrow")
+    is_parquet = file.stream.peek().startswith(PARQUET)
+    return Records("Parquet" if is_parquet else "Arrow", _records(file.name, file.stream, is_parquet))
 
 
 def _records(name: str, stream: BufferedReader, is_parquet: bool) -> Iterator[Keyed]:
-    require("pyarrow", name)
     import pyarrow
     import pyarrow.parquet
 

@@ -3,31 +3,31 @@
 import gettext
 import re
 from collections.abc import Iterator
-from io import BufferedReader
 from typing import Any
 
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import metered
-from fpharness.translation.data.formats.parsers.extras import require
-from fpharness.translation.data.formats.rows import Keyed, Reading
+from fpharness.translation.data.formats.open_file import OpenFile
+from fpharness.translation.data.formats.rows import Keyed
 from fpharness.translation.data.text import read_lines
 
 _START = re.compile(r'(?:#[^\r\n]*+\s++)*+msg(?:id|ctxt) +"')
 _STRING = re.compile(r'(?:msg[\w\[\]]+\s+)?"(?:[^"\\]|\\.)*+"')
 
 
-def is_po(start: str, suffix: str) -> bool:
-    return bool(_START.match(start) or (suffix in ("po", "pot") and start.startswith("#")))
+def is_po(file: OpenFile) -> bool:
+    return bool(_START.match(file.start) or (file.kind in ("po", "pot") and file.start.startswith("#")))
 
 
-def _catalogue(name: str, stream: BufferedReader, start: str, encoding: str | None) -> Any:
-    require("polib", name)
+def _catalogue(file: OpenFile) -> Any:
+    file.require("polib")
     import polib
 
-    lines = metered(name, read_lines(stream, name, encoding or polib.detect_encoding(start)), _START.match)
+    name, encoding = file.name, file.settings.encoding or polib.detect_encoding(file.start)
+    lines = metered(name, read_lines(file.stream, name, encoding), _START.match)
     text = [" ".join(line.splitlines()).strip() for line in lines]  # polib would end a line at U+2028 too
     for number, line in enumerate(text, 1):
-        # Polib would drop its last character in silence.
+        # polib would silently drop the last character of a string that has no closing quotation mark.
         if line and not line.startswith("#") and not _STRING.fullmatch(line):
             raise InputError(
                 f"{name}, line {number}: this is not a complete gettext string. Fix it, or fetch it again."
@@ -49,9 +49,9 @@ def _singular_form(plural_forms: str) -> int:
         return 0
 
 
-def po_records(name: str, stream: BufferedReader, start: str, reading: Reading) -> Iterator[Keyed]:
+def po_records(file: OpenFile) -> Iterator[Keyed]:
     """Yield a record for each translated message, or for each of its plural forms."""
-    catalogue = _catalogue(name, stream, start, reading.settings.encoding)
+    catalogue = _catalogue(file)
     singular = _singular_form(catalogue.metadata.get("Plural-Forms", ""))
     language = catalogue.metadata.get("Language", "")
     original = catalogue.metadata.get("X-Source-Language", "en")
@@ -68,4 +68,4 @@ def po_records(name: str, stream: BufferedReader, start: str, reading: Reading) 
         for pair in dict.fromkeys(pairs):  # several plural forms often have the same text
             yield max(entry.linenum, 1), dict(zip(keys, pair, strict=True))
     if left_out:
-        reading.note(f"{name}: ignored the messages that are fuzzy or untranslated, {left_out:,} in all.")
+        file.note(f"ignored the messages that are fuzzy or untranslated, {left_out:,} in all.")

@@ -6,7 +6,7 @@ from itertools import dropwhile, pairwise
 
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import metered
-from fpharness.translation.data.formats.parsers.extras import require
+from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.tagged import unescaped
 from fpharness.translation.data.formats.rows import Sentence, Span
 
@@ -20,8 +20,8 @@ _STYLING = re.compile(
 _SLACK = 250  # milliseconds
 
 
-def is_subtitles(start: str, suffix: str) -> bool:
-    return bool(_START.match(start) or (suffix in ("srt", "vtt") and _TIMING.search(start)))
+def is_subtitles(file: OpenFile) -> bool:
+    return bool(_START.match(file.start) or (file.kind in ("srt", "vtt") and _TIMING.search(file.start)))
 
 
 def coincide(first: Span, second: Span) -> bool:
@@ -39,23 +39,23 @@ def _tidied(lines: Iterable[str]) -> Iterator[str]:
             yield "<i></i>"  # the library would drop an empty cue, and the sides would then be out of line
 
 
-def cues(name: str, lines: Iterable[str]) -> Iterator[Sentence]:
+def cues(file: OpenFile) -> Iterator[Sentence]:
     """Yield each cue's text without styling. Its line number is that of its timestamps."""
-    require("webvtt", name, package="webvtt-py")
+    file.require("webvtt", package="webvtt-py")
     import webvtt
 
-    text = list(metered(name, lines, _TIMING.match))
+    text = list(metered(file.name, file.lines(), _TIMING.match))
     timed = [number for number, line in enumerate(text, 1) if _TIMING.match(line)]
     kept = list(_tidied(text))
     try:
         captions = webvtt.from_buffer(kept, format="vtt" if kept[0].startswith("WEBVTT") else "srt").captions
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         raise InputError(
-            f"{name} is not valid SRT or WebVTT ({error}). Save it again with a subtitle editor."
+            f"{file.name} is not valid SRT or WebVTT ({error}). Save it again with a subtitle editor."
         ) from None
     if len(captions) != len(timed):  # the library drops cues that it cannot parse
         raise InputError(
-            f"{name} has {len(timed):,} cues, but {len(captions):,} can be read. "
+            f"{file.name} has {len(timed):,} cues, but {len(captions):,} can be read. "
             "Fix their numbers and times, or save it again with a subtitle editor."
         )
     for number, caption in zip(timed, captions, strict=True):

@@ -6,15 +6,14 @@ import warnings
 import zlib
 from array import array
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from io import BufferedReader
+from contextlib import contextmanager
 from typing import IO, Any
 
 from fpharness.errors import InputError, abridge
 from fpharness.storage import cache_folder
 from fpharness.translation.data.formats.files import split_member, suffix_of
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, Meter, too_large
-from fpharness.translation.data.formats.parsers.extras import require
+from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.xml_stream import elements
 from fpharness.translation.data.formats.rows import Cells
 
@@ -42,21 +41,21 @@ class _SharedStrings:
 class Workbook:
     MAX_ROWS = 2**20
 
-    def __init__(self, name: str, stream: BufferedReader, stack: ExitStack) -> None:
-        require("openpyxl", name)
+    def __init__(self, file: OpenFile) -> None:
+        file.require("openpyxl")
         from openpyxl.reader.excel import ExcelReader
         from openpyxl.xml.constants import SHARED_STRINGS
 
-        self._name = name
-        self._meter = Meter(name)
-        spool = stack.enter_context(tempfile.TemporaryFile(dir=cache_folder("spool")))  # noqa: SIM115
+        self._name = file.name
+        self._meter = Meter(file.name)
+        spool = file.stack.enter_context(tempfile.TemporaryFile(dir=cache_folder("spool")))  # noqa: SIM115
         self._strings = _SharedStrings(spool, self._meter)
         with self._explaining(), warnings.catch_warnings(action="ignore"):
-            reader = ExcelReader(stream, read_only=True, keep_links=False)
-            self._archive = stack.enter_context(reader.archive)
+            reader = ExcelReader(file.stream, read_only=True, keep_links=False)
+            self._archive = file.stack.enter_context(reader.archive)
             for info in self._archive.infolist():
                 if _READ_WHOLE.search(info.filename) and info.file_size > MAX_RECORD_SIZE:
-                    raise too_large(f"{name}, in {info.filename}")
+                    raise too_large(f"{file.name}, in {info.filename}")
             reader.read_manifest()
             reader.read_workbook()
             sheets = [(sheet, link) for sheet, link in reader.parser.find_sheets() if link.Type.endswith("/worksheet")]
