@@ -17,7 +17,9 @@ MOST_JOBS = 64
 MOST_PROCESSES = 64
 
 
-def check_loss_margin(margin: float) -> float:
+def check_loss_margin(margin: float | None) -> float:
+    """Return the margin, or the default if it is None."""
+    margin = DEFAULT_LOSS_MARGIN if margin is None else margin
     if not 0 < margin < math.inf:
         raise InputError(
             f"--loss-margin takes a number above 0, not {margin:g}. It is the largest rise in held-out loss that you "
@@ -32,16 +34,9 @@ def check_margin(margin: float) -> float:
     return margin
 
 
-def check_minutes(minutes: float | None) -> float:
-    if minutes is not None and not 0 < minutes < math.inf:
-        raise InputError(f"--settle takes a number of minutes above 0, not {minutes:g}.")
-    return minutes or 0
-
-
-def check_count(flag: str, count: int, most: int) -> int:
+def check_count(flag: str, count: int, most: int) -> None:
     if not 1 <= count <= most:
         raise InputError(f"{flag} takes a number from 1 to {most}, not {count}.")
-    return count
 
 
 def modes_to_advise(names: Iterable[str] | None, target: Target | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""The units and the words in which a difference in loss is reported."""
+"""The units and the words in which losses and shares are reported."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,11 @@ from dataclasses import dataclass
 
 def perplexity_of(loss: float) -> float:
     return math.exp(loss) if loss < 700 else math.inf
+
+
+def percent(share: float) -> str:
+    """Format a share as a percentage. Only exactly nothing is 0%, and only exactly all is 100%."""
+    return "under 1%" if 0 < share < 0.005 else "over 99%" if 0.995 <= share < 1 - 1e-9 else f"{share:.0%}"
 
 
 def _fixed_point(value: float) -> str:

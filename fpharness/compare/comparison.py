@@ -106,11 +106,9 @@ class Comparison:
         if not any(groups.values()):
             raise RunError(f"No run finished. Their logs are in {folder.path}.")
         absent = self._unsupported | self._runner.failures
-        compared = self._source.measure(
-            ComparedRuns(
-                groups, plan.margin, plan.loss_margin, folder.sharing(), folder, absent=absent, sweep=plan.sweep
-            )
-        )
+        margins = plan.margin, plan.loss_margin
+        compared = ComparedRuns(groups, *margins, folder.sharing(), folder, absent=absent, sweep=plan.sweep)
+        compared = self._source.measure(compared)
         result = compare_groups(compared)
         result.write(folder.result_path)
         write_file(folder.table_path, to_markdown(result))

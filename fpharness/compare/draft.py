@@ -1,5 +1,6 @@
 """Combining the command line's options with the plan that the folder already holds, before anything is written."""
 
+import math
 from dataclasses import dataclass
 
 from fpharness.advice import limits
@@ -47,7 +48,8 @@ def draft_comparison(
     anchor_paths: AnchorPaths = lambda keys, _: keys,
 ) -> Draft:
     limits.check_count("--jobs", options.jobs, limits.MOST_JOBS)
-    limits.check_minutes(options.settle)
+    if options.settle is not None and not 0 < options.settle < math.inf:
+        raise InputError(f"--settle takes a number of minutes above 0, not {options.settle:g}.")
     plan = stored or ComparisonPlan(
         name=name,
         modes=list(limits.DEFAULT_MODES),
@@ -60,13 +62,13 @@ def draft_comparison(
     # The runs of an arm that is left out stay in the folder, so the plan keeps its keys.
     arm_texts = {label: text for label, text in plan.arms.items() if label not in labels}
     arm_texts |= {arm.label: to_toml(arm.keys) for arm in arms if not arm.is_plain_mode}
-    changes = {"modes": labels, "arms": arm_texts}
+    changes: dict[str, object] = {"modes": labels, "arms": arm_texts}
     for field in ("seeds", "margin", "loss_margin", "nproc"):
         if (value := getattr(options, field)) is not None:
             changes[field] = value
-    plan = plan.model_copy(update=changes)
     if options.sweep is not None:
-        plan = plan.model_copy(update={"sweep": _choose_sweep(parse_sweep(options.sweep), stored, folder)})
+        changes["sweep"] = _choose_sweep(parse_sweep(options.sweep), stored, folder)
+    plan = plan.model_copy(update=changes)
     plan.check()
     return Draft(folder, stored, plan, arms, options)
 

@@ -138,6 +138,7 @@ class Pool:
                 running.stop_watchdog()
                 with suppress(InputError):
                     running.job.after_interruption()
+            self._running.clear()
             self._observer.progress("Comparing", 1, 1)
 
     def _show_progress(self, updates_done: int, waiting: list[Job]) -> None:

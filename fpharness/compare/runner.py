@@ -22,6 +22,8 @@ _STARTUP_SECONDS = 10  # from starting a process to the first line of its event 
 class Runner:
     def __init__(self, source: JobSource, observer: Observer) -> None:
         self._source, self._draft, self._observer = source, source.draft, observer
+        plan, at_once = source.draft.plan, source.draft.options.jobs
+        self._pool = Pool(source.draft.folder, plan.device or "cpu", at_once, plan.nproc, observer)
         self.failures: dict[str, str] = {}  # by arm, a sentence on its last failed run
         self.killed: set[Path] = set()  # the runs whose last try was ended by the machine
         self.last_ended: Job | None = None
@@ -35,7 +37,7 @@ class Runner:
         check(waiting)
         if waiting:
             self.require_consent()
-            self._observer.note(self._source.estimate(waiting, self._pool().devices))
+            self._observer.note(self._source.estimate(waiting, self._pool.devices))
             self.run(waiting, check)
 
     def require_consent(self) -> None:
@@ -63,7 +65,7 @@ class Runner:
             self._observer.note(f"{job.label}, seed {job.seed}: {self._finish(job, status)}.{remainder}")
             check(waiting)
 
-        self._pool().run(waiting, on_exit)
+        self._pool.run(waiting, on_exit)
 
     def groups(self, labels: Iterable[str], jobs: Iterable[Job]) -> Groups:
         """Return the records of the jobs that are done, grouped by arm. Each run's log is read only once."""
@@ -84,10 +86,6 @@ class Runner:
         """Estimate how long the jobs will take, from the last run of each of their arms."""
         seconds = [self._seconds.get(job.label) or groups[job.label][-1].elapsed + _STARTUP_SECONDS for job in jobs]
         return max(seconds, default=0) * math.ceil(len(jobs) / self._draft.options.jobs)
-
-    def _pool(self) -> Pool:
-        draft = self._draft
-        return Pool(draft.folder, draft.plan.device or "cpu", draft.options.jobs, draft.plan.nproc, self._observer)
 
     def _describe(self, jobs: Sequence[Job], done: int) -> str:
         labels = ", ".join(dict.fromkeys(job.label for job in jobs))

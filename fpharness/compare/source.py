@@ -11,7 +11,7 @@ from fpharness.compare.arms import Arm
 from fpharness.compare.draft import Draft
 from fpharness.compare.jobs import Job
 from fpharness.compare.plan import ComparisonPlan
-from fpharness.compare.report.page import Provenance
+from fpharness.compare.report.provenance import Provenance
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.records import RunRecord
 from fpharness.run.files.folder import RunFolder

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from fpharness.compare.results.history import Peak
 from fpharness.compare.results.pairing import CONTROL
 from fpharness.compare.results.records import Groups, RunRecord
 from fpharness.errors import abridge
@@ -66,29 +65,13 @@ def rounding_of(groups: Groups) -> dict[str, dict[str, dict[str, Rounding]]]:
     return {label: table for label, table in tables.items() if table}
 
 
-@dataclass(frozen=True)
-class RunHealth:
-    name: str
-    skipped: int
-    loss_jump: Peak
-    norm_peak: Peak
-    attempts: str  # the numbers of all skipped attempts
-    first_skips: list[str]
-
-
-def _spans(numbers: Sequence[int]) -> str:
+def describe_spans(numbers: Sequence[int]) -> str:
     """Return ascending numbers as text, with consecutive ones joined, as in "3; 7 to 9"."""
     spans = ([number for _, number in span] for _, span in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return "; ".join(f"{span[0]:,}" + (f" to {span[-1]:,}" if len(span) > 1 else "") for span in spans)
 
 
-def _describe(skip: Skip) -> str:
+def describe_skip(skip: Skip) -> str:
     where = f" in {abridge(skip.parameters, 2)}" if skip.parameters else ""
     outcome = "retried" if skip.retry else "dropped"
     return f"Attempt {skip.attempt:,}: {skip.reason} overflow{where}, at a scale of {skip.loss_scale:,.10g}; {outcome}."
-
-
-def health_of(record: RunRecord) -> RunHealth:
-    builder = record.builder
-    skips, first_skips = builder.skip_attempts, [_describe(skip) for skip in record.first_skips]
-    return RunHealth(record.name, len(skips), builder.loss_jump, builder.norm_peak, _spans(skips), first_skips)

@@ -25,8 +25,8 @@ def report_on(
     first_plan = next(iter(plans.values()), None)
     if margin is None:
         margin = first_plan.margin if first_plan else limits.DEFAULT_MARGIN
-    if loss_margin is None:
-        loss_margin = first_plan.loss_margin if first_plan else limits.DEFAULT_LOSS_MARGIN
+    if loss_margin is None and first_plan:
+        loss_margin = first_plan.loss_margin
     margins = limits.check_margin(margin), limits.check_loss_margin(loss_margin)
 
     if first_plan and len(paths) == 1:

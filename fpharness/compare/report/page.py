@@ -1,14 +1,14 @@
 """Renders a comparison as one self-contained HTML page, from the template ``page.html``."""
 
 import base64
-from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fpharness.compare.report.changed_translations import changed_translations
-from fpharness.compare.report.health import health_of, layers_of, rounding_of
+from fpharness.compare.report.health import describe_skip, describe_spans, layers_of, rounding_of
 from fpharness.compare.report.main_figure import main_figure
 from fpharness.compare.report.plots import draw_plots, draw_sweep, drawing, image_of
+from fpharness.compare.report.provenance import Provenance
 from fpharness.compare.report.table import headline_of, notes_of, rows_of, summaries_of, sweep_rows, title_of
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.records import is_low_precision
@@ -16,24 +16,10 @@ from fpharness.compare.results.result import ComparisonResult
 from fpharness.compare.results.traits import traits_of_result
 
 
-@dataclass(frozen=True)
-class Provenance:
-    """What a reader needs to repeat the runs."""
-
-    commands: list[str]
-    files: dict[str, str]  # each arm's TOML, by its file name in the command
-    recipe_name: str
-    settings: str  # the whole recipe, as TOML. A script has none
-    hashes: dict[str, str]  # the SHA-256 of each split of the data
-    versions: list[str]  # this and the hardware have several entries if the runs differ
-    hardware: list[str]
-
-
 def render(comparison: ComparisonResult, compared: ComparedRuns, provenance: Provenance) -> str:
     loader = PackageLoader("fpharness.compare.report", "")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     groups, arms = compared.groups, comparison.modes
-    records = [record for records in groups.values() for record in records]
     environment.filters["as_url"] = lambda svg: f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     with drawing():
         plots = list(draw_plots(groups, compared.loss_margin, any(metrics.shared_cores for metrics in arms.values())))
@@ -51,10 +37,12 @@ def render(comparison: ComparisonResult, compared: ComparedRuns, provenance: Pro
         notes=notes_of(comparison),
         rows=rows_of(comparison),
         plots=plots,
-        health=[health_of(record) for record in records],
+        records=compared.records,
+        describe_skip=describe_skip,
+        describe_spans=describe_spans,
         layers=layers_of(groups),
         rounding=rounding_of(groups),
         translations=changed_translations(groups),
         provenance=provenance,
-        unfinished=[record.run.path.name for record in records if record.summary is None],
+        unfinished=[record.run.path.name for record in compared.records if record.summary is None],
     )

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -45,13 +45,9 @@ class Plot:
     wide: bool
 
 
-def _colors_of(labels: Iterable[str]) -> dict[str, str]:
-    return dict(zip(labels, cycle(_COLORS)))
-
-
 def _styled_arms(groups: Groups) -> Iterator[tuple[Sequence[RunRecord], dict[str, Any]]]:
     """Yield each arm's runs that have started, and the arm's line style."""
-    for (label, color), dash in zip(_colors_of(groups).items(), cycle(_DASHES)):
+    for label, color, dash in zip(groups, cycle(_COLORS), cycle(_DASHES)):
         if records := [record for record in groups[label] if record.metrics.attempts]:
             # The space is there because matplotlib's legend omits labels that begin with an underscore.
             yield records, {"label": f" {label}", "color": color, "linestyle": dash, "linewidth": 1.6}
@@ -137,15 +133,11 @@ def _draw_exponents(axes: Axes, groups: Groups) -> None:
             total, span = sum(histogram.values for histogram in histograms), range(-44, 20)
             style["label"] += f" ({1 - counts.total() / total:.1%} zero)"
             axes.step(span, [100 * counts[exponent] / total for exponent in span], where="post", **style)
-    for start, end, label, color in (
-        (-44, -24, "lost", "#d55e00"),
-        (-24, -14, "subnormal", "#e69f00"),
-        (16, 20, "inf", "#d55e00"),
-    ):
+    bands = (-44, -24, "lost", "#d55e00"), (-24, -14, "subnormal", "#e69f00"), (16, 20, "inf", "#d55e00")
+    above = axes.get_xaxis_transform()
+    for start, end, label, color in bands:
         axes.axvspan(start, end, color=color, alpha=0.1, linewidth=0)
-        axes.text(
-            (start + end) / 2, 1.01, label, transform=axes.get_xaxis_transform(), ha="center", va="bottom", size=8
-        )
+        axes.text((start + end) / 2, 1.01, label, transform=above, ha="center", va="bottom", size=8)
     axes.set(xlabel="Scaled gradient, as a power of 2", ylabel="Share of values (%)", xlim=(-44, 20))
 
 
@@ -193,9 +185,9 @@ def draw_sweep(sweep: Sweep, groups: Groups) -> Iterator[Plot]:
     def draw(axes: Axes) -> None:
         numbers = sweep.numbers()
         places = np.array(numbers or range(len(sweep.values)))
+        order, colors = places.argsort(), dict(zip(groups, cycle(_COLORS)))
         for label, losses in sweep.losses.items():
-            order, color = places.argsort(), _colors_of(groups).get(label)
-            axes.plot(places[order], np.array(losses)[order], "o-", label=f" {label}", color=color)
+            axes.plot(places[order], np.array(losses)[order], "o-", label=f" {label}", color=colors.get(label))
         if numbers and min(numbers) > 0:
             axes.set_xscale("log")
         axes.set_xticks(places, sweep.values)

@@ -2,15 +2,28 @@
 
 import math
 import shlex
+from dataclasses import dataclass
 
 from fpharness.advice import limits
 from fpharness.compare.plan import ComparisonPlan
-from fpharness.compare.report.page import Provenance
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.pairing import CONTROL
 from fpharness.errors import counted
 from fpharness.machine.hardware import Hardware
 from fpharness.run.masking import masked
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a reader needs to repeat the runs."""
+
+    commands: list[str]
+    files: dict[str, str]  # each arm's TOML, by its file name in the command
+    recipe_name: str
+    settings: str  # the whole recipe, as TOML. A script has none
+    hashes: dict[str, str]  # the SHA-256 of each split of the data
+    versions: list[str]  # this and the hardware have several entries if the runs differ
+    hardware: list[str]
 
 
 def compare_command(plan: ComparisonPlan, compared: ComparedRuns, before: list[str], after: list[str]) -> str:
@@ -38,7 +51,7 @@ def build_provenance(
     compared: ComparedRuns, plan: ComparisonPlan | None, commands: list[str], settings: str, hashes: dict[str, str]
 ) -> Provenance:
     """Add the arms' files, the library versions and the hardware to the given facts, and mask any secrets."""
-    summaries = [record.summary for records in compared.groups.values() for record in records if record.summary]
+    summaries = [record.summary for record in compared.records if record.summary]
     versions = (", ".join(f"{name} {number}" for name, number in each.versions if number) for each in summaries)
     return Provenance(
         commands=list(map(masked, commands)),

@@ -2,17 +2,15 @@
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from fpharness.advice.terms import NATS, Terms
+from fpharness.advice.terms import NATS, Terms, percent
 from fpharness.compare.results.answer import coverage_phrase
 from fpharness.compare.results.pairing import CONTROL
-from fpharness.compare.results.result import ArmMetrics, ComparisonResult, HeldOutLoss, LossMetrics, Ratio, Spread
+from fpharness.compare.results.result import ArmMetrics, ComparisonResult, HeldOutLoss, LossMetrics, Spread
 from fpharness.compare.results.traits import traits_of_result
 from fpharness.compare.verdicts.speed_and_memory import describe_ratio
-from fpharness.compare.verdicts.wording import percent
 
 _MISSING = "-"
 _NOT_REACHED = "not reached"
@@ -47,16 +45,12 @@ def _time_to_loss(metrics: ArmMetrics) -> str:
     return _mean(metrics.seconds_to_baseline_loss, ",.1f") if metrics.seconds_to_baseline_loss else _NOT_REACHED
 
 
-def _held_out_cell(cell: Callable[[HeldOutLoss], str]) -> Callable[[Any], str]:
-    return lambda metrics: cell(metrics.held_out_loss) if metrics.held_out_loss else _MISSING
-
-
 def _difference(metrics: LossMetrics | None, terms: Terms) -> str:
     return _MISSING if metrics is None or metrics.difference is None else terms.number(metrics.difference)
 
 
-def _bounds(metrics: LossMetrics | None, terms: Terms) -> str:
-    if metrics is None or metrics.low is None or metrics.high is None:
+def _bounds(metrics: LossMetrics, terms: Terms) -> str:
+    if metrics.low is None or metrics.high is None:
         return _MISSING
     return f"{terms.number(metrics.low)} to {terms.number(metrics.high)}"
 
@@ -66,27 +60,18 @@ def _timed(cell: Callable[[ArmMetrics], str]) -> Callable[[ArmMetrics], str]:
     return lambda metrics: cell(metrics) + (" (shared)" if metrics.shared_cores and cell(metrics)[0].isdigit() else "")
 
 
-def _ratio(ratio: Ratio | None) -> str:
-    return describe_ratio(ratio) if ratio else _MISSING
-
-
 def verdict_shown(metrics: ArmMetrics) -> str:
     return "not run" if not metrics.runs else metrics.held_out_loss.verdict if metrics.held_out_loss else _MISSING
 
 
-def loss_rows(terms: Terms = NATS) -> dict[str, Callable[[Any], str]]:
-    cells: dict[str, Callable[[HeldOutLoss], str]] = {
-        "Held-out loss": lambda loss: number_cell(loss.loss, ".4f" if terms.is_nats else ".5g"),
-        "Loss difference": lambda loss: _difference(loss, terms),
-        "Its interval": lambda loss: _bounds(loss, terms),
-        "Perplexity": lambda loss: number_cell(loss.perplexity, ".5g"),
-        "Difference, run in FP32": lambda loss: _difference(loss.in_fp32, terms),
-    }
-    return {label: _held_out_cell(cell) for label, cell in cells.items()}
-
-
-def _figure_cell(name: str) -> Callable[[ArmMetrics], str]:
-    return lambda metrics: _mean((metrics.figures or {}).get(name), ".4g", spread=True)
+def loss_rows(losses: Sequence[HeldOutLoss], terms: Terms = NATS) -> list[list[str]]:
+    """Return the rows on the held-out loss, with a cell for each of ``losses``."""
+    return [
+        ["Held-out loss", *(number_cell(loss.loss, ".4f" if terms.is_nats else ".5g") for loss in losses)],
+        ["Loss difference", *(_difference(loss, terms) for loss in losses)],
+        ["Its interval", *(_bounds(loss, terms) for loss in losses)],
+        ["Perplexity", *(number_cell(loss.perplexity, ".5g") for loss in losses)],
+    ]
 
 
 _ROWS: dict[str, Callable[[ArmMetrics], str]] = {
@@ -95,8 +80,8 @@ _ROWS: dict[str, Callable[[ArmMetrics], str]] = {
     "Its 95% interval": lambda arm: "{:+z.2f} to {:+z.2f}".format(*arm.interval) if arm.interval else _MISSING,
     "By BLEU alone": lambda arm: arm.verdict if arm.difference is not None else _MISSING,
     "chrF": lambda arm: _mean(arm.chrf, ".2f", spread=True),
-    "Speed ratio": lambda arm: _ratio(arm.speed_ratio),
-    "Memory ratio": lambda arm: _ratio(arm.memory_ratio),
+    "Speed ratio": lambda arm: describe_ratio(arm.speed_ratio) if arm.speed_ratio else _MISSING,
+    "Memory ratio": lambda arm: describe_ratio(arm.memory_ratio) if arm.memory_ratio else _MISSING,
     "Tokens per second": _timed(lambda arm: _mean(arm.tokens_per_second, ",.0f", spread=not arm.shared_cores)),
     "Updates per second": _timed(lambda arm: _mean(arm.updates_per_second, ",.1f", spread=not arm.shared_cores)),
     "Seconds to baseline loss": _timed(_time_to_loss),
@@ -110,23 +95,25 @@ _ROWS: dict[str, Callable[[ArmMetrics], str]] = {
 }
 
 
-def _seeds_differ(comparison: ComparisonResult) -> bool:
-    return len({len(metrics.seeds) for metrics in comparison.modes.values() if metrics.seeds}) > 1
+def _seed_counts(comparison: ComparisonResult) -> list[int]:
+    return sorted({len(metrics.seeds) for metrics in comparison.modes.values() if metrics.seeds})
 
 
 def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     """Return the table's header, followed by each row that has a value."""
-    figures = {name: _figure_cell(name) for metrics in comparison.modes.values() for name in metrics.figures or ()}
-    cells = [
-        ("Verdict", verdict_shown),
-        *loss_rows(traits_of_result(comparison).terms).items(),
-        ("FLOPs in its format", lambda metrics: _MISSING if metrics.coverage is None else percent(metrics.coverage)),
-        *figures.items(),
-        *_ROWS.items(),
+    arms, terms = comparison.modes.values(), traits_of_result(comparison).terms
+    losses = [arm.held_out_loss for arm in arms if arm.held_out_loss]
+    figures = dict.fromkeys(name for arm in arms for name in arm.figures or ())
+    rows = [
+        ["Verdict", *map(verdict_shown, arms)],
+        *loss_rows(losses, terms),
+        ["Difference, run in FP32", *(_difference(loss.in_fp32, terms) for loss in losses)],
+        ["FLOPs in its format", *(_MISSING if arm.coverage is None else percent(arm.coverage) for arm in arms)],
+        *([name, *(_mean((arm.figures or {}).get(name), ".4g", spread=True) for arm in arms)] for name in figures),
+        *([label, *map(cell, arms)] for label, cell in _ROWS.items()),
     ]
-    if _seeds_differ(comparison):
-        cells.insert(1, ("Seeds", lambda metrics: str(len(metrics.seeds))))
-    rows = [[label, *map(cell, comparison.modes.values())] for label, cell in cells]
+    if len(_seed_counts(comparison)) > 1:
+        rows.insert(1, ["Seeds", *(str(len(arm.seeds)) for arm in arms)])
     # If a loop logs no training loss, then even the baseline's cell says "not reached", and the row is dropped too.
     return [["", *comparison.modes], *(row for row in rows if set(row[1:]) - {_MISSING, _NOT_REACHED})]
 
@@ -159,7 +146,7 @@ def headline_of(comparison: ComparisonResult, low_precision: Collection[str]) ->
 
 
 def title_of(comparison: ComparisonResult) -> str:
-    counts = sorted({len(metrics.seeds) for metrics in comparison.modes.values() if metrics.seeds}) or [0]
+    counts = _seed_counts(comparison) or [0]
     seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
     corpus = " (synthetic corpus)" if comparison.synthetic else ""
     split = "validation" if comparison.scored_on == "val" else "test"
@@ -197,7 +184,8 @@ def notes_of(comparison: ComparisonResult) -> list[str]:
     shared = any(metrics.shared_cores for metrics in comparison.modes.values())
     timings = "Timings marked (shared) include runs that did not have the machine to themselves." if shared else ""
     seeds = "The baseline's loss is a mean over all of its seeds, but each difference uses only that arm's seeds."
-    return [note for note in (_seeds_differ(comparison) and seeds, comparison.hardware_note, timings) if note]
+    notes = (seeds if len(_seed_counts(comparison)) > 1 else "", comparison.hardware_note, timings)
+    return [note for note in notes if note]
 
 
 def to_markdown(comparison: ComparisonResult) -> str:

@@ -6,14 +6,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from fpharness.advice.terms import NATS, Terms
+from fpharness.advice.terms import NATS, Terms, percent
 from fpharness.compare.results.pairing import CONTROL, changes_from, is_numerics_key
 from fpharness.compare.results.records import Groups, RunRecord, paired
 from fpharness.compare.results.result import HeldOutLoss
 from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts.held_out import comparable
 from fpharness.compare.verdicts.one_experiment import unpaired_because
-from fpharness.compare.verdicts.wording import percent
 from fpharness.run.alerts import LOW_BLEU
 from fpharness.run.files.summary import Summary
 

@@ -9,7 +9,7 @@ import numpy as np
 from fpharness.run.files.events import Skip, Step
 
 MOST_BINS = 2**14  # up to this many updates, each has a bin of its own
-_SUMS, _MAXIMA = 5, 4  # the numbers of columns that merge each way, in the order of History's fields
+_SUMS, _MAXIMA = 5, 3  # the numbers of columns that merge each way, in the order of History's fields
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class History:
     seconds: np.ndarray
     skip_seconds: np.ndarray  # the time lost to skipped attempts
     highest_loss: np.ndarray
-    highest_norm: np.ndarray
     highest_scale: np.ndarray
     lowest_scale: np.ndarray
 
@@ -66,7 +65,7 @@ class HistoryBuilder:
     def step(self, step: Step) -> None:
         loss, scale = step.loss, step.loss_scale
         sums = (1, loss, step.tokens, step.seconds, self._skip_seconds)
-        self._pending.append((*sums, loss, step.grad_norm, scale, -scale))  # the maximum of -scale gives its minimum
+        self._pending.append((*sums, loss, scale, -scale))  # the maximum of -scale gives its minimum
         self._skip_seconds = 0.0
         if len(self._pending) == self._width:
             self._close_bin()

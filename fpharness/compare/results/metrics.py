@@ -16,11 +16,16 @@ from fpharness.compare.results.result import ArmMetrics, BatchMetrics, Compariso
 from fpharness.compare.results.traits import traits_of
 from fpharness.compare.sweep import Sweep, doubts_about
 from fpharness.compare.verdicts.bleu import bleu_verdict, describe_bleu, paired_difference
-from fpharness.compare.verdicts.held_out import HeldOut, ScorableUpdates, describe_divergence, without_interval
+from fpharness.compare.verdicts.held_out import (
+    IS_BASELINE,
+    HeldOut,
+    ScorableUpdates,
+    describe_divergence,
+    without_interval,
+)
 from fpharness.compare.verdicts.one_experiment import unpaired_because
 from fpharness.compare.verdicts.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
 from fpharness.compare.verdicts.statistics import CONFIDENCE
-from fpharness.compare.verdicts.wording import IS_BASELINE
 from fpharness.run.alerts import LOW_BLEU
 
 _LOSS_TOLERANCE = 1.01  # without this, a run as good as the baseline would often never reach its final loss
@@ -42,6 +47,10 @@ class ComparedRuns:
     measured: Mapping[str, BatchMetrics] = field(default_factory=dict)
     absent: Mapping[str, str] = field(default_factory=dict)  # why an arm lacks runs
     sweep: Sweep | None = None
+
+    @property
+    def records(self) -> list[RunRecord]:
+        return [record for records in self.groups.values() for record in records]
 
 
 def _spread(values: Iterable[float | None]) -> Spread | None:
@@ -73,12 +82,8 @@ def _judge_bleu(records: Sequence[RunRecord], baseline: Sequence[RunRecord], mar
     return Quality(verdict=verdict, reason=reason, difference=difference.mean, interval=difference.interval)
 
 
-def _loss_scale(records: Sequence[RunRecord]) -> Spread | None:
-    return _spread(record.metrics.loss_scale for record in records)
-
-
 def _underflow_remark(records: Sequence[RunRecord], share: float | None) -> str:
-    if (share or 0) < _UNDERFLOW_TO_REPORT or not (scale := _loss_scale(records)):
+    if (share or 0) < _UNDERFLOW_TO_REPORT or not (scale := _spread(r.metrics.loss_scale for r in records)):
         return ""
     setup = records[0].setup
     lost = f"{share:.0%} of the values that are nonzero in FP32 come out as zero."
@@ -103,11 +108,6 @@ def _pairing_remark(baseline: Sequence[RunRecord], records: Sequence[RunRecord],
             theirs, ours = a.scored_at.update, b.scored_at.update
             return f"It was scored after {ours:,} updates, and the baseline after {theirs:,}{skips}."
     return None
-
-
-def _coverage(records: Sequence[RunRecord]) -> float | None:
-    shares = [record.evidence.coverage.share for record in records if record.evidence]
-    return min(1.0, float(np.mean(shares))) if shares else None
 
 
 def _with_remark(verdict: _Verdict, remark: str) -> _Verdict:
@@ -142,7 +142,8 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
     cost = Cost() if records is baseline else cost_of(baseline, records, name, compared.sharing)
     home = compared.folder.path if compared.folder else Path()
     speed = _spread(record.speed for record in records)
-    counts_tokens = traits_of(*compared.groups.values()).counts_tokens
+    coverage = _spread(record.evidence.coverage.share for record in records if record.evidence)
+    counts_tokens = traits_of(compared.records).counts_tokens
     figures = dict.fromkeys(name for record in records for name in record.figures)
     return ArmMetrics(
         **bleu.model_dump(),
@@ -158,7 +159,7 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
         peak_memory_bytes=_spread(record.summary.peak_memory_bytes for record in records if record.summary),
         skipped=_spread(record.metrics.skipped for record in records),
         scale_changes=_spread(record.metrics.scale_changes for record in records),
-        loss_scale=_loss_scale(records),
+        loss_scale=_spread(record.metrics.loss_scale for record in records),
         cost=cost.sentence,
         runs=[Path(os.path.relpath(record.run.path, home)).as_posix() for record in records],
         held_out_loss=loss,
@@ -168,14 +169,13 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
         emulated=any(map(is_emulated, records)) if records else None,
         changes=changes_from(baseline[0].setup, records[0].setup) if baseline and records else None,
         unpaired=_pairing_remark(baseline, records, loss),
-        coverage=_coverage(records),
+        coverage=min(1.0, coverage.mean) if coverage else None,
     )
 
 
 def compare_groups(compared: ComparedRuns) -> ComparisonResult:
     """Judge every arm, and return the content of ``comparison.json``."""
-    groups, traits = compared.groups, traits_of(*compared.groups.values())
-    all_runs = [record for records in groups.values() for record in records]
+    groups, all_runs, traits = compared.groups, compared.records, traits_of(compared.records)
     first = all_runs[0] if all_runs else None
     name = first.run.info().name if first else None
     held_out = HeldOut(groups, compared.folder, compared.in_store)

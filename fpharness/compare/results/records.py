@@ -205,10 +205,6 @@ Groups = Mapping[str, Sequence[RunRecord]]  # each arm's runs by its label, with
 Pairs = list[tuple[RunRecord, RunRecord]]  # a baseline's run, and an arm's run with the same seed
 
 
-def are_scripts(groups: Groups) -> bool:
-    return any(record.setup.is_script for records in groups.values() for record in records)
-
-
 def is_low_precision(records: Sequence[RunRecord]) -> bool:
     return any(mode.half or mode.tf32 for record in records for mode in record.setup.plan.modes)
 

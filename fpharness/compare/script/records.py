@@ -1,7 +1,6 @@
 """Reading a script's runs for a verdict or a report."""
 
-from fpharness.compare.report.page import Provenance
-from fpharness.compare.report.provenance import build_provenance, compare_command
+from fpharness.compare.report.provenance import Provenance, build_provenance, compare_command
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.records import RunRecord
 from fpharness.compare.script.command import with_secrets_masked

@@ -18,10 +18,10 @@ from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts import statistics
 from fpharness.compare.verdicts.objections import Objection, objection_to
 from fpharness.compare.verdicts.statistics import LEAST_SEEDS, LossDifference, loss_difference, verdict_of
-from fpharness.compare.verdicts.wording import IS_BASELINE, describe_interval
 from fpharness.errors import InputError, abridge
 from fpharness.run.files.example_losses import ExampleLosses
 
+IS_BASELINE = "This is the baseline, which the others are compared with."
 _SEEDS_TO_GIVE_UP = 20
 ScorableUpdates = Callable[[RunRecord], Collection[int]]  # returns the updates at which a run can be scored
 
@@ -83,6 +83,17 @@ def _subtract(
     has_interval = difference.seeds >= LEAST_SEEDS and (difference.examples > 1 or not terms.is_nats)
     low, high = map(float, difference.bounds()) if has_interval else (None, None)
     return LossMetrics(loss=loss, difference=float(difference.mean), low=low, high=high), difference
+
+
+def describe_interval(mean: float, low: float, high: float, margin: float, terms: Terms = NATS) -> str:
+    difference = f"Its loss differs by {terms.with_unit(mean)} ({terms.number(low)} to {terms.number(high)})"
+    difference += f", or {terms.effect(mean)}." if terms.is_nats else "."
+    position = {
+        "no_worse": "The whole interval is within",
+        "worse": "The whole interval is beyond",
+        "inconclusive": "The interval crosses",
+    }[verdict_of(low, high, margin)]
+    return f"{difference} {position} the margin of {margin:g}."
 
 
 def _why_no_interval(difference: LossDifference, terms: Terms) -> str:

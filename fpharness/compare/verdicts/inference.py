@@ -4,9 +4,8 @@ import numpy as np
 
 from fpharness.advice.terms import perplexity_of
 from fpharness.compare.results.result import HeldOutLoss
-from fpharness.compare.verdicts.held_out import without_interval
+from fpharness.compare.verdicts.held_out import IS_BASELINE, describe_interval, without_interval
 from fpharness.compare.verdicts.statistics import ALPHA, loss_difference, verdict_of
-from fpharness.compare.verdicts.wording import IS_BASELINE, describe_interval
 
 NOT_FINITE = without_interval(
     "diverged", "Its output is not finite. Use a higher precision, for the whole model or with --layer for part of it."

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fpharness.advice.terms import percent
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.pairing import changes_from
 from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, paired
 from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts.one_experiment import Problems, one_experiment
-from fpharness.compare.verdicts.wording import percent
 from fpharness.errors import abridge
 from fpharness.run.files.evidence import Weights
 

@@ -1,6 +1,6 @@
 """Runs one trained model in several precisions or runtimes, and compares them on the same sentences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -97,11 +97,12 @@ def compare_trials(
 
 
 def inference_rows(result: InferenceResult) -> list[list[str]]:
-    cells: dict[str, Callable[[InferenceMetrics], str]] = {
-        "Verdict": lambda mode: mode.held_out_loss.verdict,
-        **{label: cell for label, cell in loss_rows().items() if "FP32" not in label},
-        "BLEU": lambda mode: number_cell(mode.bleu, ".2f"),
-        "chrF": lambda mode: number_cell(mode.chrf, ".2f"),
-        "Translations changed": lambda mode: number_cell(mode.changed, ","),
-    }
-    return [["", *result.modes], *([label, *map(cell, result.modes.values())] for label, cell in cells.items())]
+    modes = result.modes.values()
+    return [
+        ["", *result.modes],
+        ["Verdict", *(mode.held_out_loss.verdict for mode in modes)],
+        *loss_rows([mode.held_out_loss for mode in modes]),
+        ["BLEU", *(number_cell(mode.bleu, ".2f") for mode in modes)],
+        ["chrF", *(number_cell(mode.chrf, ".2f") for mode in modes)],
+        ["Translations changed", *(number_cell(mode.changed, ",") for mode in modes)],
+    ]

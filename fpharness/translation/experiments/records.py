@@ -7,8 +7,7 @@ from pathlib import Path
 
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.plan import ComparisonPlan
-from fpharness.compare.report.page import Provenance
-from fpharness.compare.report.provenance import build_provenance, compare_command
+from fpharness.compare.report.provenance import Provenance, build_provenance, compare_command
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.pairing import Setup
 from fpharness.compare.results.records import RunRecord, Scoring
@@ -66,8 +65,7 @@ def comparison_recipe(folder: ComparisonFolder, plan: ComparisonPlan) -> Recipe:
 
 
 def provenance_of(compared: ComparedRuns) -> Provenance:
-    records = [record for records in compared.groups.values() for record in records]
-    plan = compared.folder.plan() if compared.folder else None
+    records, plan = compared.records, compared.folder.plan() if compared.folder else None
     if plan and compared.folder:
         recipe = comparison_recipe(compared.folder, plan)
         commands = [compare_command(plan, compared, before=_recipe_arguments(plan.name, recipe), after=[])]

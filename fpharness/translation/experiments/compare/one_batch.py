@@ -76,12 +76,10 @@ def observe_update(
     return seen[0] if seen else None
 
 
-def against_fp32(
-    recipe: Recipe, data: TrainingData, device: torch.device, weights: Tensors, scale: float
-) -> BatchMetrics | None:
-    """Compare the recipe's precision at loss scale ``scale`` with FP32, on the same weights and dropout masks."""
-    reference = observe_update(changed(recipe, ALL_FP32), data, device, weights, 1)
-    if reference is None or (seen := observe_update(recipe, data, device, weights, scale)) is None:
+def _against_fp32(arm: Prepared, device: torch.device, weights: Tensors, scale: float) -> BatchMetrics | None:
+    """Compare the arm's precision at loss scale ``scale`` with FP32, on the same weights and dropout masks."""
+    reference = observe_update(changed(arm.recipe, ALL_FP32), arm.data, device, weights, 1)
+    if reference is None or (seen := observe_update(arm.recipe, arm.data, device, weights, scale)) is None:
         return None
     exact, (gradient, held) = reference[0], seen
     return BatchMetrics(
@@ -116,6 +114,6 @@ def measure_arms(
             overflows_named(f"{label}, on one batch at the weights of {sources[0].path.name}"),
         ):
             weights, _ = weights_of(sources[0], "last", arm.recipe, observer)
-            if metrics := against_fp32(arm.recipe, arm.data, device, weights, records[0].metrics.loss_scale or 1):
+            if metrics := _against_fp32(arm, device, weights, records[0].metrics.loss_scale or 1):
                 measured[label] = metrics
     return measured
