@@ -18,7 +18,6 @@ from itertools import combinations
 from statistics import fmean
 from typing import TypeVar
 
-from fpharness.numerics.formats import Format
 from fpharness.numerics.modes import Mode
 
 Choice = TypeVar("Choice")
@@ -53,14 +52,11 @@ def predicted_rise(
     return rise if math.isfinite(rise) else math.inf
 
 
-def _width(number_format: Format) -> int:
-    binades = number_format.largest_exponent - math.log2(number_format.smallest_normal) + 1
-    return 1 + math.ceil(math.log2(binades + 1)) + number_format.mantissa_bits  # one more exponent is for subnormals
-
-
 def bits_of(mode: Mode) -> int:
     """Return the bits in each value of a matmul operand, not counting the scale factors."""
-    return _width(mode.roles.weights)
+    weights = mode.roles.weights
+    binades = weights.largest_exponent - math.log2(weights.smallest_normal) + 1
+    return 1 + math.ceil(math.log2(binades + 1)) + weights.mantissa_bits  # one more exponent is for subnormals
 
 
 def cheapest(options: Sequence[Mapping[Choice, tuple[float, float]]], budget: float) -> list[Choice]:

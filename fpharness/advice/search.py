@@ -56,17 +56,13 @@ class Forecaster:
         )
 
 
-def _plan(choice: Choice, rest: str) -> Plan:
-    return Plan.parse(rest, layer_modes(choice))
-
-
 def _measure(groups: Sequence[Group], modes: Sequence[str], forecast: Forecaster, observer: Observer) -> Table:
     """Measure each group in each mode. The rest run in FP32, so that BF16's rounding is not counted in every row."""
     table: Table = {group: {} for group in (*groups, None)}
     cells = [(group, mode) for group, mode in product(table, modes) if group is None or mode in group.modes]
     for done, (group, mode) in enumerate(cells, 1):
         choice = {each: mode if group in (each, None) and mode in each.modes else "fp32" for each in groups}
-        table[group][mode] = forecast(_plan(choice, "fp32" if group else UNQUANTIZED.name))
+        table[group][mode] = forecast(Plan.parse("fp32" if group else UNQUANTIZED.name, layer_modes(choice)))
         observer.progress("Measuring", done, len(cells))
     return table
 
@@ -87,7 +83,7 @@ def _choose(
     search = cheapest_of_few_kinds if target else cheapest  # on a target, each further mode is more work to deploy
     while True:
         choice = dict(zip(shares, search(options, budget), strict=True))
-        if (whole := check(_plan(choice, UNQUANTIZED.name))).predicted_difference <= aim:
+        if (whole := check(Plan.parse(UNQUANTIZED.name, layer_modes(choice)))).predicted_difference <= aim:
             return choice, whole
         spent = sum(choices[mode][1] for choices, mode in zip(options, choice.values(), strict=True))
         if not spent:  # no smaller budget would change the plan

@@ -1,24 +1,23 @@
 """The ``advise`` command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from fpharness.advice import limits
+from fpharness.advice.result import Advice, plan_rows, plan_text, prediction_rows
 from fpharness.cli import options
-from fpharness.cli.experiments import loss_margin
+from fpharness.cli.display import Display
 from fpharness.cli.output import say, say_json, say_paragraph, say_table
-from fpharness.errors import InputError
 from fpharness.numerics.targets import find_target
-
-if TYPE_CHECKING:
-    from fpharness.advice.result import Advice
+from fpharness.run.files.folder import RunFolder
+from fpharness.storage import write_file
 
 
 @click.command()
 @click.argument("run", type=options.PATH)
-@loss_margin
+@options.loss_margin
 @click.option(
     "--output", type=options.PATH, default="advised.toml", metavar="FILE", show_default=True, help="The plan's file."
 )
@@ -39,23 +38,15 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     The result is a plan: a file that gives each layer a mode, and that `compare` can test. For a model of your own,
     call run.advise() in your script instead. The corpus options are only needed if the corpus has moved.
     """
-    margin = limits.check_loss_margin(limits.DEFAULT_LOSS_MARGIN if loss_margin is None else loss_margin)
+    margin = limits.check_loss_margin(loss_margin)
     target = None if (name := flags.pop("target")) is None else find_target(name)
     candidates = None if modes is None else limits.modes_to_advise(modes.split(","), target)
     options.check_output(output)
 
-    from fpharness.advice.result import plan_text
-    from fpharness.cli.display import Display
-    from fpharness.run.files.folder import RunFolder
-    from fpharness.storage import write_file
     from fpharness.translation.experiments.advise.procedure import advise as advise_on
     from fpharness.translation.experiments.advise.verification import check_plan_file, verifying_command
 
-    folder, changes = RunFolder.open(run), options.recipe_changes(flags)
-    if other := [key for key in changes if not key.startswith("data.")]:
-        raise InputError(
-            f"advise measures the run as it is, so it cannot set {other[0]}. Here, --set takes data.* only."
-        )
+    folder, changes = RunFolder.open(run), options.data_changes(flags, "advise measures the run as it is")
     check_plan_file(output)
     with Display() as display:
         advice = advise_on(folder, display, margin, candidates, target, changes, flags["device"], flags["trust_code"])
@@ -65,9 +56,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     (say_json if as_json else _say_advice)(advice)
 
 
-def _say_advice(advice: "Advice") -> None:
-    from fpharness.advice.result import plan_rows, prediction_rows
-
+def _say_advice(advice: Advice) -> None:
     say("\nThe predicted rise in held-out loss, in nats per token, from training one layer in each mode", "bold")
     say_table(prediction_rows(advice))
     say("\nThe plan's modes, measured on the run's final weights", "bold")

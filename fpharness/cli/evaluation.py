@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fpharness.advice.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
+from fpharness.advice.limits import check_loss_margin
 from fpharness.cli import options
-from fpharness.cli.experiments import loss_margin, say_columns
-from fpharness.cli.output import say_json, say_paragraph, say_scores, warn
+from fpharness.cli.display import Display
+from fpharness.cli.output import say_columns, say_json, say_paragraph, say_scores, warn
 from fpharness.cli.translation import load_model, open_run
 from fpharness.errors import InputError
 from fpharness.numerics.modes import MODES, find_mode
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @click.argument("run", type=options.PATH)
 @click.option("--src", metavar="FILE", help="The source sentences. By default, the run's test set.")
 @click.option("--ref", "refs", metavar="FILE", multiple=True, help="Their reference translations. Repeatable.")
-@loss_margin
+@options.loss_margin
 @options.as_json
 @options.decoding
 def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, as_json: bool, **flags: Any) -> None:
@@ -30,7 +30,6 @@ def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, 
     Give --precision a list, such as fp32,fp16,int8, to find out whether each mode is as good as the first at
     inference. The list can also name the folder of an export, which then runs in its own runtime.
     """
-    from fpharness.cli.display import Display
     from fpharness.translation.experiments.evaluation import EvaluationSet, run_trials
     from fpharness.translation.experiments.inference import compare_trials
     from fpharness.translation.search.score_warnings import score_warnings
@@ -40,7 +39,7 @@ def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, 
     entries = _entries_to_compare(flags["precision"])
     if not entries and loss_margin is not None:
         raise InputError("--loss-margin is for comparing modes. Name two or more, as in --precision fp32,fp16.")
-    margin = check_loss_margin(DEFAULT_LOSS_MARGIN if loss_margin is None else loss_margin)
+    margin = check_loss_margin(loss_margin)
     run, recipe = open_run(flags)
     if bool(src) != bool(refs):
         raise InputError("Give --src and --ref together.")

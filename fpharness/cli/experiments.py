@@ -1,8 +1,4 @@
-"""The ``compare``, ``report`` and ``replay`` commands.
-
-This is where a script is told apart from a recipe. The imports are inside the functions, so that a script's
-comparison never loads the translation package.
-"""
+"""The ``compare``, ``report`` and ``replay`` commands. This is where a script is told apart from a recipe."""
 
 import shlex
 from pathlib import Path
@@ -12,24 +8,21 @@ import click
 
 from fpharness.advice import limits
 from fpharness.cli import options
-from fpharness.cli.output import complain, console, say, say_json, say_paragraph, say_table
+from fpharness.cli.display import Display
+from fpharness.cli.output import complain, say, say_columns, say_json, say_paragraph, say_table
+from fpharness.compare.draft import Options
+from fpharness.compare.folder import ComparisonFolder
 from fpharness.errors import InputError, RunError, abridge
+from fpharness.keys import merge
+from fpharness.observer import Observer
+from fpharness.run.files.folder import RunFolder
+from fpharness.storage import write_file
 
 if TYPE_CHECKING:
-    from fpharness.compare.draft import Options
     from fpharness.compare.results.result import ComparisonResult
     from fpharness.compare.source import JobSource, RunReader
-    from fpharness.observer import Observer
 
 _SCRIPT_FLAGS = {"seeds", "loss_margin", "settle", "sweep", "jobs", "out", "seed", "target", "layers", "assignments"}
-
-loss_margin = click.option(
-    "--loss-margin",
-    type=float,
-    metavar="X",
-    help="The largest acceptable rise in held-out loss, in nats per token or in the unit of a script's loss "
-    f"[default: {limits.DEFAULT_LOSS_MARGIN}].",
-)
 
 
 class _WithCommand(click.Command):
@@ -61,7 +54,7 @@ class _WithCommand(click.Command):
     metavar="KEY=V1,V2,...",
     help="Try every arm at every value, and judge each at its best. KEY is a recipe key, or {KEY} in the command.",
 )
-@loss_margin
+@options.loss_margin
 @options.margin
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder. Give an existing one to continue it.")
 @click.option(
@@ -82,10 +75,7 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, trust_c
 
     For a script, put its command after --. It must use fpharness.Run.
     """
-    from fpharness.cli.display import Display
     from fpharness.compare.comparison import Comparison
-    from fpharness.compare.draft import Options
-    from fpharness.compare.folder import ComparisonFolder
 
     settings = {name: flags[name] for name in ("seeds", "margin", "loss_margin", "jobs", "nproc", "settle", "sweep")}
     chosen = Options(None if modes is None else modes.split(","), **settings)
@@ -114,7 +104,7 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, trust_c
         raise InputError(comparison.refusal)
 
 
-def _recipe_source(flags: dict[str, Any], chosen: "Options", trust_code: bool, observer: "Observer") -> "JobSource":
+def _recipe_source(flags: dict[str, Any], chosen: Options, trust_code: bool, observer: Observer) -> "JobSource":
     from fpharness.translation.experiments.compare.source import RecipeSource
     from fpharness.translation.training.request import Request
 
@@ -123,12 +113,9 @@ def _recipe_source(flags: dict[str, Any], chosen: "Options", trust_code: bool, o
     return RecipeSource(request, chosen, observer)
 
 
-def _script_source(
-    command: list[str] | None, flags: dict[str, Any], chosen: "Options", trust_code: bool
-) -> "JobSource":
+def _script_source(command: list[str] | None, flags: dict[str, Any], chosen: Options, trust_code: bool) -> "JobSource":
     from fpharness.compare.script.settings import parse_assignments
     from fpharness.compare.script.source import ScriptSource
-    from fpharness.keys import merge
     from fpharness.precision.settings import parse_layers
 
     for name, value in flags.items():
@@ -141,22 +128,13 @@ def _script_source(
     return ScriptSource(command, changes, flags["out"], chosen, trust_code)
 
 
-def _how_to_go_on(folder: Path, chosen: "Options", needs_trust: bool) -> str:
+def _how_to_go_on(folder: Path, chosen: Options, needs_trust: bool) -> str:
     """Return the command that continues a comparison, with the options that its folder does not store."""
     words = ["fpharness", "compare", "--out", str(folder)]
     words += ["--jobs", str(chosen.jobs)] if chosen.jobs > 1 else []
     words += ["--settle", f"{chosen.settle:g}"] if chosen.settle else []
     words += ["--trust-code"] if needs_trust else []
     return f"To go on: {shlex.join(words)}"
-
-
-def say_columns(rows: list[list[str]]) -> None:
-    """Print a table with a column for each arm. If it is wider than the terminal, split it into several."""
-    first, *widths = (max(map(len, column)) + 2 for column in zip(*rows, strict=True))
-    at_once = max(1, (console().width - first) // max(widths)) if console().is_terminal else len(widths)
-    for start in range(1, len(rows[0]), at_once):
-        say_table([[row[0], *row[start : start + at_once]] for row in rows])
-        say()
 
 
 def _say_comparison(result: "ComparisonResult") -> None:
@@ -189,13 +167,12 @@ def _say_comparison(result: "ComparisonResult") -> None:
     show_default=True,
     help="The page (.html), the table (.md, .csv, .tex) or the main figure (.svg, .pdf, .png).",
 )
-@loss_margin
+@options.loss_margin
 @options.margin
 def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_margin: float | None) -> None:
     """Write a report on a comparison, or on runs that have finished or are still going. The first is the baseline."""
     from fpharness.compare.report.formats import suffix_of
     from fpharness.compare.report.of_folders import report_on
-    from fpharness.storage import write_file
 
     options.check_output(output)
     suffix = suffix_of(output)
@@ -204,9 +181,6 @@ def report(runs: tuple[Path, ...], output: Path, margin: float | None, loss_marg
 
 
 def _reader_for(paths: tuple[Path, ...]) -> "RunReader":
-    from fpharness.compare.folder import ComparisonFolder
-    from fpharness.run.files.folder import RunFolder
-
     scripts = [(ComparisonFolder(path).plan() or RunFolder.open_any(path).info()).script for path in paths]
     if all(scripts):
         from fpharness.compare.script.records import READER
@@ -229,15 +203,9 @@ def replay(run: Path, attempt: int | None, as_json: bool, **flags: Any) -> None:
 
     A step is called an attempt, since it ends as an update or a skip. If the corpus has moved, name its new place.
     """
-    from fpharness.cli.display import Display
-    from fpharness.run.files.folder import RunFolder
     from fpharness.translation.experiments.replay import replay as replay_attempt
 
-    folder, changes = RunFolder.open(run), options.recipe_changes(flags)
-    if other := [key for key in changes if not key.startswith("data.")]:
-        raise InputError(
-            f"A replay repeats the run as it was, so it cannot set {other[0]}. Here, --set takes data.* only."
-        )
+    folder, changes = RunFolder.open(run), options.data_changes(flags, "A replay repeats the run as it was")
     with Display() as display:
         found = replay_attempt(folder, display, attempt, changes, flags["device"], flags["trust_code"])
     if as_json:

@@ -5,12 +5,13 @@ from typing import Any
 
 import click
 
-from fpharness.advice.limits import DEFAULT_LOSS_MARGIN, check_loss_margin
+from fpharness.advice.limits import check_loss_margin
 from fpharness.cli import options
-from fpharness.cli.experiments import loss_margin
+from fpharness.cli.display import Display
 from fpharness.cli.output import say, say_json, say_paragraph, warn
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
+from fpharness.run.files.folder import RunFolder
 
 
 @click.command()
@@ -25,7 +26,7 @@ from fpharness.json_record import JsonRecord
 @click.option("--output", type=options.PATH, metavar="DIR", required=True, help="The folder to create.")
 @click.option("--precision", metavar="TYPE", help="The weights' type: fp32 (the default), fp16, bf16 or int8.")
 @options.checkpoint
-@loss_margin
+@options.loss_margin
 @options.as_json
 def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: Any) -> None:
     """Export the translation model in the folder RUN, and check it in the runtime that will serve it.
@@ -33,9 +34,6 @@ def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: An
     With --format torchao, RUN can be any run in FP8, FP4 or INT8, including one of your own script. The export is then
     a script that quantizes the same layers with torchao.
     """
-    from fpharness.cli.display import Display
-    from fpharness.run.files.folder import RunFolder
-
     options.refuse_if_in_use(output)
     result: JsonRecord
     with Display() as display:
@@ -50,7 +48,7 @@ def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: An
         else:
             from fpharness.translation.export.procedure import describe_verdict, export_run
 
-            margin = check_loss_margin(DEFAULT_LOSS_MARGIN if flags["loss_margin"] is None else flags["loss_margin"])
+            margin = check_loss_margin(flags["loss_margin"])
             precision = "fp32" if flags["precision"] is None else flags["precision"]
             folder = RunFolder.open(run)
             result = model = export_run(folder, format_name, output, precision, flags["checkpoint"], margin, display)

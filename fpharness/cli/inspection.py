@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fpharness.cli import options
+from fpharness.cli.display import Display
 from fpharness.cli.output import say, say_json, say_table
 from fpharness.observer import Observer
 
@@ -27,7 +28,6 @@ _SAMPLE_CHARS = 300
 @options.recipe_overrides
 def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     """Read a parallel corpus as `train` would, and show sample pairs, dropped pairs and signs of bad data."""
-    from fpharness.cli.display import Display
     from fpharness.translation.data.checks.report import report_of
     from fpharness.translation.data.corpus import load_corpus
     from fpharness.translation.recipe.files import load_recipe

@@ -7,9 +7,11 @@ from typing import Any
 
 import click
 
+from fpharness.advice.limits import DEFAULT_LOSS_MARGIN
 from fpharness.errors import InputError
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.targets import TARGETS
+from fpharness.run.files.folder import refuse_if_in_a_comparison, refuse_if_in_a_run
 
 Decorator = Callable[[Any], Any]
 PATH = click.Path(path_type=Path, readable=False)
@@ -66,6 +68,13 @@ trust_code = click.option(
     "--trust-code", is_flag=True, help="Allow a run or comparison folder to execute the model class or command in it."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+loss_margin = click.option(
+    "--loss-margin",
+    type=float,
+    metavar="X",
+    help="The largest acceptable rise in held-out loss, in nats per token or in the unit of a script's loss "
+    f"[default: {DEFAULT_LOSS_MARGIN}].",
+)
 margin = click.option(
     "--margin",
     type=click.FloatRange(0, 100, min_open=True),
@@ -146,10 +155,16 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
     return anchor_paths(changes, Path())
 
 
+def data_changes(flags: dict[str, Any], reason: str) -> dict[str, Any]:
+    """Return the keys that say where a run's corpus has moved. Refuse any other key, with that ``reason``."""
+    changes = recipe_changes(flags)
+    if other := [key for key in changes if not key.startswith("data.")]:
+        raise InputError(f"{reason}, so it cannot set {other[0]}. Here, --set takes data.* only.")
+    return changes
+
+
 def refuse_if_in_use(path: Path) -> None:
     """Raise an error if writing to ``path`` would overwrite a file that belongs to a run or a comparison."""
-    from fpharness.run.files.folder import refuse_if_in_a_comparison, refuse_if_in_a_run
-
     refuse_if_in_a_run(path)
     refuse_if_in_a_comparison(path)
 

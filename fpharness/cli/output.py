@@ -6,7 +6,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -14,9 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from fpharness.cli.help import COMMAND_GROUPS
-
-if TYPE_CHECKING:
-    from fpharness.run.files.summary import Scores
+from fpharness.json_record import JsonRecord
+from fpharness.run.files.summary import Scores
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COMMAND_NAMES = "|".join(name for group in COMMAND_GROUPS.values() for name in group)
@@ -75,14 +74,11 @@ def warn(message: str) -> None:
     write(console(stderr=True), f"Warning: {message}", "bold yellow")
 
 
-def say_json(value: Any) -> None:
-    from fpharness.json_record import JsonRecord
-    from fpharness.storage import to_json
-
-    sys.stdout.write((value.to_json() if isinstance(value, JsonRecord) else to_json(value, indent=2)) + "\n")
+def say_json(record: JsonRecord) -> None:
+    sys.stdout.write(record.to_json() + "\n")
 
 
-def say_table(rows: Sequence[Sequence[str]], justify: Any = "right") -> None:
+def say_table(rows: Sequence[Sequence[str]]) -> None:
     """Print a table whose first row is the header. In a file or a pipe, it has no border and is never wrapped."""
     target = console()
     if not target.is_terminal:
@@ -94,13 +90,22 @@ def say_table(rows: Sequence[Sequence[str]], justify: Any = "right") -> None:
         collapse_padding=target.is_terminal,
     )
     for index, title in enumerate(rows[0]):
-        table.add_column(Text(escape_controls(title)), justify=justify if index else "left", overflow="fold")
+        table.add_column(Text(escape_controls(title)), justify="right" if index else "left", overflow="fold")
     for row in rows[1:]:
         table.add_row(*(Text(escape_controls(cell)) for cell in row))
     target.print(table)
 
 
-def say_scores(scores: "Scores", first: str = "bleu") -> None:
+def say_columns(rows: list[list[str]]) -> None:
+    """Print a table with a column for each arm. If it is wider than the terminal, split it into several."""
+    first, *widths = (max(map(len, column)) + 2 for column in zip(*rows, strict=True))
+    at_once = max(1, (console().width - first) // max(widths)) if console().is_terminal else len(widths)
+    for start in range(1, len(rows[0]), at_once):
+        say_table([[row[0], *row[start : start + at_once]] for row in rows])
+        say()
+
+
+def say_scores(scores: Scores, first: str = "bleu") -> None:
     from fpharness.translation.search.scoring import LABELS
 
     for name, signature in sorted(scores.signatures.items(), key=lambda item: item[0] != first):

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fpharness.cli import options
+from fpharness.cli.display import Display
 from fpharness.cli.output import format_duration, say, say_scores, warn
 from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.machine.launch import run_on_many
 from fpharness.machine.memory import require_memory
 from fpharness.numerics.plans import describe_plan
 from fpharness.observer import SILENT
+from fpharness.run.files.folder import RunFolder
+from fpharness.run.files.summary import Summary
 
 if TYPE_CHECKING:
-    from fpharness.run.files.folder import RunFolder
-    from fpharness.run.files.summary import Summary
     from fpharness.translation.training.session import Session
 
 _MAX_PROCESSES = 256
@@ -104,8 +105,7 @@ def _is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _train(flags: dict[str, Any], reproducing: bool = False) -> tuple["RunFolder", "Summary"]:
-    from fpharness.cli.display import Display
+def _train(flags: dict[str, Any], reproducing: bool = False) -> tuple[RunFolder, Summary]:
     from fpharness.translation.experiments.reproduce import check_reproducible
     from fpharness.translation.training.request import Request
     from fpharness.translation.training.session import Session
@@ -128,7 +128,7 @@ def _train(flags: dict[str, Any], reproducing: bool = False) -> tuple["RunFolder
     return session.run, summary
 
 
-def _resume_command(session: "Session", run: "RunFolder", flags: dict[str, Any], reproducing: bool) -> str:
+def _resume_command(session: "Session", run: RunFolder, flags: dict[str, Any], reproducing: bool) -> str:
     words = ["fpharness", "reproduce", flags["recipe"]] if reproducing else ["fpharness", "train"]
     words += ["--resume", "--out", str(run.path)]
     words += ["--nproc", str(flags["nproc"])] if flags["nproc"] > 1 else []
@@ -137,7 +137,7 @@ def _resume_command(session: "Session", run: "RunFolder", flags: dict[str, Any],
     return shlex.join(words)
 
 
-def _explain_divergence(run: "RunFolder", flags: dict[str, Any], command: str) -> str:
+def _explain_divergence(run: RunFolder, flags: dict[str, Any], command: str) -> str:
     from fpharness.translation.experiments.replay import replay
 
     saved = f"The failing state and batch are saved. To repeat the diagnosis: fpharness replay {run.quoted}"
@@ -150,7 +150,7 @@ def _explain_divergence(run: "RunFolder", flags: dict[str, Any], command: str) -
     return f"{found.explanation}\n{saved}\nTo go on: {command} {found.resume_with}"
 
 
-def _say_summary(run: "RunFolder", summary: "Summary") -> None:
+def _say_summary(run: RunFolder, summary: Summary) -> None:
     from fpharness.translation.stored.opening import doubts_about_score, recipe_of
 
     skips = f"{summary.skipped:,} skipped"
@@ -177,7 +177,7 @@ def _say_summary(run: "RunFolder", summary: "Summary") -> None:
             warn(warning)
 
 
-def _say_next_step(run: "RunFolder", summary: "Summary") -> None:
+def _say_next_step(run: RunFolder, summary: Summary) -> None:
     from fpharness.translation.stored.opening import recipe_of
 
     sources = run.read_text(run.final_split, "src")

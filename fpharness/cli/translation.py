@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from fpharness.cli import options
+from fpharness.cli.display import Display
 from fpharness.cli.streaming import file_chunks, input_chunks, line_writer, started
 from fpharness.errors import InputError
 from fpharness.observer import Observer
+from fpharness.run.files.folder import RunFolder
 
 if TYPE_CHECKING:
-    from fpharness.run.files.folder import RunFolder
     from fpharness.translation.recipe.schema import Recipe
     from fpharness.translation.search.engine import Engine
     from fpharness.translation.search.results import Translation
 
 
-def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
-    from fpharness.run.files.folder import RunFolder
+def open_run(flags: dict[str, Any]) -> tuple[RunFolder, "Recipe"]:
     from fpharness.translation.recipe.files import changed, parse_assignments
     from fpharness.translation.stored.opening import recipe_of
 
@@ -35,7 +35,7 @@ def open_run(flags: dict[str, Any]) -> tuple["RunFolder", "Recipe"]:
     return run, recipe
 
 
-def load_model(run: "RunFolder", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
+def load_model(run: RunFolder, recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
     """Return the run's model, and a description of the checkpoint that it came from."""
     from fpharness.translation.recipe.files import parse_layers
     from fpharness.translation.stored.translator import load_engine
@@ -76,7 +76,6 @@ _output = click.option("--output", type=options.PATH, metavar="FILE", help="By d
 @options.decoding
 def translate(source: str | None, output: Path | None, n_best: int | None, as_json: bool, **flags: Any) -> None:
     """Translate text with the model in the folder RUN. Each line of input gives one line of output."""
-    from fpharness.cli.display import Display
     from fpharness.translation.data.text import clean
     from fpharness.translation.search.settings import Sampling
 
@@ -110,7 +109,6 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
 @options.inference
 def score(src: str, tgt: str, output: Path | None, as_json: bool, **flags: Any) -> None:
     """Print the log-probability that the model in RUN gives each translation, for example to filter a corpus."""
-    from fpharness.cli.display import Display
     from fpharness.translation.data.formats.readers import read_every_pair
     from fpharness.translation.search.likelihood import log_probabilities
 

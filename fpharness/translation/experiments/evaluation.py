@@ -1,23 +1,27 @@
 """The work behind ``evaluate``: load a test set, and run one model on it in several precisions or as exports."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
-from fpharness.errors import InputError
+import numpy as np
+
+from fpharness.errors import InputError, RunError
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine.devices import choose_device
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
-from fpharness.observer import Observer
+from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.formats.readers import read_aligned
-from fpharness.translation.experiments.inference import Trial, try_engine, try_export
+from fpharness.translation.experiments.inference import Trial
 from fpharness.translation.export.opening import format_of, open_export
 from fpharness.translation.export.served import runtime_of
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.search.engine import Engine
+from fpharness.translation.search.likelihood import encode_pairs, pair_losses
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,11 @@ class EvaluationSet:
         references = [list(compress(lines, keep)) for lines in self.references]
         return EvaluationSet(self.name, list(compress(self.sources, keep)), references)
 
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """Return each source with each of its references, one reference file after the other."""
+        return [pair for lines in self.references for pair in zip(self.sources, lines, strict=True)]
+
     def __str__(self) -> str:
         several = f", each with {len(self.references)} references" if len(self.references) > 1 else ""
         return f"{self.name} ({len(self.sources):,} sentences{several})"
@@ -72,12 +81,18 @@ def run_trials(
     trials = {}
     for entry in entries:
         engine, weights = load("fp32" if entry in formats else entry)
+        hypotheses: list[str] | None
         if entry in formats:
             observer.note(f"Scoring the export {entry} in {formats[entry]} on {test}.")
             with runtime_of(formats[entry], bool(recipe.model.pretrained), f"Cannot run {entry}"):
-                served = open_export(Path(entry), engine, recipe)
-                trials[entry] = try_export(served, engine, test.sources, test.references, observer)
+                served, pairs = open_export(Path(entry), engine, recipe), encode_pairs(engine, test.pairs, SILENT)
+                by_pair = served.losses(pairs), np.array([len(target) - 1 for _, target in pairs])
+                hypotheses = served.translate(test.sources, observer)
         else:
             observer.note(f"Scoring {weights} in {engine.precision} on {test}.")
-            trials[entry] = try_engine(engine, test.sources, test.references, observer)
+            by_pair, hypotheses = pair_losses(engine, test.pairs, SILENT), None
+            with suppress(RunError):  # its output is not finite
+                hypotheses = engine.translate(test.sources, observer)
+        losses, tokens = (values.reshape(len(test.references), -1).sum(0) for values in by_pair)
+        trials[entry] = Trial(losses, tokens, hypotheses)
     return trials

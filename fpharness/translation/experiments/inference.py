@@ -1,4 +1,4 @@
-"""Runs one trained model in several precisions or runtimes, and compares them on the same sentences."""
+"""Compares one trained model's losses and translations in several precisions or runtimes, on the same sentences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +9,7 @@ from fpharness.compare.report.table import loss_rows, number_cell
 from fpharness.compare.results.answer import answer_of
 from fpharness.compare.results.result import HeldOutLoss
 from fpharness.compare.verdicts.inference import NOT_FINITE, judge_inference
-from fpharness.errors import RunError
 from fpharness.json_record import JsonRecord, Number
-from fpharness.observer import SILENT, Observer
-from fpharness.translation.export.served import Served
-from fpharness.translation.search.engine import Engine
-from fpharness.translation.search.likelihood import encode_pairs, pair_losses
 from fpharness.translation.search.scoring import score
 from fpharness.translation.search.settings import ScoreSettings
 
@@ -42,28 +37,6 @@ class Trial:
     losses: np.ndarray  # [source], summed over its references
     tokens: np.ndarray  # [source], likewise
     hypotheses: list[str] | None  # None if the model's output was not finite
-
-
-def try_engine(
-    engine: Engine, sources: Sequence[str], references: Sequence[Sequence[str]], observer: Observer
-) -> Trial:
-    pairs = [pair for lines in references for pair in zip(sources, lines, strict=True)]
-    losses, labels = pair_losses(engine, pairs, SILENT)
-    try:
-        hypotheses = engine.translate(sources, observer)
-    except RunError:
-        hypotheses = None
-    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in (losses, labels))
-    return Trial(losses, tokens, hypotheses)
-
-
-def try_export(
-    served: Served, engine: Engine, sources: Sequence[str], references: Sequence[Sequence[str]], observer: Observer
-) -> Trial:
-    pairs = encode_pairs(engine, [pair for lines in references for pair in zip(sources, lines, strict=True)], SILENT)
-    by_pair = served.losses(pairs), np.array([len(target) - 1 for _, target in pairs])
-    losses, tokens = (values.reshape(len(references), -1).sum(0) for values in by_pair)
-    return Trial(losses, tokens, served.translate(sources, observer))
 
 
 def compare_trials(

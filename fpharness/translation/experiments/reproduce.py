@@ -47,13 +47,9 @@ def judge(name: str, run: RunFolder) -> Reproduction:
     compared = (key for key in before | after if key not in ("data.dir", "data.downloads"))
     result = Reproduction(
         recipe=name,
-        metric=expect.metric,
         score=score,
         signature=scores.signatures[expect.metric],
-        low=expect.low,
-        high=expect.high,
-        published=expect.published,
-        published_by=expect.published_by,
+        **expect.model_dump(include={"metric", "low", "high", "published", "published_by"}),
         passed=(expect.low or 0) <= round(score, 2) <= (100 if expect.high is None else expect.high),
         overrides={key: after.get(key) for key in compared if before.get(key) != after.get(key)},
     )
