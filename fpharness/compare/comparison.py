@@ -79,7 +79,7 @@ class Comparison:
         self._source.save(self._plan)
 
     def _settle(self, deadline: float) -> None:
-        """Add rounds of seeds to the inconclusive arms, until all have a verdict or no further round fits in."""
+        """Add rounds of seeds to the inconclusive arms, until all have a verdict or the time runs out."""
         while not self.failed:
             plan, verdicts = self._plan, self._verdicts()
             labels = [label for label in plan.modes if more_seeds_help(verdicts[label], plan.seeds_of(label))]
@@ -119,7 +119,7 @@ class Comparison:
         self._drop_hopeless_arms(waiting)
         job = self._runner.last_ended
         if job and job.seed < self._draft.first_seed + LEAST_SEEDS and not self._warned_of_noise:
-            with suppress(InputError):  # a damaged file of losses is dealt with at the end
+            with suppress(InputError):  # a damaged loss file is handled after the last run
                 if warning := about_chaos(self._groups(), self._verdicts(), self._plan.loss_margin):
                     self._warned_of_noise = True
                     self._observer.note(f"Warning: {warning}")

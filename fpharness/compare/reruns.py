@@ -1,4 +1,4 @@
-"""Making a run again, where that could remove an objection to a verdict.
+"""Repeating a run, if that could remove an objection to a verdict.
 
 An objection is a reason why an arm's runs cannot support a verdict; see ``verdicts/objections.py``. Three kinds may
 go away when a run is repeated:
@@ -7,7 +7,7 @@ go away when a run is repeated:
 - The first run drew random numbers to build a data cache, so it saw other batches than the runs that read that cache.
 - Two runs with one seed differ, and only a repeat of the baseline's run can show whether that is by chance.
 
-All three are found from a run's ``script`` evidence. A run that has none is never made again.
+All three are found from a run's ``script`` evidence. A run that has none is never repeated.
 """
 
 from collections.abc import Callable

@@ -28,7 +28,7 @@ class Tuning:
         self.trial_arms = [trial for trials in self._trials.values() for trial in trials]
 
     def run(self, unsupported: Collection[str]) -> Sweep:
-        """Run the trials of all arms but those that this machine cannot run, and return the sweep with their losses."""
+        """Run the trials of each arm that is not ``unsupported``, and return the sweep with their losses."""
         folder, seed = self._source.draft.folder, self._source.draft.first_seed + limits.MOST_SEEDS
         # An arm that already has runs at its chosen value must keep that value.
         decided = {label: losses for label, losses in self._sweep.losses.items() if folder.runs_of(label)}

@@ -56,7 +56,7 @@ def _bounds(metrics: LossMetrics, terms: Terms) -> str:
 
 
 def _timed(cell: Callable[[ArmMetrics], str]) -> Callable[[ArmMetrics], str]:
-    """Make a timing's cell say so if the arm's runs shared the cores."""
+    """Add "(shared)" to a timing's cell if the arm's runs shared the cores."""
     return lambda metrics: cell(metrics) + (" (shared)" if metrics.shared_cores and cell(metrics)[0].isdigit() else "")
 
 

@@ -44,7 +44,8 @@ def answer_of(
     subjects = defaultdict[tuple[str, str, str | None], list[str]](list)
     for label in sorted(others, key=lambda label: _VERDICT_ORDER.index(losses[label].verdict)):
         loss = losses[label]
-        state_coverage = loss.difference is not None and "FLOPs" not in (loss.withheld or "")  # or the objection does
+        # An objection that mentions FLOPs already states the coverage.
+        state_coverage = loss.difference is not None and "FLOPs" not in (loss.withheld or "")
         covered = coverage_phrase(coverage.get(label)) if coverage and state_coverage else ""
         subject = f"{label} ({terms.effect(loss.difference or 0)})" if loss.verdict == "worse" else label
         subjects[loss.verdict, covered, loss.withheld].append(subject)

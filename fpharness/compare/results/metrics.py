@@ -28,7 +28,7 @@ from fpharness.compare.verdicts.speed_and_memory import Cost, cost_of, hardware_
 from fpharness.compare.verdicts.statistics import CONFIDENCE
 from fpharness.run.alerts import LOW_BLEU
 
-_LOSS_TOLERANCE = 1.01  # without this, a run as good as the baseline would often never reach its final loss
+_LOSS_TOLERANCE = 1.01  # otherwise, a run as good as the baseline would often miss the baseline's final loss
 _UNDERFLOW_TO_REPORT = 0.05  # as a share of the gradient's values
 _NOT_MEASURED = BatchMetrics(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
 _Verdict = TypeVar("_Verdict", Quality, HeldOutLoss)

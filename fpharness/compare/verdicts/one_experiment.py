@@ -81,7 +81,7 @@ def _is_scripts_output(name: str, versions: Sequence[InputFile], all_runs: Seque
     spans = [(record.script.began, record.script.ended) for record in all_runs if record.script]
     written_during_a_run = [any(began <= version.modified <= ended for began, ended in spans) for version in versions]
     rewritten_by_reader = [version.changed for version in versions]
-    if any(version.before_training for version in versions):  # it may be a config file, so ask more of the evidence
+    if any(version.before_training for version in versions):  # it may be a config file, so require stronger evidence
         return all(rewritten_by_reader) or all(written_during_a_run)
     return any(rewritten_by_reader) or any(written_during_a_run)
 

@@ -34,7 +34,7 @@ def _checkpoints_of(record: RunRecord) -> dict[int, Path]:
 
 
 class Rescorer:
-    """This builds each run's model, which can run code from the folder. The caller must have checked for trust."""
+    """Rescoring builds each run's model, which can run code from the folder. The caller must check for trust first."""
 
     def __init__(self, groups: Groups, folder: ComparisonFolder, observer: Observer) -> None:
         self._groups, self._folder, self._observer = groups, folder, observer
