@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,8 @@ from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.split import Split
 from fpharness.translation.data.text import clean
 
-EARLIER_RELEASES = (2, 1)  # their readers are kept for their runs. Later runs use kept_pairs.py, so add no more
+# Runs of these releases resume with the old readers. Later runs use kept_pairs.py, so this list does not grow.
+EARLIER_RELEASES = (2, 1)
 _PROGRESS_EVERY = 50_000
 
 
@@ -32,9 +33,9 @@ class Corpus:
     overlap: int  # the number of test pairs whose source is also a training source
     locator: Locator
 
-    @property
-    def download_hashes(self) -> dict[str, str]:
-        return self.locator.hashes
+    def training_pairs(self) -> Iterator[tuple[str, str]]:
+        """Iterate over the pairs of ``train`` that are not held out."""
+        return compress(self.train, ~self.held_out)
 
     def splits(self) -> dict[str, Split]:
         return {name: split for name, split in (("train", self.train), ("val", self.val), ("test", self.test)) if split}
@@ -143,8 +144,7 @@ def _overlap(train: Split, held_out: np.ndarray, test: Split) -> int:
     test_sources = {source for source, _ in test.untagged()}
     if not np.isin(np.frombuffer(test.source_keys, np.uint32), np.frombuffer(train.source_keys, np.uint32)).any():
         return 0
-    pairs = zip(train.untagged(), held_out, strict=True)
-    seen = {source for (source, _), held in pairs if source in test_sources and not held}
+    seen = {source for source, _ in compress(train.untagged(), ~held_out) if source in test_sources}
     return sum(source in seen for source, _ in test.untagged())
 
 

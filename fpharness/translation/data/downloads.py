@@ -1,7 +1,6 @@
 """Find the files that a recipe names: in a data folder, in the cache, or by downloading them."""
 
 import hashlib
-import logging
 import os
 import re
 from pathlib import Path, PurePosixPath
@@ -16,24 +15,6 @@ from fpharness.translation.data.settings import DataSettings, Download
 
 TEST_SET = "sacrebleu:"  # as in sacrebleu:wmt14/full:en-de:src
 _TIMEOUT_SECONDS = 30
-
-
-class _Bar:
-    """Adapts an observer to the progress-bar interface that pooch expects."""
-
-    def __init__(self, task: str, observer: Observer) -> None:
-        self.task, self.observer, self.done, self.total = task, observer, 0, 0
-
-    def update(self, size: int) -> None:
-        self.done += size
-        if self.done < self.total or not self.total:
-            self.observer.progress(self.task, self.done, self.total or None)
-
-    def reset(self) -> None:
-        self.done = 0
-
-    def close(self) -> None:
-        self.observer.progress(self.task, 1, 1)
 
 
 def _hash_file_of(path: Path) -> Path:
@@ -105,9 +86,8 @@ class Locator:
         if cached_hash:
             self._observer.note(f"{path} may be damaged, so it is being downloaded again.")
         with atomically(path) as draft:
-            self._fetch(download, download.sha256 and download.sha256.lower(), draft)
-            found = sha256_of(draft)
-            # If it matches the cached file, it was the record that was damaged.
+            found = self._fetch(download, draft)
+            # A download that matches the cached file shows that only the recorded hash was damaged.
             if recorded and found not in (recorded, cached_hash):
                 raise RunError(
                     f"{download.url} has changed: its first download had the SHA-256 {recorded}, and this one has "
@@ -120,25 +100,30 @@ class Locator:
             self._observer.note(f"The recipe has no hash for {download.name}. Recorded its SHA-256: {found}")
         return found
 
-    def _fetch(self, download: Download, expected: str | None, path: Path) -> None:
-        import pooch
+    def _fetch(self, download: Download, path: Path) -> str:
+        """Download the file to ``path``, check it against the recipe's hash if there is one, and return its hash."""
         import requests
 
-        pooch.get_logger().setLevel(logging.ERROR)
-        bar = _Bar(f"Downloading {download.name}", self._observer)
-        downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16, timeout=_TIMEOUT_SECONDS)
+        def failure(cause: str) -> RunError:
+            return RunError(f"Could not download {download.url}: {cause}. {self._offline_hint(download.name)}")
+
+        task = f"Downloading {download.name}"
         try:
-            pooch.retrieve(
-                download.url, expected and f"sha256:{expected}", path.name, path.parent, downloader=downloader
-            )
-        except (requests.RequestException, ValueError) as error:
-            if isinstance(error, requests.HTTPError) and error.response is not None:
-                cause = f"the server answered {error.response.status_code}"
-            elif isinstance(error, requests.RequestException):
-                cause = "the connection failed or broke off"
-            else:
-                cause = f"the downloaded file does not have the SHA-256 {expected}"
-            raise RunError(f"Could not download {download.url}: {cause}. {self._offline_hint(download.name)}") from None
+            with requests.get(download.url, stream=True, timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file:
+                if not response.ok:
+                    raise failure(f"the server answered {response.status_code}")
+                total = int(response.headers.get("content-length", 0))
+                for chunk in response.iter_content(2**16):
+                    file.write(chunk)
+                    if file.tell() < total or not total:
+                        self._observer.progress(task, file.tell(), total or None)
+        except (requests.RequestException, ValueError):
+            raise failure("the connection failed or broke off") from None
+        self._observer.progress(task, 1, 1)
+        found = sha256_of(path)
+        if download.sha256 and found != download.sha256.lower():
+            raise failure(f"the downloaded file does not have the SHA-256 {download.sha256.lower()}")
+        return found
 
     def _test_set(self, name: str) -> Path:
         """Return one side of a test set that sacrebleu downloads and checks by itself."""

@@ -17,12 +17,14 @@ from pathlib import Path
 import numpy as np
 from xopen import xopen
 
+from fpharness.observer import Observer
 from fpharness.storage import cache_folder, write_json
 from fpharness.translation.data.settings import SPLITS
 from fpharness.translation.data.text import BLOCK_BYTES
 
 LINES_SHOWN = 20  # line numbers kept for each reason and file
 _LINES_IN_A_MESSAGE = 5
+_PAIRS_AT_ONCE = 5000
 
 Lines = dict[str, list[int]]  # line numbers, by file name
 
@@ -76,6 +78,14 @@ class Split:
             return pairs
         sized = zip(self.tags, self.sizes, strict=True)
         return ((f"{tag} {source}".strip(), target) for tag, size in sized for source, target in islice(pairs, size))
+
+    def chunks(self, task: str, observer: Observer) -> Iterator[list[tuple[str, str]]]:
+        """Yield the tagged pairs in lists, and report the progress of ``task`` if there are several."""
+        pairs = iter(self)
+        for start in range(0, len(self), _PAIRS_AT_ONCE):
+            yield [*islice(pairs, _PAIRS_AT_ONCE)]
+            if len(self) > _PAIRS_AT_ONCE:
+                observer.progress(task, min(start + _PAIRS_AT_ONCE, len(self)), len(self))
 
     def blocks(self) -> Iterator[str]:
         """Yield the untagged pairs in large strings of whole lines, each line with a tab between its sides."""

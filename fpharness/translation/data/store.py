@@ -1,7 +1,7 @@
 """Tokenize a split once into the cache, and memory-map its token ids."""
 
 import hashlib
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +10,6 @@ from fpharness.observer import Observer
 from fpharness.translation.data.cache import cached
 from fpharness.translation.data.split import Split
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
-
-_PAIRS_AT_ONCE = 5000
 
 
 class TokenStore:
@@ -36,18 +34,14 @@ class TokenStore:
 def open_store(split: Split, tokenizer: BaseTokenizer, observer: Observer) -> TokenStore:
     key = hashlib.sha256(f"{split.sha256} {tokenizer.source_prefix!r} ".encode() + tokenizer.identity).hexdigest()[:32]
     dtype = np.dtype(np.uint16 if len(tokenizer) <= 2**16 else np.uint32)
-    folder = cached("tokens", key, lambda draft: _write(draft, split, tokenizer, dtype, observer), observer)
+
+    def write(draft: Path) -> None:
+        draft.mkdir()
+        with (draft / "ids").open("wb") as ids, (draft / "lengths").open("wb") as lengths:
+            for sentences in map(tokenizer.encode_pairs, split.chunks("Tokenizing", observer)):
+                ids.write(np.fromiter(chain.from_iterable(sentences), dtype).tobytes())
+                lengths.write(np.fromiter(map(len, sentences), np.int32).tobytes())
+
+    folder = cached("tokens", key, write, observer)
     lengths = np.fromfile(folder / "lengths", np.int32)
     return TokenStore(np.memmap(folder / "ids", dtype, "r"), lengths, tokenizer.vocabulary.pad)
-
-
-def _write(folder: Path, split: Split, tokenizer: BaseTokenizer, dtype: np.dtype, observer: Observer) -> None:
-    folder.mkdir()
-    pairs, done = iter(split), 0
-    with (folder / "ids").open("wb") as ids, (folder / "lengths").open("wb") as lengths:
-        while sentences := tokenizer.encode_pairs([*islice(pairs, _PAIRS_AT_ONCE)]):
-            ids.write(np.fromiter(chain.from_iterable(sentences), dtype).tobytes())
-            lengths.write(np.fromiter(map(len, sentences), np.int32).tobytes())
-            done += len(sentences) // 2
-            if len(split) > _PAIRS_AT_ONCE:
-                observer.progress("Tokenizing", done, len(split))

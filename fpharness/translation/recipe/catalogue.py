@@ -1,4 +1,4 @@
-"""The list that ``fpharness recipes`` prints: the shipped recipes, and the results that we measured with them."""
+"""List the shipped recipes with their measured results, for ``fpharness recipes``."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Finding, reading and overriding recipes. ``fpharness/keys.py`` has the parts that are not specific to translation."""
+"""Find, read and override recipes. The parts that are not specific to translation are in ``fpharness/keys.py``."""
 
 import os
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 
 
 def effects_of(key: str) -> set[Effect]:
-    """Return the effects that the key declares, or else its section's. An entry of a table has those of the table."""
+    """Return what changing the key affects. A key that declares nothing inherits from its table or its section."""
     section, *rest = key.split(".")
     fields = FIELDS[".".join([section, *rest[:1]])], Recipe.model_fields[section]
     of_key, of_section = ({item for item in field.metadata if isinstance(item, Effect)} for field in fields)
@@ -70,7 +70,7 @@ def differences(old: Recipe, new: Recipe) -> dict[str, str]:
 
 
 def anchor_paths(keys: Keys, folder: Path) -> Keys:
-    """Make each path absolute that exists relative to ``folder``. Any other value may name a download, and is kept."""
+    """Make the paths that exist relative to ``folder`` absolute. Leave the others, which may name downloads."""
     listed = keys.get("data.downloads")
     downloads = [entry.get("name") for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
     return {
@@ -105,7 +105,7 @@ def read_keys(path: Path) -> Keys:
 
 
 def as_stored(keys: Keys) -> Keys:
-    """Complete a stored recipe. Releases that had no ``train.dropout_masks`` key drew their masks with torch."""
+    """Add ``train.dropout_masks`` if a stored recipe lacks it. Releases before that key drew masks with torch."""
     return {MASKS: "torch"} | keys
 
 
@@ -122,7 +122,7 @@ def names_training_files(keys: Keys) -> bool:
 
 
 def override(keys: Keys, changes: Keys, of_recipe: bool = True) -> Keys:
-    """Return ``keys`` with ``changes`` applied, and without the keys that would contradict those.
+    """Apply ``changes`` to ``keys``, and remove any old key that contradicts them.
 
     Pass ``of_recipe=False`` if ``keys`` come from the command line too. Only the pairs in ``ALTERNATIVES`` then replace
     each other, and any other contradiction is left for validation to report.
@@ -133,7 +133,7 @@ def override(keys: Keys, changes: Keys, of_recipe: bool = True) -> Keys:
             replaced |= {f"train.{name}" for name in pair}
     if not of_recipe:
         return merge(_without(keys, replaced), changes)
-    if "train.epochs" in replaced:  # the requested length must hold, however short it is
+    if "train.epochs" in replaced:  # the user asked for a length, so do not extend it
         replaced.add("train.min_updates")
     if any(changes.get(f"validation.{key}") is not None for key in ("metric", "patience", "average")):
         replaced.add("validation.use_last")  # each of those keys lets validation choose the final weights
@@ -162,7 +162,7 @@ def validate(keys: Keys) -> Recipe:
 
 
 def changed(recipe: Recipe, changes: Keys) -> Recipe:
-    """Return the recipe with ``changes``. Only changed values must be within the limits, so any stored run opens."""
+    """Return the recipe with ``changes``. Check the limits only on new values, so that any stored run opens."""
     before = keys_of(recipe)
     result = validate(override(before, changes))
     check_limits(result, {key for key, value in keys_of(result).items() if value != before.get(key)})

@@ -2,8 +2,7 @@
 
 from fpharness.keys import Keys
 
-# A run's stored recipe.toml must load unchanged. It lists only the keys that are set, so add no default for a key that
-# a recipe can leave unset.
+# Add no key that can be left unset. A stored recipe.toml omits such a key, so a default here would change that run.
 DEFAULTS: Keys = {
     "train.epochs": 3,
     "train.batch_sentences": 32,

@@ -1,7 +1,6 @@
 """Upper and lower limits for a recipe's numbers. They are far beyond real use, and catch a typo before any work.
 
-They apply only to values that the user is asking for. They are not part of the schema, because a stored run must open
-whatever values it has.
+They are not part of the schema, because they apply only to new values. A stored run must open whatever its values are.
 """
 
 from collections.abc import Container
@@ -69,7 +68,7 @@ LIMITS: Limits = {
 
 
 def check_limits(recipe: Recipe, keys: Container[str]) -> None:
-    """Refuse any of ``keys`` that is beyond its limits, and a model that those keys make too large."""
+    """Raise an error if one of ``keys`` is outside its limits, or makes the model too large."""
     check_ranges(recipe, LIMITS, keys)
     if any(key in keys for key in MODEL_SIZES) and (count := recipe.model.parameter_count(0)) > MOST_PARAMETERS:
         raise InputError(

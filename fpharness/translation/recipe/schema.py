@@ -90,7 +90,7 @@ class OptimizerSettings(Settings):
 
     @property
     def beyond_torchs_adam(self) -> bool:
-        """Return True if a key asks for something that ``torch.optim.Adam`` lacks and ``fpharness.Adam`` has."""
+        """True if these settings need ``fpharness.Adam``, because ``torch.optim.Adam`` lacks one of them."""
         return self.eps_inside_sqrt or not self.bias_correction or self.moments != "fp32"
 
 

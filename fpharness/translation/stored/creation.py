@@ -20,8 +20,7 @@ from fpharness.translation.training.pretrained.initial_model import InitialModel
 def keep_fingerprints(run: RunFolder, corpus: Corpus) -> None:
     """Write the hashes of the training sources, unless the run already has them."""
     if not run.fingerprints_path.exists():
-        used = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
-        write_fingerprints(run.fingerprints_path, (source for source, _ in used))
+        write_fingerprints(run.fingerprints_path, (source for source, _ in corpus.training_pairs()))
 
 
 def write_recipe(run: RunFolder, recipe: Recipe, origin: RunOrigin) -> None:

@@ -93,8 +93,7 @@ def load_engine(
         raise InputError(f"checkpoint is 'best' or 'last', not {checkpoint!r}.")
     search = {"beam_size": beam_size, "batch_size": batch_size, "split_sentences": split_sentences or None}
     recipe = changed(recipe, {f"search.{key}": value for key, value in search.items() if value is not None})
-    # Validate only the precision plan. A combination that training refuses, such as fp16-lean with LAMB, can still
-    # translate.
+    # Validate only the plan, because a combination that training refuses, such as fp16-lean with LAMB, can translate.
     keys = {key: value for key, value in keys_of(recipe).items() if key.startswith(_PLAN_KEYS)}
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})
     recipe = recipe.model_copy(update={"precision": validate(keys).precision})
@@ -206,7 +205,5 @@ class Translator:
         sources, targets = _listed(sources, "score"), _listed(targets, "score")
         if len(sources) != len(targets):
             raise InputError(f"There are {len(sources):,} sources and {len(targets):,} targets. Give one for each.")
-        return [
-            value
-            for value, _ in log_probabilities(self._engine, [*zip(sources, targets, strict=True)], _LoggingObserver())
-        ]
+        scores = log_probabilities(self._engine, [*zip(sources, targets, strict=True)], _LoggingObserver())
+        return [value for value, _ in scores]

@@ -5,7 +5,6 @@ Such a recipe could run code (a model class), read a file outside its folder (``
 on the command line. Corpus files are not restricted.
 """
 
-import os
 from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
@@ -16,31 +15,6 @@ from fpharness.translation.recipe.files import Keys, changed
 from fpharness.translation.recipe.limits import MODEL_SIZES, check_limits
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.opening import last_used_recipe, recipe_of
-
-
-def home_of(file: Path) -> RunFolder | None:
-    """Return the run or comparison that a recipe file belongs to, if any. A run without ``run.json`` still counts."""
-    for path in (file, Path(os.path.realpath(file))):
-        for depth, name in ((1, "recipe"), (2, "arms")):  # where a comparison keeps its recipes
-            above = path.absolute().parents
-            if len(above) > depth and above[depth - 1].name == name and os.path.lexists(above[depth] / "plan.json"):
-                (comparison := RunFolder(above[depth])).check_entries(path)
-                return comparison
-        run = RunFolder(path.parent)
-        signs = (run.info_path, *([run.events_path, run.summary_path] if path == run.recipe_path else []))
-        if any(map(os.path.lexists, signs)):
-            run.check_entries(path)
-            return run
-    return None
-
-
-def comparison_of(file: Path) -> Path | None:
-    """Return the comparison that holds this recipe as ``recipe/NAME.toml`` or ``arms/LABEL/NAME.toml``, if any."""
-    for path in (file.absolute(), Path(os.path.realpath(file))):
-        for folder in path.parents[:2]:
-            if folder.name in ("recipe", "arms") and os.path.lexists(folder.with_name("plan.json")):
-                return folder.parent
-    return None
 
 
 def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
@@ -71,8 +45,7 @@ def trusted_recipe(run: RunFolder, changes: Keys, trust_code: bool) -> Recipe:
 def kept_inside(recipe: Recipe, run: RunFolder, key: str, trusted: bool) -> Recipe:
     """Point ``key`` at the run's own copy of the file that it names.
 
-    ``key`` is ``train.init_from`` or ``tokenizer.model``. If there is no copy, a path outside the run needs
-    ``trusted``.
+    ``key`` is ``train.init_from`` or ``tokenizer.model``. Without a copy, a path outside the run needs ``trusted``.
     """
     named = attrgetter(key)(recipe)
     if named is None:

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from fpharness.errors import InputError, abridge
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import Observer
-from fpharness.translation.data.batches import Batch, BatchPlan
+from fpharness.translation.data.batches import Batch, BatchPlan, WeightedPlan
 from fpharness.translation.data.checks.report import report_of
 from fpharness.translation.data.corpus import Corpus
 from fpharness.translation.data.store import TokenStore, open_store
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.subword_dropout import SubwordDropout
-from fpharness.translation.data.weighted_batches import WeightedPlan
 from fpharness.translation.recipe.schema import Recipe
 
 

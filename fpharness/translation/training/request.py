@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fpharness.compare.folder import home_of
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 from fpharness.run.files.events import Start
@@ -29,7 +30,7 @@ from fpharness.translation.recipe.files import (
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.checkpoints import Snapshot
 from fpharness.translation.stored.opening import last_used_recipe, recipe_of
-from fpharness.translation.stored.trust import check_model_size, comparison_of, home_of, kept_inside, require_consent
+from fpharness.translation.stored.trust import check_model_size, kept_inside, require_consent
 from fpharness.translation.training.pretrained.loading import pinned
 
 
@@ -67,8 +68,6 @@ def new_recipe(request: Request) -> Recipe:
     recipe = load_recipe(request.recipe, request.changes)
     # A model class that the user has just named needs no further consent.
     may_run = request.trust_code or "model.arch" in request.changes
-    if comparison := comparison_of(file):
-        require_consent(recipe, RunFolder(comparison), may_run)
     if home is not None:
         recipe = changed(recipe, {MASKS: (as_stored(read_keys(file)) | request.changes)[MASKS]})
         require_consent(recipe, home, may_run)

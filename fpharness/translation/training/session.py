@@ -198,8 +198,7 @@ class Session:
         run = RunFolder(self._request.out or fresh_path(f"{label}-{self.recipe.precision.mode}"))
         stack.enter_context(locked(run.path))
         downloads = [
-            d.model_dump() | {"sha256": corpus.download_hashes.get(d.name, d.sha256)}
-            for d in self.recipe.data.downloads
+            d.model_dump() | {"sha256": corpus.locator.hashes.get(d.name, d.sha256)} for d in self.recipe.data.downloads
         ]
         recipe = changed(self.recipe, {"data.downloads": downloads})
         origin = RunOrigin(name=name, corpus=corpus.hashes(), base_recipe=self._request.base_text())

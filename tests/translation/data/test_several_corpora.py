@@ -5,12 +5,12 @@ import pytest
 
 from fpharness.errors import InputError
 from fpharness.observer import SILENT
+from fpharness.translation.data.batches import WeightedPlan
 from fpharness.translation.data.checks.report import report_of
 from fpharness.translation.data.corpus import load_corpus
 from fpharness.translation.data.demo import demo_corpus
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.store import TokenStore
-from fpharness.translation.data.weighted_batches import WeightedPlan
 from fpharness.translation.recipe.files import load_recipe
 
 

@@ -40,11 +40,8 @@ def _by_length(source: np.ndarray, targets: np.ndarray, unshifted: int) -> int |
     needed = _ALIGNED + 0.15 * (len(source) < _LENGTH_WINDOW)
     if fits[unshifted] < _ALIGNED and fits.max() >= max(needed, fits[unshifted] + _MARGIN):
         return int(fits.argmax())
-    return (
-        None
-        if fits[unshifted] < _UNRELATED and max(source.mean(), targets[unshifted].mean()) > _MIN_LOG_LENGTH
-        else unshifted
-    )
+    long_enough = max(source.mean(), targets[unshifted].mean()) > _MIN_LOG_LENGTH
+    return None if fits[unshifted] < _UNRELATED and long_enough else unshifted
 
 
 def _by_questions(source: np.ndarray, targets: np.ndarray, unshifted: int) -> int:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import chain, islice
+from itertools import chain
 
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
@@ -11,8 +11,6 @@ from fpharness.translation.data.split import Split
 from fpharness.translation.data.tokenizers.base import BaseTokenizer, name_characters
 from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.translation.data.tokenizers.vocabulary_files import first_new_id, with_characters
-
-_PAIRS_AT_ONCE = 5000
 
 
 class MissingCharacters(JsonRecord):
@@ -33,16 +31,12 @@ def _missing_in_pairs(tokenizer: BaseTokenizer, pairs: list[tuple[str, str]]) ->
 
 def count_missing(tokenizer: BaseTokenizer, split: Split, observer: Observer) -> MissingCharacters:
     counts = Counter[str]()
-    characters = affected = done = 0
-    pairs = iter(split)
-    while chunk := [*islice(pairs, _PAIRS_AT_ONCE)]:
+    characters = affected = 0
+    for chunk in split.chunks("Looking for characters that the tokenizer lacks", observer):
         missing = _missing_in_pairs(tokenizer, chunk)
         counts.update(chain.from_iterable(missing))
         characters += sum(len(source) + len(target) for source, target in chunk)
         affected += sum(map(bool, missing))
-        done += len(chunk)
-        if len(split) > _PAIRS_AT_ONCE:
-            observer.progress("Looking for characters that the tokenizer lacks", done, len(split))
     return MissingCharacters(counts=dict(counts.most_common()), share=counts.total() / characters, pairs=affected)
 
 

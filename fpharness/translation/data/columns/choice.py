@@ -43,10 +43,9 @@ class Columns:
         """Return a line about each column, with an example, for a message."""
 
         def line(index: int, column: Contents) -> str:
-            example = repr(
-                shorten(column.cells[0], 60, placeholder="...") if " " in column.cells[0] else column.cells[0][:60]
-            )
-            return f"\n  {self.title(index)}: {f'{column.kind}, such as ' if column.kind else ''}{example}"
+            cell = column.cells[0]
+            example = shorten(cell, 60, placeholder="...") if " " in cell else cell[:60]
+            return f"\n  {self.title(index)}: {f'{column.kind}, such as ' if column.kind else ''}{example!r}"
 
         lines = [line(index, column) for index, column in enumerate(self.contents) if column.cells]
         return "".join(lines[:_SHOWN]) + (f"\n  and {len(lines) - _SHOWN:,} more" if len(lines) > _SHOWN else "")

@@ -8,15 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from fpharness.errors import InputError
+from fpharness.translation.data.formats import files
 from fpharness.translation.data.formats.aligned import plain_side, zip_sides
-from fpharness.translation.data.formats.files import (
-    MEMBER,
-    choose_member,
-    lines_of,
-    members_of,
-    split_member,
-    suffix_of,
-)
 from fpharness.translation.data.formats.parsers import delimited, json_records
 from fpharness.translation.data.formats.rows import HEAD_ROWS, Row, without_blank_end
 from fpharness.translation.data.formats.tables import head_of, pick_cells, pick_keys
@@ -86,7 +79,7 @@ def _choose_columns(header: Sequence[str], filled: Sequence[int], columns: Colum
 
 
 def _separator(name: str, head: Sequence[str], named: str | None) -> str | None:
-    kind = named or suffix_of(name)
+    kind = named or files.suffix_of(name)
     if named == "tsv":
         return "\t"
     if kind in json_records.SUFFIXES or (not named and json_records.OBJECT.match(next(filter(clean, head)))):
@@ -102,20 +95,20 @@ def _first_lines(name: str, lines: Iterator[str]) -> list[str]:
 
 def _holds_pairs(name: str, encoding: str | None) -> bool:
     try:
-        return _separator(name, _first_lines(name, lines_of(name, encoding)), None) is not None
+        return _separator(name, _first_lines(name, files.lines_of(name, encoding)), None) is not None
     except InputError:
         return False
 
 
 def read_aligned(source: str, target: str, encoding: str | None) -> Iterator[Row]:
-    names = [choose_member(source), choose_member(target)]
-    return without_blank_end(zip_sides(names, *(plain_side(lines_of(name, encoding)) for name in names)))
+    names = [files.choose_member(source), files.choose_member(target)]
+    return without_blank_end(zip_sides(names, *(plain_side(files.lines_of(name, encoding)) for name in names)))
 
 
 def read_table(name: str, settings: DataSettings) -> Iterator[Row]:
-    if members := [split_member(name)[0] + MEMBER + member for member in members_of(name) or ()]:
+    if members := [files.split_member(name)[0] + files.MEMBER + member for member in files.members_of(name) or ()]:
         name = next((member for member in members if _holds_pairs(member, settings.encoding)), members[0])
-    lines = lines_of(name, settings.encoding)
+    lines = files.lines_of(name, settings.encoding)
     start = _first_lines(name, lines)
     separator, lines = _separator(name, start, settings.format), chain(start, lines)
     if separator is None:
@@ -124,7 +117,7 @@ def read_table(name: str, settings: DataSettings) -> Iterator[Row]:
         first = next(record for _, record in json_records.line_records(name, start) if record is not None)
         keys = [[*first][i] for i in _choose_columns([*first], range(len(first)), settings.columns)]
         return without_blank_end(pick_keys(json_records.line_records(name, lines), keys))
-    if separator == "\t" and (settings.format or suffix_of(name)) != "csv":
+    if separator == "\t" and (settings.format or files.suffix_of(name)) != "csv":
         records = delimited.literal_records(lines, separator)
     else:
         records = delimited.quoted_records(name, lines, separator)

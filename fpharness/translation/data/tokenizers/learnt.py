@@ -34,10 +34,11 @@ class Tokenizer(BaseTokenizer):
         except RuntimeError:
             raise InputError(f"{name} is not a sentencepiece model.") from None
         special = [pieces.pad_id(), pieces.unk_id(), pieces.bos_id(), pieces.eos_id()]
-        self._file_ids = special + [i for i in range(len(pieces)) if i not in special]
-        self._our_ids = {file_id: our_id for our_id, file_id in enumerate(self._file_ids)}
+        # The model file's id for each of our ids, or -1 for a special token that the file lacks.
+        self.file_ids = special + [i for i in range(len(pieces)) if i not in special]
+        self._our_ids = {file_id: our_id for our_id, file_id in enumerate(self.file_ids)}
         self._same_ids = special == list(range(_SPECIAL_IDS))
-        self.vocabulary = Vocabulary(len(self._file_ids))
+        self.vocabulary = Vocabulary(len(self.file_ids))
 
     @classmethod
     def load(cls, path: Path, lowercase: bool) -> "Tokenizer":
@@ -47,16 +48,11 @@ class Tokenizer(BaseTokenizer):
             raise InputError(f"Cannot read the tokenizer {path}: {error.strerror}.") from None
 
     def __len__(self) -> int:
-        return len(self._file_ids)
+        return len(self.file_ids)
 
     @property
     def identity(self) -> bytes:
         return f"{self.lowercase} ".encode() + self.model
-
-    @property
-    def file_ids(self) -> list[int]:
-        """The model file's id for each of our ids, or -1 for a special token that the file lacks."""
-        return self._file_ids
 
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
         encoded = self._pieces.encode([_prepare(line, self.lowercase) for line in lines])
@@ -65,16 +61,16 @@ class Tokenizer(BaseTokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         printable = (i for i in ids if _SPECIAL_IDS <= i < len(self) or i == self.vocabulary.unknown)
-        text = self._pieces.decode([self._file_ids[i] for i in printable])
+        text = self._pieces.decode([self.file_ids[i] for i in printable])
         return clean(text.replace(STAND_IN, SPACE_MARK))  # byte pieces can spell a line break
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return self._pieces.id_to_piece([self._file_ids[i] for i in ids])
+        return self._pieces.id_to_piece([self.file_ids[i] for i in ids])
 
     def merged_pieces(self) -> dict[int, float] | None:
         """Return the merge rank of each ordinary piece, or None if the model is not BPE (its scores are not ranks)."""
         model, ranks = self._pieces, {}
-        for our_id, file_id in enumerate(self._file_ids[_SPECIAL_IDS:], _SPECIAL_IDS):
+        for our_id, file_id in enumerate(self.file_ids[_SPECIAL_IDS:], _SPECIAL_IDS):
             if not (model.is_byte(file_id) or model.is_control(file_id) or model.is_unused(file_id)):
                 ranks[our_id] = -model.get_score(file_id)
         return ranks if all(rank.is_integer() for rank in ranks.values()) else None
@@ -122,8 +118,7 @@ def tokenizer_for(corpus: Corpus, settings: TokenizerSettings, observer: Observe
 
     def learn(draft: Path) -> None:
         observer.progress("Learning the vocabulary", 0, None)
-        pairs = (pair for pair, held in zip(corpus.train, corpus.held_out, strict=True) if not held)
-        sample = islice(pairs, 0, None, -(-len(corpus.train) // settings.sample_pairs))
+        sample = islice(corpus.training_pairs(), 0, None, -(-len(corpus.train) // settings.sample_pairs))
         lines = (line for pair in sample for line in pair)
         draft.write_bytes(train_tokenizer(lines, settings.vocab_size, settings.lowercase).model)
         observer.progress("Learning the vocabulary", 1, 1)

@@ -205,9 +205,8 @@ class PretrainedTokenizer(BaseTokenizer):
 
     def encode_sources(self, lines: Iterable[str]) -> list[list[int]]:
         before, after = self._around_source
-        return [
-            [*before, *ids, *after] for ids in self._pieces_of("text", self.prefixed(lines), self.config.vocab_size)
-        ]
+        pieces = self._pieces_of("text", self.prefixed(lines), self.config.vocab_size)
+        return [[*before, *ids, *after] for ids in pieces]
 
     def decode(self, ids: Sequence[int]) -> str:
         return clean(self.backend.decode([*ids[1:]], skip_special_tokens=True))

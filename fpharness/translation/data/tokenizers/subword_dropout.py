@@ -72,8 +72,6 @@ class SubwordDropout:
         rng, sentences = random.Random(f"{seed} {position}"), []
         sides = (store.padded(pairs, side).tolist() for side in (0, 1))
         for source, target, lengths in zip(*sides, store.lengths[pairs].tolist(), strict=True):
-            kept = next(
-                (len(prefix_ids) for prefix_ids in self._prefixes if source[: len(prefix_ids)] == prefix_ids), 1
-            )
+            kept = next((len(prefix) for prefix in self._prefixes if source[: len(prefix)] == prefix), 1)
             sentences += [self.resplit(source[: lengths[0]], kept, rng), self.resplit(target[: lengths[1]], 1, rng)]
         return TokenStore(np.concatenate(sentences), np.array([len(ids) for ids in sentences], np.int32), store.pad)
