@@ -283,3 +283,9 @@ def test_a_table_can_come_through_a_pipe():
     os.close(writer)
     assert [row[1:3] for row in read_table(f"/dev/fd/{reader}", Reading(DataSettings(), [].append))] == PAIRS
     os.close(reader)
+
+
+@pytest.mark.parametrize("first_line", ["// exported today", "```json"])
+def test_the_error_for_json_after_a_comment_or_code_fence_names_the_cause(first_line):
+    with pytest.raises(InputError, match=r"line 1: .*comment or code fence"):
+        table(f'{first_line}\n[{{"en": "Yes", "de": "Ja"}}]\n', "pairs.json")

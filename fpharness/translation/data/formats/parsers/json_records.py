@@ -87,7 +87,10 @@ def line_records(name: str, lines: Iterable[str]) -> Iterator[Keyed]:
         if isinstance(record := _parsed(line), dict | list | str) or line.strip() == "null":
             yield number, fields_of(record)
         elif clean(line):
-            raise InputError(f"{name}, line {number}: this is not a whole JSON object. JSON Lines has one per line.")
+            raise InputError(
+                f"{name}, line {number}: this is not a whole JSON object. Remove any comment or code fence. "
+                "JSON Lines has one object per line, with no comma after it."
+            )
         else:
             yield number, None
 
