@@ -50,7 +50,7 @@ class Evaluation:
     params: Mapping[str, Tensor] = field(default_factory=dict)
     gradients: Gradients = field(default_factory=dict)
     gradients_by_loss: dict[str, Gradients] = field(default_factory=dict)  # only under a balancer
-    original_norms: Gradients = field(default_factory=dict)  # taken before user code could clamp an overflow away
+    original_norms: Gradients = field(default_factory=dict)  # taken before user code could hide an overflow
     reduced_by_ddp: Collection[Tensor] = ()
     # These are set by measure, and are equal on all ranks.
     finite: bool = False
@@ -115,7 +115,7 @@ class Evaluation:
         return StepInputs(self.by_parameter(), clip_factor / self.scale, half_moments, clipped_norm)
 
     def move_to_grad(self, factor: float) -> None:
-        """Move the gradients into ``grad``, times ``factor``. Those of half weights stay, as they would underflow."""
+        """Move the gradients into ``grad``, times ``factor``, except where a half ``grad`` would underflow."""
         moved = []
         for name in list(self.gradients):
             param = self.params[name]

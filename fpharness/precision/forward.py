@@ -58,10 +58,6 @@ def _cast_input(mode: Mode, tensor: Tensor) -> Tensor:
     return markable(tensor) if mode.half_weights or mode.operands else tensor
 
 
-def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor.to(dtype)
-
-
 @dataclass
 class _Setting:
     """The settings that all the modules of one model share."""
@@ -87,7 +83,7 @@ class _Forward:
         self.makes_weight = makes_weight  # it is a parametrization, which uses the master weights outside a pass
         self.inference_mode = mode.for_inference()
         self.scope_name = mode.name if mode.half or setting.mixed else None
-        self.frozen = [] if mode.masterless else frozen_half(module)
+        self.frozen = [] if mode.masterless else frozen_half(module)  # as of when the model was wrapped
         self.is_builtin = type(module).__module__.startswith("torch.nn")
         self.replaced: Any = None  # a forward that another library had put on this instance
         self.installed = False
@@ -177,9 +173,9 @@ class _Forward:
 
     def _run(self, args: Any, kwargs: Any) -> Any:
         if isinstance(self.module, nn.RNNBase) and self.mode.half_weights:  # an RNN checks its input's dtype itself
-            args, kwargs = map_floats(partial(_cast, dtype_of(self.mode.storage)), (args, kwargs))
+            args, kwargs = map_floats(lambda x: x.to(dtype_of(self.mode.storage)), (args, kwargs))
         elif args and getattr(args[0], "dtype", None) == torch.float64 and self._rejects_float64():
-            args, kwargs = map_floats(partial(_cast, torch.float32), (args, kwargs))
+            args, kwargs = map_floats(lambda x: x.float(), (args, kwargs))
         elif self.setting.mixed and not self.mode.half:
             args, kwargs = map_floats(upcast, (args, kwargs))
         if self.delayed and torch.compiler.is_compiling():
@@ -202,7 +198,7 @@ class _Forward:
 
 
 class Passes:
-    """Replaces the forward of each of the model's modules, and has contexts for its other methods and backward pass."""
+    """Replaces the forward of each of the model's modules, and provides the context for its backward pass."""
 
     def __init__(self, model: nn.Module, plan: Plan, modes: Mapping[nn.Module, Mode], fp32_outputs: bool) -> None:
         self.model, self.plan = model, plan
@@ -214,6 +210,7 @@ class Passes:
             module: _Forward(module, name, modes[module], self.setting, module in parametrizations)
             for name, module in model.named_modules()
         }
+        self.root = self._forwards[model]
         self._install()
 
     def _install(self) -> None:
@@ -234,11 +231,6 @@ class Passes:
         """True if the model has since been wrapped with another plan."""
         return _OURS in vars(self.model) and vars(self.model)[_OURS].setting.plan != self.plan
 
-    @property
-    def frozen(self) -> list[Tensor]:
-        """The weights that were frozen and in half precision when the model was wrapped."""
-        return self._forwards[self.model].frozen
-
     @contextmanager
     def following(self, plan: Plan) -> Iterator["Passes"]:
         """Run the model under another plan inside this context. The weights must be in FP32."""
@@ -249,14 +241,7 @@ class Passes:
             self._install()
 
     @contextmanager
-    def forward(self, inputs: Any = None) -> Iterator[None]:
-        root = self._forwards[self.model]
-        with root.starting_pass(inputs), root.computing():
-            yield
-
-    @contextmanager
     def backward(self) -> Iterator[None]:
-        mode, setting = self._forwards[self.model].mode, self.setting
-        rules = recomputing_in(mode, setting.mixed) if setting.intercepts_torch else nullcontext()
+        rules = recomputing_in(self.root.mode, self.setting.mixed) if self.setting.intercepts_torch else nullcontext()
         with cuda_switches(self.plan, device_of(self.model)), rules:
             yield

@@ -73,7 +73,10 @@ def _no_pass() -> BackwardPass | None:
 
 
 class GradHook:
-    """A parameter's first gradient hook, and the record of what its ``grad`` holds. Wrappers share it."""
+    """A parameter's first gradient hook, and the record of what its ``grad`` holds. Wrappers share it.
+
+    A frozen parameter gets one too, because the user may unfreeze it later.
+    """
 
     __torch_unserializable__ = True
 
@@ -90,7 +93,7 @@ class GradHook:
         self.after_accumulating: list[Callable[[], None]] = []
         self.resets = 0
         self._reset()
-        trainable, param.requires_grad = param.requires_grad, True  # torch hooks no frozen tensor, but it may unfreeze
+        trainable, param.requires_grad = param.requires_grad, True  # torch refuses to hook a frozen tensor
         self._handles = param.register_hook(self), param.register_post_accumulate_grad_hook(_after_accumulating)
         param.requires_grad = trainable
         for hooks in gradient_hooks(param):
@@ -192,7 +195,7 @@ def hooks_on(params: Iterable[Tensor]) -> list[GradHook]:
 
 
 def _after_accumulating(param: Tensor) -> None:
-    # This is no method of GradHook, because the garbage collector cannot see a cycle through this kind of hook.
+    # A bound method would leak memory, because the garbage collector cannot see a cycle through this kind of hook.
     with without_function_modes():
         hook = hook_for(param)
         running = hook.running_pass()
@@ -223,7 +226,7 @@ def rescale(hooks: Iterable[GradHook], scale: float) -> None:
 
 
 def unscale(hooks: Collection[GradHook]) -> None:
-    """Unscale each ``grad`` for user code to see, and record its norm before that code can clamp an overflow away."""
+    """Unscale each ``grad`` for user code to see, and record its norm before that code can hide an overflow."""
     rescale(hooks, 1.0)
     with_grad = [hook for hook in hooks if hook.param.grad is not None]
     for hook, norm in zip(with_grad, norms([stored(hook.param.grad).detach() for hook in with_grad], 2), strict=True):

@@ -45,33 +45,28 @@ class Accumulator:
 
     def __init__(
         self,
-        model: nn.Module,
+        modules: list[nn.Module],
         layout: ProcessLayout,
         ddp: DDPReduction | None,
         skips: SkipRecord,
         clipping: Clipping,
         exposed: bool,
     ) -> None:
-        self._modules = list(model.modules())
-        self._layout, self._ddp, self._skips, self._clipping, self._exposed = layout, ddp, skips, clipping, exposed
-        self._start_empty()
-
-    def _start_empty(self) -> None:
+        self._modules, self._layout, self._ddp = modules, layout, ddp
+        self._skips, self._clipping, self._exposed = skips, clipping, exposed
         self.ranks, self._connected = Ranks(), False  # the ranks connect at the first update
         self.hooks: dict[str, GradHook] = {}
         self.optimized: set[Tensor] = set()  # the parameters that some optimizer holds
         self._batches: list[MicroBatch] = []
-        self._filled: dict[GradHook, int] = {}  # the hooks that got a gradient, each with its count of resets then
+        self._filled: dict[GradHook, int] = {}  # the hooks that got a gradient, each with its resets at that time
         self._by_loss: dict[str, Gradients] = {}  # under a balancer, the gradients of each named loss
         self._by_loss_scale = 1.0
         self._discarded_norms: Gradients = {}  # of an update that the user has cleared
         self._input_hooks: set[GradHook] = set()  # on tensors that are not parameters. The update removes them
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no hooks, and no update in progress."""
-        empty = object.__new__(Accumulator)
-        empty._start_empty()
-        return vars(self) | vars(empty)
+        return Accumulator, (self._modules, self._layout, self._ddp, self._skips, self._clipping, self._exposed)
 
     @property
     def _in_progress(self) -> bool:
@@ -241,7 +236,7 @@ class Accumulator:
                 "Call wrapper.scale(loss).backward(), after which grad may be changed."
             )
         if self.ranks.group is None and not self._by_loss and all(hook.scale == 1 for hook in with_grad):
-            scale = 1.0  # they are unscaled already. Several ranks would have to agree on that, so they rescale
+            scale = 1.0  # they are unscaled already. Ranks cannot use this shortcut, since they might disagree
         zero = torch.zeros((), device=next(iter(params.values())).device)
         evaluation = Evaluation(
             scale,
@@ -260,7 +255,7 @@ class Accumulator:
         return evaluation
 
     def _pop_gradients(self, scale: float) -> Gradients:
-        """Empty every ``grad``, and return the gradients times ``scale``. The named losses' get that scale too."""
+        """Empty every ``grad``, and return the gradients times ``scale``. Rescale each named loss's to match."""
         if self._by_loss_scale != scale:
             factor, self._by_loss_scale = scale / self._by_loss_scale, scale
             for part in self._by_loss.values():
@@ -295,7 +290,7 @@ class Accumulator:
 
 
 def _choose_grad_dtypes(hooks: list[GradHook], user_sees_grad: bool) -> None:
-    """Let a half weight's gradient stay half if it is the first and no user code will see it. Sums are FP32."""
+    """Keep a half weight's first gradient in half precision if no user code will see it. Accumulate in FP32."""
     for hook in hooks:
         if hook.needs_scale and hook.param.dtype in HALF_TYPES:
             if hook.param.grad is not None:

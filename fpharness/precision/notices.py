@@ -61,6 +61,6 @@ class HighPrecisionMatmuls:
         if names := [name for name in names if name not in self._warned]:
             self._warned.update(names)
             warn(
-                f"The products of {abridge(names, 10)} run in BF16, and so wider than asked. Only an LSTM, or the "
-                "matmul of a weight with one other tensor, can be quantized."
+                f"The matmuls of {abridge(names, 10)} run in BF16, a higher precision than asked. Only an LSTM, or "
+                "the matmul of a weight with one other tensor, can be quantized."
             )

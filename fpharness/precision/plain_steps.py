@@ -5,8 +5,7 @@ step would be wrong, as with gradients that nobody has checked for overflow.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,20 +18,7 @@ from fpharness.numerics.tensors import HALF_TYPES, rounds_to_nearest
 from fpharness.optim.rules import rule_for
 from fpharness.precision.grad_hooks import GradHook, hooks_on
 
-_WRAPPER_IS_STEPPING = ContextVar("wrapper_is_stepping", default=False)
-
-
-@contextmanager
-def stepping_by_wrapper() -> Iterator[None]:
-    token = _WRAPPER_IS_STEPPING.set(True)
-    try:
-        yield
-    finally:
-        _WRAPPER_IS_STEPPING.reset(token)
-
-
-def wrapper_is_stepping() -> bool:
-    return _WRAPPER_IS_STEPPING.get()
+WRAPPER_IS_STEPPING = ContextVar("wrapper_is_stepping", default=False)
 
 
 def _refuse_if_unsafe(hook: GradHook, optimizer: Optimizer) -> None:
@@ -51,7 +37,7 @@ def _refuse_if_unsafe(hook: GradHook, optimizer: Optimizer) -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if _WRAPPER_IS_STEPPING.get():
+    if WRAPPER_IS_STEPPING.get():
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
     hooks = hooks_on(params)

@@ -14,6 +14,7 @@ A skipped batch is not tried again here. If skips go on and on, ``skips.py`` rai
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 import torch
@@ -27,13 +28,23 @@ from fpharness.kernels.process_settings import keep_freed_memory
 from fpharness.numerics.tensors import upcast
 from fpharness.optim.rules import UpdateRule
 from fpharness.precision.evaluation import Evaluation, Losses, MicroBatch, total_of
-from fpharness.precision.listener import uncompiled_in_a_run
 from fpharness.precision.optimizers import Optimizers, schedulers_of
-from fpharness.precision.plain_steps import stepping_by_wrapper
+from fpharness.precision.plain_steps import WRAPPER_IS_STEPPING
 from fpharness.precision.reevaluation import evaluate_perturbed, step_with_search
 from fpharness.precision.skips import StepResult
 from fpharness.precision.weights import non_finite_weights, upcast_unfrozen
-from fpharness.precision.wrapped_model import WrappedModel
+from fpharness.precision.wrapped_model import Listener, WrappedModel
+
+
+def _uncompiled_in_a_run(method: Callable[..., StepResult]) -> Callable[..., StepResult]:
+    """Keep ``torch.compile`` out of a wrapper's method while a ``Run`` records it, if the user compiles the loop."""
+    uncompiled = torch.compiler.disable(method)
+
+    @wraps(method)
+    def call(wrapper: Any, *args: Any) -> StepResult:
+        return (method if type(wrapper._listener) is Listener else uncompiled)(wrapper, *args)
+
+    return call
 
 
 class Wrapper(WrappedModel):
@@ -64,7 +75,7 @@ class Wrapper(WrappedModel):
             self.updates_at_once = False
         return self._update(rules, schedulers) if update else StepResult(self.loss_scale, self.loss_scale)
 
-    @uncompiled_in_a_run
+    @_uncompiled_in_a_run
     def _update(self, rules: list[UpdateRule], schedulers: list[Any]) -> StepResult:
         self._listener.before_attempt([rule.optimizer for rule in rules])
 
@@ -79,25 +90,26 @@ class Wrapper(WrappedModel):
         # 4. Measure the loss and the gradient norm. If either is not finite, something has overflowed.
         first.measure(self._balancer)
 
-        upcast_unfrozen(self._passes.frozen)  # a compiled forward pass cannot do this itself
+        upcast_unfrozen(self._passes.root.frozen)  # a compiled forward pass cannot do this itself
         self._optimizers.check_has_gradients(rules, first)
+        stepping = WRAPPER_IS_STEPPING.set(True)  # our optimizer hooks then know that this is no plain loop
         try:
-            with stepping_by_wrapper():
-                if first.finite and any(rule.perturbs_weights for rule in rules):  # SAM repeats stages 1 to 4
-                    last = evaluate_perturbed(rules, first, self._evaluate_again)
-                if last.finite and rules[0].searches:  # L-BFGS repeats stages 1 to 5 inside its own step
-                    last = step_with_search(rules[0], first, self._evaluate_again)
-                elif last.finite:
-                    # 5. Unscale and clip the gradients with one multiplication, and put them back in grad.
-                    inputs = last.unscale_and_clip(rules, self._weights.half_moments)
+            if first.finite and any(rule.perturbs_weights for rule in rules):  # SAM repeats stages 1 to 4
+                last = evaluate_perturbed(rules, first, self._evaluate_again)
+            if last.finite and rules[0].searches:  # L-BFGS repeats stages 1 to 5 inside its own step
+                last = step_with_search(rules[0], first, self._evaluate_again)
+            elif last.finite:
+                # 5. Unscale and clip the gradients with one multiplication, and put them back in grad.
+                inputs = last.unscale_and_clip(rules, self.weights.half_moments)
 
-                    # 6. Step. After an overflow we do not get here, and that is the skip.
-                    for rule in rules:
-                        rule.step(inputs)
+                # 6. Step. After an overflow we do not get here, and that is the skip.
+                for rule in rules:
+                    rule.step(inputs)
         except DivergenceError as error:  # Adam's FP16 moments can overflow
             self._listener.after_divergence(error)
             raise
         finally:
+            WRAPPER_IS_STEPPING.reset(stepping)
             self.zero_grad()
         if last.finite:
             for scheduler in schedulers:
@@ -132,7 +144,7 @@ class Wrapper(WrappedModel):
                     store_gradients_of(name)
 
     def _end_attempt(self, first: Evaluation, last: Evaluation) -> StepResult:
-        self._weights.repair_running_statistics()
+        self.weights.repair_running_statistics()
         result = self.skips.end_attempt(first, last)
         self._overflows.end_attempt(result.applied)
         if result.skipped:
@@ -171,11 +183,11 @@ class Wrapper(WrappedModel):
         if self._passes.superseded:
             raise ValueError("The model has since been wrapped in another precision: use the newer wrapper")
         if self._exposed:
-            self._weights.check_not_replaced()
-            self._weights.check_not_cast()
+            self.weights.check_not_replaced()
+            self.weights.check_not_cast()
         if not self._accumulator.hooks:  # unwrap has removed them
             self._attach()
-        return self._optimizers.rules_for(optimizer, self._passes.plan, self._passes.frozen)
+        return self._optimizers.rules_for(optimizer, self._passes.plan, self._passes.root.frozen)
 
     def scale(self, loss: Losses) -> Tensor:
         """Return the loss times the scale, in FP32. Call ``backward`` on it, and then call ``update``."""

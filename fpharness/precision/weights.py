@@ -1,4 +1,4 @@
-"""Casting, checking, saving and loading a wrapped model's weights.
+"""Casting and checking a wrapped model's weights.
 
 In most modes the model's own parameters are the FP32 master weights. A mode without master weights casts them to half
 precision, in place.
@@ -15,7 +15,7 @@ from fpharness.errors import abridge
 from fpharness.kernels.dispatch.half_copies import copy_types
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.rounding import dtype_of
-from fpharness.numerics.tensors import HALF_TYPES, ROUNDS_TO_NEAREST, is_sharded, non_finite, shard_like, upcast, whole
+from fpharness.numerics.tensors import HALF_TYPES, ROUNDS_TO_NEAREST, is_sharded, non_finite, upcast
 from fpharness.torch_compat import forward_pre_hooks, without_function_modes
 
 
@@ -66,8 +66,8 @@ def _has_spectral_norm(module: nn.Module) -> bool:
 class Weights:
     """Casts a model's weights in place. A weight that is already frozen and in half precision is left as it is.
 
-    Buffers keep their precision, except in ``bf16-cast``, because one may be a counter or a rotary frequency. With
-    ``exposed``, so do frozen FP32 weights, which user code may update in steps too small for half precision.
+    A buffer may be a counter or a rotary frequency, so only ``bf16-cast`` casts buffers down. With ``exposed``, frozen
+    FP32 weights also stay in FP32, because user code may update them in steps too small for half precision.
     """
 
     def __init__(self, model: nn.Module, modes: Mapping[nn.Module, Mode], exposed: bool) -> None:
@@ -163,36 +163,6 @@ class Weights:
                 f"{abridge(cast)} was cast to half precision after the model was wrapped. Remove the cast, and choose "
                 "a half mode: bf16 keeps master weights, and bf16-lean has none."
             )
-
-    def masters(self) -> dict[str, Tensor]:
-        types = copy_types(self.model)
-        return {n: p.detach().clone() for n, p in self.model.named_parameters() if p in types and p.element_size() > 2}
-
-    @torch.no_grad()
-    def load_masters(self, values: Mapping[str, Tensor]) -> None:
-        params = dict(self.model.named_parameters())
-        if mismatched := [name for name, value in values.items() if params.get(name, value[None]).shape != value.shape]:
-            raise ValueError(f"These master weights do not fit the model: {abridge(mismatched)}")
-        for name, value in values.items():
-            params[name].copy_(shard_like(value, params[name]))
-
-    def full_state_dict(self) -> dict[str, Any]:
-        return {
-            name: upcast(whole(value)).clone() if isinstance(value, Tensor) else value
-            for name, value in self.model.state_dict().items()
-        }
-
-    def load_full_state_dict(self, state: Mapping[str, Any]) -> None:
-        entries = self.model.state_dict()
-        tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
-        problems = [f"{name} is missing" for name in entries if name not in state]
-        problems += [f"{name} is not in the model" for name in state if name not in entries]
-        problems += [f"{name} has another shape" for name, t in tensors.items() if state.get(name, t).shape != t.shape]
-        if problems:
-            raise ValueError(f"These weights do not fit the model: {abridge(problems)}")
-        self.model.load_state_dict(
-            {name: shard_like(value, tensors[name]) if name in tensors else value for name, value in state.items()}
-        )
 
     def _upcast_all(self) -> dict[Tensor, Tensor]:
         """Upcast the parameters and buffers in place, and return the data that each held before."""

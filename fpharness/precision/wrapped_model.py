@@ -1,22 +1,22 @@
-"""The part of a wrapper that puts a model in a precision, saves its state, and undoes it all. ``update.py`` trains."""
+"""The wrapper's base class, which sets a model up in a precision and saves its state. ``update.py`` adds training."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from fpharness.errors import abridge
+from fpharness.errors import DivergenceError, abridge
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.kernels.context import context_with
+from fpharness.kernels.dispatch.half_copies import copy_types
 from fpharness.numerics.modes import FP32
 from fpharness.numerics.plans import Plan
-from fpharness.numerics.rounding import RoundingGenerator
-from fpharness.numerics.tensors import device_of, is_sharded
+from fpharness.numerics.tensors import device_of, is_sharded, shard_like, upcast, whole
 from fpharness.optim.balancer import GradBalancer
 from fpharness.precision.diagnostics.diagnosis import Diagnosis, diagnose
 from fpharness.precision.diagnostics.overflow import HiddenOverflows
@@ -24,38 +24,42 @@ from fpharness.precision.evaluation import Losses, total_of
 from fpharness.precision.forward import Passes
 from fpharness.precision.grad_hooks import Clipping
 from fpharness.precision.gradients import Accumulator
-from fpharness.precision.listener import Listener
 from fpharness.precision.notices import HighPrecisionMatmuls
 from fpharness.precision.optimizers import KnownOptimizers, advance_at_each_step, stop_advancing
 from fpharness.precision.plain_steps import watch_plain_steps
 from fpharness.precision.planning import modes_by_module
 from fpharness.precision.ranks import DDPReduction, ProcessLayout, Ranks, find_ddp
 from fpharness.precision.scaler import LossScaler
-from fpharness.precision.skips import SkipRecord
+from fpharness.precision.skips import SkipRecord, StepResult
 from fpharness.precision.weights import Weights
 
 
-@contextmanager
-def _around_forward_pass(
-    overflows: HiddenOverflows,
-    generator: RoundingGenerator,
-    unquantized: HighPrecisionMatmuls,
-    listener: Listener,
-    inputs: Any,
-) -> Iterator[None]:
-    with (
-        overflows.watching(),
-        context_with(generator=generator, ran_in_high_precision=unquantized.note_running_module, rounded_weights={}),
-        listener.around_pass(inputs),
-    ):
-        yield
+class Listener:
+    """The calls through which a ``Run`` follows a wrapper. This base class does nothing."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a wrapper gets a listener that does nothing, so that it does not write to the original's run."""
+        return Listener, ()
+
+    def around_pass(self, inputs: Any) -> AbstractContextManager[Any]:
+        """Return a context to hold open during one forward pass of the model."""
+        return nullcontext()
+
+    def before_attempt(self, optimizers: list[Optimizer]) -> None:
+        """The backward passes are done, and the wrapper is about to take their gradients out of ``grad``."""
+
+    def after_attempt(self, result: StepResult) -> None:
+        """The attempt has ended as an update or a skip."""
+
+    def after_divergence(self, error: DivergenceError) -> None:
+        """The attempt is about to raise ``error``, so ``after_attempt`` will not be called."""
 
 
 class WrappedModel:
     """A model that has been changed, in place, to run in a plan's modes.
 
-    Two options turn off work that only other people's code needs. ``watched`` looks for overflows that the model hides,
-    such as by clamping. ``exposed`` lets the training loop read and change ``grad`` and the weights between steps.
+    With ``watched``, it looks for overflows that the model hides, such as by clamping. With ``exposed``, the training
+    loop may read and change ``grad`` and the weights between steps. Both cost time, and only a user's code needs them.
     """
 
     def __init__(
@@ -92,7 +96,7 @@ class WrappedModel:
         self.model, self.skips, self._balancer, self._exposed = model, skips, balancer, exposed
 
         original_dtypes = [param.dtype for param in params.values()]
-        self._weights = Weights(model, modes, exposed)
+        self.weights = Weights(model, modes, exposed)
         self._passes = Passes(model, plan, modes, fp32_outputs)
         self._passes.setting.cast_weights_together = not exposed
 
@@ -103,7 +107,7 @@ class WrappedModel:
         self._wrapper_reduces = processes.distributed and not (processes.sharded or ddp_can_reduce)
         self._all_ranks = Ranks((process_group or dist.group.WORLD) if processes.distributed else None)
 
-        self._accumulator = Accumulator(model, processes, self._ddp, skips, self._clipping, exposed)
+        self._accumulator = Accumulator(list(model.modules()), processes, self._ddp, skips, self._clipping, exposed)
         self._optimizers = KnownOptimizers(self._accumulator)
         self._overflows = HiddenOverflows(model, watched and plan.scaled)
         self._unquantized = HighPrecisionMatmuls(model, {module for module, mode in modes.items() if mode.operands})
@@ -112,9 +116,19 @@ class WrappedModel:
 
     def _attach(self) -> None:
         """Install the hooks on the forward pass, the parameters and the optimizers."""
-        self._passes.setting.watching = partial(
-            _around_forward_pass, self._overflows, self.skips.generator, self._unquantized, self._listener
-        )
+        overflows, generator, listener = self._overflows, self.skips.generator, self._listener
+        note_unquantized = self._unquantized.note_running_module
+
+        @contextmanager
+        def around_pass(inputs: Any) -> Iterator[None]:  # it must not refer to self, or the model would keep us alive
+            with (
+                overflows.watching(),
+                context_with(generator=generator, ran_in_high_precision=note_unquantized, rounded_weights={}),
+                listener.around_pass(inputs),
+            ):
+                yield
+
+        self._passes.setting.watching = around_pass
         if any(mode.delayed for mode in self.plan.modes):
             self._passes.setting.history = self.skips.history
             advance_at_each_step(self.skips.history, self.model.parameters(), self._all_ranks)
@@ -171,14 +185,14 @@ class WrappedModel:
 
         A ``Run`` records ``batch`` as evidence of what the model was trained on.
         """
-        with self._passes.forward(batch):
+        with self._passes.root.starting_pass(batch), self._passes.root.computing():
             yield
 
     @contextmanager
     def following(self, plan: Plan) -> Iterator[Passes]:
         """Run the same weights under another plan. Compiled code runs eagerly, and DDP does not communicate."""
         with (
-            self._weights.in_fp32(),
+            self.weights.in_fp32(),
             self._passes.following(plan) as passes,
             torch.compiler.set_stance("force_eager"),
             nullcontext() if self._ddp is None else self._ddp.bypassed(),
@@ -196,31 +210,47 @@ class WrappedModel:
         """
         scale = self.loss_scale if loss_scale is None else loss_scale
         with self._overflows.paused(), self.skips.history.unmoved():
-            return diagnose(self._weights, self._passes, lambda: total_of(closure()), scale)
-
-    def check_not_cast(self) -> None:
-        self._weights.check_not_cast()
+            return diagnose(self.weights, self._passes, lambda: total_of(closure()), scale)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the loss scaler's state and the master weights. A resume also needs the model's and optimizer's."""
-        return {**self.skips.state_dict(), "masters": self._weights.masters()}
+        copied = copy_types(self.model)
+        masters = {n: p.detach().clone() for n, p in self.named_parameters() if p in copied and p.element_size() > 2}
+        return {**self.skips.state_dict(), "masters": masters}
 
+    @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._weights.load_masters(state["masters"])
+        params, masters = dict(self.named_parameters()), state["masters"]
+        if misfits := [n for n, value in masters.items() if n not in params or params[n].shape != value.shape]:
+            raise ValueError(f"These master weights do not fit the model: {abridge(misfits)}")
+        for name, value in masters.items():
+            params[name].copy_(shard_like(value, params[name]))
         self.skips.load_state_dict(state)
 
     def full_state_dict(self) -> dict[str, Any]:
         """Return a full-precision copy of the model's ``state_dict``. If it is sharded, every rank must call this."""
-        return self._weights.full_state_dict()
+        return {
+            name: upcast(whole(value)).clone() if isinstance(value, Tensor) else value
+            for name, value in self.model.state_dict().items()
+        }
 
     def load_full_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._weights.load_full_state_dict(state)
+        entries = self.model.state_dict()
+        tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+        problems = [f"{name} is missing" for name in entries if name not in state]
+        problems += [f"{name} is not in the model" for name in state if name not in entries]
+        problems += [f"{name} has another shape" for name, t in tensors.items() if state.get(name, t).shape != t.shape]
+        if problems:
+            raise ValueError(f"These weights do not fit the model: {abridge(problems)}")
+        self.model.load_state_dict(
+            {name: shard_like(value, tensors[name]) if name in tensors else value for name, value in state.items()}
+        )
 
     def initialize_model(self, model: nn.Module) -> None:
-        """Only check the model. NVIDIA's classes copy loaded weights to their master weights here, and we need not."""
+        """Check the model. NVIDIA's classes refresh their master weights here, but ours are the model's parameters."""
         if self.model not in model.modules():
             raise ValueError("initialize_model takes the model that this wrapper was built on")
-        self._weights.check_not_replaced()
+        self.weights.check_not_replaced()
 
     def unwrap(self) -> nn.Module:
         """Turn the model back into a plain FP32 one, in place, and return it."""
@@ -229,7 +259,7 @@ class WrappedModel:
         stop_advancing(self.skips.history)
         if self._ddp is not None:
             self._ddp.release()
-        self._weights.unwrap()
+        self.weights.unwrap()
         self._passes = Passes(self.model, Plan(FP32), modes_by_module(self.model, Plan(FP32)), fp32_outputs=True)
         self._passes.remove()
         return self.model

@@ -1,8 +1,8 @@
 """The one writer of every run's log and summary.
 
 ``Run`` uses it for a user's script, and the translation trainer uses it for a recipe, so both kinds of run folder
-have the same events, clock, alerts and summary. Every process of a run has a writer, but only the leading process
-calls ``open``. A writer that was not opened writes nothing.
+have the same events, clock, alerts and summary. Every process of a run has a journal, but only the leading process
+calls ``open``. A journal that was not opened writes nothing.
 """
 
 import os
@@ -63,7 +63,7 @@ class Journal:
             self.flush()
 
     def open(self, folder: RunFolder) -> None:
-        """Start writing to the folder. An existing log is continued from ``position``, and its later events go."""
+        """Start writing to the folder. An existing log is cut back to ``position``, and continued from there."""
         self._folder, self._log = folder, EventLog(folder.events_path, self.position[0])
         self._stack.callback(self._log.close)
         self._began = time.perf_counter() - self._log.elapsed
@@ -117,7 +117,7 @@ class Journal:
             self.append(alert)
 
     def _record_warning(self, message: str, kind: str) -> None:
-        """A warning can bear on the verdict, and under ``compare`` nobody sees the run's output."""
+        """Log the warning, since it can affect the verdict, and under ``compare`` nobody sees the run's output."""
         if not self.paused and message not in self._warnings:
             self._warnings[message] = kind
             self.write(Notice(message, kind))

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from fpharness.kernels.patches import assign
 from fpharness.precision.grad_hooks import hooks_on
 from fpharness.precision.gradients import graph_nodes
-from fpharness.precision.plain_steps import wrapper_is_stepping
+from fpharness.precision.plain_steps import WRAPPER_IS_STEPPING
 from fpharness.precision.skips import StepResult
 from fpharness.run.journal import Journal
 from fpharness.run.tracker import Tracker, learning_rate
@@ -91,7 +91,7 @@ class _PlainLoop:
     def before_step(self, optimizer: Optimizer) -> None:
         if held := self.params & _params_of(optimizer):
             self._optimized |= held
-            self.wrapper.check_not_cast()
+            self.wrapper.weights.check_not_cast()
             self.tracker.prepare(optimizer)
             self._in_step = True
 
@@ -154,12 +154,12 @@ class PlainLoops:
         self._loops = [*others, _PlainLoop(tracker, undo)]
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if not wrapper_is_stepping():
+        if not WRAPPER_IS_STEPPING.get():
             for loop in self._loops:
                 loop.before_step(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if not wrapper_is_stepping():
+        if not WRAPPER_IS_STEPPING.get():
             for loop in self._loops:
                 loop.after_step(optimizer)
 

@@ -167,7 +167,7 @@ class Run:
         tracker = Tracker(journal, self._evidence, inner, plan, settings, self._check_layers)
         layers = {pattern: mode.name for pattern, mode in plan.layers}
         options |= {"layers": layers, "target": settings.target, "listener": tracker}
-        self._stack.enter_context(tracker.attached_to(wrap(ddp or inner, plan.mode.name, **options)))
+        tracker.attach(wrap(ddp or inner, plan.mode.name, **options), self._stack)
         self._trackers.append(tracker)
         self._plain.add(tracker, self._stack)
         self._evidence.wrappers.append(tracker.wrapper)

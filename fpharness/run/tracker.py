@@ -5,8 +5,8 @@ and to the evidence recorder, and applies what a comparison asks of this run: a 
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,9 +18,9 @@ from fpharness.errors import DivergenceError, InputError, NaNError, abridge
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import local, non_finite, nudged
 from fpharness.optim.adam_state import second_moments
-from fpharness.precision.listener import Listener
 from fpharness.precision.skips import StepResult
 from fpharness.precision.update import Wrapper
+from fpharness.precision.wrapped_model import Listener
 from fpharness.run.attempts import AttemptLog
 from fpharness.run.evidence.batches import tensors_in
 from fpharness.run.evidence.recorder import EvidenceRecorder
@@ -38,7 +38,7 @@ def learning_rate(optimizers: list[Optimizer]) -> float:
 
 
 class Tracker(Listener):
-    wrapper: Wrapper  # these three are set by attached_to, since the wrapper needs its listener first
+    wrapper: Wrapper  # these three are set by attach, since the wrapper needs its listener first
     norm: UnclippedNorm
     attempts: AttemptLog
 
@@ -53,7 +53,7 @@ class Tracker(Listener):
     ) -> None:
         self._settings, self._evidence = settings, evidence
         self.initial_weights: str | None = None
-        self._journal, self._model, self.plan = journal, model, plan
+        self._journal, self._model, self._plan = journal, model, plan
         # The script may quantize the model after training, which can remove its parameters.
         self.first_parameters = list(model.parameters())
         self.passes_gradients_on = False  # True if the model is frozen and its inputs learn, as in prompt tuning
@@ -61,15 +61,10 @@ class Tracker(Listener):
         self.optimizers: list[Optimizer] = []  # the optimizers of the last attempt
         self._before_training = before_training
 
-    @contextmanager
-    def attached_to(self, wrapper: Wrapper) -> Iterator[None]:
-        self.wrapper, self.norm = wrapper, UnclippedNorm(wrapper)
+    def attach(self, wrapper: Wrapper, undo: ExitStack) -> None:
+        self.wrapper, self.norm = wrapper, UnclippedNorm(wrapper, undo)
         self.attempts = AttemptLog(self._journal, wrapper, PROBE_EVERY if self._journal.is_open else 0)
-        with self.norm.watching():
-            try:
-                yield
-            finally:
-                self.attempts.stop_probing()
+        undo.callback(self.attempts.stop_probing)
 
     def _take_initial_weights(self) -> None:
         """Hash the weights, and nudge them if asked. This waits for training, since a script may load them late."""
@@ -140,6 +135,6 @@ class Tracker(Listener):
             return
         if not self.attempts.counts.attempt:
             self._before_training()
-            self.attempts.start(self.plan, current_world().size, target=self._settings.target)
+            self.attempts.start(self._plan, current_world().size, target=self._settings.target)
         self.attempts.record(result, lr)
         self._evidence.after_attempt(result.applied, self._journal.models)

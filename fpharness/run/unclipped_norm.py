@@ -1,8 +1,7 @@
 """Measuring the gradient norm before a script clips it, so that a run logs the same norm whoever clips."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -22,17 +21,12 @@ def _total(parts: list[Tensor]) -> float:
 class UnclippedNorm:
     """Measures the gradients at the end of each backward pass, unless the wrapper's update follows at once."""
 
-    def __init__(self, wrapper: Wrapper) -> None:
+    def __init__(self, wrapper: Wrapper, undo: ExitStack) -> None:
         self._wrapper, self._backward_id = wrapper, -1
         self._measured: list[Tensor] | None = None  # each gradient's norm
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for hook in hooks_on(self._wrapper.parameters()):
-                hook.after_accumulating.append(self._after_accumulating)
-                stack.callback(hook.after_accumulating.remove, self._after_accumulating)
-            yield
+        for hook in hooks_on(wrapper.parameters()):
+            hook.after_accumulating.append(self._after_accumulating)
+            undo.callback(hook.after_accumulating.remove, self._after_accumulating)
 
     def _after_accumulating(self) -> None:
         if self._wrapper.updates_at_once:

@@ -108,4 +108,4 @@ def test_an_activation_computed_from_a_weight_is_not_taken_for_one(name, caplog)
     ],
 )
 def test_a_matmul_that_cannot_be_quantized_gets_a_warning(call, expected, caplog):
-    assert ran_in(call) == expected and "The products of 0 run in BF16" in caplog.text
+    assert ran_in(call) == expected and "The matmuls of 0 run in BF16" in caplog.text

@@ -280,7 +280,7 @@ def test_every_matmul_is_quantized_or_gets_a_warning(caplog):
     assert [types[name] for name in ("0", "1", "2", "3", "4.self_attn", "5")] == [
         *("mxfp8", "mxfp8", "bfloat16", "bfloat16", "mxfp8", "mxfp8")
     ]
-    assert [message.split(" run in BF16")[0] for message in caplog.messages] == [f"The products of {n}" for n in "32"]
+    assert [message.split(" run in BF16")[0] for message in caplog.messages] == [f"The matmuls of {n}" for n in "32"]
 
 
 def test_the_probe_counts_what_saturates_and_what_is_flushed():

@@ -147,10 +147,6 @@ def _trace(passes: Passes, closure: Callable[[], Tensor], scale: float) -> _Trac
     return tracer.trace
 
 
-def _with_weights(model: nn.Module) -> set[str]:
-    return {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
-
-
 def _in_words(name: str) -> str:
     return f"module {name}" if name.isdigit() else name  # a Sequential numbers its modules
 
@@ -231,7 +227,8 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
 
     if (out_of_range := trials.out_of_range(actual)) or not actual.loss_finite:
         # Hidden overflows do not spread, so the first is not the cause of the rest. Prefer a layer with weights.
-        layers_first = [name for name in out_of_range if actual.finite and name in _with_weights(passes.model)]
+        with_weights = {name.rpartition(".")[0] for name, _ in passes.model.named_parameters(remove_duplicate=False)}
+        layers_first = [name for name in out_of_range if actual.finite and name in with_weights]
         module, direction = (layers_first or out_of_range or [LOSS])[0], "forward"
         peak = in_fp32.peaks.get(module, 0.0)
         size = f" (in FP32 its output reaches {peak:.3g})" if peak > FLOAT16.largest else ""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,20 +11,42 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.kernels.context import RoundingStatistics, context_with
+from fpharness.kernels.dispatch.passive import PassiveMode
 from fpharness.numerics.formats import FLOAT16
 from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
-from fpharness.numerics.tensors import stored
-from fpharness.precision.diagnostics.underflow import UnderflowWatch
+from fpharness.numerics.tensors import stored, upcast
 from fpharness.precision.grad_hooks import hooks_on
+from fpharness.torch_compat import without_function_modes
 
 _BIAS = 127  # the bias of FP32's exponent field
 _SMALLEST_NORMAL_EXPONENT = -14  # in FP16
+_SHRINKING = {
+    *("_to_copy", "mul", "div", "mm", "bmm", "exp", "sigmoid"),
+    *("sigmoid_backward", "tanh_backward", "gelu_backward", "silu_backward", "_softmax_backward_data"),
+}
 
 
-def _parts(values: Tensor) -> tuple[Tensor, ...]:
-    """Split a tensor, because counting makes FP32 copies, and those of a whole embedding would set peak memory."""
-    return values.flatten().split(2**20 if values.is_cpu else 2**24)
+def _in_fp32(value: Any) -> Any:
+    return upcast(value) if isinstance(value, Tensor) else torch.float32 if value is torch.float16 else value
+
+
+class _UnderflowWatch(PassiveMode):
+    """Detects a whole FP16 tensor that underflows to zero, which a histogram cannot tell from a true zero gradient.
+
+    It repeats in FP32 each operator whose FP16 result is all zero, and sets ``seen`` if the FP32 result is not.
+    """
+
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result, kwargs = func(*args, **(kwargs or {})), kwargs or {}
+        if not self.seen and type(result) is Tensor and func.__name__.partition(".")[0] in _SHRINKING:
+            with without_function_modes():
+                dense = result.layout == torch.strided and not (result.is_nested or result.is_meta or "out" in kwargs)
+                if result.dtype == torch.float16 and dense and not result.any():
+                    self.seen = bool(func(*map(_in_fp32, args), **{k: _in_fp32(v) for k, v in kwargs.items()}).any())
+        return result
 
 
 class _ExponentCounter:
@@ -35,7 +57,8 @@ class _ExponentCounter:
     def add(self, gradient: Tensor | None) -> None:
         if gradient is None or not stored(gradient).numel():
             return
-        for part in _parts(stored(gradient.detach())):
+        # Count in parts, because counting makes FP32 copies, and those of a whole embedding would set peak memory.
+        for part in stored(gradient.detach()).flatten().split(2**20 if gradient.is_cpu else 2**24):
             values = part.float().abs()
             self._counts.append(torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=256))
             self._peaks.append(values.max())
@@ -69,7 +92,7 @@ class Probe:
         self._activations: dict[str, _ExponentCounter] = defaultdict(_ExponentCounter)
         self._types: dict[str, str] = {}
         self._rounding: dict[str, RoundingStatistics] = defaultdict(RoundingStatistics)
-        self._underflow = UnderflowWatch()
+        self._underflow = _UnderflowWatch()
         self._running: list[AbstractContextManager[None]] = []
 
     @contextmanager

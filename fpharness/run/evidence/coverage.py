@@ -36,21 +36,15 @@ class Count:
     """Counts the FLOPs of one update. Compiled code hides its matmuls, so a compiled model runs eagerly meanwhile."""
 
     def __init__(self, eager: bool = False) -> None:
-        self._counter, self._eager = FlopCounter(), eager or was_compiled()
+        self.counter, self._eager = FlopCounter(), eager or was_compiled()
         self._stance = ExitStack()
         if self._eager:
             self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-        self.resume()
-
-    def resume(self) -> None:
-        self._counter.install()
-
-    def suspend(self) -> None:
-        self._counter.remove()
+        self.counter.install()
 
     def finish(self, plan: Plan, wrappers: Iterable[Wrapper]) -> Flops:
         """Return the FLOPs, or nothing if part of the model turned out to be compiled and so was not counted."""
-        self.suspend()
+        self.counter.remove()
         self._stance.close()
         if was_compiled() and not self._eager:
             return {}
@@ -58,7 +52,7 @@ class Count:
         for wrapper in wrappers:
             names |= {id(param): name for name, param in wrapper.named_parameters()}
             kept |= {mode.name for mode in wrapper.plan.modes if format_of(mode) not in formats_of(plan)}
-        for (format, site), count in self._counter.flops.items():
+        for (format, site), count in self.counter.flops.items():
             # A frozen model that was not wrapped, such as a teacher, is not part of what is being judged.
             judged = site.weight in names or site.planned is not None or site.learns
             on_purpose = site.planned is not None and site.planned.name in kept

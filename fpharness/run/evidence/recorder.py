@@ -87,10 +87,6 @@ class EvidenceRecorder:
         self._passes_expected: bool | None = None
         self._named: set[str] = set()
 
-    @property
-    def counting(self) -> bool:
-        return self._count is not None
-
     def note_model(self, model: nn.Module) -> None:
         printed = re.sub(r"0x[0-9a-fA-F]+", "", repr(model))
         shapes = [(name, tuple(p.shape)) for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)]
@@ -112,30 +108,30 @@ class EvidenceRecorder:
         if torch.is_grad_enabled():
             self._passes_seen = True
             if self._count:
-                self._count.resume()  # an optimizer may evaluate the model in the middle of its step
+                self._count.counter.install()  # an optimizer may evaluate the model in the middle of its step
             elif not self._attempts:
                 self._count = Count()
 
     def before_step(self) -> None:
         """Stop counting, since an optimizer's own matmuls, such as Muon's, are not part of the model's arithmetic."""
         if self._count:
-            self._count.suspend()
+            self._count.counter.remove()
         self._weights.before_step(self._updates)
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._weights.after_step(optimizer)
         if self._count:
-            self._count.resume()
+            self._count.counter.install()
 
     @contextmanager
     def pause(self) -> Iterator[None]:
         if self._count:
-            self._count.suspend()
+            self._count.counter.remove()
         try:
             yield
         finally:
             if self._count:
-                self._count.resume()
+                self._count.counter.install()
 
     def after_attempt(self, applied: bool, models: int) -> None:
         if not self._attempts:

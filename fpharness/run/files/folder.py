@@ -119,6 +119,7 @@ class RunFolder:
             self.evidence_path,
             path / example_losses.FOLDER,
         )
+        self._own_paths = (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)
 
     @property
     def repeat_path(self) -> Path:
@@ -127,11 +128,7 @@ class RunFolder:
 
     @property
     def own_names(self) -> set[str]:
-        return {
-            ".lock",
-            "reproduction.json",
-            *(path.name for path in (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)),
-        }
+        return {".lock", "reproduction.json", *(path.name for path in self._own_paths)}
 
     @classmethod
     def open(cls, path: Path | str) -> "RunFolder":
@@ -187,7 +184,7 @@ class RunFolder:
 
     def _entries(self) -> Iterator[Path]:
         """Yield every path that we may read or write. A folder comes first, so it is checked before it is listed."""
-        yield from (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)
+        yield from self._own_paths
         checkpoints = (*self.checkpoints_path.glob("attempt-*"), self.checkpoints_path / "failure")
         for folder in (*checkpoints, self.pretrained_path, self.tensorboard_path, self.path / example_losses.FOLDER):
             yield folder

@@ -12,7 +12,7 @@ GRU = Path(__file__).parents[3] / "docs/gru_model.py"
 def test_a_narrow_run_learns_says_what_ran_and_translates_alike_in_any_batch(cli, tiny, mode, arch):
     options = sets(f"model.arch={arch}", "train.max_updates=25", "validation.every=25", "search.max_length=8")
     said = cli("train", tiny, "--precision", mode, "--out", "run", *options).err
-    assert "emulated" in said and "wider than asked" not in said
+    assert "emulated" in said and "higher precision than asked" not in said
     assert summary("run")["validation_loss"] < 0.8 * column("run", "loss")[0]
     for name, layer in events("run", "gradients")[0]["layers"].items():
         multiplies = "norm" not in name and name != "embedding"
@@ -44,4 +44,4 @@ def test_the_report_shows_what_rounding_did(cli, tiny):
 
 def test_a_layer_that_cannot_be_narrowed_is_named_once(cli, tiny):
     options = sets(f"model.arch={GRU}:GRUModel", "train.max_updates=2", "search.max_length=3")
-    assert cli("train", tiny, "--precision", "mxfp8", *options).err.count("products of encoder, decoder run in") == 1
+    assert cli("train", tiny, "--precision", "mxfp8", *options).err.count("matmuls of encoder, decoder run in") == 1
