@@ -144,7 +144,7 @@ def test_validation_takes_each_form_of_loss_and_scores_the_same_weights_in_fp32(
         assert run.validate(lambda batch: each(batch.pop("rows")), [{"rows": b} for b in BATCHES]) == mean
         run.validate(losses_of(copy.deepcopy(model)), BATCHES)
         assert held_out()["in_fp32"] is None
-        for losses, batches, words in ((each, [], "no examples"), (lambda _: {"loss": 1}, [0], "It gave a dict")):
+        for losses, batches, words in ((each, [], "no examples"), (lambda _: {"loss": 1}, [0], "returned a dict")):
             with pytest.raises(InputError, match=words):
                 run.validate(losses, batches)
 
