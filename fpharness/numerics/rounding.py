@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fpharness.numerics.formats import E4M3, E5M2, FLOAT32, INT8, Format
-from fpharness.numerics.hashing import hashed_int16
 
 Noise = Callable[[Tensor], Tensor]  # returns uniform values between 0 and 1, in the shape of its argument
 
 FP8_TYPES: dict[Format | None, torch.dtype] = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
+MIXING = ((16, 0x21F0AAAD), (15, 0x735A2D97), (15, 1))  # shifts and factors, from Chris Wellons's hash prospector
 
 
 def dtype_of(number_format: Format) -> torch.dtype:
@@ -66,6 +66,17 @@ class RoundingGenerator:
     def key(self) -> Tensor:
         self._draws += 1
         return torch.tensor([hash((self.seed, self.attempt, self._draws))], device="cpu").view(torch.int32)
+
+
+def hashed_int16(like: Tensor, key: Tensor) -> Tensor:
+    """Return uniform 16-bit integers in the shape of ``like``. ``key`` holds two 32-bit integers.
+
+    Each value is a hash of the key and its position, so any thread can draw it, or draw it again.
+    """
+    words = torch.arange((like.numel() + 1) // 2, dtype=torch.int32, device=like.device).mul_(key[0] | 1).add_(key[1])
+    for shift, factor in MIXING:
+        words.bitwise_xor_((words >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(factor)
+    return words.view(torch.int16)[: like.numel()].view(like.shape)
 
 
 def uniform_noise(key: Tensor, like: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""The random bits of ``numerics/hashing.py``, for use inside a kernel."""
+"""The random bits of ``numerics/rounding.py``, for use inside a kernel."""
 
 from fpharness.kernels.cpu.jit.language import Value, lane_indices
 from fpharness.kernels.cpu.jit.target import LANES
-from fpharness.numerics.hashing import MIXING
+from fpharness.numerics.rounding import MIXING
 
 
 def hashed_int16(first: Value, stride: Value, offset: Value, maybe_odd: bool = False) -> Value:

@@ -12,8 +12,7 @@ from fpharness.kernels.cpu import twister
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.cpu.dropout import drop
 from fpharness.kernels.dispatch.scope import as_written
-from fpharness.numerics.hashing import hashed_int16
-from fpharness.numerics.rounding import random_int16
+from fpharness.numerics.rounding import hashed_int16, random_int16
 
 _MIN_KERNEL_ELEMENTS = 2**13  # for a smaller tensor, our kernel's call overhead makes torch faster
 

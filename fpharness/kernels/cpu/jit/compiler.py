@@ -8,6 +8,8 @@ Tensors, ``int`` and ``float`` are run-time arguments, also inside tuples: the f
 constants and tensor dtypes is compiled once, and cached in memory. Sizes are integers, so a new shape compiles nothing.
 """
 
+import ctypes
+import mmap
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -23,14 +25,32 @@ from fpharness.kernels.cpu.jit.arithmetic import at_most
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import Checked, buffer
 from fpharness.kernels.cpu.jit.language import FLOAT, INDEX, POINTER, Type, Value, as_type, ceil_div, emit, loop, write
-from fpharness.kernels.cpu.jit.scratch import Scratch
 from fpharness.kernels.cpu.jit.target import CPU_FEATURES, LANES, openmp
 from fpharness.torch_compat import without_function_modes
 
 TASK_COST = 2**15  # in values read. For less work than this, waking another thread costs more than it saves
 _LOCK = threading.RLock()
 _SERIAL_NUMBERS = count()
-_SCRATCH = Scratch()
+
+
+class _Scratch(threading.local):
+    """The kernels' working memory. A matmul needs over half a megabyte, which may not fit on a thread's stack.
+
+    Each thread that launches kernels has one buffer, which is divided among its OpenMP threads and never cleared.
+    """
+
+    _size = _address = 0
+
+    def reserve(self, size: int) -> int:
+        """Return the address of at least ``size`` bytes. It is valid until this thread's next call."""
+        if size > self._size:
+            self._memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # private, so that a forked child gets a copy
+            self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+            self._size = size
+        return self._address
+
+
+_SCRATCH = _Scratch()
 
 
 class _Code(NamedTuple):
