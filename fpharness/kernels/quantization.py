@@ -1,7 +1,6 @@
 """Quantizes a matmul's operand, with the fused CPU kernel where possible and with plain torch otherwise."""
 
 from functools import partial, reduce
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,24 +27,22 @@ def quantized(
     roles, detached = mode.roles, values.detach()
     element: Format = getattr(roles, role)
     assert roles.scaling is not None
-    square = role == "weights" and roles.square_weights
-    by_row = role == "inputs" and roles.by_row
+    by_row, square = role == "inputs" and roles.by_row, role == "weights" and roles.square_weights
+    spec = reference.Quantizer(element, roles.scaling, by_row, square, axis)
     stochastic = role == "gradients" and roles.stochastic_gradients
     key = context.generator.key() if stochastic and context.generator is not None else None
     amax = None if delayed is None else delayed.amax_for(role, detached)
     never_saturates = roles.scaling.rule in ("exact", "power of two") and amax is None
     saturated: list[Tensor] | None = None if context.statistics is None else [detached.new_zeros((), dtype=torch.long)]
     if (context.statistics is None or never_saturates) and fusable(values):  # only the reference counts saturation
-        quantizer = kernel.Quantizer(element, roles.scaling, by_row, square, axis)
-        operand = kernel.scaled(detached, quantizer, key) if amax is None else kernel.scaled_by(amax, detached, element)
+        operand = kernel.scaled(detached, spec, key) if amax is None else kernel.scaled_by(amax, detached, element)
     else:
         noise: Noise | None = None
         if stochastic:
             noise = torch.rand_like if key is None else partial(uniform_noise, key)
-        options: dict[str, Any] = {"square": square, "by_row": by_row, "amax": amax}
         multiplies_in_bf16 = roles.scaling.group == "tensor" and has_half_hardware("cpu", torch.bfloat16)
-        options["widened"] = values.is_cpu and not (torch.compiler.is_compiling() or available() or multiplies_in_bf16)
-        operand = reference.scaled(detached, element, roles.scaling, axis, noise=noise, saturated=saturated, **options)
+        in_fp32 = values.is_cpu and not (torch.compiler.is_compiling() or available() or multiplies_in_bf16)
+        operand = reference.scaled(detached, spec, amax, noise, saturated, in_fp32)
     if context.statistics is not None and saturated:
         context.statistics.add(mode, role, values, operand.values(), reduce(torch.add, saturated))
     return _straight_through(operand, values)

@@ -5,6 +5,8 @@ largest magnitude, and each value v becomes s * round(v / s). An *inner* scale b
 back into the elements. An *outer* scale is returned beside them, and applied after the matmul. NVFP4 has both.
 """
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,13 +21,35 @@ from fpharness.numerics.tensors import in_cache
 ROTATION_SIGNS = (1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, -1)  # random, and any choice would do
 
 
-def element_dtype(element: Format, scaling: Scaling) -> torch.dtype:
-    return torch.int8 if element == INT8 and not isinstance(scaling.group, int) else torch.bfloat16
+@dataclass(frozen=True)
+class Quantizer:
+    """How to quantize one operand. The CPU kernel is compiled once for each distinct value."""
 
+    element: Format
+    scaling: Scaling
+    by_row: bool = False  # give each row its own outer scale
+    square: bool = False  # make the blocks square
+    axis: int = 1  # the axis that the matmul sums over, along which the groups lie
 
-def _ceil_to_power_of_two(values: Tensor) -> Tensor:
-    lower = floor_to_power_of_two(values)
-    return torch.where(lower < values, 2 * lower, lower)
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.int8 if self.element == INT8 and self.block is None else torch.bfloat16
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        """Return a block's rows and columns, or None if the groups have no fixed size."""
+        if not isinstance(size := self.scaling.group, int):
+            return None
+        return size if self.square or not self.axis else 1, size if self.square or self.axis else 1
+
+    @property
+    def has_global_scale(self) -> bool:
+        return not self.by_row and (self.scaling.group == "tensor" or self.scaling.rule == "e4m3")
+
+    @property
+    def has_scales(self) -> bool:
+        """Return True if there are outer scales."""
+        return self.block is None or self.scaling.rule == "e4m3"
 
 
 def _padded(values: Tensor, rows: int, columns: int) -> Tensor:
@@ -48,61 +72,51 @@ def _scales(amaxes: Tensor, element: Format, scaling: Scaling) -> Tensor:
     """Return each group's scale. It is positive even if the amax is zero, and infinite if the amax is."""
     scales = amaxes / element.largest
     if scaling.rule == "power of two":
-        scales = _ceil_to_power_of_two(scales)
+        lower = floor_to_power_of_two(scales)
+        scales = torch.where(lower < scales, 2 * lower, lower)
     elif scaling.rule == "ocp":
         scales = floor_to_power_of_two(amaxes) / 2.0**element.largest_exponent
     return scales.clamp(min=FLOAT32.smallest_normal)
 
 
-def _outer_scales(largest_scales: Tensor) -> Tensor:
-    """Return the outer scale that brings the blocks' scales into E4M3's range."""
-    return (largest_scales / E4M3.largest).clamp(min=FLOAT32.smallest_normal / E4M3.smallest_normal)
-
-
 def scaled(
     values: Tensor,
-    element: Format,
-    scaling: Scaling,
-    axis: int,
-    *,
-    square: bool = False,
-    by_row: bool = False,
+    spec: Quantizer,
     amax: Tensor | None = None,
     noise: Noise | None = None,
     saturated: list[Tensor] | None = None,
-    widened: bool = False,
+    in_fp32: bool = False,
 ) -> Operand:
-    """Quantize the matrix ``values`` in groups along ``axis``. Infinities come out as NaN.
+    """Quantize the matrix ``values``. Infinities come out as NaN.
 
-    ``square`` makes the blocks square, and ``by_row`` gives each row its own outer scale. ``amax`` replaces the
-    measured one. ``noise`` makes the rounding stochastic. ``saturated`` collects counts of clipped values.
-    ``widened`` leaves the elements in FP32, for a device that would only upcast them again.
+    ``amax`` replaces the measured one. ``noise`` makes the rounding stochastic. ``saturated`` collects counts of
+    clipped values. ``in_fp32`` leaves the elements in FP32, for a device that would only upcast them again.
     """
-    height, width = values.shape
+    (height, width), element, scaling = values.shape, spec.element, spec.scaling
     if scaling.group == "tensor":
-        rows, columns = 1 if by_row else height, width
+        rows, columns = 1 if spec.by_row else height, width
     else:
-        size = values.shape[axis] if scaling.group == "axis" else scaling.group
-        rows, columns = size if square or axis == 0 else 1, size if square or axis == 1 else 1
+        rows, columns = spec.block or ((1, width) if spec.axis else (height, 1))
     padded = _padded(values.float() if values.element_size() > 4 else values, rows, columns).contiguous()
     groups = padded.view(len(padded) // rows, rows, padded.shape[1] // columns, columns)  # a group spans axes 1 and 3
     amaxes = _amaxes(groups) if amax is None else amax.view(1, 1, 1, 1)
     scales = _scales(amaxes, element, scaling)
-    inner, outer = (scales, None) if isinstance(scaling.group, int) else (None, scales)
-    if scaling.rule == "e4m3":
-        outer = _outer_scales(amaxes.amax((1, 2, 3) if by_row else (0, 1, 2, 3), keepdim=True) / element.largest)
+    inner, outer = (scales, None) if spec.block else (None, scales)
+    if scaling.rule == "e4m3":  # the outer scale brings the blocks' scales into E4M3's range
+        largest_scales = amaxes.amax((1, 2, 3) if spec.by_row else (0, 1, 2, 3), keepdim=True) / element.largest
+        outer = (largest_scales / E4M3.largest).clamp(min=FLOAT32.smallest_normal / E4M3.smallest_normal)
         inner = round_in_place((amaxes / element.largest / outer).clamp_(min=E4M3.smallest_normal), E4M3)
         scales = (inner * outer).clamp(min=FLOAT32.smallest_normal)
     in_range = scaling.rule in ("exact", "power of two") and amax is None
     # On a GPU, a cast to FP8 does the rounding, and the tensor cores take its result directly.
     by_cast = element in FP8_TYPES and inner is None and noise is None and values.is_cuda and not is_compiling()
-    dtype = FP8_TYPES[element] if by_cast else torch.float32 if widened else element_dtype(element, scaling)
+    dtype = FP8_TYPES[element] if by_cast else torch.float32 if in_fp32 else spec.dtype
     elements = scales.new_empty(groups.shape, dtype=dtype)
     parts = [groups, elements, scales, *([] if inner is None else [inner])]
     if len(groups) == 1:  # drop the first axis, so that the work can still be split by rows
         parts = [groups[0], elements[0], *(part[0].expand(rows, -1, -1) for part in parts[2:])]
     for part, result, divisors, *factors in in_cache(*parts) if noise is None else [parts]:
-        work = result if widened else divisors.new_empty(part.shape)  # autograd's zero tensor is read-only
+        work = result if in_fp32 else divisors.new_empty(part.shape)  # autograd's zero tensor is read-only
         work = work.copy_(part).div_(divisors) if values.is_cpu else torch.div(part, divisors, out=work)
         if saturated is not None:
             saturated.append((work.abs() > element.largest * (1 + 2**-20)).sum())
@@ -110,7 +124,7 @@ def scaled(
             round_in_place(work, element, noise, in_range)
         elif not in_range:
             work.clamp_(-element.largest, element.largest)
-        if element_dtype(element, scaling) == torch.int8:
+        if spec.dtype == torch.int8:
             work.nan_to_num_(0)  # the scale is still not finite, so the overflow is not lost
         result.copy_(work.mul_(*factors) if factors else work)
     return Operand(

@@ -13,7 +13,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 from fpharness.numerics.formats import E2M1, E3M2, E4M3, E5M2, INT8
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.rounding import RoundingGenerator, round_in_place, round_to, uniform_noise
-from fpharness.numerics.scaling import rotate, scaled
+from fpharness.numerics.scaling import Quantizer, rotate, scaled
 
 ELEMENTS = {
     E4M3: ml_dtypes.float8_e4m3fn,
@@ -26,7 +26,7 @@ every_mode = pytest.mark.parametrize("roles", QUANTIZED.values(), ids=QUANTIZED)
 
 
 def fake_quantize(values, element, scaling, axis):
-    return scaled(values, element, scaling, axis).values()
+    return scaled(values, Quantizer(element, scaling, axis=axis)).values()
 
 
 def spread(*shape):

@@ -1,7 +1,10 @@
-"""A linear layer for decoding, where each matmul is so small that the Python around it would take most of the time.
+"""Matmuls whose weight is packed in advance, and which quantize and multiply their input within one kernel.
 
-The weight is packed and checked once. Each call then launches one kernel, which quantizes the input and multiplies.
+An LSTM's recurrent matmul is one. A linear layer in decoding is another: there each matmul is so small that the Python
+around it would take most of the time, so the weight is also checked only once.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,31 +14,46 @@ from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import buffer, require_shape
 from fpharness.kernels.cpu.jit.compiler import Program, Team
 from fpharness.kernels.cpu.jit.language import Value
-from fpharness.kernels.cpu.quantization import Quantizer, quantize_rows
+from fpharness.kernels.cpu.quantization import quantize_rows
 from fpharness.numerics.operands import Operand
+from fpharness.numerics.scaling import Quantizer
+
+
+class PrepackedMatmul(NamedTuple):
+    """The buffers and settings of one such matmul. Inside a kernel, each tensor is an ``Array``."""
+
+    out: Any
+    partial: Any  # the FP32 sums between blocks of K
+    elements: Any  # the quantized input
+    scales: Any  # the input's scales
+    parts: Any
+    blocking: Blocking
+    panels: Any  # the weight
+    weight_scales: Any
+    bias: Any
+    dtype: torch.dtype
+    quantizer: Quantizer | None
+    amaxes: Any = None  # needed only if all rows share a scale
+
+    def run(
+        self, team: Team, rows: Array, stride: Value, padding: Array | None, key: Array | None, barrier: bool = True
+    ) -> None:
+        """Quantize ``rows`` if there is a quantizer, and multiply them into ``out``."""
+        m, k, scales = self.blocking.m, self.blocking.k, None
+        if self.quantizer is not None:
+            buffers = self.elements, self.scales, self.amaxes
+            scales = quantize_rows(team, *buffers, rows, stride, padding, key, m, k, self.quantizer)
+            rows, stride = self.elements, k
+        operands = Matrix(rows, stride, True), Matrix(self.panels, 0, None)
+        epilogue = Epilogue(scales, self.weight_scales, self.bias)
+        for part in team.parallel_for(self.parts, barrier):
+            multiply_part(part, self.out, self.partial, *operands, epilogue, self.blocking, False, self.dtype)
 
 
 @Program
-def _apply(
-    team: Team,
-    out: Array,
-    partial: Array,
-    rows: Array,
-    elements: Array,
-    scales: Array,
-    parts: Value,
-    blocking: Blocking,
-    weight: Matrix,
-    epilogue: Epilogue,
-    dtype: torch.dtype,
-    quantizer: Quantizer | None,
-) -> None:
-    m, _, k, *_ = blocking
-    if quantizer is not None:  # each row has its own scale, so the buffer for the rows' maxima is unused
-        row_scales = quantize_rows(team, elements, scales, scales, rows, k, None, None, m, k, quantizer)
-        rows, epilogue = elements, epilogue._replace(row_scales=row_scales)
-    for part in team.parallel_for(parts, barrier=False):
-        multiply_part(part, out, partial, Matrix(rows, k, True), weight, epilogue, blocking, False, dtype)
+def _apply(team: Team, rows: Array, *fields: Any) -> None:
+    matmul = PrepackedMatmul(*fields)
+    matmul.run(team, rows, matmul.blocking.k, None, None, barrier=False)
 
 
 class PrepackedLinear:
@@ -50,15 +68,14 @@ class PrepackedLinear:
         self._input_type, self._multiply_type, self._output_type = given, packed.dtype, dtype
         self._quantized_type = weight.elements.dtype if quantizer else None
         scales = None if weight.scales is None else weight.scales.flatten().expand(self._n).contiguous()
-        # The bound kernel has only the addresses of these two, so we keep them alive.
-        self._weight = Matrix(packed.panels, 0, None)
-        self._epilogue = Epilogue(None, scales, None if bias is None else buffer(require_shape(bias, self._n)).clone())
+        bias = None if bias is None else buffer(require_shape(bias, self._n)).clone()
+        self._bound_tensors = packed.panels, scales, bias  # the kernel has only their addresses, so keep them alive
         parts, blocking = partition(1, self._n, self._k, self._multiply_type, 1, True)
         self._one_block = blocking.block_words * 4 >= self._k * self._multiply_type.itemsize
         partial_type = dtype if self._one_block else torch.float32
-        types = (dtype, partial_type, given, self._quantized_type or given, torch.float32)  # of _apply's five arrays
+        types = (given, dtype, partial_type, self._quantized_type or given, torch.float32)  # of _apply's five arrays
         varying = (*(torch.empty(0, dtype=each) for each in types), parts, blocking)
-        self._run = _apply.bound(varying, (self._weight, self._epilogue, self._multiply_type, quantizer))
+        self._run = _apply.bound(varying, (*self._bound_tensors, self._multiply_type, quantizer))
 
     def __call__(self, inputs: Tensor) -> Tensor:
         inputs, shape = buffer(inputs), inputs.shape
@@ -73,6 +90,6 @@ class PrepackedLinear:
             elements = torch.empty_like(inputs, dtype=self._quantized_type)
             scales = out.new_empty(m, dtype=torch.float32)
         parts, blocking = partition(m, self._n, self._k, self._multiply_type, torch.get_num_threads(), True)
-        addresses = (out.data_ptr(), partial.data_ptr(), inputs.data_ptr(), elements.data_ptr(), scales.data_ptr())
+        addresses = (inputs.data_ptr(), out.data_ptr(), partial.data_ptr(), elements.data_ptr(), scales.data_ptr())
         self._run(parts > 1, *addresses, parts, *blocking)
         return out

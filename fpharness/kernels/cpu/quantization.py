@@ -5,7 +5,6 @@ scale and rounds. The group is the whole matrix, a row, a column, or a *block* o
 multiplied back into its elements. Any other scale is returned, for the matmul to apply. NVFP4 has both kinds.
 """
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,38 +19,10 @@ from fpharness.kernels.cpu.jit.compiler import Kernel, Program, Team
 from fpharness.kernels.cpu.jit.language import FLOATS, WORDS, Value, Variable, as_type, ceil_div, loop, vectors, where
 from fpharness.kernels.cpu.jit.target import LANES
 from fpharness.numerics.formats import E4M3, FLOAT32, Format
-from fpharness.numerics.modes import Scaling
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.scaling import ROTATION_SIGNS, element_dtype
+from fpharness.numerics.scaling import ROTATION_SIGNS, Quantizer
 
 _BAND = 16  # for per-column scales, the rows that one work item reduces
-
-
-@dataclass(frozen=True)
-class Quantizer:
-    """The compile-time options of a kernel. They mean the same as in ``numerics/scaling.py``."""
-
-    element: Format
-    scaling: Scaling
-    by_row: bool = False
-    square: bool = False
-    axis: int = 1
-
-    @property
-    def block(self) -> tuple[int, int] | None:
-        """Return a block's rows and columns, or None if the groups have no fixed size."""
-        if not isinstance(size := self.scaling.group, int):
-            return None
-        return size if self.square or not self.axis else 1, size if self.square or self.axis else 1
-
-    @property
-    def has_global_scale(self) -> bool:
-        return not self.by_row and (self.scaling.group == "tensor" or self.scaling.rule == "e4m3")
-
-    @property
-    def has_scales(self) -> bool:
-        """Return True if there are scales to return, besides any that are multiplied into the elements."""
-        return self.block is None or self.scaling.rule == "e4m3"
 
 
 def _abs_bits(values: Value) -> Value:
@@ -199,7 +170,7 @@ def _quantize_columns(
 def scaled(values: Tensor, spec: Quantizer, key: Tensor | None) -> Operand:
     """Quantize a matrix. A ``key`` turns on stochastic rounding, which only block formats support."""
     values, (height, width), cost = values.contiguous(), values.shape, 4 * values.numel()
-    out = torch.empty_like(values, dtype=element_dtype(spec.element, spec.scaling))
+    out = torch.empty_like(values, dtype=spec.dtype)
     new = partial(values.new_empty, dtype=torch.float32)
     if spec.scaling.group == "axis" and not spec.axis:
         scales = new((1, width))

@@ -12,61 +12,29 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.cpu import lstm_cell as cells
-from fpharness.kernels.cpu.gemm import Blocking, Epilogue, Matrix, Packed, multiply_part, partition
+from fpharness.kernels.cpu.gemm import partition
 from fpharness.kernels.cpu.jit.arrays import Array, copy
 from fpharness.kernels.cpu.jit.compiler import Program, Team
 from fpharness.kernels.cpu.jit.language import FLOATS, Value, as_type, loop, vectors, when
-from fpharness.kernels.cpu.quantization import Quantizer, quantize_rows
+from fpharness.kernels.cpu.prepacked import PrepackedMatmul
 from fpharness.kernels.ops.recurrence import Steps
 from fpharness.numerics.operands import Operand
+from fpharness.numerics.scaling import Quantizer
 
 
-class _RecurrentMatmul(NamedTuple):
-    """The recurrent matmul and its buffers. ``run`` quantizes the rows if needed, and multiplies into ``out``."""
-
-    out: Any
-    partial: Any
-    panels: Any
-    weight_scales: Any
-    elements: Any
-    scales: Any
-    amaxes: Any
-    keys: Any  # for each step's stochastic rounding
-    parts: Any
-    blocking: Blocking
-    dtype: torch.dtype
-    quantizer: Quantizer | None
-
-    def run(self, team: Team, rows: Array, stride: Value, padding: Array | None, step: Value) -> None:
-        m, k, scales = self.blocking.m, self.blocking.k, None
-        if self.quantizer is not None:
-            buffers, key = (self.elements, self.scales, self.amaxes), self.keys and self.keys + step * 2
-            scales = quantize_rows(team, *buffers, rows, stride, padding, key, m, k, self.quantizer)
-            rows, stride = self.elements, k
-        for part in team.parallel_for(self.parts):
-            operands = Matrix(rows, stride, True), Matrix(self.panels, 0, None)
-            epilogue = Epilogue(scales, self.weight_scales)
-            multiply_part(part, self.out, self.partial, *operands, epilogue, self.blocking, False, self.dtype)
-
-
-def _recurrent_matmul(steps: Steps, weight: Operand, role: str) -> _RecurrentMatmul:
-    packed, roles = weight.packed, steps.product.mode.roles
-    length, batch = steps.gates.shape[:2]
-    assert isinstance(packed, Packed)
+def _recurrent_matmul(steps: Steps, weight: Operand, role: str) -> PrepackedMatmul:
+    packed, roles, batch = weight.packed, steps.matmul.mode.roles, steps.gates.shape[1]
     (k, width), new = packed.shape, steps.gates.new_empty
     parts, blocking = partition(batch, width, k, packed.dtype, torch.get_num_threads(), True)
-    scales = None if weight.scales is None else weight.scales.flatten().expand(width).contiguous()
-    quantizer, keys = None, None
-    buffers: tuple[Tensor | None, ...] = (None, None, None)
+    weight_scales = None if weight.scales is None else weight.scales.flatten().expand(width).contiguous()
+    quantizer = elements = scales = amaxes = None
     if roles.scaling is not None:
         quantizer = Quantizer(getattr(roles, role), roles.scaling, role == "inputs" and roles.by_row)
-        buffers = new(batch, k, dtype=weight.elements.dtype), new(batch), new(batch)
-        if role == "gradients" and roles.stochastic_gradients and (generator := steps.product.context.generator):
-            keys = torch.stack([generator.key() for _ in range(length)])
+        elements, scales, amaxes = new(batch, k, dtype=weight.elements.dtype), new(batch), new(batch)
     out = steps.gates.new_zeros(batch, width, dtype=steps.sum_type)
     partial = out if out.dtype == torch.float32 else new(batch, width)
-    fields = (out, partial, packed.panels, scales, *buffers, keys, parts, blocking, packed.dtype, quantizer)
-    return _RecurrentMatmul._make(fields)
+    buffers, right = (out, partial, elements, scales), (packed.panels, weight_scales)
+    return PrepackedMatmul(*buffers, parts, blocking, *right, None, packed.dtype, quantizer, amaxes)
 
 
 class _Layout(NamedTuple):
@@ -121,12 +89,12 @@ def _forward(
     cell: Array,
     paddings: Array | None,
     layout: _Layout,
-    recurrent: _RecurrentMatmul,
+    recurrent: PrepackedMatmul,
 ) -> None:
     width = layout.width
     for step in loop(0, layout.length):
         padding = paddings and paddings + layout.time(step) * layout.batch
-        recurrent.run(team, hidden, width, padding, step)
+        recurrent.run(team, hidden, width, padding, None)
         for sentence, row in layout.rows(team, step):
             state_at, gates_at = sentence * width, row * 4 * width
             with when(_is_token(padding, sentence)):
@@ -149,7 +117,8 @@ def _backward(
     cell: Array,
     paddings: Array | None,
     layout: _Layout,
-    recurrent: _RecurrentMatmul,
+    recurrent: PrepackedMatmul,
+    keys: Array | None,  # for each step's stochastic rounding
 ) -> None:
     width = layout.width
     for step in loop(0, layout.length):  # recover each step's hidden and cell states
@@ -175,17 +144,17 @@ def _backward(
             with when(is_token ^ 1):
                 _clear(d_gates + gates_at, 4 * width)
         rows = d_gates + layout.time(step) * layout.time_stride * 4 * width
-        recurrent.run(team, rows, layout.sentence_stride * 4 * width, None, done)
+        recurrent.run(team, rows, layout.sentence_stride * 4 * width, None, keys and keys + done * 2)
 
 
 def forward(steps: Steps, from_inputs: Tensor, hidden: Tensor, cell: Tensor, weight: Operand) -> Tensor:
     outputs, recurrent = steps.new(hidden.shape[1], hidden.dtype), _recurrent_matmul(steps, weight, "inputs")
     arrays = (*_in_memory_order(steps, outputs, steps.gates, from_inputs), hidden, cell, steps.padding)
-    first = hidden.clone() if steps.is_tallied else hidden
+    first = hidden.clone() if steps.records_statistics else hidden
     _forward(4 * recurrent.out.numel(), *arrays, _layout(steps, hidden, cell, weight), recurrent)
-    for t in steps.order if steps.is_tallied else ():  # the kernel keeps no quantization statistics
+    for t in steps.order if steps.records_statistics else ():  # the kernel keeps no quantization statistics
         previous = first if t == steps.order[0] else outputs[t - steps.order.step]
-        steps.statistics("inputs", steps.unless_padded(t, previous, 0))
+        steps.record_statistics("inputs", steps.unless_padded(t, previous, 0))
     return outputs
 
 
@@ -193,11 +162,13 @@ def backward(
     steps: Steps, d_outputs: Tensor, d_cell: Tensor, hidden: Tensor, cell: Tensor, weight: Operand
 ) -> tuple[Tensor, Tensor, Tensor]:
     width, d_hidden = hidden.shape[1], torch.zeros_like(d_cell, dtype=steps.sum_type)
-    recurrent = _recurrent_matmul(steps, weight, "gradients")
+    recurrent, keys = _recurrent_matmul(steps, weight, "gradients"), None
+    if steps.matmul.mode.roles.stochastic_gradients and (generator := steps.matmul.context.generator):
+        keys = torch.stack([generator.key() for _ in steps.order])
     d_gates, previous = steps.new(4 * width, hidden.dtype), steps.new(width, hidden.dtype)
     sequences = _in_memory_order(steps, d_gates, previous, steps.new(width, cell.dtype), d_outputs, steps.gates)
-    arrays = (*sequences, d_hidden, d_cell, hidden, cell)
-    _backward(16 * recurrent.out.numel(), *arrays, steps.padding, _layout(steps, hidden, cell, weight), recurrent)
-    for t in steps.order if steps.is_tallied else ():
-        steps.statistics("gradients", d_gates[t])
+    arrays = (*sequences, d_hidden, d_cell, hidden, cell, steps.padding)
+    _backward(16 * recurrent.out.numel(), *arrays, _layout(steps, hidden, cell, weight), recurrent, keys)
+    for t in steps.order if steps.records_statistics else ():
+        steps.record_statistics("gradients", d_gates[t])
     return d_gates, previous, d_hidden + recurrent.out

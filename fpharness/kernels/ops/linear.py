@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from fpharness.kernels.context import current_context
 from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.cpu.prepacked import PrepackedLinear
-from fpharness.kernels.cpu.quantization import Quantizer
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
 from fpharness.kernels.matmul import Matmul, linear
 from fpharness.numerics.modes import Mode
+from fpharness.numerics.scaling import Quantizer
 from fpharness.torch_compat import function_modes_enabled, without_function_modes
 
 

@@ -24,7 +24,7 @@ class Steps:
     The tensors have the shape [T, B, ...]. ``batch_first`` gives their order in memory, but ``padding`` is time first.
     """
 
-    product: Matmul
+    matmul: Matmul
     sum_type: torch.dtype  # the dtype of a matmul's result
     gates: Tensor  # after their sigmoid or tanh
     padding: Tensor | None
@@ -36,12 +36,12 @@ class Steps:
         return range(len(self.gates))[:: -1 if self.reverse else 1]
 
     @property
-    def is_tallied(self) -> bool:
-        return self.product.context.statistics is not None and self.product.mode.roles.scaling is not None
+    def records_statistics(self) -> bool:
+        return self.matmul.context.statistics is not None and self.matmul.mode.roles.scaling is not None
 
-    def statistics(self, role: str, values: Tensor) -> None:
+    def record_statistics(self, role: str, values: Tensor) -> None:
         """Quantize a step's operand again, only to record its statistics, which the CPU kernel does not collect."""
-        quantized(values, self.product.mode, role, 1, replace(self.product.context, generator=RoundingGenerator()))
+        quantized(values, self.matmul.mode, role, 1, replace(self.matmul.context, generator=RoundingGenerator()))
 
     def new(self, width: int, dtype: torch.dtype) -> Tensor:
         length, batch = self.gates.shape[:2]
@@ -65,14 +65,14 @@ def from_rows(rows: Tensor, length: int, batch_first: bool) -> Tensor:
 
 def forward(steps: Steps, from_inputs: Tensor, hidden: Tensor, cell: Tensor, weight: Operand) -> Tensor:
     """Return the outputs. This fills ``steps.gates``, and leaves the final state in ``hidden`` and ``cell``."""
-    matmul, outputs = steps.product, steps.new(hidden.shape[1], hidden.dtype)
+    matmul, outputs = steps.matmul, steps.new(hidden.shape[1], hidden.dtype)
     input_gate, forget_gate, candidate, output_gate = steps.gates.copy_(from_inputs).chunk(4, 2)
     for t in steps.order:
         from_hidden = matmul.multiply(matmul.inputs(steps.unless_padded(t, hidden, 0)), weight, None, steps.sum_type)
-        sums, squashed = steps.gates[t].add_(from_hidden), candidate[t].contiguous().tanh()
+        sums, tanh_candidate = steps.gates[t].add_(from_hidden), candidate[t].contiguous().tanh()
         sums.sigmoid_()
-        candidate[t] = squashed
-        cell.copy_(steps.unless_padded(t, torch.addcmul(forget_gate[t] * cell, input_gate[t], squashed), cell))
+        candidate[t] = tanh_candidate
+        cell.copy_(steps.unless_padded(t, torch.addcmul(forget_gate[t] * cell, input_gate[t], tanh_candidate), cell))
         outputs[t] = hidden.copy_(steps.unless_padded(t, output_gate[t] * cell.tanh(), hidden))
     return outputs
 
@@ -84,7 +84,7 @@ def backward(
 
     ``hidden`` and ``cell`` are the initial state. ``d_cell`` is updated in place to the initial cell's gradient.
     """
-    matmul, width, d_hidden = steps.product, hidden.shape[1], torch.zeros_like(d_cell)
+    matmul, width, d_hidden = steps.matmul, hidden.shape[1], torch.zeros_like(d_cell)
     all_steps = slice(None)
     # At padding, a forget gate of 1 and other gates of 0 leave the cell unchanged, and get zero gradients.
     input_gate, forget_gate, candidate, output_gate = (
@@ -95,17 +95,17 @@ def backward(
     d_gates, cells, last = steps.new(4 * width, hidden.dtype), steps.new(width, cell.dtype), cell
     for t in steps.order:
         cells[t] = last = torch.addcmul(forget_gate[t] * last, input_gate[t], candidate[t])
-    squashed = cells.tanh()
-    outputs, previous = (output_gate * squashed).to(hidden.dtype), steps.new(width, hidden.dtype)
+    tanh_cells = cells.tanh()
+    outputs, previous = (output_gate * tanh_cells).to(hidden.dtype), steps.new(width, hidden.dtype)
     for t in steps.order:
         previous[t], hidden = hidden, steps.unless_padded(t, outputs[t], hidden)
     earlier_cells = torch.cat([cells[1:], cell[None]] if steps.reverse else [cell[None], cells[:-1]])
-    cell_slopes = _tanh_backward(output_gate, squashed)
+    cell_slopes = _tanh_backward(output_gate, tanh_cells)
     slopes = [
         _sigmoid_backward(candidate, input_gate),
         _sigmoid_backward(earlier_cells, forget_gate),
         _tanh_backward(input_gate, candidate),
-        _sigmoid_backward(squashed, output_gate),
+        _sigmoid_backward(tanh_cells, output_gate),
     ]
     gate_slopes = torch.cat(slopes, 2)
     for t in reversed(steps.order):
