@@ -81,6 +81,4 @@ class DelayedScales:
         while role == "gradients" and self._seen:
             self._history.note(*self._seen.pop())
         earlier = self._history.amax(key)
-        return (
-            current if earlier is None else current * 0 + earlier
-        )  # an overflow gives NaN, so that the update is skipped
+        return current if earlier is None else current * 0 + earlier  # inf * 0 is NaN, so an overflow causes a skip

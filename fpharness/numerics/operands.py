@@ -30,8 +30,8 @@ class Operand:
         return upcast(self.elements) if self.scales is None else self.elements.float() * self.scales
 
 
-def apply_scales(sums: Tensor, left: Operand, right: Operand) -> Tensor:
-    """Multiply the result of ``left.elements @ right.elements`` by both operands' scales, in place."""
+def apply_scales(sums: Tensor, left: Operand, right: Operand, bias: Tensor | None) -> Tensor:
+    """Multiply ``sums``, which is ``left.elements @ right.elements``, by both scales and add the bias, in place."""
     for scales in (left.scales, right.scales):
         sums = sums if scales is None else sums.mul_(scales)
-    return sums
+    return sums if bias is None else sums.add_(bias)

@@ -1,12 +1,12 @@
 """Adam that computes in FP32, whatever its weights and moments are stored in."""
 
-from collections.abc import Callable, Mapping
-from itertools import chain
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
 from fpharness.numerics.moments import HALF, MOMENT_FORMATS
@@ -27,21 +27,17 @@ def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_dec
 
 @torch.no_grad()
 def _step_like_torch(param: Tensor, gradient: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
-    """Step exactly as torch's Adam does, in the weight's own dtype. This is for ``bf16-cast``."""
+    """Step with torch's own Adam, in the weight's own dtype. This is for ``bf16-cast``."""
     if group["moments"] != "fp32" or group["eps_inside_sqrt"] or not group["bias_correction"]:
         raise ValueError("bf16-cast steps as torch's Adam does, without moments=, eps_inside_sqrt= or bias_correction=")
     moments = full_moments(state) if stored_in(state) else (torch.zeros_like(param), torch.zeros_like(param))
     m, v = (moment.to(param.dtype) for moment in moments)
-    step, lr, (beta1, beta2) = int(state.get("step", 0)) + 1, float(group["lr"]), group["betas"]
-    if group["decoupled_weight_decay"]:
-        param.mul_(1 - lr * group["weight_decay"])
-    elif group["weight_decay"]:
-        gradient = gradient.add(param, alpha=group["weight_decay"])
-    m.lerp_(gradient, 1 - beta1)
-    v.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-    param.addcdiv_(m, (v.sqrt() / (1 - beta2**step) ** 0.5).add_(group["eps"]), value=-lr / (1 - beta1**step))
+    step, (beta1, beta2) = torch.tensor(float(state.get("step", 0)), device="cpu"), group["betas"]
+    options = {name: group[name] for name in ("eps", "weight_decay", "decoupled_weight_decay")}
+    options |= {"lr": float(group["lr"]), "beta1": beta1, "beta2": beta2}
+    adam([param], [gradient], [m], [v], [], [step], foreach=False, amsgrad=False, maximize=False, **options)
     state.clear()
-    state.update(step=torch.tensor(float(step), device="cpu"), exp_avg=m, exp_avg_sq=v)
+    state.update(step=step, exp_avg=m, exp_avg_sq=v)
 
 
 class Adam(Optimizer):
@@ -120,7 +116,13 @@ class Adam(Optimizer):
             group["moments"] = moments
             for key, value in self.defaults.items():  # a state from torch's Adam lacks our extra settings
                 group.setdefault(key, value)
-        _restore_state_dtypes(self, state_dict)
+        # Undo torch's cast of the loaded state to the weights' dtype, which would round FP32 moments to half.
+        keys = (key for group in state_dict["param_groups"] for key in group["params"])
+        params = (param for group in self.param_groups for param in group["params"])
+        for key, param in zip(keys, params, strict=True):
+            for name, value in state_dict["state"].get(key, {}).items():
+                if name != "step" and isinstance(value, Tensor):
+                    self.state[param][name] = value.to(param.device, copy=True)
 
 
 @rule_for.register(Adam)
@@ -137,13 +139,3 @@ class _AdamRule(UpdateRule):
             for param in () if group["half_moments"] else group["params"]:
                 if "moment_scale" in self.optimizer.state.get(param, {}):
                     self.optimizer.state[param] = widened(self.optimizer.state[param])
-
-
-def _restore_state_dtypes(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
-    """Undo torch's cast of a loaded state to the weights' dtype, which would round FP32 moments to half."""
-    keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
-    params = chain.from_iterable(group["params"] for group in optimizer.param_groups)
-    for key, param in zip(keys, params, strict=True):
-        for name, value in state_dict["state"].get(key, {}).items():
-            if name != "step" and isinstance(value, Tensor):
-                optimizer.state[param][name] = value.to(param.device, copy=True)

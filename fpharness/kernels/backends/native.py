@@ -20,8 +20,7 @@ def is_direct(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
 
 def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     if left.scales is not None or right.scales is not None:
-        sums = apply_scales(left.elements.float() @ right.elements.float(), left, right)
-        return (sums if bias is None else sums.add_(bias)).to(dtype)
+        return apply_scales(left.elements.float() @ right.elements.float(), left, right, bias).to(dtype)
     a, b = (left.elements, right.elements) if is_direct(left, right, dtype) else (left.values(), right.values())
     return (a @ b if bias is None else torch.addmm(bias.to(a.dtype), a, b)).to(dtype)
 

@@ -33,8 +33,7 @@ def _matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 def matmul(left: Operand, right: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     if left.scales is not None or right.scales is not None:
-        sums = apply_scales(_matmul(left.elements.float(), right.elements.float(), None), left, right)
-        return (sums if bias is None else sums.add_(bias)).to(dtype)
+        return apply_scales(_matmul(left.elements.float(), right.elements.float(), None), left, right, bias).to(dtype)
     return _matmul(left.values(), right.values(), None if bias is None else bias.float()).to(dtype)
 
 

@@ -45,6 +45,9 @@ class Epilogue(NamedTuple):
     column_scales: Any = None
     bias: Any = None
 
+    def starting_at(self, row: Value, column: Value) -> "Epilogue":
+        return Epilogue(*(array and array + start for array, start in zip(self, (row, column, column), strict=True)))
+
 
 class Blocking(NamedTuple):
     """The matmul's shape, the size of a thread's part, and the length of a block along K."""
@@ -96,16 +99,9 @@ def _microkernel(
 
 @Routine
 def _store_sums(
-    out: Array,
-    earlier: Array | None,
-    sums: Array,
-    stride: Value,
-    rows: Value,
-    columns: Value,
-    row_scales: Array | None = None,
-    column_scales: Array | None = None,
-    bias: Array | None = None,
+    out: Array, earlier: Array | None, sums: Array, stride: Value, rows: Value, columns: Value, epilogue: Epilogue
 ) -> None:
+    row_scales, column_scales, bias = epilogue
     for row in loop(0, rows):
         for column, remaining in vectors(columns):
             value = sums.load(row * _BLOCK_COLUMNS + column)
@@ -134,7 +130,6 @@ def multiply_part(
 ) -> None:
     """Compute one thread's part of the output. ``partial`` [M, N] keeps the FP32 sums between blocks of K."""
     m, n, k, part_m, part_n, block_words = blocking
-    row_scales, column_scales, bias = epilogue
     parts_across = ceil_div(n, part_n)
     block_k = block_words * values_per_word(dtype)
     top, left_edge = part // parts_across * part_m, part % parts_across * part_n
@@ -166,14 +161,13 @@ def multiply_part(
                         with when((rows + (rows & 1)).equals(size)):
                             target, words = partial + at, words_in(length, dtype)
                             _microkernel(sums, target, n, *operands, columns, words, tuple(range(size)), dtype)
-                    scales = (row_scales and row_scales + row, column_scales and column_scales + column)
                     # The first block of K has no earlier sums, unless we accumulate. Only the last runs the epilogue.
                     for earlier in (partial + at,) if accumulate else (None, partial + at):
                         applies = start >= 0 if accumulate else start.equals(0) if earlier is None else start > 0
                         with when(applies & (start + length < k)):
-                            _store_sums(partial + at, earlier, *area)
+                            _store_sums(partial + at, earlier, *area, Epilogue())
                         with when(applies & (start + length).equals(k)):
-                            _store_sums(out + at, earlier, *area, *scales, bias and bias + column)
+                            _store_sums(out + at, earlier, *area, epilogue.starting_at(row, column))
 
 
 @Kernel

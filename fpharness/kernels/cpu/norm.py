@@ -60,17 +60,17 @@ def _backward(
             d_values.store(start + i, (d_out * weight.load(i, remaining) - shift - normal * slope) * rstd, remaining)
 
 
-def normalise(values: Tensor, weight: Tensor, bias: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return the outputs, and [rows, 2] with each row's mean and reciprocal standard deviation."""
+def forward(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return the outputs in the weight's dtype, and [rows, 2] with each row's mean and 1 / standard deviation."""
     values, width = values.contiguous(), values.shape[-1]
     height = values.numel() // width
-    out, moments = torch.empty_like(values, dtype=dtype), values.new_empty(height, 2, dtype=torch.float32)
+    out, moments = torch.empty_like(values, dtype=weight.dtype), values.new_empty(height, 2, dtype=torch.float32)
     inputs = values, require_shape(weight, width), require_shape(bias, width)
     _forward(height, 2 * width, Checked(out), Checked(moments), *inputs, width, eps)
     return out, moments
 
 
-def normalise_back(grad_output: Tensor, moments: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+def backward(grad_output: Tensor, moments: Tensor, values: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     """Return the gradients of the values, the weight and the bias."""
     values, width = values.contiguous(), values.shape[-1]
     height = values.numel() // width

@@ -11,19 +11,15 @@ from fpharness.kernels.patches import assign, patch
 from fpharness.torch_compat import constant_when_compiled, settings_for_precision_casts
 
 
-@patch
-def _emulate_casts(undo: ExitStack) -> None:
-    for setting in settings_for_precision_casts():
-        assign(undo, *setting)
-
-
 @constant_when_compiled
-def keep_casts() -> None:
+@patch
+def keep_casts(undo: ExitStack) -> None:
     """Make Inductor round to half precision between fused operations. By default it uses FP32, which hides overflows.
 
     The setting stays on, because the backward pass is compiled later than the forward pass.
     """
-    _emulate_casts()
+    for setting in settings_for_precision_casts():
+        assign(undo, *setting)
 
 
 _compiled = False

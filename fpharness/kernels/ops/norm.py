@@ -23,7 +23,7 @@ def _reference(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tens
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        outputs, moments = kernel.normalise(values, weight, bias, eps, weight.dtype)
+        outputs, moments = kernel.forward(values, weight, bias, eps)
         ctx.save_for_backward(moments, values, weight, bias)
         ctx.eps = eps
         return outputs
@@ -34,16 +34,16 @@ class _LayerNorm(torch.autograd.Function):
         with as_written(values.device):
             if needs_reference(grad_outputs):
                 return reference_gradients(ctx, _reference, (values, weight, bias, ctx.eps), grad_outputs)
-            return *kernel.normalise_back(grad_outputs[0], moments, values, weight), None
+            return *kernel.backward(grad_outputs[0], moments, values, weight), None
 
 
 def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """Normalize over the last axis. The result has the weight's dtype, as that of ``F.layer_norm`` has in a scope."""
+    """Normalize over the last axis. The result has the weight's dtype, as with ``F.layer_norm`` in a scope."""
     if fusable(values, weight, bias):
         with without_function_modes():  # cheaper than as_written, and autocast has nothing to change here
             if values.shape[-1:] == weight.shape == bias.shape:
                 if torch.is_grad_enabled():
                     return _LayerNorm.apply(values.contiguous(), weight, bias, float(eps))
-                return kernel.normalise(values, weight, bias, float(eps), weight.dtype)[0]
+                return kernel.forward(values, weight, bias, float(eps))[0]
     with through_the_scope() if values.is_cpu else nullcontext():
         return F.layer_norm(values, weight.shape, weight, bias, eps)

@@ -14,7 +14,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import count, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ from fpharness.torch_compat import without_function_modes
 
 TASK_COST = 2**15  # in values read. For less work than this, waking another thread costs more than it saves
 _LOCK = threading.RLock()
-_SERIAL_NUMBERS = count()
+_Launcher = Callable[[bool, Sequence[Any]], None]  # starts a compiled program on its run-time arguments
 
 
 class _Scratch(threading.local):
@@ -80,7 +80,7 @@ def _compile_function(name: str, parameters: Sequence[Value], body: Callable[[],
             body()
         finally:
             ir.builders.pop()
-        name = f"{name}{next(_SERIAL_NUMBERS)}"
+        name = f"{name}.{ir.new_name()}"
         llvm, machine, engine = _engine()
         head = f'define void @{name}({", ".join(map(str, parameters))}) nounwind "min-legal-vector-width"="512" {{'
         lines = [*builder.declarations.values(), head, *builder.entry, *builder.body, "ret void", "}"]
@@ -167,19 +167,6 @@ def _gather(arguments: Sequence[Any], key: list[Any], numbers: list[Any], buffer
             key.append(argument)
 
 
-class _Version(NamedTuple):
-    """A program, compiled for one combination of types."""
-
-    code: _Code
-    pack: Callable[..., bytes]
-
-    def run(self, in_parallel: bool, numbers: Sequence[Any]) -> None:
-        # Use all of torch's threads or just one. With any other number, OpenMP would stop threads and restart them.
-        threads = torch.get_num_threads() if in_parallel else 1
-        address, size = self.code
-        openmp().run(address, self.pack(size and _SCRATCH.reserve(threads * size), size, *numbers), threads, 0)
-
-
 class Program:
     """Decorates ``function(team, *arguments)``. Calling ``program(cost, *arguments)`` runs it on every thread.
 
@@ -188,11 +175,11 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.function, self._versions = function, dict[tuple[Any, ...], _Version]()
+        self.function, self._versions = function, dict[tuple[Any, ...], _Launcher]()
 
     def __call__(self, cost: int, *arguments: Any) -> None:
-        version, numbers, _buffers = self._prepare(arguments)
-        version.run(cost >= 2 * TASK_COST, numbers)
+        launch, numbers, _buffers = self._prepare(arguments)
+        launch(cost >= 2 * TASK_COST, numbers)
 
     def bound(self, varying: Sequence[Any], fixed: Sequence[Any]) -> Callable[..., None]:
         """Bind the trailing arguments ``fixed``, and return ``run(in_parallel, *numbers)``, which checks nothing.
@@ -200,12 +187,12 @@ class Program:
         ``varying`` has examples of the leading arguments. ``run`` takes those flattened, with addresses for tensors.
         The tensors in ``fixed`` are checked only once, so they must be contiguous, and nobody else may free them.
         """
-        version = self._prepare((*varying, *fixed))[0]
+        launch = self._prepare((*varying, *fixed))[0]
         fixed_numbers: list[Any] = []
         _gather(fixed, [], fixed_numbers, [])
-        return lambda in_parallel, *numbers: version.run(in_parallel, (*numbers, *fixed_numbers))
+        return lambda in_parallel, *numbers: launch(in_parallel, (*numbers, *fixed_numbers))
 
-    def _prepare(self, arguments: Sequence[Any]) -> tuple[_Version, list[Any], list[Tensor]]:
+    def _prepare(self, arguments: Sequence[Any]) -> tuple[_Launcher, list[Any], list[Tensor]]:
         types: list[Any] = []
         numbers: list[Any] = []
         buffers: list[Tensor] = []
@@ -217,7 +204,7 @@ class Program:
     def _trace(self, team: Team, *arguments: Any) -> None:
         self.function(team, *arguments)
 
-    def _compile(self, arguments: Sequence[Any]) -> _Version:
+    def _compile(self, arguments: Sequence[Any]) -> _Launcher:
         # OpenMP passes a single pointer, so the run-time arguments are packed into one block, with 8 bytes for each.
         block, struct_codes = Value(POINTER, "%block"), list[str]()
 
@@ -236,9 +223,15 @@ class Program:
             team = Team(scratch=load_argument(0), scratch_size=load_argument(0))
             self._trace(team, *map(load_argument, arguments))
 
-        return _Version(
-            _compile_function(self.function.__name__, [block], body), struct.Struct("".join(struct_codes)).pack
-        )
+        address, size = _compile_function(self.function.__name__, [block], body)
+        pack = struct.Struct("".join(struct_codes)).pack
+
+        def launch(in_parallel: bool, numbers: Sequence[Any]) -> None:
+            # Use all of torch's threads or just one. With any other number, OpenMP would stop threads and restart them.
+            threads = torch.get_num_threads() if in_parallel else 1
+            openmp().run(address, pack(size and _SCRATCH.reserve(threads * size), size, *numbers), threads, 0)
+
+        return launch
 
 
 class Kernel(Program):

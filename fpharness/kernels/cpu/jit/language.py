@@ -10,6 +10,7 @@ compile time, to specialize and unroll the code, while ``when`` and ``loop`` emi
 Nothing is vectorized, reordered or fused automatically, so results do not depend on what LLVM's optimizer finds.
 """
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,14 +46,14 @@ class Builder:
         self.body: list[str] = []
         self.declarations: dict[str, str] = {}
         self.scratch_size = 0  # in bytes
-        self._names = 0
-
-    def new_name(self) -> str:
-        self._names += 1
-        return f"v{self._names}"
 
 
 builders: list[Builder] = []  # a stack, because a Routine is compiled while its caller is still being traced
+_serial_numbers = itertools.count()
+
+
+def new_name() -> str:
+    return f"v{next(_serial_numbers)}"
 
 
 def write(line: str) -> None:
@@ -60,13 +61,13 @@ def write(line: str) -> None:
 
 
 def emit(kind: Type, instruction: str) -> "Value":
-    value = Value(kind, f"%{builders[-1].new_name()}")
+    value = Value(kind, f"%{new_name()}")
     write(f"{value.name} = {instruction}")
     return value
 
 
 def allocate_on_stack(kind: Type) -> "Value":
-    pointer = Value(POINTER, f"%{builders[-1].new_name()}")
+    pointer = Value(POINTER, f"%{new_name()}")
     builders[-1].entry.append(f"{pointer.name} = alloca {kind}, align {_CACHE_LINE}")
     return pointer
 
@@ -202,7 +203,7 @@ class Variable:
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
-    inside, after = builders[-1].new_name(), builders[-1].new_name()
+    inside, after = new_name(), new_name()
     write(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
     yield
     write(f"br label %{after}\n{after}:")
@@ -211,7 +212,7 @@ def when(condition: Value) -> Iterator[None]:
 def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
     """Emit a loop like ``range``. It yields once, with a symbolic index, so that the body is traced once."""
     counter = Variable(start, INDEX)
-    top, inside, after = (builders[-1].new_name() for _ in range(3))
+    top, inside, after = (new_name() for _ in range(3))
     write(f"br label %{top}\n{top}:")
     index = counter.value
     write(f"br {index < stop}, label %{inside}, label %{after}\n{inside}:")
