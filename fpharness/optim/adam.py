@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from fpharness.numerics.moments import HALF, MOMENT_FORMATS
 from fpharness.numerics.tensors import rounds_to_nearest
-from fpharness.optim.adam_state import format_for, full_moments, stored_in, widened
+from fpharness.optim.adam_state import format_for, full_moments, stored_in, with_full_moments
 from fpharness.optim.adam_step import Job, step_all
 from fpharness.optim.half_moments import choose_scales
 from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
@@ -138,4 +138,4 @@ class _AdamRule(UpdateRule):
             group["half_moments"] = self.optimizer.defaults["half_moments"]  # a loaded state may have turned it on
             for param in () if group["half_moments"] else group["params"]:
                 if "moment_scale" in self.optimizer.state.get(param, {}):
-                    self.optimizer.state[param] = widened(self.optimizer.state[param])
+                    self.optimizer.state[param] = with_full_moments(self.optimizer.state[param])

@@ -54,7 +54,7 @@ def without_moments(state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in state.items() if key not in moment_keys}
 
 
-def widened(state: Mapping[str, Any]) -> dict[str, Any]:
+def with_full_moments(state: Mapping[str, Any]) -> dict[str, Any]:
     """Return the state with full-precision moments, under the keys that torch's Adam uses."""
     if stored_in(state) is None:
         return dict(state)

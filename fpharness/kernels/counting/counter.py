@@ -30,11 +30,11 @@ from fpharness.torch_compat import (
 
 
 class Site(NamedTuple):
-    """Describes where a matmul of the forward pass ran."""
+    """Identifies a matmul of the forward pass. Its backward matmuls are counted under the same site."""
 
     weight: int | None = None  # the id of the parameter among its operands
     planned: Mode | None = None  # the active mode, or None outside the wrapped models
-    learns: bool = False  # whether that parameter gets a gradient from it
+    learns: bool = False  # whether that parameter gets a gradient from this matmul
 
 
 class _Forward(NamedTuple):
@@ -44,7 +44,7 @@ class _Forward(NamedTuple):
 
 
 def format_of(mode: Mode) -> str:
-    """Return the name of a quantizing mode, and for any other mode the name of its matmuls' dtype."""
+    """Return the mode's name if it quantizes, and otherwise the name of the dtype that it multiplies in."""
     return mode.name if mode.operands else mode.compute.name
 
 

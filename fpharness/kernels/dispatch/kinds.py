@@ -17,11 +17,11 @@ from fpharness.torch_compat import OPERATOR_HOMES, constant_when_compiled
 _NAMES = {
     # Autocast runs these in half precision.
     "linear": "linear",
-    "product": """
+    "matmul": """
         _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu
         addmm addmv addr matmul einsum mm mv vecdot linalg_vecdot addbmm baddbmm bmm chain_matmul multi_dot
         linalg_multi_dot | __matmul__ __rmatmul__""",
-    "grouped product": "_grouped_mm",
+    "grouped matmul": "_grouped_mm",
     "attention": "scaled_dot_product_attention",
     "recurrent cell": "gru_cell rnn_tanh_cell rnn_relu_cell",
     "lstm cell": "lstm_cell",
@@ -48,7 +48,7 @@ _NAMES = {
         normalize pairwise_distance sum_to_size ldexp mvlgamma multigammaln trapz
         trapezoid cumulative_trapezoid""",
     # Autocast promotes the operands of these to the most precise dtype among them.
-    "promoting product": "bilinear dot vdot tensordot | inner",
+    "promoting matmul": "bilinear dot vdot tensordot | inner",
     "promoting": "addcdiv addcmul atan2 cross index_put scatter_add | arctan2",
     "grid sampling": "grid_sampler | grid_sample grid_sampler_2d grid_sampler_3d",
     # These are on no CUDA list, so they keep their input's dtype. The CPU's autocast would upcast or reject them.
@@ -68,7 +68,7 @@ _NAMES = {
         lerp scatter scatter_reduce index_add index_copy index_reduce masked_scatter put meshgrid cartesian_prod
         searchsorted bucketize heaviside isclose allclose native_group_norm
         _unsafe_masked_index_put_accumulate""",
-    "sparse product": "_sparse_mm _sparse_addmm smm hspmm",
+    "sparse matmul": "_sparse_mm _sparse_addmm smm hspmm",
     "embedding bag": "embedding_bag",
     "linear and loss": "linear_cross_entropy",
     "softmax gradient": "_softmax_backward_data",
@@ -98,13 +98,13 @@ _KINDS |= {
     for namespace in _NAMESPACES
     if callable(function := getattr(namespace, name, None))
 }
-_KINDS |= dict.fromkeys((torch.sparse.mm, torch.sparse.addmm, torch.sparse.sampled_addmm), "sparse product")
+_KINDS |= dict.fromkeys((torch.sparse.mm, torch.sparse.addmm, torch.sparse.sampled_addmm), "sparse matmul")
 _KINDS |= {F.embedding: "embedding", F.dropout: "dropout"}
 _KINDS |= dict.fromkeys((torch.autograd.backward, torch.autograd.grad, Tensor.backward), "backward")
 
 
 # These are matched by name, because they exist only once another package has been imported.
-_KINDS_BY_NAME = {"grouped_mm_fallback": "grouped product", "tag_activation_checkpoint": "compiled checkpoint"}
+_KINDS_BY_NAME = {"grouped_mm_fallback": "grouped matmul", "tag_activation_checkpoint": "compiled checkpoint"}
 _NEED_MASTER_WEIGHT = {
     *("data", "detach", "grad", "grad_fn", "is_leaf", "register_hook", "__setitem__"),
     *("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"),

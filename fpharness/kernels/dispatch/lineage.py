@@ -89,7 +89,7 @@ def track_weights(result: Any, func: Any, args: Sequence[Any], kwargs: dict[str,
     if not isinstance(result, Tensor | tuple | list) or isinstance(result, torch.Size) or name in _HIGHER_ORDER:
         return result
     operands = floats_in(args)
-    skips_handler = name in _IN_PLACE_MATMULS or (kwargs.get("out") is not None and "product" in kind_of(func))
+    skips_handler = name in _IN_PLACE_MATMULS or (kwargs.get("out") is not None and "matmul" in kind_of(func))
     if skips_handler and any(map(is_weight, operands)) and not torch.compiler.is_compiling():
         note_high_precision_matmul()
     for tensor in _new_floats(result, operands) if operands else ():
@@ -109,6 +109,6 @@ def _mark_for(result: Tensor, func: Any, args: Sequence[Any], operands: list[Ten
         return _FROM_INPUT
     weights = [operand for operand in operands if is_from_weight(operand)]
     same_shape = any(is_weight(weight) and weight.shape == result.shape for weight in weights)
-    elementwise = same_shape and "product" not in kind and kind != "linear"  # as when a weight is masked or scaled
+    elementwise = same_shape and "matmul" not in kind and kind != "linear"  # as when a weight is masked or scaled
     joined = len(weights) > 0 and kind == "join"
     return _FROM_WEIGHT if elementwise or joined or len(weights) == len(operands) else None

@@ -180,15 +180,15 @@ def _multi_head_attention(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -
 
 MATMUL_HANDLERS: dict[str, Handler] = {
     "linear": _linear,
-    "product": _matmul,
-    "grouped product": _grouped_matmul,
+    "matmul": _matmul,
+    "grouped matmul": _grouped_matmul,
     "lstm cell": _lstm_cell,
     "lstm stack": _lstm_stack,
     "attention": _attention,
     "recurrent cell": _fp32_on_cpu,
     "recurrent stack": partial(_fp32_on_cpu, stack=True),
     "multi-head attention": _multi_head_attention,
-    "promoting product": _promoting_matmul,
-    "sparse product": _sparse_matmul,
+    "promoting matmul": _promoting_matmul,
+    "sparse matmul": _sparse_matmul,
     "linear and loss": _linear_and_loss,
 }

@@ -11,7 +11,7 @@ from fpharness.numerics.tensors import upcast
 
 
 class _LookUp(torch.autograd.Function):
-    """Its backward pass keeps FP32 sums only for the rows that were used, not for the whole table."""
+    """The backward pass keeps FP32 sums only for the rows that were used, not for the whole table."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, table: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ LEAN_FROM_WIDTH = 512
 
 
 def prefers_our_layer(mode: Mode, inputs: Tensor, *others: Tensor) -> bool:
-    """Return True if ``lstm_layer`` is faster than torch's LSTM, or is needed to round as the mode says.
+    """Return True if ``lstm_layer`` is faster than torch's LSTM, or is needed for the mode's rounding.
 
     On a CPU, torch's LSTM would run in FP32, so its gradients would not underflow as FP16 gradients do on a GPU.
     """

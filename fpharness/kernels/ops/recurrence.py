@@ -19,7 +19,7 @@ _sigmoid_backward, _tanh_backward = torch.ops.aten.sigmoid_backward, torch.ops.a
 
 @dataclass
 class Steps:
-    """What both passes over a sequence need.
+    """The settings and tensors that the forward and backward passes over a sequence share.
 
     The tensors have the shape [T, B, ...]. ``batch_first`` gives their order in memory, but ``padding`` is time first.
     """
@@ -51,7 +51,7 @@ class Steps:
         if self.padding is None:
             return values
         padding = self.padding[t]
-        can_check = padding.is_cpu and not torch.compiler.is_compiling()  # there any() is cheaper than where()
+        can_check = padding.is_cpu and not torch.compiler.is_compiling()  # on a CPU, any() is cheaper than where()
         return values if can_check and not padding.any() else torch.where(padding, otherwise, values)
 
 

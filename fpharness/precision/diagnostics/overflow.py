@@ -31,7 +31,7 @@ from fpharness.torch_compat import functorch_is_active, traced_only_inline
 
 FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # in updates. Each check stalls a GPU
 _HALF_MASK = 4e4  # a negative FP16 value of a larger magnitude is taken to be an attention mask
-_GROWING_KINDS = ("linear", "product", "promoting product", "sum", "add in place")
+_GROWING_KINDS = ("linear", "matmul", "promoting matmul", "sum", "add in place")
 _GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
 _SATURATING, _SATURATED = ("tanh", "sigmoid", "erf"), 20  # beyond this input, each is constant in FP32
 
@@ -93,10 +93,10 @@ class OverflowWatch(TorchFunctionMode):
         if self._overflows and floats_in(result):
             self._follow(getattr(func, "__name__", "").strip("_"), args, kwargs, result)
         if _is_dense(result) and result.dtype == torch.float16 and result.numel():
-            kind = "product" if func is cpu_gemm.matmul else kind_of(func)
+            kind = "matmul" if func is cpu_gemm.matmul else kind_of(func)
             growing = kind in _GROWING_KINDS or getattr(func, "__name__", "") in _GROWING
             readable = not result.is_meta and not functorch_is_active()
-            if growing and readable and self._overflowed(result, args, "product" in kind or kind == "linear"):
+            if growing and readable and self._overflowed(result, args, "matmul" in kind or kind == "linear"):
                 if func.__name__.strip("_") in ("pow", "square", "mul"):
                     self._overflows[id(result)] = _Overflow(result, running_module(self._model))
                 else:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import shard_like, whole
 from fpharness.optim.adam import Adam
-from fpharness.optim.adam_state import HALF_SCALING, format_for, stored_in, widened
+from fpharness.optim.adam_state import HALF_SCALING, format_for, stored_in, with_full_moments
 from fpharness.optim.balancer import GradBalancer
 from fpharness.optim.lamb import LAMB
 from fpharness.optim.sam import SAM
@@ -104,7 +104,7 @@ def import_state(optimizer: Optimizer, params: Mapping[str, Tensor], saved: Mapp
     for param, state in saved_states(saved, params):
         stored = stored_in(state)
         if stored and not (asked and (stored.format.bits is None or stored.format is format_for(param, asked, False))):
-            state = widened(state)
+            state = with_full_moments(state)
         for kind, value in state.items():
             if kind == "step":
                 value = value.to(param.device if optimizer.defaults.get("fused") else "cpu", copy=True)
