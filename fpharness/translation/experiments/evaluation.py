@@ -17,8 +17,7 @@ from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.formats.readers import read_aligned
 from fpharness.translation.experiments.inference import Trial
-from fpharness.translation.export.opening import format_of, open_export
-from fpharness.translation.export.served import runtime_of
+from fpharness.translation.export.served import format_of, open_export, runtime_of
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.search.engine import Engine
 from fpharness.translation.search.likelihood import encode_pairs, pair_losses

@@ -75,12 +75,12 @@ class Check:
 def _agreement_warnings(agreement: Agreement, different: list[tuple[str, str]], precision: str) -> list[str]:
     if precision != "fp32":
         bleu_change = agreement.bleu - agreement.our_bleu
-        if bleu_change < -1 or len(different) > agreement.identical:
-            return [
-                f"{precision} changes {len(different)} of {agreement.sentences} translations, and BLEU by "
-                f"{bleu_change:+.1f}. Read some before you serve it, or choose a higher --precision."
-            ]
-        return []
+        if bleu_change >= -1 and len(different) <= agreement.identical:
+            return []
+        return [
+            f"{precision} changes {len(different)} of {agreement.sentences} translations, and BLEU by "
+            f"{bleu_change:+.1f}. Read some before you serve it, or choose a higher --precision."
+        ]
     if agreement.identical >= _WARN_BELOW * agreement.sentences:
         return []
     # An untrained model emits bytes that are not valid UTF-8, which each library replaces differently. Ignore those.

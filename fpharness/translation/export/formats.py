@@ -11,7 +11,6 @@ _MODEL_NAMES = {"gnmt": "GNMT", "transformer": "the Transformer", "pretrained": 
 
 @dataclass(frozen=True)
 class ExportFormat:
-    name: str
     runtime: str  # the package that loads it
     models: tuple[str, ...]
     precisions: tuple[str, ...]
@@ -19,48 +18,37 @@ class ExportFormat:
 
 
 FORMATS = {
-    row.name: row
-    for row in (
-        ExportFormat(
-            "ctranslate2",
-            "ctranslate2",
-            ("transformer", "pretrained"),
-            ("fp32", "fp16", "bf16", "int8"),
-            {"ctranslate2": "ctranslate2"},
-        ),
-        ExportFormat(
-            "transformers",
-            "transformers",
-            ("transformer", "pretrained"),
-            ("fp32", "fp16", "bf16"),
-            {"transformers": "transformers", "google.protobuf": "protobuf"},
-        ),
-        ExportFormat(
-            "onnx", "onnxruntime", ("gnmt", "transformer"), ("fp32",), {"onnx": "onnx", "onnxruntime": "onnxruntime"}
-        ),
-    )
+    "ctranslate2": ExportFormat(
+        "ctranslate2", ("transformer", "pretrained"), ("fp32", "fp16", "bf16", "int8"), {"ctranslate2": "ctranslate2"}
+    ),
+    "transformers": ExportFormat(
+        "transformers",
+        ("transformer", "pretrained"),
+        ("fp32", "fp16", "bf16"),
+        {"transformers": "transformers", "google.protobuf": "protobuf"},
+    ),
+    "onnx": ExportFormat(
+        "onnxruntime", ("gnmt", "transformer"), ("fp32",), {"onnx": "onnx", "onnxruntime": "onnxruntime"}
+    ),
 }
 
 
 def choose_format(name: str, precision: str, model: ModelSettings) -> ExportFormat:
     """Return the format, after checking that it supports the model and precision, and has its libraries."""
     chosen = FORMATS[name]
-    suitable = [row for row in FORMATS.values() if model.arch in row.models]
+    suitable = [other for other, row in FORMATS.items() if model.arch in row.models]
     if not suitable:
         raise InputError(
             f"No format can hold {model.arch}, a model class of your own. To serve it, use fpharness.Translator."
         )
-    if chosen not in suitable:
-        raise InputError(f"{name} cannot hold {_MODEL_NAMES[model.arch]}. Use {_as_options(suitable)}.")
+    if name not in suitable:
+        options = " or ".join(f"--format {other}" for other in suitable)
+        raise InputError(f"{name} cannot hold {_MODEL_NAMES[model.arch]}. Use {options}.")
     if precision not in chosen.precisions:
-        others = [row for row in suitable if precision in row.precisions]
+        others = [f"--format {other}" for other in suitable if precision in FORMATS[other].precisions]
         raise InputError(
             f"An export to {name} takes --precision {' or '.join(chosen.precisions)}, not {precision!r}."
-            + (f" For {precision}, use {_as_options(others)}." if others else "")
+            + (f" For {precision}, use {' or '.join(others)}." if others else "")
         )
     require_packages(name, chosen.needs)
     return chosen
-
-
-def _as_options(rows: list[ExportFormat]) -> str:
-    return " or ".join(f"--format {row.name}" for row in rows)

@@ -32,8 +32,7 @@ class Instructions:
     """Renders a format's template. Its values all come from the run, and never from the export's files."""
 
     def __init__(self, engine: Engine, recipe: Recipe, format_name: str, precision: str) -> None:
-        tokenizer = engine.tokenizer
-        search = engine.search.model_copy(update={"beam_size": recipe.search.beam_size})
+        self.format_name, tokenizer, search = format_name, engine.tokenizer, engine.search
         if isinstance(tokenizer, PretrainedTokenizer):
             template, values = f"pretrained-{format_name}", _pretrained_values(tokenizer)
         else:
@@ -47,13 +46,13 @@ class Instructions:
             "precision": precision,
             "kept_in_fp32": own_list(engine.model),
             "search": search,
-            "beam_size": search.beam_size,
-            "spare_tokens": search.spare_tokens,
+            "beam_size": recipe.search.beam_size,
             "prefix": tokenizer.source_prefix,
             "blank_length": len(tokenizer.encode_sources([""])[0]),
             "longest_source": search.max_source_length + sum(tokenizer.source_marks),
             "lowercase": recipe.tokenizer.lowercase,
         }
+        self._values["parts"] = load_template("fpharness.translation.export", "parts").make_module(self._values)
 
     def run(self, folder: Path, beam_size: int) -> dict[str, Any]:
         """Execute the README's code on ``folder``, and return its globals, such as ``translate``."""

@@ -1,5 +1,9 @@
-"""Runs an export in its own runtime, to get its translations, and its loss on the same tokens that we score."""
+"""Runs an export in its own runtime, to get its translations, and its loss on the same tokens that we score.
 
+The folder may come from anyone, so no code in it is ever executed. We render the README's code again from the run.
+"""
+
+import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -9,15 +13,21 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from fpharness.errors import InputError
 from fpharness.observer import Observer
 from fpharness.translation.data.hub import using_transformers
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.learnt import Tokenizer
 from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
+from fpharness.translation.export.formats import choose_format
 from fpharness.translation.export.instructions import Instructions
 from fpharness.translation.export.writers.portable import Numbering
+from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.search.engine import Engine
 
 _TRANSLATION_BATCH, _SCORING_BATCH = 32, 8
+_FORMAT_BY_FILE = {"model.bin": "ctranslate2", "encoder.onnx": "onnx", "config.json": "transformers"}
+_UNSAFE_KEYS = ("auto_map", "attn_implementation", "quantization_config")  # these can load code
 
 Ids = list[int]
 
@@ -32,15 +42,13 @@ def _padded(rows: Sequence[Ids], pad: int) -> torch.Tensor:
 
 
 class Served:
-    """An export that has been loaded by executing the code of its README."""
+    """An export that has been loaded with the same code that its README shows."""
 
-    def __init__(
-        self, instructions: Instructions, format_name: str, folder: Path, tokenizer: BaseTokenizer, beam_size: int
-    ) -> None:
+    def __init__(self, instructions: Instructions, folder: Path, tokenizer: BaseTokenizer, beam_size: int) -> None:
         self._readme = instructions.run(folder, beam_size)
         self._folder, self._tokenizer = folder, tokenizer
         runtimes = {"ctranslate2": self._in_ctranslate2, "transformers": self._in_transformers, "onnx": self._in_onnx}
-        self._log_probabilities = runtimes[format_name]
+        self._log_probabilities = runtimes[instructions.format_name]
         self._numbering = Numbering.of(tokenizer) if isinstance(tokenizer, Tokenizer) else None
         # Some pretrained decoders start with two tokens, and our encoded targets only include the last of them.
         self._extra_start = [*tokenizer.opening[:-1]] if isinstance(tokenizer, PretrainedTokenizer) else []
@@ -61,18 +69,18 @@ class Served:
 
     def losses(self, pairs: Sequence[tuple[Ids, Ids]]) -> np.ndarray:
         """Return the negative log-probability of each target, given pairs of fpharness's token ids."""
+        if self._numbering is not None:
+            file_ids = self._numbering.file_ids
+            pairs = [(file_ids[source].tolist(), file_ids[target].tolist()) for source, target in pairs]
         order = sorted(range(len(pairs)), key=lambda row: len(pairs[row][1]))
         losses = np.zeros(len(pairs))
         for start in range(0, len(pairs), _SCORING_BATCH):
             rows = order[start : start + _SCORING_BATCH]
-            sources, targets = ([self._renumbered(pairs[row][side]) for row in rows] for side in (0, 1))
+            sources, targets = ([pairs[row][side] for row in rows] for side in (0, 1))
             found = self._log_probabilities(sources, [self._extra_start + target for target in targets])
             for row, target, values in zip(rows, targets, found, strict=True):
                 losses[row] = -sum(values[len(self._extra_start) :][: len(target) - 1])
         return losses
-
-    def _renumbered(self, ids: Ids) -> Ids:
-        return ids if self._numbering is None else self._numbering.file_ids[ids].tolist()
 
     def _in_ctranslate2(self, sources: list[Ids], targets: list[Ids]) -> list[list[float]]:
         # CTranslate2 takes pieces, and adds the start and end tokens itself, except to a pretrained model's source.
@@ -103,3 +111,30 @@ class Served:
             steps.append(results["log_probs"][np.arange(len(labels)), labels])
             state = {name: results.get(f"next_{name}", value) for name, value in state.items()}
         return np.transpose(steps).tolist()
+
+
+def format_of(folder: Path) -> str:
+    if found := [name for file, name in _FORMAT_BY_FILE.items() if (folder / file).is_file()]:
+        return found[0]
+    raise InputError(f"{folder} is not an exported model: it has none of {', '.join(_FORMAT_BY_FILE)}.")
+
+
+def open_export(folder: Path, engine: Engine, recipe: Recipe) -> Served:
+    """Load an export of the run whose model is ``engine``. Call this inside ``runtime_of``."""
+    choose_format(name := format_of(folder), "fp32", recipe.model)
+    try:
+        configs = {file.name: json.loads(file.read_bytes()) for file in folder.glob("*config.json")}
+        text = json.dumps(list(configs.values()))  # search the text, to find a key at any depth
+        if keys := [key for key in _UNSAFE_KEYS if f'{key}"' in text]:
+            raise InputError(f"A config in {folder} has {keys[0]}, which can run code. fpharness never writes that.")
+        precision = "bf16" if configs.get("config.json", {}).get("dtype") == "bfloat16" else "fp32"
+        instructions = Instructions(engine, recipe, name, precision)
+        served = Served(instructions, folder, engine.tokenizer, engine.search.beam_size)
+        same_tokenizer = served.has_our_tokenizer()
+    except InputError:
+        raise
+    except Exception as error:  # each runtime raises its own error types
+        raise InputError(f"{name} cannot load {folder}: {error}") from error
+    if not same_tokenizer:
+        raise InputError(f"{folder} has a different tokenizer from the run, so their losses cannot be compared.")
+    return served

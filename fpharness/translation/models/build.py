@@ -15,14 +15,13 @@ from fpharness.translation.models.gnmt import GNMT
 from fpharness.translation.models.settings import ModelSettings
 from fpharness.translation.models.transformer import Transformer
 
-SMALLER_MODEL = "Lower model.hidden_size, model.layers or tokenizer.vocab_size."
 LOADED_FILES: dict[bytes, dict[str, Any]] = {}  # keyed by content, since each run folder has its own copy of the file
 
 
 def build_model(settings: ModelSettings, vocab_size: int, pad_id: int = TranslationModel.pad_id) -> TranslationModel:
     """Initialize a model from torch's global generator. This may run a user's code, which the caller must trust."""
     count = settings.parameter_count(vocab_size)
-    require_memory(4 * count, f"A model of {count:,} parameters", SMALLER_MODEL)
+    require_memory(4 * count, f"A model of {count:,} parameters", settings.how_to_shrink)
     model = _construct(settings, vocab_size + -vocab_size % 8)  # tensor cores want multiples of 8
     model.pad_id = pad_id
     return model

@@ -1,8 +1,7 @@
 """Adapts a Hugging Face encoder-decoder to ``TranslationModel``, keeping the names of its modules and weights."""
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,18 +11,6 @@ from torch import Tensor, nn
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.machine.memory import trim_heap
 from fpharness.translation.models.base import DecoderState, TranslationModel
-
-SMALLER_MODEL = "Choose a smaller model."
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """Everything needed to build a pretrained model, except the values of its weights."""
-
-    config: Any
-    ties: Mapping[str, str]  # from each alias of a tied weight to its first name. Flan-T5's config gets these wrong
-    pad: int
-    lead: tuple[int, ...]  # the tokens that the decoder reads before the target's start token
 
 
 def dropout_key(config: Any) -> str:
@@ -40,6 +27,7 @@ def loading_options(config: Any) -> dict[str, Any]:
 
 
 def ties_of(model: nn.Module) -> dict[str, str]:
+    """Map each alias of a tied weight to its first name."""
     first = {weight: name for name, weight in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     return {name: first[weight] for name, weight in every if name != first[weight]}
@@ -56,14 +44,6 @@ def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
         module, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(module), attribute, model.get_parameter(first))
     return model
-
-
-def build_pretrained(blueprint: Blueprint, dropout: float) -> "Pretrained":
-    """Build the model with uninitialized weights, which the caller must load."""
-    config = copy.deepcopy(blueprint.config)
-    setattr(config, dropout_key(config), dropout)
-    config.encoder_layerdrop = config.decoder_layerdrop = 0.0  # processes must agree on which weights have gradients
-    return Pretrained(blank_model(config, blueprint.ties), blueprint).train()
 
 
 class _Head(nn.Linear):
@@ -106,11 +86,15 @@ def _restore_ties(model: Any, weights: dict[str, Tensor], prefix: str, *unused: 
 
 
 class Pretrained(TranslationModel):
-    """Adopts the modules of ``model``. The state dict omits aliases, since a tied embedding can be most of a model."""
+    """Adopts the modules of ``model``. The decoder reads the ``lead`` tokens before the target's start token.
 
-    def __init__(self, model: Any, blueprint: Blueprint) -> None:
+    The ``ties`` are given, because Flan-T5's config gets them wrong. The state dict omits their aliases, since a tied
+    embedding can be most of a model.
+    """
+
+    def __init__(self, model: Any, ties: Mapping[str, str], pad_id: int, lead: Sequence[int]) -> None:
         nn.Module.__init__(self)
-        self.pad_id, self.ties, self._lead = blueprint.pad, dict(blueprint.ties), blueprint.lead
+        self.pad_id, self.ties, self._lead = pad_id, dict(ties), tuple(lead)
         names = {module: name for name, module in model.named_modules()}
         parts = (model.get_encoder(), model.get_decoder(), model.get_output_embeddings())
         self._encoder_name, self._decoder_name, self._head_name = (names[part] for part in parts)

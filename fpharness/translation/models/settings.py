@@ -42,10 +42,16 @@ class ModelSettings(Settings):
     def decoder_depth(self) -> int:
         return self.decoder_layers or self.layers
 
-    def parameter_count(self, vocab_size: int) -> int:
-        """Count without building the model. Only the embedding counts for a user's class, and nothing if pretrained."""
+    @property
+    def how_to_shrink(self) -> str:
         if self.pretrained:
-            return 0
+            return "Choose a smaller model."
+        return "Lower model.hidden_size, model.layers or tokenizer.vocab_size."
+
+    def parameter_count(self, vocab_size: int) -> int:
+        """Count the parameters without building the model. Of a user's class, only the embedding is known."""
+        if self.pretrained:
+            return 0  # not known until its config has been read
         size, layers = self.hidden_size, self.layers
         count = vocab_size * size
         if self.arch == "transformer":

@@ -1,6 +1,6 @@
 """Translates lines of text with a model that is already in memory: it splits, tokenizes, batches and searches."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain, compress, islice
 from typing import Any
@@ -29,6 +29,8 @@ from fpharness.translation.search.settings import Sampling, SearchSettings
 _MAX_TRANSLATIONS = 1024  # of one line. This is also the largest beam size
 _SMALLER_SEARCH = "Lower search.batch_size or search.beam_size (with `translate`, --batch-size or --beam-size)."
 _HYPOTHESES_AT_ONCE = 2**14  # the limit on batch size times beam size, which bounds the memory
+
+Place = tuple[int, int]  # a sentence's line number and its index in that line, which together seed its samples
 
 
 def _name_lines(numbers: list[int]) -> str:
@@ -96,10 +98,7 @@ class Engine:
         places = [(number, i) for number, sentences in enumerate(parts, first_line) for i in range(len(sentences))]
         numbers = [number for number, _ in places]
         sources = self.encode_sources(chain.from_iterable(parts), numbers, observer)
-        if sampling is None:
-            outputs = self._search_all(sources, count, observer)
-        else:
-            outputs = self._sample_all(sources, places, count, sampling, observer)
+        outputs = self._search_in_batches(sources, places, count, sampling, observer)
         self._note_cut_outputs(outputs, numbers, observer)
         by_sentence = ([*map(self._translation, hypotheses)] for hypotheses in outputs)
         by_line = ([found for found in islice(by_sentence, len(sentences)) if found] for sentences in parts)
@@ -157,7 +156,7 @@ class Engine:
             )
 
     def _note_paragraphs(self, lines: list[str], translations: list[str], first_line: int, observer: Observer) -> None:
-        """Warn about lines of several sentences. Two are common in corpora, so those warn only if one went missing."""
+        """Warn about lines of several sentences. A line of two is common, so it counts only if one went missing."""
         doubtful = []
         for number, (line, translation) in enumerate(zip(lines, translations, strict=True), first_line):
             count = count_sentences(line, self.search.source_language)
@@ -169,38 +168,22 @@ class Engine:
                 "some. Translate with --split-sentences (in Python, split_sentences=True)."
             )
 
-    def _search_all(self, sources: list[list[int]], count: int, observer: Observer) -> list[list[Hypothesis]]:
-        settings = self.search.model_copy(update={"beam_size": max(count, self.search.beam_size)})
-
-        def search(source: torch.Tensor, rows: list[int]) -> list[list[Hypothesis]]:
+    def _search(
+        self, source: torch.Tensor, places: list[Place], count: int, sampling: Sampling | None
+    ) -> list[list[Hypothesis]]:
+        if sampling is None:
+            settings = self.search.model_copy(update={"beam_size": max(count, self.search.beam_size)})
             return beam_search(self.model, source, settings, self.tokenizer.vocabulary, count)
+        keys = [(*place, index) for place in places for index in range(count)]
+        source = source.repeat_interleave(count, 0)
+        drawn = sample(self.model, source, keys, sampling, self.search, self.tokenizer.vocabulary)
+        return [drawn[start : start + count] for start in range(0, len(drawn), count)]
 
-        return self._in_batches(search, sources, settings.beam_size, observer)
-
-    def _sample_all(
-        self,
-        sources: list[list[int]],
-        places: list[tuple[int, int]],
-        count: int,
-        sampling: Sampling,
-        observer: Observer,
+    def _search_in_batches(
+        self, sources: list[list[int]], places: list[Place], count: int, sampling: Sampling | None, observer: Observer
     ) -> list[list[Hypothesis]]:
-        def draw(source: torch.Tensor, rows: list[int]) -> list[list[Hypothesis]]:
-            keys = [(*places[row], index) for row in rows for index in range(count)]
-            source = source.repeat_interleave(count, 0)
-            drawn = sample(self.model, source, keys, sampling, self.search, self.tokenizer.vocabulary)
-            return [drawn[start : start + count] for start in range(0, len(drawn), count)]
-
-        return self._in_batches(draw, sources, count, observer)
-
-    def _in_batches(
-        self,
-        search: Callable[[torch.Tensor, list[int]], list[list[Hypothesis]]],
-        sources: list[list[int]],
-        beam: int,
-        observer: Observer,
-    ) -> list[list[Hypothesis]]:
-        """Call ``search`` on batches of sources of similar length. An empty source gets no hypotheses."""
+        """Search in batches of sources of similar length. An empty source gets no hypotheses."""
+        beam = count if sampling else max(count, self.search.beam_size)
         vocabulary, device = self.tokenizer.vocabulary, device_of(self.model)
         (empty,) = self.tokenizer.encode_sources([""])
         order = sorted((i for i, ids in enumerate(sources) if ids != empty), key=lambda i: -len(sources[i]))
@@ -223,7 +206,7 @@ class Engine:
                     self.compute(),
                     context_with(**caches),
                 ):
-                    found = search(source.to(device), rows)
+                    found = self._search(source.to(device), [places[row] for row in rows], count, sampling)
             except FloatingPointError:
                 raise self.not_finite() from None
             for row, hypotheses in zip(rows, found, strict=True):

@@ -31,17 +31,6 @@ def batch_losses(engine: Engine, plan: BatchPlan, position: int) -> np.ndarray:
     return np.bincount(sentences.cpu().numpy(), losses.cpu().numpy(), len(target))
 
 
-def in_order(plan: BatchPlan, by_batch: list[np.ndarray]) -> np.ndarray:
-    """Concatenate the values of all of a plan's batches, in the original order of the pairs."""
-    pairs = np.concatenate([plan.at(position) for position in range(len(plan))])
-    return np.concatenate(by_batch)[np.argsort(pairs)]
-
-
-def label_counts(plan: BatchPlan) -> np.ndarray:
-    """Return the number of predicted tokens in each target, which is all but the start token."""
-    return plan.store.lengths[:, 1] - 1
-
-
 def encode_pairs(
     engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
 ) -> list[tuple[list[int], list[int]]]:
@@ -65,16 +54,16 @@ def encode_pairs(
 def pair_losses(
     engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return -log p of each pair's target, and its number of predicted tokens."""
+    """Return -log p of each pair's target, and its number of predicted tokens, which is all but the start token."""
     if not pairs:
         return np.zeros(0), np.zeros(0, np.int32)
     sentences, pad = [*chain(*encode_pairs(engine, pairs, observer, first_line))], engine.tokenizer.vocabulary.pad
     store = TokenStore(np.concatenate(sentences), np.array([*map(len, sentences)], np.int32), pad)
-    plan, losses = BatchPlan(store, np.arange(len(pairs)), 0, None, _BATCH_TOKENS), []
+    plan, losses = BatchPlan(store, np.arange(len(pairs)), 0, None, _BATCH_TOKENS), np.zeros(len(pairs))
     for position in range(len(plan)):
-        losses.append(batch_losses(engine, plan, position))
+        losses[plan.at(position)] = batch_losses(engine, plan, position)
         observer.progress("Scoring", position + 1, len(plan))
-    return in_order(plan, losses), label_counts(plan)
+    return losses, store.lengths[:, 1] - 1
 
 
 def log_probabilities(

@@ -14,7 +14,6 @@ from fpharness.observer import Observer
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.learnt import Tokenizer
-from fpharness.translation.models.pretrained import SMALLER_MODEL
 from fpharness.translation.recipe.files import LAYER, Keys, changed, keys_of, override, validate
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.search.engine import Engine
@@ -43,7 +42,8 @@ def build_engine(
         model = model_for(recipe, tokenizer)
     count = sum(param.numel() for param in model.parameters())
     if recipe.model.pretrained and not share:
-        require_memory(sum(p.nbytes for p in model.parameters()), f"A model of {count:,} parameters", SMALLER_MODEL)
+        size = sum(param.nbytes for param in model.parameters())
+        require_memory(size, f"A model of {count:,} parameters", recipe.model.how_to_shrink)
     try:
         load_pretrained(model, weights, share) if recipe.model.pretrained else model.load_state_dict(weights)
     except (RuntimeError, ValueError) as error:

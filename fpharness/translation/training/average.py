@@ -1,10 +1,10 @@
 """An exponential moving average of the weights, which is kept in FP32 in every mode."""
 
 import torch
-from torch import Tensor
 
 from fpharness.numerics.tensors import local, shard_like, upcast, whole
 from fpharness.precision.update import Wrapper
+from fpharness.translation.models.pretrained import ties_of
 from fpharness.translation.stored.checkpoints import Tensors
 
 
@@ -16,8 +16,7 @@ class MovingAverage:
         held = wrapper.model.state_dict().keys()  # this leaves out the frozen base of a LoRA model
         self._params = {name: param for name, param in wrapper.named_parameters() if name in held}
         self._values = {name: upcast(torch.zeros_like(param)) for name, param in self._params.items()}
-        first = {param: name for name, param in wrapper.model.named_parameters()}
-        self._names = {name: first[param] for name, param in wrapper.model.named_parameters(remove_duplicate=False)}
+        self._ties = ties_of(wrapper.model)
 
     @torch.no_grad()
     def add(self, update: int) -> None:
@@ -28,11 +27,11 @@ class MovingAverage:
 
     def in_place_of(self, state: Tensors) -> Tensors:
         """Return the state dict with each parameter replaced by its average. Every process must call this."""
-
-        def average(name: str) -> Tensor:
-            return whole(self._values[self._names[name]]).clone()
-
-        return {name: average(name) if name in self._names else value for name, value in state.items()}
+        averaged = dict(state)
+        for name in state:
+            if (first := self._ties.get(name, name)) in self._values:
+                averaged[name] = whole(self._values[first]).clone()
+        return averaged
 
     def load(self, state: Tensors) -> None:
         for name, value in self._values.items():

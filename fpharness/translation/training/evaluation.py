@@ -1,7 +1,8 @@
-"""Validation and the final test. Both use a copy of the model, and divide the sentences among the processes."""
+"""Scoring a model in training. We score a copy of the model, and divide the sentences among the processes."""
 
 import math
 
+import numpy as np
 import torch
 
 from fpharness.machine.world import World
@@ -15,19 +16,14 @@ from fpharness.translation.data.split import Split
 from fpharness.translation.recipe.files import changed
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.search.engine import Engine
-from fpharness.translation.search.likelihood import batch_losses, in_order, label_counts
+from fpharness.translation.search.likelihood import batch_losses
 from fpharness.translation.search.scoring import score
-from fpharness.translation.stored.checkpoints import Tensors, layered
+from fpharness.translation.stored.checkpoints import Tensors
 from fpharness.translation.stored.translator import build_engine
 from fpharness.translation.training.feed import TrainingData
 from fpharness.translation.training.trainer import Trainer
 
 ALL_FP32 = {"precision.mode": "fp32", "precision.layers": None, "precision.target": None}
-
-
-def _engine(trainer: Trainer, weights: Tensors) -> Engine:
-    """Build an engine for these weights. Under LoRA, it shares the trainer's frozen base."""
-    return build_engine(trainer.recipe, trainer.data.tokenizer, layered(trainer.base, weights), trainer.device, True)
 
 
 def translate_and_score(trainer: Trainer, engine: Engine, split: Split, observer: Observer) -> tuple[list[str], Scores]:
@@ -36,22 +32,19 @@ def translate_and_score(trainer: Trainer, engine: Engine, split: Split, observer
     return hypotheses, score(hypotheses, references, trainer.recipe.score)
 
 
-def final_test(trainer: Trainer, weights: Tensors, observer: Observer) -> tuple[list[str], Scores]:
-    corpus = trainer.data.corpus
-    return translate_and_score(trainer, _engine(trainer, weights), corpus.test or corpus.val, observer)
-
-
 def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world: World) -> ExampleLosses:
     """Return the loss of each validation sentence, both in the recipe's precision and with every layer in FP32."""
+    plan = data.val
 
     def losses(recipe: Recipe) -> list[float]:
         engine = build_engine(recipe, data.tokenizer, weights, world.device, share=True)
-        by_batch = world.split(lambda own: [batch_losses(engine, data.val, p) for p in own], [*range(len(data.val))])
-        return in_order(data.val, by_batch).tolist()
+        by_batch = world.split(lambda own: [batch_losses(engine, plan, p) for p in own], [*range(len(plan))])
+        pairs = np.concatenate([plan.at(position) for position in range(len(plan))])
+        return np.concatenate(by_batch)[np.argsort(pairs)].tolist()
 
     own = losses(recipe)
     in_fp32 = own if recipe.precision.plan.modes == [FP32] else losses(changed(recipe, ALL_FP32))
-    return ExampleLosses(tokens=label_counts(data.val).tolist(), own_precision=own, in_fp32=in_fp32)
+    return ExampleLosses(tokens=(plan.store.lengths[:, 1] - 1).tolist(), own_precision=own, in_fp32=in_fp32)
 
 
 @torch.no_grad()
@@ -70,7 +63,7 @@ def validation_loss(trainer: Trainer, engine: Engine, plan: BatchPlan) -> tuple[
 
 def validate(trainer: Trainer) -> Validation:
     """Score the present weights, and note in the trainer's progress whether they are the best so far."""
-    engine, progress = _engine(trainer, trainer.weights()), trainer.progress
+    engine, progress = trainer.engine_for(trainer.weights()), trainer.progress
     loss, nll = validation_loss(trainer, engine, trainer.data.val)
     bleu, merit = None, -loss
     if trainer.recipe.validation.metric == "bleu" and math.isfinite(loss):

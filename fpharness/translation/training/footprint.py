@@ -11,7 +11,7 @@ from torch import nn
 from fpharness.errors import InputError, RunError
 from fpharness.kernels.ops.cross_entropy import MIN_CHUNK_ROWS
 from fpharness.machine import memory
-from fpharness.translation.recipe.files import Keys, changed
+from fpharness.translation.recipe.files import Keys, changed, keys_of
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.training.pretrained.lora import adapted_layers, in_adapter
 from fpharness.translation.training.recompute import blocks_of
@@ -59,9 +59,7 @@ def moment_bytes(recipe: Recipe) -> float:
 
 
 def state_bytes(recipe: Recipe, sizes: Sizes) -> float:
-    """Return the bytes of the weights, the gradients and the optimizer's state, which is the least that an update
-    needs.
-    """
+    """Return the least memory that an update needs: the weights, the gradients and the optimizer's state."""
     mode, train = recipe.precision.plan.mode, recipe.train
     weights, gradients = (2, 4 if train.accumulate > 1 else 2) if mode.masterless else (4, 4)
     base = sizes.parameters * (2 if mode.half else 4) if train.lora else 0
@@ -74,12 +72,9 @@ def memory_bytes(recipe: Recipe, sizes: Sizes) -> float:
     # Recomputation keeps one block's activations, and the inputs of the other blocks.
     kept = min(1, 2.5 / sizes.blocks) if train.recompute and sizes.blocks else 1
     activations = tokens * sizes.widths * _ACTIVATION_BYTES[mode.half] * kept
-    logits = (
-        (min(tokens, 2 * MIN_CHUNK_ROWS) if train.recompute and not mode.operands else tokens)
-        * sizes.vocabulary
-        * (2 if mode.half else 4)
-    )
-    # Half modes make a copy of the weights: a half one for a pass or, without master weights, an FP32 one to save.
+    logit_rows = min(tokens, 2 * MIN_CHUNK_ROWS) if train.recompute and not mode.operands else tokens
+    logits = logit_rows * sizes.vocabulary * (2 if mode.half else 4)
+    # Half modes copy the weights: to half precision for each pass or, if they have no master weights, to FP32 to save.
     copies = 2 * sizes.trained(recipe) * mode.half
     loading = 4 * sizes.parameters if recipe.model.pretrained else 0
     return _PROCESS_BYTES + max(state_bytes(recipe, sizes) + copies + activations + logits, loading)
@@ -105,12 +100,12 @@ def _remedies(recipe: Recipe, sizes: Sizes) -> Iterator[Keys]:
 
 
 def _as_flags(recipe: Recipe, keys: Keys) -> str:
-    flags, now = {"train.lora": "--lora ", "precision.mode": "--precision "}, recipe.model_dump()
-    new = {key: value for key, value in keys.items() if now[key.partition(".")[0]][key.partition(".")[2]] != value}
+    flags, now = {"train.lora": "--lora ", "precision.mode": "--precision "}, keys_of(recipe)
+    new = {key: value for key, value in keys.items() if now.get(key) != value}
     return " ".join(flags.get(key, f"--set {key}=") + str(value).lower() for key, value in new.items())
 
 
-def _remedy(recipe: Recipe, sizes: Sizes, need: Callable[[Recipe, Sizes], float], room: float, otherwise: str) -> str:
+def _remedy(recipe: Recipe, sizes: Sizes, need: Callable[[Recipe, Sizes], float], room: float) -> str | None:
     for keys in _remedies(recipe, sizes):
         try:
             needed = need(changed(recipe, keys), sizes)
@@ -118,21 +113,21 @@ def _remedy(recipe: Recipe, sizes: Sizes, need: Callable[[Recipe, Sizes], float]
             continue
         if needed <= room:
             return f"With {_as_flags(recipe, keys)} it would take about {in_gib(needed)}."
-    return otherwise
+    return None
 
 
 def in_gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{max(1, size / 2**20):,.0f} MiB"
 
 
-def check_memory(recipe: Recipe, sizes: Sizes, device: torch.device, smaller_model: str) -> str | None:
+def check_memory(recipe: Recipe, sizes: Sizes, device: torch.device) -> str | None:
     """Raise if the run cannot fit, or return a warning if it may not. Linux would otherwise kill it with no message."""
     on_gpu = device.type == "cuda"
     room = torch.cuda.get_device_properties(device).total_memory if on_gpu else memory.machine_memory()
     if (needed := memory_bytes(recipe, sizes)) <= room:
         return None
-    problem = f"and this {'GPU' if on_gpu else 'machine'} has {in_gib(room)}"
-    problem += f". {_remedy(recipe, sizes, memory_bytes, room, smaller_model)}"
+    remedy = _remedy(recipe, sizes, memory_bytes, room) or recipe.model.how_to_shrink
+    problem = f"and this {'GPU' if on_gpu else 'machine'} has {in_gib(room)}. {remedy}"
     if (least := state_bytes(recipe, sizes)) > room and not (on_gpu and recipe.parallel.strategy != "ddp"):
         subject = f"Training {sizes.parameters:,} parameters"
         raise RunError(f"Out of memory. {subject} needs at least {in_gib(least)}, {problem}")
@@ -140,10 +135,9 @@ def check_memory(recipe: Recipe, sizes: Sizes, device: torch.device, smaller_mod
 
 
 def check_disk(recipe: Recipe, sizes: Sizes, folder: Path) -> str | None:
-    room = shutil.disk_usage(
-        next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    ).free
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    room = shutil.disk_usage(existing).free
     if (needed := disk_bytes(recipe, sizes)) <= room:
         return None
-    remedy = _remedy(recipe, sizes, disk_bytes, room, "Make room, or choose another --out.")
+    remedy = _remedy(recipe, sizes, disk_bytes, room) or "Make room, or choose another --out."
     return f"Warning: the run may need {in_gib(needed)} of disk, and {in_gib(room)} are free. {remedy}"

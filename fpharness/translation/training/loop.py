@@ -25,11 +25,8 @@ def run_loop(trainer: Trainer, run: RunFolder, observer: Observer) -> None:
             # Only an applied update shows that the weights are sound, so a skip postpones validation.
             validation_due = (applied and _reached_validation(trainer)) or trainer.finished
             checkpoint_due = applied and progress.update % recipe.train.checkpoint_every == 0
-            if (
-                losses_every
-                and progress.update
-                and (validation_due or (applied and not progress.update % losses_every))
-            ):
+            losses_due = losses_every and (validation_due or (applied and progress.update % losses_every == 0))
+            if losses_due and progress.update:
                 _save_sentence_losses(trainer, run)
             signal_number = world.highest(stop.signal_number)
             if validation_due or checkpoint_due or signal_number:

@@ -28,15 +28,11 @@ from fpharness.translation.recipe.schema import Recipe
 TRAINED = "trained"
 
 
-def build_skip_record(recipe: Recipe, plan: Plan) -> SkipRecord:
-    precision = recipe.precision
+def build_wrapper(model: nn.Module, recipe: Recipe, plan: Plan, **options: Any) -> Wrapper:
+    precision, settings = recipe.precision, recipe.optimizer
     cap = precision.max_scale or default_max_scale(plan, precision.init_scale)
-    settings = precision.model_dump(include={*SCALER_KEYS} - {"max_scale"})
-    return SkipRecord(LossScaler(**settings, max_scale=max(cap, precision.min_scale)) if plan.scaled else None)
-
-
-def build_wrapper(model: nn.Module, recipe: Recipe, plan: Plan, skips: SkipRecord, **options: Any) -> Wrapper:
-    settings = recipe.optimizer
+    scaling = precision.model_dump(include={*SCALER_KEYS} - {"max_scale"})
+    skips = SkipRecord(LossScaler(**scaling, max_scale=max(cap, precision.min_scale)) if plan.scaled else None)
     balancer = GradBalancer() if settings.balance else None
     options["watched"] = recipe.model.is_users_class or bool(recipe.model.pretrained)  # our own models never clamp
     options["exposed"] = False

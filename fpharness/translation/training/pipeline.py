@@ -14,7 +14,6 @@ from fpharness.kernels.backends.cuda_switches import cuda_switches
 from fpharness.machine.world import World
 from fpharness.numerics.plans import Plan
 from fpharness.precision.evaluation import total_of
-from fpharness.precision.skips import SkipRecord
 from fpharness.precision.update import Wrapper
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.recipe.schema import Recipe
@@ -55,13 +54,13 @@ class Pipeline(DataParallel):
         self.replica, self.replicas = 0, 1
         self._schedule = lru_cache(_STAGES_KEPT)(self._build_schedule)
 
-    def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan, skips: SkipRecord) -> Wrapper:
+    def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan) -> Wrapper:
         for name in ("decoder", "classifier") if self.world.leads else ("encoder",):
             delattr(model, name)
         self._stage, self._width = _Stage(model, self.world), recipe.model.hidden_size
         self._plan = plan
         self._wrapper = build_wrapper(
-            model, recipe, plan, skips, process_group=dist.group.WORLD, layout="stages", tied=["embedding.weight"]
+            model, recipe, plan, process_group=dist.group.WORLD, layout="stages", tied=["embedding.weight"]
         )
         return self._wrapper
 

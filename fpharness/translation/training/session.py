@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from fpharness.errors import DivergenceError, InputError
@@ -23,8 +24,6 @@ from fpharness.settings import Effect
 from fpharness.storage import sha256_of
 from fpharness.translation.data.corpus import Corpus, load_corpus
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
-from fpharness.translation.models import pretrained
-from fpharness.translation.models.build import SMALLER_MODEL
 from fpharness.translation.recipe.files import changed, differences, effects_of
 from fpharness.translation.search.score_warnings import score_warnings
 from fpharness.translation.stored.checkpoints import Checkpoints, fitting, weights_sha256
@@ -32,7 +31,7 @@ from fpharness.translation.stored.creation import create_run, keep_fingerprints,
 from fpharness.translation.stored.opening import checkpoint_weights, corpus_of, last_used_recipe
 from fpharness.translation.stored.tokenizers import open_tokenizer
 from fpharness.translation.training.duration import duration_note
-from fpharness.translation.training.evaluation import final_test
+from fpharness.translation.training.evaluation import translate_and_score
 from fpharness.translation.training.feed import TrainingData, describe_corpus
 from fpharness.translation.training.footprint import Sizes, check_disk, check_memory, disk_bytes, in_gib, memory_bytes
 from fpharness.translation.training.initial_weights import restore_or_begin, starting_point
@@ -48,7 +47,7 @@ from fpharness.translation.training.request import (
     with_schedule_kept,
 )
 from fpharness.translation.training.strategies import DataParallel, Sharded
-from fpharness.translation.training.tensorboard import TensorBoardLog, require_tensorboard
+from fpharness.translation.training.tensorboard import TensorBoardLog
 from fpharness.translation.training.trainer import Trainer
 
 
@@ -83,23 +82,19 @@ class Session:
         check_device(self.recipe.precision.plan, self._device)
         if self.recipe.parallel.strategy == "pipeline" and (processes := process_count()) > 2:
             raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
-        if self.recipe.train.tensorboard:
-            require_tensorboard()
-        self._smaller_model = pretrained.SMALLER_MODEL if self.recipe.model.pretrained else SMALLER_MODEL
+        if self.recipe.train.tensorboard and find_spec("tensorboard") is None:
+            raise InputError("train.tensorboard needs the tensorboard extra: pip install tensorboard")
         self._refuse_if_too_large(0)  # this is checked again once the vocabulary is known
 
     def _refuse_if_too_large(self, vocabulary: int) -> None:
-        sizes = Sizes(self.recipe.model.parameter_count(vocabulary))
-        check_memory(self.recipe, sizes, self._device, self._smaller_model)
+        check_memory(self.recipe, Sizes(self.recipe.model.parameter_count(vocabulary)), self._device)
 
     def train(self) -> Summary:
         """Train to the end, and return the summary."""
         with joined_world(self._device, self.recipe.parallel.timeout) as world, ExitStack() as stack, self._journal:
             self._observer = self._observer if world.leads else SILENT
-            if world.size == 1 and self.recipe.parallel.strategy != "ddp":
-                self._observer.note(
-                    f"With one process, parallel.strategy = {self.recipe.parallel.strategy} has no effect."
-                )
+            if world.size == 1 and (strategy := self.recipe.parallel.strategy) != "ddp":
+                self._observer.note(f"With one process, parallel.strategy = {strategy} has no effect.")
             if self._request.resume:
                 (run, trainer), initial = self._resume(world, stack), None
             else:
@@ -154,12 +149,12 @@ class Session:
         """Build the trainer, with random weights, and say how much memory and disk the run will need."""
         recipe = self.recipe
         self._refuse_if_too_large(data.tokenizer.vocabulary.size)
-        with explaining_memory(f"The model is too large. {self._smaller_model}"):
+        with explaining_memory(f"The model is too large. {recipe.model.how_to_shrink}"):
             trainer = Trainer(recipe, data, _choose_strategy(recipe.parallel.strategy, world), self._journal)
         sizes, folder = trainer.sizes, self._request.out or Path()
         if self._request.resume and not recipe.train.lora:  # a resumed run cannot switch to LoRA, so do not suggest it
             sizes = replace(sizes, per_rank=0)
-        warnings = check_memory(recipe, sizes, self._device, self._smaller_model), check_disk(recipe, sizes, folder)
+        warnings = check_memory(recipe, sizes, self._device), check_disk(recipe, sizes, folder)
         self._observer.note(
             f"Expect about {in_gib(memory_bytes(recipe, sizes))} of memory{' in each process' * (world.size > 1)}, "
             f"and up to {in_gib(disk_bytes(recipe, sizes))} of disk."
@@ -243,17 +238,16 @@ class Session:
         sha256 = weights_sha256(trainer.weights())
         if not self._is_scored:
             return Outcome(status="finished", weights_sha256=sha256, test=None, val=None)
-        world = trainer.strategy.world
+        world, corpus = trainer.strategy.world, trainer.data.corpus
         weights, which = world.on_leader(lambda: checkpoint_weights(run, None, self.recipe, self._observer))
-        hypotheses, scores = final_test(trainer, weights, self._observer)
+        engine = trainer.engine_for(weights)
+        hypotheses, scores = translate_and_score(trainer, engine, corpus.test or corpus.val, self._observer)
         world.on_leader(lambda: run.write_text(run.final_split, "hyp", hypotheses))
         test, val = (scores, None) if run.final_split == "test" else (None, scores)
         return Outcome(status="finished", weights_sha256=sha256, test=test, val=val, scored_weights=which)
 
     def _evidence(self, run: RunFolder, trainer: Trainer) -> Evidence:
-        """Return the run's evidence. The recipe fixes all but a user's model class and the initial weights, so hash
-        those.
-        """
+        """Return the run's evidence. It hashes what the recipe does not fix: model code and the initial weights."""
         self._code.collect(before_training=True)
         files, origin = self._code.described(), self.recipe.train.init_from or self.recipe.model.pretrained
         for state in run.initial_path.glob("checkpoints/*/state.json"):  # this file holds the hash of the weights

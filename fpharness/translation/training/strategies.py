@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from fpharness.machine.world import World
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import dtype_of
-from fpharness.precision.skips import SkipRecord, StepResult
+from fpharness.precision.skips import StepResult
 from fpharness.precision.update import Wrapper
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.recipe.schema import Recipe
@@ -29,10 +29,8 @@ class DataParallel:
         self.world = world
         self.replica, self.replicas = world.rank, world.size
 
-    def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan, skips: SkipRecord) -> Wrapper:
-        return build_wrapper(
-            model, recipe, plan, skips, process_group=dist.group.WORLD if self.world.size > 1 else None
-        )
+    def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan) -> Wrapper:
+        return build_wrapper(model, recipe, plan, process_group=dist.group.WORLD if self.world.size > 1 else None)
 
     def backward(self, wrapper: Wrapper, optimizer: Optimizer, parts: list[MicroBatch]) -> None:
         for part in parts:
@@ -54,7 +52,7 @@ class DataParallel:
 class Sharded(DataParallel):
     """FSDP: each process keeps a shard of the FP32 weights and of the optimizer's state."""
 
-    def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan, skips: SkipRecord) -> Wrapper:
+    def wrap(self, model: TranslationModel, recipe: Recipe, plan: Plan) -> Wrapper:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -62,4 +60,4 @@ class Sharded(DataParallel):
         dtype = dtype_of(plan.mode.storage) if len(plan.modes) == 1 else torch.float32
         mesh = init_device_mesh(self.world.device.type, (self.world.size,))
         fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32))
-        return super().wrap(model, recipe, plan, skips)
+        return super().wrap(model, recipe, plan)

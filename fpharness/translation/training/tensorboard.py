@@ -1,11 +1,9 @@
 """A listener that mirrors a run's events to TensorBoard."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from fpharness.errors import InputError
 from fpharness.numerics.histogram import LayerGradients
 from fpharness.run.files.events import Event, Gradients, Skip, Step, Validation
 from fpharness.run.files.summary import Scores
@@ -15,11 +13,6 @@ _SCALARS = {
     Skip: ("skip", ("loss_scale", "tokens_lost")),
     Validation: ("validation", ("loss", "nll", "bleu")),
 }
-
-
-def require_tensorboard() -> None:
-    if find_spec("tensorboard") is None:
-        raise InputError("train.tensorboard needs the tensorboard extra: pip install tensorboard")
 
 
 class TensorBoardLog:

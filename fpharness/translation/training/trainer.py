@@ -20,14 +20,15 @@ from fpharness.run.files.events import Skip, Step
 from fpharness.run.journal import Journal
 from fpharness.translation.models.layers import Dropout
 from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.search.engine import Engine
 from fpharness.translation.stored.checkpoints import Progress, Snapshot, Tensors, layered
+from fpharness.translation.stored.translator import build_engine
 from fpharness.translation.training.average import MovingAverage
 from fpharness.translation.training.feed import Feed, TrainingData, Work, seed_generators
 from fpharness.translation.training.footprint import Sizes, moment_bytes
 from fpharness.translation.training.optimizers import (
     TRAINED,
     build_optimizer,
-    build_skip_record,
     export_state,
     import_state,
     learning_rate,
@@ -60,11 +61,9 @@ class Trainer:
         )
         if recipe.train.recompute:
             recompute_activations(model)
-        # The plan is fitted before a strategy divides the model.
-        self.plan = plan_for(model, recipe.precision.plan)
+        self.plan = plan_for(model, recipe.precision.plan)  # this must see the whole model, before it is divided
         self.layer_plans = layer_plans(model, self.plan)
-        self.skips = build_skip_record(recipe, self.plan)
-        self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan, self.skips)
+        self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan)
         self.base = base_of(self.wrapper.model)
         self.optimizer = build_optimizer(self.wrapper.fp32_params, recipe)
         self._average = MovingAverage(self.wrapper, recipe.train.ema_decay) if recipe.train.ema_decay else None
@@ -75,7 +74,7 @@ class Trainer:
         self.progress = Progress()
         self.attempts.continue_from(self.progress)
         self.coverage = coverage_of(self.plan, ())
-        self._before_attempt = (copy.copy(self.progress), self.skips.state_dict())
+        self._before_attempt = (copy.copy(self.progress), self.wrapper.skips.state_dict())
 
     @property
     def epoch(self) -> float:
@@ -108,9 +107,10 @@ class Trainer:
 
     def rehearse(self, work: Work) -> None:
         """Run the forward and backward passes of an attempt, and then undo their effects."""
-        buffers, generator = {buffer: buffer.clone() for buffer in self.wrapper.model.buffers()}, self.skips.generator
+        buffers = {buffer: buffer.clone() for buffer in self.wrapper.model.buffers()}
         self.strategy.backward(self.wrapper, self.optimizer, work.parts)
         self.wrapper.zero_grad()
+        generator = self.wrapper.skips.generator
         generator.begin(generator.seed, generator.attempt)
         for buffer, value in buffers.items():
             buffer.data.copy_(value)
@@ -129,7 +129,7 @@ class Trainer:
     def attempt(self) -> Step | Skip:
         """Try to make one update from the next batch, and log the result."""
         self.journal.lap()  # validation and checkpoints do not count as training time
-        self._before_attempt = (copy.copy(self.progress), self.skips.state_dict())
+        self._before_attempt = (copy.copy(self.progress), self.wrapper.skips.state_dict())
         work = self.feed.at(self.progress.position)
         lr = learning_rate(self.recipe, self.progress.update + 1, self.data.planned_updates)
         for group in self.optimizer.param_groups:
@@ -181,6 +181,10 @@ class Trainer:
             state = self._average.in_place_of(state)
         return self.strategy.assemble({name: value.cpu() for name, value in state.items()})
 
+    def engine_for(self, weights: Tensors) -> Engine:
+        """Build a copy of the model with these weights, ready to translate. Under LoRA, it shares the frozen base."""
+        return build_engine(self.recipe, self.data.tokenizer, layered(self.base, weights), self.device, share=True)
+
     def _stored_weights(self, averaged: bool = True) -> Tensors:
         """Return the weights in FP32. Tied weights are cloned, since safetensors refuses shared memory."""
         weights, seen = {}, set()
@@ -212,7 +216,7 @@ class Trainer:
         """Raise if any weight is infinite or NaN, so that no checkpoint ever holds such weights."""
         own = non_finite_weights(self.wrapper.model)
         if broken := sorted({name for part in self.strategy.world.share(own) for name in part}):
-            self._before_attempt = (copy.copy(self.progress), self.skips.state_dict())
+            self._before_attempt = (copy.copy(self.progress), self.wrapper.skips.state_dict())
             raise NaNError(f"These weights are infinite or NaN: {abridge(broken)}", broken)
 
     def snapshot(self) -> Snapshot:
@@ -223,7 +227,7 @@ class Trainer:
             state |= {f"{TRAINED}/{name}": value for name, value in self._stored_weights(averaged=False).items()}
         return Snapshot(
             copy.deepcopy(self.progress),
-            self.skips.state_dict(),
+            self.wrapper.skips.state_dict(),
             {"weights": self._stored_weights(), "optimizer": state},
         )
 
@@ -235,7 +239,7 @@ class Trainer:
         return Snapshot(progress, scalars, self.snapshot().tensors | {"batch": batch})
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Continue from a checkpoint. Under LoRA, load the frozen base first."""
+        """Continue from a checkpoint. Under LoRA, the caller must have loaded the frozen base."""
         self.progress = snapshot.progress
         self.attempts.continue_from(self.progress)
         weights, state = snapshot.tensors["weights"], snapshot.tensors["optimizer"]
@@ -243,6 +247,5 @@ class Trainer:
             self._average.load(weights)
             weights = {name: state[f"{TRAINED}/{name}"] for name in weights}
         self.load_weights(layered(weights, self.base))
-        self.skips.load_state_dict(snapshot.scalars)
-        params = dict(self.wrapper.named_parameters())
-        import_state(self.optimizer, params, state, self.progress.update)
+        self.wrapper.skips.load_state_dict(snapshot.scalars)
+        import_state(self.optimizer, dict(self.wrapper.named_parameters()), state, self.progress.update)

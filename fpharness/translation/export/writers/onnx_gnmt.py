@@ -13,7 +13,7 @@ def _source_ports(model: PortableModel) -> list[Port]:
 
 
 def _state_ports(model: PortableModel, prefix: str = "") -> list[Port]:
-    numbers, shape = range(len(model.layers("decoder.layers"))), ("batch", model.settings.hidden_size)
+    numbers, shape = range(model.settings.layers), ("batch", model.settings.hidden_size)
     return [Port(f"{prefix}{kind}_{number}", shape) for number in numbers for kind in ("hidden", "cell")]
 
 
@@ -35,8 +35,9 @@ def encoder(model: PortableModel) -> Graph:
     both = graph("LSTM", embedded, *weights, lengths, hidden_size=size, direction="bidirectional")  # [S, 2, B, H]
     right, left = (graph("Gather", both, direction, axis=1) for direction in (0, 1))
     values = graph("Concat", right, left, axis=2)
-    for number, layer in enumerate(model.layers("encoder.layers"), 2):
-        output = graph("Squeeze", graph("LSTM", values, *_lstm_weights(model, layer), lengths, hidden_size=size), [1])
+    for number in range(2, settings.layers + 1):  # the bidirectional layer is number 1
+        weights = _lstm_weights(model, f"encoder.layers.{number - 2}")
+        output = graph("Squeeze", graph("LSTM", values, *weights, lengths, hidden_size=size), [1])
         if number >= settings.first_residual:
             output = graph("Add", output, graph("Add", right, left) if number == 2 else values)
         values = output
@@ -83,7 +84,7 @@ def decoder(model: PortableModel) -> Graph:
     if settings.shortcuts:
         values = graph("Add", values, embedded)
     context, attention = _attend(graph, model, "decoder.attention", values)
-    for number in range(1, len(old_state) // 2):
+    for number in range(1, settings.layers):
         output = lstm_step(number, graph("Concat", values, context, axis=1))
         values = graph("Add", output, values) if number + 1 >= settings.first_residual else output
     if settings.shortcuts:

@@ -1,6 +1,7 @@
 """Our Transformer's encoder and decoder step as ONNX graphs. They mirror ``models/transformer.py``."""
 
 import math
+from itertools import chain
 
 import numpy as np
 
@@ -11,10 +12,11 @@ _MASK = Port("source_mask", ["batch", 1, 1, "source_length"])
 _PARTS = ("key", "value")
 
 
-def _kv_ports(model: PortableModel, name: str, number: int, length: str | int) -> list[Port]:
+def _kv_ports(model: PortableModel, name: str, length: str | int) -> list[list[Port]]:
+    """Return the ports of each decoder layer's keys and values."""
     heads = model.settings.heads
     shape = ("batch", heads, length, model.settings.hidden_size // heads)
-    return [Port(f"{name}_{part}_{number}", shape) for part in _PARTS]
+    return [[Port(f"{name}_{part}_{n}", shape) for part in _PARTS] for n in range(model.settings.decoder_depth)]
 
 
 class _Stack:
@@ -68,11 +70,9 @@ def encoder(model: PortableModel) -> Graph:
         stack.feed_forward(layer, f"{layer}.norms.1")
     memory = stack.read("encoder_norm")
     graph.output(_MASK, mask)
+    sources, targets = _kv_ports(model, "source", "source_length"), _kv_ports(model, "target", 0)
     for number, layer in enumerate(model.layers("decoder")):
-        ports = zip(
-            _kv_ports(model, "source", number, "source_length"), _kv_ports(model, "target", number, 0), strict=True
-        )
-        for part, (source, target) in zip(_PARTS, ports, strict=True):
+        for part, source, target in zip(_PARTS, sources[number], targets[number], strict=True):
             projected = stack.project(memory, f"{layer}.cross.{part}")
             graph.output(source, projected)
             graph.output(target, graph("Slice", projected, [0], [0], [2]))  # an empty KV cache
@@ -80,25 +80,23 @@ def encoder(model: PortableModel) -> Graph:
 
 
 def decoder(model: PortableModel) -> Graph:
-    layers = model.layers("decoder")
-    sources = [_kv_ports(model, "source", number, "source_length") for number in range(len(layers))]
-    targets = [_kv_ports(model, "target", number, "steps") for number in range(len(layers))]
-    graph = Graph(model, [TOKENS, _MASK, *(port for pair in sources + targets for port in pair)])
+    sources, targets = _kv_ports(model, "source", "source_length"), _kv_ports(model, "target", "steps")
+    graph = Graph(model, [TOKENS, _MASK, *chain(*sources, *targets)])
     step = graph("Shape", targets[0][0].name, start=2, end=3)
-    stack, extended = _Stack(graph, model, graph("Unsqueeze", TOKENS.name, [1]), step), list[tuple[Port, str]]()
-    for number, layer in enumerate(layers):
+    stack, extended = _Stack(graph, model, graph("Unsqueeze", TOKENS.name, [1]), step), list[str]()
+    for number, layer in enumerate(model.layers("decoder")):
         inputs = stack.read(f"{layer}.norms.0")
         keys, values = (
             graph("Concat", past.name, stack.project(inputs, f"{layer}.attention.{part}"), axis=2)
             for part, past in zip(_PARTS, targets[number], strict=True)
         )
-        extended += zip(_kv_ports(model, "next_target", number, "steps + 1"), (keys, values), strict=True)
+        extended += [keys, values]
         stack.add(stack.attend(inputs, f"{layer}.attention", keys, values, None), f"{layer}.norms.0")
         keys, values = (port.name for port in sources[number])
         attended = stack.attend(stack.read(f"{layer}.norms.1"), f"{layer}.cross", keys, values, _MASK.name)
         stack.add(attended, f"{layer}.norms.1")
         stack.feed_forward(layer, f"{layer}.norms.2")
     graph.output_log_probs(graph("Squeeze", stack.read("decoder_norm"), [1]), tied=True)
-    for port, value in extended:
+    for port, value in zip(chain(*_kv_ports(model, "next_target", "steps + 1")), extended, strict=True):
         graph.output(port, value)
     return graph

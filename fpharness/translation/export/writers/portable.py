@@ -64,11 +64,9 @@ class PortableModel:
         return cls(weights, settings, tokenizer, ids.pieces, ids.vocabulary, max(longest, _MIN_POSITIONS))
 
     def layers(self, stack: str) -> list[str]:
-        """Return the names of the layers in ``stack``, such as ``encoder.0`` and ``encoder.1``."""
-        numbers = {
-            name.removeprefix(f"{stack}.").split(".")[0] for name in self.weights if name.startswith(f"{stack}.")
-        }
-        return [f"{stack}.{number}" for number in range(len(numbers))]
+        """Return the names of the layers in a Transformer's ``stack``, such as ``encoder.0`` and ``encoder.1``."""
+        depth = self.settings.layers if stack == "encoder" else self.settings.decoder_depth
+        return [f"{stack}.{number}" for number in range(depth)]
 
     def position_table(self) -> np.ndarray:
         """Return our position encodings. CTranslate2 and transformers would compute theirs with other frequencies."""

@@ -8,28 +8,32 @@ from transformers import GenerationConfig
 from fpharness.precision.planning import own_list
 from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.translation.export.writers.to_transformers import DTYPES, search_defaults
-from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.models.pretrained import blank_model
+from fpharness.translation.search.engine import Engine
 from fpharness.translation.search.settings import SearchSettings
 from fpharness.translation.training.pretrained.lora import base_of, merged
 
 
-def to_transformers_model(model: TranslationModel, tokenizer: PretrainedTokenizer) -> Any:
-    """Return an instance of the original class with the fine-tuned weights, and any LoRA adapter merged in."""
-    hf_model = blank_model(tokenizer.config, tokenizer.ties)
-    weights = dict(merged(base_of(model) | model.state_dict()))
+def write_pretrained(engine: Engine, search: SearchSettings, format_name: str, folder: Path, precision: str) -> None:
+    """Write the model, with any LoRA adapter merged in, and the tokenizer, with the run's languages as its defaults."""
+    tokenizer = engine.tokenizer
+    assert isinstance(tokenizer, PretrainedTokenizer)
+    hf_model = blank_model(tokenizer.config, tokenizer.ties).eval().requires_grad_(False)
+    weights = dict(merged(base_of(engine.model) | engine.model.state_dict()))
     hf_model.load_state_dict(weights | {name: weights[first] for name, first in tokenizer.ties.items()})
-    return hf_model.eval().requires_grad_(False)
-
-
-def write_tokenizer(tokenizer: PretrainedTokenizer, folder: Path) -> None:
-    """Save the tokenizer, with the run's source and target languages as its defaults."""
+    del weights  # with an adapter, this is a whole copy of the model
     if tokenizer.languages:
         tokenizer.backend.init_kwargs.update(zip(("src_lang", "tgt_lang"), tokenizer.languages, strict=True))
     tokenizer.backend.save_pretrained(folder)
+    if format_name == "transformers":
+        _save_for_transformers(hf_model, tokenizer, search, folder, precision)
+    else:
+        from fpharness.translation.export.writers.pretrained_to_ctranslate2 import write_pretrained_ctranslate2
+
+        write_pretrained_ctranslate2(hf_model, tokenizer, folder, precision)
 
 
-def write_transformers_model(
+def _save_for_transformers(
     hf_model: Any, tokenizer: PretrainedTokenizer, search: SearchSettings, folder: Path, precision: str
 ) -> None:
     """Save the model, with a generation config that has our start tokens and search settings instead of its own."""

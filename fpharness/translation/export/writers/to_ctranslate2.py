@@ -17,7 +17,7 @@ _LARGEST_WEIGHT = 64
 
 def write_ctranslate2(model: PortableModel, folder: Path, precision: str = "fp32") -> None:
     """Write a model that takes sentencepiece pieces, and adds the start and end tokens itself."""
-    depths = (len(model.layers("encoder")), len(model.layers("decoder")))
+    depths = (model.settings.layers, model.settings.decoder_depth)
     spec = TransformerSpec.from_config(depths, model.settings.heads, pre_norm=model.settings.pre_norm)
     for stack in ("encoder", "decoder"):
         _fill_stack(getattr(spec, stack), model, stack)

@@ -22,9 +22,7 @@ class InitialModel(NamedTuple):
     weights: Tensors
 
     def weights_for(self, tokenizer: BaseTokenizer) -> Tensors:
-        """Return the weights, with new rows in the embeddings and the output layer for the tokenizer's added
-        characters.
-        """
+        """Return the weights, with an embedding row and an output row for each character that the tokenizer adds."""
         original = self.tokenizer
         if not isinstance(original, PretrainedTokenizer) or tokenizer.identity == original.identity:
             return self.weights

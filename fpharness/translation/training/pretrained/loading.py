@@ -1,5 +1,6 @@
 """Loading a pretrained model for a run: its revision, its tokenizer and its weights."""
 
+import copy
 import pickle
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,7 @@ from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.models.build import build_model
-from fpharness.translation.models.pretrained import (
-    Blueprint,
-    Pretrained,
-    build_pretrained,
-    dropout_key,
-    loading_options,
-    ties_of,
-)
+from fpharness.translation.models.pretrained import Pretrained, blank_model, dropout_key, loading_options, ties_of
 from fpharness.translation.recipe.files import changed
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.checkpoints import Tensors
@@ -32,8 +26,8 @@ from fpharness.translation.training.pretrained.lora import add_adapter, base_of,
 from fpharness.translation.training.pretrained.saved_adapter import merge_adapter
 
 
-def _blueprint(tokenizer: PretrainedTokenizer) -> Blueprint:
-    return Blueprint(tokenizer.config, tokenizer.ties, tokenizer.vocabulary.pad, tuple(tokenizer.opening[:-1]))
+def _adopt(model: Any, tokenizer: PretrainedTokenizer) -> Pretrained:
+    return Pretrained(model, tokenizer.ties, tokenizer.vocabulary.pad, tokenizer.opening[:-1])
 
 
 def model_for(recipe: Recipe, tokenizer: BaseTokenizer) -> TranslationModel:
@@ -41,7 +35,10 @@ def model_for(recipe: Recipe, tokenizer: BaseTokenizer) -> TranslationModel:
     if not isinstance(tokenizer, PretrainedTokenizer):
         return build_model(recipe.model, tokenizer.vocabulary.size, tokenizer.vocabulary.pad)
     with using_transformers(f"Cannot build the model {tokenizer.name}"):
-        model = build_pretrained(_blueprint(tokenizer), recipe.model.dropout)
+        config = copy.deepcopy(tokenizer.config)
+        setattr(config, dropout_key(config), recipe.model.dropout)
+        config.encoder_layerdrop = config.decoder_layerdrop = 0.0  # processes must agree on which layers get gradients
+        model = _adopt(blank_model(config, tokenizer.ties), tokenizer).train()
         if recipe.train.lora:
             add_adapter(model, recipe.train.lora)
     if recipe.train.lora:
@@ -69,14 +66,13 @@ def load_pretrained(model: nn.Module, weights: Tensors, share: bool = False) -> 
 
 
 def pinned(recipe: Recipe) -> Recipe:
-    """Return the recipe with the model's present commit, and with its own dropout unless the recipe sets one."""
+    """Return the recipe with the model's current commit. Unless the recipe sets a dropout, it gets the model's."""
     name = str(recipe.model.pretrained)
     folder, commit = locate_config(name, recipe.model.revision)
     config = read_config(config_folder(folder, commit, name), name)
-    own = (
-        {} if "dropout" in recipe.model.model_fields_set else {"model.dropout": getattr(config, dropout_key(config), 0)}
-    )
-    return changed(recipe, {"model.revision": commit, **own})
+    if "dropout" in recipe.model.model_fields_set:
+        return changed(recipe, {"model.revision": commit})
+    return changed(recipe, {"model.revision": commit, "model.dropout": getattr(config, dropout_key(config), 0)})
 
 
 def fetch_tokenizer(recipe: Recipe, observer: Observer) -> PretrainedTokenizer:
@@ -98,7 +94,7 @@ def fetch(recipe: Recipe, observer: Observer) -> InitialModel:
             tokenizer = tokenizer.with_files(tokenizer.files | {"config.json": config})
     tokenizer.ties = ties_of(original)
     with using_transformers(f"{name} is not built like {FAMILIES}, and cannot be used"):
-        model = Pretrained(original, _blueprint(tokenizer))
+        model = _adopt(original, tokenizer)
         _check_agreement(model, original, tokenizer)
     if tokenizer.languages:
         observer.note("The model is told to translate from {} to {}.".format(*tokenizer.languages))
