@@ -17,7 +17,7 @@ from benchmarks.prediction_tasks import FITTED, TASKS, Task
 from benchmarks.rounds import Rows
 from fpharness import Run
 from fpharness.advice.cost_model import DRIFT_COST, NOISE_COST, Sensitivity, predicted_rise
-from fpharness.advice.search import Forecaster
+from fpharness.advice.search import Predictor
 from fpharness.advice.sensitivity import Subject
 from fpharness.numerics.modes import UNQUANTIZED
 from fpharness.numerics.plans import Plan
@@ -98,12 +98,12 @@ def cases_of(name: str) -> Iterator[Case]:
         advice = done.run.advise(done.losses, batches)
         plans[f"advised, {advice.details.plan.average_bits:.1f} bits"] = advice.precision, advice.layers
         moments = {param: state["exp_avg_sq"] for param, state in done.optimizer.state.items()}
-        forecast = Forecaster(Subject([done.wrapper], done.losses, moments), batches[4:], done.curve)
-        found = {label: forecast.meter.measure(Plan.parse(*plan)) for label, plan in plans.items()}
+        predict = Predictor(Subject([done.wrapper], done.losses, moments), batches[4:], done.curve)
+        found = {label: predict.meter.measure(Plan.parse(*plan)) for label, plan in plans.items()}
     baseline = list(losses_under(name, ("fp32", {})))
     for label, plan in plans.items():
         rises = [loss - exact for loss, exact in zip(losses_under(name, plan), baseline, strict=True)]
-        yield Case(name, label, found[label], forecast.slope, rises)
+        yield Case(name, label, found[label], predict.slope, rises)
 
 
 def _misfit(cases: list[Case], constants: tuple[float, float]) -> float:

@@ -7,7 +7,7 @@ import tomli_w
 from fpharness.json_record import JsonRecord, Number
 
 
-class Forecast(JsonRecord):
+class Prediction(JsonRecord):
     """The prediction for one mode in one layer, or for a whole plan. If it overflowed, the values are not finite."""
 
     predicted_difference: Number  # the held-out loss after training under it, minus FP32's
@@ -20,7 +20,7 @@ class LayerAdvice(JsonRecord):
     modules: list[str]
     share: float  # of the model's multiplications
     mode: str  # the mode that the plan gives it
-    modes: dict[str, Forecast]  # each measured with the other layers in FP32
+    modes: dict[str, Prediction]  # each measured with the other layers in FP32
 
 
 class AdvisedPlan(JsonRecord):
@@ -29,7 +29,7 @@ class AdvisedPlan(JsonRecord):
     target: str | None = None
     average_bits: float
     share_by_bits: dict[int, float]
-    forecast: Forecast  # for the whole plan, measured on batches that were not used to choose it
+    forecast: Prediction  # for the whole plan, measured on batches that were not used to choose it
 
 
 class Advice(JsonRecord):
@@ -40,7 +40,7 @@ class Advice(JsonRecord):
     sentences: int | None = None  # for a translation run, the training pairs in each of the two samples
     learning_slope: float
     layers: dict[str, LayerAdvice]  # by label
-    modes: dict[str, Forecast]  # each mode applied to all layers at once
+    modes: dict[str, Prediction]  # each mode applied to all layers at once
     plan: AdvisedPlan
     answer: str
     caveat: str
@@ -54,8 +54,8 @@ def _loss_cell(value: float, margin: float) -> str:
 
 
 def prediction_rows(advice: Advice) -> list[list[str]]:
-    def cells(forecasts: dict[str, Forecast]) -> list[str]:
-        texts = {mode: _loss_cell(each.predicted_difference, advice.loss_margin) for mode, each in forecasts.items()}
+    def cells(predictions: dict[str, Prediction]) -> list[str]:
+        texts = {mode: _loss_cell(each.predicted_difference, advice.loss_margin) for mode, each in predictions.items()}
         return [texts.get(mode, "-") for mode in advice.modes]
 
     rows = [[label, f"{layer.share:.1%}", *cells(layer.modes), layer.mode] for label, layer in advice.layers.items()]
@@ -63,10 +63,10 @@ def prediction_rows(advice: Advice) -> list[list[str]]:
 
 
 def plan_rows(advice: Advice) -> list[list[str]]:
-    def cells(forecast: Forecast) -> list[str]:
-        forward = _loss_cell(forecast.forward_loss, advice.loss_margin)
-        predicted = _loss_cell(forecast.predicted_difference, advice.loss_margin)
-        return [forward, f"{forecast.gradient_error:.1%}", f"{forecast.gradient_bias:.1%}", predicted]
+    def cells(prediction: Prediction) -> list[str]:
+        forward = _loss_cell(prediction.forward_loss, advice.loss_margin)
+        predicted = _loss_cell(prediction.predicted_difference, advice.loss_margin)
+        return [forward, f"{prediction.gradient_error:.1%}", f"{prediction.gradient_bias:.1%}", predicted]
 
     quantized = {label: layer for label, layer in advice.layers.items() if layer.mode in layer.modes}
     rows = [[label, layer.mode, *cells(layer.modes[layer.mode])] for label, layer in quantized.items()]

@@ -10,7 +10,7 @@ import numpy as np
 
 from fpharness.advice.cost_model import bits_of, cheapest, cheapest_of_few_kinds, learning_slope, predicted_rise
 from fpharness.advice.layers import Group, layer_modes
-from fpharness.advice.result import Advice, AdvisedPlan, Forecast, LayerAdvice
+from fpharness.advice.result import Advice, AdvisedPlan, Prediction, LayerAdvice
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
 from fpharness.advice.terms import Terms
 from fpharness.numerics.modes import MODES, UNQUANTIZED
@@ -23,7 +23,7 @@ _AIM = 0.5  # a plan may use this share of the margin. The rest allows for predi
 _CAVEAT = "This is a prediction, from a few batches at the run's last weights. Train under the plan to confirm it."
 
 Choice = dict[Group, str]
-Table = dict[Group | None, dict[str, Forecast]]  # by group and mode. The group None is the whole model
+Table = dict[Group | None, dict[str, Prediction]]  # by group and mode. The group None is the whole model
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,16 @@ class Question:
     target: Target | None
 
 
-class Forecaster:
+class Predictor:
     """Predicts the cost of a plan, from one sample of batches."""
 
     def __init__(self, subject: Subject, batches: Sequence[Any], training_losses: Sequence[float]) -> None:
         self.meter = SensitivityMeter(subject, batches)
         self.slope = learning_slope(training_losses, self.meter.loss)
 
-    def __call__(self, plan: Plan) -> Forecast:
+    def __call__(self, plan: Plan) -> Prediction:
         sensitivity = self.meter.measure(plan)
-        return Forecast(
+        return Prediction(
             predicted_difference=predicted_rise(sensitivity, self.slope),
             forward_loss=sensitivity.forward,
             gradient_error=math.sqrt(sensitivity.noise),
@@ -56,21 +56,21 @@ class Forecaster:
         )
 
 
-def _measure(groups: Sequence[Group], modes: Sequence[str], forecast: Forecaster, observer: Observer) -> Table:
+def _measure(groups: Sequence[Group], modes: Sequence[str], predict: Predictor, observer: Observer) -> Table:
     """Measure each group in each mode. The rest run in FP32, so that BF16's rounding is not counted in every row."""
     table: Table = {group: {} for group in (*groups, None)}
     cells = [(group, mode) for group, mode in product(table, modes) if group is None or mode in group.modes]
     for done, (group, mode) in enumerate(cells, 1):
         choice = {each: mode if group in (each, None) and mode in each.modes else "fp32" for each in groups}
-        table[group][mode] = forecast(Plan.parse("fp32" if group else UNQUANTIZED.name, layer_modes(choice)))
+        table[group][mode] = predict(Plan.parse("fp32" if group else UNQUANTIZED.name, layer_modes(choice)))
         observer.progress("Measuring", done, len(cells))
     return table
 
 
 def _choose(
-    table: Table, shares: Mapping[Group, float], aim: float, check: Forecaster, target: Target | None
-) -> tuple[Choice, Forecast]:
-    """Return the cheapest plan that stays within ``aim``, or FP32 if there is none, with its forecast.
+    table: Table, shares: Mapping[Group, float], aim: float, check: Predictor, target: Target | None
+) -> tuple[Choice, Prediction]:
+    """Return the cheapest plan that stays within ``aim``, or FP32 if there is none, with its prediction.
 
     The knapsack search adds up the layers' predictions, but together they can do more harm than that sum. So we
     measure each chosen plan as a whole, and search again with a smaller budget until one passes.
@@ -91,7 +91,7 @@ def _choose(
         budget = spent * float(np.clip(aim / whole.predicted_difference, 0.5, 0.95))
 
 
-def _advised(choice: Choice, forecast: Forecast, shares: Mapping[Group, float], target: Target | None) -> AdvisedPlan:
+def _advised(choice: Choice, whole: Prediction, shares: Mapping[Group, float], target: Target | None) -> AdvisedPlan:
     widths, layers = {group: bits_of(MODES[mode]) for group, mode in choice.items()}, layer_modes(choice)
     by_bits = {
         bits: sum(share for group, share in shares.items() if widths[group] == bits)
@@ -103,7 +103,7 @@ def _advised(choice: Choice, forecast: Forecast, shares: Mapping[Group, float], 
         target=target.name if target else None,
         average_bits=round(sum(bits * share for bits, share in by_bits.items()), 6),
         share_by_bits=by_bits,
-        forecast=forecast,
+        forecast=whole,
     )
 
 
@@ -137,8 +137,8 @@ def advice_for(question: Question, observer: Observer) -> Advice:
     groups, aim = question.groups, _AIM * question.margin
     shares = {group: group.work / sum(each.work for each in groups) for group in groups}
     # The search favors measurements that were low by chance, so the plan is checked on other batches.
-    forecast, check = (Forecaster(question.subject, batches, question.training_losses) for batches in question.samples)
-    table = _measure(groups, question.modes, forecast, observer)
+    predict, check = (Predictor(question.subject, batches, question.training_losses) for batches in question.samples)
+    table = _measure(groups, question.modes, predict, observer)
     choice, whole = _choose(table, shares, aim, check, question.target)
     plan = _advised(choice, whole, shares, question.target)
     return Advice(
@@ -146,7 +146,7 @@ def advice_for(question: Question, observer: Observer) -> Advice:
         update=len(question.training_losses),
         loss_margin=question.margin,
         aim=aim,
-        learning_slope=forecast.slope,
+        learning_slope=predict.slope,
         layers={
             group.label: LayerAdvice(modules=list(group.names), share=share, mode=choice[group], modes=table[group])
             for group, share in shares.items()
