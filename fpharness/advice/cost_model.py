@@ -9,6 +9,7 @@
 - ``drift`` is the rise in loss after the gradient's bias has pushed the weights away from their optimum.
 
 This is a heuristic. Its two constants are fitted, and ``docs/advise.md`` shows how far its predictions can be off.
+So each prediction has an interval, which covers that error and the noise of the sample of batches.
 """
 
 import math
@@ -18,11 +19,15 @@ from itertools import combinations
 from statistics import fmean
 from typing import TypeVar
 
+import torch
+
 from fpharness.numerics.modes import Mode
 
 Choice = TypeVar("Choice")
 
 NOISE_COST, DRIFT_COST = 0.15, 0.7  # `scripts/benchmark prediction` fits them, and tests them on other models
+MODEL_ERROR = (3.0, 2.0)  # in that benchmark, most measured rises were from a third to twice the predicted one
+_STANDARD_ERRORS = 3  # in half an interval. Student's t for 95% and four batches is about this
 _MIN_SLOPE = 0.03  # as a share of the loss. A flat curve may be only a plateau, so noise is never free
 _PRICE_STEPS = 1000  # prices are rounded to a thousandth of a bit, which keeps the Pareto front small
 
@@ -35,6 +40,10 @@ class Sensitivity:
     noise: float
     bias: float  # the part of the noise that is the same in all batches
     drift: float
+    # The standard errors, over draws of the batches.
+    forward_se: float = 0.0
+    noise_se: float = 0.0
+    drift_se: float = 0.0
 
 
 def learning_slope(losses: Sequence[float], loss: float) -> float:
@@ -50,6 +59,34 @@ def predicted_rise(
     """Return the predicted rise in the loss's own unit, or infinity if anything overflowed."""
     rise = sensitivity.forward + noise_cost * slope * math.log1p(sensitivity.noise) + drift_cost * sensitivity.drift
     return rise if math.isfinite(rise) else math.inf
+
+
+def _variance_bounds(variance: float, se: float) -> tuple[float, float]:
+    """Return the chi-squared 95% interval of an estimated variance. A few values can give far too low an estimate."""
+    if not se:
+        return variance, variance
+    half_degrees = torch.tensor(max((variance / se) ** 2, 0.5))
+    ratios = torch.logspace(-4, 1, 1000)  # of the estimate to the true variance
+    shares = torch.special.gammainc(half_degrees, half_degrees * ratios)
+    return variance / float(ratios[shares >= 0.975][0]), variance / float(ratios[shares >= 0.025][0])
+
+
+def rise_interval(
+    sensitivity: Sensitivity, slope: float, model_error: tuple[float, float] = MODEL_ERROR
+) -> tuple[float, float]:
+    """Return bounds on the rise. ``model_error`` has the factors by which the cost model may be too high and too low.
+
+    Independent errors add in quadrature: first those of the three terms, and then the logarithms of the factors.
+    """
+    if (rise := predicted_rise(sensitivity, slope)) in (0, math.inf):
+        return rise, rise
+    noise_se = NOISE_COST * slope * sensitivity.noise_se / (1 + sensitivity.noise)
+    of_gradients = _STANDARD_ERRORS * math.hypot(noise_se, DRIFT_COST * sensitivity.drift_se)
+    bounds = _variance_bounds(sensitivity.forward, sensitivity.forward_se)
+    below, above = (math.hypot(bound - sensitivity.forward, of_gradients) / rise for bound in bounds)
+    down = math.hypot(math.log1p(-below) if below < 1 else math.inf, math.log(model_error[0]))
+    up = math.hypot(math.log1p(above), math.log(model_error[1]))
+    return rise * math.exp(-down), rise * math.exp(up)
 
 
 def bits_of(mode: Mode) -> int:

@@ -1,9 +1,11 @@
 """The result of ``advise``: the record that ``--json`` prints, its tables, and the plan as a TOML file."""
 
 import math
+from decimal import Decimal
 
 import tomli_w
 
+from fpharness.advice.terms import percent
 from fpharness.json_record import JsonRecord, Number
 
 
@@ -11,6 +13,8 @@ class Prediction(JsonRecord):
     """The prediction for one mode in one layer, or for a whole plan. If it overflowed, the values are not finite."""
 
     predicted_difference: Number  # the held-out loss after training under it, minus FP32's
+    low: Number  # its interval, which covers the noise of the batches and the cost model's usual error
+    high: Number
     forward_loss: Number  # the rise in loss from running the present weights under it
     gradient_error: Number  # the norm of the gradient's error, relative to the gradient's norm
     gradient_bias: Number  # the same, for the part of the error that all batches share
@@ -34,9 +38,9 @@ class AdvisedPlan(JsonRecord):
 
 class Advice(JsonRecord):
     run: str
-    update: int
+    update: int  # the updates that the measured weights were trained for. The advice holds for a run of that length
     loss_margin: float
-    aim: float  # the highest predicted difference that the plan may have
+    aim: float  # the highest predicted difference that the plan may have. Its interval must also end within the margin
     sentences: int | None = None  # for a translation run, the training pairs in each of the two samples
     learning_slope: float
     layers: dict[str, LayerAdvice]  # by label
@@ -48,14 +52,22 @@ class Advice(JsonRecord):
     command: str | None = None
 
 
-def _loss_cell(value: float, margin: float) -> str:
-    """Format a loss with enough decimal places to show a hundredth of the margin."""
-    return f"{value:.{max(0, 2 - math.floor(math.log10(margin)))}f}" if math.isfinite(value) else "overflow"
+def rounded(value: float, margin: float) -> str:
+    """Format a loss with the one digit that its interval supports, and no finer than about 1% of the margin."""
+    if not math.isfinite(value):
+        return "overflow"
+    places = min(2 - math.floor(math.log10(margin)), -math.floor(math.log10(value or margin)))
+    return f"{Decimal(str(round(value, places))).normalize():f}"
+
+
+def _interval_cell(prediction: Prediction, margin: float) -> str:
+    low, high = rounded(prediction.low, margin), rounded(prediction.high, margin)
+    return high if low == high else f"<{high}" if low == "0" else f"{low}-{high}"
 
 
 def prediction_rows(advice: Advice) -> list[list[str]]:
     def cells(predictions: dict[str, Prediction]) -> list[str]:
-        texts = {mode: _loss_cell(each.predicted_difference, advice.loss_margin) for mode, each in predictions.items()}
+        texts = {mode: _interval_cell(each, advice.loss_margin) for mode, each in predictions.items()}
         return [texts.get(mode, "-") for mode in advice.modes]
 
     rows = [[label, f"{layer.share:.1%}", *cells(layer.modes), layer.mode] for label, layer in advice.layers.items()]
@@ -64,9 +76,9 @@ def prediction_rows(advice: Advice) -> list[list[str]]:
 
 def plan_rows(advice: Advice) -> list[list[str]]:
     def cells(prediction: Prediction) -> list[str]:
-        forward = _loss_cell(prediction.forward_loss, advice.loss_margin)
-        predicted = _loss_cell(prediction.predicted_difference, advice.loss_margin)
-        return [forward, f"{prediction.gradient_error:.1%}", f"{prediction.gradient_bias:.1%}", predicted]
+        forward = rounded(prediction.forward_loss, advice.loss_margin)
+        shares = percent(prediction.gradient_error), percent(prediction.gradient_bias)
+        return [forward, *shares, _interval_cell(prediction, advice.loss_margin)]
 
     quantized = {label: layer for label, layer in advice.layers.items() if layer.mode in layer.modes}
     rows = [[label, layer.mode, *cells(layer.modes[layer.mode])] for label, layer in quantized.items()]
@@ -79,6 +91,6 @@ def plan_text(advice: Advice) -> str:
     keys = {"mode": plan.mode, "target": plan.target, "layers": plan.layers}
     return (
         f"# Advised by fpharness: {plan.average_bits:.2f} bits on average, for a margin of {advice.loss_margin:g}.\n"
-        "# It is a prediction. To test it, name this file as an arm of `fpharness compare`.\n\n"
-        + tomli_w.dumps({"precision": {key: value for key, value in keys.items() if value}})
+        f"# It is a prediction, made at update {advice.update:,}. To test it, name this file as an arm of "
+        "`fpharness compare`.\n\n" + tomli_w.dumps({"precision": {key: value for key, value in keys.items() if value}})
     )

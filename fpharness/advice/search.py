@@ -8,18 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from fpharness.advice.cost_model import bits_of, cheapest, cheapest_of_few_kinds, learning_slope, predicted_rise
+from fpharness.advice.cost_model import (
+    MODEL_ERROR,
+    bits_of,
+    cheapest,
+    cheapest_of_few_kinds,
+    learning_slope,
+    predicted_rise,
+    rise_interval,
+)
 from fpharness.advice.layers import Group, layer_modes
-from fpharness.advice.result import Advice, AdvisedPlan, Prediction, LayerAdvice
+from fpharness.advice.result import Advice, AdvisedPlan, LayerAdvice, Prediction, rounded
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
 from fpharness.advice.terms import Terms
+from fpharness.errors import counted
 from fpharness.numerics.modes import MODES, UNQUANTIZED
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import SMALL_LAYER, Target
 from fpharness.observer import Observer
 from fpharness.precision.linear_layers import linear_shape
 
-_AIM = 0.5  # a plan may use this share of the margin. The rest allows for prediction error and a comparison's interval
+_AIM = 1 / MODEL_ERROR[1]  # the interval of a prediction above this share of the margin always ends beyond it
 _CAVEAT = "This is a prediction, from a few batches at the run's last weights. Train under the plan to confirm it."
 
 Choice = dict[Group, str]
@@ -48,8 +57,11 @@ class Predictor:
 
     def __call__(self, plan: Plan) -> Prediction:
         sensitivity = self.meter.measure(plan)
+        low, high = rise_interval(sensitivity, self.slope)
         return Prediction(
             predicted_difference=predicted_rise(sensitivity, self.slope),
+            low=low,
+            high=high,
             forward_loss=sensitivity.forward,
             gradient_error=math.sqrt(sensitivity.noise),
             gradient_bias=math.sqrt(sensitivity.bias),
@@ -68,9 +80,9 @@ def _measure(groups: Sequence[Group], modes: Sequence[str], predict: Predictor, 
 
 
 def _choose(
-    table: Table, shares: Mapping[Group, float], aim: float, check: Predictor, target: Target | None
+    table: Table, shares: Mapping[Group, float], margin: float, check: Predictor, target: Target | None
 ) -> tuple[Choice, Prediction]:
-    """Return the cheapest plan that stays within ``aim``, or FP32 if there is none, with its prediction.
+    """Return the cheapest plan whose interval ends within ``margin``, or else FP32, with its prediction.
 
     The knapsack search adds up the layers' predictions, but together they can do more harm than that sum. So we
     measure each chosen plan as a whole, and search again with a smaller budget until one passes.
@@ -79,16 +91,16 @@ def _choose(
     for group, share in shares.items():
         harms = {UNQUANTIZED.name: 0.0} | {mode: each.predicted_difference for mode, each in table[group].items()}
         options.append({mode: (share * bits_of(MODES[mode]), harm) for mode, harm in harms.items()})
-    budget = aim
+    budget = _AIM * margin
     search = cheapest_of_few_kinds if target else cheapest  # on a target, each further mode is more work to deploy
     while True:
         choice = dict(zip(shares, search(options, budget), strict=True))
-        if (whole := check(Plan.parse(UNQUANTIZED.name, layer_modes(choice)))).predicted_difference <= aim:
+        if (whole := check(Plan.parse(UNQUANTIZED.name, layer_modes(choice)))).high <= margin:
             return choice, whole
         spent = sum(choices[mode][1] for choices, mode in zip(options, choice.values(), strict=True))
         if not spent:  # no smaller budget would change the plan
             return dict.fromkeys(shares, "fp32"), check(Plan.parse("fp32"))
-        budget = spent * float(np.clip(aim / whole.predicted_difference, 0.5, 0.95))
+        budget = spent * float(np.clip(margin / whole.high, 0.5, 0.95))
 
 
 def _advised(choice: Choice, whole: Prediction, shares: Mapping[Group, float], target: Target | None) -> AdvisedPlan:
@@ -111,10 +123,20 @@ def _answer(plan: AdvisedPlan, margin: float, terms: Terms) -> str:
     if plan.mode == "fp32":
         return f"Even {UNQUANTIZED.name} may exceed a margin of {margin:g}{terms.unit}. Keep fp32."
     shares = ", ".join(f"{share:.1%} at {bits} bits" for bits, share in plan.share_by_bits.items())
+    whole = plan.forecast
+    rise, low, high = (rounded(value, margin) for value in (whole.predicted_difference, whole.low, whole.high))
     return (
-        f"The plan's matmuls average {plan.average_bits:.2f} bits: {shares}. Training under it is expected to change "
-        f"the held-out loss by {terms.with_unit(plan.forecast.predicted_difference)} compared with fp32. It aims at "
-        f"half the margin of {margin:g}, to leave room for prediction error and for a comparison's interval."
+        f"The plan's matmuls average {plan.average_bits:.2f} bits: {shares}. Compared with fp32, training under it is "
+        f"predicted to raise the held-out loss by about {rise}{terms.unit} ({low} to {high}). That interval is within "
+        f"the margin of {margin:g}. It covers the noise of the batches and the prediction's usual error."
+    )
+
+
+def _about_length(updates: int) -> str:
+    length = f"of {counted(updates, 'update')}" if updates else "as long as the one that trained these weights"
+    return (
+        f" This holds for a run {length}. Low precision usually costs a longer run more, and "
+        "`fpharness compare ... --horizon N` forecasts the cost for N updates."
     )
 
 
@@ -134,18 +156,18 @@ def _about_speed(question: Question, choice: Choice) -> str:
 
 def advice_for(question: Question, observer: Observer) -> Advice:
     """Return the plan with the fewest bits that is expected to stay within the margin, and all measurements."""
-    groups, aim = question.groups, _AIM * question.margin
+    groups, margin, updates = question.groups, question.margin, len(question.training_losses)
     shares = {group: group.work / sum(each.work for each in groups) for group in groups}
     # The search favors measurements that were low by chance, so the plan is checked on other batches.
     predict, check = (Predictor(question.subject, batches, question.training_losses) for batches in question.samples)
     table = _measure(groups, question.modes, predict, observer)
-    choice, whole = _choose(table, shares, aim, check, question.target)
+    choice, whole = _choose(table, shares, margin, check, question.target)
     plan = _advised(choice, whole, shares, question.target)
     return Advice(
         run=question.run,
-        update=len(question.training_losses),
-        loss_margin=question.margin,
-        aim=aim,
+        update=updates,
+        loss_margin=margin,
+        aim=_AIM * margin,
         learning_slope=predict.slope,
         layers={
             group.label: LayerAdvice(modules=list(group.names), share=share, mode=choice[group], modes=table[group])
@@ -153,6 +175,6 @@ def advice_for(question: Question, observer: Observer) -> Advice:
         },
         modes=table[None],
         plan=plan,
-        answer=_answer(plan, question.margin, question.terms) + _about_speed(question, choice),
+        answer=_answer(plan, margin, question.terms) + _about_length(updates) + _about_speed(question, choice),
         caveat=_CAVEAT,
     )

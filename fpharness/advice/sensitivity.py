@@ -1,7 +1,8 @@
 """Measures what a plan does to a trained model's losses and gradients, against FP32 on the same batches and dropout.
 
 - **Forward loss.** On a few batches, the mean change in loss is drowned by its scatter. So we measure the variance V
-  of the change instead. To second order, the mean rises by V / 2T, where T is the loss's *temperature*.
+  of the change instead. To second order, the mean rises by V / 2T, where T is the loss's *temperature*. If the
+  loss function gives only each batch's mean, V rests on too few values, so the mean change is used as well.
 - **Noise** is the squared norm of the gradient's error, divided by that of the FP32 gradient. Both norms weight each
   coordinate by 1 / sqrt(v), where v is Adam's second moment, because Adam scales its steps that way.
 - **Bias** is the same ratio for the part of the error that all batches share. The mean product of two different
@@ -37,6 +38,7 @@ _NEW_GRADIENTS = 0.02  # the weight of our own gradients in the second moment, s
 _MIN_MOMENT = 1e-8  # relative to the mean second moment
 _JITTER = 0.02  # the relative noise that is put on the weights to measure T, which is about as large as FP8's
 _JITTER_DRAWS = 4
+_JITTER_DRAWS_BY_BATCH = 12  # a draw says less about T if there is only one loss for each batch
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Subject:
             yield batch_losses(self.losses, batch)[:2]
 
 
+def _standard_error(values: Tensor) -> float:
+    """Return the standard error of the mean of independent values."""
+    return float(values.std()) / math.sqrt(len(values))
+
+
 class SensitivityMeter:
     """Measures plans on two or more ``batches``."""
 
@@ -97,7 +104,8 @@ class SensitivityMeter:
         if not self._norm_weights.isfinite().all():
             raise InputError("The model's gradients are zero or not finite, even in fp32, so it cannot be measured.")
         self.loss = float(self._sums.sum() / self._counts.sum())
-        self._temperature = self._measure_temperature()
+        self._by_batch = len(self._sums) == len(batches)
+        self._temperature, self._temperature_error = self._measure_temperature()
 
     def _sampled(self, tensors: Sequence[Tensor]) -> Tensor:
         parts = (
@@ -119,10 +127,10 @@ class SensitivityMeter:
         sums, counts, gradients = map(torch.cat, zip(*results, strict=True))
         return sums, counts, gradients
 
-    def _variance(self, changes: Tensor) -> float:
-        """Return the variance of the per-token change in loss, given the change in each example's summed loss."""
+    def _squares(self, changes: Tensor) -> Tensor:
+        """Return values whose mean is the variance of the per-token change, given each example's summed change."""
         scatter = changes - self._counts * changes.sum() / self._counts.sum()
-        return float(scatter.square().sum() / self._counts.sum()) * len(changes) / (len(changes) - 1)
+        return scatter.square() / self._counts.mean() * len(changes) / (len(changes) - 1)
 
     @torch.no_grad()
     def _jittered_sums(self, size: float, seed: int) -> Tensor:
@@ -132,28 +140,58 @@ class SensitivityMeter:
                 param.data = param * (1 + size * torch.randn(param.shape, generator=generator).to(param))
             return torch.cat([sums.double().cpu() for sums, _ in self._subject.scores(self._batches)])
 
-    def _measure_temperature(self) -> float:
-        """Return T, such that noise that scatters the losses with variance V raises their mean by V / 2T.
+    def _measure_temperature(self) -> tuple[float, float]:
+        """Return T and its relative error. Noise that scatters the losses with variance V raises their mean by V / 2T.
 
         T is 1 for a well-calibrated log-likelihood, and twice the loss for a squared error. We add the same noise to
         the weights with both signs. The mean of the two losses then shows the rise, and half their gap the scatter.
         """
-        rise, variance, unjittered = 0.0, 0.0, self._jittered_sums(0, 0)
-        for seed in range(_JITTER_DRAWS):
+        draws, unjittered = [], self._jittered_sums(0, 0)
+        for seed in range(_JITTER_DRAWS_BY_BATCH if self._by_batch else _JITTER_DRAWS):
             up, down = self._jittered_sums(_JITTER, seed), self._jittered_sums(-_JITTER, seed)
-            rise += float(((up + down) / 2 - unjittered).sum() / self._counts.sum())
-            variance += self._variance((up - down) / 2)
-        return variance / (2 * rise) if rise > 0 and variance > 0 else abs(self.loss) or 1.0
+            rise = ((up + down) / 2 - unjittered).sum() / self._counts.sum()
+            draws.append((rise, self._squares((up - down) / 2).mean()))
+        rises, variances = torch.tensor(draws).T
+        if not (rises.mean() > 0 and variances.mean() > 0):
+            return abs(self.loss) or 1.0, 1.0
+        error = _standard_error(variances / variances.mean() - rises / rises.mean())
+        return float(variances.mean() / (2 * rises.mean())), min(error, 1.0)
+
+    def _forward_loss(self, changes: Tensor) -> tuple[float, float]:
+        """Return the rise f in the mean loss and its standard error, given the change in each example's summed loss.
+
+        The summed change of n tokens has mean nf and variance 2Tnf. For a whole batch the mean can stand out from the
+        scatter, so we solve for the f that explains the mean square, which is the maximum-likelihood estimate.
+        """
+        temperature, counts = self._temperature, self._counts
+        if self._by_batch:
+            square, size = float(changes.square().sum() / counts.sum()), float(counts.square().sum() / counts.sum())
+            rise = square / (temperature + math.sqrt(temperature**2 + size * square))
+            gain = 1 + size * rise / temperature  # in information, over that of the scatter alone
+            return rise, rise * math.hypot(math.sqrt(2 / len(changes) / gain), self._temperature_error / gain)
+        rises = self._squares(changes) / (2 * temperature)
+        rise = float(rises.mean())
+        se = max(_standard_error(rises), rise * math.sqrt(2 / (len(rises) - 1)))  # at least that of normal changes
+        return rise, math.hypot(se, rise * self._temperature_error)
 
     def measure(self, plan: Plan) -> Sensitivity:
         sums, _, gradients = self._losses_and_gradients(plan)
+        forward, forward_se = self._forward_loss(sums - self._sums)
         errors, batches = gradients - self._gradients, len(gradients)
-        squares = errors.square().mean(0)
-        shared = (errors.sum(0).square() / batches - squares) / (batches - 1)  # each coordinate's squared bias
-        shifts = float(self._drift_weights @ (shared / (self._second_moments + squares)))
+        squares = errors.square()
+        shared = errors * (errors.sum(0) - errors) / (batches - 1)  # each batch's estimate of the squared bias
+        noises = squares @ self._norm_weights
+        shifts = shared @ (self._drift_weights / (self._second_moments + squares.mean(0)))
+        drifts = shifts * self._temperature / 2 / (float(self._counts.sum()) / batches)
+        drift = max(float(drifts.mean()), 0.0)
+        # Each product counts for two batches, which doubles the error. Two batches share their one product.
+        drift_se = 2 * _standard_error(drifts) if batches > 2 else abs(float(drifts[0])) / 2
         return Sensitivity(
-            forward=self._variance(sums - self._sums) / (2 * self._temperature),
-            noise=float(self._norm_weights @ squares),
-            bias=max(float(self._norm_weights @ shared), 0.0),
-            drift=max(shifts, 0.0) * self._temperature / 2 / (float(self._counts.sum()) / batches),
+            forward=forward,
+            noise=float(noises.mean()),
+            bias=max(float(shared.mean(0) @ self._norm_weights), 0.0),
+            drift=drift,
+            forward_se=forward_se,
+            noise_se=_standard_error(noises),
+            drift_se=math.hypot(drift_se, drift * self._temperature_error),
         )

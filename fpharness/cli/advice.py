@@ -9,7 +9,7 @@ from fpharness.advice import limits
 from fpharness.advice.result import Advice, plan_rows, plan_text, prediction_rows
 from fpharness.cli import options
 from fpharness.cli.display import Display
-from fpharness.cli.output import say, say_json, say_paragraph, say_table
+from fpharness.cli.output import say, say_columns, say_json, say_paragraph, say_table
 from fpharness.numerics.targets import find_target
 from fpharness.run.files.folder import RunFolder
 from fpharness.storage import write_file
@@ -58,8 +58,8 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
 
 def _say_advice(advice: Advice) -> None:
     say("\nThe predicted rise in held-out loss, in nats per token, from training one layer in each mode", "bold")
-    say_table(prediction_rows(advice))
-    say("\nThe plan's modes, measured on the run's final weights", "bold")
+    say_columns(prediction_rows(advice))
+    say("The plan's modes, measured on the run's final weights", "bold")
     say_table(plan_rows(advice))
     say()
     say_paragraph(advice.answer)

@@ -49,6 +49,16 @@ class PlanAdvice:
     def predicted_rise(self) -> float:
         return self.details.plan.forecast.predicted_difference
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The range of the rise, given the noise of the batches and the prediction's usual error."""
+        return self.details.plan.forecast.low, self.details.plan.forecast.high
+
+    @property
+    def updates(self) -> int:
+        """The length of run for which the advice holds."""
+        return self.details.update
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as a TOML file, which ``compare`` accepts as an arm."""
         refuse_if_in_a_run(file := Path(path))

@@ -166,6 +166,9 @@ def test_a_larger_margin_gives_fewer_bits_and_the_run_is_not_changed(cli, traine
     assert bits[0] == 32 and 16 > bits[1] > bits[2] == 4 and "Keep fp32" in found[0]["answer"]
     for each in found:
         assert each["plan"]["forecast"]["predicted_difference"] <= each["loss_margin"] / 2
+        whole = each["plan"]["forecast"]
+        assert whole["low"] <= whole["predicted_difference"] <= whole["high"] <= each["loss_margin"]
+        assert f"a run of {each['update']} updates" in each["answer"] and "--horizon N" in each["answer"]
         assert sum(each["plan"]["share_by_bits"].values()) == pytest.approx(1)
     assert tomllib.loads(Path("advised.toml").read_text())["precision"]["layers"] == found[2]["plan"]["layers"]
     assert contents(trained) == before
