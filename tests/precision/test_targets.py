@@ -127,7 +127,7 @@ def test_a_run_trains_scores_and_translates_under_its_target(cli, tiny):
     assert list(advice["modes"]) == ["int8", "fp8", "fp8-rowwise", "fp8-blockwise"] and plan["target"] == "h100"
     assert {name for name, mode in plan["layers"].items() if mode != "amp-bf16"} == narrow
     assert len(set(plan["layers"].values())) == 2 and advice["plan"]["average_bits"] > 14
-    assert "3 of its 3 narrow layers are too small to gain speed on h100" in advice["answer"]
+    assert "3 of its 3 quantized layers are too small to run faster on h100" in advice["answer"]
 
 
 def test_an_arm_in_which_the_target_quantizes_nothing_gets_no_verdict(cli, tiny):
