@@ -26,6 +26,9 @@ S = TypeVar("S", bound=Settings)
 
 LAYERS = "precision.layers"
 LAYER = f"{LAYERS}."  # followed by a pattern of module names, which may contain dots
+SWITCH_KEYS = ("switch_at", "switch_to", "switch_layers")
+SWITCH_TO = "precision.switch_to"
+NO_SWITCH: Keys = {f"precision.{key}": None for key in SWITCH_KEYS}
 
 _MAX_FILE_BYTES = 2**24
 # Python decodes the bytes of a file name that is not UTF-8 as surrogates. TOML forbids those, so we store private-use

@@ -76,7 +76,7 @@ class Precision(plugins.Precision):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "scaler" in state_dict:  # Lightning's own plugins save under the same key
-            self.wrapper.skips.load_state_dict(state_dict)
+            self.wrapper.continue_from(state_dict)
 
     def teardown(self) -> None:
         if self._wrapper is not None:

@@ -42,7 +42,7 @@ class _ScalerAdapter(TrainerCallback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "scaler" in state:  # a GradScaler saves to the same file
-            self.wrapper.skips.load_state_dict(state)
+            self.wrapper.continue_from(state)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.wrapper.zero_grad()  # with several processes, this first use of self.wrapper wraps the model

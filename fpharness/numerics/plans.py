@@ -1,17 +1,24 @@
-"""A plan gives each layer of a model a mode."""
+"""A plan gives each layer of a model a mode, and may switch to other modes once during training."""
 
 import glob
 import shlex
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
+from numbers import Integral
 
 from fpharness.errors import InputError
 from fpharness.numerics.modes import FP32, Mode, find_mode
 from fpharness.numerics.targets import Target, find_target
 
 _NEAREST_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Switch:
+    at: int | float  # the last update before the switch, or that as a fraction of the run's length
+    to: "Plan"
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Plan:
     mode: Mode
     layers: tuple[tuple[str, Mode], ...] = ()
     target: Target | None = None
+    switch: Switch | None = None
 
     @classmethod
     def parse(cls, mode: str, layers: Mapping[str, str] | None = None, target: str | None = None) -> "Plan":
@@ -41,9 +49,64 @@ class Plan:
             raise InputError("tf32 and fp32 cannot share a model, since torch has one global TF32 flag. Choose one.")
         return plan
 
+    def switching(self, at: float | None, to: str | None, layers: Mapping[str, str] | None = None) -> "Plan":
+        """Return the plan with a switch to the mode ``to``.
+
+        Unless ``layers`` is given, a layer keeps its own mode after the switch if that is at least as precise.
+        """
+        if at is None and to is None and layers is None:
+            return self
+        if at is None or to is None:
+            raise InputError("A switch needs both switch_at and switch_to, as in switch_at=0.9 and switch_to=bf16.")
+        is_update = isinstance(at, Integral) and not isinstance(at, bool) and at >= 1
+        if not (is_update or (isinstance(at, float) and 0 < at < 1)):
+            raise InputError(f"switch_at takes an update, such as 900, or a fraction between 0 and 1, not {at!r}.")
+        if layers is None:
+            new = find_mode(to)
+            layers = {pattern: (own if own.is_as_precise_as(new) else new).name for pattern, own in self.layers}
+        after = Plan.parse(to, layers, self.target.name if self.target else None)
+        plan = replace(self, switch=Switch(int(at) if is_update else at, after))
+        if mode := plan.masterless:
+            raise InputError(f"A run cannot switch to or from {mode.name}, which has no master weights.")
+        return plan
+
+    def over(self, length: int | None) -> "Plan":
+        """Return the plan for a run of this many updates, with a switch at a fraction turned into one at an update."""
+        if self.switch is None or isinstance(self.switch.at, int):
+            return self
+        if length is None:
+            raise InputError(
+                f"switch_at={self.switch.at} is a fraction, but the run's length is not known. Give the update's "
+                "number. Under compare, you can also give --updates, and put {updates} into the command."
+            )
+        return replace(self, switch=replace(self.switch, at=max(1, round(self.switch.at * length))))
+
+    @property
+    def phases(self) -> list["Plan"]:
+        """The plans before and after the switch, or just this plan if it has none."""
+        return [self] if self.switch is None else [replace(self, switch=None), self.switch.to]
+
+    @property
+    def lowest_phase(self) -> "Plan":
+        return max(self.phases, key=lambda phase: max((bool(mode.operands), mode.half) for mode in phase.modes))
+
+    def after(self, updates: int) -> "Plan":
+        """Return the phase that holds once this many updates are done."""
+        return self.phases[self.switch is not None and updates >= self.switch.at]
+
+    def for_each_phase(self, change: Callable[["Plan"], "Plan"]) -> "Plan":
+        first, *later = map(change, self.phases)
+        return replace(first, switch=self.switch and replace(self.switch, to=later[0]))
+
     @property
     def modes(self) -> list[Mode]:
-        return list(dict.fromkeys([self.mode, *(mode for _, mode in self.layers)]))
+        """The modes of all layers, in all phases."""
+        later = self.switch.to.modes if self.switch else []
+        return list(dict.fromkeys([self.mode, *(mode for _, mode in self.layers), *later]))
+
+    @property
+    def layer_modes(self) -> dict[str, str]:
+        return {pattern: mode.name for pattern, mode in self.layers}
 
     @property
     def scaled(self) -> bool:
@@ -71,6 +134,8 @@ class Plan:
 
     def fitted_to(self, names: Collection[str]) -> "Plan":
         """Check that every pattern matches one of these module names, and drop the modes that no module gets."""
+        if self.switch:
+            return self.for_each_phase(lambda phase: phase.fitted_to(names))
         for pattern, _ in self.layers:
             if not _matches_any(pattern, names):
                 nearest = sorted(filter(None, names), key=lambda name: -_similarity(pattern, name))[:_NEAREST_SHOWN]
@@ -81,7 +146,9 @@ class Plan:
 
     def within(self, names: Collection[str]) -> "Plan":
         """Drop the patterns that match none of these module names, because they are meant for another model."""
-        return replace(self, layers=tuple(layer for layer in self.layers if _matches_any(layer[0], names)))
+        return self.for_each_phase(
+            lambda phase: replace(phase, layers=tuple(each for each in phase.layers if _matches_any(each[0], names)))
+        )
 
     def with_layers(self, layers: Iterable[tuple[str, Mode]]) -> "Plan":
         return replace(self, layers=(*self.layers, *layers))

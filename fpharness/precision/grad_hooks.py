@@ -88,6 +88,7 @@ class GradHook:
         self.pipeline_scaler: LossScaler | None = None  # gradients from a later pipeline stage arrive with its scale
         self.clipping: Clipping | None = None
         self.before_plain_step: Callable[[Any], None] | None = None  # a Run's check for overflow
+        self.after_plain_step: Callable[[Any], None] | None = None  # counts the updates until a plan's switch
         self.backward_pass: Callable[[], BackwardPass | None] = _no_pass  # a weak reference
         self.probes: list[Callable[[Tensor | None], None]] = []  # they see each gradient as it arrives, still scaled
         self.after_accumulating: list[Callable[[], None]] = []
@@ -116,7 +117,7 @@ class GradHook:
     def release(self, owner: Any) -> None:
         self.owners.discard(owner)
         self.needs_scale = self.needs_reduction = False
-        self.pipeline_scaler = self.clipping = None
+        self.pipeline_scaler = self.clipping = self.after_plain_step = None
         if not self.owners:
             for handle in self._handles:
                 handle.remove()

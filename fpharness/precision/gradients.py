@@ -4,7 +4,7 @@
 decides when the gradients will be unscaled, as ``grad_hooks.py`` describes. ``take`` hands them to the update.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from fpharness.numerics.formats import FLOAT32
 from fpharness.numerics.tensors import HALF_TYPES, non_finite, stored, upcast
 from fpharness.precision.evaluation import Evaluation, MicroBatch, add_gradients
-from fpharness.precision.grad_hooks import BackwardPass, Clipping, GradHook, hook_for, rescale, unscale
+from fpharness.precision.grad_hooks import BackwardPass, Clipping, GradHook, hook_for, hooks_on, rescale, unscale
 from fpharness.precision.ranks import DDPReduction, Gradients, ProcessLayout, Ranks
 from fpharness.precision.skips import SkipRecord
 from fpharness.torch_compat import COMPILED_FUNCTIONS, function_of, has_backward_hooks, without_function_modes
@@ -62,7 +62,7 @@ class Accumulator:
         self._by_loss: dict[str, Gradients] = {}  # under a balancer, the gradients of each named loss
         self._by_loss_scale = 1.0
         self._discarded_norms: Gradients = {}  # of an update that the user has cleared
-        self._input_hooks: set[GradHook] = set()  # on tensors that are not parameters. The update removes them
+        self._hooked_inputs: set[GradHook] = set()  # on tensors that are not parameters. The update removes them
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no hooks, and no update in progress."""
@@ -80,11 +80,16 @@ class Accumulator:
         hook.owners.add(self)
         hook.pipeline_scaler = self._skips.scaler if pipeline else None
         if in_model:
-            hook.needs_scale = self._skips.scaled
             hook.clear()
         elif not had_hook and param.grad is not None and (self._in_progress or pipeline):
             hook.scale = self._skips.scaler.scale  # a scaled pass reached it while it had no hook to unscale it
             hook.remember_grad()
+
+    def follow_scaler(self, params: Iterable[Tensor]) -> None:
+        """Tell the hooks of the model's parameters which scaler is in use. A switch of modes can change that."""
+        for hook in hooks_on(params):
+            hook.needs_scale = self._skips.scaled
+            hook.pipeline_scaler = self._skips.scaler if self._layout.is_pipeline else None
 
     def release(self) -> None:
         self.clear()
@@ -95,10 +100,10 @@ class Accumulator:
     def clear(self) -> None:
         for hook in self.hooks.values():
             hook.clear()
-        for hook in self._input_hooks:
+        for hook in self._hooked_inputs:
             if not hook.owners:
                 hook.release(self)
-        self._batches, self._filled, self._by_loss, self._input_hooks, self._discarded_norms = [], {}, {}, set(), {}
+        self._batches, self._filled, self._by_loss, self._hooked_inputs, self._discarded_norms = [], {}, {}, set(), {}
 
     def scale_loss(self, loss: Tensor, batch: MicroBatch | None, user_sees_grad: bool) -> Tensor:
         """Return ``loss`` times the scale. ``user_sees_grad`` says that user code runs before the update does."""
@@ -146,7 +151,7 @@ class Accumulator:
         if self._layout.is_pipeline:  # the gradient of a stage's input stays scaled, for the stage before it
             tensors = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) or GradHook.find(tensor)]
         outside = list(set(map(hook_for, tensors)).difference(own))
-        self._input_hooks |= {hook for hook in outside if not isinstance(hook.param, nn.Parameter)}
+        self._hooked_inputs |= {hook for hook in outside if not isinstance(hook.param, nn.Parameter)}
         return outside
 
     def _user_sees_during_pass(self, hooks: list[GradHook], graph: list[Any]) -> bool:

@@ -5,13 +5,15 @@ step would be wrong, as with gradients that nobody has checked for overflow.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fpharness.kernels.patches import patch
 from fpharness.numerics.tensors import HALF_TYPES, rounds_to_nearest
@@ -60,3 +62,29 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @patch
 def watch_plain_steps(undo: ExitStack) -> None:
     undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(_before_step)))
+
+
+class PlainStepCounter:
+    """Counts a plain loop's updates, for a plan that switches. If several optimizers step, only the first counts."""
+
+    def __init__(self, count_update: Callable[[], None]) -> None:
+        self._count_update = count_update
+        self._first: Callable[[], Optimizer | None] = lambda: None
+        _report_plain_steps()
+
+    def __call__(self, optimizer: Optimizer) -> None:
+        if self._first() in (None, optimizer):
+            self._first = ref(optimizer)
+            self._count_update()
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not WRAPPER_IS_STEPPING.get():
+        stepped = (param for group in optimizer.param_groups for param in group["params"] if param.grad is not None)
+        for counter in filter(None, dict.fromkeys(hook.after_plain_step for hook in hooks_on(stepped))):
+            counter(optimizer)
+
+
+@patch
+def _report_plain_steps(undo: ExitStack) -> None:
+    undo.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(_after_step)))

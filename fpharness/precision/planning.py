@@ -71,6 +71,8 @@ def _for_target(model: nn.Module, plan: Plan, asked: Plan, target: Target) -> Pl
 
 def plan_for(model: nn.Module, plan: Plan) -> Plan:
     """Return ``plan`` fitted to the model. The user's patterns override the model's own list of FP32 modules."""
+    if plan.switch:
+        return plan.for_each_phase(lambda phase: plan_for(model, phase))
     names = dict(model.named_modules(remove_duplicate=False)).keys()
     listed = {name: entry for entry, name in _listed_by(model)} if plan.mode.half and not plan.mode.cast else {}
     scripted = [(pattern_for(name), FP32) for name in _scripted_modules(model, plan)]

@@ -1,13 +1,14 @@
 """The ``precision.*`` keys that recipes and compared scripts share. A key that is added here is accepted by both."""
 
 import math
+import shlex
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, StrictFloat, StrictInt, model_validator
 
 from fpharness.errors import InputError
-from fpharness.keys import LAYER, Keys, Limits, merge
+from fpharness.keys import LAYER, SWITCH_KEYS, Keys, Limits, merge
 from fpharness.numerics.modes import find_mode
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import find_target
@@ -19,15 +20,30 @@ MomentFormat = Literal["fp32", "int8", "int4"]
 
 
 class PlanSettings(Settings):
-    """The keys that choose the mode of each layer."""
+    """The keys that choose the mode of each layer, before and after a switch."""
 
     mode: Rescores[ModeName] = "fp32"
     layers: Rescores[dict[str, ModeName]] = {}  # noqa: RUF012 (pydantic copies it)
     target: Rescores[TargetName | None] = None
+    switch_at: Free[StrictInt | StrictFloat | None] = None
+    switch_to: Rescores[ModeName | None] = None
+    switch_layers: Rescores[str | None] = None  # the words PATTERN=MODE, as a shell would split them
 
     @property
     def plan(self) -> Plan:
-        return Plan.parse(self.mode, self.layers, self.target)
+        layers = None
+        if self.switch_layers is not None:
+            layers = {
+                key.removeprefix(LAYER): mode for key, mode in parse_layers(shlex.split(self.switch_layers)).items()
+            }
+        return Plan.parse(self.mode, self.layers, self.target).switching(self.switch_at, self.switch_to, layers)
+
+    def in_phase(self, index: int) -> Self:
+        """Return the settings without a switch: as they are before it for index 0, and after it for index -1."""
+        phase = self.plan.phases[index]
+        return self.model_copy(
+            update={"mode": phase.mode.name, "layers": phase.layer_modes} | dict.fromkeys(SWITCH_KEYS)
+        )
 
 
 class ScalerSettings(Settings):

@@ -38,10 +38,19 @@ class SkipRecord:
     """The state that lasts from one attempt to the next. Without a scaler, the loss scale is 1."""
 
     def __init__(self, scaler: LossScaler | None) -> None:
-        self.scaler = scaler or LossScaler(init_scale=1, policy="static")
-        self.scaled, self.skips_in_a_row = scaler is not None, 0
+        self._unscaled = LossScaler(init_scale=1, policy="static")
+        self.scaler = self._given = scaler or self._unscaled
+        self.updates = self.skips_in_a_row = 0
         self.generator = RoundingGenerator(torch.initial_seed())  # for stochastic rounding
         self.history = AmaxHistory()  # for delayed scaling
+
+    @property
+    def scaled(self) -> bool:
+        return self.scaler is not self._unscaled
+
+    def use_scaler(self, needed: bool) -> None:
+        """In a plan that switches, the scaler rests during a phase that needs no loss scale."""
+        self.scaler = self._given if needed else self._unscaled
 
     def end_attempt(self, first: Evaluation, last: Evaluation) -> StepResult:
         """Move the loss scale, and return the result. Only SAM and L-BFGS have a ``last`` other than the ``first``."""
@@ -75,6 +84,7 @@ class SkipRecord:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "updates": self.updates,
             "scaled": self.scaled,
             "scaler": self.scaler.state_dict(),
             "skips_in_a_row": self.skips_in_a_row,

@@ -122,6 +122,7 @@ class Wrapper(WrappedModel):
         if not first.batches and self._all_ranks.size == 1:
             result = replace(result, loss=None)
         self._listener.after_attempt(result)
+        self.set_updates(self.skips.updates + result.applied)  # this makes the plan's switch, if that is due
         return result
 
     def _backward(self, loss: Losses | Callable[[], Losses], user_sees_grad: bool = False) -> None:

@@ -26,7 +26,7 @@ from fpharness.precision.grad_hooks import Clipping
 from fpharness.precision.gradients import Accumulator
 from fpharness.precision.notices import HighPrecisionMatmuls
 from fpharness.precision.optimizers import KnownOptimizers, advance_at_each_step, stop_advancing
-from fpharness.precision.plain_steps import watch_plain_steps
+from fpharness.precision.plain_steps import PlainStepCounter, watch_plain_steps
 from fpharness.precision.planning import modes_by_module
 from fpharness.precision.ranks import DDPReduction, ProcessLayout, Ranks, find_ddp
 from fpharness.precision.scaler import LossScaler
@@ -92,13 +92,14 @@ class WrappedModel:
             raise ValueError(f"tied names {abridge(unknown)}, which the model does not have")
         check_device(plan, device_of(model))
         processes = ProcessLayout(process_group, layout, tied, any(map(is_sharded, params.values())))
-        modes = modes_by_module(model, plan)
+        modes = [modes_by_module(model, phase) for phase in plan.phases]
         self.model, self.skips, self._balancer, self._exposed = model, skips, balancer, exposed
+        self.whole_plan, self._watched, self._fp32_outputs = plan, watched, fp32_outputs
 
         original_dtypes = [param.dtype for param in params.values()]
-        self.weights = Weights(model, modes, exposed)
-        self._passes = Passes(model, plan, modes, fp32_outputs)
-        self._passes.setting.cast_weights_together = not exposed
+        for of_phase in modes:  # each phase upcasts the weights that it needs in FP32
+            self.weights = Weights(model, of_phase, exposed)
+        self._enter(plan.phases[0])
 
         # DDP cannot reduce weights whose dtype has changed since it hooked them, nor keep a balancer's losses apart.
         same_dtypes = original_dtypes == [param.dtype for param in params.values()]
@@ -109,13 +110,38 @@ class WrappedModel:
 
         self._accumulator = Accumulator(list(model.modules()), processes, self._ddp, skips, self._clipping, exposed)
         self._optimizers = KnownOptimizers(self._accumulator)
-        self._overflows = HiddenOverflows(model, watched and plan.scaled)
-        self._unquantized = HighPrecisionMatmuls(model, {module for module, mode in modes.items() if mode.operands})
+        quantized = {module for of_phase in modes for module, mode in of_phase.items() if mode.operands}
+        self._unquantized = HighPrecisionMatmuls(model, quantized)
         self._listener = listener or Listener()
         self._attach()
 
+    def _enter(self, phase: Plan) -> None:
+        self._passes = Passes(self.model, phase, modes_by_module(self.model, phase), self._fp32_outputs)
+        self._passes.setting.cast_weights_together = not self._exposed
+        self._overflows = HiddenOverflows(self.model, self._watched and phase.scaled)
+        self.skips.use_scaler(phase.scaled)
+
+    def set_updates(self, updates: int) -> None:
+        """Set the number of updates that are done, and enter the phase of the plan that holds for the next one."""
+        self.skips.updates = updates
+        if self.whole_plan.switch and (phase := self.whole_plan.after(updates)) != self.plan:
+            self._enter(phase)
+            self._connect_phase()
+
     def _attach(self) -> None:
-        """Install the hooks on the forward pass, the parameters and the optimizers."""
+        """Install the hooks on the parameters and the optimizers."""
+        if any(mode.delayed for mode in self.whole_plan.modes):
+            advance_at_each_step(self.skips.history, self.model.parameters(), self._all_ranks)
+        for name, param in self.model.named_parameters():
+            self._accumulator.add_parameter(name, param, in_model=True)
+        counter = PlainStepCounter(lambda: self.set_updates(self.skips.updates + 1)) if self.whole_plan.switch else None
+        for hook in self._accumulator.hooks.values():
+            hook.needs_reduction, hook.clipping, hook.after_plain_step = self._wrapper_reduces, self._clipping, counter
+        watch_plain_steps()
+        self._connect_phase()
+
+    def _connect_phase(self) -> None:
+        """Give the forward pass and the gradient hooks what they need in the current phase."""
         overflows, generator, listener = self._overflows, self.skips.generator, self._listener
         note_unquantized = self._unquantized.note_running_module
 
@@ -131,12 +157,7 @@ class WrappedModel:
         self._passes.setting.watching = around_pass
         if any(mode.delayed for mode in self.plan.modes):
             self._passes.setting.history = self.skips.history
-            advance_at_each_step(self.skips.history, self.model.parameters(), self._all_ranks)
-        for name, param in self.model.named_parameters():
-            self._accumulator.add_parameter(name, param, in_model=True)
-        for hook in self._accumulator.hooks.values():
-            hook.needs_reduction, hook.clipping = self._wrapper_reduces, self._clipping
-        watch_plain_steps()
+        self._accumulator.follow_scaler(self.model.parameters())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -144,7 +165,7 @@ class WrappedModel:
 
     @property
     def plan(self) -> Plan:
-        """The plan after it was fitted to the model."""
+        """The current phase of ``whole_plan``. Both have been fitted to the model."""
         return self._passes.plan
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -225,6 +246,11 @@ class WrappedModel:
             raise ValueError(f"These master weights do not fit the model: {abridge(misfits)}")
         for name, value in masters.items():
             params[name].copy_(shard_like(value, params[name]))
+        self.continue_from(state)
+
+    def continue_from(self, state: Mapping[str, Any]) -> None:
+        """Load what ``skips.state_dict`` returned, and enter the phase in which that state was saved."""
+        self.set_updates(state.get("updates", 0))
         self.skips.load_state_dict(state)
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -260,6 +286,7 @@ class WrappedModel:
         if self._ddp is not None:
             self._ddp.release()
         self.weights.unwrap()
+        self.whole_plan = Plan(FP32)
         self._passes = Passes(self.model, Plan(FP32), modes_by_module(self.model, Plan(FP32)), fp32_outputs=True)
         self._passes.remove()
         return self.model

@@ -35,10 +35,13 @@ class _NamedWrapper(Wrapper):
         scaler: LossScaler | None = None,
         layers: Mapping[str, str] | None = None,
         target: str | None = None,
+        switch_at: int | None = None,
+        switch_to: str | None = None,
+        switch_layers: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        ddp = find_ddp(model)
-        plan = plan_for(model if ddp is None else ddp.module, Plan.parse(precision, layers, target))
+        plan = Plan.parse(precision, layers, target).switching(switch_at, switch_to, switch_layers).over(None)
+        plan = plan_for(model if (ddp := find_ddp(model)) is None else ddp.module, plan)
         if plan.scaled and not dls_downscale >= 1:
             raise ValueError(f"dls_downscale divides the scale, so it must be at least 1, not {dls_downscale}")
         if plan.scaled and scaler is None:
