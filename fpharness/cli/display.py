@@ -112,6 +112,10 @@ class Display(Observer):
                 self.note(f"attempt {event.attempt}: {action}, {event.reason} overflow{where}", "yellow")
             case events.Scale():
                 self.note(f"attempt {event.attempt}: loss scale {event.old:,.10g} -> {event.new:,.10g}", "cyan")
+            case events.Switch():
+                self.note(
+                    f"update {event.update}: switching to {describe_plan(event.precision, event.layer_modes)}", "cyan"
+                )
             case events.Alert():
                 self.note(f"Warning: {event.message}", "bold yellow")
             case events.Validation():

@@ -122,6 +122,11 @@ def _read_plans(run: RunFolder) -> list[dict[str, LayerPlan]]:
         elif isinstance(event, Gradients):
             probed[event.model] = {name for name, layer in event.layers.items() if layer.rounding}
     for model, start in starts.items():
+        if start.switch_at:
+            raise InputError(
+                f"{run.path} switches its precision after update {start.switch_at:,}, which the torchao export cannot "
+                "carry. Export a run without precision.switch_at."
+            )
         if start.layer_plans:
             _refuse_unless_deployable(run, start, probed.get(model))
     plans = [start.layer_plans for start in starts.values() if any(each.shape for each in start.layer_plans.values())]

@@ -15,7 +15,7 @@ from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.planning import layer_plans
 from fpharness.precision.skips import StepResult
 from fpharness.precision.update import Wrapper
-from fpharness.run.files.events import Counts, Event, Gradients, Scale, Skip, Start, Step
+from fpharness.run.files.events import Counts, Event, Gradients, Scale, Skip, Start, Step, Switch
 from fpharness.run.journal import Journal
 
 
@@ -37,7 +37,7 @@ class AttemptLog:
         self.counts = Counts()
         self._model: int | None = None  # its number among the run's models
         self._probe: Probe | None = None
-        self._probe_hooks = ExitStack()
+        self._probing = ExitStack()
         self._has_probed = False
 
     def continue_from(self, counts: Counts) -> None:
@@ -59,7 +59,8 @@ class AttemptLog:
         device, quantized = device_of(model), {mode.name for mode in plan.modes if mode.operands}
         fields: dict[str, Any] = {
             "precision": plan.mode.name,
-            "layer_modes": {pattern: mode.name for pattern, mode in plan.layers},
+            "layer_modes": plan.layer_modes,
+            "switch_at": plan.switch and plan.switch.at,
             "target": plan.target.name if plan.target else None,
             "layer_plans": layer_plans(model, self._wrapper.plan),
             "emulated": sorted(quantized.difference(native_quantized_modes(device))),
@@ -78,11 +79,11 @@ class AttemptLog:
             return nullcontext()
         if self._probe is None:
             self._probe = Probe()
-            self._probe_hooks.enter_context(self._probe.watching_weights(self._wrapper.model))
+            self._probing.enter_context(self._probe.watching_weights(self._wrapper.model))
         return self._probe.watching_outputs(self._wrapper.model)
 
     def stop_probing(self) -> None:
-        self._probe_hooks.close()
+        self._probing.close()
         self._probe = None
 
     def record(
@@ -135,6 +136,8 @@ class AttemptLog:
                 layers, self._has_probed = self._gather(self._probe.layers()), True
                 events.append(Gradients(result.loss_scale, layers, self._probe.flushed, **stamp))
             self.stop_probing()
+        if (switch := wrapper.whole_plan.switch) and result.applied and counts.update + 1 == switch.at:
+            events.append(Switch(switch.to.mode.name, switch.to.layer_modes, **stamp))
         counts.attempt += 1
         counts.update += result.applied
         journal.position = max(journal.position, (counts.attempt, counts.update))

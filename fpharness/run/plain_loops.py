@@ -147,7 +147,7 @@ class PlainLoops:
 
     def add(self, tracker: Tracker, undo: ExitStack) -> None:
         """Follow a newly wrapped model, in place of any earlier wrapper of it."""
-        if tracker.wrapper.plan.scaled:
+        if tracker.wrapper.whole_plan.scaled:
             for name in ("register_hook", "retain_grad"):
                 assign(undo, Tensor, name, _marking(getattr(Tensor, name)))
         others = [loop for loop in self._loops if loop.wrapper.model is not tracker.wrapper.model]

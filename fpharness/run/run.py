@@ -20,6 +20,7 @@ from fpharness import opened_files
 from fpharness.advice import limits
 from fpharness.advice.losses import LossFunction
 from fpharness.errors import InputError
+from fpharness.keys import SWITCH_KEYS
 from fpharness.machine import devices
 from fpharness.machine.generators import seed_all
 from fpharness.numerics.modes import FP32
@@ -42,8 +43,9 @@ from fpharness.run.files.summary import Fingerprints
 from fpharness.run.fingerprints import fingerprint
 from fpharness.run.journal import Journal, current_world
 from fpharness.run.plain_loops import PlainLoops
+from fpharness.run.sensitivity import Sensitivity
 from fpharness.run.tracker import Tracker
-from fpharness.run.validation import validate
+from fpharness.run.validation import Validated, validate
 
 
 def _show_alert(event: Event) -> None:
@@ -55,7 +57,7 @@ class Run:
     """Records a training loop in a run folder. Use it in a ``with`` block, or call ``start``.
 
     Opening it seeds Python, NumPy and torch. Under ``fpharness compare``, the comparison replaces the folder, the
-    precision, the layers and the seed that are given here, and also the target if it has one.
+    precision, the layers, the switch and the seed that are given here, and also the target if it has one.
     """
 
     def __init__(
@@ -65,24 +67,31 @@ class Run:
         precision: str = "fp32",
         layers: Mapping[str, str] | None = None,
         target: str | None = None,
+        switch_at: int | None = None,
+        switch_to: str | None = None,
         seed: int = 1,
     ) -> None:
         self._name = Path(getattr(sys.modules["__main__"], "__file__", None) or "script").name
         self._compared = ARM_VARIABLE in os.environ
         target = None if target is None else find_target(target).name
+        self._other_plans: dict[str, Plan] = {}
         if self._compared:
             arm = ScriptArm.model_validate(json.loads(os.environ[ARM_VARIABLE]))
             out, self._settings = arm.out, arm.settings.model_copy(update={"target": arm.settings.target or target})
+            for label, other in arm.others.items():
+                self._other_plans[label] = other.model_copy(update={"target": other.target or target}).plan.lowest_phase
             for source in arm.sources:
                 opened_files.note(source)
         else:
             if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
                 raise InputError(f"seed takes a whole number from 0 up, not {seed!r}.")
-            plan = Plan.parse(precision, layers)
-            modes = {pattern: mode.name for pattern, mode in plan.layers}
+            plan = Plan.parse(precision, layers).switching(switch_at, switch_to)
             self._settings = ScriptSettings(
-                seed=int(seed), precision=plan.mode.name, layers=modes, target=target, scaler={}
+                seed=int(seed), precision=plan.mode.name, layers=plan.layer_modes, target=target, scaler={}
             )
+            if plan.switch:
+                switch = {"switch_at": plan.switch.at, "switch_to": plan.switch.to.mode.name}
+                self._settings = self._settings.model_copy(update=switch)
         self.plan = self._settings.plan
         self._named_folder = out is not None
         self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self.plan.mode.name}")).absolute())
@@ -90,6 +99,7 @@ class Run:
         self._figures: dict[str, float] = {}
         self._best, self._processes = math.inf, 1
         self._validated: int | None = None  # the update of the last validation
+        self._to_score_again: Validated | None = None
         self._opened: Journal | None = None
         self._stack = ExitStack()
 
@@ -131,6 +141,9 @@ class Run:
                 self._opened.open(self._run)
                 self._opened.listeners.append(_show_alert)
             self._evidence = EvidenceRecorder(self.plan)
+            self._sensitivity = Sensitivity(
+                self._other_plans, self._evidence.wrappers, stack.enter_context(ExitStack())
+            )
             stack.callback(opened_files.forget)
             stack.enter_context(opened_files.hearing_children())
             stack.callback(self._evidence.close)
@@ -155,7 +168,7 @@ class Run:
     def wrap(self, model: nn.Module, **options: Any) -> Wrapper:
         """Wrap the model in the run's precision, as ``fpharness.wrap`` does, and log each of its attempts."""
         journal, settings, world = self._journal, self._settings, current_world()
-        if taken := options.keys() & {"precision", "layers", "target"}:
+        if taken := options.keys() & {"precision", "layers", "target", *SWITCH_KEYS}:
             raise InputError(f"Give {min(taken)} to Run, and not to run.wrap, so that compare can choose it.")
         inner = model if (ddp := find_ddp(model)) is None else ddp.module
         inner = getattr(inner, "_orig_mod", inner)  # unwrap a compiled model, or every name would get a prefix
@@ -164,9 +177,14 @@ class Run:
             cap = default_max_scale(plan, settings.scaler.get("init_scale", 0))
             options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
         self._evidence.note_model(inner)
-        tracker = Tracker(journal, self._evidence, inner, plan, settings, self._check_layers)
-        layers = {pattern: mode.name for pattern, mode in plan.layers}
-        options |= {"layers": layers, "target": settings.target, "listener": tracker}
+        tracker = Tracker(journal, self._evidence, self._sensitivity, inner, plan, settings, self._check_layers)
+        options |= {"layers": plan.layer_modes, "target": settings.target, "listener": tracker}
+        if switch := plan.switch:
+            options |= {
+                "switch_at": switch.at,
+                "switch_to": switch.to.mode.name,
+                "switch_layers": switch.to.layer_modes,
+            }
         tracker.attach(wrap(ddp or inner, plan.mode.name, **options), self._stack)
         self._trackers.append(tracker)
         self._plain.add(tracker, self._stack)
@@ -205,7 +223,10 @@ class Run:
         also_in_fp32 = self._compared or self.plan.modes != [FP32]  # a comparison treats all of its arms alike
         with journal.pause(), self._evidence.pause():
             validated = validate(losses, batches, wrappers, also_in_fp32, world := current_world())
-            self._evidence.note_validation(validated, at_once=world.size > 1)
+            self._evidence.note_validation(validated)
+            self._to_score_again = validated
+            if world.size > 1:  # some of the processes may have exited by the end
+                self._score_again()
             found = validated.losses
             if journal.is_open:
                 found.write(self._run.losses_path)
@@ -218,6 +239,15 @@ class Run:
         journal.write(Validation(mean, nll=math.nan, bleu=None, best=mean < self._best, epoch=None))
         self._best, self._validated = min(self._best, mean), journal.position[1]
         return mean
+
+    def _score_again(self) -> None:
+        """Score some batches of the last validation with other weights. This waits for the end of the run if it can,
+        because the script's loss function may have side effects.
+        """
+        validated, self._to_score_again = self._to_score_again, None
+        if validated is not None:
+            self._evidence.perturb(validated)
+            self._sensitivity.measure(validated, self._journal.position[1])
 
     def log(self, **figures: Any) -> None:
         """Log further numbers, such as an accuracy. The report shows the last value of each beside the loss."""
@@ -258,9 +288,11 @@ class Run:
             ending = status_after(caught if error is None else error)
             if ending["status"] == "finished":
                 with self._journal.pause():
-                    self._evidence.perturb()
+                    self._score_again()
             if self._journal.is_open:
                 self._write_evidence()
+                if self._sensitivity.costs.by_arm:
+                    self._sensitivity.costs.write(self._run.format_costs_path)
                 self._write_summary(ending)
                 # After this point, the script may still rewrite a file that it has read, such as its log.
                 if self._compared:

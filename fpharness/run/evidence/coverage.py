@@ -42,7 +42,7 @@ class Count:
             self._stance.enter_context(torch.compiler.set_stance("force_eager"))
         self.counter.install()
 
-    def finish(self, plan: Plan, wrappers: Iterable[Wrapper]) -> Flops:
+    def finish(self, plan: Plan, wrappers: Iterable[Wrapper], updates_before: int) -> Flops:
         """Return the FLOPs, or nothing if part of the model turned out to be compiled and so was not counted."""
         self.counter.remove()
         self._stance.close()
@@ -51,11 +51,13 @@ class Count:
         names, kept, flops = dict[int | None, str](), set[str](), Counter[Matmuls]()
         for wrapper in wrappers:
             names |= {id(param): name for name, param in wrapper.named_parameters()}
-            kept |= {mode.name for mode in wrapper.plan.modes if format_of(mode) not in formats_of(plan)}
+            kept |= {mode.name for mode in wrapper.whole_plan.modes if format_of(mode) not in formats_of(plan)}
+        # In a phase of the plan that does not use the format, everything is in high precision on purpose.
+        resting = formats_of(plan).isdisjoint(formats_of(plan.after(updates_before)))
         for (format, site), count in self.counter.flops.items():
             # A frozen model that was not wrapped, such as a teacher, is not part of what is being judged.
             judged = site.weight in names or site.planned is not None or site.learns
-            on_purpose = site.planned is not None and site.planned.name in kept
+            on_purpose = resting or (site.planned is not None and site.planned.name in kept)
             flops[Matmuls(format, names.get(site.weight, UNWRAPPED) if judged and not on_purpose else None)] += count
         return flops
 

@@ -57,7 +57,7 @@ def _settings_of(optimizer: Optimizer) -> dict[str, str]:
 
 
 class EvidenceRecorder:
-    """FLOPs are counted in the first update, and then after 1, 7, 70, 700 updates and so on.
+    """FLOPs are counted in the first update, and then after 1, 7, 70, 700 updates and so on, and after a switch.
 
     A count begins when the update before it ends. Those numbers are rarely the length of a run, so a count rarely stays
     open over the code that follows training. The wrapper also looks for hidden overflows in those updates, which works
@@ -75,7 +75,6 @@ class EvidenceRecorder:
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._settings: list[dict[str, str]] = []
         self._quantized_moments = 0.0
-        self._validated: Validated | None = None
         self._perturbed: dict[str, Any] = {"perturbed_score": "unknown"}
         self._attempts = self._updates = 0
         self._count: Count | None = None
@@ -142,20 +141,22 @@ class EvidenceRecorder:
         if self._count:
             self._attempts_to_count -= 1
             if not self._attempts_to_count:
-                self._finish_count()
+                self._finish_count(models)
         else:  # count again if the passes stop reaching us, as they do after unwrap()
             recount = self._passes_expected not in (None, seen) and self._recounts < _MOST_RECOUNTS
             self._passes_expected, self._recounts = seen, self._recounts + recount
         self._attempts, self._updates = self._attempts + 1, self._updates + applied
         self._batches.after_attempt(self._attempts, models)
-        if not self._count and (recount or self._updates >= self._next_count):
+        due = self._updates >= self._next_count
+        switching = self._plan.switch is not None and self._updates == self._plan.switch.at * models
+        if not self._count and (recount or due or switching):
             self._quantized_moments = quantized_share(self._optimizers)
-            self._next_count = self._next_count if recount else next(self._due)
+            self._next_count = next(self._due) if due else self._next_count
             self._count, self._attempts_to_count = Count(), models
 
-    def _finish_count(self) -> None:
+    def _finish_count(self, models: int) -> None:
         count, self._count = self._count, None
-        if not (count and (flops := count.finish(self._plan, self.wrappers))):
+        if not (count and (flops := count.finish(self._plan, self.wrappers, self._updates // models))):
             return
         self._counts[self._updates] = flops
         # A wrapper has already named the layers that fall back from a quantized format to BF16.
@@ -169,29 +170,19 @@ class EvidenceRecorder:
                 "the script's own overrides the plan."
             )
 
-    def note_validation(self, validated: Validated, at_once: bool) -> None:
-        """Check the scored weights, and keep the validation so that ``perturb`` can repeat it when the run ends.
-
-        That waits because the script's loss function may have side effects. With ``at_once`` it does not wait, since
-        some of a run's processes may have exited by the end.
-        """
+    def note_validation(self, validated: Validated) -> None:
         self._files.collect(before_training=not self._attempts)
         self._weights.note_scored(validated.parameters, self._updates)
-        self._validated = validated
-        if at_once:
-            self.perturb()
 
-    def perturb(self) -> None:
+    def perturb(self, validated: Validated) -> None:
         """Score the last validation's batches with noisy weights, to check that the score is a loss."""
-        validated, self._validated = self._validated, None
-        if validated is None or not self._updates:
+        if not self._updates:
             return
         try:
-            with self.pause():
-                # If an adapter has been merged, none of the weights in use was itself trained.
-                used = validated.parameters_now()
-                weights = self._weights.trained_among(used) or used
-                self._perturbed = {"perturbed_score": perturbed_score(validated.score_again, weights)}
+            # If an adapter has been merged, none of the weights in use was itself trained.
+            used = validated.parameters_now()
+            weights = self._weights.trained_among(used) or used
+            self._perturbed = {"perturbed_score": perturbed_score(lambda: sum(validated.score_again()[0]), weights)}
         except Exception as error:  # the script's own function failed, which must not fail a finished run
             message = masked(f"{type(error).__name__}: {error}", sys.argv)
             self._perturbed = {"perturbed_score": "unknown", "perturbation_error": message}
@@ -199,7 +190,7 @@ class EvidenceRecorder:
     def close(self) -> None:
         """Drop a count of FLOPs that is still open."""
         if self._count:
-            self._count.finish(self._plan, ())
+            self._count.finish(self._plan, (), 0)
             self._count = None
         remove_idle_modes()
 

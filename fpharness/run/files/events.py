@@ -37,7 +37,7 @@ class Event:
 
     def to_json(self) -> str:
         values = {"event": type(self).__name__.lower(), **dict.fromkeys(self.__dataclass_fields__), **vars(self)}
-        for name in ("model", "flushed"):  # these are left out while they are zero or False
+        for name in ("model", "flushed", "switch_at"):  # these are left out while they are zero, False or None
             if not values.get(name, True):
                 del values[name]
         return to_json(values)
@@ -59,6 +59,7 @@ class Start(Event):
     emulated: list[str] = field(default_factory=list)  # the quantized modes that the device has no hardware for
     target: str | None = None
     layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # by module name, if any module is quantized
+    switch_at: int | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,14 @@ class Skip(Event):
 class Scale(Event):
     old: Number
     new: Number
+
+
+@dataclass(frozen=True)
+class Switch(Event):
+    """This was the last update before the plan's switch. The next one runs in these modes."""
+
+    precision: str
+    layer_modes: dict[str, str]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fpharness.errors import InputError
-from fpharness.run.files import example_losses
+from fpharness.run.files import example_losses, format_costs
 from fpharness.run.files.events import Event, read_events
 from fpharness.run.files.evidence import Evidence
 from fpharness.run.files.info import FORMAT_VERSION, RunInfo, RunOrigin, Versioned
@@ -98,6 +98,7 @@ class RunFolder:
         self.tensorboard_path = path / "tensorboard"
         self.losses_path = path / "held-out-losses.json"  # the losses of a script's last validation
         self.evidence_path = path / "evidence.json"
+        self.format_costs_path = path / format_costs.FILE
         self.own_files_path = path / "out"  # the {out} folder of a compared script, which we never read
         self._unfinished_mark = path / ".being-made"
         texts = [self.text_path(split, kind) for split in ("val", "test") for kind in ("src", "ref", "hyp")]
@@ -117,6 +118,7 @@ class RunFolder:
             self.checkpoints_path,
             self.losses_path,
             self.evidence_path,
+            self.format_costs_path,
             path / example_losses.FOLDER,
         )
         self._own_paths = (self.info_path, *self._first_files, *self._later_files, self.tensorboard_path)

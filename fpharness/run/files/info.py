@@ -3,7 +3,9 @@
 from typing import Any
 
 from fpharness.json_record import JsonRecord
+from fpharness.keys import SWITCH_KEYS
 from fpharness.numerics.plans import Plan
+from fpharness.precision.settings import PlanSettings
 
 FORMAT_VERSION = 1
 ARM_VARIABLE = "FPHARNESS_ARM"
@@ -36,10 +38,16 @@ class ScriptSettings(JsonRecord):
     moments: str | None = None  # the format of Adam's moments, which replaces the script's own
     args: list[str] | None = None  # the words that its arm adds to the command, with any secret masked
     swept: str | None = None  # KEY=VALUE, if a sweep has put a value into the command
+    switch_at: int | float | None = None
+    switch_to: str | None = None
+    switch_layers: str | None = None
+    updates: int | None = None  # what the comparison put in the place of {updates}
 
     @property
     def plan(self) -> Plan:
-        return Plan.parse(self.precision, self.layers, self.target)
+        switch = {key: getattr(self, key) for key in SWITCH_KEYS}
+        plan = PlanSettings.model_construct(mode=self.precision, layers=self.layers, target=self.target, **switch).plan
+        return plan.over(self.updates)
 
 
 class ScriptArm(JsonRecord):
@@ -49,6 +57,8 @@ class ScriptArm(JsonRecord):
     settings: ScriptSettings
     # These are the script files that the command names.
     sources: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    # By label, the other arms whose precision this run should try on its own weights.
+    others: dict[str, ScriptSettings] = {}  # noqa: RUF012
 
 
 class RunInfo(RunOrigin):

@@ -42,6 +42,7 @@ class TrainSettings(Settings):
     probe_every: Free[Natural] = 100
     checkpoint_every: Free[Count] = 1000
     keep_checkpoints: Free[Annotated[int, Field(ge=2)]] = 2
+    keep_updates: Inert[tuple[Count, ...]] = ()
     evaluate: Free[bool] = True
     final_test: Inert[bool] = True
     tensorboard: Free[bool] = False
@@ -155,6 +156,10 @@ class Recipe(Settings):
     score: Rescores[ScoreSettings] = ScoreSettings()
     parallel: ParallelSettings = ParallelSettings()
     expect: Inert[Expectation] = Expectation()
+
+    def in_phase(self, index: int) -> Self:
+        """Return the recipe with the precision from before its switch for index 0, and from after it for index -1."""
+        return self.model_copy(update={"precision": self.precision.in_phase(index)})
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

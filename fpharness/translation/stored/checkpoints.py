@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class Progress(Counts):
     best: int | None = None  # the attempt with the best validation score
     best_score: float | None = None  # higher is better
     peak_memory_bytes: int = 0
+    kept: list[int] = field(default_factory=list)  # the attempts that made the updates in train.keep_updates
 
 
 _PROGRESS = TypeAdapter(Progress)  # validated on loading, because its numbers become folder names
@@ -90,6 +91,14 @@ class Checkpoints:
     def _newest_first(self) -> list[Path]:
         return sorted(self._folder.glob("attempt-" + "[0-9]" * 8), reverse=True)
 
+    def by_update(self) -> dict[int, Path]:
+        """Return the checkpoints' folders. They are not checked for damage until they are loaded."""
+        found = {}
+        for path in reversed(self._newest_first()):
+            with suppress(OSError, *_DAMAGE):
+                found[int(json.loads((path / "state.json").read_bytes())["progress"]["update"])] = path
+        return found
+
     def save(self, snapshot: Snapshot, failure: bool = False) -> Path:
         path = self.failure if failure else self.path_of(snapshot.progress.attempt)
         self._folder.mkdir(exist_ok=True)
@@ -106,8 +115,10 @@ class Checkpoints:
         return path
 
     def prune(self, progress: Progress, keep: int, average: int) -> None:
-        """Remove all but the newest ``keep`` checkpoints, the best one, and the last ``average`` validated ones."""
-        needed = {self.path_of(attempt) for attempt in (progress.best or 0, *progress.validated[-average:])}
+        """Remove all but the newest ``keep`` checkpoints, the best, the kept, and the last ``average`` validated."""
+        needed = {
+            self.path_of(attempt) for attempt in (progress.best or 0, *progress.kept, *progress.validated[-average:])
+        }
         for path in self._newest_first()[keep:]:
             if path not in needed:
                 remove(path)

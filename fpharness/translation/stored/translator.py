@@ -49,7 +49,7 @@ def build_engine(
     except (RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[:2][-1].strip()
         raise InputError(f"The checkpoint does not fit the model in recipe.toml. {cause}") from None
-    precision = recipe.precision
+    precision = recipe.precision.in_phase(-1)
     return Engine(model.to(device), tokenizer, recipe.search, precision.mode, precision.layers, precision.target)
 
 
@@ -92,7 +92,9 @@ def load_engine(
     if checkpoint not in (None, "best", "last"):
         raise InputError(f"checkpoint is 'best' or 'last', not {checkpoint!r}.")
     search = {"beam_size": beam_size, "batch_size": batch_size, "split_sentences": split_sentences or None}
-    recipe = changed(recipe, {f"search.{key}": value for key, value in search.items() if value is not None})
+    recipe = changed(
+        recipe.in_phase(-1), {f"search.{key}": value for key, value in search.items() if value is not None}
+    )
     # Validate only the plan, because a combination that training refuses, such as fp16-lean with LAMB, can translate.
     keys = {key: value for key, value in keys_of(recipe).items() if key.startswith(_PLAN_KEYS)}
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})

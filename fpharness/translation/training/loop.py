@@ -25,6 +25,9 @@ def run_loop(trainer: Trainer, run: RunFolder, observer: Observer) -> None:
             # Only an applied update shows that the weights are sound, so a skip postpones validation.
             validation_due = (applied and _reached_validation(trainer)) or trainer.finished
             checkpoint_due = applied and progress.update % recipe.train.checkpoint_every == 0
+            if applied and progress.update in recipe.train.keep_updates:
+                checkpoint_due = True
+                progress.kept.append(progress.attempt)
             losses_due = losses_every and (validation_due or (applied and progress.update % losses_every == 0))
             if losses_due and progress.update:
                 _save_sentence_losses(trainer, run)
@@ -62,5 +65,5 @@ def _save_checkpoint(trainer: Trainer, run: RunFolder, observer: Observer) -> No
 def _save_sentence_losses(trainer: Trainer, run: RunFolder) -> None:
     # Under LoRA, the trainer's copy of the frozen base is rounded, so the base is read from the run folder.
     weights, world = with_base(run, trainer.recipe, trainer.weights()), trainer.strategy.world
-    losses = sentence_losses(trainer.recipe, trainer.data, weights, world)
+    losses = sentence_losses(trainer.current_recipe, trainer.data, weights, world)
     world.on_leader(lambda: losses.keep(run.path / FOLDER, trainer.progress.update))

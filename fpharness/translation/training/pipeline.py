@@ -58,7 +58,6 @@ class Pipeline(DataParallel):
         for name in ("decoder", "classifier") if self.world.leads else ("encoder",):
             delattr(model, name)
         self._stage, self._width = _Stage(model, self.world), recipe.model.hidden_size
-        self._plan = plan
         self._wrapper = build_wrapper(
             model, recipe, plan, process_group=dist.group.WORLD, layout="stages", tied=["embedding.weight"]
         )
@@ -77,7 +76,7 @@ class Pipeline(DataParallel):
         rows, length = (-(-max(p.batch.source.shape[d] for p in parts) // _ROUND_TO) * _ROUND_TO for d in (0, 1))
         self._stage.parts, self._stage.shape = parts, (rows, length)
         schedule, indices = self._schedule((rows, length), len(parts)), torch.arange(len(parts))
-        with cuda_switches(self._plan, self.world.device):  # the schedule runs the backward pass itself
+        with cuda_switches(wrapper.plan, self.world.device):  # the schedule runs the backward pass itself
             if self.world.leads:
                 schedule.step(indices, index=indices)
             else:

@@ -61,7 +61,8 @@ class Trainer:
         )
         if recipe.train.recompute:
             recompute_activations(model)
-        self.plan = plan_for(model, recipe.precision.plan)  # this must see the whole model, before it is divided
+        self._asked_plan = recipe.precision.plan.over(recipe.schedule.updates or data.planned_updates)
+        self.plan = plan_for(model, self._asked_plan)  # this must see the whole model, before it is divided
         self.layer_plans = layer_plans(model, self.plan)
         self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan)
         self.base = base_of(self.wrapper.model)
@@ -81,6 +82,11 @@ class Trainer:
         return self.progress.position / len(self.data.train)
 
     @property
+    def current_recipe(self) -> Recipe:
+        """The recipe with the precision that is now in use, and no switch."""
+        return self.recipe.in_phase(0 if self.wrapper.plan == self.plan.phases[0] else -1)
+
+    @property
     def out_of_patience(self) -> bool:
         stale = sum(attempt > (self.progress.best or 0) for attempt in self.progress.validated)
         return stale >= (self.recipe.validation.patience or math.inf)
@@ -93,16 +99,26 @@ class Trainer:
         return (progress.update if train.max_updates else progress.position) >= self.data.planned_updates
 
     def try_largest_batch(self) -> None:
-        """Run the largest batch without training, to find out early if memory is short, and count its FLOPs."""
+        """Run the largest batch without training, to find out early if memory is short, and count its FLOPs.
+
+        If the plan has a switch, this is done in both of its phases.
+        """
         trained = (local(param) for param in self.wrapper.parameters() if param.requires_grad)
         sizes = (int(param.numel() * moment_bytes(self.recipe)) for param in trained)
         reserved = [torch.zeros(size, dtype=torch.uint8, device=self.device) for size in sizes]
-        work, plan, count = self.feed.work(self.data.train.largest(), 0), self.recipe.precision.plan, Count(eager=True)
-        try:
-            self.rehearse(work)
-        finally:
-            flops = count.finish(plan, [self.wrapper])
-        self.coverage = coverage_of(plan, [(sum(map(Counter, self.strategy.world.share(flops)), Counter()), 1)])
+        work, plan, counts = self.feed.work(self.data.train.largest(), 0), self._asked_plan, []
+        length = self.data.planned_updates
+        switch = min(int(plan.switch.at), length) if plan.switch else length
+        for start, end in ((0, switch), (switch, length))[: 1 + (switch < length)]:
+            self.wrapper.set_updates(start)
+            count = Count(eager=True)
+            try:
+                self.rehearse(work)
+            finally:
+                flops = count.finish(plan, [self.wrapper], start)
+            counts.append((sum(map(Counter, self.strategy.world.share(flops)), Counter()), end - start))
+        self.wrapper.set_updates(self.progress.update)
+        self.coverage = coverage_of(plan, counts)
         del reserved
 
     def rehearse(self, work: Work) -> None:
@@ -117,7 +133,7 @@ class Trainer:
 
     def log_start(self) -> None:
         self.attempts.start(
-            self.recipe.precision.plan,
+            self._asked_plan,
             self.strategy.world.size,
             layer_plans=self.layer_plans,
             parameters=self.parameter_count,
@@ -183,7 +199,9 @@ class Trainer:
 
     def engine_for(self, weights: Tensors) -> Engine:
         """Build a copy of the model with these weights, ready to translate. Under LoRA, it shares the frozen base."""
-        return build_engine(self.recipe, self.data.tokenizer, layered(self.base, weights), self.device, share=True)
+        return build_engine(
+            self.current_recipe, self.data.tokenizer, layered(self.base, weights), self.device, share=True
+        )
 
     def _stored_weights(self, averaged: bool = True) -> Tensors:
         """Return the weights in FP32. Tied weights are cloned, since safetensors refuses shared memory."""
@@ -247,5 +265,5 @@ class Trainer:
             self._average.load(weights)
             weights = {name: state[f"{TRAINED}/{name}"] for name in weights}
         self.load_weights(layered(weights, self.base))
-        self.wrapper.skips.load_state_dict(snapshot.scalars)
+        self.wrapper.continue_from(snapshot.scalars | {"updates": self.progress.update})
         import_state(self.optimizer, dict(self.wrapper.named_parameters()), state, self.progress.update)

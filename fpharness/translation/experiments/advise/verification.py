@@ -7,7 +7,7 @@ from fpharness.advice.limits import DEFAULT_LOSS_MARGIN
 from fpharness.compare.plan import check_name
 from fpharness.compare.results.pairing import CONTROL
 from fpharness.errors import InputError
-from fpharness.keys import Keys, set_options
+from fpharness.keys import NO_SWITCH, Keys, set_options
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.stored.opening import recipe_of
 
@@ -31,6 +31,7 @@ def verifying_command(run: RunFolder, plan: Path, margin: float, changes: Keys, 
         keys["train.evaluate"] = True
     if recipe.precision.layers:  # the run's own layer modes would apply to both arms
         keys["precision.layers"] = None
+    keys |= NO_SWITCH if recipe.precision.plan.switch else {}
     words = ["fpharness", "compare", str(run.recipe_path), "--precision", f"{BASELINE},{plan}"]
     if margin != DEFAULT_LOSS_MARGIN:
         words += ["--loss-margin", repr(margin)]
