@@ -15,6 +15,7 @@ DEFAULT_LOSS_MARGIN = 0.01
 MOST_SEEDS = 100
 MOST_JOBS = 64
 MOST_PROCESSES = 64
+MOST_UPDATES = 10**12
 
 
 def check_loss_margin(margin: float | None) -> float:

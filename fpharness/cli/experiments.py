@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from fpharness.compare.results.result import ComparisonResult
     from fpharness.compare.source import JobSource, RunReader
 
-_SCRIPT_FLAGS = {"seeds", "loss_margin", "settle", "sweep", "jobs", "out", "seed", "target", "layers", "assignments"}
+_SHARED_OPTIONS = ("seeds", "loss_margin", "settle", "sweep", "jobs", "updates", "horizon")
+_SCRIPT_FLAGS = {*_SHARED_OPTIONS, "out", "seed", "target", "layers", "assignments"}
 
 
 class _WithCommand(click.Command):
@@ -54,6 +55,18 @@ class _WithCommand(click.Command):
     metavar="KEY=V1,V2,...",
     help="Try every arm at every value, and judge each at its best. KEY is a recipe key, or {KEY} in the command.",
 )
+@click.option(
+    "--updates",
+    type=int,
+    metavar="M",
+    help="The length of the longest run. It replaces {updates} in a command [default: the recipe's own length].",
+)
+@click.option(
+    "--horizon",
+    type=int,
+    metavar="N",
+    help="Forecast each arm's gap in a run of N updates, from runs of at most --updates. An eighth of N is enough.",
+)
 @options.loss_margin
 @options.margin
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder. Give an existing one to continue it.")
@@ -77,7 +90,7 @@ def compare(modes: str | None, command: list[str] | None, as_json: bool, trust_c
     """
     from fpharness.compare.comparison import Comparison
 
-    settings = {name: flags[name] for name in ("seeds", "margin", "loss_margin", "jobs", "nproc", "settle", "sweep")}
+    settings = {name: flags[name] for name in (*_SHARED_OPTIONS, "margin", "nproc")}
     chosen = Options(None if modes is None else modes.split(","), **settings)
     stored = ComparisonFolder(flags["out"]).plan() if flags["out"] else None
     with Display() as display:
@@ -138,7 +151,14 @@ def _how_to_go_on(folder: Path, chosen: Options, needs_trust: bool) -> str:
 
 
 def _say_comparison(result: "ComparisonResult") -> None:
-    from fpharness.compare.report.table import notes_of, rows_of, summaries_of, sweep_rows, title_of
+    from fpharness.compare.report.table import (
+        ABOUT_HORIZON_COMMAND,
+        notes_of,
+        rows_of,
+        summaries_of,
+        sweep_rows,
+        title_of,
+    )
 
     if swept := sweep_rows(result):
         say("\nHeld-out loss in the sweep", "bold")
@@ -146,7 +166,7 @@ def _say_comparison(result: "ComparisonResult") -> None:
     say(f"\n{title_of(result)}", "bold")
     say_columns(rows_of(result))
     for finding in summaries_of(result):
-        say(f"{finding.label}: {finding.verdict}", "bold")
+        say(f"{finding.label}: {finding.heading}", "bold")
         for sentence in finding.sentences:
             say_paragraph(sentence, "  ")
     for note in notes_of(result):
@@ -155,6 +175,8 @@ def _say_comparison(result: "ComparisonResult") -> None:
     for text in (result.answer, result.scope, *(f"Warning: {warning}" for warning in result.warnings or ())):
         if text:
             say_paragraph(text)
+    if result.horizon_command:
+        say(f"{ABOUT_HORIZON_COMMAND}\n  {result.horizon_command}")
 
 
 @click.command()

@@ -28,6 +28,7 @@ COMMAND_GROUPS = {
 OPTION_GROUPS = {
     "Precision": "--precision --layer --target",
     "Verdicts": "--seeds --settle --sweep --loss-margin --margin",
+    "Length": "--updates --horizon",
     "Input and output": "--attempt --input --src --tgt --ref --out --resume --format --output --json",
     "Training": "--lr --epochs --no-eval",
     "Corpus": "--train --train-src --train-tgt --val --val-src --val-tgt --test --test-src --test-tgt --data-dir",
@@ -42,6 +43,7 @@ _LONGEST_FLAT_LIST = 8  # a command with more options shows them under the headi
 EXAMPLES = {
     "compare": (
         "fpharness compare --precision fp32,bf16,fp8 -- python train.py",
+        "fpharness compare multi30k --precision fp32,fp8 --updates 800 --horizon 6356",
         "fpharness compare multi30k-quick --precision fp32,control,fp16,amp",
         "fpharness compare --train pairs.tsv --precision fp32,bf16 --epochs 2",
     ),

@@ -10,7 +10,7 @@ from fpharness.compare.folder import ComparisonFolder, home_of
 from fpharness.compare.plan import ComparisonPlan, check_name
 from fpharness.compare.results.pairing import CONTROL
 from fpharness.errors import InputError
-from fpharness.keys import LAYER, LAYERS, Keys, parse_toml, read_toml, to_toml
+from fpharness.keys import LAYER, LAYERS, NO_SWITCH, SWITCH_TO, Keys, parse_toml, read_toml, to_toml
 from fpharness.numerics.modes import find_mode
 
 NUDGE = 1e-6  # the relative change to each initial weight in the control arm
@@ -24,6 +24,8 @@ class Arm:
     keys: Keys  # applied on top of the keys that all arms share
     file: Path | None = None  # set only if the command line names the arm's file
     swept_value: str | None = None
+    updates: int | None = None  # set if it is shorter than the comparison's other runs
+    trunk: str | None = None  # for a branch, the label of the arm that it follows until its switch
 
     @property
     def is_plain_mode(self) -> bool:
@@ -107,12 +109,16 @@ def _check_labels(arms: Sequence[Arm]) -> None:
 
 
 def protect_baseline(arm: Arm, baseline: Arm, shared: Keys) -> Arm:
-    """If the arm has the baseline's mode, add keys that stop a shared ``--layer`` from lowering its precision.
+    """If the arm has the baseline's mode, add keys that stop a shared ``--layer`` or switch from lowering it.
 
     ``--layer head=amp-bf16`` is meant to raise a layer of an FP8 arm. An FP32 baseline must stay wholly in FP32.
     """
     mode, baseline_mode = (find_mode((shared | each.keys).get("precision.mode", "fp32")) for each in (arm, baseline))
-    if mode != baseline_mode or LAYERS in arm.keys:
+    if mode != baseline_mode:
+        return arm
+    if SWITCH_TO not in arm.keys and not find_mode(shared.get(SWITCH_TO, mode.name)).is_as_precise_as(mode):
+        arm = replace(arm, keys=NO_SWITCH | arm.keys)
+    if LAYERS in arm.keys:
         return arm
     layers = {key: name for key, name in shared.items() if key.startswith(LAYER) and key not in arm.keys}
     raised = {key: name if find_mode(name).is_as_precise_as(mode) else mode.name for key, name in layers.items()}

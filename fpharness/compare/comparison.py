@@ -10,6 +10,9 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
+from fpharness.compare.arms import Arm
+from fpharness.compare.forecast.judging import Forecaster, can_be_forecast
+from fpharness.compare.forecast.runs import AddedArm, arms_to_add, with_length
 from fpharness.compare.jobs import Job
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.report.page import render
@@ -44,6 +47,8 @@ class Comparison:
         self._unsupported: dict[str, str] = {}  # by arm, why this machine cannot run it
         self._objections: dict[str, Objection] = {}  # by arm, an objection that more runs could not remove
         self._warned_of_noise = False
+        self._arms = self._draft.arms
+        self._added: list[AddedArm] = []  # the arms that a forecast needs
         self.started = False  # whether the folder holds a plan that can be continued
         self.refusal: str | None = None  # why no arm can get a verdict, if the comparison stopped for that reason
 
@@ -55,6 +60,10 @@ class Comparison:
         sweep = self._plan.sweep
         tuning = Tuning(sweep, self._source, self._runner, self._reruns) if sweep else None
         self._unsupported = self._source.prepare(tuning.trial_arms if tuning else self._draft.arms)
+        if self._plan.horizon:
+            self._plan = with_length(
+                self._plan, self._lengths(tuning.trial_arms if tuning else self._arms), self._observer
+            )
         with locked(self._folder.path):
             self._source.save(self._plan)
             self.started = True
@@ -63,6 +72,8 @@ class Comparison:
             self._reruns.discard_incomparable_runs(self._groups)
             with suppress(_NoVerdictError):
                 self._runner.complete(self._jobs(self._plan), self._check)
+                if self._plan.horizon:
+                    self._run_for_forecast()
                 if minutes := self._draft.options.settle:
                     self._settle(deadline=time.monotonic() + 60 * minutes)
             return self._conclude()
@@ -73,24 +84,49 @@ class Comparison:
         best = {label: sweep.best(label) for label in sweep.losses}
         self._observer.note(f"The best {sweep.key}: {', '.join(f'{best[label]} for {label}' for label in best)}.")
         of_baseline = best[self._plan.modes[0]]
-        arms = [replace(arm, swept_value=best.get(arm.label, of_baseline)) for arm in self._draft.arms]
-        self._unsupported = self._source.prepare(arms)
+        self._arms = [replace(arm, swept_value=best.get(arm.label, of_baseline)) for arm in self._arms]
+        self._unsupported = self._source.prepare(self._arms)
         self._plan = self._plan.model_copy(update={"sweep": sweep})
         self._source.save(self._plan)
+
+    def _lengths(self, arms: list[Arm]) -> set[int]:
+        labels = (arm.label for arm in arms if arm.label not in self._unsupported)
+        return {self._job(label, 0, loss_only=True).updates for label in labels}
+
+    def _run_for_forecast(self) -> None:
+        """Run the shorter runs and the branches, for each arm whose whole runs have sound evidence."""
+        verdicts = self._verdicts()
+        sound = [arm for arm in self._arms[1:] if can_be_forecast(verdicts[arm.label])]
+        if sound:
+            self._added = arms_to_add(self._plan, self._arms[0], sound, self._groups())
+            self._source.prepare([*self._arms, *(added.arm for added in self._added)])
+            self._source.save(self._plan)
+            self._runner.complete(self._added_jobs(self._plan), lambda waiting: None)
+
+    def _unsettled(self) -> list[str]:
+        """Return the arms to which more seeds could give a verdict. With a horizon, that is the forecast's verdict."""
+        plan, verdicts = self._plan, self._verdicts()
+        if not plan.horizon:
+            return [label for label in plan.modes if more_seeds_help(verdicts[label], plan.seeds_of(label))]
+        forecaster = Forecaster(plan, self._groups(), self._added_groups(), self._folder, plan.loss_margin)
+        return [label for label in plan.modes[1:] if forecaster.more_seeds_help(label, verdicts[label])]
 
     def _settle(self, deadline: float) -> None:
         """Add rounds of seeds to the inconclusive arms, until all have a verdict or the time runs out."""
         while not self.failed:
-            plan, verdicts = self._plan, self._verdicts()
-            labels = [label for label in plan.modes if more_seeds_help(verdicts[label], plan.seeds_of(label))]
+            plan, labels = self._plan, self._unsettled()
             if not labels:
                 return
             # Each added seed is one job for each of these arms and the baseline. Add enough seeds to fill all --jobs.
             at_once = self._draft.options.jobs
             for added in range(at_once // math.gcd(at_once, len(labels) + 1), 0, -1):
                 longer = plan.with_more_seeds(labels, added)
-                waiting = [job for job in self._jobs(longer) if not (job.done or job.label in self._objections)]
-                if time.monotonic() + self._runner.expected_seconds(waiting, self._groups()) <= deadline:
+                jobs, groups = (
+                    [*self._jobs(longer), *self._added_jobs(longer)],
+                    {**self._groups(), **self._added_groups()},
+                )
+                waiting = [job for job in jobs if not (job.done or job.label in self._objections)]
+                if time.monotonic() + self._runner.expected_seconds(waiting, groups) <= deadline:
                     break
             else:
                 self._observer.note(f"The time is up, with {', '.join(labels)} not settled.")
@@ -107,7 +143,9 @@ class Comparison:
             raise RunError(f"No run finished. Their logs are in {folder.path}.")
         absent = self._unsupported | self._runner.failures
         margins = plan.margin, plan.loss_margin
-        compared = ComparedRuns(groups, *margins, folder.sharing(), folder, absent=absent, sweep=plan.sweep)
+        compared = ComparedRuns(
+            groups, *margins, folder.sharing(), folder, absent=absent, plan=plan, added=self._added_groups()
+        )
         compared = self._source.measure(compared)
         result = compare_groups(compared)
         result.write(folder.result_path)
@@ -149,13 +187,25 @@ class Comparison:
         """Return all of the plan's jobs, seed by seed. The seeds that ``--settle`` added are scored by loss alone."""
         labels, jobs = self._runnable_labels(), []
         for index in range(plan.seeds_of(labels[0])):
-            seed, loss_only = self._draft.first_seed + index, index >= plan.seeds
             for label in labels:
                 if index < plan.seeds_of(label):
-                    jobs.append(self._source.job(label, seed, self._folder.run(label, seed), loss_only))
+                    jobs.append(self._job(label, index, loss_only=index >= plan.seeds))
         if 2 < len(labels) < len(jobs):  # run the baseline's second seed third, to find out early if seeds are ignored
             jobs.insert(2, jobs.pop(len(labels)))
         return jobs
+
+    def _added_jobs(self, plan: ComparisonPlan) -> list[Job]:
+        """A run that a branch follows keeps its checkpoints, so that the branch can start from one."""
+        trunks = {added.arm.trunk for added in self._added}
+        labels = [(added.arm.label, index) for added in self._added for index in range(added.seeds(plan))]
+        return [self._job(label, index, loss_only=label not in trunks) for label, index in labels]
+
+    def _job(self, label: str, index: int, loss_only: bool) -> Job:
+        seed = self._draft.first_seed + index
+        return self._source.job(label, seed, self._folder.run(label, seed), loss_only)
+
+    def _added_groups(self) -> Groups:
+        return self._runner.groups([added.arm.label for added in self._added], self._added_jobs(self._plan))
 
     def _groups(self) -> Groups:
         return self._runner.groups(self._plan.modes, self._jobs(self._plan))

@@ -23,6 +23,8 @@ class Options:
     loss_margin: float | None = None
     nproc: int | None = None
     sweep: str | None = None
+    updates: int | None = None
+    horizon: int | None = None
     jobs: int = 1
     settle: float | None = None  # in minutes
 
@@ -63,7 +65,7 @@ def draft_comparison(
     arm_texts = {label: text for label, text in plan.arms.items() if label not in labels}
     arm_texts |= {arm.label: to_toml(arm.keys) for arm in arms if not arm.is_plain_mode}
     changes: dict[str, object] = {"modes": labels, "arms": arm_texts}
-    for field in ("seeds", "margin", "loss_margin", "nproc"):
+    for field in ("seeds", "margin", "loss_margin", "nproc", "updates", "horizon"):
         if (value := getattr(options, field)) is not None:
             changes[field] = value
     if options.sweep is not None:

@@ -49,6 +49,9 @@ class ComparisonFolder:
         """Return the folder for losses that are computed later from a run's checkpoints, outside the run's own."""
         return self.path / "rescored" / run.path.name
 
+    def format_costs_path(self, run: RunFolder) -> Path:
+        return self.rescored_path(run) / run.format_costs_path.name
+
     def run(self, label: str, seed: int) -> RunFolder:
         return RunFolder(self.path / f"{label}-seed{seed}")
 

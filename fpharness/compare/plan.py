@@ -42,6 +42,8 @@ class ComparisonPlan(JsonRecord):
     # The total number of seeds of each arm to which --settle has added some.
     settled: dict[str, int] = {}  # noqa: RUF012
     sweep: Sweep | None = None
+    updates: int | None = None  # the length of its runs. A recipe's comparison needs it only for a forecast
+    horizon: int | None = None  # the length to forecast
 
     def seeds_of(self, label: str) -> int:
         """Return the arm's number of seeds. The baseline needs every seed that any arm has."""
@@ -63,5 +65,7 @@ class ComparisonPlan(JsonRecord):
             if any(len(losses) != len(self.sweep.values) for losses in self.sweep.losses.values()):
                 raise InputError("Its sweep does not have one loss for each value.")
         limits.check_count("--nproc", self.nproc, limits.MOST_PROCESSES)
+        for flag, length in (("--updates", self.updates), ("--horizon", self.horizon)):
+            limits.check_count(flag, 1 if length is None else length, limits.MOST_UPDATES)
         limits.check_margin(self.margin)
         limits.check_loss_margin(self.loss_margin)

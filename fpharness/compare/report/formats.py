@@ -29,6 +29,9 @@ def _columns(metrics: ArmMetrics) -> Iterator[tuple[str, str | float | None]]:
     for name in ("speed_ratio", "memory_ratio"):
         yield name, ratio.ratio if (ratio := getattr(metrics, name)) else None
     yield "coverage", metrics.coverage
+    yield "trend", metrics.trend
+    for name in ("updates", "verdict", "difference", "low", "high") if metrics.forecast else ():
+        yield f"forecast_{name}", getattr(metrics.forecast, name)
     for name, spread in (metrics.figures or {}).items():
         yield f"logged {name}", spread.mean if spread else None
 

@@ -7,13 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from fpharness.compare.report.table import verdict_shown
+from fpharness.compare.report.forecast_figure import UNSETTLED_COLOR, VERDICT_COLORS, forecast_figure
+from fpharness.compare.report.table import status_of, verdict_shown
 from fpharness.compare.results.result import ComparisonResult, HeldOutLoss, LossMetrics
 from fpharness.compare.results.traits import traits_of_result
 from fpharness.errors import counted
-
-_COLORS = {"no_worse": "#0b7a41", "worse": "#b3261e", "diverged": "#b3261e"}
-_INCONCLUSIVE_COLOR = "#9a7000"
 
 
 def _draw_interval(axes: Axes, metrics: LossMetrics | None, row: float, color: str, hollow: bool) -> None:
@@ -36,11 +34,13 @@ def _set_axis(axes: Axes, losses: list[HeldOutLoss], margin: float) -> None:
     axes.set_xticks([0, *ticks], [f"{tick:.3g}" for tick in (0, *ticks)])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(left, right)
-    axes.axvspan(margin, right, color=_COLORS["worse"], alpha=0.06, linewidth=0)
+    axes.axvspan(margin, right, color=VERDICT_COLORS["worse"], alpha=0.06, linewidth=0)
 
 
 def main_figure(comparison: ComparisonResult) -> Figure | None:
     """Return the figure, or None if no arm has a measured difference from the baseline."""
+    if figure := forecast_figure(comparison):
+        return figure
     arms = {label: metrics for label, metrics in comparison.modes.items() if label != comparison.baseline}
     losses = [metrics.held_out_loss for metrics in arms.values() if metrics.held_out_loss]
     margin, terms = comparison.loss_margin, traits_of_result(comparison).terms
@@ -49,14 +49,16 @@ def main_figure(comparison: ComparisonResult) -> Figure | None:
     figure = Figure(figsize=(10.3, 0.95 + 0.42 * len(arms)), layout="constrained")
     axes = figure.subplots()
     for row, (metrics, loss) in enumerate(zip(arms.values(), losses, strict=True)):
-        color = _COLORS.get(loss.verdict, _INCONCLUSIVE_COLOR)
+        color = VERDICT_COLORS.get(status_of(metrics), UNSETTLED_COLOR)
         _draw_interval(axes, loss, row - 0.1, color, hollow=False)
         _draw_interval(axes, loss.in_fp32, row + 0.2, color, hollow=True)
         beside = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points", "va": "center"}
         axes.annotate(verdict_shown(metrics), (1, row), (10, 0), color=color, weight="bold", **beside)  # type: ignore[arg-type]
         if loss.difference is not None:
             seeds = len(loss.by_seed or ())
-            text = f"{terms.number(loss.difference)}, {counted(seeds, 'seed')}"
+            text = (
+                f"{terms.number(loss.difference)}, {counted(seeds, 'seed')}{', growing' * (metrics.trend == 'growing')}"
+            )
             axes.annotate(text, (1, row), (90, 0), **beside)  # type: ignore[arg-type]
     _set_axis(axes, losses, margin)
     for place, name, color, dash in ((0, comparison.baseline, "#444444", "-"), (margin, "margin", "#b3261e", "--")):

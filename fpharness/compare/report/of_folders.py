@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fpharness.advice import limits
 from fpharness.compare.folder import ComparisonFolder, Sharing
+from fpharness.compare.forecast.runs import added_labels
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.report.formats import PAGES, table_or_figure
 from fpharness.compare.report.page import render
@@ -44,16 +45,17 @@ def report_on(
 def _read_comparison(
     folder: ComparisonFolder, plan: ComparisonPlan, reader: RunReader, margins: tuple[float, float]
 ) -> ComparedRuns:
-    groups = {
-        label: [reader.record_of(RunFolder.open_any(run.path)) for run in folder.runs_of(label)] for label in plan.modes
-    }
+    groups, added = (
+        {label: [reader.record_of(RunFolder.open_any(run.path)) for run in folder.runs_of(label)] for label in labels}
+        for labels in (plan.modes, added_labels(plan))
+    )
     if not any(groups.values()):
         raise InputError(f"{folder.path} has no run yet. To go on: fpharness compare --out {folder.quoted}")
     measured = {}
     with suppress(OSError, InputError):  # these figures need a model, so reuse those that `compare` stored
         for label, metrics in ComparisonResult.read(folder.result_path).modes.items():
             measured[label] = BatchMetrics(**metrics.model_dump(include=set(BatchMetrics.model_fields)))
-    return ComparedRuns(groups, *margins, folder.sharing(), folder, measured=measured, sweep=plan.sweep)
+    return ComparedRuns(groups, *margins, folder.sharing(), folder, measured=measured, plan=plan, added=added)
 
 
 def _runs_in(path: Path, plan: ComparisonPlan | None) -> list[Path]:

@@ -9,7 +9,15 @@ from fpharness.compare.report.health import describe_skip, describe_spans, layer
 from fpharness.compare.report.main_figure import main_figure
 from fpharness.compare.report.plots import draw_plots, draw_sweep, drawing, image_of
 from fpharness.compare.report.provenance import Provenance
-from fpharness.compare.report.table import headline_of, notes_of, rows_of, summaries_of, sweep_rows, title_of
+from fpharness.compare.report.table import (
+    ABOUT_HORIZON_COMMAND,
+    headline_of,
+    notes_of,
+    rows_of,
+    summaries_of,
+    sweep_rows,
+    title_of,
+)
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.records import is_low_precision
 from fpharness.compare.results.result import ComparisonResult
@@ -31,6 +39,7 @@ def render(comparison: ComparisonResult, compared: ComparedRuns, provenance: Pro
         title=title_of(comparison),
         headline=headline_of(comparison, [label for label in groups if is_low_precision(groups[label])]),
         main_image=main_image,
+        about_horizon_command=ABOUT_HORIZON_COMMAND,
         sweep_plots=sweep_plots,
         sweep_rows=sweep_rows(comparison),
         summaries=summaries_of(comparison),

@@ -36,6 +36,8 @@ def compare_command(plan: ComparisonPlan, compared: ComparedRuns, before: list[s
         ("--loss-margin", compared.loss_margin, limits.DEFAULT_LOSS_MARGIN),
         ("--margin", compared.margin, limits.DEFAULT_MARGIN),
         ("--nproc", plan.nproc, 1),
+        ("--updates", plan.updates if plan.script else None, None),  # a recipe's length is among its keys
+        ("--horizon", plan.horizon, None),
     ):
         if value != default:
             words += [flag, str(value)]

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from fpharness.advice.terms import NATS, Terms, percent
 from fpharness.compare.results.answer import coverage_phrase
 from fpharness.compare.results.pairing import CONTROL
-from fpharness.compare.results.result import ArmMetrics, ComparisonResult, HeldOutLoss, LossMetrics, Spread
+from fpharness.compare.results.result import ArmMetrics, ComparisonResult, Forecast, HeldOutLoss, LossMetrics, Spread
 from fpharness.compare.results.traits import traits_of_result
 from fpharness.compare.verdicts.speed_and_memory import describe_ratio
 
 _MISSING = "-"
 _NOT_REACHED = "not reached"
 _ABOUT_CONTROL = "This is the baseline with slightly perturbed initial weights. It shows what rounding alone can do."
+ABOUT_HORIZON_COMMAND = (
+    "A gap that is still growing can pass the margin. To forecast it, give your real length to --horizon:"
+)
 _MARKUP = re.compile(r"[\\|<>\[\]*`&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain text
 
 
@@ -45,11 +48,11 @@ def _time_to_loss(metrics: ArmMetrics) -> str:
     return _mean(metrics.seconds_to_baseline_loss, ",.1f") if metrics.seconds_to_baseline_loss else _NOT_REACHED
 
 
-def _difference(metrics: LossMetrics | None, terms: Terms) -> str:
+def _difference(metrics: LossMetrics | Forecast | None, terms: Terms) -> str:
     return _MISSING if metrics is None or metrics.difference is None else terms.number(metrics.difference)
 
 
-def _bounds(metrics: LossMetrics, terms: Terms) -> str:
+def _bounds(metrics: LossMetrics | Forecast, terms: Terms) -> str:
     if metrics.low is None or metrics.high is None:
         return _MISSING
     return f"{terms.number(metrics.low)} to {terms.number(metrics.high)}"
@@ -62,6 +65,30 @@ def _timed(cell: Callable[[ArmMetrics], str]) -> Callable[[ArmMetrics], str]:
 
 def verdict_shown(metrics: ArmMetrics) -> str:
     return "not run" if not metrics.runs else metrics.held_out_loss.verdict if metrics.held_out_loss else _MISSING
+
+
+def status_of(metrics: ArmMetrics) -> str:
+    """Return the verdict that a reader should act on. That is the forecast's, if there is one.
+
+    Besides the verdicts, it can be "withheld", "not run", or "growing" for a ``no_worse`` that may not last.
+    """
+    if not metrics.runs or not (judged := metrics.forecast or metrics.held_out_loss):
+        return verdict_shown(metrics)
+    if judged.withheld:
+        return "withheld"
+    may_not_last = judged.verdict == "no_worse" and metrics.trend == "growing" and not metrics.forecast
+    return "growing" if may_not_last else judged.verdict
+
+
+def _forecast_rows(comparison: ComparisonResult, terms: Terms) -> list[list[str]]:
+    cells: dict[str, Callable[[Forecast], str]] = {
+        f"Forecast for {comparison.horizon or 0:,} updates": lambda forecast: forecast.verdict,
+        "Forecast difference": lambda forecast: _difference(forecast, terms),
+        "The forecast's interval": lambda forecast: _bounds(forecast, terms),
+        "Speedup needed to pay": lambda forecast: number_cell(forecast.speedup_needed, ".2f"),
+    }
+    forecasts = [arm.forecast for arm in comparison.modes.values()]
+    return [[label, *(cell(each) if each else _MISSING for each in forecasts)] for label, cell in cells.items()]
 
 
 def loss_rows(losses: Sequence[HeldOutLoss], terms: Terms = NATS) -> list[list[str]]:
@@ -105,9 +132,15 @@ def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     losses = [arm.held_out_loss for arm in arms if arm.held_out_loss]
     figures = dict.fromkeys(name for arm in arms for name in arm.figures or ())
     rows = [
-        ["Verdict", *map(verdict_shown, arms)],
+        *_forecast_rows(comparison, terms),
+        [
+            f"Verdict at {comparison.scored_update or 0:,} updates" if comparison.horizon else "Verdict",
+            *map(verdict_shown, arms),
+        ],
         *loss_rows(losses, terms),
+        ["Trend", _MISSING, *(arm.trend or _MISSING for arm in [*arms][1:])],
         ["Difference, run in FP32", *(_difference(loss.in_fp32, terms) for loss in losses)],
+        ["Verdict, run in FP32", *((loss.in_fp32 and loss.in_fp32.verdict) or _MISSING for loss in losses)],
         ["FLOPs in its format", *(_MISSING if arm.coverage is None else percent(arm.coverage) for arm in arms)],
         *([name, *(_mean((arm.figures or {}).get(name), ".4g", spread=True) for arm in arms)] for name in figures),
         *([label, *map(cell, arms)] for label, cell in _ROWS.items()),
@@ -131,11 +164,10 @@ def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
 def headline_of(comparison: ComparisonResult, low_precision: Collection[str]) -> dict[str, list[str]]:
     """Return the phrases that name the arms, by verdict. Arms with the same coverage share a phrase."""
     found: dict[str, dict[str, list[str]]] = {
-        verdict: {} for verdict in ("no_worse", "inconclusive", "withheld", "worse", "diverged", "not run")
+        verdict: {} for verdict in ("no_worse", "growing", "inconclusive", "withheld", "worse", "diverged", "not run")
     }
     for label, metrics in comparison.modes.items():
-        withheld = metrics.runs and metrics.held_out_loss and metrics.held_out_loss.withheld
-        if (verdict := "withheld" if withheld else verdict_shown(metrics)) in found:
+        if (verdict := status_of(metrics)) in found:
             covered = coverage_phrase(metrics.coverage if label in low_precision else None)
             found[verdict].setdefault(covered, []).append(label)
     return {
@@ -157,9 +189,12 @@ def title_of(comparison: ComparisonResult) -> str:
 @dataclass(frozen=True)
 class ArmSummary:
     label: str
-    verdict: str
+    status: str
     sentences: list[str]
-    withheld: bool
+
+    @property
+    def heading(self) -> str:
+        return {"growing": "no_worse, but still growing", "withheld": "inconclusive"}.get(self.status, self.status)
 
 
 def summaries_of(comparison: ComparisonResult) -> list[ArmSummary]:
@@ -175,7 +210,13 @@ def summaries_of(comparison: ComparisonResult) -> list[ArmSummary]:
             sentences = [_ABOUT_CONTROL, loss.reason, bleu]
         else:
             sentences = [loss.reason, metrics.unpaired, bleu, metrics.cost]
-        summaries.append(ArmSummary(label, verdict, [text for text in sentences if text], bool(loss.withheld)))
+        if metrics.forecast and not loss.withheld:
+            measured = f"Over {comparison.scored_update:,} updates: " if loss.difference is not None else ""
+            sentences = [
+                metrics.forecast.reason,
+                *(measured + text if text is loss.reason else text for text in sentences),
+            ]
+        summaries.append(ArmSummary(label, status_of(metrics), [text for text in sentences if text]))
     return summaries
 
 
@@ -197,11 +238,12 @@ def to_markdown(comparison: ComparisonResult) -> str:
         return "\n".join(f"| {' | '.join(map(escaped, row))} |" for row in (header, rule, *rows))
 
     arms = (
-        f"- **{escaped(s.label)}**: {s.verdict}. {escaped(' '.join(s.sentences))}" for s in summaries_of(comparison)
+        f"- **{escaped(s.label)}**: {s.heading}. {escaped(' '.join(s.sentences))}" for s in summaries_of(comparison)
     )
     parts = (
         f"# {escaped(title_of(comparison))}",
         escaped(f"{comparison.answer or ''} {comparison.scope or ''}"),
+        escaped(f"{ABOUT_HORIZON_COMMAND} {comparison.horizon_command}") if comparison.horizon_command else "",
         *(f"**Warning:** {escaped(warning)}" for warning in comparison.warnings or ()),
         *(table(*rows) for rows in (rows_of(comparison), sweep_rows(comparison)) if rows),
         "\n".join(arms),

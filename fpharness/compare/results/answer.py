@@ -1,15 +1,15 @@
-"""The sentences that end a comparison's output: the answer, its scope, and the warnings."""
+"""The sentences that end a comparison's output: the answer, and the warnings."""
 
 import glob
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fpharness.advice.terms import NATS, Terms, percent
 from fpharness.compare.results.pairing import CONTROL, changes_from, is_numerics_key
 from fpharness.compare.results.records import Groups, RunRecord, paired
-from fpharness.compare.results.result import HeldOutLoss
+from fpharness.compare.results.result import Forecast, HeldOutLoss
 from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts.held_out import comparable
 from fpharness.compare.verdicts.one_experiment import unpaired_because
@@ -31,43 +31,37 @@ def coverage_phrase(share: float | None) -> str:
 
 
 def answer_of(
-    losses: Mapping[str, HeldOutLoss],
+    losses: Mapping[str, HeldOutLoss | Forecast],
     margin: float,
     terms: Terms = NATS,
     coverage: Mapping[str, float | None] | None = None,
+    length: str = "",
+    growing: Collection[str] = (),
 ) -> str:
-    """Return the answer in one sentence. The first arm is the baseline."""
+    """Return the answer in one sentence. The first arm is the baseline, and ``length`` follows each verdict."""
     name, *others = losses
     if not others:
         return f"There is only {name}, and nothing to compare it with."
-    # Arms with the same verdict, coverage and objection share a clause.
-    subjects = defaultdict[tuple[str, str, str | None], list[str]](list)
+    # Arms with the same verdict, coverage, objection and trend share a clause.
+    subjects = defaultdict[tuple[str, str, str | None, bool], list[str]](list)
     for label in sorted(others, key=lambda label: _VERDICT_ORDER.index(losses[label].verdict)):
         loss = losses[label]
         # An objection that mentions FLOPs already states the coverage.
         state_coverage = loss.difference is not None and "FLOPs" not in (loss.withheld or "")
         covered = coverage_phrase(coverage.get(label)) if coverage and state_coverage else ""
         subject = f"{label} ({terms.effect(loss.difference or 0)})" if loss.verdict == "worse" else label
-        subjects[loss.verdict, covered, loss.withheld].append(subject)
+        subjects[loss.verdict, covered, loss.withheld, loss.verdict == "no_worse" and label in growing].append(subject)
     clauses = []
-    for (verdict, covered, cause), labels in subjects.items():
+    for (verdict, covered, cause, may_not_last), labels in subjects.items():
         are, have = ("is", "has") if len(labels) == 1 else ("are", "have")
-        predicate = verdict if verdict == "diverged" else f"{are} {verdict.replace('_', ' ')}"
+        predicate = verdict if verdict == "diverged" else f"{are} {verdict.replace('_', ' ')}{length}"
+        if may_not_last:
+            predicate += ", but the gap is still growing"
         if cause:
             predicate = f"{have} no verdict, because {cause}"
         clauses.append(f"{_listed(labels)}{covered}{',' if covered else ''} {predicate}")
     meaning = f" ({terms.effect(margin).removeprefix('+')})" if terms.is_nats else " in the loss"
     return f"Against {name}, at a margin of {margin:g}{terms.unit}{meaning}, {'; '.join(clauses)}."
-
-
-def scope_of(name: str | None, update: int | None, examples: int | None, terms: Terms) -> str | None:
-    if update is None or examples is None:
-        return None
-    sample = f"{examples:,} validation {terms.examples}" if examples > 1 else "this exact held-out set only"
-    return (
-        f"That covers {name} at update {update:,}, on {sample}. "
-        "Another learning rate or a longer run can come out differently."
-    )
 
 
 def _about_evidence(groups: Groups) -> Iterator[str]:

@@ -9,12 +9,23 @@ from typing import TypeVar
 import numpy as np
 
 from fpharness.compare.folder import ComparisonFolder, Sharing
-from fpharness.compare.results.answer import answer_of, scope_of, warnings_of
+from fpharness.compare.forecast.judging import Forecaster
+from fpharness.compare.plan import ComparisonPlan
+from fpharness.compare.results.answer import answer_of, warnings_of
 from fpharness.compare.results.pairing import changes_from, explain_unpaired
 from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, paired, scored_pairs
-from fpharness.compare.results.result import ArmMetrics, BatchMetrics, ComparisonResult, HeldOutLoss, Quality, Spread
+from fpharness.compare.results.result import (
+    ArmMetrics,
+    BatchMetrics,
+    ComparisonResult,
+    Forecast,
+    HeldOutLoss,
+    Quality,
+    Spread,
+)
+from fpharness.compare.results.scope import horizon_command, scope_of
 from fpharness.compare.results.traits import traits_of
-from fpharness.compare.sweep import Sweep, doubts_about
+from fpharness.compare.sweep import doubts_about
 from fpharness.compare.verdicts.bleu import bleu_verdict, describe_bleu, paired_difference
 from fpharness.compare.verdicts.held_out import (
     IS_BASELINE,
@@ -26,6 +37,7 @@ from fpharness.compare.verdicts.held_out import (
 from fpharness.compare.verdicts.one_experiment import unpaired_because
 from fpharness.compare.verdicts.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
 from fpharness.compare.verdicts.statistics import CONFIDENCE
+from fpharness.compare.verdicts.trend import trend_of
 from fpharness.run.alerts import LOW_BLEU
 
 _LOSS_TOLERANCE = 1.01  # otherwise, a run as good as the baseline would often miss the baseline's final loss
@@ -46,7 +58,8 @@ class ComparedRuns:
     in_store: ScorableUpdates | None = None  # set once the runs' checkpoints have been scored
     measured: Mapping[str, BatchMetrics] = field(default_factory=dict)
     absent: Mapping[str, str] = field(default_factory=dict)  # why an arm lacks runs
-    sweep: Sweep | None = None
+    plan: ComparisonPlan | None = None
+    added: Groups = field(default_factory=dict)  # the runs that were made for a forecast
 
     @property
     def records(self) -> list[RunRecord]:
@@ -134,6 +147,14 @@ def _verdicts(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> tuple[Qu
     return (_with_remark(bleu, f" {absence}"), _with_remark(loss, f" {absence}")) if absence else (bleu, loss)
 
 
+def _forecast(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> Forecast | None:
+    if not (compared.plan and compared.plan.horizon) or label == next(iter(compared.groups)):
+        return None
+    return Forecaster(compared.plan, compared.groups, compared.added, compared.folder, compared.loss_margin).of(
+        label, loss
+    )
+
+
 def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMetrics:
     records, (name, baseline) = compared.groups[label], next(iter(compared.groups.items()))
     bleu, loss = _verdicts(compared, label, loss)
@@ -170,6 +191,8 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
         changes=changes_from(baseline[0].setup, records[0].setup) if baseline and records else None,
         unpaired=_pairing_remark(baseline, records, loss),
         coverage=min(1.0, coverage.mean) if coverage else None,
+        trend=trend_of(label, compared.groups, compared.folder, loss.loss),
+        forecast=_forecast(compared, label, loss),
     )
 
 
@@ -185,18 +208,28 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
     if update is not None and not traits.scored_at_shared_update:
         ends = [record.validations[-1][0] for record in all_runs if record.finished and record.validations]
         update = min(ends, default=0)  # skips, or the script itself, may have shortened a run
-    terms, sweep = held_out.terms, compared.sweep
-    scope = scope_of(name, update, held_out.examples, terms)
+    terms, plan, (baseline, baseline_runs) = held_out.terms, compared.plan, next(iter(groups.items()))
+    sweep, horizon = (plan.sweep, plan.horizon) if plan else (None, None)
+    scope = scope_of(baseline_runs, update, held_out.examples, terms, horizon)
     coverage = {label: modes[label].coverage for label in groups if is_low_precision(groups[label])}
     if scope and sweep:
         scope += f" Each arm ran at its own best {sweep.key}, which was chosen on a seed that the verdict does not use."
+    growing = [label for label in losses if modes[label].trend == "growing" and losses[label].verdict == "no_worse"]
+    length = f" over {update:,} updates" if update else ""
+    answer = answer_of(losses, compared.loss_margin, terms, coverage, length, growing)
+    if forecasts := {label: arm.forecast for label, arm in modes.items() if arm.forecast}:
+        length = f" in the forecast for {horizon:,} updates"
+        answer = answer_of({baseline: losses[baseline], **forecasts}, compared.loss_margin, terms, coverage, length)
+    command = None
+    if growing and plan and compared.folder and update and not horizon:
+        command = horizon_command(plan, compared.folder, plan.updates or update)
     return ComparisonResult(
         format_version=1,
         recipe=name,
         synthetic=bool(first and first.setup.synthetic),
         script=not traits.has_recipe,
         scored_on=first.run.final_split if first and traits.has_bleu else None,
-        baseline=next(iter(groups)),
+        baseline=baseline,
         margin=compared.margin,
         confidence=CONFIDENCE,
         modes=modes,
@@ -205,8 +238,10 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
         hardware_note=hardware_note(groups),
         loss_margin=compared.loss_margin,
         scored_update=update,
-        answer=answer_of(losses, compared.loss_margin, terms, coverage),
+        answer=answer,
         scope=scope,
+        horizon=horizon,
+        horizon_command=command,
         warnings=[*warnings_of(groups, losses, update, compared.loss_margin), *(doubts_about(sweep) if sweep else ())],
         sweep=sweep,
     )

@@ -12,6 +12,8 @@ from fpharness.errors import abridge
 from fpharness.numerics.plans import Plan
 
 CONTROL = "control"  # the label of the arm that repeats the baseline with slightly nudged initial weights
+BRANCH = "+branch"  # this is in the label of each branch that a forecast adds; see compare/forecast
+SWITCH_AT = 0.8  # a branch follows the baseline for this fraction of its updates
 # A script's runs that differ in one of these keys are allowed to differ in their model, data or optimizer.
 DECLARED_BY_SCRIPTS = ("script.args", "script.sweep")
 
@@ -26,11 +28,23 @@ class Setup:
     is_control: bool = False
     synthetic: bool = False  # whether it trained on the generated demo corpus
     is_script: bool = False
+    updates: int | None = None  # the length that a script was told to train for
 
 
 def is_numerics_key(key: str) -> bool:
     """Return True if a key changes nothing but how the numbers are rounded."""
     return key.startswith("precision.") or key in ("optimizer.moments", "train.nudge")
+
+
+def differs_only_in_matmuls(baseline: Setup, setup: Setup) -> bool:
+    """Return True if an arm differs only in its layers' modes, and a run could switch to those from the baseline's."""
+    plans = baseline.plan, setup.plan
+    # A target has no effect on a plan that quantizes nothing.
+    free_keys = ("precision.mode", "precision.layers") + ("precision.target",) * (
+        not any(mode.operands for mode in baseline.plan.modes)
+    )
+    only_modes = all(key.startswith(free_keys) for key in changes_from(baseline, setup))
+    return only_modes and not any(plan.masterless or plan.switch for plan in plans)
 
 
 def changes_from(baseline: Setup, setup: Setup) -> dict[str, Any]:

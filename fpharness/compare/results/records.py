@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +14,13 @@ from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.history import HistoryBuilder
 from fpharness.compare.results.pairing import CONTROL, Setup
 from fpharness.compare.verdicts.bleu import sentence_counts
+from fpharness.errors import InputError
 from fpharness.numerics.histogram import LayerGradients
 from fpharness.run.files.events import Alert, Event, Figures, Gradients, Notice, Skip, Start, Step, Validation
 from fpharness.run.files.evidence import Evidence, ScriptEvidence
 from fpharness.run.files.example_losses import FOLDER, ExampleLosses, kept_in
 from fpharness.run.files.folder import RunFolder
+from fpharness.run.files.format_costs import FormatCosts
 from fpharness.run.files.summary import summarize_log
 
 WARM_UP_UPDATES = 10  # excluded from the speed, since caches and kernels are still being set up
@@ -180,6 +183,13 @@ class RunRecord:
         rescored = kept_in(folder.rescored_path(self.run)) if folder else {}
         files = rescored | kept_in(self.run.path / FOLDER)
         return {update: path for update, path in files.items() if update <= self.metrics.updates}
+
+    def format_costs(self, folder: ComparisonFolder) -> FormatCosts:
+        """Return what the run measured itself, as a script's does, or what was measured later on its checkpoints."""
+        for path in (self.run.format_costs_path, folder.format_costs_path(self.run)):
+            with suppress(OSError, InputError):
+                return FormatCosts.read(path)
+        return FormatCosts(by_arm={})
 
     def text(self, kind: str) -> list[str]:
         """Return the ``src``, ``ref`` or ``hyp`` lines of the split on which the run was scored."""

@@ -41,6 +41,12 @@ class LossMetrics(JsonRecord):
     high: float | None
 
 
+class LossInFP32(LossMetrics):
+    """The loss with the weights of both arms run in FP32."""
+
+    verdict: str | None = None  # no_worse, worse or inconclusive
+
+
 class HeldOutLoss(LossMetrics):
     """The main verdict, from the loss in the arm's own precision."""
 
@@ -51,8 +57,30 @@ class HeldOutLoss(LossMetrics):
     perplexity_ratio: float | None  # the arm's perplexity over the baseline's
     seeds_needed: int | None = None  # for a verdict, if the mean and the spread stay as they are
     by_seed: list[Number] | None = None  # each seed's difference
-    in_fp32: LossMetrics | None = None  # with the weights of both arms run in FP32
+    in_fp32: LossInFP32 | None = None
     withheld: str | None = None  # why the runs cannot support a verdict, as a clause
+
+
+class GapAt(JsonRecord):
+    """An arm's held-out loss minus the baseline's, in runs of one length."""
+
+    updates: int
+    difference: float | None
+    low: float | None = None
+    high: float | None = None
+
+
+class Forecast(GapAt):
+    """The gap at the horizon."""
+
+    verdict: str  # no_worse, worse, inconclusive or diverged
+    reason: str
+    withheld: str | None = None  # why the runs cannot support a verdict, as a clause
+    from_branches: bool | None = None  # or else from whole runs
+    measured: list[GapAt] | None = None  # the gaps from which it was forecast
+    path: list[GapAt] | None = None  # the forecast at lengths up to the horizon
+    extra_updates: int | None = None  # to reach the baseline's loss. None if no length is expected to
+    speedup_needed: float | None = None  # for those extra updates to take no extra time
 
 
 class Ratio(JsonRecord):
@@ -84,6 +112,8 @@ class ArmMetrics(BatchMetrics, Quality):
     memory_ratio: Ratio | None = None
     shared_cores: list[int] | None = None  # the seeds whose runs did not have the machine to themselves
     coverage: float | None = None  # the share of its matmul FLOPs that ran in its format
+    trend: str | None = None  # growing, flat or unknown
+    forecast: Forecast | None = None
     emulated: bool | None = None
     changes: dict[str, Any] | None = None  # the recipe keys in which it differs from the baseline
     unpaired: str | None = None  # why its runs do not share the baseline's weights, batches and masks
@@ -106,5 +136,7 @@ class ComparisonResult(JsonRecord):
     scored_update: int | None = None  # at which every arm's held-out loss was taken
     answer: str | None = None
     scope: str | None = None  # what the answer covers
+    horizon: int | None = None  # the length that was forecast
+    horizon_command: str | None = None  # it would make a forecast, if some arm's no_worse may not last
     warnings: list[str] | None = None
     sweep: Sweep | None = None

@@ -53,6 +53,7 @@ class ScriptJob(Job):
     settings: ScriptSettings
     sources: Sequence[str]  # the .py and .sh files that the command names
     is_baseline: bool
+    others: dict[str, ScriptSettings]  # the arms whose precision this run tries on its own weights, for their trend
 
     @property
     def done(self) -> bool:
@@ -64,7 +65,7 @@ class ScriptJob(Job):
         if any(str(self.run.own_files_path.absolute()) in word for word in self.command):  # it uses {out}
             self.run.own_files_path.mkdir(parents=True)
         sources = [str(Path(self.directory, source)) for source in self.sources]
-        arm = ScriptArm(out=str(self.run.path.absolute()), settings=self.settings, sources=sources)
+        arm = ScriptArm(out=str(self.run.path.absolute()), settings=self.settings, sources=sources, others=self.others)
         paths = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
         variables = {ARM_VARIABLE: arm.to_json(), "PYTHONUNBUFFERED": "1", "PYTHONPATH": paths}
         try:

@@ -39,7 +39,7 @@ def parse_assignments(assignments: Iterable[str]) -> Keys:
     return keys
 
 
-def settings_from(keys: Keys, seed: int) -> ScriptSettings:
+def settings_from(keys: Keys, seed: int, updates: int | None) -> ScriptSettings:
     """Check the keys, and return the settings for a script's ``Run``. Unset keys keep the script's own values."""
     for key in keys:
         if key == "seed" or not is_known(key, FIELDS):
@@ -51,10 +51,12 @@ def settings_from(keys: Keys, seed: int) -> ScriptSettings:
     checked = build(_Schema, keys | {"seed": seed})
     check_ranges(checked, PRECISION_LIMITS, keys)
     plan = checked.precision.model_dump(include=set(PLAN_KEYS))
+    checked.precision.plan.over(updates)  # raises if a switch is at a fraction of an unknown length
     return ScriptSettings(
         seed=checked.seed,
         precision=plan.pop("mode"),
         **plan,
+        updates=updates,
         scaler=checked.precision.model_dump(include=set(SCALER_KEYS), exclude_unset=True),
         nudge=checked.train.nudge,
         moments=keys.get("optimizer.moments"),
@@ -67,4 +69,5 @@ def setup_of(settings: ScriptSettings, name: str) -> Setup:
     keys: Keys = {"script": name, "precision.mode": settings.precision, "train.nudge": settings.nudge}
     keys |= flatten({"layers": plan.pop("layers"), **settings.scaler, **plan}, "precision.")
     keys |= {"optimizer.moments": settings.moments, ARGS: settings.args or None, "script.sweep": settings.swept}
-    return Setup(settings.seed, settings.plan, keys, {"script"}, is_control=bool(settings.nudge), is_script=True)
+    kind = {"is_control": bool(settings.nudge), "is_script": True}
+    return Setup(settings.seed, settings.plan, keys, {"script"}, **kind, updates=settings.updates)

@@ -21,6 +21,7 @@ from fpharness.compare.script.job import ScriptJob, fault_of
 from fpharness.compare.script.records import READER, record_of
 from fpharness.compare.script.settings import FIELDS, parse_assignments, settings_from
 from fpharness.compare.verdicts.objections import objection_to
+from fpharness.compare.verdicts.statistics import LEAST_SEEDS
 from fpharness.errors import InputError
 from fpharness.keys import Keys, merge, parse_toml, to_toml
 from fpharness.run.files.folder import RunFolder, fresh_path
@@ -51,6 +52,7 @@ class ScriptSource:
         if not stored:
             folder.refuse_if_taken(name)
         self._script = _script_plan(stored.script if stored else None, command, changes, trust_code)
+        _check_length(self._script.command, draft)
         self._outdated = _outdated_runs(self._script, draft)
         self._arms: dict[str, Arm] = {}
         self.draft = replace(
@@ -64,7 +66,10 @@ class ScriptSource:
         draft, stored = self.draft, self.draft.stored
         self._arms = {arm.label: arm for arm in arms}
         settings = [self._settings_of(arm, draft.first_seed) for arm in arms]
-        if stored and draft.plan.seeds <= stored.seeds and set(draft.plan.modes) <= set(stored.modes):
+        no_more_arms = (
+            stored and set(draft.plan.modes) <= set(stored.modes) and (stored.horizon or not draft.plan.horizon)
+        )
+        if stored and no_more_arms and draft.plan.seeds <= stored.seeds:
             return {}
         # The plan asks for new runs. Refuse those before it is saved, so that a refusal leaves the folder as it was.
         if draft.missing_consent:
@@ -86,6 +91,9 @@ class ScriptSource:
     def job(self, label: str, seed: int, run: RunFolder, loss_only: bool) -> Job:
         arm, sweep = self._arms[label], self.draft.plan.sweep
         values = {"out": str(run.own_files_path.absolute()), "seed": str(seed)}
+        settings = self._settings_of(arm, seed)
+        if settings.updates:
+            values["updates"] = str(settings.updates)
         if sweep and arm.swept_value:
             values[sweep.key] = arm.swept_value
         return ScriptJob(
@@ -95,10 +103,20 @@ class ScriptSource:
             updates=0,
             command=fill_placeholders(self._command_of(arm), values),
             directory=self._script.directory,
-            settings=self._settings_of(arm, seed),
+            settings=settings,
             sources=list(self._script.sources),
             is_baseline=label == next(iter(self._arms)),
+            others={} if loss_only else self._others_for(label, seed),
         )
+
+    def _others_for(self, label: str, seed: int) -> dict[str, ScriptSettings]:
+        """Return the arms for which this run measures the trend. The baseline's first few seeds do that."""
+        baseline, *labels = self.draft.plan.modes
+        if label != baseline or seed >= self.draft.first_seed + LEAST_SEEDS:
+            return {}
+        own = self._settings_of(self._arms[label], seed).plan
+        settings = {other: self._settings_of(self._arms[other], seed) for other in labels}
+        return {other: each for other, each in settings.items() if each.plan != own and not each.plan.mode.cast}
 
     def estimate(self, jobs: Sequence[Job], devices: Sequence[str]) -> str:
         return "Each run's output goes to a log beside its folder. The first will show how long they take."
@@ -114,7 +132,7 @@ class ScriptSource:
         command, swept = self._command_of(arm), None
         if sweep := self.draft.plan.sweep:
             placeholder, assignment = f"{{{sweep.key}}}", f"{sweep.key}={arm.swept_value}"
-            if sweep.key in ("out", "seed"):
+            if sweep.key in ("out", "seed") or (sweep.key == "updates" and self.draft.plan.updates):
                 raise InputError(f"{sweep.key} cannot be swept, since the comparison fills in {placeholder} itself.")
             if any(placeholder in word for word in command):
                 swept = assignment
@@ -125,7 +143,8 @@ class ScriptSource:
         shared = parse_toml(self._script.keys, "The comparison's plan")
         with arm.named_in_errors():
             own = protect_baseline(arm, self.draft.arms[0], shared).keys
-            settings = settings_from(merge(shared, {key: own[key] for key in own if key != ARGS}), seed)
+            keys = merge(shared, {key: own[key] for key in own if key != ARGS})
+            settings = settings_from(keys, seed, arm.updates or self.draft.plan.updates)
         return settings.model_copy(update={"args": masked_words(args_of(arm.keys)) or None, "swept": swept})
 
     def _missing_consent(self, draft: Draft, command_was_typed: bool, trust_code: bool) -> str | None:
@@ -146,6 +165,19 @@ class ScriptSource:
         return None
 
 
+def _check_length(command: Sequence[str], draft: Draft) -> None:
+    """Raise unless ``--updates`` and the placeholder that passes it to the script are given together."""
+    plan, words = draft.plan, [*command, *(word for arm in draft.arms for word in args_of(arm.keys))]
+    has_placeholder = any("{updates}" in word for word in words) and not (plan.sweep and plan.sweep.key == "updates")
+    if (plan.updates or plan.horizon) and not has_placeholder:
+        raise InputError(
+            f"{'--horizon' if plan.horizon else '--updates'} needs to set the script's length. Put {{updates}} into "
+            "the command where that belongs, as in --steps {updates}, and let the learning rate's schedule end there."
+        )
+    if has_placeholder and not plan.updates:
+        raise InputError("The command has {updates} in it, so give that length with --updates, as in --updates 1000.")
+
+
 def _arguments_from_a_folder(draft: Draft) -> list[str]:
     """Return the arguments that the arms and the sweep would add to the command, and that the user did not give."""
     words = [word for arm in draft.arms if not arm.is_users_own_file for word in args_of(arm.keys)]
@@ -160,7 +192,7 @@ def _script_plan(stored: ScriptPlan | None, command: list[str] | None, changes: 
     keys = {"seed": stored.seed} | parse_toml(stored.keys, "The comparison's plan") if stored else {}
     keys |= changes
     first_seed = keys.pop("seed", 1)
-    seed = settings_from(keys, first_seed).seed
+    seed = settings_from({}, first_seed, None).seed
     if command:
         directory = str(Path.cwd())
         sources = _hash_sources(command, directory)
@@ -185,6 +217,7 @@ def _outdated_runs(script: ScriptPlan, draft: Draft) -> list[RunFolder]:
     if stored.command == masked_words(script.command):  # the user has typed the secrets that the folder masks
         del names["command"]
     changes = [name for field, name in names.items() if getattr(stored, field) != getattr(script, field)]
+    changes += ["--updates"] if draft.stored.updates != draft.plan.updates else []
     if not changes:
         return []
     runs = [RunFolder.open_any(path.parent) for path in draft.folder.path.glob("*-seed*/run.json")]

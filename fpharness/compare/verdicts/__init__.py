@@ -13,5 +13,6 @@ The *margin* is the largest rise in held-out loss that the user accepts. Each ot
    short, the verdict is withheld, and the cause and the remedy take its place.
 
 ``bleu.py`` gives a second verdict by BLEU, and ``speed_and_memory.py`` says what the arm saves. Neither changes the
-verdict on the loss. ``compare/results/metrics.py`` calls all of these, and builds ``comparison.json``.
+verdict on the loss, and nor does ``trend.py``, which says whether the gap is still growing. For a longer run than was
+made, see ``compare/forecast``. ``compare/results/metrics.py`` calls all of these, and builds ``comparison.json``.
 """

@@ -13,7 +13,7 @@ from fpharness.advice.limits import MOST_SEEDS
 from fpharness.advice.terms import BY_BATCH, NATS, Terms, perplexity_of
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.records import Groups, RunRecord, paired
-from fpharness.compare.results.result import HeldOutLoss, LossMetrics
+from fpharness.compare.results.result import HeldOutLoss, LossInFP32, LossMetrics
 from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts import statistics
 from fpharness.compare.verdicts.objections import Objection, objection_to
@@ -104,15 +104,25 @@ def _why_no_interval(difference: LossDifference, terms: Terms) -> str:
     return f"{opening} {seeds} cannot show how much runs vary. A verdict needs at least three: use --seeds 3."
 
 
-def _training_or_inference(in_fp32: LossMetrics | None, margin: float, terms: Terms) -> str:
-    if in_fp32 is None or in_fp32.difference is None or in_fp32.high is None or in_fp32.low is None:
+def _judge_in_fp32(
+    baseline: Sequence[ExampleLosses], arm: Sequence[ExampleLosses], margin: float, terms: Terms
+) -> LossInFP32 | None:
+    if not (measured := _subtract(baseline, arm, "in_fp32", terms)):
+        return None
+    low, high = measured[0].low, measured[0].high
+    verdict = "inconclusive" if low is None or high is None else verdict_of(low, high, margin)
+    return LossInFP32(**measured[0].model_dump(), verdict=verdict)
+
+
+def _training_or_inference(in_fp32: LossInFP32 | None, terms: Terms) -> str:
+    if in_fp32 is None or in_fp32.difference is None or in_fp32.low is None:
         return ""
     opening = f" With its weights run in FP32, the difference is {terms.number(in_fp32.difference)}"
     return {
         "no_worse": f"{opening}, which is within the margin. So it trained well, and any harm is done at inference.",
         "worse": f"{opening}, which is still beyond the margin, so harm was done in training.",
         "inconclusive": f"{opening}.",
-    }[verdict_of(in_fp32.low, in_fp32.high, margin)]
+    }[str(in_fp32.verdict)]
 
 
 def _how_to_settle(difference: LossDifference, seeds_needed: int | None, terms: Terms) -> str:
@@ -134,7 +144,7 @@ def judge_losses(
     baseline: Sequence[ExampleLosses], arm: Sequence[ExampleLosses], margin: float, terms: Terms = NATS
 ) -> HeldOutLoss:
     """Return the verdict that the numbers give. Both arguments hold the same seeds, in the same order."""
-    in_fp32, _ = _subtract(baseline, arm, "in_fp32", terms) or (None, None)
+    in_fp32 = _judge_in_fp32(baseline, arm, margin, terms)
     if not (measured := _subtract(baseline, arm, "own_precision", terms)):
         if math.isfinite(_mean_loss(arm)):
             return without_interval("inconclusive", "The baseline's loss on the validation set is not finite.")
@@ -148,7 +158,7 @@ def judge_losses(
     else:
         verdict = verdict_of(metrics.low, metrics.high, margin)
         reason = describe_interval(mean, metrics.low, metrics.high, margin, terms)
-        reason += "" if verdict == "no_worse" else _training_or_inference(in_fp32, margin, terms)
+        reason += "" if verdict == "no_worse" else _training_or_inference(in_fp32, terms)
         if verdict == "inconclusive":
             room = abs(margin - mean)
             seeds_needed = statistics.seeds_to_settle(difference.half_width, room, difference.seeds, MOST_SEEDS)
@@ -234,7 +244,7 @@ class HeldOut:
     def _baseline_loss(self) -> HeldOutLoss:
         if (losses := self._read_losses(self._comparable[self._baseline])) is None:
             return without_interval("baseline", IS_BASELINE)
-        in_fp32 = LossMetrics(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
+        in_fp32 = LossInFP32(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
         loss = without_interval("baseline", IS_BASELINE, _mean_loss(losses), self.terms)
         return loss.model_copy(update={"in_fp32": in_fp32})
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from fpharness.advice.terms import percent
 from fpharness.compare.folder import ComparisonFolder
-from fpharness.compare.results.pairing import changes_from
+from fpharness.compare.results.pairing import BRANCH, SWITCH_AT, changes_from
 from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, paired
 from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts.one_experiment import Problems, one_experiment
@@ -23,7 +23,9 @@ from fpharness.run.files.evidence import Weights
 
 _MIN_WEIGHT_SHARE = 0.5  # of the weight FLOPs that the plan puts in the format
 _MIN_COVERAGE = 0.05  # of all matmul FLOPs
-_PLAN_KEYS = ("precision.mode", "precision.layers", "precision.target")  # the other precision keys set the loss scale
+_LENGTH_TOLERANCE = 0.05
+# The other precision keys set the loss scale.
+_PLAN_KEYS = ("precision.mode", "precision.layers", "precision.target", "precision.switch")
 _USE_OWN_FOLDER = (
     "Keep each run's checkpoints in a folder of its own: under compare, put {out} into the command, as in "
     "--output-dir {out}."
@@ -52,8 +54,9 @@ def objection_to(label: str, groups: Groups) -> Objection | None:
         (_own_weights([*baseline, *arm], all_runs), False, True),
         (one_experiment(baseline, arm, all_runs), False, True),
         (_score_is_a_loss(baseline), False, True),
-        (_format_ran(baseline, is_baseline=True), False, True),
-        (_format_ran(arm, is_baseline=False), True, True),
+        (_length_as_told([*baseline, *arm]), False, True),
+        (_format_ran(baseline, "the baseline's", 0), False, True),
+        (_format_ran(arm, "its", _MIN_COVERAGE * (1 - SWITCH_AT if BRANCH in label else 1)), True, True),
         (_change_took_effect(baseline, arm), True, not only_loss_scale),
         (_no_hidden_overflow([*baseline, *arm]), True, False),
         (_no_seed_missing(baseline_runs, arm_runs), True, False),
@@ -151,8 +154,17 @@ def _score_is_a_loss(baseline: Sequence[RunRecord]) -> Problems:
     }[failed[0].perturbed_score]
 
 
-def _format_ran(records: Sequence[RunRecord], is_baseline: bool) -> Problems:
-    whose = "the baseline's" if is_baseline else "its"
+def _length_as_told(records: Sequence[RunRecord]) -> Problems:
+    for record in records:
+        told, scored_at = record.setup.updates, record.scored_at
+        if told and scored_at and min(abs(count - told) for count in scored_at) > 1 + told * _LENGTH_TOLERANCE:
+            yield (
+                f"{record.name} was told to make {told:,} updates, and was scored after {scored_at.update:,}",
+                "Make {updates} set the number of optimizer steps, and call run.validate after the last one.",
+            )
+
+
+def _format_ran(records: Sequence[RunRecord], whose: str, min_coverage: float) -> Problems:
     for record in records:
         if not (evidence := record.evidence):
             if _quantized_nothing(record):
@@ -168,7 +180,7 @@ def _format_ran(records: Sequence[RunRecord], is_baseline: bool) -> Problems:
                 "forward pass, put it inside `with wrapper.compute():`. Convolutions and GRUs are never quantized: to "
                 "judge only the other layers, keep these in amp-bf16 with --layer.",
             )
-        if not is_baseline and is_low_precision([record]) and coverage.share < _MIN_COVERAGE:
+        if is_low_precision([record]) and coverage.share < min_coverage:
             yield (
                 f"{_small_share(coverage.share)} of its matmul FLOPs ran in its format",
                 "That is too little to say anything about the format. Run more of the model's layers in it.",

@@ -6,6 +6,7 @@ from contextlib import suppress
 import torch
 
 from fpharness.compare.jobs import Job
+from fpharness.compare.results.pairing import SWITCH_AT
 from fpharness.durations import rough_time
 from fpharness.errors import RunError
 from fpharness.machine.memory import explaining_memory
@@ -20,9 +21,14 @@ from fpharness.translation.training.strategies import DataParallel
 from fpharness.translation.training.trainer import Trainer
 
 
+def _updates_left(job: Job) -> int:
+    shared = round(SWITCH_AT * job.updates) if isinstance(job, TrainingJob) and job.trunk else 0
+    return max(0, job.updates - max(shared, last_update(job.run.events_path)))
+
+
 def expected_cost(recipe: Recipe, data: TrainingData, device: torch.device, jobs: Sequence[Job], devices: int) -> str:
     """Return a sentence on the cost of the jobs, assuming that they share the ``devices`` evenly."""
-    updates = sum(max(0, job.updates - last_update(job.run.events_path)) for job in jobs)
+    updates = sum(map(_updates_left, jobs))
     with suppress(RunError), explaining_memory(""):  # a model that needs sharding does not fit into this process
         trainer = Trainer(recipe, data, DataParallel(World(device)))
         with_weights = sum(isinstance(job, TrainingJob) and job.keeps_weights for job in jobs)

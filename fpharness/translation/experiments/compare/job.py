@@ -1,6 +1,7 @@
 """One run of ``fpharness train`` in a comparison."""
 
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -9,20 +10,44 @@ from pathlib import Path
 from typing import IO
 
 from fpharness.compare.jobs import Job, Outcome
+from fpharness.compare.results.pairing import SWITCH_AT
 from fpharness.compare.verdicts.held_out import last_loss
 from fpharness.machine.launch import start_child
-from fpharness.storage import remove
+from fpharness.observer import SILENT
+from fpharness.run.files.example_losses import FOLDER
+from fpharness.run.files.folder import RunFolder
+from fpharness.storage import atomically, remove
 from fpharness.translation.experiments.records import record_of
+from fpharness.translation.stored.checkpoints import Checkpoints
 
 # The exit statuses of `train`.
 _MACHINE_FAILED = 1  # as for a full disk
 _DIVERGED = 3
 
 
+def _branch_off(trunk: RunFolder, branch: RunFolder, update: int) -> None:
+    """Make ``branch`` a copy of the finished ``trunk`` as it was at ``update``, if it has kept that checkpoint.
+
+    Resuming the copy gives exactly the run that training from the start would, in a fifth of the time.
+    """
+    checkpoint = Checkpoints(trunk, SILENT).by_update().get(update)
+    if checkpoint and trunk.summary_path.exists():
+        later = trunk.checkpoints_path, trunk.summary_path, trunk.evidence_path, trunk.tensorboard_path
+        ignored = shutil.ignore_patterns(*(path.name for path in later), "*.hyp", ".lock", FOLDER)
+        with atomically(branch.path) as draft:
+            shutil.copytree(
+                trunk.path,
+                draft,
+                ignore=lambda folder, names: ignored(folder, names) if Path(folder) == trunk.path else (),
+            )
+            shutil.copytree(checkpoint, draft / checkpoint.relative_to(trunk.path))
+
+
 @dataclass(frozen=True)
 class TrainingJob(Job):
     arguments: Sequence[str]
     keeps_weights: bool
+    trunk: RunFolder | None = None  # the run that this one follows until its switch
 
     @property
     def done(self) -> bool:
@@ -37,6 +62,8 @@ class TrainingJob(Job):
         paths = filter(None, (str(Path(sys.path[0]).absolute()), os.environ.get("PYTHONPATH")))
         environment = environment | {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)}
         arguments = ["train", "--out", str(self.run.path.absolute()), "--device", device]
+        if self.trunk and not self.run.path.exists():
+            _branch_off(self.trunk, self.run, round(SWITCH_AT * self.updates))
         if self.resumes:
             arguments.append("--resume")
         return start_child([*arguments, *self.arguments], environment, log)

@@ -79,7 +79,8 @@ def observe_update(
 def _against_fp32(arm: Prepared, device: torch.device, weights: Tensors, scale: float) -> BatchMetrics | None:
     """Compare the arm's precision at loss scale ``scale`` with FP32, on the same weights and dropout masks."""
     reference = observe_update(changed(arm.recipe, ALL_FP32), arm.data, device, weights, 1)
-    if reference is None or (seen := observe_update(arm.recipe, arm.data, device, weights, scale)) is None:
+    recipe = arm.recipe.in_phase(-1)  # its final loss scale is from that phase
+    if reference is None or (seen := observe_update(recipe, arm.data, device, weights, scale)) is None:
         return None
     exact, (gradient, held) = reference[0], seen
     return BatchMetrics(

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from fpharness.compare.arms import Arm
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.plan import ComparisonPlan
-from fpharness.compare.results.pairing import changes_from
+from fpharness.compare.results.pairing import SWITCH_AT, changes_from
 from fpharness.errors import InputError
 from fpharness.keys import Keys
 from fpharness.observer import SILENT, Observer
 from fpharness.precision.planning import plan_for
 from fpharness.run.files.folder import RunFolder
+from fpharness.run.files.format_costs import EARLY
 from fpharness.translation.data.checks.missing_characters import count_missing
 from fpharness.translation.data.corpus import Corpus, load_corpus
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
@@ -37,11 +38,19 @@ _SPLIT_NAMES = {"val": "validation", "test": "test"}
 class Prepared:
     recipe: Recipe  # as the arm's jobs get it
     data: TrainingData
+    trunk: str | None = None
+
+
+def keys_for_length(recipe: Recipe, updates: int) -> Keys:
+    """Return the keys that make the recipe train for this many updates, with a schedule that ends there."""
+    keys: Keys = {"train.max_updates": updates, "schedule.updates": None}
+    return keys | ({"schedule.warmup": updates // 4} if (recipe.schedule.warmup or 0) > updates // 4 else {})
 
 
 def apply_arm(arm: Arm, shared: Recipe) -> Recipe:
     with arm.named_in_errors():
         recipe = changed(shared, arm.keys)
+        recipe = changed(recipe, keys_for_length(recipe, arm.updates)) if arm.updates else recipe
         if recipe.seed != shared.seed:
             raise InputError("An arm cannot set seed, because all arms share their seeds. Use --seed.")
         if not recipe.train.evaluate:
@@ -151,5 +160,13 @@ def prepare_arms(
             recipe = recipes[arm.label]
             data[arm.label] = _data_for_arm(recipe, first)
             plan_for(model_for(recipe, data[arm.label].tokenizer), recipe.precision.plan)  # checks the layer patterns
-    shortest = min(each.planned_updates for each in data.values())
-    return {label: Prepared(_with_shared_update(recipes[label], each, shortest), each) for label, each in data.items()}
+    shortest = min(data[arm.label].planned_updates for arm in arms if not arm.updates)
+    prepared, trunks = {}, {arm.trunk for arm in arms}
+    for arm in arms:
+        recipe = _with_shared_update(recipes[arm.label], data[arm.label], arm.updates or shortest)
+        # The baseline keeps one checkpoint for measuring the trend, and one from which branches can start.
+        fractions = (EARLY, SWITCH_AT) if arm is arms[0] else (SWITCH_AT,) if arm.label in trunks else ()
+        if kept := sorted({round(fraction * data[arm.label].planned_updates) for fraction in fractions} - {0}):
+            recipe = changed(recipe, {"train.keep_updates": [*recipe.train.keep_updates, *kept]})
+        prepared[arm.label] = Prepared(recipe, data[arm.label], arm.trunk)
+    return prepared

@@ -4,10 +4,7 @@ A verdict needs every run's per-sentence losses at one update that all the runs 
 file is damaged, or if it comes from a release that kept none.
 """
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 
@@ -24,21 +21,13 @@ from fpharness.translation.training.evaluation import sentence_losses
 from fpharness.translation.training.feed import TrainingData
 
 
-def _checkpoints_of(record: RunRecord) -> dict[int, Path]:
-    """Return the run's checkpoints by update. They are not checked for damage until they are loaded."""
-    found = {}
-    for state in sorted(record.run.checkpoints_path.glob("attempt-*/state.json")):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            found[int(json.loads(state.read_bytes())["progress"]["update"])] = state.parent
-    return found
-
-
 class Rescorer:
     """Rescoring builds each run's model, which can run code from the folder. The caller must check for trust first."""
 
     def __init__(self, groups: Groups, folder: ComparisonFolder, observer: Observer) -> None:
         self._groups, self._folder, self._observer = groups, folder, observer
-        self._checkpoints = {record: _checkpoints_of(record) for records in groups.values() for record in records}
+        records = (record for arm in groups.values() for record in arm)
+        self._checkpoints = {record: Checkpoints(record.run, observer).by_update() for record in records}
 
     def scorable_updates(self, record: RunRecord) -> set[int]:
         """Return the updates for which the run has losses or a checkpoint."""

@@ -15,15 +15,22 @@ from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.pairing import changes_from, explain_unpaired, why_unpaired
 from fpharness.errors import InputError
 from fpharness.kernels.backends.hardware import check_device
-from fpharness.keys import to_toml
+from fpharness.keys import Keys, to_toml
 from fpharness.machine.devices import choose_device
-from fpharness.observer import Observer
+from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder, fresh_path
 from fpharness.storage import write_file
 from fpharness.translation.experiments.compare.estimate import expected_cost
+from fpharness.translation.experiments.compare.format_costs import measure_format_costs
 from fpharness.translation.experiments.compare.job import TrainingJob
 from fpharness.translation.experiments.compare.one_batch import measure_arms
-from fpharness.translation.experiments.compare.preparation import Prepared, apply_arm, prepare_arms, recipe_for_arm
+from fpharness.translation.experiments.compare.preparation import (
+    Prepared,
+    apply_arm,
+    keys_for_length,
+    prepare_arms,
+    recipe_for_arm,
+)
 from fpharness.translation.experiments.compare.rescoring import Rescorer
 from fpharness.translation.experiments.records import COMPARE_DEFAULTS, READER, comparison_recipe, setup_of
 from fpharness.translation.recipe.files import (
@@ -74,9 +81,11 @@ class RecipeSource:
         unsupported = self._check_machine(recipes)
         arms = [arm for arm in arms if arm.label not in unsupported]
         plan = self.draft.plan.model_copy(update={"corpus": self._corpus_hashes})
-        self._prepared = prepare_arms(arms, recipes, plan, self._folder, self._observer)
+        observer = SILENT if self._prepared else self._observer  # the corpus has been described already
+        self._prepared = prepare_arms(arms, recipes, plan, self._folder, observer)
         self._corpus_hashes = self._corpus_hashes or self._prepared[arms[0].label].data.corpus.hashes()
-        self._note_unpaired_arms()
+        if not any(arm.updates for arm in arms):
+            self._note_unpaired_arms()
         return unsupported
 
     def save(self, plan: ComparisonPlan) -> None:
@@ -92,9 +101,10 @@ class RecipeSource:
         arguments += ["--nproc", str(plan.nproc)]
         if self.needs_trust:
             arguments.append("--trust-code")
-        if loss_only:
+        if loss_only or label not in plan.modes:
             arguments += ["--set", "train.final_test=false"]
-        return TrainingJob(label, seed, run, arm.data.planned_updates, arguments, keeps_weights=not loss_only)
+        trunk = self._folder.run(arm.trunk, seed) if arm.trunk else None
+        return TrainingJob(label, seed, run, arm.data.planned_updates, arguments, not loss_only, trunk)
 
     def estimate(self, jobs: Sequence[Job], devices: Sequence[str]) -> str:
         baseline = next(iter(self._prepared.values()))
@@ -104,9 +114,11 @@ class RecipeSource:
         return sentence
 
     def measure(self, compared: ComparedRuns) -> ComparedRuns:
+        arms = {label: arm for label, arm in self._prepared.items() if label in compared.groups}
         rescorer = Rescorer(compared.groups, self._folder, self._observer)
-        rescorer.rescore({label: arm.data for label, arm in self._prepared.items()}, self._device)
-        measured = measure_arms(compared.groups, self._prepared, self._device, self._observer)
+        rescorer.rescore({label: arm.data for label, arm in arms.items()}, self._device)
+        measure_format_costs(next(iter(compared.groups.values())), arms, self._folder, self._device)
+        measured = measure_arms(compared.groups, arms, self._device, self._observer)
         return replace(compared, in_store=rescorer.scorable_updates, measured=measured)
 
     def _with_swept_key(self, arm: Arm) -> Arm:
@@ -157,15 +169,23 @@ class RecipeSource:
 
 def _shared_recipe(request: Request, draft: Draft) -> Recipe:
     """Return the recipe that all arms start from. Raise unless the folder is empty or compares that same recipe."""
+
+    def as_asked(recipe: Recipe, defaults: Keys) -> Recipe:
+        if (updates := draft.options.updates) is None:
+            return changed(recipe, defaults | request.changes)
+        if any(request.changes.get(f"train.{key}") for key in ("epochs", "max_updates")):
+            raise InputError("--updates sets the length of the runs. Leave out --epochs and train.max_updates.")
+        return changed(recipe, defaults | keys_for_length(recipe, updates) | request.changes)
+
     if draft.stored is None:
-        recipe = changed(new_recipe(request), COMPARE_DEFAULTS | request.changes)
+        recipe = as_asked(new_recipe(request), COMPARE_DEFAULTS)
         draft.folder.refuse_if_taken(draft.plan.name, to_toml(keys_of(recipe)))
         return recipe
     stored = comparison_recipe(draft.folder, draft.stored)
     if request.recipe is None:
-        recipe = changed(stored, request.changes)
+        recipe = as_asked(stored, {})
     else:
-        recipe = changed(new_recipe(request), COMPARE_DEFAULTS | {MASKS: stored.train.dropout_masks} | request.changes)
+        recipe = as_asked(new_recipe(request), COMPARE_DEFAULTS | {MASKS: stored.train.dropout_masks})
     for key, change in differences(stored, recipe).items():
         if key not in CORPUS_PATH_KEYS:  # the corpus may have moved, and its hashes are checked later
             raise InputError(

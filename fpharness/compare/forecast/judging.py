@@ -1,0 +1,206 @@
+"""Turning the runs of a forecast into each arm's gap at the horizon, its verdict and its cost."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fpharness.compare.folder import ComparisonFolder
+from fpharness.compare.forecast.extrapolation import Estimate, Growth, Interval, LossCurve, whole_gap
+from fpharness.compare.forecast.runs import (
+    MOST_REACH,
+    USUAL_REACH,
+    branch_label,
+    lengths_of,
+    uses_branches,
+    whole_label,
+)
+from fpharness.compare.plan import ComparisonPlan
+from fpharness.compare.results.records import Groups, RunRecord
+from fpharness.compare.results.result import Forecast, GapAt, HeldOutLoss
+from fpharness.compare.results.scope import starting_point
+from fpharness.compare.results.traits import traits_of
+from fpharness.compare.verdicts.held_out import HeldOut, last_loss
+from fpharness.compare.verdicts.statistics import ALPHA, LEAST_SEEDS, half_width, t_quantile, verdict_of
+from fpharness.compare.verdicts.trend import growth_exponent
+from fpharness.kernels.counting.counter import format_of
+
+_LEAST_BRANCH_SEEDS, _SEEDS_TO_GIVE_UP = 2, 20
+_PATH_POINTS = 13
+_ONE_SIGMA = 0.16  # the probability beyond one standard deviation of a normal distribution
+# A well-trained small model loses up to about this share of its loss, times 4^-m, to a format with m mantissa bits.
+_TRAINED_SENSITIVITY = 0.5
+_BARELY_FELT = 0.05  # a gap below this share of that comes from a model that may not have learned much yet
+_EARLY_UPDATES = 2000  # but only in a run that is shorter than this
+_STILL_FALLING = 0.01  # as a share of the loss
+_LONGER = 4  # when the runs are too short, we suggest this many times their length
+
+
+class _NoForecastError(Exception):
+    def __init__(self, cause: str, remedy: str, verdict: str = "inconclusive") -> None:
+        self.cause, self.remedy, self.verdict = cause, remedy, verdict
+
+
+def can_be_forecast(whole: HeldOutLoss) -> bool:
+    return whole.difference is not None and not whole.withheld
+
+
+def _point(updates: int, gap: Interval) -> GapAt:
+    return GapAt(updates=updates, difference=gap.mean, low=gap.low, high=gap.high)
+
+
+def _trained_gap(record: RunRecord, loss: float) -> float:
+    """Return the largest gap that we would expect of the run's quantized formats, once the model is well trained."""
+    shares = record.evidence.coverage.formats if record.evidence else {}
+    bits = {format_of(mode): mode.roles.weights.mantissa_bits for mode in record.setup.plan.modes if mode.operands}
+    return _TRAINED_SENSITIVITY * abs(loss) * sum(shares.get(name, 1) * 4.0 ** -bits[name] for name in bits)
+
+
+def _has_begun_to_learn(baseline: Sequence[RunRecord], curve: LossCurve) -> bool:
+    """Return False if the training loss has hardly fallen, or has fallen a little and is still gathering speed."""
+    if starting_point(baseline):  # its loss fell before these runs began
+        return True
+    first, last = np.mean([(r.history.loss[0] / r.history.updates[0], r.loss_curve[-1]) for r in baseline], axis=0)
+    speeding_up = curve.fall > 1.5 * (curve.quarter - curve.half) > 0
+    return not first - last < abs(first) * (0.2 if speeding_up else _STILL_FALLING)
+
+
+class Forecaster:
+    """``groups`` has the comparison's own runs, and ``added`` those that were made for the forecast."""
+
+    def __init__(
+        self, plan: ComparisonPlan, groups: Groups, added: Groups, folder: ComparisonFolder | None, margin: float
+    ) -> None:
+        self._plan, self._groups, self._folder, self._margin = plan, groups, folder, margin
+        self._runs, self._baseline = {**groups, **added}, next(iter(groups))
+        self._horizon, self._updates = plan.horizon or 1, plan.updates or 1
+        self._terms = traits_of(*groups.values()).terms
+
+    def of(self, label: str, whole: HeldOutLoss, noise: bool = True) -> Forecast:
+        """Return the arm's forecast. ``whole`` is the verdict on its whole runs."""
+        try:
+            return self._forecast(label, whole, noise)
+        except _NoForecastError as error:
+            reason = f"There is no forecast, because {error.cause}. {error.remedy}".strip()
+            withheld = None if error.verdict == "diverged" else error.cause
+            nothing = dict.fromkeys(("difference", "low", "high"))
+            return Forecast(updates=self._horizon, **nothing, verdict=error.verdict, reason=reason, withheld=withheld)
+
+    def more_seeds_help(self, label: str, whole: HeldOutLoss) -> bool:
+        """Return True if only the noise of the seeds keeps the forecast from a verdict."""
+        if self._plan.seeds_of(label) >= _SEEDS_TO_GIVE_UP or self.of(label, whole).verdict != "inconclusive":
+            return False
+        return self.of(label, whole, noise=False).verdict != "inconclusive"
+
+    def _gaps(self, label: str, updates: int) -> list[float]:
+        """Return each seed's gap at that length, in the arm's branches if it has them."""
+        baseline = whole_label(self._baseline, updates, self._plan)
+        branching = uses_branches(label, self._groups)
+        arm = branch_label(label, updates) if branching else whole_label(label, updates, self._plan)
+        groups = {name: [record for record in self._runs.get(name, ()) if record.summary] for name in (baseline, arm)}
+        loss = HeldOut(groups, self._folder).of(arm, self._margin)
+        if loss.verdict == "diverged":
+            raise _NoForecastError(f"{arm} diverged", loss.reason, "diverged")
+        if loss.withheld:
+            raise _NoForecastError(loss.withheld, loss.reason.partition(f"{loss.withheld}. ")[2])
+        if not loss.by_seed:
+            raise _NoForecastError(f"{arm} has no result", "Continue the comparison, to make the missing runs.")
+        return loss.by_seed
+
+    def _loss_curve(self) -> LossCurve:
+        arms = (self._runs.get(whole_label(self._baseline, each, self._plan), ()) for each in lengths_of(self._plan))
+        losses = [{record.setup.seed: last_loss(record) for record in records} for records in arms]
+        seeds = [seed for seed in losses[0] if all(math.isfinite(each.get(seed, math.nan)) for each in losses)]
+        if not seeds:
+            raise _NoForecastError("the baseline's shorter runs have no result", "See their logs.")
+        return LossCurve(*(float(np.mean([each[seed] for seed in seeds])) for each in losses))
+
+    def _with_whole_runs(self, growth: Growth, label: str, whole: HeldOutLoss) -> Growth:
+        """Add to the branches' growth what the comparison's own runs show: their gap, and their trend."""
+        gaps = whole.by_seed or []
+        # A few seeds often understate their spread, so we widen it as a t interval would.
+        stderr = half_width(np.std(gaps, ddof=1), len(gaps), _ONE_SIGMA) if len(gaps) > 1 else math.inf
+        is_proven = whole.low is not None and whole.low > growth.full
+        start = whole_gap(
+            Estimate(growth.full, growth.stderr), Estimate(float(np.mean(gaps)), float(stderr)), is_proven
+        )
+        return replace(growth, whole=start, least_exponent=growth_exponent(label, self._groups, self._folder))
+
+    def _forecast(self, label: str, whole: HeldOutLoss, noise: bool) -> Forecast:
+        if whole.verdict == "diverged":
+            raise _NoForecastError("it diverged in the short runs", "", "diverged")
+        if not can_be_forecast(whole):
+            raise _NoForecastError(whole.withheld or "its short runs have no result", "")
+        record, (_, *lengths) = self._groups[label][0], lengths_of(self._plan)
+        if isinstance(record.setup.settings.get("precision.switch_at"), int):
+            raise _NoForecastError("it switches at a fixed update", "Give precision.switch_at as a fraction.")
+        gaps, curve = [self._gaps(label, updates) for updates in lengths], self._loss_curve()
+        seeds, degrees = min(map(len, gaps)), sum(len(each) - 1 for each in gaps)
+        stderr = math.sqrt(np.mean([np.var(each, ddof=1) / len(each) for each in gaps])) if seeds > 1 else 0.0
+        growth = Growth(float(np.mean(gaps[0])), float(np.mean(gaps[1])), stderr)
+        if branching := uses_branches(label, self._groups):
+            growth = self._with_whole_runs(growth, label, whole)
+        quantile = t_quantile(degrees, ALPHA) if noise and seeds > 1 else 0
+        baseline = [each for each in self._groups[self._baseline] if each.finished]
+        trained_gap = _trained_gap(record, curve.full)
+        is_early = self._updates < _EARLY_UPDATES and not starting_point(baseline)
+        still_learning = curve.fall > _STILL_FALLING * abs(curve.full)
+        # Early on, the gap can stay tiny for a few doublings and then grow twentyfold, which no trend predicts.
+        barely_felt = is_early and still_learning and abs(growth.full) < _BARELY_FELT * trained_gap
+
+        def gap_at(updates: float) -> Interval:
+            doublings = math.log2(updates / self._updates)
+            gap = growth.after(doublings, curve, quantile)
+            return gap._replace(high=max(gap.high, trained_gap * (1 - 2**-doublings))) if barely_felt else gap
+
+        gap = gap_at(self._horizon)
+        verdict = verdict_of(gap.low, gap.high, self._margin)
+        longer = f"--updates {min(_LONGER * self._updates, self._horizon)} should do"
+        doubts = {
+            f"{self._horizon:,} updates is too far beyond the {self._updates:,} that were run; "
+            f"--updates {self._horizon // USUAL_REACH} would do": self._horizon > MOST_REACH * self._updates,
+            f"runs of {self._updates:,} updates have not yet begun to learn; {longer}": not _has_begun_to_learn(
+                baseline, curve
+            ),
+            f"runs of {self._updates:,} updates have not yet learned enough to feel its rounding; {longer}": (
+                barely_felt and verdict == "inconclusive"
+            ),
+            "there are too few seeds to show how much runs vary; --seeds 3 would do": (
+                noise and seeds < (_LEAST_BRANCH_SEEDS if branching else LEAST_SEEDS)
+            ),
+        }
+        withheld = next((cause for cause, holds in doubts.items() if holds), None)
+        ratio = curve.length_to_make_up(gap.mean, math.log2(self._horizon / self._updates))
+        path = np.geomspace(self._updates, self._horizon, _PATH_POINTS)
+        return Forecast(
+            **_point(self._horizon, gap).model_dump(),
+            verdict="inconclusive" if withheld else verdict,
+            reason=f"There is no verdict, because {withheld}." if withheld else self._describe(gap, ratio),
+            withheld=withheld,
+            from_branches=branching,
+            measured=[
+                GapAt(updates=updates, difference=float(np.mean(each)), low=min(each), high=max(each))
+                for updates, each in zip(lengths, gaps, strict=True)
+            ],
+            path=[_point(round(updates), gap_at(updates)) for updates in path],
+            extra_updates=None if ratio is None else round((ratio - 1) * self._horizon),
+            speedup_needed=ratio,
+        )
+
+    def _describe(self, gap: Interval, ratio: float | None) -> str:
+        number, horizon, verdict = self._terms.number, self._horizon, verdict_of(gap.low, gap.high, self._margin)
+        position = {"no_worse": "is within", "worse": "is beyond", "inconclusive": "crosses"}
+        text = (
+            f"At {horizon:,} updates, its gap is forecast to be {self._terms.with_unit(gap.mean)} "
+            f"({number(gap.low)} to {number(gap.high)}). That interval {position[verdict]} the margin."
+        )
+        if ratio is None:
+            return f"{text} The baseline's loss levels off, so more updates are not expected to make up for that."
+        if ratio < 1.005:
+            return f"{text} It should need under 1% more updates to reach the baseline's loss, so any speedup pays."
+        extra = float(f"{(ratio - 1) * horizon:.2g}")
+        return (
+            f"{text} It needs about {extra:,.0f} more updates to reach the baseline's loss, so it pays only if it is "
+            f"more than {ratio:.2f} times as fast."
+        )
