@@ -1,0 +1,126 @@
+"""Forecasts each arm's gap from an eighth of a run, and then measures it: `python -m benchmarks.forecast FOLDER`.
+
+The comparisons stay in the folder, so the benchmark can be stopped and continued. It takes two hours on one core.
+"""
+
+import csv
+import json
+import math
+import os
+import random
+import statistics
+import subprocess
+import sys
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fpharness.cli.output import say, say_table
+from fpharness.compare.forecast.extrapolation import Growth, LossCurve
+
+MODELS = Path(__file__).with_name("forecast_models")
+
+
+@dataclass(frozen=True)
+class Model:
+    updates: int
+    unseen: bool  # the forecast's constants were calibrated on the other models
+
+
+SUBJECTS = {
+    "gpt": Model(4800, unseen=False),
+    "transformer": Model(3200, unseen=False),
+    "llama": Model(4800, unseen=True),
+    "gnmt": Model(3200, unseen=True),
+}
+
+
+def _arguments(name: str, folder: Path, updates: str) -> list[str]:
+    """Return the arguments with which ``compare`` trains the model. A script gets ``updates`` in its command."""
+    arms = f"fp32,{'bf16,' * SUBJECTS[name].unseen}fp8,mxfp6,nvfp4,{MODELS / 'int4-moments.toml'}"
+    corpus = Path(os.environ["FPHARNESS_DATA"], "tatoeba", "deu-eng.zip")
+    if (recipe := MODELS / f"{name}.toml").exists():
+        return ["--precision", arms, str(recipe), "--train", str(corpus)]
+    if not (text := folder / "tatoeba.txt").exists():
+        lines = zipfile.ZipFile(corpus).read("deu.txt").splitlines(keepends=True)
+        random.Random(0).shuffle(lines)  # the corpus is sorted by length
+        text.write_bytes(b"".join(lines))
+    command = [sys.executable, str(MODELS / "language_model.py"), name, str(text), updates]
+    return ["--precision", arms, "--layer", "head=amp-bf16", "--", *command]
+
+
+def _compare(out: Path, arguments: list[str]) -> tuple[dict[str, Any], float]:
+    """Return the arms of a comparison, and the CPU seconds that it took. One that has finished is only read."""
+    if not (timing := out.with_suffix(".seconds")).exists():
+        before, command = os.times(), [sys.executable, "-m", "fpharness", "compare", "--out", str(out), *arguments]
+        subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        timing.write_text(str(sum(os.times()[2:4]) - sum(before[2:4])))
+    return json.loads((out / "comparison.json").read_bytes())["modes"], float(timing.read_text())
+
+
+def _rows_of(name: str, folder: Path) -> Iterator[list[str]]:
+    model = SUBJECTS[name]
+    seeds = ["--seeds", "3" if model.unseen else "2"]
+    whole, whole_seconds = _compare(folder / f"{name}-whole", [*seeds, *_arguments(name, folder, str(model.updates))])
+    lengths = ["--updates", str(model.updates // 8), "--horizon", str(model.updates)]
+    short, seconds = _compare(folder / f"{name}-forecast", [*seeds, *lengths, *_arguments(name, folder, "{updates}")])
+    for label in list(whole)[1:]:
+        forecast, measured = short[label]["forecast"], whole[label]["held_out_loss"]
+        gap, error = measured["difference"], abs(forecast["difference"] - measured["difference"])
+        yield [
+            f"{name}, {label}",
+            "{difference:+.4f} ({low:+.4f} to {high:+.4f})".format_map(forecast),
+            forecast["verdict"],
+            f"{gap:+.4f} ± {statistics.stdev(measured['by_seed']) / len(measured['by_seed']) ** 0.5:.4f}",
+            measured["verdict"],
+            "yes" if forecast["low"] <= gap <= forecast["high"] else "NO",
+            "yes" if error <= max(0.3 * abs(gap), 0.004) else "NO",
+            f"{seconds / whole_seconds:.0%}",
+        ]
+
+
+def published_errors(table: Path) -> dict[str, float]:
+    """Return the mean errors of forecasts for the longest runs of Quartet II (arXiv 2601.22813), from its shortest."""
+    losses = defaultdict[tuple[str, str], dict[int, float]](dict)
+    for row in csv.DictReader(table.read_text().splitlines()):
+        losses[row["recipe"], row["parameters"]][int(row["tokens"])] = float(row["final_loss"])
+    errors = defaultdict[str, list[float]](list)
+    for (recipe, size), arm in losses.items():
+        baseline = losses["baseline", size]
+        if recipe == "baseline" or len(lengths := sorted(arm.keys() & baseline.keys())) < 6:
+            continue
+        gaps, curve = (
+            [arm[each] - baseline[each] for each in lengths],
+            LossCurve(*map(baseline.__getitem__, lengths[:3])),
+        )
+        growth, doublings = Growth(gaps[1], gaps[2]), math.log2(lengths[-1] / lengths[2])
+        known_falls = (curve.full - baseline[lengths[-1]]) / curve.fall
+        forecasts = {
+            "with the baseline's final loss": growth.after(doublings, curve, falls=known_falls).mean,
+            "without it": growth.after(doublings, curve).mean,
+            "if the gap stayed as it is": gaps[2],
+        }
+        for method, gap in forecasts.items():
+            errors[method].append(abs(gap - gaps[-1]))
+    return {method: statistics.fmean(each) for method, each in errors.items()}
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("names", nargs=-1, type=click.Choice(list(SUBJECTS)))
+def main(folder: Path, names: tuple[str, ...]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    header = ["", "Forecast", "Its verdict", "Measured", "Its verdict", "Held", "Close", "CPU time"]
+    say_table([header, *(row for name in names or SUBJECTS for row in _rows_of(name, folder.absolute()))])
+    if (table := Path(os.environ["FPHARNESS_DATA"], "quartet2", "losses.csv")).exists():
+        for method, error in published_errors(table).items():
+            say(f"Mean error on the published table, {method}: {error:.4f}")
+
+
+if __name__ == "__main__":
+    main()
