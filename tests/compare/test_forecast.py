@@ -112,7 +112,7 @@ def test_a_script_is_forecast_from_branches_or_from_whole_runs(compare, cli):
 def test_runs_that_have_not_begun_to_learn_get_no_forecast_verdict(compare):
     compare("--precision fp32,bf16 --updates 20 --horizon 160 --seeds 2", "{updates} slow")
     forecast = modes_of("c")["bf16"]["forecast"]
-    assert forecast["verdict"] == "inconclusive" and "not yet begun to learn; --updates 80" in forecast["reason"]
+    assert forecast["verdict"] == "inconclusive" and "not yet begun to learn (try --updates 80)" in forecast["reason"]
 
 
 def test_settling_adds_the_seeds_that_a_forecast_lacks(compare):

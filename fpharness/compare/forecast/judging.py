@@ -26,7 +26,7 @@ from fpharness.compare.verdicts.statistics import ALPHA, LEAST_SEEDS, half_width
 from fpharness.compare.verdicts.trend import growth_exponent
 from fpharness.kernels.counting.counter import format_of
 
-_LEAST_BRANCH_SEEDS, _SEEDS_TO_GIVE_UP = 2, 20
+_SEEDS_TO_GIVE_UP = 20
 _PATH_POINTS = 13
 _ONE_SIGMA = 0.16  # the probability beyond one standard deviation of a normal distribution
 # A well-trained small model loses up to about this share of its loss, times 4^-m, to a format with m mantissa bits.
@@ -156,21 +156,9 @@ class Forecaster:
 
         gap = gap_at(self._horizon)
         verdict = verdict_of(gap.low, gap.high, self._margin)
-        longer = f"--updates {min(_LONGER * self._updates, self._horizon)} should do"
-        doubts = {
-            f"{self._horizon:,} updates is too far beyond the {self._updates:,} that were run; "
-            f"--updates {self._horizon // USUAL_REACH} would do": self._horizon > MOST_REACH * self._updates,
-            f"runs of {self._updates:,} updates have not yet begun to learn; {longer}": not _has_begun_to_learn(
-                baseline, curve
-            ),
-            f"runs of {self._updates:,} updates have not yet learned enough to feel its rounding; {longer}": (
-                barely_felt and verdict == "inconclusive"
-            ),
-            "there are too few seeds to show how much runs vary; --seeds 3 would do": (
-                noise and seeds < (_LEAST_BRANCH_SEEDS if branching else LEAST_SEEDS)
-            ),
-        }
-        withheld = next((cause for cause, holds in doubts.items() if holds), None)
+        too_few_seeds = noise and (seeds < 2 or len(whole.by_seed or ()) < LEAST_SEEDS)
+        learning = _has_begun_to_learn(baseline, curve)
+        withheld = self._doubt(learning, barely_felt and verdict == "inconclusive", too_few_seeds)
         ratio = curve.length_to_make_up(gap.mean, math.log2(self._horizon / self._updates))
         path = np.geomspace(self._updates, self._horizon, _PATH_POINTS)
         return Forecast(
@@ -187,6 +175,19 @@ class Forecaster:
             extra_updates=None if ratio is None else round((ratio - 1) * self._horizon),
             speedup_needed=ratio,
         )
+
+    def _doubt(self, learning: bool, barely_felt: bool, too_few_seeds: bool) -> str | None:
+        """Return why the interval cannot support a verdict, and what would do instead."""
+        runs, longer = f"runs of {self._updates:,} updates", _LONGER * self._updates
+        remedy = f"try --updates {longer}" if longer < self._horizon else "compare at the full length instead"
+        if self._horizon > MOST_REACH * self._updates:
+            enough = self._horizon // USUAL_REACH
+            return f"{self._horizon:,} updates is too far beyond {runs} (--updates {enough} would do)"
+        if not learning:
+            return f"{runs} have not yet begun to learn ({remedy})"
+        if barely_felt:
+            return f"{runs} have not yet learned enough to feel the rounding ({remedy})"
+        return "there are too few seeds to show how much runs vary (--seeds 3 would do)" if too_few_seeds else None
 
     def _describe(self, gap: Interval, ratio: float | None) -> str:
         number, horizon, verdict = self._terms.number, self._horizon, verdict_of(gap.low, gap.high, self._margin)

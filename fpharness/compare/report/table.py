@@ -206,16 +206,13 @@ def summaries_of(comparison: ComparisonResult) -> list[ArmSummary]:
         bleu_adds_news = loss.difference is None or metrics.verdict in {"worse", "better"} - {verdict}
         show_bleu = bleu_adds_news and metrics.difference is not None
         bleu = f"By BLEU alone: {metrics.verdict}. {metrics.reason}" if show_bleu else None
+        reason = f"In the short runs: {loss.reason}" if metrics.forecast and not loss.withheld else loss.reason
         if label == CONTROL:  # it runs in the baseline's mode, so its speed is of no interest
-            sentences = [_ABOUT_CONTROL, loss.reason, bleu]
+            sentences = [_ABOUT_CONTROL, reason, bleu]
         else:
-            sentences = [loss.reason, metrics.unpaired, bleu, metrics.cost]
+            sentences = [reason, metrics.unpaired, bleu, metrics.cost]
         if metrics.forecast and not loss.withheld:
-            measured = f"Over {comparison.scored_update:,} updates: " if loss.difference is not None else ""
-            sentences = [
-                metrics.forecast.reason,
-                *(measured + text if text is loss.reason else text for text in sentences),
-            ]
+            sentences.insert(0, metrics.forecast.reason)
         summaries.append(ArmSummary(label, status_of(metrics), [text for text in sentences if text]))
     return summaries
 

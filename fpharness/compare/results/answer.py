@@ -38,7 +38,7 @@ def answer_of(
     length: str = "",
     growing: Collection[str] = (),
 ) -> str:
-    """Return the answer in one sentence. The first arm is the baseline, and ``length`` follows each verdict."""
+    """Return the answer in one sentence. The first arm is the baseline, and ``length`` follows the first verdict."""
     name, *others = losses
     if not others:
         return f"There is only {name}, and nothing to compare it with."
@@ -55,6 +55,7 @@ def answer_of(
     for (verdict, covered, cause, may_not_last), labels in subjects.items():
         are, have = ("is", "has") if len(labels) == 1 else ("are", "have")
         predicate = verdict if verdict == "diverged" else f"{are} {verdict.replace('_', ' ')}{length}"
+        length = length if verdict == "diverged" or cause else ""  # it is stated once
         if may_not_last:
             predicate += ", but the gap is still growing"
         if cause:
