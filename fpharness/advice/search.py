@@ -28,7 +28,7 @@ from fpharness.numerics.targets import SMALL_LAYER, Target
 from fpharness.observer import Observer
 from fpharness.precision.linear_layers import linear_shape
 
-_AIM = 1 / MODEL_ERROR[1]  # the interval of a prediction above this share of the margin always ends beyond it
+_AIM = 1 / MODEL_ERROR[1]  # aim below this share of the margin, to leave room for the cost model's error
 _CAVEAT = "This is a prediction, from a few batches at the run's last weights. Train under the plan to confirm it."
 
 Choice = dict[Group, str]
@@ -82,7 +82,7 @@ def _measure(groups: Sequence[Group], modes: Sequence[str], predict: Predictor, 
 def _choose(
     table: Table, shares: Mapping[Group, float], margin: float, check: Predictor, target: Target | None
 ) -> tuple[Choice, Prediction]:
-    """Return the cheapest plan whose interval ends within ``margin``, or else FP32, with its prediction.
+    """Return the cheapest plan whose upper bound is within ``margin``, and its prediction. Fall back to FP32.
 
     The knapsack search adds up the layers' predictions, but together they can do more harm than that sum. So we
     measure each chosen plan as a whole, and search again with a smaller budget until one passes.

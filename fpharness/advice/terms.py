@@ -9,12 +9,12 @@ def perplexity_of(loss: float) -> float:
 
 
 def percent(share: float) -> str:
-    """Format a share as a percentage. Only exactly nothing is 0%, and only exactly all is 100%."""
+    """Format a share as a percentage. Never round to 0% or 100%."""
     return "under 1%" if 0 < share < 0.005 else "over 99%" if 0.995 <= share < 1 - 1e-9 else f"{share:.0%}"
 
 
 def _fixed_point(value: float) -> str:
-    """Format with three to six decimal places, which is enough for two significant digits if that is possible."""
+    """Format with enough decimal places for two significant digits, but at least three and at most six."""
     digits = 1 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:+z.{min(6, max(3, digits))}f}"
 

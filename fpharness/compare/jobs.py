@@ -68,7 +68,7 @@ class Job(ABC):
 
 
 def devices_for(device: str, gpus: int, jobs: int, nproc: int) -> list[str]:
-    """Return a device for each of ``jobs`` concurrent jobs. Plain ``cuda`` spreads them, with ``nproc`` GPUs each."""
+    """Return a device for each of ``jobs`` concurrent jobs. With plain ``cuda``, each gets ``nproc`` GPUs."""
     if device != "cuda":
         return [device] * jobs
     return [f"cuda:{slot % max(1, gpus // nproc) * nproc}" for slot in range(jobs)]
@@ -156,7 +156,7 @@ class Pool:
             other_work.pop(job.run.path.name, None)
         if neighbors := [running.job for running in self._running if running.device == device]:
             side_by_side |= {each.run.path.name for each in (*neighbors, job)}
-        # Write this before the job starts. Otherwise, after a kill, a run that shared its cores could pass for alone.
+        # Write this before the job starts. Otherwise a kill could lose the record that it shared its cores.
         Sharing(side_by_side=sorted(side_by_side), other_work=other_work).write(self._folder.sharing_path)
 
         load = LoadWatch() if device == "cpu" else None

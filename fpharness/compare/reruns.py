@@ -31,7 +31,7 @@ class Reruns:
         self._repeat: Job | None = None
 
     def discard_incomparable_runs(self, read_groups: Callable[[], Groups]) -> None:
-        """Set aside the newest runs at fault, until the rest can be compared. The user may have fixed the cause."""
+        """Discard the newest runs until the rest are comparable. They run again, in case the user fixed the cause."""
         if not self._may_run:
             return
         baseline, *arms = self._source.draft.plan.modes
@@ -67,7 +67,7 @@ class Reruns:
         baseline_label, baseline = next(iter(groups.items()))
         for record in cache_builders(baseline, groups[label]):
             if record.run.path not in self._made_again:
-                self._observer.note(f"{record.name} drew other random numbers as it built a cache, so it runs again.")
+                self._observer.note(f"{record.name} used up random numbers to build a cache, so it runs again.")
                 self._made_again.add(record.run.path)
                 self._runner.discard(record.run)
                 its_label = baseline_label if record in baseline else label

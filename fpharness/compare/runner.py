@@ -1,4 +1,4 @@
-"""Running a list of jobs to the end: retrying those that the machine kills, reporting each, and reading the results."""
+"""Running a list of jobs to the end: retrying those that are killed, reporting each, and reading the results."""
 
 import math
 import time
@@ -25,7 +25,7 @@ class Runner:
         plan, at_once = source.draft.plan, source.draft.options.jobs
         self._pool = Pool(source.draft.folder, plan.device or "cpu", at_once, plan.nproc, observer)
         self.failures: dict[str, str] = {}  # by arm, a sentence on its last failed run
-        self.killed: set[Path] = set()  # the runs whose last try was ended by the machine
+        self.killed: set[Path] = set()  # the runs whose last try was killed, for example by the OOM killer
         self.last_ended: Job | None = None
         self._seconds: dict[str, float] = {}  # by arm, the duration of its last job
         self._records: dict[Path, RunRecord] = {}
@@ -45,7 +45,7 @@ class Runner:
             raise InputError(self._draft.missing_consent)
 
     def run(self, waiting: list[Job], check: Check) -> None:
-        """Run the jobs, and call ``check`` after each. A job that the machine kills gets one more try."""
+        """Run the jobs, and call ``check`` after each. A job that is killed, as for lack of memory, is retried once."""
         began, finished, at_once = time.monotonic(), 0, self._draft.options.jobs
 
         def on_exit(job: Job, status: int, seconds: float) -> None:

@@ -41,7 +41,7 @@ def parse_sweep(text: str) -> Sweep:
 
 
 def doubts_about(sweep: Sweep) -> Iterator[str]:
-    """Yield a warning for each end of the range at which some arm had its best value."""
+    """Yield a warning if some arm's best value is the lowest or the highest one tried."""
     if numbers := sweep.numbers():
         for end, name, beyond in ((min(numbers), "lowest", "lower"), (max(numbers), "highest", "higher")):
             if arms := [label for label in sweep.losses if float(sweep.best(label)) == end]:

@@ -42,7 +42,7 @@ class Tuning:
             self._runner.complete(all_jobs, lambda waiting: self._stop_if_hopeless(jobs, waiting))
         for job in all_jobs:
             if not job.done and job.run.path in self._runner.killed:
-                raise RunError(f"The machine failed {job.run.path.name} twice; see {job.log_path}.")
+                raise RunError(f"{job.run.path.name} was killed or ran out of resources twice; see {job.log_path}.")
         self._runner.failures.clear()  # a trial that fails only rules out its value
 
         losses = decided | {label: [self._loss_of(job) for job in arm_jobs] for label, arm_jobs in jobs.items()}

@@ -1,7 +1,7 @@
 """Exports a run's precision plan as ``convert.py``, a script that quantizes the same layers with torchao.
 
-The plan comes from the run's event log alone, so this works for a user's script as it does for a recipe. A run that
-quantized anything that torchao cannot is refused. To check the generated script, we convert a random linear layer of
+The plan comes from the run's event log alone, so this works for a user's script as it does for a recipe. We refuse a
+run whose quantization torchao cannot reproduce. To check the generated script, we convert a random linear layer of
 each shape with it, and compare torchao's CPU emulation with our own matmul. Nothing is checked on a GPU.
 """
 
@@ -50,7 +50,7 @@ RECIPES = {
 
 
 class ModeCheck(JsonRecord):
-    """One mode's check. The two errors are relative to our outputs and gradients, in the layer that agrees worst."""
+    """One mode's check. It holds the worst layer's relative error against ours, with and without conversion."""
 
     mode: str
     layers: int
@@ -125,7 +125,7 @@ def _read_plans(run: RunFolder) -> list[dict[str, LayerPlan]]:
         if start.switch_at:
             raise InputError(
                 f"{run.path} switches its precision after update {start.switch_at:,}, which the torchao export cannot "
-                "carry. Export a run without precision.switch_at."
+                "reproduce. Export a run without precision.switch_at."
             )
         if start.layer_plans:
             _refuse_unless_deployable(run, start, probed.get(model))

@@ -87,7 +87,7 @@ class Matmul:
         return values if isinstance(values, Operand) else self._operand(values, "gradients", axis)
 
     def shared_gradient(self, d_outputs: Tensor) -> Tensor | Operand:
-        """Return dy for both dx and dW. With one scale per tensor they round it alike, so it is quantized once here."""
+        """Return dy for both dx and dW. With per-tensor scaling both quantize it alike, so do that once here."""
         scaling = self._roles.scaling
         return self.gradients(d_outputs) if scaling and scaling.group == "tensor" else d_outputs
 

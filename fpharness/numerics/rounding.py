@@ -24,7 +24,7 @@ def floor_to_power_of_two(values: Tensor) -> Tensor:
 
 
 def _spacing(values: Tensor, smallest_normal: float, eps: float) -> Tensor:
-    """Return the gap between the format's two values on either side of each FP32 value."""
+    """Return the format's ULP at each FP32 value: the gap between its two representable neighbors."""
     return floor_to_power_of_two(values).clamp_(min=smallest_normal).mul_(eps)
 
 

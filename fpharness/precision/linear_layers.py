@@ -36,7 +36,7 @@ def obstacle(module: nn.Module, mode: str) -> str | None:
     plain_forward = type(module).forward.__module__.startswith(_PLAIN_PACKAGES)
     if not plain_forward or "weight" not in dict(module.named_parameters()):
         return "a custom forward or a computed weight"
-    return None if fits(shape, mode) else f"sizes that are no multiples of {MULTIPLES[mode]}"
+    return None if fits(shape, mode) else f"sizes that are not multiples of {MULTIPLES[mode]}"
 
 
 def output_layers(model: nn.Module) -> set[nn.Module]:

@@ -45,7 +45,7 @@ class KnownOptimizers:
     def __init__(self, accumulator: Accumulator) -> None:
         self._accumulator = accumulator
         self._seen: WeakSet[Optimizer] = WeakSet()
-        self._not_stepped: set[Tensor] = set()  # they had gradients at the last update, but none of its optimizers
+        self._not_stepped: set[Tensor] = set()  # parameters with a gradient that the last update did not step
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KnownOptimizers, (self._accumulator,)

@@ -17,9 +17,9 @@ SINKING = 64  # a loss scale that has fallen by this factor from its highest val
 LOW_BLEU, _LOW_CHRF = 3.0, 30.0  # chrF is checked too, because BLEU is near zero for text without spaces
 _LEAST_UPDATES = 50  # a shorter run is not expected to lower its loss
 _WINDOW = 10  # the loss must be high for this many updates in a row to count as exploded
-_TOLERANCE_FOR_GANS = 10  # where several models learn, a loss may rise this many times as far before it has exploded
+_TOLERANCE_FOR_GANS = 10  # when several models train, as in a GAN, the loss may rise this many times as far
 _HALF_MAX = math.log2(65504)
-_SUBNORMAL, _FEW_BITS = -14, -20  # exponents: below the second, an FP16 value keeps at most four bits
+_SUBNORMAL, _FEW_BITS = -14, -20  # FP16 is subnormal below 2^-14, and keeps at most four bits below 2^-20
 _MOST_FLUSHED, _MOST_SATURATED = 0.5, 0.1  # fractions of an operand's values
 
 
@@ -119,7 +119,7 @@ class LossCurve:
         """Return True if the loss was exploding just before an overflow.
 
         An overflow cuts the explosion short, so this test is weaker than ``has_exploded``. It is enough that the recent
-        loss is above the first one, and half as high again as the lowest.
+        loss is above the first one, and 50% above the lowest.
         """
         if next_loss > self.ceiling or len(self._losses) < _WINDOW // 2:
             return next_loss > self.ceiling
@@ -148,7 +148,7 @@ class LossCurve:
 
 
 class Watch:
-    """Raises alerts from one model's events. Each kind is raised once, except for that of a sinking loss scale."""
+    """Raises alerts from one model's events. Only the alert for a falling loss scale can be raised twice."""
 
     def __init__(self, remedies: Remedies) -> None:
         self._remedies = remedies

@@ -1,8 +1,8 @@
 """Recording a *plain loop*: a script that calls ``loss.backward()`` and ``optimizer.step()`` itself.
 
 While a run is open, we replace the function that starts autograd's engine, and so see each loss. The run's optimizer
-hooks show us each step. In a mode with loss scaling, we also scale the loss, and skip a step that overflowed. Where the
-script would notice that scale, as in a hook on an activation, the step raises an error that asks for ``wrapper.step``.
+hooks show us each step. In a mode with loss scaling, we also scale the loss, and skip a step that overflowed. If the
+script would see scaled gradients, as in an activation's hook, the step raises an error that asks for ``wrapper.step``.
 """
 
 import math
@@ -128,7 +128,7 @@ def _marking(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class PlainLoops:
-    """Intercepts every backward pass until ``undo`` is closed, and passes it to the models that it reaches."""
+    """Intercepts every backward pass until ``undo`` is closed, and reports its loss to each model in its graph."""
 
     def __init__(self, journal: Journal, undo: ExitStack) -> None:
         self._journal = journal

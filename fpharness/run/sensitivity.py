@@ -1,4 +1,4 @@
-"""Measuring, in a script's baseline run, what the other arms' precisions cost early on and at the end.
+"""Scores a script's baseline weights in the other arms' precisions, both early in training and at the end.
 
 A script may give us its loss function only after training, and does not say how long it will train. So we save the
 weights whenever the number of updates doubles, keep the last few of those snapshots, and score one of them at the end.
@@ -66,7 +66,7 @@ class Sensitivity:
         if not (earlier := [each for each in self._snapshots if each <= update / 2]):
             return
         early = min(earlier, key=lambda each: abs(math.log(each / (EARLY * update))))
-        # The script's own function may fail here, as after it has converted its model. The trend is then unknown.
+        # The script's loss function may fail here, say if it has converted its model. The trend is then unknown.
         with suppress(Exception):
             at_end = self._costs_now(validated, update)
             with self._weights_of(early):

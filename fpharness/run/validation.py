@@ -83,7 +83,7 @@ def _score(losses: LossFunction, batches: Iterable[Any]) -> list[_Scored]:
 
 
 def _score_in_fp32(losses: LossFunction, batches: Iterable[Any], wrappers: Sequence[Wrapper]) -> list[_Scored]:
-    """Score the batches in FP32. Return nothing if ``losses`` calls only a copy of a model, which keeps its mode."""
+    """Score the batches in FP32. Return [] if ``losses`` calls only a model's copy, which we cannot switch."""
     entered = False
 
     def note_pass(inputs: Any) -> AbstractContextManager[None]:
@@ -139,8 +139,8 @@ def _check_forms(scored: Sequence[_Scored]) -> None:
         raise InputError("losses(batch) gave a pair for only some batches. Give each example's loss in one tensor.")
     if "bare mean" in forms and len(scored) > 1:
         raise InputError(
-            "losses(batch) gave one mean, and the batch has no tensors that share a first dimension, so that mean "
-            "cannot be weighed. Give each example's loss. If all batches are of one size, give (mean, 1)."
+            "losses(batch) gave one mean, and the batch has no tensors that share a first dimension, so the batch "
+            "size is unknown. Give each example's loss. If all batches are of one size, give (mean, 1)."
         )
 
 

@@ -60,7 +60,7 @@ def test_unquantized_layers_are_listed_once_with_their_reasons(caplog):
     model(torch.randn(3, 2, 32))
     assert caplog.messages == [
         "For h100, these stay in amp-bf16: (model), lstm, attention (not a linear layer); head (the output layer, "
-        "which no pattern names); odd (sizes that are no multiples of 16); attention.out_proj (inside "
+        "which no pattern names); odd (sizes that are not multiples of 16); attention.out_proj (inside "
         "nn.MultiheadAttention, which never calls it); own (a custom forward or a computed weight)."
     ]
 

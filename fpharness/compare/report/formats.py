@@ -37,7 +37,7 @@ def _columns(metrics: ArmMetrics) -> Iterator[tuple[str, str | float | None]]:
 
 
 def to_csv(comparison: ComparisonResult) -> str:
-    """Return a row of plain numbers for each arm. An apostrophe stops a spreadsheet running a label as a formula."""
+    """Return a row of plain numbers for each arm. A label that looks like a formula gets a leading apostrophe."""
     rows = [
         {"arm": f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label}
         | {name: value for name, value in _columns(metrics) if value is not None}

@@ -162,7 +162,7 @@ def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
 
 
 def headline_of(comparison: ComparisonResult, low_precision: Collection[str]) -> dict[str, list[str]]:
-    """Return the phrases that name the arms, by verdict. Arms with the same coverage share a phrase."""
+    """Return the phrases that name the arms, by verdict. Arms with the same share of quantized FLOPs share one."""
     found: dict[str, dict[str, list[str]]] = {
         verdict: {} for verdict in ("no_worse", "growing", "inconclusive", "withheld", "worse", "diverged", "not run")
     }

@@ -55,7 +55,7 @@ class HeldOutLoss(LossMetrics):
     level: float | None  # the one-sided confidence of each end of the interval
     perplexity: float | None
     perplexity_ratio: float | None  # the arm's perplexity over the baseline's
-    seeds_needed: int | None = None  # for a verdict, if the mean and the spread stay as they are
+    seeds_needed: int | None = None  # the seeds that a verdict needs, if the mean and the spread do not change
     by_seed: list[Number] | None = None  # each seed's difference
     in_fp32: LossInFP32 | None = None
     withheld: str | None = None  # why the runs cannot support a verdict, as a clause
@@ -76,11 +76,13 @@ class Forecast(GapAt):
     verdict: str  # no_worse, worse, inconclusive or diverged
     reason: str
     withheld: str | None = None  # why the runs cannot support a verdict, as a clause
-    from_branches: bool | None = None  # or else from whole runs
+    from_branches: bool | None = None  # False if it was forecast from runs that used the arm's precision throughout
     measured: list[GapAt] | None = None  # the gaps from which it was forecast
     path: list[GapAt] | None = None  # the forecast at lengths up to the horizon
-    extra_updates: int | None = None  # to reach the baseline's loss. None if no length is expected to
-    speedup_needed: float | None = None  # for those extra updates to take no extra time
+    extra_updates: int | None = (
+        None  # the updates needed to catch up with the baseline's loss, or None if it never will
+    )
+    speedup_needed: float | None = None  # the speedup at which the arm breaks even, despite those extra updates
 
 
 class Ratio(JsonRecord):
@@ -137,6 +139,6 @@ class ComparisonResult(JsonRecord):
     answer: str | None = None
     scope: str | None = None  # what the answer covers
     horizon: int | None = None  # the length that was forecast
-    horizon_command: str | None = None  # it would make a forecast, if some arm's no_worse may not last
+    horizon_command: str | None = None  # the command for a forecast, set if some arm's no_worse may not last
     warnings: list[str] | None = None
     sweep: Sweep | None = None

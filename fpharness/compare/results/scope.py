@@ -1,4 +1,4 @@
-"""What a comparison's answer covers, and how to extend it to a longer run."""
+"""Words the limits of a comparison's verdicts, and builds the command that forecasts a longer run."""
 
 import re
 import shlex
@@ -50,7 +50,7 @@ def scope_of(
     meaning = "they show what a precision costs from there on, and not what it would have done to the earlier training"
     if start := starting_point(baseline):
         sentences.append(f"Every arm continued from the same checkpoint ({start}), so {meaning}.")
-    elif _same_for_all_seeds(baseline):  # we cannot see a file that was opened from Rust, as safetensors are
+    elif _same_for_all_seeds(baseline):  # we cannot see safetensors files being read, since Rust opens them
         sentences.append(f"Every arm and seed began from the same weights. If those are a checkpoint's, {meaning}.")
     if horizon:
         sentences.append("The forecast assumes the same settings, and cannot foresee a collapse late in the run.")
@@ -60,7 +60,7 @@ def scope_of(
 
 
 def horizon_command(plan: ComparisonPlan, folder: ComparisonFolder, updates: int) -> str:
-    """Return the command that forecasts a longer run. It continues the comparison, if that can set the runs' length."""
+    """Return the command that forecasts a longer run. It reuses this folder if compare can set the runs' length."""
     horizon = ["--horizon", str(USUAL_REACH * updates)]
     if not plan.script or plan.updates:
         trust = ["--trust-code"] if plan.script else []

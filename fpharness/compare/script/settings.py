@@ -1,4 +1,4 @@
-"""The keys that ``compare`` can set in a script's run, and their conversion to and from what the script's ``Run`` gets.
+"""The keys that ``compare`` can set in a script's run, and their conversion to and from ``ScriptSettings``.
 
 The keys have the same names as in a recipe. The ``precision.*`` keys are those of ``precision/settings.py``.
 """

@@ -110,7 +110,7 @@ class ScriptSource:
         )
 
     def _others_for(self, label: str, seed: int) -> dict[str, ScriptSettings]:
-        """Return the arms for which this run measures the trend. The baseline's first few seeds do that."""
+        """Return the arms whose precision this run tries on its own weights. Only the first baseline runs try any."""
         baseline, *labels = self.draft.plan.modes
         if label != baseline or seed >= self.draft.first_seed + LEAST_SEEDS:
             return {}
@@ -210,7 +210,7 @@ def _hash_sources(command: Sequence[str], directory: str) -> dict[str, str]:
 
 
 def _outdated_runs(script: ScriptPlan, draft: Draft) -> list[RunFolder]:
-    """Return the folder's runs if the script or its command has changed. Raise if they could still give a verdict."""
+    """Return the runs that a changed script or command makes obsolete. Raise if they could still give a verdict."""
     if not (draft.stored and (stored := draft.stored.script)):
         return []
     names = {"command": "command", "sources": "version of the script", "seed": "--seed", "keys": "--set"}

@@ -1,8 +1,8 @@
-"""Whether an arm's gap is still growing at the end of its runs, in which case a ``no_worse`` may not last.
+"""Tests whether an arm's loss gap to the baseline is still growing, in which case a ``no_worse`` may not last.
 
 The gap itself is too noisy to show that. Instead, the baseline's weights are scored in the arm's precision, early in
-the run and at its end. If that costs more at the end, the model is still becoming more sensitive to the format. Harm
-that is done by the optimizer, as with quantized moments, does not show there. For it we have only the training losses.
+the run and at its end. If the loss rises more at the end, the model is still growing more sensitive to the format. That
+test misses errors in the optimizer, such as from quantized moments. For those we compare the training losses instead.
 """
 
 import math
@@ -17,7 +17,7 @@ from fpharness.compare.verdicts.statistics import LEAST_SEEDS, half_width
 from fpharness.run.files.format_costs import FormatCost
 
 _STANDARD_ERRORS = 3
-_NEGLIGIBLE = 2e-4  # a cost below this share of the loss is as likely to come from a lucky or unlucky rounding
+_NEGLIGIBLE = 2e-4  # a rise below this share of the loss may be only rounding noise
 _LEAST_GROWTH = 1.25
 _ALPHA = 0.01
 
@@ -29,7 +29,7 @@ def _costs_of(label: str, groups: Groups, folder: ComparisonFolder | None) -> li
 
 
 def growth_exponent(label: str, groups: Groups, folder: ComparisonFolder | None) -> float:
-    """Return the power of the update's number at which the model became more sensitive, or 0 if that is not known."""
+    """Return p such that the model's sensitivity to the format grew as update**p, or 0 if it was not measured."""
     costs = _costs_of(label, groups, folder)
     exponents = [2 * math.log(late.stderr / early.stderr, late.update / early.update) for early, late in costs]
     return float(np.mean(exponents)) if exponents else 0.0
@@ -61,8 +61,9 @@ def _cost_rises(early: Sequence[FormatCost], late: Sequence[FormatCost], loss: f
 
 
 def _disturbance_rises(early: Sequence[FormatCost], late: Sequence[FormatCost]) -> bool:
-    """Test the mean square of the change in each example's loss. For a log-likelihood, the expected cost is in
-    proportion to that, and it can be measured long before the cost itself stands out from the noise.
+    """Return True if the mean squared change in the per-example loss has grown.
+
+    For a log-likelihood, the expected rise in loss is proportional to that mean square, which is much less noisy.
     """
     before, after = (sum(cost.stderr**2 for cost in costs) for costs in (early, late))
     noise_of_log_ratio = 2 / math.sqrt(sum(cost.examples for cost in late))
@@ -70,7 +71,7 @@ def _disturbance_rises(early: Sequence[FormatCost], late: Sequence[FormatCost]) 
 
 
 def _training_gap_rises(pairs: Pairs) -> bool:
-    """Compare the paired gap in the training loss over the last quarter of the run with that over the second."""
+    """Return True if the gap in training loss is significantly larger in the run's last quarter than in its second."""
     rises, ends = [], []
     for a, b in pairs:
         bins = min(len(a.history.loss), len(b.history.loss))

@@ -14,7 +14,7 @@ from fpharness.torch_compat import function_modes_enabled
 
 _HAS_BF16, _HAS_INT8 = (bool(hardware.CPU_FEATURES.get(name)) for name in ("avx512_bf16", "avx512_vnni"))
 _HAS_AMX = bool(hardware.CPU_FEATURES.get("amx_bf16"))
-_FEWEST_IN_FP32 = 2**20  # multiplications. Below this, our launch overhead makes torch faster
+_FEWEST_IN_FP32 = 2**20  # an FP32 matmul with fewer multiplications is faster in torch, due to our launch overhead
 
 
 def _instruction_type(left: torch.dtype, right: torch.dtype) -> torch.dtype:

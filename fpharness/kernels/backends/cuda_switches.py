@@ -25,7 +25,7 @@ def cuda_switches(plan: Plan, device: torch.device) -> Iterator[None]:
         return
     # Turning TF32 off would also keep cuDNN's BF16 RNNs off the tensor cores (ATen/cudnn/Descriptors.h).
     cudnn_tf32 = plan.tf32 or (all(mode.half for mode in plan.modes) and not all(mode.scaled for mode in plan.modes))
-    # Set both the older allow_tf32 and the newer fp32_precision, because reading the older raises if they disagree.
+    # Set both the older allow_tf32 and the newer fp32_precision, because torch raises an error if they disagree.
     backends: Any = torch.backends
     older = {backends.cuda.matmul: plan.tf32, backends.cudnn: cudnn_tf32}
     newer = {backends.cuda.matmul: plan.tf32, backends.cudnn.conv: cudnn_tf32, backends.cudnn.rnn: cudnn_tf32}

@@ -72,7 +72,7 @@ def _top_k(
     size: Value,
     k: Value,
 ) -> None:
-    """Keep ``best`` sorted by insertion. A vector in which no logit beats the worst of them is skipped."""
+    """Keep ``best`` sorted by insertion. Skip a SIMD vector if none of its logits beats the k-th best."""
     logits, best, ids, worst = logits + row * width, best + row * k, ids + row * k, Variable(-math.inf, FLOAT)
     maximum, exp_sums[row], _ = row_statistics(logits, width)
     for first, remaining in vectors(size):

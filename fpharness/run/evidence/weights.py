@@ -1,4 +1,4 @@
-"""Checking that the weights that a run scores come from its own training.
+"""Checks that a run validates weights from its own training, and not from another run.
 
 We follow a fixed sample of each optimizer's weights, and keep the lowest and the highest value that each has had. A
 checkpoint of this run lies within those ranges, and so does any average of its checkpoints. Another run's weights do
@@ -23,7 +23,7 @@ _MOST_OUTSIDE = 0.2  # the share of a sample that may lie outside its ranges
 
 
 class _Trail:
-    """The history of the sample of one optimizer's weights. Its tensors are [sampled tensor, value], on the device."""
+    """The ranges of one optimizer's sampled weights. Each tensor is on the device, with a row per sampled parameter."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         usable = [param for param in params if param.dim() > 1] or params
@@ -77,7 +77,7 @@ class _Trail:
         return (beyond & (sample != 0)).float().mean(1)
 
     def sample_of_copy(self, tensors: Collection[Tensor]) -> Tensor:
-        """Sample a copy of the model. Each row comes from the copy's closest tensor of that shape, or is infinite."""
+        """Sample a copy of the model. Each row comes from its closest tensor of the same shape, or is inf if none."""
         rows = []
         for param, row, last in zip(self.params, self._rows, self.last, strict=True):
             found = [self._take(tensor, row).float() for tensor in tensors if tensor.shape == param.shape]

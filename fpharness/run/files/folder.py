@@ -36,7 +36,7 @@ def is_inside(path: Path, folder: Path) -> bool:
 
 
 def places_of(path: Path) -> Iterator[tuple[Path, str]]:
-    """Yield each folder above ``path`` with the name of its entry that leads to ``path``, with and without links."""
+    """Yield (parent, name) for ``path`` and each ancestor. If ``path`` is a symlink, do so for its target too."""
     for spelling in (Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))):
         yield from ((entry.parent, entry.name.casefold()) for entry in (spelling, *spelling.parents))
 
@@ -46,7 +46,7 @@ def refuse_if_in_a_run(path: Path) -> None:
     for folder, name in places_of(path):
         if (run := RunFolder(folder)).info_path.exists() and name in run.own_names:
             raise InputError(
-                f"Cannot write {path}: {folder} holds a run, and that is the run's own {name}. Choose another name."
+                f"Cannot write {path}: it clashes with the run's own {name} in {folder}. Choose another name."
             )
 
 
@@ -58,7 +58,7 @@ def refuse_if_in_a_comparison(path: Path) -> None:
         )
         if is_comparison and _COMPARISON_NAMES.fullmatch(name):
             raise InputError(
-                f"Cannot write {path}: {folder} holds a comparison, and that is its own {name}. Choose another name."
+                f"Cannot write {path}: it clashes with the comparison's own {name} in {folder}. Choose another name."
             )
 
 
@@ -138,7 +138,7 @@ class RunFolder:
         if (run := cls.open_any(path)).info().script:
             raise InputError(
                 f"{path} is the run of a script, and this needs a model that `fpharness train` made. "
-                "`fpharness report` reads it, and in the script, run.advise gives the advice."
+                "Use `fpharness report` to read it. For advice on precision, call run.advise in the script."
             )
         return run
 
@@ -149,7 +149,7 @@ class RunFolder:
         if not run.info_path.is_file() and run._unfinished_mark.exists():
             raise InputError(
                 f"The run in {path} was stopped while its folder was being made, before any training. "
-                "Give the command that began it again, without --resume."
+                "Run the original command again, without --resume."
             )
         if not run.info_path.is_file():
             raise InputError(
@@ -176,7 +176,7 @@ class RunFolder:
 
     @contextmanager
     def being_made(self) -> Iterator[None]:
-        """Mark the folder as unfinished during the block, so that a new start may replace the files of a killed one."""
+        """Mark the folder as unfinished during the block, so that if we are killed, the next run may overwrite it."""
         self.refuse_if_taken()
         write_file(self._unfinished_mark, "")
         for path in self._first_files:

@@ -41,7 +41,7 @@ class ScriptSettings(JsonRecord):
     switch_at: int | float | None = None
     switch_to: str | None = None
     switch_layers: str | None = None
-    updates: int | None = None  # what the comparison put in the place of {updates}
+    updates: int | None = None  # the value that replaced {updates} in the command
 
     @property
     def plan(self) -> Plan:
@@ -57,7 +57,7 @@ class ScriptArm(JsonRecord):
     settings: ScriptSettings
     # These are the script files that the command names.
     sources: list[str] = []  # noqa: RUF012 (pydantic copies it)
-    # By label, the other arms whose precision this run should try on its own weights.
+    # The other arms, by label. This run also scores its own weights in each of their precisions.
     others: dict[str, ScriptSettings] = {}  # noqa: RUF012
 
 

@@ -2,7 +2,7 @@
 
 from fpharness.keys import Keys
 
-# Add no key that can be left unset. A stored recipe.toml omits such a key, so a default here would change that run.
+# Do not add optional keys. A stored recipe.toml omits them when unset, so a default here would change that run.
 DEFAULTS: Keys = {
     "train.epochs": 3,
     "train.batch_sentences": 32,

@@ -109,7 +109,7 @@ class Engine:
         return translations
 
     def encode_sources(self, sentences: Iterable[str], numbers: Sequence[int], observer: Observer) -> list[list[int]]:
-        """Return the token ids of cleaned sentences. If one loses text, a note names its line from ``numbers``."""
+        """Return the token ids of cleaned sentences. ``numbers`` are their line numbers, for notes on lost text."""
         sentences = [*sentences]
         self.note_missing_characters(sentences, numbers, observer)
         limit, sources = self.search.max_source_length, []
@@ -156,7 +156,7 @@ class Engine:
             )
 
     def _note_paragraphs(self, lines: list[str], translations: list[str], first_line: int, observer: Observer) -> None:
-        """Warn about lines of several sentences. A line of two is common, so it counts only if one went missing."""
+        """Warn about lines of several sentences. With only two, warn only if the translation has fewer."""
         doubtful = []
         for number, (line, translation) in enumerate(zip(lines, translations, strict=True), first_line):
             count = count_sentences(line, self.search.source_language)

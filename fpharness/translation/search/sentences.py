@@ -1,4 +1,4 @@
-"""Splits a line into sentences, and joins them again. sentencex would rather miss a boundary than invent one."""
+"""Splits a line into sentences, and joins them again. The sentencex library splits only where it is sure."""
 
 from collections.abc import Iterable
 

@@ -56,7 +56,7 @@ def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> No
     if recipe.model.pretrained and request.recipe in shipped_names():
         observer.note(
             f"The recipe {request.recipe} is tuned for a model of its own, so only its corpus and scoring are used. "
-            f"Fine-tuning is by {recipe.optimizer.name} at a learning rate of {recipe.optimizer.lr:g}."
+            f"Fine-tuning uses {recipe.optimizer.name} at a learning rate of {recipe.optimizer.lr:g}."
         )
     idle = [key for key, value in request.changes.items() if key.startswith("validation.") and value is not None]
     if idle and not recipe.train.evaluate:
@@ -122,7 +122,7 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
 
 
 def check_resumable(run: RunFolder, snapshot: Snapshot | None, finished: bool) -> None:
-    """Refuse a resume that would overwrite results which it cannot reproduce."""
+    """Refuse to resume if the log, or a finished run's checkpoint, is missing. Its results would be overwritten."""
     remedy = f"To train on from its weights, start a new run with --init-from {run.quoted}."
     if snapshot is None and finished:
         raise InputError(f"{run.path} has finished, and has no whole checkpoint to resume from. {remedy}")

@@ -222,7 +222,7 @@ class Session:
             stop = "validation.patience" if trainer.out_of_patience else "train.max_updates or train.epochs"
             left = f"{run.path} has no updates left to make. For more, raise {stop}."
             if idle := [text for key, text in changes.items() if key.startswith(("precision.", "optimizer."))]:
-                raise InputError(f"{left} As it is, changing {idle[0]} would do nothing.")
+                raise InputError(f"{left} Without more updates, changing {idle[0]} would do nothing.")
             observer.note(left)
         if changes:
             observer.note(f"Changed {'; '.join(changes.values())}.")
@@ -247,7 +247,7 @@ class Session:
         return Outcome(status="finished", weights_sha256=sha256, test=test, val=val, scored_weights=which)
 
     def _evidence(self, run: RunFolder, trainer: Trainer) -> Evidence:
-        """Return the run's evidence. It hashes what the recipe does not fix: model code and the initial weights."""
+        """Return the run's evidence. It hashes the model code and the initial weights, which the recipe omits."""
         self._code.collect(before_training=True)
         files, origin = self._code.described(), self.recipe.train.init_from or self.recipe.model.pretrained
         for state in run.initial_path.glob("checkpoints/*/state.json"):  # this file holds the hash of the weights

@@ -20,7 +20,7 @@ class Harm(NamedTuple):
     chance: float = 0  # up to this share, it occurs in clean text too and is not reported
 
 
-# Each key is the name in a report and in the recipe key data.drop_NAME. Each harm is one bit of a pair's byte of marks.
+# Each key is the name in a report and in the recipe key data.drop_NAME. Each pair has one flag bit for each harm.
 HARMS = {
     "duplicates": Harm("Duplicates", "are duplicates of earlier ones"),
     "copies": Harm("Copies of the source", "have a copy of the source for a target"),
@@ -35,7 +35,7 @@ HARMS = {
 }
 BITS = {name: 1 << place for place, name in enumerate(HARMS)}
 
-# Each regex comes with substrings, one of which any match contains. Searching for those first is much faster.
+# Each regex comes with substrings for a fast prefilter: every match contains at least one of them.
 _PATTERNS = {
     "markup": (
         ("<", "&", "{\\", "-->"),
@@ -66,7 +66,7 @@ def _mark_duplicates(keys: np.ndarray, marks: np.ndarray) -> None:
 
 
 def _mark_ratios(lengths: np.ndarray, marks: np.ndarray) -> None:
-    """Mark extreme length ratios, after correcting for the corpus's median ratio, which depends on the scripts."""
+    """Mark extreme length ratios, after correcting for the corpus's median ratio, which varies by language."""
     sample = lengths[:: 1 + len(lengths) // _BLOCK] + 1.0
     usual = np.clip(np.median(sample[:, 1] / sample[:, 0]), 1 / _MAX_TYPICAL_RATIO, _MAX_TYPICAL_RATIO)
     for start in range(0, len(lengths), _BLOCK):

@@ -36,7 +36,7 @@ def _holds_names(row: Sequence[str], below: Rows, strict: bool) -> bool:
     glossary = all(body[i].terse for i in labels) and any(body[i].cells for i in labels)
 
     def weight(i: int, label: Label) -> int:
-        """Count a code such as ``it`` as a pronoun above other short words, and as a language otherwise."""
+        """Treat ``it`` and the like as a language code, unless the column below holds other short words."""
         small = sum(len(cell) <= 3 and cell.isascii() for cell in body[i].cells) * 5 > len(body[i].cells)
         return label.weight + (glossary and label.everyday and label.weight == 1 and not small)
 

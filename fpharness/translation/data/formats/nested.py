@@ -157,7 +157,7 @@ def level_of_side(top: Level, inner: list[Level]) -> Level:
 def _require_one(levels: list[Level]) -> Level:
     """Return the only candidate, or raise an error that lists them.
 
-    Zipped lists are not candidates if a single list is one, because lists can have equal lengths by chance.
+    Prefer a single list to zipped lists, because lists can have equal lengths by chance.
     """
     plain = [level for level in levels if not level.is_zipped]
     levels = plain if any(level.steps for level in plain) else levels

@@ -66,7 +66,7 @@ def advise(
     if (snapshot := next(Checkpoints(run, observer).good(), None)) is None:
         raise InputError(f"{run.path} has no whole checkpoint yet. To make one: {run.resume_command()}")
     if (summary := run.summary()) is None or summary.status != "finished":
-        observer.note(f"{run.path} has not finished, so this advice is for a run as long as it has trained so far.")
+        observer.note(f"{run.path} has not finished, so this advice holds only for its current length.")
     update, state = snapshot.progress.update, snapshot.tensors["optimizer"]
     steps = [event.loss for event in run.events() if isinstance(event, Step) and event.update <= update]
     tokenizer = open_tokenizer(run, recipe)
@@ -79,7 +79,7 @@ def advise(
     moments = second_moments(dict(saved_states(state, dict(model.named_parameters()))))
     subject = Subject([wrapper], partial(token_losses, wrapper, recipe.train.label_smoothing), moments)
 
-    singles = [Batch.of(store, pair[None]) for pair in pairs[:_COUNTED_PAIRS]]  # one pair a batch avoids padding
+    singles = [Batch.of(store, pair[None]) for pair in pairs[:_COUNTED_PAIRS]]  # a batch size of 1 needs no padding
     tokens = sum(len(batch.positions) for batch in singles)
     layers = [replace(layer, work=layer.work / tokens) for layer in layers_of(subject, singles, modes, target)]
     groups, count = affordable(layers, len(modes), tokens / len(singles), tokenizer.vocabulary.size, torch_device)

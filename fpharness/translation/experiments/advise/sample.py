@@ -14,7 +14,7 @@ from fpharness.translation.training.feed import TrainingData
 BATCHES = 4
 SENTENCES = (16, 192)  # the smallest and the largest size of a sample
 _MAX_LOGITS = 2**27  # in a sample, which bounds its memory
-_FIXED_TOKENS = 150  # quantizing the weights and handling their gradients costs each batch as much as this many tokens
+_FIXED_TOKENS = 150  # a batch's fixed cost, in tokens: quantizing the weights and handling their gradients
 
 
 def measurable_pairs(data: TrainingData) -> np.ndarray:

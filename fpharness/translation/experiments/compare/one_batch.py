@@ -79,7 +79,7 @@ def observe_update(
 def _against_fp32(arm: Prepared, device: torch.device, weights: Tensors, scale: float) -> BatchMetrics | None:
     """Compare the arm's precision at loss scale ``scale`` with FP32, on the same weights and dropout masks."""
     reference = observe_update(changed(arm.recipe, ALL_FP32), arm.data, device, weights, 1)
-    recipe = arm.recipe.in_phase(-1)  # its final loss scale is from that phase
+    recipe = arm.recipe.in_phase(-1)  # the final loss scale belongs to the phase after any precision switch
     if reference is None or (seen := observe_update(recipe, arm.data, device, weights, scale)) is None:
         return None
     exact, (gradient, held) = reference[0], seen

@@ -46,7 +46,7 @@ def _frozen(model: nn.Module) -> dict[str, Tensor]:
 
 
 def base_of(model: nn.Module) -> dict[str, Tensor]:
-    """Return the frozen parameters, under their names without the adapter. A model without an adapter has none."""
+    """Return the frozen base parameters under their original names, or nothing if the model has no adapter."""
     return {name.replace(".base_layer.", "."): param for name, param in _frozen(model).items()}
 
 

@@ -109,7 +109,7 @@ def quoted_records(name: str, lines: Iterable[str], separator: str, number: int 
 
 
 def _is_escaped(cell: str) -> bool:
-    """Return True if only CSV quoting explains this cell: it is quoted, and has doubled quotes or a line break."""
+    """Return True if the cell is clearly CSV-escaped: it is quoted, and has doubled quotes or a line break."""
     return bool(_QUOTED.fullmatch(cell)) and ('""' in cell[1:-1] or "\n" in cell) and any(map(str.isalnum, cell))
 
 
