@@ -18,7 +18,6 @@ from fpharness.run.files.folder import RunFolder
 from fpharness.settings import Effect
 from fpharness.translation.recipe.files import (
     as_stored,
-    changed,
     differences,
     effects_of,
     keys_of,
@@ -80,9 +79,10 @@ def _recipe_arguments(name: str, recipe: Recipe) -> list[str]:
     if name in shipped_names():
         with suppress(InputError):
             pretrained = recipe.model.pretrained
-            shipped = load_recipe(name, COMPARE_DEFAULTS | ({"model.pretrained": pretrained} if pretrained else {}))
+            given = COMPARE_DEFAULTS | ({"model.pretrained": pretrained} if pretrained else {})
+            shipped = load_recipe(name, given)
             changes = {key: keys_of(recipe).get(key) for key in differences(shipped, recipe)}
-            if changed(shipped, changes) == recipe and "data.downloads" not in changes:
+            if load_recipe(name, given | changes) == recipe and "data.downloads" not in changes:
                 return [name, *(["--pretrained", pretrained] if pretrained else []), *set_options(changes)]
     return [f"{name}.toml"]
 

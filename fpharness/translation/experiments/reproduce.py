@@ -31,7 +31,10 @@ def check_reproducible(name: str, recipe: Recipe) -> None:
             f"{name} has no range of expected scores to reproduce. Use `fpharness train`, or add expect.low to it."
         )
     if recipe.expect != expect:
-        raise InputError("reproduce checks the recipe's own expected range, so expect.* cannot be set here.")
+        raise InputError(
+            "reproduce checks the recipe's own expected range, so expect.* and other training or test files cannot be "
+            "set here. Use `fpharness train`, or --data-dir for a copy of the recipe's files."
+        )
     if not (recipe.train.evaluate and recipe.train.final_test):
         raise InputError("reproduce needs the test score, so train.evaluate and train.final_test must be true.")
 

@@ -17,6 +17,7 @@ from fpharness.translation.data.settings import FILE_KEYS, SPLITS
 from fpharness.translation.recipe import fine_tuning
 from fpharness.translation.recipe.limits import check_limits
 from fpharness.translation.recipe.schema import ALTERNATIVES, Recipe
+from fpharness.translation.recipe.shipped_corpus import without_replaced_corpus
 
 FIELDS = fields_of(Recipe)
 MASKS = "train.dropout_masks"
@@ -184,6 +185,7 @@ def load_recipe(name: str | None, changes: Keys) -> Recipe:
         keys = override(fine_tuning.DEFAULTS | lora_defaults, keys)
         if changes.get("model.pretrained") not in (None, keys.get("model.pretrained")):
             keys.pop("model.revision", None)  # that revision belongs to the model that was replaced
-    recipe = validate(override(keys, changes))
+    shipped = map(read_toml, SHIPPED.glob("*.toml"))
+    recipe = validate(without_replaced_corpus(keys, override(keys, changes), changes, shipped))
     check_limits(recipe, FIELDS)
     return recipe

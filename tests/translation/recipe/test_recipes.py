@@ -5,9 +5,12 @@ import pytest
 
 from fpharness.errors import InputError
 from fpharness.keys import flatten, to_toml
+from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.models.settings import ModelSettings
 from fpharness.translation.recipe.files import (
     FIELDS,
+    changed,
+    find_recipe,
     keys_of,
     load_recipe,
     parse_assignments,
@@ -89,6 +92,37 @@ def test_a_file_that_cannot_be_read_whole_is_refused(content, message):
 def test_a_bad_key_or_combination_is_refused_when_the_recipe_is_read(assignments, message):
     with pytest.raises(InputError, match=message):
         recipe(*assignments)
+
+
+@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("files", [{"train": "mine.tsv"}, {"train_src": "a.de", "train_tgt": "a.en", "val": "v.tsv"}])
+def test_nothing_of_a_shipped_corpus_stays_with_ones_own_training_files(name, files):
+    Path("copy.toml").write_text(find_recipe(name).read_text())
+    Path("full.toml").write_text(to_toml(keys_of(recipe(name=name))))
+    for given in (name, "copy.toml", "full.toml"):
+        found = load_recipe(given, {f"data.{key}": value for key, value in files.items()})
+        assert found.data == DataSettings(**files) and found.model == recipe(name=name).model
+        assert (found.expect.low, found.expect.high, found.expect.published) == (None, None, None)
+
+
+def test_a_shipped_corpus_can_be_extended_and_its_files_can_be_named():
+    sides = [f'data.train_{key}=["multi30k/train.{to}.gz", "more.{to}"]' for key, to in (("src", "en"), ("tgt", "de"))]
+    assert recipe(*sides, name="multi30k").data.files("test") == recipe(name="multi30k").data.files("test")
+    files = ["multi30k/train.de.gz", "multi30k/train.en.gz"]
+    reverse = recipe(f"data.train_src={files[0]}", f"data.train_tgt={files[1]}", name="multi30k").data
+    assert sorted(each.name for each in reverse.downloads) == files and not (reverse.val_src or reverse.test_src)
+
+
+def test_ones_own_held_out_files_stay_and_so_do_those_of_a_stored_run():
+    Path("r.toml").write_text('data = {train = "a.tsv", val = "v.tsv"}\nexpect.low = 3')
+    own = recipe("data.train=b.tsv", name="r.toml")
+    assert (own.data.val, own.expect.low) == (("v.tsv",), 3)
+    assert changed(recipe(name="multi30k"), {"data.train": "moved.tsv"}).data.val_src == ("multi30k/val.en.gz",)
+
+
+@pytest.mark.parametrize("files", ["--train", "--test"])
+def test_the_expected_range_is_not_checked_on_other_files(cli, files):
+    assert "other training or test files" in cli("reproduce", "multi30k", files, "mine.tsv", status=2).err
 
 
 def test_every_key_is_documented():
