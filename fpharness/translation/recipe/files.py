@@ -21,6 +21,7 @@ from fpharness.translation.recipe.shipped_corpus import without_replaced_corpus
 
 FIELDS = fields_of(Recipe)
 MASKS = "train.dropout_masks"
+DECAY = "optimizer.weight_decay"
 CORPUS_PATH_KEYS = ("data.dir", *(f"data.{key}" for key in FILE_KEYS))
 _PATH_KEYS = (*CORPUS_PATH_KEYS, "tokenizer.model", "train.init_from", "model.arch", "model.pretrained")
 
@@ -138,6 +139,8 @@ def override(keys: Keys, changes: Keys, of_recipe: bool = True) -> Keys:
         replaced.add("train.min_updates")
     if any(changes.get(f"validation.{key}") is not None for key in ("metric", "patience", "average")):
         replaced.add("validation.use_last")  # each of those keys lets validation choose the final weights
+    if keys.get("optimizer.name") in ("adamw", "lamb") and changes.get("optimizer.name") in ("adam", "sgd"):
+        replaced.add(DECAY)  # a decoupled decay is far too strong as an L2 penalty, which those two would apply
     for split in SPLITS:
         one_file, two_files = {f"data.{split}"}, {f"data.{split}_src", f"data.{split}_tgt"}
         if changes.keys() & one_file:

@@ -8,12 +8,15 @@ import torch
 from comparisons import in_this_process, losses_of, modes_of, result_of
 from runs import column, contents, sets, started, summary, wait_for_update
 
+from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.result import ComparisonResult
 from fpharness.observer import SILENT
+from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.corpus import load_corpus
 from fpharness.translation.data.tokenizers.learnt import tokenizer_for
 from fpharness.translation.experiments.compare.one_batch import observe_update
 from fpharness.translation.recipe.files import load_recipe
+from fpharness.translation.stored.opening import recipe_of
 from fpharness.translation.training.feed import TrainingData
 
 
@@ -97,6 +100,24 @@ def test_a_diverged_mode_is_a_row_and_does_not_end_the_rest(cli, tiny, here):
     assert "The baseline fp16 failed" in result_of("c")["warnings"][0]
     stored = Path("c/comparison.json")
     assert ComparisonResult.read(stored).to_json() + "\n" == stored.read_text()
+
+
+def test_an_arm_with_an_l2_penalty_inherits_no_decay_but_keeps_that_of_its_stored_runs(cli, tiny):
+    def decays(label):
+        return [recipe_of(RunFolder(run)).optimizer.weight_decay for run in sorted(Path("c").glob(f"{label}-seed?"))]
+
+    for label in ("new", "old"):
+        Path(f"{label}.toml").write_text(
+            'optimizer.name = "adam"\n' + "optimizer.weight_decay = 0.1" * (label == "old")
+        )
+    options = sets("optimizer.name=adamw", "optimizer.weight_decay=0.1", "train.max_updates=2", "search.max_length=2")
+    with in_this_process():
+        cli("compare", tiny, "--precision", "fp32,new.toml,old.toml", "--seeds", 1, "--out", "c", *options)
+        folder = ComparisonFolder(Path("c"))
+        arms = dict.fromkeys(("new", "old"), folder.plan().arms["new"])  # as an earlier release stored the second
+        folder.plan().model_copy(update={"arms": arms}).write(folder.plan_path)
+        cli("compare", "--out", "c", "--seeds", 2)
+    assert [*map(decays, ("fp32", "new", "old"))] == [[0.1, 0.1], [None, None], [0.1, 0.1]]
 
 
 def test_a_report_takes_running_runs_and_keeps_text_as_text(cli, trained):

@@ -125,6 +125,15 @@ def test_the_expected_range_is_not_checked_on_other_files(cli, files):
     assert "other training or test files" in cli("reproduce", "multi30k", files, "mine.tsv", status=2).err
 
 
+@pytest.mark.parametrize(("name", "decay"), [("adam", None), ("sgd", None), ("lamb", 0.2), ("adamw", 0.2)])
+def test_a_decoupled_decay_never_becomes_an_l2_penalty_unasked(name, decay):
+    switch, given = f"optimizer.name={name}", "optimizer.weight_decay=1e-4"
+    assert recipe(switch, name="small").optimizer.weight_decay == decay
+    for assignments in ((switch, given), (given, switch)):
+        asked = recipe(*assignments, name="small")
+        assert changed(asked, {"optimizer.name": name}).optimizer.weight_decay == 1e-4
+
+
 def test_every_key_is_documented():
     manual = (Path(__file__).parents[3] / "docs/recipe-keys.md").read_text()
     assert [key for key in FIELDS if f"`{key}`" not in manual] == []

@@ -35,6 +35,7 @@ from fpharness.translation.experiments.compare.rescoring import Rescorer
 from fpharness.translation.experiments.records import COMPARE_DEFAULTS, READER, comparison_recipe, setup_of
 from fpharness.translation.recipe.files import (
     CORPUS_PATH_KEYS,
+    DECAY,
     MASKS,
     anchor_paths,
     changed,
@@ -75,6 +76,7 @@ class RecipeSource:
     def prepare(self, arms: Sequence[Arm]) -> dict[str, str]:
         shared = keys_of(self._recipe)
         arms = [protect_baseline(self._with_swept_key(arm), self.draft.arms[0], shared) for arm in arms]
+        arms = [*map(self._with_stored_decay, arms)]
         self._check_trust(arms)
         recipes = {arm.label: recipe_for_arm(arm, self._recipe) for arm in arms}
         self.needs_trust = any(map(needs_trust, recipes.values()))
@@ -126,6 +128,12 @@ class RecipeSource:
             return arm
         swept = anchor_paths(parse_assignments([f"{sweep.key}={arm.swept_value}"]), Path())
         return replace(arm, keys=override(arm.keys, swept))
+
+    def _with_stored_decay(self, arm: Arm) -> Arm:
+        """Keep the decay of an arm that has runs. In earlier releases, every optimizer inherited the recipe's."""
+        if "optimizer.name" not in arm.keys or not (begun := self._folder.runs_of(arm.label)):
+            return arm
+        return replace(arm, keys={DECAY: recipe_of(RunFolder.open(begun[0].path)).optimizer.weight_decay} | arm.keys)
 
     def _check_trust(self, arms: Sequence[Arm]) -> None:
         """Raise unless the user has named or trusted every model class and file in the arms and in the stored runs."""
