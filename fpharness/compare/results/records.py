@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.history import HistoryBuilder
-from fpharness.compare.results.pairing import CONTROL, Setup
+from fpharness.compare.results.pairing import CONTROL, Setup, changes_from, is_numerics_key
 from fpharness.compare.verdicts.bleu import sentence_counts
 from fpharness.errors import InputError
 from fpharness.numerics.histogram import LayerGradients
@@ -229,20 +230,45 @@ def scored_pairs(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) ->
     return [(a, b) for a, b in paired(baseline, records) if a.scores and b.scores and a.text("ref") == b.text("ref")]
 
 
+def _require_comparable_scores(records: Sequence[RunRecord]) -> None:
+    for a, b in pairwise(record for record in records if record.scores and record.scoring):
+        assert a.scoring and b.scoring
+        if a.corpus.get(a.run.final_split) != b.corpus.get(b.run.final_split):
+            cause = "on different sentences"
+        elif a.scoring.bleu_tokenizer != b.scoring.bleu_tokenizer:
+            cause = "with different values of score.tokenize"
+        else:
+            continue
+        raise InputError(
+            f"{a.run.path} and {b.run.path} were scored {cause}, so their scores cannot share a table. Report on each "
+            "by itself, or score both in the same way with `fpharness evaluate RUN --src FILE --ref FILE`."
+        )
+
+
+def _differ_beyond_precision(a: RunRecord, b: RunRecord) -> bool:
+    other_examples = a.setup.seed == b.setup.seed and len({a.examples, b.examples} - {None}) > 1
+    return other_examples or a.corpus != b.corpus or not all(map(is_numerics_key, changes_from(a.setup, b.setup)))
+
+
 def group_runs(records: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
-    """Group the runs that differ only in their seed. Label each group by its mode, and if need be by its folder too."""
+    """Group the runs that differ only in their seed. Raise if the runs' scores cannot be compared.
+
+    Each group is labeled by its mode. Its folder is added unless the modes are all that tells the groups apart.
+    """
+    _require_comparable_scores(records)
     groups: list[list[RunRecord]] = []
     for record in records:
         for group in groups:
             is_new_seed = all(member.setup.seed != record.setup.seed for member in group)
-            if is_new_seed and group[0].setup.settings == record.setup.settings:
+            if is_new_seed and group[0].setup.settings == record.setup.settings and group[0].corpus == record.corpus:
                 group.append(record)
                 break
         else:
             groups.append([record])
     firsts = [group[0] for group in groups]
     labels = modes = [CONTROL if first.setup.is_control else first.setup.plan.mode.name for first in firsts]
+    misleading = any(_differ_beyond_precision(a, b) for a, b in pairwise(firsts))
     for folders in ([first.name for first in firsts], [first.run.path for first in firsts]):
-        if len(set(labels)) < len(labels):
+        if len(set(labels)) < len(labels) or (misleading and labels is modes):
             labels = [f"{mode} ({folder})" for mode, folder in zip(modes, folders, strict=True)]
     return dict(zip(labels, groups, strict=True))

@@ -120,6 +120,21 @@ def test_an_arm_with_an_l2_penalty_inherits_no_decay_but_keeps_that_of_its_store
     assert [*map(decays, ("fp32", "new", "old"))] == [[0.1, 0.1], [None, None], [0.1, 0.1]]
 
 
+def test_a_report_shows_only_comparable_scores_and_blames_no_precision_for_another_difference(cli, tiny):
+    def report(name, *keys, status=0):
+        cli("train", tiny, "--out", name, *sets("train.max_updates=1", "search.max_length=2", *keys))
+        return cli("report", "base", name, "--output", f"{name}.tex", status=status).err
+
+    report("base")
+    report("plain", "precision.mode=bf16")
+    assert "& fp32 & bf16 " in Path("plain.tex").read_text()
+    report("faster", "precision.mode=bf16", "optimizer.lr=0.1")
+    assert "& fp32 (base) & bf16 (faster) " in Path("faster.tex").read_text()
+    assert "different sentences" in report("val", "seed=2", "data.test_src=none", "data.test_tgt=none", status=2)
+    assert "score.tokenize" in report("char", "score.tokenize=char", status=2)
+    assert not Path("val.tex").exists()
+
+
 def test_a_report_takes_running_runs_and_keeps_text_as_text(cli, trained):
     other, running = (shutil.copytree(trained, name) for name in ("<i>$x^$[red]", "running"))
     Path(other, "test.hyp").write_text("<script>alert(1)</script>\n" * 25)
