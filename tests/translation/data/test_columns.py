@@ -1,13 +1,17 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 from corpora import SENTENCES, each, table
 
 from fpharness.errors import InputError
+from fpharness.observer import SILENT
 from fpharness.translation.data.columns.headers import named_header
+from fpharness.translation.data.corpus import load_corpus
 from fpharness.translation.data.formats import legacy
+from fpharness.translation.data.settings import DataSettings
 
 GLOSSARY = [("dog", "Hund"), ("cat", "Katze"), ("we", "wir"), ("house", "Haus"), ("tree", "Baum")]
 LAYOUTS = {
@@ -113,6 +117,53 @@ def test_the_first_row_of_a_glossary_is_not_a_header(first):
 )
 def test_a_short_first_pair_is_not_a_header(first):
     assert table(first + "\n" + each("{s}\t{t}")) == [tuple(first.split("\t")), *SENTENCES]
+
+
+MENUS = [("Danish", "polnisch"), ("English", "Deutsch"), ("Translation", "Original"), ("de", "en")]
+
+
+@pytest.mark.parametrize("menu", MENUS)
+@pytest.mark.parametrize("at", [1, 2, 3, 7])
+@pytest.mark.parametrize("layout", ["{s}\t{t}", "{s},{t}", "page{i}\tpage{k}\t{s}\t{t}", "eng\tdeu\t{s}\t{t}"])
+def test_a_row_of_names_below_pairs_is_a_pair(layout, at, menu):
+    pairs = [*SENTENCES[:at], menu, *SENTENCES[at:]]
+    assert table(each(layout, pairs), "crawl.txt") == pairs
+
+
+@pytest.mark.parametrize("menu", MENUS)
+def test_a_first_row_of_names_with_ids_like_the_others_is_a_pair(menu):
+    assert table(each("page{i}\t{s}\t{t}", [menu, *SENTENCES])) == [menu, *SENTENCES]
+
+
+def test_a_glossary_may_hold_names_of_languages():
+    pairs = [*GLOSSARY[:2], ("German", "Englisch"), *GLOSSARY[2:]]
+    assert table(each("{s}\t{t}", pairs)) == pairs
+
+
+def test_a_row_of_names_below_pairs_does_not_answer_to_data_columns():
+    with pytest.raises(InputError, match="no header"):
+        table(each("{s}\t{t}", [SENTENCES[0], ("Deutsch", "English"), *SENTENCES]), columns="en,de")
+
+
+@pytest.mark.parametrize(
+    "title", ["Our own sentences, in their second version", "Exported,2024-01-05", "By:,Ann", "Project,Shop\n"]
+)
+@pytest.mark.parametrize("header", ["English,German", "source,target"])
+def test_a_title_may_have_several_cells(title, header):
+    assert table(f"{title}\n{header}\n" + each("{s},{t}"), "x.csv") == SENTENCES
+
+
+def test_rows_that_could_be_a_title_or_pairs_are_left_to_the_user():
+    first = [("Home", "Startseite"), ("English", "Deutsch")]
+    content = each("{s}\t{t}", first + SENTENCES)
+    with pytest.raises(InputError, match=r"data\.header=true"):
+        table(content)
+    assert (table(content, header=True), table(content, header=False)) == (SENTENCES, first + SENTENCES)
+
+
+def test_a_stored_run_of_the_second_release_still_lacks_the_pairs_that_it_took_for_a_title():
+    Path("a.tsv").write_text(each("{s}\t{t}", [SENTENCES[0], MENUS[0], *SENTENCES]))
+    assert list(load_corpus(DataSettings(train="a.tsv"), SILENT, release=2).train) == SENTENCES
 
 
 def test_a_language_can_be_asked_for_in_another_spelling_unless_that_is_ambiguous():

@@ -2,10 +2,15 @@
 
 A header is found by its names (languages, or source and target), or because it differs in kind from the rows below. A
 glossary is the hard case: its first pair can be "English, Englisch", so its header needs more evidence.
+
+The rows above a header are a title, and are skipped. A crawled language menu looks just like a header, so a row of
+names counts as one only if the rows above it are not pairs. If they could be either, the user must say which.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Sequence
 
+from fpharness.translation.data.columns.choice import SeveralChoicesError
 from fpharness.translation.data.columns.contents import CODES, CONSTANT, NOTHING, Contents, contents_of, kind_of
 from fpharness.translation.data.columns.labels import Label, label_of, names_id, names_text
 from fpharness.translation.data.text import clean
@@ -13,6 +18,7 @@ from fpharness.translation.data.text import clean
 _TITLE_ROWS = 8
 _BODY_ROWS = 100
 _MIN_WEIGHT, _MIN_WEIGHT_IN_GLOSSARY = 2, 4  # the least sum of two labels' weights that makes a header
+_NAME_WEIGHT = 3  # the weight of a language's name. "en", "source" and "target" weigh more
 
 Rows = Sequence[Sequence[str]]
 
@@ -69,7 +75,7 @@ def _unlike_the_rest(row: Sequence[str], below: Rows) -> bool:
 
 
 def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int | None:
-    """Return the index of the row that names the languages, the roles or ``columns``. Rows above it are a title."""
+    """Return the index of the row that names the languages, the roles or ``columns``. It may yet be a pair."""
     wanted = {clean(column).casefold() for column in columns or () if isinstance(column, str)}
     first_pair = None
     for index, row in enumerate(rows[:_TITLE_ROWS]):
@@ -84,12 +90,63 @@ def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int 
     return None
 
 
-def find_header(rows: Rows, columns: Sequence[int | str] | None, forced: bool | None) -> int | None:
-    """Return the index of the header among a table's first rows, or None. ``forced`` is ``data.header``."""
+def _shares_metadata(cells: Sequence[str], body: Sequence[Contents]) -> bool:
+    """Return True if the row has an id, a score or a constant like those below it, apart from the digits."""
+    return any(
+        column.kind and re.sub(r"\d+", "0", cell) in {re.sub(r"\d+", "0", other) for other in column.cells}
+        for cell, column in zip(cells, body, strict=False)
+    )
+
+
+def _could_be_pair(sides: Sequence[str]) -> bool:
+    """Return False for a lone cell, a comment, and a key with its value, such as "Author:" or "Exported" and a date."""
+    if len(sides) < 2:
+        return False
+    first, second = ((side.startswith("#"), side.endswith(":"), kind_of(side) == "numbers") for side in sides[:2])
+    return first == second
+
+
+def _is_header(rows: Rows, at: int, prose: Container[int]) -> bool | None:
+    """Return whether the row of names at index ``at`` is a header and not a pair, or None if it could be either."""
+    *above, names = ([*map(clean, row)] for row in rows[: at + 1])
+    body = contents_of([row for row in rows[at + 1 :][:_BODY_ROWS] if row != rows[at]], len(names))
+    named = [i for i, name in enumerate(names) if name]
+    texts = [i for i in named if body[i].kind is None]
+    if len(texts) > 1 and _shares_metadata(names, body):
+        return False
+    texts, found, like_pairs = texts if len(texts) > 1 else named, False, False
+    for index, row in enumerate(above):
+        sides = [row[i] for i in texts if i < len(row) and row[i]]
+        if _could_be_pair(sides) and (index not in prose or at in prose):
+            sentences = sum(not Contents([side], None).terse for side in sides)
+            found, like_pairs = True, like_pairs or sentences > 1 or _shares_metadata(row, body)
+    if not found:
+        return True
+    weight = max((label.weight for label in map(label_of, names) if label), default=0)
+    like_pairs |= weight == _NAME_WEIGHT and all(body[i].terse for i in texts)  # the rows above fit a glossary
+    set_apart = not any(above[-1])  # a blank row usually follows a title
+    return None if like_pairs == set_apart else set_apart
+
+
+def find_header(
+    file: str, rows: Rows, columns: Sequence[int | str] | None, forced: bool | None, prose: Container[int] = ()
+) -> int | None:
+    """Return the index of the header among a table's first rows, or None. ``forced`` is ``data.header``.
+
+    ``prose`` has the indices of the rows that may be one phrase, which was split at its own commas.
+    """
     if forced is False:
         return None
     if (index := named_header(rows, columns)) is not None:
-        return index
+        is_header = _is_header(rows, index, prose)
+        if is_header is None and not forced:
+            raise SeveralChoicesError(
+                f"In {file}, the row {', '.join(filter(None, map(clean, rows[index])))!r} could be a header below a "
+                "title, or a pair below other pairs. Add --set data.header=true to skip it and the rows above it, or "
+                "--set data.header=false to keep them all."
+            )
+        if is_header is not False:
+            return index
     first = next((i for i, row in enumerate(rows[:_TITLE_ROWS]) if _filled(row) > 1), None)
     return first if first is not None and (forced or _unlike_the_rest(rows[first], rows[first + 1 :])) else None
 

@@ -78,7 +78,13 @@ def _from_delimited(file: OpenFile, tabs_only: bool) -> Iterator[Row]:
             f"{name} does not look like a table of pairs. {_GIVE_AS_SIDES} "
             "If it is a table, add --set data.format=tsv, csv or jsonl."
         )
-    return rows_of_cells(file, *delimited.records_of(file, chain(head, lines), separator))
+    spaced = [
+        number
+        for number, line in enumerate(head, 1)
+        if separator not in line.replace(f"{separator} ", "").rstrip(separator)
+    ]
+    prose = spaced if separator != "\t" else ()  # such as the title "My corpus, version 2"
+    return rows_of_cells(file, *delimited.records_of(file, chain(head, lines), separator), prose)
 
 
 def _from_sheet(file: OpenFile, book: Workbook, sheet: str) -> Generator[Row, None, None]:

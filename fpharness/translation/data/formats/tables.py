@@ -1,6 +1,6 @@
 """Turn the records of a file that holds both languages into pairs. A record is a row of cells, or has keys."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from statistics import mode
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from fpharness.errors import InputError, abridge
 from fpharness.translation.data.columns.choice import Columns
 from fpharness.translation.data.columns.contents import NESTED, NOTHING, Contents, contents_of
-from fpharness.translation.data.columns.headers import find_header
+from fpharness.translation.data.columns.headers import find_header, named_header
 from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.rows import HEAD_ROWS, Cells, Keyed, Reading, Row
 from fpharness.translation.data.text import clean
@@ -100,13 +100,24 @@ def _requiring_sentences(rows: Iterator[Row], columns: Columns, pair: list[int],
     yield from rows
 
 
-def rows_of_cells(file: OpenFile, description: str, records: Iterator[Cells]) -> Iterator[Row]:
-    """Yield the pairs of rows of cells, which may start with a title and a header."""
+def _header_index(file: OpenFile, head: Sequence[Cells], prose: Container[int]) -> int | None:
+    rows, columns, forced = [row for _, row in head], file.settings.columns, file.settings.header
+    if file.reading.as_second_release and forced is not False and (at := named_header(rows, columns)) is not None:
+        return at  # that release took any rows above for a title
+    return find_header(file.name, rows, columns, forced, [i for i, (line, _) in enumerate(head) if line in prose])
+
+
+def rows_of_cells(
+    file: OpenFile, description: str, records: Iterator[Cells], prose: Container[int] = ()
+) -> Iterator[Row]:
+    """Yield the pairs of rows of cells, which may start with a title and a header.
+
+    ``prose`` has the numbers of the lines in which each separator could be punctuation.
+    """
     head, header, remark = head_of(records, SAMPLE_ROWS), None, " There is no header."
     if not head:
         raise InputError(f"{file.name} is empty.")
-    at = find_header([row for _, row in head[:HEAD_ROWS]], file.settings.columns, file.settings.header)
-    if at is not None:
+    if (at := _header_index(file, head[:HEAD_ROWS], prose)) is not None:
         title = f", and the title above it ({clean(' '.join(head[0][1]))[:60]!r})" if at else ""
         header, remark, head = head[at][1], f" Passed over the header on line {head[at][0]}{title}.", head[at + 1 :]
     body = [row for _, row in head if row != header]
