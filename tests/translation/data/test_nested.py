@@ -97,3 +97,22 @@ def test_lists_of_unequal_lengths_are_never_paired():
     records = documents(BODIES["side by side"])
     del records[0]["de"][0]
     assert table(lines(records), "x.jsonl") == ["missing_column"] * 5 + SENTENCES[5:]
+
+
+@pytest.mark.parametrize("size", [1, 50])
+@pytest.mark.parametrize("entry", ["Tor", ["Tor", "Pforte"], {"en": "A gate opens.", "de": "Ein Tor geht auf."}])
+@pytest.mark.parametrize("columns", [None, "en,de"])
+def test_an_object_whose_keys_vary_is_left_out(size, entry, columns):
+    records = [
+        {"terms": {f"gate {i} {n}": entry for n in range(size)}, "en": s, "de": t} for i, (s, t) in enumerate(SENTENCES)
+    ]
+    records[3]["terms"] |= {"source": "Die Quelle", "target": "Das Ziel", "French": "Französisch"}
+    assert table(lines(records), "x.jsonl", columns=columns) == SENTENCES
+    assert table(json.dumps([{"rows": records}]), "x.json", columns=columns) == SENTENCES
+
+
+def test_a_rare_language_and_a_side_with_varying_notes_can_still_be_read():
+    records = [{"texts": {"en": s, ("de", "fr", "it")[i % 3]: t}} for i, (s, t) in enumerate(SENTENCES)]
+    assert table(lines(records), "x.jsonl", columns="texts.en,texts.de")[::3] == SENTENCES[::3]
+    records = [{"source": {"text": s, f"note {i}": t}, "target": {"text": t}} for i, (s, t) in enumerate(SENTENCES)]
+    assert table(lines(records), "x.jsonl") == SENTENCES

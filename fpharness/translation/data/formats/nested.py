@@ -18,7 +18,7 @@ from fpharness.translation.data.columns.labels import find_named, names_id
 from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.json_records import Records, fields_of
 from fpharness.translation.data.formats.rows import Keyed
-from fpharness.translation.data.formats.tables import SAMPLE_ROWS, columns_of
+from fpharness.translation.data.formats.tables import SAMPLE_ROWS, columns_of, without_varying_keys
 
 _MAX_LEVELS = 50
 _ROWS_PER_LEVEL = 200
@@ -102,7 +102,7 @@ def _steps(records: Sequence[Mapping[Any, Any]]) -> list[Step]:
     """Return the ways to descend: into each list, and into each group of lists that usually have equal lengths."""
     singles: dict[Step, None] = {}
     groups = Counter[Step]()
-    for record in records:
+    for record in without_varying_keys(records):
         by_length: dict[int, Step] = {}
         for key, items in _lists(record).items():
             singles[(key,)] = None

@@ -1,5 +1,6 @@
 """Turn the records of a file that holds both languages into pairs. A record is a row of cells, or has keys."""
 
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from statistics import mode
@@ -9,6 +10,7 @@ from fpharness.errors import InputError, abridge
 from fpharness.translation.data.columns.choice import Columns
 from fpharness.translation.data.columns.contents import NESTED, NOTHING, Contents, contents_of
 from fpharness.translation.data.columns.headers import find_header, named_header
+from fpharness.translation.data.columns.labels import label_of
 from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.rows import HEAD_ROWS, Cells, Keyed, Reading, Row
 from fpharness.translation.data.text import clean
@@ -132,8 +134,28 @@ def as_cell(value: Any) -> str:
     return "" if value is None else str(value) if isinstance(value, str | int | float) else NESTED
 
 
+def without_varying_keys(sample: Sequence[Mapping[Any, Any]]) -> Sequence[Mapping[Any, Any]]:
+    """Remove the rare keys of each nested object whose keys are mostly data, such as the terms of a glossary.
+
+    Rare names of languages do not count against an object, because a multilingual corpus has them.
+    """
+    objects, names = Counter[str](), defaultdict[str, Counter[str]](Counter)
+    for record in sample:
+        for key, value in record.items():
+            if isinstance(value, dict) and value:
+                objects[key] += 1
+                names[key].update({name: int(item is not None) for name, item in value.items()})  # Parquet has nulls
+    varying: set[str] = set()
+    for key, counts in names.items():  # an object comes before those inside it
+        rare = [name for name, count in counts.items() if 2 * count <= objects[key] or key in varying]
+        if key in varying or 2 * sum(not label_of(name) for name in rare[:HEAD_ROWS]) > min(len(counts), HEAD_ROWS):
+            varying.update(f"{key}.{name}" for name in rare)
+    return [{key: record[key] for key in record if key not in varying} for record in sample] if varying else sample
+
+
 def keys_of(sample: Sequence[Mapping[Any, Any]]) -> list[Any]:
     """Return the keys of the records, in the order in which they appear."""
+    sample = without_varying_keys(sample)
     usual = mode([frozenset(record) for record in sample] or [frozenset[str]()])
     # A first record with a missing key must not swap the source and the target.
     whole_first = sorted(sample, key=lambda record: not usual <= record.keys())
