@@ -46,11 +46,13 @@ class Check:
         sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))
         if recipe.tokenizer.lowercase:
             references = [line.lower() for line in references]
-        pairs = [pair for pair in zip(sources, references, strict=False) if clean(pair[0])][:_MAX_SENTENCES]
+        pairs = [pair for pair in zip(sources, references, strict=False) if engine.tags.split(clean(pair[0]))[1]]
+        pairs = pairs[:_MAX_SENTENCES]
         if not pairs:
             raise RunError(f"{run.path} has no held-out text to check an export on. Copy the run folder again.")
         self._sources, self._references = map(list, zip(*pairs, strict=True))
         self._scoring, self._observer = ScoreSettings(tokenize=recipe.score.tokenize), observer
+        engine.enforced_tags = []  # the two runtimes can be compared even on a test set that was given no tags
         self._ours, self._ids = engine.translate(self._sources), encode_pairs(engine, pairs, SILENT)
         self._losses, self._tokens = pair_losses(engine, pairs, SILENT)
 

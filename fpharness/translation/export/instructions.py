@@ -48,6 +48,7 @@ class Instructions:
             "search": search,
             "beam_size": recipe.search.beam_size,
             "prefix": tokenizer.source_prefix,
+            "tags": engine.tags,
             "blank_length": len(tokenizer.encode_sources([""])[0]),
             "longest_source": search.max_source_length + sum(tokenizer.source_marks),
             "lowercase": recipe.tokenizer.lowercase,

@@ -157,6 +157,11 @@ class Recipe(Settings):
     parallel: ParallelSettings = ParallelSettings()
     expect: Inert[Expectation] = Expectation()
 
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The tags that the model reads before a source. The empty one stands for a source without a tag."""
+        return tuple(dict.fromkeys((*self.data.train_tags, *(self.search.extra_tags or ()))))
+
     def in_phase(self, index: int) -> Self:
         """Return the recipe with the precision from before its switch for index 0, and from after it for index -1."""
         return self.model_copy(update={"precision": self.precision.in_phase(index)})

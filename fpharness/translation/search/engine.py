@@ -25,6 +25,7 @@ from fpharness.translation.search.sampling import sample
 from fpharness.translation.search.search import Hypothesis, beam_search
 from fpharness.translation.search.sentences import count_sentences, split_sentences
 from fpharness.translation.search.settings import Sampling, SearchSettings
+from fpharness.translation.search.tags import Tags
 
 _MAX_TRANSLATIONS = 1024  # of one line. This is also the largest beam size
 _SMALLER_SEARCH = "Lower search.batch_size or search.beam_size (with `translate`, --batch-size or --beam-size)."
@@ -59,7 +60,12 @@ class Engine:
         precision: str,
         layers: Mapping[str, str],
         target: str | None = None,
+        tags: Sequence[str] = (),
     ) -> None:
+        if not tags and not tokenizer.source_prefix:
+            tags = ["", *tokenizer.language_tags]
+        self.tags = Tags(tags)
+        self.enforced_tags: list[Tags] = []  # a user's text is checked against each of these
         self.model, self.tokenizer, self.search = model.eval(), tokenizer, _within_positions(search, tokenizer)
         self.precision = describe_plan(precision, layers, target)
         self._all_fp32 = {precision, *layers.values()} == {"fp32"}
@@ -74,6 +80,7 @@ class Engine:
         self.precision = " and ".join(dict.fromkeys(each.precision for each in engines))
         self._all_fp32 = all(each._all_fp32 for each in engines)
         for other in others:
+            self.enforced_tags += other.enforced_tags
             self.search = _within_positions(self.search, other.tokenizer)
 
     def translate(
@@ -94,7 +101,12 @@ class Engine:
         if not (isinstance(count, int) and 1 <= count <= _MAX_TRANSLATIONS):
             raise InputError(f"A line can have from 1 to {_MAX_TRANSLATIONS:,} translations, not {count}.")
         lines, language, split = [*map(clean, lines)], self.search.source_language, self.search.split_sentences
-        parts = [split_sentences(line, language) if split else [line] for line in lines]
+        self.check_tags(lines, first_line)
+        tagged = [*map(self.tags.split, lines)]
+        parts = [
+            [f"{tag} {part}".lstrip() for part in (split_sentences(text, language) if split else [text]) if part]
+            for tag, text in tagged
+        ]
         places = [(number, i) for number, sentences in enumerate(parts, first_line) for i in range(len(sentences))]
         numbers = [number for number, _ in places]
         sources = self.encode_sources(chain.from_iterable(parts), numbers, observer)
@@ -105,8 +117,12 @@ class Engine:
         translations = [samples_of_line(found) if sampling else best_of_line(found, count) for found in by_line]
         if not split:
             best = [found[0].text if found else "" for found in translations]
-            self._note_paragraphs(lines, best, first_line, observer)
+            self._note_paragraphs([text for _, text in tagged], best, first_line, observer)
         return translations
+
+    def check_tags(self, lines: Sequence[str], first_line: int) -> None:
+        for tags in self.enforced_tags:
+            tags.check(lines, first_line)
 
     def encode_sources(self, sentences: Iterable[str], numbers: Sequence[int], observer: Observer) -> list[list[int]]:
         """Return the token ids of cleaned sentences. ``numbers`` are their line numbers, for notes on lost text."""

@@ -18,6 +18,7 @@ class SearchSettings(Settings):
     max_source_length: Count = 250
     split_sentences: bool = False
     source_language: str | None = None
+    extra_tags: tuple[str, ...] | None = None  # the tags that the model knows besides data.train_tags
     spare_tokens: Count = 10  # added to the limit from the ratio, which would be too tight for a short source
 
 

@@ -50,7 +50,8 @@ def build_engine(
         cause = str(error).splitlines()[:2][-1].strip()
         raise InputError(f"The checkpoint does not fit the model in recipe.toml. {cause}") from None
     precision = recipe.precision.in_phase(-1)
-    return Engine(model.to(device), tokenizer, recipe.search, precision.mode, precision.layers, precision.target)
+    plan = precision.mode, precision.layers, precision.target
+    return Engine(model.to(device), tokenizer, recipe.search, *plan, recipe.tags)
 
 
 def _precision_changes(recipe: Recipe, precision: str | None, device: torch.device, observer: Observer) -> Keys:
@@ -102,6 +103,7 @@ def load_engine(
     weights, which = weights_of(run, checkpoint, recipe, observer)
     tokenizer = open_tokenizer(run, recipe)
     engine = build_engine(recipe, tokenizer, weights, place)
+    engine.enforced_tags = [engine.tags]
     if not ensemble:
         return engine, which
     options: Keys = {"checkpoint": checkpoint, "precision": precision, "layers": layers, "device": device}

@@ -17,6 +17,7 @@ from fpharness.translation.data.store import TokenStore, open_store
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.subword_dropout import SubwordDropout
 from fpharness.translation.recipe.schema import Recipe
+from fpharness.translation.search.tags import Tags
 
 
 class TrainingData:
@@ -59,6 +60,21 @@ class TrainingData:
         for name, line in map(self.corpus.train.origin, sorted(pairs.tolist())):
             lines.setdefault(name, []).append(line)
         return lines
+
+
+def check_tags(corpus: Corpus, recipe: Recipe, observer: Observer) -> None:
+    """Raise if the model needs a tag that a split lacks. With only one tag, a held-out split just gets a warning."""
+    tags = Tags(recipe.tags)
+    for name, split in corpus.splits().items() if tags.required else ():
+        if (split.tags and {*split.tags} <= {*tags.known}) or all(not s or tags.split(s)[0] for s, _ in split):
+            continue
+        problem = (
+            f"The model needs one of the tags {abridge(tags.known, 20)} before each source, and the {name} set has "
+            f"sources with none of them. Set data.{name}_tags, with a tag for each of its corpora."
+        )
+        if name == "train" or len(tags.known) > 1:
+            raise InputError(problem)
+        observer.note(f"Warning: {problem}")
 
 
 def describe_corpus(corpus: Corpus, observer: Observer) -> None:

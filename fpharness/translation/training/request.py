@@ -89,6 +89,8 @@ def new_recipe(request: Request) -> Recipe:
         recipe = load_recipe(request.recipe, request.changes | start)
     if recipe.data.source_prefix is None and "data.source_prefix" not in request.changes:
         recipe = changed(recipe, {"data.source_prefix": theirs.data.source_prefix})
+    if theirs.tags and recipe.search.extra_tags is None and not {*theirs.tags} <= {*recipe.tags}:
+        recipe = changed(recipe, {"search.extra_tags": theirs.tags})
     inherited = recipe.model_copy(update={"model": theirs.model, "tokenizer": theirs.tokenizer})
     wanted = changed(inherited, {k: v for k, v in request.changes.items() if k.startswith(("model.", "tokenizer."))})
     if conflicts := [text for key, text in differences(inherited, wanted).items() if key != "model.dropout"]:

@@ -32,7 +32,7 @@ from fpharness.translation.stored.opening import checkpoint_weights, corpus_of, 
 from fpharness.translation.stored.tokenizers import open_tokenizer
 from fpharness.translation.training.duration import duration_note
 from fpharness.translation.training.evaluation import translate_and_score
-from fpharness.translation.training.feed import TrainingData, describe_corpus
+from fpharness.translation.training.feed import TrainingData, check_tags, describe_corpus
 from fpharness.translation.training.footprint import Sizes, check_disk, check_memory, disk_bytes, in_gib, memory_bytes
 from fpharness.translation.training.initial_weights import restore_or_begin, starting_point
 from fpharness.translation.training.loop import run_loop
@@ -174,6 +174,7 @@ class Session:
         note_unused_keys(request, recipe, observer)
         corpus = load_corpus(recipe.data, observer)
         describe_corpus(corpus, observer)
+        check_tags(corpus, recipe, observer)
         if recipe.validation.metric == "bleu":  # BLEU chooses the best weights, so warn now and not at the end
             for warning in score_warnings([], [target for _, target in corpus.val], recipe.score):
                 observer.note(f"Warning about validation: {warning}")

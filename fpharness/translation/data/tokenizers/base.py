@@ -22,6 +22,7 @@ class BaseTokenizer(ABC):
 
     vocabulary: Vocabulary
     source_prefix = ""
+    language_tags: Sequence[str] = ()  # the tags by which a pretrained model chooses its target language
     source_marks = (1, 1)  # the number of special ids before and after a source's pieces
     longest: int | None = None  # the model's limit on the length of a sentence, special ids included
 

@@ -93,6 +93,7 @@ class PretrainedTokenizer(BaseTokenizer):
         size = self.config.vocab_size if shared else self.config.decoder_vocab_size
         unknown = end if backend.unk_token_id is None else backend.unk_token_id
         self.vocabulary = Vocabulary(size, pad, unknown, self.opening[-1], end)
+        self.language_tags = getattr(backend, "supported_language_codes", ())
         self.source_marks = (len(self._around_source[0]), len(self._around_source[1]))
         if positions := getattr(self.config, "max_position_embeddings", None):
             self.longest = positions - (len(self.opening) - 1)
@@ -148,7 +149,7 @@ class PretrainedTokenizer(BaseTokenizer):
 
     def doubts(self) -> Iterator[str]:
         """Yield a warning for each sign that the model lacks the source prefix that it expects."""
-        codes = getattr(self.backend, "supported_language_codes", ())
+        codes = self.language_tags
         if codes and not any(self.source_prefix.startswith(code) for code in codes):
             yield (
                 f"{self.name} translates into several languages, and expects one of {abridge(codes, 5)} before each "

@@ -22,7 +22,7 @@ from fpharness.translation.recipe.files import changed
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.opening import corpus_of, recipe_of
 from fpharness.translation.stored.tokenizers import open_tokenizer
-from fpharness.translation.training.feed import TrainingData, describe_corpus
+from fpharness.translation.training.feed import TrainingData, check_tags, describe_corpus
 from fpharness.translation.training.initial_weights import starting_tokenizer
 from fpharness.translation.training.pretrained.loading import model_for
 
@@ -153,6 +153,7 @@ def prepare_arms(
         if baseline.model.pretrained and not _all_runs_begun(baseline, plan, folder):
             _check_for_missing_characters(tokenizer, corpus, folder, observer)
     else:  # this also puts the tokenizer and the tokenized corpus into the cache, where the jobs find them
+        check_tags(corpus, baseline, observer)
         tokenizer = starting_tokenizer(corpus, baseline, observer)
     first = Prepared(baseline, TrainingData(corpus, tokenizer, baseline, observer))
     for arm in arms:
