@@ -53,7 +53,7 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     for name, split in report.splits().items():
         drops = [f"Dropped from {name}: {drop}" for drop in corpus.splits()[name].describe_drops()]
         findings = [f"Warning: {each.message}" if each.serious else each.message for each in split.findings.values()]
-        for line in (*split.notes, *drops, *findings):
+        for line in (*split.notes, *corpus.splits()[name].describe_corpora(name), *drops, *findings):
             say(line, "bold yellow" if line.startswith("Warning") else "")
     for name, found in missing.items():
         if found.counts:

@@ -170,5 +170,6 @@ def load_corpus(
     test, val, train = map(load, ("test", "val", "train"))
     if train is None:
         raise InputError("There is no training data. Give --train-src and --train-tgt, or --train for one file.")
+    train.weights = settings.train_weights
     held_out, val = (np.zeros(len(train), bool), val) if val else _hold_out(train, settings.holdout)
     return Corpus(train, val, test, held_out, _overlap(train, held_out, test) if test else 0, sources.locator)

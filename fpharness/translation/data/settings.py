@@ -21,9 +21,14 @@ def _comma_separated(value: Any) -> Any:
     return [int(part) if part.strip().isdecimal() else part.strip() for part in value.split(",")]
 
 
+def _entries(value: Any) -> Any:
+    """Accept a single entry, or several between commas, in place of a list."""
+    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int | float) else value
+
+
 Files = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Tags = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Weight = Annotated[Positive, Field(le=1000)]
+Tags = Annotated[tuple[str, ...], BeforeValidator(_entries)]
+Weights = Annotated[tuple[Annotated[Positive, Field(le=1000)], ...], BeforeValidator(_entries)]
 
 
 class Download(Settings):
@@ -45,7 +50,7 @@ class DataSettings(Settings):
     test: Free[Files] = ()
     test_src: Free[Files] = ()
     test_tgt: Free[Files] = ()
-    train_weights: Fixed[Unpairs[tuple[Weight, ...]]] = ()  # weights and tags: one per corpus of the split, or none
+    train_weights: Fixed[Unpairs[Weights]] = ()  # weights and tags: one per corpus of the split, or none
     train_tags: Fixed[Tags] = ()
     val_tags: Fixed[Tags] = ()
     test_tags: Fixed[Tags] = ()

@@ -50,6 +50,7 @@ class Split:
         self._lines = array("I")
         self.files: list[str] = []
         self.tags: list[str] = []  # for each file, the tag that goes before its sources; empty if there are no tags
+        self.weights: tuple[float, ...] = ()  # for each file, its weight in training; empty if there are no weights
         self.dropped: Counter[str] = Counter()
         self.dropped_lines: dict[str, Lines] = {}
         self.notes: list[str] = []
@@ -142,8 +143,16 @@ class Split:
             for reason, lines in self.dropped_lines.items()
         ]
 
+    def describe_corpora(self, name: str) -> Iterator[str]:
+        """Yield a sentence on each file's weight and tag, if the split has either."""
+        for index, (file, size) in enumerate(zip(self.files, self.sizes, strict=True)):
+            facts = [f"weight {weight:g}" for weight in self.weights[index : index + 1]]
+            facts += [f"tag {tag}" if tag else "no tag" for tag in self.tags[index : index + 1]]
+            if facts:
+                yield f"{file}: {size:,} {name} pairs, {', '.join(facts)}."
+
     def save(self, folder: Path) -> None:
-        """Write the split, except for its tags, into a new folder."""
+        """Write the split, except for its tags and weights, into a new folder."""
         folder.mkdir()
         self._spool.seek(0)
         with xopen(folder / "pairs.tsv.gz", "wb", compresslevel=1, threads=0) as file:

@@ -80,7 +80,7 @@ def check_tags(corpus: Corpus, recipe: Recipe, observer: Observer) -> None:
 def describe_corpus(corpus: Corpus, observer: Observer) -> None:
     report = report_of(corpus)
     for name, split in corpus.splits().items():
-        for note in split.notes:
+        for note in (*split.notes, *split.describe_corpora(name)):
             observer.note(note)
         if split.dropped:
             observer.note(f"Dropped from {name}: {abridge(split.describe_drops(), 6)}.")

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from corpora import SENTENCES, each
+from runs import sets
 
 from fpharness.errors import InputError
 from fpharness.observer import SILENT
@@ -54,6 +56,7 @@ def test_tags_go_before_the_sources_and_hide_nothing_from_the_checks():
     [
         ("train_weights", [1, 2], "one entry for each train corpus"),
         ("val_tags", ["a", "b"], "one entry for each val corpus"),
+        ("train_weights", "much", "cannot be 'much'"),
         ("train_weights", [0], "greater than 0"),
         ("train_weights", [1e9], "1000"),
     ],
@@ -61,3 +64,18 @@ def test_tags_go_before_the_sources_and_hide_nothing_from_the_checks():
 def test_lists_that_do_not_fit_the_corpora_are_refused(key, value, message):
     with pytest.raises(InputError, match=message):
         load_recipe("multi30k", {f"data.{key}": value})
+
+
+@pytest.mark.parametrize("command", [("check",), ("train", "--no-eval", "--set=train.max_updates=1")])
+def test_weights_and_tags_may_be_given_between_commas_and_are_shown(cli, command):
+    Path("a.tsv").write_text(each("{s}\t{t}"))
+    Path("b.tsv").write_text(each("{s}\t{t}", SENTENCES[:9]))
+    keys = sets("data.train_weights=2, 0.5", "data.train_tags=,<bt>", "data.val_tags=<x>", "model.hidden_size=8")
+    outcome = cli(*command, "--train", "a.tsv", "--train", "b.tsv", "--val", "b.tsv", *keys)
+    said = " ".join((outcome.out + outcome.err).split())
+    for facts in ("30 train pairs, weight 2, no tag", "9 train pairs, weight 0.5, tag <bt>", "9 val pairs, tag <x>"):
+        assert facts in said
+
+
+def test_a_single_weight_needs_no_list():
+    assert load_recipe("multi30k", {"data.train_weights": 0.5}).data.train_weights == (0.5,)
