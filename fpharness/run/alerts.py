@@ -10,7 +10,7 @@ import numpy as np
 
 from fpharness.errors import abridge
 from fpharness.numerics.histogram import Histogram, LayerGradients
-from fpharness.run.files.events import Alert, Event, Gradients, Scale, Step
+from fpharness.run.files.events import Alert, Event, Gradients, Scale, Step, Validation
 from fpharness.run.files.summary import Scores
 
 SINKING = 64  # a loss scale that has fallen by this factor from its highest value raises an alert
@@ -18,6 +18,7 @@ LOW_BLEU, _LOW_CHRF = 3.0, 30.0  # chrF is checked too, because BLEU is near zer
 _LEAST_UPDATES = 50  # a shorter run is not expected to lower its loss
 _WINDOW = 10  # the loss must be high for this many updates in a row to count as exploded
 _TOLERANCE_FOR_GANS = 10  # when several models train, as in a GAN, the loss may rise this many times as far
+_OVERFIT = 0.1  # the rise in validation loss that raises an alert, as a fraction of its best value or of its fall
 _HALF_MAX = math.log2(65504)
 _SUBNORMAL, _FEW_BITS = -14, -20  # FP16 is subnormal below 2^-14, and keeps at most four bits below 2^-20
 _MOST_FLUSHED, _MOST_SATURATED = 0.5, 0.1  # fractions of an operand's values
@@ -32,6 +33,7 @@ class Remedies:
     underflow: str
     rounding: str
     not_learnt: str
+    overfit: str
 
 
 RECIPE_REMEDIES = Remedies(
@@ -40,6 +42,7 @@ RECIPE_REMEDIES = Remedies(
     underflow="Set precision.policy to dynamic, or raise precision.init_scale and precision.max_scale.",
     rounding="Keep such layers in high precision, as with --layer {layer}=amp-bf16.",
     not_learnt="Train for longer, try another optimizer.lr, and see `fpharness check` on the corpus.",
+    overfit="Compare the scores of --checkpoint best and last. Train for less long, or lower optimizer.lr.",
 )
 SCRIPT_REMEDIES = Remedies(
     sinking="wrapper.diagnose says why.",
@@ -47,6 +50,7 @@ SCRIPT_REMEDIES = Remedies(
     underflow="Use a dynamic loss scale, or raise loss_scale=.",
     rounding='Keep such layers in high precision, as with layers={{"{layer}": "amp-bf16"}}.',
     not_learnt="Try another learning rate, and check that the optimizer holds this model's parameters.",
+    overfit="Keep the best weights, train for less long, or lower the learning rate.",
 )
 
 
@@ -154,6 +158,7 @@ class Watch:
         self._remedies = remedies
         self._highest_scale = 0.0  # the highest loss scale at which an update was applied
         self.curve = LossCurve()
+        self._validated: dict[int, float] = {}  # by update, the lowest loss, since a script may score several sets
         self._raised: set[str] = set()
 
     def _alert(self, kind: str, finding: str, **details: object) -> Iterator[Alert]:
@@ -168,9 +173,18 @@ class Watch:
             for alert in self._findings(event)
         ]
 
-    def alerts_at_end(self, scores: Scores | None = None) -> Iterator[Alert]:
+    def alerts_at_end(self, scores: Scores | None = None, initial_loss: float | None = None) -> Iterator[Alert]:
+        """``initial_loss`` is the validation loss before the first update, if the run began from a trained model."""
         if self._raised & {"exploded", "underflow"}:  # those alerts already name the cause
             return
+        losses = ({0: initial_loss} if initial_loss and math.isfinite(initial_loss) else {}) | self._validated
+        if history := [(loss, update) for update, loss in losses.items()]:
+            (first, _), (best, update), (last, _) = history[0], min(history), history[-1]
+            if last - best > _OVERFIT * max(abs(best), first - best):
+                when = f"at update {update:,}" if update else "before training"
+                yield from self._alert(
+                    "overfit", f"The validation loss ended at {last:.3g}, up from {best:.3g} {when}."
+                )
         if scores is None and self.curve.never_fell:
             yield from self._alert(
                 "not_learnt", f"The run has not learnt: its loss stayed near {self.curve.recent:.3g}."
@@ -192,10 +206,12 @@ class Watch:
                     f"The loss scale keeps sinking: it is {event.new:,.10g}{before}. Small gradients will underflow."
                 )
                 yield from self._alert("sinking", found, attempt=event.attempt)
+            case Validation() if math.isfinite(event.loss):
+                self._validated[event.update] = min(event.loss, self._validated.get(event.update, math.inf))
             case Gradients():
                 if underflow := describe_underflow(event):
                     yield from self._alert("underflow", underflow)
                 for name, harm in _ruined_by_rounding(event.layers):
                     yield from self._alert("rounding", f"Quantization {harm}.", layer=name)
-            case Alert() if event.kind == "not_learnt":  # resuming a finished run must not repeat this alert
+            case Alert() if event.kind in ("not_learnt", "overfit"):  # resuming a finished run must not repeat these
                 self._raised.add(event.kind)

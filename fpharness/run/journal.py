@@ -122,9 +122,9 @@ class Journal:
             self._warnings[message] = kind
             self.write(Notice(message, kind))
 
-    def alert_if_nothing_was_learned(self, scores: Scores | None = None) -> None:
+    def write_final_alerts(self, scores: Scores | None = None, initial_loss: float | None = None) -> None:
         """Call this at the end. It ignores a run of several models, since the losses of a GAN need not fall."""
-        for alert in self._watches[0].alerts_at_end(scores) if self.models <= 1 else ():
+        for alert in self._watches[0].alerts_at_end(scores, initial_loss) if self.models <= 1 else ():
             self.write(alert)
 
     def flush(self) -> None:

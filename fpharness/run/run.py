@@ -284,7 +284,7 @@ class Run:
             divergences = (tracker.check_for_divergence() for tracker in self._trackers)
             caught = next(filter(None, divergences), None) if error is None else None
             if error is None:
-                self._journal.alert_if_nothing_was_learned()
+                self._journal.write_final_alerts()
             ending = status_after(caught if error is None else error)
             if ending["status"] == "finished":
                 with self._journal.pause():

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from runs import events, sets
 
-from fpharness.run.alerts import LossCurve
+from fpharness.run.alerts import SCRIPT_REMEDIES, LossCurve, Watch
+from fpharness.run.files.events import Validation
 
 TRANSFORMER = sets("model.arch=transformer", "model.pre_norm=true", "train.max_updates=40", "train.evaluate=false")
 TOO_FAST = sets("optimizer.lr=2", "optimizer.grad_clip=inf")
@@ -63,3 +64,20 @@ def test_underflow_gets_an_alert_and_a_replay_explains_it(cli, tiny):
 def test_a_run_that_cannot_translate_gets_an_alert_and_a_sound_one_none(cli, tiny, trained):
     cli("train", tiny, "--out", "run", *sets("train.max_updates=2", "search.max_length=20"))
     assert list(alerts()) == ["not_learnt"] and not alerts(trained)
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        ([5, 3, 4], ["overfit"]),
+        ([5, 3, 3.2], []),
+        ([5, 3, 4, 3.1], []),
+        ([2, 0.001, 0.01], []),
+        ([-1, -3, -2], ["overfit"]),
+    ],
+)
+def test_a_validation_loss_that_ends_far_above_its_best_gets_an_alert(losses, expected):
+    watch = Watch(SCRIPT_REMEDIES)
+    for update, loss in enumerate(losses, 1):
+        watch.alerts_after(Validation(loss, loss, None, False, None, update=update))
+    assert [alert.kind for alert in watch.alerts_at_end()] == expected

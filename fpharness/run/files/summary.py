@@ -63,10 +63,11 @@ class LogMetrics(JsonRecord):
 
 
 class BeforeTraining(JsonRecord):
-    """The scores of a pretrained model before the first update."""
+    """The scores of a pretrained model, or of another run's, before the first update."""
 
     validation_loss: Number
     scores: Scores | None  # on the same set as the final test; None if the model's output was not finite
+    same_tokens: bool = False  # whether the loss is known to be over the same tokens as the run's later ones
 
 
 class Outcome(JsonRecord):
@@ -94,7 +95,7 @@ class Summary(LogMetrics, Outcome, Versioned):
     seed: int
     parameters: int
     peak_memory_bytes: int
-    before_training: BeforeTraining | None = None  # only for a pretrained model
+    before_training: BeforeTraining | None = None  # only for a run that began from a trained model
     fingerprints: Fingerprints | None = None  # this and the next two are only for a script
     figures: dict[str, Number] | None = None  # the last value of each figure given to run.log
     validated_update: int | None = None  # the update after which it last validated

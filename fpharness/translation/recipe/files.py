@@ -178,10 +178,10 @@ def recipe_name(name: str | None, changes: Keys) -> str:
     return name or ("small" if names_training_files(changes) else "demo")
 
 
-def load_recipe(name: str | None, changes: Keys) -> Recipe:
-    """Load a shipped recipe or a recipe file, and apply the command line's ``changes``."""
+def load_recipe(name: str | None, changes: Keys, keys: Keys | None = None) -> Recipe:
+    """Load a shipped recipe or a recipe file, and apply the command line's ``changes``. ``keys`` replace its own."""
     name = recipe_name(name, changes)
-    keys = read_keys(find_recipe(name))
+    keys = read_keys(find_recipe(name)) if keys is None else keys
     if (keys | changes).get("model.pretrained") is not None:
         keys = fine_tuning.keys_that_carry_over(keys, shipped=name in shipped_names())
         lora_defaults = fine_tuning.LORA_DEFAULTS if (keys | changes).get("train.lora") else {}

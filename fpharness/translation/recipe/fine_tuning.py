@@ -1,4 +1,4 @@
-"""The defaults for fine-tuning a pretrained model, and which of a recipe's keys still apply to one."""
+"""The defaults for fine-tuning, and which of a recipe's keys still apply to a pretrained model."""
 
 from fpharness.keys import Keys
 

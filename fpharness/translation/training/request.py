@@ -31,6 +31,7 @@ from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.checkpoints import Snapshot
 from fpharness.translation.stored.opening import last_used_recipe, recipe_of
 from fpharness.translation.stored.trust import check_model_size, kept_inside, require_consent
+from fpharness.translation.training.init_from import keys_from_origin
 from fpharness.translation.training.pretrained.loading import pinned
 
 
@@ -58,12 +59,18 @@ def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> No
             f"The recipe {request.recipe} is tuned for a model of its own, so only its corpus and scoring are used. "
             f"Fine-tuning uses {recipe.optimizer.name} at a learning rate of {recipe.optimizer.lr:g}."
         )
+    elif recipe.train.init_from:
+        length = f"{recipe.train.epochs} epochs" if recipe.train.epochs else f"{recipe.train.max_updates:,} updates"
+        observer.note(
+            f"Fine-tuning for {length}, with {recipe.optimizer.name} at a learning rate of {recipe.optimizer.lr:g}."
+        )
     idle = [key for key, value in request.changes.items() if key.startswith("validation.") and value is not None]
     if idle and not recipe.train.evaluate:
         observer.note(f"Warning: --no-eval leaves out validation too, so {idle[0]} has no effect.")
 
 
-def new_recipe(request: Request) -> Recipe:
+def new_recipe(request: Request, keep_training: bool = False) -> Recipe:
+    """Return a new run's recipe. With ``keep_training``, ``train.init_from`` brings no defaults for fine-tuning."""
     home = home_of(file := find_recipe(request.name))
     recipe = load_recipe(request.recipe, request.changes)
     # A model class that the user has just named needs no further consent.
@@ -84,13 +91,13 @@ def new_recipe(request: Request) -> Recipe:
         raise InputError("--init-from and --pretrained each name the model to start from. Give one of them.")
     if recipe.train.lora and not theirs.model.pretrained:
         raise InputError(f"--lora adapts a pretrained model, and {origin.path} did not begin from one.")
-    if theirs.model.pretrained:  # a run that began from a pretrained model also gets the fine-tuning defaults
-        start = {"model.pretrained": theirs.model.pretrained, "train.init_from": recipe.train.init_from}
-        recipe = load_recipe(request.recipe, request.changes | start)
+    if home is None or "train.init_from" in request.changes:  # otherwise it is a stored recipe, which is complete
+        keys = keys_from_origin(request.name, origin, theirs, keep_training)
+        recipe = load_recipe(request.recipe, request.changes, keys | {MASKS: recipe.train.dropout_masks})
     if recipe.data.source_prefix is None and "data.source_prefix" not in request.changes:
         recipe = changed(recipe, {"data.source_prefix": theirs.data.source_prefix})
-    if theirs.tags and recipe.search.extra_tags is None and not {*theirs.tags} <= {*recipe.tags}:
-        recipe = changed(recipe, {"search.extra_tags": theirs.tags})
+    if not {*theirs.tags} <= {*recipe.tags}:
+        recipe = changed(recipe, {"search.extra_tags": [*dict.fromkeys(theirs.tags + recipe.tags)]})
     inherited = recipe.model_copy(update={"model": theirs.model, "tokenizer": theirs.tokenizer})
     wanted = changed(inherited, {k: v for k, v in request.changes.items() if k.startswith(("model.", "tokenizer."))})
     if conflicts := [text for key, text in differences(inherited, wanted).items() if key != "model.dropout"]:

@@ -103,7 +103,7 @@ class Session:
             world.on_leader(lambda: self._open_log(run, trainer, stack))
             try:
                 with explaining_memory(self._smaller_batches()):
-                    if self.recipe.model.pretrained and self._is_scored:
+                    if self._is_scored and self._scores_initial_model(run, world):
                         self._before_training = score_before_training(
                             run, trainer, initial, self._trusts_origin, self._observer
                         )
@@ -118,7 +118,8 @@ class Session:
                 self._write_summary(run, trainer, diverged)
                 raise
             outcome = self._test(run, trainer)
-            self._journal.alert_if_nothing_was_learned(scores := outcome.scores_on(run.final_split))
+            scores, before = outcome.scores_on(run.final_split), self._before_training
+            self._journal.write_final_alerts(scores, before.validation_loss if before and before.same_tokens else None)
             if self._board and scores:
                 self._board.write_scores(scores, trainer.progress.update)
             return self._write_summary(run, trainer, outcome)
@@ -136,6 +137,13 @@ class Session:
     @property
     def _is_scored(self) -> bool:
         return self.recipe.train.evaluate and self.recipe.train.final_test
+
+    def _scores_initial_model(self, run: RunFolder, world: World) -> bool:
+        if self.recipe.model.pretrained:
+            return True
+        # A run from an early release has no copy of its initial weights, and must resume without one.
+        kept = run.initial_path, run.before_training_path
+        return bool(self.recipe.train.init_from) and world.on_leader(lambda: any(path.exists() for path in kept))
 
     def _smaller_batches(self) -> str:
         size = "train.batch_tokens" if self.recipe.train.batch_tokens else "train.batch_sentences"

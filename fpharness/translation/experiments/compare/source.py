@@ -185,15 +185,19 @@ def _shared_recipe(request: Request, draft: Draft) -> Recipe:
             raise InputError("--updates sets the length of the runs. Leave out --epochs and train.max_updates.")
         return changed(recipe, defaults | keys_for_length(recipe, updates) | request.changes)
 
+    # A named recipe with train.init_from is compared from that checkpoint, so it keeps its own optimizer and batches.
+    named = request.recipe is not None
     if draft.stored is None:
-        recipe = as_asked(new_recipe(request), COMPARE_DEFAULTS)
+        recipe = as_asked(new_recipe(request, keep_training=named), COMPARE_DEFAULTS)
         draft.folder.refuse_if_taken(draft.plan.name, to_toml(keys_of(recipe)))
         return recipe
     stored = comparison_recipe(draft.folder, draft.stored)
-    if request.recipe is None:
+    if not named:
         recipe = as_asked(stored, {})
     else:
-        recipe = as_asked(new_recipe(request), COMPARE_DEFAULTS | {MASKS: stored.train.dropout_masks})
+        recipe = as_asked(
+            new_recipe(request, keep_training=True), COMPARE_DEFAULTS | {MASKS: stored.train.dropout_masks}
+        )
     for key, change in differences(stored, recipe).items():
         if key not in CORPUS_PATH_KEYS:  # the corpus may have moved, and its hashes are checked later
             raise InputError(

@@ -27,7 +27,7 @@ def score_before_training(
         return world.on_leader(lambda: BeforeTraining.read(run.before_training_path))
     initial = initial or initial_model(run, trainer.recipe, trusted, SILENT)
     assert initial is not None
-    if initial.tokenizer.identity != trainer.data.tokenizer.identity:
+    if not (same_tokens := initial.tokenizer.identity == trainer.data.tokenizer.identity):
         observer.note(
             "The untouched model is scored without the added characters. Its BLEU can be compared with later ones, "
             "and its loss, which is over other tokens, cannot."
@@ -45,6 +45,6 @@ def score_before_training(
     gc.collect()  # a wrapped model has reference cycles, and this one may hold its own copy of the weights
     trim_heap(afresh=True)
     observer.note(f"Before training: validation loss {loss:.4f}, {found}")
-    result = BeforeTraining(validation_loss=loss, scores=scores)
+    result = BeforeTraining(validation_loss=loss, scores=scores, same_tokens=same_tokens)
     world.on_leader(lambda: result.write(run.before_training_path))
     return result
