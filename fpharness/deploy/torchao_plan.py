@@ -162,7 +162,7 @@ def _check_script(file: Path, quantized: Mapping[str, LayerPlan]) -> Iterator[Mo
             continue
         converted, unconverted = max(_relative_errors(script, mode, shape) for shape in set(shapes))
         check = ModeCheck(mode=mode, layers=len(shapes), converted=converted, unconverted=unconverted)
-        if not _MIN_IMPROVEMENT * converted <= unconverted:  # written this way so that NaN fails
+        if _MIN_IMPROVEMENT * converted > unconverted or converted == torch.inf:
             raise RunError(f"The export failed its check, and was not kept. {check.describe()} Try torchao 0.18.")
         yield check
 
@@ -180,7 +180,8 @@ def _relative_errors(script: Mapping[str, Any], mode: str, shape: tuple[int, int
     for layer in (script["quantized"](plain, mode, emulate=True), plain):
         with torch.autocast("cpu", torch.bfloat16):
             actual = _output_and_gradients(layer, x, dy)
-        errors.append([float((a - b).norm() / b.norm()) for a, b in zip(actual, expected, strict=True)])
+        ratios = ((a - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True))
+        errors.append([float(ratio.nan_to_num(torch.inf, torch.inf)) for ratio in ratios])  # max would pass over a NaN
     return max(errors[0]), min(errors[1])
 
 

@@ -17,6 +17,7 @@ from toys import flat
 from transformers import AutoModelForSeq2SeqLM, GPT2Config, GPT2LMHeadModel
 
 from fpharness import Run, wrap
+from fpharness.deploy import torchao_plan
 from fpharness.deploy.torchao_plan import RECIPES
 
 IDS = torch.randint(64, (7, 15), generator=torch.Generator().manual_seed(0))  # the row count needs padding
@@ -161,3 +162,15 @@ def test_a_script_that_rounds_differently_is_not_kept(cli, monkeypatch):
     monkeypatch.setitem(RECIPES, "fp8", RECIPES["fp8-rowwise"])
     assert "failed its check" in cli("export", "run", "--format", "torchao", "--output", "out", status=1).err
     assert not Path("out").exists()
+
+
+def test_a_script_whose_last_gradient_is_nan_is_not_kept(cli, monkeypatch):
+    run_once(mlp(), precision="fp8")
+    original = torchao_plan._output_and_gradients
+
+    def with_nan(*arguments):
+        *others, last = original(*arguments)
+        return [*others, last * torch.nan]
+
+    monkeypatch.setattr(torchao_plan, "_output_and_gradients", with_nan)
+    assert "failed its check" in cli("export", "run", "--format", "torchao", "--output", "out", status=1).err
