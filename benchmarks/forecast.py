@@ -21,7 +21,7 @@ from typing import Any
 import click
 
 from fpharness.cli.output import say, say_table
-from fpharness.compare.forecast.extrapolation import Growth, LossCurve
+from fpharness.compare.forecast.extrapolation import BaselineLosses, Growth
 
 MODELS = Path(__file__).with_name("forecast_models")
 
@@ -96,7 +96,7 @@ def published_errors(table: Path) -> dict[str, float]:
             continue
         gaps, curve = (
             [arm[each] - baseline[each] for each in lengths],
-            LossCurve(*map(baseline.__getitem__, lengths[:3])),
+            BaselineLosses(*map(baseline.__getitem__, lengths[:3])),
         )
         growth, doublings = Growth(gaps[1], gaps[2]), math.log2(lengths[-1] / lengths[2])
         known_falls = (curve.full - baseline[lengths[-1]]) / curve.fall

@@ -43,8 +43,8 @@ from fpharness.run.files.summary import Fingerprints
 from fpharness.run.fingerprints import fingerprint
 from fpharness.run.journal import Journal, current_world
 from fpharness.run.plain_loops import PlainLoops
-from fpharness.run.sensitivity import Sensitivity
 from fpharness.run.tracker import Tracker
+from fpharness.run.trend_probe import TrendProbe
 from fpharness.run.validation import Validated, validate
 
 
@@ -141,9 +141,7 @@ class Run:
                 self._opened.open(self._run)
                 self._opened.listeners.append(_show_alert)
             self._evidence = EvidenceRecorder(self.plan)
-            self._sensitivity = Sensitivity(
-                self._other_plans, self._evidence.wrappers, stack.enter_context(ExitStack())
-            )
+            self._trend = TrendProbe(self._other_plans, self._evidence.wrappers, stack.enter_context(ExitStack()))
             stack.callback(opened_files.forget)
             stack.enter_context(opened_files.hearing_children())
             stack.callback(self._evidence.close)
@@ -177,7 +175,7 @@ class Run:
             cap = default_max_scale(plan, settings.scaler.get("init_scale", 0))
             options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
         self._evidence.note_model(inner)
-        tracker = Tracker(journal, self._evidence, self._sensitivity, inner, plan, settings, self._check_layers)
+        tracker = Tracker(journal, self._evidence, self._trend, inner, plan, settings, self._check_layers)
         options |= {"layers": plan.layer_modes, "target": settings.target, "listener": tracker}
         if switch := plan.switch:
             options |= {
@@ -247,7 +245,7 @@ class Run:
         validated, self._to_score_again = self._to_score_again, None
         if validated is not None:
             self._evidence.perturb(validated)
-            self._sensitivity.measure(validated, self._journal.position[1])
+            self._trend.measure(validated, self._journal.position[1])
 
     def log(self, **figures: Any) -> None:
         """Log further numbers, such as an accuracy. The report shows the last value of each beside the loss."""
@@ -291,8 +289,8 @@ class Run:
                     self._score_again()
             if self._journal.is_open:
                 self._write_evidence()
-                if self._sensitivity.costs.by_arm:
-                    self._sensitivity.costs.write(self._run.format_costs_path)
+                if self._trend.costs.by_arm:
+                    self._trend.costs.write(self._run.format_costs_path)
                 self._write_summary(ending)
                 # After this point, the script may still rewrite a file that it has read, such as its log.
                 if self._compared:

@@ -27,7 +27,7 @@ from fpharness.run.evidence.recorder import EvidenceRecorder
 from fpharness.run.files.info import ScriptSettings
 from fpharness.run.fingerprints import fingerprint
 from fpharness.run.journal import Journal, current_world
-from fpharness.run.sensitivity import Sensitivity
+from fpharness.run.trend_probe import TrendProbe
 from fpharness.run.unclipped_norm import UnclippedNorm
 
 PROBE_EVERY = 200  # the number of updates between two probes of the gradients
@@ -47,13 +47,13 @@ class Tracker(Listener):
         self,
         journal: Journal,
         evidence: EvidenceRecorder,
-        sensitivity: Sensitivity,
+        trend: TrendProbe,
         model: nn.Module,
         plan: Plan,
         settings: ScriptSettings,
         before_training: Callable[[], None],
     ) -> None:
-        self._settings, self._evidence, self._sensitivity = settings, evidence, sensitivity
+        self._settings, self._evidence, self._trend = settings, evidence, trend
         self.initial_weights: str | None = None
         self._journal, self._model, self._plan = journal, model, plan
         # The script may quantize the model after training, which can remove its parameters.
@@ -140,6 +140,6 @@ class Tracker(Listener):
             self.attempts.start(self._plan, current_world().size, target=self._settings.target)
         self.attempts.record(result, lr)
         self._evidence.after_attempt(result.applied, self._journal.models)
-        if self._sensitivity.is_due(update := self.attempts.counts.update):
+        if self._trend.is_due(update := self.attempts.counts.update):
             with self._journal.pause(), self._evidence.pause():
-                self._sensitivity.take_snapshot(update)
+                self._trend.take_snapshot(update)

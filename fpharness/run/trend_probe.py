@@ -38,7 +38,7 @@ def _load(tensors: Sequence[Tensor], file: IO[bytes]) -> None:
         values.copy_(torch.from_numpy(np.load(file)).view(values.dtype).view(values.shape))
 
 
-class Sensitivity:
+class TrendProbe:
     def __init__(self, plans: Mapping[str, Plan], wrappers: Sequence[Wrapper], undo: ExitStack) -> None:
         self._plans, self._wrappers, self._undo = plans, wrappers, undo
         self._snapshots: dict[int, tuple[list[Tensor], IO[bytes]]] = {}  # by update

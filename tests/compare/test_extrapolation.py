@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fpharness.compare.forecast.extrapolation import Estimate, Growth, LossCurve, whole_gap
+from fpharness.compare.forecast.extrapolation import BaselineLosses, Estimate, Growth, whole_gap
 
 
 def power_law(updates):
     return 1.5 + 8 * updates**-0.4
 
 
-CURVE = LossCurve(*map(power_law, (250, 500, 1000)))
+CURVE = BaselineLosses(*map(power_law, (250, 500, 1000)))
 
 
 def test_a_power_law_of_the_loss_is_continued_exactly():
@@ -27,7 +27,7 @@ def test_the_extra_updates_make_up_the_gap():
     ratio = CURVE.length_to_make_up(0.05, 3)
     assert power_law(8000 * ratio) + 0.05 == pytest.approx(power_law(8000))
     assert CURVE.length_to_make_up(power_law(8000) - 1.5, 3) is None
-    assert LossCurve(2.0, 1.9, 1.95).length_to_make_up(0.001, 3) is None  # it overfits
+    assert BaselineLosses(2.0, 1.9, 1.95).length_to_make_up(0.001, 3) is None  # it overfits
 
 
 def test_a_gap_that_grows_with_the_fall_in_loss_is_continued_exactly():
@@ -50,7 +50,7 @@ def test_whole_runs_count_by_their_precision_or_alone_if_they_prove_more_harm():
 gaps = st.floats(-0.01, 0.2).map(lambda gap: round(gap, 5))
 
 
-@given(gaps, gaps, st.floats(1e-5, 0.01), st.booleans(), st.sampled_from([CURVE, LossCurve(2, 2, 2)]))
+@given(gaps, gaps, st.floats(1e-5, 0.01), st.booleans(), st.sampled_from([CURVE, BaselineLosses(2, 2, 2)]))
 def test_the_interval_holds_its_mean_and_widens_with_the_horizon(half, full, stderr, branches, curve):
     growth = Growth(half, full, stderr, Estimate(1.4 * full, stderr) if branches else None)
     intervals = [growth.after(doublings, curve, 2) for doublings in (1, 2, 3, 5)]
@@ -68,7 +68,7 @@ def test_the_published_runs_of_quartet_are_forecast_from_an_eighth_of_their_leng
     for (recipe, size), losses in runs.items():
         base = runs["baseline", size]
         if recipe != "baseline" and len(lengths := sorted(losses.keys() & base.keys())) == 6:
-            gap, curve = [losses[n] - base[n] for n in lengths], LossCurve(*(base[n] for n in lengths[:3]))
+            gap, curve = [losses[n] - base[n] for n in lengths], BaselineLosses(*(base[n] for n in lengths[:3]))
             known_falls = (curve.full - base[lengths[-1]]) / curve.fall
             errors.append(abs(Growth(gap[1], gap[2]).after(3, curve, falls=known_falls).mean - gap[-1]))
     assert len(errors) > 50 and np.mean(errors) <= 0.006

@@ -1,9 +1,9 @@
 """How ``--horizon`` forecasts an arm's gap in a long run from short ones.
 
 The *gap* is the arm's held-out loss minus the baseline's. It grows with the length of a run, because a model becomes
-more sensitive to rounding as it learns. Two whole runs also drift apart by chance, and that noise hides the growth. So
-we measure *branches*: runs that follow the baseline, and switch to the arm's precision for their last fifth. A branch
-has most of the whole run's gap, and a small part of its noise.
+more sensitive to rounding as it learns. A *whole run* uses the arm's precision throughout. It drifts away from the
+baseline by chance, and that noise hides the growth. So we measure *branches*: runs that follow the baseline, and switch
+to the arm's precision for their last fifth. A branch has most of a whole run's gap, and a small part of its noise.
 
 1. ``runs.py`` chooses the runs to add to the comparison: the baseline at a half and a quarter of its length, and each
    arm's branch at the full and the half length. An arm whose harm a branch would miss gets whole runs instead.

@@ -1,24 +1,26 @@
-"""Continuing a gap that was measured at two lengths, one twice the other, to a longer run.
+"""Extrapolating a gap that was measured at two lengths, M/2 and M, to a run of M * 2^k updates.
 
-Time is counted in *doublings* of the length. With each doubling, the baseline's loss falls by a little less than with
-the one before. Once a model has learned the basics, its gap grows in proportion to that fall. Earlier on it grows
-faster, as a power of the length. The exponent of that power dies away, and does so later if the fall in loss is still
-gathering speed. The forecast takes whichever of the two laws gives more.
+We call k the number of *doublings*. There are two laws, and the forecast takes the larger result:
 
-The interval's lower end assumes that the growth nearly stops, and its upper end that the growth slows much later than
-expected. Both add an allowance for each doubling, and the noise of the measurements. The constants were calibrated on
-the GPT and the Transformer of ``benchmarks/forecast.py``.
+- Late in training, the gap grows in proportion to the baseline's decrease in loss. That decrease shrinks by a ratio r
+  with each doubling, so the gap becomes gap(M) + (gap(M) - gap(M/2)) * (r + r^2 + ... + r^k).
+- Early in training, the gap grows as length^p, and the exponent p decays by a ratio q with each doubling. So the gap
+  becomes gap(M) * 2^(p * (q + q^2 + ... + q^k)). q is larger while the decrease in loss is still accelerating.
+
+The interval's lower end assumes that the growth nearly stops, and its upper end that it slows later than expected.
+Both ends also allow for the noise of the measurements, and for an error that grows with k. The constants were
+calibrated on the GPT and the Transformer of ``benchmarks/forecast.py``.
 """
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MAX_DECAY = 0.8  # the loss's fall per doubling shrinks to at most this share, even if it has not begun to shrink yet
-_MAX_EXPONENT = 1.3
-_EXPONENT_DECAYS = (0.5, 0.75)  # the share of the exponent that outlasts a doubling lies in this range
-_SLOWER_DECAY = 0.15  # the upper end adds this to that share
-_LEAST_GROWTH = 0.3  # the share of the expected growth that the lower end keeps
+_MAX_DECAY = 0.8  # the upper bound on r
+_MAX_EXPONENT = 1.3  # the upper bound on p
+_EXPONENT_DECAYS = (0.5, 0.75)  # the bounds on q
+_SLOWER_DECAY = 0.15  # the interval's upper end adds this to q
+_LEAST_GROWTH = 0.3  # the share of the expected growth that the interval's lower end assumes
 _ERROR_PER_DOUBLING = 0.07  # as a share of the gap
 _WHOLE_PER_BRANCH, _ITS_SPREAD = 1.4, 0.5  # a whole run's gap over its branch's, and the standard deviation of that
 
@@ -35,8 +37,8 @@ class Interval(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LossCurve:
-    """The baseline's final held-out loss in runs of a quarter, a half and the whole of the measured length."""
+class BaselineLosses:
+    """The baseline's final held-out loss in runs of M/4, M/2 and M updates."""
 
     quarter: float
     half: float
@@ -48,12 +50,13 @@ class LossCurve:
 
     @property
     def decay(self) -> float:
-        """The share of one doubling's fall in loss that the next doubling is expected to bring."""
+        """Return r, the expected ratio between the decreases in loss of two successive doublings."""
         before = self.quarter - self.half
         return 0.0 if self.fall <= 0 else min(_MAX_DECAY, self.fall / before) if before > 0 else _MAX_DECAY
 
     @property
     def exponent_decay(self) -> float:
+        """Return q, which is half the measured ratio between the last two decreases in loss, within its bounds."""
         least, most = _EXPONENT_DECAYS
         before = self.quarter - self.half
         return least if self.fall <= 0 else min(most, max(least, self.fall / before / 2)) if before > 0 else most
@@ -66,7 +69,7 @@ class LossCurve:
         """Return how many times longer a run must be to lower its loss by ``gap``, or None if no length would do."""
         if gap <= 0:
             return 1.0
-        remaining = self.fall * self.decay ** (doublings + 1) / (1 - self.decay)  # the fall that is left in all
+        remaining = self.fall * self.decay ** (doublings + 1) / (1 - self.decay)  # the total remaining decrease
         return 2 ** math.log(1 - gap / remaining, self.decay) if gap < 0.99 * remaining else None
 
 
@@ -83,7 +86,7 @@ class Estimate(NamedTuple):
 def whole_gap(branch: Estimate, whole: Estimate, is_proven: bool) -> Estimate:
     """Estimate a whole run's gap from its own noisy measurement and from its branch's, weighted by their precision.
 
-    If ``is_proven``, the whole runs alone show that their gap is the larger. They have harm that a branch misses.
+    ``is_proven`` says that the whole runs' gap is significantly larger. The branch is then ignored.
     """
     spread = math.hypot(_ITS_SPREAD * branch.mean, _WHOLE_PER_BRANCH * branch.stderr)
     expected = Estimate(_WHOLE_PER_BRANCH * branch.mean, spread)
@@ -95,7 +98,7 @@ def whole_gap(branch: Estimate, whole: Estimate, is_proven: bool) -> Estimate:
 
 @dataclass(frozen=True)
 class Growth:
-    """An arm's gap at half the measured length, and at the whole of it."""
+    """An arm's gap in runs of M/2 and M updates."""
 
     half: float
     full: float
@@ -105,12 +108,14 @@ class Growth:
 
     @property
     def _exponent(self) -> float:
-        """The gap grew as the length to this power. Adding the noise keeps two tiny gaps from giving a large ratio."""
+        """Return p. We add the standard error to both gaps, so that two tiny ones cannot give a large ratio."""
         earlier, later = (max(gap, 0) + self.stderr for gap in (self.half, self.full))
         own = math.log2(later / earlier) if earlier and later else 0.0
         return min(_MAX_EXPONENT, max(0, own, self.least_exponent))
 
-    def after(self, doublings: float, curve: LossCurve, quantile: float = 0, falls: float | None = None) -> Interval:
+    def after(
+        self, doublings: float, curve: BaselineLosses, quantile: float = 0, falls: float | None = None
+    ) -> Interval:
         """Return the gap of a whole run that is longer by these doublings.
 
         The interval takes in ``quantile`` standard errors of noise. ``falls`` can replace the curve's own prediction.
@@ -126,12 +131,13 @@ class Growth:
         low = min(start.mean, start.shrunk) + _LEAST_GROWTH * (mean - start.shrunk)
         if self.whole:
             high = continued(start.mean + start.stderr, rise.mean * doublings, curve.exponent_decay + _SLOWER_DECAY)
-        else:  # harm that only whole runs show can add up without levelling off, and can also heal
+        else:  # harm from the optimizer can accumulate without a limit, but the model can also recover from it
             high = continued(start.mean, rise.mean * doublings, 1)
             low += min(0, self.full - self.half) * _series(_EXPONENT_DECAYS[0], doublings)
         high = max(high, mean)
 
-        leverage = max(falls, _series(_EXPONENT_DECAYS[0], doublings))  # of the noise in the rise
+        # Extrapolation multiplies the noise in the rise by this much.
+        leverage = max(falls, _series(_EXPONENT_DECAYS[0], doublings))
         noise = quantile * factor * self.stderr * math.hypot(1 + leverage, leverage)
         below, above = (math.hypot(noise, _ERROR_PER_DOUBLING * doublings * end) for end in (low, high))
         return Interval(low - below, mean, high + above)

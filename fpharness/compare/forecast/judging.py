@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fpharness.compare.folder import ComparisonFolder
-from fpharness.compare.forecast.extrapolation import Estimate, Growth, Interval, LossCurve, whole_gap
+from fpharness.compare.forecast.extrapolation import BaselineLosses, Estimate, Growth, Interval, whole_gap
 from fpharness.compare.forecast.runs import (
     MOST_REACH,
     USUAL_REACH,
@@ -29,10 +29,10 @@ from fpharness.kernels.counting.counter import format_of
 _SEEDS_TO_GIVE_UP = 20
 _PATH_POINTS = 13
 _ONE_SIGMA = 0.16  # the probability beyond one standard deviation of a normal distribution
-# A well-trained small model loses up to about this share of its loss, times 4^-m, to a format with m mantissa bits.
+# In a well-trained small model, a format with m mantissa bits has a gap of up to about this * 4^-m * the loss.
 _TRAINED_SENSITIVITY = 0.5
-_BARELY_FELT = 0.05  # a gap below this share of that comes from a model that may not have learned much yet
-_EARLY_UPDATES = 2000  # but only in a run that is shorter than this
+# If a run is shorter than _EARLY_UPDATES, and its gap is under _BARELY_FELT * that bound, the gap may still take off.
+_BARELY_FELT, _EARLY_UPDATES = 0.05, 2000
 _STILL_FALLING = 0.01  # as a share of the loss
 _LONGER = 4  # when the runs are too short, we suggest this many times their length
 
@@ -57,7 +57,7 @@ def _trained_gap(record: RunRecord, loss: float) -> float:
     return _TRAINED_SENSITIVITY * abs(loss) * sum(shares.get(name, 1) * 4.0 ** -bits[name] for name in bits)
 
 
-def _has_begun_to_learn(baseline: Sequence[RunRecord], curve: LossCurve) -> bool:
+def _has_begun_to_learn(baseline: Sequence[RunRecord], curve: BaselineLosses) -> bool:
     """Return False if the training loss has hardly fallen, or has fallen a little and is still gathering speed."""
     if starting_point(baseline):  # its loss fell before these runs began
         return True
@@ -108,13 +108,13 @@ class Forecaster:
             raise _NoForecastError(f"{arm} has no result", "Continue the comparison, to make the missing runs.")
         return loss.by_seed
 
-    def _loss_curve(self) -> LossCurve:
+    def _loss_curve(self) -> BaselineLosses:
         arms = (self._runs.get(whole_label(self._baseline, each, self._plan), ()) for each in lengths_of(self._plan))
         losses = [{record.setup.seed: last_loss(record) for record in records} for records in arms]
         seeds = [seed for seed in losses[0] if all(math.isfinite(each.get(seed, math.nan)) for each in losses)]
         if not seeds:
             raise _NoForecastError("the baseline's shorter runs have no result", "See their logs.")
-        return LossCurve(*(float(np.mean([each[seed] for seed in seeds])) for each in losses))
+        return BaselineLosses(*(float(np.mean([each[seed] for seed in seeds])) for each in losses))
 
     def _with_whole_runs(self, growth: Growth, label: str, whole: HeldOutLoss) -> Growth:
         """Add to the branches' growth what the comparison's own runs show: their gap, and their trend."""
@@ -186,7 +186,7 @@ class Forecaster:
         if not learning:
             return f"{runs} have not yet begun to learn ({remedy})"
         if barely_felt:
-            return f"{runs} have not yet learned enough to feel the rounding ({remedy})"
+            return f"{runs} have not yet learned enough to be sensitive to the rounding ({remedy})"
         return "there are too few seeds to show how much runs vary (--seeds 3 would do)" if too_few_seeds else None
 
     def _describe(self, gap: Interval, ratio: float | None) -> str:
@@ -199,9 +199,11 @@ class Forecaster:
         if ratio is None:
             return f"{text} The baseline's loss levels off, so more updates are not expected to make up for that."
         if ratio < 1.005:
-            return f"{text} It should need under 1% more updates to reach the baseline's loss, so any speedup pays."
+            return (
+                f"{text} It should need under 1% more updates to reach the baseline's loss, so any speedup is a gain."
+            )
         extra = float(f"{(ratio - 1) * horizon:.2g}")
         return (
-            f"{text} It needs about {extra:,.0f} more updates to reach the baseline's loss, so it pays only if it is "
-            f"more than {ratio:.2f} times as fast."
+            f"{text} It needs about {extra:,.0f} more updates to reach the baseline's loss, so it breaks even at "
+            f"{ratio:.2f} times the speed."
         )

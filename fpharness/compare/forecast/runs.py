@@ -68,10 +68,10 @@ def uses_branches(label: str, groups: Groups) -> bool:
 @dataclass(frozen=True)
 class AddedArm:
     arm: Arm
-    serves: dict[str, bool]  # the arms whose forecasts need it, each with whether that is made from branches
+    serves: dict[str, bool]  # for each arm that needs these runs, True if its forecast uses branches
 
     def seeds(self, plan: ComparisonPlan) -> int:
-        """Branches have little noise, so they make do with one seed fewer than whole runs, if that leaves two."""
+        """Branches have little noise, so they use one seed fewer than whole runs, but at least two."""
         counts = ((plan.seeds_of(label), branches) for label, branches in self.serves.items())
         return max(count - (branches and count > 2) for count, branches in counts)
 

@@ -85,7 +85,7 @@ def _forecast_rows(comparison: ComparisonResult, terms: Terms) -> list[list[str]
         f"Forecast for {comparison.horizon or 0:,} updates": lambda forecast: forecast.verdict,
         "Forecast difference": lambda forecast: _difference(forecast, terms),
         "The forecast's interval": lambda forecast: _bounds(forecast, terms),
-        "Speedup needed to pay": lambda forecast: number_cell(forecast.speedup_needed, ".2f"),
+        "Break-even speedup": lambda forecast: number_cell(forecast.speedup_needed, ".2f"),
     }
     forecasts = [arm.forecast for arm in comparison.modes.values()]
     return [[label, *(cell(each) if each else _MISSING for each in forecasts)] for label, cell in cells.items()]
