@@ -72,6 +72,7 @@ SCALER_KEYS = list(ScalerSettings.model_fields)
 
 _FP32_MAX = 3.4e38  # the loss is multiplied by the scale in FP32
 PRECISION_LIMITS: Limits = {
+    "precision.switch_at": (0, 10**12),
     "precision.init_scale": (1e-30, _FP32_MAX),
     "precision.max_scale": (1e-30, _FP32_MAX),
     "precision.min_scale": (0, _FP32_MAX),
