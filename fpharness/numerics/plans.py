@@ -57,8 +57,10 @@ class Plan:
         if at is None and to is None and layers is None:
             return self
         if at is None or to is None:
-            raise InputError("A switch needs both switch_at and switch_to, as in switch_at=0.9 and switch_to=bf16.")
-        is_update = isinstance(at, Integral) and not isinstance(at, bool) and at >= 1
+            raise InputError("A switch needs both switch_at and switch_to, as in switch_at=900 and switch_to=bf16.")
+        # 1.0 is refused, since it could mean the first update or the end of the run.
+        is_whole = isinstance(at, Integral) or (isinstance(at, float) and at.is_integer() and at != 1)
+        is_update = is_whole and not isinstance(at, bool) and at >= 1
         if not (is_update or (isinstance(at, float) and 0 < at < 1)):
             raise InputError(f"switch_at takes an update, such as 900, or a fraction between 0 and 1, not {at!r}.")
         if layers is None:

@@ -60,12 +60,12 @@ class RoundingGenerator:
     def __init__(self, seed: int = 0) -> None:
         self.begin(seed, 0)
 
-    def begin(self, seed: int, attempt: int) -> None:
-        self.seed, self.attempt, self._draws = seed, attempt, 0
+    def begin(self, seed: int, attempt: int, draws: int = 0) -> None:
+        self.seed, self.attempt, self.draws = seed, attempt, draws
 
     def key(self) -> Tensor:
-        self._draws += 1
-        return torch.tensor([hash((self.seed, self.attempt, self._draws))], device="cpu").view(torch.int32)
+        self.draws += 1
+        return torch.tensor([hash((self.seed, self.attempt, self.draws))], device="cpu").view(torch.int32)
 
 
 def hashed_int16(like: Tensor, key: Tensor) -> Tensor:

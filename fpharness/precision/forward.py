@@ -6,13 +6,15 @@ which ``kernels/dispatch`` runs torch's functions in the module's mode. A module
 its mode differs. Code between the model's calls, such as a loss function, is left alone.
 """
 
+import copy
 import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
+from uuid import UUID, uuid4
 from weakref import WeakSet
 
 import torch
@@ -69,6 +71,7 @@ class _Setting:
     cast_weights_together: bool = False  # faster on a GPU, but no gradient arrives until the backward pass ends
     watching: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # entered around a pass, with its inputs
     history: AmaxHistory | None = None
+    identity: UUID = field(default_factory=uuid4)  # a copy of the model keeps it, which is how we find that copy
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"watching": nullcontext}  # a copy of the model has no wrapper
@@ -216,6 +219,12 @@ class Passes:
     def _install(self) -> None:
         for forward in self._forwards.values():
             forward.install()
+
+    def take_over_copies(self, earlier: "Passes") -> None:
+        """Give these modes to every copy that was made of the model under ``earlier``, such as a moving average."""
+        modes, setting = {each.name: each.mode for each in self._forwards.values()}, copy.copy(self.setting)
+        for old in [each for each in _INSTALLED if each.setting.identity == earlier.setting.identity]:
+            _Forward(old.module, old.name, modes[old.name], setting, old.makes_weight).install()
 
     def remove(self) -> None:
         for module in self._forwards:

@@ -88,7 +88,8 @@ class SkipRecord:
             "scaled": self.scaled,
             "scaler": self.scaler.state_dict(),
             "skips_in_a_row": self.skips_in_a_row,
-            "dice": [self.generator.seed, self.generator.attempt],  # stored checkpoints use this key
+            # Stored checkpoints use this key. The draws matter in a plain loop, which ends no attempt.
+            "dice": [self.generator.seed, self.generator.attempt, self.generator.draws],
             "amax_history": self.history.state_dict(),
         }
 

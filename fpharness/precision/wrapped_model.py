@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -125,7 +126,9 @@ class WrappedModel:
         """Set the number of updates that are done, and enter the phase of the plan that holds for the next one."""
         self.skips.updates = updates
         if self.whole_plan.switch and (phase := self.whole_plan.after(updates)) != self.plan:
+            earlier = self._passes
             self._enter(phase)
+            self._passes.take_over_copies(earlier)
             self._connect_phase()
 
     def _attach(self) -> None:
@@ -161,6 +164,7 @@ class WrappedModel:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._passes.setting.identity = uuid4()  # a copy of the whole wrapper makes its own switch
         self._attach()  # hooks are not copied
 
     @property

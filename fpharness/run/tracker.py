@@ -132,6 +132,13 @@ class Tracker(Listener):
     def second_moments(self) -> dict[Tensor, Tensor]:
         return second_moments({p: state for optimizer in self.optimizers for p, state in optimizer.state.items()})
 
+    def _switch_idle_models(self) -> None:
+        """Make the plan's switch in the run's models that have fallen behind this one, as a frozen encoder has."""
+        update, switch = self.attempts.counts.update, self._plan.switch
+        for other in self._evidence.wrappers if switch and update >= switch.at else ():
+            if other is not self.wrapper and other.skips.updates + 1 < update:
+                other.set_updates(update)
+
     def log(self, result: StepResult, lr: float) -> None:
         if self._journal.closed:
             return
@@ -139,7 +146,8 @@ class Tracker(Listener):
             self._before_training()
             self.attempts.start(self._plan, current_world().size, target=self._settings.target)
         self.attempts.record(result, lr)
-        self._evidence.after_attempt(result.applied, self._journal.models)
+        self._evidence.after_attempt(result.applied, self._journal.models, self._journal.position[1])
+        self._switch_idle_models()
         if self._trend.is_due(update := self.attempts.counts.update):
             with self._journal.pause(), self._evidence.pause():
                 self._trend.take_snapshot(update)

@@ -57,6 +57,46 @@ def test_a_plain_loop_in_a_run_switches_and_logs_it(first, second):
     assert [(event["update"], event["precision"]) for event in events if event["event"] == "switch"] == [(3, second)]
 
 
+@pytest.mark.parametrize(("first", "second"), [("fp32", "mxfp4"), ("mxfp4", "fp32"), ("fp16", "bf16")])
+def test_a_copy_of_the_model_switches_with_it(first, second):
+    model = mlp()
+    wrapper = fpharness.wrap(model, first, switch_at=2, switch_to=second)
+    average, other_wrapper = copy.deepcopy(model), copy.deepcopy(wrapper)
+    before = mse(other_wrapper.model)
+    train(model, wrapper, torch.optim.Adam(model.parameters(), 0.01), range(3))
+    average.load_state_dict(model.state_dict())
+    fpharness.wrap(expected := mlp(), second)
+    expected.load_state_dict(model.state_dict())
+    assert mse(average) == mse(expected) and mse(other_wrapper.model) == before
+
+
+@pytest.mark.parametrize("unfrozen_at", [2, 99])
+def test_all_models_of_a_run_switch_together(unfrozen_at):
+    with fpharness.Run("r", switch_at=8, switch_to="fp8") as run:
+        encoder, head = torch.nn.Linear(4, 4).requires_grad_(False), mlp()
+        wrappers, modes = (run.wrap(encoder), run.wrap(head)), []
+        model = torch.nn.Sequential(encoder, head)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for update in range(10):
+            encoder.requires_grad_(update >= unfrozen_at)
+            modes.append({wrapper.plan.mode.name for wrapper in wrappers})
+            train(model, None, optimizer, [update], plain=True)
+    assert modes == [{"fp32"}] * 8 + [{"fp8"}] * 2
+    assert 0.1 < json.loads((run.folder / "evidence.json").read_text())["coverage"]["share"] < 0.35
+
+
+def test_stochastic_rounding_resumes_exactly_in_a_plain_loop():
+    def begin():
+        return (model := mlp()), fpharness.wrap(model, "nvfp4"), torch.optim.Adam(model.parameters(), 0.01)
+
+    train(*(whole := begin()), range(6), plain=True)
+    train(*(stopped := begin()), range(3), plain=True)
+    for part, saved in zip(resumed := begin(), stopped, strict=True):
+        part.load_state_dict(copy.deepcopy(saved.state_dict()))
+    train(*resumed, range(3, 6), plain=True)
+    assert torch.equal(flat(resumed[0].parameters()), flat(whole[0].parameters()))
+
+
 def test_a_compiled_model_switches():
     model = mlp()
     wrapper = fpharness.wrap(model, "fp32", switch_at=3, switch_to="mxfp4")

@@ -76,7 +76,7 @@ class EvidenceRecorder:
         self._settings: list[dict[str, str]] = []
         self._quantized_moments = 0.0
         self._perturbed: dict[str, Any] = {"perturbed_score": "unknown"}
-        self._attempts = self._updates = 0
+        self._attempts = self._updates = self._count_began = 0
         self._count: Count | None = None
         self._attempts_to_count, self._recounts = 1, 0
         self._counts: dict[int, Flops] = {}  # keyed by the number of updates before the count
@@ -132,7 +132,8 @@ class EvidenceRecorder:
             if self._count:
                 self._count.counter.install()
 
-    def after_attempt(self, applied: bool, models: int) -> None:
+    def after_attempt(self, applied: bool, models: int, update: int) -> None:
+        """``update`` is the number of updates of the model that has made the most. It decides the plan's phase."""
         if not self._attempts:
             self._training_began = time.time()
             self._files.collect(before_training=True)
@@ -141,22 +142,22 @@ class EvidenceRecorder:
         if self._count:
             self._attempts_to_count -= 1
             if not self._attempts_to_count:
-                self._finish_count(models)
+                self._finish_count()
         else:  # count again if the passes stop reaching us, as they do after unwrap()
             recount = self._passes_expected not in (None, seen) and self._recounts < _MOST_RECOUNTS
             self._passes_expected, self._recounts = seen, self._recounts + recount
         self._attempts, self._updates = self._attempts + 1, self._updates + applied
         self._batches.after_attempt(self._attempts, models)
         due = self._updates >= self._next_count
-        switching = self._plan.switch is not None and self._updates == self._plan.switch.at * models
+        switching = self._plan.switch is not None and self._count_began < self._plan.switch.at <= update
         if not self._count and (recount or due or switching):
             self._quantized_moments = quantized_share(self._optimizers)
             self._next_count = next(self._due) if due else self._next_count
-            self._count, self._attempts_to_count = Count(), models
+            self._count, self._attempts_to_count, self._count_began = Count(), models, update
 
-    def _finish_count(self, models: int) -> None:
+    def _finish_count(self) -> None:
         count, self._count = self._count, None
-        if not (count and (flops := count.finish(self._plan, self.wrappers, self._updates // models))):
+        if not (count and (flops := count.finish(self._plan, self.wrappers, self._count_began))):
             return
         self._counts[self._updates] = flops
         # A wrapper has already named the layers that fall back from a quantized format to BF16.
