@@ -65,6 +65,7 @@ def draft_comparison(
     arm_texts = {label: text for label, text in plan.arms.items() if label not in labels}
     arm_texts |= {arm.label: to_toml(arm.keys) for arm in arms if not arm.is_plain_mode}
     changes: dict[str, object] = {"modes": labels, "arms": arm_texts}
+    changes["arm_files"] = plan.arm_files | {arm.label: str(arm.file) for arm in arms if arm.file}
     for field in ("seeds", "margin", "loss_margin", "nproc", "updates", "horizon"):
         if (value := getattr(options, field)) is not None:
             changes[field] = value

@@ -36,6 +36,7 @@ class ComparisonPlan(JsonRecord):
     nproc: int = 1
     # The keys of each arm that is not a plain mode, as TOML.
     arms: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
+    arm_files: dict[str, str] = {}  # noqa: RUF012 (by label, the path as it was typed)
     device: str | None = None
     corpus: dict[str, str] | None = None  # the SHA-256 of each split of a recipe's corpus
     script: ScriptPlan | None = None  # set if the runs are a script's
@@ -53,6 +54,19 @@ class ComparisonPlan(JsonRecord):
     def with_more_seeds(self, labels: Iterable[str], added: int) -> Self:
         counts = {label: min(self.seeds_of(label) + added, limits.MOST_SEEDS) for label in labels}
         return self.model_copy(update={"settled": self.settled | counts})
+
+    def options(self) -> list[str]:
+        """Return the options of ``compare`` that give this plan, apart from its arms and the seeds that were added."""
+        values = {
+            "--seeds": (self.seeds, limits.DEFAULT_SEEDS),
+            "--loss-margin": (self.loss_margin, limits.DEFAULT_LOSS_MARGIN),
+            "--margin": (self.margin, limits.DEFAULT_MARGIN),
+            "--nproc": (self.nproc, 1),
+            "--updates": (self.updates if self.script else None, None),  # a recipe's length is among its keys
+            "--horizon": (self.horizon, None),
+            "--sweep": (self.sweep, None),
+        }
+        return [word for flag, (value, default) in values.items() if value != default for word in (flag, str(value))]
 
     def check(self) -> None:
         check_name(self.name, "the name of a recipe")

@@ -7,18 +7,22 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from comparisons import modes_of, result_of, scripts_in_this_process
 from runs import sets, summary
 
 SCRIPT = """
 import sys, torch, fpharness
 from torch import nn
-updates, habits = int(sys.argv[1]), sys.argv[2:]
+updates, habits = int(sys.argv[1].removeprefix("--steps=")), sys.argv[2:]
 data = torch.Generator().manual_seed(0)
 x, rule = torch.randn(4096, 32, generator=data), torch.randn(32, 8, generator=data)
 y = (x @ rule).argmax(1)
 with fpharness.Run() as run:
     model = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 8))
+    if "data" in habits:
+        model.load_state_dict({name: torch.randn(p.shape, generator=data) / 8 for name, p in model.named_parameters()})
+        x = torch.load("data.pt")
     if "late" in habits:
         model.load_state_dict(torch.load("late.pt"))
     wrapper = run.wrap(model)
@@ -49,7 +53,9 @@ def headline(page):
 
 
 def test_a_growing_gap_is_not_shown_as_safe_and_the_printed_command_forecasts_it(compare, cli):
-    out = compare("--precision fp32,bf16,mxfp4 --loss-margin 0.5", "40").out
+    Path("mine").mkdir()
+    Path("mine/mxfp4.toml").write_text('precision.mode = "mxfp4"')
+    out = compare("--precision fp32,bf16,mine/mxfp4.toml --loss-margin 0.5 --seed 5", "--steps=40").out
     arms = modes_of("c")
     assert [(arm["trend"], arm["held_out_loss"]["verdict"]) for arm in arms.values()][1:] == [
         ("flat", "no_worse"),
@@ -65,7 +71,7 @@ def test_a_growing_gap_is_not_shown_as_safe_and_the_printed_command_forecasts_it
     assert command in out
     with scripts_in_this_process():
         cli("compare", "--out", "longer", "--seeds", "2", *shlex.split(command)[2:])
-    assert modes_of("longer")["mxfp4"]["forecast"]["updates"] == 320
+    assert modes_of("longer")["mxfp4"]["forecast"]["updates"] == 320 and modes_of("longer")["mxfp4"]["seeds"] == [5, 6]
 
 
 def test_measuring_the_trend_leaves_the_baseline_as_it_was(compare):
@@ -109,8 +115,10 @@ def test_a_script_is_forecast_from_branches_or_from_whole_runs(compare, cli):
     assert too_far["verdict"] == "inconclusive" and "--updates 10000" in too_far["reason"]
 
 
-def test_runs_that_have_not_begun_to_learn_get_no_forecast_verdict(compare):
-    compare("--precision fp32,bf16 --updates 20 --horizon 160 --seeds 2", "{updates} slow")
+@pytest.mark.parametrize("habits", ["slow", "slow data"])  # the second has all the signs of a checkpoint
+def test_runs_that_have_not_begun_to_learn_get_no_forecast_verdict(compare, habits):
+    torch.save(torch.randn(4096, 32), "data.pt")
+    compare("--precision fp32,bf16 --updates 20 --horizon 160", f"{{updates}} {habits}")
     forecast = modes_of("c")["bf16"]["forecast"]
     assert forecast["verdict"] == "inconclusive" and "not yet begun to learn (try --updates 80)" in forecast["reason"]
 
@@ -127,7 +135,7 @@ def test_the_report_says_that_all_arms_began_from_a_checkpoint(compare):
     assert "checkpoint" not in result_of("c")["scope"]
     shutil.rmtree("c")
     compare("--precision fp32,mxfp4 --seeds 2", "16 late")
-    assert "same checkpoint (late.pt)" in Path("c/report.html").read_text()
+    assert "the same weights, after reading late.pt" in Path("c/report.html").read_text()
     assert modes_of("c")["mxfp4"]["trend"] == "flat"
 
 
@@ -167,7 +175,7 @@ def test_a_recipes_branch_starts_from_the_baselines_checkpoint_and_equals_a_run_
         switch = sets("precision.switch_at=0.8", f"precision.switch_to={mode}", "precision.on_overflow=retry")
         assert "switching to" in cli("train", tiny, "--out", mode, *switch, *sets("train.max_updates=40")).err
         assert summary(mode)["weights_sha256"] == summary(f"c/{mode}+branch40-seed1")["weights_sha256"]
-    assert "carry" in cli("export", "nvfp4", "--format", "torchao", "--output", "plan", status=2).err
+    assert "after update 32" in cli("export", "nvfp4", "--format", "torchao", "--output", "plan", status=2).err
 
 
 def test_a_recipe_resumes_across_its_switch_and_translates_in_its_last_mode(tiny, cli):

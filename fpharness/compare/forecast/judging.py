@@ -19,7 +19,6 @@ from fpharness.compare.forecast.runs import (
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.records import Groups, RunRecord
 from fpharness.compare.results.result import Forecast, GapAt, HeldOutLoss
-from fpharness.compare.results.scope import starting_point
 from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts.held_out import HeldOut, last_loss
 from fpharness.compare.verdicts.statistics import ALPHA, LEAST_SEEDS, half_width, t_quantile, verdict_of
@@ -59,8 +58,6 @@ def _trained_gap(record: RunRecord, loss: float) -> float:
 
 def _has_begun_to_learn(baseline: Sequence[RunRecord], curve: BaselineLosses) -> bool:
     """Return False if the training loss has hardly fallen, or has fallen a little and is still gathering speed."""
-    if starting_point(baseline):  # its loss fell before these runs began
-        return True
     first, last = np.mean([(r.history.loss[0] / r.history.updates[0], r.loss_curve[-1]) for r in baseline], axis=0)
     speeding_up = curve.fall > 1.5 * (curve.quarter - curve.half) > 0
     return not first - last < abs(first) * (0.2 if speeding_up else _STILL_FALLING)
@@ -133,7 +130,7 @@ class Forecaster:
         if not can_be_forecast(whole):
             raise _NoForecastError(whole.withheld or "its short runs have no result", "")
         record, (_, *lengths) = self._groups[label][0], lengths_of(self._plan)
-        if isinstance(record.setup.settings.get("precision.switch_at"), int):
+        if (record.setup.settings.get("precision.switch_at") or 0) >= 1:
             raise _NoForecastError("it switches at a fixed update", "Give precision.switch_at as a fraction.")
         gaps, curve = [self._gaps(label, updates) for updates in lengths], self._loss_curve()
         seeds, degrees = min(map(len, gaps)), sum(len(each) - 1 for each in gaps)
@@ -144,10 +141,9 @@ class Forecaster:
         quantile = t_quantile(degrees, ALPHA) if noise and seeds > 1 else 0
         baseline = [each for each in self._groups[self._baseline] if each.finished]
         trained_gap = _trained_gap(record, curve.full)
-        is_early = self._updates < _EARLY_UPDATES and not starting_point(baseline)
-        still_learning = curve.fall > _STILL_FALLING * abs(curve.full)
+        still_learning = self._updates < _EARLY_UPDATES and curve.fall > _STILL_FALLING * abs(curve.full)
         # Early on, the gap can stay tiny for a few doublings and then grow twentyfold, which no trend predicts.
-        barely_felt = is_early and still_learning and abs(growth.full) < _BARELY_FELT * trained_gap
+        barely_felt = still_learning and abs(growth.full) < _BARELY_FELT * trained_gap
 
         def gap_at(updates: float) -> Interval:
             doublings = math.log2(updates / self._updates)
@@ -160,6 +156,8 @@ class Forecaster:
         learning = _has_begun_to_learn(baseline, curve)
         withheld = self._doubt(learning, barely_felt and verdict == "inconclusive", too_few_seeds)
         ratio = curve.length_to_make_up(gap.mean, math.log2(self._horizon / self._updates))
+        if verdict == "no_worse" and gap.low <= 0:  # where the loss has levelled off, noise alone would seem costly
+            ratio = 1.0
         path = np.geomspace(self._updates, self._horizon, _PATH_POINTS)
         return Forecast(
             **_point(self._horizon, gap).model_dump(),
@@ -199,9 +197,7 @@ class Forecaster:
         if ratio is None:
             return f"{text} The baseline's loss levels off, so more updates are not expected to make up for that."
         if ratio < 1.005:
-            return (
-                f"{text} It should need under 1% more updates to reach the baseline's loss, so any speedup is a gain."
-            )
+            return f"{text} That is too small to show a need for more updates, so any speedup is a gain."
         extra = float(f"{(ratio - 1) * horizon:.2g}")
         return (
             f"{text} It needs about {extra:,.0f} more updates to reach the baseline's loss, so it breaks even at "

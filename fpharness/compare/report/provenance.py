@@ -4,7 +4,6 @@ import math
 import shlex
 from dataclasses import dataclass
 
-from fpharness.advice import limits
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.pairing import CONTROL
@@ -30,19 +29,9 @@ def compare_command(plan: ComparisonPlan, compared: ComparedRuns, before: list[s
     """Return the command that repeats a comparison, with the arguments ``before`` and ``after`` the plan's options."""
     arm_files = _arm_files(plan)
     entries = [f"{label}.toml" if f"{label}.toml" in arm_files else label for label in plan.modes]
-    words = ["fpharness", "compare", *before, "--precision", ",".join(entries)]
-    for flag, value, default in (
-        ("--seeds", max(plan.seeds, min(map(len, compared.groups.values()))), limits.DEFAULT_SEEDS),
-        ("--loss-margin", compared.loss_margin, limits.DEFAULT_LOSS_MARGIN),
-        ("--margin", compared.margin, limits.DEFAULT_MARGIN),
-        ("--nproc", plan.nproc, 1),
-        ("--updates", plan.updates if plan.script else None, None),  # a recipe's length is among its keys
-        ("--horizon", plan.horizon, None),
-    ):
-        if value != default:
-            words += [flag, str(value)]
-    if plan.sweep:
-        words += ["--sweep", str(plan.sweep)]
+    seeds = max(plan.seeds, min(map(len, compared.groups.values())))
+    shown = plan.model_copy(update={"seeds": seeds, "loss_margin": compared.loss_margin, "margin": compared.margin})
+    words = ["fpharness", "compare", *before, "--precision", ",".join(entries), *shown.options()]
     if plan.settled:  # allow twice the time that the added seeds took, and a minute more
         seconds = sum(record.elapsed for records in compared.groups.values() for record in records[plan.seeds :])
         words += ["--settle", str(math.ceil(1 + seconds / 30))]

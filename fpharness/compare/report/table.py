@@ -134,7 +134,7 @@ def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     rows = [
         *_forecast_rows(comparison, terms),
         [
-            f"Verdict at {comparison.scored_update or 0:,} updates" if comparison.horizon else "Verdict",
+            "Verdict on the short runs" if comparison.horizon else "Verdict",
             *map(verdict_shown, arms),
         ],
         *loss_rows(losses, terms),

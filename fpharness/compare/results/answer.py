@@ -38,7 +38,10 @@ def answer_of(
     length: str = "",
     growing: Collection[str] = (),
 ) -> str:
-    """Return the answer in one sentence. The first arm is the baseline, and ``length`` follows the first verdict."""
+    """Return the answer in one sentence. The first arm is the baseline.
+
+    ``length`` is a phrase that follows the first verdict, and every ``no_worse``.
+    """
     name, *others = losses
     if not others:
         return f"There is only {name}, and nothing to compare it with."
@@ -54,8 +57,9 @@ def answer_of(
     clauses = []
     for (verdict, covered, cause, may_not_last), labels in subjects.items():
         are, have = ("is", "has") if len(labels) == 1 else ("are", "have")
-        predicate = verdict if verdict == "diverged" else f"{are} {verdict.replace('_', ' ')}{length}"
-        length = length if verdict == "diverged" or cause else ""  # it is stated once
+        predicate = verdict if verdict == "diverged" else f"{are} {verdict.replace('_', ' ')}"
+        if verdict == "no_worse" or (verdict != "diverged" and not clauses):
+            predicate += length
         if may_not_last:
             predicate += ", but the gap is still growing"
         if cause:
