@@ -1,7 +1,7 @@
 """Adapts a Hugging Face encoder-decoder to ``TranslationModel``, keeping the names of its modules and weights."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,10 +52,17 @@ class _Head(nn.Linear):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
+        # LoRA sets these for added characters. They have the same effect, but the second copies no weights.
+        self.adjust_weight: Callable[[Tensor], Tensor] | None = None
+        self.adjust_logits: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def forward(self, states: Tensor, labels: Tensor | None = None, logits_bias: Tensor | None = None) -> Any:
         bias = self.bias if logits_bias is None else logits_bias[0]
-        return F.linear(states, self.weight, bias) if labels is None else loss_terms(states, self.weight, bias, labels)
+        if labels is not None:
+            weight = self.adjust_weight(self.weight) if self.adjust_weight else self.weight
+            return loss_terms(states, weight, bias, labels)
+        logits = F.linear(states, self.weight, bias)
+        return self.adjust_logits(logits, states) if self.adjust_logits else logits
 
 
 class _CachedState(DecoderState):
@@ -111,6 +118,10 @@ class Pretrained(TranslationModel):
 
     def get_output_embeddings(self) -> nn.Module:
         return self.get_submodule(self._head_name)
+
+    def input_embeddings(self) -> list[nn.Module]:
+        parts: list[Any] = [*map(self.get_submodule, (self._encoder_name, self._decoder_name))]
+        return [part.get_input_embeddings() for part in parts]
 
     def encode(self, source: Tensor) -> Tensor:
         encoder = self.get_submodule(self._encoder_name)

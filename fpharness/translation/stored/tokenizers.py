@@ -7,6 +7,7 @@ from fpharness.storage import sha256_of, write_file
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.learnt import Tokenizer
 from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
+from fpharness.translation.data.tokenizers.vocabulary_files import first_new_id
 from fpharness.translation.recipe.schema import Recipe
 
 _ORIGIN = "origin.json"
@@ -17,6 +18,7 @@ class _Origin(JsonRecord):
     name: str
     revision: str | None
     ties: dict[str, str]
+    added: int = 0  # earlier releases did not record this, and their LoRA runs keep those embeddings frozen
 
 
 def keep_tokenizer(run: RunFolder, tokenizer: BaseTokenizer, recipe: Recipe) -> None:
@@ -27,7 +29,9 @@ def keep_tokenizer(run: RunFolder, tokenizer: BaseTokenizer, recipe: Recipe) -> 
     run.pretrained_path.mkdir()
     for name, content in tokenizer.files.items():
         write_file(run.pretrained_path / name, content)
-    origin = _Origin(name=str(recipe.model.pretrained), revision=recipe.model.revision, ties=tokenizer.ties)
+    origin = _Origin(
+        name=str(recipe.model.pretrained), revision=recipe.model.revision, ties=tokenizer.ties, added=tokenizer.added
+    )
     origin.write(run.pretrained_path / _ORIGIN)
 
 
@@ -39,10 +43,21 @@ def open_tokenizer(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
         if not (run.pretrained_path / _ORIGIN).is_file():
             raise InputError(f"{run.pretrained_path / _ORIGIN} is missing. Copy the run folder again.")
         tokenizer = pretrained = PretrainedTokenizer(run.pretrained_path, str(run.pretrained_path), recipe.tokenizer)
-        pretrained.ties = _Origin.read(run.pretrained_path / _ORIGIN).ties
+        origin = _Origin.read(run.pretrained_path / _ORIGIN)
+        pretrained.ties, pretrained.added = origin.ties, origin.added
     else:
         tokenizer = Tokenizer.load(run.tokenizer_path, recipe.tokenizer.lowercase)
     return tokenizer.with_prefix(recipe.data.source_prefix)
+
+
+def tokenizer_to_train_on(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
+    """Return the run's tokenizer for a new run. If an earlier release added characters to it, they are counted."""
+    tokenizer = open_tokenizer(run, recipe)
+    if isinstance(tokenizer, PretrainedTokenizer) and not tokenizer.added and run.initial_path.exists():
+        initial = open_tokenizer(RunFolder.open(run.initial_path), recipe)
+        assert isinstance(initial, PretrainedTokenizer)
+        tokenizer.added = first_new_id(tokenizer) - first_new_id(initial)
+    return tokenizer
 
 
 def tokenizer_hashes(run: RunFolder) -> list[str]:

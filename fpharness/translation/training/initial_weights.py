@@ -11,7 +11,7 @@ from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.checkpoints import Snapshot
 from fpharness.translation.stored.opening import kept_initial_model, recipe_of, weights_of
 from fpharness.translation.stored.tensor_file import staged
-from fpharness.translation.stored.tokenizers import open_tokenizer
+from fpharness.translation.stored.tokenizers import tokenizer_to_train_on
 from fpharness.translation.stored.trust import kept_inside
 from fpharness.translation.training.pretrained.initial_model import InitialModel
 from fpharness.translation.training.pretrained.loading import fetch
@@ -21,7 +21,8 @@ from fpharness.translation.training.trainer import Trainer
 
 def starting_tokenizer(corpus: Corpus, recipe: Recipe, observer: Observer) -> BaseTokenizer:
     if recipe.train.init_from:
-        return _with_added_characters(open_tokenizer(RunFolder.open(recipe.train.init_from), recipe), corpus, observer)
+        tokenizer = tokenizer_to_train_on(RunFolder.open(recipe.train.init_from), recipe)
+        return _with_added_characters(tokenizer, corpus, observer)
     if recipe.model.pretrained:
         return _with_added_characters(fetch(recipe, observer).tokenizer, corpus, observer)
     return tokenizer_for(corpus, recipe.tokenizer, observer).with_prefix(recipe.data.source_prefix)
@@ -60,7 +61,7 @@ def restore_or_begin(
 
 def _model_of_init_from(recipe: Recipe, observer: Observer) -> InitialModel:
     origin = RunFolder.open(str(recipe.train.init_from))
-    tokenizer = open_tokenizer(origin, recipe)
+    tokenizer = tokenizer_to_train_on(origin, recipe)
     weights, which = weights_of(origin, None, recipe_of(origin), observer)
     observer.note(f"Starting from {which} of {origin.path}.")
     return InitialModel(tokenizer, merged(weights))

@@ -8,10 +8,12 @@ import torch
 import transformers as hf
 from exports import readme_translate
 from pretrained_models import FAMILIES, PAIRS, language_keys, load_original, save_tiny, save_two_vocabularies
-from runs import interrupt_at, sets, summary
+from runs import column, interrupt_at, sets, summary
+from safetensors.torch import load_file
 
 from fpharness import Translator
 from fpharness.run.files.folder import RunFolder
+from fpharness.translation.data.checks.missing_characters import with_missing_characters
 from fpharness.translation.stored.opening import recipe_of
 from fpharness.translation.stored.tokenizers import open_tokenizer
 from fpharness.translation.training import initial_weights
@@ -123,3 +125,66 @@ def test_a_tokenizer_that_cannot_take_them_is_refused_with_their_share(tune):
     write_pairs("pairs.tsv", [("aa", "ač")])
     assert "cannot take new ones: č (25.00% of the text" in tune("--pretrained", "model", status=2).err
     assert not Path("run").exists()
+
+
+def scores_of(run):
+    return Translator.load(run, precision="fp32").score(*zip(*NEW, strict=True))
+
+
+def tables_of(path):
+    model = hf.AutoModelForSeq2SeqLM.from_pretrained(path)
+    layers = model.get_encoder().embed_tokens, model.get_decoder().embed_tokens, model.get_output_embeddings()
+    return [layer.weight for layer in layers]
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [("t5", "fp8"), ("flan", "bf16"), ("m2m100", "amp"), ("mbart50", "bf16-lean"), ("two vocabularies", "fp32")],
+)
+def test_under_lora_their_rows_learn_and_no_others(cli, tune, family, mode):
+    folder = save_tiny(family, Path("model")) if family in FAMILIES else save_two_vocabularies(Path("model"))
+    options = "--no-eval", *sets(*language_keys(family), "precision.init_scale=1")
+    tune("--pretrained", folder, "--lora", 2, "--precision", mode, "--lr", 0.01, *options)
+    tune("--pretrained", folder, "--lr", 1e-20, *options, out="untrained")
+    for run in ("run", "untrained"):
+        cli("export", run, "--format", "transformers", "--output", f"{run}-export")
+    ours = tokenizer_of("run")
+    encoded = ours.encode_sources(["猫"])[0], *ours.encode(["ř", "ř"])
+    count = len(ours) - len(tokenizer_of("run/initial-weights"))
+    for after, before, ids in zip(tables_of("run-export"), tables_of("untrained-export"), encoded, strict=True):
+        moved = {*((after - before).abs().amax(1) > 1e-6).nonzero()[:, 0].tolist()}
+        assert len(moved) <= count and len(moved & {*ids}) == 1
+
+    # Merging the rows gives the model that was trained, and a further adapter trains them on.
+    tune("--init-from", "run", "--lora", 2, "--no-eval", out="next")
+    assert scores_of("next/initial-weights") == pytest.approx(scores_of("run"), rel=1e-4)
+    assert rows_of("next") and all(rows.any() for rows in rows_of("next"))
+
+
+def rows_of(run):
+    weights = load_file(max(Path(run).glob("checkpoints/attempt-*")) / "weights.safetensors")
+    return [value for name, value in weights.items() if name.endswith("lora_rows.change")]
+
+
+def test_under_lora_the_training_loss_is_that_of_the_search(tune):
+    keys = sets("train.label_smoothing=0", "validation.use_last=true")
+    tune("--pretrained", save_tiny("t5", Path("model")), "--lora", 2, "--lr", 0.05, *keys)
+    sources, targets = zip(*PAIRS[:6], *NEW, strict=True)
+    tokens = sum(len(ids) - 1 for ids in tokenizer_of("run").encode(targets))
+    loss = -sum(Translator.load("run").score(sources, targets)) / tokens
+    assert column("run", "loss", "validation")[-1] == pytest.approx(loss, rel=1e-4)
+
+
+def test_a_lora_run_of_an_earlier_release_keeps_them_frozen_and_a_new_one_from_it_trains_them(cli, tune, monkeypatch):
+    def uncounted(*arguments):
+        (tokenizer := with_missing_characters(*arguments)).added = 0
+        return tokenizer
+
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(initial_weights, "with_missing_characters", uncounted)
+        tune("--pretrained", save_tiny("t5", Path("model")), "--lora", 2, "--no-eval")
+    cli("train", "--resume", "--out", "run", *sets("train.max_updates=3"))
+    assert not rows_of("run")
+    tune("--init-from", "run", "--lora", 2, "--no-eval", out="next")
+    (rows,) = rows_of("next")
+    assert rows.any(1).sum() == len(tokenizer_of("run")) - len(tokenizer_of("run/initial-weights"))

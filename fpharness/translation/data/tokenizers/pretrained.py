@@ -69,6 +69,7 @@ class PretrainedTokenizer(BaseTokenizer):
     def __init__(self, folder: Path, name: str, settings: TokenizerSettings) -> None:
         self.name, self.config, self._settings = name, read_config(folder, name), settings
         self.ties: dict[str, str] = {}
+        self.added = 0  # the number of pieces that fine-tuning has added, whose embeddings learn under LoRA
         with using_transformers(f"Cannot read the tokenizer of {name}"):
             from transformers import AutoTokenizer
 
@@ -104,7 +105,7 @@ class PretrainedTokenizer(BaseTokenizer):
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             other = PretrainedTokenizer(Path(folder), self.name, self._settings)
-        other.ties = self.ties
+        other.ties, other.added = self.ties, self.added
         return other.with_prefix(self.source_prefix)
 
     def _choose_languages(self, settings: TokenizerSettings, generation: dict[str, Any]) -> tuple[str, str] | None:

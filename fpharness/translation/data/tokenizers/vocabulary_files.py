@@ -39,7 +39,9 @@ def with_characters(tokenizer: PretrainedTokenizer, characters: Sequence[str]) -
     sizes = {key: getattr(tokenizer.config, key, None) for key in ("vocab_size", "decoder_vocab_size")}
     files.update_json("config.json", {key: size + growth for key, size in sizes.items() if size})
     files.update_json("tokenizer_config.json", {"clean_up_tokenization_spaces": False})  # True turns "a ?" into "a?"
-    return tokenizer.with_files(files)
+    extended = tokenizer.with_files(files)
+    extended.added += count
+    return extended
 
 
 class _Files(dict[str, bytes]):

@@ -21,7 +21,7 @@ from fpharness.translation.experiments.records import setup_of
 from fpharness.translation.recipe.files import changed
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.opening import corpus_of, recipe_of
-from fpharness.translation.stored.tokenizers import open_tokenizer
+from fpharness.translation.stored.tokenizers import open_tokenizer, tokenizer_to_train_on
 from fpharness.translation.training.feed import TrainingData, check_tags, describe_corpus
 from fpharness.translation.training.initial_weights import starting_tokenizer
 from fpharness.translation.training.pretrained.loading import model_for
@@ -127,6 +127,14 @@ def _check_for_missing_characters(
         )
 
 
+def _check_for_frozen_characters(run: RunFolder, recipe: Recipe, folder: ComparisonFolder) -> None:
+    if len({getattr(read(run, recipe), "added", 0) for read in (open_tokenizer, tokenizer_to_train_on)}) > 1:
+        raise InputError(
+            f"{folder.path} began under an earlier release, whose LoRA did not train the embeddings of added "
+            "characters. New runs do, and cannot be compared with those. Choose another --out."
+        )
+
+
 def _load_corpus(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder, observer: Observer) -> Corpus:
     """Load the corpus, and raise if it has changed. If no new run needs it, read it as the stored runs did."""
     if _all_runs_begun(recipe, plan, folder):
@@ -152,6 +160,8 @@ def prepare_arms(
         tokenizer = open_tokenizer(begun[0], baseline)
         if baseline.model.pretrained and not _all_runs_begun(baseline, plan, folder):
             _check_for_missing_characters(tokenizer, corpus, folder, observer)
+            if any(recipe.train.lora for recipe in recipes.values()):
+                _check_for_frozen_characters(begun[0], baseline, folder)
     else:  # this also puts the tokenizer and the tokenized corpus into the cache, where the jobs find them
         check_tags(corpus, baseline, observer)
         tokenizer = starting_tokenizer(corpus, baseline, observer)

@@ -15,12 +15,14 @@ from fpharness.translation.data.hub import FAMILIES, locate_config, read_config,
 from fpharness.translation.data.model_folder import config_folder, model_folder
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
+from fpharness.translation.data.tokenizers.vocabulary_files import first_new_id
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.models.build import build_model
 from fpharness.translation.models.pretrained import Pretrained, blank_model, dropout_key, loading_options, ties_of
 from fpharness.translation.recipe.files import changed
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.checkpoints import Tensors
+from fpharness.translation.training.pretrained.added_rows import ROWS, AddedRows, train_added_rows
 from fpharness.translation.training.pretrained.initial_model import InitialModel
 from fpharness.translation.training.pretrained.lora import add_adapter, base_of, cast_base, has_adapter, in_adapter
 from fpharness.translation.training.pretrained.saved_adapter import merge_adapter
@@ -41,6 +43,8 @@ def model_for(recipe: Recipe, tokenizer: BaseTokenizer) -> TranslationModel:
         model = _adopt(blank_model(config, tokenizer.ties), tokenizer).train()
         if recipe.train.lora:
             add_adapter(model, recipe.train.lora)
+            if tokenizer.added:
+                train_added_rows(model, first_new_id(tokenizer), tokenizer.added)
     if recipe.train.lora:
         cast_base(model, plan_for(model, recipe.precision.plan))
     return model
@@ -63,6 +67,9 @@ def load_pretrained(model: nn.Module, weights: Tensors, share: bool = False) -> 
             target.data = value if target.requires_grad else value.to(target.dtype)
         else:
             target.detach().copy_(value)
+    for name, module in () if has_adapter(weights) else model.named_modules():
+        if isinstance(module, AddedRows):
+            module.fit_to(weights[f"{name.removesuffix(ROWS)}weight"])
 
 
 def pinned(recipe: Recipe) -> Recipe:

@@ -15,6 +15,7 @@ from fpharness.errors import InputError
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import dtype_of
 from fpharness.precision.planning import modes_by_module
+from fpharness.translation.training.pretrained.added_rows import ROWS
 
 ALPHA = 32  # the adapter's output is scaled by this over the rank, so one learning rate suits all ranks
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"  # as peft names them
@@ -26,7 +27,7 @@ def require_peft(purpose: str) -> None:
 
 
 def in_adapter(name: str) -> bool:
-    return name.endswith((_DOWN, _UP))
+    return name.endswith((_DOWN, _UP)) or f".{ROWS}." in name
 
 
 def has_adapter(weights: Mapping[str, Tensor]) -> bool:
@@ -89,4 +90,7 @@ def merged(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     for layer in (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)):
         down, up = weights[layer + _DOWN], weights[layer + _UP]
         plain[f"{layer}.weight"].addmm_(up, down, alpha=ALPHA / len(down))
+    for rows in (name.removesuffix(".ids") for name in weights if name.endswith(f".{ROWS}.ids")):
+        ids, change, scale = (weights[f"{rows}.{part}"].detach() for part in ("ids", "change", "scale"))
+        plain[f"{rows.removesuffix(ROWS)}weight"].index_add_(0, ids, change * scale)
     return plain
