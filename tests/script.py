@@ -43,7 +43,7 @@ else:
         for update in range(int(habits.get("updates", 40))):
             draw = unseeded if "loose-batches" in habits else random.Random(int(torch.randint(999, ())))
             wrapper.step(losses(draw.sample(range(400), 32)).mean(), optimizer)
-            if "crash" in habits and habits["crash"] in os.environ["FPHARNESS_ARM"]:
+            if "crash" in habits and habits["crash"] in run.folder.name:
                 raise KeyError("my own fault")
             if "hang" in habits and update == 3:
                 print("waiting", flush=True)

@@ -80,6 +80,7 @@ class Accumulator:
         hook.owners.add(self)
         hook.pipeline_scaler = self._skips.scaler if pipeline else None
         if in_model:
+            hook.needs_scale = self._skips.scaled
             hook.clear()
         elif not had_hook and param.grad is not None and (self._in_progress or pipeline):
             hook.scale = self._skips.scaler.scale  # a scaled pass reached it while it had no hook to unscale it

@@ -29,6 +29,7 @@ def test_every_number_has_a_limit(value):
     for key in NUMBERS:
         with pytest.raises(InputError, match=f"{key} cannot be"):
             needs = {"model.decoder_layers": ["model.arch=transformer"], "train.lora": ["model.pretrained=any"]}
+            needs["precision.switch_at"] = ["precision.switch_to=bf16"]
             load_recipe("demo", parse_assignments([f"{key}={value}", *needs.get(key, ())]))
 
 

@@ -15,6 +15,7 @@ from fpharness.kernels.dispatch.half_copies import copy_types
 from fpharness.machine.memory import explaining_memory
 from fpharness.machine.world import World
 from fpharness.observer import Observer
+from fpharness.optim.rules import StepInputs
 from fpharness.precision.diagnostics.overflow import overflows_named
 from fpharness.translation.experiments.compare.preparation import Prepared
 from fpharness.translation.recipe.files import changed
@@ -49,8 +50,8 @@ def observe_update(
 
     def record_step(optimizer: Optimizer, args: Any, options: dict[str, Any]) -> None:
         params, copies = trainer.wrapper.fp32_params, copy_types(trainer.wrapper.model)
-        attempt: Any = options.get("_attempt")  # the optimizer unscales the gradients of half weights itself
-        scaled = attempt.gradients if attempt else {}
+        inputs: StepInputs | None = options.get("_inputs")  # our Adam unscales the gradients of half weights itself
+        scaled, factor = (inputs.scaled_gradients, inputs.factor) if inputs else ({}, 1.0)
         gradients = [scaled.get(p, p.grad) for p in params]
         held = {
             "weights": sum(param.numel() * copies.get(param, param.dtype).itemsize for param in params),
@@ -59,8 +60,7 @@ def observe_update(
             "moments": _bytes(value for state in optimizer.state.values() for value in state.values()),
         }
         parts = [
-            (torch.zeros_like(p) if g is None else g).float().flatten().cpu()
-            / (attempt.loss_scale if p in scaled else 1)
+            (torch.zeros_like(p) if g is None else g).float().flatten().cpu() * (factor if p in scaled else 1)
             for p, g in zip(params, gradients, strict=True)
             if p.requires_grad
         ]
