@@ -123,6 +123,20 @@ def test_runs_that_have_not_begun_to_learn_get_no_forecast_verdict(compare, habi
     assert forecast["verdict"] == "inconclusive" and "not yet begun to learn (try --updates 80)" in forecast["reason"]
 
 
+def test_a_forecast_follows_a_sweep_and_a_target_and_continues_after_a_stop(compare):
+    options = "--precision fp32,fp8 --target h100 --sweep width=1,2 --updates 20 --horizon 160 --jobs 2"
+    compare(options, "{updates} {width}")
+    first = modes_of("c")["fp8"]["forecast"]
+    assert first["from_branches"] and first["low"] < first["high"]
+    shares = [
+        json.loads(Path(f"c/{run}-seed1/evidence.json").read_text())["coverage"] for run in ("fp8", "fp8+branch20")
+    ]
+    assert shares[1]["share"] == pytest.approx(shares[0]["share"] / 5, rel=0.05) and shares[0]["share"] < 0.9
+    Path("c/fp8+branch10-seed2/summary.json").unlink()
+    assert "7 are done already" in compare(options, "{updates} {width}").err
+    assert modes_of("c")["fp8"]["forecast"] == first
+
+
 def test_settling_adds_the_seeds_that_a_forecast_lacks(compare):
     compare("--precision fp32,bf16 --updates 20 --horizon 80 --seeds 1")
     assert "too few seeds" in modes_of("c")["bf16"]["forecast"]["withheld"]

@@ -53,8 +53,11 @@ def test_a_records_memory_does_not_grow_with_the_log(trained, monkeypatch):
 def test_the_page_opens_with_the_answer_and_its_command_and_files_are_the_comparisons(cli, compared):
     page = (compared / "report.html").read_text()
     covered = "in 100% of the matmul FLOPs"
-    assert re.search(rf"<h1>.*No worse than fp32</small> control<.*Worse</small> crippled, {covered}</span></h1>", page)
-    assert re.search(rf"<p>Against fp32, .* control is no worse; crippled \(.*\), {covered}, is worse\.", page)
+    length = "over 100 updates</small>"
+    assert re.search(rf"<h1>.*No worse {length} control<.*Worse {length} crippled, {covered}</span></h1>", page)
+    assert re.search(
+        rf"<p>Against fp32, .* control is no worse over 100 updates; crippled \(.*\), {covered}, is worse\.", page
+    )
     assert RunFolder(compared / "fp32-seed1").info().corpus["val"] in page
     command, arm, settings = map(html.unescape, re.findall(r"<pre[^>]*>(.*?)</pre>", page, re.DOTALL))
     Path("crippled.toml").write_text(arm)

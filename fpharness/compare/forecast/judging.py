@@ -197,7 +197,8 @@ class Forecaster:
         if ratio is None:
             return f"{text} The baseline's loss levels off, so more updates are not expected to make up for that."
         if ratio < 1.005:
-            return f"{text} That is too small to show a need for more updates, so any speedup is a gain."
+            gain = " That is too small to show a need for more updates, so any speedup is a gain."
+            return text + gain if verdict == "no_worse" else text
         extra = float(f"{(ratio - 1) * horizon:.2g}")
         return (
             f"{text} It needs about {extra:,.0f} more updates to reach the baseline's loss, so it breaks even at "

@@ -54,7 +54,7 @@ def answer_of(
         covered = coverage_phrase(coverage.get(label)) if coverage and state_coverage else ""
         subject = f"{label} ({terms.effect(loss.difference or 0)})" if loss.verdict == "worse" else label
         subjects[loss.verdict, covered, loss.withheld, loss.verdict == "no_worse" and label in growing].append(subject)
-    clauses = []
+    clauses: list[str] = []
     for (verdict, covered, cause, may_not_last), labels in subjects.items():
         are, have = ("is", "has") if len(labels) == 1 else ("are", "have")
         predicate = verdict if verdict == "diverged" else f"{are} {verdict.replace('_', ' ')}"

@@ -200,8 +200,9 @@ class EvidenceRecorder:
 
         The first count misses the start of its update, so it is used only if there is no other.
         """
-        starts = [*([start for start in self._counts if start] or self._counts), self._updates]
-        return ((self._counts[start], max(1, end - start)) for start, end in pairwise(starts))
+        starts = [start for start in self._counts if start] or list(self._counts)
+        spans = pairwise([0, *starts[1:], self._updates])
+        return ((self._counts[start], max(1, end - begin)) for start, (begin, end) in zip(starts, spans, strict=False))
 
     def evidence(self) -> Evidence:
         script = ScriptEvidence(
