@@ -10,6 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from fpharness.errors import InputError
+from fpharness.markdown import escaped
 from fpharness.storage import atomically
 
 
@@ -53,5 +54,5 @@ def load_template(package: str, name: str) -> Template:
     """
     loader = PackageLoader(package)
     environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["literal"] = repr
+    environment.filters |= {"literal": repr, "markdown": escaped}
     return environment.get_template(f"{name}.jinja")

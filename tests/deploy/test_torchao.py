@@ -174,3 +174,9 @@ def test_a_script_whose_last_gradient_is_nan_is_not_kept(cli, monkeypatch):
 
     monkeypatch.setattr(torchao_plan, "_output_and_gradients", with_nan)
     assert "failed its check" in cli("export", "run", "--format", "torchao", "--output", "out", status=1).err
+
+
+def test_the_readme_keeps_the_runs_name_as_text(cli):
+    run_once(mlp(), precision="fp8")
+    cli("export", Path("run").rename("[a](b)"), "--format", "torchao", "--output", "out")
+    assert Path("out/README.md").read_text().startswith(r"# \[a\](b), for torchao")

@@ -1,7 +1,6 @@
 """A comparison as rows of text, for the terminal, Markdown and HTML. Arms are columns, which keeps the table narrow."""
 
 import math
-import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from fpharness.compare.results.pairing import CONTROL
 from fpharness.compare.results.result import ArmMetrics, ComparisonResult, Forecast, HeldOutLoss, LossMetrics, Spread
 from fpharness.compare.results.traits import traits_of_result
 from fpharness.compare.verdicts.speed_and_memory import describe_ratio
+from fpharness.markdown import escaped
 
 _MISSING = "-"
 _NOT_REACHED = "not reached"
@@ -18,7 +18,6 @@ _ABOUT_CONTROL = "This is the baseline with slightly perturbed initial weights. 
 ABOUT_HORIZON_COMMAND = (
     "A gap that is still growing can pass the margin. To forecast it, give your real length to --horizon:"
 )
-_MARKUP = re.compile(r"[\\|<>\[\]*`&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain text
 
 
 def _mean(value: Spread | None, style: str, unit: float = 1, spread: bool = False) -> str:
@@ -227,9 +226,6 @@ def notes_of(comparison: ComparisonResult) -> list[str]:
 
 
 def to_markdown(comparison: ComparisonResult) -> str:
-    def escaped(text: str) -> str:
-        return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
-
     def table(header: list[str], *rows: list[str]) -> str:
         rule = ["---", *["---:"] * (len(header) - 1)]
         return "\n".join(f"| {' | '.join(map(escaped, row))} |" for row in (header, rule, *rows))
