@@ -170,6 +170,11 @@ def test_a_length_that_cannot_be_set_is_refused(compare, options, arguments, fac
     assert fact in compare(f"--precision fp32,bf16 {options}", arguments, status=2).err
 
 
+def test_an_arm_that_never_reaches_its_switch_gets_no_verdict(compare):
+    Path("late.toml").write_text('[precision]\nmode = "fp8"\nswitch_at = 20\nswitch_to = "mxfp4"')
+    assert "any update in mxfp4" in compare("--precision fp32,late.toml --loss-margin 0.5", "20", status=2).err
+
+
 def test_a_shared_switch_does_not_lower_the_baseline(compare):
     compare(
         "--precision fp32,mxfp4 --seeds 1 --updates 20 --set precision.switch_at=0.5 --set precision.switch_to=bf16"

@@ -57,6 +57,7 @@ def objection_to(label: str, groups: Groups) -> Objection | None:
         (_length_as_told([*baseline, *arm]), False, True),
         (_format_ran(baseline, "the baseline's", 0), False, True),
         (_format_ran(arm, "its", _MIN_COVERAGE * (1 - SWITCH_AT if BRANCH in label else 1)), True, True),
+        (_switch_happened([*baseline, *arm]), True, True),
         (_change_took_effect(baseline, arm), True, not only_loss_scale),
         (_no_hidden_overflow([*baseline, *arm]), True, False),
         (_no_seed_missing(baseline_runs, arm_runs), True, False),
@@ -161,6 +162,15 @@ def _length_as_told(records: Sequence[RunRecord]) -> Problems:
             yield (
                 f"{record.name} was told to make {told:,} updates, and was scored after {scored_at.update:,}",
                 "Make {updates} set the number of optimizer steps, and call run.validate after the last one.",
+            )
+
+
+def _switch_happened(records: Sequence[RunRecord]) -> Problems:
+    for record in records:
+        if (switch := record.setup.plan.switch) and record.scored_at and switch.at >= record.scored_at.update:
+            yield (
+                f"{record.name} was scored before it made any update in {switch.to.mode.name}",
+                f"Set precision.switch_at below {record.scored_at.update:,}, or give it as a fraction.",
             )
 
 
