@@ -49,7 +49,7 @@ class SkipRecord:
         return self.scaler is not self._unscaled
 
     def use_scaler(self, needed: bool) -> None:
-        """In a plan that switches, the scaler rests during a phase that needs no loss scale."""
+        """Turn loss scaling on or off, as a switch of modes requires. While it is off, the scaler keeps its state."""
         self.scaler = self._given if needed else self._unscaled
 
     def end_attempt(self, first: Evaluation, last: Evaluation) -> StepResult:

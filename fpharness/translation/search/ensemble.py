@@ -31,7 +31,7 @@ class _Member:
 
 
 class Ensemble(TranslationModel):
-    """For inference only. It concatenates its members' decoder outputs, and its classifier splits them again."""
+    """Runs several models as one at inference. It concatenates their decoder outputs, which its classifier splits."""
 
     def __init__(self, members: Sequence[tuple[TranslationModel, Compute]]) -> None:
         nn.Module.__init__(self)

@@ -163,7 +163,7 @@ class PretrainedTokenizer(BaseTokenizer):
             )
 
     def sentencepiece_of(self, target: bool) -> tuple[Any, dict[str, int]] | None:
-        """For Marian and M2M-100, return one side's sentencepiece model and its separate map from pieces to ids."""
+        """Return one side's sentencepiece model and its map from pieces to ids. Only Marian and M2M-100 have those."""
         backend = self.backend
         if hasattr(backend, "spm_target"):
             vocabulary_ids = backend.target_encoder if target and backend.separate_vocabs else backend.encoder
