@@ -49,7 +49,7 @@ def trend_of(label: str, groups: Groups, folder: ComparisonFolder | None, baseli
         quantized = any(mode.operands for mode in setup.plan.modes)
         if _cost_rises(early, late, baseline_loss) or (quantized and _disturbance_rises(early, late)):
             return "growing"
-        if differs_only_in_matmuls(own, setup):
+        if differs_only_in_matmuls(own, setup) and not (quantized and _training_gap_rises(pairs)):
             return "flat"
     return "growing" if _training_gap_rises(pairs) else "unknown"
 
