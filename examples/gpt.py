@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=300)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--target", help="a100, h100 or b200")
+    parser.add_argument("--target", help="a GPU, such as h100")
     parser.add_argument("--advise", metavar="FILE", help="save a plan with a precision for each layer")
     args = parser.parse_args()
     train, held_out = passages(

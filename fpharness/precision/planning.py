@@ -60,7 +60,7 @@ def _for_target(model: nn.Module, plan: Plan, asked: Plan, target: Target) -> Pl
             if reason := "the output layer, which no pattern names" if spared else obstacle(module, mode.name):
                 left_out[reason].append(names[0] or MODEL)
             else:
-                quantized.append((pattern_for(names[0]), mode))
+                quantized.append((pattern_for(names[0]), target.variant_of(mode)))
     if left_out or (not quantized and any(mode.operands for mode in plan.modes)):
         reasons = [f"{abridge(names, 10)} ({reason})" for reason, names in left_out.items()]
         outcome = "" if quantized else " So no layer is quantized."

@@ -11,6 +11,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from fpharness import Run, wrap
 from fpharness.advice.cost_model import cheapest, cheapest_of_few_kinds
 from fpharness.errors import InputError
+from fpharness.numerics.modes import MODES
+from fpharness.numerics.targets import TARGETS
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.linear_layers import output_layers
 from fpharness.run.files.info import ARM_VARIABLE
@@ -63,6 +65,45 @@ def test_unquantized_layers_are_listed_once_with_their_reasons(caplog):
         "which no pattern names); odd (sizes that are not multiples of 16); attention.out_proj (inside "
         "nn.MultiheadAttention, which never calls it); own (a custom forward or a computed weight)."
     ]
+
+
+@pytest.mark.parametrize("mode", ["fp8", "fp8-rowwise", "fp8-delayed"])
+@pytest.mark.parametrize(("target", "e4m3", "e5m2"), [("mi300x", "e4m3fnuz", "e5m2fnuz"), ("l40s", "e4m3fn", "e5m2")])
+def test_a_target_computes_in_its_own_fp8_formats(mode, target, e4m3, e5m2):
+    def rounded(values, name, axis):
+        dtype, rowwise = getattr(torch, f"float8_{name}"), mode == "fp8-rowwise"
+        scale = values.abs().amax(axis if rowwise else (0, 1), keepdim=True) / torch.finfo(dtype).max
+        scale = scale.log2().ceil().exp2() if rowwise else scale
+        return (values / scale).to(dtype).double() * scale
+
+    # Each row of x and dy has a single value, so that no sum hides how the subnormals are rounded.
+    torch.manual_seed(0)
+    x = torch.diag(torch.logspace(0, -22, 64, 2)).requires_grad_()
+    dy = torch.diag(torch.logspace(0, -36, 64, 2)).bfloat16().float()
+    layer = nn.Linear(64, 64, bias=False)
+    weight = layer.weight.detach().mul_(torch.exp2(-20 * torch.rand(64, 64))).clone()
+    wrap(layer, "amp-bf16", layers={"": mode}, target=target)
+    (y := layer(x)).backward(dy)
+    expected_y = rounded(x.detach(), e4m3, 1) @ rounded(weight, e4m3, 1).T
+    expected_dx = rounded(dy, e4m3 if mode == "fp8-rowwise" else e5m2, 1) @ rounded(weight, e4m3, 0)
+    torch.testing.assert_close([y.double(), x.grad.double()], [expected_y, expected_dx], rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("target", "speedups"),
+    [
+        ("a100", {"int8": 2}),
+        ("h100", {"int8": 2, "fp8-blockwise": 2}),
+        ("b200", {"mxfp8": 2, "nvfp4": 4}),
+        ("rtx4090", {"int8": 4, "fp8": 2}),
+        ("l40s", {"int8": 2, "fp8": 2}),
+        ("mi300x", {"fp8": 2}),
+    ],
+)
+def test_a_target_has_a_rate_for_each_of_its_modes(target, speedups):
+    rates = {name: TARGETS[target].rate(MODES[name]) for name in ("fp32", "amp-bf16", *TARGETS[target].modes)}
+    assert {name: rates[name] / rates["amp-bf16"] for name in speedups} == pytest.approx(speedups, rel=0.02)
+    assert min(rates, key=rates.get) == "fp32"
 
 
 def test_gpt2s_blocks_are_quantized_and_its_head_is_not():
