@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fpharness.advice.cost_model import Sensitivity
 from fpharness.advice.losses import LossFunction, batch_losses
@@ -39,6 +39,26 @@ _MIN_MOMENT = 1e-8  # relative to the mean second moment
 _JITTER = 0.02  # the relative noise that is put on the weights to measure T, which is about as large as FP8's
 _JITTER_DRAWS = 4
 _JITTER_DRAWS_BY_BATCH = 12  # a draw says less about T if there is only one loss for each batch
+
+
+@contextmanager
+def _differentiable(rnn: nn.RNNBase) -> Iterator[None]:
+    """Run the layer's ``eval()`` calls as training without dropout, since cuDNN has no backward pass for them.
+
+    This uses hooks, because the user's loss function may itself call ``eval()``.
+    """
+    saved = []
+
+    def before(*_: Any) -> None:
+        saved.append((rnn.training, rnn.dropout))
+        rnn.training, rnn.dropout = True, rnn.dropout * rnn.training
+
+    def after(*_: Any) -> None:
+        if saved:
+            rnn.training, rnn.dropout = saved.pop()
+
+    with rnn.register_forward_pre_hook(before), rnn.register_forward_hook(after, always_call=True):
+        yield
 
 
 @dataclass(frozen=True)
@@ -61,6 +81,9 @@ class Subject:
             stack.enter_context(generators_kept())
             for buffer in (buffer for wrapper in self.wrappers for buffer in wrapper.model.buffers()):
                 stack.callback(buffer.data.copy_, buffer.clone())
+            for module in {module for wrapper in self.wrappers for module in wrapper.model.modules()}:
+                if isinstance(module, nn.RNNBase):
+                    stack.enter_context(_differentiable(module))
             stack.enter_context(context_with(generator=RoundingGenerator(), rounded_weights={}))
             yield [stack.enter_context(wrapper.following(plan)) for wrapper in self.wrappers]
 
@@ -123,7 +146,7 @@ class SensitivityMeter:
                 with passes.backward():
                     loss = sums.sum() / counts.sum().sqrt()  # gives batches of any size about the same gradient norm
                     gradients = self._sampled(torch.autograd.grad(loss, self._params, materialize_grads=True))
-                results.append((sums.detach().double().cpu(), counts.double().cpu(), gradients[None]))
+                results.append((sums.detach().cpu().double(), counts.cpu().double(), gradients[None]))
         sums, counts, gradients = map(torch.cat, zip(*results, strict=True))
         return sums, counts, gradients
 
@@ -138,7 +161,7 @@ class SensitivityMeter:
         with self._subject.following(Plan(FP32)):  # this restores the weights on exit
             for param in (param for param in self._params if param.dim() > 1):
                 param.data = param * (1 + size * torch.randn(param.shape, generator=generator).to(param))
-            return torch.cat([sums.double().cpu() for sums, _ in self._subject.scores(self._batches)])
+            return torch.cat([sums.cpu().double() for sums, _ in self._subject.scores(self._batches)])
 
     def _measure_temperature(self) -> tuple[float, float]:
         """Return T and its relative error. Noise that scatters the losses with variance V raises their mean by V / 2T.

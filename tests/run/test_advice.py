@@ -88,3 +88,48 @@ def test_a_plan_is_advised_only_if_its_interval_is_within_the_margin(reduction):
     assert loose.precision == "nvfp4" and 0 < low < loose.predicted_rise < 0.999 * high / 2
     assert strict.precision == "amp-bf16" and strict.interval[1] < high
     assert loose.updates == 5 and "a run of 5 updates" in loose.details.answer and "--horizon" in str(loose)
+
+
+class OnMps(torch.Tensor):
+    """A tensor that has no float64 until it is moved to the CPU, as on Apple's MPS."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        if isinstance(result, OnMps) and function is torch.Tensor.cpu:
+            return result.as_subclass(torch.Tensor)
+        if isinstance(result, OnMps) and function is not torch.Tensor.dtype.__get__ and result.dtype == torch.float64:
+            raise TypeError("The MPS framework doesn't support float64.")
+        return result
+
+
+def test_the_losses_may_be_on_a_device_without_float64():
+    model, inputs, labels = classification(64)
+    wrapper = wrap(model, "fp32")
+
+    def measured(kind):
+        def losses(rows):
+            return F.cross_entropy(model(inputs[rows]), labels[rows], reduction="none").as_subclass(kind)
+
+        return SensitivityMeter(Subject([wrapper], losses, {}), torch.arange(64).split(16)).measure(Plan.parse("fp8"))
+
+    assert measured(OnMps) == measured(torch.Tensor)
+
+
+class CudnnLSTM(nn.LSTM):
+    def forward(self, inputs):
+        if not self.training and torch.is_grad_enabled():
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+        return super().forward(inputs)[0]
+
+
+def test_an_lstm_in_eval_mode_is_measured_without_dropout_and_stays_in_eval_mode():
+    def measured(dropout, training):
+        torch.manual_seed(0)
+        model, batches = CudnnLSTM(16, 16, 2, dropout=dropout), torch.randn(2, 3, 4, 16)
+        subject = Subject([wrap(model, "fp32")], lambda batch: model.train(training)(batch).square().sum(2), {})
+        found = SensitivityMeter(subject, list(batches)).measure(Plan.parse("fp8"))
+        assert (model.training, model.dropout) == (training, dropout)
+        return found
+
+    assert measured(0.5, training=False) == measured(0.0, training=True) != measured(0.5, training=True)
