@@ -1,3 +1,5 @@
+"""The command line of ``scripts/benchmark``. Each part returns a table, and its docstring is printed as the title."""
+
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ PARTS: dict[str, Any] = {
     "modes": real_runs.modes,
     "release": real_runs.release,
     "activations": real_runs.activations,
-    "narrow": real_runs.narrow,
+    "narrow": real_runs.quantized,
     "int8": real_runs.int8,
     "moments": real_runs.moments,
     "without-kernels": real_runs.without_kernels,
@@ -41,18 +43,20 @@ PARTS: dict[str, Any] = {
 @click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True)
 @click.option("--device", help="cpu or cuda. By default, a GPU if there is one.")
 @click.option(
-    "--run", type=click.Path(path_type=Path), help="A trained run for `search` or `decoding`, which else train one."
+    "--run",
+    type=click.Path(path_type=Path),
+    help="A trained run for `search` or `decoding`, which otherwise train one.",
 )
 def main(parts: tuple[str, ...], rounds: int, device: str | None, run: Path | None) -> None:
     """Run the named parts of the benchmark, or all. Keep the machine otherwise idle."""
     try:
-        place = choose_device(device)
-        hardware = describe_hardware(place)
+        chosen_device = choose_device(device)
+        hardware = describe_hardware(chosen_device)
         say(f"{hardware.name}, {hardware.threads} threads, torch {describe_versions().torch}.")
-        say("Figures are medians over rounds, with the least and the greatest. Ratios are taken within a round.")
+        say("Figures are medians over rounds, with the range in parentheses. Ratios are taken within a round.")
         for name in parts or PARTS:
             say(f"\n{name}: {PARTS[name].__doc__}", "bold")
-            say_table(PARTS[name](place, rounds, *([run] if name in ("search", "decoding") else [])))
+            say_table(PARTS[name](chosen_device, rounds, *([run] if name in ("search", "decoding") else [])))
     except (InputError, RunError) as error:
         raise click.ClickException(f"{error} (Here, FPHARNESS_DATA takes the place of --data-dir.)") from None
 

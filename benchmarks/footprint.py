@@ -1,4 +1,4 @@
-"""What a run holds: bytes per parameter in each mode, and how its start grows with the corpus."""
+"""Measures the bytes per parameter in each mode, and how a run's start-up time and memory grow with the corpus."""
 
 import json
 import os
@@ -26,7 +26,7 @@ _LAYERS, _WIDTH = 100, 256
 
 
 def _peak_per_parameter(mode: str, moments: str, technique: str) -> float:
-    """The most that torch's allocator holds during an update, for a model whose activations are negligible."""
+    """Return the allocator's peak bytes per parameter during an update, for a model with negligible activations."""
     model = nn.ModuleList(nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(_LAYERS))
 
     def losses() -> dict[str, torch.Tensor]:
@@ -35,7 +35,7 @@ def _peak_per_parameter(mode: str, moments: str, technique: str) -> float:
 
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         for param in model.parameters():
-            param.data = param.data.clone()  # so that the profiler sees the weights being made
+            param.data = param.data.clone()  # so that the profiler counts the weights' allocation
         wrapper = wrap(model, mode, loss_scale=64, balancer=GradBalancer() if technique == "balancing" else None)
         adam = Adam(wrapper.parameters(), moments=moments)
         optimizer = SAM(adam) if technique == "SAM" else adam
@@ -44,36 +44,35 @@ def _peak_per_parameter(mode: str, moments: str, technique: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(trace := f"{folder}/trace.json")
         events = json.loads(Path(trace).read_bytes())["traceEvents"]
-    live: dict[int, int] = {}  # by address; the profiler's own total also counts frees of older blocks
-    held = peak = 0
+    live: dict[int, int] = {}  # bytes by address. The profiler's own total would subtract blocks allocated before it
+    allocated = peak = 0
     for event in sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"]):
         address, size = event["args"]["Addr"], max(0, event["args"]["Bytes"])
-        held += size - live.get(address, 0)
-        live[address], peak = size, max(peak, held)
+        allocated += size - live.get(address, 0)
+        live[address], peak = size, max(peak, allocated)
     return peak / (_LAYERS * _WIDTH**2)
 
 
 def bytes_per_parameter(device: torch.device, rounds: int) -> Rows:
-    """Bytes per parameter as Adam steps, and what each technique adds to the peak of an update"""
+    """Measure the bytes per parameter during an Adam step, and how much each technique adds to the peak."""
     techniques = ("accumulation", "SAM", "balancing")
-    rows = [
-        ["Mode", "Weights", "Gradients", "Masters", "Moments", "Total", "Peak", *(f"+ {name}" for name in techniques)]
-    ]
+    columns = ["Mode", "Weights", "Gradients", "Master weights", "Moments", "Total", "Peak"]
+    rows = [[*columns, *(f"+ {name}" for name in techniques)]]
     settings = [(name, "fp32") for name, mode in MODES.items() if not (mode.tf32 or mode.operands)]
     for mode, moments in [*settings, ("bf16-lean", "int8"), ("bf16-lean", "int4")]:
         recipe = load_recipe("demo", {"precision.mode": mode, "optimizer.moments": moments, "model.hidden_size": 512})
         corpus = load_corpus(recipe.data, SILENT)
         data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)
-        seen = observe_update(recipe, data, device, None, 1024)
-        assert seen is not None
-        held, plain = list(seen[1].values()), _peak_per_parameter(mode, moments, "none")
+        observed = observe_update(recipe, data, device, None, 1024)
+        assert observed is not None
+        sizes, plain = list(observed[1].values()), _peak_per_parameter(mode, moments, "none")
         added = [_peak_per_parameter(mode, moments, technique) - plain for technique in techniques]
-        rows.append([f"{mode}, {moments} moments", *(f"{size:.2f}" for size in (*held, sum(held), plain, *added))])
+        rows.append([f"{mode}, {moments} moments", *(f"{size:.2f}" for size in (*sizes, sum(sizes), plain, *added))])
     return rows
 
 
 def growth(device: torch.device, rounds: int) -> Rows:
-    """One update of `small` with an empty cache, on Multi30k repeated with a number on every line"""
+    """Time the first update of `small` with an empty cache, on 5 and 50 numbered copies of Multi30k."""
     pairs = list(load_corpus(load_recipe("multi30k", {}).data, SILENT).train)
     rows = [["Pairs", "Seconds to the first update", "Peak MiB"]]
     for copies in (5, 50):

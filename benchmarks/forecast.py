@@ -1,6 +1,7 @@
-"""Forecasts each arm's gap from an eighth of a run, and then measures it: `python -m benchmarks.forecast FOLDER`.
+"""Check the accuracy of `compare --horizon`: `python -m benchmarks.forecast FOLDER`.
 
-The comparisons stay in the folder, so the benchmark can be stopped and continued. It takes two hours on one core.
+It forecasts each arm's loss gap from runs an eighth as long, and then measures that gap at the full length. The
+comparisons stay in the folder, so you can stop the benchmark and continue it. It takes two hours on one core.
 """
 
 import csv
@@ -23,16 +24,16 @@ import click
 from fpharness.cli.output import say, say_table
 from fpharness.compare.forecast.extrapolation import BaselineLosses, Growth
 
-MODELS = Path(__file__).with_name("forecast_models")
+MODEL_FILES = Path(__file__).with_name("forecast_models")
 
 
 @dataclass(frozen=True)
 class Model:
     updates: int
-    unseen: bool  # the forecast's constants were calibrated on the other models
+    unseen: bool  # True if this model was not used to calibrate the forecast's constants
 
 
-SUBJECTS = {
+MODELS = {
     "gpt": Model(4800, unseen=False),
     "transformer": Model(3200, unseen=False),
     "llama": Model(4800, unseen=True),
@@ -42,20 +43,20 @@ SUBJECTS = {
 
 def _arguments(name: str, folder: Path, updates: str) -> list[str]:
     """Return the arguments with which ``compare`` trains the model. A script gets ``updates`` in its command."""
-    arms = f"fp32,{'bf16,' * SUBJECTS[name].unseen}fp8,mxfp6,nvfp4,{MODELS / 'int4-moments.toml'}"
+    arms = f"fp32,{'bf16,' * MODELS[name].unseen}fp8,mxfp6,nvfp4,{MODEL_FILES / 'int4-moments.toml'}"
     corpus = Path(os.environ["FPHARNESS_DATA"], "tatoeba", "deu-eng.zip")
-    if (recipe := MODELS / f"{name}.toml").exists():
+    if (recipe := MODEL_FILES / f"{name}.toml").exists():
         return ["--precision", arms, str(recipe), "--train", str(corpus)]
     if not (text := folder / "tatoeba.txt").exists():
         lines = zipfile.ZipFile(corpus).read("deu.txt").splitlines(keepends=True)
         random.Random(0).shuffle(lines)  # the corpus is sorted by length
         text.write_bytes(b"".join(lines))
-    command = [sys.executable, str(MODELS / "language_model.py"), name, str(text), updates]
+    command = [sys.executable, str(MODEL_FILES / "language_model.py"), name, str(text), updates]
     return ["--precision", arms, "--layer", "head=amp-bf16", "--", *command]
 
 
 def _compare(out: Path, arguments: list[str]) -> tuple[dict[str, Any], float]:
-    """Return the arms of a comparison, and the CPU seconds that it took. One that has finished is only read."""
+    """Run a comparison unless it has finished already. Return its arms, and the CPU seconds that it took."""
     if not (timing := out.with_suffix(".seconds")).exists():
         before, command = os.times(), [sys.executable, "-m", "fpharness", "compare", "--out", str(out), *arguments]
         subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"})
@@ -64,7 +65,7 @@ def _compare(out: Path, arguments: list[str]) -> tuple[dict[str, Any], float]:
 
 
 def _rows_of(name: str, folder: Path) -> Iterator[list[str]]:
-    model = SUBJECTS[name]
+    model = MODELS[name]
     seeds = ["--seeds", "3" if model.unseen else "2"]
     whole, whole_seconds = _compare(folder / f"{name}-whole", [*seeds, *_arguments(name, folder, str(model.updates))])
     lengths = ["--updates", str(model.updates // 8), "--horizon", str(model.updates)]
@@ -85,7 +86,7 @@ def _rows_of(name: str, folder: Path) -> Iterator[list[str]]:
 
 
 def published_errors(table: Path) -> dict[str, float]:
-    """Return the mean errors of forecasts for the longest runs of Quartet II (arXiv 2601.22813), from its shortest."""
+    """Forecast the longest runs of Quartet II (arXiv 2601.22813) from its shortest, and return the mean errors."""
     losses = defaultdict[tuple[str, str], dict[int, float]](dict)
     for row in csv.DictReader(table.read_text().splitlines()):
         losses[row["recipe"], row["parameters"]][int(row["tokens"])] = float(row["final_loss"])
@@ -94,10 +95,8 @@ def published_errors(table: Path) -> dict[str, float]:
         baseline = losses["baseline", size]
         if recipe == "baseline" or len(lengths := sorted(arm.keys() & baseline.keys())) < 6:
             continue
-        gaps, curve = (
-            [arm[each] - baseline[each] for each in lengths],
-            BaselineLosses(*map(baseline.__getitem__, lengths[:3])),
-        )
+        gaps = [arm[each] - baseline[each] for each in lengths]
+        curve = BaselineLosses(*(baseline[each] for each in lengths[:3]))
         growth, doublings = Growth(gaps[1], gaps[2]), math.log2(lengths[-1] / lengths[2])
         known_falls = (curve.full - baseline[lengths[-1]]) / curve.fall
         forecasts = {
@@ -112,11 +111,11 @@ def published_errors(table: Path) -> dict[str, float]:
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(path_type=Path))
-@click.argument("names", nargs=-1, type=click.Choice(list(SUBJECTS)))
+@click.argument("names", nargs=-1, type=click.Choice(list(MODELS)))
 def main(folder: Path, names: tuple[str, ...]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    header = ["", "Forecast", "Its verdict", "Measured", "Its verdict", "Held", "Close", "CPU time"]
-    say_table([header, *(row for name in names or SUBJECTS for row in _rows_of(name, folder.absolute()))])
+    header = ["", "Forecast", "Its verdict", "Measured", "Its verdict", "In interval", "Close", "CPU time"]
+    say_table([header, *(row for name in names or MODELS for row in _rows_of(name, folder.absolute()))])
     if (table := Path(os.environ["FPHARNESS_DATA"], "quartet2", "losses.csv")).exists():
         for method, error in published_errors(table).items():
             say(f"Mean error on the published table, {method}: {error:.4f}")

@@ -1,4 +1,7 @@
-"""What an update costs the host, at so tiny a width that arithmetic costs nothing. It bounds small models on a GPU."""
+"""Measures the CPU overhead of an update on a GPU, which limits the speed of small models.
+
+The models are so tiny that their kernels take next to no time.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from benchmarks.rounds import Rows, spread, turn_about
-from benchmarks.training import ours, stock, wmt_workload
+from benchmarks.rounds import Rows, median_and_range, time_in_this_process
+from benchmarks.training import baseline_updates, our_updates, wmt_workload
 from fpharness import wrap
 
 _TINY = {"model.hidden_size": 16, "tokenizer.vocab_size": 64}
@@ -34,19 +37,22 @@ def own_loop(mode: str, device: torch.device) -> Iterator[int]:
 
 
 def trainers(name: str, device: torch.device) -> dict[str, Iterator[int]]:
-    load = wmt_workload(device, _TINY | _MODELS[name], longest=6)
-    load = replace(load, pieces=1, sentences=2)
-    return {"stock": stock(load, torch.float16), "fp16": ours(load, {"precision.mode": "fp16"})}
+    workload = wmt_workload(device, _TINY | _MODELS[name], longest=6)
+    workload = replace(workload, updates_per_round=1, sentences=2)
+    return {
+        "stock": baseline_updates(workload, torch.float16),
+        "fp16": our_updates(workload, {"precision.mode": "fp16"}),
+    }
 
 
 def host(device: torch.device, rounds: int) -> Rows:
-    """The time of an update at a width of 16, against stock AMP with a fused Adam. It needs a CUDA device"""
+    """Time an update at a hidden size of 16, against stock AMP with fused Adam. This needs a CUDA device."""
     if device.type != "cuda":
         return [["There is no CUDA device"]]
-    groups = {"Six encoder layers, in one's own loop": {m: own_loop(m, device) for m in ("stock", "amp", "fp16")}}
+    groups = {"Six encoder layers, in a user's loop": {m: own_loop(m, device) for m in ("stock", "amp", "fp16")}}
     groups |= {f"Our {name}, in the trainer": trainers(name, device) for name in _MODELS}
     rows = [["", "", "Time, against stock"]]
     for name, loops in groups.items():
-        theirs = (results := turn_about(loops, rounds)).pop("stock")
-        rows += [[name, mode, spread(theirs.against(own))] for mode, own in results.items()]
+        baseline = (results := time_in_this_process(loops, rounds)).pop("stock")
+        rows += [[name, mode, median_and_range(baseline.speedup_over(result))] for mode, result in results.items()]
     return rows

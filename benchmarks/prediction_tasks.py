@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.guest import ROOT
+from benchmarks.worker import ROOT
 from fpharness.observer import SILENT
 from fpharness.precision.update import Wrapper
 from fpharness.translation.data.batches import Batch

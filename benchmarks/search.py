@@ -1,4 +1,4 @@
-"""Beam-5 translation of the Multi30k test set: ours against a plain batched beam search with the same weights."""
+"""Times our beam search against a plain batched beam search with the same weights."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.rounds import Contender, Rows, race, spread
+from benchmarks.rounds import Contender, Rows, median_and_range, time_in_processes
 from benchmarks.stock import StockGNMT, plain_beam_search
 from benchmarks.training import SENTENCES
 from fpharness import Translator
@@ -43,14 +43,14 @@ def translator(path: Path, device: torch.device, plain: bool) -> Callable[[], li
     return translate
 
 
-def _passes(path: Path, device: torch.device, plain: bool) -> Iterator[int]:
+def _sentence_counts(path: Path, device: torch.device, plain: bool) -> Iterator[int]:
     translate = translator(path, device, plain)
     while True:
         yield len(translate())
 
 
 def trained_run(recipe: str, changes: dict[str, Any]) -> Path:
-    """An untrained model would not end its sentences. The run is kept for the next time."""
+    """Return a run of the recipe, and train it if need be. An untrained model would never end its sentences."""
     run = Path(f"runs/benchmark-{recipe}")
     if not RunFolder(run).summary():
         Session(Request(recipe, changes, run, resume=run.exists()), SILENT).train()
@@ -58,15 +58,16 @@ def trained_run(recipe: str, changes: dict[str, Any]) -> Path:
 
 
 def search(device: torch.device, rounds: int, run: Path | None = None) -> Rows:
-    """Beam 5 on the Multi30k test set, with a trained multi30k-gnmt in fp32"""
+    """Translate the Multi30k test set with beam 5, using a trained multi30k-gnmt in fp32."""
     run = run or trained_run("multi30k-gnmt", {"train.epochs": 3})
     contenders: dict[str, Contender] = {
-        name: partial(_passes, run, device, name == "plain") for name in ("plain", "ours")
+        name: partial(_sentence_counts, run, device, name == "plain") for name in ("plain", "ours")
     }
-    results = race(contenders, device, min(rounds, 3), 1, 1)
+    results = time_in_processes(contenders, device, min(rounds, 3), 1, 1)
     plain, ours = (translator(run, device, is_plain)() for is_plain in (True, False))
     same = {"plain": "", "ours": f"{sum(a == b for a, b in zip(plain, ours, strict=True))} of {len(ours)}"}
     rows = [
-        [name, spread(r.rates, ",.0f"), spread(r.against(results["plain"])), same[name]] for name, r in results.items()
+        [name, median_and_range(r.throughputs, ",.0f"), median_and_range(r.speedup_over(results["plain"])), same[name]]
+        for name, r in results.items()
     ]
     return [["", "Sentences/s", "Against plain", "Same output"], *rows]

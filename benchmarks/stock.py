@@ -1,4 +1,4 @@
-"""The baselines: both models, their loop and a search, as one would first write them in stock PyTorch."""
+"""The baselines: GNMT, a Transformer, a training loop and a beam search, written in ordinary PyTorch."""
 
 from collections.abc import Iterator
 
@@ -69,7 +69,7 @@ class StockTransformer(nn.Module):
         super().__init__()
         self.embedding, self.positions = nn.Embedding(vocab_size, size), nn.Embedding(64, size)
         self.body = nn.Transformer(size, heads, layers, layers, 4 * size, batch_first=True)
-        for layer in self.body.modules():  # as ours, it drops only what is added to the residual stream
+        for layer in self.body.modules():  # like our model, apply dropout only to what is added to the residual stream
             if isinstance(layer, nn.MultiheadAttention):
                 layer.dropout = 0.0
             elif isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
@@ -90,7 +90,7 @@ class StockTransformer(nn.Module):
 
 
 def bucketed_batches(store: TokenStore, size: int) -> list[np.ndarray]:
-    """Five buckets of equal width, up to 50 tokens on the longer side, each shuffled."""
+    """Sort the pairs into five buckets by the length of their longer side, shuffle each, and cut it into batches."""
     rng, longer = np.random.default_rng(0), store.lengths.max(1)
     buckets = np.minimum((longer - 1) // (50 // BUCKETS), BUCKETS - 1)
     shuffled = (rng.permutation(np.flatnonzero(buckets == bucket)) for bucket in range(BUCKETS))
@@ -100,13 +100,11 @@ def bucketed_batches(store: TokenStore, size: int) -> list[np.ndarray]:
 def stock_updates(
     model: nn.Module, store: TokenStore, batches: list[np.ndarray], amp: torch.dtype | None
 ) -> Iterator[int]:
-    """Train on each batch, and give its unpadded tokens."""
+    """Train on each batch, and yield its number of tokens without padding."""
     device = next(model.parameters()).device
-    torch.backends.cudnn.allow_tf32 = False  # as in our fp32
-    optimizer, scaler = (
-        torch.optim.Adam(model.parameters(), lr=1e-4, fused=device.type == "cuda"),
-        torch.amp.GradScaler(device.type, 1024, enabled=amp == torch.float16),
-    )
+    torch.backends.cudnn.allow_tf32 = False  # our fp32 mode does not use TF32 either
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=device.type == "cuda")
+    scaler = torch.amp.GradScaler(device.type, 1024, enabled=amp == torch.float16)
     for pairs in batches:
         source, target = (torch.from_numpy(store.padded(pairs, side)).to(device) for side in (0, 1))
         with torch.autocast(device.type, amp, enabled=amp is not None):
@@ -123,7 +121,7 @@ def stock_updates(
 
 @torch.no_grad()
 def plain_beam_search(model: StockGNMT, source: Tensor, beam: int = 5) -> list[list[int]]:
-    """Every hypothesis of every sentence is decoded until the whole batch has finished."""
+    """Return each sentence's best translation. Finished hypotheses stay in the batch until all have finished."""
     count, lengths = len(source), (source != PAD).sum(1)
     memory = model.encode(source, lengths.cpu()).repeat_interleave(beam, 0)
     padding, limits = (source == PAD).repeat_interleave(beam, 0), (2 * lengths + 10).repeat_interleave(beam)

@@ -1,4 +1,4 @@
-"""Training speed and memory: ours against the stock baseline, and the half modes against our FP32."""
+"""Measures our training speed and memory against stock PyTorch, and our half-precision modes against our FP32."""
 
 import runpy
 import tempfile
@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.guest import ROOT
-from benchmarks.rounds import Contender, Result, Rows, race, spread
+from benchmarks.rounds import Contender, Result, Rows, median_and_range, time_in_processes
 from benchmarks.stock import StockGNMT, StockTransformer, bucketed_batches, stock_updates
+from benchmarks.worker import ROOT
 from fpharness import Run, wrap
 from fpharness.kernels.matmul import Matmul
 from fpharness.kernels.process_settings import tune_process
@@ -44,20 +44,20 @@ class Workload:
     recipe: Recipe
     store: TokenStore
     device: torch.device
-    pieces: int  # updates to a round
-    sentences: int = SENTENCES  # to an update
+    updates_per_round: int
+    sentences: int = SENTENCES  # per update
 
-    def typical(self, batches: list[np.ndarray]) -> list[np.ndarray]:
-        """A round's batches, spread evenly over an epoch's lengths, so that a few stand for all."""
+    def typical_batches(self, batches: list[np.ndarray]) -> list[np.ndarray]:
+        """Return one round's batches, evenly spaced by sentence length, so that they represent a whole epoch."""
         ordered = sorted(batches, key=lambda pairs: self.store.lengths[pairs].mean())
-        return [ordered[int((i + 0.5) * len(ordered) / self.pieces)] for i in range(self.pieces)]
+        return [ordered[int((i + 0.5) * len(ordered) / self.updates_per_round)] for i in range(self.updates_per_round)]
 
     def flops_per_token(self) -> float:
-        """Of the weight products alone, forward and backward, on unpadded tokens."""
+        """Return the FLOPs per unpadded token of the weight matmuls, in the forward and backward passes."""
         size, layers = self.recipe.model.hidden_size, self.recipe.model.layers
         encoder = (16 + 12 + 8 * (layers - 2) + 1) * size**2
         decoder = (8 + 12 * (layers - 1) + 1) * size**2 + size * self.recipe.tokenizer.vocab_size
-        if self.recipe.model.arch == "transformer":  # the memory's keys and values count for the source
+        if self.recipe.model.arch == "transformer":  # cross-attention's keys and values count as source FLOPs
             encoder, decoder = 14 * layers * size**2, 14 * layers * size**2 + size * self.recipe.tokenizer.vocab_size
         source, target = self.store.lengths.mean(0)
         return 6 * (source * encoder + (target - 1) * decoder) / (source + target)
@@ -71,7 +71,7 @@ def multi30k_workload(device: torch.device) -> Workload:
 
 
 def wmt_workload(device: torch.device, changes: dict[str, Any] | None = None, longest: int = 50) -> Workload:
-    """The WMT model on random ids, in sentences of 5 to 50 tokens whose two sides are about as long."""
+    """Return the WMT model with random sentences of 5 to 50 tokens, whose source and target have similar lengths."""
     rng = np.random.default_rng(0)
     recipe = load_recipe("wmt16-gnmt", {"train.batch_sentences": SENTENCES, **(changes or {})})
     typical = rng.triangular(5, 22, 50, (50_000, 1))
@@ -80,105 +80,123 @@ def wmt_workload(device: torch.device, changes: dict[str, Any] | None = None, lo
     return Workload(recipe, TokenStore(ids, lengths, 0), device, 1 if device.type == "cpu" else 30)
 
 
-def ours(load: Workload, changes: dict[str, Any], longest_first: bool = False) -> Iterator[int]:
-    """The real trainer. With ``longest_first``, two sentences make Adam's state, and then comes the longest batch."""
+def our_updates(workload: Workload, changes: dict[str, Any], longest_first: bool = False) -> Iterator[int]:
+    """Train with our trainer, and yield each update's tokens.
+
+    With ``longest_first``, a two-sentence batch first allocates Adam's state, and the longest batch follows. The peak
+    memory then includes both.
+    """
     tune_process()
     fixed = {"precision.init_scale": 256, "optimizer.lr": 1e-4, "train.probe_every": 0, "train.log_every": 10**9}
-    recipe = changed(load.recipe, fixed | changes)
-    plan: Any = BatchPlan(load.store, np.arange(len(load.store.lengths)), 0, load.sentences, None)
-    batches, first = (
-        load.typical([plan.at(position) for position in range(len(plan))]),
-        [plan.pairs[:2], plan.largest()] * longest_first,
-    )
+    recipe = changed(workload.recipe, fixed | changes)
+    plan: Any = BatchPlan(workload.store, np.arange(len(workload.store.lengths)), 0, workload.sentences, None)
+    batches = workload.typical_batches([plan.at(position) for position in range(len(plan))])
+    first = [plan.pairs[:2], plan.largest()] * longest_first
     plan.at = lambda position: first[position] if position < len(first) else batches[position % len(batches)]
     tokenizer = SimpleNamespace(vocabulary=Vocabulary(recipe.tokenizer.vocab_size))
     data: Any = SimpleNamespace(train=plan, tokenizer=tokenizer, subword_dropout=None, planned_updates=10**4)
-    trainer = Trainer(recipe, data, DataParallel(World(load.device)))
+    trainer = Trainer(recipe, data, DataParallel(World(workload.device)))
     while True:
         yield outcome.tokens if isinstance(outcome := trainer.attempt(), Step) else 0
 
 
-def stock(load: Workload, amp: torch.dtype | None = None, longest_first: bool = False) -> Iterator[int]:
-    settings = load.recipe.model
-    sizes = (load.recipe.tokenizer.vocab_size, settings.hidden_size, settings.layers)
+def baseline_updates(workload: Workload, amp: torch.dtype | None = None, longest_first: bool = False) -> Iterator[int]:
+    settings = workload.recipe.model
+    sizes = (workload.recipe.tokenizer.vocab_size, settings.hidden_size, settings.layers)
     model = StockGNMT(*sizes) if settings.arch == "gnmt" else StockTransformer(*sizes, settings.heads)
-    batches = bucketed_batches(load.store, load.sentences)
-    chosen = [batches[0][:2], batches[-1]] * longest_first + load.typical(batches) * 1000
-    return stock_updates(model.to(load.device), load.store, chosen, amp)
+    batches = bucketed_batches(workload.store, workload.sentences)
+    chosen = [batches[0][:2], batches[-1]] * longest_first + workload.typical_batches(batches) * 1000
+    return stock_updates(model.to(workload.device), workload.store, chosen, amp)
 
 
-def large_products(device: torch.device, mode: str) -> Iterator[int]:
-    """Counts FLOPs. It takes turns like any contender, since a machine's speed drifts."""
+def large_matmuls(device: torch.device, mode: str) -> Iterator[int]:
+    """Multiply large matrices and yield the FLOPs, to measure the machine's peak speed alongside the contenders."""
     tune_process()
     rows, inner, columns = (1024, 1024, 4096) if device.type == "cpu" else (4096, 4096, 8192)
-    product = Matmul(MODES[mode], device)
-    left, right = (product.inputs(torch.randn(size, inner, device=device)) for size in (rows, columns))
+    matmul = Matmul(MODES[mode], device)
+    left, right = (matmul.inputs(torch.randn(size, inner, device=device)) for size in (rows, columns))
     while True:
         for _ in range(16):
-            product.multiply(left, right.T)
+            matmul.multiply(left, right.T)
         yield 16 * 2 * rows * inner * columns
 
 
-def _table(load: Workload, results: dict[str, Result]) -> Rows:
+def _table(workload: Workload, results: dict[str, Result]) -> Rows:
     baseline = "stock amp" if "stock amp" in results else "stock fp32"
-    wide = results.pop("fp32 products")
-    half = results.pop("fp16 products", wide)
-    rows = [["", "Tokens/s", f"Against {baseline}", "Against our fp32", "Of product rate", "Peak MiB"]]
+    fp32_peak = results.pop("fp32 matmuls")
+    half_peak = results.pop("fp16 matmuls", fp32_peak)
+    rows = [["", "Tokens/s", f"Against {baseline}", "Against our fp32", "Of peak FLOP/s", "Peak MiB"]]
     for name, result in results.items():
-        share = np.median(result.against(wide if name.endswith("fp32") else half)) * load.flops_per_token()
-        ratios = (spread(result.against(results[other])) for other in (baseline, "fp32"))
-        rows.append([name, spread(result.rates, ",.0f"), *ratios, f"{share:.0%}", f"{result.memory / 2**20:,.0f}"])
+        share = (
+            np.median(result.speedup_over(fp32_peak if name.endswith("fp32") else half_peak))
+            * workload.flops_per_token()
+        )
+        ratios = (median_and_range(result.speedup_over(results[other])) for other in (baseline, "fp32"))
+        rows.append(
+            [
+                name,
+                median_and_range(result.throughputs, ",.0f"),
+                *ratios,
+                f"{share:.0%}",
+                f"{result.memory / 2**20:,.0f}",
+            ]
+        )
     return rows
 
 
-def _contenders(load: Workload, modes: tuple[str, ...], longest_first: bool) -> dict[str, Contender]:
-    contenders: dict[str, Contender] = {"stock fp32": partial(stock, load, None, longest_first)}
-    contenders["fp32 products"] = partial(large_products, load.device, "fp32")
-    if load.device.type == "cuda":  # on most CPUs, stock AMP cannot run an LSTM
-        contenders["stock amp"] = partial(stock, load, torch.float16, longest_first)
-        contenders["stock amp-bf16"] = partial(stock, load, torch.bfloat16, longest_first)
-        contenders["fp16 products"] = partial(large_products, load.device, "fp16")
-    return contenders | {mode: partial(ours, load, {"precision.mode": mode}, longest_first) for mode in modes}
+def _contenders(workload: Workload, modes: tuple[str, ...], longest_first: bool) -> dict[str, Contender]:
+    contenders: dict[str, Contender] = {"stock fp32": partial(baseline_updates, workload, None, longest_first)}
+    contenders["fp32 matmuls"] = partial(large_matmuls, workload.device, "fp32")
+    if workload.device.type == "cuda":  # on most CPUs, stock AMP cannot run an LSTM
+        contenders["stock amp"] = partial(baseline_updates, workload, torch.float16, longest_first)
+        contenders["stock amp-bf16"] = partial(baseline_updates, workload, torch.bfloat16, longest_first)
+        contenders["fp16 matmuls"] = partial(large_matmuls, workload.device, "fp16")
+    return contenders | {
+        mode: partial(our_updates, workload, {"precision.mode": mode}, longest_first) for mode in modes
+    }
 
 
 def multi30k(device: torch.device, rounds: int) -> Rows:
-    """multi30k-gnmt: H = 256, L = 2, 8,000 pieces, 128 sentences a batch"""
-    load = multi30k_workload(device)
-    return _table(
-        load, race(_contenders(load, ("fp32", "fp16", "amp", "bf16"), False), device, rounds, load.pieces, load.pieces)
-    )
+    """Train multi30k-gnmt: hidden size 256, 2 layers, a vocabulary of 8,000, and 128 sentences per batch."""
+    workload = multi30k_workload(device)
+    contenders, turns = _contenders(workload, ("fp32", "fp16", "amp", "bf16"), False), workload.updates_per_round
+    return _table(workload, time_in_processes(contenders, device, rounds, turns, warm_up=turns))
 
 
 def wmt(device: torch.device, rounds: int) -> Rows:
-    """The WMT model, H = 1,024 and L = 4, on 128 random sentences a batch; the peak includes the longest batch"""
+    """Train the WMT GNMT (hidden size 1,024, 4 layers) on batches of 128 random sentences, the longest included."""
     return _at_full_size(wmt_workload(device), rounds)
 
 
 def transformer(device: torch.device, rounds: int) -> Rows:
-    """Transformer base, H = 512 with 6 + 6 layers, on the same random sentences"""
+    """Train Transformer base (hidden size 512, 6 + 6 layers) on batches of 128 random sentences."""
     base = {"arch": "transformer", "hidden_size": 512, "layers": 6, "heads": 8, "dropout": 0.1}
     return _at_full_size(wmt_workload(device, {f"model.{key}": value for key, value in base.items()}), rounds)
 
 
-def _at_full_size(load: Workload, rounds: int) -> Rows:
-    device, on_cpu = load.device, load.device.type == "cpu"
-    contenders = _contenders(load, ("fp32",) if on_cpu else ("fp32", "fp16", "amp", "bf16", "amp-bf16"), True)
-    return _table(
-        load,
-        race(contenders, device, min(rounds, 2) if on_cpu else rounds, load.pieces, 2 + (not on_cpu) * load.pieces),
-    )
+def _at_full_size(workload: Workload, rounds: int) -> Rows:
+    device, on_cpu = workload.device, workload.device.type == "cpu"
+    contenders = _contenders(workload, ("fp32",) if on_cpu else ("fp32", "fp16", "amp", "bf16", "amp-bf16"), True)
+    rounds, warm_up = (min(rounds, 2), 2) if on_cpu else (rounds, 2 + workload.updates_per_round)
+    return _table(workload, time_in_processes(contenders, device, rounds, workload.updates_per_round, warm_up))
 
 
 def diagnostics(device: torch.device, rounds: int) -> Rows:
-    """The default diagnostics in fp16, measured by running them 100 times as often"""
-    load, mode = multi30k_workload(device), {"precision.mode": "fp16"}
+    """Measure the cost of the default diagnostics in fp16, by running them 100 times as often."""
+    workload, mode = multi30k_workload(device), {"precision.mode": "fp16"}
     often = mode | {"train.probe_every": 1, "train.log_every": 1}
-    results = race({"off": partial(ours, load, mode), "on": partial(ours, load, often)}, device, rounds, load.pieces, 2)
-    costs = [ratio - 1 for ratio in results["off"].against(results["on"])]
+    results = time_in_processes(
+        {"off": partial(our_updates, workload, mode), "on": partial(our_updates, workload, often)},
+        device,
+        rounds,
+        workload.updates_per_round,
+        2,
+    )
+    costs = [ratio - 1 for ratio in results["off"].speedup_over(results["on"])]
     return [
         ["", "Extra time"],
-        ["On every update", spread(costs, ".1%")],
-        ["On every 100th, the default", spread([c / 100 for c in costs], ".2%")],
+        ["On every update", median_and_range(costs, ".1%")],
+        ["On every 100th, the default", median_and_range([c / 100 for c in costs], ".2%")],
     ]
 
 
@@ -204,12 +222,12 @@ def _own_loop(mode: str, device: torch.device) -> Iterator[int]:
 
 
 def own_loop(device: torch.device, rounds: int) -> Rows:
-    """A plain two-layer nn.LSTM language model (H = 256, 64 x 32 tokens) in a loop of one's own"""
-    results = race(
+    """Train a two-layer nn.LSTM language model in a user's own loop (hidden size 256, batches of 64 x 32 tokens)."""
+    results = time_in_processes(
         {mode: partial(_own_loop, mode, device) for mode in ("fp32", "fp16", "amp", "bf16")}, device, rounds, 8, 3
     )
     rows = [
-        [mode, spread(result.rates, ",.0f"), spread(result.against(results["fp32"]))]
+        [mode, median_and_range(result.throughputs, ",.0f"), median_and_range(result.speedup_over(results["fp32"]))]
         for mode, result in results.items()
     ]
     return [["", "Tokens/s", "Against fp32"], *rows]
@@ -227,10 +245,10 @@ def _gpt_loop(mode: str, tracked: bool) -> Iterator[int]:
 
 
 def tracking(device: torch.device, rounds: int) -> Rows:
-    """What fpharness.Run adds to an update of the example's GPT, on a CPU. A round has one probe of the gradients"""
+    """Measure the time that fpharness.Run adds to an update of the example's GPT. Each round has one gradient probe."""
     rows = [["", "Extra time"]]
     for mode in ("fp32", "bf16", "mxfp4"):
         loops: dict[str, Contender] = {str(tracked): partial(_gpt_loop, mode, tracked) for tracked in (False, True)}
-        plain, tracked = race(loops, device, min(rounds, 3), PROBE_EVERY, 5).values()
-        rows.append([mode, spread([ratio - 1 for ratio in plain.against(tracked)], ".1%")])
+        plain, tracked = time_in_processes(loops, device, min(rounds, 3), PROBE_EVERY, 5).values()
+        rows.append([mode, median_and_range([ratio - 1 for ratio in plain.speedup_over(tracked)], ".1%")])
     return rows

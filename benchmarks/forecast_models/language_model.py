@@ -1,4 +1,4 @@
-"""Trains a small byte-level language model on text that it sees once: `language_model.py gpt|llama TEXT UPDATES`.
+"""Trains a small byte-level language model for at most one epoch: `language_model.py gpt|llama TEXT UPDATES`.
 
 The GPT has learned positions, LayerNorm and GELU, and its learning rate falls linearly over the last fifth. The Llama
 has rotary positions, RMSNorm and SwiGLU, and a cosine schedule.
@@ -17,7 +17,7 @@ import fpharness
 WIDTH, HEADS, LAYERS, CONTEXT, BATCH, WARMUP, HELD_OUT = 64, 4, 2, 64, 16, 30, 1024
 
 
-def rotated(x: Tensor) -> Tensor:
+def apply_rotary(x: Tensor) -> Tensor:
     half = x.shape[-1] // 2
     angles = torch.arange(x.shape[-2])[:, None] * 10000 ** -(torch.arange(half) / half)
     first, second = x.chunk(2, -1)
@@ -36,7 +36,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         if self.llama:
-            q, k = rotated(q), rotated(k)
+            q, k = apply_rotary(q), apply_rotary(k)
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
         hidden = self.up(self.mlp_norm(x))
         if self.llama:

@@ -1,4 +1,4 @@
-"""A contender that is one of the scripts in ``guests/``."""
+"""Runs a script from ``workers/`` in a subprocess, so that it can use another Python or another fpharness."""
 
 import json
 import os
@@ -13,11 +13,14 @@ from fpharness.errors import RunError
 ROOT = Path(__file__).parents[1]
 
 
-def guest(
+def run_worker(
     python: Path | str, script: str, *arguments: object, tree: Path | None = None, kernels: bool = True
 ) -> Iterator[Any]:
-    """Its answers, each as it is asked for. ``tree`` holds the fpharness that it is to import."""
-    command = [str(python), "-P", str(ROOT / "benchmarks/guests" / script), *map(str, arguments)]
+    """Start the script. For each item requested, make it do one turn of work, and yield the JSON that it replies with.
+
+    The script imports fpharness from ``tree``. With ``kernels=False``, that fpharness does not use its CPU kernels.
+    """
+    command = [str(python), "-P", str(ROOT / "benchmarks/workers" / script), *map(str, arguments)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     path = os.pathsep.join(filter(None, (str(tree), os.environ.get("PYTHONPATH")))) if tree else ""
     environment = os.environ | {"PYTHONPATH": path} | ({} if kernels else {"FPHARNESS_KERNELS": "torch"})

@@ -1,4 +1,4 @@
-"""``examples/gpt.py``, in which an arm named ``torchao-4bit`` or ``torchao-8bit`` gets that optimizer."""
+"""Runs ``examples/gpt.py``. In an arm named ``torchao-4bit`` or ``torchao-8bit``, torchao's AdamW replaces our Adam."""
 
 import os
 import re
@@ -14,6 +14,6 @@ if __name__ == "__main__":
         import torchao.optim
 
         torch.compiler.set_stance("force_eager")
-        theirs = getattr(torchao.optim, f"AdamW{arm[1]}")
-        vars(fpharness)["Adam"] = lambda params, decoupled_weight_decay, **options: theirs(params, **options)
+        torchao_adam = getattr(torchao.optim, f"AdamW{arm[1]}")
+        vars(fpharness)["Adam"] = lambda params, decoupled_weight_decay, **options: torchao_adam(params, **options)
     runpy.run_path(str(Path(__file__).parents[2] / "examples/gpt.py"), run_name="__main__")

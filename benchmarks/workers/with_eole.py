@@ -1,4 +1,4 @@
-"""``with_eole.py BATCHES SETTINGS``: eole's own training, with our batches in place of its data loader's."""
+"""``with_eole.py BATCHES SETTINGS`` runs eole's trainer in turns, with our batches in place of its data loader."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from eole import train_single
 from eole.config.run import TrainConfig
 
 TURN_TOKENS = 25_000
-answers = os.fdopen(os.dup(1), "w", buffering=1)
+replies = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 
 
@@ -27,7 +27,7 @@ def batches() -> Iterator[tuple[dict[str, Any], int]]:
                 origins = {"cid": ["corpus"] * len(source), "cid_line_number": list(range(len(source)))}
                 unused = {"images": None, "prefix_len": None, "left_pad": False, "sco": torch.ones(len(source))}
                 yield {"src": source, "tgt": target, **lengths, **origins, **unused}, 0
-        answers.write(f"{tokens}\n")
+        replies.write(f"{tokens}\n")
     os._exit(0)
 
 

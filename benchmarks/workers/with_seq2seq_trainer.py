@@ -1,6 +1,6 @@
-"""``with_seq2seq_trainer.py MODEL BATCHES TOKENS``: transformers' trainer at its fastest, on our batches.
+"""``with_seq2seq_trainer.py MODEL BATCHES TOKENS`` runs transformers' trainer on our batches, in turns of TOKENS.
 
-It has BF16 autocast, a fused AdamW, batches that are ready and sorted by length, and no label smoothing.
+It gets the fastest setup: BF16 autocast, fused AdamW, pre-tokenized batches of similar length, and no label smoothing.
 """
 
 import os
@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from transformers import AutoModelForSeq2SeqLM, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
-answers = os.fdopen(os.dup(1), "w", buffering=1)
+replies = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 
 
-class TakingTurns(Seq2SeqTrainer):
+class TrainerInTurns(Seq2SeqTrainer):
     tokens = 0
 
     def training_step(self, model: Any, inputs: Any, *more: Any) -> Any:
         if self.tokens >= int(sys.argv[3]):
-            answers.write(f"{self.tokens}\n")
+            replies.write(f"{self.tokens}\n")
             self.tokens = 0
         if not self.tokens and not sys.stdin.readline():
             os._exit(0)
@@ -47,4 +47,4 @@ if __name__ == "__main__":
         remove_unused_columns=False,
     )
     model = AutoModelForSeq2SeqLM.from_pretrained(sys.argv[1])
-    TakingTurns(model, settings, collate, torch.load(sys.argv[2])).train()
+    TrainerInTurns(model, settings, collate, torch.load(sys.argv[2])).train()

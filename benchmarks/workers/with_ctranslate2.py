@@ -1,4 +1,4 @@
-"""``with_ctranslate2.py MODEL LINES SETTINGS``: translate a file, from text to text, as an export's README does."""
+"""``with_ctranslate2.py MODEL LINES SETTINGS`` tokenizes, translates and detokenizes all the lines in each turn."""
 
 import json
 import sys
