@@ -1,10 +1,9 @@
-"""The steps that every export shares: check for its libraries, create its folder, and load its templates."""
+"""The steps that every export shares: create its folder, and load its templates."""
 
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
@@ -12,19 +11,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from fpharness.errors import InputError
 from fpharness.markdown import escaped
 from fpharness.storage import atomically
-
-
-def require_packages(format_name: str, packages: dict[str, str]) -> None:
-    """Raise an error with the pip command if a module is missing. ``packages`` maps each module to its pip name."""
-    if missing := [package for module, package in packages.items() if not _is_installed(module)]:
-        raise InputError(
-            f"An export to {format_name} needs {' and '.join(missing)}. Install with: pip install {' '.join(missing)}"
-        )
-
-
-def _is_installed(module: str) -> bool:
-    # Look for the top-level package first, because find_spec raises an error if a module's parent is missing.
-    return bool(find_spec(module.partition(".")[0]) and find_spec(module))
 
 
 def refuse_if_exists(output: Path) -> None:

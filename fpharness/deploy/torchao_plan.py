@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from fpharness import __version__
-from fpharness.deploy.exporting import export_folder, load_template, require_packages
+from fpharness.deploy.exporting import export_folder, load_template
 from fpharness.errors import InputError, RunError, abridge, counted
+from fpharness.extras import require
 from fpharness.json_record import JsonRecord
 from fpharness.numerics.modes import FP32, MODES, UNQUANTIZED
 from fpharness.numerics.plans import LayerPlan
@@ -77,7 +78,7 @@ class PlanExport(JsonRecord):
 def export_plan(run: RunFolder, output: Path) -> PlanExport:
     """Write and check one conversion script for each of the run's quantized models, and a README."""
     plans = _read_plans(run)
-    require_packages("torchao", {"torchao": "torchao"})
+    require("An export to torchao", "torchao")
     for name in ("torchao", "torch"):  # importing torchao logs many irrelevant warnings
         logging.getLogger(name).setLevel(logging.ERROR)
     files = ["convert.py", *(f"convert_{n + 1}.py" for n in range(1, len(plans)))]

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from fpharness.errors import InputError, RunError
+from fpharness.extras import require
 from fpharness.machine.memory import is_out_of_memory
 from fpharness.observer import Observer
 
@@ -20,8 +20,7 @@ WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 @contextmanager
 def using_transformers(failure: str) -> Iterator[None]:
     """Silence transformers, and turn any error that it raises into an InputError that starts with ``failure``."""
-    if find_spec("transformers") is None:
-        raise InputError("A pretrained model needs transformers. Install it with: pip install 'transformers>=5.27'")
+    require("A pretrained model", "transformers")
     from transformers.utils import logging as transformers_logging
 
     level, bars = logging.root.manager.disable, transformers_logging.is_progress_bar_enabled()

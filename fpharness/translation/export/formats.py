@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fpharness.deploy.exporting import require_packages
 from fpharness.errors import InputError
+from fpharness.extras import require
 from fpharness.translation.models.settings import ModelSettings
 
 _MODEL_NAMES = {"gnmt": "GNMT", "transformer": "the Transformer", "pretrained": "a pretrained model"}
@@ -14,22 +14,15 @@ class ExportFormat:
     runtime: str  # the package that loads it
     models: tuple[str, ...]
     precisions: tuple[str, ...]
-    needs: dict[str, str]  # the modules needed to write and check it, each with its pip name
+    also_needs: tuple[str, ...] = ()  # the other modules that are needed to write it
 
 
 FORMATS = {
-    "ctranslate2": ExportFormat(
-        "ctranslate2", ("transformer", "pretrained"), ("fp32", "fp16", "bf16", "int8"), {"ctranslate2": "ctranslate2"}
-    ),
+    "ctranslate2": ExportFormat("ctranslate2", ("transformer", "pretrained"), ("fp32", "fp16", "bf16", "int8")),
     "transformers": ExportFormat(
-        "transformers",
-        ("transformer", "pretrained"),
-        ("fp32", "fp16", "bf16"),
-        {"transformers": "transformers", "google.protobuf": "protobuf"},
+        "transformers", ("transformer", "pretrained"), ("fp32", "fp16", "bf16"), ("google.protobuf",)
     ),
-    "onnx": ExportFormat(
-        "onnxruntime", ("gnmt", "transformer"), ("fp32",), {"onnx": "onnx", "onnxruntime": "onnxruntime"}
-    ),
+    "onnx": ExportFormat("onnxruntime", ("gnmt", "transformer"), ("fp32",), ("onnx",)),
 }
 
 
@@ -50,5 +43,5 @@ def choose_format(name: str, precision: str, model: ModelSettings) -> ExportForm
             f"An export to {name} takes --precision {' or '.join(chosen.precisions)}, not {precision!r}."
             + (f" For {precision}, use {' or '.join(others)}." if others else "")
         )
-    require_packages(name, chosen.needs)
+    require(f"An export to {name}", chosen.runtime, *chosen.also_needs)
     return chosen

@@ -3,10 +3,10 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from fpharness.errors import DivergenceError, InputError
+from fpharness.extras import require
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine import devices
 from fpharness.machine.memory import explaining_memory
@@ -82,8 +82,8 @@ class Session:
         check_device(self.recipe.precision.plan, self._device)
         if self.recipe.parallel.strategy == "pipeline" and (processes := process_count()) > 2:
             raise InputError(f"The pipeline has two stages, so it takes 2 processes, not {processes}. Use ddp or fsdp.")
-        if self.recipe.train.tensorboard and find_spec("tensorboard") is None:
-            raise InputError("train.tensorboard needs the tensorboard extra: pip install tensorboard")
+        if self.recipe.train.tensorboard:
+            require("train.tensorboard", "tensorboard")
         self._refuse_if_too_large(0)  # this is checked again once the vocabulary is known
 
     def _refuse_if_too_large(self, vocabulary: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,6 @@ from safetensors.torch import load_file
 
 from fpharness import Translator
 from fpharness.run.files.folder import RunFolder
-from fpharness.translation.data import hub
 from fpharness.translation.data.text import clean
 from fpharness.translation.recipe.files import load_recipe
 from fpharness.translation.stored.opening import recipe_of
@@ -237,5 +237,5 @@ def test_keys_that_do_not_suit_the_model_are_refused(tune, models, family, keys,
 
 
 def test_without_transformers_the_message_says_how_to_install_it(tune, monkeypatch):
-    monkeypatch.setattr(hub, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install 'transformers" in tune("google-t5/t5-small", status=2).err

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 from io import BufferedReader
 
 from fpharness.errors import InputError
@@ -47,11 +46,6 @@ class OpenFile:
 
     def note(self, message: str) -> None:
         self.reading.note(f"{self.name}: {message}")
-
-    def require(self, library: str, package: str | None = None) -> None:
-        """Raise an error unless the optional library that this file's format needs is installed."""
-        if find_spec(library) is None:
-            raise InputError(f"Reading {self.name} needs {library}. Install it with: pip install {package or library}")
 
     def is_arrow(self) -> bool:
         return self.stream.peek().startswith((PARQUET, ARROW))

@@ -5,13 +5,12 @@ weights keep the names that they had without it.
 """
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fpharness.errors import InputError
+from fpharness.extras import require
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.rounding import dtype_of
 from fpharness.precision.planning import modes_by_module
@@ -19,11 +18,6 @@ from fpharness.translation.training.pretrained.added_rows import ROWS
 
 ALPHA = 32  # the adapter's output is scaled by this over the rank, so one learning rate suits all ranks
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"  # as peft names them
-
-
-def require_peft(purpose: str) -> None:
-    if find_spec("peft") is None:
-        raise InputError(f"{purpose} needs peft. Install it with: pip install peft")
 
 
 def in_adapter(name: str) -> bool:
@@ -62,7 +56,7 @@ def _excuse_base(model: nn.Module, report: Any) -> None:
 
 def add_adapter(model: Any, rank: int) -> None:
     """Add a LoRA adapter, initialized from torch's global generator. It changes no output until it is trained."""
-    require_peft("--lora")
+    require("--lora", "peft")
     import peft
 
     config = peft.LoraConfig(r=rank, lora_alpha=ALPHA, target_modules=list(adapted_layers(model)))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fpharness.errors import InputError, abridge
+from fpharness.extras import require
 from fpharness.translation.data.hub import using_transformers
-from fpharness.translation.training.pretrained.lora import require_peft
 
 _EMBEDDING = re.compile(r"\.(shared|embed_tokens|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
 _SAVED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")  # peft writes these under a second name
@@ -17,7 +17,7 @@ _SAVED_TWICE = re.compile(r"\.(modules_to_save|token_adapter)\.")  # peft writes
 
 def merge_adapter(model: Any, folder: Path, name: str) -> Any:
     """Return a plain model that computes what ``model`` does with the adapter. Its vocabulary may be larger."""
-    require_peft(f"{name} is a LoRA adapter, and merging it")
+    require(f"{name} is a LoRA adapter, and merging it", "peft")
     with (
         using_transformers(f"Cannot merge the LoRA adapter {name}"),
         warnings.catch_warnings(action="ignore"),

@@ -6,6 +6,7 @@ from io import BufferedReader
 from typing import Any
 
 from fpharness.errors import InputError
+from fpharness.extras import require
 from fpharness.translation.data.formats.files import PARQUET
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, too_large
 from fpharness.translation.data.formats.open_file import OpenFile
@@ -42,7 +43,7 @@ def _rows(name: str, batch: Any) -> Iterator[dict[str, Any]]:
 
 
 def arrow_records(file: OpenFile) -> Records:
-    file.require("pyarrow")
+    require(f"Reading {file.name}", "pyarrow")
     is_parquet = file.stream.peek().startswith(PARQUET)
     return Records("Parquet" if is_parquet else "Arrow", _records(file.name, file.stream, is_parquet))
 

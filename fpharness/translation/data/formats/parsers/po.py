@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fpharness.errors import InputError
+from fpharness.extras import require
 from fpharness.translation.data.formats.limits import metered
 from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.rows import Keyed
@@ -20,7 +21,7 @@ def is_po(file: OpenFile) -> bool:
 
 
 def _catalogue(file: OpenFile) -> Any:
-    file.require("polib")
+    require(f"Reading {file.name}", "polib")
     import polib
 
     name, encoding = file.name, file.settings.encoding or polib.detect_encoding(file.start)

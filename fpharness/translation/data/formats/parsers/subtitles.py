@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import dropwhile, pairwise
 
 from fpharness.errors import InputError
+from fpharness.extras import require
 from fpharness.translation.data.formats.limits import metered
 from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.tagged import unescaped
@@ -41,7 +42,7 @@ def _tidied(lines: Iterable[str]) -> Iterator[str]:
 
 def cues(file: OpenFile) -> Iterator[Sentence]:
     """Yield each cue's text without styling. Its line number is that of its timestamps."""
-    file.require("webvtt", package="webvtt-py")
+    require(f"Reading {file.name}", "webvtt")
     import webvtt
 
     text = list(metered(file.name, file.lines(), _TIMING.match))

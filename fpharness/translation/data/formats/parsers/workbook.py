@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from fpharness.errors import InputError, abridge
+from fpharness.extras import require
 from fpharness.storage import cache_folder
 from fpharness.translation.data.formats.files import split_member, suffix_of
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, Meter, too_large
@@ -42,7 +43,7 @@ class Workbook:
     MAX_ROWS = 2**20
 
     def __init__(self, file: OpenFile) -> None:
-        file.require("openpyxl")
+        require(f"Reading {file.name}", "openpyxl")
         from openpyxl.reader.excel import ExcelReader
         from openpyxl.xml.constants import SHARED_STRINGS
 
