@@ -48,7 +48,7 @@ class Comparison:
         self._objections: dict[str, Objection] = {}  # by arm, an objection that more runs could not remove
         self._warned_of_noise = False
         self._arms = self._draft.arms
-        self._added: list[AddedArm] = []  # the arms that a forecast needs
+        self._added: list[AddedArm] = []  # the extra arms that a forecast needs
         self.started = False  # whether the folder holds a plan that can be continued
         self.refusal: str | None = None  # why no arm can get a verdict, if the comparison stopped for that reason
 
@@ -94,7 +94,7 @@ class Comparison:
         return {self._job(label, 0, loss_only=True).updates for label in labels}
 
     def _run_for_forecast(self) -> None:
-        """Run the shorter runs and the branches, for each arm whose whole runs have sound evidence."""
+        """Train the extra runs that a forecast needs, for each arm whose main runs passed the checks on evidence."""
         verdicts = self._verdicts()
         sound = [arm for arm in self._arms[1:] if can_be_forecast(verdicts[arm.label])]
         if sound:
@@ -121,10 +121,8 @@ class Comparison:
             at_once = self._draft.options.jobs
             for added in range(at_once // math.gcd(at_once, len(labels) + 1), 0, -1):
                 longer = plan.with_more_seeds(labels, added)
-                jobs, groups = (
-                    [*self._jobs(longer), *self._added_jobs(longer)],
-                    {**self._groups(), **self._added_groups()},
-                )
+                jobs = [*self._jobs(longer), *self._added_jobs(longer)]
+                groups = {**self._groups(), **self._added_groups()}
                 waiting = [job for job in jobs if not (job.done or job.label in self._objections)]
                 if time.monotonic() + self._runner.expected_seconds(waiting, groups) <= deadline:
                     break
@@ -190,12 +188,12 @@ class Comparison:
             for label in labels:
                 if index < plan.seeds_of(label):
                     jobs.append(self._job(label, index, loss_only=index >= plan.seeds))
-        if 2 < len(labels) < len(jobs):  # run the baseline's second seed third, to find out early if seeds are ignored
+        if 2 < len(labels) < len(jobs):  # move the baseline's second seed up, to see early if seeds have no effect
             jobs.insert(2, jobs.pop(len(labels)))
         return jobs
 
     def _added_jobs(self, plan: ComparisonPlan) -> list[Job]:
-        """A run that a branch follows keeps its checkpoints, so that the branch can start from one."""
+        """Return the forecast's jobs. A run from which a branch starts must keep its checkpoints."""
         trunks = {added.arm.trunk for added in self._added}
         labels = [(added.arm.label, index) for added in self._added for index in range(added.seeds(plan))]
         return [self._job(label, index, loss_only=label not in trunks) for label, index in labels]

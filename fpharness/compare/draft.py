@@ -15,7 +15,7 @@ from fpharness.numerics.modes import MODES
 
 @dataclass(frozen=True)
 class Options:
-    """The options of ``compare``. One that is None keeps the value in the folder's plan, or else gets its default."""
+    """The options of ``compare``. None means the value in the folder's plan, or the default if there is no plan."""
 
     modes: list[str] | None = None
     seeds: int | None = None
@@ -61,7 +61,7 @@ def draft_comparison(
     )
     arms = choose_arms(options.modes, plan, folder, anchor_paths)
     labels = [arm.label for arm in arms]
-    # The runs of an arm that is left out stay in the folder, so the plan keeps its keys.
+    # If the user leaves out an earlier arm, its runs stay in the folder, so the plan must keep its keys.
     arm_texts = {label: text for label, text in plan.arms.items() if label not in labels}
     arm_texts |= {arm.label: to_toml(arm.keys) for arm in arms if not arm.is_plain_mode}
     changes: dict[str, object] = {"modes": labels, "arms": arm_texts}

@@ -14,13 +14,13 @@ from pathlib import Path
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord
-from fpharness.run.files.folder import RunFolder, is_inside, locked
+from fpharness.run.files.folder import RunFolder, check_entry, locked
 
 _RUN_SUFFIX = re.compile(r"-seed[0-9]+(\.repeat)?(\.unfinished-[0-9]+)?$")
 
 
 class Sharing(JsonRecord):
-    """``sharing.json``: what else used the machine during each run. Nothing is known of a run that it does not list."""
+    """``sharing.json``: what else used the machine during each run. For a run that is not listed, we do not know."""
 
     side_by_side: list[str]  # the runs that shared their cores or their GPU with another run
     other_work: dict[str, float]  # by run, the share of the cores that other programs used
@@ -46,7 +46,7 @@ class ComparisonFolder:
         return self.path / "arms" / label / f"{name}.toml"
 
     def rescored_path(self, run: RunFolder) -> Path:
-        """Return the folder for losses that are computed later from a run's checkpoints, outside the run's own."""
+        """Return the folder for losses that we compute later from a run's checkpoints. It is outside the run folder."""
         return self.path / "rescored" / run.path.name
 
     def format_costs_path(self, run: RunFolder) -> Path:
@@ -69,7 +69,7 @@ class ComparisonFolder:
 
     def plan(self) -> ComparisonPlan | None:
         """Return the folder's plan, or None if it has none. An unreadable ``plan.json`` may be another program's."""
-        self._check_entry(self.plan_path)
+        check_entry(self.plan_path, self.path)
         try:
             plan = ComparisonPlan.read(self.plan_path)
         except (OSError, InputError):
@@ -83,26 +83,17 @@ class ComparisonFolder:
 
     def sharing(self) -> Sharing:
         with suppress(OSError, InputError):
-            self._check_entry(self.sharing_path)
+            check_entry(self.sharing_path, self.path)
             return Sharing.read(self.sharing_path)
         return Sharing(side_by_side=[], other_work={})
 
     def _check_links(self) -> None:
         for parent, folders, files in os.walk(self.path):
             for name in (*folders, *files):
-                self._check_entry(Path(parent, name))
+                check_entry(Path(parent, name), self.path)
             if Path(parent).parent == self.path and _RUN_SUFFIX.search(parent):
                 # A script may put links into its {out} folder. We never read that folder, so it needs no check.
                 folders[:] = [name for name in folders if Path(parent, name) != RunFolder(Path(parent)).own_files_path]
-
-    def _check_entry(self, path: Path) -> None:
-        if path.is_symlink() and not is_inside(path, self.path):
-            raise InputError(
-                f"{path} is a link that leads out of {self.path}, and a comparison follows no such link. "
-                "Remove it, or put a copy in its place."
-            )
-        if path.exists() and not (path.is_file() or path.is_dir()):
-            raise InputError(f"{path} is a device, a pipe or a socket, which has no place in a comparison. Remove it.")
 
     def refuse_if_taken(self, name: str, recipe_text: str = "") -> None:
         """Raise unless the folder is free for a new comparison.
@@ -123,7 +114,7 @@ class ComparisonFolder:
 def set_aside(run: RunFolder, with_log: bool = False) -> None:
     """Rename a run's folder to ``NAME.unfinished-N``. It is not deleted, since it may hold a script's own files."""
     if run.path.exists():
-        with locked(run.path):  # raises if the run is still going, having outlived a comparison that was killed
+        with locked(run.path):  # raises if the run is still training, as it may be if its comparison was killed
             paths = (run.path.with_name(f"{run.path.name}.unfinished-{n}") for n in count(1))
             aside = next(path for path in paths if not path.exists())
         run.path.rename(aside)
@@ -132,9 +123,9 @@ def set_aside(run: RunFolder, with_log: bool = False) -> None:
 
 
 def home_of(file: Path) -> RunFolder | None:
-    """Return the folder of the run or comparison that a TOML file came with, or None if the file stands alone.
+    """Return the folder of the run or comparison that contains this TOML file, or None if there is none.
 
-    Such a file may be someone else's. Raise if it is a link that leads out of that folder.
+    Such a folder may come from someone else, so raise if the file is a link that leads out of it.
     """
     for path in (file, Path(os.path.realpath(file))):
         above = path.absolute().parents

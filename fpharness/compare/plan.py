@@ -30,7 +30,7 @@ class ScriptPlan(JsonRecord):
 class ComparisonPlan(JsonRecord):
     name: str  # the recipe's name, or the script's
     modes: list[str]  # the labels of the arms, with the baseline first
-    seeds: int  # how many, before --settle adds any
+    seeds: int  # the number of seeds, before --settle adds any
     margin: Number  # in BLEU
     loss_margin: Number = limits.DEFAULT_LOSS_MARGIN
     nproc: int = 1
@@ -40,7 +40,7 @@ class ComparisonPlan(JsonRecord):
     device: str | None = None
     corpus: dict[str, str] | None = None  # the SHA-256 of each split of a recipe's corpus
     script: ScriptPlan | None = None  # set if the runs are a script's
-    # The total number of seeds of each arm to which --settle has added some.
+    # If --settle has added seeds to an arm, this has the arm's new total.
     settled: dict[str, int] = {}  # noqa: RUF012
     sweep: Sweep | None = None
     updates: int | None = None  # the length of its runs. A recipe's comparison needs it only for a forecast
@@ -56,7 +56,7 @@ class ComparisonPlan(JsonRecord):
         return self.model_copy(update={"settled": self.settled | counts})
 
     def options(self) -> list[str]:
-        """Return the options of ``compare`` that give this plan, apart from its arms and the seeds that were added."""
+        """Return the command-line options that reproduce this plan, except for its arms and any seeds from --settle."""
         values = {
             "--seeds": (self.seeds, limits.DEFAULT_SEEDS),
             "--loss-margin": (self.loss_margin, limits.DEFAULT_LOSS_MARGIN),

@@ -7,7 +7,7 @@ go away when a run is repeated:
 - The first run drew random numbers to build a data cache, so it saw other batches than the runs that read that cache.
 - Two runs with one seed differ, and only a repeat of the baseline's run can show whether that is by chance.
 
-All three are found from a run's ``script`` evidence. A run that has none is never repeated.
+All three apply only to scripts, so a recipe's run is never repeated.
 """
 
 from collections.abc import Callable
@@ -27,11 +27,11 @@ class Reruns:
     def __init__(self, source: JobSource, runner: Runner, observer: Observer) -> None:
         self._source, self._runner, self._observer = source, runner, observer
         self._may_run = source.draft.missing_consent is None
-        self._made_again: set[Path] = set()
+        self._already_rerun: set[Path] = set()
         self._repeat: Job | None = None
 
     def discard_incomparable_runs(self, read_groups: Callable[[], Groups]) -> None:
-        """Discard the newest runs until the rest are comparable. They run again, in case the user fixed the cause."""
+        """Discard the newest runs until the rest are comparable. They run again, as the cause may now be fixed."""
         if not self._may_run:
             return
         baseline, *arms = self._source.draft.plan.modes
@@ -47,7 +47,7 @@ class Reruns:
                     self._runner.discard(RunFolder(record.run.repeat_path))
 
     def standing_objection(self, label: str, groups: Groups, waiting: list[Job]) -> Objection | None:
-        """Return the objection to an arm. If another run could remove it, add that to ``waiting``, and return None."""
+        """Return the objection to an arm, or None after adding to ``waiting`` a run that could remove it."""
         objection = objection_to(label, groups)
         if objection is None and self._runner.last_ended:
             self._rerun_cache_builders(label, groups, waiting)
@@ -66,9 +66,9 @@ class Reruns:
     def _rerun_cache_builders(self, label: str, groups: Groups, waiting: list[Job]) -> None:
         baseline_label, baseline = next(iter(groups.items()))
         for record in cache_builders(baseline, groups[label]):
-            if record.run.path not in self._made_again:
+            if record.run.path not in self._already_rerun:
                 self._observer.note(f"{record.name} used up random numbers to build a cache, so it runs again.")
-                self._made_again.add(record.run.path)
+                self._already_rerun.add(record.run.path)
                 self._runner.discard(record.run)
                 its_label = baseline_label if record in baseline else label
                 waiting.insert(0, self._source.job(its_label, record.setup.seed, record.run, loss_only=False))

@@ -1,7 +1,7 @@
-"""What a comparison needs from the thing that it compares.
+"""The interface through which a comparison creates its training jobs and reads their results.
 
-``compare/script/source.py`` provides this for a user's command, and ``translation/experiments/compare/source.py`` for
-a recipe. The command line chooses between them.
+``compare/script/source.py`` implements it for a user's command, and ``translation/experiments/compare/source.py`` for a
+recipe. The command line chooses between them.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,10 +27,10 @@ class RunReader(NamedTuple):
 class JobSource(Protocol):
     draft: Draft
     reader: RunReader
-    needs_trust: bool  # whether continuing from the folder alone takes --trust-code
+    needs_trust: bool  # whether it takes --trust-code to continue the comparison from its folder alone
 
     def prepare(self, arms: Sequence[Arm]) -> dict[str, str]:
-        """Check the arms, and get ready to make their jobs. Return the reason for each that this machine cannot run."""
+        """Check the arms, and get ready to make their jobs. Return, by label, why this machine cannot run an arm."""
 
     def save(self, plan: ComparisonPlan) -> None:
         """Write the plan to the folder, along with any files that the prepared arms' jobs will read."""
@@ -42,4 +42,4 @@ class JobSource(Protocol):
         """Return a sentence that tells the user what these jobs will cost."""
 
     def measure(self, compared: ComparedRuns) -> ComparedRuns:
-        """Return the finished runs, with any measurements added that take more than reading their folders."""
+        """Add the measurements that need more than the runs' folders, such as those that load a model."""

@@ -1,4 +1,4 @@
-"""Adam that computes in FP32, whatever its weights and moments are stored in."""
+"""Adam that computes in FP32, whichever formats its weights and moments are stored in."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from fpharness.numerics.tensors import rounds_to_nearest
 from fpharness.optim.adam_state import format_for, full_moments, stored_in, with_full_moments
 from fpharness.optim.adam_step import Job, step_all
 from fpharness.optim.half_moments import choose_scales
-from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
+from fpharness.optim.rules import StepInputs, UpdateRule, params_of, rule_for
 
 
 def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
@@ -27,7 +27,7 @@ def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_dec
 
 @torch.no_grad()
 def _step_like_torch(param: Tensor, gradient: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
-    """Step with torch's own Adam, in the weight's own dtype. This is for ``bf16-cast``."""
+    """Step with torch's own Adam, in the weight's dtype, as the ``bf16-cast`` mode requires."""
     if group["moments"] != "fp32" or group["eps_inside_sqrt"] or not group["bias_correction"]:
         raise ValueError("bf16-cast steps as torch's Adam does, without moments=, eps_inside_sqrt= or bias_correction=")
     moments = full_moments(state) if stored_in(state) else (torch.zeros_like(param), torch.zeros_like(param))
@@ -118,8 +118,7 @@ class Adam(Optimizer):
                 group.setdefault(key, value)
         # Undo torch's cast of the loaded state to the weights' dtype, which would round FP32 moments to half.
         keys = (key for group in state_dict["param_groups"] for key in group["params"])
-        params = (param for group in self.param_groups for param in group["params"])
-        for key, param in zip(keys, params, strict=True):
+        for key, param in zip(keys, params_of(self), strict=True):
             for name, value in state_dict["state"].get(key, {}).items():
                 if name != "step" and isinstance(value, Tensor):
                     self.state[param][name] = value.to(param.device, copy=True)

@@ -24,7 +24,7 @@ def stored_in(state: Mapping[str, Any]) -> Stored | None:
 
 
 def full_moments(state: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-    """Return m and v in full precision. Quantized moments must not be sharded."""
+    """Return m and v in full precision. This does not support moments that are both quantized and sharded."""
     stored = stored_in(state)
     assert stored is not None
     if stored.format.bits is None:

@@ -36,7 +36,7 @@ class Job:
     factor: float  # multiplying by this unscales and clips the gradient
     format: MomentFormat  # the format of the moments after the step
     state: dict[str, Any]
-    scaling: dict[str, Any] = field(default_factory=dict)  # the next scale and streak of FP16 moments
+    scaling: dict[str, Any] = field(default_factory=dict)  # for FP16 moments, their state from half_moments.py
 
 
 class _Span(NamedTuple):
@@ -45,7 +45,7 @@ class _Span(NamedTuple):
     weight: Tensor
     gradient: Tensor
     before: Stored
-    after: Stored  # the same memory as before, unless the format changes
+    after: Stored  # this aliases ``before``, unless the step changes the moments' format
     rule: Coefficients
     seed: int
 
@@ -60,7 +60,7 @@ class _Span(NamedTuple):
 
     @property
     def keys(self) -> Tensor:
-        """The three random keys for stochastic rounding: of the weight, of m and of v."""
+        """Three random keys for stochastic rounding, one each for the weight, m and v."""
         return torch.tensor([[hash((self.seed, draw))] for draw in range(3)], device="cpu").view(torch.int32)
 
 
@@ -154,7 +154,7 @@ def _flat(stored: Stored) -> Stored:
 
 
 def _prepare(job: Job) -> _Span:
-    """Count the step, put the tensors for the new moments in the job's state, and return the job's span."""
+    """Increment the step count, allocate the new moments in the job's state, and return the job's flat views."""
     done: Any = job.state.get("step", 0)
     step, before = int(done.tolist() if hasattr(done, "tolist") else done) + 1, stored_in(job.state)
     same_format = before and before.format is job.format and before.first.dtype == dtype_for(job.format, job.param)

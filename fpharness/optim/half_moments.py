@@ -1,6 +1,7 @@
-"""Choosing the scale by which each tensor's FP16 moments are multiplied, so that they neither underflow nor overflow.
+"""Choosing a scale for each tensor's FP16 moments, so that they neither underflow nor overflow.
 
-It works like a loss scale, except that we bound the next moments before the step, so no step is ever skipped.
+It works like a dynamic loss scale. But we compute an upper bound on the new moments before the step, and lower the
+scale first if need be, so no step is ever skipped.
 """
 
 import math
@@ -24,7 +25,7 @@ _HALF_MAX = torch.finfo(torch.float16).max
 
 
 def _peaks(tensors: list[Tensor]) -> list[float]:
-    """Return each tensor's largest magnitude, with a single wait for the device."""
+    """Return each tensor's largest magnitude, with only one GPU sync."""
     peaks = foreach_norm(tensors, math.inf) if is_accelerator(tensors[0].device) else [t.abs().max() for t in tensors]
     return torch.stack([local(peak).to(tensors[0].device) for peak in peaks]).tolist()
 

@@ -14,7 +14,7 @@ from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
 
 
 class LAMB(Optimizer):
-    """LAMB (You et al., 2020), with gradients first scaled down to a global norm of ``max_grad_norm``.
+    """LAMB (You et al., 2020). It first clips the gradients to a global norm of ``max_grad_norm``.
 
     Groups without weight decay take plain Adam steps, unless ``always_adapt`` is set. The weights must be FP32, so
     under a wrapper the mode must have master weights.

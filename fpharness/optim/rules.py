@@ -13,21 +13,25 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 class StepInputs(NamedTuple):
     """What a wrapper gives an update rule, besides the unscaled and clipped gradients in ``grad``."""
 
-    scaled_gradients: Mapping[Tensor, Tensor]  # of the half weights, in whose grad they would underflow
-    factor: float  # unscales and clips scaled_gradients
+    scaled_gradients: Mapping[Tensor, Tensor]  # for half-precision weights, whose grad would underflow if unscaled
+    factor: float  # multiplying scaled_gradients by this unscales and clips them
     half_moments: Collection[Tensor]  # the parameters whose mode keeps Adam's moments in FP16
-    clipped_norm: float | None  # the 2-norm over all ranks, if a rule needs_global_norm
+    clipped_norm: float | None  # the gradient's 2-norm over all ranks, or None if no rule needs it
 
 
 class UpdateRule:
     """Steps an ordinary optimizer."""
 
-    evaluates_again = False  # it needs the loss as a function
-    searches = False  # it evaluates the loss in the middle of its own step, as L-BFGS does
-    perturbs_weights = False  # its next step needs the gradient at other weights, as SAM's does
+    evaluates_again = False  # it computes the loss more than once per update, so it needs a closure
+    searches = False  # it runs a line search inside its own step, as L-BFGS does
+    perturbs_weights = False  # its next step needs the gradient at perturbed weights, as SAM's does
     needs_global_norm = False
     updates_half_weights = False
 
@@ -39,14 +43,14 @@ class UpdateRule:
         return type(self.optimizer).__name__
 
     def perturbed(self, gradients: Mapping[Tensor, Tensor], norm: float, scale: float) -> AbstractContextManager[None]:
-        """Return a context in which the weights are perturbed. ``gradients`` are scaled, and their ``norm`` is not."""
+        """Return a context that perturbs the weights. ``gradients`` include the loss scale; ``norm`` does not."""
         raise NotImplementedError
 
     def step(self, inputs: StepInputs) -> None:
         self.optimizer.step()
 
     def leave_mode(self) -> None:
-        """Undo what a mode has done to the optimizer's state."""
+        """Undo any change that the precision mode has made to the optimizer's state, such as FP16 moments."""
 
 
 @singledispatch

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fpharness.numerics.tensors import global_norm, upcast
-from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
+from fpharness.optim.rules import StepInputs, UpdateRule, params_of, rule_for
 
 
 class SAM(Optimizer):
     """SAM (Foret et al., 2021): step ``base_optimizer`` with the gradient taken a distance ``rho`` uphill.
 
-    Only every ``interval``-th update does so. The others are plain steps. The groups and the state are those of the
-    base optimizer, so a scheduler may be built on either.
+    SAM is applied in every ``interval``-th update, and the others are plain steps. The groups and the state are those
+    of the base optimizer, so a scheduler may be built on either.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class SAM(Optimizer):
         self.base_optimizer = base_optimizer
         self.rho, self.epsilon, self.interval = rho, epsilon, interval
         self.updates = 0
-        del self.param_groups, self.state  # __getattr__ reads the base optimizer's, which loading replaces
+        del self.param_groups, self.state  # use the base optimizer's through __getattr__, as loading replaces them
 
     def __getattr__(self, name: str) -> Any:
         if name in ("param_groups", "state"):
@@ -49,7 +49,7 @@ class SAM(Optimizer):
     @contextmanager
     def _perturbed(self, gradients: Mapping[Tensor, Tensor], norm: float, factor: float = 1.0) -> Iterator[None]:
         """Move the weights to w + rho g / |g| inside the context. g is ``factor * gradients``, and |g| is ``norm``."""
-        params = [param for group in self.param_groups for param in group["params"] if param in gradients]
+        params = [param for param in params_of(self) if param in gradients]
         saved = [param.detach().clone() for param in params]
         length = self.rho * factor / (norm + self.epsilon) if norm else 0.0
         try:
@@ -61,7 +61,7 @@ class SAM(Optimizer):
         finally:
             with torch.no_grad():
                 for param, value in zip(params, saved, strict=True):
-                    param.copy_(value)  # subtracting the step again would drift
+                    param.copy_(value)  # subtracting the perturbation instead would leave rounding errors
 
     def step(
         self, closure: Callable[[], Any] | None = None, *, _step: Callable[[], None] | None = None, **options: Any
@@ -74,7 +74,7 @@ class SAM(Optimizer):
         if closure is not None:
             loss = self._evaluate(closure)
             if self._perturbs_next_step():
-                gradients = {p: p.grad for group in self.param_groups for p in group["params"] if p.grad is not None}
+                gradients = {param: param.grad for param in params_of(self) if param.grad is not None}
                 with self._perturbed(gradients, global_norm(gradients.values())):
                     self._evaluate(closure)
         elif _step is None:

@@ -1,4 +1,4 @@
-"""The loss and the gradients of one whole batch, on their way from ``grad`` to the optimizer."""
+"""Reducing, measuring, unscaling and clipping one batch's gradients, before the optimizer gets them."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -39,18 +39,18 @@ class MicroBatch:
 
 @dataclass
 class Evaluation:
-    """The result of one batch's backward passes. Its gradients are multiplied by ``scale``, and its norms are not."""
+    """The loss and the gradients of one batch. The gradients still include the loss ``scale``; the norms do not."""
 
     scale: float
     ranks: Ranks = field(default_factory=Ranks)
     grad_clip: float = math.inf
     norm_type: float = 2.0
     batches: Sequence[MicroBatch] = ()
-    local_loss: Tensor = field(default_factory=lambda: torch.zeros(()))  # of this process's micro-batches
+    local_loss: Tensor = field(default_factory=lambda: torch.zeros(()))  # summed over this rank's micro-batches
     params: Mapping[str, Tensor] = field(default_factory=dict)
     gradients: Gradients = field(default_factory=dict)
     gradients_by_loss: dict[str, Gradients] = field(default_factory=dict)  # only under a balancer
-    original_norms: Gradients = field(default_factory=dict)  # taken before user code could hide an overflow
+    original_norms: Gradients = field(default_factory=dict)  # measured before user code could change grad
     reduced_by_ddp: Collection[Tensor] = ()
     # These are set by measure, and are equal on all ranks.
     finite: bool = False
@@ -64,7 +64,7 @@ class Evaluation:
         ranks, gradients = self.ranks, self.gradients
         if ranks.group is None:
             return
-        # Trust DDP only for the gradients on which the ranks really agree.
+        # Check that DDP really reduced each gradient: its norm must then be the same on all ranks.
         done = ranks.with_equal_norms(gradients, {n: p for n, p in self.params.items() if p in self.reduced_by_ddp})
         rest = {name: param for name, param in self.params.items() if name not in done}
         self.gradients = {name: gradients[name] for name in gradients if name in done} | ranks.reduce(gradients, rest)
@@ -85,7 +85,7 @@ class Evaluation:
         overflowed = []
         if not math.isfinite(norm):
             overflowed = self.ranks.union(non_finite([*gradients.items(), *original_norms.items()]))
-            if not overflowed:  # every value is finite, and only their squares were too large
+            if not overflowed:  # the gradients are finite, and only their squares overflowed FP32
                 _, norm = self.ranks.loss_and_norm(gradients, self.local_loss, p, exact=True)
         return loss, norm / self.scale, overflowed
 
@@ -115,7 +115,11 @@ class Evaluation:
         return StepInputs(self.by_parameter(), clip_factor / self.scale, half_moments, clipped_norm)
 
     def move_to_grad(self, factor: float) -> None:
-        """Move the gradients into ``grad``, times ``factor``, except where a half ``grad`` would underflow."""
+        """Multiply the gradients by ``factor``, and put them in ``grad``.
+
+        Those of half-precision weights stay here, still scaled, since they would underflow. ``bf16-cast`` is an
+        exception.
+        """
         moved = []
         for name in list(self.gradients):
             param = self.params[name]

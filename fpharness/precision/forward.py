@@ -1,9 +1,9 @@
-"""Making a model's forward pass follow a plan, whichever of its modules is called.
+"""Making a model's forward pass run in the planned precision, whichever of its modules is called.
 
-Every module's ``forward`` is replaced by a ``_Forward``. The first one to be called starts a *pass*, during which
-``module.weight`` is a half-precision copy of the master weight, if the mode asks for that. It also opens a scope, in
-which ``kernels/dispatch`` runs torch's functions in the module's mode. A module further in opens another scope only if
-its mode differs. Code between the model's calls, such as a loss function, is left alone.
+Every module's ``forward`` is replaced by a ``_Forward``. The first one to be called starts a *pass*. During a pass,
+``module.weight`` is a half-precision copy of the master weight, if the mode asks for that. The first one also opens a
+*scope*: a ``TorchFunctionMode`` from ``kernels/dispatch`` that runs torch's functions in the module's mode. A submodule
+opens another scope only if its mode differs. Code outside the model, such as a loss function, is left alone.
 """
 
 import copy
@@ -44,8 +44,8 @@ from fpharness.precision.planning import modes_by_module
 from fpharness.precision.weights import frozen_half, is_sparse, keeps_statistics, upcast_unfrozen
 from fpharness.torch_compat import parameter_table, set_parameter_table, without_function_modes
 
-_OURS = "_fpharness_forward"  # a second attribute for our forward, because other libraries wrap module.forward
-_INSTALLED: WeakSet["_Forward"] = WeakSet()  # on all models, including copies
+_OURS = "_fpharness_forward"  # we also store our forward here, since other libraries may wrap module.forward
+_INSTALLED: WeakSet["_Forward"] = WeakSet()  # the forwards of all wrapped models and their copies
 
 
 def is_wrapped(module: nn.Module) -> bool:
@@ -69,9 +69,9 @@ class _Setting:
     fp32_outputs: bool
     intercepts_torch: bool  # False for a model that calls our kernels itself
     cast_weights_together: bool = False  # faster on a GPU, but no gradient arrives until the backward pass ends
-    watching: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # entered around a pass, with its inputs
+    watching: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # given a pass's inputs, returns a context
     history: AmaxHistory | None = None
-    identity: UUID = field(default_factory=uuid4)  # a copy of the model keeps it, which is how we find that copy
+    identity: UUID = field(default_factory=uuid4)  # deepcopy keeps this, so it identifies the model's copies
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"watching": nullcontext}  # a copy of the model has no wrapper
@@ -83,10 +83,10 @@ class _Forward:
     def __init__(self, module: nn.Module, name: str, mode: Mode, setting: _Setting, makes_weight: bool) -> None:
         self.module, self.name, self.mode, self.setting = module, name, mode, setting
         self.is_root, self.delayed = not name, mode.delayed
-        self.makes_weight = makes_weight  # it is a parametrization, which uses the master weights outside a pass
+        self.makes_weight = makes_weight  # True for a parametrization, which uses master weights outside a pass
         self.inference_mode = mode.for_inference()
         self.scope_name = mode.name if mode.half or setting.mixed else None
-        self.frozen = [] if mode.masterless else frozen_half(module)  # as of when the model was wrapped
+        self.frozen = [] if mode.masterless else frozen_half(module)  # those that were frozen at wrap time
         self.is_builtin = type(module).__module__.startswith("torch.nn")
         self.replaced: Any = None  # a forward that another library had put on this instance
         self.installed = False
@@ -132,7 +132,7 @@ class _Forward:
 
     @property
     def __code__(self) -> NoReturn:
-        """Stop ``torch.export``, which reads this first. Its graph would leave out the mode's quantization."""
+        """Refuse ``torch.export``, which reads this attribute first. Its graph would leave out the quantization."""
         raise AttributeError("A wrapped model's forward has no __code__. For torch.export, first call unwrap().")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -155,7 +155,7 @@ class _Forward:
 
     @contextmanager
     def starting_pass(self, inputs: Any = None) -> Iterator[None]:
-        """Set up what lasts for a whole pass, such as the half-precision copies. Compiled code does without it."""
+        """Set up the state that lasts for a whole pass, such as the half-precision copies. Compiled code skips this."""
         if torch.compiler.is_compiling():
             yield
             return
@@ -221,7 +221,7 @@ class Passes:
             forward.install()
 
     def take_over_copies(self, earlier: "Passes") -> None:
-        """Give these modes to every copy that was made of the model under ``earlier``, such as a moving average."""
+        """Apply these modes to every copy of the model that was made under ``earlier``, such as a moving average."""
         modes, setting = {each.name: each.mode for each in self._forwards.values()}, copy.copy(self.setting)
         for old in [each for each in _INSTALLED if each.setting.identity == earlier.setting.identity]:
             _Forward(old.module, old.name, modes[old.name], setting, old.makes_weight).install()
@@ -231,7 +231,7 @@ class Passes:
             if _OURS in vars(module):
                 vars(module)[_OURS].remove()
         if _INSTALLED:
-            gc.collect()  # a deleted model lives on until then, in a reference cycle with its forwards
+            gc.collect()  # a deleted model stays alive until a collection, since it is in a cycle with its forwards
         if not _INSTALLED:
             undo_patches()
 

@@ -44,7 +44,7 @@ _THREAD = threading.local()
 
 @dataclass(eq=False)
 class Clipping:
-    """A wrapper's ``grad_clip``. The hooks hold it too, because a plain loop may drop the wrapper."""
+    """A wrapper's ``grad_clip``. The hooks hold it too, because the user may keep no reference to the wrapper."""
 
     model: nn.Module
     norm_type: float
@@ -60,7 +60,10 @@ class BackwardPass:
     on_end: Callable[[], None]
 
     def start(self, hooks: Iterable["GradHook"]) -> None:
-        """Call this inside the pass. Only autograd holds on to this object, so a pass that fails leaves no trace."""
+        """Register this pass with the hooks. Call it from inside the backward pass.
+
+        The hooks get weak references, and only autograd has a strong one, so a pass that fails leaves nothing behind.
+        """
         _THREAD.backward_pass = ref(self)  # for the parameters that a reentrant checkpoint hides from the graph
         for hook in hooks:
             hook.backward_pass = ref(self)
@@ -73,9 +76,9 @@ def _no_pass() -> BackwardPass | None:
 
 
 class GradHook:
-    """A parameter's first gradient hook, and the record of what its ``grad`` holds. Wrappers share it.
+    """A parameter's first gradient hook. It also tracks the state of ``grad``, such as whether it is scaled.
 
-    A frozen parameter gets one too, because the user may unfreeze it later.
+    All wrappers of the parameter share it. A frozen parameter gets one too, because the user may unfreeze it later.
     """
 
     __torch_unserializable__ = True
@@ -85,7 +88,7 @@ class GradHook:
         self.owners: WeakSet[Any] = WeakSet()
         self.needs_scale = False  # the parameter's mode has loss scaling
         self.needs_reduction = False  # only a wrapper's update reduces this gradient across ranks
-        self.pipeline_scaler: LossScaler | None = None  # gradients from a later pipeline stage arrive with its scale
+        self.pipeline_scaler: LossScaler | None = None  # in a pipeline, it scaled the later stage's gradients
         self.clipping: Clipping | None = None
         self.before_plain_step: Callable[[Any], None] | None = None  # a Run's check for overflow
         self.after_plain_step: Callable[[Any], None] | None = None  # counts the updates until a plan's switch
@@ -103,10 +106,10 @@ class GradHook:
 
     def _reset(self) -> None:
         self.resets += 1
-        self.scale = 1.0  # the factor that grad is multiplied by at present
+        self.scale = 1.0  # grad is currently the true gradient times this
         self.unchecked = False  # grad may have overflowed, or be unreduced, so only a wrapper may apply it
         self.missed_scale = False  # grad came from a backward pass without the loss scale that it needs
-        self.original_norm: Tensor | None = None  # taken before user code saw grad. It is not finite after an overflow
+        self.original_norm: Tensor | None = None  # grad's norm before user code saw it; not finite after an overflow
         self.last_seen: tuple[int, int] | None = None  # grad's id and version, once a backward pass has added to it
 
     @staticmethod
@@ -150,7 +153,7 @@ class GradHook:
             return unscaled
 
     def record_norm(self, norm: Tensor) -> None:
-        # Adding 0 times the earlier norm keeps an earlier overflow, as a NaN, without waiting for the device.
+        # If the earlier norm overflowed, 0 times it is NaN. That preserves the overflow without a GPU sync.
         self.original_norm = norm if self.original_norm is None else norm + 0 * self.original_norm
 
     def remember_grad(self) -> None:
@@ -172,7 +175,7 @@ class GradHook:
             self._reset()
 
     def set_grad(self, gradient: Tensor | None) -> None:
-        """Assign ``grad``, which may be FP32 on a half weight: an unscaled FP16 gradient would underflow."""
+        """Assign ``grad``. It may be FP32 even for a half-precision weight, as unscaled FP16 would underflow."""
         self.param.grad = None
         if self.needs_scale and self.param.dtype in HALF_TYPES:
             self.param.grad_dtype = torch.float32 if gradient is None else gradient.dtype
@@ -196,12 +199,12 @@ def hooks_on(params: Iterable[Tensor]) -> list[GradHook]:
 
 
 def _after_accumulating(param: Tensor) -> None:
-    # A bound method would leak memory, because the garbage collector cannot see a cycle through this kind of hook.
+    # This is a function because a bound method would leak: the garbage collector cannot see a cycle through this hook.
     with without_function_modes():
         hook = hook_for(param)
         running = hook.running_pass()
         scaled = running is not None and running.scale is not None
-        # fully_shard skips the first hook, so nothing has unscaled a shard that this pass did not expect.
+        # fully_shard skips the first hook. So if a shard was not registered with this pass, nothing has unscaled it.
         unexpected_shard = is_sharded(param) and hook.backward_pass() is None
         hook.missed_scale |= (hook.needs_scale and running is None) or (scaled and unexpected_shard)
         hook.unchecked |= scaled or hook.missed_scale or hook.needs_reduction
@@ -212,7 +215,7 @@ def _after_accumulating(param: Tensor) -> None:
 
 
 def rescale(hooks: Iterable[GradHook], scale: float) -> None:
-    """Make each ``grad`` the true gradient times ``scale``, with a few kernel launches for all of them."""
+    """Make each ``grad`` the true gradient times ``scale``. This uses foreach operations, to save kernel launches."""
     by_factor: dict[float, list[GradHook]] = {}
     for hook in hooks:
         if hook.scale != scale and hook.param.grad is not None:

@@ -40,7 +40,7 @@ def graph_nodes(loss: Tensor) -> Iterator[Any]:
 class Accumulator:
     """Keeps track of the update in progress: its micro-batches, and the gradients that they have left in ``grad``.
 
-    With ``exposed``, user code may look at those gradients, and the loss may reach parameters outside the model.
+    ``exposed`` is True for a user's loop, which may read those gradients or train parameters outside the model.
     """
 
     def __init__(
@@ -58,14 +58,14 @@ class Accumulator:
         self.hooks: dict[str, GradHook] = {}
         self.optimized: set[Tensor] = set()  # the parameters that some optimizer holds
         self._batches: list[MicroBatch] = []
-        self._filled: dict[GradHook, int] = {}  # the hooks that got a gradient, each with its resets at that time
+        self._filled: dict[GradHook, int] = {}  # for each hook that got a gradient, its reset count at that time
         self._by_loss: dict[str, Gradients] = {}  # under a balancer, the gradients of each named loss
         self._by_loss_scale = 1.0
-        self._discarded_norms: Gradients = {}  # of an update that the user has cleared
-        self._hooked_inputs: set[GradHook] = set()  # on tensors that are not parameters. The update removes them
+        self._discarded_norms: Gradients = {}  # the gradient norms of the last update that the user cleared
+        self._hooked_inputs: set[GradHook] = set()  # the hooks on non-parameters, which last for only one update
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has no hooks, and no update in progress."""
+        """Leave the hooks and the update in progress out of a copy."""
         return Accumulator, (self._modules, self._layout, self._ddp, self._skips, self._clipping, self._exposed)
 
     @property
@@ -83,7 +83,7 @@ class Accumulator:
             hook.needs_scale = self._skips.scaled
             hook.clear()
         elif not had_hook and param.grad is not None and (self._in_progress or pipeline):
-            hook.scale = self._skips.scaler.scale  # a scaled pass reached it while it had no hook to unscale it
+            hook.scale = self._skips.scaler.scale  # it had no hook in the backward pass, so grad is still scaled
             hook.remember_grad()
 
     def follow_scaler(self, params: Iterable[Tensor]) -> None:
@@ -107,7 +107,7 @@ class Accumulator:
         self._batches, self._filled, self._by_loss, self._hooked_inputs, self._discarded_norms = [], {}, {}, set(), {}
 
     def scale_loss(self, loss: Tensor, batch: MicroBatch | None, user_sees_grad: bool) -> Tensor:
-        """Return ``loss`` times the scale. ``user_sees_grad`` says that user code runs before the update does."""
+        """Return ``loss`` times the scale. Set ``user_sees_grad`` if user code may run before the update."""
         if self._ddp is not None:
             self._ddp.note_backward()
         scale = self._skips.scaler.scale
@@ -115,7 +115,7 @@ class Accumulator:
         graph = list(graph_nodes(loss)) if self._exposed and scaling and not self._layout.sharded else []
         scaled = loss * scale
         if scaled.requires_grad:
-            # The pass counts only once it starts, because a zero_grad may come between here and there.
+            # Count the pass when backward starts and not now, because the user may call zero_grad in between.
             user_sees_grad = user_sees_grad and self._exposed
             scaled.register_hook(partial(self._start_pass, scale if scaling else None, batch, graph, user_sees_grad))
         if batch is not None:
@@ -143,7 +143,7 @@ class Accumulator:
                 rescale(hooks, scale)
                 _choose_grad_dtypes(own, user_sees_grad)
             elif scale is not None and user_sees_grad and dist.is_initialized():
-                unscale_at_end = own  # to record their norms again, once DDP has added in other ranks' overflows
+                unscale_at_end = own  # record their norms again after DDP's all-reduce, to see other ranks' overflows
             BackwardPass(scale, stays_scaled, partial(self._end_pass, unscale_at_end)).start(hooks)
 
     def _hook_outside_tensors(self, graph: list[Any], own: list[GradHook]) -> list[GradHook]:
@@ -201,7 +201,7 @@ class Accumulator:
         return non_finite(norms.items()) if norms else []
 
     def _check_user_changes(self) -> None:
-        """Follow what the user has done to the gradients since the last pass, and raise if we cannot."""
+        """Account for the user's changes to the gradients since the last pass. Raise on an unsupported change."""
         self._discard_update_if_cleared()
         for name, hook in self.hooks.items():
             parts, gradient = [part for part in self._by_loss.values() if name in part], hook.param.grad
@@ -226,9 +226,9 @@ class Accumulator:
         raise ValueError(message)
 
     def take(self) -> Evaluation:
-        """Return all that has been accumulated, and start a new update with every ``grad`` empty."""
+        """Return the accumulated loss and gradients, and start a new update with every ``grad`` set to None."""
         reduced_by_ddp = () if self._ddp is None else self._ddp.take_reduced()
-        self._skips.history.start_fetching()  # the wait for the gradient norm then covers this transfer too
+        self._skips.history.start_fetching()  # start this GPU transfer now, so that it shares the gradient norm's sync
         scale = self._skips.scaler.scale
         params = {name: hook.param for name, hook in self.hooks.items()}
         with_grad = [hook for hook in self.hooks.values() if hook.param.grad is not None]
@@ -242,7 +242,7 @@ class Accumulator:
                 "Call wrapper.scale(loss).backward(), after which grad may be changed."
             )
         if self.ranks.group is None and not self._by_loss and all(hook.scale == 1 for hook in with_grad):
-            scale = 1.0  # they are unscaled already. Ranks cannot use this shortcut, since they might disagree
+            scale = 1.0  # they are unscaled already. With several ranks, that might not be true on all of them
         zero = torch.zeros((), device=next(iter(params.values())).device)
         evaluation = Evaluation(
             scale,
@@ -261,7 +261,7 @@ class Accumulator:
         return evaluation
 
     def _pop_gradients(self, scale: float) -> Gradients:
-        """Empty every ``grad``, and return the gradients times ``scale``. Rescale each named loss's to match."""
+        """Empty every ``grad``, and return the gradients times ``scale``. Bring ``_by_loss`` to that scale too."""
         if self._by_loss_scale != scale:
             factor, self._by_loss_scale = scale / self._by_loss_scale, scale
             for part in self._by_loss.values():
@@ -296,7 +296,7 @@ class Accumulator:
 
 
 def _choose_grad_dtypes(hooks: list[GradHook], user_sees_grad: bool) -> None:
-    """Keep a half weight's first gradient in half precision if no user code will see it. Accumulate in FP32."""
+    """Let a half weight's first gradient stay in half precision if no user code will see it. Sum later ones in FP32."""
     for hook in hooks:
         if hook.needs_scale and hook.param.dtype in HALF_TYPES:
             if hook.param.grad is not None:

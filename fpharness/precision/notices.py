@@ -47,7 +47,7 @@ def running_module(model: nn.Module) -> str:
 
 
 class HighPrecisionMatmuls:
-    """Warns, once for each module, if the plan quantizes a module but its matmuls run in BF16."""
+    """Warns once for each module that the plan quantizes, but whose matmuls fall back to BF16."""
 
     def __init__(self, model: nn.Module, quantized: set[nn.Module]) -> None:
         self._model, self._warned = model, set[str]()

@@ -15,7 +15,7 @@ from fpharness.numerics.delayed_scaling import AmaxHistory
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import rounds_to_nearest
-from fpharness.optim.rules import UpdateRule, rule_for
+from fpharness.optim.rules import UpdateRule, params_of, rule_for
 from fpharness.precision.evaluation import Evaluation
 from fpharness.precision.gradients import Accumulator
 from fpharness.precision.notices import warn
@@ -70,7 +70,7 @@ class KnownOptimizers:
         names = {hook.param: name for name, hook in accumulator.hooks.items()}
         for g, group in enumerate(rule.optimizer.param_groups):
             for i, param in enumerate(group["params"]):
-                if param not in names:  # it belongs to a loss function, say, or to another model
+                if param not in names:  # it is outside the model, as a loss function's parameter is
                     names[param] = f"param_groups[{g}][{i}]"
                     while names[param] in accumulator.hooks:  # another optimizer has one at the same position
                         names[param] += "'"
@@ -90,8 +90,8 @@ class KnownOptimizers:
                     )
 
     def check_has_gradients(self, rules: Sequence[UpdateRule], evaluation: Evaluation) -> None:
-        """Catch a loop that calls ``update`` once for each optimizer. The first call uses up all the gradients."""
-        stepped = {param for rule in rules for group in rule.optimizer.param_groups for param in group["params"]}
+        """Detect a loop that calls ``update`` once per optimizer, although the first call consumes all gradients."""
+        stepped = {param for rule in rules for param in params_of(rule.optimizer)}
         not_stepped_before, self._not_stepped = self._not_stepped, evaluation.by_parameter().keys() - stepped
         if not evaluation.gradients and evaluation.ranks.size == 1:
             if not_stepped_before & stepped:
@@ -111,7 +111,7 @@ _HISTORIES: WeakKeyDictionary[AmaxHistory, tuple[set[int], Ranks]] = WeakKeyDict
 
 def _advance_histories(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for history, (params, ranks) in list(_HISTORIES.items()):
-        if any(id(param) in params for group in optimizer.param_groups for param in group["params"]):
+        if any(id(param) in params for param in params_of(optimizer)):
             history.end_update(ranks.share)
 
 

@@ -17,7 +17,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from fpharness.kernels.patches import patch
 from fpharness.numerics.tensors import HALF_TYPES, rounds_to_nearest
-from fpharness.optim.rules import rule_for
+from fpharness.optim.rules import params_of, rule_for
 from fpharness.precision.grad_hooks import GradHook, hooks_on
 
 WRAPPER_IS_STEPPING = ContextVar("wrapper_is_stepping", default=False)
@@ -41,7 +41,7 @@ def _refuse_if_unsafe(hook: GradHook, optimizer: Optimizer) -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if WRAPPER_IS_STEPPING.get():
         return
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_of(optimizer)
     hooks = hooks_on(params)
     for check in dict.fromkeys(hook.before_plain_step for hook in hooks):
         if check is not None:
@@ -80,7 +80,7 @@ class PlainStepCounter:
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not WRAPPER_IS_STEPPING.get():
-        stepped = (param for group in optimizer.param_groups for param in group["params"] if param.grad is not None)
+        stepped = (param for param in params_of(optimizer) if param.grad is not None)
         for counter in filter(None, dict.fromkeys(hook.after_plain_step for hook in hooks_on(stepped))):
             counter(optimizer)
 

@@ -23,7 +23,7 @@ Gradients = dict[str, Tensor]
 
 
 class Ranks:
-    """The processes in ``group``, or this one alone. The subclasses know how the model is divided among them."""
+    """The processes in ``group``, or just this one if it is None. Each subclass handles one kind of parallelism."""
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
@@ -62,7 +62,7 @@ class Ranks:
         return set(compress(params, (torch.stack(rows) == own).all(0).tolist()))
 
     def loss_and_norm(self, gradients: Gradients, loss: Tensor, p: float, exact: bool = False) -> tuple[float, float]:
-        """Return the loss and the gradients' p-norm over all ranks, with one all-gather and one wait for the device.
+        """Return the loss and the gradients' p-norm over all ranks, with one all-gather and one GPU sync.
 
         An overflow on any rank makes the result non-finite on every rank, so no separate flag is needed.
         """
@@ -145,7 +145,7 @@ def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
 
 
 class DDPReduction:
-    """Tracks whether the user's DDP has averaged the gradients. If it is not ``enabled``, the update does that.
+    """Tracks whether the user's DDP has averaged the gradients. With ``enabled=False``, we average them instead.
 
     We prefer DDP where it works, because its communication overlaps the backward pass.
     """
@@ -172,7 +172,7 @@ class DDPReduction:
 
     @contextmanager
     def bypassed(self) -> Iterator[None]:
-        """Call the model without DDP, for passes outside training that other ranks may not run."""
+        """Call the model without DDP. Use this for passes outside training, which other ranks may not run."""
         prepared = self._prepared
         vars(self._ddp)["forward"] = self._ddp.module
         try:
@@ -188,7 +188,7 @@ class DDPReduction:
 
 @dataclass(frozen=True)
 class ProcessLayout:
-    """How a process group divides the model. The default is replicas, unless the model is sharded or ``tied``."""
+    """How the model is divided among processes. By default they are replicas, unless it is sharded or has ``tied``."""
 
     group: Any = None
     name: str | None = None
@@ -209,7 +209,7 @@ class ProcessLayout:
 
     @property
     def distributed(self) -> bool:
-        """True if other processes take part. All the stages of a pipeline can also run in one process."""
+        """True if other processes take part. A pipeline may have none, since all its stages can run in one process."""
         return self.group is not None or (self.name is not None and dist.is_initialized()) or self.sharded
 
     @property

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import torch
 
-from fpharness.optim.rules import UpdateRule
+from fpharness.optim.rules import UpdateRule, params_of
 from fpharness.precision.evaluation import Evaluation
 
 EvaluateAgain = Callable[[Evaluation], Evaluation]
@@ -31,9 +31,9 @@ class _OverflowError(Exception):
 
 
 def step_with_search(rule: UpdateRule, first: Evaluation, evaluate_again: EvaluateAgain) -> Evaluation:
-    """Let the optimizer evaluate the batch as often as it likes, and undo its step if any evaluation fails."""
+    """Step an optimizer that runs a line search, such as L-BFGS. Undo the step if any of its evaluations fails."""
     optimizer = rule.optimizer
-    weights = {param: param.detach().clone() for group in optimizer.param_groups for param in group["params"]}
+    weights = {param: param.detach().clone() for param in params_of(optimizer)}
     state = copy.deepcopy(optimizer.state_dict())
     last, calls = first, 0
 

@@ -9,9 +9,9 @@ class LossScaler:
     """Decides the loss scale from the history of overflows. Pass it to a wrapper as ``scaler=``.
 
     ``dynamic`` multiplies the scale by ``backoff_factor`` on an overflow, and by ``growth_factor`` after
-    ``growth_interval`` clean updates in a row. ``hysteresis`` does the same, but each overflow first spends one of
-    ``hysteresis`` credits: the scale backs off once none is left, and growth refills them. ``static`` never changes it.
-    ``max_scale`` limits growth only.
+    ``growth_interval`` updates in a row without one. ``hysteresis`` is the same, except that it starts to back off only
+    at the ``hysteresis``-th overflow since the last growth. ``static`` never changes the scale. ``max_scale`` limits
+    only growth, so ``init_scale`` may exceed it.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class LossScaler:
         self._scale = float(value)
 
     def update(self, overflow: bool) -> None:
-        """Move the scale after one attempt."""
+        """Adjust the scale after one attempt at an update."""
         self.streak = 0 if overflow else self.streak + 1
         if self.policy == "static":
             return

@@ -35,7 +35,7 @@ class StepResult:
 
 
 class SkipRecord:
-    """The state that lasts from one attempt to the next. Without a scaler, the loss scale is 1."""
+    """The state that lasts across attempts, such as the loss scaler. If ``scaler`` is None, the loss scale is 1."""
 
     def __init__(self, scaler: LossScaler | None) -> None:
         self._unscaled = LossScaler(init_scale=1, policy="static")
@@ -53,7 +53,7 @@ class SkipRecord:
         self.scaler = self._given if needed else self._unscaled
 
     def end_attempt(self, first: Evaluation, last: Evaluation) -> StepResult:
-        """Move the loss scale, and return the result. Only SAM and L-BFGS have a ``last`` other than the ``first``."""
+        """Adjust the loss scale, and return the result. ``last`` differs from ``first`` only for SAM and L-BFGS."""
         old = self.scaler.scale
         self.generator.begin(self.generator.seed, self.generator.attempt + 1)
         self.scaler.update(overflow=not last.finite)
@@ -88,7 +88,7 @@ class SkipRecord:
             "scaled": self.scaled,
             "scaler": self.scaler.state_dict(),
             "skips_in_a_row": self.skips_in_a_row,
-            # Stored checkpoints use this key. The draws matter in a plain loop, which ends no attempt.
+            # Stored checkpoints use this key. We save the draws because a plain loop never advances the attempt.
             "dice": [self.generator.seed, self.generator.attempt, self.generator.draws],
             "amax_history": self.history.state_dict(),
         }

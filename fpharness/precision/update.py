@@ -37,7 +37,7 @@ from fpharness.precision.wrapped_model import Listener, WrappedModel
 
 
 def _uncompiled_in_a_run(method: Callable[..., StepResult]) -> Callable[..., StepResult]:
-    """Keep ``torch.compile`` out of a wrapper's method while a ``Run`` records it, if the user compiles the loop."""
+    """Make a wrapper's method run eagerly under a ``Run``, even if the user has compiled the training loop."""
     uncompiled = torch.compiler.disable(method)
 
     @wraps(method)
@@ -50,7 +50,7 @@ def _uncompiled_in_a_run(method: Callable[..., StepResult]) -> Callable[..., Ste
 class Wrapper(WrappedModel):
     """Trains a model in a chosen precision. ``fpharness.wrap`` builds one."""
 
-    updates_at_once = False  # True during a backward pass that the update follows, with no user code in between
+    updates_at_once = False  # True during a backward pass if the update comes next, with no user code in between
     stepped_by_caller = False  # True once the user has called step or scale, which a plain loop never does
 
     def step(
@@ -92,7 +92,7 @@ class Wrapper(WrappedModel):
 
         upcast_unfrozen(self._passes.root.frozen)  # a compiled forward pass cannot do this itself
         self._optimizers.check_has_gradients(rules, first)
-        stepping = WRAPPER_IS_STEPPING.set(True)  # our optimizer hooks then know that this is no plain loop
+        stepping = WRAPPER_IS_STEPPING.set(True)  # tell our optimizer hooks that the wrapper makes this step
         try:
             if first.finite and any(rule.perturbs_weights for rule in rules):  # SAM repeats stages 1 to 4
                 last = evaluate_perturbed(rules, first, self._evaluate_again)
@@ -221,7 +221,7 @@ class Wrapper(WrappedModel):
         return scaled
 
     def prepare_plain_step(self, optimizer: Optimizers) -> StepResult:
-        """Do all of an update except the clipping and the step, which a plain loop's ``optimizer.step()`` then does.
+        """Check and unscale the gradients for a plain loop. Its ``optimizer.step()`` then clips and applies them.
 
         An optimizer's hook cannot cancel a step. So a skip sets each ``grad`` to None, which torch's optimizers ignore.
         """

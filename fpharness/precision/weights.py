@@ -20,7 +20,7 @@ from fpharness.torch_compat import forward_pre_hooks, without_function_modes
 
 
 def keeps_statistics(module: nn.Module) -> bool:
-    """Return True for a layer with running statistics. It stays in FP32, since they change too little per batch."""
+    """Return True for a layer like BatchNorm. It stays in FP32, or its running statistics would stop moving."""
     return hasattr(module, "track_running_stats")
 
 
@@ -66,8 +66,9 @@ def _has_spectral_norm(module: nn.Module) -> bool:
 class Weights:
     """Casts a model's weights in place. A weight that is already frozen and in half precision is left as it is.
 
-    A buffer may be a counter or a rotary frequency, so only ``bf16-cast`` casts buffers down. With ``exposed``, frozen
-    FP32 weights also stay in FP32, because user code may update them in steps too small for half precision.
+    Only ``bf16-cast`` casts buffers to half precision, since a buffer may be a counter or a rotary frequency. In a
+    user's loop (``exposed``), frozen FP32 weights also stay in FP32, because the user may update them in very small
+    steps.
     """
 
     def __init__(self, model: nn.Module, modes: Mapping[nn.Module, Mode], exposed: bool) -> None:
@@ -128,7 +129,7 @@ class Weights:
         for module, mode in modes.items():
             for name, buffer in module.named_buffers(recurse=False):
                 if buffer.is_floating_point() and name.endswith(("_u", "_v")) and _has_spectral_norm(module):
-                    # Spectral norm multiplies it with the weight outside the forward pass, so the dtypes must match.
+                    # Spectral norm multiplies u and v by the weight outside the forward pass, so the dtypes must match.
                     buffer.data = buffer.data.to(dtype_of(mode.storage)) if mode.masterless else upcast(buffer.data)
                 elif not mode.half or keeps_statistics(module):
                     buffer.data = upcast(buffer.data)
@@ -157,7 +158,7 @@ class Weights:
             )
 
     def check_not_cast(self) -> None:
-        """Raise if the user has cast master weights to half precision, which would change the mode unnoticed."""
+        """Raise if the user has cast master weights to half precision, which would silently change the mode."""
         if cast := [name for name, p in self._full_precision.items() if p.dtype in HALF_TYPES and p.requires_grad]:
             raise ValueError(
                 f"{abridge(cast)} was cast to half precision after the model was wrapped. Remove the cast, and choose "

@@ -1,5 +1,5 @@
 """Recording a training run in a folder.
 
-``journal.py`` and ``attempts.py`` write every run, both a script's and a recipe's, and ``files/`` defines what they
-write. The rest is ``Run``, the public class, and what it needs to follow a training loop that it does not control.
+``journal.py`` and ``attempts.py`` write the files of every run, whether it comes from a script or a recipe. ``files/``
+defines those files. The rest implements the public class ``Run``, which records a user's own training loop.
 """

@@ -1,4 +1,4 @@
-"""Alerts: noticing from a run's events that its training is going wrong."""
+"""Raising alerts when a run's events show that its training is going wrong."""
 
 import math
 import statistics
@@ -18,7 +18,7 @@ LOW_BLEU, _LOW_CHRF = 3.0, 30.0  # chrF is checked too, because BLEU is near zer
 _LEAST_UPDATES = 50  # a shorter run is not expected to lower its loss
 _WINDOW = 10  # the loss must be high for this many updates in a row to count as exploded
 _TOLERANCE_FOR_GANS = 10  # when several models train, as in a GAN, the loss may rise this many times as far
-_OVERFIT = 0.1  # the rise in validation loss that raises an alert, as a fraction of its best value or of its fall
+_OVERFIT = 0.1  # alert if the validation loss rises by this fraction of both its best value and its total decrease
 _HALF_MAX = math.log2(65504)
 _SUBNORMAL, _FEW_BITS = -14, -20  # FP16 is subnormal below 2^-14, and keeps at most four bits below 2^-20
 _MOST_FLUSHED, _MOST_SATURATED = 0.5, 0.1  # fractions of an operand's values
@@ -64,10 +64,10 @@ def _peak(histogram: Histogram | None) -> float:
 def describe_underflow(probe: Gradients) -> str | None:
     """Return a sentence that names the layers whose FP16 gradients underflow, or None if there are none.
 
-    A gradient can be zero in any precision, for example behind a layer that is initialized to zero. So a zero counts
-    only if the probe has also seen flushed or subnormal values, or if every layer's gradient is zero.
+    A gradient can be zero in any precision, for example behind a layer that is initialized to zero. So a zero counts as
+    underflow only if the probe has also seen flushed or subnormal values, or if every layer's gradient is zero.
     """
-    # A layer that the script calls by itself has no known type.
+    # A layer's dtype is unknown (None) if the script calls that layer directly, and not through the model.
     in_fp16 = ("float16", None) if probe.flushed or probe.loss_scale != 1 else ("float16",)
     layers = {name: layer for name, layer in probe.layers.items() if layer.dtype in in_fp16}
     peaks = {name: _peak(layer.weights) for name, layer in layers.items()}
@@ -82,7 +82,7 @@ def describe_underflow(probe: Gradients) -> str | None:
 
 
 def _ruined_by_rounding(layers: dict[str, LayerGradients]) -> Iterator[tuple[str, str]]:
-    """Yield each layer in which quantization loses much of an operand, with a description of the loss."""
+    """Yield each layer in which quantization flushes or saturates many values, with a phrase that says so."""
     for name, layer in layers.items():
         subject = f"layer {name}" if name.isdigit() else name or "the model"
         for role, rounding in (layer.rounding or {}).items():
@@ -93,18 +93,18 @@ def _ruined_by_rounding(layers: dict[str, LayerGradients]) -> Iterator[tuple[str
 
 
 class LossCurve:
-    """The history of a training loss, whose unit we do not know."""
+    """Tracks a training loss, to tell whether it explodes or never falls. It makes no assumption about the unit."""
 
     def __init__(self) -> None:
         self._losses = array("d")
         self.best = self.ceiling = math.inf
-        self.tolerance = 1.0  # it multiplies the distance from the best loss to the ceiling
+        self.tolerance = 1.0  # a factor on the distance from the best loss to the ceiling
 
     def add(self, loss: float) -> None:
         """Add the loss of one update, and move the ceiling above which the loss counts as exploded.
 
-        The ceiling starts at twice the first loss. Once the loss has fallen, the ceiling is the best level plus the
-        larger of half the improvement and half that level.
+        The ceiling starts at twice the first loss. Once the loss has fallen, the ceiling is ``best + max(first - best,
+        |best|) / 2``.
         """
         self._losses.append(loss)
         first = self._losses[0]
@@ -146,7 +146,7 @@ class LossCurve:
         end = losses[-len(losses) // 4 :]
         for start in (losses[: _WINDOW // 2], losses[: len(end)]):
             noise = end.std() * math.sqrt(1 / len(start) + 1 / len(end))
-            if not start.mean() - end.mean() <= max(2 * noise, abs(start.mean()) / 1000):  # a NaN loss proves nothing
+            if not start.mean() - end.mean() <= max(2 * noise, abs(start.mean()) / 1000):  # a NaN returns False too
                 return False
         return True
 
@@ -158,7 +158,7 @@ class Watch:
         self._remedies = remedies
         self._highest_scale = 0.0  # the highest loss scale at which an update was applied
         self.curve = LossCurve()
-        self._validated: dict[int, float] = {}  # by update, the lowest loss, since a script may score several sets
+        self._validated: dict[int, float] = {}  # each update's lowest loss, if a script has several held-out sets
         self._raised: set[str] = set()
 
     def _alert(self, kind: str, finding: str, **details: object) -> Iterator[Alert]:
@@ -174,7 +174,10 @@ class Watch:
         ]
 
     def alerts_at_end(self, scores: Scores | None = None, initial_loss: float | None = None) -> Iterator[Alert]:
-        """``initial_loss`` is the validation loss before the first update, if the run began from a trained model."""
+        """Yield the alerts that need the whole run, such as for overfitting.
+
+        ``initial_loss`` is the validation loss before the first update, if the run began from a trained model.
+        """
         if self._raised & {"exploded", "underflow"}:  # those alerts already name the cause
             return
         losses = ({0: initial_loss} if initial_loss and math.isfinite(initial_loss) else {}) | self._validated

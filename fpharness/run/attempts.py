@@ -20,9 +20,10 @@ from fpharness.run.journal import Journal
 
 
 class AttemptLog:
-    """The gradients are probed in the first update, and then in every ``probe_every``-th. Zero turns that off.
+    """Logs one model's attempts. It probes the gradients in the first update, and in every ``probe_every``-th.
 
-    If this process holds only a part of the model, ``gather`` merges its entries by layer with those of the others.
+    ``probe_every=0`` turns probing off. If this process holds only a part of the model, ``gather`` merges its per-layer
+    results with those of the other processes.
     """
 
     def __init__(
@@ -35,18 +36,18 @@ class AttemptLog:
         self._journal, self._wrapper, self._gather = journal, wrapper, gather
         self.probe_every = probe_every
         self.counts = Counts()
-        self._model: int | None = None  # its number among the run's models
+        self._model: int | None = None  # the index of this model, since a run may train several
         self._probe: Probe | None = None
         self._probing = ExitStack()
         self._has_probed = False
 
     def continue_from(self, counts: Counts) -> None:
-        """Go on counting in this object, which comes from a checkpoint."""
+        """Resume from the counts in a checkpoint. ``counts`` is updated in place from now on."""
         self.counts, self._has_probed = counts, counts.update > 0
         self._journal.position = counts.attempt, counts.update
 
     def _stamp(self) -> dict[str, Any]:
-        """Return the fields that every event of the coming attempt has."""
+        """Return the fields that all events of the current attempt share."""
         journal, counts = self._journal, self.counts
         if self._model is None:
             self._model, journal.models = journal.models, journal.models + 1
@@ -54,7 +55,7 @@ class AttemptLog:
         return place | {"model": self._model, "elapsed": journal.elapsed()}
 
     def start(self, plan: Plan, processes: int, **known: Any) -> None:
-        """Log that this process starts to train. ``known`` has those fields of ``Start`` that the caller knows best."""
+        """Log that this process starts to train. ``known`` overrides fields of the ``Start`` event."""
         model = self._wrapper.model
         device, quantized = device_of(model), {mode.name for mode in plan.modes if mode.operands}
         fields: dict[str, Any] = {
@@ -97,7 +98,7 @@ class AttemptLog:
         lines: dict[str, list[int]] | None = None,
         retry: bool = False,
     ) -> Step | Skip:
-        """Count an attempt and log its events. The options are fields of ``Step`` and ``Skip`` that a script lacks."""
+        """Count an attempt and log its events. Only the translation trainer passes the keyword arguments."""
         journal, counts, wrapper = self._journal, self.counts, self._wrapper
         stamp, seconds = self._stamp(), journal.lap()
         outcome: Step | Skip

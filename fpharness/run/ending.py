@@ -64,7 +64,7 @@ class Ending:
 
         def at_exit() -> None:
             uncaught = getattr(sys, "last_value", None)
-            if os.getpid() == process:  # a forked child must not finish its parent's run
+            if os.getpid() == process:  # a forked child process must not finish its parent's run
                 finish(self._exit if uncaught is earlier else uncaught)
 
         for owner in (sys, builtins) if hasattr(builtins, "exit") else (sys,):
@@ -75,6 +75,6 @@ class Ending:
 
 
 def finish_what_was_left_open() -> None:
-    """Finish any run that is still open, as one is when a notebook's cell is run a second time."""
+    """Finish any run that is still open. That happens when a notebook's cell is run a second time."""
     for finish in list(_left_open):
         finish()

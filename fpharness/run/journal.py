@@ -1,8 +1,8 @@
-"""The one writer of every run's log and summary.
+"""Writing a run's event log and its summary.
 
 ``Run`` uses it for a user's script, and the translation trainer uses it for a recipe, so both kinds of run folder
-have the same events, clock, alerts and summary. Every process of a run has a journal, but only the leading process
-calls ``open``. A journal that was not opened writes nothing.
+have the same events, clock, alerts and summary. Every process of a run has a journal, but only rank 0 calls ``open``.
+A journal that was not opened writes nothing.
 """
 
 import os
@@ -31,7 +31,7 @@ _UNBUFFERED_UPDATES = 20
 
 
 def current_world() -> World:
-    """Return the processes of a script, which may initialize ``torch.distributed`` after it has opened its run."""
+    """Return a script's rank and world size. It may initialize ``torch.distributed`` after it has opened its run."""
     if dist.is_available() and dist.is_initialized():
         return World(torch.device("cpu"), dist.get_rank(), dist.get_world_size())
     ranks = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))  # Lightning sets no RANK
@@ -39,15 +39,15 @@ def current_world() -> World:
 
 
 class Journal:
-    """Inside a ``with`` block, it also records the warnings of all wrappers."""
+    """Logs events, and raises alerts from them. Inside a ``with`` block, it also logs the warnings of all wrappers."""
 
     def __init__(self, remedies: Remedies) -> None:
         self.listeners: list[Callable[[Event], None]] = []
-        self.position = (0, 0)  # the attempts and the updates of the model that has made the most
+        self.position = (0, 0)  # (attempts, updates) of the model that is furthest along
         self.models = 0  # the number of models that have made an attempt
         self.paused = self.closed = False
         self._watches = defaultdict[int, Watch](lambda: Watch(remedies))  # by model
-        self._warnings: dict[str, str] = {}  # the kind of each, by its message
+        self._warnings: dict[str, str] = {}  # each warning's kind, by its message
         self._log: EventLog | None = None
         self._buffer: list[Event] = []
         self._began = self._last_lap = self._last_flush = time.perf_counter()
@@ -67,7 +67,7 @@ class Journal:
         self._folder, self._log = folder, EventLog(folder.events_path, self.position[0])
         self._stack.callback(self._log.close)
         self._began = time.perf_counter() - self._log.elapsed
-        folder.summary_path.unlink(missing_ok=True)  # it describes an earlier end of the run
+        folder.summary_path.unlink(missing_ok=True)  # a resumed run's old summary is now out of date
         unlogged = dict(self._warnings)
         for event in folder.events():
             self._watches[event.model].alerts_after(event)
@@ -91,7 +91,7 @@ class Journal:
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        """Mark passes that are not training, such as those of a validation."""
+        """Mark a block as not training, as for a validation. Its time is left out of ``lap``."""
         self.flush()
         began, self.paused = time.perf_counter(), True
         try:
@@ -101,7 +101,7 @@ class Journal:
             self._last_lap += time.perf_counter() - began
 
     def write(self, event: Event) -> None:
-        """Log an event at the present time, as coming after the last attempt."""
+        """Log an event, stamped with the current time and the last attempt."""
         attempt, update = self.position
         self.append(replace(event, attempt=attempt, update=update, elapsed=self.elapsed()))
 
@@ -123,7 +123,7 @@ class Journal:
             self.write(Notice(message, kind))
 
     def write_final_alerts(self, scores: Scores | None = None, initial_loss: float | None = None) -> None:
-        """Call this at the end. It ignores a run of several models, since the losses of a GAN need not fall."""
+        """Log the alerts for the end of a run. Skip a run with several models, since a GAN's losses need not fall."""
         for alert in self._watches[0].alerts_at_end(scores, initial_loss) if self.models <= 1 else ():
             self.write(alert)
 
@@ -133,7 +133,7 @@ class Journal:
             self._log.write(*events)
 
     def sync(self) -> None:
-        """Force the log to disk. It must reach at least as far as any checkpoint."""
+        """Force the log to disk, so that it is never behind a checkpoint."""
         self.flush()
         if self._log is not None:
             self._log.sync()
@@ -141,7 +141,7 @@ class Journal:
     def write_summary(
         self, device: torch.device, processes: int, packages: Iterable[str] = (), **fields: Any
     ) -> Summary:
-        """Write the given fields with the log's figures, the hardware, and the versions of torch and ``packages``."""
+        """Write ``summary.json``. To ``fields``, add the log's metrics, the hardware and the packages' versions."""
         self.flush()
         summary = Summary(
             format_version=FORMAT_VERSION,

@@ -13,7 +13,7 @@ _SECRET = (
     r"(?:[\w.-]*(?:secret|passw(?:or)?d|passphrase|credentials?|auth)(?:[-_]?(?:key|token))?"
     r"|[\w.-]*(?:api|access|private|hf|hub|wandb|bearer)[-_.]?(?:key|token)|-*(?:token|pass|pwd|sig))"
 )
-_MAYBE = r"[\w.-]*(?:token|key|signature)"  # as --pad-token shows, these are secret only if the value looks random
+_MAYBE = r"[\w.-]*(?:token|key|signature)"  # secret only if the value looks random, as --pad-token's does not
 _RANDOM = r"(?:(?=[\w.~+/=%-]*\d)[\w.~+/=%-]{8,}|[\w.~+/=%-]{16,})"
 _ISSUED = r"(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AKIA|ASIA|AIza|eyJ)[\w.-]{16,}"
 _IN_TEXT = re.compile(
@@ -54,7 +54,7 @@ def masked_words(words: Sequence[str]) -> list[str]:
 
 
 def masked(text: str, command: Sequence[str] = ()) -> str:
-    """Mask whatever looks like a secret, and also each secret of ``command`` that is too long to occur by chance."""
+    """Mask whatever looks like a secret. Also mask any secret of ``command`` that is not short."""
     values = [word for option, word in pairwise(command) if _is_value_of_a_secret(option, word)]
     values += [match[match.lastindex or 0] for word in command for match in _IN_TEXT.finditer(word)]
     for secret in sorted((value for value in values if len(value) >= 6), key=len, reverse=True):

@@ -18,6 +18,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from fpharness.kernels.patches import assign
+from fpharness.optim.rules import params_of
 from fpharness.precision.grad_hooks import hooks_on
 from fpharness.precision.gradients import graph_nodes
 from fpharness.precision.plain_steps import WRAPPER_IS_STEPPING
@@ -28,10 +29,6 @@ from fpharness.torch_compat import AUTOGRAD_ENGINE, current_backward_id, has_bac
 
 _WATCHED = "fpharness.watched"  # marks the autograd node of an activation whose gradient the script reads
 _NO_BACKWARD = "its gradients did not come from a call of backward() on one loss, whose graph leads to the parameters"
-
-
-def _params_of(optimizer: Optimizer) -> set[Tensor]:
-    return {param for group in optimizer.param_groups for param in group["params"]}
 
 
 class _PlainLoop:
@@ -46,7 +43,7 @@ class _PlainLoop:
         self._stepped: set[int] = set()  # the ids of the last update's optimizers
         self._in_step = False
         self._obstacle: str | None = _NO_BACKWARD  # why the last backward pass could not be scaled
-        self._result: StepResult | None = None  # what the check for overflow found, during a step
+        self._result: StepResult | None = None  # the result of the overflow check for the step in progress
         for hook in hooks_on(self.params):
             assign(undo, hook, "before_plain_step", self._check_for_overflow)
 
@@ -54,7 +51,7 @@ class _PlainLoop:
         return any(getattr(node, "variable", None) in self.params for node in graph_nodes(loss))
 
     def _have_gradients(self, optimizer: Optimizer) -> bool:
-        return any(param.grad is not None for param in self.params & _params_of(optimizer))
+        return any(param.grad is not None for param in self.params.intersection(params_of(optimizer)))
 
     def record_loss(self, loss: Tensor, script_scale: float | None, shared: bool) -> Tensor:
         """Record ``loss``, and return the tensor to backpropagate in its place."""
@@ -89,7 +86,7 @@ class _PlainLoop:
             self._result = self.wrapper.prepare_plain_step(optimizer)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if held := self.params & _params_of(optimizer):
+        if held := self.params.intersection(params_of(optimizer)):
             self._optimized |= held
             self.wrapper.weights.check_not_cast()
             self.tracker.prepare(optimizer)

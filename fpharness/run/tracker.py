@@ -1,7 +1,8 @@
 """Following one wrapped model of a user's script.
 
 The wrapper tells its tracker about each forward pass and each attempt. The tracker passes those on to the attempt log
-and to the evidence recorder, and applies what a comparison asks of this run: a nudge, or quantized Adam moments.
+and to the evidence recorder. It also applies two settings that a comparison may ask for: quantized Adam moments, and a
+*nudge*, which is a little noise in the initial weights.
 """
 
 import math
@@ -69,7 +70,7 @@ class Tracker(Listener):
         undo.callback(self.attempts.stop_probing)
 
     def _take_initial_weights(self) -> None:
-        """Hash the weights, and nudge them if asked. This waits for training, since a script may load them late."""
+        """Hash the weights, and nudge them if asked. This waits until training starts, as a script may load them."""
         if self.initial_weights is None:
             weights = [param.data for param in self._model.parameters()]
             self.initial_weights = fingerprint([fingerprint(local(weight).signbit()) for weight in weights])
@@ -113,7 +114,7 @@ class Tracker(Listener):
             self.log(error.result, math.nan)  # it is a skip, which records no learning rate
 
     def prepare(self, optimizer: Optimizer) -> None:
-        """Call this before the optimizer steps."""
+        """Apply the arm's format for Adam's moments, and record the optimizer's settings. Call this before a step."""
         self._take_initial_weights()
         if moments := self._settings.moments:
             if "moments" not in optimizer.defaults and moments != "fp32":
@@ -133,7 +134,7 @@ class Tracker(Listener):
         return second_moments({p: state for optimizer in self.optimizers for p, state in optimizer.state.items()})
 
     def _switch_idle_models(self) -> None:
-        """Make the plan's switch in the run's models that have fallen behind this one, as a frozen encoder has."""
+        """Switch the precision of any other model that makes fewer updates than this one, such as a frozen encoder."""
         update, switch = self.attempts.counts.update, self._plan.switch
         for other in self._evidence.wrappers if switch and update >= switch.at else ():
             if other is not self.wrapper and other.skips.updates + 1 < update:

@@ -62,7 +62,7 @@ class TrendProbe:
                 self._snapshots[update] = tensors, file
 
     def measure(self, validated: Validated, update: int) -> None:
-        """Score the validation's first batches in each plan, with the present weights and with the early ones."""
+        """Score the validation's first batches in each arm's precision, with the current and with the early weights."""
         if not (earlier := [each for each in self._snapshots if each <= update / 2]):
             return
         early = min(earlier, key=lambda each: abs(math.log(each / (EARLY * update))))

@@ -1,4 +1,4 @@
-"""Measuring the gradient norm before a script clips it, so that a run logs the same norm whoever clips."""
+"""Measuring the gradient norm before a script clips it, so that the log is the same as if the wrapper had clipped."""
 
 import math
 from contextlib import ExitStack
@@ -33,7 +33,7 @@ class UnclippedNorm:
             self._measured = None
         elif (backward_id := current_backward_id()) != self._backward_id and backward_id >= 0:
             self._backward_id = backward_id
-            # DDP averages in the first round of callbacks, and the wrapper unscales in the second. We go third.
+            # Nest the callback, so that it runs third: after DDP's all-reduce and the wrapper's unscaling.
             at_end_of_backward(partial(at_end_of_backward, partial(at_end_of_backward, self._measure)))
 
     def _norms(self) -> list[Tensor]:
@@ -46,7 +46,7 @@ class UnclippedNorm:
             self._measured = self._norms()
 
     def take(self) -> float:
-        """Return the 2-norm, for a loop that steps its optimizer itself."""
+        """Return the unclipped 2-norm. This is for a loop that calls ``optimizer.step()`` itself."""
         measured, self._measured = self._measured, None
         return _total(measured or self._norms())
 

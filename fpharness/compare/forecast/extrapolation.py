@@ -22,7 +22,7 @@ _EXPONENT_DECAYS = (0.5, 0.75)  # the bounds on q
 _SLOWER_DECAY = 0.15  # the interval's upper end adds this to q
 _LEAST_GROWTH = 0.3  # the share of the expected growth that the interval's lower end assumes
 _ERROR_PER_DOUBLING = 0.07  # as a share of the gap
-_WHOLE_PER_BRANCH, _ITS_SPREAD = 1.4, 0.5  # a whole run's gap over its branch's, and the standard deviation of that
+_WHOLE_PER_BRANCH, _RATIO_SD = 1.4, 0.5  # the mean and the standard deviation of (whole run's gap / branch's gap)
 
 
 def _series(ratio: float, terms: float) -> float:
@@ -79,16 +79,16 @@ class Estimate(NamedTuple):
 
     @property
     def shrunk(self) -> float:
-        """The James-Stein estimate, which keeps little of a mean that is no larger than its noise."""
+        """The James-Stein estimate, which shrinks the mean toward zero if it is small compared with its noise."""
         return self.mean * max(0, 1 - (self.stderr / self.mean) ** 2) if self.mean else 0
 
 
 def whole_gap(branch: Estimate, whole: Estimate, is_proven: bool) -> Estimate:
-    """Estimate a whole run's gap from its own noisy measurement and from its branch's, weighted by their precision.
+    """Estimate a whole run's gap as the inverse-variance weighted mean of its own measurement and its branch's.
 
-    ``is_proven`` says that the whole runs' gap is significantly larger. The branch is then ignored.
+    Set ``is_proven`` if the whole runs' gap is significantly larger than the branch's. The branch is then ignored.
     """
-    spread = math.hypot(_ITS_SPREAD * branch.mean, _WHOLE_PER_BRANCH * branch.stderr)
+    spread = math.hypot(_RATIO_SD * branch.mean, _WHOLE_PER_BRANCH * branch.stderr)
     expected = Estimate(_WHOLE_PER_BRANCH * branch.mean, spread)
     if is_proven and whole.mean > expected.mean:
         return whole
@@ -102,9 +102,9 @@ class Growth:
 
     half: float
     full: float
-    stderr: float = 0.0  # of each of the two
-    whole: Estimate | None = None  # if those two are from branches, the gap of a whole run at the full length
-    least_exponent: float = 0.0  # from another measurement of how fast the model is becoming more sensitive
+    stderr: float = 0.0  # the standard error of each gap
+    whole: Estimate | None = None  # if the gaps were measured on branches, a whole run's gap at the full length
+    least_exponent: float = 0.0  # a lower bound on p, from the trend in the model's sensitivity (verdicts/trend.py)
 
     @property
     def _exponent(self) -> float:
@@ -116,23 +116,24 @@ class Growth:
     def after(
         self, doublings: float, curve: BaselineLosses, quantile: float = 0, falls: float | None = None
     ) -> Interval:
-        """Return the gap of a whole run that is longer by these doublings.
+        """Return the forecast gap of a whole run that is 2^doublings times as long.
 
-        The interval takes in ``quantile`` standard errors of noise. ``falls`` can replace the curve's own prediction.
+        The interval includes ``quantile`` standard errors of noise. If the baseline's further decrease in loss is
+        known, pass it as ``falls``, in units of ``curve.fall``.
         """
         falls = curve.falls_within(doublings) if falls is None else falls
         start, factor = self.whole or Estimate(self.full, self.stderr), _WHOLE_PER_BRANCH if self.whole else 1
         rise = Estimate(factor * max(0, self.full - self.half), factor * self.stderr * math.sqrt(2))
 
-        def continued(gap: float, in_proportion: float, decay: float) -> float:
+        def extrapolated(gap: float, in_proportion: float, decay: float) -> float:
             return max(gap + in_proportion, gap * 2 ** (self._exponent * _series(decay, doublings)))
 
-        mean = continued(start.shrunk, rise.shrunk * falls, curve.exponent_decay)
+        mean = extrapolated(start.shrunk, rise.shrunk * falls, curve.exponent_decay)
         low = min(start.mean, start.shrunk) + _LEAST_GROWTH * (mean - start.shrunk)
         if self.whole:
-            high = continued(start.mean + start.stderr, rise.mean * doublings, curve.exponent_decay + _SLOWER_DECAY)
+            high = extrapolated(start.mean + start.stderr, rise.mean * doublings, curve.exponent_decay + _SLOWER_DECAY)
         else:  # harm from the optimizer can accumulate without a limit, but the model can also recover from it
-            high = continued(start.mean, rise.mean * doublings, 1)
+            high = extrapolated(start.mean, rise.mean * doublings, 1)
             low += min(0, self.full - self.half) * _series(_EXPONENT_DECAYS[0], doublings)
         high = max(high, mean)
 

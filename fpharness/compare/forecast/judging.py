@@ -20,18 +20,17 @@ from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.records import Groups, RunRecord
 from fpharness.compare.results.result import Forecast, GapAt, HeldOutLoss
 from fpharness.compare.results.traits import traits_of
-from fpharness.compare.verdicts.held_out import HeldOut, last_loss
+from fpharness.compare.verdicts.held_out import SEEDS_TO_GIVE_UP, HeldOut, last_loss
 from fpharness.compare.verdicts.statistics import ALPHA, LEAST_SEEDS, half_width, t_quantile, verdict_of
 from fpharness.compare.verdicts.trend import growth_exponent
 from fpharness.kernels.counting.counter import format_of
 
-_SEEDS_TO_GIVE_UP = 20
 _PATH_POINTS = 13
 _ONE_SIGMA = 0.16  # the probability beyond one standard deviation of a normal distribution
-# In a well-trained small model, a format with m mantissa bits has a gap of up to about this * 4^-m * the loss.
+# In a well-trained small model, a format with m mantissa bits has a gap of up to _TRAINED_SENSITIVITY * loss / 4^m.
 _TRAINED_SENSITIVITY = 0.5
-# If a run is shorter than _EARLY_UPDATES, and its gap is under _BARELY_FELT * that bound, the gap may still take off.
-_BARELY_FELT, _EARLY_UPDATES = 0.05, 2000
+# In a run shorter than _EARLY_UPDATES, a gap below the fraction _INSENSITIVE of that bound may still grow suddenly.
+_INSENSITIVE, _EARLY_UPDATES = 0.05, 2000
 _STILL_FALLING = 0.01  # as a share of the loss
 _LONGER = 4  # when the runs are too short, we suggest this many times their length
 
@@ -57,14 +56,14 @@ def _trained_gap(record: RunRecord, loss: float) -> float:
 
 
 def _has_begun_to_learn(baseline: Sequence[RunRecord], curve: BaselineLosses) -> bool:
-    """Return False if the training loss has hardly fallen, or has fallen a little and is still gathering speed."""
+    """Return False if the training loss has hardly fallen, or has fallen a little and is falling ever faster."""
     first, last = np.mean([(r.history.loss[0] / r.history.updates[0], r.loss_curve[-1]) for r in baseline], axis=0)
     speeding_up = curve.fall > 1.5 * (curve.quarter - curve.half) > 0
     return not first - last < abs(first) * (0.2 if speeding_up else _STILL_FALLING)
 
 
 class Forecaster:
-    """``groups`` has the comparison's own runs, and ``added`` those that were made for the forecast."""
+    """Forecasts each arm's gap. ``groups`` has the comparison's main runs, and ``added`` the forecast's extra runs."""
 
     def __init__(
         self, plan: ComparisonPlan, groups: Groups, added: Groups, folder: ComparisonFolder | None, margin: float
@@ -85,8 +84,8 @@ class Forecaster:
             return Forecast(updates=self._horizon, **nothing, verdict=error.verdict, reason=reason, withheld=withheld)
 
     def more_seeds_help(self, label: str, whole: HeldOutLoss) -> bool:
-        """Return True if only the noise of the seeds keeps the forecast from a verdict."""
-        if self._plan.seeds_of(label) >= _SEEDS_TO_GIVE_UP or self.of(label, whole).verdict != "inconclusive":
+        """Return True if the forecast is inconclusive only because of the noise between seeds."""
+        if self._plan.seeds_of(label) >= SEEDS_TO_GIVE_UP or self.of(label, whole).verdict != "inconclusive":
             return False
         return self.of(label, whole, noise=False).verdict != "inconclusive"
 
@@ -114,7 +113,7 @@ class Forecaster:
         return BaselineLosses(*(float(np.mean([each[seed] for seed in seeds])) for each in losses))
 
     def _with_whole_runs(self, growth: Growth, label: str, whole: HeldOutLoss) -> Growth:
-        """Add to the branches' growth what the comparison's own runs show: their gap, and their trend."""
+        """Combine the growth measured on branches with the gap and the trend of the arm's whole runs."""
         gaps = whole.by_seed or []
         # A few seeds often understate their spread, so we widen it as a t interval would.
         stderr = half_width(np.std(gaps, ddof=1), len(gaps), _ONE_SIGMA) if len(gaps) > 1 else math.inf
@@ -143,20 +142,20 @@ class Forecaster:
         trained_gap = _trained_gap(record, curve.full)
         still_learning = self._updates < _EARLY_UPDATES and curve.fall > _STILL_FALLING * abs(curve.full)
         # Early on, the gap can stay tiny for a few doublings and then grow twentyfold, which no trend predicts.
-        barely_felt = still_learning and abs(growth.full) < _BARELY_FELT * trained_gap
+        insensitive = still_learning and abs(growth.full) < _INSENSITIVE * trained_gap
 
         def gap_at(updates: float) -> Interval:
             doublings = math.log2(updates / self._updates)
             gap = growth.after(doublings, curve, quantile)
-            return gap._replace(high=max(gap.high, trained_gap * (1 - 2**-doublings))) if barely_felt else gap
+            return gap._replace(high=max(gap.high, trained_gap * (1 - 2**-doublings))) if insensitive else gap
 
         gap = gap_at(self._horizon)
         verdict = verdict_of(gap.low, gap.high, self._margin)
         too_few_seeds = noise and (seeds < 2 or len(whole.by_seed or ()) < LEAST_SEEDS)
         learning = _has_begun_to_learn(baseline, curve)
-        withheld = self._doubt(learning, barely_felt and verdict == "inconclusive", too_few_seeds)
+        withheld = self._why_withheld(learning, insensitive and verdict == "inconclusive", too_few_seeds)
         ratio = curve.length_to_make_up(gap.mean, math.log2(self._horizon / self._updates))
-        if verdict == "no_worse" and gap.low <= 0:  # where the loss has levelled off, noise alone would seem costly
+        if verdict == "no_worse" and gap.low <= 0:  # on a flat loss curve, a gap that is just noise would look costly
             ratio = 1.0
         path = np.geomspace(self._updates, self._horizon, _PATH_POINTS)
         return Forecast(
@@ -174,8 +173,8 @@ class Forecaster:
             speedup_needed=ratio,
         )
 
-    def _doubt(self, learning: bool, barely_felt: bool, too_few_seeds: bool) -> str | None:
-        """Return why the interval cannot support a verdict, and what would do instead."""
+    def _why_withheld(self, learning: bool, insensitive: bool, too_few_seeds: bool) -> str | None:
+        """Return why the interval cannot support a verdict, with the remedy, or None if it can."""
         runs, longer = f"runs of {self._updates:,} updates", _LONGER * self._updates
         remedy = f"try --updates {longer}" if longer < self._horizon else "compare at the full length instead"
         if self._horizon > MOST_REACH * self._updates:
@@ -183,7 +182,7 @@ class Forecaster:
             return f"{self._horizon:,} updates is too far beyond {runs} (--updates {enough} would do)"
         if not learning:
             return f"{runs} have not yet begun to learn ({remedy})"
-        if barely_felt:
+        if insensitive:
             return f"{runs} have not yet learned enough to be sensitive to the rounding ({remedy})"
         return "there are too few seeds to show how much runs vary (--seeds 3 would do)" if too_few_seeds else None
 

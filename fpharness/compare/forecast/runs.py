@@ -12,13 +12,13 @@ from fpharness.errors import InputError
 from fpharness.numerics.plans import Plan
 from fpharness.observer import Observer
 
-USUAL_REACH = 8  # the horizon over the measured length, as the benchmark tests it
+USUAL_REACH = 8  # the usual ratio of the horizon to the measured length, which is also what the benchmark tests
 MOST_REACH = 32
 _LEAST_UPDATES = 16
 
 
 def with_length(plan: ComparisonPlan, lengths: Collection[int], observer: Observer) -> ComparisonPlan:
-    """Check that the horizon suits the runs, and store their length. ``lengths`` has 0 for a job that cannot tell."""
+    """Check the horizon against the runs' length, and store that length. A 0 in ``lengths`` means unknown."""
     if len(lengths) > 1:
         raise InputError(
             "A forecast needs all arms to have the same length. Give it with --updates, and not in an arm."
@@ -53,7 +53,7 @@ def lengths_of(plan: ComparisonPlan) -> tuple[int, int, int]:
 
 
 def added_labels(plan: ComparisonPlan) -> list[str]:
-    """Return every label that the plan's forecast may have runs of."""
+    """Return the labels of all the arms that the plan's forecast may add."""
     if not plan.horizon:
         return []
     quarter, half, full = lengths_of(plan)
@@ -71,7 +71,7 @@ class AddedArm:
     serves: dict[str, bool]  # for each arm that needs these runs, True if its forecast uses branches
 
     def seeds(self, plan: ComparisonPlan) -> int:
-        """Branches have little noise, so they use one seed fewer than whole runs, but at least two."""
+        """Return the number of seeds to run. Branches have little noise, so they get one fewer, but at least two."""
         counts = ((plan.seeds_of(label), branches) for label, branches in self.serves.items())
         return max(count - (branches and count > 2) for count, branches in counts)
 

@@ -1,4 +1,4 @@
-"""The sentences whose translation the arms changed most."""
+"""Finding the sentences whose translations differ most from the baseline's."""
 
 from dataclasses import dataclass
 from difflib import SequenceMatcher

@@ -1,4 +1,4 @@
-"""The main figure of a report with a forecast: each arm's measured gaps, their continuation, and the margin."""
+"""The main figure of a report with a forecast: each arm's measured gaps, their extrapolation, and the margin."""
 
 import math
 
@@ -17,7 +17,7 @@ _MOST_COLUMNS = 3
 
 def _draw_arm(axes: Axes, label: str, forecast: Forecast, whole: HeldOutLoss, margin: float, terms: Terms) -> None:
     color = VERDICT_COLORS.get(forecast.verdict, UNSETTLED_COLOR)
-    lengths, gaps, _, _ = zip(*((p.updates, p.difference, p.low, p.high) for p in forecast.measured or ()), strict=True)
+    lengths, gaps = zip(*((p.updates, p.difference) for p in forecast.measured or ()), strict=True)
     updates, means, lows, highs = zip(
         *((p.updates, p.difference, p.low, p.high) for p in forecast.path or ()), strict=True
     )

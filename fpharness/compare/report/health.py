@@ -10,7 +10,7 @@ from fpharness.errors import abridge
 from fpharness.numerics.histogram import Rounding
 from fpharness.run.files.events import Skip
 
-_TIGHT_HEADROOM = 2  # the doublings left before a gradient overflows
+_TIGHT_HEADROOM = 2  # headroom is the number of doublings left before a gradient overflows
 _MUCH_UNDERFLOW = 0.05
 
 
@@ -56,7 +56,7 @@ def layers_of(groups: Groups) -> dict[str, list[Layer]]:
 
 
 def rounding_of(groups: Groups) -> dict[str, dict[str, dict[str, Rounding]]]:
-    """Return what quantizing did to each operand at the first seed's last probe, by arm, layer and role."""
+    """Return the quantization statistics from the first seed's last probe, by arm, layer and operand."""
     tables = {
         label: {name: layer.rounding for name, layer in records[0].probed_layers.items() if layer.rounding}
         for label, records in groups.items()

@@ -56,9 +56,8 @@ def main_figure(comparison: ComparisonResult) -> Figure | None:
         axes.annotate(verdict_shown(metrics), (1, row), (10, 0), color=color, weight="bold", **beside)  # type: ignore[arg-type]
         if loss.difference is not None:
             seeds = len(loss.by_seed or ())
-            text = (
-                f"{terms.number(loss.difference)}, {counted(seeds, 'seed')}{', growing' * (metrics.trend == 'growing')}"
-            )
+            trend = ", growing" if metrics.trend == "growing" else ""
+            text = f"{terms.number(loss.difference)}, {counted(seeds, 'seed')}{trend}"
             axes.annotate(text, (1, row), (90, 0), **beside)  # type: ignore[arg-type]
     _set_axis(axes, losses, margin)
     for place, name, color, dash in ((0, comparison.baseline, "#444444", "-"), (margin, "margin", "#b3261e", "--")):

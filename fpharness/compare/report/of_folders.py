@@ -21,7 +21,7 @@ from fpharness.run.files.folder import RunFolder
 def report_on(
     paths: Sequence[Path], reader: RunReader, suffix: str, margin: float | None, loss_margin: float | None
 ) -> str | bytes:
-    """Return the report in the format that ``suffix`` names. The first run that ``paths`` lead to is the baseline's."""
+    """Return the report in the format that ``suffix`` names. The first run found in ``paths`` is the baseline."""
     plans = {path: plan for path in paths if (plan := ComparisonFolder(path).plan())}
     first_plan = next(iter(plans.values()), None)
     if margin is None:
@@ -33,7 +33,7 @@ def report_on(
     if first_plan and len(paths) == 1:
         compared = _read_comparison(ComparisonFolder(paths[0]), first_plan, reader, margins)
     else:
-        runs = {run.resolve(): run for path in paths for run in _runs_in(path, plans.get(path))}.values()  # each once
+        runs = {run.resolve(): run for path in paths for run in _runs_in(path, plans.get(path))}.values()
         records = [reader.record_of(RunFolder.open_any(run)) for run in runs]
         compared = ComparedRuns(group_runs(records), *margins, _sharing_of(list(runs)))
     result = compare_groups(compared)
@@ -52,7 +52,7 @@ def _read_comparison(
     if not any(groups.values()):
         raise InputError(f"{folder.path} has no run yet. To go on: fpharness compare --out {folder.quoted}")
     measured = {}
-    with suppress(OSError, InputError):  # these figures need a model, so reuse those that `compare` stored
+    with suppress(OSError, InputError):  # measuring these would need a model, so reuse what `compare` stored
         for label, metrics in ComparisonResult.read(folder.result_path).modes.items():
             measured[label] = BatchMetrics(**metrics.model_dump(include=set(BatchMetrics.model_fields)))
     return ComparedRuns(groups, *margins, folder.sharing(), folder, measured=measured, plan=plan, added=added)

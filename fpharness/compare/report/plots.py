@@ -64,7 +64,7 @@ def _draw_line(axes: Axes, curves: Sequence[Curve], style: dict[str, Any]) -> No
 
 
 def extremes(updates: np.ndarray, values: np.ndarray, highest: bool = True) -> Curve:
-    """Thin a curve to few enough points to draw. Each point is the extreme of its stretch, so no spike is lost."""
+    """Downsample a curve for drawing. Keep the highest or lowest point of each stretch, so that no spike is lost."""
     stretches = np.array_split(np.arange(len(values)), min(_MAX_POINTS, len(values))) if len(values) else []
     ranked = np.nan_to_num(values if highest else -values, nan=-np.inf)
     chosen = np.array([stretch[ranked[stretch].argmax()] for stretch in stretches], int)
@@ -102,7 +102,7 @@ def _draw_difference(axes: Axes, groups: Groups, margin: float) -> None:
 
 
 def skip_marks(records: Sequence[RunRecord]) -> np.ndarray:
-    """Return the update and log2 of the loss scale [skip, 2], merging skips that would be drawn on the same spot."""
+    """Return (update, log2 of the loss scale) for each skip. Merge skips that would be drawn on the same spot."""
     updates = np.concatenate([record.builder.skip_updates for record in records])
     powers = np.log2(np.concatenate([record.builder.skip_scales for record in records]))
     places = np.stack([updates * _MAX_POINTS // updates.max(initial=1), (powers * 8).round()], 1)

@@ -14,19 +14,17 @@ from fpharness.run.masking import masked
 
 @dataclass(frozen=True)
 class Provenance:
-    """What a reader needs to repeat the runs."""
-
     commands: list[str]
     files: dict[str, str]  # each arm's TOML, by its file name in the command
     recipe_name: str
     settings: str  # the whole recipe, as TOML. A script has none
     hashes: dict[str, str]  # the SHA-256 of each split of the data
-    versions: list[str]  # this and the hardware have several entries if the runs differ
+    versions: list[str]  # if the runs differ, this and the next field have several entries
     hardware: list[str]
 
 
 def compare_command(plan: ComparisonPlan, compared: ComparedRuns, before: list[str], after: list[str]) -> str:
-    """Return the command that repeats a comparison, with the arguments ``before`` and ``after`` the plan's options."""
+    """Return the command that repeats a comparison. ``before`` and ``after`` go around the plan's options."""
     arm_files = _arm_files(plan)
     entries = [f"{label}.toml" if f"{label}.toml" in arm_files else label for label in plan.modes]
     seeds = max(plan.seeds, min(map(len, compared.groups.values())))

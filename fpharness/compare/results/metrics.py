@@ -40,7 +40,7 @@ from fpharness.compare.verdicts.statistics import CONFIDENCE
 from fpharness.compare.verdicts.trend import trend_of
 from fpharness.run.alerts import LOW_BLEU
 
-_LOSS_TOLERANCE = 1.01  # otherwise, a run as good as the baseline would often miss the baseline's final loss
+_LOSS_TOLERANCE = 1.01  # without this slack, a run as good as the baseline would often never reach its final loss
 _UNDERFLOW_TO_REPORT = 0.05  # as a share of the gradient's values
 _NOT_MEASURED = BatchMetrics(bytes_per_parameter=None, gradient_error=None, underflow_share=None)
 _Verdict = TypeVar("_Verdict", Quality, HeldOutLoss)
@@ -150,9 +150,8 @@ def _verdicts(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> tuple[Qu
 def _forecast(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> Forecast | None:
     if not (compared.plan and compared.plan.horizon) or label == next(iter(compared.groups)):
         return None
-    return Forecaster(compared.plan, compared.groups, compared.added, compared.folder, compared.loss_margin).of(
-        label, loss
-    )
+    forecaster = Forecaster(compared.plan, compared.groups, compared.added, compared.folder, compared.loss_margin)
+    return forecaster.of(label, loss)
 
 
 def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMetrics:

@@ -1,4 +1,4 @@
-"""A run's settings, as far as a verdict needs them, and whether two runs are paired.
+"""The settings of a run that matter to a verdict, and whether two runs are paired.
 
 Two runs are paired if they have the same initial weights, batches and dropout masks. The difference in their losses
 then has far less noise than that of two runs with different seeds.
@@ -11,7 +11,7 @@ from typing import Any
 from fpharness.errors import abridge
 from fpharness.numerics.plans import Plan
 
-CONTROL = "control"  # the label of the arm that repeats the baseline with slightly nudged initial weights
+CONTROL = "control"  # the label of the arm that repeats the baseline with slightly perturbed initial weights
 BRANCH = "+branch"  # this is in the label of each branch that a forecast adds; see compare/forecast
 SWITCH_AT = 0.8  # a branch follows the baseline for this fraction of its updates
 # A script's runs that differ in one of these keys are allowed to differ in their model, data or optimizer.
@@ -23,7 +23,7 @@ class Setup:
     seed: int
     plan: Plan
     settings: Mapping[str, Any]  # every key that can change a result, except the seed
-    unpairing: Collection[str]  # the keys among those that change the initial weights, batches or dropout masks
+    unpairing: Collection[str]  # the keys in settings that change the initial weights, batches or dropout masks
     static_scale: bool = False
     is_control: bool = False
     synthetic: bool = False  # whether it trained on the generated demo corpus
@@ -37,12 +37,11 @@ def is_numerics_key(key: str) -> bool:
 
 
 def differs_only_in_matmuls(baseline: Setup, setup: Setup) -> bool:
-    """Return True if an arm differs only in its layers' modes, and a run could switch to those from the baseline's."""
+    """Return True if an arm differs only in its layers' modes, and a baseline run could switch to them midway."""
     plans = baseline.plan, setup.plan
     # A target has no effect on a plan that quantizes nothing.
-    free_keys = ("precision.mode", "precision.layers") + ("precision.target",) * (
-        not any(mode.operands for mode in baseline.plan.modes)
-    )
+    quantizes = any(mode.operands for mode in baseline.plan.modes)
+    free_keys = ("precision.mode", "precision.layers", *(() if quantizes else ("precision.target",)))
     only_modes = all(key.startswith(free_keys) for key in changes_from(baseline, setup))
     return only_modes and not any(plan.masterless or plan.switch for plan in plans)
 

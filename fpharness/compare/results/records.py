@@ -30,7 +30,7 @@ SKIPS_DETAILED = 10  # how many skips are kept in full, for the report
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a translation run was scored. The two functions read files, so they are called only when needed."""
+    """How a translation run was scored. Two fields are functions, so that files are read only when needed."""
 
     bleu_tokenizer: str
     tokenization: Callable[[], object]  # returns equal values for two runs that split text into the same tokens
@@ -70,7 +70,7 @@ class RunRecord:
         """Record each event and pass it on, so that one pass over the log also serves ``summarize_log``."""
         for event in events:
             match event:
-                case Step() if event.model:  # the curves show the first model, so a later one only adds to its time
+                case Step() if event.model:  # the curves show only the first model, but include the others' time
                     self._other_models_seconds += event.seconds
                 case Step():
                     self._note_step(event)
@@ -179,14 +179,14 @@ class RunRecord:
 
     def loss_files(self, folder: ComparisonFolder | None) -> dict[int, Path]:
         """Return, by update, the files of per-example losses that the run kept or that ``folder`` computed later."""
-        if self.run.losses_path.exists():  # only the last run.validate counts, whatever its update, so all runs use 0
+        if self.run.losses_path.exists():  # a script has only its last validation, which we file under update 0
             return {0: self.run.losses_path}
         rescored = kept_in(folder.rescored_path(self.run)) if folder else {}
         files = rescored | kept_in(self.run.path / FOLDER)
         return {update: path for update, path in files.items() if update <= self.metrics.updates}
 
     def format_costs(self, folder: ComparisonFolder) -> FormatCosts:
-        """Return what the run measured itself, as a script's does, or what was measured later on its checkpoints."""
+        """Return the run's format costs. A script measures them itself, and a recipe's come from its checkpoints."""
         for path in (self.run.format_costs_path, folder.format_costs_path(self.run)):
             with suppress(OSError, InputError):
                 return FormatCosts.read(path)
@@ -253,7 +253,8 @@ def _differ_beyond_precision(a: RunRecord, b: RunRecord) -> bool:
 def group_runs(records: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
     """Group the runs that differ only in their seed. Raise if the runs' scores cannot be compared.
 
-    Each group is labeled by its mode. Its folder is added unless the modes are all that tells the groups apart.
+    Each group is labeled by its mode. If two labels would be equal, or the groups differ in more than their precision,
+    the labels also name the folder.
     """
     _require_comparable_scores(records)
     groups: list[list[RunRecord]] = []

@@ -8,7 +8,7 @@ from fpharness.machine.hardware import Hardware
 
 
 class Spread(JsonRecord):
-    """One measurement, over an arm's seeds."""
+    """The mean and the standard deviation of one metric over an arm's seeds."""
 
     mean: Number
     sd: float | None  # None with one seed
@@ -55,7 +55,7 @@ class HeldOutLoss(LossMetrics):
     level: float | None  # the one-sided confidence of each end of the interval
     perplexity: float | None
     perplexity_ratio: float | None  # the arm's perplexity over the baseline's
-    seeds_needed: int | None = None  # the seeds that a verdict needs, if the mean and the spread do not change
+    seeds_needed: int | None = None  # how many seeds would give a verdict, if the mean and the spread stay the same
     by_seed: list[Number] | None = None  # each seed's difference
     in_fp32: LossInFP32 | None = None
     withheld: str | None = None  # why the runs cannot support a verdict, as a clause
@@ -79,9 +79,7 @@ class Forecast(GapAt):
     from_branches: bool | None = None  # False if it was forecast from runs that used the arm's precision throughout
     measured: list[GapAt] | None = None  # the gaps from which it was forecast
     path: list[GapAt] | None = None  # the forecast at lengths up to the horizon
-    extra_updates: int | None = (
-        None  # the updates needed to catch up with the baseline's loss, or None if it never will
-    )
+    extra_updates: int | None = None  # the further updates needed to reach the baseline's loss; None if it never will
     speedup_needed: float | None = None  # the speedup at which the arm breaks even, despite those extra updates
 
 
@@ -128,17 +126,17 @@ class ComparisonResult(JsonRecord):
     scored_on: str | None  # test or val
     baseline: str
     margin: Number  # in BLEU
-    confidence: float  # of the intervals for BLEU, speed and memory
+    confidence: float  # the confidence level of the intervals for BLEU, speed and memory
     modes: dict[str, ArmMetrics]  # by label, the baseline first
     signatures: dict[str, str] | None
     hardware: Hardware | None
     hardware_note: str | None
     script: bool = False  # its runs are a script's, and `recipe` is that file's name
     loss_margin: Number | None = None
-    scored_update: int | None = None  # at which every arm's held-out loss was taken
+    scored_update: int | None = None  # the update at which every arm's held-out loss was measured
     answer: str | None = None
     scope: str | None = None  # what the answer covers
     horizon: int | None = None  # the length that was forecast
-    horizon_command: str | None = None  # the command for a forecast, set if some arm's no_worse may not last
+    horizon_command: str | None = None  # the command to run a forecast, if a no_worse arm's gap is still growing
     warnings: list[str] | None = None
     sweep: Sweep | None = None

@@ -22,7 +22,7 @@ from fpharness.errors import InputError, abridge
 from fpharness.run.files.example_losses import ExampleLosses
 
 IS_BASELINE = "This is the baseline, which the others are compared with."
-_SEEDS_TO_GIVE_UP = 20
+SEEDS_TO_GIVE_UP = 20
 ScorableUpdates = Callable[[RunRecord], Collection[int]]  # returns the updates at which a run can be scored
 
 
@@ -41,7 +41,7 @@ def comparable(groups: Groups) -> dict[str, list[RunRecord]]:
 
 
 def shared_update(groups: Groups, scorable: ScorableUpdates) -> int | None:
-    """Return the last update at which all arms can be scored. An arm that shares none with earlier arms is ignored."""
+    """Return the last update at which all arms can be scored, ignoring any arm that has no update in common."""
     shared, *others = (
         set.intersection(*(set(scorable(record)) for record in records)) if records else set()
         for records in comparable(groups).values()
@@ -143,7 +143,7 @@ def _how_to_settle(difference: LossDifference, seeds_needed: int | None, terms: 
 def judge_losses(
     baseline: Sequence[ExampleLosses], arm: Sequence[ExampleLosses], margin: float, terms: Terms = NATS
 ) -> HeldOutLoss:
-    """Return the verdict that the numbers give. Both arguments hold the same seeds, in the same order."""
+    """Return the statistical verdict, before any objections. Both sequences have the same seeds in the same order."""
     in_fp32 = _judge_in_fp32(baseline, arm, margin, terms)
     if not (measured := _subtract(baseline, arm, "own_precision", terms)):
         if math.isfinite(_mean_loss(arm)):
@@ -177,7 +177,7 @@ def judge_losses(
 
 
 def _withhold(loss: HeldOutLoss, objection: Objection) -> HeldOutLoss:
-    """Replace the verdict with the objection. If the runs are still comparable, the difference and ``worse`` stay."""
+    """Replace the verdict with the objection. If the runs are comparable, keep the difference and any ``worse``."""
     if loss.verdict == "diverged" or (loss.verdict == "worse" and objection.comparable):
         return loss.model_copy(update={"reason": f"{loss.reason} In addition, {objection.cause}."})
     cleared = ["low", "high", "level", "seeds_needed", "in_fp32"]
@@ -189,9 +189,9 @@ def _withhold(loss: HeldOutLoss, objection: Objection) -> HeldOutLoss:
 
 
 def more_seeds_help(loss: HeldOutLoss, seeds: int) -> bool:
-    """Return True if the arm is inconclusive for lack of seeds, and is not so near the margin that we give up."""
+    """Return True if more seeds could settle an inconclusive arm, and we have not yet given up on it."""
     measured = loss.difference is not None and (loss.low is not None or seeds < LEAST_SEEDS)
-    give_up = seeds >= (MOST_SEEDS if loss.seeds_needed else _SEEDS_TO_GIVE_UP)
+    give_up = seeds >= (MOST_SEEDS if loss.seeds_needed else SEEDS_TO_GIVE_UP)
     return loss.verdict == "inconclusive" and measured and not (give_up or loss.withheld)
 
 
@@ -204,7 +204,7 @@ def last_loss(record: RunRecord) -> float:
 class HeldOut:
     """Judges a comparison's arms from the per-example losses in their folders.
 
-    ``in_store`` is given once the runs' checkpoints have been scored. It is used only to explain missing losses.
+    ``in_store`` returns the updates for which a run has a checkpoint. It is used only to explain missing losses.
     """
 
     def __init__(
@@ -218,7 +218,6 @@ class HeldOut:
         self.terms = traits_of(*groups.values()).terms
 
     def of(self, label: str, margin: float) -> HeldOutLoss:
-        """Return the verdict on the arm with that label."""
         if divergence := describe_divergence(self._groups[label]):
             return without_interval("diverged", divergence)
         if label == self._baseline:

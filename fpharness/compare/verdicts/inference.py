@@ -15,8 +15,8 @@ NOT_FINITE = without_interval(
 def judge_inference(baseline: np.ndarray, losses: np.ndarray, tokens: np.ndarray, margin: float) -> HeldOutLoss:
     """Return the verdict, given each sentence's summed loss in the baseline and in the mode to be judged.
 
-    The weights are fixed, so there are no seeds. The interval covers only the choice of sentences, and spends the
-    whole of ``ALPHA`` at once.
+    The weights are fixed, so there are no seeds, and the interval covers only the choice of sentences. Nor can the user
+    add seeds and look again, so the interval uses the full ``ALPHA``.
     """
     loss = float(losses.sum() / tokens.sum())
     if not np.isfinite(loss):

@@ -36,7 +36,7 @@ _USE_OWN_FOLDER = (
 class Objection:
     cause: str  # a clause that can follow "because"
     remedy: str
-    comparable: bool  # the difference is still due to the arm, so it can be called worse, though never no_worse
+    comparable: bool  # if True, the measured difference is still valid, so the arm can be worse but not no_worse
     final: bool  # more seeds could not lead to a verdict
 
 
@@ -45,7 +45,7 @@ def objection_to(label: str, groups: Groups) -> Objection | None:
     all_runs = [record for records in groups.values() for record in records if record.finished]
     baseline_runs, arm_runs = next(iter(groups.values())), groups[label]
     baseline, arm = ([record for record in records if record.finished] for records in (baseline_runs, arm_runs))
-    # A change to the loss scale that had no effect so far may still have one in a seed that overflows.
+    # A change to the loss scale may have had no effect so far, and still matter in a later seed that overflows.
     changes = _changed_keys(baseline, arm)
     only_loss_scale = changes and all(
         key.startswith("precision.") and not key.startswith(_PLAN_KEYS) for key in changes
@@ -79,9 +79,9 @@ def _changed_keys(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> li
 def _resumed_from(ours: Weights, theirs: Weights) -> bool:
     """Return True if our run started from weights that their run had trained.
 
-    This is a sign test on the sampled weights. It counts those whose initial value in our run is nearer to their final
-    value than their own initial value was. For an independent initialization that holds for at most half, and we
-    require five standard deviations more.
+    This is a sign test on the sampled weights. For each, we ask whose initial value is closer to their final value:
+    ours or theirs. If we initialized independently, ours wins at most half the time. We require five standard
+    deviations more.
     """
     our_start, their_start, their_end = np.unique([ours.initial, theirs.initial, theirs.last], axis=1)
     signs = np.sign(np.abs(their_end - their_start) - np.abs(their_end - our_start))
@@ -119,7 +119,7 @@ def _own_weights(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) ->
 
 
 def _no_foreign_checkpoint(record: RunRecord, all_runs: Sequence[RunRecord]) -> Problems:
-    """Find checkpoints that another run saved, by their times. Two arms' weights can be too alike to tell apart."""
+    """Find checkpoints that another run saved. We go by file times, as two arms' weights can be nearly equal."""
     files = record.evidence.files if record.evidence else {}
     others = [(other.name, other.script) for other in all_runs if other.script and other is not record]
     for name, file in files.items():
@@ -204,7 +204,7 @@ def _format_ran(records: Sequence[RunRecord], whose: str, min_coverage: float) -
 
 
 def _quantized_nothing(record: RunRecord) -> bool:
-    """Return True if the log shows that a quantized mode reached no layer. This serves runs that counted no FLOPs."""
+    """Return True if the log shows that no layer was quantized. This is for old runs that counted no FLOPs."""
     if not any(mode.operands for mode in record.setup.plan.modes):
         return False
     if record.start and record.start.target and not any(plan.shape for plan in record.start.layer_plans.values()):

@@ -138,7 +138,7 @@ def _same_schedule(a: RunRecord, b: RunRecord) -> Problems:
         for key in theirs | ours:
             if theirs.get(key) != ours.get(key):
                 yield f"the {key} is {ours.get(key)} in {b.name}, and {theirs.get(key)} in {a.name}", _USE_SAME_SETTINGS
-    skips = a.metrics.skipped + b.metrics.skipped  # each skip may shift the schedule by one update
+    skips = a.metrics.skipped + b.metrics.skipped  # each skip may shift the learning-rate schedule by one update
     updates = min(len(a.learning_rates), len(b.learning_rates))
     for index in range(skips, updates - skips, 1 + updates // _RATES_CHECKED):
         nearby, rate = a.learning_rates[index - skips : index + skips + 1], b.learning_rates[index]
@@ -166,9 +166,9 @@ def cache_builders(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> l
 
 
 def _unseeded_parts(baseline: Sequence[RunRecord], all_runs: Sequence[RunRecord]) -> set[str]:
-    """Return which of "weights" and "batches" the script draws without the run's seed.
+    """Return which of "weights" and "batches" the script draws without using the run's seed.
 
-    Those differ between any two runs of one seed, even a run and its repeat. They add noise, but favor no arm.
+    Such a part differs between any two runs, even a run and its exact repeat. That adds noise, but favors no arm.
     """
     for record in baseline:
         if repeat := record.repeat():
@@ -190,8 +190,8 @@ def _same_start(a: RunRecord, b: RunRecord, unseeded: set[str]) -> Problems:
 def _differences(a: RunRecord, b: RunRecord, allow_redrawn: bool = False) -> dict[str, str]:
     """Return a phrase for each of "weights" and "batches" in which two runs of a script differ.
 
-    A precision can consume torch's random numbers at another rate, which changes the batches that are drawn later.
-    ``allow_redrawn`` ignores that kind of difference.
+    One precision may draw more of torch's random numbers than another, which changes the later batches.
+    ``allow_redrawn`` ignores a difference with that cause.
     """
     if not (a.summary and b.summary and (theirs := a.summary.fingerprints) and (ours := b.summary.fingerprints)):
         return {}

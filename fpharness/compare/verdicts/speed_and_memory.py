@@ -10,7 +10,7 @@ from fpharness.compare.results.records import Groups, Pairs, RunRecord, paired
 from fpharness.compare.results.result import Ratio
 from fpharness.compare.verdicts.statistics import half_width
 
-_MAX_OTHER_WORK = 0.05  # a run has shared the cores if other programs used more than this share of them
+_MAX_OTHER_WORK = 0.05  # a run's timing is not trusted if other programs used more than this share of the cores
 
 
 def shared_cores(record: RunRecord, sharing: Sharing) -> bool:

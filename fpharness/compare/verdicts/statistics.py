@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 ALPHA = 0.05  # the highest probability of a false no_worse that we allow, and likewise of a false worse
-CONFIDENCE = 0.95  # of the two-sided intervals for BLEU, speed and memory
-LEAST_SEEDS = 3  # fewer seeds get no interval on the loss
+CONFIDENCE = 0.95  # the confidence level of the two-sided intervals for BLEU, speed and memory
+LEAST_SEEDS = 3  # with fewer seeds, we give no interval on the loss
 _FIRST_ALPHA, _ALPHA_DECAY = 0.03, 2.1
 
 
@@ -61,7 +61,7 @@ class LossDifference:
     """An arm's held-out loss minus the baseline's. Leading axes, if there are any, hold separate comparisons."""
 
     by_seed: np.ndarray  # [..., seed]
-    example_stderr: np.ndarray  # [...], the standard error that the choice of examples gives the mean
+    example_stderr: np.ndarray  # [...], the standard error of the mean that is due to the choice of examples
     examples: int
 
     @property
@@ -85,12 +85,14 @@ class LossDifference:
 
 
 def loss_difference(differences: np.ndarray, tokens: np.ndarray) -> LossDifference:
-    """Return the difference in loss per token, given that of each example's summed loss [..., seed, example].
+    """Return the difference in loss per token, given the differences in summed loss [..., seed, example].
 
     The loss per token is a ratio of two sums over the examples. By the delta method, its variance is the sum of the
-    squared residuals, (difference - ratio * tokens) / total tokens. With several seeds, noise that varies from seed to
-    seed is already in the seeds' standard deviation. To count only the noise that they share, we replace each square
-    with the mean product of two different seeds' residuals, which estimates their covariance.
+    squared residuals, where a residual is (difference - ratio * tokens) / total tokens.
+
+    With several seeds, the noise that varies from seed to seed is already in the seeds' standard deviation, so we must
+    count only the noise that they share. We replace each square with the mean product of two different seeds'
+    residuals, which estimates their covariance.
     """
     seeds, examples = differences.shape[-2:]
     by_seed = differences.sum(-1) / tokens.sum()

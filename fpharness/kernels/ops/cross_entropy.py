@@ -23,7 +23,7 @@ MIN_CHUNK_ROWS = 256  # with fewer rows, reading a large classifier's weights wo
 
 
 def plain_terms(log_p: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return two sums over the rows: of -log p(label), and of the mean -log p, which is the label-smoothing term."""
+    """Return the negative log-likelihood and the label-smoothing term (the mean of -log p), each summed over rows."""
     return -log_p.gather(1, labels[:, None]).sum(), -log_p.sum() / log_p.shape[1]
 
 
@@ -69,7 +69,7 @@ def _logits(matmul: Matmul, states: Tensor, columns: Operand, bias: Tensor | Non
 
 
 def _logit_gradients(ctx: Any, saved: Sequence[Tensor], grad_outputs: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Yield each chunk's gradient of the logits. Each may overwrite the one before, to avoid fragmenting the heap."""
+    """Yield the gradient of each chunk's logits. The chunks may share one buffer, to avoid fragmenting the heap."""
     states, weight, bias, labels, *kept = saved
     d_terms, d_logits = torch.stack(list(grad_outputs)), None
     chunks = zip(states.split(ctx.rows), labels.split(ctx.rows), kept[::2], kept[1::2], strict=True)
@@ -84,7 +84,7 @@ class _FusedLoss(torch.autograd.Function):
     """The classifier and its loss. It saves one copy of the logits, where torch would save three.
 
     The gradient of the logits is computed and rounded in the backward pass, once the loss scale is known. So it
-    underflows exactly where an unfused loss would.
+    underflows in exactly the same places as it would in an unfused loss.
     """
 
     @staticmethod
@@ -133,7 +133,7 @@ class _FusedLoss(torch.autograd.Function):
 
 
 def loss_terms(states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Apply the classifier to ``states`` [N, H], and return the two sums of ``plain_terms`` in FP32."""
+    """Apply the classifier to ``states`` [N, H], and return the summed NLL and label-smoothing term in FP32."""
     matmul = Matmul(mode_for(current_mode(), (states, weight)), states.device)
     with as_written(states.device):
         if len(labels) != len(states):
@@ -144,7 +144,7 @@ def loss_terms(states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tens
 
 
 def logit_gradient_overflows(node: Any, grad_outputs: Sequence[Tensor | None]) -> bool:
-    """Return True if this autograd node is the fused loss, and its gradient of the logits would overflow."""
+    """Return True if this autograd node is the fused loss, and the gradient of its logits would overflow."""
     if getattr(node, "_forward_cls", None) is not _FusedLoss:
         return False
     saved = node.saved_tensors

@@ -40,11 +40,11 @@ def _hashed(values: Tensor, key: Tensor, threshold: int, scale: float) -> Tensor
 
 
 def dropout(values: Tensor, p: float, hashed: bool = True) -> Tensor:
-    """Apply dropout. With ``hashed``, a CPU hashes one random key into the mask, because torch's generator is slow."""
+    """Apply dropout. With ``hashed``, a CPU hashes one random key to make the mask, as torch's generator is slow."""
     device, scale = values.device, 1 / (1 - p)
     threshold = min(round(p * 2**16), 2**16 - 1) - 2**15  # an element is kept if its random int16 is at least this
     with as_written(device):
-        if is_accelerator(device):  # this operator masks and scales in one launch, and so does its gradient
+        if is_accelerator(device):  # despite its name, this operator just masks and scales, in one kernel launch
             return torch.ops.aten.native_dropout_backward(values, random_int16(values) >= threshold, scale)
         if not hashed:
             return _masked(values, random_int16(values), threshold, scale)
@@ -54,7 +54,7 @@ def dropout(values: Tensor, p: float, hashed: bool = True) -> Tensor:
 
 @cache
 def _draws_as_torch_does() -> bool:
-    """Return True if our kernel reproduces torch's masks. Some builds of torch use another library's generator."""
+    """Return True if our kernel reproduces torch's masks. It cannot if torch was built with another generator."""
     if len(torch.get_rng_state()) != twister.STATE_BYTES:
         return False
     ones, drawn = torch.ones(701, device="cpu"), []

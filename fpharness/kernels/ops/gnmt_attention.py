@@ -62,7 +62,8 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Return the contexts [B, T, H] and the attention weights [B, T, S], which are zero at ``padding`` [B, S].
 
-    The score is the scaled dot product. With ``additive`` = (v, gain, bias), it is gain v / |v| · tanh(q + k + bias).
+    The score is the scaled dot product. With ``additive`` = (v, gain, bias), it is normalized Bahdanau attention: gain
+    * (v / |v|) · tanh(q + k + bias).
     """
     mode = mode_for(current_mode(), (queries, keys, values, *additive))
     matmul = fp32_on_cpu_matmul(mode, queries.device)

@@ -1,7 +1,7 @@
 """The linear layer of our own models.
 
 In decoding, the matmuls are so small that choosing a back end would take longer than multiplying. So during a search,
-each layer is packed once for the CPU kernel, and then called directly.
+we pack each layer's weights once for the CPU kernel, and then call that kernel directly.
 """
 
 from collections.abc import Callable

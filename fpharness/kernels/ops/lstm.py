@@ -23,9 +23,9 @@ LEAN_FROM_WIDTH = 512
 
 
 def prefers_our_layer(mode: Mode, inputs: Tensor, *others: Tensor) -> bool:
-    """Return True if ``lstm_layer`` is faster than torch's LSTM, or is needed for the mode's rounding.
+    """Return True if ``lstm_layer`` is faster than torch's LSTM, or if only it can round as the mode requires.
 
-    On a CPU, torch's LSTM would run in FP32, so its gradients would not underflow as FP16 gradients do on a GPU.
+    On a CPU, torch's LSTM would run in FP32, so it would not show the FP16 underflow that a GPU has.
     """
     if mode.operands is not None or fusable(inputs, *others):
         return True
@@ -44,7 +44,7 @@ def lstm_outputs(inputs: Tensor, weights: Sequence[Tensor], padding: Tensor | No
             return torch.lstm(inputs, (zeros, zeros), list(weights), True, 1, 0.0, training, False, True)[0]
     with as_written(inputs.device):
         zeros = inputs.new_zeros(len(inputs), width)
-        # Trailing padding can affect the real outputs only through a quantizing mode's scales.
+        # Trailing padding needs masking only in a quantized mode, where it could change the quantization scales.
         padding = None if padding is None or mode.operands is None else padding.T[:, :, None]
         return lstm_layer(inputs.transpose(0, 1), (zeros, zeros), weights, padding, mode)[0].transpose(0, 1)
 

@@ -1,8 +1,8 @@
 """One direction of one LSTM layer, in any mode.
 
 The input matmul and the two weight gradients are each one matmul over the whole sequence. Only the recurrent matmul and
-its input gradient run step by step. A quantizing mode always orders the rows time first, because its scaling groups
-span rows, and so the order affects the result.
+its input gradient run step by step. A quantized mode always uses time-major order. Its scales are shared between rows,
+so another order would give another result.
 """
 
 from collections.abc import Sequence
@@ -115,7 +115,7 @@ def _reference(
     reverse: bool,
     mode: Mode,
 ) -> State:
-    """Run the layer in operations that autograd can differentiate, in FP32 except for a quantizing mode's matmuls."""
+    """Run the layer in differentiable torch operations. All are in FP32, except for a quantized mode's matmuls."""
 
     def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return upcast(linear(rows, weight, bias, mode)) if mode.operands else F.linear(rows, weight, bias)
@@ -141,7 +141,7 @@ def lstm_layer(
         raise RuntimeError("An LSTM needs a sequence of at least one step")
     if any(part.shape != (inputs.shape[1], width) for part in state) or {len(w) for w in weights} != {4 * width}:
         raise RuntimeError(f"An LSTM of width {width} cannot take a state of shape {tuple(state[0].shape)}")
-    if mode.operands is None:  # a quantizing mode starts from the original values, to avoid rounding twice
+    if mode.operands is None:  # a quantized mode starts from the original values, to avoid rounding twice
         inputs, state, weights = map_floats(matmul.result, (inputs, state, weights))
     w_input, w_hidden, *biases = weights
     bias = upcast(biases[0]) + biases[1] if biases else None

@@ -34,7 +34,7 @@ def _reference(
     padding: Tensor | None,
     form: Form,
 ) -> Tensor:
-    """Compute attention in elementary operations, because torch's fused attention has no second derivative."""
+    """Compute attention from basic operations, because torch's fused attention has no second derivative."""
     queries, keys, values = (_by_head(operand, form.heads) for operand in (queries, keys, values))
     scores = queries @ keys.mT * form.scale  # [B, heads, T, S]
     masked = torch.full(scores.shape[2:], form.causal, device=scores.device).triu(1)

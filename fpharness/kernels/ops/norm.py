@@ -1,4 +1,4 @@
-"""Layer normalization."""
+"""Layer normalization, with a fused kernel on the CPU."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -15,7 +15,7 @@ from fpharness.torch_compat import without_function_modes
 
 
 def _reference(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """Normalize in elementary operations. The second derivative of ``F.layer_norm`` fails on autograd's zero tensor."""
+    """Normalize with basic operations, since ``F.layer_norm``'s double backward fails on autograd's ZeroTensor."""
     centered = values - values.mean(-1, keepdim=True)
     return centered * (centered.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
 
@@ -38,9 +38,9 @@ class _LayerNorm(torch.autograd.Function):
 
 
 def layer_norm(values: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """Normalize over the last axis. The result has the weight's dtype, as with ``F.layer_norm`` in a scope."""
+    """Normalize over the last axis. The result has the weight's dtype, as in any wrapped model's LayerNorm."""
     if fusable(values, weight, bias):
-        with without_function_modes():  # cheaper than as_written, and autocast has nothing to change here
+        with without_function_modes():  # as_written would also turn off autocast, which is slower and not needed
             if values.shape[-1:] == weight.shape == bias.shape:
                 if torch.is_grad_enabled():
                     return _LayerNorm.apply(values.contiguous(), weight, bias, float(eps))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def add_positions(embedded: Tensor, steps: Tensor) -> Tensor:
-    """Add the encodings of ``steps`` to ``embedded`` [B, T, H]. The angles stay in FP32, since half is too coarse."""
+    """Add the encodings of ``steps`` to ``embedded`` [B, T, H]. The angles need FP32's precision in every mode."""
     size = embedded.shape[2]
     half = (size + 1) // 2
     angles = steps[:, None] * torch.exp(torch.arange(half, device=steps.device) * -math.log(10000) / max(1, half - 1))

@@ -36,7 +36,7 @@ def _chunks(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """The loss in plain torch. It saves only the logits, and computes their scaled gradient in FP32 before rounding."""
+    """The loss in plain torch. It saves only the logits, and computes their gradient in FP32 before casting it."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
@@ -84,7 +84,7 @@ class _FusedLoss(torch.autograd.Function):
 
 
 def r_drop_terms(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    """Return the two sums of ``plain_terms``, and the sum over pairs of rows of their symmetric KL divergence."""
+    """Return the summed NLL, the summed label-smoothing term, and the symmetric KL divergence of the two passes."""
     with as_written(logits.device):
         if len(logits) % 2 or labels.shape != logits.shape[:1]:
             raise ValueError(f"Expected two passes, but got {len(logits)} rows of logits and {len(labels)} labels")

@@ -21,12 +21,12 @@ _sigmoid_backward, _tanh_backward = torch.ops.aten.sigmoid_backward, torch.ops.a
 class Steps:
     """The settings and tensors that the forward and backward passes over a sequence share.
 
-    The tensors have the shape [T, B, ...]. ``batch_first`` gives their order in memory, but ``padding`` is time first.
+    All tensors have the shape [T, B, ...]. With ``batch_first``, all but ``padding`` are batch-major in memory.
     """
 
     matmul: Matmul
     sum_type: torch.dtype  # the dtype of a matmul's result
-    gates: Tensor  # after their sigmoid or tanh
+    gates: Tensor  # the gates' activations, after the sigmoid or tanh
     padding: Tensor | None
     batch_first: bool
     reverse: bool
@@ -80,7 +80,7 @@ def forward(steps: Steps, from_inputs: Tensor, hidden: Tensor, cell: Tensor, wei
 def backward(
     steps: Steps, d_outputs: Tensor, d_cell: Tensor, hidden: Tensor, cell: Tensor, weight: Operand
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradient of the gates, the hidden state that each step read, and the initial hidden state's gradient.
+    """Return the gates' gradient, the hidden state before each step, and the initial hidden state's gradient.
 
     ``hidden`` and ``cell`` are the initial state. ``d_cell`` is updated in place to the initial cell's gradient.
     """

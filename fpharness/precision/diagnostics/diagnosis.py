@@ -35,12 +35,12 @@ _MAX_FP32_LAYERS = 3  # if keeping the scale takes more FP32 layers than this, i
 @dataclass(frozen=True)
 class Diagnosis:
     cause: str  # scale_too_high, activation_range, diverges_in_fp32 or none
-    module: str | None  # the first to go non-finite
+    module: str | None  # the first module to produce an infinity or a NaN
     direction: str | None  # forward or backward
     loss_scale: float
     explanation: str
     safe_scale: float | None = None  # the largest of loss_scale / 2, / 4, and so on that does not overflow
-    layers: dict[str, str] = field(default_factory=dict)  # adding these to the plan was seen to cure the overflow
+    layers: dict[str, str] = field(default_factory=dict)  # with these layer modes, the batch ran without overflow
 
     def __str__(self) -> str:
         return self.explanation
@@ -77,9 +77,9 @@ def _finite(value: Any) -> bool:
 
 
 class _Tracer:
-    """Checks each module's outputs, and hooks each autograd node under the name of the module that created it.
+    """Checks each module's outputs, and the gradients of each autograd node that the module created.
 
-    Hooks on nodes, unlike backward hooks on modules, allow in-place operations and see weight gradients too.
+    We hook the nodes because backward hooks on modules forbid in-place operations, and do not see weight gradients.
     """
 
     def __init__(self) -> None:
@@ -127,7 +127,7 @@ def _trace(passes: Passes, closure: Callable[[], Tensor], scale: float) -> _Trac
     device = device_of(model)
     params = [param for param in model.parameters() if param.requires_grad]
     with ExitStack() as stack:
-        # Every evaluation draws the same dropout masks, and leaves the generator and the statistics as they were.
+        # Restore the random generator and the buffers afterward, so that every evaluation draws the same dropout masks.
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         for buffer in model.buffers():
             stack.callback(buffer.data.copy_, buffer.clone())
@@ -147,7 +147,7 @@ def _trace(passes: Passes, closure: Callable[[], Tensor], scale: float) -> _Trac
     return tracer.trace
 
 
-def _in_words(name: str) -> str:
+def _display_name(name: str) -> str:
     return f"module {name}" if name.isdigit() else name  # a Sequential numbers its modules
 
 
@@ -163,13 +163,14 @@ class _Trials:
             return _trace(passes, self._closure, scale)
 
     def out_of_range(self, trace: _Trace) -> list[str]:
-        spread = [name for name in trace.forward if name not in self.in_fp32.forward]  # FP32 has masks of -inf too
+        spread = [name for name in trace.forward if name not in self.in_fp32.forward]  # ignore masks of -inf
         return trace.overflowed or ([] if trace.finite else spread)
 
-    def cure(self, module: str, scale: float, most: float = math.inf) -> dict[str, str]:
-        """Return layers to keep in FP32 so that nothing overflows at ``scale``, or none if it takes over ``most``.
+    def find_fp32_layers(self, module: str, scale: float, most: float = math.inf) -> dict[str, str]:
+        """Return layers to keep in FP32 so that nothing overflows at ``scale``. Give up if it takes more than ``most``.
 
-        Start with ``module``. That is seldom enough, because the next matmul casts the same large values.
+        Start with ``module``, and add whichever overflows next. One layer is seldom enough, because the next matmul
+        casts the same large values.
         """
         plan, kept = self._passes.plan, list[str]()
         while module not in (LOSS, MODEL) and not plan.tf32:
@@ -188,7 +189,7 @@ class _Trials:
 
 
 def _how_to_keep(layers: dict[str, str]) -> str:
-    names = abridge([*map(_in_words, layers)])
+    names = abridge([*map(_display_name, layers)])
     return f"{names} in FP32, with layers={json.dumps(layers)} in Python, or {layer_flags(layers)}"
 
 
@@ -206,8 +207,8 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
         module = (in_fp32.forward or [LOSS])[0] if in_forward else in_fp32.first_backward
         direction = "forward" if in_forward else "backward"
         text = (
-            f"The run diverges in FP32 as well: {_in_words(module)} is the first to go non-finite, in the {direction} "
-            "pass. Precision is not the cause. Lower the learning rate, clip harder, or look at the batch."
+            f"The run diverges in FP32 as well: {_display_name(module)} is the first to go non-finite, in the "
+            f"{direction} pass. Precision is not the cause. Lower the learning rate, clip harder, or look at the batch."
         )
         return Diagnosis("diverges_in_fp32", module, direction, scale, text)
 
@@ -217,16 +218,16 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
             what = "logit gradient" if actual.logit_gradient else "gradient"
             text = (
                 f"The loss scale was too high: at {scale:,.10g} the {what} first overflows in "
-                f"{_in_words(actual.first_backward)}, and at {lower:,.10g} this batch is clean. "
+                f"{_display_name(actual.first_backward)}, and at {lower:,.10g} this batch is clean. "
                 "A dynamic scale recovers from this by itself."
             )
-            if layers := trials.cure(actual.first_backward, scale, _MAX_FP32_LAYERS):
+            if layers := trials.find_fp32_layers(actual.first_backward, scale, _MAX_FP32_LAYERS):
                 text += f" To keep the scale, keep {_how_to_keep(layers)}"
             return Diagnosis("scale_too_high", actual.first_backward, "backward", scale, text, lower, layers)
         lower /= 2
 
     if (out_of_range := trials.out_of_range(actual)) or not actual.loss_finite:
-        # Hidden overflows do not spread, so the first is not the cause of the rest. Prefer a layer with weights.
+        # If the model hides its overflows, the first did not cause the others. So blame a layer with weights if we can.
         with_weights = {name.rpartition(".")[0] for name, _ in passes.model.named_parameters(remove_duplicate=False)}
         layers_first = [name for name in out_of_range if actual.finite and name in with_weights]
         module, direction = (layers_first or out_of_range or [LOSS])[0], "forward"
@@ -236,12 +237,12 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
         module, direction, size = actual.first_backward, "backward", " at every scale"
     mode = plan.mode if module in (LOSS, MODEL) else plan.mode_of(module)
     text = (
-        f"A value leaves the range of {mode.compute.name}: {_in_words(module)} "
+        f"A value leaves the range of {mode.compute.name}: {_display_name(module)} "
         f"{'goes' if actual.finite else 'is the first to go'} non-finite, in the {direction} pass{size}. "
         + ("The model hides it, so no batch is skipped. " if actual.finite else "")
         + "No loss scale helps. "
         + ("Use bf16 or amp-bf16, which have FP32's range." if mode.scaled else "Use fp32.")
     )
-    if layers := trials.cure(module, min(scale, 1.0)) or trials.cure(module, _LOWEST_SCALE):
+    if layers := trials.find_fp32_layers(module, min(scale, 1.0)) or trials.find_fp32_layers(module, _LOWEST_SCALE):
         text += f" Or keep {_how_to_keep(layers)}"
     return Diagnosis("activation_range", module, direction, scale, text, layers=layers)

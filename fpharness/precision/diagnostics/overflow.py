@@ -29,11 +29,11 @@ from fpharness.numerics.tensors import device_of
 from fpharness.precision.notices import MODEL, notices, running_module, warn
 from fpharness.torch_compat import functorch_is_active, traced_only_inline
 
-FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # in updates. Each check stalls a GPU
-_HALF_MASK = 4e4  # a negative FP16 value of a larger magnitude is taken to be an attention mask
+FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # in updates; rarer on a GPU, as it syncs
+_HALF_MASK = 4e4  # an FP16 value below minus this is assumed to be an attention mask
 _GROWING_KINDS = ("linear", "matmul", "promoting matmul", "sum", "add in place")
 _GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
-_SATURATING, _SATURATED = ("tanh", "sigmoid", "erf"), 20  # beyond this input, each is constant in FP32
+_SATURATING, _SATURATED = ("tanh", "sigmoid", "erf"), 20  # above 20, these are constant even in FP32
 
 
 @contextmanager
@@ -71,14 +71,15 @@ class _Overflow(NamedTuple):
 class OverflowWatch(TorchFunctionMode):
     """Records the modules in which finite operands gave an infinite FP16 result.
 
-    It sits below our own function mode, so it sees the calls that really run. An infinite power is harmless if it only
-    feeds a function that would saturate anyway, as the cube in GPT-2's GELU does, so we follow how each one is used.
+    It runs below the ``TorchFunctionMode`` that applies the precision, so it sees each call after the casts. Some
+    overflows are harmless: the cube in GPT-2's GELU only feeds a tanh, which would saturate anyway. So when a power or
+    an elementwise product overflows, we track where its result goes.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._harmful = model, list[str]()
         self._overflows: dict[int, _Overflow] = {}  # by the id of the tensor
-        self._followed: set[int] = set()  # the ids of those that a later operator has used
+        self._followed: set[int] = set()  # the ids of the overflowed tensors that a later operator has used
 
     @property
     def modules(self) -> list[str]:
@@ -120,7 +121,7 @@ class OverflowWatch(TorchFunctionMode):
                 self._harmful.append(overflow.module)
 
     @staticmethod
-    def _overflowed(result: Tensor, args: Sequence[Any], product: bool) -> bool:
+    def _overflowed(result: Tensor, args: Sequence[Any], is_matmul: bool) -> bool:
         low, high = _range(result)
         if -math.inf < low and high < math.inf:
             return False
@@ -129,7 +130,7 @@ class OverflowWatch(TorchFunctionMode):
         ranges = [_range(tensor) for tensor in operands]
         if not (operands or numbers) or not all(map(math.isfinite, [*numbers, *(e for ends in ranges for e in ends)])):
             return False  # an operand was infinite already
-        if high == math.inf or product:
+        if high == math.inf or is_matmul:
             return True
         masked = (  # adding an attention mask may give -inf on purpose
             lowest < (-_HALF_MASK if t.element_size() < 4 else MASK)
@@ -139,7 +140,7 @@ class OverflowWatch(TorchFunctionMode):
 
 
 class HiddenOverflows:
-    """Watches the first updates and some later ones, and warns once for each module whose overflow caused no skip."""
+    """Watches the first updates and some later ones. Warns once for each module that overflows without a skip."""
 
     def __init__(self, model: nn.Module, enabled: bool) -> None:
         self._model, self._enabled = model, enabled

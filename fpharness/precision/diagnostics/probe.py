@@ -57,7 +57,7 @@ class _ExponentCounter:
     def add(self, gradient: Tensor | None) -> None:
         if gradient is None or not stored(gradient).numel():
             return
-        # Count in parts, because counting makes FP32 copies, and those of a whole embedding would set peak memory.
+        # Count in chunks, because an FP32 copy of a whole embedding's gradient would raise the peak memory.
         for part in stored(gradient.detach()).flatten().split(2**20 if gradient.is_cpu else 2**24):
             values = part.float().abs()
             self._counts.append(torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=256))
@@ -97,13 +97,13 @@ class Probe:
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
-        """Hold this open during both the forward and the backward pass."""
+        """Record weight and output gradients. Keep this context open during both the forward and the backward pass."""
         with self.watching_weights(model), self.watching_outputs(model):
             yield
 
     @contextmanager
     def watching_weights(self, model: nn.Module) -> Iterator[None]:
-        """Hold this open during the backward pass. A copy of the model that is made meanwhile gets no hooks."""
+        """Record the weights' gradients. Keep this context open during the backward pass."""
         with ExitStack() as stack:
             if any(hook.needs_scale for hook in hooks_on(model.parameters())):
                 stack.enter_context(self._underflow.installed())
@@ -116,7 +116,7 @@ class Probe:
 
     @contextmanager
     def watching_outputs(self, model: nn.Module) -> Iterator[None]:
-        """Hold this open during the forward pass. It may be entered just inside the model's own ``forward``."""
+        """Record the outputs' dtypes and gradients. Open this around the forward pass, or just inside ``forward``."""
         with ExitStack() as stack:
             stack.enter_context(context_with(statistics=self._rounding[""]))
             for name, module in _layers_of(model):

@@ -9,8 +9,8 @@ from torch import Tensor
 from fpharness.run.files.evidence import Batch
 from fpharness.run.fingerprints import fingerprint
 
-_MOST_HASHES = 8  # the most that are kept for one attempt
-_DIGITS = 16  # the number of hexadecimal digits that are kept of each hash
+_MOST_HASHES = 8  # per attempt
+_DIGITS = 16  # each hash is truncated to this many hexadecimal digits
 
 
 def _is_sampled(attempt: int) -> bool:
@@ -31,14 +31,14 @@ def _generator_state() -> str:
 
 
 class BatchSamples:
-    """Hashes only the first input of a pass. A later one, such as a recurrent state, may depend on the precision."""
+    """Hashes the first input tensor of sampled passes. Others, such as an RNN state, may vary with the precision."""
 
     def __init__(self) -> None:
         self.batches: dict[int, Batch] = {}
         self._hashes: list[str] = []
         self._size: int | None = None
-        self._first: int | None = 1  # the first attempt of the sample that is being taken
-        self._left = 1  # the number of that sample's attempts that are still to come
+        self._first: int | None = 1  # the attempt at which the current sample began, or None between samples
+        self._left = 1  # the attempts that remain in the current sample
 
     def note_pass(self, inputs: Any) -> None:
         if self._first is None or inputs is None or len(self._hashes) >= _MOST_HASHES:
@@ -54,7 +54,7 @@ class BatchSamples:
         self._hashes += [fingerprint(version)[:_DIGITS] for version in versions]
 
     def after_attempt(self, attempts: int, models: int) -> None:
-        """Close or open a sample. It spans one attempt of each model, since one may feed its outputs to another."""
+        """Finish or start a sample. A sample spans one attempt of each model, since one may feed another its inputs."""
         self._left -= 1
         if self._first is not None and not self._left:
             if self._hashes:

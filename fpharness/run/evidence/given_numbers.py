@@ -1,6 +1,6 @@
 """The numbers that a script was given in its command and its environment, such as a dropout rate.
 
-Other words are left out, since a name or a path differs between runs without changing the experiment.
+We ignore other values, because a name or a path can differ between runs of the same experiment.
 """
 
 import os

@@ -25,7 +25,7 @@ def _perturb(values: Tensor, original: Tensor, size: float, generator: torch.Gen
 
 
 def perturbed_score(score: Callable[[], float], weights: Collection[Tensor]) -> Literal["rises", "falls", "unmoved"]:
-    """Return how ``score`` reacts in all draws of the noise. The weights are restored exactly."""
+    """Return whether ``score`` consistently rises or falls under the noise. The weights are restored exactly."""
     before, generator = score(), torch.Generator().manual_seed(0)
     originals = [(values := local(weight.data), values.clone()) for weight in weights]
     fell = False

@@ -1,4 +1,4 @@
-"""Deciding when each fact about a script's run is gathered, and collecting them all into its evidence."""
+"""Collecting a script's ``evidence.json`` as it trains: the facts that show whether its run can support a verdict."""
 
 import re
 import sys
@@ -36,7 +36,7 @@ from fpharness.torch_compat import without_function_modes
 
 _MOST_OPTIMIZERS = 8
 _MOST_RECOUNTS = 10
-_NOT_SETTINGS = ("params", "param_names", "moments", "foreach", "fused", "capturable")  # an arm chooses the moments
+_NOT_SETTINGS = ("params", "param_names", "moments", "foreach", "fused", "capturable")  # arms may differ in moments
 # Modes without master weights need our Adam. With these settings it takes the same steps as torch's, so swapping one
 # for the other does not count as changing the experiment.
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, Adam)
@@ -57,11 +57,12 @@ def _settings_of(optimizer: Optimizer) -> dict[str, str]:
 
 
 class EvidenceRecorder:
-    """FLOPs are counted in the first update, and then after 1, 7, 70, 700 updates and so on, and after a switch.
+    """Gathers each fact at the right moment of training, and decides in which updates to count FLOPs.
 
-    A count begins when the update before it ends. Those numbers are rarely the length of a run, so a count rarely stays
-    open over the code that follows training. The wrapper also looks for hidden overflows in those updates, which works
-    because a compiled model runs eagerly during a count.
+    FLOPs are counted in the first update, after 1, 7, 70, 700 updates and so on, and after a switch of modes. Counting
+    starts as soon as the previous update ends. Runs rarely end at those numbers, so the counter is rarely left on for
+    the code that follows training. A compiled model runs eagerly while we count, so the wrapper also uses those updates
+    to look for hidden overflows.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -133,7 +134,7 @@ class EvidenceRecorder:
                 self._count.counter.install()
 
     def after_attempt(self, applied: bool, models: int, update: int) -> None:
-        """``update`` is the number of updates of the model that has made the most. It decides the plan's phase."""
+        """Finish or start a FLOP count. ``update`` is the highest number of updates that any model has made."""
         if not self._attempts:
             self._training_began = time.time()
             self._files.collect(before_training=True)
@@ -143,7 +144,7 @@ class EvidenceRecorder:
             self._attempts_to_count -= 1
             if not self._attempts_to_count:
                 self._finish_count()
-        else:  # count again if the passes stop reaching us, as they do after unwrap()
+        else:  # count again if we stop or start seeing forward passes, as after unwrap()
             recount = self._passes_expected not in (None, seen) and self._recounts < _MOST_RECOUNTS
             self._passes_expected, self._recounts = seen, self._recounts + recount
         self._attempts, self._updates = self._attempts + 1, self._updates + applied
@@ -160,7 +161,7 @@ class EvidenceRecorder:
         if not (count and (flops := count.finish(self._plan, self.wrappers, self._count_began))):
             return
         self._counts[self._updates] = flops
-        # A wrapper has already named the layers that fall back from a quantized format to BF16.
+        # The wrapper has already warned about the layers that fall back from a quantized format to BF16.
         explained = formats_of(self._plan) | {mode.compute.name for mode in self._plan.modes if mode.operands}
         missed = {each.weight: each.format for each in flops if each.weight and each.format not in explained}
         if names := [name for name in missed if name not in self._named]:
@@ -180,16 +181,15 @@ class EvidenceRecorder:
         if not self._updates:
             return
         try:
-            # If an adapter has been merged, none of the weights in use was itself trained.
+            # After an adapter is merged, the model has none of the trained tensors, so we perturb all of its weights.
             used = validated.parameters_now()
             weights = self._weights.trained_among(used) or used
             self._perturbed = {"perturbed_score": perturbed_score(lambda: sum(validated.score_again()[0]), weights)}
-        except Exception as error:  # the script's own function failed, which must not fail a finished run
+        except Exception as error:  # an error in the script's loss function must not fail a finished run
             message = masked(f"{type(error).__name__}: {error}", sys.argv)
             self._perturbed = {"perturbed_score": "unknown", "perturbation_error": message}
 
     def close(self) -> None:
-        """Drop a count of FLOPs that is still open."""
         if self._count:
             self._count.finish(self._plan, (), 0)
             self._count = None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fpharness.numerics.tensors import is_sharded, local
+from fpharness.optim.rules import params_of
 from fpharness.run.files.evidence import Weights
 from fpharness.torch_compat import version_of, without_function_modes
 
@@ -23,7 +24,7 @@ _MOST_OUTSIDE = 0.2  # the share of a sample that may lie outside its ranges
 
 
 class _Trail:
-    """The ranges of one optimizer's sampled weights. Each tensor is on the device, with a row per sampled parameter."""
+    """The lowest and highest values that one optimizer's sampled weights have had. Tensors are [parameter, value]."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         usable = [param for param in params if param.dim() > 1] or params
@@ -77,7 +78,7 @@ class _Trail:
         return (beyond & (sample != 0)).float().mean(1)
 
     def sample_of_copy(self, tensors: Collection[Tensor]) -> Tensor:
-        """Sample a copy of the model. Each row comes from its closest tensor of the same shape, or is inf if none."""
+        """Sample a copy of the model. Each row comes from the closest tensor of its shape, or is inf without one."""
         rows = []
         for param, row, last in zip(self.params, self._rows, self.last, strict=True):
             found = [self._take(tensor, row).float() for tensor in tensors if tensor.shape == param.shape]
@@ -101,8 +102,7 @@ class WeightHistory:
 
     def add(self, optimizer: Optimizer) -> None:
         """Follow the weights of an optimizer that is about to take its first step."""
-        held = (param for group in optimizer.param_groups for param in group["params"])
-        params = [p for p in held if p.requires_grad and p.is_floating_point() and local(p).numel()]
+        params = [p for p in params_of(optimizer) if p.requires_grad and p.is_floating_point() and local(p).numel()]
         if (new := [param for param in params if param not in self._trained]) and len(self._trails) < _MOST_OPTIMIZERS:
             with without_function_modes():
                 self._trails.append(_Trail(new))
@@ -112,8 +112,8 @@ class WeightHistory:
     def before_step(self, update: int) -> None:
         """Check the weights if the script has written to them since the last step, for example by loading a checkpoint.
 
-        The write after the first step is not checked. A script that constrains its weights may move them far that one
-        time.
+        A write after the first step is not checked, because a script that clamps its weights may move them far that
+        once.
         """
         with without_function_modes():
             for trail in self._trails if update > 1 else ():

@@ -33,7 +33,7 @@ class Event:
     attempt: int = 0
     update: int = 0
     elapsed: float = 0.0
-    model: int = 0  # a script's models are numbered by first attempt, and each counts its own attempts
+    model: int = 0  # a script's models are numbered in the order that they start to train. Each has its own counts
 
     def to_json(self) -> str:
         values = {"event": type(self).__name__.lower(), **dict.fromkeys(self.__dataclass_fields__), **vars(self)}
@@ -74,7 +74,7 @@ class Step(Event):
     tokens: int  # 0 in a script
     seconds: float
     epoch: float | None
-    weight_norm: float | None  # only in every train.log_every-th update
+    weight_norm: float | None  # measured only every train.log_every updates
     loss_norms: dict[str, Number]
 
 
@@ -101,7 +101,7 @@ class Scale(Event):
 
 @dataclass(frozen=True)
 class Switch(Event):
-    """This was the last update before the plan's switch. The next one runs in these modes."""
+    """The precision changes after this update. The next update runs in these modes."""
 
     precision: str
     layer_modes: dict[str, str]
@@ -109,14 +109,14 @@ class Switch(Event):
 
 @dataclass(frozen=True)
 class Gradients(Event):
-    """The result of a probe: how each layer's gradients sit in the range of their format."""
+    """A probe's histograms, which show how close each layer's gradients are to underflow and overflow."""
 
     loss_scale: Number
     layers: dict[str, LayerGradients]
     flushed: bool = False  # a whole FP16 tensor underflowed to zero
 
     def named_layers(self) -> dict[str, LayerGradients]:
-        """Return the layers, under names that differ from those of the run's other models."""
+        """Return the layers by name. The names get a prefix if this is not the run's first model."""
         return {f"model {self.model + 1}: {name}" if self.model else name: layer for name, layer in self.layers.items()}
 
 
@@ -172,7 +172,7 @@ def _parse(line: bytes) -> Event:
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[Event, int]]:
-    """Yield each event with the offset of its end. Stop at a partial line, which a kill or a full disk can leave."""
+    """Yield each event with its end offset. Stop at a partial line, as left by a killed process or a full disk."""
     if not path.exists():
         return
     offset = 0

@@ -12,7 +12,7 @@ class Coverage(JsonRecord):
     """How much of the arithmetic ran in the run's format, as a mean over its updates."""
 
     share: float  # the fraction of all matmul and convolution FLOPs
-    weight_share: float  # the same among weight matmuls, except those that the plan keeps in high precision
+    weight_share: float  # the fraction of weight matmul FLOPs, ignoring layers that the plan keeps in high precision
     formats: dict[str, float]  # the share of all FLOPs that ran in each format
     missed: dict[str, str]  # the actual format of each weight that did not follow the plan, costliest first
 
@@ -41,9 +41,9 @@ class Weights(JsonRecord):
 
     initial: list[Number]
     last: list[Number]  # after the last update
-    scored: list[Number]  # as the last validation used them
+    scored: list[Number]  # during the last validation
     scored_are_last: bool  # False if the script scored an average, or loaded a checkpoint
-    replaced_at: int | None  # the update at which they had values that cannot have come from this run
+    replaced_at: int | None  # the first update at which they had values that this run cannot have produced
     overwritten: bool = False  # whether the script had changed the trained weights itself, as by loading a checkpoint
 
 
@@ -56,11 +56,11 @@ class ScriptEvidence(JsonRecord):
     architecture: str  # a hash of the printed models and of their parameters' shapes
     optimizers: list[dict[str, str]]  # the settings of each optimizer, before its first step
     arguments: dict[str, str]  # the numbers in its command, by option
-    environment: dict[str, str]  # the variables that hold a number, and that its code names
+    environment: dict[str, str]  # the numeric environment variables that its source code mentions
     batches: dict[int, Batch]  # by attempt
     weights: Weights
     perturbed_score: Literal["rises", "falls", "unmoved", "unknown"]  # how the score reacts to noise in the weights
-    perturbation_error: str | None = None  # the error that made it unknown
+    perturbation_error: str | None = None  # why perturbed_score is "unknown"
 
 
 class Evidence(JsonRecord):

@@ -16,7 +16,7 @@ class ExampleLosses(JsonRecord):
 
     tokens: list[int | float]  # the number of tokens that each loss is summed over
     own_precision: list[Number]
-    in_fp32: list[Number] | None  # the same weights run in FP32, or None if a script scored an unwrapped model
+    in_fp32: list[Number] | None  # the losses with the model run in FP32. None if a script scored an unwrapped model
     examples: str | None = None  # a fingerprint of a script's batches
     by_batch: bool = False  # a script gave one loss for each batch, and not for each example
 

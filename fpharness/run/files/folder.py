@@ -35,6 +35,17 @@ def is_inside(path: Path, folder: Path) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
+def check_entry(path: Path, folder: Path) -> None:
+    """Refuse a link that leads out of ``folder``, or a special file, since the folder may come from someone else."""
+    if path.is_symlink() and not is_inside(path, folder):
+        raise InputError(
+            f"{path} is a link that leads out of {folder}, and fpharness follows no such link. "
+            "Remove it or, if you trust it, put a copy in its place: `cp -RL` does that for a whole folder."
+        )
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is a device, a pipe or a socket, and fpharness reads only files. Remove it.")
+
+
 def places_of(path: Path) -> Iterator[tuple[Path, str]]:
     """Yield (parent, name) for ``path`` and each ancestor. If ``path`` is a symlink, do so for its target too."""
     for spelling in (Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))):
@@ -70,7 +81,7 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / ".lock"
         if os.path.lexists(path) and (path.is_symlink() or not path.is_file() or path.stat().st_nlink > 1):
-            remove(path)  # we did not make it, and locking could truncate the file that it links to
+            remove(path)  # this is not our lock file, and locking it could truncate the file that it links to
         lock = FileLock(path, timeout=0).acquire()
     except Timeout:
         raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another --out.") from None
@@ -185,7 +196,7 @@ class RunFolder:
         remove(self._unfinished_mark)
 
     def _entries(self) -> Iterator[Path]:
-        """Yield every path that we may read or write. A folder comes first, so it is checked before it is listed."""
+        """Yield every path that we may read or write. A folder precedes its contents, so that it is checked first."""
         yield from self._own_paths
         checkpoints = (*self.checkpoints_path.glob("attempt-*"), self.checkpoints_path / "failure")
         for folder in (*checkpoints, self.pretrained_path, self.tensorboard_path, self.path / example_losses.FOLDER):
@@ -193,28 +204,19 @@ class RunFolder:
             yield from folder.glob("*")
 
     def check_entries(self, *more: Path) -> None:
-        """Refuse links that lead outside, and special files, since the folder may come from someone else.
-
-        Only the names that we use are checked.
-        """
+        """Check the paths that fpharness uses, and ``more``. The user may keep anything else in the folder."""
         for path in chain(self._entries(), more):
-            if path.is_symlink() and not is_inside(path, self.path):
-                raise InputError(
-                    f"{path} is a link that leads out of {self.path}, and fpharness follows no such link. "
-                    "If you trust it, put a copy in its place: `cp -RL` does that for a whole folder."
-                )
-            if path.is_fifo() or path.is_socket() or path.is_char_device() or path.is_block_device():
-                raise InputError(f"{path} is a device, a pipe or a socket, and not a file of a run. Remove it.")
+            check_entry(path, self.path)
 
     def info(self) -> RunInfo:
         return RunInfo.read(self.info_path)
 
     def summary(self) -> Summary | None:
-        """Return None if the run has not ended."""
+        """Return the run's summary, or None if it has not ended."""
         return Summary.read(self.summary_path) if self.summary_path.exists() else None
 
     def evidence(self) -> Evidence | None:
-        """Return None if the run has not ended, or if a release that kept no evidence wrote it."""
+        """Return the run's evidence, or None if it has not ended or is from a release that recorded none."""
         return Evidence.read(self.evidence_path) if self.evidence_path.exists() else None
 
     def write_info(self, origin: RunOrigin, recipe: str) -> None:
@@ -246,7 +248,7 @@ class RunFolder:
         return read_events(self.events_path)
 
     def text_path(self, split: str, kind: str) -> Path:
-        """``split`` is ``val`` or ``test``, and ``kind`` is ``src``, ``ref`` or ``hyp``."""
+        """Return the path of a held-out text. ``split`` is val or test, and ``kind`` is src, ref or hyp."""
         return self.path / f"{split}.{kind}"
 
     def read_text(self, split: str, kind: str) -> list[str]:

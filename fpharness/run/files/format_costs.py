@@ -1,6 +1,6 @@
-"""``format-costs.json``: what it costs to score the baseline's weights in each other arm's precision.
+"""``format-costs.json``: how much the baseline's loss rises when its weights are run in each other arm's precision.
 
-It is measured early in the run and at its end, so it shows whether the model is still becoming more sensitive.
+This is measured early in the run and at its end, to show whether the model is still becoming more sensitive.
 """
 
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ EARLY = 0.25  # the first measurement is at about this fraction of the run
 class FormatCost(JsonRecord):
     update: int
     rise: Number  # the loss in the arm's precision minus that in the baseline's, per token
-    stderr: Number  # its standard error. It grows with how far the format moves each example's loss, up or down
+    stderr: Number  # the standard error of rise
     examples: int
 
     @classmethod
     def between(cls, own: Sequence[float], other: Sequence[float], tokens: float, update: int) -> Self:
-        """Compare each example's summed loss in the baseline's precision with that in the other."""
+        """Compare each example's summed loss in the baseline's precision (``own``) with that in the ``other``."""
         changes = np.subtract(other, own) / tokens
         return cls(update=update, rise=changes.sum(), stderr=float(np.linalg.norm(changes)), examples=len(changes))
 

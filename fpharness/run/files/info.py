@@ -33,10 +33,10 @@ class ScriptSettings(JsonRecord):
     precision: str
     layers: dict[str, str]  # the mode for each pattern of layer names
     scaler: dict[str, Any]  # arguments for LossScaler, which replace the script's own
-    nudge: float | None = None
+    nudge: float | None = None  # the relative size of the noise that a control arm adds to its initial weights
     target: str | None = None
     moments: str | None = None  # the format of Adam's moments, which replaces the script's own
-    args: list[str] | None = None  # the words that its arm adds to the command, with any secret masked
+    args: list[str] | None = None  # the arguments that its arm adds to the command, with any secret masked
     swept: str | None = None  # KEY=VALUE, if a sweep has put a value into the command
     switch_at: int | float | None = None
     switch_to: str | None = None

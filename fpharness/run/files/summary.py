@@ -33,7 +33,7 @@ class BestValidation(JsonRecord):
 
 
 class GradientShares(JsonRecord):
-    """The fractions of weight gradients that were zero or subnormal in one probe, and the least headroom of a layer."""
+    """The fractions of weight gradients that were zero or subnormal in one probe, and the lowest headroom."""
 
     zero: float
     subnormal: float

@@ -62,7 +62,7 @@ class BatchPlan:
         return pairs, rng.permutation(len(self))
 
     def at(self, position: int) -> np.ndarray:
-        """Return the indices of the pairs in the batch at ``position``, which counts from 0 through all epochs."""
+        """Return the indices of the pairs in one batch. ``position`` counts batches from 0, across all epochs."""
         pairs, order = self._epoch(position // len(self))
         index = order[position % len(self)]
         return pairs[self._bounds[index] : self._bounds[index + 1]].copy()
@@ -74,7 +74,7 @@ class BatchPlan:
         return self.pairs[self._bounds[index] : self._bounds[index + 1]]
 
     def most_padded_tokens(self) -> int:
-        """Return the padded size of the largest batch's longer side."""
+        """Return the number of tokens, padding included, on the longer side of the largest batch."""
         return len(pairs := self.largest()) * int(self.store.lengths[pairs].max())
 
 
@@ -87,7 +87,7 @@ def _bounds_by_tokens(sizes: np.ndarray, most: int) -> np.ndarray:
 
 
 def _systematic_sample(weights: np.ndarray, count: int, offset: float) -> np.ndarray:
-    """Draw ``count`` indices by systematic sampling, so that each appears within one of its expected count."""
+    """Draw ``count`` indices by systematic sampling. Each is drawn its expected number of times, give or take one."""
     running = np.cumsum(weights, dtype=np.float64)
     return running[:-1].searchsorted((np.arange(count) + offset) * (running[-1] / count), side="right")
 
@@ -95,8 +95,8 @@ def _systematic_sample(weights: np.ndarray, count: int, offset: float) -> np.nda
 class WeightedPlan(BatchPlan):
     """A batch plan that samples pairs by ``weights``, which has one entry for each pair in the store.
 
-    The lengths in an epoch are fixed, so that all epochs have the same number of batches. Each epoch draws new pairs of
-    those lengths, so a corpus with a small weight is still seen in full over time.
+    Every epoch has the same number of pairs of each length, and so the same number of batches. Each epoch draws new
+    pairs of those lengths, so even a corpus with a small weight is eventually seen in full.
     """
 
     def __init__(

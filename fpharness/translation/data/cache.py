@@ -25,7 +25,7 @@ def find_cached(kind: str, key: str) -> Path | None:
 
 
 def cached(kind: str, key: str, build: Callable[[Path], object], observer: Observer) -> Path:
-    """Return the entry's path. If need be, first call ``build``, which writes a file or a flat folder at a path."""
+    """Return the entry's path. If it is missing, first call ``build(path)``, which writes a file or a flat folder."""
     path = cache_folder(kind) / key
     record = path.with_name(f"{key}.sha256")
     with FileLock(cache_folder("locks") / key):

@@ -19,7 +19,8 @@ from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.split import Split
 from fpharness.translation.data.text import clean
 
-# Runs of these releases resume with the old readers. Later runs use kept_pairs.py, so this list does not grow.
+# A run from one of these releases resumes with that release's readers. Later runs save their pairs (see kept_pairs.py),
+# so this list will not grow.
 EARLIER_RELEASES = (2, 1)
 _PROGRESS_EVERY = 50_000
 
@@ -63,8 +64,6 @@ def _without_harms(split: Split, settings: DataSettings) -> Split:
 
 
 class _Reader:
-    """Reads the files that a recipe names."""
-
     def __init__(self, settings: DataSettings, observer: Observer, release: int | None) -> None:
         self.locator = Locator(settings, observer)
         self._settings = settings
@@ -153,8 +152,8 @@ def load_corpus(
 ) -> Corpus:
     """Read and check every split. The small ones come first, so that a mistake in them shows at once.
 
-    ``release`` is one of ``EARLIER_RELEASES``, to read (or misread) the files as that release did. The splits that
-    ``kept`` has an entry for are loaded from it, and their files are not read.
+    To read the files exactly as one of the ``EARLIER_RELEASES`` did, pass it as ``release``. ``kept`` maps a split's
+    name to its saved pairs in the cache, which are then loaded in place of its files.
     """
     sources = _Reader(settings, observer, release)
 

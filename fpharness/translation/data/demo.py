@@ -16,7 +16,7 @@ def _table(text: str) -> list[list[str]]:
     return [entry.split() for entry in text.split(",")]
 
 
-# English singular and plural, gender, German singular and plural
+# Each noun has its English singular and plural, its gender, and its German singular and plural.
 _ANIMATE = _table("""
     dog dogs m Hund Hunde, cat cats f Katze Katzen, child children n Kind Kinder, teacher teachers m Lehrer Lehrer,
     woman women f Frau Frauen, man men m Mann Männer, horse horses n Pferd Pferde, bird birds m Vogel Vögel,
@@ -27,7 +27,7 @@ _THINGS = _table("""
     table tables m Tisch Tische, lamp lamps f Lampe Lampen, key keys m Schlüssel Schlüssel, door doors f Tür Türen,
     picture pictures n Bild Bilder, hat hats m Hut Hüte""")
 _ADJECTIVES = _table("small klein, big groß, young jung, beautiful schön, red rot, new neu, green grün, good gut")
-# English plain, third person and participle; then the same in German
+# Each verb has its infinitive, third person and participle, first in English and then in German.
 _VERBS = _table("""
     see sees seen sehen sieht gesehen, find finds found finden findet gefunden, buy buys bought kaufen kauft gekauft,
     carry carries carried tragen trägt getragen, paint paints painted malen malt gemalt,
@@ -66,7 +66,7 @@ def _noun_phrase(rng: random.Random, nouns: list[list[str]], accusative: bool) -
 
 
 def _clause(rng: random.Random, order: str) -> tuple[str, str]:
-    """Return a clause in both languages. ``order`` places the German subject, verb, object and infinitive (SVOI)."""
+    """Return a clause in both languages. ``order`` is the German word order: Subject, Verb, Object, Infinitive."""
     subject, german_subject, many = _noun_phrase(rng, _ANIMATE, accusative=False)
     thing, german_thing, _ = _noun_phrase(rng, _ANIMATE + _THINGS, accusative=True)
     plain, third, participle, infinitive, german_third, german_participle = _pick(rng, _VERBS)

@@ -22,7 +22,7 @@ def _hash_file_of(path: Path) -> Path:
 
 
 def _recorded(path: Path) -> str | None:
-    """Return the hash that was recorded at the first download of a file that the recipe does not pin."""
+    """Return the hash that we recorded when we first downloaded a file, if the recipe gives none for it."""
     text = _hash_file_of(path).read_text("latin-1").strip() if _hash_file_of(path).is_file() else ""
     return text if re.fullmatch("[0-9a-f]{64}", text) else None
 
@@ -52,7 +52,7 @@ class Locator:
         return f"{found}{MEMBER}{member}" if member else str(found)
 
     def _in_folders(self, name: str, by_basename: bool = True) -> Path | None:
-        """Look for the file in the data folders. With ``by_basename``, also look without the folders in its name."""
+        """Look for the file in the data folders. With ``by_basename``, also try the last part of its name alone."""
         names = (name, PurePosixPath(name).name) if by_basename else (name,)
         return next((folder / each for folder in self._folders for each in names if (folder / each).is_file()), None)
 
@@ -81,13 +81,13 @@ class Locator:
         return path
 
     def _download(self, download: Download, path: Path, cached_hash: str | None) -> str:
-        """Download a file that is missing from the cache, or has an unexpected hash there. Return its hash."""
+        """Download a file that is missing from the cache or has the wrong hash there, and return its hash."""
         recorded = None if download.sha256 else _recorded(path)
         if cached_hash:
             self._observer.note(f"{path} may be damaged, so it is being downloaded again.")
         with atomically(path) as draft:
             found = self._fetch(download, draft)
-            # A download that matches the cached file shows that only the recorded hash was damaged.
+            # If the download matches the cached file, only the recorded hash was damaged.
             if recorded and found not in (recorded, cached_hash):
                 raise RunError(
                     f"{download.url} has changed: its first download had the SHA-256 {recorded}, and this one has "

@@ -87,10 +87,10 @@ def locate_config(name: str, revision: str | None) -> tuple[Path, str | None]:
 
 
 def locate_model(name: str, revision: str | None, observer: Observer, weights: Sequence[str] = WEIGHTS) -> Path:
-    """Return a folder with the configs, the tokenizer, and the first kind of ``weights`` that the model has.
+    """Return a folder with the configs, the tokenizer, and the files of the first ``weights`` pattern that matches.
 
-    We download the files ourselves. Given a model's name, transformers would ask the Hub to convert weights that are
-    not safetensors. Given a folder, it makes no request.
+    We download the files ourselves, because if transformers is given a model's name, it asks the Hub to convert any
+    weights that are not safetensors. Given a folder, it makes no request.
     """
     folder, commit = locate_config(name, revision)
     if commit is None:

@@ -1,15 +1,15 @@
-"""Keep the pairs that a run began with, so that continuing the run does not depend on the readers.
+"""Save the pairs that a run began with, so that resuming it does not depend on the current readers.
 
-A new run saves each split's cleaned pairs in the cache. An entry is keyed by two hashes: that of the pairs, and that of
-the *inputs*, which are the files' bytes and the settings for reading them. A resume hashes the inputs again, and loads
-the entry without parsing anything. Moved files have the same hash. Edited files have another, so they are parsed, and
-refused unless they still give the same pairs.
+A new run saves each split's cleaned pairs in the cache. The entry's key combines two hashes: one of the pairs, and one
+of the *inputs*, which are the files' bytes and the settings for reading them. A resume hashes the inputs again, and
+loads the entry without parsing anything. Moving a file does not change its hash. Editing it does, so the file is parsed
+again, and is refused unless it still gives the same pairs.
 
-The entries are not in the run folder, because people share run folders, and because many runs train on one corpus.
-So a run has no copy on another machine or after the cache is deleted, and none of a corpus that came through a pipe.
-Its files are then parsed and checked as edited files are.
+The entries are not in the run folder, because people share run folders, and because many runs train on one corpus. So
+the entry is missing on another machine, after the cache is deleted, and for a corpus that came through a pipe. The
+files are then parsed and checked, as if they had been edited.
 
-Stored runs rely on the inputs' hash and on the layout of an entry (see ``Split.save``), so neither may change.
+Stored runs rely on the hash of the inputs and on the layout of an entry (see ``Split.save``), so neither may change.
 """
 
 import hashlib
@@ -61,6 +61,6 @@ def keep_pairs(corpus: Corpus, inputs: Mapping[str, str]) -> None:
 
 
 def find_kept_pairs(pair_hashes: Mapping[str, str], inputs: Mapping[str, str]) -> dict[str, Path]:
-    """Return the undamaged entry of each split that these inputs have once turned into pairs with these hashes."""
+    """Return the cache entry of each split, if one exists for both of its hashes and is undamaged."""
     keys = {name: _key(pair_hashes[name], inputs[name]) for name in inputs if name in pair_hashes}
     return {name: entry for name, key in keys.items() if (entry := find_cached(_FOLDER, key))}

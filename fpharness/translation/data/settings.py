@@ -38,7 +38,7 @@ class Download(Settings):
 
 
 class DataSettings(Settings):
-    """A resume may change the keys that find and read the files, because the resulting pairs are checked by hash."""
+    """The ``[data]`` section. A resume may change how the files are found and read, if it gets the same pairs."""
 
     synthetic: Free[bool] = False
     train: Free[Files] = ()
@@ -50,14 +50,14 @@ class DataSettings(Settings):
     test: Free[Files] = ()
     test_src: Free[Files] = ()
     test_tgt: Free[Files] = ()
-    train_weights: Fixed[Unpairs[Weights]] = ()  # weights and tags: one per corpus of the split, or none
+    train_weights: Fixed[Unpairs[Weights]] = ()  # like the tags below, either empty or one entry per corpus
     train_tags: Fixed[Tags] = ()
     val_tags: Fixed[Tags] = ()
     test_tags: Fixed[Tags] = ()
     dir: Inert[str | None] = None
     downloads: Inert[tuple[Download, ...]] = ()
     encoding: Free[str | None] = None
-    format: Free[Literal["tsv", "csv", "jsonl", "text"] | None] = None  # "text" applies to sides, the others to tables
+    format: Free[Literal["tsv", "csv", "jsonl", "text"] | None] = None  # "text" is for files with one language
     header: Free[bool | None] = None
     quoting: Free[bool | None] = None
     columns: Free[Annotated[tuple[Count | str, Count | str], BeforeValidator(_comma_separated)] | None] = None

@@ -22,7 +22,7 @@ from fpharness.storage import cache_folder, write_json
 from fpharness.translation.data.settings import SPLITS
 from fpharness.translation.data.text import BLOCK_BYTES
 
-LINES_SHOWN = 20  # line numbers kept for each reason and file
+LINES_SHOWN = 20  # for each file and each reason to drop a pair, we keep this many line numbers
 _LINES_IN_A_MESSAGE = 5
 _PAIRS_AT_ONCE = 5000
 
@@ -144,7 +144,7 @@ class Split:
         ]
 
     def describe_corpora(self, name: str) -> Iterator[str]:
-        """Yield a sentence on each file's weight and tag, if the split has either."""
+        """Yield a sentence for each file that gives its weight and tag, if the split has either."""
         for index, (file, size) in enumerate(zip(self.files, self.sizes, strict=True)):
             facts = [f"weight {weight:g}" for weight in self.weights[index : index + 1]]
             facts += [f"tag {tag}" if tag else "no tag" for tag in self.tags[index : index + 1]]

@@ -42,7 +42,8 @@ def decode(stream: BufferedIOBase, encoding: str | None) -> Iterator[str]:
         if b"\n" in head or len(head) >= BLOCK_BYTES:
             break
     codec = _codec(head, encoding)
-    # Unmarked UTF-16 is often valid UTF-8 too, and would be misread in silence. Its line breaks come out beside NULs.
+    # UTF-16 without a byte-order mark often decodes as UTF-8 with no error. Detect it by the NULs next to its line
+    # breaks.
     start = head.decode(codec, "ignore")
     breaks = re.findall(r"\0?[\r\n]\0?", start) if "\0" in start else None
     if breaks is not None and sum("\0" in each for each in breaks) >= min(2, len(breaks)):

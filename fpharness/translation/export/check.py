@@ -40,7 +40,7 @@ class Agreement(JsonRecord):
 
 
 class Check:
-    """Computes our own translations and losses up front, so that our model can be freed before the export is loaded."""
+    """Compares an export with our model. It runs our model first, so that it can be freed before the export loads."""
 
     def __init__(self, run: RunFolder, engine: Engine, recipe: Recipe, observer: Observer) -> None:
         sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))
@@ -52,7 +52,7 @@ class Check:
             raise RunError(f"{run.path} has no held-out text to check an export on. Copy the run folder again.")
         self._sources, self._references = map(list, zip(*pairs, strict=True))
         self._scoring, self._observer = ScoreSettings(tokenize=recipe.score.tokenize), observer
-        engine.enforced_tags = []  # the two runtimes can be compared even on a test set that was given no tags
+        engine.enforced_tags = []  # a test set without tags is still good enough to compare two runtimes
         self._ours, self._ids = engine.translate(self._sources), encode_pairs(engine, pairs, SILENT)
         self._losses, self._tokens = pair_losses(engine, pairs, SILENT)
 

@@ -1,6 +1,7 @@
-"""Runs an export in its own runtime, to get its translations, and its loss on the same tokens that we score.
+"""Runs an export in its own runtime, to get its translations and its loss on held-out pairs.
 
-The folder may come from anyone, so no code in it is ever executed. We render the README's code again from the run.
+The folder may come from anyone, so no code in it is ever executed, not even its README's. We generate that code again
+from the run.
 """
 
 import json

@@ -11,7 +11,7 @@ from pathlib import Path
 with suppress(ImportError):
     import_module("fpharness")
 
-# Step aside for the module of the same name that this one hides, if there is one.
+# Import any other sitecustomize module that this one has shadowed.
 sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
 _this = sys.modules.pop(__name__)
 try:

@@ -1,8 +1,8 @@
 """Find stretches of a corpus where the sources and targets have drifted out of alignment.
 
-A sentence and its translation have similar lengths, and if one is a question, so is the other. We test windows of pairs
-on each of these two features, which is an array [pair, side]. A window has drifted if the targets a few lines away
-match its sources far better than its own targets do. Single wrong pairs are not detected.
+A sentence and its translation have similar lengths, and if one is a question, so is the other. So we use two features,
+the length and the final question mark, each stored as an array [pair, side]. A window of pairs has drifted if its
+sources match the targets a few lines away far better than their own. Single wrong pairs are not detected.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,16 +12,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 _MIN_PAIRS, _LENGTH_WINDOW, _QUESTION_WINDOW = 20, 50, 500  # pairs
 _MAX_SHIFT = 20  # lines
-_MIN_SPREAD = 0.15  # interquartile range of log lengths. Below it, as in a sorted corpus, a correlation is noise
-_ALIGNED, _UNRELATED, _MARGIN = 0.6, 0.3, 0.35  # correlations; that of 50 unrelated pairs is 0 ± 0.14
-_UNRELATED_WINDOWS = 4  # in a row
+_MIN_SPREAD = 0.15  # the interquartile range of log lengths. If they vary less, as when sorted, correlations are noise
+_ALIGNED, _UNRELATED, _MARGIN = 0.6, 0.3, 0.35  # thresholds on the correlation, which is 0 ± 0.14 for 50 random pairs
+_UNRELATED_WINDOWS = 4  # this many uncorrelated windows in a row count as drift, even if no shift explains them
 _MIN_LOG_LENGTH = np.log(20)  # the lengths of shorter texts, as in a glossary, correlate too weakly
-_MIN_MISMATCHES = 8  # pairs in which only one side is a question
+_MIN_MISMATCHES = 8  # a window needs this many pairs in which only one side is a question
 _BLOCK = 2**14  # pairs
 
-# Takes a window's sources [pair], its targets [shift, pair] and the row of the unshifted targets. Returns the row that
-# matches the sources, or None if no row does.
-Judge = Callable[[np.ndarray, np.ndarray, int], int | None]
+# A matcher takes a window's sources [pair], its targets at every shift [shift, pair], and the index of the unshifted
+# row. It returns the index of the row that matches the sources, or None if no row does.
+Matcher = Callable[[np.ndarray, np.ndarray, int], int | None]
 
 
 def _standardized(values: np.ndarray) -> np.ndarray:
@@ -61,15 +61,15 @@ def _onset(feature: np.ndarray, start: int, end: int, shift: int) -> int:
 
 
 def _correlations(feature: np.ndarray, starts: np.ndarray, size: int) -> Iterator[float]:
-    """Yield the correlation of the two sides in each window. This is fast, and clears most windows without a judge."""
+    """Yield the correlation of the two sides in each window. This cheap test rules out drift in most windows."""
     for some in np.array_split(starts, 1 + len(starts) * size // _BLOCK):
         windows = some[:, None] + np.arange(size)
         source, target = (_standardized(np.log1p(feature[windows, side], dtype=np.float64)) for side in (0, 1))
         yield from (source * target).mean(-1)
 
 
-def _mark(found: np.ndarray, feature: np.ndarray, window: int, judge: Judge, enough: float = np.inf) -> None:
-    """Set ``found`` for the windows that have drifted. A window whose correlation reaches ``enough`` is not judged."""
+def _mark(found: np.ndarray, feature: np.ndarray, window: int, matcher: Matcher, enough: float = np.inf) -> None:
+    """Set ``found`` for the windows that have drifted. Skip any window whose correlation reaches ``enough``."""
     size, unrelated = min(window, max(_MIN_PAIRS, len(feature) // 2)), 0
     reach = min(_MAX_SHIFT, size // 4)
     starts = [*range(0, len(feature) - size, size), len(feature) - size]
@@ -79,7 +79,7 @@ def _mark(found: np.ndarray, feature: np.ndarray, window: int, judge: Judge, eno
             continue
         before, end = max(0, start - size), start + size
         targets = sliding_window_view(_logs(feature, start - reach, end + reach, 1), size)
-        best, continues = judge(_logs(feature, start, end, 0), targets, reach), found[before:start].any()
+        best, continues = matcher(_logs(feature, start, end, 0), targets, reach), found[before:start].any()
         unrelated = unrelated + 1 if best is None else 0
         if best is None and (continues or unrelated >= _UNRELATED_WINDOWS):
             found[max(0, end - unrelated * size) : end] = True

@@ -16,11 +16,11 @@ class Harm(NamedTuple):
     title: str
     predicate: str  # completes the sentence "5 of the 100 train pairs ..."
     remedy: str = ""  # a better remedy than dropping the pairs, if there is one
-    serious: float = 0.01  # from this share of a split, the finding is a warning
-    chance: float = 0  # up to this share, it occurs in clean text too and is not reported
+    serious: float = 0.01  # if it affects at least this share of a split, the user gets a warning
+    chance: float = 0  # clean text has up to this share too, so that much is not reported
 
 
-# Each key is the name in a report and in the recipe key data.drop_NAME. Each pair has one flag bit for each harm.
+# The keys appear in the report, and in the recipe keys data.drop_NAME. A pair's *marks* have one bit for each harm.
 HARMS = {
     "duplicates": Harm("Duplicates", "are duplicates of earlier ones"),
     "copies": Harm("Copies of the source", "have a copy of the source for a target"),
@@ -50,7 +50,7 @@ _PATTERNS = {
 }
 _CLUES = [(clue, BITS[name], re.compile(pattern)) for name, (clues, pattern) in _PATTERNS.items() for clue in clues]
 _RATIO, _GAP = 3, 20  # an extreme ratio: one side is 3 times as long as the other, and 20 characters longer
-_MAX_TYPICAL_RATIO = 4  # about that of English to Chinese
+_MAX_TYPICAL_RATIO = 4  # English has about 4 times as many characters as Chinese
 _QUESTION_MARKS = [ord(mark) for mark in "?？؟"]
 _BLOCK = 2**14
 
@@ -75,7 +75,7 @@ def _mark_ratios(lengths: np.ndarray, marks: np.ndarray) -> None:
 
 
 def _marks_in(block: str, lines: list[str]) -> bytearray:
-    """Return the marks of the harms that can be seen in a single pair."""
+    """Return each pair's marks, for the harms that can be detected without looking at other pairs."""
     flags = bytearray(len(lines))
     for index in compress(count(), map(eq, *sides_of(block.casefold()))):
         if any(map(str.isalpha, lines[index].partition("\t")[0])):
@@ -88,7 +88,7 @@ def _marks_in(block: str, lines: list[str]) -> bytearray:
 
 
 def marks_of(split: Split) -> np.ndarray:
-    """Return a byte for each pair, with the ``BITS`` of its harms set."""
+    """Return one byte for each pair, in which ``BITS[name]`` is set if the pair has that harm."""
     flags, keys, questions, sizes = bytearray(), array("q"), bytearray(), bytearray()
     for block in split.blocks():
         lines = block.split("\n")[:-1]

@@ -59,7 +59,7 @@ def with_missing_characters(tokenizer: PretrainedTokenizer, train: Split, observ
 
 
 def _is_extension(extended: PretrainedTokenizer, original: PretrainedTokenizer, characters: Iterable[str]) -> bool:
-    """Return True if the new tokenizer knows the characters, and each old token's id matches its embedding's row."""
+    """Return True if the new tokenizer knows the characters, and every old token still maps to its own embedding."""
     first, count = first_new_id(original), len(extended) - len(original)
     moved = {token: i if i < first else i + count for token, i in original.backend.get_vocab().items()}
     unread = _missing_in_pairs(extended, [(character, character) for character in characters])

@@ -1,4 +1,4 @@
-"""Build the report on a corpus that ``check`` prints, and that ``train`` takes its warnings from."""
+"""Build the report on a corpus. ``check`` prints it, and ``train`` prints its warnings."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class Sample(JsonRecord):
 
 class Finding(JsonRecord):
     count: int
-    lines: Lines  # the first few lines that have it
+    lines: Lines  # the first few affected lines
     serious: bool
     message: str
 
@@ -69,7 +69,7 @@ class CorpusReport(JsonRecord):
 
 
 def _samples(split: Split, lowercase: bool) -> Iterator[Sample]:
-    """Yield evenly spaced pairs. The first would show a header read as data, and the last would show drift."""
+    """Yield evenly spaced pairs. The first reveals a header that was read as data, and the last reveals drift."""
     pairs, passed = iter(split), 0
     for index in np.unique(np.linspace(0, len(split) - 1, _SAMPLES, dtype=int)).tolist():
         source, target = (side.lower() if lowercase else side for side in next(islice(pairs, index - passed, None)))
@@ -97,7 +97,7 @@ def _findings(name: str, split: Split) -> Iterator[tuple[str, Finding]]:
 
 
 def report_of(corpus: Corpus, lowercase: bool = False) -> CorpusReport:
-    """Return the report. With ``lowercase``, the samples are lowercased, as the tokenizer would see them."""
+    """Build the report. ``lowercase`` lowercases the sample pairs, as the tokenizer would."""
 
     def of(name: str, split: Split, **more: int) -> SplitReport:
         counted_in_training = name == "val" and corpus.held_out.any()

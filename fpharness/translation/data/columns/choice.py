@@ -15,7 +15,7 @@ _SHOWN = 12  # the most columns that a message lists
 
 
 class SeveralChoicesError(InputError):
-    """The file holds pairs, but the user must say which."""
+    """The file holds pairs, but it can be read in several ways, and the user must choose one."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ class Columns:
     def choose(self) -> list[int]:
         """Return the indices of the source and the target, or raise an error if the choice is unclear.
 
-        If the sample has fewer than two text columns, take the only two columns. The caller then checks the later rows.
+        If the sample shows fewer than two columns of text, fall back on two that are named, or on the only two that are
+        not empty. The caller then checks that later rows hold sentences.
         """
         texts = [i for i, column in enumerate(self.contents) if column.kind is None]
         if len(texts) < 2:
@@ -128,13 +129,13 @@ class Columns:
         return column.terse and 4 * column.distinct <= min(len(column.cells), most)
 
     def _without_keys(self, texts: list[int]) -> list[int]:
-        """Drop columns of short keys, such as ``Genesis 1:3`` or user names, if two sentence columns remain."""
+        """Drop the columns of short ids, such as ``Genesis 1:3`` or user names, if two columns of sentences remain."""
 
         def keys(pattern: str) -> set[int]:
             short = (i for i in texts if self.contents[i].terse and not self._is_side(i))
             return {i for i in short if all(re.fullmatch(pattern, cell) for cell in self.contents[i].cells)}
 
-        words = keys(r"[!-~]+")  # single words count as keys only in one column; two could be a glossary
+        words = keys(r"[!-~]+")  # one column of single words holds ids, but two could be a glossary
         rest = [i for i in texts if i not in keys(r".*\d.*") | (words if len(words) == 1 else set())]
         return rest if len(rest) == 2 and not any(self.contents[i].terse for i in rest) else texts
 
@@ -149,6 +150,6 @@ class Columns:
         )
 
     def doubts(self, pair: Sequence[int]) -> list[int]:
-        """Return the chosen columns that do not hold sentences. One pair that is repeated throughout is accepted."""
+        """Return the chosen columns that do not hold sentences. A table of one repeated pair is accepted."""
         kinds = [self.contents[i].kind for i in pair]
         return [] if kinds == [CONSTANT] * 2 else [i for i, kind in zip(pair, kinds, strict=True) if kind]

@@ -10,7 +10,7 @@ from fpharness.translation.data.columns.labels import label_of
 from fpharness.translation.data.text import clean
 
 NOTHING, CODES, CONSTANT = "nothing", "languages", "a constant"
-NESTED = "[...]"  # stands in for a cell that holds a list or an object
+NESTED = "[...]"  # the placeholder for a cell that holds a list or an object
 _ENDINGS = {*".!?…。？！؟।۔።"}
 _MISSING = {"", "-", "_", "\\N", "NA", "N/A", "n/a", "NaN", "nan", "None", "null", "NULL"}
 _NUMBER = r"[^\w\s]*\d(?:[^\w\s]|\d|[eET](?=[-+\d]))*Z?|[Tt]rue|[Ff]alse|TRUE|FALSE"
@@ -23,7 +23,7 @@ _KINDS = {
     "lists or objects": re.compile(r"""\{\s*['"].*\}|\[\s*(?:['"{\[].*|[-\d., ]*)\]"""),
     "attributions": re.compile(r"CC[- ](?:BY|0)\b.*"),
 }
-_MAJORITY = 0.8  # the share of a column's cells that must be non-text for the column to be
+_MAJORITY = 0.8  # a column is not text if at least this share of its cells are not
 _FEW_ROWS = 5  # with fewer rows, repeated values may be chance
 
 
@@ -49,8 +49,8 @@ class Contents:
     def of(cls, sample: Sequence[str], many_columns: bool) -> "Contents":
         """Classify a sample of cells.
 
-        ``many_columns`` says that the table has more than two. One of them is then probably not text, so the tests for
-        ids, language codes and missing values are less strict.
+        Set ``many_columns`` if the table has more than two columns. One of them is then probably not text, so we more
+        readily take cells for ids, language codes or missing values.
         """
         cells = [cell for cell in map(clean, sample) if cell not in _MISSING or (cell and not many_columns)]
         if not cells:
@@ -77,8 +77,8 @@ class Contents:
 
     @property
     def terse(self) -> bool:
-        """True if the cells are words or names, and not sentences."""
-        scores = [cell.count(" ") + 3 * (cell[-1] in ".!?。？！") for cell in self.cells]  # an end mark is 3 spaces
+        """True if the cells look like single words or names, judging by their spaces and final punctuation."""
+        scores = [cell.count(" ") + 3 * (cell[-1] in ".!?。？！") for cell in self.cells]  # a full stop counts as 3
         return self.size < 30 and fmean(scores or [0]) < 2
 
     @property

@@ -1,10 +1,10 @@
 """Tell a table's header from its first row of data.
 
-A header is found by its names (languages, or source and target), or because it differs in kind from the rows below. A
-glossary is the hard case: its first pair can be "English, Englisch", so its header needs more evidence.
+A row is a header if it names languages, or a source and a target, or if it holds another kind of value than the rows
+below. A glossary is the hard case: its first pair can be "English, Englisch", so its header needs more evidence.
 
-The rows above a header are a title, and are skipped. A crawled language menu looks just like a header, so a row of
-names counts as one only if the rows above it are not pairs. If they could be either, the user must say which.
+Any rows above a header are a title, and are skipped. But a crawled page's language menu looks just like a header, so a
+row of names counts as one only if the rows above it are not sentence pairs. If that is unclear, the user must decide.
 """
 
 import re
@@ -17,7 +17,7 @@ from fpharness.translation.data.text import clean
 
 _TITLE_ROWS = 8
 _BODY_ROWS = 100
-_MIN_WEIGHT, _MIN_WEIGHT_IN_GLOSSARY = 2, 4  # the least sum of two labels' weights that makes a header
+_MIN_WEIGHT, _MIN_WEIGHT_IN_GLOSSARY = 2, 4  # in a header, two labels' weights add up to at least this
 _NAME_WEIGHT = 3  # the weight of a language's name. "en", "source" and "target" weigh more
 
 Rows = Sequence[Sequence[str]]
@@ -42,7 +42,7 @@ def _holds_names(row: Sequence[str], below: Rows, strict: bool) -> bool:
     glossary = all(body[i].terse for i in labels) and any(body[i].cells for i in labels)
 
     def weight(i: int, label: Label) -> int:
-        """Treat ``it`` and the like as a language code, unless the column below holds other short words."""
+        """Count a word like ``it`` as a language code, unless the column below holds other words that are as short."""
         small = sum(len(cell) <= 3 and cell.isascii() for cell in body[i].cells) * 5 > len(body[i].cells)
         return label.weight + (glossary and label.everyday and label.weight == 1 and not small)
 
@@ -62,7 +62,7 @@ def _stands_out(cell: str, column: Contents) -> bool:
 
 
 def _unlike_the_rest(row: Sequence[str], below: Rows) -> bool:
-    """Return True if the row differs in kind from those below, as a header with unknown names does."""
+    """Return True if the row holds other kinds of values than those below. This finds headers with unknown names."""
     cells, body = [*map(clean, row)], contents_of(below)
     if len(cells) != len(body) or any(cell.count(" ") > 3 or cell.endswith((".", "!", "?")) for cell in cells):
         return False
@@ -75,7 +75,7 @@ def _unlike_the_rest(row: Sequence[str], below: Rows) -> bool:
 
 
 def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int | None:
-    """Return the index of the row that names the languages, the roles or ``columns``. It may yet be a pair."""
+    """Return the index of the row that names the languages, the roles or ``columns``. It could still be data."""
     wanted = {clean(column).casefold() for column in columns or () if isinstance(column, str)}
     first_pair = None
     for index, row in enumerate(rows[:_TITLE_ROWS]):
@@ -91,7 +91,7 @@ def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int 
 
 
 def _shares_metadata(cells: Sequence[str], body: Sequence[Contents]) -> bool:
-    """Return True if the row has an id, a score or a constant like those below it, apart from the digits."""
+    """Return True if the row has an id, a score or a constant that matches one below it, when digits are ignored."""
     return any(
         column.kind and re.sub(r"\d+", "0", cell) in {re.sub(r"\d+", "0", other) for other in column.cells}
         for cell, column in zip(cells, body, strict=False)
@@ -99,7 +99,7 @@ def _shares_metadata(cells: Sequence[str], body: Sequence[Contents]) -> bool:
 
 
 def _could_be_pair(sides: Sequence[str]) -> bool:
-    """Return False for a lone cell, a comment, and a key with its value, such as "Author:" or "Exported" and a date."""
+    """Return False for a single cell, a comment, or a key and its value, such as "Exported" and a date."""
     if len(sides) < 2:
         return False
     first, second = ((side.startswith("#"), side.endswith(":"), kind_of(side) == "numbers") for side in sides[:2])
@@ -123,7 +123,7 @@ def _is_header(rows: Rows, at: int, prose: Container[int]) -> bool | None:
     if not found:
         return True
     weight = max((label.weight for label in map(label_of, names) if label), default=0)
-    like_pairs |= weight == _NAME_WEIGHT and all(body[i].terse for i in texts)  # the rows above fit a glossary
+    like_pairs |= weight == _NAME_WEIGHT and all(body[i].terse for i in texts)  # the table could be a glossary
     set_apart = not any(above[-1])  # a blank row usually follows a title
     return None if like_pairs == set_apart else set_apart
 
@@ -133,7 +133,7 @@ def find_header(
 ) -> int | None:
     """Return the index of the header among a table's first rows, or None. ``forced`` is ``data.header``.
 
-    ``prose`` has the indices of the rows that may be one phrase, which was split at its own commas.
+    ``prose`` has the indices of rows that may be ordinary text with commas, such as the title "My corpus, version 2".
     """
     if forced is False:
         return None

@@ -17,10 +17,10 @@ _FILLER = re.compile(
 _ID = re.compile(r"(?i:(.*[\s_.-]|doc|line|seg|sent)?(id|idx|index|key|no|nr|num|number|g?uu?id|#)\.?)|.*[a-z]I[dD]")
 _TEXT = re.compile(r"(?i)(.*\.)?(text|sentence|segment|content|caption|utterance|message|string|translation|value)s?")
 _TAG = re.compile(r"[a-z]{2,3}(-([a-z]{2}|[a-z]{4}|\d{3})){0,2}")
-# Country codes used for languages.
+# People often write these country codes in place of the language's code.
 _COUNTRIES = {"cn": "zh", "cz": "cs", "gr": "el", "jp": "ja", "ua": "uk", "vn": "vi"}
-# Nearly any three letters are the code of some language, so a code counts for more if the language is a common one,
-# and for less if it is also an everyday word.
+# Nearly any three letters are the code of some language. So a code gets a higher weight if its language is common, and
+# a lower one if the code is also an everyday word.
 _COMMON = """
     ar bg bn ca cmn cs da de el en es et fa fi fr he hi hr hu id it ja ko lt lv nb nl no pl pt ro ru sk sl sr sv sw ta
     th tr uk ur vi zh
@@ -35,7 +35,7 @@ _EVERYDAY = """
 class Label(NamedTuple):
     role: str | None  # "source" or "target"
     language: str | None  # the shortest code, without script or region
-    variety: str  # what else distinguishes it from a similar label, as in en-GB or text2
+    variety: str  # the part that tells similar labels apart, as in en-GB or text2
     weight: int  # the confidence that this is a label and not a glossary entry, from 0 to 4
     everyday: bool = False  # whether it is also a common word, like "it"
 
@@ -49,7 +49,7 @@ def _names(kind: str, language: str) -> Any:
 
 
 def _code_of(kind: str, name: str) -> str | None:
-    """Look up a CLDR name, in English and then in any language. langcodes.find would also match a longer phrase."""
+    """Look up a CLDR name, in English and then in any language. Unlike langcodes.find, match only the whole name."""
     found = (_names(kind, language).get(name.casefold().replace("’", "'")) for language in ("en", "und"))
     return next((codes[0].decode() for codes in found if codes), None)
 
@@ -126,7 +126,7 @@ def names_text(name: str) -> bool:
 
 
 def find_named(names: list[str], wanted: str) -> list[int]:
-    """Return the indices of ``wanted`` in ``names``: an exact match or, failing that, those of its language or role."""
+    """Return the index of ``wanted`` in ``names``. Failing that, return all those with the same language or role."""
     if exact := [i for i, name in enumerate(names) if clean(name).casefold() == clean(wanted).casefold()]:
         return exact[:1]
     if (goal := label_of(wanted)) is None or not (goal.language or goal.role):

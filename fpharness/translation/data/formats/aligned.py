@@ -18,8 +18,9 @@ def plain_side(lines: Iterator[str]) -> Side:
 def _check_ids(names: Sequence[str], left: Sentence, right: Sentence, documents: dict[str, str]) -> None:
     """Raise an error unless two sentences are the same segment of the same document.
 
-    The two files may name their documents differently, so ``documents`` collects the target's name for each source
-    document. A target document that has a source document's name, in another place, means that the order differs.
+    The two files may use different names for their documents, so a different name alone is no error. But if the
+    target's document has a name that already appeared in the source file, the files are in different orders.
+    ``documents`` collects the source's names for that test.
     """
     documents[left.document] = right.document
     if left.id != right.id or right.document in documents:

@@ -27,7 +27,7 @@ _NOT_TEXT = {
 
 
 class _AnonymousStream(io.RawIOBase):
-    """Wraps a stream to hide its name, which xopen would trust over its bytes, and to raise OSError for any damage."""
+    """Hides a stream's file name, so that xopen detects compression from the bytes. Any error becomes an OSError."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -109,7 +109,7 @@ def _members(stream: Any, name: str, stack: ExitStack) -> Iterator[tuple[str, Ca
 
 
 def members_of(name: str) -> list[str] | None:
-    """Return the names of the files in the archive ``name``, or None if ``name`` is not a whole archive."""
+    """Return the names of the files in an archive, or None if ``name`` is an ordinary file or names one member."""
     path, member = split_member(name)
     if member or not Path(path).is_file():  # a pipe can be read only once
         return None
@@ -123,7 +123,7 @@ def members_of(name: str) -> list[str] | None:
 
 
 def choose_member(name: str) -> str:
-    """Return the name of an archive's only member, or ``name`` itself if it is not a whole archive."""
+    """If ``name`` is an archive, return the name of its only member. Otherwise, return ``name``."""
     members = members_of(name)
     if members is None:
         return name
@@ -135,7 +135,7 @@ def choose_member(name: str) -> str:
 
 @contextmanager
 def open_bytes(name: str) -> Iterator[io.BufferedReader]:
-    """Open a file or a named archive member. A workbook is opened whole, because its member names a sheet."""
+    """Open a file or a named archive member. For ``book.xlsx::Sheet2``, open the whole workbook."""
     path, member = split_member(name)
     with explaining_read_errors(name), ExitStack() as stack:
         stream = _decompressed(Path(path).open("rb"), stack)  # noqa: SIM115

@@ -1,6 +1,6 @@
-"""The readers of release 1, which chose columns by name or position and took tags and TSV quotes as text.
+"""The readers of release 1. They chose columns by name or position, and left XML tags and TSV quotes in the text.
 
-They misread many files. They are kept only so that a run that began on such pairs can resume, and must not change.
+They misread many files, but must not change: a run from that release can resume only if it gets the same pairs again.
 """
 
 import re

@@ -1,8 +1,8 @@
 """Find the sentences in nested JSON or Parquet records.
 
-The sentences may be fields of the records, or lie in lists inside them, at any depth. Each such place is a *level*. We
-sample every level as if it were a table, and choose the one whose columns look most like sentences. If several do, the
-user gets an error that lists them.
+The sentences may be fields of the records, or be inside lists at any depth. We call each such place a *level*. We
+sample every level as if it were a table, and choose the one whose columns look most like sentences. If several are
+equally good, the user gets an error that lists them.
 """
 
 import shlex
@@ -180,9 +180,10 @@ def _level_named(levels: list[Level], wanted: Sequence[int | str], within: str) 
 def unnest(
     file: OpenFile, found: Records, choose: Callable[[Level, list[Level]], Level]
 ) -> tuple[OpenFile, str, Iterator[Keyed]]:
-    """Return the file, a description, and the records of the level that ``data.columns`` names or ``choose`` picks.
+    """Descend to the level that ``data.columns`` names, or else to the one that ``choose`` picks.
 
-    In the returned file's settings, ``data.columns`` no longer includes the path to that level.
+    Return the file, a description for the user, and that level's records. In the returned file's settings, the names in
+    ``data.columns`` are relative to that level.
     """
     head = list(islice(found.records, SAMPLE_ROWS))
     records: Iterator[Keyed] = chain(head, found.records)

@@ -14,7 +14,7 @@ from fpharness.translation.data.formats.rows import Reading
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.text import preview, read_lines
 
-_TABBED_LINE = re.compile(r"(?![<{\[#]|msg|WEBVTT)[^\r\n\t]*\t[^\r\n]*\S")  # the lookahead is how other formats begin
+_TABBED_LINE = re.compile(r"(?![<{\[#]|msg|WEBVTT)[^\r\n\t]*\t[^\r\n]*\S")  # the lookahead rules out other formats
 
 
 @dataclass
@@ -24,7 +24,7 @@ class OpenFile:
     stack: ExitStack  # closes whatever a parser opens, when the file has been read
     reading: Reading
     kind: str  # the file's suffix. For a table, data.format overrides it
-    is_target: bool = False  # for a side, which of the two it is
+    is_target: bool = False  # for a file with one language, whether that is the target language
 
     @property
     def settings(self) -> DataSettings:

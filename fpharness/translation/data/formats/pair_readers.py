@@ -23,8 +23,8 @@ _GIVE_AS_SIDES = "If each language has its own file, use --train-src and --train
 
 
 def read_table_file(name: str, reading: Reading, tabs_only: bool = False) -> Generator[Row, None, None]:
-    """Yield a file's pairs. With ``tabs_only``, commas and other separators do not make it a table."""
-    if reading.settings.format == "text":  # that value applies only to sides
+    """Yield a file's pairs. With ``tabs_only``, only a tab is accepted as the separator."""
+    if reading.settings.format == "text":  # this format is only for files with one language
         reading = reading.changed(format=None)
     with open_bytes(name) as stream, ExitStack() as stack:
         file = OpenFile(name, stream, stack, reading, reading.settings.format or suffix_of(name))

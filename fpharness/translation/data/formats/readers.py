@@ -46,7 +46,7 @@ def read_sides(source: str, target: str, reading: Reading) -> Iterator[Row]:
 
 
 def read_aligned(source: str, target: str, encoding: str | None, note: Note = SILENT.note) -> Iterator[Row]:
-    """Call ``read_sides`` with default settings, for files that no recipe describes."""
+    """Call ``read_sides`` with default settings, for files that do not come from a recipe."""
     return read_sides(source, target, Reading(DataSettings(encoding=encoding), note))
 
 
@@ -69,7 +69,7 @@ def _read_archive(path: str, members: list[str], reading: Reading) -> Iterator[R
     def is_table(member: str) -> bool:
         suffix = suffix_of(member)
         if len(members) == 1 or (suffix in ("tsv", "csv", "jsonl", *_NOT_PLAIN_TEXT) and member not in one_sided):
-            return True  # even if it is broken, so that reading it reports the real problem
+            return True  # without a trial read, so that a broken file gets its own error message
         trial, tabs_only = reading.for_trial().changed(columns=None), suffix != "csv" and member in one_sided
         return holds_pairs(read_table_file(path + MEMBER + member, trial, tabs_only))
 
@@ -103,7 +103,7 @@ def _aligned_sets(members: Sequence[str]) -> list[Sides]:
 
 
 def _choose_sides(path: str, members: Sequence[str], columns: Sequence[int | str] | None) -> Sides:
-    """Return the source member and the target member. An archive has no order, so names or ``columns`` must decide."""
+    """Return the source member and the target member, chosen by their names or by ``columns``."""
     sets = _aligned_sets(members) or ([dict(zip(members, members, strict=True))] if len(members) == 2 else [])
     wanted = [str(column) for column in columns or ("source", "target")]
     matches = []

@@ -15,7 +15,8 @@ HEAD_ROWS = 200  # this many rows decide a table's separator and header
 Note = Callable[[str], None]
 Span = tuple[int, int]  # the start and end of a subtitle cue, in milliseconds
 Cells = tuple[int, list[str]]  # a line number and that row's cells
-Keyed = tuple[int, Mapping[Any, Any] | None]  # a line number and its record, or None if blank. A list has int keys
+# A line number and its record, which is None for a blank line. A JSON list becomes a record with the keys 0, 1, 2, ...
+Keyed = tuple[int, Mapping[Any, Any] | None]
 
 
 class Sentence(NamedTuple):
@@ -72,7 +73,8 @@ class Reading:
     settings: DataSettings
     note: Note
     directions: Directions = field(default_factory=Directions)
-    # For runs of release 2, which had no nested pairs or gettext and read JSON, CSV or subtitle sides as plain lines.
+    # Read as release 2 did, to resume its runs. It had no nested pairs or gettext, and it read a file with one language
+    # as plain lines, even if that was JSON, CSV or subtitles.
     as_second_release: bool = False
 
     def changed(self, **settings: Any) -> "Reading":

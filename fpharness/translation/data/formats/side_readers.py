@@ -18,7 +18,7 @@ from fpharness.translation.data.formats.parsers.workbook import Workbook
 from fpharness.translation.data.formats.rows import Cells, Reading, Sentence
 from fpharness.translation.data.formats.side_tables import by_id, sentences_of_cells, sentences_of_keys, side_separator
 
-_UNSUPPORTED = {  # by suffix, the formats to convert the file to
+_UNSUPPORTED = {  # for each suffix that we cannot read, the formats that we suggest instead
     **dict.fromkeys(("ass", "ssa", "sbv"), "SRT or WebVTT"),
     **dict.fromkeys(("yaml", "yml", "toml", "properties", "strings"), "JSON or CSV"),
 }

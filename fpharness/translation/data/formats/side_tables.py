@@ -23,7 +23,7 @@ def _as_id(value: Any) -> str:
 
 
 def _is_key(column: Contents) -> bool:
-    """Return True if the column could be the row ids. A column of scores could not."""
+    """Return True if the column could hold the ids of the rows, as opposed to scores or text."""
     integers = column.kind == "numbers" and all(_as_id(cell).isdecimal() for cell in column.cells)
     like_ids = integers or column.kind == "ids" or (column.kind is None and column.numbered)
     return like_ids and 2 * column.distinct > len(column.cells)
@@ -105,7 +105,7 @@ def _sentences(
 
 
 def sentences_of_cells(file: OpenFile, description: str, records: Iterator[Cells]) -> Iterator[Sentence]:
-    """Yield the sentences of rows of cells, which may start with a title and a header."""
+    """Yield the sentence in each row of a table, which may start with a title and a header."""
     head, header = list(islice(records, SAMPLE_ROWS)), []
     if (at := find_side_header([row for _, row in head], file.settings.header)) is not None:
         description += f", with a header on line {head[at][0]}"

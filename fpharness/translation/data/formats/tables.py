@@ -41,7 +41,7 @@ def pick_cells(head: list[Cells], rest: Iterable[Cells], header: list[str] | Non
     last = max(pair)
     for number, row in chain(head, rest):
         if len(row) > cells and _width(row) > max(width, last + 1):
-            yield Row(number, "", "", "extra_column")  # a sentence holds a separator, and we cannot tell which one
+            yield Row(number, "", "", "extra_column")  # some cell contains the separator, and we cannot tell which
         elif len(row) <= last:
             yield Row(number, "", "", "missing_column" if _width(row) else None)
         elif row == header:
@@ -105,16 +105,16 @@ def _requiring_sentences(rows: Iterator[Row], columns: Columns, pair: list[int],
 def _header_index(file: OpenFile, head: Sequence[Cells], prose: Container[int]) -> int | None:
     rows, columns, forced = [row for _, row in head], file.settings.columns, file.settings.header
     if file.reading.as_second_release and forced is not False and (at := named_header(rows, columns)) is not None:
-        return at  # that release took any rows above for a title
+        return at  # release 2 always skipped the rows above a header as a title
     return find_header(file.name, rows, columns, forced, [i for i, (line, _) in enumerate(head) if line in prose])
 
 
 def rows_of_cells(
     file: OpenFile, description: str, records: Iterator[Cells], prose: Container[int] = ()
 ) -> Iterator[Row]:
-    """Yield the pairs of rows of cells, which may start with a title and a header.
+    """Yield the pair in each row of a table, which may start with a title and a header.
 
-    ``prose`` has the numbers of the lines in which each separator could be punctuation.
+    ``prose`` has the numbers of the lines whose separators could all be ordinary punctuation.
     """
     head, header, remark = head_of(records, SAMPLE_ROWS), None, " There is no header."
     if not head:
@@ -135,9 +135,10 @@ def as_cell(value: Any) -> str:
 
 
 def without_varying_keys(sample: Sequence[Mapping[Any, Any]]) -> Sequence[Mapping[Any, Any]]:
-    """Remove the rare keys of each nested object whose keys are mostly data, such as the terms of a glossary.
+    """Remove the fields of nested objects whose keys are data and not column names, such as a glossary's terms.
 
-    Rare names of languages do not count against an object, because a multilingual corpus has them.
+    Such an object is recognized because most of its keys are rare. Language names do not count as rare keys, since a
+    multilingual corpus has many that appear only now and then.
     """
     objects, names = Counter[str](), defaultdict[str, Counter[str]](Counter)
     for record in sample:

@@ -27,13 +27,12 @@ class BaseTokenizer(ABC):
     longest: int | None = None  # the model's limit on the length of a sentence, special ids included
 
     @abstractmethod
-    def __len__(self) -> int:
-        """Return the number of ids."""
+    def __len__(self) -> int: ...
 
     @property
     @abstractmethod
     def identity(self) -> bytes:
-        """Tokenizers with equal identities give the same ids for the same text. The source prefix is not included."""
+        """A cache key. Tokenizers that share it encode any text alike, apart from their source prefixes."""
 
     @abstractmethod
     def encode(self, lines: Iterable[str]) -> list[list[int]]:

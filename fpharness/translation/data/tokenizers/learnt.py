@@ -68,7 +68,7 @@ class Tokenizer(BaseTokenizer):
         return self._pieces.id_to_piece([self.file_ids[i] for i in ids])
 
     def merged_pieces(self) -> dict[int, float] | None:
-        """Return the merge rank of each ordinary piece, or None if the model is not BPE (its scores are not ranks)."""
+        """Return the BPE merge rank of each ordinary piece, or None if this is not a BPE model."""
         model, ranks = self._pieces, {}
         for our_id, file_id in enumerate(self.file_ids[_SPECIAL_IDS:], _SPECIAL_IDS):
             if not (model.is_byte(file_id) or model.is_control(file_id) or model.is_unused(file_id)):
@@ -90,7 +90,7 @@ def train_tokenizer(lines: Iterable[str], vocab_size: int, lowercase: bool = Fal
             vocab_size=wanted.size,
             hard_vocab_limit=False,
             character_coverage=0.9999,
-            byte_fallback=True,  # with the identity rule, no character is ever lost
+            byte_fallback=True,  # together with the identity normalization, this means that no character is lost
             normalization_rule_name="identity",
             max_sentence_length=8 * _SAMPLE_CHARS,
             pad_id=wanted.pad,

@@ -62,14 +62,14 @@ def _unknown_pieces(text: str, model: Any, vocabulary_ids: dict[str, int]) -> It
 class PretrainedTokenizer(BaseTokenizer):
     """Wraps Hugging Face's tokenizer, which is ``backend``.
 
-    ``files`` holds the tokenizer's files and the model's configs, which is what a run must keep of ``folder``. ``ties``
+    ``files`` holds the contents of the tokenizer's files and the model's configs, which a run must save. ``ties``
     records the model's tied weights, and is filled in by the code that loads them.
     """
 
     def __init__(self, folder: Path, name: str, settings: TokenizerSettings) -> None:
         self.name, self.config, self._settings = name, read_config(folder, name), settings
         self.ties: dict[str, str] = {}
-        self.added = 0  # the number of pieces that fine-tuning has added, whose embeddings learn under LoRA
+        self.added = 0  # the number of pieces added for fine-tuning. Their embeddings are trained even under LoRA
         with using_transformers(f"Cannot read the tokenizer of {name}"):
             from transformers import AutoTokenizer
 
@@ -149,7 +149,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return repr((hashes, self.languages, self.opening, self.longest)).encode()
 
     def doubts(self) -> Iterator[str]:
-        """Yield a warning for each sign that the model lacks the source prefix that it expects."""
+        """Yield a warning if the model seems to expect a source prefix that it has not been given."""
         codes = self.language_tags
         if codes and not any(self.source_prefix.startswith(code) for code in codes):
             yield (
@@ -190,7 +190,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return self.backend(**{side: lines}, add_special_tokens=False, verbose=False).input_ids if lines else []
 
     def _pieces_of(self, side: str, lines: Iterable[str], size: int) -> Iterator[list[int]]:
-        """Yield each line's ids. Text that spells the padding token, or a target's end token, becomes unknown."""
+        """Yield each line's ids. Replace a literal padding token, or end token in a target, with the unknown token."""
         vocabulary = self.vocabulary
         banned = {vocabulary.pad, vocabulary.end} if side == "text_target" else {vocabulary.pad}
         for ids in self._ids(side, [*lines]):

@@ -13,7 +13,7 @@ from fpharness.translation.data.tokenizers.base import BaseTokenizer
 from fpharness.translation.data.tokenizers.learnt import SPACE_MARK, Tokenizer
 
 Ids = tuple[int, ...]
-_CACHE_SIZE = 2**17  # partly merged words
+_CACHE_SIZE = 2**17  # the number of partly merged words whose possible merges are cached
 
 
 class SubwordDropout:
@@ -68,7 +68,7 @@ class SubwordDropout:
         return result if len(result) <= self._longest else list(ids)
 
     def store_of(self, store: TokenStore, pairs: np.ndarray, seed: int, position: int) -> TokenStore:
-        """Return a store of just these pairs, in order, segmented as they are for the batch at ``position``."""
+        """Return a store of just these pairs, segmented afresh with random numbers from ``seed`` and ``position``."""
         rng, sentences = random.Random(f"{seed} {position}"), []
         sides = (store.padded(pairs, side).tolist() for side in (0, 1))
         for source, target, lengths in zip(*sides, store.lengths[pairs].tolist(), strict=True):

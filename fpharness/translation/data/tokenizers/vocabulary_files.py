@@ -13,7 +13,7 @@ from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 
 
 def first_new_id(tokenizer: PretrainedTokenizer) -> int:
-    """Return the id of the first new piece. Existing ids from there on, and unused embeddings, are shifted up."""
+    """Return the id of the first new piece. Any existing ids and embedding rows from there on move up to make room."""
     backend = tokenizer.backend
     if hasattr(backend, "spm_target"):  # Marian's vocabularies may have gaps
         return len(tokenizer)
@@ -56,7 +56,7 @@ class _Files(dict[str, bytes]):
 def _add_to_tokenizer_json(files: _Files, backend: Any, characters: Sequence[str], first: int) -> int | None:
     """Add the characters to a fast tokenizer, and return their number, or None for an unsupported model type.
 
-    Its added tokens are first written into the vocabulary. Otherwise they would be renumbered from its new end.
+    We first write its added tokens into the vocabulary, or they would be renumbered to follow the new characters.
     """
     content = json.loads(backend.backend_tokenizer.to_str())
     model = content["model"]

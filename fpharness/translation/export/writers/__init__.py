@@ -1,1 +1,1 @@
-"""The writers for each export format."""
+"""One writer for each export format."""

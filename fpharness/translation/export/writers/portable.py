@@ -1,4 +1,4 @@
-"""One of our own models as NumPy arrays, with its tokenizer file's token ids. Every writer starts from this."""
+"""Our own model as NumPy arrays, with the token ids of its sentencepiece file. This is the input of each writer."""
 
 from dataclasses import dataclass
 

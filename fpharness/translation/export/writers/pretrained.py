@@ -36,7 +36,7 @@ def write_pretrained(engine: Engine, search: SearchSettings, format_name: str, f
 def _save_for_transformers(
     hf_model: Any, tokenizer: PretrainedTokenizer, search: SearchSettings, folder: Path, precision: str
 ) -> None:
-    """Save the model, with a generation config that has our start tokens and search settings instead of its own."""
+    """Save the model, and replace its generation config with one that has our start tokens and search settings."""
     ids = tokenizer.vocabulary
     first, *forced = tokenizer.opening
     hf_model.generation_config = GenerationConfig(

@@ -13,7 +13,7 @@ from fpharness.errors import InputError
 from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.translation.export.writers.to_ctranslate2 import save_spec
 
-_LOADERS = {  # each model type's loader, and the config values that the loader needs but that type's configs lack
+_LOADERS = {  # each model type's loader, and the values that we must add to the model's config for that loader
     "t5": (T5Loader, {}),
     "mt5": (T5Loader, {}),
     "marian": (BartLoader, {"normalize_before": False, "normalize_embedding": False}),
@@ -41,6 +41,6 @@ def write_pretrained_ctranslate2(model: Any, tokenizer: PretrainedTokenizer, fol
 
 
 def _with_unique_names(pieces: list[str]) -> list[str]:
-    """Rename empty and repeated pieces, which unused embedding rows have. CTranslate2 looks tokens up by name."""
+    """Give a unique name to each empty or repeated piece, because CTranslate2 looks tokens up by name."""
     first = {piece: i for i, piece in reversed([*enumerate(pieces)])}
     return [piece if piece and first[piece] == i else f"<spare {i}>" for i, piece in enumerate(pieces)]

@@ -4,7 +4,7 @@ The decoder runs one step. The encoder's outputs are its initial state, matched 
 for each part of the state that changes.
 
 We build the graphs by hand because, in torch 2.11, ``torch.onnx.export(dynamo=True)`` cannot keep GNMT's source length
-dynamic. In 2.13 it can, but takes 7 to 11 seconds for a tiny model that this code writes in 0.1.
+dynamic. In 2.13 it can, but it takes 7 to 11 seconds for a tiny model, against 0.1 seconds for this code.
 """
 
 from pathlib import Path

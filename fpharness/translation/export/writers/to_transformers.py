@@ -51,7 +51,7 @@ def write_transformers(model: PortableModel, search: SearchSettings, folder: Pat
 
 
 def search_defaults(search: SearchSettings) -> dict[str, Any]:
-    """Return the beam settings for a generation config, which rejects a length penalty with greedy search."""
+    """Return the beam settings for a generation config. Greedy search gets none, since it rejects a length penalty."""
     return {"num_beams": search.beam_size, "length_penalty": search.length_penalty} if search.beam_size > 1 else {}
 
 

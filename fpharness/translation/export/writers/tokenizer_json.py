@@ -69,7 +69,7 @@ def _subword_model(proto: Any, model: PortableModel, symbols: list[str]) -> mode
 
 
 def _pre_tokenizer(proto: Any, model: PortableModel, symbols: list[str]) -> pre_tokenizers.PreTokenizer:
-    """Keep each user-defined symbol whole, and split text like "<s>" or "<0x41>" so that it cannot match that token."""
+    """Keep user-defined symbols whole. Split literal text like "<s>", so that it cannot match a special token."""
     steps = [pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated")] if symbols else []
     if proto.trainer_spec.model_type == TrainerSpec.UNIGRAM:  # BPE has no merges that produce such tokens
         names = set(model.pieces) - {p.piece for p in proto.pieces if p.type in (_PIECE.NORMAL, _PIECE.USER_DEFINED)}

@@ -93,7 +93,7 @@ def wmt_records(name: str, stream: IO[bytes]) -> Iterator[Keyed]:
 
 
 def wmt_side(name: str, stream: IO[bytes], is_target: bool) -> Iterator[tuple[int, str]]:
-    """Yield the segments of one side. For the target, that is the reference if the file has one."""
+    """Yield the source or the target segments. The target is the reference translation, if the file has one."""
     for document in _documents(name, stream):
         order = ("ref", "hyp", "src") if is_target else ("src", "hyp", "ref")
         sides: list[Any] = next(filter(None, (document.findall(f"{{*}}{tag}") for tag in order)), [])
@@ -105,5 +105,5 @@ def wmt_side(name: str, stream: IO[bytes], is_target: bool) -> Iterator[tuple[in
         yield from ((segment.sourceline, _text(segment)) for side in sides for segment in side.iter("{*}seg"))
 
 
-# By the name of the root element: the format's name for messages, and its parser.
+# This maps a root element to the name of its format and to its parser.
 BITEXTS = {"tmx": ("TMX", tmx_records), "xliff": ("XLIFF", xliff_records), "dataset": ("WMT's XML", wmt_records)}

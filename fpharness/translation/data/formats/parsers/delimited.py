@@ -27,7 +27,7 @@ HeaderFinder = Callable[[Sequence[Sequence[str]]], int | None]
 
 
 def first_lines(lines: Iterator[str]) -> list[str]:
-    """Consume and return the lines that decide the separator: ``HEAD_ROWS`` of them, or more if those are all blank."""
+    """Consume and return the first ``HEAD_ROWS`` lines, or more if those are all blank."""
     head, size, filled = [], 0, False
     for line in lines:
         head.append(line)
@@ -114,7 +114,7 @@ def _is_escaped(cell: str) -> bool:
 
 
 def _saved_by_spreadsheet(lines: Iterator[str], commas_needed: int) -> bool:
-    """Return True if every quotation mark in a TSV file follows CSV's rules, and some cannot be ordinary text."""
+    """Return True if all quotation marks in a TSV file follow CSV's rules, and some cannot be part of the text."""
     escaped, bare_text, bare_comma, quoted, quoted_commas = False, False, False, 0, 0
     for record in lines:
         open_field, spanned = record.count('"') % 2, 0
@@ -132,7 +132,7 @@ def _saved_by_spreadsheet(lines: Iterator[str], commas_needed: int) -> bool:
                 escaped, quoted, quoted_commas = escaped or _is_escaped(cell), quoted + 1, quoted_commas + ("," in cell)
             else:
                 bare_text, bare_comma = bare_text or any(map(str.isalpha, cell)), bare_comma or "," in cell
-    # Excel quotes cells with commas, even in TSV.
+    # Excel quotes every cell that contains a comma, even in TSV.
     for_commas = quoted == quoted_commas >= commas_needed and not bare_comma
     return escaped or for_commas or (quoted > 2 and not bare_text)
 

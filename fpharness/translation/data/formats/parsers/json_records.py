@@ -121,9 +121,12 @@ def is_table(file: OpenFile) -> bool:
 
 
 def is_side(file: OpenFile) -> bool:
-    """Return True if a side is JSON. A sentence can start with a bracket too, so without the suffix it must parse."""
+    """Return True if a file with one language is JSON.
+
+    A sentence can start with a bracket too. So unless the suffix says JSON, the start of the file must parse.
+    """
     start = file.start
-    if file.kind in SUFFIXES:  # comments and code fences count too, so that the parser reports them
+    if file.kind in SUFFIXES:  # accept comments and code fences here, so that the parser can report them
         return start.startswith(("[", "{", '"', "null", "//", "/*", "```"))
     if not (OBJECT.match(start) or _ARRAY.match(start) or _STRINGS.match(start)):
         return False

@@ -19,7 +19,7 @@ _TEXT_BYTES = 4096  # a generous allowance for the mean size of a text value
 
 
 def _check_footer(name: str, footer: Any) -> None:
-    """Refuse a huge value by the size of its column, because pyarrow would decompress its whole page into memory."""
+    """Refuse a column that is large enough to hold a huge value, before pyarrow decompresses it into memory."""
     for group in map(footer.row_group, range(footer.num_row_groups)):
         for index in range(group.num_columns):
             column = group.column(index)

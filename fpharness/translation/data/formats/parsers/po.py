@@ -46,7 +46,7 @@ def _singular_form(plural_forms: str) -> int:
     rule = re.search(r"plural\s*=([^;]+)", plural_forms)
     try:
         return gettext.c2py(rule[1].strip())(1) if rule else 0
-    except (ValueError, ZeroDivisionError):  # a template has the word EXPRESSION here
+    except (ValueError, ZeroDivisionError):  # a .pot template has the placeholder EXPRESSION here
         return 0
 
 

@@ -26,7 +26,7 @@ def is_subtitles(file: OpenFile) -> bool:
 
 
 def coincide(first: Span, second: Span) -> bool:
-    """Return True if two cues are shown together: each one's midpoint is within the other, or their ends are close."""
+    """Return True if two cues are shown together: their times nearly match, or each spans the other's midpoint."""
     near = all(abs(one - other) <= _SLACK for one, other in zip(first, second, strict=True))
     return near or all(start <= sum(other) / 2 <= end for (start, end), other in ((first, second), (second, first)))
 

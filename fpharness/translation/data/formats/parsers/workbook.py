@@ -26,7 +26,7 @@ class _SharedStrings:
 
     def __init__(self, file: IO[bytes], meter: Meter) -> None:
         self._file = file
-        self._meter = meter  # a row can refer to one long string thousands of times
+        self._meter = meter  # limits a row's size, since it can refer to one long string thousands of times
         self._ends = array("Q", [0])
 
     def append(self, text: str) -> None:
@@ -64,7 +64,7 @@ class Workbook:
             self.visible: list[str] = [sheet.name for sheet, _ in sheets if sheet.state in (None, "visible")]
             if part := reader.package.find(SHARED_STRINGS):
                 for item in self._elements(part.PartName[1:], "si"):
-                    # Leaves out rPh, the phonetic guide to kanji.
+                    # Take only the text elements, which leaves out rPh, the phonetic guide to kanji.
                     runs = (*item.findall("{*}t"), *item.findall("{*}r/{*}t"))
                     self._strings.append("".join(run.text or "" for run in runs))
 

@@ -10,7 +10,8 @@ from lxml import etree
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, Meter, too_deep, too_large
 
-_BETWEEN_RECORDS = 5 * MAX_RECORD_SIZE  # XLIFF may embed its source document, and a sheet ends with a list of its links
+# More bytes are allowed between records than in one, since XLIFF may embed a document, and a sheet may list its links.
+_BETWEEN_RECORDS = 5 * MAX_RECORD_SIZE
 _ROOT = re.compile(r"(?:<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*+(?:\[.*?\]\s*)?>|\s)*+<(?:\w+:)?([\w.-]+)[\s>/]", re.S)
 
 
