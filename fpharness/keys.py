@@ -26,6 +26,8 @@ S = TypeVar("S", bound=Settings)
 
 LAYERS = "precision.layers"
 LAYER = f"{LAYERS}."  # followed by a pattern of module names, which may contain dots
+_ENTRY_KEYS = {"mode", "backward"}  # a layer's entry may be a table of these, which is stored as MODE+BACKWARD
+BACKWARD = "precision.backward"
 SWITCH_KEYS = ("switch_at", "switch_to", "switch_layers")
 SWITCH_TO = "precision.switch_to"
 NO_SWITCH: Keys = {f"precision.{key}": None for key in SWITCH_KEYS}
@@ -40,6 +42,8 @@ _UNESCAPES = {escape: surrogate for surrogate, escape in _ESCAPES.items()}
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Keys:
     keys: Keys = {}
     for name, value in table.items():
+        if (prefix + name).startswith(LAYER) and isinstance(value, dict) and value and value.keys() <= _ENTRY_KEYS:
+            value = "+".join(map(str, [value.get("mode", ""), *([value["backward"]] if "backward" in value else [])]))
         keys |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return keys
 

@@ -10,7 +10,7 @@ from fpharness.compare.folder import ComparisonFolder, home_of
 from fpharness.compare.plan import ComparisonPlan, check_name
 from fpharness.compare.results.pairing import CONTROL
 from fpharness.errors import InputError
-from fpharness.keys import LAYER, LAYERS, NO_SWITCH, SWITCH_TO, Keys, parse_toml, read_toml, to_toml
+from fpharness.keys import BACKWARD, LAYER, LAYERS, NO_SWITCH, SWITCH_TO, Keys, parse_toml, read_toml, to_toml
 from fpharness.numerics.modes import find_mode
 
 NUDGE = 1e-6  # the relative change to each initial weight in the control arm
@@ -109,17 +109,19 @@ def _check_labels(arms: Sequence[Arm]) -> None:
 
 
 def protect_baseline(arm: Arm, baseline: Arm, shared: Keys) -> Arm:
-    """If the arm has the baseline's mode, add keys that stop a shared ``--layer`` or switch from lowering it.
+    """If the arm has the baseline's mode, stop a shared ``--layer``, backward mode or switch from lowering it.
 
     ``--layer head=amp-bf16`` is meant to raise a layer of an FP8 arm. An FP32 baseline must stay wholly in FP32.
     """
     mode, baseline_mode = (find_mode((shared | each.keys).get("precision.mode", "fp32")) for each in (arm, baseline))
     if mode != baseline_mode:
         return arm
+    if BACKWARD not in arm.keys and not find_mode(shared.get(BACKWARD) or mode.name).is_as_precise_as(mode):
+        arm = replace(arm, keys={BACKWARD: None} | arm.keys)
     if SWITCH_TO not in arm.keys and not find_mode(shared.get(SWITCH_TO, mode.name)).is_as_precise_as(mode):
         arm = replace(arm, keys=NO_SWITCH | arm.keys)
     if LAYERS in arm.keys:
         return arm
     layers = {key: name for key, name in shared.items() if key.startswith(LAYER) and key not in arm.keys}
-    raised = {key: name if find_mode(name).is_as_precise_as(mode) else mode.name for key, name in layers.items()}
+    raised = {key: name if find_mode(name, mode).is_as_precise_as(mode) else mode.name for key, name in layers.items()}
     return arm if raised == layers else replace(arm, keys=raised | arm.keys)

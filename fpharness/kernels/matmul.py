@@ -24,7 +24,7 @@ from fpharness.kernels.backends import cpu_gemm
 from fpharness.kernels.backends.choice import backend_for
 from fpharness.kernels.backends.hardware import unit_type
 from fpharness.kernels.context import current_context, note_high_precision_matmul
-from fpharness.kernels.counting.counter import active_counter, format_of
+from fpharness.kernels.counting.counter import active_counter
 from fpharness.kernels.cpu import sums
 from fpharness.kernels.cpu.availability import fusable, is_transformed
 from fpharness.kernels.derivatives import is_batched
@@ -50,20 +50,28 @@ class Matmul:
 
     def __init__(self, mode: Mode, device: torch.device, hardware_dtype: torch.dtype | None = None) -> None:
         self.mode, self._roles, self.context = mode, mode.roles, current_context()
+        self._backward = Matmul(mode.backward, device) if mode.pair else None
         self.dtype = dtype_of(mode.compute)
         self.hardware_dtype = hardware_dtype or unit_type(device.type, self.dtype)  # what call_torch multiplies in
         layer = self.context.delayed_layer
-        self._delayed = DelayedScales(*layer) if layer and mode.delayed else None
+        self._delayed = DelayedScales(*layer) if layer and mode.delayed and mode.forward.delayed else None
         self._counter = active_counter()
         self._weight: Tensor | None = None  # the parameter to which the FLOP counter attributes the next matmul
         if torch.compiler.is_compiling():
             note_compiled()
 
+    def for_backward(self) -> "Matmul":
+        """Begin the backward pass, and return the matmul for dx and dW. That is this one, unless the mode is a pair."""
+        matmul = self._backward or self
+        for delayed in filter(None, (self._delayed, matmul._delayed)):
+            delayed.begin_backward()
+        return matmul
+
     def counted(self, flops: int) -> AbstractContextManager[None]:
         """Report ``flops`` in this mode's format, and pause the counter for a block, so they are not counted twice."""
         if self._counter is None:
             return nullcontext()
-        self._counter.add(format_of(self.mode), flops, [self._weight])
+        self._counter.add(self.mode.format, flops, [self._weight])
         return self._counter.pause()
 
     def _operand(self, values: Tensor, role: str, axis: int) -> Operand:
@@ -183,7 +191,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), needed, matmul = ctx.saved_tensors, ctx.needs_input_grad, ctx.matmul
+        (rows, weight), needed, matmul = ctx.saved_tensors, ctx.needs_input_grad, ctx.matmul.for_backward()
         if matmul.mode.operands and is_batched(grad_outputs[0]):  # quantizing needs the raw bits, which vmap hides
             matmul = Matmul(replace(matmul.mode, operands=None), rows.device)
         with as_written(rows.device):
@@ -191,7 +199,7 @@ class _Linear(torch.autograd.Function):
             return (
                 matmul.input_gradient(dy, weight) if needed[0] else None,
                 matmul.weight_gradient(dy, rows) if needed[1] else None,
-                column_sums(grad_outputs[0], matmul.dtype) if needed[2] else None,
+                column_sums(grad_outputs[0], ctx.matmul.dtype) if needed[2] else None,
                 None,
             )
 

@@ -72,13 +72,19 @@ class DelayedScales:
 
     def __init__(self, history: AmaxHistory, layer: str) -> None:
         self._history, self._layer = history, layer
-        self._seen: list[tuple[str, Tensor]] = []
+        self._seen: list[tuple[str, Tensor]] | None = []  # None once the backward pass has begun
+
+    def begin_backward(self) -> None:
+        for key, amax in self._seen or ():
+            self._history.note(key, amax)
+        self._seen = None
 
     def amax_for(self, role: str, values: Tensor) -> Tensor:
         """Return the amax from the history, or the current one if there is no history yet."""
         key, current = f"{self._layer}/{role}", values.abs().amax().float()
-        self._seen.append((key, current))
-        while role == "gradients" and self._seen:
-            self._history.note(*self._seen.pop())
+        if self._seen is None:
+            self._history.note(key, current)
+        else:
+            self._seen.append((key, current))
         earlier = self._history.amax(key)
         return current if earlier is None else current * 0 + earlier  # inf * 0 is NaN, so an overflow causes a skip

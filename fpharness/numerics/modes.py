@@ -3,6 +3,9 @@
 A linear layer has three matmuls: y = x W^T, dx = dy W and dW = dy^T x. Their operands x, W and dy are the *roles*,
 named inputs, weights and gradients. A mode gives each role a format. A *quantized* mode is one below 16 bits. It is
 ``amp-bf16`` with those operands quantized. ``scaling.py`` explains how.
+
+A *pair* such as ``mxfp8+nvfp4`` is its first mode, except that dx and dW run in the second. It is a mode like any
+other, and its name finds it again, so plans, switches and logs need nothing more to hold a separate backward mode.
 """
 
 from dataclasses import dataclass, replace
@@ -45,21 +48,64 @@ class Mode:
     name: str
     storage: Format = FLOAT32  # the format of the weights in the forward and backward passes
     compute: Format = FLOAT32  # the format of a matmul's result, and by default of its operands
-    operands: Roles | None = None  # set only in quantized modes
+    operands: Roles | None = None  # set only in quantized modes and in pairs
     masters: bool = False  # the optimizer updates FP32 master weights, and the passes use half-precision copies
     half_moments: bool = False  # Adam's moments are FP16
     tf32: bool = False
     cast: bool = False  # as after model.to(dtype): buffers and inputs are cast too, and updates round to the nearest
+    pair: tuple["Mode", "Mode"] | None = None  # the modes of the forward and the backward matmuls, if they differ
+
+    @property
+    def forward(self) -> "Mode":
+        return self.pair[0] if self.pair else self
+
+    @property
+    def backward(self) -> "Mode":
+        return self.pair[1] if self.pair else self
+
+    @property
+    def passes(self) -> tuple["Mode", ...]:
+        return self.pair or (self,)
+
+    @property
+    def quantized(self) -> bool:
+        """Return True if either pass quantizes."""
+        return any(each.operands for each in self.passes)
+
+    @property
+    def format(self) -> str:
+        """The name under which the forward matmul's FLOPs are counted: the mode's if it quantizes, or else a dtype."""
+        return self.forward.name if self.forward.operands else self.compute.name
+
+    def with_backward(self, backward: "Mode") -> "Mode":
+        """Return the mode that has this forward pass, and runs dx and dW in ``backward``."""
+        forward = self.forward
+        if backward.pair:
+            raise InputError(f"The backward pass takes one mode, not the pair {backward.name}.")
+        if (forward.format, forward.tf32) == (backward.format, backward.tf32):
+            return forward
+        if whole := next((each for each in (forward, backward) if each.tf32 or each.cast), None):
+            raise InputError(f"{whole.name} holds for both passes, so it cannot be paired. Use fp32 or amp-bf16.")
+        if backward.scaled:
+            raise InputError(
+                f"A backward pass in {backward.name} needs a loss scale, which {forward.name} lacks. Use amp-bf16."
+            )
+        return replace(
+            forward, name=f"{forward.name}+{backward.name}", operands=forward.roles, pair=(forward, backward)
+        )
 
     @property
     def roles(self) -> Roles:
         return self.operands or Roles(self.compute, self.compute, self.compute)
 
     def for_inference(self) -> "Mode":
-        return self if self.operands is None else replace(self, operands=replace(self.operands, by_row=True))
+        operands = self.forward.operands
+        return replace(self, operands=operands and replace(operands, by_row=True))
 
     def is_as_precise_as(self, other: "Mode") -> bool:
         """Return True if none of its formats has fewer bits or a smaller range than the other mode's."""
+        if self.pair or other.pair:
+            return self.forward.is_as_precise_as(other.forward) and self.backward.is_as_precise_as(other.backward)
         ours, theirs = ((m.compute, m.roles.inputs, m.roles.weights, m.roles.gradients) for m in (self, other))
         return bool(other.operands and not self.operands) or (
             all(
@@ -80,6 +126,11 @@ class Mode:
         return self.compute.mantissa_bits < FLOAT32.mantissa_bits
 
     @property
+    def needs_scope(self) -> bool:
+        """Return True if torch's calls must be intercepted, even when the whole model has this mode."""
+        return self.half or self.pair is not None
+
+    @property
     def scaled(self) -> bool:
         """Return True if the mode needs a loss scale."""
         return self.compute == FLOAT16
@@ -87,7 +138,7 @@ class Mode:
     @property
     def delayed(self) -> bool:
         """Return True if the mode uses delayed scaling, which it never does for inference."""
-        return self.roles.scaling is not None and self.roles.scaling.delayed and not self.roles.by_row
+        return not self.roles.by_row and any(each.roles.scaling and each.roles.scaling.delayed for each in self.passes)
 
     @property
     def half_weights(self) -> bool:
@@ -146,7 +197,11 @@ FP64 = Mode("fp64", FLOAT64, FLOAT64)  # users cannot choose it: it is for model
 _ALIASES = {"manual_fp16": "fp16"}
 
 
-def find_mode(name: str) -> Mode:
+def find_mode(name: str, forward: Mode | None = None) -> Mode:
+    """Return the mode or the pair of this name. Given ``forward``, a name such as ``+nvfp4`` is a pair with that."""
+    if isinstance(name, str) and "+" in name:
+        first, _, second = name.partition("+")
+        return (forward if forward and not first else find_mode(first)).with_backward(find_mode(second))
     if isinstance(name, str) and (mode := MODES.get(_ALIASES.get(name, name))):
         return mode
     hint = "".join(f" Did you mean {match}?" for match in get_close_matches(str(name).lower(), MODES, n=1))

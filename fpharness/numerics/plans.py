@@ -14,6 +14,8 @@ from fpharness.numerics.targets import Target, find_target
 
 _NEAREST_SHOWN = 3
 
+Layers = Mapping[str, str | Mapping[str, str]]  # for each pattern, a mode's name, or its "mode" and "backward"
+
 
 @dataclass(frozen=True)
 class Switch:
@@ -34,13 +36,21 @@ class Plan:
     switch: Switch | None = None
 
     @classmethod
-    def parse(cls, mode: str, layers: Mapping[str, str] | None = None, target: str | None = None) -> "Plan":
+    def parse(
+        cls, mode: str, layers: Layers | None = None, target: str | None = None, backward: str | None = None
+    ) -> "Plan":
+        """Build a plan from names. ``backward`` goes with ``mode``, and a layer's entry names both of its passes."""
         if layers is not None and not (isinstance(layers, Mapping) and all(isinstance(key, str) for key in layers)):
             raise InputError(
                 f'layers maps patterns of module names to modes, as in {{"*.wo": "fp32"}}, not {layers!r}.'
             )
-        modes = tuple((pattern, find_mode(name)) for pattern, name in (layers or {}).items())
-        plan = cls(find_mode(mode), modes, None if target is None else find_target(target))
+        default = find_mode(mode)
+        if backward is not None:
+            if default.pair and default.backward != find_mode(backward):
+                raise InputError(f"{mode} already names its backward mode, so backward cannot be {backward}. Give one.")
+            default = default.with_backward(find_mode(backward))
+        entries = tuple((pattern, find_mode(_name_of(entry), default)) for pattern, entry in (layers or {}).items())
+        plan = cls(default, entries, None if target is None else find_target(target))
         if plan.target:
             plan.target.check(plan.modes)
         if len(plan.modes) > 1 and (cast := next((mode for mode in plan.modes if mode.cast), None)):
@@ -49,10 +59,11 @@ class Plan:
             raise InputError("tf32 and fp32 cannot share a model, since torch has one global TF32 flag. Choose one.")
         return plan
 
-    def switching(self, at: float | None, to: str | None, layers: Mapping[str, str] | None = None) -> "Plan":
+    def switching(self, at: float | None, to: str | None, layers: Layers | None = None) -> "Plan":
         """Return the plan with a switch to the mode ``to``.
 
         Unless ``layers`` is given, a layer keeps its own mode after the switch if that is at least as precise.
+        ``to`` holds for both passes, unless it is a pair.
         """
         if at is None and to is None and layers is None:
             return self
@@ -65,7 +76,7 @@ class Plan:
             raise InputError(f"switch_at takes an update, such as 900, or a fraction between 0 and 1, not {at!r}.")
         if layers is None:
             new = find_mode(to)
-            layers = {pattern: (own if own.is_as_precise_as(new) else new).name for pattern, own in self.layers}
+            layers = {pattern: _more_precise(own, new).name for pattern, own in self.layers}
         after = Plan.parse(to, layers, self.target.name if self.target else None)
         plan = replace(self, switch=Switch(int(at) if is_update else at, after))
         if mode := plan.masterless:
@@ -102,9 +113,13 @@ class Plan:
 
     @property
     def modes(self) -> list[Mode]:
-        """The modes of all layers, in all phases."""
-        later = self.switch.to.modes if self.switch else []
-        return list(dict.fromkeys([self.mode, *(mode for _, mode in self.layers), *later]))
+        """The modes of all layers and passes, in all phases. A pair is listed as its two modes."""
+        return list(dict.fromkeys(each for mode in self.entries for each in mode.passes))
+
+    @property
+    def entries(self) -> list[Mode]:
+        """The default mode and each pattern's, in all phases. A pair stays whole."""
+        return [self.mode, *(mode for _, mode in self.layers), *(self.switch.to.entries if self.switch else [])]
 
     @property
     def layer_modes(self) -> dict[str, str]:
@@ -178,6 +193,21 @@ def layer_flags(layers: Mapping[str, str]) -> str:
 def describe_plan(mode: str, layers: Mapping[str, str], target: str | None = None) -> str:
     others = ", ".join(f"{pattern} in {name}" for pattern, name in layers.items())
     return mode + (f" ({others})" if others else "") + (f" for {target}" if target else "")
+
+
+def _name_of(entry: str | Mapping[str, str]) -> str:
+    if not isinstance(entry, Mapping):
+        return entry
+    if not entry or entry.keys() - {"mode", "backward"}:
+        raise InputError(f"A layer's entry takes the keys mode and backward, not {dict(entry)}.")
+    return f"{entry.get('mode') or ''}+{entry['backward']}" if entry.get("backward") else entry.get("mode", "")
+
+
+def _more_precise(own: Mode, new: Mode) -> Mode:
+    """Return a layer's mode after a switch to ``new``, choosing for each pass separately."""
+    forward = own.forward if own.forward.is_as_precise_as(new.forward) else new.forward
+    backward = own.backward if own.backward.is_as_precise_as(new.backward) else new.backward
+    return forward if backward.scaled or backward.tf32 or forward.tf32 else forward.with_backward(backward)
 
 
 def _matches_any(pattern: str, names: Collection[str]) -> bool:

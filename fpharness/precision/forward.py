@@ -85,7 +85,7 @@ class _Forward:
         self.is_root, self.delayed = not name, mode.delayed
         self.makes_weight = makes_weight  # True for a parametrization, which uses master weights outside a pass
         self.inference_mode = mode.for_inference()
-        self.scope_name = mode.name if mode.half or setting.mixed else None
+        self.scope_name = mode.name if mode.needs_scope or setting.mixed else None
         self.frozen = [] if mode.masterless else frozen_half(module)  # those that were frozen at wrap time
         self.is_builtin = type(module).__module__.startswith("torch.nn")
         self.replaced: Any = None  # a forward that another library had put on this instance

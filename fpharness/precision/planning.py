@@ -48,23 +48,30 @@ def _scripted_modules(model: nn.Module, plan: Plan) -> list[str]:
 
 
 def _unquantized(mode: Mode) -> Mode:
-    return UNQUANTIZED if mode.operands else mode
+    if not mode.quantized:
+        return mode
+    return UNQUANTIZED if mode.forward.operands else mode.forward
+
+
+def _obstacle(module: nn.Module, mode: Mode) -> str | None:
+    return next(filter(None, (obstacle(module, each.name) for each in mode.passes if each.operands)), None)
 
 
 def _for_target(model: nn.Module, plan: Plan, asked: Plan, target: Target) -> Plan:
     """Return a plan that quantizes only the layers that the target's libraries would, each by its exact name."""
     outputs, quantized, left_out = output_layers(model), [], defaultdict[str, list[str]](list)
     for module, names in _names_by_module(model).items():
-        if (mode := plan.mode_of(*names)).operands and multiplies_by_weights(module):
+        if (mode := plan.mode_of(*names)).quantized and multiplies_by_weights(module):
             spared = module in outputs and not asked.named_mode(*names)
-            if reason := "the output layer, which no pattern names" if spared else obstacle(module, mode.name):
+            if reason := "the output layer, which no pattern names" if spared else _obstacle(module, mode):
                 left_out[reason].append(names[0] or MODEL)
             else:
                 quantized.append((pattern_for(names[0]), target.variant_of(mode)))
     if left_out or (not quantized and any(mode.operands for mode in plan.modes)):
         reasons = [f"{abridge(names, 10)} ({reason})" for reason, names in left_out.items()]
+        lowest = next(mode for mode in plan.entries if mode.quantized)
         outcome = "" if quantized else " So no layer is quantized."
-        warn(f"For {target.name}, these stay in {UNQUANTIZED.name}: {'; '.join(reasons) or MODEL}.{outcome}")
+        warn(f"For {target.name}, these stay in {_unquantized(lowest).name}: {'; '.join(reasons) or MODEL}.{outcome}")
     others = [(pattern, _unquantized(mode)) for pattern, mode in plan.layers]
     return Plan(_unquantized(plan.mode), (*others, *quantized))
 
@@ -112,8 +119,8 @@ def layer_plans(model: nn.Module, plan: Plan) -> dict[str, LayerPlan]:
     modes, found = modes_by_module(model, plan), {}
     for name, module in model.named_modules():
         mode, parent_mode = modes[module], modes[model.get_submodule(name.rpartition(".")[0])]
-        if mode.operands and multiplies_by_weights(module):
-            found[name] = LayerPlan(mode.name, linear_shape(module), obstacle(module, mode.name))
+        if mode.quantized and multiplies_by_weights(module):
+            found[name] = LayerPlan(mode.name, linear_shape(module), _obstacle(module, mode))
         elif not name or _unquantized(mode) != _unquantized(parent_mode):
             found[name] = LayerPlan(_unquantized(mode).name)
     return found

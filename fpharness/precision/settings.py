@@ -14,7 +14,14 @@ from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import find_target
 from fpharness.settings import Count, Free, NotNegative, Positive, Rescores, Settings
 
+
+def _entry_name(name: str) -> str:
+    """Check a layer's entry. One such as ``+nvfp4`` keeps the model's forward mode, which is not known here."""
+    return "+" + find_mode(name[1:]).name if name.startswith("+") else find_mode(name).name
+
+
 ModeName = Annotated[str, AfterValidator(lambda name: find_mode(name).name)]
+EntryName = Annotated[str, AfterValidator(_entry_name)]
 TargetName = Annotated[str, AfterValidator(lambda name: find_target(name).name)]
 MomentFormat = Literal["fp32", "int8", "int4"]
 
@@ -23,7 +30,8 @@ class PlanSettings(Settings):
     """The keys that choose the mode of each layer, before and after a switch."""
 
     mode: Rescores[ModeName] = "fp32"
-    layers: Rescores[dict[str, ModeName]] = {}  # noqa: RUF012 (pydantic copies it)
+    backward: Rescores[ModeName | None] = None
+    layers: Rescores[dict[str, EntryName]] = {}  # noqa: RUF012 (pydantic copies it)
     target: Rescores[TargetName | None] = None
     switch_at: Free[StrictInt | StrictFloat | None] = None
     switch_to: Rescores[ModeName | None] = None
@@ -36,13 +44,14 @@ class PlanSettings(Settings):
             layers = {
                 key.removeprefix(LAYER): mode for key, mode in parse_layers(shlex.split(self.switch_layers)).items()
             }
-        return Plan.parse(self.mode, self.layers, self.target).switching(self.switch_at, self.switch_to, layers)
+        plan = Plan.parse(self.mode, self.layers, self.target, self.backward)
+        return plan.switching(self.switch_at, self.switch_to, layers)
 
     def in_phase(self, index: int) -> Self:
         """Return the settings without a switch: as they are before it for index 0, and after it for index -1."""
         phase = self.plan.phases[index]
         return self.model_copy(
-            update={"mode": phase.mode.name, "layers": phase.layer_modes} | dict.fromkeys(SWITCH_KEYS)
+            update={"mode": phase.mode.name, "backward": None, "layers": phase.layer_modes} | dict.fromkeys(SWITCH_KEYS)
         )
 
 
@@ -90,5 +99,5 @@ def parse_layers(assignments: Iterable[str]) -> Keys:
         pattern, _, mode = (part.strip() for part in assignment.rpartition("="))
         if not (pattern and mode):
             raise InputError(f"--layer takes PATTERN=MODE, as in --layer decoder.attention=fp32, not {assignment!r}.")
-        keys = merge(keys, {LAYER + pattern: None if mode == "none" else find_mode(mode).name})
+        keys = merge(keys, {LAYER + pattern: None if mode == "none" else _entry_name(mode)})
     return keys

@@ -111,7 +111,7 @@ class WrappedModel:
 
         self._accumulator = Accumulator(list(model.modules()), processes, self._ddp, skips, self._clipping, exposed)
         self._optimizers = KnownOptimizers(self._accumulator)
-        quantized = {module for of_phase in modes for module, mode in of_phase.items() if mode.operands}
+        quantized = {module for of_phase in modes for module, mode in of_phase.items() if mode.quantized}
         self._unquantized = HighPrecisionMatmuls(model, quantized)
         self._listener = listener or Listener()
         self._attach()

@@ -1,13 +1,12 @@
 """The public wrappers. Their positional arguments are those of the classes of the same names in NVIDIA's GNMT."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from fpharness.numerics.modes import find_mode
-from fpharness.numerics.plans import Plan
+from fpharness.numerics.plans import Layers, Plan
 from fpharness.precision.planning import plan_for
 from fpharness.precision.ranks import find_ddp
 from fpharness.precision.scaler import LossScaler
@@ -33,14 +32,15 @@ class _NamedWrapper(Wrapper):
         dls_upscale_interval: int = 128,
         *,
         scaler: LossScaler | None = None,
-        layers: Mapping[str, str] | None = None,
+        backward: str | None = None,
+        layers: Layers | None = None,
         target: str | None = None,
         switch_at: int | None = None,
         switch_to: str | None = None,
-        switch_layers: Mapping[str, str] | None = None,
+        switch_layers: Layers | None = None,
         **options: Any,
     ) -> None:
-        plan = Plan.parse(precision, layers, target).switching(switch_at, switch_to, switch_layers).over(None)
+        plan = Plan.parse(precision, layers, target, backward).switching(switch_at, switch_to, switch_layers).over(None)
         plan = plan_for(model if (ddp := find_ddp(model)) is None else ddp.module, plan)
         if plan.scaled and not dls_downscale >= 1:
             raise ValueError(f"dls_downscale divides the scale, so it must be at least 1, not {dls_downscale}")

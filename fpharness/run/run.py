@@ -5,7 +5,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from numbers import Integral
 from pathlib import Path
@@ -20,16 +20,16 @@ from fpharness import opened_files
 from fpharness.advice import limits
 from fpharness.advice.losses import LossFunction
 from fpharness.errors import InputError
-from fpharness.keys import SWITCH_KEYS
 from fpharness.machine import devices
 from fpharness.machine.generators import seed_all
 from fpharness.numerics.modes import FP32
-from fpharness.numerics.plans import Plan
+from fpharness.numerics.plans import Layers, Plan
 from fpharness.numerics.targets import find_target
 from fpharness.numerics.tensors import device_of
 from fpharness.precision.notices import notices, warn
 from fpharness.precision.ranks import find_ddp
 from fpharness.precision.scaler import LossScaler
+from fpharness.precision.settings import PLAN_KEYS
 from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import default_max_scale, wrap
 from fpharness.run.advice import PlanAdvice, advise_on
@@ -57,7 +57,7 @@ class Run:
     """Records a training loop in a run folder. Use it in a ``with`` block, or call ``start``.
 
     Opening it seeds Python, NumPy and torch. Under ``fpharness compare``, the comparison replaces the folder, the
-    precision, the layers, the switch and the seed that are given here, and also the target if it has one.
+    modes, the layers, the switch and the seed that are given here, and also the target if it has one.
     """
 
     def __init__(
@@ -65,7 +65,8 @@ class Run:
         out: str | os.PathLike[str] | None = None,
         *,
         precision: str = "fp32",
-        layers: Mapping[str, str] | None = None,
+        backward: str | None = None,
+        layers: Layers | None = None,
         target: str | None = None,
         switch_at: int | None = None,
         switch_to: str | None = None,
@@ -85,13 +86,17 @@ class Run:
         else:
             if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
                 raise InputError(f"seed takes a whole number from 0 up, not {seed!r}.")
-            plan = Plan.parse(precision, layers).switching(switch_at, switch_to)
+            plan = Plan.parse(precision, layers, None, backward).switching(switch_at, switch_to)
             self._settings = ScriptSettings(
-                seed=int(seed), precision=plan.mode.name, layers=plan.layer_modes, target=target, scaler={}
+                seed=int(seed),
+                precision=plan.mode.forward.name,
+                backward=plan.mode.backward.name if plan.mode.pair else None,
+                layers=plan.layer_modes,
+                target=target,
+                switch_at=plan.switch.at if plan.switch else None,
+                switch_to=plan.switch.to.mode.name if plan.switch else None,
+                scaler={},
             )
-            if plan.switch:
-                switch = {"switch_at": plan.switch.at, "switch_to": plan.switch.to.mode.name}
-                self._settings = self._settings.model_copy(update=switch)
         self.plan = self._settings.plan
         self._named_folder = out is not None
         self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self.plan.mode.name}")).absolute())
@@ -166,7 +171,7 @@ class Run:
     def wrap(self, model: nn.Module, **options: Any) -> Wrapper:
         """Wrap the model in the run's precision, as ``fpharness.wrap`` does, and log each of its attempts."""
         journal, settings, world = self._journal, self._settings, current_world()
-        if taken := options.keys() & {"precision", "layers", "target", *SWITCH_KEYS}:
+        if taken := options.keys() & {"precision", *PLAN_KEYS}:
             raise InputError(f"Give {min(taken)} to Run, and not to run.wrap, so that compare can choose it.")
         inner = model if (ddp := find_ddp(model)) is None else ddp.module
         inner = getattr(inner, "_orig_mod", inner)  # unwrap a compiled model, or every name would get a prefix
@@ -313,7 +318,7 @@ class Run:
             test=None,
             val=None,
             recipe=self._name,
-            precision=self._settings.precision,
+            precision=self.plan.mode.name,
             seed=self.seed,
             parameters=sum(param.numel() for param in params),
             peak_memory_bytes=devices.peak_memory(device),

@@ -80,6 +80,10 @@ def _to_nearest(monkeypatch):
 
 def reference_matmul(mode, left, right, gradient=False, bias=0, of_weight=False):
     """Return ``left @ right.T`` rounded to BF16. ``right`` is the weight, unless ``of_weight`` says this is dW."""
+    mode = mode.split("+")[-1 if gradient else 0]
+    if mode in ("amp-bf16", "fp32"):
+        dtype = torch.float32 if mode == "fp32" else torch.bfloat16
+        return (left.detach().to(dtype).double() @ right.detach().to(dtype).double().T + bias).to(dtype).double()
     if mode == "nvfp4" and of_weight:
         sums = rounded_to_nvfp4(hadamard_rotated(left)) @ rounded_to_nvfp4(hadamard_rotated(right)).T
     elif mode == "nvfp4":
@@ -190,7 +194,7 @@ def reference_lstm(mode, layer, x, d_outputs):
 
 
 @pytest.mark.usefixtures("_to_nearest")
-@pytest.mark.parametrize("mode", ALL)
+@pytest.mark.parametrize("mode", [*ALL, "amp-bf16+mxfp8", "mxfp8+amp-bf16", "fp8+int8", "int8+fp32"])
 @pytest.mark.parametrize("kind", ["torch's", "ours"])
 def test_an_lstm_agrees_with_a_plain_loop(mode, kind):
     layer = nn.LSTM(35, 10) if kind == "torch's" else LSTM(35, 10)
@@ -292,7 +296,7 @@ def test_the_probe_counts_what_saturates_and_what_is_flushed():
     assert (found.saturated, found.flushed, found.error) == pytest.approx((0.25, 0.25, (1.01 / 53.01) ** 0.5))
 
 
-@pytest.mark.parametrize("mode", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("mode", ["fp8", "mxfp4", "amp-bf16+fp8"])
 def test_a_quantized_model_compiles_to_one_graph(mode):
     torch.compiler.reset()
     wrap(model := mlp(), mode)

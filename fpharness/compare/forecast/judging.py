@@ -23,12 +23,13 @@ from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts.held_out import SEEDS_TO_GIVE_UP, HeldOut, last_loss
 from fpharness.compare.verdicts.statistics import ALPHA, LEAST_SEEDS, half_width, t_quantile, verdict_of
 from fpharness.compare.verdicts.trend import growth_exponent
-from fpharness.kernels.counting.counter import format_of
 
 _PATH_POINTS = 13
 _ONE_SIGMA = 0.16  # the probability beyond one standard deviation of a normal distribution
 # In a well-trained small model, a format with m mantissa bits has a gap of up to _TRAINED_SENSITIVITY * loss / 4^m.
 _TRAINED_SENSITIVITY = 0.5
+# By whether a format is used forward and backward. The forward pass has 1/3 of the FLOPs, and about 4/5 of the harm.
+_HARM_PER_FLOP: dict[tuple[bool, ...], float] = {(True, True): 1.0, (True, False): 2.4, (False, True): 0.3}
 # In a run shorter than _EARLY_UPDATES, a gap below the fraction _INSENSITIVE of that bound may still grow suddenly.
 _INSENSITIVE, _EARLY_UPDATES = 0.05, 2000
 _STILL_FALLING = 0.01  # as a share of the loss
@@ -51,8 +52,11 @@ def _point(updates: int, gap: Interval) -> GapAt:
 def _trained_gap(record: RunRecord, loss: float) -> float:
     """Return the largest gap that we would expect of the run's quantized formats, once the model is well trained."""
     shares = record.evidence.coverage.formats if record.evidence else {}
-    bits = {format_of(mode): mode.roles.weights.mantissa_bits for mode in record.setup.plan.modes if mode.operands}
-    return _TRAINED_SENSITIVITY * abs(loss) * sum(shares.get(name, 1) * 4.0 ** -bits[name] for name in bits)
+    plan, total = record.setup.plan, 0.0
+    for mode in (each for each in plan.modes if each.operands):
+        passes = tuple(any(getattr(entry, name) == mode for entry in plan.entries) for name in ("forward", "backward"))
+        total += _HARM_PER_FLOP[passes] * shares.get(mode.name, 1) * 4.0**-mode.roles.weights.mantissa_bits
+    return _TRAINED_SENSITIVITY * abs(loss) * total
 
 
 def _has_begun_to_learn(baseline: Sequence[RunRecord], curve: BaselineLosses) -> bool:

@@ -41,7 +41,12 @@ def differs_only_in_matmuls(baseline: Setup, setup: Setup) -> bool:
     plans = baseline.plan, setup.plan
     # A target has no effect on a plan that quantizes nothing.
     quantizes = any(mode.operands for mode in baseline.plan.modes)
-    free_keys = ("precision.mode", "precision.layers", *(() if quantizes else ("precision.target",)))
+    free_keys = (
+        "precision.mode",
+        "precision.backward",
+        "precision.layers",
+        *(() if quantizes else ("precision.target",)),
+    )
     only_modes = all(key.startswith(free_keys) for key in changes_from(baseline, setup))
     return only_modes and not any(plan.masterless or plan.switch for plan in plans)
 

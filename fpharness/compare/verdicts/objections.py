@@ -25,7 +25,7 @@ _MIN_WEIGHT_SHARE = 0.5  # of the weight FLOPs that the plan puts in the format
 _MIN_COVERAGE = 0.05  # of all matmul FLOPs
 _LENGTH_TOLERANCE = 0.05
 # The other precision keys set the loss scale.
-_PLAN_KEYS = ("precision.mode", "precision.layers", "precision.target", "precision.switch")
+_PLAN_KEYS = ("precision.mode", "precision.backward", "precision.layers", "precision.target", "precision.switch")
 _USE_OWN_FOLDER = (
     "Keep each run's checkpoints in a folder of its own: under compare, put {out} into the command, as in "
     "--output-dir {out}."

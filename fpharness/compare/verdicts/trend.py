@@ -46,10 +46,12 @@ def trend_of(label: str, groups: Groups, folder: ComparisonFolder | None, baseli
     own, setup = (record.setup for record in pairs[0])
     if costs := _costs_of(label, groups, folder):
         early, late = zip(*costs, strict=True)
-        quantized = any(mode.operands for mode in setup.plan.modes)
+        quantized = any(mode.forward.operands for mode in setup.plan.entries)
+        # Scoring runs no backward pass, so it cannot clear one that is less precise than the forward pass.
+        seen = all(mode.backward.is_as_precise_as(mode.forward) for mode in setup.plan.entries)
         if _cost_rises(early, late, baseline_loss) or (quantized and _disturbance_rises(early, late)):
             return "growing"
-        if differs_only_in_matmuls(own, setup) and not (quantized and _training_gap_rises(pairs)):
+        if seen and differs_only_in_matmuls(own, setup) and not (quantized and _training_gap_rises(pairs)):
             return "flat"
     return "growing" if _training_gap_rises(pairs) else "unknown"
 

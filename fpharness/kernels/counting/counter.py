@@ -33,7 +33,7 @@ class Site(NamedTuple):
     """Identifies a matmul of the forward pass. Its backward matmuls are counted under the same site."""
 
     weight: int | None = None  # the id of the parameter among its operands
-    planned: Mode | None = None  # the active mode, or None outside the wrapped models
+    planned: Mode | None = None  # the mode that the plan gives this pass, or None outside the wrapped models
     learns: bool = False  # whether that parameter gets a gradient from this matmul
 
 
@@ -41,11 +41,6 @@ class _Forward(NamedTuple):
     site: Site
     flops: int
     emulated: str | None
-
-
-def format_of(mode: Mode) -> str:
-    """Return the mode's name if it quantizes, and otherwise the name of the dtype that it multiplies in."""
-    return mode.name if mode.operands else mode.compute.name
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -112,7 +107,8 @@ class FlopCounter(PassiveMode):
         else:
             site = Site()
         self._forwards.setdefault(latest_node_number(), _Forward(site, flops, emulated))
-        self.flops[format, site] += flops
+        planned = site.planned and (site.planned.backward if forward else site.planned.forward)
+        self.flops[format, site._replace(planned=planned)] += flops
 
     @contextmanager
     def pause(self) -> Iterator[None]:

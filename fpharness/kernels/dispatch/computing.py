@@ -42,7 +42,7 @@ def computing_in(mode: Mode, device: torch.device, mixed: bool = False, inputs: 
     turn it off for a block, and so that it covers the functions that have no half-precision kernel.
     """
     tracked = [t for t in floats_in(inputs) if mode.operands or (mode.half_weights and t.dtype == torch.float32)]
-    scope = Scope(mode, _handlers_for(mode, mixed), tracked) if mode.half or mixed else None
+    scope = Scope(mode, _handlers_for(mode, mixed), tracked) if mode.needs_scope or mixed else None
     dtype = getattr(torch, mode.compute.dtype) if mode.autocast else None
     # Autocast's cache of weights would go stale if an optimizer stepped inside the block.
     autocast = torch.autocast(device.type, dtype, mode.autocast, cache_enabled=False)
@@ -58,5 +58,5 @@ def recomputing_in(mode: Mode, mixed: bool) -> Iterator[None]:
     This leaves autocast alone, since code that recomputes restores autocast itself.
     """
     scope = Scope(None, _BASE_HANDLERS | MIXED_MODEL_HANDLERS) if mixed else Scope(mode, _handlers_for(mode, mixed))
-    with using_scope(scope if mode.half or mixed else None):
+    with using_scope(scope if mode.needs_scope or mixed else None):
         yield

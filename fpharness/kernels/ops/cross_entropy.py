@@ -93,7 +93,7 @@ class _FusedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.matmul, ctx.mode = matmul, matmul.mode
         ctx.rows = max(MIN_CHUNK_ROWS, CHUNK_VALUES[states.device.type] // len(weight))
-        if matmul.mode.roles.scaling is not None:  # scales can span rows, so chunking would change the result
+        if matmul.mode.quantized:  # scales can span rows, so chunking would change the result
             ctx.rows = max(1, len(states))
         kept, sums, columns = [], [], matmul.weights(weight).T
         recomputed = matmul.context.recompute_logits and len(states) > ctx.rows
@@ -110,7 +110,7 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias, labels, *_ = saved = ctx.saved_tensors
-        matmul, needed = ctx.matmul, ctx.needs_input_grad
+        matmul, needed = ctx.matmul.for_backward(), ctx.needs_input_grad
         with as_written(states.device):
             if needs_reference(grad_outputs):
                 return reference_gradients(ctx, _reference, (states, weight, bias, labels, ctx.mode), grad_outputs)

@@ -28,9 +28,10 @@ from fpharness.numerics.tensors import upcast
 State = tuple[Tensor, Tensor]
 
 
-def _runner(mode: Mode, weight: Operand, *tensors: Tensor) -> Any:
-    """Return the module that runs the time steps: the CPU kernel, or its reference in plain torch."""
-    return kernel if weight.packed is not None and fusable(*tensors) and not mode.delayed else reference
+def _runner(matmul: Matmul, dtype: torch.dtype, weight: Operand, *tensors: Tensor) -> Any:
+    """Return the module that runs the time steps on a state of ``dtype``: the CPU kernel, or its reference."""
+    suits = not matmul.mode.forward.delayed and (matmul.mode.roles.scaling or matmul.dtype == dtype)
+    return kernel if suits and weight.packed is not None and fusable(*tensors) else reference
 
 
 def _copy(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,24 +67,28 @@ class _Layer(torch.autograd.Function):
         weight = matmul.packed_weights(w_hidden, 1)
         hidden, cell = _copy(hidden, matmul.dtype), _copy(cell, cell_dtype)
         with matmul.counted(2 * gates.numel() * w_hidden.shape[1]):
-            return _runner(matmul.mode, weight, sums, hidden, cell).forward(steps, sums, hidden, cell, weight), cell
+            runner = _runner(matmul, hidden.dtype, weight, sums, hidden, cell)
+            return runner.forward(steps, sums, hidden, cell, weight), cell
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, hidden, cell, w_input, w_hidden, bias, padding, gates = ctx.saved_tensors
-        (matmul, sum_type, batch_first, reverse), needed = ctx.settings, ctx.needs_input_grad
+        (forward, sum_type, batch_first, reverse), needed = ctx.settings, ctx.needs_input_grad
+        matmul = forward.for_backward()
+        sum_type = matmul.dtype if forward.mode.pair else sum_type
         with as_written(inputs.device):
             if needs_reference(grad_outputs):
-                operands = (inputs, hidden, cell, w_input, w_hidden, bias, padding, reverse, matmul.mode)
+                operands = (inputs, hidden, cell, w_input, w_hidden, bias, padding, reverse, forward.mode)
                 return reference_gradients(ctx, _reference, operands, grad_outputs)
             steps = Steps(matmul, sum_type, from_rows(gates, len(inputs), batch_first), padding, batch_first, reverse)
             d_outputs = from_rows(as_rows(grad_outputs[0], batch_first), len(inputs), batch_first)
             d_cell, weight = _copy(grad_outputs[1], gates.dtype), matmul.packed_weights(w_hidden, 0)
-            tensors = d_outputs, d_cell, _copy(hidden, matmul.dtype), _copy(cell, gates.dtype)
+            tensors = d_outputs, d_cell, _copy(hidden, forward.dtype), _copy(cell, gates.dtype)
             with matmul.counted(2 * gates.numel() * w_hidden.shape[1]):
-                d_gates, previous, d_hidden = _runner(matmul.mode, weight, *tensors).backward(steps, *tensors, weight)
+                runner = _runner(matmul, forward.dtype, weight, *tensors)
+                d_gates, previous, d_hidden = runner.backward(steps, *tensors, weight)
             d_rows, rows = as_rows(d_gates, batch_first), as_rows(inputs, batch_first)
-            dtype = None if matmul.mode.operands else inputs.dtype
+            dtype = None if forward.mode.operands else inputs.dtype
             dy = matmul.shared_gradient(d_rows)
             d_inputs = matmul.input_gradient(dy, w_input, dtype) if needed[0] else None
             return (
@@ -92,7 +97,7 @@ class _Layer(torch.autograd.Function):
                 d_cell if needed[2] else None,
                 matmul.weight_gradient(dy, rows, dtype) if needed[3] else None,
                 matmul.weight_gradient(dy, as_rows(previous, batch_first), dtype) if needed[4] else None,
-                column_sums(d_rows, matmul.dtype) if needed[5] else None,
+                column_sums(d_rows, forward.dtype) if needed[5] else None,
                 *[None] * 4,
             )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fpharness.kernels.counting.counter import FlopCounter, format_of
+from fpharness.kernels.counting.counter import FlopCounter
 from fpharness.kernels.dispatch.compiling import was_compiled
 from fpharness.numerics.modes import FP32, FP64
 from fpharness.numerics.plans import Plan
@@ -29,7 +29,7 @@ Flops = Mapping[Matmuls, float]
 def formats_of(plan: Plan) -> set[str]:
     """Return the formats that a verdict on this plan is about: the quantized ones, or else the lowest precision."""
     lowest = [mode for mode in plan.modes if mode.operands] or [mode for mode in plan.modes if mode.half]
-    return set(map(format_of, lowest or [FP32, FP64]))
+    return {mode.format for mode in lowest or [FP32, FP64]}
 
 
 class Count:
@@ -51,7 +51,7 @@ class Count:
         names, kept, flops = dict[int | None, str](), set[str](), Counter[Matmuls]()
         for wrapper in wrappers:
             names |= {id(param): name for name, param in wrapper.named_parameters()}
-            kept |= {mode.name for mode in wrapper.whole_plan.modes if format_of(mode) not in formats_of(plan)}
+            kept |= {mode.name for mode in wrapper.whole_plan.modes if mode.format not in formats_of(plan)}
         # In a phase of the plan that does not use the format, everything is in high precision on purpose.
         resting = formats_of(plan).isdisjoint(formats_of(plan.after(updates_before)))
         for (format, site), count in self.counter.flops.items():

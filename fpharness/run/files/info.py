@@ -3,9 +3,8 @@
 from typing import Any
 
 from fpharness.json_record import JsonRecord
-from fpharness.keys import SWITCH_KEYS
 from fpharness.numerics.plans import Plan
-from fpharness.precision.settings import PlanSettings
+from fpharness.precision.settings import PLAN_KEYS, PlanSettings
 
 FORMAT_VERSION = 1
 ARM_VARIABLE = "FPHARNESS_ARM"
@@ -33,6 +32,7 @@ class ScriptSettings(JsonRecord):
     precision: str
     layers: dict[str, str]  # the mode for each pattern of layer names
     scaler: dict[str, Any]  # arguments for LossScaler, which replace the script's own
+    backward: str | None = None
     nudge: float | None = None  # the relative size of the noise that a control arm adds to its initial weights
     target: str | None = None
     moments: str | None = None  # the format of Adam's moments, which replaces the script's own
@@ -45,9 +45,8 @@ class ScriptSettings(JsonRecord):
 
     @property
     def plan(self) -> Plan:
-        switch = {key: getattr(self, key) for key in SWITCH_KEYS}
-        plan = PlanSettings.model_construct(mode=self.precision, layers=self.layers, target=self.target, **switch).plan
-        return plan.over(self.updates)
+        keys = {key: getattr(self, key) for key in PLAN_KEYS if key != "mode"}
+        return PlanSettings.model_construct(mode=self.precision, **keys).plan.over(self.updates)
 
 
 class ScriptArm(JsonRecord):

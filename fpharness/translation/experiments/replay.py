@@ -128,7 +128,7 @@ class _Log:
 def _as_it_ran(recipe: Recipe, start: Start, replicas: int) -> Recipe:
     """Return the recipe with the settings of ``start``, for one process that runs each replica as a micro-batch."""
     keys: Keys = {"precision.mode": start.precision, "train.accumulate": (start.accumulate or 1) * replicas}
-    keys["precision.target"] = start.target
+    keys |= {"precision.target": start.target, "precision.backward": None}
     keys |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layer_modes.items()}
     return changed(recipe, keys | {"parallel.strategy": "ddp", "train.probe_every": 0})
 
@@ -202,7 +202,7 @@ def replay(
     finding = _find_root_cause(strategy.findings[-1], log.curve_before(attempt), loss, probe)
     return ReplayResult(
         attempt=attempt,
-        precision=recipe.precision.mode,
+        precision=recipe.precision.plan.mode.name,
         **asdict(finding),
         skipped_in_run=attempt in log.skips,
         lines=data.lines_of(work.pairs),

@@ -60,14 +60,14 @@ def _precision_changes(recipe: Recipe, precision: str | None, device: torch.devi
     Asking for the run's own half-precision mode changes nothing. Any other request also clears the per-layer modes, and
     clears the target unless it supports that mode.
     """
-    trained = recipe.precision
-    if precision is None and trained.plan.tf32 and device.type == "cpu":
+    trained, plan = recipe.precision, recipe.precision.plan
+    if precision is None and plan.tf32 and device.type == "cpu":
         observer.note("This run was trained in tf32, which a CPU lacks. Using fp32 in its place.")
         keys = {"precision.mode": trained.mode} | {LAYER + pattern: mode for pattern, mode in trained.layers.items()}
         return {key: "fp32" if mode == "tf32" else mode for key, mode in keys.items()}
-    if precision is None or ((mode := find_mode(precision)).name == trained.mode and mode.half):
+    if precision is None or ((mode := find_mode(precision)) in (plan.mode, plan.mode.forward) and mode.half):
         return {}
-    target = trained.plan.target
+    target = plan.target
     stays = target is not None and mode.name in target.modes
     return {"precision.mode": mode.name, "precision.layers": None} | ({} if stays else {"precision.target": None})
 

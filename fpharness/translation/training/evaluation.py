@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from fpharness.keys import NO_SWITCH
+from fpharness.keys import BACKWARD, LAYERS, NO_SWITCH
 from fpharness.machine.world import World
 from fpharness.numerics.modes import FP32
 from fpharness.observer import SILENT, Observer
@@ -24,7 +24,7 @@ from fpharness.translation.stored.translator import build_engine
 from fpharness.translation.training.feed import TrainingData
 from fpharness.translation.training.trainer import Trainer
 
-ALL_FP32 = {"precision.mode": "fp32", "precision.layers": None, "precision.target": None} | NO_SWITCH
+ALL_FP32 = {"precision.mode": "fp32"} | dict.fromkeys((BACKWARD, LAYERS, "precision.target")) | NO_SWITCH
 
 
 def translate_and_score(trainer: Trainer, engine: Engine, split: Split, observer: Observer) -> tuple[list[str], Scores]:

@@ -199,7 +199,7 @@ class Session:
     def _create(self, corpus: Corpus, tokenizer: BaseTokenizer, initial: InitialModel | None, stack: ExitStack) -> Path:
         name = Path(self._request.name).stem
         label = Path(self.recipe.model.pretrained or name).name.replace(".", "_")
-        run = RunFolder(self._request.out or fresh_path(f"{label}-{self.recipe.precision.mode}"))
+        run = RunFolder(self._request.out or fresh_path(f"{label}-{self.recipe.precision.plan.mode.name}"))
         stack.enter_context(locked(run.path))
         downloads = [
             d.model_dump() | {"sha256": corpus.locator.hashes.get(d.name, d.sha256)} for d in self.recipe.data.downloads
@@ -272,7 +272,7 @@ class Session:
                 ("sentencepiece", "sacrebleu"),
                 **outcome.model_dump(exclude_unset=True),
                 recipe=run.info().name,
-                precision=self.recipe.precision.mode,
+                precision=self.recipe.precision.plan.mode.name,
                 seed=self.recipe.seed,
                 parameters=trainer.parameter_count,
                 peak_memory_bytes=trainer.progress.peak_memory_bytes,
