@@ -51,7 +51,8 @@ class Target:
         if not (self.fnuz and (roles := mode.operands)):
             return mode
         inputs, weights, gradients = (_FNUZ.get(each, each) for each in (roles.inputs, roles.weights, roles.gradients))
-        return replace(mode, operands=replace(roles, inputs=inputs, weights=weights, gradients=gradients))
+        pair = mode.pair and (self.variant_of(mode.forward), self.variant_of(mode.backward))
+        return replace(mode, operands=replace(roles, inputs=inputs, weights=weights, gradients=gradients), pair=pair)
 
     def rate(self, mode: Mode) -> float:
         """Return the published TFLOP/s of a matmul in the mode. TF32 counts as FP32."""

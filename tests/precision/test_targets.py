@@ -67,11 +67,11 @@ def test_unquantized_layers_are_listed_once_with_their_reasons(caplog):
     ]
 
 
-@pytest.mark.parametrize("mode", ["fp8", "fp8-rowwise", "fp8-delayed"])
+@pytest.mark.parametrize("mode", ["fp8", "fp8-rowwise", "fp8-delayed", "fp8-rowwise+fp8"])
 @pytest.mark.parametrize(("target", "e4m3", "e5m2"), [("mi300x", "e4m3fnuz", "e5m2fnuz"), ("l40s", "e4m3fn", "e5m2")])
 def test_a_target_computes_in_its_own_fp8_formats(mode, target, e4m3, e5m2):
-    def rounded(values, name, axis):
-        dtype, rowwise = getattr(torch, f"float8_{name}"), mode == "fp8-rowwise"
+    def rounded(values, name, axis, rowwise=mode == "fp8-rowwise"):
+        dtype = getattr(torch, f"float8_{name}")
         scale = values.abs().amax(axis if rowwise else (0, 1), keepdim=True) / torch.finfo(dtype).max
         scale = scale.log2().ceil().exp2() if rowwise else scale
         return (values / scale).to(dtype).double() * scale
@@ -84,7 +84,7 @@ def test_a_target_computes_in_its_own_fp8_formats(mode, target, e4m3, e5m2):
     weight = layer.weight.detach().mul_(torch.exp2(-20 * torch.rand(64, 64))).clone()
     wrap(layer, "amp-bf16", layers={"": mode}, target=target)
     (y := layer(x)).backward(dy)
-    expected_y = rounded(x.detach(), e4m3, 1) @ rounded(weight, e4m3, 1).T
+    expected_y = rounded(x.detach(), e4m3, 1, "rowwise" in mode) @ rounded(weight, e4m3, 1, "rowwise" in mode).T
     expected_dx = rounded(dy, e4m3 if mode == "fp8-rowwise" else e5m2, 1) @ rounded(weight, e4m3, 0)
     torch.testing.assert_close([y.double(), x.grad.double()], [expected_y, expected_dx], rtol=2**-7, atol=0)
 
