@@ -1,21 +1,24 @@
 """Renders a comparison's table or main figure in the file format that a suffix names."""
 
-import csv
-import io
 from collections.abc import Iterator
 from pathlib import Path
 
 from fpharness.compare.report.main_figure import main_figure
+from fpharness.compare.report.markup import csv_table, latex_table
 from fpharness.compare.report.plots import drawing, image_of
-from fpharness.compare.report.table import rows_of, title_of, to_markdown, verdict_shown
+from fpharness.compare.report.table import (
+    rows_of,
+    shown_signatures,
+    signature_lines,
+    title_of,
+    to_markdown,
+    verdict_shown,
+)
 from fpharness.compare.results.result import ArmMetrics, ComparisonResult
 from fpharness.errors import InputError
 
 PAGES = (".html", ".htm")
 _IMAGES = (".svg", ".pdf", ".png")
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "×": r"$\times$", "[": "{[}", "*": "{*}"}
-_LATEX |= {char: f"\\{char}" for char in "&%$#_{}"}
 
 
 def _columns(metrics: ArmMetrics) -> Iterator[tuple[str, str | float | None]]:
@@ -37,29 +40,14 @@ def _columns(metrics: ArmMetrics) -> Iterator[tuple[str, str | float | None]]:
 
 
 def to_csv(comparison: ComparisonResult) -> str:
-    """Return a row of plain numbers for each arm. A label that looks like a formula gets a leading apostrophe."""
-    rows = [
-        {"arm": f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label}
-        | {name: value for name, value in _columns(metrics) if value is not None}
-        for label, metrics in comparison.modes.items()
-    ]
-    columns = dict.fromkeys(name for row in sorted(rows, key=len)[::-1] for name in row)  # in the fullest row's order
-    writer = csv.DictWriter(text := io.StringIO(), columns)
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
+    """Return a row of plain numbers for each arm."""
+    signatures = {f"{metric}_signature": text for metric, text in shown_signatures(comparison).items()}
+    return csv_table([{"arm": label, **dict(_columns(arm)), **signatures} for label, arm in comparison.modes.items()])
 
 
 def to_latex(comparison: ComparisonResult) -> str:
-    """Return a ``tabular`` that needs no LaTeX package."""
-
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(char, char) for char in " ".join(text.split()))
-
-    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in rows_of(comparison))
-    opening = rf"\begin{{tabular}}{{l{'r' * len(comparison.modes)}}}"
-    lines = [f"% {escaped(title_of(comparison))}", opening, r"\hline", header, r"\hline", *rows, r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}", ""])
+    comment = f"{title_of(comparison)}. {comparison.answer or ''}"
+    return latex_table(rows_of(comparison), comment, signature_lines(shown_signatures(comparison)))
 
 
 _TABLES = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex}

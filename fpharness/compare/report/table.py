@@ -1,16 +1,18 @@
 """A comparison as rows of text, for the terminal, Markdown and HTML. Arms are columns, which keeps the table narrow."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from fpharness.advice.terms import NATS, Terms, percent
+from fpharness.compare.report.markup import markdown_table
 from fpharness.compare.results.answer import coverage_phrase
 from fpharness.compare.results.pairing import CONTROL
 from fpharness.compare.results.result import ArmMetrics, ComparisonResult, Forecast, HeldOutLoss, LossMetrics, Spread
 from fpharness.compare.results.traits import traits_of_result
 from fpharness.compare.verdicts.speed_and_memory import describe_ratio
 from fpharness.markdown import escaped
+from fpharness.run.files.summary import metric_name
 
 _MISSING = "-"
 _NOT_REACHED = "not reached"
@@ -104,7 +106,7 @@ _ROWS: dict[str, Callable[[ArmMetrics], str]] = {
     "BLEU": lambda arm: _mean(arm.bleu, ".2f", spread=True),
     "BLEU difference": lambda arm: number_cell(arm.difference, "+z.2f"),
     "Its 95% interval": lambda arm: "{:+z.2f} to {:+z.2f}".format(*arm.interval) if arm.interval else _MISSING,
-    "By BLEU alone": lambda arm: arm.verdict if arm.difference is not None else _MISSING,
+    "By BLEU alone": lambda arm: arm.verdict if arm.interval else _MISSING,
     "chrF": lambda arm: _mean(arm.chrf, ".2f", spread=True),
     "Speed ratio": lambda arm: describe_ratio(arm.speed_ratio) if arm.speed_ratio else _MISSING,
     "Memory ratio": lambda arm: describe_ratio(arm.memory_ratio) if arm.memory_ratio else _MISSING,
@@ -125,6 +127,13 @@ def _seed_counts(comparison: ComparisonResult) -> list[int]:
     return sorted({len(metrics.seeds) for metrics in comparison.modes.values() if metrics.seeds})
 
 
+def _verdict_cells(arms: Collection[ArmMetrics]) -> list[str]:
+    """Return each arm's verdict, or no cells if the arms are single runs of which only the scores can be compared."""
+    losses = [arm.held_out_loss for arm in arms if arm.held_out_loss]
+    only_scores = all(arm.bleu and len(arm.seeds) == 1 for arm in arms) and all(x.difference is None for x in losses)
+    return [] if only_scores else [*map(verdict_shown, arms)]
+
+
 def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     """Return the table's header, followed by each row that has a value."""
     arms, terms = comparison.modes.values(), traits_of_result(comparison).terms
@@ -132,10 +141,7 @@ def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     figures = dict.fromkeys(name for arm in arms for name in arm.figures or ())
     rows = [
         *_forecast_rows(comparison, terms),
-        [
-            "Verdict on the short runs" if comparison.horizon else "Verdict",
-            *map(verdict_shown, arms),
-        ],
+        ["Verdict on the short runs" if comparison.horizon else "Verdict", *_verdict_cells(arms)],
         *loss_rows(losses, terms),
         ["Trend", _MISSING, *(arm.trend or _MISSING for arm in [*arms][1:])],
         ["Difference, run in FP32", *(_difference(loss.in_fp32, terms) for loss in losses)],
@@ -204,7 +210,7 @@ def summaries_of(comparison: ComparisonResult) -> list[ArmSummary]:
             continue
         bleu_adds_news = loss.difference is None or metrics.verdict in {"worse", "better"} - {verdict}
         show_bleu = bleu_adds_news and metrics.difference is not None
-        bleu = f"By BLEU alone: {metrics.verdict}. {metrics.reason}" if show_bleu else None
+        bleu = f"By BLEU alone: {metrics.verdict}. " * bool(metrics.interval) + metrics.reason if show_bleu else None
         reason = f"In the short runs: {loss.reason}" if metrics.forecast and not loss.withheld else loss.reason
         if label == CONTROL:  # it runs in the baseline's mode, so its speed is of no interest
             sentences = [_ABOUT_CONTROL, reason, bleu]
@@ -225,11 +231,21 @@ def notes_of(comparison: ComparisonResult) -> list[str]:
     return [note for note in notes if note]
 
 
-def to_markdown(comparison: ComparisonResult) -> str:
-    def table(header: list[str], *rows: list[str]) -> str:
-        rule = ["---", *["---:"] * (len(header) - 1)]
-        return "\n".join(f"| {' | '.join(map(escaped, row))} |" for row in (header, rule, *rows))
+def shown_signatures(comparison: ComparisonResult) -> dict[str, str]:
+    """Return sacrebleu's signatures of the two metrics that the table shows, if it has them."""
+    return {metric: text for metric, text in (comparison.signatures or {}).items() if metric in ("bleu", "chrf")}
 
+
+def signature_lines(signatures: Mapping[str, str]) -> list[str]:
+    return [f"{metric_name(metric)}: {text}" for metric, text in signatures.items()]
+
+
+def markdown_signatures(signatures: Mapping[str, str]) -> str:
+    """Return the signatures in a code block, from which they can be copied as they are."""
+    return "\n".join(f"    {' '.join(line.split())}" for line in signature_lines(signatures))
+
+
+def to_markdown(comparison: ComparisonResult) -> str:
     arms = (
         f"- **{escaped(s.label)}**: {s.heading}. {escaped(' '.join(s.sentences))}" for s in summaries_of(comparison)
     )
@@ -238,7 +254,9 @@ def to_markdown(comparison: ComparisonResult) -> str:
         escaped(f"{comparison.answer or ''} {comparison.scope or ''}"),
         escaped(f"{ABOUT_HORIZON_COMMAND} {comparison.horizon_command}") if comparison.horizon_command else "",
         *(f"**Warning:** {escaped(warning)}" for warning in comparison.warnings or ()),
-        *(table(*rows) for rows in (rows_of(comparison), sweep_rows(comparison)) if rows),
+        markdown_table(rows_of(comparison)),
+        markdown_signatures(shown_signatures(comparison)),
+        markdown_table(sweep) if (sweep := sweep_rows(comparison)) else "",
         "\n".join(arms),
         *notes_of(comparison),
     )

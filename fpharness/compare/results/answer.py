@@ -2,6 +2,8 @@
 
 import glob
 import math
+import os
+import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -67,6 +69,19 @@ def answer_of(
         clauses.append(f"{_listed(labels)}{covered}{',' if covered else ''} {predicate}")
     meaning = f" ({terms.effect(margin).removeprefix('+')})" if terms.is_nats else " in the loss"
     return f"Against {name}, at a margin of {margin:g}{terms.unit}{meaning}, {'; '.join(clauses)}."
+
+
+def answer_for_single_runs(groups: Groups) -> str | None:
+    """Return the answer if each arm is one scored run. A verdict needs seeds, but ``evaluate`` can test the models."""
+    runs = {label: records[0] for label, records in groups.items() if len(records) == 1}
+    scores = [f"{run.scores.bleu:.2f} for {label}" for label, run in runs.items() if run.scores]
+    if len(groups) < 2 or len(scores) < len(groups):
+        return None
+    folders = shlex.join(os.path.relpath(run.run.path) for run in runs.values())
+    return (
+        f"BLEU is {_listed(scores)}. A verdict on how they were trained needs three seeds of each. To test whether "
+        f"these models differ significantly, run: fpharness evaluate {folders}"
+    )
 
 
 def _about_evidence(groups: Groups) -> Iterator[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from fpharness.compare.folder import ComparisonFolder, Sharing
 from fpharness.compare.forecast.judging import Forecaster
 from fpharness.compare.plan import ComparisonPlan
-from fpharness.compare.results.answer import answer_of, warnings_of
+from fpharness.compare.results.answer import answer_for_single_runs, answer_of, warnings_of
 from fpharness.compare.results.pairing import changes_from, explain_unpaired
 from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, paired, scored_pairs
 from fpharness.compare.results.result import (
@@ -219,6 +219,8 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
     if forecasts := {label: arm.forecast for label, arm in modes.items() if arm.forecast}:
         length = f" in the forecast for {horizon:,} updates"
         answer = answer_of({baseline: losses[baseline], **forecasts}, compared.loss_margin, terms, coverage, length)
+    if not compared.folder:
+        answer = answer_for_single_runs(groups) or answer
     command = None
     if growing and plan and compared.folder and update and not horizon:
         command = horizon_command(plan, compared.folder, plan.updates or update)

@@ -253,8 +253,8 @@ def _differ_beyond_precision(a: RunRecord, b: RunRecord) -> bool:
 def group_runs(records: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
     """Group the runs that differ only in their seed. Raise if the runs' scores cannot be compared.
 
-    Each group is labeled by its mode. If two labels would be equal, or the groups differ in more than their precision,
-    the labels also name the folder.
+    Each group is labeled by its mode. The labels also name the folder if two would be equal, if the groups differ in
+    more than their precision, or if each group is one run of ``train``, which its user knows by that name.
     """
     _require_comparable_scores(records)
     groups: list[list[RunRecord]] = []
@@ -268,8 +268,9 @@ def group_runs(records: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
             groups.append([record])
     firsts = [group[0] for group in groups]
     labels = modes = [CONTROL if first.setup.is_control else first.setup.plan.mode.name for first in firsts]
-    misleading = any(_differ_beyond_precision(a, b) for a, b in pairwise(firsts))
+    named = len(groups) == len(records) > 1 and all(first.scoring and not first.in_comparison for first in firsts)
+    needs_folders = named or any(_differ_beyond_precision(a, b) for a, b in pairwise(firsts))
     for folders in ([first.name for first in firsts], [first.run.path for first in firsts]):
-        if len(set(labels)) < len(labels) or (misleading and labels is modes):
+        if len(set(labels)) < len(labels) or (needs_folders and labels is modes):
             labels = [f"{mode} ({folder})" for mode, folder in zip(modes, folders, strict=True)]
     return dict(zip(labels, groups, strict=True))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from sacrebleu.metrics import BLEU
 
+from fpharness.compare.verdicts.bleu_tokenizers import bleu_with
 from fpharness.compare.verdicts.statistics import CONFIDENCE, half_width, seeds_to_settle
 
 _RESAMPLES = 1000
@@ -20,7 +21,7 @@ _MAX_SUGGESTED_SEEDS = 50
 
 def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], tokenize: str) -> np.ndarray:
     """Return BLEU's statistics [sentence, 10]: the two lengths, 4 counts of matching n-grams, and 4 of all n-grams."""
-    metric = BLEU(tokenize=tokenize, effective_order=True)
+    metric = bleu_with(tokenize, effective_order=True)
     scores = (metric.sentence_score(h, [r]) for h, r in zip(hypotheses, references, strict=True))
     return np.array([[score.sys_len, score.ref_len, *score.counts, *score.totals] for score in scores], float)
 
@@ -84,7 +85,10 @@ def bleu_verdict(difference: BleuDifference, margin: float) -> str:
 
 def describe_bleu(difference: BleuDifference, margin: float) -> str:
     if difference.interval is None:
-        return "One seed cannot show how much runs vary. Use at least three: --seeds 3."
+        return (
+            f"BLEU differs by {difference.mean:+.2f}, but one seed cannot show how much runs vary. Use at least three: "
+            "--seeds 3. To test just these two models, use `fpharness evaluate RUN RUN`."
+        )
     low, high = difference.interval
     opening = f"BLEU differs by {difference.mean:+.2f} ({CONFIDENCE:.0%} interval {low:+.2f} to {high:+.2f})."
     if (verdict := bleu_verdict(difference, margin)) == "inconclusive":

@@ -11,8 +11,13 @@ from fpharness.run.files.events import Event, Gradients, Scale, Skip, Start, Ste
 from fpharness.run.files.info import Versioned
 
 
+def metric_name(metric: str) -> str:
+    """Return the metric's usual spelling, which is short enough for a table."""
+    return {"bleu": "BLEU", "chrf": "chrF", "chrf++": "chrF++"}.get(metric, metric.replace("bleu", "BLEU"))
+
+
 class Scores(JsonRecord):
-    """The scores of a model's translations."""
+    """The scores of a model's translations. If ``score.metrics`` names it, ``chrf++`` is an extra key."""
 
     bleu: float
     chrf: float
@@ -20,6 +25,8 @@ class Scores(JsonRecord):
     bleu_intl_lc: float | None = None
     bleu_moses_split: float | None = None
     signatures: dict[str, str]  # sacrebleu's signature for each metric that was computed
+    directions: dict[str, "Scores"] | None = None  # by tag, only if the sources have several
+    sentences: int | None = None  # only in the scores of a direction
 
     def of(self, metric: str) -> float:
         return getattr(self, metric)

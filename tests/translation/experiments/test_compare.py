@@ -127,7 +127,9 @@ def test_a_report_shows_only_comparable_scores_and_blames_no_precision_for_anoth
 
     report("base")
     report("plain", "precision.mode=bf16")
-    assert "& fp32 & bf16 " in Path("plain.tex").read_text()
+    table = Path("plain.tex").read_text()
+    assert "& fp32 (base) & bf16 (plain) " in table and r"\scriptsize chrF: nrefs:1" in table
+    assert "fpharness evaluate base plain" in table and "inconclusive" not in table
     report("faster", "precision.mode=bf16", "optimizer.lr=0.1")
     assert "& fp32 (base) & bf16 (faster) " in Path("faster.tex").read_text()
     assert "different sentences" in report("val", "seed=2", "data.test_src=none", "data.test_tgt=none", status=2)
