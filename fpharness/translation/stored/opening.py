@@ -1,12 +1,13 @@
 """Open a trained run's recipe, corpus and weights. ``tokenizers.py`` opens its tokenizer."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from textwrap import shorten
 
 from torch import Tensor
 
-from fpharness.errors import InputError
+from fpharness.errors import InputError, abridge, counted
 from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.checks.fingerprints import count_known
@@ -17,7 +18,7 @@ from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.recipe.files import as_stored, parse_keys, read_keys, validate
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.search.score_warnings import score_warnings
-from fpharness.translation.stored.checkpoints import Checkpoints, Tensors, layered
+from fpharness.translation.stored.checkpoints import Checkpoints, Snapshot, Tensors, layered
 from fpharness.translation.stored.tokenizers import open_tokenizer
 from fpharness.translation.training.pretrained.initial_model import InitialModel
 from fpharness.translation.training.pretrained.lora import has_adapter
@@ -101,10 +102,13 @@ def weights_of(run: RunFolder, choice: str | None, recipe: Recipe, observer: Obs
 
 
 def checkpoint_weights(run: RunFolder, choice: str | None, recipe: Recipe, observer: Observer) -> tuple[Tensors, str]:
-    """Return the ``best`` or ``last`` checkpoint's weights, and a description of them for the user.
+    """Return the weights that ``choice`` names, and a description of them for the user.
 
-    If ``choice`` is None, the recipe decides: the best weights, the last, or the average of the last validated ones.
+    It is ``best``, ``last`` or ``average:N``. If it is None, the recipe decides: the best weights, the last, or the
+    average of the last validated ones.
     """
+    if count := checkpoints_to_average(choice):
+        return _average_of_newest(run, count, observer)
     checkpoints = Checkpoints(run, observer)
     last = next(checkpoints.good("weights"), None)
     if last is None:
@@ -116,20 +120,49 @@ def checkpoint_weights(run: RunFolder, choice: str | None, recipe: Recipe, obser
     attempts = [progress.best] if progress.best and choice != "last" else []
     if choice is None and average > 1:
         attempts = progress.validated[-average:]
-    total: dict[str, Tensor] = {}
-    updates = []
-    for attempt in attempts:
-        snapshot = last if attempt == progress.attempt else checkpoints.load(checkpoints.path_of(attempt), "weights")
-        if snapshot is not None:
-            updates.append(snapshot.progress.update)
-            for name, value in snapshot.tensors["weights"].items():
-                total[name] = total[name] + value if name in total and value.is_floating_point() else value
+    loaded = (last if n == progress.attempt else checkpoints.load(checkpoints.path_of(n), "weights") for n in attempts)
+    mean, updates = _mean_of(filter(None, loaded))
     if not updates:
         return last.tensors["weights"], f"the last weights (update {progress.update})"
     if len(attempts) == 1:
-        return total, f"the best weights on validation (update {updates[0]})"
-    mean = {name: value / len(updates) if value.is_floating_point() else value for name, value in total.items()}
+        return mean, f"the best weights on validation (update {updates[0]})"
     return mean, f"the average of {len(updates)} checkpoints (updates {updates[0]} to {updates[-1]})"
+
+
+def checkpoints_to_average(choice: str | None) -> int | None:
+    """Return the N of ``average:N``, or None for another valid choice of checkpoint."""
+    if choice in (None, "best", "last"):
+        return None
+    if not (match := re.fullmatch(r"average:([1-9][0-9]{0,8})", str(choice))):
+        raise InputError(f"The checkpoint is 'best', 'last' or 'average:N', such as average:5, and not {choice!r}.")
+    return int(match[1])
+
+
+def _average_of_newest(run: RunFolder, count: int, observer: Observer) -> tuple[Tensors, str]:
+    newest: dict[int, Snapshot] = {}  # by update, since a skip can leave two checkpoints with the same weights
+    for snapshot in Checkpoints(run, observer, lazy=True).good("weights"):
+        newest.setdefault(snapshot.progress.update, snapshot)
+        if len(newest) == count:
+            mean, updates = _mean_of(reversed(newest.values()))
+            listed = f"update{'s' * (count > 1)} {abridge(updates, 20)}"
+            return mean, f"the average of {counted(count, 'checkpoint')} ({listed})"
+    raise InputError(
+        f"{run.path} keeps only {counted(len(newest), 'whole checkpoint')}, too few for average:{count}. Average "
+        f"fewer, or train with --set train.keep_checkpoints={max(2, count)} and a lower train.checkpoint_every."
+    )
+
+
+def _mean_of(snapshots: Iterable[Snapshot]) -> tuple[Tensors, list[int]]:
+    """Return the mean of the checkpoints' weights, and their updates. Only one of them is in memory at a time."""
+    total: dict[str, Tensor] = {}
+    updates = []
+    for snapshot in snapshots:
+        updates.append(snapshot.progress.update)
+        for name, value in snapshot.tensors["weights"].items():
+            total[name] = total[name] + value if name in total and value.is_floating_point() else value
+    for name, value in total.items() if len(updates) > 1 else ():
+        total[name] = value / len(updates) if value.is_floating_point() else value
+    return total, updates
 
 
 def overlap_with(run: RunFolder, sources: Sequence[str]) -> int:
