@@ -1,6 +1,7 @@
 """The ``evaluate`` command."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,62 +9,144 @@ import click
 from fpharness.advice.limits import check_loss_margin
 from fpharness.cli import options
 from fpharness.cli.display import Display
-from fpharness.cli.output import say_columns, say_json, say_paragraph, say_scores, warn
-from fpharness.cli.translation import load_model, open_run
+from fpharness.cli.output import say, say_columns, say_json, say_paragraph, say_scores, warn
+from fpharness.cli.translation import load_model
 from fpharness.errors import InputError
 from fpharness.numerics.modes import MODES, find_mode
+from fpharness.storage import write_file
 
 if TYPE_CHECKING:
+    from fpharness.translation.experiments.evaluation import EvaluationSet
     from fpharness.translation.experiments.inference import InferenceResult
+    from fpharness.translation.experiments.side_by_side import SideBySide
+    from fpharness.translation.experiments.systems import System
+    from fpharness.translation.search.settings import ScoreSettings
 
 
 @click.command()
-@click.argument("run", type=options.PATH)
+@click.argument("runs", metavar="RUN...", type=options.PATH, nargs=-1, required=True)
 @click.option("--src", metavar="FILE", help="The source sentences. By default, the run's test set.")
 @click.option("--ref", "refs", metavar="FILE", multiple=True, help="Their reference translations. Repeatable.")
+@click.option("--output", type=options.PATH, metavar="FILE", help="Also write the table as .md, .tex or .csv.")
+@click.option(
+    "--set-for",
+    type=(options.PATH, str),
+    metavar="RUN KEY=VALUE",
+    multiple=True,
+    help="Like --set, but for only one of the systems. Repeatable.",
+)
 @options.loss_margin
 @options.as_json
 @options.decoding
-def evaluate(src: str | None, refs: tuple[str, ...], loss_margin: float | None, as_json: bool, **flags: Any) -> None:
-    """Measure the BLEU and chrF of the model in the folder RUN.
+def evaluate(runs: tuple[Path, ...], src: str | None, refs: tuple[str, ...], **flags: Any) -> None:
+    """Measure the BLEU and chrF of RUN, which is a run's folder, or a pretrained model's name or folder.
+
+    Several are scored side by side on one test set, and tested against the first with the paired bootstrap.
 
     Give --precision a list, such as fp32,fp16,int8, to find out whether each mode is as good as the first at
     inference. The list can also name the folder of an export, which then runs in its own runtime.
     """
-    from fpharness.translation.experiments.evaluation import EvaluationSet, run_trials
-    from fpharness.translation.experiments.inference import compare_trials
-    from fpharness.translation.search.score_warnings import score_warnings
-    from fpharness.translation.search.scoring import score
-    from fpharness.translation.stored.opening import overlap_with
+    from fpharness.translation.experiments.evaluation import EvaluationSet
+    from fpharness.translation.experiments.systems import open_systems, shared_scoring, shared_test_set
+    from fpharness.translation.recipe.files import parse_assignments
 
     entries = _entries_to_compare(flags["precision"])
-    if not entries and loss_margin is not None:
-        raise InputError("--loss-margin is for comparing modes. Name two or more, as in --precision fp32,fp16.")
-    margin = check_loss_margin(loss_margin)
-    run, recipe = open_run(flags)
+    _check_usage(len(runs), entries, flags)
     if bool(src) != bool(refs):
         raise InputError("Give --src and --ref together.")
+    named = flags["set_for"]
+    own = {path: parse_assignments(text for other, text in named if other == path) for path, _ in named}
     with Display() as display:
-        test = EvaluationSet.read(src, refs, recipe.data.encoding, display) if src else EvaluationSet.of_run(run)
-        if any(entry not in MODES for entry in entries):
-            test = test.without_blank_sources()  # CTranslate2 gives any translation of a blank source a loss of zero
-        if entries:
-
-            def load(mode: str) -> tuple[Any, str]:
-                return load_model(run, recipe, flags | {"precision": mode}, display)
-
-            trials = run_trials(entries, load, recipe, test, flags["device"], display)
-            hypotheses = trials[entries[0]].hypotheses or []
-        else:
-            engine, weights = load_model(run, recipe, flags, display)
-            display.note(f"Scoring {weights} in {engine.precision} on {test}.")
-            hypotheses = engine.translate(test.sources, display)
+        systems = open_systems(runs, parse_assignments(flags["assignments"]), own, flags["trust_code"], display)
+        settings, encoding = shared_scoring(systems), systems[0].recipe.data.encoding
+        test = EvaluationSet.read(src, refs, encoding, display) if src else shared_test_set(systems)
     if entries:
-        (say_json if as_json else _say_result)(compare_trials(trials, test.references, recipe.score, margin))
+        _compare_modes(systems[0], entries, test, flags)
     else:
-        (say_json if as_json else say_scores)(score(hypotheses, test.references, recipe.score))
-    for warning in score_warnings(hypotheses, test.references, recipe.score, overlap_with(run, test.sources)):
-        warn(warning)
+        _score_systems(systems, test, settings, flags)
+
+
+def _check_usage(systems: int, entries: list[str], flags: dict[str, Any]) -> None:
+    from fpharness.translation.experiments.side_by_side import TABLES
+
+    if not entries and flags["loss_margin"] is not None:
+        raise InputError("--loss-margin is for comparing modes. Name two or more, as in --precision fp32,fp16.")
+    if entries and systems > 1:
+        raise InputError("Compare either several runs in one --precision, or one run in several.")
+    if flags["ensemble"] and systems > 1:
+        raise InputError("--ensemble would join every one of the systems. Evaluate the ensemble by itself.")
+    if output := flags["output"]:
+        options.check_output(output)
+        if entries:
+            raise InputError("--output writes a table of systems. To keep a comparison of modes, use --json.")
+        if output.suffix.lower() not in TABLES:
+            raise InputError(f"The format of --output follows its suffix. Use one of {', '.join(TABLES)}.")
+
+
+def _score_systems(
+    systems: list["System"], test: "EvaluationSet", settings: "ScoreSettings", flags: dict[str, Any]
+) -> None:
+    from fpharness.translation.experiments.side_by_side import TABLES, Output, compare_systems
+    from fpharness.translation.experiments.systems import sources_for, tags_in
+    from fpharness.translation.search.scoring import score
+    from fpharness.translation.search.significance import check_size
+
+    several, tags, outputs = len(systems) > 1, tags_in(test, systems), {}
+    if several or flags["output"]:
+        check_size(len(test.sources))
+    with Display() as display:
+        sources = {system.name: sources_for(system, test, tags, display) for system in systems}
+        for system in systems:
+            no_checkpoint = {"checkpoint": None} if not system.run and any(each.run for each in systems) else {}
+            engine, weights = load_model(system.model, system.recipe, flags | no_checkpoint, display)
+            display.note(f"{f'{system.name}: ' * several}Scoring {weights} in {engine.precision} on {test}.")
+            hypotheses = engine.translate(sources[system.name], display)
+            outputs[system.name] = Output(str(system.model.path), weights, engine.precision, hypotheses)
+            del engine  # so that only one model is in memory
+    if not several:
+        (say_json if flags["as_json"] else say_scores)(score(hypotheses, test.references, settings, tags))
+    if several or flags["output"]:
+        result = compare_systems(outputs, test, tags, settings)
+        if several:
+            (say_json if flags["as_json"] else _say_systems)(result)
+        if output := flags["output"]:
+            write_file(output, TABLES[output.suffix.lower()](result))
+    doubts = {
+        system.name: system.doubts(sources[system.name], outputs[system.name].hypotheses, test, settings)
+        for system in systems
+    }
+    for doubt in dict.fromkeys(doubt for own in doubts.values() for doubt in own):
+        names = [name for name, own in doubts.items() if doubt in own]
+        warn(doubt if len(names) == len(systems) else f"For {', '.join(names)}: {doubt}")
+
+
+def _say_systems(result: "SideBySide") -> None:
+    from fpharness.compare.report.table import signature_lines
+    from fpharness.translation.experiments.side_by_side import method_of, rows_of
+
+    say_columns(rows_of(result))
+    say_paragraph(result.answer)
+    say_paragraph(method_of(result))
+    for line in signature_lines(result.signatures):
+        say(line, "dim")
+
+
+def _compare_modes(system: "System", entries: list[str], test: "EvaluationSet", flags: dict[str, Any]) -> None:
+    from fpharness.translation.experiments.evaluation import run_trials
+    from fpharness.translation.experiments.inference import compare_trials
+
+    margin, recipe = check_loss_margin(flags["loss_margin"]), system.recipe
+    if any(entry not in MODES for entry in entries):
+        test = test.without_blank_sources()  # CTranslate2 gives any translation of a blank source a loss of zero
+    with Display() as display:
+
+        def load(mode: str) -> tuple[Any, str]:
+            return load_model(system.model, recipe, flags | {"precision": mode}, display)
+
+        trials = run_trials(entries, load, recipe, test, flags["device"], display)
+    (say_json if flags["as_json"] else _say_modes)(compare_trials(trials, test.references, recipe.score, margin))
+    for doubt in system.doubts(test.sources, trials[entries[0]].hypotheses or [], test, recipe.score):
+        warn(doubt)
 
 
 def _is_export(entry: str) -> bool:
@@ -84,7 +167,7 @@ def _entries_to_compare(precision: str | None) -> list[str]:
     return entries if len(entries) > 1 else []
 
 
-def _say_result(result: "InferenceResult") -> None:
+def _say_modes(result: "InferenceResult") -> None:
     from fpharness.translation.experiments.inference import inference_rows
 
     say_columns(inference_rows(result))

@@ -19,7 +19,7 @@ COMMAND_GROUPS = {
     },
     "Use a trained model": {
         "translate": "Translate text, line by line.",
-        "evaluate": "Measure BLEU and chrF, or compare precisions at inference.",
+        "evaluate": "Measure BLEU and chrF, and compare systems or precisions.",
         "score": "Print the log-probability of given translations.",
         "export": "Export to CTranslate2, transformers, ONNX or torchao.",
     },
@@ -36,7 +36,7 @@ OPTION_GROUPS = {
     "Search": "--beam-size --n-best --batch-size --split-sentences",
     "Sampling": "--sample --temperature --top-k",
     "Hardware": "--device --nproc --jobs",
-    "General": "--seed --set --trust-code --all --help",
+    "General": "--seed --set --set-for --trust-code --all --help",
 }
 _LONGEST_FLAT_LIST = 8  # a command with more options shows them under the headings above
 
@@ -84,6 +84,7 @@ EXAMPLES = {
     ),
     "evaluate": (
         "fpharness evaluate runs/demo --src text.en --ref text.de",
+        "fpharness evaluate runs/baseline runs/new --output table.tex",
         "fpharness evaluate runs/demo --precision fp32,fp16,int8",
     ),
     "score": ("fpharness score runs/demo --src text.en --tgt text.de",),

@@ -62,7 +62,9 @@ lora = click.option(
 )
 device = click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
 checkpoint = click.option(
-    "--checkpoint", type=click.Choice(["best", "last"]), help="By default, the weights that the run's final test used."
+    "--checkpoint",
+    metavar="WHICH",
+    help="best, last, or average:N for the mean of the last N kept. By default, the weights of the run's final test.",
 )
 trust_code = click.option(
     "--trust-code", is_flag=True, help="Allow a run or comparison folder to execute the model class or command in it."
@@ -128,7 +130,10 @@ inference = _combine(
     layer,
     device,
     checkpoint,
-    _set_option("Set data.encoding, or a search.* or score.* key. Repeatable."),
+    _set_option(
+        "Set data.encoding, or a search.* or score.* key. A pretrained model also takes data.source_prefix, "
+        "tokenizer.source_language, tokenizer.target_language and model.revision. Repeatable."
+    ),
     trust_code,
 )
 decoding = _combine(

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from fpharness.cli.help import COMMAND_GROUPS
 from fpharness.json_record import JsonRecord
-from fpharness.run.files.summary import Scores
+from fpharness.run.files.summary import Scores, metric_name
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COMMAND_NAMES = "|".join(name for group in COMMAND_GROUPS.values() for name in group)
@@ -106,11 +106,18 @@ def say_columns(rows: list[list[str]]) -> None:
 
 
 def say_scores(scores: Scores, first: str = "bleu") -> None:
-    from fpharness.translation.search.scoring import LABELS
+    from fpharness.translation.search.scoring import LABELS, direction_name
 
-    for name, signature in sorted(scores.signatures.items(), key=lambda item: item[0] != first):
+    names = sorted(scores.signatures, key=lambda name: name != first)
+    for name in names:
         say(f"{LABELS[name]}: {scores.of(name):.2f}", "bold")
-        say(f"  {signature}", "dim")
+        say(f"  {scores.signatures[name]}", "dim")
+    if scores.directions:
+        rows = (
+            [direction_name(tag), f"{own.sentences:,}", *(f"{own.of(name):.2f}" for name in names)]
+            for tag, own in scores.directions.items()
+        )
+        say_table([["Direction", "Sentences", *map(metric_name, names)], *rows])
 
 
 def format_duration(seconds: float) -> str:

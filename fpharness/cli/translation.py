@@ -13,30 +13,25 @@ from fpharness.cli.display import Display
 from fpharness.cli.streaming import file_chunks, input_chunks, line_writer, started
 from fpharness.errors import InputError
 from fpharness.observer import Observer
-from fpharness.run.files.folder import RunFolder
 
 if TYPE_CHECKING:
     from fpharness.translation.recipe.schema import Recipe
     from fpharness.translation.search.engine import Engine
     from fpharness.translation.search.results import Translation
+    from fpharness.translation.stored.lookup import Model
 
 
-def open_run(flags: dict[str, Any]) -> tuple[RunFolder, "Recipe"]:
-    from fpharness.translation.recipe.files import changed, parse_assignments
-    from fpharness.translation.stored.opening import recipe_of
+def open_run(flags: dict[str, Any]) -> tuple["Model", "Recipe"]:
+    """Return the run or the pretrained model that the command names, and its recipe after ``--set``."""
+    from fpharness.translation.recipe.files import parse_assignments
+    from fpharness.translation.stored.lookup import find_model, recipe_for
 
-    run, changes = RunFolder.open(flags["run"]), parse_assignments(flags["assignments"])
-    # The training corpus's encoding says nothing about the encoding of new text.
-    recipe = changed(recipe_of(run), {"data.encoding": None} | changes)
-    if other := [key for key in changes if not key.startswith(("data.encoding", "search.", "score."))]:
-        raise InputError(
-            f"{other[0]} cannot change after training. Here, --set takes data.encoding, search.* and score.*."
-        )
-    return run, recipe
+    model = find_model(flags["run"])
+    return model, recipe_for(model, parse_assignments(flags["assignments"]))
 
 
-def load_model(run: RunFolder, recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
-    """Return the run's model, and a description of the checkpoint that it came from."""
+def load_model(run: "Model", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
+    """Return the model, and a description of the checkpoint that it came from."""
     from fpharness.translation.recipe.files import parse_layers
     from fpharness.translation.stored.translator import load_engine
 
@@ -75,7 +70,7 @@ _output = click.option("--output", type=options.PATH, metavar="FILE", help="By d
 @click.option("--seed", type=int, metavar="N", help="The seed for --sample [default: 1].")
 @options.decoding
 def translate(source: str | None, output: Path | None, n_best: int | None, as_json: bool, **flags: Any) -> None:
-    """Translate text with the model in the folder RUN. Each line of input gives one line of output."""
+    """Translate text line by line with RUN, which is a run's folder, or a pretrained model's name or folder."""
     from fpharness.translation.data.text import clean
     from fpharness.translation.search.settings import Sampling
 

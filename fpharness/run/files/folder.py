@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
@@ -29,6 +29,17 @@ def fresh_path(label: str) -> Path:
     stem = f"{Path(label).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in count(1))
     return next(path for path in paths if not path.exists())
+
+
+def distinct_names(paths: Sequence[Path]) -> list[str]:
+    """Return each folder's name, with as many of its parents as tell it from the others. A repeated one is numbered."""
+    every = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100 (a link keeps its own name)
+    names = []
+    for index, parts in enumerate(every):
+        depth = next(n for n in count(1) if all(other[-n:] != parts[-n:] for other in every if other != parts))
+        repeats = every[:index].count(parts)
+        names.append(Path(*parts[-depth:]).as_posix() + (f" ({repeats + 1})" if repeats else ""))
+    return names
 
 
 def is_inside(path: Path, folder: Path) -> bool:

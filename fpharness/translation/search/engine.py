@@ -62,9 +62,7 @@ class Engine:
         target: str | None = None,
         tags: Sequence[str] = (),
     ) -> None:
-        if not tags and not tokenizer.source_prefix:
-            tags = ["", *tokenizer.language_tags]
-        self.tags = Tags(tags)
+        self.tags = Tags.of_model(tags, tokenizer)
         self.enforced_tags: list[Tags] = []  # a user's text is checked against each of these
         self.model, self.tokenizer, self.search = model.eval(), tokenizer, _within_positions(search, tokenizer)
         self.precision = describe_plan(precision, layers, target)

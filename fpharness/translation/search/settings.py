@@ -1,7 +1,9 @@
 """The ``[search]`` and ``[score]`` sections of a recipe, and the options of sampling."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from fpharness.errors import InputError
 from fpharness.settings import Count, NotNegative, Settings
@@ -49,7 +51,18 @@ class Sampling:
         return cls(**given) if sample else None
 
 
+def _metric_names(value: Any) -> Any:
+    """Accept names between commas in place of a list, and the usual capitals, as in chrF++."""
+    names = value.split(",") if isinstance(value, str) else value
+    return [str(name).strip().lower() for name in names] if isinstance(names, list | tuple) else names
+
+
 class ScoreSettings(Settings):
-    tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
-    metrics: tuple[Literal["bleu_moses_lc", "bleu_intl_lc", "bleu_moses_split"], ...] = ()
+    tokenize: Literal[
+        "13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab", "spm", "flores101", "flores200", "spBLEU-1K"
+    ] = "13a"
+    metrics: Annotated[
+        tuple[Literal["chrf++", "bleu_moses_lc", "bleu_intl_lc", "bleu_moses_split"], ...],
+        BeforeValidator(_metric_names),
+    ] = ()
     language: str = "de"

@@ -1,10 +1,11 @@
 """The tags that a model reads before a source, such as ``<de>`` for the target language."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fpharness.errors import InputError, abridge
 from fpharness.translation.data.text import clean
+from fpharness.translation.data.tokenizers.base import BaseTokenizer
 
 _BRACKETED = re.compile(r"([^\w\s]+|_+)[\w:.=-]+?([^\w\s]+|_+)")  # as in <de>, >>deu<< and __de__
 
@@ -22,6 +23,14 @@ class Tags:
         self.required = bool(self.known) and "" not in cleaned
         self._longest_first = sorted(self.known, key=len, reverse=True)
         self._brackets = {_brackets(tag.split()[0]) for tag in self.known} - {None}
+
+    @classmethod
+    def of_model(cls, tags: Sequence[str], tokenizer: BaseTokenizer) -> "Tags":
+        """Return the recipe's ``tags``, or else those of a multilingual Marian model that has no source prefix."""
+        return cls(tags if tags or tokenizer.source_prefix else ["", *tokenizer.language_tags])
+
+    def of_lines(self, lines: Iterable[str]) -> list[str]:
+        return [self.split(clean(line))[0] for line in lines]
 
     def split(self, line: str) -> tuple[str, str]:
         """Return a cleaned line's tag, which is empty if it has no known one, and the rest of the line."""

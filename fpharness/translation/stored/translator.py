@@ -21,10 +21,11 @@ from fpharness.translation.search.likelihood import log_probabilities
 from fpharness.translation.search.results import Translation
 from fpharness.translation.search.settings import Sampling
 from fpharness.translation.stored.checkpoints import Tensors
+from fpharness.translation.stored.lookup import Model, find_model, recipe_for
 from fpharness.translation.stored.opening import recipe_of, weights_of
 from fpharness.translation.stored.tokenizers import open_tokenizer
 from fpharness.translation.stored.trust import require_consent
-from fpharness.translation.training.pretrained.loading import load_pretrained, model_for
+from fpharness.translation.training.pretrained.loading import fetch, load_pretrained, model_for
 
 _PLAN_KEYS = ("precision.mode", "precision.target", LAYER)
 
@@ -73,7 +74,7 @@ def _precision_changes(recipe: Recipe, precision: str | None, device: torch.devi
 
 
 def load_engine(
-    run: RunFolder,
+    run: Model,
     recipe: Recipe,
     observer: Observer,
     *,
@@ -89,9 +90,6 @@ def load_engine(
 ) -> tuple[Engine, str]:
     """Return an engine and a description of its weights. By default, it translates as the run's final test did."""
     place = choose_device(device)
-    require_consent(recipe, run, trust_code)
-    if checkpoint not in (None, "best", "last"):
-        raise InputError(f"checkpoint is 'best' or 'last', not {checkpoint!r}.")
     search = {"beam_size": beam_size, "batch_size": batch_size, "split_sentences": split_sentences or None}
     recipe = changed(
         recipe.in_phase(-1), {f"search.{key}": value for key, value in search.items() if value is not None}
@@ -100,9 +98,15 @@ def load_engine(
     keys = {key: value for key, value in keys_of(recipe).items() if key.startswith(_PLAN_KEYS)}
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})
     recipe = recipe.model_copy(update={"precision": validate(keys).precision})
-    weights, which = weights_of(run, checkpoint, recipe, observer)
-    tokenizer = open_tokenizer(run, recipe)
-    engine = build_engine(recipe, tokenizer, weights, place)
+    if isinstance(run, RunFolder):
+        require_consent(recipe, run, trust_code)
+        weights, which = weights_of(run, checkpoint, recipe, observer)
+        tokenizer = open_tokenizer(run, recipe)
+    elif checkpoint is not None:
+        raise InputError(f"{run.path} is a pretrained model, which has no checkpoints. Leave out --checkpoint.")
+    else:
+        (tokenizer, weights), which = fetch(recipe, observer), "the pretrained weights"
+    engine = build_engine(recipe, tokenizer, weights, place, share=not isinstance(run, RunFolder))
     engine.enforced_tags = [engine.tags]
     if not ensemble:
         return engine, which
@@ -115,9 +119,11 @@ def load_engine(
     return engine, f"an ensemble of {1 + len(others)} runs"
 
 
-def _require_same_tokenizer(run: RunFolder, ours: BaseTokenizer, other: RunFolder, theirs: BaseTokenizer) -> None:
+def _require_same_tokenizer(run: Model, ours: BaseTokenizer, other: RunFolder, theirs: BaseTokenizer) -> None:
     if (ours.identity, ours.vocabulary) != (theirs.identity, theirs.vocabulary):
-        remedy = f"with --set tokenizer.model={run.tokenizer_path}" if isinstance(ours, Tokenizer) else "from one model"
+        remedy = "from one model"
+        if isinstance(run, RunFolder) and isinstance(ours, Tokenizer):
+            remedy = f"with --set tokenizer.model={run.tokenizer_path}"
         raise InputError(
             f"{other.path} has another tokenizer than {run.path}, and an ensemble's runs must share one. "
             f"Train its runs {remedy}."
@@ -157,11 +163,11 @@ class Translator:
         ensemble: Path | str | Sequence[Path | str] = (),
         trust_code: bool = False,
     ) -> "Translator":
-        """Open a run folder. The options are those of ``fpharness translate``, and have the same defaults."""
-        folder = RunFolder.open(run)
+        """Open a run or a pretrained model. The options and their defaults are those of ``fpharness translate``."""
+        model = find_model(Path(run))
         engine, _ = load_engine(
-            folder,
-            recipe_of(folder),
+            model,
+            recipe_for(model, {}),
             _LoggingObserver(),
             checkpoint=checkpoint,
             precision=precision,

@@ -1,0 +1,59 @@
+"""Tests whether systems differ in their scores on one test set, with sacrebleu's paired bootstrap (Koehn, 2004)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sacrebleu.significance import PairedTest
+
+from fpharness.json_record import JsonRecord
+from fpharness.machine.memory import require_memory
+from fpharness.translation.search.scoring import Metric
+
+RESAMPLES = 1000
+LEVEL = 0.05
+_BYTES_PER_DRAW = 128  # sacrebleu holds the index and the n-gram counts of each sentence of each resample at once
+
+
+class Estimate(JsonRecord):
+    """One system's score in one metric."""
+
+    score: float
+    mean: float  # over the resampled test sets
+    ci: float  # half of the width of the 95% interval around that mean
+    difference: float | None  # from the baseline, which has None in these three
+    p_value: float | None
+    significant: bool | None
+
+
+def check_size(sentences: int) -> None:
+    require_memory(
+        RESAMPLES * sentences * _BYTES_PER_DRAW, f"A bootstrap of {sentences:,} sentences", "Use a smaller test set."
+    )
+
+
+def paired_bootstrap(
+    systems: Sequence[Sequence[str]], references: Sequence[Sequence[str]], metric: Metric
+) -> tuple[list[Estimate], str]:
+    """Return an estimate for each system's translations, and the signature. The first system is the baseline."""
+    named: Any = [(str(index), metric.prepare(lines)) for index, lines in enumerate(systems)]
+    test = PairedTest(named, {"": metric.scorer}, [*map(metric.prepare, references)], "bs", RESAMPLES)
+    signatures, columns = test()
+    ((name, signature),) = signatures.items()
+    results: list[Any] = columns[name]
+    estimates = []
+    for result in results:
+        difference = None if result is results[0] else result.score - results[0].score
+        # sacrebleu counts the resamples that exceed the difference, so it gives identical systems its lowest p-value.
+        # The same happens with one sentence, whose resamples are all alike.
+        p_value = None if difference is None or len(systems[0]) < 2 else result.p_value if difference else 1.0
+        estimates.append(
+            Estimate(
+                score=result.score,
+                mean=float(result.mean),
+                ci=float(result.ci),
+                difference=difference,
+                p_value=p_value,
+                significant=None if p_value is None else p_value < LEVEL,
+            )
+        )
+    return estimates, f"{signature}{metric.detail}"
