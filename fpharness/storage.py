@@ -34,19 +34,32 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
+def commit(draft: Path, path: Path) -> None:
+    """Sync a file or a flat folder to disk, and rename it to ``path``."""
+    for written in (*(draft.iterdir() if draft.is_dir() else ()), draft):
+        _sync(written)
+    draft.replace(path)
+    _sync(path.parent)
+
+
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a temporary path for a file or a flat folder. Afterwards, sync it to disk and rename it to ``path``."""
-    draft = path.with_name(f".{path.name}{PARTIAL}")
-    remove(draft)
+    """Yield a temporary path for a file or a flat folder, which replaces ``path`` if the block ends without error."""
+    remove(draft := draft_of(path))
     try:
         yield draft
-        for written in (*(draft.iterdir() if draft.is_dir() else ()), draft):
-            _sync(written)
-        draft.replace(path)
-        _sync(path.parent)
+        commit(draft, path)
     finally:
         remove(draft)
+
+
+def compression_of(path: Path) -> str | None:
+    """Return xopen's name for the compression that the file's suffix stands for, if any."""
+    return {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst", ".zstd": "zst"}.get(path.suffix.lower())
 
 
 def write_file(path: Path, content: str | bytes) -> None:

@@ -39,7 +39,7 @@ class Display(Observer):
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
-            TaskProgressColumn(),
+            TaskProgressColumn(text_format_no_percentage="{task.completed:,.0f}"),
             TimeRemainingColumn(compact=True),
             TextColumn("left"),
             console=self._console,
@@ -69,6 +69,10 @@ class Display(Observer):
 
     def note(self, message: str, style: str = "") -> None:
         write(self._console, message, style)
+
+    def hide_bars(self) -> None:
+        """Take the bars off the terminal until the next report of progress."""
+        self._live.stop()
 
     def progress(self, task: str, done: float, total: float | None) -> None:
         if self._console.is_terminal:

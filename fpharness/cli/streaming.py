@@ -6,23 +6,43 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from itertools import chain, islice
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import chain, islice, product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
+from xopen import xopen
+
+from fpharness.cli.display import Display
 from fpharness.cli.options import check_output
 from fpharness.cli.output import escape_controls
+from fpharness.cli.output_file import OutputFile
 from fpharness.errors import InputError
-from fpharness.storage import atomically
+from fpharness.observer import SILENT, Observer
+from fpharness.storage import compression_of
 
 Line = TypeVar("Line")
 _LINES_AT_ONCE = 10_000
+# A chunk is sorted by length, so a longer one wastes less on padding. A shorter one loses less when it is stopped.
+# At the default batch size, a WMT test set is one chunk, and so gets the same batches as in `evaluate`.
+_BATCHES_AT_ONCE, _FEWEST_LINES = 32, 256
 
 
-def file_chunks(lines: Iterator[Line]) -> Iterator[list[Line]]:
-    """Yield full chunks. This suits a file, where reading the next line never blocks."""
-    return iter(lambda: list(islice(lines, _LINES_AT_ONCE)), [])
+class Input(NamedTuple):
+    chunks: Iterator[list[Any]]
+    total: int | None  # the number of lines, unless the input is a pipe
+
+
+class Work(NamedTuple):
+    convert: Callable[[list[Any], Observer, int], Iterable[str]]  # takes a chunk, and the number of its first line
+    settings: Callable[[], str]  # describes everything besides the input that the output depends on
+    batch_size: int
+
+
+def file_chunks(lines: Iterator[Line], size: int = _LINES_AT_ONCE) -> Iterator[list[Line]]:
+    """Yield full chunks, however long their lines take to arrive."""
+    return iter(lambda: list(islice(lines, size)), [])
 
 
 def stream_chunks(lines: Iterator[str]) -> Iterator[list[str]]:
@@ -57,60 +77,113 @@ def stream_chunks(lines: Iterator[str]) -> Iterator[list[str]]:
     return chunks()
 
 
-def started(items: Iterator[Line]) -> Iterator[Line]:
-    """Read the first item now, so that a missing file is reported before the model loads."""
-    return chain(list(islice(items, 1)), items)
+def _is_pipe(name: str) -> bool:
+    return Path(name).is_fifo() or Path(name).is_char_device()
 
 
-def input_chunks(source: str | None, encoding: str | None) -> Iterator[list[str]]:
-    """Return the lines of the file ``source``, or of standard input, in chunks."""
+def open_lines(source: str | None, encoding: str | None) -> Input:
+    """Open the file ``source``, or standard input. Counting a file's lines also finds its faults before any work."""
     from fpharness.translation.data.formats.files import choose_member, lines_of
     from fpharness.translation.data.text import read_lines
 
-    if source in (None, "-"):
-        if sys.stdin is None:
-            raise InputError("Standard input is closed. Name a file with --input.")
-        stream: Any = sys.stdin.buffer
-        if stream.seekable():
-            return file_chunks(read_lines(stream, "Standard input", encoding))
+    if source is not None and source != "-":
+        name = choose_member(source)
+        if _is_pipe(name):
+            return Input(stream_chunks(lines_of(name, encoding)), None)
+        return Input(file_chunks(lines_of(name, encoding)), sum(1 for _ in lines_of(name, encoding)))
+    if sys.stdin is None:
+        raise InputError("Standard input is closed. Name a file with --input.")
+    stream: Any = sys.stdin.buffer
+    if not stream.seekable():
         # Open a separate reader, because Python aborts at exit if a thread is blocked on sys.stdin.
         stream = io.BufferedReader(io.FileIO(stream.fileno(), closefd=False))
-        return stream_chunks(read_lines(stream, "Standard input", encoding))
-    lines, path = lines_of(choose_member(str(source)), encoding), Path(str(source))
-    if path.is_fifo() or path.is_char_device():
-        return stream_chunks(lines)
-    return file_chunks(started(lines))
+        return Input(stream_chunks(read_lines(stream, "Standard input", encoding)), None)
+    start, total = stream.tell(), sum(1 for _ in read_lines(stream, "Standard input", encoding))
+    stream.seek(start)
+    return Input(file_chunks(read_lines(stream, "Standard input", encoding)), total)
+
+
+def open_pairs(source: str, target: str, encoding: str | None, observer: Observer) -> Input:
+    from fpharness.translation.data.formats.readers import read_every_pair
+
+    total = None
+    if not _is_pipe(source) and not _is_pipe(target):
+        total = sum(1 for _ in read_every_pair(source, target, encoding, SILENT.note))
+    return Input(file_chunks(read_every_pair(source, target, encoding, observer.note)), total)
 
 
 def _is_same_file(file: Path, name: str | None) -> bool:
     """Return True if the input ``name``, which may be standard input or a member of an archive, is in ``file``."""
     from fpharness.translation.data.formats.files import split_member
 
-    with suppress(OSError):
+    with suppress(OSError, AttributeError):  # sys.stdin is None if it is closed
         source = os.fstat(sys.stdin.fileno()) if name in (None, "-") else Path(split_member(str(name))[0]).stat()
         return os.path.samestat(file.stat(), source)
     return False
 
 
-@contextmanager
-def line_writer(output: Path | None, *inputs: str | None) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Yield a function that writes lines to ``output``. A regular file only appears once it is complete."""
+def _is_stream(path: Path) -> bool:
+    """Return True for a pipe, a device, or a name such as /dev/stdout, which may lead to a file that is already open."""
+    if path.exists() and not path.is_file():
+        return True
+    if Path(os.path.realpath(path.parent)) in (Path("/dev/fd"), Path(f"/proc/{os.getpid()}/fd")):
+        return True
+    return path.is_symlink() and path.exists() and _is_stream(path.parent / path.readlink())
 
-    def write(stream: Any, lines: Iterable[str]) -> None:
-        text = "".join(line + "\n" for line in lines)
-        stream.write(escape_controls(text) if stream.isatty() else text)
-        stream.flush()
+
+@contextmanager
+def open_output(output: Path | None, *inputs: str | None) -> Iterator[OutputFile | IO[str]]:
+    """Open ``output``, or standard output. A regular file only appears once it is complete."""
+    from fpharness.translation.data.formats.files import suffix_of
 
     if output is None or str(output) == "-":
-        yield lambda lines: write(sys.stdout, lines)
+        yield sys.stdout
         return
     check_output(output)
-    for name in inputs:
-        if output.is_file() and _is_same_file(output, name):
-            raise InputError(f"--output would overwrite the input, {name or output}. Name another file.")
-    in_place = output.is_symlink() or (output.exists() and not output.is_file())  # such as /dev/stdout
-    with (
-        nullcontext(output) if in_place else atomically(output) as draft,
-        draft.open("w", encoding="utf-8", newline="\n") as file,
-    ):
-        yield lambda lines: write(file, lines)
+    if suffix_of(output.name) in ("zip", "tar", "tgz"):
+        raise InputError(f"{output} names an archive, but --output is one text file. To compress it, end it in .gz.")
+    file = None if _is_stream(output) else OutputFile(output)
+    for name, path in product(inputs, file.files_at_risk() if file else [output]):
+        if path.is_file() and _is_same_file(path, name):
+            raise InputError(f"--output would overwrite the input, {name or path}. Name another file.")
+    if file is None:
+        with xopen(output, "at", threads=0, newline="\n", format=compression_of(output)) as stream:
+            yield stream
+    else:
+        with file.writing():
+            yield file
+
+
+@dataclass
+class _WholeInput(Observer):
+    """Turns the progress within a chunk into progress through the whole input."""
+
+    display: Display
+    before: int
+    size: int
+    total: int | None
+
+    def note(self, message: str) -> None:
+        self.display.note(message)
+
+    def progress(self, task: str, done: float, total: float | None) -> None:
+        self.display.progress(task, self.before + self.size * done / (total or 1), self.total)
+
+
+def convert_all(source: Input, work: Work, output: OutputFile | IO[str], display: Display) -> None:
+    """Write the output for all of the input, apart from what an earlier command left in the output's partial file."""
+    chunks, lines, done = source.chunks, chain.from_iterable(source.chunks), 0
+    if isinstance(output, OutputFile):
+        lines, done = output.resume(work.settings(), lines, display), output.done
+    if isinstance(output, OutputFile) or source.total is not None:
+        # Rounding depends on the batch, so the chunks must be the same after a stop, and whenever a pipe delivers.
+        chunks = file_chunks(lines, min(max(_BATCHES_AT_ONCE * work.batch_size, _FEWEST_LINES), _LINES_AT_ONCE))
+    for chunk in chunks:
+        converted = work.convert(chunk, _WholeInput(display, done, len(chunk), source.total), done + 1)
+        text, done = "".join(line + "\n" for line in converted), done + len(chunk)
+        if isinstance(output, OutputFile):
+            output.add(chunk, text)
+        else:
+            display.hide_bars()  # the text may go to the same terminal
+            output.write(escape_controls(text) if output.isatty() else text)
+            output.flush()

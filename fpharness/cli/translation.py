@@ -2,15 +2,18 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from fpharness import __version__
 from fpharness.cli import options
 from fpharness.cli.display import Display
-from fpharness.cli.streaming import file_chunks, input_chunks, line_writer, started
+from fpharness.cli.streaming import Work, convert_all, open_lines, open_output, open_pairs
 from fpharness.errors import InputError
 from fpharness.observer import Observer
 
@@ -40,6 +43,22 @@ def load_model(run: "Model", recipe: "Recipe", flags: dict[str, Any], observer: 
     return load_engine(run, recipe, observer, layers=parse_layers(flags["layers"]), **given)
 
 
+def _settings(engine: "Engine", recipe: "Recipe", *choices: object) -> str:
+    """Describe what a command's output depends on, besides its input and the command's own ``choices``.
+
+    The batch size and the device are left out, so that either can change after a stop. They only affect rounding.
+    """
+    from fpharness.translation.stored.checkpoints import weights_sha256
+
+    model, tokenizer = engine.model, engine.tokenizer
+    weights = weights_sha256(
+        {name: each.detach() for name, each in (*model.named_parameters(), *model.named_buffers())}
+    )
+    text = tokenizer.identity, tokenizer.source_prefix, engine.tags.known
+    search = engine.search.model_dump(exclude={"batch_size"})
+    return repr((__version__, recipe.model, weights, engine.precision, text, search, choices))
+
+
 def _output_lines(number: int, source: str, found: list["Translation"], n_best: int | None, as_json: bool) -> list[str]:
     best = found[0].text if found else ""
     if as_json:
@@ -50,7 +69,12 @@ def _output_lines(number: int, source: str, found: list["Translation"], n_best: 
     return [f"{number}\t{each.score:.4f}\t{each.log_probability:.4f}\t{each.text}" for each in found]
 
 
-_output = click.option("--output", type=options.PATH, metavar="FILE", help="By default, standard output.")
+_output = click.option(
+    "--output",
+    type=options.PATH,
+    metavar="FILE",
+    help="By default, standard output. A name such as out.gz is compressed. After a stop, the same command goes on.",
+)
 
 
 @click.command()
@@ -80,19 +104,19 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
     if not sampling and n_best and flags["beam_size"] and n_best > flags["beam_size"]:
         raise InputError(f"--n-best {n_best} needs a beam at least as wide. Raise --beam-size, or leave it out.")
     run, recipe = open_run(flags)
-    chunks = input_chunks(source, recipe.data.encoding)
-    with line_writer(output, source) as write, Display() as display:
+    with open_output(output, source) as destination, Display() as display:
+        lines = open_lines(source, recipe.data.encoding)
         engine, _ = load_model(run, recipe, flags, display)
         if source in (None, "-") and sys.stdin.isatty():
             display.note("Type a sentence and press Enter. Ctrl-D ends.")
-        first_line = 1
-        for chunk in chunks:
-            results = engine.n_best(chunk, n_best or 1, display, first_line, sampling)
-            lines = []
+
+        def convert(chunk: list[str], observer: Observer, first_line: int) -> Iterator[str]:
+            results = engine.n_best(chunk, n_best or 1, observer, first_line, sampling)
             for number, (line, translations) in enumerate(zip(chunk, results, strict=True), first_line):
-                lines += _output_lines(number, clean(line), translations, n_best, as_json)
-            write(lines)
-            first_line += len(chunk)
+                yield from _output_lines(number, clean(line), translations, n_best, as_json)
+
+        settings = partial(_settings, engine, recipe, "translate", n_best, as_json, sampling)
+        convert_all(lines, Work(convert, settings, engine.search.batch_size), destination, display)
 
 
 @click.command()
@@ -104,18 +128,19 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
 @options.inference
 def score(src: str, tgt: str, output: Path | None, as_json: bool, **flags: Any) -> None:
     """Print the log-probability that the model in RUN gives each translation, for example to filter a corpus."""
-    from fpharness.translation.data.formats.readers import read_every_pair
     from fpharness.translation.search.likelihood import log_probabilities
 
     run, recipe = open_run(flags)
-    with line_writer(output, src, tgt) as write, Display() as display:
-        chunks = started(file_chunks(read_every_pair(src, tgt, recipe.data.encoding, display.note)))
+    with open_output(output, src, tgt) as destination, Display() as display:
+        pairs = open_pairs(src, tgt, recipe.data.encoding, display)
         engine, _ = load_model(run, recipe, flags, display)
-        first_line = 1
-        for chunk in chunks:
-            results = log_probabilities(engine, chunk, display, first_line)
-            write(
-                json.dumps({"line": number, "log_probability": value, "tokens": tokens}) if as_json else f"{value:.6f}"
-                for number, (value, tokens) in enumerate(results, first_line)
-            )
-            first_line += len(chunk)
+
+        def convert(chunk: list[tuple[str, str]], observer: Observer, first_line: int) -> Iterator[str]:
+            for number, (value, tokens) in enumerate(
+                log_probabilities(engine, chunk, observer, first_line), first_line
+            ):
+                record = {"line": number, "log_probability": value, "tokens": tokens}
+                yield json.dumps(record) if as_json else f"{value:.6f}"
+
+        settings = partial(_settings, engine, recipe, "score", as_json)
+        convert_all(pairs, Work(convert, settings, engine.search.batch_size), destination, display)
