@@ -100,8 +100,11 @@ class Display(Observer):
                 self._planned_updates, self._skips = event.planned_updates or 0, event.skipped_before
                 where = event.device + (f" with {event.processes} processes" if event.processes > 1 else "")
                 plan = describe_plan(event.precision, event.layer_modes, event.target)
+                count = f"{event.parameters:,} parameters"
+                if (trainable := event.trainable_parameters) and trainable < event.parameters:
+                    count = f"{trainable:,} of {count} ({trainable / event.parameters:.2%} trainable)"
                 self.note(
-                    f"Training {event.parameters:,} parameters in {plan} on {where}: "
+                    f"Training {count} in {plan} on {where}: "
                     f"{event.planned_updates:,} updates, {event.batches_per_epoch:,} per epoch."
                 )
                 if event.emulated:

@@ -123,7 +123,7 @@ def _is_same_file(file: Path, name: str | None) -> bool:
 
 
 def _is_stream(path: Path) -> bool:
-    """Return True for a pipe, a device, or a name such as /dev/stdout, which may lead to a file that is already open."""
+    """Return True for a pipe, a device, or a name such as /dev/stdout, which may lead to an open file."""
     if path.exists() and not path.is_file():
         return True
     if Path(os.path.realpath(path.parent)) in (Path("/dev/fd"), Path(f"/proc/{os.getpid()}/fd")):
@@ -172,7 +172,8 @@ class _WholeInput(Observer):
 
 def convert_all(source: Input, work: Work, output: OutputFile | IO[str], display: Display) -> None:
     """Write the output for all of the input, apart from what an earlier command left in the output's partial file."""
-    chunks, lines, done = source.chunks, chain.from_iterable(source.chunks), 0
+    chunks, done = source.chunks, 0
+    lines: Iterator[Any] = chain.from_iterable(chunks)
     if isinstance(output, OutputFile):
         lines, done = output.resume(work.settings(), lines, display), output.done
     if isinstance(output, OutputFile) or source.total is not None:

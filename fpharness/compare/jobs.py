@@ -23,7 +23,7 @@ from fpharness.run.files.events import last_update
 from fpharness.run.files.folder import RunFolder
 from fpharness.storage import write_file
 
-_KILL_SIGNALS = {getattr(signal, name, None) for name in ("SIGKILL", "SIGTERM", "SIGHUP")}
+_KILL_SIGNALS = {getattr(signal, name, None) for name in ("SIGKILL", "SIGTERM", "SIGHUP", "SIGUSR1")}
 
 
 class Outcome(NamedTuple):

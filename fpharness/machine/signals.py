@@ -10,10 +10,15 @@ from dataclasses import dataclass
 from fpharness.errors import StoppedError
 
 
-def stop_signals() -> list[int]:
+def termination_signals() -> list[int]:
     """Return SIGINT and SIGTERM, and also SIGHUP if the system has it and it is not ignored, as it is under nohup."""
     has_sighup = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if has_sighup else [])]
+
+
+def stop_signals() -> list[int]:
+    """Return the signals that stop our own commands. Slurm jobs commonly ask for SIGUSR1 before their time limit."""
+    return termination_signals() + ([signal.SIGUSR1] if hasattr(signal, "SIGUSR1") else [])
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from fpharness.errors import DivergenceError
 from fpharness.kernels.patches import assign
-from fpharness.machine.signals import stop_signals
+from fpharness.machine.signals import termination_signals
 from fpharness.run.masking import masked
 
 _left_open: list[Callable[[], None]] = []
@@ -41,7 +41,8 @@ class Ending:
 
     def __init__(self, undo: ExitStack) -> None:
         self._exit: SystemExit | None = None
-        for number in stop_signals() if threading.current_thread() is threading.main_thread() else ():
+        # SIGUSR1 is left to the script, because Lightning only requeues a Slurm job if that signal has no handler yet.
+        for number in termination_signals() if threading.current_thread() is threading.main_thread() else ():
             if signal.getsignal(number) == signal.SIG_DFL:
                 undo.callback(signal.signal, number, signal.signal(number, self._on_signal))
 

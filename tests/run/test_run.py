@@ -194,6 +194,11 @@ def test_a_signal_is_in_the_summary_and_nothing_of_translation_was_imported():
     assert [name for name in names if name in Path("imports").read_text()] == []
 
 
+def test_sigusr1_is_left_free_for_lightning_to_requeue_a_slurm_job():
+    with Run(out="run"):
+        assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL != signal.getsignal(signal.SIGTERM)
+
+
 def test_two_processes_write_one_folder_and_agree_on_the_loss_and_the_advice():
     environment = os.environ | {"WORLD_SIZE": "2", "RENDEZVOUS": Path("meet").absolute().as_uri()}
     environment["GLOO_SOCKET_IFNAME"] = "lo"

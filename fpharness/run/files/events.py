@@ -60,6 +60,7 @@ class Start(Event):
     target: str | None = None
     layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # by module name, if any module is quantized
     switch_at: int | None = None
+    trainable_parameters: int | None = None  # None in a script's log
 
 
 @dataclass(frozen=True)

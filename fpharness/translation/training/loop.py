@@ -41,6 +41,11 @@ def run_loop(trainer: Trainer, run: RunFolder, observer: Observer) -> None:
                     raise StoppedError(signal_number, saved=True)
     if not progress.update:
         raise DivergenceError(f"All {progress.attempt} batches were skipped, so nothing was learnt")
+    if not trainer.reached_planned_length:
+        observer.note(
+            f"Stopped early, after {progress.update:,} of {trainer.data.planned_updates:,} updates: the validation "
+            f"{recipe.validation.metric} did not improve within validation.patience = {recipe.validation.patience}."
+        )
 
 
 def _reached_validation(trainer: Trainer) -> bool:

@@ -56,6 +56,7 @@ class Trainer:
         if recipe.train.nudge:
             model.load_state_dict(self._nudged(model.state_dict()))
         self.parameter_count = sum(param.numel() for param in model.parameters())
+        self._trainable_count = sum(param.numel() for param in model.parameters() if param.requires_grad)
         self.sizes = Sizes.of(
             model, data.tokenizer.vocabulary.size, data.train.most_padded_tokens() // strategy.replicas
         )
@@ -92,11 +93,13 @@ class Trainer:
         return stale >= (self.recipe.validation.patience or math.inf)
 
     @property
-    def finished(self) -> bool:
+    def reached_planned_length(self) -> bool:
         train, progress = self.recipe.train, self.progress
-        if self.out_of_patience:
-            return True
         return (progress.update if train.max_updates else progress.position) >= self.data.planned_updates
+
+    @property
+    def finished(self) -> bool:
+        return self.out_of_patience or self.reached_planned_length
 
     def try_largest_batch(self) -> None:
         """Run the largest batch without training, to find out early if memory is short, and count its FLOPs.
@@ -137,6 +140,7 @@ class Trainer:
             self.strategy.world.size,
             layer_plans=self.layer_plans,
             parameters=self.parameter_count,
+            trainable_parameters=self._trainable_count,
             accumulate=self.recipe.train.accumulate,
             planned_updates=self.data.planned_updates,
             batches_per_epoch=len(self.data.train),

@@ -47,7 +47,7 @@ def test_a_run_killed_in_mid_epoch_resumes_exactly(cli, tiny, mode):
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1], ids=lambda number: number.name)
 def test_a_signal_saves_and_prints_the_command_that_resumes(cli, tiny, number):
     with started("train", tiny, "--precision", "fp16", "--out", "my run", *LONG) as process:
         wait_for_update(process, "my run", 3)

@@ -143,8 +143,9 @@ def test_the_resolved_recipe_repeats_the_run_and_another_seed_does_not(cli, tiny
 
 def test_early_stopping_keeps_the_best_and_the_last_checkpoints(cli, tiny):
     options = sets("train.max_updates=400", "validation.every=2", "validation.patience=3", "optimizer.lr=0.2")
-    cli("train", tiny, "--out", "run", *options)
+    said = cli("train", tiny, "--out", "run", *options).err
     checks = events("run", "validation")
+    assert f"early, after {checks[-1]['update']} of 400" in said
     best = min(checks, key=lambda check: check["loss"])
     assert checks.index(best) == len(checks) - 4 and summary("run")["updates"] < 400
     kept = [int(path.name.split("-")[1]) for path in sorted(Path("run/checkpoints").iterdir())]
@@ -268,4 +269,4 @@ def test_a_patience_without_validation_is_said_to_do_nothing(cli, tiny, monkeypa
     said = cli("train", tiny, "--out", "blind", "--no-eval", *options).err
     assert "validation.patience has no effect" in said and ", or less" not in said
     said = cli("train", tiny, "--out", "watched", *options).err
-    assert "no effect" not in said and ", or less" in said
+    assert "no effect" not in said and ", or less" in said and "Stopped early" not in said
