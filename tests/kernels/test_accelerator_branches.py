@@ -54,6 +54,33 @@ def test_both_sets_of_tf32_switches_are_set_and_put_back(mode, layers, expected)
     assert switches() == before
 
 
+@pytest.fixture
+def matmuls():
+    """torch's two back ends that have a matmul precision, which is reset afterwards."""
+    yield (backends := (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul))
+    torch.set_float32_matmul_precision("highest")
+    for backend in backends:
+        backend.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("chosen", ["highest", "high", "medium"])
+@pytest.mark.parametrize(("mode", "inside"), [("bf16", "highest"), ("tf32", "high")])
+def test_the_users_matmul_precision_stays_readable_and_is_put_back(matmuls, chosen, mode, inside):
+    torch.set_float32_matmul_precision(chosen)
+    before = [backend.fp32_precision for backend in matmuls]
+    with cuda_switches(Plan.parse(mode), GPU):
+        assert torch.get_float32_matmul_precision() == inside  # Inductor's autotuner reads it
+    assert torch.get_float32_matmul_precision() == chosen
+    assert [backend.fp32_precision for backend in matmuls] == before
+
+
+def test_tf32_that_the_user_set_in_the_newer_way_is_turned_off_and_put_back(matmuls):
+    (matmul := matmuls[0]).fp32_precision = "tf32"
+    with cuda_switches(Plan.parse("fp32"), GPU):
+        assert not matmul.allow_tf32
+    assert matmul.fp32_precision == "tf32"
+
+
 def test_cublas_sums_in_fp32_within_a_pass():
     def half_sums():
         matmul = torch.backends.cuda.matmul

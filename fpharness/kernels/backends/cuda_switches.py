@@ -25,20 +25,22 @@ def cuda_switches(plan: Plan, device: torch.device) -> Iterator[None]:
         return
     # Turning TF32 off would also keep cuDNN's BF16 RNNs off the tensor cores (ATen/cudnn/Descriptors.h).
     cudnn_tf32 = plan.tf32 or (all(mode.half for mode in plan.modes) and not all(mode.scaled for mode in plan.modes))
-    # Set both the older allow_tf32 and the newer fp32_precision, because torch raises an error if they disagree.
+    # torch has older flags and a newer fp32_precision. Its getters raise an error if they disagree, so we set both.
     backends: Any = torch.backends
-    older = {backends.cuda.matmul: plan.tf32, backends.cudnn: cudnn_tf32}
-    newer = {backends.cuda.matmul: plan.tf32, backends.cudnn.conv: cudnn_tf32, backends.cudnn.rnn: cudnn_tf32}
+    matmuls, cudnn_layers = (backends.cuda.matmul, backends.mkldnn.matmul), (backends.cudnn.conv, backends.cudnn.rnn)
     with ExitStack() as stack:
-        for backend in newer:
+        for backend in (*matmuls, *cudnn_layers):
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-        for backend, allowed in older.items():
-            with suppress(RuntimeError):  # the user's own settings already disagree
-                if backend.allow_tf32 != allowed:
-                    stack.callback(setattr, backend, "allow_tf32", not allowed)
-                    backend.allow_tf32 = allowed
-        for backend, allowed in newer.items():
-            backend.fp32_precision = "tf32" if allowed else "ieee"
+        for backend in matmuls:
+            backend.fp32_precision = "ieee"  # this agrees with any older flag, so the getter below cannot raise
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        backends.cuda.matmul.allow_tf32 = plan.tf32
+        with suppress(RuntimeError):  # the user's own settings already disagree
+            if backends.cudnn.allow_tf32 != cudnn_tf32:
+                stack.callback(setattr, backends.cudnn, "allow_tf32", not cudnn_tf32)
+                backends.cudnn.allow_tf32 = cudnn_tf32
+        for backend in cudnn_layers:
+            backend.fp32_precision = "tf32" if cudnn_tf32 else "ieee"
         for switch in (switch for switch in _HALF_ACCUMULATION if getattr(backends.cuda.matmul, switch)):
             stack.callback(setattr, backends.cuda.matmul, switch, True)
             setattr(backends.cuda.matmul, switch, False)
