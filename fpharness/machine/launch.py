@@ -5,6 +5,7 @@ that runs our own code sees that in ``follow_parent``. For a user's command, ``w
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from fpharness.machine.signals import deferred_signals
 
 RENDEZVOUS = "FPHARNESS_RENDEZVOUS"  # set by --nproc; torchrun sets torch's own variables instead
 _LIFELINE = "FPHARNESS_LIFELINE"
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}  # on Windows, the interface's name depends on the language
 _GRACE_SECONDS = 20  # after one process fails, how long the others get to stop by themselves
 
 
@@ -48,12 +50,28 @@ def _path_flags() -> list[str]:
 def follow_parent() -> None:
     """In a child process, start a thread that exits the process when the parent dies."""
 
-    def wait() -> None:
-        os.read(0, 1)
+    def wait(pipe: int) -> None:
+        os.read(pipe, 1)
         os._exit(1)
 
     if os.environ.pop(_LIFELINE, None):
-        threading.Thread(target=wait, daemon=True).start()
+        # Take the pipe off standard input. On Windows, importing NumPy inspects that, and would wait for our read.
+        pipe = os.dup(0)
+        with Path(os.devnull).open("rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        threading.Thread(target=wait, args=(pipe,), daemon=True).start()
+
+
+def with_program_found(command: Sequence[str], directory: str) -> list[str]:
+    """Return the command in a form that starts the same program as a shell in ``directory`` would.
+
+    Windows looks beside the running interpreter before it looks on the PATH. In a virtual environment, ``python`` would
+    therefore be the base interpreter, which lacks the environment's packages.
+    """
+    program, *arguments = command
+    if sys.platform == "win32":
+        program = shutil.which(str(Path(directory, program))) or shutil.which(program) or program
+    return [program, *arguments]
 
 
 def start_watchdog(child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
@@ -109,8 +127,9 @@ def run_on_many(arguments: Sequence[str], count: int) -> int:
             "WORLD_SIZE": str(count),
             RENDEZVOUS: Path(folder, "rendezvous").as_uri(),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, core_count() // count))),
-            "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"),
         }
+        if sys.platform in _LOOPBACK:
+            shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", _LOOPBACK[sys.platform])
         children = [start_child(arguments, shared | {"RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(count)]
         signal_number = supervise(children)
     for rank, child in enumerate(children):

@@ -1,7 +1,12 @@
-"""Failures at the start of a GPU or of a process group, simulated with mocks."""
+"""Starting a GPU, a process group or a child process. Failures and other systems are simulated with mocks."""
 
+import os
+import select
 import signal
+import subprocess
+import sys
 import warnings
+from subprocess import PIPE
 from types import SimpleNamespace
 
 import pytest
@@ -55,3 +60,24 @@ def test_a_child_is_sent_only_the_signals_that_its_system_has(monkeypatch, syste
     for number in (signal.SIGINT, signal.SIGTERM):
         launch.pass_on(SimpleNamespace(send_signal=found.append, pid=None), number)
     assert found == sent
+
+
+def test_a_child_ends_with_its_parent_and_leaves_standard_input_free():
+    """On Windows, importing NumPy hangs while another thread reads standard input. Reading it there shows the same."""
+    code = "from fpharness.machine.launch import *; follow_parent(); print(os.read(0, 1), flush=True); time.sleep(30)"
+    environment = os.environ | {launch._LIFELINE: "1"}
+    with subprocess.Popen([sys.executable, "-c", code], stdin=PIPE, stdout=PIPE, env=environment) as child:
+        assert select.select([child.stdout], [], [], 30)[0] and child.stdout.readline() == b"b''\n"
+        assert child.poll() is None
+        child.stdin.close()
+        assert child.wait() == 1
+
+
+def test_windows_is_given_the_program_that_a_shell_would_find(monkeypatch, tmp_path):
+    for program in (python := tmp_path / "venv/python", script := tmp_path / "project/train.bat"):
+        program.parent.mkdir()
+        program.touch(0o755)
+    monkeypatch.setenv("PATH", str(python.parent))
+    monkeypatch.setattr(launch, "sys", SimpleNamespace(platform="win32"))
+    found = [launch.with_program_found([name, "-x"], str(script.parent)) for name in ("python", "./train.bat", "other")]
+    assert found == [[str(python), "-x"], [str(script), "-x"], ["other", "-x"]]

@@ -12,6 +12,7 @@ from typing import IO
 from fpharness.compare.folder import ComparisonFolder, set_aside
 from fpharness.compare.jobs import Job, Outcome
 from fpharness.errors import InputError
+from fpharness.machine.launch import with_program_found
 from fpharness.run import evidence
 from fpharness.run.files.folder import RunFolder
 from fpharness.run.files.info import ARM_VARIABLE, ScriptArm, ScriptSettings
@@ -61,16 +62,17 @@ class ScriptJob(Job):
 
     def start(self, device: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
         set_aside(self.run)  # a script cannot resume
-        log.truncate(0)
+        log.truncate(log.seek(0))  # on Windows, the child writes at this position even in append mode
         if any(str(self.run.own_files_path.absolute()) in word for word in self.command):  # it uses {out}
             self.run.own_files_path.mkdir(parents=True)
         sources = [str(Path(self.directory, source)) for source in self.sources]
         arm = ScriptArm(out=str(self.run.path.absolute()), settings=self.settings, sources=sources, others=self.others)
         paths = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
         variables = {ARM_VARIABLE: arm.to_json(), "PYTHONUNBUFFERED": "1", "PYTHONPATH": paths}
+        variables["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # Windows' default for a file lacks most characters
         try:
             return subprocess.Popen(
-                self.command,
+                with_program_found(self.command, self.directory),
                 cwd=self.directory,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -1,6 +1,7 @@
 """Gather a pretrained model's config, tokenizer and weights in one folder, even if the user named a LoRA adapter."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,9 +63,12 @@ def model_folder(
     files = [file for file in model.iterdir() if file.name.startswith(_MODEL_FILE_PREFIXES)]
     files += [file for file in tokenizer.iterdir() if not file.name.startswith((*_MODEL_FILE_PREFIXES, "adapter_"))]
     # Link everything but the adapter, which transformers would otherwise load without our checks.
-    with tempfile.TemporaryDirectory() as links:
-        for file in files:
-            Path(links, file.name).symlink_to(file.absolute())
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as links:  # Windows cannot delete a mapped file
+        for file in filter(Path.is_file, files):
+            try:
+                Path(links, file.name).symlink_to(file.absolute())
+            except OSError:  # a link needs special rights on Windows
+                shutil.copyfile(file, Path(links, file.name))
         yield Path(links), own
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -69,6 +70,13 @@ def test_an_adapter_alone_is_merged_and_the_run_needs_neither_folder(cli, tune, 
     shutil.rmtree("tuned")
     assert Translator.load("run/initial-weights").score([SOURCE], [TARGET]) == expected
     assert "4 of 4" in cli("export", "run", "--format", "transformers", "--output", "out").out
+
+
+def test_an_adapter_is_merged_without_the_right_to_make_links(monkeypatch, tune):
+    expected = save_adapter()
+    monkeypatch.setattr(Path, "symlink_to", Mock(side_effect=OSError("A required privilege is not held by the client")))
+    tune("tuned")
+    assert Translator.load("run/initial-weights").score([SOURCE], [TARGET]) == expected
 
 
 def test_an_adapter_beside_its_base_is_merged_once_and_imports_nothing(tune):
