@@ -159,9 +159,10 @@ def _say_summary(run: RunFolder, summary: Summary) -> None:
     recipe = recipe_of(run)
     plan = describe_plan(summary.precision, recipe.precision.layers, recipe.precision.target)
     say(f"Trained in {plan}: {summary.updates:,} updates, {skips}.")
+    memory = f"peak memory {summary.peak_memory_bytes / 2**20:,.0f} MiB, " if summary.peak_memory_bytes else ""
     say(
-        f"{format_duration(summary.train_seconds)} at {summary.tokens_per_second or 0:,.0f} tokens/s, peak memory "
-        f"{summary.peak_memory_bytes / 2**20:,.0f} MiB, final loss scale {summary.loss_scale or 1:,.10g}."
+        f"{format_duration(summary.train_seconds)} at {summary.tokens_per_second or 0:,.0f} tokens/s, {memory}"
+        f"final loss scale {summary.loss_scale or 1:,.10g}."
     )
     if scores := summary.scores_on(run.final_split):
         split = "validation set, as there is no test set" if run.final_split == "val" else "test set"

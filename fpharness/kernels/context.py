@@ -24,19 +24,19 @@ class RoundingStatistics:
     def __init__(self) -> None:
         self.mode: Mode | None = None
         self.ran_in_high_precision = False  # whether a matmul with one of its weights could not be quantized
-        self._sums: dict[str, Tensor] = {}
+        self._sums: dict[str, list[Tensor]] = {}  # for each role, a row of sums for each operand
 
     def add(self, mode: Mode, role: str, values: Tensor, rounded: Tensor, saturated: Tensor) -> None:
         values = values.detach().float()
         counts = (values.new_tensor(values.numel()), saturated, values.count_nonzero() - rounded.count_nonzero())
         squares = ((rounded - values).square_().sum(), values.square().sum())
         self.mode = mode
-        self._sums[role] = self._sums.get(role, 0) + torch.stack([part.double() for part in (*counts, *squares)])
+        self._sums.setdefault(role, []).append(torch.stack([part.float() for part in (*counts, *squares)]))
 
     def by_role(self) -> dict[str, Rounding] | None:
         roles = {}
         for role, sums in self._sums.items():
-            count, saturated, flushed, error, size = sums.tolist()
+            count, saturated, flushed, error, size = torch.stack(sums).cpu().double().sum(0).tolist()
             roles[role] = Rounding(saturated / count, flushed / count, math.sqrt(error / size) if size else None)
         return roles or None
 

@@ -64,13 +64,16 @@ def _proc_entry(file: str, key: str) -> str | None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Return the peak bytes allocated to tensors on a GPU, or this process's peak resident memory on a CPU."""
+    """Return the peak bytes allocated to tensors on a GPU, or this process's peak resident memory on a CPU.
+
+    Return 0 if it is unknown: on a Windows CPU, and on a GPU other than CUDA's, such as Apple's, which keeps no peak.
+    """
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if device.type != "cpu" or sys.platform == "win32":
+        return 0
     if high_water := _proc_entry("self/status", "VmHWM"):  # on Linux, getrusage would count the parent's peak too
         return int(high_water.split()[0]) * 1024
-    if sys.platform == "win32":
-        return 0
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -176,7 +176,7 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
         figures={name: _spread(record.figures.get(name) for record in records) for name in figures},
         seconds_to_baseline_loss=None if None in times else _spread(times),
         validation_loss=_spread(record.metrics.validation_loss for record in records),
-        peak_memory_bytes=_spread(record.summary.peak_memory_bytes for record in records if record.summary),
+        peak_memory_bytes=_spread(record.summary.peak_memory_bytes or None for record in records if record.summary),
         skipped=_spread(record.metrics.skipped for record in records),
         scale_changes=_spread(record.metrics.scale_changes for record in records),
         loss_scale=_spread(record.metrics.loss_scale for record in records),

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from fpharness.kernels.context import current_context
-from fpharness.kernels.counting.formulas import FORMULAS, FUSED_BACKWARD
+from fpharness.kernels.counting.formulas import FORMULAS, FUSED_BACKWARD, MASKED_BACKWARD
 from fpharness.kernels.dispatch.passive import PassiveMode
 from fpharness.numerics.modes import Mode
 from fpharness.torch_compat import (
@@ -64,8 +64,7 @@ class FlopCounter(PassiveMode):
                 if name in FORMULAS:
                     self._count(*FORMULAS[name](result, *args))
                 elif name in FUSED_BACKWARD and (forward := self._matching_forward()):
-                    # The last argument of convolution_backward says which gradients are wanted.
-                    gradients = sum(args[-1][:2]) if name == "convolution_backward" else 2
+                    gradients = sum(args[-1][:2]) if name in MASKED_BACKWARD else 2
                     self._count(gradients * forward.flops, args[:1])
                 elif args:
                     self._follow_weights(name, args, result)

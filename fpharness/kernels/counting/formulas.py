@@ -17,6 +17,10 @@ def _matmul(left_index: int, result: Tensor, *args: Any) -> tuple[int, list[Tens
     return 2 * stored_values(left) * (right.size(-1) if right.dim() > 1 else 1), [left, right]
 
 
+def _linear(result: Tensor, inputs: Tensor, weight: Tensor, *args: Any) -> tuple[int, list[Tensor]]:
+    return 2 * result.numel() * weight.size(-1), [inputs, weight]
+
+
 def _convolution(result: Tensor, inputs: Tensor, weight: Tensor, *args: Any) -> tuple[int, list[Tensor]]:
     transposed = args[4]
     return 2 * (inputs if transposed else result).numel() * weight.shape[1:].numel(), [inputs, weight]
@@ -43,6 +47,7 @@ FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(_MATMULS_WITH_BIAS.split(), partial(_matmul, 1)),
     **{f"_scaled_dot_product_{name}": _attention for name in _ATTENTION.split()},
     "flex_attention": _attention,
+    "linear": _linear,  # Apple's MPS has a kernel for it. Other devices turn it into addmm
     "convolution": _convolution,
     "_convolution": _convolution,
     "_trilinear": _bilinear,
@@ -53,3 +58,4 @@ FORMULAS: dict[str, Formula] = {
 }
 # A fused backward operator costs the FLOPs of its forward operator once for each operand that gets a gradient.
 FUSED_BACKWARD = {f"{name}_backward" for name in FORMULAS} | {"lstm_mps_backward"}
+MASKED_BACKWARD = ("convolution_backward", "linear_backward")  # their last argument says which gradients are wanted

@@ -128,7 +128,7 @@ def _trace(passes: Passes, closure: Callable[[], Tensor], scale: float) -> _Trac
     params = [param for param in model.parameters() if param.requires_grad]
     with ExitStack() as stack:
         # Restore the random generator and the buffers afterward, so that every evaluation draws the same dropout masks.
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
         for buffer in model.buffers():
             stack.callback(buffer.data.copy_, buffer.clone())
         for name, module in model.named_modules():

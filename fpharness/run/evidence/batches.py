@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fpharness.machine.generators import torch_generator_states
 from fpharness.run.files.evidence import Batch
 from fpharness.run.fingerprints import fingerprint
 
@@ -24,10 +24,6 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(part)
-
-
-def _generator_state() -> str:
-    return fingerprint([torch.get_rng_state(), torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None])
 
 
 class BatchSamples:
@@ -58,7 +54,7 @@ class BatchSamples:
         self._left -= 1
         if self._first is not None and not self._left:
             if self._hashes:
-                generator = _generator_state()[:_DIGITS]
+                generator = fingerprint(torch_generator_states())[:_DIGITS]
                 self.batches[self._first] = Batch(hashes=self._hashes, size=self._size, generator=generator)
             self._first, self._hashes = None, []
         if self._first is None and _is_sampled(attempts + 1):

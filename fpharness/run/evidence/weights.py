@@ -42,9 +42,7 @@ class _Trail:
         values, places = local(tensor).data, self._places[row]
         if values.numel() < self._sizes[row]:  # it has been pruned
             return values.new_full(places.shape, torch.inf, device=places.device)
-        if values.device == places.device:
-            return values.take(places)
-        return values.take(places.to(values.device)).to(places.device)
+        return values.flatten().index_select(0, places.to(values.device)).to(places.device)  # MPS has no take
 
     def sample(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack(list(map(self._take, tensors, self._rows))).float()
