@@ -41,21 +41,29 @@ MODELS = {
 }
 
 
-def _arguments(name: str, folder: Path, updates: str) -> list[str]:
-    """Return the arguments with which ``compare`` trains the model. A script gets ``updates`` in its command."""
-    arms = f"fp32,{'bf16,' * MODELS[name].unseen}fp8,mxfp6,nvfp4,{MODEL_FILES / 'int4-moments.toml'}"
-    corpus = Path(os.environ["FPHARNESS_DATA"], "tatoeba", "deu-eng.zip")
-    if (recipe := MODEL_FILES / f"{name}.toml").exists():
-        return ["--precision", arms, str(recipe), "--train", str(corpus)]
+def _corpus() -> Path:
+    return Path(os.environ["FPHARNESS_DATA"], "tatoeba", "deu-eng.zip")
+
+
+def language_model_arguments(name: str, folder: Path, updates: str) -> list[str]:
+    """Return the last arguments of a ``compare`` that trains this language model, with its output layer in BF16."""
     if not (text := folder / "tatoeba.txt").exists():
-        lines = zipfile.ZipFile(corpus).read("deu.txt").splitlines(keepends=True)
+        lines = zipfile.ZipFile(_corpus()).read("deu.txt").splitlines(keepends=True)
         random.Random(0).shuffle(lines)  # the corpus is sorted by length
         text.write_bytes(b"".join(lines))
     command = [sys.executable, str(MODEL_FILES / "language_model.py"), name, str(text), updates]
-    return ["--precision", arms, "--layer", "head=amp-bf16", "--", *command]
+    return ["--layer", "head=amp-bf16", "--", *command]
 
 
-def _compare(out: Path, arguments: list[str]) -> tuple[dict[str, Any], float]:
+def _arguments(name: str, folder: Path, updates: str) -> list[str]:
+    """Return the arguments with which ``compare`` trains the model. A script gets ``updates`` in its command."""
+    arms = f"fp32,{'bf16,' * MODELS[name].unseen}fp8,mxfp6,nvfp4,{MODEL_FILES / 'int4-moments.toml'}"
+    if (recipe := MODEL_FILES / f"{name}.toml").exists():
+        return ["--precision", arms, str(recipe), "--train", str(_corpus())]
+    return ["--precision", arms, *language_model_arguments(name, folder, updates)]
+
+
+def run_comparison(out: Path, arguments: list[str]) -> tuple[dict[str, Any], float]:
     """Run a comparison unless it has finished already. Return its arms, and the CPU seconds that it took."""
     if not (timing := out.with_suffix(".seconds")).exists():
         before, command = os.times(), [sys.executable, "-m", "fpharness", "compare", "--out", str(out), *arguments]
@@ -67,9 +75,9 @@ def _compare(out: Path, arguments: list[str]) -> tuple[dict[str, Any], float]:
 def _rows_of(name: str, folder: Path) -> Iterator[list[str]]:
     model = MODELS[name]
     seeds = ["--seeds", "3" if model.unseen else "2"]
-    whole, whole_seconds = _compare(folder / f"{name}-whole", [*seeds, *_arguments(name, folder, str(model.updates))])
+    whole, whole_seconds = run_comparison(folder / f"{name}-whole", [*seeds, *_arguments(name, folder, str(model.updates))])
     lengths = ["--updates", str(model.updates // 8), "--horizon", str(model.updates)]
-    short, seconds = _compare(folder / f"{name}-forecast", [*seeds, *lengths, *_arguments(name, folder, "{updates}")])
+    short, seconds = run_comparison(folder / f"{name}-forecast", [*seeds, *lengths, *_arguments(name, folder, "{updates}")])
     for label in list(whole)[1:]:
         forecast, measured = short[label]["forecast"], whole[label]["held_out_loss"]
         gap, error = measured["difference"], abs(forecast["difference"] - measured["difference"])
