@@ -75,9 +75,13 @@ def run_comparison(out: Path, arguments: list[str]) -> tuple[dict[str, Any], flo
 def _rows_of(name: str, folder: Path) -> Iterator[list[str]]:
     model = MODELS[name]
     seeds = ["--seeds", "3" if model.unseen else "2"]
-    whole, whole_seconds = run_comparison(folder / f"{name}-whole", [*seeds, *_arguments(name, folder, str(model.updates))])
+    whole, whole_seconds = run_comparison(
+        folder / f"{name}-whole", [*seeds, *_arguments(name, folder, str(model.updates))]
+    )
     lengths = ["--updates", str(model.updates // 8), "--horizon", str(model.updates)]
-    short, seconds = run_comparison(folder / f"{name}-forecast", [*seeds, *lengths, *_arguments(name, folder, "{updates}")])
+    short, seconds = run_comparison(
+        folder / f"{name}-forecast", [*seeds, *lengths, *_arguments(name, folder, "{updates}")]
+    )
     for label in list(whole)[1:]:
         forecast, measured = short[label]["forecast"], whole[label]["held_out_loss"]
         gap, error = measured["difference"], abs(forecast["difference"] - measured["difference"])

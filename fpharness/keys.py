@@ -28,6 +28,7 @@ LAYERS = "precision.layers"
 LAYER = f"{LAYERS}."  # followed by a pattern of module names, which may contain dots
 _ENTRY_KEYS = {"mode", "backward"}  # a layer's entry may be a table of these, which is stored as MODE+BACKWARD
 BACKWARD = "precision.backward"
+OWN_MODES = "precision.modes."  # followed by a mode's name, and by a key of its definition
 SWITCH_KEYS = ("switch_at", "switch_to", "switch_layers")
 SWITCH_TO = "precision.switch_to"
 NO_SWITCH: Keys = {f"precision.{key}": None for key in SWITCH_KEYS}
@@ -55,6 +56,8 @@ def nest(keys: Keys) -> dict[str, Any]:
         inner = table
         for section in sections:
             inner = inner.setdefault(section, {})
+            if not isinstance(inner, dict):
+                raise InputError(f"{key} cannot be set, because {section} is set to {inner!r}, and is not a table.")
         if value is not None:
             inner[name] = value
     return table
@@ -152,9 +155,11 @@ def build(schema: type[S], keys: Keys) -> S:
         error = errors.errors()[0]
     path = [str(part) for part in error["loc"]]
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+    if path == ["precision", "modes"] and error["type"] == "value_error":  # the message names the mode and the key
+        raise InputError(f"{message}.")
     if ".".join(path[:2]) not in fields_of(schema):  # each value is valid, but not their combination
         raise InputError(f"The settings are not valid: {message}.")
-    key = ".".join(path if {"downloads", "layers"} & set(path) else path[:2])  # name the entry of those two tables
+    key = ".".join(path if {"downloads", "layers", "modes"} & set(path) else path[:2])  # name a table's entry
     raise InputError(f"{key} cannot be {error['input']!r}: {message[0].lower()}{message[1:]}.")
 
 

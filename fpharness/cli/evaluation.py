@@ -12,7 +12,7 @@ from fpharness.cli.display import Display
 from fpharness.cli.output import say, say_columns, say_json, say_paragraph, say_scores, warn
 from fpharness.cli.translation import load_model
 from fpharness.errors import InputError
-from fpharness.numerics.modes import MODES, find_mode
+from fpharness.numerics.modes import OwnModes, find_mode, is_mode
 from fpharness.storage import write_file
 
 if TYPE_CHECKING:
@@ -50,14 +50,14 @@ def evaluate(runs: tuple[Path, ...], src: str | None, refs: tuple[str, ...], **f
     from fpharness.translation.experiments.systems import open_systems, shared_scoring, shared_test_set
     from fpharness.translation.recipe.files import parse_assignments
 
-    entries = _entries_to_compare(flags["precision"])
-    _check_usage(len(runs), entries, flags)
     if bool(src) != bool(refs):
         raise InputError("Give --src and --ref together.")
     named = flags["set_for"]
     own = {path: parse_assignments(text for other, text in named if other == path) for path, _ in named}
     with Display() as display:
         systems = open_systems(runs, parse_assignments(flags["assignments"]), own, flags["trust_code"], display)
+        entries = _entries_to_compare(flags["precision"], systems[0].recipe.precision.modes)
+        _check_usage(len(runs), entries, flags)
         settings, encoding = shared_scoring(systems), systems[0].recipe.data.encoding
         test = EvaluationSet.read(src, refs, encoding, display) if src else shared_test_set(systems)
     if entries:
@@ -136,7 +136,8 @@ def _compare_modes(system: "System", entries: list[str], test: "EvaluationSet", 
     from fpharness.translation.experiments.inference import compare_trials
 
     margin, recipe = check_loss_margin(flags["loss_margin"]), system.recipe
-    if any(entry not in MODES for entry in entries):
+    modes = recipe.precision.modes
+    if any(_is_export(entry, modes) for entry in entries):
         test = test.without_blank_sources()  # CTranslate2 gives any translation of a blank source a loss of zero
     with Display() as display:
 
@@ -144,22 +145,23 @@ def _compare_modes(system: "System", entries: list[str], test: "EvaluationSet", 
             return load_model(system.model, recipe, flags | {"precision": mode}, display)
 
         trials = run_trials(entries, load, recipe, test, flags["device"], display)
-    (say_json if flags["as_json"] else _say_modes)(compare_trials(trials, test.references, recipe.score, margin))
+    result = compare_trials(trials, test.references, recipe.score, margin)
+    say_json(result) if flags["as_json"] else _say_modes(result, modes)
     for doubt in system.doubts(test.sources, trials[entries[0]].hypotheses or [], test, recipe.score):
         warn(doubt)
 
 
-def _is_export(entry: str) -> bool:
-    return bool(entry) and entry not in MODES and os.path.isdir(entry)  # noqa: PTH112 (pathlib raises for a long name)
+def _is_export(entry: str, modes: OwnModes) -> bool:
+    return bool(entry) and not is_mode(entry, modes) and os.path.isdir(entry)  # noqa: PTH112 (pathlib raises for a long name)
 
 
-def _entries_to_compare(precision: str | None) -> list[str]:
+def _entries_to_compare(precision: str | None, modes: OwnModes) -> list[str]:
     """Return the modes and export folders in ``--precision``, or an empty list if it names at most one mode."""
     entries = [entry.strip() for entry in precision.split(",")] if precision else []
-    if len(entries) == 1 and _is_export(entries[0]):
+    if len(entries) == 1 and _is_export(entries[0], modes):
         entries.insert(0, "fp32")
     try:
-        entries = [entry if _is_export(entry) else find_mode(entry).name for entry in entries]
+        entries = [entry if _is_export(entry, modes) else find_mode(entry, modes).name for entry in entries]
     except InputError as error:
         raise InputError(f"{error} An entry can also be an export's folder.") from None
     if len(set(entries)) < len(entries):
@@ -167,7 +169,7 @@ def _entries_to_compare(precision: str | None) -> list[str]:
     return entries if len(entries) > 1 else []
 
 
-def _say_modes(result: "InferenceResult") -> None:
+def _say_modes(result: "InferenceResult", modes: OwnModes) -> None:
     from fpharness.translation.experiments.inference import inference_rows
 
     say_columns(inference_rows(result))
@@ -175,7 +177,7 @@ def _say_modes(result: "InferenceResult") -> None:
         if metrics.held_out_loss.verdict not in ("baseline", "no_worse"):
             say_paragraph(f"{label}: {metrics.held_out_loss.reason}")
     say_paragraph(f"{result.answer} That covers inference with these weights, on similar text.")
-    if any(label in MODES and label != "fp32" for label in result.modes):
+    if any(label != "fp32" and is_mode(label, modes) for label in result.modes):
         say_paragraph(
             "A mode's verdict does not cover an export, which rounds differently. Add its folder to --precision."
         )

@@ -11,7 +11,8 @@ from fpharness.compare.plan import ComparisonPlan, check_name
 from fpharness.compare.results.pairing import CONTROL
 from fpharness.errors import InputError
 from fpharness.keys import BACKWARD, LAYER, LAYERS, NO_SWITCH, SWITCH_TO, Keys, parse_toml, read_toml, to_toml
-from fpharness.numerics.modes import find_mode
+from fpharness.numerics.modes import Mode, find_mode
+from fpharness.precision.settings import definitions_in
 
 NUDGE = 1e-6  # the relative change to each initial weight in the control arm
 
@@ -69,12 +70,12 @@ def choose_arms(
             return from_file(Path(os.path.expanduser(entry)))  # noqa: PTH111 (pathlib raises for an unknown user)
         try:
             mode = find_mode(entry).name
-        except InputError as error:
+        except InputError:
             if entry in plan.arms:
                 return stored(entry)
             if Path(entry).is_file():
                 return from_file(Path(entry))
-            raise InputError(f"{error} An arm can also be {CONTROL}, or a .toml file of recipe keys.") from None
+            mode = check_name(entry, "an arm")  # the shared keys may define it, so ``_mode_of`` checks it later
         return Arm(mode, {"precision.mode": mode})
 
     arms = [stored(label) for label in plan.modes] if entries is None else []
@@ -108,20 +109,35 @@ def _check_labels(arms: Sequence[Arm]) -> None:
             )
 
 
+def _mode_of(arm: Arm, shared: Keys) -> Mode:
+    keys = shared | arm.keys
+    with arm.named_in_errors():
+        modes = definitions_in(keys)
+        try:
+            return find_mode(keys.get("precision.mode", "fp32"), modes)
+        except InputError as error:
+            hint = f" An arm can also be {CONTROL}, or a .toml file of recipe keys." if arm.is_plain_mode else ""
+            raise InputError(f"{error}{hint}") from None
+
+
 def protect_baseline(arm: Arm, baseline: Arm, shared: Keys) -> Arm:
     """If the arm has the baseline's mode, stop a shared ``--layer``, backward mode or switch from lowering it.
 
     ``--layer head=amp-bf16`` is meant to raise a layer of an FP8 arm. An FP32 baseline must stay wholly in FP32.
     """
-    mode, baseline_mode = (find_mode((shared | each.keys).get("precision.mode", "fp32")) for each in (arm, baseline))
-    if mode != baseline_mode:
+    if (mode := _mode_of(arm, shared)) != _mode_of(baseline, shared):
         return arm
-    if BACKWARD not in arm.keys and not find_mode(shared.get(BACKWARD) or mode.name).is_as_precise_as(mode):
+    modes = definitions_in(shared | arm.keys)
+
+    def lowers(name: str | None) -> bool:
+        return name is not None and not find_mode(name, modes, mode).is_as_precise_as(mode)
+
+    if BACKWARD not in arm.keys and lowers(shared.get(BACKWARD)):
         arm = replace(arm, keys={BACKWARD: None} | arm.keys)
-    if SWITCH_TO not in arm.keys and not find_mode(shared.get(SWITCH_TO, mode.name)).is_as_precise_as(mode):
+    if SWITCH_TO not in arm.keys and lowers(shared.get(SWITCH_TO)):
         arm = replace(arm, keys=NO_SWITCH | arm.keys)
     if LAYERS in arm.keys:
         return arm
     layers = {key: name for key, name in shared.items() if key.startswith(LAYER) and key not in arm.keys}
-    raised = {key: name if find_mode(name, mode).is_as_precise_as(mode) else mode.name for key, name in layers.items()}
+    raised = {key: mode.name if lowers(name) else name for key, name in layers.items()}
     return arm if raised == layers else replace(arm, keys=raised | arm.keys)

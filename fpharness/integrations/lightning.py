@@ -28,7 +28,7 @@ class Precision(plugins.Precision):
         if isinstance(precision, Run):
             self._wrap = partial(precision.start().wrap, **options)
         else:
-            self._wrap = partial(wrap, precision=find_mode(precision).name, **options)
+            self._wrap = partial(wrap, precision=find_mode(precision, options.get("modes")).name, **options)
         self._wrapper: Wrapper | None = None
         self._batch: Any = None
 

@@ -30,7 +30,7 @@ from fpharness.kernels.cpu.availability import fusable, is_transformed
 from fpharness.kernels.derivatives import is_batched
 from fpharness.kernels.dispatch.compiling import note_compiled
 from fpharness.kernels.dispatch.scope import as_written
-from fpharness.kernels.quantization import quantized, rotated, rounded
+from fpharness.kernels.quantization import quantized, random_signs, rotated, rounded
 from fpharness.numerics.delayed_scaling import DelayedScales
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
@@ -48,9 +48,13 @@ class Matmul:
     Preparing an operand is separate from multiplying, so that a kernel can quantize once and multiply many times.
     """
 
-    def __init__(self, mode: Mode, device: torch.device, hardware_dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, mode: Mode, device: torch.device, hardware_dtype: torch.dtype | None = None, backward_only: bool = False
+    ) -> None:
         self.mode, self._roles, self.context = mode, mode.roles, current_context()
-        self._backward = Matmul(mode.backward, device) if mode.pair else None
+        self._backward = Matmul(mode.backward, device, backward_only=True) if mode.pair else None
+        self._backward_only = backward_only
+        self._signs = random_signs(self.context.generator) if self._roles.rounding == "eden" else None
         self.dtype = dtype_of(mode.compute)
         self.hardware_dtype = hardware_dtype or unit_type(device.type, self.dtype)  # what call_torch multiplies in
         layer = self.context.delayed_layer
@@ -80,7 +84,19 @@ class Matmul:
             return Operand(values if upcast_by_backend else self.result(values))
         if self._roles.scaling is None:
             return rounded(values, getattr(self._roles, role))
+        if self._signs is not None and (role == "gradients" or axis == 0):
+            return self._eden_operand(values, role, axis)
         return quantized(values, self.mode, role, axis, self.context, self._delayed)
+
+    def _eden_operand(self, values: Tensor, role: str, axis: int) -> Operand:
+        """Rotate an operand of dx or dW along its summed axis, and quantize it.
+
+        x and W start from the values that the forward pass multiplied, so the gradient is that of the quantized model.
+        """
+        if role != "gradients" and not self._backward_only:
+            values = quantized(values, self.mode, role, 1, replace(self.context, statistics=None)).values()
+        operand = quantized(rotated(values.T if axis else values, self._signs), self.mode, role, 0, self.context)
+        return operand.T if axis else operand
 
     def inputs(self, values: Tensor, axis: int = 1) -> Operand:
         """Return ``values`` in the inputs' format. The matmul sums over ``axis``, and scaling groups lie along it."""
@@ -97,7 +113,8 @@ class Matmul:
     def shared_gradient(self, d_outputs: Tensor) -> Tensor | Operand:
         """Return dy for both dx and dW. With per-tensor scaling both quantize it alike, so do that once here."""
         scaling = self._roles.scaling
-        return self.gradients(d_outputs) if scaling and scaling.group == "tensor" else d_outputs
+        is_shared = scaling and scaling.group == "tensor" and not self._roles.rotation
+        return self.gradients(d_outputs) if is_shared else d_outputs
 
     def packed_weights(self, values: Tensor, axis: int) -> Operand:
         """Return the weight packed as the right operand of many matmuls, from the cache if it is there."""
@@ -141,7 +158,7 @@ class Matmul:
         return self.multiply(self.gradients(d_outputs), self.weights(weight, 0), None, dtype)
 
     def _weight_gradient_operands(self, d_outputs: Tensor | Operand, rows: Tensor) -> tuple[Operand, Operand]:
-        if self._roles.rotated and isinstance(d_outputs, Tensor):
+        if self._roles.rotation and isinstance(d_outputs, Tensor):
             d_outputs, rows = rotated(d_outputs), rotated(rows)
         return self.gradients(d_outputs, 0).T, self.inputs(rows, 0)
 

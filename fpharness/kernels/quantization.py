@@ -15,7 +15,7 @@ from fpharness.numerics.delayed_scaling import DelayedScales
 from fpharness.numerics.formats import Format
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.rounding import Noise, round_to, uniform_noise
+from fpharness.numerics.rounding import Noise, RoundingGenerator, hashed_int16, round_to, uniform_noise
 
 
 def quantized(
@@ -24,23 +24,20 @@ def quantized(
     """Quantize ``values`` for a matmul that sums over ``axis``. ``role`` is "inputs", "weights" or "gradients"."""
     if not values.numel():  # an empty tensor has no maximum to take a scale from
         return Operand(values)
-    roles, detached = mode.roles, values.detach()
-    element: Format = getattr(roles, role)
-    assert roles.scaling is not None
-    by_row, square = role == "inputs" and roles.by_row, role == "weights" and roles.square_weights
-    spec = reference.Quantizer(element, roles.scaling, by_row, square, axis)
-    stochastic = role == "gradients" and roles.stochastic_gradients
+    spec, detached = reference.Quantizer.of(mode.roles, role, axis), values.detach()
+    stochastic = spec.rounding in ("stochastic", "eden")
     key = context.generator.key() if stochastic and context.generator is not None else None
     amax = None if delayed is None else delayed.amax_for(role, detached)
-    never_saturates = roles.scaling.rule in ("exact", "power of two") and amax is None
+    never_saturates = spec.scaling.rule in ("exact", "power of two") and amax is None
     saturated: list[Tensor] | None = None if context.statistics is None else [detached.new_zeros((), dtype=torch.long)]
-    if (context.statistics is None or never_saturates) and fusable(values):  # only the reference counts saturation
-        operand = kernel.scaled(detached, spec, key) if amax is None else kernel.scaled_by(amax, detached, element)
+    counts_saturation = context.statistics is not None and not never_saturates  # which only the reference can do
+    if not counts_saturation and fusable(values) and kernel.supports(spec):
+        operand = kernel.scaled(detached, spec, key) if amax is None else kernel.scaled_by(amax, detached, spec)
     else:
         noise: Noise | None = None
         if stochastic:
             noise = torch.rand_like if key is None else partial(uniform_noise, key)
-        multiplies_in_bf16 = roles.scaling.group == "tensor" and has_half_hardware("cpu", torch.bfloat16)
+        multiplies_in_bf16 = spec.scaling.group == "tensor" and has_half_hardware("cpu", torch.bfloat16)
         in_fp32 = values.is_cpu and not (torch.compiler.is_compiling() or available() or multiplies_in_bf16)
         operand = reference.scaled(detached, spec, amax, noise, saturated, in_fp32)
     if context.statistics is not None and saturated:
@@ -62,9 +59,22 @@ def _straight_through(operand: Operand, values: Tensor) -> Operand:
     return operand
 
 
-def rotated(values: Tensor) -> Tensor:
-    """Apply NVFP4's Hadamard transform along the rows, which are padded to a multiple of its size."""
+def has_kernel(mode: Mode, role: str) -> bool:
+    """Return True unless this role is quantized in a way that the fused kernels lack."""
+    return mode.roles.scaling is None or kernel.supports(reference.Quantizer.of(mode.roles, role))
+
+
+def random_signs(generator: RoundingGenerator | None) -> Tensor:
+    """Return new signs for EDEN's rotation. This uses up no key, so recomputing a forward pass changes nothing."""
+    like = torch.empty(reference.EDEN_ROTATION, dtype=torch.float32, device="cpu")
+    draws = torch.randn_like(like) if generator is None else hashed_int16(like, generator.last_key())
+    return (draws < 0).float() * 2 - 1
+
+
+def rotated(values: Tensor, signs: Tensor | None = None) -> Tensor:
+    """Apply a Hadamard transform along the rows, which are padded to a multiple of its size. The default is NVFP4's."""
+    signs = torch.tensor(reference.ROTATION_SIGNS, dtype=torch.float32, device="cpu") if signs is None else signs
     if not values.numel():
-        return F.pad(values.float(), (0, 0, 0, -len(values) % len(reference.ROTATION_SIGNS)))
+        return F.pad(values.float(), (0, 0, 0, -len(values) % len(signs)))
     needs_grad = torch.is_grad_enabled() and values.requires_grad
-    return kernel.rotate(values) if fusable(values) and not needs_grad else reference.rotate(values)
+    return (kernel if fusable(values) and not needs_grad else reference).rotate(values, signs)

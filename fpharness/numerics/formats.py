@@ -1,7 +1,10 @@
 """The table of number formats. It does not import torch, so that recipes and ``--help`` can load it quickly."""
 
 import math
+import re
 from dataclasses import dataclass
+
+from fpharness.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,28 @@ E4M3 = Format("e4m3", 3, 2.0**-6, 448.0, "bfloat16")
 E5M2 = Format("e5m2", 2, 2.0**-14, 57344.0, "bfloat16")
 E4M3_FNUZ = Format("e4m3fnuz", 3, 2.0**-7, 240.0, "bfloat16")  # the FP8 formats of AMD's MI300
 E5M2_FNUZ = Format("e5m2fnuz", 2, 2.0**-15, 57344.0, "bfloat16")
-E3M2 = Format("e3m2", 2, 2.0**-2, 28.0, "bfloat16")
 E2M1 = Format("e2m1", 1, 1.0, 6.0, "bfloat16")
 INT8 = Format("int8", 7, 128.0, 127.0, "bfloat16")  # modeled as all subnormals, which are evenly spaced
+_STANDARD = {each.name: each for each in (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)}  # these reserve codes for NaN
+
+
+def find_format(name: str) -> Format:
+    """Return the format ``eXmY`` or ``intN``. Unless a standard says otherwise, every code is a finite number."""
+    name = str(name).lower()
+    if name in _STANDARD:
+        return _STANDARD[name]
+    if (match := re.fullmatch(r"int([2-9]|1[0-6])", name)) and (bits := int(match[1]) - 1):
+        return Format(name, bits, 2.0**bits, 2.0**bits - 1, _dtype_for(bits))
+    if (match := re.fullmatch(r"e([1-8])m(1?[0-9])", name)) and sum(map(int, match.groups())) < 16:
+        exponent_bits, bits = map(int, match.groups())
+        # The scales absorb the bias, so a wide format is moved down until its products fit in FP32.
+        top = min(2 ** (exponent_bits - 1), 16)
+        bottom = max(top + 2 - 2**exponent_bits, -110)
+        return Format(name, bits, 2.0**bottom, (2 - 2.0**-bits) * 2.0**top, _dtype_for(bits))
+    raise InputError(
+        f"There is no format {name!r}. Write eXmY with 1 to 8 exponent bits, or intN, with 2 to 16 bits in all."
+    )
+
+
+def _dtype_for(mantissa_bits: int) -> str:
+    return "bfloat16" if mantissa_bits <= BFLOAT16.mantissa_bits else "float32"

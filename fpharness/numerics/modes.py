@@ -1,46 +1,24 @@
 """The table of precision modes.
 
-A linear layer has three matmuls: y = x W^T, dx = dy W and dW = dy^T x. Their operands x, W and dy are the *roles*,
-named inputs, weights and gradients. A mode gives each role a format. A *quantized* mode is one below 16 bits. It is
-``amp-bf16`` with those operands quantized. ``scaling.py`` explains how.
+A mode gives a format to the weights and to each matmul. A *quantized* mode is ``amp-bf16`` with the operands of its
+matmuls quantized, as a definition from ``roles.py`` says. A user's own modes are in no table: their definitions are
+passed along with their names, so two plans can use one name for different modes.
 
 A *pair* such as ``mxfp8+nvfp4`` is its first mode, except that dx and dW run in the second. It is a mode like any
 other, and its name finds it again, so plans, switches and logs need nothing more to hold a separate backward mode.
 """
 
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from typing import Literal
+from typing import Any
 
 from fpharness.errors import InputError
-from fpharness.numerics.formats import BFLOAT16, E2M1, E3M2, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, INT8, Format
+from fpharness.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from fpharness.numerics.roles import Definition, Roles, roles_of, with_defaults
 
-
-@dataclass(frozen=True)
-class Scaling:
-    """Which values share a scale, and how the scale follows from their amax and the format's largest value L.
-
-    ``exact`` is amax / L, and ``power of two`` rounds that up. ``ocp`` is 2^(floor(log2 amax) - floor(log2 L)).
-    ``e4m3`` stores amax / L in E4M3, relative to a second scale for the whole tensor.
-    """
-
-    group: Literal["tensor", "axis"] | int  # "axis" is the whole summed axis, and a number is a block along it
-    rule: Literal["exact", "power of two", "ocp", "e4m3"]
-    delayed: bool = False  # take the amax from earlier updates
-
-
-@dataclass(frozen=True)
-class Roles:
-    """The formats of x, W and dy, and how they are quantized."""
-
-    inputs: Format
-    weights: Format
-    gradients: Format
-    scaling: Scaling | None = None
-    square_weights: bool = False  # quantize W in square blocks, so that y and dx use the same W
-    stochastic_gradients: bool = False
-    rotated: bool = False  # the operands of dW go through a Hadamard transform
-    by_row: bool = False  # scale each row of x separately, so that a result does not depend on the rest of the batch
+OwnModes = Mapping[str, Definition]  # the user's definitions, by the mode's name
 
 
 @dataclass(frozen=True)
@@ -54,6 +32,7 @@ class Mode:
     tf32: bool = False
     cast: bool = False  # as after model.to(dtype): buffers and inputs are cast too, and updates round to the nearest
     pair: tuple["Mode", "Mode"] | None = None  # the modes of the forward and the backward matmuls, if they differ
+    definition: Definition | None = field(default=None, compare=False)  # set only in a user's own mode
 
     @property
     def forward(self) -> "Mode":
@@ -156,15 +135,13 @@ class Mode:
         return next((mode for mode in MODES.values() if mode.masters and mode.storage == self.storage), self)
 
 
-def _quantized(name: str, operands: Roles) -> Mode:
-    return Mode(name, FLOAT32, BFLOAT16, operands)
+def _quantized(name: str, **definition: Any) -> Mode:
+    return Mode(name, FLOAT32, BFLOAT16, roles_of(definition))
 
 
-def _all_roles(element: Format, scaling: Scaling) -> Roles:
-    return Roles(element, element, element, scaling)
-
-
-_MX = {"mxfp8": E4M3, "mxfp6": E3M2, "mxfp4": E2M1}
+_MX = {"mxfp8": "e4m3", "mxfp6": "e3m2", "mxfp4": "e2m1"}
+_NVFP4 = {"inputs": "e2m1", "block": 16, "scale": "e4m3"}
+_NVIDIA = _NVFP4 | {"square_weights": True, "rounding": "stochastic", "rotation": True}
 MODES = {
     mode.name: mode
     for mode in (
@@ -178,31 +155,54 @@ MODES = {
         Mode("fp16-lean", FLOAT16, FLOAT16),
         Mode("fp16-pure", FLOAT16, FLOAT16, half_moments=True),
         Mode("bf16-lean", BFLOAT16, BFLOAT16),
-        _quantized("fp8", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact"))),  # Micikevicius et al. (2022)
-        _quantized("fp8-rowwise", _all_roles(E4M3, Scaling("axis", "power of two"))),
-        _quantized("fp8-delayed", Roles(E4M3, E4M3, E5M2, Scaling("tensor", "exact", delayed=True))),
-        _quantized("fp8-blockwise", Roles(E4M3, E4M3, E4M3, Scaling(128, "power of two"), square_weights=True)),
-        *(_quantized(name, _all_roles(element, Scaling(32, "power of two"))) for name, element in _MX.items()),
-        *(_quantized(f"{name}-ocp", _all_roles(element, Scaling(32, "ocp"))) for name, element in _MX.items()),
-        _quantized(  # NVIDIA (2025), arXiv 2509.25149
-            "nvfp4",
-            Roles(E2M1, E2M1, E2M1, Scaling(16, "e4m3"), square_weights=True, stochastic_gradients=True, rotated=True),
-        ),
-        _quantized("int8", _all_roles(INT8, Scaling("axis", "exact"))),
+        _quantized("fp8", inputs="e4m3", gradients="e5m2"),  # Micikevicius et al. (2022)
+        _quantized("fp8-rowwise", inputs="e4m3", block="axis", scale="power of two"),
+        _quantized("fp8-delayed", inputs="e4m3", gradients="e5m2", delayed=True),
+        _quantized("fp8-blockwise", inputs="e4m3", block=128, scale="power of two", square_weights=True),
+        *(_quantized(name, inputs=element, block=32, scale="power of two") for name, element in _MX.items()),
+        *(_quantized(f"{name}-ocp", inputs=element, block=32, scale="ocp") for name, element in _MX.items()),
+        _quantized("nvfp4", **_NVIDIA),  # NVIDIA (2025), arXiv 2509.25149
+        _quantized("nvfp4-4over6", **_NVIDIA, four_over_six=True),
+        _quantized("nvfp4-quartet2", **_NVFP4, four_over_six=True, rounding="eden"),  # arXiv 2601.22813
+        _quantized("int8", inputs="int8", block="axis"),
     )
 }
 FP32 = MODES["fp32"]
 UNQUANTIZED = MODES["amp-bf16"]  # what a quantized mode does outside its matmuls
 FP64 = Mode("fp64", FLOAT64, FLOAT64)  # users cannot choose it: it is for models that are already float64
 _ALIASES = {"manual_fp16": "fp16"}
+# These words already mean something where a mode's name appears: in options, labels and counts of FLOPs.
+_RESERVED = {*MODES, *_ALIASES, "fp64", "none", "control", "branch", "float16", "bfloat16", "float32", "float64"}
 
 
-def find_mode(name: str, forward: Mode | None = None) -> Mode:
+def own_modes(modes: OwnModes | None) -> dict[str, Mode]:
+    """Check the user's definitions, and return their modes by name."""
+    if not isinstance(modes, Mapping | None):
+        raise InputError(f'modes maps names to definitions, as in {{"mine": {{"inputs": "e3m4"}}}}, not {modes!r}.')
+    found = {}
+    for name, definition in (modes or {}).items():
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name)):
+            raise InputError(f"A mode cannot be named {name!r}. Use up to 40 letters, digits, - and _.")
+        if name.lower() in _RESERVED:
+            raise InputError(f"The name {name} is taken, so a mode of your own cannot have it. Choose another.")
+        try:
+            found[name] = Mode(name, FLOAT32, BFLOAT16, roles_of(definition), definition=with_defaults(definition))
+        except InputError as error:
+            raise InputError(f"The mode {name} is not valid. {error}") from None
+    return found
+
+
+def find_mode(name: str, modes: OwnModes | None = None, forward: Mode | None = None) -> Mode:
     """Return the mode or the pair of this name. Given ``forward``, a name such as ``+nvfp4`` is a pair with that."""
     if isinstance(name, str) and "+" in name:
         first, _, second = name.partition("+")
-        return (forward if forward and not first else find_mode(first)).with_backward(find_mode(second))
-    if isinstance(name, str) and (mode := MODES.get(_ALIASES.get(name, name))):
+        return (forward if forward and not first else find_mode(first, modes)).with_backward(find_mode(second, modes))
+    known = MODES | own_modes(modes)
+    if isinstance(name, str) and (mode := known.get(_ALIASES.get(name, name))):
         return mode
-    hint = "".join(f" Did you mean {match}?" for match in get_close_matches(str(name).lower(), MODES, n=1))
-    raise InputError(f"There is no precision {name!r}.{hint} The choices are {', '.join(MODES)}.")
+    hint = "".join(f" Did you mean {match}?" for match in get_close_matches(str(name).lower(), known, n=1))
+    raise InputError(f"There is no precision {name!r}.{hint} The choices are {', '.join(known)}.")
+
+
+def is_mode(name: str, modes: OwnModes) -> bool:
+    return all(part in MODES or part in modes for part in name.split("+"))

@@ -14,7 +14,7 @@ class Operand:
     """A matrix whose values are ``elements * scales``.
 
     ``scales`` is constant along the summed axis, so it can be applied after the matmul. Block scales vary along that
-    axis, so they are multiplied into the elements. They have so few bits that this is exact.
+    axis, so they are multiplied into the elements. ``Roles.dtype`` is wide enough for those products.
     """
 
     elements: Tensor

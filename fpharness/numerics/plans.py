@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 
 from fpharness.errors import InputError
-from fpharness.numerics.modes import FP32, Mode, find_mode
+from fpharness.numerics.modes import FP32, Mode, OwnModes, find_mode
 from fpharness.numerics.targets import Target, find_target
 
 _NEAREST_SHOWN = 3
@@ -37,19 +37,26 @@ class Plan:
 
     @classmethod
     def parse(
-        cls, mode: str, layers: Layers | None = None, target: str | None = None, backward: str | None = None
+        cls,
+        mode: str,
+        layers: Layers | None = None,
+        target: str | None = None,
+        backward: str | None = None,
+        modes: OwnModes | None = None,
     ) -> "Plan":
         """Build a plan from names. ``backward`` goes with ``mode``, and a layer's entry names both of its passes."""
         if layers is not None and not (isinstance(layers, Mapping) and all(isinstance(key, str) for key in layers)):
             raise InputError(
                 f'layers maps patterns of module names to modes, as in {{"*.wo": "fp32"}}, not {layers!r}.'
             )
-        default = find_mode(mode)
+        default = find_mode(mode, modes)
         if backward is not None:
-            if default.pair and default.backward != find_mode(backward):
+            if default.pair and default.backward != find_mode(backward, modes):
                 raise InputError(f"{mode} already names its backward mode, so backward cannot be {backward}. Give one.")
-            default = default.with_backward(find_mode(backward))
-        entries = tuple((pattern, find_mode(_name_of(entry), default)) for pattern, entry in (layers or {}).items())
+            default = default.with_backward(find_mode(backward, modes))
+        entries = tuple(
+            (pattern, find_mode(_name_of(entry), modes, default)) for pattern, entry in (layers or {}).items()
+        )
         plan = cls(default, entries, None if target is None else find_target(target))
         if plan.target:
             plan.target.check(plan.modes)
@@ -59,7 +66,9 @@ class Plan:
             raise InputError("tf32 and fp32 cannot share a model, since torch has one global TF32 flag. Choose one.")
         return plan
 
-    def switching(self, at: float | None, to: str | None, layers: Layers | None = None) -> "Plan":
+    def switching(
+        self, at: float | None, to: str | None, layers: Layers | None = None, modes: OwnModes | None = None
+    ) -> "Plan":
         """Return the plan with a switch to the mode ``to``.
 
         Unless ``layers`` is given, a layer keeps its own mode after the switch if that is at least as precise.
@@ -74,10 +83,11 @@ class Plan:
         is_update = is_whole and not isinstance(at, bool) and at >= 1
         if not (is_update or (isinstance(at, float) and 0 < at < 1)):
             raise InputError(f"switch_at takes an update, such as 900, or a fraction between 0 and 1, not {at!r}.")
+        modes = {**(modes or {}), **self.own_modes}
         if layers is None:
-            new = find_mode(to)
+            new = find_mode(to, modes)
             layers = {pattern: _more_precise(own, new).name for pattern, own in self.layers}
-        after = Plan.parse(to, layers, self.target.name if self.target else None)
+        after = Plan.parse(to, layers, self.target.name if self.target else None, modes=modes)
         plan = replace(self, switch=Switch(int(at) if is_update else at, after))
         if mode := plan.masterless:
             raise InputError(f"A run cannot switch to or from {mode.name}, which has no master weights.")
@@ -120,6 +130,11 @@ class Plan:
     def entries(self) -> list[Mode]:
         """The default mode and each pattern's, in all phases. A pair stays whole."""
         return [self.mode, *(mode for _, mode in self.layers), *(self.switch.to.entries if self.switch else [])]
+
+    @property
+    def own_modes(self) -> OwnModes:
+        """The definitions that are needed to find the plan's modes by their names."""
+        return {mode.name: mode.definition for mode in self.modes if mode.definition}
 
     @property
     def layer_modes(self) -> dict[str, str]:

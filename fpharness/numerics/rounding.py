@@ -65,6 +65,9 @@ class RoundingGenerator:
 
     def key(self) -> Tensor:
         self.draws += 1
+        return self.last_key()
+
+    def last_key(self) -> Tensor:
         return torch.tensor([hash((self.seed, self.attempt, self.draws))], device="cpu").view(torch.int32)
 
 

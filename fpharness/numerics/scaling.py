@@ -3,22 +3,32 @@
 A matrix is split into groups: the whole tensor, rows, columns or blocks. Each group gets a scale s from its amax, the
 largest magnitude, and each value v becomes s * round(v / s). An *inner* scale belongs to a block, and is multiplied
 back into the elements. An *outer* scale is returned beside them, and applied after the matmul. NVFP4 has both.
+
+Two schemes adjust an inner E4M3 scale. *Four-over-six* also tries the scale that maps the block's amax to 4 instead of
+6, because E2M1 has no value between those two, and keeps the scale with the smaller squared error. *EDEN* rounds the
+elements to nearest, and then corrects the scale so that the result is unbiased on average over random rotations.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fpharness.numerics.formats import E4M3, FLOAT32, INT8, Format
-from fpharness.numerics.modes import Scaling
+from fpharness.numerics.formats import E4M3, FLOAT32, Format
 from fpharness.numerics.operands import Operand
+from fpharness.numerics.roles import Roles, Scaling
 from fpharness.numerics.rounding import FP8_TYPES, Noise, floor_to_power_of_two, round_in_place
 from fpharness.numerics.tensors import in_cache
 
 ROTATION_SIGNS = (1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, -1)  # random, and any choice would do
+EDEN_ROTATION = 128  # the size of the Hadamard transform before EDEN rounding
+# Four-over-six takes 4 only if that has under this share of the error, so the order of a sum cannot decide a tie.
+TIE_MARGIN = 1 - 2.0**-18
+
+Method = Literal["nearest", "stochastic", "four over six", "eden"]
 
 
 @dataclass(frozen=True)
@@ -30,10 +40,27 @@ class Quantizer:
     by_row: bool = False  # give each row its own outer scale
     square: bool = False  # make the blocks square
     axis: int = 1  # the axis that the matmul sums over, along which the groups lie
+    rounding: Method = "nearest"
+    dtype: torch.dtype = torch.bfloat16  # holds the elements
+
+    @classmethod
+    def of(cls, roles: Roles, role: str, axis: int = 1) -> "Quantizer":
+        assert roles.scaling is not None
+        in_backward = role == "gradients" or axis == 0
+        is_eden = in_backward and roles.rounding == "eden"
+        square = role == "weights" and roles.square_weights and not is_eden
+        rounding: Method = "nearest"
+        if is_eden or role == "gradients":
+            rounding = roles.rounding
+        elif roles.four_over_six and (square or not in_backward):
+            rounding = "four over six"
+        by_row = role == "inputs" and roles.by_row
+        return cls(getattr(roles, role), roles.scaling, by_row, square, axis, rounding, getattr(torch, roles.dtype))
 
     @property
-    def dtype(self) -> torch.dtype:
-        return torch.int8 if self.element == INT8 and self.block is None else torch.bfloat16
+    def largest_inner_scale(self) -> float:
+        """The E4M3 scale of the block with the largest amax. It leaves room for a scheme that may raise it."""
+        return 256.0 if self.rounding in ("four over six", "eden") else E4M3.largest
 
     @property
     def block(self) -> tuple[int, int] | None:
@@ -79,6 +106,27 @@ def _scales(amaxes: Tensor, element: Format, scaling: Scaling) -> Tensor:
     return scales.clamp(min=FLOAT32.smallest_normal)
 
 
+def _in_e4m3(scales: Tensor, noise: Noise | None = None) -> Tensor:
+    return round_in_place(scales.clamp(min=E4M3.smallest_normal), E4M3, noise)
+
+
+def _four_or_six(groups: Tensor, exact: Tensor, outer: Tensor, element: Format) -> Tensor:
+    """Return each block's better E4M3 scale. ``exact`` is the unrounded one that maps its amax to 6."""
+
+    def squared_error(inner: Tensor) -> Tensor:
+        steps = groups / (inner * outer).clamp(min=FLOAT32.smallest_normal)
+        return round_in_place(steps.clone(), element).sub_(steps).square_().sum((1, 3), keepdim=True) * (inner * inner)
+
+    six, four = _in_e4m3(exact), _in_e4m3(exact * 1.5)
+    return torch.where(squared_error(four) < squared_error(six) * TIE_MARGIN, four, six)
+
+
+def _eden_correction(steps: Tensor, element: Format) -> Tensor:
+    """Return ‖x‖² / ⟨x, q⟩ for each block x and its rounded values q, or 1 if those are all zero."""
+    overlap = round_in_place(steps.clone(), element).mul_(steps).sum((1, 3), keepdim=True)
+    return torch.where(overlap > 0, steps.square_().sum((1, 3), keepdim=True) / overlap, 1)
+
+
 def scaled(
     values: Tensor,
     spec: Quantizer,
@@ -89,8 +137,9 @@ def scaled(
 ) -> Operand:
     """Quantize the matrix ``values``. Infinities come out as NaN.
 
-    ``amax`` replaces the measured one. ``noise`` makes the rounding stochastic. ``saturated`` collects counts of
-    clipped values. ``in_fp32`` leaves the elements in FP32, for a device that would only upcast them again.
+    ``amax`` replaces the measured one. ``noise`` makes the rounding stochastic: that of the scales under EDEN, and
+    otherwise that of the elements. ``saturated`` collects counts of clipped values. ``in_fp32`` leaves the elements in
+    FP32, for a device that would only upcast them again.
     """
     (height, width), element, scaling = values.shape, spec.element, spec.scaling
     if scaling.group == "tensor":
@@ -104,9 +153,12 @@ def scaled(
     inner, outer = (scales, None) if spec.block else (None, scales)
     if scaling.rule == "e4m3":  # the outer scale brings the blocks' scales into E4M3's range
         largest_scales = amaxes.amax((1, 2, 3) if spec.by_row else (0, 1, 2, 3), keepdim=True) / element.largest
-        outer = (largest_scales / E4M3.largest).clamp(min=FLOAT32.smallest_normal / E4M3.smallest_normal)
-        inner = round_in_place((amaxes / element.largest / outer).clamp_(min=E4M3.smallest_normal), E4M3)
+        outer = (largest_scales / spec.largest_inner_scale).clamp(min=FLOAT32.smallest_normal / E4M3.smallest_normal)
+        exact = amaxes / element.largest / outer
+        inner = _four_or_six(groups, exact, outer, element) if spec.rounding == "four over six" else _in_e4m3(exact)
         scales = (inner * outer).clamp(min=FLOAT32.smallest_normal)
+        if spec.rounding == "eden":
+            inner, noise = _in_e4m3(inner * _eden_correction(groups / scales, element), noise), None
     in_range = scaling.rule in ("exact", "power of two") and amax is None
     # On a GPU, a cast to FP8 does the rounding, and the tensor cores take its result directly.
     by_cast = element in FP8_TYPES and inner is None and noise is None and values.is_cuda and not is_compiling()
@@ -134,14 +186,14 @@ def scaled(
     )
 
 
-def rotate(values: Tensor) -> Tensor:
-    """Apply a Hadamard transform with random signs to each group of 16 rows, padding the rows to a multiple of 16.
+def rotate(values: Tensor, signs: Tensor) -> Tensor:
+    """Multiply each group of ``len(signs)`` rows by those signs and a Hadamard matrix. Zeros fill the last group.
 
     This spreads an outlier over its block. The transform is orthogonal, so ``rotate(a).T @ rotate(b)`` is ``a.T @ b``.
     """
-    size = len(ROTATION_SIGNS)
-    signs = (torch.tensor(ROTATION_SIGNS, device="cpu")[:, None] / size**0.5).to(values.device, non_blocking=True)
-    rows = _padded(values.float(), size, 1).unflatten(0, (-1, size)) * signs
+    size = len(signs)
+    factors = (signs[:, None] * size**-0.5).to(values.device, non_blocking=True)
+    rows = _padded(values.float(), size, 1).unflatten(0, (-1, size)) * factors
     for power in range(size.bit_length() - 1):
         first, second = rows.reshape(-1, 2, 2**power, values.shape[1]).unbind(1)
         rows = torch.stack([first + second, first - second], 1)

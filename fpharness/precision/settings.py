@@ -3,24 +3,34 @@
 import math
 import shlex
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, StrictFloat, StrictInt, model_validator
+from pydantic import AfterValidator, Field, StrictFloat, StrictInt, ValidationInfo, model_validator
 
 from fpharness.errors import InputError
-from fpharness.keys import LAYER, SWITCH_KEYS, Keys, Limits, merge
-from fpharness.numerics.modes import find_mode
+from fpharness.keys import LAYER, OWN_MODES, SWITCH_KEYS, Keys, Limits, build, merge
+from fpharness.numerics.modes import OwnModes, find_mode, own_modes
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.targets import find_target
 from fpharness.settings import Count, Free, NotNegative, Positive, Rescores, Settings
 
 
-def _entry_name(name: str) -> str:
+def _checked_modes(modes: OwnModes) -> OwnModes:
+    own_modes(modes)
+    return modes
+
+
+def _mode_name(name: str, info: ValidationInfo) -> str:
+    return find_mode(name, info.data.get("modes")).name
+
+
+def _entry_name(name: str, info: ValidationInfo) -> str:
     """Check a layer's entry. One such as ``+nvfp4`` keeps the model's forward mode, which is not known here."""
-    return "+" + find_mode(name[1:]).name if name.startswith("+") else find_mode(name).name
+    return "+" + _mode_name(name[1:], info) if name.startswith("+") else _mode_name(name, info)
 
 
-ModeName = Annotated[str, AfterValidator(lambda name: find_mode(name).name)]
+Definitions = Annotated[dict[str, dict[str, Any]], AfterValidator(_checked_modes)]
+ModeName = Annotated[str, AfterValidator(_mode_name)]
 EntryName = Annotated[str, AfterValidator(_entry_name)]
 TargetName = Annotated[str, AfterValidator(lambda name: find_target(name).name)]
 MomentFormat = Literal["fp32", "int8", "int4"]
@@ -29,6 +39,7 @@ MomentFormat = Literal["fp32", "int8", "int4"]
 class PlanSettings(Settings):
     """The keys that choose the mode of each layer, before and after a switch."""
 
+    modes: Rescores[Definitions] = {}  # noqa: RUF012 (it comes first, because the other keys can name these modes)
     mode: Rescores[ModeName] = "fp32"
     backward: Rescores[ModeName | None] = None
     layers: Rescores[dict[str, EntryName]] = {}  # noqa: RUF012 (pydantic copies it)
@@ -44,8 +55,8 @@ class PlanSettings(Settings):
             layers = {
                 key.removeprefix(LAYER): mode for key, mode in parse_layers(shlex.split(self.switch_layers)).items()
             }
-        plan = Plan.parse(self.mode, self.layers, self.target, self.backward)
-        return plan.switching(self.switch_at, self.switch_to, layers)
+        plan = Plan.parse(self.mode, self.layers, self.target, self.backward, self.modes)
+        return plan.switching(self.switch_at, self.switch_to, layers, self.modes)
 
     def in_phase(self, index: int) -> Self:
         """Return the settings without a switch: as they are before it for index 0, and after it for index -1."""
@@ -53,6 +64,10 @@ class PlanSettings(Settings):
         return self.model_copy(
             update={"mode": phase.mode.name, "backward": None, "layers": phase.layer_modes} | dict.fromkeys(SWITCH_KEYS)
         )
+
+
+class _OnlyPlan(Settings):
+    precision: PlanSettings = PlanSettings()
 
 
 class ScalerSettings(Settings):
@@ -92,6 +107,11 @@ PRECISION_LIMITS: Limits = {
 }
 
 
+def definitions_in(keys: Keys) -> OwnModes:
+    """Return the user's own modes that these keys define."""
+    return build(_OnlyPlan, {key: value for key, value in keys.items() if key.startswith(OWN_MODES)}).precision.modes
+
+
 def parse_layers(assignments: Iterable[str]) -> Keys:
     """Return the keys of the ``--layer PATTERN=MODE`` options. The mode ``none`` removes an earlier pattern."""
     keys: Keys = {}
@@ -99,5 +119,5 @@ def parse_layers(assignments: Iterable[str]) -> Keys:
         pattern, _, mode = (part.strip() for part in assignment.rpartition("="))
         if not (pattern and mode):
             raise InputError(f"--layer takes PATTERN=MODE, as in --layer decoder.attention=fp32, not {assignment!r}.")
-        keys = merge(keys, {LAYER + pattern: None if mode == "none" else _entry_name(mode)})
+        keys = merge(keys, {LAYER + pattern: None if mode == "none" else mode})
     return keys

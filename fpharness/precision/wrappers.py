@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fpharness.numerics.modes import find_mode
+from fpharness.numerics.modes import OwnModes, find_mode
 from fpharness.numerics.plans import Layers, Plan
 from fpharness.precision.planning import plan_for
 from fpharness.precision.ranks import find_ddp
@@ -34,13 +34,15 @@ class _NamedWrapper(Wrapper):
         scaler: LossScaler | None = None,
         backward: str | None = None,
         layers: Layers | None = None,
+        modes: OwnModes | None = None,
         target: str | None = None,
         switch_at: int | None = None,
         switch_to: str | None = None,
         switch_layers: Layers | None = None,
         **options: Any,
     ) -> None:
-        plan = Plan.parse(precision, layers, target, backward).switching(switch_at, switch_to, switch_layers).over(None)
+        plan = Plan.parse(precision, layers, target, backward, modes)
+        plan = plan.switching(switch_at, switch_to, switch_layers, modes).over(None)
         plan = plan_for(model if (ddp := find_ddp(model)) is None else ddp.module, plan)
         if plan.scaled and not dls_downscale >= 1:
             raise ValueError(f"dls_downscale divides the scale, so it must be at least 1, not {dls_downscale}")
@@ -102,5 +104,5 @@ _CLASSES: dict[str, Any] = {"fp32": FP32Optimizer, "fp16": FP16Optimizer, "amp":
 
 def wrap(model: nn.Module, precision: str, **options: Any) -> Wrapper:
     """Return a wrapper that trains ``model`` in the named mode. Modes without loss scaling ignore the scale options."""
-    name = find_mode(precision).name
+    name = find_mode(precision, options.get("modes")).name
     return _CLASSES[name](model, **options) if name in _CLASSES else _NamedWrapper(model, name, **options)

@@ -22,7 +22,7 @@ from fpharness.advice.losses import LossFunction
 from fpharness.errors import InputError
 from fpharness.machine import devices
 from fpharness.machine.generators import seed_all
-from fpharness.numerics.modes import FP32
+from fpharness.numerics.modes import FP32, OwnModes
 from fpharness.numerics.plans import Layers, Plan
 from fpharness.numerics.targets import find_target
 from fpharness.numerics.tensors import device_of
@@ -67,6 +67,7 @@ class Run:
         precision: str = "fp32",
         backward: str | None = None,
         layers: Layers | None = None,
+        modes: OwnModes | None = None,
         target: str | None = None,
         switch_at: int | None = None,
         switch_to: str | None = None,
@@ -86,12 +87,13 @@ class Run:
         else:
             if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
                 raise InputError(f"seed takes a whole number from 0 up, not {seed!r}.")
-            plan = Plan.parse(precision, layers, None, backward).switching(switch_at, switch_to)
+            plan = Plan.parse(precision, layers, None, backward, modes).switching(switch_at, switch_to, None, modes)
             self._settings = ScriptSettings(
                 seed=int(seed),
                 precision=plan.mode.forward.name,
                 backward=plan.mode.backward.name if plan.mode.pair else None,
                 layers=plan.layer_modes,
+                modes={name: dict(definition) for name, definition in plan.own_modes.items()},
                 target=target,
                 switch_at=plan.switch.at if plan.switch else None,
                 switch_to=plan.switch.to.mode.name if plan.switch else None,
@@ -181,7 +183,7 @@ class Run:
             options["scaler"] = LossScaler(**dict[str, Any](max_scale=cap) | settings.scaler)
         self._evidence.note_model(inner)
         tracker = Tracker(journal, self._evidence, self._trend, inner, plan, settings, self._check_layers)
-        options |= {"layers": plan.layer_modes, "target": settings.target, "listener": tracker}
+        options |= {"layers": plan.layer_modes, "modes": plan.own_modes, "target": settings.target, "listener": tracker}
         if switch := plan.switch:
             options |= {
                 "switch_at": switch.at,

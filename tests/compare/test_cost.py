@@ -16,7 +16,8 @@ from fpharness.compare.jobs import devices_for
 from fpharness.compare.verdicts.speed_and_memory import cost_of, hardware_note, is_emulated
 from fpharness.machine.load import LoadWatch, core_count
 from fpharness.numerics.formats import BFLOAT16
-from fpharness.numerics.modes import MODES, Roles
+from fpharness.numerics.modes import MODES
+from fpharness.numerics.roles import Roles
 from fpharness.translation.experiments.records import record_of
 
 

@@ -12,7 +12,8 @@ from fpharness.kernels.matmul import linear
 from fpharness.kernels.ops.embedding import look_up
 from fpharness.kernels.ops.norm import layer_norm
 from fpharness.numerics.formats import BFLOAT16, E4M3, FLOAT32
-from fpharness.numerics.modes import MODES, Mode, Roles
+from fpharness.numerics.modes import MODES, Mode
+from fpharness.numerics.roles import Roles
 
 CPU = torch.device("cpu")
 TOLERANCES = {"amp": 0.01, "amp-bf16": 0.03, "fp8": 0.15, "mxfp8": 0.15, "int8": 0.05, "nvfp4": 0.6}

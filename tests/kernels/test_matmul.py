@@ -12,7 +12,8 @@ from fpharness.kernels.dispatch.computing import computing_in
 from fpharness.kernels.matmul import linear
 from fpharness.kernels.ops.cross_entropy import loss_terms
 from fpharness.numerics.formats import BFLOAT16, E4M3, E5M2, FLOAT32
-from fpharness.numerics.modes import MODES, Mode, Roles
+from fpharness.numerics.modes import MODES, Mode
+from fpharness.numerics.roles import Roles
 from fpharness.numerics.rounding import round_to
 from fpharness.translation.models.layers import Linear
 

@@ -41,7 +41,7 @@ from fpharness.numerics.rounding import RoundingGenerator
 pytestmark = pytest.mark.skipif(not availability.available(), reason="the fused kernels are off on this machine")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 PLAIN_MODES = {torch.float32: MODES["fp32"], torch.float16: MODES["fp16"], torch.bfloat16: MODES["bf16"]}
-QUANTIZED_MODES = [name for name, mode in MODES.items() if mode.operands]
+QUANTIZED_MODES = [name for name, mode in MODES.items() if mode.operands and mode.roles.rounding != "eden"]  # no kernel
 NO_KERNEL = set()
 
 

@@ -75,7 +75,7 @@ def hadamard_rotated(matrix):
 def _to_nearest(monkeypatch):
     """Turn off nvfp4's stochastic rounding, which the reference cannot reproduce and which has its own tests."""
     mode = MODES["nvfp4"]
-    monkeypatch.setitem(MODES, "nvfp4", replace(mode, operands=replace(mode.roles, stochastic_gradients=False)))
+    monkeypatch.setitem(MODES, "nvfp4", replace(mode, operands=replace(mode.roles, rounding="nearest")))
 
 
 def reference_matmul(mode, left, right, gradient=False, bias=0, of_weight=False):

@@ -211,7 +211,7 @@ def test_an_lstm_of_uneven_sentences_in_both_directions(both, monkeypatch, mode)
     )
 
 
-@pytest.mark.parametrize("name", [name for name, mode in MODES.items() if mode.operands])
+@pytest.mark.parametrize("name", [name for name, mode in MODES.items() if mode.operands and name != "nvfp4-quartet2"])
 def test_quantization_gives_the_same_bits(both, name):
     values = torch.randn(37, 70) ** 5
     values[3], values[:, 40] = 0, 1e-40

@@ -10,7 +10,7 @@ from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
-from fpharness.numerics.formats import E2M1, E3M2, E4M3, E5M2, INT8
+from fpharness.numerics.formats import E2M1, E4M3, E5M2, INT8, find_format
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.rounding import RoundingGenerator, round_in_place, round_to, uniform_noise
 from fpharness.numerics.scaling import Quantizer, rotate, scaled
@@ -18,7 +18,8 @@ from fpharness.numerics.scaling import Quantizer, rotate, scaled
 ELEMENTS = {
     E4M3: ml_dtypes.float8_e4m3fn,
     E5M2: ml_dtypes.float8_e5m2,
-    E3M2: ml_dtypes.float6_e3m2fn,
+    find_format("e3m2"): ml_dtypes.float6_e3m2fn,
+    find_format("e2m3"): ml_dtypes.float6_e2m3fn,
     E2M1: ml_dtypes.float4_e2m1fn,
 }
 QUANTIZED = {name: mode.operands for name, mode in MODES.items() if mode.operands}
@@ -94,6 +95,6 @@ def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(value):
 
 
 def test_the_rotation_preserves_a_matmul_and_spreads_an_outlier():
-    left, right = torch.randn(21, 3), torch.randn(21, 4)
-    torch.testing.assert_close(rotate(left).T @ rotate(right), left.T @ right)
-    assert rotate(torch.eye(16)).abs().unique().tolist() == [0.25]
+    left, right, signs = torch.randn(21, 3), torch.randn(21, 4), torch.randn(16).sign()
+    torch.testing.assert_close(rotate(left, signs).T @ rotate(right, signs), left.T @ right)
+    assert rotate(torch.eye(16), signs).abs().unique().tolist() == [0.25]

@@ -55,7 +55,8 @@ def _trained_gap(record: RunRecord, loss: float) -> float:
     plan, total = record.setup.plan, 0.0
     for mode in (each for each in plan.modes if each.operands):
         passes = tuple(any(getattr(entry, name) == mode for entry in plan.entries) for name in ("forward", "backward"))
-        total += _HARM_PER_FLOP[passes] * shares.get(mode.name, 1) * 4.0**-mode.roles.weights.mantissa_bits
+        bits = min(mode.roles.inputs.mantissa_bits, mode.roles.weights.mantissa_bits)
+        total += _HARM_PER_FLOP[passes] * shares.get(mode.name, 1) * 4.0**-bits
     return _TRAINED_SENSITIVITY * abs(loss) * total
 
 

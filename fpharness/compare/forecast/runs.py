@@ -9,6 +9,7 @@ from fpharness.compare.plan import ComparisonPlan, check_name
 from fpharness.compare.results.pairing import BRANCH, SWITCH_AT, differs_only_in_matmuls
 from fpharness.compare.results.records import Groups
 from fpharness.errors import InputError
+from fpharness.keys import OWN_MODES, flatten
 from fpharness.numerics.plans import Plan
 from fpharness.observer import Observer
 
@@ -82,6 +83,7 @@ def _branch_of(baseline: Arm, label: str, to: Plan, updates: int, plan: Comparis
         "precision.switch_to": to.mode.name,
         "precision.switch_layers": shlex.join(f"{pattern}={mode}" for pattern, mode in to.layer_modes.items()),
         "precision.target": to.target and to.target.name,
+        **flatten(to.own_modes, OWN_MODES),
     }
     return replace(
         baseline,

@@ -48,7 +48,9 @@ def differs_only_in_matmuls(baseline: Setup, setup: Setup) -> bool:
         *(() if quantizes else ("precision.target",)),
     )
     only_modes = all(key.startswith(free_keys) for key in changes_from(baseline, setup))
-    return only_modes and not any(plan.masterless or plan.switch for plan in plans)
+    # One run cannot hold two definitions of the same name.
+    clash = any(baseline.plan.own_modes.get(name, own) != own for name, own in setup.plan.own_modes.items())
+    return only_modes and not clash and not any(plan.masterless or plan.switch for plan in plans)
 
 
 def changes_from(baseline: Setup, setup: Setup) -> dict[str, Any]:

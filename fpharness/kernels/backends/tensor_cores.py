@@ -5,18 +5,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fpharness.kernels.backends.hardware import has_quantized_hardware
-from fpharness.numerics.formats import INT8, Format
+from fpharness.numerics.formats import E4M3, E5M2, INT8, Format
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.rounding import FP8_TYPES
 from fpharness.torch_compat import int8_matmul, scaled_matmul
 
 _TYPES: dict[Format | None, torch.dtype] = {INT8: torch.int8, **FP8_TYPES}
+_PAIRS = {(INT8, INT8), (E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3)}  # torch multiplies no others
 _MULTIPLE = 32  # FP8 needs sizes that are multiples of 16, and INT8 needs more than 16 rows
 _MAX_INT8_DEPTH = 2**31 // 127**2  # a longer sum could overflow the INT32 accumulator
 
 
 def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
-    if left.format not in _TYPES or right.format not in _TYPES or torch.compiler.is_compiling():
+    if (left.format, right.format) not in _PAIRS or torch.compiler.is_compiling():
         return False
     fits = left.format != INT8 or left.elements.shape[1] <= _MAX_INT8_DEPTH
     return fits and all(has_quantized_hardware(side.elements.device, side.format) for side in (left, right))

@@ -5,6 +5,7 @@ scale and rounds. The group is the whole matrix, a row, a column, or a *block* o
 multiplied back into its elements. Any other scale is returned, for the matmul to apply. NVFP4 has both kinds.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.cpu.hashing import as_uniform, hashed_int16
-from fpharness.kernels.cpu.jit.arithmetic import at_least, at_most, floor, floor_to_power_of_two, max_lanes
+from fpharness.kernels.cpu.jit.arithmetic import at_least, at_most, floor, floor_to_power_of_two, max_lanes, sum_lanes
 from fpharness.kernels.cpu.jit.arrays import Array
 from fpharness.kernels.cpu.jit.buffers import Checked
 from fpharness.kernels.cpu.jit.compiler import Kernel, Program, Team
@@ -20,9 +21,17 @@ from fpharness.kernels.cpu.jit.language import FLOATS, WORDS, Value, Variable, a
 from fpharness.kernels.cpu.jit.target import LANES
 from fpharness.numerics.formats import E4M3, FLOAT32, Format
 from fpharness.numerics.operands import Operand
-from fpharness.numerics.scaling import ROTATION_SIGNS, Quantizer
+from fpharness.numerics.scaling import TIE_MARGIN, Quantizer
 
 _BAND = 16  # for per-column scales, the rows that one work item reduces
+_BLOCK_SIZES = range(16, 257, 16)  # a block must fill whole vectors, and its loop is unrolled
+
+
+def supports(spec: Quantizer) -> bool:
+    """Return True if the kernels can quantize like this. Otherwise only the reference can."""
+    if spec.block is None:
+        return spec.rounding == "nearest"
+    return spec.scaling.group in _BLOCK_SIZES and spec.rounding != "eden"
 
 
 def _abs_bits(values: Value) -> Value:
@@ -41,17 +50,36 @@ def _round(values: Value, element: Format, noise: Value | None = None) -> Value:
     return values + rounder - rounder
 
 
-def _scale(amax: Value, element: Format, rule: str, outer: Value | None = None) -> Value:
-    """Return a group's scale. Under an ``outer`` scale, return the E4M3 scale that is relative to it."""
+def _scale(amax: Value, element: Format, rule: str) -> Value:
     scale = amax / element.largest
-    if outer is not None:
-        return _round(at_least(scale / outer, E4M3.smallest_normal), E4M3)
     if rule == "power of two":
         lower = floor_to_power_of_two(scale)
         scale = where(lower < scale, lower * 2, lower)
     elif rule == "ocp":
         scale = floor_to_power_of_two(amax) / 2.0**element.largest_exponent
     return at_least(scale, FLOAT32.smallest_normal)
+
+
+def _divisor(inner: Value, outer: Value) -> Value:
+    return as_type(at_least(inner * outer, FLOAT32.smallest_normal), FLOATS)
+
+
+def _inner_scale(amax: Value, outer: Value, block: Callable[[], Iterator[Any]], spec: Quantizer) -> Value:
+    """Return a block's E4M3 scale, which is relative to ``outer``. ``block`` is as in ``_quantize_blocks``."""
+
+    def squared_error(inner: Value) -> Value:
+        total, divisor = Variable(0, FLOATS), _divisor(inner, outer)
+        for _, _, vector in block():
+            error = _round(steps := vector / divisor, spec.element) - steps
+            total.value = total.value + error * error
+        return sum_lanes(total.value) * (inner * inner)
+
+    exact = amax / spec.element.largest / outer
+    six = _round(at_least(exact, E4M3.smallest_normal), E4M3)
+    if spec.rounding != "four over six":
+        return six
+    four = _round(at_least(exact * 1.5, E4M3.smallest_normal), E4M3)
+    return where(squared_error(four) < squared_error(six) * TIE_MARGIN, four, six)
 
 
 def _row_amax(row: Array, width: Value) -> Value:
@@ -64,7 +92,9 @@ def _row_amax(row: Array, width: Value) -> Value:
 def _outer_scale(amax: Value, spec: Quantizer) -> Value:
     if spec.block is None:
         return _scale(amax, spec.element, spec.scaling.rule)
-    return at_least(amax / spec.element.largest / E4M3.largest, FLOAT32.smallest_normal / E4M3.smallest_normal)
+    return at_least(
+        amax / spec.element.largest / spec.largest_inner_scale, FLOAT32.smallest_normal / E4M3.smallest_normal
+    )
 
 
 def _quantize_row(out: Array, values: Array, scales: Array | Value, width: Value, element: Format) -> None:
@@ -87,23 +117,33 @@ def _quantize_blocks(
 ) -> None:
     """Quantize the blocks in ``range(*rows)``. If a block is one column wide, each lane has its own scale."""
     assert spec.block is not None
-    size = spec.block[1]
+    height, size = spec.block
     step, pitch = max(size, LANES), ceil_div(width, size) * size  # the reference pads rows before it draws noise
+
+    def vectors_from(first: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """Yield the row, the column and the values of each vector in the block that starts at column ``first``."""
+        for row in loop(*rows) if height > 1 else rows[:1]:
+            for column in (first + start for start in range(0, step, LANES)):
+                yield row, column, values.load(row * stride + column, width - column)
+
     for first in loop(0, width, step):
-        columns, amaxes = [first + start for start in range(0, step, LANES)], Variable(0, WORDS)
-        for row in loop(*rows) if spec.block[0] > 1 else rows[:1]:
-            for column in columns:
-                amaxes.value = at_least(amaxes.value, _abs_bits(values.load(row * stride + column, width - column)))
-        amax = amaxes.value if size == 1 else max_lanes(amaxes.value)
-        scale = _scale(amax.bits_as("float"), spec.element, spec.scaling.rule, outer)
-        factor = as_type(1 / scale if outer is None else at_least(scale * outer, FLOAT32.smallest_normal), FLOATS)
-        for row in loop(*rows) if spec.block[0] > 1 else rows[:1]:
-            for column in columns:
-                vector, noise = values.load(row * stride + column, width - column), None
-                if key is not None:
-                    noise = as_uniform(hashed_int16(row * pitch + column, key[0], key[1], maybe_odd=size == 1))
-                result = _round(vector * factor if outer is None else vector / factor, spec.element, noise) * scale
-                out.store(row * width + column, result, width - column)
+        block, amaxes = partial(vectors_from, first), Variable(0, WORDS)
+        for _, _, vector in block():
+            amaxes.value = at_least(amaxes.value, _abs_bits(vector))
+        amax = (amaxes.value if size == 1 else max_lanes(amaxes.value)).bits_as("float")
+        by_reciprocal = spec.scaling.rule in ("power of two", "ocp")  # which is exact, and faster than dividing
+        if outer is None:
+            scale = _scale(amax, spec.element, spec.scaling.rule)
+            factor = as_type(1 / scale if by_reciprocal else scale, FLOATS)
+        else:
+            scale = _inner_scale(amax, outer, block, spec)
+            factor = _divisor(scale, outer)
+        for row, column, vector in block():
+            noise = None
+            if key is not None:
+                noise = as_uniform(hashed_int16(row * pitch + column, key[0], key[1], maybe_odd=size == 1))
+            result = _round(vector * factor if by_reciprocal else vector / factor, spec.element, noise) * scale
+            out.store(row * width + column, result, width - column)
 
 
 def quantize_rows(
@@ -189,23 +229,23 @@ def _quantize_with_amax(row: Value, out: Array, values: Array, scales: Array, wi
     _quantize_row(out + row * width, values + row * width, scales[0], width, element)
 
 
-def scaled_by(amax: Tensor, values: Tensor, element: Format) -> Operand:
+def scaled_by(amax: Tensor, values: Tensor, spec: Quantizer) -> Operand:
     """Quantize with a single scale that comes from ``amax``, as delayed scaling does."""
-    height, width = values.shape
-    out = values.new_empty(height, width, dtype=torch.bfloat16)
+    (height, width), element = values.shape, spec.element
+    out = values.new_empty(height, width, dtype=spec.dtype)
     scale = (amax / element.largest).view(1, 1).clamp_(min=FLOAT32.smallest_normal)
     _quantize_with_amax(height, 4 * width, Checked(out), values.contiguous(), scale, width, element)
     return Operand(out, scale, element)
 
 
 @Kernel
-def _rotate(band: Value, out: Array, values: Array, height: Value, width: Value) -> None:
-    size = len(ROTATION_SIGNS)
+def _rotate(band: Value, out: Array, values: Array, factors: Array, height: Value, width: Value, group: range) -> None:
+    size = len(group)  # a range is a compile-time constant, which an int is not
     for column, remaining in vectors(width):
         places = [(band * size + row) * width + column for row in range(size)]
         rows = [
-            values.load(place, where(band * size + row < height, remaining, 0)) * (sign / size**0.5)
-            for row, (place, sign) in enumerate(zip(places, ROTATION_SIGNS, strict=True))
+            values.load(place, where(band * size + row < height, remaining, 0)) * factors[row]
+            for row, place in enumerate(places)
         ]
         for gap in (2**power for power in range(size.bit_length() - 1)):  # the fast Hadamard transform's butterflies
             rows = [rows[row - gap] - rows[row] if row & gap else rows[row] + rows[row + gap] for row in range(size)]
@@ -213,8 +253,8 @@ def _rotate(band: Value, out: Array, values: Array, height: Value, width: Value)
             out.store(place, vector, remaining)
 
 
-def rotate(values: Tensor) -> Tensor:
-    (height, width), size = values.shape, len(ROTATION_SIGNS)
-    out = values.new_empty(ceil_div(height, size) * size, width, dtype=torch.float32)
-    _rotate(len(out) // size, 2 * size * width, Checked(out), values.contiguous(), height, width)
+def rotate(values: Tensor, signs: Tensor) -> Tensor:
+    (height, width), size = values.shape, len(signs)
+    out, factors = values.new_empty(ceil_div(height, size) * size, width, dtype=torch.float32), signs * size**-0.5
+    _rotate(len(out) // size, 2 * size * width, Checked(out), values.contiguous(), factors, height, width, range(size))
     return out

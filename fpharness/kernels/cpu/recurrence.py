@@ -29,7 +29,7 @@ def _recurrent_matmul(steps: Steps, weight: Operand, role: str) -> PrepackedMatm
     weight_scales = None if weight.scales is None else weight.scales.flatten().expand(width).contiguous()
     quantizer = elements = scales = amaxes = None
     if roles.scaling is not None:
-        quantizer = Quantizer(getattr(roles, role), roles.scaling, role == "inputs" and roles.by_row)
+        quantizer = Quantizer.of(roles, role)
         elements, scales, amaxes = new(batch, k, dtype=weight.elements.dtype), new(batch), new(batch)
     out = steps.gates.new_zeros(batch, width, dtype=steps.sum_type)
     partial = out if out.dtype == torch.float32 else new(batch, width)
@@ -163,7 +163,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     width, d_hidden = hidden.shape[1], torch.zeros_like(d_cell, dtype=steps.sum_type)
     recurrent, keys = _recurrent_matmul(steps, weight, "gradients"), None
-    if steps.matmul.mode.roles.stochastic_gradients and (generator := steps.matmul.context.generator):
+    if steps.matmul.mode.roles.rounding == "stochastic" and (generator := steps.matmul.context.generator):
         keys = torch.stack([generator.key() for _ in steps.order])
     d_gates, previous = steps.new(4 * width, hidden.dtype), steps.new(width, hidden.dtype)
     sequences = _in_memory_order(steps, d_gates, previous, steps.new(width, cell.dtype), d_outputs, steps.gates)

@@ -15,6 +15,7 @@ from fpharness.kernels.cpu.availability import fusable
 from fpharness.kernels.cpu.prepacked import PrepackedLinear
 from fpharness.kernels.dispatch.scope import as_written, current_mode, mode_for
 from fpharness.kernels.matmul import Matmul, linear
+from fpharness.kernels.quantization import has_kernel
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.scaling import Quantizer
 from fpharness.torch_compat import function_modes_enabled, without_function_modes
@@ -24,9 +25,9 @@ def _prepacked(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) 
     matmul, roles = Matmul(mode, inputs.device), mode.roles
     unquantized = mode.operands is None
     cacheable = fusable(inputs, weight, bias) and matmul.weight_cache(weight) is not None
-    if not (cacheable and (unquantized or roles.by_row)):
+    if not (cacheable and (unquantized or (roles.by_row and has_kernel(mode, "inputs")))):
         return None
-    quantizer = None if roles.scaling is None else Quantizer(roles.inputs, roles.scaling, by_row=True)
+    quantizer = None if roles.scaling is None else Quantizer.of(roles, "inputs")
     operand, bias = matmul.packed_weights(weight, 1), None if bias is None else matmul.result(bias)
     layer = PrepackedLinear(operand, bias, matmul.dtype if unquantized else inputs.dtype, matmul.dtype, quantizer)
     return (lambda rows: layer(matmul.result(rows))) if unquantized and inputs.dtype != matmul.dtype else layer

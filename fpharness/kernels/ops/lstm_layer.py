@@ -19,6 +19,7 @@ from fpharness.kernels.dispatch.scope import as_written
 from fpharness.kernels.matmul import Matmul, column_sums, linear
 from fpharness.kernels.ops import recurrence as reference
 from fpharness.kernels.ops.recurrence import Steps, as_rows, from_rows
+from fpharness.kernels.quantization import has_kernel
 from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 from fpharness.numerics.operands import Operand
@@ -28,10 +29,14 @@ from fpharness.numerics.tensors import upcast
 State = tuple[Tensor, Tensor]
 
 
-def _runner(matmul: Matmul, dtype: torch.dtype, weight: Operand, *tensors: Tensor) -> Any:
+def _runner(matmul: Matmul, role: str, dtype: torch.dtype, weight: Operand, *tensors: Tensor) -> Any:
     """Return the module that runs the time steps on a state of ``dtype``: the CPU kernel, or its reference."""
     suits = not matmul.mode.forward.delayed and (matmul.mode.roles.scaling or matmul.dtype == dtype)
-    return kernel if suits and weight.packed is not None and fusable(*tensors) else reference
+    return (
+        kernel
+        if suits and has_kernel(matmul.mode, role) and weight.packed is not None and fusable(*tensors)
+        else reference
+    )
 
 
 def _copy(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -67,7 +72,7 @@ class _Layer(torch.autograd.Function):
         weight = matmul.packed_weights(w_hidden, 1)
         hidden, cell = _copy(hidden, matmul.dtype), _copy(cell, cell_dtype)
         with matmul.counted(2 * gates.numel() * w_hidden.shape[1]):
-            runner = _runner(matmul, hidden.dtype, weight, sums, hidden, cell)
+            runner = _runner(matmul, "inputs", hidden.dtype, weight, sums, hidden, cell)
             return runner.forward(steps, sums, hidden, cell, weight), cell
 
     @staticmethod
@@ -85,7 +90,7 @@ class _Layer(torch.autograd.Function):
             d_cell, weight = _copy(grad_outputs[1], gates.dtype), matmul.packed_weights(w_hidden, 0)
             tensors = d_outputs, d_cell, _copy(hidden, forward.dtype), _copy(cell, gates.dtype)
             with matmul.counted(2 * gates.numel() * w_hidden.shape[1]):
-                runner = _runner(matmul, forward.dtype, weight, *tensors)
+                runner = _runner(matmul, "gradients", forward.dtype, weight, *tensors)
                 d_gates, previous, d_hidden = runner.backward(steps, *tensors, weight)
             d_rows, rows = as_rows(d_gates, batch_first), as_rows(inputs, batch_first)
             dtype = None if forward.mode.operands else inputs.dtype

@@ -33,6 +33,7 @@ class ScriptSettings(JsonRecord):
     layers: dict[str, str]  # the mode for each pattern of layer names
     scaler: dict[str, Any]  # arguments for LossScaler, which replace the script's own
     backward: str | None = None
+    modes: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (the definitions of the user's own modes)
     nudge: float | None = None  # the relative size of the noise that a control arm adds to its initial weights
     target: str | None = None
     moments: str | None = None  # the format of Adam's moments, which replaces the script's own

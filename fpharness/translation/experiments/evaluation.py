@@ -11,7 +11,7 @@ import numpy as np
 from fpharness.errors import InputError, RunError
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine.devices import choose_device
-from fpharness.numerics.modes import MODES
+from fpharness.numerics.modes import is_mode
 from fpharness.numerics.plans import Plan
 from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder
@@ -73,10 +73,10 @@ def run_trials(
 
     ``load(mode)`` returns the run's model in that mode, and a description of its weights.
     """
-    formats = {entry: format_of(Path(entry)) for entry in entries if entry not in MODES}
+    formats = {entry: format_of(Path(entry)) for entry in entries if not is_mode(entry, recipe.precision.modes)}
     for entry in entries:  # refuse an unsupported mode before any slow work starts
-        if entry in MODES:
-            check_device(Plan.parse(entry), choose_device(device))
+        if entry not in formats:
+            check_device(Plan.parse(entry, modes=recipe.precision.modes), choose_device(device))
     trials = {}
     for entry in entries:
         engine, weights = load("fp32" if entry in formats else entry)

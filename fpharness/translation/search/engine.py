@@ -1,6 +1,6 @@
 """Translates lines of text with a model that is already in memory: it splits, tokenizes, batches and searches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from itertools import chain, compress, islice
 from typing import Any
@@ -15,6 +15,7 @@ from fpharness.machine.memory import explaining_memory, require_memory
 from fpharness.numerics.plans import describe_plan
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import SILENT, Observer
+from fpharness.precision.settings import PlanSettings
 from fpharness.precision.wrappers import wrap
 from fpharness.translation.data.text import clean
 from fpharness.translation.data.tokenizers.base import BaseTokenizer, name_characters
@@ -47,9 +48,9 @@ def _within_positions(search: SearchSettings, tokenizer: BaseTokenizer) -> Searc
 
 
 class Engine:
-    """A model that is ready to translate. The model is cast to ``precision`` in place, and put in evaluation mode.
+    """A model that is ready to translate. It is cast to the modes of ``plan`` in place, and put in evaluation mode.
 
-    Call the model's methods inside ``compute()``, so that they run in that precision.
+    Call the model's methods inside ``compute()``, so that they run in those modes.
     """
 
     def __init__(
@@ -57,19 +58,18 @@ class Engine:
         model: TranslationModel,
         tokenizer: BaseTokenizer,
         search: SearchSettings,
-        precision: str,
-        layers: Mapping[str, str],
-        target: str | None = None,
+        plan: PlanSettings,
         tags: Sequence[str] = (),
     ) -> None:
         self.tags = Tags.of_model(tags, tokenizer)
         self.enforced_tags: list[Tags] = []  # a user's text is checked against each of these
         self.model, self.tokenizer, self.search = model.eval(), tokenizer, _within_positions(search, tokenizer)
+        precision, layers, target = plan.mode, plan.layers, plan.target
         self.precision = describe_plan(precision, layers, target)
         self._all_fp32 = {precision, *layers.values()} == {"fp32"}
         # Inference needs no master weights, and a lean mode computes the same without them.
         mode = f"{precision}-lean" if precision in ("fp16", "bf16") else precision
-        self.compute: Compute = wrap(model, mode, layers=layers, target=target).compute
+        self.compute: Compute = wrap(model, mode, layers=layers, modes=plan.modes, target=target).compute
 
     def join(self, others: Sequence["Engine"]) -> None:
         """Make this engine an ensemble with others that have the same tokenizer. Each model keeps its precision."""

@@ -27,7 +27,7 @@ from fpharness.translation.stored.tokenizers import open_tokenizer
 from fpharness.translation.stored.trust import require_consent
 from fpharness.translation.training.pretrained.loading import fetch, load_pretrained, model_for
 
-_PLAN_KEYS = ("precision.mode", "precision.target", LAYER)
+_PLAN_KEYS = ("precision.mode", "precision.target", LAYER)  # the first prefix covers precision.modes too
 
 
 def build_engine(
@@ -50,9 +50,7 @@ def build_engine(
     except (RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[:2][-1].strip()
         raise InputError(f"The checkpoint does not fit the model in recipe.toml. {cause}") from None
-    precision = recipe.precision.in_phase(-1)
-    plan = precision.mode, precision.layers, precision.target
-    return Engine(model.to(device), tokenizer, recipe.search, *plan, recipe.tags)
+    return Engine(model.to(device), tokenizer, recipe.search, recipe.precision.in_phase(-1), recipe.tags)
 
 
 def _precision_changes(recipe: Recipe, precision: str | None, device: torch.device, observer: Observer) -> Keys:
@@ -66,7 +64,9 @@ def _precision_changes(recipe: Recipe, precision: str | None, device: torch.devi
         observer.note("This run was trained in tf32, which a CPU lacks. Using fp32 in its place.")
         keys = {"precision.mode": trained.mode} | {LAYER + pattern: mode for pattern, mode in trained.layers.items()}
         return {key: "fp32" if mode == "tf32" else mode for key, mode in keys.items()}
-    if precision is None or ((mode := find_mode(precision)) in (plan.mode, plan.mode.forward) and mode.half):
+    if precision is None or (
+        (mode := find_mode(precision, trained.modes)) in (plan.mode, plan.mode.forward) and mode.half
+    ):
         return {}
     target = plan.target
     stays = target is not None and mode.name in target.modes
