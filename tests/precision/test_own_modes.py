@@ -1,4 +1,4 @@
-"""A mode of one's own in a recipe, an arm's file and a script. ``kernels/test_definitions.py`` checks its arithmetic."""
+"""A mode of one's own in a recipe, an arm's file and a script. ``test_definitions.py`` checks its arithmetic."""
 
 import json
 import tomllib
