@@ -110,6 +110,28 @@ def save_two_vocabularies(folder):
     return folder
 
 
+def save_fsmt(folder, tied):
+    """An FSMT model that reads characters. Unless it is ``tied``, each side numbers them in its own way."""
+    folder.mkdir()
+    torch.manual_seed(0)
+    characters = sorted({*"".join(map("".join, PAIRS))} - {" "})
+    pieces = [character + end for character in characters for end in ("", "</w>")]
+    sides = {"src": [*pieces, "er"], "tgt": [*pieces, "er"] if tied else ["er", *reversed(pieces)]}
+    sides["src"] += [] if tied else ["x", "y"]
+    vocabularies = {side: dict.fromkeys([*_FAIRSEQ, *own]) for side, own in sides.items()}
+    files = [
+        _write(folder / f"vocab-{side}.json", {piece: i for i, piece in enumerate(own)})
+        for side, own in vocabularies.items()
+    ]
+    hf.FSMTTokenizer(["en", "de"], *files, _write(folder / "merges.txt", b"e r 1\n")).save_pretrained(folder)
+    sizes = {f"{side}_vocab_size": len(own) for side, own in vocabularies.items()}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    config = hf.FSMTConfig(**sizes, d_model=16, init_std=0.5, tie_word_embeddings=tied, forced_eos_token_id=None)
+    hf.FSMTForConditionalGeneration(config).save_pretrained(folder)
+    return folder
+
+
 def language_keys(family):
     sides = zip(("source", "target"), LANGUAGES.get(family, ()), strict=False)
     return [f"tokenizer.{side}_language={code}" for side, code in sides]

@@ -11,7 +11,7 @@ from fpharness.extras import require
 from fpharness.machine.memory import is_out_of_memory
 from fpharness.observer import Observer
 
-FAMILIES = "T5, Flan-T5, Marian (OPUS-MT), M2M-100, NLLB or mBART"
+FAMILIES = "T5, Flan-T5, Marian (OPUS-MT), M2M-100, NLLB, mBART or FSMT"
 _SMALL_FILES = ["*.json", "*.model", "*.spm", "*.txt"]
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference

@@ -46,7 +46,7 @@ def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
     return model
 
 
-class _Head(nn.Linear):
+class Head(nn.Linear):
     """The model's output layer. Given labels, it runs the fused loss instead of returning logits."""
 
     def __init__(self, layer: nn.Linear) -> None:
@@ -103,15 +103,23 @@ class Pretrained(TranslationModel):
         nn.Module.__init__(self)
         self.pad_id, self.ties, self._lead = pad_id, dict(ties), tuple(lead)
         names = {module: name for name, module in model.named_modules()}
-        parts = (model.get_encoder(), model.get_decoder(), model.get_output_embeddings())
+        output_layer, head = self._head_of(model)
+        parts = (model.get_encoder(), model.get_decoder(), output_layer)
         self._encoder_name, self._decoder_name, self._head_name = (names[part] for part in parts)
         for name, child in model.named_children():
-            self.add_module(name, _Head(child) if name == self._head_name else child)
+            self.add_module(name, child)
+        self.set_submodule(self._head_name, head)
         self.register_buffer("final_logits_bias", getattr(model, "final_logits_bias", None))
         self._keep_in_fp32_modules = model._keep_in_fp32_modules
         self._scale = model.config.d_model**-0.5 if getattr(model.config, "scale_decoder_outputs", False) else None
         self.register_state_dict_post_hook(_drop_ties)
         self.register_load_state_dict_pre_hook(_restore_ties)
+
+    @staticmethod
+    def _head_of(model: Any) -> tuple[nn.Linear, Head]:
+        """Return the model's output layer, and the module that replaces it."""
+        layer = model.get_output_embeddings()
+        return layer, Head(layer)
 
     def classifier(self, states: Tensor, labels: Tensor | None = None) -> Any:  # type: ignore[override]
         return self.get_output_embeddings()(states, labels, self.final_logits_bias)

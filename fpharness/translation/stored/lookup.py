@@ -9,8 +9,7 @@ from pathlib import Path
 from fpharness.errors import InputError, RunError
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.hub import ADAPTER_CONFIG, locate_config
-from fpharness.translation.recipe import fine_tuning
-from fpharness.translation.recipe.files import Keys, changed
+from fpharness.translation.recipe.files import Keys, changed, load_recipe
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.opening import recipe_of
 from fpharness.translation.training.pretrained.loading import pinned
@@ -68,4 +67,4 @@ def recipe_for(model: Model, changes: Keys) -> Recipe:
         raise InputError(f"{other[0]} {problem}. Here, --set takes {', '.join(allowed[:-1])} and {allowed[-1]}.")
     if isinstance(model, RunFolder):  # the training corpus's encoding says nothing about the encoding of new text
         return changed(recipe_of(model), {"data.encoding": None} | changes)
-    return pinned(changed(Recipe(), fine_tuning.DEFAULTS | {"model.pretrained": model.path.as_posix()} | changes))
+    return pinned(load_recipe(None, {"model.pretrained": model.path.as_posix()} | changes, keys={}))

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from comparisons import in_this_process
-from pretrained_models import FAMILIES, PAIRS, language_keys, load_original, save_tiny
+from pretrained_models import FAMILIES, PAIRS, language_keys, load_original, save_fsmt, save_tiny
 from runs import column, interrupt_at, sets, summary
 from safetensors.torch import load_file
 
@@ -62,6 +62,37 @@ def test_each_family_translates_and_scores_as_its_own_code_does(tune, models, fa
     log_p = model(**batch, labels=labels).logits.log_softmax(2).gather(2, labels[:, :, None])[:, :, 0]
     predicted = ~torch.isin(labels, torch.tensor(never))  # a language token is given, not predicted
     assert ours.score(SOURCES, TARGETS) == pytest.approx((log_p * predicted).sum(1).tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_fsmt_translates_and_scores_without_a_run_as_its_own_code_does(cli, tied):
+    folder = save_fsmt(Path("model"), tied)
+    model, tokenizer, _ = load_original("fsmt", folder)
+    batch = tokenizer(SOURCES, padding=True, return_tensors="pt")
+    generated = model.generate(**batch, max_length=8, num_beams=1, suppress_tokens=[tokenizer.pad_token_id])
+    expected = [*map(clean, tokenizer.batch_decode(generated, skip_special_tokens=True))]
+    Path("sources").write_text("\n".join(SOURCES), encoding="utf-8")
+    keys = sets("search.beam_size=1", "search.max_length=8")
+    assert cli("translate", folder, "--input", "sources", *keys).out.splitlines() == expected
+    assert len({*expected}) > 1
+
+    ids = json.loads((folder / "vocab-tgt.json").read_bytes())  # its tokenizer has no way to encode a target
+    target = torch.tensor([[ids[piece] for piece in ("</s>", "d", "er", "e</w>", "e", "s</w>", "</s>")]])
+    source = tokenizer(SOURCES[:1], return_tensors="pt").input_ids
+    log_p = model(source, decoder_input_ids=target[:, :-1], use_cache=False).logits[0].log_softmax(1)
+    expected = log_p.gather(1, target[0, 1:, None]).sum().item()
+    assert Translator.load(folder).score(SOURCES[:1], ["dere es"]) == pytest.approx([expected], rel=1e-4)
+
+
+@pytest.mark.parametrize("lora", [(), ("--lora", 2)])
+def test_fsmt_is_fine_tuned_and_exported_with_its_positions_unchanged(cli, tune, lora):
+    Path("few.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in PAIRS[:40]), encoding="utf-8")
+    tune(save_fsmt(Path("model"), tied=True), "--train", "few.tsv", "--precision", "fp16", *lora)
+    assert summary("run")["validation_loss"] < summary("run")["before_training"]["validation_loss"]
+    cli("export", "run", "--format", "transformers", "--output", "out")
+    before, after = (load_original("fsmt", folder)[0].model.decoder for folder in ("model", "out"))
+    assert torch.equal(before.embed_positions.weight, after.embed_positions.weight)
+    assert not torch.equal(before.layers[0].fc1.weight, after.layers[0].fc1.weight)
 
 
 def test_a_beam_with_the_cache_gives_the_scores_of_whole_sentences(tune, models):

@@ -4,6 +4,7 @@ The *opening* is the tokens that the decoder is fed before it predicts anything.
 A target is its opening, its text and an end token:
 
     T5, Marian               <pad>            text </s>
+    FSMT                     </s>             text </s>
     M2M-100, NLLB, mBART-50  </s> <language>  text </s>
     mBART-25                 <language>       text </s>
 """
@@ -59,6 +60,15 @@ def _unknown_pieces(text: str, model: Any, vocabulary_ids: dict[str, int]) -> It
             yield from piece if model.piece_to_id(piece) == model.unk_id() else [piece]
 
 
+def _target_backend(backend: Any) -> Any:
+    """Return the tokenizer that encodes targets. FSMT's own would use the source's language and vocabulary for them."""
+    if not hasattr(backend, "tgt_vocab_file"):
+        return backend
+    languages = [backend.tgt_lang, backend.src_lang]
+    files = backend.tgt_vocab_file, backend.src_vocab_file, backend.merges_file
+    return type(backend)(languages, *files, backend.do_lower_case)
+
+
 class PretrainedTokenizer(BaseTokenizer):
     """Wraps Hugging Face's tokenizer, which is ``backend``.
 
@@ -75,6 +85,7 @@ class PretrainedTokenizer(BaseTokenizer):
 
             self.backend: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             backend = self.backend
+            self._backends = {"text": backend, "text_target": _target_backend(backend)}
             vocabularies = {"tokenizer.json", *backend.vocab_files_names.values()} - {*_SETTINGS_FILES}
             found = (folder / file for file in sorted({*_MODEL_FILES, *_SETTINGS_FILES, *vocabularies}))
             self.files = {path.name: path.read_bytes() for path in found if path.is_file()}
@@ -87,7 +98,8 @@ class PretrainedTokenizer(BaseTokenizer):
             self.languages = self._choose_languages(settings, generation)
             self._around_source = self._special_ids_around("text")
             self.opening = self._opening(generation)
-        pad, end = backend.pad_token_id, backend.eos_token_id
+        pad = backend.pad_token_id
+        end = backend.sep_token_id if self.config.model_type == "fsmt" else backend.eos_token_id
         if None in (pad, end, *self.opening) or pad == end:
             raise InputError(f"{name} needs a padding token, another for the end, and a decoder_start_token_id.")
         shared = getattr(self.config, "share_encoder_decoder_embeddings", True)
@@ -187,7 +199,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return [unknown in ids for ids in self._ids("text_target" if target else "text", lines)]
 
     def _ids(self, side: str, lines: list[str]) -> list[list[int]]:
-        return self.backend(**{side: lines}, add_special_tokens=False, verbose=False).input_ids if lines else []
+        return self._backends[side](**{side: lines}, add_special_tokens=False, verbose=False).input_ids if lines else []
 
     def _pieces_of(self, side: str, lines: Iterable[str], size: int) -> Iterator[list[int]]:
         """Yield each line's ids. Replace a literal padding token, or end token in a target, with the unknown token."""
@@ -207,7 +219,8 @@ class PretrainedTokenizer(BaseTokenizer):
 
     def encode_sources(self, lines: Iterable[str]) -> list[list[int]]:
         before, after = self._around_source
-        pieces = self._pieces_of("text", self.prefixed(lines), self.config.vocab_size)
+        size = getattr(self.config, "src_vocab_size", self.config.vocab_size)
+        pieces = self._pieces_of("text", self.prefixed(lines), size)
         return [[*before, *ids, *after] for ids in pieces]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -217,7 +230,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return [piece or "" for piece in self.backend.convert_ids_to_tokens([*ids])]  # unused ids have no piece
 
     def source_pieces(self, ids: Sequence[int]) -> list[str]:
-        if not getattr(self.backend, "separate_vocabs", False):
+        if not getattr(self.backend, "separate_vocabs", self.config.model_type == "fsmt"):
             return self.pieces(ids)
         pieces = {i: piece for piece, i in self.backend.get_vocab().items()}
         return [pieces.get(i, "") for i in ids]

@@ -18,6 +18,7 @@ from fpharness.translation.data.tokenizers.pretrained import PretrainedTokenizer
 from fpharness.translation.data.tokenizers.vocabulary_files import first_new_id
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.models.build import build_model
+from fpharness.translation.models.fsmt import Fsmt
 from fpharness.translation.models.pretrained import Pretrained, blank_model, dropout_key, loading_options, ties_of
 from fpharness.translation.recipe.files import changed
 from fpharness.translation.recipe.schema import Recipe
@@ -29,7 +30,8 @@ from fpharness.translation.training.pretrained.saved_adapter import merge_adapte
 
 
 def _adopt(model: Any, tokenizer: PretrainedTokenizer) -> Pretrained:
-    return Pretrained(model, tokenizer.ties, tokenizer.vocabulary.pad, tokenizer.opening[:-1])
+    adapter = Fsmt if tokenizer.config.model_type == "fsmt" else Pretrained
+    return adapter(model, tokenizer.ties, tokenizer.vocabulary.pad, tokenizer.opening[:-1])
 
 
 def model_for(recipe: Recipe, tokenizer: BaseTokenizer) -> TranslationModel:
@@ -101,8 +103,7 @@ def fetch(recipe: Recipe, observer: Observer) -> InitialModel:
             tokenizer = tokenizer.with_files(tokenizer.files | {"config.json": config})
     tokenizer.ties = ties_of(original)
     with using_transformers(f"{name} is not built like {FAMILIES}, and cannot be used"):
-        model = _adopt(original, tokenizer)
-        _check_agreement(model, original, tokenizer)
+        model = _adopt_and_check(original, tokenizer)
     if tokenizer.languages:
         observer.note("The model is told to translate from {} to {}.".format(*tokenizer.languages))
     for doubt in tokenizer.doubts():
@@ -134,18 +135,20 @@ def _load(folder: Path, name: str, config: Any) -> Any:
 
 
 @torch.no_grad()
-def _check_agreement(model: Pretrained, original: Any, tokenizer: PretrainedTokenizer) -> None:
-    """Check that calling the encoder, the decoder and the output layer in turn gives the model's own output.
+def _adopt_and_check(original: Any, tokenizer: PretrainedTokenizer) -> Pretrained:
+    """Adopt the model, and check that calling its encoder, decoder and output layer in turn gives its own output.
 
     We call those parts ourselves, and a model family that we do not know may do more between them.
     """
     source, target = (torch.tensor([ids]) for ids in tokenizer.encode_pairs([("A test.", "A test.")]))
     given = torch.tensor([[*tokenizer.opening[:-1], *target[0].tolist()]])
-    expected = original(input_ids=source, decoder_input_ids=given).logits[0, -target.shape[1] :]
+    expected = original(input_ids=source, decoder_input_ids=given, use_cache=False).logits[0, -target.shape[1] :]
     if not expected.isfinite().all():
         raise InputError(f"The output of {tokenizer.name} is not finite even in FP32. Its weights are broken.")
+    model = _adopt(original, tokenizer)
     state = model.start_search(source)
     stepwise = torch.cat([model.search_step(token[None], state)[0][0] for token in target.T])
     for states in (model.decode(model.encode(source), source, target)[0], stepwise):
         if (model.classifier(states) - expected).abs().max() > 1e-3 * expected.abs().max():
             raise ValueError("its parts, called in turn, do not give its own output")
+    return model
