@@ -15,6 +15,7 @@ from fpharness.errors import abridge
 from fpharness.numerics.plans import describe_plan
 from fpharness.observer import NOTICES, Observer
 from fpharness.run.files import events
+from fpharness.run.files.summary import metric_name
 
 _SECONDS_BETWEEN_LINES = 30  # for progress without a terminal
 _RECENT_UPDATES = 50  # the loss and the speed are averaged over this many
@@ -126,8 +127,8 @@ class Display(Observer):
             case events.Alert():
                 self.note(f"Warning: {event.message}", "bold yellow")
             case events.Validation():
-                bleu = "" if event.bleu is None else f", BLEU {event.bleu:.2f}"
-                figures = f"validation loss {event.loss:.4f}{bleu}{' (best so far)' if event.best else ''}"
+                scores = "".join(f", {metric_name(name)} {value:.2f}" for name, value in event.scores.items())
+                figures = f"validation loss {event.loss:.4f}{scores}{' (best so far)' if event.best else ''}"
                 self.note(f"update {event.update} (epoch {event.epoch:.2f}): {figures}", "green")
 
     def _step(self, step: events.Step) -> None:

@@ -37,7 +37,7 @@ class Event:
 
     def to_json(self) -> str:
         values = {"event": type(self).__name__.lower(), **dict.fromkeys(self.__dataclass_fields__), **vars(self)}
-        for name in ("model", "flushed", "switch_at"):  # these are left out while they are zero, False or None
+        for name in ("model", "flushed", "switch_at", "scores"):  # these are left out while they are zero or empty
             if not values.get(name, True):
                 del values[name]
         return to_json(values)
@@ -134,6 +134,7 @@ class Validation(Event):
     bleu: float | None
     best: bool
     epoch: float | None
+    scores: dict[str, float] = field(default_factory=dict)  # by metric, if the validation set was translated
 
 
 @dataclass(frozen=True)

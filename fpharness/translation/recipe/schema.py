@@ -111,7 +111,9 @@ class TrainerPrecisionSettings(PrecisionSettings):
 
 class ValidationSettings(Settings):
     every: Free[Count | None] = None
-    metric: Fixed[Literal["loss", "bleu"]] = "loss"
+    metric: Fixed[
+        Annotated[Literal["loss", "bleu", "chrf", "chrf++"], BeforeValidator(lambda name: str(name).lower())]
+    ] = "loss"
     patience: Free[Count | None] = None
     average: Free[Count] = 1
     use_last: Free[bool | None] = None

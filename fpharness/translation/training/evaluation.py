@@ -30,7 +30,10 @@ ALL_FP32 = {"precision.mode": "fp32"} | dict.fromkeys((BACKWARD, LAYERS, "precis
 def translate_and_score(trainer: Trainer, engine: Engine, split: Split, observer: Observer) -> tuple[list[str], Scores]:
     sources, references = map(list, zip(*split, strict=True))
     hypotheses = trainer.strategy.world.split(lambda lines: engine.translate(lines, observer), sources)
-    return hypotheses, score(hypotheses, references, trainer.recipe.score)
+    settings = trainer.recipe.score
+    if trainer.recipe.validation.metric == "chrf++":
+        settings = settings.model_copy(update={"metrics": (*settings.metrics, "chrf++")})
+    return hypotheses, score(hypotheses, references, settings)
 
 
 def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world: World) -> ExampleLosses:
@@ -66,12 +69,14 @@ def validate(trainer: Trainer) -> Validation:
     """Score the present weights, and note in the trainer's progress whether they are the best so far."""
     engine, progress = trainer.engine_for(trainer.weights()), trainer.progress
     loss, nll = validation_loss(trainer, engine, trainer.data.val)
-    bleu, merit = None, -loss
-    if trainer.recipe.validation.metric == "bleu" and math.isfinite(loss):
-        bleu = merit = translate_and_score(trainer, engine, trainer.data.corpus.val, SILENT)[1].bleu
+    metric, scores = trainer.recipe.validation.metric, {}
+    if metric != "loss" and math.isfinite(loss):
+        found = translate_and_score(trainer, engine, trainer.data.corpus.val, SILENT)[1]
+        scores = {name: found.of(name) for name in ("bleu", metric)}
+    merit = scores.get(metric, -loss)
 
     progress.validated.append(progress.attempt)
     best = math.isfinite(loss) and (progress.best_score is None or merit > progress.best_score)
     if best:
         progress.best, progress.best_score = progress.attempt, merit
-    return Validation(loss, nll, bleu, best, round(trainer.epoch, 4))
+    return Validation(loss, nll, scores.get("bleu"), best, round(trainer.epoch, 4), scores)

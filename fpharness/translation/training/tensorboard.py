@@ -11,7 +11,7 @@ from fpharness.run.files.summary import Scores
 _SCALARS = {
     Step: ("train", ("loss", "lr", "grad_norm", "weight_norm", "loss_scale")),
     Skip: ("skip", ("loss_scale", "tokens_lost")),
-    Validation: ("validation", ("loss", "nll", "bleu")),
+    Validation: ("validation", ("loss", "nll")),
 }
 
 
@@ -26,6 +26,8 @@ class TensorBoardLog:
         for name in names:
             if (value := getattr(event, name)) is not None:
                 self._writer.add_scalar(f"{section}/{name}", value, event.update)
+        for name, value in event.scores.items() if isinstance(event, Validation) else ():
+            self._writer.add_scalar(f"validation/{name}", value, event.update)
         for layer_name, layer in event.layers.items() if isinstance(event, Gradients) else ():
             self._write_layer(layer_name or "model", layer, event.update)
 

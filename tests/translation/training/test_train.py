@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from runs import column, contents, events, sets, summary
+from sacrebleu.metrics import BLEU, CHRF
 from safetensors.torch import load_file
 from toys import CPU_MODES
 
@@ -14,6 +15,7 @@ from fpharness.translation.data.tokenizers.learnt import Tokenizer
 from fpharness.translation.models.build import LOADED_FILES
 from fpharness.translation.models.gnmt import GNMT
 from fpharness.translation.recipe.files import changed, load_recipe, parse_assignments
+from fpharness.translation.search.engine import Engine
 from fpharness.translation.training import duration, evaluation
 
 TOO_HIGH = "precision.init_scale=1048576"
@@ -160,6 +162,28 @@ def test_the_last_checkpoints_can_be_averaged(cli, tiny):
     mean = torch.stack([weights["embedding.weight"] for weights in saved]).mean(0)
     torch.testing.assert_close(Translator.load("run")._engine.model.embedding.weight, mean)
     assert "average of 4" in summary("run")["scored_weights"]
+
+    translator = Translator.load("run", checkpoint="average:2")
+    mean = (saved[2]["embedding.weight"] + saved[3]["embedding.weight"]) / 2
+    torch.testing.assert_close(translator._engine.model.embedding.weight, mean)
+    assert "updates 10, 12" in cli("evaluate", "run", "--checkpoint", "average:2", "--beam-size", 1).err
+    assert "keep_checkpoints=9" in cli("evaluate", "run", "--checkpoint", "average:9", status=2).err
+    assert "average:N" in cli("evaluate", "run", "--checkpoint", "average:0", status=2).err
+
+
+@pytest.mark.parametrize(("metric", "word_order"), [("chrf", 0), ("chrF++", 2)])
+def test_chrf_can_choose_the_best_weights(cli, tiny, monkeypatch, metric, word_order):
+    references = (tiny.parent / "val.de").read_text(encoding="utf-8").splitlines()
+    # The first system has a few perfect lines. The second has no whole word, but nearly all of the characters.
+    systems = [[*references[:4], *["x"] * (len(references) - 4)], [line.replace(" ", "") for line in references]]
+    assert BLEU().corpus_score(systems[0], [references]).score > BLEU().corpus_score(systems[1], [references]).score
+    outputs = iter([*systems, systems[0]])
+    monkeypatch.setattr(Engine, "translate", lambda *_: next(outputs))
+    keys = sets("validation.every=1", "train.max_updates=3", "train.final_test=false", f"validation.metric={metric}")
+    said = cli("train", tiny, "--out", "run", *keys).err
+    checks, expected = events("run", "validation"), CHRF(word_order=word_order).corpus_score(systems[1], [references])
+    assert [check["best"] for check in checks] == [True, True, False]
+    assert checks[1]["scores"][metric.lower()] == expected.score and f"{expected.score:.2f} (best" in said
 
 
 def test_use_last_passes_over_the_best_weights_unless_the_run_diverged(cli, tiny, monkeypatch):
