@@ -82,7 +82,8 @@ def roles_of(definition: Definition) -> Roles:
     if block not in ("tensor", "axis") and not (isinstance(block, int) and block in _BLOCK_SIZES):
         raise InputError(f"block takes 'tensor', 'axis', or a size from 2 to {_BLOCK_SIZES[-1]}, not {block!r}.")
     scaling = Scaling(block, table.pop("scale"), table.pop("delayed"))
-    roles = Roles(scaling=scaling, **table | {role: find_format(table[role]) for role in ROLES})
+    table |= {role: find_format(table[role]) for role in ROLES}
+    roles = Roles(scaling=scaling, **table)
     _check_combination(roles, scaling)
     return roles
 

@@ -14,7 +14,7 @@ from fpharness.translation.models.pretrained import Head, Pretrained
 
 
 class _InnerHead(Head):
-    def forward(self, states: Tensor, *from_classifier: Tensor | None) -> Any:  # type: ignore[override]
+    def forward(self, states: Tensor, *from_classifier: Tensor | None) -> Any:
         """Do nothing when the decoder calls this layer, so that the decoder returns its states instead of logits."""
         return super().forward(states, *from_classifier) if from_classifier else states
 

@@ -69,7 +69,7 @@ def validate(trainer: Trainer) -> Validation:
     """Score the present weights, and note in the trainer's progress whether they are the best so far."""
     engine, progress = trainer.engine_for(trainer.weights()), trainer.progress
     loss, nll = validation_loss(trainer, engine, trainer.data.val)
-    metric, scores = trainer.recipe.validation.metric, {}
+    metric, scores = trainer.recipe.validation.metric, dict[str, float]()
     if metric != "loss" and math.isfinite(loss):
         found = translate_and_score(trainer, engine, trainer.data.corpus.val, SILENT)[1]
         scores = {name: found.of(name) for name in ("bleu", metric)}
