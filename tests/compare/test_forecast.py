@@ -74,6 +74,14 @@ def test_a_growing_gap_is_not_shown_as_safe_and_the_printed_command_forecasts_it
     assert modes_of("longer")["mxfp4"]["forecast"]["updates"] == 320 and modes_of("longer")["mxfp4"]["seeds"] == [5, 6]
 
 
+@pytest.mark.parametrize(("mode", "offered"), [("bf16", False), ("fp8", True)])
+def test_a_quantized_arm_gets_the_forecasts_command_even_if_its_trend_is_flat(compare, monkeypatch, mode, offered):
+    monkeypatch.setattr("fpharness.compare.results.metrics.trend_of", lambda *_: "flat")
+    out = compare(f"--precision fp32,{mode} --loss-margin 0.5", "--steps=20").out
+    assert modes_of("c")[mode]["held_out_loss"]["verdict"] == "no_worse"
+    assert ("--horizon" in out) == offered
+
+
 def test_measuring_the_trend_leaves_the_baseline_as_it_was(compare):
     compare("--precision fp32,mxfp4 --seeds 1", "20")
     with_trend = summary("c/fp32-seed1")["weights_sha256"]

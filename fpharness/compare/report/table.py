@@ -18,7 +18,7 @@ _MISSING = "-"
 _NOT_REACHED = "not reached"
 _ABOUT_CONTROL = "This is the baseline with slightly perturbed initial weights. It shows what rounding alone can do."
 ABOUT_HORIZON_COMMAND = (
-    "A gap that is still growing can pass the margin. To forecast it, give your real length to --horizon:"
+    "In a longer run, the gap can pass the margin. To forecast it, give your real length to --horizon:"
 )
 
 

@@ -13,7 +13,7 @@ from fpharness.compare.forecast.judging import Forecaster
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.answer import answer_for_single_runs, answer_of, warnings_of
 from fpharness.compare.results.pairing import changes_from, explain_unpaired
-from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, paired, scored_pairs
+from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, is_quantized, paired, scored_pairs
 from fpharness.compare.results.result import (
     ArmMetrics,
     BatchMetrics,
@@ -222,7 +222,9 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
     if not compared.folder:
         answer = answer_for_single_runs(groups) or answer
     command = None
-    if growing and plan and compared.folder and update and not horizon:
+    # A flat trend is no promise for a quantized arm, because the model may be on a plateau.
+    quantized = any(losses[label].verdict == "no_worse" and is_quantized(groups[label]) for label in losses)
+    if (growing or quantized) and plan and compared.folder and update and not horizon:
         command = horizon_command(plan, compared.folder, plan.updates or update)
     return ComparisonResult(
         format_version=1,

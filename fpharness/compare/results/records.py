@@ -220,6 +220,10 @@ def is_low_precision(records: Sequence[RunRecord]) -> bool:
     return any(mode.half or mode.tf32 for record in records for mode in record.setup.plan.modes)
 
 
+def is_quantized(records: Sequence[RunRecord]) -> bool:
+    return any(mode.quantized for record in records for mode in record.setup.plan.modes)
+
+
 def paired(baseline: Sequence[RunRecord], records: Sequence[RunRecord]) -> Pairs:
     by_seed = {record.setup.seed: record for record in baseline}
     return [(by_seed[record.setup.seed], record) for record in records if record.setup.seed in by_seed]

@@ -137,6 +137,6 @@ class ComparisonResult(JsonRecord):
     answer: str | None = None
     scope: str | None = None  # what the answer covers
     horizon: int | None = None  # the length that was forecast
-    horizon_command: str | None = None  # the command to run a forecast, if a no_worse arm's gap is still growing
+    horizon_command: str | None = None  # the command to run a forecast, if a no_worse may not last
     warnings: list[str] | None = None
     sweep: Sweep | None = None
