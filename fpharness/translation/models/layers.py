@@ -19,6 +19,8 @@ class Embedding(nn.Embedding):
 
 
 class Linear(nn.Linear):
+    plain_linear = True  # so that a torchao export may replace it
+
     def forward(self, inputs: Tensor) -> Tensor:
         return linear_layer(inputs, self.weight, self.bias)
 
