@@ -44,6 +44,7 @@ def export(run: Path, format_name: str, output: Path, as_json: bool, **flags: An
                 raise InputError(f"--{given[0]} does not go with torchao, which exports the run's plan and no weights.")
             result = plan = export_plan(RunFolder.open_any(run), output)
             warnings, lines = plan.warnings, [check.describe() for check in plan.checks]
+            lines += [plan.switch] if plan.switch else []
             title = f"Wrote {', '.join(str(output / file) for file in plan.files)}."
         else:
             from fpharness.translation.export.procedure import describe_verdict, export_run

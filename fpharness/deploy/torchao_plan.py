@@ -1,14 +1,14 @@
 """Exports a run's precision plan as ``convert.py``, a script that quantizes the same layers with torchao.
 
-The plan comes from the run's event log alone, so this works for a user's script as it does for a recipe. We refuse a
-run whose quantization torchao cannot reproduce. To check the generated script, we convert a random linear layer of
-each shape with it, and compare torchao's CPU emulation with our own matmul. Nothing is checked on a GPU.
+The plan comes from the run's event log alone, so this works for a user's script as it does for a recipe. To check the
+generated script, we convert a random linear layer of each shape with it, and compare its CPU emulation with our own
+matmul. Nothing is checked on a GPU.
 """
 
+import inspect
 import logging
 import runpy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,36 +18,20 @@ from torch import Tensor, nn
 
 from fpharness import __version__
 from fpharness.deploy.exporting import export_folder, load_template
-from fpharness.errors import InputError, RunError, abridge, counted
+from fpharness.deploy.plans import QUANTIZED_MATMULS, RUNS_AS, UNQUANTIZED_MATMULS, ModelPlan, passes, read_plans
+from fpharness.errors import RunError, counted
 from fpharness.extras import require
 from fpharness.json_record import JsonRecord
-from fpharness.numerics.modes import FP32, MODES, UNQUANTIZED
-from fpharness.numerics.plans import LayerPlan
-from fpharness.precision.notices import MODEL
+from fpharness.numerics.modes import MODES, UNQUANTIZED, find_mode
+from fpharness.numerics.scaling import ROTATION_SIGNS
+from fpharness.numerics.targets import find_target
+from fpharness.precision.linear_layers import is_plain_linear
 from fpharness.precision.wrappers import wrap
-from fpharness.run.files.events import Gradients, Start
 from fpharness.run.files.folder import RunFolder
 
 _MIN_IMPROVEMENT = 3  # a converted layer must be this many times closer to ours than an unconverted one is
 _CHECK_ROWS, _CHECK_MAX_FEATURES = 100, 1024
-
-
-@dataclass(frozen=True)
-class TorchaoRecipe:
-    factory: str  # source code for the function in convert.py that builds torchao's layer
-    row_multiple: int  # the layer needs its number of input rows to be a multiple of this
-    dtypes: str = "torch.bfloat16, torch.bfloat16"  # source code for the types of the input and the weight
-    runs_on_cpu: bool = True
-
-
-RECIPES = {
-    "fp8": TorchaoRecipe("partial(float8, 'tensorwise')", 16, "torch.bfloat16, torch.float32"),
-    "fp8-rowwise": TorchaoRecipe("partial(float8, 'rowwise')", 16, "torch.bfloat16, torch.float32"),
-    "int8": TorchaoRecipe("int8", 32, "torch.float32, torch.float32"),  # torchao computes its scales in these types
-    "mxfp8": TorchaoRecipe("mxfp8", 32),
-    "fp8-blockwise": TorchaoRecipe("blockwise", 128, runs_on_cpu=False),
-    "nvfp4": TorchaoRecipe("nvfp4", 128, runs_on_cpu=False),
-}
+_NEEDS_GPU = "nvfp4"  # torchao has no emulation of it
 
 
 class ModeCheck(JsonRecord):
@@ -73,119 +57,98 @@ class PlanExport(JsonRecord):
     files: list[str]
     checks: list[ModeCheck]
     warnings: list[str]
+    switch: str | None = None  # describes the plan's switch
 
 
 def export_plan(run: RunFolder, output: Path) -> PlanExport:
     """Write and check one conversion script for each of the run's quantized models, and a README."""
-    plans = _read_plans(run)
+    plans = read_plans(run)
     require("An export to torchao", "torchao")
     for name in ("torchao", "torch"):  # importing torchao logs many irrelevant warnings
         logging.getLogger(name).setLevel(logging.ERROR)
     files = ["convert.py", *(f"convert_{n + 1}.py" for n in range(1, len(plans)))]
-    checks, warnings = list[ModeCheck](), list[str]()
+    checks, warnings, first = list[ModeCheck](), list[str](), plans[0]
+    rest = [MODES[mode] for mode in first.other_modules.get("", [UNQUANTIZED.name])]
     with export_folder(output) as folder:
         for file, plan in zip(files, plans, strict=True):
-            quantized = {name: layer for name, layer in plan.items() if layer.shape}
-            unquantized = {name: layer.mode for name, layer in plan.items() if not layer.shape}
-            code = load_template("fpharness.deploy", "convert.py").render(
-                quantized={name: layer.mode for name, layer in quantized.items()},
-                modes=sorted({layer.mode for layer in quantized.values()}),
-                autocast={name: MODES[mode].half for name, mode in unquantized.items() if name},
-                recipes=RECIPES,
-            )
-            (folder / file).write_text(code, encoding="utf-8")
-            checks += _check_script(folder / file, quantized)
-            warnings += [
-                f"Part of the model ran in {mode}. {file} only quantizes layers, so set up {mode} yourself."
-                for mode in sorted(set(unquantized.values()) - {FP32.name, UNQUANTIZED.name})
-            ]
+            (folder / file).write_text(_script(plan), encoding="utf-8")
+            checks += _check_script(folder / file, plan)
+            warnings += _warnings(file, plan)
         readme = load_template("fpharness.deploy", "torchao").render(
             name=run.path.resolve().name,
             version=__version__,
-            torchao=version("torchao"),
-            rest=plans[0][""].mode,
-            rest_type=MODES[plans[0][""].mode].compute.dtype,
+            torchao=version("torchao").partition("+")[0],
+            plan=first,
+            rest=max(rest, key=lambda mode: mode.half),
             files=files,
             checks=checks,
             warnings=warnings,
         )
         (folder / "README.md").write_text(readme, encoding="utf-8", errors="backslashreplace")
-    return PlanExport(files=files, checks=checks, warnings=warnings)
+    switch = first.describe_switch() if first.switch_at else None
+    return PlanExport(files=files, checks=checks, warnings=warnings, switch=switch)
 
 
-def _read_plans(run: RunFolder) -> list[dict[str, LayerPlan]]:
-    """Return the most recent plan of each of the run's models that has quantized linear layers."""
-    starts, probed = dict[int, Start](), dict[int, set[str]]()
-    for event in run.events():
-        if isinstance(event, Start):
-            starts[event.model] = event
-            probed.pop(event.model, None)
-        elif isinstance(event, Gradients):
-            probed[event.model] = {name for name, layer in event.layers.items() if layer.rounding}
-    for model, start in starts.items():
-        if start.switch_at:
-            raise InputError(
-                f"{run.path} switches its precision after update {start.switch_at:,}, which the torchao export cannot "
-                "reproduce. Export a run without precision.switch_at."
-            )
-        if start.layer_plans:
-            _refuse_unless_deployable(run, start, probed.get(model))
-    plans = [start.layer_plans for start in starts.values() if any(each.shape for each in start.layer_plans.values())]
-    if not plans:
-        raise InputError(
-            f"{run.path} has no quantized layer for torchao to convert. Export a run that was trained below 16 bits, "
-            "for example with --precision fp8 --target h100."
-        )
-    return plans
+def _script(plan: ModelPlan) -> str:
+    modes = {mode for modes in plan.layers.values() for mode in modes}
+    sources = QUANTIZED_MATMULS | UNQUANTIZED_MATMULS
+    autocast = {name: [MODES[mode].half for mode in modes] for name, modes in plan.other_modules.items()}
+    return load_template("fpharness.deploy", "convert.py").render(
+        layers=plan.layers,
+        # The user opens the whole model's autocast, unless the switch turns that on or off.
+        autocast={name: enabled for name, enabled in autocast.items() if name or len(set(enabled)) > 1},
+        switch_at=plan.switch_at,
+        matmuls={name: sources[name] for mode in sorted(modes) for name in passes(mode)},
+        has_pairs=any("+" in mode for mode in modes),
+        fnuz=plan.target is not None and find_target(plan.target).fnuz,
+        signs=ROTATION_SIGNS,
+        is_plain_linear=inspect.getsource(is_plain_linear),
+    )
 
 
-def _refuse_unless_deployable(run: RunFolder, start: Start, probed: set[str] | None) -> None:
-    """``probed`` holds the modules in which the last probe saw quantized matmuls, or is None if there was no probe."""
-    quantized = {name: layer for name, layer in start.layer_plans.items() if MODES[layer.mode].operands}
-    if unsupported := sorted({layer.mode for layer in quantized.values()} - RECIPES.keys()):
-        hint = "Only Transformer Engine has it, as DelayedScaling. " if unsupported[0] == "fp8-delayed" else ""
-        raise InputError(f"torchao cannot train in {unsupported[0]}. {hint}torchao has {', '.join(RECIPES)}.")
-    remedy = "Train again with a target, such as --target h100 or Run(target=), and export that run."
-    if probed is None and not start.target:
-        raise InputError(f"The log of {run.path} does not show which matmuls were quantized. {remedy}")
-    obstacles = dict.fromkeys(sorted(probed or ()), "not a linear layer")
-    obstacles |= {name: layer.obstacle or "" for name, layer in quantized.items()}
-    if reasons := [f"{name or MODEL} ({reason})" for name, reason in obstacles.items() if reason]:
-        raise InputError(f"{run.path} quantized layers that torchao cannot: {abridge(reasons)}. {remedy}")
+def _warnings(file: str, plan: ModelPlan) -> Iterator[str]:
+    for mode in sorted({mode for modes in plan.other_modules.values() for mode in modes} - UNQUANTIZED_MATMULS.keys()):
+        if mode in RUNS_AS:
+            yield f"Part of the run was in {mode}. {file} runs it in {RUNS_AS[mode]}, which has the same matmuls."
+        else:
+            yield f"Part of the model ran in {mode}. {file} only quantizes layers, so set up {mode} yourself."
 
 
-def _check_script(file: Path, quantized: Mapping[str, LayerPlan]) -> Iterator[ModeCheck]:
-    script = runpy.run_path(str(file))
-    for mode in script["RECIPES"]:
-        shapes = [layer.shape for layer in quantized.values() if layer.mode == mode and layer.shape]
-        if not RECIPES[mode].runs_on_cpu:
+def _check_script(file: Path, plan: ModelPlan) -> Iterator[ModeCheck]:
+    script, layers = runpy.run_path(str(file)), plan.layers
+    for mode in sorted({mode for modes in layers.values() for mode in modes if find_mode(mode).quantized}):
+        shapes = [shape for name, shape in plan.shapes.items() if mode in layers[name]]
+        if _NEEDS_GPU in passes(mode):
             yield ModeCheck(mode=mode, layers=len(shapes), converted=None, unconverted=None)
             continue
-        converted, unconverted = max(_relative_errors(script, mode, shape) for shape in set(shapes))
+        converted, unconverted = max(_relative_errors(script, mode, plan.target, shape) for shape in set(shapes))
         check = ModeCheck(mode=mode, layers=len(shapes), converted=converted, unconverted=unconverted)
         if _MIN_IMPROVEMENT * converted > unconverted or converted == torch.inf:
             raise RunError(f"The export failed its check, and was not kept. {check.describe()} Try torchao 0.18.")
         yield check
 
 
-def _relative_errors(script: Mapping[str, Any], mode: str, shape: tuple[int, int]) -> tuple[float, float]:
-    """Return torchao's largest error against our layer, and an unconverted layer's smallest, on random data."""
+def _relative_errors(
+    script: Mapping[str, Any], mode: str, target: str | None, shape: tuple[int, int]
+) -> tuple[float, float]:
+    """Return the script's largest error against our layer, and an unconverted layer's smallest in a quantized pass."""
     generator = torch.Generator().manual_seed(0)
     outputs, inputs = (min(size, _CHECK_MAX_FEATURES) for size in shape)
     sizes = (outputs, inputs), (_CHECK_ROWS, inputs), (_CHECK_ROWS, outputs)
     weight, x, dy = (torch.randn(size, generator=generator) for size in sizes)
     plain, ours = (nn.Linear(inputs, outputs, bias=False, device="meta") for _ in range(2))
     plain.weight, ours.weight = nn.Parameter(weight), nn.Parameter(weight)
-    wrap(ours, mode)
-    expected, errors = _output_and_gradients(ours, x.requires_grad_(), dy), []
-    for layer in (script["quantized"](plain, mode, emulate=True), plain):
+    wrap(ours, mode, layers={"": mode}, target=target)  # the pattern keeps a target from sparing it as an output layer
+    expected, errors = _with_gradients(ours(x.requires_grad_()), ours, x, dy), []
+    for layer in (script["quantized"](plain, [mode], emulate=True), plain):
         with torch.autocast("cpu", torch.bfloat16):
-            actual = _output_and_gradients(layer, x, dy)
-        ratios = ((a - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True))
+            y = layer(x)
+        ratios = ((a - b).norm() / b.norm() for a, b in zip(_with_gradients(y, layer, x, dy), expected, strict=True))
         errors.append([float(ratio.nan_to_num(torch.inf, torch.inf)) for ratio in ratios])  # max would pass over a NaN
-    return max(errors[0]), min(errors[1])
+    forward, backward = passes(mode)[0], passes(mode)[-1]
+    matmuls = zip((forward, backward, backward), errors[1], strict=True)
+    return max(errors[0]), min(error for name, error in matmuls if name in QUANTIZED_MATMULS)
 
 
-def _output_and_gradients(layer: nn.Module, x: Tensor, dy: Tensor) -> list[Tensor]:
-    y = layer(x).float()
-    return [y.detach(), *torch.autograd.grad(y, (x, next(layer.parameters())), dy)]
+def _with_gradients(y: Tensor, layer: nn.Module, x: Tensor, dy: Tensor) -> list[Tensor]:
+    return [y.detach().float(), *torch.autograd.grad(y.float(), (x, next(layer.parameters())), dy)]

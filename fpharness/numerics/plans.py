@@ -3,7 +3,7 @@
 import glob
 import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from numbers import Integral
@@ -21,6 +21,7 @@ Layers = Mapping[str, str | Mapping[str, str]]  # for each pattern, a mode's nam
 class Switch:
     at: int | float  # the last update before the switch, or that as a fraction of the run's length
     to: "Plan"
+    fraction: float | None = field(default=None, compare=False)  # the fraction that ``at`` was worked out from
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class Plan:
                 f"switch_at={self.switch.at} is a fraction, but the run's length is not known. Give the update's "
                 "number. Under compare, you can also give --updates, and put {updates} into the command."
             )
-        return replace(self, switch=replace(self.switch, at=max(1, round(self.switch.at * length))))
+        fraction = self.switch.at
+        return replace(self, switch=replace(self.switch, at=max(1, round(fraction * length)), fraction=fraction))
 
     @property
     def phases(self) -> list["Plan"]:

@@ -112,10 +112,13 @@ def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
     return modes
 
 
-def layer_plans(model: nn.Module, plan: Plan) -> dict[str, LayerPlan]:
-    """List each quantized layer, and each module where another mode begins. Without quantized layers, list nothing."""
-    if not any(mode.operands for mode in plan.modes):
-        return {}
+def layer_plans(model: nn.Module, plan: Plan) -> list[dict[str, LayerPlan]]:
+    """For each phase, list the quantized layers and the modules where another mode begins, if any phase quantizes."""
+    quantizes = any(mode.operands for mode in plan.modes)
+    return [_layer_plans(model, phase) if quantizes else {} for phase in plan.phases]
+
+
+def _layer_plans(model: nn.Module, plan: Plan) -> dict[str, LayerPlan]:
     modes, found = modes_by_module(model, plan), {}
     for name, module in model.named_modules():
         mode, parent_mode = modes[module], modes[model.get_submodule(name.rpartition(".")[0])]

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from fpharness.kernels.backends.hardware import native_quantized_modes
-from fpharness.numerics.plans import Plan
+from fpharness.numerics.plans import LayerPlan, Plan
 from fpharness.numerics.tensors import device_of
 from fpharness.precision.diagnostics.probe import Probe
 from fpharness.precision.planning import layer_plans
@@ -54,16 +54,19 @@ class AttemptLog:
         place = {"attempt": counts.attempt + 1, "update": counts.update + 1}
         return place | {"model": self._model, "elapsed": journal.elapsed()}
 
-    def start(self, plan: Plan, processes: int, **known: Any) -> None:
+    def start(self, plan: Plan, processes: int, phases: list[dict[str, LayerPlan]] | None = None, **known: Any) -> None:
         """Log that this process starts to train. ``known`` overrides fields of the ``Start`` event."""
         model = self._wrapper.model
         device, quantized = device_of(model), {mode.name for mode in plan.modes if mode.operands}
+        phases = phases or layer_plans(model, self._wrapper.whole_plan)
         fields: dict[str, Any] = {
             "precision": plan.mode.name,
             "layer_modes": plan.layer_modes,
             "switch_at": plan.switch and plan.switch.at,
             "target": plan.target.name if plan.target else None,
-            "layer_plans": layer_plans(model, self._wrapper.plan),
+            "switch_fraction": plan.switch and plan.switch.fraction,
+            "layer_plans": phases[0],
+            "later_layer_plans": phases[1] if phases[1:] else {},
             "emulated": sorted(quantized.difference(native_quantized_modes(device))),
             "device": str(device),
             "processes": processes,

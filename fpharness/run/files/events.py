@@ -18,6 +18,7 @@ from fpharness.numerics.plans import LayerPlan
 from fpharness.storage import atomically, to_json
 
 _TAIL_BYTES = 2**16
+_LEFT_OUT_WHILE_EMPTY = ("model", "flushed", "switch_at", "switch_fraction", "later_layer_plans", "scores")
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Event:
 
     def to_json(self) -> str:
         values = {"event": type(self).__name__.lower(), **dict.fromkeys(self.__dataclass_fields__), **vars(self)}
-        for name in ("model", "flushed", "switch_at", "scores"):  # these are left out while they are zero or empty
+        for name in _LEFT_OUT_WHILE_EMPTY:
             if not values.get(name, True):
                 del values[name]
         return to_json(values)
@@ -60,6 +61,8 @@ class Start(Event):
     target: str | None = None
     layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # by module name, if any module is quantized
     switch_at: int | None = None
+    switch_fraction: float | None = None  # if the switch was given as a fraction of the run
+    later_layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # those after the switch
     trainable_parameters: int | None = None  # None in a script's log
 
 

@@ -138,7 +138,7 @@ class Trainer:
         self.attempts.start(
             self._asked_plan,
             self.strategy.world.size,
-            layer_plans=self.layer_plans,
+            self.layer_plans,
             parameters=self.parameter_count,
             trainable_parameters=self._trainable_count,
             accumulate=self.recipe.train.accumulate,
