@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def write(*events):
 def test_a_stored_log_comes_back_typed_and_is_written_as_it_was():
     events = list(read_events(STORED))
     added = ', "layer_modes": {}, "emulated": [], "target": null, "layer_plans": {}'
-    written = [event.to_json().replace(added, "").replace(', "rounding": null', "") for event in events]
+    written = [re.sub(', "(rounding|trainable_parameters)": null', "", e.to_json().replace(added, "")) for e in events]
     assert written == STORED.read_text().splitlines()
     assert next(event for event in events if hasattr(event, "layers")).layers["embedding"].weights.values == 8064
     assert last_update(STORED) == 120
