@@ -1,15 +1,19 @@
 """A model that compiles to one graph still does after wrapping, and rounds as it does in eager mode."""
 
+import re
 import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 from toys import flat, sgd
 
 from fpharness import Run, wrap
+from fpharness.kernels.backends import tensor_cores
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +82,18 @@ def test_one_graph_gives_the_same_outputs_and_gradients(kind, mode, layers):
 def test_a_model_with_a_graph_break_keeps_its_precision(mode, layers):
     found = one_update(Broken, mode, layers, lambda model: torch.compile(model, backend="aot_eager"))
     assert torch.equal(found[0], one_update(Varied, mode, layers)[0])
+
+
+@pytest.mark.parametrize(("mode", "operator"), [("fp8", "_scaled_mm"), ("int8", "_int_mm")])
+def test_compiled_quantized_layers_go_to_the_tensor_cores(monkeypatch, mode, operator):
+    monkeypatch.setattr(tensor_cores, "has_quantized_hardware", lambda *_: True)  # a CPU has the same two operators
+    wrap(layer := nn.Linear(45, 7), mode)
+    inputs, found, graphs = torch.randn(5, 45, requires_grad=True), [], []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph))
+    for call in (layer, torch.compile(layer, backend=backend, fullgraph=True)):
+        found.append((outputs := call(inputs), *torch.autograd.grad(outputs.square().sum(), (inputs, layer.weight))))
+    assert re.findall(r"aten\.(\w*mm)\.", "".join(graphs)) == [operator] * 3
+    torch.testing.assert_close(*found, rtol=2**-6, atol=1e-2)
 
 
 class Extremes(nn.Module):

@@ -11,6 +11,7 @@ from fpharness.numerics.formats import BFLOAT16, E4M3, E5M2, INT8, Format
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan
 from fpharness.numerics.tensors import HALF_TYPES
+from fpharness.torch_compat import constant_when_compiled
 
 CPU_HALF_INSTRUCTIONS = {
     torch.float16: bool(CPU_FEATURES.get("amx_fp16")),
@@ -18,7 +19,7 @@ CPU_HALF_INSTRUCTIONS = {
 }
 CPU_IS_AMD = "AMD" in CPU_FEATURES.get("cpu_name", "")
 CPU_TYPES = {"cpu"}
-_MIN_CAPABILITY: dict[Format | None, tuple[int, int]] = {E4M3: (8, 9), E5M2: (8, 9), INT8: (8, 0)}
+_MIN_CAPABILITY: dict[Format | None, int] = {E4M3: 89, E5M2: 89, INT8: 80}
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -31,11 +32,18 @@ def has_half_hardware(device_type: str, dtype: torch.dtype) -> bool:
     return device_type != "cpu" or CPU_HALF_INSTRUCTIONS[dtype]
 
 
+@constant_when_compiled
+def _capability(device: torch.device) -> int:
+    """Return a CUDA GPU's compute capability as one number, such as 89 for 8.9."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 def has_quantized_hardware(device: torch.device, element: Format | None) -> bool:
     """Return True if the GPU has tensor cores for ``element``. AMD's FP8 is a different format, so we emulate there."""
     if device.type != "cuda" or torch.version.hip or element not in _MIN_CAPABILITY:
         return False
-    return torch.cuda.get_device_capability(device) >= _MIN_CAPABILITY[element]
+    return _capability(device) >= _MIN_CAPABILITY[element]
 
 
 def native_quantized_modes(device: torch.device) -> list[str]:
@@ -55,7 +63,7 @@ def unit_type(device_type: str, dtype: torch.dtype) -> torch.dtype:
 
 
 def check_device(plan: Plan, device: torch.device) -> None:
-    ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    ampere = device.type == "cuda" and _capability(device) >= 80
     for mode in plan.modes:
         if mode.tf32 and not ampere:
             raise InputError(f"tf32 needs a CUDA GPU of the Ampere generation or later, not {device}. Use fp32 here.")

@@ -1,4 +1,7 @@
-"""The back end for a GPU's FP8 and INT8 tensor cores. It takes scales per tensor, row or column, but not per block."""
+"""The back end for a GPU's FP8 and INT8 tensor cores. It takes scales per tensor, row or column, but not per block.
+
+Under ``torch.compile``, Inductor fuses the casts, padding and scaling here with the quantization.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +20,7 @@ _MAX_INT8_DEPTH = 2**31 // 127**2  # a longer sum could overflow the INT32 accum
 
 
 def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
-    if (left.format, right.format) not in _PAIRS or torch.compiler.is_compiling():
+    if (left.format, right.format) not in _PAIRS:
         return False
     fits = left.format != INT8 or left.elements.shape[1] <= _MAX_INT8_DEPTH
     return fits and all(has_quantized_hardware(side.elements.device, side.format) for side in (left, right))
