@@ -39,7 +39,7 @@ def two_layers(width, mode=None):
     if (mode or "fp8") not in native_quantized_modes(torch.device("cuda")):
         pytest.skip("needs tensor cores for this format")
     model = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)).cuda()
-    return wrap(model, mode).model if mode else model
+    return wrap(model, mode, fp32_outputs=False).model if mode else model  # torchao's outputs are BF16 too
 
 
 def both_passes(model, inputs, autocast=False):
@@ -72,7 +72,7 @@ def test_compiled_layers_use_the_tensor_cores_and_give_the_eager_gradients(sourc
     exact = both_passes(wrap(copy.deepcopy(model), "fp32").model, inputs)
     eager, compiled = both_passes(model, inputs), both_passes(torch.compile(model, fullgraph=True), inputs)
     assert library_calls(sources) == {call: 6}
-    eager, compiled, exact = map(flat, (eager, compiled, exact))
+    eager, compiled, exact = (flat(each).float() for each in (eager, compiled, exact))
     assert (compiled - eager).norm() < 0.5 * (eager - exact).norm()
 
 

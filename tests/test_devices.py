@@ -1,12 +1,16 @@
 """The checks of scripts/gpu-check. Those that can also run on the CPU do, so that the tests themselves stay sound."""
 
 import json
+import runpy
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from golden_model import TENSORS, error, golden_model, renamed
 from runs import column, sets, summary
+from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from toys import CPU_MODES, flat, sgd
 
@@ -18,6 +22,7 @@ from fpharness.numerics.modes import MODES
 from fpharness.precision.diagnostics.overflow import FIRST_WATCHED
 from fpharness.precision.diagnostics.probe import Probe
 
+GPT = Path(__file__).parents[1] / "examples/gpt.py"
 NARROW = [name for name, mode in MODES.items() if mode.operands]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
@@ -83,6 +88,41 @@ def test_a_gpu_rounds_a_narrow_layer_as_a_cpu_does_also_under_a_checkpoint(mode)
         wrapper.step((y * dy).sum(), sgd(wrapper), update=False)
         found.append([part.detach().cpu() for part in (y, x.grad, layer.weight.grad)])
     assert max(map(error, *found)) < 2e-3
+
+
+def linear_layer(device):
+    layer, x, dy = torch.nn.Linear(512, 256).to(device), torch.randn(256, 512), torch.randn(256, 256)
+    return layer, lambda: (layer(x.to(device)) * dy.to(device)).square().mean()
+
+
+def gpt(device):
+    model, ids = runpy.run_path(str(GPT))["GPT"]().to(device), torch.randint(256, (4, 65)).to(device)
+    return model, lambda: cross_entropy(model(ids[:, :-1]).transpose(1, 2), ids[:, 1:])
+
+
+def gradients(make, mode, device):
+    torch.manual_seed(0)
+    model, loss = make(device)
+    wrapper = wrap(model, mode, loss_scale=1024)
+    wrapper.step(loss(), sgd(wrapper), update=False)
+    return flat(param.grad.cpu() for param in model.parameters())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["fp16", "amp", "bf16", "amp-bf16", "fp8", "fp8-rowwise"])
+@pytest.mark.parametrize(("make", "most_apart"), [(linear_layer, 0.5), (gpt, 2)])
+def test_a_gpus_gradients_agree_with_the_cpus_emulation(capsys, make, most_apart, mode):
+    """Distances are in units of the emulation's own error against FP32.
+
+    One layer must make nearly the same errors on both devices. In a deep model, one different rounding changes all the
+    later ones, so only the size of the error must agree. Two independent errors of one size are 1.41 apart.
+    """
+    exact, emulated, real = (gradients(make, *each) for each in (("fp32", "cpu"), (mode, "cpu"), (mode, "cuda")))
+    unit = (emulated - exact).norm()
+    size, apart = (real - exact).norm() / unit, (real - emulated).norm() / unit
+    with capsys.disabled():  # for the report of scripts/gpu-check
+        sys.stdout.write(f"emulated error {unit / exact.norm():.1e}; the GPU's is {size:.2f} of it, {apart:.2f} apart ")
+    assert 1 / 1.5 < size < 1.5 and apart < most_apart
 
 
 @pytest.mark.cuda
