@@ -45,14 +45,21 @@ def _corpus() -> Path:
     return Path(os.environ["FPHARNESS_DATA"], "tatoeba", "deu-eng.zip")
 
 
-def language_model_arguments(name: str, folder: Path, updates: str) -> list[str]:
-    """Return the last arguments of a ``compare`` that trains this language model, with its output layer in BF16."""
+def language_model_text(folder: Path) -> Path:
     if not (text := folder / "tatoeba.txt").exists():
         lines = zipfile.ZipFile(_corpus()).read("deu.txt").splitlines(keepends=True)
         random.Random(0).shuffle(lines)  # the corpus is sorted by length
         text.write_bytes(b"".join(lines))
-    command = [sys.executable, str(MODEL_FILES / "language_model.py"), name, str(text), updates]
-    return ["--layer", "head=amp-bf16", "--", *command]
+    return text
+
+
+def language_model_command(name: str, folder: Path, updates: str) -> list[str]:
+    return [sys.executable, str(MODEL_FILES / "language_model.py"), name, str(language_model_text(folder)), updates]
+
+
+def language_model_arguments(name: str, folder: Path, updates: str) -> list[str]:
+    """Return the last arguments of a ``compare`` that trains this language model, with its output layer in BF16."""
+    return ["--layer", "head=amp-bf16", "--", *language_model_command(name, folder, updates)]
 
 
 def _arguments(name: str, folder: Path, updates: str) -> list[str]:

@@ -99,7 +99,7 @@ def cases_of(name: str) -> Iterator[Case]:
         plans[f"advised, {advice.details.plan.average_bits:.1f} bits"] = advice.precision, advice.layers
         moments = {param: state["exp_avg_sq"] for param, state in done.optimizer.state.items()}
         predict = Predictor(Subject([done.wrapper], done.losses, moments), batches[4:], done.curve)
-        found = {label: predict.meter.measure(Plan.parse(*plan)) for label, plan in plans.items()}
+        found = {label: predict.measure(Plan.parse(*plan)) for label, plan in plans.items()}
     baseline = list(losses_under(name, ("fp32", {})))
     for label, plan in plans.items():
         rises = [loss - exact for loss, exact in zip(losses_under(name, plan), baseline, strict=True)]

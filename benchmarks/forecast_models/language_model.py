@@ -6,7 +6,10 @@ has rotary positions, RMSNorm and SwiGLU, and a cosine schedule.
 
 import math
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -58,7 +61,9 @@ class LanguageModel(nn.Module):
         return self.head(self.norm(self.blocks(x)))
 
 
-def main(family: str, text: Path, updates: int) -> None:
+def main(family: str, text: Path, updates: int, afterwards: Callable[[Any], None] | None = None) -> None:
+    """Train the model. Then call ``afterwards`` with ``run.advise``, already given the losses and the batches."""
+
     def schedule(done: int) -> float:
         cosine = 0.05 + 0.475 * (1 + math.cos(math.pi * done / updates))
         return min((done + 1) / WARMUP, cosine if family == "llama" else min(1, 5 * (1 - done / updates)))
@@ -79,6 +84,8 @@ def main(family: str, text: Path, updates: int) -> None:
         for indices in torch.randperm(len(train)).split(BATCH)[:updates]:
             wrapper.step(losses(train[indices].long()).mean(), optimizer, scheduler)
         run.validate(lambda batch: losses(batch).view(len(batch), -1).mean(1), held_out.split(64))
+        if afterwards:
+            afterwards(partial(run.advise, losses, train[: 8 * BATCH].long().split(BATCH)))
 
 
 if __name__ == "__main__":

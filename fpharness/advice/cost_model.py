@@ -8,7 +8,10 @@
   were shorter. That costs more if the loss is still falling, which ``slope`` measures.
 - ``drift`` is the rise in loss after the gradient's bias has pushed the weights away from their optimum.
 
-This is a heuristic. Its two constants are fitted, and ``docs/advise.md`` shows how far its predictions can be off.
+A plan for a horizon chooses the backward pass's mode separately, so the noise from that pass is measured separately
+too. It is independent from batch to batch, and costs nearly as much as a smaller batch would: ``BACKWARD_NOISE_COST``.
+
+This is a heuristic. Its constants are fitted, and ``docs/advise.md`` shows how far its predictions can be off.
 So each prediction has an interval, which covers that error and the noise of the sample of batches.
 """
 
@@ -26,6 +29,7 @@ from fpharness.numerics.modes import Mode
 Choice = TypeVar("Choice")
 
 NOISE_COST, DRIFT_COST = 0.15, 0.7  # `scripts/benchmark prediction` fits them, and tests them on other models
+BACKWARD_NOISE_COST = 0.8  # it agrees with the runs of benchmarks/fp4.py. A smaller batch would have 1
 MODEL_ERROR = (3.0, 2.0)  # in that benchmark, most measured rises were from a third to twice the predicted one
 _STANDARD_ERRORS = 3  # in half an interval. Student's t for 95% and four batches is about this
 _MIN_SLOPE = 0.03  # as a share of the loss. A flat curve may be only a plateau, so noise is never free
@@ -44,6 +48,9 @@ class Sensitivity:
     forward_se: float = 0.0
     noise_se: float = 0.0
     drift_se: float = 0.0
+    # Only advice for a horizon fills in these two.
+    backward_noise: float = 0.0  # the part of the noise that comes from the backward pass
+    coarseness: float = 0.0  # the loss times 4^-m, averaged over the forward pass's FLOPs, for m mantissa bits
 
 
 def learning_slope(losses: Sequence[float], loss: float) -> float:
@@ -58,6 +65,7 @@ def predicted_rise(
 ) -> float:
     """Return the predicted rise in the loss's own unit, or infinity if anything overflowed."""
     rise = sensitivity.forward + noise_cost * slope * math.log1p(sensitivity.noise) + drift_cost * sensitivity.drift
+    rise += (BACKWARD_NOISE_COST - noise_cost) * slope * math.log1p(sensitivity.backward_noise)
     return rise if math.isfinite(rise) else math.inf
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from numbers import Real
 
 from fpharness.errors import InputError
 from fpharness.numerics.modes import find_mode
@@ -9,6 +10,8 @@ from fpharness.numerics.targets import Target
 
 DEFAULT_MODES = ("fp32", "fp16", "amp")
 ADVISED_MODES = ("int8", "fp8", "fp8-rowwise", "mxfp8", "mxfp6", "nvfp4", "mxfp4")
+# For a horizon, the better FP4 recipes replace mxfp4, which can collapse late in a run.
+HORIZON_MODES = (*ADVISED_MODES[:-1], "nvfp4-4over6", "nvfp4-quartet2")
 DEFAULT_SEEDS = 3
 DEFAULT_MARGIN = 0.5
 DEFAULT_LOSS_MARGIN = 0.01
@@ -16,6 +19,8 @@ MOST_SEEDS = 100
 MOST_JOBS = 64
 MOST_PROCESSES = 64
 MOST_UPDATES = 10**12
+LEAST_UPDATES = 16  # in the runs that a forecast starts from
+USUAL_REACH = 8  # the horizon over the measured length, as the forecast's benchmark tests it
 
 
 def check_loss_margin(margin: float | None) -> float:
@@ -40,11 +45,22 @@ def check_count(flag: str, count: int, most: int) -> None:
         raise InputError(f"{flag} takes a number from 1 to {most}, not {count}.")
 
 
-def modes_to_advise(names: Iterable[str] | None, target: Target | None) -> list[str]:
+def check_horizon(horizon: int | None) -> int | None:
+    if horizon is None:
+        return None
+    if isinstance(horizon, bool) or not isinstance(horizon, Real) or not 1 <= horizon <= MOST_UPDATES or horizon % 1:
+        raise InputError(f"The horizon is the number of updates in your real run, such as 8000, not {horizon!r}.")
+    return int(horizon)
+
+
+def modes_to_advise(names: Iterable[str] | None, target: Target | None, horizon: int | None) -> list[str]:
     """Check and return the modes that the advice may choose from."""
-    # Delayed scaling needs a history of many updates, which a few batches cannot give.
-    default = ADVISED_MODES if target is None else [name for name in target.modes if not find_mode(name).delayed]
+    default: Iterable[str] = HORIZON_MODES if horizon else ADVISED_MODES
+    if target:  # delayed scaling needs a history of many updates, which a few batches cannot give
+        default = [name for name in target.modes if not find_mode(name).delayed]
     modes = [find_mode(name.strip()) for name in (default if names is None else names)]
+    if pair := next((mode.name for mode in modes if mode.pair), None):
+        raise InputError(f"For advice, name single modes, and not {pair}. With a horizon, it pairs them by itself.")
     if target:
         target.check(modes)
     if not modes:

@@ -5,8 +5,12 @@ from decimal import Decimal
 
 import tomli_w
 
+from fpharness.advice.limits import DEFAULT_LOSS_MARGIN, LEAST_UPDATES, USUAL_REACH
 from fpharness.advice.terms import percent
+from fpharness.errors import counted
 from fpharness.json_record import JsonRecord, Number
+
+BASELINE = "fp32"  # every prediction is relative to this mode
 
 
 class Prediction(JsonRecord):
@@ -25,31 +29,39 @@ class LayerAdvice(JsonRecord):
     share: float  # of the model's multiplications
     mode: str  # the mode that the plan gives it
     modes: dict[str, Prediction]  # each measured with the other layers in FP32
+    backward_modes: dict[str, Prediction]  # for a horizon: the same, with only the backward pass quantized
 
 
 class AdvisedPlan(JsonRecord):
     mode: str
+    backward: str | None
+    switch_at: float | None  # as a fraction of the run
+    switch_to: str | None
+    target: str | None
     layers: dict[str, str]  # by pattern
-    target: str | None = None
     average_bits: float
-    share_by_bits: dict[int, float]
+    share_by_bits: dict[int, float]  # of the whole run's weight-matmul FLOPs
+    matmul_time: float  # an estimate, relative to BF16: from the target's rates for a horizon, or else from the bits
     forecast: Prediction  # for the whole plan, measured on batches that were not used to choose it
 
 
 class Advice(JsonRecord):
     run: str
-    update: int  # the updates that the measured weights were trained for. The advice holds for a run of that length
+    update: int  # the updates that the measured weights were trained for
+    horizon: int | None  # the length of run for which the advice holds, if that is not ``update``
     loss_margin: float
     aim: float  # the highest predicted difference that the plan may have. Its interval must also end within the margin
     sentences: int | None = None  # for a translation run, the training pairs in each of the two samples
     learning_slope: float
     layers: dict[str, LayerAdvice]  # by label
     modes: dict[str, Prediction]  # each mode applied to all layers at once
+    backward_modes: dict[str, Prediction]
     plan: AdvisedPlan
     answer: str
     caveat: str
     output: str | None = None
-    command: str | None = None
+    command: str | None = None  # the comparison that tests the plan
+    train_command: str | None = None
 
 
 def rounded(value: float, margin: float) -> str:
@@ -65,13 +77,23 @@ def _interval_cell(prediction: Prediction, margin: float) -> str:
     return high if low == high else f"<{high}" if low == "0" else f"{low}-{high}"
 
 
-def prediction_rows(advice: Advice) -> list[list[str]]:
-    def cells(predictions: dict[str, Prediction]) -> list[str]:
-        texts = {mode: _interval_cell(each, advice.loss_margin) for mode, each in predictions.items()}
+def _prediction_rows(advice: Advice, field: str) -> list[list[str]]:
+    def cells(measured: Advice | LayerAdvice) -> list[str]:
+        texts = {mode: _interval_cell(each, advice.loss_margin) for mode, each in getattr(measured, field).items()}
         return [texts.get(mode, "-") for mode in advice.modes]
 
-    rows = [[label, f"{layer.share:.1%}", *cells(layer.modes), layer.mode] for label, layer in advice.layers.items()]
-    return [["Layer", "FLOPs", *advice.modes, "Plan"], *rows, ["All layers", "100.0%", *cells(advice.modes), ""]]
+    rows = [[label, f"{layer.share:.1%}", *cells(layer), layer.mode] for label, layer in advice.layers.items()]
+    return [["Layer", "FLOPs", *advice.modes, "Plan"], *rows, ["All layers", "100.0%", *cells(advice), ""]]
+
+
+def prediction_tables(advice: Advice, unit: str = "") -> dict[str, list[list[str]]]:
+    """Return the rows of each table, by its title."""
+    length = f" after {counted(advice.horizon, 'update')}" if advice.horizon else ""
+    title = f"The predicted rise in held-out loss{length}, {unit}from training one layer in each mode"
+    tables = {title: _prediction_rows(advice, "modes")}
+    if advice.horizon:
+        tables["The same, if only its backward pass is in that mode"] = _prediction_rows(advice, "backward_modes")
+    return tables
 
 
 def plan_rows(advice: Advice) -> list[list[str]]:
@@ -88,9 +110,24 @@ def plan_rows(advice: Advice) -> list[list[str]]:
 
 def plan_text(advice: Advice) -> str:
     plan = advice.plan
-    keys = {"mode": plan.mode, "target": plan.target, "layers": plan.layers}
+    keys = plan.model_dump(include={"mode", "backward", "switch_at", "switch_to", "target", "layers"})
+    length = f" in a run of {counted(advice.horizon, 'update')}" if advice.horizon else ""
+    updates = ",\n# with --updates, since switch_at is a fraction of the run" if plan.switch_at else ""
     return (
-        f"# Advised by fpharness: {plan.average_bits:.2f} bits on average, for a margin of {advice.loss_margin:g}.\n"
-        f"# It is a prediction, made at update {advice.update:,}. To test it, name this file as an arm of "
-        "`fpharness compare`.\n\n" + tomli_w.dumps({"precision": {key: value for key, value in keys.items() if value}})
+        f"# Advised by fpharness: {plan.average_bits:.2f} bits on average, for a margin of {advice.loss_margin:g}"
+        f"{length}.\n# It is a prediction, made at update {advice.update:,}. To test it, name this file as an arm of "
+        f"`fpharness compare`{updates}.\n\n"
+        + tomli_w.dumps({"precision": {key: value for key, value in keys.items() if value}})
     )
+
+
+def compare_options(advice: Advice, plan_file: str) -> list[str]:
+    """Return the options with which ``compare`` checks the plan. For a distant horizon, they ask for a forecast."""
+    words = ["--precision", f"{BASELINE},{plan_file}"]
+    if advice.loss_margin != DEFAULT_LOSS_MARGIN:
+        words += ["--loss-margin", repr(advice.loss_margin)]
+    if advice.horizon:
+        short = max(advice.update, advice.horizon // USUAL_REACH)
+        forecasts = LEAST_UPDATES <= short <= advice.horizon / USUAL_REACH * 2  # else it saves too little time
+        words += ["--updates", *([str(short), "--horizon"] if forecasts else []), str(advice.horizon)]
+    return words

@@ -1,180 +1,218 @@
-"""Measures each layer in each mode, chooses the plan with the fewest bits, and then measures that plan as a whole."""
+"""Measures each layer in each mode, chooses the cheapest plan, and then measures that plan as a whole.
+
+For a horizon, each layer's forward and backward passes are chosen separately. That search is repeated for each length
+of a final phase in BF16, since a longer phase costs more time and allows more harm before it.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from fpharness.advice.answer import answer_to, caveat_for
 from fpharness.advice.cost_model import (
     MODEL_ERROR,
+    Sensitivity,
     bits_of,
     cheapest,
     cheapest_of_few_kinds,
     learning_slope,
-    predicted_rise,
-    rise_interval,
 )
+from fpharness.advice.horizon import Outlook, outlooks
 from fpharness.advice.layers import Group, layer_modes
-from fpharness.advice.result import Advice, AdvisedPlan, LayerAdvice, Prediction, rounded
+from fpharness.advice.question import PASS_SHARES, Choice, Question
+from fpharness.advice.result import Advice, AdvisedPlan, LayerAdvice, Prediction
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
-from fpharness.advice.terms import Terms
-from fpharness.errors import counted
-from fpharness.numerics.modes import MODES, UNQUANTIZED
+from fpharness.numerics.modes import FP32, UNQUANTIZED, Mode, find_mode
 from fpharness.numerics.plans import Plan
-from fpharness.numerics.targets import SMALL_LAYER, Target
 from fpharness.observer import Observer
 from fpharness.precision.linear_layers import linear_shape
 
 _AIM = 1 / MODEL_ERROR[1]  # aim below this share of the margin, to leave room for the cost model's error
-_CAVEAT = "This is a prediction, from a few batches at the run's last weights. Train under the plan to confirm it."
 
-Choice = dict[Group, str]
-Table = dict[Group | None, dict[str, Prediction]]  # by group and mode. The group None is the whole model
-
-
-@dataclass(frozen=True)
-class Question:
-    run: str
-    subject: Subject
-    training_losses: Sequence[float]
-    groups: Sequence[Group]
-    samples: tuple[Sequence[Any], Sequence[Any]]  # the batches that choose the plan, and those that check it
-    modes: Sequence[str]
-    margin: float
-    terms: Terms
-    target: Target | None
+Table = dict[Group | None, dict[str, Sensitivity]]  # by group and mode. The group None is the whole model
+Options = dict[Mode, tuple[float, float]]  # each mode's price and harm
 
 
 class Predictor:
-    """Predicts the cost of a plan, from one sample of batches."""
+    """Measures plans on one sample of batches, and predicts their cost."""
 
     def __init__(self, subject: Subject, batches: Sequence[Any], training_losses: Sequence[float]) -> None:
-        self.meter = SensitivityMeter(subject, batches)
-        self.slope = learning_slope(training_losses, self.meter.loss)
+        meter = SensitivityMeter(subject, batches)
+        self.measure, self.loss = cache(meter.measure), meter.loss
+        self.slope = learning_slope(training_losses, meter.loss)
 
-    def __call__(self, plan: Plan) -> Prediction:
-        sensitivity = self.meter.measure(plan)
-        low, high = rise_interval(sensitivity, self.slope)
+    def __call__(self, measured: Sensitivity, outlook: Outlook) -> Prediction:
+        low, high = outlook.interval(measured, self.slope)
         return Prediction(
-            predicted_difference=predicted_rise(sensitivity, self.slope),
+            predicted_difference=outlook.rise(measured, self.slope),
             low=low,
             high=high,
-            forward_loss=sensitivity.forward,
-            gradient_error=math.sqrt(sensitivity.noise),
-            gradient_bias=math.sqrt(sensitivity.bias),
+            forward_loss=measured.forward,
+            gradient_error=math.sqrt(measured.noise),
+            gradient_bias=math.sqrt(measured.bias),
         )
 
 
-def _measure(groups: Sequence[Group], modes: Sequence[str], predict: Predictor, observer: Observer) -> Table:
-    """Measure each group in each mode. The rest run in FP32, so that BF16's rounding is not counted in every row."""
-    table: Table = {group: {} for group in (*groups, None)}
-    cells = [(group, mode) for group, mode in product(table, modes) if group is None or mode in group.modes]
+@dataclass(frozen=True)
+class Candidate:
+    choice: Choice
+    tail: float  # the share of the run that comes after a switch to BF16
+    prediction: Prediction
+
+
+def _backward_only(plan: Plan) -> Plan:
+    layers = tuple((pattern, FP32.with_backward(mode.backward)) for pattern, mode in plan.layers)
+    return Plan(FP32.with_backward(plan.mode.backward), layers)
+
+
+def _sensitivity(question: Question, predict: Predictor, plan: Plan) -> Sensitivity:
+    """Measure the plan. For a horizon, add what it takes to carry that over to a longer run."""
+    measured = predict.measure(plan)
+    if not question.horizon:
+        return measured
+    coarseness = sum(
+        share * 4.0 ** -min(operands.inputs.mantissa_bits, operands.weights.mantissa_bits)
+        for group, share in question.shares.items()
+        if (operands := plan.mode_of(group.names[0]).forward.operands)
+    )
+    backward = predict.measure(_backward_only(plan))
+    return replace(measured, backward_noise=backward.noise, coarseness=abs(predict.loss) * coarseness)
+
+
+def _measure(question: Question, predict: Predictor, observer: Observer) -> tuple[Table, Table]:
+    """Measure each group in each mode: in both passes, and for a horizon also in the backward pass alone.
+
+    The other groups run in FP32, so that BF16's rounding is not counted in every row.
+    """
+    both: Table = {group: {} for group in (*question.groups, None)}
+    backward: Table = {group: {} for group in both}
+    cells = [(group, mode) for group, mode in product(both, question.modes) if group is None or mode in group.modes]
     for done, (group, mode) in enumerate(cells, 1):
-        choice = {each: mode if group in (each, None) and mode in each.modes else "fp32" for each in groups}
-        table[group][mode] = predict(Plan.parse("fp32" if group else UNQUANTIZED.name, layer_modes(choice)))
+        choice = {each: mode if group in (each, None) and mode in each.modes else "fp32" for each in question.groups}
+        plan = Plan.parse("fp32" if group else UNQUANTIZED.name, layer_modes(choice))
+        both[group][mode] = _sensitivity(question, predict, plan)
+        if question.horizon:
+            backward[group][mode] = _sensitivity(question, predict, _backward_only(plan))
         observer.progress("Measuring", done, len(cells))
-    return table
+    return both, backward
 
 
-def _choose(
-    table: Table, shares: Mapping[Group, float], margin: float, check: Predictor, target: Target | None
-) -> tuple[Choice, Prediction]:
-    """Return the cheapest plan whose upper bound is within ``margin``, and its prediction. Fall back to FP32.
+def _options(question: Question, tables: tuple[Table, Table], slope: float, outlook: Outlook) -> list[Options]:
+    """Return the options of each group. For a horizon, each has two entries: its forward and its backward pass."""
+
+    def priced(share: float, harms: dict[str, float]) -> Options:
+        by_mode = {UNQUANTIZED: 0.0} | {find_mode(name): harm for name, harm in harms.items()}
+        return {mode: (share * question.price(mode), harm) for mode, harm in by_mode.items()}
+
+    options = []
+    for group, share in question.shares.items():
+        both, backward = ({mode: outlook.rise(each, slope) for mode, each in table[group].items()} for table in tables)
+        if question.horizon:
+            forward = {mode: abs(both[mode] - backward[mode]) for mode in both}  # it is negative only by chance
+            options += [priced(share * PASS_SHARES[0], forward), priced(share * PASS_SHARES[1], backward)]
+        else:
+            options.append(priced(share, both))
+    return options
+
+
+def _plan_of(question: Question, choice: Choice) -> Plan:
+    """Return the choice as a plan. For a horizon, its most used mode is the default if that changes no layer."""
+    layers = layer_modes({group: mode.name for group, mode in choice.items()})
+    plan = Plan.parse(layers.pop("", (FP32 if FP32 in choice.values() else UNQUANTIZED).name), layers)
+    if not question.horizon:
+        return plan
+    usual = max(choice.values(), key=lambda mode: sum(group.work for group in choice if choice[group] == mode))
+    short = Plan(usual, tuple(entry for entry in plan.layers if entry[1] != usual))
+    names = [name for group in choice for name in group.names]
+    names += [name for name, module in question.modules if linear_shape(module)]  # the batches may have missed some
+    return short if all(short.mode_of(name) == plan.mode_of(name) for name in names) else plan
+
+
+def _choose(question: Question, options: list[Options], check: Predictor, outlook: Outlook) -> Candidate:
+    """Return the cheapest plan whose upper bound is within the margin. Fall back to FP32.
 
     The knapsack search adds up the layers' predictions, but together they can do more harm than that sum. So we
     measure each chosen plan as a whole, and search again with a smaller budget until one passes.
     """
-    options = []
-    for group, share in shares.items():
-        harms = {UNQUANTIZED.name: 0.0} | {mode: each.predicted_difference for mode, each in table[group].items()}
-        options.append({mode: (share * bits_of(MODES[mode]), harm) for mode, harm in harms.items()})
-    budget = _AIM * margin
-    search = cheapest_of_few_kinds if target else cheapest  # on a target, each further mode is more work to deploy
+
+    def checked(modes: Sequence[Mode]) -> Candidate:
+        choice = dict(zip(question.groups, modes, strict=True))
+        tail = outlook.tail if any(mode.quantized for mode in modes) else 0.0
+        measured = _sensitivity(question, check, _plan_of(question, choice))
+        return Candidate(choice, tail, check(measured, replace(outlook, tail=tail)))
+
+    budget = _AIM * question.margin
+    search = cheapest_of_few_kinds if question.target else cheapest  # each further mode is more work to deploy
     while True:
-        choice = dict(zip(shares, search(options, budget), strict=True))
-        if (whole := check(Plan.parse(UNQUANTIZED.name, layer_modes(choice)))).high <= margin:
-            return choice, whole
-        spent = sum(choices[mode][1] for choices, mode in zip(options, choice.values(), strict=True))
+        chosen = search(options, budget)
+        found = checked([*map(Mode.with_backward, chosen[::2], chosen[1::2])] if question.horizon else chosen)
+        if found.prediction.high <= question.margin:
+            return found
+        spent = sum(choices[mode][1] for choices, mode in zip(options, chosen, strict=True))
         if not spent:  # no smaller budget would change the plan
-            return dict.fromkeys(shares, "fp32"), check(Plan.parse("fp32"))
-        budget = spent * float(np.clip(margin / whole.high, 0.5, 0.95))
+            return checked([FP32] * len(question.groups))
+        budget = spent * float(np.clip(question.margin / found.prediction.high, 0.5, 0.95))
 
 
-def _advised(choice: Choice, whole: Prediction, shares: Mapping[Group, float], target: Target | None) -> AdvisedPlan:
-    widths, layers = {group: bits_of(MODES[mode]) for group, mode in choice.items()}, layer_modes(choice)
-    by_bits = {
-        bits: sum(share for group, share in shares.items() if widths[group] == bits)
-        for bits in sorted(set(widths.values()), reverse=True)
-    }
+def _advised(question: Question, found: Candidate) -> AdvisedPlan:
+    plan, shares = _plan_of(question, found.choice), question.flop_shares(found.choice, found.tail)
+    by_bits = defaultdict[int, float](float)
+    for mode, share in shares:
+        by_bits[bits_of(mode)] += share
     return AdvisedPlan(
-        mode=layers.pop("", "fp32" if "fp32" in choice.values() else UNQUANTIZED.name),
-        layers=layers,
-        target=target.name if target else None,
+        mode=plan.mode.forward.name,
+        backward=plan.mode.backward.name if plan.mode.pair else None,
+        layers=plan.layer_modes,
+        switch_at=1 - found.tail if found.tail else None,
+        switch_to=UNQUANTIZED.name if found.tail else None,
+        target=question.target.name if question.target else None,
         average_bits=round(sum(bits * share for bits, share in by_bits.items()), 6),
-        share_by_bits=by_bits,
-        forecast=whole,
-    )
-
-
-def _answer(plan: AdvisedPlan, margin: float, terms: Terms) -> str:
-    if plan.mode == "fp32":
-        return f"Even {UNQUANTIZED.name} may exceed a margin of {margin:g}{terms.unit}. Keep fp32."
-    shares = ", ".join(f"{share:.1%} at {bits} bits" for bits, share in plan.share_by_bits.items())
-    whole = plan.forecast
-    rise, low, high = (rounded(value, margin) for value in (whole.predicted_difference, whole.low, whole.high))
-    return (
-        f"The plan's matmuls average {plan.average_bits:.2f} bits: {shares}. Compared with fp32, training under it is "
-        f"predicted to raise the held-out loss by about {rise}{terms.unit} ({low} to {high}). That interval is within "
-        f"the margin of {margin:g}. It covers the noise of the batches and the prediction's usual error."
-    )
-
-
-def _about_length(updates: int) -> str:
-    length = f"of {counted(updates, 'update')}" if updates else "as long as the one that trained these weights"
-    return (
-        f" This holds for a run {length}. Low precision usually costs a longer run more, and "
-        "`fpharness compare ... --horizon N` forecasts the cost for N updates."
-    )
-
-
-def _about_speed(question: Question, choice: Choice) -> str:
-    quantized = {name for group, mode in choice.items() if MODES[mode].operands for name in group.names}
-    modules = (item for wrapper in question.subject.wrappers for item in wrapper.model.named_modules())
-    shapes = [shape for name, module in modules if name in quantized and (shape := linear_shape(module))]
-    small = sum(outputs <= SMALL_LAYER[0] or inputs <= SMALL_LAYER[1] for outputs, inputs in shapes)
-    if not (question.target and small):
-        return ""
-    return (
-        f" {small} of its {len(shapes)} quantized layers are too small to run faster on {question.target.name}: on an "
-        f"H100, torchao finds FP8 no faster unless a layer has over {SMALL_LAYER[0]:,} outputs and "
-        f"{SMALL_LAYER[1]:,} inputs."
+        share_by_bits=dict(sorted(by_bits.items(), reverse=True)),
+        matmul_time=round(sum(question.price(mode) * share for mode, share in shares) / question.price(UNQUANTIZED), 6),
+        forecast=found.prediction,
     )
 
 
 def advice_for(question: Question, observer: Observer) -> Advice:
-    """Return the plan with the fewest bits that is expected to stay within the margin, and all measurements."""
-    groups, margin, updates = question.groups, question.margin, len(question.training_losses)
-    shares = {group: group.work / sum(each.work for each in groups) for group in groups}
+    """Return the cheapest plan that is expected to stay within the margin, and all measurements."""
     # The search favors measurements that were low by chance, so the plan is checked on other batches.
     predict, check = (Predictor(question.subject, batches, question.training_losses) for batches in question.samples)
-    table = _measure(groups, question.modes, predict, observer)
-    choice, whole = _choose(table, shares, margin, check, question.target)
-    plan = _advised(choice, whole, shares, question.target)
+    both, backward = tables = _measure(question, predict, observer)
+    runs = outlooks(question.updates, question.horizon)
+    candidates = [_choose(question, _options(question, tables, predict.slope, run), check, run) for run in runs]
+    best = min(candidates, key=lambda each: _advised(question, each).matmul_time)
+    plan = _advised(question, best)
+
+    def predictions(row: dict[str, Sensitivity]) -> dict[str, Prediction]:
+        return {mode: predict(measured, runs[0]) for mode, measured in row.items()}
+
+    layers = {
+        group.label: LayerAdvice(
+            modules=list(group.names),
+            share=share,
+            mode=best.choice[group].name,
+            modes=predictions(both[group]),
+            backward_modes=predictions(backward[group]),
+        )
+        for group, share in question.shares.items()
+    }
     return Advice(
         run=question.run,
-        update=updates,
-        loss_margin=margin,
-        aim=_AIM * margin,
+        update=question.updates,
+        horizon=question.horizon,
+        loss_margin=question.margin,
+        aim=_AIM * question.margin,
         learning_slope=predict.slope,
-        layers={
-            group.label: LayerAdvice(modules=list(group.names), share=share, mode=choice[group], modes=table[group])
-            for group, share in shares.items()
-        },
-        modes=table[None],
+        layers=layers,
+        modes=predictions(both[None]),
+        backward_modes=predictions(backward[None]),
         plan=plan,
-        answer=_answer(plan, margin, question.terms) + _about_length(updates) + _about_speed(question, choice),
-        caveat=_CAVEAT,
+        answer=answer_to(question, best.choice, plan),
+        caveat=caveat_for(question),
     )

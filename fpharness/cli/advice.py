@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fpharness.advice import limits
-from fpharness.advice.result import Advice, plan_rows, plan_text, prediction_rows
+from fpharness.advice.result import Advice, plan_rows, plan_text, prediction_tables
 from fpharness.cli import options
 from fpharness.cli.display import Display
 from fpharness.cli.output import say, say_columns, say_json, say_paragraph, say_table
@@ -25,7 +25,14 @@ from fpharness.storage import write_file
     "--precision",
     "modes",
     metavar="MODE,MODE,...",
-    help=f"The modes to choose from. By default, those of --target, or else {', '.join(limits.ADVISED_MODES)}.",
+    help=f"The modes to choose from. By default, those of --target, or else {', '.join(limits.ADVISED_MODES)}. "
+    "With --horizon, nvfp4-4over6 and nvfp4-quartet2 replace mxfp4.",
+)
+@click.option(
+    "--horizon",
+    type=int,
+    metavar="N",
+    help="Advise on a run of N updates. The plan may then have a separate backward mode, and end in BF16.",
 )
 @options.target
 @options.as_json
@@ -39,29 +46,41 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     call run.advise() in your script instead. The corpus options are only needed if the corpus has moved.
     """
     margin = limits.check_loss_margin(loss_margin)
+    horizon = limits.check_horizon(flags.pop("horizon"))
     target = None if (name := flags.pop("target")) is None else find_target(name)
-    candidates = None if modes is None else limits.modes_to_advise(modes.split(","), target)
+    candidates = None if modes is None else limits.modes_to_advise(modes.split(","), target, horizon)
     options.check_output(output)
 
     from fpharness.translation.experiments.advise.procedure import advise as advise_on
-    from fpharness.translation.experiments.advise.verification import check_plan_file, verifying_command
+    from fpharness.translation.experiments.advise.verification import (
+        check_plan_file,
+        training_command,
+        verifying_command,
+    )
 
     folder, changes = RunFolder.open(run), options.data_changes(flags, "advise measures the run as it is")
     check_plan_file(output)
     with Display() as display:
-        advice = advise_on(folder, display, margin, candidates, target, changes, flags["device"], flags["trust_code"])
+        advice = advise_on(
+            folder, display, margin, candidates, target, horizon, changes, flags["device"], flags["trust_code"]
+        )
     write_file(output, plan_text(advice))
-    command = verifying_command(folder, output, margin, changes, flags["trust_code"])
-    advice = advice.model_copy(update={"output": str(output), "command": command})
+    arguments = folder, output, advice, changes, flags["trust_code"]
+    commands = {"command": verifying_command(*arguments), "train_command": training_command(*arguments)}
+    advice = advice.model_copy(update={"output": str(output), **commands})
     (say_json if as_json else _say_advice)(advice)
 
 
 def _say_advice(advice: Advice) -> None:
-    say("\nThe predicted rise in held-out loss, in nats per token, from training one layer in each mode", "bold")
-    say_columns(prediction_rows(advice))
-    say("The plan's modes, measured on the run's final weights", "bold")
-    say_table(plan_rows(advice))
     say()
+    for title, rows in prediction_tables(advice, "in nats per token, ").items():
+        say(title, "bold")
+        say_columns(rows)
+    if not advice.horizon:
+        say("The plan's modes, measured on the run's final weights", "bold")
+        say_table(plan_rows(advice))
+        say()
     say_paragraph(advice.answer)
     say_paragraph(advice.caveat)
-    say(f"\nThe plan is in {advice.output}. To test it:\n  {advice.command}")
+    say(f"\nThe plan is in {advice.output}. To train under it:\n  {advice.train_command}")
+    say(f"To test it first:\n  {advice.command}")

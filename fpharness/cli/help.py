@@ -50,6 +50,7 @@ EXAMPLES = {
     "advise": (
         "fpharness advise runs/demo",
         "fpharness advise runs/demo --target h100 --output h100.toml",
+        "fpharness advise runs/demo --target b200 --horizon 8000",
     ),
     "report": (
         "fpharness report runs/demo runs/fp16",

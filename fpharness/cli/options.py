@@ -42,6 +42,9 @@ def _combine(*decorators: Decorator) -> Decorator:
 
 
 precision = click.option("--precision", metavar="MODE", help=f"One of {', '.join(MODES)}.")
+precision_or_plan = click.option(
+    "--precision", metavar="MODE", help=f"A plan's .toml file, such as `advise` writes, or one of {', '.join(MODES)}."
+)
 layer = click.option(
     "--layer",
     "layers",
@@ -158,6 +161,18 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
     if flags.get("data_dir") and not Path(flags["data_dir"]).is_dir():
         raise InputError(f"--data-dir names {flags['data_dir']}, and there is no such folder.")
     return anchor_paths(changes, Path())
+
+
+def training_changes(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return ``recipe_changes``, where ``--precision`` may name a plan's file. That replaces the recipe's own plan."""
+    from fpharness.keys import BACKWARD, LAYERS, NO_SWITCH, merge, read_toml
+
+    if not (file := flags["precision"] or "").casefold().endswith(".toml"):
+        return recipe_changes(flags)
+    plan = read_toml(Path(file))
+    if other := [key for key in plan if not key.startswith("precision.")]:
+        raise InputError(f"--precision takes a file of precision.* keys, but {file} sets {other[0]}. Use --set for it.")
+    return merge({LAYERS: None, BACKWARD: None, **NO_SWITCH, **plan}, recipe_changes(flags | {"precision": None}))
 
 
 def data_changes(flags: dict[str, Any], reason: str) -> dict[str, Any]:

@@ -32,7 +32,7 @@ _nproc = click.option(
 
 @click.command()
 @click.argument("recipe", required=False)
-@options.precision
+@options.precision_or_plan
 @_out
 @_resume
 @click.option("--init-from", metavar="RUN", help="Fine-tune from another run's weights and tokenizer.")
@@ -59,7 +59,7 @@ def train(**flags: Any) -> int:
 
 @click.command()
 @click.argument("recipe")
-@options.precision
+@options.precision_or_plan
 @_out
 @_resume
 @_nproc
@@ -110,7 +110,7 @@ def _train(flags: dict[str, Any], reproducing: bool = False) -> tuple[RunFolder,
     from fpharness.translation.training.request import Request
     from fpharness.translation.training.session import Session
 
-    changes = options.recipe_changes(flags)
+    changes = options.training_changes(flags)
     request = Request(flags["recipe"], changes, flags["out"], flags["resume"], flags["device"], flags["trust_code"])
     with Display() as display:
         session = Session(request, display)

@@ -1,6 +1,7 @@
 """``run.advise``: choosing a mode for each layer of a script's models, from batches that the script provides."""
 
 import os
+import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from typing import Any
 
 from fpharness.advice.layers import GROUPS, affordable_work, grouped, layers_of
 from fpharness.advice.losses import LossFunction
-from fpharness.advice.result import Advice, plan_text, prediction_rows
-from fpharness.advice.search import Question, advice_for
+from fpharness.advice.question import Question
+from fpharness.advice.result import Advice, compare_options, plan_text, prediction_tables
+from fpharness.advice.search import advice_for
 from fpharness.advice.sensitivity import Subject
 from fpharness.advice.terms import OWN_UNIT
 from fpharness.errors import InputError
@@ -29,13 +31,27 @@ BATCHES = (2, 4)  # the smallest and the largest number of batches in each of th
 
 @dataclass(frozen=True, repr=False)
 class PlanAdvice:
-    """An advised plan. Pass its ``precision``, ``layers`` and ``target`` to ``Run`` or ``wrap``, or print it."""
+    """An advised plan. Print it, or pass its attributes to the arguments of the same names of ``Run`` or ``wrap``."""
 
     details: Advice
 
     @property
     def precision(self) -> str:
         return self.details.plan.mode
+
+    @property
+    def backward(self) -> str | None:
+        return self.details.plan.backward
+
+    @property
+    def switch_at(self) -> int | None:
+        """The last update before the switch, in a run of ``updates``."""
+        fraction = self.details.plan.switch_at
+        return None if fraction is None else round(fraction * self.updates)
+
+    @property
+    def switch_to(self) -> str | None:
+        return self.details.plan.switch_to
 
     @property
     def layers(self) -> dict[str, str]:
@@ -57,7 +73,7 @@ class PlanAdvice:
     @property
     def updates(self) -> int:
         """The length of run for which the advice holds."""
-        return self.details.update
+        return self.details.horizon or self.details.update
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as a TOML file, which ``compare`` accepts as an arm."""
@@ -68,11 +84,19 @@ class PlanAdvice:
             write_file(file, plan_text(self.details))
 
     def __repr__(self) -> str:
-        rows = prediction_rows(self.details)
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        table = ("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in rows)
-        title = "The predicted rise in held-out loss, from training one layer in each mode"
-        return "\n".join([title, *table, "", textwrap.fill(self.details.answer, 110), self.details.caveat])
+        advice = self.details
+        tables = [f"{title}\n{_aligned(rows)}" for title, rows in prediction_tables(advice).items()]
+        command = shlex.join(["fpharness", "compare", *compare_options(advice, "advised.toml")])
+        length = ", with {updates} for its length" if advice.horizon else ""
+        check = f"To check it, save it as advised.toml, and run your script's COMMAND like this{length}:"
+        paragraphs = (textwrap.fill(text, 110) for text in (advice.answer, advice.caveat))
+        return "\n\n".join([*tables, *paragraphs, f"{check}\n  {command} -- COMMAND"])
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in rows)
+    return "\n".join(lines)
 
 
 def advise_on(
@@ -83,6 +107,7 @@ def advise_on(
     margin: float,
     modes: Sequence[str],
     target: Target | None,
+    horizon: int | None,
 ) -> PlanAdvice:
     """Measure the layers and choose a plan. With several processes, the leader measures and all get its result."""
     moments = {param: moment for tracker in trackers for param, moment in tracker.second_moments().items()}
@@ -101,7 +126,9 @@ def advise_on(
         groups = grouped(layers, int(min(max(passes / BATCHES[1], GROUPS[0]), GROUPS[1])))
         count = int(min(max(passes / len(groups), BATCHES[0]), BATCHES[1]))
         samples = taken[:count], taken[-count:]
-        question = Question(str(run.path), subject, training_losses, groups, samples, modes, margin, OWN_UNIT, target)
+        question = Question(
+            str(run.path), subject, training_losses, groups, samples, modes, margin, OWN_UNIT, target, horizon
+        )
         return advice_for(question, SILENT)
 
     return PlanAdvice(current_world().on_leader(measure))

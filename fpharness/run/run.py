@@ -270,13 +270,17 @@ class Run:
         *,
         loss_margin: float = limits.DEFAULT_LOSS_MARGIN,
         modes: Iterable[str] | None = None,
+        horizon: int | None = None,
     ) -> PlanAdvice:
-        """Return the plan with the fewest bits that should train as well as FP32, judged on a few training batches."""
-        margin = limits.check_loss_margin(loss_margin)
+        """Return the cheapest plan that should train as well as FP32, judged on a few training batches.
+
+        With ``horizon``, the plan is for a run of that many updates, and may also have a backward mode and a switch.
+        """
+        margin, horizon = limits.check_loss_margin(loss_margin), limits.check_horizon(horizon)
         target = self.plan.target
-        names = limits.modes_to_advise(modes.split(",") if isinstance(modes, str) else modes, target)
+        names = limits.modes_to_advise(modes.split(",") if isinstance(modes, str) else modes, target, horizon)
         with self._journal.pause(), self._evidence.pause():
-            return advise_on(self._run, self._trackers, losses, batches, margin, names, target)
+            return advise_on(self._run, self._trackers, losses, batches, margin, names, target, horizon)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._finish(error)

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from fpharness.advice.limits import USUAL_REACH
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.forecast.extrapolation import BaselineLosses, Estimate, Growth, Interval, whole_gap
 from fpharness.compare.forecast.runs import (
     MOST_REACH,
-    USUAL_REACH,
     branch_label,
     lengths_of,
     uses_branches,

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from fpharness.advice.limits import LEAST_UPDATES, USUAL_REACH
 from fpharness.compare.arms import Arm
 from fpharness.compare.plan import ComparisonPlan, check_name
 from fpharness.compare.results.pairing import BRANCH, SWITCH_AT, differs_only_in_matmuls
@@ -13,9 +14,7 @@ from fpharness.keys import OWN_MODES, flatten
 from fpharness.numerics.plans import Plan
 from fpharness.observer import Observer
 
-USUAL_REACH = 8  # the usual ratio of the horizon to the measured length, which is also what the benchmark tests
 MOST_REACH = 32
-_LEAST_UPDATES = 16
 
 
 def with_length(plan: ComparisonPlan, lengths: Collection[int], observer: Observer) -> ComparisonPlan:
@@ -25,13 +24,13 @@ def with_length(plan: ComparisonPlan, lengths: Collection[int], observer: Observ
             "A forecast needs all arms to have the same length. Give it with --updates, and not in an arm."
         )
     horizon, updates = plan.horizon or 0, min(lengths) or plan.updates or 0
-    usual = f"--updates {max(_LEAST_UPDATES, horizon // USUAL_REACH)}"
+    usual = f"--updates {max(LEAST_UPDATES, horizon // USUAL_REACH)}"
     if horizon <= updates:
         raise InputError(
             f"--horizon {horizon} is no longer than the runs themselves, which make {updates:,} updates. Give {usual} "
             "to forecast from shorter runs, or leave out --horizon."
         )
-    if updates < _LEAST_UPDATES:
+    if updates < LEAST_UPDATES:
         raise InputError(f"Runs of {updates} updates are too short to forecast from. Give {usual}.")
     if horizon > MOST_REACH * updates:
         observer.note(

@@ -4,9 +4,9 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from fpharness.advice.limits import USUAL_REACH
 from fpharness.advice.terms import Terms
 from fpharness.compare.folder import ComparisonFolder
-from fpharness.compare.forecast.runs import USUAL_REACH
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.pairing import CONTROL
 from fpharness.compare.results.records import RunRecord

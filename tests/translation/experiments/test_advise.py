@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparisons import modes_of
-from runs import contents, sets
+from runs import contents, sets, summary
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
@@ -21,11 +21,13 @@ from fpharness.advice.layers import Group, grouped, layer_modes, layers_of
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
 from fpharness.numerics.modes import MODES
 from fpharness.numerics.plans import Plan, pattern_for
+from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.batches import Batch
 from fpharness.translation.experiments.advise import procedure
 from fpharness.translation.experiments.advise.sample import GROUPS, SENTENCES, affordable
 from fpharness.translation.models.build import build_model
 from fpharness.translation.models.settings import ModelSettings
+from fpharness.translation.stored.opening import recipe_of
 
 GRU = Path(__file__).parents[3] / "docs/gru_model.py"
 
@@ -207,6 +209,7 @@ def test_advice_is_never_measured_on_validation_or_test_sentences(cli, tiny, mon
         ("--loss-margin 0", "a number above 0"),
         ("--loss-margin nan", "a number above 0"),
         ("--precision fp16", "narrower than 16 bits"),
+        ("--horizon 0", "number of updates"),
         ("--precision mxfp5", "There is no precision"),
         ("--output nowhere/plan.toml", "a folder that exists"),
         ("--output a,b.toml", "without commas"),
@@ -234,3 +237,24 @@ def test_advice_uses_a_hugging_face_models_own_layer_names_after_training_with_r
     assert found["layers"]["lm_head"]["modes"]["mxfp8"]["forward_loss"] > 0 and found["plan"]["average_bits"] == 8
     assert sum(len(layer["modules"]) for layer in found["layers"].values()) == 2 * 7 + 2 * 11 + 1
     assert "decoder.block.*.layer.*.EncDecAttention.q" in found["plan"]["layers"]
+
+
+def test_the_printed_commands_test_and_train_a_plan_for_a_horizon_at_that_length(cli, tiny):
+    cli("train", tiny, "--out", "run", "--no-eval", *sets("train.max_updates=3", "precision.backward=fp8"))
+    out = cli("advise", "run", "--precision", "mxfp8", "--horizon", 6, "--loss-margin", 100).out
+    train, _, compare = out.splitlines()[-3:]
+    assert "after 6 updates" in out and "only its backward pass" in out
+    assert "--updates 6 " in compare and "--set precision.backward=none" in compare  # so the baseline is plain fp32
+    cli(*shlex.split(train)[1:], "--out", "new")
+    assert recipe_of(RunFolder.open(Path("new"))).precision.plan == Plan.parse("mxfp8")
+    assert summary("new")["updates"] == 6
+
+
+def test_a_plans_file_replaces_the_recipes_own_plan_in_train_and_may_set_nothing_else(cli, tiny):
+    own = sets("precision.backward=fp8", "precision.switch_at=1", "precision.switch_to=bf16", "train.max_updates=2")
+    cli("train", tiny, "--out", "run", "--no-eval", "--layer", "encoder=fp8", *own)
+    Path("plan.toml").write_text('[precision]\nmode = "mxfp8"\n')
+    cli("train", "run/recipe.toml", "--precision", "plan.toml", "--layer", "decoder=int8", "--out", "new")
+    assert recipe_of(RunFolder.open(Path("new"))).precision.plan == Plan.parse("mxfp8", {"decoder": "int8"})
+    Path("plan.toml").write_text("[optimizer]\nlr = 1\n")
+    assert "optimizer.lr" in cli("train", tiny, "--precision", "plan.toml", status=2).err

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fpharness.advice.layers import layers_of
 from fpharness.advice.limits import modes_to_advise
+from fpharness.advice.question import Question
 from fpharness.advice.result import Advice
-from fpharness.advice.search import Question, advice_for
+from fpharness.advice.search import advice_for
 from fpharness.advice.sensitivity import Subject
 from fpharness.advice.terms import NATS
 from fpharness.errors import InputError, counted
@@ -55,6 +56,7 @@ def advise(
     margin: float,
     asked_modes: Sequence[str] | None,
     target: Target | None,
+    horizon: int | None,
     changes: Keys,
     device: str | None,
     trust_code: bool,
@@ -62,7 +64,7 @@ def advise(
     """Return the advice. ``changes`` holds ``data.*`` keys for a moved corpus, and ``target`` defaults to the run's."""
     recipe, torch_device = trusted_recipe(run, changes, trust_code), choose_device(device)
     target = target or recipe.precision.plan.target
-    modes = modes_to_advise(asked_modes, target)
+    modes = modes_to_advise(asked_modes, target, horizon)
     if (snapshot := next(Checkpoints(run, observer).good(), None)) is None:
         raise InputError(f"{run.path} has no whole checkpoint yet. To make one: {run.resume_command()}")
     if (summary := run.summary()) is None or summary.status != "finished":
@@ -90,5 +92,5 @@ def advise(
         f"{update:,}, on {count} training pairs."
     )
     samples = batches_of(store, pairs[:count]), batches_of(store, pairs[count : 2 * count])
-    question = Question(str(run.path), subject, steps, groups, samples, modes, margin, NATS, target)
+    question = Question(str(run.path), subject, steps, groups, samples, modes, margin, NATS, target, horizon)
     return advice_for(question, observer).model_copy(update={"sentences": count})

@@ -1,17 +1,16 @@
-"""The ``compare`` command that ``advise`` suggests, to test its predicted plan with real training runs."""
+"""The commands that ``advise`` suggests: one tests its plan with real training runs, and one trains under it."""
 
 import shlex
 from pathlib import Path
 
-from fpharness.advice.limits import DEFAULT_LOSS_MARGIN
+from fpharness.advice.result import BASELINE, Advice, compare_options
 from fpharness.compare.plan import check_name
 from fpharness.compare.results.pairing import CONTROL
 from fpharness.errors import InputError
-from fpharness.keys import NO_SWITCH, Keys, set_options
+from fpharness.keys import BACKWARD, NO_SWITCH, Keys, set_options
 from fpharness.run.files.folder import RunFolder
+from fpharness.translation.experiments.compare.preparation import keys_for_length
 from fpharness.translation.stored.opening import recipe_of
-
-BASELINE = "fp32"
 
 
 def check_plan_file(path: Path) -> None:
@@ -24,15 +23,21 @@ def check_plan_file(path: Path) -> None:
     check_name(path.stem, "the label of an arm")
 
 
-def verifying_command(run: RunFolder, plan: Path, margin: float, changes: Keys, trust_code: bool) -> str:
+def training_command(run: RunFolder, plan: Path, advice: Advice, changes: Keys, trust_code: bool) -> str:
+    """Return the command that trains the run's recipe under ``plan``, for the length that the advice is for."""
+    keys = changes | (keys_for_length(recipe_of(run), advice.horizon) if advice.horizon else {})
+    words = ["fpharness", "train", str(run.recipe_path), "--precision", str(plan), *set_options(keys)]
+    return shlex.join([*words, *(["--trust-code"] if trust_code else [])])
+
+
+def verifying_command(run: RunFolder, plan: Path, advice: Advice, changes: Keys, trust_code: bool) -> str:
     """Return the command that compares ``plan`` with FP32 on the run's recipe. ``changes`` say where the data is."""
     recipe, keys = recipe_of(run), dict(changes)
     if not recipe.train.evaluate:
         keys["train.evaluate"] = True
     if recipe.precision.layers:  # the run's own layer modes would apply to both arms
         keys["precision.layers"] = None
+    keys |= {BACKWARD: None} if recipe.precision.backward else {}
     keys |= NO_SWITCH if recipe.precision.plan.switch else {}
-    words = ["fpharness", "compare", str(run.recipe_path), "--precision", f"{BASELINE},{plan}"]
-    if margin != DEFAULT_LOSS_MARGIN:
-        words += ["--loss-margin", repr(margin)]
+    words = ["fpharness", "compare", str(run.recipe_path), *compare_options(advice, str(plan))]
     return shlex.join([*words, *set_options(keys), *(["--trust-code"] if trust_code else [])])
