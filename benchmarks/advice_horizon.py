@@ -2,7 +2,7 @@
 
 It trains a small GPT for an eighth of the horizon, and asks for advice with the default modes and margin. It then
 compares that plan and uniform nvfp4 with amp-bf16 at the horizon, and adds seeds until the verdicts are settled. The
-comparison stays in the folder, so you can stop the benchmark and continue it. It takes 20 minutes on one core.
+comparison stays in the folder, so you can stop the benchmark and continue it. It takes half an hour on one core.
 """
 
 from contextlib import chdir
