@@ -37,7 +37,8 @@ def encode_pairs(
     """Return the token ids of each source and target. One that is too long is cut, and ``observer`` is told."""
     tokenizer, numbers = engine.tokenizer, range(first_line, first_line + len(pairs))
     engine.check_tags(lines := [clean(source) for source, _ in pairs], first_line)
-    sources = engine.encode_sources(lines, numbers, observer)
+    spaced = (" ".join(engine.tags.split(line)).strip() for line in lines)  # as in training, a space follows the tag
+    sources = engine.encode_sources(spaced, numbers, observer)
     engine.note_missing_characters((clean(target) for _, target in pairs), numbers, observer, target=True)
     limit = max(engine.search.max_source_length, engine.search.max_length)
     limit = min(limit, tokenizer.longest - 2) if tokenizer.longest else limit

@@ -58,6 +58,13 @@ def test_each_sentence_of_a_split_line_gets_the_lines_tag(tagged):
     assert not blank
 
 
+def test_a_pair_scores_the_same_without_a_space_after_its_tag(cli, tagged):
+    Path("in.txt").write_text(f"<de> {FIRST}\n<de>{FIRST}\n")
+    Path("out.txt").write_text("Der Hund.\n" * 2)
+    spaced, joined = map(float, cli("score", tagged, "--src", "in.txt", "--tgt", "out.txt").out.split())
+    assert joined == pytest.approx(spaced, abs=1e-5)
+
+
 def test_every_way_to_translate_checks_the_tag(cli, tagged):
     for line in (FIRST, f"<fr> {FIRST}"):
         Path("in.txt").write_text(f"<de> {FIRST}\n{line}\n")
