@@ -245,7 +245,7 @@ def _require_comparable_scores(records: Sequence[RunRecord]) -> None:
             continue
         raise InputError(
             f"{a.run.path} and {b.run.path} were scored {cause}, so their scores cannot share a table. Report on each "
-            "by itself, or score both in the same way with `fpharness evaluate RUN --src FILE --ref FILE`."
+            "by itself, or score both in the same way with `fpharness evaluate RUN RUN --src FILE --ref FILE`."
         )
 
 

@@ -17,7 +17,7 @@ from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.formats.readers import read_aligned
 from fpharness.translation.experiments.inference import Trial
-from fpharness.translation.export.served import format_of, open_export, runtime_of
+from fpharness.translation.export.served import format_of, open_export, runtime_of, weights_of
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.search.engine import Engine
 from fpharness.translation.search.likelihood import encode_pairs, pair_losses
@@ -83,6 +83,11 @@ def run_trials(
         hypotheses: list[str] | None
         if entry in formats:
             observer.note(f"Scoring the export {entry} in {formats[entry]} on {test}.")
+            if (exported := weights_of(Path(entry))) not in (None, weights):
+                observer.note(
+                    f"Warning: {entry} has {exported}, but the run is scored with {weights}. So its verdict also "
+                    "covers that difference. To judge the export alone, name its run and its --checkpoint."
+                )
             with runtime_of(formats[entry], bool(recipe.model.pretrained), f"Cannot run {entry}"):
                 served, pairs = open_export(Path(entry), engine, recipe), encode_pairs(engine, test.pairs, SILENT)
                 by_pair = served.losses(pairs), np.array([len(target) - 1 for _, target in pairs])

@@ -5,6 +5,7 @@ from the run.
 """
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -118,6 +119,15 @@ def format_of(folder: Path) -> str:
     if found := [name for file, name in _FORMAT_BY_FILE.items() if (folder / file).is_file()]:
         return found[0]
     raise InputError(f"{folder} is not an exported model: it has none of {', '.join(_FORMAT_BY_FILE)}.")
+
+
+def weights_of(folder: Path) -> str | None:
+    """Return which checkpoint an export holds, such as "the last weights (update 800)", if its README still says so."""
+    if not (readme := folder / "README.md").is_file():
+        return None
+    text = readme.read_text("utf-8", "replace")
+    found = re.search(r"exported by fpharness \S+ It has ([\w (),.-]+), in \w+\.", text)
+    return found[1] if found else None
 
 
 def open_export(folder: Path, engine: Engine, recipe: Recipe) -> Served:

@@ -90,6 +90,13 @@ def test_an_export_that_loses_much_is_worse_and_says_so(cli, transformer, monkey
     assert "does not cover an export" in cli("evaluate", transformer, "--precision", "fp32,int8,out").out
 
 
+def test_evaluate_warns_of_an_export_that_holds_another_checkpoint(cli, transformer):
+    cli("export", transformer, "--format", "ctranslate2", "--output", "out", "--checkpoint", "average:2")
+    evaluate = "evaluate", transformer, "--precision", "fp32,out", "--beam-size", 1
+    assert "out has the average of 2 checkpoints" in cli(*evaluate).err
+    assert "out has" not in cli(*evaluate, "--checkpoint", "average:2").err
+
+
 def test_evaluate_refuses_a_folder_that_is_not_this_runs_export_and_runs_nothing_in_it(cli, transformer):
     def refusal(folder):
         return cli("evaluate", transformer, "--precision", f"fp32,{folder}", status=2).err
