@@ -33,7 +33,7 @@ def translate_and_score(trainer: Trainer, engine: Engine, split: Split, observer
     settings = trainer.recipe.score
     if trainer.recipe.validation.metric == "chrf++":
         settings = settings.model_copy(update={"metrics": (*settings.metrics, "chrf++")})
-    return hypotheses, score(hypotheses, references, settings)
+    return hypotheses, score(hypotheses, references, settings, engine.tags.of_lines(sources))
 
 
 def sentence_losses(recipe: Recipe, data: TrainingData, weights: Tensors, world: World) -> ExampleLosses:

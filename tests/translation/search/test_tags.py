@@ -1,5 +1,6 @@
 """Tags before a source, such as those that choose the target language."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,12 @@ def test_a_pair_scores_the_same_without_a_space_after_its_tag(cli, tagged):
     Path("out.txt").write_text("Der Hund.\n" * 2)
     spaced, joined = map(float, cli("score", tagged, "--src", "in.txt", "--tgt", "out.txt").out.split())
     assert joined == pytest.approx(spaced, abs=1e-5)
+
+
+def test_the_final_test_scores_each_direction_as_evaluate_does(cli, tagged):
+    directions = json.loads(Path("run/summary.json").read_text())["test"]["directions"]
+    assert [*directions] == ["<de>", "<up>"]
+    assert directions == json.loads(cli("evaluate", tagged, "--json").out)["directions"]
 
 
 def test_every_way_to_translate_checks_the_tag(cli, tagged):
