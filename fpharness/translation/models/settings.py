@@ -30,6 +30,7 @@ class ModelSettings(Settings):
     feed_forward: Count | None = None
     decoder_layers: Count | None = None
     pre_norm: bool = False
+    aligned_init: bool | None = None
     attention_dropout: Share = 0.0
     activation_dropout: Share = 0.0
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
@@ -100,6 +101,8 @@ class ModelSettings(Settings):
         chosen = [key for key in _TRANSFORMER_ONLY if getattr(self, key)]
         if chosen and self.arch != "transformer":
             raise ValueError(f'model.{chosen[0]} is only for model.arch = "transformer"')
+        if self.aligned_init and not (self.arch == "transformer" and self.pre_norm):
+            raise ValueError("model.aligned_init is for a Transformer with model.pre_norm. Set it to false")
         if self.options and not self.is_users_class:
             raise ValueError("model.options is only for a model class of your own")
         return self

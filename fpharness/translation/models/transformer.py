@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fpharness.kernels.ops.kv_cache import KVCache
 from fpharness.kernels.ops.multi_head_attention import multi_head_attention
 from fpharness.kernels.ops.positions import add_positions
+from fpharness.translation.models.aligned_init import align
 from fpharness.translation.models.base import DecoderState, TranslationModel
 from fpharness.translation.models.layers import Dropout, LayerNorm, Linear
 from fpharness.translation.models.settings import ModelSettings
@@ -100,6 +101,8 @@ class Transformer(TranslationModel):
         nn.init.normal_(self.embedding.weight, std=settings.hidden_size**-0.5)
         self.classifier.weight = self.embedding.weight
         self.classifier.register_parameter("bias", None)
+        if settings.aligned_init:
+            align(self)
 
     def _embed(self, ids: Tensor, step: int | None = None) -> Tensor:
         steps = torch.arange(*((ids.shape[1],) if step is None else (step, step + 1)), device=ids.device)

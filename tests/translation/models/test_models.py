@@ -24,6 +24,17 @@ def states(model, source, target):
     return model.decode(model.encode(source), source, target)
 
 
+@pytest.mark.parametrize("aligned", [False, True])
+def test_an_aligned_transformer_begins_by_favoring_the_source_and_not_its_own_input(aligned):
+    torch.manual_seed(0)
+    model = build_model(ModelSettings(hidden_size=96, layers=2, aligned_init=aligned, **PRE_NORM), 500).eval()
+    source, target = (4 + torch.randperm(496)[:480]).view(2, 60, 4)
+    logits = model.classifier(states(model, source, target))
+    scores = (logits - logits.mean(2, keepdim=True)) / logits.std(2, keepdim=True)
+    of_source, of_input = (scores.gather(2, ids[:, :, None]).mean() for ids in (source, target))
+    assert (of_source > 1, of_input < 1) == (aligned, aligned)
+
+
 def test_padding_changes_nothing(model):
     torch.testing.assert_close(states(model, SOURCE, TARGET)[1:], states(model, SOURCE[1:, :3], TARGET[1:]))
 
