@@ -36,7 +36,8 @@ def choose_format(name: str, precision: str, model: ModelSettings) -> ExportForm
         )
     if name not in suitable:
         options = " or ".join(f"--format {other}" for other in suitable)
-        raise InputError(f"{name} cannot hold {_MODEL_NAMES[model.arch]}. Use {options}.")
+        retrain = ", or train the recipe small-transformer" if model.arch == "gnmt" else ""
+        raise InputError(f"{name} cannot hold {_MODEL_NAMES[model.arch]}. Use {options}{retrain}.")
     if precision not in chosen.precisions:
         others = [f"--format {other}" for other in suitable if precision in FORMATS[other].precisions]
         raise InputError(

@@ -53,7 +53,7 @@ class Request:
         return to_toml(read_keys(find_recipe(self.name)))
 
 
-def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> None:
+def describe_recipe(request: Request, recipe: Recipe, observer: Observer) -> None:
     if recipe.model.pretrained and request.recipe in shipped_names():
         observer.note(
             f"The recipe {request.recipe} is tuned for a model of its own, so only its corpus and scoring are used. "
@@ -63,6 +63,11 @@ def note_unused_keys(request: Request, recipe: Recipe, observer: Observer) -> No
         length = f"{recipe.train.epochs} epochs" if recipe.train.epochs else f"{recipe.train.max_updates:,} updates"
         observer.note(
             f"Fine-tuning for {length}, with {recipe.optimizer.name} at a learning rate of {recipe.optimizer.lr:g}."
+        )
+    elif not request.recipe and request.name == "small" and recipe.model.arch == "gnmt":
+        observer.note(
+            "The default recipe is small, a GNMT, which exports only to ONNX in FP32. To serve a model in INT8, or "
+            "with CTranslate2 or transformers, train the recipe small-transformer instead."
         )
     idle = [key for key, value in request.changes.items() if key.startswith("validation.") and value is not None]
     if idle and not recipe.train.evaluate:

@@ -41,8 +41,8 @@ from fpharness.translation.training.pretrained.initial_model import InitialModel
 from fpharness.translation.training.request import (
     Request,
     check_resumable,
+    describe_recipe,
     new_recipe,
-    note_unused_keys,
     resumed_recipe,
     with_schedule_kept,
 )
@@ -179,7 +179,7 @@ class Session:
         request, recipe, observer = self._request, self.recipe, self._observer
         if request.out is not None:
             world.on_leader(RunFolder(request.out).refuse_if_taken)
-        note_unused_keys(request, recipe, observer)
+        describe_recipe(request, recipe, observer)
         corpus = load_corpus(recipe.data, observer)
         describe_corpus(corpus, observer)
         check_tags(corpus, recipe, observer)

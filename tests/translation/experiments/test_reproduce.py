@@ -33,7 +33,7 @@ def test_each_listed_score_comes_from_a_finished_run_inside_the_expected_range(c
     listing = cli("recipes").out.split(f"{entry.name}: ")[1].split("\n\n")[0]
     assert expect.size in listing and expect.cost in listing
     if not entry.summaries:
-        assert ("the corpus is yours" if entry.name == "small" else "not run to the end") in listing
+        assert ("the corpus is yours" if entry.name.startswith("small") else "not run to the end") in listing
     for kept in entry.summaries:
         assert (kept.status, kept.recipe) == ("finished", entry.name)
         assert expect.low <= round(kept.test.of(expect.metric), 2) <= expect.high

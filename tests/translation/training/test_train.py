@@ -218,7 +218,8 @@ def test_the_last_weights_and_an_average_exclude_each_other(cli, tiny):
 def test_a_run_without_a_test_set_is_scored_on_validation_and_can_be_moved(cli, tiny):
     for language in ("en", "de"):
         shutil.copy(tiny.parent / f"train.{language}", language)
-    cli("train", "--train-src", "en", "--train-tgt", "de", *sets("train.max_updates=3", "model.hidden_size=8"))
+    said = cli("train", "--train-src", "en", "--train-tgt", "de", *sets("train.max_updates=3", "model.hidden_size=8"))
+    assert said.err.index("small-transformer") < said.err.index("parameters in fp32")  # the way to an INT8 export
     (run,) = Path("runs").iterdir()
     assert (summary(run)["recipe"], summary(run)["test"]) == ("small", None)
     Path("en").unlink()

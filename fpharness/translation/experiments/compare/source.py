@@ -47,7 +47,7 @@ from fpharness.translation.recipe.files import (
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.opening import recipe_of
 from fpharness.translation.stored.trust import Consent, check_model_size, needs_trust
-from fpharness.translation.training.request import Request, new_recipe, note_unused_keys
+from fpharness.translation.training.request import Request, describe_recipe, new_recipe
 
 
 class RecipeSource:
@@ -67,7 +67,7 @@ class RecipeSource:
         choose_device(device, draft.plan.nproc - 1)  # raises if there are too few GPUs for --nproc
 
         self._recipe = _shared_recipe(request, draft)
-        note_unused_keys(request, self._recipe, observer)
+        describe_recipe(request, self._recipe, observer)
         self.draft = replace(draft, plan=draft.plan.model_copy(update={"device": device}), first_seed=self._recipe.seed)
         self.needs_trust = False
         self._corpus_hashes = draft.plan.corpus
