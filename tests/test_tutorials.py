@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,14 +40,19 @@ def assert_figures_agree(outputs, pattern, tolerance):
     assert real == pytest.approx(shown, abs=tolerance)
 
 
-def test_from_a_corpus_to_a_served_model():
-    _, check, train, translate, export, serve = follow("tutorial-translation.md")
-    assert_both_say(check, "2,000", "100 pairs", "Heute sieht der Hund einen roten Ball")
-    assert_both_say(train, "fp16", "180 updates", "scale 8,192")
-    assert_figures_agree(train, r"BLEU.*: ([\d.]+)", tolerance=2)
-    assert_both_say(translate, "Heute findet die Katze einen blauen Hut")
+def test_from_a_corpus_to_a_served_model(real_data):
+    shutil.copy(real_data / "tatoeba/deu-eng.zip", ".")
+    _, check, train, informal, tune, formal, evaluate, export, serve = follow("tutorial-translation.md")
+    assert_both_say(check, "12,101", "602 pairs")
+    assert_both_say(train, "fp16", "414 updates", "scale 8,192")
+    assert_figures_agree(train, r"BLEU.*: ([\d.]+)", tolerance=3)
+    assert_both_say(informal, "müde", r"^(?!.*\bSie\b)")
+    assert_both_say(tune, "learning rate of 0.0003", "Before training")
+    assert_figures_agree(tune, r"BLEU.*cased\): ([\d.]+)", tolerance=6)
+    assert_both_say(formal, "Sie müde")
+    assert_both_say(evaluate, "formal is significantly better than general in BLEU")
     assert_both_say(export, "int8", "no_worse")
-    assert_both_say(serve, "Manchmal malt der König einen grünen Stuhl")
+    assert_both_say(serve, "Sie mir helfen")
     assert "def translate" in Path("served/README.md").read_text(encoding="utf-8")
 
 
