@@ -98,10 +98,8 @@ def rise_interval(
 
 
 def bits_of(mode: Mode) -> int:
-    """Return the bits in each value of a matmul operand, not counting the scale factors."""
-    weights = mode.roles.weights
-    binades = weights.largest_exponent - math.log2(weights.smallest_normal) + 1
-    return 1 + math.ceil(math.log2(binades + 1)) + weights.mantissa_bits  # one more exponent is for subnormals
+    """Return the bits in each value of the mode's widest operand, not counting the scale factors."""
+    return max(mode.roles.inputs.bits, mode.roles.weights.bits, mode.roles.gradients.bits)
 
 
 def cheapest(options: Sequence[Mapping[Choice, tuple[float, float]]], budget: float) -> list[Choice]:

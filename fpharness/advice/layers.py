@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -79,13 +79,13 @@ def _quantized_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float
     return work
 
 
-def _deployable(subject: Subject, name: str, modes: Sequence[str], outputs: set[nn.Module]) -> frozenset[str]:
+def _deployable(subject: Subject, name: str, modes: Collection[str], outputs: set[nn.Module]) -> frozenset[str]:
     """Return the modes in which a target can run the layer of that name. It never quantizes an output layer."""
     layers = [layer for each in subject.wrappers for own_name, layer in each.model.named_modules() if own_name == name]
     return frozenset(mode for mode in modes if not any(layer in outputs or obstacle(layer, mode) for layer in layers))
 
 
-def layers_of(subject: Subject, batches: Sequence[Any], modes: Sequence[str], target: Target | None) -> list[Group]:
+def layers_of(subject: Subject, batches: Sequence[Any], modes: Collection[str], target: Target | None) -> list[Group]:
     """Return a group for each layer that can be quantized, with its work on these batches and the modes it allows."""
     outputs = {layer for wrapper in subject.wrappers if target for layer in output_layers(wrapper.model)}
     layers = []

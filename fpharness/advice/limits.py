@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from numbers import Real
 
 from fpharness.errors import InputError
-from fpharness.numerics.modes import find_mode
+from fpharness.numerics.modes import Mode, OwnModes, find_mode
 from fpharness.numerics.targets import Target
 
 DEFAULT_MODES = ("fp32", "fp16", "amp")
@@ -53,12 +53,14 @@ def check_horizon(horizon: int | None) -> int | None:
     return int(horizon)
 
 
-def modes_to_advise(names: Iterable[str] | None, target: Target | None, horizon: int | None) -> list[str]:
-    """Check and return the modes that the advice may choose from."""
+def modes_to_advise(
+    names: Iterable[str] | None, own: OwnModes, target: Target | None, horizon: int | None
+) -> dict[str, Mode]:
+    """Check and return the modes that the advice may choose from, by name."""
     default: Iterable[str] = HORIZON_MODES if horizon else ADVISED_MODES
     if target:  # delayed scaling needs a history of many updates, which a few batches cannot give
         default = [name for name in target.modes if not find_mode(name).delayed]
-    modes = [find_mode(name.strip()) for name in (default if names is None else names)]
+    modes = [find_mode(name.strip(), own) for name in (default if names is None else names)]
     if pair := next((mode.name for mode in modes if mode.pair), None):
         raise InputError(f"For advice, name single modes, and not {pair}. With a horizon, it pairs them by itself.")
     if target:
@@ -70,4 +72,4 @@ def modes_to_advise(names: Iterable[str] | None, target: Target | None, horizon:
             f"For advice, --precision takes modes narrower than 16 bits, such as fp8,mxfp4, and not {unquantized[0]}. "
             "A layer that is too sensitive for all of them stays in amp-bf16."
         )
-    return list(dict.fromkeys(mode.name for mode in modes))
+    return {mode.name: mode for mode in modes}

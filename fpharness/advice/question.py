@@ -1,6 +1,6 @@
 """What ``advise`` is asked: the model, its layers and data, and the run that the plan is for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from fpharness.advice.layers import Group
 from fpharness.advice.sensitivity import Subject
 from fpharness.advice.terms import Terms
 from fpharness.errors import InputError
-from fpharness.numerics.modes import UNQUANTIZED, Mode
+from fpharness.numerics.modes import UNQUANTIZED, Mode, OwnModes
 from fpharness.numerics.targets import Target
 
 Choice = dict[Group, Mode]
@@ -25,7 +25,7 @@ class Question:
     training_losses: Sequence[float]
     groups: Sequence[Group]
     samples: tuple[Sequence[Any], Sequence[Any]]  # the batches that choose the plan, and those that check it
-    modes: Sequence[str]
+    modes: Mapping[str, Mode]  # those that the plan may use, by name
     margin: float
     terms: Terms
     target: Target | None
@@ -41,6 +41,10 @@ class Question:
     @property
     def updates(self) -> int:
         return len(self.training_losses)
+
+    @property
+    def own_modes(self) -> OwnModes:
+        return {name: mode.definition for name, mode in self.modes.items() if mode.definition}
 
     @property
     def shares(self) -> dict[Group, float]:

@@ -2,6 +2,7 @@
 
 import math
 from decimal import Decimal
+from typing import Any
 
 import tomli_w
 
@@ -39,6 +40,7 @@ class AdvisedPlan(JsonRecord):
     switch_to: str | None
     target: str | None
     layers: dict[str, str]  # by pattern
+    modes: dict[str, dict[str, Any]]  # the definitions of the user's own modes that it uses
     average_bits: float
     share_by_bits: dict[int, float]  # of the whole run's weight-matmul FLOPs
     matmul_time: float  # an estimate, relative to BF16: from the target's rates for a horizon, or else from the bits
@@ -110,7 +112,7 @@ def plan_rows(advice: Advice) -> list[list[str]]:
 
 def plan_text(advice: Advice) -> str:
     plan = advice.plan
-    keys = plan.model_dump(include={"mode", "backward", "switch_at", "switch_to", "target", "layers"})
+    keys = plan.model_dump(include={"mode", "backward", "switch_at", "switch_to", "target", "layers", "modes"})
     length = f" in a run of {counted(advice.horizon, 'update')}" if advice.horizon else ""
     updates = ",\n# with --updates, since switch_at is a fraction of the run" if plan.switch_at else ""
     return (

@@ -28,7 +28,7 @@ from fpharness.advice.layers import Group, layer_modes
 from fpharness.advice.question import PASS_SHARES, Choice, Question
 from fpharness.advice.result import Advice, AdvisedPlan, LayerAdvice, Prediction
 from fpharness.advice.sensitivity import SensitivityMeter, Subject
-from fpharness.numerics.modes import FP32, UNQUANTIZED, Mode, find_mode
+from fpharness.numerics.modes import FP32, UNQUANTIZED, Mode
 from fpharness.numerics.plans import Plan
 from fpharness.observer import Observer
 from fpharness.precision.linear_layers import linear_shape
@@ -95,7 +95,7 @@ def _measure(question: Question, predict: Predictor, observer: Observer) -> tupl
     cells = [(group, mode) for group, mode in product(both, question.modes) if group is None or mode in group.modes]
     for done, (group, mode) in enumerate(cells, 1):
         choice = {each: mode if group in (each, None) and mode in each.modes else "fp32" for each in question.groups}
-        plan = Plan.parse("fp32" if group else UNQUANTIZED.name, layer_modes(choice))
+        plan = Plan.parse("fp32" if group else UNQUANTIZED.name, layer_modes(choice), modes=question.own_modes)
         both[group][mode] = _sensitivity(question, predict, plan)
         if question.horizon:
             backward[group][mode] = _sensitivity(question, predict, _backward_only(plan))
@@ -107,7 +107,7 @@ def _options(question: Question, tables: tuple[Table, Table], slope: float, outl
     """Return the options of each group. For a horizon, each has two entries: its forward and its backward pass."""
 
     def priced(share: float, harms: dict[str, float]) -> Options:
-        by_mode = {UNQUANTIZED: 0.0} | {find_mode(name): harm for name, harm in harms.items()}
+        by_mode = {UNQUANTIZED: 0.0} | {question.modes[name]: harm for name, harm in harms.items()}
         return {mode: (share * question.price(mode), harm) for mode, harm in by_mode.items()}
 
     options = []
@@ -124,7 +124,8 @@ def _options(question: Question, tables: tuple[Table, Table], slope: float, outl
 def _plan_of(question: Question, choice: Choice) -> Plan:
     """Return the choice as a plan. For a horizon, its most used mode is the default if that changes no layer."""
     layers = layer_modes({group: mode.name for group, mode in choice.items()})
-    plan = Plan.parse(layers.pop("", (FP32 if FP32 in choice.values() else UNQUANTIZED).name), layers)
+    default = layers.pop("", (FP32 if FP32 in choice.values() else UNQUANTIZED).name)
+    plan = Plan.parse(default, layers, modes=question.own_modes)
     if not question.horizon:
         return plan
     usual = max(choice.values(), key=lambda mode: sum(group.work for group in choice if choice[group] == mode))
@@ -169,6 +170,7 @@ def _advised(question: Question, found: Candidate) -> AdvisedPlan:
         mode=plan.mode.forward.name,
         backward=plan.mode.backward.name if plan.mode.pair else None,
         layers=plan.layer_modes,
+        modes={name: dict(definition) for name, definition in plan.own_modes.items()},
         switch_at=1 - found.tail if found.tail else None,
         switch_to=UNQUANTIZED.name if found.tail else None,
         target=question.target.name if question.target else None,

@@ -48,7 +48,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     margin = limits.check_loss_margin(loss_margin)
     horizon = limits.check_horizon(flags.pop("horizon"))
     target = None if (name := flags.pop("target")) is None else find_target(name)
-    candidates = None if modes is None else limits.modes_to_advise(modes.split(","), target, horizon)
+    candidates = None if modes is None else modes.split(",")
     options.check_output(output)
 
     from fpharness.translation.experiments.advise.procedure import advise as advise_on

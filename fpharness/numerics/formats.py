@@ -12,6 +12,7 @@ class Format:
     """A floating-point format with subnormals."""
 
     name: str
+    bits: int
     mantissa_bits: int
     smallest_normal: float
     largest: float
@@ -27,16 +28,16 @@ class Format:
         return math.frexp(self.largest)[1] - 1
 
 
-FLOAT64 = Format("float64", 52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023, "float64")
-FLOAT32 = Format("float32", 23, 2.0**-126, (2 - 2.0**-23) * 2.0**127, "float32")
-FLOAT16 = Format("float16", 10, 2.0**-14, 65504.0, "float16")
-BFLOAT16 = Format("bfloat16", 7, 2.0**-126, (2 - 2.0**-7) * 2.0**127, "bfloat16")
-E4M3 = Format("e4m3", 3, 2.0**-6, 448.0, "bfloat16")
-E5M2 = Format("e5m2", 2, 2.0**-14, 57344.0, "bfloat16")
-E4M3_FNUZ = Format("e4m3fnuz", 3, 2.0**-7, 240.0, "bfloat16")  # the FP8 formats of AMD's MI300
-E5M2_FNUZ = Format("e5m2fnuz", 2, 2.0**-15, 57344.0, "bfloat16")
-E2M1 = Format("e2m1", 1, 1.0, 6.0, "bfloat16")
-INT8 = Format("int8", 7, 128.0, 127.0, "bfloat16")  # modeled as all subnormals, which are evenly spaced
+FLOAT64 = Format("float64", 64, 52, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023, "float64")
+FLOAT32 = Format("float32", 32, 23, 2.0**-126, (2 - 2.0**-23) * 2.0**127, "float32")
+FLOAT16 = Format("float16", 16, 10, 2.0**-14, 65504.0, "float16")
+BFLOAT16 = Format("bfloat16", 16, 7, 2.0**-126, (2 - 2.0**-7) * 2.0**127, "bfloat16")
+E4M3 = Format("e4m3", 8, 3, 2.0**-6, 448.0, "bfloat16")
+E5M2 = Format("e5m2", 8, 2, 2.0**-14, 57344.0, "bfloat16")
+E4M3_FNUZ = Format("e4m3fnuz", 8, 3, 2.0**-7, 240.0, "bfloat16")  # the FP8 formats of AMD's MI300
+E5M2_FNUZ = Format("e5m2fnuz", 8, 2, 2.0**-15, 57344.0, "bfloat16")
+E2M1 = Format("e2m1", 4, 1, 1.0, 6.0, "bfloat16")
+INT8 = Format("int8", 8, 7, 128.0, 127.0, "bfloat16")  # modeled as all subnormals, which are evenly spaced
 _STANDARD = {each.name: each for each in (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)}  # these reserve codes for NaN
 
 
@@ -46,13 +47,13 @@ def find_format(name: str) -> Format:
     if name in _STANDARD:
         return _STANDARD[name]
     if (match := re.fullmatch(r"int([2-9]|1[0-6])", name)) and (bits := int(match[1]) - 1):
-        return Format(name, bits, 2.0**bits, 2.0**bits - 1, _dtype_for(bits))
+        return Format(name, 1 + bits, bits, 2.0**bits, 2.0**bits - 1, _dtype_for(bits))
     if (match := re.fullmatch(r"e([1-8])m(1?[0-9])", name)) and sum(map(int, match.groups())) < 16:
         exponent_bits, bits = map(int, match.groups())
         # The scales absorb the bias, so a wide format is moved down until its products fit in FP32.
         top = min(2 ** (exponent_bits - 1), 16)
         bottom = max(top + 2 - 2**exponent_bits, -110)
-        return Format(name, bits, 2.0**bottom, (2 - 2.0**-bits) * 2.0**top, _dtype_for(bits))
+        return Format(name, 1 + exponent_bits + bits, bits, 2.0**bottom, (2 - 2.0**-bits) * 2.0**top, _dtype_for(bits))
     raise InputError(
         f"There is no format {name!r}. Write eXmY with 1 to 8 exponent bits, or intN, with 2 to 16 bits in all."
     )

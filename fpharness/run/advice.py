@@ -3,7 +3,7 @@
 import os
 import shlex
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from fpharness.advice.search import advice_for
 from fpharness.advice.sensitivity import Subject
 from fpharness.advice.terms import OWN_UNIT
 from fpharness.errors import InputError
+from fpharness.numerics.modes import Mode, OwnModes
 from fpharness.numerics.targets import Target
 from fpharness.numerics.tensors import device_of, is_sharded
 from fpharness.observer import SILENT
@@ -56,6 +57,11 @@ class PlanAdvice:
     @property
     def layers(self) -> dict[str, str]:
         return dict(self.details.plan.layers)
+
+    @property
+    def modes(self) -> OwnModes:
+        """The definitions of your own modes that the plan uses."""
+        return self.details.plan.modes
 
     @property
     def target(self) -> str | None:
@@ -105,7 +111,7 @@ def advise_on(
     losses: LossFunction,
     batches: Iterable[Any],
     margin: float,
-    modes: Sequence[str],
+    modes: Mapping[str, Mode],
     target: Target | None,
     horizon: int | None,
 ) -> PlanAdvice:

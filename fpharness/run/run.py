@@ -100,6 +100,7 @@ class Run:
                 scaler={},
             )
         self.plan = self._settings.plan
+        self._own_modes = {**(modes or {}), **self._settings.modes}  # advice can also name those that the plan lacks
         self._named_folder = out is not None
         self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self.plan.mode.name}")).absolute())
         self._trackers: list[Tracker] = []
@@ -278,9 +279,10 @@ class Run:
         """
         margin, horizon = limits.check_loss_margin(loss_margin), limits.check_horizon(horizon)
         target = self.plan.target
-        names = limits.modes_to_advise(modes.split(",") if isinstance(modes, str) else modes, target, horizon)
+        names = modes.split(",") if isinstance(modes, str) else modes
+        candidates = limits.modes_to_advise(names, self._own_modes, target, horizon)
         with self._journal.pause(), self._evidence.pause():
-            return advise_on(self._run, self._trackers, losses, batches, margin, names, target, horizon)
+            return advise_on(self._run, self._trackers, losses, batches, margin, candidates, target, horizon)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._finish(error)

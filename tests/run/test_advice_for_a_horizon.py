@@ -130,3 +130,18 @@ def test_a_horizon_must_be_a_number_of_updates_and_needs_a_trained_run():
             advise(horizon=1e4)
         with pytest.raises(InputError, match="single modes"):
             advise(modes="mxfp8+nvfp4")
+
+
+@pytest.mark.parametrize("horizon", [None, 16])
+def test_the_advice_can_choose_a_mode_of_ones_own_and_its_plan_carries_the_definition(horizon):
+    own = {"narrow": {"inputs": "int5", "weights": "int3", "block": 32}, "wide": {"inputs": "e8m0", "weights": "int2"}}
+    with adviser(network(), updates=2, modes=own) as advise:
+        advice = advise(modes="fp8,narrow,wide", loss_margin=100, horizon=horizon)
+    assert advice.details.plan.share_by_bits == pytest.approx({5: 1}) and list(advice.modes) == ["narrow"]
+    advice.save("plan.toml")
+    saved = tomllib.loads(Path("plan.toml").read_text())["precision"]
+    assert own["narrow"].items() <= saved["modes"]["narrow"].items()
+    model, expected, inputs = network(), network(), torch.randn(4, 128)
+    wrap(model, saved.pop("mode"), **saved)
+    wrap(expected, "narrow", modes=own)
+    assert torch.equal(model(inputs), expected(inputs))

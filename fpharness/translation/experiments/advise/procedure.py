@@ -64,7 +64,7 @@ def advise(
     """Return the advice. ``changes`` holds ``data.*`` keys for a moved corpus, and ``target`` defaults to the run's."""
     recipe, torch_device = trusted_recipe(run, changes, trust_code), choose_device(device)
     target = target or recipe.precision.plan.target
-    modes = modes_to_advise(asked_modes, target, horizon)
+    modes = modes_to_advise(asked_modes, recipe.precision.modes, target, horizon)
     if (snapshot := next(Checkpoints(run, observer).good(), None)) is None:
         raise InputError(f"{run.path} has no whole checkpoint yet. To make one: {run.resume_command()}")
     if (summary := run.summary()) is None or summary.status != "finished":
