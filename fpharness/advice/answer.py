@@ -118,7 +118,7 @@ def _about_gpus(question: Question, choice: Choice) -> str:
     quantized = _quantized_layers(choice)
     used = dict.fromkeys(mode for modes in quantized.values() for mode in modes)
     obstacles = (
-        f"{name or 'the model'} cannot be in {mode} ({reason})"
+        f"{f'the layer {name}' if name else 'the model'} cannot be in {mode} ({reason})"
         for name, module in question.modules
         for mode in quantized.get(name, ())
         if (reason := obstacle(module, mode))

@@ -157,7 +157,7 @@ def _say_summary(run: RunFolder, summary: Summary) -> None:
     if summary.skipped:
         skips += f" ({summary.skipped_calibrating:,} while the loss scale settled, {summary.skipped_later:,} later)"
     recipe = recipe_of(run)
-    plan = describe_plan(summary.precision, recipe.precision.layers, recipe.precision.target)
+    plan = describe_plan(summary.precision, recipe.precision.plan.layer_modes, recipe.precision.target)
     say(f"Trained in {plan}: {summary.updates:,} updates, {skips}.")
     memory = f"peak memory {summary.peak_memory_bytes / 2**20:,.0f} MiB, " if summary.peak_memory_bytes else ""
     say(

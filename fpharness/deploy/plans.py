@@ -114,17 +114,18 @@ def _refuse_modes(run: RunFolder, plan: ModelPlan) -> None:
 def _refuse_combinations(plan: ModelPlan) -> None:
     """Refuse a switch or a pair that needs more than autocast and the converted layers, such as a loss scale."""
     matmuls, shapes = QUANTIZED_MATMULS | UNQUANTIZED_MATMULS, plan.shapes
-    for name, modes in (plan.other_modules | plan.layers).items():
+    for name, modes in (plan.layers | plan.other_modules).items():
+        module = f"the layer {name}" if name else "the model"
         is_supported = all(each in matmuls for mode in modes for each in passes(mode))
         if len(set(modes)) > 1 and not is_supported:
-            cause = f"switch from {modes[0]} to {modes[1]}"
+            cause = f"switch {module} from {modes[0]} to {modes[1]}"
         elif (pairs := [mode for mode in modes if "+" in mode]) and not (is_supported and name in shapes):
-            cause = f"run {name or MODEL} in the pair {pairs[0]}"
+            cause = f"run {module} in the pair {pairs[0]}"
         else:
             continue
         raise InputError(
-            f"The torchao export cannot {cause}. It can combine only quantized linear layers with "
-            f"{', '.join([*UNQUANTIZED_MATMULS, *RUNS_AS])}."
+            f"The torchao export cannot {cause}. Only a quantized linear layer can have a backward mode, and the "
+            f"unquantized side of a pair or a switch must be one of {', '.join([*UNQUANTIZED_MATMULS, *RUNS_AS])}."
         )
 
 

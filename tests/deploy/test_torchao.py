@@ -159,7 +159,7 @@ class TiedHead(nn.Module):
         (TiedHead, "fp8", (), "torchao cannot: (model) (not a linear layer)"),
         (mlp, "fp8+mxfp4", (), "torchao cannot train in mxfp4"),
         (mlp, "nvfp4-4over6", (), "cannot train in nvfp4-4over6. Only Transformer Engine"),
-        (mlp, "amp+fp8", (), "in the pair amp+fp8"),
+        (mlp, "amp+fp8", (), "cannot run the layer 0 in the pair amp+fp8"),
         (mlp, "fp8", ("--precision", "int8"), "--precision does not go with torchao"),
     ],
 )
@@ -493,7 +493,7 @@ def test_a_switch_at_a_fraction_follows_the_length_of_the_real_run(cli, tiny):
 @pytest.mark.parametrize(
     ("first", "later", "target", "message"),
     [
-        ("fp8", "fp16", "h100", "switch from amp-bf16 to fp16"),
+        ("fp8", "fp16", "h100", "switch the layer 0 from fp8 to fp16"),
         ("fp8", "fp8-delayed", "h100", "cannot train in fp8-delayed"),
         ("fp32", "fp8", None, "does not show which matmuls were quantized"),
     ],
