@@ -14,7 +14,8 @@ from fpharness.observer import SILENT
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.corpus import load_corpus
 from fpharness.translation.data.tokenizers.learnt import tokenizer_for
-from fpharness.translation.experiments.compare.one_batch import observe_update
+from fpharness.translation.experiments.compare.one_batch import _against_fp32, observe_update
+from fpharness.translation.experiments.compare.preparation import Prepared
 from fpharness.translation.recipe.files import load_recipe
 from fpharness.translation.stored.opening import recipe_of
 from fpharness.translation.training.feed import TrainingData
@@ -157,6 +158,21 @@ def test_bytes_per_parameter(tiny, mode, held):
     corpus = load_corpus(recipe.data, SILENT)
     data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)
     assert sum(observe_update(recipe, data, torch.device("cpu"), None, 256)[1].values()) == held
+
+
+@pytest.mark.parametrize(("narrow", "wide"), [("mxfp4", "amp-bf16"), ("fp16", "fp32")])
+def test_the_gradient_error_of_a_switch_is_that_of_its_less_precise_side(tiny, narrow, wide):
+    recipe = load_recipe(str(tiny), {})
+    corpus = load_corpus(recipe.data, SILENT)
+    data = TrainingData(corpus, tokenizer_for(corpus, recipe.tokenizer, SILENT), recipe, SILENT)
+
+    def error(first, later=None):
+        switch = {"precision.switch_at": 2, "precision.switch_to": later} if later else {}
+        arm = Prepared(load_recipe(str(tiny), {"precision.mode": first, "precision.init_scale": 256} | switch), data)
+        final_scale = 256 if (later or first) == "fp16" else 1
+        return _against_fp32(arm, torch.device("cpu"), None, final_scale).gradient_error
+
+    assert error(narrow, wide) == error(wide, narrow) == error(narrow) > error(wide)
 
 
 CLAMPING_MODEL = """

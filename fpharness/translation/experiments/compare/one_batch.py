@@ -77,17 +77,27 @@ def observe_update(
 
 
 def _against_fp32(arm: Prepared, device: torch.device, weights: Tensors, scale: float) -> BatchMetrics | None:
-    """Compare the arm's precision at loss scale ``scale`` with FP32, on the same weights and dropout masks."""
-    reference = observe_update(changed(arm.recipe, ALL_FP32), arm.data, device, weights, 1)
-    recipe = arm.recipe.in_phase(-1)  # the final loss scale belongs to the phase after any precision switch
-    if reference is None or (seen := observe_update(recipe, arm.data, device, weights, scale)) is None:
+    """Compare the arm's precision with FP32, on the same weights and dropout masks. ``scale`` is its final loss scale.
+
+    An arm with a switch is measured on both sides of it, and the side with the larger error counts.
+    """
+    if (reference := observe_update(changed(arm.recipe, ALL_FP32), arm.data, device, weights, 1)) is None:
         return None
-    exact, (gradient, held) = reference[0], seen
-    return BatchMetrics(
-        gradient_error=float((gradient - exact).norm() / exact.norm()),
-        underflow_share=float(((gradient == 0) & (exact != 0)).sum() / (exact != 0).sum()),
-        bytes_per_parameter=sum(held.values()),
-    )
+    exact, phases, measured = reference[0], arm.recipe.precision.plan.phases, []
+    if not phases[-1].scaled:  # the final scale then says nothing about an earlier phase in FP16
+        scale = arm.recipe.precision.init_scale
+    for index in range(len(phases)):
+        if (seen := observe_update(arm.recipe.in_phase(index), arm.data, device, weights, scale)) is None:
+            return None
+        gradient, held = seen
+        measured.append(
+            BatchMetrics(
+                gradient_error=float((gradient - exact).norm() / exact.norm()),
+                underflow_share=float(((gradient == 0) & (exact != 0)).sum() / (exact != 0).sum()),
+                bytes_per_parameter=sum(held.values()),
+            )
+        )
+    return max(measured, key=lambda metrics: metrics.gradient_error or 0)
 
 
 def _shape_of(recipe: Recipe) -> tuple[Any, ...]:
