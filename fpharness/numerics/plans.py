@@ -113,7 +113,13 @@ class Plan:
 
     @property
     def lowest_phase(self) -> "Plan":
-        return max(self.phases, key=lambda phase: max((bool(mode.operands), mode.half) for mode in phase.modes))
+        """The phase that quantizes. If both or neither do, it is the one with the fewest bits in some layer."""
+
+        def precision(mode: Mode) -> list[int]:
+            passes = (mode.forward.roles, mode.backward.roles)
+            return [not mode.quantized, *(roles.inputs.bits + roles.weights.bits for roles in passes)]
+
+        return min(self.phases, key=lambda phase: min(map(precision, phase.modes)))
 
     def after(self, updates: int) -> "Plan":
         """Return the phase that holds once this many updates are done."""

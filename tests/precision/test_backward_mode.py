@@ -17,6 +17,14 @@ from fpharness.precision.settings import PlanSettings
 from fpharness.settings import Settings
 
 
+@pytest.mark.parametrize(
+    ("lower", "higher"), [("nvfp4", "fp8"), ("fp8", "amp-bf16"), ("bf16", "fp32"), ("fp8+nvfp4", "fp8")]
+)
+def test_the_trend_is_measured_in_the_phase_with_fewer_bits(lower, higher):
+    for first, then in ((lower, higher), (higher, lower)):
+        assert PlanSettings(mode=first, switch_at=5, switch_to=then).plan.lowest_phase.mode.name == lower
+
+
 def three_matmuls(mode, **options):
     torch.manual_seed(0)
     model, x, dy = nn.Sequential(nn.Linear(45, 37)), torch.randn(70, 45), torch.randn(70, 37).bfloat16().float()
