@@ -49,6 +49,12 @@ def nearest(values, name):
     return np.sign(values) * grid[above - 1 + np.where(past_middle == 0, tie_goes_up, past_middle > 0)]
 
 
+def in_24_bits(values):
+    """Round to FP32's precision. A value of half the amax is an exact tie, which the FP32 scale and quotient decide."""
+    fractions, exponents = np.frexp(values)
+    return np.ldexp(np.float64(np.float32(fractions)), exponents)
+
+
 def quantize(matrix, definition, role, scheme=None):
     """Quantize and dequantize ``matrix``, with blocks along its last axis."""
     name, block, rule = definition.get(role, definition["inputs"]), definition.get("block"), definition.get("scale")
@@ -65,13 +71,13 @@ def quantize(matrix, definition, role, scheme=None):
         if not (amax := np.abs(part).max()):
             continue
         scales = {
-            None: [amax / largest],
+            None: [in_24_bits(amax / largest)],
             "power of two": [2 ** np.ceil(np.log2(amax / largest))],
             "ocp": [2 ** (np.floor(np.log2(amax)) - np.floor(np.log2(largest)))],
             "e4m3": [in_e4m3(amax / top) for top in ([6, 4] if scheme == "four over six" else [largest])],
         }[rule]
         scale = min(scales, key=lambda each, part=part: np.square(each * nearest(part / each, name) - part).sum())
-        steps = nearest(part / scale, name)
+        steps = nearest(in_24_bits(part / scale), name)
         if scheme == "eden" and steps.any():
             scale = in_e4m3((part * part).sum() / (part * steps).sum())
         result[place] = scale * steps
