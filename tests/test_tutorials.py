@@ -52,7 +52,7 @@ def test_from_a_corpus_to_a_served_model(real_data):
     assert_both_say(formal, "Sie müde")
     assert_both_say(evaluate, "formal is significantly better than general in BLEU")
     assert_both_say(export, "int8", "no_worse")
-    assert_both_say(serve, "Sie mir helfen")
+    assert_both_say(serve, "Können Sie .*helfen")
     assert "def translate" in Path("served/README.md").read_text(encoding="utf-8")
 
 

@@ -140,12 +140,12 @@ def open_output(output: Path | None, *inputs: str | None) -> Iterator[OutputFile
         yield sys.stdout
         return
     check_output(output)
-    if suffix_of(output.name) in ("zip", "tar", "tgz"):
-        raise InputError(f"{output} names an archive, but --output is one text file. To compress it, end it in .gz.")
     file = None if _is_stream(output) else OutputFile(output)
     for name, path in product(inputs, file.files_at_risk() if file else [output]):
         if path.is_file() and _is_same_file(path, name):
             raise InputError(f"--output would overwrite the input, {name or path}. Name another file.")
+    if suffix_of(output.name) in ("zip", "tar", "tgz"):
+        raise InputError(f"{output} names an archive, but --output is one text file. To compress it, end it in .gz.")
     if file is None:
         with xopen(output, "at", threads=0, newline="\n", format=compression_of(output)) as stream:
             yield stream

@@ -42,7 +42,7 @@ def test_the_interval_covers_the_truth_and_a_real_loss_is_not_called_equivalent(
         (BleuDifference(2, 3, 0.1, 0.1), "better", "beyond the margin"),
         (BleuDifference(0, 3, 0.4, 0.0), "inconclusive", "--seeds 5"),
         (BleuDifference(0, 3, 0.1, 0.5), "inconclusive", "larger test set"),
-        (BleuDifference(0, 1, 0, 0), "inconclusive", "One seed"),
+        (BleuDifference(0, 1, 0, 0), "inconclusive", "one seed"),
     ],
 )
 def test_verdicts(difference, expected, words):

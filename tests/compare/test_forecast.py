@@ -202,7 +202,7 @@ def test_a_recipes_branch_starts_from_the_baselines_checkpoint_and_equals_a_run_
         switch = sets("precision.switch_at=0.8", f"precision.switch_to={mode}", "precision.on_overflow=retry")
         assert "switching to" in cli("train", tiny, "--out", mode, *switch, *sets("train.max_updates=40")).err
         assert summary(mode)["weights_sha256"] == summary(f"c/{mode}+branch40-seed1")["weights_sha256"]
-    assert "after update 32" in cli("export", "nvfp4", "--format", "torchao", "--output", "plan", status=2).err
+    assert "--target" in cli("export", "nvfp4", "--format", "torchao", "--output", "plan", status=2).err
 
 
 def test_a_recipe_resumes_across_its_switch_and_translates_in_its_last_mode(tiny, cli):

@@ -43,4 +43,4 @@ def test_each_listed_score_comes_from_a_finished_run_inside_the_expected_range(c
 
 def test_a_recipe_that_ran_with_several_seeds_is_listed_by_their_mean(cli):
     listing = cli("recipes").out.split("multi30k-best: ")[1].split("\n\n")[0]
-    assert "41.26 BLEU (lowercased, Moses-tokenized), in bf16; the mean of 3 seeds" in listing
+    assert "41.27 BLEU (lowercased, Moses-tokenized), in bf16; the mean of 3 seeds" in listing

@@ -128,8 +128,8 @@ for kind in ("int8", "float32"):
 @pytest.mark.parametrize(
     "model, flags, message",
     [
-        ("gnmt", "--format ctranslate2", "cannot hold GNMT. Use --format onnx."),
-        ("gnmt", "--format transformers", "cannot hold GNMT. Use --format onnx."),
+        ("gnmt", "--format ctranslate2", "cannot hold GNMT. Use --format onnx"),
+        ("gnmt", "--format transformers", "cannot hold GNMT. Use --format onnx"),
         ("gnmt", "--format onnx --precision int8", "takes --precision fp32, not 'int8'."),
         ("transformer", "--format transformers --precision int8", "For int8, use --format ctranslate2."),
         ("transformer", "--format onnx --output taken", "taken exists"),

@@ -58,7 +58,8 @@ def scores(run, **options):
 @pytest.mark.parametrize("family", ["t5", "flan", "marian", "nllb"])
 def test_an_export_merges_the_adapter_that_the_checkpoints_hold_alone(cli, tune, family):
     said = tune(family, "--lora", 2, "--precision", "bf16", "--no-eval").err
-    adapter = sum(weight.numel() for name, weight in last("run", "weights").items() if ".lora_" in name)
+    learnt = {name: each for name, each in last("run", "weights").items() if not name.endswith((".ids", ".scale"))}
+    adapter = sum(weight.numel() for name, weight in learnt.items() if ".lora_" in name)
     assert f"Training {adapter:,} of {summary('run')['parameters']:,} parameters" in said
     assert all(".lora_" in name or name == "final_logits_bias" for name in last("run", "weights"))
     assert scores("run") != pytest.approx(scores("run/initial-weights"), rel=1e-3)
