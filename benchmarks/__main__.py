@@ -5,7 +5,20 @@ from typing import Any
 
 import click
 
-from benchmarks import footprint, formats, host, kernels, peers, prediction, real_runs, search, torchao_fp8, training
+from benchmarks import (
+    commands,
+    footprint,
+    formats,
+    host,
+    kernels,
+    own_gpt,
+    peers,
+    prediction,
+    real_runs,
+    search,
+    torchao_fp8,
+    training,
+)
 from fpharness.cli.output import say, say_table
 from fpharness.errors import InputError, RunError
 from fpharness.machine.devices import choose_device, describe_hardware, describe_versions
@@ -25,10 +38,14 @@ PARTS: dict[str, Any] = {
     "decoding": peers.decoding,
     "multi30k": training.multi30k,
     "own-loop": training.own_loop,
+    "own-gpt": own_gpt.own_gpt,
+    "answer": commands.answer,
+    "commands": commands.commands,
     "host": host.host,
     "diagnostics": training.diagnostics,
     "wmt": training.wmt,
     "transformer": training.transformer,
+    "small-transformer": training.small_transformer,
     "search": search.search,
     "prediction": prediction.prediction,
     "tracking": training.tracking,

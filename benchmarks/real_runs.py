@@ -17,7 +17,7 @@ from benchmarks.rounds import Contender, Result, Rows, median_and_range, time_in
 from benchmarks.worker import ROOT, run_worker
 from fpharness.errors import InputError
 
-RELEASE = "8c7564d"  # the commit of the last release
+RELEASE = "69287a8"  # the commit of the last release
 RECIPES = ("multi30k", "multi30k-tiny")
 QUANTIZED = ("fp8", "fp8-rowwise", "fp8-delayed", "fp8-blockwise", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8")
 T5 = "google-t5/t5-small"

@@ -35,6 +35,20 @@ def median_and_range(values: list[float], style: str = ".2f") -> str:
     return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
+def fastest_stock(results: Mapping[str, Result]) -> str:
+    """Return the name of the fastest contender that is stock PyTorch."""
+    stock = (name for name in results if name.startswith("stock"))
+    return max(stock, key=lambda name: statistics.median(results[name].throughputs))
+
+
+def against_fastest(results: Mapping[str, Result]) -> Rows:
+    peer = results[fastest_stock(results)]
+    return [
+        [name, median_and_range(result.throughputs, ",.0f"), median_and_range(result.speedup_over(peer))]
+        for name, result in results.items()
+    ]
+
+
 def _serve(contender: Contender, device: torch.device, connection: Any) -> None:
     torch.optim.Adam([torch.zeros(1)])  # the first optimizer triggers large imports, which should count as idle memory
     idle, work = peak_memory(device), contender()

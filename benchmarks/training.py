@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.rounds import Contender, Result, Rows, median_and_range, time_in_processes
+from benchmarks.rounds import Contender, Result, Rows, fastest_stock, median_and_range, time_in_processes
 from benchmarks.stock import StockGNMT, StockTransformer, bucketed_batches, stock_updates
 from benchmarks.worker import ROOT
 from fpharness import Run, wrap
+from fpharness.kernels.backends.hardware import has_half_hardware
 from fpharness.kernels.matmul import Matmul
 from fpharness.kernels.process_settings import tune_process
 from fpharness.machine.world import World
@@ -63,8 +64,8 @@ class Workload:
         return 6 * (source * encoder + (target - 1) * decoder) / (source + target)
 
 
-def multi30k_workload(device: torch.device) -> Workload:
-    recipe = load_recipe("multi30k-gnmt", {})
+def multi30k_workload(device: torch.device, changes: dict[str, Any] | None = None) -> Workload:
+    recipe = load_recipe("multi30k-gnmt", changes or {})
     corpus = load_corpus(recipe.data, SILENT)
     store = open_store(corpus.train, tokenizer_for(corpus, recipe.tokenizer, SILENT), SILENT)
     return Workload(recipe, store, device, 6 if device.type == "cpu" else 50)
@@ -100,10 +101,13 @@ def our_updates(workload: Workload, changes: dict[str, Any], longest_first: bool
         yield outcome.tokens if isinstance(outcome := trainer.attempt(), Step) else 0
 
 
-def baseline_updates(workload: Workload, amp: torch.dtype | None = None, longest_first: bool = False) -> Iterator[int]:
+def baseline_updates(
+    workload: Workload, amp: torch.dtype | None = None, longest_first: bool = False, compiled: bool = False
+) -> Iterator[int]:
     settings = workload.recipe.model
     sizes = (workload.recipe.tokenizer.vocab_size, settings.hidden_size, settings.layers)
     model = StockGNMT(*sizes) if settings.arch == "gnmt" else StockTransformer(*sizes, settings.heads)
+    model.compile(dynamic=True, disable=not compiled)
     batches = bucketed_batches(workload.store, workload.sentences)
     chosen = [batches[0][:2], batches[-1]] * longest_first + workload.typical_batches(batches) * 1000
     return stock_updates(model.to(workload.device), workload.store, chosen, amp)
@@ -122,7 +126,7 @@ def large_matmuls(device: torch.device, mode: str) -> Iterator[int]:
 
 
 def _table(workload: Workload, results: dict[str, Result]) -> Rows:
-    baseline = "stock amp" if "stock amp" in results else "stock fp32"
+    baseline = fastest_stock(results)
     fp32_peak = results.pop("fp32 matmuls")
     half_peak = results.pop("fp16 matmuls", fp32_peak)
     rows = [["", "Tokens/s", f"Against {baseline}", "Against our fp32", "Of peak FLOP/s", "Peak MiB"]]
@@ -151,6 +155,11 @@ def _contenders(workload: Workload, modes: tuple[str, ...], longest_first: bool)
         contenders["stock amp"] = partial(baseline_updates, workload, torch.float16, longest_first)
         contenders["stock amp-bf16"] = partial(baseline_updates, workload, torch.bfloat16, longest_first)
         contenders["fp16 matmuls"] = partial(large_matmuls, workload.device, "fp16")
+    if workload.recipe.model.arch == "transformer":  # torch.compile does not trace an nn.LSTM
+        amp = torch.bfloat16 if has_half_hardware(workload.device.type, torch.bfloat16) else None
+        contenders[f"stock compiled {'amp-bf16' if amp else 'fp32'}"] = partial(
+            baseline_updates, workload, amp, longest_first, compiled=True
+        )
     return contenders | {
         mode: partial(our_updates, workload, {"precision.mode": mode}, longest_first) for mode in modes
     }
@@ -160,6 +169,13 @@ def multi30k(device: torch.device, rounds: int) -> Rows:
     """Train multi30k-gnmt: hidden size 256, 2 layers, a vocabulary of 8,000, and 128 sentences per batch."""
     workload = multi30k_workload(device)
     contenders, turns = _contenders(workload, ("fp32", "fp16", "amp", "bf16"), False), workload.updates_per_round
+    return _table(workload, time_in_processes(contenders, device, rounds, turns, warm_up=turns))
+
+
+def small_transformer(device: torch.device, rounds: int) -> Rows:
+    """Train a Transformer on Multi30k: hidden size 128, 2 + 2 layers, and 128 sentences per batch."""
+    workload = multi30k_workload(device, {"model.arch": "transformer", "model.hidden_size": 128})
+    contenders, turns = _contenders(workload, ("fp32", "bf16"), False), workload.updates_per_round
     return _table(workload, time_in_processes(contenders, device, rounds, turns, warm_up=turns))
 
 
