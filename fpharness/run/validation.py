@@ -170,10 +170,10 @@ class Validated:
         """Return True if a wrapped model or a copy of one was called. If no module was called, assume that it was."""
         return not self._called or any(map(is_wrapped, self._called))
 
-    def score_again(self) -> tuple[list[float], float]:
+    def score_again(self, batches: int = _BATCHES_KEPT) -> tuple[list[float], float]:
         """Return the summed loss of each example in the first few batches, and their number of tokens."""
         with _evaluating(self._wrappers):
-            scored = _of_all_processes(_score(self._function, self._batches), self._world)
+            scored = _of_all_processes(_score(self._function, self._batches[:batches]), self._world)
         sums = torch.cat([batch.losses.sums for batch in scored])
         return sums.tolist(), sum(float(batch.losses.counts.sum()) for batch in scored)
 

@@ -1,5 +1,6 @@
 """Collecting a script's ``evidence.json`` as it trains: the facts that show whether its run can support a verdict."""
 
+import math
 import re
 import sys
 import time
@@ -36,6 +37,7 @@ from fpharness.torch_compat import without_function_modes
 
 _MOST_OPTIMIZERS = 8
 _MOST_RECOUNTS = 10
+_PERTURBED_EXAMPLES = 64  # the noise is as large as the weights, so this many examples show its effect
 _NOT_SETTINGS = ("params", "param_names", "moments", "foreach", "fused", "capturable")  # arms may differ in moments
 # Modes without master weights need our Adam. With these settings it takes the same steps as torch's, so swapping one
 # for the other does not count as changing the experiment.
@@ -184,7 +186,9 @@ class EvidenceRecorder:
             # After an adapter is merged, the model has none of the trained tensors, so we perturb all of its weights.
             used = validated.parameters_now()
             weights = self._weights.trained_among(used) or used
-            self._perturbed = {"perturbed_score": perturbed_score(lambda: sum(validated.score_again()[0]), weights)}
+            batches = math.ceil(_PERTURBED_EXAMPLES / max(1, len(validated.score_again(1)[0])))
+            reaction = perturbed_score(lambda: sum(validated.score_again(batches)[0]), weights)
+            self._perturbed = {"perturbed_score": reaction}
         except Exception as error:  # an error in the script's loss function must not fail a finished run
             message = masked(f"{type(error).__name__}: {error}", sys.argv)
             self._perturbed = {"perturbed_score": "unknown", "perturbation_error": message}
