@@ -165,6 +165,7 @@ scaled_matmul = _find("torch:_scaled_mm")
 onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 # For torch.compile. Its public decorators import the compiler, which would add a second or two to every command.
+uncompiled = _find("torch:_disable_dynamo", torch.compiler.disable)  # this imports it at the function's first call
 _set_strategy = _find("torch._C._dynamo:eval_frame.set_code_exec_strategy", lambda code, strategy: None)
 _strategy = _find("torch._C._dynamo:eval_frame._FrameExecStrategy", lambda *actions: None)
 _SKIP = _find("torch._C._dynamo:eval_frame._FrameAction.SKIP")

@@ -1,5 +1,7 @@
 """The entry point: it runs a command, and turns any expected error into a message and an exit status."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -93,6 +95,7 @@ def run(arguments: list[str]) -> int:
 def main() -> NoReturn:
     follow_parent()
     tune_process()
+    atexit.register(gc.freeze)  # otherwise Python spends half a second on collecting torch's modules as it exits
     for number in set(stop_signals()) - {signal.SIGINT}:  # SIGINT already raises KeyboardInterrupt
         signal.signal(number, _raise_stopped)
     logging.getLogger("fpharness").addHandler(logging.NullHandler())  # otherwise skips would be shown twice

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
-import torch
-
 from fpharness.compare.folder import ComparisonFolder, Sharing
 from fpharness.errors import InputError, StoppedError
 from fpharness.machine.launch import end, pass_on, start_watchdog
@@ -74,6 +72,12 @@ def devices_for(device: str, gpus: int, jobs: int, nproc: int) -> list[str]:
     return [f"cuda:{slot % max(1, gpus // nproc) * nproc}" for slot in range(jobs)]
 
 
+def _gpu_count() -> int:
+    import torch  # not at the top, since comparing a script and writing a report need no torch
+
+    return torch.cuda.device_count()
+
+
 def _thread_settings(processes: int) -> dict[str, str]:
     """Return the environment that divides the cores among the processes, unless the user has chosen a thread count."""
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, core_count() // processes)))
@@ -99,7 +103,7 @@ class Pool:
 
     def __init__(self, folder: ComparisonFolder, device: str, jobs: int, nproc: int, observer: Observer) -> None:
         self._folder, self._nproc, self._observer = folder, nproc, observer
-        self.devices = devices_for(device, torch.cuda.device_count() if device == "cuda" else 0, jobs, nproc)
+        self.devices = devices_for(device, _gpu_count() if device == "cuda" else 0, jobs, nproc)
         self._running: list[_Running] = []
 
     def run(self, waiting: list[Job], on_exit: Callable[[Job, int, float], None]) -> None:

@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import ref
 
-import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -19,6 +18,7 @@ from fpharness.kernels.patches import patch
 from fpharness.numerics.tensors import HALF_TYPES, rounds_to_nearest
 from fpharness.optim.rules import params_of, rule_for
 from fpharness.precision.grad_hooks import GradHook, hooks_on
+from fpharness.torch_compat import uncompiled
 
 WRAPPER_IS_STEPPING = ContextVar("wrapper_is_stepping", default=False)
 
@@ -61,7 +61,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @patch
 def watch_plain_steps(undo: ExitStack) -> None:
-    undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(_before_step)))
+    undo.enter_context(register_optimizer_step_pre_hook(uncompiled(_before_step)))
 
 
 class PlainStepCounter:
@@ -87,4 +87,4 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @patch
 def _report_plain_steps(undo: ExitStack) -> None:
-    undo.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(_after_step)))
+    undo.enter_context(register_optimizer_step_post_hook(uncompiled(_after_step)))

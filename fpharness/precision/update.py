@@ -34,15 +34,16 @@ from fpharness.precision.reevaluation import evaluate_perturbed, step_with_searc
 from fpharness.precision.skips import StepResult
 from fpharness.precision.weights import non_finite_weights, upcast_unfrozen
 from fpharness.precision.wrapped_model import Listener, WrappedModel
+from fpharness.torch_compat import uncompiled
 
 
 def _uncompiled_in_a_run(method: Callable[..., StepResult]) -> Callable[..., StepResult]:
     """Make a wrapper's method run eagerly under a ``Run``, even if the user has compiled the training loop."""
-    uncompiled = torch.compiler.disable(method)
+    eager = uncompiled(method)
 
     @wraps(method)
     def call(wrapper: Any, *args: Any) -> StepResult:
-        return (method if type(wrapper._listener) is Listener else uncompiled)(wrapper, *args)
+        return (method if type(wrapper._listener) is Listener else eager)(wrapper, *args)
 
     return call
 

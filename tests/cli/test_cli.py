@@ -57,15 +57,20 @@ def test_a_folder_that_holds_a_run_or_a_recipe_is_not_overwritten(cli, trained, 
     assert contents(".") == before
 
 
+def modules_imported_by(*arguments):
+    line = [sys.executable, "-X", "importtime", "-m", "fpharness", *arguments]
+    done = subprocess.run(line, input="The dog.", capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout
+    return set(re.findall(r"\| +(\S+)$", done.stderr, re.MULTILINE))
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["recipes"], ["check"]])
 def test_light_commands_do_not_import_torch(arguments):
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "fpharness", *arguments], capture_output=True, text=True
-    )
-    assert done.returncode == 0 and done.stdout
-    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE) and re.search(
-        r"\| +click$", done.stderr, re.MULTILINE
-    )
+    assert modules_imported_by(*arguments) & {"click", "torch"} == {"click"}
+
+
+def test_translating_does_not_import_torchs_compiler(trained):
+    assert modules_imported_by("translate", trained) & {"torch", "torch._dynamo"} == {"torch"}
 
 
 def test_the_live_display_shows_the_run_and_takes_no_text_for_markup(cli, tiny, monkeypatch):

@@ -54,11 +54,11 @@ from fpharness.cli.main import run
 options = "--precision fp32,arm.toml --seeds 1 --seed 4 --layer 2=fp32 --set precision.growth_interval=5 --out c"
 assert run(["compare", *options.split(), "--", sys.executable, "train.py", "updates=3"]) == 0
 assert run(["report", "c"]) == run(["report", "c/fp32-seed4", "c/arm-seed4"]) == 0
-print([name for name in sys.modules if name.startswith("fpharness.translation")])
+print([name for name in sys.modules if name.startswith(("fpharness.translation", "torch"))])
 """
 
 
-def test_comparing_a_script_and_reporting_on_it_import_nothing_of_translation():
+def test_comparing_a_script_and_reporting_on_it_import_neither_translation_nor_torch():
     shutil.copy(SCRIPT, "train.py")
     Path("arm.toml").write_text('precision.mode = "fp16"')
     done = subprocess.run([sys.executable, "-c", WITHOUT_TRANSLATION], capture_output=True, text=True)
