@@ -1,7 +1,6 @@
 """Times what a user waits for: each command and Python entry point, and a whole comparison."""
 
 import os
-import runpy
 import shlex
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from torch import Tensor
 from benchmarks.real_runs import RELEASE, released_tree
 from benchmarks.rounds import Rows, median_and_range
 from benchmarks.worker import ROOT
+from examples import gpt
 from fpharness import Run, Translator
 from fpharness.errors import RunError
 from fpharness.observer import SILENT
@@ -85,7 +85,7 @@ def _write_corpora(folder: Path) -> None:
 
 
 def _entry_points(folder: Path) -> dict[str, float]:
-    seconds, model = {}, runpy.run_path(str(_GPT))["GPT"]()
+    seconds, model = {}, gpt.GPT()
     rows = torch.randint(256, (100_000, 9))
 
     def losses(batch: Tensor) -> Tensor:

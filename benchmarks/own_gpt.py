@@ -1,6 +1,5 @@
 """Times a user's own GPT in our modes, against the fastest way to train it in stock PyTorch."""
 
-import runpy
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.rounds import Contender, Rows, against_fastest, time_in_processes
-from benchmarks.worker import ROOT
+from examples import gpt
 from fpharness import wrap
 from fpharness.kernels.backends.hardware import has_half_hardware
 
@@ -31,9 +30,8 @@ SHAPES = {"Width 128": Shape(128, 2, 512, 256, 20), "Width 384": Shape(384, 4, 2
 
 def _setup(shape: Shape, device: torch.device) -> tuple[Any, torch.optim.Optimizer, Iterator[Tensor]]:
     """Return the example's GPT at this size, with a fused AdamW and endless batches."""
-    example = runpy.run_path(str(ROOT / "examples/gpt.py"))["GPT"]
-    example.__init__.__globals__.update(WIDTH=shape.width, LAYERS=shape.layers)
-    model = example()
+    gpt.WIDTH, gpt.LAYERS = shape.width, shape.layers
+    model = gpt.GPT()
     model.characters, model.head = nn.Embedding(shape.classes, shape.width), nn.Linear(shape.width, shape.classes)
     optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-4, fused=True)
     return model, optimizer, cycle(torch.randint(shape.classes, (8, shape.tokens // 64, 65), device=device))

@@ -1,6 +1,5 @@
 """Measures our training speed and memory against stock PyTorch, and our half-precision modes against our FP32."""
 
-import runpy
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -17,7 +16,7 @@ from torch import nn
 
 from benchmarks.rounds import Contender, Result, Rows, fastest_stock, median_and_range, time_in_processes
 from benchmarks.stock import StockGNMT, StockTransformer, bucketed_batches, stock_updates
-from benchmarks.worker import ROOT
+from examples import gpt
 from fpharness import Run, wrap
 from fpharness.kernels.backends.hardware import has_half_hardware
 from fpharness.kernels.matmul import Matmul
@@ -252,7 +251,7 @@ def own_loop(device: torch.device, rounds: int) -> Rows:
 def _gpt_loop(mode: str, tracked: bool) -> Iterator[int]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         run = stack.enter_context(Run(Path(folder, "run"), precision=mode)) if tracked else None
-        model = runpy.run_path(str(ROOT / "examples/gpt.py"))["GPT"]()
+        model = gpt.GPT()
         wrapper = run.wrap(model) if run else wrap(model, mode)
         optimizer = torch.optim.AdamW(model.parameters())
         for ids in cycle(torch.randint(256, (8, 8, 65))):
