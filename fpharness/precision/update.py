@@ -83,7 +83,7 @@ class Wrapper(WrappedModel):
         # 2. Take the gradients out of grad. They stay scaled until stage 5.
         first = last = self._accumulator.take()
         if first.local_loss.is_cpu:
-            keep_freed_memory()
+            keep_freed_memory(large_blocks=self._exposed)
 
         # 3. Reduce them across the ranks.
         first.reduce_across_ranks()
