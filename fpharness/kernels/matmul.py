@@ -146,16 +146,24 @@ class Matmul:
         return sums if sums.dtype == self.dtype else sums.to(self.dtype)
 
     def multiply(
-        self, left: Operand, right: Operand, bias: Tensor | None = None, dtype: torch.dtype | None = None
+        self,
+        left: Operand,
+        right: Operand,
+        bias: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        depth: int = 0,
     ) -> Tensor:
-        """Return ``left @ right + bias``, rounded to ``dtype``, which is the compute format by default."""
+        """Return ``left @ right + bias``, rounded to ``dtype``, which is the compute format by default.
+
+        ``depth`` is the length of the summed axis before a rotation padded it, so that the padding counts as no FLOPs.
+        """
         dtype = dtype or self.dtype
-        with self.counted(_flops(left, right)) if self._counter else nullcontext():
+        with self.counted(_flops(left, right, depth)) if self._counter else nullcontext():
             return backend_for(left, right, dtype).matmul(left, right, bias, dtype)
 
     def input_gradient(self, d_outputs: Tensor | Operand, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return dx = dy W."""
-        return self.multiply(self.gradients(d_outputs), self.weights(weight, 0), None, dtype)
+        return self.multiply(self.gradients(d_outputs), self.weights(weight, 0), None, dtype, len(weight))
 
     def _weight_gradient_operands(self, d_outputs: Tensor | Operand, rows: Tensor) -> tuple[Operand, Operand]:
         if self._roles.rotation and isinstance(d_outputs, Tensor):
@@ -164,12 +172,12 @@ class Matmul:
 
     def weight_gradient(self, d_outputs: Tensor | Operand, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return dW = dyᵀ x, where ``rows`` is x."""
-        return self.multiply(*self._weight_gradient_operands(d_outputs, rows), None, dtype)
+        return self.multiply(*self._weight_gradient_operands(d_outputs, rows), None, dtype, len(rows))
 
     def add_weight_gradient(self, total: Tensor, d_outputs: Tensor | Operand, rows: Tensor) -> None:
         """Add one chunk's dW to ``total`` without rounding. The caller rounds the finished sum with ``result``."""
         left, right = self._weight_gradient_operands(d_outputs, rows)
-        with self.counted(_flops(left, right)):
+        with self.counted(_flops(left, right, len(rows))):
             backend_for(left, right, self.dtype).add_matmul(total, left, right)
 
     def call_torch(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -179,8 +187,8 @@ class Matmul:
             return map_floats(self.result, function(*args, **kwargs))
 
 
-def _flops(left: Operand, right: Operand) -> int:
-    return 2 * left.elements.numel() * right.elements.shape[1]
+def _flops(left: Operand, right: Operand, depth: int) -> int:
+    return 2 * len(left.elements) * (depth or left.elements.shape[1]) * right.elements.shape[1]
 
 
 def fp32_on_cpu_matmul(mode: Mode, device: torch.device) -> Matmul:

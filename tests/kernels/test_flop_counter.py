@@ -93,3 +93,9 @@ def test_the_counter_may_overlap_another_dispatch_mode_without_nesting():
         installed.__exit__(None, None, None)
         model(x)
     assert (first.get_total_flops(), second.get_total_flops(), ours.flops.total()) == (32, 64, 64)
+
+
+@pytest.mark.parametrize(("layer", "weights"), [(nn.Linear, WIDTH * 5), (nn.LSTM, 4 * (WIDTH + 5) * 5)])
+def test_the_zeros_that_pad_a_rotation_are_no_flops(layer, weights):
+    model = Calling(layer(WIDTH, 5), lambda layer, x: layer(x[:, :3])[0])
+    assert counted(model, "nvfp4-quartet2") == {("nvfp4-quartet2", True): 6 * STEPS * 3 * weights}

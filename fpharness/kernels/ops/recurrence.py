@@ -113,6 +113,6 @@ def backward(
         d_cell.addcmul_(d_output, cell_slopes[t])
         d_gates[t] = torch.cat([d_cell, d_cell, d_cell, d_output], 1).mul_(gate_slopes[t])
         d_cell.mul_(forget_gate[t])
-        d_recurrent = matmul.multiply(matmul.gradients(d_gates[t]), weight, None, steps.sum_type)
+        d_recurrent = matmul.multiply(matmul.gradients(d_gates[t]), weight, None, steps.sum_type, d_gates.shape[2])
         d_hidden = steps.unless_padded(t, d_recurrent.to(d_cell.dtype), d_output)
     return d_gates, steps.unless_padded(all_steps, previous, 0), d_hidden
