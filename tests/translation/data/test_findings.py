@@ -77,6 +77,14 @@ def test_drift_is_found_near_where_it_begins_and_can_be_dropped(lost):
     assert len(kept) == pytest.approx(620, abs=4)
 
 
+def test_drift_in_a_second_file_is_not_blamed_on_the_first():
+    sources, targets = zip(*prose(1000), strict=True)
+    Path(save(zip(sources[:430], targets, strict=False))).rename("first.tsv")
+    files = ["first.tsv", save(zip(sources[430:], targets[431:], strict=False))]
+    drift = report_of(load_corpus(DataSettings(train=files), SILENT)).train.findings["misaligned"]
+    assert drift.lines == {"t.tsv": [pytest.approx(1, abs=4)]}
+
+
 def test_drift_shows_in_the_questions_of_a_corpus_that_is_sorted_by_length():
     ends = random.Random(1).choices("?.", [1, 4], k=1201)
     targets = [f"Satz {i:04}{end}" for i, end in enumerate(ends) if i != 700]

@@ -101,5 +101,8 @@ def marks_of(split: Split) -> np.ndarray:
     marks, lengths = np.frombuffer(flags, np.uint8), np.frombuffer(sizes, np.uint16).reshape(-1, 2)
     _mark_duplicates(np.frombuffer(keys, np.uint64), marks)
     _mark_ratios(lengths, marks)
-    marks[misaligned(lengths, np.frombuffer(questions, np.uint8).reshape(-1, 2))] |= BITS["misaligned"]
+    columns = marks, lengths, np.frombuffer(questions, np.uint8).reshape(-1, 2)
+    by_file = (np.split(column, np.cumsum(split.sizes)[:-1]) for column in columns)  # drift ends with its file
+    for own_marks, *features in zip(*by_file, strict=True):
+        own_marks[misaligned(*features)] |= BITS["misaligned"]
     return marks
