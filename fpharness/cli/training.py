@@ -14,6 +14,7 @@ from fpharness.machine.launch import run_on_many
 from fpharness.machine.memory import require_memory
 from fpharness.numerics.plans import describe_plan
 from fpharness.observer import SILENT
+from fpharness.run.files.events import Switch, read_events
 from fpharness.run.files.folder import RunFolder
 from fpharness.run.files.summary import Summary
 
@@ -158,6 +159,8 @@ def _say_summary(run: RunFolder, summary: Summary) -> None:
         skips += f" ({summary.skipped_calibrating:,} while the loss scale settled, {summary.skipped_later:,} later)"
     recipe = recipe_of(run)
     plan = describe_plan(summary.precision, recipe.precision.plan.layer_modes, recipe.precision.target)
+    for switch in {event.update: event for event in read_events(run.events_path) if isinstance(event, Switch)}.values():
+        plan += f", and after update {switch.update:,} in {describe_plan(switch.precision, switch.layer_modes)}"
     say(f"Trained in {plan}: {summary.updates:,} updates, {skips}.")
     memory = f"peak memory {summary.peak_memory_bytes / 2**20:,.0f} MiB, " if summary.peak_memory_bytes else ""
     say(

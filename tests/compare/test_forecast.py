@@ -200,7 +200,8 @@ def test_a_recipes_branch_starts_from_the_baselines_checkpoint_and_equals_a_run_
     for mode in ("fp16", "nvfp4"):
         assert "at update 32" in Path(f"c/{mode}+branch40-seed1.log").read_text()
         switch = sets("precision.switch_at=0.8", f"precision.switch_to={mode}", "precision.on_overflow=retry")
-        assert "switching to" in cli("train", tiny, "--out", mode, *switch, *sets("train.max_updates=40")).err
+        said = cli("train", tiny, "--out", mode, *switch, *sets("train.max_updates=40"))
+        assert "switching to" in said.err and f"after update 32 in {mode}" in said.out
         assert summary(mode)["weights_sha256"] == summary(f"c/{mode}+branch40-seed1")["weights_sha256"]
     assert "--target" in cli("export", "nvfp4", "--format", "torchao", "--output", "plan", status=2).err
 
