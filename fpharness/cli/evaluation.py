@@ -13,6 +13,7 @@ from fpharness.cli.output import say, say_columns, say_json, say_paragraph, say_
 from fpharness.cli.translation import load_model
 from fpharness.errors import InputError
 from fpharness.numerics.modes import OwnModes, find_mode, is_mode
+from fpharness.observer import SILENT
 from fpharness.storage import write_file
 
 if TYPE_CHECKING:
@@ -90,10 +91,14 @@ def _score_systems(
     from fpharness.translation.experiments.systems import sources_for, tags_in
     from fpharness.translation.search.scoring import score
     from fpharness.translation.search.significance import check_size
+    from fpharness.translation.stored.opening import checkpoints_to_average, newest_checkpoints
 
     several, tags, outputs = len(systems) > 1, tags_in(test, systems), {}
     if several or flags["output"]:
         check_size(len(test.sources))
+    for later in systems[1:]:  # so that a run with too few checkpoints fails before the first one translates
+        if later.run and (count := checkpoints_to_average(flags["checkpoint"])):
+            newest_checkpoints(later.run, count, SILENT)
     with Display() as display:
         sources = {system.name: sources_for(system, test, tags, display) for system in systems}
         for system in systems:

@@ -69,6 +69,7 @@ def compare_systems(
         )
         for index, (name, output) in enumerate(outputs.items())
     }
+    too_few = [f"{len(test.sources)} is too few sentences for a reliable test."] * (len(test.sources) < _FEW_SENTENCES)
     return SideBySide(
         baseline=next(iter(outputs)),
         test_set=test.name,
@@ -76,7 +77,7 @@ def compare_systems(
         directions={tag: tags.count(tag) for tag in parts},
         systems=systems,
         signatures=signatures,
-        answer=" ".join(_findings(outputs, systems)),
+        answer=" ".join([*too_few, *_findings(outputs, systems)]),
     )
 
 

@@ -108,7 +108,9 @@ def checkpoint_weights(run: RunFolder, choice: str | None, recipe: Recipe, obser
     average of the last validated ones.
     """
     if count := checkpoints_to_average(choice):
-        return _average_of_newest(run, count, observer)
+        mean, updates = _mean_of(newest_checkpoints(run, count, observer))
+        listed = f"update{'s' * (count > 1)} {abridge(updates, 20)}"
+        return mean, f"the average of {counted(count, 'checkpoint')} ({listed})"
     checkpoints = Checkpoints(run, observer)
     last = next(checkpoints.good("weights"), None)
     if last is None:
@@ -138,14 +140,13 @@ def checkpoints_to_average(choice: str | None) -> int | None:
     return int(match[1])
 
 
-def _average_of_newest(run: RunFolder, count: int, observer: Observer) -> tuple[Tensors, str]:
+def newest_checkpoints(run: RunFolder, count: int, observer: Observer) -> list[Snapshot]:
+    """Return the last ``count`` checkpoints in the order of training, or raise if the run keeps fewer."""
     newest: dict[int, Snapshot] = {}  # by update, since a skip can leave two checkpoints with the same weights
     for snapshot in Checkpoints(run, observer, lazy=True).good("weights"):
         newest.setdefault(snapshot.progress.update, snapshot)
         if len(newest) == count:
-            mean, updates = _mean_of(reversed(newest.values()))
-            listed = f"update{'s' * (count > 1)} {abridge(updates, 20)}"
-            return mean, f"the average of {counted(count, 'checkpoint')} ({listed})"
+            return [*reversed(newest.values())]
     raise InputError(
         f"{run.path} keeps only {counted(len(newest), 'whole checkpoint')}, too few for average:{count}. Average "
         f"fewer, or train with --set train.keep_checkpoints={max(2, count)} and a lower train.checkpoint_every."

@@ -168,6 +168,8 @@ def test_the_last_checkpoints_can_be_averaged(cli, tiny):
     torch.testing.assert_close(translator._engine.model.embedding.weight, mean)
     assert "updates 10, 12" in cli("evaluate", "run", "--checkpoint", "average:2", "--beam-size", 1).err
     assert "keep_checkpoints=9" in cli("evaluate", "run", "--checkpoint", "average:9", status=2).err
+    cli("train", tiny, "--out", "short", *sets("train.max_updates=1"))
+    assert "Scoring" not in cli("evaluate", "run", "short", "--checkpoint", "average:2", status=2).err
     assert "average:N" in cli("evaluate", "run", "--checkpoint", "average:0", status=2).err
 
 
