@@ -13,6 +13,7 @@ from fpharness.numerics.tensors import is_sharded, local
 
 _MIN_QUANTIZED_SIZE = 4096  # smaller tensors, such as biases, take little memory and keep FP32 moments
 HALF_SCALING = ("moment_scale", "moment_streak")
+_MOMENT_KEYS = {*HALF_SCALING, *(key for fmt in MOMENT_FORMATS.values() for key in fmt.keys)}
 
 
 def stored_in(state: Mapping[str, Any]) -> Stored | None:
@@ -50,8 +51,7 @@ def quantized_share(optimizers: Iterable[Optimizer]) -> float:
 
 
 def without_moments(state: Mapping[str, Any]) -> dict[str, Any]:
-    moment_keys = {*HALF_SCALING, *(key for fmt in MOMENT_FORMATS.values() for key in fmt.keys)}
-    return {key: value for key, value in state.items() if key not in moment_keys}
+    return {key: value for key, value in state.items() if key not in _MOMENT_KEYS}
 
 
 def with_full_moments(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from fpharness.kernels.backends.hardware import is_accelerator
 from fpharness.kernels.cpu import adam as kernel
 from fpharness.kernels.cpu.adam import Coefficients
 from fpharness.kernels.cpu.availability import fusable
-from fpharness.numerics.moments import BLOCK, MomentFormat, Stored, decode, encode
+from fpharness.numerics.moments import BLOCK, FULL, MomentFormat, Stored, decode, encode
 from fpharness.numerics.rounding import round_stochastically
 from fpharness.numerics.tensors import local, upcast
 from fpharness.optim.adam_state import dtype_for, stored_in, without_moments, zeros
@@ -40,7 +40,7 @@ class Job:
 
 
 class _Span(NamedTuple):
-    """Flat views of a parameter, or of a part of one, and of its gradient and moments."""
+    """A contiguous parameter, or a part of a flat one, with its gradient and moments."""
 
     weight: Tensor
     gradient: Tensor
@@ -48,6 +48,13 @@ class _Span(NamedTuple):
     after: Stored  # this aliases ``before``, unless the step changes the moments' format
     rule: Coefficients
     seed: int
+
+    def flat(self) -> "_Span":
+        before, after = (
+            stored._replace(first=stored.first.reshape(-1), second=stored.second.reshape(-1))
+            for stored in (self.before, self.after)
+        )
+        return _Span(self.weight.detach().view(-1), self.gradient.reshape(-1), before, after, self.rule, self.seed)
 
     def part(self, start: int, size: int) -> "_Span":
         values, scales = slice(start, start + size), slice(2 * start // BLOCK, 2 * (start + size) // BLOCK)
@@ -149,12 +156,12 @@ def _buckets(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
     yield from (bucket for bucket, _ in open_buckets.values())
 
 
-def _flat(stored: Stored) -> Stored:
-    return stored._replace(first=local(stored.first).reshape(-1), second=local(stored.second).reshape(-1))
+def _local(stored: Stored) -> Stored:
+    return Stored(stored.format, local(stored.first), local(stored.second), stored.scale)
 
 
 def _prepare(job: Job) -> _Span:
-    """Increment the step count, allocate the new moments in the job's state, and return the job's flat views."""
+    """Increment the step count, allocate the new moments in the job's state, and return the job's span."""
     done: Any = job.state.get("step", 0)
     step, before = int(done.tolist() if hasattr(done, "tolist") else done) + 1, stored_in(job.state)
     same_format = before and before.format is job.format and before.first.dtype == dtype_for(job.format, job.param)
@@ -163,18 +170,19 @@ def _prepare(job: Job) -> _Span:
     kept = without_moments(job.state) | {"step": torch.tensor(float(step), device="cpu")} | job.scaling
     job.state.clear()
     job.state.update(kept | dict(zip(job.format.keys, (after.first, after.second), strict=True)))
-    weight, gradient = local(job.param).detach().contiguous().view(-1), local(job.gradient).reshape(-1)
+    weight, gradient = local(job.param).contiguous(), local(job.gradient)
     seed = hash((job.group["seed"], job.index, step))
-    return _Span(weight, gradient, _flat(before or after), _flat(after), _coefficients(job, step), seed)
+    return _Span(weight, gradient, _local(before or after), _local(after), _coefficients(job, step), seed)
 
 
 def step_all(jobs: Sequence[Job]) -> None:
     spans, unfused = [_prepare(job) for job in jobs], []
     for span in spans:
         if fusable(span.weight, span.gradient):
-            kernel.step(span.weight, span.gradient, span.before, span.after, span.rule, span.keys)
+            rounds = span.weight.dtype != torch.float32 or span.after.format is not FULL
+            kernel.step(span.weight, span.gradient, span.before, span.after, span.rule, span.keys if rounds else None)
         else:
-            unfused.append(span)
+            unfused.append(span.flat())
     for bucket in _buckets(unfused):
         _step_together(bucket)
     for job, span in zip(jobs, spans, strict=True):

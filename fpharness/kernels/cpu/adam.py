@@ -14,7 +14,7 @@ from torch import Tensor
 from fpharness.kernels.cpu.hashing import as_uniform, hashed_int16
 from fpharness.kernels.cpu.jit.arithmetic import at_least, at_most, floor, floor_to_power_of_two, fma, max_lanes, sqrt
 from fpharness.kernels.cpu.jit.arrays import Array
-from fpharness.kernels.cpu.jit.buffers import require_shape
+from fpharness.kernels.cpu.jit.buffers import require_size
 from fpharness.kernels.cpu.jit.compiler import Kernel
 from fpharness.kernels.cpu.jit.language import Value, ceil_div, loop, where
 from fpharness.kernels.cpu.jit.target import LANES
@@ -96,10 +96,10 @@ def _adam(
     before: Stored,
     after: Stored,
     rule: Coefficients,
-    keys: Array,
+    keys: Array | None,
     count: Value,
 ) -> None:
-    key_words = [(keys[2 * stream], keys[2 * stream + 1]) for stream in range(3)]
+    key_words = [(keys[2 * stream], keys[2 * stream + 1]) for stream in range(3)] if keys is not None else []
     correction = 1 / (rule.v_bias if rule.eps_inside_sqrt else sqrt(rule.v_bias))
 
     def bits(stream: int, index: Value) -> Value:
@@ -131,11 +131,14 @@ def _adam(
             _encode_block(after, start // BLOCK, places, ms, vs, bits)
 
 
-def step(weight: Tensor, gradient: Tensor, before: Stored, after: Stored, rule: Coefficients, keys: Tensor) -> None:
-    """Update a flat ``weight`` in place. Read the moments from ``before``, and write them to ``after``."""
-    count = len(weight)
-    for stored in (before, after):
-        require_shape(stored.first, count)
-        require_shape(stored.second, 2 * ceil_div(count, BLOCK) if stored.format.bits else count)
-    _adam(ceil_div(count, _CHUNK), 4 * _CHUNK, weight, require_shape(gradient, count), before, after, rule, keys, count)
+def step(
+    weight: Tensor, gradient: Tensor, before: Stored, after: Stored, rule: Coefficients, keys: Tensor | None
+) -> None:
+    """Update ``weight`` in place, and write the moments to ``after``. Only stochastic rounding needs ``keys``."""
+    count = weight.numel()
+    before, after = (
+        Stored(fmt, require_size(m, count), require_size(v, 2 * ceil_div(count, BLOCK) if fmt.bits else count), scale)
+        for fmt, m, v, scale in (before, after)
+    )
+    _adam(ceil_div(count, _CHUNK), 4 * _CHUNK, weight, require_size(gradient, count), before, after, rule, keys, count)
     torch.autograd.graph.increment_version(weight)

@@ -49,6 +49,11 @@ def require_shape(tensor: Tensor, *shape: int) -> Tensor:
     return tensor.contiguous()
 
 
+def require_size(tensor: Tensor, size: int) -> Tensor:
+    """Return the tensor, made contiguous. Raise unless it has this many values, in any shape."""
+    return require_shape(tensor, *(tensor.shape if tensor.numel() == size else (size,)))
+
+
 def require_indices(tensor: Tensor, limit: int, *shape: int) -> Tensor:
     """Return the tensor as contiguous int64. Raise unless it has this shape and its values are in ``range(limit)``."""
     if tensor.dtype not in (torch.int64, torch.int32):
