@@ -24,6 +24,7 @@ from fpharness.compare.verdicts.objections import objection_to
 from fpharness.compare.verdicts.statistics import LEAST_SEEDS
 from fpharness.errors import InputError
 from fpharness.keys import Keys, merge, parse_toml, to_toml
+from fpharness.machine.load import core_count
 from fpharness.run.files.folder import RunFolder, fresh_path
 from fpharness.run.files.info import ScriptSettings
 from fpharness.run.masking import MASK, masked_words
@@ -119,7 +120,10 @@ class ScriptSource:
         return {other: each for other, each in settings.items() if each.plan != own and not each.plan.mode.cast}
 
     def estimate(self, jobs: Sequence[Job], devices: Sequence[str]) -> str:
-        return "Each run's output goes to a log beside its folder. The first will show how long they take."
+        text = "Each run's output goes to a log beside its folder. The first will show how long they take."
+        if len(devices) == 1 < core_count():
+            text += " If they share no files, `--jobs 2` runs two at once, which is faster for a small model."
+        return text
 
     def measure(self, compared: ComparedRuns) -> ComparedRuns:
         return compared
