@@ -75,6 +75,9 @@ class AttemptLog:
             **dict.fromkeys(("accumulate", "planned_updates", "batches_per_epoch")),
         }
         self._journal.append(Start(**fields | known, **self._stamp()))
+        if (switch := self._wrapper.whole_plan.switch) and 0 < switch.at <= self.counts.update:  # it resumes past that
+            stamp = self._stamp() | {"update": self.counts.update}
+            self._journal.append(Switch(switch.to.mode.name, switch.to.layer_modes, **stamp))
 
     def probing(self) -> AbstractContextManager[Any]:
         """Return the context for a forward pass. If a probe is due, it watches the gradients until ``record``."""

@@ -248,3 +248,15 @@ def test_a_run_resumes_by_its_shipped_name_after_an_upgrade_changed_that_recipe(
     assert "model.hidden_size from 24 to 32" in cli("train", recipe, *longer, status=2).err
     cli("train", "tiny", *longer)
     assert summary("run")["updates"] == 14
+
+
+def test_the_closing_line_names_the_precisions_that_the_updates_used(cli, tiny):
+    def train(updates, *options):
+        return cli("train", *options, "--out", "run", "--no-eval", *sets(f"train.max_updates={updates}"))
+
+    switch = sets("precision.switch_at=2", "precision.switch_to=bf16")
+    assert "Trained in fp32: 2 updates" in train(2, tiny, "--precision", "fp32", *switch).out
+    said = train(4, "--resume", "--precision", "fp8")  # the switch has passed, so no update runs in fp8
+    assert "switching to bf16" in said.err and "Trained in fp32, after update 2 in bf16: 4 updates" in said.out
+    said = train(6, "--resume", "--precision", "fp8", *sets("precision.switch_at=5"))
+    assert "in fp32, after update 2 in bf16, after update 4 in fp8, after update 5 in bf16: 6" in said.out
