@@ -110,6 +110,9 @@ class Adam(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state, but keep this optimizer's ``moments`` option. The next step converts the loaded moments."""
+        for option in ("amsgrad", "maximize"):
+            if any(group.get(option) for group in state_dict["param_groups"]):
+                raise ValueError(f"This state is from an optimizer with {option}=True, which fpharness.Adam lacks")
         formats = [group["moments"] for group in self.param_groups]
         super().load_state_dict(state_dict)
         for group, moments in zip(self.param_groups, formats, strict=True):

@@ -113,3 +113,10 @@ def test_without_masters_a_small_gradient_survives_unscaling(mode, moments):
     wrapper.step(wrapper.model(1, -1) * 1e-8, optimizer)
     assert wrapper.model.w.tolist() == pytest.approx([-0.5, 0.5], rel=1e-3)
     assert optimizer.state[wrapper.model.w]["exp_avg"].dtype == moments
+
+
+@pytest.mark.parametrize("option", ["amsgrad", "maximize"])
+def test_a_state_from_torch_with_an_option_that_we_lack_is_refused(option):
+    params = [nn.Parameter(torch.ones(2))]
+    with pytest.raises(ValueError, match=option):
+        Adam(params).load_state_dict(torch.optim.AdamW(params, **{option: True}).state_dict())
