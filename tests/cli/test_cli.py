@@ -93,3 +93,9 @@ def test_lr_and_epochs_act_as_their_keys_do_in_a_new_run_and_on_a_resume(cli, ti
     rates = column("flags", "lr")
     assert (len(rates), max(rates), rates[-1]) == (22, pytest.approx(1e-2), pytest.approx(1e-3))
     assert (rates, column("flags", "loss")) == (column("keys", "lr"), column("keys", "loss"))
+
+
+def test_a_second_corpus_after_one_option_gets_the_remedy(cli):
+    for name in ("a.tsv", "b.tsv"):
+        Path(name).write_text("The dog.\tDer Hund.\n")
+    assert "--train a.tsv --train b.tsv" in cli("check", "--train", "a.tsv", "b.tsv", status=2).err

@@ -103,7 +103,14 @@ def parse_keys(text: str, folder: Path) -> Keys:
 
 def read_keys(path: Path) -> Keys:
     """Return the keys of a recipe file, with its paths made absolute."""
-    return anchor_paths(read_toml(path), path.parent)
+    try:
+        return anchor_paths(read_toml(path), path.parent)
+    except InputError as error:
+        if path.suffix == ".toml":
+            raise
+        raise InputError(
+            f"{error} It was read as a recipe. A corpus needs its own option, as in --train a.tsv --train b.tsv."
+        ) from None
 
 
 def as_stored(keys: Keys) -> Keys:
