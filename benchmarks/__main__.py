@@ -45,7 +45,7 @@ PARTS: dict[str, Any] = {
     "diagnostics": training.diagnostics,
     "wmt": training.wmt,
     "transformer": training.transformer,
-    "small-transformer": training.small_transformer,
+    "compiled-peer": training.compiled_peer,
     "search": search.search,
     "prediction": prediction.prediction,
     "tracking": training.tracking,

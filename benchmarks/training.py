@@ -171,7 +171,7 @@ def multi30k(device: torch.device, rounds: int) -> Rows:
     return _table(workload, time_in_processes(contenders, device, rounds, turns, warm_up=turns))
 
 
-def small_transformer(device: torch.device, rounds: int) -> Rows:
+def compiled_peer(device: torch.device, rounds: int) -> Rows:
     """Train a Transformer on Multi30k: hidden size 128, 2 + 2 layers, and 128 sentences per batch."""
     workload = multi30k_workload(device, {"model.arch": "transformer", "model.hidden_size": 128})
     contenders, turns = _contenders(workload, ("fp32", "bf16"), False), workload.updates_per_round

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fpharness.errors import InputError, RunError
+from fpharness.errors import InputError, RunError, counted
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.machine.devices import choose_device
 from fpharness.numerics.modes import is_mode
@@ -58,7 +58,7 @@ class EvaluationSet:
 
     def __str__(self) -> str:
         several = f", each with {len(self.references)} references" if len(self.references) > 1 else ""
-        return f"{self.name} ({len(self.sources):,} sentences{several})"
+        return f"{self.name} ({counted(len(self.sources), 'sentence')}{several})"
 
 
 def run_trials(

@@ -69,7 +69,7 @@ def compare_systems(
         )
         for index, (name, output) in enumerate(outputs.items())
     }
-    too_few = [f"{len(test.sources)} is too few sentences for a reliable test."] * (len(test.sources) < _FEW_SENTENCES)
+    too_few = ["The test set is too small for a reliable test."] * (len(test.sources) < _FEW_SENTENCES)
     return SideBySide(
         baseline=next(iter(outputs)),
         test_set=test.name,

@@ -37,7 +37,7 @@ def test_the_scores_and_p_values_are_sacrebleus_and_the_first_run_is_the_baselin
             ours = system["scores"][metric]
             assert (ours["score"], ours["ci"], ours["p_value"]) == (result.score, result.ci, result.p_value)
     assert "other is significantly worse than trained in BLEU" in found["answer"]
-    assert found["answer"].startswith(f"{found['sentences']} is too few sentences")
+    assert found["answer"].startswith("The test set is too small")
     row = [*csv.DictReader(lines("t.csv"))][1]
     assert (row["system"], float(row["bleu_p_value"])) == ("other", expected["BLEU"][1].p_value)
     assert row["chrf++_signature"] == str(signatures["chrF2++"])
