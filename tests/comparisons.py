@@ -18,6 +18,7 @@ from fpharness.cli.main import run
 
 
 def _train_here(arguments, environment, log):
+    opened_files.forget()  # as in a new process
     with redirect_stdout(io.StringIO()) as text, redirect_stderr(text):
         status = run(arguments)
     log.write(text.getvalue().encode())
