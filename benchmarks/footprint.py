@@ -44,7 +44,8 @@ def _peak_per_parameter(mode: str, moments: str, technique: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(trace := f"{folder}/trace.json")
         events = json.loads(Path(trace).read_bytes())["traceEvents"]
-    live: dict[int, int] = {}  # bytes by address. The profiler's own total would subtract blocks allocated before it
+    # Keep our own total, because the profiler's also subtracts freed blocks that were allocated before it started.
+    live: dict[int, int] = {}  # the size of each live block, by its address
     allocated = peak = 0
     for event in sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"]):
         address, size = event["args"]["Addr"], max(0, event["args"]["Bytes"])

@@ -58,7 +58,7 @@ def language_model_command(name: str, folder: Path, updates: str) -> list[str]:
 
 
 def language_model_arguments(name: str, folder: Path, updates: str) -> list[str]:
-    """Return the last arguments of a ``compare`` that trains this language model, with its output layer in BF16."""
+    """Return the final arguments for ``compare``: keep the output layer in BF16, and train this language model."""
     return ["--layer", "head=amp-bf16", "--", *language_model_command(name, folder, updates)]
 
 

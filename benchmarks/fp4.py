@@ -1,4 +1,4 @@
-"""Measure what each FP4 recipe costs, beside the published figures: `python -m benchmarks.fp4 FOLDER`.
+"""Compare each FP4 recipe's loss gap with the published one: `python -m benchmarks.fp4 FOLDER`.
 
 It trains a small Llama-style language model in each recipe, and in nvfp4 with a late switch to BF16, with three paired
 seeds. The comparison stays in the folder, so you can stop the benchmark and continue it. It takes 12 minutes on one

@@ -59,7 +59,7 @@ def _speedups(work: Callable[[int], object], kernel_off: AbstractContextManager[
     for number in range(rounds + 1):
         seconds = {True: 0.0, False: 0.0}
         for turn in range(number * _TURNS_PER_ROUND, (number + 1) * _TURNS_PER_ROUND):
-            for kernel_on in (True, False) if turn % 2 else (False, True):  # alternate, as a repeat runs faster
+            for kernel_on in (True, False) if turn % 2 else (False, True):  # swap, as the second run is faster
                 with nullcontext() if kernel_on else kernel_off:
                     began = time.perf_counter()
                     work(turn)

@@ -32,13 +32,13 @@ from fpharness.translation.stored.opening import recipe_of
 from fpharness.translation.training.feed import Feed, TrainingData
 from fpharness.translation.training.pretrained.loading import fetch_tokenizer
 
-Translations = Callable[[], Iterator[list[str]]]  # each item is a fresh translation of the same lines
+Translations = Callable[[], Iterator[list[str]]]  # each next() translates all of the same lines again
 _RECIPE = ROOT / "recipes/multi30k-tiny.toml"
 _BEAM, _SENTENCES = 5, 128
 
 
 def _peer(name: str) -> tuple[Path | None, Rows]:
-    """Return the path of the program's Python, or None if it is not installed, and a table row that says which."""
+    """Return the path of the program's Python, or None if it is not installed, and a table row that reports this."""
     python = Path(os.environ.get("FPHARNESS_PEERS", ROOT / ".peers"), name, "bin/python").absolute()
     if not python.exists():
         return None, [[f"{name} is missing", "Run scripts/install-peers"]]

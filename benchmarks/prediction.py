@@ -1,4 +1,8 @@
-"""The advice's predictions against the rises that training measures. It also fits the cost model's constants."""
+"""Checks the rise in held-out loss that ``advise`` predicts against the rise that real training gives.
+
+Each task of ``prediction_tasks.py`` is trained in FP32 and under several plans, with the same seeds. The benchmark also
+searches for the cost model's two constants that fit those runs best, and prints them next to the ones in the code.
+"""
 
 import math
 import statistics
@@ -26,9 +30,9 @@ from fpharness.precision.update import Wrapper
 SEEDS = (1, 2, 3)
 UPDATES = 300
 MODES = ("int8", "fp8", "mxfp8", "mxfp6", "nvfp4", "mxfp4")
-BUT_LAST = ("mxfp6", "nvfp4", "mxfp4")  # also with the last layer wide
+BUT_LAST = ("mxfp6", "nvfp4", "mxfp4")  # these modes are also tried with the last layer in high precision
 
-Choice = tuple[str, dict[str, str]]  # a mode, and those of some layers
+Choice = tuple[str, dict[str, str]]  # the model's mode, and the modes of the layers that differ from it
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def _trained(name: str, plan: Choice, seed: int) -> Iterator[Trained]:
         tempfile.TemporaryDirectory() as folder,
         Run(Path(folder, "run"), precision=plan[0], layers=plan[1], seed=seed) as run,
     ):
-        TASKS[name]()  # reading its data may draw random numbers
+        TASKS[name]()  # load and cache the data before seeding, since loading may draw random numbers
         torch.manual_seed(seed)
         task = TASKS[name]()
         wrapper = run.wrap(task.model, grad_clip=1.0)
@@ -69,7 +73,7 @@ class Case:
     plan: str
     sensitivity: Sensitivity
     slope: float
-    rises: list[float]  # measured, by seed
+    rises: list[float]  # the measured rise in held-out loss, for each seed
 
     @property
     def rise(self) -> float:
@@ -81,7 +85,7 @@ class Case:
 
     @property
     def is_clear(self) -> bool:
-        """Of the noise, and of a tenth of the default margin."""
+        """Return True if the rise is above both three standard errors and a tenth of the default margin."""
         return self.rise > max(3 * self.error, 0.001)
 
 
@@ -92,7 +96,7 @@ def losses_under(name: str, plan: Choice) -> Iterator[float]:
 
 
 def cases_of(name: str) -> Iterator[Case]:
-    """Each plan is predicted at the last weights of one FP32 run, as is the advised one."""
+    """Yield a case for each plan, including the advised one. All predictions use one FP32 run's final weights."""
     with _trained(name, ("fp32", {}), SEEDS[0]) as done:
         batches, plans = [done.task.draw() for _ in range(8)], _plans(done.task)
         advice = done.run.advise(done.losses, batches)
@@ -107,7 +111,7 @@ def cases_of(name: str) -> Iterator[Case]:
 
 
 def _misfit(cases: list[Case], constants: tuple[float, float]) -> float:
-    """Too low a prediction gives unsafe advice, so it counts double."""
+    """Return the summed squared log errors. A prediction that is too low counts double, as it gives unsafe advice."""
     logs = [math.log(predicted_rise(case.sensitivity, case.slope, *constants) / case.rise) for case in cases]
     return sum(log**2 * (2 if log < 0 else 1) for log in logs)
 
@@ -128,5 +132,5 @@ def table_of(cases: list[Case]) -> Rows:
 
 
 def prediction(device: torch.device, rounds: int) -> Rows:
-    """The predicted rise in held-out loss against the measured one: 300 updates and three seeds, on a CPU"""
+    """Compare the predicted rise in held-out loss with the measured one, over 300 updates and three seeds on a CPU."""
     return table_of([case for name in TASKS for case in cases_of(name)])

@@ -1,4 +1,4 @@
-"""Small models of five kinds, on which the advice's predictions are fitted and judged."""
+"""Five small training tasks for ``prediction.py``. Three fit the cost model's constants, and two only test them."""
 
 import runpy
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ _VOCABULARY, _HELD_OUT = 2000, 512
 class Task:
     model: nn.Module
     losses: Callable[[Wrapper, Any], Tensor]
-    draw: Callable[[], Any]  # a training batch
+    draw: Callable[[], Any]  # returns a random training batch
     held_out: Sequence[Any]
     rate: float
     last_layer: str
@@ -81,7 +81,7 @@ def _gpt() -> Task:
 
 
 class _ConvolutionalClassifier(nn.Module):
-    """It names the character that is hidden in the middle of seventeen."""
+    """Predicts the middle character of 17 from the eight characters on each side of it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -102,7 +102,7 @@ def _convolutional() -> Task:
 
 
 def _regression() -> Task:
-    """Friedman's (1991) first function, with a squared error."""
+    """Return a task in which an MLP learns Friedman's (1991) first test function, with a squared-error loss."""
     generator = torch.Generator().manual_seed(0)
     x = torch.rand(50_000, 32, generator=generator)
     y = 10 * (torch.pi * x[:, 0] * x[:, 1]).sin() + 20 * (x[:, 2] - 0.5) ** 2 + 10 * x[:, 3] + 5 * x[:, 4]

@@ -67,7 +67,7 @@ def speed_rows(results: Mapping[str, Result]) -> Rows:
 
 
 def modes(device: torch.device, rounds: int) -> Rows:
-    """Train in fp16 and bf16, against fp32."""
+    """Compare the training speed of fp16 and bf16 with that of fp32."""
     rows = [["", "", "Tokens/s", "Against fp32"]]
     for name in RECIPES:
         rows += [
@@ -78,7 +78,7 @@ def modes(device: torch.device, rounds: int) -> Rows:
 
 
 def release(device: torch.device, rounds: int) -> Rows:
-    """Train in bf16, against the last release."""
+    """Compare the training speed in bf16 with that of the last release."""
     rows = [["", "", "Tokens/s", "Against the release"]]
     with released_tree() as old:
         for name in RECIPES:
@@ -100,7 +100,7 @@ def activations(device: torch.device, rounds: int) -> Rows:
 
 
 def quantized(device: torch.device, rounds: int) -> Rows:
-    """Train multi30k-quick in each quantized mode, against amp-bf16."""
+    """Compare the training speed of each low-precision mode with that of amp-bf16, on multi30k-quick."""
     recipe = ROOT / "recipes/multi30k-quick.toml"
     runs = {mode: partial(real_run, ROOT, recipe, mode, device) for mode in ("amp-bf16", *QUANTIZED)}
     return [
@@ -122,7 +122,7 @@ def without_kernels(device: torch.device, rounds: int) -> Rows:
 
 
 def int8(device: torch.device, rounds: int) -> Rows:
-    """Train a Transformer of width 512 with 3 + 3 layers in int8, with its classifier in BF16, against bf16."""
+    """Compare int8 with bf16 on a Transformer of width 512 with 3 + 3 layers. Its classifier stays in BF16."""
     shape = ("model.hidden_size=512", "model.feed_forward=2048", "model.heads=8", "model.layers=3")
     keys = (*shape, "train.batch_tokens=4000", "train.accumulate=1")
     keys_of = {"bf16": keys, "int8": (*keys, "precision.layers.classifier=amp-bf16")}
@@ -131,7 +131,7 @@ def int8(device: torch.device, rounds: int) -> Rows:
 
 
 def moments(device: torch.device, rounds: int) -> Rows:
-    """Train in bf16-lean with 8-bit and 4-bit Adam moments, against FP32 moments."""
+    """Compare the training speed with 8-bit, 4-bit and FP32 Adam moments, in bf16-lean."""
     rows = [["", "", "Tokens/s", "Against FP32 moments"]]
     for name, keys, tokens in (("multi30k", (), 25_000), ("t5-small", T5_KEYS, 3000)):
         runs = {

@@ -62,7 +62,7 @@ class LanguageModel(nn.Module):
 
 
 def main(family: str, text: Path, updates: int, afterwards: Callable[[Any], None] | None = None) -> None:
-    """Train the model. Then call ``afterwards`` with ``run.advise``, already given the losses and the batches."""
+    """Train the model. Then pass ``afterwards`` a ``run.advise`` with its loss function and batches already bound."""
 
     def schedule(done: int) -> float:
         cosine = 0.05 + 0.475 * (1 + math.cos(math.pi * done / updates))

@@ -1,4 +1,6 @@
-"""``train.py TOKENS|saved ARGUMENTS`` runs ``fpharness train ARGUMENTS`` in turns, with the fpharness on the path.
+"""``train.py TOKENS|saved ARGUMENTS`` runs ``fpharness train ARGUMENTS``, and pauses it between turns.
+
+It patches the trainer of whichever fpharness is on the import path, so it can also time an older release.
 
 With a number, each turn trains on that many tokens. With ``saved``, each turn is one attempt, and replies with the
 bytes of activations that autograd saved for the backward pass.
