@@ -104,8 +104,9 @@ class Display(Observer):
                 count = f"{event.parameters:,} parameters"
                 if (trainable := event.trainable_parameters) and trainable < event.parameters:
                     count = f"{trainable:,} of {count} ({trainable / event.parameters:.2%} trainable)"
+                since = f", from update {event.update:,}" if event.update > 1 else ""
                 self.note(
-                    f"Training {count} in {plan} on {where}: "
+                    f"Training {count} in {plan} on {where}{since}: "
                     f"{event.planned_updates:,} updates, {event.batches_per_epoch:,} per epoch."
                 )
                 if event.emulated:

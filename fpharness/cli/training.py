@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,11 +12,9 @@ from fpharness.cli.output import format_duration, say, say_scores, warn
 from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.machine.launch import run_on_many
 from fpharness.machine.memory import require_memory
-from fpharness.numerics.plans import describe_plan
 from fpharness.observer import SILENT
-from fpharness.run.files.events import Start, Switch, read_events
 from fpharness.run.files.folder import RunFolder
-from fpharness.run.files.summary import Summary
+from fpharness.run.files.summary import PrecisionHistory, Summary
 
 if TYPE_CHECKING:
     from fpharness.translation.training.session import Session
@@ -152,19 +149,6 @@ def _explain_divergence(run: RunFolder, flags: dict[str, Any], command: str) -> 
     return f"{found.explanation}\n{saved}\nTo go on: {command} {found.resume_with}"
 
 
-def _describe_precisions(run: RunFolder, summary: Summary) -> str:
-    """Name each precision that the run's updates used. A switch or a resume can change it."""
-    plans, target = {0: summary.precision}, None  # by the number of updates before the plan took effect
-    for event in read_events(run.events_path):
-        if isinstance(event, Start):
-            target = event.target
-            plans[event.update - 1] = describe_plan(event.precision, event.layer_modes, target)
-        elif isinstance(event, Switch):
-            plans[event.update] = describe_plan(event.precision, event.layer_modes, target)
-    changes = ((done, plan) for (_, before), (done, plan) in pairwise(sorted(plans.items())) if plan != before)
-    return plans[0] + "".join(f", after update {done:,} in {plan}" for done, plan in changes if done < summary.updates)
-
-
 def _say_summary(run: RunFolder, summary: Summary) -> None:
     from fpharness.translation.stored.opening import doubts_about_score, recipe_of
 
@@ -172,7 +156,7 @@ def _say_summary(run: RunFolder, summary: Summary) -> None:
     if summary.skipped:
         skips += f" ({summary.skipped_calibrating:,} while the loss scale settled, {summary.skipped_later:,} later)"
     recipe = recipe_of(run)
-    say(f"Trained in {_describe_precisions(run, summary)}: {summary.updates:,} updates, {skips}.")
+    say(f"Trained in {PrecisionHistory(run.events())}: {summary.updates:,} updates, {skips}.")
     memory = f"peak memory {summary.peak_memory_bytes / 2**20:,.0f} MiB, " if summary.peak_memory_bytes else ""
     say(
         f"{format_duration(summary.train_seconds)} at {summary.tokens_per_second or 0:,.0f} tokens/s, {memory}"

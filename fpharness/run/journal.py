@@ -146,7 +146,7 @@ class Journal:
         summary = Summary(
             format_version=FORMAT_VERSION,
             **fields,
-            **summarize_log(self._folder.events()).model_dump(),
+            **summarize_log(self._folder.events()).model_dump(exclude_unset=True),
             versions=devices.describe_versions(*packages),
             hardware=devices.describe_hardware(device, processes),
         )

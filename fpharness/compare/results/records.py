@@ -63,6 +63,7 @@ class RunRecord:
         self.summary = run.summary()  # None while the run is unfinished
         logged = summarize_log(self._recording(run.events()))
         self.metrics = self.summary or logged
+        self.precision_history = logged.precision_history if scoring else None  # set if a resume changed the plan
         self.history = self.builder.history()
         self.scores = self.summary.scores_on(run.final_split) if self.summary else None
 
@@ -265,13 +266,17 @@ def group_runs(records: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
     for record in records:
         for group in groups:
             is_new_seed = all(member.setup.seed != record.setup.seed for member in group)
-            if is_new_seed and group[0].setup.settings == record.setup.settings and group[0].corpus == record.corpus:
+            alike = group[0].setup.settings == record.setup.settings and group[0].corpus == record.corpus
+            if is_new_seed and alike and group[0].precision_history == record.precision_history:
                 group.append(record)
                 break
         else:
             groups.append([record])
     firsts = [group[0] for group in groups]
-    labels = modes = [CONTROL if first.setup.is_control else first.setup.plan.mode.name for first in firsts]
+    labels = modes = [
+        first.precision_history or (CONTROL if first.setup.is_control else first.setup.plan.mode.name)
+        for first in firsts
+    ]
     named = len(groups) == len(records) > 1 and all(first.scoring and not first.in_comparison for first in firsts)
     needs_folders = named or any(_differ_beyond_precision(a, b) for a, b in pairwise(firsts))
     for folders in ([first.name for first in firsts], [first.run.path for first in firsts]):

@@ -12,7 +12,6 @@ import numpy as np
 
 from fpharness.compare.results.pairing import DECLARED_BY_SCRIPTS, changes_from, is_numerics_key, why_unpaired
 from fpharness.compare.results.records import RunRecord, paired
-from fpharness.compare.results.traits import traits_of
 from fpharness.errors import abridge
 from fpharness.run.files.evidence import InputFile
 
@@ -56,8 +55,8 @@ def one_experiment(baseline: Sequence[RunRecord], arm: Sequence[RunRecord], all_
 def _same_settings(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> Problems:
     for records in (baseline, arm):  # a run may have been resumed by hand, with other settings
         for record in records:
-            if len(used := record.metrics.precisions_used) > 1 and traits_of(records).has_recipe:
-                yield f"{record.name} was trained in {' and then in '.join(used)}", "Train it again in one precision."
+            if history := record.precision_history:
+                yield f"{record.name} was resumed in another precision ({history})", "Train it again in one precision."
             if keys := [key for key in changes_from(records[0].setup, record.setup) if not key.startswith("data.")]:
                 yield f"{records[0].name} and {record.name} differ in {abridge(keys)}", "Choose another --out."
     for a, b in paired(baseline, arm)[:1]:  # loose runs that differ in precision must differ in nothing else

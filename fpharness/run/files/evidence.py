@@ -16,6 +16,11 @@ class Coverage(JsonRecord):
     formats: dict[str, float]  # the share of all FLOPs that ran in each format
     missed: dict[str, str]  # the actual format of each weight that did not follow the plan, costliest first
 
+    def scaled(self, fraction: float) -> "Coverage":
+        """Return the coverage of a run in which only this fraction of the updates followed the plan."""
+        shares = {"share": fraction * self.share, "weight_share": fraction * self.weight_share}
+        return self.model_copy(update=shares | {"formats": {key: fraction * n for key, n in self.formats.items()}})
+
 
 class InputFile(JsonRecord):
     """One of the user's own files that the run read or imported."""

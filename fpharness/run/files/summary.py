@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Literal
 
 from fpharness.json_record import JsonRecord, Number
 from fpharness.machine.hardware import Hardware, Versions
 from fpharness.numerics.histogram import LayerGradients
-from fpharness.run.files.events import Event, Gradients, Scale, Skip, Start, Step, Validation
+from fpharness.numerics.plans import describe_plan
+from fpharness.run.files.events import Event, Gradients, Scale, Skip, Start, Step, Switch, Validation
 from fpharness.run.files.info import Versioned
 
 
@@ -51,6 +53,7 @@ class LogMetrics(JsonRecord):
     """The figures that are computed from the log alone, so that an unfinished run has them too."""
 
     precisions_used: list[str]
+    precision_history: str | None = None  # only if a resume changed the plan, as in "fp32, after update 9 in bf16"
     attempts: int
     updates: int
     skipped: int
@@ -98,7 +101,7 @@ class Fingerprints(JsonRecord):
 
 class Summary(LogMetrics, Outcome, Versioned):
     recipe: str
-    precision: str
+    precision: str  # the mode of the last resume, if there was one
     seed: int
     parameters: int
     peak_memory_bytes: int
@@ -108,6 +111,46 @@ class Summary(LogMetrics, Outcome, Versioned):
     validated_update: int | None = None  # the update after which it last validated
     versions: Versions
     hardware: Hardware
+
+
+class PrecisionHistory:
+    """The plans that a run's updates used. A planned switch changes the plan, and so can a resume."""
+
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self._starts: list[Start] = []
+        self._plans: dict[int, str] = {}  # by the number of updates before the plan took effect
+        self._updates = 0
+        for event in events:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Step(model=0):
+                self._updates = event.update
+            case Start(model=0):
+                self._starts.append(event)
+                self._plans[event.update - 1] = _plan_of(event)
+            case Switch(model=0) if self._starts:
+                self._plans[event.update] = describe_plan(event.precision, event.layer_modes, self._starts[-1].target)
+
+    def _changes(self) -> dict[int, str]:
+        steps = pairwise(sorted(self._plans.items()))
+        return {done: plan for (_, before), (done, plan) in steps if plan != before and done < self._updates}
+
+    @property
+    def changed_by_resume(self) -> int | None:
+        """The last update after which a resume changed the plan, or None if the latest plan describes the whole run."""
+        resumes = [new.update - 1 for old, new in pairwise(self._starts) if _plan_of(old) != _plan_of(new)]
+        unplanned = [done for done in self._changes() if done != self._starts[-1].switch_at]
+        return max(resumes + unplanned, default=None)
+
+    def __str__(self) -> str:
+        later = (f", after update {done:,} in {plan}" for done, plan in self._changes().items())
+        return next(iter(self._plans.values()), "") + "".join(later)
+
+
+def _plan_of(start: Start) -> str:
+    return describe_plan(start.precision, start.layer_modes, start.target)
 
 
 def _gradient_shares(layers: Mapping[str, LayerGradients]) -> GradientShares:
@@ -132,8 +175,9 @@ def summarize_log(events: Iterable[Event]) -> LogMetrics:
     scale = validation_loss = math.nan
     precisions: list[str] = []
     layers: dict[str, LayerGradients] = {}
-    epochs, best = None, None
+    epochs, best, history = None, None, PrecisionHistory()
     for event in events:
+        history.add(event)
         match event:
             case Step():
                 updates += 1
@@ -157,7 +201,7 @@ def summarize_log(events: Iterable[Event]) -> LogMetrics:
                     best = BestValidation(update=event.update, loss=event.loss, nll=event.nll, bleu=event.bleu)
             case Start() if precisions[-1:] != [event.precision]:
                 precisions.append(event.precision)
-    return LogMetrics(
+    metrics = LogMetrics(
         precisions_used=precisions,
         attempts=updates + skipped,
         updates=updates,
@@ -176,3 +220,6 @@ def summarize_log(events: Iterable[Event]) -> LogMetrics:
         gradients=_gradient_shares(layers) if layers else None,
         compute_types={name: layer.dtype for name, layer in layers.items()} or None,
     )
+    if history.changed_by_resume is None:
+        return metrics
+    return metrics.model_copy(update={"precision_history": str(history)})

@@ -18,7 +18,7 @@ from fpharness.run.evidence.files import InputFiles
 from fpharness.run.files.evidence import Evidence, InputFile
 from fpharness.run.files.folder import RunFolder, fresh_path, locked
 from fpharness.run.files.info import RunOrigin
-from fpharness.run.files.summary import BeforeTraining, Outcome, Summary
+from fpharness.run.files.summary import BeforeTraining, Outcome, PrecisionHistory, Summary
 from fpharness.run.journal import Journal
 from fpharness.settings import Effect
 from fpharness.storage import sha256_of
@@ -129,6 +129,8 @@ class Session:
         self._journal.open(run)
         Checkpoints(run, self._observer).clear_after(trainer.progress.attempt)
         self._journal.listeners.append(self._observer.event)
+        if trainer.progress.update:
+            self._observer.note(f"So far, it has trained in {PrecisionHistory(run.events())}.")
         if self.recipe.train.tensorboard:
             self._board = TensorBoardLog(run.tensorboard_path, trainer.progress.update)
             stack.callback(self._board.close)
@@ -261,7 +263,10 @@ class Session:
         files, origin = self._code.described(), self.recipe.train.init_from or self.recipe.model.pretrained
         for state in run.initial_path.glob("checkpoints/*/state.json"):  # this file holds the hash of the weights
             files[str(origin)] = InputFile(sha256=sha256_of(state), modified=0, before_training=True, changed=False)
-        return Evidence(coverage=trainer.coverage, quantized_moments=quantized_share([trainer.optimizer]), files=files)
+        coverage = trainer.coverage
+        if earlier := PrecisionHistory(run.events()).changed_by_resume:  # those updates did not follow this plan
+            coverage = coverage.scaled(1 - earlier / trainer.progress.update)
+        return Evidence(coverage=coverage, quantized_moments=quantized_share([trainer.optimizer]), files=files)
 
     def _write_summary(self, run: RunFolder, trainer: Trainer, outcome: Outcome) -> Summary:
         def write() -> Summary:

@@ -1,3 +1,4 @@
+import json
 import os
 import resource
 import shlex
@@ -260,3 +261,31 @@ def test_the_closing_line_names_the_precisions_that_the_updates_used(cli, tiny):
     assert "switching to bf16" in said.err and "Trained in fp32, after update 2 in bf16: 4 updates" in said.out
     said = train(6, "--resume", "--precision", "fp8", *sets("precision.switch_at=5"))
     assert "in fp32, after update 2 in bf16, after update 4 in fp8, after update 5 in bf16: 6" in said.out
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "history"),
+    [
+        (("--precision", "fp32"), ("--precision", "bf16"), "fp32, after update 3 in bf16"),
+        (("--layer", "decoder=bf16"), sets("precision.layers=none"), "fp32 (decoder in bf16), after update 3 in fp32"),
+        (
+            sets("precision.switch_at=1", "precision.switch_to=bf16"),
+            sets("precision.switch_at=none", "precision.switch_to=none"),
+            "fp32, after update 1 in bf16, after update 3 in fp32",
+        ),
+    ],
+)
+def test_no_precision_is_credited_with_a_run_that_a_resume_changed(cli, tiny, first, second, history):
+    def train(out, updates, *options):
+        return cli("train", *options, "--out", out, *sets(f"train.max_updates={updates}", "search.max_length=2"))
+
+    train("plain", 3, tiny)
+    train("plain", 4, "--resume")
+    train("mixed", 3, tiny, *first)
+    said = train("mixed", 4, "--resume", *second).err
+    assert "from update 4" in said and f"So far, it has trained in {history.rpartition(', after')[0]}." in said
+    assert summary("mixed")["precision_history"] == history and "precision_history" not in summary("plain")
+    assert json.loads(Path("mixed/evidence.json").read_text())["coverage"]["share"] == pytest.approx(1 / 4, abs=0.01)
+    cli("report", "plain", "mixed", "--output", "table.md")
+    table = Path("table.md").read_text()
+    assert f"| {history} (mixed) |" in table and "mixed was resumed in another precision" in table
