@@ -146,8 +146,8 @@ def override(keys: Keys, changes: Keys, of_recipe: bool = True) -> Keys:
         replaced.add("train.min_updates")
     if any(changes.get(f"validation.{key}") is not None for key in ("metric", "patience", "average")):
         replaced.add("validation.use_last")  # each of those keys lets validation choose the final weights
-    if keys.get("optimizer.name") in ("adamw", "lamb") and changes.get("optimizer.name") in ("adam", "sgd"):
-        replaced.add(DECAY)  # a decoupled decay is far too strong as an L2 penalty, which those two would apply
+    if note_on_lost_decay(keys, changes):
+        replaced.add(DECAY)
     for split in SPLITS:
         one_file, two_files = {f"data.{split}"}, {f"data.{split}_src", f"data.{split}_tgt"}
         if changes.keys() & one_file:
@@ -157,6 +157,17 @@ def override(keys: Keys, changes: Keys, of_recipe: bool = True) -> Keys:
     if names_training_files(changes):
         replaced.add("data.synthetic")
     return merge(_without(keys, replaced), changes)
+
+
+def note_on_lost_decay(keys: Keys, changes: Keys) -> str | None:
+    """Return a note for the user if ``changes`` switch from an optimizer with decoupled decay to one without it."""
+    old, new, decay = keys.get("optimizer.name"), changes.get("optimizer.name"), keys.get(DECAY)
+    if old not in ("adamw", "lamb") or new not in ("adam", "sgd") or DECAY in changes:
+        return None
+    return (
+        f"{new} trains without {old}'s weight decay{f' of {decay}' if decay else ''}, which would be far too strong "
+        f"as an L2 penalty. To add a penalty, set {DECAY}."
+    )
 
 
 def _without(keys: Keys, unwanted: set[str]) -> Keys:

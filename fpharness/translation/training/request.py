@@ -9,6 +9,7 @@ from fpharness.observer import Observer
 from fpharness.run.files.events import Start
 from fpharness.run.files.folder import RunFolder
 from fpharness.settings import Effect
+from fpharness.translation.recipe import fine_tuning
 from fpharness.translation.recipe.files import (
     MASKS,
     Keys,
@@ -19,6 +20,7 @@ from fpharness.translation.recipe.files import (
     find_recipe,
     keys_of,
     load_recipe,
+    note_on_lost_decay,
     override,
     parse_toml,
     read_keys,
@@ -69,6 +71,11 @@ def describe_recipe(request: Request, recipe: Recipe, observer: Observer) -> Non
             "The default recipe is small, a GNMT, which exports only to ONNX in FP32. To serve a model in INT8, or "
             "with CTranslate2 or transformers, train the recipe small-transformer instead."
         )
+    keys = read_keys(find_recipe(request.name))
+    if recipe.model.pretrained or recipe.train.init_from:
+        keys = fine_tuning.DEFAULTS | ({} if request.name in shipped_names() else keys)
+    if not recipe.optimizer.weight_decay and (note := note_on_lost_decay(keys, request.changes)):
+        observer.note(note)
     idle = [key for key, value in request.changes.items() if key.startswith("validation.") and value is not None]
     if idle and not recipe.train.evaluate:
         observer.note(f"Warning: --no-eval leaves out validation too, so {idle[0]} has no effect.")

@@ -113,7 +113,8 @@ def test_an_arm_with_an_l2_penalty_inherits_no_decay_but_keeps_that_of_its_store
         )
     options = sets("optimizer.name=adamw", "optimizer.weight_decay=0.1", "train.max_updates=2", "search.max_length=2")
     with in_this_process():
-        cli("compare", tiny, "--precision", "fp32,new.toml,old.toml", "--seeds", 1, "--out", "c", *options)
+        said = cli("compare", tiny, "--precision", "fp32,new.toml,old.toml", "--seeds", 1, "--out", "c", *options).err
+        assert "new: adam trains without adamw's weight decay of 0.1" in said and "old: adam" not in said
         folder = ComparisonFolder(Path("c"))
         arms = dict.fromkeys(("new", "old"), folder.plan().arms["new"])  # as an earlier release stored the second
         folder.plan().model_copy(update={"arms": arms}).write(folder.plan_path)

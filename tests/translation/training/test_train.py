@@ -297,3 +297,14 @@ def test_a_patience_without_validation_is_said_to_do_nothing(cli, tiny, monkeypa
     assert "validation.patience has no effect" in said and ", or less" not in said
     said = cli("train", tiny, "--out", "watched", *options).err
     assert "no effect" not in said and ", or less" in said and "Stopped early" not in said
+
+
+def test_a_weight_decay_that_another_optimizer_drops_is_mentioned(cli, tiny):
+    shutil.copytree(tiny.parent, "data")
+    Path("data/tiny.toml").write_text(tiny.read_text().replace("lr =", 'name = "adamw"\nweight_decay = 0.2\nlr ='))
+
+    def said(*assignments):
+        return cli("train", "data/tiny.toml", "--no-eval", *sets("train.max_updates=1", *assignments)).err
+
+    assert "adam trains without adamw's weight decay of 0.2" in said("optimizer.name=adam")
+    assert "decay" not in said("optimizer.name=adam", "optimizer.weight_decay=1e-4") + said("optimizer.name=lamb")

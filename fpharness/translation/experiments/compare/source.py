@@ -41,6 +41,7 @@ from fpharness.translation.recipe.files import (
     changed,
     differences,
     keys_of,
+    note_on_lost_decay,
     override,
     parse_assignments,
 )
@@ -84,6 +85,9 @@ class RecipeSource:
         arms = [arm for arm in arms if arm.label not in unsupported]
         plan = self.draft.plan.model_copy(update={"corpus": self._corpus_hashes})
         observer = SILENT if self._prepared else self._observer  # the corpus has been described already
+        for arm in arms:
+            if note := note_on_lost_decay(shared, arm.keys):
+                observer.note(f"{arm.label}: {note}")
         self._prepared = prepare_arms(arms, recipes, plan, self._folder, observer)
         self._corpus_hashes = self._corpus_hashes or self._prepared[arms[0].label].data.corpus.hashes()
         if not any(arm.updates for arm in arms):
