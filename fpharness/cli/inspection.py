@@ -44,7 +44,7 @@ def check(recipe: str | None, as_json: bool, **flags: Any) -> None:
     for name, split in report.splits().items():
         say()
         for sample in split.samples[: None if name == "train" else 1]:
-            say(f"{name}, line {sample.line}" + (f" of {sample.file}" if len(split.files) > 1 else ""), "dim")
+            say(f"{name}, line {sample.line} of {sample.file}", "dim")
             for side, text in (("source", sample.source), ("target", sample.target)):
                 say(f"  {side}  {text[:_SAMPLE_CHARS]}{'...' if len(text) > _SAMPLE_CHARS else ''}")
     say()

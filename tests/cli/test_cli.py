@@ -99,3 +99,10 @@ def test_a_second_corpus_after_one_option_gets_the_remedy(cli):
     for name in ("a.tsv", "b.tsv"):
         Path(name).write_text("The dog.\tDer Hund.\n")
     assert "--train a.tsv --train b.tsv" in cli("check", "--train", "a.tsv", "b.tsv", status=2).err
+
+
+def test_each_sample_of_a_corpus_names_its_file(cli, tiny):
+    source = tiny.parent / "train.en"
+    out = cli("check", "--train-src", source, "--train-tgt", source.with_suffix(".de")).out
+    headings = [line for line in out.splitlines() if line.startswith(("train, line", "val, line"))]
+    assert len(headings) == 4 and all(line.endswith(f" of {source}") for line in headings)
