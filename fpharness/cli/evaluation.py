@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 @click.argument("runs", metavar="RUN...", type=options.PATH, nargs=-1, required=True)
 @click.option("--src", metavar="FILE", help="The source sentences. By default, the run's test set.")
 @click.option("--ref", "refs", metavar="FILE", multiple=True, help="Their reference translations. Repeatable.")
+@click.option("--test", "--test-src", "--test-tgt", hidden=True)  # options of `train`, accepted only to explain them
 @click.option("--output", type=options.PATH, metavar="FILE", help="Also write the table as .md, .tex or .csv.")
 @click.option(
     "--set-for",
@@ -51,6 +52,8 @@ def evaluate(runs: tuple[Path, ...], src: str | None, refs: tuple[str, ...], **f
     from fpharness.translation.experiments.systems import open_systems, shared_scoring, shared_test_set
     from fpharness.translation.recipe.files import parse_assignments
 
+    if flags["test"] is not None:
+        raise InputError("`evaluate` takes a test set as a file for each side: --src FILE --ref FILE.")
     if bool(src) != bool(refs):
         raise InputError("Give --src and --ref together.")
     named = flags["set_for"]
@@ -59,8 +62,8 @@ def evaluate(runs: tuple[Path, ...], src: str | None, refs: tuple[str, ...], **f
         systems = open_systems(runs, parse_assignments(flags["assignments"]), own, flags["trust_code"], display)
         entries = _entries_to_compare(flags["precision"], systems[0].recipe.precision.modes)
         _check_usage(len(runs), entries, flags)
-        settings, encoding = shared_scoring(systems), systems[0].recipe.data.encoding
-        test = EvaluationSet.read(src, refs, encoding, display) if src else shared_test_set(systems)
+        settings = shared_scoring(systems)
+        test = EvaluationSet.read(src, refs, systems[0].recipe.data, display) if src else shared_test_set(systems)
     if entries:
         _compare_modes(systems[0], entries, test, flags)
     else:

@@ -134,8 +134,8 @@ inference = _combine(
     device,
     checkpoint,
     _set_option(
-        "Set data.encoding, or a search.* or score.* key. A pretrained model also takes data.source_prefix, "
-        "tokenizer.source_language, tokenizer.target_language and model.revision. Repeatable."
+        "Set a search.* or score.* key, or one for reading the input, such as data.encoding. A pretrained model also "
+        "takes data.source_prefix, tokenizer.source_language, tokenizer.target_language and model.revision. Repeatable."
     ),
     trust_code,
 )

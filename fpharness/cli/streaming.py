@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice, product
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from xopen import xopen
 
@@ -21,6 +21,9 @@ from fpharness.cli.output_file import OutputFile
 from fpharness.errors import InputError
 from fpharness.observer import SILENT, Observer
 from fpharness.storage import compression_of
+
+if TYPE_CHECKING:
+    from fpharness.translation.data.settings import DataSettings
 
 Line = TypeVar("Line")
 _LINES_AT_ONCE = 10_000
@@ -103,13 +106,15 @@ def open_lines(source: str | None, encoding: str | None) -> Input:
     return Input(file_chunks(read_lines(stream, "Standard input", encoding)), total)
 
 
-def open_pairs(source: str, target: str, encoding: str | None, observer: Observer) -> Input:
-    from fpharness.translation.data.formats.readers import read_every_pair
+def open_pairs(source: str, target: str, settings: "DataSettings", observer: Observer) -> Input:
+    from fpharness.translation.data.formats.readers import read_aligned
 
-    total = None
-    if not _is_pipe(source) and not _is_pipe(target):
-        total = sum(1 for _ in read_every_pair(source, target, encoding, SILENT.note))
-    return Input(file_chunks(read_every_pair(source, target, encoding, observer.note)), total)
+    def pairs(observer: Observer) -> Iterator[tuple[str, str]]:
+        rows = read_aligned(source, target, settings, observer.note, keep_blank_end=True)
+        return ((row.source, row.target) for row in rows)
+
+    total = None if _is_pipe(source) or _is_pipe(target) else sum(1 for _ in pairs(SILENT))
+    return Input(file_chunks(pairs(observer)), total)
 
 
 def _is_same_file(file: Path, name: str | None) -> bool:

@@ -24,15 +24,6 @@ if TYPE_CHECKING:
     from fpharness.translation.stored.lookup import Model
 
 
-def open_run(flags: dict[str, Any]) -> tuple["Model", "Recipe"]:
-    """Return the run or the pretrained model that the command names, and its recipe after ``--set``."""
-    from fpharness.translation.recipe.files import parse_assignments
-    from fpharness.translation.stored.lookup import find_model, recipe_for
-
-    model = find_model(flags["run"])
-    return model, recipe_for(model, parse_assignments(flags["assignments"]))
-
-
 def load_model(run: "Model", recipe: "Recipe", flags: dict[str, Any], observer: Observer) -> tuple["Engine", str]:
     """Return the model, and a description of the checkpoint that it came from."""
     from fpharness.translation.recipe.files import parse_layers
@@ -96,14 +87,17 @@ _output = click.option(
 def translate(source: str | None, output: Path | None, n_best: int | None, as_json: bool, **flags: Any) -> None:
     """Translate text line by line with RUN, which is a run's folder, or a pretrained model's name or folder."""
     from fpharness.translation.data.text import clean
+    from fpharness.translation.recipe.files import parse_assignments
     from fpharness.translation.search.settings import Sampling
+    from fpharness.translation.stored.lookup import find_model, recipe_for
 
     sampling = Sampling.chosen(*(flags[name] for name in ("sample", "temperature", "top_k", "seed")))
     if sampling and (flags["beam_size"] or 1) > 1:
         raise InputError("--sample uses no beam. Leave out --beam-size; --n-best N gives N samples for each line.")
     if not sampling and n_best and flags["beam_size"] and n_best > flags["beam_size"]:
         raise InputError(f"--n-best {n_best} needs a beam at least as wide. Raise --beam-size, or leave it out.")
-    run, recipe = open_run(flags)
+    run = find_model(flags["run"])
+    recipe = recipe_for(run, parse_assignments(flags["assignments"]), reading_keys=("data.encoding",))
     with open_output(output, source) as destination, Display() as display:
         lines = open_lines(source, recipe.data.encoding)
         engine, _ = load_model(run, recipe, flags, display)
@@ -128,11 +122,14 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
 @options.inference
 def score(src: str, tgt: str, output: Path | None, as_json: bool, **flags: Any) -> None:
     """Print the log-probability that the model in RUN gives each translation, for example to filter a corpus."""
+    from fpharness.translation.recipe.files import parse_assignments
     from fpharness.translation.search.likelihood import log_probabilities
+    from fpharness.translation.stored.lookup import find_model, recipe_for
 
-    run, recipe = open_run(flags)
+    run = find_model(flags["run"])
+    recipe = recipe_for(run, parse_assignments(flags["assignments"]))
     with open_output(output, src, tgt) as destination, Display() as display:
-        pairs = open_pairs(src, tgt, recipe.data.encoding, display)
+        pairs = open_pairs(src, tgt, recipe.data, display)
         engine, _ = load_model(run, recipe, flags, display)
 
         def convert(chunk: list[tuple[str, str]], observer: Observer, first_line: int) -> Iterator[str]:

@@ -106,3 +106,22 @@ def test_each_sample_of_a_corpus_names_its_file(cli, tiny):
     out = cli("check", "--train-src", source, "--train-tgt", source.with_suffix(".de")).out
     headings = [line for line in out.splitlines() if line.startswith(("train, line", "val, line"))]
     assert len(headings) == 4 and all(line.endswith(f" of {source}") for line in headings)
+
+
+@pytest.mark.parametrize(("command", "target"), [("evaluate", "--ref"), ("score", "--tgt")])
+def test_the_remedy_for_a_bad_input_file_works_in_the_command_that_gave_it(cli, trained, command, target):
+    sides = [(trained / f"test.{kind}").read_text().splitlines()[:3] for kind in ("src", "ref")]
+    Path("both.csv").write_text("".join(f"{source},{reference}\n" for source, reference in zip(*sides, strict=True)))
+    for name, lines in zip(("a.txt", "b.txt"), sides, strict=True):
+        Path(name).write_text("\n".join(lines))
+    arguments = command, trained, "--src", "both.csv", target, "both.csv"
+    said = cli(*arguments, status=2).err
+    assert "--set data.columns=" in said and "--test" not in said
+    expected = cli(command, trained, "--src", "a.txt", target, "b.txt").out
+    assert cli(*arguments, "--set", "data.columns=1,2").out == expected
+    cli(*arguments, "--set", "data.format=text")
+
+
+def test_evaluate_answers_the_test_option_of_train_with_its_own(cli):
+    said = cli("evaluate", "run", "--test", "pairs.tsv", status=2).err
+    assert "--src FILE --ref FILE" in said and "--set" not in said

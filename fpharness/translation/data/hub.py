@@ -63,7 +63,7 @@ def _explaining_hub_errors(name: str, revision: str | None) -> Iterator[None]:
             else:
                 reason = getattr(error, "strerror", None) or str(cause or error).partition("\n")[0].rstrip(".")
                 raise RunError(
-                    f"Cannot download {name}: {reason}. Try again, or give --pretrained a folder that holds the model."
+                    f"Cannot download {name}: {reason}. Try again, or name a folder that holds the model."
                 ) from error
             raise InputError(message) from error
 
@@ -75,7 +75,7 @@ def locate_config(name: str, revision: str | None) -> tuple[Path, str | None]:
             raise InputError(f"model.revision is for a model on the Hub, and {name} is a folder. Leave it out.")
         return Path(name), None
     if Path(name).exists():
-        raise InputError(f"{name} is a file. --pretrained takes the folder that holds a model, or its name on the Hub.")
+        raise InputError(f"{name} is a file. Name the folder that holds the model, or give its name on the Hub.")
     with _explaining_hub_errors(name, revision):
         from huggingface_hub import errors, hf_hub_download
 

@@ -16,6 +16,7 @@ from fpharness.numerics.plans import Plan
 from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.formats.readers import read_aligned
+from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.experiments.inference import Trial
 from fpharness.translation.export.served import format_of, open_export, runtime_of, weights_of
 from fpharness.translation.recipe.schema import Recipe
@@ -35,8 +36,8 @@ class EvaluationSet:
         return cls(name, run.read_text(run.final_split, "src"), [run.read_text(run.final_split, "ref")])
 
     @classmethod
-    def read(cls, src: str, refs: tuple[str, ...], encoding: str | None, observer: Observer) -> "EvaluationSet":
-        tables = [list(read_aligned(src, ref, encoding, note=observer.note)) for ref in refs]
+    def read(cls, src: str, refs: tuple[str, ...], settings: DataSettings, observer: Observer) -> "EvaluationSet":
+        tables = [list(read_aligned(src, ref, settings, observer.note)) for ref in refs]
         # The reader drops trailing pairs that are blank on both sides, so the tables can differ in length.
         longest = max(tables, key=len)
         if not longest:

@@ -16,7 +16,7 @@ from fpharness.translation.search.score_warnings import score_warnings
 from fpharness.translation.search.scoring import metrics_of
 from fpharness.translation.search.settings import ScoreSettings
 from fpharness.translation.search.tags import Tags
-from fpharness.translation.stored.lookup import PRETRAINED_KEYS, Model, find_model, recipe_for
+from fpharness.translation.stored.lookup import PRETRAINED_KEYS, READING_KEYS, Model, find_model, recipe_for
 from fpharness.translation.stored.opening import overlap_with
 from fpharness.translation.stored.tokenizers import open_tokenizer
 from fpharness.translation.stored.trust import require_consent
@@ -50,7 +50,7 @@ def open_systems(
     """
     if unknown := [path for path in own if path not in paths]:
         raise InputError(f"--set-for names {unknown[0]}, which is not one of: {', '.join(map(str, paths))}.")
-    if common := [key for keys in own.values() for key in keys if key.startswith(("score.", "data.encoding"))]:
+    if common := [key for keys in own.values() for key in keys if key.startswith(("score.", *READING_KEYS))]:
         raise InputError(f"{common[0]} must be the same for all systems. Give it to --set, and not to --set-for.")
     models = [*map(find_model, paths)]
     only_runs = all(isinstance(model, RunFolder) for model in models)

@@ -31,7 +31,8 @@ def score_warnings(
     if overlap and overlap >= _OVERLAP_SHARE * len(sets[0]):
         found.append(
             f"{overlap:,} of the {len(sets[0]):,} scored sentences are also training sentences, and this overlap "
-            "inflates the score. Take them out of the training data, or score other sentences with --src and --ref."
+            "inflates the score. Take them out of the training data, or give `fpharness evaluate` other sentences "
+            "with --src and --ref."
         )
     return found
 

@@ -15,6 +15,7 @@ from fpharness.translation.stored.opening import recipe_of
 from fpharness.translation.training.pretrained.loading import pinned
 
 PRETRAINED_KEYS = ("data.source_prefix", "tokenizer.source_language", "tokenizer.target_language", "model.revision")
+READING_KEYS = ("data.encoding", "data.format", "data.columns", "data.header", "data.quoting")
 _HUB_NAME = re.compile(r"(?!runs/)\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -58,13 +59,17 @@ def _similar_folder(path: Path) -> str:
     return "".join(f" Did you mean {path.parent / name}?" for name in get_close_matches(path.name, runs, 1))
 
 
-def recipe_for(model: Model, changes: Keys) -> Recipe:
-    """Return the recipe that the model translates with, after the ``changes`` that ``--set`` asks for."""
+def recipe_for(model: Model, changes: Keys, reading_keys: tuple[str, ...] = READING_KEYS) -> Recipe:
+    """Return the recipe that the model translates with, after the ``changes`` that ``--set`` asks for.
+
+    ``reading_keys`` are the keys that the command accepts for reading its input.
+    """
     is_run = isinstance(model, RunFolder)
-    allowed = ("data.encoding", *(() if is_run else PRETRAINED_KEYS), "search.*", "score.*")
+    allowed = (*reading_keys, *(() if is_run else PRETRAINED_KEYS), "search.*", "score.*")
     if other := [key for key in changes if not key.startswith(tuple(name.rstrip("*") for name in allowed))]:
         problem = "cannot change after training" if is_run else "does not apply to a pretrained model's translations"
+        problem = "does not apply to this command" if other[0] in READING_KEYS else problem
         raise InputError(f"{other[0]} {problem}. Here, --set takes {', '.join(allowed[:-1])} and {allowed[-1]}.")
-    if isinstance(model, RunFolder):  # the training corpus's encoding says nothing about the encoding of new text
-        return changed(recipe_of(model), {"data.encoding": None} | changes)
+    if isinstance(model, RunFolder):  # how the training corpus was stored says nothing about new text
+        return changed(recipe_of(model), dict.fromkeys(READING_KEYS) | changes)
     return pinned(load_recipe(None, {"model.pretrained": model.path.as_posix()} | changes, keys={}))

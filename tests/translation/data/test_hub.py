@@ -69,7 +69,7 @@ def test_each_refusal_has_its_own_message(own_hub, name, message):
 
 def test_without_a_network_the_message_offers_a_folder(own_hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(RunError, match="give --pretrained a folder"):
+    with pytest.raises(RunError, match="name a folder"):
         locate_config("someone/missing", None)
 
 

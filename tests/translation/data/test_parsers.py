@@ -202,7 +202,7 @@ def test_members_named_for_their_sides_need_no_direction():
 
 def aligned(source, target):
     Path("source").write_text(source, encoding="utf-8"), Path("target").write_text(target, encoding="utf-8")
-    return [row[1:3] for row in read_aligned("source", "target", None)]
+    return [row[1:3] for row in read_aligned("source", "target", DataSettings())]
 
 
 ONE_SIDED = {
@@ -248,5 +248,5 @@ def test_sides_that_cannot_be_paired_are_refused(target, message):
 @pytest.mark.parametrize(("layout", "doubt"), [("0.{i}", "begins with numbers"), ("{s}\t{t}", "has columns")])
 def test_a_side_that_is_not_sentences_gets_a_warning(layout, doubt):
     Path("odd").write_text(each(layout), encoding="utf-8"), Path("good").write_text(each("{t}"), encoding="utf-8")
-    assert len(list(read_aligned("odd", "good", None, note=(notes := []).append))) == len(SENTENCES)
+    assert len(list(read_aligned("odd", "good", DataSettings(), note=(notes := []).append))) == len(SENTENCES)
     assert len(notes) == 1 and notes[0].startswith("Warning: odd") and doubt in notes[0]

@@ -86,7 +86,7 @@ def test_every_spelling_of_a_table_gives_the_same_pairs(pairs, name, save):
 def test_every_spelling_of_aligned_files_gives_the_same_pairs(pairs, save_source, save_target):
     sources, targets = zip(*pairs, strict=True)
     with tempfile.TemporaryDirectory() as folder:
-        rows = read_aligned(save_source(folder, "en", sources), save_target(folder, "de", targets), None)
+        rows = read_aligned(save_source(folder, "en", sources), save_target(folder, "de", targets), DataSettings())
         assert [(row.source, row.target) for row in rows] == pairs
 
 

@@ -45,15 +45,13 @@ def read_sides(source: str, target: str, reading: Reading) -> Iterator[Row]:
     return without_blank_end(_zip_files(source, target, reading))
 
 
-def read_aligned(source: str, target: str, encoding: str | None, note: Note = SILENT.note) -> Iterator[Row]:
-    """Call ``read_sides`` with default settings, for files that do not come from a recipe."""
-    return read_sides(source, target, Reading(DataSettings(encoding=encoding), note))
-
-
-def read_every_pair(source: str, target: str, encoding: str | None, note: Note) -> Iterator[tuple[str, str]]:
-    """Like ``read_aligned``, but keep blank pairs at the end, for output that needs one line per input line."""
-    rows = _zip_files(source, target, Reading(DataSettings(encoding=encoding), note))
-    return ((row.source, row.target) for row in rows)
+def read_aligned(
+    source: str, target: str, settings: DataSettings, note: Note = SILENT.note, keep_blank_end: bool = False
+) -> Iterator[Row]:
+    """Like ``read_sides``, for ``evaluate`` and ``score``, which take no file that holds both sides."""
+    remedy = "This command takes a file for each side, so save the two sides separately"
+    rows = _zip_files(source, target, Reading(settings, note, for_both_sides=remedy))
+    return rows if keep_blank_end else without_blank_end(rows)
 
 
 def _zip_files(source: str, target: str, reading: Reading) -> Iterator[Row]:

@@ -22,7 +22,6 @@ _UNSUPPORTED = {  # for each suffix that we cannot read, the formats that we sug
     **dict.fromkeys(("ass", "ssa", "sbv"), "SRT or WebVTT"),
     **dict.fromkeys(("yaml", "yml", "toml", "properties", "strings"), "JSON or CSV"),
 }
-_GIVE_AS_TABLE = "which holds both sides. Give it as --train, --val or --test."
 
 
 def read_side_file(name: str, reading: Reading, is_target: bool) -> Side:
@@ -46,7 +45,7 @@ def _by_format(file: OpenFile) -> Side:
         file.note("subtitles; took the text of each cue.")
         return subtitles.cues(file)
     if po.is_po(file):
-        raise InputError(f"{file.name} is a gettext catalogue, {_GIVE_AS_TABLE}")
+        raise InputError(f"{file.name} is a gettext catalogue, which holds both sides. {file.reading.for_both_sides}.")
     if file.kind in _UNSUPPORTED:
         raise InputError(f"{file.name} is in a format that cannot be read. Convert it to {_UNSUPPORTED[file.kind]}.")
     if json_records.is_side(file):
@@ -59,9 +58,10 @@ def _from_tags(file: OpenFile) -> Side | None:
     """Return the sentences of XML, SGML or IWSLT's tagged text, or None if the file is none of those."""
     if file.root == "dataset":
         file.note("WMT's XML; took the text of each <seg>.")
-        return (Sentence(*segment) for segment in wmt_side(file.name, file.stream, file.is_target))
+        return (Sentence(*segment) for segment in wmt_side(file.name, file.stream, file.is_target, file.reading))
     if file.root in BITEXTS:
-        raise InputError(f"{file.name} is {BITEXTS[file.root][0]}, {_GIVE_AS_TABLE}")
+        kind = BITEXTS[file.root][0]
+        raise InputError(f"{file.name} is {kind}, which holds both sides. {file.reading.for_both_sides}.")
     if file.root in tagged.SGML_ROOTS or (file.root in ("doc", "seg", "p") and tagged.SEGMENT.search(file.start)):
         file.note("SGML; took the text of each <seg>.")
         return tagged.segments(file.name, file.lines())
@@ -106,15 +106,15 @@ def _from_lines(file: OpenFile) -> Side:
             lines = (line.replace("\t", " ") for line in lines)
             cells = delimited.quoted_records(name, lines, "\t") if quoted else delimited.literal_records(lines, "\t")
             return sentences_of_cells(file, "a single column", cells)
-    if reason := _why_not_sentences(head):
+    if reason := _why_not_sentences(head, file.reading):
         file.reading.note(f"Warning: {name} is read as a sentence to a line, but {reason}.")
     return plain_side(lines)
 
 
-def _why_not_sentences(lines: list[str]) -> str | None:
+def _why_not_sentences(lines: list[str], reading: Reading) -> str | None:
     if len(lines) < 5:
         return None
     if all("\t" in line.strip() for line in lines):
-        return "it has columns. A file with both sides is given as --train, --val or --test"
+        return f"it has columns. {reading.for_both_sides}"
     kind = Contents.of(lines, many_columns=False).kind
     return f"it begins with {kind}" if kind not in (None, NOTHING, CONSTANT) else None

@@ -70,8 +70,8 @@ def _text_column(file: OpenFile, columns: Columns) -> int:
         raise InputError(f"{file.name} has no column of sentences:{columns.listing()}")
     raise SeveralChoicesError(
         f"{file.name} is given as one side, but has several columns that could be it:{columns.listing()}\n"
-        "Name the source's column and the target's, as in --set data.columns=2,2. A file with both sides is given as "
-        "--train, --val or --test. To take each line as it is, add --set data.format=text."
+        "Name the source's column and the target's, as in --set data.columns=2,2. "
+        f"{file.reading.for_both_sides}. To take each line as it is, add --set data.format=text."
     )
 
 
