@@ -1,6 +1,9 @@
 """How the library reports progress without printing."""
 
+from collections.abc import Sequence
 from typing import Any
+
+from fpharness.errors import abridge
 
 NOTICES = "fpharness.notices"  # the logger for warnings from code that has no observer
 
@@ -10,6 +13,10 @@ class Observer:
 
     def note(self, message: str) -> None:
         """Receive a message for the user."""
+
+    def note_lines(self, lines: Sequence[int], problem: str, examples: Sequence[str] = ()) -> None:
+        """Receive a problem that these lines of the input share, with any ``examples`` to list after it."""
+        self.note(f"Line{'s' * (len(lines) > 1)} {abridge(lines)}: {problem} {abridge(examples, 10)}".rstrip())
 
     def progress(self, task: str, done: float, total: float | None) -> None:
         """Receive the progress of a slow task, which has finished when ``done`` reaches ``total``."""

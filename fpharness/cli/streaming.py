@@ -5,9 +5,9 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import chain, islice, product
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -35,6 +35,7 @@ _BATCHES_AT_ONCE, _FEWEST_LINES = 32, 256
 class Input(NamedTuple):
     chunks: Iterator[list[Any]]
     total: int | None  # the number of lines, unless the input is a pipe
+    typed: bool = False  # whether a user is typing it at a terminal
 
 
 class Work(NamedTuple):
@@ -100,7 +101,7 @@ def open_lines(source: str | None, encoding: str | None) -> Input:
     if not stream.seekable():
         # Open a separate reader, because Python aborts at exit if a thread is blocked on sys.stdin.
         stream = io.BufferedReader(io.FileIO(stream.fileno(), closefd=False))
-        return Input(stream_chunks(read_lines(stream, "Standard input", encoding)), None)
+        return Input(stream_chunks(read_lines(stream, "Standard input", encoding)), None, stream.isatty())
     start, total = stream.tell(), sum(1 for _ in read_lines(stream, "Standard input", encoding))
     stream.seek(start)
     return Input(file_chunks(read_lines(stream, "Standard input", encoding)), total)
@@ -159,20 +160,26 @@ def open_output(output: Path | None, *inputs: str | None) -> Iterator[OutputFile
             yield file
 
 
-@dataclass
 class _WholeInput(Observer):
-    """Turns the progress within a chunk into progress through the whole input."""
+    """Reports on the whole input as if it were one chunk: it rescales the progress, and merges notes on lines."""
 
-    display: Display
-    before: int
-    size: int
-    total: int | None
-
-    def note(self, message: str) -> None:
-        self.display.note(message)
+    def __init__(self, display: Display, total: int | None) -> None:
+        self._display, self._total = display, total
+        self._notes: dict[str, tuple[array[int], dict[str, None]]] = {}  # each problem's lines and examples
+        self.chunk = range(0)  # the indices of the current chunk's lines
 
     def progress(self, task: str, done: float, total: float | None) -> None:
-        self.display.progress(task, self.before + self.size * done / (total or 1), self.total)
+        self._display.progress(task, self.chunk.start + len(self.chunk) * done / (total or 1), self._total)
+
+    def note_lines(self, lines: Sequence[int], problem: str, examples: Sequence[str] = ()) -> None:
+        all_lines, all_examples = self._notes.setdefault(problem, (array("Q"), {}))
+        all_lines.extend(lines)
+        all_examples |= dict.fromkeys(examples)
+
+    def show_notes(self) -> None:
+        for problem, (lines, examples) in self._notes.items():
+            self._display.note_lines(lines, problem, [*examples])
+        self._notes.clear()
 
 
 def convert_all(source: Input, work: Work, output: OutputFile | IO[str], display: Display) -> None:
@@ -184,12 +191,18 @@ def convert_all(source: Input, work: Work, output: OutputFile | IO[str], display
     if isinstance(output, OutputFile) or source.total is not None:
         # Rounding depends on the batch, so the chunks must be the same after a stop, and whenever a pipe delivers.
         chunks = file_chunks(lines, min(max(_BATCHES_AT_ONCE * work.batch_size, _FEWEST_LINES), _LINES_AT_ONCE))
-    for chunk in chunks:
-        converted = work.convert(chunk, _WholeInput(display, done, len(chunk), source.total), done + 1)
-        text, done = "".join(line + "\n" for line in converted), done + len(chunk)
-        if isinstance(output, OutputFile):
-            output.add(chunk, text)
-        else:
-            display.hide_bars()  # the text may go to the same terminal
-            output.write(escape_controls(text) if output.isatty() else text)
-            output.flush()
+    observer = _WholeInput(display, source.total)
+    try:
+        for chunk in chunks:
+            observer.chunk = range(done, done + len(chunk))
+            text, done = "".join(line + "\n" for line in work.convert(chunk, observer, done + 1)), done + len(chunk)
+            if source.typed:
+                observer.show_notes()
+            if isinstance(output, OutputFile):
+                output.add(chunk, text)
+            else:
+                display.hide_bars()  # the text may go to the same terminal
+                output.write(escape_controls(text) if output.isatty() else text)
+                output.flush()
+    finally:
+        observer.show_notes()

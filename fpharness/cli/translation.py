@@ -1,7 +1,6 @@
 """The ``translate`` and ``score`` commands."""
 
 import json
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
@@ -101,7 +100,7 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
     with open_output(output, source) as destination, Display() as display:
         lines = open_lines(source, recipe.data.encoding)
         engine, _ = load_model(run, recipe, flags, display)
-        if source in (None, "-") and sys.stdin.isatty():
+        if lines.typed:
             display.note("Type a sentence and press Enter. Ctrl-D ends.")
 
         def convert(chunk: list[str], observer: Observer, first_line: int) -> Iterator[str]:

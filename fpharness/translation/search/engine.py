@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fpharness.errors import InputError, RunError, abridge
+from fpharness.errors import InputError, RunError
 from fpharness.kernels.context import context_with
 from fpharness.kernels.dispatch.half_copies import Copies
 from fpharness.machine.memory import explaining_memory, require_memory
@@ -33,10 +33,6 @@ _SMALLER_SEARCH = "Lower search.batch_size or search.beam_size (with `translate`
 _HYPOTHESES_AT_ONCE = 2**14  # the limit on batch size times beam size, which bounds the memory
 
 Place = tuple[int, int]  # a sentence's line number and its index in that line, which together seed its samples
-
-
-def _name_lines(numbers: list[int]) -> str:
-    return f"Line{'s' if len(numbers) > 1 else ''} {abridge(numbers)}"
 
 
 def _within_positions(search: SearchSettings, tokenizer: BaseTokenizer) -> SearchSettings:
@@ -126,26 +122,23 @@ class Engine:
         """Return the token ids of cleaned sentences. ``numbers`` are their line numbers, for notes on lost text."""
         sentences = [*sentences]
         self.note_missing_characters(sentences, numbers, observer)
-        limit, sources = self.search.max_source_length, []
-        for ids, line in zip(self.tokenizer.encode_sources(sentences), numbers, strict=True):
-            if (length := len(ids) - sum(self.tokenizer.source_marks)) > limit:
-                observer.note(
-                    f"Line {line} has {'a sentence of ' if self.search.split_sentences else ''}{length:,} tokens. "
-                    f"It is cut to its first {limit}. To keep more, raise search.max_source_length."
-                )
-            sources.append(self.tokenizer.shortened_source(ids, limit))
-        return sources
+        limit, sources = self.search.max_source_length, self.tokenizer.encode_sources(sentences)
+        too_long = (len(ids) - sum(self.tokenizer.source_marks) > limit for ids in sources)
+        if lines := sorted({*compress(numbers, too_long)}):
+            subject = "a sentence" if self.search.split_sentences else "the source"
+            observer.note_lines(
+                lines, f"{subject} is cut to its first {limit} tokens. To keep more, raise search.max_source_length."
+            )
+        return [self.tokenizer.shortened_source(ids, limit) for ids in sources]
 
     def note_missing_characters(
         self, sentences: Iterable[str], numbers: Sequence[int], observer: Observer, target: bool = False
     ) -> None:
         missing = self.tokenizer.missing_characters(sentences, target)
         if lines := sorted({*compress(numbers, missing)}):
-            characters = name_characters([*dict.fromkeys(chain.from_iterable(missing))], 10)
-            observer.note(
-                f"{_name_lines(lines)}: the {'target' if target else 'source'} has characters that the model's "
-                f"tokenizer lacks, so it reads them as unknown: {characters}"
-            )
+            side, characters = "target" if target else "source", dict.fromkeys(chain.from_iterable(missing))
+            problem = f"the {side} has characters that the model's tokenizer lacks, so it reads them as unknown:"
+            observer.note_lines(lines, problem, name_characters(characters))
 
     def not_finite(self) -> RunError:
         remedy = "Its weights are broken." if self._all_fp32 else "Translate with --precision fp32."
@@ -164,9 +157,10 @@ class Engine:
                 key = "max_length" if len(ids) >= self.search.max_length else "max_length_ratio"
                 cut.setdefault(key, set()).add(number)
         for key, lines in cut.items():
-            observer.note(
-                f"{_name_lines(sorted(lines))}: the translation was cut off by the length limit, search.{key} = "
-                f"{getattr(self.search, key):g}. Raise that, unless the model is repeating itself."
+            observer.note_lines(
+                sorted(lines),
+                f"the translation was cut off by the length limit, search.{key} = {getattr(self.search, key):g}. "
+                "Raise that, unless the model is repeating itself.",
             )
 
     def _note_paragraphs(self, lines: list[str], translations: list[str], first_line: int, observer: Observer) -> None:
@@ -177,9 +171,10 @@ class Engine:
             if count > 2 or (count == 2 and count_sentences(translation, None) < 2):
                 doubtful.append(number)
         if doubtful:
-            observer.note(
-                f"{_name_lines(doubtful)}: there are several sentences on one line, and the translation may have lost "
-                "some. Translate with --split-sentences (in Python, split_sentences=True)."
+            observer.note_lines(
+                doubtful,
+                "there are several sentences on one line, and the translation may have lost some. "
+                "Translate with --split-sentences (in Python, split_sentences=True).",
             )
 
     def _search(

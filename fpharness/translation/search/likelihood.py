@@ -42,15 +42,12 @@ def encode_pairs(
     engine.note_missing_characters((clean(target) for _, target in pairs), numbers, observer, target=True)
     limit = max(engine.search.max_source_length, engine.search.max_length)
     limit = min(limit, tokenizer.longest - 2) if tokenizer.longest else limit
-    encoded = []
-    for line, source, target in zip(numbers, sources, tokenizer.encode(clean(text) for _, text in pairs), strict=True):
-        if len(target) - 2 > limit:
-            observer.note(
-                f"The target on line {line} has {len(target) - 2:,} tokens. Only its first {limit} are scored. "
-                "To score more, raise search.max_length."
-            )
-        encoded.append((source, tokenizer.shortened_target(target, limit)))
-    return encoded
+    targets = tokenizer.encode(clean(target) for _, target in pairs)
+    if cut := [line for line, ids in zip(numbers, targets, strict=True) if len(ids) - 2 > limit]:
+        observer.note_lines(
+            cut, f"only the target's first {limit} tokens are scored. To score more, raise search.max_length."
+        )
+    return [(source, tokenizer.shortened_target(ids, limit)) for source, ids in zip(sources, targets, strict=True)]
 
 
 def pair_losses(

@@ -67,3 +67,10 @@ def test_sentences_are_counted_in_any_script_and_not_at_abbreviations(line, coun
 @pytest.mark.parametrize("line", ["狗在睡觉。猫在吃饭！", "Er kam am 3. Mai. Sie ging."])
 def test_joining_undoes_splitting(line):
     assert len(parts := split_sentences(line, "de")) == 2 and join_sentences(parts) == line
+
+
+def test_each_warning_comes_once_and_counts_the_lines_of_every_chunk(cli, trained, sentences):
+    lines = [" ".join(sentences[:3]), *[""] * 299] * 4  # a chunk has 256 lines
+    limits = sets("search.max_length=3", "search.max_source_length=4")
+    warnings = translate(cli, trained, lines, "--batch-size", 1, *limits).err.splitlines()
+    assert len(warnings) == 3 and all(line.startswith("Lines 1, 301, 601 and 1 more: ") for line in warnings)

@@ -20,7 +20,7 @@ def test_one_line_out_for_each_line_in(cli, trained):
     translator = Translator.load(trained)
     assert outcome.out.split("\n")[:-1] == [translator.translate([line])[0] for line in LINES]
     assert [bool(line) for line in outcome.out.split("\n")[:5]] == [True, False, True, False, True]
-    assert "Line 5 has" in outcome.err and "cut" in outcome.err
+    assert "Line 5: the source is cut" in outcome.err
 
 
 def test_standard_input_in_utf16_and_an_ascii_locale(trained):

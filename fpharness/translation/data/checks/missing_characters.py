@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
 
-from fpharness.errors import InputError
+from fpharness.errors import InputError, abridge
 from fpharness.json_record import JsonRecord
 from fpharness.observer import Observer
 from fpharness.translation.data.split import Split
@@ -20,7 +20,7 @@ class MissingCharacters(JsonRecord):
 
     def describe(self) -> str:
         share = f"{self.share:.2%}" if self.share >= 1e-4 else "under 0.01%"
-        return f"{name_characters([*self.counts], 40)} ({share} of the text, in {self.pairs:,} of its pairs)"
+        return f"{abridge(name_characters(self.counts), 40)} ({share} of the text, in {self.pairs:,} of its pairs)"
 
 
 def _missing_in_pairs(tokenizer: BaseTokenizer, pairs: list[tuple[str, str]]) -> list[list[str]]:

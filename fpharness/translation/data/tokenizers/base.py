@@ -6,15 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from fpharness.errors import abridge
 from fpharness.translation.data.text import clean
 from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 
 
-def name_characters(characters: Sequence[str], most: int) -> str:
-    """List characters for a message. An invisible one, such as a combining accent, is shown by its code point."""
-    names = [f"U+{ord(each[0]):04X}" if unicodedata.category(each[0])[0] in "CMZ" else each for each in characters]
-    return abridge(names, most)
+def name_characters(characters: Iterable[str]) -> list[str]:
+    """Spell characters for a message. An invisible one, such as a combining accent, is shown by its code point."""
+    return [f"U+{ord(each[0]):04X}" if unicodedata.category(each[0])[0] in "CMZ" else each for each in characters]
 
 
 class BaseTokenizer(ABC):
