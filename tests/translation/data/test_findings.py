@@ -107,6 +107,7 @@ def test_train_warns_only_of_what_is_serious_and_no_key_filters_the_test_set(cli
 
 
 def test_check_shows_pairs_as_the_model_will_see_them(cli):
-    shown = cli("check", "--train", save([("A  Dog\x1b.", "Ein Hund."), *SENTENCES]), *sets("tokenizer.lowercase=true"))
-    assert "train, line 1\n  source  a dog\\x1b.\n  target  ein hund.\n" in shown.out
-    assert "train, line 31\n  source  the tiger drinks here.\n" in shown.out
+    file = save([("A  Dog\x1b.", "Ein Hund."), *SENTENCES])
+    shown = cli("check", "--train", file, *sets("tokenizer.lowercase=true"))
+    assert f"train, line 1 of {Path(file).absolute()}\n  source  a dog\\x1b.\n  target  ein hund.\n" in shown.out
+    assert f"train, line 31 of {Path(file).absolute()}\n  source  the tiger drinks here.\n" in shown.out
