@@ -24,11 +24,19 @@ if TYPE_CHECKING:
     from fpharness.translation.search.settings import ScoreSettings
 
 
-@click.command()
+class _WithoutTestOption(click.Command):
+    """Answers the ``--test`` options of ``train`` with those of ``evaluate``. click itself would suggest ``--set``."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if any(word.startswith("--test") for word in args):
+            raise InputError("`evaluate` takes a test set as a file for each side: --src FILE --ref FILE.")
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_WithoutTestOption)
 @click.argument("runs", metavar="RUN...", type=options.PATH, nargs=-1, required=True)
 @click.option("--src", metavar="FILE", help="The source sentences. By default, the run's test set.")
 @click.option("--ref", "refs", metavar="FILE", multiple=True, help="Their reference translations. Repeatable.")
-@click.option("--test", "--test-src", "--test-tgt", hidden=True)  # options of `train`, accepted only to explain them
 @click.option("--output", type=options.PATH, metavar="FILE", help="Also write the table as .md, .tex or .csv.")
 @click.option(
     "--set-for",
@@ -52,8 +60,6 @@ def evaluate(runs: tuple[Path, ...], src: str | None, refs: tuple[str, ...], **f
     from fpharness.translation.experiments.systems import open_systems, shared_scoring, shared_test_set
     from fpharness.translation.recipe.files import parse_assignments
 
-    if flags["test"] is not None:
-        raise InputError("`evaluate` takes a test set as a file for each side: --src FILE --ref FILE.")
     if bool(src) != bool(refs):
         raise InputError("Give --src and --ref together.")
     named = flags["set_for"]
