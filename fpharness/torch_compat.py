@@ -4,10 +4,13 @@ Each name is looked up once. If this release of torch lacks one, it is replaced 
 raises a clear error when called. So the features that do not need it keep working.
 """
 
+import sys
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from importlib import import_module
+from inspect import unwrap
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -17,6 +20,7 @@ from torch import Tensor, nn
 from fpharness.errors import RunError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 missing: list[str] = []  # the names that this torch lacks
 
 
@@ -47,7 +51,7 @@ COMPILED_FUNCTIONS = "torch._functorch"  # the package in which torch.compile de
 OPERATOR_HOMES = _find("torch:_VF"), _find("torch._C:_nn")
 
 # Dispatch modes, which see each operator below autograd.
-TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
+_DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
 dispatch_mode_count = _find("torch._C:_len_torch_dispatch_stack", lambda: 0)
 dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at")
 push_dispatch_mode = _find("torch._C:_push_on_torch_dispatch_stack")
@@ -164,8 +168,9 @@ int8_matmul = _find("torch:_int_mm")
 scaled_matmul = _find("torch:_scaled_mm")
 onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
-# For torch.compile. Its public decorators import the compiler, which would add a second or two to every command.
-uncompiled = _find("torch:_disable_dynamo", torch.compiler.disable)  # this imports it at the function's first call
+# For torch.compile. Its public functions import the compiler, which takes over a second. These versions do not, since
+# nothing can be compiled before someone else has imported it.
+_disable_at_first_call = _find("torch:_disable_dynamo", torch.compiler.disable)
 _set_strategy = _find("torch._C._dynamo:eval_frame.set_code_exec_strategy", lambda code, strategy: None)
 _strategy = _find("torch._C._dynamo:eval_frame._FrameExecStrategy", lambda *actions: None)
 _SKIP = _find("torch._C._dynamo:eval_frame._FrameAction.SKIP")
@@ -178,6 +183,44 @@ def traced_only_inline(function: Function) -> Function:
     """
     _set_strategy(function.__code__, _strategy(_SKIP, _SKIP))
     return function
+
+
+def _compiler_is_loaded() -> bool:
+    return torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules
+
+
+def uncompiled(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Keep the compiler out of ``function``, as ``torch.compiler.disable`` does."""
+    disabled = _disable_at_first_call(function)
+
+    @wraps(function)
+    @traced_only_inline
+    def call(*args: Any, **kwargs: Any) -> Result:
+        return (disabled if _compiler_is_loaded() else function)(*args, **kwargs)
+
+    return call
+
+
+def running_eagerly() -> AbstractContextManager[Any]:
+    """Make compiled code run eagerly for a block."""
+    return torch.compiler.set_stance("force_eager") if _compiler_is_loaded() else nullcontext()
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base class of our optimizers. It is torch's own, except that its methods do not import the compiler."""
+
+    add_param_group = uncompiled(unwrap(torch.optim.Optimizer.add_param_group))
+    zero_grad = uncompiled(unwrap(torch.optim.Optimizer.zero_grad))
+    state_dict = uncompiled(unwrap(torch.optim.Optimizer.state_dict))
+    load_state_dict = uncompiled(unwrap(torch.optim.Optimizer.load_state_dict))
+
+
+class DispatchMode(_DispatchMode):
+    """torch's class, except that it does not import the compiler. Mark ``__torch_dispatch__`` as ``uncompiled``."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def constant_when_compiled(function: Function) -> Function:

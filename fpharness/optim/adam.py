@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
@@ -15,6 +14,7 @@ from fpharness.optim.adam_state import format_for, full_moments, stored_in, with
 from fpharness.optim.adam_step import Job, step_all
 from fpharness.optim.half_moments import choose_scales
 from fpharness.optim.rules import StepInputs, UpdateRule, params_of, rule_for
+from fpharness.torch_compat import Optimizer
 
 
 def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:

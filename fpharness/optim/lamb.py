@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from fpharness.numerics.tensors import global_norm, norm
 from fpharness.optim.adam import check_settings
 from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
+from fpharness.torch_compat import Optimizer
 
 
 class LAMB(Optimizer):

@@ -33,6 +33,7 @@ from fpharness.precision.ranks import DDPReduction, ProcessLayout, Ranks, find_d
 from fpharness.precision.scaler import LossScaler
 from fpharness.precision.skips import SkipRecord, StepResult
 from fpharness.precision.weights import Weights
+from fpharness.torch_compat import running_eagerly
 
 
 class Listener:
@@ -219,7 +220,7 @@ class WrappedModel:
         with (
             self.weights.in_fp32(),
             self._passes.following(plan) as passes,
-            torch.compiler.set_stance("force_eager"),
+            running_eagerly(),
             nullcontext() if self._ddp is None else self._ddp.bypassed(),
         ):
             original, self._passes = self._passes, passes

@@ -25,7 +25,13 @@ from fpharness.precision.plain_steps import WRAPPER_IS_STEPPING
 from fpharness.precision.skips import StepResult
 from fpharness.run.journal import Journal
 from fpharness.run.tracker import Tracker, learning_rate
-from fpharness.torch_compat import AUTOGRAD_ENGINE, current_backward_id, has_backward_hooks, without_function_modes
+from fpharness.torch_compat import (
+    AUTOGRAD_ENGINE,
+    current_backward_id,
+    has_backward_hooks,
+    uncompiled,
+    without_function_modes,
+)
 
 _WATCHED = "fpharness.watched"  # marks the autograd node of an activation whose gradient the script reads
 _NO_BACKWARD = "its gradients did not come from a call of backward() on one loss, whose graph leads to the parameters"
@@ -165,7 +171,7 @@ class PlainLoops:
             return engine(*args, **kwargs)
         return self._run_plain_backward(engine, *args, **kwargs)
 
-    @torch.compiler.disable
+    @uncompiled
     def _run_plain_backward(self, engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         outermost = kwargs.get("accumulate_grad") and current_backward_id() < 0
         if outermost and len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:

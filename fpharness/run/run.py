@@ -46,6 +46,7 @@ from fpharness.run.plain_loops import PlainLoops
 from fpharness.run.tracker import Tracker
 from fpharness.run.trend_probe import TrendProbe
 from fpharness.run.validation import Validated, validate
+from fpharness.torch_compat import uncompiled
 
 
 def _show_alert(event: Event) -> None:
@@ -201,12 +202,12 @@ class Run:
         journal.lap()
         return tracker.wrapper
 
-    @torch.compiler.disable
+    @uncompiled
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._evidence.before_step()
         self._plain.before_step(optimizer)
 
-    @torch.compiler.disable
+    @uncompiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._evidence.after_step(optimizer)
         self._plain.after_step(optimizer)

@@ -30,6 +30,7 @@ from fpharness.run.fingerprints import fingerprint
 from fpharness.run.journal import Journal, current_world
 from fpharness.run.trend_probe import TrendProbe
 from fpharness.run.unclipped_norm import UnclippedNorm
+from fpharness.torch_compat import uncompiled
 
 PROBE_EVERY = 200  # the number of updates between two probes of the gradients
 
@@ -93,7 +94,7 @@ class Tracker(Listener):
             self._evidence.first_batch = fingerprint(inputs)
         return self.attempts.probing()
 
-    @torch.compiler.disable
+    @uncompiled
     def before_attempt(self, optimizers: list[Optimizer]) -> None:
         for optimizer in optimizers:
             self.prepare(optimizer)
@@ -101,13 +102,13 @@ class Tracker(Listener):
         self._learning_rate = learning_rate(optimizers)  # a scheduler is about to change it
         self._clipped_by = self.norm.take_clipping_factor()
 
-    @torch.compiler.disable
+    @uncompiled
     def after_attempt(self, result: StepResult) -> None:
         if self._clipped_by != 1:
             result = replace(result, grad_norm=(result.grad_norm or 0) * self._clipped_by)
         self.log(result, self._learning_rate)
 
-    @torch.compiler.disable
+    @uncompiled
     def after_divergence(self, error: DivergenceError) -> None:
         self.divergence = error
         if error.result is not None:

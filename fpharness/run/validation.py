@@ -22,6 +22,7 @@ from fpharness.precision.forward import is_wrapped
 from fpharness.precision.update import Wrapper
 from fpharness.run.files.example_losses import ExampleLosses
 from fpharness.run.fingerprints import fingerprint
+from fpharness.torch_compat import running_eagerly
 
 _BATCHES_KEPT = 4  # these are scored again at the end, with perturbed weights
 _MOST_SPOOLED_BYTES = 2**30
@@ -55,7 +56,7 @@ def _evaluating(wrappers: Sequence[Wrapper]) -> Iterator[dict[nn.Module, list[Te
 
     with (
         torch.no_grad(),
-        torch.compiler.set_stance("force_eager"),
+        running_eagerly(),
         register_module_forward_pre_hook(note_call),
         warnings.catch_warnings(),
     ):

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -363,3 +364,10 @@ def test_gradients_that_underflow_to_zero_get_an_alert_and_true_zeros_do_not(gat
         loss = (model.main(X) + gate * model.side(X)).square().mean()
         wrapper.step(loss, torch.optim.SGD(model.parameters()))
     assert ["gradients of side underflow" in alert["message"] for alert in events("run", "alert")] == [True] * alerts
+
+
+def test_a_script_with_our_adam_does_not_import_torchs_compiler(tmp_path):
+    example = Path(__file__).parents[2] / "examples/gpt.py"
+    command = [sys.executable, "-X", "importtime", example, "--updates", "2", "--precision", "fp16"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert set(re.findall(r"\| +(\S+)$", done.stderr, re.MULTILINE)) & {"torch", "torch._dynamo"} == {"torch"}

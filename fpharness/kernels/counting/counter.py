@@ -25,6 +25,7 @@ from fpharness.torch_compat import (
     dispatch_mode_at,
     dispatch_mode_count,
     latest_node_number,
+    uncompiled,
     without_function_modes,
 )
 
@@ -56,6 +57,7 @@ class FlopCounter(PassiveMode):
         self._derived: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # by id: a tensor and its source parameter
         self._forwards: dict[int, _Forward] = {}  # by the autograd node's sequence number
 
+    @uncompiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not (self.paused or self.idle):

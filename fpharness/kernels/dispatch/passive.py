@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fpharness.torch_compat import (
-    TorchDispatchMode,
+    DispatchMode,
     dispatch_mode_at,
     dispatch_mode_count,
     in_block_that_restores_dispatch_keys,
@@ -14,7 +14,7 @@ from fpharness.torch_compat import (
 )
 
 
-class PassiveMode(TorchDispatchMode):
+class PassiveMode(DispatchMode):
     supports_higher_order_operators = True
     # A removed mode can still be on another thread's stack, or on a stack that a backward pass restores.
     idle = False  # True once it has been removed, and should ignore what it sees

@@ -17,7 +17,7 @@ from fpharness.numerics.histogram import Histogram, LayerGradients
 from fpharness.numerics.nested import floats_in
 from fpharness.numerics.tensors import stored, upcast
 from fpharness.precision.grad_hooks import hooks_on
-from fpharness.torch_compat import without_function_modes
+from fpharness.torch_compat import uncompiled, without_function_modes
 
 _BIAS = 127  # the bias of FP32's exponent field
 _SMALLEST_NORMAL_EXPONENT = -14  # in FP16
@@ -39,6 +39,7 @@ class _UnderflowWatch(PassiveMode):
 
     seen = False
 
+    @uncompiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result, kwargs = func(*args, **(kwargs or {})), kwargs or {}
         if not self.seen and type(result) is Tensor and func.__name__.partition(".")[0] in _SHRINKING:

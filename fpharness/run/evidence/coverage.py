@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
-import torch
-
 from fpharness.kernels.counting.counter import FlopCounter
 from fpharness.kernels.dispatch.compiling import was_compiled
 from fpharness.numerics.modes import FP32, FP64
 from fpharness.numerics.plans import Plan
 from fpharness.precision.update import Wrapper
 from fpharness.run.files.evidence import Coverage
+from fpharness.torch_compat import running_eagerly
 
 _MOST_NAMED = 10
 UNWRAPPED = "a weight outside the wrapped model"
@@ -39,7 +38,7 @@ class Count:
         self.counter, self._eager = FlopCounter(), eager or was_compiled()
         self._stance = ExitStack()
         if self._eager:
-            self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._stance.enter_context(running_eagerly())
         self.counter.install()
 
     def finish(self, plan: Plan, wrappers: Iterable[Wrapper], updates_before: int) -> Flops:
