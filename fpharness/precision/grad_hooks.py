@@ -110,7 +110,7 @@ class GradHook:
         self.unchecked = False  # grad may have overflowed, or be unreduced, so only a wrapper may apply it
         self.missed_scale = False  # grad came from a backward pass without the loss scale that it needs
         self.original_norm: Tensor | None = None  # grad's norm before user code saw it; not finite after an overflow
-        self.last_seen: tuple[int, int] | None = None  # grad's id and version, once a backward pass has added to it
+        self.last_seen: tuple[int, int] | None = None  # the grad_state, once a backward pass has added to it
 
     @staticmethod
     def find(param: Tensor) -> "GradHook | None":
@@ -156,14 +156,18 @@ class GradHook:
         # If the earlier norm overflowed, 0 times it is NaN. That preserves the overflow without a GPU sync.
         self.original_norm = norm if self.original_norm is None else norm + 0 * self.original_norm
 
-    def remember_grad(self) -> None:
+    @property
+    def grad_state(self) -> tuple[int, int] | None:
+        """The id and version of ``grad``, one of which changes with every write."""
         grad = self.param.grad
-        self.last_seen = None if grad is None else (id(grad), version_of(grad))
+        return None if grad is None else (id(grad), version_of(grad))
+
+    def remember_grad(self) -> None:
+        self.last_seen = self.grad_state
 
     @property
     def changed_by_user(self) -> bool:
-        grad = self.param.grad
-        return self.last_seen is not None and (grad is None or self.last_seen != (id(grad), version_of(grad)))
+        return self.last_seen is not None and self.last_seen != self.grad_state
 
     @property
     def cleared_by_user(self) -> bool:
@@ -181,8 +185,11 @@ class GradHook:
             self.param.grad_dtype = torch.float32 if gradient is None else gradient.dtype
         elif self.param.dtype in HALF_TYPES and self.param.requires_grad and not rounds_to_nearest(self.param):
             self.param.grad_dtype = None  # allow any dtype: one gradient is half, and a sum of several is FP32
-        self.param.grad = gradient
-        self.remember_grad()
+        if gradient is None:
+            self.last_seen = None
+        else:
+            self.param.grad = gradient
+            self.remember_grad()
 
     def clear(self) -> None:
         self.set_grad(None)

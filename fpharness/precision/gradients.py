@@ -12,18 +12,15 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
 from fpharness.numerics.formats import FLOAT32
 from fpharness.numerics.tensors import HALF_TYPES, non_finite, stored, upcast
+from fpharness.precision.custom_functions import GradWatch, may_use_grad
 from fpharness.precision.evaluation import Evaluation, MicroBatch, add_gradients
 from fpharness.precision.grad_hooks import BackwardPass, Clipping, GradHook, hook_for, hooks_on, rescale, unscale
 from fpharness.precision.ranks import DDPReduction, Gradients, ProcessLayout, Ranks
 from fpharness.precision.skips import SkipRecord
-from fpharness.torch_compat import COMPILED_FUNCTIONS, function_of, has_backward_hooks, without_function_modes
-
-# The autograd functions of these packages run no user code in their backward pass.
-_TRUSTED_PACKAGES = ("fpharness.", "torch.utils.checkpoint", COMPILED_FUNCTIONS)
+from fpharness.torch_compat import has_backward_hooks, without_function_modes
 
 
 def graph_nodes(loss: Tensor) -> Iterator[Any]:
@@ -137,8 +134,9 @@ class Accumulator:
             for hook in hooks:
                 hook.reset_if_cleared()
 
+            watches = [GradWatch(node, own) for node in may_use_grad(graph)]
             stays_scaled, unscale_at_end = False, []
-            if scale is not None and (self._layout.sharded or not self._user_sees_during_pass(hooks, graph)):
+            if scale is not None and (self._layout.sharded or not (watches or self._user_sees_during_pass(hooks))):
                 stays_scaled, unscale_at_end = True, hooks if user_sees_grad else outside
                 rescale(hooks, scale)
                 _choose_grad_dtypes(own, user_sees_grad)
@@ -155,7 +153,7 @@ class Accumulator:
         self._hooked_inputs |= {hook for hook in outside if not isinstance(hook.param, nn.Parameter)}
         return outside
 
-    def _user_sees_during_pass(self, hooks: list[GradHook], graph: list[Any]) -> bool:
+    def _user_sees_during_pass(self, hooks: list[GradHook]) -> bool:
         """Return True if other code may use a gradient before the pass ends, so that it must arrive unscaled."""
         if any(hook.has_user_hooks for hook in hooks):
             return True
@@ -163,13 +161,8 @@ class Accumulator:
         gradients = (hook.param.grad for hook in hooks)
         if torch.is_grad_enabled() or any(each is not None and each.requires_grad for each in gradients):
             return True
-        if not self._exposed:
-            return False
-        if dist.is_initialized():  # DDP adds up the ranks' gradients during the pass, and other ranks may have hooks
-            return True
-        functions = (function_of(node) for node in graph if isinstance(node, BackwardCFunction))
-        runs_user_code = any(not function.__module__.startswith(_TRUSTED_PACKAGES) for function in functions)
-        return runs_user_code or has_backward_hooks(self._modules)
+        # DDP adds up the ranks' gradients during the pass, and other ranks may have hooks.
+        return self._exposed and (dist.is_initialized() or has_backward_hooks(self._modules))
 
     def _end_pass(self, to_unscale: list[GradHook]) -> None:
         with without_function_modes():

@@ -69,6 +69,87 @@ def test_grad_is_true_inside_a_modules_backward_hook():
     assert error(seen_in("fp16"), seen_in("fp32")) < 0.01
 
 
+def with_custom_function(in_backward):
+    """A model with an identity function between its layers, whose backward method calls ``in_backward(model)``."""
+
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, inputs):
+            return inputs.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            in_backward(model)
+            return gradient
+
+    return (model := Calling(lambda self, inputs: self.second(Custom.apply(self.first(inputs)))))
+
+
+@pytest.mark.parametrize("mode", ["amp", "fp16"])
+@pytest.mark.parametrize("own_backward", [False, True])
+def test_grad_is_true_inside_a_custom_function(mode, own_backward):
+    def seen_in(mode):
+        seen = []
+        model = with_custom_function(lambda model: seen.append(model.second.bias.grad.clone()))
+        wrapper = wrap(model, mode, loss_scale=64)
+        for _ in range(3):
+            loss = model(torch.ones(4, 32)).square().mean()
+            wrapper.scale(loss).backward() if own_backward else wrapper.step(loss, sgd(wrapper), update=False)
+        return torch.stack(seen)
+
+    assert error(seen_in(mode), seen_in("fp32")) < 0.01
+
+
+@pytest.mark.parametrize("write", [lambda p: setattr(p, "grad", torch.ones(32)), lambda p: p.grad.add_(1)])
+def test_a_custom_function_that_writes_to_grad_is_refused_under_loss_scaling(write):
+    model = with_custom_function(lambda model: write(model.second.bias))
+    assert wrap(model, "bf16").step(model(torch.ones(4, 32)).mean(), sgd(model)).applied
+    wrapper = wrap(model, "fp16", loss_scale=64)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="Custom.backward changes a parameter's grad"):
+            wrapper.step(model(torch.ones(4, 32)).mean(), sgd(model))
+
+
+def test_an_error_in_a_custom_function_leaves_no_function_mode_behind():
+    wrapper = wrap(model := with_custom_function(lambda model: 1 / 0), "fp16")
+    with pytest.raises(ZeroDivisionError):
+        wrapper.scale(model(torch.ones(4, 32)).mean()).backward()
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
+
+
+def test_a_custom_function_that_leaves_grad_alone_gives_the_same_updates():
+    def trained(model):
+        wrapper = wrap(model, "fp16", loss_scale=64)
+        for _ in range(3):
+            assert wrapper.step(model(torch.ones(4, 32)).square().mean(), sgd(model)).applied
+        return flat(model.parameters())
+
+    plain = trained(Calling(lambda self, inputs: self.second(self.first(inputs))))
+    assert torch.equal(trained(with_custom_function(lambda model: None)), plain)
+
+
+def test_a_custom_function_may_run_a_nested_backward_pass():
+    class Recompute(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, layer, inputs):
+            ctx.layer, ctx.inputs = layer, inputs.detach().requires_grad_()
+            return layer(inputs)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.enable_grad():
+                outputs = ctx.layer(ctx.inputs)
+            outputs.backward(gradient)
+            return None, ctx.inputs.grad
+
+    def norms(mode):
+        model = Calling(lambda self, inputs: Recompute.apply(self.second, self.first(inputs)))
+        wrapper = wrap(model, mode, loss_scale=64)
+        return [wrapper.step(model(torch.ones(4, 32)).square().mean(), sgd(model)).grad_norm for _ in range(3)]
+
+    assert norms("fp16") == pytest.approx(norms("fp32"), rel=0.01)
+
+
 @pytest.mark.parametrize("mode", ["fp32", "bf16", "mxfp8"])
 def test_a_plain_loop_clips_as_it_was_asked_to(mode):
     wrap(model := mlp(), mode, grad_clip=0.01)
