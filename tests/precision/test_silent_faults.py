@@ -106,7 +106,7 @@ def test_a_custom_function_that_writes_to_grad_is_refused_under_loss_scaling(wri
     assert wrap(model, "bf16").step(model(torch.ones(4, 32)).mean(), sgd(model)).applied
     wrapper = wrap(model, "fp16", loss_scale=64)
     for _ in range(2):
-        with pytest.raises(ValueError, match="Custom.backward changes a parameter's grad"):
+        with pytest.raises(ValueError, match=r"Custom\.backward changes a parameter's grad"):
             wrapper.step(model(torch.ones(4, 32)).mean(), sgd(model))
 
 

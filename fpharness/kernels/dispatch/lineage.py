@@ -69,6 +69,8 @@ def _new_floats(result: Any, operands: list[Tensor]) -> list[Tensor]:
 
 def track_inputs(result: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Return ``result``, with its FP32 tensors marked if an operand came from an input. A cast to FP32 gets no mark."""
+    if getattr(result, "dtype", None) != torch.float32 and not isinstance(result, tuple | list):
+        return result
     operands = floats_in((args, kwargs))
     if not any(map(is_from_input, operands)):
         return result
