@@ -29,8 +29,8 @@ from fpharness.run.tracker import PROBE_EVERY
 from fpharness.translation.data.batches import BatchPlan
 from fpharness.translation.data.corpus import load_corpus
 from fpharness.translation.data.store import TokenStore, open_store
+from fpharness.translation.data.tokenizers.base import Vocabulary
 from fpharness.translation.data.tokenizers.learnt import tokenizer_for
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 from fpharness.translation.recipe.files import changed, load_recipe
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.training.strategies import DataParallel

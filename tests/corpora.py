@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 from fpharness.translation.data.formats.readers import read_sides, read_table
-from fpharness.translation.data.formats.rows import Reading
+from fpharness.translation.data.formats.reading import Reading
 from fpharness.translation.data.settings import DataSettings
 
 ANIMALS = {"dog": "Hund", "bird": "Vogel", "bear": "Bär", "wolf": "Wolf", "fox": "Fuchs", "tiger": "Tiger"}

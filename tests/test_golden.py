@@ -8,7 +8,7 @@ from toys import best_ids
 
 from fpharness import FP16Optimizer, FP32Optimizer, wrap
 from fpharness.optim import schedules
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.data.tokenizers.base import Vocabulary
 from fpharness.translation.search.settings import SearchSettings
 
 

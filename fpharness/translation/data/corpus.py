@@ -14,7 +14,7 @@ from fpharness.translation.data.demo import demo_corpus
 from fpharness.translation.data.downloads import Locator
 from fpharness.translation.data.formats import legacy
 from fpharness.translation.data.formats.readers import read_sides, read_table
-from fpharness.translation.data.formats.rows import Directions, Reading, Row
+from fpharness.translation.data.formats.reading import Directions, Reading, Row
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.split import Split
 from fpharness.translation.data.text import clean

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fpharness.numerics.tensors import upcast
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.data.tokenizers.base import Vocabulary
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.search.search import Hypothesis, length_limits
 from fpharness.translation.search.settings import Sampling, SearchSettings

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fpharness.kernels.ops.top_k import top_k_tokens
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.data.tokenizers.base import Vocabulary
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.search.settings import SearchSettings
 

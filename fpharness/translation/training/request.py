@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fpharness.compare.folder import home_of
 from fpharness.errors import InputError
+from fpharness.keys import Keys, parse_toml
 from fpharness.observer import Observer
 from fpharness.run.files.events import Start
 from fpharness.run.files.folder import RunFolder
@@ -12,7 +13,6 @@ from fpharness.settings import Effect
 from fpharness.translation.recipe import fine_tuning
 from fpharness.translation.recipe.files import (
     MASKS,
-    Keys,
     as_stored,
     changed,
     differences,
@@ -22,7 +22,6 @@ from fpharness.translation.recipe.files import (
     load_recipe,
     note_on_lost_decay,
     override,
-    parse_toml,
     read_keys,
     recipe_name,
     shipped_names,
@@ -33,8 +32,13 @@ from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.stored.checkpoints import Snapshot
 from fpharness.translation.stored.opening import last_used_recipe, recipe_of
 from fpharness.translation.stored.trust import check_model_size, kept_inside, require_consent
-from fpharness.translation.training.init_from import keys_from_origin
 from fpharness.translation.training.pretrained.loading import pinned
+
+_LR = "optimizer.lr"
+_HIGHEST_LR = 3e-4
+_INHERITED = ("score.", "search.", "train.max_length", "train.label_smoothing")
+_LENGTH = ("train.epochs", "train.max_updates", "train.min_updates")
+_FROM_SCRATCH = ("optimizer.", "schedule.", *_LENGTH, "validation.use_last", "validation.average")
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,7 @@ def new_recipe(request: Request, keep_training: bool = False) -> Recipe:
     if recipe.train.lora and not theirs.model.pretrained:
         raise InputError(f"--lora adapts a pretrained model, and {origin.path} did not begin from one.")
     if home is None or "train.init_from" in request.changes:  # otherwise it is a stored recipe, which is complete
-        keys = keys_from_origin(request.name, origin, theirs, keep_training)
+        keys = _keys_from_origin(request.name, origin, theirs, keep_training)
         recipe = load_recipe(request.recipe, request.changes, keys | {MASKS: recipe.train.dropout_masks})
     if recipe.data.source_prefix is None and "data.source_prefix" not in request.changes:
         recipe = changed(recipe, {"data.source_prefix": theirs.data.source_prefix})
@@ -167,3 +171,39 @@ def with_schedule_kept(stored: Recipe, recipe: Recipe, batches_per_epoch: int, f
         if finished:
             changes["optimizer.lr"] = stored.optimizer.lr
     return validate(override(keys_of(recipe), changes))  # these are the run's own values, so the limits do not apply
+
+
+def _keys_from_origin(name: str, origin: RunFolder, theirs: Recipe, keep_training: bool) -> Keys:
+    """Return the keys of the recipe ``name`` for a run that starts from ``origin``, whose recipe is ``theirs``.
+
+    Later layers win: the defaults for fine-tuning, the origin's scoring and search, and the recipe. The settings for
+    training from scratch would ruin a trained model, so they are left out. With ``keep_training``, they stay, and the
+    defaults for fine-tuning do not apply.
+    """
+    keys, stored = read_keys(find_recipe(name)), keys_of(theirs)
+    inherited = {key: value for key, value in stored.items() if key.startswith(_INHERITED)}
+    if name in shipped_names():
+        keys = {key: value for key, value in keys.items() if not key.startswith("search.")}
+    if keep_training and not theirs.model.pretrained:
+        return inherited | keys
+    if name in shipped_names():
+        keys = fine_tuning.keys_that_carry_over(keys, shipped=True)
+    elif "train.init_from" not in keys:
+        keys = _without_settings_from_scratch(keys, origin, theirs)
+    keys = inherited | {key: value for key, value in keys.items() if not key.startswith(("model.", "tokenizer."))}
+    if theirs.model.pretrained:  # with this key, loading the recipe adds the defaults for a pretrained model
+        return keys | {"model.pretrained": theirs.model.pretrained}
+    lr = theirs.optimizer.lr if theirs.train.init_from else float(f"{theirs.optimizer.lr / 10:.3g}")
+    return override(fine_tuning.DEFAULTS | {_LR: min(lr, _HIGHEST_LR)}, keys)
+
+
+def _without_settings_from_scratch(keys: Keys, origin: RunFolder, theirs: Recipe) -> Keys:
+    """If a file has the learning rate that trained the origin from scratch, drop the settings that it only repeats."""
+    info = origin.info()
+    recipes = [parse_toml(text, f"The recipe in {origin.info_path}") for text in (info.base_recipe, info.recipe)]
+    if theirs.train.init_from or theirs.model.pretrained:  # only a rate that its fine-tuning passed over is too high
+        recipes = [each for each in recipes if each.get(_LR, 0) > theirs.optimizer.lr]
+    repeated = {key for key, value in keys.items() if any(each.get(key) == value for each in recipes)}
+    if _LR not in repeated:
+        return keys
+    return {key: value for key, value in keys.items() if not (key in repeated and key.startswith(_FROM_SCRATCH))}

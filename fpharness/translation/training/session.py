@@ -34,9 +34,8 @@ from fpharness.translation.training.duration import duration_note
 from fpharness.translation.training.evaluation import translate_and_score
 from fpharness.translation.training.feed import TrainingData, check_tags, describe_corpus
 from fpharness.translation.training.footprint import Sizes, check_disk, check_memory, disk_bytes, in_gib, memory_bytes
-from fpharness.translation.training.initial_weights import restore_or_begin, starting_point
+from fpharness.translation.training.initial_weights import restore_or_begin, score_before_training, starting_point
 from fpharness.translation.training.loop import run_loop
-from fpharness.translation.training.pretrained.before_training import score_before_training
 from fpharness.translation.training.pretrained.initial_model import InitialModel
 from fpharness.translation.training.request import (
     Request,

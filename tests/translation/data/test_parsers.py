@@ -12,7 +12,7 @@ from corpora import SENTENCES, each, table, tarred, xlsx, zipped
 
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.readers import read_aligned, read_table
-from fpharness.translation.data.formats.rows import Reading
+from fpharness.translation.data.formats.reading import Reading
 from fpharness.translation.data.settings import DataSettings
 
 UNIT = '<tu><tuv xml:lang="de-DE"><seg>{t}</seg></tuv><tuv xml:lang="EN-us"><note>n</note><seg>{s}</seg></tuv></tu>'

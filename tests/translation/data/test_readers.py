@@ -17,7 +17,7 @@ from xopen import zstd
 
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.readers import read_aligned, read_table
-from fpharness.translation.data.formats.rows import Reading
+from fpharness.translation.data.formats.reading import Reading
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.text import MAX_LINE_CHARS, clean, read_lines
 

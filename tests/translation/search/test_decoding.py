@@ -12,7 +12,7 @@ from torch import nn
 
 from fpharness import TranslationModel, Translator
 from fpharness.errors import InputError
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.data.tokenizers.base import Vocabulary
 from fpharness.translation.search.sampling import sample
 from fpharness.translation.search.search import beam_search
 from fpharness.translation.search.settings import Sampling, SearchSettings

@@ -12,7 +12,7 @@ from toys import best_ids
 from benchmarks.stock import StockGNMT, plain_beam_search
 from fpharness import TranslationModel
 from fpharness.kernels.ops.top_k import _top
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.data.tokenizers.base import Vocabulary
 from fpharness.translation.models.base import DecoderState
 from fpharness.translation.search.search import beam_search, length_limits
 from fpharness.translation.search.settings import SearchSettings

@@ -9,7 +9,7 @@ from runs import column, events, interrupt_at, sets, summary
 from toys import best_ids
 
 from fpharness import Translator, wrap
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.data.tokenizers.base import Vocabulary
 from fpharness.translation.models.build import build_model
 from fpharness.translation.recipe.files import load_recipe
 

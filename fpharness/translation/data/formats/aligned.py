@@ -5,7 +5,7 @@ from itertools import count, repeat, zip_longest
 
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.parsers import subtitles
-from fpharness.translation.data.formats.rows import Row, Sentence, Span
+from fpharness.translation.data.formats.reading import Row, Sentence, Span
 from fpharness.translation.data.text import clean
 
 Side = Iterator[tuple[int, str, str, str, Span | None]]  # the fields of Sentence; a plain tuple is faster to build

@@ -11,7 +11,7 @@ from fpharness.errors import InputError
 from fpharness.translation.data.formats import files
 from fpharness.translation.data.formats.aligned import plain_side, zip_sides
 from fpharness.translation.data.formats.parsers import delimited, json_records
-from fpharness.translation.data.formats.rows import HEAD_ROWS, Row, without_blank_end
+from fpharness.translation.data.formats.reading import HEAD_ROWS, Row, without_blank_end
 from fpharness.translation.data.formats.tables import head_of, pick_cells, pick_keys
 from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.text import clean

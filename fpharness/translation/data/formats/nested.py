@@ -15,9 +15,8 @@ from typing import Any
 from fpharness.translation.data.columns.choice import Columns, SeveralChoicesError
 from fpharness.translation.data.columns.contents import Contents
 from fpharness.translation.data.columns.labels import find_named, names_id
-from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.json_records import Records, fields_of
-from fpharness.translation.data.formats.rows import Keyed
+from fpharness.translation.data.formats.reading import Keyed, OpenFile
 from fpharness.translation.data.formats.tables import SAMPLE_ROWS, columns_of, without_varying_keys
 
 _MAX_LEVELS = 50

@@ -10,12 +10,11 @@ from fpharness.translation.data.columns.choice import SeveralChoicesError
 from fpharness.translation.data.columns.headers import named_header
 from fpharness.translation.data.formats.files import MEMBER, ZIP, open_bytes, split_member, suffix_of
 from fpharness.translation.data.formats.nested import level_of_pairs, unnest
-from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers import delimited, json_records, po, subtitles, tagged
 from fpharness.translation.data.formats.parsers.bitext_xml import BITEXTS
 from fpharness.translation.data.formats.parsers.parquet import arrow_records
 from fpharness.translation.data.formats.parsers.workbook import Workbook
-from fpharness.translation.data.formats.rows import HEAD_ROWS, Reading, Row
+from fpharness.translation.data.formats.reading import HEAD_ROWS, OpenFile, Reading, Row
 from fpharness.translation.data.formats.tables import rows_of_cells, rows_of_keys
 from fpharness.translation.data.text import clean
 

@@ -22,7 +22,7 @@ from fpharness.translation.data.formats.files import (
     uncompressed_name,
 )
 from fpharness.translation.data.formats.pair_readers import holds_pairs, read_table_file
-from fpharness.translation.data.formats.rows import Note, Reading, Row, without_blank_end
+from fpharness.translation.data.formats.reading import Note, Reading, Row, without_blank_end
 from fpharness.translation.data.formats.side_readers import read_side_file
 from fpharness.translation.data.settings import DataSettings
 

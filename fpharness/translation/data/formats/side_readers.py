@@ -10,12 +10,11 @@ from fpharness.translation.data.columns.headers import find_side_header
 from fpharness.translation.data.formats.aligned import Side, plain_side
 from fpharness.translation.data.formats.files import ZIP, open_bytes, suffix_of
 from fpharness.translation.data.formats.nested import level_of_side, unnest
-from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers import delimited, json_records, po, subtitles, tagged
 from fpharness.translation.data.formats.parsers.bitext_xml import BITEXTS, wmt_side
 from fpharness.translation.data.formats.parsers.parquet import arrow_records
 from fpharness.translation.data.formats.parsers.workbook import Workbook
-from fpharness.translation.data.formats.rows import Cells, Reading, Sentence
+from fpharness.translation.data.formats.reading import Cells, OpenFile, Reading, Sentence
 from fpharness.translation.data.formats.side_tables import by_id, sentences_of_cells, sentences_of_keys, side_separator
 
 _UNSUPPORTED = {  # for each suffix that we cannot read, the formats that we suggest instead

@@ -9,9 +9,8 @@ from fpharness.translation.data.columns.choice import Columns, SeveralChoicesErr
 from fpharness.translation.data.columns.contents import NOTHING, Contents, contents_of
 from fpharness.translation.data.columns.headers import find_side_header
 from fpharness.translation.data.columns.labels import find_named, names_id, names_text
-from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.delimited import trial_rows
-from fpharness.translation.data.formats.rows import Cells, Keyed, Sentence
+from fpharness.translation.data.formats.reading import Cells, Keyed, OpenFile, Sentence
 from fpharness.translation.data.formats.tables import SAMPLE_ROWS, as_cell, columns_of, keys_of
 from fpharness.translation.data.text import clean
 

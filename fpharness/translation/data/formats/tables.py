@@ -11,8 +11,7 @@ from fpharness.translation.data.columns.choice import Columns
 from fpharness.translation.data.columns.contents import NESTED, NOTHING, Contents, contents_of
 from fpharness.translation.data.columns.headers import find_header, named_header
 from fpharness.translation.data.columns.labels import label_of
-from fpharness.translation.data.formats.open_file import OpenFile
-from fpharness.translation.data.formats.rows import HEAD_ROWS, Cells, Keyed, Reading, Row
+from fpharness.translation.data.formats.reading import HEAD_ROWS, Cells, Keyed, OpenFile, Reading, Row
 from fpharness.translation.data.text import clean
 
 SAMPLE_ROWS = 1000  # this many rows decide what each column holds

@@ -15,8 +15,7 @@ from fpharness.translation.data.cache import cached
 from fpharness.translation.data.corpus import Corpus
 from fpharness.translation.data.settings import TokenizerSettings
 from fpharness.translation.data.text import clean
-from fpharness.translation.data.tokenizers.base import BaseTokenizer
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.data.tokenizers.base import BaseTokenizer, Vocabulary
 
 # sentencepiece uses U+2581 for a space, so we escape a real U+2581 as U+001F, which cleaned text never holds.
 SPACE_MARK, STAND_IN = "\u2581", "\x1f"

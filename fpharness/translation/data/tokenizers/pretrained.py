@@ -22,8 +22,7 @@ from fpharness.errors import InputError, abridge
 from fpharness.translation.data.hub import read_config, using_transformers
 from fpharness.translation.data.settings import TokenizerSettings
 from fpharness.translation.data.text import clean
-from fpharness.translation.data.tokenizers.base import BaseTokenizer
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
+from fpharness.translation.data.tokenizers.base import BaseTokenizer, Vocabulary
 
 _MODEL_FILES = ("config.json", "generation_config.json")
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

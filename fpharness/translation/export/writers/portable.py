@@ -7,8 +7,8 @@ import sentencepiece
 import torch
 
 from fpharness.kernels.ops.positions import add_positions
+from fpharness.translation.data.tokenizers.base import Vocabulary
 from fpharness.translation.data.tokenizers.learnt import Tokenizer
-from fpharness.translation.data.tokenizers.vocabulary import Vocabulary
 from fpharness.translation.models.base import TranslationModel
 from fpharness.translation.models.settings import ModelSettings
 

@@ -28,7 +28,7 @@ def write_pretrained(engine: Engine, search: SearchSettings, format_name: str, f
     if format_name == "transformers":
         _save_for_transformers(hf_model, tokenizer, search, folder, precision)
     else:
-        from fpharness.translation.export.writers.pretrained_to_ctranslate2 import write_pretrained_ctranslate2
+        from fpharness.translation.export.writers.to_ctranslate2 import write_pretrained_ctranslate2
 
         write_pretrained_ctranslate2(hf_model, tokenizer, folder, precision)
 

@@ -7,7 +7,7 @@ from typing import IO, Any
 from fpharness.errors import InputError
 from fpharness.translation.data.columns.labels import find_named
 from fpharness.translation.data.formats.parsers.xml_stream import elements, tag_of
-from fpharness.translation.data.formats.rows import Keyed, Reading
+from fpharness.translation.data.formats.reading import Keyed, Reading
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}  # inline codes, which hold markup and not text

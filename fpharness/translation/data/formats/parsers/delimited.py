@@ -14,8 +14,7 @@ from pathlib import Path
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.files import lines_of, split_member
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, too_large
-from fpharness.translation.data.formats.open_file import OpenFile
-from fpharness.translation.data.formats.rows import HEAD_ROWS, Cells
+from fpharness.translation.data.formats.reading import HEAD_ROWS, Cells, OpenFile
 from fpharness.translation.data.text import clean
 
 FAST_ALIGN = "|||"

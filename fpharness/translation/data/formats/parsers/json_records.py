@@ -13,8 +13,7 @@ import numpy as np
 
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import MAX_DEPTH, Meter, too_deep
-from fpharness.translation.data.formats.open_file import OpenFile
-from fpharness.translation.data.formats.rows import Keyed
+from fpharness.translation.data.formats.reading import Keyed, OpenFile
 from fpharness.translation.data.text import clean, decode, undecodable
 
 SUFFIXES = ("jsonl", "ndjson", "json")

@@ -9,9 +9,8 @@ from fpharness.errors import InputError
 from fpharness.extras import require
 from fpharness.translation.data.formats.files import PARQUET
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, too_large
-from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.json_records import Records, fields_of
-from fpharness.translation.data.formats.rows import Keyed
+from fpharness.translation.data.formats.reading import Keyed, OpenFile
 from fpharness.translation.data.text import BLOCK_BYTES
 
 _ROWS_AT_ONCE = 1000

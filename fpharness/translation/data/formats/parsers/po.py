@@ -8,8 +8,7 @@ from typing import Any
 from fpharness.errors import InputError
 from fpharness.extras import require
 from fpharness.translation.data.formats.limits import metered
-from fpharness.translation.data.formats.open_file import OpenFile
-from fpharness.translation.data.formats.rows import Keyed
+from fpharness.translation.data.formats.reading import Keyed, OpenFile
 from fpharness.translation.data.text import read_lines
 
 _START = re.compile(r'(?:#[^\r\n]*+\s++)*+msg(?:id|ctxt) +"')

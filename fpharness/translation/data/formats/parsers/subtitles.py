@@ -7,9 +7,8 @@ from itertools import dropwhile, pairwise
 from fpharness.errors import InputError
 from fpharness.extras import require
 from fpharness.translation.data.formats.limits import metered
-from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.tagged import unescaped
-from fpharness.translation.data.formats.rows import Sentence, Span
+from fpharness.translation.data.formats.reading import OpenFile, Sentence, Span
 
 _TIMING = re.compile(r"[ \t]*\d+:\d[\d:.,]*[ \t]*-+ ?>[ \t]*\d+:")
 _START = re.compile(rf"WEBVTT\b|(\d+\s+)?{_TIMING.pattern}")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from fpharness.errors import InputError
-from fpharness.translation.data.formats.rows import Sentence
+from fpharness.translation.data.formats.reading import Sentence
 from fpharness.translation.data.text import MAX_LINE_CHARS
 
 SGML_ROOTS = ("srcset", "refset", "tstset", "mteval")

@@ -14,9 +14,8 @@ from fpharness.extras import require
 from fpharness.storage import cache_folder
 from fpharness.translation.data.formats.files import split_member, suffix_of
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, Meter, too_large
-from fpharness.translation.data.formats.open_file import OpenFile
 from fpharness.translation.data.formats.parsers.xml_stream import elements
-from fpharness.translation.data.formats.rows import Cells
+from fpharness.translation.data.formats.reading import Cells, OpenFile
 
 _READ_WHOLE = re.compile(r"\[Content_Types\]\.xml|workbook[^/]*$")  # the parts that openpyxl does not stream
 

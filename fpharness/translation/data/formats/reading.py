@@ -1,14 +1,20 @@
-"""The types that readers yield, and the options that they are given."""
+"""What every reader is given (an open file and the options for reading it), and the types that it yields."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from io import BufferedReader
 from typing import Any, NamedTuple
 
 from fpharness.errors import InputError
 from fpharness.observer import SILENT
 from fpharness.translation.data.columns.labels import label_of
+from fpharness.translation.data.formats.files import ARROW, PARQUET, require_text
+from fpharness.translation.data.formats.parsers.xml_stream import root_of
 from fpharness.translation.data.settings import DataSettings
-from fpharness.translation.data.text import clean
+from fpharness.translation.data.text import clean, preview, read_lines
 
 HEAD_ROWS = 200  # this many rows decide a table's separator and header
 
@@ -17,6 +23,7 @@ Span = tuple[int, int]  # the start and end of a subtitle cue, in milliseconds
 Cells = tuple[int, list[str]]  # a line number and that row's cells
 # A line number and its record, which is None for a blank line. A JSON list becomes a record with the keys 0, 1, 2, ...
 Keyed = tuple[int, Mapping[Any, Any] | None]
+_TABBED_LINE = re.compile(r"(?![<{\[#]|msg|WEBVTT)[^\r\n\t]*\t[^\r\n]*\S")  # the lookahead rules out other formats
 
 
 class Sentence(NamedTuple):
@@ -85,3 +92,46 @@ class Reading:
     def for_trial(self) -> "Reading":
         """Return a silent copy, for testing whether a sheet or an archive's member holds pairs."""
         return replace(self.changed(format=None), note=SILENT.note, directions=Directions())
+
+
+@dataclass
+class OpenFile:
+    name: str
+    stream: BufferedReader
+    stack: ExitStack  # closes whatever a parser opens, when the file has been read
+    reading: Reading
+    kind: str  # the file's suffix. For a table, data.format overrides it
+    is_target: bool = False  # for a file with one language, whether that is the target language
+
+    @property
+    def settings(self) -> DataSettings:
+        return self.reading.settings
+
+    @cached_property
+    def start(self) -> str:
+        """The start of the text. Raises an error for a known binary format, such as PDF."""
+        require_text(self.stream, self.name)
+        return preview(self.stream, self.settings.encoding)
+
+    @cached_property
+    def root(self) -> str | None:
+        """The name of the XML or SGML element that the text starts with."""
+        return root_of(self.start)
+
+    def lines(self) -> Iterator[str]:
+        return read_lines(self.stream, self.name, self.settings.encoding)
+
+    def note(self, message: str) -> None:
+        self.reading.note(f"{self.name}: {message}")
+
+    def is_arrow(self) -> bool:
+        return self.stream.peek().startswith((PARQUET, ARROW))
+
+    def is_plain_tsv(self) -> bool:
+        return self.kind in ("tsv", "txt") and bool(_TABBED_LINE.match(self.start))
+
+    def unknown_xml(self) -> InputError:
+        return InputError(
+            f"{self.name} is XML of a kind that cannot be read{f' (<{self.root}>)' if self.root else ''}. Export it as "
+            "TMX, XLIFF or text. From OPUS, take the Moses or the TMX download."
+        )
