@@ -110,15 +110,16 @@ def recipes(recipe: str | None, everything: bool) -> None:
 
 
 def _say_catalogue() -> None:
-    from fpharness.translation.recipe.catalogue import catalogue
+    from fpharness.translation.recipe.files import load_recipe, shipped_names, shipped_summaries
     from fpharness.translation.search.scoring import LABELS
 
-    for entry in catalogue():
-        expect, metric = entry.expect, LABELS[entry.expect.metric]
+    for name in shipped_names():
+        recipe, summaries = load_recipe(name, {}), shipped_summaries(name)
+        expect, metric = recipe.expect, LABELS[recipe.expect.metric]
         published = f"{expect.published} {metric}; {expect.published_by}" if expect.published else "none"
         ours = "not run to the end by us" if expect.low is not None else "no single score, since the corpus is yours"
-        if scores := [summary.test.of(expect.metric) for summary in entry.summaries if summary.test]:
+        if scores := [summary.test.of(expect.metric) for summary in summaries if summary.test]:
             seeds = "one seed" if len(scores) == 1 else f"the mean of {len(scores)} seeds"
-            ours = f"{fmean(scores):.2f} {metric}, in {entry.summaries[0].precision}; {seeds}"
-        say(f"{entry.name}: {entry.description}", "bold")
+            ours = f"{fmean(scores):.2f} {metric}, in {summaries[0].precision}; {seeds}"
+        say(f"{name}: {recipe.description}", "bold")
         say(f"  size       {expect.size}\n  cost       {expect.cost}\n  published  {published}\n  ours       {ours}\n")

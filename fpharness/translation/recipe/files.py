@@ -11,6 +11,7 @@ from fpharness.keys import LAYER as LAYER
 from fpharness.keys import Keys, build, fields_of, flatten, is_known, merge, parse_assignment, parse_toml, read_toml
 from fpharness.keys import to_toml as to_toml
 from fpharness.precision.settings import parse_layers as parse_layers
+from fpharness.run.files.summary import Summary
 from fpharness.settings import Effect
 from fpharness.translation.data.formats.files import MEMBER, split_member
 from fpharness.translation.data.settings import FILE_KEYS, SPLITS
@@ -40,6 +41,12 @@ def effects_of(key: str) -> set[Effect]:
 
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def shipped_summaries(name: str) -> list[Summary]:
+    """Return the summaries of our own runs of a shipped recipe, one for each seed."""
+    paths = [*SHIPPED.glob(f"{name}.summary.json"), *sorted(SHIPPED.glob(f"{name}.seed*.summary.json"))]
+    return [Summary.read(path) for path in paths]
 
 
 def find_recipe(name: str) -> Path:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from runs import sets, summary
 
-from fpharness.translation.recipe.catalogue import catalogue
+from fpharness.translation.recipe.files import load_recipe, shipped_names, shipped_summaries
 
 
 def test_the_demo_learns_its_grammar_in_fp16_through_real_skips(cli):
@@ -27,17 +27,17 @@ def test_the_range_cannot_be_overridden_or_missing(cli):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("entry", catalogue(), ids=lambda entry: entry.name)
-def test_each_listed_score_comes_from_a_finished_run_inside_the_expected_range(cli, entry):
-    expect = entry.expect
-    listing = cli("recipes").out.split(f"{entry.name}: ")[1].split("\n\n")[0]
+@pytest.mark.parametrize("name", shipped_names())
+def test_each_listed_score_comes_from_a_finished_run_inside_the_expected_range(cli, name):
+    expect, summaries = load_recipe(name, {}).expect, shipped_summaries(name)
+    listing = cli("recipes").out.split(f"{name}: ")[1].split("\n\n")[0]
     assert expect.size in listing and expect.cost in listing
-    if not entry.summaries:
-        assert ("the corpus is yours" if entry.name.startswith("small") else "not run to the end") in listing
-    for kept in entry.summaries:
-        assert (kept.status, kept.recipe) == ("finished", entry.name)
+    if not summaries:
+        assert ("the corpus is yours" if name.startswith("small") else "not run to the end") in listing
+    for kept in summaries:
+        assert (kept.status, kept.recipe) == ("finished", name)
         assert expect.low <= round(kept.test.of(expect.metric), 2) <= expect.high
-    if len(entry.summaries) == 1:
+    if len(summaries) == 1:
         assert f"{kept.test.of(expect.metric):.2f}" in listing and "one seed" in listing
 
 
