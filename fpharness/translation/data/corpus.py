@@ -63,37 +63,27 @@ def _without_harms(split: Split, settings: DataSettings) -> Split:
     return split.without(reasons[marks] for marks in marks_of(split).data)
 
 
-class _Reader:
-    def __init__(self, settings: DataSettings, observer: Observer, release: int | None) -> None:
-        self.locator = Locator(settings, observer)
-        self._settings = settings
-        self._directions = Directions()
-        self._release = release
-
-    def rows(self, name: str, split: Split) -> Iterator[Row]:
-        settings, locate = self._settings, self.locator.locate
-        reading = Reading(settings, split.notes.append, self._directions, as_second_release=self._release == 2)
-        tables, sources, targets = settings.files(name)
-        if settings.synthetic and not (tables or sources):
-            split.begin_file(f"synthetic {name}")
-            yield from (Row(line, *pair) for line, pair in enumerate(demo_corpus()[name], 1))
-        for table in tables:
-            split.begin_file(table)
-            if self._release == 1:
-                yield from legacy.read_table(locate(table), settings)
-            else:
-                yield from read_table(locate(table), reading)
-        for source, target in zip(sources, targets, strict=True):
-            split.begin_file(source)
-            if self._release == 1:
-                yield from legacy.read_aligned(locate(source), locate(target), settings.encoding)
-            else:
-                yield from read_sides(locate(source), locate(target), reading)
+def _rows(name: str, split: Split, reading: Reading, locator: Locator, release: int | None) -> Iterator[Row]:
+    """Yield the rows of each of a split's files, and tell ``split`` where each file begins."""
+    settings = reading.settings
+    tables, sources, targets = settings.files(name)
+    if settings.synthetic and not (tables or sources):
+        split.begin_file(f"synthetic {name}")
+        yield from (Row(line, *pair) for line, pair in enumerate(demo_corpus()[name], 1))
+    for table in tables:
+        split.begin_file(table)
+        path = locator.locate(table)
+        yield from legacy.read_table(path, settings) if release == 1 else read_table(path, reading)
+    for source, target in zip(sources, targets, strict=True):
+        split.begin_file(source)
+        paths = locator.locate(source), locator.locate(target)
+        yield from legacy.read_aligned(*paths, settings.encoding) if release == 1 else read_sides(*paths, reading)
 
 
-def _read_split(name: str, settings: DataSettings, sources: _Reader, observer: Observer) -> Split | None:
-    split, count, task = Split(), 0, f"Reading the {name} pairs"
-    for count, row in enumerate(sources.rows(name, split), 1):
+def _fill(split: Split, name: str, rows: Iterator[Row], settings: DataSettings, observer: Observer) -> Split:
+    """Add the usable rows to an empty split, and record the others as dropped."""
+    count, task = 0, f"Reading the {name} pairs"
+    for count, row in enumerate(rows, 1):
         if name == "test" and row.fault:
             raise InputError(
                 f"{split.files[-1]}, line {row.line}: {row.fault.replace('_', ' ')}. "
@@ -112,12 +102,6 @@ def _read_split(name: str, settings: DataSettings, sources: _Reader, observer: O
     if split.files and not split:
         dropped = f" Dropped: {'; '.join(split.describe_drops())}." if split.dropped else ""
         raise InputError(f"{abridge(split.files)} gave no usable {name} pair.{dropped}")
-    return split or None
-
-
-def _load_kept(name: str, settings: DataSettings, entry: Path) -> Split:
-    split, (tables, sources, _) = Split.load(entry), settings.files(name)
-    split.files = [*tables, *sources] or split.files  # the files may have moved
     return split
 
 
@@ -155,20 +139,22 @@ def load_corpus(
     To read the files exactly as one of the ``EARLIER_RELEASES`` did, pass it as ``release``. ``kept`` maps a split's
     name to its saved pairs in the cache, which are then loaded in place of its files.
     """
-    sources = _Reader(settings, observer, release)
+    locator, directions = Locator(settings, observer), Directions()
 
     def load(name: str) -> Split | None:
         if kept and name in kept:
-            split: Split | None = _load_kept(name, settings, kept[name])
+            split, (tables, sources, _) = Split.load(kept[name]), settings.files(name)
+            split.files = [*tables, *sources] or split.files  # the files may have moved
         else:
-            split = _read_split(name, settings, sources, observer)
-        if split:
-            split.tags = [clean(tag) for tag in getattr(settings, f"{name}_tags")]
-        return split
+            split = Split()
+            reading = Reading(settings, split.notes.append, directions, as_second_release=release == 2)
+            split = _fill(split, name, _rows(name, split, reading, locator, release), settings, observer)
+        split.tags = [clean(tag) for tag in getattr(settings, f"{name}_tags")]
+        return split or None
 
     test, val, train = map(load, ("test", "val", "train"))
     if train is None:
         raise InputError("There is no training data. Give --train-src and --train-tgt, or --train for one file.")
     train.weights = settings.train_weights
     held_out, val = (np.zeros(len(train), bool), val) if val else _hold_out(train, settings.holdout)
-    return Corpus(train, val, test, held_out, _overlap(train, held_out, test) if test else 0, sources.locator)
+    return Corpus(train, val, test, held_out, _overlap(train, held_out, test) if test else 0, locator)

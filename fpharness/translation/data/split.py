@@ -133,6 +133,13 @@ class Split:
         """Return the file and the line that a pair came from."""
         return self.files[bisect_right(self._starts, index) - 1], self._lines[index]
 
+    def lines_of(self, indices: np.ndarray) -> Lines:
+        """Return the line numbers of these pairs in ascending order, by file."""
+        lines: Lines = {}
+        for name, line in map(self.origin, sorted(indices.tolist())):
+            lines.setdefault(name, []).append(line)
+        return lines
+
     @property
     def synthetic(self) -> bool:
         return self.files[0] in (f"synthetic {name}" for name in SPLITS)

@@ -20,6 +20,10 @@ class TokenStore:
         self.lengths = lengths.reshape(-1, 2)  # [pair, side]
         self._ends = np.cumsum(self.lengths.sum(1, dtype=np.int32), dtype=np.int64)
 
+    @classmethod
+    def of(cls, sentences: list[list[int]], pad: int) -> "TokenStore":
+        return cls(np.concatenate(sentences), np.array([*map(len, sentences)], np.int32), pad)
+
     def padded(self, pairs: np.ndarray, side: int) -> np.ndarray:
         """Return the sources (side 0) or targets (side 1) of these pairs as a padded matrix."""
         lengths = self.lengths[pairs, side]

@@ -205,6 +205,6 @@ def replay(
         precision=recipe.precision.plan.mode.name,
         **asdict(finding),
         skipped_in_run=attempt in log.skips,
-        lines=data.lines_of(work.pairs),
+        lines=data.corpus.train.lines_of(work.pairs),
         resume_with=_remedy(finding, recipe) if attempt == log.failed else None,
     )

@@ -56,8 +56,7 @@ def pair_losses(
     """Return -log p of each pair's target, and its number of predicted tokens, which is all but the start token."""
     if not pairs:
         return np.zeros(0), np.zeros(0, np.int32)
-    sentences, pad = [*chain(*encode_pairs(engine, pairs, observer, first_line))], engine.tokenizer.vocabulary.pad
-    store = TokenStore(np.concatenate(sentences), np.array([*map(len, sentences)], np.int32), pad)
+    store = TokenStore.of([*chain(*encode_pairs(engine, pairs, observer, first_line))], engine.tokenizer.vocabulary.pad)
     plan, losses = BatchPlan(store, np.arange(len(pairs)), 0, None, _BATCH_TOKENS), np.zeros(len(pairs))
     for position in range(len(plan)):
         losses[plan.at(position)] = batch_losses(engine, plan, position)

@@ -11,7 +11,7 @@ from fpharness.errors import InputError, abridge
 from fpharness.numerics.tensors import device_of
 from fpharness.observer import Observer
 from fpharness.translation.data.batches import Batch, BatchPlan, WeightedPlan
-from fpharness.translation.data.checks.report import report_of
+from fpharness.translation.data.checks.report import findings_in
 from fpharness.translation.data.corpus import Corpus
 from fpharness.translation.data.store import TokenStore, open_store
 from fpharness.translation.data.tokenizers.base import BaseTokenizer
@@ -54,13 +54,6 @@ class TrainingData:
         store = open_store(self.corpus.val, tokenizer, observer)
         return BatchPlan(store, np.arange(len(self.corpus.val)), 0, None, min(self._val_tokens, 8192))
 
-    def lines_of(self, pairs: np.ndarray) -> dict[str, list[int]]:
-        """Return the line numbers of these training pairs, by corpus file."""
-        lines: dict[str, list[int]] = {}
-        for name, line in map(self.corpus.train.origin, sorted(pairs.tolist())):
-            lines.setdefault(name, []).append(line)
-        return lines
-
 
 def check_tags(corpus: Corpus, recipe: Recipe, observer: Observer) -> None:
     """Raise if the model needs a tag that a split lacks. With only one tag, a held-out split just gets a warning."""
@@ -78,18 +71,17 @@ def check_tags(corpus: Corpus, recipe: Recipe, observer: Observer) -> None:
 
 
 def describe_corpus(corpus: Corpus, observer: Observer) -> None:
-    report = report_of(corpus)
     for name, split in corpus.splits().items():
         for note in (*split.notes, *split.describe_corpora(name)):
             observer.note(note)
         if split.dropped:
             observer.note(f"Dropped from {name}: {abridge(split.describe_drops(), 6)}.")
-        for finding in report.splits()[name].findings.values():
+        for finding in findings_in(corpus, name).values():
             if finding.serious:
                 observer.note(f"Warning: {finding.message}")
     kind = "Synthetic training" if corpus.train.synthetic else "Training"
     observer.note(
-        f"{kind} pairs: {report.train.pairs:,} read, {(~corpus.held_out).sum():,} used. "
+        f"{kind} pairs: {len(corpus.train) + corpus.train.dropped.total():,} read, {(~corpus.held_out).sum():,} used. "
         f"Validation: {len(corpus.val):,}. Test: {len(corpus.test or ()):,}."
     )
     if corpus.overlap:

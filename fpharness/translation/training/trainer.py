@@ -184,7 +184,8 @@ class Trainer:
         retry = may_retry and lower_scale_may_help(self.wrapper, result)
         progress.retries = progress.retries + 1 if retry else 0
         progress.position += not retry
-        return self.attempts.record(result, lr, tokens=work.tokens, lines=self.data.lines_of(work.pairs), retry=retry)
+        lines = self.data.corpus.train.lines_of(work.pairs)
+        return self.attempts.record(result, lr, tokens=work.tokens, lines=lines, retry=retry)
 
     def _weight_norm(self) -> float:
         trained = ((name, param) for name, param in self.wrapper.named_parameters() if param.requires_grad)

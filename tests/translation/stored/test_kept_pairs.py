@@ -33,10 +33,10 @@ def start(cli, tiny, monkeypatch):
 def change_the_readers(monkeypatch):
     """Imitate a later release in which every reader swaps the source and the target."""
 
-    def swapped(self, name, split, rows=corpus._Reader.rows):
-        return (row._replace(source=row.target, target=row.source) for row in rows(self, name, split))
+    def swapped(*arguments, rows=corpus._rows):
+        return (row._replace(source=row.target, target=row.source) for row in rows(*arguments))
 
-    monkeypatch.setattr(corpus._Reader, "rows", swapped)
+    monkeypatch.setattr(corpus, "_rows", swapped)
 
 
 @pytest.mark.parametrize("keys", [(), ("data.val_src=none", "data.val_tgt=none", "data.train_tags=<de>")])

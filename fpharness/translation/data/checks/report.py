@@ -77,7 +77,11 @@ def _samples(split: Split, lowercase: bool) -> Iterator[Sample]:
         yield Sample(file=file, line=line, source=source, target=target)
 
 
-def _findings(name: str, split: Split) -> Iterator[tuple[str, Finding]]:
+def findings_in(corpus: Corpus, name: str) -> dict[str, Finding]:
+    """Return the signs of bad data in one split, by their keys in ``HARMS``."""
+    split, findings = corpus.splits()[name], dict[str, Finding]()
+    if split.synthetic or (name == "val" and corpus.held_out.any()):  # held-out pairs are checked as training pairs
+        return findings
     marks = marks_of(split)
     for kind, harm in HARMS.items():
         marked = (marks & BITS[kind]).astype(bool)
@@ -85,22 +89,20 @@ def _findings(name: str, split: Split) -> Iterator[tuple[str, Finding]]:
             continue
         if kind == "misaligned":  # list only the first line of each stretch
             marked[1:] &= ~marked[:-1]
-        lines: Lines = {}
-        for file, line in map(split.origin, np.flatnonzero(marked)[:LINES_SHOWN].tolist()):
-            lines.setdefault(file, []).append(line)
+        lines = split.lines_of(np.flatnonzero(marked)[:LINES_SHOWN])
         serious = count >= harm.serious * len(split)
         message = f"{count:,} of the {len(split):,} {name} pairs {harm.predicate} ({describe_lines(lines)})."
         drop = f"drop them with --set data.drop_{kind}=true" if name == "train" else ""
         if remedy := ", or ".join(filter(None, (harm.remedy, drop))):
             message += f" {remedy[0].upper()}{remedy[1:]}."
-        yield kind, Finding(count=count, lines=lines, serious=serious, message=message)
+        findings[kind] = Finding(count=count, lines=lines, serious=serious, message=message)
+    return findings
 
 
 def report_of(corpus: Corpus, lowercase: bool = False) -> CorpusReport:
     """Build the report. ``lowercase`` lowercases the sample pairs, as the tokenizer would."""
 
     def of(name: str, split: Split, **more: int) -> SplitReport:
-        counted_in_training = name == "val" and corpus.held_out.any()
         return SplitReport(
             files=split.files,
             pairs=len(split) + split.dropped.total(),
@@ -111,7 +113,7 @@ def report_of(corpus: Corpus, lowercase: bool = False) -> CorpusReport:
             words=dict(zip(("source", "target"), map(Lengths.of, split.words()), strict=True)),
             notes=split.notes,
             samples=list(_samples(split, lowercase)),
-            findings={} if counted_in_training or split.synthetic else dict(_findings(name, split)),
+            findings=findings_in(corpus, name),
             **more,
         )
 

@@ -14,7 +14,7 @@ from fpharness.translation.data.formats.parsers import delimited, json_records, 
 from fpharness.translation.data.formats.parsers.bitext_xml import BITEXTS, wmt_side
 from fpharness.translation.data.formats.parsers.parquet import arrow_records
 from fpharness.translation.data.formats.parsers.workbook import Workbook
-from fpharness.translation.data.formats.reading import Cells, OpenFile, Reading, Sentence
+from fpharness.translation.data.formats.reading import Cells, OpenFile, Reading
 from fpharness.translation.data.formats.side_tables import by_id, sentences_of_cells, sentences_of_keys, side_separator
 
 _UNSUPPORTED = {  # for each suffix that we cannot read, the formats that we suggest instead
@@ -57,7 +57,7 @@ def _from_tags(file: OpenFile) -> Side | None:
     """Return the sentences of XML, SGML or IWSLT's tagged text, or None if the file is none of those."""
     if file.root == "dataset":
         file.note("WMT's XML; took the text of each <seg>.")
-        return (Sentence(*segment) for segment in wmt_side(file.name, file.stream, file.is_target, file.reading))
+        return wmt_side(file)
     if file.root in BITEXTS:
         kind = BITEXTS[file.root][0]
         raise InputError(f"{file.name} is {kind}, which holds both sides. {file.reading.for_both_sides}.")

@@ -74,4 +74,4 @@ class SubwordDropout:
         for source, target, lengths in zip(*sides, store.lengths[pairs].tolist(), strict=True):
             kept = next((len(prefix) for prefix in self._prefixes if source[: len(prefix)] == prefix), 1)
             sentences += [self.resplit(source[: lengths[0]], kept, rng), self.resplit(target[: lengths[1]], 1, rng)]
-        return TokenStore(np.concatenate(sentences), np.array([len(ids) for ids in sentences], np.int32), store.pad)
+        return TokenStore.of(sentences, store.pad)

@@ -7,7 +7,7 @@ from typing import IO, Any
 from fpharness.errors import InputError
 from fpharness.translation.data.columns.labels import find_named
 from fpharness.translation.data.formats.parsers.xml_stream import elements, tag_of
-from fpharness.translation.data.formats.reading import Keyed, Reading
+from fpharness.translation.data.formats.reading import Keyed, OpenFile, Sentence
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}  # inline codes, which hold markup and not text
@@ -92,17 +92,17 @@ def wmt_records(name: str, stream: IO[bytes]) -> Iterator[Keyed]:
                 yield segment.sourceline, {side.get("lang", "source"): _text(segment)} | found
 
 
-def wmt_side(name: str, stream: IO[bytes], is_target: bool, reading: Reading) -> Iterator[tuple[int, str]]:
+def wmt_side(file: OpenFile) -> Iterator[Sentence]:
     """Yield the source or the target segments. The target is the reference translation, if the file has one."""
-    for document in _documents(name, stream):
-        order = ("ref", "hyp", "src") if is_target else ("src", "hyp", "ref")
+    for document in _documents(file.name, file.stream):
+        order = ("ref", "hyp", "src") if file.is_target else ("src", "hyp", "ref")
         sides: list[Any] = next(filter(None, (document.findall(f"{{*}}{tag}") for tag in order)), [])
         if len(sides) > 1:
             raise InputError(
-                f"{name}, line {document.sourceline}: this document has {len(sides)} translations. "
-                f"{reading.for_both_sides}. Where a file holds both sides, data.columns chooses the translation."
+                f"{file.name}, line {document.sourceline}: this document has {len(sides)} translations. "
+                f"{file.reading.for_both_sides}. In a file with both sides, data.columns chooses the translation."
             )
-        yield from ((segment.sourceline, _text(segment)) for side in sides for segment in side.iter("{*}seg"))
+        yield from (Sentence(seg.sourceline, _text(seg)) for side in sides for seg in side.iter("{*}seg"))
 
 
 # This maps a root element to the name of its format and to its parser.
