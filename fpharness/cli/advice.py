@@ -46,7 +46,7 @@ def advise(run: Path, loss_margin: float | None, output: Path, modes: str | None
     call run.advise() in your script instead. The corpus options are only needed if the corpus has moved.
     """
     margin = limits.check_loss_margin(loss_margin)
-    horizon = limits.check_horizon(flags.pop("horizon"))
+    horizon = limits.check_horizon(flags["horizon"])
     target = None if (name := flags.pop("target")) is None else find_target(name)
     candidates = None if modes is None else modes.split(",")
     options.check_output(output)

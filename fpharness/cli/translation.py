@@ -104,7 +104,7 @@ def translate(source: str | None, output: Path | None, n_best: int | None, as_js
             display.note("Type a sentence and press Enter. Ctrl-D ends.")
 
         def convert(chunk: list[str], observer: Observer, first_line: int) -> Iterator[str]:
-            results = engine.n_best(chunk, n_best or 1, observer, first_line, sampling)
+            results = engine.n_best(chunk, n_best or 1, observer, sampling, first_line)
             for number, (line, translations) in enumerate(zip(chunk, results, strict=True), first_line):
                 yield from _output_lines(number, clean(line), translations, n_best, as_json)
 
@@ -132,9 +132,8 @@ def score(src: str, tgt: str, output: Path | None, as_json: bool, **flags: Any) 
         engine, _ = load_model(run, recipe, flags, display)
 
         def convert(chunk: list[tuple[str, str]], observer: Observer, first_line: int) -> Iterator[str]:
-            for number, (value, tokens) in enumerate(
-                log_probabilities(engine, chunk, observer, first_line), first_line
-            ):
+            scores = log_probabilities(engine, chunk, observer, first_line)
+            for number, (value, tokens) in enumerate(scores, first_line):
                 record = {"line": number, "log_probability": value, "tokens": tokens}
                 yield json.dumps(record) if as_json else f"{value:.6f}"
 

@@ -78,18 +78,13 @@ class Engine:
             self.search = _within_positions(self.search, other.tokenizer)
 
     def translate(
-        self, lines: Iterable[str], observer: Observer = SILENT, first_line: int = 1, sampling: Sampling | None = None
+        self, lines: Iterable[str], observer: Observer = SILENT, sampling: Sampling | None = None
     ) -> list[str]:
         """Return one translation for each line. A blank line stays blank, and ``observer`` is told of lost text."""
-        return [found[0].text if found else "" for found in self.n_best(lines, 1, observer, first_line, sampling)]
+        return [found[0].text if found else "" for found in self.n_best(lines, 1, observer, sampling)]
 
     def n_best(
-        self,
-        lines: Iterable[str],
-        count: int,
-        observer: Observer = SILENT,
-        first_line: int = 1,
-        sampling: Sampling | None = None,
+        self, lines: Iterable[str], count: int, observer: Observer, sampling: Sampling | None, first_line: int = 1
     ) -> list[list[Translation]]:
         """Return the ``count`` best translations of each line, or that many samples. A blank line has none."""
         if not (isinstance(count, int) and 1 <= count <= _MAX_TRANSLATIONS):

@@ -100,7 +100,6 @@ def score(
         fields[name] = metric.scorer.corpus_score(ours, theirs).score
         fields["signatures"][name] = f"{metric.scorer.get_signature()}{metric.detail}"
     for tag, (ours, *theirs) in by_direction(tags, texts).items():
-        fields.setdefault("directions", {})[tag] = score(ours, theirs, settings).model_copy(
-            update={"sentences": len(ours)}
-        )
+        own = score(ours, theirs, settings).model_copy(update={"sentences": len(ours)})
+        fields.setdefault("directions", {})[tag] = own
     return Scores(**fields)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from shutil import copyfile, rmtree
-from tempfile import mkdtemp
+from tempfile import TemporaryDirectory
 from weakref import finalize
 
 from safetensors import SafetensorError, safe_open
@@ -55,12 +55,7 @@ def staged(tensors: Mapping[str, Tensor]) -> TensorFile:
         with suppress(FileNotFoundError):
             if leftover.stat().st_mtime < time.time() - _DAY:
                 rmtree(leftover, ignore_errors=True)
-    folder = mkdtemp(dir=home)
-    try:
-        save_tensors(tensors, path := Path(folder, "weights.safetensors"))
-        file = TensorFile(path)
-    except BaseException:
-        rmtree(folder)
-        raise
-    finalize(file, rmtree, folder, ignore_errors=True)
+    folder = TemporaryDirectory(dir=home, ignore_cleanup_errors=True)  # after an error, it removes itself
+    save_tensors(tensors, path := Path(folder.name, "weights.safetensors"))
+    finalize(file := TensorFile(path), folder.cleanup)
     return file

@@ -91,9 +91,8 @@ def load_engine(
     """Return an engine and a description of its weights. By default, it translates as the run's final test did."""
     place = choose_device(device)
     search = {"beam_size": beam_size, "batch_size": batch_size, "split_sentences": split_sentences or None}
-    recipe = changed(
-        recipe.in_phase(-1), {f"search.{key}": value for key, value in search.items() if value is not None}
-    )
+    search_keys = {f"search.{key}": value for key, value in search.items() if value is not None}
+    recipe = changed(recipe.in_phase(-1), search_keys)
     # Validate only the plan, because a combination that training refuses, such as fp16-lean with LAMB, can translate.
     keys = {key: value for key, value in keys_of(recipe).items() if key.startswith(_PLAN_KEYS)}
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})

@@ -17,7 +17,7 @@ def seconds_per_update(trainer: Trainer) -> float:
     plan, paces = trainer.data.train, []
     for position in range(trainer.progress.position, trainer.progress.position + _PASSES):
         work, began = trainer.feed.work(plan.at(position), position), time.perf_counter()
-        trainer.rehearse(work)
+        trainer.dry_run(work)
         if trainer.device.type == "cuda":
             torch.cuda.synchronize(trainer.device)
         paces.append((time.perf_counter() - began) / work.tokens)

@@ -134,10 +134,22 @@ def check_memory(recipe: Recipe, sizes: Sizes, device: torch.device) -> str | No
     return f"Warning: the run may need {in_gib(needed)} of memory, {problem}"
 
 
-def check_disk(recipe: Recipe, sizes: Sizes, folder: Path) -> str | None:
+def describe_needs(recipe: Recipe, sizes: Sizes, device: torch.device, processes: int, folder: Path) -> list[str]:
+    """Return a note on the memory and disk that the run needs, and any warnings. Raise if it cannot fit in memory."""
+    disk, warning = disk_bytes(recipe, sizes), check_memory(recipe, sizes, device)
+    needs = f"{in_gib(memory_bytes(recipe, sizes))} of memory{' in each process' * (processes > 1)}"
+    notes = [f"Expect about {needs}, and up to {in_gib(disk)} of disk.", *([warning] if warning else [])]
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    room = shutil.disk_usage(existing).free
-    if (needed := disk_bytes(recipe, sizes)) <= room:
-        return None
-    remedy = _remedy(recipe, sizes, disk_bytes, room) or "Make room, or choose another --out."
-    return f"Warning: the run may need {in_gib(needed)} of disk, and {in_gib(room)} are free. {remedy}"
+    if disk > (room := shutil.disk_usage(existing).free):
+        remedy = _remedy(recipe, sizes, disk_bytes, room) or "Make room, or choose another --out."
+        notes.append(f"Warning: the run may need {in_gib(disk)} of disk, and {in_gib(room)} are free. {remedy}")
+    return notes
+
+
+def how_to_shrink_batches(recipe: Recipe) -> str:
+    train = recipe.train
+    return (
+        f"Add --set train.accumulate={2 * train.accumulate}, which splits the same batch into smaller parts"
+        f"{'' if train.recompute else ', or --set train.recompute=true'}, or lower "
+        f"train.batch_{'tokens' if train.batch_tokens else 'sentences'} or train.max_length."
+    )

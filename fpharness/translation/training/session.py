@@ -33,7 +33,7 @@ from fpharness.translation.stored.tokenizers import open_tokenizer
 from fpharness.translation.training.duration import duration_note
 from fpharness.translation.training.evaluation import translate_and_score
 from fpharness.translation.training.feed import TrainingData, check_tags, describe_corpus
-from fpharness.translation.training.footprint import Sizes, check_disk, check_memory, disk_bytes, in_gib, memory_bytes
+from fpharness.translation.training.footprint import Sizes, check_memory, describe_needs, how_to_shrink_batches
 from fpharness.translation.training.initial_weights import restore_or_begin, score_before_training, starting_point
 from fpharness.translation.training.loop import run_loop
 from fpharness.translation.training.pretrained.initial_model import InitialModel
@@ -61,7 +61,10 @@ def _choose_strategy(name: str, world: World) -> DataParallel:
 
 
 class Session:
-    """The constructor checks the request and writes nothing. ``run`` is set as soon as there is a folder to resume."""
+    """Trains one run, new or resumed.
+
+    The constructor only checks the request, and writes nothing. ``run`` is set as soon as there is a folder to resume.
+    """
 
     def __init__(self, request: Request, observer: Observer) -> None:
         self._request, self._observer = request, observer
@@ -89,7 +92,6 @@ class Session:
         check_memory(self.recipe, Sizes(self.recipe.model.parameter_count(vocabulary)), self._device)
 
     def train(self) -> Summary:
-        """Train to the end, and return the summary."""
         with joined_world(self._device, self.recipe.parallel.timeout) as world, ExitStack() as stack, self._journal:
             self._observer = self._observer if world.leads else SILENT
             if world.size == 1 and (strategy := self.recipe.parallel.strategy) != "ddp":
@@ -101,7 +103,7 @@ class Session:
             self.run, checkpoints = run, Checkpoints(run, self._observer)
             world.on_leader(lambda: self._open_log(run, trainer, stack))
             try:
-                with explaining_memory(self._smaller_batches()):
+                with explaining_memory(how_to_shrink_batches(self.recipe)):
                     if self._is_scored and self._scores_initial_model(run, world):
                         self._before_training = score_before_training(
                             run, trainer, initial, self._trusts_origin, self._observer
@@ -146,14 +148,6 @@ class Session:
         kept = run.initial_path, run.before_training_path
         return bool(self.recipe.train.init_from) and world.on_leader(lambda: any(path.exists() for path in kept))
 
-    def _smaller_batches(self) -> str:
-        size = "train.batch_tokens" if self.recipe.train.batch_tokens else "train.batch_sentences"
-        return (
-            f"Add --set train.accumulate={2 * self.recipe.train.accumulate}, which splits the same batch into "
-            f"smaller parts{'' if self.recipe.train.recompute else ', or --set train.recompute=true'}, or lower "
-            f"{size} or train.max_length."
-        )
-
     def _build(self, data: TrainingData, world: World) -> Trainer:
         """Build the trainer, with random weights, and say how much memory and disk the run will need."""
         recipe = self.recipe
@@ -163,17 +157,12 @@ class Session:
         sizes, folder = trainer.sizes, self._request.out or Path()
         if self._request.resume and not recipe.train.lora:  # a resumed run cannot switch to LoRA, so do not suggest it
             sizes = replace(sizes, per_rank=0)
-        warnings = check_memory(recipe, sizes, self._device), check_disk(recipe, sizes, folder)
-        self._observer.note(
-            f"Expect about {in_gib(memory_bytes(recipe, sizes))} of memory{' in each process' * (world.size > 1)}, "
-            f"and up to {in_gib(disk_bytes(recipe, sizes))} of disk."
-        )
-        for warning in filter(None, warnings):
-            self._observer.note(warning)
+        for note in describe_needs(recipe, sizes, self._device, world.size, folder):
+            self._observer.note(note)
         return trainer
 
     def _try_largest_batch(self, trainer: Trainer) -> None:
-        with explaining_memory(f"The largest batch does not fit. {self._smaller_batches()}"):
+        with explaining_memory(f"The largest batch does not fit. {how_to_shrink_batches(self.recipe)}"):
             trainer.try_largest_batch()
 
     def _begin(self, world: World, stack: ExitStack) -> tuple[RunFolder, Trainer, InitialModel | None]:

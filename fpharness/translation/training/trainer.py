@@ -76,6 +76,10 @@ class Trainer:
         self.progress = Progress()
         self.attempts.continue_from(self.progress)
         self.coverage = coverage_of(self.plan, ())
+        self._remember_state()
+
+    def _remember_state(self) -> None:
+        """Save the counters and the loss scale, which ``failure_snapshot`` needs if the next attempt diverges."""
         self._before_attempt = (copy.copy(self.progress), self.wrapper.skips.state_dict())
 
     @property
@@ -102,7 +106,7 @@ class Trainer:
         return self.out_of_patience or self.reached_planned_length
 
     def try_largest_batch(self) -> None:
-        """Run the largest batch without training, to find out early if memory is short, and count its FLOPs.
+        """Dry-run the largest batch, to find out early if memory is short, and to count its FLOPs.
 
         If the plan has a switch, this is done in both of its phases.
         """
@@ -116,7 +120,7 @@ class Trainer:
             self.wrapper.set_updates(start)
             count = Count(eager=True)
             try:
-                self.rehearse(work)
+                self.dry_run(work)
             finally:
                 flops = count.finish(plan, [self.wrapper], start)
             counts.append((sum(map(Counter, self.strategy.world.share(flops)), Counter()), end - start))
@@ -124,7 +128,7 @@ class Trainer:
         self.coverage = coverage_of(plan, counts)
         del reserved
 
-    def rehearse(self, work: Work) -> None:
+    def dry_run(self, work: Work) -> None:
         """Run the forward and backward passes of an attempt, and then undo their effects."""
         buffers = {buffer: buffer.clone() for buffer in self.wrapper.model.buffers()}
         self.strategy.backward(self.wrapper, self.optimizer, work.parts)
@@ -149,7 +153,7 @@ class Trainer:
     def attempt(self) -> Step | Skip:
         """Try to make one update from the next batch, and log the result."""
         self.journal.lap()  # validation and checkpoints do not count as training time
-        self._before_attempt = (copy.copy(self.progress), self.wrapper.skips.state_dict())
+        self._remember_state()
         work = self.feed.at(self.progress.position)
         lr = learning_rate(self.recipe, self.progress.update + 1, self.data.planned_updates)
         for group in self.optimizer.param_groups:
@@ -239,7 +243,7 @@ class Trainer:
         """Raise if any weight is infinite or NaN, so that no checkpoint ever holds such weights."""
         own = non_finite_weights(self.wrapper.model)
         if broken := sorted({name for part in self.strategy.world.share(own) for name in part}):
-            self._before_attempt = (copy.copy(self.progress), self.wrapper.skips.state_dict())
+            self._remember_state()
             raise NaNError(f"These weights are infinite or NaN: {abridge(broken)}", broken)
 
     def snapshot(self) -> Snapshot:

@@ -151,18 +151,18 @@ def test_lora_needs_a_pretrained_model(cli, tiny, trained):
 
 def saved_bytes(monkeypatch):
     """What the first pass of each run leaves for its backward pass."""
-    sizes, rehearse = [], Trainer.rehearse
+    sizes, dry_run = [], Trainer.dry_run
 
     def counting(trainer, work):
         sizes.append(0)
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            rehearse(trainer, work)
+            dry_run(trainer, work)
 
     def count(tensor):
         sizes[-1] += tensor.nbytes
         return tensor
 
-    monkeypatch.setattr(Trainer, "rehearse", counting)
+    monkeypatch.setattr(Trainer, "dry_run", counting)
     monkeypatch.setitem(cross_entropy.CHUNK_VALUES, "cpu", 1)
     monkeypatch.setattr(cross_entropy, "MIN_CHUNK_ROWS", 16)
     return sizes
