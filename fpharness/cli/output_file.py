@@ -35,7 +35,7 @@ def _hash(inputs: object, output: bytes = b"") -> str:
 
 
 class OutputFile:
-    """Inside ``writing``, call ``resume`` once, and then ``add`` for each chunk."""
+    """An output that can be resumed. Inside ``writing``, call ``resume`` once, and then ``add`` for each chunk."""
 
     def __init__(self, name: Path) -> None:
         self._name, self._path = name, Path(os.path.realpath(name)) if name.is_symlink() else name
@@ -76,13 +76,13 @@ class OutputFile:
                 self._lock.unlink()
 
     def resume(self, settings: str, lines: Iterator[Any], observer: Observer) -> Iterator[Any]:
-        """Keep what an earlier command with these ``settings`` made of the same lines, and return the other lines."""
+        """Reuse the output of an earlier command with the same ``settings`` and input. Return the remaining lines."""
         head = list(islice(lines, _LINES_IN_KEY))
         self._partial = self._path.with_name(f"{self._path.name}.{_hash([settings, head])[:12]}{PARTIAL}")
         self._log = self._partial.with_name(f"{self._partial.name}-log")
         lines = chain(head, lines)
         for path in (self._partial, self._log):
-            if path.is_symlink() or not self._partial.exists():  # a link is not ours, and a log alone is of no use
+            if path.is_symlink() or not self._partial.exists():  # we write no links, and a log alone is useless
                 path.unlink(missing_ok=True)
         if self._partial.exists():
             lines = self._skip_finished(lines)

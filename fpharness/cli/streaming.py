@@ -86,7 +86,7 @@ def _is_pipe(name: str) -> bool:
 
 
 def open_lines(source: str | None, encoding: str | None) -> Input:
-    """Open the file ``source``, or standard input. Counting a file's lines also finds its faults before any work."""
+    """Open the file ``source``, or standard input. Counting the lines also finds any decoding error up front."""
     from fpharness.translation.data.formats.files import choose_member, lines_of
     from fpharness.translation.data.text import read_lines
 
@@ -189,7 +189,7 @@ def convert_all(source: Input, work: Work, output: OutputFile | IO[str], display
     if isinstance(output, OutputFile):
         lines, done = output.resume(work.settings(), lines, display), output.done
     if isinstance(output, OutputFile) or source.total is not None:
-        # Rounding depends on the batch, so the chunks must be the same after a stop, and whenever a pipe delivers.
+        # Rounding depends on the batch, so the chunks must not depend on a stop, or on the timing of a pipe.
         chunks = file_chunks(lines, min(max(_BATCHES_AT_ONCE * work.batch_size, _FEWEST_LINES), _LINES_AT_ONCE))
     observer = _WholeInput(display, source.total)
     try:

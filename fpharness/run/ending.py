@@ -1,4 +1,4 @@
-"""Finding out how a script ends: normally, with an exception, or on a signal."""
+"""Detects how a script ends: normally, with an exception, or on a signal."""
 
 import atexit
 import builtins

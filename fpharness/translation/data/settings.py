@@ -22,7 +22,7 @@ def _comma_separated(value: Any) -> Any:
 
 
 def _entries(value: Any) -> Any:
-    """Accept a single entry, or several between commas, in place of a list."""
+    """Accept a single value or a comma-separated string, as well as a list."""
     return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int | float) else value
 
 

@@ -13,7 +13,7 @@ from fpharness.translation.data.tokenizers.base import BaseTokenizer
 
 
 class TokenStore:
-    """``ids`` holds all sentences end to end: pair 0's source, its target, pair 1's source, and so on."""
+    """The token ids of a split, concatenated: pair 0's source, its target, pair 1's source, and so on."""
 
     def __init__(self, ids: np.ndarray, lengths: np.ndarray, pad: int) -> None:
         self._ids, self.pad = ids, pad

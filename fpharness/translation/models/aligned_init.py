@@ -2,7 +2,7 @@
 
 From the usual random weights, a Transformer spends its first epochs finding out that the source matters. Here the
 cross-attention works from the first update: it looks at source tokens with a similar position and embedding, and passes
-them on to the output layer. This follows mimetic initialization (Trockman and Kolter, 2023), which does the like for
+them on to the output layer. This follows mimetic initialization (Trockman and Kolter, 2023), which does the same for
 self-attention. Only the initial values change, so the model exports like any other.
 """
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 _EMBEDDING_GAIN = 0.5  # makes the positions stand out from the untrained embeddings
-_BRANCH_GAIN = 0.2  # keeps the untrained layers from drowning both
+_BRANCH_GAIN = 0.2  # keeps the untrained layers from drowning out the positions and embeddings
 _QUERY_GAIN = 1.2
 
 

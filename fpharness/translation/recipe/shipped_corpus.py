@@ -24,7 +24,10 @@ def _corpora(keys: Keys, split: str) -> set[str]:
 
 
 def without_replaced_corpus(before: Keys, after: Keys, changes: Keys, shipped: Iterable[Keys]) -> Keys:
-    """Return ``after``, the recipe ``before`` with ``changes``, without the keys of a corpus that those replaced."""
+    """Return ``after`` without the keys that belong to a replaced corpus.
+
+    ``before`` and ``after`` are the recipe's keys before and after the command line's ``changes``.
+    """
 
     def replaced(recipe: Keys, split: str) -> bool:
         theirs = _corpora(recipe, split)

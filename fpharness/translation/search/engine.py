@@ -28,7 +28,7 @@ from fpharness.translation.search.sentences import count_sentences, split_senten
 from fpharness.translation.search.settings import Sampling, SearchSettings
 from fpharness.translation.search.tags import Tags
 
-_MAX_TRANSLATIONS = 1024  # of one line. This is also the largest beam size
+_MAX_TRANSLATIONS = 1024  # per line, which is also the largest beam size
 _SMALLER_SEARCH = "Lower search.batch_size or search.beam_size (with `translate`, --batch-size or --beam-size)."
 _HYPOTHESES_AT_ONCE = 2**14  # the limit on batch size times beam size, which bounds the memory
 
@@ -63,7 +63,7 @@ class Engine:
         precision, layers, target = plan.mode, plan.layers, plan.target
         self.precision = describe_plan(precision, layers, target)
         self._all_fp32 = {precision, *layers.values()} == {"fp32"}
-        # Inference needs no master weights, and a lean mode computes the same without them.
+        # Inference needs no master weights, and a lean mode gives the same results without them.
         mode = f"{precision}-lean" if precision in ("fp16", "bf16") else precision
         self.compute: Compute = wrap(model, mode, layers=layers, modes=plan.modes, target=target).compute
 
@@ -80,7 +80,7 @@ class Engine:
     def translate(
         self, lines: Iterable[str], observer: Observer = SILENT, sampling: Sampling | None = None
     ) -> list[str]:
-        """Return one translation for each line. A blank line stays blank, and ``observer`` is told of lost text."""
+        """Return one translation for each line. A blank line stays blank. ``observer`` is warned if text is cut off."""
         return [found[0].text if found else "" for found in self.n_best(lines, 1, observer, sampling)]
 
     def n_best(
@@ -114,7 +114,7 @@ class Engine:
             tags.check(lines, first_line)
 
     def encode_sources(self, sentences: Iterable[str], numbers: Sequence[int], observer: Observer) -> list[list[int]]:
-        """Return the token ids of cleaned sentences. ``numbers`` are their line numbers, for notes on lost text."""
+        """Return the token ids of cleaned sentences. ``numbers`` are their line numbers, for the warnings."""
         sentences = [*sentences]
         self.note_missing_characters(sentences, numbers, observer)
         limit, sources = self.search.max_source_length, self.tokenizer.encode_sources(sentences)

@@ -14,10 +14,10 @@ _UNSPACED = {
     "Chinese": (r"\p{Han}", "zh"),
     **{name: (rf"\p{{{name}}}", "char") for name in ("Thai", "Lao", "Khmer", "Myanmar", "Tibetan")},
 }
-_UNSPACED_SHARE = 0.1  # of the letters. It is low because one such character says as much as several Latin ones
+_UNSPACED_SHARE = 0.1  # the share of letters in such a script. It is low, as one replaces several Latin letters
 _SUBWORDS = r"\S@@( |$)|(^| )\u2581|\S ##\w"  # subword-nmt, sentencepiece and WordPiece
 _TOKENIZED = r"[^.] [.,]( |$)(?!\.)| @-@ | &(apos|quot);"  # French puts a space before ? and !, but not before these
-_MARKED_SHARE = 0.25  # of the lines must show one of those two patterns
+_MARKED_SHARE = 0.25  # the share of lines that must match one of those two patterns
 _OVERLAP_SHARE = 0.01  # less overlap is normal, since any two corpora share a few short sentences
 
 

@@ -51,8 +51,8 @@ def reference_sets(references: References) -> list[Sequence[str]]:
 @dataclass(frozen=True)
 class Metric:
     scorer: BLEU | CHRF
-    prepare: Callable[[Sequence[str]], list[str]] = list  # what is done to the text before sacrebleu sees it
-    detail: str = ""  # what that adds to the signature
+    prepare: Callable[[Sequence[str]], list[str]] = list  # preprocesses the text for sacrebleu
+    detail: str = ""  # describes that preprocessing in the signature
 
 
 def _metric(name: str, settings: ScoreSettings) -> Metric:
@@ -88,7 +88,7 @@ def direction_name(tag: str) -> str:
 def score(
     hypotheses: Sequence[str], references: References, settings: ScoreSettings, tags: Sequence[str] = ()
 ) -> Scores:
-    """Score the translations. If ``tags`` gives their sources different tags, also score each tag's by themselves."""
+    """Score the translations. If ``tags`` gives their sources different tags, also score each tag separately."""
     texts = [hypotheses, *reference_sets(references)]
     if len({len(lines) for lines in texts}) > 1:  # sacrebleu would stop at the end of the shortest
         raise InputError(

@@ -52,7 +52,7 @@ class Sampling:
 
 
 def _metric_names(value: Any) -> Any:
-    """Accept names between commas in place of a list, and the usual capitals, as in chrF++."""
+    """Accept a comma-separated string as well as a list, in any case, as in chrF++."""
     names = value.split(",") if isinstance(value, str) else value
     return [str(name).strip().lower() for name in names] if isinstance(names, list | tuple) else names
 

@@ -20,7 +20,7 @@ class Estimate(JsonRecord):
     score: float
     mean: float  # over the resampled test sets
     ci: float  # half of the width of the 95% interval around that mean
-    difference: float | None  # from the baseline, which has None in these three
+    difference: float | None  # from the baseline. This and the next two fields are None for the baseline itself
     p_value: float | None
     significant: bool | None
 

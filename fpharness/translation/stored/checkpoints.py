@@ -68,7 +68,7 @@ def weights_sha256(weights: Tensors) -> str:
 
 @contextmanager
 def fitting(run: Path) -> Iterator[None]:
-    """Turn an error from loading an undamaged checkpoint into a message that it belongs to another model."""
+    """Report an error from loading an undamaged checkpoint as a mismatch between it and the run's recipe."""
     try:
         yield
     except InputError:  # it already has a better message
@@ -115,7 +115,10 @@ class Checkpoints:
         return path
 
     def prune(self, progress: Progress, keep: int, average: int) -> None:
-        """Remove all but the newest ``keep`` checkpoints, the best, the kept, and the last ``average`` validated."""
+        """Remove old checkpoints.
+
+        The newest ``keep`` stay. So do the best, those of ``train.keep_updates``, and the last ``average`` validated.
+        """
         needed = {
             self.path_of(attempt) for attempt in (progress.best or 0, *progress.kept, *progress.validated[-average:])
         }

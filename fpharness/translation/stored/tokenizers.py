@@ -51,7 +51,7 @@ def open_tokenizer(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
 
 
 def tokenizer_to_train_on(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
-    """Return the run's tokenizer for a new run. If an earlier release added characters to it, they are counted."""
+    """Return the run's tokenizer for a new run. Work out ``added`` if an earlier release did not store it."""
     tokenizer = open_tokenizer(run, recipe)
     if isinstance(tokenizer, PretrainedTokenizer) and not tokenizer.added and run.initial_path.exists():
         initial = open_tokenizer(RunFolder.open(run.initial_path), recipe)

@@ -28,7 +28,7 @@ def require_consent(recipe: Recipe, run: RunFolder, trust_code: bool) -> None:
 
 
 def check_model_size(recipe: Recipe, run: RunFolder) -> None:
-    """Apply the limits on model size, unless the folder holds weights that large, which shows that it was built."""
+    """Apply the limits on model size, unless a checkpoint in the folder shows that the model really is that large."""
     sizes = (path.stat().st_size for path in run.checkpoints_path.glob("attempt-*/weights.safetensors"))
     if not any(size >= 4 * recipe.model.parameter_count(0) for size in sizes):
         check_limits(recipe, MODEL_SIZES)
@@ -77,7 +77,7 @@ def needs_trust(recipe: Recipe) -> bool:
 
 
 class Consent:
-    """Allows a comparison the code and outside files that the user's command names, or all with ``trust_code``."""
+    """Limits a comparison to the code and outside files that the command line names, unless ``trust_code`` is set."""
 
     def __init__(self, trust_code: bool, folder: Path, named: Iterable[Keys]) -> None:
         self._trust_code, self._folder = trust_code, folder

@@ -9,7 +9,7 @@ from fpharness.translation.stored.checkpoints import Tensors
 
 
 class MovingAverage:
-    """Averages this process's parameters. Bias correction, as in Adam, gives the initial values no weight."""
+    """Averages this process's parameters. The average starts at zero, and is bias-corrected as in Adam."""
 
     def __init__(self, wrapper: Wrapper, decay: float) -> None:
         self._decay = decay
@@ -20,7 +20,7 @@ class MovingAverage:
 
     @torch.no_grad()
     def add(self, update: int) -> None:
-        """Add the weights after that update. Updates are numbered from 1."""
+        """Add the current weights to the average. ``update`` is the number of updates so far, starting from 1."""
         weight = (1 - self._decay) / (1 - self._decay**update)
         for name, param in self._params.items():
             local(self._values[name]).lerp_(upcast(local(param)), weight)

@@ -7,23 +7,24 @@ import torch
 from fpharness.durations import rough_time
 from fpharness.translation.training.trainer import Trainer
 
-_FEWEST_UPDATES = 300  # a shorter run shows its own pace soon enough
+_FEWEST_UPDATES = 300  # a shorter run gets no estimate, since its progress bar soon gives one
 _PASSES = 4
-_BESIDES_THE_PASSES = 1.15  # this factor allows for the optimizer, validation and checkpoints
+_OVERHEAD = 1.15  # a factor for the optimizer, validation and checkpoints
 
 
 def seconds_per_update(trainer: Trainer) -> float:
     """Time the forward and backward passes of the next few batches, without training. Every process must call this."""
-    plan, paces = trainer.data.train, []
+    plan, seconds_per_token = trainer.data.train, []
     for position in range(trainer.progress.position, trainer.progress.position + _PASSES):
         work, began = trainer.feed.work(plan.at(position), position), time.perf_counter()
         trainer.dry_run(work)
         if trainer.device.type == "cuda":
             torch.cuda.synchronize(trainer.device)
-        paces.append((time.perf_counter() - began) / work.tokens)
+        seconds_per_token.append((time.perf_counter() - began) / work.tokens)
     tokens = int(plan.store.lengths[plan.pairs].sum()) / len(plan)
-    sam = trainer.recipe.optimizer
-    return sorted(paces)[1] * tokens * _BESIDES_THE_PASSES * (1 + bool(sam.sam_rho) / sam.sam_interval)
+    optimizer = trainer.recipe.optimizer
+    typical = sorted(seconds_per_token)[1]  # the second fastest, because the first passes include warm-up
+    return typical * tokens * _OVERHEAD * (1 + bool(optimizer.sam_rho) / optimizer.sam_interval)
 
 
 def duration_note(trainer: Trainer) -> str | None:

@@ -1,4 +1,4 @@
-"""Scoring a model in training. We score a copy of the model, and divide the sentences among the processes."""
+"""Validation and test scores during training. A copy of the model is scored, and the ranks share the sentences."""
 
 import math
 
@@ -66,7 +66,7 @@ def validation_loss(trainer: Trainer, engine: Engine, plan: BatchPlan) -> tuple[
 
 
 def validate(trainer: Trainer) -> Validation:
-    """Score the present weights, and note in the trainer's progress whether they are the best so far."""
+    """Score the current weights, and record in the trainer's progress whether they are the best so far."""
     engine, progress = trainer.engine_for(trainer.weights()), trainer.progress
     loss, nll = validation_loss(trainer, engine, trainer.data.val)
     metric, scores = trainer.recipe.validation.metric, dict[str, float]()

@@ -117,7 +117,7 @@ def seed_generators(seed: int, device: torch.device) -> None:
 
 @dataclass(frozen=True)
 class Work:
-    """This process's share of one attempt."""
+    """This process's micro-batches for one attempt."""
 
     pairs: np.ndarray  # the indices of the whole batch's pairs, over all processes
     parts: list[MicroBatch]
@@ -126,7 +126,7 @@ class Work:
 
 
 class Feed:
-    """Cuts each batch into ``pieces`` micro-batches for each of ``replicas`` processes, and keeps this one's."""
+    """Cuts each batch into ``pieces`` micro-batches per data-parallel replica, and keeps those of ``replica``."""
 
     def __init__(
         self, data: TrainingData, recipe: Recipe, pieces: int, replica: int, replicas: int, pinned: bool

@@ -20,7 +20,7 @@ _MOMENT_BYTES = {"fp32": 8, "int8": 2.125, "int4": 1.125}
 _PROCESS_BYTES = 500 * 2**20  # used by Python, torch and the corpus
 # These are the bytes saved for the backward pass, for each token and each input or output feature of a weight matrix.
 # They were measured on t5-small and GNMT.
-_ACTIVATION_BYTES = {True: 3.5, False: 5.0}  # True is for a half-precision mode
+_ACTIVATION_BYTES = {True: 3.5, False: 5.0}  # keyed by whether the mode is half precision
 _LEAN: Keys = {"precision.mode": "bf16-lean", "optimizer.moments": "int8"}
 
 
@@ -74,7 +74,7 @@ def memory_bytes(recipe: Recipe, sizes: Sizes) -> float:
     activations = tokens * sizes.widths * _ACTIVATION_BYTES[mode.half] * kept
     logit_rows = min(tokens, 2 * MIN_CHUNK_ROWS) if train.recompute and not mode.operands else tokens
     logits = logit_rows * sizes.vocabulary * (2 if mode.half else 4)
-    # Half modes copy the weights: to half precision for each pass or, if they have no master weights, to FP32 to save.
+    # A half-precision mode keeps a half copy of its master weights. Without those, saving makes an FP32 copy.
     copies = 2 * sizes.trained(recipe) * mode.half
     loading = 4 * sizes.parameters if recipe.model.pretrained else 0
     return _PROCESS_BYTES + max(state_bytes(recipe, sizes) + copies + activations + logits, loading)

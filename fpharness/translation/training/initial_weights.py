@@ -85,7 +85,7 @@ def score_before_training(
 ) -> BeforeTraining:
     """Score the initial model in the same way as the final test will, and store the result in the run folder.
 
-    A new run passes its ``initial`` model, since only the leader's machine may have the folder to read it from.
+    A new run passes its ``initial`` model, because only rank 0 is sure to see the run folder.
     """
     world, corpus = trainer.strategy.world, trainer.data.corpus
     if world.on_leader(run.before_training_path.exists):
@@ -94,8 +94,8 @@ def score_before_training(
     assert initial is not None
     if not (same_tokens := initial.tokenizer.identity == trainer.data.tokenizer.identity):
         observer.note(
-            "The untouched model is scored without the added characters. Its BLEU can be compared with later ones, "
-            "and its loss, which is over other tokens, cannot."
+            "The untouched model is scored without the added characters. Its BLEU can be compared with later scores. "
+            "Its loss cannot, because it is over different tokens."
         )
     trim_heap(afresh=True)
     held = {name: weight for name, weight in trainer.base.items() if weight.shape == initial.weights[name].shape}

@@ -22,7 +22,7 @@ def run_loop(trainer: Trainer, run: RunFolder, observer: Observer) -> None:
         while not trainer.finished:
             applied = isinstance(trainer.attempt(), Step)
 
-            # Only an applied update shows that the weights are sound, so a skip postpones validation.
+            # After a skip, the weights may be what overflows, so validation waits for the next applied update.
             validation_due = (applied and _reached_validation(trainer)) or trainer.finished
             checkpoint_due = applied and progress.update % recipe.train.checkpoint_every == 0
             if applied and progress.update in recipe.train.keep_updates:

@@ -82,7 +82,7 @@ def describe_recipe(request: Request, recipe: Recipe, observer: Observer) -> Non
         observer.note(note)
     idle = [key for key, value in request.changes.items() if key.startswith("validation.") and value is not None]
     if idle and not recipe.train.evaluate:
-        observer.note(f"Warning: --no-eval leaves out validation too, so {idle[0]} has no effect.")
+        observer.note(f"Warning: --no-eval also skips validation, so {idle[0]} has no effect.")
 
 
 def new_recipe(request: Request, keep_training: bool = False) -> Recipe:
@@ -198,10 +198,14 @@ def _keys_from_origin(name: str, origin: RunFolder, theirs: Recipe, keep_trainin
 
 
 def _without_settings_from_scratch(keys: Keys, origin: RunFolder, theirs: Recipe) -> Keys:
-    """If a file has the learning rate that trained the origin from scratch, drop the settings that it only repeats."""
+    """Drop the training settings that a recipe file shares with the origin, if it has the origin's learning rate.
+
+    Such a file is the recipe that trained the origin from scratch, and is being reused for fine-tuning.
+    """
     info = origin.info()
     recipes = [parse_toml(text, f"The recipe in {origin.info_path}") for text in (info.base_recipe, info.recipe)]
-    if theirs.train.init_from or theirs.model.pretrained:  # only a rate that its fine-tuning passed over is too high
+    # If the origin was itself fine-tuned, only a learning rate above the one that it used is for training from scratch.
+    if theirs.train.init_from or theirs.model.pretrained:
         recipes = [each for each in recipes if each.get(_LR, 0) > theirs.optimizer.lr]
     repeated = {key for key, value in keys.items() if any(each.get(key) == value for each in recipes)}
     if _LR not in repeated:

@@ -41,7 +41,7 @@ class DataParallel:
         return wrapper.update(optimizer)
 
     def assemble(self, entries: dict[str, Any]) -> dict[str, Any]:
-        """Merge this process's entries, keyed by parameter or layer, with the others' to cover the whole model."""
+        """Gather a dict keyed by parameter or layer from all ranks, if each of them holds only a part of the model."""
         return entries
 
     def own(self, weights: Tensors, model: nn.Module) -> Tensors:

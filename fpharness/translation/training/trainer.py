@@ -40,7 +40,7 @@ from fpharness.translation.training.strategies import DataParallel
 
 
 class Trainer:
-    """Without a ``journal``, the attempts are counted but not written anywhere."""
+    """Holds the model, its wrapper and its optimizer. Without a ``journal``, attempts are counted but not logged."""
 
     def __init__(
         self, recipe: Recipe, data: TrainingData, strategy: DataParallel, journal: Journal | None = None
@@ -259,7 +259,7 @@ class Trainer:
         )
 
     def failure_snapshot(self) -> Snapshot:
-        """Return the state just before the attempt that diverged, with its batch. That attempt changed no tensor."""
+        """Return the state just before the attempt that diverged, with its batch. A failed attempt changes no weights."""
         progress, scalars = self._before_attempt
         store, pairs = self.feed.tokens(self.feed.at(progress.position).pairs, progress.position)
         batch = {name: torch.from_numpy(store.padded(pairs, side)) for side, name in enumerate(("source", "target"))}

@@ -147,7 +147,7 @@ def test_an_endless_line_is_refused_without_reading_it():
 @pytest.mark.parametrize("title", ["", "My corpus\t\n\n"])
 def test_a_header_and_its_title_are_passed_over_with_a_note(header, title):
     assert table(f"{title}{header}\n{TSV}", notes=(notes := [])) == PAIRS
-    assert "Passed over the header" in notes[0] and "column 1 (" in notes[0]
+    assert "Skipped the header" in notes[0] and "column 1 (" in notes[0]
     assert ("My corpus" in notes[0]) == bool(title)
 
 

@@ -17,7 +17,7 @@ class Harm(NamedTuple):
     predicate: str  # completes the sentence "5 of the 100 train pairs ..."
     remedy: str = ""  # a better remedy than dropping the pairs, if there is one
     serious: float = 0.01  # if it affects at least this share of a split, the user gets a warning
-    chance: float = 0  # clean text has up to this share too, so that much is not reported
+    chance: float = 0  # the share of false positives in clean text. Up to this share is not reported
 
 
 # The keys appear in the report, and in the recipe keys data.drop_NAME. A pair's *marks* have one bit for each harm.

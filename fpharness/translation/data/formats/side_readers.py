@@ -106,7 +106,7 @@ def _from_lines(file: OpenFile) -> Side:
             cells = delimited.quoted_records(name, lines, "\t") if quoted else delimited.literal_records(lines, "\t")
             return sentences_of_cells(file, "a single column", cells)
     if reason := _why_not_sentences(head, file.reading):
-        file.reading.note(f"Warning: {name} is read as a sentence to a line, but {reason}.")
+        file.reading.note(f"Warning: {name} is read as one sentence per line, but {reason}.")
     return plain_side(lines)
 
 

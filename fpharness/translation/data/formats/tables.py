@@ -120,7 +120,7 @@ def rows_of_cells(
         raise InputError(f"{file.name} is empty.")
     if (at := _header_index(file, head[:HEAD_ROWS], prose)) is not None:
         title = f", and the title above it ({clean(' '.join(head[0][1]))[:60]!r})" if at else ""
-        header, remark, head = head[at][1], f" Passed over the header on line {head[at][0]}{title}.", head[at + 1 :]
+        header, remark, head = head[at][1], f" Skipped the header on line {head[at][0]}{title}.", head[at + 1 :]
     body = [row for _, row in head if row != header]
     if not any(map(_width, body)):
         raise InputError(f"{file.name} has a header and no pairs. If that line is a pair, add --set data.header=false.")

@@ -26,8 +26,8 @@ class SubwordDropout:
         merged = tokenizer.merged_pieces() if isinstance(tokenizer, Tokenizer) else None
         if merged is None:
             raise InputError(
-                "train.subword_dropout leaves out the merges of a sentencepiece BPE model, and this tokenizer is of "
-                "another kind. Leave that key out."
+                "train.subword_dropout needs a sentencepiece BPE model, and this tokenizer is of another kind. "
+                "Leave that key out."
             )
         self._probability, self._longest = probability, longest
         self._pieces = dict(zip(merged, tokenizer.pieces(list(merged)), strict=True))

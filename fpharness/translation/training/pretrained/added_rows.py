@@ -1,7 +1,7 @@
 """The part of a LoRA adapter that trains the embeddings of added characters, which begin as random rows.
 
 The table stays frozen, and a learnt change is added to those rows wherever the table is read: in each embedding, and in
-the output layer. The change is stored in units of the table's own size, because T5's embeddings are hundreds of times
+the output layer. The change is stored relative to the table's standard deviation, since T5's embeddings are hundreds of times
 larger than Marian's, and one learning rate must suit both.
 """
 
@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-ROWS = "lora_rows"  # its name under the module that holds the table
-_GAIN = 8  # a random row has further to go than a trained weight
+ROWS = "lora_rows"  # the name of AddedRows as a submodule of the embedding
+_GAIN = 8  # a random row must move further than a pretrained weight
 _SAMPLE_ROWS = 4096
 
 
@@ -29,7 +29,7 @@ class AddedRows(nn.Module):
         self.register_buffer("scale", torch.ones(()))
 
     def fit_to(self, table: Tensor) -> None:
-        """Set the unit of the change. It is a power of two, which half precision holds exactly."""
+        """Set ``scale`` from the table. It is a power of two, which half precision holds exactly."""
         size = float(table.detach()[:: 1 + len(table) // _SAMPLE_ROWS].double().std())
         self.scale.fill_(2.0 ** math.frexp(_GAIN * size)[1] / 2)
 
@@ -43,7 +43,7 @@ class AddedRows(nn.Module):
         return logits.index_add(-1, self.ids, F.linear(states, self._change_like(states)).to(logits.dtype))
 
     def add_to_embeddings(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        """This is a forward hook. The embeddings of BART's relatives scale their own output."""
+        """Add the change in an embedding's forward hook, with the ``embed_scale`` that BART-like models apply."""
         places = inputs[0] - self._rows.start
         change = F.embedding(places.clamp(0, len(self._rows) - 1), self._change_like(output)).to(output.dtype)
         is_added = (places >= 0) & (places < len(self._rows))
@@ -51,7 +51,7 @@ class AddedRows(nn.Module):
 
 
 def train_added_rows(model: Any, end: int, count: int) -> None:
-    """Let the ``count`` rows before the id ``end`` learn, in each of the model's tables of tokens."""
+    """Make the ``count`` rows before the id ``end`` trainable, in the embeddings and in the output layer."""
     head, names = model.get_output_embeddings(), {param: name for name, param in model.named_parameters()}
     for table in dict.fromkeys(layer.weight for layer in (*model.input_embeddings(), head)):
         stop = min(end, len(table))  # of Marian's two vocabularies, the smaller one grows at its own end

@@ -60,11 +60,11 @@ def load_pretrained(model: nn.Module, weights: Tensors, share: bool = False) -> 
     targets = base_of(model) | model.state_dict(keep_vars=True)
     wanted = {*targets} if has_adapter(weights) else {name for name in targets if not in_adapter(name)}
     if unfit := sorted(wanted.symmetric_difference(weights)):
-        raise ValueError(f"Only one of the two has {abridge(unfit)}.")
+        raise ValueError(f"Only the model or only the checkpoint has {abridge(unfit)}.")
     for name in weights:
         target, value = targets[name], weights[name].detach()
         if value.shape != target.shape:
-            raise ValueError(f"{name} has another shape.")
+            raise ValueError(f"{name} has a different shape.")
         if share:
             target.data = value if target.requires_grad else value.to(target.dtype)
         else:
@@ -136,7 +136,7 @@ def _load(folder: Path, name: str, config: Any) -> Any:
 
 @torch.no_grad()
 def _adopt_and_check(original: Any, tokenizer: PretrainedTokenizer) -> Pretrained:
-    """Adopt the model, and check that calling its encoder, decoder and output layer in turn gives its own output.
+    """Wrap the model, and check that calling its encoder, decoder and output layer in turn gives its own output.
 
     We call those parts ourselves, and a model family that we do not know may do more between them.
     """

@@ -50,7 +50,7 @@ def _drop_base(model: nn.Module, state: dict[str, Tensor], prefix: str, *unused:
         del state[prefix + name]
 
 
-def _excuse_base(model: nn.Module, report: Any) -> None:
+def _allow_missing_base(model: nn.Module, report: Any) -> None:
     report.missing_keys[:] = filter(in_adapter, report.missing_keys)
 
 
@@ -62,11 +62,11 @@ def add_adapter(model: Any, rank: int) -> None:
     config = peft.LoraConfig(r=rank, lora_alpha=ALPHA, target_modules=list(adapted_layers(model)))
     peft.inject_adapter_in_model(config, model)
     model.register_state_dict_post_hook(_drop_base)
-    model.register_load_state_dict_post_hook(_excuse_base)
+    model.register_load_state_dict_post_hook(_allow_missing_base)
 
 
 def cast_base(model: nn.Module, plan: Plan) -> None:
-    """Reallocate each frozen matrix in the type that its layers compute in. The caller must then load its values."""
+    """Reallocate each frozen matrix in the dtype that its layers compute in. The caller must then load its values."""
     types: dict[Any, set[torch.dtype]] = {param: set() for param in _frozen(model).values() if param.dim() > 1}
     for module, mode in modes_by_module(model, plan).items() if types else ():
         for param in filter(types.__contains__, module.parameters(recurse=False)):

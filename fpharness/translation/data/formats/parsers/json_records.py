@@ -184,4 +184,4 @@ def records_of(file: OpenFile, one_side: bool = False) -> Records:
     if place is None or (file.kind == "jsonl" and OBJECT.match(first)):
         return Records("JSON Lines", line_records(file.name, file.lines()))
     within = place.removesuffix("item").removesuffix(".")
-    return Records("JSON, with items for lines", _document_records(file, place), within)
+    return Records("JSON (line numbers count its items)", _document_records(file, place), within)
