@@ -259,7 +259,7 @@ class Trainer:
         )
 
     def failure_snapshot(self) -> Snapshot:
-        """Return the state just before the attempt that diverged, with its batch. A failed attempt changes no weights."""
+        """Return the state just before the attempt that diverged, with its batch. That attempt changed no weights."""
         progress, scalars = self._before_attempt
         store, pairs = self.feed.tokens(self.feed.at(progress.position).pairs, progress.position)
         batch = {name: torch.from_numpy(store.padded(pairs, side)) for side, name in enumerate(("source", "target"))}
