@@ -260,7 +260,7 @@ def test_compression_is_told_by_content_and_never_by_name(name, pack):
 
 
 def test_a_plain_tsv_is_not_tested_for_other_formats(monkeypatch):
-    for test in ("open_file.root_of", "parsers.subtitles.is_subtitles", "parsers.po.is_po"):
+    for test in ("reading.root_of", "parsers.subtitles.is_subtitles", "parsers.po.is_po"):
         monkeypatch.delattr(f"fpharness.translation.data.formats.{test}")
     assert table(TSV) == table(TSV, "deu.txt") == PAIRS
 
