@@ -10,6 +10,7 @@ import click
 from fpharness.cli import options
 from fpharness.cli.display import Display
 from fpharness.cli.output import say, say_json, say_table
+from fpharness.keys import read_toml
 from fpharness.observer import Observer
 
 if TYPE_CHECKING:
@@ -106,7 +107,8 @@ def recipes(recipe: str | None, everything: bool) -> None:
         unset = "".join(f"#   {key}\n" for key in FIELDS if keys.get(key, ()) == ())
         sys.stdout.write(f"{to_toml(keys)}\n# Not set:\n{unset}")
     else:
-        sys.stdout.writelines(line + "\n" for line in lines_of(str(find_recipe(recipe))))
+        read_toml(path := find_recipe(recipe))  # its errors fit a recipe, and those of lines_of fit a corpus
+        sys.stdout.writelines(line + "\n" for line in lines_of(str(path)))
 
 
 def _say_catalogue() -> None:

@@ -125,3 +125,9 @@ def test_the_remedy_for_a_bad_input_file_works_in_the_command_that_gave_it(cli, 
 def test_evaluate_answers_the_test_option_of_train_with_its_own(cli):
     said = cli("evaluate", "run", "--test", "pairs.tsv", status=2).err
     assert "--src FILE --ref FILE" in said and "--set" not in said
+
+
+def test_printing_a_recipe_in_another_encoding_suggests_no_option_that_the_command_lacks(cli):
+    Path("mine.toml").write_bytes('description = "Käse"'.encode("latin-1"))
+    said = cli("recipes", "mine.toml", status=2).err
+    assert "UTF-8" in said and "--set" not in said
