@@ -28,8 +28,12 @@ with fpharness.Run() as run:
     wrapper = run.wrap(model)
     optimizer = fpharness.Adam(model.parameters(), 1e-6 if {"slow", "late"} & {*habits} else 0.004)
     losses = lambda rows: nn.functional.cross_entropy(model(x[rows]), y[rows], reduction="none")
-    for _ in range(updates // 2 if "halves" in habits else updates):
+    for update in range(updates // 2 if "halves" in habits else updates):
         wrapper.step(losses(torch.randint(3584, (32,))).mean(), optimizer)
+        if update == updates // 2:
+            halfway = {name: value.clone() for name, value in model.state_dict().items()}
+    if "restores" in habits:
+        model.load_state_dict(halfway)
     print(run.validate(losses, torch.arange(3584, 4096).split(128)))
     if "saves" in habits:
         torch.save(model.state_dict(), "late.pt")
@@ -221,3 +225,17 @@ def test_a_recipe_resumes_across_its_switch_and_translates_in_its_last_mode(tiny
         for mode in ([], ["--precision", "mxfp4"], ["--precision", "fp16"])
     ]
     assert scores[0] == scores[1] != scores[2]
+
+
+def test_an_arm_that_is_added_later_is_told_why_it_has_no_trend(compare):
+    assert "trend of" not in compare("--precision fp32,bf16 --seeds 1", "20").out
+    compare("--precision fp32,bf16,fp8", "20")
+    assert modes_of("c")["fp8"]["trend"] == "unknown"
+    assert any(re.search(r"trend of fp8 is unknown.* another --out", text) for text in result_of("c")["warnings"])
+
+
+def test_a_script_that_scores_a_checkpoint_from_before_the_switch_is_told_to_score_its_last_weights(compare):
+    compare("--precision fp32,fp8 --seeds 2 --updates 20 --horizon 160", "{updates} restores")
+    forecast = modes_of("c")["fp8"]["forecast"]
+    assert forecast["verdict"] == "inconclusive" and "before the switch" in forecast["withheld"]
+    assert "the last update" in forecast["reason"]

@@ -87,3 +87,9 @@ def test_fp16s_range_is_shown_only_where_an_arm_has_fp16(cli, compared):
     cli("report", compared / "fp32-seed1", compared / "control-seed1")
     for words in ("eadroom", "ubnormal"):
         assert words in (compared / "report.html").read_text() and words not in Path("report.html").read_text()
+
+
+def test_the_remedy_for_too_few_seeds_fits_a_report_on_separate_runs(cli, compared):
+    cli("report", compared / "fp32-seed1", compared / "crippled-seed1", "--output", "t.md")
+    text = Path("t.md").read_text().replace("\\", "")
+    assert "more runs to report" in text and set(re.findall(r"(\w+) --seeds", text)) == {"compare"}

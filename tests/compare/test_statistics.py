@@ -105,7 +105,7 @@ def test_without_sentence_noise_the_bounds_are_those_of_the_paired_t_test():
         (arm([1.5, 1.6, 1.55]), "no_worse", "within the margin"),  # far better is no worse
         (arm([2.1, 2.11, 2.12]), "worse", "harm was done in training"),
         (arm([2.1, 2.11, 2.12], [2, 2, 2]), "worse", "done at inference"),
-        (arm([1.994, 2, 2.006]), "inconclusive", "--seeds 5 would settle it"),
+        (arm([1.994, 2, 2.006]), "inconclusive", "5 seeds would settle it. Use compare --seeds 5"),
         (arm([2.009, 2.01, 2.011]), "inconclusive", "these 3 seeds is too near the margin"),
         (arm([2, 2]), "inconclusive", "at least three"),
         (arm([3]), "inconclusive", "One seed"),

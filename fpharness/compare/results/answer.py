@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fpharness.advice.terms import NATS, Terms, percent
-from fpharness.compare.results.pairing import CONTROL, changes_from, is_numerics_key
+from fpharness.compare.folder import ComparisonFolder
+from fpharness.compare.results.pairing import CONTROL, changes_from, has_format_cost, is_numerics_key
 from fpharness.compare.results.records import Groups, RunRecord, paired
 from fpharness.compare.results.result import Forecast, HeldOutLoss
 from fpharness.compare.results.traits import traits_of
@@ -180,6 +181,19 @@ def _about_scoring(groups: Groups, losses: Mapping[str, HeldOutLoss], update: in
         yield f"The loss leaves out {_listed(unused)}, whose tokenizer or validation set is not the baseline's."
     for record in [record for record in baseline if record.scores][:1]:
         yield from record.scoring.doubts() if record.scoring else ()
+
+
+def about_missing_trends(groups: Groups, labels: Sequence[str], folder: ComparisonFolder) -> Iterator[str]:
+    """Warn about those of a script's arms in ``labels`` whose precision the baseline's runs did not try."""
+    baseline = [record for record in next(iter(groups.values())) if record.script and record.finished]
+    tried = {label for record in baseline for label in record.format_costs(folder).by_arm}
+    plans = {label: groups[label][0].setup.plan for label in labels if baseline and groups[label]}
+    if untried := [x for x, plan in plans.items() if x not in tried and has_format_cost(plan, baseline[0].setup.plan)]:
+        yield (
+            f"The trend of {_listed(untried)} is unknown, because the baseline's runs did not measure it. They measure "
+            "only the arms that are named when they start. If you added an arm later, compare all of them again with "
+            "another --out."
+        )
 
 
 def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int | None, margin: float) -> Iterator[str]:

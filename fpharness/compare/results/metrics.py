@@ -9,9 +9,9 @@ from typing import TypeVar
 import numpy as np
 
 from fpharness.compare.folder import ComparisonFolder, Sharing
-from fpharness.compare.forecast.judging import Forecaster
+from fpharness.compare.forecast.judging import Forecaster, can_be_forecast
 from fpharness.compare.plan import ComparisonPlan
-from fpharness.compare.results.answer import answer_for_single_runs, answer_of, warnings_of
+from fpharness.compare.results.answer import about_missing_trends, answer_for_single_runs, answer_of, warnings_of
 from fpharness.compare.results.pairing import changes_from, explain_unpaired
 from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, is_quantized, paired, scored_pairs
 from fpharness.compare.results.result import (
@@ -226,6 +226,10 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
     quantized = any(losses[label].verdict == "no_worse" and is_quantized(groups[label]) for label in losses)
     if (growing or quantized) and plan and compared.folder and update and not horizon:
         command = horizon_command(plan, compared.folder, plan.updates or update)
+    warnings = [*warnings_of(groups, losses, update, compared.loss_margin), *(doubts_about(sweep) if sweep else ())]
+    if compared.folder:
+        unknown = [label for label in losses if modes[label].trend == "unknown" and can_be_forecast(losses[label])]
+        warnings += about_missing_trends(groups, unknown, compared.folder)
     return ComparisonResult(
         format_version=1,
         recipe=name,
@@ -245,6 +249,6 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
         scope=scope,
         horizon=horizon,
         horizon_command=command,
-        warnings=[*warnings_of(groups, losses, update, compared.loss_margin), *(doubts_about(sweep) if sweep else ())],
+        warnings=warnings,
         sweep=sweep,
     )

@@ -53,6 +53,11 @@ def differs_only_in_matmuls(baseline: Setup, setup: Setup) -> bool:
     return only_modes and not clash and not any(plan.masterless or plan.switch for plan in plans)
 
 
+def has_format_cost(plan: Plan, baseline: Plan) -> bool:
+    """Return True if a script's baseline can score its own weights under ``plan``, which measures that arm's trend."""
+    return plan != baseline and not plan.mode.cast
+
+
 def changes_from(baseline: Setup, setup: Setup) -> dict[str, Any]:
     """Return the keys in which ``setup`` differs from the baseline, with its values. An unset key has None."""
     before, after = baseline.settings, setup.settings

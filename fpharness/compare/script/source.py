@@ -15,6 +15,7 @@ from fpharness.compare.folder import ComparisonFolder, set_aside
 from fpharness.compare.jobs import Job
 from fpharness.compare.plan import ComparisonPlan, ScriptPlan
 from fpharness.compare.results.metrics import ComparedRuns
+from fpharness.compare.results.pairing import has_format_cost
 from fpharness.compare.results.records import RunRecord
 from fpharness.compare.script.command import ARGS, args_of, fill_placeholders, read_plan, write_plan
 from fpharness.compare.script.job import ScriptJob, fault_of
@@ -117,7 +118,7 @@ class ScriptSource:
             return {}
         own = self._settings_of(self._arms[label], seed).plan
         settings = {other: self._settings_of(self._arms[other], seed) for other in labels}
-        return {other: each for other, each in settings.items() if each.plan != own and not each.plan.mode.cast}
+        return {other: each for other, each in settings.items() if has_format_cost(each.plan, own)}
 
     def estimate(self, jobs: Sequence[Job], devices: Sequence[str]) -> str:
         text = "Each run's output goes to a log beside its folder. The first will show how long they take."

@@ -12,7 +12,7 @@ import numpy as np
 from sacrebleu.metrics import BLEU
 
 from fpharness.compare.verdicts.bleu_tokenizers import bleu_with
-from fpharness.compare.verdicts.statistics import CONFIDENCE, half_width, seeds_to_settle
+from fpharness.compare.verdicts.statistics import CONFIDENCE, LEAST_SEEDS, half_width, how_to_get_seeds, seeds_to_settle
 
 _RESAMPLES = 1000
 _NORMAL_QUANTILE = 1.959964  # for a two-sided 95% interval
@@ -86,8 +86,8 @@ def bleu_verdict(difference: BleuDifference, margin: float) -> str:
 def describe_bleu(difference: BleuDifference, margin: float) -> str:
     if difference.interval is None:
         return (
-            f"BLEU differs by {difference.mean:+.2f}, but one seed cannot show how much runs vary. Use at least three: "
-            "--seeds 3. To test just these two models, use `fpharness evaluate RUN RUN`."
+            f"BLEU differs by {difference.mean:+.2f}, but one seed cannot show how much runs vary. "
+            f"{how_to_get_seeds(LEAST_SEEDS)} To test just these two models, use `fpharness evaluate RUN RUN`."
         )
     low, high = difference.interval
     opening = f"BLEU differs by {difference.mean:+.2f} ({CONFIDENCE:.0%} interval {low:+.2f} to {high:+.2f})."
@@ -100,7 +100,7 @@ def describe_bleu(difference: BleuDifference, margin: float) -> str:
 def _how_to_settle(difference: BleuDifference, margin: float) -> str:
     room = abs(margin - abs(difference.mean))
     if seeds := seeds_to_settle(difference.half_width, room, difference.seeds, _MAX_SUGGESTED_SEEDS):
-        return f"If the mean and the spread stay as they are, --seeds {seeds} would settle it."
+        return f"If the mean and the spread stay as they are, {seeds} seeds would settle it. {how_to_get_seeds(seeds)}"
     if difference.sentence_half_width > difference.half_width(difference.seeds) / 2**0.5:
         return "Most of its width comes from the choice of sentences, so a larger test set would help most."
     return f"The mean of these {difference.seeds} seeds is too near the margin to tell how many more would settle it."

@@ -99,9 +99,10 @@ def describe_interval(mean: float, low: float, high: float, margin: float, terms
 def _why_no_interval(difference: LossDifference, terms: Terms) -> str:
     opening = f"Its loss differs by {terms.with_unit(float(difference.mean))}."
     if difference.seeds >= LEAST_SEEDS:
-        return f"{opening} One validation sentence cannot show how much sentences vary. Give more with --val."
+        return f"{opening} One validation sentence cannot show how much sentences vary. Use a larger validation set."
     seeds = "One seed" if difference.seeds == 1 else "Two seeds"
-    return f"{opening} {seeds} cannot show how much runs vary. A verdict needs at least three: use --seeds 3."
+    remedy = statistics.how_to_get_seeds(LEAST_SEEDS)
+    return f"{opening} {seeds} cannot show how much runs vary, and a verdict needs at least three. {remedy}"
 
 
 def _judge_in_fp32(
@@ -128,8 +129,8 @@ def _training_or_inference(in_fp32: LossInFP32 | None, terms: Terms) -> str:
 def _how_to_settle(difference: LossDifference, seeds_needed: int | None, terms: Terms) -> str:
     if seeds_needed:
         return (
-            f"If the mean and the spread stay as they are, --seeds {seeds_needed} would settle it. "
-            "--settle MINUTES adds seeds until there is a verdict."
+            f"If the mean and the spread stay as they are, {seeds_needed} seeds would settle it. "
+            f"{statistics.how_to_get_seeds(seeds_needed)} With --settle MINUTES, compare adds seeds as they are needed."
         )
     if difference.example_half_width() > difference.half_width(difference.seeds) / 2**0.5:
         return (
@@ -274,5 +275,5 @@ class HeldOut:
         held = [f"{name} has {abridge(updates[::-1]) or 'none'}" for updates, name in reversed(names.items())]
         return (
             f"The runs kept no weights of a common update ({'; '.join(held[:4])}), and losses of different "
-            "updates cannot be compared. Train them again, with another --out."
+            "updates cannot be compared. Train them again, into a new folder."
         )

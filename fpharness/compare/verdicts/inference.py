@@ -8,7 +8,7 @@ from fpharness.compare.verdicts.held_out import IS_BASELINE, describe_interval, 
 from fpharness.compare.verdicts.statistics import ALPHA, loss_difference, verdict_of
 
 NOT_FINITE = without_interval(
-    "diverged", "Its output is not finite. Use a higher precision, for the whole model or with --layer for part of it."
+    "diverged", "Its output is not finite. Use a higher precision, for the whole model or for the layers that overflow."
 )
 
 
@@ -24,12 +24,12 @@ def judge_inference(baseline: np.ndarray, losses: np.ndarray, tokens: np.ndarray
     if losses is baseline:
         return without_interval("baseline", IS_BASELINE, loss)
     if not np.isfinite(baseline).all():
-        return without_interval("inconclusive", "The baseline's loss is not finite. List another mode first.", loss)
+        return without_interval("inconclusive", "The baseline's loss is not finite. Use a more precise baseline.", loss)
     difference = loss_difference((losses - baseline)[None], tokens)
     mean = float(difference.mean)
     fields = {"difference": mean, "perplexity_ratio": perplexity_of(mean)}
     if difference.examples < 2:
-        reason = "One sentence cannot show how much sentences vary. Give more with --src and --ref."
+        reason = "One sentence cannot show how much sentences vary. Give more to evaluate, with --src and --ref."
         return without_interval("inconclusive", reason, loss).model_copy(update=fields)
     half_width = float(difference.example_half_width(ALPHA))
     low, high = mean - half_width, mean + half_width

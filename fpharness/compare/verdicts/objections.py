@@ -17,7 +17,7 @@ from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.pairing import BRANCH, SWITCH_AT, changes_from
 from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, paired
 from fpharness.compare.results.traits import traits_of
-from fpharness.compare.verdicts.one_experiment import Problems, one_experiment
+from fpharness.compare.verdicts.one_experiment import USE_OWN_FOLDER, Problems, one_experiment
 from fpharness.errors import abridge
 from fpharness.run.files.evidence import Weights
 
@@ -26,10 +26,6 @@ _MIN_COVERAGE = 0.05  # of all matmul FLOPs
 _LENGTH_TOLERANCE = 0.05
 # The other precision keys set the loss scale.
 _PLAN_KEYS = ("precision.mode", "precision.backward", "precision.layers", "precision.target", "precision.switch")
-_USE_OWN_FOLDER = (
-    "Keep each run's checkpoints in a folder of its own: under compare, put {out} into the command, as in "
-    "--output-dir {out}."
-)
 
 
 @dataclass(frozen=True)
@@ -105,17 +101,29 @@ def _own_weights(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) ->
             if not ours.last or len(theirs.last) != len(ours.last):
                 continue
             if record.script.training_began > other.script.training_began and _resumed_from(ours, theirs):
-                yield f"{record.name} started from weights that {other.name} had trained", _USE_OWN_FOLDER
+                yield f"{record.name} started from weights that {other.name} had trained", USE_OWN_FOLDER
             borrowed = ours.scored == theirs.scored and ours.last != theirs.last and not ours.scored_are_last
             if borrowed and record.script.ended > other.script.training_began:
-                yield f"{record.name} was scored on the same weights as {other.name}", _USE_OWN_FOLDER
+                yield _same_scored_weights(record, other)
         if ours.replaced_at is not None:
             yield (
                 f"after update {ours.replaced_at:,}, {record.name} had weights that its own training did not produce",
-                f"Score the trained weights, a checkpoint of the same run, or an average of those. {_USE_OWN_FOLDER}",
+                f"Score the trained weights, a checkpoint of the same run, or an average of those. {USE_OWN_FOLDER}",
             )
         if ours.overwritten:
             yield from _no_foreign_checkpoint(record, all_runs)
+
+
+def _same_scored_weights(a: RunRecord, b: RunRecord) -> tuple[str, str]:
+    """Return the cause and the remedy. Two runs that differ only after a switch have equal checkpoints until then."""
+    cause = f"{a.name} was scored on the same weights as {b.name}"
+    starts = [(run.setup.seed, run.setup.plan.mode, run.setup.plan.layers) for run in (a, b)]
+    if starts[0] != starts[1] or not (a.setup.plan.switch or b.setup.plan.switch):
+        return cause, USE_OWN_FOLDER
+    return (
+        f"{cause}, probably from before the switch of precision",
+        "Call run.validate on the weights of the last update, before you restore a best checkpoint.",
+    )
 
 
 def _no_foreign_checkpoint(record: RunRecord, all_runs: Sequence[RunRecord]) -> Problems:
@@ -125,7 +133,7 @@ def _no_foreign_checkpoint(record: RunRecord, all_runs: Sequence[RunRecord]) -> 
     for name, file in files.items():
         for saver, script in others:
             if file.from_torch and script.training_began < file.modified < script.ended:
-                yield f"{record.name} read {name}, which {saver} had saved, and overwrote its weights", _USE_OWN_FOLDER
+                yield f"{record.name} read {name}, which {saver} had saved, and overwrote its weights", USE_OWN_FOLDER
 
 
 def _score_is_a_loss(baseline: Sequence[RunRecord]) -> Problems:
@@ -188,7 +196,7 @@ def _format_ran(records: Sequence[RunRecord], whose: str, min_coverage: float) -
                 f"with {abridge(list(coverage.missed))} ran in {formats}",
                 "Wrap the whole model, and turn off any autocast of your own. If a matmul runs outside the model's "
                 "forward pass, put it inside `with wrapper.compute():`. Convolutions and GRUs are never quantized: to "
-                "judge only the other layers, keep these in amp-bf16 with --layer.",
+                "judge only the other layers, give these the mode amp-bf16, with --layer or Run(layers=).",
             )
         if is_low_precision([record]) and coverage.share < min_coverage:
             yield (

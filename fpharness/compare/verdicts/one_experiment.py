@@ -21,11 +21,16 @@ _CODE_SUFFIXES = (".py", ".sh")
 _FIRST_UPDATES = 20
 _RATES_CHECKED = 1000
 _NON_TRAINING_KEYS = ("data.", "search.", "score.", "validation.", "train.checkpoint", "train.keep", "train.log")
-UNPAIRED_REMEDY = (
-    "Give every run the same data, build the model inside the Run, and seed your own generators with run.seed. Keep "
-    "each run's checkpoints under {out}."
+USE_OWN_FOLDER = (
+    "Keep the files that each run writes in a folder of its own: under compare, put {out} into the command, as in "
+    "--output-dir {out}."
 )
-_USE_SAME_SETTINGS = "Give every run the same settings. To compare two, put them into the arms' script.args."
+UNPAIRED_REMEDY = (
+    "Give every run the same data, build the model inside the Run, and seed your own generators with run.seed. "
+    f"{USE_OWN_FOLDER}"
+)
+_START_AGAIN = "Train all runs again, into a new folder."
+_USE_SAME_SETTINGS = "Give every run the same settings. To test a setting, give compare an arm with script.args."
 
 
 def one_experiment(baseline: Sequence[RunRecord], arm: Sequence[RunRecord], all_runs: Sequence[RunRecord]) -> Problems:
@@ -47,7 +52,7 @@ def one_experiment(baseline: Sequence[RunRecord], arm: Sequence[RunRecord], all_
         if _are_one_run(a, b):
             yield (
                 f"seeds {a.setup.seed} and {b.setup.seed} gave the same run, which would make an interval too narrow",
-                "If the script seeds itself, give it run.seed, or {seed} in its command. If it draws nothing at "
+                "If the script seeds itself, give it run.seed, or {seed} under compare. If it draws nothing at "
                 "random, shuffle its batches.",
             )
 
@@ -58,7 +63,7 @@ def _same_settings(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> P
             if history := record.precision_history:
                 yield f"{record.name} was resumed in another precision ({history})", "Train it again in one precision."
             if keys := [key for key in changes_from(records[0].setup, record.setup) if not key.startswith("data.")]:
-                yield f"{records[0].name} and {record.name} differ in {abridge(keys)}", "Choose another --out."
+                yield f"{records[0].name} and {record.name} differ in {abridge(keys)}", _START_AGAIN
     for a, b in paired(baseline, arm)[:1]:  # loose runs that differ in precision must differ in nothing else
         changes = changes_from(a.setup, b.setup)
         keys = [key for key in changes if not (is_numerics_key(key) or key.startswith(_NON_TRAINING_KEYS))]
@@ -96,7 +101,7 @@ def _same_files(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) -> 
         if other and not _is_scripts_output(name, list(versions.values()), all_runs):
             yield (
                 f"{first.name} and {other.name} read different versions of {name}",
-                "Restore that file, or begin again with another --out. If the script writes it, put it under {out}.",
+                f"Restore that file, or train all runs again, into a new folder. {USE_OWN_FOLDER}",
             )
 
 
@@ -131,7 +136,7 @@ def _same_schedule(a: RunRecord, b: RunRecord) -> Problems:
         yield (
             f"{b.name} was scored after {b.scored_at.update:,} updates, and {a.name} after {a.scored_at.update:,}",
             "Train every run from its start, for a fixed number of updates: not for a time, and without early "
-            "stopping. If the script resumes from a checkpoint, keep its checkpoints under {out}.",
+            f"stopping. {USE_OWN_FOLDER}",
         )
     for theirs, ours in zip(a.optimizers, b.optimizers, strict=False):
         for key in theirs | ours:

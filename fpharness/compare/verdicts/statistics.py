@@ -51,6 +51,11 @@ def alpha_at(seeds: int) -> float:
     return _FIRST_ALPHA * (LEAST_SEEDS / max(seeds, LEAST_SEEDS)) ** _ALPHA_DECAY
 
 
+def how_to_get_seeds(seeds: int) -> str:
+    """Return the remedy for too few seeds. Both ``compare`` and ``report`` show it, so it says what to give each."""
+    return f"Use compare --seeds {seeds}, or give more runs to report."
+
+
 def seeds_to_settle(half_width_with: Callable[[int], Any], room: float, seeds: int, max_seeds: int) -> int | None:
     """Return the fewest seeds, above ``seeds``, that give a half width under ``room``, or None if none do."""
     return next((count for count in range(seeds + 1, max_seeds + 1) if half_width_with(count) < room), None)
