@@ -17,10 +17,9 @@ from fpharness.observer import SILENT
 from fpharness.storage import write_file
 
 if TYPE_CHECKING:
-    from fpharness.translation.experiments.evaluation import EvaluationSet
     from fpharness.translation.experiments.inference import InferenceResult
     from fpharness.translation.experiments.side_by_side import SideBySide
-    from fpharness.translation.experiments.systems import System
+    from fpharness.translation.experiments.systems import EvaluationSet, System
     from fpharness.translation.search.settings import ScoreSettings
 
 
@@ -56,8 +55,7 @@ def evaluate(runs: tuple[Path, ...], src: str | None, refs: tuple[str, ...], **f
     Give --precision a list, such as fp32,fp16,int8, to find out whether each mode is as good as the first at
     inference. The list can also name the folder of an export, which then runs in its own runtime.
     """
-    from fpharness.translation.experiments.evaluation import EvaluationSet
-    from fpharness.translation.experiments.systems import open_systems, shared_scoring, shared_test_set
+    from fpharness.translation.experiments.systems import EvaluationSet, open_systems, shared_scoring, shared_test_set
     from fpharness.translation.recipe.files import parse_assignments
 
     if bool(src) != bool(refs):
@@ -146,8 +144,7 @@ def _say_systems(result: "SideBySide") -> None:
 
 
 def _compare_modes(system: "System", entries: list[str], test: "EvaluationSet", flags: dict[str, Any]) -> None:
-    from fpharness.translation.experiments.evaluation import run_trials
-    from fpharness.translation.experiments.inference import compare_trials
+    from fpharness.translation.experiments.inference import compare_trials, run_trials
 
     margin, recipe = check_loss_margin(flags["loss_margin"]), system.recipe
     modes = recipe.precision.modes

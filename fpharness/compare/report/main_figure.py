@@ -1,4 +1,4 @@
-"""The report's main figure: each arm's interval against the margin."""
+"""The report's main figure: each arm's interval against the margin, or its forecast if there is one."""
 
 import math
 
@@ -7,11 +7,58 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from fpharness.compare.report.forecast_figure import UNSETTLED_COLOR, VERDICT_COLORS, forecast_figure
+from fpharness.advice.terms import Terms
 from fpharness.compare.report.table import status_of, verdict_shown
-from fpharness.compare.results.result import ComparisonResult, HeldOutLoss, LossMetrics
+from fpharness.compare.results.result import ComparisonResult, Forecast, HeldOutLoss, LossMetrics
 from fpharness.compare.results.traits import traits_of_result
 from fpharness.errors import counted
+
+_VERDICT_COLORS = {"no_worse": "#0b7a41", "worse": "#b3261e", "diverged": "#b3261e"}
+_UNSETTLED_COLOR = "#9a7000"
+_MOST_COLUMNS = 3
+
+
+def _draw_forecast(axes: Axes, label: str, forecast: Forecast, whole: HeldOutLoss, margin: float, terms: Terms) -> None:
+    color = _VERDICT_COLORS.get(forecast.verdict, _UNSETTLED_COLOR)
+    lengths, gaps = zip(*((p.updates, p.difference) for p in forecast.measured or ()), strict=True)
+    updates, means, lows, highs = zip(
+        *((p.updates, p.difference, p.low, p.high) for p in forecast.path or ()), strict=True
+    )
+    axes.fill_between(updates, lows, highs, color=color, alpha=0.15, linewidth=0)
+    axes.plot(updates, means, "--", color=color, linewidth=1.8)
+    axes.plot(updates[-1], means[-1], "D", color=color, clip_on=False)
+    axes.plot(lengths, gaps, "o-", color="#1c2026", markerfacecolor="#1c2026" if forecast.from_branches else "white")
+    if forecast.from_branches and whole.difference is not None:
+        axes.plot(lengths[-1], whole.difference, "o", color="#1c2026", markerfacecolor="white")
+    axes.axhline(0, color="#444444", linewidth=0.8)
+    axes.axhline(margin, color=_VERDICT_COLORS["worse"], linestyle=":", linewidth=1.4)
+    place = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
+    axes.annotate("margin", (1, margin), (3, -3), color=_VERDICT_COLORS["worse"], size=9, **place)  # type: ignore[arg-type]
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [*lengths, updates[-1]], [f"{tick:,}" for tick in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    verdict = "no verdict" if forecast.withheld else forecast.verdict.replace("_", " ")
+    axes.set_title(f"{label}: {terms.number(means[-1])}, {verdict}", color=color, weight="bold", loc="left", size=11)
+
+
+def _forecast_figure(comparison: ComparisonResult) -> Figure | None:
+    """Return a panel for each arm that has a forecast, or None if none has."""
+    arms = [
+        (label, arm.forecast, arm.held_out_loss)
+        for label, arm in comparison.modes.items()
+        if arm.forecast and arm.forecast.path and arm.held_out_loss
+    ]
+    if not (arms and comparison.loss_margin):
+        return None
+    rows, terms = math.ceil(len(arms) / _MOST_COLUMNS), traits_of_result(comparison).terms
+    figure = Figure(figsize=(10.3, 0.5 + 2.7 * rows), layout="constrained")
+    for number, arm in enumerate(arms, 1):
+        _draw_forecast(
+            figure.add_subplot(rows, math.ceil(len(arms) / rows), number), *arm, comparison.loss_margin, terms
+        )
+    figure.supxlabel("Length of the run, in updates", size=10)
+    figure.supylabel(f"Held-out loss minus {comparison.baseline}'s", size=10)
+    return figure
 
 
 def _draw_interval(axes: Axes, metrics: LossMetrics | None, row: float, color: str, hollow: bool) -> None:
@@ -34,12 +81,12 @@ def _set_axis(axes: Axes, losses: list[HeldOutLoss], margin: float) -> None:
     axes.set_xticks([0, *ticks], [f"{tick:.3g}" for tick in (0, *ticks)])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(left, right)
-    axes.axvspan(margin, right, color=VERDICT_COLORS["worse"], alpha=0.06, linewidth=0)
+    axes.axvspan(margin, right, color=_VERDICT_COLORS["worse"], alpha=0.06, linewidth=0)
 
 
 def main_figure(comparison: ComparisonResult) -> Figure | None:
     """Return the figure, or None if no arm has a measured difference from the baseline."""
-    if figure := forecast_figure(comparison):
+    if figure := _forecast_figure(comparison):
         return figure
     arms = {label: metrics for label, metrics in comparison.modes.items() if label != comparison.baseline}
     losses = [metrics.held_out_loss for metrics in arms.values() if metrics.held_out_loss]
@@ -49,7 +96,7 @@ def main_figure(comparison: ComparisonResult) -> Figure | None:
     figure = Figure(figsize=(10.3, 0.95 + 0.42 * len(arms)), layout="constrained")
     axes = figure.subplots()
     for row, (metrics, loss) in enumerate(zip(arms.values(), losses, strict=True)):
-        color = VERDICT_COLORS.get(status_of(metrics), UNSETTLED_COLOR)
+        color = _VERDICT_COLORS.get(status_of(metrics), _UNSETTLED_COLOR)
         _draw_interval(axes, loss, row - 0.1, color, hollow=False)
         _draw_interval(axes, loss.in_fp32, row + 0.2, color, hollow=True)
         beside = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points", "va": "center"}

@@ -11,7 +11,14 @@ import numpy as np
 from fpharness.compare.folder import ComparisonFolder, Sharing
 from fpharness.compare.forecast.judging import Forecaster, can_be_forecast
 from fpharness.compare.plan import ComparisonPlan
-from fpharness.compare.results.answer import about_missing_trends, answer_for_single_runs, answer_of, warnings_of
+from fpharness.compare.results.answer import (
+    about_missing_trends,
+    answer_for_single_runs,
+    answer_of,
+    horizon_command,
+    scope_of,
+    warnings_of,
+)
 from fpharness.compare.results.pairing import changes_from, explain_unpaired
 from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, is_quantized, paired, scored_pairs
 from fpharness.compare.results.result import (
@@ -23,7 +30,6 @@ from fpharness.compare.results.result import (
     Quality,
     Spread,
 )
-from fpharness.compare.results.scope import horizon_command, scope_of
 from fpharness.compare.results.traits import traits_of
 from fpharness.compare.sweep import doubts_about
 from fpharness.compare.verdicts.bleu import bleu_verdict, describe_bleu, paired_difference

@@ -7,16 +7,38 @@ two-sided 95% interval, and makes no allowance for a user who adds seeds until t
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from sacrebleu.metrics import BLEU
+from sacrebleu.tokenizers import tokenizer_spm
 
-from fpharness.compare.verdicts.bleu_tokenizers import bleu_with
 from fpharness.compare.verdicts.statistics import CONFIDENCE, LEAST_SEEDS, half_width, how_to_get_seeds, seeds_to_settle
+from fpharness.errors import InputError, RunError
 
 _RESAMPLES = 1000
 _NORMAL_QUANTILE = 1.959964  # for a two-sided 95% interval
 _MAX_SUGGESTED_SEEDS = 50
+
+
+def bleu_with(tokenize: str, **options: Any) -> BLEU:
+    """Return sacrebleu's BLEU. If the tokenizer lacks its package or its model, the error says how to get that."""
+    if tokenize not in BLEU.TOKENIZERS:
+        raise InputError(f"This sacrebleu has no tokenizer {tokenize}. Upgrade it with: pip install -U sacrebleu")
+    try:
+        return BLEU(tokenize="flores101" if tokenize == "spm" else tokenize, force=True, **options)  # its new name
+    except (RuntimeError, OSError, SystemExit) as error:  # sacrebleu exits after an SSL error
+        if model := tokenizer_spm.SPM_MODELS.get(tokenize):
+            path = Path(tokenizer_spm.SACREBLEU_DIR, "models", Path(model["url"]).name)
+            raise RunError(
+                f"Cannot load the model of the {tokenize} tokenizer: {error}. Download {model['url']} to {path}, "
+                "or choose another score.tokenize."
+            ) from error
+        extra = tokenize.removesuffix("-mecab")
+        raise InputError(
+            f"The {tokenize} tokenizer needs MeCab. Install it with: pip install 'sacrebleu[{extra}]'"
+        ) from error
 
 
 def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], tokenize: str) -> np.ndarray:

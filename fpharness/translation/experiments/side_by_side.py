@@ -8,7 +8,7 @@ from fpharness.compare.report.table import markdown_signatures, number_cell, sig
 from fpharness.json_record import JsonRecord
 from fpharness.markdown import escaped
 from fpharness.run.files.summary import metric_name
-from fpharness.translation.experiments.evaluation import EvaluationSet
+from fpharness.translation.experiments.systems import EvaluationSet
 from fpharness.translation.search.scoring import by_direction, direction_name, metrics_of
 from fpharness.translation.search.settings import ScoreSettings
 from fpharness.translation.search.significance import LEVEL, RESAMPLES, Estimate, paired_bootstrap

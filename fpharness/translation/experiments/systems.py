@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, compress
 from pathlib import Path
 
-from fpharness.errors import InputError
+from fpharness.errors import InputError, counted
 from fpharness.observer import Observer
 from fpharness.run.files.folder import RunFolder, distinct_names
+from fpharness.translation.data.formats.readers import read_aligned
+from fpharness.translation.data.settings import DataSettings
 from fpharness.translation.data.text import clean
-from fpharness.translation.experiments.evaluation import EvaluationSet
 from fpharness.translation.recipe.files import Keys
 from fpharness.translation.recipe.schema import Recipe
 from fpharness.translation.search.score_warnings import score_warnings
@@ -21,6 +22,44 @@ from fpharness.translation.stored.opening import overlap_with
 from fpharness.translation.stored.tokenizers import open_tokenizer
 from fpharness.translation.stored.trust import require_consent
 from fpharness.translation.training.pretrained.loading import fetch_tokenizer
+
+
+@dataclass(frozen=True)
+class EvaluationSet:
+    name: str
+    sources: list[str]
+    references: list[list[str]]  # one list of lines per reference file
+
+    @classmethod
+    def of_run(cls, run: RunFolder) -> "EvaluationSet":
+        name = "the run's test set" if run.final_split == "test" else "the validation set, as the run has no test set"
+        return cls(name, run.read_text(run.final_split, "src"), [run.read_text(run.final_split, "ref")])
+
+    @classmethod
+    def read(cls, src: str, refs: tuple[str, ...], settings: DataSettings, observer: Observer) -> "EvaluationSet":
+        tables = [list(read_aligned(src, ref, settings, observer.note)) for ref in refs]
+        # The reader drops trailing pairs that are blank on both sides, so the tables can differ in length.
+        longest = max(tables, key=len)
+        if not longest:
+            raise InputError(f"{src} is empty, so there is nothing to score.")
+        references = [[row.target for row in rows] + [""] * (len(longest) - len(rows)) for rows in tables]
+        return cls(src, [row.source for row in longest], references)
+
+    def without_blank_sources(self) -> "EvaluationSet":
+        keep = [bool(source.strip()) for source in self.sources]
+        if not any(keep):
+            raise InputError(f"{self.name} has only blank sources, so there is nothing to score.")
+        references = [list(compress(lines, keep)) for lines in self.references]
+        return EvaluationSet(self.name, list(compress(self.sources, keep)), references)
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """Return each source with each of its references, one reference file after the other."""
+        return [pair for lines in self.references for pair in zip(self.sources, lines, strict=True)]
+
+    def __str__(self) -> str:
+        several = f", each with {len(self.references)} references" if len(self.references) > 1 else ""
+        return f"{self.name} ({counted(len(self.sources), 'sentence')}{several})"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from fpharness.compare.verdicts.bleu_tokenizers import bleu_with
+from fpharness.compare.verdicts.bleu import bleu_with
 from fpharness.errors import InputError
 from fpharness.run.files.summary import Scores
 from fpharness.translation.search.settings import ScoreSettings

@@ -24,7 +24,7 @@ from fpharness.numerics.plans import Plan, pattern_for
 from fpharness.run.files.folder import RunFolder
 from fpharness.translation.data.batches import Batch
 from fpharness.translation.experiments.advise import procedure
-from fpharness.translation.experiments.advise.sample import GROUPS, SENTENCES, affordable
+from fpharness.translation.experiments.advise.procedure import GROUPS, SENTENCES, affordable
 from fpharness.translation.models.build import build_model
 from fpharness.translation.models.settings import ModelSettings
 from fpharness.translation.stored.opening import recipe_of

@@ -20,9 +20,7 @@ from fpharness.machine.devices import choose_device
 from fpharness.observer import SILENT, Observer
 from fpharness.run.files.folder import RunFolder, fresh_path
 from fpharness.storage import write_file
-from fpharness.translation.experiments.compare.estimate import expected_cost
-from fpharness.translation.experiments.compare.format_costs import measure_format_costs
-from fpharness.translation.experiments.compare.job import TrainingJob
+from fpharness.translation.experiments.compare.job import TrainingJob, expected_cost
 from fpharness.translation.experiments.compare.one_batch import measure_arms
 from fpharness.translation.experiments.compare.preparation import (
     Prepared,
@@ -31,7 +29,7 @@ from fpharness.translation.experiments.compare.preparation import (
     prepare_arms,
     recipe_for_arm,
 )
-from fpharness.translation.experiments.compare.rescoring import Rescorer
+from fpharness.translation.experiments.compare.rescoring import Rescorer, measure_format_costs
 from fpharness.translation.experiments.records import COMPARE_DEFAULTS, READER, comparison_recipe, setup_of
 from fpharness.translation.recipe.files import (
     CORPUS_PATH_KEYS,
