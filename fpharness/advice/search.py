@@ -7,7 +7,7 @@ of a final phase in BF16, since a longer phase costs more time and allows more h
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -36,6 +36,7 @@ from fpharness.precision.linear_layers import linear_shape
 _AIM = 1 / MODEL_ERROR[1]  # aim below this share of the margin, to leave room for the cost model's error
 
 Table = dict[Group | None, dict[str, Sensitivity]]  # by group and mode. The group None is the whole model
+Candidate = tuple[Choice, AdvisedPlan]
 Options = dict[Mode, tuple[float, float]]  # each mode's price and harm
 
 
@@ -57,13 +58,6 @@ class Predictor:
             gradient_error=math.sqrt(measured.noise),
             gradient_bias=math.sqrt(measured.bias),
         )
-
-
-@dataclass(frozen=True)
-class Candidate:
-    choice: Choice
-    tail: float  # the share of the run that comes after a switch to BF16
-    prediction: Prediction
 
 
 def _backward_only(plan: Plan) -> Plan:
@@ -146,23 +140,24 @@ def _choose(question: Question, options: list[Options], check: Predictor, outloo
         choice = dict(zip(question.groups, modes, strict=True))
         tail = outlook.tail if any(mode.quantized for mode in modes) else 0.0
         measured = _sensitivity(question, check, _plan_of(question, choice))
-        return Candidate(choice, tail, check(measured, replace(outlook, tail=tail)))
+        return choice, _advised(question, choice, tail, check(measured, replace(outlook, tail=tail)))
 
     budget = _AIM * question.margin
     search = cheapest_of_few_kinds if question.target else cheapest  # each further mode is more work to deploy
     while True:
         chosen = search(options, budget)
-        found = checked([*map(Mode.with_backward, chosen[::2], chosen[1::2])] if question.horizon else chosen)
-        if found.prediction.high <= question.margin:
-            return found
+        choice, plan = checked([*map(Mode.with_backward, chosen[::2], chosen[1::2])] if question.horizon else chosen)
+        if plan.forecast.high <= question.margin:
+            return choice, plan
         spent = sum(choices[mode][1] for choices, mode in zip(options, chosen, strict=True))
         if not spent:  # no smaller budget would change the plan
             return checked([FP32] * len(question.groups))
-        budget = spent * float(np.clip(question.margin / found.prediction.high, 0.5, 0.95))
+        budget = spent * float(np.clip(question.margin / plan.forecast.high, 0.5, 0.95))
 
 
-def _advised(question: Question, found: Candidate) -> AdvisedPlan:
-    plan, shares = _plan_of(question, found.choice), question.flop_shares(found.choice, found.tail)
+def _advised(question: Question, choice: Choice, tail: float, prediction: Prediction) -> AdvisedPlan:
+    """Return the record of a plan that spends the share ``tail`` of its updates in BF16, after a switch."""
+    plan, shares = _plan_of(question, choice), question.flop_shares(choice, tail)
     by_bits = defaultdict[int, float](float)
     for mode, share in shares:
         by_bits[bits_of(mode)] += share
@@ -171,13 +166,13 @@ def _advised(question: Question, found: Candidate) -> AdvisedPlan:
         backward=plan.mode.backward.name if plan.mode.pair else None,
         layers=plan.layer_modes,
         modes={name: dict(definition) for name, definition in plan.own_modes.items()},
-        switch_at=1 - found.tail if found.tail else None,
-        switch_to=UNQUANTIZED.name if found.tail else None,
+        switch_at=1 - tail if tail else None,
+        switch_to=UNQUANTIZED.name if tail else None,
         target=question.target.name if question.target else None,
         average_bits=round(sum(bits * share for bits, share in by_bits.items()), 6),
         share_by_bits=dict(sorted(by_bits.items(), reverse=True)),
         matmul_time=round(sum(question.price(mode) * share for mode, share in shares) / question.price(UNQUANTIZED), 6),
-        forecast=found.prediction,
+        forecast=prediction,
     )
 
 
@@ -188,8 +183,7 @@ def advice_for(question: Question, observer: Observer) -> Advice:
     both, backward = tables = _measure(question, predict, observer)
     runs = outlooks(question.updates, question.horizon)
     candidates = [_choose(question, _options(question, tables, predict.slope, run), check, run) for run in runs]
-    best = min(candidates, key=lambda each: _advised(question, each).matmul_time)
-    plan = _advised(question, best)
+    choice, plan = min(candidates, key=lambda candidate: candidate[1].matmul_time)
 
     def predictions(row: dict[str, Sensitivity]) -> dict[str, Prediction]:
         return {mode: predict(measured, runs[0]) for mode, measured in row.items()}
@@ -198,7 +192,7 @@ def advice_for(question: Question, observer: Observer) -> Advice:
         group.label: LayerAdvice(
             modules=list(group.names),
             share=share,
-            mode=best.choice[group].name,
+            mode=choice[group].name,
             modes=predictions(both[group]),
             backward_modes=predictions(backward[group]),
         )
@@ -215,6 +209,6 @@ def advice_for(question: Question, observer: Observer) -> Advice:
         modes=predictions(both[None]),
         backward_modes=predictions(backward[None]),
         plan=plan,
-        answer=answer_to(question, best.choice, plan),
+        answer=answer_to(question, choice, plan),
         caveat=caveat_for(question),
     )

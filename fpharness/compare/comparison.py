@@ -140,10 +140,7 @@ class Comparison:
         if not any(groups.values()):
             raise RunError(f"No run finished. Their logs are in {folder.path}.")
         absent = self._unsupported | self._runner.failures
-        margins = plan.margin, plan.loss_margin
-        compared = ComparedRuns(
-            groups, *margins, folder.sharing(), folder, absent=absent, plan=plan, added=self._added_groups()
-        )
+        compared = ComparedRuns(groups, plan.margin, plan.loss_margin, folder, plan, self._added_groups(), absent)
         compared = self._source.measure(compared)
         result = compare_groups(compared)
         result.write(folder.result_path)

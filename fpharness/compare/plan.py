@@ -7,6 +7,7 @@ from fpharness.advice import limits
 from fpharness.compare.sweep import Sweep, parse_sweep
 from fpharness.errors import InputError
 from fpharness.json_record import JsonRecord, Number
+from fpharness.keys import Keys, parse_toml, set_options
 
 _LONGEST_NAME = 200  # in bytes. File systems allow 255, and we append suffixes such as -seed1.log
 
@@ -25,6 +26,13 @@ class ScriptPlan(JsonRecord):
     sources: dict[str, str]  # the SHA-256 of each .py or .sh file that the command names
     seed: int  # the first seed
     keys: str  # the keys that all arms share, as TOML
+
+    def shared_keys(self) -> Keys:
+        return parse_toml(self.keys, "The comparison's plan")
+
+    def options(self) -> list[str]:
+        """Return the command-line options that give the seed and the shared keys."""
+        return set_options(({"seed": self.seed} if self.seed != 1 else {}) | self.shared_keys())
 
 
 class ComparisonPlan(JsonRecord):

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -32,13 +33,24 @@ def timed(arm, seconds):
 
 def test_a_slowed_run_widens_the_interval_or_if_it_was_seen_is_left_out(compared):
     baseline, records = timed("fp32", [1, 1, 1]), timed("control", [1, 2.8, 1.01])
-    unseen = cost_of(baseline, records, "fp32", Sharing(side_by_side=[], other_work={}))
+    Path("c/sharing.json").unlink()
+    unseen = cost_of(baseline, records, "fp32")
     expected = stats.ttest_1samp(-np.log([1, 2.8, 1.01]), 0).confidence_interval()
     assert (unseen.speed.low, unseen.speed.high) == pytest.approx(np.exp(expected))
     assert re.search(r"0\.71 .* no clear difference.* not recorded", unseen.sentence)
 
-    seen = cost_of(baseline, records, "fp32", Sharing(side_by_side=[], other_work={"control-seed2": 0.5}))
+    Sharing(side_by_side=[], other_work={"control-seed2": 0.5}).write(Path("c/sharing.json"))
+    seen = cost_of(baseline, timed("control", [1, 2.8, 1.01]), "fp32")
     assert seen.speed.seeds == [1, 3] and "leaves out 1 of 3 seeds" in seen.sentence
+
+
+def test_a_run_is_not_marked_as_shared_because_another_comparison_has_one_of_its_name(cli, compared):
+    shutil.copytree(compared, "d")
+    Sharing(side_by_side=["fp32-seed1"], other_work={}).write(Path("c/sharing.json"))
+    Path("d/sharing.json").unlink()
+    cli("report", "c/fp32-seed1", "d/fp32-seed1", "--output", "t.md")
+    row = next(line for line in Path("t.md").read_text().splitlines() if "Tokens per second" in line)
+    assert ["shared" in cell for cell in row.split("|")[2:4]] == [True, False]
 
 
 def test_a_mode_with_narrow_operands_is_emulated_even_on_half_units(compared, monkeypatch):

@@ -9,17 +9,10 @@ import numpy as np
 from fpharness.advice.limits import USUAL_REACH
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.forecast.extrapolation import BaselineLosses, Estimate, Growth, Interval, whole_gap
-from fpharness.compare.forecast.runs import (
-    MOST_REACH,
-    branch_label,
-    lengths_of,
-    uses_branches,
-    whole_label,
-)
+from fpharness.compare.forecast.runs import MOST_REACH, branch_label, lengths_of, uses_branches, whole_label
 from fpharness.compare.plan import ComparisonPlan
-from fpharness.compare.results.records import Groups, RunRecord
+from fpharness.compare.results.records import Groups, RunRecord, terms_of
 from fpharness.compare.results.result import Forecast, GapAt, HeldOutLoss
-from fpharness.compare.results.traits import traits_of
 from fpharness.compare.verdicts.held_out import SEEDS_TO_GIVE_UP, HeldOut, last_loss
 from fpharness.compare.verdicts.statistics import ALPHA, LEAST_SEEDS, half_width, t_quantile, verdict_of
 from fpharness.compare.verdicts.trend import growth_exponent
@@ -76,7 +69,7 @@ class Forecaster:
         self._plan, self._groups, self._folder, self._margin = plan, groups, folder, margin
         self._runs, self._baseline = {**groups, **added}, next(iter(groups))
         self._horizon, self._updates = plan.horizon or 1, plan.updates or 1
-        self._terms = traits_of(*groups.values()).terms
+        self._terms = terms_of(groups)
 
     def of(self, label: str, whole: HeldOutLoss, noise: bool = True) -> Forecast:
         """Return the arm's forecast. ``whole`` is the verdict on its whole runs."""

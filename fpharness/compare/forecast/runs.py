@@ -8,7 +8,7 @@ from fpharness.advice.limits import LEAST_UPDATES, USUAL_REACH
 from fpharness.compare.arms import Arm
 from fpharness.compare.plan import ComparisonPlan, check_name
 from fpharness.compare.results.pairing import BRANCH, SWITCH_AT, differs_only_in_matmuls
-from fpharness.compare.results.records import Groups
+from fpharness.compare.results.records import Groups, baseline_of
 from fpharness.errors import InputError
 from fpharness.keys import OWN_MODES, flatten
 from fpharness.numerics.plans import Plan
@@ -62,7 +62,7 @@ def added_labels(plan: ComparisonPlan) -> list[str]:
 
 
 def uses_branches(label: str, groups: Groups) -> bool:
-    return differs_only_in_matmuls(next(iter(groups.values()))[0].setup, groups[label][0].setup)
+    return differs_only_in_matmuls(baseline_of(groups)[0].setup, groups[label][0].setup)
 
 
 @dataclass(frozen=True)

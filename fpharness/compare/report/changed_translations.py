@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from fpharness.compare.results.pairing import CONTROL
-from fpharness.compare.results.records import Groups, scored_pairs
+from fpharness.compare.results.records import Groups, baseline_of, scored_pairs
 
 _SENTENCES_SHOWN = 5
 
@@ -41,7 +41,7 @@ def _change(text: str, baseline: str) -> float:
 
 def changed_translations(groups: Groups) -> ChangedTranslations | None:
     """Compare the arms' translations for the baseline's first scored seed. Return None if there are none."""
-    baseline = [record for record in next(iter(groups.values())) if record.scores][:1]
+    baseline = [record for record in baseline_of(groups) if record.scores][:1]
     outputs = {label: pairs[0][1].text("hyp") for label, rs in groups.items() if (pairs := scored_pairs(baseline, rs))}
     if len(outputs) < 2:
         return None

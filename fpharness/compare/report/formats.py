@@ -3,17 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from fpharness.compare.report import table
 from fpharness.compare.report.main_figure import main_figure
 from fpharness.compare.report.markup import csv_table, latex_table
 from fpharness.compare.report.plots import drawing, image_of
-from fpharness.compare.report.table import (
-    rows_of,
-    shown_signatures,
-    signature_lines,
-    title_of,
-    to_markdown,
-    verdict_shown,
-)
 from fpharness.compare.results.result import ArmMetrics, ComparisonResult
 from fpharness.errors import InputError
 
@@ -22,7 +15,7 @@ _IMAGES = (".svg", ".pdf", ".png")
 
 
 def _columns(metrics: ArmMetrics) -> Iterator[tuple[str, str | float | None]]:
-    yield "verdict", verdict_shown(metrics)
+    yield "verdict", table.verdict_shown(metrics)
     yield "seeds", len(metrics.seeds)
     if loss := metrics.held_out_loss:
         yield from ((name, getattr(loss, name)) for name in ("loss", "difference", "low", "high"))
@@ -41,16 +34,16 @@ def _columns(metrics: ArmMetrics) -> Iterator[tuple[str, str | float | None]]:
 
 def to_csv(comparison: ComparisonResult) -> str:
     """Return a row of plain numbers for each arm."""
-    signatures = {f"{metric}_signature": text for metric, text in shown_signatures(comparison).items()}
+    signatures = {f"{metric}_signature": text for metric, text in table.shown_signatures(comparison).items()}
     return csv_table([{"arm": label, **dict(_columns(arm)), **signatures} for label, arm in comparison.modes.items()])
 
 
 def to_latex(comparison: ComparisonResult) -> str:
-    comment = f"{title_of(comparison)}. {comparison.answer or ''}"
-    return latex_table(rows_of(comparison), comment, signature_lines(shown_signatures(comparison)))
+    comment = f"{table.title_of(comparison)}. {comparison.answer or ''}"
+    return latex_table(table.rows_of(comparison), comment, table.signature_lines(table.shown_signatures(comparison)))
 
 
-_TABLES = {".md": to_markdown, ".csv": to_csv, ".tex": to_latex}
+_TABLES = {".md": table.to_markdown, ".csv": to_csv, ".tex": to_latex}
 
 
 def suffix_of(output: Path) -> str:

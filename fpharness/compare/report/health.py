@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from fpharness.compare.results.pairing import CONTROL
-from fpharness.compare.results.records import Groups, RunRecord
+from fpharness.compare.results.records import Groups, RunRecord, baseline_of
 from fpharness.errors import abridge
 from fpharness.numerics.histogram import Rounding
 from fpharness.run.files.events import Skip
@@ -49,7 +49,7 @@ def _layers(records: Sequence[RunRecord], baseline: Sequence[RunRecord]) -> Iter
 
 def layers_of(groups: Groups) -> dict[str, list[Layer]]:
     """Return the layers of each arm that computes in FP16, whose small range can overflow or underflow."""
-    baseline, arms = next(iter(groups.values())), {label: rs for label, rs in groups.items() if rs and label != CONTROL}
+    baseline, arms = baseline_of(groups), {label: rs for label, rs in groups.items() if rs and label != CONTROL}
     scaled = {label: records for label, records in arms.items() if records[0].setup.plan.scaled}
     tables = {label: list(_layers(records, baseline)) for label, records in scaled.items()}
     return {label: layers for label, layers in tables.items() if layers}

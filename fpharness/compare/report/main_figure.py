@@ -9,8 +9,7 @@ from matplotlib.ticker import NullLocator
 
 from fpharness.advice.terms import Terms
 from fpharness.compare.report.table import status_of, verdict_shown
-from fpharness.compare.results.result import ComparisonResult, Forecast, HeldOutLoss, LossMetrics
-from fpharness.compare.results.traits import traits_of_result
+from fpharness.compare.results.result import ComparisonResult, Forecast, HeldOutLoss, JudgedLoss
 from fpharness.errors import counted
 
 _VERDICT_COLORS = {"no_worse": "#0b7a41", "worse": "#b3261e", "diverged": "#b3261e"}
@@ -50,18 +49,17 @@ def _forecast_figure(comparison: ComparisonResult) -> Figure | None:
     ]
     if not (arms and comparison.loss_margin):
         return None
-    rows, terms = math.ceil(len(arms) / _MOST_COLUMNS), traits_of_result(comparison).terms
+    rows, terms = math.ceil(len(arms) / _MOST_COLUMNS), comparison.terms
     figure = Figure(figsize=(10.3, 0.5 + 2.7 * rows), layout="constrained")
     for number, arm in enumerate(arms, 1):
-        _draw_forecast(
-            figure.add_subplot(rows, math.ceil(len(arms) / rows), number), *arm, comparison.loss_margin, terms
-        )
+        axes = figure.add_subplot(rows, math.ceil(len(arms) / rows), number)
+        _draw_forecast(axes, *arm, comparison.loss_margin, terms)
     figure.supxlabel("Length of the run, in updates", size=10)
     figure.supylabel(f"Held-out loss minus {comparison.baseline}'s", size=10)
     return figure
 
 
-def _draw_interval(axes: Axes, metrics: LossMetrics | None, row: float, color: str, hollow: bool) -> None:
+def _draw_interval(axes: Axes, metrics: JudgedLoss | None, row: float, color: str, hollow: bool) -> None:
     if metrics is not None and metrics.difference is not None:
         if metrics.low is not None and metrics.high is not None:
             axes.plot([metrics.low, metrics.high], [row, row], color=color, linewidth=1 if hollow else 3)
@@ -90,7 +88,7 @@ def main_figure(comparison: ComparisonResult) -> Figure | None:
         return figure
     arms = {label: metrics for label, metrics in comparison.modes.items() if label != comparison.baseline}
     losses = [metrics.held_out_loss for metrics in arms.values() if metrics.held_out_loss]
-    margin, terms = comparison.loss_margin, traits_of_result(comparison).terms
+    margin, terms = comparison.loss_margin, comparison.terms
     if not margin or all(loss.difference is None for loss in losses):
         return None
     figure = Figure(figsize=(10.3, 0.95 + 0.42 * len(arms)), layout="constrained")

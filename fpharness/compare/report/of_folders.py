@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fpharness.advice import limits
-from fpharness.compare.folder import ComparisonFolder, Sharing
+from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.forecast.runs import added_labels
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.report.formats import PAGES, table_or_figure
@@ -35,7 +35,7 @@ def report_on(
     else:
         runs = {run.resolve(): run for path in paths for run in _runs_in(path, plans.get(path))}.values()
         records = [reader.record_of(RunFolder.open_any(run)) for run in runs]
-        compared = ComparedRuns(group_runs(records), *margins, _sharing_of(list(runs)))
+        compared = ComparedRuns(group_runs(records), *margins)
     result = compare_groups(compared)
     if suffix in PAGES:
         return render(result, compared, reader.provenance_of(compared))
@@ -55,19 +55,10 @@ def _read_comparison(
     with suppress(OSError, InputError):  # measuring these would need a model, so reuse what `compare` stored
         for label, metrics in ComparisonResult.read(folder.result_path).modes.items():
             measured[label] = BatchMetrics(**metrics.model_dump(include=set(BatchMetrics.model_fields)))
-    return ComparedRuns(groups, *margins, folder.sharing(), folder, measured=measured, plan=plan, added=added)
+    return ComparedRuns(groups, *margins, folder, plan, added, measured=measured)
 
 
 def _runs_in(path: Path, plan: ComparisonPlan | None) -> list[Path]:
     """Return the runs of the comparison in ``path``, or else ``path`` itself."""
     labels = plan.modes if plan else []
     return [run.path for label in labels for run in ComparisonFolder(path).runs_of(label)] or [path]
-
-
-def _sharing_of(runs: Sequence[Path]) -> Sharing:
-    """Collect each run's entries from the ``sharing.json`` of the comparison that holds it, if there is one."""
-    recorded = [(path.name, ComparisonFolder(path.parent).sharing()) for path in runs]
-    return Sharing(
-        side_by_side=[name for name, sharing in recorded if name in sharing.side_by_side],
-        other_work={name: sharing.other_work[name] for name, sharing in recorded if name in sharing.other_work},
-    )

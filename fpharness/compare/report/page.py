@@ -4,24 +4,14 @@ import base64
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fpharness.compare.report import health, table
 from fpharness.compare.report.changed_translations import changed_translations
-from fpharness.compare.report.health import describe_skip, describe_spans, layers_of, rounding_of
 from fpharness.compare.report.main_figure import main_figure
 from fpharness.compare.report.plots import draw_plots, draw_sweep, drawing, image_of
 from fpharness.compare.report.provenance import Provenance
-from fpharness.compare.report.table import (
-    ABOUT_HORIZON_COMMAND,
-    headline_of,
-    notes_of,
-    rows_of,
-    summaries_of,
-    sweep_rows,
-    title_of,
-)
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.records import is_low_precision
 from fpharness.compare.results.result import ComparisonResult
-from fpharness.compare.results.traits import traits_of_result
 
 
 def render(comparison: ComparisonResult, compared: ComparedRuns, provenance: Provenance) -> str:
@@ -35,22 +25,21 @@ def render(comparison: ComparisonResult, compared: ComparedRuns, provenance: Pro
         main_image = image_of(figure) if (figure := main_figure(comparison)) else None
     return environment.get_template("page.html").render(
         comparison=comparison,
-        traits=traits_of_result(comparison),
-        title=title_of(comparison),
-        headline=headline_of(comparison, [label for label in groups if is_low_precision(groups[label])]),
+        title=table.title_of(comparison),
+        headline=table.headline_of(comparison, [label for label in groups if is_low_precision(groups[label])]),
         main_image=main_image,
-        about_horizon_command=ABOUT_HORIZON_COMMAND,
+        about_horizon_command=table.ABOUT_HORIZON_COMMAND,
         sweep_plots=sweep_plots,
-        sweep_rows=sweep_rows(comparison),
-        summaries=summaries_of(comparison),
-        notes=notes_of(comparison),
-        rows=rows_of(comparison),
+        sweep_rows=table.sweep_rows(comparison),
+        summaries=table.summaries_of(comparison),
+        notes=table.notes_of(comparison),
+        rows=table.rows_of(comparison),
         plots=plots,
         records=compared.records,
-        describe_skip=describe_skip,
-        describe_spans=describe_spans,
-        layers=layers_of(groups),
-        rounding=rounding_of(groups),
+        describe_skip=health.describe_skip,
+        describe_spans=health.describe_spans,
+        layers=health.layers_of(groups),
+        rounding=health.rounding_of(groups),
         translations=changed_translations(groups),
         provenance=provenance,
         unfinished=[record.run.path.name for record in compared.records if record.summary is None],

@@ -16,8 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, StrMethodFormatter
 
-from fpharness.compare.results.records import Groups, RunRecord, paired
-from fpharness.compare.results.traits import traits_of
+from fpharness.compare.results.records import Groups, RunRecord, are_scripts, baseline_of, paired
 from fpharness.compare.sweep import Sweep
 
 # These colors follow Okabe and Ito's palette for color-blind readers.
@@ -78,7 +77,7 @@ def _draw_loss(axes: Axes, groups: Groups) -> None:
         _draw_line(axes, [(record.history.ends, record.loss_curve) for record in records], style | {"zorder": 3})
         if points := [point for record in records for point in record.validations]:
             axes.plot(*np.transpose(points), "o", color=style["color"], markersize=3, zorder=4)
-    axes.set(xlabel="Update", ylabel="Loss per target token" if traits_of(*groups.values()).counts_tokens else "Loss")
+    axes.set(xlabel="Update", ylabel="Loss" if are_scripts(*groups.values()) else "Loss per target token")
 
 
 def _loss_gap(baseline: RunRecord, record: RunRecord) -> Curve:
@@ -90,7 +89,7 @@ def _loss_gap(baseline: RunRecord, record: RunRecord) -> Curve:
 
 
 def _draw_difference(axes: Axes, groups: Groups, margin: float) -> None:
-    baseline = next(iter(groups.values()))
+    baseline = baseline_of(groups)
     for records, style in _styled_arms(groups):
         if records[0] not in baseline and np.isfinite(records[0].loss_curve).any():
             _draw_line(axes, [_loss_gap(a, b) for a, b in paired(baseline, records)], style)
@@ -150,7 +149,7 @@ def _draw_speed(axes: Axes, groups: Groups) -> None:
         warm = [(ends[ends > window], speeds[ends > window]) for ends, speeds in curves]
         _draw_line(axes, warm, style)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.6g}"))
-    unit = "Tokens" if traits_of(*groups.values()).counts_tokens else "Updates"
+    unit = "Updates" if are_scripts(*groups.values()) else "Tokens"
     axes.set(xlabel="Update", ylabel=f"{unit} per second", ylim=(0, None))
 
 

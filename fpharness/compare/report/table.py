@@ -8,8 +8,7 @@ from fpharness.advice.terms import NATS, Terms, percent
 from fpharness.compare.report.markup import markdown_table
 from fpharness.compare.results.answer import coverage_phrase
 from fpharness.compare.results.pairing import CONTROL
-from fpharness.compare.results.result import ArmMetrics, ComparisonResult, Forecast, HeldOutLoss, LossMetrics, Spread
-from fpharness.compare.results.traits import traits_of_result
+from fpharness.compare.results.result import ArmMetrics, ComparisonResult, Forecast, HeldOutLoss, JudgedLoss, Spread
 from fpharness.compare.verdicts.speed_and_memory import describe_ratio
 from fpharness.markdown import escaped
 from fpharness.run.files.summary import metric_name
@@ -49,11 +48,11 @@ def _time_to_loss(metrics: ArmMetrics) -> str:
     return _mean(metrics.seconds_to_baseline_loss, ",.1f") if metrics.seconds_to_baseline_loss else _NOT_REACHED
 
 
-def _difference(metrics: LossMetrics | Forecast | None, terms: Terms) -> str:
+def _difference(metrics: JudgedLoss | Forecast | None, terms: Terms) -> str:
     return _MISSING if metrics is None or metrics.difference is None else terms.number(metrics.difference)
 
 
-def _bounds(metrics: LossMetrics | Forecast, terms: Terms) -> str:
+def _bounds(metrics: JudgedLoss | Forecast, terms: Terms) -> str:
     if metrics.low is None or metrics.high is None:
         return _MISSING
     return f"{terms.number(metrics.low)} to {terms.number(metrics.high)}"
@@ -136,7 +135,7 @@ def _verdict_cells(arms: Collection[ArmMetrics]) -> list[str]:
 
 def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     """Return the table's header, followed by each row that has a value."""
-    arms, terms = comparison.modes.values(), traits_of_result(comparison).terms
+    arms, terms = comparison.modes.values(), comparison.terms
     losses = [arm.held_out_loss for arm in arms if arm.held_out_loss]
     figures = dict.fromkeys(name for arm in arms for name in arm.figures or ())
     rows = [
@@ -187,7 +186,7 @@ def title_of(comparison: ComparisonResult) -> str:
     seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
     corpus = " (synthetic corpus)" if comparison.synthetic else ""
     split = "validation" if comparison.scored_on == "val" else "test"
-    scores = f", with BLEU and chrF on the {split} set" if traits_of_result(comparison).has_bleu else ""
+    scores = "" if comparison.script else f", with BLEU and chrF on the {split} set"
     return f"{comparison.recipe}{corpus}, {seeds} seed{'' if seeds == '1' else 's'}{scores}"
 
 

@@ -14,14 +14,12 @@ from fpharness.advice.terms import NATS, Terms, percent
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.pairing import CONTROL, changes_from, has_format_cost, is_numerics_key
-from fpharness.compare.results.records import Groups, RunRecord, paired
+from fpharness.compare.results.records import Groups, RunRecord, are_scripts, baseline_of, paired
 from fpharness.compare.results.result import Forecast, HeldOutLoss
-from fpharness.compare.results.traits import traits_of
 from fpharness.compare.script.command import with_secrets_masked
 from fpharness.compare.verdicts.held_out import comparable
 from fpharness.compare.verdicts.one_experiment import unpaired_because
 from fpharness.errors import abridge
-from fpharness.keys import parse_toml, set_options
 from fpharness.run.alerts import LOW_BLEU
 from fpharness.run.files.summary import Summary
 
@@ -129,8 +127,7 @@ def horizon_command(plan: ComparisonPlan, folder: ComparisonFolder, updates: int
         return shlex.join(["fpharness", "compare", "--out", str(folder.path), *horizon, *trust])
     script = with_secrets_masked(plan).script or plan.script
     entries = [label if label == CONTROL else plan.arm_files.get(label, label) for label in plan.modes]
-    keys = ({"seed": script.seed} if script.seed != 1 else {}) | parse_toml(script.keys, "The comparison's plan")
-    words = ["fpharness", "compare", "--precision", ",".join(entries), *set_options(keys), *plan.options()]
+    words = ["fpharness", "compare", "--precision", ",".join(entries), *script.options(), *plan.options()]
     length_option = rf"(-\S*(?:step|iter|update)[^\s=]*[ =]){updates}(?= |$)"
     command, places = re.subn(length_option, r"\1{updates}", shlex.join(script.command))
     if places != 1:  # we cannot tell which option sets the script's length
@@ -197,7 +194,7 @@ def _about_margin(loss: float | None, margin: float) -> Iterator[str]:
 
 
 def _differs_by_rounding_alone(groups: Groups, label: str) -> bool:
-    baseline = next(iter(groups.values()))
+    baseline = baseline_of(groups)
     changes = (key for a, b in paired(baseline, groups[label]) for key in changes_from(a.setup, b.setup))
     return all(map(is_numerics_key, changes)) and not unpaired_because(baseline, groups[label])
 
@@ -221,7 +218,7 @@ def about_chaos(groups: Groups, losses: Mapping[str, HeldOutLoss], margin: float
 
 
 def _about_scoring(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int | None) -> Iterator[str]:
-    baseline = next(iter(groups.values()))
+    baseline = baseline_of(groups)
     ends = {label: [r.metrics.updates for r in records if r.finished] for label, records in groups.items()}
     scored = [label for label in groups if losses[label].loss is not None]
     if update and (longer := [f"{label} to {max(ends[label]):,}" for label in scored if max(ends[label]) > update]):
@@ -238,7 +235,7 @@ def _about_scoring(groups: Groups, losses: Mapping[str, HeldOutLoss], update: in
 
 def about_missing_trends(groups: Groups, labels: Sequence[str], folder: ComparisonFolder) -> Iterator[str]:
     """Warn about those of a script's arms in ``labels`` whose precision the baseline's runs did not try."""
-    baseline = [record for record in next(iter(groups.values())) if record.script and record.finished]
+    baseline = [record for record in baseline_of(groups) if record.script and record.finished]
     tried = {label for record in baseline for label in record.format_costs(folder).by_arm}
     plans = {label: groups[label][0].setup.plan for label in labels if baseline and groups[label]}
     if untried := [x for x, plan in plans.items() if x not in tried and has_format_cost(plan, baseline[0].setup.plan)]:
@@ -254,7 +251,7 @@ def warnings_of(groups: Groups, losses: Mapping[str, HeldOutLoss], update: int |
     yield from _about_baseline(name, baseline, losses[name])
     yield from _about_evidence(groups)
     yield from _about_health(groups)
-    if traits_of(*groups.values()).scored_at_shared_update:
+    if not are_scripts(*groups.values()):
         yield from _about_scoring(groups, losses, update)
     elif len(groups) > 1:
         yield from _about_margin(losses[name].loss, margin)

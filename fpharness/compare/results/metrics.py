@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from fpharness.compare.folder import ComparisonFolder, Sharing
+from fpharness.advice.terms import Terms
+from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.forecast.judging import Forecaster, can_be_forecast
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.answer import (
@@ -20,7 +21,16 @@ from fpharness.compare.results.answer import (
     warnings_of,
 )
 from fpharness.compare.results.pairing import changes_from, explain_unpaired
-from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, is_quantized, paired, scored_pairs
+from fpharness.compare.results.records import (
+    Groups,
+    RunRecord,
+    are_scripts,
+    baseline_of,
+    is_low_precision,
+    is_quantized,
+    paired,
+    scored_pairs,
+)
 from fpharness.compare.results.result import (
     ArmMetrics,
     BatchMetrics,
@@ -30,16 +40,9 @@ from fpharness.compare.results.result import (
     Quality,
     Spread,
 )
-from fpharness.compare.results.traits import traits_of
 from fpharness.compare.sweep import doubts_about
 from fpharness.compare.verdicts.bleu import bleu_verdict, describe_bleu, paired_difference
-from fpharness.compare.verdicts.held_out import (
-    IS_BASELINE,
-    HeldOut,
-    ScorableUpdates,
-    describe_divergence,
-    without_interval,
-)
+from fpharness.compare.verdicts.held_out import IS_BASELINE, HeldOut, ScorableUpdates, bare_verdict, describe_divergence
 from fpharness.compare.verdicts.one_experiment import unpaired_because
 from fpharness.compare.verdicts.speed_and_memory import Cost, cost_of, hardware_note, is_emulated, shared_cores
 from fpharness.compare.verdicts.statistics import CONFIDENCE
@@ -59,13 +62,12 @@ class ComparedRuns:
     groups: Groups
     margin: float  # in BLEU
     loss_margin: float
-    sharing: Sharing
-    folder: ComparisonFolder | None = None
-    in_store: ScorableUpdates | None = None  # set once the runs' checkpoints have been scored
-    measured: Mapping[str, BatchMetrics] = field(default_factory=dict)
-    absent: Mapping[str, str] = field(default_factory=dict)  # why an arm lacks runs
+    folder: ComparisonFolder | None = None  # this and the plan are None for separate runs that are given to `report`
     plan: ComparisonPlan | None = None
     added: Groups = field(default_factory=dict)  # the runs that were made for a forecast
+    absent: Mapping[str, str] = field(default_factory=dict)  # by arm, why it lacks runs
+    measured: Mapping[str, BatchMetrics] = field(default_factory=dict)
+    in_store: ScorableUpdates | None = None  # set once the runs' checkpoints have been scored
 
     @property
     def records(self) -> list[RunRecord]:
@@ -88,7 +90,7 @@ def _judge_bleu(records: Sequence[RunRecord], baseline: Sequence[RunRecord], mar
         return _without_difference("diverged", divergence)
     if records is baseline:
         return _without_difference("baseline", IS_BASELINE)
-    if not traits_of(baseline).has_bleu:
+    if are_scripts(baseline):
         return _without_difference("inconclusive", "These runs have no BLEU score. The verdict is in held_out_loss.")
     if not (pairs := scored_pairs(baseline, records)):
         reason = "It has no finished run with the same seed and test set as a finished run of the baseline."
@@ -108,7 +110,8 @@ def _underflow_remark(records: Sequence[RunRecord], share: float | None) -> str:
     lost = f"{share:.0%} of the values that are nonzero in FP32 come out as zero."
     if not setup.plan.scaled:
         return f" Its gradients underflow: {lost}"
-    remedy = "Use a dynamic scale." if setup.static_scale else "Raise precision.max_scale."
+    is_static = setup.settings.get("precision.policy") == "static"
+    remedy = "Use a dynamic scale." if is_static else "Raise precision.max_scale."
     return f" Its gradients underflow: at a loss scale of {scale.mean:.3g}, {lost} {remedy}"
 
 
@@ -116,10 +119,10 @@ def _pairing_remark(baseline: Sequence[RunRecord], records: Sequence[RunRecord],
     if loss.withheld and loss.difference is None:  # the reason for withholding the verdict already says more
         return None
     if cause := unpaired_because(baseline, records):
-        if traits_of(records).has_recipe or records[0].setup.settings.get("script.args"):  # the arm asked for it
+        if not are_scripts(records) or records[0].setup.settings.get("script.args"):  # the arm asked for it
             return explain_unpaired(cause)
         return f"{explain_unpaired(cause)} To pair them, draw the weights and batches inside the Run, from its seed."
-    if traits_of(baseline).scored_at_shared_update:
+    if not are_scripts(baseline):
         return None
     for a, b in paired(baseline, records):
         if a.scored_at and b.scored_at and a.scored_at.update != b.scored_at.update:
@@ -135,11 +138,11 @@ def _with_remark(verdict: _Verdict, remark: str) -> _Verdict:
 
 def _verdicts(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> tuple[Quality, HeldOutLoss]:
     """Return the arm's verdicts by BLEU and by loss. Their reasons also mention underflow and missing runs."""
-    records, baseline = compared.groups[label], next(iter(compared.groups.values()))
+    records, baseline = compared.groups[label], baseline_of(compared.groups)
     absence = compared.absent.get(label)
     if absence and not records:
         reason = f"Not run. {absence}"
-        loss = without_interval("inconclusive", reason).model_copy(update={"withheld": "none of its runs finished"})
+        loss = bare_verdict("inconclusive", reason, withheld="none of its runs finished")
         return _without_difference("inconclusive", reason), loss
     bleu = _judge_bleu(records, baseline, compared.margin)
     underflow = _underflow_remark(records, compared.measured.get(label, _NOT_MEASURED).underflow_share)
@@ -165,11 +168,11 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
     bleu, loss = _verdicts(compared, label, loss)
     pairs = [(a, b) for a, b in paired(baseline, records) if len(a.loss_curve)]
     times = [b.seconds_to(a.loss_curve[-1] * _LOSS_TOLERANCE) for a, b in pairs]
-    cost = Cost() if records is baseline else cost_of(baseline, records, name, compared.sharing)
+    cost = Cost() if records is baseline else cost_of(baseline, records, name)
     home = compared.folder.path if compared.folder else Path()
     speed = _spread(record.speed for record in records)
     coverage = _spread(record.evidence.coverage.share for record in records if record.evidence)
-    counts_tokens = traits_of(compared.records).counts_tokens
+    script = are_scripts(compared.records)
     figures = dict.fromkeys(name for record in records for name in record.figures)
     return ArmMetrics(
         **bleu.model_dump(),
@@ -177,8 +180,8 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
         seeds=[record.setup.seed for record in records],
         bleu=_spread(record.scores.bleu for record in records if record.scores),
         chrf=_spread(record.scores.chrf for record in records if record.scores),
-        tokens_per_second=speed if counts_tokens else None,
-        updates_per_second=None if counts_tokens else speed,
+        tokens_per_second=None if script else speed,
+        updates_per_second=speed if script else None,
         figures={name: _spread(record.figures.get(name) for record in records) for name in figures},
         seconds_to_baseline_loss=None if None in times else _spread(times),
         validation_loss=_spread(record.metrics.validation_loss for record in records),
@@ -191,7 +194,7 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
         held_out_loss=loss,
         speed_ratio=cost.speed,
         memory_ratio=cost.memory,
-        shared_cores=[record.setup.seed for record in records if shared_cores(record, compared.sharing)],
+        shared_cores=[record.setup.seed for record in records if shared_cores(record)],
         emulated=any(map(is_emulated, records)) if records else None,
         changes=changes_from(baseline[0].setup, records[0].setup) if baseline and records else None,
         unpaired=_pairing_remark(baseline, records, loss),
@@ -201,48 +204,57 @@ def _arm_metrics(compared: ComparedRuns, label: str, loss: HeldOutLoss) -> ArmMe
     )
 
 
+def _answer(compared: ComparedRuns, modes: Mapping[str, ArmMetrics], terms: Terms, update: int | None) -> str:
+    """Return the answer in one sentence. If there is a forecast, the answer gives its verdicts."""
+    groups, margin, losses = compared.groups, compared.loss_margin, _losses_of(modes)
+    if not compared.folder and (answer := answer_for_single_runs(groups)):
+        return answer
+    coverage = {label: modes[label].coverage for label in groups if is_low_precision(groups[label])}
+    if forecasts := {label: arm.forecast for label, arm in modes.items() if arm.forecast}:
+        length = f" in the forecast for {next(iter(forecasts.values())).updates:,} updates"
+        return answer_of({**losses, **forecasts}, margin, terms, coverage, length)
+    growing = [label for label, arm in modes.items() if arm.trend == "growing"]
+    return answer_of(losses, margin, terms, coverage, f" over {update:,} updates" if update else "", growing)
+
+
+def _losses_of(modes: Mapping[str, ArmMetrics]) -> dict[str, HeldOutLoss]:
+    return {label: arm.held_out_loss for label, arm in modes.items() if arm.held_out_loss}
+
+
 def compare_groups(compared: ComparedRuns) -> ComparisonResult:
     """Judge every arm, and return the content of ``comparison.json``."""
-    groups, all_runs, traits = compared.groups, compared.records, traits_of(compared.records)
-    first = all_runs[0] if all_runs else None
-    name = first.run.info().name if first else None
-    held_out = HeldOut(groups, compared.folder, compared.in_store)
+    groups, all_runs, plan, folder = compared.groups, compared.records, compared.plan, compared.folder
+    first, script = all_runs[0] if all_runs else None, are_scripts(all_runs)
+    sweep, horizon = (plan.sweep, plan.horizon) if plan else (None, None)
+    held_out = HeldOut(groups, folder, compared.in_store)
     modes = {label: _arm_metrics(compared, label, held_out.of(label, compared.loss_margin)) for label in groups}
-    losses = {label: metrics.held_out_loss for label, metrics in modes.items() if metrics.held_out_loss}
+    losses = _losses_of(modes)
+
     update = held_out.update if any(loss.difference is not None for loss in losses.values()) else None
-    if update is not None and not traits.scored_at_shared_update:
+    if update is not None and script:
         ends = [record.validations[-1][0] for record in all_runs if record.finished and record.validations]
         update = min(ends, default=0)  # skips, or the script itself, may have shortened a run
-    terms, plan, (baseline, baseline_runs) = held_out.terms, compared.plan, next(iter(groups.items()))
-    sweep, horizon = (plan.sweep, plan.horizon) if plan else (None, None)
-    scope = scope_of(baseline_runs, update, held_out.examples, terms, horizon)
-    coverage = {label: modes[label].coverage for label in groups if is_low_precision(groups[label])}
+    scope = scope_of(baseline_of(groups), update, held_out.examples, held_out.terms, horizon)
     if scope and sweep:
         scope += f" Each arm ran at its own best {sweep.key}, which was chosen on a seed that the verdict does not use."
-    growing = [label for label in losses if modes[label].trend == "growing" and losses[label].verdict == "no_worse"]
-    length = f" over {update:,} updates" if update else ""
-    answer = answer_of(losses, compared.loss_margin, terms, coverage, length, growing)
-    if forecasts := {label: arm.forecast for label, arm in modes.items() if arm.forecast}:
-        length = f" in the forecast for {horizon:,} updates"
-        answer = answer_of({baseline: losses[baseline], **forecasts}, compared.loss_margin, terms, coverage, length)
-    if not compared.folder:
-        answer = answer_for_single_runs(groups) or answer
-    command = None
-    # A flat trend is no promise for a quantized arm, because the model may be on a plateau.
-    quantized = any(losses[label].verdict == "no_worse" and is_quantized(groups[label]) for label in losses)
-    if (growing or quantized) and plan and compared.folder and update and not horizon:
-        command = horizon_command(plan, compared.folder, plan.updates or update)
+
+    command, passed = None, [label for label in losses if losses[label].verdict == "no_worse"]
+    # A quantized arm's gap may grow later even if its trend is flat, because the model may be on a plateau.
+    may_not_last = any(modes[label].trend == "growing" or is_quantized(groups[label]) for label in passed)
+    if may_not_last and plan and folder and update and not horizon:
+        command = horizon_command(plan, folder, plan.updates or update)
+
     warnings = [*warnings_of(groups, losses, update, compared.loss_margin), *(doubts_about(sweep) if sweep else ())]
-    if compared.folder:
+    if folder:
         unknown = [label for label in losses if modes[label].trend == "unknown" and can_be_forecast(losses[label])]
-        warnings += about_missing_trends(groups, unknown, compared.folder)
+        warnings += about_missing_trends(groups, unknown, folder)
     return ComparisonResult(
         format_version=1,
-        recipe=name,
+        recipe=first.run.info().name if first else None,
         synthetic=bool(first and first.setup.synthetic),
-        script=not traits.has_recipe,
-        scored_on=first.run.final_split if first and traits.has_bleu else None,
-        baseline=baseline,
+        script=script,
+        scored_on=first.run.final_split if first and not script else None,
+        baseline=next(iter(groups)),
         margin=compared.margin,
         confidence=CONFIDENCE,
         modes=modes,
@@ -251,7 +263,7 @@ def compare_groups(compared: ComparedRuns) -> ComparisonResult:
         hardware_note=hardware_note(groups),
         loss_margin=compared.loss_margin,
         scored_update=update,
-        answer=answer,
+        answer=_answer(compared, modes, held_out.terms, update),
         scope=scope,
         horizon=horizon,
         horizon_command=command,

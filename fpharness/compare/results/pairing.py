@@ -22,12 +22,9 @@ DECLARED_BY_SCRIPTS = ("script.args", "script.sweep")
 class Setup:
     seed: int
     plan: Plan
-    settings: Mapping[str, Any]  # every key that can change a result, except the seed
+    settings: Mapping[str, Any]  # every key that can change a result, but not the seed. "script" names a script
     unpairing: Collection[str]  # the keys in settings that change the initial weights, batches or dropout masks
-    static_scale: bool = False
-    is_control: bool = False
     synthetic: bool = False  # whether it trained on the generated demo corpus
-    is_script: bool = False
     updates: int | None = None  # the length that a script was told to train for
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fpharness.advice.terms import NATS, OWN_UNIT, Terms
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.history import HistoryBuilder
 from fpharness.compare.results.pairing import CONTROL, Setup, changes_from, is_numerics_key
@@ -117,8 +118,23 @@ class RunRecord:
         return self.run.path.resolve().name
 
     @property
+    def parent(self) -> ComparisonFolder:
+        """The folder around the run's own. It holds a comparison only if ``in_comparison`` is True."""
+        return ComparisonFolder(self.run.path.resolve().parent)
+
+    @property
     def in_comparison(self) -> bool:
-        return ComparisonFolder(self.run.path.resolve().parent).plan_path.exists()
+        return self.parent.plan_path.exists()
+
+    @cached_property
+    def side_by_side(self) -> bool:
+        """Whether the run shared its cores or its GPU with another run of its comparison."""
+        return self.name in self.parent.sharing().side_by_side
+
+    @cached_property
+    def other_work(self) -> float | None:
+        """The share of the cores that other programs used during the run, if that was recorded."""
+        return self.parent.sharing().other_work.get(self.name)
 
     @cached_property
     def evidence(self) -> Evidence | None:
@@ -217,6 +233,23 @@ Groups = Mapping[str, Sequence[RunRecord]]  # each arm's runs by its label, with
 Pairs = list[tuple[RunRecord, RunRecord]]  # a baseline's run, and an arm's run with the same seed
 
 
+def baseline_of(groups: Groups) -> Sequence[RunRecord]:
+    return next(iter(groups.values()))
+
+
+def are_scripts(*arms: Sequence[RunRecord]) -> bool:
+    """Return True if these are a script's runs, and False if they are a recipe's.
+
+    A script's run has no BLEU, counts no tokens, and is scored by its last call of ``run.validate``. A recipe's runs
+    are all scored at the same update.
+    """
+    return any("script" in record.setup.settings for records in arms for record in records)
+
+
+def terms_of(groups: Groups) -> Terms:
+    return OWN_UNIT if are_scripts(*groups.values()) else NATS
+
+
 def is_low_precision(records: Sequence[RunRecord]) -> bool:
     return any(mode.half or mode.tf32 for record in records for mode in record.setup.plan.modes)
 
@@ -274,7 +307,7 @@ def group_runs(records: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
             groups.append([record])
     firsts = [group[0] for group in groups]
     labels = modes = [
-        first.precision_history or (CONTROL if first.setup.is_control else first.setup.plan.mode.name)
+        first.precision_history or (CONTROL if first.setup.settings.get("train.nudge") else first.setup.plan.mode.name)
         for first in firsts
     ]
     named = len(groups) == len(records) > 1 and all(first.scoring and not first.in_comparison for first in firsts)

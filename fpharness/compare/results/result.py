@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fpharness.advice.terms import NATS, OWN_UNIT, Terms
 from fpharness.compare.sweep import Sweep
 from fpharness.json_record import JsonRecord, Number
 from fpharness.machine.hardware import Hardware
@@ -32,22 +33,17 @@ class Quality(JsonRecord):
     interval: tuple[Number, Number] | None
 
 
-class LossMetrics(JsonRecord):
+class JudgedLoss(JsonRecord):
     """A held-out loss, in nats per token or in a script's own unit."""
 
     loss: float | None
     difference: float | None  # the arm's loss minus the baseline's
     low: float | None  # the ends of the difference's interval
     high: float | None
-
-
-class LossInFP32(LossMetrics):
-    """The loss with the weights of both arms run in FP32."""
-
     verdict: str | None = None  # no_worse, worse or inconclusive
 
 
-class HeldOutLoss(LossMetrics):
+class HeldOutLoss(JudgedLoss):
     """The main verdict, from the loss in the arm's own precision."""
 
     verdict: str  # baseline, no_worse, worse, inconclusive or diverged
@@ -57,7 +53,7 @@ class HeldOutLoss(LossMetrics):
     perplexity_ratio: float | None  # the arm's perplexity over the baseline's
     seeds_needed: int | None = None  # how many seeds would give a verdict, if the mean and the spread stay the same
     by_seed: list[Number] | None = None  # each seed's difference
-    in_fp32: LossInFP32 | None = None
+    in_fp32: JudgedLoss | None = None  # the same, with the weights of both arms run in FP32
     withheld: str | None = None  # why the runs cannot support a verdict, as a clause
 
 
@@ -140,3 +136,7 @@ class ComparisonResult(JsonRecord):
     horizon_command: str | None = None  # the command to run a forecast, if a no_worse may not last
     warnings: list[str] | None = None
     sweep: Sweep | None = None
+
+    @property
+    def terms(self) -> Terms:
+        return OWN_UNIT if self.script else NATS

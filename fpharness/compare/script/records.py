@@ -7,7 +7,6 @@ from fpharness.compare.script.command import with_secrets_masked
 from fpharness.compare.script.settings import setup_of
 from fpharness.compare.source import RunReader
 from fpharness.errors import InputError
-from fpharness.keys import parse_toml, set_options
 from fpharness.run.files.folder import RunFolder
 
 
@@ -19,13 +18,10 @@ def record_of(run: RunFolder) -> RunRecord:
 
 
 def provenance_of(compared: ComparedRuns) -> Provenance:
-    stored = compared.folder.plan() if compared.folder else None
-    plan = with_secrets_masked(stored) if stored else None
+    plan = compared.plan and with_secrets_masked(compared.plan)
     if not (plan and plan.script):  # the runs were made by hand, with commands that we do not know
         return build_provenance(compared, None, commands=[], settings="", hashes={})
-    keys = {"seed": plan.script.seed} if plan.script.seed != 1 else {}
-    keys |= parse_toml(plan.script.keys, "The comparison's plan")
-    command = compare_command(plan, compared, before=set_options(keys), after=["--", *plan.script.command])
+    command = compare_command(plan, compared, before=plan.script.options(), after=["--", *plan.script.command])
     return build_provenance(compared, plan, [command], settings="", hashes=plan.script.sources)
 
 

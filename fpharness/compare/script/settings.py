@@ -69,5 +69,4 @@ def setup_of(settings: ScriptSettings, name: str) -> Setup:
     keys: Keys = {"script": name, "precision.mode": settings.precision, "train.nudge": settings.nudge}
     keys |= flatten({"layers": plan.pop("layers"), **settings.scaler, **plan}, "precision.")
     keys |= {"optimizer.moments": settings.moments, ARGS: settings.args or None, "script.sweep": settings.swept}
-    kind = {"is_control": bool(settings.nudge), "is_script": True}
-    return Setup(settings.seed, settings.plan, keys, {"script"}, **kind, updates=settings.updates)
+    return Setup(settings.seed, settings.plan, keys, {"script"}, updates=settings.updates)

@@ -24,7 +24,7 @@ from fpharness.compare.script.settings import FIELDS, parse_assignments, setting
 from fpharness.compare.verdicts.objections import objection_to
 from fpharness.compare.verdicts.statistics import LEAST_SEEDS
 from fpharness.errors import InputError
-from fpharness.keys import Keys, merge, parse_toml, to_toml
+from fpharness.keys import Keys, merge, to_toml
 from fpharness.machine.load import core_count
 from fpharness.run.files.folder import RunFolder, fresh_path
 from fpharness.run.files.info import ScriptSettings
@@ -145,7 +145,7 @@ class ScriptSource:
                 arm = replace(arm, keys=merge(arm.keys, parse_assignments([assignment])))
             else:
                 raise InputError(f"To sweep {sweep.key}, put {placeholder} into the command, where its value belongs.")
-        shared = parse_toml(self._script.keys, "The comparison's plan")
+        shared = self._script.shared_keys()
         with arm.named_in_errors():
             own = protect_baseline(arm, self.draft.arms[0], shared).keys
             keys = merge(shared, {key: own[key] for key in own if key != ARGS})
@@ -194,7 +194,7 @@ def _arguments_from_a_folder(draft: Draft) -> list[str]:
 
 def _script_plan(stored: ScriptPlan | None, command: list[str] | None, changes: Keys, trust_code: bool) -> ScriptPlan:
     """Return the command and the shared keys. Whatever the user does not give comes from the stored plan."""
-    keys = {"seed": stored.seed} | parse_toml(stored.keys, "The comparison's plan") if stored else {}
+    keys = {"seed": stored.seed} | stored.shared_keys() if stored else {}
     keys |= changes
     first_seed = keys.pop("seed", 1)
     seed = settings_from({}, first_seed, None).seed

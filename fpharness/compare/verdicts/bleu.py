@@ -14,7 +14,14 @@ import numpy as np
 from sacrebleu.metrics import BLEU
 from sacrebleu.tokenizers import tokenizer_spm
 
-from fpharness.compare.verdicts.statistics import CONFIDENCE, LEAST_SEEDS, half_width, how_to_get_seeds, seeds_to_settle
+from fpharness.compare.verdicts.statistics import (
+    CONFIDENCE,
+    LEAST_SEEDS,
+    half_width,
+    how_to_get_seeds,
+    how_to_settle,
+    seeds_to_settle,
+)
 from fpharness.errors import InputError, RunError
 
 _RESAMPLES = 1000
@@ -64,12 +71,11 @@ class BleuDifference:
     seed_sd: float
     sentence_stderr: float  # the standard error that the choice of test sentences gives the mean
 
-    @property
-    def sentence_half_width(self) -> float:
+    def example_half_width(self) -> float:
         return _NORMAL_QUANTILE * self.sentence_stderr
 
     def half_width(self, seeds: int) -> float:
-        return float(half_width(self.seed_sd, seeds, example_half_width=self.sentence_half_width))
+        return float(half_width(self.seed_sd, seeds, example_half_width=self.example_half_width()))
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -114,15 +120,9 @@ def describe_bleu(difference: BleuDifference, margin: float) -> str:
     low, high = difference.interval
     opening = f"BLEU differs by {difference.mean:+.2f} ({CONFIDENCE:.0%} interval {low:+.2f} to {high:+.2f})."
     if (verdict := bleu_verdict(difference, margin)) == "inconclusive":
-        return f"{opening} The interval crosses the margin of {margin:g}. {_how_to_settle(difference, margin)}"
+        room = abs(margin - abs(difference.mean))
+        seeds_needed = seeds_to_settle(difference, room, _MAX_SUGGESTED_SEEDS)
+        remedy = how_to_settle(difference, seeds_needed, "sentences", "test")
+        return f"{opening} The interval crosses the margin of {margin:g}. {remedy}"
     position = "within" if verdict == "equivalent" else "beyond"
     return f"{opening} The whole interval is {position} the margin of {margin:g}."
-
-
-def _how_to_settle(difference: BleuDifference, margin: float) -> str:
-    room = abs(margin - abs(difference.mean))
-    if seeds := seeds_to_settle(difference.half_width, room, difference.seeds, _MAX_SUGGESTED_SEEDS):
-        return f"If the mean and the spread stay as they are, {seeds} seeds would settle it. {how_to_get_seeds(seeds)}"
-    if difference.sentence_half_width > difference.half_width(difference.seeds) / 2**0.5:
-        return "Most of its width comes from the choice of sentences, so a larger test set would help most."
-    return f"The mean of these {difference.seeds} seeds is too near the margin to tell how many more would settle it."

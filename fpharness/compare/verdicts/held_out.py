@@ -6,15 +6,15 @@ difference that remains in FP32 comes from training, and one that disappears com
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 
 from fpharness.advice.limits import MOST_SEEDS
 from fpharness.advice.terms import BY_BATCH, NATS, Terms, perplexity_of
 from fpharness.compare.folder import ComparisonFolder
-from fpharness.compare.results.records import Groups, RunRecord, paired
-from fpharness.compare.results.result import HeldOutLoss, LossInFP32, LossMetrics
-from fpharness.compare.results.traits import traits_of
+from fpharness.compare.results.records import Groups, RunRecord, are_scripts, paired, terms_of
+from fpharness.compare.results.result import HeldOutLoss, JudgedLoss
 from fpharness.compare.verdicts import statistics
 from fpharness.compare.verdicts.objections import Objection, objection_to
 from fpharness.compare.verdicts.statistics import LEAST_SEEDS, LossDifference, loss_difference, verdict_of
@@ -51,10 +51,13 @@ def shared_update(groups: Groups, scorable: ScorableUpdates) -> int | None:
     return max(shared, default=None)
 
 
-def without_interval(verdict: str, reason: str, loss: float | None = None, terms: Terms = NATS) -> HeldOutLoss:
+def bare_verdict(
+    verdict: str, reason: str, loss: float | None = None, terms: Terms = NATS, **fields: Any
+) -> HeldOutLoss:
+    """Return a verdict that has no difference and no interval, unless ``fields`` gives them."""
     perplexity = perplexity_of(loss) if loss is not None and terms.is_nats else None
-    unknown = dict.fromkeys(("difference", "low", "high", "level", "perplexity_ratio"))
-    return HeldOutLoss(verdict=verdict, reason=reason, loss=loss, perplexity=perplexity, **unknown)
+    fields = dict.fromkeys(("difference", "low", "high", "level", "perplexity_ratio")) | fields
+    return HeldOutLoss(verdict=verdict, reason=reason, loss=loss, perplexity=perplexity, **fields)
 
 
 def describe_divergence(records: Sequence[RunRecord]) -> str | None:
@@ -68,9 +71,9 @@ def _mean_loss(losses: Sequence[ExampleLosses], field: str = "own_precision") ->
 
 
 def _subtract(
-    baseline: Sequence[ExampleLosses], arm: Sequence[ExampleLosses], field: str, terms: Terms
-) -> tuple[LossMetrics, LossDifference] | None:
-    """Return the arm's loss minus the baseline's, or None if either is missing or not finite."""
+    baseline: Sequence[ExampleLosses], arm: Sequence[ExampleLosses], field: str, margin: float, terms: Terms
+) -> tuple[JudgedLoss, LossDifference] | None:
+    """Return the arm's loss minus the baseline's, with its verdict. Return None if either is missing or not finite."""
     if not (math.isfinite(_mean_loss(baseline, field)) and math.isfinite(loss := _mean_loss(arm, field))):
         return None
     rises = [np.subtract(getattr(b, field), getattr(a, field)) for a, b in zip(baseline, arm, strict=True)]
@@ -82,7 +85,8 @@ def _subtract(
     # A script may report one mean for its whole held-out set. Its interval then covers the seeds alone.
     has_interval = difference.seeds >= LEAST_SEEDS and (difference.examples > 1 or not terms.is_nats)
     low, high = map(float, difference.bounds()) if has_interval else (None, None)
-    return LossMetrics(loss=loss, difference=float(difference.mean), low=low, high=high), difference
+    verdict = "inconclusive" if low is None or high is None else verdict_of(low, high, margin)
+    return JudgedLoss(loss=loss, difference=float(difference.mean), low=low, high=high, verdict=verdict), difference
 
 
 def describe_interval(mean: float, low: float, high: float, margin: float, terms: Terms = NATS) -> str:
@@ -105,17 +109,7 @@ def _why_no_interval(difference: LossDifference, terms: Terms) -> str:
     return f"{opening} {seeds} cannot show how much runs vary, and a verdict needs at least three. {remedy}"
 
 
-def _judge_in_fp32(
-    baseline: Sequence[ExampleLosses], arm: Sequence[ExampleLosses], margin: float, terms: Terms
-) -> LossInFP32 | None:
-    if not (measured := _subtract(baseline, arm, "in_fp32", terms)):
-        return None
-    low, high = measured[0].low, measured[0].high
-    verdict = "inconclusive" if low is None or high is None else verdict_of(low, high, margin)
-    return LossInFP32(**measured[0].model_dump(), verdict=verdict)
-
-
-def _training_or_inference(in_fp32: LossInFP32 | None, terms: Terms) -> str:
+def _training_or_inference(in_fp32: JudgedLoss | None, terms: Terms) -> str:
     if in_fp32 is None or in_fp32.difference is None or in_fp32.low is None:
         return ""
     opening = f" With its weights run in FP32, the difference is {terms.number(in_fp32.difference)}"
@@ -126,47 +120,30 @@ def _training_or_inference(in_fp32: LossInFP32 | None, terms: Terms) -> str:
     }[str(in_fp32.verdict)]
 
 
-def _how_to_settle(difference: LossDifference, seeds_needed: int | None, terms: Terms) -> str:
-    if seeds_needed:
-        return (
-            f"If the mean and the spread stay as they are, {seeds_needed} seeds would settle it. "
-            f"{statistics.how_to_get_seeds(seeds_needed)} With --settle MINUTES, compare adds seeds as they are needed."
-        )
-    if difference.example_half_width() > difference.half_width(difference.seeds) / 2**0.5:
-        return (
-            f"Most of the interval's width comes from the choice of {terms.examples}, so a larger validation set "
-            "would help most."
-        )
-    # A few seeds give only a rough mean, so we do not claim that more seeds would be useless.
-    return f"The mean of these {difference.seeds} seeds is too near the margin to tell how many more would settle it."
-
-
 def judge_losses(
     baseline: Sequence[ExampleLosses], arm: Sequence[ExampleLosses], margin: float, terms: Terms = NATS
 ) -> HeldOutLoss:
     """Return the statistical verdict, before any objections. Both sequences have the same seeds in the same order."""
-    in_fp32 = _judge_in_fp32(baseline, arm, margin, terms)
-    if not (measured := _subtract(baseline, arm, "own_precision", terms)):
+    in_fp32, _ = _subtract(baseline, arm, "in_fp32", margin, terms) or (None, None)
+    if not (measured := _subtract(baseline, arm, "own_precision", margin, terms)):
         if math.isfinite(_mean_loss(arm)):
-            return without_interval("inconclusive", "The baseline's loss on the validation set is not finite.")
+            return bare_verdict("inconclusive", "The baseline's loss on the validation set is not finite.")
         reason = "Its loss on the validation set is not finite."
         reason += " With its weights run in FP32 the loss is finite, so it overflows at inference." if in_fp32 else ""
-        return without_interval("diverged", reason).model_copy(update={"in_fp32": in_fp32})
+        return bare_verdict("diverged", reason, in_fp32=in_fp32)
     metrics, difference = measured
     mean, seeds_needed = float(difference.mean), None
     if metrics.low is None or metrics.high is None:
-        verdict, reason = "inconclusive", _why_no_interval(difference, terms)
+        reason = _why_no_interval(difference, terms)
     else:
-        verdict = verdict_of(metrics.low, metrics.high, margin)
         reason = describe_interval(mean, metrics.low, metrics.high, margin, terms)
-        reason += "" if verdict == "no_worse" else _training_or_inference(in_fp32, terms)
-        if verdict == "inconclusive":
-            room = abs(margin - mean)
-            seeds_needed = statistics.seeds_to_settle(difference.half_width, room, difference.seeds, MOST_SEEDS)
-            reason += f" {_how_to_settle(difference, seeds_needed, terms)}"
+        reason += "" if metrics.verdict == "no_worse" else _training_or_inference(in_fp32, terms)
+        if metrics.verdict == "inconclusive":
+            seeds_needed = statistics.seeds_to_settle(difference, abs(margin - mean), MOST_SEEDS)
+            reason += f" {statistics.how_to_settle(difference, seeds_needed, terms.examples, 'validation')}"
+            reason += " With --settle MINUTES, compare adds seeds as they are needed." if seeds_needed else ""
     return HeldOutLoss(
         **metrics.model_dump(),
-        verdict=verdict,
         reason=reason,
         level=None if metrics.low is None else 1 - statistics.alpha_at(difference.seeds),
         perplexity=perplexity_of(_mean_loss(arm)) if terms.is_nats else None,
@@ -216,11 +193,11 @@ class HeldOut:
         self.update = shared_update(groups, lambda record: record.loss_files(folder))
         # Reading the first losses sets the number of examples, and may show that they are whole batches.
         self.examples: int | None = None
-        self.terms = traits_of(*groups.values()).terms
+        self.terms = terms_of(groups)
 
     def of(self, label: str, margin: float) -> HeldOutLoss:
         if divergence := describe_divergence(self._groups[label]):
-            return without_interval("diverged", divergence)
+            return bare_verdict("diverged", divergence)
         if label == self._baseline:
             return self._baseline_loss()
         loss, objection = self._measure(label, margin), objection_to(label, self._groups)
@@ -232,21 +209,20 @@ class HeldOut:
                 reason = "Its tokenizer or validation set is not the baseline's, so their losses cannot be compared."
             else:
                 reason = "It has no finished run with the same seed as a finished run of the baseline."
-            return without_interval("inconclusive", reason)
+            return bare_verdict("inconclusive", reason)
         baseline, arm = (self._read_losses(records) for records in zip(*pairs, strict=True))
         if baseline is None or arm is None:
-            return without_interval("inconclusive", self._why_unscored(label))
+            return bare_verdict("inconclusive", self._why_unscored(label))
         if any(a.examples != b.examples for a, b in zip(baseline, arm, strict=True)):
             reason = "It was scored on different examples than the baseline."
-            return without_interval("inconclusive", reason, _mean_loss(arm), self.terms)
+            return bare_verdict("inconclusive", reason, _mean_loss(arm), self.terms)
         return judge_losses(baseline, arm, margin, self.terms)
 
     def _baseline_loss(self) -> HeldOutLoss:
         if (losses := self._read_losses(self._comparable[self._baseline])) is None:
-            return without_interval("baseline", IS_BASELINE)
-        in_fp32 = LossInFP32(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
-        loss = without_interval("baseline", IS_BASELINE, _mean_loss(losses), self.terms)
-        return loss.model_copy(update={"in_fp32": in_fp32})
+            return bare_verdict("baseline", IS_BASELINE)
+        in_fp32 = JudgedLoss(loss=_mean_loss(losses, "in_fp32"), difference=None, low=None, high=None)
+        return bare_verdict("baseline", IS_BASELINE, _mean_loss(losses), self.terms, in_fp32=in_fp32)
 
     def _read_losses(self, records: Sequence[RunRecord]) -> list[ExampleLosses] | None:
         """Return each run's losses at the shared update, or None if any run lacks them."""
@@ -263,7 +239,7 @@ class HeldOut:
 
     def _why_unscored(self, label: str) -> str:
         records = [*self._comparable[self._baseline], *self._comparable[label]]
-        if not traits_of(records).scored_at_shared_update:
+        if are_scripts(records):
             return "A run never called run.validate. The verdict comes from the last such call."
         if self._in_store is None and not all(record.loss_files(self._folder) for record in records):
             if self._folder:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from fpharness.advice.terms import perplexity_of
+from fpharness.advice.terms import NATS, perplexity_of
 from fpharness.compare.results.result import HeldOutLoss
-from fpharness.compare.verdicts.held_out import IS_BASELINE, describe_interval, without_interval
+from fpharness.compare.verdicts.held_out import IS_BASELINE, bare_verdict, describe_interval
 from fpharness.compare.verdicts.statistics import ALPHA, loss_difference, verdict_of
 
-NOT_FINITE = without_interval(
+NOT_FINITE = bare_verdict(
     "diverged", "Its output is not finite. Use a higher precision, for the whole model or for the layers that overflow."
 )
 
@@ -22,18 +22,17 @@ def judge_inference(baseline: np.ndarray, losses: np.ndarray, tokens: np.ndarray
     if not np.isfinite(loss):
         return NOT_FINITE
     if losses is baseline:
-        return without_interval("baseline", IS_BASELINE, loss)
+        return bare_verdict("baseline", IS_BASELINE, loss)
     if not np.isfinite(baseline).all():
-        return without_interval("inconclusive", "The baseline's loss is not finite. Use a more precise baseline.", loss)
+        return bare_verdict("inconclusive", "The baseline's loss is not finite. Use a more precise baseline.", loss)
     difference = loss_difference((losses - baseline)[None], tokens)
     mean = float(difference.mean)
     fields = {"difference": mean, "perplexity_ratio": perplexity_of(mean)}
     if difference.examples < 2:
         reason = "One sentence cannot show how much sentences vary. Give more to evaluate, with --src and --ref."
-        return without_interval("inconclusive", reason, loss).model_copy(update=fields)
+        return bare_verdict("inconclusive", reason, loss, NATS, **fields)
     half_width = float(difference.example_half_width(ALPHA))
     low, high = mean - half_width, mean + half_width
     verdict, reason = verdict_of(low, high, margin), describe_interval(mean, low, high, margin)
     reason += " More sentences would narrow it." if verdict == "inconclusive" else ""
-    fields |= {"low": low, "high": high, "level": 1 - ALPHA}
-    return without_interval(verdict, reason, loss).model_copy(update=fields)
+    return bare_verdict(verdict, reason, loss, NATS, low=low, high=high, level=1 - ALPHA, **fields)

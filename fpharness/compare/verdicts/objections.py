@@ -13,10 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fpharness.advice.terms import percent
-from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.pairing import BRANCH, SWITCH_AT, changes_from
-from fpharness.compare.results.records import Groups, RunRecord, is_low_precision, paired
-from fpharness.compare.results.traits import traits_of
+from fpharness.compare.results.records import Groups, RunRecord, are_scripts, baseline_of, is_low_precision, paired
 from fpharness.compare.verdicts.one_experiment import USE_OWN_FOLDER, Problems, one_experiment
 from fpharness.errors import abridge
 from fpharness.run.files.evidence import Weights
@@ -39,7 +37,7 @@ class Objection:
 def objection_to(label: str, groups: Groups) -> Objection | None:
     """Return the reason why that arm can have no verdict, or None. This works on an unfinished comparison too."""
     all_runs = [record for records in groups.values() for record in records if record.finished]
-    baseline_runs, arm_runs = next(iter(groups.values())), groups[label]
+    baseline_runs, arm_runs = baseline_of(groups), groups[label]
     baseline, arm = ([record for record in records if record.finished] for records in (baseline_runs, arm_runs))
     # A change to the loss scale may have had no effect so far, and still matter in a later seed that overflows.
     changes = _changed_keys(baseline, arm)
@@ -224,10 +222,9 @@ def _change_took_effect(baseline: Sequence[RunRecord], arm: Sequence[RunRecord])
     pairs, changes = paired(baseline, arm), _changed_keys(baseline, arm)
     if not pairs or any(key.startswith(("search.", "score.", "validation.")) for key in changes):
         return  # those keys affect only BLEU, and never the weights
-    has_recipe = traits_of(arm).has_recipe
     for a, b in pairs:
         # Of the runs that recorded no evidence, only those of a script in another precision are checked.
-        checked = b.evidence or (not has_recipe and a.setup.plan != b.setup.plan)
+        checked = b.evidence or (are_scripts(arm) and a.setup.plan != b.setup.plan)
         if not (checked and a.summary and b.summary and a.summary.weights_sha256 == b.summary.weights_sha256):
             return
     remedy = f"Changing {abridge(changes)} had no effect on the training." if changes else "Make it change a setting."
@@ -247,7 +244,7 @@ def _unfinished_seeds(records: Sequence[RunRecord]) -> Iterator[int]:
     """Yield the arm's seeds that were started and have no result, including those with no readable run folder."""
     yield from (record.setup.seed for record in records if not (record.finished or record.diverged))
     if records and (match := re.fullmatch(r"(.+)-seed[0-9]+", records[0].name)):
-        yield from ComparisonFolder(records[0].run.path.resolve().parent).unfinished_seeds(match[1])
+        yield from records[0].parent.unfinished_seeds(match[1])
 
 
 def _no_seed_missing(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> Problems:

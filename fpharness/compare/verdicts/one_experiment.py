@@ -70,7 +70,7 @@ def _same_settings(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> P
         if a.corpus.get("train") != b.corpus.get("train"):
             keys.append("its training data")
         confounded = a.setup.plan != b.setup.plan or "script" in keys
-        declared = b.in_comparison and a.run.path.resolve().parent == b.run.path.resolve().parent
+        declared = b.in_comparison and a.parent.path == b.parent.path
         if keys and confounded and not declared:
             yield (
                 f"{b.name} differs from {a.name} in {abridge(keys)}, and not only in its precision",

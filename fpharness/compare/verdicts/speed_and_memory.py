@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fpharness.compare.folder import Sharing
 from fpharness.compare.results.records import Groups, Pairs, RunRecord, paired
 from fpharness.compare.results.result import Ratio
 from fpharness.compare.verdicts.statistics import half_width
@@ -13,9 +12,8 @@ from fpharness.compare.verdicts.statistics import half_width
 _MAX_OTHER_WORK = 0.05  # a run's timing is not trusted if other programs used more than this share of the cores
 
 
-def shared_cores(record: RunRecord, sharing: Sharing) -> bool:
-    name = record.run.path.name
-    return name in sharing.side_by_side or sharing.other_work.get(name, 0) > _MAX_OTHER_WORK
+def shared_cores(record: RunRecord) -> bool:
+    return record.side_by_side or (record.other_work or 0) > _MAX_OTHER_WORK
 
 
 def _emulated_formats(record: RunRecord) -> set[str]:
@@ -75,21 +73,20 @@ class Cost:
     sentence: str | None = None
 
 
-def _why_untimed(pairs: Pairs, sharing: Sharing) -> str:
-    names = {record.run.path.name for pair in pairs for record in pair}
-    if names & {*sharing.side_by_side}:
+def _why_untimed(pairs: Pairs) -> str:
+    records = [record for pair in pairs for record in pair]
+    if any(record.side_by_side for record in records):
         return "the runs shared the cores or a GPU with each other (--jobs)"
-    if any(shared_cores(record, sharing) for pair in pairs for record in pair):
-        most = max(sharing.other_work.get(name, 0) for name in names)
+    if (most := max(record.other_work or 0 for record in records)) > _MAX_OTHER_WORK:
         return f"the runs shared the cores with other work, which took up to {most:.0%} of them"
     return "the runs had different hardware, or different numbers of threads or processes"
 
 
-def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: str, sharing: Sharing) -> Cost:
+def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: str) -> Cost:
     """Return the arm's speed and memory against those of the baseline, which is called ``name``."""
     pairs = [(a, b) for a, b in paired(baseline, records) if not (a.diverged or b.diverged)]
     alike = [(a, b) for a, b in pairs if not (a.summary and b.summary) or a.summary.hardware == b.summary.hardware]
-    alone = [pair for pair in alike if not any(shared_cores(record, sharing) for record in pair)]
+    alone = [pair for pair in alike if not any(map(shared_cores, pair))]
     speed = _ratio(alone, lambda record: record.speed)
     memory = _ratio(alike, lambda record: record.summary.peak_memory_bytes if record.summary else None)
     if not pairs or (speed is None and alone == pairs):
@@ -98,13 +95,12 @@ def cost_of(baseline: Sequence[RunRecord], records: Sequence[RunRecord], name: s
         return Cost(speed, memory)  # no sentence, since these ratios say nothing about real hardware
 
     if speed is None:
-        sentences = [f"Its speed is not known, because {_why_untimed(pairs, sharing)}."]
+        sentences = [f"Its speed is not known, because {_why_untimed(pairs)}."]
     else:
         sentences = [f"It trained at {describe_ratio(speed)} times the speed of {name}: {_faster_or_slower(speed)}."]
         if left_out := [pair for pair in pairs if pair not in alone]:
-            why = _why_untimed(left_out, sharing)
-            sentences += [f"That leaves out {len(left_out)} of {len(pairs)} seeds, in which {why}."]
-        elif not all(record.run.path.name in sharing.other_work for pair in alone for record in pair):
+            sentences += [f"That leaves out {len(left_out)} of {len(pairs)} seeds, in which {_why_untimed(left_out)}."]
+        elif any(record.other_work is None for pair in alone for record in pair):
             sentences += ["Whether other work shared the machine was not recorded."]
     if memory:
         sentences += [f"Its peak memory was {describe_ratio(memory)} times that of {name}."]

@@ -6,10 +6,10 @@ probability that the true value lies beyond one end of the interval.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -56,9 +56,29 @@ def how_to_get_seeds(seeds: int) -> str:
     return f"Use compare --seeds {seeds}, or give more runs to report."
 
 
-def seeds_to_settle(half_width_with: Callable[[int], Any], room: float, seeds: int, max_seeds: int) -> int | None:
-    """Return the fewest seeds, above ``seeds``, that give a half width under ``room``, or None if none do."""
-    return next((count for count in range(seeds + 1, max_seeds + 1) if half_width_with(count) < room), None)
+class Difference(Protocol):
+    """A mean difference in loss or in BLEU, whose interval covers the noise of the seeds and of the examples."""
+
+    @property
+    def seeds(self) -> int: ...
+    def half_width(self, seeds: int) -> Any: ...
+    def example_half_width(self) -> Any: ...
+
+
+def seeds_to_settle(difference: Difference, room: float, max_seeds: int) -> int | None:
+    """Return the fewest seeds that would give a half width under ``room``, or None if ``max_seeds`` would not."""
+    return next((n for n in range(difference.seeds + 1, max_seeds + 1) if difference.half_width(n) < room), None)
+
+
+def how_to_settle(difference: Difference, seeds_needed: int | None, examples: str, split: str) -> str:
+    """Return the remedy for an interval that crosses the margin."""
+    if seeds_needed:
+        remedy = how_to_get_seeds(seeds_needed)
+        return f"If the mean and the spread stay as they are, {seeds_needed} seeds would settle it. {remedy}"
+    if difference.example_half_width() > difference.half_width(difference.seeds) / 2**0.5:
+        return f"The choice of {examples} causes most of the interval's width, so a larger {split} set would help most."
+    # A few seeds give only a rough mean, so we do not claim that more seeds would be useless.
+    return f"The mean of these {difference.seeds} seeds is too near the margin to tell how many more would settle it."
 
 
 @dataclass(frozen=True)

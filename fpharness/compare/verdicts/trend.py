@@ -12,7 +12,7 @@ import numpy as np
 
 from fpharness.compare.folder import ComparisonFolder
 from fpharness.compare.results.pairing import CONTROL, differs_only_in_matmuls
-from fpharness.compare.results.records import Groups, Pairs, paired
+from fpharness.compare.results.records import Groups, Pairs, baseline_of, paired
 from fpharness.compare.verdicts.statistics import LEAST_SEEDS, half_width
 from fpharness.run.files.format_costs import FormatCost
 
@@ -23,7 +23,7 @@ _ALPHA = 0.01
 
 
 def _costs_of(label: str, groups: Groups, folder: ComparisonFolder | None) -> list[tuple[FormatCost, FormatCost]]:
-    measured = (record.format_costs(folder).by_arm.get(label) for record in next(iter(groups.values())) if folder)
+    measured = (record.format_costs(folder).by_arm.get(label) for record in baseline_of(groups) if folder)
     # If the precision changed no loss at all, the script scores a copy of its model, which we cannot reach.
     return [each for each in measured if each and all(0 < cost.stderr < math.inf for cost in each)]
 
@@ -37,7 +37,7 @@ def growth_exponent(label: str, groups: Groups, folder: ComparisonFolder | None)
 
 def trend_of(label: str, groups: Groups, folder: ComparisonFolder | None, baseline_loss: float | None) -> str:
     """Return growing, flat or unknown."""
-    baseline = next(iter(groups.values()))
+    baseline = baseline_of(groups)
     if groups[label] is baseline or label == CONTROL:
         return "flat"
     pairs = [(a, b) for a, b in paired(baseline, groups[label]) if a.finished and b.finished]

@@ -42,8 +42,6 @@ def setup_of(recipe: Recipe) -> Setup:
         plan=recipe.precision.plan,
         settings=settings,
         unpairing={key for key in settings if Effect.PAIRING in effects_of(key)},
-        static_scale=recipe.precision.policy == "static",
-        is_control=bool(recipe.train.nudge),
         synthetic=recipe.data.synthetic,
     )
 
@@ -64,7 +62,7 @@ def comparison_recipe(folder: ComparisonFolder, plan: ComparisonPlan) -> Recipe:
 
 
 def provenance_of(compared: ComparedRuns) -> Provenance:
-    records, plan = compared.records, compared.folder.plan() if compared.folder else None
+    records, plan = compared.records, compared.plan
     if plan and compared.folder:
         recipe = comparison_recipe(compared.folder, plan)
         commands = [compare_command(plan, compared, before=_recipe_arguments(plan.name, recipe), after=[])]

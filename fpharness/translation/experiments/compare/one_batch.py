@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fpharness.compare.results.records import Groups
+from fpharness.compare.results.records import Groups, baseline_of
 from fpharness.compare.results.result import BatchMetrics
 from fpharness.errors import DivergenceError, InputError, RunError
 from fpharness.kernels.dispatch.half_copies import copy_types
@@ -109,7 +109,7 @@ def measure_arms(
     groups: Groups, prepared: Mapping[str, Prepared], device: torch.device, observer: Observer
 ) -> dict[str, BatchMetrics]:
     """Measure each arm at its final loss scale, on the baseline's last weights, or on its own if its model differs."""
-    baseline = next((record for record in next(iter(groups.values())) if record.scores), None)
+    baseline = next((record for record in baseline_of(groups) if record.scores), None)
     if baseline is None:
         return {}
     measured = {}

@@ -9,6 +9,7 @@ Both build a run's model, which can run code from the folder. So the caller must
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from fpharness.machine.memory import explaining_memory
 from fpharness.machine.world import World
 from fpharness.observer import SILENT, Observer
 from fpharness.run.files.example_losses import ExampleLosses
+from fpharness.run.files.folder import RunFolder
 from fpharness.run.files.format_costs import FormatCost, FormatCosts
 from fpharness.translation.experiments.compare.preparation import Prepared
 from fpharness.translation.recipe.schema import Recipe
@@ -35,9 +37,13 @@ from fpharness.translation.training.feed import TrainingData
 _BATCHES = 8
 
 
-class Rescorer:
-    """Rescoring builds each run's model, which can run code from the folder. The caller must check for trust first."""
+def _weights_in(checkpoint: Path, run: RunFolder, observer: Observer) -> Tensors | None:
+    """Return the whole model's weights, or None if the checkpoint is damaged."""
+    snapshot = Checkpoints(run, observer).load(checkpoint, "weights")
+    return with_base(run, recipe_of(run), snapshot.tensors["weights"]) if snapshot else None
 
+
+class Rescorer:
     def __init__(self, groups: Groups, folder: ComparisonFolder, observer: Observer) -> None:
         self._groups, self._folder, self._observer = groups, folder, observer
         records = (record for arm in groups.values() for record in arm)
@@ -75,13 +81,10 @@ class Rescorer:
     def _score(self, record: RunRecord, update: int, data: TrainingData, device: torch.device) -> bool:
         """Compute and store the run's losses at ``update``. Return False if its checkpoint is missing or damaged."""
         path = self._checkpoints[record].get(update)
-        snapshot = Checkpoints(record.run, self._observer).load(path, "weights") if path else None
-        if snapshot is None:
+        if path is None or (weights := _weights_in(path, record.run, self._observer)) is None:
             self._checkpoints[record].pop(update, None)
             return False
-        recipe = recipe_of(record.run)
-        weights = with_base(record.run, recipe, snapshot.tensors["weights"])
-        losses = sentence_losses(recipe, data, weights, World(device))
+        losses = sentence_losses(recipe_of(record.run), data, weights, World(device))
         losses.keep(self._folder.rescored_path(record.run), update)
         return True
 
@@ -109,7 +112,7 @@ def _costs_at(
 def measure_format_costs(
     records: Sequence[RunRecord], arms: Mapping[str, Prepared], folder: ComparisonFolder, device: torch.device
 ) -> None:
-    """Store the costs for the baseline's first few ``records``. The caller must have checked for trust."""
+    """Store what each arm's precision costs on the early and the last weights of the baseline's first few runs."""
     baseline, plans = next(iter(arms.values())), {label: arm.recipe.precision.plan for label, arm in arms.items()}
     others = {
         label: arm.recipe.in_phase(plans[label].phases.index(plans[label].lowest_phase))
@@ -117,15 +120,14 @@ def measure_format_costs(
         if plans[label] != baseline.recipe.precision.plan
     }
     for record in records[:LEAST_SEEDS]:
-        checkpoints, known = Checkpoints(record.run, SILENT), record.format_costs(folder).by_arm
-        paths, missing = checkpoints.by_update(), {label: others[label] for label in others if label not in known}
+        paths, known = Checkpoints(record.run, SILENT).by_update(), record.format_costs(folder).by_arm
+        missing = {label: others[label] for label in others if label not in known}
         if not (missing and paths and min(paths) <= max(paths) / 2):
             continue
         recipe, costs = recipe_of(record.run), []
         with suppress(InputError, RunError), explaining_memory(""):  # the model may fit only when it is sharded
             for update in (min(paths), max(paths)):
-                if snapshot := checkpoints.load(paths[update], "weights"):
-                    weights = with_base(record.run, recipe, snapshot.tensors["weights"])
+                if weights := _weights_in(paths[update], record.run, SILENT):
                     costs.append(_costs_at(update, weights, recipe, missing, baseline.data, device))
         if len(costs) == 2:
             (path := folder.format_costs_path(record.run)).parent.mkdir(parents=True, exist_ok=True)

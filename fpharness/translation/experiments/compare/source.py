@@ -13,6 +13,7 @@ from fpharness.compare.jobs import Job
 from fpharness.compare.plan import ComparisonPlan
 from fpharness.compare.results.metrics import ComparedRuns
 from fpharness.compare.results.pairing import changes_from, explain_unpaired, why_unpaired
+from fpharness.compare.results.records import baseline_of
 from fpharness.errors import InputError
 from fpharness.kernels.backends.hardware import check_device
 from fpharness.keys import Keys, to_toml
@@ -121,7 +122,7 @@ class RecipeSource:
         arms = {label: arm for label, arm in self._prepared.items() if label in compared.groups}
         rescorer = Rescorer(compared.groups, self._folder, self._observer)
         rescorer.rescore({label: arm.data for label, arm in arms.items()}, self._device)
-        measure_format_costs(next(iter(compared.groups.values())), arms, self._folder, self._device)
+        measure_format_costs(baseline_of(compared.groups), arms, self._folder, self._device)
         measured = measure_arms(compared.groups, arms, self._device, self._observer)
         return replace(compared, in_store=rescorer.scorable_updates, measured=measured)
 
