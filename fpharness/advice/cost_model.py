@@ -29,9 +29,9 @@ from fpharness.numerics.modes import Mode
 Choice = TypeVar("Choice")
 
 NOISE_COST, DRIFT_COST = 0.15, 0.7  # `scripts/benchmark prediction` fits them, and tests them on other models
-BACKWARD_NOISE_COST = 0.8  # it agrees with the runs of benchmarks/fp4.py. A smaller batch would have 1
+BACKWARD_NOISE_COST = 0.8  # this fits benchmarks/fp4.py. The same noise from a smaller batch would cost 1
 MODEL_ERROR = (3.0, 2.0)  # in that benchmark, most measured rises were from a third to twice the predicted one
-_STANDARD_ERRORS = 3  # in half an interval. Student's t for 95% and four batches is about this
+_STANDARD_ERRORS = 3  # an interval's half width. It is about Student's t for 95% and four batches
 _MIN_SLOPE = 0.03  # as a share of the loss. A flat curve may be only a plateau, so noise is never free
 _PRICE_STEPS = 1000  # prices are rounded to a thousandth of a bit, which keeps the Pareto front small
 
@@ -50,11 +50,11 @@ class Sensitivity:
     drift_se: float = 0.0
     # Only advice for a horizon fills in these two.
     backward_noise: float = 0.0  # the part of the noise that comes from the backward pass
-    coarseness: float = 0.0  # the loss times 4^-m, averaged over the forward pass's FLOPs, for m mantissa bits
+    coarseness: float = 0.0  # loss / 4^m for a format with m mantissa bits, averaged over the forward FLOPs
 
 
 def learning_slope(losses: Sequence[float], loss: float) -> float:
-    """Return -d(loss) / d(ln updates). The run's last half comes, on average, twice as late as its second quarter."""
+    """Return -d(loss) / d(ln updates), from the run's second quarter and its last half, which are a doubling apart."""
     quarter, half = len(losses) // 4, len(losses) // 2
     slope = (fmean(losses[quarter:half]) - fmean(losses[half:])) / math.log(2) if half else 0
     return max(_MIN_SLOPE * abs(loss), slope)  # in this order, max ignores the NaN of a script that logs no loss

@@ -1,11 +1,11 @@
-"""Carries a measurement over to a longer run, and to one that switches to BF16 for its last updates.
+"""Extrapolates a measurement to a longer run, and to one that switches to BF16 for its last updates.
 
 Only one set of weights is measured, so both steps are assumptions. ``docs/advise.md`` says how well they hold.
 
 - **Length.** A model grows more sensitive as it learns, so we let the forward loss grow as the cube root of the length.
-  The gradient's two terms stay as they are, as the cost of a quantized backward pass does in published runs.
-- **The start of training.** A model that has barely learned shows almost no forward loss, and no power of that would
-  be enough. So over the first updates, the forward loss grows by at least as much as it does in small language models.
+  The noise and the drift stay constant, since in published runs a quantized backward pass has a constant cost.
+- **The start of training.** A model that has barely learned shows almost no forward loss, so scaling that up would
+  predict too little. Over the first updates, we let it grow by at least as much as it does in small language models.
 - **The switch.** It removes part of the forward loss and of the drift. Progress that was lost to gradient noise does
   not come back.
 """
@@ -14,19 +14,19 @@ from dataclasses import dataclass, replace
 
 from fpharness.advice.cost_model import Sensitivity, predicted_rise, rise_interval
 
-_GROWTH, _MOST_GROWTH = 1 / 3, 1 / 2  # exponents of the length. The interval runs from no growth to the second
+_GROWTH, _MOST_GROWTH = 1 / 3, 1 / 2  # exponents of the length, for the prediction and for its upper bound
 _EARLY_UPDATES, _EARLY_GAIN = 2000, 0.1  # over those updates, the forward loss gains at least this times the coarseness
 # The share of the harm that is left, by the share of the run in BF16. benchmarks/fp4.py measures 0.05 and 0.2.
 _REMAINING = {0.0: 1.0, 0.05: 0.7, 0.1: 0.6, 0.2: 0.5}
-_LEAST_RECOVERY = 50  # in updates. No shorter time in BF16 was tested
+_LEAST_RECOVERY = 50  # the fewest updates after a switch. No shorter phase in BF16 was tested
 
 
 @dataclass(frozen=True)
 class Outlook:
     """The run that a prediction is for. By default, it is as long as the measured run, and has no switch."""
 
-    stretch: float = 1.0  # its length over that of the measured run
-    early: float = 0.0  # the share of the early updates that it makes and the measured run has not made
+    stretch: float = 1.0  # its length divided by that of the measured run
+    early: float = 0.0  # the share of the first _EARLY_UPDATES that it trains beyond the measured run
     tail: float = 0.0  # the share of its updates that come after a switch to BF16
 
     def _projected(self, measured: Sensitivity, exponent: float) -> Sensitivity:

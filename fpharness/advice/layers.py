@@ -46,12 +46,12 @@ class Group:
 
 
 def affordable_work(device: torch.device) -> float:
-    """Return the forward-pass multiplications that all measurements together may use. They take a few minutes."""
+    """Return the budget for all measurements, in forward-pass multiplications. It amounts to a few minutes."""
     return 1e14 if device.type == "cuda" else 2e12
 
 
 def _quantized_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float]:
-    """Return the multiplications on these batches, by name, of each layer that is quantized when run in mxfp8.
+    """Run the batches in mxfp8, and return the number of multiplications in each layer that it quantized.
 
     This assumes that a layer multiplies each row of its input by each of its weight matrices once.
     """

@@ -19,8 +19,8 @@ MOST_SEEDS = 100
 MOST_JOBS = 64
 MOST_PROCESSES = 64
 MOST_UPDATES = 10**12
-LEAST_UPDATES = 16  # in the runs that a forecast starts from
-USUAL_REACH = 8  # the horizon over the measured length, as the forecast's benchmark tests it
+LEAST_UPDATES = 16  # the shortest runs that a forecast can start from
+USUAL_REACH = 8  # the ratio of the horizon to the measured length that the forecast's benchmark tests
 
 
 def check_loss_margin(margin: float | None) -> float:

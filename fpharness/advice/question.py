@@ -1,4 +1,4 @@
-"""What ``advise`` is asked: the model, its layers and data, and the run that the plan is for."""
+"""The inputs of ``advise``: the model, its layers and data, and the run that the plan is for."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class Question:
         return [item for wrapper in self.subject.wrappers for item in wrapper.model.named_modules()]
 
     def price(self, mode: Mode) -> float:
-        """Return a matmul's cost, on a scale where BF16 has 16: its time at the target's rates, or else its bits."""
+        """Return a matmul's cost, with BF16 at 16. This is its time for a horizon and a target, or else its bits."""
         if self.horizon and self.target:
             return bits_of(UNQUANTIZED) * self.target.rate(UNQUANTIZED) / self.target.rate(mode)
         return bits_of(mode)

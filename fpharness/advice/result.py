@@ -43,7 +43,7 @@ class AdvisedPlan(JsonRecord):
     modes: dict[str, dict[str, Any]]  # the definitions of the user's own modes that it uses
     average_bits: float
     share_by_bits: dict[int, float]  # of the whole run's weight-matmul FLOPs
-    matmul_time: float  # an estimate, relative to BF16: from the target's rates for a horizon, or else from the bits
+    matmul_time: float  # an estimate, relative to BF16. See Question.price
     forecast: Prediction  # for the whole plan, measured on batches that were not used to choose it
 
 
@@ -130,6 +130,6 @@ def compare_options(advice: Advice, plan_file: str) -> list[str]:
         words += ["--loss-margin", repr(advice.loss_margin)]
     if advice.horizon:
         short = max(advice.update, advice.horizon // USUAL_REACH)
-        forecasts = LEAST_UPDATES <= short <= advice.horizon / USUAL_REACH * 2  # else it saves too little time
+        forecasts = LEAST_UPDATES <= short <= advice.horizon / USUAL_REACH * 2  # a nearer horizon is run in full
         words += ["--updates", *([str(short), "--horizon"] if forecasts else []), str(advice.horizon)]
     return words

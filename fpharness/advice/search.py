@@ -66,7 +66,7 @@ def _backward_only(plan: Plan) -> Plan:
 
 
 def _sensitivity(question: Question, predict: Predictor, plan: Plan) -> Sensitivity:
-    """Measure the plan. For a horizon, add what it takes to carry that over to a longer run."""
+    """Measure the plan. For a horizon, also measure the two values that the extrapolation needs."""
     measured = predict.measure(plan)
     if not question.horizon:
         return measured
@@ -116,7 +116,7 @@ def _options(question: Question, tables: tuple[Table, Table], slope: float, outl
 
 
 def _plan_of(question: Question, choice: Choice) -> Plan:
-    """Return the choice as a plan. For a horizon, its most used mode is the default if that changes no layer."""
+    """Return the choice as a plan. For a horizon, shorten it if the most used mode can serve as the default."""
     layers = layer_modes({group: mode.name for group, mode in choice.items()})
     default = layers.pop("", (FP32 if FP32 in choice.values() else UNQUANTIZED).name)
     plan = Plan.parse(default, layers, modes=question.own_modes)

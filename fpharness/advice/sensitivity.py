@@ -43,7 +43,7 @@ _JITTER_DRAWS_BY_BATCH = 12  # a draw says less about T if there is only one los
 
 @contextmanager
 def _differentiable(rnn: nn.RNNBase) -> Iterator[None]:
-    """Run the layer's ``eval()`` calls as training without dropout, since cuDNN has no backward pass for them.
+    """Run an RNN that is in eval mode as if it were training without dropout. cuDNN has no backward in eval mode.
 
     This uses hooks, because the user's loss function may itself call ``eval()``.
     """
@@ -190,7 +190,7 @@ class SensitivityMeter:
         if self._by_batch:
             square, size = float(changes.square().sum() / counts.sum()), float(counts.square().sum() / counts.sum())
             rise = square / (temperature + math.sqrt(temperature**2 + size * square))
-            gain = 1 + size * rise / temperature  # in information, over that of the scatter alone
+            gain = 1 + size * rise / temperature  # the Fisher information, relative to that of the scatter alone
             return rise, rise * math.hypot(math.sqrt(2 / len(changes) / gain), self._temperature_error / gain)
         rises = self._squares(changes) / (2 * temperature)
         rise = float(rises.mean())

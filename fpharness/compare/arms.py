@@ -25,8 +25,8 @@ class Arm:
     keys: Keys  # applied on top of the keys that all arms share
     file: Path | None = None  # set only if the command line names the arm's file
     swept_value: str | None = None
-    updates: int | None = None  # set if it is shorter than the comparison's other runs
-    trunk: str | None = None  # for a branch, the label of the arm that it follows until its switch
+    updates: int | None = None  # its length, if that is shorter than the main runs'
+    trunk: str | None = None  # for a forecast's branch, the arm that it trains exactly like until its switch
 
     @property
     def is_plain_mode(self) -> bool:
@@ -121,9 +121,10 @@ def _mode_of(arm: Arm, shared: Keys) -> Mode:
 
 
 def protect_baseline(arm: Arm, baseline: Arm, shared: Keys) -> Arm:
-    """If the arm has the baseline's mode, stop a shared ``--layer``, backward mode or switch from lowering it.
+    """Return the arm with keys that cancel any shared key that would lower the baseline's precision.
 
-    ``--layer head=amp-bf16`` is meant to raise a layer of an FP8 arm. An FP32 baseline must stay wholly in FP32.
+    For example, ``--layer head=amp-bf16`` is meant to raise a layer of an FP8 arm, and must not lower that layer in an
+    FP32 baseline. The same holds for a backward mode and a switch, and for any other arm in the baseline's mode.
     """
     if (mode := _mode_of(arm, shared)) != _mode_of(baseline, shared):
         return arm

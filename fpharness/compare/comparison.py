@@ -104,7 +104,7 @@ class Comparison:
             self._runner.complete(self._added_jobs(self._plan), lambda waiting: None)
 
     def _unsettled(self) -> list[str]:
-        """Return the arms to which more seeds could give a verdict. With a horizon, that is the forecast's verdict."""
+        """Return the inconclusive arms that more seeds could settle. With a horizon, the forecast's verdict counts."""
         plan, verdicts = self._plan, self._verdicts()
         if not plan.horizon:
             return [label for label in plan.modes if more_seeds_help(verdicts[label], plan.seeds_of(label))]
@@ -127,7 +127,7 @@ class Comparison:
                 if time.monotonic() + self._runner.expected_seconds(waiting, groups) <= deadline:
                     break
             else:
-                self._observer.note(f"The time is up, with {', '.join(labels)} not settled.")
+                self._observer.note(f"The time is up, and there is still no verdict on {', '.join(labels)}.")
                 return
             self._runner.require_consent()
             self._plan = longer
@@ -149,6 +149,7 @@ class Comparison:
         return result
 
     def _check(self, waiting: list[Job]) -> None:
+        """Run after each job: drop the arms that can get no verdict, and warn once if the training looks chaotic."""
         self._drop_hopeless_arms(waiting)
         job = self._runner.last_ended
         if job and job.seed < self._draft.first_seed + LEAST_SEEDS and not self._warned_of_noise:
@@ -190,7 +191,7 @@ class Comparison:
         return jobs
 
     def _added_jobs(self, plan: ComparisonPlan) -> list[Job]:
-        """Return the forecast's jobs. A run from which a branch starts must keep its checkpoints."""
+        """Return the forecast's jobs. Only the runs that a branch resumes from keep their checkpoints."""
         trunks = {added.arm.trunk for added in self._added}
         labels = [(added.arm.label, index) for added in self._added for index in range(added.seeds(plan))]
         return [self._job(label, index, loss_only=label not in trunks) for label, index in labels]

@@ -20,7 +20,7 @@ _RUN_SUFFIX = re.compile(r"-seed[0-9]+(\.repeat)?(\.unfinished-[0-9]+)?$")
 
 
 class Sharing(JsonRecord):
-    """``sharing.json``: what else used the machine during each run. For a run that is not listed, we do not know."""
+    """``sharing.json``: what else used the machine during each run. A run is not listed if that is unknown."""
 
     side_by_side: list[str]  # the runs that shared their cores or their GPU with another run
     other_work: dict[str, float]  # by run, the share of the cores that other programs used

@@ -18,7 +18,7 @@ from fpharness.run.files.folder import RunFolder
 
 
 class RunReader(NamedTuple):
-    """How to read one kind of run. This is all that ``report`` needs."""
+    """The functions that read a script's runs, or a recipe's. ``report`` needs these, and no ``JobSource``."""
 
     record_of: Callable[[RunFolder], RunRecord]
     provenance_of: Callable[[ComparedRuns], Provenance]
@@ -27,7 +27,7 @@ class RunReader(NamedTuple):
 class JobSource(Protocol):
     draft: Draft
     reader: RunReader
-    needs_trust: bool  # whether it takes --trust-code to continue the comparison from its folder alone
+    needs_trust: bool  # whether `compare --out FOLDER` needs --trust-code to continue the comparison
 
     def prepare(self, arms: Sequence[Arm]) -> dict[str, str]:
         """Check the arms, and get ready to make their jobs. Return, by label, why this machine cannot run an arm."""
@@ -42,4 +42,4 @@ class JobSource(Protocol):
         """Return a sentence that tells the user what these jobs will cost."""
 
     def measure(self, compared: ComparedRuns) -> ComparedRuns:
-        """Add the measurements that need more than the runs' folders, such as those that load a model."""
+        """Return ``compared`` with the measurements that need a model to be loaded, which ``report`` cannot make."""

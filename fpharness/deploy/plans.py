@@ -50,12 +50,12 @@ class ModelPlan:
 
     @property
     def layers(self) -> dict[str, list[str]]:
-        """The modes in which those layers are exported."""
+        """The mode in which each of those linear layers is exported, for each phase."""
         return {name: ["+".join(passes(mode)) for mode in self.modes_of(name)] for name in self.shapes}
 
     @property
     def other_modules(self) -> dict[str, list[str]]:
-        """The modes of the whole model, and of each other module at which another mode begins."""
+        """The modes of the whole model, and of each other module whose mode differs from its parent's."""
         shapes = self.shapes
         return {name: self.modes_of(name) for phase in self.phases for name in phase if name not in shapes}
 

@@ -57,7 +57,7 @@ class PlanExport(JsonRecord):
     files: list[str]
     checks: list[ModeCheck]
     warnings: list[str]
-    switch: str | None = None  # describes the plan's switch
+    switch: str | None = None  # a sentence on the plan's switch, if it has one
 
 
 def export_plan(run: RunFolder, output: Path) -> PlanExport:
@@ -131,7 +131,11 @@ def _check_script(file: Path, plan: ModelPlan) -> Iterator[ModeCheck]:
 def _relative_errors(
     script: Mapping[str, Any], mode: str, target: str | None, shape: tuple[int, int]
 ) -> tuple[float, float]:
-    """Return the script's largest error against our layer, and an unconverted layer's smallest in a quantized pass."""
+    """Return two relative errors against our own layer, over the output and both gradients.
+
+    The first is the largest error of the script's layer. The second is the smallest error of an unconverted layer, over
+    those of the three matmuls that the mode quantizes.
+    """
     generator = torch.Generator().manual_seed(0)
     outputs, inputs = (min(size, _CHECK_MAX_FEATURES) for size in shape)
     sizes = (outputs, inputs), (_CHECK_ROWS, inputs), (_CHECK_ROWS, outputs)

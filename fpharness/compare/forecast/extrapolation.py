@@ -46,11 +46,12 @@ class BaselineLosses:
 
     @property
     def fall(self) -> float:
+        """Return the decrease in loss over the last doubling."""
         return self.half - self.full
 
     @property
     def decay(self) -> float:
-        """Return r, the expected ratio between the decreases in loss of two successive doublings."""
+        """Return r: each further doubling should lower the loss by this fraction of what the one before did."""
         before = self.quarter - self.half
         return 0.0 if self.fall <= 0 else min(_MAX_DECAY, self.fall / before) if before > 0 else _MAX_DECAY
 

@@ -21,9 +21,9 @@ _PATH_POINTS = 13
 _ONE_SIGMA = 0.16  # the probability beyond one standard deviation of a normal distribution
 # In a well-trained small model, a format with m mantissa bits has a gap of up to _TRAINED_SENSITIVITY * loss / 4^m.
 _TRAINED_SENSITIVITY = 0.5
-# By whether a format is used forward and backward. The forward pass has 1/3 of the FLOPs, and about 4/5 of the harm.
+# The keys are (used forward, used backward). The forward pass has 1/3 of the FLOPs, and causes about 4/5 of the gap.
 _HARM_PER_FLOP: dict[tuple[bool, ...], float] = {(True, True): 1.0, (True, False): 2.4, (False, True): 0.3}
-# In a run shorter than _EARLY_UPDATES, a gap below the fraction _INSENSITIVE of that bound may still grow suddenly.
+# In a run shorter than _EARLY_UPDATES, a gap under _INSENSITIVE times a well-trained model's may still grow suddenly.
 _INSENSITIVE, _EARLY_UPDATES = 0.05, 2000
 _STILL_FALLING = 0.01  # as a share of the loss
 _LONGER = 4  # when the runs are too short, we suggest this many times their length
@@ -54,7 +54,7 @@ def _trained_gap(record: RunRecord, loss: float) -> float:
 
 
 def _has_begun_to_learn(baseline: Sequence[RunRecord], curve: BaselineLosses) -> bool:
-    """Return False if the training loss has hardly fallen, or has fallen a little and is falling ever faster."""
+    """Return False if the training loss fell by under 1%, or by under 20% while its decrease is accelerating."""
     first, last = np.mean([(r.history.loss[0] / r.history.updates[0], r.loss_curve[-1]) for r in baseline], axis=0)
     speeding_up = curve.fall > 1.5 * (curve.quarter - curve.half) > 0
     return not first - last < abs(first) * (0.2 if speeding_up else _STILL_FALLING)
@@ -72,7 +72,7 @@ class Forecaster:
         self._terms = terms_of(groups)
 
     def of(self, label: str, whole: HeldOutLoss, noise: bool = True) -> Forecast:
-        """Return the arm's forecast. ``whole`` is the verdict on its whole runs."""
+        """Return the arm's forecast, given the verdict on its main runs. ``noise=False`` ignores the seeds' noise."""
         try:
             return self._forecast(label, whole, noise)
         except _NoForecastError as error:
@@ -88,7 +88,7 @@ class Forecaster:
         return self.of(label, whole, noise=False).verdict != "inconclusive"
 
     def _gaps(self, label: str, updates: int) -> list[float]:
-        """Return each seed's gap at that length, in the arm's branches if it has them."""
+        """Return each seed's gap in runs of this length. These are the arm's branches, if it has any."""
         baseline = whole_label(self._baseline, updates, self._plan)
         branching = uses_branches(label, self._groups)
         arm = branch_label(label, updates) if branching else whole_label(label, updates, self._plan)

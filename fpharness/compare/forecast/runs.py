@@ -40,6 +40,7 @@ def with_length(plan: ComparisonPlan, lengths: Collection[int], observer: Observ
 
 
 def whole_label(label: str, updates: int, plan: ComparisonPlan) -> str:
+    """Return the label of the runs of this length that use the arm's precision throughout."""
     return label if updates == plan.updates else f"{label}+whole{updates}"
 
 
@@ -68,12 +69,12 @@ def uses_branches(label: str, groups: Groups) -> bool:
 @dataclass(frozen=True)
 class AddedArm:
     arm: Arm
-    serves: dict[str, bool]  # for each arm that needs these runs, True if its forecast uses branches
+    serves: dict[str, bool]  # the labels of the arms that need these runs. True means that one seed fewer will do
 
     def seeds(self, plan: ComparisonPlan) -> int:
-        """Return the number of seeds to run. Branches have little noise, so they get one fewer, but at least two."""
-        counts = ((plan.seeds_of(label), branches) for label, branches in self.serves.items())
-        return max(count - (branches and count > 2) for count, branches in counts)
+        """Return the number of seeds to run. Branches are less noisy, so they get one fewer if the arm has over two."""
+        counts = ((plan.seeds_of(label), fewer) for label, fewer in self.serves.items())
+        return max(count - (fewer and count > 2) for count, fewer in counts)
 
 
 def _branch_of(baseline: Arm, label: str, to: Plan, updates: int, plan: ComparisonPlan) -> Arm:

@@ -70,7 +70,7 @@ def verdict_shown(metrics: ArmMetrics) -> str:
 def status_of(metrics: ArmMetrics) -> str:
     """Return the verdict that a reader should act on. That is the forecast's, if there is one.
 
-    Besides the verdicts, it can be "withheld", "not run", or "growing" for a ``no_worse`` that may not last.
+    Besides the verdicts, it can be "withheld", "not run", or "growing" for a ``no_worse`` whose gap is growing.
     """
     if not metrics.runs or not (judged := metrics.forecast or metrics.held_out_loss):
         return verdict_shown(metrics)
@@ -127,7 +127,7 @@ def _seed_counts(comparison: ComparisonResult) -> list[int]:
 
 
 def _verdict_cells(arms: Collection[ArmMetrics]) -> list[str]:
-    """Return each arm's verdict, or no cells if the arms are single runs of which only the scores can be compared."""
+    """Return each arm's verdict. Return no cells if the arms are single runs with BLEU scores and no held-out loss."""
     losses = [arm.held_out_loss for arm in arms if arm.held_out_loss]
     only_scores = all(arm.bleu and len(arm.seeds) == 1 for arm in arms) and all(x.difference is None for x in losses)
     return [] if only_scores else [*map(verdict_shown, arms)]
@@ -166,7 +166,7 @@ def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
 
 
 def headline_of(comparison: ComparisonResult, low_precision: Collection[str]) -> dict[str, list[str]]:
-    """Return the phrases that name the arms, by verdict. Arms with the same share of quantized FLOPs share one."""
+    """Return, for each verdict, phrases such as "fp8, mxfp8, in 90% of the matmul FLOPs" that name its arms."""
     found: dict[str, dict[str, list[str]]] = {
         verdict: {} for verdict in ("no_worse", "growing", "inconclusive", "withheld", "worse", "diverged", "not run")
     }

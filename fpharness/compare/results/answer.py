@@ -47,7 +47,7 @@ def answer_of(
 ) -> str:
     """Return the answer in one sentence. The first arm is the baseline.
 
-    ``length`` is a phrase that follows the first verdict, and every ``no_worse``.
+    ``length`` is a phrase such as " over 100 updates". It is added to the first verdict and to every ``no_worse``.
     """
     name, *others = losses
     if not others:
@@ -77,7 +77,7 @@ def answer_of(
 
 
 def answer_for_single_runs(groups: Groups) -> str | None:
-    """Return the answer if each arm is one scored run. A verdict needs seeds, but ``evaluate`` can test the models."""
+    """If each arm is a single run with a BLEU score, return an answer that lists the scores. Else return None."""
     runs = {label: records[0] for label, records in groups.items() if len(records) == 1}
     scores = [f"{run.scores.bleu:.2f} for {label}" for label, run in runs.items() if run.scores]
     if len(groups) < 2 or len(scores) < len(groups):
@@ -90,7 +90,7 @@ def answer_for_single_runs(groups: Groups) -> str | None:
 
 
 def _about_checkpoint(baseline: Sequence[RunRecord]) -> str | None:
-    """Say so if the runs began from a checkpoint. For a script, we can only see the signs of that."""
+    """Return a caveat if the runs began from a checkpoint. For a script, we infer that from equal initial weights."""
     meaning = "they show what a precision costs from there on, and not what it would have done to the earlier training"
     settings = baseline[0].setup.settings
     if origin := settings.get("train.init_from") or settings.get("model.pretrained"):
@@ -107,6 +107,7 @@ def _about_checkpoint(baseline: Sequence[RunRecord]) -> str | None:
 def scope_of(
     baseline: Sequence[RunRecord], update: int | None, examples: int | None, terms: Terms, horizon: int | None
 ) -> str | None:
+    """Return the sentences that say what the verdicts cover, or None if nothing was measured."""
     if update is None or examples is None or not baseline:
         return None
     sample = f"{examples:,} validation {terms.examples}" if examples > 1 else "this exact held-out set only"
@@ -200,7 +201,7 @@ def _differs_by_rounding_alone(groups: Groups, label: str) -> bool:
 
 
 def about_chaos(groups: Groups, losses: Mapping[str, HeldOutLoss], margin: float) -> str | None:
-    """Return a warning if rounding alone moves the loss at random by more than the margin. Two seeds can show that."""
+    """Return a warning if a mere change of rounding scatters the seeds' losses by more than the margin."""
     for label, loss in losses.items():
         if loss.verdict != "inconclusive" or loss.withheld or not loss.by_seed:
             continue
@@ -234,7 +235,7 @@ def _about_scoring(groups: Groups, losses: Mapping[str, HeldOutLoss], update: in
 
 
 def about_missing_trends(groups: Groups, labels: Sequence[str], folder: ComparisonFolder) -> Iterator[str]:
-    """Warn about those of a script's arms in ``labels`` whose precision the baseline's runs did not try."""
+    """Yield a warning if a script's baseline did not measure the trend of some of the arms in ``labels``."""
     baseline = [record for record in baseline_of(groups) if record.script and record.finished]
     tried = {label for record in baseline for label in record.format_costs(folder).by_arm}
     plans = {label: groups[label][0].setup.plan for label in labels if baseline and groups[label]}

@@ -13,7 +13,7 @@ from fpharness.numerics.plans import Plan
 
 CONTROL = "control"  # the label of the arm that repeats the baseline with slightly perturbed initial weights
 BRANCH = "+branch"  # this is in the label of each branch that a forecast adds; see compare/forecast
-SWITCH_AT = 0.8  # a branch follows the baseline for this fraction of its updates
+SWITCH_AT = 0.8  # a branch trains like the baseline for this fraction of its updates
 # A script's runs that differ in one of these keys are allowed to differ in their model, data or optimizer.
 DECLARED_BY_SCRIPTS = ("script.args", "script.sweep")
 
@@ -34,7 +34,7 @@ def is_numerics_key(key: str) -> bool:
 
 
 def differs_only_in_matmuls(baseline: Setup, setup: Setup) -> bool:
-    """Return True if an arm differs only in its layers' modes, and a baseline run could switch to them midway."""
+    """Return True if an arm differs only in its layers' modes, so that a baseline's run can switch to them."""
     plans = baseline.plan, setup.plan
     # A target has no effect on a plan that quantizes nothing.
     quantizes = any(mode.operands for mode in baseline.plan.modes)

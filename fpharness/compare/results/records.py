@@ -39,6 +39,8 @@ class Scoring:
 
 
 class Place(NamedTuple):
+    """A point in a run. The attempts include skips, and the updates do not."""
+
     attempt: int
     update: int
 
@@ -160,7 +162,7 @@ class RunRecord:
         return ExampleLosses.read(self.run.losses_path).examples if self.run.losses_path.exists() else None
 
     def repeat(self) -> "RunRecord | None":
-        """Return the record of this run's exact repeat, if its comparison has made one and that has finished."""
+        """Return the record of a second run with the same arm and seed, if the comparison has finished one."""
         if not RunFolder(self.run.repeat_path).summary_path.exists():
             return None
         again = RunFolder.open_any(self.run.repeat_path)
@@ -291,8 +293,8 @@ def _differ_beyond_precision(a: RunRecord, b: RunRecord) -> bool:
 def group_runs(records: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
     """Group the runs that differ only in their seed. Raise if the runs' scores cannot be compared.
 
-    Each group is labeled by its mode. The labels also name the folder if two would be equal, if the groups differ in
-    more than their precision, or if each group is one run of ``train``, which its user knows by that name.
+    A group's label is its mode. The folder's name is added if two labels would be equal, or if the groups differ in
+    more than their precision. It is also added if every group is a single run of ``train``, as the user chose its name.
     """
     _require_comparable_scores(records)
     groups: list[list[RunRecord]] = []

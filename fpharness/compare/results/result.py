@@ -127,13 +127,13 @@ class ComparisonResult(JsonRecord):
     signatures: dict[str, str] | None
     hardware: Hardware | None
     hardware_note: str | None
-    script: bool = False  # its runs are a script's, and `recipe` is that file's name
+    script: bool = False  # if True, the runs are a script's, and `recipe` is the script's name
     loss_margin: Number | None = None
     scored_update: int | None = None  # the update at which every arm's held-out loss was measured
     answer: str | None = None
     scope: str | None = None  # what the answer covers
     horizon: int | None = None  # the length that was forecast
-    horizon_command: str | None = None  # the command to run a forecast, if a no_worse may not last
+    horizon_command: str | None = None  # the command for a forecast, if a no_worse may not hold in a longer run
     warnings: list[str] | None = None
     sweep: Sweep | None = None
 

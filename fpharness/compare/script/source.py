@@ -112,7 +112,7 @@ class ScriptSource:
         )
 
     def _others_for(self, label: str, seed: int) -> dict[str, ScriptSettings]:
-        """Return the arms whose precision this run tries on its own weights. Only the first baseline runs try any."""
+        """Return the arms whose trend this run measures. Only the baseline's first few seeds measure any."""
         baseline, *labels = self.draft.plan.modes
         if label != baseline or seed >= self.draft.first_seed + LEAST_SEEDS:
             return {}
@@ -153,6 +153,7 @@ class ScriptSource:
         return settings.model_copy(update={"args": masked_words(args_of(arm.keys)) or None, "swept": swept})
 
     def _missing_consent(self, draft: Draft, command_was_typed: bool, trust_code: bool) -> str | None:
+        """Return why no job may start, or None if the user has typed or trusted every word that the jobs would run."""
         if not (command_was_typed or trust_code):
             return (
                 f"Continuing would run the command that {draft.folder.path} names: "
@@ -233,7 +234,7 @@ def _outdated_runs(script: ScriptPlan, draft: Draft) -> list[RunFolder]:
 
 
 def _could_give_a_verdict(runs: Sequence[RunFolder], arms: Sequence[str]) -> bool:
-    """Return False if all the runs have a fault, or if they show that no arm can get a verdict."""
+    """Return False if no run is usable, or if the runs already show that no arm can get a verdict."""
     labels = [run.path.name.rpartition("-seed")[0] for run in runs]
     are_trials = set(arms).isdisjoint(labels)  # a sweep's trials have labels of their own
     groups: dict[str, list[RunRecord]] = {label: [] for label in (*([] if are_trials else arms), *sorted(labels))}

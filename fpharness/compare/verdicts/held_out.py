@@ -191,7 +191,7 @@ class HeldOut:
         self._groups, self._folder, self._in_store = groups, folder, in_store
         self._baseline, self._comparable = next(iter(groups)), comparable(groups)
         self.update = shared_update(groups, lambda record: record.loss_files(folder))
-        # Reading the first losses sets the number of examples, and may show that they are whole batches.
+        # _read_losses sets the number of examples. It also changes the terms if each example is a whole batch.
         self.examples: int | None = None
         self.terms = terms_of(groups)
 

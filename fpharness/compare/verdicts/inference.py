@@ -15,8 +15,8 @@ NOT_FINITE = bare_verdict(
 def judge_inference(baseline: np.ndarray, losses: np.ndarray, tokens: np.ndarray, margin: float) -> HeldOutLoss:
     """Return the verdict, given each sentence's summed loss in the baseline and in the mode to be judged.
 
-    The weights are fixed, so there are no seeds, and the interval covers only the choice of sentences. Nor can the user
-    add seeds and look again, so the interval uses the full ``ALPHA``.
+    The weights are fixed, so there are no seeds, and the interval covers only the choice of sentences. The test is made
+    only once, so it uses the full ``ALPHA``, and not ``alpha_at``.
     """
     loss = float(losses.sum() / tokens.sum())
     if not np.isfinite(loss):

@@ -73,9 +73,9 @@ def _changed_keys(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> li
 def _resumed_from(ours: Weights, theirs: Weights) -> bool:
     """Return True if our run started from weights that their run had trained.
 
-    This is a sign test on the sampled weights. For each, we ask whose initial value is closer to their final value:
-    ours or theirs. If we initialized independently, ours wins at most half the time. We require five standard
-    deviations more.
+    This is a sign test. We count the sampled weights whose initial value in our run is closer to their run's final
+    value than their own initial value is. With an independent initialization, at most half are. We require the count
+    to exceed that by five standard deviations.
     """
     our_start, their_start, their_end = np.unique([ours.initial, theirs.initial, theirs.last], axis=1)
     signs = np.sign(np.abs(their_end - their_start) - np.abs(their_end - our_start))
@@ -125,7 +125,7 @@ def _same_scored_weights(a: RunRecord, b: RunRecord) -> tuple[str, str]:
 
 
 def _no_foreign_checkpoint(record: RunRecord, all_runs: Sequence[RunRecord]) -> Problems:
-    """Find checkpoints that another run saved. We go by file times, as two arms' weights can be nearly equal."""
+    """Check that the run loaded no other run's checkpoint. This uses file times, as the weights can be very close."""
     files = record.evidence.files if record.evidence else {}
     others = [(other.name, other.script) for other in all_runs if other.script and other is not record]
     for name, file in files.items():

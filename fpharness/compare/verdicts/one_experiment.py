@@ -2,7 +2,7 @@
 
 A recipe's runs are mostly checked by their settings. A script can change anything, so its runs are also checked by the
 files, learning rates, initial weights and batches that they recorded. Throughout, ``a`` is a run of the baseline, and
-``b`` the arm's run with the same seed. *Loose* runs are ones given to ``report`` that ``compare`` did not make.
+``b`` the arm's run with the same seed. *Loose* runs were started by hand, and then given to ``report``.
 """
 
 from collections.abc import Iterator, Sequence
@@ -164,7 +164,7 @@ def _built_a_cache(builder: RunRecord, reader: RunRecord) -> bool:
 
 
 def cache_builders(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> list[RunRecord]:
-    """Return the unpaired runs that built a cache. If they run again, they will read it as the other runs do."""
+    """Return the runs that are unpaired and that built a cache. If they run again, they will only read it."""
     pairs = [pair for pair in paired(baseline, arm) if _differences(*pair)]
     return [builder for a, b in pairs for builder, reader in ((a, b), (b, a)) if _built_a_cache(builder, reader)]
 

@@ -23,8 +23,9 @@ _ALPHA = 0.01
 
 
 def _costs_of(label: str, groups: Groups, folder: ComparisonFolder | None) -> list[tuple[FormatCost, FormatCost]]:
+    """Return the early and the final rise in loss in the arm's precision, from each baseline run that has them."""
     measured = (record.format_costs(folder).by_arm.get(label) for record in baseline_of(groups) if folder)
-    # If the precision changed no loss at all, the script scores a copy of its model, which we cannot reach.
+    # A stderr of 0 means that the script scored a copy of its model, whose precision we could not change.
     return [each for each in measured if each and all(0 < cost.stderr < math.inf for cost in each)]
 
 
@@ -47,11 +48,11 @@ def trend_of(label: str, groups: Groups, folder: ComparisonFolder | None, baseli
     if costs := _costs_of(label, groups, folder):
         early, late = zip(*costs, strict=True)
         quantized = any(mode.forward.operands for mode in setup.plan.entries)
-        # Scoring runs no backward pass, so it cannot clear one that is less precise than the forward pass.
-        seen = all(mode.backward.is_as_precise_as(mode.forward) for mode in setup.plan.entries)
-        if _cost_rises(early, late, baseline_loss) or (quantized and _disturbance_rises(early, late)):
+        # The costs come from forward passes alone, so they cannot show that a less precise backward pass is harmless.
+        covered = all(mode.backward.is_as_precise_as(mode.forward) for mode in setup.plan.entries)
+        if _cost_rises(early, late, baseline_loss) or (quantized and _squared_change_rises(early, late)):
             return "growing"
-        if seen and differs_only_in_matmuls(own, setup) and not (quantized and _training_gap_rises(pairs)):
+        if covered and differs_only_in_matmuls(own, setup) and not (quantized and _training_gap_rises(pairs)):
             return "flat"
     return "growing" if _training_gap_rises(pairs) else "unknown"
 
@@ -62,7 +63,7 @@ def _cost_rises(early: Sequence[FormatCost], late: Sequence[FormatCost], loss: f
     return bool(after > max(before + _STANDARD_ERRORS * stderr, _NEGLIGIBLE * abs(loss)))
 
 
-def _disturbance_rises(early: Sequence[FormatCost], late: Sequence[FormatCost]) -> bool:
+def _squared_change_rises(early: Sequence[FormatCost], late: Sequence[FormatCost]) -> bool:
     """Return True if the mean squared change in the per-example loss has grown.
 
     For a log-likelihood, the expected rise in loss is proportional to that mean square, which is much less noisy.

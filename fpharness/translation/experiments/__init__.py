@@ -1,1 +1,1 @@
-"""Questions that are answered by making or reading runs."""
+"""The work behind ``compare``, ``advise``, ``evaluate``, ``replay`` and ``reproduce`` for translation runs."""

@@ -76,7 +76,7 @@ class System:
     def doubts(
         self, sources: Sequence[str], hypotheses: Sequence[str], test: EvaluationSet, settings: ScoreSettings
     ) -> list[str]:
-        """Return the warnings about its scores."""
+        """Return the warnings about this system's scores."""
         return score_warnings(hypotheses, test.references, settings, overlap_with(self.run, sources) if self.run else 0)
 
 
@@ -153,7 +153,7 @@ def tags_in(test: EvaluationSet, systems: Sequence[System]) -> list[str]:
 
 
 def sources_for(system: System, test: EvaluationSet, tags: Sequence[str], observer: Observer) -> list[str]:
-    """Return the sources without the ``tags`` that only other systems know, which this one would translate as text."""
+    """Return the system's sources. Remove the tags that only other systems know, or it would translate them."""
     foreign = Tags(() if system.tags.required else (tag for tag in tags if tag not in system.tags.known))
     if foreign.known:
         observer.note(f"{system.name} gets the sources without {', '.join(foreign.known)}, which it does not know.")

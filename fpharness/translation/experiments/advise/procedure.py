@@ -42,7 +42,7 @@ from fpharness.translation.training.optimizers import saved_states
 _COUNTED_PAIRS = 32  # each layer's multiplications are counted on this many pairs
 BATCHES = 4
 SENTENCES = (16, 192)  # the smallest and the largest size of a sample
-_MAX_LOGITS = 2**27  # in a sample, which bounds its memory
+_MAX_LOGITS = 2**27  # the most logits in a sample, which bounds its memory
 _FIXED_TOKENS = 150  # a batch's fixed cost, in tokens: quantizing the weights and handling their gradients
 
 

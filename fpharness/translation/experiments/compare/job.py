@@ -61,7 +61,7 @@ def _branch_off(trunk: RunFolder, branch: RunFolder, update: int) -> None:
 class TrainingJob(Job):
     arguments: Sequence[str]
     keeps_weights: bool
-    trunk: RunFolder | None = None  # the run that this one follows until its switch
+    trunk: RunFolder | None = None  # for a forecast's branch, the run whose checkpoint it resumes from
 
     @property
     def done(self) -> bool:

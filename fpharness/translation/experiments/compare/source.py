@@ -133,7 +133,7 @@ class RecipeSource:
         return replace(arm, keys=override(arm.keys, swept))
 
     def _with_stored_decay(self, arm: Arm) -> Arm:
-        """Keep the decay of an arm that has runs. In earlier releases, every optimizer inherited the recipe's."""
+        """Give an arm the weight decay of its stored runs, since an earlier release had another default for it."""
         if "optimizer.name" not in arm.keys or not (begun := self._folder.runs_of(arm.label)):
             return arm
         return replace(arm, keys={DECAY: recipe_of(RunFolder.open(begun[0].path)).optimizer.weight_decay} | arm.keys)
