@@ -36,7 +36,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _signals_are_heard():
     """Under nohup or in the background, a child would inherit that these are ignored. It inherits no handler."""
-    for number in (signal.SIGHUP, signal.SIGINT):
+    for number in (getattr(signal, "SIGHUP", signal.SIGINT), signal.SIGINT):  # Windows has no SIGHUP
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
 
