@@ -12,7 +12,7 @@ from comparisons import modes_of, result_of, scripts_in_this_process
 from runs import sets, summary
 
 SCRIPT = """
-import sys, torch, fpharness
+import random, sys, torch, fpharness
 from torch import nn
 updates, habits = int(sys.argv[1].removeprefix("--steps=")), sys.argv[2:]
 data = torch.Generator().manual_seed(0)
@@ -29,7 +29,8 @@ with fpharness.Run() as run:
     optimizer = fpharness.Adam(model.parameters(), 1e-6 if {"slow", "late"} & {*habits} else 0.004)
     losses = lambda rows: nn.functional.cross_entropy(model(x[rows]), y[rows], reduction="none")
     for update in range(updates // 2 if "halves" in habits else updates):
-        wrapper.step(losses(torch.randint(3584, (32,))).mean(), optimizer)
+        jitter = 1 + 1e-5 * random.SystemRandom().random() * ("jitters" in habits)
+        wrapper.step(losses(torch.randint(3584, (32,))).mean() * jitter, optimizer)
         if update == updates // 2:
             halfway = {name: value.clone() for name, value in model.state_dict().items()}
     if "restores" in habits:
@@ -234,8 +235,10 @@ def test_an_arm_that_is_added_later_is_told_why_it_has_no_trend(compare):
     assert any(re.search(r"trend of fp8 is unknown.* another --out", text) for text in result_of("c")["warnings"])
 
 
-def test_a_script_that_scores_a_checkpoint_from_before_the_switch_is_told_to_score_its_last_weights(compare):
-    compare("--precision fp32,fp8 --seeds 2 --updates 20 --horizon 160", "{updates} restores")
+@pytest.mark.parametrize("habits", ["restores", "restores jitters"])  # no two runs on a GPU need be equal
+def test_a_script_that_scores_a_checkpoint_from_before_the_switch_is_told_to_score_its_last_weights(compare, habits):
+    compare("--precision fp32,fp8 --seeds 2 --updates 20 --horizon 160", f"{{updates}} {habits}")
     forecast = modes_of("c")["fp8"]["forecast"]
+    assert "branch10-seed1 was scored on its weights of update 6," in forecast["withheld"]
     assert forecast["verdict"] == "inconclusive" and "before the switch" in forecast["withheld"]
     assert "the last update" in forecast["reason"]

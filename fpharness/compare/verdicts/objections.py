@@ -92,6 +92,11 @@ def _own_weights(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) ->
                 f"{record.name} was scored on a model that has none of its trained weights, nor copies of them",
                 "Validate before you merge an adapter, or prune or convert the model.",
             )
+        if (switch := record.setup.plan.switch) and ours.restored_from and ours.restored_from <= switch.at:
+            yield (
+                f"{record.name} was scored on its weights of update {ours.restored_from:,}, from before the switch",
+                "Call run.validate on the weights of the last update, before you restore a best checkpoint.",
+            )
         for other in all_runs:
             if other is record or not other.script:
                 continue
@@ -102,7 +107,7 @@ def _own_weights(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) ->
                 yield f"{record.name} started from weights that {other.name} had trained", USE_OWN_FOLDER
             borrowed = ours.scored == theirs.scored and ours.last != theirs.last and not ours.scored_are_last
             if borrowed and record.script.ended > other.script.training_began:
-                yield _same_scored_weights(record, other)
+                yield f"{record.name} was scored on the same weights as {other.name}", USE_OWN_FOLDER
         if ours.replaced_at is not None:
             yield (
                 f"after update {ours.replaced_at:,}, {record.name} had weights that its own training did not produce",
@@ -110,18 +115,6 @@ def _own_weights(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) ->
             )
         if ours.overwritten:
             yield from _no_foreign_checkpoint(record, all_runs)
-
-
-def _same_scored_weights(a: RunRecord, b: RunRecord) -> tuple[str, str]:
-    """Return the cause and the remedy. Two runs that differ only after a switch have equal checkpoints until then."""
-    cause = f"{a.name} was scored on the same weights as {b.name}"
-    starts = [(run.setup.seed, run.setup.plan.mode, run.setup.plan.layers) for run in (a, b)]
-    if starts[0] != starts[1] or not (a.setup.plan.switch or b.setup.plan.switch):
-        return cause, USE_OWN_FOLDER
-    return (
-        f"{cause}, probably from before the switch of precision",
-        "Call run.validate on the weights of the last update, before you restore a best checkpoint.",
-    )
 
 
 def _no_foreign_checkpoint(record: RunRecord, all_runs: Sequence[RunRecord]) -> Problems:

@@ -3,6 +3,8 @@
 We follow a fixed sample of each optimizer's weights, and keep the lowest and the highest value that each has had. A
 checkpoint of this run lies within those ranges, and so does any average of its checkpoints. Another run's weights do
 not. The check allows for pruning, and for a change of about one step's size, such as from clamping the weights.
+
+We also keep a checksum of the sample after each step, which tells us from which update a restored checkpoint comes.
 """
 
 from collections.abc import Collection, Sequence
@@ -37,6 +39,8 @@ class _Trail:
         self.initial = self._low = self._high = self.sample(self.params)
         self._recent = [list(self.initial)] * 2  # the latest samples, which the ranges do not include yet
         self._versions = list(map(version_of, self.params))
+        factors = torch.randint(2**31, self.initial.shape, generator=generator, device="cpu")
+        self._factors, self._checksums = factors.to(self.initial.device), list[Tensor]()
 
     def _take(self, tensor: Tensor, row: int) -> Tensor:
         values, places = local(tensor).data, self._places[row]
@@ -61,8 +65,18 @@ class _Trail:
         """Extend the ranges to include the recent samples, and return the change made by the last step."""
         recent = torch.stack([row for sample in self._recent for row in sample]).float().view(-1, *self.initial.shape)
         self._low, self._high = self._low.minimum(recent.amin(0)), self._high.maximum(recent.amax(0))
+        self._checksums.append(self._checksum(recent[2:]))
         del self._recent[:-2]
         return recent[-1] - recent[-2]
+
+    def _checksum(self, samples: Tensor) -> Tensor:
+        return (samples.view(torch.int32) * self._factors).sum((-2, -1))
+
+    def steps_since(self, sample: Tensor) -> int | None:
+        """Return how many steps ago the weights last had exactly these values, or None if they never did."""
+        self._extend_ranges()
+        matches = (torch.cat(self._checksums).flip(0) == self._checksum(sample)).nonzero()
+        return int(matches[0]) if len(matches) else None
 
     def was_written(self) -> bool:
         return self._versions != list(map(version_of, self.params))
@@ -143,8 +157,10 @@ class WeightHistory:
         else:  # the copy may be of one of several models, or of a part of one
             samples = [trail.sample_of_copy(used) for trail in trails]
             outside = min(float(trail.outside(sample).min()) for trail, sample in zip(trails, samples, strict=True))
+        age = trails[0].steps_since(samples[0])
         self._scored = self._scored.model_copy(
             update={
+                "restored_from": update - age if age else None,
                 "scored": _values(samples),
                 "scored_are_last": all(torch.equal(t.last, sample) for t, sample in zip(trails, samples, strict=True)),
                 "overwritten": self._overwritten,

@@ -50,6 +50,7 @@ class Weights(JsonRecord):
     scored_are_last: bool  # False if the script scored an average, or loaded a checkpoint
     replaced_at: int | None  # the first update at which they had values that this run cannot have produced
     overwritten: bool = False  # whether the script had changed the trained weights itself, as by loading a checkpoint
+    restored_from: int | None = None  # the earlier update whose weights were scored, if it is an exact checkpoint
 
 
 class ScriptEvidence(JsonRecord):
