@@ -21,7 +21,8 @@ from fpharness.settings import Settings
 
 Keys = dict[str, Any]
 Fields = Mapping[str, FieldInfo]  # by dotted key
-Limits = dict[str, tuple[float, float]]  # the minimum and maximum of each key. A minimum of 0 is left to its type
+# Each key's minimum and maximum. Where the minimum is 0, the key's own type sets the real lower bound.
+Limits = dict[str, tuple[float, float]]
 S = TypeVar("S", bound=Settings)
 
 LAYERS = "precision.layers"
@@ -164,7 +165,7 @@ def build(schema: type[S], keys: Keys) -> S:
 
 
 def check_ranges(settings: Settings, limits: Limits, keys: Container[str]) -> None:
-    """Refuse any of ``keys`` whose value is beyond its limits. Infinity passes, since its type decides on that."""
+    """Refuse any of ``keys`` whose value is beyond its limits. Infinity is checked by the key's type, not here."""
     for key, (least, most) in limits.items():
         value = attrgetter(key)(settings)
         if key in keys and value not in (None, math.inf) and not least <= value <= most:

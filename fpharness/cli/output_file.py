@@ -82,7 +82,8 @@ class OutputFile:
         self._log = self._partial.with_name(f"{self._partial.name}-log")
         lines = chain(head, lines)
         for path in (self._partial, self._log):
-            if path.is_symlink() or not self._partial.exists():  # we write no links, and a log alone is useless
+            # Remove a symlink, which cannot be a file that we wrote. Also remove a log whose partial file is gone.
+            if path.is_symlink() or not self._partial.exists():
                 path.unlink(missing_ok=True)
         if self._partial.exists():
             lines = self._skip_finished(lines)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Line = TypeVar("Line")
 _LINES_AT_ONCE = 10_000
-# A chunk is sorted by length, so a longer one wastes less on padding. A shorter one loses less when it is stopped.
+# Lines are sorted by length within a chunk, so a larger chunk needs less padding. But an interrupt loses more work.
 # At the default batch size, a WMT test set is one chunk, and so gets the same batches as in `evaluate`.
 _BATCHES_AT_ONCE, _FEWEST_LINES = 32, 256
 
@@ -189,7 +189,8 @@ def convert_all(source: Input, work: Work, output: OutputFile | IO[str], display
     if isinstance(output, OutputFile):
         lines, done = output.resume(work.settings(), lines, display), output.done
     if isinstance(output, OutputFile) or source.total is not None:
-        # Rounding depends on the batch, so the chunks must not depend on a stop, or on the timing of a pipe.
+        # A line's rounding errors depend on the rest of its batch. So use chunks of a fixed size, which are the same
+        # after a resume, and however fast a pipe delivers its lines.
         chunks = file_chunks(lines, min(max(_BATCHES_AT_ONCE * work.batch_size, _FEWEST_LINES), _LINES_AT_ONCE))
     observer = _WholeInput(display, source.total)
     try:

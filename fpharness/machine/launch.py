@@ -43,7 +43,10 @@ def start_child(
 
 
 def _path_flags() -> list[str]:
-    """Return ``-P`` unless this process imports from the working directory, which may hold an untrusted run's files."""
+    """Return Python's ``-P`` flag, which stops a child from importing untrusted files from the working directory.
+
+    Return no flag if this process already imports from that directory.
+    """
     return [] if {"", str(Path.cwd())} & set(sys.path) else ["-P"]
 
 
@@ -55,7 +58,8 @@ def follow_parent() -> None:
         os._exit(1)
 
     if os.environ.pop(_LIFELINE, None):
-        # Take the pipe off standard input. On Windows, importing NumPy inspects that, and would wait for our read.
+        # Move the pipe to another file descriptor. On Windows, importing NumPy inspects standard input, and would hang
+        # while our thread is blocked reading it.
         pipe = os.dup(0)
         with Path(os.devnull).open("rb") as nothing:
             os.dup2(nothing.fileno(), 0)

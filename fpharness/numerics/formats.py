@@ -50,7 +50,8 @@ def find_format(name: str) -> Format:
         return Format(name, 1 + bits, bits, 2.0**bits, 2.0**bits - 1, _dtype_for(bits))
     if (match := re.fullmatch(r"e([1-8])m(1?[0-9])", name)) and sum(map(int, match.groups())) < 16:
         exponent_bits, bits = map(int, match.groups())
-        # The scales absorb the bias, so a wide format is moved down until its products fit in FP32.
+        # Values are scaled before they are rounded, so we can choose any exponent bias. We cap the largest exponent at
+        # 16, so that the product of two values cannot overflow FP32.
         top = min(2 ** (exponent_bits - 1), 16)
         bottom = max(top + 2 - 2**exponent_bits, -110)
         return Format(name, 1 + exponent_bits + bits, bits, 2.0**bottom, (2 - 2.0**-bits) * 2.0**top, _dtype_for(bits))

@@ -4,8 +4,8 @@ A mode gives a format to the weights and to each matmul. A *quantized* mode is `
 matmuls quantized, as a definition from ``roles.py`` says. A user's own modes are in no table: their definitions are
 passed along with their names, so two plans can use one name for different modes.
 
-A *pair* such as ``mxfp8+nvfp4`` is its first mode, except that dx and dW run in the second. It is a mode like any
-other, and its name finds it again, so plans, switches and logs need nothing more to hold a separate backward mode.
+A *pair* such as ``mxfp8+nvfp4`` is its first mode, except that dx and dW run in the second. A pair is an ordinary
+``Mode``, and ``find_mode`` rebuilds it from its name. So plans, switches and logs need no field for a backward mode.
 """
 
 import re

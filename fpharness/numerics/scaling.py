@@ -25,7 +25,8 @@ from fpharness.numerics.tensors import in_cache
 
 ROTATION_SIGNS = (1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, -1)  # random, and any choice would do
 EDEN_ROTATION = 128  # the size of the Hadamard transform before EDEN rounding
-# Four-over-six takes 4 only if that has under this share of the error, so the order of a sum cannot decide a tie.
+# Four-over-six chooses 4 only if its error is below this factor times the error for 6. A tie then always goes to 6,
+# in whatever order the errors were summed.
 TIE_MARGIN = 1 - 2.0**-18
 
 Method = Literal["nearest", "stochastic", "four over six", "eden"]
@@ -59,7 +60,7 @@ class Quantizer:
 
     @property
     def largest_inner_scale(self) -> float:
-        """The E4M3 scale of the block with the largest amax. It leaves room for a scheme that may raise it."""
+        """The E4M3 scale of the block with the largest amax. Four-over-six and EDEN need headroom to raise a scale."""
         return 256.0 if self.rounding in ("four over six", "eden") else E4M3.largest
 
     @property

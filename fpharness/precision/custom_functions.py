@@ -1,8 +1,9 @@
 """Finding out whether a user's ``autograd.Function`` uses a parameter's ``grad`` in its backward method.
 
-Hardly any does, and for the others ``grad`` can stay scaled during the pass, which is faster. So we watch each function
-in the first backward pass that has it, with the gradients unscaled as they arrive. One that reads ``grad`` keeps
-getting that treatment. One that writes to ``grad`` is refused, since we cannot tell whether the values are scaled.
+Very few do. If none does, ``grad`` can stay scaled during the backward pass, which is faster. So the first time that a
+backward pass includes a function, we watch it, and unscale the gradients as they arrive. If the function reads
+``grad``, we do the same in every later pass that includes it. If it writes to ``grad``, we raise an error, since we
+cannot tell whether the values that it wrote are scaled.
 """
 
 from collections.abc import Collection, Iterable

@@ -88,7 +88,8 @@ class GradHook:
         self.owners: WeakSet[Any] = WeakSet()
         self.needs_scale = False  # the parameter's mode has loss scaling
         self.needs_reduction = False  # only a wrapper's update reduces this gradient across ranks
-        self.pipeline_scaler: LossScaler | None = None  # in a pipeline, it scaled the later stage's gradients
+        # In a pipeline, gradients arrive from the next stage already multiplied by this scaler's loss scale.
+        self.pipeline_scaler: LossScaler | None = None
         self.clipping: Clipping | None = None
         self.before_plain_step: Callable[[Any], None] | None = None  # a Run's check for overflow
         self.after_plain_step: Callable[[Any], None] | None = None  # counts the updates until a plan's switch
@@ -110,7 +111,7 @@ class GradHook:
         self.unchecked = False  # grad may have overflowed, or be unreduced, so only a wrapper may apply it
         self.missed_scale = False  # grad came from a backward pass without the loss scale that it needs
         self.original_norm: Tensor | None = None  # grad's norm before user code saw it; not finite after an overflow
-        self.last_seen: tuple[int, int] | None = None  # the grad_state, once a backward pass has added to it
+        self.last_seen: tuple[int, int] | None = None  # the grad_state after the last write that was not the user's
 
     @staticmethod
     def find(param: Tensor) -> "GradHook | None":

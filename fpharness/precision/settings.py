@@ -59,7 +59,7 @@ class PlanSettings(Settings):
         return plan.switching(self.switch_at, self.switch_to, layers, self.modes)
 
     def in_phase(self, index: int) -> Self:
-        """Return the settings without a switch: as they are before it for index 0, and after it for index -1."""
+        """Return the settings for one side of the precision switch. Index 0 is before the switch, and -1 is after."""
         phase = self.plan.phases[index]
         return self.model_copy(
             update={"mode": phase.mode.name, "backward": None, "layers": phase.layer_modes} | dict.fromkeys(SWITCH_KEYS)

@@ -88,7 +88,8 @@ class SkipRecord:
             "scaled": self.scaled,
             "scaler": self.scaler.state_dict(),
             "skips_in_a_row": self.skips_in_a_row,
-            # Stored checkpoints use this key. We save the draws because a plain loop never advances the attempt.
+            # This is the state of the generator for stochastic rounding, under the name that stored checkpoints use.
+            # It includes the number of draws, because in a plain loop the generator's attempt count never advances.
             "dice": [self.generator.seed, self.generator.attempt, self.generator.draws],
             "amax_history": self.history.state_dict(),
         }

@@ -165,7 +165,8 @@ class WrappedModel:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._passes.setting.identity = uuid4()  # a copy of the whole wrapper makes its own switch
+        # With a new identity, this copy's model no longer changes its mode when the original wrapper switches.
+        self._passes.setting.identity = uuid4()
         self._attach()  # hooks are not copied
 
     @property

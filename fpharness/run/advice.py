@@ -27,7 +27,7 @@ from fpharness.run.journal import current_world
 from fpharness.run.tracker import Tracker
 from fpharness.storage import write_file
 
-BATCHES = (2, 4)  # the smallest and the largest number of batches in each of the two samples
+BATCHES = (2, 4)  # advice measures on two samples of batches, and these are a sample's smallest and largest size
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,7 +13,8 @@ _SECRET = (
     r"(?:[\w.-]*(?:secret|passw(?:or)?d|passphrase|credentials?|auth)(?:[-_]?(?:key|token))?"
     r"|[\w.-]*(?:api|access|private|hf|hub|wandb|bearer)[-_.]?(?:key|token)|-*(?:token|pass|pwd|sig))"
 )
-_MAYBE = r"[\w.-]*(?:token|key|signature)"  # secret only if the value looks random, as --pad-token's does not
+# A name like this holds a secret only if its value looks random. So the value of --pad-token is not masked.
+_MAYBE = r"[\w.-]*(?:token|key|signature)"
 _RANDOM = r"(?:(?=[\w.~+/=%-]*\d)[\w.~+/=%-]{8,}|[\w.~+/=%-]{16,})"
 _ISSUED = r"(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AKIA|ASIA|AIza|eyJ)[\w.-]{16,}"
 _IN_TEXT = re.compile(

@@ -101,7 +101,8 @@ class Run:
                 scaler={},
             )
         self.plan = self._settings.plan
-        self._own_modes = {**(modes or {}), **self._settings.modes}  # advice can also name those that the plan lacks
+        # Keep all of the user's own modes, since ``advise`` may try one that the plan does not use.
+        self._own_modes = {**(modes or {}), **self._settings.modes}
         self._named_folder = out is not None
         self._run = RunFolder(Path(out or fresh_path(f"{Path(self._name).stem}-{self.plan.mode.name}")).absolute())
         self._trackers: list[Tracker] = []
@@ -232,7 +233,7 @@ class Run:
             validated = validate(losses, batches, wrappers, also_in_fp32, world := current_world())
             self._evidence.note_validation(validated)
             self._to_score_again = validated
-            if world.size > 1:  # some of the processes may have exited by the end
+            if world.size > 1:  # do not wait for the end of the run, when some processes may have exited
                 self._score_again()
             found = validated.losses
             if journal.is_open:
@@ -248,8 +249,9 @@ class Run:
         return mean
 
     def _score_again(self) -> None:
-        """Score some batches of the last validation with other weights. This waits for the end of the run if it can,
-        because the script's loss function may have side effects.
+        """Score a few batches of the last validation again, with perturbed weights and in the other arms' precisions.
+
+        A single process calls this only at the end of the run, as the script's loss function may have side effects.
         """
         validated, self._to_score_again = self._to_score_again, None
         if validated is not None:
@@ -306,7 +308,7 @@ class Run:
                 if self._trend.costs.by_arm:
                     self._trend.costs.write(self._run.format_costs_path)
                 self._write_summary(ending)
-                # After this point, the script may still rewrite a file that it has read, such as its log.
+                # Write the evidence again at exit. The script may yet rewrite a file that it has read, such as its log.
                 if self._compared:
                     atexit.register(self._write_evidence)
 

@@ -84,7 +84,10 @@ def _score(losses: LossFunction, batches: Iterable[Any]) -> list[_Scored]:
 
 
 def _score_in_fp32(losses: LossFunction, batches: Iterable[Any], wrappers: Sequence[Wrapper]) -> list[_Scored]:
-    """Score the batches in FP32. Return [] if ``losses`` calls only a model's copy, which we cannot switch."""
+    """Score the batches in FP32.
+
+    Return [] if ``losses`` never calls a wrapped model. It may call only a copy, whose precision we cannot change.
+    """
     entered = False
 
     def note_pass(inputs: Any) -> AbstractContextManager[None]:
@@ -161,14 +164,17 @@ class Validated:
         return list({param: None for params in self._called.values() for param in params})
 
     def parameters_now(self) -> list[Tensor]:
-        """Return the parameters that scoring uses now. FSDP swaps them during a call, so both sets are included."""
+        """Score one batch, and return the parameters of the modules that it called.
+
+        FSDP swaps a module's parameters during a call, so this includes those during the call and those after it.
+        """
         with _evaluating(self._wrappers) as called:
             _score(self._function, self._batches[:1])
         return list({param: None for module, own in called.items() for param in (*own, *module.parameters())})
 
     @property
     def used_wrapped_model(self) -> bool:
-        """Return True if a wrapped model or a copy of one was called. If no module was called, assume that it was."""
+        """Return True if validation called a wrapped model or a copy of one, or if it called no module at all."""
         return not self._called or any(map(is_wrapped, self._called))
 
     def score_again(self, batches: int = _BATCHES_KEPT) -> tuple[list[float], float]:

@@ -21,9 +21,11 @@ _PATH_POINTS = 13
 _ONE_SIGMA = 0.16  # the probability beyond one standard deviation of a normal distribution
 # In a well-trained small model, a format with m mantissa bits has a gap of up to _TRAINED_SENSITIVITY * loss / 4^m.
 _TRAINED_SENSITIVITY = 0.5
-# The keys are (used forward, used backward). The forward pass has 1/3 of the FLOPs, and causes about 4/5 of the gap.
+# A format's relative harm, keyed by whether it is used in (the forward pass, the backward pass). The forward pass has
+# 1/3 of the FLOPs, and causes about 4/5 of the gap.
 _HARM_PER_FLOP: dict[tuple[bool, ...], float] = {(True, True): 1.0, (True, False): 2.4, (False, True): 0.3}
-# In a run shorter than _EARLY_UPDATES, a gap under _INSENSITIVE times a well-trained model's may still grow suddenly.
+# Early in training, a tiny gap may still grow suddenly. A run is early if it has fewer than _EARLY_UPDATES updates, and
+# a gap is tiny if it is under _INSENSITIVE times the gap of a well-trained model.
 _INSENSITIVE, _EARLY_UPDATES = 0.05, 2000
 _STILL_FALLING = 0.01  # as a share of the loss
 _LONGER = 4  # when the runs are too short, we suggest this many times their length

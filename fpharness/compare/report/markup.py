@@ -36,7 +36,10 @@ def _inert(value: object) -> object:
 
 
 def csv_table(records: Sequence[Mapping[str, object]]) -> str:
-    """Return a row for each record, without the columns that are all None. Text like a formula gets an apostrophe."""
+    """Return a row for each record, without the columns that are all None.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe.
+    """
     rows = [{name: _inert(value) for name, value in record.items() if value is not None} for record in records]
     columns = dict.fromkeys(name for row in sorted(rows, key=len)[::-1] for name in row)  # in the fullest row's order
     writer = csv.DictWriter(text := io.StringIO(), columns)

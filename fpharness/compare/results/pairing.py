@@ -22,7 +22,8 @@ DECLARED_BY_SCRIPTS = ("script.args", "script.sweep")
 class Setup:
     seed: int
     plan: Plan
-    settings: Mapping[str, Any]  # every key that can change a result, but not the seed. "script" names a script
+    # Every key that can change a result, except the seed. A script's run also has the key "script", with its name.
+    settings: Mapping[str, Any]
     unpairing: Collection[str]  # the keys in settings that change the initial weights, batches or dropout masks
     synthetic: bool = False  # whether it trained on the generated demo corpus
     updates: int | None = None  # the length that a script was told to train for

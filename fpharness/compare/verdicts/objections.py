@@ -22,7 +22,7 @@ from fpharness.run.files.evidence import Weights
 _MIN_WEIGHT_SHARE = 0.5  # of the weight FLOPs that the plan puts in the format
 _MIN_COVERAGE = 0.05  # of all matmul FLOPs
 _LENGTH_TOLERANCE = 0.05
-# The other precision keys set the loss scale.
+# These prefixes cover the keys that choose the modes. Every other precision.* key is about loss scaling.
 _PLAN_KEYS = ("precision.mode", "precision.backward", "precision.layers", "precision.target", "precision.switch")
 
 
@@ -73,9 +73,9 @@ def _changed_keys(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> li
 def _resumed_from(ours: Weights, theirs: Weights) -> bool:
     """Return True if our run started from weights that their run had trained.
 
-    This is a sign test. We count the sampled weights whose initial value in our run is closer to their run's final
-    value than their own initial value is. With an independent initialization, at most half are. We require the count
-    to exceed that by five standard deviations.
+    This is a sign test. For each sampled weight, we ask which initial value is closer to their final value: ours or
+    theirs. If our run was initialized independently, ours is closer for at most half of the weights. We require the
+    count to exceed half by five standard deviations.
     """
     our_start, their_start, their_end = np.unique([ours.initial, theirs.initial, theirs.last], axis=1)
     signs = np.sign(np.abs(their_end - their_start) - np.abs(their_end - our_start))

@@ -1,7 +1,7 @@
 """Matmuls whose weight is packed in advance, and which quantize and multiply their input within one kernel.
 
-An LSTM's recurrent matmul is one. A linear layer in decoding is another: there each matmul is so small that the Python
-around it would take most of the time, so the weight is also checked only once.
+They serve an LSTM's recurrent matmul, and linear layers during decoding. In decoding, each matmul is so small that the
+Python around it would take most of the time. So ``PrepackedLinear`` checks its weight once, and not at every call.
 """
 
 from typing import Any, NamedTuple

@@ -37,7 +37,7 @@ from fpharness.torch_compat import without_function_modes
 
 _MOST_OPTIMIZERS = 8
 _MOST_RECOUNTS = 10
-_PERTURBED_EXAMPLES = 64  # the noise is as large as the weights, so this many examples show its effect
+_PERTURBED_EXAMPLES = 64  # few are enough, because the noise that we add is as large as the weights themselves
 _NOT_SETTINGS = ("params", "param_names", "moments", "foreach", "fused", "capturable")  # arms may differ in moments
 # Modes without master weights need our Adam. With these settings it takes the same steps as torch's, so swapping one
 # for the other does not count as changing the experiment.

@@ -87,7 +87,7 @@ def _bounds_by_tokens(sizes: np.ndarray, most: int) -> np.ndarray:
 
 
 def _systematic_sample(weights: np.ndarray, count: int, offset: float) -> np.ndarray:
-    """Draw ``count`` indices by systematic sampling. Each index is drawn within one of its expected count."""
+    """Draw ``count`` indices by systematic sampling. An index that is expected 2.3 times is drawn 2 or 3 times."""
     running = np.cumsum(weights, dtype=np.float64)
     return running[:-1].searchsorted((np.arange(count) + offset) * (running[-1] / count), side="right")
 

@@ -85,7 +85,8 @@ def open_systems(
 ) -> list[System]:
     """Open each system without its weights. The ``shared`` keys apply to all, and ``own`` holds those for only one.
 
-    A run keeps the prefix and the languages that it was trained with, so those keys go to the pretrained models.
+    A run keeps the source prefix and the languages that it was trained with. So if some systems are pretrained models,
+    the ``shared`` keys for those settings apply only to them.
     """
     if unknown := [path for path in own if path not in paths]:
         raise InputError(f"--set-for names {unknown[0]}, which is not one of: {', '.join(map(str, paths))}.")

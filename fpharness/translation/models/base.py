@@ -34,7 +34,8 @@ class TranslationModel(nn.Module):
     """
 
     pad_id = 0
-    # True if every matmul calls our kernels directly, so torch's functions need no interception. It is not inherited.
+    # True if every matmul calls our kernels directly, so torch's functions need no interception. The wrapper ignores an
+    # inherited value, so each subclass must set this itself.
     calls_kernels = False
 
     def __init__(self, vocab_size: int, hidden_size: int) -> None:

@@ -165,7 +165,7 @@ class Recipe(Settings):
         return tuple(dict.fromkeys((*self.data.train_tags, *(self.search.extra_tags or ()))))
 
     def in_phase(self, index: int) -> Self:
-        """Return the recipe with the precision from before its switch for index 0, and from after it for index -1."""
+        """Return the recipe for one side of its precision switch. Index 0 is before the switch, and -1 is after."""
         return self.model_copy(update={"precision": self.precision.in_phase(index)})
 
     @model_validator(mode="after")

@@ -72,5 +72,5 @@ class Ensemble(TranslationModel):
         logits = [*map(upcast, self._each(lambda model, own: model.classifier(own), parts))]
         log_p = torch.stack([own.log_softmax(-1) for own in logits])
         peak = log_p.amax(0)
-        # As an offset from the first member's logits, the result is exactly those logits if all members agree.
+        # Write the result as the first member's logits plus an offset. The offset is exactly zero if all members agree.
         return logits[0] + (peak + (log_p - peak).exp().mean(0).log() - log_p[0])

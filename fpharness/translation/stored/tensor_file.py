@@ -49,7 +49,10 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def staged(tensors: Mapping[str, Tensor]) -> TensorFile:
-    """Write the tensors to a file that is deleted with the result. It is in the cache, because /tmp may be in RAM."""
+    """Write the tensors to a temporary file, which is deleted when the returned object is garbage collected.
+
+    The file is in the cache folder, because /tmp may be in RAM.
+    """
     home = cache_folder("staging")
     for leftover in home.iterdir():  # remove what killed processes left behind
         with suppress(FileNotFoundError):

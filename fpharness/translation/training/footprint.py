@@ -74,7 +74,8 @@ def memory_bytes(recipe: Recipe, sizes: Sizes) -> float:
     activations = tokens * sizes.widths * _ACTIVATION_BYTES[mode.half] * kept
     logit_rows = min(tokens, 2 * MIN_CHUNK_ROWS) if train.recompute and not mode.operands else tokens
     logits = logit_rows * sizes.vocabulary * (2 if mode.half else 4)
-    # A half-precision mode keeps a half copy of its master weights. Without those, saving makes an FP32 copy.
+    # A half-precision mode needs 2 more bytes for each weight. They hold a half-precision copy of the master weights,
+    # or, in a mode without master weights, go toward the FP32 copy that is made to save a checkpoint.
     copies = 2 * sizes.trained(recipe) * mode.half
     loading = 4 * sizes.parameters if recipe.model.pretrained else 0
     return _PROCESS_BYTES + max(state_bytes(recipe, sizes) + copies + activations + logits, loading)

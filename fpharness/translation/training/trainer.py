@@ -229,7 +229,10 @@ class Trainer:
             self.wrapper.load_full_state_dict(self.strategy.own(weights, self.wrapper.model))
 
     def start_from(self, weights: Tensors) -> None:
-        """Load the initial weights of a fine-tuning run. Under LoRA, the adapter has already been nudged."""
+        """Load the initial weights of a fine-tuning run, with the noise of ``train.nudge`` if that is set.
+
+        Under LoRA, only the adapter gets that noise, and ``__init__`` has already added it.
+        """
         self.load_weights(self._nudged(weights) if self.recipe.train.nudge and not self.base else weights)
 
     def _nudged(self, weights: Tensors) -> Tensors:

@@ -69,7 +69,10 @@ class CorpusReport(JsonRecord):
 
 
 def _samples(split: Split, lowercase: bool) -> Iterator[Sample]:
-    """Yield evenly spaced pairs. The first reveals a header that was read as data, and the last reveals drift."""
+    """Yield evenly spaced pairs.
+
+    The first pair shows whether a header was read as data, and the last whether the two sides are still aligned.
+    """
     pairs, passed = iter(split), 0
     for index in np.unique(np.linspace(0, len(split) - 1, _SAMPLES, dtype=int)).tolist():
         source, target = (side.lower() if lowercase else side for side in next(islice(pairs, index - passed, None)))

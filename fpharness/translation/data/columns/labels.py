@@ -36,7 +36,7 @@ class Label(NamedTuple):
     role: str | None  # "source" or "target"
     language: str | None  # the shortest code, without script or region
     variety: str  # the part that tells similar labels apart, as in en-GB or text2
-    weight: int  # the confidence that this is a label and not a glossary entry, from 0 to 4
+    weight: int  # from 0 to 4, how sure we are that this names a column, and is not a word in a row of data
     everyday: bool = False  # whether it is also a common word, like "it"
 
 

@@ -83,7 +83,7 @@ class Reading:
     # Read as release 2 did, to resume its runs. It had no nested pairs or gettext, and it read a file with one language
     # as plain lines, even if that was JSON, CSV or subtitles.
     as_second_release: bool = False
-    # The remedy if a file that was given as one side holds both. It depends on the command's options.
+    # The advice to show if a source or target file turns out to hold both languages. Commands have different options.
     for_both_sides: str = "Give a file with both sides as --train, --val or --test"
 
     def changed(self, **settings: Any) -> "Reading":

@@ -72,7 +72,8 @@ class TrainingJob(Job):
         return self.run.info_path.exists()
 
     def start(self, device: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
-        # The child must import from where this process does. The working directory may be someone else's comparison.
+        # The child must import from the same place as this process, and not from the working directory. That could be
+        # a comparison folder from someone else, with untrusted Python files in it.
         paths = filter(None, (str(Path(sys.path[0]).absolute()), os.environ.get("PYTHONPATH")))
         environment = environment | {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)}
         arguments = ["train", "--out", str(self.run.path.absolute()), "--device", device]

@@ -188,7 +188,8 @@ def _shared_recipe(request: Request, draft: Draft) -> Recipe:
             raise InputError("--updates sets the length of the runs. Leave out --epochs and train.max_updates.")
         return changed(recipe, defaults | keys_for_length(recipe, updates) | request.changes)
 
-    # A named recipe with train.init_from is compared from that checkpoint, so it keeps its own optimizer and batches.
+    # If the user names a recipe, it keeps its own optimizer and batches even with train.init_from. That key would
+    # otherwise replace them with the defaults for fine-tuning.
     named = request.recipe is not None
     if draft.stored is None:
         recipe = as_asked(new_recipe(request, keep_training=named), COMPARE_DEFAULTS)

@@ -54,7 +54,8 @@ def train_added_rows(model: Any, end: int, count: int) -> None:
     """Make the ``count`` rows before the id ``end`` trainable, in the embeddings and in the output layer."""
     head, names = model.get_output_embeddings(), {param: name for name, param in model.named_parameters()}
     for table in dict.fromkeys(layer.weight for layer in (*model.input_embeddings(), head)):
-        stop = min(end, len(table))  # of Marian's two vocabularies, the smaller one grows at its own end
+        # Marian may have two vocabularies. If a table has fewer than ``end`` rows, its last rows are the new ones.
+        stop = min(end, len(table))
         rows = AddedRows(range(stop - count, stop), table.shape[1])
         model.get_submodule(names[table].removesuffix(".weight")).add_module(ROWS, rows)
         for module in model.modules():
