@@ -28,7 +28,7 @@ def answer_to(question: Question, choice: Choice, plan: AdvisedPlan) -> str:
         sentences = [_outline(question, choice, plan), prediction, _about_reach(question), bits]
         sentences.append(_about_time(question, plan))
     else:
-        sentences = [bits, prediction, "It covers the noise of the batches and the prediction's usual error."]
+        sentences = [bits, prediction, "The interval covers the noise of the batches and the method's usual error."]
     if not question.horizon:
         sentences.append(_about_length(question.updates))
     sentences.append(_about_speed(question, choice) if question.target else _about_gpus(question, choice))
@@ -82,8 +82,8 @@ def _about_reach(question: Question) -> str:
 def _about_time(question: Question, plan: AdvisedPlan) -> str:
     basis = f"At {question.target.name}'s published rates" if question.target else "If time is proportional to bits"
     return (
-        f"{basis}, they take an estimated {percent(plan.matmul_time)} of their time in BF16. That leaves out the "
-        "time to quantize, and the rest of each update."
+        f"{basis}, they take an estimated {percent(plan.matmul_time)} of the time that they would take in BF16. "
+        "That leaves out the time to quantize, and the rest of each update."
     )
 
 

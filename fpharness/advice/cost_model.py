@@ -5,11 +5,12 @@
 - ``forward`` is the rise in loss from running the trained weights under the plan. It counts in full, since the
   finished model is scored under the plan too.
 - ``noise`` is the gradient's relative squared error. It adds to the noise of the batches, so the run learns as if it
-  were shorter. That costs more if the loss is still falling, which ``slope`` measures.
+  were shorter. A shorter run costs more if the loss is still falling, and ``slope`` measures how fast it falls.
 - ``drift`` is the rise in loss after the gradient's bias has pushed the weights away from their optimum.
 
 A plan for a horizon chooses the backward pass's mode separately, so the noise from that pass is measured separately
-too. It is independent from batch to batch, and costs nearly as much as a smaller batch would: ``BACKWARD_NOISE_COST``.
+too. That noise is independent from batch to batch, and costs nearly as much as the noise of a smaller batch would. Its
+coefficient is ``BACKWARD_NOISE_COST``.
 
 This is a heuristic. Its constants are fitted, and ``docs/advise.md`` shows how far its predictions can be off.
 So each prediction has an interval, which covers that error and the noise of the sample of batches.
@@ -29,9 +30,12 @@ from fpharness.numerics.modes import Mode
 Choice = TypeVar("Choice")
 
 NOISE_COST, DRIFT_COST = 0.15, 0.7  # `scripts/benchmark prediction` fits them, and tests them on other models
-BACKWARD_NOISE_COST = 0.8  # this fits benchmarks/fp4.py. The same noise from a smaller batch would cost 1
-MODEL_ERROR = (3.0, 2.0)  # in that benchmark, most measured rises were from a third to twice the predicted one
-_STANDARD_ERRORS = 3  # an interval's half width. It is about Student's t for 95% and four batches
+# This value is fitted to benchmarks/fp4.py. The same noise from a smaller batch would have a cost of 1.
+BACKWARD_NOISE_COST = 0.8
+# In `scripts/benchmark prediction`, most measured rises were from a third to twice the predicted one.
+MODEL_ERROR = (3.0, 2.0)
+# An interval's half width, in standard errors. This is about Student's t for 95% confidence and four batches.
+_STANDARD_ERRORS = 3
 _MIN_SLOPE = 0.03  # as a share of the loss. A flat curve may be only a plateau, so noise is never free
 _PRICE_STEPS = 1000  # prices are rounded to a thousandth of a bit, which keeps the Pareto front small
 
@@ -54,10 +58,14 @@ class Sensitivity:
 
 
 def learning_slope(losses: Sequence[float], loss: float) -> float:
-    """Return -d(loss) / d(ln updates), from the run's second quarter and its last half, which are a doubling apart."""
+    """Return -d(loss) / d(ln updates).
+
+    We compare the mean loss in the run's second quarter with that in its last half, which is twice as far into the run.
+    """
     quarter, half = len(losses) // 4, len(losses) // 2
     slope = (fmean(losses[quarter:half]) - fmean(losses[half:])) / math.log(2) if half else 0
-    return max(_MIN_SLOPE * abs(loss), slope)  # in this order, max ignores the NaN of a script that logs no loss
+    # A script that logs no loss has a NaN slope, which max ignores only if it is the second argument.
+    return max(_MIN_SLOPE * abs(loss), slope)
 
 
 def predicted_rise(
@@ -70,11 +78,14 @@ def predicted_rise(
 
 
 def _variance_bounds(variance: float, se: float) -> tuple[float, float]:
-    """Return the chi-squared 95% interval of an estimated variance. A few values can give far too low an estimate."""
+    """Return the chi-squared 95% interval of an estimated variance.
+
+    The interval is not symmetric, because a small sample can give an estimate that is far too low.
+    """
     if not se:
         return variance, variance
     half_degrees = torch.tensor(max((variance / se) ** 2, 0.5))
-    ratios = torch.logspace(-4, 1, 1000)  # of the estimate to the true variance
+    ratios = torch.logspace(-4, 1, 1000)  # the estimate divided by the true variance
     shares = torch.special.gammainc(half_degrees, half_degrees * ratios)
     return variance / float(ratios[shares >= 0.975][0]), variance / float(ratios[shares >= 0.025][0])
 
@@ -84,7 +95,8 @@ def rise_interval(
 ) -> tuple[float, float]:
     """Return bounds on the rise. ``model_error`` has the factors by which the cost model may be too high and too low.
 
-    Independent errors add in quadrature: first those of the three terms, and then the logarithms of the factors.
+    The sampling errors of the forward, noise and drift terms are independent, so they add in quadrature. Their total is
+    then combined with the model error in the same way, on a log scale.
     """
     if (rise := predicted_rise(sensitivity, slope)) in (0, math.inf):
         return rise, rise

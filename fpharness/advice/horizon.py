@@ -1,6 +1,7 @@
 """Extrapolates a measurement to a longer run, and to one that switches to BF16 for its last updates.
 
-Only one set of weights is measured, so both steps are assumptions. ``docs/advise.md`` says how well they hold.
+Only one set of weights is measured, so both extrapolations rest on the assumptions below. ``docs/advise.md`` says how
+well they hold.
 
 - **Length.** A model grows more sensitive as it learns, so we let the forward loss grow as the cube root of the length.
   The noise and the drift stay constant, since in published runs a quantized backward pass has a constant cost.
@@ -15,8 +16,10 @@ from dataclasses import dataclass, replace
 from fpharness.advice.cost_model import Sensitivity, predicted_rise, rise_interval
 
 _GROWTH, _MOST_GROWTH = 1 / 3, 1 / 2  # exponents of the length, for the prediction and for its upper bound
-_EARLY_UPDATES, _EARLY_GAIN = 2000, 0.1  # over those updates, the forward loss gains at least this times the coarseness
-# The share of the harm that is left, by the share of the run in BF16. benchmarks/fp4.py measures 0.05 and 0.2.
+# Over the first _EARLY_UPDATES updates, the forward loss grows by at least _EARLY_GAIN * Sensitivity.coarseness.
+_EARLY_UPDATES, _EARLY_GAIN = 2000, 0.1
+# This maps the share of the run that is in BF16 to the share of the harm that remains. benchmarks/fp4.py measures the
+# entries for 0.05 and 0.2.
 _REMAINING = {0.0: 1.0, 0.05: 0.7, 0.1: 0.6, 0.2: 0.5}
 _LEAST_RECOVERY = 50  # the fewest updates after a switch. No shorter phase in BF16 was tested
 
@@ -26,7 +29,8 @@ class Outlook:
     """The run that a prediction is for. By default, it is as long as the measured run, and has no switch."""
 
     stretch: float = 1.0  # its length divided by that of the measured run
-    early: float = 0.0  # the share of the first _EARLY_UPDATES that it trains beyond the measured run
+    # The share of the first _EARLY_UPDATES updates that this run makes and the measured run did not.
+    early: float = 0.0
     tail: float = 0.0  # the share of its updates that come after a switch to BF16
 
     def _projected(self, measured: Sensitivity, exponent: float) -> Sensitivity:

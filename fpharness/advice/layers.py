@@ -31,7 +31,7 @@ class Group:
     """One or more layers that are measured together and get the same mode."""
 
     names: tuple[str, ...]  # as in named_modules(), so the model itself has an empty name
-    patterns: tuple[str, ...]  # for a plan. They match these layers and their children, and no others
+    patterns: tuple[str, ...]  # a plan's patterns that match only these layers and their children
     work: float  # the multiplications in a forward pass
     modes: frozenset[str]  # the quantized modes that all of these layers can run in
 
@@ -80,7 +80,7 @@ def _quantized_work(subject: Subject, batches: Sequence[Any]) -> dict[str, float
 
 
 def _deployable(subject: Subject, name: str, modes: Collection[str], outputs: set[nn.Module]) -> frozenset[str]:
-    """Return the modes in which a target can run the layer of that name. It never quantizes an output layer."""
+    """Return the modes in which a target GPU can run the named layer. An output layer has none."""
     layers = [layer for each in subject.wrappers for own_name, layer in each.model.named_modules() if own_name == name]
     return frozenset(mode for mode in modes if not any(layer in outputs or obstacle(layer, mode) for layer in layers))
 

@@ -36,7 +36,8 @@ def own_copy(batch: Any) -> Any:
 class BatchLosses(NamedTuple):
     sums: Tensor  # each example's summed loss
     counts: Tensor  # the number of terms in each sum, such as tokens
-    # What the function returned. A "mean" is weighted by the batch size, which is unknown for a "bare mean".
+    # What the function returned. A "mean" is weighted by the batch size. A "bare mean" is one whose batch size is
+    # unknown.
     form: Literal["examples", "pair", "mean", "bare mean"]
     whole_batch: bool  # True if there is one entry for the whole batch, and not one for each example
 

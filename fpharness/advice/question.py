@@ -15,7 +15,8 @@ from fpharness.numerics.modes import UNQUANTIZED, Mode, OwnModes
 from fpharness.numerics.targets import Target
 
 Choice = dict[Group, Mode]
-PASS_SHARES = (1 / 3, 2 / 3)  # of a layer's FLOPs. The forward pass has one matmul, and the backward pass has two
+# The shares of a layer's FLOPs in the forward pass, which has one matmul, and the backward pass, which has two.
+PASS_SHARES = (1 / 3, 2 / 3)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Question:
     training_losses: Sequence[float]
     groups: Sequence[Group]
     samples: tuple[Sequence[Any], Sequence[Any]]  # the batches that choose the plan, and those that check it
-    modes: Mapping[str, Mode]  # those that the plan may use, by name
+    modes: Mapping[str, Mode]  # the modes that the plan may use, by name
     margin: float
     terms: Terms
     target: Target | None
@@ -56,7 +57,11 @@ class Question:
         return [item for wrapper in self.subject.wrappers for item in wrapper.model.named_modules()]
 
     def price(self, mode: Mode) -> float:
-        """Return a matmul's cost, with BF16 at 16. This is its time for a horizon and a target, or else its bits."""
+        """Return the cost of a matmul in this mode, on a scale where BF16 costs 16.
+
+        With both a horizon and a target, the cost is proportional to the matmul's time. Otherwise it is the mode's
+        bits.
+        """
         if self.horizon and self.target:
             return bits_of(UNQUANTIZED) * self.target.rate(UNQUANTIZED) / self.target.rate(mode)
         return bits_of(mode)

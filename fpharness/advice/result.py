@@ -17,10 +17,11 @@ BASELINE = "fp32"  # every prediction is relative to this mode
 class Prediction(JsonRecord):
     """The prediction for one mode in one layer, or for a whole plan. If it overflowed, the values are not finite."""
 
-    predicted_difference: Number  # the held-out loss after training under it, minus FP32's
-    low: Number  # its interval, which covers the noise of the batches and the cost model's usual error
+    predicted_difference: Number  # the held-out loss after training in that mode or plan, minus FP32's
+    # The ends of the prediction's interval, which covers the noise of the batches and the cost model's usual error.
+    low: Number
     high: Number
-    forward_loss: Number  # the rise in loss from running the present weights under it
+    forward_loss: Number  # the rise in loss from running the current weights in that mode or plan
     gradient_error: Number  # the norm of the gradient's error, relative to the gradient's norm
     gradient_bias: Number  # the same, for the part of the error that all batches share
 
@@ -30,7 +31,7 @@ class LayerAdvice(JsonRecord):
     share: float  # of the model's multiplications
     mode: str  # the mode that the plan gives it
     modes: dict[str, Prediction]  # each measured with the other layers in FP32
-    backward_modes: dict[str, Prediction]  # for a horizon: the same, with only the backward pass quantized
+    backward_modes: dict[str, Prediction]  # with only the backward pass quantized; empty without a horizon
 
 
 class AdvisedPlan(JsonRecord):
@@ -50,7 +51,7 @@ class AdvisedPlan(JsonRecord):
 class Advice(JsonRecord):
     run: str
     update: int  # the updates that the measured weights were trained for
-    horizon: int | None  # the length of run for which the advice holds, if that is not ``update``
+    horizon: int | None  # the length of the run that the plan is for, or None if that is ``update``
     loss_margin: float
     aim: float  # the highest predicted difference that the plan may have. Its interval must also end within the margin
     sentences: int | None = None  # for a translation run, the training pairs in each of the two samples
@@ -67,7 +68,7 @@ class Advice(JsonRecord):
 
 
 def rounded(value: float, margin: float) -> str:
-    """Format a loss with the one digit that its interval supports, and no finer than about 1% of the margin."""
+    """Format a loss with one significant digit, as its interval is wide. Drop digits below about 1% of the margin."""
     if not math.isfinite(value):
         return "overflow"
     places = min(2 - math.floor(math.log10(margin)), -math.floor(math.log10(value or margin)))

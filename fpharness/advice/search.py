@@ -108,7 +108,7 @@ def _options(question: Question, tables: tuple[Table, Table], slope: float, outl
     for group, share in question.shares.items():
         both, backward = ({mode: outlook.rise(each, slope) for mode, each in table[group].items()} for table in tables)
         if question.horizon:
-            forward = {mode: abs(both[mode] - backward[mode]) for mode in both}  # it is negative only by chance
+            forward = {mode: abs(both[mode] - backward[mode]) for mode in both}  # only noise makes it negative
             options += [priced(share * PASS_SHARES[0], forward), priced(share * PASS_SHARES[1], backward)]
         else:
             options.append(priced(share, both))
@@ -116,7 +116,10 @@ def _options(question: Question, tables: tuple[Table, Table], slope: float, outl
 
 
 def _plan_of(question: Question, choice: Choice) -> Plan:
-    """Return the choice as a plan. For a horizon, shorten it if the most used mode can serve as the default."""
+    """Return the choice as a plan.
+
+    For a horizon, the most used mode becomes the plan's default, if that leaves every layer's mode unchanged.
+    """
     layers = layer_modes({group: mode.name for group, mode in choice.items()})
     default = layers.pop("", (FP32 if FP32 in choice.values() else UNQUANTIZED).name)
     plan = Plan.parse(default, layers, modes=question.own_modes)
@@ -125,7 +128,8 @@ def _plan_of(question: Question, choice: Choice) -> Plan:
     usual = max(choice.values(), key=lambda mode: sum(group.work for group in choice if choice[group] == mode))
     short = Plan(usual, tuple(entry for entry in plan.layers if entry[1] != usual))
     names = [name for group in choice for name in group.names]
-    names += [name for name, module in question.modules if linear_shape(module)]  # the batches may have missed some
+    # Include the linear layers that the sampled batches never called.
+    names += [name for name, module in question.modules if linear_shape(module)]
     return short if all(short.mode_of(name) == plan.mode_of(name) for name in names) else plan
 
 
@@ -177,7 +181,7 @@ def _advised(question: Question, choice: Choice, tail: float, prediction: Predic
 
 
 def advice_for(question: Question, observer: Observer) -> Advice:
-    """Return the cheapest plan that is expected to stay within the margin, and all measurements."""
+    """Return the cheapest plan that is expected to stay within the margin, together with all the measurements."""
     # The search favors measurements that were low by chance, so the plan is checked on other batches.
     predict, check = (Predictor(question.subject, batches, question.training_losses) for batches in question.samples)
     both, backward = tables = _measure(question, predict, observer)

@@ -34,9 +34,11 @@ from fpharness.precision.forward import Passes
 from fpharness.precision.update import Wrapper
 
 _COORDINATES = 2**20  # only this many gradient coordinates are sampled, so that memory does not grow with the model
-_NEW_GRADIENTS = 0.02  # the weight of our own gradients in the second moment, since Adam's may be 0 for a rare token
+# Adam's second moment may be 0 for a rare token, so we add the squares of the measured gradients with this weight.
+_NEW_GRADIENTS = 0.02
 _MIN_MOMENT = 1e-8  # relative to the mean second moment
-_JITTER = 0.02  # the relative noise that is put on the weights to measure T, which is about as large as FP8's
+# To measure T, we add noise of this relative size to the weights. It is about as large as FP8's rounding error.
+_JITTER = 0.02
 _JITTER_DRAWS = 4
 _JITTER_DRAWS_BY_BATCH = 12  # a draw says less about T if there is only one loss for each batch
 
@@ -118,7 +120,8 @@ class SensitivityMeter:
             second = stored / stored.mean() + _NEW_GRADIENTS * squares / squares.mean() + _MIN_MOMENT
         self._second_moments = second * squares.mean()
         self._norm_weights = second.rsqrt() / (second.rsqrt() @ squares)
-        # The drift treats a matrix's row as moving together, so its sum is over rows, and leaves out vectors.
+        # The drift assumes that the values in a matrix's row move together. So it sums over rows, and leaves out 1-D
+        # parameters.
         rows = [
             len(p) / len(indices) if p.dim() > 1 else 0.0
             for p, indices in zip(self._params, self._indices, strict=True)
@@ -167,7 +170,8 @@ class SensitivityMeter:
         """Return T and its relative error. Noise that scatters the losses with variance V raises their mean by V / 2T.
 
         T is 1 for a well-calibrated log-likelihood, and twice the loss for a squared error. We add the same noise to
-        the weights with both signs. The mean of the two losses then shows the rise, and half their gap the scatter.
+        the weights with both signs. The mean of the two losses then gives the rise, and half of their difference gives
+        the scatter.
         """
         draws, unjittered = [], self._jittered_sums(0, 0)
         for seed in range(_JITTER_DRAWS_BY_BATCH if self._by_batch else _JITTER_DRAWS):
@@ -194,7 +198,8 @@ class SensitivityMeter:
             return rise, rise * math.hypot(math.sqrt(2 / len(changes) / gain), self._temperature_error / gain)
         rises = self._squares(changes) / (2 * temperature)
         rise = float(rises.mean())
-        se = max(_standard_error(rises), rise * math.sqrt(2 / (len(rises) - 1)))  # at least that of normal changes
+        # The standard error is at least what normally distributed changes would give.
+        se = max(_standard_error(rises), rise * math.sqrt(2 / (len(rises) - 1)))
         return rise, math.hypot(se, rise * self._temperature_error)
 
     def measure(self, plan: Plan) -> Sensitivity:
@@ -207,7 +212,8 @@ class SensitivityMeter:
         shifts = shared @ (self._drift_weights / (self._second_moments + squares.mean(0)))
         drifts = shifts * self._temperature / 2 / (float(self._counts.sum()) / batches)
         drift = max(float(drifts.mean()), 0.0)
-        # Each product counts for two batches, which doubles the error. Two batches share their one product.
+        # The product of two batches' errors appears in both of their estimates, which doubles the standard error. With
+        # only two batches there is just one product, and so no spread to measure.
         drift_se = 2 * _standard_error(drifts) if batches > 2 else abs(float(drifts[0])) / 2
         return Sensitivity(
             forward=forward,
