@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class _WithoutTestOption(click.Command):
-    """Answers the ``--test`` options of ``train`` with those of ``evaluate``. click itself would suggest ``--set``."""
+    """Refuses the ``--test`` options of ``train``, and suggests ``--src`` and ``--ref``.
+
+    Left to itself, click would suggest ``--set``.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if any(word.startswith("--test") for word in args):
@@ -82,7 +85,7 @@ def _check_usage(systems: int, entries: list[str], flags: dict[str, Any]) -> Non
     if entries and systems > 1:
         raise InputError("Compare either several runs in one --precision, or one run in several.")
     if flags["ensemble"] and systems > 1:
-        raise InputError("--ensemble would join every one of the systems. Evaluate the ensemble by itself.")
+        raise InputError("--ensemble would add its runs to each of the systems. Evaluate the ensemble by itself.")
     if output := flags["output"]:
         options.check_output(output)
         if entries:
@@ -103,7 +106,8 @@ def _score_systems(
     several, tags, outputs = len(systems) > 1, tags_in(test, systems), {}
     if several or flags["output"]:
         check_size(len(test.sources))
-    for later in systems[1:]:  # so that a run with too few checkpoints fails before the first one translates
+    # Check the later runs for enough checkpoints now, before the first system spends time on translating.
+    for later in systems[1:]:
         if later.run and (count := checkpoints_to_average(flags["checkpoint"])):
             newest_checkpoints(later.run, count, SILENT)
     with Display() as display:

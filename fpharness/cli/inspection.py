@@ -107,7 +107,8 @@ def recipes(recipe: str | None, everything: bool) -> None:
         unset = "".join(f"#   {key}\n" for key in FIELDS if keys.get(key, ()) == ())
         sys.stdout.write(f"{to_toml(keys)}\n# Not set:\n{unset}")
     else:
-        read_toml(path := find_recipe(recipe))  # its errors fit a recipe, and those of lines_of fit a corpus
+        # Parse the file first, because the error messages of lines_of are worded for a corpus.
+        read_toml(path := find_recipe(recipe))
         sys.stdout.writelines(line + "\n" for line in lines_of(str(path)))
 
 

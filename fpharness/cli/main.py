@@ -72,7 +72,7 @@ def _status_and_message(error: BaseException) -> tuple[int, str]:
 
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
-    try:  # obj keeps the arguments, which --nproc needs to start the other ranks
+    try:  # click's ctx.obj keeps the arguments, which --nproc needs to start the other ranks
         with cli.make_context("fpharness", list(arguments), obj=arguments) as ctx, explaining_memory(_MEMORY_REMEDY):
             return cli.invoke(ctx) or 0
     except click.exceptions.Exit as stop:
@@ -85,8 +85,8 @@ def run(arguments: list[str]) -> int:
         return 141
     except (InputError, RunError, DivergenceError, OSError, KeyboardInterrupt) as error:
         status, message = _status_and_message(error)
-        # All ranks usually fail with the same error, so only the first one on each machine prints it. The
-        # exception is a lost process, since the rank that died may be that first one.
+        # All ranks usually fail with the same error, so only the first one on each machine prints it. But every rank
+        # reports a lost process, since the rank that died may be the first one.
         if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, LostProcessError):
             complain("\n".join([message, *getattr(error, "__notes__", ())]))
         return status

@@ -67,7 +67,8 @@ device = click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N. B
 checkpoint = click.option(
     "--checkpoint",
     metavar="WHICH",
-    help="best, last, or average:N for the mean of the last N kept. By default, the weights of the run's final test.",
+    help="best, last, or average:N for the mean of the last N checkpoints. By default, the weights that the run's "
+    "final test used.",
 )
 trust_code = click.option(
     "--trust-code", is_flag=True, help="Allow a run or comparison folder to execute the model class or command in it."
@@ -153,7 +154,7 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
 
     changes = override(parse_assignments(flags["assignments"]), parse_layers(flags.get("layers", ())))
     shorthands = {key: flags[flag] for flag, key in _FLAG_KEYS.items() if flags.get(flag) not in (None, ())}
-    changes = override(changes, shorthands, of_recipe=False)  # they win over --set
+    changes = override(changes, shorthands, of_recipe=False)  # the shorthands override --set
     if flags.get("target") == "none":
         changes["precision.target"] = None
     if flags.get("no_eval"):
@@ -164,7 +165,10 @@ def recipe_changes(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def training_changes(flags: dict[str, Any]) -> dict[str, Any]:
-    """Return ``recipe_changes``, where ``--precision`` may name a plan's file. That replaces the recipe's own plan."""
+    """Return the same keys as ``recipe_changes``, but let ``--precision`` name a plan's file.
+
+    The plan in that file replaces the recipe's own plan.
+    """
     from fpharness.keys import BACKWARD, LAYERS, NO_SWITCH, merge, read_toml
 
     if not (file := flags["precision"] or "").casefold().endswith(".toml"):
@@ -176,7 +180,7 @@ def training_changes(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def data_changes(flags: dict[str, Any], reason: str) -> dict[str, Any]:
-    """Return the keys that say where a run's corpus has moved. Refuse any other key, with that ``reason``."""
+    """Return the keys that say where a run's corpus has moved. For any other key, raise an error with ``reason``."""
     changes = recipe_changes(flags)
     if other := [key for key in changes if not key.startswith("data.")]:
         raise InputError(f"{reason}, so it cannot set {other[0]}. Here, --set takes data.* only.")

@@ -1,7 +1,7 @@
 """The ``--output`` file of ``translate`` and ``score``, which is written in chunks and can be continued after a stop.
 
 Finished lines go to ``NAME.KEY.partial``, which becomes ``NAME`` only when it is complete. The key is a hash of the
-model, the settings and the start of the input, so another command never touches those lines while it runs.
+model, the settings and the start of the input, so a different command writes to a different partial file.
 
 ``NAME.KEY.partial-log`` has a record for each chunk: its number of input lines, its size in the partial file, and one
 hash of its input and its output. A later command keeps the chunks that match their records, up to the first that does
@@ -121,7 +121,7 @@ class OutputFile:
     def _finish(self) -> None:
         self._partial.touch()  # an empty input has no chunks
         if compression := compression_of(self._name):
-            # One stream, and not one for each chunk, because some readers silently stop at the end of the first.
+            # Compress all chunks as one stream, because some readers silently stop at the end of a file's first stream.
             with atomically(self._path) as draft:
                 with self._partial.open("rb") as text, xopen(draft, "wb", threads=0, format=compression) as packed:
                     shutil.copyfileobj(text, packed)

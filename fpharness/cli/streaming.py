@@ -161,7 +161,10 @@ def open_output(output: Path | None, *inputs: str | None) -> Iterator[OutputFile
 
 
 class _WholeInput(Observer):
-    """Reports on the whole input as if it were one chunk: it rescales the progress, and merges notes on lines."""
+    """Turns each chunk's reports into reports on the whole input.
+
+    It rescales the progress, and merges the notes about lines that have the same problem.
+    """
 
     def __init__(self, display: Display, total: int | None) -> None:
         self._display, self._total = display, total
@@ -183,14 +186,14 @@ class _WholeInput(Observer):
 
 
 def convert_all(source: Input, work: Work, output: OutputFile | IO[str], display: Display) -> None:
-    """Write the output for all of the input, apart from what an earlier command left in the output's partial file."""
+    """Convert the input and write the output. Skip the lines that an earlier command has already finished."""
     chunks, done = source.chunks, 0
     lines: Iterator[Any] = chain.from_iterable(chunks)
     if isinstance(output, OutputFile):
         lines, done = output.resume(work.settings(), lines, display), output.done
     if isinstance(output, OutputFile) or source.total is not None:
-        # A line's rounding errors depend on the rest of its batch. So use chunks of a fixed size, which are the same
-        # after a resume, and however fast a pipe delivers its lines.
+        # A line's rounding errors depend on the rest of its batch. So use chunks of a fixed size, which keeps the
+        # batches the same after a resume, and independent of how fast a pipe delivers its lines.
         chunks = file_chunks(lines, min(max(_BATCHES_AT_ONCE * work.batch_size, _FEWEST_LINES), _LINES_AT_ONCE))
     observer = _WholeInput(display, source.total)
     try:

@@ -34,7 +34,7 @@ def load_model(run: "Model", recipe: "Recipe", flags: dict[str, Any], observer: 
 
 
 def _settings(engine: "Engine", recipe: "Recipe", *choices: object) -> str:
-    """Describe what a command's output depends on, besides its input and the command's own ``choices``.
+    """Describe everything but the input that a command's output depends on, including its own ``choices``.
 
     The batch size and the device are left out, so that either can change after a stop. They only affect rounding.
     """
