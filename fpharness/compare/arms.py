@@ -26,7 +26,8 @@ class Arm:
     file: Path | None = None  # set only if the command line names the arm's file
     swept_value: str | None = None
     updates: int | None = None  # its length, if that is shorter than the main runs'
-    trunk: str | None = None  # for a forecast's branch, the arm that it trains exactly like until its switch
+    # A forecast's branch trains exactly like another arm until its switch. This is the label of that arm.
+    trunk: str | None = None
 
     @property
     def is_plain_mode(self) -> bool:
@@ -121,10 +122,11 @@ def _mode_of(arm: Arm, shared: Keys) -> Mode:
 
 
 def protect_baseline(arm: Arm, baseline: Arm, shared: Keys) -> Arm:
-    """Return the arm with keys that cancel any shared key that would lower the baseline's precision.
+    """Return the arm, with keys added so that no shared key lowers the baseline's precision.
 
     For example, ``--layer head=amp-bf16`` is meant to raise a layer of an FP8 arm, and must not lower that layer in an
-    FP32 baseline. The same holds for a backward mode and a switch, and for any other arm in the baseline's mode.
+    FP32 baseline. A shared backward mode or switch is cancelled likewise. Every arm that has the baseline's mode is
+    protected in the same way.
     """
     if (mode := _mode_of(arm, shared)) != _mode_of(baseline, shared):
         return arm

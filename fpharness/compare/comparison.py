@@ -45,7 +45,7 @@ class Comparison:
         self._runner = Runner(source, observer)
         self._reruns = Reruns(source, self._runner, observer)
         self._unsupported: dict[str, str] = {}  # by arm, why this machine cannot run it
-        self._objections: dict[str, Objection] = {}  # by arm, an objection that more runs could not remove
+        self._objections: dict[str, Objection] = {}  # by arm, a reason for no verdict that more runs cannot fix
         self._warned_of_noise = False
         self._arms = self._draft.arms
         self._added: list[AddedArm] = []  # the extra arms that a forecast needs
@@ -79,7 +79,7 @@ class Comparison:
             return self._conclude()
 
     def _tune(self, tuning: Tuning) -> None:
-        """Run the sweep's trials, and prepare each arm at its best value. The control arm gets the baseline's."""
+        """Run the sweep's trials, and prepare each arm at its best value. The control uses the baseline's value."""
         sweep = tuning.run(self._unsupported)
         best = {label: sweep.best(label) for label in sweep.losses}
         self._observer.note(f"The best {sweep.key}: {', '.join(f'{best[label]} for {label}' for label in best)}.")
@@ -186,7 +186,8 @@ class Comparison:
             for label in labels:
                 if index < plan.seeds_of(label):
                     jobs.append(self._job(label, index, loss_only=index >= plan.seeds))
-        if 2 < len(labels) < len(jobs):  # move the baseline's second seed up, to see early if seeds have no effect
+        # Run the baseline's second seed early, to find out soon if the script ignores its seed.
+        if 2 < len(labels) < len(jobs):
             jobs.insert(2, jobs.pop(len(labels)))
         return jobs
 

@@ -68,7 +68,10 @@ class ComparisonFolder:
         return [seed for seed, end in summaries.items() if not end or end.status not in ("finished", "diverged")]
 
     def plan(self) -> ComparisonPlan | None:
-        """Return the folder's plan, or None if it has none. An unreadable ``plan.json`` may be another program's."""
+        """Return the folder's plan, or None if it has none.
+
+        An unreadable ``plan.json`` also gives None, since it may belong to another program.
+        """
         check_entry(self.plan_path, self.path)
         try:
             plan = ComparisonPlan.read(self.plan_path)
@@ -114,7 +117,8 @@ class ComparisonFolder:
 def set_aside(run: RunFolder, with_log: bool = False) -> None:
     """Rename a run's folder to ``NAME.unfinished-N``. It is not deleted, since it may hold a script's own files."""
     if run.path.exists():
-        with locked(run.path):  # raises if the run is still training, as it may be if its comparison was killed
+        # This raises if the run is still training, which can happen if its comparison was killed.
+        with locked(run.path):
             paths = (run.path.with_name(f"{run.path.name}.unfinished-{n}") for n in count(1))
             aside = next(path for path in paths if not path.exists())
         run.path.rename(aside)

@@ -25,7 +25,7 @@ _KILL_SIGNALS = {getattr(signal, name, None) for name in ("SIGKILL", "SIGTERM", 
 
 
 class Outcome(NamedTuple):
-    text: str  # such as "BLEU 25.31". For a failure, it continues a sentence that begins "Seed 2"
+    text: str  # such as "BLEU 25.31". For a failure, it is a phrase that can follow "Seed 2"
     failed: bool = False
     details: str | None = None  # shown for the first failure of each arm
 
@@ -58,7 +58,10 @@ class Job(ABC):
         return self.run.path.with_name(f"{self.run.path.name}.log")
 
     def machine_failed(self, status: int) -> bool:
-        """Return True if the job was killed, as for lack of memory. A shell reports that as 128 plus the signal."""
+        """Return True if the job was killed, for example by the OOM killer.
+
+        A shell reports a kill with an exit status of 128 plus the signal's number.
+        """
         return -status in _KILL_SIGNALS or status - 128 in _KILL_SIGNALS
 
     def after_interruption(self) -> None:  # noqa: B027 (a job that can resume has nothing to do)
@@ -155,7 +158,7 @@ class Pool:
     def _start(self, job: Job, device: str, environment: dict[str, str]) -> None:
         sharing = self._folder.sharing()
         side_by_side, other_work = set(sharing.side_by_side), dict(sharing.other_work)
-        if not job.resumes:  # what was recorded of an earlier try does not apply
+        if not job.resumes:  # the job starts afresh, so forget what an earlier try recorded
             side_by_side.discard(job.run.path.name)
             other_work.pop(job.run.path.name, None)
         if neighbors := [running.job for running in self._running if running.device == device]:

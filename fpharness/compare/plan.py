@@ -51,7 +51,7 @@ class ComparisonPlan(JsonRecord):
     # If --settle has added seeds to an arm, this has the arm's new total.
     settled: dict[str, int] = {}  # noqa: RUF012
     sweep: Sweep | None = None
-    updates: int | None = None  # the length of its runs. A recipe's comparison needs it only for a forecast
+    updates: int | None = None  # the length of the runs. For a recipe, it is needed only for a forecast
     horizon: int | None = None  # the length to forecast
 
     def seeds_of(self, label: str) -> int:

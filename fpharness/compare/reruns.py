@@ -31,7 +31,10 @@ class Reruns:
         self._repeat: Job | None = None
 
     def discard_incomparable_runs(self, read_groups: Callable[[], Groups]) -> None:
-        """Discard the newest runs until the rest are comparable. They run again, as the cause may now be fixed."""
+        """Discard the newest runs until the rest are comparable.
+
+        The discarded runs are then trained again, since the user may have fixed the cause.
+        """
         if not self._may_run:
             return
         baseline, *arms = self._source.draft.plan.modes
@@ -47,7 +50,10 @@ class Reruns:
                     self._runner.discard(RunFolder(record.run.repeat_path))
 
     def standing_objection(self, label: str, groups: Groups, waiting: list[Job]) -> Objection | None:
-        """Return the objection to an arm, or None after adding to ``waiting`` a run that could remove it."""
+        """Return the objection to an arm, if there is one.
+
+        If another run could remove the objection, add that run to ``waiting`` and return None.
+        """
         objection = objection_to(label, groups)
         if objection is None and self._runner.last_ended:
             self._rerun_cache_builders(label, groups, waiting)

@@ -45,7 +45,7 @@ class Runner:
             raise InputError(self._draft.missing_consent)
 
     def run(self, waiting: list[Job], check: Check) -> None:
-        """Run the jobs, and call ``check`` after each. A job that is killed, as for lack of memory, is retried once."""
+        """Run the jobs, and call ``check`` after each. A killed job, such as one out of memory, is retried once."""
         began, finished, at_once = time.monotonic(), 0, self._draft.options.jobs
 
         def on_exit(job: Job, status: int, seconds: float) -> None:
@@ -54,7 +54,9 @@ class Runner:
                 self.killed.discard(job.run.path)
             elif job.run.path not in self.killed:
                 self.killed.add(job.run.path)
-                self._observer.note(f"{job.label}, seed {job.seed}: the machine ended it, so it runs again.")
+                self._observer.note(
+                    f"{job.label}, seed {job.seed}: it was killed or ran out of resources, so it runs again."
+                )
                 waiting.insert(0, job)
                 return
             finished += 1

@@ -18,7 +18,7 @@ from fpharness.run.files.folder import RunFolder
 
 
 class RunReader(NamedTuple):
-    """The functions that read a script's runs, or a recipe's. ``report`` needs these, and no ``JobSource``."""
+    """The functions that read a script's runs, or a recipe's. ``report`` needs only these, not a ``JobSource``."""
 
     record_of: Callable[[RunFolder], RunRecord]
     provenance_of: Callable[[ComparedRuns], Provenance]
@@ -42,4 +42,4 @@ class JobSource(Protocol):
         """Return a sentence that tells the user what these jobs will cost."""
 
     def measure(self, compared: ComparedRuns) -> ComparedRuns:
-        """Return ``compared`` with the measurements that need a model to be loaded, which ``report`` cannot make."""
+        """Return ``compared`` with the measurements added that need a loaded model. ``report`` cannot make those."""

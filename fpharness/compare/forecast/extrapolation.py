@@ -7,9 +7,9 @@ We call k the number of *doublings*. There are two laws, and the forecast takes 
 - Early in training, the gap grows as length^p, and the exponent p decays by a ratio q with each doubling. So the gap
   becomes gap(M) * 2^(p * (q + q^2 + ... + q^k)). q is larger while the decrease in loss is still accelerating.
 
-The interval's lower end assumes that the growth nearly stops, and its upper end that it slows later than expected.
-Both ends also allow for the noise of the measurements, and for an error that grows with k. The constants were
-calibrated on the GPT and the Transformer of ``benchmarks/forecast.py``.
+The interval's lower end assumes that the growth nearly stops. Its upper end assumes that the growth slows down later
+than expected. Both ends also allow for the noise of the measurements, and for an error that grows with k. The constants
+were calibrated on the GPT and the Transformer of ``benchmarks/forecast.py``.
 """
 
 import math
@@ -51,7 +51,7 @@ class BaselineLosses:
 
     @property
     def decay(self) -> float:
-        """Return r: each further doubling should lower the loss by this fraction of what the one before did."""
+        """Return r, the expected ratio between the decreases in loss over two successive doublings."""
         before = self.quarter - self.half
         return 0.0 if self.fall <= 0 else min(_MAX_DECAY, self.fall / before) if before > 0 else _MAX_DECAY
 
@@ -85,7 +85,7 @@ class Estimate(NamedTuple):
 
 
 def whole_gap(branch: Estimate, whole: Estimate, is_proven: bool) -> Estimate:
-    """Estimate a whole run's gap as the inverse-variance weighted mean of its own measurement and its branch's.
+    """Estimate a whole run's gap, as the inverse-variance weighted mean of ``whole`` and the scaled-up ``branch``.
 
     Set ``is_proven`` if the whole runs' gap is significantly larger than the branch's. The branch is then ignored.
     """
@@ -133,7 +133,7 @@ class Growth:
         low = min(start.mean, start.shrunk) + _LEAST_GROWTH * (mean - start.shrunk)
         if self.whole:
             high = extrapolated(start.mean + start.stderr, rise.mean * doublings, curve.exponent_decay + _SLOWER_DECAY)
-        else:  # harm from the optimizer can accumulate without a limit, but the model can also recover from it
+        else:  # the arm changes more than the matmuls, so its harm may grow without a limit, or the model may recover
             high = extrapolated(start.mean, rise.mean * doublings, 1)
             low += min(0, self.full - self.half) * _series(_EXPONENT_DECAYS[0], doublings)
         high = max(high, mean)

@@ -56,7 +56,7 @@ def _trained_gap(record: RunRecord, loss: float) -> float:
 
 
 def _has_begun_to_learn(baseline: Sequence[RunRecord], curve: BaselineLosses) -> bool:
-    """Return False if the training loss fell by under 1%, or by under 20% while its decrease is accelerating."""
+    """Return True if the training loss fell by at least 1%. If its decrease is still accelerating, require 20%."""
     first, last = np.mean([(r.history.loss[0] / r.history.updates[0], r.loss_curve[-1]) for r in baseline], axis=0)
     speeding_up = curve.fall > 1.5 * (curve.quarter - curve.half) > 0
     return not first - last < abs(first) * (0.2 if speeding_up else _STILL_FALLING)
@@ -155,7 +155,8 @@ class Forecaster:
         learning = _has_begun_to_learn(baseline, curve)
         withheld = self._why_withheld(learning, insensitive and verdict == "inconclusive", too_few_seeds)
         ratio = curve.length_to_make_up(gap.mean, math.log2(self._horizon / self._updates))
-        if verdict == "no_worse" and gap.low <= 0:  # on a flat loss curve, a gap that is just noise would look costly
+        # On a flat loss curve, even a gap that is only noise would seem to need many more updates.
+        if verdict == "no_worse" and gap.low <= 0:
             ratio = 1.0
         path = np.geomspace(self._updates, self._horizon, _PATH_POINTS)
         return Forecast(

@@ -34,7 +34,7 @@ def with_length(plan: ComparisonPlan, lengths: Collection[int], observer: Observ
         raise InputError(f"Runs of {updates} updates are too short to forecast from. Give {usual}.")
     if horizon > MOST_REACH * updates:
         observer.note(
-            f"Warning: {horizon:,} updates is too far beyond {updates:,} for a verdict. For one, give {usual}."
+            f"Warning: {horizon:,} updates is too far beyond {updates:,} for a verdict. To get a verdict, give {usual}."
         )
     return plan.model_copy(update={"updates": updates})
 
@@ -69,7 +69,8 @@ def uses_branches(label: str, groups: Groups) -> bool:
 @dataclass(frozen=True)
 class AddedArm:
     arm: Arm
-    serves: dict[str, bool]  # the labels of the arms that need these runs. True means that one seed fewer will do
+    # The keys are the labels of the arms that need these runs. A value is True if that arm can do with one seed fewer.
+    serves: dict[str, bool]
 
     def seeds(self, plan: ComparisonPlan) -> int:
         """Return the number of seeds to run. Branches are less noisy, so they get one fewer if the arm has over two."""

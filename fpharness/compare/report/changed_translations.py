@@ -40,7 +40,10 @@ def _change(text: str, baseline: str) -> float:
 
 
 def changed_translations(groups: Groups) -> ChangedTranslations | None:
-    """Compare the arms' translations for the baseline's first scored seed. Return None if there are none."""
+    """Compare the arms' translations for the baseline's first scored seed.
+
+    Return None if fewer than two arms have translations for that seed.
+    """
     baseline = [record for record in baseline_of(groups) if record.scores][:1]
     outputs = {label: pairs[0][1].text("hyp") for label, rs in groups.items() if (pairs := scored_pairs(baseline, rs))}
     if len(outputs) < 2:

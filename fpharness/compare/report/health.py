@@ -18,7 +18,8 @@ _MUCH_UNDERFLOW = 0.05
 class Layer:
     name: str
     headroom: float | None  # the lowest in any probe of any seed
-    subnormal: float  # these three are shares of its gradients, at each seed's last probe
+    # This and the next two fields are shares of the layer's gradient values, at each seed's last probe.
+    subnormal: float
     zero: float
     baseline_zero: float | None
 

@@ -1,4 +1,7 @@
-"""Writes a table as Markdown, LaTeX or CSV. Every cell stays text, whatever a user has named a run or an arm."""
+"""Writes a table as Markdown, LaTeX or CSV.
+
+Cells are escaped, so that the name of a run or an arm is never read as markup or as a formula.
+"""
 
 import csv
 import io

@@ -52,7 +52,8 @@ def _read_comparison(
     if not any(groups.values()):
         raise InputError(f"{folder.path} has no run yet. To go on: fpharness compare --out {folder.quoted}")
     measured = {}
-    with suppress(OSError, InputError):  # measuring these would need a model, so reuse what `compare` stored
+    # The batch metrics cannot be measured without a model, so reuse the ones that `compare` stored.
+    with suppress(OSError, InputError):
         for label, metrics in ComparisonResult.read(folder.result_path).modes.items():
             measured[label] = BatchMetrics(**metrics.model_dump(include=set(BatchMetrics.model_fields)))
     return ComparedRuns(groups, *margins, folder, plan, added, measured=measured)

@@ -151,7 +151,8 @@ def rows_of(comparison: ComparisonResult) -> list[list[str]]:
     ]
     if len(_seed_counts(comparison)) > 1:
         rows.insert(1, ["Seeds", *(str(len(arm.seeds)) for arm in arms)])
-    # If a loop logs no training loss, then even the baseline's cell says "not reached", and the row is dropped too.
+    # Drop the rows that have no value. "not reached" counts as none, since every arm has it if a loop logs no training
+    # loss.
     return [["", *comparison.modes], *(row for row in rows if set(row[1:]) - {_MISSING, _NOT_REACHED})]
 
 
@@ -166,7 +167,7 @@ def sweep_rows(comparison: ComparisonResult) -> list[list[str]]:
 
 
 def headline_of(comparison: ComparisonResult, low_precision: Collection[str]) -> dict[str, list[str]]:
-    """Return, for each verdict, phrases such as "fp8, mxfp8, in 90% of the matmul FLOPs" that name its arms."""
+    """Return the phrases that name each verdict's arms, such as "fp8, mxfp8, in 90% of the matmul FLOPs"."""
     found: dict[str, dict[str, list[str]]] = {
         verdict: {} for verdict in ("no_worse", "growing", "inconclusive", "withheld", "worse", "diverged", "not run")
     }

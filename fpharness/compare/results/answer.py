@@ -90,7 +90,10 @@ def answer_for_single_runs(groups: Groups) -> str | None:
 
 
 def _about_checkpoint(baseline: Sequence[RunRecord]) -> str | None:
-    """Return a caveat if the runs began from a checkpoint. For a script, we infer that from equal initial weights."""
+    """Return a caveat if the runs began from a checkpoint.
+
+    For a script, we suspect a checkpoint if all seeds have the same initial weights.
+    """
     meaning = "they show what a precision costs from there on, and not what it would have done to the earlier training"
     settings = baseline[0].setup.settings
     if origin := settings.get("train.init_from") or settings.get("model.pretrained"):

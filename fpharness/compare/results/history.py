@@ -8,7 +8,7 @@ import numpy as np
 
 from fpharness.run.files.events import Skip, Step
 
-MOST_BINS = 2**14  # up to this many updates, each has a bin of its own
+MOST_BINS = 2**14  # in a run with fewer updates than this, each update has a bin of its own
 _SUMS, _MAXIMA = 5, 3  # when bins merge, History's first 5 arrays are summed, and its last 3 keep their extremes
 
 

@@ -62,12 +62,14 @@ class ComparedRuns:
     groups: Groups
     margin: float  # in BLEU
     loss_margin: float
-    folder: ComparisonFolder | None = None  # this and the plan are None for separate runs that are given to `report`
+    # The folder and the plan are None if `report` was given separate runs, and not a comparison.
+    folder: ComparisonFolder | None = None
     plan: ComparisonPlan | None = None
     added: Groups = field(default_factory=dict)  # the runs that were made for a forecast
     absent: Mapping[str, str] = field(default_factory=dict)  # by arm, why it lacks runs
     measured: Mapping[str, BatchMetrics] = field(default_factory=dict)
-    in_store: ScorableUpdates | None = None  # set once the runs' checkpoints have been scored
+    # Returns the updates for which a run has a checkpoint. It is set once the checkpoints have been scored.
+    in_store: ScorableUpdates | None = None
 
     @property
     def records(self) -> list[RunRecord]:
@@ -119,7 +121,8 @@ def _pairing_remark(baseline: Sequence[RunRecord], records: Sequence[RunRecord],
     if loss.withheld and loss.difference is None:  # the reason for withholding the verdict already says more
         return None
     if cause := unpaired_because(baseline, records):
-        if not are_scripts(records) or records[0].setup.settings.get("script.args"):  # the arm asked for it
+        # The arm's own keys or arguments are the cause, so there is no remedy to suggest.
+        if not are_scripts(records) or records[0].setup.settings.get("script.args"):
             return explain_unpaired(cause)
         return f"{explain_unpaired(cause)} To pair them, draw the weights and batches inside the Run, from its seed."
     if not are_scripts(baseline):

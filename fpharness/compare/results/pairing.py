@@ -35,7 +35,7 @@ def is_numerics_key(key: str) -> bool:
 
 
 def differs_only_in_matmuls(baseline: Setup, setup: Setup) -> bool:
-    """Return True if an arm differs only in its layers' modes, so that a baseline's run can switch to them."""
+    """Return True if an arm differs only in its layers' modes, so that a baseline run can switch to those modes."""
     plans = baseline.plan, setup.plan
     # A target has no effect on a plan that quantizes nothing.
     quantizes = any(mode.operands for mode in baseline.plan.modes)
@@ -46,7 +46,7 @@ def differs_only_in_matmuls(baseline: Setup, setup: Setup) -> bool:
         *(() if quantizes else ("precision.target",)),
     )
     only_modes = all(key.startswith(free_keys) for key in changes_from(baseline, setup))
-    # One run cannot hold two definitions of the same name.
+    # The switch is impossible if the two plans define different modes under the same name.
     clash = any(baseline.plan.own_modes.get(name, own) != own for name, own in setup.plan.own_modes.items())
     return only_modes and not clash and not any(plan.masterless or plan.switch for plan in plans)
 
@@ -57,13 +57,13 @@ def has_format_cost(plan: Plan, baseline: Plan) -> bool:
 
 
 def changes_from(baseline: Setup, setup: Setup) -> dict[str, Any]:
-    """Return the keys in which ``setup`` differs from the baseline, with its values. An unset key has None."""
+    """Return the keys in which ``setup`` differs from the baseline, each with its value in ``setup`` or None."""
     before, after = baseline.settings, setup.settings
     return {key: after.get(key) for key in {**before, **after} if before.get(key) != after.get(key)}
 
 
 def why_unpaired(baseline: Setup, setup: Setup, same_training_data: bool) -> str | None:
-    """Return why an arm is not paired with the baseline, as a clause that follows "because", or None if it is."""
+    """Return why an arm is not paired with the baseline, as a clause to follow "because". Return None if paired."""
     causes = [key for key in changes_from(baseline, setup) if key in baseline.unpairing or key in setup.unpairing]
     if not same_training_data:
         causes.append("the training data")

@@ -74,7 +74,8 @@ class RunRecord:
         """Record each event and pass it on, so that one pass over the log also serves ``summarize_log``."""
         for event in events:
             match event:
-                case Step() if event.model:  # the curves show only the first model, but include the others' time
+                # The curves show only the first model, but its timings include the time of the other models.
+                case Step() if event.model:
                     self._other_models_seconds += event.seconds
                 case Step():
                     self._note_step(event)
@@ -101,7 +102,7 @@ class RunRecord:
             yield event
 
     def _note_step(self, step: Step) -> None:
-        if self.scoring is None:  # the run has no tokens to count, and no planned length
+        if self.scoring is None:  # a script's run has no tokens to count, and no planned length
             step = replace(step, tokens=1, seconds=step.seconds + self._other_models_seconds)
             self._other_models_seconds = 0.0
             self.planned_updates = step.update
@@ -121,7 +122,7 @@ class RunRecord:
 
     @property
     def parent(self) -> ComparisonFolder:
-        """The folder around the run's own. It holds a comparison only if ``in_comparison`` is True."""
+        """The run's parent folder. It holds a comparison only if ``in_comparison`` is True."""
         return ComparisonFolder(self.run.path.resolve().parent)
 
     @property
@@ -197,7 +198,10 @@ class RunRecord:
         return float(seconds[: reached[0] + 1].sum()) if len(reached) else None
 
     def loss_files(self, folder: ComparisonFolder | None) -> dict[int, Path]:
-        """Return, by update, the files of per-example losses that the run kept or that ``folder`` computed later."""
+        """Return the files of per-example losses, by update.
+
+        These are the files that the run wrote itself, and those that its comparison computed later from checkpoints.
+        """
         if self.run.losses_path.exists():  # a script has only its last validation, which we file under update 0
             return {0: self.run.losses_path}
         rescored = kept_in(folder.rescored_path(self.run)) if folder else {}
@@ -205,7 +209,10 @@ class RunRecord:
         return {update: path for update, path in files.items() if update <= self.metrics.updates}
 
     def format_costs(self, folder: ComparisonFolder) -> FormatCosts:
-        """Return the run's format costs. A script measures them itself, and a recipe's come from its checkpoints."""
+        """Return how much the run's loss rises when its weights are run in each other arm's precision.
+
+        A script measures this itself. For a recipe, the comparison measures it from the run's checkpoints.
+        """
         for path in (self.run.format_costs_path, folder.format_costs_path(self.run)):
             with suppress(OSError, InputError):
                 return FormatCosts.read(path)

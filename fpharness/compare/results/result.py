@@ -53,7 +53,7 @@ class HeldOutLoss(JudgedLoss):
     perplexity_ratio: float | None  # the arm's perplexity over the baseline's
     seeds_needed: int | None = None  # how many seeds would give a verdict, if the mean and the spread stay the same
     by_seed: list[Number] | None = None  # each seed's difference
-    in_fp32: JudgedLoss | None = None  # the same, with the weights of both arms run in FP32
+    in_fp32: JudgedLoss | None = None  # the same comparison, with both arms' trained weights run in FP32
     withheld: str | None = None  # why the runs cannot support a verdict, as a clause
 
 
@@ -76,7 +76,7 @@ class Forecast(GapAt):
     measured: list[GapAt] | None = None  # the gaps from which it was forecast
     path: list[GapAt] | None = None  # the forecast at lengths up to the horizon
     extra_updates: int | None = None  # the further updates needed to reach the baseline's loss; None if it never will
-    speedup_needed: float | None = None  # the speedup at which the arm breaks even, despite those extra updates
+    speedup_needed: float | None = None  # the speedup that would just make up for those extra updates
 
 
 class Ratio(JsonRecord):

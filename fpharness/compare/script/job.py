@@ -26,7 +26,10 @@ _MACHINE_ERRORS = re.compile(r"MemoryError|can't allocate memory|No space left o
 
 
 def fault_of(run: RunFolder, status: int = 0) -> str | None:
-    """Return why a run cannot be used, as a phrase that follows "the script", or None. A diverged run is usable."""
+    """Return why a run cannot be used, as a phrase that follows "the script", or None if it can be used.
+
+    A run that diverged can be used.
+    """
     summary = run.summary()
     if summary and summary.status == "diverged":
         return None
@@ -54,7 +57,8 @@ class ScriptJob(Job):
     settings: ScriptSettings
     sources: Sequence[str]  # the .py and .sh files that the command names
     is_baseline: bool
-    others: dict[str, ScriptSettings]  # the arms whose precision this run tries on its own weights, for their trend
+    # The other arms. To measure their trends, this run scores its own weights in each of their precisions.
+    others: dict[str, ScriptSettings]
 
     @property
     def done(self) -> bool:
@@ -111,7 +115,8 @@ class ScriptJob(Job):
 
     def after_interruption(self) -> None:
         self._mask_log()
-        set_aside(self.run)  # the script may have caught the signal and closed its Run, which would then count as done
+        # The script may have caught the signal and finished its Run early, and that run must not count as done.
+        set_aside(self.run)
 
     def _mask_log(self) -> None:
         """Mask the command's secrets in the log, in case the script printed its arguments."""

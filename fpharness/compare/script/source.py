@@ -73,7 +73,7 @@ class ScriptSource:
         )
         if stored and no_more_arms and draft.plan.seeds <= stored.seeds:
             return {}
-        # The plan asks for new runs. Refuse those before it is saved, so that a refusal leaves the folder as it was.
+        # The plan asks for new runs. Check them before the plan is saved, so that an error leaves the folder as it was.
         if draft.missing_consent:
             raise InputError(draft.missing_consent)
         first_run = draft.folder.run(arms[0].label, draft.first_seed)
@@ -121,9 +121,9 @@ class ScriptSource:
         return {other: each for other, each in settings.items() if has_format_cost(each.plan, own)}
 
     def estimate(self, jobs: Sequence[Job], devices: Sequence[str]) -> str:
-        text = "Each run's output goes to a log beside its folder. The first will show how long they take."
+        text = "Each run's output goes to a log beside its folder. The first run will show how long each one takes."
         if len(devices) == 1 < core_count():
-            text += " If they share no files, `--jobs 2` runs two at once, which is faster for a small model."
+            text += " If the runs share no files, `--jobs 2` runs two at once, which is faster for a small model."
         return text
 
     def measure(self, compared: ComparedRuns) -> ComparedRuns:
@@ -178,7 +178,7 @@ def _check_length(command: Sequence[str], draft: Draft) -> None:
     if (plan.updates or plan.horizon) and not has_placeholder:
         raise InputError(
             f"{'--horizon' if plan.horizon else '--updates'} needs to set the script's length. Put {{updates}} into "
-            "the command where that belongs, as in --steps {updates}, and let the learning rate's schedule end there."
+            "the command, as in --steps {updates}, and make the learning-rate schedule end after that many updates."
         )
     if has_placeholder and not plan.updates:
         raise InputError("The command has {updates} in it, so give that length with --updates, as in --updates 1000.")
@@ -210,13 +210,16 @@ def _script_plan(stored: ScriptPlan | None, command: list[str] | None, changes: 
 
 
 def _hash_sources(command: Sequence[str], directory: str) -> dict[str, str]:
-    # A longer argument is not a file name, and looking it up would raise an error.
+    # An argument of 256 characters or more is not a file name, and looking it up would raise an error.
     paths = {word: Path(directory, word) for word in command if word.endswith(_SOURCE_SUFFIXES) and len(word) < 256}
     return {word: sha256_of(path) for word, path in paths.items() if path.is_file()}
 
 
 def _outdated_runs(script: ScriptPlan, draft: Draft) -> list[RunFolder]:
-    """Return the runs that a changed script or command makes obsolete. Raise if they could still give a verdict."""
+    """Return the runs that a changed script or command makes obsolete.
+
+    If those runs could still give a verdict, raise an error instead, so that they are not discarded.
+    """
     if not (draft.stored and (stored := draft.stored.script)):
         return []
     names = {"command": "command", "sources": "version of the script", "seed": "--seed", "keys": "--set"}

@@ -7,12 +7,12 @@ The *margin* is the largest rise in held-out loss that the user accepts. Each ot
    each held-out example. If one of its runs diverged, the verdict is ``diverged``.
 2. ``statistics.py`` puts a confidence interval on the mean difference. The interval covers the noise of the seeds and
    of the held-out examples, and stays valid if the user adds seeds after looking at it.
-3. ``verdict_of`` compares the interval with the margin. The arm is ``no_worse`` if its upper end is within the margin,
-   ``worse`` if its lower end is beyond it, and otherwise ``inconclusive``, as it is with fewer than three seeds.
-4. ``objections.py`` checks the evidence that the runs recorded: for example, that the format really ran. If that falls
-   short, the verdict is withheld, and the cause and the remedy take its place.
+3. ``verdict_of`` compares the interval with the margin. The arm is ``no_worse`` if the whole interval is within the
+   margin, and ``worse`` if all of it is beyond. Otherwise, or with under three seeds, it is ``inconclusive``.
+4. ``objections.py`` checks the evidence that the runs recorded: for example, that the format really ran. If the
+   evidence falls short, the verdict is withheld, and the user is told the cause and the remedy instead.
 
 ``bleu.py`` gives a second verdict by BLEU, and ``speed_and_memory.py`` says what the arm saves. Neither changes the
-verdict on the loss, and nor does ``trend.py``, which says whether the gap is still growing. For a longer run than was
-made, see ``compare/forecast``. ``compare/results/metrics.py`` calls all of these, and builds ``comparison.json``.
+verdict on the loss, and nor does ``trend.py``, which says whether the gap is still growing. ``compare/forecast``
+extrapolates the gap to a longer run. ``compare/results/metrics.py`` calls all of these, and builds ``comparison.json``.
 """

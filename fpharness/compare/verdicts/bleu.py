@@ -1,7 +1,7 @@
 """The second verdict on a translation arm, by its difference in corpus BLEU from the baseline.
 
-As for the loss, the interval covers the noise of the seeds and of the test sentences. Unlike that one, it is a
-two-sided 95% interval, and makes no allowance for a user who adds seeds until the verdict changes.
+Like the interval on the loss, this one covers the noise of the seeds and of the test sentences. But it is a two-sided
+95% interval, and makes no allowance for a user who adds seeds until the verdict changes.
 """
 
 import math
@@ -34,7 +34,7 @@ def bleu_with(tokenize: str, **options: Any) -> BLEU:
     if tokenize not in BLEU.TOKENIZERS:
         raise InputError(f"This sacrebleu has no tokenizer {tokenize}. Upgrade it with: pip install -U sacrebleu")
     try:
-        return BLEU(tokenize="flores101" if tokenize == "spm" else tokenize, force=True, **options)  # its new name
+        return BLEU(tokenize="flores101" if tokenize == "spm" else tokenize, force=True, **options)  # spm was renamed
     except (RuntimeError, OSError, SystemExit) as error:  # sacrebleu exits after an SSL error
         if model := tokenizer_spm.SPM_MODELS.get(tokenize):
             path = Path(tokenizer_spm.SACREBLEU_DIR, "models", Path(model["url"]).name)
@@ -69,7 +69,7 @@ class BleuDifference:
     mean: float  # over the seeds
     seeds: int
     seed_sd: float
-    sentence_stderr: float  # the standard error that the choice of test sentences gives the mean
+    sentence_stderr: float  # the standard error of the mean that is due to the choice of test sentences
 
     def example_half_width(self) -> float:
         return _NORMAL_QUANTILE * self.sentence_stderr
@@ -87,9 +87,9 @@ class BleuDifference:
 def paired_difference(baseline: np.ndarray, arm: np.ndarray, resamples: int = _RESAMPLES) -> BleuDifference:
     """Return the difference in BLEU, given two arms' statistics [seed, sentence, 10] for the same seeds and sentences.
 
-    BLEU is not a mean over sentences, so a paired bootstrap measures their noise: every run is scored on the same
-    resampled test sets. Noise that varies from seed to seed is already in the seeds' standard deviation, so only the
-    covariance between different seeds counts as the test set's variance.
+    BLEU is not a mean over sentences, so we measure the noise of the test set with a paired bootstrap, in which every
+    run is scored on the same resampled test sets. Noise that varies from seed to seed is already in the seeds' standard
+    deviation, so only the covariance between different seeds counts as the test set's variance.
     """
     seeds, sentences, _ = baseline.shape
     observed = _bleu(arm.sum(1)) - _bleu(baseline.sum(1))

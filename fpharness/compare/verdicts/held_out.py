@@ -155,7 +155,10 @@ def judge_losses(
 
 
 def _withhold(loss: HeldOutLoss, objection: Objection) -> HeldOutLoss:
-    """Replace the verdict with the objection. If the runs are comparable, keep the difference and any ``worse``."""
+    """Replace the verdict with the objection.
+
+    A ``diverged`` verdict stays. If the runs are comparable, the measured difference and a ``worse`` verdict stay too.
+    """
     if loss.verdict == "diverged" or (loss.verdict == "worse" and objection.comparable):
         return loss.model_copy(update={"reason": f"{loss.reason} In addition, {objection.cause}."})
     cleared = ["low", "high", "level", "seeds_needed", "in_fp32"]
@@ -246,7 +249,7 @@ class HeldOut:
                 return f"Its weights are not scored yet. To score them: fpharness compare --out {self._folder.quoted}"
             return "These runs did not save the loss of each validation sentence. Runs of `fpharness compare` do."
         scorable = self._in_store or (lambda record: record.loss_files(self._folder))
-        # Name one run, the first, for each different set of updates.
+        # For each distinct set of updates, name the first run that has it.
         names = {tuple(sorted(scorable(record))): record.run.path.name for record in reversed(records)}
         held = [f"{name} has {abridge(updates[::-1]) or 'none'}" for updates, name in reversed(names.items())]
         return (

@@ -19,8 +19,8 @@ from fpharness.compare.verdicts.one_experiment import USE_OWN_FOLDER, Problems, 
 from fpharness.errors import abridge
 from fpharness.run.files.evidence import Weights
 
-_MIN_WEIGHT_SHARE = 0.5  # of the weight FLOPs that the plan puts in the format
-_MIN_COVERAGE = 0.05  # of all matmul FLOPs
+_MIN_WEIGHT_SHARE = 0.5  # the share of the weight FLOPs planned for the format that must really run in it
+_MIN_COVERAGE = 0.05  # the share of all matmul FLOPs that must run in the format
 _LENGTH_TOLERANCE = 0.05
 # These prefixes cover the keys that choose the modes. Every other precision.* key is about loss scaling.
 _PLAN_KEYS = ("precision.mode", "precision.backward", "precision.layers", "precision.target", "precision.switch")
@@ -44,7 +44,7 @@ def objection_to(label: str, groups: Groups) -> Objection | None:
     only_loss_scale = changes and all(
         key.startswith("precision.") and not key.startswith(_PLAN_KEYS) for key in changes
     )
-    checks = (  # the problems, and the values of Objection.comparable and Objection.final for them
+    checks = (  # each row has a check's problems, and the values of Objection.comparable and Objection.final
         (_own_weights([*baseline, *arm], all_runs), False, True),
         (one_experiment(baseline, arm, all_runs), False, True),
         (_score_is_a_loss(baseline), False, True),
@@ -71,7 +71,7 @@ def _changed_keys(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> li
 
 
 def _resumed_from(ours: Weights, theirs: Weights) -> bool:
-    """Return True if our run started from weights that their run had trained.
+    """Return True if the run with the weights ``ours`` started from weights that the other run had trained.
 
     This is a sign test. For each sampled weight, we ask which initial value is closer to their final value: ours or
     theirs. If our run was initialized independently, ours is closer for at most half of the weights. We require the
@@ -118,7 +118,10 @@ def _own_weights(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) ->
 
 
 def _no_foreign_checkpoint(record: RunRecord, all_runs: Sequence[RunRecord]) -> Problems:
-    """Check that the run loaded no other run's checkpoint. This uses file times, as the weights can be very close."""
+    """Check that the run did not load another run's checkpoint.
+
+    This compares the files' modification times, because the weights of two runs can be too close to tell apart.
+    """
     files = record.evidence.files if record.evidence else {}
     others = [(other.name, other.script) for other in all_runs if other.script and other is not record]
     for name, file in files.items():
@@ -216,7 +219,7 @@ def _change_took_effect(baseline: Sequence[RunRecord], arm: Sequence[RunRecord])
     if not pairs or any(key.startswith(("search.", "score.", "validation.")) for key in changes):
         return  # those keys affect only BLEU, and never the weights
     for a, b in pairs:
-        # Of the runs that recorded no evidence, only those of a script in another precision are checked.
+        # An old run without evidence is checked only if it is a script's, and its precision is not the baseline's.
         checked = b.evidence or (are_scripts(arm) and a.setup.plan != b.setup.plan)
         if not (checked and a.summary and b.summary and a.summary.weights_sha256 == b.summary.weights_sha256):
             return

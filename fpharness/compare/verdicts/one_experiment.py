@@ -217,7 +217,7 @@ def _differences(a: RunRecord, b: RunRecord, allow_redrawn: bool = False) -> dic
 
 
 def unpaired_because(baseline: Sequence[RunRecord], arm: Sequence[RunRecord]) -> str | None:
-    """Return why an arm's runs do not share the baseline's weights, batches and dropout masks, if they do not."""
+    """Return why an arm's runs do not share the baseline's weights, batches and dropout masks, or None if they do."""
     for a, b in paired(baseline, arm) if arm is not baseline else ():
         finished = a.finished and b.finished
         if cause := why_unpaired(a.setup, b.setup, a.corpus.get("train") == b.corpus.get("train")):

@@ -34,8 +34,9 @@ def t_quantile(degrees: int, alpha: float) -> float:
 def half_width(seed_sd: Any, seeds: int, alpha: float = (1 - CONFIDENCE) / 2, example_half_width: Any = 0.0) -> Any:
     """Return the half width of the interval on a mean over seeds.
 
-    The seeds contribute Student's t interval, t * sd / sqrt(seeds). That is added in quadrature to the half width
-    from the choice of examples. This is Banerjee's (1961) interval, which keeps its confidence whichever is larger.
+    The seeds contribute Student's t interval, t * sd / sqrt(seeds). That is added in quadrature to the half width from
+    the choice of examples. This is Banerjee's (1961) interval, which keeps its confidence level whichever of the two
+    sources of noise is larger.
     """
     return np.hypot(t_quantile(seeds - 1, alpha) * seed_sd / math.sqrt(seeds), example_half_width)
 
@@ -52,7 +53,7 @@ def alpha_at(seeds: int) -> float:
 
 
 def how_to_get_seeds(seeds: int) -> str:
-    """Return the remedy for too few seeds. Both ``compare`` and ``report`` show it, so it says what to give each."""
+    """Return the remedy for too few seeds. It covers both ``compare`` and ``report``, since both show it."""
     return f"Use compare --seeds {seeds}, or give more runs to report."
 
 

@@ -1,8 +1,9 @@
 """Tests whether an arm's loss gap to the baseline is still growing, in which case a ``no_worse`` may not last.
 
 The gap itself is too noisy to show that. Instead, the baseline's weights are scored in the arm's precision, early in
-the run and at its end. If the loss rises more at the end, the model is still growing more sensitive to the format. That
-test misses errors in the optimizer, such as from quantized moments. For those we compare the training losses instead.
+the run and at its end. If that precision raises the loss more at the end, the model is still growing more sensitive to
+the format. That test misses errors in the optimizer, such as those from quantized moments. To find such errors, we
+compare the training losses instead.
 """
 
 import math
