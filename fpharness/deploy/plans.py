@@ -23,7 +23,7 @@ UNQUANTIZED_MATMULS = {
     "amp-bf16": "partial(Unquantized, torch.bfloat16)",
     "fp32": "partial(Unquantized, torch.float32)",
 }
-RUNS_AS = {"bf16": "amp-bf16"}  # these have the same matmuls
+RUNS_AS = {"bf16": "amp-bf16"}  # a mode that is exported as another mode, which has the same matmuls
 _ONLY_IN_TRANSFORMER_ENGINE = ("fp8-delayed", "nvfp4-4over6")
 
 
@@ -50,7 +50,7 @@ class ModelPlan:
 
     @property
     def layers(self) -> dict[str, list[str]]:
-        """The mode in which each of those linear layers is exported, for each phase."""
+        """The exported mode of each quantized linear layer, for each phase."""
         return {name: ["+".join(passes(mode)) for mode in self.modes_of(name)] for name in self.shapes}
 
     @property
@@ -112,7 +112,10 @@ def _refuse_modes(run: RunFolder, plan: ModelPlan) -> None:
 
 
 def _refuse_combinations(plan: ModelPlan) -> None:
-    """Refuse a switch or a pair that needs more than autocast and the converted layers, such as a loss scale."""
+    """Refuse a switch or a backward mode that autocast and the converted layers cannot reproduce.
+
+    One example is a mode that needs a loss scale.
+    """
     matmuls, shapes = QUANTIZED_MATMULS | UNQUANTIZED_MATMULS, plan.shapes
     for name, modes in (plan.layers | plan.other_modules).items():
         module = f"the layer {name}" if name else "the model"

@@ -29,13 +29,14 @@ from fpharness.precision.linear_layers import is_plain_linear
 from fpharness.precision.wrappers import wrap
 from fpharness.run.files.folder import RunFolder
 
-_MIN_IMPROVEMENT = 3  # a converted layer must be this many times closer to ours than an unconverted one is
+# Compared with an unconverted layer, a converted one must be at least this many times closer to our own layer.
+_MIN_IMPROVEMENT = 3
 _CHECK_ROWS, _CHECK_MAX_FEATURES = 100, 1024
 _NEEDS_GPU = "nvfp4"  # torchao has no emulation of it
 
 
 class ModeCheck(JsonRecord):
-    """One mode's check. It holds the worst layer's relative error against ours, with and without conversion."""
+    """The result of checking one mode: the worst layer's error relative to our matmul, converted and unconverted."""
 
     mode: str
     layers: int
@@ -95,7 +96,7 @@ def _script(plan: ModelPlan) -> str:
     autocast = {name: [MODES[mode].half for mode in modes] for name, modes in plan.other_modules.items()}
     return load_template("fpharness.deploy", "convert.py").render(
         layers=plan.layers,
-        # The user opens the whole model's autocast, unless the switch turns that on or off.
+        # The user puts the whole model under autocast. The script does so only if the switch turns autocast on or off.
         autocast={name: enabled for name, enabled in autocast.items() if name or len(set(enabled)) > 1},
         switch_at=plan.switch_at,
         matmuls={name: sources[name] for mode in sorted(modes) for name in passes(mode)},
@@ -133,8 +134,8 @@ def _relative_errors(
 ) -> tuple[float, float]:
     """Return two relative errors against our own layer, over the output and both gradients.
 
-    The first is the largest error of the script's layer. The second is the smallest error of an unconverted layer, over
-    those of the three matmuls that the mode quantizes.
+    The first is the largest error of the script's layer. The second is the smallest error of an unconverted layer,
+    counting only the matmuls that the mode quantizes.
     """
     generator = torch.Generator().manual_seed(0)
     outputs, inputs = (min(size, _CHECK_MAX_FEATURES) for size in shape)
@@ -142,13 +143,14 @@ def _relative_errors(
     weight, x, dy = (torch.randn(size, generator=generator) for size in sizes)
     plain, ours = (nn.Linear(inputs, outputs, bias=False, device="meta") for _ in range(2))
     plain.weight, ours.weight = nn.Parameter(weight), nn.Parameter(weight)
-    wrap(ours, mode, layers={"": mode}, target=target)  # the pattern keeps a target from sparing it as an output layer
+    # Name the layer in `layers`, or a target would take it for an output layer and leave it unquantized.
+    wrap(ours, mode, layers={"": mode}, target=target)
     expected, errors = _with_gradients(ours(x.requires_grad_()), ours, x, dy), []
     for layer in (script["quantized"](plain, [mode], emulate=True), plain):
         with torch.autocast("cpu", torch.bfloat16):
             y = layer(x)
         ratios = ((a - b).norm() / b.norm() for a, b in zip(_with_gradients(y, layer, x, dy), expected, strict=True))
-        errors.append([float(ratio.nan_to_num(torch.inf, torch.inf)) for ratio in ratios])  # max would pass over a NaN
+        errors.append([float(ratio.nan_to_num(torch.inf, torch.inf)) for ratio in ratios])  # max would ignore a NaN
     forward, backward = passes(mode)[0], passes(mode)[-1]
     matmuls = zip((forward, backward, backward), errors[1], strict=True)
     return max(errors[0]), min(error for name, error in matmuls if name in QUANTIZED_MATMULS)
