@@ -27,12 +27,12 @@ from fpharness.run.journal import current_world
 from fpharness.run.tracker import Tracker
 from fpharness.storage import write_file
 
-BATCHES = (2, 4)  # advice measures on two samples of batches, and these are a sample's smallest and largest size
+BATCHES = (2, 4)  # the fewest and the most batches in each of the two samples that the advice is measured on
 
 
 @dataclass(frozen=True, repr=False)
 class PlanAdvice:
-    """An advised plan. Print it, or pass its attributes to the arguments of the same names of ``Run`` or ``wrap``."""
+    """An advised plan. Print it, or pass its attributes to ``Run`` or ``wrap`` as the arguments of the same names."""
 
     details: Advice
 
@@ -46,7 +46,7 @@ class PlanAdvice:
 
     @property
     def switch_at(self) -> int | None:
-        """The last update before the switch, in a run of ``updates``."""
+        """The last update before the switch, in a run that is ``self.updates`` long."""
         fraction = self.details.plan.switch_at
         return None if fraction is None else round(fraction * self.updates)
 
@@ -73,12 +73,12 @@ class PlanAdvice:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The range of the rise, given the noise of the batches and the prediction's usual error."""
+        """The range of the predicted rise in loss, given the noise of the batches and the prediction's usual error."""
         return self.details.plan.forecast.low, self.details.plan.forecast.high
 
     @property
     def updates(self) -> int:
-        """The length of run for which the advice holds."""
+        """The number of updates in the run that the plan is for."""
         return self.details.horizon or self.details.update
 
     def save(self, path: str | os.PathLike[str]) -> None:

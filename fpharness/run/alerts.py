@@ -18,7 +18,9 @@ LOW_BLEU, _LOW_CHRF = 3.0, 30.0  # chrF is checked too, because BLEU is near zer
 _LEAST_UPDATES = 50  # a shorter run is not expected to lower its loss
 _WINDOW = 10  # the loss must be high for this many updates in a row to count as exploded
 _TOLERANCE_FOR_GANS = 10  # when several models train, as in a GAN, the loss may rise this many times as far
-_OVERFIT = 0.1  # alert if the validation loss rises by this fraction of both its best value and its total decrease
+# Alert if the validation loss ends above its best value by more than this fraction of that value, and also by more than
+# this fraction of its earlier decrease.
+_OVERFIT = 0.1
 _HALF_MAX = math.log2(65504)
 _SUBNORMAL, _FEW_BITS = -14, -20  # FP16 is subnormal below 2^-14, and keeps at most four bits below 2^-20
 _MOST_FLUSHED, _MOST_SATURATED = 0.5, 0.1  # fractions of an operand's values
@@ -158,7 +160,8 @@ class Watch:
         self._remedies = remedies
         self._highest_scale = 0.0  # the highest loss scale at which an update was applied
         self.curve = LossCurve()
-        self._validated: dict[int, float] = {}  # each update's lowest loss, if a script has several held-out sets
+        # The validation loss by update. If a script has several held-out sets, this keeps the lowest of their losses.
+        self._validated: dict[int, float] = {}
         self._raised: set[str] = set()
 
     def _alert(self, kind: str, finding: str, **details: object) -> Iterator[Alert]:

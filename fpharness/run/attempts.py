@@ -75,12 +75,13 @@ class AttemptLog:
             **dict.fromkeys(("accumulate", "planned_updates", "batches_per_epoch")),
         }
         self._journal.append(Start(**fields | known, **self._stamp()))
-        if (switch := self._wrapper.whole_plan.switch) and 0 < switch.at <= self.counts.update:  # it resumes past that
+        # The run resumes after its switch, so log the switch here.
+        if (switch := self._wrapper.whole_plan.switch) and 0 < switch.at <= self.counts.update:
             stamp = self._stamp() | {"update": self.counts.update}
             self._journal.append(Switch(switch.to.mode.name, switch.to.layer_modes, **stamp))
 
     def probing(self) -> AbstractContextManager[Any]:
-        """Return the context for a forward pass. If a probe is due, it watches the gradients until ``record``."""
+        """Return the context for a forward pass. If a probe is due, watch the gradients until ``record`` is called."""
         every = self.probe_every
         if not every or (self._has_probed and (self.counts.update + 1) % every):
             return nullcontext()

@@ -76,6 +76,6 @@ class Ending:
 
 
 def finish_what_was_left_open() -> None:
-    """Finish any run that is still open. That happens when a notebook's cell is run a second time."""
+    """Finish any run that is still open, as one is when a notebook's cell is run a second time."""
     for finish in list(_left_open):
         finish()

@@ -31,7 +31,10 @@ _UNBUFFERED_UPDATES = 20
 
 
 def current_world() -> World:
-    """Return a script's rank and world size. It may initialize ``torch.distributed`` after it has opened its run."""
+    """Return a script's rank and world size.
+
+    This is not cached, because a script may initialize ``torch.distributed`` after it has opened its run.
+    """
     if dist.is_available() and dist.is_initialized():
         return World(torch.device("cpu"), dist.get_rank(), dist.get_world_size())
     ranks = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))  # Lightning sets no RANK
@@ -141,7 +144,7 @@ class Journal:
     def write_summary(
         self, device: torch.device, processes: int, packages: Iterable[str] = (), **fields: Any
     ) -> Summary:
-        """Write ``summary.json``. To ``fields``, add the log's metrics, the hardware and the packages' versions."""
+        """Write ``summary.json`` with ``fields``, the log's metrics, the hardware and the packages' versions."""
         self.flush()
         summary = Summary(
             format_version=FORMAT_VERSION,

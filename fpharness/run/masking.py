@@ -55,7 +55,7 @@ def masked_words(words: Sequence[str]) -> list[str]:
 
 
 def masked(text: str, command: Sequence[str] = ()) -> str:
-    """Mask whatever looks like a secret. Also mask any secret of ``command`` that is not short."""
+    """Mask whatever looks like a secret. Also mask each secret of six or more characters that ``command`` holds."""
     values = [word for option, word in pairwise(command) if _is_value_of_a_secret(option, word)]
     values += [match[match.lastindex or 0] for word in command for match in _IN_TEXT.finditer(word)]
     for secret in sorted((value for value in values if len(value) >= 6), key=len, reverse=True):

@@ -62,7 +62,7 @@ class _PlainLoop:
     def record_loss(self, loss: Tensor, script_scale: float | None, shared: bool) -> Tensor:
         """Record ``loss``, and return the tensor to backpropagate in its place."""
         if self._losses and not any(p.grad is not None and p.grad.any() for p in self._optimized or self.params):
-            self._losses = []  # the script has cleared their gradients
+            self._losses = []  # the script has cleared the gradients of the earlier losses
         self._script_scale = script_scale or 1.0
         if not self.tracker.passes_gradients_on:
             self._losses.append(loss.detach() / self._script_scale)
@@ -182,7 +182,10 @@ class PlainLoops:
         return engine(roots, *args, **kwargs)
 
     def _route_loss(self, loss: Tensor, inputs: Sequence[Any]) -> Tensor:
-        """Pass the loss to each model that it reaches. With ``backward(inputs=...)``, only those tensors count."""
+        """Pass the loss to each model whose parameters are in its graph.
+
+        After ``backward(inputs=...)``, consider only the models that own one of those inputs.
+        """
         loops = [loop for loop in self._loops if not (inputs and loop.params.isdisjoint(inputs))]
         reached = [loop for loop in loops if loop.is_reached_by(loss)]
         reached = reached or [loop for loop in loops if loop.tracker.passes_gradients_on]

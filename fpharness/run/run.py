@@ -198,7 +198,7 @@ class Run:
         self._plain.add(tracker, self._stack)
         self._evidence.wrappers.append(tracker.wrapper)
         self._processes = world.size
-        if not self._named_folder:  # each process has put its own time into the name
+        if not self._named_folder:  # the default name has each process's own timestamp, so use the leader's
             self._run = RunFolder(world.on_leader(lambda: self.folder))
         journal.lap()
         return tracker.wrapper
@@ -233,7 +233,7 @@ class Run:
             validated = validate(losses, batches, wrappers, also_in_fp32, world := current_world())
             self._evidence.note_validation(validated)
             self._to_score_again = validated
-            if world.size > 1:  # do not wait for the end of the run, when some processes may have exited
+            if world.size > 1:  # score again now, because some processes may have exited by the end of the run
                 self._score_again()
             found = validated.losses
             if journal.is_open:

@@ -41,7 +41,8 @@ def learning_rate(optimizers: list[Optimizer]) -> float:
 
 
 class Tracker(Listener):
-    wrapper: Wrapper  # these three are set by attach, since the wrapper needs its listener first
+    # attach sets these three attributes, because the tracker must exist before the wrapper that it listens to.
+    wrapper: Wrapper
     norm: UnclippedNorm
     attempts: AttemptLog
 
@@ -71,7 +72,10 @@ class Tracker(Listener):
         undo.callback(self.attempts.stop_probing)
 
     def _take_initial_weights(self) -> None:
-        """Hash the weights, and nudge them if asked. This waits until training starts, as a script may load them."""
+        """Hash the weights, and nudge them if asked.
+
+        We wait until training starts, because a script may load a checkpoint after it has wrapped its model.
+        """
         if self.initial_weights is None:
             weights = [param.data for param in self._model.parameters()]
             self.initial_weights = fingerprint([fingerprint(local(weight).signbit()) for weight in weights])

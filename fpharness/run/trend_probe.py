@@ -1,8 +1,8 @@
 """Scores a script's baseline weights in the other arms' precisions, both early in training and at the end.
 
-A script may give us its loss function only after training, and does not say how long it will train. So we save the
-weights whenever the number of updates doubles, keep the last few of those snapshots, and score one of them at the end.
-The snapshots are temporary files, so that they do not add to the run's peak memory.
+A script might not give us its loss function until after training, and it does not say how long it will train. So we
+save the weights whenever the number of updates doubles, keep the last few of those snapshots, and score one of them at
+the end. The snapshots are temporary files, so that they do not add to the run's peak memory.
 """
 
 import math

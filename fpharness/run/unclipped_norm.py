@@ -19,7 +19,7 @@ def _total(parts: list[Tensor]) -> float:
 
 
 class UnclippedNorm:
-    """Measures the gradients at the end of each backward pass, unless the wrapper's update follows at once."""
+    """Measures the gradient norm after each backward pass, unless the wrapper steps before the script could clip."""
 
     def __init__(self, wrapper: Wrapper, undo: ExitStack) -> None:
         self._wrapper, self._backward_id = wrapper, -1

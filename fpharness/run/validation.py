@@ -24,7 +24,7 @@ from fpharness.run.files.example_losses import ExampleLosses
 from fpharness.run.fingerprints import fingerprint
 from fpharness.torch_compat import running_eagerly
 
-_BATCHES_KEPT = 4  # these are scored again at the end, with perturbed weights
+_BATCHES_KEPT = 4  # this many batches are scored again, with perturbed weights and in the other arms' precisions
 _MOST_SPOOLED_BYTES = 2**30
 
 
@@ -166,7 +166,8 @@ class Validated:
     def parameters_now(self) -> list[Tensor]:
         """Score one batch, and return the parameters of the modules that it called.
 
-        FSDP swaps a module's parameters during a call, so this includes those during the call and those after it.
+        FSDP swaps a module's parameters during a call, so we return both the parameters that it had during the call and
+        those that it has afterwards.
         """
         with _evaluating(self._wrappers) as called:
             _score(self._function, self._batches[:1])

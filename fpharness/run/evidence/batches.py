@@ -27,7 +27,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 class BatchSamples:
-    """Hashes the first input tensor of sampled passes. Others, such as an RNN state, may vary with the precision."""
+    """Hashes the first input tensor of the sampled forward passes.
+
+    The other inputs are left out, because some, such as an RNN's state, may vary with the precision.
+    """
 
     def __init__(self) -> None:
         self.batches: dict[int, Batch] = {}
@@ -50,7 +53,10 @@ class BatchSamples:
         self._hashes += [fingerprint(version)[:_DIGITS] for version in versions]
 
     def after_attempt(self, attempts: int, models: int) -> None:
-        """Finish or start a sample. A sample spans one attempt of each model, since one may feed another its inputs."""
+        """Finish or start a sample.
+
+        A sample spans one attempt of each model, since one model's output may be another's input.
+        """
         self._left -= 1
         if self._first is not None and not self._left:
             if self._hashes:

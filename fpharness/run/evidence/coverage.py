@@ -32,7 +32,7 @@ def formats_of(plan: Plan) -> set[str]:
 
 
 class Count:
-    """Counts the FLOPs of one update. Compiled code hides its matmuls, so a compiled model runs eagerly meanwhile."""
+    """Counts the FLOPs of one update. Compiled code hides its matmuls, so it runs eagerly during the count."""
 
     def __init__(self, eager: bool = False) -> None:
         self.counter, self._eager = FlopCounter(), eager or was_compiled()

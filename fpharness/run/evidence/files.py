@@ -16,7 +16,7 @@ _BLOCK, _MOST_BLOCKS = 2**16, 256  # a file of over 16 MiB is hashed from its si
 
 
 def _hash(path: Path, stamp: Stamp | None) -> str | None:
-    """Return the file's hash, or None if the file no longer has that size and modification time."""
+    """Return the file's hash, or None if its size or modification time no longer matches ``stamp``."""
     if stamp is None or stamp_of(path) != stamp:
         return None
     digest, size = hashlib.sha256(b"%d" % stamp[0]), stamp[0]

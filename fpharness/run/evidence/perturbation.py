@@ -16,7 +16,10 @@ _DRAWS = 4
 
 
 def _perturb(values: Tensor, original: Tensor, size: float, generator: torch.Generator) -> None:
-    """Scale each value by 1 + size or 1 - size. The signs are an outer product, which is cheap for a large matrix."""
+    """Scale each value by 1 + size or 1 - size, at random.
+
+    The signs are the outer product of a random row and a random column, which is cheap for a large matrix.
+    """
     rows, columns = (
         torch.randint(2, shape, generator=generator, device="cpu").to(values) * 2 - 1
         for shape in ((*values.shape[:1], *[1] * (values.dim() - 1)), values.shape[1:])

@@ -62,9 +62,9 @@ class EvidenceRecorder:
     """Gathers each fact at the right moment of training, and decides in which updates to count FLOPs.
 
     FLOPs are counted in the first update, after 1, 7, 70, 700 updates and so on, and after a switch of modes. Counting
-    starts as soon as the previous update ends. Runs rarely end at those numbers, so the counter is rarely left on for
-    the code that follows training. A compiled model runs eagerly while we count, so the wrapper also uses those updates
-    to look for hidden overflows.
+    starts as soon as the previous update ends. We chose those numbers because runs rarely end at them, which would
+    leave the counter on for the code that follows training. A compiled model runs eagerly while we count, so the
+    wrapper also uses those updates to look for hidden overflows.
     """
 
     def __init__(self, plan: Plan) -> None:

@@ -90,7 +90,10 @@ class _Trail:
         return (beyond & (sample != 0)).float().mean(1)
 
     def sample_of_copy(self, tensors: Collection[Tensor]) -> Tensor:
-        """Sample a copy of the model. Each row comes from the closest tensor of its shape, or is inf without one."""
+        """Sample the weights of a copy of the model, given its ``tensors``.
+
+        Each followed parameter is matched with the closest tensor of the same shape. If there is none, its row is inf.
+        """
         rows = []
         for param, row, last in zip(self.params, self._rows, self.last, strict=True):
             found = [self._take(tensor, row).float() for tensor in tensors if tensor.shape == param.shape]
@@ -124,8 +127,8 @@ class WeightHistory:
     def before_step(self, update: int) -> None:
         """Check the weights if the script has written to them since the last step, for example by loading a checkpoint.
 
-        A write after the first step is not checked, because a script that clamps its weights may move them far that
-        once.
+        A write between the first two steps is not checked, because a script that clamps its weights may move them a
+        long way the first time.
         """
         with without_function_modes():
             for trail in self._trails if update > 1 else ():
@@ -140,7 +143,7 @@ class WeightHistory:
                 trail.record()
 
     def trained_among(self, used: Collection[Tensor]) -> list[Tensor]:
-        """Return the trained parameters in ``used``. If it belongs to a copy of the model, match them by shape."""
+        """Return the trained parameters in ``used``. If ``used`` is from a copy of the model, match them by shape."""
         shapes = {param.shape for param in self._trained}
         own = [param for param in used if param in self._trained]
         copies = [param for param in used if param.shape in shapes and param.is_floating_point()]
@@ -154,7 +157,7 @@ class WeightHistory:
             samples = [trail.sample(trail.params) for trail in trails]
             outside = max(float(trail.outside(sample).mean()) for trail, sample in zip(trails, samples, strict=True))
             self._overwritten |= not all(map(torch.equal, samples, (trail.last for trail in trails)))
-        else:  # the copy may be of one of several models, or of a part of one
+        else:  # the copy may hold only one of several models, or part of one, so a single matching tensor is enough
             samples = [trail.sample_of_copy(used) for trail in trails]
             outside = min(float(trail.outside(sample).min()) for trail, sample in zip(trails, samples, strict=True))
         age = trails[0].steps_since(samples[0])

@@ -62,7 +62,7 @@ class Start(Event):
     layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # by module name, if any module is quantized
     switch_at: int | None = None
     switch_fraction: float | None = None  # if the switch was given as a fraction of the run
-    later_layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # those after the switch
+    later_layer_plans: dict[str, LayerPlan] = field(default_factory=dict)  # the same, after the switch
     trainable_parameters: int | None = None  # None in a script's log
 
 
@@ -209,7 +209,7 @@ def last_update(path: Path) -> int:
 
 
 class EventLog:
-    """Appends to the log. It first cuts off the events after ``attempt``, which a resumed run is about to repeat."""
+    """Appends to the log. On opening, it drops the events after ``attempt``, which a resumed run will repeat."""
 
     def __init__(self, path: Path, attempt: int) -> None:
         end, self.elapsed = 0, 0.0

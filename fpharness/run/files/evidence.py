@@ -42,15 +42,15 @@ class Batch(JsonRecord):
 
 
 class Weights(JsonRecord):
-    """A fixed sample of the trained weights, taken at three times."""
+    """A fixed sample of the trained weights, taken before training, after it, and at the last validation."""
 
     initial: list[Number]
     last: list[Number]  # after the last update
     scored: list[Number]  # during the last validation
     scored_are_last: bool  # False if the script scored an average, or loaded a checkpoint
-    replaced_at: int | None  # the first update at which they had values that this run cannot have produced
+    replaced_at: int | None  # the first update at which the weights had values that this run cannot have produced
     overwritten: bool = False  # whether the script had changed the trained weights itself, as by loading a checkpoint
-    restored_from: int | None = None  # the earlier update whose weights were scored, if it is an exact checkpoint
+    restored_from: int | None = None  # if the scored weights are exactly those of an earlier update, that update
 
 
 class ScriptEvidence(JsonRecord):

@@ -32,7 +32,10 @@ def fresh_path(label: str) -> Path:
 
 
 def distinct_names(paths: Sequence[Path]) -> list[str]:
-    """Return each folder's name, with as many of its parents as tell it from the others. A repeated one is numbered."""
+    """Return each folder's name, prefixed with enough of its parents to make it unique.
+
+    A folder that is given more than once also gets a number.
+    """
     every = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100 (a link keeps its own name)
     names = []
     for index, parts in enumerate(every):
@@ -47,7 +50,7 @@ def is_inside(path: Path, folder: Path) -> bool:
 
 
 def check_entry(path: Path, folder: Path) -> None:
-    """Refuse a link that leads out of ``folder``, or a special file, since the folder may come from someone else."""
+    """Refuse a special file, or a link that leads out of ``folder``. The folder may come from someone else."""
     if path.is_symlink() and not is_inside(path, folder):
         raise InputError(
             f"{path} is a link that leads out of {folder}, and fpharness follows no such link. "

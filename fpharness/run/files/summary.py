@@ -27,7 +27,7 @@ class Scores(JsonRecord):
     bleu_intl_lc: float | None = None
     bleu_moses_split: float | None = None
     signatures: dict[str, str]  # sacrebleu's signature for each metric that was computed
-    directions: dict[str, "Scores"] | None = None  # by tag, only if the sources have several
+    directions: dict[str, "Scores"] | None = None  # by language tag, if the sources have more than one
     sentences: int | None = None  # only in the scores of a direction
 
     def of(self, metric: str) -> float:
@@ -81,7 +81,7 @@ class BeforeTraining(JsonRecord):
 
 
 class Outcome(JsonRecord):
-    status: Literal["finished", "diverged", "failed", "stopped"]  # only a script has the last two
+    status: Literal["finished", "diverged", "failed", "stopped"]  # "failed" and "stopped" are only for scripts
     error: str | None = None  # only if it did not finish
     weights_sha256: str | None
     test: Scores | None
@@ -139,7 +139,7 @@ class PrecisionHistory:
 
     @property
     def changed_by_resume(self) -> int | None:
-        """The last update after which a resume changed the plan, or None if the latest plan describes the whole run."""
+        """The last update after which a resume changed the plan, or None if no resume did."""
         resumes = [new.update - 1 for old, new in pairwise(self._starts) if _plan_of(old) != _plan_of(new)]
         unplanned = [done for done in self._changes() if done != self._starts[-1].switch_at]
         return max(resumes + unplanned, default=None)
