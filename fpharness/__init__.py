@@ -1,7 +1,7 @@
 """Train a model in a chosen floating-point precision, and learn how few bits it needs.
 
-The names in ``__all__`` are the public interface. Everything in the sub-packages is internal.
-They load on first use, so that the command line starts without importing torch.
+The names in ``__all__`` are the public interface. Everything in the sub-packages is internal. The public names are
+imported on first use, so that the command line starts without importing torch.
 """
 
 from importlib import import_module

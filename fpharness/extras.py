@@ -14,7 +14,7 @@ def _is_installed(module: str) -> bool:
 
 
 def require(purpose: str, *modules: str) -> None:
-    """Raise an error with the pip command if a module is missing. ``purpose`` is the subject of its first sentence."""
+    """If a module is missing, raise an error that says "``purpose`` needs it", and gives the pip command."""
     if missing := [module for module in modules if not _is_installed(module)]:
         packages = shlex.join(_PIP_NAMES.get(module, module) for module in missing)
         raise InputError(f"{purpose} needs {' and '.join(missing)}. Install it with: pip install {packages}")

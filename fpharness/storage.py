@@ -1,4 +1,7 @@
-"""Atomic file writes, which leave either the old or the new content after a crash, and the per-user cache folder."""
+"""Atomic file writes, and the per-user cache folder.
+
+After a crash, a file that was written atomically has either its old or its new content.
+"""
 
 import hashlib
 import json

@@ -38,7 +38,7 @@ def _find(name: str, fallback: Any = None) -> Any:
     return refuse if fallback is None else fallback
 
 
-# The stack of function modes, which holds our scope.
+# The stack of function modes, on which we push our own TorchFunctionMode.
 function_mode_count = _find("torch._C:_len_torch_function_stack", lambda: 0)
 function_mode_at = _find("torch._C:_get_function_stack_at")
 function_modes_enabled = _find("torch._C:_is_torch_function_mode_enabled", lambda: False)
@@ -112,7 +112,7 @@ def latest_node_number() -> int:
 
 
 def is_accumulating() -> bool:
-    """In a parameter's hook, return True under ``backward``, and False under ``autograd.grad``, which sets no grad."""
+    """Return True if a parameter's hook is running under ``backward``, and False under ``autograd.grad``."""
     node = _current_node()
     try:
         return _will_execute(node)
@@ -168,8 +168,8 @@ int8_matmul = _find("torch:_int_mm")
 scaled_matmul = _find("torch:_scaled_mm")
 onednn_linear: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
-# For torch.compile. Its public functions import the compiler, which takes over a second. These versions do not, since
-# nothing can be compiled before someone else has imported it.
+# Helpers for torch.compile. The public functions in torch.compiler import the compiler, which takes over a second. The
+# helpers below avoid that import, since nothing can be compiled until other code has imported the compiler.
 _disable_at_first_call = _find("torch:_disable_dynamo", torch.compiler.disable)
 _set_strategy = _find("torch._C._dynamo:eval_frame.set_code_exec_strategy", lambda code, strategy: None)
 _strategy = _find("torch._C._dynamo:eval_frame._FrameExecStrategy", lambda *actions: None)
@@ -179,7 +179,8 @@ _SKIP = _find("torch._C._dynamo:eval_frame._FrameAction.SKIP")
 def traced_only_inline(function: Function) -> Function:
     """Let the compiler inline ``function`` into a caller, but never compile it as a frame of its own.
 
-    After a graph break, it would compile ``__torch_function__`` alone, and reuse one call's code for a different call.
+    Otherwise, after a graph break, the compiler would compile ``__torch_function__`` alone, and reuse one call's code
+    for a different call.
     """
     _set_strategy(function.__code__, _strategy(_SKIP, _SKIP))
     return function
@@ -216,7 +217,10 @@ class Optimizer(torch.optim.Optimizer):
 
 
 class DispatchMode(_DispatchMode):
-    """torch's class, except that it does not import the compiler. Mark ``__torch_dispatch__`` as ``uncompiled``."""
+    """A ``TorchDispatchMode`` that does not import the compiler.
+
+    A subclass must decorate its ``__torch_dispatch__`` with ``uncompiled``.
+    """
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
