@@ -134,7 +134,7 @@ def _overlap(train: Split, held_out: np.ndarray, test: Split) -> int:
 def load_corpus(
     settings: DataSettings, observer: Observer, release: int | None = None, kept: Mapping[str, Path] | None = None
 ) -> Corpus:
-    """Read and check every split. The small ones come first, so that a mistake in them shows at once.
+    """Read and check every split. The test and validation sets come first, so that a mistake in them shows at once.
 
     To read the files exactly as one of the ``EARLIER_RELEASES`` did, pass it as ``release``. ``kept`` maps a split's
     name to its saved pairs in the cache, which are then loaded in place of its files.

@@ -22,7 +22,7 @@ def _hash_file_of(path: Path) -> Path:
 
 
 def _recorded(path: Path) -> str | None:
-    """Return the hash that we recorded when we first downloaded a file, if the recipe gives none for it."""
+    """Return the hash that was recorded at a file's first download. It is recorded only if the recipe gives none."""
     text = _hash_file_of(path).read_text("latin-1").strip() if _hash_file_of(path).is_file() else ""
     return text if re.fullmatch("[0-9a-f]{64}", text) else None
 

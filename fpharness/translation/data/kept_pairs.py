@@ -2,8 +2,8 @@
 
 A new run saves each split's cleaned pairs in the cache. The entry's key combines two hashes: one of the pairs, and one
 of the *inputs*, which are the files' bytes and the settings for reading them. A resume hashes the inputs again, and
-loads the entry without parsing anything. Moving a file does not change its hash. Editing it does, so the file is parsed
-again, and is refused unless it still gives the same pairs.
+loads the entry without parsing anything. Moving a file does not change its hash. An edited file has a new hash, so it
+is parsed again, and is refused unless it still gives the same pairs.
 
 The entries are not in the run folder, because people share run folders, and because many runs train on one corpus. So
 the entry is missing on another machine, after the cache is deleted, and for a corpus that came through a pipe. The

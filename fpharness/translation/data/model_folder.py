@@ -96,7 +96,7 @@ def _base_of(folder: Path, commit: str | None, name: str) -> Iterator[tuple[str,
     try:
         if not base:
             raise InputError("It does not name one.")
-        # A relative path starts from where the adapter was trained, which is often its parent folder.
+        # A relative path refers to the directory in which the adapter was trained, often the adapter's parent folder.
         places = (Path(base), folder.resolve().parent / base, folder / base)
         local = next(filter(Path.is_dir, places), None)
         if local and commit:

@@ -38,7 +38,7 @@ class Download(Settings):
 
 
 class DataSettings(Settings):
-    """The ``[data]`` section. A resume may change how the files are found and read, if it gets the same pairs."""
+    """The ``[data]`` section. A resume may change how the files are found and read, if the pairs stay the same."""
 
     synthetic: Free[bool] = False
     train: Free[Files] = ()

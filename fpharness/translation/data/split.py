@@ -81,7 +81,7 @@ class Split:
         return ((f"{tag} {source}".strip(), target) for tag, size in sized for source, target in islice(pairs, size))
 
     def chunks(self, task: str, observer: Observer) -> Iterator[list[tuple[str, str]]]:
-        """Yield the tagged pairs in lists, and report the progress of ``task`` if there are several."""
+        """Yield the tagged pairs in chunks. If there is more than one chunk, report the progress of ``task``."""
         pairs = iter(self)
         for start in range(0, len(self), _PAIRS_AT_ONCE):
             yield [*islice(pairs, _PAIRS_AT_ONCE)]
@@ -151,7 +151,7 @@ class Split:
         ]
 
     def describe_corpora(self, name: str) -> Iterator[str]:
-        """Yield a sentence for each file that gives its weight and tag, if the split has either."""
+        """If the split has weights or tags, yield a sentence about each file, with its size, weight and tag."""
         for index, (file, size) in enumerate(zip(self.files, self.sizes, strict=True)):
             facts = [f"weight {weight:g}" for weight in self.weights[index : index + 1]]
             facts += [f"tag {tag}" if tag else "no tag" for tag in self.tags[index : index + 1]]

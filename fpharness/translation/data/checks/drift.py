@@ -12,8 +12,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 _MIN_PAIRS, _LENGTH_WINDOW, _QUESTION_WINDOW = 20, 50, 500  # pairs
 _MAX_SHIFT = 20  # lines
-_MIN_SPREAD = 0.15  # the interquartile range of log lengths. If they vary less, as when sorted, correlations are noise
-_ALIGNED, _UNRELATED, _MARGIN = 0.6, 0.3, 0.35  # thresholds on the correlation, which is 0 ± 0.14 for 50 random pairs
+# If the interquartile range of the log lengths is below this, as in a sorted corpus, their correlations are noise.
+_MIN_SPREAD = 0.15
+# These are thresholds on the correlation of lengths. For 50 random pairs, the correlation is 0 ± 0.14.
+_ALIGNED, _UNRELATED, _MARGIN = 0.6, 0.3, 0.35
 _UNRELATED_WINDOWS = 4  # this many uncorrelated windows in a row count as drift, even if no shift explains them
 _MIN_LOG_LENGTH = np.log(20)  # the lengths of shorter texts, as in a glossary, correlate too weakly
 _MIN_MISMATCHES = 8  # a window needs this many pairs in which only one side is a question

@@ -17,10 +17,12 @@ class Harm(NamedTuple):
     predicate: str  # completes the sentence "5 of the 100 train pairs ..."
     remedy: str = ""  # a better remedy than dropping the pairs, if there is one
     serious: float = 0.01  # if it affects at least this share of a split, the user gets a warning
-    chance: float = 0  # the share of false positives in clean text. Up to this share is not reported
+    # Clean text has this share of false positives, so only a larger share is reported.
+    chance: float = 0
 
 
-# The keys appear in the report, and in the recipe keys data.drop_NAME. A pair's *marks* have one bit for each harm.
+# The keys appear in the report, and in the recipe keys data.drop_NAME. Each pair has a bit mask, called its *marks*,
+# with one bit for each harm.
 HARMS = {
     "duplicates": Harm("Duplicates", "are duplicates of earlier ones"),
     "copies": Harm("Copies of the source", "have a copy of the source for a target"),
@@ -44,7 +46,8 @@ _PATTERNS = {
     "mojibake": (("Ã", "â€", "Ð", "\ufffd"), r"Ã[\xa1-\xbfŸœ–„]|â€|Ð[\xb0-\xbf]|\ufffd"),
     "tokenized": (
         (" .", " ,", " 。", " ，", "@-@"),
-        r"[^.\s] [.,。，](\s|$)(?!\.)| @-@ ",  # French has a space before ? and !, but not before these
+        # French has a space before ? and !, so only a space before a period or a comma counts.
+        r"[^.\s] [.,。，](\s|$)(?!\.)| @-@ ",
     ),
     "subwords": (("@@", "\u2581", " ##"), r"[^@\s]@@ |(^|\s)\u2581|\S ##\w"),  # subword-nmt, sentencepiece, WordPiece
 }

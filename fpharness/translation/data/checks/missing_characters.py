@@ -15,7 +15,7 @@ from fpharness.translation.data.tokenizers.vocabulary_files import first_new_id,
 
 class MissingCharacters(JsonRecord):
     counts: dict[str, int]  # the most frequent first
-    share: float  # of the split's characters
+    share: float  # the missing characters' share of all the characters in the split
     pairs: int  # the number of pairs with a missing character
 
     def describe(self) -> str:

@@ -51,7 +51,7 @@ class SplitReport(JsonRecord):
     dropped: dict[str, int]
     dropped_lines: dict[str, Lines]
     sha256: str
-    words: dict[str, Lengths]  # of the source and of the target
+    words: dict[str, Lengths]  # the sentence lengths in words, under the keys "source" and "target"
     notes: list[str]
     samples: list[Sample]
     findings: dict[str, Finding]

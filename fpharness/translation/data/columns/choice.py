@@ -80,8 +80,8 @@ class Columns:
     def choose(self) -> list[int]:
         """Return the indices of the source and the target, or raise an error if the choice is unclear.
 
-        If the sample shows fewer than two columns of text, fall back on two that are named, or on the only two that are
-        not empty. The caller then checks that later rows hold sentences.
+        If the sample shows fewer than two columns of text, choose two columns by their names, or take the only two that
+        are not empty. The caller then checks that later rows hold sentences.
         """
         texts = [i for i, column in enumerate(self.contents) if column.kind is None]
         if len(texts) < 2:
@@ -104,7 +104,7 @@ class Columns:
         )
 
     def _is_side(self, index: int) -> bool:
-        """Return True if the column is named after a language, or as the target."""
+        """Return True if the column's name is a language, or means "target"."""
         label = label_of(self.name(index))
         return bool(label and (label.language or label.role == "target")) and self.name(index).lower() != "id"
 

@@ -23,7 +23,7 @@ _KINDS = {
     "lists or objects": re.compile(r"""\{\s*['"].*\}|\[\s*(?:['"{\[].*|[-\d., ]*)\]"""),
     "attributions": re.compile(r"CC[- ](?:BY|0)\b.*"),
 }
-_MAJORITY = 0.8  # a column is not text if at least this share of its cells are not
+_MAJORITY = 0.8  # if at least this share of a column's cells are not text, neither is the column
 _FEW_ROWS = 5  # with fewer rows, repeated values may be chance
 
 

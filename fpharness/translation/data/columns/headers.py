@@ -17,7 +17,8 @@ from fpharness.translation.data.text import clean
 
 _TITLE_ROWS = 8
 _BODY_ROWS = 100
-_MIN_WEIGHT, _MIN_WEIGHT_IN_GLOSSARY = 2, 4  # in a header, two labels' weights add up to at least this
+# A row is a header only if the weights of its two strongest labels add up to at least this.
+_MIN_WEIGHT, _MIN_WEIGHT_IN_GLOSSARY = 2, 4
 _NAME_WEIGHT = 3  # the weight of a language's name. "en", "source" and "target" weigh more
 
 Rows = Sequence[Sequence[str]]
@@ -42,7 +43,10 @@ def _holds_names(row: Sequence[str], below: Rows, strict: bool) -> bool:
     glossary = all(body[i].terse for i in labels) and any(body[i].cells for i in labels)
 
     def weight(i: int, label: Label) -> int:
-        """Count a word like ``it`` as a language code, unless the column below holds other words that are as short."""
+        """Return the label's weight, which is raised for a word like ``it`` at the top of a glossary.
+
+        That word is probably a language code, unless the column below holds many other words that are as short.
+        """
         small = sum(len(cell) <= 3 and cell.isascii() for cell in body[i].cells) * 5 > len(body[i].cells)
         return label.weight + (glossary and label.everyday and label.weight == 1 and not small)
 
@@ -75,7 +79,10 @@ def _unlike_the_rest(row: Sequence[str], below: Rows) -> bool:
 
 
 def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int | None:
-    """Return the index of the row that names the languages, the roles or ``columns``. It could still be data."""
+    """Return the index of the row that names the languages, the roles or ``columns``.
+
+    That row could still be data, which ``_is_header`` decides.
+    """
     wanted = {clean(column).casefold() for column in columns or () if isinstance(column, str)}
     first_pair = None
     for index, row in enumerate(rows[:_TITLE_ROWS]):
@@ -91,7 +98,7 @@ def named_header(rows: Rows, columns: Sequence[int | str] | None = None) -> int 
 
 
 def _shares_metadata(cells: Sequence[str], body: Sequence[Contents]) -> bool:
-    """Return True if the row has an id, a score or a constant that matches one below it, when digits are ignored."""
+    """Return True if the row has an id, a score or a constant like those in the rows below. Digits are ignored."""
     return any(
         column.kind and re.sub(r"\d+", "0", cell) in {re.sub(r"\d+", "0", other) for other in column.cells}
         for cell, column in zip(cells, body, strict=False)

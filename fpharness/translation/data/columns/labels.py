@@ -36,7 +36,7 @@ class Label(NamedTuple):
     role: str | None  # "source" or "target"
     language: str | None  # the shortest code, without script or region
     variety: str  # the part that tells similar labels apart, as in en-GB or text2
-    weight: int  # from 0 to 4, how sure we are that this names a column, and is not a word in a row of data
+    weight: int  # our confidence, from 0 to 4, that this is a column's name and not a word in a row of data
     everyday: bool = False  # whether it is also a common word, like "it"
 
 
@@ -126,7 +126,10 @@ def names_text(name: str) -> bool:
 
 
 def find_named(names: list[str], wanted: str) -> list[int]:
-    """Return the index of ``wanted`` in ``names``. Failing that, return all those with the same language or role."""
+    """Return a list with the index of ``wanted`` in ``names``.
+
+    If no name matches exactly, return the indices of all names with the same language or role.
+    """
     if exact := [i for i, name in enumerate(names) if clean(name).casefold() == clean(wanted).casefold()]:
         return exact[:1]
     if (goal := label_of(wanted)) is None or not (goal.language or goal.role):

@@ -20,7 +20,7 @@ def _check_ids(names: Sequence[str], left: Sentence, right: Sentence, documents:
 
     The two files may use different names for their documents, so a different name alone is no error. But if the
     target's document has a name that already appeared in the source file, the files are in different orders.
-    ``documents`` collects the source's names for that test.
+    ``documents`` collects the source file's document names for that check.
     """
     documents[left.document] = right.document
     if left.id != right.id or right.document in documents:

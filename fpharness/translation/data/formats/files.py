@@ -22,7 +22,7 @@ _NOT_TEXT = {
     ZIP: "is a workbook or an archive. Save a workbook as text, and unpack an inner archive",
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Office document. Save it as xlsx or CSV",
     b"%PDF-": "is a PDF. Convert it to text",
-    b"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`",
 }
 
 

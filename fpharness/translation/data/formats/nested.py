@@ -64,7 +64,7 @@ class Level:
         )
 
     def columns_named(self, names: Sequence[int | str]) -> list[Contents]:
-        """Return those of the named columns that exist at this level and hold single values."""
+        """Return the named columns that exist at this level and do not hold lists or objects."""
         places = ([name - 1] if isinstance(name, int) else find_named(self.columns.names, name)[:1] for name in names)
         found = (self.columns.contents[i] for i in chain.from_iterable(places) if i < len(self.columns.contents))
         return [column for column in found if not column.nested]

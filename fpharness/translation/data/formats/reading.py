@@ -1,4 +1,4 @@
-"""What every reader is given (an open file and the options for reading it), and the types that it yields."""
+"""The input of every reader, which is an open file with its options, and the types that readers yield."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -80,10 +80,11 @@ class Reading:
     settings: DataSettings
     note: Note
     directions: Directions = field(default_factory=Directions)
-    # Read as release 2 did, to resume its runs. It had no nested pairs or gettext, and it read a file with one language
-    # as plain lines, even if that was JSON, CSV or subtitles.
+    # If True, read as release 2 did, so that its runs can resume. That release did not support nested pairs or gettext.
+    # It read a file with one language as plain lines, even if the file was JSON, CSV or subtitles.
     as_second_release: bool = False
-    # The advice to show if a source or target file turns out to hold both languages. Commands have different options.
+    # This advice is shown if a source or target file turns out to hold both languages. Each command can set its own,
+    # because the commands have different options.
     for_both_sides: str = "Give a file with both sides as --train, --val or --test"
 
     def changed(self, **settings: Any) -> "Reading":

@@ -1,4 +1,4 @@
-"""Turn the records of a file that holds both languages into pairs. A record is a row of cells, or has keys."""
+"""Turn the records of a file that holds both languages into pairs. A record is a row of cells or a mapping."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -146,7 +146,7 @@ def without_varying_keys(sample: Sequence[Mapping[Any, Any]]) -> Sequence[Mappin
                 objects[key] += 1
                 names[key].update({name: int(item is not None) for name, item in value.items()})  # Parquet has nulls
     varying: set[str] = set()
-    for key, counts in names.items():  # an object comes before those inside it
+    for key, counts in names.items():  # an outer object is visited before the objects nested in it
         rare = [name for name, count in counts.items() if 2 * count <= objects[key] or key in varying]
         if key in varying or 2 * sum(not label_of(name) for name in rare[:HEAD_ROWS]) > min(len(counts), HEAD_ROWS):
             varying.update(f"{key}.{name}" for name in rare)

@@ -48,7 +48,7 @@ class BaseTokenizer(ABC):
     @property
     @abstractmethod
     def identity(self) -> bytes:
-        """A cache key. Tokenizers that share it encode any text alike, apart from their source prefixes."""
+        """A cache key. Tokenizers with the same key give the same ids for any text, apart from a source prefix."""
 
     @abstractmethod
     def encode(self, lines: Iterable[str]) -> list[list[int]]:

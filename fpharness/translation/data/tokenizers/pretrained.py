@@ -60,7 +60,10 @@ def _unknown_pieces(text: str, model: Any, vocabulary_ids: dict[str, int]) -> It
 
 
 def _target_backend(backend: Any) -> Any:
-    """Return the tokenizer that encodes targets. FSMT's own would use the source's language and vocabulary for them."""
+    """Return the tokenizer that encodes targets.
+
+    FSMT needs a second one, because its tokenizer would encode targets with the source's language and vocabulary.
+    """
     if not hasattr(backend, "tgt_vocab_file"):
         return backend
     languages = [backend.tgt_lang, backend.src_lang]
@@ -72,7 +75,7 @@ class PretrainedTokenizer(BaseTokenizer):
     """Wraps Hugging Face's tokenizer, which is ``backend``.
 
     ``files`` holds the contents of the tokenizer's files and the model's configs, which a run must save. ``ties``
-    records the model's tied weights, and is filled in by the code that loads them.
+    records the model's tied weights, and is filled in when the weights are loaded.
     """
 
     def __init__(self, folder: Path, name: str, settings: TokenizerSettings) -> None:
@@ -91,7 +94,8 @@ class PretrainedTokenizer(BaseTokenizer):
             # Without these files, transformers builds an empty tokenizer. ByT5 reads bytes, and needs none.
             if backend.vocab_files_names and not vocabularies & self.files.keys():
                 raise InputError(f"{name} has no tokenizer. Save one there, with its save_pretrained.")
-            # Older models keep their generation settings in config.json, and the config object drops those.
+            # Older models keep their generation settings in config.json. The config object drops them, so read the
+            # file.
             tables = [self.config.to_dict(), *(json.loads(self.files.get(file, "{}")) for file in _MODEL_FILES)]
             generation = {key: value for table in tables for key, value in table.items() if value is not None}
             self.languages = self._choose_languages(settings, generation)
@@ -100,7 +104,7 @@ class PretrainedTokenizer(BaseTokenizer):
         pad = backend.pad_token_id
         end = backend.sep_token_id if self.config.model_type == "fsmt" else backend.eos_token_id
         if None in (pad, end, *self.opening) or pad == end:
-            raise InputError(f"{name} needs a padding token, another for the end, and a decoder_start_token_id.")
+            raise InputError(f"{name} needs a padding token, a different end token, and a decoder_start_token_id.")
         shared = getattr(self.config, "share_encoder_decoder_embeddings", True)
         size = self.config.vocab_size if shared else self.config.decoder_vocab_size
         unknown = end if backend.unk_token_id is None else backend.unk_token_id
@@ -169,7 +173,7 @@ class PretrainedTokenizer(BaseTokenizer):
             )
         if self.config.model_type == "t5" and not self.source_prefix:
             yield (
-                "T5 was trained with its task before each source. Unless this one was fine-tuned without, add "
+                "T5 was trained with its task before each source. Unless this model was fine-tuned without a task, add "
                 "--set 'data.source_prefix=translate English to German:', with your languages."
             )
 
@@ -182,7 +186,7 @@ class PretrainedTokenizer(BaseTokenizer):
         return (backend.sp_model, backend.encoder) if hasattr(backend, "lang_token_to_id") else None
 
     def missing_characters(self, lines: Iterable[str], target: bool = False) -> list[list[str]]:
-        """Return each line's unknown characters after the tokenizer's normalization, which can turn "½" into three."""
+        """Return each line's unknown characters after normalization, which can turn "½" into three characters."""
         lines = [*lines]
         texts = [line if unread else "" for line, unread in zip(lines, self._have_unknown(lines, target), strict=True)]
         if found := self.sentencepiece_of(target):
@@ -201,7 +205,10 @@ class PretrainedTokenizer(BaseTokenizer):
         return self._backends[side](**{side: lines}, add_special_tokens=False, verbose=False).input_ids if lines else []
 
     def _pieces_of(self, side: str, lines: Iterable[str], size: int) -> Iterator[list[int]]:
-        """Yield each line's ids. Replace a literal padding token, or end token in a target, with the unknown token."""
+        """Yield each line's ids.
+
+        If the text spells out the padding token, that becomes the unknown token. So does the end token in a target.
+        """
         vocabulary = self.vocabulary
         banned = {vocabulary.pad, vocabulary.end} if side == "text_target" else {vocabulary.pad}
         for ids in self._ids(side, [*lines]):

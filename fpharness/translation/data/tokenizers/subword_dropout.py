@@ -1,4 +1,7 @@
-"""BPE-dropout (Provilkov, Emelianenko and Voita, 2020). sentencepiece's own is not reproducible from a seed."""
+"""BPE-dropout (Provilkov, Emelianenko and Voita, 2020).
+
+We implement it ourselves, because sentencepiece's version is not reproducible from a seed.
+"""
 
 import random
 from collections.abc import Iterable, Sequence

@@ -56,7 +56,8 @@ class _Files(dict[str, bytes]):
 def _add_to_tokenizer_json(files: _Files, backend: Any, characters: Sequence[str], first: int) -> int | None:
     """Add the characters to a fast tokenizer, and return their number, or None for an unsupported model type.
 
-    We first write its added tokens into the vocabulary, or they would be renumbered to follow the new characters.
+    The existing added tokens are written into the vocabulary first. Otherwise their ids would move behind those of the
+    new characters.
     """
     content = json.loads(backend.backend_tokenizer.to_str())
     model = content["model"]
@@ -91,7 +92,7 @@ def _add_to_sentencepiece(files: _Files, tokenizer: PretrainedTokenizer, charact
     new = [each for each in characters if not all(each in known for known in vocabularies.values())]
     added = {token: i for token, i in tokenizer.backend.get_added_vocab().items() if i < first}
     for name, known in vocabularies.items():
-        # Both vocabularies must grow equally, so one that already has a character gets a placeholder instead.
+        # Both vocabularies must grow equally. If one already has the character, it gets a placeholder instead.
         numbered = {f"<spare {i}>" if each in known else each: i for i, each in enumerate(new, min(first, sizes[name]))}
         files.update_json(name, added | known | numbered)
     return len(new)

@@ -1,1 +1,1 @@
-"""One parser per file format. Each turns bytes into numbered records, and leaves the choice of columns to others."""
+"""There is one parser per file format. Each turns bytes into numbered records, and does not choose the columns."""

@@ -1,7 +1,7 @@
 """Parse TSV and CSV: find the separator, decide whether fields are quoted, and yield the rows.
 
 In CSV, quotation marks always delimit fields. In TSV they are usually part of the text, unless a spreadsheet saved the
-file. So the first quotation mark in a TSV file triggers an extra pass over the whole file, which decides.
+file. To find out, we make an extra pass over a TSV file when its first quotation mark appears.
 """
 
 import csv
@@ -113,7 +113,7 @@ def _is_escaped(cell: str) -> bool:
 
 
 def _saved_by_spreadsheet(lines: Iterator[str], commas_needed: int) -> bool:
-    """Return True if all quotation marks in a TSV file follow CSV's rules, and some cannot be part of the text."""
+    """Return True if all quotation marks in a TSV file follow CSV's rules, and some were clearly added as quoting."""
     escaped, bare_text, bare_comma, quoted, quoted_commas = False, False, False, 0, 0
     for record in lines:
         open_field, spanned = record.count('"') % 2, 0

@@ -34,7 +34,7 @@ class Records(NamedTuple):
 
 
 class _Nesting:
-    """Tracks the bracket depth of streamed JSON. ijson has no limit on it, and its memory is quadratic in the depth."""
+    """Limits the nesting depth of streamed JSON. ijson has no such limit, and needs memory quadratic in the depth."""
 
     def __init__(self, where: str) -> None:
         self._where = where
@@ -151,7 +151,7 @@ def _document_records(file: OpenFile, place: str) -> Iterator[Keyed]:
     nesting, meter = _Nesting(name), Meter(f"{name}, item 1")
 
     def read(size: int) -> bytes:
-        if size == 0:  # ijson asks this only to learn the type
+        if size == 0:  # ijson reads zero bytes only to learn whether the stream gives bytes or text
             return b""
         piece = next(pieces, "").encode()
         meter.add(len(piece))
@@ -177,7 +177,8 @@ def records_of(file: OpenFile, one_side: bool = False) -> Records:
     """Return the records of JSON in any layout. With ``one_side``, each string in an array is a record too."""
     first, *others = re.split(r"[\r\n]+", file.start.strip(), maxsplit=1)
     several_values = others and _parsed(first) is not None
-    several_objects = others and first.startswith("{") and first.rstrip().endswith("}")  # even if the first is broken
+    # Treat the file as JSON Lines even if the object on its first line is invalid.
+    several_objects = others and first.startswith("{") and first.rstrip().endswith("}")
     place = None if several_values or several_objects else _place_of_records(file, first)
     if one_side and not place and not several_values:
         place = {"[": "item", "{": ""}.get(file.start[:1])

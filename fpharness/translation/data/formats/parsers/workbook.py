@@ -25,7 +25,7 @@ class _SharedStrings:
 
     def __init__(self, file: IO[bytes], meter: Meter) -> None:
         self._file = file
-        self._meter = meter  # limits a row's size, since it can refer to one long string thousands of times
+        self._meter = meter  # limits a row's size, since a row can refer to one long string thousands of times
         self._ends = array("Q", [0])
 
     def append(self, text: str) -> None:

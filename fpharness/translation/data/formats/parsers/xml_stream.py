@@ -10,7 +10,8 @@ from lxml import etree
 from fpharness.errors import InputError
 from fpharness.translation.data.formats.limits import MAX_RECORD_SIZE, Meter, too_deep, too_large
 
-# More bytes are allowed between records than in one, since XLIFF may embed a document, and a sheet may list its links.
+# The gap between two records may be larger than a record, because XLIFF may embed a document there, and a sheet may
+# list its links.
 _BETWEEN_RECORDS = 5 * MAX_RECORD_SIZE
 _ROOT = re.compile(r"(?:<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*+(?:\[.*?\]\s*)?>|\s)*+<(?:\w+:)?([\w.-]+)[\s>/]", re.S)
 
@@ -26,7 +27,7 @@ def tag_of(element: Any) -> str:
 
 
 def elements(name: str, stream: IO[bytes], *tags: str) -> Iterator[Any]:
-    """Yield the elements with these tags. Each is freed, with everything before it, when the next is requested."""
+    """Yield the elements with these tags. Requesting the next element frees the current one and all earlier ones."""
     meter = Meter(name, _BETWEEN_RECORDS)
 
     def read(size: int) -> bytes:
