@@ -29,9 +29,9 @@ from fpharness.translation.search.settings import ScoreSettings
 
 class InferenceMetrics(JsonRecord):
     held_out_loss: HeldOutLoss
-    bleu: float | None  # these three are None if its output was not finite
+    bleu: float | None  # this and the next two fields are None if the model's output was not finite
     chrf: float | None
-    changed: int | None  # the number of sentences that it translates differently from the baseline
+    changed: int | None  # the number of translations that differ from the baseline's
 
 
 class InferenceResult(JsonRecord):

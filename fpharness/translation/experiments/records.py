@@ -73,7 +73,7 @@ def provenance_of(compared: ComparedRuns) -> Provenance:
 
 
 def _recipe_arguments(name: str, recipe: Recipe) -> list[str]:
-    """Return a shipped recipe's name and the options that turn it into ``recipe``. Failing that, name a file."""
+    """Return a shipped recipe's name and the options that turn it into ``recipe``, or else a recipe file's name."""
     if name in shipped_names():
         with suppress(InputError):
             pretrained = recipe.model.pretrained

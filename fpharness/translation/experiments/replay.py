@@ -43,7 +43,7 @@ from fpharness.translation.training.trainer import Trainer
 class ReplayResult(JsonRecord):
     attempt: int
     precision: str
-    cause: str  # the fields from this one to `layers` are those of a Diagnosis
+    cause: str  # this field and the following ones, up to `layers`, come from a Diagnosis
     module: str | None
     direction: str | None
     loss_scale: Number
@@ -92,7 +92,7 @@ def _remedy(finding: Diagnosis, recipe: Recipe) -> str | None:
 
 
 class _Log:
-    """A run's logged attempts. An attempt that diverged may have no event, and is known from its failure checkpoint."""
+    """A run's logged attempts. An attempt that diverged may have no event, so the failure checkpoint identifies it."""
 
     def __init__(self, run: RunFolder, failure: Snapshot | None) -> None:
         self._run = run
@@ -126,7 +126,10 @@ class _Log:
 
 
 def _as_it_ran(recipe: Recipe, start: Start, replicas: int) -> Recipe:
-    """Return the recipe with the settings of ``start``, for one process that runs each replica as a micro-batch."""
+    """Return the recipe with the settings that ``start`` logged, adapted to a single process.
+
+    Each data-parallel replica of the original run becomes a micro-batch.
+    """
     keys: Keys = {"precision.mode": start.precision, "train.accumulate": (start.accumulate or 1) * replicas}
     keys |= {"precision.target": start.target, "precision.backward": None}
     keys |= {"precision.layers": None} | {LAYER + pattern: mode for pattern, mode in start.layer_modes.items()}

@@ -32,7 +32,7 @@ class SystemScores(JsonRecord):
     weights: str
     precision: str
     scores: Estimates
-    directions: dict[str, Estimates]  # by tag. It is empty unless the sources have several
+    directions: dict[str, Estimates]  # the scores for each tag; empty unless the sources have several tags
 
 
 class SideBySide(JsonRecord):

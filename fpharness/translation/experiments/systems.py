@@ -83,10 +83,10 @@ class System:
 def open_systems(
     paths: Sequence[Path], shared: Keys, own: Mapping[Path, Keys], trust_code: bool, observer: Observer
 ) -> list[System]:
-    """Open each system without its weights. The ``shared`` keys apply to all, and ``own`` holds those for only one.
+    """Open each system without its weights. The ``shared`` keys apply to all, and ``own`` has each system's own keys.
 
-    A run keeps the source prefix and the languages that it was trained with. So if some systems are pretrained models,
-    the ``shared`` keys for those settings apply only to them.
+    A run keeps the source prefix and the languages that it was trained with. So if the systems include pretrained
+    models, a ``shared`` prefix or language applies only to the pretrained models.
     """
     if unknown := [path for path in own if path not in paths]:
         raise InputError(f"--set-for names {unknown[0]}, which is not one of: {', '.join(map(str, paths))}.")
@@ -108,7 +108,7 @@ def open_systems(
 
 
 def shared_scoring(systems: Sequence[System]) -> ScoreSettings:
-    """Return the runs' settings for scoring, with every metric that one of them names. Raise if they conflict."""
+    """Return one set of scoring settings, with every metric that any run names. Raise if the runs conflict."""
     runs = [system for system in systems if system.run] or systems
     with_moses = [system for system in runs if any("moses" in name for name in system.recipe.score.metrics)]
     for key, users in (("tokenize", runs), ("language", with_moses)):
@@ -149,12 +149,15 @@ def _all_tags(systems: Sequence[System]) -> Tags:
 
 
 def tags_in(test: EvaluationSet, systems: Sequence[System]) -> list[str]:
-    """Return each source's tag, which is empty if it has none that a system knows."""
+    """Return each source's tag, or an empty string if the source has no tag that any system knows."""
     return _all_tags(systems).of_lines(test.sources)
 
 
 def sources_for(system: System, test: EvaluationSet, tags: Sequence[str], observer: Observer) -> list[str]:
-    """Return the system's sources. Remove the tags that only other systems know, or it would translate them."""
+    """Return the sources for this system, without the tags that only other systems know.
+
+    This system would otherwise translate those tags as text.
+    """
     foreign = Tags(() if system.tags.required else (tag for tag in tags if tag not in system.tags.known))
     if foreign.known:
         observer.note(f"{system.name} gets the sources without {', '.join(foreign.known)}, which it does not know.")

@@ -1,1 +1,1 @@
-"""``advise`` for a translation run: how few bits each of its layers needs."""
+"""``advise`` for a translation run, which finds the lowest precision that each layer can use."""

@@ -43,7 +43,8 @@ _COUNTED_PAIRS = 32  # each layer's multiplications are counted on this many pai
 BATCHES = 4
 SENTENCES = (16, 192)  # the smallest and the largest size of a sample
 _MAX_LOGITS = 2**27  # the most logits in a sample, which bounds its memory
-_FIXED_TOKENS = 150  # a batch's fixed cost, in tokens: quantizing the weights and handling their gradients
+# Quantizing the weights and handling their gradients costs each batch as much as this many tokens do.
+_FIXED_TOKENS = 150
 
 
 def measurable_pairs(data: TrainingData) -> np.ndarray:

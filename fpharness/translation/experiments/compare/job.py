@@ -40,9 +40,9 @@ _DIVERGED = 3
 
 
 def _branch_off(trunk: RunFolder, branch: RunFolder, update: int) -> None:
-    """Make ``branch`` a copy of the finished ``trunk`` as it was at ``update``, if it has kept that checkpoint.
+    """Make ``branch`` a copy of the finished ``trunk`` as it was at ``update``, if the trunk has that checkpoint.
 
-    Resuming the copy gives exactly the run that training from the start would, in a fifth of the time.
+    Resuming the copy gives exactly the same result as training from the start, in a fifth of the time.
     """
     checkpoint = Checkpoints(trunk, SILENT).by_update().get(update)
     if checkpoint and trunk.summary_path.exists():
@@ -72,8 +72,8 @@ class TrainingJob(Job):
         return self.run.info_path.exists()
 
     def start(self, device: str, environment: dict[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
-        # The child must import from the same place as this process, and not from the working directory. That could be
-        # a comparison folder from someone else, with untrusted Python files in it.
+        # The child must import from the same place as this process. The working directory could be someone else's
+        # comparison folder, with untrusted Python files in it.
         paths = filter(None, (str(Path(sys.path[0]).absolute()), os.environ.get("PYTHONPATH")))
         environment = environment | {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)}
         arguments = ["train", "--out", str(self.run.path.absolute()), "--device", device]

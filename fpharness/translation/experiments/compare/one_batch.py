@@ -77,9 +77,10 @@ def observe_update(
 
 
 def _against_fp32(arm: Prepared, device: torch.device, weights: Tensors, scale: float) -> BatchMetrics | None:
-    """Compare the arm's precision with FP32, on the same weights and dropout masks. ``scale`` is its final loss scale.
+    """Compare the arm's precision with FP32, on the same weights and dropout masks.
 
-    An arm with a switch is measured on both sides of it, and the side with the larger error counts.
+    ``scale`` is the arm's final loss scale. If the arm switches precision during training, both phases are measured,
+    and the one with the larger error is returned.
     """
     if (reference := observe_update(changed(arm.recipe, ALL_FP32), arm.data, device, weights, 1)) is None:
         return None
@@ -108,7 +109,10 @@ def _shape_of(recipe: Recipe) -> tuple[Any, ...]:
 def measure_arms(
     groups: Groups, prepared: Mapping[str, Prepared], device: torch.device, observer: Observer
 ) -> dict[str, BatchMetrics]:
-    """Measure each arm at its final loss scale, on the baseline's last weights, or on its own if its model differs."""
+    """Measure each arm at its final loss scale, on the baseline's last weights.
+
+    An arm whose model differs from the baseline's is measured on its own last weights.
+    """
     baseline = next((record for record in baseline_of(groups) if record.scores), None)
     if baseline is None:
         return {}

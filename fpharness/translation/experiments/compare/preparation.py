@@ -72,7 +72,10 @@ def recipe_for_arm(arm: Arm, shared: Recipe) -> Recipe:
 
 
 def _data_for_arm(recipe: Recipe, baseline: Prepared) -> TrainingData:
-    """Return the arm's data, reusing the baseline's where possible. Raise if their losses could not be compared."""
+    """Return the arm's data, reusing the baseline's where possible.
+
+    Raise an error if the arm's losses could not be compared with the baseline's.
+    """
     changes, base = changes_from(setup_of(baseline.recipe), setup_of(recipe)).keys() - {"train.nudge"}, baseline.data
 
     def changed_under(*prefixes: str) -> str:
@@ -119,7 +122,7 @@ def _all_runs_begun(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFold
 def _check_for_missing_characters(
     tokenizer: BaseTokenizer, corpus: Corpus, folder: ComparisonFolder, observer: Observer
 ) -> None:
-    """Raise if a new run would add characters to the stored runs' tokenizer, and so be scored on other tokens."""
+    """Raise if new runs would extend the stored runs' tokenizer, because they would be scored on different tokens."""
     if (missing := count_missing(tokenizer, corpus.train, observer)).counts:
         raise InputError(
             f"{folder.path} began under an earlier release, which trained these characters as unknown: "
@@ -136,7 +139,7 @@ def _check_for_frozen_characters(run: RunFolder, recipe: Recipe, folder: Compari
 
 
 def _load_corpus(recipe: Recipe, plan: ComparisonPlan, folder: ComparisonFolder, observer: Observer) -> Corpus:
-    """Load the corpus, and raise if it has changed. If no new run needs it, read it as the stored runs did."""
+    """Load the corpus, and raise if it has changed. If every run has begun, return the stored runs' own pairs."""
     if _all_runs_begun(recipe, plan, folder):
         with suppress(InputError):
             return corpus_of(folder.run(next(iter(plan.modes)), recipe.seed), recipe.data, observer)

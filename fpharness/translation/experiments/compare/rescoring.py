@@ -1,7 +1,7 @@
 """Scores a comparison's checkpoints after its runs have ended, for two purposes.
 
-- A verdict needs every run's per-sentence losses at one update that all the runs reached. A run lacks those if its loss
-  file is damaged, or if it comes from a release that kept none.
+- A verdict needs every run's per-sentence losses at one update that all the runs reached. A run lacks these losses if
+  its loss file is damaged, or if an earlier release made the run and did not save them.
 - An arm's trend needs the baseline's early and last weights, scored in that arm's precision.
 
 Both build a run's model, which can run code from the folder. So the caller must check for trust first.
@@ -54,7 +54,10 @@ class Rescorer:
         return record.loss_files(self._folder).keys() | self._checkpoints[record].keys()
 
     def rescore(self, data: Mapping[str, TrainingData], device: torch.device) -> None:
-        """Compute the missing losses at the last shared update. If a checkpoint is damaged, try the one before."""
+        """Compute the missing losses at the last update that all runs share.
+
+        If a checkpoint at that update is damaged, try the shared update before it.
+        """
         while (update := shared_update(self._groups, self.scorable_updates)) is not None:
             waiting = [
                 (record, data[label])
@@ -112,7 +115,10 @@ def _costs_at(
 def measure_format_costs(
     records: Sequence[RunRecord], arms: Mapping[str, Prepared], folder: ComparisonFolder, device: torch.device
 ) -> None:
-    """Store what each arm's precision costs on the early and the last weights of the baseline's first few runs."""
+    """Store how much each arm's precision raises the loss of the baseline's weights.
+
+    This is measured at the early and the last checkpoint of the baseline's first few runs.
+    """
     baseline, plans = next(iter(arms.values())), {label: arm.recipe.precision.plan for label, arm in arms.items()}
     others = {
         label: arm.recipe.in_phase(plans[label].phases.index(plans[label].lowest_phase))

@@ -133,7 +133,7 @@ class RecipeSource:
         return replace(arm, keys=override(arm.keys, swept))
 
     def _with_stored_decay(self, arm: Arm) -> Arm:
-        """Give an arm the weight decay of its stored runs, since an earlier release had another default for it."""
+        """Give an arm the weight decay of its stored runs, because an earlier release had a different default."""
         if "optimizer.name" not in arm.keys or not (begun := self._folder.runs_of(arm.label)):
             return arm
         return replace(arm, keys={DECAY: recipe_of(RunFolder.open(begun[0].path)).optimizer.weight_decay} | arm.keys)
@@ -188,8 +188,8 @@ def _shared_recipe(request: Request, draft: Draft) -> Recipe:
             raise InputError("--updates sets the length of the runs. Leave out --epochs and train.max_updates.")
         return changed(recipe, defaults | keys_for_length(recipe, updates) | request.changes)
 
-    # If the user names a recipe, it keeps its own optimizer and batches even with train.init_from. That key would
-    # otherwise replace them with the defaults for fine-tuning.
+    # A recipe that the user names keeps its own optimizer and batch settings, even with train.init_from. Otherwise,
+    # train.init_from replaces those settings with the defaults for fine-tuning.
     named = request.recipe is not None
     if draft.stored is None:
         recipe = as_asked(new_recipe(request, keep_training=named), COMPARE_DEFAULTS)
