@@ -40,7 +40,7 @@ class Agreement(JsonRecord):
 
 
 class Check:
-    """Compares an export with our model. It runs our model first, so that it can be freed before the export loads."""
+    """Compares an export with our model. Our model runs first, so that it can be freed before the export loads."""
 
     def __init__(self, run: RunFolder, engine: Engine, recipe: Recipe, observer: Observer) -> None:
         sources, references = (run.read_text(run.final_split, kind) for kind in ("src", "ref"))

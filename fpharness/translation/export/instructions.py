@@ -29,7 +29,7 @@ def _pretrained_values(tokenizer: PretrainedTokenizer) -> dict[str, Any]:
 
 
 class Instructions:
-    """Renders a format's template. For safety, all its values come from the run, and none from the export's files."""
+    """Renders a format's template. Its code is executed, so all values come from the run, and none from the export."""
 
     def __init__(self, engine: Engine, recipe: Recipe, format_name: str, precision: str) -> None:
         self.format_name, tokenizer, search = format_name, engine.tokenizer, engine.search

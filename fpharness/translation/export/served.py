@@ -1,7 +1,7 @@
 """Runs an export in its own runtime, to get its translations and its loss on held-out pairs.
 
-The folder may come from anyone, so no code in it is ever executed, not even its README's. We generate that code again
-from the run.
+The folder may come from anyone, so no code in it is ever executed, not even the example in its README. We generate that
+example again from the run.
 """
 
 import json
@@ -85,7 +85,8 @@ class Served:
         return losses
 
     def _in_ctranslate2(self, sources: list[Ids], targets: list[Ids]) -> list[list[float]]:
-        # CTranslate2 takes pieces, and adds the start and end tokens itself, except to a pretrained model's source.
+        # CTranslate2 takes pieces, and adds the start and end tokens itself. The exception is a pretrained model's
+        # source, which must already have its special tokens.
         if isinstance(self._tokenizer, PretrainedTokenizer):
             source_pieces = [self._tokenizer.source_pieces(ids) for ids in sources]
             target_pieces = [self._tokenizer.pieces(ids[1:-1]) for ids in targets]

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from fpharness.translation.export.writers.portable import PortableModel
 
-OPSET = 17  # the first with LayerNormalization
+OPSET = 17  # the first opset that has LayerNormalization
 FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64
 _MASKED = np.finfo(np.float32).min  # finite, so that the softmax of a row that is all padding is not NaN
 

@@ -15,7 +15,7 @@ from fpharness.translation.training.pretrained.lora import base_of, merged
 
 
 def write_pretrained(engine: Engine, search: SearchSettings, format_name: str, folder: Path, precision: str) -> None:
-    """Write the model, with any LoRA adapter merged in, and the tokenizer, with the run's languages as its defaults."""
+    """Write the model with any LoRA adapter merged in. Save the tokenizer with the run's languages as defaults."""
     tokenizer = engine.tokenizer
     assert isinstance(tokenizer, PretrainedTokenizer)
     hf_model = blank_model(tokenizer.config, tokenizer.ties).eval().requires_grad_(False)

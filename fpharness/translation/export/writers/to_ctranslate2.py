@@ -90,8 +90,8 @@ def _fill_stack(spec: Any, model: PortableModel, stack: str) -> None:
 def write_pretrained_ctranslate2(model: Any, tokenizer: PretrainedTokenizer, folder: Path, precision: str) -> None:
     """Write a model whose user must add the special tokens to each source, as with CTranslate2's own converter.
 
-    CTranslate2's loaders map the weights, but we set the vocabulary and the start token ourselves. Its converter
-    guesses those, and assumes that Marian starts from a zero embedding, which is false after fine-tuning.
+    CTranslate2's loaders map the weights, but we set the vocabulary and the start token ourselves. Its converter would
+    guess both, and assumes that the embedding of Marian's start token is zero, which is false after fine-tuning.
     """
     if (kind := model.config.model_type) not in _LOADERS:
         raise InputError(f"A model of the type {kind} cannot be exported to ctranslate2. Use --format transformers.")

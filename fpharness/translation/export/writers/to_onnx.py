@@ -1,10 +1,10 @@
 """Writes one of our models as ``encoder.onnx`` and ``decoder.onnx``.
 
-The decoder runs one step. The encoder's outputs are its initial state, matched by name, and it returns ``next_NAME``
-for each part of the state that changes.
+The decoder runs one step. Its initial state is the encoder's outputs, which are matched to its inputs by name. For each
+part of the state that changes, the decoder returns ``next_NAME``.
 
 We build the graphs by hand because, in torch 2.11, ``torch.onnx.export(dynamo=True)`` cannot keep GNMT's source length
-dynamic. In 2.13 it can, but it takes 7 to 11 seconds for a tiny model, against 0.1 seconds for this code.
+dynamic. In 2.13 it can, but it takes 7 to 11 seconds for a tiny model, and this code takes 0.1 seconds.
 """
 
 from pathlib import Path

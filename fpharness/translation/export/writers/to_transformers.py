@@ -51,7 +51,10 @@ def write_transformers(model: PortableModel, search: SearchSettings, folder: Pat
 
 
 def search_defaults(search: SearchSettings) -> dict[str, Any]:
-    """Return the beam settings for a generation config. Greedy search gets none, since it rejects a length penalty."""
+    """Return the beam settings for a generation config.
+
+    Greedy search gets none, because transformers rejects a length penalty without a beam.
+    """
     return {"num_beams": search.beam_size, "length_penalty": search.length_penalty} if search.beam_size > 1 else {}
 
 
