@@ -18,7 +18,10 @@ _QUERY_GAIN = 1.2
 
 
 def _random_rotation(size: int) -> Tensor:
-    """Return a Hartley matrix with random signs. Unlike a QR decomposition, it is the same with any thread count."""
+    """Return a random orthogonal matrix, which is a Hartley matrix with random signs.
+
+    A QR decomposition would give a result that depends on the number of threads.
+    """
     steps = torch.arange(size)
     angles = steps * (2 * math.pi / size)
     hartley = (angles.cos() + angles.sin())[steps.outer(steps) % size] / size**0.5
@@ -39,4 +42,5 @@ def align(transformer: Any) -> None:
         cross.query.weight.copy_(_QUERY_GAIN * _random_rotation(size))
         cross.key.weight.copy_(cross.query.weight)
         cross.value.weight.copy_(_random_rotation(size))
-        cross.output.weight.copy_(signs[:, None] * cross.value.weight.T)  # undoes that rotation, and the flipped signs
+        # The output projection undoes the rotation of the values, and cancels the flipped signs of the final norm.
+        cross.output.weight.copy_(signs[:, None] * cross.value.weight.T)

@@ -19,7 +19,7 @@ class DecoderState:
     caches: list[KVCache] = field(default_factory=list)  # never reordered, since hypotheses refer to rows by index
 
     def select(self, sentences: Tensor, parents: Tensor) -> "DecoderState":
-        """Reorder the beams: keep ``sentences`` [b], and in each of them the hypotheses ``parents`` [b, k]."""
+        """Reorder the beams. Keep only ``sentences`` [b] and, for each of those, the hypotheses ``parents`` [b, k]."""
         shared = self.shared if len(sentences) == len(self.shared[0]) else [part[sentences] for part in self.shared]
         rows = [(sentences[:, None] * part.shape[1] + parents).flatten() for part in self.own[:1]]
         own = [part.flatten(0, 1).index_select(0, rows[0]).unflatten(0, parents.shape) for part in self.own]
@@ -66,8 +66,8 @@ class TranslationModel(nn.Module):
         """Return the negative log-likelihood and the label-smoothing term, summed over ``positions``.
 
         ``positions`` has the flat indices of the labels that are not padding. With ``r_drop``, the second half of the
-        batch repeats the first, and a third term is the KL divergence between them. Without a ``target``, return the
-        encoder's output, which the next stage of a pipeline passes back in as ``memory``.
+        batch repeats the first, and a third term is the KL divergence between the two halves. Without a ``target``,
+        return the encoder's output, which the next stage of a pipeline passes back in as ``memory``.
         """
         memory = self.encode(source) if memory is None else memory
         if target is None or positions is None:

@@ -24,7 +24,8 @@ class Encoder(nn.Module):
         size = settings.hidden_size
         self.first_residual, self.shortcuts = settings.first_residual, settings.shortcuts
         self.dropout = Dropout(settings.dropout)
-        # Two LSTMs, one fed reversed sentences, equal a packed bidirectional LSTM, and can use the fast kernels.
+        # Two LSTMs, one of which reads the sentences reversed, compute the same as a packed bidirectional LSTM. Unlike
+        # a packed LSTM, they can use the fast kernels.
         self.rightward, self.leftward = LSTM(size, size), LSTM(size, size)
         self.layers = nn.ModuleList(LSTM(size if i else 2 * size, size) for i in range(settings.layers - 1))
 

@@ -18,7 +18,10 @@ def dropout_key(config: Any) -> str:
 
 
 def loading_options(config: Any) -> dict[str, Any]:
-    """Return safe options for loading. We choose the attention, or a config could name a kernel to download and run."""
+    """Return safe options for loading.
+
+    The attention implementation is set here, because a config could otherwise name a kernel to download and run.
+    """
     from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING as CLASSES
 
     model_class: Any = CLASSES[type(config)]
@@ -52,7 +55,8 @@ class Head(nn.Linear):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
-        # LoRA sets these for added characters. They have the same effect, but the second copies no weights.
+        # Under LoRA, these functions apply the trained embeddings of added characters. Both have the same effect, but
+        # adjust_logits avoids copying the weight matrix.
         self.adjust_weight: Callable[[Tensor], Tensor] | None = None
         self.adjust_logits: Callable[[Tensor, Tensor], Tensor] | None = None
 
@@ -93,10 +97,10 @@ def _restore_ties(model: Any, weights: dict[str, Tensor], prefix: str, *unused: 
 
 
 class Pretrained(TranslationModel):
-    """Adopts the modules of ``model``. The decoder reads the ``lead`` tokens before the target's start token.
+    """Takes over the submodules of ``model``. The decoder reads the ``lead`` tokens before the target's start token.
 
-    The ``ties`` are given, because Flan-T5's config gets them wrong. The state dict omits their aliases, since a tied
-    embedding can be most of a model.
+    The caller passes the tied weights as ``ties``, because Flan-T5's config gets them wrong. The state dict holds each
+    tied weight only once, since an embedding can be most of a model.
     """
 
     def __init__(self, model: Any, ties: Mapping[str, str], pad_id: int, lead: Sequence[int]) -> None:

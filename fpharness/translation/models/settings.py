@@ -50,7 +50,7 @@ class ModelSettings(Settings):
         return "Lower model.hidden_size, model.layers or tokenizer.vocab_size."
 
     def parameter_count(self, vocab_size: int) -> int:
-        """Count the parameters without building the model. Of a user's class, only the embedding is known."""
+        """Count the parameters without building the model. For a user's class, count only the embedding."""
         if self.pretrained:
             return 0  # not known until its config has been read
         size, layers = self.hidden_size, self.layers
