@@ -79,7 +79,7 @@ def differences(old: Recipe, new: Recipe) -> dict[str, str]:
 
 
 def anchor_paths(keys: Keys, folder: Path) -> Keys:
-    """Make the paths that exist relative to ``folder`` absolute. Leave the others, which may name downloads."""
+    """Make each path absolute if it exists relative to ``folder``. Leave the others, which may name downloads."""
     listed = keys.get("data.downloads")
     downloads = [entry.get("name") for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
     return {
@@ -204,7 +204,10 @@ def recipe_name(name: str | None, changes: Keys) -> str:
 
 
 def load_recipe(name: str | None, changes: Keys, keys: Keys | None = None) -> Recipe:
-    """Load a shipped recipe or a recipe file, and apply the command line's ``changes``. ``keys`` replace its own."""
+    """Load a shipped recipe or a recipe file, and apply the command line's ``changes``.
+
+    If ``keys`` are given, they are used instead of the file's contents.
+    """
     name = recipe_name(name, changes)
     keys = read_keys(find_recipe(name)) if keys is None else keys
     if (keys | changes).get("model.pretrained") is not None:

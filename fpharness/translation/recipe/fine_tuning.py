@@ -2,7 +2,8 @@
 
 from fpharness.keys import Keys
 
-# Do not add optional keys. A stored recipe.toml omits them when unset, so a default here would change that run.
+# Do not add a default for an optional key. A stored recipe.toml omits such a key when it is unset, so the default would
+# change what that recipe trains.
 DEFAULTS: Keys = {
     "train.epochs": 3,
     "train.batch_sentences": 32,

@@ -161,7 +161,7 @@ class Recipe(Settings):
 
     @property
     def tags(self) -> tuple[str, ...]:
-        """The tags that the model reads before a source. The empty one stands for a source without a tag."""
+        """The tags that the model reads before a source. An empty string stands for a source without a tag."""
         return tuple(dict.fromkeys((*self.data.train_tags, *(self.search.extra_tags or ()))))
 
     def in_phase(self, index: int) -> Self:
@@ -208,7 +208,7 @@ class Recipe(Settings):
             f"--lora does not work with parallel.strategy = {strategy}. Use ddp": (
                 bool(self.train.lora) and strategy != "ddp"
             ),
-            "a pretrained model has its own tokenizer, so of tokenizer.*, only the two languages can be set": (
+            "a pretrained model has its own tokenizer, so the only tokenizer.* keys allowed are the two languages": (
                 bool(self.model.pretrained) and self.tokenizer != TokenizerSettings(**languages)
             ),
             "tokenizer.source_language and tokenizer.target_language are for a multilingual --pretrained model": (

@@ -1,7 +1,7 @@
 """Remove what belongs to a shipped recipe's corpus when the user's own files replace that corpus.
 
-A corpus is recognized by the names of its files, so this also covers a copy of a shipped recipe. It is for new runs
-only: a stored run that is given training files is being told where its corpus has moved.
+A corpus is recognized by the names of its files, so this also covers a copy of a shipped recipe. This applies only to
+new runs. For a stored run, training files on the command line say where its corpus has moved.
 """
 
 from collections.abc import Iterable
