@@ -44,7 +44,7 @@ def _within_positions(search: SearchSettings, tokenizer: BaseTokenizer) -> Searc
 
 
 class Engine:
-    """A model that is ready to translate. It is cast to the modes of ``plan`` in place, and put in evaluation mode.
+    """Translates with a model, which it casts in place to the modes of ``plan`` and puts in evaluation mode.
 
     Call the model's methods inside ``compute()``, so that they run in those modes.
     """
@@ -159,7 +159,7 @@ class Engine:
             )
 
     def _note_paragraphs(self, lines: list[str], translations: list[str], first_line: int, observer: Observer) -> None:
-        """Warn about lines of several sentences. With only two, warn only if the translation has fewer."""
+        """Warn about lines with several sentences. With exactly two, warn only if the translation has fewer."""
         doubtful = []
         for number, (line, translation) in enumerate(zip(lines, translations, strict=True), first_line):
             count = count_sentences(line, self.search.source_language)
@@ -192,7 +192,8 @@ class Engine:
         (empty,) = self.tokenizer.encode_sources([""])
         order = sorted((i for i, ids in enumerate(sources) if ids != empty), key=lambda i: -len(sources[i]))
         size = max(1, min(self.search.batch_size, _HYPOTHESES_AT_ONCE // beam))
-        if device.type == "cpu":  # each hypothesis has its logits, their softmax, and its best scores and ids twice
+        if device.type == "cpu":
+            # Each hypothesis needs memory for its logits, their softmax, and two copies of its top scores and ids.
             bytes_each = 8 * vocabulary.size + 28 * min(beam, vocabulary.size)
             require_memory(min(size, len(order)) * beam * bytes_each, f"A beam of {beam:,}", _SMALLER_SEARCH)
         outputs: list[list[Hypothesis]] = [[] for _ in sources]

@@ -26,12 +26,15 @@ class _States(DecoderState):
 class _Member:
     model: TranslationModel
     compute: Compute  # each member has its own precision
-    width: int = 0  # this and the dtype describe its decoder's output
+    width: int = 0  # the size of its decoder's output, which has the dtype below
     dtype: torch.dtype = torch.float32
 
 
 class Ensemble(TranslationModel):
-    """Runs several models as one at inference. It concatenates their decoder outputs, which its classifier splits."""
+    """Runs several models as one at inference.
+
+    The members' decoder outputs are concatenated, and ``classifier`` splits them again.
+    """
 
     def __init__(self, members: Sequence[tuple[TranslationModel, Compute]]) -> None:
         nn.Module.__init__(self)
@@ -39,7 +42,10 @@ class Ensemble(TranslationModel):
         self._members = [_Member(*member) for member in members]
 
     def _each(self, function: Callable[..., Any], *per_member: Sequence[Any]) -> Iterator[Any]:
-        """Call ``function`` in each member's precision, with its model and its item from each further argument."""
+        """Call ``function(model, *items)`` for each member, in that member's precision.
+
+        Each sequence in ``per_member`` has one item for each member.
+        """
         for member, *arguments in zip(self._members, *per_member, strict=True):
             with member.compute():
                 result = function(member.model, *arguments)

@@ -34,7 +34,7 @@ def batch_losses(engine: Engine, plan: BatchPlan, position: int) -> np.ndarray:
 def encode_pairs(
     engine: Engine, pairs: Sequence[tuple[str, str]], observer: Observer, first_line: int = 1
 ) -> list[tuple[list[int], list[int]]]:
-    """Return the token ids of each source and target. One that is too long is cut, and ``observer`` is told."""
+    """Return the token ids of each source and target. Truncate any that is too long, and warn ``observer``."""
     tokenizer, numbers = engine.tokenizer, range(first_line, first_line + len(pairs))
     engine.check_tags(lines := [clean(source) for source, _ in pairs], first_line)
     spaced = (" ".join(engine.tags.split(line)).strip() for line in lines)  # as in training, a space follows the tag

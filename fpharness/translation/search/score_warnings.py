@@ -14,9 +14,12 @@ _UNSPACED = {
     "Chinese": (r"\p{Han}", "zh"),
     **{name: (rf"\p{{{name}}}", "char") for name in ("Thai", "Lao", "Khmer", "Myanmar", "Tibetan")},
 }
-_UNSPACED_SHARE = 0.1  # the share of letters in such a script. It is low, as one replaces several Latin letters
+# Text counts as unspaced if over this share of its letters are in such a script. The threshold is low, because one such
+# character says as much as several Latin letters.
+_UNSPACED_SHARE = 0.1
 _SUBWORDS = r"\S@@( |$)|(^| )\u2581|\S ##\w"  # subword-nmt, sentencepiece and WordPiece
-_TOKENIZED = r"[^.] [.,]( |$)(?!\.)| @-@ | &(apos|quot);"  # French puts a space before ? and !, but not before these
+# French puts a space before ? and !, so only a space before a period or a comma counts.
+_TOKENIZED = r"[^.] [.,]( |$)(?!\.)| @-@ | &(apos|quot);"
 _MARKED_SHARE = 0.25  # the share of lines that must match one of those two patterns
 _OVERLAP_SHARE = 0.01  # less overlap is normal, since any two corpora share a few short sentences
 

@@ -63,8 +63,9 @@ def _penalized(log_p: Tensor, lengths: Tensor, coverage: Tensor, padding: Tensor
 def _is_decided(log_p: Tensor, scores: Tensor, finished: Tensor, limits: Tensor, settings: SearchSettings) -> Tensor:
     """Return True [B] where the best finished hypothesis is certain to win, so that the search can stop early.
 
-    A live hypothesis can only lose log-probability. If the best one is already behind, it cannot push the winner off
-    the beam. Nor can it outscore the winner, if it fails to even with the length penalty of the longest output.
+    The log-probability of an unfinished hypothesis can only fall. So the winner is certain if it beats the best
+    unfinished hypothesis in two ways. It has the higher log-probability, so it cannot be pushed off the beam. And it
+    has the higher score, even if the unfinished one gets the length penalty of the longest possible output.
     """
     rival = log_p.masked_fill(finished, -math.inf).amax(1, keepdim=True)
     best, place = scores.masked_fill(~finished, -math.inf).max(1, keepdim=True)

@@ -21,7 +21,7 @@ class SearchSettings(Settings):
     split_sentences: bool = False
     source_language: str | None = None
     extra_tags: tuple[str, ...] | None = None  # the tags that the model knows besides data.train_tags
-    spare_tokens: Count = 10  # added to the limit from the ratio, which would be too tight for a short source
+    spare_tokens: Count = 10  # added to the limit from max_length_ratio, which alone is too tight for a short source
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Sampling:
 
 
 def _metric_names(value: Any) -> Any:
-    """Accept a comma-separated string as well as a list, in any case, as in chrF++."""
+    """Accept a comma-separated string as well as a list. Names are lowercased, so that chrF++ is accepted too."""
     names = value.split(",") if isinstance(value, str) else value
     return [str(name).strip().lower() for name in names] if isinstance(names, list | tuple) else names
 

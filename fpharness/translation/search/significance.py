@@ -11,7 +11,8 @@ from fpharness.translation.search.scoring import Metric
 
 RESAMPLES = 1000
 LEVEL = 0.05
-_BYTES_PER_DRAW = 128  # sacrebleu holds the index and the n-gram counts of each sentence of each resample at once
+# sacrebleu keeps all resamples in memory at once, with an index and n-gram counts for every sentence that it draws.
+_BYTES_PER_DRAW = 128
 
 
 class Estimate(JsonRecord):
@@ -20,7 +21,8 @@ class Estimate(JsonRecord):
     score: float
     mean: float  # over the resampled test sets
     ci: float  # half of the width of the 95% interval around that mean
-    difference: float | None  # from the baseline. This and the next two fields are None for the baseline itself
+    # The difference from the baseline's score. This and the next two fields are None for the baseline itself.
+    difference: float | None
     p_value: float | None
     significant: bool | None
 
@@ -43,8 +45,8 @@ def paired_bootstrap(
     estimates = []
     for result in results:
         difference = None if result is results[0] else result.score - results[0].score
-        # sacrebleu counts the resamples that exceed the difference, so it gives identical systems its lowest p-value.
-        # The same happens with one sentence, whose resamples are all alike.
+        # sacrebleu counts the resamples whose difference exceeds the observed one. For identical systems none does, so
+        # it would report its lowest p-value. The same happens with one sentence, whose resamples are all alike.
         p_value = None if difference is None or len(systems[0]) < 2 else result.p_value if difference else 1.0
         estimates.append(
             Estimate(

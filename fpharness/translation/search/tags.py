@@ -15,7 +15,7 @@ def _brackets(word: str) -> tuple[str, ...] | None:
 
 
 class Tags:
-    """The tags that one model knows. The empty tag means that it also takes a source without one."""
+    """The tags that one model knows. An empty string among them means that the model also accepts untagged sources."""
 
     def __init__(self, tags: Iterable[str]) -> None:
         cleaned = dict.fromkeys(map(clean, tags))
@@ -26,14 +26,17 @@ class Tags:
 
     @classmethod
     def of_model(cls, tags: Sequence[str], tokenizer: BaseTokenizer) -> "Tags":
-        """Return the recipe's ``tags``, or else those of a multilingual Marian model that has no source prefix."""
+        """Return the recipe's ``tags``.
+
+        If there are none, and there is no source prefix, return a multilingual Marian model's language tags.
+        """
         return cls(tags if tags or tokenizer.source_prefix else ["", *tokenizer.language_tags])
 
     def of_lines(self, lines: Iterable[str]) -> list[str]:
         return [self.split(clean(line))[0] for line in lines]
 
     def split(self, line: str) -> tuple[str, str]:
-        """Return a cleaned line's tag, which is empty if it has no known one, and the rest of the line."""
+        """Split a cleaned line into its tag and the rest. The tag is empty if the line starts with no known tag."""
         for tag in self._longest_first:
             rest = line[len(tag) :]
             if line.startswith(tag) and not (tag[-1].isalnum() and rest[:1].strip()):
@@ -41,7 +44,10 @@ class Tags:
         return "", line
 
     def check(self, lines: Iterable[str], first_line: int = 1) -> None:
-        """Raise if a cleaned line lacks a required tag, or starts with an unknown word in a known tag's brackets."""
+        """Raise if a cleaned line lacks a required tag, or starts with an unknown tag.
+
+        A word counts as a tag if it has the same brackets as a known one, such as ``<fr>`` when ``<de>`` is known.
+        """
         for number, line in enumerate(lines, first_line):
             if not line or self.split(line)[0]:
                 continue
