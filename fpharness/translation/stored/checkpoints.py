@@ -40,7 +40,8 @@ class Progress(Counts):
     best: int | None = None  # the attempt with the best validation score
     best_score: float | None = None  # higher is better
     peak_memory_bytes: int = 0
-    kept: list[int] = field(default_factory=list)  # the attempts that made the updates in train.keep_updates
+    # For each update in train.keep_updates that has been reached, this has the number of the attempt that made it.
+    kept: list[int] = field(default_factory=list)
 
 
 _PROGRESS = TypeAdapter(Progress)  # validated on loading, because its numbers become folder names
@@ -78,7 +79,10 @@ def fitting(run: Path) -> Iterator[None]:
 
 
 class Checkpoints:
-    """A run's checkpoints. With ``lazy``, loaded tensors stay on disk, so use them before that checkpoint is pruned."""
+    """A run's checkpoints.
+
+    With ``lazy``, loaded tensors stay on disk, so they must be used before their checkpoint is pruned.
+    """
 
     def __init__(self, run: RunFolder, observer: Observer, lazy: bool = False) -> None:
         self._read = TensorFile if lazy else load_file
@@ -117,7 +121,8 @@ class Checkpoints:
     def prune(self, progress: Progress, keep: int, average: int) -> None:
         """Remove old checkpoints.
 
-        The newest ``keep`` stay. So do the best, those of ``train.keep_updates``, and the last ``average`` validated.
+        Keep the newest ``keep`` checkpoints, the best one, those that ``train.keep_updates`` asks for, and those of the
+        last ``average`` validations.
         """
         needed = {
             self.path_of(attempt) for attempt in (progress.best or 0, *progress.kept, *progress.validated[-average:])
@@ -147,7 +152,7 @@ class Checkpoints:
                 yield snapshot
 
     def clear_after(self, attempt: int) -> None:
-        """Prepare to resume from ``attempt``. Any later checkpoint must be damaged, so it is renamed, not deleted."""
+        """Prepare to resume from ``attempt``. Any later checkpoint is damaged, and is renamed rather than deleted."""
         for path in (self.failure, *self._folder.glob(f".*{PARTIAL}")):
             remove(path)
         for path in self._newest_first():

@@ -104,8 +104,8 @@ def weights_of(run: RunFolder, choice: str | None, recipe: Recipe, observer: Obs
 def checkpoint_weights(run: RunFolder, choice: str | None, recipe: Recipe, observer: Observer) -> tuple[Tensors, str]:
     """Return the weights that ``choice`` names, and a description of them for the user.
 
-    It is ``best``, ``last`` or ``average:N``. If it is None, the recipe decides: the best weights, the last, or the
-    average of the last validated ones.
+    ``choice`` is ``best``, ``last`` or ``average:N``. If it is None, the recipe decides between the best weights, the
+    last weights, and the average of the last validated checkpoints.
     """
     if count := checkpoints_to_average(choice):
         mean, updates = _mean_of(newest_checkpoints(run, count, observer))

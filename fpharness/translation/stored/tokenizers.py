@@ -18,7 +18,9 @@ class _Origin(JsonRecord):
     name: str
     revision: str | None
     ties: dict[str, str]
-    added: int = 0  # earlier releases did not record this, and their LoRA runs keep those embeddings frozen
+    # The number of added characters. Earlier releases did not record it, so their LoRA runs keep the embeddings of
+    # those characters frozen.
+    added: int = 0
 
 
 def keep_tokenizer(run: RunFolder, tokenizer: BaseTokenizer, recipe: Recipe) -> None:
@@ -51,7 +53,10 @@ def open_tokenizer(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
 
 
 def tokenizer_to_train_on(run: RunFolder, recipe: Recipe) -> BaseTokenizer:
-    """Return the run's tokenizer for a new run. Work out ``added`` if an earlier release did not store it."""
+    """Return the tokenizer for a new run that starts from this one.
+
+    If an earlier release did not store the number of added characters, it is computed here.
+    """
     tokenizer = open_tokenizer(run, recipe)
     if isinstance(tokenizer, PretrainedTokenizer) and not tokenizer.added and run.initial_path.exists():
         initial = open_tokenizer(RunFolder.open(run.initial_path), recipe)

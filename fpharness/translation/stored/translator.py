@@ -35,7 +35,7 @@ def build_engine(
 ) -> Engine:
     """Build the model and its search engine. With ``share``, a pretrained model uses ``weights`` without a copy.
 
-    The caller must then keep them alive and unchanged for as long as it uses the engine.
+    The caller must then keep ``weights`` alive and unchanged for as long as it uses the engine.
     """
     if not recipe.model.pretrained and recipe.model.parameter_count(0) > sum(w.numel() for w in weights.values()):
         raise InputError("The checkpoint does not fit the model in recipe.toml, which is larger. Restore that file.")
@@ -56,8 +56,8 @@ def build_engine(
 def _precision_changes(recipe: Recipe, precision: str | None, device: torch.device, observer: Observer) -> Keys:
     """Return the recipe keys that make the run translate in ``precision``.
 
-    Asking for the run's own half-precision mode changes nothing. Any other request also clears the per-layer modes, and
-    clears the target unless it supports that mode.
+    Asking for the run's own half-precision mode changes nothing. Any other request also clears the per-layer modes. The
+    target GPU is kept only if it supports the requested mode.
     """
     trained, plan = recipe.precision, recipe.precision.plan
     if precision is None and plan.tf32 and device.type == "cpu":
@@ -93,7 +93,8 @@ def load_engine(
     search = {"beam_size": beam_size, "batch_size": batch_size, "split_sentences": split_sentences or None}
     search_keys = {f"search.{key}": value for key, value in search.items() if value is not None}
     recipe = changed(recipe.in_phase(-1), search_keys)
-    # Validate only the plan, because a combination that training refuses, such as fp16-lean with LAMB, can translate.
+    # Validate only the precision keys. Training refuses some combinations, such as fp16-lean with LAMB, that are fine
+    # for translation.
     keys = {key: value for key, value in keys_of(recipe).items() if key.startswith(_PLAN_KEYS)}
     keys = override(override(keys, _precision_changes(recipe, precision, place, observer)), layers or {})
     recipe = recipe.model_copy(update={"precision": validate(keys).precision})

@@ -45,7 +45,8 @@ def trusted_recipe(run: RunFolder, changes: Keys, trust_code: bool) -> Recipe:
 def kept_inside(recipe: Recipe, run: RunFolder, key: str, trusted: bool) -> Recipe:
     """Point ``key`` at the run's own copy of the file that it names.
 
-    ``key`` is ``train.init_from`` or ``tokenizer.model``. Without a copy, a path outside the run needs ``trusted``.
+    ``key`` is ``train.init_from`` or ``tokenizer.model``. If the run has no copy, a path outside its folder is allowed
+    only if ``trusted`` is True.
     """
     named = attrgetter(key)(recipe)
     if named is None:
@@ -62,7 +63,7 @@ def kept_inside(recipe: Recipe, run: RunFolder, key: str, trusted: bool) -> Reci
 
 
 def _code_of(arch: str) -> tuple[bytes | str, str]:
-    """Identify a model class by its name and its file's content. The path differs, since each run has its own copy."""
+    """Identify a model class by its name and its file's content. Paths differ, since each run has its own copy."""
     home, _, name = arch.rpartition(":")
     return Path(home).read_bytes() if home.endswith(".py") and Path(home).is_file() else home, name
 
