@@ -1,4 +1,4 @@
-"""Validation and test scores during training. A copy of the model is scored, and the ranks share the sentences."""
+"""Validation and test scores during training. A copy of the model is scored, and each rank takes some sentences."""
 
 import math
 

@@ -56,7 +56,10 @@ class TrainingData:
 
 
 def check_tags(corpus: Corpus, recipe: Recipe, observer: Observer) -> None:
-    """Raise if the model needs a tag that a split lacks. With only one tag, a held-out split just gets a warning."""
+    """Raise if the model needs a tag that a split lacks.
+
+    If the model knows only one tag, a validation or test set without that tag gets a warning instead.
+    """
     tags = Tags(recipe.tags)
     for name, split in corpus.splits().items() if tags.required else ():
         if (split.tags and {*split.tags} <= {*tags.known}) or all(not s or tags.split(s)[0] for s, _ in split):
@@ -111,7 +114,7 @@ class MicroBatch:
 def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would also queue work for devices not in use
     if device.type == "cuda":
-        with torch.cuda.device(device):  # it seeds the current GPU, which need not be ours
+        with torch.cuda.device(device):  # manual_seed seeds the current GPU, which may not be ``device``
             torch.cuda.manual_seed(seed)
 
 

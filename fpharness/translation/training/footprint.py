@@ -18,8 +18,8 @@ from fpharness.translation.training.recompute import blocks_of
 
 _MOMENT_BYTES = {"fp32": 8, "int8": 2.125, "int4": 1.125}
 _PROCESS_BYTES = 500 * 2**20  # used by Python, torch and the corpus
-# These are the bytes saved for the backward pass, for each token and each input or output feature of a weight matrix.
-# They were measured on t5-small and GNMT.
+# The activations that are saved for the backward pass take this many bytes per token, for each input or output feature
+# of a weight matrix. The values were measured on t5-small and GNMT.
 _ACTIVATION_BYTES = {True: 3.5, False: 5.0}  # keyed by whether the mode is half precision
 _LEAN: Keys = {"precision.mode": "bf16-lean", "optimizer.moments": "int8"}
 
@@ -74,8 +74,8 @@ def memory_bytes(recipe: Recipe, sizes: Sizes) -> float:
     activations = tokens * sizes.widths * _ACTIVATION_BYTES[mode.half] * kept
     logit_rows = min(tokens, 2 * MIN_CHUNK_ROWS) if train.recompute and not mode.operands else tokens
     logits = logit_rows * sizes.vocabulary * (2 if mode.half else 4)
-    # A half-precision mode needs 2 more bytes for each weight. They hold a half-precision copy of the master weights,
-    # or, in a mode without master weights, go toward the FP32 copy that is made to save a checkpoint.
+    # A half-precision mode needs 2 more bytes for each weight, for the half-precision copy of the master weights. A
+    # mode without master weights needs them too, because saving a checkpoint makes an FP32 copy.
     copies = 2 * sizes.trained(recipe) * mode.half
     loading = 4 * sizes.parameters if recipe.model.pretrained else 0
     return _PROCESS_BYTES + max(state_bytes(recipe, sizes) + copies + activations + logits, loading)
@@ -122,7 +122,10 @@ def in_gib(size: float) -> str:
 
 
 def check_memory(recipe: Recipe, sizes: Sizes, device: torch.device) -> str | None:
-    """Raise if the run cannot fit, or return a warning if it may not. Linux would otherwise kill it with no message."""
+    """Raise if the run cannot fit in memory, or return a warning if it may not fit.
+
+    Without this check, Linux would kill the process with no message.
+    """
     on_gpu = device.type == "cuda"
     room = torch.cuda.get_device_properties(device).total_memory if on_gpu else memory.machine_memory()
     if (needed := memory_bytes(recipe, sizes)) <= room:

@@ -85,7 +85,7 @@ def score_before_training(
 ) -> BeforeTraining:
     """Score the initial model in the same way as the final test will, and store the result in the run folder.
 
-    A new run passes its ``initial`` model, because only rank 0 is sure to see the run folder.
+    A new run passes in its ``initial`` model, because ranks other than 0 may be unable to read it from the run folder.
     """
     world, corpus = trainer.strategy.world, trainer.data.corpus
     if world.on_leader(run.before_training_path.exists):

@@ -22,7 +22,7 @@ def run_loop(trainer: Trainer, run: RunFolder, observer: Observer) -> None:
         while not trainer.finished:
             applied = isinstance(trainer.attempt(), Step)
 
-            # After a skip, the weights may be what overflows, so validation waits for the next applied update.
+            # After a skip, the current weights may be the cause of the overflow, so validation waits for an update.
             validation_due = (applied and _reached_validation(trainer)) or trainer.finished
             checkpoint_due = applied and progress.update % recipe.train.checkpoint_every == 0
             if applied and progress.update in recipe.train.keep_updates:

@@ -23,8 +23,8 @@ from fpharness.precision.update import Wrapper
 from fpharness.precision.wrappers import default_max_scale
 from fpharness.translation.recipe.schema import Recipe
 
-# With a moving average, a checkpoint's weights are the average. The weights in training are then saved with the
-# optimizer's state, under this prefix.
+# With a moving average, a checkpoint's weights are the average. The raw weights that the optimizer updates are then
+# saved with the optimizer's state, under this prefix.
 TRAINED = "trained"
 
 
@@ -34,7 +34,8 @@ def build_wrapper(model: nn.Module, recipe: Recipe, plan: Plan, **options: Any) 
     scaling = precision.model_dump(include={*SCALER_KEYS} - {"max_scale"})
     skips = SkipRecord(LossScaler(**scaling, max_scale=max(cap, precision.min_scale)) if plan.scaled else None)
     balancer = GradBalancer() if settings.balance else None
-    options["watched"] = recipe.model.is_users_class or bool(recipe.model.pretrained)  # our own models never clamp
+    # A user's model or a pretrained one may hide an overflow by clamping its activations. Our own models never clamp.
+    options["watched"] = recipe.model.is_users_class or bool(recipe.model.pretrained)
     options["exposed"] = False
     return Wrapper(model, plan, settings.grad_clip, skips, norm_type=settings.norm_type, balancer=balancer, **options)
 
@@ -63,7 +64,7 @@ def build_optimizer(params: list[nn.Parameter], recipe: Recipe) -> Optimizer:
 
 
 def learning_rate(recipe: Recipe, update: int, planned: int) -> float:
-    """Return the learning rate of that update. After the end of the schedule, it stays at the final value."""
+    """Return the learning rate for ``update``. After the end of the schedule, it stays at the final value."""
     schedule = recipe.schedule
     planned = schedule.updates or planned
     if update > planned and schedule.final_lr:

@@ -27,7 +27,11 @@ _STAGES_KEPT = 32
 
 
 class _Stage(nn.Module):
-    """Sends only the encoder's output between processes. Both hold the micro-batches, and look them up by index."""
+    """One stage of the pipeline.
+
+    Only the encoder's output is sent between the processes. Each process has all the micro-batches, and looks them up
+    by index.
+    """
 
     def __init__(self, model: TranslationModel, world: World) -> None:
         super().__init__()

@@ -128,8 +128,8 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
     present, stored, changes = recipe_of(run), last_used_recipe(run), request.changes
     require_consent(present, run, request.trust_code)
     check_model_size(present, run)
-    # If the user names a recipe file again, its edits since the run began count as changes. Edits that a later release
-    # made to a shipped recipe do not.
+    # If the user names a recipe file again, any edits to it since the run began count as changes. A shipped recipe that
+    # a later release has edited brings no changes.
     if request.recipe is not None and not (request.recipe == run.info().name and request.recipe in shipped_names()):
         began, now = (
             parse_toml(text, f"The recipe in {run.info_path}") for text in (run.info().base_recipe, request.base_text())
@@ -147,8 +147,8 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe:
 
 
 def check_resumable(run: RunFolder, snapshot: Snapshot | None, finished: bool) -> None:
-    """Refuse to resume if the log, or a finished run's checkpoint, is missing. Its results would be overwritten."""
-    remedy = f"To train on from its weights, start a new run with --init-from {run.quoted}."
+    """Refuse to resume if the log or a finished run's checkpoint is missing, which would overwrite its results."""
+    remedy = f"To continue from its weights, start a new run with --init-from {run.quoted}."
     if snapshot is None and finished:
         raise InputError(f"{run.path} has finished, and has no whole checkpoint to resume from. {remedy}")
     # The whole log is read, so that a damaged line is refused before the resume writes anything.
@@ -176,9 +176,9 @@ def with_schedule_kept(stored: Recipe, recipe: Recipe, batches_per_epoch: int, f
 def _keys_from_origin(name: str, origin: RunFolder, theirs: Recipe, keep_training: bool) -> Keys:
     """Return the keys of the recipe ``name`` for a run that starts from ``origin``, whose recipe is ``theirs``.
 
-    Later layers win: the defaults for fine-tuning, the origin's scoring and search, and the recipe. The settings for
-    training from scratch would ruin a trained model, so they are left out. With ``keep_training``, they stay, and the
-    defaults for fine-tuning do not apply.
+    The keys come from three places, each of which overrides the ones before: the defaults for fine-tuning, the origin's
+    scoring and search settings, and the recipe. Settings for training from scratch would ruin a trained model, so they
+    are left out. With ``keep_training``, they stay, and the defaults for fine-tuning do not apply.
     """
     keys, stored = read_keys(find_recipe(name)), keys_of(theirs)
     inherited = {key: value for key, value in stored.items() if key.startswith(_INHERITED)}
@@ -198,13 +198,14 @@ def _keys_from_origin(name: str, origin: RunFolder, theirs: Recipe, keep_trainin
 
 
 def _without_settings_from_scratch(keys: Keys, origin: RunFolder, theirs: Recipe) -> Keys:
-    """Drop the training settings that a recipe file shares with the origin, if it has the origin's learning rate.
+    """If a recipe file has the origin's learning rate, drop the training settings that it shares with the origin.
 
     Such a file is the recipe that trained the origin from scratch, and is being reused for fine-tuning.
     """
     info = origin.info()
     recipes = [parse_toml(text, f"The recipe in {origin.info_path}") for text in (info.base_recipe, info.recipe)]
-    # If the origin was itself fine-tuned, only a learning rate above the one that it used is for training from scratch.
+    # If the origin was itself fine-tuned, its own learning rate is safe to reuse. Only a recipe with a higher learning
+    # rate counts as one for training from scratch.
     if theirs.train.init_from or theirs.model.pretrained:
         recipes = [each for each in recipes if each.get(_LR, 0) > theirs.optimizer.lr]
     repeated = {key for key, value in keys.items() if any(each.get(key) == value for each in recipes)}

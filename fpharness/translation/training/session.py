@@ -108,7 +108,7 @@ class Session:
                         self._before_training = score_before_training(
                             run, trainer, initial, self._trusts_origin, self._observer
                         )
-                    del initial  # it keeps a temporary file as large as the model
+                    del initial  # this frees a temporary file that is as large as the model
                     if not trainer.finished and (note := duration_note(trainer)):
                         self._observer.note(note)
                     run_loop(trainer, run, self._observer)

@@ -63,7 +63,8 @@ class Trainer:
         if recipe.train.recompute:
             recompute_activations(model)
         self._asked_plan = recipe.precision.plan.over(recipe.schedule.updates or data.planned_updates)
-        self.plan = plan_for(model, self._asked_plan)  # this must see the whole model, before it is divided
+        # The plan must be made from the whole model, before the strategy divides it among the processes.
+        self.plan = plan_for(model, self._asked_plan)
         self.layer_plans = layer_plans(model, self.plan)
         self.wrapper = strategy.wrap(model.to(self.device), recipe, self.plan)
         self.base = base_of(self.wrapper.model)

@@ -1,8 +1,8 @@
 """The part of a LoRA adapter that trains the embeddings of added characters, which begin as random rows.
 
-The table stays frozen, and a learnt change is added to those rows wherever the table is read: in each embedding, and in
-the output layer. The change is stored relative to the table's standard deviation, because T5's embeddings are hundreds
-of times larger than Marian's, and one learning rate must suit both.
+The embedding table stays frozen, and a learned offset is added to those rows wherever the table is read: in each
+embedding, and in the output layer. The offset is stored relative to the table's standard deviation, because T5's
+embeddings are hundreds of times larger than Marian's, and one learning rate must suit both.
 """
 
 import math

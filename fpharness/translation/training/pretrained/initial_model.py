@@ -35,7 +35,7 @@ class InitialModel(NamedTuple):
 
 
 def _grown(weight: Tensor, shape: torch.Size, first: int) -> Tensor:
-    """Insert random rows with the mean and standard deviation of the old ones. They do not depend on the run's seed.
+    """Insert random rows with the mean and standard deviation of the old rows, independently of the run's seed.
 
     If all new rows started at the mean, they would take long to separate at a fine-tuning learning rate.
     """

@@ -55,7 +55,7 @@ def model_for(recipe: Recipe, tokenizer: BaseTokenizer) -> TranslationModel:
 def load_pretrained(model: nn.Module, weights: Tensors, share: bool = False) -> None:
     """Copy the weights one tensor at a time or, with ``share``, use them without a copy.
 
-    If ``weights`` has no LoRA adapter, the model keeps its own.
+    If ``weights`` has no LoRA adapter, the model's adapter is left as it is.
     """
     targets = base_of(model) | model.state_dict(keep_vars=True)
     wanted = {*targets} if has_adapter(weights) else {name for name in targets if not in_adapter(name)}
@@ -75,7 +75,7 @@ def load_pretrained(model: nn.Module, weights: Tensors, share: bool = False) -> 
 
 
 def pinned(recipe: Recipe) -> Recipe:
-    """Return the recipe with the model's current commit. Unless the recipe sets a dropout, it gets the model's."""
+    """Return the recipe, pinned to the model's current commit. If it sets no dropout, the model's own is filled in."""
     name = str(recipe.model.pretrained)
     folder, commit = locate_config(name, recipe.model.revision)
     config = read_config(config_folder(folder, commit, name), name)
@@ -136,7 +136,7 @@ def _load(folder: Path, name: str, config: Any) -> Any:
 
 @torch.no_grad()
 def _adopt_and_check(original: Any, tokenizer: PretrainedTokenizer) -> Pretrained:
-    """Wrap the model, and check that calling its encoder, decoder and output layer in turn gives its own output.
+    """Wrap the model, and check that calling its encoder, decoder and output layer in turn matches its ``forward``.
 
     We call those parts ourselves, and a model family that we do not know may do more between them.
     """

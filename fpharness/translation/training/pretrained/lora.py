@@ -1,7 +1,7 @@
-"""LoRA (Hu et al., 2021): a frozen base, and a small adapter that learns beside each of its linear layers.
+"""LoRA (Hu et al., 2021), which freezes the base model and trains a low-rank adapter beside each linear layer.
 
 The ``state_dict`` of such a model leaves the base out, so checkpoints and averages hold the adapter alone. The base's
-weights keep the names that they had without it.
+weights keep the names that they had before the adapter was added.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from fpharness.numerics.rounding import dtype_of
 from fpharness.precision.planning import modes_by_module
 from fpharness.translation.training.pretrained.added_rows import ROWS
 
-ALPHA = 32  # the adapter's output is scaled by this over the rank, so one learning rate suits all ranks
+ALPHA = 32  # the adapter's output is scaled by ALPHA / rank, so one learning rate suits all ranks
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"  # as peft names them
 
 

@@ -1,4 +1,4 @@
-"""Merging a LoRA adapter that peft saved into the weights of its base."""
+"""Merging a LoRA adapter, as saved by peft, into the weights of its base model."""
 
 import re
 import warnings
@@ -28,7 +28,7 @@ def merge_adapter(model: Any, folder: Path, name: str) -> Any:
         torch.default_generator.manual_seed(0)  # some kinds of LoRA use a randomized SVD of the base as they load
 
         config: Any = peft.LoraConfig.from_pretrained(str(folder))
-        config.megatron_config = None  # with it, peft would import whichever module the adapter names
+        config.megatron_config = None  # otherwise peft would import whichever module the adapter names
         weights = peft.load_peft_weights(str(folder), device="cpu")
         rows = max((len(weight) for key, weight in weights.items() if _EMBEDDING.search(key)), default=None)
         if rows not in (None, model.config.vocab_size):  # it was trained with added tokens
@@ -39,7 +39,8 @@ def merge_adapter(model: Any, folder: Path, name: str) -> Any:
         if unfit := spare + [key for key in report.missing_keys if ".lora_" in key]:
             raise InputError(f"The LoRA adapter {name} does not fit its base or its config, at {abridge(unfit)}.")
         for layer in adapted.modules():
-            if isinstance(layer, peft.tuners.lora.LoraLayer):  # merging must not change a weight that is tied to this
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                # Clone the base weight, so that merging does not change any other layer that is tied to it.
                 base: Any = layer.get_base_layer()
                 base.weight = torch.nn.Parameter(base.weight.clone())
         return adapted.merge_and_unload(safe_merge=True).requires_grad_()
