@@ -18,7 +18,10 @@ Peak = tuple[int, float]  # the number of an update, and its amax
 
 
 class AmaxHistory:
-    """A sliding maximum for each ``layer/role``. Only decreasing peaks are kept, so the oldest is the largest."""
+    """The maximum amax over a sliding window of updates, for each ``layer/role``.
+
+    A peak is dropped as soon as a later one is at least as large, so the oldest peak that remains is the maximum.
+    """
 
     def __init__(self) -> None:
         self._peaks: dict[str, list[Peak]] = {}
@@ -68,7 +71,10 @@ class AmaxHistory:
 
 
 class DelayedScales:
-    """Serves one call of a layer. Amaxes are recorded only in the backward pass, so validation changes no scale."""
+    """Gives one call of a layer its amaxes from the history, and collects the current ones.
+
+    The current amaxes are recorded only if a backward pass follows, so validation changes no scale.
+    """
 
     def __init__(self, history: AmaxHistory, layer: str) -> None:
         self._history, self._layer = history, layer

@@ -20,7 +20,7 @@ class Format:
 
     @property
     def native(self) -> bool:
-        """Return True if casting to ``dtype`` is all it takes to round to this format."""
+        """Return True if a plain cast to ``dtype`` rounds to this format."""
         return self.name == self.dtype
 
     @property

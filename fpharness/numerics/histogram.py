@@ -10,7 +10,9 @@ class Histogram:
     values: int  # how many were counted
     zero: float  # the fraction that is zero
     subnormal: float  # the fraction that is subnormal in FP16
-    headroom: float | None  # doublings of the loss scale until FP16 overflows; None if all are zero or any overflowed
+    # The number of times that the loss scale could double before FP16 overflows. It is None if all the gradients are
+    # zero, or if any has overflowed.
+    headroom: float | None
     lowest_exponent: int
     counts: list[int]  # one for each exponent, from lowest_exponent up
 

@@ -1,11 +1,13 @@
 """The table of precision modes.
 
 A mode gives a format to the weights and to each matmul. A *quantized* mode is ``amp-bf16`` with the operands of its
-matmuls quantized, as a definition from ``roles.py`` says. A user's own modes are in no table: their definitions are
-passed along with their names, so two plans can use one name for different modes.
+matmuls quantized. Its *definition* says how they are quantized (see ``roles.py``). A user's own modes are not added to
+this table. Each caller passes their definitions along with their names, so two plans can use one name for different
+modes.
 
-A *pair* such as ``mxfp8+nvfp4`` is its first mode, except that dx and dW run in the second. A pair is an ordinary
-``Mode``, and ``find_mode`` rebuilds it from its name. So plans, switches and logs need no field for a backward mode.
+A *pair* such as ``mxfp8+nvfp4`` behaves like its first mode, except that the backward matmuls, dx and dW, run in the
+second. A pair is an ordinary ``Mode``, which ``find_mode`` rebuilds from its name. So plans, switches and logs need no
+field for a backward mode.
 """
 
 import re
@@ -30,7 +32,8 @@ class Mode:
     masters: bool = False  # the optimizer updates FP32 master weights, and the passes use half-precision copies
     half_moments: bool = False  # Adam's moments are FP16
     tf32: bool = False
-    cast: bool = False  # as after model.to(dtype): buffers and inputs are cast too, and updates round to the nearest
+    # True if the mode imitates model.to(dtype). Buffers and inputs are cast too, and updates are rounded to nearest.
+    cast: bool = False
     pair: tuple["Mode", "Mode"] | None = None  # the modes of the forward and the backward matmuls, if they differ
     definition: Definition | None = field(default=None, compare=False)  # set only in a user's own mode
 
@@ -53,7 +56,10 @@ class Mode:
 
     @property
     def format(self) -> str:
-        """The name under which the forward matmul's FLOPs are counted: the mode's if it quantizes, or else a dtype."""
+        """The name under which the forward matmul's FLOPs are counted.
+
+        It is the forward mode's name if that mode is quantized, and the name of the compute dtype otherwise.
+        """
         return self.forward.name if self.forward.operands else self.compute.name
 
     def with_backward(self, backward: "Mode") -> "Mode":
@@ -64,7 +70,7 @@ class Mode:
         if (forward.format, forward.tf32) == (backward.format, backward.tf32):
             return forward
         if whole := next((each for each in (forward, backward) if each.tf32 or each.cast), None):
-            raise InputError(f"{whole.name} holds for both passes, so it cannot be paired. Use fp32 or amp-bf16.")
+            raise InputError(f"{whole.name} applies to both passes, so it cannot be paired. Use fp32 or amp-bf16.")
         if backward.scaled:
             raise InputError(
                 f"A backward pass in {backward.name} needs a loss scale, which {forward.name} lacks. Use amp-bf16."
@@ -82,7 +88,7 @@ class Mode:
         return replace(self, operands=operands and replace(operands, by_row=True))
 
     def is_as_precise_as(self, other: "Mode") -> bool:
-        """Return True if none of its formats has fewer bits or a smaller range than the other mode's."""
+        """Return True if none of this mode's formats has fewer mantissa bits or a smaller range than in ``other``."""
         if self.pair or other.pair:
             return self.forward.is_as_precise_as(other.forward) and self.backward.is_as_precise_as(other.backward)
         ours, theirs = ((m.compute, m.roles.inputs, m.roles.weights, m.roles.gradients) for m in (self, other))
@@ -193,7 +199,10 @@ def own_modes(modes: OwnModes | None) -> dict[str, Mode]:
 
 
 def find_mode(name: str, modes: OwnModes | None = None, forward: Mode | None = None) -> Mode:
-    """Return the mode or the pair of this name. Given ``forward``, a name such as ``+nvfp4`` is a pair with that."""
+    """Return the mode or the pair of this name.
+
+    A pair's name may leave out its first mode, as in ``+nvfp4``. The pair then takes that mode from ``forward``.
+    """
     if isinstance(name, str) and "+" in name:
         first, _, second = name.partition("+")
         return (forward if forward and not first else find_mode(first, modes)).with_backward(find_mode(second, modes))

@@ -4,9 +4,10 @@ Formats below FP32 round stochastically. A step changes v by about 0.1%, which r
 ``fp16`` stores m and sqrt(v), which has the range of a gradient. Both are multiplied by one scale for the tensor.
 
 ``int8`` and ``int4`` split the tensor into blocks, each with two scales r and s. Each value is one integer that packs a
-*level* k and a signed *count* c, with sqrt(v) = r k^2 and m = s c k^2. So m is stored relative to sqrt(v), and the step
-m / sqrt(v) is as accurate for a weight with tiny gradients as for its neighbors. The lowest levels would be too coarse,
-and are left out. A v below the first level is rounded up to it, which can only make that weight's steps smaller.
+*level* k and a signed *count* c, with sqrt(v) = r k^2 and m = s c k^2. So m is stored relative to sqrt(v). As a result,
+the step m / sqrt(v) is as accurate for a weight with tiny gradients as for the other weights in its block. The lowest
+levels would be too coarse, and are left out. A v below the first level is rounded up to it, which can only make that
+weight's steps smaller.
 """
 
 from collections.abc import Sequence
@@ -79,7 +80,8 @@ def encode(m: Tensor, v: Tensor, layout: MomentFormat, scale: float, keys: Seque
     k4 = v * r.square().reciprocal_()
     k = k4.sqrt().sqrt_().floor_().clamp_(lowest, highest - 1)
     below, above = k.square().square_(), (k + 1).square_().square_()
-    k += k4.sub_(below) > above.sub_(below).mul_(uniform_noise(keys[1], v))  # unbiased in v, and not in k
+    # Round k up or down at random, with odds that make the decoded v unbiased, rather than k itself.
+    k += k4.sub_(below) > above.sub_(below).mul_(uniform_noise(keys[1], v))
     counts = m / k.square()
     s = counts.abs().amax(1, keepdim=True).clamp_(min=MIN_AMAX).div_(max_count)
     counts.mul_(s.reciprocal()).add_(uniform_noise(keys[0], m)).floor_().clamp_(-max_count, max_count)

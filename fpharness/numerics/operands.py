@@ -14,7 +14,8 @@ class Operand:
     """A matrix whose values are ``elements * scales``.
 
     ``scales`` is constant along the summed axis, so it can be applied after the matmul. Block scales vary along that
-    axis, so they are multiplied into the elements. ``Roles.dtype`` is wide enough for those products.
+    axis, so they are multiplied into the elements. ``Roles.dtype`` has enough bits to hold an element times its block
+    scale exactly.
     """
 
     elements: Tensor

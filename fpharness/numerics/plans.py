@@ -19,7 +19,8 @@ Layers = Mapping[str, str | Mapping[str, str]]  # for each pattern, a mode's nam
 
 @dataclass(frozen=True)
 class Switch:
-    at: int | float  # the last update before the switch, or that as a fraction of the run's length
+    # The number of the last update before the switch. A float is a fraction of the run's length.
+    at: int | float
     to: "Plan"
     fraction: float | None = field(default=None, compare=False)  # the fraction that ``at`` was worked out from
 
@@ -45,7 +46,11 @@ class Plan:
         backward: str | None = None,
         modes: OwnModes | None = None,
     ) -> "Plan":
-        """Build a plan from names. ``backward`` goes with ``mode``, and a layer's entry names both of its passes."""
+        """Build a plan from the names of modes and of a target.
+
+        ``backward`` applies only to the default ``mode``. A layer that has an entry in ``layers`` takes the modes of
+        both its passes from that entry.
+        """
         if layers is not None and not (isinstance(layers, Mapping) and all(isinstance(key, str) for key in layers)):
             raise InputError(
                 f'layers maps patterns of module names to modes, as in {{"*.wo": "fp32"}}, not {layers!r}.'
@@ -72,8 +77,8 @@ class Plan:
     ) -> "Plan":
         """Return the plan with a switch to the mode ``to``.
 
-        Unless ``layers`` is given, a layer keeps its own mode after the switch if that is at least as precise.
-        ``to`` holds for both passes, unless it is a pair.
+        Unless ``layers`` is given, a layer keeps its own mode after the switch if that mode is at least as precise as
+        ``to``. Both passes switch to ``to``, unless ``to`` is a pair that gives each pass a mode.
         """
         if at is None and to is None and layers is None:
             return self
@@ -95,7 +100,7 @@ class Plan:
         return plan
 
     def over(self, length: int | None) -> "Plan":
-        """Return the plan for a run of this many updates, with a switch at a fraction turned into one at an update."""
+        """Return the plan for a run of ``length`` updates. A switch given as a fraction gets its update number."""
         if self.switch is None or isinstance(self.switch.at, int):
             return self
         if length is None:
@@ -113,7 +118,10 @@ class Plan:
 
     @property
     def lowest_phase(self) -> "Plan":
-        """The phase that quantizes. If both or neither do, it is the one with the fewest bits in some layer."""
+        """The phase that quantizes.
+
+        If both phases quantize, or neither does, it is the one whose least precise mode has the fewest bits.
+        """
 
         def precision(mode: Mode) -> list[int]:
             passes = (mode.forward.roles, mode.backward.roles)
@@ -136,7 +144,7 @@ class Plan:
 
     @property
     def entries(self) -> list[Mode]:
-        """The default mode and each pattern's, in all phases. A pair stays whole."""
+        """The default mode and the mode of each pattern, in all phases. A pair is listed as one mode."""
         return [self.mode, *(mode for _, mode in self.layers), *(self.switch.to.entries if self.switch else [])]
 
     @property
@@ -238,7 +246,10 @@ def _matches_any(pattern: str, names: Collection[str]) -> bool:
 
 
 def _similarity(pattern: str, name: str) -> float:
-    """Score the name's best-matching suffix, since patterns often give only that. The full name breaks ties."""
+    """Return how closely a module's name resembles the pattern.
+
+    Patterns often give only the end of a name, so the name's best-matching suffix counts. The full name breaks ties.
+    """
     parts, wanted = name.lower().split("."), pattern.lower().strip("*.")
     ratios = [SequenceMatcher(None, wanted, ".".join(parts[start:])).ratio() for start in range(len(parts))]
     return max(ratios) + ratios[0] / 100

@@ -45,7 +45,7 @@ class Roles:
     weights: Format
     gradients: Format
     scaling: Scaling | None = None
-    # "stochastic" applies to dy. "eden" is Quartet II's scheme for all four operands of dx and dW.
+    # "stochastic" applies only to dy. "eden" is Quartet II's scheme, and applies to both operands of dx and of dW.
     rounding: Literal["nearest", "stochastic", "eden"] = "nearest"
     rotation: bool = False  # the operands of dW go through a Hadamard transform
     square_weights: bool = False  # quantize W in square blocks, so that y and dx use the same W

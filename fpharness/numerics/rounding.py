@@ -40,7 +40,8 @@ def round_in_place(values: Tensor, number_format: Format, noise: Noise | None = 
         return values.round_()
     if noise is None and not torch.compiler.is_compiling():  # torch.compile would cancel the add and the sub
         power, shift = floor_to_power_of_two(values).clamp_(min=number_format.smallest_normal), eps * 1.5 * 2**23
-        return values.add_(power, alpha=shift).sub_(power, alpha=shift)  # FP32 rounds the sum at the format's last bit
+        # The sum is so large that FP32 rounds it at the format's last bit. Subtracting again leaves the rounded value.
+        return values.add_(power, alpha=shift).sub_(power, alpha=shift)
     spacing = _spacing(values, number_format.smallest_normal, eps)
     steps = values.div_(spacing)
     return (steps.round_() if noise is None else steps.add_(noise(steps)).floor_()).mul_(spacing)
@@ -87,7 +88,10 @@ def uniform_noise(key: Tensor, like: Tensor) -> Tensor:
 
 
 def random_int16(like: Tensor) -> Tensor:
-    """Return uniform 16-bit integers from torch's generator. Draws are slow on a CPU, so each one yields four."""
+    """Return uniform 16-bit integers from torch's generator.
+
+    The generator is slow on a CPU, so each 64-bit draw is split into four values.
+    """
     words = torch.empty((like.numel() + 3) // 4, dtype=torch.int64, device=like.device)
     return words.random_(-(2**63), None).view(torch.int16)[: like.numel()].view(like.shape)
 

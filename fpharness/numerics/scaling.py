@@ -2,11 +2,11 @@
 
 A matrix is split into groups: the whole tensor, rows, columns or blocks. Each group gets a scale s from its amax, the
 largest magnitude, and each value v becomes s * round(v / s). An *inner* scale belongs to a block, and is multiplied
-back into the elements. An *outer* scale is returned beside them, and applied after the matmul. NVFP4 has both.
+back into the elements. An *outer* scale is returned beside the elements, and applied after the matmul. NVFP4 has both.
 
-Two schemes adjust an inner E4M3 scale. *Four-over-six* also tries the scale that maps the block's amax to 4 instead of
-6, because E2M1 has no value between those two, and keeps the scale with the smaller squared error. *EDEN* rounds the
-elements to nearest, and then corrects the scale so that the result is unbiased on average over random rotations.
+Two schemes adjust an inner E4M3 scale. *Four-over-six* tries mapping the block's amax both to 6 and to 4, because E2M1
+has no value between them. It keeps the scale that gives the smaller squared error. *EDEN* rounds the elements to
+nearest, and then corrects the scale so that the result is unbiased on average over random rotations.
 """
 
 from dataclasses import dataclass
@@ -25,8 +25,8 @@ from fpharness.numerics.tensors import in_cache
 
 ROTATION_SIGNS = (1, 1, -1, 1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, -1)  # random, and any choice would do
 EDEN_ROTATION = 128  # the size of the Hadamard transform before EDEN rounding
-# Four-over-six chooses 4 only if its error is below this factor times the error for 6. A tie then always goes to 6,
-# in whatever order the errors were summed.
+# Four-over-six chooses 4 only if error(4) < TIE_MARGIN * error(6). So a tie always goes to 6, whatever the order in
+# which the errors were summed.
 TIE_MARGIN = 1 - 2.0**-18
 
 Method = Literal["nearest", "stochastic", "four over six", "eden"]
@@ -123,7 +123,7 @@ def _four_or_six(groups: Tensor, exact: Tensor, outer: Tensor, element: Format) 
 
 
 def _eden_correction(steps: Tensor, element: Format) -> Tensor:
-    """Return ‖x‖² / ⟨x, q⟩ for each block x and its rounded values q, or 1 if those are all zero."""
+    """Return ‖x‖² / ⟨x, q⟩ for each block x and its rounded values q. Return 1 for a block whose q is all zeros."""
     overlap = round_in_place(steps.clone(), element).mul_(steps).sum((1, 3), keepdim=True)
     return torch.where(overlap > 0, steps.square_().sum((1, 3), keepdim=True) / overlap, 1)
 
@@ -138,9 +138,9 @@ def scaled(
 ) -> Operand:
     """Quantize the matrix ``values``. Infinities come out as NaN.
 
-    ``amax`` replaces the measured one. ``noise`` makes the rounding stochastic: that of the scales under EDEN, and
-    otherwise that of the elements. ``saturated`` collects counts of clipped values. ``in_fp32`` leaves the elements in
-    FP32, for a device that would only upcast them again.
+    ``amax`` replaces the measured one. ``noise`` makes the rounding of the elements stochastic, except under EDEN,
+    where it applies to the scales instead. ``saturated`` collects counts of clipped values. ``in_fp32`` leaves the
+    elements in FP32, for a device that would only upcast them again.
     """
     (height, width), element, scaling = values.shape, spec.element, spec.scaling
     if scaling.group == "tensor":

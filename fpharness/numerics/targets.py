@@ -1,4 +1,4 @@
-"""The table of targets: which quantized modes the training libraries support on each GPU, and its rates."""
+"""The table of target GPUs, with their peak FLOP/s and the quantized modes that training libraries support on them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -8,7 +8,8 @@ from fpharness.errors import InputError
 from fpharness.numerics.formats import E2M1, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, INT8
 from fpharness.numerics.modes import Mode
 
-# Both sizes of a layer must be a multiple of this. The limits come from torchao, and for INT8 from torch's matmul.
+# To be quantized in a mode, a layer's input and output sizes must both be multiples of that mode's number. The numbers
+# come from torchao, except that INT8's comes from torch's matmul.
 MULTIPLES = {
     "int8": 8,
     "fp8": 16,
@@ -47,7 +48,7 @@ class Target:
             )
 
     def variant_of(self, mode: Mode) -> Mode:
-        """Return the mode in this GPU's own formats. It keeps its name."""
+        """Return the mode with this GPU's variants of the FP8 formats. The mode's name does not change."""
         if not (self.fnuz and (roles := mode.operands)):
             return mode
         inputs, weights, gradients = (_FNUZ.get(each, each) for each in (roles.inputs, roles.weights, roles.gradients))

@@ -33,7 +33,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Return the full tensor. If it is sharded, every rank must call this."""
+    """Return the full tensor. If the tensor is sharded, every rank must call this function."""
     if tensor.dtype == torch.int16 and is_sharded(tensor):  # torch.distributed cannot send int16
         return whole(tensor.int()).short()
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
