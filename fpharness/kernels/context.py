@@ -19,12 +19,13 @@ from fpharness.torch_compat import traced_only_inline
 
 
 class RoundingStatistics:
-    """Accumulates how quantization changed one layer's operands: the shares saturated and flushed, and the error."""
+    """Accumulates one layer's quantization error, and the fractions of values that were clipped or rounded to zero."""
 
     def __init__(self) -> None:
         self.mode: Mode | None = None
         self.ran_in_high_precision = False  # whether a matmul with one of its weights could not be quantized
-        self._sums: dict[str, list[Tensor]] = {}  # for each role, a row of sums for each operand
+        # For each role, a list with one tensor of sums for each operand that was quantized.
+        self._sums: dict[str, list[Tensor]] = {}
 
     def add(self, mode: Mode, role: str, values: Tensor, rounded: Tensor, saturated: Tensor) -> None:
         values = values.detach().float()
@@ -45,7 +46,8 @@ class RoundingStatistics:
 class Context:
     # Random bits for stochastic rounding. It is None in compiled code, which uses torch's own generator.
     generator: RoundingGenerator | None = field(default_factory=RoundingGenerator)
-    copies: Any = None  # during a pass, the Copies of dispatch/half_copies.py, which imports this module
+    # The current pass's half_copies.Copies. It is typed as Any because that module imports this one.
+    copies: Any = None
     rounded_weights: dict[Any, tuple[Tensor, Operand]] | None = None  # a cache, set while no weight changes
     prepacked_layers: dict[Any, Any] | None = None  # a cache for ops/linear.py, set while our own search decodes
     delayed_layer: tuple[AmaxHistory, str] | None = None  # with delayed scaling: the history and the layer's name

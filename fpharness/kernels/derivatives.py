@@ -22,7 +22,10 @@ def is_batched(gradient: Tensor) -> bool:
 
 
 def needs_reference(grad_outputs: Sequence[Tensor]) -> bool:
-    """Return True if this backward pass must use the reference. In backward, grad mode means ``create_graph``."""
+    """Return True if this backward pass must differentiate the reference implementation.
+
+    Inside a backward pass, grad mode is on only if the caller asked for ``create_graph``.
+    """
     if torch.is_grad_enabled():
         return True
     return not torch.compiler.is_compiling() and (is_transformed() or any(map(is_batched, grad_outputs)))

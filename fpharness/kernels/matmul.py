@@ -39,7 +39,8 @@ from fpharness.numerics.rounding import dtype_of
 from fpharness.torch_compat import version_of
 
 _DENSE = (Tensor, nn.Parameter)
-_MAX_CACHED_ELEMENTS = 2**22  # packing a larger weight takes little longer than reading it, and caching costs memory
+# Larger weights are not cached in a search. Packing one takes little longer than reading it, and a copy costs memory.
+_MAX_CACHED_ELEMENTS = 2**22
 
 
 class Matmul:
@@ -65,14 +66,17 @@ class Matmul:
             note_compiled()
 
     def for_backward(self) -> "Matmul":
-        """Begin the backward pass, and return the matmul for dx and dW. That is this one, unless the mode is a pair."""
+        """Begin the backward pass, and return the ``Matmul`` for dx and dW. Only a pair has a separate one."""
         matmul = self._backward or self
         for delayed in filter(None, (self._delayed, matmul._delayed)):
             delayed.begin_backward()
         return matmul
 
     def counted(self, flops: int) -> AbstractContextManager[None]:
-        """Report ``flops`` in this mode's format, and pause the counter for a block, so they are not counted twice."""
+        """Count ``flops`` under this mode's format, and return a context that pauses the counter.
+
+        The caller multiplies inside that context, so that the counter does not see the same FLOPs a second time.
+        """
         if self._counter is None:
             return nullcontext()
         self._counter.add(self.mode.format, flops, [self._weight])
@@ -111,7 +115,10 @@ class Matmul:
         return values if isinstance(values, Operand) else self._operand(values, "gradients", axis)
 
     def shared_gradient(self, d_outputs: Tensor) -> Tensor | Operand:
-        """Return dy for both dx and dW. With per-tensor scaling both quantize it alike, so do that once here."""
+        """Return dy for use in both dx and dW.
+
+        With per-tensor scaling, both matmuls would quantize dy in the same way, so it is quantized once here.
+        """
         scaling = self._roles.scaling
         is_shared = scaling and scaling.group == "tensor" and not self._roles.rotation
         return self.gradients(d_outputs) if is_shared else d_outputs
@@ -155,7 +162,8 @@ class Matmul:
     ) -> Tensor:
         """Return ``left @ right + bias``, rounded to ``dtype``, which is the compute format by default.
 
-        ``depth`` is the length of the summed axis before a rotation padded it, so that the padding counts as no FLOPs.
+        ``depth`` is the length of the summed axis before any rotation padded it. It keeps the padding out of the FLOP
+        count.
         """
         dtype = dtype or self.dtype
         with self.counted(_flops(left, right, depth)) if self._counter else nullcontext():
@@ -230,7 +238,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _needs_torch_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Return True unless this is a plain, non-empty, dense matmul, outside any transform such as ``vmap``."""
+    """Return True if our matmul cannot run this call. It needs plain, dense, non-empty tensors, and no ``vmap``."""
     if is_transformed() or not (bias is None or type(bias) in _DENSE):
         return True
     if not (type(inputs) in _DENSE and type(weight) in _DENSE and inputs.layout == weight.layout == torch.strided):
@@ -255,7 +263,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> T
         if not torch.is_grad_enabled() and matmul.weight_cache(weight) is not None:
             outputs = matmul.multiply(matmul.inputs(rows), matmul.packed_weights(weight, 1), bias)
         else:
-            if mode.operands is None:  # a quantizing mode starts from the original values, to avoid rounding twice
+            if mode.operands is None:  # a quantized mode starts from the original values, to avoid rounding twice
                 rows, weight = matmul.result(rows), matmul.result(weight)
             outputs = _Linear.apply(rows, weight, bias, matmul)
         return outputs if inputs.dim() == 2 else outputs.view(*inputs.shape[:-1], outputs.shape[1])

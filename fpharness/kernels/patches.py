@@ -10,7 +10,10 @@ _applied: set[Callable[[ExitStack], None]] = set()
 
 
 def patch(apply: Callable[[ExitStack], None]) -> Callable[[], None]:
-    """Make a function that patches torch run only once. It is given a stack on which to register how to undo that."""
+    """Decorate a function that patches torch, so that it runs only once.
+
+    The function receives an ``ExitStack``, on which it registers the callbacks that undo its patch.
+    """
 
     @wraps(apply)
     def once() -> None:

@@ -22,7 +22,7 @@ def keep_freed_memory(large_blocks: bool) -> None:
     slowest in half precision, where each matmul makes upcast copies.
 
     ``large_blocks`` also keeps blocks of 32 to 256 MiB, such as a user's logits and their gradients, at the price of
-    more gaps in the heap. Our own models do without that, because their loss runs in chunks.
+    more gaps in the heap. Our own models do not need this option, because their loss runs in chunks.
     """
     set_by_user = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys()
     if platform.libc_ver()[0] == "glibc" and not set_by_user:
@@ -36,8 +36,9 @@ def keep_freed_memory(large_blocks: bool) -> None:
 def _limit_kernel_caches() -> None:
     """Keep only 64 compiled kernels in each of oneDNN's two caches.
 
-    Nearly every batch has a new shape, so the default of 1,024 is hardly faster, and its entries keep gigabytes of
-    freed heap from being released. oneDNN reads these variables once, when the process first uses it.
+    Nearly every batch has a new shape, so the default of 1,024 kernels is hardly faster. The extra kernels also pin
+    gigabytes of freed heap, which then cannot be returned to the system. oneDNN reads these variables once, when the
+    process first uses it.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")

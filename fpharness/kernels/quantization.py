@@ -30,7 +30,8 @@ def quantized(
     amax = None if delayed is None else delayed.amax_for(role, detached)
     never_saturates = spec.scaling.rule in ("exact", "power of two") and amax is None
     saturated: list[Tensor] | None = None if context.statistics is None else [detached.new_zeros((), dtype=torch.long)]
-    counts_saturation = context.statistics is not None and not never_saturates  # which only the reference can do
+    # Only the reference can count the saturated values.
+    counts_saturation = context.statistics is not None and not never_saturates
     if not counts_saturation and fusable(values) and kernel.supports(spec):
         operand = kernel.scaled(detached, spec, key) if amax is None else kernel.scaled_by(amax, detached, spec)
     else:
@@ -60,19 +61,25 @@ def _straight_through(operand: Operand, values: Tensor) -> Operand:
 
 
 def has_kernel(mode: Mode, role: str) -> bool:
-    """Return True unless this role is quantized in a way that the fused kernels lack."""
+    """Return True if the fused kernels can quantize this role, or if the role needs no quantizing."""
     return mode.roles.scaling is None or kernel.supports(reference.Quantizer.of(mode.roles, role))
 
 
 def random_signs(generator: RoundingGenerator | None) -> Tensor:
-    """Return new signs for EDEN's rotation. This uses up no key, so recomputing a forward pass changes nothing."""
+    """Return new signs for EDEN's rotation.
+
+    The generator does not advance, so recomputing a forward pass does not change later random draws.
+    """
     like = torch.empty(reference.EDEN_ROTATION, dtype=torch.float32, device="cpu")
     draws = torch.randn_like(like) if generator is None else hashed_int16(like, generator.last_key())
     return (draws < 0).float() * 2 - 1
 
 
 def rotated(values: Tensor, signs: Tensor | None = None) -> Tensor:
-    """Apply a Hadamard transform along the rows, which are padded to a multiple of its size. The default is NVFP4's."""
+    """Apply a Hadamard transform to each group of ``len(signs)`` rows, padding the last group with zeros.
+
+    ``signs`` defaults to the fixed signs of NVFP4's rotation.
+    """
     signs = torch.tensor(reference.ROTATION_SIGNS, dtype=torch.float32, device="cpu") if signs is None else signs
     if not values.numel():
         return F.pad(values.float(), (0, 0, 0, -len(values) % len(signs)))

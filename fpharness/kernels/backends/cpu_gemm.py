@@ -14,7 +14,8 @@ from fpharness.torch_compat import function_modes_enabled
 
 _HAS_BF16, _HAS_INT8 = (bool(hardware.CPU_FEATURES.get(name)) for name in ("avx512_bf16", "avx512_vnni"))
 _HAS_AMX = bool(hardware.CPU_FEATURES.get("amx_bf16"))
-_FEWEST_IN_FP32 = 2**20  # an FP32 matmul with fewer multiplications is faster in torch, due to our launch overhead
+# An FP32 matmul with fewer multiplications than this is faster in torch, because of our kernel's launch overhead.
+_FEWEST_IN_FP32 = 2**20
 
 
 def _instruction_type(left: torch.dtype, right: torch.dtype) -> torch.dtype:
@@ -32,7 +33,7 @@ def suits(left: Operand, right: Operand, dtype: torch.dtype) -> bool:
 
 
 def prepared(right: Operand) -> Operand:
-    """Prepack the operand, for many matmuls whose left operands have the same dtype."""
+    """Prepack the operand for use in many matmuls. Their left operands should have the same dtype as this one."""
     if not fusable(right.elements):
         return right
     dtype = _instruction_type(right.elements.dtype, right.elements.dtype)

@@ -19,7 +19,10 @@ _HALF_ACCUMULATION = (
 
 @contextmanager
 def cuda_switches(plan: Plan, device: torch.device) -> Iterator[None]:
-    """Set the flags for a block, even in fp32, since cuDNN defaults to TF32. Under torch.compile, do nothing."""
+    """Set the flags for a block. Under ``torch.compile``, do nothing.
+
+    Even the fp32 mode needs this, because cuDNN uses TF32 by default.
+    """
     if device.type != "cuda" or torch.compiler.is_compiling():
         yield
         return

@@ -23,7 +23,10 @@ _MIN_CAPABILITY: dict[Format | None, int] = {E4M3: 89, E5M2: 89, INT8: 80}
 
 
 def is_accelerator(device: torch.device) -> bool:
-    """Return True where each operation costs a kernel launch, so a few large ones beat many cache-sized ones."""
+    """Return True for a device on which each operation costs a kernel launch.
+
+    On such a device, a few large operations are faster than many cache-sized ones.
+    """
     return device.type not in CPU_TYPES
 
 
@@ -40,7 +43,10 @@ def _capability(device: torch.device) -> int:
 
 
 def has_quantized_hardware(device: torch.device, element: Format | None) -> bool:
-    """Return True if the GPU has tensor cores for ``element``. AMD's FP8 is a different format, so we emulate there."""
+    """Return True if the GPU has tensor cores for ``element``.
+
+    An AMD GPU always gets False, and emulates the format, because its FP8 formats are different.
+    """
     if device.type != "cuda" or torch.version.hip or element not in _MIN_CAPABILITY:
         return False
     return _capability(device) >= _MIN_CAPABILITY[element]

@@ -54,7 +54,8 @@ class FlopCounter(PassiveMode):
         self.flops: Counter[tuple[str, Site]] = Counter()  # by format and site
         self.paused = False
         self._emulated: str | None = None
-        self._derived: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # by id: a tensor and its source parameter
+        # For each tensor derived from a weight, by its id: a weak reference to the tensor, and the weight.
+        self._derived: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
         self._forwards: dict[int, _Forward] = {}  # by the autograd node's sequence number
 
     @uncompiled

@@ -3,10 +3,12 @@
 The output is divided into rectangular *parts*, one for each thread. A thread walks over its part in *blocks* that fit
 its cache, and first copies each block of the operands into scratch memory (see ``packing.py``). The microkernel then
 accumulates one *tile*, of 6 rows by one panel of columns, in registers. Operands are upcast while they are packed.
-The *epilogue* applies the scales and the bias, and rounds, as it writes the output, which saves extra passes.
+The *epilogue* applies the scales and the bias, and rounds the result, while it writes the output. That saves extra
+passes over memory.
 
 We have our own matmul because shapes change with every batch. A library either compiles a kernel for each shape or
-skips AVX-512 on AMD CPUs, and it needs half operands upcast first. No result depends on other rows or the thread count.
+skips AVX-512 on AMD CPUs, and half-precision operands must be upcast for it first. In our matmul, a row of the result
+depends neither on the other rows nor on the number of threads.
 """
 
 from dataclasses import dataclass
@@ -29,7 +31,8 @@ from fpharness.kernels.cpu.sums import column_sums
 _TILE_ROWS = 6  # the accumulators of a tile then fill three quarters of the vector registers
 _BLOCK_COLUMNS = 256
 _MAX_SLICES = 4
-_MULTIPLIES_PER_VALUE = 32  # this many cost about as much as one value of an elementwise kernel
+# This many multiplications take about as long as an elementwise kernel spends on one value.
+_MULTIPLIES_PER_VALUE = 32
 
 
 class Matrix(NamedTuple):
@@ -161,7 +164,8 @@ def multiply_part(
                         with when((rows + (rows & 1)).equals(size)):
                             target, words = partial + at, words_in(length, dtype)
                             _microkernel(sums, target, n, *operands, columns, words, tuple(range(size)), dtype)
-                    # The first block of K has no earlier sums, unless we accumulate. Only the last runs the epilogue.
+                    # The first block of K has no earlier sums to add, unless we accumulate into the output. Only the
+                    # last block runs the epilogue.
                     for earlier in (partial + at,) if accumulate else (None, partial + at):
                         applies = start >= 0 if accumulate else start.equals(0) if earlier is None else start > 0
                         with when(applies & (start + length < k)):
@@ -283,7 +287,8 @@ def matmul(
     b = Matrix(right.panels, 0, None) if isinstance(right, Packed) else _as_matrix(right, 0)
     no_epilogue = bias is None and row_scales is None and column_scales is None and not accumulate
     if no_epilogue and a.k_major is b.k_major is False and k >= 2 * _MAX_SLICES * max(m, n):
-        # Typically a small weight's gradient. Split K, so that each thread sums the batch rows in its own cache.
+        # This is typically the gradient of a small weight, where K runs over the batch. Split K, so that each thread
+        # sums the rows of the batch that are in its own cache.
         slice_k = _part_size(k, _MAX_SLICES, 2)
         sums = out.new_empty((ceil_div(k, slice_k), m * n), dtype=torch.float32)
         parts, blocking = partition(m, n, slice_k, dtype, ceil_div(threads, _MAX_SLICES), False)

@@ -8,7 +8,8 @@ from fpharness.numerics.rounding import MIXING
 def hashed_int16(first: Value, stride: Value, offset: Value, maybe_odd: bool = False) -> Value:
     """Return the random values at positions ``first`` and up, for the key (``stride``, ``offset``).
 
-    Each 32-bit hash gives two values. That halves the work, unless ``first`` may be odd.
+    Each 32-bit hash gives two values, so only half as many hashes as lanes are needed. That shortcut needs an even
+    ``first``, so ``maybe_odd`` turns it off.
     """
     positions = lane_indices() + first if maybe_odd else lane_indices(LANES // 2) * 2 + first
     words = (positions >> 1) * (stride | 1) + offset

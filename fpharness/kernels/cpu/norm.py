@@ -9,7 +9,9 @@ from fpharness.kernels.cpu.jit.buffers import Checked, require_shape
 from fpharness.kernels.cpu.jit.compiler import Kernel
 from fpharness.kernels.cpu.jit.language import Value, Variable, ceil_div, loop, vectors, where
 
-_ROWS = 64  # a fixed number of rows share each partial gradient, so that the thread count changes no result
+# The number of rows in each partial sum of the weight and bias gradients. It is fixed, so that results do not depend on
+# the number of threads.
+_ROWS = 64
 
 
 @Kernel

@@ -90,7 +90,10 @@ def pack_left(
 def pack_right(
     panel: Array, right: Array, stride: Value, columns: Value, k: Value, k_major: bool, dtype: torch.dtype
 ) -> None:
-    """Pack one panel, after an extra row that initializes the sums. It is zero, or in INT8 cancels ``_OFFSET``."""
+    """Pack one panel, preceded by a row that holds the initial value of each column's sum.
+
+    That row is zero, except in INT8, where it cancels what ``_OFFSET`` adds to the sums.
+    """
     words, body = words_in(k, dtype), panel + PANEL
     if k_major:
         for first in loop(0, PANEL, LANES):

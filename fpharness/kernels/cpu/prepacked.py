@@ -1,4 +1,4 @@
-"""Matmuls whose weight is packed in advance, and which quantize and multiply their input within one kernel.
+"""Matmuls with a prepacked weight. One kernel both quantizes the input and multiplies it by that weight.
 
 They serve an LSTM's recurrent matmul, and linear layers during decoding. In decoding, each matmul is so small that the
 Python around it would take most of the time. So ``PrepackedLinear`` checks its weight once, and not at every call.
@@ -57,7 +57,10 @@ def _apply(team: Team, rows: Array, *fields: Any) -> None:
 
 
 class PrepackedLinear:
-    """Maps contiguous inputs of type ``given`` to ``dtype``. With a ``quantizer``, it quantizes each row first."""
+    """A linear layer that takes contiguous inputs of dtype ``given``, and returns outputs of ``dtype``.
+
+    With a ``quantizer``, it first quantizes each row of the input.
+    """
 
     def __init__(
         self, weight: Operand, bias: Tensor | None, given: torch.dtype, dtype: torch.dtype, quantizer: Quantizer | None
@@ -73,7 +76,8 @@ class PrepackedLinear:
         parts, blocking = partition(1, self._n, self._k, self._multiply_type, 1, True)
         self._one_block = blocking.block_words * 4 >= self._k * self._multiply_type.itemsize
         partial_type = dtype if self._one_block else torch.float32
-        types = (given, dtype, partial_type, self._quantized_type or given, torch.float32)  # of _apply's five arrays
+        # These are the dtypes of _apply's first five arrays: rows, out, partial, elements and scales.
+        types = (given, dtype, partial_type, self._quantized_type or given, torch.float32)
         varying = (*(torch.empty(0, dtype=each) for each in types), parts, blocking)
         self._run = _apply.bound(varying, (*self._bound_tensors, self._multiply_type, quantizer))
 

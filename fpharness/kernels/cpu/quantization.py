@@ -23,7 +23,8 @@ from fpharness.numerics.formats import E4M3, FLOAT32, Format
 from fpharness.numerics.operands import Operand
 from fpharness.numerics.scaling import TIE_MARGIN, Quantizer
 
-_BAND = 16  # for per-column scales, the rows that one work item reduces
+# With per-column scales, each work item finds the amaxes of this many rows.
+_BAND = 16
 _BLOCK_SIZES = range(16, 257, 16)  # a block must fill whole vectors, and its loop is unrolled
 
 
@@ -98,7 +99,10 @@ def _outer_scale(amax: Value, spec: Quantizer) -> Value:
 
 
 def _quantize_row(out: Array, values: Array, scales: Array | Value, width: Value, element: Format) -> None:
-    """Quantize with one scale, or one for each column. INT8 turns NaN into 0, but its scale stays non-finite."""
+    """Quantize a row with one scale, or with a scale for each column.
+
+    INT8 stores a NaN as 0. The overflow is not lost, because the scale is still not finite.
+    """
     for column, remaining in vectors(width):
         scale = scales.load(column, remaining) if isinstance(scales, Array) else scales
         result = _round(values.load(column, remaining) / scale, element)
@@ -131,7 +135,8 @@ def _quantize_blocks(
         for _, _, vector in block():
             amaxes.value = at_least(amaxes.value, _abs_bits(vector))
         amax = (amaxes.value if size == 1 else max_lanes(amaxes.value)).bits_as("float")
-        by_reciprocal = spec.scaling.rule in ("power of two", "ocp")  # which is exact, and faster than dividing
+        # The reciprocal of a power of two is exact, and multiplying by it is faster than dividing.
+        by_reciprocal = spec.scaling.rule in ("power of two", "ocp")
         if outer is None:
             scale = _scale(amax, spec.element, spec.scaling.rule)
             factor = as_type(1 / scale if by_reciprocal else scale, FLOATS)

@@ -1,8 +1,8 @@
 """The whole time loop of an LSTM layer in one kernel, forward or backward. ``ops/recurrence.py`` is the reference.
 
-At each step, the threads share the recurrent matmul, meet at a barrier, and then share the rows of the cell update.
-The forward pass saves only the activated gates. So the backward pass first replays the cell updates from those gates,
-which needs no matmul, and then goes through the steps in reverse.
+At each step, the threads divide the recurrent matmul among them, wait at a barrier, and then divide the rows of the
+cell update. The forward pass saves only the activated gates. So the backward pass first replays the cell updates from
+those gates, which needs no matmul, and then goes through the steps in reverse.
 """
 
 from collections.abc import Iterator

@@ -26,7 +26,7 @@ def _add_up(item: Value, out: Array, values: Array, height: Value, width: Value)
 
 
 def column_sums(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Sum each band of rows, and then the bands' sums. That way a thread reads the rows that are in its own cache."""
+    """Sum each band of rows, and then add up those sums, so that each thread reads rows that are in its own cache."""
     height, width = values.shape
     bands = ceil_div(height, _ROWS)
     out = values.new_empty((bands, width), dtype=torch.float32) if bands > 1 else values.new_empty(width, dtype=dtype)

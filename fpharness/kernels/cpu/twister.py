@@ -20,7 +20,8 @@ from fpharness.kernels.cpu.jit.language import FLOATS, INDEX, Value, Variable, a
 from fpharness.kernels.cpu.jit.target import LANES
 
 _WORDS, _LAG = 624, 397
-_HEADER = struct.Struct("QiiQ")  # how the state begins: seed, words left plus one, a flag, index of the next word
+# The state's header holds the seed, the number of words left plus one, a flag, and the index of the next word.
+_HEADER = struct.Struct("QiiQ")
 STATE_BYTES = 5056
 _SIGN = -(2**31)
 
@@ -41,7 +42,11 @@ def _tempered(words: Value) -> Value:
 
 @Kernel
 def _draw(_: Value, out: Array, state: Array, used: Value, count: Value, high: Value, low: Value, scale: Value) -> None:
-    """Keep a value if its 53 random bits, 21 from one word and 32 from the next, are below (``high``, ``low``)."""
+    """Fill ``out`` with a scaled dropout mask.
+
+    Each value draws a 53-bit random number: 21 bits from one word, and 32 from the next. The value is kept if that
+    number is below the threshold, whose upper and lower bits are ``high`` and ``low``.
+    """
     ring = Array.scratch(2 * _WORDS + 2 * LANES, torch.int32)
     done, position = Variable(0, INDEX), Variable(used, INDEX)
     for index in loop(0, _WORDS, LANES):

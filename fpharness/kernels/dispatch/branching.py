@@ -1,7 +1,7 @@
 """Patches ``torch.cond`` so that its branches run in the active mode.
 
 Even in eager code, torch traces the branches in a context where no scope can be entered. If the predicate is a Python
-bool, torch calls one branch directly, so the patch converts the predicate.
+bool, torch calls one branch directly, so the patch converts the predicate to a bool.
 """
 
 from contextlib import ExitStack

@@ -14,9 +14,10 @@ from fpharness.torch_compat import constant_when_compiled, settings_for_precisio
 @constant_when_compiled
 @patch
 def keep_casts(undo: ExitStack) -> None:
-    """Make Inductor round to half precision between fused operations. By default it uses FP32, which hides overflows.
+    """Make Inductor round to half precision between fused operations.
 
-    The setting stays on, because the backward pass is compiled later than the forward pass.
+    By default, Inductor keeps those intermediate values in FP32, which hides overflows. The setting stays on, because
+    the backward pass is compiled later than the forward pass.
     """
     for setting in settings_for_precision_casts():
         assign(undo, *setting)
@@ -49,7 +50,8 @@ def _call_method(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 def traceable(function: Any) -> Any:
     """Return ``function`` in a form that the compiler can trace.
 
-    It can trace ``x.unflatten(...)``, but steps into the Python code of ``Tensor.unflatten(x, ...)`` and fails there.
+    The compiler can trace ``x.unflatten(...)``, but it steps into the Python code of ``Tensor.unflatten(x, ...)`` and
+    fails there.
     """
     name = _python_method_name(function)
     return partial(_call_method, name) if name else function

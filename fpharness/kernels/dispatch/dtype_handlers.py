@@ -70,7 +70,10 @@ def _sum(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _norm_layer(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Run a normalization layer. With half-precision weights, it reads FP32 inputs unrounded and rounds its output."""
+    """Run a normalization layer.
+
+    A layer with half-precision weights reads an FP32 input without rounding it, and rounds only its output.
+    """
     operands = floats_in((args, kwargs))
     # torch's CPU kernel sums the weight's gradient in the input's dtype, but a GPU sums it in FP32.
     has_weight = name_of(func) == "layer_norm" and len(operands) > 1
@@ -92,7 +95,10 @@ def _promoting(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _keep_dtype(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Keep the input's dtype, as a GPU does. A CPU may have no half kernel, so it computes in FP32 and rounds."""
+    """Return a result in the input's dtype, as a GPU does.
+
+    A CPU may have no half-precision kernel for the function, so there it runs in FP32 and the result is rounded.
+    """
     operands = floats_in((args, kwargs))
     if not operands or not operands[0].is_cpu or operands[0].dtype not in HALF_TYPES:
         return func(*args, **kwargs)
@@ -120,7 +126,8 @@ def _softmax_gradient(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> An
 def _fill(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Fill an FP16 tensor, or add to it in place, with a value that may be a mask beyond FP16's range.
 
-    An out-of-place call with such a constant runs in FP32. Otherwise the mask is moved into FP16's range.
+    If the call is out of place and the value is a Python number beyond that range, the call runs in FP32. In any other
+    call, the mask is moved into FP16's range.
     """
     operands, name = [operand for operand in floats_in(args) if operand.dim()], name_of(func)
     if not operands or operands[0].dtype != torch.float16 or (name == "where" and has_mixed_dtypes(operands)):

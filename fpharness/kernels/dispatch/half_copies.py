@@ -6,11 +6,11 @@ autograd cast, made at first use, so its gradient arrives in the master's ``grad
 the pass ends.
 
 Some models change a weight in ``forward``, for example to clamp it. The scope redirects such an in-place call to the
-master. A write that it cannot redirect, such as one through a view, is copied back afterwards. Elements that the
-write did not change keep their full precision.
+master. A write that the scope cannot redirect, such as one through a view, is copied to the master afterwards. Elements
+that the write did not change keep their full precision.
 
 Only a lookup by name returns a copy: ``parameters()`` and ``state_dict()`` give the masters. Sharded parameters get no
-copies here. Compiled code keeps none either, and uses ``cast_parameters`` instead.
+copies here. Compiled code does not keep copies either: it casts a parameter at each use, with ``cast_parameters``.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -85,7 +85,8 @@ class Copies:
     def __init__(self) -> None:
         self._latest: dict[tuple[int, torch.dtype], _Copy] = {}  # by the master's id and the copy's dtype
         self._by_id: dict[int, _Copy] = {}  # by the copy's id, including stale copies that the model may still hold
-        # The ids of masters that the model has been given. It can change these unnoticed, for example through .data.
+        # The ids of the masters that were handed to the model's code. That code can change them without our noticing,
+        # for example through .data.
         self._exposed: set[int] = set()
 
     def of(self, master: Tensor, dtype: torch.dtype) -> Tensor:
@@ -100,7 +101,10 @@ class Copies:
             return copy.value
 
     def make_together(self, dtypes: Mapping[Tensor, torch.dtype]) -> None:
-        """Make all the copies in a few GPU launches. Their gradients then arrive together, as backward ends."""
+        """Make all the copies at once, in a few GPU launches.
+
+        Their gradients then reach the masters all together, at the end of the backward pass.
+        """
         trainable = [master for master in dtypes if master.requires_grad]
         masters = [master for master in trainable if (id(master), dtypes[master]) not in self._latest]
         if masters:
@@ -131,7 +135,7 @@ class Copies:
         return master, *args[1:]
 
     def _values_to_write(self, target: Tensor, values: Tensor) -> Tensor:
-        """Return what to write to ``target``. If that is a master, its unchanged elements keep their full precision.
+        """Return the values to write to ``target``. In a master weight, unchanged elements keep their full precision.
 
         Otherwise ``weight.copy_(weight.clamp(-1, 1))`` would round the whole master to half precision.
         """
@@ -208,9 +212,10 @@ def using_half_copies() -> Iterator[Copies]:
 
 
 def cast_parameters(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: torch.dtype) -> Sequence[Any]:
-    """Cast the parameters among a call's arguments, for compiled code, which could not track writes to a shared copy.
+    """Cast the parameters among a call's arguments to ``dtype``.
 
-    A call that may write to a parameter gets the master.
+    Compiled code uses this in place of ``Copies``, because it cannot track writes to a shared copy. A call that may
+    write to a parameter gets the master weight itself.
     """
     renormalizes = kind_of(function) == "embedding" and kwargs.get("max_norm") is not None
     if renormalizes or needs_master_weight(function) or kind_of(function) == "running statistics":

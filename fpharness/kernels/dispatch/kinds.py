@@ -1,8 +1,8 @@
 """Sorts torch's functions into kinds. A scope has one handler for each kind.
 
 A run on a CPU has to predict a run on a GPU, so the kinds follow CUDA's autocast lists, from ``ATen/autocast_mode.h``.
-The names after a ``|`` are not on those lists, but torch implements them with functions that are. They must be named
-here because a function mode sees only the outermost call.
+The names after a ``|`` are not on those lists, but torch implements them by calling functions that are on the lists.
+They must be named here because a function mode sees only the outermost call.
 """
 
 from types import BuiltinFunctionType
@@ -63,7 +63,7 @@ _NAMES = {
         matrix_exp matrix_power det logdet slogdet inverse pinverse cholesky cholesky_inverse cholesky_solve lu
         _lu_with_info lu_solve qr geqrf orgqr ormqr svd svd_lowrank pca_lowrank lobpcg triangular_solve nuclear_norm
         i1 i1e ndtri log_ndtr erfcx zeta local_response_norm _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
-    # These reject operands of mixed dtypes, which they can get after a layer or a function that runs in FP32.
+    # These reject operands of mixed dtypes. Such operands arise after a layer or a function that runs in FP32.
     "one dtype": """
         lerp scatter scatter_reduce index_add index_copy index_reduce masked_scatter put meshgrid cartesian_prod
         searchsorted bucketize heaviside isclose allclose native_group_norm

@@ -4,7 +4,7 @@ The scope marks the result of each call according to the marks on its operands. 
 
 - A half-precision model receives its inputs in FP32. An FP32 tensor computed from them must not be mistaken for one
   that the model cast to FP32 on purpose, to get an FP32 matmul.
-- A quantizing mode quantizes only the matmuls that have a weight. It must recognize a weight that has been transposed,
+- A quantized mode quantizes only the matmuls that have a weight. It must recognize a weight that has been transposed,
   copied or normalized.
 
 The marks are attributes of the tensor, because ``torch.compile`` can trace those.
@@ -45,13 +45,13 @@ def marks_of(tensor: Tensor) -> dict[str, bool]:
 
 
 def markable(tensor: Tensor) -> Tensor:
-    """Return a tensor that is safe to mark. Compiled code cannot remove a mark, so there it returns an alias."""
+    """Return a tensor that is safe to mark. In compiled code, which cannot remove a mark, return an alias."""
     return tensor.view_as(tensor) if torch.compiler.is_compiling() else tensor
 
 
 @contextmanager
 def as_inputs(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Mark ``tensors`` as the model's inputs for a block. They belong to the caller, so the marks are removed after."""
+    """Mark ``tensors`` as the model's inputs for a block. The caller owns the tensors, so the marks do not stay."""
     marked = [tensor for tensor in tensors if not (is_from_input(tensor) or is_from_weight(tensor))]
     for tensor in marked:
         setattr(tensor, _FROM_INPUT, True)
@@ -84,7 +84,10 @@ def track_inputs(result: Any, func: Any, args: Sequence[Any], kwargs: dict[str, 
 
 
 def track_weights(result: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Return ``result``, with its tensors marked as weights or activations. Report a matmul that was not quantized."""
+    """Return ``result``, with its tensors marked as weights or activations.
+
+    Also report a matmul with a weight that bypassed the handlers, and so was not quantized.
+    """
     name = name_of(func)
     if name in _COPY_INTO and isinstance(args[-1], Tensor) and is_weight(args[-1]) and not is_from_input(args[0]):
         setattr(args[0], _FROM_WEIGHT, True)

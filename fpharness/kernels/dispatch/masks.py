@@ -9,7 +9,8 @@ from torch import Tensor
 from fpharness.numerics.formats import FLOAT16
 
 MASK = -1e8  # a value below this is taken for a mask, not an activation
-_FP16_MASK = -49152.0  # large enough to swamp a score, with room left to add a negative one without overflow
+# This is large enough to swamp an attention score, and leaves room in FP16's range to add a negative score to it.
+_FP16_MASK = -49152.0
 
 
 def overflows_fp16(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """The scope's handlers for matmuls and convolutions, and for attention and recurrent layers, which contain matmuls.
 
-A quantizing mode quantizes linear layers, LSTMs, and any other matmul with a weight that can be run as linear layers.
-The rest run through torch's own function, with their operands and result rounded to the mode's compute format.
+A quantized mode quantizes linear layers, LSTMs, and any other matmul that has a weight and can be rewritten as linear
+layers. The rest run through torch's own function, with their operands and result rounded to the mode's compute format.
 """
 
 from functools import partial
@@ -53,7 +53,10 @@ def _linear(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _unquantized_mode(scope: Scope, operands: list[Tensor]) -> Mode:
-    """Return the mode for a matmul that cannot be quantized, and report the matmul if it should have been."""
+    """Return the mode for a matmul that cannot be quantized.
+
+    If that mode is quantized and an operand is a weight, report that the matmul runs in higher precision than planned.
+    """
     mode = mode_for(scope.mode, operands)
     if mode.operands is not None and not torch.compiler.is_compiling() and any(map(is_weight, operands)):
         note_high_precision_matmul()
@@ -61,7 +64,7 @@ def _unquantized_mode(scope: Scope, operands: list[Tensor]) -> Mode:
 
 
 def _quantizing_mode(scope: Scope, args: Args, kwargs: Kwargs) -> Mode | None:
-    """Return the mode of this call if it is a quantizing one. A call with keyword arguments gets None."""
+    """Return this call's mode if that mode is quantized. Return None otherwise, or if there are keyword arguments."""
     if scope.mode is None or scope.mode.operands is None or kwargs or not (operands := floats_in(args)):
         return None
     return mode if (mode := mode_for(scope.mode, operands)).operands is not None else None

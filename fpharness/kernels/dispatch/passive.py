@@ -16,8 +16,9 @@ from fpharness.torch_compat import (
 
 class PassiveMode(DispatchMode):
     supports_higher_order_operators = True
-    # A removed mode can still be on another thread's stack, or on a stack that a backward pass restores.
-    idle = False  # True once it has been removed, and should ignore what it sees
+    # A removed mode can still be on another thread's stack, or on a stack that a backward pass restores. So removing a
+    # mode also marks it as idle, which tells it to ignore the operators that it sees.
+    idle = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

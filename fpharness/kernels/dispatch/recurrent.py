@@ -47,7 +47,8 @@ def _on_accelerator(function: Callable[..., Any], args: Sequence[Any], matmul: M
     if matmul.mode.autocast and matmul.mode.scaled:  # autocast copies the weights straight into cuDNN's layout
         with torch.autocast(args[0].device.type, torch.float16, cache_enabled=False):
             return function(*args)
-    # Other modes avoid autocast. It runs cuDNN's recurrent layers in FP16 even when asked for BF16, with no loss scale.
+    # Other modes avoid autocast, because it runs cuDNN's recurrent layers in FP16 even when asked for BF16. A BF16 mode
+    # has no loss scale to protect FP16 gradients.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "RNN module weights are not part of")  # they are copies for this pass
         return matmul.call_torch(function, args, {})

@@ -3,9 +3,9 @@
 While a scope is active, torch sends it every call of a torch function or tensor method. The scope looks up the
 function's kind in ``kinds.py``, such as "linear" or "loss", and calls the handler for that kind. The handler casts or
 quantizes the arguments and does the work. A function that has no handler runs unchanged. ``computing.py`` chooses
-the handlers for each mode. Our own operators read the active mode with ``current_mode``. That mode is stored on
-torch's stack of function modes, because the stack is per thread, carries over into the backward pass, and can be
-traced by ``torch.compile``.
+the handlers for each mode. Our own operators read the active mode with ``current_mode``. The scope holds that mode, and
+we find the scope on torch's stack of function modes. That stack is per thread, carries over into the backward pass, and
+can be traced by ``torch.compile``.
 
 torch turns a function mode off inside each call that it intercepts, so a scope sees only the outermost call. It does
 not see inside TorchScript or a C++ extension, nor autograd's built-in backward operators. It runs a call that passes
@@ -92,12 +92,15 @@ def scope_is_alone() -> bool:
 
 
 def through_the_scope() -> AbstractContextManager[Any]:
-    """Turn the scope back on for a block. Our own models run with it off, but a few of their calls need a handler."""
+    """Turn the scope back on for a block.
+
+    Our own models run with the scope off, but a few of their calls need one of its handlers.
+    """
     return with_function_modes() if not torch.compiler.is_compiling() and scope_is_alone() else nullcontext()
 
 
 def call_in_scope(scope: Scope, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Call ``func`` with the scope active inside it. Older versions of torch cannot, and make a plain call."""
+    """Call ``func`` with the scope active inside it. On older versions of torch, ``func`` runs without the scope."""
     if not hasattr(torch.overrides, "redispatch_function"):
         return func(*args, **kwargs)
     with scope:
@@ -159,10 +162,11 @@ def as_written(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def mode_for(mode: Mode | None, operands: Sequence[Tensor]) -> Mode:
-    """Return the mode in which to multiply ``operands``. That is ``mode``, unless the model has chosen a dtype itself.
+    """Return the mode in which to multiply ``operands``: the given ``mode``, unless the model chose a dtype itself.
 
-    A model chooses by opening its own autocast block or, if its weights are in half precision, by casting every
-    operand. Such a matmul runs in the dtype that torch would give it, and so does any matmul of an unwrapped model.
+    A model can choose a dtype by opening its own autocast block. In a mode with half-precision weights, it can also
+    choose one by casting every operand. Such a matmul runs in the dtype that torch would give it, and so does any
+    matmul of an unwrapped model.
     """
     dtypes, device_type = [operand.dtype for operand in operands], operands[0].device.type
     if all(dtype == torch.float64 for dtype in dtypes):

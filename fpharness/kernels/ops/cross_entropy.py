@@ -34,7 +34,7 @@ def _reference(
 
 
 def _softmax_dtype(logits: Tensor) -> torch.dtype:
-    """Return softmax's ``dtype`` argument. With it, a GPU upcasts the logits as it reads them, and makes no copy."""
+    """Return the ``dtype`` to pass to softmax, so that a GPU upcasts the logits as it reads them, without a copy."""
     return torch.promote_types(logits.dtype, torch.float32)
 
 

@@ -40,7 +40,11 @@ def _hashed(values: Tensor, key: Tensor, threshold: int, scale: float) -> Tensor
 
 
 def dropout(values: Tensor, p: float, hashed: bool = True) -> Tensor:
-    """Apply dropout. With ``hashed``, a CPU hashes one random key to make the mask, as torch's generator is slow."""
+    """Apply dropout.
+
+    torch's generator is slow on a CPU. So with ``hashed``, a CPU draws only one random key, and hashes it to make the
+    mask.
+    """
     device, scale = values.device, 1 / (1 - p)
     threshold = min(round(p * 2**16), 2**16 - 1) - 2**15  # an element is kept if its random int16 is at least this
     with as_written(device):
@@ -54,7 +58,7 @@ def dropout(values: Tensor, p: float, hashed: bool = True) -> Tensor:
 
 @cache
 def _draws_as_torch_does() -> bool:
-    """Return True if our kernel reproduces torch's masks. It cannot if torch was built with another generator."""
+    """Return True if our kernel reproduces torch's masks, which fails if torch was built with another generator."""
     if len(torch.get_rng_state()) != twister.STATE_BYTES:
         return False
     ones, drawn = torch.ones(701, device="cpu"), []

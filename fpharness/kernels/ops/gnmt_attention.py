@@ -18,7 +18,10 @@ CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**27}
 
 
 def _activations(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield tanh(q + k) [b, T, S, H] for a few sentences at a time, in one buffer to avoid fragmenting the heap."""
+    """Yield tanh(q + k) [b, T, S, H] for b sentences at a time.
+
+    All the chunks share one buffer, to avoid fragmenting the heap.
+    """
     size = max(1, CHUNK_VALUES[queries.device.type] // (queries.shape[1] * keys[0].numel()))
     buffer = queries.new_empty(min(size, len(queries)), queries.shape[1], *keys.shape[1:])
     for start in range(0, len(queries), size):
@@ -62,8 +65,8 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Return the contexts [B, T, H] and the attention weights [B, T, S], which are zero at ``padding`` [B, S].
 
-    The score is the scaled dot product. With ``additive`` = (v, gain, bias), it is normalized Bahdanau attention: gain
-    * (v / |v|) · tanh(q + k + bias).
+    The score is the scaled dot product. With ``additive`` = (v, gain, bias), it is normalized Bahdanau attention, which
+    is gain * (v / |v|) · tanh(q + k + bias).
     """
     mode = mode_for(current_mode(), (queries, keys, values, *additive))
     matmul = fp32_on_cpu_matmul(mode, queries.device)

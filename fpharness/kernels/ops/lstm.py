@@ -18,12 +18,12 @@ from fpharness.numerics.modes import Mode
 from fpharness.numerics.nested import map_floats
 
 # Without our CPU kernels, torch's LSTM is faster than our layer, but its workspace is several times the size of the
-# gates. From this hidden size on, the matmuls take nearly all the time, so our layer is used to save the memory.
+# gates. At this hidden size and above, both spend nearly all their time in matmuls, so we use ours to save memory.
 LEAN_FROM_WIDTH = 512
 
 
 def prefers_our_layer(mode: Mode, inputs: Tensor, *others: Tensor) -> bool:
-    """Return True if ``lstm_layer`` is faster than torch's LSTM, or if only it can round as the mode requires.
+    """Return True if ``lstm_layer`` is faster than torch's LSTM, or if torch's cannot round as the mode requires.
 
     On a CPU, torch's LSTM would run in FP32, so it would not show the FP16 underflow that a GPU has.
     """

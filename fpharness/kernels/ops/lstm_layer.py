@@ -1,8 +1,8 @@
 """One direction of one LSTM layer, in any mode.
 
 The input matmul and the two weight gradients are each one matmul over the whole sequence. Only the recurrent matmul and
-its input gradient run step by step. A quantized mode always uses time-major order. Its scales are shared between rows,
-so another order would give another result.
+its input gradient run step by step. A quantized mode always orders the rows time-major. Neighboring rows can share a
+scale, so batch-major order would give a different result.
 """
 
 from collections.abc import Sequence
@@ -125,7 +125,7 @@ def _reference(
     reverse: bool,
     mode: Mode,
 ) -> State:
-    """Run the layer in differentiable torch operations. All are in FP32, except for a quantized mode's matmuls."""
+    """Run the layer in differentiable torch operations. They compute in FP32, except for a quantized mode's matmuls."""
 
     def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return upcast(linear(rows, weight, bias, mode)) if mode.operands else F.linear(rows, weight, bias)

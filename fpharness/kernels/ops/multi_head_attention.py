@@ -104,7 +104,7 @@ def fused_attention_with_dropout(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """Run ``F.scaled_dot_product_attention`` with dropout in our CPU kernel, or return None if that does not apply.
+    """Run ``F.scaled_dot_product_attention`` with dropout in our CPU kernel. Return None if the kernel cannot run it.
 
     torch has no fused CPU kernel for this case. Ours draws the same dropout masks as torch would.
     """

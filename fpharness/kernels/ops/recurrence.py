@@ -40,7 +40,10 @@ class Steps:
         return self.matmul.context.statistics is not None and self.matmul.mode.roles.scaling is not None
 
     def record_statistics(self, role: str, values: Tensor) -> None:
-        """Quantize a step's operand again, only to record its statistics, which the CPU kernel does not collect."""
+        """Record the quantization statistics of a step's operand.
+
+        The CPU kernel does not collect statistics, so the operand is quantized again here, and the result is discarded.
+        """
         quantized(values, self.matmul.mode, role, 1, replace(self.matmul.context, generator=RoundingGenerator()))
 
     def new(self, width: int, dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,10 @@ _MAX_KERNEL_K = 64  # the kernel uses insertion sort, which is slow for a larger
 
 
 def _top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Return ``values.topk(k)``. To save time on a CPU, search only the k groups of columns with the largest maxima."""
+    """Return ``values.topk(k)``.
+
+    To save time on a CPU, the columns are split into groups. Only the k groups with the largest maxima are searched.
+    """
     rows, columns = values.shape
     groups = columns // _GROUP_SIZE
     if not values.is_cpu or groups < 8 * k:

@@ -7,7 +7,8 @@ from typing import Any
 from fpharness.kernels.cpu.jit.language import Type, Value, broadcast, emit, intrinsic, shuffle, where
 
 _ROUNDER = 1.5 * 2**23  # adding this rounds a float to an integer, and leaves that integer in the low bits
-_LN2_HIGH = 0.693359375  # the leading bits of ln 2, few enough that multiples of it are exact
+# The leading bits of ln 2. There are so few of them that multiplying by a small integer is exact in FP32.
+_LN2_HIGH = 0.693359375
 
 
 def _elementwise(name: str) -> Callable[..., Value]:

@@ -21,7 +21,10 @@ class Checked:
 
 
 def materialize(tensor: Tensor) -> Tensor:
-    """Return the tensor, or a copy if its memory does not hold its values. Keep it alive until the kernel has run."""
+    """Return the tensor, or a copy if its values are lazy, as in a ZeroTensor or a negated view.
+
+    The caller must keep the result alive until the kernel has run.
+    """
     if not is_plain(tensor):
         raise TypeError(f"A CPU kernel needs a dense CPU tensor, not this {type(tensor).__name__} on {tensor.device}")
     if is_zero_tensor(tensor):  # autograd's lazy zeros have no memory

@@ -3,9 +3,10 @@
 There are three decorators. A ``Kernel`` runs once for each item, such as a row, in parallel. A ``Program`` runs once on
 every thread, and divides its own work, so it can have several parallel phases. A ``Routine`` is called from the others.
 
-Tensors, ``int`` and ``float`` are run-time arguments, also inside tuples: the function sees them as ``Array`` and
-``Value``. Anything else, such as a ``bool``, a dtype or ``None``, is a compile-time constant. Each combination of
-constants and tensor dtypes is compiled once, and cached in memory. Sizes are integers, so a new shape compiles nothing.
+Tensors, ints and floats are run-time arguments, even inside tuples. The function sees a tensor as an ``Array``, and a
+number as a ``Value``. Anything else, such as a ``bool``, a dtype or ``None``, is a compile-time constant. Each
+combination of constants and tensor dtypes is compiled once, and cached in memory. Sizes are integers, so a new shape
+compiles nothing.
 """
 
 import ctypes
@@ -28,7 +29,8 @@ from fpharness.kernels.cpu.jit.language import FLOAT, INDEX, POINTER, Type, Valu
 from fpharness.kernels.cpu.jit.target import CPU_FEATURES, LANES, openmp
 from fpharness.torch_compat import without_function_modes
 
-TASK_COST = 2**15  # in values read. For less work than this, waking another thread costs more than it saves
+# The least work that is worth waking another thread for, counted in values read.
+TASK_COST = 2**15
 _LOCK = threading.RLock()
 _Launcher = Callable[[bool, Sequence[Any]], None]  # starts a compiled program on its run-time arguments
 
@@ -149,7 +151,10 @@ class Team:
 
 
 def _gather(arguments: Sequence[Any], key: list[Any], numbers: list[Any], buffers: list[Tensor]) -> None:
-    """Sort the arguments into the cache ``key``, the run-time ``numbers``, and the ``buffers`` those point into."""
+    """Collect the arguments' part of the cache ``key``, and their run-time values in ``numbers``.
+
+    A tensor's run-time value is its address. The tensor itself goes into ``buffers``, which keeps it alive.
+    """
     for argument in arguments:
         kind = type(argument)
         if kind is int or kind is float:
@@ -184,8 +189,9 @@ class Program:
     def bound(self, varying: Sequence[Any], fixed: Sequence[Any]) -> Callable[..., None]:
         """Bind the trailing arguments ``fixed``, and return ``run(in_parallel, *numbers)``, which checks nothing.
 
-        ``varying`` has examples of the leading arguments. ``run`` takes those flattened, with addresses for tensors.
-        The tensors in ``fixed`` are checked only once, so they must be contiguous, and nobody else may free them.
+        ``varying`` holds an example of each leading argument. ``run`` takes the leading arguments as a flat list of
+        numbers, with an address in place of each tensor. The tensors in ``fixed`` are checked only once, here. They
+        must be contiguous, and their memory must stay allocated for as long as ``run`` is used.
         """
         launch = self._prepare((*varying, *fixed))[0]
         fixed_numbers: list[Any] = []

@@ -167,7 +167,8 @@ class Value:
         return self if kind == self.type else emit(kind, f"bitcast {self} to {kind}")
 
 
-FULL_VECTOR = Value(INDEX, str(LANES))  # as ``remaining``, it tells loads and stores that they need no mask
+# Passing this as ``remaining`` tells a load or a store that it needs no mask.
+FULL_VECTOR = Value(INDEX, str(LANES))
 
 
 def shuffle(first: Value, second: Value, order: Sequence[int]) -> Value:
@@ -186,7 +187,10 @@ def where(condition: Value, if_true: Any, if_false: Any) -> Value:
 
 
 class Variable:
-    """A mutable value, such as an accumulator. A Python name cannot carry one out of a ``loop`` or a ``when``."""
+    """A mutable value, such as an accumulator.
+
+    A plain Python variable cannot carry a value out of a ``loop`` or a ``when``, because their bodies are only traced.
+    """
 
     def __init__(self, value: Any, kind: Type = FLOATS) -> None:
         self._type, self._pointer = kind, allocate_on_stack(kind)
