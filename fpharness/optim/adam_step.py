@@ -36,11 +36,12 @@ class Job:
     factor: float  # multiplying by this unscales and clips the gradient
     format: MomentFormat  # the format of the moments after the step
     state: dict[str, Any]
-    scaling: dict[str, Any] = field(default_factory=dict)  # for FP16 moments, their state from half_moments.py
+    # For FP16 moments, the scale and its growth counter, which half_moments.py chooses.
+    scaling: dict[str, Any] = field(default_factory=dict)
 
 
 class _Span(NamedTuple):
-    """A contiguous parameter, or a part of a flat one, with its gradient and moments."""
+    """A contiguous parameter, or a slice of a flattened parameter, with its gradient and moments."""
 
     weight: Tensor
     gradient: Tensor

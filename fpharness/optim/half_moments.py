@@ -1,7 +1,7 @@
 """Choosing a scale for each tensor's FP16 moments, so that they neither underflow nor overflow.
 
-It works like a dynamic loss scale. But we compute an upper bound on the new moments before the step, and lower the
-scale first if need be, so no step is ever skipped.
+The scale works like a dynamic loss scale. But we compute an upper bound on the new moments before the step, and lower
+the scale first if need be, so no step is ever skipped.
 """
 
 import math
@@ -41,7 +41,7 @@ def _moments(state: Mapping[str, Any]) -> Sequence[Tensor]:
 
 
 def choose_scales(jobs: Sequence[Job]) -> None:
-    """Set each job's ``scaling``. If some moments cannot fit, raise before any weight or state has changed."""
+    """Set each job's ``scaling``. If any moments cannot fit in FP16, raise before a weight or state has changed."""
     tensors = [tensor for job in jobs for tensor in (job.gradient, job.param, *_moments(job.state))]
     peaks = iter(_peaks(tensors) if jobs else ())
     for job in jobs:

@@ -1,7 +1,7 @@
 """How a wrapper steps each kind of optimizer.
 
-Most optimizers need only ``grad``. One that needs more, such as the global gradient norm, registers a subclass of
-``UpdateRule`` with ``rule_for``, beside its own definition.
+Most optimizers need only ``grad``. Some need more, such as the global gradient norm. The module that defines such an
+optimizer registers a subclass of ``UpdateRule`` for it with ``rule_for``.
 """
 
 from collections.abc import Collection, Mapping
@@ -20,7 +20,8 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 class StepInputs(NamedTuple):
     """What a wrapper gives an update rule, besides the unscaled and clipped gradients in ``grad``."""
 
-    scaled_gradients: Mapping[Tensor, Tensor]  # for half-precision weights, whose grad would underflow if unscaled
+    # The gradients of half-precision weights. They still include the loss scale, since unscaling could underflow.
+    scaled_gradients: Mapping[Tensor, Tensor]
     factor: float  # multiplying scaled_gradients by this unscales and clips them
     half_moments: Collection[Tensor]  # the parameters whose mode keeps Adam's moments in FP16
     clipped_norm: float | None  # the gradient's 2-norm over all ranks, or None if no rule needs it

@@ -15,8 +15,8 @@ from fpharness.optim.rules import StepInputs, UpdateRule, params_of, rule_for
 class SAM(Optimizer):
     """SAM (Foret et al., 2021): step ``base_optimizer`` with the gradient taken a distance ``rho`` uphill.
 
-    SAM is applied in every ``interval``-th update, and the others are plain steps. The groups and the state are those
-    of the base optimizer, so a scheduler may be built on either.
+    Every ``interval``-th update uses SAM, and the other updates are plain steps. SAM shares the base optimizer's
+    parameter groups and state, so a scheduler may be built on either optimizer.
     """
 
     def __init__(
@@ -30,7 +30,8 @@ class SAM(Optimizer):
         self.base_optimizer = base_optimizer
         self.rho, self.epsilon, self.interval = rho, epsilon, interval
         self.updates = 0
-        del self.param_groups, self.state  # use the base optimizer's through __getattr__, as loading replaces them
+        # Loading a state replaces the base optimizer's groups and state, so __getattr__ looks them up there each time.
+        del self.param_groups, self.state
 
     def __getattr__(self, name: str) -> Any:
         if name in ("param_groups", "state"):
@@ -66,9 +67,10 @@ class SAM(Optimizer):
     def step(
         self, closure: Callable[[], Any] | None = None, *, _step: Callable[[], None] | None = None, **options: Any
     ) -> Any:
-        """Take one step, and return the first loss. ``closure`` computes the loss and calls ``backward``.
+        """Take one step, and return the loss at the unperturbed weights.
 
-        A wrapper computes the gradients itself, and passes ``_step``, which steps the base optimizer.
+        ``closure`` computes the loss and calls ``backward``. A wrapper computes the gradients itself, and instead
+        passes ``_step``, which steps the base optimizer.
         """
         loss = None
         if closure is not None:
@@ -109,9 +111,7 @@ class _SAMRule(UpdateRule):
         super().__init__(optimizer)
         self._base = rule_for(optimizer.base_optimizer)
         if self._base.searches:
-            raise ValueError(
-                f"{self._base.name} evaluates the loss in a search of its own, so it cannot work under SAM"
-            )
+            raise ValueError(f"{self._base.name} runs its own line search, so it cannot work under SAM")
         self.perturbs_weights = optimizer._perturbs_next_step()
         self.needs_global_norm = self._base.needs_global_norm
         self.updates_half_weights = self._base.updates_half_weights
