@@ -1,9 +1,9 @@
 """Finding out whether a user's ``autograd.Function`` uses a parameter's ``grad`` in its backward method.
 
-Very few do. If none does, ``grad`` can stay scaled during the backward pass, which is faster. So the first time that a
-backward pass includes a function, we watch it, and unscale the gradients as they arrive. If the function reads
-``grad``, we do the same in every later pass that includes it. If it writes to ``grad``, we raise an error, since we
-cannot tell whether the values that it wrote are scaled.
+Very few functions do. If none does, ``grad`` can stay scaled during the backward pass, which is faster. The first time
+that a function appears in a backward pass, we watch it, and unscale the gradients as they arrive in case it reads them.
+If it does read ``grad``, we unscale in this way in every later pass that includes it. If it writes to ``grad``, we
+raise an error, since we cannot tell whether the values that it wrote are scaled.
 """
 
 from collections.abc import Collection, Iterable

@@ -50,7 +50,8 @@ class Evaluation:
     params: Mapping[str, Tensor] = field(default_factory=dict)
     gradients: Gradients = field(default_factory=dict)
     gradients_by_loss: dict[str, Gradients] = field(default_factory=dict)  # only under a balancer
-    original_norms: Gradients = field(default_factory=dict)  # measured before user code could change grad
+    # Each gradient's norm, measured before the user's code could change grad.
+    original_norms: Gradients = field(default_factory=dict)
     reduced_by_ddp: Collection[Tensor] = ()
     # These are set by measure, and are equal on all ranks.
     finite: bool = False
@@ -60,7 +61,7 @@ class Evaluation:
     loss_norms: dict[str, float] = field(default_factory=dict)  # the gradient norm of each named loss
 
     def reduce_across_ranks(self) -> None:
-        """Turn this process's gradients into those of the whole batch, unless DDP already has."""
+        """Reduce the gradients across ranks, except for those that DDP has already reduced."""
         ranks, gradients = self.ranks, self.gradients
         if ranks.group is None:
             return
@@ -117,8 +118,8 @@ class Evaluation:
     def move_to_grad(self, factor: float) -> None:
         """Multiply the gradients by ``factor``, and put them in ``grad``.
 
-        Those of half-precision weights stay here, still scaled, since they would underflow. ``bf16-cast`` is an
-        exception.
+        The gradients of half-precision weights stay in ``self.gradients``, still scaled, because unscaling could make
+        them underflow. Under ``bf16-cast``, they are moved to ``grad`` like the others.
         """
         moved = []
         for name in list(self.gradients):

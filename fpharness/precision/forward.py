@@ -1,9 +1,9 @@
 """Making a model's forward pass run in the planned precision, whichever of its modules is called.
 
-Every module's ``forward`` is replaced by a ``_Forward``. The first one to be called starts a *pass*. During a pass,
-``module.weight`` is a half-precision copy of the master weight, if the mode asks for that. The first one also opens a
-*scope*: a ``TorchFunctionMode`` from ``kernels/dispatch`` that runs torch's functions in the module's mode. A submodule
-opens another scope only if its mode differs. Code outside the model, such as a loss function, is left alone.
+Every module's ``forward`` is replaced by a ``_Forward``. The outermost call starts a *pass*. During a pass,
+``module.weight`` is a half-precision copy of the master weight, if the mode asks for that. The outermost call also
+opens a *scope*: a ``TorchFunctionMode`` from ``kernels/dispatch`` that runs torch's functions in the module's mode. A
+submodule opens another scope only if its mode differs. Code outside the model, such as a loss function, is left alone.
 """
 
 import copy
@@ -83,10 +83,12 @@ class _Forward:
     def __init__(self, module: nn.Module, name: str, mode: Mode, setting: _Setting, makes_weight: bool) -> None:
         self.module, self.name, self.mode, self.setting = module, name, mode, setting
         self.is_root, self.delayed = not name, mode.delayed
-        self.makes_weight = makes_weight  # True for a parametrization, which uses master weights outside a pass
+        # True for a parametrization. When it is called outside a pass, it computes with the master weights.
+        self.makes_weight = makes_weight
         self.inference_mode = mode.for_inference()
         self.scope_name = mode.name if mode.needs_scope or setting.mixed else None
-        self.frozen = [] if mode.masterless else frozen_half(module)  # those that were frozen at wrap time
+        # The half-precision weights that were frozen when the model was wrapped.
+        self.frozen = [] if mode.masterless else frozen_half(module)
         self.is_builtin = type(module).__module__.startswith("torch.nn")
         self.replaced: Any = None  # a forward that another library had put on this instance
         self.installed = False
@@ -132,7 +134,10 @@ class _Forward:
 
     @property
     def __code__(self) -> NoReturn:
-        """Refuse ``torch.export``, which reads this attribute first. Its graph would leave out the quantization."""
+        """Make ``torch.export`` fail, because the exported graph would leave out the quantization.
+
+        ``torch.export`` reads this attribute before it traces anything.
+        """
         raise AttributeError("A wrapped model's forward has no __code__. For torch.export, first call unwrap().")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -221,7 +226,7 @@ class Passes:
             forward.install()
 
     def take_over_copies(self, earlier: "Passes") -> None:
-        """Apply these modes to every copy of the model that was made under ``earlier``, such as a moving average."""
+        """Apply this phase's modes to every copy of the model that still follows ``earlier``, such as an EMA model."""
         modes, setting = {each.name: each.mode for each in self._forwards.values()}, copy.copy(self.setting)
         for old in [each for each in _INSTALLED if each.setting.identity == earlier.setting.identity]:
             _Forward(old.module, old.name, modes[old.name], setting, old.makes_weight).install()

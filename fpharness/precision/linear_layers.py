@@ -78,7 +78,7 @@ def obstacle(module: nn.Module, mode: str) -> str | None:
 
 
 def output_layers(model: nn.Module) -> set[nn.Module]:
-    """Return the linear layers that the model declares as outputs, ties to an embedding, or names like a head.
+    """Return the linear layers that are declared as outputs, tied to an embedding, or named like a head.
 
     If there are none, return the last linear layer that is outside the model's repeated blocks.
     """

@@ -58,7 +58,7 @@ class KnownOptimizers:
         for rule in rules:
             if rule.searches and (plan.scaled or len(rules) > 1):
                 raise ValueError(
-                    f"{rule.name} cannot skip a step of its search, so it works with neither loss scaling nor "
+                    f"{rule.name} cannot skip a step of its line search, so it works with neither loss scaling nor "
                     "another optimizer"
                 )
             self._add_parameters(rule, plan, set(frozen))
@@ -90,7 +90,10 @@ class KnownOptimizers:
                     )
 
     def check_has_gradients(self, rules: Sequence[UpdateRule], evaluation: Evaluation) -> None:
-        """Detect a loop that calls ``update`` once per optimizer, although the first call consumes all gradients."""
+        """Raise if the loop calls ``update`` once per optimizer, since the first call consumes all gradients.
+
+        An update that has no gradients for any other reason gets a warning.
+        """
         stepped = {param for rule in rules for param in params_of(rule.optimizer)}
         not_stepped_before, self._not_stepped = self._not_stepped, evaluation.by_parameter().keys() - stepped
         if not evaluation.gradients and evaluation.ranks.size == 1:

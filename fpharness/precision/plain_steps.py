@@ -1,7 +1,7 @@
 """Guarding a *plain loop*: one that calls ``optimizer.step()`` itself, and not through the wrapper.
 
-A global optimizer hook runs before each such step. It applies the wrapper's ``grad_clip``, and raises an error if the
-step would be wrong, as with gradients that nobody has checked for overflow.
+A global optimizer hook runs before each such step, and applies the wrapper's ``grad_clip``. It raises an error if the
+step would be wrong, for example if the gradients have not been checked for overflow.
 """
 
 import math
@@ -65,7 +65,10 @@ def watch_plain_steps(undo: ExitStack) -> None:
 
 
 class PlainStepCounter:
-    """Counts a plain loop's updates, for a plan that switches. If several optimizers step, only the first counts."""
+    """Counts a plain loop's updates, so that a plan can switch modes on time.
+
+    If the loop has several optimizers, only the steps of the first one are counted.
+    """
 
     def __init__(self, count_update: Callable[[], None]) -> None:
         self._count_update = count_update

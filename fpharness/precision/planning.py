@@ -26,7 +26,10 @@ def own_list(model: nn.Module) -> list[str]:
 
 
 def _listed_by(model: nn.Module) -> Iterator[tuple[str, str]]:
-    """Yield each entry of the model's own list with each module that it matches, by name or by a parameter's name."""
+    """Yield (entry, module name) for each module that the model's own list of FP32 modules matches.
+
+    An entry matches a module if it is a suffix of the module's name, or of the name of one of its parameters.
+    """
     for prefix, holder in model.named_modules():
         for entry in own_list(holder):
             for name, module in holder.named_modules(prefix=prefix):
@@ -58,7 +61,10 @@ def _obstacle(module: nn.Module, mode: Mode) -> str | None:
 
 
 def _for_target(model: nn.Module, plan: Plan, asked: Plan, target: Target) -> Plan:
-    """Return a plan that quantizes only the layers that the target's libraries would, each by its exact name."""
+    """Return a plan that quantizes only the layers that the target's libraries would quantize.
+
+    The new plan lists each of those layers by its exact name.
+    """
     outputs, quantized, left_out = output_layers(model), [], defaultdict[str, list[str]](list)
     for module, names in _names_by_module(model).items():
         if (mode := plan.mode_of(*names)).quantized and multiplies_by_weights(module):
@@ -113,7 +119,10 @@ def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
 
 
 def layer_plans(model: nn.Module, plan: Plan) -> list[dict[str, LayerPlan]]:
-    """For each phase, list the quantized layers and the modules where another mode begins, if any phase quantizes."""
+    """For each phase, list the quantized layers, and the modules whose mode differs from their parent's.
+
+    If no phase quantizes, every phase's list is empty.
+    """
     quantizes = any(mode.operands for mode in plan.modes)
     return [_layer_plans(model, phase) if quantizes else {} for phase in plan.phases]
 

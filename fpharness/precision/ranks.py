@@ -30,7 +30,7 @@ class Ranks:
         self.size = 1 if group is None else dist.get_world_size(group)
 
     def reduce(self, gradients: Gradients, params: Mapping[str, Tensor]) -> Gradients:
-        """Turn this process's gradients into those of the whole batch."""
+        """Combine this process's gradients with those of the other ranks, and return the whole batch's gradients."""
         return gradients
 
     def copies(self, name: str, gradient: Tensor) -> int:
@@ -188,7 +188,11 @@ class DDPReduction:
 
 @dataclass(frozen=True)
 class ProcessLayout:
-    """How the model is divided among processes. By default they are replicas, unless it is sharded or has ``tied``."""
+    """How the model is divided among processes.
+
+    Without a ``name``, a sharded model means shards, ``tied`` weights mean pipeline stages, and anything else means
+    replicas.
+    """
 
     group: Any = None
     name: str | None = None
@@ -203,13 +207,13 @@ class ProcessLayout:
                 f"layout is {self.name}, but the model is {'' if self.sharded else 'not '}sharded by fully_shard"
             )
         if self.name == "replicas" and self.tied:
-            raise ValueError("tied is for stages: replicas share all their weights already")
+            raise ValueError("tied= applies only to pipeline stages, since replicas already share all their weights")
         if self.name not in (None, "stages") and self.group is None and not dist.is_initialized():
-            raise ValueError("layout says how a process group divides the model: pass process_group= too")
+            raise ValueError("layout= needs a process group to divide the model across: pass process_group= too")
 
     @property
     def distributed(self) -> bool:
-        """True if other processes take part. A pipeline may have none, since all its stages can run in one process."""
+        """True if other processes take part. A pipeline can also run all its stages in a single process."""
         return self.group is not None or (self.name is not None and dist.is_initialized()) or self.sharded
 
     @property
@@ -228,7 +232,7 @@ class ProcessLayout:
         if len(set(scales)) > 1 or len(set(names)) > 1:
             raise ValueError(
                 f"The ranks have the loss scales {scales} and the layouts {names}, and must all have the same. Give "
-                "them the same options, and if one has a layer in FP16, give all of them one."
+                "every rank the same options. If any rank has a layer in FP16, every rank needs such a layer."
             )
         if self.sharded:
             return Shards(group)

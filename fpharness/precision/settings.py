@@ -25,7 +25,10 @@ def _mode_name(name: str, info: ValidationInfo) -> str:
 
 
 def _entry_name(name: str, info: ValidationInfo) -> str:
-    """Check a layer's entry. One such as ``+nvfp4`` keeps the model's forward mode, which is not known here."""
+    """Check the mode in a layer's entry.
+
+    An entry such as ``+nvfp4`` names only the backward mode. Its forward mode is the model's, which is not known here.
+    """
     return "+" + _mode_name(name[1:], info) if name.startswith("+") else _mode_name(name, info)
 
 

@@ -4,9 +4,9 @@ An *attempt* is one try at changing the weights. It ends as an *update*, or as a
 
 The backward pass starts from the loss times the loss scale, so that small FP16 gradients do not underflow. If the scale
 is too high, some gradient becomes infinite or NaN, and so does the norm of all the gradients together. Clipping needs
-that norm anyway, so it is also the test for overflow, along with the loss itself. The ranks compute both together, and
-so they all decide alike. If either is not finite, the gradients are thrown away, no optimizer or scheduler steps, and
-the loss scaler lowers the scale for the next attempt. Modes without loss scaling skip in the same way.
+that norm anyway, so we detect an overflow by checking the norm and the loss. Both are reduced across the ranks, so all
+ranks decide alike. If either is not finite, the gradients are thrown away, no optimizer or scheduler steps, and the
+loss scaler lowers the scale for the next attempt. Modes without loss scaling skip in the same way.
 
 A skipped batch is not tried again here. If skips go on and on, ``skips.py`` raises a ``DivergenceError``.
 """
@@ -208,7 +208,7 @@ class Wrapper(WrappedModel):
         self.skips.history.forget_update()
 
     def scale_plain_loss(self, loss: Losses) -> Tensor:
-        """Scale the loss of a plain loop. A ``Run`` calls this, and then ``prepare_plain_step``, on its behalf."""
+        """Scale the loss of a plain loop. A ``Run`` calls this for the loop, and later ``prepare_plain_step``."""
         if self.skips.scaled and not dist.is_initialized() and (names := self._accumulator.take_discarded_overflow()):
             # The user's loop threw away gradients that had overflowed. Count a skip, or the scale would never fall.
             self._listener.before_attempt([])
@@ -222,9 +222,10 @@ class Wrapper(WrappedModel):
         return scaled
 
     def prepare_plain_step(self, optimizer: Optimizers) -> StepResult:
-        """Check and unscale the gradients for a plain loop. Its ``optimizer.step()`` then clips and applies them.
+        """Check and unscale a plain loop's gradients. The loop's ``optimizer.step()`` then clips and applies them.
 
-        An optimizer's hook cannot cancel a step. So a skip sets each ``grad`` to None, which torch's optimizers ignore.
+        An optimizer's hook cannot cancel a step. So a skip sets each ``grad`` to None, and torch's optimizers then
+        leave those parameters unchanged.
         """
         self._rules_for(optimizer)
         evaluation = self._measured_gradients()

@@ -67,8 +67,8 @@ class Weights:
     """Casts a model's weights in place. A weight that is already frozen and in half precision is left as it is.
 
     Only ``bf16-cast`` casts buffers to half precision, since a buffer may be a counter or a rotary frequency. In a
-    user's loop (``exposed``), frozen FP32 weights also stay in FP32, because the user may update them in very small
-    steps.
+    user's loop (``exposed``), frozen FP32 weights also stay in FP32, because the user's code may change them by amounts
+    too small for half precision.
     """
 
     def __init__(self, model: nn.Module, modes: Mapping[nn.Module, Mode], exposed: bool) -> None:

@@ -60,8 +60,9 @@ class Listener:
 class WrappedModel:
     """A model that has been changed, in place, to run in a plan's modes.
 
-    With ``watched``, it looks for overflows that the model hides, such as by clamping. With ``exposed``, the training
-    loop may read and change ``grad`` and the weights between steps. Both cost time, and only a user's code needs them.
+    With ``watched``, the wrapper looks for overflows that the model hides, for example by clamping. With ``exposed``,
+    the training loop may read and change ``grad`` and the weights between steps. Both options cost time, and they are
+    needed only for a user's own model or training loop.
     """
 
     def __init__(
@@ -91,7 +92,7 @@ class WrappedModel:
         if not params:
             raise ValueError("The model has no parameters")
         if unknown := [name for name in tied if name not in params]:
-            raise ValueError(f"tied names {abridge(unknown)}, which the model does not have")
+            raise ValueError(f"tied= lists parameters that the model does not have: {abridge(unknown)}")
         check_device(plan, device_of(model))
         processes = ProcessLayout(process_group, layout, tied, any(map(is_sharded, params.values())))
         modes = [modes_by_module(model, phase) for phase in plan.phases]
@@ -103,7 +104,8 @@ class WrappedModel:
             self.weights = Weights(model, of_phase, exposed)
         self._enter(plan.phases[0])
 
-        # DDP cannot reduce weights whose dtype has changed since it hooked them, nor keep a balancer's losses apart.
+        # DDP cannot reduce the gradient of a weight whose dtype changed after DDP was built. It also cannot keep the
+        # gradients of a balancer's losses separate.
         same_dtypes = original_dtypes == [param.dtype for param in params.values()]
         ddp_can_reduce = ddp is not None and balancer is None and same_dtypes
         self._ddp = None if ddp is None else DDPReduction(ddp, ddp_can_reduce and not plan.masterless)
@@ -124,7 +126,7 @@ class WrappedModel:
         self.skips.use_scaler(phase.scaled)
 
     def set_updates(self, updates: int) -> None:
-        """Set the number of updates that are done, and enter the phase of the plan that holds for the next one."""
+        """Set the number of completed updates, and enter the plan's phase for the next update."""
         self.skips.updates = updates
         if self.whole_plan.switch and (phase := self.whole_plan.after(updates)) != self.plan:
             earlier = self._passes
@@ -150,7 +152,8 @@ class WrappedModel:
         note_unquantized = self._unquantized.note_running_module
 
         @contextmanager
-        def around_pass(inputs: Any) -> Iterator[None]:  # it must not refer to self, or the model would keep us alive
+        # This function must not refer to self, or the model would keep the wrapper alive.
+        def around_pass(inputs: Any) -> Iterator[None]:
             with (
                 overflows.watching(),
                 context_with(generator=generator, ran_in_high_precision=note_unquantized, rounded_weights={}),
@@ -171,7 +174,7 @@ class WrappedModel:
 
     @property
     def plan(self) -> Plan:
-        """The current phase of ``whole_plan``. Both have been fitted to the model."""
+        """The current phase of ``whole_plan``, fitted to the model."""
         return self._passes.plan
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -240,7 +243,10 @@ class WrappedModel:
             return diagnose(self.weights, self._passes, lambda: total_of(closure()), scale)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the loss scaler's state and the master weights. A resume also needs the model's and optimizer's."""
+        """Return the loss scaler's state and the master weights.
+
+        To resume training, also save the ``state_dict`` of the model and of the optimizer.
+        """
         copied = copy_types(self.model)
         masters = {n: p.detach().clone() for n, p in self.named_parameters() if p in copied and p.element_size() > 2}
         return {**self.skips.state_dict(), "masters": masters}
@@ -279,7 +285,11 @@ class WrappedModel:
         )
 
     def initialize_model(self, model: nn.Module) -> None:
-        """Check the model. NVIDIA's classes refresh their master weights here, but ours are the model's parameters."""
+        """Check that ``model`` is the one that was wrapped, and that its parameters have not been replaced.
+
+        NVIDIA's classes refresh their master weights in this method. Here there is nothing to refresh, because the
+        master weights are the model's own parameters.
+        """
         if self.model not in model.modules():
             raise ValueError("initialize_model takes the model that this wrapper was built on")
         self.weights.check_not_replaced()

@@ -1,4 +1,4 @@
-"""The public wrappers. Their positional arguments are those of the classes of the same names in NVIDIA's GNMT."""
+"""The public wrappers. Each takes the same positional arguments as the class of the same name in NVIDIA's GNMT."""
 
 import math
 from typing import Any

@@ -29,7 +29,8 @@ from fpharness.precision.weights import Weights
 
 LOSS = "(loss)"  # the name for code outside the model
 _LOWEST_SCALE = 1e-4  # below this scale, gradients stop overflowing only because they underflow
-_MAX_FP32_LAYERS = 3  # if keeping the scale takes more FP32 layers than this, it is better to lower the scale
+# If the current loss scale needs more FP32 layers than this, it is better to lower the scale.
+_MAX_FP32_LAYERS = 3
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class _Tracer:
             self.trace.forward.append(name)
 
     def claim(self, value: Any) -> None:
-        """Attribute the autograd nodes behind ``value`` to the running module, unless another has them already."""
+        """Attribute to the running module each autograd node behind ``value`` that no module has claimed yet."""
         waiting: list[Any] = [tensor.grad_fn for tensor in floats_in(value)]
         while waiting:
             node = waiting.pop()
@@ -167,7 +168,7 @@ class _Trials:
         return trace.overflowed or ([] if trace.finite else spread)
 
     def find_fp32_layers(self, module: str, scale: float, most: float = math.inf) -> dict[str, str]:
-        """Return layers to keep in FP32 so that nothing overflows at ``scale``. Give up if it takes more than ``most``.
+        """Return layers to keep in FP32 so that nothing overflows at ``scale``, or ``{}`` if over ``most`` are needed.
 
         Start with ``module``, and add whichever overflows next. One layer is seldom enough, because the next matmul
         casts the same large values.
@@ -227,7 +228,8 @@ def diagnose(weights: Weights, passes: Passes, closure: Callable[[], Tensor], sc
         lower /= 2
 
     if (out_of_range := trials.out_of_range(actual)) or not actual.loss_finite:
-        # If the model hides its overflows, the first did not cause the others. So blame a layer with weights if we can.
+        # If the model hides its overflows, they do not spread, so the first one is not the cause of the others. In that
+        # case, blame the first overflowing layer that has weights, if there is one.
         with_weights = {name.rpartition(".")[0] for name, _ in passes.model.named_parameters(remove_duplicate=False)}
         layers_first = [name for name in out_of_range if actual.finite and name in with_weights]
         module, direction = (layers_first or out_of_range or [LOSS])[0], "forward"

@@ -29,11 +29,15 @@ from fpharness.numerics.tensors import device_of
 from fpharness.precision.notices import MODEL, notices, running_module, warn
 from fpharness.torch_compat import functorch_is_active, traced_only_inline
 
-FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}  # in updates; rarer on a GPU, as it syncs
-_HALF_MASK = 4e4  # an FP16 value below minus this is assumed to be an attention mask
+# We watch the first FIRST_WATCHED updates, and then one in every WATCH_EVERY. A GPU is watched less often, because each
+# check makes it synchronize.
+FIRST_WATCHED, WATCH_EVERY = 10, {"cpu": 10, "cuda": 100}
+# A half-precision value below -_HALF_MASK is assumed to be an attention mask.
+_HALF_MASK = 4e4
 _GROWING_KINDS = ("linear", "matmul", "promoting matmul", "sum", "add in place")
 _GROWING = ("to", "half", "type_as", "add", "sub", "mul", "mul_", "exp", "pow", "square", "__rsub__", "__pow__")
-_SATURATING, _SATURATED = ("tanh", "sigmoid", "erf"), 20  # above 20, these are constant even in FP32
+# These functions are constant for inputs beyond ±20, even in FP32.
+_SATURATING, _SATURATED = ("tanh", "sigmoid", "erf"), 20
 
 
 @contextmanager

@@ -32,9 +32,10 @@ def _in_fp32(value: Any) -> Any:
 
 
 class _UnderflowWatch(PassiveMode):
-    """Detects a whole FP16 tensor that underflows to zero, which a histogram cannot tell from a true zero gradient.
+    """Detects when a whole FP16 tensor underflows to zero. In a histogram, that looks like a true zero gradient.
 
-    It repeats in FP32 each operator whose FP16 result is all zero, and sets ``seen`` if the FP32 result is not.
+    It repeats in FP32 each operator whose FP16 result is all zero, and sets ``seen`` if the FP32 result has a nonzero
+    value.
     """
 
     seen = False
