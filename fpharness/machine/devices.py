@@ -66,7 +66,7 @@ def _proc_entry(file: str, key: str) -> str | None:
 def peak_memory(device: torch.device) -> int:
     """Return the peak bytes allocated to tensors on a GPU, or this process's peak resident memory on a CPU.
 
-    Return 0 if it is unknown: on a Windows CPU, and on a GPU other than CUDA's, such as Apple's, which keeps no peak.
+    Return 0 where the peak is unknown: for the CPU on Windows, and for a GPU without CUDA, such as Apple's.
     """
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)

@@ -11,7 +11,7 @@ class Hardware(JsonRecord):
     threads: int
     system: str
     half_units: dict[str, bool]  # for each half-precision dtype, whether the device has matmul hardware for it
-    narrow_units: list[str] = Field(default_factory=list)  # the quantizing modes that it runs without emulation
+    narrow_units: list[str] = Field(default_factory=list)  # the quantized modes that it runs without emulation
     processes: int
 
 

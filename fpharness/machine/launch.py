@@ -79,7 +79,10 @@ def with_program_found(command: Sequence[str], directory: str) -> list[str]:
 
 
 def start_watchdog(child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
-    """Start a process that ends ``child``'s process group if we are killed. Kill it yourself once ``child`` exits."""
+    """Start a watchdog that ends ``child``'s process group if this process is killed.
+
+    The caller must kill the watchdog once ``child`` exits.
+    """
     command = [sys.executable, "-I", "-S", watchdog.__file__, str(child.pid)]
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
@@ -87,7 +90,10 @@ def start_watchdog(child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
 
 
 def pass_on(child: subprocess.Popen[bytes], signal_number: int) -> None:
-    """Send a signal to the child. On Windows, skip SIGINT: it cannot be sent, and the child got the Ctrl-C itself."""
+    """Send a signal to the child.
+
+    Windows cannot send SIGINT, so there it is skipped. The child has already received the Ctrl-C from the console.
+    """
     if sys.platform != "win32":
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal_number)  # a user's command may be a shell script around the real one

@@ -14,7 +14,10 @@ def core_count() -> int:
 
 
 def _others_seconds() -> float | None:
-    """Return the seconds for which our cores have been busy, minus the CPU time of us and of our finished children."""
+    """Return the CPU seconds that other programs have used on this process's cores.
+
+    That is the cores' total busy time, minus the CPU time of this process and of its finished children.
+    """
     with suppress(OSError, ValueError, AttributeError):
         cores = {f"cpu{index}" for index in os.sched_getaffinity(0)}
         rows = [row[1:] for row in map(str.split, Path("/proc/stat").read_text().splitlines()) if cores & {*row[:1]}]

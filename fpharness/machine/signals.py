@@ -11,7 +11,7 @@ from fpharness.errors import StoppedError
 
 
 def termination_signals() -> list[int]:
-    """Return SIGINT and SIGTERM, and also SIGHUP if the system has it and it is not ignored, as it is under nohup."""
+    """Return SIGINT, SIGTERM and SIGHUP. Leave out SIGHUP if the system lacks it, or if it is ignored, as by nohup."""
     has_sighup = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if has_sighup else [])]
 

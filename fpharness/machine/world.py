@@ -39,7 +39,10 @@ class World:
         return int(tensor)
 
     def on_leader(self, work: Callable[[], T]) -> T:
-        """Run ``work`` on the leader only. Every process returns its result, or raises its error."""
+        """Run ``work`` on the leader only, and return its result in every process.
+
+        If ``work`` raises an ``InputError``, a ``RunError`` or an ``OSError``, every process raises that error.
+        """
         outcome: Any = None
         try:
             outcome = work() if self.leads else None
