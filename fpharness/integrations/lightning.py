@@ -39,7 +39,11 @@ class Precision(plugins.Precision):
         return self._wrapper
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> tuple[Any, Any, Any]:
-        """Wrap the model. Each distributed ``fit`` builds a new DDP, whose wrapper inherits the earlier loss scale."""
+        """Wrap the model.
+
+        Each distributed ``fit`` builds a new DDP, which needs a new wrapper. That wrapper takes over the earlier
+        wrapper's loss scale.
+        """
         if self._wrapper is None or self._wrapper.model is not model:
             earlier, self._wrapper = self._wrapper, self._wrap(model)
             if earlier is not None and (ddp := find_ddp(model)) is not None and earlier.model is ddp.module:
@@ -55,7 +59,8 @@ class Precision(plugins.Precision):
         return nullcontext() if self._wrapper is None else self._wrapper.compute(batch)
 
     def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        with as_written(tensor.device):  # manual optimization calls this inside forward_context, so leave the mode
+        # Under manual optimization, this runs inside forward_context. Turn off the scope and autocast for backward.
+        with as_written(tensor.device):
             model.backward(self.wrapper.scale(tensor), *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]

@@ -31,7 +31,10 @@ class _ScalerAdapter(TrainerCallback):
         return self.wrapper.scale(loss)
 
     def step(self, optimizer: Optimizer, closure: None = None) -> None:
-        """After a skip, Accelerate sees that the optimizer has not stepped, so Trainer does not step the scheduler."""
+        """Apply the update, or skip it.
+
+        After a skip, Accelerate sees that the optimizer has not stepped, so Trainer does not step the scheduler.
+        """
         self.wrapper.update(optimizer)
 
     def update(self) -> None:
