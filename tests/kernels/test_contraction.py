@@ -39,6 +39,7 @@ SPELLINGS = {
     "rescaled": lambda m, x: x @ (m.weight * (m.weight.norm() / m.weight.norm()).detach()).T,
     "on the left": lambda m, x: (m.weight @ x.T).T,
     "addmm": lambda m, x: torch.addmm(x.new_zeros(24), x, m.weight.T, beta=2, alpha=4) / 4,
+    "beta of 0": lambda m, x: torch.addmm(x.new_full((8, 24), torch.nan), x, m.weight.T, beta=0),
     "bmm": lambda m, x: torch.bmm(x[None], m.weight.T[None])[0],
     "baddbmm": lambda m, x: torch.baddbmm(x.new_zeros(24), x[None], m.weight.T[None])[0],
     "broadcast": lambda m, x: (x.view(2, 4, 32) @ m.weight.T[None]).flatten(0, 1),

@@ -98,7 +98,9 @@ def as_linear_layers(func: Any, args: Sequence[Any], kwargs: dict[str, Any], mod
         result = _matmul(first, second, mode)
         if result is None or not addends:
             return result
-        return (kwargs.get("alpha", 1) * result.float() + kwargs.get("beta", 1) * addends[0]).to(result.dtype)
+        beta = kwargs.get("beta", 1)
+        addend = beta * addends[0] if beta else 0  # with beta=0, torch ignores the addend, which may be uninitialized
+        return (kwargs.get("alpha", 1) * result.float() + addend).to(result.dtype)
     if name == "einsum" and len(args) == 3:
         return _einsum(args[0], first, second, mode)
     if name in ("tensordot", "inner") and not addends and first.dim() and second.dim():
