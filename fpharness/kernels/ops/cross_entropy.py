@@ -92,7 +92,7 @@ class _FusedLoss(torch.autograd.Function):
         ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, matmul: Matmul
     ) -> tuple[Tensor, Tensor]:
         ctx.matmul, ctx.mode = matmul, matmul.mode
-        ctx.rows = max(MIN_CHUNK_ROWS, CHUNK_VALUES[states.device.type] // len(weight))
+        ctx.rows = max(MIN_CHUNK_ROWS, CHUNK_VALUES["cpu" if states.is_cpu else "cuda"] // len(weight))
         if matmul.mode.quantized:  # scales can span rows, so chunking would change the result
             ctx.rows = max(1, len(states))
         kept, sums, columns = [], [], matmul.weights(weight).T

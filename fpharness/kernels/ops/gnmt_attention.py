@@ -22,7 +22,7 @@ def _activations(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, Tensor]
 
     All the chunks share one buffer, to avoid fragmenting the heap.
     """
-    size = max(1, CHUNK_VALUES[queries.device.type] // (queries.shape[1] * keys[0].numel()))
+    size = max(1, CHUNK_VALUES["cpu" if queries.is_cpu else "cuda"] // (queries.shape[1] * keys[0].numel()))
     buffer = queries.new_empty(min(size, len(queries)), queries.shape[1], *keys.shape[1:])
     for start in range(0, len(queries), size):
         rows = slice(start, start + size)

@@ -29,7 +29,7 @@ def _by_pass(rows: Tensor) -> Tensor:
 
 def _chunks(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yield the FP32 log-probabilities of ``logits`` [2, N, V], a few rows of both passes at a time."""
-    size = max(1, _CHUNK_VALUES[logits.device.type] // logits.shape[2])
+    size = max(1, _CHUNK_VALUES["cpu" if logits.is_cpu else "cuda"] // logits.shape[2])
     for start in range(0, logits.shape[1], size):
         rows = slice(start, start + size)
         yield rows, upcast(logits[:, rows]).log_softmax(2)
