@@ -84,7 +84,7 @@ def memory_bytes(recipe: Recipe, sizes: Sizes) -> float:
 def disk_bytes(recipe: Recipe, sizes: Sizes) -> float:
     """Return the peak disk use: all kept checkpoints, the best one, and one that is being written."""
     train = recipe.train
-    kept = max(train.keep_checkpoints, recipe.validation.average) + train.evaluate + 1
+    kept = max(train.keep_checkpoints, recipe.validation.average) + len(train.keep_updates) + train.evaluate + 1
     checkpoint = sizes.trained(recipe) * (4 + moment_bytes(recipe) + 4 * bool(train.ema_decay))
     return kept * checkpoint + 4 * sizes.parameters * bool(recipe.model.pretrained or train.init_from)
 
