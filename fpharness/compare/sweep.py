@@ -42,7 +42,8 @@ def parse_sweep(text: str) -> Sweep:
 
 def doubts_about(sweep: Sweep) -> Iterator[str]:
     """Yield a warning if some arm's best value is the lowest or the highest one tried."""
+    trained = [label for label, losses in sweep.losses.items() if any(map(math.isfinite, losses))]
     if numbers := sweep.numbers():
         for end, name, beyond in ((min(numbers), "lowest", "lower"), (max(numbers), "highest", "higher")):
-            if arms := [label for label in sweep.losses if float(sweep.best(label)) == end]:
+            if arms := [label for label in trained if float(sweep.best(label)) == end]:
                 yield f"The best {sweep.key} of {', '.join(arms)} is the {name} tried, so a {beyond} one may be better."
