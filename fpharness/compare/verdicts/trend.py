@@ -37,13 +37,13 @@ def growth_exponent(label: str, groups: Groups, folder: ComparisonFolder | None)
     return float(np.mean(exponents)) if exponents else 0.0
 
 
-def trend_of(label: str, groups: Groups, folder: ComparisonFolder | None, baseline_loss: float | None) -> str:
+def trend_of(label: str, groups: Groups, folder: ComparisonFolder | None, loss: float | None) -> str:
     """Return growing, flat or unknown."""
     baseline = baseline_of(groups)
     if groups[label] is baseline or label == CONTROL:
         return "flat"
     pairs = [(a, b) for a, b in paired(baseline, groups[label]) if a.finished and b.finished]
-    if not (pairs and baseline_loss is not None):
+    if not (pairs and loss is not None):
         return "unknown"
     own, setup = (record.setup for record in pairs[0])
     if costs := _costs_of(label, groups, folder):
@@ -51,7 +51,7 @@ def trend_of(label: str, groups: Groups, folder: ComparisonFolder | None, baseli
         quantized = any(mode.forward.operands for mode in setup.plan.entries)
         # The costs come from forward passes alone, so they cannot show that a less precise backward pass is harmless.
         covered = all(mode.backward.is_as_precise_as(mode.forward) for mode in setup.plan.entries)
-        if _cost_rises(early, late, baseline_loss) or (quantized and _squared_change_rises(early, late)):
+        if _cost_rises(early, late, loss) or (quantized and _squared_change_rises(early, late)):
             return "growing"
         if covered and differs_only_in_matmuls(own, setup) and not (quantized and _training_gap_rises(pairs)):
             return "flat"

@@ -17,7 +17,7 @@ EARLY = 0.25  # the first measurement is at about this fraction of the run
 class FormatCost(JsonRecord):
     update: int
     rise: Number  # the loss in the arm's precision minus that in the baseline's, per token
-    stderr: Number  # the standard error of rise
+    stderr: Number  # the norm of the examples' changes, which is the standard error of rise if its mean is zero
     examples: int
 
     @classmethod
