@@ -21,6 +21,7 @@ from fpharness.numerics.modes import Mode, OwnModes
 from fpharness.numerics.targets import Target
 from fpharness.numerics.tensors import device_of, is_sharded
 from fpharness.observer import SILENT
+from fpharness.precision.notices import warn
 from fpharness.run.files.events import Step
 from fpharness.run.files.folder import RunFolder, refuse_if_in_a_comparison, refuse_if_in_a_run
 from fpharness.run.journal import current_world
@@ -131,6 +132,9 @@ def advise_on(
         passes = affordable_work(device_of(trackers[0].wrapper.model)) / sum(own.work for own in layers) / len(modes)
         groups = grouped(layers, int(min(max(passes / BATCHES[1], GROUPS[0]), GROUPS[1])))
         count = int(min(max(passes / len(groups), BATCHES[0]), BATCHES[1]))
+        count = min(count, max(BATCHES[0], len(taken) // 2))  # the plan is checked on batches that did not choose it
+        if len(taken) < 2 * count:
+            warn(f"With under {2 * count} batches, advise checks its plan on those that chose it, and is optimistic.")
         samples = taken[:count], taken[-count:]
         question = Question(
             str(run.path), subject, training_losses, groups, samples, modes, margin, OWN_UNIT, target, horizon
