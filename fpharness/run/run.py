@@ -210,7 +210,7 @@ class Run:
 
     @uncompiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._evidence.after_step(optimizer)
+        self._evidence.after_step(optimizer, self._journal.position[1] + 1)
         self._plain.after_step(optimizer)
 
     def _check_layers(self) -> None:

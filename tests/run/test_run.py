@@ -371,3 +371,23 @@ def test_a_script_with_our_adam_does_not_import_torchs_compiler(tmp_path):
     command = [sys.executable, "-X", "importtime", example, "--updates", "2", "--precision", "fp16"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert set(re.findall(r"\| +(\S+)$", done.stderr, re.MULTILINE)) & {"torch", "torch._dynamo"} == {"torch"}
+
+
+@pytest.mark.parametrize("kept, expected", [(70, 70), (100, None)])
+def test_the_update_of_a_restored_checkpoint_is_known_despite_skips_and_a_second_model(kept, expected):
+    with fpharness.Run("run", precision="fp16") as run:
+        models = [nn.Linear(4, 4), nn.Linear(4, 4)]
+        for model in models:
+            run.wrap(model, loss_scale=8)
+        optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in models]
+        for attempt in range(101):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                optimizer.zero_grad()
+                (model(torch.randn(8, 4)).square().mean() * (math.inf if attempt == 80 else 1)).backward()
+                optimizer.step()
+            if attempt + (attempt < 80) == kept:
+                saved = copy.deepcopy(models[0].state_dict())
+        models[0].load_state_dict(saved)
+        run.validate(lambda x: models[0](x).square().mean(1), [torch.ones(2, 4)])
+    assert summary("run")["skipped"] == 2
+    assert json.loads(Path("run/evidence.json").read_text())["script"]["weights"].get("restored_from") == expected

@@ -120,8 +120,8 @@ class EvidenceRecorder:
             self._count.counter.remove()
         self._weights.before_step(self._updates)
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        self._weights.after_step(optimizer)
+    def after_step(self, optimizer: Optimizer, update: int) -> None:
+        self._weights.after_step(optimizer, update)
         if self._count:
             self._count.counter.install()
 

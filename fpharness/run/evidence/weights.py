@@ -40,7 +40,8 @@ class _Trail:
         self._recent = [list(self.initial)] * 2  # the latest samples, which the ranges do not include yet
         self._versions = list(map(version_of, self.params))
         factors = torch.randint(2**31, self.initial.shape, generator=generator, device="cpu")
-        self._factors, self._checksums = factors.to(self.initial.device), list[Tensor]()
+        self._factors = factors.to(self.initial.device)
+        self._checksums, self._updates = list[Tensor](), list[int]()  # for each step
 
     def _take(self, tensor: Tensor, row: int) -> Tensor:
         values, places = local(tensor).data, self._places[row]
@@ -55,7 +56,8 @@ class _Trail:
     def last(self) -> Tensor:
         return torch.stack(self._recent[-1]).float()
 
-    def record(self) -> None:
+    def record(self, update: int) -> None:
+        self._updates.append(update)
         self._recent.append(list(map(self._take, self.params, self._rows)))
         self._versions = list(map(version_of, self.params))
         if len(self._recent) > _STEPS_AT_ONCE:
@@ -72,11 +74,11 @@ class _Trail:
     def _checksum(self, samples: Tensor) -> Tensor:
         return (samples.view(torch.int32) * self._factors).sum((-2, -1))
 
-    def steps_since(self, sample: Tensor) -> int | None:
-        """Return how many steps ago the weights last had exactly these values, or None if they never did."""
+    def earlier_update_with(self, sample: Tensor) -> int | None:
+        """Return the update that gave the weights exactly these values, or None if that is the last one or none did."""
         self._extend_ranges()
-        matches = (torch.cat(self._checksums).flip(0) == self._checksum(sample)).nonzero()
-        return int(matches[0]) if len(matches) else None
+        matches = (torch.cat(self._checksums) == self._checksum(sample)).nonzero()
+        return self._updates[int(matches[0])] if len(matches) and not torch.equal(sample, self.last) else None
 
     def was_written(self) -> bool:
         return self._versions != list(map(version_of, self.params))
@@ -137,10 +139,10 @@ class WeightHistory:
                     if trail.outside(sample).mean() > _MOST_OUTSIDE:
                         self._replaced_at = self._replaced_at or update
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer, update: int) -> None:
         with without_function_modes():
             for trail in self._trails_of.get(optimizer, ()):
-                trail.record()
+                trail.record(update)
 
     def trained_among(self, used: Collection[Tensor]) -> list[Tensor]:
         """Return the trained parameters in ``used``. If ``used`` is from a copy of the model, match them by shape."""
@@ -160,10 +162,10 @@ class WeightHistory:
         else:  # the copy may hold only one of several models, or part of one, so a single matching tensor is enough
             samples = [trail.sample_of_copy(used) for trail in trails]
             outside = min(float(trail.outside(sample).min()) for trail, sample in zip(trails, samples, strict=True))
-        age = trails[0].steps_since(samples[0])
+        restored = filter(None, map(_Trail.earlier_update_with, trails, samples))
         self._scored = self._scored.model_copy(
             update={
-                "restored_from": update - age if age else None,
+                "restored_from": min(restored, default=None),
                 "scored": _values(samples),
                 "scored_are_last": all(torch.equal(t.last, sample) for t, sample in zip(trails, samples, strict=True)),
                 "overwritten": self._overwritten,
