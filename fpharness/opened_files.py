@@ -24,7 +24,7 @@ _WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
 _STDLIB_AND_FPHARNESS = (f"{Path(file).parent}{os.sep}" for file in (os.__file__, __file__))
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", *_STDLIB_AND_FPHARNESS)
 _LIBRARIES = ("site-packages", "dist-packages", "torchinductor_")
-# This variable names the file in which child processes log their reads. Its suffix is the parent's process id.
+# This variable names the file in which child processes log their reads. The file's name ends with the parent's id.
 _CHILD_LIST_VARIABLE = "FPHARNESS_OPENED_FILES"
 
 _opened: dict[Path, Stamp] = {}

@@ -5,7 +5,7 @@ model, the settings and the start of the input, so a different command writes to
 
 ``NAME.KEY.partial-log`` has a record for each chunk: its number of input lines, its size in the partial file, and one
 hash of its input and its output. A later command keeps the chunks that match their records, up to the first that does
-not. That one check covers an edited input, a write that a kill or a full disk cut short, and a power failure.
+not. That one check detects an edited input, and a write that was cut short by a kill, a full disk or a power failure.
 """
 
 import hashlib
@@ -90,8 +90,8 @@ class OutputFile:
             observer.note(f"Going on from line {self.done + 1:,}. The lines before it are in {self._partial}.")
         elif others := [path for path in self._unfinished() if path.suffix == PARTIAL]:
             observer.note(
-                f"Starting from line 1, because {others[0]} is from another input, model or settings. The command "
-                f"that wrote it can still go on, until {self._name} is complete."
+                f"Starting from line 1, because {others[0]} is from another input, model or settings. You can "
+                f"still resume that file with its own command, but it will be deleted once {self._name} is complete."
             )
         return lines
 

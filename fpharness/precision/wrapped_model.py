@@ -151,8 +151,8 @@ class WrappedModel:
         overflows, generator, listener = self._overflows, self.skips.generator, self._listener
         note_unquantized = self._unquantized.note_running_module
 
-        @contextmanager
         # This function must not refer to self, or the model would keep the wrapper alive.
+        @contextmanager
         def around_pass(inputs: Any) -> Iterator[None]:
             with (
                 overflows.watching(),

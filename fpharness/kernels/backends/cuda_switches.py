@@ -26,7 +26,8 @@ def cuda_switches(plan: Plan, device: torch.device) -> Iterator[None]:
     if device.type != "cuda" or torch.compiler.is_compiling():
         yield
         return
-    # Turning TF32 off would also keep cuDNN's BF16 RNNs off the tensor cores (ATen/cudnn/Descriptors.h).
+    # Leave cuDNN's TF32 on if every mode is half precision and at least one is BF16. With it off, cuDNN's BF16 RNNs
+    # would not use the tensor cores (ATen/cudnn/Descriptors.h).
     cudnn_tf32 = plan.tf32 or (all(mode.half for mode in plan.modes) and not all(mode.scaled for mode in plan.modes))
     # torch has older flags and a newer fp32_precision. Its getters raise an error if they disagree, so we set both.
     backends: Any = torch.backends

@@ -68,6 +68,7 @@ _NAMES = {
         lerp scatter scatter_reduce index_add index_copy index_reduce masked_scatter put meshgrid cartesian_prod
         searchsorted bucketize heaviside isclose allclose native_group_norm
         _unsafe_masked_index_put_accumulate""",
+    # The remaining kinds are explained at their handlers.
     "sparse matmul": "_sparse_mm _sparse_addmm smm hspmm",
     "embedding bag": "embedding_bag",
     "linear and loss": "linear_cross_entropy",

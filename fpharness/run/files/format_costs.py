@@ -1,4 +1,4 @@
-"""``format-costs.json``: how much the baseline's loss rises when its weights are run in each other arm's precision.
+"""``format-costs.json``: for each arm, how much the loss rises when the baseline's weights run in its precision.
 
 This is measured early in the run and at its end, to show whether the model is still becoming more sensitive.
 """
@@ -17,7 +17,8 @@ EARLY = 0.25  # the first measurement is at about this fraction of the run
 class FormatCost(JsonRecord):
     update: int
     rise: Number  # the loss in the arm's precision minus that in the baseline's, per token
-    stderr: Number  # the norm of the examples' changes, which is the standard error of rise if its mean is zero
+    # rise is a sum of one term per example. The 2-norm of those terms is its standard error, if the true rise is 0.
+    stderr: Number
     examples: int
 
     @classmethod

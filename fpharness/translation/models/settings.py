@@ -19,7 +19,7 @@ class ModelSettings(Settings):
     revision: str | None = None
     hidden_size: Count = 1024
     layers: Count = 4
-    dropout: Fixed[Share] = 0.2  # changing it does not change which random numbers are drawn
+    dropout: Fixed[Share] = 0.2  # every rate draws the same random numbers, so arms that differ in it stay paired
     attention: Literal["additive", "dot"] = "additive"
     tie_classifier: bool = False
     embedding_scale: Positive = 1.0

@@ -2,8 +2,8 @@
 
 from fpharness.keys import Keys
 
-# Do not add a default for an optional key. A stored recipe.toml omits such a key when it is unset, so the default would
-# change what that recipe trains.
+# Do not add a default for a key that can be None. A stored recipe.toml omits keys that are None, so loading it again
+# would fill in the default and train differently.
 DEFAULTS: Keys = {
     "train.epochs": 3,
     "train.batch_sentences": 32,

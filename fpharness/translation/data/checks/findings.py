@@ -105,7 +105,8 @@ def marks_of(split: Split) -> np.ndarray:
     _mark_duplicates(np.frombuffer(keys, np.uint64), marks)
     _mark_ratios(lengths, marks)
     columns = marks, lengths, np.frombuffer(questions, np.uint8).reshape(-1, 2)
-    by_file = (np.split(column, np.cumsum(split.sizes)[:-1]) for column in columns)  # drift ends with its file
+    # Check each file's alignment separately, since a lost line shifts only the rest of that file.
+    by_file = (np.split(column, np.cumsum(split.sizes)[:-1]) for column in columns)
     for own_marks, *features in zip(*by_file, strict=True):
         own_marks[misaligned(*features)] |= BITS["misaligned"]
     return marks

@@ -68,8 +68,8 @@ def _text_column(file: OpenFile, columns: Columns) -> int:
     if not texts:
         raise InputError(f"{file.name} has no column of sentences:{columns.listing()}")
     raise SeveralChoicesError(
-        f"{file.name} is given as one side, but has several columns that could be it:{columns.listing()}\n"
-        "Name the source's column and the target's, as in --set data.columns=2,2. "
+        f"{file.name} should hold one language, but several columns could be its sentences:{columns.listing()}\n"
+        "Give the column to read in the source file and in the target file, as in --set data.columns=2,2. "
         f"{file.reading.for_both_sides}. To take each line as it is, add --set data.format=text."
     )
 
@@ -78,7 +78,8 @@ def _id_columns(columns: Columns, text: int) -> list[int]:
     """Return one column whose values are unique ids or, failing that, every column that looks like an id."""
     others = [i for i, column in enumerate(columns.contents) if i != text and column.cells]
     named = sorted((i for i in others if names_id(columns.name(i))), key=lambda i: len(columns.name(i)))
-    unnamed = [i for i in others if _is_key(columns.contents[i]) and (i == 0 or len(others) == 1 > len(columns.names))]
+    only_other = len(others) == 1 and not columns.names
+    unnamed = [i for i in others if _is_key(columns.contents[i]) and (i == 0 or only_other)]
     unique = [i for i in named + unnamed if columns.contents[i].distinct == len(columns.contents[i].cells)]
     return unique[:1] or named or unnamed
 
