@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fpharness.numerics.formats import FLOAT32
 from fpharness.numerics.tensors import HALF_TYPES, non_finite, stored, upcast
-from fpharness.precision.custom_functions import GradWatch, may_use_grad
+from fpharness.precision.custom_functions import GradWatch, custom_nodes
 from fpharness.precision.evaluation import Evaluation, MicroBatch, add_gradients
 from fpharness.precision.grad_hooks import BackwardPass, Clipping, GradHook, hook_for, hooks_on, rescale, unscale
 from fpharness.precision.ranks import DDPReduction, Gradients, ProcessLayout, Ranks
@@ -134,12 +134,12 @@ class Accumulator:
             for hook in hooks:
                 hook.reset_if_cleared()
 
-            watches = [GradWatch(node, own) for node in may_use_grad(graph)]
+            watches = [GradWatch(node, hooks) for node in custom_nodes(graph)]
             stays_scaled, unscale_at_end = False, []
-            if scale is not None and (self._layout.sharded or not (watches or self._user_sees_during_pass(hooks))):
+            if scale is not None and (self._layout.sharded or not self._user_sees_during_pass(hooks)):
                 stays_scaled, unscale_at_end = True, hooks if user_sees_grad else outside
                 rescale(hooks, scale)
-                _choose_grad_dtypes(own, user_sees_grad)
+                _choose_grad_dtypes(own, user_sees_grad or bool(watches))
             elif scale is not None and user_sees_grad and dist.is_initialized():
                 unscale_at_end = own  # record their norms again after DDP's all-reduce, to see other ranks' overflows
             BackwardPass(scale, stays_scaled, partial(self._end_pass, unscale_at_end)).start(hooks)

@@ -85,22 +85,24 @@ def with_custom_function(in_backward):
     return (model := Calling(lambda self, inputs: self.second(Custom.apply(self.first(inputs)))))
 
 
-@pytest.mark.parametrize("mode", ["amp", "fp16"])
+@pytest.mark.parametrize("mode", ["amp", "fp16", "fp16-lean"])
 @pytest.mark.parametrize("own_backward", [False, True])
-def test_grad_is_true_inside_a_custom_function(mode, own_backward):
+def test_grad_is_true_inside_a_custom_function_that_reads_it_only_sometimes(mode, own_backward):
     def seen_in(mode):
         seen = []
-        model = with_custom_function(lambda model: seen.append(model.second.bias.grad.clone()))
-        wrapper = wrap(model, mode, loss_scale=64)
-        for _ in range(3):
+        model = with_custom_function(lambda model: reads and seen.append(model.second.bias.grad.clone()))
+        wrapper, optimizer = wrap(model, mode, loss_scale=64), Adam(model.parameters())
+        for reads in (False, True, False, True):  # noqa: B007 (the function above uses it)
             loss = model(torch.ones(4, 32)).square().mean()
-            wrapper.scale(loss).backward() if own_backward else wrapper.step(loss, sgd(wrapper), update=False)
-        return torch.stack(seen)
+            wrapper.scale(loss).backward() if own_backward else wrapper.step(loss, optimizer, update=False)
+        return torch.stack([*seen, model.first.bias.grad])
 
     assert error(seen_in(mode), seen_in("fp32")) < 0.01
 
 
-@pytest.mark.parametrize("write", [lambda p: setattr(p, "grad", torch.ones(32)), lambda p: p.grad.add_(1)])
+@pytest.mark.parametrize(
+    "write", [lambda p: setattr(p, "grad", torch.ones(32)), lambda p: p.grad.add_(1), lambda p: p.grad.data.add_(1)]
+)
 def test_a_custom_function_that_writes_to_grad_is_refused_under_loss_scaling(write):
     model = with_custom_function(lambda model: write(model.second.bias))
     assert wrap(model, "bf16").step(model(torch.ones(4, 32)).mean(), sgd(model)).applied
@@ -108,6 +110,11 @@ def test_a_custom_function_that_writes_to_grad_is_refused_under_loss_scaling(wri
     for _ in range(2):
         with pytest.raises(ValueError, match=r"Custom\.backward changes a parameter's grad"):
             wrapper.step(model(torch.ones(4, 32)).mean(), sgd(model))
+
+
+def test_a_custom_function_that_reads_an_overflowed_grad_gives_a_skip():
+    wrapper = wrap(model := with_custom_function(lambda model: model.second.weight.grad), "fp16", loss_scale=2**40)
+    assert wrapper.step(model(torch.randn(4, 32)).mean(), sgd(model)).skipped
 
 
 def test_an_error_in_a_custom_function_leaves_no_function_mode_behind():
@@ -119,7 +126,7 @@ def test_an_error_in_a_custom_function_leaves_no_function_mode_behind():
 
 def test_a_custom_function_that_leaves_grad_alone_gives_the_same_updates():
     def trained(model):
-        wrapper = wrap(model, "fp16", loss_scale=64)
+        wrapper = wrap(model, "fp16", loss_scale=100, grad_clip=0.1)  # unscaling by this rounds
         for _ in range(3):
             assert wrapper.step(model(torch.ones(4, 32)).square().mean(), sgd(model)).applied
         return flat(model.parameters())
