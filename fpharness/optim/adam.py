@@ -14,7 +14,7 @@ from fpharness.optim.adam_state import format_for, full_moments, stored_in, with
 from fpharness.optim.adam_step import Job, step_all
 from fpharness.optim.half_moments import choose_scales
 from fpharness.optim.rules import StepInputs, UpdateRule, params_of, rule_for
-from fpharness.torch_compat import Optimizer
+from fpharness.torch_compat import Optimizer, uncompiled
 
 
 def check_settings(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
@@ -85,6 +85,7 @@ class Adam(Optimizer):
             raise ValueError(f"moments must be one of {', '.join(choices)}, not {moments!r}")
         super().add_param_group(param_group)
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None, *, _inputs: StepInputs | None = None) -> Any:
         """Take one step. A wrapper passes ``_inputs``, so that the gradients of half weights are unscaled in FP32."""
         with torch.enable_grad():

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from fpharness.numerics.tensors import global_norm, norm
 from fpharness.optim.adam import check_settings
 from fpharness.optim.rules import StepInputs, UpdateRule, rule_for
-from fpharness.torch_compat import Optimizer
+from fpharness.torch_compat import Optimizer, uncompiled
 
 
 class LAMB(Optimizer):
@@ -44,6 +44,7 @@ class LAMB(Optimizer):
         }
         super().__init__(params, defaults)
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None, *, global_grad_norm: float | Tensor | None = None) -> Any:
         """Take one step. Give ``global_grad_norm`` when this optimizer sees only part of the model."""
         with torch.enable_grad():

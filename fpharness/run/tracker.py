@@ -83,6 +83,7 @@ class Tracker(Listener):
                 for weight in weights:
                     weight.copy_(nudged(weight, size, self._settings.seed))
 
+    @uncompiled
     def around_pass(self, inputs: Any) -> AbstractContextManager[Any]:
         journal = self._journal
         if journal.paused or journal.closed:

@@ -22,7 +22,7 @@ from fpharness.precision.forward import is_wrapped
 from fpharness.precision.update import Wrapper
 from fpharness.run.files.example_losses import ExampleLosses
 from fpharness.run.fingerprints import fingerprint
-from fpharness.torch_compat import running_eagerly
+from fpharness.torch_compat import running_eagerly, uncompiled
 
 _BATCHES_KEPT = 4  # this many batches are scored again, with perturbed weights and in the other arms' precisions
 _MOST_SPOOLED_BYTES = 2**30
@@ -44,6 +44,7 @@ def _evaluating(wrappers: Sequence[Wrapper]) -> Iterator[dict[nn.Module, list[Te
     called: dict[nn.Module, list[Tensor]] = {}
     before: dict[nn.Module, bool] = {}
 
+    @uncompiled
     def note_call(module: nn.Module, *_: Any) -> None:
         evaluate(module)
         if module not in called:

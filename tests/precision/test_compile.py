@@ -1,7 +1,11 @@
 """A model that compiles to one graph still does after wrapping, and rounds as it does in eager mode."""
 
+import json
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 from toys import flat, sgd
 
+import fpharness
 from fpharness import Run, wrap
 from fpharness.kernels.backends import tensor_cores
 
@@ -155,3 +160,55 @@ def test_a_run_keeps_the_update_out_of_a_compiled_loop(tmp_path):
         optimizer = Spy(model.parameters())
         assert torch.compile(lambda: wrapper.step(model(torch.ones(2)).sum(), optimizer), backend="eager")().applied
     assert compiling == [False]
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, inputs):
+        hidden = self.first(inputs)
+        return self.second(-hidden if hidden.sum() > 0 else hidden)
+
+
+@pytest.mark.parametrize("mode", ["fp32", "bf16"])
+def test_a_compiled_model_with_a_graph_break_trains_under_a_run_and_is_counted(mode):
+    with fpharness.Run("run", precision=mode) as run:
+        run.wrap(model := Branching())
+        compiled, optimizer = torch.compile(model, backend="aot_eager"), torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            compiled(torch.randn(4, 32)).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert json.loads(Path("run/evidence.json").read_text())["coverage"]["share"] == 1
+
+
+@pytest.mark.parametrize("name", ["Adam", "LAMB"])
+def test_our_optimizers_step_alike_inside_a_compiled_function(name):
+    def trained(disable):
+        optimizer = getattr(fpharness, name)((model := Branching()).parameters())
+
+        def step():
+            optimizer.zero_grad()
+            model(torch.ones(4, 32)).square().mean().backward()
+            optimizer.step()
+
+        for _ in range(3):
+            torch.compile(step, backend="aot_eager", disable=disable)()
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(False), trained(True))
+
+
+def test_a_script_may_compile_for_the_first_time_while_it_validates():
+    script = """
+import torch, fpharness
+with fpharness.Run(precision="bf16") as run:
+    wrapper = run.wrap(model := torch.nn.Sequential(torch.nn.Linear(4, 1)))
+    wrapper.step(model(torch.ones(2, 4)).mean(), fpharness.Adam(model.parameters()))
+    compiled = run.validate(lambda x: torch.compile(model, backend="aot_eager")(x)[:, 0].square(), [torch.ones(2, 4)])
+    assert compiled == run.validate(lambda x: model(x)[:, 0].square(), [torch.ones(2, 4)])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
