@@ -21,6 +21,7 @@ from fpharness.run.files.evidence import Weights
 
 _MIN_WEIGHT_SHARE = 0.5  # the share of the weight FLOPs planned for the format that must really run in it
 _MIN_COVERAGE = 0.05  # the share of all matmul FLOPs that must run in the format
+_SCORE_LAST_WEIGHTS = "Call run.validate on the weights of the last update, before you restore earlier ones."
 _LENGTH_TOLERANCE = 0.05
 # These prefixes cover the keys that choose the modes. Every other precision.* key is about loss scaling.
 _PLAN_KEYS = ("precision.mode", "precision.backward", "precision.layers", "precision.target", "precision.switch")
@@ -95,7 +96,7 @@ def _own_weights(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) ->
         if (switch := record.setup.plan.switch) and ours.restored_from and ours.restored_from <= switch.at:
             yield (
                 f"{record.name} was scored on its weights of update {ours.restored_from:,}, from before the switch",
-                "Call run.validate on the weights of the last update, before you restore a best checkpoint.",
+                _SCORE_LAST_WEIGHTS,
             )
         for other in all_runs:
             if other is record or not other.script:
@@ -107,7 +108,10 @@ def _own_weights(records: Sequence[RunRecord], all_runs: Sequence[RunRecord]) ->
                 yield f"{record.name} started from weights that {other.name} had trained", USE_OWN_FOLDER
             borrowed = ours.scored == theirs.scored and ours.last != theirs.last and not ours.scored_are_last
             if borrowed and record.script.ended > other.script.training_began:
-                yield f"{record.name} was scored on the same weights as {other.name}", USE_OWN_FOLDER
+                # Runs of one seed have the same checkpoints until one of them switches its precision.
+                branched = record.setup.seed == other.setup.seed and (switch or other.setup.plan.switch)
+                remedy = _SCORE_LAST_WEIGHTS if branched else USE_OWN_FOLDER
+                yield f"{record.name} was scored on the same weights as {other.name}", remedy
         if ours.replaced_at is not None:
             yield (
                 f"after update {ours.replaced_at:,}, {record.name} had weights that its own training did not produce",
