@@ -72,3 +72,9 @@ def test_the_published_runs_of_quartet_are_forecast_from_an_eighth_of_their_leng
             known_falls = (curve.full - base[lengths[-1]]) / curve.fall
             errors.append(abs(Growth(gap[1], gap[2]).after(3, curve, falls=known_falls).mean - gap[-1]))
     assert len(errors) > 50 and np.mean(errors) <= 0.006
+
+
+def test_a_gap_that_the_branches_do_not_show_may_vanish():
+    """A small MLP with an FP4 backward pass had these gaps after 120 updates, and +0.001 after 960."""
+    gap = Growth(0.0001, 0.0003, 0.0001, whole=Estimate(0.023, 0.003)).after(3, BaselineLosses(0.9, 0.5, 0.3), 3)
+    assert gap.low < 0.001 and gap.high > 0.023

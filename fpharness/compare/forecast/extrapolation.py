@@ -132,6 +132,9 @@ class Growth:
         mean = extrapolated(start.shrunk, rise.shrunk * falls, curve.exponent_decay)
         low = min(start.mean, start.shrunk) + _LEAST_GROWTH * (mean - start.shrunk)
         if self.whole:
+            # A gap that the branches do not show may come from a slower start, which a longer run makes up for.
+            if start.mean > (_WHOLE_PER_BRANCH + 3 * _RATIO_SD) * (self.full + self.stderr):
+                low = min(low, self.full)
             high = extrapolated(start.mean + start.stderr, rise.mean * doublings, curve.exponent_decay + _SLOWER_DECAY)
         else:  # the arm changes more than the matmuls, so its harm may grow without a limit, or the model may recover
             high = extrapolated(start.mean, rise.mean * doublings, 1)
