@@ -125,11 +125,10 @@ def gradient_hooks(param: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     return param._backward_hooks or {}, param._post_accumulate_grad_hooks or {}
 
 
-def in_block_that_restores_dispatch_keys() -> bool:
-    """Return True under inference mode, or inside a compiled function, even one that has fallen back to eager code."""
+def in_compiled_function() -> bool:
+    """Return True inside a function that ``torch.compile`` has wrapped, even if it has fallen back to eager code."""
     callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    compiled = any(code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename for code in callers)
-    return compiled or torch.is_inference_mode_enabled()
+    return any(code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename for code in callers)
 
 
 def function_of(node: Any) -> type:

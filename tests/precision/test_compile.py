@@ -183,6 +183,7 @@ def test_a_compiled_model_with_a_graph_break_trains_under_a_run_and_is_counted(m
             optimizer.step()
             optimizer.zero_grad()
     assert json.loads(Path("run/evidence.json").read_text())["coverage"]["share"] == 1
+    assert '"notice"' not in Path("run/events.jsonl").read_text()
 
 
 @pytest.mark.parametrize("name", ["Adam", "LAMB"])

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from fpharness.torch_compat import (
     DispatchMode,
     dispatch_mode_at,
     dispatch_mode_count,
-    in_block_that_restores_dispatch_keys,
+    in_compiled_function,
     pop_dispatch_mode,
     push_dispatch_mode,
 )
@@ -48,7 +50,7 @@ def remove_idle_modes() -> None:
     If such a block ends with fewer modes than it began with, every later call of torch fails.
     """
     idle = [mode for mode in map(dispatch_mode_at, range(dispatch_mode_count())) if _is_idle(mode)]
-    if idle and not in_block_that_restores_dispatch_keys():
+    if idle and not (in_compiled_function() or torch.is_inference_mode_enabled()):
         _rearrange(lambda modes: [mode for mode in modes if not _is_idle(mode)])
 
 

@@ -33,7 +33,7 @@ from fpharness.run.files.evidence import Evidence, ScriptEvidence
 from fpharness.run.fingerprints import fingerprint
 from fpharness.run.masking import masked
 from fpharness.run.validation import Validated
-from fpharness.torch_compat import without_function_modes
+from fpharness.torch_compat import in_compiled_function, without_function_modes
 
 _MOST_OPTIMIZERS = 8
 _MOST_RECOUNTS = 10
@@ -111,7 +111,7 @@ class EvidenceRecorder:
             self._passes_seen = True
             if self._count:
                 self._count.counter.install()  # an optimizer may evaluate the model in the middle of its step
-            elif not self._attempts:
+            elif not self._attempts and not in_compiled_function():  # it would be too late to make that run eagerly
                 self._count = Count()
 
     def before_step(self) -> None:
