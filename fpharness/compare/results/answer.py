@@ -51,7 +51,7 @@ def answer_of(
     """
     name, *others = losses
     if not others:
-        return f"There is only {name}, and nothing to compare it with."
+        return f"There is only one arm ({name}), and nothing to compare it with."
     # Arms with the same verdict, coverage, objection and trend share a clause.
     subjects = defaultdict[tuple[str, str, str | None, bool], list[str]](list)
     for label in sorted(others, key=lambda label: _VERDICT_ORDER.index(losses[label].verdict)):

@@ -68,8 +68,14 @@ def provenance_of(compared: ComparedRuns) -> Provenance:
         commands = [compare_command(plan, compared, before=_recipe_arguments(plan.name, recipe), after=[])]
     else:
         recipe = recipe_of(records[0].run)
-        commands = [shlex.join(["fpharness", "train", str(record.run.recipe_path)]) for record in records]
+        commands = list(map(_train_command, records))
     return build_provenance(compared, plan, commands, to_toml(keys_of(recipe)), records[0].corpus)
+
+
+def _train_command(record: RunRecord) -> str:
+    command = shlex.join(["fpharness", "train", str(record.run.recipe_path)])
+    remark = "  # This trains in the last precision throughout, whereas a resume changed it in the run"
+    return command + remark if record.precision_history else command
 
 
 def _recipe_arguments(name: str, recipe: Recipe) -> list[str]:

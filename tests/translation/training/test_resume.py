@@ -287,5 +287,7 @@ def test_no_precision_is_credited_with_a_run_that_a_resume_changed(cli, tiny, fi
     assert summary("mixed")["precision_history"] == history and "precision_history" not in summary("plain")
     assert json.loads(Path("mixed/evidence.json").read_text())["coverage"]["share"] == pytest.approx(1 / 4, abs=0.01)
     cli("report", "plain", "mixed", "--output", "table.md")
+    cli("report", "plain", "mixed")
+    assert Path("report.html").read_text("utf-8").count("the last precision throughout") == 1
     table = Path("table.md").read_text()
     assert f"| {history} (mixed) |" in table and "mixed was resumed in another precision" in table
