@@ -100,3 +100,10 @@ def test_split_bleu_is_cased_and_credits_the_parts_of_a_compound():
     found = score(["Ein Mann trägt heute ein rotes T-Hemd"], reference, settings)
     assert found.bleu_moses_split == pytest.approx(100 * (8 / 9 * 7 / 8 * 6 / 7 * 5 / 6) ** 0.25)
     assert score([reference[0].lower()], reference, settings).bleu_moses_split < 50
+
+
+def test_sentences_without_any_reference_are_counted():
+    [warning] = score_warnings(
+        ["A dog.", "A cat.", "A cow."], [["", " ", "A cow."], ["A dog.", "", ""]], ScoreSettings()
+    )
+    assert "1 of the 3" in warning
