@@ -31,7 +31,8 @@ def score_warnings(
     sets = reference_sets(references)
     found = [warning for lines in sets for warning in _unspaced("\n".join(lines), settings)][:1]
     found += _preprocessed(hypotheses, sets, settings)
-    if blank := sum(not "".join(own).strip() for own in zip(*sets, strict=True)):
+    translated = (own for hypothesis, *own in zip(hypotheses, *sets, strict=True) if hypothesis.strip())
+    if blank := sum(not "".join(own).strip() for own in translated):
         found.append(f"{blank:,} of the {len(sets[0]):,} sentences have only blank references, which lowers the score.")
     if overlap and overlap >= _OVERLAP_SHARE * len(sets[0]):
         found.append(
