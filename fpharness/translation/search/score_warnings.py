@@ -27,11 +27,14 @@ _OVERLAP_SHARE = 0.01  # less overlap is normal, since any two corpora share a f
 def score_warnings(
     hypotheses: Sequence[str], references: References, settings: ScoreSettings, overlap: int = 0
 ) -> list[str]:
-    """Return a message for each reason to doubt the score. ``overlap`` counts the sources seen in training."""
+    """Return a message for each reason to doubt the score. ``overlap`` counts the sources seen in training.
+
+    Before training there are no ``hypotheses``, and only the references are checked.
+    """
     sets = reference_sets(references)
     found = [warning for lines in sets for warning in _unspaced("\n".join(lines), settings)][:1]
     found += _preprocessed(hypotheses, sets, settings)
-    translated = (own for hypothesis, *own in zip(hypotheses, *sets, strict=True) if hypothesis.strip())
+    translated = (own for hypothesis, *own in zip(hypotheses, *sets, strict=False) if hypothesis.strip())
     if blank := sum(not "".join(own).strip() for own in translated):
         found.append(f"{blank:,} of the {len(sets[0]):,} sentences have only blank references, which lowers the score.")
     if overlap and overlap >= _OVERLAP_SHARE * len(sets[0]):
