@@ -32,7 +32,7 @@ def _copy_of_grad(hook: GradHook) -> Tensor:
 
 
 class GradWatch(TorchFunctionMode):
-    """Is active while one node of the current backward pass runs."""
+    """Intercepts accesses to ``grad`` while one custom function's backward method runs."""
 
     def __init__(self, node: Any, hooks: Collection[GradHook]) -> None:
         self._name, self._hooks = function_of(node).__name__, hooks

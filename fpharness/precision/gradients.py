@@ -139,6 +139,7 @@ class Accumulator:
             if scale is not None and (self._layout.sharded or not self._user_sees_during_pass(hooks)):
                 stays_scaled, unscale_at_end = True, hooks if user_sees_grad else outside
                 rescale(hooks, scale)
+                # A watch may unscale the gradients during the pass, which would underflow in half precision.
                 _choose_grad_dtypes(own, user_sees_grad or bool(watches))
             elif scale is not None and user_sees_grad and dist.is_initialized():
                 unscale_at_end = own  # record their norms again after DDP's all-reduce, to see other ranks' overflows

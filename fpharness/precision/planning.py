@@ -119,9 +119,9 @@ def modes_by_module(model: nn.Module, plan: Plan) -> dict[nn.Module, Mode]:
 
 
 def layer_plans(model: nn.Module, plan: Plan) -> list[dict[str, LayerPlan]]:
-    """For each phase, list the quantized layers, and the modules whose mode differs from their parent's.
+    """Return one table per phase, of the quantized layers and the modules whose mode differs from their parent's.
 
-    If no phase quantizes, every phase's list is empty.
+    If no phase quantizes, every table is empty.
     """
     quantizes = any(mode.operands for mode in plan.modes)
     return [_layer_plans(model, phase) if quantizes else {} for phase in plan.phases]
